@@ -1,0 +1,74 @@
+"""Conditional linear regression: a readable condition, and a linear model that fits where it holds."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch_clr import datasets as datasets
+    from torch_clr import explain as explain
+    from torch_clr import sketch as sketch
+    from torch_clr import solvers as solvers
+    from torch_clr import tabular as tabular
+    from torch_clr import theory as theory
+    from torch_clr.logic.condition import Condition as Condition
+    from torch_clr.logic.terms import Terms as Terms
+    from torch_clr.logic.thresholds import LearnableThresholds as LearnableThresholds
+    from torch_clr.losses import TermLosses as TermLosses
+    from torch_clr.notices import FitWarning as FitWarning
+    from torch_clr.pipeline import ConditionalLinearRegression as ConditionalLinearRegression
+    from torch_clr.results import Candidate as Candidate
+    from torch_clr.results import Result as Result
+    from torch_clr.results import Status as Status
+    from torch_clr.rows import Rows as Rows
+    from torch_clr.stages.cover import GreedyCover as GreedyCover
+    from torch_clr.stages.decomposition import PaddedDecomposition as PaddedDecomposition
+    from torch_clr.stages.list_regression import ListRegression as ListRegression
+    from torch_clr.stages.paper_cover import PaperCover as PaperCover
+    from torch_clr.stages.refit import Refit as Refit
+    from torch_clr.stages.reweighting import OutlierReweighting as OutlierReweighting
+    from torch_clr.stages.sdp import SoftRegressionSDP as SoftRegressionSDP
+    from torch_clr.stages.soft_cover import SoftCover as SoftCover
+    from torch_clr.stages.soft_regression import SoftRegression as SoftRegression
+    from torch_clr.table_search import TableSearch as TableSearch
+    from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
+
+__version__ = "0.1.0"
+
+_SUBPACKAGES = ("datasets", "explain", "sketch", "solvers", "tabular", "theory")
+_HOMES = {
+    "Candidate": "results",
+    "Condition": "logic.condition",
+    "ConditionalLinearRegression": "pipeline",
+    "ConditionalRegressor": "tabular.estimator",
+    "FitWarning": "notices",
+    "GreedyCover": "stages.cover",
+    "LearnableThresholds": "logic.thresholds",
+    "ListRegression": "stages.list_regression",
+    "OutlierReweighting": "stages.reweighting",
+    "PaddedDecomposition": "stages.decomposition",
+    "PaperCover": "stages.paper_cover",
+    "Refit": "stages.refit",
+    "Result": "results",
+    "Rows": "rows",
+    "SoftCover": "stages.soft_cover",
+    "SoftRegression": "stages.soft_regression",
+    "SoftRegressionSDP": "stages.sdp",
+    "Status": "results",
+    "TableSearch": "table_search",
+    "TermLosses": "losses",
+    "Terms": "logic.terms",
+}
+__all__ = [*_HOMES, *_SUBPACKAGES]
+
+
+def __getattr__(name: str) -> Any:
+    """Load a public name on first use, so that each user pays only for the libraries that they need."""
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
