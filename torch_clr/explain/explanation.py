@@ -1,0 +1,93 @@
+"""Shapley values as they are returned."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+Array = TypeVar("Array", Tensor, np.ndarray)
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation(Generic[Array]):
+    """Shapley values of one row or many.
+
+    Attributes
+    ----------
+    values : (..., d)
+        What each column adds to the prediction, over `base_value`.
+    standard_errors : (..., d)
+        The sampling error of `values`. Zero if they are exact, infinite if the budget left no way to tell.
+    base_value : (...)
+        The prediction at the baseline, or its mean over the background set.
+    prediction : (...)
+        The prediction at the row.
+    calls : int
+        Inputs on which the function was evaluated for each row. Zero if the values come from a model's structure.
+    names : tuple of str
+        The d column names.
+    """
+
+    values: Array
+    standard_errors: Array
+    base_value: Array
+    prediction: Array
+    calls: int
+    names: tuple[str, ...]
+
+    def __getitem__(self, rows: Any) -> Self:
+        """Select along the first dimension of rows."""
+        if self.values.ndim == 1:
+            raise IndexError("this explanation is of one row; index its values instead")
+        return replace(self, **{name: array[rows] for name, array in self._arrays().items()})
+
+    def numpy(self) -> Any:
+        """The same explanation, holding NumPy arrays."""
+        return replace(self, **{name: _to_numpy(array) for name, array in self._arrays().items()})
+
+    def to_shap(self, data: Any = None) -> Any:
+        """Convert to a `shap.Explanation`. Its plots label the columns with `data`, the (..., d) explained rows."""
+        try:
+            import shap
+        except ImportError as error:
+            raise ImportError("to_shap needs the shap package: pip install shap") from error
+        return shap.Explanation(
+            values=_to_numpy(self.values),
+            base_values=_to_numpy(self.base_value)[()],
+            data=None if data is None else _to_numpy(data),
+            feature_names=list(self.names),
+            error_std=_to_numpy(self.standard_errors),
+        )
+
+    def _arrays(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.type is Array}
+
+
+@dataclass(frozen=True, eq=False)
+class RuleExplanation(Explanation[Array]):
+    """Exact Shapley values of a conditional linear model, in two parts that add up to `values`.
+
+    Attributes
+    ----------
+    through_condition : (..., d)
+        What a column does by changing which linear model applies.
+    through_coefficients : (..., d)
+        What it does as a predictor of the model that applies.
+    """
+
+    through_condition: Array
+    through_coefficients: Array
+
+
+def column_names(names: Any, columns: int) -> tuple[str, ...]:
+    """The given names as text, or x0, x1 and so on."""
+    if names is None:
+        return tuple(f"x{column}" for column in range(columns))
+    if len(names) != columns:
+        raise ValueError(f"names must have one entry for each of the {columns} columns, got {len(names)}")
+    return tuple(map(str, names))
+
+
+def _to_numpy(array: Any) -> np.ndarray:
+    return array.numpy(force=True) if isinstance(array, Tensor) else np.asarray(array)
