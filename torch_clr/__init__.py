@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch_clr import solvers as solvers
     from torch_clr import tabular as tabular
     from torch_clr import theory as theory
+    from torch_clr.logic.binned import BinnedLiterals as BinnedLiterals
     from torch_clr.logic.condition import Condition as Condition
     from torch_clr.logic.terms import Terms as Terms
     from torch_clr.logic.thresholds import LearnableThresholds as LearnableThresholds
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 
 _SUBPACKAGES = ("datasets", "explain", "sketch", "solvers", "tabular", "theory")
 _HOMES = {
+    "BinnedLiterals": "logic.binned",
     "Candidate": "results",
     "Condition": "logic.condition",
     "ConditionalLinearRegression": "pipeline",

@@ -1,19 +1,113 @@
-"""Per-term quadratic loss matrices (§1.2 of the paper)."""
+"""Per-term quadratic loss matrices (§1.2 of the paper), and least squares from them."""
 
+import os
+import zipfile
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.checks import require, require_finite, require_tensor
+from torch_clr.files import replacing
+
+FORMAT_VERSION = 1
+RIDGE = 1e-11
 
 
 @dataclass(frozen=True, eq=False)
 class TermLosses:
-    """The mean squared error of any linear rule on each term, as one batched tensor."""
+    """The mean squared error of any linear rule on each of m terms, as one batched tensor.
+
+    `Rows.losses` makes them from data, and `a + b` gives the losses of two shards together.
+
+    Attributes
+    ----------
+    matrices : (..., m, d + 1, d + 1)
+        A_j, with `[1, w] A_j [1, w]'` the mean loss of w on term j.
+    sizes : (..., m)
+        |t_j|, the total weight of the term's rows. A term of size 0 is ignored by every stage.
+    """
 
     matrices: Tensor
     sizes: Tensor
 
+    def __post_init__(self) -> None:
+        require_tensor("matrices", self.matrices)
+        require_tensor("sizes", self.sizes)
+        shape = tuple(self.matrices.shape)
+        if len(shape) < 3 or shape[-1] != shape[-2]:
+            raise ValueError(f"matrices must have shape (..., m, d + 1, d + 1), got {shape}")
+        if self.sizes.shape[-1:] != shape[-3:-2]:
+            raise ValueError(f"sizes must have shape (..., {shape[-3]}), got {tuple(self.sizes.shape)}")
+
+    @classmethod
+    def from_sums(cls, sums: Tensor, sizes: Tensor) -> "TermLosses":
+        """From matrices of the total loss."""
+        return cls(sums / sizes.where(sizes > 0, 1)[..., None, None], sizes)
+
+    def sums(self) -> Tensor:
+        """The matrices of the total loss, which add over rows."""
+        return self.matrices * self.sizes[..., None, None]
+
+    def __add__(self, other: "TermLosses") -> "TermLosses":
+        if self.matrices.shape[-3:] != other.matrices.shape[-3:]:
+            raise ValueError(
+                "only losses of the same terms and predictors add, got matrices of shapes "
+                f"{tuple(self.matrices.shape)} and {tuple(other.matrices.shape)}"
+            )
+        return TermLosses.from_sums(self.sums() + other.sums(), self.sizes + other.sizes)
+
+    def check_values(self) -> None:
+        require_finite("losses.matrices", self.matrices, self.matrices.ndim - 3)
+        valid = self.sizes.isfinite() & (self.sizes >= 0)
+        require(valid, "losses.sizes", self.sizes, "finite and not negative", self.sizes.ndim - 1)
+
     def at(self, weights: Tensor) -> Tensor:
         """Each term's mean loss at its own weights: (..., m, d) to (..., m)."""
-        v = torch.cat([torch.ones_like(weights[..., :1]), weights], -1)
+        v = homogeneous(weights)
         return ((self.matrices @ v[..., None])[..., 0] * v).sum(-1)
+
+    def least_squares(self) -> Tensor:
+        """Each term's own best weights, (..., m, d)."""
+        return least_squares(self.matrices)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a NumPy `.npz` archive with `version`, `matrices` and `sizes`, under exactly this name."""
+        with replacing(path) as temporary, open(temporary, "wb") as file:
+            matrices, sizes = self.matrices.numpy(force=True), self.sizes.numpy(force=True)
+            np.savez(file, version=FORMAT_VERSION, matrices=matrices, sizes=sizes)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "TermLosses":
+        """Read what `save` wrote."""
+        with open(path, "rb") as file:
+            try:
+                archive = np.lib.npyio.NpzFile(file)
+                if (version := int(archive["version"])) <= FORMAT_VERSION:
+                    return cls(*(torch.from_numpy(archive[name]).to(device) for name in ("matrices", "sizes")))
+            except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
+                raise ValueError(f"{path} is damaged, or is not a file of loss matrices: {error}") from None
+        raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}: upgrade")
+
+
+def homogeneous(weights: Tensor) -> Tensor:
+    """w to [1, w]."""
+    return pad(weights, (1, 0), value=1.0)
+
+
+def least_squares(matrices: Tensor) -> Tensor:
+    """The w that minimises `[1, w] A [1, w]'`: (..., d + 1, d + 1) to (..., d).
+
+    A ridge of 1e-11 on the unit-scaled columns keeps singular problems finite, close to the shortest solution.
+    One step of refinement removes its bias from the others.
+    """
+    wide = matrices.double()
+    diagonal = wide.detach().diagonal(dim1=-2, dim2=-1)[..., 1:, None]
+    scale = diagonal.where(diagonal > 0, 1).rsqrt()
+    curvature, pull = wide[..., 1:, 1:] * scale * scale.mT, -wide[..., 1:, :1] * scale
+    damped = curvature + RIDGE * torch.eye(pull.shape[-2], dtype=pull.dtype, device=pull.device)
+    first = torch.linalg.solve_ex(damped, pull).result
+    refined = first + torch.linalg.solve_ex(damped, RIDGE * first).result
+    return (refined * scale)[..., 0].to(matrices.dtype)

@@ -1,0 +1,155 @@
+"""Simulated problems whose answers are known."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_clr.checks import require_count, require_share
+from torch_clr.logic.condition import Condition
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ATTEMPTS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class PlantedProblem:
+    """Data on the CPU in which `z` is `y @ weights` plus noise wherever `condition` holds.
+
+    Attributes
+    ----------
+    x : (N, n) bool
+    y : (N, d) float64
+    z : (N,) float64
+    weights : (d,) float64
+    condition : Condition
+    """
+
+    x: Tensor
+    y: Tensor
+    z: Tensor
+    weights: Tensor
+    condition: Condition
+
+
+def planted(
+    rows: int = 100_000,
+    attributes: int = 7,
+    dim: int = 10,
+    n_terms: int = 4,
+    mu: float = 0.5,
+    noise: float = 1.0,
+    seed: int = 0,
+    *,
+    k: int = 2,
+) -> PlantedProblem:
+    """The experiment of §4 of the paper, which has `noise=10`.
+
+    A random DNF of `n_terms` terms of `k` literals, none of them idle, holds on `ceil(mu * rows)` rows.
+    `y` is uniform in [-1, 1], the weights and the other rows' `z` are uniform in [-10, 10], and `noise` is a
+    standard deviation. The condition and the weights don't depend on `rows`, `mu` or `noise`.
+    """
+    _check(rows, noise)
+    for name, count in {"attributes": attributes, "dim": dim, "n_terms": n_terms, "k": k}.items():
+        require_count(name, count)
+    require_share("mu", mu)
+    random = np.random.default_rng(seed)
+    condition = _random_condition(random, attributes, n_terms, k)
+    return _plant(random, condition, random.uniform(-10, 10, dim), rows, attributes, mu, noise, others=10)
+
+
+def line(rows: int = 1000, noise: float = 0.1, seed: int = 0) -> PlantedProblem:
+    """A line of slope -1.5 on a quarter of the rows, in a cloud of others, with six attributes."""
+    _check(rows, noise)
+    random = np.random.default_rng(seed)
+    return _plant(random, _random_condition(random, 6, 2, 2), np.array([-1.5]), rows, 6, 0.25, noise, others=2)
+
+
+def sine(rows: int = 1000, noise: float = 0.1, seed: int = 0) -> PlantedProblem:
+    """`z = sin(y)` on [-π, π], with the attributes `y > -π/2`, `y > 0` and `y > π/2`.
+
+    The condition is the middle half, and the weight is the slope of the best line there, 24/π³.
+    """
+    _check(rows, noise)
+    random = np.random.default_rng(seed)
+    y = random.permutation(np.pi * ((2 * np.arange(rows) + 1) / rows - 1))[:, None]
+    x = y > np.array([-np.pi / 2, 0, np.pi / 2])
+    z = np.sin(y[:, 0]) + noise * random.standard_normal(rows)
+    arrays = map(torch.from_numpy, (x, y, z, np.array([24 / np.pi**3])))
+    return PlantedProblem(*arrays, condition=Condition([[(0, True), (2, False)]]))  # type: ignore[misc]
+
+
+def rentals(rows: int = 2000, seed: int = 0) -> "pd.DataFrame":
+    """A simulated table of flats, with numeric, text and Boolean columns and the target `rent`.
+
+    Rent follows a tariff, `180 + 9.5 area + 40 rooms - 12 distance`, in buildings over 40 years old without a
+    lift, and in the district "campus". That is about 43% of the rows. Elsewhere it is higher and far less regular.
+    """
+    import pandas as pd
+
+    require_count("rows", rows)
+    random = np.random.default_rng(seed)
+    rooms = random.integers(1, 6, rows)
+    area = (18 + 17 * rooms * random.uniform(0.7, 1.3, rows)).round()
+    distance = random.uniform(0.5, 14, rows).round(1)
+    age = random.integers(1, 81, rows)
+    district = random.choice(["campus", "harbour", "hillside", "old town", "station"], rows)
+    lift = random.random(rows) < 0.42
+    tariff = 180 + 9.5 * area + 40 * rooms - 12 * distance + random.normal(0, 25, rows)
+    market = (420 + 15 * area) * np.exp(-distance / 22 + random.normal(0, 0.16, rows))
+    rent = np.where(((age > 40) & ~lift) | (district == "campus"), tariff, market).round()
+    columns = {"area": area, "rooms": rooms, "distance": distance, "age": age, "district": district, "lift": lift}
+    return pd.DataFrame({**columns, "rent": rent})
+
+
+def _check(rows: int, noise: float) -> None:
+    require_count("rows", rows)
+    if not 0 <= noise < math.inf:
+        raise ValueError(f"noise must be finite and not negative, got {noise!r}")
+
+
+def _random_condition(random: np.random.Generator, attributes: int, n_terms: int, k: int) -> Condition:
+    """A DNF that is false somewhere, and in which every term has rows of its own."""
+    if k > attributes:
+        raise ValueError(f"k must be at most attributes={attributes}, got {k}")
+    probe = torch.from_numpy(random.random((4096, attributes)) < 0.5)
+    for _ in range(_ATTEMPTS):
+        condition = Condition(
+            zip(random.choice(attributes, k, replace=False), random.random(k) < 0.5, strict=True)
+            for _ in range(n_terms)
+        )
+        if [len(term) for term in condition.terms] == [k] * n_terms:
+            holds = torch.stack([Condition([term])(probe) for term in condition.terms])
+            if (holds & (holds.sum(0) == 1)).any(1).all() and not holds.any(0).all():
+                return condition
+    raise ValueError(f"n_terms={n_terms} is too many for {attributes} attributes and k={k}: some terms would be idle")
+
+
+def _plant(
+    random: np.random.Generator,
+    condition: Condition,
+    weights: np.ndarray,
+    rows: int,
+    attributes: int,
+    mu: float,
+    noise: float,
+    others: float,
+) -> PlantedProblem:
+    good = random.permutation(rows) < math.ceil(mu * rows * (1 - 1e-12))
+    x = np.empty((rows, attributes), bool)
+    waiting = {side: np.flatnonzero(good == side) for side in (True, False)}
+    while any(len(places) for places in waiting.values()):
+        drawn = random.integers(0, 2, (min(rows + 1024, 2**18), attributes), dtype=bool)
+        holds = condition(torch.from_numpy(drawn)).numpy()
+        for side, places in waiting.items():
+            accepted = drawn[holds == side][: len(places)]
+            x[places[: len(accepted)]] = accepted
+            waiting[side] = places[len(accepted) :]
+    y = random.uniform(-1, 1, (rows, len(weights)))
+    z = np.where(good, y @ weights + noise * random.standard_normal(rows), random.uniform(-others, others, rows))
+    return PlantedProblem(*map(torch.from_numpy, (x, y, z, weights)), condition=condition)  # type: ignore[misc]

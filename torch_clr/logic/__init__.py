@@ -1,0 +1,1 @@
+"""Literals, terms and conditions over Boolean attributes."""

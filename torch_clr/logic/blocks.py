@@ -1,0 +1,31 @@
+"""Work through the rows in blocks, so that no rows × terms matrix exists for all of them at once."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+BLOCK_ELEMENTS = 2**20
+_LEAST_ROWS = 256
+
+
+def map_blocks(work: Callable[..., Tensor], width: int, *tensors: Tensor) -> Iterator[Tensor]:
+    """Yield `work` on each block of the `tensors`, whose last dimension is the rows.
+
+    `width` is the number of elements that `work` holds for each row. With several blocks, the backward pass
+    computes each again instead of keeping them all.
+    """
+    size = max(BLOCK_ELEMENTS // max(width, 1), _LEAST_ROWS)
+    taped = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    for blocks in zip(*(tensor.split(size, -1) for tensor in tensors), strict=True):
+        if taped and tensors[0].shape[-1] > size:
+            yield checkpoint(work, *blocks, use_reentrant=False, preserve_rng_state=False)
+        else:
+            yield work(*blocks)
+
+
+def sum_blocks(work: Callable[..., Tensor], width: int, *tensors: Tensor) -> Tensor:
+    """The sum of `map_blocks`."""
+    parts = map_blocks(work, width, *tensors)
+    return sum(parts, next(parts))

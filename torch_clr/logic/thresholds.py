@@ -1,0 +1,67 @@
+"""Soft threshold attributes whose cut points learn by gradient."""
+
+import torch
+from torch import Tensor, nn
+
+from torch_clr.checks import require_count, require_finite, require_positive
+
+
+class LearnableThresholds(nn.Module):
+    """Turn real columns into the soft attributes `column > cut`, for the relaxed mode of the pipeline.
+
+    Parameters
+    ----------
+    columns : (N, c)
+        Data that sets each column's location and scale, and starts its cuts on its quantiles.
+    cuts : int
+        Cut points for each column. Attribute `i * cuts + j` is cut j of column i.
+    softness : float
+        The width of each sigmoid, in standard deviations of its column. It may be lowered during training.
+
+    Examples
+    --------
+    >>> thresholds = LearnableThresholds(torch.arange(5.0)[:, None])
+    >>> thresholds.names(["age"]), thresholds.harden(torch.tensor([[1.0], [3.0]])).tolist()
+    (['age > 2'], [[False], [True]])
+    """
+
+    location: Tensor
+    scale: Tensor
+
+    def __init__(self, columns: Tensor, cuts: int = 1, softness: float = 0.1) -> None:
+        super().__init__()
+        if columns.ndim != 2 or not len(columns) or not columns.is_floating_point():
+            raise ValueError(f"columns must be floats of shape (N, c), got {columns.dtype} {tuple(columns.shape)}")
+        require_finite("columns", columns)
+        require_count("cuts", cuts)
+        require_positive("softness", softness)
+        columns = columns.detach()
+        scale, location = torch.std_mean(columns.T, dim=1, correction=0, keepdim=True)
+        self.register_buffer("location", location)
+        self.register_buffer("scale", scale.where(scale > 0, 1))
+        ranks = torch.arange(1, cuts + 1, device=columns.device) * len(columns) // (cuts + 1)
+        # The parameter is in standard units, so that one learning rate suits every column.
+        self.standard_cuts = nn.Parameter((columns.T.sort().values[:, ranks] - self.location) / self.scale)
+        self.softness = softness
+
+    @property
+    def cuts(self) -> Tensor:
+        """The (c, cuts) cut points in the columns' own units."""
+        return self.location + self.scale * self.standard_cuts
+
+    def forward(self, columns: Tensor) -> Tensor:
+        """(..., N, c) columns to (..., N, c * cuts) attributes in [0, 1]."""
+        return torch.sigmoid(self._margins(columns) / self.softness)
+
+    def harden(self, columns: Tensor) -> Tensor:
+        """The Boolean attributes that `forward` tends to as `softness` falls."""
+        return self._margins(columns) > 0
+
+    def names(self, columns: list[str]) -> list[str]:
+        """A name for each attribute, for `Condition.format`."""
+        return [f"{name} > {cut:.6g}" for name, cuts in zip(columns, self.cuts.tolist(), strict=True) for cut in cuts]
+
+    def _margins(self, columns: Tensor) -> Tensor:
+        if columns.shape[-1] != len(self.scale):
+            raise ValueError(f"columns must have shape (..., N, {len(self.scale)}), got {tuple(columns.shape)}")
+        return ((columns[..., None] - self.cuts) / self.scale).flatten(-2)
