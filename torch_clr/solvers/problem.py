@@ -1,0 +1,76 @@
+"""The SDP's data in units where it is well scaled, as both back ends need it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_clr.solvers.protocol import SolverResult
+
+
+class Problem(NamedTuple):
+    """H (B, m, d, d), g (B, m, d), λ (B,), and each term's size (B, m) beside the largest term's."""
+
+    H: Tensor
+    g: Tensor
+    lam: Tensor
+    share: Tensor
+
+    def detached_unless(self, keep: Tensor) -> "Problem":
+        """The same values, but no gradient, not even a NaN, reaches the problems outside `keep` (B,)."""
+        return Problem(*(detached_unless(keep, tensor) for tensor in self))
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """How to take answers back to the caller's units."""
+
+    length: Tensor
+    finite: Tensor
+    posed: Tensor
+
+    def restore(self, offsets: Tensor, ellipsoid: Tensor, converged: Tensor) -> SolverResult:
+        """Undo the scaling. Unsolved problems get finite values and no gradient."""
+        length = torch.where(self.posed, self.length, 0)[:, None, None]
+        offsets, ellipsoid = offsets * length, ellipsoid * length * length
+        finite = self.finite & (offsets.sum((1, 2)) + ellipsoid.sum((1, 2))).isfinite()
+        converged = finite & (converged | ~self.posed)
+        offsets, ellipsoid = (
+            torch.where(converged[:, None, None], tensor, torch.where(finite[:, None, None], tensor.detach(), 0))
+            for tensor in (offsets, ellipsoid)
+        )
+        return SolverResult(offsets, ellipsoid, converged)
+
+
+def detached_unless(keep: Tensor, tensor: Tensor) -> Tensor:
+    if not tensor.requires_grad:
+        return tensor
+    return torch.where(keep.view(-1, *[1] * (tensor.ndim - 1)), tensor, tensor.detach())
+
+
+def scaled(H: Tensor, g: Tensor, lam: Tensor) -> tuple[Problem, Units]:
+    """Rescale each problem so that its stiffest term and its offsets are of order one.
+
+    Padding has no say in the units. A problem with non-finite data, or with g = 0, whose answer is zero, is replaced
+    by a harmless one, so that the back ends meet neither.
+    """
+    with torch.no_grad():
+        stiffness, pull = H.diagonal(0, 2, 3).abs().mean(2), g.abs().amax(2)
+        live = (stiffness > 0) | (pull > 0)
+        curvature = stiffness.amax(1) + lam / live.sum(1).clamp(min=1)
+        force = pull.amax(1)
+        length = force / curvature
+        finite = (H.sum((1, 2, 3)) + length + curvature).isfinite() & (lam > 0)
+        posed = finite & (length > 0)
+        live &= posed[:, None]
+        curvature, force, length = (torch.where(posed, unit, 1) for unit in (curvature, force, length))
+        share = torch.where(live, torch.maximum(stiffness / curvature[:, None], pull / force[:, None]), 0)
+        stand_in = (~posed).to(g.dtype)
+    problem = Problem(
+        torch.where(live[..., None, None], H, 0) / curvature[:, None, None, None],
+        torch.where(live[..., None], g, stand_in[:, None, None]) / force[:, None, None],
+        torch.where(posed, lam, 1) / curvature,
+        share + stand_in[:, None],
+    )
+    return problem, Units(length, finite, posed)

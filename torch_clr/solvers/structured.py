@@ -1,0 +1,79 @@
+"""The default back end: a batched interior-point method that uses the structure of the SDP."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_clr.checks import require_count, require_positive
+from torch_clr.solvers.dense import DenseSchur
+from torch_clr.solvers.implicit import ImplicitSolution
+from torch_clr.solvers.interior_point import iterate
+from torch_clr.solvers.matrix_free import MatrixFreeSchur
+from torch_clr.solvers.newton import SchurMethod
+from torch_clr.solvers.problem import scaled
+from torch_clr.solvers.protocol import SolverResult
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredSolver:
+    """The `Solver` named "native": tensor operations only, linear in m, with first and second derivatives.
+
+    Parameters
+    ----------
+    tolerance : float
+        The duality gap to stop at, relative to λ tr Y plus a thousandth of the objective.
+    max_steps : int
+        Interior-point steps, after which a problem is reported as not converged.
+    max_dense_dim : int
+        Up to this d the Newton system is factorised. Above it, conjugate gradients solve it without forming it.
+    max_dim : int
+        A larger d is refused.
+    max_gigabytes : float
+        A batch that would need more working memory is refused.
+    """
+
+    tolerance: float = 1e-9
+    max_steps: int = 100
+    max_dense_dim: int = 32
+    max_dim: int = 500
+    max_gigabytes: float = 8.0
+
+    def __post_init__(self) -> None:
+        require_positive("tolerance", self.tolerance)
+        require_count("max_steps", self.max_steps)
+        require_count("max_dense_dim", self.max_dense_dim, least=0)
+        require_count("max_dim", self.max_dim)
+        require_positive("max_gigabytes", self.max_gigabytes)
+
+    def check_size(self, problems: int, terms: int, dim: int) -> None:
+        """Raise ValueError if a batch of this size is past the limits."""
+        order = dim * (dim + 1) // 2 if dim <= self.max_dense_dim else 0
+        gigabytes = 8e-9 * problems * (12 * terms * dim * (dim + 4) + 6 * order**2)
+        needs = f"{problems} problem(s) of {terms} terms in {dim} dimensions would need about {gigabytes:.3g} GB"
+        if dim > self.max_dim:
+            raise ValueError(f"{needs}, and max_dim is {self.max_dim}: pass solver=StructuredSolver(max_dim={dim})")
+        if gigabytes > self.max_gigabytes:
+            raise ValueError(
+                f"{needs}, and max_gigabytes is {self.max_gigabytes:g}: use fewer terms or a smaller batch, "
+                "or pass solver=StructuredSolver(max_gigabytes=...)"
+            )
+
+    def __call__(
+        self, hessians: Tensor, pulls: Tensor, trace_penalty: Tensor, warm_start: Tensor | None = None
+    ) -> SolverResult:
+        self.check_size(*pulls.shape)
+        problem, units = scaled(hessians, pulls, trace_penalty)
+        stepping: SchurMethod
+        differentiating: SchurMethod
+        if pulls.shape[2] <= self.max_dense_dim:
+            stepping = differentiating = DenseSchur(pulls.shape[2], pulls.device)
+        else:
+            stepping, differentiating = MatrixFreeSchur(1e-6), MatrixFreeSchur(1e-12)
+        # Small problems are bound by the overhead of each operation, which is lowest in inference mode.
+        with torch.inference_mode():
+            guess = None if warm_start is None else warm_start / units.length[:, None, None]
+            point, offsets, converged = iterate(problem, guess, stepping, self.tolerance, self.max_steps)
+        problem = problem.detached_unless(converged.clone())
+        offsets, L, _ = ImplicitSolution.apply(*problem, offsets, point, differentiating)
+        return units.restore(offsets, L @ L.mT, converged)

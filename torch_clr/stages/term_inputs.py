@@ -1,0 +1,139 @@
+"""Check and flatten the arguments that the SDP, Algorithm 1 and Algorithm 2 share."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from torch_clr.checks import batch_shape, require, require_finite
+from torch_clr.losses import TermLosses
+
+Argument = Tensor | float | None
+
+# The trailing dimensions of each argument. Those before them are batch dimensions.
+_TRAILING = {
+    "trace_penalty": "",
+    "trace_bound": "",
+    "good_mass": "",
+    "outlier_weights": "m",
+    "center": "d",
+    "weights": "md",
+    "warm_start": "md",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class TermInputs:
+    """Checked arguments in float64, and the batch shape and dtype that the outputs should have."""
+
+    tensors: dict[str, Tensor]
+    batch: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        """The number of problems, m and d."""
+        terms, order = self.tensors["matrices"].shape[-3:-1]
+        return self.batch.numel(), terms, order - 1
+
+    def losses(self) -> TermLosses:
+        """The losses with one batch dimension, symmetric, and convex to float64's precision."""
+        matrices, sizes = self.tensors["matrices"], self.tensors["sizes"]
+        matrices = _convex((matrices + matrices.mT) / 2, sizes > 0, self.dtype)
+        return TermLosses(self._flat(matrices, 3), self._flat(sizes, 1))
+
+    def __getitem__(self, name: str) -> Tensor:
+        """An argument with one batch dimension."""
+        return self._flat(self.tensors[name], len(_TRAILING[name]))
+
+    def get(self, name: str) -> Tensor | None:
+        return self[name] if name in self.tensors else None
+
+    def output(self, tensor: Tensor) -> Tensor:
+        """Give a flat result the caller's batch shape and, if it is real, dtype."""
+        tensor = tensor.reshape(self.batch + tensor.shape[1:])
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def name_items(self, chosen: Tensor) -> str:
+        """Words for the problems where the flat mask `chosen` holds, to end a warning's first clause with."""
+        if not self.batch:
+            return ""
+        first = ", ".join(map(str, chosen.view(self.batch).nonzero()[0].tolist()))
+        return f" in {int(chosen.sum())} of {len(chosen)} problems (first: batch item {first})"
+
+    def _flat(self, tensor: Tensor, trailing: int) -> Tensor:
+        shape = tensor.shape[tensor.ndim - trailing :]
+        return tensor.expand(self.batch + shape).reshape(self.batch.numel(), *shape)
+
+
+def read_inputs(losses: TermLosses, required: dict[str, Argument], **optional: Argument) -> TermInputs:
+    """Check `losses` and the named arguments, whose leading dimensions must broadcast. Nothing is expanded yet."""
+    _check_losses(losses)
+    matrices, sizes = losses.matrices, losses.sizes
+    tensors = {"matrices": matrices.double(), "sizes": sizes.double()}
+    shapes = {"losses.matrices": matrices.shape[:-3], "losses.sizes": sizes.shape[:-1]}
+    extents = {"m": matrices.shape[-3], "d": matrices.shape[-1] - 1}
+    for name, value in (required | {name: value for name, value in optional.items() if value is not None}).items():
+        trailing = tuple(extents[axis] for axis in _TRAILING[name])
+        tensors[name] = tensor = _as_tensor(name, value, trailing, matrices.device)
+        shapes[name] = tensor.shape[: tensor.ndim - len(trailing)]
+        _check_values(name, tensor, len(shapes[name]))
+    return TermInputs(tensors, batch_shape(**shapes), matrices.dtype)
+
+
+def _check_losses(losses: TermLosses) -> None:
+    if not isinstance(losses, TermLosses):
+        raise ValueError(f"losses must be a TermLosses, got {type(losses).__name__}")
+    matrices, sizes = losses.matrices, losses.sizes
+    shape = tuple(matrices.shape)
+    if len(shape) < 3 or shape[-1] != shape[-2] or shape[-1] < 2 or shape[-3] < 1 or sizes.shape[-1:] != shape[-3:-2]:
+        raise ValueError(
+            "losses must have matrices (..., m, d+1, d+1) and sizes (..., m) with m, d ≥ 1, "
+            f"got {shape} and {tuple(sizes.shape)}"
+        )
+    if not matrices.is_floating_point():
+        raise ValueError(f"losses.matrices must be floating point, got {matrices.dtype}")
+    require_finite("losses.matrices", matrices, matrices.ndim - 3)
+    require(sizes.isfinite() & (sizes >= 0), "losses.sizes", sizes, "finite and at least 0", sizes.ndim - 1)
+
+
+def _as_tensor(name: str, value: object, trailing: tuple[int, ...], device: torch.device) -> Tensor:
+    if not trailing and isinstance(value, Real):
+        return torch.full((), float(value), dtype=torch.float64, device=device)
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} must be a {'' if trailing else 'number or a '}tensor, got {type(value).__name__}")
+    if value.shape[value.ndim - len(trailing) :] != trailing:
+        raise ValueError(f"{name} must have shape (..., {', '.join(map(str, trailing))}), got {tuple(value.shape)}")
+    if value.ndim and value.device != device:
+        raise ValueError(f"{name} must be on the device of the losses, {device}, but is on {value.device}")
+    return value.to(device, torch.float64)
+
+
+def _check_values(name: str, values: Tensor, batch_dims: int) -> None:
+    if name == "trace_bound":
+        require(values > 0, name, values, "positive", batch_dims)
+    elif name in ("trace_penalty", "good_mass"):
+        require(values.isfinite() & (values > 0), name, values, "positive and finite", batch_dims)
+    elif name == "outlier_weights":
+        require(values.isfinite() & (values >= 0), name, values, "finite and at least 0", batch_dims)
+    else:
+        require_finite(name, values, batch_dims)
+
+
+def _convex(matrices: Tensor, live: Tensor, dtype: torch.dtype) -> Tensor:
+    """Remove the negative curvature that rounding leaves in a singular matrix. More than that is an error."""
+    H = matrices.detach()[..., 1:, 1:]
+    scale = H.diagonal(0, -2, -1).abs().amax(-1)
+    eye = torch.eye(H.shape[-1], dtype=H.dtype, device=H.device)
+    bent = torch.linalg.cholesky_ex(H + (1e-15 * scale)[..., None, None] * eye)[1].bool() & H.flatten(-2).any(-1)
+    if not bent.any():
+        return matrices
+    values, vectors = torch.linalg.eigh(H[bent])
+    lowest = torch.zeros_like(scale).masked_scatter(bent, values[:, 0])
+    allowed = max(torch.finfo(dtype).eps ** 0.5, 1e-4) * scale.amax(-1, keepdim=True)
+    valid = (lowest >= -allowed) | ~live
+    require(valid, "losses.matrices' least eigenvalue", lowest.expand_as(valid), "at least 0", valid.ndim - 1)
+    repair = torch.zeros_like(matrices)
+    repair[..., 1:, 1:][bent] = vectors * (-values).clamp(min=0)[:, None] @ vectors.mT
+    return matrices + repair
