@@ -1,0 +1,67 @@
+"""A fitted model as SQL expressions."""
+
+from dataclasses import dataclass
+
+from torch_clr.tabular.cells import Value
+from torch_clr.tabular.columns import Column
+from torch_clr.tabular.model import Model
+from torch_clr.tabular.rules import Comparison, Rule
+
+_OPERATORS = {"<=": "<=", ">": ">", "==": "=", "!=": "<>"}
+_JULIAN_DAY_OF_1970 = 2440587.5
+# SQLite refuses a chain of 1,000 additions.
+_SUM_LENGTH = 200
+
+
+@dataclass(frozen=True)
+class Sql:
+    """Expressions over the table's columns that match `covers` and `predict`. The condition is never NULL."""
+
+    condition: str
+    prediction: str
+
+
+def to_sql(model: Model, global_outside: bool) -> Sql:
+    conditions = [_condition(model, rule) for rule in model.rules]
+    cases = [f"WHEN {when} THEN {_equation(model, rule)}" for when, rule in zip(conditions, model.rules, strict=True)]
+    otherwise = _equation(model, model.global_fit) if global_outside else "NULL"
+    prediction = "\n  ".join(["CASE", *cases, f"ELSE {otherwise}"]) + "\nEND"
+    return Sql(f"COALESCE({' OR '.join(conditions)}, FALSE)", prediction)
+
+
+def _condition(model: Model, rule: Rule) -> str:
+    terms = (" AND ".join(_comparison(model, literal) for literal in term.literals) for term in rule.condition.terms)
+    return " OR ".join(f"({term or 'TRUE'})" for term in terms)
+
+
+def _comparison(model: Model, literal: Comparison) -> str:
+    column = model.column(literal.column)
+    if literal.value is None:
+        return f"{_cell(column)} IS NULL"
+    return f"{_cell(column)} {_OPERATORS[literal.operator]} {_value(column, literal.value)}"
+
+
+def _equation(model: Model, rule: Rule) -> str:
+    pieces = [repr(rule.intercept)]
+    for predictor, coef in zip(model.predictors, rule.coef, strict=True):
+        column = model.column(predictor.column)
+        cell = f"COALESCE({_cell(column)}, {_value(column, column.typical)})"
+        if predictor.level is not None:
+            cell = f"(CASE WHEN {cell} = {_value(column, predictor.level)} THEN 1 ELSE 0 END)"
+        elif column.kind == "date":
+            cell = f"({cell} - {_JULIAN_DAY_OF_1970})"
+        pieces.append(f"{coef!r} * {cell}")
+    sums = (" + ".join(pieces[start : start + _SUM_LENGTH]) for start in range(0, len(pieces), _SUM_LENGTH))
+    return " + ".join(f"({text})" for text in sums)
+
+
+def _cell(column: Column) -> str:
+    name = '"' + column.name.replace('"', '""') + '"'
+    return f"julianday({name})" if column.kind == "date" else name
+
+
+def _value(column: Column, value: Value) -> str:
+    if not isinstance(value, str):
+        return repr(value).upper()
+    text = "'" + value.replace("'", "''") + "'"
+    return f"julianday({text})" if column.kind == "date" else text
