@@ -57,5 +57,5 @@ def _tiles(ids: Tensor, groups: int, length: int) -> tuple[Tensor, Tensor]:
     # The radix sort makes one pass for each byte of the key.
     ordered, order = ids.to(torch.int16 if groups <= 2**15 else torch.int64).sort(stable=True)
     places = torch.arange(len(ids), device=ids.device) + (padding.cumsum(0) - padding).index_select(0, ordered.long())
-    owner = tiles.repeat_interleave()
+    owner = torch.repeat_interleave(tiles)
     return ids.new_full((len(owner) * length,), len(ids)).scatter_(0, places, order), owner

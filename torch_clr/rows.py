@@ -54,6 +54,11 @@ class Rows:
     def grouped(self) -> bool:
         return self.moments.ndim == self.mass.ndim + 2
 
+    def mean_square(self) -> Tensor:
+        """The (...) mean of z², which sets the rounding error of a loss."""
+        squares = self.moments[..., 0, 0] if self.grouped else self.moments[..., 0].square() * self.mass
+        return squares.sum(-1) / self.mass.sum(-1)
+
     def expand(self, batch: tuple[int, ...]) -> "Rows":
         """The same data for a larger batch, without a copy."""
         own = self.moments.shape[self.mass.ndim - 1 :]
@@ -73,6 +78,10 @@ class Rows:
     def keys(self) -> Tensor:
         """(..., P) numbers whose sum over a set of groups identifies its rows. Rows of no weight don't count."""
         return fingerprint_keys(self.mass.shape[-1], self.mass.device) * (self.mass > 0)
+
+    def fingerprints(self, covered: Tensor) -> Tensor:
+        """A number for each of K sets, equal only for sets with the same rows: (..., K, P) bool to (..., K)."""
+        return (covered.double() @ self.keys()[..., None])[..., 0]
 
     def losses(self, terms: Terms) -> TermLosses:
         """The loss matrix of each term."""

@@ -1,0 +1,88 @@
+"""The bookkeeping of Algorithm 4: distinct clusters, the vote among decompositions, and the final list."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_clr.logic.distinct import fingerprint_keys, true_first
+from torch_clr.stages.decomposition import distances
+
+
+@dataclass(frozen=True, eq=False)
+class Clusters:
+    """The C distinct clusters that are heavy enough, from H decompositions of each of B problems.
+
+    Attributes
+    ----------
+    problem : (C,) int64
+    members : (C, m) bool
+    of_term : (B, H, m) int64
+        The cluster that each decomposition gives each term, or -1.
+    """
+
+    problem: Tensor
+    members: Tensor
+    of_term: Tensor
+
+    @classmethod
+    def of(cls, labels: Tensor, sizes: Tensor, least_mass: Tensor) -> "Clusters":
+        """From (B, H, m) `labels`, (B, m) `sizes` and the (B,) mass under which a cluster is skipped."""
+        present, centre = labels >= 0, labels.clamp(min=0)
+
+        def total(values: Tensor) -> Tensor:
+            return torch.zeros_like(labels, dtype=values.dtype).scatter_add(-1, centre, values * present)
+
+        mass = total(sizes.detach()[:, None])
+        heavy = (mass >= least_mass[:, None, None]) & (mass > 0)
+        problem, draw, label = heavy.nonzero().unbind(-1)
+        fingerprints = total(fingerprint_keys(labels.shape[-1], labels.device))[heavy].unique(return_inverse=True)[1]
+        distinct, ids = (problem * len(problem) + fingerprints).unique(return_inverse=True)
+        one = torch.zeros_like(distinct).scatter(0, ids, torch.arange(len(ids), device=ids.device))
+        of_centre = torch.full_like(labels, -1).index_put((problem, draw, label), ids)
+        members = labels[problem[one], draw[one]] == label[one, None]
+        return cls(problem[one], members, of_centre.gather(-1, centre).where(present, -1))
+
+    def __len__(self) -> int:
+        return len(self.problem)
+
+    def packed_terms(self) -> Tensor:
+        """(C, W) indices of each cluster's terms, padded with other terms to the size of the largest."""
+        return true_first(self.members)
+
+    def unpack(self, weights: Tensor) -> Tensor:
+        """From (C, W, d) `weights` of the packed terms to what each decomposition proposes for a term, (B, m, H, d)."""
+        cluster = self.of_term.mT.clamp(min=0)
+        terms = torch.arange(cluster.shape[1], device=cluster.device)[:, None]
+        return weights[cluster, (self.members.cumsum(-1) - 1).clamp(min=0)[cluster, terms]]
+
+    def per_problem(self, counts: Tensor) -> Tensor:
+        """Add up (C,) counts by problem."""
+        return self.problem.new_zeros(len(self.of_term)).index_add(0, self.problem, counts.long())
+
+
+def vote(proposals: Tensor, made: Tensor, tolerance: Tensor) -> tuple[Tensor, Tensor]:
+    """For each term, the proposal with which most others agree, and whether at least half of all H do.
+
+    `proposals` is (B, m, H, d), `made` (B, m, H) and `tolerance` (B,).
+    """
+    close = distances(proposals, proposals) <= tolerance[:, None, None, None]
+    votes, winner = ((close & made[..., None, :]).sum(-1) * made).max(-1)
+    return proposals.take_along_dim(winner[..., None, None], -2)[..., 0, :], 2 * votes >= made.shape[-1]
+
+
+def final_list(points: Tensor, sizes: Tensor, final_radius: Tensor, least_mass: Tensor) -> tuple[Tensor, Tensor]:
+    """A maximal set of points over 4 r_final apart whose balls of 2 r_final are heavy enough, heaviest first.
+
+    `points` is (B, m, d), and `sizes` (B, m) is 0 for unassigned terms. Returns (B, L) indices, and which are real.
+    """
+    apart = distances(points, points) / final_radius[:, None, None]
+    mass = ((apart <= 2) * sizes.detach()[:, None]).sum(-1)
+    free = (sizes > 0) & (mass >= least_mass[:, None])
+    picks, valid = [], []
+    while not picks or free.any():
+        # Balls of the same terms tie exactly, and the first of them is taken.
+        picks.append(mass.where(free, -1).argmax(-1))
+        valid.append(free.any(-1))
+        free = free & (apart.take_along_dim(picks[-1][:, None, None], 1)[:, 0] > 4)
+    return torch.stack(picks, -1), torch.stack(valid, -1)

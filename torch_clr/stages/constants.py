@@ -1,0 +1,86 @@
+"""The coordinates and the constants of Algorithm 4, from the data where the user gave none."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_clr.losses import TermLosses, homogeneous
+
+_COLLINEAR = 1e-9  # whitening leaves directions with less than this share of a column's variance flat
+_FIT_RIDGE = 1e-3  # keeps the fits of terms with few rows from setting the radius
+_LEAST_SPREAD = 1e-3  # keeps λ positive when all terms have the same covariance
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Coordinates v for the weights, with `w = origin + basis v`: (B, d) and (B, d, d)."""
+
+    origin: Tensor
+    basis: Tensor
+
+    @classmethod
+    def identity(cls, losses: TermLosses) -> "Frame":
+        origin = torch.zeros_like(losses.matrices[:, 0, 0, 1:])
+        return cls(origin, torch.diag_embed(origin + 1))
+
+    @classmethod
+    def whitened(cls, losses: TermLosses) -> "Frame":
+        """The origin at the pooled fit, and distances that are root mean square differences of predictions."""
+        pooled = _weighted_mean(losses.matrices, losses.sizes)
+        diagonal = pooled.diagonal(dim1=-2, dim2=-1)[:, 1:, None]
+        scale = diagonal.where(diagonal > 0, 1).rsqrt()
+        eye = torch.eye(scale.shape[1], dtype=scale.dtype, device=scale.device)
+        factor = torch.linalg.cholesky_ex(pooled[:, 1:, 1:] * scale * scale.mT + _COLLINEAR * eye).L
+        basis = scale * torch.linalg.solve_triangular(factor.mT, eye, upper=True)
+        return cls(-(basis @ (basis.mT @ pooled[:, 1:, :1]))[..., 0], basis)
+
+    def enter(self, losses: TermLosses) -> TermLosses:
+        columns = torch.nn.functional.pad(self.basis, (0, 0, 1, 0))
+        change = torch.cat([homogeneous(self.origin)[..., None], columns], -1)[:, None]
+        return TermLosses(change.mT @ losses.matrices @ change, losses.sizes)
+
+    def leave(self, points: Tensor) -> Tensor:
+        return self.origin[:, None] + points @ self.basis.mT
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """How far the terms differ, each as a (B,) tensor in the units of the losses' frame.
+
+    Attributes
+    ----------
+    radius
+        The distance from the origin of the farthest per-term fit.
+    standard_error
+        The typical standard error of those fits, as a distance.
+    covariance
+        The typical eigenvalue of a term's second moments less the pooled ones: an estimate of S₀.
+    """
+
+    radius: Tensor
+    standard_error: Tensor
+    covariance: Tensor
+
+    @classmethod
+    def of(cls, losses: TermLosses) -> "Spread":
+        curvature, sizes = losses.matrices[..., 1:, 1:], losses.sizes
+        d = curvature.shape[-1]
+        pooled = _weighted_mean(curvature, sizes)
+        unit = pooled.diagonal(dim1=-2, dim2=-1).mean(-1)
+        unit = unit.where(unit > 0, 1)
+        ridge = _FIT_RIDGE * unit[:, None, None, None] * torch.eye(d, dtype=unit.dtype, device=unit.device)
+        fits = torch.linalg.solve_ex(curvature + ridge, -losses.matrices[..., 1:, :1]).result[..., 0]
+        farthest = (fits.square().sum(-1) * (sizes > 0)).amax(-1)
+        variances = d * losses.at(fits).clamp(min=0) / sizes.where(sizes > 0, 1)
+        deviations = (curvature - pooled[:, None]).square().sum((-2, -1)) / d
+        return cls(
+            radius=farthest.where(farthest > 1e-100, 1).sqrt(),
+            standard_error=(_weighted_mean(variances, sizes) / unit).detach().sqrt(),
+            covariance=(_weighted_mean(deviations, sizes) + (_LEAST_SPREAD * unit).square()).sqrt(),
+        )
+
+
+def _weighted_mean(values: Tensor, sizes: Tensor) -> Tensor:
+    total = sizes.sum(-1, keepdim=True)
+    return torch.einsum("bm,bm...->b...", sizes / total.where(total > 0, 1), values)

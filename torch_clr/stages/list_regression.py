@@ -1,0 +1,262 @@
+"""Algorithm 4: list regression."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from torch_clr.checks import batch_shape, require, require_count, require_positive, require_share
+from torch_clr.losses import TermLosses
+from torch_clr.records import map_tensors, take
+from torch_clr.solvers import Solver
+from torch_clr.stages.clusters import Clusters, final_list, vote
+from torch_clr.stages.constants import Frame, Spread
+from torch_clr.stages.decomposition import PaddedDecomposition
+from torch_clr.stages.soft_regression import SoftRegression, SoftRegressionResult
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """One level of Algorithm 4, each field with the batch's shape. All are 0 for a problem that had finished.
+
+    Attributes
+    ----------
+    radius
+        r at this level.
+    clusters
+        The distinct clusters that Algorithm 1 ran on.
+    solves
+        The SDPs that this took, counting each round of reweighting.
+    assigned
+        The terms that came out with an estimate.
+    """
+
+    radius: Tensor
+    clusters: Tensor
+    solves: Tensor
+    assigned: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class RegressionList:
+    """What Algorithm 4 returns.
+
+    Attributes
+    ----------
+    points : (..., L, d)
+        The list, heaviest ball first, where the (..., L) mask `valid` holds.
+    term_weights : (..., m, d)
+        ŵ. A term outside the (..., m) mask `assigned` keeps the last estimate that it had.
+    final_radius : (...)
+        r_final. Radii are in whitened units, unless one of the constants was given.
+    converged, bound_met : (...) bool
+        Whether every solve converged, and whether every run of Algorithm 1 met its bound on the trace.
+    levels : tuple of Level
+        The first is the run on all terms.
+    """
+
+    points: Tensor
+    valid: Tensor
+    term_weights: Tensor
+    assigned: Tensor
+    final_radius: Tensor
+    converged: Tensor
+    bound_met: Tensor
+    levels: tuple[Level, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Constants:
+    """For each problem: μN, μ′, r, r_final, ρ/τ, and λρ/r at any level, which is constant as S shrinks with r."""
+
+    good_mass: Tensor
+    share: Tensor
+    radius: Tensor
+    final_radius: Tensor
+    ratio: Tensor
+    penalty: Tensor
+
+
+class ListRegression(nn.Module):
+    """A short list of linear rules, one of them near that of any large group of terms that agree (Algorithm 4).
+
+    Constants left at None come from the data, in whitened coordinates, so the columns' units don't matter. Once
+    `radius`, `final_radius` or `spectral_bound` is given, all three are in the user's units, about the origin 0.
+
+    Parameters
+    ----------
+    solver : "native", "cvxpylayers" or a Solver
+    radius, final_radius : float, optional
+        r and r_final.
+    spectral_bound : float or Tensor, optional
+        S at the first level. It shrinks with the radius. An `nn.Parameter` here can be learned.
+    good_terms : int
+        t, the number of terms that the condition is taken to have.
+    beta : float
+        β. Clusters and balls lighter than (1 - β)μN are skipped.
+    trace_factor : float
+        Algorithm 1 reweights while tr Y is above `trace_factor` · ρ²/μ′.
+    decompositions : int or "proof"
+        Padded decompositions at each level. "proof" draws 112 log(ℓ(ℓ + 1)/δ).
+    ratio : float or "proof", optional
+        ρ/τ in Algorithm 3: by default log(2/μ′), and 8 log(1/μ′) for "proof". Never below 2.
+    delta : float
+        δ, for `decompositions="proof"`.
+    max_levels : int
+        Without a `final_radius`, the radius is halved at most this often.
+    soft_regression, decomposition : nn.Module, optional
+        Stand-ins for Algorithms 1 and 3. A `soft_regression` brings its own solver.
+    seed : int
+        Used when the call has no `generator`.
+    progress : bool
+        Show a bar if standard error is a terminal.
+    """
+
+    def __init__(
+        self,
+        solver: str | Solver = "native",
+        *,
+        radius: float | None = None,
+        final_radius: float | None = None,
+        spectral_bound: float | Tensor | None = None,
+        good_terms: int = 4,
+        beta: float = 0.025,
+        trace_factor: float = 6.0,
+        decompositions: int | Literal["proof"] = 10,
+        ratio: float | Literal["proof"] | None = None,
+        delta: float = 0.1,
+        max_levels: int = 5,
+        soft_regression: nn.Module | None = None,
+        decomposition: nn.Module | None = None,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> None:
+        super().__init__()
+        bound = spectral_bound.item() if isinstance(spectral_bound, Tensor) else spectral_bound
+        numbers = {"radius": radius, "final_radius": final_radius, "spectral_bound": bound}
+        for name, value in {**numbers, "trace_factor": trace_factor, "ratio": ratio}.items():
+            if value is not None and (name, value) != ("ratio", "proof"):
+                require_positive(name, value)
+        require_count("good_terms", good_terms)
+        require_count("max_levels", max_levels)
+        require_count("decompositions", 1 if decompositions == "proof" else decompositions)
+        require_share("beta", beta)
+        require_share("delta", delta)
+        self.radius, self.final_radius, self.spectral_bound = radius, final_radius, spectral_bound
+        self.good_terms, self.beta, self.trace_factor = good_terms, beta, trace_factor
+        self.decompositions, self.ratio, self.delta, self.max_levels = decompositions, ratio, delta, max_levels
+        self.soft_regression = SoftRegression(solver) if soft_regression is None else soft_regression
+        self.decomposition = PaddedDecomposition() if decomposition is None else decomposition
+        self.seed, self.progress = seed, progress
+
+    def forward(
+        self, losses: TermLosses, good_mass: Tensor | float, *, generator: torch.Generator | None = None
+    ) -> RegressionList:
+        """Run on the terms of `losses`. `good_mass` is μN, the weight of the rows that a condition must cover."""
+        losses.check_values()
+        matrices, sizes = losses.matrices, losses.sizes
+        mass = torch.as_tensor(good_mass, dtype=torch.float64, device=sizes.device)
+        require((mass > 0) & mass.isfinite(), "good_mass", mass, "positive and finite", mass.ndim)
+        batch = batch_shape(matrices=matrices.shape[:-3], sizes=sizes.shape[:-1], good_mass=mass.shape)
+        flat = TermLosses(
+            matrices.double().expand(*batch, -1, -1, -1).reshape(-1, *matrices.shape[-3:]),
+            sizes.double().expand(*batch, -1).reshape(-1, sizes.shape[-1]),
+        )
+        given = (self.radius, self.final_radius, self.spectral_bound)
+        frame = Frame.whitened(flat) if all(value is None for value in given) else Frame.identity(flat)
+        flat = frame.enter(flat)
+        constants = self._constants(flat, mass.expand(batch).reshape(-1))
+        found = self._descend(flat, constants, generator or torch.Generator().manual_seed(self.seed))
+        found = replace(found, points=frame.leave(found.points), term_weights=frame.leave(found.term_weights))
+
+        def restore(values: Tensor) -> Tensor:
+            return values.reshape(batch + values.shape[1:]).to(matrices.dtype if values.is_floating_point() else None)
+
+        return map_tensors(restore, found)
+
+    def _constants(self, losses: TermLosses, good_mass: Tensor) -> _Constants:
+        spread = Spread.of(losses)
+        duplicated = losses.sizes.sum(-1).maximum(good_mass)
+        share = good_mass / duplicated
+        one = torch.ones_like(share)
+        radius = spread.radius if self.radius is None else self.radius * one
+        slope = spread.covariance if self.spectral_bound is None else self.spectral_bound / radius
+        if self.final_radius is None:
+            final_radius = spread.standard_error.minimum(radius).maximum(3 * radius / 2**self.max_levels)
+        else:
+            final_radius = self.final_radius * one
+        if self.ratio is None:
+            ratio = (2 / share).log()
+        else:
+            ratio = -8 * share.log() if isinstance(self.ratio, str) else self.ratio * one
+        penalty = (8 * share).sqrt() * duplicated * self.good_terms * slope
+        return _Constants(good_mass, share, radius, final_radius.detach(), ratio.clamp(min=2), penalty)
+
+    def _descend(self, losses: TermLosses, constants: _Constants, generator: torch.Generator) -> RegressionList:
+        """The levels, for a flat batch."""
+        radius, least_mass = constants.radius, (1 - self.beta) * constants.good_mass.detach()
+        first = self._soft_regression(losses, constants, radius, radius, None)
+        weights, assigned = first.weights, (losses.sizes > 0) & first.weights.isfinite().all(-1)
+        converged, bound_met = first.converged, first.bound_met
+        levels = [Level(radius.detach(), torch.ones_like(first.solves), first.solves, assigned.sum(-1))]
+        halvings = (2 * radius.detach() / constants.final_radius).log2().floor().long() + 1
+        shown = None if self.progress else True
+        for level in tqdm(
+            range(1, int(halvings.max()) + 1), "list regression", unit="level", leave=False, disable=shown
+        ):
+            going = level <= halvings
+            present = assigned & going[:, None]
+            labels = self.decomposition(
+                weights, 2 * radius, constants.ratio, self._draws(level), present=present, generator=generator
+            )
+            clusters = Clusters.of(labels, losses.sizes, least_mass)
+            solves, agreed = torch.zeros_like(halvings), torch.zeros_like(assigned)
+            if len(clusters):
+                proposals, run = self._solve_clusters(losses, constants, clusters, weights, radius)
+                chosen, agreed = vote(proposals, (clusters.of_term >= 0).mT, radius / 3)
+                weights = chosen.where(agreed[..., None], weights)
+                solves = clusters.per_problem(run.solves)
+                converged = converged & (clusters.per_problem(~run.converged) == 0)
+                bound_met = bound_met & (clusters.per_problem(~run.bound_met) == 0)
+            assigned = agreed.where(going[:, None], assigned)
+            counts = clusters.per_problem(torch.ones_like(clusters.problem))
+            levels.append(Level(radius.detach() * going, counts, solves, agreed.sum(-1)))
+            radius = radius / 2
+        places, valid = final_list(weights, losses.sizes * assigned, constants.final_radius, least_mass)
+        return RegressionList(
+            take(weights, places), valid, weights, assigned, constants.final_radius, converged, bound_met, tuple(levels)
+        )
+
+    def _solve_clusters(
+        self, losses: TermLosses, constants: _Constants, clusters: Clusters, weights: Tensor, radius: Tensor
+    ) -> tuple[Tensor, SoftRegressionResult]:
+        """Algorithm 1 on all clusters at once, each about its mean. Returns the (B, m, H, d) proposals too."""
+        problem, terms = clusters.problem, clusters.packed_terms()
+        index = (problem[:, None], terms)
+        sizes = losses.sizes[index] * clusters.members.gather(-1, terms)
+        center = (sizes[..., None] * weights[index]).sum(-2) / sizes.sum(-1, keepdim=True)
+        own, radius = map_tensors(lambda values: values[problem], (constants, radius))
+        run = self._soft_regression(
+            TermLosses(losses.matrices[index], sizes), own, radius, 2 * radius * own.ratio, center
+        )
+        return clusters.unpack(run.weights), run
+
+    def _soft_regression(
+        self, losses: TermLosses, constants: _Constants, radius: Tensor, ball: Tensor, center: Tensor | None
+    ) -> SoftRegressionResult:
+        """Algorithm 1 in a ball of radius `ball`, at a level with radius `radius`."""
+        return self.soft_regression(
+            losses,
+            constants.penalty * radius / ball,
+            trace_bound=(self.trace_factor * ball.square() / constants.share).detach(),
+            good_mass=constants.good_mass,
+            center=center,
+        )
+
+    def _draws(self, level: int) -> int:
+        if isinstance(self.decompositions, str):
+            return math.ceil(112 * math.log(level * (level + 1) / self.delta))
+        return self.decompositions

@@ -1,0 +1,139 @@
+"""Fit on the covered rows, cover again, and repeat."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from torch_clr.checks import require_count
+from torch_clr.logic.distinct import first_occurrences, true_first
+from torch_clr.logic.terms import Terms
+from torch_clr.records import along, map_tensors, take
+from torch_clr.rows import Rows
+from torch_clr.stages.cover import ROUNDING, Covering, packed
+
+Cover = Callable[[Rows, Terms, Tensor, Tensor | float, Tensor | None], Covering]
+_WORKING_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Fits:
+    """K conditions, each with its linear rule.
+
+    Attributes
+    ----------
+    weights, start : (..., K, d)
+        The rule, and the point that it grew from.
+    loss, coverage, target : (..., K)
+        `target` is the coverage that the cover set out to reach.
+    chosen : (..., K, T) int64
+        Indices of each condition's terms, padded with -1.
+    valid : (..., K) bool
+        False for padding, and for a condition with the rows of another.
+    """
+
+    weights: Tensor
+    start: Tensor
+    loss: Tensor
+    coverage: Tensor
+    target: Tensor
+    chosen: Tensor
+    valid: Tensor
+
+    @property
+    def reached(self) -> Tensor:
+        return self.coverage >= self.target * (1 - 2 * ROUNDING)
+
+    def ranking(self) -> Tensor:
+        """The order of the list: fits that reach the coverage, by loss; then the others, by coverage."""
+        order = self.loss.where(self.reached, -self.coverage).argsort(dim=-1, stable=True)
+        tier = 2 * ~self.valid + ~self.reached
+        return order.gather(-1, tier.gather(-1, order).argsort(dim=-1, stable=True))
+
+
+class Refit(nn.Module):
+    """From each start, alternate a cover with least squares on its rows, for as long as the loss falls.
+
+    The weights and losses are differentiable in the rows, with the conditions held fixed.
+
+    Parameters
+    ----------
+    max_rounds : int
+        0 covers once and keeps each start as the rule, which is the paper's algorithm.
+    """
+
+    def __init__(self, max_rounds: int = 10) -> None:
+        super().__init__()
+        require_count("max_rounds", max_rounds, least=0)
+        self.max_rounds = max_rounds
+
+    def forward(
+        self,
+        cover: Cover,
+        rows: Rows,
+        terms: Terms,
+        starts: Tensor,
+        mu: Tensor | float,
+        allowed: Tensor | None = None,
+        *,
+        valid: Tensor | None = None,
+        keep: int = 20,
+    ) -> Fits:
+        """The best `keep` distinct fits from the (..., S, d) `starts` in the mask `valid`, best first."""
+        valid = torch.ones_like(starts[..., 0], dtype=torch.bool) if valid is None else valid
+        size = max(_WORKING_ELEMENTS // rows.mass.numel(), 1)
+
+        def one_round(points: Tensor, valid: Tensor) -> tuple[Fits, Tensor]:
+            parts = []
+            for some, real in zip(points.split(size, -2), valid.split(size, -1), strict=True):
+                parts.append(self._fit(rows, terms, cover(rows, terms, some, mu, allowed), some, real))
+            return map_tensors(lambda *tensors: torch.cat(_widened(tensors), valid.ndim - 1), *parts)
+
+        with torch.no_grad():
+            best = self._descend(one_round, starts.double(), valid)
+        order = best.ranking()[..., :keep]
+        kept = take(best, order)
+        covering = Covering(packed(kept.chosen), kept.target[..., 0])
+        return self._fit(rows, terms, covering, take(starts.double(), order), kept.valid)[0]
+
+    def _descend(
+        self, one_round: Callable[[Tensor, Tensor], tuple[Fits, Tensor]], starts: Tensor, valid: Tensor
+    ) -> Fits:
+        best, fingerprints = one_round(starts, valid)
+        active = valid = first_occurrences(fingerprints, valid)
+        for _ in range(self.max_rounds - 1):
+            if not active.any():
+                break
+            # Only the active fits go round again. They keep their order, so a running count finds each one's own.
+            found = one_round(*take((best.weights, active), true_first(active)))
+            fits, _ = found = take(found, (active.cumsum(-1) - 1).clamp(min=0))
+            lower = (fits.loss < best.loss * (1 - ROUNDING)) & (fits.reached == best.reached)
+            active = active & (lower | (fits.reached & ~best.reached))
+            best, fingerprints = _where(active, found, (best, fingerprints))
+            valid = first_occurrences(fingerprints, valid)
+            active = active & valid
+        return replace(best, valid=valid)
+
+    def _fit(self, rows: Rows, terms: Terms, covering: Covering, starts: Tensor, valid: Tensor) -> tuple[Fits, Tensor]:
+        """The rule on each condition's rows, and a fingerprint of those rows."""
+        covered = terms.union(rows.x, covering.chosen)
+        losses = rows.losses_on(covered)
+        weights = losses.least_squares() if self.max_rounds else starts
+        coverage = losses.sizes / rows.mass.sum(-1, keepdim=True)
+        target = covering.target[..., None].expand_as(coverage)
+        fits = Fits(weights, starts, losses.at(weights).clamp(min=0), coverage, target, covering.chosen, valid)
+        return fits, rows.fingerprints(covered)
+
+
+def _where(mask: Tensor, new: tuple[Fits, Tensor], old: tuple[Fits, Tensor]) -> tuple[Fits, Tensor]:
+    return map_tensors(lambda *pair: torch.where(along(mask, pair[0]), *_widened(pair)), new, old)
+
+
+def _widened(tensors: tuple[Tensor, ...]) -> list[Tensor]:
+    """Pad lists of terms to one length. They are the only integer tensors of a fit."""
+    if tensors[0].dtype != torch.int64:
+        return list(tensors)
+    width = max(tensor.shape[-1] for tensor in tensors)
+    return [pad(tensor, (0, width - tensor.shape[-1]), value=-1) for tensor in tensors]

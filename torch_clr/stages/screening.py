@@ -1,0 +1,50 @@
+"""Choose the terms that the stages see (§1.1.2), and the points that covers start from."""
+
+import torch
+from torch import Tensor
+
+from torch_clr.logic.distinct import first_occurrences, true_first
+from torch_clr.logic.terms import Terms
+from torch_clr.records import take
+from torch_clr.rows import Rows
+
+
+@torch.no_grad()
+def usable_terms(rows: Rows, terms: Terms, sizes: Tensor, least_size: Tensor) -> Tensor:
+    """The (..., m) mask of terms of at least `least_size`, with only the first of any that share their rows."""
+    large = (sizes > 0) & (sizes >= least_size[..., None])
+    if rows.x.dtype != torch.bool:
+        return large
+    return first_occurrences(terms.sums(rows.x, rows.keys()[..., None, :])[..., 0, :], large)
+
+
+@torch.no_grad()
+def screened_terms(own_loss: Tensor, usable: Tensor, count: int) -> Tensor:
+    """(..., count) indices of terms for list regression.
+
+    Half are those that fit best by themselves. The others are spread evenly over the rest of that ranking, since
+    the terms of a good condition need not be among the quietest.
+    """
+    ranked = _ranked(own_loss, usable)
+    if ranked.shape[-1] <= count:
+        return ranked.sort(-1).values
+    places, half = torch.arange(count, device=ranked.device), count // 2
+    rest = usable.sum(-1, keepdim=True).clamp(min=count) - half
+    places = places.where(places < half, half + (places - half) * rest // (count - half))
+    return ranked.gather(-1, places).sort(-1).values
+
+
+def starting_points(sources: list[tuple[Tensor, Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:
+    """At most `count` points, and their mask, drawn evenly from the sources and kept in the sources' order.
+
+    Each source is (..., S, d) points, their (..., S) mask, and a (..., S) cost by which the lowest go first.
+    """
+    points = torch.cat([points for points, _, _ in sources], -2)
+    valid = torch.cat([mask for _, mask, _ in sources], -1)
+    turn = torch.cat([_ranked(cost, mask).argsort(-1) for _, mask, cost in sources], -1)
+    valid = valid & (_ranked(turn.double(), valid).argsort(-1) < count)
+    return take((points, valid), true_first(valid))
+
+
+def _ranked(cost: Tensor, among: Tensor) -> Tensor:
+    return cost.detach().where(among, torch.inf).argsort(dim=-1, stable=True)
