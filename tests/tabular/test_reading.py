@@ -181,7 +181,7 @@ def test_floats_come_back_bit_for_bit(read):
     assert read("a\n" + "\n".join(map(repr, numbers.tolist())))["a"].tolist() == numbers.tolist()
 
 
-@pytest.mark.parametrize("footer", [0, 1, 4])
+@pytest.mark.parametrize("footer", [0, 1, 2])
 def test_every_chunk_has_the_same_types(tmp_path, small_chunks, footer):
     rows = [f"{n % 3},{'' if n < 7 else 'x'},{'ab'[n % 2] if n < 3 else 7}" for n in range(14)]
     (tmp_path / "t.csv").write_text("\n".join(["count,late,mixed", *rows]))

@@ -67,8 +67,8 @@ def excel_rows(path: Path, options: ReadOptions) -> pd.DataFrame:
                 warnings.warn(notice, FitWarning, stacklevel=2)
             if options.sheet not in (None, *names):
                 raise ValueError(f"there is no sheet {options.sheet!r}; --sheet takes one of {names}")
-            sheet = book.parse(
-                options.sheet or 0, header=None, skiprows=options.skip_rows, dtype=object, na_filter=False
+            sheet = pd.read_excel(
+                book, options.sheet or 0, header=None, skiprows=options.skip_rows, dtype=object, na_filter=False
             )
     except (BadZipFile, KeyError, ParseError) as error:
         raise ValueError(f"this is not an Excel workbook, or it is damaged ({error})") from None

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.tabular.reading.formats import TEXT, separator
-from torch_clr.tabular.reading.layout import Cells
+from torch_clr.tabular.reading.layout import Cells, is_unnamed
 from torch_clr.tabular.reading.options import ReadOptions
 from torch_clr.tabular.reading.values import Kind, infer_kind, parse, refuse_ambiguous_points
 
@@ -30,6 +30,10 @@ class Table:
         self._cells = Cells(path, options)
         self._head = next(iter(self._cells))
         self.names: list[str] = list(self._head.columns)
+        # Those that hold something. A separator at the end of each line leaves a nameless column that does not.
+        self.unnamed = [
+            name for name, cells in self._head.items() if is_unnamed(name) and cells.astype(TEXT).ne("").any()
+        ]
 
     def infer_kinds(self, names: Iterable[str]) -> dict[str, Kind]:
         """Each column's kind, from the first chunk in which it has a value. An empty column counts as numbers."""

@@ -139,7 +139,7 @@ def _values(text: pd.Series, kind: Kind, options: ReadOptions) -> pd.Series:
     if kind == "number":
         return _numbers(text, options)
     if kind == "boolean":
-        return text.str.lower().map(_BOOLEANS).astype("boolean")
+        return text.str.lower().map(_BOOLEANS | {"1": True, "0": False, "1.0": True, "0.0": False}).astype("boolean")
     return _dates(text, options.date_format).fillna(_dates(text.where(text.str.match(_ISO_DATE)), ("ISO8601",)))
 
 

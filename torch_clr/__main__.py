@@ -1,0 +1,5 @@
+import sys
+
+from torch_clr.cli import main
+
+sys.exit(main())

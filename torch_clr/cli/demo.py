@@ -1,0 +1,30 @@
+"""`torch-clr demo`."""
+
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from torch_clr import datasets
+from torch_clr.cli import fit
+from torch_clr.cli.outputs import check_outputs, check_suffix, write_table
+from torch_clr.cli.parser import build_parser
+
+_FLAGS = ["--target", "rent", "--mu", "0.4"]
+_INTRODUCTION = f"""\
+The table is simulated. Rents follow the tariff 180 + 9.5 * area + 40 * rooms - 12 * distance on the campus,
+and in buildings over 40 years old without a lift. Elsewhere they are irregular. The search is told none of this.
+
+$ torch-clr fit {{}} {" ".join(_FLAGS)}
+"""
+
+
+def run(arguments: Namespace) -> None:
+    check_outputs({"--data": arguments.data, "--out": arguments.out, "--report": arguments.report})
+    check_suffix("--data", arguments.data, (".csv", ".tsv", ".parquet"))
+    print(_INTRODUCTION.format(arguments.data or "rentals.csv"), file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        path = arguments.data or str(Path(folder, "rentals.csv"))
+        write_table(iter([datasets.rentals()]), path)
+        defaults = build_parser().parse_args(["fit", *_FLAGS, "--", path])
+        fit.run(Namespace(**vars(defaults) | vars(arguments)))

@@ -1,0 +1,43 @@
+"""`torch-clr fit`."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from torch_clr.cli.inputs import opened
+from torch_clr.cli.outputs import check_outputs, print_json
+from torch_clr.cli.training_rows import TrainingRows
+
+
+def run(arguments: Namespace) -> None:
+    check_outputs({"--out": arguments.out, "--report": arguments.report}, [arguments.table])
+    with opened(arguments) as table:
+        rows = TrainingRows(table, arguments)
+        # Loading torch takes seconds, and most mistakes have been reported by now.
+        from torch_clr.tabular.estimator import ConditionalRegressor
+
+        estimator = ConditionalRegressor(
+            arguments.mu,
+            condition_on=rows.chosen["condition_on"] or None,
+            regress_on=rows.chosen["regress_on"] or None,
+            k=arguments.k,
+            max_terms=arguments.max_terms,
+            n_segments=arguments.segments,
+            folds=None if arguments.quick else arguments.folds,
+            curve=bool(arguments.report) and not arguments.quick,
+            solver=arguments.solver,
+            progress=sys.stderr.isatty(),
+            random_state=arguments.seed,
+        ).fit_chunks(rows, rows.target, sample_weight=rows.weight, sample_rows=arguments.sample_rows)
+    # The files come first, so that a closed pipe does not lose the fit.
+    if arguments.out:
+        estimator.save(arguments.out)
+    if arguments.report:
+        from torch_clr.tabular.report import write_report
+
+        source = None if arguments.table == "-" else Path(arguments.table).name
+        write_report(estimator, arguments.report, rows.sample, rows.sample[rows.target], source=source)
+    if arguments.json:
+        print_json(estimator.to_dict())
+    else:
+        print(estimator.summary())

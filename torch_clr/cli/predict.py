@@ -1,0 +1,40 @@
+"""`torch-clr predict`."""
+
+import warnings
+from argparse import Namespace
+
+import numpy as np
+import pandas as pd
+
+from torch_clr.cli.inputs import model_chunks, opened
+from torch_clr.cli.outputs import check_outputs, check_table_output, fresh_names, write_table
+from torch_clr.notices import FitWarning
+from torch_clr.tabular.estimator import ConditionalRegressor
+
+
+def run(arguments: Namespace) -> None:
+    check_table_output(arguments.out, arguments.json)
+    check_outputs({"--out": arguments.out}, [arguments.model, arguments.table])
+    estimator = ConditionalRegressor.load(arguments.model)
+    if estimator.figures_ is None:
+        warnings.warn(
+            "the intervals are empty, as the model has no held-out figures: fit without --quick",
+            FitWarning,
+            stacklevel=2,
+        )
+    with opened(arguments) as table:
+        labels = ["prediction", "prediction_low", "prediction_high", "covered"]
+        names = fresh_names(labels + ["segment"] * (len(estimator.rules_) > 1), table.names)
+        chunks = (
+            pd.concat([cells, _predictions(estimator, frame, arguments.level, names)], axis=1)
+            for cells, frame in model_chunks(table, estimator.model_)
+        )
+        write_table(chunks, arguments.out, arguments.json, table.sep, table.options.point)
+
+
+def _predictions(estimator: ConditionalRegressor, frame: pd.DataFrame, level: float, names: list[str]) -> pd.DataFrame:
+    segment = pd.Series(estimator.segment_of(frame) + 1, frame.index, "Int64")
+    has_intervals = estimator.figures_ is not None
+    interval = estimator.predict_interval(frame, level) if has_intervals else np.full((len(frame), 2), np.nan)
+    columns = [estimator.predict(frame), *interval.T, (segment > 0).astype(bool), segment.where(segment > 0)]
+    return pd.DataFrame(dict(zip(names, columns, strict=False)), index=frame.index)

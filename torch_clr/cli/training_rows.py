@@ -1,0 +1,83 @@
+"""The columns and the rows of a file that `fit` uses."""
+
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from torch_clr.cli.inputs import find_column
+from torch_clr.notices import FitWarning
+from torch_clr.tabular.reading.layout import is_unnamed
+from torch_clr.tabular.reading.table import Table
+from torch_clr.tabular.reading.values import Kind
+
+_REPORT_ROWS = 2000
+
+
+class TrainingRows:
+    """The rows with a target, in chunks that can be read again. The first pass leaves a `sample` for the report."""
+
+    def __init__(self, table: Table, arguments: Namespace) -> None:
+        self.table = table
+        self.target = find_column(arguments.target, table, "--target")
+        self.weight = None if arguments.weight is None else find_column(arguments.weight, table, "--weight")
+        self.chosen = {
+            key: [find_column(name, table, _flag(key)) for name in getattr(arguments, key)]
+            for key in ("condition_on", "regress_on", "ignore", "text", "number")
+        }
+        self._refuse_conflicts()
+        forced: dict[str, Kind] = dict.fromkeys(self.chosen["text"], "text")
+        forced |= dict.fromkeys([*self.chosen["number"], self.target, self.weight or self.target], "number")
+        names = self._used_names()
+        self.inferred = table.infer_kinds(name for name in names if name not in forced)
+        self.kinds = {name: forced.get(name) or self.inferred[name] for name in names}
+        self.sample = pd.DataFrame()
+        self._is_first_pass = True
+
+    def __iter__(self) -> Iterator[pd.DataFrame]:
+        # As categories, cells such as "1" and "2" are not taken for numbers after all.
+        categories = {name: "category" for name, kind in self.kinds.items() if kind == "text"}
+        random, keys, read, kept = np.random.default_rng(0), np.empty(0), 0, 0
+        for _, values in self.table.chunks(self.kinds, self.inferred):
+            rows = values[values[self.target].notna()]
+            read, kept = read + len(values), kept + len(rows)
+            if self._is_first_pass and len(rows):
+                keys = np.append(keys, random.random(len(rows)))
+                lowest = np.sort(np.argsort(keys)[:_REPORT_ROWS])
+                pool = pd.concat([self.sample, rows]) if len(self.sample) else rows
+                self.sample, keys = pool.iloc[lowest], keys[lowest]
+            yield rows.astype(categories)
+        if not kept:
+            raise ValueError(f"the target {self.target!r} is missing in every row" if read else "there are no rows")
+        if self._is_first_pass and kept < read:
+            _notice(f"left out {read - kept:,} of {read:,} rows, in which the target {self.target!r} is missing")
+        self._is_first_pass = False
+
+    def _used_names(self) -> list[str]:
+        """The columns to read. One that the fit cannot use is not parsed, so a stray cell in it does no harm."""
+        asked = {self.target, self.weight, *self.chosen["condition_on"], *self.chosen["regress_on"]}
+        if self.chosen["condition_on"] and self.chosen["regress_on"]:
+            return [name for name in self.table.names if name in asked]
+        if set(self.table.unnamed) - asked:
+            _notice("left out the column without a name, as an index; to use it, give it a name")
+        usable = {name for name in self.table.names if not is_unnamed(name)} - set(self.chosen["ignore"])
+        return [name for name in self.table.names if name in usable | asked]
+
+    def _refuse_conflicts(self) -> None:
+        given = self.chosen | {"target": [self.target], "weight": [self.weight] if self.weight else []}
+        pairs = [("text", "number"), ("text", "target"), ("text", "weight"), ("target", "weight")]
+        pairs += [("ignore", "target"), ("ignore", "weight")]
+        pairs += [(role, use) for role in ("target", "weight", "ignore") for use in ("condition_on", "regress_on")]
+        for first, second in pairs:
+            if both := set(given[first]) & set(given[second]):
+                raise ValueError(f"column {min(both)!r} is given to both {_flag(first)} and {_flag(second)}")
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _notice(text: str) -> None:
+    warnings.warn(text, FitWarning, stacklevel=2)

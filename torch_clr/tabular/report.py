@@ -1,0 +1,213 @@
+"""A fitted `ConditionalRegressor` as one HTML page that needs no other file."""
+
+import os
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from torch_clr import __version__
+from torch_clr.files import replacing
+from torch_clr.tabular import plots
+from torch_clr.tabular.figures import Estimate
+from torch_clr.tabular.labels import number_text
+from torch_clr.tabular.markup import Content, page, picture, table, tag
+from torch_clr.tabular.model import Model
+from torch_clr.tabular.summary import equation_text
+
+if TYPE_CHECKING:
+    from torch_clr.tabular.estimator import ConditionalRegressor
+
+_LISTED = 12
+_EXPLAINED_ROWS = 2000
+
+
+def write_report(
+    estimator: "ConditionalRegressor",
+    path: str | os.PathLike[str],
+    X: Any = None,
+    y: Any = None,
+    *,
+    source: str | None = None,
+) -> None:
+    """Write the verdict, the rules, the plots and the Shapley values. What the fit did not measure is left out.
+
+    Parameters
+    ----------
+    estimator : ConditionalRegressor
+        With `folds` it has a verdict and held-out figures, and with `curve` the error against the coverage.
+    X : table, optional
+        Rows to explain with Shapley values. A long table is sampled.
+    y : (N,) array, optional
+        Their target. It is plotted against the predictions if the estimator holds no held-out ones.
+    source : str, optional
+        The name of the data, for the heading.
+    """
+    model = estimator._fitted()
+    title = f"Where {model.target} is linear" if _verdict(model) == "beats_global" else f"A rule for {model.target}"
+    facts = [source, f"{model.rows:,} rows", f"μ = {estimator.mu:g}", f"torch-clr {__version__}"]
+    text = page(
+        title,
+        tag("header", tag("h1", title), tag("p.muted", " · ".join(filter(None, facts)))),
+        *_headline(model),
+        *(_rule(model, index) for index in range(len(model.rules))),
+        _accuracy(estimator, X, y),
+        _coefficients(estimator),
+        None if X is None else _shapley(estimator, X),
+        _notes(model),
+    )
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def _verdict(model: Model) -> str:
+    return "untested" if model.figures is None else model.figures.verdict
+
+
+def _headline(model: Model) -> list[Element]:
+    if (figures := model.figures) is None:
+        statement = "No verdict: the rule was not tested on held-out rows, and its training figures flatter it."
+        coverage = sum(rule.coverage for rule in model.rules)
+        squares = sum(rule.coverage * rule.error**2 for rule in model.rules if rule.rows)
+        tiles = [
+            _tile("Coverage", f"{coverage:.1%}", "training rows"),
+            _tile("Error on the covered rows", number_text(np.sqrt(squares / coverage)), "training rows"),
+            _tile("Global fit, all rows", number_text(model.global_fit.error), "training rows"),
+        ]
+    else:
+        statement, share = figures.statement, figures.coverage
+        tiles = [
+            _tile("Coverage", f"{share.value:.1%}", f"{share.low:.1%} to {share.high:.1%}"),
+            _error_tile("Error on the covered rows", figures.error),
+            _error_tile("Global fit, same rows", figures.global_error),
+            _error_tile("Global fit, all rows", figures.global_error_all),
+        ]
+    return [tag(f"p.verdict {_verdict(model)}", statement), tag("dl.tiles", *tiles)]
+
+
+def _tile(label: str, value: str, detail: str) -> Element:
+    return tag("div", tag("dt", label), tag("dd.value", value), tag("dd.muted", detail))
+
+
+def _error_tile(label: str, error: Estimate) -> Element:
+    return _tile(label, number_text(error.value), f"{number_text(error.low)} to {number_text(error.high)}")
+
+
+def _rule(model: Model, index: int) -> Element:
+    rule, held_out = model.rules[index], model.figures.rules[index] if model.figures else None
+    header = ["Otherwise, where" if index else "Where", "Rows", "Training error"]
+    rows: list[list[Content]] = [
+        [_term(term.phrases(), place), f"{fit.rows:,}", number_text(fit.error)]
+        for place, (term, fit) in enumerate(zip(rule.condition.terms, rule.terms, strict=True))
+    ]
+    rows.append([f"The whole rule: {rule.coverage:.1%} of the table", f"{rule.rows:,}", number_text(rule.error)])
+    interval = None
+    if held_out is not None:
+        header.append("Held-out error")
+        for row, error in zip(rows, [*held_out.term_errors, held_out.error.value], strict=True):
+            row.append(number_text(error))
+        if np.isfinite(radius := held_out.radius(0.9)):
+            interval = tag(
+                "p.muted", f"Nine in ten new rows that it covers fall within ±{number_text(radius)} of this."
+            )
+    return tag(
+        "section.rule",
+        tag("h2", "The rule" if len(model.rules) == 1 else f"Rule {index + 1}"),
+        table(header, rows),
+        tag("p.equation", equation_text(model, rule)),
+        interval,
+        style=f"--accent: {plots.rule_colour(index)}",
+    )
+
+
+def _term(phrases: list[str], place: int) -> Element:
+    content: list[Content] = [tag("b", "or ") if place else None]
+    for index, phrase in enumerate(phrases or ["always true"]):
+        content += [" and " if index else None, tag("code", phrase)]
+    return tag("span.term", *content)
+
+
+def _accuracy(estimator: "ConditionalRegressor", X: Any, y: Any) -> Element | None:
+    pictures = []
+    reading = "Points on the dashed line are predicted exactly. Outside the condition, the global fit predicts."
+    if estimator.held_out_ is not None:
+        caption = f"Predicted against actual values, on held-out rows. {reading}"
+        pictures.append(picture(partial(plots.plot_predictions, estimator), caption))
+    elif X is not None and y is not None:
+        caption = f"Predicted against actual values, on rows that the fit may have seen. {reading}"
+        pictures.append(picture(partial(plots.plot_predictions, estimator, X, y), caption))
+    if estimator.figures_ is not None and estimator.figures_.curve:
+        caption = (
+            "Held-out error against coverage. Each point is a search at another μ: "
+            "choose the largest coverage whose error you can accept."
+        )
+        pictures.append(picture(partial(plots.plot_coverage_curve, estimator), caption))
+    return tag("section", tag("h2", "How well it predicts"), tag("div.pair", *pictures)) if pictures else None
+
+
+def _coefficients(estimator: "ConditionalRegressor") -> Element:
+    model = estimator.model_
+    fits = (*model.rules, model.global_fit)
+    header = ["Predictor", *map(str.capitalize, plots.rule_labels(len(model.rules))), "Global fit"]
+    coefs = np.array([fit.coef for fit in fits]).T
+    effects = np.abs(coefs).max(axis=1) * [predictor.spread for predictor in model.predictors]
+    rows: list[list[Content]] = [[tag("i", "intercept"), *(number_text(fit.intercept) for fit in fits)]]
+    rows += [[model.predictors[p].label, *map(number_text, coefs[p])] for p in np.argsort(-effects, kind="stable")]
+    listed, rest = rows[: _LISTED + 1], rows[_LISTED + 1 :]
+    more = tag("details", tag("summary", f"{len(rest)} more"), table(header, rest)) if rest else None
+    plot = None
+    if model.predictors:
+        caption = "The coefficients on one scale. Each is multiplied by its predictor's standard deviation."
+        height = 1.3 + (0.1 + 0.1 * len(fits)) * (len(listed) - 1)
+        plot = picture(partial(plots.plot_coefficients, estimator, top=_LISTED), caption, height)
+    return tag("section", tag("h2", "Coefficients"), tag("div.pair", tag("div", table(header, listed), more), plot))
+
+
+def _shapley(estimator: "ConditionalRegressor", X: Any) -> Element | None:
+    frame = estimator.model_.align(X)
+    frame = frame.iloc[np.random.default_rng(0).permutation(len(frame))[:_EXPLAINED_ROWS]]
+    explanation = estimator.explain(frame)
+    if not explanation.values.any():
+        return None
+    # A covered row that is far from the typical one, but not the farthest, which may be a freak.
+    covered = estimator.covers(frame)
+    pool = np.flatnonzero(covered if covered.any() else ~covered)
+    row = pool[np.abs(explanation.values[pool]).sum(axis=1).argsort()[len(pool) * 3 // 4]]
+    height = 1.7 + 0.28 * min(explanation.values.any(axis=0).sum(), 10)
+    overall = f"What moves the predictions, over {len(frame):,} rows."
+    example = f"From the typical row's prediction to that of row {frame.index[row]}."
+    return tag(
+        "section",
+        tag("h2", "What each column does"),
+        tag(
+            "p",
+            "Exact Shapley values share out the difference between a row's prediction and the typical row's. A column "
+            "acts through the condition when it changes which equation applies, and through the coefficients when it "
+            "is a predictor in that equation.",
+        ),
+        tag(
+            "div.pair",
+            picture(partial(plots.plot_importance, explanation), overall, height),
+            picture(partial(plots.plot_waterfall, explanation[row], frame.iloc[row]), example, height),
+        ),
+    )
+
+
+def _notes(model: Model) -> Element:
+    notes = [f"Every error is a root mean square, in the units of {model.target}.", *model.notices]
+    if model.figures is not None:
+        sample = "" if model.figures.rows == model.rows else f" of a sample of {model.figures.rows:,} rows"
+        notes.append(
+            f"The figures at the top are held out, with 95% intervals: the whole search was repeated without each of "
+            f"{model.figures.folds} folds{sample}, and tested on that fold. The equations are fitted on all rows."
+        )
+    if any(len(rule.terms) > 1 for rule in model.rules):
+        notes.append("A row may meet several terms, so their rows can add up to more than the rule's.")
+    if model.incomplete_rows:
+        counts = ", ".join(f"{column.name} ({column.missing:,})" for column in model.columns if column.missing)
+        notes.append(
+            f"Rows with a missing cell: {model.incomplete_rows:,}, in {counts}. No comparison holds on such a cell, "
+            "and in an equation it counts as the column's median or commonest category."
+        )
+    return tag("section.notes", tag("h2", "Notes"), tag("ul", *(tag("li", note) for note in notes)))
