@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_clr.solvers.interior_point import Iterate
-from torch_clr.solvers.newton import NewtonSystem, SchurMethod, respond, sym
+from torch_clr.solvers.newton import Iterate, NewtonSystem, SchurMethod, divide, respond, sym
 from torch_clr.solvers.problem import Problem
 
 
@@ -34,8 +33,8 @@ class ImplicitSolution(torch.autograd.Function):
         p, a = response.p, alpha[..., None]
         # Z equals G at the solution and moves with it, but only the iterate's own Z is sure to be definite.
         system = NewtonSystem(response, alpha, products / alpha, Z + (response.G - response.G.detach()), ctx.method)
-        direct = response.divide(v_bar @ L)
+        direct = divide(response.R, v_bar @ L)
         U, beta = system.solve(L.mT @ L_bar / 2 + (a * direct).mT @ p, (direct * p).sum(2) - alpha_bar)
-        g_bar = (direct + 2 * response.divide(a * (p @ U) - beta[..., None] * p)) @ L.mT
+        g_bar = (direct + 2 * divide(response.R, a * (p @ U) - beta[..., None] * p)) @ L.mT
         H_bar = -sym(g_bar[..., None] * (p @ L.mT)[..., None, :])
         return H_bar, g_bar, -(L @ U * L).sum((1, 2)), None, None, None, None

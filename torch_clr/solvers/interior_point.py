@@ -5,125 +5,126 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from torch_clr.solvers.newton import NewtonSystem, Response, SchurMethod, apply, respond, sym
+from torch_clr.solvers.newton import Iterate, NewtonSystem, Response, SchurMethod, respond, sym
 from torch_clr.solvers.problem import Problem
+from torch_clr.solvers.start import first_iterate
 
-Batch = TypeVar("Batch", "Iterate", Problem, Response)
+# A problem within ACCEPTED times its goal is solved. If rounding keeps it off the path, it stops after PATIENCE steps.
+ACCEPTED, PATIENCE = 100, 10
 
 
-class Iterate(NamedTuple):
-    """L and Z (B, d, d); α, s and the barrier's weights ω (B, m)."""
+class _Progress(NamedTuple):
+    """ω and ‖p_i‖² (B, m); and the gap, the infeasibility and the gap to end at (B, 1), each on the scale of τ."""
 
-    L: Tensor
-    Z: Tensor
-    alpha: Tensor
-    s: Tensor
     omega: Tensor
-
-
-class Progress(NamedTuple):
-    """Per problem (B, 1): the duality gap, the infeasibility and the gap to stop at, each per unit of barrier."""
-
+    norm2: Tensor
     gap: Tensor
     residual: Tensor
     goal: Tensor
-    order: Tensor
-    norm2: Tensor
-    centred: Tensor
+
+
+_Batch = TypeVar("_Batch", Iterate, Problem, Response, _Progress)
 
 
 def iterate(
-    problem: Problem, guess: Tensor | None, method: SchurMethod, tolerance: float, max_steps: int
+    problem: Problem, warm_start: Tensor | None, method: SchurMethod, tolerance: float, max_steps: int
 ) -> tuple[Iterate, Tensor, Tensor]:
-    """Return each problem's last iterate, its offsets v (B, m, d), and whether it converged (B,)."""
-    point = _start(problem, guess)
-    final = Iterate(*(tensor.clone() for tensor in point))
-    offsets = torch.zeros_like(problem.g)
+    """Return each problem's last iterate, its offsets v (B, m, d), and whether it converged (B,).
+
+    A problem leaves the batch when it ends, and no step depends on another problem.
+    """
+    point, omega = first_iterate(problem, warm_start), problem.barrier_weights()
+    final, offsets = Iterate(*map(torch.empty_like, point)), torch.empty_like(problem.g)
     converged = torch.zeros_like(problem.lam, dtype=torch.bool)
     places = torch.arange(len(converged), device=converged.device)
+    steps_near = torch.zeros_like(places)
     for step in range(max_steps + 1):
         response = respond(problem, point.L, point.alpha)
-        progress = _measure(problem, point, response, tolerance)
-        error = (progress.gap + progress.residual).view(-1)
-        sound = response.definite & error.isfinite()
-        going = sound & ~progress.centred & (step < max_steps)
-        if not going.all():
-            p = response.p / progress.norm2.clamp(min=1).sqrt().unsqueeze(2)
-            for store, tensor in zip((*final, offsets), (*point, p @ point.L.mT), strict=True):
-                store[places] = tensor
-            converged[places] = sound & (error < 100 * progress.goal.view(-1))
-            keep = going.nonzero().view(-1)
-            if not len(keep):
-                break
-            places = places[keep]
-            problem, point, response = _take(problem, keep), _take(point, keep), _take(response, keep)
-            progress = Progress(*(t[keep] for t in progress))
+        progress = _measure(point, response, omega, tolerance)
+        error = ((progress.gap + progress.residual) / progress.goal).view(-1).where(response.definite, torch.nan)
+        if step == max_steps or not (error >= ACCEPTED).all():
+            solved = error < ACCEPTED
+            steps_near += solved
+            ended = _on_path(point, progress) | (solved & (steps_near > PATIENCE)) | error.isnan() | (step == max_steps)
+            if ended.any():
+                # Pulling each p into the unit ball makes even an unsolved problem's answer feasible.
+                p = response.p / progress.norm2.clamp(min=1).sqrt().unsqueeze(2)
+                for store, tensor in zip((*final, offsets, converged), (*point, p @ point.L.mT, solved), strict=True):
+                    store.index_copy_(0, places, tensor)
+                keep = (~ended).nonzero().view(-1)
+                if not len(keep):
+                    break
+                problem, point, response = _take(problem, keep), _take(point, keep), _take(response, keep)
+                progress, omega, places, steps_near = _take(progress, keep), omega[keep], places[keep], steps_near[keep]
         point = _advance(point, response, progress, method)
     return final, offsets, converged
 
 
-def _take(batch: Batch, keep: Tensor) -> Batch:
+def _take(batch: _Batch, keep: Tensor) -> _Batch:
     return type(batch)(*(tensor.index_select(0, keep) for tensor in batch))
 
 
-def _start(problem: Problem, guess: Tensor | None) -> Iterate:
-    H, g, lam, share = problem
-    d = g.shape[2]
-    eye = torch.eye(d, dtype=g.dtype, device=g.device)
-    omega = (10.0 * share).clamp(1e-12, 1)
-    total = omega.sum(1)
-    L = eye.expand(len(g), d, d).clone()
-    alpha = g.norm(dim=-1) + ((lam + 1e-2) / total)[:, None] * omega
-    Z = eye * (alpha.sum(1) / total)[:, None, None]
-    return Iterate(L, Z, alpha, torch.ones_like(alpha), omega)
-
-
-def _measure(problem: Problem, point: Iterate, response: Response, tolerance: float) -> Progress:
-    L, Z, alpha, s, omega = point
+def _measure(point: Iterate, response: Response, omega: Tensor, tolerance: float) -> _Progress:
+    _, Z, alpha, s = point
     p = response.p
-    d = p.shape[2]
-    norm2 = p.square().sum(2)
-    order = omega.sum(1, keepdim=True) + d
-    products = alpha * s
-    gap = (products.sum(1, keepdim=True) + Z.diagonal(0, 1, 2).sum(1, keepdim=True)) / order
-    violation = (norm2 + s - 1).abs_().mul_(alpha)
-    residual = (violation.sum(1) + torch.linalg.matrix_norm(response.G - Z)).unsqueeze(1) / order
-    value = (torch.bmm(problem.g, L) * p).sum(2)
-    goal = torch.add(alpha, value, alpha=0.001).sum(1, keepdim=True) * tolerance / order
-    eye = torch.eye(d, dtype=p.dtype, device=p.device)
-    off = torch.cat([products / omega - goal, (Z - goal.unsqueeze(2) * eye).flatten(1)], 1).abs_().amax(1, keepdim=True)
-    centred = (off < 0.01 * goal) & ((violation / omega).amax(1, keepdim=True) < 10 * goal) & (residual < 0.1 * goal)
-    return Progress(gap, residual, goal, order, norm2, centred.view(-1))
+    norm2 = (p * p).sum(2)
+    # Σα is λ tr Y at the optimum. The objective's part keeps the goal above rounding when λ is tiny.
+    size = torch.add(alpha, (response.g * p).sum(2), alpha=1e-3)
+    by_term = torch.stack([alpha * s, (norm2 + s).sub_(1).abs_().mul_(alpha), size, omega]).sum(2, keepdim=True)
+    products, violation, size, order = by_term.unbind()
+    order = order + p.shape[2]
+    gap = products + Z.diagonal(0, 1, 2).sum(1, keepdim=True)
+    residual = violation + torch.linalg.vector_norm((response.G - Z).flatten(1), dim=1, keepdim=True)
+    return _Progress(omega, norm2, gap / order, residual / order, tolerance * size / order)
 
 
-def _advance(point: Iterate, response: Response, progress: Progress, method: SchurMethod) -> Iterate:
-    L, Z, alpha, s, omega = point
-    gap, residual, goal, order, norm2, _ = progress
+def _on_path(point: Iterate, progress: _Progress) -> Tensor:
+    """Whether each iterate is at the goal's point of the central path. A small gap alone gives wrong gradients."""
+    _, Z, alpha, s = point
+    omega, norm2, _, residual, goal = progress
+    off_Z = (Z - torch.diag_embed(goal.expand(-1, Z.shape[1]))).flatten(1)
+    weighted = alpha / omega
+    deviations = [weighted * s - goal, off_Z, 0.2 * residual, 0.01 * weighted * (norm2 + s - 1)]
+    return torch.cat(deviations, 1).abs_().amax(1) < 0.02 * goal.view(-1)
+
+
+def _advance(point: Iterate, response: Response, progress: _Progress, method: SchurMethod) -> Iterate:
+    L, Z, alpha, s = point
+    omega, norm2, gap, residual, goal = progress
     eye = torch.eye(L.shape[2], dtype=L.dtype, device=L.device)
     system = NewtonSystem(response, alpha, s, Z, method)
-    excess = torch.where(norm2 > 1, 2 * norm2 * (norm2.sqrt() - 1), norm2 - 1)
+    # A point outside the ellipsoid is pulled in as in a trust-region solve, where 1/‖p‖ is nearly linear in α.
+    excess = torch.where(norm2 > 1, norm2.sqrt().sub_(1).mul_(norm2).mul_(2), norm2 - 1)
 
+    # The predictor aims at τ = 0, so s and Z change at the rate −1 − (the rate of α and Y). Its length only sets
+    # the next τ, for which Δ's diagonal does as well as its eigenvalues.
     delta, d_alpha = system.solve(-response.G, excess)
-    dZ = -Z - sym(torch.bmm(delta, Z))
-    ds = -s - s * d_alpha / alpha
-    t = _longest(delta, dZ, Z, d_alpha / alpha, ds / s).clamp(max=1)
-    predicted = ((alpha + t * d_alpha) * (s + t * ds)).sum(1, keepdim=True)
-    predicted += ((eye + t[..., None] * delta) * (Z + t[..., None] * dZ)).sum((1, 2))[:, None]
-    tau = torch.maximum((predicted / order / gap).clamp(0, 1) ** 3 * gap, 0.1 * residual.minimum(10 * gap))
-    t, tau = t * (tau > goal), tau.maximum(goal)
-    target_Y = tau[..., None] * eye - t[..., None] * sym(torch.bmm(delta, dZ))
-    target_s = (tau * omega - t * d_alpha * ds) / alpha
-    delta, d_alpha = system.solve(target_Y - response.G, excess + target_s)
-    dZ = target_Y - Z - sym(torch.bmm(delta, Z))
-    ds = target_s - s - s * d_alpha / alpha
-    t = (0.9 * _longest(delta, dZ, Z, d_alpha / alpha, ds / s)).clamp(max=1)
-    C = torch.linalg.cholesky_ex(eye + t[..., None] * delta)[0]
-    return Iterate(L @ C, C.mT @ (Z + t[..., None] * dZ) @ C, alpha + t * d_alpha, s + t * ds, omega)
+    rate = d_alpha / alpha
+    t = torch.cat([rate, delta.diagonal(0, 1, 2)], 1).add_(0.5).abs_().amax(1, keepdim=True).add_(0.5)
+    t = t.clamp_(min=1).reciprocal_()
+    tau = torch.maximum((1 - t) ** 3 * gap, torch.minimum(0.1 * residual, gap)).maximum(goal)
+
+    # The corrector adds the predictor's second-order terms, except in the last steps, which only centre.
+    t = t * (gap > 5 * goal)
+    target_Z = delta.bmm(sym(torch.baddbmm(Z, delta, Z))).mul_(t.unsqueeze(2)).addcmul_(tau.unsqueeze(2), eye)
+    target_s = torch.addcmul(tau * omega / alpha, t * s, rate.addcmul(rate, rate))
+    delta, d_alpha = system.solve(target_Z - response.G, excess + target_s)
+    dZ = sym(torch.baddbmm(target_Z - Z, delta, Z, alpha=-1))
+    rate = d_alpha / alpha
+    ds = torch.addcmul(target_s - s, s, rate, value=-1)
+
+    margin = (1 - tau / gap).clamp_(0.9, 0.99)
+    t = margin / _fastest_fall(delta, dZ, Z, rate, ds / s).maximum(margin)
+    C = torch.linalg.cholesky_ex(torch.addcmul(eye, t.unsqueeze(2), delta))[0]
+    Z = C.mT.bmm(torch.addcmul(Z, t.unsqueeze(2), dZ)).bmm(C)
+    return Iterate(L.bmm(C), Z, torch.addcmul(alpha, t, d_alpha), torch.addcmul(s, t, ds))
 
 
-def _longest(delta: Tensor, dZ: Tensor, Z: Tensor, *rates: Tensor) -> Tensor:
+def _fastest_fall(delta: Tensor, dZ: Tensor, Z: Tensor, *rates: Tensor) -> Tensor:
+    """(B, 1): one over the step length at which Y, Z or a quantity with one of the relative `rates` reaches zero."""
     root = torch.linalg.cholesky_ex(Z)[0]
     half = torch.linalg.solve_triangular(root, dZ, upper=False)
-    both = torch.stack([delta, torch.linalg.solve_triangular(root, half.mT, upper=False)], 1)
-    worst = torch.cat([torch.linalg.eigvalsh(both.nan_to_num_(0, 0, 0))[..., 0], *rates], 1).amin(1, keepdim=True)
-    return -1 / worst.clamp(max=-1e-16)
+    relative = torch.stack([delta, torch.linalg.solve_triangular(root, half.mT, upper=False)], 1)
+    # One NaN would make eigvalsh raise for the whole batch.
+    eigenvalues = torch.linalg.eigvalsh(relative.nan_to_num_(0, 0, 0))
+    return torch.cat([eigenvalues.flatten(1), *rates], 1).amin(1, keepdim=True).neg_()

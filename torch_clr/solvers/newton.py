@@ -19,59 +19,77 @@ SchurMethod = Callable[[Tensor, Tensor, Tensor], Callable[[Tensor], Tensor]]
 
 
 def sym(matrix: Tensor) -> Tensor:
-    return (matrix + matrix.mT) * 0.5
+    return (matrix + matrix.mT).mul_(0.5)
 
 
 def apply(matrices: Tensor, vectors: Tensor) -> Tensor:
     """(..., d, d) times (..., d)."""
-    return (vectors.unsqueeze(-2) @ matrices.mT).squeeze(-2)
+    return (matrices @ vectors.unsqueeze(-1)).squeeze(-1)
+
+
+class Iterate(NamedTuple):
+    """L and Z (B, d, d), α and s (B, m)."""
+
+    L: Tensor
+    Z: Tensor
+    alpha: Tensor
+    s: Tensor
 
 
 class Response(NamedTuple):
-    """The terms' closed-form answer to L and α: L'HL, a root R of K⁻¹ = R'R, p, G, and whether every K is definite."""
+    """The terms' closed-form answer to L and α.
+
+    It holds L'HL, L'g, a root R of K⁻¹ = R'R, p, G, and whether every K of a problem is definite.
+    """
 
     H: Tensor
+    g: Tensor
     R: Tensor
     p: Tensor
     G: Tensor
     definite: Tensor
 
-    def divide(self, vectors: Tensor) -> Tensor:
-        """K⁻¹ times (B, m, d). Two products with R lose half as many digits as one with K⁻¹."""
-        return apply(self.R.mT, apply(self.R, vectors))
+
+def divide(R: Tensor, vectors: Tensor) -> Tensor:
+    """K⁻¹ times (B, m, d). Two products with R lose half as many digits as one with K⁻¹."""
+    R = R.flatten(0, 1)
+    return R.mT.bmm(R.bmm(vectors.reshape(len(R), -1, 1))).view_as(vectors)
 
 
 def respond(problem: Problem, L: Tensor, alpha: Tensor) -> Response:
     B, m, d = problem.g.shape
-    HL = torch.bmm(problem.H.reshape(B, m * d, d), L).view(B, m, d, d)
-    H = torch.bmm(HL.mT.reshape(B, m * d, d), L).view(B, m, d, d)
+    HL = problem.H.reshape(B, m * d, d).bmm(L).view(B, m, d, d)
+    H, g = HL.mT.reshape(B, m * d, d).bmm(L).view(B, m, d, d), problem.g.bmm(L)
     eye = torch.eye(d, dtype=L.dtype, device=L.device)
     factor, info = torch.linalg.cholesky_ex(torch.addcmul(H, alpha.view(B, m, 1, 1), eye))
     R = torch.linalg.solve_triangular(factor, eye, upper=False)
-    p = apply(R.mT, apply(R, torch.bmm(problem.g, L)))
-    G = torch.baddbmm(torch.bmm(L.mT, L) * problem.lam.view(B, 1, 1), p.mT, alpha.unsqueeze(2) * p, alpha=-1)
-    return Response(H, R, p, G, ~info.any(1))
+    p = divide(R, g)
+    G = torch.baddbmm(L.mT.bmm(L) * problem.lam.view(B, 1, 1), p.mT, alpha.unsqueeze(2) * p, alpha=-1)
+    return Response(H, g, R, p, G, ~info.any(1))
 
 
 class NewtonSystem:
-    """The linearised conditions, with dα eliminated. With q = K⁻¹p, r = 2αq − p and D = 2p'q + s/α they are
+    """The linearised conditions. With q = K⁻¹p, r = 2αq − p and D = 2p'q + s/α they are
 
-    sym(ZΔ + Σ 2α_i K_i⁻¹L'H_i L Δ p_i p_i' + Σ dα_i r_i p_i') = rhs_Y,    D_i dα_i − r_i'Δp_i = rhs_α_i.
+        sym(ZΔ + Σ 2α_i K_i⁻¹L'H_i L Δ p_i p_i' + Σ dα_i r_i p_i') = rhs_Y,    D_i dα_i − r_i'Δp_i = rhs_α_i.
+
+    Eliminating dα leaves the operator of `SchurMethod`, with N = 2αK⁻¹L'HL + rr'/D.
     """
 
     def __init__(self, response: Response, alpha: Tensor, s: Tensor, Z: Tensor, method: SchurMethod) -> None:
-        H, R, p = response[:3]
-        q = response.divide(p)
-        twice_alpha = 2 * alpha.unsqueeze(2)
+        self.p = p = response.p
+        q = divide(response.R, p)
+        twice_alpha = (alpha + alpha).unsqueeze(2)
         r = twice_alpha * q - p
-        self.p = p
         self.D = torch.add(s / alpha, (p * q).sum(2), alpha=2)
         self.r_over_D = r / self.D.unsqueeze(2)
         # I − αK⁻¹ is the same matrix and cheaper, but it cancels to noise where Y is nearly singular.
-        N = (R.mT @ (R @ H)).mul_(twice_alpha.unsqueeze(3)).addcmul_(r.unsqueeze(3), self.r_over_D.unsqueeze(2))
+        R = response.R.flatten(0, 1)
+        N = R.mT.bmm(R.bmm(response.H.flatten(0, 1))).view_as(response.H)
+        N = N.mul_(twice_alpha.unsqueeze(3)).addcmul_(r.unsqueeze(3), self.r_over_D.unsqueeze(2))
         self.solve_schur = method(N, p, Z)
 
     def solve(self, rhs_Y: Tensor, rhs_alpha: Tensor) -> tuple[Tensor, Tensor]:
         """Δ (B, d, d) and dα (B, m). Only the symmetric part of `rhs_Y` counts."""
         delta = self.solve_schur(torch.baddbmm(rhs_Y, self.p.mT, self.r_over_D * rhs_alpha.unsqueeze(2), alpha=-1))
-        return delta, torch.addcdiv((torch.bmm(self.p, delta) * self.r_over_D).sum(2), rhs_alpha, self.D)
+        return delta, torch.addcdiv((self.p.bmm(delta) * self.r_over_D).sum(2), rhs_alpha, self.D)

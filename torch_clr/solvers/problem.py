@@ -17,6 +17,10 @@ class Problem(NamedTuple):
     lam: Tensor
     share: Tensor
 
+    def barrier_weights(self) -> Tensor:
+        """ω (B, m). Weighting each barrier by its term's size solves a light term as accurately as a heavy one."""
+        return self.share.clamp(min=1e-14)
+
     def detached_unless(self, keep: Tensor) -> "Problem":
         """The same values, but no gradient, not even a NaN, reaches the problems outside `keep` (B,)."""
         return Problem(*(detached_unless(keep, tensor) for tensor in self))
@@ -67,10 +71,11 @@ def scaled(H: Tensor, g: Tensor, lam: Tensor) -> tuple[Problem, Units]:
         curvature, force, length = (torch.where(posed, unit, 1) for unit in (curvature, force, length))
         share = torch.where(live, torch.maximum(stiffness / curvature[:, None], pull / force[:, None]), 0)
         stand_in = (~posed).to(g.dtype)
+        share += stand_in[:, None]
     problem = Problem(
         torch.where(live[..., None, None], H, 0) / curvature[:, None, None, None],
         torch.where(live[..., None], g, stand_in[:, None, None]) / force[:, None, None],
         torch.where(posed, lam, 1) / curvature,
-        share + stand_in[:, None],
+        share / share.amax(1, keepdim=True),
     )
     return problem, Units(length, finite, posed)

@@ -10,6 +10,7 @@ from torch_clr.checks import require, require_count
 from torch_clr.losses import TermLosses
 from torch_clr.notices import FitWarning
 from torch_clr.solvers.capped_simplex import minimise_over_averages
+from torch_clr.stages.sdp import OUTLIER_FLOOR
 from torch_clr.stages.term_inputs import read_inputs
 
 # Excess losses this close to the largest one, relative to it, tie with it: their terms are all removed.
@@ -81,13 +82,15 @@ class OutlierReweighting(nn.Module):
         excess, converged = torch.where(live, excess, 0), (certified | ~live).all(1)
         if not converged.all():
             message = f"outlier reweighting did not converge{inputs.name_items(~converged)}: raise its max_steps"
-            warnings.warn(message, FitWarning, stacklevel=2)
+            warnings.warn(message, FitWarning, stacklevel=4)
 
         # An excess that the gap cannot tell from zero is noise, which dividing by z_max would magnify.
         z = torch.where((c > 0) & (excess > error) & converged[:, None], excess, 0)
         z_max = z.amax(1, keepdim=True)
         kept = 1 - z / torch.where(z_max > 0, z_max, 1)
-        return Reweighting(*map(inputs.output, (torch.where(kept > TIE, c * kept, 0), excess, converged)))
+        # A term under the SDP's floor is already gone. Left above zero, it would set z_max and waste a round.
+        removed = (kept < TIE) | (c * kept < OUTLIER_FLOOR * (c * live).amax(1, keepdim=True))
+        return Reweighting(*map(inputs.output, (torch.where(removed & (z > 0), 0, c * kept), excess, converged)))
 
     def extra_repr(self) -> str:
         return f"max_steps={self.max_steps}"

@@ -148,5 +148,5 @@ def warn_unless_converged(converged: Tensor, inputs: TermInputs) -> None:
             f"soft regression did not converge{inputs.name_items(~converged)}: put the predictors on one scale, "
             "or pass a solver with a larger max_steps or tolerance",
             FitWarning,
-            stacklevel=2,
+            stacklevel=5,
         )

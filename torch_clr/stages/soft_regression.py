@@ -117,7 +117,7 @@ class SoftRegression(nn.Module):
                 f"the ellipsoid stayed above trace_bound{inputs.name_items(converged & ~bound_met)}: "
                 "raise trace_bound, trace_penalty or max_rounds",
                 FitWarning,
-                stacklevel=2,
+                stacklevel=4,
             )
         return SoftRegressionResult(
             *map(inputs.output, (weights, ellipsoid, outlier_weights, solves, converged, bound_met))

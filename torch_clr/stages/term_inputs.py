@@ -85,17 +85,12 @@ def read_inputs(losses: TermLosses, required: dict[str, Argument], **optional: A
 def _check_losses(losses: TermLosses) -> None:
     if not isinstance(losses, TermLosses):
         raise ValueError(f"losses must be a TermLosses, got {type(losses).__name__}")
-    matrices, sizes = losses.matrices, losses.sizes
-    shape = tuple(matrices.shape)
-    if len(shape) < 3 or shape[-1] != shape[-2] or shape[-1] < 2 or shape[-3] < 1 or sizes.shape[-1:] != shape[-3:-2]:
-        raise ValueError(
-            "losses must have matrices (..., m, d+1, d+1) and sizes (..., m) with m, d ≥ 1, "
-            f"got {shape} and {tuple(sizes.shape)}"
-        )
+    matrices = losses.matrices
+    if matrices.shape[-1] < 2 or matrices.shape[-3] < 1:
+        raise ValueError(f"losses must have a term and a predictor, got matrices of shape {tuple(matrices.shape)}")
     if not matrices.is_floating_point():
         raise ValueError(f"losses.matrices must be floating point, got {matrices.dtype}")
-    require_finite("losses.matrices", matrices, matrices.ndim - 3)
-    require(sizes.isfinite() & (sizes >= 0), "losses.sizes", sizes, "finite and at least 0", sizes.ndim - 1)
+    losses.check_values()
 
 
 def _as_tensor(name: str, value: object, trailing: tuple[int, ...], device: torch.device) -> Tensor:
