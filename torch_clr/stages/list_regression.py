@@ -198,7 +198,7 @@ class ListRegression(nn.Module):
     def _descend(self, losses: TermLosses, constants: _Constants, generator: torch.Generator) -> RegressionList:
         """The levels, for a flat batch."""
         radius, least_mass = constants.radius, (1 - self.beta) * constants.good_mass.detach()
-        first = self._soft_regression(losses, constants, radius, radius, None)
+        first = self._soft_regression(losses, constants, radius, radius)
         weights, assigned = first.weights, (losses.sizes > 0) & first.weights.isfinite().all(-1)
         converged, bound_met = first.converged, first.bound_met
         levels = [Level(radius.detach(), torch.ones_like(first.solves), first.solves, assigned.sum(-1))]
@@ -239,13 +239,18 @@ class ListRegression(nn.Module):
         sizes = losses.sizes[index] * clusters.members.gather(-1, terms)
         center = (sizes[..., None] * weights[index]).sum(-2) / sizes.sum(-1, keepdim=True)
         own, radius = map_tensors(lambda values: values[problem], (constants, radius))
-        run = self._soft_regression(
-            TermLosses(losses.matrices[index], sizes), own, radius, 2 * radius * own.ratio, center
-        )
+        part = TermLosses(losses.matrices[index], sizes)
+        run = self._soft_regression(part, own, radius, 2 * radius * own.ratio, center, weights[index].detach())
         return clusters.unpack(run.weights), run
 
     def _soft_regression(
-        self, losses: TermLosses, constants: _Constants, radius: Tensor, ball: Tensor, center: Tensor | None
+        self,
+        losses: TermLosses,
+        constants: _Constants,
+        radius: Tensor,
+        ball: Tensor,
+        center: Tensor | None = None,
+        warm_start: Tensor | None = None,
     ) -> SoftRegressionResult:
         """Algorithm 1 in a ball of radius `ball`, at a level with radius `radius`."""
         return self.soft_regression(
@@ -254,6 +259,7 @@ class ListRegression(nn.Module):
             trace_bound=(self.trace_factor * ball.square() / constants.share).detach(),
             good_mass=constants.good_mass,
             center=center,
+            warm_start=warm_start,
         )
 
     def _draws(self, level: int) -> int:

@@ -1,0 +1,77 @@
+import math
+
+import pytest
+import torch
+
+import torch_clr as clr
+
+
+def losses_at(points, size=100.0):
+    """Terms whose loss is 1 + the squared distance from their point."""
+    v = torch.cat([-points[..., None], torch.eye(points.shape[1]).expand(len(points), -1, -1)], -1).double()
+    matrices = v.mT @ v
+    matrices[:, 0, 0] += 1
+    return clr.TermLosses(matrices, torch.full((len(points),), size, dtype=torch.float64))
+
+
+def two_groups():
+    centres = torch.tensor([[5.0, 0], [-5, 3]], dtype=torch.float64)
+    jitter = 0.05 * torch.randn(8, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return losses_at(
+        torch.cat([centres.repeat_interleave(4, 0) + jitter, centres.new_tensor([[0, -9], [9, 9]])])
+    ), centres
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_papers_constants_list_a_point_near_the_planted_rule(seed):
+    data = clr.datasets.planted(noise=10.0, seed=seed)
+    losses = clr.Rows.of(data.x, data.y, data.z).losses(clr.Terms.up_to(7, 2))
+    found = clr.ListRegression(radius=100, final_radius=1, spectral_bound=0.1)(losses, 50_000)
+    assert (found.points[found.valid] - data.weights).norm(dim=-1).min() <= 6
+    assert [level.radius.item() for level in found.levels] == [100, *(100 / 2**i for i in range(8))]
+    assert found.converged
+
+
+@pytest.mark.parametrize("settings", [{}, {"decompositions": "proof", "ratio": "proof"}])
+def test_each_heavy_group_is_listed_once_and_stray_terms_are_not(settings):
+    losses, centres = two_groups()
+    found = clr.ListRegression(**settings)(losses, 400)
+    assert found.valid.tolist() == [True, True]
+    assert torch.cdist(centres, found.points).amin(1).max() < 0.2
+    assert all(level.solves >= level.clusters for level in found.levels)
+
+
+def test_stray_terms_lose_their_estimate():
+    found = clr.ListRegression()(two_groups()[0], 400)
+    assert found.assigned.tolist() == [True] * 8 + [False] * 2
+
+
+def test_the_list_is_empty_when_no_group_is_heavy_enough():
+    assert not clr.ListRegression()(two_groups()[0], 700).valid.any()
+
+
+def test_algorithm_1_gets_the_papers_penalty_and_bound():
+    calls = []
+    stage = clr.ListRegression(radius=20, final_radius=10, spectral_bound=0.1, ratio=3.0)
+    stage.soft_regression.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    stage(two_groups()[0], 400)
+    for ((_, penalty), named), level, ball in zip(calls, [1, 1, 1 / 2, 1 / 4], [20, 120, 60, 30], strict=True):
+        assert penalty[0] == pytest.approx(math.sqrt(8 * 0.4) * 1000 * 4 * 0.1 * level / ball)
+        assert named["trace_bound"][0] == pytest.approx(6 * ball**2 / 0.4)
+
+
+def test_gradcheck_in_the_losses_and_the_spectral_bound():
+    losses, _ = two_groups()
+
+    def estimates(matrices, sizes, bound):
+        stage = clr.ListRegression(spectral_bound=bound, max_levels=2)
+        return stage(clr.TermLosses((matrices + matrices.mT) / 2, sizes), 350).term_weights
+
+    inputs = (losses.matrices, losses.sizes, torch.tensor(0.5, dtype=torch.float64))
+    assert torch.autograd.gradcheck(estimates, [part.requires_grad_() for part in inputs], eps=1e-5, fast_mode=True)
+
+
+@pytest.mark.parametrize("settings", [{"radius": -1}, {"decompositions": "many"}, {"ratio": "wide"}, {"beta": 0}])
+def test_bad_constants(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        clr.ListRegression(**settings)
