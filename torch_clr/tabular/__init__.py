@@ -8,6 +8,12 @@ if TYPE_CHECKING:
     from torch_clr.tabular.figures import Estimate as Estimate
     from torch_clr.tabular.figures import Figures as Figures
     from torch_clr.tabular.figures import HeldOut as HeldOut
+    from torch_clr.tabular.plots import plot_coefficients as plot_coefficients
+    from torch_clr.tabular.plots import plot_coverage_curve as plot_coverage_curve
+    from torch_clr.tabular.plots import plot_importance as plot_importance
+    from torch_clr.tabular.plots import plot_predictions as plot_predictions
+    from torch_clr.tabular.plots import plot_waterfall as plot_waterfall
+    from torch_clr.tabular.report import write_report as write_report
     from torch_clr.tabular.rules import Rule as Rule
     from torch_clr.tabular.scoring import covered_score as covered_score
     from torch_clr.tabular.sql import Sql as Sql
@@ -20,6 +26,12 @@ _HOMES = {
     "Rule": "rules",
     "Sql": "sql",
     "covered_score": "scoring",
+    "plot_coefficients": "plots",
+    "plot_coverage_curve": "plots",
+    "plot_importance": "plots",
+    "plot_predictions": "plots",
+    "plot_waterfall": "plots",
+    "write_report": "report",
 }
 __all__ = list(_HOMES)
 

@@ -98,6 +98,8 @@ def level_text(cell: Any) -> str:
 def read_numbers(cells: pd.Series, advice: str = "") -> np.ndarray:
     if cells.dtype.kind in "biuf":
         values = cells.to_numpy(np.float64, na_value=np.nan)
+    elif cells.dtype.kind == "m":
+        values = pd.TimedeltaIndex(cells).total_seconds().to_numpy(np.float64)
     else:
         values = _read_each(cells, to_number, f"which is not a number{advice}")
     # Squares of such numbers overflow.

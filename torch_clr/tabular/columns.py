@@ -16,6 +16,10 @@ Kind = Literal["number", "boolean", "category", "date"]
 _FEW_VALUES = 20
 _CODE = re.compile(r"\s*0\d+\s*")
 _DRESSED_NUMBER = re.compile(r"\s*[-+(]?[$€£¥]?\s*[-+]?\d+([,'’\s]\d+|\.\d{3}(?!\d))*(\.\d+)?\s*[$€£¥%)]?\s*")
+_UNDRESS = (
+    "which looks like a number with a decimal comma, a thousands separator or a unit. "
+    "Convert the column to plain numbers, or mark it as a category"
+)
 _ADVICE = ", though most of the column is. Correct or empty the cell, or mark the column as a category"
 
 
@@ -91,7 +95,7 @@ def _describe(cells: pd.Series) -> Column:
     name = str(cells.name)
     if cells.dtype.kind == "b":
         return Column(name, "boolean")
-    if cells.dtype.kind in "iufc":
+    if cells.dtype.kind in "iufcm":
         return Column(name, "number")
     if cells.dtype.kind == "M":
         return Column(name, "date", zoned=pd.DatetimeIndex(cells).tz is not None)
@@ -117,24 +121,16 @@ def _disguised(cells: pd.Series, values: list[Any], counts: np.ndarray) -> Colum
         return Column(name, "number")
     if all(str(value).strip().lower() in ("true", "false") for value in values):
         return Column(name, "boolean")
-    if any(isinstance(value, str) and _CODE.fullmatch(value) for value in values) and not any(
-        "." in str(value) for value in values
-    ):
+    texts = [value for value in values if isinstance(value, str)]
+    if any(map(_CODE.fullmatch, texts)) and len({len(text) for text in texts if text.strip().isdigit()}) == 1:
+        # Postcodes and their like: digits of one width, some with a leading zero.
         return None
     numbers = [reader.to_number(value) is not None for value in values]
-    # Numbers such as "1,5" and "$1,200" are claimed too, so that reading them fails and names the cell.
-    dressed = [
-        number or bool(_DRESSED_NUMBER.fullmatch(str(value))) for number, value in zip(numbers, values, strict=True)
-    ]
     if mostly(numbers):
         return Column(name, "number")
-    if mostly(dressed):
-        reader.refuse(
-            cells,
-            cells.isin([value for value, a, b in zip(values, numbers, dressed, strict=True) if b and not a]).to_numpy(),
-            "which looks like a number with a decimal comma, a thousands separator or a unit. "
-            "Convert the column to plain numbers, or mark it as a category",
-        )
+    dressed = {text for text in texts if reader.to_number(text) is None and _DRESSED_NUMBER.fullmatch(text)}
+    if mostly([number or value in dressed for number, value in zip(numbers, values, strict=True)]):
+        reader.refuse(cells, cells.isin(dressed).to_numpy(), _UNDRESS)
     moments = [reader.to_moment(value) for value in values]
     if mostly([moment is not None for moment in moments]):
         zones = [moment.tzinfo is not None for moment in moments if moment is not None]

@@ -223,9 +223,10 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         self.condition_, self.coef_, self.intercept_ = first.condition, np.array(first.coef), first.intercept
         self.predictor_names_ = np.array([predictor.label for predictor in model.predictors], dtype=object)
         self.n_features_in_ = len(model.names)
-        vars(self).pop("feature_names_in_", None)
         if model.named:
             self.feature_names_in_ = np.array(model.names, dtype=object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         return self
 
     def _warn(self) -> Self:

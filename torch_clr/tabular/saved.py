@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_clr.tabular.atomic import atomic_write
+from torch_clr.files import replacing
 from torch_clr.tabular.model import Model
 from torch_clr.tabular.parameters import Parameters
 from torch_clr.tabular.records import from_json, to_json
@@ -24,8 +24,8 @@ VERSION = 1
 def save(path: str | os.PathLike[str], parameters: Parameters, model: Model) -> None:
     content = {"parameters": to_json(parameters), "model": to_json(model)}
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), **content}
-    with atomic_write(path) as file:
-        file.write(json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Parameters, Model]:
@@ -64,7 +64,11 @@ def _read(document: dict[str, Any]) -> tuple[Parameters, Model]:
 
 def _checksum(content: dict[str, Any]) -> str:
     """A hash that survives reformatting: of spaces, of the order of keys, and of 3.0 as 3."""
-    uniform = json.loads(json.dumps(content), parse_int=float, parse_float=lambda text: float(text) + 0.0)
+
+    def number(text: str) -> float:
+        return float(text) + 0.0
+
+    uniform = json.loads(json.dumps(content), parse_int=number, parse_float=number)
     return hashlib.sha256(json.dumps(uniform, sort_keys=True).encode()).hexdigest()
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from torch_clr.tabular.chunks import Chunk
 from torch_clr.tabular.coded import CodedRows, distinct_rows
@@ -49,15 +50,13 @@ def select_columns(chunk: Chunk, named: bool, parameters: Parameters, table_rows
     # Repeated rows would hide an identifier, and they must act as weights do.
     flaws = _flaws(columns, table[distinct_rows(table, chunk.target)[0]], chosen, table_rows)
     usable = {column.name: column for column in columns if column.name not in flaws}
-    if regressors is None:
-        regressors = [name for name, column in usable.items() if column.kind == "number"]
-    predictors = _predictors([usable[name] for name in regressors if name in usable])
+    numbers = [name for name, column in usable.items() if column.kind == "number"]
+    predictors = _predictors(
+        [usable[name] for name in (numbers if regressors is None else regressors) if name in usable]
+    )
     schema = Schema(tuple(names), named, tuple(usable.values()), predictors)
     rows = schema.coded_rows(table[:, [column.name in usable for column in columns]], chunk.target, chunk.weight)
-    notices = tuple(
-        f"Set aside {listing([name for name in flaws if flaws[name] == flaw])}: {flaw}."
-        for flaw in dict.fromkeys(flaws.values())
-    )
+    notices = (*_notices("Set aside", flaws), *_notices("Converted", _conversions(chunk.frame, numbers)))
     conditional = np.array([conditions is None or name in conditions for name in usable], bool)
     return Selection(_measured(schema, rows), conditional, rows, notices)
 
@@ -85,6 +84,24 @@ def _flaws(columns: list[Column], table: np.ndarray, chosen: set[str], table_row
         if flaw is not None:
             flaws[column.name] = flaw
     return flaws
+
+
+def _conversions(frame: pd.DataFrame, numbers: list[str]) -> dict[str, str]:
+    """The columns that count as numbers, though their owner might not expect it."""
+    remarks = {
+        "string": "text that holds only numbers is read as numbers. If they are codes, mark the column as a category",
+        "timedelta64": "a duration is read as seconds",
+    }
+    kinds = {name: pd.api.types.infer_dtype(frame[name]) for name in numbers}
+    return {name: remarks[kind] for name, kind in kinds.items() if kind in remarks}
+
+
+def _notices(action: str, reasons: dict[str, str]) -> list[str]:
+    """One notice for all the columns that share a reason."""
+    return [
+        f"{action} {listing([name for name in reasons if reasons[name] == reason])}: {reason}."
+        for reason in dict.fromkeys(reasons.values())
+    ]
 
 
 def _uninformative(cells: np.ndarray) -> str | None:

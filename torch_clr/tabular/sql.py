@@ -6,6 +6,7 @@ from torch_clr.tabular.cells import Value
 from torch_clr.tabular.columns import Column
 from torch_clr.tabular.model import Model
 from torch_clr.tabular.rules import Comparison, Rule
+from torch_clr.tabular.schema import Predictor
 
 _OPERATORS = {"<=": "<=", ">": ">", "==": "=", "!=": "<>"}
 _JULIAN_DAY_OF_1970 = 2440587.5
@@ -42,17 +43,21 @@ def _comparison(model: Model, literal: Comparison) -> str:
 
 
 def _equation(model: Model, rule: Rule) -> str:
-    pieces = [repr(rule.intercept)]
-    for predictor, coef in zip(model.predictors, rule.coef, strict=True):
-        column = model.column(predictor.column)
-        cell = f"COALESCE({_cell(column)}, {_value(column, column.typical)})"
-        if predictor.level is not None:
-            cell = f"(CASE WHEN {cell} = {_value(column, predictor.level)} THEN 1 ELSE 0 END)"
-        elif column.kind == "date":
-            cell = f"({cell} - {_JULIAN_DAY_OF_1970})"
-        pieces.append(f"{coef!r} * {cell}")
+    products = zip(rule.coef, model.predictors, strict=True)
+    pieces = [repr(rule.intercept), *(f"{coef!r} * {_predictor(model, predictor)}" for coef, predictor in products)]
     sums = (" + ".join(pieces[start : start + _SUM_LENGTH]) for start in range(0, len(pieces), _SUM_LENGTH))
     return " + ".join(f"({text})" for text in sums)
+
+
+def _predictor(model: Model, predictor: Predictor) -> str:
+    column = model.column(predictor.column)
+    cell = _cell(column)
+    if predictor.level is not None:
+        # Inside COALESCE, SQLite would no longer match the category 3 with the text '3'.
+        or_missing = f" OR {cell} IS NULL" if predictor.level == column.typical else ""
+        return f"(CASE WHEN {cell} = {_value(column, predictor.level)}{or_missing} THEN 1 ELSE 0 END)"
+    filled = f"COALESCE({cell}, {_value(column, column.typical)})"
+    return f"({filled} - {_JULIAN_DAY_OF_1970})" if column.kind == "date" else filled
 
 
 def _cell(column: Column) -> str:

@@ -50,6 +50,7 @@ def summary_dict(model: Model, mu: float) -> dict[str, Any]:
         "rows": model.rows,
         "incomplete_rows": model.incomplete_rows,
         "missing": {column.name: column.missing for column in model.columns if column.missing},
+        "typical": {column.name: column.typical for column in model.columns},
         "rules": [describe(rule) for rule in model.rules],
         "global_fit": describe(model.global_fit),
         "held_out": held_out,
@@ -62,7 +63,7 @@ def _equation_pieces(model: Model, rule: Rule) -> list[str]:
     allowed = _TOLERANCE * model.target_spread
     pieces = [f"{name_text(model.target)} = {_rounded(rule.intercept, 1.0, allowed)}"]
     for predictor, coef in zip(model.predictors, rule.coef, strict=True):
-        if coef != 0:
+        if abs(coef) * predictor.largest > allowed:
             size = _rounded(abs(coef), predictor.largest, allowed)
             pieces.append(f"{'-' if coef < 0 else '+'} {size} * {_predictor_text(model, predictor)}")
     return pieces

@@ -1,0 +1,171 @@
+from datetime import date
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+from torch_clr import ConditionalRegressor, FitWarning
+
+pytestmark = pytest.mark.usefixtures("quick_search")
+
+ROWS = 60
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.normal(size=(2, ROWS))
+DAYS = pd.date_range("2024-03-01", periods=ROWS)
+
+
+def fit(cells, **arguments):
+    frame = pd.DataFrame({"x": X, "c": cells})
+    return ConditionalRegressor(0.3, **arguments).fit(frame, Y), frame
+
+
+def tiled(*values):
+    return list(values) * (ROWS // len(values))
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        (pd.array(tiled(1, 2, None), "Int64"), "number"),
+        (pd.array(tiled(1.5, 2, None), "double[pyarrow]"), "number"),
+        (tiled(Decimal("1.5"), Decimal(2), None), "number"),
+        (tiled(True, False), "boolean"),
+        (tiled(True, False, None), "boolean"),
+        (pd.array(tiled(True, False, None), "boolean"), "boolean"),
+        (tiled("NA", "None", "nan", "", None), "category"),
+        (tiled("01234", "56789"), "category"),
+        (tiled("2", "3", "4", "5more"), "category"),
+        (tiled("2024_01", "2024_02"), "category"),
+        (pd.Categorical(tiled(1, 2, None)), "category"),
+        (pd.cut(X, 3), "category"),
+        (DAYS, "date"),
+        (DAYS.tz_localize("Europe/Paris"), "date"),
+        (pd.array(DAYS.date, "date32[pyarrow]"), "date"),
+        (pd.array(DAYS.tz_localize("UTC"), "timestamp[us, tz=UTC][pyarrow]"), "date"),
+        (tiled(date(1500, 1, 1), date(9999, 12, 31), None), "date"),
+        (DAYS.astype(str), "date"),
+    ],
+)
+def test_kinds_of_column(cells, kind, tmp_path):
+    estimator, frame = fit(cells, condition_on=["c"], regress_on=["x", "c"])
+    column = estimator.model_.column("c")
+    assert (column.kind, column.missing) == (kind, frame["c"].isna().sum())
+    assert 0.3 <= estimator.covers(frame).mean() == pytest.approx(estimator.rules_[0].coverage)
+    estimator.save(tmp_path / "model.json")
+    assert ConditionalRegressor.load(tmp_path / "model.json").model_ == estimator.model_
+
+
+def test_polars_gives_the_model_that_pandas_does(mixed_table):
+    frame, target, _ = mixed_table(ROWS)
+    frame.loc[::7, ["size", "city"]] = None
+    table = pl.from_pandas(frame).with_columns(pl.col("city").cast(pl.Categorical), pl.col("day").cast(pl.Date))
+    from_polars = ConditionalRegressor().fit(table, pl.from_pandas(target))
+    assert from_polars.model_ == ConditionalRegressor().fit(frame, target).model_
+
+
+def test_times_are_compared_as_instants():
+    estimator, frame = fit(DAYS.tz_localize("Europe/Paris"), condition_on=["c"])
+    for same in (frame["c"].dt.tz_convert("Asia/Tokyo").dt.as_unit("ns"), frame["c"].astype(str)):
+        np.testing.assert_array_equal(estimator.covers(frame.assign(c=same)), estimator.covers(frame))
+    with pytest.raises(ValueError, match=r"row 0 .* not a date with a time zone"):
+        estimator.covers(frame.assign(c=DAYS))
+
+
+def test_categories_as_predictors():
+    frame = pd.DataFrame({"x": X, "c": tiled("a", "a", "b", "NA")})
+    target = X + frame["c"].map({"a": 1, "b": 5, "NA": -2})
+    estimator = ConditionalRegressor(1.0, regress_on=["c", "x"]).fit(frame, target)
+    coef = dict(zip(estimator.predictor_names_, estimator.coef_, strict=True))
+    assert coef == pytest.approx({"c == 'NA'": -3, "c == 'b'": 4, "x": 1})
+    assert estimator.predict(pd.DataFrame({"x": 0, "c": ["unseen", None, "b"]})) == pytest.approx([1, 1, 5])
+
+
+def test_integer_categories_survive_becoming_floats_or_text():
+    estimator, frame = fit(pd.Categorical(tiled(1, 2, 3)), regress_on=["c"])
+    for kind in (float, str):
+        np.testing.assert_array_equal(estimator.predict(frame.astype({"c": kind})), estimator.predict(frame))
+
+
+def test_missing_cells_are_counted_and_filled_with_the_median():
+    estimator, frame = fit(tiled(1, 2, 9, 2, None), condition_on=["x"])
+    assert "Rows with a missing cell: 12" in estimator.summary()
+    assert "12 missing; counts as 2 in the equations" in estimator.summary()
+    np.testing.assert_array_equal(estimator.predict(frame), estimator.predict(frame.fillna(2)))
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "reason"),
+    [
+        ("c", RANDOM.permutation(ROWS) + 1000, "identifier"),
+        ("customerId", RANDOM.choice(10**6, ROWS, replace=False), "identifier"),
+        ("c", [f"user{number}" for number in range(ROWS)], "identifier"),
+        ("c", DAYS.strftime("%d/%m/%Y"), "looks like dates"),
+        ("c", 7.5, "same value"),
+        ("c", "text", "same value"),
+        ("c", None, "every cell is missing"),
+    ],
+)
+def test_useless_columns_are_set_aside(name, cells, reason):
+    frame = pd.DataFrame({"x": X, name: cells})
+    with pytest.warns(FitWarning, match=f"Set aside '{name}'.*{reason}"):
+        estimator = ConditionalRegressor().fit(pd.concat([frame, frame]), np.r_[Y, Y])
+    assert estimator.model_.needed == ("x",)
+    assert reason in estimator.notices_[0]
+
+
+@pytest.mark.parametrize("cells", [np.linspace(0, 1, ROWS), RANDOM.choice(5000, ROWS, replace=False)])
+def test_measurements_are_not_identifiers(cells):
+    assert list(fit(cells)[0].predictor_names_) == ["x", "c"]
+
+
+def test_a_chosen_column_is_never_an_identifier():
+    assert list(fit(np.arange(ROWS), regress_on=["c"])[0].predictor_names_) == ["c"]
+
+
+@pytest.mark.parametrize(("cells", "factor"), [(Y.astype(str), 1), (pd.to_timedelta(Y, "D"), 86400)])
+def test_conversions_to_numbers_are_announced(cells, factor):
+    with pytest.warns(FitWarning, match="Converted 'c'"):
+        estimator, _ = fit(cells)
+    assert estimator.coef_[1] * factor == pytest.approx(1)
+
+
+def spoilt(cells, value):
+    return [*cells[:17], value, *cells[18:]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (spoilt(X.astype(str), "n/a"), "column 'c', row 17 holds 'n/a', which is not a number"),
+        (spoilt(tiled(4, 6, 8), "?"), r"column 'c', row 17 holds '\?'"),
+        (spoilt([str(number) for number in range(ROWS)], "x"), "row 17 holds 'x'"),
+        (["007", *spoilt([str(7 * number) for number in range(ROWS - 1)], "x")], "row 18 holds 'x'"),
+        (spoilt(X, -np.inf), "column 'c', row 17 holds -inf, which is infinite"),
+        ([f"{value:.2f}".replace(".", ",") for value in X], "row 0 .* holds '0,13'.* decimal comma"),
+        ([f"${1000 + 37 * number:,}" for number in range(ROWS)], "thousands separator"),
+        (spoilt(DAYS.astype(str), "2024-13-01"), "row 17 holds '2024-13-01', which is not a date"),
+    ],
+)
+def test_an_error_names_the_column_the_row_and_the_value(cells, message):
+    with pytest.raises(ValueError, match=message):
+        fit(cells)
+
+
+def test_bad_cells_at_prediction_and_in_the_target():
+    estimator, frame = fit(Y**2)
+    with pytest.raises(ValueError, match="column 'c', row 117 holds 'x'"):
+        estimator.predict(frame.assign(c=spoilt(Y, "x")).set_axis(range(100, 160)))
+    with pytest.raises(ValueError, match="column 'price', row 17 holds nan"):
+        estimator.fit(frame, pd.Series(spoilt(Y, np.nan), name="price"))
+    with pytest.raises(ValueError, match=r"'sample_weight', row 17 holds -1"):
+        estimator.fit(frame, Y, sample_weight=spoilt(np.ones(ROWS), -1))
+    with pytest.raises(ValueError, match="more than one column is named '1'"):
+        estimator.fit(frame.set_axis([1, "1"], axis=1), Y)
+
+
+def test_too_many_predictors_are_refused():
+    frame = pd.DataFrame({"c": [f"level {number}" for number in range(2100)]})
+    with pytest.raises(ValueError, match=r"2,099 predictors.*regress_on"):
+        ConditionalRegressor(regress_on=["c"]).fit(frame, np.zeros(2100))
