@@ -45,7 +45,7 @@ def iterate(
         if step == max_steps or not (error >= ACCEPTED).all():
             solved = error < ACCEPTED
             steps_near += solved
-            ended = _on_path(point, progress) | (solved & (steps_near > PATIENCE)) | error.isnan() | (step == max_steps)
+            ended = _on_path(point, response.G, progress) | (solved & (steps_near > PATIENCE)) | error.isnan() | (step == max_steps)
             if ended.any():
                 # Pulling each p into the unit ball makes even an unsolved problem's answer feasible.
                 p = response.p / progress.norm2.clamp(min=1).sqrt().unsqueeze(2)
@@ -78,14 +78,16 @@ def _measure(point: Iterate, response: Response, omega: Tensor, tolerance: float
     return _Progress(omega, norm2, gap / order, residual / order, tolerance * size / order)
 
 
-def _on_path(point: Iterate, progress: _Progress) -> Tensor:
+def _on_path(point: Iterate, G: Tensor, progress: _Progress) -> Tensor:
     """Whether each iterate is at the goal's point of the central path. A small gap alone gives wrong gradients."""
     _, Z, alpha, s = point
     omega, norm2, _, residual, goal = progress
     off_Z = (Z - torch.diag_embed(goal.expand(-1, Z.shape[1]))).flatten(1)
     weighted = alpha / omega
-    deviations = [weighted * s - goal, off_Z, 0.2 * residual, 0.01 * weighted * (norm2 + s - 1)]
-    return torch.cat(deviations, 1).abs_().amax(1) < 0.02 * goal.view(-1)
+    # Each deviation over its allowance. The infeasibilities get more room, since rounding sets a floor under them.
+    centring = torch.cat([weighted * s - goal, off_Z], 1) / 1e-3
+    infeasibility = [(G - Z).flatten(1) / 0.02, residual / 0.1, weighted * (norm2 + s - 1) / 2]
+    return torch.cat([centring, *infeasibility], 1).abs_().amax(1) < goal.view(-1)
 
 
 def _advance(point: Iterate, response: Response, progress: _Progress, method: SchurMethod) -> Iterate:

@@ -69,11 +69,11 @@ class StructuredSolver:
         if pulls.shape[2] <= self.max_dense_dim:
             stepping = differentiating = DenseSchur(pulls.shape[2], pulls.device)
         else:
-            stepping, differentiating = MatrixFreeSchur(1e-6), MatrixFreeSchur(1e-12)
+            stepping, differentiating = MatrixFreeSchur(1e-6), MatrixFreeSchur(1e-11)
         # Small problems are bound by the overhead of each operation, which is lowest in inference mode.
         with torch.inference_mode():
             guess = None if warm_start is None else warm_start / units.length[:, None, None]
             point, offsets, converged = iterate(problem, guess, stepping, self.tolerance, self.max_steps)
         problem = problem.detached_unless(converged.clone())
-        offsets, L, _ = ImplicitSolution.apply(*problem, offsets, point, differentiating)
-        return units.restore(offsets, L @ L.mT, converged)
+        offsets, ellipsoid, *_ = ImplicitSolution.apply(*problem, offsets, point, differentiating)
+        return units.restore(offsets, ellipsoid, converged)
