@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -32,9 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _PIPE_CLOSED
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except (OSError, ValueError) as error:
-        about_file = isinstance(error, OSError) and error.filename
-        _tell("error", f"{error.filename}: {error.strerror}" if about_file else error)  # type: ignore[union-attr]
+    except OSError as error:
+        _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        return 1
+    except ValueError as error:
+        _tell("error", error)
         return 1
     return 0
 
@@ -46,5 +49,7 @@ def _show_notice(message: Warning | str, *_: object, **__: object) -> None:
 def _tell(label: str, message: object) -> None:
     from tqdm import tqdm
 
+    # The estimator's messages name its arguments, and here those are flags.
+    line = re.sub(r"(?<= )(condition|regress)_on\b", r"--\1-on", " ".join(str(message).splitlines()))
     # Unlike print, this does not tear a progress bar.
-    tqdm.write(f"torch-clr: {label}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    tqdm.write(f"torch-clr: {label}: {line}", file=sys.stderr)

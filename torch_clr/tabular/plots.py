@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
 from torch_clr.checks import require_count
 from torch_clr.explain.explanation import Explanation, RuleExplanation
@@ -14,7 +14,7 @@ from torch_clr.tabular.labels import cell_text, number_text, shortened
 if TYPE_CHECKING:
     from torch_clr.tabular.estimator import ConditionalRegressor
 
-RULE_COLOURS = ("#1f66c1", "#d9730d", "#12866f", "#9c4dcc", "#c4375a", "#7a6a12")
+_RULE_COLOURS = ("#1f66c1", "#d9730d", "#12866f", "#9c4dcc", "#c4375a", "#7a6a12")
 _GLOBAL_COLOUR, _LINE_COLOUR = "#8a93a0", "#d9dde3"
 _PART_COLOURS = {"through the condition": "#e0a030", "through the coefficients": "#27496d"}
 _MOST_POINTS = 4000
@@ -40,7 +40,7 @@ def plot_coefficients(estimator: "ConditionalRegressor", *, ax: Axes | None = No
     ax.axvline(0, color=_GLOBAL_COLOUR, linewidth=0.8)
     _label_rows(ax, [shortened(model.predictors[place].label, 24) for place in order])
     ax.set_xlabel(f"effect on {shortened(model.target, 20)} of one\nstandard deviation", **_AS_TEXT)
-    return _with_legend(ax)
+    return _with_legend(ax, columns=2)
 
 
 def plot_predictions(
@@ -60,13 +60,13 @@ def plot_predictions(
         raise ValueError("pass both X and y, or neither if the estimator was just fitted with folds, such as folds=5")
     ax = _styled(ax, "both")
     shown = np.random.default_rng(0).permutation(len(actual)) < _MOST_POINTS
-    for rows, label, colour in [(~covered, "outside", _GLOBAL_COLOUR), (covered, "inside", RULE_COLOURS[0])]:
+    for rows, label, colour in [(~covered, "outside", _GLOBAL_COLOUR), (covered, "inside", _RULE_COLOURS[0])]:
         points = actual[rows & shown], predicted[rows & shown]
         ax.scatter(*points, s=11, color=colour, alpha=0.55, linewidths=0, label=label, rasterized=True)
     ax.axline((actual.mean(), actual.mean()), slope=1, color="#333a45", linewidth=0.7, linestyle=(0, (4, 3)))
     ax.set_xlabel(f"actual {shortened(model.target, 30)}", **_AS_TEXT)
     ax.set_ylabel(f"predicted {shortened(model.target, 30)}", **_AS_TEXT)
-    return _with_legend(ax)
+    return _with_legend(ax, markerscale=2)
 
 
 def plot_coverage_curve(estimator: "ConditionalRegressor", *, ax: Axes | None = None) -> Axes:
@@ -79,7 +79,7 @@ def plot_coverage_curve(estimator: "ConditionalRegressor", *, ax: Axes | None = 
     coverage = [point.coverage.value for point in points]
     for errors, label, colour in [
         ([point.global_error for point in points], "global fit, same rows", _GLOBAL_COLOUR),
-        ([point.error for point in points], "rule" if len(model.rules) == 1 else "rules", RULE_COLOURS[0]),
+        ([point.error for point in points], "rule" if len(model.rules) == 1 else "rules", _RULE_COLOURS[0]),
     ]:
         ax.plot(coverage, [error.value for error in errors], "o-", markersize=4, color=colour, label=label)
         bounds = [error.low for error in errors], [error.high for error in errors]
@@ -118,16 +118,12 @@ def plot_waterfall(explanation: Explanation, cells: Any = None, *, ax: Axes | No
     if explanation.values.ndim != 1:
         raise ValueError("explanation must be of one row: pass explanation[row]")
     explanation, ax = explanation.numpy(), _styled(ax, "x")
-    order = _largest(np.sum([np.abs(part) for part in _parts(explanation).values()], axis=0))
+    parts = _parts(explanation)
+    order = _largest(np.abs(list(parts.values())).sum(axis=0))
     groups = [[place] for place in order[:top]] + ([list(order[top:])] if len(order) > top else [])
     totals = np.array([explanation.values[group].sum() for group in groups])
     edges = explanation.base_value + np.append(0, totals.cumsum())
-    rows, left, parts = np.arange(1, len(groups) + 1), edges[:-1], _parts(explanation)
-    height = 0.66 / len(parts)
-    for index, (label, part) in enumerate(parts.items()):
-        steps = np.array([part[group].sum() for group in groups])
-        ax.barh(rows - 0.33 + (index + 0.5) * height, steps, height, left, color=_PART_COLOURS.get(label), label=label)
-        left = left + steps
+    _draw_steps(ax, edges[:-1], {label: [part[group].sum() for group in groups] for label, part in parts.items()})
     ax.vlines(edges, np.arange(len(edges)), np.arange(len(edges)) + 1, color=_GLOBAL_COLOUR, linewidth=0.8)
     ax.plot(edges[[0, -1]], [0, len(edges)], "o", color="#333a45", markersize=5)
     ax.use_sticky_edges = False
@@ -143,7 +139,7 @@ def rule_labels(count: int) -> list[str]:
 
 
 def rule_colour(index: int) -> str:
-    return RULE_COLOURS[index % len(RULE_COLOURS)]
+    return _RULE_COLOURS[index % len(_RULE_COLOURS)]
 
 
 def _parts(explanation: Explanation) -> dict[str, np.ndarray]:
@@ -155,6 +151,17 @@ def _parts(explanation: Explanation) -> dict[str, np.ndarray]:
 def _largest(sizes: np.ndarray) -> np.ndarray:
     """The places of the sizes that are more than rounding, largest first."""
     return np.argsort(-sizes, kind="stable")[: (sizes > 1e-12 * sizes.max(initial=0)).sum()]
+
+
+def _draw_steps(ax: Axes, starts: np.ndarray, parts: dict[str, list[float]]) -> None:
+    """One bar for each step, from row 1 on. Its parts may pull opposite ways, so they share the row's height."""
+    steps = np.array(list(parts.values()))
+    visible = np.abs(steps) > 1e-12 * np.abs(steps).max(initial=0)
+    heights = 0.66 * visible / visible.sum(axis=0).clip(min=1)
+    tops = np.arange(len(starts)) + 0.67 + heights.cumsum(axis=0) - heights
+    lefts = starts + steps.cumsum(axis=0) - steps
+    for label, top, step, height, left in zip(parts, tops, steps, heights, lefts, strict=True):
+        ax.barh(top, step, height, left, align="edge", color=_PART_COLOURS.get(label), label=label)
 
 
 def _step_label(names: Sequence[str], group: list[int], cells: Any) -> str:
@@ -177,7 +184,7 @@ def _styled(ax: Axes | None, grid: Any) -> Axes:
     ax.grid(axis=grid, color=_LINE_COLOUR, linewidth=0.6)
     ax.set_axisbelow(True)
     ax.tick_params(length=0, pad=5)
-    ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+    ax.locator_params(axis="x", nbins=5)
     return ax
 
 
@@ -187,15 +194,9 @@ def _label_rows(ax: Axes, labels: list[str]) -> None:
     ax.spines["left"].set_visible(False)
 
 
-def _with_legend(ax: Axes, columns: int = 3) -> Axes:
+def _with_legend(ax: Axes, columns: int = 3, markerscale: float = 1) -> Axes:
+    spacing: dict[str, Any] = {"borderpad": 0, "columnspacing": 1, "handlelength": 1.2, "handletextpad": 0.5}
     ax.legend(
-        loc="lower right",
-        bbox_to_anchor=(1, 1),
-        ncols=columns,
-        frameon=False,
-        borderpad=0,
-        columnspacing=1,
-        handlelength=1.2,
-        handletextpad=0.5,
+        loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, frameon=False, markerscale=markerscale, **spacing
     )
     return ax

@@ -14,7 +14,8 @@ from torch_clr.tabular.figures import Estimate
 from torch_clr.tabular.labels import number_text
 from torch_clr.tabular.markup import Content, page, picture, table, tag
 from torch_clr.tabular.model import Model
-from torch_clr.tabular.summary import equation_text
+from torch_clr.tabular.rules import Rule
+from torch_clr.tabular.summary import _equation_pieces
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimator import ConditionalRegressor
@@ -45,7 +46,7 @@ def write_report(
         The name of the data, for the heading.
     """
     model = estimator._fitted()
-    title = f"Where {model.target} is linear" if _verdict(model) == "beats_global" else f"A rule for {model.target}"
+    title = f"{'A rule' if len(model.rules) == 1 else 'Rules'} for {model.target}"
     facts = [source, f"{model.rows:,} rows", f"μ = {estimator.mu:g}", f"torch-clr {__version__}"]
     text = page(
         title,
@@ -59,10 +60,6 @@ def write_report(
     )
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
-
-
-def _verdict(model: Model) -> str:
-    return "untested" if model.figures is None else model.figures.verdict
 
 
 def _headline(model: Model) -> list[Element]:
@@ -83,7 +80,7 @@ def _headline(model: Model) -> list[Element]:
             _error_tile("Global fit, same rows", figures.global_error),
             _error_tile("Global fit, all rows", figures.global_error_all),
         ]
-    return [tag(f"p.verdict {_verdict(model)}", statement), tag("dl.tiles", *tiles)]
+    return [tag(f"p.verdict {figures.verdict if figures else 'untested'}", statement), tag("dl.tiles", *tiles)]
 
 
 def _tile(label: str, value: str, detail: str) -> Element:
@@ -97,28 +94,34 @@ def _error_tile(label: str, error: Estimate) -> Element:
 def _rule(model: Model, index: int) -> Element:
     rule, held_out = model.rules[index], model.figures.rules[index] if model.figures else None
     header = ["Otherwise, where" if index else "Where", "Rows", "Training error"]
+    terms = [_term(term.phrases(), place) for place, term in enumerate(rule.condition.terms)]
     rows: list[list[Content]] = [
-        [_term(term.phrases(), place), f"{fit.rows:,}", number_text(fit.error)]
-        for place, (term, fit) in enumerate(zip(rule.condition.terms, rule.terms, strict=True))
+        [label, f"{fit.rows:,}", number_text(fit.error)]
+        for label, fit in zip([*terms, "The whole rule"], [*rule.terms, rule], strict=True)
     ]
-    rows.append([f"The whole rule: {rule.coverage:.1%} of the table", f"{rule.rows:,}", number_text(rule.error)])
-    interval = None
+    remark = f"It covers {rule.coverage:.1%} of the table."
     if held_out is not None:
         header.append("Held-out error")
         for row, error in zip(rows, [*held_out.term_errors, held_out.error.value], strict=True):
             row.append(number_text(error))
         if np.isfinite(radius := held_out.radius(0.9)):
-            interval = tag(
-                "p.muted", f"Nine in ten new rows that it covers fall within ±{number_text(radius)} of this."
-            )
+            remark += f" About nine in ten new rows that it covers fall within ±{number_text(radius)} of the equation."
     return tag(
         "section.rule",
         tag("h2", "The rule" if len(model.rules) == 1 else f"Rule {index + 1}"),
-        table(header, rows),
-        tag("p.equation", equation_text(model, rule)),
-        interval,
+        table(header, rows if len(terms) > 1 else [[terms[0], *rows[-1][1:]]]),
+        _equation(model, rule),
+        tag("p.muted", remark),
         style=f"--accent: {plots.rule_colour(index)}",
     )
+
+
+def _equation(model: Model, rule: Rule) -> Element:
+    pieces = _equation_pieces(model, rule)
+    equation = tag("p.equation", *(item for piece in pieces for item in (tag("span", piece), " ")))
+    if len(pieces) <= _LISTED + 2:
+        return equation
+    return tag("details", tag("summary", f"The equation, with {len(pieces) - 1} predictors"), equation)
 
 
 def _term(phrases: list[str], place: int) -> Element:
@@ -161,7 +164,8 @@ def _coefficients(estimator: "ConditionalRegressor") -> Element:
         caption = "The coefficients on one scale. Each is multiplied by its predictor's standard deviation."
         height = 1.3 + (0.1 + 0.1 * len(fits)) * (len(listed) - 1)
         plot = picture(partial(plots.plot_coefficients, estimator, top=_LISTED), caption, height)
-    return tag("section", tag("h2", "Coefficients"), tag("div.pair", tag("div", table(header, listed), more), plot))
+    layout = "div.pair" if len(model.rules) == 1 else "div.stack"
+    return tag("section", tag("h2", "Coefficients"), tag(layout, tag("div", table(header, listed), more), plot))
 
 
 def _shapley(estimator: "ConditionalRegressor", X: Any) -> Element | None:
@@ -203,7 +207,10 @@ def _notes(model: Model) -> Element:
             f"{model.figures.folds} folds{sample}, and tested on that fold. The equations are fitted on all rows."
         )
     if any(len(rule.terms) > 1 for rule in model.rules):
-        notes.append("A row may meet several terms, so their rows can add up to more than the rule's.")
+        notes.append(
+            "A row may meet several terms. The held-out error of a whole rule also counts rows that a fold's rule "
+            "covered and none of these terms does."
+        )
     if model.incomplete_rows:
         counts = ", ".join(f"{column.name} ({column.missing:,})" for column in model.columns if column.missing)
         notes.append(

@@ -1,0 +1,93 @@
+import io
+import os
+import subprocess
+import sys
+
+import pytest
+
+import torch_clr as clr
+from torch_clr.cli import main
+
+
+def test_help_loads_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "torch_clr", "fit", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "--target" in result.stdout
+    assert "argparse" in loaded
+    assert not loaded & {"torch", "pandas", "numpy"}
+
+
+def test_version(cli):
+    assert cli("--version").out == f"torch-clr {clr.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "COMMAND"),
+        ("fit TABLE", "--target"),
+        ("fit TABLE --target sales --mu 30", "(0, 1]"),
+        ("fit TABLE --target sales --folds 1", "at least 2"),
+        ("fit absent.csv --target sales", "absent.csv: No such file"),
+        ("fit . --target sales", "directory"),
+        ("fit TABLE --target Sale", "did you mean 'sales'?"),
+        ("fit TABLE --target sales --regress-on stuff", "did you mean 'staff'?"),
+        ("fit TABLE --target sales --regress-on size sales", "both --target and --regress-on"),
+        ("fit TABLE --target sales --out absent/m.json", "the folder absent does not exist"),
+        ("fit TABLE --target sales --report .", "must be the name of a file"),
+        ("fit TABLE --target sales --out TABLE", "overwrite"),
+        ("fit TABLE --target sales --out link", "overwrite"),
+        ("fit TABLE --target sales --out same --report ./same", "overwrite"),
+        ("fit header.csv --target sales", "header.csv: there are no rows"),
+        ("fit stray.csv --target sales --ignore shop", "stray.csv: column 'size', row 3: 'big'"),
+        ("fit stray.csv --target shop --ignore size", "row 1: 'a' is not a number"),
+        ("predict TABLE TABLE", "not a saved model"),
+        ("predict MODEL header.csv", "did you mean 'Size'?"),
+        ("predict MODEL stray.csv", "column 'size', row 3: 'big'"),
+        ("predict MODEL TABLE --out MODEL", "overwrite"),
+        ("predict MODEL TABLE --out out.xlsx", "must end in one of"),
+        ("predict MODEL TABLE --level 1", "(0, 0.99]"),
+        ("explain MODEL TABLE --row 241", "has 240 rows"),
+        ("explain MODEL TABLE --plot out.png", "--row"),
+    ],
+)
+def test_an_error_is_one_line_and_leaves_nothing(cli, fitted, tmp_path, monkeypatch, command, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "header.csv").write_text("Size,staff,shop,sales\n")
+    (tmp_path / "stray.csv").write_text("size,staff,shop,sales\n1,1,a,1\n2,1,b,1\nbig,1,a,1\n")
+    (tmp_path / "link").symlink_to(fitted.table)
+    run = cli(*({"TABLE": fitted.table, "MODEL": fitted.model}.get(word, word) for word in command.split()))
+    assert (run.status > 0, run.out, run.err.count("\n")) == (True, "", 1)
+    assert run.err.startswith("torch-clr: error: ")
+    assert message in run.err
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_closed_pipe_is_quiet(fitted, monkeypatch, capsys):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", pipe)
+        assert main(["predict", str(fitted.model), str(fitted.table)]) == 141
+    assert capsys.readouterr().err == ""
+
+
+def test_ctrl_c_is_quiet_and_keeps_the_old_file(cli, fitted, tmp_path, monkeypatch, small_chunks):
+    def interrupt_later(self, frame):
+        if frame.index[0] > 1:
+            raise KeyboardInterrupt
+        return frame["size"].to_numpy()
+
+    monkeypatch.setattr(clr.ConditionalRegressor, "predict", interrupt_later)
+    (tmp_path / "out.csv").write_text("old")
+    run = cli("predict", fitted.model, fitted.table, "--out", tmp_path / "out.csv")
+    assert (run.status, run.err) == (130, "")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_output_is_utf8_in_any_locale(fitted, tmp_path, monkeypatch):
+    (tmp_path / "new.csv").write_text("size,staff,shop,town\n1,1,01,東京\n", encoding="utf-8")
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["predict", str(fitted.model), str(tmp_path / "new.csv")]) == 0
+    assert "東京" in sys.stdout.buffer.getvalue().decode()
