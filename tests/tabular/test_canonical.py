@@ -39,6 +39,8 @@ def test_integer_weights_act_as_repeated_rows(mixed_table):
     assert one.condition_ == two.condition_
     np.testing.assert_allclose(one.predict(frame), two.predict(frame), rtol=1e-9)
     assert (one.figures_.error, one.figures_.rules) == (two.figures_.error, two.figures_.rules)
+    scaled = ConditionalRegressor(0.3).fit(frame, target, sample_weight=weight / 1024)
+    assert scaled.condition_ == one.condition_
     assert np.average(one.covers(frame), weights=weight) >= 0.3
 
 

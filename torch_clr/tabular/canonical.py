@@ -54,7 +54,9 @@ class Canonical:
 def canonical(rows: CodedRows, categorical: np.ndarray, conditional: np.ndarray, seed: int) -> Canonical:
     """Merge identical rows, and order the levels, the columns and the rows. Both masks are (C,)."""
     first, group = distinct_rows(rows.cells, rows.target)
-    merged = replace(rows[first], weight=np.bincount(group, rows.weight))
+    weight = np.bincount(group, rows.weight)
+    # With a typical weight of 1, the unit of the weights is of no account either.
+    merged = replace(rows[first], weight=weight / np.quantile(weight, 0.5, method="lower"))
     share = merged.weight / merged.weight.sum()
     target = _standardised(merged.target, share)
 
@@ -66,7 +68,7 @@ def canonical(rows: CodedRows, categorical: np.ndarray, conditional: np.ndarray,
     predictors = _order_columns(merged.predictors, target, share)
     merged = replace(merged, cells=cells[:, columns], predictors=merged.predictors[:, predictors])
 
-    order = np.lexsort([*merged.predictors.T[::-1], *merged.cells.T[::-1], merged.target])
+    order = _order_rows([merged.target, *merged.cells.T, *merged.predictors.T])
     order = order[np.random.default_rng(seed).permutation(len(order))]
     return Canonical(merged[order], categorical[columns], np.argsort(order)[group], columns, predictors, levels)
 
@@ -93,7 +95,17 @@ def _order_levels(cells: np.ndarray, target: np.ndarray, share: np.ndarray) -> t
 def _order_columns(table: np.ndarray, target: np.ndarray, share: np.ndarray) -> np.ndarray:
     """Sort by the strength of the correlation with the target, and then by higher moments."""
     keys = np.zeros((3, table.shape[1]))
-    for place, cells in enumerate(table.T):
+    for place, cells in enumerate(np.ascontiguousarray(table.T)):
         values = _standardised(cells, share)
-        keys[:, place] = share @ values**4, share @ (values * target**2), share @ (values * target)
+        keys[:, place] = share @ (values**2) ** 2, share @ (values * target**2), share @ (values * target)
     return np.lexsort(-np.abs(keys).round(_DECIMALS))
+
+
+def _order_rows(keys: list[np.ndarray]) -> np.ndarray:
+    """Sort by the first key, then by the second and so on, but only until no ties are left."""
+    rank = np.zeros(len(keys[0]), np.int64)
+    for key in keys:
+        rank = np.unique(rank * len(rank) + np.unique(key, return_inverse=True)[1], return_inverse=True)[1]
+        if rank.max() == len(rank) - 1:
+            break
+    return np.argsort(rank, kind="stable")

@@ -95,7 +95,7 @@ def _describe(cells: pd.Series) -> Column:
     name = str(cells.name)
     if cells.dtype.kind == "b":
         return Column(name, "boolean")
-    if cells.dtype.kind in "iufcm":
+    if cells.dtype.kind in "iufm":
         return Column(name, "number")
     if cells.dtype.kind == "M":
         return Column(name, "date", zoned=pd.DatetimeIndex(cells).tz is not None)

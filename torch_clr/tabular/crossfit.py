@@ -12,7 +12,7 @@ from torch_clr.tabular.canonical import Canonical
 from torch_clr.tabular.coded import CodedRows
 from torch_clr.tabular.estimates import conformal_radii, error_estimate, share_estimate, verdict
 from torch_clr.tabular.figures import CurvePoint, Estimate, Figures, HeldOut, RuleFigures
-from torch_clr.tabular.moments import Moments, origin_of
+from torch_clr.tabular.moments import Moments
 from torch_clr.tabular.rule_list import Settings, find_rule_list, first_match, global_segment, predict
 from torch_clr.tabular.segment import Segment, term_holds
 
@@ -37,7 +37,7 @@ class _Folds:
             train = rows[~test]
             segments = find_rule_list(train, self.table.categorical, settings).segments
             match = first_match(segments, rows.cells)
-            equations = [*segments, global_segment(Moments.of(train, origin_of(train)))]
+            equations = [*segments, global_segment(Moments.of(train))]
             predicted[test] = predict(equations, match[test], rows.predictors[test])
             baseline[test] = predict(equations, np.full(test.sum(), -1), rows.predictors[test])
             # A fold may find the same segments in another order.
@@ -105,7 +105,7 @@ def _chance_gain(rows: CodedRows, held_out: HeldOut) -> float:
     """
     if not held_out.covered.any():
         return 0.0
-    mean, precision = Moments.of(rows, origin_of(rows)).precision()
+    mean, precision = Moments.of(rows).precision()
     design = np.column_stack([np.ones(len(rows)), rows.predictors - mean])
     pull = rows.weight / rows.weight.sum() * (held_out.actual - held_out.global_predicted)
     influence = np.column_stack([pull, design[:, 1:] @ precision * pull[:, None]])

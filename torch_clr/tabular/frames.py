@@ -11,7 +11,7 @@ from torch_clr.tabular.names import listing
 
 
 def has_names(table: Any) -> bool:
-    return hasattr(table, "columns") or hasattr(table, "column_names")
+    return isinstance(table, pd.DataFrame) or hasattr(type(table), "columns")
 
 
 def as_frame(table: Any) -> pd.DataFrame:
@@ -24,7 +24,7 @@ def as_frame(table: Any) -> pd.DataFrame:
         return pd.DataFrame(array, columns=[f"x{place}" for place in range(array.shape[1])], copy=False)
     frame = table.to_pandas() if hasattr(type(table), "to_pandas") else table
     if not isinstance(frame, pd.DataFrame):
-        raise ValueError(f"X must be a pandas or polars DataFrame or an array, got {type(table).__name__}")
+        raise ValueError(f"X must be a pandas or polars DataFrame, or an array, got {type(table).__name__}")
     names = pd.Index([str(name) for name in frame.columns], dtype=object)
     if names.has_duplicates:
         raise ValueError(f"more than one column is named {listing(list(names[names.duplicated()].unique()))}")

@@ -22,12 +22,14 @@ class Moments:
     rows: int
 
     @classmethod
-    def of(cls, rows: CodedRows, origin: np.ndarray, mask: np.ndarray | slice = slice(None)) -> "Moments":
-        weight = rows.weight[mask]
-        table = np.column_stack([np.ones(len(weight)), rows.predictors[mask], rows.target[mask]])
-        table[:, 1:] -= origin
-        table *= np.sqrt(weight)[:, None]
-        return cls(origin, table.T @ table, len(weight))
+    def of(cls, rows: CodedRows) -> "Moments":
+        origin = origin_of(rows)
+        return cls.of_table(weighted_table(rows, origin), origin)
+
+    @classmethod
+    def of_table(cls, table: np.ndarray, origin: np.ndarray) -> "Moments":
+        """The moments of some rows of a `weighted_table`."""
+        return cls(origin, table.T @ table, len(table))
 
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(self.origin, self.gram + other.gram, self.rows + other.rows)
@@ -66,3 +68,11 @@ def origin_of(rows: CodedRows) -> np.ndarray:
     """The mean of the predictors and the target, (d + 1,). For a constant it is exact."""
     table = np.column_stack([rows.predictors, rows.target])
     return table[0] + np.average(table - table[0], axis=0, weights=rows.weight)
+
+
+def weighted_table(rows: CodedRows, origin: np.ndarray) -> np.ndarray:
+    """The rows [1, predictors, target], less `origin` and times the root of their weight: (N, d + 2)."""
+    table = np.ones((len(rows), len(origin) + 1))
+    table[:, 1:-1], table[:, -1] = rows.predictors - origin[:-1], rows.target - origin[-1]
+    table *= np.sqrt(rows.weight)[:, None]
+    return table

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torch_clr.tabular.coded import CodedRows
-from torch_clr.tabular.moments import Moments, origin_of
+from torch_clr.tabular.moments import Moments
 from torch_clr.tabular.search import find_segments
 from torch_clr.tabular.segment import Segment
 
@@ -42,7 +42,7 @@ def find_rule_list(rows: CodedRows, categorical: np.ndarray, settings: Settings)
     """Search canonical rows, and then the rows that are left. Each segment takes `mu` of the whole table."""
     wanted = settings.mu * rows.weight.sum()
     if obstacle := _obstacle(rows):
-        everything = [global_segment(Moments.of(rows, origin_of(rows)))]
+        everything = [global_segment(Moments.of(rows))]
         return RuleList(everything, everything, [f"{obstacle}, so the condition is always true."])
     candidates = _search(rows, categorical, settings.mu, settings)
     segments = candidates[:1]

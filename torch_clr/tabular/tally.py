@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torch_clr.tabular.coded import CodedRows
-from torch_clr.tabular.moments import Moments
+from torch_clr.tabular.moments import Moments, weighted_table
 from torch_clr.tabular.rule_list import RuleList, first_match
 from torch_clr.tabular.rules import Rule, TermFit, condition_of
 from torch_clr.tabular.schema import Schema
@@ -74,16 +74,21 @@ def tally(found: RuleList, chunks: Iterable[CodedRows], origin: np.ndarray) -> T
 
 
 def _tally_chunk(found: RuleList, rows: CodedRows, origin: np.ndarray) -> Tally:
+    table = weighted_table(rows, origin)
+
+    def moments_on(mask: np.ndarray) -> Moments:
+        return Moments.of_table(table.compress(mask, axis=0), origin)
+
     def count(segment: Segment, mask: np.ndarray) -> SegmentTally:
-        moments = Moments.of(rows, origin, mask)
+        moments = moments_on(mask)
         if len(segment.terms) == 1:
             return SegmentTally(segment, moments, [moments])
-        terms = [Moments.of(rows, origin, mask & term_holds(term, rows.cells)) for term in segment.terms]
+        terms = [moments_on(mask & term_holds(term, rows.cells)) for term in segment.terms]
         return SegmentTally(segment, moments, terms)
 
     match, missing = first_match(found.segments, rows.cells), np.isnan(rows.cells)
     return Tally(
-        Moments.of(rows, origin),
+        Moments.of_table(table, origin),
         [count(segment, match == index) for index, segment in enumerate(found.segments)],
         [count(segment, segment.covers(rows.cells)) for segment in found.candidates[1:]],
         missing.sum(0),
