@@ -1,6 +1,8 @@
 """One problem through cvxpylayers. This is the only file that imports cvxpy."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -27,19 +29,48 @@ def solve(H: Tensor, g: Tensor, lam: Tensor, tolerance: float, max_steps: int) -
     failed = g.new_zeros(m, d), g.new_zeros(d, d), False
     if info.any():
         return failed
+    data = factors.flatten(0, 1), g, lam
     settings = {"solve_method": "SCS", "eps": tolerance, "max_iters": max_steps}
-    if factors.requires_grad or g.requires_grad or lam.requires_grad:
-        settings["mode"] = "lsmr"
-    with warnings.catch_warnings():
-        # The libraries warn of their own deprecations, and of inaccuracy, which is measured below instead.
-        warnings.simplefilter("ignore")
-        try:
-            v, Y, *duals = _layer(m + extra, d)(factors.flatten(0, 1), g, lam, solver_args=settings)
-        except SolverError:
-            return failed
+    try:
+        v, Y, duals = _QuietLayer.apply(*data, settings, any(tensor.requires_grad for tensor in data))
+    except SolverError:
+        return failed
     with torch.no_grad():
-        converged = bool(_optimality_error(H, g, lam, v, Y, torch.stack(duals)) < 100 * tolerance)
-    return v[:m], Y, converged
+        converged = bool(_optimality_error(H, g, lam, v, Y, duals) < 100 * tolerance)
+    return (v[:m], Y, True) if converged else (v[:m].detach(), Y.detach(), False)
+
+
+class _QuietLayer(torch.autograd.Function):
+    """The layer without its warnings in either pass, and with a backward pass that is linear at any scale."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, factors: Tensor, g: Tensor, lam: Tensor, settings: dict[str, Any], differentiate: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.inputs = [tensor.detach().requires_grad_(differentiate) for tensor in (factors, g, lam)]
+        # SCS with LSMR is the one pairing whose gradients are right: Clarabel's are wrong, and LSQR's are rough.
+        settings = settings | {"mode": "lsmr"} if differentiate else settings
+        with _quietly(), torch.set_grad_enabled(differentiate):
+            v, Y, *duals = _layer(*g.shape)(*ctx.inputs, solver_args=settings)
+        ctx.outputs = v, Y
+        return v.detach(), Y.detach(), torch.stack(duals)
+
+    @staticmethod
+    def backward(ctx: Any, v_bar: Tensor, Y_bar: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError('cvxpylayers has no second derivatives: use solver="native" with create_graph=True')
+        # diffcp takes an upstream gradient under 1e-8 for zero.
+        size = torch.maximum(v_bar.abs().max(), Y_bar.abs().max()).clamp(min=torch.finfo(v_bar.dtype).tiny)
+        with _quietly():
+            gradients = torch.autograd.grad(ctx.outputs, ctx.inputs, (v_bar / size, Y_bar / size), retain_graph=True)
+        return *(gradient * size for gradient in gradients), None, None
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The libraries warn of their own deprecations, and of inaccuracy, which is measured here instead."""
+    with warnings.catch_warnings(action="ignore"), torch.device("cpu"):
+        yield
 
 
 def _padded_size(terms: int) -> int:

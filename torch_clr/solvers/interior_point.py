@@ -45,7 +45,12 @@ def iterate(
         if step == max_steps or not (error >= ACCEPTED).all():
             solved = error < ACCEPTED
             steps_near += solved
-            ended = _on_path(point, response.G, progress) | (solved & (steps_near > PATIENCE)) | error.isnan() | (step == max_steps)
+            ended = (
+                _on_path(point, response.G, progress)
+                | (solved & (steps_near > PATIENCE))
+                | error.isnan()
+                | (step == max_steps)
+            )
             if ended.any():
                 # Pulling each p into the unit ball makes even an unsolved problem's answer feasible.
                 p = response.p / progress.norm2.clamp(min=1).sqrt().unsqueeze(2)

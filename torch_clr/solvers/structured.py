@@ -69,7 +69,7 @@ class StructuredSolver:
         if pulls.shape[2] <= self.max_dense_dim:
             stepping = differentiating = DenseSchur(pulls.shape[2], pulls.device)
         else:
-            stepping, differentiating = MatrixFreeSchur(1e-6), MatrixFreeSchur(1e-11)
+            stepping, differentiating = MatrixFreeSchur(1e-8), MatrixFreeSchur(1e-13)
         # Small problems are bound by the overhead of each operation, which is lowest in inference mode.
         with torch.inference_mode():
             guess = None if warm_start is None else warm_start / units.length[:, None, None]

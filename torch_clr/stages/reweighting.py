@@ -84,8 +84,10 @@ class OutlierReweighting(nn.Module):
             message = f"outlier reweighting did not converge{inputs.name_items(~converged)}: raise its max_steps"
             warnings.warn(message, FitWarning, stacklevel=4)
 
-        # An excess that the gap cannot tell from zero is noise, which dividing by z_max would magnify.
-        z = torch.where((c > 0) & (excess > error) & converged[:, None], excess, 0)
+        # An excess within the error of either program is noise, which dividing by z_max would magnify.
+        precision = max(1e-8, torch.finfo(inputs.dtype).eps)
+        noise = error + precision * (losses.at(weights).abs() + slopes.norm(dim=2) * weights.norm(dim=2))
+        z = torch.where((c > 0) & (excess > noise) & converged[:, None], excess, 0)
         z_max = z.amax(1, keepdim=True)
         kept = 1 - z / torch.where(z_max > 0, z_max, 1)
         # A term under the SDP's floor is already gone. Left above zero, it would set z_max and waste a round.

@@ -40,7 +40,7 @@ class TermInputs:
     def losses(self) -> TermLosses:
         """The losses with one batch dimension, symmetric, and convex to float64's precision."""
         matrices, sizes = self.tensors["matrices"], self.tensors["sizes"]
-        matrices = _convex((matrices + matrices.mT) / 2, sizes > 0, self.dtype)
+        matrices = _convex((matrices + matrices.mT) / 2, self.dtype)
         return TermLosses(self._flat(matrices, 3), self._flat(sizes, 1))
 
     def __getitem__(self, name: str) -> Tensor:
@@ -116,7 +116,7 @@ def _check_values(name: str, values: Tensor, batch_dims: int) -> None:
         require_finite(name, values, batch_dims)
 
 
-def _convex(matrices: Tensor, live: Tensor, dtype: torch.dtype) -> Tensor:
+def _convex(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Remove the negative curvature that rounding leaves in a singular matrix. More than that is an error."""
     H = matrices.detach()[..., 1:, 1:]
     scale = H.diagonal(0, -2, -1).abs().amax(-1)
@@ -127,8 +127,13 @@ def _convex(matrices: Tensor, live: Tensor, dtype: torch.dtype) -> Tensor:
     values, vectors = torch.linalg.eigh(H[bent])
     lowest = torch.zeros_like(scale).masked_scatter(bent, values[:, 0])
     allowed = max(torch.finfo(dtype).eps ** 0.5, 1e-4) * scale.amax(-1, keepdim=True)
-    valid = (lowest >= -allowed) | ~live
-    require(valid, "losses.matrices' least eigenvalue", lowest.expand_as(valid), "at least 0", valid.ndim - 1)
+    if (concave := lowest < -allowed).any():
+        index = concave.nonzero()[0].tolist()
+        item = f" (batch item {', '.join(map(str, index[:-1]))})" if index[:-1] else ""
+        raise ValueError(
+            f"losses.matrices must be positive semidefinite, but losses.matrices{index} "
+            f"has an eigenvalue of {float(lowest[tuple(index)]):.3g} or less{item}"
+        )
     repair = torch.zeros_like(matrices)
     repair[..., 1:, 1:][bent] = vectors * (-values).clamp(min=0)[:, None] @ vectors.mT
     return matrices + repair
