@@ -24,7 +24,7 @@ class Explanation(Generic[Array]):
     prediction : (...)
         The prediction at the row.
     calls : int
-        Inputs on which the function was evaluated for each row. Zero if the values come from a model's structure.
+        The most coalitions evaluated for any one row. Zero if the values come from a model's structure.
     names : tuple of str
         The d column names.
     """

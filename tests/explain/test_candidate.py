@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from torch_clr import Candidate, Condition
+from torch_clr.explain import candidate_shapley, shapley
+
+
+def problem(terms):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.rand(9, 4, generator=generator) < 0.5
+    y = torch.randn(11, 3, generator=generator, dtype=torch.float64)
+    return Candidate(Condition(terms), y[9], torch.zeros(()), torch.ones(()), y[9]), x, y[:9], y[10]
+
+
+@pytest.mark.parametrize("terms", [[], [[]], [[(0, True), (2, False)], [(1, True), (2, True), (3, False)]]])
+def test_matches_enumeration(terms):
+    candidate, x, y, otherwise = problem(terms)
+
+    def model(rows):
+        holds = candidate.condition(rows[:, :4].bool())
+        return torch.where(holds, rows[:, 4:] @ candidate.weights, rows[:, 4:] @ otherwise)
+
+    result = candidate_shapley(candidate, x[:5], y[:5], x[5:], y[5:], otherwise=otherwise)
+    expected = shapley(model, *torch.cat([x, y], 1).split(5), "exact")
+    torch.testing.assert_close(result.values, expected.values, atol=1e-12, rtol=0)
+    torch.testing.assert_close(result.base_value, expected.base_value)
+    assert result.names == ("x0", "x1", "x2", "x3", "y0", "y1", "y2")
+
+
+def test_bad_input_is_named():
+    candidate, x, y, _ = problem([[(3, True)]])
+    with pytest.raises(ValueError, match=r"baseline_x and baseline_y must have the shapes"):
+        candidate_shapley(candidate, x, y, x[0], y[0])
+    with pytest.raises(ValueError, match="at least 4 attributes"):
+        candidate_shapley(candidate, x[:, :3], y, x, y)
