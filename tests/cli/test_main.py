@@ -1,7 +1,9 @@
 import io
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -91,3 +93,10 @@ def test_output_is_utf8_in_any_locale(fitted, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
     assert main(["predict", str(fitted.model), str(tmp_path / "new.csv")]) == 0
     assert "東京" in sys.stdout.buffer.getvalue().decode()
+
+
+def test_the_manual_names_every_flag_and_no_other(cli):
+    manual = Path(__file__).parents[2].joinpath("docs", "command-line.md").read_text(encoding="utf-8")
+    helps = "".join(cli(command, "--help").out for command in ("demo", "fit", "predict", "show", "explain"))
+    flags = re.compile(r"(?m)(?<=[ `])--[a-z]+(?:-[a-z]+)*(?=[ `,])")
+    assert set(flags.findall(manual)) == set(flags.findall(helps))

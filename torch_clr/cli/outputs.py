@@ -19,8 +19,9 @@ from torch_clr.files import replacing
 from torch_clr.notices import FitWarning
 
 # A spreadsheet runs a cell that begins like this, unless it is a signed number or a lone sign.
-_FORMULA = r"\s*[-+=@]|[\t\r]"
-_SIGNED_NUMBER = "\\s*[-+][$€£]?[\\d.,'\u00a0\u202f ]*(?:\\d[eE][-+]?\\d+)?[%$€£]?\\s*"
+# With \s in a pattern, pandas leaves Arrow's matcher for Python's, which is ten times slower.
+_FORMULA = "[ \n]*[-+=@\t\r]"
+_SIGNED_NUMBER = " *[-+][$€£]?[0-9.,'\u00a0\u202f ]*(?:[0-9][eE][-+]?[0-9]+)?[%$€£]? *"
 
 
 def check_outputs(outputs: Mapping[str, str | None], inputs: Sequence[str] = ()) -> None:

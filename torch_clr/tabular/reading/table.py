@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from torch_clr.tabular.reading.advice import refuse_ambiguous_points
 from torch_clr.tabular.reading.formats import TEXT, separator
 from torch_clr.tabular.reading.layout import Cells, is_unnamed
 from torch_clr.tabular.reading.options import ReadOptions
-from torch_clr.tabular.reading.values import Kind, infer_kind, parse, refuse_ambiguous_points
+from torch_clr.tabular.reading.values import Kind, infer_kind, parse
 
 _TOTAL = r"(?i)\s*(?:grand )?(?:totals?|sum)\s*:?\s*"
 _FEWEST_SUMMANDS = 5
