@@ -15,9 +15,8 @@ from torch import Tensor
 from torch_clr.explain.balancing import Balancer
 from torch_clr.explain.methods import Plan, on_device
 
-_CANDIDATES = 6
 _MAX_DRAWS = 200
-_MAX_KEPT_CELLS = 2**18
+_MAX_KEPT_CELLS = 2**19
 _TINY = 1e-9
 
 
@@ -38,8 +37,11 @@ def leverage(d: int, calls: int, rng: np.random.Generator) -> Plan:
     A balanced sample stays so when the players trade places. So there is one for each shape, which takes longer to
     find than to use, and chance only decides the places.
     """
-    find = _kept_design if calls * d <= _MAX_KEPT_CELLS else _balanced_design
-    return _plan(find(d, calls // 2), places=rng.permutation(d))
+    if calls * d <= _MAX_KEPT_CELLS:
+        design = _kept_design(d, calls // 2, candidates=6)
+    else:
+        design = _balanced_design(d, calls // 2, candidates=2)
+    return _plan(design, places=rng.permutation(d))
 
 
 def regression(d: int, calls: int, rng: np.random.Generator) -> Plan:
@@ -61,11 +63,11 @@ def _plan(design: _Design, places: np.ndarray) -> Plan:
     return Plan(design.coalitions[:, places], estimate)
 
 
-def _balanced_design(d: int, pairs: int) -> _Design:
-    return _design(d, pairs, np.random.default_rng([d, pairs]), np.ones(d // 2), _CANDIDATES)
+def _balanced_design(d: int, pairs: int, candidates: int) -> _Design:
+    return _design(d, pairs, np.random.default_rng([d, pairs]), np.ones(d // 2), candidates)
 
 
-_kept_design = lru_cache(maxsize=32)(_balanced_design)
+_kept_design = lru_cache(maxsize=16)(_balanced_design)
 
 
 def _design(d: int, pairs: int, rng: np.random.Generator, size_shares: np.ndarray, candidates: int) -> _Design:
@@ -81,10 +83,13 @@ def _design(d: int, pairs: int, rng: np.random.Generator, size_shares: np.ndarra
         raise ValueError(f"no draw of {2 * pairs} coalitions determined all {d} values; raise the budget")
     solution = weighted @ ((basis / eigenvalues) @ basis.T)
 
-    # The jackknife, from leave-one-out residuals. A row that the fit has to pass through says nothing of its error.
+    # The jackknife, from leave-one-out residuals. They cannot show the error of a row that the fit has to pass through,
+    # or of a size that is missing from the sample.
     slack = 1 - np.einsum("ki,ki->k", matrix, solution)
     spread = solution**2 * (variance_ratio * unseen / np.maximum(slack, _TINY) ** 2)[:, None]
     unknown = np.where((np.abs(solution[(slack < _TINY) & (unseen > 0)]) > _TINY).any(0), np.inf, 0)
+    if len(set(shares)) < d // 2:
+        unknown[:] = np.inf
     return _Design(np.concatenate([sets, ~sets]), shares - 0.5, matrix, solution, spread, unknown)
 
 
@@ -99,11 +104,16 @@ def _draw(
     # Both sets of a pair of the middle size have that size, so there are half as many such pairs.
     halves = np.array([0.5 if 2 * size == d else 1 for size in sizes])
     populations = [math.comb(d, size) // (2 if 2 * size == d else 1) for size in sizes]
-    quotas = _allot(pairs, size_shares * halves, populations)
+    if pairs < 2 * d:
+        # So few random sets make a nearly singular system. The single players make a well-conditioned one.
+        singles = min(pairs, populations[0])
+        quotas = [singles, *_allot(pairs - singles, (size_shares * halves)[1:], populations[1:])]
+    else:
+        quotas = _allot(pairs, size_shares * halves, populations)
     balancer = Balancer(d)
     chosen, weights, unseen = [], [], []
     for size, half, population, quota in zip(sizes, halves, populations, quotas, strict=True):
-        weights.append(half / (size * (d - size) * quota))
+        weights.append(half / (size * (d - size) * max(quota, 1)))
         unseen.append(1 - quota / population)
         pool = _distinct_sets(d, size, min(candidates * quota, population), population, rng)
         chosen.append(pool if len(pool) == quota else balancer.choose(pool, quota, weights[-1], unseen[-1]))
@@ -111,12 +121,12 @@ def _draw(
 
 
 def _allot(pairs: int, shares: np.ndarray, populations: list[int]) -> list[int]:
-    """Divide the pairs among the sizes by their shares. Each gets at least one, and passes on what it cannot use."""
+    """Divide the pairs among the sizes by their shares. A size passes on what it cannot use."""
     quotas = [0] * len(shares)
     left = shares.sum()
     by_room = sorted(range(len(shares)), key=lambda size: min(populations[size], 2**62) / shares[size])
-    for done, size in enumerate(by_room, 1):
-        quotas[size] = max(1, min(round(pairs * shares[size] / left), populations[size], pairs - len(shares) + done))
+    for size in by_room:
+        quotas[size] = min(math.ceil(pairs * shares[size] / left - 0.5), populations[size])
         pairs -= quotas[size]
         left -= shares[size]
     return quotas
