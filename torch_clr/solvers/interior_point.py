@@ -11,6 +11,8 @@ from torch_clr.solvers.start import first_iterate
 
 # A problem within ACCEPTED times its goal is solved. If rounding keeps it off the path, it stops after PATIENCE steps.
 ACCEPTED, PATIENCE = 100, 10
+# A warm start that needs more steps than this has stalled.
+WARM_STEPS = 40
 
 
 class _Progress(NamedTuple):
@@ -31,9 +33,23 @@ def iterate(
 ) -> tuple[Iterate, Tensor, Tensor]:
     """Return each problem's last iterate, its offsets v (B, m, d), and whether it converged (B,).
 
-    A problem leaves the batch when it ends, and no step depends on another problem.
+    A problem that fails from `warm_start` is solved again without it.
     """
-    point, omega = first_iterate(problem, warm_start), problem.barrier_weights()
+    budget = max_steps if warm_start is None else min(max_steps, WARM_STEPS)
+    point, offsets, converged = _follow_path(problem, first_iterate(problem, warm_start), method, tolerance, budget)
+    if warm_start is not None and not converged.all():
+        failed = (~converged).nonzero().view(-1)
+        cold, *rest = iterate(_take(problem, failed), None, method, tolerance, max_steps)
+        for store, tensor in zip((*point, offsets, converged), (*cold, *rest), strict=True):
+            store.index_copy_(0, failed, tensor)
+    return point, offsets, converged
+
+
+def _follow_path(
+    problem: Problem, point: Iterate, method: SchurMethod, tolerance: float, max_steps: int
+) -> tuple[Iterate, Tensor, Tensor]:
+    """A problem leaves the batch when it ends, and no step depends on another problem."""
+    omega = problem.barrier_weights()
     final, offsets = Iterate(*map(torch.empty_like, point)), torch.empty_like(problem.g)
     converged = torch.zeros_like(problem.lam, dtype=torch.bool)
     places = torch.arange(len(converged), device=converged.device)

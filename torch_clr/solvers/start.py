@@ -45,7 +45,7 @@ def _around(problem: Problem, v: Tensor, least_depth: float) -> tuple[Iterate, T
     turned = y.bmm(axes).square_()
     cost, total = lam * lengths.sum(1, keepdim=True), work.sum(1, keepdim=True)
     support = turned.bmm(lengths.unsqueeze(2)).sqrt_().sum(1)
-    misfit = ((support - total).abs() + (cost - total).abs()) / cost
+    misfit = ((support - total).abs() + (cost - total).abs()) / cost.minimum(total.abs())
     depth = (misfit / 2).clamp(least_depth, 1)
     lengths = lengths + 0.1 * depth * lengths.mean(1, keepdim=True)
     tau = depth * cost / (omega.sum(1, keepdim=True) + d)
