@@ -79,14 +79,22 @@ def test_values_add_up_within_the_budget(method, d, budget):
     assert (result.standard_errors >= 0).all()
 
 
-@pytest.mark.parametrize("method", ["monte_carlo", "sample_reuse"])
-def test_unbiased_even_at_a_tiny_budget(method):
+def test_monte_carlo_is_unbiased():
+    # This budget buys one of the 24 equally likely orders, so the expectation can be taken exactly.
+    f, (x, baseline) = network(4), normal(2, 4)
+    draws = torch.stack([shapley(f, x, baseline, "monte_carlo", 5, seed).values for seed in range(200)])
+    outcomes = draws.round(decimals=12).unique(dim=0)
+    assert len(outcomes) == 24
+    torch.testing.assert_close(outcomes.mean(0), by_all_orders(f, x, baseline), atol=1e-11, rtol=0)
+
+
+def test_sample_reuse_is_unbiased_even_at_a_tiny_budget():
     # A large mean and few samples are where centring by the plain sample mean would show.
     def f(rows):
         return 5 * rows[:, 0] + 4 * rows[:, 0] * rows[:, 1] * rows[:, 2] + 9 * rows.amax(1)
 
     x, baseline = torch.ones(4, dtype=torch.float64), torch.zeros(4)
-    draws = torch.stack([shapley(f, x, baseline, method, 5, seed).values for seed in range(600)])
+    draws = torch.stack([shapley(f, x, baseline, "sample_reuse", 5, seed).values for seed in range(600)])
     assert ((draws.mean(0) - by_all_orders(f, x, baseline)).abs() < 3.5 * draws.std(0) / 600**0.5).all()
 
 
