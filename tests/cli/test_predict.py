@@ -44,6 +44,7 @@ def test_cells_are_kept_as_they_were_written(predict):
     assert run.frame()["covered"].tolist() == [True, False, False]
     assert run.frame()["prediction"].notna().all()
     assert "column 'shop', row 2: the category '1' is new" in run.err
+    assert "Rows with a missing cell: 2, in size (1), staff (2), shop (1)." in run.err
 
 
 def test_no_column_is_clobbered(predict):

@@ -144,6 +144,7 @@ def test_the_flag_in_the_message_settles_it(read, name):
         ("a;b\n1.234;1\n12.500;2\n980;3\n", {"sep": ";"}, "'1.234' is ambiguous"),
         ("a\n1\n2\n5k\n", {}, "'5k' is not a number: correct it.*--text a"),
         ("a\n1\n2\n(3)\n", {}, "row 3"),
+        ("a\nkg\n1\n2\n", {}, "row 1: 'kg'.*delete the row if it holds the columns' units"),
         ("a\n" + "".join(f"{n} kg\n" for n in range(30)), {}, "--unit kg"),
         ("a\n25/12/2024\n01/02/2024\n", {}, r"pass --date-format %d/%m/%Y \("),
         ("a\n2024-01-05\n2024-02-30\n", {}, "row 2: '2024-02-30' is not a date"),

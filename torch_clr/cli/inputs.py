@@ -1,7 +1,6 @@
 """The table that a command reads, and its columns as a saved model needs them."""
 
 import sys
-import warnings
 from argparse import Namespace
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -10,11 +9,11 @@ from dataclasses import fields
 import pandas as pd
 from tqdm import tqdm
 
-from torch_clr.notices import FitWarning
+from torch_clr.cli.outputs import notice
 from torch_clr.tabular.cells import level_text, to_number
 from torch_clr.tabular.columns import Column
 from torch_clr.tabular.model import Model
-from torch_clr.tabular.names import unknown_column
+from torch_clr.tabular.names import missing_cells, unknown_column
 from torch_clr.tabular.reading.layout import tidy
 from torch_clr.tabular.reading.options import ReadOptions
 from torch_clr.tabular.reading.table import Table, open_table
@@ -48,11 +47,17 @@ def model_chunks(table: Table, model: Model) -> Iterator[tuple[pd.DataFrame, pd.
     columns = [model.column(name) for name in model.needed]
     kinds: dict[str, Kind] = {sources[c.name]: "text" if c.kind == "category" else c.kind for c in columns}
     unseen: set[str] = set()
+    missing, incomplete = pd.Series(0, model.needed), 0
     with tqdm(unit=" rows", unit_scale=True, leave=False, delay=1, disable=not sys.stderr.isatty()) as bar:
         for cells, values in table.chunks(kinds):
-            frame = {column.name: _as_trained(values[sources[column.name]], column, unseen) for column in columns}
-            yield cells, pd.DataFrame(frame, index=cells.index).reindex(columns=model.names)
+            read = {column.name: _as_trained(values[sources[column.name]], column, unseen) for column in columns}
+            frame = pd.DataFrame(read, index=cells.index)
+            gaps = frame.isna()
+            missing, incomplete = missing + gaps.sum(), incomplete + gaps.any(axis=1).sum()
+            yield cells, frame.reindex(columns=model.names)
             bar.update(len(cells))
+    if incomplete:
+        notice(missing_cells(incomplete, missing.to_dict()))
 
 
 def _sources(table: Table, model: Model) -> dict[str, str]:
@@ -76,7 +81,5 @@ def _as_trained(values: pd.Series, column: Column, unseen: set[str]) -> pd.Serie
     if new and column.name not in unseen:
         unseen.add(column.name)
         place = f"column {column.name!r}, row {(values == new[0]).fillna(False).idxmax()}"
-        warnings.warn(
-            f"{place}: the category {new[0]!r} is new, and equals none of the model's", FitWarning, stacklevel=2
-        )
+        notice(f"{place}: the category {new[0]!r} is new, and equals none of the model's")
     return values.map({cell: level or cell for cell, level in levels.items()})

@@ -58,10 +58,13 @@ def fresh_names(wanted: list[str], taken: Iterable[str]) -> list[str]:
     names = next(names for names in choices if folded.isdisjoint(names))
     if names != wanted:
         clash = min(folded.intersection(wanted))
-        warnings.warn(
-            f"the table has a column {clash!r}, so the new ones are {', '.join(names)}", FitWarning, stacklevel=2
-        )
+        notice(f"the table has a column {clash!r}, so the new ones are {', '.join(names)}")
     return names
+
+
+def notice(text: str) -> None:
+    """`main` prints each distinct one to standard error, with those of the estimator."""
+    warnings.warn(text, FitWarning, stacklevel=2)
 
 
 def print_json(value: object) -> None:
@@ -103,8 +106,10 @@ def _for_spreadsheets(cells: pd.Series) -> pd.Series:
     if pd.api.types.is_numeric_dtype(cells):
         return cells
     text = cells.astype("string[pyarrow]")
-    formula = text.str.match(_FORMULA, na=False) & ~text.str.fullmatch(_SIGNED_NUMBER, na=False)
-    return text.mask(formula, "'" + text) if formula.any() else text
+    suspect = text.str.match(_FORMULA, na=False)
+    if not suspect.any():
+        return text
+    return text.mask(suspect & ~text.str.fullmatch(_SIGNED_NUMBER, na=False), "'" + text)
 
 
 def _write_json(chunks: Iterable[pd.DataFrame], file: IO[str]) -> None:

@@ -1,14 +1,12 @@
 """`torch-clr predict`."""
 
-import warnings
 from argparse import Namespace
 
 import numpy as np
 import pandas as pd
 
 from torch_clr.cli.inputs import model_chunks, opened
-from torch_clr.cli.outputs import check_outputs, check_table_output, fresh_names, write_table
-from torch_clr.notices import FitWarning
+from torch_clr.cli.outputs import check_outputs, check_table_output, fresh_names, notice, write_table
 from torch_clr.tabular.estimator import ConditionalRegressor
 
 
@@ -17,11 +15,7 @@ def run(arguments: Namespace) -> None:
     check_outputs({"--out": arguments.out}, [arguments.model, arguments.table])
     estimator = ConditionalRegressor.load(arguments.model)
     if estimator.figures_ is None:
-        warnings.warn(
-            "the intervals are empty, as the model has no held-out figures: fit without --quick",
-            FitWarning,
-            stacklevel=2,
-        )
+        notice("the intervals are empty, as the model has no held-out figures: fit without --quick")
     with opened(arguments) as table:
         labels = ["prediction", "prediction_low", "prediction_high", "covered"]
         names = fresh_names(labels + ["segment"] * (len(estimator.rules_) > 1), table.names)

@@ -1,6 +1,5 @@
 """The columns and the rows of a file that `fit` uses."""
 
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -8,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.cli.inputs import find_column
-from torch_clr.notices import FitWarning
+from torch_clr.cli.outputs import notice
 from torch_clr.tabular.reading.layout import is_unnamed
 from torch_clr.tabular.reading.table import Table
 from torch_clr.tabular.reading.values import Kind
@@ -52,7 +51,7 @@ class TrainingRows:
         if not kept:
             raise ValueError(f"the target {self.target!r} is missing in every row" if read else "there are no rows")
         if self._is_first_pass and kept < read:
-            _notice(f"left out {read - kept:,} of {read:,} rows, in which the target {self.target!r} is missing")
+            notice(f"left out {read - kept:,} of {read:,} rows, in which the target {self.target!r} is missing")
         self._is_first_pass = False
 
     def _used_names(self) -> list[str]:
@@ -61,7 +60,7 @@ class TrainingRows:
         if self.chosen["condition_on"] and self.chosen["regress_on"]:
             return [name for name in self.table.names if name in asked]
         if set(self.table.unnamed) - asked:
-            _notice("left out the column without a name, as an index; to use it, give it a name")
+            notice("left out the column without a name, as an index; to use it, give it a name")
         usable = {name for name in self.table.names if not is_unnamed(name)} - set(self.chosen["ignore"])
         return [name for name in self.table.names if name in usable | asked]
 
@@ -77,7 +76,3 @@ class TrainingRows:
 
 def _flag(key: str) -> str:
     return "--" + key.replace("_", "-")
-
-
-def _notice(text: str) -> None:
-    warnings.warn(text, FitWarning, stacklevel=2)

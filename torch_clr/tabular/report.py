@@ -14,8 +14,9 @@ from torch_clr.tabular.figures import Estimate
 from torch_clr.tabular.labels import number_text
 from torch_clr.tabular.markup import Content, page, picture, table, tag
 from torch_clr.tabular.model import Model
+from torch_clr.tabular.names import missing_cells
 from torch_clr.tabular.rules import Rule
-from torch_clr.tabular.summary import _equation_pieces
+from torch_clr.tabular.summary import equation_pieces
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimator import ConditionalRegressor
@@ -65,26 +66,31 @@ def write_report(
 def _headline(model: Model) -> list[Element]:
     if (figures := model.figures) is None:
         statement = "No verdict: the rule was not tested on held-out rows, and its training figures flatter it."
+        basis = "On the training rows"
         coverage = sum(rule.coverage for rule in model.rules)
         squares = sum(rule.coverage * rule.error**2 for rule in model.rules if rule.rows)
         tiles = [
-            _tile("Coverage", f"{coverage:.1%}", "training rows"),
-            _tile("Error on the covered rows", number_text(np.sqrt(squares / coverage)), "training rows"),
-            _tile("Global fit, all rows", number_text(model.global_fit.error), "training rows"),
+            _tile("Coverage", f"{coverage:.1%}"),
+            _tile("Error on the covered rows", number_text(np.sqrt(squares / coverage))),
+            _tile("Global fit, all rows", number_text(model.global_fit.error)),
         ]
     else:
-        statement, share = figures.statement, figures.coverage
+        statement, basis, share = figures.statement, "On held-out rows, with 95% intervals", figures.coverage
         tiles = [
             _tile("Coverage", f"{share.value:.1%}", f"{share.low:.1%} to {share.high:.1%}"),
             _error_tile("Error on the covered rows", figures.error),
             _error_tile("Global fit, same rows", figures.global_error),
             _error_tile("Global fit, all rows", figures.global_error_all),
         ]
-    return [tag(f"p.verdict {figures.verdict if figures else 'untested'}", statement), tag("dl.tiles", *tiles)]
+    return [
+        tag(f"p.verdict {figures.verdict if figures else 'untested'}", statement),
+        tag("dl.tiles", *tiles),
+        tag("p.muted basis", f"{basis}. Every error is a root mean square, in the units of {model.target}."),
+    ]
 
 
-def _tile(label: str, value: str, detail: str) -> Element:
-    return tag("div", tag("dt", label), tag("dd.value", value), tag("dd.muted", detail))
+def _tile(label: str, value: str, interval: str | None = None) -> Element:
+    return tag("div", tag("dt", label), tag("dd.value", value), interval and tag("dd.muted", interval))
 
 
 def _error_tile(label: str, error: Estimate) -> Element:
@@ -117,7 +123,7 @@ def _rule(model: Model, index: int) -> Element:
 
 
 def _equation(model: Model, rule: Rule) -> Element:
-    pieces = _equation_pieces(model, rule)
+    pieces = equation_pieces(model, rule)
     equation = tag("p.equation", *(item for piece in pieces for item in (tag("span", piece), " ")))
     if len(pieces) <= _LISTED + 2:
         return equation
@@ -198,13 +204,13 @@ def _shapley(estimator: "ConditionalRegressor", X: Any) -> Element | None:
     )
 
 
-def _notes(model: Model) -> Element:
-    notes = [f"Every error is a root mean square, in the units of {model.target}.", *model.notices]
+def _notes(model: Model) -> Element | None:
+    notes = list(model.notices)
     if model.figures is not None:
         sample = "" if model.figures.rows == model.rows else f" of a sample of {model.figures.rows:,} rows"
         notes.append(
-            f"The figures at the top are held out, with 95% intervals: the whole search was repeated without each of "
-            f"{model.figures.folds} folds{sample}, and tested on that fold. The equations are fitted on all rows."
+            f"For the held-out figures, the whole search was repeated without each of {model.figures.folds} folds"
+            f"{sample}, and tested on that fold. The equations are fitted on all rows."
         )
     if any(len(rule.terms) > 1 for rule in model.rules):
         notes.append(
@@ -212,9 +218,5 @@ def _notes(model: Model) -> Element:
             "covered and none of these terms does."
         )
     if model.incomplete_rows:
-        counts = ", ".join(f"{column.name} ({column.missing:,})" for column in model.columns if column.missing)
-        notes.append(
-            f"Rows with a missing cell: {model.incomplete_rows:,}, in {counts}. No comparison holds on such a cell, "
-            "and in an equation it counts as the column's median or commonest category."
-        )
-    return tag("section.notes", tag("h2", "Notes"), tag("ul", *(tag("li", note) for note in notes)))
+        notes.append(missing_cells(model.incomplete_rows, {column.name: column.missing for column in model.columns}))
+    return tag("section.notes", tag("h2", "Notes"), tag("ul", *(tag("li", note) for note in notes))) if notes else None

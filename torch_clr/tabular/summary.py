@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 from torch_clr.tabular.figures import Estimate, Figures
+from torch_clr.tabular.labels import number_text
 from torch_clr.tabular.model import Model
 from torch_clr.tabular.records import to_json
 from torch_clr.tabular.rules import Rule, name_text, value_text
@@ -16,7 +17,7 @@ _TOLERANCE = 1e-5
 
 
 def equation_text(model: Model, rule: Rule) -> str:
-    return " ".join(_equation_pieces(model, rule))
+    return " ".join(equation_pieces(model, rule))
 
 
 def summary_text(model: Model) -> str:
@@ -59,7 +60,7 @@ def summary_dict(model: Model, mu: float) -> dict[str, Any]:
     }
 
 
-def _equation_pieces(model: Model, rule: Rule) -> list[str]:
+def equation_pieces(model: Model, rule: Rule) -> list[str]:
     allowed = _TOLERANCE * model.target_spread
     pieces = [f"{name_text(model.target)} = {_rounded(rule.intercept, 1.0, allowed)}"]
     for predictor, coef in zip(model.predictors, rule.coef, strict=True):
@@ -83,7 +84,7 @@ def _predictor_text(model: Model, predictor: Predictor) -> str:
 
 
 def _equation_lines(model: Model, rule: Rule) -> list[str]:
-    first, *pieces = _equation_pieces(model, rule)
+    first, *pieces = equation_pieces(model, rule)
     lines = [f"    {first}"]
     for piece in pieces:
         if len(lines[-1]) + len(piece) >= _WIDTH:
@@ -147,7 +148,7 @@ def _aligned(table: list[tuple[str, str]]) -> list[str]:
 
 
 def _size(number: float) -> str:
-    return value_text(float(f"{number:.4g}")) if math.isfinite(number) else "unknown (too few rows)"
+    return number_text(number) if math.isfinite(number) else "unknown (too few rows)"
 
 
 def _error(estimate: Estimate) -> str:

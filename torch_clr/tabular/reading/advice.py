@@ -21,6 +21,8 @@ def refuse(failed: pd.Series, text: pd.Series, kind: str, options: ReadOptions, 
         advice = f"correct it, or pass {flag('missing', failed.iloc[0][:40])} if it marks a missing cell"
         if options.skip_footer is None and failed.index[0] == text.index[-1]:
             advice += ", or --skip-footer 1 if the row is a total or a note"
+        elif list(failed.index) == [1]:
+            advice += ", or delete the row if it holds the columns' units"
     if may_be_text:
         advice += f" (if the column holds categories, pass {flag('text', failed.name)})"
     expected = {"number": "a number", "boolean": "true or false", "date": "a date in a known format"}[kind]
