@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import shap
@@ -14,9 +15,10 @@ from sklearn.svm import SVR
 
 import torch_clr as clr
 from experiments.config import from_command_line
-from experiments.measure import one_thread, print_table
+from experiments.measure import one_thread, print_table, seconds
 
 Function = Callable[[np.ndarray], np.ndarray]
+Case = tuple[str, int, int]
 OURS = ("leverage", "regression", "monte_carlo", "sample_reuse")
 
 
@@ -26,6 +28,7 @@ class Config:
     columns: list[int]
     calls_per_column: list[int]
     rows: int
+    exact_columns: list[int]
     seed: int
 
 
@@ -33,6 +36,8 @@ class Config:
 class Score:
     error: float
     seconds: float
+    model_seconds: float
+    first_seconds: float
     claimed_error: float
     coverage: float
 
@@ -71,18 +76,27 @@ def with_captum(f: Function, x: np.ndarray, baseline: np.ndarray, budget: int, s
     return np.stack([values, np.full_like(values, np.nan)])
 
 
-def score(explain: Callable[..., np.ndarray], pairs: np.ndarray, truth: np.ndarray, budget: int) -> Score:
+def score(explain: Callable[..., np.ndarray], f: Function, pairs: np.ndarray, truth: np.ndarray, budget: int) -> Score:
     """Explain one row a call, each with its own baseline and seed. Errors are squared, and relative to the truth."""
-    results, times = [], []
+    results, times, model_times = [], [], np.zeros(len(pairs))
+
+    def timed(rows: np.ndarray) -> np.ndarray:
+        began = time.process_time()
+        outputs = f(rows)
+        model_times[len(results)] += time.process_time() - began
+        return outputs
+
     for seed, (x, baseline) in enumerate(pairs):
         began = time.process_time()
-        results.append(explain(x, baseline, budget, seed))
+        results.append(explain(timed, x, baseline, budget, seed))
         times.append(time.process_time() - began)
     values, errors = np.stack(results, 1)
     size = np.square(truth).sum(1)
     return Score(
         error=float(np.mean(np.square(values - truth).sum(1) / size)),
         seconds=float(np.median(times)),
+        model_seconds=float(np.median(model_times)),
+        first_seconds=times[0],
         claimed_error=float(np.mean(np.square(errors).sum(1) / size)),
         coverage=float(np.mean(np.abs(values - truth) <= 1.96 * errors + 1e-12)),
     )
@@ -91,7 +105,7 @@ def score(explain: Callable[..., np.ndarray], pairs: np.ndarray, truth: np.ndarr
 def main() -> None:
     config, _ = from_command_line(Config, __doc__)
     explainers = {name: partial(ours, name) for name in OURS} | {"shap": with_shap, "captum": with_captum}
-    cases = {}
+    cases, batched = {}, {}
     for name in config.models:
         for d in config.columns:
             rng = np.random.default_rng(config.seed)
@@ -99,26 +113,48 @@ def main() -> None:
             truth = np.stack([clr.explain.shapley(f, *pair, method="exact").values for pair in pairs])
             for budget in (d * calls for calls in config.calls_per_column):
                 cases[name, d, budget] = {
-                    label: score(partial(explain, f), pairs, truth, budget) for label, explain in explainers.items()
+                    label: score(explain, f, pairs, truth, budget) for label, explain in explainers.items()
                 }
-    report(cases)
+                batch = f, pairs[:, 0], pairs[0, 1], budget, config.seed
+                own, peer = (seconds(partial(explainers[label], *batch), 1, False) for label in ("leverage", "shap"))
+                batched[name, d, budget] = own / peer
+    report(cases, batched)
+    print("Exact values of a conditional linear model with four terms of three literals, for 100 rows\n")
+    times = {d: exact_seconds(d, config.seed) for d in config.exact_columns}
+    print_table(["predictors", "ms", "µs a predictor"], [[d, 1e3 * t, 1e6 * t / d] for d, t in times.items()])
 
 
-def report(cases: dict[tuple[str, int, int], dict[str, Score]]) -> None:
+def exact_seconds(d: int, seed: int) -> float:
+    generator = torch.Generator().manual_seed(seed)
+    x, y = torch.rand(101, 12, generator=generator) < 0.5, torch.randn(101, d, generator=generator)
+    condition = clr.Condition([(column + place, True) for place in range(3)] for column in range(0, 12, 3))
+    candidate = clr.Candidate(condition, y[0], torch.zeros(()), torch.ones(()), y[0])
+    return seconds(partial(clr.explain.candidate_shapley, candidate, x[1:], y[1:], x[:1], y[:1]))
+
+
+def report(cases: dict[Case, dict[str, Score]], batched: dict[Case, float]) -> None:
     case = ["model", "d", "calls"]
     errors, times, calibration = [], [], []
     for key, scores in cases.items():
         leverage, peers = scores["leverage"], (scores["shap"], scores["captum"])
         errors.append([*key, *(s.error for s in scores.values()), *(leverage.error / peer.error for peer in peers)])
-        times.append([*key, *(1e3 * s.seconds for s in (leverage, *peers)), leverage.seconds / peers[0].seconds])
+        spans = [leverage.model_seconds, leverage.first_seconds, *(s.seconds for s in (leverage, *peers))]
+        times.append([*key, *(1e3 * span for span in spans), leverage.seconds / peers[0].seconds, batched[key]])
         own = [scores[name] for name in OURS]
         calibration.append([*key, *(f"{(s.claimed_error / s.error) ** 0.5:.2f}, {s.coverage:.0%}" for s in own)])
     print("Squared error, relative to the squared length of the exact values\n")
-    print_table([*case, *OURS, "shap", "captum", "leverage / shap", "leverage / captum"], errors)
+    print_table([*case, *OURS, "shap", "captum", "leverage / shap", "leverage / captum"], with_mean(errors, 8))
     print("Standard error over actual error, and the share of values within 1.96 standard errors\n")
     print_table([*case, *OURS], calibration)
-    print("Milliseconds for one row, with the model's own time\n")
-    print_table([*case, "leverage", "shap", "captum", "leverage / shap"], times)
+    print("Milliseconds for one row. The first call with a new d and budget also balances the sample\n")
+    labels = ["model alone", "first call", "leverage", "shap", "captum", "leverage / shap", "all rows in one call"]
+    print_table([*case, *labels], with_mean(times, 2))
+
+
+def with_mean(table: list[list[Any]], columns: int) -> list[list[Any]]:
+    """Add a row with the geometric mean of the last few columns."""
+    means = np.exp(np.log([row[-columns:] for row in table]).mean(0)).tolist()
+    return [*table, ["geometric mean", *[""] * (len(table[0]) - columns - 1), *means]]
 
 
 if __name__ == "__main__":
