@@ -124,11 +124,16 @@ def test_a_chosen_column_is_never_an_identifier():
     assert list(fit(np.arange(ROWS), regress_on=["c"])[0].predictor_names_) == ["c"]
 
 
-@pytest.mark.parametrize(("cells", "factor"), [(Y.astype(str), 1), (pd.to_timedelta(Y, "D"), 86400)])
+@pytest.mark.parametrize(("cells", "factor"), [((2 * Y).astype(str), 2), (pd.to_timedelta(Y, "D"), 86400)])
 def test_conversions_to_numbers_are_announced(cells, factor):
     with pytest.warns(FitWarning, match="Converted 'c'"):
         estimator, _ = fit(cells)
     assert estimator.coef_[1] * factor == pytest.approx(1)
+
+
+def test_a_copy_of_the_target_is_announced():
+    with pytest.warns(FitWarning, match="target is also among the columns, as 'c'"):
+        fit(Y)
 
 
 def spoilt(cells, value):
@@ -161,6 +166,8 @@ def test_bad_cells_at_prediction_and_in_the_target():
         estimator.fit(frame, pd.Series(spoilt(Y, np.nan), name="price"))
     with pytest.raises(ValueError, match=r"'sample_weight', row 17 holds -1"):
         estimator.fit(frame, Y, sample_weight=spoilt(np.ones(ROWS), -1))
+    with pytest.raises(ValueError, match="DataFrame, or an array, got dict"):
+        estimator.predict(frame.to_dict("list"))
     with pytest.raises(ValueError, match="more than one column is named '1'"):
         estimator.fit(frame.set_axis([1, "1"], axis=1), Y)
 

@@ -72,6 +72,8 @@ def test_candidates_can_be_used(planted_fit, by_hand):
         assert rule.coverage >= 0.3
     assert estimator.with_candidate(-1).figures_ is None
     assert estimator.figures_ is not None
+    with pytest.raises(IndexError, match="candidates, counted from 0, got 10"):
+        estimator.with_candidate(10)
 
 
 def test_caps_and_separate_columns(mixed_table):

@@ -12,8 +12,8 @@ from tqdm import tqdm
 from torch_clr.cli.outputs import notice
 from torch_clr.tabular.cells import level_text, to_number
 from torch_clr.tabular.columns import Column
+from torch_clr.tabular.labels import missing_cells, unknown_column
 from torch_clr.tabular.model import Model
-from torch_clr.tabular.names import missing_cells, unknown_column
 from torch_clr.tabular.reading.layout import tidy
 from torch_clr.tabular.reading.options import ReadOptions
 from torch_clr.tabular.reading.table import Table, open_table

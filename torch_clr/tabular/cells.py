@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
@@ -17,14 +17,6 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 _TRUTHS = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
 
 
-class CellError(ValueError):
-    """A cell can't be used. `row` is its label in the frame's index."""
-
-    column: str
-    row: Hashable
-    value: Any
-
-
 def refuse(cells: pd.Series, bad: np.ndarray, reason: str) -> None:
     """Raise for the first of the cells that are `bad`, if any is."""
     if not bad.any():
@@ -32,9 +24,7 @@ def refuse(cells: pd.Series, bad: np.ndarray, reason: str) -> None:
     first, others = int(bad.argmax()), int(bad.sum()) - 1
     row, value = plain(cells.index[first]), plain(cells.iloc[first])
     more = f" (and {others:,} more)" if others else ""
-    error = CellError(f"column {cells.name!r}, row {row}{more} holds {value!r}, {reason}")
-    error.column, error.row, error.value = str(cells.name), row, value
-    raise error
+    raise ValueError(f"column {cells.name!r}, row {row}{more} holds {value!r}, {reason}")
 
 
 def plain(cell: Any) -> Any:

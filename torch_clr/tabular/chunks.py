@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from torch_clr.tabular.coded import CodedRows
 from torch_clr.tabular.frames import as_frame, has_names, read_target, read_weight
-from torch_clr.tabular.names import listing, unknown_column
+from torch_clr.tabular.labels import listing, unknown_column
 from torch_clr.tabular.schema import Schema
 
 Source = Callable[[], Iterable[Any]] | Iterable[Any]

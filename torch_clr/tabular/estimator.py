@@ -168,6 +168,8 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
     def with_candidate(self, index: int) -> Self:
         """A copy whose only rule is `candidates_[index]`. The held-out figures don't speak for it, so it has none."""
         model = self._fitted()
+        if not -len(model.candidates) <= index < len(model.candidates):
+            raise IndexError(f"there are {len(model.candidates)} candidates, counted from 0, got {index}")
         chosen = replace(model, rules=(model.candidates[index],), figures=None)
         return copy.copy(self)._adopt(self._parameters, chosen, None)
 

@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.utils import check_array, column_or_1d
 
 from torch_clr.tabular.cells import read_numbers, refuse
-from torch_clr.tabular.names import listing
+from torch_clr.tabular.labels import listing
 
 
 def has_names(table: Any) -> bool:
@@ -16,7 +16,7 @@ def has_names(table: Any) -> bool:
 
 def as_frame(table: Any) -> pd.DataFrame:
     """A pandas frame whose column names are distinct strings. An array's columns are called x0, x1 and so on."""
-    if not has_names(table):
+    if not has_names(table) and type(table) is not dict:
         if isinstance(table, list | tuple):
             # NumPy would otherwise turn every cell into text as soon as one is.
             table = np.array(table, dtype=object)

@@ -39,7 +39,7 @@ def plot_coefficients(estimator: "ConditionalRegressor", *, ax: Axes | None = No
         ax.barh(np.arange(len(order)) - 0.38 + (index + 0.5) * height, effect[order], height, color=colour, label=label)
     ax.axvline(0, color=_GLOBAL_COLOUR, linewidth=0.8)
     _label_rows(ax, [shortened(model.predictors[place].label, 24) for place in order])
-    ax.set_xlabel(f"effect on {shortened(model.target, 20)} of one\nstandard deviation", **_AS_TEXT)
+    ax.set_xlabel(f"effect on {shortened(model.target, 16)}\nof one standard deviation", **_AS_TEXT)
     return _with_legend(ax, columns=2)
 
 

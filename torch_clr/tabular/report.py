@@ -11,10 +11,9 @@ from torch_clr import __version__
 from torch_clr.files import replacing
 from torch_clr.tabular import plots
 from torch_clr.tabular.figures import Estimate
-from torch_clr.tabular.labels import number_text
+from torch_clr.tabular.labels import missing_cells, number_text
 from torch_clr.tabular.markup import Content, page, picture, table, tag
 from torch_clr.tabular.model import Model
-from torch_clr.tabular.names import missing_cells
 from torch_clr.tabular.rules import Rule
 from torch_clr.tabular.summary import equation_pieces
 
@@ -71,14 +70,14 @@ def _headline(model: Model) -> list[Element]:
         squares = sum(rule.coverage * rule.error**2 for rule in model.rules if rule.rows)
         tiles = [
             _tile("Coverage", f"{coverage:.1%}"),
-            _tile("Error on the covered rows", number_text(np.sqrt(squares / coverage))),
+            _tile("Error, covered rows", number_text(np.sqrt(squares / coverage))),
             _tile("Global fit, all rows", number_text(model.global_fit.error)),
         ]
     else:
         statement, basis, share = figures.statement, "On held-out rows, with 95% intervals", figures.coverage
         tiles = [
             _tile("Coverage", f"{share.value:.1%}", f"{share.low:.1%} to {share.high:.1%}"),
-            _error_tile("Error on the covered rows", figures.error),
+            _error_tile("Error, covered rows", figures.error),
             _error_tile("Global fit, same rows", figures.global_error),
             _error_tile("Global fit, all rows", figures.global_error_all),
         ]

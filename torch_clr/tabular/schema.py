@@ -11,7 +11,7 @@ from torch_clr.tabular.cells import Value
 from torch_clr.tabular.coded import CodedRows
 from torch_clr.tabular.columns import Column
 from torch_clr.tabular.frames import as_frame, has_names
-from torch_clr.tabular.names import unknown_column
+from torch_clr.tabular.labels import unknown_column
 
 
 @dataclass(frozen=True)

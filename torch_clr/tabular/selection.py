@@ -9,7 +9,7 @@ import pandas as pd
 from torch_clr.tabular.chunks import Chunk
 from torch_clr.tabular.coded import CodedRows, distinct_rows
 from torch_clr.tabular.columns import Column, infer_column
-from torch_clr.tabular.names import listing, unknown_column
+from torch_clr.tabular.labels import listing, unknown_column
 from torch_clr.tabular.parameters import Parameters
 from torch_clr.tabular.schema import Predictor, Schema
 
@@ -57,6 +57,8 @@ def select_columns(chunk: Chunk, named: bool, parameters: Parameters, table_rows
     schema = Schema(tuple(names), named, tuple(usable.values()), predictors)
     rows = schema.coded_rows(table[:, [column.name in usable for column in columns]], chunk.target, chunk.weight)
     notices = (*_notices("Set aside", flaws), *_notices("Converted", _conversions(chunk.frame, numbers)))
+    if copies := [name for name, cells in zip(usable, rows.cells.T, strict=True) if (cells == rows.target).all()]:
+        notices += (f"The target is also among the columns, as {listing(copies)}, and explains itself: leave it out.",)
     conditional = np.array([conditions is None or name in conditions for name in usable], bool)
     return Selection(_measured(schema, rows), conditional, rows, notices)
 
