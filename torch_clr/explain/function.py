@@ -76,8 +76,8 @@ def shapley(
 
     Examples
     --------
-    >>> shapley(lambda rows: rows[:, 0] * rows[:, 1], torch.tensor([2.0, 3.0, 4.0]), torch.zeros(3)).values
-    tensor([3., 3., 0.])
+    >>> shapley(lambda rows: rows[:, 0] * rows[:, 1] + rows[:, 2], torch.tensor([2.0, 3.0, 4.0]), torch.zeros(3)).values
+    tensor([3., 3., 4.])
     """
     if method not in _METHODS:
         raise ValueError(f"method must be one of {', '.join(_METHODS)}, got {method!r}")
