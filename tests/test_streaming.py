@@ -73,3 +73,19 @@ def test_bad_sources():
     ]:
         with pytest.raises(ValueError, match=message):
             model.stream(source)
+
+
+@pytest.mark.parametrize(
+    ("solver", "limit"),
+    [
+        (clr.solvers.StructuredSolver(max_dim=1), "max_dim"),
+        (clr.solvers.CvxpyLayersSolver(max_entries=9), "max_entries"),
+    ],
+)
+def test_a_problem_past_the_solvers_limits_is_refused_at_the_first_chunk(solver, limit):
+    def chunks():
+        yield FEW.x, FEW.y, FEW.z
+        pytest.fail("a second chunk was read")
+
+    with pytest.raises(ValueError, match=limit):
+        clr.ConditionalLinearRegression(0.5, solver=solver).stream(chunks)

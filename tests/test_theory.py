@@ -45,7 +45,11 @@ def test_the_gap_bounds_what_happens():
     y, z = (2 * torch.rand(50, 400, 3, generator=generator, dtype=torch.float64) - 1).split([2, 1], -1)
     w = torch.tensor([1.0, -1.0], dtype=torch.float64)
     gaps = ((y @ w - z[..., 0]).square().mean(1) - 1).abs()
-    assert gaps.max() < theory.generalisation_gap(400, 2, 1.0) < theory.generalisation_gap(400, 2, 1.0, terms=98, n_terms=4)
+    assert (
+        gaps.max()
+        < theory.generalisation_gap(400, 2, 1.0)
+        < theory.generalisation_gap(400, 2, 1.0, terms=98, n_terms=4)
+    )
 
 
 def test_formulas_at_points_worked_by_hand():

@@ -80,8 +80,7 @@ def sine(rows: int = 1000, noise: float = 0.1, seed: int = 0) -> PlantedProblem:
     y = random.permutation(np.pi * ((2 * np.arange(rows) + 1) / rows - 1))[:, None]
     x = y > np.array([-np.pi / 2, 0, np.pi / 2])
     z = np.sin(y[:, 0]) + noise * random.standard_normal(rows)
-    arrays = map(torch.from_numpy, (x, y, z, np.array([24 / np.pi**3])))
-    return PlantedProblem(*arrays, condition=Condition([[(0, True), (2, False)]]))  # type: ignore[misc]
+    return _from_arrays(x, y, z, np.array([24 / np.pi**3]), Condition([[(0, True), (2, False)]]))
 
 
 def rentals(rows: int = 2000, seed: int = 0) -> "pd.DataFrame":
@@ -152,4 +151,8 @@ def _plant(
             waiting[side] = places[len(accepted) :]
     y = random.uniform(-1, 1, (rows, len(weights)))
     z = np.where(good, y @ weights + noise * random.standard_normal(rows), random.uniform(-others, others, rows))
-    return PlantedProblem(*map(torch.from_numpy, (x, y, z, weights)), condition=condition)  # type: ignore[misc]
+    return _from_arrays(x, y, z, weights, condition)
+
+
+def _from_arrays(x: np.ndarray, y: np.ndarray, z: np.ndarray, w: np.ndarray, condition: Condition) -> PlantedProblem:
+    return PlantedProblem(torch.from_numpy(x), torch.from_numpy(y), torch.from_numpy(z), torch.from_numpy(w), condition)

@@ -37,7 +37,9 @@ def grouped_grams(
     length = 2 ** max((len(values) // max(2 * groups, 1)).bit_length() - 1, 0)
     source, owner = _tiles(ids, groups, length)
     shape = (len(owner), length, values.shape[-1])
-    left = right = pad(values, (0, 0, 0, 1)).index_select(0, source).view(shape)
+    # Filling the padding afterwards saves a copy of the rows.
+    spare = (source == len(values)).nonzero().view(-1)
+    left = right = values.index_select(0, source.index_fill(0, spare, 0)).index_fill_(0, spare, 0).view(shape)
     if weight is not None:
         scale = pad(weight, (0, 1)).index_select(0, source).view(*shape[:2], 1)
         if sketch_share is None:

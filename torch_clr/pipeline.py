@@ -24,7 +24,9 @@ from torch_clr.stages.cover import GreedyCover
 from torch_clr.stages.list_regression import ListRegression, RegressionList
 from torch_clr.stages.refit import Fits, Refit
 from torch_clr.stages.screening import screened_terms, starting_points, usable_terms
+from torch_clr.stages.sdp import check_size
 from torch_clr.stages.soft_cover import SoftCover
+from torch_clr.stages.soft_regression import SoftRegression
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -215,7 +217,7 @@ class ConditionalLinearRegression(nn.Module):
         rows, searched = source.rows(self.max_search_rows, seed)
         batch = batch_shape(data=source.layout.batch, mu=share.shape)
         rows, share = rows.expand(batch), share.to(rows.mass.device).expand(batch)
-        soft_rows = soft and single_rows(soft).expand(batch)
+        soft_rows = None if soft is None else single_rows(soft).expand(batch)
 
         terms = Terms.up_to(source.layout.attributes, self.k, device=rows.mass.device, term_limit=self.term_limit)
         listed, usable, starts, valid = self._list(soft_rows or rows, terms, share, torch.Generator().manual_seed(seed))
@@ -245,6 +247,9 @@ class ConditionalLinearRegression(nn.Module):
                 f"the loss matrices of {terms:,} terms with d={layout.dim} need {gigabytes:.3g} GB for {problems:,} "
                 f"problem(s), past memory_limit={self.memory_limit:g}: lower k, split the batch or raise memory_limit"
             )
+        for stage in self.list_regression.modules():
+            if isinstance(stage, SoftRegression):
+                check_size(stage.solver, problems, min(terms, self.max_list_terms), layout.dim)
 
     def _list(
         self, rows: Rows, terms: Terms, mu: Tensor, generator: torch.Generator

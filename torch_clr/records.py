@@ -17,13 +17,13 @@ def map_tensors(change: Callable[..., Tensor], record: Record, *others: Record) 
     if isinstance(value, Tensor):
         value = change(value, *others)
     elif isinstance(value, tuple):
-        value = tuple(map_tensors(change, *parts) for parts in zip(value, *others, strict=True))  # type: ignore[call-overload]
+        value = tuple(map_tensors(change, *parts) for parts in zip(value, *others, strict=True))
     elif dataclasses.is_dataclass(value) and not isinstance(value, Terms):  # all problems share the terms
         fields = {
             field.name: map_tensors(change, *(getattr(one, field.name) for one in (record, *others)))
             for field in dataclasses.fields(value)
         }
-        value = type(value)(**fields)
+        value = type(record)(**fields)
     return value
 
 

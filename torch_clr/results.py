@@ -111,10 +111,9 @@ class Result:
 
     def covers(self, x: Tensor) -> Tensor:
         """The rows of every candidate of every problem: (..., N, n) bool to (..., K, N) bool."""
-        if x.dtype != torch.bool or x.shape[-1] != self.terms.literals.max():
-            raise ValueError(
-                f"x must be Boolean, of shape (..., N, {int(self.terms.literals.max())}), got {x.dtype} {tuple(x.shape)}"
-            )
+        attributes = int(self.terms.literals.max())
+        if x.dtype != torch.bool or x.ndim < 2 or x.shape[-1] != attributes:
+            raise ValueError(f"x must be Boolean, of shape (..., N, {attributes}), got {x.dtype} {tuple(x.shape)}")
         batch = torch.broadcast_tensors(self.status, x.new_empty(x.shape[:-2]))[0].shape
         return self.terms.union(x, self.chosen.expand(*batch, -1, -1))
 

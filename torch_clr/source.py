@@ -110,7 +110,7 @@ class Source:
 
     def _merge(self, own: Rows | None) -> Rows | None:
         """Lay each rank's sums over the patterns of all ranks, and add them up."""
-        everyone = self._ranks.gather(lambda: own and own.x.cpu())
+        everyone = self._ranks.gather(lambda: None if own is None else own.x.cpu())
         known = [x for x in everyone if x is not None]
         if own is None or len(known) < len(everyone):
             return None

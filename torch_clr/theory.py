@@ -97,13 +97,25 @@ def spectral_bounds(
 
 
 def list_regression_rows(
-    noise: float, terms: int, mu: float, final_radius: float, beta: float = 0.025, delta: float = 0.1, constant: float = 0.5
+    noise: float,
+    terms: int,
+    mu: float,
+    final_radius: float,
+    beta: float = 0.025,
+    delta: float = 0.1,
+    constant: float = 0.5,
 ) -> int:
     """The rows that Theorem 2.3 asks for: `constant` · σ² log(m/δ) / (βμ r_final²).
 
     The default constant is the one in the derivation of Lemma 1.2.
     """
-    _check({"noise": noise, "final_radius": final_radius, "constant": constant}, {"terms": terms}, mu=mu, beta=beta, delta=delta)
+    _check(
+        {"noise": noise, "final_radius": final_radius, "constant": constant},
+        {"terms": terms},
+        mu=mu,
+        beta=beta,
+        delta=delta,
+    )
     return math.ceil(constant * noise**2 * math.log(terms / delta) / (beta * mu * final_radius**2))
 
 
@@ -144,11 +156,16 @@ def cover_loss_bound(
     epsilon: float, rows: int, n_terms: int, mu: float, gamma: float = 0.1, constant: float = 1.0
 ) -> float:
     """The loss that §3.3 promises where the best condition has `epsilon`: `constant` · t (log(μN) + 1)(γ + ε)."""
-    _check({"epsilon + gamma": epsilon + gamma, "constant": constant}, {"rows": rows, "n_terms": n_terms}, mu=mu, gamma=gamma)
+    _check(
+        {"epsilon + gamma": epsilon + gamma, "constant": constant},
+        {"rows": rows, "n_terms": n_terms},
+        mu=mu,
+        gamma=gamma,
+    )
     return constant * n_terms * (math.log(max(mu * rows, 1)) + 1) * (gamma + epsilon)
 
 
 def _check(positive: dict[str, float], counts: dict[str, int], **shares: float) -> None:
     for require, values in ((require_positive, positive), (require_count, counts), (require_share, shares)):
         for name, value in values.items():
-            require(name, value)  # type: ignore[operator]
+            require(name, value)

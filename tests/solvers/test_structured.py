@@ -106,7 +106,8 @@ def test_the_default_path_loads_no_heavy_library():
     script = """
 import sys, torch, torch_clr as clr, torch_clr.solvers
 rows = torch.randn(4, 9, 3, generator=torch.Generator().manual_seed(0), requires_grad=True)
-result = clr.SoftRegression(max_rounds=2)(clr.TermLosses(rows.mT @ rows, torch.ones(4)), 1, trace_bound=1e-9, good_mass=4)
+losses = clr.TermLosses(rows.mT @ rows, torch.ones(4))
+result = clr.SoftRegression(max_rounds=2)(losses, 1, trace_bound=1e-9, good_mass=4)
 result.weights.sum().backward()
 print(int(result.solves), *{"cvxpy", "scipy", "sympy", "torch._dynamo"} & set(sys.modules))
 """

@@ -75,3 +75,17 @@ def test_gradcheck_in_the_losses_and_the_spectral_bound():
 def test_bad_constants(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         clr.ListRegression(**settings)
+
+
+def test_solving_the_clusters_in_groups_changes_nothing(monkeypatch):
+    data = clr.datasets.planted(rows=500, attributes=4, dim=2, n_terms=2)
+    losses = clr.Rows.of(data.x, data.y, data.z).losses(clr.Terms.up_to(4, 2))
+    stage, mass, calls = clr.ListRegression(), torch.tensor([100.0, 250.0]), []
+    together = stage(losses, mass)
+    monkeypatch.setattr("torch_clr.stages.list_regression._GROUP_ENTRIES", 9 * 100)
+    stage.soft_regression.register_forward_pre_hook(lambda _, call: calls.append(call[0].sizes.numel()))
+    grouped = stage(losses, mass)
+    assert len(calls) > len(grouped.levels)
+    assert max(calls) <= 100
+    torch.testing.assert_close(grouped.term_weights, together.term_weights)
+    assert [level.solves.tolist() for level in grouped.levels] == [level.solves.tolist() for level in together.levels]

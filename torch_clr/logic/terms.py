@@ -97,12 +97,15 @@ class Terms:
 
     def each(self, x: Tensor, chosen: Tensor) -> Iterator[Tensor]:
         """For (..., K, T) indices, yield the (..., K, N) rows of one term of every condition, T times."""
-        table = _literal_table(x.mT).expand(*chosen.shape[:-2], -1, -1)
-        codes = self.literals[chosen] % table.shape[-2]
+        table = _literal_table(x.mT)
+        # With the problems' tables stacked, a literal is one whole row to copy, which is far faster than a gather.
+        firsts = torch.arange(0, math.prod(table.shape[:-1]), table.shape[-2], device=x.device)
+        codes = self.literals[chosen] % table.shape[-2] + firsts.view(*table.shape[:-2], 1, 1, 1)
+        table = table.flatten(0, -2)
         for term, used in zip(codes.unbind(-2), (chosen >= 0).unbind(-1), strict=True):
             holds = used[..., None]
             for literal in term.unbind(-1):
-                holds = holds * table.gather(-2, literal[..., None].expand(*literal.shape, table.shape[-1]))
+                holds = holds * table.index_select(0, literal.flatten()).unflatten(0, literal.shape)
             yield holds
 
     def union(self, x: Tensor, chosen: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The bookkeeping of Algorithm 4: distinct clusters, the vote among decompositions, and the final list."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -46,19 +47,22 @@ class Clusters:
     def __len__(self) -> int:
         return len(self.problem)
 
-    def packed_terms(self) -> Tensor:
-        """(C, W) indices of each cluster's terms, padded with other terms to the size of the largest."""
-        return true_first(self.members)
+    def groups(self, most_terms: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Clusters of like size, with at most `most_terms` terms together unless one alone has more.
+
+        Yields (G,) indices of clusters, and (G, W) indices of their terms, padded with other terms to one length.
+        """
+        counts, order = self.members.sum(-1).sort(descending=True, stable=True)
+        widths, start = counts.tolist(), 0
+        while start < len(widths):
+            group = order[start : start + max(most_terms // widths[start], 1)]
+            yield group, true_first(self.members[group])
+            start += len(group)
 
     def unpack(self, weights: Tensor) -> Tensor:
-        """From (C, W, d) `weights` of the packed terms to what each decomposition proposes for a term, (B, m, H, d)."""
+        """From each cluster's (C, m, d) `weights` to what each decomposition proposes for a term, (B, m, H, d)."""
         cluster = self.of_term.mT.clamp(min=0)
-        terms = torch.arange(cluster.shape[1], device=cluster.device)[:, None]
-        return weights[cluster, (self.members.cumsum(-1) - 1).clamp(min=0)[cluster, terms]]
-
-    def per_problem(self, counts: Tensor) -> Tensor:
-        """Add up (C,) counts by problem."""
-        return self.problem.new_zeros(len(self.of_term)).index_add(0, self.problem, counts.long())
+        return weights[cluster, torch.arange(cluster.shape[1], device=cluster.device)[:, None]]
 
 
 def vote(proposals: Tensor, made: Tensor, tolerance: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,7 +83,8 @@ def final_list(points: Tensor, sizes: Tensor, final_radius: Tensor, least_mass: 
     apart = distances(points, points) / final_radius[:, None, None]
     mass = ((apart <= 2) * sizes.detach()[:, None]).sum(-1)
     free = (sizes > 0) & (mass >= least_mass[:, None])
-    picks, valid = [], []
+    picks: list[Tensor] = []
+    valid = []
     while not picks or free.any():
         # Balls of the same terms tie exactly, and the first of them is taken.
         picks.append(mass.where(free, -1).argmax(-1))

@@ -17,6 +17,10 @@ from torch_clr.stages.constants import Frame, Spread
 from torch_clr.stages.decomposition import PaddedDecomposition
 from torch_clr.stages.soft_regression import SoftRegression, SoftRegressionResult
 
+# Clusters are solved in groups with at most this many entries in their loss matrices, which bounds the memory and
+# keeps a CPU in its cache. Other devices gain from larger batches, and get 32 times as many.
+_GROUP_ENTRIES = 2**19
+
 
 @dataclass(frozen=True, eq=False)
 class Level:
@@ -215,14 +219,12 @@ class ListRegression(nn.Module):
             clusters = Clusters.of(labels, losses.sizes, least_mass)
             solves, agreed = torch.zeros_like(halvings), torch.zeros_like(assigned)
             if len(clusters):
-                proposals, run = self._solve_clusters(losses, constants, clusters, weights, radius)
+                proposals, solves, failed, missed = self._solve_clusters(losses, constants, clusters, weights, radius)
                 chosen, agreed = vote(proposals, (clusters.of_term >= 0).mT, radius / 3)
                 weights = chosen.where(agreed[..., None], weights)
-                solves = clusters.per_problem(run.solves)
-                converged = converged & (clusters.per_problem(~run.converged) == 0)
-                bound_met = bound_met & (clusters.per_problem(~run.bound_met) == 0)
+                converged, bound_met = converged & (failed == 0), bound_met & (missed == 0)
             assigned = agreed.where(going[:, None], assigned)
-            counts = clusters.per_problem(torch.ones_like(clusters.problem))
+            counts = clusters.problem.bincount(minlength=len(going))
             levels.append(Level(radius.detach() * going, counts, solves, agreed.sum(-1)))
             radius = radius / 2
         places, valid = final_list(weights, losses.sizes * assigned, constants.final_radius, least_mass)
@@ -232,16 +234,25 @@ class ListRegression(nn.Module):
 
     def _solve_clusters(
         self, losses: TermLosses, constants: _Constants, clusters: Clusters, weights: Tensor, radius: Tensor
-    ) -> tuple[Tensor, SoftRegressionResult]:
-        """Algorithm 1 on all clusters at once, each about its mean. Returns the (B, m, H, d) proposals too."""
-        problem, terms = clusters.problem, clusters.packed_terms()
-        index = (problem[:, None], terms)
-        sizes = losses.sizes[index] * clusters.members.gather(-1, terms)
-        center = (sizes[..., None] * weights[index]).sum(-2) / sizes.sum(-1, keepdim=True)
-        own, radius = map_tensors(lambda values: values[problem], (constants, radius))
-        part = TermLosses(losses.matrices[index], sizes)
-        run = self._soft_regression(part, own, radius, 2 * radius * own.ratio, center, weights[index].detach())
-        return clusters.unpack(run.weights), run
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Algorithm 1 on every cluster, about its mean.
+
+        Returns the (B, m, H, d) proposals, and each problem's count of solves, failures and missed bounds.
+        """
+        found = weights.new_zeros(len(clusters), *weights.shape[1:])
+        tallies = clusters.problem.new_zeros(3, len(weights))
+        entries = _GROUP_ENTRIES if weights.is_cpu else 32 * _GROUP_ENTRIES
+        for group, terms in clusters.groups(entries // losses.matrices[0, 0].numel()):
+            problem = clusters.problem[group]
+            index = (problem[:, None], terms)
+            sizes = losses.sizes[index] * clusters.members[group[:, None], terms]
+            center = (sizes[..., None] * weights[index]).sum(-2) / sizes.sum(-1, keepdim=True)
+            own, own_radius = take((constants, radius), problem)
+            part, ball = TermLosses(losses.matrices[index], sizes), 2 * own_radius * own.ratio
+            run = self._soft_regression(part, own, own_radius, ball, center, weights[index].detach())
+            found[group[:, None], terms] = run.weights
+            tallies.index_add_(1, problem, torch.stack([run.solves, ~run.converged, ~run.bound_met]))
+        return clusters.unpack(found), tallies[0], tallies[1], tallies[2]
 
     def _soft_regression(
         self,

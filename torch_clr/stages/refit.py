@@ -128,7 +128,11 @@ class Refit(nn.Module):
 
 
 def _where(mask: Tensor, new: tuple[Fits, Tensor], old: tuple[Fits, Tensor]) -> tuple[Fits, Tensor]:
-    return map_tensors(lambda *pair: torch.where(along(mask, pair[0]), *_widened(pair)), new, old)
+    def choose(*pair: Tensor) -> Tensor:
+        first, second = _widened(pair)
+        return first.where(along(mask, first), second)
+
+    return map_tensors(choose, new, old)
 
 
 def _widened(tensors: tuple[Tensor, ...]) -> list[Tensor]:

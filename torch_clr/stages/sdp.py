@@ -85,7 +85,7 @@ class SoftRegressionSDP(nn.Module):
             center=center,
             warm_start=warm_start,
         )
-        check_size(self.solver, inputs)
+        check_size(self.solver, *inputs.size)
         solution = solve(
             self.solver,
             inputs.losses(),
@@ -111,10 +111,10 @@ def as_solver(solver: str | Solver) -> Solver:
     return solver
 
 
-def check_size(solver: Solver, inputs: TermInputs) -> None:
+def check_size(solver: Solver, problems: int, terms: int, dim: int) -> None:
     """Let a solver with limits refuse the batch before it is laid out in memory."""
     if hasattr(solver, "check_size"):
-        solver.check_size(*inputs.size)
+        solver.check_size(problems, terms, dim)
 
 
 def solve(

@@ -108,7 +108,7 @@ class SoftRegression(nn.Module):
             center=center,
             warm_start=warm_start,
         )
-        check_size(self.solver, inputs)
+        check_size(self.solver, *inputs.size)
         weights, ellipsoid, outlier_weights, solves, converged = self._rounds(inputs)
         bound_met = _trace(ellipsoid) <= inputs["trace_bound"]
         warn_unless_converged(converged, inputs)
