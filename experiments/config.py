@@ -15,9 +15,7 @@ def load(schema: type[Config], path: str | Path) -> Config:
         return _fill(schema, tomllib.load(file), f"{path}")
 
 
-def from_command_line(
-    schema: type[Config], description: str | None, **paths: str
-) -> tuple[Config, argparse.Namespace]:
+def from_command_line(schema: type[Config], description: str | None, **paths: str) -> tuple[Config, argparse.Namespace]:
     """Parse `CONFIG` and one more positional path for each keyword, whose value is its help text."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("config", type=Path, help="a TOML file from configs/")
@@ -30,7 +28,9 @@ def from_command_line(
         parser.error(str(error))
 
 
-def _fill(schema: Any, values: dict[str, Any], where: str) -> Any:
+def _fill(schema: Any, values: Any, where: str) -> Any:
+    if not isinstance(values, dict):
+        raise ValueError(f"{where} must be a table, got {values!r}")
     types = get_type_hints(schema)
     for key, value in values.items():
         if key not in types:

@@ -51,7 +51,9 @@ def trained_encoder(config: Config, seed: int, y: Tensor, loss: Callable[[Tensor
     for _ in range(config.steps):
         features = encoder(y)
         # Least squares doesn't mind features that shrink or merge, so hold their covariance near the identity.
-        collapse = (features.T.cov() - torch.eye(config.features)).square().mean()
+        # The logarithm grows without bound as any direction's variance goes to zero.
+        covariance = features.T.cov()
+        collapse = covariance.trace() - covariance.logdet()
         optimiser.zero_grad()
         (loss(with_ones(features)) + config.collapse_penalty * collapse).backward()
         optimiser.step()

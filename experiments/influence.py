@@ -40,7 +40,10 @@ def main(config: Config) -> None:
     print_table(
         ["measure", "value"],
         [
-            ["refits that keep the condition", f"{int((refits.covers(data.x)[:, 0] == covered).all(1).sum())} of {config.rows}"],
+            [
+                "refits that keep the condition",
+                f"{int((refits.covers(data.x)[:, 0] == covered).all(1).sum())} of {config.rows}",
+            ],
             ["relative error of the gradient's prediction", float((actual + influence).norm() / actual.norm())],
             ["the same, divided by 1 - leverage", float((actual + influence / (1 - leverage)).norm() / actual.norm())],
             ["largest influence of a row outside the condition", float(influence[~covered].abs().max())],

@@ -38,7 +38,8 @@ def simulate(config: Config, seed: int) -> list[clr.TermLosses]:
     truth = normal(config.dim) + normal(config.terms, 1) * normal(config.dim) / config.dim**0.5
     corrupted = torch.arange(config.terms)[:, None] < config.corrupted_terms
     parts = []
-    for rows, factor in [(config.rows_per_term, 1 + 9 * corrupted), (config.rows_per_term, 1), (1000, 1)]:
+    clean = torch.ones(())
+    for rows, factor in [(config.rows_per_term, 1 + 9 * corrupted), (config.rows_per_term, clean), (1000, clean)]:
         y = normal(config.terms, rows, config.dim)
         z = (y @ truth[..., None])[..., 0] + config.noise * factor * normal(config.terms, rows)
         values = torch.cat([-z[..., None], y], -1)
@@ -86,14 +87,16 @@ def main(config: Config) -> None:
         for solver, colour, style in zip(config.solvers, (BLUE, ORANGE), ("-", "--"), strict=False):
             runs = [learn(config, solver, parts) for parts in problems]
             curve = torch.tensor([curve for curve, _ in runs]).mean(0)
-            errors[f"Algorithm 1, {solver}, before learning"], errors[f"Algorithm 1, {solver}"] = curve[[0, -1]].tolist()
+            errors[f"Algorithm 1, {solver}, before learning"], errors[f"Algorithm 1, {solver}"] = curve[
+                [0, -1]
+            ].tolist()
             curves.plot(curve, style, color=colour, label=solver)
         curves.axhline(errors["pooled least squares, training rows"], color=GREY, label="pooled least squares")
         curves.set(xlabel="step", ylabel="test error", ylim=0)
         curves.legend(frameon=False)
         trust, cut = torch.stack([trust for _, trust in runs]).mean(0), config.corrupted_terms
-        bars.bar(range(cut), trust[:cut], color=ORANGE, label="corrupted")
-        bars.bar(range(cut, config.terms), trust[cut:], color=BLUE, label="clean")
+        bars.bar(range(cut), trust[:cut].numpy(), color=ORANGE, label="corrupted")
+        bars.bar(range(cut, config.terms), trust[cut:].numpy(), color=BLUE, label="clean")
         bars.set(xlabel="term", ylabel="learned weight", ylim=(0, 1), xticks=range(0, config.terms, 3))
         bars.legend(frameon=False, ncols=2)
     print_table(["fit", "test error"], errors.items())

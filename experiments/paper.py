@@ -81,7 +81,15 @@ def main(config: Config) -> None:
                 sum(one.solves for one in trials) / len(trials),
             ]
         )
-    header = ["noise", "planted rows first", "in the list", "‖w*‖² of misses", "longest list", "worst distance", "solves"]
+    header = [
+        "noise",
+        "planted rows first",
+        "in the list",
+        "‖w*‖² of misses",
+        "longest list",
+        "worst distance",
+        "solves",
+    ]
     print_table(header, rows)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import torch_clr as clr
 from experiments.config import from_command_line
@@ -27,18 +27,21 @@ VARIANTS: dict[str, dict[str, Any]] = {
 class Config:
     trials: int
     first_seed: int
-    cases: list[str]
+    cases: list[tuple[str, int, int, float]]
 
 
-def simulate(case: str, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+class RunOnce(nn.Module):
+    """List regression for variants that share their data: it runs for the first, and the others get its answer."""
+
+    found: Any = None
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        self.found = self.found or clr.ListRegression()(*arguments, **options)
+        return self.found
+
+
+def simulate(case: str, rows: int, dim: int, noise: float, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """x, y, z and the planted rows."""
-    rows, dim, noise = {
-        "plain": (2000, 5, 1.0),
-        "few rows per term": (100, 20, 1.0),
-        "heavy noise": (1500, 10, 5.5),
-        "unequal covariances": (300, 12, 1.0),
-        "adversarial terms": (1000, 8, 2.0),
-    }[case]
     data = clr.datasets.planted(rows, attributes=6, dim=dim, n_terms=4, mu=MU, noise=noise, seed=seed)
     x, y, z, good = data.x, data.y, data.z, data.condition(data.x)
     if case == "unequal covariances":  # each literal all but hides one predictor, so no term sees them all
@@ -54,16 +57,18 @@ def main(config: Config) -> None:
     table = []
     for case in config.cases:
         seeds = range(config.first_seed, config.first_seed + config.trials)
-        x, y, z, good = map(torch.stack, zip(*(simulate(case, seed) for seed in seeds), strict=True))
-        row = [case]
+        x, y, z, good = map(torch.stack, zip(*(simulate(*case, seed) for seed in seeds), strict=True))
+        row, shared = list(case), RunOnce()
         for settings in VARIANTS.values():
             with warnings.catch_warnings(action="ignore", category=clr.FitWarning):
-                covered = clr.ConditionalLinearRegression(MU, **settings)(x, y, z).covers(x)[:, 0]
+                covered = clr.ConditionalLinearRegression(MU, list_regression=shared, **settings)(x, y, z).covers(x)[
+                    :, 0
+                ]
             jaccard = (covered & good).sum(1) / (covered | good).sum(1)
             row.append(f"{int((jaccard == 1).sum())} ({jaccard.mean():.2f})")
-        table.append(row)
+        table.append([*row, int((~shared.found.valid.any(-1)).sum())])
     print(f"Exact recoveries in {config.trials} trials (mean Jaccard index), by where the covers start:\n")
-    print_table(["case", *VARIANTS], table)
+    print_table(["case", "N", "d", "noise", *VARIANTS, "empty lists"], table)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def random_losses(terms: int, dim: int) -> clr.TermLosses:
 def passes(solver: str, losses: clr.TermLosses, penalty: float, repeats: int) -> tuple[float, float, Tensor]:
     """Seconds for the forward and the backward pass, and the gradient in the loss matrices."""
     layer, matrices = clr.SoftRegressionSDP(solver), losses.matrices.clone().requires_grad_()
-    gradients = []
+    gradients: list[Tensor] = []
 
     def forward() -> Tensor:
         return layer(clr.TermLosses(matrices, losses.sizes), penalty).weights.sin().sum()

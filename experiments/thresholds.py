@@ -37,10 +37,12 @@ def learn(config: Config, seed: int) -> tuple[Tensor, str, float]:
     mu = good.double().mean().item()
 
     thresholds = clr.LearnableThresholds(columns)
-    model = clr.ConditionalLinearRegression(mu, temperature=config.temperature, max_candidates=1, max_levels=2, progress=False)
+    model = clr.ConditionalLinearRegression(
+        mu, temperature=config.temperature, max_candidates=1, max_levels=2, progress=False
+    )
     # The loss has a crease where the coverage is just met, and much momentum would ring across it.
     optimiser = torch.optim.Adam(thresholds.parameters(), config.learning_rate, betas=(0.5, 0.9))
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, config.steps)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, config.steps, config.learning_rate / 5)
     first, last = config.softness
     path = []
     for step in range(config.steps):
@@ -53,7 +55,11 @@ def learn(config: Config, seed: int) -> tuple[Tensor, str, float]:
     # The learned cuts may miss a few rows. Asking for all of μ would then add a whole term to make them up.
     condition = model(thresholds(columns), y, z, mu=0.97 * mu).harden().best.condition
     covered = condition(thresholds.harden(columns))
-    return torch.stack(path), condition.format(thresholds.names(NAMES)), float((covered & good).sum() / (covered | good).sum())
+    return (
+        torch.stack(path),
+        condition.format(thresholds.names(NAMES)),
+        float((covered & good).sum() / (covered | good).sum()),
+    )
 
 
 def main(config: Config) -> None:

@@ -1,0 +1,63 @@
+"""Batched solves and batched pipelines on a device, against the CPU with all its threads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import torch_clr as clr
+from experiments.config import from_command_line
+from experiments.measure import print_table, seconds
+
+Job = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Config:
+    device: str
+    repeats: int
+    solves: list[int]
+    pipelines: list[int]
+
+
+def solves(count: int, device: str) -> Job:
+    """The first program of the paper's experiment, m = 98 and d = 10, along a path of penalties."""
+    data = clr.datasets.planted(noise=10.0)
+    rows = clr.Rows.of(data.x.to(device), data.y.to(device), data.z.to(device))
+    losses, penalties = rows.losses(clr.Terms.up_to(7, 2, device=device)), torch.logspace(3, 4, count, device=device)
+    return lambda: clr.SoftRegressionSDP()(losses, penalties).weights.cpu()
+
+
+def pipelines(count: int, device: str) -> Job:
+    """Resamples of a planted problem with N = 2,000, n = 6 and d = 4."""
+    data = clr.datasets.planted(rows=2000, attributes=6, dim=4)
+    counts = torch.poisson(torch.ones(count, 2000), torch.Generator().manual_seed(0))
+    tensors = [tensor.to(device) for tensor in (data.x, data.y, data.z, counts)]
+    return lambda: clr.ConditionalLinearRegression(0.45, progress=False)(*tensors).weights[:, 0].cpu()
+
+
+def compare(config: Config, make: Callable[[int, str], Job], count: int) -> list[object]:
+    """Each job ends by copying its answer to the CPU, which waits for the device."""
+    jobs = list(map(partial(make, count), ("cpu", config.device)))
+    expected, found = (job() for job in jobs)
+    host, device = (seconds(job, config.repeats, warm_up=False) for job in jobs)
+    return [make.__name__, count, host, device, host / device, float((found - expected).norm() / expected.norm())]
+
+
+def main(config: Config) -> None:
+    device = torch.device(config.device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise SystemExit('PyTorch sees no CUDA device: install a CUDA build, or set device = "cpu" in the config')
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else config.device
+    print(f"{name} against the CPU on {torch.get_num_threads()} thread(s), PyTorch {torch.__version__}\n")
+    cases = [(solves, count) for count in config.solves] + [(pipelines, count) for count in config.pipelines]
+    print_table(
+        ["job", "batch", "CPU seconds", "device seconds", "times faster", "relative difference"],
+        [compare(config, *case) for case in cases],
+    )
+
+
+if __name__ == "__main__":
+    main(from_command_line(Config, __doc__)[0])

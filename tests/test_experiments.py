@@ -1,0 +1,108 @@
+"""Every config loads, and the experiments on tensors run from end to end on small settings."""
+
+import importlib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from experiments import paper
+from experiments.config import load
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+SCRIPTS = {path.stem for path in (CONFIGS.parent / "experiments").glob("*.py")}
+
+
+def script_and_config(name):
+    """A config is named after its script, with or without a suffix."""
+    script = importlib.import_module(f"experiments.{max(filter(name.startswith, SCRIPTS), key=len)}")
+    return script, load(script.Config, CONFIGS / f"{name}.toml")
+
+
+def printed_rows(capsys):
+    """The cells of each line of the printed tables."""
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(name, **changes):
+        script, config = script_and_config(name)
+        if draws := hasattr(config, "figure"):
+            changes["figure"] = str(tmp_path / "figure.png")
+        script.main(replace(config, **changes))
+        assert (tmp_path / "figure.png").exists() == draws
+        return printed_rows(capsys)[1:]
+
+    return run
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("*.toml")))
+def test_every_config_loads(name):
+    script, config = script_and_config(name)
+    assert isinstance(config, script.Config)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trials = 1\nnoises = [1.0]\ntrails = 2", "unknown key 'trails'; the keys are trials"),
+        ("trials = 1\nnoises = [1.0]\n[data]\nrow = 5", r"\[data\]: unknown key 'row'"),
+        ("trials = 1\nnoises = [1.0]\ndata = 5", r"\[data\] must be a table"),
+        ("trials = 1", "noises"),
+    ],
+)
+def test_a_wrong_key_is_an_error(tmp_path, text, message):
+    (tmp_path / "config.toml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load(paper.Config, tmp_path / "config.toml")
+
+
+@pytest.mark.parametrize("name", ["paper_defaults", "paper_constants"])
+def test_paper(run, name):
+    (row,) = run(name, trials=1, noises=[1.0], data=paper.Data(rows=2000, attributes=4, dim=2, n_terms=2))
+    assert row[2] == "1 of 1"
+
+
+def test_pictures(run):
+    assert [row[-1] for row in run("pictures")] == ["True", "True"]
+
+
+def test_encoder(run):
+    raw, _, trained = run("encoder", seeds=1, rows=300, steps=8)
+    assert float(trained[1]) < float(raw[1])
+
+
+def test_learned_penalty(run):
+    *_, before, after = run("learned_penalty", seeds=1, solvers=["native"], steps=5)
+    assert float(after[1]) < float(before[1])
+
+
+def test_thresholds(run):
+    (row,) = run("thresholds", seeds=1, rows=500, steps=8, cuts=[0.4, 0.6, 0.6])
+    assert float(row[1]) < 8  # the cuts start at the medians, 10% of the range away
+
+
+def test_influence(run):
+    kept, _, corrected, outside = run("influence", rows=200)
+    assert kept[1] == "200 of 200"
+    assert float(corrected[1]) < 1e-8
+    assert float(outside[1]) == 0
+
+
+def test_pooling(run):
+    (row,) = run("pooling", trials=2, cases=[["plain", 500, 2, 0.1]])
+    assert row[-2] == "2 (1.00)"
+
+
+def test_recovery(run):
+    script, config = script_and_config("recovery")
+    base = replace(config.base, attributes=3, n_terms=2, dim=2, noise=0.1)
+    rows = run("recovery", trials=1, base=base, sweeps=script.Sweeps([500], [0.1], [3], [0.4]))
+    assert [row[2] for row in rows] == ["1"] * 4
+
+
+def test_the_gpu_benchmark_on_the_cpu(run):
+    rows = run("gpu", device="cpu", repeats=1, solves=[2], pipelines=[1])
+    assert [(row[0], row[-1]) for row in rows] == [("solves", "0"), ("pipelines", "0")]
