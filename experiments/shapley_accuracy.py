@@ -78,7 +78,8 @@ def with_captum(f: Function, x: np.ndarray, baseline: np.ndarray, budget: int, s
 
 def score(explain: Callable[..., np.ndarray], f: Function, pairs: np.ndarray, truth: np.ndarray, budget: int) -> Score:
     """Explain one row a call, each with its own baseline and seed. Errors are squared, and relative to the truth."""
-    results, times, model_times = [], [], np.zeros(len(pairs))
+    results: list[np.ndarray] = []
+    times, model_times = [], np.zeros(len(pairs))
 
     def timed(rows: np.ndarray) -> np.ndarray:
         began = time.process_time()
@@ -110,7 +111,7 @@ def main() -> None:
         for d in config.columns:
             rng = np.random.default_rng(config.seed)
             f, pairs = make_model(name, d, rng), rng.normal(size=(config.rows, 2, d))
-            truth = np.stack([clr.explain.shapley(f, *pair, method="exact").values for pair in pairs])
+            truth = np.stack([clr.explain.shapley(f, x, baseline, "exact").values for x, baseline in pairs])
             for budget in (d * calls for calls in config.calls_per_column):
                 cases[name, d, budget] = {
                     label: score(explain, f, pairs, truth, budget) for label, explain in explainers.items()

@@ -24,7 +24,8 @@ from torch_clr.tabular.reading.values import Kind
 def opened(arguments: Namespace) -> Iterator[Table]:
     """Open the command's table. An error in the block is about its content, and so begins with its name."""
     given = {field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}
-    options = ReadOptions(**given | {name: tuple(value) for name, value in given.items() if isinstance(value, list)})
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    options = ReadOptions(**given)
     try:
         with open_table(arguments.table, options) as table:
             yield table
@@ -75,7 +76,9 @@ def _as_trained(values: pd.Series, column: Column, unseen: set[str]) -> pd.Serie
     if column.kind != "category":
         return values
     by_text = {tidy(level_text(level)): level_text(level) for level in column.levels}
-    by_number = {level: level_text(level) for level in column.levels if not isinstance(level, str)}
+    by_number: dict[float | None, str] = {
+        level: level_text(level) for level in column.levels if not isinstance(level, str)
+    }
     levels = {cell: by_text.get(cell) or by_number.get(to_number(cell)) for cell in values.dropna().unique()}
     new = [cell for cell, level in levels.items() if level is None]
     if new and column.name not in unseen:

@@ -1,6 +1,7 @@
 """Shapley values as they are returned."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -40,11 +41,11 @@ class Explanation(Generic[Array]):
         """Select along the first dimension of rows."""
         if self.values.ndim == 1:
             raise IndexError("this explanation is of one row; index its values instead")
-        return replace(self, **{name: array[rows] for name, array in self._arrays().items()})
+        return self._mapped(lambda array: array[rows])
 
     def numpy(self) -> Any:
         """The same explanation, holding NumPy arrays."""
-        return replace(self, **{name: _to_numpy(array) for name, array in self._arrays().items()})
+        return self._mapped(_to_numpy)
 
     def to_shap(self, data: Any = None) -> Any:
         """Convert to a `shap.Explanation`. Its plots label the columns with `data`, the (..., d) explained rows."""
@@ -60,8 +61,9 @@ class Explanation(Generic[Array]):
             error_std=_to_numpy(self.standard_errors),
         )
 
-    def _arrays(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.type is Array}
+    def _mapped(self, change: Callable[[Any], Any]) -> Self:
+        arrays = {name: change(value) for name, value in vars(self).items() if name not in ("calls", "names")}
+        return replace(self, **arrays)
 
 
 @dataclass(frozen=True, eq=False)

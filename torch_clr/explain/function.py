@@ -97,7 +97,7 @@ def shapley(
     if method == "linear":
         _require_additive(values, ends, dtype)
     explanation = Explanation(
-        values=values.to(dtype).view(*batch, d),
+        values=values.to(dtype).contiguous().view(*batch, d),
         standard_errors=variances.sqrt().to(dtype).view(*batch, d),
         base_value=ends[:, 0].to(dtype).reshape(batch),
         prediction=ends[:, 1].to(dtype).reshape(batch),
@@ -130,8 +130,8 @@ def _play(game: Game, rows: Tensor, method: str, budget: int, seed: int) -> tupl
     counts = players.sum(1)
     # A column that does not play takes a spare last seat, which gets nothing.
     seats = np.where(players, players.cumsum(1) - 1, counts[:, None])
-    values, variances = (rows.new_zeros(rows.shape, dtype=torch.float64) for _ in range(2))
-    ends, calls = values.new_zeros(len(players), 2), 0
+    d, calls = rows.shape[1], 0
+    found = rows.new_zeros(len(players), 2 * d + 2, dtype=torch.float64)
     for count in set(counts.tolist()):
         draw = _METHODS[method][0] if count > 1 else methods.exact
         plan = draw(count, budget - 2, np.random.default_rng(seed))
@@ -144,10 +144,11 @@ def _play(game: Game, rows: Tensor, method: str, budget: int, seed: int) -> tupl
             _require_finite(worth, members)
             gains = worth - worth[:, :1]
             value, variance = plan.estimate(gains[:, 2:], gains[:, 1:2])
-            values.index_copy_(0, index, pad(value, (0, 1)).gather(1, seat))
-            variances.index_copy_(0, index, pad(variance.detach(), (0, 1)).gather(1, seat))
-            ends.index_copy_(0, index, worth[:, :2])
-    return values, variances, ends, calls
+            if count < d:
+                value, variance = (pad(part, (0, 1)).gather(1, seat) for part in (value, variance))
+            found.index_copy_(0, index, torch.cat([value, variance.detach(), worth[:, :2]], 1))
+    values, variances, ends = found.split_with_sizes([d, d, 2], 1)
+    return values, variances.detach(), ends, calls
 
 
 def _require_finite(worth: Tensor, members: np.ndarray) -> None:

@@ -26,6 +26,8 @@ class Game:
         if rows.requires_grad or self.background.requires_grad:
             # The value is zero there, but its derivative is not.
             return np.ones(rows.shape, bool)
+        if len(self.background) == 1:
+            return (rows != self.background).numpy(force=True)
         first = self.background[0]
         return ((rows != first) | (self.background != first).any(0)).numpy(force=True)
 
@@ -39,7 +41,14 @@ class Game:
         step = self.batch_size // (baselines * sets)
         worth = []
         for own, seat in zip(pieces(rows, step), pieces(seats, step), strict=True):
-            worth.append(torch.cat([self._sum(own, part[:, seat]) for part in pieces(coalitions, sets)]))
+            worth.append(
+                torch.cat(
+                    [
+                        self._sum(own, part.index_select(1, seat.flatten()).unflatten(1, seat.shape))
+                        for part in pieces(coalitions, sets)
+                    ]
+                )
+            )
         return torch.cat(worth, 1).T / self.background.shape[0]
 
     def _sum(self, rows: Tensor, kept: Tensor) -> Tensor:

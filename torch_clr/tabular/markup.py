@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from importlib.resources import files
+from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
 import matplotlib
@@ -13,7 +14,7 @@ from matplotlib.figure import Figure
 Content = Element | str | None
 
 # Text stays text in the SVG, so the browser's fonts draw any script. The salt makes equal reports equal files.
-_PLOT_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "torch-clr", "font.size": 10.5, "text.usetex": False}
+_PLOT_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "torch-clr", "font.size": 10.5, "text.usetex": False}
 _PLOT_WIDTH = 4.8
 
 

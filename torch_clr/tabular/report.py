@@ -101,9 +101,9 @@ def _rule(model: Model, index: int) -> Element:
     header = ["Otherwise, where" if index else "Where", "Rows", "Training error"]
     terms = [_term(term.phrases(), place) for place, term in enumerate(rule.condition.terms)]
     rows: list[list[Content]] = [
-        [label, f"{fit.rows:,}", number_text(fit.error)]
-        for label, fit in zip([*terms, "The whole rule"], [*rule.terms, rule], strict=True)
+        [label, f"{fit.rows:,}", number_text(fit.error)] for label, fit in zip(terms, rule.terms, strict=True)
     ]
+    rows.append(["The whole rule", f"{rule.rows:,}", number_text(rule.error)])
     remark = f"It covers {rule.coverage:.1%} of the table."
     if held_out is not None:
         header.append("Held-out error")

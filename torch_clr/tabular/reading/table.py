@@ -58,11 +58,12 @@ class Table:
         if self.sep == ";" and not (self.options.decimal or self.options.thousands):
             refuse_ambiguous_points([self._head[name] for name in numbers if self._head[name].dtype == TEXT])
         sums = _Sums(len(numbers))
-        for cells, following in pairwise(chain(self._cells, [None])):
+        end = pd.DataFrame()
+        for cells, following in pairwise(chain(self._cells, [end])):
             columns = {name: parse(cells[name], kind, self.options, name in inferred) for name, kind in kinds.items()}
             values = pd.DataFrame(columns, index=cells.index)
             sums.add(values[numbers].to_numpy())
-            if following is None and self.options.skip_footer is None and len(cells) > 1:
+            if following is end and self.options.skip_footer is None and len(cells) > 1:
                 _refuse_total(cells, sums.ends_in_total(values[numbers].to_numpy()[-1]))
             yield cells, values
 
