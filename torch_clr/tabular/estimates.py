@@ -10,8 +10,10 @@ import numpy as np
 from torch_clr.tabular.figures import Estimate, HeldOut, Verdict
 
 _Z_INTERVAL = 1.96
-# One-sided at 1%. Folds share training rows, which makes the true rate of false claims somewhat higher.
-_Z_CLAIM = 2.33
+# One-sided at 1%.
+_Z_BEATS = 2.33
+# Rows that are quiet by chance attract the search in every fold, which can double the variance. This is about 2%.
+_Z_QUIETER = 3.0
 # A finding must lower the mean squared error by this share, however many rows vouch for it.
 _WORTHWHILE = 0.05
 _ROWS_TO_CLAIM = 10
@@ -56,7 +58,6 @@ def verdict(held_out: HeldOut, chance_gain: float) -> Verdict:
     if min(len(inside.actual), len(outside.actual)) < _ROWS_TO_CLAIM:
         return "nothing"
     own, same_rows = np.abs(inside.predicted - inside.actual), np.abs(inside.global_predicted - inside.actual)
-    other_rows = np.abs(outside.global_predicted - outside.actual)
     own_loss, same_loss = (float(np.average(errors**2, weights=inside.weight)) for errors in (own, same_rows))
     overall = np.average((held_out.global_predicted - held_out.actual) ** 2, weights=held_out.weight)
     if math.sqrt(overall) <= 1e-7 * np.std(held_out.actual) + 1e-14 * np.abs(held_out.actual).max():
@@ -64,11 +65,23 @@ def verdict(held_out: HeldOut, chance_gain: float) -> Verdict:
         return "nothing"
 
     gain, doubt = _mean(same_rows - own, inside.weight)
-    if gain > _Z_CLAIM * doubt and same_loss - own_loss > max(_WORTHWHILE * same_loss, chance_gain):
+    if gain > _Z_BEATS * doubt and same_loss - own_loss > max(_WORTHWHILE * same_loss, chance_gain):
         return "beats_global"
-    (here, doubt_here), (there, doubt_there) = _mean(same_rows, inside.weight), _mean(other_rows, outside.weight)
-    is_quieter = there - here > _Z_CLAIM * math.hypot(doubt_here, doubt_there)
-    return "quieter" if is_quieter and min(own_loss, same_loss) < (1 - _WORTHWHILE) * overall else "nothing"
+    is_worthwhile = min(own_loss, same_loss) < (1 - _WORTHWHILE) * overall
+    return "quieter" if is_worthwhile and _is_quieter(held_out) else "nothing"
+
+
+def _is_quieter(held_out: HeldOut) -> bool:
+    """Compare the global fit's absolute errors inside and outside.
+
+    The variance is pooled: rows that happen to miss the tail would otherwise look both quiet and certain.
+    """
+    errors, weight = np.abs(held_out.global_predicted - held_out.actual), held_out.weight
+    sides = held_out.covered, ~held_out.covered
+    here, there = (np.average(errors[side], weights=weight[side]) for side in sides)
+    variance = np.average((errors - np.average(errors, weights=weight)) ** 2, weights=weight)
+    doubt = math.sqrt(variance * sum(1 / _effective_rows(weight[side]) for side in sides))
+    return bool(there - here > _Z_QUIETER * doubt)
 
 
 def _effective_rows(weight: np.ndarray) -> float:
