@@ -1,6 +1,8 @@
 """What is printed, applied by hand, is the model."""
 
+import itertools
 import json
+import operator
 
 import numpy as np
 import pandas as pd
@@ -79,3 +81,28 @@ def test_the_summary_and_its_dictionary_agree(planted_fit):
         assert piece in text
     for name in ("error", "global_error", "global_error_all"):
         assert "{value:.4g} ({low:.4g} to {high:.4g})".format(**held_out[name]) in text
+
+
+def implies(term, other):
+    """Whether each literal of `other` follows from one of `term`."""
+
+    def follows(weak, strong):
+        if (weak.column, weak.operator) != (strong.column, strong.operator):
+            return (weak.column, weak.operator, strong.operator) == (
+                strong.column,
+                "!=",
+                "==",
+            ) and weak.value != strong.value
+        tighter = {"<=": operator.le, ">": operator.ge}.get(weak.operator, operator.eq)
+        return tighter(strong.value, weak.value)
+
+    return all(any(follows(weak, strong) for strong in term.literals) for weak in other.literals)
+
+
+def test_bounds_are_merged_and_no_term_is_implied_by_another(planted_fit):
+    for rule in planted_fit[0].candidates_:
+        terms = rule.condition.terms
+        assert not any(implies(*pair) for pair in itertools.permutations(terms, 2))
+        for term in terms:
+            bounds = [(literal.column, literal.operator) for literal in term.literals if literal.operator != "!="]
+            assert len(set(bounds)) == len(bounds)
