@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from torch_clr import solvers as solvers
     from torch_clr import tabular as tabular
     from torch_clr import theory as theory
-    from torch_clr.logic.binned import BinnedLiterals as BinnedLiterals
     from torch_clr.logic.condition import Condition as Condition
     from torch_clr.logic.terms import Terms as Terms
     from torch_clr.logic.thresholds import LearnableThresholds as LearnableThresholds
@@ -30,14 +29,13 @@ if TYPE_CHECKING:
     from torch_clr.stages.sdp import SoftRegressionSDP as SoftRegressionSDP
     from torch_clr.stages.soft_cover import SoftCover as SoftCover
     from torch_clr.stages.soft_regression import SoftRegression as SoftRegression
-    from torch_clr.table_search import TableSearch as TableSearch
     from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
+    from torch_clr.tabular.search.table_search import TableSearch as TableSearch
 
 __version__ = "0.1.0"
 
 _SUBPACKAGES = ("datasets", "explain", "sketch", "solvers", "tabular", "theory")
 _HOMES = {
-    "BinnedLiterals": "logic.binned",
     "Candidate": "results",
     "Condition": "logic.condition",
     "ConditionalLinearRegression": "pipeline",
@@ -56,7 +54,7 @@ _HOMES = {
     "SoftRegression": "stages.soft_regression",
     "SoftRegressionSDP": "stages.sdp",
     "Status": "results",
-    "TableSearch": "table_search",
+    "TableSearch": "tabular.search.table_search",
     "TermLosses": "losses",
     "Terms": "logic.terms",
 }

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from torch_clr.tabular.coded import CodedRows
 from torch_clr.tabular.moments import Moments
-from torch_clr.tabular.search import find_segments
+from torch_clr.tabular.search.problem import ROUNDING
+from torch_clr.tabular.search.table_search import TableSearch
 from torch_clr.tabular.segment import Segment
 
-MAX_CANDIDATES = 10
 MIN_ROWS = 20
-# A share of the weight may fall this far short of mu through rounding alone.
-ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -100,4 +99,10 @@ def _search(rows: CodedRows, categorical: np.ndarray, mu: float, settings: Setti
         solver=settings.solver,
         seed=settings.seed,
         progress=settings.progress,
-    )[:MAX_CANDIDATES]
+    )
+
+
+def find_segments(
+    cells: np.ndarray, categorical: np.ndarray, y: np.ndarray, z: np.ndarray, weight: np.ndarray, **settings: Any
+) -> list[Segment]:
+    return TableSearch(**settings)(cells, y, z, weight, categorical)

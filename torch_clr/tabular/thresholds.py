@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from torch_clr.tabular.cells import MICROSECONDS_A_DAY
-from torch_clr.tabular.grid import short_threshold
 from torch_clr.tabular.schema import Schema
+from torch_clr.tabular.search.grid import short_threshold
 from torch_clr.tabular.segment import Segment, Split
 
 _TICKS = (MICROSECONDS_A_DAY, 3_600_000_000, 60_000_000, 1_000_000, 1000, 1)

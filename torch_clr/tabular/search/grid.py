@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torch_clr.logic.binned import BinnedLiterals
+from torch_clr.tabular.search.literals import BinnedLiterals
 from torch_clr.tabular.segment import Split
 
 COARSE_BINS = 8
-FINE_BINS = 32
 MAX_LEVELS = 32
 
 
@@ -34,7 +33,7 @@ class _Literal(NamedTuple):
     coarse: bool = True
 
 
-def make_grid(coded: np.ndarray, categorical: np.ndarray, weight: np.ndarray) -> Grid:
+def make_grid(coded: np.ndarray, categorical: np.ndarray, weight: np.ndarray, resolution: dict[int, int]) -> Grid:
     """Thresholds at the quantiles of numeric columns, equalities on categories, and a literal for missing cells.
 
     Parameters
@@ -42,24 +41,28 @@ def make_grid(coded: np.ndarray, categorical: np.ndarray, weight: np.ndarray) ->
     coded : (N, C) float64, with NaN in missing cells
     categorical : (C,) bool
     weight : (N,) positive
+    resolution : dict
+        The columns to use, each with its number of quantile bins, a multiple of 8.
     """
     # The first column has a single bin, and carries the literal that is always true.
     bins = [np.ones(len(coded), np.int64)]
     splits: list[Split | None] = [None]
     fields = [(0, 1, 2, 0, True)]
-    first = 2
-    for column, cells in enumerate(coded.T):
-        local, literals = _column_literals(column, cells, weight, bool(categorical[column]))
+    ordered, missing, first = [False], [0], 2
+    for column, quantiles in resolution.items():
+        local, literals = _column_literals(column, coded[:, column], weight, bool(categorical[column]), quantiles)
         if not literals:
             continue
         for split, low, high, hole, coarse in literals:
             splits.append(split)
             fields.append((len(bins), first + low, first + high, 0 if hole is None else first + hole, coarse))
         bins.append(first + local)
+        ordered.append(not categorical[column])
+        missing.append(first + int(local.max()) if np.isnan(coded[:, column]).any() else 0)
         first += int(local.max()) + 1
     place, lows, highs, holes, is_coarse = torch.from_numpy(np.array(fields, np.int64).T.copy())
-    table = torch.from_numpy(np.stack(bins, 1))
-    return Grid(BinnedLiterals(table, place, lows, highs, holes, is_coarse.bool()), tuple(splits))
+    columns = (torch.from_numpy(np.stack(bins)).int(), torch.tensor(ordered), torch.tensor(missing))
+    return Grid(BinnedLiterals(*columns, place, lows, highs, holes, is_coarse.bool()), tuple(splits))
 
 
 def short_threshold(below: float, above: float) -> float:
@@ -79,7 +82,7 @@ def short_threshold(below: float, above: float) -> float:
 
 
 def _column_literals(
-    column: int, cells: np.ndarray, weight: np.ndarray, categorical: bool
+    column: int, cells: np.ndarray, weight: np.ndarray, categorical: bool, quantiles: int
 ) -> tuple[np.ndarray, list[_Literal]]:
     """Each cell's bin, and the column's literals. Missing cells take the last bin."""
     present = ~np.isnan(cells)
@@ -88,7 +91,9 @@ def _column_literals(
         return bins, []
     values, index = np.unique(cells[present], return_inverse=True)
     mass = np.bincount(index, weight[present])
-    bin_of_value, literals = (_levels if categorical else _thresholds)(column, values, mass)
+    bin_of_value, literals = (
+        _levels(column, values, mass) if categorical else _thresholds(column, values, mass, quantiles)
+    )
     bins[present] = bin_of_value[index]
     if not present.all():
         last = int(bin_of_value.max()) + 1
@@ -99,14 +104,14 @@ def _column_literals(
     return bins, literals
 
 
-def _thresholds(column: int, values: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, list[_Literal]]:
+def _thresholds(column: int, values: np.ndarray, mass: np.ndarray, count: int) -> tuple[np.ndarray, list[_Literal]]:
     # With whole weights these are the "lower" quantiles of the repeated rows.
     running = np.cumsum(mass / min(mass.min(), 1.0))
-    quantiles = np.searchsorted(running, (running[-1] - 1) * np.arange(1, FINE_BINS) / FINE_BINS, side="right")
-    step = FINE_BINS // COARSE_BINS
+    quantiles = np.searchsorted(running, (running[-1] - 1) * np.arange(1, count) / count, side="right")
+    step = count // COARSE_BINS
     coarse = set(quantiles[step - 1 :: step].tolist())
     # A value that fills a whole quantile needs a cut below it as well as above.
-    heavy = np.flatnonzero(mass >= mass.sum() / FINE_BINS)
+    heavy = np.flatnonzero(mass >= mass.sum() / count)
     cuts = np.union1d(quantiles, heavy - 1)
     cuts = cuts[(cuts >= 0) & (cuts < len(values) - 1)]
     literals = []

@@ -1,0 +1,58 @@
+"""Costs that chance has less say in."""
+
+from dataclasses import replace
+
+import torch
+from sklearn.ensemble import ExtraTreesRegressor
+from torch import Tensor, nn
+
+from torch_clr.tabular.search.literals import BinnedLiterals
+from torch_clr.tabular.search.local import Costs
+from torch_clr.tabular.search.problem import Problem
+
+_LEAST_ROWS = 2000
+_MAX_COPIES = 7
+
+
+class SmoothedCosts(nn.Module):
+    """Replace each row's squared residual by a forest's estimate of it, and add shaken copies of the rows.
+
+    A search on raw residuals steers around single rows. The forest averages those out. The copies fill the gaps
+    between the rows, so that a threshold gains nothing by hugging a costly region or by leaving an empty corner open.
+
+    Parameters
+    ----------
+    trees, leaf : int
+        The size of the forest, and the least rows in a leaf.
+    jitter : float
+        A copy's cells move by about this many times √N places in their columns' order.
+    """
+
+    def __init__(self, trees: int = 24, leaf: int = 3, jitter: float = 1.0) -> None:
+        super().__init__()
+        self.trees, self.leaf, self.jitter = trees, leaf, jitter
+
+    def forward(self, problem: Problem, errors: Tensor, risk: Tensor, generator: torch.Generator) -> Costs:
+        """From the (N,) absolute `errors`. Each row's `risk` is added to its cost, and to its copies' costs."""
+        copies = min(max(_LEAST_ROWS // len(problem), 1), _MAX_COPIES)
+        bins = problem.literals.bins
+        shaken = torch.cat([bins, *(self._shake(problem.literals, generator) for _ in range(copies))], 1)
+        seed = int(torch.randint(2**31, (), generator=generator))
+        forest = ExtraTreesRegressor(self.trees, min_samples_leaf=self.leaf, max_features=0.7, random_state=seed)
+        # On whole numbers, two splits that part the same rows tie exactly, whatever the units of the table.
+        scale = (errors.median() + 1e-3 * errors.mean() + 1e-12) / 256
+        forest.fit(bins.T.numpy(), (errors / scale).round().numpy(), problem.weight.numpy())
+        cost = (scale * torch.from_numpy(forest.predict(shaken.T.numpy()))).square() + risk.repeat(copies + 1)
+        weight = problem.weight.repeat(copies + 1)
+        counted = nn.functional.pad(problem.weight, (0, copies * len(problem)))
+        return Costs(replace(problem.literals, bins=shaken), cost, weight, counted)
+
+    def _shake(self, literals: BinnedLiterals, generator: torch.Generator) -> Tensor:
+        bins, rows = literals.bins, literals.bins.shape[1]
+        order = (bins + torch.rand(bins.shape, generator=generator, dtype=torch.float64)).argsort(1)
+        step = torch.randn(bins.shape, generator=generator, dtype=torch.float64) * self.jitter * rows**0.5
+        present = bins != literals.missing[:, None]
+        # Missing cells sort last. They stay missing, and no other cell moves among them.
+        place = (torch.arange(rows) + step).round().long().minimum(present.sum(1, keepdim=True) - 1).clamp(min=0)
+        moved = torch.empty_like(bins).scatter_(1, order, bins.gather(1, order.gather(1, place)))
+        return moved.where(present & literals.ordered[:, None], bins)
