@@ -16,6 +16,7 @@ FEW = clr.datasets.planted(rows=900, attributes=4, dim=2, n_terms=2)
 MANY = clr.datasets.planted(rows=9000, attributes=14, dim=2, n_terms=2)
 # Where rank 0's rows end. In "merged", each rank's patterns are few enough to keep, but not both together.
 CASES = {"uneven": (FEW, 7), "empty": (FEW, 0), "sampled": (MANY, 6500), "merged": (MANY, 4500), "last": (MANY, 9000)}
+TRAINED = ["uneven", "empty", "last"]
 
 
 def model():
@@ -57,8 +58,9 @@ def run_rank(rank, folder):
     for name, case in CASES.items():
         seen[name] = summary(model()(*shard(*case), process_group=group))
     seen["no chunks"] = summary(model().stream([(FEW.x, FEW.y, FEW.z)] if rank else [], process_group=group))
-    for cut in (300, 0):
-        seen[f"trained {cut}"] = train(torch.nn.parallel.DistributedDataParallel(Encoded()), *shard(FEW, cut), group)
+    for name in TRAINED:
+        network = torch.nn.parallel.DistributedDataParallel(Encoded())
+        seen[f"trained {name}"] = train(network, *shard(*CASES[name]), group)
     x, y, z = shard(FEW, 300)
     bad = {"nan": (x, y, z * math.nan), "dtype": (x.float(), y, z), "width": (x, y[:, :1], z), "mu": (x, y, z)}
     for name, data in bad.items():
@@ -93,12 +95,13 @@ def test_bad_input_on_one_rank_raises_on_all(ranks, name, message):
     assert all(message in seen[name] for seen in ranks)
 
 
-def test_distributed_data_parallel_takes_the_steps_of_one_process(ranks):
-    expected = train(Encoded(), FEW.x, FEW.y, FEW.z)
+@pytest.mark.parametrize("name", TRAINED)
+def test_distributed_data_parallel_takes_the_steps_of_one_process(ranks, name):
+    data = CASES[name][0]
+    expected = train(Encoded(), data.x, data.y, data.z)
     assert (expected - Encoded().bend).abs().min() > 1e-3
     for seen in ranks:
-        torch.testing.assert_close(seen["trained 300"], expected)
-        torch.testing.assert_close(seen["trained 0"], expected)
+        torch.testing.assert_close(seen[f"trained {name}"], expected)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """Passes over data that may come in chunks, and in shards on several ranks. Tensors in memory are one chunk."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from tqdm import tqdm
 
 from torch_clr.checks import require
@@ -24,15 +23,15 @@ class Layout:
     attributes: int
     dim: int
     dtype: torch.dtype = field(compare=False)
-    device_type: str = field(compare=False)
+    device: torch.device = field(compare=False)
 
     @classmethod
     def of(cls, chunk: Inputs) -> "Layout":
         x = chunk.x
-        return cls(tuple(chunk.batch), tuple(x.shape[:-2]), x.shape[-1], chunk.y.shape[-1], chunk.dtype, x.device.type)
+        return cls(tuple(chunk.batch), tuple(x.shape[:-2]), x.shape[-1], chunk.y.shape[-1], chunk.dtype, x.device)
 
     def no_rows(self) -> Inputs:
-        x = torch.zeros(*self.x_batch, 0, self.attributes, dtype=torch.bool, device=self.device_type)
+        x = torch.zeros(*self.x_batch, 0, self.attributes, dtype=torch.bool, device=self.device)
         y = x.new_zeros(*self.batch, 0, self.dim, dtype=self.dtype)
         return Inputs(x, y, y[..., 0], None)
 
@@ -65,7 +64,9 @@ class Source:
         self.count, self._offset, self._own_count = sum(counts), sum(counts[: ranks.rank]), counts[ranks.rank]
         if not self.count:
             raise ValueError("x, y and z must have at least one row, got 0")
-        self.layout: Layout = next(layout for layout in layouts if layout)
+        some = next(layout for layout in layouts if layout)
+        # A rank without chunks borrows a layout, but not the number of another rank's GPU.
+        self.layout: Layout = layouts[ranks.rank] or replace(some, device=torch.device(some.device.type))
         for layout in filter(None, layouts):
             self.layout.require_same(layout, "on every rank")
         if layouts[ranks.rank] is None:
@@ -128,19 +129,21 @@ class Source:
         edges = torch.arange(size + 1, device="cpu") * self.count // size
         draws = torch.rand(size, generator=torch.Generator().manual_seed(seed), dtype=torch.float64, device="cpu")
         wanted = edges[:-1] + (draws * edges.diff()).long()
-        pieces: list[tuple[Tensor, Tensor]] = []
+        # Filled in place: pieces kept between the chunks would fragment the heap, which would then grow with the rows.
+        layout = self.layout
+        x = torch.zeros(*layout.x_batch, size, layout.attributes, dtype=torch.uint8, device=layout.device)
+        flat = x.new_zeros(*layout.batch, size, layout.dim + 2, dtype=torch.float64)
 
         def collect(chunk: Inputs, start: int) -> None:
             first, last = torch.searchsorted(wanted, wanted.new_tensor([start, start + len(chunk)])).tolist()
-            if first < last or not pieces:
+            # A rank writes once even with no row in the sample, so that it joins the others' backward pass.
+            if first < last or start == self._offset:
                 part = chunk.take((wanted[first:last] - start).to(chunk.x.device))
-                pieces.append((part.x, torch.cat([part.mass()[..., None], part.values()], -1)))
+                x[..., first:last, :] = part.x
+                flat[..., first:last, :] = torch.cat([part.mass()[..., None], part.values()], -1)
 
         self._visit("sampling", collect)
-        x, flat = (torch.cat(parts, -2) for parts in zip(*pieces, strict=True))
-        before = int((wanted < self._offset).sum())
-        padding = (0, 0, before, size - before - x.shape[-2])
-        x, flat = self._ranks.sum(pad(x.to(torch.uint8), padding)), self._ranks.sum(pad(flat, padding))
+        x, flat = self._ranks.sum(x), self._ranks.sum(flat)
         return Rows(x.bool(), flat[..., 0], flat[..., 1:])
 
     def _visit(self, purpose: str, visit: Callable[[Inputs, int], None]) -> None:
