@@ -41,6 +41,7 @@ def test_at_the_papers_noise_the_planted_condition_is_in_the_list(seed):
         {"solver": "cvxpylayers", "max_levels": 2},
         {"cover": clr.PaperCover()},
         {"starts": ["term_fits"]},
+        {"starts": ["list"]},
         {"max_list_terms": 12},
         {"radius": 30.0, "final_radius": 1.0, "spectral_bound": 0.1},
     ],
@@ -121,7 +122,7 @@ def test_full_coverage_is_the_global_fit():
 
 def test_an_empty_list_warns_and_goes_on_from_the_per_term_fits():
     with pytest.warns(clr.FitWarning, match="empty list"):
-        result = fit(mu=0.9, final_radius=1e-3, radius=30, spectral_bound=1e-6)
+        result = fit(mu=0.9, starts=["list"], final_radius=1e-3, radius=30, spectral_bound=1e-6)
     assert result.status == clr.Status.EMPTY_LIST
     assert result.best.coverage >= 0.9
     own_fits = clr.Rows.of(X, Y, Z).losses(clr.Terms.up_to(4, 2)).least_squares()

@@ -94,7 +94,7 @@ class ConditionalLinearRegression(nn.Module):
         refit: nn.Module | None = None,
         temperature: float | None = None,
         beta: float = 0.025,
-        starts: Sequence[str] = STARTS[:2],
+        starts: Sequence[str] = STARTS,
         max_candidates: int = 20,
         max_list_terms: int = 256,
         max_search_rows: int = 2**15,
