@@ -32,6 +32,7 @@ class Constants:
 class Config:
     trials: int
     noises: list[float]
+    first_seed: int = 0
     solver: str = "native"
     data: Data = field(default_factory=Data)
     constants: Constants = field(default_factory=Constants)
@@ -66,9 +67,9 @@ def trial(config: Config, noise: float, seed: int) -> Trial:
 
 
 def main(config: Config) -> None:
-    rows = []
+    rows, seeds = [], range(config.first_seed, config.first_seed + config.trials)
     for noise in config.noises:
-        trials = [trial(config, noise, seed) for seed in tqdm(range(config.trials), f"noise {noise}", disable=None)]
+        trials = [trial(config, noise, seed) for seed in tqdm(seeds, f"noise {noise}", disable=None)]
         missed = ", ".join(f"{one.norm:.0f}" for one in trials if one.rank is None)
         rows.append(
             [

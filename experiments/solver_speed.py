@@ -99,7 +99,10 @@ def warm_starts(config: Config) -> None:
 
 def growth_in_terms(config: Config) -> None:
     layer = clr.SoftRegressionSDP()
-    times = [seconds(partial(layer, random_losses(m, 10), m / 100), config.repeats) for m in config.terms]
+    solves = [partial(layer, random_losses(m, 10), m / 100) for m in config.terms]
+    # The sizes take turns, so that a slow spell of the machine falls on all of them.
+    rounds = [[seconds(solve, 1) for solve in solves] for _ in range(config.repeats)]
+    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
     rows = zip(config.terms, times, [times[0], *times], strict=False)
     print_table(["terms, d = 10", "seconds", "ratio to the row above"], [(m, now, now / last) for m, now, last in rows])
 

@@ -40,7 +40,12 @@ def run(tmp_path, capsys):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("*.toml")))
 def test_every_config_loads(name):
-    script, config = script_and_config(name)
+    try:
+        script, config = script_and_config(name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("captum", "cubist", "pysubgroup"):
+            raise
+        pytest.skip(f"{error.name} is in the extra 'peers'")
     assert isinstance(config, script.Config)
 
 

@@ -152,6 +152,25 @@ def test_everything_stays_on_the_inputs_device(device, settings):
     assert torch.equal(result.best.to_module()(x, y)[1], DATA.condition(x))
 
 
+class CountedReads(torch.overrides.TorchFunctionMode):
+    """Counts the calls that make the host wait for a device."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in {"__bool__", "__int__", "__float__", "item", "tolist", "nonzero", "cpu"}
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_host_waits_no_more_often_for_more_problems():
+    counts = []
+    for problems in (1, 8):
+        with CountedReads() as reads:
+            clr.ConditionalLinearRegression(0.5, max_levels=3)(X, Y, Z.expand(problems, -1))
+        counts.append(reads.count)
+    assert 0 < counts[1] <= 1.1 * counts[0]
+
+
 def test_a_candidate_compiles_and_exports():
     best = clr.ConditionalLinearRegression(0.5)(X, Y, Z).best
     module, rows = best.to_module(), torch.export.Dim("rows")

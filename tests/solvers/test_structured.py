@@ -112,3 +112,15 @@ result.weights.sum().backward()
 print(int(result.solves), *{"cvxpy", "scipy", "sympy", "torch._dynamo"} & set(sys.modules))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "2\n"
+
+
+def test_a_stalled_warm_start_is_solved_again_from_cold(monkeypatch):
+    H, g = folded(regular(30, 5, batch=(3,)))
+    penalty, solver = H.new_ones(3), StructuredSolver()
+    cold = solver(H, g, penalty)
+    # Six steps are enough from the answer, and too few from the middle problem's useless guess.
+    monkeypatch.setattr("torch_clr.solvers.interior_point.WARM_STEPS", 6)
+    warm = solver(H, g, penalty, cold.offsets * H.new_tensor([1, -1, 1])[:, None, None])
+    assert not StructuredSolver(max_steps=6)(H, g, penalty).converged.any()
+    assert warm.converged.all()
+    assert_close(warm.offsets, cold.offsets, atol=1e-7, rtol=0)
