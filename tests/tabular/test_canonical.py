@@ -30,18 +30,26 @@ def test_names_order_and_units_change_only_the_printed_text(original):
     np.testing.assert_allclose(other.predict(changed), estimator.predict(frame), atol=1e-4)
 
 
-def test_integer_weights_act_as_repeated_rows(mixed_table):
-    frame, target, _ = mixed_table(120, seed=4)
+def weighted_and_repeated(frame, target, **arguments):
     weight = np.random.default_rng(0).integers(0, 4, len(frame))
     repeated = np.random.default_rng(1).permutation(np.repeat(np.arange(len(frame)), weight))
-    one = ConditionalRegressor(0.3, folds=2).fit(frame, target, sample_weight=weight)
-    two = ConditionalRegressor(0.3, folds=2).fit(frame.iloc[repeated], target.iloc[repeated])
+    one = ConditionalRegressor(0.3, **arguments).fit(frame, target, sample_weight=weight)
+    return weight, one, ConditionalRegressor(0.3, **arguments).fit(frame.iloc[repeated], target.iloc[repeated])
+
+
+def test_integer_weights_act_as_repeated_rows(mixed_table):
+    frame, target, _ = mixed_table(120, seed=4)
+    weight, one, two = weighted_and_repeated(frame, target)
     assert one.condition_ == two.condition_
     np.testing.assert_allclose(one.predict(frame), two.predict(frame), rtol=1e-9)
-    assert (one.figures_.error, one.figures_.rules) == (two.figures_.error, two.figures_.rules)
     scaled = ConditionalRegressor(0.3).fit(frame, target, sample_weight=weight / 1024)
     assert scaled.condition_ == one.condition_
     assert np.average(one.covers(frame), weights=weight) >= 0.3
+
+
+def test_repeated_rows_share_a_fold(mixed_table, quick_search):
+    _, one, two = weighted_and_repeated(*mixed_table(120, seed=4)[:2], folds=2)
+    assert (one.figures_.error, one.figures_.rules) == (two.figures_.error, two.figures_.rules)
 
 
 @pytest.mark.parametrize("seed", range(5))

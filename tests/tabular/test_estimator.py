@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 from torch_clr import ConditionalRegressor, FitWarning
+from torch_clr.datasets import rentals
 from torch_clr.tabular import covered_score
 
 
@@ -123,6 +124,13 @@ def test_several_segments(quick_search):
     np.testing.assert_allclose(widths, 2 * 1.645 * np.array([0.05, 0.2]), rtol=0.25)
     with pytest.warns(FitWarning, match="Found 3 of the 4 segments"):
         ConditionalRegressor(0.3, n_segments=4).fit(frame, target)
+
+
+def test_a_sampled_search_finds_the_planted_condition():
+    flats = rentals(rows=5000)
+    estimator = ConditionalRegressor(0.4).fit_chunks([flats[:3000], flats[3000:]], "rent", sample_rows=1000)
+    planted = ((flats["age"] > 40) & ~flats["lift"]) | (flats["district"] == "campus")
+    np.testing.assert_array_equal(estimator.covers(flats), planted)
 
 
 def test_pipeline_and_grid_search(mixed_table, quick_search):

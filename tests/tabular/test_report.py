@@ -72,7 +72,7 @@ def test_a_loaded_model_has_a_report(estimator, tmp_path):
     assert len(Page(tmp_path / "r.html").links) == 2
 
 
-def test_many_predictors_are_all_listed(tmp_path):
+def test_many_predictors_are_all_listed(tmp_path, quick_search):
     random = np.random.default_rng(0)
     estimator = clr.ConditionalRegressor(1.0).fit(random.normal(size=(80, 20)), random.normal(size=80))
     write_report(estimator, tmp_path / "r.html")
