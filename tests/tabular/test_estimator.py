@@ -1,5 +1,6 @@
 import json
 import pickle
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -66,7 +67,10 @@ def test_candidates_can_be_used(planted_fit, by_hand):
     estimator, frame, _, _ = planted_fit
     assert estimator.candidates_[0] == estimator.rules_[0]
     covered = [estimator.with_candidate(index).covers(frame) for index in range(len(estimator.candidates_))]
-    assert len({rows.tobytes() for rows in covered}) == len(covered)
+    overlaps = sorted((one & other).sum() / (one | other).sum() for one, other in combinations(covered, 2))
+    # The best pair of literals always stays, even beside a near copy.
+    assert overlaps[-2] < 0.9
+    assert overlaps[-1] < 1
     for rule, rows in zip(estimator.candidates_, covered, strict=True):
         np.testing.assert_array_equal(rows, by_hand(str(rule.condition), frame))
         assert rule.coverage == pytest.approx(rows.mean())

@@ -179,9 +179,9 @@ def _shapley(estimator: "ConditionalRegressor", X: Any) -> Element | None:
     explanation = estimator.explain(frame)
     if not explanation.values.any():
         return None
-    # A covered row that is far from the typical one, but not the farthest, which may be a freak.
-    covered = estimator.covers(frame)
-    pool = np.flatnonzero(covered if covered.any() else ~covered)
+    # A row on which the condition counts, far from the typical one but not the farthest, which may be a freak.
+    switching = np.abs(explanation.through_condition).sum(axis=1)
+    pool = np.flatnonzero(switching >= switching.mean() / 2)
     row = pool[np.abs(explanation.values[pool]).sum(axis=1).argsort()[len(pool) * 3 // 4]]
     height = 1.7 + 0.28 * min(explanation.values.any(axis=0).sum(), 10)
     overall = f"What moves the predictions, over {len(frame):,} rows."
