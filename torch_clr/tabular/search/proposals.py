@@ -107,7 +107,7 @@ class Proposer(nn.Module):
             residuals = self.quick_fit(problem, problem.literals.rows(condition)).residuals
             costs = Costs(problem.literals, residuals.abs(), problem.weight)
             condition, _ = self.cover(
-                problem, costs, condition, 2 * charge, _FROM_SCRATCH + (math.inf,), reward=PLATEAU_REWARD
+                problem, costs, condition, 2 * charge, (*_FROM_SCRATCH, math.inf), reward=PLATEAU_REWARD
             )
         inside = problem.literals.rows(condition)
         mu = _BEYOND * float(problem.mass(inside) / problem.weight.sum())

@@ -1,0 +1,33 @@
+"""The default estimator beside its peers, on held-out halves of the CSV files in a folder."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from experiments.config import from_command_line
+from experiments.measure import print_table
+from experiments.table_peers import installed_peers
+from experiments.table_protocol import default_estimator, print_summary, run, tasks
+
+
+@dataclass(frozen=True)
+class Config:
+    seeds: list[int]
+    coverages: list[float]
+    peers: list[str]
+
+
+def main() -> None:
+    config, arguments = from_command_line(Config, __doc__, folder="CSV files whose last column is the target")
+    peers = installed_peers()
+    if absent := [name for name in config.peers if name not in peers]:
+        print(f"Left out, as unknown or not installed: {', '.join(absent)}\n")
+    chosen = {name: peers[name] for name in ["conjunction", *config.peers] if name in peers}
+    results = run({"torch-clr": default_estimator, **chosen}, tasks(arguments.folder, config.seeds, config.coverages))
+    print_summary(results, "conjunction")
+    scores = np.exp(results.pivot_table("log_score", ["table", "mu"], "method", sort=False))
+    print_table(["table", "μ", *scores.columns], [[*case, *row] for case, row in scores.iterrows()])
+
+
+if __name__ == "__main__":
+    main()
