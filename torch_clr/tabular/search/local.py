@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -34,6 +34,8 @@ class Costs:
     cost: Tensor
     weight: Tensor
     counted: Tensor | None = None
+    # Each phase of a search, and often the next search, starts where the last one ended.
+    _last: "dict[Dnf, _Neighbours]" = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def channels(self) -> Tensor:
@@ -53,8 +55,8 @@ class _Objective:
     reward: float
 
     def __call__(self, sums: Tensor, literals: Tensor | int) -> Tensor:
-        """`sums` holds the channels in its last dimension."""
-        cost, weight, counted = sums[..., 0], sums[..., 1], sums[..., -1]
+        """`sums` holds the channels in its first dimension."""
+        cost, weight, counted = sums[0], sums[1], sums[-1]
         value = (cost / weight).log_().nan_to_num_(torch.inf, torch.inf, torch.inf).add_(self.charge * literals)
         if self.reward:
             value.sub_(weight.clamp(min=1e-30).log_(), alpha=self.reward)
@@ -95,7 +97,7 @@ class LocalSearch(nn.Module):
             sums = (costs.channels * costs.literals.rows(condition)).sum(1).double()
             value = float(objective(sums, length(condition)))
             for _ in range(_MAX_STEPS):
-                edited, lower = _best_edit(costs, objective, _edits(problem, costs, condition))
+                edited, lower = _Neighbours.of(problem, costs, condition).best(objective)
                 if lower >= value - least_gain:
                     break
                 condition, value = edited, lower
@@ -119,28 +121,44 @@ def _edits(problem: Problem, costs: Costs, condition: Dnf) -> list[tuple[Dnf, Te
 def _fresh_stems(costs: Costs, condition: Dnf) -> list[Term]:
     """The literals, each from another column, that best split off cheap rows from those not yet covered."""
     literals = costs.literals
-    cost, weight = literals.sums((costs.channels[:2] * ~literals.rows(condition)).T.contiguous()).T
+    cost, weight = literals.sums(torch.stack([*(costs.channels[:2] * ~literals.rows(condition))], 1)).T
     saved = weight * (cost[0] / weight[0]) - cost
     gain = (saved / (weight * (weight[0] - weight)).sqrt()).nan_to_num_(0, 0, 0).float()
-    order = gain.argsort(descending=True, stable=True)
-    leaders = dict(zip(reversed(literals.column[order].tolist()), reversed(range(len(order))), strict=True))
-    return [(literal,) for literal in order[sorted(leaders.values())[:_FRESH_STEMS]].tolist() if literal]
+    best = gain.new_zeros(len(literals.bins)).scatter_reduce_(0, literals.column, gain, "amax")
+    leaders = ((gain == best[literals.column]) & (gain > 0)).nonzero()[:, 0]
+    return [
+        (literal,) for literal in leaders[gain[leaders].argsort(descending=True, stable=True)[:_FRESH_STEMS]].tolist()
+    ]
 
 
-def _best_edit(costs: Costs, objective: _Objective, edits: list[tuple[Dnf, Term]]) -> tuple[Dnf, float]:
-    literals, channels = costs.literals, costs.channels
-    kept = {terms: literals.rows(terms) for terms, _ in edits}
-    kept_sums = (torch.stack(list(kept.values())).float() @ channels.T).double()
-    added = torch.stack([literals.term_rows(stem) > kept[terms] for terms, stem in edits])
-    values = (added.float()[:, None] * channels).flatten(0, 1).T.contiguous()
-    sums = literals.sums(values).view(-1, len(edits), len(channels))
-    sums += kept_sums[[list(kept).index(terms) for terms, _ in edits]]
-    lengths = torch.tensor([length(terms) + len(stem) for terms, stem in edits])
-    scores = objective(sums, lengths + 1)
-    scores[0] -= objective.charge
-    dropped = objective(kept_sums, torch.tensor([*map(length, kept)]))
-    if dropped.min() <= scores.min() + 1e-6:
-        return list(kept)[first_least(dropped)], float(dropped.min())
-    literal, edit = divmod(first_least(scores), len(edits))
-    terms, stem = edits[edit]
-    return dnf(*terms, (*stem, literal)), float(scores[literal, edit])
+@dataclass(frozen=True, eq=False)
+class _Neighbours:
+    """The conditions one edit away: the channels' `sums` (channels, L, edits), and those of the `kept` terms alone."""
+
+    edits: list[tuple[Dnf, Term]]
+    sums: Tensor
+    kept: list[Dnf]
+    kept_sums: Tensor
+
+    @classmethod
+    def of(cls, problem: Problem, costs: Costs, condition: Dnf) -> "_Neighbours":
+        if condition in costs._last:
+            return costs._last[condition]
+        literals, channels, edits = costs.literals, costs.channels, _edits(problem, costs, condition)
+        kept = {terms: literals.rows(terms) for terms in dict.fromkeys(terms for terms, _ in edits)}
+        kept_sums = (channels @ torch.stack(list(kept.values())).float().T).double()
+        added = torch.stack([literals.term_rows(stem) > kept[terms] for terms, stem in edits]).T.contiguous().float()
+        sums = literals.sums((added[:, None] * channels.T[..., None]).reshape(len(added), -1).contiguous())
+        sums = sums.view(-1, len(channels), len(edits)) + kept_sums[:, [list(kept).index(terms) for terms, _ in edits]]
+        costs._last.clear()
+        return costs._last.setdefault(condition, cls(edits, sums.transpose(0, 1).contiguous(), list(kept), kept_sums))
+
+    def best(self, objective: _Objective) -> tuple[Dnf, float]:
+        scores = objective(self.sums, torch.tensor([length(terms) + len(stem) + 1 for terms, stem in self.edits]))
+        scores[0] -= objective.charge
+        dropped = objective(self.kept_sums, torch.tensor([*map(length, self.kept)]))
+        if dropped.min() <= scores.min() + 1e-6:
+            return self.kept[first_least(dropped)], float(dropped.min())
+        literal, edit = divmod(first_least(scores), len(self.edits))
+        terms, stem = self.edits[edit]
+        return dnf(*terms, (*stem, literal)), float(scores[literal, edit])

@@ -70,7 +70,10 @@ def _fit(problem: Problem, literals: Tensor, least_mass: float, alone: bool) -> 
     found = []
     for pairs, grams in _grams(problem, literals, upper, alone):
         large = (grams[:, 0] >= least_mass) & (pairs[:, 0] >= pairs[:, 1])
-        errors = [_error(some[:, unpack]) for some in grams[large].split(max(_BLOCK // width**2, 1))]
+        errors = [
+            _error(some.index_select(1, unpack.flatten()).view(-1, width, width))
+            for some in grams[large].split(max(_BLOCK // width**2, 1))
+        ]
         found.append((pairs[large], grams[large, 0], torch.cat(errors)))
     every = Pairs(*map(torch.cat, zip(*found, strict=True)))
     # Errors that differ by rounding tie, and then the term with more rows wins, or else the shorter one.
@@ -89,22 +92,31 @@ def _grams(problem: Problem, literals: Tensor, upper: Tensor, alone: bool) -> It
     holds, columns = binned.holds(literals).T.contiguous(), binned.column[literals]
     table = torch.cat([problem.design, problem.target[:, None]], 1) * problem.weight.sqrt()[:, None]
     step = max(_BLOCK // upper.shape[1], 1)
-    products = table[:, upper[0]] * table[:, upper[1]] if len(table) <= step else None
+    products = _products(table) if len(table) <= step else None
+
+    def cell_sums(rows: Tensor, partners: int) -> Tensor:
+        if partners == 1:
+            return (table[rows].T @ table[rows])[None, upper[0], upper[1]]
+        total = table.new_zeros(partners, upper.shape[1])
+        for some in rows.split(step):
+            part = _products(table[some]) if products is None else products.index_select(0, some)
+            total.addmm_(holds[some, :partners].double().T, part)
+        return total
+
     for column in columns.unique().tolist():
         own = (columns == column).nonzero()[:, 0]
         partners = 1 if alone else int(own[-1]) + 1
         bins, order = binned.bins[column].sort(stable=True)
         changes = torch.nn.functional.pad(bins.diff() > 0, (1, 0), value=True).nonzero()[:, 0]
         patterns, runs = holds[order[changes]][:, own].unique_consecutive(dim=0, return_counts=True)
-        cells = []
-        for rows in order.tensor_split(changes[runs.cumsum(0)[:-1]]):
-            total = table.new_zeros(partners, upper.shape[1])
-            for some in rows.split(step):
-                part = table[some][:, upper].prod(1) if products is None else products[some]
-                total.addmm_(holds[some, :partners].double().T, part)
-            cells.append(total)
+        cells = [cell_sums(rows, partners) for rows in order.tensor_split(changes[runs.cumsum(0)[:-1]])]
         grams = patterns.double().T @ torch.stack(cells).flatten(1)
         yield torch.cartesian_prod(literals[own], literals[:partners]), grams.view(-1, upper.shape[1])
+
+
+def _products(table: Tensor) -> Tensor:
+    """The upper triangle of each row's outer product."""
+    return torch.cat([table[:, i, None] * table[:, i:] for i in range(table.shape[1])], 1)
 
 
 def _error(grams: Tensor) -> Tensor:

@@ -54,6 +54,11 @@ class Problem:
         """The number of equally weighted rows that would tell as much."""
         return float(self.weight.sum().square() / self.weight.square().sum())
 
+    @property
+    def coverage_error(self) -> float:
+        """The standard error of a coverage near mu."""
+        return (self.mu * (1 - self.mu) / self.effective_rows) ** 0.5
+
     @cached_property
     def centred_gram(self) -> Tensor:
         """`gram` of all rows about their mean, so with zeros for the column of ones."""

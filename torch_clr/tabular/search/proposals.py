@@ -17,6 +17,7 @@ from torch_clr.tabular.search.starts import Starts
 # A literal must save this share of the cost, times 1/√(covered rows).
 _RAW_CHARGE = 0.25
 _SMOOTH_CHARGES = (0.5, 0.15, 0.05)
+_MARGIN = 0.2
 # From no condition at all, a loose first phase finds a pure term before the coverage forces a mixed one.
 _FROM_SCRATCH = (0.5, 4.0)
 # A plateau takes in rows that cost up to 1.5 times its mean. At a cliff, the cheapest fifth more costs 2.25 times it.
@@ -125,10 +126,15 @@ class Proposer(nn.Module):
         noise = problem.mean(errors.square(), covered).mean()
         risk = noise * torch.stack([leverages(problem, rows) for rows in covered]).amin(0)
         costs = self.smoothing(problem, errors.mean(0), risk, generator)
+        # Where a few rows carry the error, a search gains much by luck. This ratio is 0.57 for normal noise.
+        spread = float((problem.mean(errors.square(), covered) / problem.mean(errors, covered).square()).mean()) - 1
+        unit = _unit(problem) * min(max(1.0, spread / 0.7), 4.0) ** 2
+        # A condition that was chosen to just cover mu of these rows covers a little less of new ones.
+        problem = replace(problem, mu=min(problem.mu + _MARGIN * problem.coverage_error, 1.0))
         found: list[Dnf] = []
         for level, charge in enumerate(_SMOOTH_CHARGES):
             starts = [[guides[0], ALWAYS], [*found[-1:], guides[1]], found[-1:]][level]
-            runs = [self.cover(problem, costs, start, charge * _unit(problem)) for start in dict.fromkeys(starts)]
+            runs = [self.cover(problem, costs, start, charge * unit) for start in dict.fromkeys(starts)]
             found.append(min(runs, key=lambda run: round(run[1], 5))[0])
         return found
 

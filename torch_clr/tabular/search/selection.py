@@ -22,7 +22,7 @@ class HeldOutSelection(nn.Module):
         No further fold is run once this many rows were held out.
     """
 
-    def __init__(self, folds: int = 4, enough_rows: int = 3000) -> None:
+    def __init__(self, folds: int = 4, enough_rows: int = 2000) -> None:
         super().__init__()
         self.folds, self.enough_rows = folds, enough_rows
 
@@ -36,7 +36,7 @@ class HeldOutSelection(nn.Module):
         """
         fold = torch.arange(len(problem)) % self.folds
         # A condition that just covers mu of all the rows may cover less of a fold's.
-        margin = math.sqrt(problem.mu * (1 - problem.mu) / problem.effective_rows / (self.folds - 1))
+        margin = problem.coverage_error / math.sqrt(self.folds - 1)
         eased = replace(problem, mu=max(problem.mu - margin, problem.mu / 2))
         runs = range(min(self.folds, math.ceil(self.enough_rows * self.folds / len(problem))))
         tested = [_test(eased[fold != index], eased[fold == index], search, fit) for index in runs]

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
-from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.tree import ExtraTreeRegressor
 from torch import Tensor, nn
 
 from torch_clr.tabular.search.literals import BinnedLiterals
@@ -37,15 +38,24 @@ class SmoothedCosts(nn.Module):
         copies = min(max(_LEAST_ROWS // len(problem), 1), _MAX_COPIES)
         bins = problem.literals.bins
         shaken = torch.cat([bins, *(self._shake(problem.literals, generator) for _ in range(copies))], 1)
-        seed = int(torch.randint(2**31, (), generator=generator))
-        forest = ExtraTreesRegressor(self.trees, min_samples_leaf=self.leaf, max_features=0.7, random_state=seed)
-        # On whole numbers, two splits that part the same rows tie exactly, whatever the units of the table.
-        scale = (errors.median() + 1e-3 * errors.mean() + 1e-12) / 256
-        forest.fit(bins.T.numpy(), (errors / scale).round().numpy(), problem.weight.numpy())
-        cost = (scale * torch.from_numpy(forest.predict(shaken.T.numpy()))).square() + risk.repeat(copies + 1)
+        cost = self._forest(shaken, errors, problem.weight, generator).square() + risk.repeat(copies + 1)
         weight = problem.weight.repeat(copies + 1)
         counted = nn.functional.pad(problem.weight, (0, copies * len(problem)))
         return Costs(replace(problem.literals, bins=shaken), cost, weight, counted)
+
+    def _forest(self, bins: Tensor, errors: Tensor, weight: Tensor, generator: torch.Generator) -> Tensor:
+        """Learn the errors from the first N rows of `bins`, and predict them on all."""
+        # On whole numbers, two splits that part the same rows tie exactly, whatever the units of the table.
+        scale = (errors.median() + 1e-3 * errors.mean() + 1e-12) / 256
+        cells, target = bins.T.float().contiguous().numpy(), (errors / scale).round().numpy()
+        random = np.random.RandomState(int(torch.randint(2**31, (), generator=generator)))
+        # On small tables, scikit-learn's forest spends longer on its checks than on its trees.
+        tree = ExtraTreeRegressor(min_samples_leaf=self.leaf, max_features=0.7, random_state=random)
+        total = np.zeros(len(cells))
+        for _ in range(self.trees):
+            tree.fit(cells[: len(target)], target, weight.numpy(), check_input=False)
+            total += tree.predict(cells, check_input=False)
+        return scale * torch.from_numpy(total) / self.trees
 
     def _shake(self, literals: BinnedLiterals, generator: torch.Generator) -> Tensor:
         bins, rows = literals.bins, literals.bins.shape[1]
