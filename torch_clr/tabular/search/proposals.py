@@ -116,7 +116,10 @@ class Proposer(nn.Module):
             return condition, False
         wider, _ = self.cover(replace(problem, mu=mu), costs, condition, charge)
         beyond = problem.literals.rows(wider) & ~inside
-        return condition, bool(problem.mean(costs.cost, beyond) > _CLIFF * problem.mean(costs.cost, inside))
+        # The mean alone would take a few outliers that the plateau steers around for a cliff.
+        mean_jumps = problem.mean(costs.cost, beyond) > _CLIFF * problem.mean(costs.cost, inside)
+        most_jump = problem.mean((costs.cost > 2 * costs.cost[inside].median()).double(), beyond) > 0.5
+        return condition, bool(mean_jumps & most_jump)
 
     def _smooth(self, problem: Problem, guides: list[Dnf], generator: torch.Generator) -> list[Dnf]:
         """Cover for the errors that the fits on the `guides` make on average, with ever lower charges."""

@@ -29,7 +29,7 @@ class SmoothedCosts(nn.Module):
         A copy's cells move by about this many times √N places in their columns' order.
     """
 
-    def __init__(self, trees: int = 24, leaf: int = 3, jitter: float = 1.0) -> None:
+    def __init__(self, trees: int = 32, leaf: int = 2, jitter: float = 0.75) -> None:
         super().__init__()
         self.trees, self.leaf, self.jitter = trees, leaf, jitter
 

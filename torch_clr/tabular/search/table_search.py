@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class TableSearch(nn.Module):
     ----------
     mu, k, max_terms, solver
         As for `ConditionalRegressor`.
-    starts : sequence of "list", "term_fits"
+    starts : sequence of "list", "term_fits", "trimmed_fits"
         Where covers start, besides the best pair of literals: Algorithm 4's list, and the terms' own fits.
     refits : int
         How often a cover is repeated with the fit on its own rows.
@@ -95,7 +96,11 @@ class TableSearch(nn.Module):
         categorical : indices, or a (C,) mask
             The columns of `cells` that hold codes of categories.
         """
-        rows = _checked(cells, y, z, sample_weight)
+        # The stages make their tensors on the default device, and the trees need them on the CPU.
+        with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+            return self._search(_checked(cells, y, z, sample_weight), categorical)
+
+    def _search(self, rows: CodedRows, categorical: Any) -> list[Segment]:
         is_category = np.zeros(rows.cells.shape[1], bool)
         is_category[list(categorical)] = True
         generator = torch.Generator().manual_seed(self.seed)
