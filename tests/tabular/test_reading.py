@@ -155,6 +155,11 @@ def test_the_flag_in_the_message_settles_it(read, name):
         ("a\n1\n", {"name": "a.parquet"}, "not a Parquet file"),
         ("a\n1\n", {"name": "a.xls"}, "save the table as"),
         ("a\n1\n", {"name": "a.csv.gz"}, "damaged"),
+        ("a\n1\n", {"name": "a.csv.xz"}, "damaged"),
+        ("a\n1\n", {"name": "a.tar.gz"}, "damaged"),
+        ("a\n1\n", {"name": "a.csv.zst"}, "save the table as"),
+        ("a\n1\n", {"encoding": "hex"}, "--encoding 'hex'"),
+        ("a\n25/12/2024 10:30\n", {"date_format": ("%d/%m/%Y %H:%m",)}, "has a field twice"),
     ],
 )
 def test_refusals_name_the_cause(read, content, options, message):
@@ -243,3 +248,18 @@ def test_a_pipe_is_read_once(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[CLEAN.encode()], daemon=True).start()
     check(pd.concat(chunks(tmp_path / "pipe")))
+
+
+def test_parquet_durations_are_seconds_and_nanoseconds_are_dropped(read, tmp_path):
+    moments = pd.to_datetime(["2024-01-05 12:00:00.000001999", None])
+    pd.DataFrame({"wait": pd.to_timedelta(["90s", None]), "moment": moments}).to_parquet(tmp_path / "a.parquet")
+    table = read(None, "a.parquet")
+    assert table.iloc[0].tolist() == [90, pd.Timestamp("2024-01-05 12:00:00.000001")]
+    assert table.iloc[1].isna().all()
+
+
+@pytest.mark.filterwarnings("error::torch_clr.FitWarning")
+def test_rows_between_stray_quotation_marks_get_a_notice(read):
+    with pytest.warns(FitWarning, match="'town', row 2: .* stray quotation mark"):
+        read('a,town,b\n1,Bern,2\n3,",4\n5,Chur,6\n7,",8\n')
+    assert len(read('a,address,b\n1,"2 High St,\nLeeds",3\n')) == 1

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from gzip import BadGzipFile
+from lzma import LZMAError
 from pathlib import Path
+from tarfile import TarError
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
@@ -118,7 +120,7 @@ def _csv_errors(options: ReadOptions) -> Iterator[None]:
             f"this is not {options.encoding} text: pass --encoding, such as cp1252 or utf-16 for a file from Windows "
             "(Parquet and Excel files must be named .parquet and .xlsx)"
         ) from None
-    except (BadGzipFile, BadZipFile, EOFError, zlib.error) as error:
+    except (BadGzipFile, BadZipFile, EOFError, LZMAError, TarError, zlib.error) as error:
         raise ValueError(f"the compressed file is damaged ({error})") from None
     except pd.errors.EmptyDataError:
         raise ValueError("there is no header and no row") from None

@@ -2,17 +2,19 @@
 
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import pandas as pd
 
+from torch_clr.notices import FitWarning
 from torch_clr.tabular.reading import formats
 from torch_clr.tabular.reading.options import ReadOptions
 
 _NO_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
-_OTHER_FORMATS = (".xls", ".ods", ".json", ".jsonl", ".feather")
+_OTHER_FORMATS = (".xls", ".ods", ".json", ".jsonl", ".feather", ".zst")
 
 
 def tidy(text: str) -> str:
@@ -46,6 +48,8 @@ class Cells:
             _check_names(list(chunk.columns))
             if self._may_have_short_rows and (chunk.iloc[:, -1] == "").any():
                 self._refuse_short_rows()
+            if self._sheet is None and not self._is_parquet:
+                _warn_of_swallowed_rows(chunk, formats.separator(self.path, self.options))
             yield chunk
 
     def _chunks(self, mark_absent: bool = False) -> Iterator[pd.DataFrame]:
@@ -109,6 +113,19 @@ def _check_names(names: list[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1 and name:
             raise ValueError(f"{count} columns are named {name!r}: rename them, or pass --skip-rows if it is a title")
+
+
+def _warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
+    """Two stray quotation marks in a column make one cell of all between them, and leave a well-formed table."""
+    for name, cells in chunk.items():
+        long = cells[cells.str.contains("\n", regex=False)]
+        swallowed = [row for row, cell in long.items() if cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n")]
+        if swallowed:
+            notice = (
+                f"column {name!r}, row {swallowed[0]}: the cell seems to hold other rows of the table, which are "
+                "then lost. If a stray quotation mark begins it, correct the file"
+            )
+            warnings.warn(notice, FitWarning, stacklevel=2)
 
 
 def _without_footer(chunks: Iterator[pd.DataFrame], footer: int) -> Iterator[pd.DataFrame]:

@@ -1,6 +1,5 @@
 """What a user can say about a file. Each field is the command-line flag of the same name."""
 
-import codecs
 from dataclasses import dataclass
 
 
@@ -30,7 +29,7 @@ class ReadOptions:
         if self.thousands == self.point:
             raise ValueError(f"--decimal and --thousands are both {self.point!r}")
         try:
-            codecs.lookup(self.encoding)
+            "a".encode(self.encoding)
         except LookupError:
             raise ValueError(f"--encoding {self.encoding!r} is unknown; try utf-8, cp1252 or utf-16") from None
 

@@ -72,7 +72,10 @@ def dates(text: pd.Series, patterns: tuple[str, ...]) -> pd.Series:
     """NaT where no pattern fits. A time with an offset becomes UTC."""
     found = pd.Series(pd.NaT, index=text.index, name=text.name, dtype="datetime64[us]")
     for pattern in patterns:
-        parsed = pd.to_datetime(text, format=pattern, errors="coerce", utc=True)
+        try:
+            parsed = pd.to_datetime(text, format=pattern, errors="coerce", utc=True)
+        except re.error:
+            raise ValueError(f"--date-format {pattern} has a field twice: %m is the month, and %M the minute") from None
         found = found.fillna(parsed.dt.tz_localize(None).astype("datetime64[us]"))
     return found
 

@@ -15,6 +15,7 @@ from torch_clr.tabular.reading.options import ReadOptions
 Kind = Literal["number", "date", "boolean", "text"]
 
 _FEW_CATEGORIES = 20
+_NUMBER_TYPES = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_duration)
 
 
 def infer_kind(cells: pd.Series, options: ReadOptions) -> Kind | None:
@@ -54,8 +55,12 @@ def parse(cells: pd.Series, kind: Kind, options: ReadOptions, may_be_text: bool)
         tidied = pd.array(list(map(tidy, distinct.tolist())), dtype=TEXT)
         return pd.Series(tidied.take(places, allow_fill=True), cells.index)
     if kind == stored == "date":
-        return pd.to_datetime(cells.astype(pd.ArrowDtype(pa.timestamp("us")))).astype("datetime64[us]")
-    if kind == "number" and stored in ("number", "boolean"):
+        # The unsafe cast drops nanoseconds, where the safe one refuses them.
+        moments = pa.array(cells).cast(pa.timestamp("us"), safe=False)
+        return pd.Series(moments.to_numpy(zero_copy_only=False), cells.index)
+    if kind == stored == "number" and cells.dtype.kind == "m":
+        values = pd.Series(pd.TimedeltaIndex(cells).total_seconds(), cells.index)
+    elif kind == "number" and stored in ("number", "boolean"):
         values = cells.astype("float64")
     elif kind == "number" and (plain := spelling.plain_numbers(cells, options)) is not None:
         values = plain
@@ -74,7 +79,7 @@ def parse(cells: pd.Series, kind: Kind, options: ReadOptions, may_be_text: bool)
 def _stored_kind(cells: pd.Series) -> Kind | None:
     """The kind of a typed Parquet column, or None for strings."""
     stored = getattr(cells.dtype, "pyarrow_dtype", pa.string())
-    if pa.types.is_integer(stored) or pa.types.is_floating(stored) or pa.types.is_decimal(stored):
+    if any(is_type(stored) for is_type in _NUMBER_TYPES):
         return "number"
     if pa.types.is_timestamp(stored) or pa.types.is_date(stored):
         return "date"
