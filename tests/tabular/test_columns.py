@@ -46,6 +46,7 @@ def tiled(*values):
         (pd.array(DAYS.tz_localize("UTC"), "timestamp[us, tz=UTC][pyarrow]"), "date"),
         (tiled(date(1500, 1, 1), date(9999, 12, 31), None), "date"),
         (DAYS.astype(str), "date"),
+        (DAYS.to_period("D"), "date"),
     ],
 )
 def test_kinds_of_column(cells, kind, tmp_path):
@@ -176,3 +177,17 @@ def test_too_many_predictors_are_refused():
     frame = pd.DataFrame({"c": [f"level {number}" for number in range(2100)]})
     with pytest.raises(ValueError, match=r"2,099 predictors.*regress_on"):
         ConditionalRegressor(regress_on=["c"]).fit(frame, np.zeros(2100))
+
+
+def test_masked_cells_are_missing():
+    table = np.ma.masked_equal(np.column_stack([X, np.where(X > 1, -999, X**2)]), -999)
+    masked, blank = (ConditionalRegressor(0.3).fit(each, Y) for each in (table, table.filled(np.nan)))
+    assert masked.model_.column("x1").missing == (X > 1).sum()
+    assert (masked.predict(table) == blank.predict(table.filled(np.nan))).all()
+    with pytest.raises(ValueError, match="target must not be missing"):
+        ConditionalRegressor(0.3).fit(table, table[:, 1])
+
+
+def test_a_bad_weight_is_reported_under_its_own_name():
+    with pytest.raises(ValueError, match="column 'visits', row 0"):
+        ConditionalRegressor(0.3).fit(X[:, None], Y, pd.Series(-np.ones(ROWS), name="visits"))

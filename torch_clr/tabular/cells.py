@@ -60,10 +60,9 @@ def to_moment(cell: Any) -> datetime | None:
     """The time that a cell holds, or spells in ISO 8601; or None."""
     if isinstance(cell, np.datetime64):
         cell = cell.astype("datetime64[us]").item()
-    if isinstance(cell, date):
-        cell = cell.isoformat()
+    text = cell.isoformat() if isinstance(cell, date) else str(cell).strip()
     try:
-        return datetime.fromisoformat(cell.strip()) if _ISO_DATE.fullmatch(str(cell).strip()) else None
+        return datetime.fromisoformat(text) if _ISO_DATE.fullmatch(text) else None
     except ValueError:
         return None
 

@@ -21,6 +21,8 @@ def as_frame(table: Any) -> pd.DataFrame:
             # NumPy would otherwise turn every cell into text as soon as one is.
             table = np.array(table, dtype=object)
         array = check_array(table, dtype=None, ensure_all_finite=False, ensure_min_samples=0)
+        if np.ma.isMaskedArray(table):
+            array = np.ma.masked_array(array, table.mask)
         return pd.DataFrame(array, columns=[f"x{place}" for place in range(array.shape[1])], copy=False)
     frame = table.to_pandas() if hasattr(type(table), "to_pandas") else table
     if not isinstance(frame, pd.DataFrame):
@@ -52,6 +54,7 @@ def read_weight(weight: Any, rows: pd.Index) -> np.ndarray:
     if weight is None:
         return np.ones(len(rows))
     cells = _series(np.full(len(rows), weight) if np.isscalar(weight) else weight, "sample_weight", rows)
+    cells = cells.rename(getattr(weight, "name", None) or cells.name)
     values = read_numbers(cells)
     refuse(cells, ~(values >= 0), "but a weight must be zero or more")
     return values
@@ -66,4 +69,4 @@ def _series(vector: Any, name: str, rows: pd.Index) -> pd.Series:
     vector = _shaped(vector)
     if vector.shape != (len(rows),):
         raise ValueError(f"{name} must have one value for each of the {len(rows)} rows, got shape {vector.shape}")
-    return pd.Series(vector.array if isinstance(vector, pd.Series) else np.asarray(vector), index=rows, name=name)
+    return pd.Series(vector.array if isinstance(vector, pd.Series) else np.asanyarray(vector), index=rows, name=name)
