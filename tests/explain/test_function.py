@@ -228,3 +228,9 @@ def test_conversion_to_shap():
 def test_bad_input_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         shapley(**{"f": network(3), "x": torch.ones(3), "baseline": torch.zeros(3)} | change)
+
+
+def test_the_least_budget_serves_over_a_thousand_columns():
+    weights = normal(1100)
+    found = shapley(lambda rows: rows @ weights, torch.ones_like(weights), torch.zeros_like(weights), budget=2200)
+    torch.testing.assert_close(found.values, weights)

@@ -76,7 +76,9 @@ def _design(d: int, pairs: int, rng: np.random.Generator, size_shares: np.ndarra
         shares = sets.mean(1)
         matrix = sets - shares[:, None]
         weighted = matrix * weights[:, None]
-        eigenvalues, basis = np.linalg.eigh(matrix.T @ weighted + 1 / d)
+        gram = matrix.T @ weighted
+        # The constant direction is null. It gets a typical eigenvalue, so that the test of rank ignores the scale.
+        eigenvalues, basis = np.linalg.eigh(gram + gram.trace() / d**2)
         if eigenvalues[0] > _TINY * eigenvalues[-1]:
             break
     else:
