@@ -112,3 +112,8 @@ def test_bad_input_is_named():
     A[1, 7, 2] = math.nan
     with pytest.raises(ValueError, match=r"A\[1, 7, 2\] is nan \(batch item 1\)"):
         lstsq(A, b)
+
+
+def test_overflow_is_an_error_and_not_a_nan():
+    with pytest.raises(ValueError, match="overflow"):
+        lstsq(normal(1000, 3) * 1e160, normal(1000) * 1e160)

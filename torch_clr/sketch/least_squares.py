@@ -102,6 +102,8 @@ def _solve(A: Tensor, b: Tensor, method: str, m: int, rcond: float, seed: int) -
         start = scaled @ (U.mT @ small_b)
     problem = (small_A, small_b) if method == "solve" else (A.double(), b.double())
     x = PreconditionedSolve.apply(*problem, scaled, basis, start)
+    if not x.isfinite().all():
+        raise ValueError("products of A and b overflow in float64; scale them nearer to 1")
 
     if m < n and not kept.all():
         dropped = (Vh.mT - basis)[..., int(kept.sum(-1).min()) :]
