@@ -194,3 +194,16 @@ def test_sketched_fits_are_near_the_exact_ones_and_report_their_true_loss():
     assert torch.equal(covered, data.condition(data.x))
     torch.testing.assert_close(sketched.loss, (data.z - data.y @ sketched.weights)[covered].square().mean())
     assert 1.001 * exact.loss < sketched.loss < 1.1 * exact.loss
+
+
+@QUIET
+@pytest.mark.parametrize("wild", [1e9, 1e15])
+def test_one_wild_target_outside_the_condition_changes_nothing(wild):
+    inside = DATA.condition(X)
+    result = fit(z=Z.index_fill(0, (~inside).nonzero()[0], wild))
+    assert torch.equal(result.best.condition(X), inside)
+
+
+def test_a_seed_that_torch_cannot_take_is_named():
+    with pytest.raises(ValueError, match="seed must be below"):
+        fit(seed=2**70)

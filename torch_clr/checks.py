@@ -31,6 +31,12 @@ def require_count(name: str, value: object, least: int = 1) -> None:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
 
 
+def require_seed(name: str, value: object) -> None:
+    require_count(name, value, least=0)
+    if isinstance(value, Integral) and int(value) >= 2**63:
+        raise ValueError(f"{name} must be below 2**63, got {value!r}")
+
+
 def require_positive(name: str, value: object) -> None:
     if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a positive, finite number, got {value!r}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.assembly import assemble, warn_about
-from torch_clr.checks import batch_shape, require_count, require_positive, require_share
+from torch_clr.checks import batch_shape, require_count, require_positive, require_seed, require_share
 from torch_clr.finishing import coverage_margin, finish_sampled, finish_sketched
 from torch_clr.inputs import Inputs
 from torch_clr.logic.terms import TERM_LIMIT, Terms
@@ -114,7 +114,7 @@ class ConditionalLinearRegression(nn.Module):
             require_count(name, count)
         for name, share in {"mu": mu, "beta": beta, "sketch": 1 if sketch is None else sketch}.items():
             require_share(name, share)
-        require_count("seed", seed, least=0)
+        require_seed("seed", seed)
         require_positive("memory_limit", memory_limit)
         if not starts or not set(starts) <= set(STARTS):
             raise ValueError(f"starts must be some of {STARTS}, got {starts!r}")

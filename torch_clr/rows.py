@@ -54,10 +54,11 @@ class Rows:
     def grouped(self) -> bool:
         return self.moments.ndim == self.mass.ndim + 2
 
-    def mean_square(self) -> Tensor:
-        """The (...) mean of z², which sets the rounding error of a loss."""
+    def typical_square(self) -> Tensor:
+        """The (...) mean of z², which sets the rounding error of a loss. A few wild rows don't raise it much."""
         squares = self.moments[..., 0, 0] if self.grouped else self.moments[..., 0].square() * self.mass
-        return squares.sum(-1) / self.mass.sum(-1)
+        median = (squares / self.mass).where(squares > 0, torch.nan).nanmedian(-1).values
+        return (squares.sum(-1) / self.mass.sum(-1)).fmin(100 * median)
 
     def expand(self, batch: tuple[int, ...]) -> "Rows":
         """The same data for a larger batch, without a copy."""

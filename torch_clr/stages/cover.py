@@ -69,7 +69,7 @@ def cheapest_first(
 ) -> Tensor:
     """The greedy steps of `GreedyCover` for (..., K, P) `costs`, going on from the rows already `covered`."""
     # Losses within the rounding of the sums tie, as all do on an exact fit.
-    noise = 1e-13 * rows.mean_square()[..., None, None]
+    noise = 1e-13 * rows.typical_square()[..., None, None]
 
     def pick(open_rows: Tensor, missing: Tensor, step: int) -> Tensor:
         sums = terms.sums(rows.x, torch.cat([rows.mass[..., None, :] * open_rows, costs * open_rows], -2))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from sklearn.utils import check_random_state
 
-from torch_clr.checks import require_count, require_share
+from torch_clr.checks import require_count, require_seed, require_share
 from torch_clr.tabular.rule_list import Settings
 
 DEFAULT_CURVE = (0.1, 0.25, 0.5, 0.75)
@@ -94,5 +94,5 @@ def _curve(curve: Any, folds: int | None) -> bool | tuple[float, ...]:
 def _seed(random_state: Any) -> int:
     if random_state is None or isinstance(random_state, np.random.RandomState):
         return int(check_random_state(random_state).randint(2**31 - 1))
-    require_count("random_state", random_state, least=0)
+    require_seed("random_state", random_state)
     return int(random_state)
