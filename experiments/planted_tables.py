@@ -33,7 +33,7 @@ def planted_rows(task: Task, rng: np.random.Generator) -> np.ndarray:
         pairs = [(literals[i], literals[j]) for i, j in rng.integers(len(literals), size=(3, 2))]
         terms = np.array([a & b & (first != second) for (first, a), (second, b) in pairs])
         if 0.25 < terms.any(0).mean() < 0.6 and (terms & (terms.sum(0) == 1)).mean(1).min() > 0.05:
-            return terms.any(0)
+            return np.logical_or.reduce(terms)
     raise SystemExit(f"{task.name} has too few columns to plant three terms on")
 
 

@@ -89,7 +89,9 @@ def _assemble(selection: Selection, target: str, counted: Tally, mu: float, noti
         columns=tuple(replace(column, missing=count) for column, count in missing),
         predictors=schema.predictors,
         target=target,
-        target_spread=whole.error(np.zeros(len(schema.predictors)), whole.origin[-1]),
+        target_spread=whole.error(
+            np.zeros(len(schema.predictors)), whole.origin[-1] + whole.gram[0, -1] / whole.weight
+        ),
         rows=whole.rows,
         incomplete_rows=counted.incomplete_rows,
         rules=rules,

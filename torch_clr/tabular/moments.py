@@ -14,7 +14,7 @@ _NEGLIGIBLE = 1e-12
 class Moments:
     """The weighted Gram matrix of the rows [1, predictors, target], less `origin`, and the number of rows.
 
-    One origin near the mean, shared by all chunks, keeps the digits of a column that sits far from zero.
+    One origin amid the rows, shared by all chunks, keeps the digits of a column that sits far from zero.
     """
 
     origin: np.ndarray
@@ -65,9 +65,9 @@ class Moments:
 
 
 def origin_of(rows: CodedRows) -> np.ndarray:
-    """The mean of the predictors and the target, (d + 1,). For a constant it is exact."""
+    """The medians of the predictors and the target, (d + 1,). One wild cell would pull a mean far from the rest."""
     table = np.column_stack([rows.predictors, rows.target])
-    return table[0] + np.average(table - table[0], axis=0, weights=rows.weight)
+    return np.quantile(table, 0.5, axis=0, method="inverted_cdf", weights=rows.weight)
 
 
 def weighted_table(rows: CodedRows, origin: np.ndarray) -> np.ndarray:

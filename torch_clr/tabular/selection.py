@@ -13,7 +13,7 @@ from torch_clr.tabular.labels import listing, unknown_column
 from torch_clr.tabular.parameters import Parameters
 from torch_clr.tabular.schema import Predictor, Schema
 
-MAX_PREDICTORS = 2000
+MAX_PREDICTORS = 1000
 _ROWS_TO_JUDGE = 20
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|idx|index|key|no|nr)\W*$|^id[\W_]|^row([\W_]|$)|^unnamed: \d+$)|[a-z]I[dD]$"

@@ -77,6 +77,23 @@ def test_caps_and_coverage_hold_on_any_table(random_table, seed):
         assert np.isfinite([*segment.coef, segment.intercept]).all()
 
 
+def test_an_exact_global_fit_needs_no_condition():
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    assert clr.TableSearch(0.3)(x, x, x.sum(1))[0].terms == ((),)
+
+
+@pytest.mark.parametrize("column", [1, 3], ids=["predictor", "target"])
+def test_a_wild_cell_outside_the_segment_spoils_neither_the_fit_nor_its_error(column):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 3))
+    table = np.column_stack([x, np.where(x[:, 0] > 0, x.sum(1), 3 * rng.normal(size=300)) + 0.1 * rng.normal(size=300)])
+    table[x[:, 0].argmin(), column] = 1e9
+    fitted = clr.ConditionalRegressor(0.4).fit(table[:, :3], table[:, 3])
+    residuals = (fitted.predict(table[:, :3]) - table[:, 3])[fitted.covers(table[:, :3])]
+    assert np.allclose(fitted.coef_, 1, atol=0.05)
+    assert fitted.rules_[0].error == pytest.approx(np.sqrt(np.mean(residuals**2)))
+
+
 def test_it_is_a_pure_function_whatever_the_default_device(random_table):
     rows, state = random_table(0).rows, torch.get_rng_state()
     search = clr.TableSearch(0.3, selection=False)

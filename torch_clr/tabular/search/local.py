@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.tabular.search.literals import BinnedLiterals, Dnf, Term, dnf, length
-from torch_clr.tabular.search.problem import Problem, first_least
+from torch_clr.tabular.search.problem import EXACT, Problem, first_least
 
 # The soft phases aim a little high, so that they end near the coverage rather than below it.
 _AIM = 1.06
@@ -25,7 +25,7 @@ class Costs:
     Attributes
     ----------
     cost, weight : (N,)
-        The error to expect on each row, and the row's weight in the mean.
+        The error to expect on each row, which is positive, and the row's weight in the mean.
     counted : (N,), optional
         The weight that counts towards the coverage, if some of the rows are made up.
     """
@@ -37,11 +37,16 @@ class Costs:
     # Each phase of a search, and often the next search, starts where the last one ended.
     _last: "dict[Dnf, _Neighbours]" = field(default_factory=dict, init=False, repr=False)
 
+    @classmethod
+    def raw(cls, problem: Problem, residuals: Tensor) -> "Costs":
+        """Absolute residuals, which one outlier sways less than squares."""
+        return cls(problem.literals, residuals.abs().clamp(min=EXACT), problem.weight)
+
     @cached_property
     def channels(self) -> Tensor:
         """(2 or 3, N): the weighted cost, the weight, and last the counted weight."""
-        # The floor makes exact fits tie, and keeps every sum clear of the others' rounding.
-        cost = self.cost / self.cost.mean().clamp(min=1e-30) + 1e-7
+        # Within this range, no sum is lost in the rounding of the others.
+        cost = (self.cost / self.cost.kthvalue(len(self.cost) // 10 + 1).values).clamp(max=1e9)
         return torch.stack([cost * self.weight, self.weight, *([] if self.counted is None else [self.counted])]).float()
 
 

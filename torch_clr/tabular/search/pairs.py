@@ -10,6 +10,7 @@ from torch_clr.tabular.search.literals import Dnf, dnf
 from torch_clr.tabular.search.problem import Problem
 
 _BLOCK = 2**23
+_SCREENING_ROWS = 4000
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,16 +49,17 @@ class PairFits(nn.Module):
         # Small factorisations run far below the speed of matrix products.
         return count**2 * width**2 * (len(problem) / 28 + 2 * width + 100)
 
-    def forward(self, problem: Problem, least_mass: float) -> Pairs:
+    def forward(self, problem: Problem, least_mass: float, effort: float = 1.0) -> Pairs:
         literals = problem.literals.coarse.nonzero()[:, 0]
         if problem.k == 1:
             return _fit(problem, literals, least_mass, alone=True)
-        if self.work(problem) > self.max_work:
-            singles = _fit(problem, literals, least_mass, alone=True)
+        if self.work(problem) > effort * self.max_work:
+            some = problem[torch.arange(min(len(problem), max(_SCREENING_ROWS, 16 * problem.design.shape[1])))]
+            singles = _fit(some, literals, least_mass * float(some.weight.sum() / problem.weight.sum()), alone=True)
             column = problem.literals.column
             best = torch.full((len(problem.literals.bins),), torch.inf, dtype=torch.float64)
             best.scatter_reduce_(0, column[singles.literals.amax(1)], singles.error, "amin")[0] = 0
-            room = max(int((self.max_work / self.work(problem, 1)) ** 0.5), 16)
+            room = max(int((effort * self.max_work / self.work(problem, 1)) ** 0.5), 16)
             literals = literals[best[column[literals]].argsort(stable=True)[:room]].sort().values
         return _fit(problem, literals, least_mass, alone=False)
 
@@ -79,7 +81,7 @@ def _fit(problem: Problem, literals: Tensor, least_mass: float, alone: bool) -> 
     # Errors that differ by rounding tie, and then the term with more rows wins, or else the shorter one.
     every = every[every.literals[:, 1].clamp(max=1).argsort(stable=True)]
     every = every[every.mass.float().argsort(descending=True, stable=True)]
-    return every[(every.error + 1e-9).log().round(decimals=5).argsort(stable=True)]
+    return every[every.error.clamp(min=1e-9).log().round(decimals=5).argsort(stable=True)]
 
 
 def _grams(problem: Problem, literals: Tensor, upper: Tensor, alone: bool) -> Iterator[tuple[Tensor, Tensor]]:

@@ -10,6 +10,8 @@ from torch_clr.tabular.search.literals import BinnedLiterals
 
 # A share of the weight may fall this far short of mu through rounding alone.
 ROUNDING = 1e-9
+# Residuals below this, in the standardised target, all count as the same exact fit.
+EXACT = 1e-7
 
 
 @dataclass(frozen=True, eq=False)

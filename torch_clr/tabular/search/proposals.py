@@ -10,14 +10,14 @@ from torch_clr.tabular.search.fit import RobustFit, leverages
 from torch_clr.tabular.search.literals import ALWAYS, Dnf, length
 from torch_clr.tabular.search.local import Costs, LocalSearch
 from torch_clr.tabular.search.pairs import PairFits
-from torch_clr.tabular.search.problem import Problem
+from torch_clr.tabular.search.problem import EXACT, Problem
 from torch_clr.tabular.search.smoothing import SmoothedCosts
 from torch_clr.tabular.search.starts import Starts
 
 # A literal must save this share of the cost, times 1/√(covered rows).
 _RAW_CHARGE = 0.25
 _SMOOTH_CHARGES = (0.5, 0.15, 0.05)
-_MARGIN = 0.2
+_MARGIN = 0.2  # standard errors of the coverage
 # From no condition at all, a loose first phase finds a pure term before the coverage forces a mixed one.
 _FROM_SCRATCH = (0.5, 4.0)
 # A plateau takes in rows that cost up to 1.5 times its mean. At a cliff, the cheapest fifth more costs 2.25 times it.
@@ -64,18 +64,14 @@ class Proposer(nn.Module):
 
     def __init__(self, starts: Starts, fit: RobustFit, smoothing: SmoothedCosts | None, refits: int) -> None:
         super().__init__()
-        self.pairs, self.starts, self.cover, self.fit, self.smoothing = (
-            PairFits(),
-            starts,
-            LocalSearch(),
-            fit,
-            smoothing,
-        )
-        self.quick_fit, self.refits = RobustFit([(0.0, 0.01)], rounds=1), refits
+        self.pairs, self.starts, self.cover = PairFits(), starts, LocalSearch()
+        self.fit, self.quick_fit = fit, RobustFit([(0.0, 0.0), (0.0, 0.01)], rounds=1)
+        self.smoothing, self.refits = smoothing, refits
 
-    def forward(self, problem: Problem, generator: torch.Generator) -> Proposals:
-        # Of a condition's terms, the largest has at least this much of the weight.
-        pairs = self.pairs(problem, problem.needed / min(problem.max_terms, 3))
+    def forward(self, problem: Problem, generator: torch.Generator, effort: float = 1.0) -> Proposals:
+        """`effort` scales the limit on the work that the pairs may take."""
+        # Smaller terms than mu asks for are starts: one of them may be part of the condition.
+        pairs = self.pairs(problem, problem.needed / min(problem.max_terms, 3), effort)
         pair = pairs[pairs.mass >= problem.needed].condition(0)
 
         starts = [(pair, self.quick_fit(problem, problem.literals.rows(pair)).residuals)]
@@ -93,20 +89,21 @@ class Proposer(nn.Module):
         for condition, residuals in starts:
             stiffness = _FROM_SCRATCH if condition == ALWAYS else (4.0,)
             for _ in range(self.refits + 1):
-                costs = Costs(problem.literals, residuals.abs(), problem.weight)
+                costs = Costs.raw(problem, residuals)
                 condition, _ = self.cover(problem, costs, condition, charge, (*stiffness, math.inf))
                 if condition in scores:
                     break
                 covered, stiffness = problem.literals.rows(condition), (4.0,)
                 residuals = self.quick_fit(problem, covered).residuals
-                scores[condition] = math.log(problem.mean(residuals.abs(), covered) + 1e-9) + charge * length(condition)
+                error = problem.mean(residuals.abs().clamp(min=EXACT), covered)
+                scores[condition] = math.log(error) + charge * length(condition)
         return sorted(scores, key=lambda condition: round(scores[condition], 5))
 
     def _plateau(self, problem: Problem, condition: Dnf) -> tuple[Dnf, bool]:
         charge = self.raw_charge(problem)
         for _ in range(self.refits + 1):
             residuals = self.quick_fit(problem, problem.literals.rows(condition)).residuals
-            costs = Costs(problem.literals, residuals.abs(), problem.weight)
+            costs = Costs.raw(problem, residuals)
             condition, _ = self.cover(
                 problem, costs, condition, 2 * charge, (*_FROM_SCRATCH, math.inf), reward=PLATEAU_REWARD
             )
@@ -125,8 +122,11 @@ class Proposer(nn.Module):
         """Cover for the errors that the fits on the `guides` make on average, with ever lower charges."""
         assert self.smoothing is not None
         covered = torch.stack([problem.literals.rows(guide) for guide in guides])
-        errors = torch.stack([self.fit(problem, rows).residuals.abs() for rows in covered])
-        noise = problem.mean(errors.square(), covered).mean()
+        errors = torch.stack([self.fit(problem, rows).residuals.abs() for rows in covered]).clamp(min=EXACT)
+        # A guide that fits far worse has another equation, and an average would suit neither.
+        own = problem.mean(errors, covered)
+        covered, errors = covered[own <= 3 * own.min()], errors[own <= 3 * own.min()]
+        noise = problem.mean(errors.square() - EXACT**2, covered).mean()
         risk = noise * torch.stack([leverages(problem, rows) for rows in covered]).amin(0)
         costs = self.smoothing(problem, errors.mean(0), risk, generator)
         # Where a few rows carry the error, a search gains much by luck. This ratio is 0.57 for normal noise.

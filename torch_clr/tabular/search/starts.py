@@ -13,11 +13,13 @@ from torch_clr.tabular.search.problem import Problem, first_least
 
 SOURCES = ("list", "term_fits", "trimmed_fits")
 _SHORTLIST = 100
+# Past this, list regression would take longer than all the other stages together.
+_MAX_LIST_WIDTH = 128
 _TRIMMED_TERMS, _TRIMMED_ROWS, _TRIMMING_STEPS = 128, 500, 4
 
 
 class Starts(nn.Module):
-    """Screen the terms, and draw starting points from Algorithm 4's list and from the terms' own fits, whole or trimmed.
+    """Screen the terms, and draw starting points from Algorithm 4's list and from the terms' own fits.
 
     Parameters
     ----------
@@ -47,7 +49,7 @@ class Starts(nn.Module):
             points.append(losses.least_squares()[problem.distinct(covered, 0.2, self.count)])
         if "trimmed_fits" in self.sources:
             points.append(_best_trimmed_fit(problem, pairs))
-        if "list" in self.sources:
+        if "list" in self.sources and problem.design.shape[1] <= _MAX_LIST_WIDTH:
             listed = self.list_regression(losses, min(problem.needed, float(losses.sizes.sum())), generator=generator)
             points.append(listed.points[listed.valid][: self.count])
         return torch.cat(points)
@@ -56,7 +58,7 @@ class Starts(nn.Module):
         """The rows of the terms that fit best, allowing for their size, without near copies."""
         rows, width = pairs.mass / problem.weight.mean(), problem.design.shape[1]
         expected = pairs.error * ((rows + width) / (rows - width).clamp(min=1e-3)) * (2 / rows.sqrt()).exp()
-        order = (expected + 1e-9).log().round(decimals=5).argsort(stable=True)
+        order = expected.clamp(min=1e-9).log().round(decimals=5).argsort(stable=True)
         # Ever wider steps down the ranking reach past the many variants of the best terms.
         places = torch.logspace(0, 1, _SHORTLIST, base=len(order), dtype=torch.float64).long().unique() - 1
         covered = problem.literals.holds(pairs.literals[order[places]]).all(1)

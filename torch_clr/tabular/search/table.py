@@ -34,10 +34,9 @@ class Table:
     def of(cls, rows: CodedRows, categorical: np.ndarray, mu: float, k: int, max_terms: int) -> "Table":
         grid = make_grid(rows.cells, categorical, rows.weight, dict.fromkeys(range(len(categorical)), _SEARCH_BINS))
         origin = origin_of(rows)
-        numbers = np.column_stack([rows.predictors, rows.target]) - origin
-        scale = np.sqrt(np.average(numbers**2, axis=0, weights=rows.weight))
-        scale[scale == 0] = 1
-        standard = torch.from_numpy(numbers / scale)
+        offsets = np.column_stack([rows.predictors, rows.target]) - origin
+        scale = _scale(offsets, rows.weight)
+        standard = torch.from_numpy(offsets / scale)
         design = torch.nn.functional.pad(standard[:, :-1], (1, 0), value=1.0)
         # Penalties count in rows, so a row weighs 1 on average.
         weight = torch.from_numpy(rows.weight / rows.weight.mean())
@@ -64,3 +63,12 @@ class Table:
         standard = weights.numpy() * self.scale[-1]
         coef = standard[1:] / self.scale[:-1]
         return Segment(self.terms(condition), coef, float(standard[0] + self.origin[-1] - coef @ self.origin[:-1]))
+
+
+def _scale(offsets: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Each column's standard deviation, but for wild cells, which would squeeze the rest into rounding."""
+    reach = 100 * np.quantile(np.abs(offsets), 0.9, axis=0)
+    reach[reach == 0] = np.inf
+    offsets = offsets.clip(-reach, reach)
+    scale = np.sqrt(np.average((offsets - np.average(offsets, axis=0, weights=weight)) ** 2, axis=0, weights=weight))
+    return np.where(scale > 0, scale, 1.0)

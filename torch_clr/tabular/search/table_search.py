@@ -27,6 +27,8 @@ MAX_CANDIDATES = 10
 SEARCH_ROWS = 2**14
 # Candidates whose rows have a Jaccard index of this or more are near copies.
 _NEAR_COPY = 0.8
+# Only the pair that ships has to be exact.
+_FOLD_EFFORT = 0.1
 
 
 class TableSearch(nn.Module):
@@ -103,29 +105,28 @@ class TableSearch(nn.Module):
     def _search(self, rows: CodedRows, categorical: Any) -> list[Segment]:
         is_category = np.zeros(rows.cells.shape[1], bool)
         is_category[list(categorical)] = True
-        generator = torch.Generator().manual_seed(self.seed)
+        generator = torch.Generator().manual_seed(int(self.seed) % 2**64)
         table = Table.of(rows, is_category, self.mu, self.k, self.max_terms)
         sample = table.problem[torch.randperm(len(rows), generator=generator)[:SEARCH_ROWS]]
         found, ranking = self._propose_and_rank(sample, generator)
         pair = found.pair if len(sample) == len(rows) else self._pair_of_all_rows(table.problem, found.pair)
 
         conditions = [pair if each == found.pair else each for each in [*ranking, *found.raw]]
-        places = _without_near_copies(sample, conditions, conditions.index(pair))
-        finished = [
-            self._finish(table, conditions[place], found.cliff and conditions[place] == found.plateau != pair)
-            for place in places
-        ]
+        finished = [self._finish(table, each, sharpen=False) for each in _without_near_copies(sample, conditions, pair)]
+        if found.cliff and ranking[0] == found.plateau:
+            # The best pair stays a candidate, also where its thresholds move.
+            finished[: int(conditions[0] != pair)] = [self._finish(table, found.plateau, sharpen=True)]
         return list({segment.terms: segment for segment in finished}.values())
 
     def _propose_and_rank(self, problem: Problem, generator: torch.Generator) -> tuple[Proposals, list[Dnf]]:
         with tqdm(desc="searching", unit="run", leave=False, disable=not self.progress) as bar:
 
-            def propose(rows: Problem) -> Proposals:
-                proposals = self.proposer(rows, generator)
+            def propose(rows: Problem, effort: float = _FOLD_EFFORT) -> Proposals:
+                proposals = self.proposer(rows, generator, effort)
                 bar.update()
                 return proposals
 
-            found = propose(problem)
+            found = propose(problem, effort=1.0)
             contenders, evidence = zip(*found.contenders, strict=True)
             if self.selection is None or len(set(contenders)) == 1:
                 return found, list(contenders)
@@ -146,10 +147,7 @@ class TableSearch(nn.Module):
         if sharpen or problem.mass(covered) < problem.needed:
             table, condition = table.zoomed(condition)
             problem = table.problem
-            costs, charge = (
-                Costs(problem.literals, fit.residuals.abs(), problem.weight),
-                self.proposer.raw_charge(problem),
-            )
+            costs, charge = Costs.raw(problem, fit.residuals), self.proposer.raw_charge(problem)
             stiffness, reward = ((4.0, math.inf), PLATEAU_REWARD) if sharpen else ((math.inf,), 0.0)
             condition, _ = self.proposer.cover(
                 problem, costs, condition, charge, stiffness, reward=reward, least_gain=charge / 4
@@ -158,12 +156,13 @@ class TableSearch(nn.Module):
         return table.segment(condition, fit.weights)
 
 
-def _without_near_copies(problem: Problem, conditions: list[Dnf], pair: int) -> list[int]:
-    """The places to keep. The winner stays, and so does the best pair, unless it has the winner's very rows."""
+def _without_near_copies(problem: Problem, conditions: list[Dnf], best_pair: Dnf) -> list[Dnf]:
+    """The winner stays, and so does the best pair, unless it has the winner's very rows."""
     covered = torch.stack([problem.literals.rows(condition) for condition in conditions])
+    pair = conditions.index(best_pair)
     order = [0, pair, *range(1, len(conditions))]
-    kept = {order[place] for place in problem.distinct(covered[order], _NEAR_COPY, MAX_CANDIDATES - 1)}
-    return sorted(kept if covered[pair].equal(covered[0]) else kept | {pair})
+    kept = {order[place] for place in problem.distinct(covered[order], _NEAR_COPY, MAX_CANDIDATES - 2)}
+    return [conditions[place] for place in sorted(kept if covered[pair].equal(covered[0]) else kept | {pair})]
 
 
 def _checked(cells: Any, y: Any, z: Any, sample_weight: Any) -> CodedRows:
