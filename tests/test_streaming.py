@@ -89,3 +89,11 @@ def test_a_problem_past_the_solvers_limits_is_refused_at_the_first_chunk(solver,
 
     with pytest.raises(ValueError, match=limit):
         clr.ConditionalLinearRegression(0.5, solver=solver).stream(chunks)
+
+
+@pytest.mark.parametrize(("mu", "cap"), [(0.25, 1), (0.3, 1), (0.55, 2), (0.99, 2)])
+def test_a_sampled_search_keeps_to_the_cap_on_terms(mu, cap):
+    model = clr.ConditionalLinearRegression(mu, cover=clr.GreedyCover(max_terms=cap), **SETTINGS)
+    for candidate in model(MANY.x, MANY.y, MANY.z).candidates:
+        assert len(candidate.condition.terms) <= cap
+        assert candidate.condition(MANY.x).double().mean() >= mu

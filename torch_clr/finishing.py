@@ -17,20 +17,23 @@ from torch_clr.stages.refit import Fits
 _STANDARD_ERRORS = 4
 
 
-def coverage_margin(sample: Rows, mu: Tensor) -> Tensor:
+def coverage_margin(sample: Rows, mu: Tensor, capped: bool) -> Tensor:
     """How far a condition's share of the sample may fall from its share of all the rows.
 
     The search asks for this much less than μ. Otherwise a condition that covers just enough would, half the time,
-    look short on the sample and be given a term too many.
+    look short on the sample and be given a term too many. A cover whose terms are `capped` can't be given more, so its
+    margin is negative: it asks for more than μ.
     """
     mass = sample.mass.detach()
     effective = mass.sum(-1).square() / mass.square().sum(-1)
-    return (_STANDARD_ERRORS * (mu * (1 - mu) / effective).sqrt()).minimum(mu / 2)
+    margin = (_STANDARD_ERRORS * (mu * (1 - mu) / effective).sqrt()).minimum(mu / 2)
+    return -margin.minimum(1 - mu) if capped else margin
 
 
-def finish_sampled(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits: Fits, mu: Tensor) -> Fits:
+def finish_sampled(
+    source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits: Fits, mu: Tensor, margin: Tensor
+) -> Fits:
     """Two passes: give each condition the fewest further terms that reach μ on all rows, then fit it there."""
-    margin = coverage_margin(sample, mu)
     target = fits.target * (mu / (mu - margin))[..., None]
     with torch.no_grad():
         goal, covered = (target[..., 0] + margin).clamp(max=1), terms.union(sample.x, fits.chosen)

@@ -223,10 +223,11 @@ class ConditionalLinearRegression(nn.Module):
         listed, usable, starts, valid = self._list(soft_rows or rows, terms, share, torch.Generator().manual_seed(seed))
         terms, allowed = terms.with_always_true(), nn.functional.pad(usable, (0, 1), value=True)
         sampled = searched < source.count
-        asked = share - coverage_margin(rows, share) if sampled else share
+        margin = coverage_margin(rows, share, capped=getattr(self.cover, "max_terms", None) is not None)
+        asked = share - margin if sampled else share
         fits = self.refit(self.cover, rows, terms, starts, asked, allowed, valid=valid, keep=self.max_candidates)
         if sampled:
-            fits = finish_sampled(source, rows, terms, allowed, fits, share)
+            fits = finish_sampled(source, rows, terms, allowed, fits, share, margin)
         elif self.sketch is not None and rows.grouped:
             fits = finish_sketched(source, rows, terms, fits)
 
