@@ -32,7 +32,10 @@ def test_names():
     assert clr.Condition([[(0, True), (1, False)]]).format(["old", "smoker"]) == "old and not smoker"
 
 
-@pytest.mark.parametrize(("x", "message"), [(CUBE.float(), "Boolean"), (CUBE[:, :2], "at least 4 attributes")])
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [(CUBE.float(), "Boolean"), (CUBE.numpy(), "torch.Tensor"), (CUBE[:, :2], "at least 4 attributes")],
+)
 def test_bad_rows(x, message):
     with pytest.raises(ValueError, match=message):
         clr.Condition([[(3, True)]])(x)

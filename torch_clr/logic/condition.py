@@ -7,6 +7,8 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
+from torch_clr.checks import require_tensor
+
 Literal = tuple[int, bool]
 
 
@@ -37,6 +39,7 @@ class Condition:
 
     def __call__(self, x: Tensor) -> Tensor:
         """The rows on which the condition holds: (..., N, n) bool to (..., N) bool."""
+        require_tensor("x", x)
         if x.dtype != torch.bool:
             raise ValueError(f"x must be Boolean, got dtype {x.dtype}")
         needed = max((index + 1 for term in self.terms for index, _ in term), default=0)
