@@ -1,6 +1,7 @@
 """Other ways to get one linear model on a share μ of a table. All but the black box give a readable condition."""
 
 from importlib.util import find_spec
+from itertools import chain, combinations
 
 import numpy as np
 import pandas as pd
@@ -41,36 +42,29 @@ def conjunction(task: Task) -> Answer:
 
 
 def cart_leaves(task: Task) -> Answer:
-    """The leaves of a depth-3 tree on the absolute residuals, quietest first, with one fit. Three rounds."""
-    features, covered, literals = pd.get_dummies(task.frame).to_numpy(float), np.ones(len(task.target), bool), 0
+    """The best leaves of an eight-leaf tree on the size of the residuals, with one fit. Three rounds."""
+    features, predicted = pd.get_dummies(task.frame).to_numpy(float), task.least_squares(task.train)
     for _ in range(3):
-        residuals = (task.least_squares(covered) - task.target)[task.train]
-        tree = DecisionTreeRegressor(max_depth=3, min_samples_leaf=0.05, random_state=0)
-        leaf = tree.fit(features[task.train], np.abs(residuals)).apply(features)
-        order = pd.Series(residuals**2).groupby(leaf[task.train]).mean().sort_values().index
-        covered, used = _until_covered(task, [leaf == each for each in order])
-        depth = tree.decision_path(features).sum(1).A1 - 1
-        literals = sum(depth[leaf == each][0] for each in order[:used])
-    return Answer(covered, task.least_squares(covered), literals)
+        tree = DecisionTreeRegressor(max_leaf_nodes=8, min_samples_leaf=task.mu / 4, random_state=0)
+        tree.fit(features[task.train], np.sqrt(np.abs(predicted - task.target))[task.train])
+        leaf, depth = tree.apply(features), tree.decision_path(features).sum(1).A1 - 1
+        answer = _best_union(task, [(leaf == each, depth[leaf == each][0]) for each in np.unique(leaf)])
+        predicted = answer.predicted
+    return answer
 
 
 def cubist_rules(task: Task) -> Answer:
-    """The rules of a Cubist model of at most eight, most accurate first, with one fit on their rows."""
+    """The best rules of a Cubist model of at most eight, with one fit on their rows."""
     from cubist import Cubist
 
     frame = pd.get_dummies(task.frame).astype(float)
     frame.columns = [f"x{place}" for place in range(frame.shape[1])]
     model = Cubist(n_rules=8, random_state=0).fit(frame[task.train], task.target[task.train])
-    squares = (model.predict(frame) - task.target) ** 2
     rules = []
     for _, splits in model.splits_.groupby("rule") if len(model.splits_) else ():
         tests = [f"{split.variable} {split.dir} {split.value}" for split in splits.itertuples()]
         rules.append((frame.eval(" and ".join(tests)).to_numpy(), len(tests)))
-    rules = sorted(
-        (rule for rule in rules if rule[0][task.train].any()), key=lambda rule: squares[rule[0] & task.train].mean()
-    )
-    covered, used = _until_covered(task, [*(rows for rows, _ in rules), np.ones(len(frame), bool)])
-    return Answer(covered, task.least_squares(covered), sum(count for _, count in rules[:used]))
+    return _best_union(task, rules)
 
 
 def subgroup(task: Task) -> Answer:
@@ -85,16 +79,12 @@ def subgroup(task: Task) -> Answer:
         def calculate_constant_statistics(self, *_: object) -> None:
             pass
 
-        def calculate_statistics(self, group: object, *_: object) -> np.ndarray:
-            return table[ps.get_cover_array_and_size(group, len(seen), seen)[0]]
+        def calculate_statistics(self, group: object, *_: object) -> float:
+            rows = table[ps.get_cover_array_and_size(group, len(seen), seen)[0]]
+            return 1 / _own_error(rows) if len(rows) >= task.mu * len(table) else -1.0
 
-        def evaluate(self, group: object, target: object, data: object, rows: np.ndarray | None = None) -> float:
-            rows = self.calculate_statistics(group) if rows is None else rows
-            if len(rows) < task.mu * len(table):
-                return -np.inf
-            gram = rows.T @ rows
-            weights = np.linalg.solve(gram[:-1, :-1] + 1e-6 * np.eye(len(gram) - 1), gram[:-1, -1])
-            return float(weights @ gram[:-1, -1] - gram[-1, -1]) / len(rows)
+        def evaluate(self, group: object, target: object, data: object, quality: float | None = None) -> float:
+            return self.calculate_statistics(group) if quality is None else quality
 
     selectors = [ps.EqualitySelector(name, True) for name in frame]
     search = ps.SubgroupDiscoveryTask(seen, None, selectors, OwnFit(), result_set_size=1, depth=3)
@@ -126,8 +116,20 @@ def _literals(task: Task) -> np.ndarray:
     return np.concatenate([np.ones((1, holds.shape[1]), bool), holds, ~holds])
 
 
-def _until_covered(task: Task, parts: list[np.ndarray]) -> tuple[np.ndarray, int]:
-    """The union of the fewest leading parts that covers μ of the training rows, and their number."""
-    unions = np.logical_or.accumulate(parts)
-    last = int(np.argmax(unions[:, task.train].mean(1) >= task.mu))
-    return unions[last], last + 1
+def _best_union(task: Task, terms: list[tuple[np.ndarray, int]]) -> Answer:
+    """Of all ORs of up to four terms that cover μ, the one that fits best. A term is its rows and its length."""
+    unions = [(np.ones(len(task.target), bool), 0)]
+    for chosen in chain.from_iterable(combinations(terms, count) for count in range(1, 5)):
+        rows, lengths = zip(*chosen, strict=True)
+        if (covered := np.logical_or.reduce(rows))[task.train].mean() >= task.mu:
+            unions.append((covered, sum(lengths)))
+    table = np.column_stack([task.design, task.target])[task.train]
+    covered, literals = min(unions, key=lambda union: _own_error(table[union[0][task.train]]))
+    return Answer(covered, task.least_squares(covered), literals)
+
+
+def _own_error(rows: np.ndarray) -> float:
+    """The mean squared residual of the last column on the others."""
+    gram = rows.T @ rows
+    weights = np.linalg.solve(gram[:-1, :-1] + 1e-6 * np.eye(len(gram) - 1), gram[:-1, -1])
+    return float(gram[-1, -1] - weights @ gram[:-1, -1]) / len(rows)

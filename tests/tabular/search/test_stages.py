@@ -92,6 +92,13 @@ def test_without_penalties_the_fit_is_least_squares_with_leave_one_out_residuals
         assert fit.residuals[row] == pytest.approx(problem.target[row] - problem.design[row].numpy() @ weights)
 
 
+def test_a_column_that_is_constant_on_the_covered_rows_gets_no_slope(random_table):
+    table = random_table(0)
+    weights = RobustFit([(0.5, 1.0)])(table.problem, torch.from_numpy(table.rows.predictors[:, 2] == 1)).weights
+    assert weights[3] == 0
+    assert weights[1:3].all()
+
+
 def test_outliers_move_the_robust_slopes_less(random_table):
     ratios = []
     for seed in range(10):

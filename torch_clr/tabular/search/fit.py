@@ -48,8 +48,9 @@ class RobustFit(nn.Module):
         design, target, weight = problem.design[inside], problem.target[inside], problem.weight[inside]
         share = weight / weight.sum()
         centre = share @ design[:, 1:]
-        design[:, 1:] -= centre
-        curvature, pull = self._priors(problem)
+        varies = (design != design[0]).any(0)
+        design[:, 1:] = (design[:, 1:] - centre) * varies[1:]
+        curvature, pull = self._priors(problem, varies)
 
         parts = max(_BLOCK // design.numel(), 1)
         trials = [
@@ -68,11 +69,13 @@ class RobustFit(nn.Module):
         weights[0] += shift - centre @ weights[1:]
         return Fit(weights, (problem.target - problem.design @ weights).index_copy_(0, inside, left_out - shift))
 
-    def _priors(self, problem: Problem) -> tuple[Tensor, Tensor]:
+    def _priors(self, problem: Problem, varies: Tensor) -> tuple[Tensor, Tensor]:
         borrowed, ridge = torch.tensor(self.penalties, dtype=torch.float64).T
         slopes = torch.eye(problem.design.shape[1], dtype=torch.float64)
         slopes[0, 0] = 0
-        whole = problem.centred_gram
+        # A slope that was borrowed for a column that the condition holds constant would only mislead a reader.
+        kept = nn.functional.pad(varies, (0, 1), value=True)
+        whole = problem.centred_gram * kept * kept[:, None]
         return borrowed[:, None, None] * whole[:-1, :-1] + ridge[:, None, None] * slopes, borrowed[:, None] * whole[
             :-1, -1
         ]
