@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr import sketch
+from torch_clr.inputs import Inputs
 
 _WORD = 30  # attributes for each round of coding: a code and a pattern's number fit one int64
 
@@ -26,29 +27,36 @@ def pattern_ids(x: Tensor) -> tuple[Tensor, Tensor]:
     return x[example], ids
 
 
-def grouped_grams(
-    values: Tensor, weight: Tensor | None, ids: Tensor, groups: int, sketch_share: float | None = None, seed: int = 0
-) -> Tensor:
-    """The weighted Gram matrix of each group's rows: (N, D), (N,) and (N,) group numbers to (groups, D, D).
+def grouped_grams(rows: Inputs, ids: Tensor, groups: int, sketch_share: float | None = None, seed: int = 0) -> Tensor:
+    """Each group's weighted Gram matrix of `[-z, y]`, (groups, d + 1, d + 1). `ids` numbers the flattened batch's rows.
 
     Each group's rows are laid into tiles of one length, padded with zeros, so that one batched product does
     all the work. With `sketch_share`, a Hadamard sketch first shortens every tile to that share of its length.
     """
-    length = 2 ** max((len(values) // max(2 * groups, 1)).bit_length() - 1, 0)
+    length = 2 ** max((len(ids) // max(2 * groups, 1)).bit_length() - 1, 0)
     source, owner = _tiles(ids, groups, length)
+    values, width = _padded_values(rows), rows.y.shape[-1] + 1
     shape = (len(owner), length, values.shape[-1])
-    # Filling the padding afterwards saves a copy of the rows.
-    spare = (source == len(values)).nonzero().view(-1)
-    left = right = values.index_select(0, source.index_fill(0, spare, 0)).index_fill_(0, spare, 0).view(shape)
-    if weight is not None:
-        scale = pad(weight, (0, 1)).index_select(0, source).view(*shape[:2], 1)
+    left = right = values.index_select(0, source).view(shape)
+    if rows.weight is not None:
+        scale = pad(rows.mass().flatten(), (0, 1)).index_select(0, source).view(*shape[:2], 1)
         if sketch_share is None:
             left = left * scale
         else:
             left = right = left * scale.clamp(min=torch.finfo(scale.dtype).tiny).sqrt()
     if sketch_share is not None and (kept := max(round(sketch_share * length), 1)) < length:
         left = right = sketch.SRHT(length, kept, seed=seed).to(values.device)(left)
-    return values.new_zeros(groups, shape[-1], shape[-1]).index_add(0, owner, left.mT @ right)
+    grams = values.new_zeros(groups, shape[-1], shape[-1]).index_add_(0, owner, left.mT @ right)
+    return grams[:, :width, :width].contiguous()
+
+
+def _padded_values(rows: Inputs) -> Tensor:
+    """`[-z, y]` in one copy, with a last row of zeros, and with columns of zeros that fill the vector registers."""
+    y = rows.y.double().expand(*rows.batch, -1, -1).flatten(0, -2)
+    width = y.shape[1] + 1
+    values = pad(y, (1, -width % 4 if width > 8 else 0, 0, 1))
+    values[:-1, 0] = -rows.z.double().expand(*rows.batch, -1).flatten()
+    return values
 
 
 def _tiles(ids: Tensor, groups: int, length: int) -> tuple[Tensor, Tensor]:

@@ -145,14 +145,7 @@ class PatternSums:
         row_ids = (offsets + ids[len(known) :].view(block.x.shape[:-1])).flatten()
         weight = block.mass().flatten()
         self.seed += 1
-        grams = grouped_grams(
-            block.values().flatten(0, -2),
-            None if block.weight is None else weight,
-            row_ids,
-            groups,
-            self.sketch_share,
-            self.seed,
-        ).view(*batch, count, width, width)
+        grams = grouped_grams(block, row_ids, groups, self.sketch_share, self.seed).view(*batch, count, width, width)
         mass = weight.new_zeros(groups).index_add(0, row_ids, weight).view(*batch, count)
         if self.rows is not None:
             mass = mass.index_add(-1, ids[: len(known)], self.rows.mass)
