@@ -106,3 +106,6 @@ def test_distributed_data_parallel_takes_the_steps_of_one_process(ranks, name):
 
 if __name__ == "__main__":
     run_rank(int(sys.argv[1]), sys.argv[2])
+    # After DistributedDataParallel, gloo's threads outlive their group. One that frees a tensor while Python shuts
+    # down aborts the process (pytorch/pytorch#190489).
+    os._exit(0)
