@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from sklearn import config_context
 from sklearn.tree import ExtraTreeRegressor
 from torch import Tensor, nn
 
@@ -52,9 +53,10 @@ class SmoothedCosts(nn.Module):
         # On small tables, scikit-learn's forest spends longer on its checks than on its trees.
         tree = ExtraTreeRegressor(min_samples_leaf=self.leaf, max_features=0.7, random_state=random)
         total = np.zeros(len(cells))
-        for _ in range(self.trees):
-            tree.fit(cells[: len(target)], target, weight.numpy(), check_input=False)
-            total += tree.predict(cells, check_input=False)
+        with config_context(skip_parameter_validation=True, assume_finite=True):
+            for _ in range(self.trees):
+                tree.fit(cells[: len(target)], target, weight.numpy(), check_input=False)
+                total += tree.predict(cells, check_input=False)
         return scale * torch.from_numpy(total) / self.trees
 
     def _shake(self, literals: BinnedLiterals, generator: torch.Generator) -> Tensor:

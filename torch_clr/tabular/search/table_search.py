@@ -85,7 +85,7 @@ class TableSearch(nn.Module):
         self.proposer = Proposer(Starts(solver, starts), self.fit, SmoothedCosts() if smoothing else None, refits)
         self.selection = HeldOutSelection() if selection else None
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def forward(self, cells: Any, y: Any, z: Any, sample_weight: Any = None, categorical: Any = ()) -> list[Segment]:
         """Up to ten segments, best first. Each has `terms`, `coef`, `intercept` and `covers(cells)`.
 
