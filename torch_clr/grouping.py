@@ -51,7 +51,10 @@ def grouped_grams(rows: Inputs, ids: Tensor, groups: int, sketch_share: float | 
 
 
 def _padded_values(rows: Inputs) -> Tensor:
-    """`[-z, y]` in one copy, with a last row of zeros, and with columns of zeros that fill the vector registers."""
+    """`rows.values()`, flattened, with a last row of zeros, and with columns of zeros that fill the vector registers.
+
+    Padding the result of that method would copy the rows twice, and slow the grouping by up to a tenth.
+    """
     y = rows.y.double().expand(*rows.batch, -1, -1).flatten(0, -2)
     width = y.shape[1] + 1
     values = pad(y, (1, -width % 4 if width > 8 else 0, 0, 1))
