@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from torch_clr.support import moved as _moved
+
 if TYPE_CHECKING:
     from torch_clr import datasets as datasets
     from torch_clr import explain as explain
@@ -10,16 +12,15 @@ if TYPE_CHECKING:
     from torch_clr import solvers as solvers
     from torch_clr import tabular as tabular
     from torch_clr import theory as theory
+    from torch_clr.data.rows import Rows as Rows
     from torch_clr.logic.condition import Condition as Condition
     from torch_clr.logic.terms import Terms as Terms
     from torch_clr.logic.thresholds import LearnableThresholds as LearnableThresholds
     from torch_clr.losses import TermLosses as TermLosses
-    from torch_clr.notices import FitWarning as FitWarning
     from torch_clr.pipeline import ConditionalLinearRegression as ConditionalLinearRegression
     from torch_clr.results import Candidate as Candidate
     from torch_clr.results import Result as Result
     from torch_clr.results import Status as Status
-    from torch_clr.rows import Rows as Rows
     from torch_clr.stages.cover import GreedyCover as GreedyCover
     from torch_clr.stages.decomposition import PaddedDecomposition as PaddedDecomposition
     from torch_clr.stages.list_regression import ListRegression as ListRegression
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from torch_clr.stages.sdp import SoftRegressionSDP as SoftRegressionSDP
     from torch_clr.stages.soft_cover import SoftCover as SoftCover
     from torch_clr.stages.soft_regression import SoftRegression as SoftRegression
+    from torch_clr.support.notices import FitWarning as FitWarning
     from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
     from torch_clr.tabular.search.table_search import TableSearch as TableSearch
 
@@ -40,7 +42,7 @@ _HOMES = {
     "Condition": "logic.condition",
     "ConditionalLinearRegression": "pipeline",
     "ConditionalRegressor": "tabular.estimator",
-    "FitWarning": "notices",
+    "FitWarning": "support.notices",
     "GreedyCover": "stages.cover",
     "LearnableThresholds": "logic.thresholds",
     "ListRegression": "stages.list_regression",
@@ -49,7 +51,7 @@ _HOMES = {
     "PaperCover": "stages.paper_cover",
     "Refit": "stages.refit",
     "Result": "results",
-    "Rows": "rows",
+    "Rows": "data.rows",
     "SoftCover": "stages.soft_cover",
     "SoftRegression": "stages.soft_regression",
     "SoftRegressionSDP": "stages.sdp",
@@ -59,6 +61,7 @@ _HOMES = {
     "Terms": "logic.terms",
 }
 __all__ = [*_HOMES, *_SUBPACKAGES]
+_moved.install()
 
 
 def __getattr__(name: str) -> Any:

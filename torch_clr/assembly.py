@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.logic.terms import Terms
-from torch_clr.notices import FitWarning
-from torch_clr.records import map_tensors, take
 from torch_clr.results import Result, Status
 from torch_clr.stages.list_regression import RegressionList
 from torch_clr.stages.refit import Fits
+from torch_clr.support.notices import FitWarning
+from torch_clr.support.records import map_tensors, take
 
 _ADVICE = {
     Status.NOT_CONVERGED: "a soft-regression solve did not converge, so the starts may be poor: "

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_clr.checks import require_count, require_share
 from torch_clr.logic.condition import Condition
+from torch_clr.support.checks import require_count, require_share
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.checks import require, require_finite, require_tensor
-from torch_clr.files import replacing
+from torch_clr.support.checks import require, require_finite, require_tensor
+from torch_clr.support.files import replacing
 
 FORMAT_VERSION = 1
 RIDGE = 1e-11

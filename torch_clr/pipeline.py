@@ -9,24 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.assembly import assemble, warn_about
-from torch_clr.checks import batch_shape, require_count, require_positive, require_seed, require_share
-from torch_clr.finishing import coverage_margin, finish_sampled, finish_sketched
-from torch_clr.inputs import Inputs
+from torch_clr.data.collectives import Ranks
+from torch_clr.data.inputs import Inputs
+from torch_clr.data.rows import PatternSums, Rows, single_rows
+from torch_clr.data.source import Layout, Source
 from torch_clr.logic.terms import TERM_LIMIT, Terms
 from torch_clr.losses import TermLosses
-from torch_clr.ranks import Ranks
-from torch_clr.records import along, take
 from torch_clr.results import Result
-from torch_clr.rows import PatternSums, Rows, single_rows
 from torch_clr.solvers import Solver
-from torch_clr.source import Layout, Source
 from torch_clr.stages.cover import GreedyCover
+from torch_clr.stages.finishing import coverage_margin, finish_sampled, finish_sketched
 from torch_clr.stages.list_regression import ListRegression, RegressionList
 from torch_clr.stages.refit import Fits, Refit
 from torch_clr.stages.screening import screened_terms, starting_points, usable_terms
 from torch_clr.stages.sdp import check_size
 from torch_clr.stages.soft_cover import SoftCover
 from torch_clr.stages.soft_regression import SoftRegression
+from torch_clr.support.checks import batch_shape, require_count, require_positive, require_seed, require_share
+from torch_clr.support.records import along, take
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

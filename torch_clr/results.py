@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_clr.gated import GatedLinear
 from torch_clr.logic.condition import Condition
+from torch_clr.logic.gated import GatedLinear
 from torch_clr.logic.terms import Terms
-from torch_clr.records import map_tensors
 from torch_clr.stages.list_regression import Level, RegressionList
+from torch_clr.support.records import map_tensors
 
 
 class Status(enum.IntFlag):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_clr.checks import require_count, require_positive, require_share
+from torch_clr.data.rows import Rows
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.terms import Terms
-from torch_clr.rows import Rows
+from torch_clr.support.checks import require_count, require_positive, require_share
 
 __all__ = [
     "SpectralBounds",

@@ -67,4 +67,4 @@ def fitted(shops, tmp_path_factory):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("torch_clr.tabular.reading.formats.CHUNK_CELLS", 700)
+    monkeypatch.setattr("torch_clr.cli.reading.formats.CHUNK_CELLS", 700)

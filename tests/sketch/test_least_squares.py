@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from torch_clr.notices import FitWarning
 from torch_clr.sketch import SRHT, lstsq, preconditioned
+from torch_clr.support.notices import FitWarning
 
 METHODS = ["precondition", "solve"]
 

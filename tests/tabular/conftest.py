@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torch_clr.tabular import ConditionalRegressor, rule_list
+from torch_clr.tabular import ConditionalRegressor
+from torch_clr.tabular.model import rule_list
 from torch_clr.tabular.segment import Segment, Split
 
 AWKWARD_NAMES = {"size": 'size "m²" <= 3', "city": "owner's city", "flag": "and", "day": "a`b", "depth": 7}

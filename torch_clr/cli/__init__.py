@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from torch_clr.cli.parser import build_parser
-from torch_clr.notices import FitWarning
+from torch_clr.support.notices import FitWarning
 
 __all__ = ["main"]
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pandas as pd
 
-from torch_clr.cli.inputs import model_chunks, opened
+from torch_clr.cli.opening import model_chunks, opened
 from torch_clr.cli.outputs import check_outputs, check_suffix, check_table_output, write_table
-from torch_clr.files import replacing
+from torch_clr.support.files import replacing
+from torch_clr.tabular.coding.labels import cell_text, number_text
 from torch_clr.tabular.estimator import ConditionalRegressor
-from torch_clr.tabular.labels import cell_text, number_text
 
 # Each cell becomes a row of the output, and the exact values take memory for each term besides.
 _CELLS_AT_ONCE = 100_000
@@ -86,7 +86,7 @@ def _as_text(estimator: ConditionalRegressor, row: pd.DataFrame) -> str:
 def _save_waterfall(estimator: ConditionalRegressor, row: pd.DataFrame, name: str) -> None:
     from matplotlib.figure import Figure
 
-    from torch_clr.tabular.plots import plot_waterfall
+    from torch_clr.tabular.present.plots import plot_waterfall
 
     figure = Figure((7, 4.5), layout="constrained")
     plot_waterfall(estimator.explain(row)[0], row.iloc[0], ax=figure.subplots())

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from torch_clr.cli.inputs import opened
+from torch_clr.cli.opening import opened
 from torch_clr.cli.outputs import check_outputs, print_json
 from torch_clr.cli.training_rows import TrainingRows
 
@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> None:
     if arguments.out:
         estimator.save(arguments.out)
     if arguments.report:
-        from torch_clr.tabular.report import write_report
+        from torch_clr.tabular.present.report import write_report
 
         source = None if arguments.table == "-" else Path(arguments.table).name
         write_report(estimator, arguments.report, rows.sample, rows.sample[rows.target], source=source)

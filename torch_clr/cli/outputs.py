@@ -15,8 +15,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from torch_clr.files import replacing
-from torch_clr.notices import FitWarning
+from torch_clr.support.files import replacing
+from torch_clr.support.notices import FitWarning
 
 # A spreadsheet runs a cell that begins like this, unless it is a signed number or a lone sign.
 # With \s in a pattern, pandas leaves Arrow's matcher for Python's, which is ten times slower.

@@ -1,10 +1,11 @@
 """The subcommands and their flags."""
 
 import argparse
-from collections.abc import Callable
 from typing import NoReturn
 
 from torch_clr import __version__
+from torch_clr.cli.flag_types import count, share
+from torch_clr.cli.reading.flags import add_reading
 
 _TABLE = "a CSV, TSV, Parquet or Excel file, or - for standard input"
 _MODEL = "a model saved by fit --out"
@@ -42,7 +43,7 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 def _fit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("table", metavar="TABLE", help=_TABLE)
     parser.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
-    parser.add_argument("--mu", type=_share(1), default=0.5, help="the least share of the rows to cover (default 0.5)")
+    parser.add_argument("--mu", type=share(1), default=0.5, help="the least share of the rows to cover (default 0.5)")
     _add_fit_outputs(parser)
 
     group = parser.add_argument_group("columns")
@@ -65,18 +66,18 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         ("--sample-rows", 100, 50_000, "a longer table is searched on a sample of this size, and refitted on all rows"),
         ("--seed", 0, 0, "the same seed gives the same rule"),
     ]:
-        group.add_argument(flag, type=_count(least), default=default, metavar="N", help=f"{text} (default {default})")
+        group.add_argument(flag, type=count(least), default=default, metavar="N", help=f"{text} (default {default})")
     group.add_argument("--quick", action="store_true", help="search once: no held-out figures, verdict or intervals")
     group.add_argument("--solver", choices=["native", "cvxpylayers"], default="native", help="the SDP back end")
-    _add_reading(parser)
+    add_reading(parser)
 
 
 def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("table", metavar="TABLE", help=_TABLE)
-    parser.add_argument("--level", type=_share(0.99), default=0.9, help="the level of the intervals (default 0.9)")
+    parser.add_argument("--level", type=share(0.99), default=0.9, help="the level of the intervals (default 0.9)")
     _add_table_outputs(parser)
-    _add_reading(parser)
+    add_reading(parser)
 
 
 def _show(parser: argparse.ArgumentParser) -> None:
@@ -89,10 +90,10 @@ def _show(parser: argparse.ArgumentParser) -> None:
 def _explain(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("table", metavar="TABLE", help=_TABLE)
-    parser.add_argument("--row", type=_count(1), metavar="N", help="explain one row; the first below the header is 1")
+    parser.add_argument("--row", type=count(1), metavar="N", help="explain one row; the first below the header is 1")
     parser.add_argument("--plot", metavar="FILE", help="draw that row's waterfall, as .png, .svg or .pdf")
     _add_table_outputs(parser)
-    _add_reading(parser)
+    add_reading(parser)
 
 
 def _add_fit_outputs(parser: argparse.ArgumentParser) -> None:
@@ -104,44 +105,3 @@ def _add_fit_outputs(parser: argparse.ArgumentParser) -> None:
 def _add_table_outputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", help="write a .csv, .tsv, .parquet or .json file instead of printing")
     parser.add_argument("--json", action="store_true", help="print JSON instead of CSV")
-
-
-def _add_reading(parser: argparse.ArgumentParser) -> None:
-    """One flag for each field of `ReadOptions`."""
-    add = parser.add_argument_group("reading the table").add_argument
-    add("--sep", type=_separator, metavar="CHAR", help="between cells, such as ';' or tab (default ',', tab in .tsv)")
-    add("--decimal", metavar="CHAR", help="the decimal mark (default '.')")
-    add("--thousands", metavar="CHAR", help="between thousands, such as ',' or ' '")
-    add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 or utf-16 (default utf-8)")
-    add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the first)")
-    add("--skip-rows", type=_count(0), default=0, metavar="N", help="lines to skip above the header")
-    add("--skip-footer", type=_count(0), metavar="N", help="rows to drop at the end, such as totals")
-    add("--short-rows", action="store_true", help="accept rows that end early: their last cells are missing")
-    for flag, metavar, text in [
-        ("--missing", "TEXT", "a marker of missing cells, such as '?' or -999"),
-        ("--unit", "TEXT", "a symbol to drop beside numbers, such as '$' or kg"),
-        ("--date-format", "PATTERN", "for dates that don't begin with the year, such as %%d/%%m/%%Y"),
-    ]:
-        add(flag, action="append", default=[], metavar=metavar, help=f"{text}; may be repeated")
-
-
-def _separator(text: str) -> str:
-    return "\t" if text in ("tab", r"\t") else text
-
-
-def _share(most: float) -> Callable[[str], float]:
-    def share(text: str) -> float:
-        if not 0 < float(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be a share in (0, {most}], got {text}")
-        return float(text)
-
-    return share
-
-
-def _count(least: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be an integer of at least {least}, got {text!r}")
-        return int(text)
-
-    return count

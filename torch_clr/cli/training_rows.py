@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from torch_clr.cli.inputs import find_column
+from torch_clr.cli.opening import find_column
 from torch_clr.cli.outputs import notice
-from torch_clr.tabular.reading.layout import is_unnamed
-from torch_clr.tabular.reading.table import Table
-from torch_clr.tabular.reading.values import Kind
+from torch_clr.cli.reading.layout import is_unnamed
+from torch_clr.cli.reading.table import Table
+from torch_clr.cli.reading.values import Kind
 
 _REPORT_ROWS = 2000
 

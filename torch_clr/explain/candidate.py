@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.checks import require_tensor
 from torch_clr.explain.explanation import RuleExplanation
-from torch_clr.explain.rules import RuleRows, rule_list_shapley
+from torch_clr.explain.rule_lists import RuleRows, rule_list_shapley
 from torch_clr.logic.condition import Condition
+from torch_clr.support.checks import require_tensor
 
 if TYPE_CHECKING:
     from torch_clr.results import Candidate

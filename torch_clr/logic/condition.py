@@ -7,7 +7,7 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from torch_clr.checks import require_tensor
+from torch_clr.support.checks import require_tensor
 
 Literal = tuple[int, bool]
 

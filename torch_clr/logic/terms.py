@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import combinations, product
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.checks import require_count
 from torch_clr.logic.blocks import map_blocks, sum_blocks
 from torch_clr.logic.condition import Condition
+from torch_clr.support.checks import require_count
 
 TERM_LIMIT = 200_000
 
@@ -35,6 +36,7 @@ class Terms:
     """
 
     literals: Tensor
+    shared_by_batch: ClassVar[bool] = True
 
     @staticmethod
     def count(attributes: int, k: int, term_limit: int = TERM_LIMIT) -> int:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torch_clr.checks import require_count, require_finite, require_positive
+from torch_clr.support.checks import require_count, require_finite, require_positive
 
 
 class LearnableThresholds(nn.Module):

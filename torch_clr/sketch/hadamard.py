@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_clr.checks import require_tensor
+from torch_clr.support.checks import require_tensor
 
 _BLOCK_BITS = 4
 

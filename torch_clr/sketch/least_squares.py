@@ -5,11 +5,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torch_clr.checks import batch_shape, require_count, require_finite, require_positive
 from torch_clr.sketch.hadamard import floating
 from torch_clr.sketch.preconditioned import PreconditionedSolve
 from torch_clr.sketch.seeds import draw_seed
 from torch_clr.sketch.transforms import SRHT
+from torch_clr.support.checks import batch_shape, require_count, require_finite, require_positive
 
 # A sketch has lost rank if it takes for null a direction in which A is this many times the cut-off.
 _LOST_RANK = 8

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_clr.notices import FitWarning
+from torch_clr.support.notices import FitWarning
 
 # One round cannot gain more than about half the digits on an ill-conditioned matrix, so two are run.
 _ROUNDS = 2

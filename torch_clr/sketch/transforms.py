@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torch_clr.checks import require_count
 from torch_clr.sketch.hadamard import apply_factors, floating, hadamard_factors, hadamard_signs, space
 from torch_clr.sketch.seeds import draw_seed
+from torch_clr.support.checks import require_count
 
 # A CPU works on tiles that stay in its cache. An accelerator does better with few, large ones.
 _CPU_TILE_CELLS = 2**18

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_clr.checks import require_count, require_positive
 from torch_clr.solvers.dense import DenseSchur
 from torch_clr.solvers.implicit import ImplicitSolution
 from torch_clr.solvers.interior_point import iterate
@@ -13,6 +12,7 @@ from torch_clr.solvers.matrix_free import MatrixFreeSchur
 from torch_clr.solvers.newton import SchurMethod
 from torch_clr.solvers.problem import scaled
 from torch_clr.solvers.protocol import SolverResult
+from torch_clr.support.checks import require_count, require_positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from torch_clr.checks import require_count, require_share
+from torch_clr.data.rows import Rows
 from torch_clr.logic.distinct import true_first
 from torch_clr.logic.terms import Terms
-from torch_clr.rows import Rows
+from torch_clr.support.checks import require_count, require_share
 
 ROUNDING = 1e-10  # shares and losses this close count as equal
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torch_clr.checks import require, require_count
+from torch_clr.support.checks import require, require_count
 
 
 class PaddedDecomposition(nn.Module):

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from torch_clr.checks import batch_shape, require, require_count, require_positive, require_share
 from torch_clr.losses import TermLosses
-from torch_clr.records import map_tensors, take
 from torch_clr.solvers import Solver
 from torch_clr.stages.clusters import Clusters, final_list, vote
-from torch_clr.stages.constants import Frame, Spread
 from torch_clr.stages.decomposition import PaddedDecomposition
 from torch_clr.stages.soft_regression import SoftRegression, SoftRegressionResult
+from torch_clr.stages.whitening import Frame, Spread
+from torch_clr.support.checks import batch_shape, require, require_count, require_positive, require_share
+from torch_clr.support.records import map_tensors, take
 
 # Clusters are solved in groups with at most this many entries in their loss matrices, which bounds the memory and
 # keeps a CPU in its cache. Other devices gain from larger batches, and get 32 times as many.

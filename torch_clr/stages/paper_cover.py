@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from torch_clr.checks import require_positive
+from torch_clr.data.rows import Rows
 from torch_clr.logic.terms import Terms
-from torch_clr.rows import Rows
 from torch_clr.stages.cover import ROUNDING, Covering, check_slack, greedy, largest, target_share
+from torch_clr.support.checks import require_positive
 
 
 class PaperCover(nn.Module):

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torch_clr.checks import require_count
+from torch_clr.data.rows import Rows
 from torch_clr.logic.distinct import first_occurrences, true_first
 from torch_clr.logic.terms import Terms
-from torch_clr.records import along, map_tensors, take
-from torch_clr.rows import Rows
 from torch_clr.stages.cover import ROUNDING, Covering, packed
+from torch_clr.support.checks import require_count
+from torch_clr.support.records import along, map_tensors, take
 
 Cover = Callable[[Rows, Terms, Tensor, Tensor | float, Tensor | None], Covering]
 _WORKING_ELEMENTS = 2**22

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from torch_clr.checks import require, require_count
 from torch_clr.losses import TermLosses
-from torch_clr.notices import FitWarning
 from torch_clr.solvers.capped_simplex import minimise_over_averages
 from torch_clr.stages.sdp import OUTLIER_FLOOR
 from torch_clr.stages.term_inputs import read_inputs
+from torch_clr.support.checks import require, require_count
+from torch_clr.support.notices import FitWarning
 
 # Excess losses this close to the largest one, relative to it, tie with it: their terms are all removed.
 TIE = 1e-7

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from torch_clr.data.rows import Rows
 from torch_clr.logic.distinct import first_occurrences, true_first
 from torch_clr.logic.terms import Terms
-from torch_clr.records import take
-from torch_clr.rows import Rows
+from torch_clr.support.records import take
 
 
 @torch.no_grad()

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.losses import TermLosses
-from torch_clr.notices import FitWarning
 from torch_clr.solvers import CvxpyLayersSolver, Solver, StructuredSolver
 from torch_clr.stages.term_inputs import TermInputs, read_inputs
+from torch_clr.support.notices import FitWarning
 
 # A term with c = 0 has no determined weights. With this floor it gets their limit: its best point in the ellipsoid.
 OUTLIER_FLOOR = 1e-8

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from torch_clr.checks import require_count, require_positive
+from torch_clr.data.rows import Rows
 from torch_clr.logic.terms import Terms
-from torch_clr.rows import Rows
 from torch_clr.stages.cover import ROUNDING, target_share
+from torch_clr.support.checks import require_count, require_positive
 
 _COLD = 0.01  # below this temperature the last term opens further than the coverage needs, and in the end fully
 _PRIOR = 0.01  # times the temperature: the share of average rows that is mixed into every term's mean loss

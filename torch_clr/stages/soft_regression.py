@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from torch_clr.checks import require_count
 from torch_clr.losses import TermLosses
-from torch_clr.notices import FitWarning
 from torch_clr.solvers import Solver
 from torch_clr.stages.reweighting import OutlierReweighting
 from torch_clr.stages.sdp import as_solver, check_size, solve, warn_unless_converged
 from torch_clr.stages.term_inputs import TermInputs, read_inputs
+from torch_clr.support.checks import require_count
+from torch_clr.support.notices import FitWarning
 
 
 @dataclass(frozen=True, eq=False)

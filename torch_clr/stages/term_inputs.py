@@ -6,8 +6,8 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from torch_clr.checks import batch_shape, require, require_finite
 from torch_clr.losses import TermLosses
+from torch_clr.support.checks import batch_shape, require, require_finite
 
 Argument = Tensor | float | None
 

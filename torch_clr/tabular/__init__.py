@@ -5,33 +5,33 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
-    from torch_clr.tabular.figures import Estimate as Estimate
-    from torch_clr.tabular.figures import Figures as Figures
-    from torch_clr.tabular.figures import HeldOut as HeldOut
-    from torch_clr.tabular.plots import plot_coefficients as plot_coefficients
-    from torch_clr.tabular.plots import plot_coverage_curve as plot_coverage_curve
-    from torch_clr.tabular.plots import plot_importance as plot_importance
-    from torch_clr.tabular.plots import plot_predictions as plot_predictions
-    from torch_clr.tabular.plots import plot_waterfall as plot_waterfall
-    from torch_clr.tabular.report import write_report as write_report
-    from torch_clr.tabular.rules import Rule as Rule
-    from torch_clr.tabular.scoring import covered_score as covered_score
-    from torch_clr.tabular.sql import Sql as Sql
+    from torch_clr.tabular.model.measures import Estimate as Estimate
+    from torch_clr.tabular.model.measures import Figures as Figures
+    from torch_clr.tabular.model.measures import HeldOut as HeldOut
+    from torch_clr.tabular.model.rules import Rule as Rule
+    from torch_clr.tabular.model.sql import Sql as Sql
+    from torch_clr.tabular.present.plots import plot_coefficients as plot_coefficients
+    from torch_clr.tabular.present.plots import plot_coverage_curve as plot_coverage_curve
+    from torch_clr.tabular.present.plots import plot_importance as plot_importance
+    from torch_clr.tabular.present.plots import plot_predictions as plot_predictions
+    from torch_clr.tabular.present.plots import plot_waterfall as plot_waterfall
+    from torch_clr.tabular.present.report import write_report as write_report
+    from torch_clr.tabular.validation.scoring import covered_score as covered_score
 
 _HOMES = {
     "ConditionalRegressor": "estimator",
-    "Estimate": "figures",
-    "Figures": "figures",
-    "HeldOut": "figures",
-    "Rule": "rules",
-    "Sql": "sql",
-    "covered_score": "scoring",
-    "plot_coefficients": "plots",
-    "plot_coverage_curve": "plots",
-    "plot_importance": "plots",
-    "plot_predictions": "plots",
-    "plot_waterfall": "plots",
-    "write_report": "report",
+    "Estimate": "model.measures",
+    "Figures": "model.measures",
+    "HeldOut": "model.measures",
+    "Rule": "model.rules",
+    "Sql": "model.sql",
+    "covered_score": "validation.scoring",
+    "plot_coefficients": "present.plots",
+    "plot_coverage_curve": "present.plots",
+    "plot_importance": "present.plots",
+    "plot_predictions": "present.plots",
+    "plot_waterfall": "present.plots",
+    "write_report": "present.report",
 }
 __all__ = list(_HOMES)
 

@@ -11,21 +11,21 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from torch_clr.checks import require_count
 from torch_clr.explain.explanation import RuleExplanation
-from torch_clr.notices import FitWarning
-from torch_clr.tabular import saved
-from torch_clr.tabular.attribution import explain_rows
-from torch_clr.tabular.chunks import Chunk, ChunkReader, Source
-from torch_clr.tabular.figures import HeldOut
+from torch_clr.support.checks import require_count
+from torch_clr.support.notices import FitWarning
+from torch_clr.tabular.coding.chunks import Chunk, ChunkReader, Source
+from torch_clr.tabular.coding.frames import as_frame, has_names, target_name
 from torch_clr.tabular.fitting import fit_model
-from torch_clr.tabular.frames import as_frame, has_names, target_name
-from torch_clr.tabular.model import Model
+from torch_clr.tabular.model import saved
+from torch_clr.tabular.model.attribution import explain_rows
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import HeldOut
+from torch_clr.tabular.model.rule_list import MIN_ROWS
+from torch_clr.tabular.model.rules import Rule
+from torch_clr.tabular.model.sql import Sql, to_sql
 from torch_clr.tabular.parameters import Parameters
-from torch_clr.tabular.rule_list import MIN_ROWS
-from torch_clr.tabular.rules import Rule
-from torch_clr.tabular.sql import Sql, to_sql
-from torch_clr.tabular.summary import equation_text, summary_dict, summary_text
+from torch_clr.tabular.present.summary import equation_text, summary_dict, summary_text
 
 
 class ConditionalRegressor(RegressorMixin, BaseEstimator):

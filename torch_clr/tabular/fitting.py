@@ -4,18 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from torch_clr.tabular.canonical import Canonical, canonical
-from torch_clr.tabular.chunks import Chunk, ChunkReader
-from torch_clr.tabular.crossfit import cross_fit
-from torch_clr.tabular.figures import HeldOut
-from torch_clr.tabular.model import Model
+from torch_clr.tabular.coding.canonical import Canonical, canonical
+from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
+from torch_clr.tabular.coding.usable import Selection, select_columns
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import HeldOut
+from torch_clr.tabular.model.rule_list import ROUNDING, RuleList, Settings, find_rule_list, global_segment
+from torch_clr.tabular.model.settling import settle_thresholds
+from torch_clr.tabular.model.tally import SegmentTally, Tally, tally
 from torch_clr.tabular.moments import origin_of
 from torch_clr.tabular.parameters import Parameters
-from torch_clr.tabular.rule_list import ROUNDING, RuleList, Settings, find_rule_list, global_segment
 from torch_clr.tabular.segment import Segment
-from torch_clr.tabular.selection import Selection, select_columns
-from torch_clr.tabular.tally import SegmentTally, Tally, tally
-from torch_clr.tabular.thresholds import settle_thresholds
+from torch_clr.tabular.validation.crossfit import cross_fit
 
 # Passes over a large table after the one that draws the sample.
 _PASSES = 3

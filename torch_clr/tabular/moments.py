@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torch_clr.tabular.coded import CodedRows
+from torch_clr.tabular.coding.coded import CodedRows
 
 # Directions with less variance than this, next to the columns' own, are rounding error.
 _NEGLIGIBLE = 1e-12

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from sklearn.utils import check_random_state
 
-from torch_clr.checks import require_count, require_seed, require_share
-from torch_clr.tabular.rule_list import Settings
+from torch_clr.support.checks import require_count, require_seed, require_share
+from torch_clr.tabular.model.rule_list import Settings
 
 DEFAULT_CURVE = (0.1, 0.25, 0.5, 0.75)
 _CHOICES = {"outside": ("global", "nan"), "solver": ("native", "cvxpylayers")}

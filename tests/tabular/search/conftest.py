@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from torch_clr.tabular.coded import CodedRows
+from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.search.table import Table
 
 

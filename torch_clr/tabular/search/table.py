@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_clr.tabular.coded import CodedRows
+from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.moments import origin_of
 from torch_clr.tabular.search.grid import Grid, make_grid
 from torch_clr.tabular.search.literals import Dnf, dnf

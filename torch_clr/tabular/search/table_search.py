@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from torch_clr.checks import require, require_count, require_finite, require_share
-from torch_clr.tabular.coded import CodedRows
+from torch_clr.support.checks import require, require_count, require_finite, require_share
+from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.search.fit import RobustFit
 from torch_clr.tabular.search.literals import Dnf
 from torch_clr.tabular.search.local import Costs

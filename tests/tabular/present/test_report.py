@@ -1,0 +1,136 @@
+import base64
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from matplotlib.figure import Figure
+
+import torch_clr as clr
+from torch_clr.tabular.present import plots
+from torch_clr.tabular.present.report import write_report
+
+SIZE, SIDE, TARGET, LEVEL = "_$a^^$ 部屋", "<script>x</script>", "$ <i>net</i> $", "</td>&amp;"
+
+
+@pytest.fixture(scope="module")
+def table():
+    random = np.random.default_rng(0)
+    size, side = random.normal(size=160), random.choice([LEVEL, "b"], 160)
+    target = np.where(side == LEVEL, 3 * size + random.normal(0, 0.1, 160), random.normal(0, 4, 160))
+    return pd.DataFrame({SIZE: size, "age": random.normal(size=160), SIDE: side}), pd.Series(target, name=TARGET)
+
+
+@pytest.fixture(scope="module")
+def estimator(table):
+    return clr.ConditionalRegressor(0.4, folds=2, curve=[0.4]).fit(*table)
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+    def plot_texts(self):
+        images = [base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")) for link in self.links]
+        return [[text.text for text in ElementTree.fromstring(image).findall(".//{*}text")] for image in images]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_page_stands_alone_and_keeps_names_as_text(estimator, table, tmp_path):
+    write_report(estimator, tmp_path / "r.html", table[0], source="<u>.csv")
+    page = Page(tmp_path / "r.html")
+    assert not page.tags & {"script", "link", "u"}
+    assert "url(" not in page.text
+    for text in (estimator.figures_.statement, str(estimator.condition_), estimator.equation(), TARGET, "<u>.csv"):
+        assert text in page.text
+    assert f"{estimator.figures_.error.value:.4g}" in page.text
+    scatter, _curve, coefficients, importance, _waterfall = page.plot_texts()
+    assert f"actual {TARGET}" in scatter
+    assert SIZE in coefficients
+    assert SIDE in importance
+
+
+def test_a_loaded_model_has_a_report(estimator, tmp_path):
+    estimator.save(tmp_path / "m.json")
+    write_report(clr.ConditionalRegressor.load(tmp_path / "m.json"), tmp_path / "r.html")
+    assert len(Page(tmp_path / "r.html").links) == 2
+
+
+def test_many_predictors_are_all_listed(tmp_path, quick_search):
+    random = np.random.default_rng(0)
+    estimator = clr.ConditionalRegressor(1.0).fit(random.normal(size=(80, 20)), random.normal(size=80))
+    write_report(estimator, tmp_path / "r.html")
+    page = Page(tmp_path / "r.html")
+    assert "No verdict" in page.text
+    assert all(f"x{place}{coef:.4g}" in page.text for place, coef in enumerate(estimator.coef_))
+
+
+@pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
+def test_a_constant_target_without_predictors(tmp_path):
+    X, y = pd.DataFrame({"side": ["a", "b"] * 6}), np.ones(12)
+    write_report(clr.ConditionalRegressor(folds=2, curve=True).fit(X, y), tmp_path / "r.html", X, y)
+    assert "Nothing was found" in Page(tmp_path / "r.html").text
+
+
+def test_coefficients_are_scaled_by_the_spread(estimator, table, ax):
+    assert plots.plot_coefficients(estimator, ax=ax, top=1) is ax
+    expected = np.array([estimator.coef_[0], estimator.global_fit_.coef[0]]) * table[0][SIZE].std(ddof=0)
+    assert [bar.get_width() for bar in ax.patches] == pytest.approx(expected)
+
+
+def test_predictions_are_split_by_the_condition(estimator, table, ax):
+    outside, inside = plots.plot_predictions(estimator, *table, ax=ax).collections
+    points, covered = np.column_stack([table[1], estimator.predict(table[0])]), table[0][SIDE] == LEVEL
+    np.testing.assert_array_equal(inside.get_offsets(), points[covered])
+    np.testing.assert_array_equal(outside.get_offsets(), points[~covered])
+
+
+def test_the_curve_ends_at_the_global_fit(estimator, ax):
+    figures, line = estimator.figures_, plots.plot_coverage_curve(estimator, ax=ax).lines[1]
+    expected = [[figures.coverage.value, figures.error.value], [1, figures.global_error_all.value]]
+    np.testing.assert_allclose(line.get_xydata(), expected)
+
+
+@pytest.mark.parametrize("top", [1, 10])
+def test_the_waterfall_runs_from_the_base_to_the_prediction(estimator, table, ax, top):
+    row = table[0].iloc[[0]].assign(**{SIDE: "b"})
+    explanation = estimator.explain(row, baseline=table[0])[0]
+    plots.plot_waterfall(explanation, row.iloc[0], ax=ax, top=top)
+    assert ax.patches[0].get_x() == pytest.approx(explanation.base_value)
+    assert ax.patches[-1].get_x() + ax.patches[-1].get_width() == pytest.approx(estimator.predict(row)[0])
+    assert ("2 other columns" in [label.get_text() for label in ax.get_yticklabels()]) == (top == 1)
+
+
+def test_any_explanation_can_be_plotted(ax):
+    x = torch.tensor([[1.0, -2.0], [3.0, 2.0]])
+    explanation = clr.explain.shapley(lambda rows: rows[:, 0] + 3 * rows[:, 1], x, torch.zeros(2), method="exact")
+    assert [bar.get_width() for bar in plots.plot_importance(explanation, ax=ax).patches] == pytest.approx([6, 2])
+    steps = plots.plot_waterfall(explanation[0], ax=Figure().subplots()).patches
+    assert [bar.get_width() for bar in steps] == pytest.approx([-6, 1])
+
+
+def test_a_plot_says_what_it_lacks(estimator, table):
+    untested = estimator.with_candidate(0)
+    for draw, message in [
+        (lambda: plots.plot_coverage_curve(untested), "curve=True"),
+        (lambda: plots.plot_predictions(untested), "X and y"),
+        (lambda: plots.plot_waterfall(estimator.explain(table[0])), "one row"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            draw()

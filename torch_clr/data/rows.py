@@ -1,0 +1,162 @@
+"""The data as the stages see it: single rows, or rows summed by their pattern of `x`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_clr.data.grouping import grouped_grams, pattern_ids
+from torch_clr.data.inputs import Inputs
+from torch_clr.logic.blocks import sum_blocks
+from torch_clr.logic.distinct import fingerprint_keys
+from torch_clr.logic.terms import Terms
+from torch_clr.losses import TermLosses, homogeneous
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """P groups of rows, each with one value of `x`. Make them with `Rows.of`.
+
+    A condition can't tell the rows of a group apart, so their sums are all that the stages need.
+
+    Attributes
+    ----------
+    x : (..., P, n)
+    mass : (..., P) float64
+        The total sample weight of each group.
+    moments : (..., P, d + 1, d + 1) or (..., P, d + 1) float64
+        The weighted sum of the outer products of `[-z, y]` or, where each group is one row, that row itself.
+
+    Examples
+    --------
+    >>> x = torch.tensor([[True], [True], [False]])
+    >>> rows = Rows.of(x, torch.ones(3, 1), torch.tensor([1.0, 3.0, 7.0]))
+    >>> rows.losses(Terms.up_to(1, k=1)).least_squares().round(decimals=6).tolist()
+    [[2.0], [7.0]]
+    """
+
+    x: Tensor
+    mass: Tensor
+    moments: Tensor
+
+    @staticmethod
+    def of(x: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None) -> "Rows":
+        """Check `x` (..., N, n), Boolean or soft, `y` (..., N, d) and `z` (..., N), and group them if that pays."""
+        inputs = Inputs.of(x, y, z, sample_weight, soft=True)
+        inputs.check_values()
+        sums = PatternSums()
+        sums.add(inputs)
+        return sums.rows or single_rows(inputs)
+
+    @property
+    def grouped(self) -> bool:
+        return self.moments.ndim == self.mass.ndim + 2
+
+    def typical_square(self) -> Tensor:
+        """The (...) mean of z², which sets the rounding error of a loss. A few wild rows don't raise it much."""
+        squares = self.moments[..., 0, 0] if self.grouped else self.moments[..., 0].square() * self.mass
+        median = (squares / self.mass).where(squares > 0, torch.nan).nanmedian(-1).values
+        return (squares.sum(-1) / self.mass.sum(-1)).fmin(100 * median)
+
+    def expand(self, batch: tuple[int, ...]) -> "Rows":
+        """The same data for a larger batch, without a copy."""
+        own = self.moments.shape[self.mass.ndim - 1 :]
+        return Rows(self.x, self.mass.expand(*batch, -1), self.moments.expand(*batch, *own))
+
+    def costs(self, weights: Tensor) -> Tensor:
+        """The total squared error of K linear rules on each group: (..., K, d) to (..., K, P)."""
+        v = homogeneous(weights.double())
+        if self.grouped:
+            return (_outer(v).flatten(-2) @ self.moments.flatten(-2).mT).clamp(min=0)
+        return (v @ self.moments.mT).square() * self.mass[..., None, :]
+
+    def share(self, membership: Tensor) -> Tensor:
+        """The share of the mass in each of K sets of groups: (..., K, P) to (..., K)."""
+        return (membership.double() @ self.mass[..., None])[..., 0] / self.mass.sum(-1, keepdim=True)
+
+    def keys(self) -> Tensor:
+        """(..., P) numbers whose sum over a set of groups identifies its rows. Rows of no weight don't count."""
+        return fingerprint_keys(self.mass.shape[-1], self.mass.device) * (self.mass > 0)
+
+    def fingerprints(self, covered: Tensor) -> Tensor:
+        """A number for each of K sets, equal only for sets with the same rows: (..., K, P) bool to (..., K)."""
+        return (covered.double() @ self.keys()[..., None])[..., 0]
+
+    def losses(self, terms: Terms) -> TermLosses:
+        """The loss matrix of each term."""
+        return self._losses(lambda columns, values: terms.sums(columns.mT, values), self.x.mT)
+
+    def losses_on(self, membership: Tensor) -> TermLosses:
+        """The loss matrix of each of K sets of groups, given as (..., K, P) memberships, Boolean or soft."""
+        return self._losses(lambda block, values: values @ block.double().mT, membership)
+
+    def _losses(self, add_up: Callable[[Tensor, Tensor], Tensor], sets: Tensor) -> TermLosses:
+        width = self.moments.shape[-1]
+        i, j = torch.triu_indices(width, width, device=self.mass.device)
+
+        def work(block: Tensor, mass: Tensor, moments: Tensor) -> Tensor:
+            mass = mass[..., None, :]
+            if self.grouped:
+                products = moments.flatten(-3, -2).index_select(-2, i * width + j)
+            else:
+                moments = moments.contiguous()
+                products = (moments * mass).index_select(-2, i) * moments.index_select(-2, j)
+            return add_up(block, torch.cat([mass, products], -2))
+
+        per_row = len(i) * math.prod(self.mass.shape[:-1])
+        sums = sum_blocks(work, per_row, sets, self.mass, self.moments.movedim(self.mass.ndim - 1, -1)).mT
+        place = i.new_empty(width, width)
+        place[i, j] = place[j, i] = torch.arange(1, len(i) + 1, device=i.device)
+        return TermLosses.from_sums(sums.index_select(-1, place.flatten()).unflatten(-1, place.shape), sums[..., 0])
+
+
+def single_rows(inputs: Inputs) -> Rows:
+    x = inputs.x if inputs.x.dtype == torch.bool else inputs.x.double()
+    return Rows(x, inputs.mass(), inputs.values())
+
+
+class PatternSums:
+    """Running sums by pattern. `rows` becomes None for good once the patterns are too many to keep."""
+
+    def __init__(self, sketch_share: float | None = None, seed: int = 0) -> None:
+        self.rows: Rows | None = None
+        self.too_many = False
+        self.sketch_share, self.seed = sketch_share, seed
+
+    def add(self, inputs: Inputs) -> None:
+        self.too_many |= inputs.x.dtype != torch.bool
+        for block in inputs.blocks():
+            if not self.too_many:
+                self._add_block(block)
+        if self.too_many:
+            self.rows = None
+
+    def _add_block(self, block: Inputs) -> None:
+        known = block.x.new_zeros(0, block.x.shape[-1]) if self.rows is None else self.rows.x
+        patterns, ids = pattern_ids(torch.cat([known, block.x.flatten(0, -2)]))
+        batch, count, width = block.batch, len(patterns), block.y.shape[-1] + 1
+        if count > pattern_limit(width):
+            self.too_many = True
+            return
+        groups = math.prod(batch) * count
+        offsets = count * torch.arange(math.prod(batch), device=ids.device).view(*batch, 1)
+        row_ids = (offsets + ids[len(known) :].view(block.x.shape[:-1])).flatten()
+        weight = block.mass().flatten()
+        self.seed += 1
+        grams = grouped_grams(block, row_ids, groups, self.sketch_share, self.seed).view(*batch, count, width, width)
+        mass = weight.new_zeros(groups).index_add(0, row_ids, weight).view(*batch, count)
+        if self.rows is not None:
+            mass = mass.index_add(-1, ids[: len(known)], self.rows.mass)
+            grams = grams.index_add(-3, ids[: len(known)], self.rows.moments)
+        self.rows = Rows(patterns, mass, grams)
+
+
+def pattern_limit(width: int) -> int:
+    """The most patterns worth keeping: 4,096, or as many matrices of this width as fit in 256 MB."""
+    return min(2**12, 2**25 // width**2)
+
+
+def _outer(v: Tensor) -> Tensor:
+    return v[..., :, None] * v[..., None, :]

@@ -1,0 +1,170 @@
+"""Passes over data that may come in chunks, and in shards on several ranks. Tensors in memory are one chunk."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from torch_clr.data.collectives import Ranks
+from torch_clr.data.grouping import pattern_ids
+from torch_clr.data.inputs import Inputs
+from torch_clr.data.rows import PatternSums, Rows, pattern_limit, single_rows
+from torch_clr.support.checks import require
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What all chunks on all ranks have in common."""
+
+    batch: tuple[int, ...]
+    x_batch: tuple[int, ...]
+    attributes: int
+    dim: int
+    dtype: torch.dtype = field(compare=False)
+    device: torch.device = field(compare=False)
+
+    @classmethod
+    def of(cls, chunk: Inputs) -> "Layout":
+        x = chunk.x
+        return cls(tuple(chunk.batch), tuple(x.shape[:-2]), x.shape[-1], chunk.y.shape[-1], chunk.dtype, x.device)
+
+    def no_rows(self) -> Inputs:
+        x = torch.zeros(*self.x_batch, 0, self.attributes, dtype=torch.bool, device=self.device)
+        y = x.new_zeros(*self.batch, 0, self.dim, dtype=self.dtype)
+        return Inputs(x, y, y[..., 0], None)
+
+    def require_same(self, other: "Layout", where: str) -> None:
+        if other != self:
+            raise ValueError(f"x and y must have the same shapes, but for the rows, {where}: got {self} and {other}")
+
+
+class Source:
+    """Reads the data once when it is made: it checks and counts the rows, and sums them by pattern.
+
+    Parameters
+    ----------
+    read : callable
+        Starts a pass over this rank's chunks.
+    admit : callable
+        Raises if a problem of this layout is past a limit.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[], Iterable[Inputs]],
+        admit: Callable[[Layout], None],
+        ranks: Ranks,
+        sums: PatternSums,
+        progress: bool,
+    ) -> None:
+        self._read, self._ranks, self._progress, self._passes = read, ranks, progress and ranks.rank == 0, 0
+        counts, layouts = zip(*ranks.gather(lambda: self._survey(admit, sums)), strict=True)
+        self.count, self._offset, self._own_count = sum(counts), sum(counts[: ranks.rank]), counts[ranks.rank]
+        if not self.count:
+            raise ValueError("x, y and z must have at least one row, got 0")
+        some = next(layout for layout in layouts if layout)
+        # A rank without chunks borrows a layout, but not the number of another rank's GPU.
+        self.layout: Layout = layouts[ranks.rank] or replace(some, device=torch.device(some.device.type))
+        for layout in filter(None, layouts):
+            self.layout.require_same(layout, "on every rank")
+        if layouts[ranks.rank] is None:
+            self._read = lambda: [self.layout.no_rows()]
+            sums.add(self.layout.no_rows())
+        self.patterns = sums.rows if ranks.group is None else self._merge(sums.rows)
+
+    def rows(self, most: int, seed: int) -> tuple[Rows, int]:
+        """The rows for the search, and how many they stand for: all by pattern, or else at most `most` singly."""
+        if self.patterns is None:
+            rows, count = self._sample(min(most, self.count), seed), min(most, self.count)
+        else:
+            rows, count = self.patterns, self.count
+        total = rows.mass.detach().sum(-1)
+        require(total > 0, "sample_weight.sum(-1)", total, "positive on the rows searched", total.ndim)
+        return rows, count
+
+    def total(self, purpose: str, measure: Callable[[Rows], Tensor]) -> Tensor:
+        """One pass: the sum of `measure` over all the rows."""
+        running: list[Tensor] = []
+
+        def add(chunk: Inputs, _: int) -> None:
+            for block in chunk.blocks():
+                running[:] = [sum(running, measure(single_rows(block)))]
+
+        self._visit(purpose, add)
+        return self._ranks.sum(running[0])
+
+    def _survey(self, admit: Callable[[Layout], None], sums: PatternSums) -> tuple[int, Layout | None]:
+        count, layout = 0, None
+        for chunk in self._chunks("summing", None):
+            if layout is None:
+                admit(layout := Layout.of(chunk))
+            layout.require_same(Layout.of(chunk), "in every chunk")
+            try:
+                chunk.check_values()
+            except ValueError as error:
+                raise ValueError(f"{error}, in the chunk that starts at row {count}" if count else error) from None
+            sums.add(chunk)
+            count += len(chunk)
+        return count, layout
+
+    def _merge(self, own: Rows | None) -> Rows | None:
+        """Lay each rank's sums over the patterns of all ranks, and add them up."""
+        everyone = self._ranks.gather(lambda: None if own is None else own.x.cpu())
+        known = [x for x in everyone if x is not None]
+        if own is None or len(known) < len(everyone):
+            return None
+        patterns, ids = pattern_ids(torch.cat(known).to(own.x.device))
+        if len(patterns) > pattern_limit(self.layout.dim + 1):
+            return None
+        mine = ids.split([len(x) for x in known])[self._ranks.rank]
+        flat = torch.cat([own.mass[..., None], own.moments.flatten(-2)], -1)
+        spread = flat.new_zeros(*flat.shape[:-2], len(patterns), flat.shape[-1]).index_add(-2, mine, flat)
+        total = self._ranks.sum(spread)
+        return Rows(patterns, total[..., 0], total[..., 1:].unflatten(-1, own.moments.shape[-2:]).contiguous())
+
+    def _sample(self, size: int, seed: int) -> Rows:
+        """One row at random from each of `size` equal stretches, whatever the chunks and the ranks."""
+        edges = torch.arange(size + 1, device="cpu") * self.count // size
+        draws = torch.rand(size, generator=torch.Generator().manual_seed(seed), dtype=torch.float64, device="cpu")
+        wanted = edges[:-1] + (draws * edges.diff()).long()
+        # Filled in place: pieces kept between the chunks would fragment the heap, which would then grow with the rows.
+        layout = self.layout
+        x = torch.zeros(*layout.x_batch, size, layout.attributes, dtype=torch.uint8, device=layout.device)
+        flat = x.new_zeros(*layout.batch, size, layout.dim + 2, dtype=torch.float64)
+
+        def collect(chunk: Inputs, start: int) -> None:
+            first, last = torch.searchsorted(wanted, wanted.new_tensor([start, start + len(chunk)])).tolist()
+            # A rank writes once even with no row in the sample, so that it joins the others' backward pass.
+            if first < last or start == self._offset:
+                part = chunk.take((wanted[first:last] - start).to(chunk.x.device))
+                x[..., first:last, :] = part.x
+                flat[..., first:last, :] = torch.cat([part.mass()[..., None], part.values()], -1)
+
+        self._visit("sampling", collect)
+        x, flat = self._ranks.sum(x), self._ranks.sum(flat)
+        return Rows(x.bool(), flat[..., 0], flat[..., 1:])
+
+    def _visit(self, purpose: str, visit: Callable[[Inputs, int], None]) -> None:
+        """A later pass. `visit` gets each chunk and the number, over all ranks, of its first row."""
+
+        def own_pass() -> None:
+            count = 0
+            for chunk in self._chunks(purpose, self._own_count):
+                visit(chunk, self._offset + count)
+                count += len(chunk)
+            if count != self._own_count:
+                raise ValueError(
+                    f"chunks must give the same rows on every pass, got {self._own_count} and then {count}"
+                )
+
+        self._ranks.gather(own_pass)
+
+    def _chunks(self, purpose: str, count: int | None) -> Iterator[Inputs]:
+        self._passes += 1
+        label, hidden = f"pass {self._passes} of at most 4, {purpose}", None if self._progress else True
+        with tqdm(desc=label, total=count, unit="row", unit_scale=True, leave=False, disable=hidden) as bar:
+            for chunk in self._read():
+                yield chunk
+                bar.update(len(chunk))

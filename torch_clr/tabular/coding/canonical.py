@@ -1,0 +1,111 @@
+"""Put a table in an order that its content decides.
+
+The search breaks ties and assigns folds by position. After this step it can't tell the table from one with other
+names, units, row order or column order, or from one in which repeated rows stand for weights.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
+from torch_clr.tabular.segment import Segment, Split
+
+# Sort keys are rounded to this many decimals, so that the order of a sum can't break a tie.
+_DECIMALS = 9
+
+
+@dataclass(frozen=True, eq=False)
+class Canonical:
+    """Distinct rows in canonical order, and the way back.
+
+    Attributes
+    ----------
+    rows : CodedRows
+        Their cells are only those that may enter a condition, and `categorical` marks the categories among them.
+    row_of : (N,)
+        The canonical row into which each original row went.
+    columns, predictors : (C,), (d,)
+        The original index of each canonical column and predictor.
+    levels : dict
+        For each original categorical column, the original code of each canonical one.
+    """
+
+    rows: CodedRows
+    categorical: np.ndarray
+    row_of: np.ndarray
+    columns: np.ndarray
+    predictors: np.ndarray
+    levels: dict[int, np.ndarray]
+
+    def restore(self, segment: Segment) -> Segment:
+        """Restate a segment of the canonical table as one of the original."""
+
+        def original(split: Split) -> Split:
+            column = int(self.columns[split.column])
+            if column in self.levels and split.operator != "missing":
+                return Split(column, split.operator, float(self.levels[column][int(split.value)]))
+            return replace(split, column=column)
+
+        terms = tuple(tuple(map(original, term)) for term in segment.terms)
+        return Segment(terms, segment.coef[np.argsort(self.predictors)], segment.intercept)
+
+
+def canonical(rows: CodedRows, categorical: np.ndarray, conditional: np.ndarray, seed: int) -> Canonical:
+    """Merge identical rows, and order the levels, the columns and the rows. Both masks are (C,)."""
+    first, group = distinct_rows(rows.cells, rows.target)
+    weight = np.bincount(group, rows.weight)
+    # With a typical weight of 1, the unit of the weights is of no account either.
+    merged = replace(rows[first], weight=weight / np.quantile(weight, 0.5, method="lower"))
+    share = merged.weight / merged.weight.sum()
+    target = _standardised(merged.target, share)
+
+    cells, levels = merged.cells, {}
+    for column in np.flatnonzero(categorical & conditional).tolist():
+        cells[:, column], levels[column] = _order_levels(cells[:, column], target, share)
+    columns = np.flatnonzero(conditional)
+    columns = columns[_order_columns(cells[:, columns], target, share)]
+    predictors = _order_columns(merged.predictors, target, share)
+    merged = replace(merged, cells=cells[:, columns], predictors=merged.predictors[:, predictors])
+
+    order = _order_rows([merged.target, *merged.cells.T, *merged.predictors.T])
+    order = order[np.random.default_rng(seed).permutation(len(order))]
+    return Canonical(merged[order], categorical[columns], np.argsort(order)[group], columns, predictors, levels)
+
+
+def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """Mean 0 and variance 1, with 0 in missing cells."""
+    present = ~np.isnan(values)
+    offsets = np.where(present, values - np.nanmin(values), 0)
+    offsets = np.where(present, offsets - share @ offsets / share[present].sum(), 0)
+    return offsets / (np.sqrt(share @ offsets**2) or 1.0)
+
+
+def _order_levels(cells: np.ndarray, target: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Number the levels by their mean target: the new cells, and the old code of each new one."""
+    present = ~np.isnan(cells)
+    codes, level = np.unique(cells[present], return_inverse=True)
+    mass, mean, square = (np.bincount(level, (share * target**power)[present]) for power in range(3))
+    order = np.lexsort(np.round([square / mass, mass, mean / mass], _DECIMALS))
+    recoded = np.full(len(cells), np.nan)
+    recoded[present] = np.argsort(order)[level]
+    return recoded, codes[order]
+
+
+def _order_columns(table: np.ndarray, target: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """Sort by the strength of the correlation with the target, and then by higher moments."""
+    keys = np.zeros((3, table.shape[1]))
+    for place, cells in enumerate(np.ascontiguousarray(table.T)):
+        values = _standardised(cells, share)
+        keys[:, place] = share @ (values**2) ** 2, share @ (values * target**2), share @ (values * target)
+    return np.lexsort(-np.abs(keys).round(_DECIMALS))
+
+
+def _order_rows(keys: list[np.ndarray]) -> np.ndarray:
+    """Sort by the first key, then by the second and so on, but only until no ties are left."""
+    rank = np.zeros(len(keys[0]), np.int64)
+    for key in keys:
+        rank = np.unique(rank * len(rank) + np.unique(key, return_inverse=True)[1], return_inverse=True)[1]
+        if rank.max() == len(rank) - 1:
+            break
+    return np.argsort(rank, kind="stable")

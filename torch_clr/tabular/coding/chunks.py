@@ -1,0 +1,116 @@
+"""Read a table that comes as chunks, more than once, without holding it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.frames import as_frame, has_names, read_target, read_weight
+from torch_clr.tabular.coding.labels import listing, unknown_column
+from torch_clr.tabular.coding.schema import Schema
+
+Source = Callable[[], Iterable[Any]] | Iterable[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Rows of positive weight: their columns, target and weights."""
+
+    frame: pd.DataFrame
+    target: np.ndarray
+    weight: np.ndarray
+
+    @classmethod
+    def read(cls, frame: pd.DataFrame, target: Any, weight: Any) -> "Chunk":
+        chunk = cls(frame, read_target(target, frame.index), read_weight(weight, frame.index))
+        return chunk if chunk.weight.all() else chunk[chunk.weight > 0]
+
+    def __len__(self) -> int:
+        return len(self.target)
+
+    def __getitem__(self, rows: np.ndarray) -> "Chunk":
+        return Chunk(self.frame.iloc[rows], self.target[rows], self.weight[rows])
+
+
+class ChunkReader:
+    """Passes over a source, each with its progress bar. `rows` counts the rows of positive weight."""
+
+    def __init__(self, source: Source, target: object, weight: object, progress: bool) -> None:
+        if (
+            has_names(source)
+            or isinstance(source, Iterator | str)
+            or not (callable(source) or hasattr(source, "__iter__"))
+        ):
+            raise ValueError(
+                "source must be a function that returns an iterable of frames, or an iterable of frames that can be "
+                f"read more than once, got {type(source).__name__}"
+            )
+        self.source, self.progress = source, progress
+        self.target, self.weight = str(target), None if weight is None else str(weight)
+        self.names: list[str] | None = None
+        self.rows: int | None = None
+        self.passes = 0
+
+    def sample(self, size: int, seed: int) -> Chunk:
+        """Draw `size` rows evenly and keep their order. The draw does not depend on how the rows are cut up."""
+        generator, cutoff = np.random.default_rng(seed), 1.0
+        pieces: list[tuple[Chunk, np.ndarray]] = []
+        for chunk in self._chunks():
+            keys = generator.random(len(chunk))
+            pieces.append((chunk[keys < cutoff], keys[keys < cutoff]))
+            if sum(len(piece) for piece, _ in pieces) > 1.25 * size or len(pieces) > 256:
+                pieces = [_lowest_keys(pieces, size)]
+                cutoff = pieces[0][1].max() if len(pieces[0][1]) == size else 1.0
+        if not self.rows:
+            raise ValueError("the source has no rows whose weight is above zero")
+        return _lowest_keys(pieces, size)[0]
+
+    def coded(self, schema: Schema) -> Iterator[CodedRows]:
+        for chunk in self._chunks():
+            yield schema.coded_rows(schema.code(chunk.frame), chunk.target, chunk.weight)
+
+    def _chunks(self) -> Iterator[Chunk]:
+        self.passes += 1
+        label, read, kept = f"pass {self.passes} of at most 4", 0, 0
+        with tqdm(
+            total=self.rows, desc=label, unit=" rows", unit_scale=True, leave=False, disable=not self.progress
+        ) as bar:
+            for table in self.source() if callable(self.source) else self.source:
+                frame = as_frame(table)
+                if frame.index.equals(pd.RangeIndex(len(frame))):
+                    # Each chunk may count its rows from 0, and an error should name the row of the whole table.
+                    frame = frame.set_axis(frame.index + read)
+                chunk = self._split(frame)
+                read, kept = read + len(frame), kept + len(chunk)
+                bar.update(len(chunk))
+                if len(chunk):
+                    yield chunk
+        if self.rows is not None and kept != self.rows:
+            raise ValueError(f"the source must give the same rows each time, but gave {self.rows:,} and then {kept:,}")
+        self.rows = kept
+
+    def _split(self, frame: pd.DataFrame) -> Chunk:
+        self.names = self.names or list(frame.columns)
+        if odd := sorted(set(self.names) ^ set(frame.columns)):
+            raise ValueError(f"every chunk must have the same columns, but some lack {listing(odd)}")
+        for role, name in (("the target", self.target), ("sample_weight", self.weight)):
+            if name is not None and name not in frame.columns:
+                raise ValueError(unknown_column(name, frame.columns, role))
+        others = [name for name in self.names if name not in (self.target, self.weight)]
+        return Chunk.read(frame[others], frame[self.target], None if self.weight is None else frame[self.weight])
+
+
+def _lowest_keys(pieces: list[tuple[Chunk, np.ndarray]], size: int) -> tuple[Chunk, np.ndarray]:
+    chunks, keys = [chunk for chunk, _ in pieces], np.concatenate([keys for _, keys in pieces])
+    # Categories whose levels differ between chunks come out of `concat` as plain values.
+    categories = chunks[0].frame.select_dtypes("category").columns
+    frame = pd.concat([chunk.frame for chunk in chunks]).astype(dict.fromkeys(categories, "category"))
+    joined = Chunk(
+        frame, *(np.concatenate(arrays) for arrays in zip(*((c.target, c.weight) for c in chunks), strict=True))
+    )
+    kept = np.sort(np.argsort(keys)[:size])
+    return joined[kept], keys[kept]

@@ -1,0 +1,97 @@
+"""The columns that a model reads, and the predictors that it makes of them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torch_clr.tabular.coding.cells import Value
+from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.frames import as_frame, has_names
+from torch_clr.tabular.coding.kinds import Column
+from torch_clr.tabular.coding.labels import unknown_column
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A column as a number, or, if `level` is given, 1 where the column has that level and 0 elsewhere.
+
+    `spread` is its standard deviation on the training rows, and `largest` its largest magnitude there.
+    """
+
+    column: str
+    level: Value | None = None
+    spread: float = 0.0
+    largest: float = 0.0
+
+    @property
+    def label(self) -> str:
+        return self.column if self.level is None else f"{self.column} == {self.level!r}"
+
+
+@dataclass(frozen=True)
+class Schema:
+    """How a table becomes numbers.
+
+    Attributes
+    ----------
+    names : tuple of str
+        Every column of the training table, in its order.
+    named : bool
+        Whether the table had names of its own. If not, columns are matched by position.
+    columns : tuple of Column
+        Those that were not set aside. They are the columns of the coded table.
+    """
+
+    names: tuple[str, ...]
+    named: bool
+    columns: tuple[Column, ...]
+    predictors: tuple[Predictor, ...]
+
+    def place(self, name: str) -> int:
+        """The index of a column in the coded table."""
+        for place, column in enumerate(self.columns):
+            if column.name == name:
+                return place
+        raise ValueError(f"{name!r} is not among the model's columns")
+
+    def column(self, name: str) -> Column:
+        return self.columns[self.place(name)]
+
+    def align(self, table: Any) -> pd.DataFrame:
+        """Give the columns of a new table the names that they had in training."""
+        frame = as_frame(table)
+        if has_names(table) and (self.named or set(frame.columns) == set(self.names)):
+            return frame
+        if frame.shape[1] != len(self.names):
+            raise ValueError(
+                f"X has {frame.shape[1]} features, but ConditionalRegressor is expecting {len(self.names)} "
+                "features as input"
+            )
+        return frame.set_axis(self.names, axis=1)
+
+    def code(self, frame: pd.DataFrame, needed: Collection[str] | None = None) -> np.ndarray:
+        """The coded table (N, C). Columns that are not `needed` are not read, and stay NaN."""
+        coded = np.full((len(frame), len(self.columns)), np.nan, order="F")
+        for place, column in enumerate(self.columns):
+            if needed is None or column.name in needed:
+                if column.name not in frame.columns:
+                    others = [name for name in frame.columns if name not in self.names]
+                    raise ValueError(unknown_column(column.name, others or frame.columns, "the model's column"))
+                coded[:, place] = column.read(frame[column.name])
+        return coded
+
+    def design(self, coded: np.ndarray) -> np.ndarray:
+        """The predictors (N, d) of a coded table, with missing cells filled."""
+        design = np.empty((len(coded), len(self.predictors)), order="F")
+        for index, predictor in enumerate(self.predictors):
+            place = self.place(predictor.column)
+            column, cells = self.columns[place], coded[:, place]
+            cells = np.where(np.isnan(cells), column.code(column.typical), cells)
+            design[:, index] = cells if predictor.level is None else cells == column.code(predictor.level)
+        return design
+
+    def coded_rows(self, coded: np.ndarray, target: np.ndarray, weight: np.ndarray) -> CodedRows:
+        return CodedRows(coded, self.design(coded), target, weight)

@@ -1,0 +1,154 @@
+"""Choose the columns for the condition and for the regression, and set aside those that are of no use."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from torch_clr.tabular.coding.chunks import Chunk
+from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
+from torch_clr.tabular.coding.kinds import Column, infer_column
+from torch_clr.tabular.coding.labels import listing, unknown_column
+from torch_clr.tabular.coding.schema import Predictor, Schema
+from torch_clr.tabular.parameters import Parameters
+
+MAX_PREDICTORS = 1000
+_ROWS_TO_JUDGE = 20
+_IDENTIFIER = re.compile(
+    r"(?i:(^|[\W_])(id|idx|index|key|no|nr)\W*$|^id[\W_]|^row([\W_]|$)|^unnamed: \d+$)|[a-z]I[dD]$"
+)
+_LOCAL_DATE = re.compile(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}\b")
+_OVERRIDE = "Name a column in condition_on or regress_on to use it all the same"
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The training table, coded. `conditional` (C,) marks the columns that may enter the condition."""
+
+    schema: Schema
+    conditional: np.ndarray
+    rows: CodedRows
+    notices: tuple[str, ...]
+
+
+def select_columns(chunk: Chunk, named: bool, parameters: Parameters, table_rows: int | None) -> Selection:
+    """Code the usable columns. If the chunk is a sample, `table_rows` is the size of the whole table."""
+    names = list(chunk.frame.columns)
+    conditions = _resolve(parameters.condition_on, "condition_on", names)
+    regressors = _resolve(parameters.regress_on, "regress_on", names)
+    chosen = {*(conditions or ()), *(regressors or ())}
+    columns, coded = [], []
+    for name in names:
+        if conditions is None or regressors is None or name in chosen:
+            column, cells = infer_column(chunk.frame[name], chunk.weight)
+            if conditions is None or name in chosen or column.kind == "number":
+                columns.append(column)
+                coded.append(cells)
+    table = np.array(coded).reshape(len(columns), len(chunk)).T
+
+    # Repeated rows would hide an identifier, and they must act as weights do.
+    flaws = _flaws(columns, table[distinct_rows(table, chunk.target)[0]], chosen, table_rows)
+    usable = {column.name: column for column in columns if column.name not in flaws}
+    numbers = [name for name, column in usable.items() if column.kind == "number"]
+    predictors = _predictors(
+        [usable[name] for name in (numbers if regressors is None else regressors) if name in usable]
+    )
+    schema = Schema(tuple(names), named, tuple(usable.values()), predictors)
+    rows = schema.coded_rows(table[:, [column.name in usable for column in columns]], chunk.target, chunk.weight)
+    notices = (*_notices("Set aside", flaws), *_notices("Converted", _conversions(chunk.frame, numbers)))
+    if copies := [name for name, cells in zip(usable, rows.cells.T, strict=True) if (cells == rows.target).all()]:
+        notices += (f"The target is also among the columns, as {listing(copies)}, and explains itself: leave it out.",)
+    conditional = np.array([conditions is None or name in conditions for name in usable], bool)
+    return Selection(_measured(schema, rows), conditional, rows, notices)
+
+
+def _resolve(wanted: tuple[int | str, ...] | None, argument: str, names: list[str]) -> list[str] | None:
+    """The names that an argument lists. An integer is a position, unless the table has integers for names."""
+    if wanted is None:
+        return None
+    positions = {} if any(name.isdigit() for name in names) else dict[int | str, str](enumerate(names))
+    resolved = [positions.get(entry, str(entry)) for entry in wanted]
+    for name in resolved:
+        if name not in names:
+            raise ValueError(unknown_column(name, names, f"{argument}: column"))
+    return list(dict.fromkeys(resolved))
+
+
+def _flaws(columns: list[Column], table: np.ndarray, chosen: set[str], table_rows: int | None) -> dict[str, str]:
+    """The reason to set aside each column that has one. A column that the user chose is never an identifier."""
+    lone_number = sum(column.kind == "number" for column in columns) == 1
+    flaws = {}
+    for column, cells in zip(columns, table.T, strict=True):
+        flaw = _uninformative(cells)
+        if flaw is None and column.name not in chosen:
+            flaw = _identifying(column, cells, table_rows or len(table), lone_number)
+        if flaw is not None:
+            flaws[column.name] = flaw
+    return flaws
+
+
+def _conversions(frame: pd.DataFrame, numbers: list[str]) -> dict[str, str]:
+    """The columns that count as numbers, though their owner might not expect it."""
+    remarks = {
+        "string": "text that holds only numbers is read as numbers. If they are codes, mark the column as a category",
+        "timedelta64": "a duration is read as seconds",
+    }
+    kinds = {name: pd.api.types.infer_dtype(frame[name]) for name in numbers}
+    return {name: remarks[kind] for name, kind in kinds.items() if kind in remarks}
+
+
+def _notices(action: str, reasons: dict[str, str]) -> list[str]:
+    """One notice for all the columns that share a reason."""
+    return [
+        f"{action} {listing([name for name in reasons if reasons[name] == reason])}: {reason}."
+        for reason in dict.fromkeys(reasons.values())
+    ]
+
+
+def _uninformative(cells: np.ndarray) -> str | None:
+    if np.isnan(cells).all():
+        return "every cell is missing"
+    return "every row has the same value" if (cells == cells[0]).all() else None
+
+
+def _identifying(column: Column, cells: np.ndarray, table_rows: int, lone_number: bool) -> str | None:
+    """Say why a column seems to name its rows and not to measure them."""
+    cells = cells[~np.isnan(cells)]
+    if len(cells) < _ROWS_TO_JUDGE:
+        return None
+    if column.kind == "category" and len(column.levels) > _ROWS_TO_JUDGE:
+        if all(_LOCAL_DATE.match(str(level)) for level in column.levels):
+            return "text that looks like dates, in an order that is unclear. Write them as 2024-03-31 to use them"
+        if len(column.levels) > len(cells) / 2:
+            return f"most values occur once, as an identifier's do. {_OVERRIDE}"
+    if column.kind == "number" and (cells == cells.round()).all() and len(np.unique(cells)) == len(cells):
+        # A run of integers that is the only number in the table is more likely the x axis than a row count.
+        counts_rows = np.ptp(cells) < table_rows and not lone_number
+        if counts_rows or _IDENTIFIER.search(column.name):
+            return f"a different integer on every row, as an identifier has. {_OVERRIDE}"
+    return None
+
+
+def _predictors(columns: list[Column]) -> tuple[Predictor, ...]:
+    """A category gives one predictor for each level but its commonest, which the intercept stands for."""
+    predictors = []
+    for column in columns:
+        if column.kind == "category":
+            predictors += [Predictor(column.name, level) for level in column.levels if level != column.typical]
+        else:
+            predictors.append(Predictor(column.name, True if column.kind == "boolean" else None))
+    if len(predictors) > MAX_PREDICTORS:
+        raise ValueError(
+            f"the regression would have {len(predictors):,} predictors, one for each number and for each level of a "
+            f"category, and the limit is {MAX_PREDICTORS:,}: name fewer columns in regress_on"
+        )
+    return tuple(predictors)
+
+
+def _measured(schema: Schema, rows: CodedRows) -> Schema:
+    def measure(predictor: Predictor, values: np.ndarray) -> Predictor:
+        variance = np.average((values - np.average(values, weights=rows.weight)) ** 2, weights=rows.weight)
+        return replace(predictor, spread=float(np.sqrt(variance)), largest=float(np.abs(values).max()))
+
+    return replace(schema, predictors=tuple(map(measure, schema.predictors, rows.predictors.T)))

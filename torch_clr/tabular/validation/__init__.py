@@ -1,0 +1,1 @@
+"""How a rule does on rows that its search never saw."""
