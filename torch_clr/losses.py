@@ -14,6 +14,7 @@ from torch_clr.support.files import replacing
 
 FORMAT_VERSION = 1
 RIDGE = 1e-11
+_PRODUCTS = 2**21  # outer products are summed in blocks of about this many elements
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +91,35 @@ class TermLosses:
             except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
                 raise ValueError(f"{path} is damaged, or is not a file of loss matrices: {error}") from None
         raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}: upgrade")
+
+
+def gram(values: Tensor, weight: Tensor) -> Tensor:
+    """The weighted sum of the rows' outer products: (..., N, w) and (..., N) to (..., w, w).
+
+    Where the last batch dimension of `values` is 1, its rows serve all the weightings along that dimension at once.
+    """
+    width, weightings = values.shape[-1], weight.shape[-2] if weight.ndim > 1 else 1
+    if weightings < width / 2 or (values.ndim > 2 and values.shape[-3] > 1):
+        return (values.mT * weight[..., None, :]) @ values
+    columns = (values[..., 0, :, :] if values.ndim > 2 else values).mT
+    blocks = zip(*(each.split(max(_PRODUCTS // width**2, 256), -1) for each in (columns, weight)), strict=True)
+    parts = (some @ outer_products(block).mT for block, some in blocks)
+    return unpacked(sum(parts, next(parts)), width)
+
+
+def outer_products(columns: Tensor) -> Tensor:
+    """The upper triangle of each row's outer product: (..., w, N) to (..., w(w + 1)/2, N)."""
+    columns = columns.contiguous()
+    i, j = torch.triu_indices(*2 * [columns.shape[-2]], device=columns.device)
+    return columns.index_select(-2, i) * columns.index_select(-2, j)
+
+
+def unpacked(triangles: Tensor, width: int) -> Tensor:
+    """Sums of `outer_products` as symmetric matrices: (..., w(w + 1)/2) to (..., w, w)."""
+    index = torch.arange(width, device=triangles.device)
+    i, j = index.minimum(index[:, None]), index.maximum(index[:, None])
+    place = (i * (2 * width - i - 1) // 2 + j).flatten()
+    return triangles.gather(-1, place.expand(*triangles.shape[:-1], -1)).unflatten(-1, (width, width))
 
 
 def homogeneous(weights: Tensor) -> Tensor:
