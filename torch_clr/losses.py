@@ -93,11 +93,13 @@ class TermLosses:
         raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}: upgrade")
 
 
-def gram(values: Tensor, weight: Tensor) -> Tensor:
+def gram(values: Tensor, weight: Tensor | None = None) -> Tensor:
     """The weighted sum of the rows' outer products: (..., N, w) and (..., N) to (..., w, w).
 
     Where the last batch dimension of `values` is 1, its rows serve all the weightings along that dimension at once.
     """
+    if weight is None:
+        return values.mT @ values
     width, weightings = values.shape[-1], weight.shape[-2] if weight.ndim > 1 else 1
     if weightings < width / 2 or (values.ndim > 2 and values.shape[-3] > 1):
         return (values.mT * weight[..., None, :]) @ values
@@ -107,11 +109,12 @@ def gram(values: Tensor, weight: Tensor) -> Tensor:
     return unpacked(sum(parts, next(parts)), width)
 
 
-def outer_products(columns: Tensor) -> Tensor:
-    """The upper triangle of each row's outer product: (..., w, N) to (..., w(w + 1)/2, N)."""
+def outer_products(columns: Tensor, weight: Tensor | None = None) -> Tensor:
+    """The upper triangle of each row's weighted outer product: (..., w, N) to (..., w(w + 1)/2, N)."""
     columns = columns.contiguous()
     i, j = torch.triu_indices(*2 * [columns.shape[-2]], device=columns.device)
-    return columns.index_select(-2, i) * columns.index_select(-2, j)
+    weighted = columns if weight is None else columns * weight[..., None, :]
+    return weighted.index_select(-2, i) * columns.index_select(-2, j)
 
 
 def unpacked(triangles: Tensor, width: int) -> Tensor:

@@ -3,7 +3,6 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
 from torch_clr.cli.opening import find_column
@@ -11,6 +10,7 @@ from torch_clr.cli.outputs import notice
 from torch_clr.cli.reading.layout import is_unnamed
 from torch_clr.cli.reading.table import Table
 from torch_clr.cli.reading.values import Kind
+from torch_clr.data.reservoir import Reservoir
 
 _REPORT_ROWS = 2000
 
@@ -38,21 +38,19 @@ class TrainingRows:
     def __iter__(self) -> Iterator[pd.DataFrame]:
         # As categories, cells such as "1" and "2" are not taken for numbers after all.
         categories = {name: "category" for name, kind in self.kinds.items() if kind == "text"}
-        random, keys, read, kept = np.random.default_rng(0), np.empty(0), 0, 0
+        reservoir, read, kept = Reservoir[pd.DataFrame](_REPORT_ROWS, 0, pd.DataFrame.take, pd.concat), 0, 0
         for _, values in self.table.chunks(self.kinds, self.inferred):
             rows = values[values[self.target].notna()]
             read, kept = read + len(values), kept + len(rows)
             if self._is_first_pass and len(rows):
-                keys = np.append(keys, random.random(len(rows)))
-                lowest = np.sort(np.argsort(keys)[:_REPORT_ROWS])
-                pool = pd.concat([self.sample, rows]) if len(self.sample) else rows
-                self.sample, keys = pool.iloc[lowest], keys[lowest]
+                reservoir.add(rows)
             yield rows.astype(categories)
         if not kept:
             raise ValueError(f"the target {self.target!r} is missing in every row" if read else "there are no rows")
         if self._is_first_pass and kept < read:
             notice(f"left out {read - kept:,} of {read:,} rows, in which the target {self.target!r} is missing")
-        self._is_first_pass = False
+        if self._is_first_pass:
+            self.sample, self._is_first_pass = reservoir.sample(), False
 
     def _used_names(self) -> list[str]:
         """The columns to read. One that the fit cannot use is not parsed, so a stray cell in it does no harm."""

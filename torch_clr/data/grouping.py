@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from torch_clr import sketch
 from torch_clr.data.inputs import Inputs
+from torch_clr.losses import gram
 
 _WORD = 30  # attributes for each round of coding: a code and a pattern's number fit one int64
 
@@ -37,16 +38,14 @@ def grouped_grams(rows: Inputs, ids: Tensor, groups: int, sketch_share: float | 
     source, owner = _tiles(ids, groups, length)
     values, width = _padded_values(rows), rows.y.shape[-1] + 1
     shape = (len(owner), length, values.shape[-1])
-    left = right = values.index_select(0, source).view(shape)
+    tiles, scale = values.index_select(0, source).view(shape), None
     if rows.weight is not None:
-        scale = pad(rows.mass().flatten(), (0, 1)).index_select(0, source).view(*shape[:2], 1)
-        if sketch_share is None:
-            left = left * scale
-        else:
-            left = right = left * scale.clamp(min=torch.finfo(scale.dtype).tiny).sqrt()
+        scale = pad(rows.mass().flatten(), (0, 1)).index_select(0, source).view(shape[:2])
     if sketch_share is not None and (kept := max(round(sketch_share * length), 1)) < length:
-        left = right = sketch.SRHT(length, kept, seed=seed).to(values.device)(left)
-    grams = values.new_zeros(groups, shape[-1], shape[-1]).index_add_(0, owner, left.mT @ right)
+        if scale is not None:
+            tiles, scale = tiles * scale.clamp(min=torch.finfo(scale.dtype).tiny).sqrt()[..., None], None
+        tiles = sketch.SRHT(length, kept, seed=seed).to(values.device)(tiles)
+    grams = values.new_zeros(groups, shape[-1], shape[-1]).index_add_(0, owner, gram(tiles, scale))
     return grams[:, :width, :width].contiguous()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,15 +15,21 @@ _BLOCK_ELEMENTS = 2**19
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """Rows as the user gave them: `x` (..., N, n), `y` (..., N, d), `z` (..., N) and `weight` (..., N) or None."""
+    """Rows as the user gave them: `x` (..., N, n), `y` (..., N, d), `z` (..., N) and `weight` (..., N) or None.
+
+    `x` is Boolean, or soft, in [0, 1], or `real`: any finite numbers, with NaN in its missing cells.
+    """
 
     x: Tensor
     y: Tensor
     z: Tensor
     weight: Tensor | None
+    real: bool = False
 
     @classmethod
-    def of(cls, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None = None, *, soft: bool = False) -> "Inputs":
+    def of(
+        cls, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None = None, *, soft: bool = False, real: bool = False
+    ) -> "Inputs":
         """Check types and shapes, which costs nothing. `check_values` reads the data."""
         named = {"x": (x, "N, n"), "y": (y, "N, d"), "z": (z, "N")}
         if weight is not None:
@@ -43,13 +49,20 @@ class Inputs:
             if tensor.is_complex():
                 raise ValueError(f"{name} must be real, got dtype {tensor.dtype}")
             leading[name] = tensor.shape[:row_axis]
-        if x.dtype != torch.bool and not (soft and x.is_floating_point()):
-            raise ValueError(f"x must be Boolean, got dtype {x.dtype}: use x.bool(), or set a temperature for soft x")
+        if not (real or x.dtype == torch.bool or (soft and x.is_floating_point())):
+            raise ValueError(
+                f"x must be Boolean, got dtype {x.dtype}: use x.bool(), pass columns= for real columns, "
+                "or set a temperature for soft x"
+            )
         batch_shape(**leading)
-        return cls(x, y, z, weight)
+        return cls(x.detach() if real else x, y, z, weight, real)
 
     def __len__(self) -> int:
         return self.z.shape[-1]
+
+    @property
+    def boolean(self) -> bool:
+        return self.x.dtype == torch.bool and not self.real
 
     @property
     def batch(self) -> torch.Size:
@@ -65,7 +78,10 @@ class Inputs:
     def check_values(self) -> None:
         _require_between("y", self.y, -LARGEST_VALUE, LARGEST_VALUE, self.y.ndim - 2)
         _require_between("z", self.z, -LARGEST_VALUE, LARGEST_VALUE, self.z.ndim - 1)
-        _require_between("x", self.x, 0, 1, self.x.ndim - 2)
+        if self.real:
+            require(~self.x.isinf(), "x", self.x, "finite, or NaN for a missing cell", self.x.ndim - 2)
+        else:
+            _require_between("x", self.x, 0, 1, self.x.ndim - 2)
         if self.weight is not None:
             _require_between("sample_weight", self.weight, 0, LARGEST_VALUE, self.weight.ndim - 1)
 
@@ -74,11 +90,11 @@ class Inputs:
         size = max(_BLOCK_ELEMENTS // (math.prod(self.batch) * self.y.shape[-1]), 2**14)
         x, y, z = self.x.split(size, -2), self.y.split(size, -2), self.z.split(size, -1)
         weight = [None] * len(z) if self.weight is None else self.weight.split(size, -1)
-        return map(Inputs, x, y, z, weight)
+        return map(Inputs, x, y, z, weight, [self.real] * len(z))
 
     def take(self, index: Tensor) -> "Inputs":
         weight = None if self.weight is None else self.weight[..., index]
-        return Inputs(self.x[..., index, :], self.y[..., index, :], self.z[..., index], weight)
+        return replace(self, x=self.x[..., index, :], y=self.y[..., index, :], z=self.z[..., index], weight=weight)
 
     def values(self) -> Tensor:
         """The rows `[-z, y]` in float64, (..., N, d + 1). Their outer products sum to the paper's loss matrix."""

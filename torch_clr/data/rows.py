@@ -12,7 +12,7 @@ from torch_clr.data.inputs import Inputs
 from torch_clr.logic.blocks import sum_blocks
 from torch_clr.logic.distinct import fingerprint_keys
 from torch_clr.logic.terms import Terms
-from torch_clr.losses import TermLosses, homogeneous
+from torch_clr.losses import TermLosses, homogeneous, outer_products, unpacked
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,7 @@ class Rows:
     Attributes
     ----------
     x : (..., P, n)
+        Boolean, or else float64: soft, or real columns with NaN in their missing cells.
     mass : (..., P) float64
         The total sample weight of each group.
     moments : (..., P, d + 1, d + 1) or (..., P, d + 1) float64
@@ -97,23 +98,19 @@ class Rows:
         i, j = torch.triu_indices(width, width, device=self.mass.device)
 
         def work(block: Tensor, mass: Tensor, moments: Tensor) -> Tensor:
-            mass = mass[..., None, :]
             if self.grouped:
                 products = moments.flatten(-3, -2).index_select(-2, i * width + j)
             else:
-                moments = moments.contiguous()
-                products = (moments * mass).index_select(-2, i) * moments.index_select(-2, j)
-            return add_up(block, torch.cat([mass, products], -2))
+                products = outer_products(moments, mass)
+            return add_up(block, torch.cat([mass[..., None, :], products], -2))
 
         per_row = len(i) * math.prod(self.mass.shape[:-1])
         sums = sum_blocks(work, per_row, sets, self.mass, self.moments.movedim(self.mass.ndim - 1, -1)).mT
-        place = i.new_empty(width, width)
-        place[i, j] = place[j, i] = torch.arange(1, len(i) + 1, device=i.device)
-        return TermLosses.from_sums(sums.index_select(-1, place.flatten()).unflatten(-1, place.shape), sums[..., 0])
+        return TermLosses.from_sums(unpacked(sums[..., 1:], width), sums[..., 0])
 
 
 def single_rows(inputs: Inputs) -> Rows:
-    x = inputs.x if inputs.x.dtype == torch.bool else inputs.x.double()
+    x = inputs.x if inputs.boolean else inputs.x.double()
     return Rows(x, inputs.mass(), inputs.values())
 
 
@@ -126,7 +123,7 @@ class PatternSums:
         self.sketch_share, self.seed = sketch_share, seed
 
     def add(self, inputs: Inputs) -> None:
-        self.too_many |= inputs.x.dtype != torch.bool
+        self.too_many |= not inputs.boolean
         for block in inputs.blocks():
             if not self.too_many:
                 self._add_block(block)

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from torch_clr.data.collectives import Ranks
 from torch_clr.data.grouping import pattern_ids
 from torch_clr.data.inputs import Inputs
+from torch_clr.data.reservoir import sampled_numbers
 from torch_clr.data.rows import PatternSums, Rows, pattern_limit, single_rows
 from torch_clr.support.checks import require
 
@@ -24,16 +25,17 @@ class Layout:
     dim: int
     dtype: torch.dtype = field(compare=False)
     device: torch.device = field(compare=False)
+    real: bool = field(default=False, repr=False)
 
     @classmethod
     def of(cls, chunk: Inputs) -> "Layout":
-        x = chunk.x
-        return cls(tuple(chunk.batch), tuple(x.shape[:-2]), x.shape[-1], chunk.y.shape[-1], chunk.dtype, x.device)
+        x, dim = chunk.x, chunk.y.shape[-1]
+        return cls(tuple(chunk.batch), tuple(x.shape[:-2]), x.shape[-1], dim, chunk.dtype, x.device, chunk.real)
 
     def no_rows(self) -> Inputs:
         x = torch.zeros(*self.x_batch, 0, self.attributes, dtype=torch.bool, device=self.device)
         y = x.new_zeros(*self.batch, 0, self.dim, dtype=self.dtype)
-        return Inputs(x, y, y[..., 0], None)
+        return Inputs(x, y, y[..., 0], None, self.real)
 
     def require_same(self, other: "Layout", where: str) -> None:
         if other != self:
@@ -125,13 +127,12 @@ class Source:
         return Rows(patterns, total[..., 0], total[..., 1:].unflatten(-1, own.moments.shape[-2:]).contiguous())
 
     def _sample(self, size: int, seed: int) -> Rows:
-        """One row at random from each of `size` equal stretches, whatever the chunks and the ranks."""
-        edges = torch.arange(size + 1, device="cpu") * self.count // size
-        draws = torch.rand(size, generator=torch.Generator().manual_seed(seed), dtype=torch.float64, device="cpu")
-        wanted = edges[:-1] + (draws * edges.diff()).long()
+        """An even sample, in the rows' order, that is the same whatever the chunks and the ranks."""
+        wanted = torch.from_numpy(sampled_numbers(self.count, size, seed))
         # Filled in place: pieces kept between the chunks would fragment the heap, which would then grow with the rows.
         layout = self.layout
-        x = torch.zeros(*layout.x_batch, size, layout.attributes, dtype=torch.uint8, device=layout.device)
+        dtype = torch.float64 if layout.real else torch.uint8
+        x = torch.zeros(*layout.x_batch, size, layout.attributes, dtype=dtype, device=layout.device)
         flat = x.new_zeros(*layout.batch, size, layout.dim + 2, dtype=torch.float64)
 
         def collect(chunk: Inputs, start: int) -> None:
@@ -144,7 +145,7 @@ class Source:
 
         self._visit("sampling", collect)
         x, flat = self._ranks.sum(x), self._ranks.sum(flat)
-        return Rows(x.bool(), flat[..., 0], flat[..., 1:])
+        return Rows(x if layout.real else x.bool(), flat[..., 0], flat[..., 1:])
 
     def _visit(self, purpose: str, visit: Callable[[Inputs, int], None]) -> None:
         """A later pass. `visit` gets each chunk and the number, over all ranks, of its first row."""

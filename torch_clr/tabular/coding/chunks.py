@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
+from torch_clr.data.reservoir import Reservoir
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.frames import as_frame, has_names, read_target, read_weight
 from torch_clr.tabular.coding.labels import listing, unknown_column
@@ -57,17 +58,12 @@ class ChunkReader:
 
     def sample(self, size: int, seed: int) -> Chunk:
         """Draw `size` rows evenly and keep their order. The draw does not depend on how the rows are cut up."""
-        generator, cutoff = np.random.default_rng(seed), 1.0
-        pieces: list[tuple[Chunk, np.ndarray]] = []
+        reservoir = Reservoir(size, seed, Chunk.__getitem__, _joined)
         for chunk in self._chunks():
-            keys = generator.random(len(chunk))
-            pieces.append((chunk[keys < cutoff], keys[keys < cutoff]))
-            if sum(len(piece) for piece, _ in pieces) > 1.25 * size or len(pieces) > 256:
-                pieces = [_lowest_keys(pieces, size)]
-                cutoff = pieces[0][1].max() if len(pieces[0][1]) == size else 1.0
+            reservoir.add(chunk)
         if not self.rows:
             raise ValueError("the source has no rows whose weight is above zero")
-        return _lowest_keys(pieces, size)[0]
+        return reservoir.sample()
 
     def coded(self, schema: Schema) -> Iterator[CodedRows]:
         for chunk in self._chunks():
@@ -104,13 +100,8 @@ class ChunkReader:
         return Chunk.read(frame[others], frame[self.target], None if self.weight is None else frame[self.weight])
 
 
-def _lowest_keys(pieces: list[tuple[Chunk, np.ndarray]], size: int) -> tuple[Chunk, np.ndarray]:
-    chunks, keys = [chunk for chunk, _ in pieces], np.concatenate([keys for _, keys in pieces])
+def _joined(chunks: list[Chunk]) -> Chunk:
     # Categories whose levels differ between chunks come out of `concat` as plain values.
     categories = chunks[0].frame.select_dtypes("category").columns
     frame = pd.concat([chunk.frame for chunk in chunks]).astype(dict.fromkeys(categories, "category"))
-    joined = Chunk(
-        frame, *(np.concatenate(arrays) for arrays in zip(*((c.target, c.weight) for c in chunks), strict=True))
-    )
-    kept = np.sort(np.argsort(keys)[:size])
-    return joined[kept], keys[kept]
+    return Chunk(frame, np.concatenate([c.target for c in chunks]), np.concatenate([c.weight for c in chunks]))

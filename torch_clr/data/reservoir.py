@@ -1,0 +1,57 @@
+"""Draw an even sample from rows that come in pieces, in one pass and in memory that doesn't grow with them."""
+
+from collections.abc import Callable, Sized
+from typing import Generic, TypeVar
+
+import numpy as np
+
+Piece = TypeVar("Piece", bound=Sized)
+
+_SLACK = 1.25  # the rows that are held, over the size of the sample, at which the surplus is dropped
+_MOST_PIECES = 256
+_NUMBERS_AT_ONCE = 2**18
+
+
+class Reservoir(Generic[Piece]):
+    """Gives each row a random key, and keeps the `size` lowest. The draw does not depend on how the rows are cut up.
+
+    Parameters
+    ----------
+    pick : callable
+        The rows of a piece at an array of positions.
+    join : callable
+        A list of pieces as one.
+    """
+
+    def __init__(
+        self, size: int, seed: int, pick: Callable[[Piece, np.ndarray], Piece], join: Callable[[list[Piece]], Piece]
+    ) -> None:
+        self._size, self._pick, self._join = size, pick, join
+        self._generator, self._cutoff = np.random.default_rng(seed), 1.0
+        self._pieces: list[Piece] = []
+        self._keys: list[np.ndarray] = []
+
+    def add(self, piece: Piece) -> None:
+        keys = self._generator.random(len(piece))
+        low = np.flatnonzero(keys < self._cutoff)
+        self._pieces.append(self._pick(piece, low))
+        self._keys.append(keys[low])
+        if sum(map(len, self._keys)) > _SLACK * self._size or len(self._keys) > _MOST_PIECES:
+            self.sample()
+
+    def sample(self) -> Piece:
+        """The sample of the rows so far, in their order. At least one piece must have been added."""
+        keys = np.concatenate(self._keys)
+        if len(keys) > self._size:
+            self._cutoff = np.partition(keys, self._size)[self._size]
+        kept = np.flatnonzero(keys < self._cutoff)
+        self._pieces, self._keys = [self._pick(self._join(self._pieces), kept)], [keys[kept]]
+        return self._pieces[0]
+
+
+def sampled_numbers(count: int, size: int, seed: int) -> np.ndarray:
+    """The numbers, in order, of the rows that a `Reservoir` keeps out of `count`."""
+    reservoir = Reservoir[np.ndarray](size, seed, np.take, np.concatenate)
+    for first in range(0, count, _NUMBERS_AT_ONCE):
+        reservoir.add(np.arange(first, min(first + _NUMBERS_AT_ONCE, count)))
+    return reservoir.sample()
