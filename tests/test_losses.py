@@ -87,3 +87,31 @@ def test_format_version_1_opens_and_others_get_a_clear_error(tmp_path):
     np.savez(path, version=2)
     with pytest.raises(ValueError, match="format version 2"):
         clr.TermLosses.load(path)
+
+
+def test_losses_of_groups_are_each_groups_weighted_mean_loss():
+    _, y, z, weight = random_rows(50, 1, batch=(2,))
+    group, w = torch.arange(50) % 4 * 2, torch.tensor([0.3, -2.0, 1.0], dtype=torch.float64)
+    losses = clr.TermLosses.of_groups(group, y[0], z, weight, groups=8)
+    mass = weight[..., None] * (group[:, None] == torch.arange(8))
+    torch.testing.assert_close(losses.sizes, mass.sum(1))
+    torch.testing.assert_close(losses.at(w) * losses.sizes, ((z - y[0] @ w).square()[..., None] * mass).sum(1))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"group": torch.zeros(4)}, "integer labels"),
+        ({"group": torch.tensor([0, -1, 1, 1])}, r"group\[1\] is -1"),
+        ({"group": torch.tensor([0, 10**12, 1, 1])}, "without gaps"),
+        ({"groups": 1}, "from 0 to 0"),
+        ({"z": torch.zeros(3)}, "N = 4"),
+        ({"z": torch.tensor([[0.0] * 4, [0, 0, torch.nan, 0]])}, "batch item 1"),
+        ({"sample_weight": -torch.ones(4)}, "sample_weight"),
+        ({"y": torch.zeros(4)}, "y must be real, of shape"),
+    ],
+)
+def test_bad_grouped_rows(change, message):
+    rows = {"group": torch.tensor([0, 0, 1, 1]), "y": torch.ones(4, 2), "z": torch.ones(4)}
+    with pytest.raises(ValueError, match=message):
+        clr.TermLosses.of_groups(**rows | change)

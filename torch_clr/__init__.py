@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from torch_clr.stages.decomposition import PaddedDecomposition as PaddedDecomposition
     from torch_clr.stages.list_regression import ListRegression as ListRegression
     from torch_clr.stages.paper_cover import PaperCover as PaperCover
+    from torch_clr.stages.polishing import Polishing as Polishing
     from torch_clr.stages.refit import Refit as Refit
     from torch_clr.stages.reweighting import OutlierReweighting as OutlierReweighting
     from torch_clr.stages.sdp import SoftRegressionSDP as SoftRegressionSDP
@@ -49,6 +50,7 @@ _HOMES = {
     "OutlierReweighting": "stages.reweighting",
     "PaddedDecomposition": "stages.decomposition",
     "PaperCover": "stages.paper_cover",
+    "Polishing": "stages.polishing",
     "Refit": "stages.refit",
     "Result": "results",
     "Rows": "data.rows",

@@ -1,6 +1,7 @@
 """Simulated problems whose answers are known."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -37,6 +38,26 @@ class PlantedProblem:
     condition: Condition
 
 
+@dataclass(frozen=True, eq=False)
+class PlantedGroups:
+    """Rows in groups, on the CPU. The groups in row k of `members` follow row k of `weights`.
+
+    Attributes
+    ----------
+    group : (N,) int64
+    y : (N, d) float64
+    z : (N,) float64
+    weights : (K, d) float64
+    members : (K, G) bool
+    """
+
+    group: Tensor
+    y: Tensor
+    z: Tensor
+    weights: Tensor
+    members: Tensor
+
+
 def planted(
     rows: int = 100_000,
     attributes: int = 7,
@@ -61,6 +82,39 @@ def planted(
     random = np.random.default_rng(seed)
     condition = _random_condition(random, attributes, n_terms, k)
     return _plant(random, condition, random.uniform(-10, 10, dim), rows, attributes, mu, noise, others=10)
+
+
+def planted_groups(
+    groups: int = 150,
+    rows: int = 20,
+    dim: int = 10,
+    shares: Sequence[float] = (0.3,),
+    noise: float = 0.3,
+    seed: int = 0,
+) -> PlantedGroups:
+    """Groups of `rows` rows each. Each of `shares` is the share of them that follow one equation.
+
+    Every other group has an equation of its own. All have norm 3 and a random direction, `y` is standard normal, and
+    `noise` is a standard deviation.
+    """
+    _check(rows, noise)
+    require_count("groups", groups)
+    require_count("dim", dim)
+    for share in shares:
+        require_share("shares", share)
+    ends = np.cumsum([math.ceil(share * groups * (1 - 1e-12)) for share in shares])
+    if len(ends) and ends[-1] > groups:
+        raise ValueError(f"shares must fit into {groups} groups, but {tuple(shares)} take {ends[-1]}")
+    random = np.random.default_rng(seed)
+    vectors = random.standard_normal((len(ends) + groups, dim))
+    vectors *= 3 / np.linalg.norm(vectors, axis=1, keepdims=True)
+    kind = np.searchsorted(ends, random.permutation(groups), side="right")
+    followed = vectors[np.where(kind < len(ends), kind, len(ends) + np.arange(groups))]
+    group = np.arange(groups).repeat(rows)
+    y = random.standard_normal((len(group), dim))
+    z = (y * followed[group]).sum(1) + noise * random.standard_normal(len(group))
+    members = kind == np.arange(len(ends))[:, None]
+    return PlantedGroups(*map(torch.from_numpy, (group, y, z, vectors[: len(ends)], members)))
 
 
 def line(rows: int = 1000, noise: float = 0.1, seed: int = 0) -> PlantedProblem:

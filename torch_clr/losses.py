@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.support.checks import require, require_finite, require_tensor
+from torch_clr.support.checks import batch_shape, require, require_finite, require_tensor
 from torch_clr.support.files import replacing
+from torch_clr.support.group_checks import check_grouped_rows
 
 FORMAT_VERSION = 1
 RIDGE = 1e-11
@@ -21,7 +22,7 @@ _PRODUCTS = 2**21  # outer products are summed in blocks of about this many elem
 class TermLosses:
     """The mean squared error of any linear rule on each of m terms, as one batched tensor.
 
-    `Rows.losses` makes them from data, and `a + b` gives the losses of two shards together.
+    `Rows.losses` and `of_groups` make them from data, and `a + b` gives the losses of two shards together.
 
     Attributes
     ----------
@@ -48,6 +49,35 @@ class TermLosses:
         """From matrices of the total loss."""
         return cls(sums / sizes.where(sizes > 0, 1)[..., None, None], sizes)
 
+    @classmethod
+    def of_groups(
+        cls, group: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None, *, groups: int | None = None
+    ) -> "TermLosses":
+        """One term for each group of rows, in float64. Leading dimensions broadcast.
+
+        Parameters
+        ----------
+        group : (..., N) integer
+            Each row's group, from 0. A label that no row has gives a term of size 0.
+        y : (..., N, d)
+        z, sample_weight : (..., N)
+        groups : int, optional
+            The number of terms: by default the largest label plus 1. Shards that are to be added need the same.
+        """
+        groups = check_grouped_rows(group, y, z, sample_weight, groups)
+        weight = torch.ones_like(z) if sample_weight is None else sample_weight
+        group, z, weight, _ = torch.broadcast_tensors(group.long(), z.double(), weight.double(), y[..., 0])
+        batch, width = group.shape[:-1], y.shape[-1] + 1
+        values = torch.cat([-z[..., None], y.double().expand(*batch, -1, -1)], -1).reshape(-1, width)
+        slots = group + groups * torch.arange(batch.numel(), device=group.device).view(*batch, 1)
+        slots, weight = slots.flatten(), weight.flatten()
+        sums = values.new_zeros(batch.numel() * groups, width, width)
+        sizes = weight.new_zeros(len(sums)).index_add(0, slots, weight)
+        step = max(_PRODUCTS // width**2, len(sums))  # each block copies the sums, so none is smaller than they are
+        for slot, block, mass in zip(slots.split(step), values.split(step), weight.split(step), strict=True):
+            sums = sums.index_add(0, slot, block[:, :, None] * block[:, None] * mass[:, None, None])
+        return cls.from_sums(sums.view(*batch, groups, width, width), sizes.view(*batch, groups))
+
     def sums(self) -> Tensor:
         """The matrices of the total loss, which add over rows."""
         return self.matrices * self.sizes[..., None, None]
@@ -69,6 +99,31 @@ class TermLosses:
         """Each term's mean loss at its own weights: (..., m, d) to (..., m)."""
         v = homogeneous(weights)
         return ((self.matrices @ v[..., None])[..., 0] * v).sum(-1)
+
+    def at_each(self, points: Tensor) -> Tensor:
+        """Every term's mean loss at each of some points: (..., S, d) to (..., S, m)."""
+        v = homogeneous(points)
+        return (v[..., None] * v[..., None, :]).flatten(-2) @ self.matrices.flatten(-2).mT
+
+    def pooled(self, shares: Tensor | None = None) -> Tensor:
+        """The loss matrix of all terms together, or (..., S, d + 1, d + 1) for (..., S, m) shares of each term."""
+        mass = self.sizes[..., None, :] if shares is None else shares * self.sizes[..., None, :]
+        total = mass.sum(-1, keepdim=True)
+        means = (mass @ self.matrices.flatten(-2) / total.where(total > 0, 1)).unflatten(-1, self.matrices.shape[-2:])
+        return means[..., 0, :, :] if shares is None else means
+
+    def flattened(self, good_mass: Tensor | float, **shapes: torch.Size) -> tuple["TermLosses", Tensor, torch.Size]:
+        """The checked losses and mass in float64 with one batch dimension, and their batch's shape with `shapes`."""
+        self.check_values()
+        matrices, sizes = self.matrices.double(), self.sizes.double()
+        if matrices.shape[-1] < 2 or matrices.shape[-3] < 1:
+            raise ValueError(f"losses must have a term and a predictor, got matrices of shape {tuple(matrices.shape)}")
+        mass = torch.as_tensor(good_mass, dtype=torch.float64, device=sizes.device)
+        require((mass > 0) & mass.isfinite(), "good_mass", mass, "positive and finite", mass.ndim)
+        batch = batch_shape(matrices=matrices.shape[:-3], sizes=sizes.shape[:-1], good_mass=mass.shape, **shapes)
+        matrices = matrices.expand(*batch, -1, -1, -1).reshape(-1, *matrices.shape[-3:])
+        flat = TermLosses(matrices, sizes.expand(*batch, -1).reshape(-1, sizes.shape[-1]))
+        return flat, mass.expand(batch).reshape(-1), batch
 
     def least_squares(self) -> Tensor:
         """Each term's own best weights, (..., m, d)."""

@@ -14,7 +14,7 @@ _LEAST_SPREAD = 1e-3  # keeps λ positive when all terms have the same covarianc
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """Coordinates v for the weights, with `w = origin + basis v`: (B, d) and (B, d, d)."""
+    """Coordinates v for the weights, with `w = origin + basis v`: (B, d) and upper triangular (B, d, d)."""
 
     origin: Tensor
     basis: Tensor
@@ -27,7 +27,7 @@ class Frame:
     @classmethod
     def whitened(cls, losses: TermLosses) -> "Frame":
         """The origin at the pooled fit, and distances that are root mean square differences of predictions."""
-        pooled = _weighted_mean(losses.matrices, losses.sizes)
+        pooled = losses.pooled()
         diagonal = pooled.diagonal(dim1=-2, dim2=-1)[:, 1:, None]
         scale = diagonal.where(diagonal > 0, 1).rsqrt()
         eye = torch.eye(scale.shape[1], dtype=scale.dtype, device=scale.device)
@@ -39,6 +39,10 @@ class Frame:
         columns = torch.nn.functional.pad(self.basis, (0, 0, 1, 0))
         change = torch.cat([homogeneous(self.origin)[..., None], columns], -1)[:, None]
         return TermLosses(change.mT @ losses.matrices @ change, losses.sizes)
+
+    def coordinates(self, points: Tensor) -> Tensor:
+        """The inverse of `leave`."""
+        return torch.linalg.solve_triangular(self.basis, (points - self.origin[:, None]).mT, upper=True).mT
 
     def leave(self, points: Tensor) -> Tensor:
         return self.origin[:, None] + points @ self.basis.mT
@@ -69,8 +73,7 @@ class Spread:
         pooled = _weighted_mean(curvature, sizes)
         unit = pooled.diagonal(dim1=-2, dim2=-1).mean(-1)
         unit = unit.where(unit > 0, 1)
-        ridge = _FIT_RIDGE * unit[:, None, None, None] * torch.eye(d, dtype=unit.dtype, device=unit.device)
-        fits = torch.linalg.solve_ex(curvature + ridge, -losses.matrices[..., 1:, :1]).result[..., 0]
+        fits = own_fits(losses, unit[:, None, None, None])
         farthest = (fits.square().sum(-1) * (sizes > 0)).amax(-1)
         variances = d * losses.at(fits).clamp(min=0) / sizes.where(sizes > 0, 1)
         deviations = (curvature - pooled[:, None]).square().sum((-2, -1)) / d
@@ -79,6 +82,13 @@ class Spread:
             standard_error=(_weighted_mean(variances, sizes) / unit).detach().sqrt(),
             covariance=(_weighted_mean(deviations, sizes) + (_LEAST_SPREAD * unit).square()).sqrt(),
         )
+
+
+def own_fits(losses: TermLosses, unit: Tensor | float = 1.0) -> Tensor:
+    """Each term's fit, (B, m, d), at the origin in directions that its rows don't see. `unit` is a typical variance."""
+    curvature = losses.matrices[..., 1:, 1:]
+    ridge = _FIT_RIDGE * unit * torch.eye(curvature.shape[-1], dtype=curvature.dtype, device=curvature.device)
+    return torch.linalg.solve_ex(curvature + ridge, -losses.matrices[..., 1:, :1]).result[..., 0]
 
 
 def _weighted_mean(values: Tensor, sizes: Tensor) -> Tensor:
