@@ -7,6 +7,7 @@ from torch_clr.support import moved as _moved
 
 if TYPE_CHECKING:
     from torch_clr import datasets as datasets
+    from torch_clr import equations as equations
     from torch_clr import explain as explain
     from torch_clr import sketch as sketch
     from torch_clr import solvers as solvers
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_SUBPACKAGES = ("datasets", "explain", "sketch", "solvers", "tabular", "theory")
+_SUBPACKAGES = ("datasets", "equations", "explain", "sketch", "solvers", "tabular", "theory")
 _HOMES = {
     "Candidate": "results",
     "Condition": "logic.condition",

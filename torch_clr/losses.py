@@ -164,6 +164,17 @@ def gram(values: Tensor, weight: Tensor | None = None) -> Tensor:
     return unpacked(sum(parts, next(parts)), width)
 
 
+def quadratic_forms(values: Tensor, matrices: Tensor) -> Tensor:
+    """`v A v'` for each row v: (..., N, w) and symmetric (..., w, w) to (..., N). It shares rows as `gram` does."""
+    width, count = values.shape[-1], matrices.shape[-3] if matrices.ndim > 2 else 1
+    if count < width / 2 or (values.ndim > 2 and values.shape[-3] > 1):
+        return (values @ matrices * values).sum(-1)
+    i, j = torch.triu_indices(width, width, device=values.device)
+    triangles = matrices[..., i, j] * (1 + (i < j))
+    blocks = (values[..., 0, :, :] if values.ndim > 2 else values).mT.split(max(_PRODUCTS // width**2, 256), -1)
+    return torch.cat([triangles @ outer_products(block) for block in blocks], -1)
+
+
 def outer_products(columns: Tensor, weight: Tensor | None = None) -> Tensor:
     """The upper triangle of each row's weighted outer product: (..., w, N) to (..., w(w + 1)/2, N)."""
     columns = columns.contiguous()
@@ -186,16 +197,19 @@ def homogeneous(weights: Tensor) -> Tensor:
 
 
 def least_squares(matrices: Tensor) -> Tensor:
-    """The w that minimises `[1, w] A [1, w]'`: (..., d + 1, d + 1) to (..., d).
+    """The w that minimises `[1, w] A [1, w]'`: (..., d + 1, d + 1) to (..., d)."""
+    wide = matrices.double()
+    return solve(wide[..., 1:, 1:], -wide[..., 1:, :1])[..., 0].to(matrices.dtype)
+
+
+def solve(curvature: Tensor, pull: Tensor) -> Tensor:
+    """Solve with (..., d, d) semidefinite matrices, for (..., d, r) right-hand sides.
 
     A ridge of 1e-11 on the unit-scaled columns keeps singular problems finite, close to the shortest solution.
     One step of refinement removes its bias from the others.
     """
-    wide = matrices.double()
-    diagonal = wide.detach().diagonal(dim1=-2, dim2=-1)[..., 1:, None]
+    diagonal = curvature.detach().diagonal(dim1=-2, dim2=-1)[..., None]
     scale = diagonal.where(diagonal > 0, 1).rsqrt()
-    curvature, pull = wide[..., 1:, 1:] * scale * scale.mT, -wide[..., 1:, :1] * scale
-    damped = curvature + RIDGE * torch.eye(pull.shape[-2], dtype=pull.dtype, device=pull.device)
-    first = torch.linalg.solve_ex(damped, pull).result
-    refined = first + torch.linalg.solve_ex(damped, RIDGE * first).result
-    return (refined * scale)[..., 0].to(matrices.dtype)
+    damped = curvature * scale * scale.mT + RIDGE * torch.eye(pull.shape[-2], dtype=pull.dtype, device=pull.device)
+    first = torch.linalg.solve_ex(damped, pull * scale).result
+    return (first + torch.linalg.solve_ex(damped, RIDGE * first).result) * scale

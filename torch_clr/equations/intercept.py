@@ -1,0 +1,133 @@
+"""Find the column that acts as the intercept, and move the origin of the others by means of it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.losses import homogeneous
+
+# A column whose range is within this share of its size may be the intercept. Nothing below assumes that it is exactly
+# constant, so a column of ones stays the intercept under the nudges of a finite difference.
+_FLAT = 1e-5
+_ROUNDING = 1e-12  # a variance below this share of the mean square is the rounding of the sums
+_TYPICAL_ROWS = 33
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A change of variables, y_j − o_j y_c / c and z − z₀ y_c / c, where column c is the intercept.
+
+    It is linear, so it is exact on any row, even one on which that column has another value.
+
+    Attributes
+    ----------
+    intercept : (..., d) bool
+        Marks at most one column. With none, nothing moves.
+    level : (...)
+        c, the value of that column.
+    offsets : (..., d + 1)
+        z₀ and then the o_j, with 0 for the intercept itself.
+    """
+
+    intercept: Tensor
+    level: Tensor
+    offsets: Tensor
+
+    @classmethod
+    def of(cls, y: Tensor, z: Tensor) -> "Origin":
+        """The origin at a typical row of `y` (..., N, d) and `z` (..., N), which a few wild cells don't move."""
+        y, z = y.detach(), z.detach()
+        if not y.shape[-2]:
+            y, z = pad(y, (0, 0, 0, 1)), pad(z, (0, 1))
+        least, most = y.amin(-2).double(), y.amax(-2).double()
+        spread = ((most - least) / most.abs().maximum(least.abs())).nan_to_num(1)
+        intercept = _first((spread <= _FLAT) & (spread == spread.amin(-1, keepdim=True)))
+        stride = max(y.shape[-2] // _TYPICAL_ROWS, 1)
+        middle_y, middle_z = _middle(y[..., ::stride, :].mT).double(), _middle(z[..., ::stride]).double()
+        found = intercept.any(-1, keepdim=True)
+        offsets = pad(middle_y * ~intercept, (1, 0)) + pad(middle_z[..., None], (0, y.shape[-1]))
+        return cls(intercept, (middle_y * intercept).sum(-1).where(found[..., 0], 1), offsets * found)
+
+    def ones(self, y: Tensor) -> Tensor:
+        """y_c / c, (..., N)."""
+        return (y @ self.intercept[..., None].double())[..., 0] / self.level[..., None]
+
+    def moved(self, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The float64 rows as seen from this origin."""
+        ones = self.ones(y := y.double())
+        return y - ones[..., None] * self.offsets[..., None, 1:], z - ones * self.offsets[..., :1]
+
+    def restored(self, weights: Tensor) -> Tensor:
+        """The (..., d) weights for the rows as they were given, from those for the moved rows."""
+        return weights + self._shift(weights)
+
+    def adopted(self, weights: Tensor) -> Tensor:
+        """The inverse of `restored`."""
+        return weights - self._shift(weights)
+
+    def _shift(self, weights: Tensor) -> Tensor:
+        gap = self.offsets[..., 0] - (self.offsets[..., 1:] * weights).sum(-1)
+        return self.intercept * (gap / self.level)[..., None]
+
+
+@dataclass(frozen=True, eq=False)
+class Centred:
+    """Loss matrices with the intercept solved for, so that only the slopes are left.
+
+    Attributes
+    ----------
+    matrices : (..., d + 1, d + 1)
+        The covariances of `[-z, y]`, exactly 0 for a constant column. Without an intercept, their mean products.
+    means : (..., d + 1)
+        In units of the intercept's column.
+    intercept : (..., d) bool
+    """
+
+    matrices: Tensor
+    means: Tensor
+    intercept: Tensor
+
+    @classmethod
+    def of(cls, matrices: Tensor, intercept: Tensor) -> "Centred":
+        column = pad(intercept, (1, 0)).to(matrices.dtype)
+        cross = (matrices @ column[..., None])[..., 0]
+        own = (cross * column).sum(-1, keepdim=True)
+        means = cross / own.where(own > 0, 1)
+        covariances = matrices - cross[..., :, None] * means[..., None, :]
+        varies = diagonal(covariances) > _ROUNDING * diagonal(matrices)
+        return cls(restricted(covariances, varies[..., 1:]), means, intercept)
+
+    def weights(self, slopes: Tensor) -> Tensor:
+        """The (..., d) `slopes`, with the intercept that makes the mean residual 0."""
+        return slopes - self.intercept * (homogeneous(slopes) * self.means).sum(-1, keepdim=True)
+
+
+def intercept_on(y: Tensor, weight: Tensor, everywhere: Tensor) -> Tensor:
+    """The (..., d) mask `everywhere`, or, where it is empty, a column that is constant on the weighted rows alone."""
+    y, weight = y.detach(), weight.detach()
+    powers = torch.cat([y, y.square()], -1)
+    shared = y.ndim > 2 and y.shape[-3] == 1 and weight.ndim > 1
+    sums = weight @ powers[..., 0, :, :] if shared else (weight[..., None, :] @ powers)[..., 0, :]
+    mean, square = (sums / weight.sum(-1, keepdim=True)).chunk(2, -1)
+    constant = square - mean.square() < _ROUNDING * square
+    return everywhere.where(everywhere.any(-1, keepdim=True), _first(constant))
+
+
+def restricted(matrices: Tensor, kept: Tensor) -> Tensor:
+    """Loss matrices with zeros for all but the (..., d) predictors `kept`. The solve gives the others exactly 0."""
+    kept = pad(kept, (1, 0), value=True)
+    return matrices * (kept[..., :, None] & kept[..., None, :])
+
+
+def diagonal(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=-2, dim2=-1)
+
+
+def _middle(values: Tensor) -> Tensor:
+    return values.sort(-1).values[..., values.shape[-1] // 2]
+
+
+def _first(mask: Tensor) -> Tensor:
+    return mask & (mask.cumsum(-1) == 1)

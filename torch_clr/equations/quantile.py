@@ -1,0 +1,141 @@
+"""Quantile regression, by an interior-point method whose steps are weighted least squares."""
+
+import copy
+import warnings
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on
+from torch_clr.equations.protocol import Equation, predictions
+from torch_clr.losses import gram, solve
+from torch_clr.support.checks import require_count, require_positive
+from torch_clr.support.notices import FitWarning
+
+_ROUGH_TOLERANCE = 0.03
+_TO_BOUNDARY = 0.9995  # the share of the way to the nearest bound that a step may go
+_ROUNDING = 1e-13  # of a residual, as a share of z
+
+
+class Quantile(Equation):
+    """The weights that put a share `quantile` of the rows below the prediction. A row costs its pinball loss.
+
+    The intercept is found as in `LeastSquares`. The fit passes through d of the rows, and its first derivatives in
+    `y` and `z` are those of the plane through them. Sums can't make this fit, so it is made on the rows searched.
+
+    Parameters
+    ----------
+    quantile : float
+        τ, in (0, 1). A row costs τ times a positive residual, and 1 − τ times the size of a negative one.
+    tolerance : float
+        How far the mean cost may be above the least, as a share of a typical residual.
+    max_steps : int
+        A fit that stops here warns.
+
+    Examples
+    --------
+    >>> z = torch.tensor([1.0, 2.0, 3.0, 4.0, 1000.0]).double()
+    >>> Quantile()(torch.ones(5, 1).double(), z, torch.ones_like(z)).round(decimals=6).tolist()
+    [3.0]
+    """
+
+    degree = 1.0
+    takes_offsets = True
+
+    def __init__(self, quantile: float = 0.5, tolerance: float = 1e-9, max_steps: int = 100) -> None:
+        super().__init__()
+        if not isinstance(quantile, Real) or not 0 < quantile < 1:
+            raise ValueError(f"quantile must be in (0, 1), got {quantile!r}")
+        require_positive("tolerance", tolerance)
+        require_count("max_steps", max_steps)
+        self.quantile, self.tolerance, self.max_steps = float(quantile), tolerance, max_steps
+
+    def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+        origin, dtype, weight = Origin.of(y, z), y.dtype, weight.detach().double()
+        intercept = intercept_on(y, weight, origin.intercept)
+        y, z = origin.moved(y, z)
+        sizes = weight.sum(-1, keepdim=True)
+        share = weight / sizes.where(sizes > 0, 1)
+        centred = Centred.of(gram(torch.cat([-z[..., None], y], -1).detach(), share), intercept)
+        live = intercept | (diagonal(centred.matrices)[..., 1:] > 0)
+        weights, stiffness = self._minimise(y.detach(), z.detach(), share, live)
+        # Only the rows that the fit passes through are stiff. This step has the value 0, and their derivative.
+        residuals = z - predictions(y, weights)
+        step = _step(_curvature(y.detach(), stiffness, live), y.detach(), stiffness * (residuals - residuals.detach()))
+        return (origin.restored(weights + step) * (sizes > 0)).to(dtype)
+
+    def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
+        residuals = z - prediction
+        return torch.maximum(self.quantile * residuals, (self.quantile - 1) * residuals)
+
+    def rough(self) -> "Quantile":
+        loose = copy.copy(self)
+        loose.tolerance = max(self.tolerance, _ROUGH_TOLERANCE)
+        return loose
+
+    def extra_repr(self) -> str:
+        return f"quantile={self.quantile:g}"
+
+    def _minimise(self, y: Tensor, z: Tensor, share: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+        """Mehrotra's predictor and corrector on the linear program: the weights, and the rows' weights in a last step.
+
+        A residual is split as `above - below`, both positive. The dual has an `a` in (0, 1) for each row, with
+        Σ share (a − 1 + τ) y = 0, and the gap is the mean of `a × below + (1 − a) × above`.
+        """
+
+        def mean(values: Tensor) -> Tensor:
+            return (share * values).sum(-1, keepdim=True)
+
+        def reach(*ratios: Tensor) -> Tensor:
+            steepest = (torch.minimum(*ratios) * counted).nan_to_num(0).amin(-1, keepdim=True)
+            return _TO_BOUNDARY / (-steepest).clamp(min=_TO_BOUNDARY)
+
+        weights = _step(_curvature(y, share, live), y, share * z)
+        residuals, counted = z - predictions(y, weights), share > 0
+        if not z.shape[-1]:
+            return weights, share
+        floor = _ROUNDING * mean(z.abs()) + 1e-100
+        above = residuals.clamp(min=0) + mean(residuals.abs()) + floor
+        below, a = above - residuals, torch.full_like(residuals, 1 - self.quantile)
+        b = 1 - a
+        for _ in range(self.max_steps):
+            stiffness, gap = 1 / (above / b + below / a), mean(a * below + b * above)
+            # The root keeps a wild row, which the fit ignores, from setting the scale.
+            unsolved = gap > self.tolerance * mean((above + below).sqrt()).square() + 4 * floor
+            if not unsolved.any():
+                break
+            weighted, residuals = share * stiffness, above - below
+            curvature = _curvature(y, weighted, live)
+            aim_below = aim_above = torch.zeros_like(gap)
+            for corrects in (False, True):
+                target = residuals + aim_below / a - aim_above / b
+                step = _step(curvature, y, weighted * target + share * (self.quantile - b))
+                da = stiffness * (target - predictions(y, step))
+                d_below, d_above = (aim_below - below * da) / a - below, (aim_above + above * da) / b - above
+                dual, primal = reach(da / a, -da / b), reach(d_below / below, d_above / above)
+                if not corrects:
+                    after = (a + dual * da) * (below + primal * d_below) + (b - dual * da) * (above + primal * d_above)
+                    centre = (mean(after) / gap) ** 3 * gap / 2
+                    aim_below, aim_above = centre - da * d_below, centre + da * d_above
+            moves = unsolved & counted
+            weights = (weights + primal * step).where(unsolved, weights)
+            a, b = (a + dual * da).where(moves, a), (b - dual * da).where(moves, b)
+            below, above = (
+                (below + primal * d_below).where(moves, below),
+                (above + primal * d_above).where(moves, above),
+            )
+        else:
+            message = f"a quantile fit did not converge in max_steps={self.max_steps}: raise that, or its tolerance"
+            warnings.warn(message, FitWarning, stacklevel=2)
+        return weights, share * stiffness * gap
+
+
+def _curvature(y: Tensor, weight: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    return gram(y, weight) * (live[..., :, None] & live[..., None, :]), live
+
+
+def _step(curvature: tuple[Tensor, Tensor], y: Tensor, pulls: Tensor) -> Tensor:
+    """Solve for the live columns' weights, given each row's weight times its target."""
+    matrices, live = curvature
+    return solve(matrices, (predictions(y.mT, pulls) * live)[..., None])[..., 0]
