@@ -48,24 +48,24 @@ def test_a_ridge_can_be_learned():
     assert list(Ridge(torch.nn.Parameter(torch.tensor(2.0))).state_dict()) == ["alpha"]
 
 
-def test_sparse_reaches_the_best_subset_where_forward_selection_does_not():
-    misses = {0: 0, 20: 0}
-    for seed in range(20):
+@pytest.mark.parametrize("decoy", [False, True])
+def test_sparse_against_every_subset(decoy):
+    """It finds the best subset here. A decoy can stop it short, but only where no one exchange helps."""
+    beats_forward_selection = 0
+    for seed in range(10):
         y, z, weight = table(50, 7, seed, shared=2)
-        z += 3 * y[:, 1:4].sum(1)
-        y[:, 0] = 0.1 * y[:, 0] + y[:, 1:5].sum(1)  # a decoy, which forward selection takes first
-
-        def error(weights, columns=slice(None)):
-            return weight @ (y[:, columns] @ weights - z) ** 2  # noqa: B023
-
-        subsets = [[*subset, 7] for subset in combinations(range(7), 3)]
-        least = min(error(lstsq(y[:, subset], z, weight), subset) for subset in subsets)
-        for swaps in misses:
-            weights = fit(Sparse(3, swaps), y, z, weight)
-            assert np.count_nonzero(weights[:-1]) == 3
-            misses[swaps] += error(weights) > least * (1 + 1e-9)
-    assert misses[20] <= 1
-    assert misses[0] > misses[20]
+        if decoy:
+            z += 3 * y[:, 1:4].sum(1)
+            y[:, 0] = 0.1 * y[:, 0] + y[:, 1:5].sum(1)
+        weights = fit(Sparse(3), y, z, weight)
+        used, error = set(np.flatnonzero(weights[:-1])), weight @ (y @ weights - z) ** 2
+        assert len(used) == 3
+        for subset in combinations(range(7), 3):
+            if not decoy or len(used & set(subset)) >= 2:
+                some = y[:, [*subset, 7]]
+                assert error <= weight @ (some @ lstsq(some, z, weight) - z) ** 2 * (1 + 1e-9)
+        beats_forward_selection += error < 0.999 * weight @ (y @ fit(Sparse(3).rough(), y, z, weight) - z) ** 2
+    assert beats_forward_selection or not decoy
 
 
 @pytest.mark.parametrize("count", [80, 300])

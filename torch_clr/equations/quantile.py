@@ -29,7 +29,7 @@ class Quantile(Equation):
     quantile : float
         τ, in (0, 1). A row costs τ times a positive residual, and 1 − τ times the size of a negative one.
     tolerance : float
-        How far the mean cost may be above the least, as a share of a typical residual.
+        How far the mean cost may be above the least, as a share of a typical cost.
     max_steps : int
         A fit that stops here warns.
 
@@ -98,11 +98,11 @@ class Quantile(Equation):
         floor = _ROUNDING * mean(z.abs()) + 1e-100
         above = residuals.clamp(min=0) + mean(residuals.abs()) + floor
         below, a = above - residuals, torch.full_like(residuals, 1 - self.quantile)
-        b = 1 - a
+        b, tolerance = 1 - a, 2 * min(self.quantile, 1 - self.quantile) * self.tolerance
         for _ in range(self.max_steps):
             stiffness, gap = 1 / (above / b + below / a), mean(a * below + b * above)
             # The root keeps a wild row, which the fit ignores, from setting the scale.
-            unsolved = gap > self.tolerance * mean((above + below).sqrt()).square() + 4 * floor
+            unsolved = gap > tolerance * mean((above + below).sqrt()).square() + 4 * floor
             if not unsolved.any():
                 break
             weighted, residuals = share * stiffness, above - below
