@@ -55,8 +55,8 @@ def test_sparse_against_every_subset(decoy):
     for seed in range(10):
         y, z, weight = table(50, 7, seed, shared=2)
         if decoy:
-            z += 3 * y[:, 1:4].sum(1)
-            y[:, 0] = 0.1 * y[:, 0] + y[:, 1:5].sum(1)
+            z = 0.01 * z + y[:, 1:4].sum(1)
+            y[:, 0] = 0.5 * y[:, 0] + y[:, 1:4].sum(1)
         weights = fit(Sparse(3), y, z, weight)
         used, error = set(np.flatnonzero(weights[:-1])), weight @ (y @ weights - z) ** 2
         assert len(used) == 3
