@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from torch_clr import tabular as tabular
     from torch_clr import theory as theory
     from torch_clr.data.rows import Rows as Rows
+    from torch_clr.logic.columns import Columns as Columns
     from torch_clr.logic.condition import Condition as Condition
+    from torch_clr.logic.splits import Split as Split
     from torch_clr.logic.terms import Terms as Terms
     from torch_clr.logic.thresholds import LearnableThresholds as LearnableThresholds
     from torch_clr.losses import TermLosses as TermLosses
@@ -41,6 +43,7 @@ __version__ = "0.1.0"
 _SUBPACKAGES = ("datasets", "equations", "explain", "sketch", "solvers", "tabular", "theory")
 _HOMES = {
     "Candidate": "results",
+    "Columns": "logic.columns",
     "Condition": "logic.condition",
     "ConditionalLinearRegression": "pipeline",
     "ConditionalRegressor": "tabular.estimator",
@@ -58,6 +61,7 @@ _HOMES = {
     "SoftCover": "stages.soft_cover",
     "SoftRegression": "stages.soft_regression",
     "SoftRegressionSDP": "stages.sdp",
+    "Split": "logic.splits",
     "Status": "results",
     "TableSearch": "tabular.search.table_search",
     "TermLosses": "losses",

@@ -1,1 +1,1 @@
-"""Literals, terms and conditions over Boolean attributes."""
+"""Literals, terms and conditions over Boolean attributes or real columns."""

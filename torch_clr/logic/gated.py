@@ -1,13 +1,73 @@
-"""A fitted candidate as a small module, for serving."""
+"""A condition, and a fitted candidate, as small modules for serving."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition
+from torch_clr.logic.packed import PackedTerms
+
+_BUFFERS = ("attribute", "value", "unused", "test", "operands")
 
 
-class GatedLinear(nn.Module):
-    """A linear rule and its condition. `torch.compile` and `torch.export` accept it.
+class Gate(nn.Module):
+    """A condition in buffers. Assign to `condition` to change it. A `state_dict` loads whatever its size.
+
+    The thresholds are stored as the bits of their float64 values, so that `.half()` and its like don't round them.
+    """
+
+    attribute: Tensor
+    value: Tensor
+    unused: Tensor
+    test: Tensor
+    operands: Tensor
+    columns: Columns | None = None
+
+    def __init__(self, condition: Condition, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self._hold(condition, torch.device(device))
+
+    @property
+    def condition(self) -> Condition:
+        return Condition(self._terms().literals(range(len(self.attribute))), self.columns)
+
+    @condition.setter
+    def condition(self, condition: Condition) -> None:
+        self._hold(condition, self.attribute.device)
+
+    def covers(self, x: Tensor) -> Tensor:
+        """(..., N, n) to (..., N) bool."""
+        if self.columns is not None and x.shape[-1] != len(self.columns):
+            raise ValueError(f"x must have shape (..., N, {len(self.columns)}) to match columns, got {tuple(x.shape)}")
+        return self._terms()(x.unsqueeze(0) if x.ndim == 1 else x).any(-2).reshape(x.shape[:-1])
+
+    def extra_repr(self) -> str:
+        return str(self.condition)
+
+    def _terms(self) -> PackedTerms:
+        return PackedTerms(self.attribute, self.value, self.unused, self.test, self.operands.view(torch.float64))
+
+    def _hold(self, condition: Condition, device: torch.device) -> None:
+        terms, self.columns = PackedTerms.of(condition.terms, device), condition.columns
+        for name, values in vars(terms).items():
+            self.register_buffer(name, values.view(torch.int64) if name == "operands" else values)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        _add_tests(state_dict, prefix)
+        for name in _BUFFERS:
+            if prefix + name in state_dict:
+                self.register_buffer(name, self.get_buffer(name).new_empty(state_dict[prefix + name].shape))
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _add_tests(state["_buffers"], "")
+        super().__setstate__(state)
+
+
+class GatedLinear(Gate):
+    """A linear rule and its `condition`. `torch.compile` and `torch.export` accept it.
 
     Examples
     --------
@@ -17,20 +77,18 @@ class GatedLinear(nn.Module):
     ([2.0, 6.0], [False, True])
     """
 
-    attribute: Tensor
-    value: Tensor
-    unused: Tensor
-
     def __init__(self, condition: Condition, weights: Tensor) -> None:
-        super().__init__()
+        super().__init__(condition, weights.device)
         self.weights = nn.Parameter(weights.detach().clone())
-        shape = (len(condition.terms), max(map(len, condition.terms), default=0), 3)
-        cells = [[(*literal, 0) for literal in term] + [(0, 0, 1)] * (shape[1] - len(term)) for term in condition.terms]
-        table = torch.tensor(cells, dtype=torch.int64, device=weights.device).view(shape)
-        self.register_buffer("attribute", table[..., 0].clone())
-        self.register_buffer("value", table[..., 1].bool())
-        self.register_buffer("unused", table[..., 2].bool())
 
     def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """(..., N, n) bool and (..., N, d) to the (..., N) prediction, on every row, and the (..., N) gate."""
-        return y @ self.weights, ((x[..., self.attribute] == self.value) | self.unused).all(-1).any(-1)
+        """(..., N, n) and (..., N, d) to the (..., N) prediction, on every row, and the (..., N) gate."""
+        return y @ self.weights, self.covers(x)
+
+
+def _add_tests(state: dict[str, Any], prefix: str) -> None:
+    """Release 0.1 had Boolean attributes only, and stored no tests."""
+    if prefix + "attribute" in state and prefix + "test" not in state:
+        attribute = state[prefix + "attribute"]
+        state[prefix + "test"] = torch.zeros_like(attribute)
+        state[prefix + "operands"] = torch.ones_like(attribute[..., None], dtype=torch.float64).view(torch.int64)

@@ -49,7 +49,7 @@ MOVED = {
     "tabular.records": "tabular.model.json_values",
     "tabular.report": "tabular.present.report",
     "tabular.rule_list": "tabular.model.rule_list",
-    "tabular.rules": "tabular.model.rules",
+    "tabular.rules": "tabular.model.rules logic.named",
     "tabular.saved": "tabular.model.saved",
     "tabular.schema": "tabular.coding.schema",
     "tabular.scoring": "tabular.validation.scoring",

@@ -1,7 +1,7 @@
 """Search for an ordered list of segments, and apply one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,21 @@ class RuleList:
     segments: list[Segment]
     candidates: list[Segment]
     notices: list[str]
+
+
+def find_rule_lists(
+    rows: CodedRows,
+    categorical: np.ndarray,
+    settings: Settings,
+    weights: np.ndarray,
+    mus: np.ndarray,
+    blocks: np.ndarray | None = None,
+) -> list[RuleList]:
+    """One search for each of (B, N) `weights` and (B,) `mus`. A weight of 0 leaves a row out."""
+    return [
+        find_rule_list(replace(rows, weight=weight)[weight > 0], categorical, replace(settings, mu=float(mu)))
+        for weight, mu in zip(weights, mus, strict=True)
+    ]
 
 
 def find_rule_list(rows: CodedRows, categorical: np.ndarray, settings: Settings) -> RuleList:

@@ -4,70 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torch_clr.tabular.coding.cells import Value
+from torch_clr.logic.condition import named_terms
+from torch_clr.logic.named import Comparison, Conjunction, Disjunction
+from torch_clr.logic.splits import Split
+from torch_clr.tabular.coding.coding import columns_of
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.measures import Measure
-from torch_clr.tabular.segment import Operator, Segment, Split
-
-
-def name_text(name: str) -> str:
-    """A column's name, in backticks unless it is one word."""
-    is_word = name.isidentifier() and name not in ("and", "or", "is", "missing", "True", "False")
-    return name if is_word else "`" + name.replace("`", "``") + "`"
-
-
-def value_text(value: Value | None) -> str:
-    """The shortest text that reads back as the same value. Text is in quotes."""
-    return repr(value).removesuffix(".0")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """One literal. No comparison holds on a missing cell, but for the operator `missing`, which has no value."""
-
-    column: str
-    operator: Operator
-    value: Value | None
-
-    def __str__(self) -> str:
-        test = "is missing" if self.operator == "missing" else f"{self.operator} {value_text(self.value)}"
-        return f"{name_text(self.column)} {test}"
-
-
-@dataclass(frozen=True)
-class Conjunction:
-    """One term: the AND of its literals."""
-
-    literals: tuple[Comparison, ...]
-
-    def __str__(self) -> str:
-        return " and ".join(self.phrases()) or "always true"
-
-    def phrases(self) -> list[str]:
-        """The literals as text, with a lower and an upper bound on one column as a range."""
-        lower = {literal.column: literal for literal in self.literals if literal.operator == ">"}
-        upper = {literal.column: literal for literal in self.literals if literal.operator == "<="}
-        phrases = []
-        for literal in self.literals:
-            if literal is upper.get(literal.column) and literal.column in lower:
-                phrases.append(f"{value_text(lower[literal.column].value)} < {literal}")
-            elif literal is not lower.get(literal.column) or literal.column not in upper:
-                phrases.append(str(literal))
-        return phrases
-
-
-@dataclass(frozen=True)
-class Disjunction:
-    """A condition: the OR of its terms. `str` prints it."""
-
-    terms: tuple[Conjunction, ...]
-
-    def __str__(self) -> str:
-        several = len(self.terms) > 1
-        return " or ".join(f"({term})" if several and len(term.phrases()) > 1 else str(term) for term in self.terms)
-
-    def __repr__(self) -> str:
-        return f"<{self}>"
+from torch_clr.tabular.segment import Segment, Term
 
 
 @dataclass(frozen=True)
@@ -106,20 +49,21 @@ class Rule:
     def segment(self, schema: Schema) -> Segment:
         """The rule over the coded table."""
 
-        def split(literal: Comparison) -> Split:
-            code = 0.0 if literal.value is None else schema.column(literal.column).code(literal.value)
-            return Split(schema.place(literal.column), literal.operator, code)
+        return Segment(coded_terms(self.condition, schema), np.array(self.coef, np.float64), self.intercept)
 
-        terms = tuple(tuple(map(split, term.literals)) for term in self.condition.terms)
-        return Segment(terms, np.array(self.coef, np.float64), self.intercept)
+
+def coded_terms(condition: Disjunction, schema: Schema) -> tuple[Term, ...]:
+    """A condition in the user's words as terms over the coded table."""
+
+    def split(literal: Comparison) -> Split:
+        place, code, value = schema.place(literal.column), schema.column(literal.column).code, literal.value
+        if value is None:
+            return Split(place, literal.operator)
+        return Split(place, literal.operator, tuple(map(code, value)) if isinstance(value, tuple) else code(value))
+
+    return tuple(tuple(map(split, term.literals)) for term in condition.terms)
 
 
 def condition_of(segment: Segment, schema: Schema) -> Disjunction:
-    """The condition of a segment in the user's terms."""
-
-    def comparison(split: Split) -> Comparison:
-        column = schema.columns[split.column]
-        value = None if split.operator == "missing" else column.decode(split.value)
-        return Comparison(column.name, split.operator, value)
-
-    return Disjunction(tuple(Conjunction(tuple(map(comparison, term))) for term in segment.terms))
+    """The condition of a segment in the user's words."""
+    return named_terms(segment.terms, columns_of(schema.columns)) if schema.columns else Disjunction((Conjunction(()),))

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torch_clr.logic.named import Comparison
 from torch_clr.support.files import replacing
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.json_values import from_json, to_json
-from torch_clr.tabular.model.rules import Comparison
 from torch_clr.tabular.parameters import Parameters
 
 FORMAT = "torch-clr model"

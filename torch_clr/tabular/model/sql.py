@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from torch_clr.logic.named import Comparison
 from torch_clr.tabular.coding.cells import Value
 from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.schema import Predictor
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.rules import Comparison, Rule
+from torch_clr.tabular.model.rules import Rule
 
 _OPERATORS = {"<=": "<=", ">": ">", "==": "=", "!=": "<>"}
 _JULIAN_DAY_OF_1970 = 2440587.5

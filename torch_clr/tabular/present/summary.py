@@ -4,12 +4,13 @@ import math
 import textwrap
 from typing import Any
 
+from torch_clr.logic.named import name_text, value_text
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.coding.schema import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.json_values import to_json
 from torch_clr.tabular.model.measures import Estimate, Figures
-from torch_clr.tabular.model.rules import Rule, name_text, value_text
+from torch_clr.tabular.model.rules import Rule
 
 _WIDTH = 100
 # Rounding one printed number moves no training row's prediction by more than this share of the target's spread.

@@ -1,0 +1,105 @@
+"""What the columns of a real `x` are called, and what their numbers stand for."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_clr.support.checks import require_count
+
+Value = bool | int | float | str
+EPOCH = datetime(1970, 1, 1)
+
+
+class Columns:
+    """The columns of a float `x`, which has NaN in missing cells and codes for categories.
+
+    Parameters
+    ----------
+    names : int or sequence of str
+        A number of columns, which are then called x0, x1 and so on, or their names.
+    categorical : names, indices or a mask; or a mapping from names or indices to labels
+        The columns that hold codes. With labels, code i prints as the i-th, and any other code is an unseen category.
+    dates : mapping from names or indices to bool
+        The columns that hold days since 1970, and whether those are in UTC. Their thresholds print as dates.
+
+    Examples
+    --------
+    >>> columns = Columns(["area", "district"], categorical={"district": ["campus", "harbour"]})
+    >>> len(columns), columns.categorical, columns.decode(1, 0.0)
+    (2, (False, True), 'campus')
+    """
+
+    def __init__(
+        self, names: int | Iterable[str], categorical: Any = (), *, dates: Mapping[Any, bool] | None = None
+    ) -> None:
+        if isinstance(names, str) or not isinstance(names, Iterable):
+            require_count("names, if it is no sequence of names,", names)
+            names = [f"x{place}" for place in range(int(names))]
+        self.names = tuple(map(str, names))
+        self._places = {name: place for place, name in enumerate(self.names)}
+        if not self.names or len(self._places) < len(self.names):
+            repeated = [name for place, name in enumerate(self.names) if self._places[name] != place]
+            raise ValueError(f"names must be one or more distinct names, got {repeated[:1] * 2}")
+        labelled = categorical if isinstance(categorical, Mapping) else dict.fromkeys(self._listed(categorical), ())
+        self.labels = {self._place(key, "categorical"): tuple(labels) for key, labels in labelled.items()}
+        self.dates = {self._place(key, "dates"): bool(zoned) for key, zoned in (dates or {}).items()}
+        if both := self.labels.keys() & self.dates.keys():
+            raise ValueError(f"column {self.names[min(both)]!r} is in both categorical and dates")
+
+    @property
+    def categorical(self) -> tuple[bool, ...]:
+        return tuple(place in self.labels for place in range(len(self)))
+
+    def decode(self, column: int, code: float) -> Value:
+        """A number of this column in the user's terms. A date is ISO 8601 text."""
+        if column in self.dates:
+            return iso_text(code, self.dates[column])
+        labels = self.labels.get(column, ())
+        return labels[int(code)] if code.is_integer() and 0 <= code < len(labels) else code
+
+    def check(self, x: Tensor) -> None:
+        if x.ndim < 2 or x.shape[-1] != len(self):
+            raise ValueError(f"x must have shape (..., N, {len(self)}) to match columns, got {tuple(x.shape)}")
+
+    def mask(self, columns: Iterable[int], device: torch.device) -> Tensor:
+        """(C,) bool, true on the given columns."""
+        chosen = set(columns)
+        return torch.tensor([place in chosen for place in range(len(self))], device=device)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Columns) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self.names)
+
+    def __repr__(self) -> str:
+        return f"Columns({list(self.names)}, categorical={[self.names[place] for place in sorted(self.labels)]})"
+
+    def _listed(self, given: Any) -> Sequence[Any]:
+        entries = [given] if isinstance(given, str | int) else given
+        entries = entries.tolist() if hasattr(entries, "tolist") else list(entries)
+        if not entries or not all(isinstance(entry, bool) for entry in entries):
+            return entries
+        if len(entries) != len(self):
+            raise ValueError(f"a mask for categorical must have {len(self)} entries, got {len(entries)}")
+        return [place for place, entry in enumerate(entries) if entry]
+
+    def _place(self, key: Any, argument: str) -> int:
+        if isinstance(key, Integral) and -len(self) <= int(key) < len(self):
+            return int(key) % len(self)
+        if key not in self._places:
+            raise ValueError(f"{argument} has {key!r}, which is not the name or index of one of {len(self)} columns")
+        return self._places[key]
+
+
+def iso_text(day: float, zoned: bool) -> str:
+    """Days since 1970 as ISO 8601 text."""
+    moment = EPOCH + timedelta(days=day)
+    return f"{moment}+00:00" if zoned else str(moment).removesuffix(" 00:00:00")

@@ -1,0 +1,106 @@
+"""Terms of any literals as tensors: the form in which conditions are evaluated."""
+
+import enum
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_clr.logic.simplify import Literal
+from torch_clr.logic.splits import Split
+
+
+class Test(enum.IntEnum):
+    """What a literal asks of its cell."""
+
+    FLAG = 0  # is it true?
+    ABOVE = 1  # is it above the operand?
+    AMONG = 2  # is it one of the operands?
+    MISSING = 3
+
+
+@dataclass(frozen=True, eq=False)
+class PackedTerms:
+    """m terms of at most k literals, for each problem of a batch.
+
+    Attributes
+    ----------
+    attribute, test : (..., m, k) int64
+        The column that each literal reads, and its `Test`.
+    value, unused : (..., m, k) bool
+        The answer that the test must give, and whether the place is empty.
+    operands : (..., m, k, S) float64
+        Sorted, and padded with infinity.
+    """
+
+    attribute: Tensor
+    value: Tensor
+    unused: Tensor
+    test: Tensor
+    operands: Tensor
+
+    @staticmethod
+    def of(terms: Sequence[Sequence[Literal]], device: torch.device) -> "PackedTerms":
+        k = max(map(len, terms), default=0)
+        places = [_fields(term[i] if i < len(term) else None) for term in terms for i in range(k)]
+        size = max([1, *(len(operands) for *_, operands in places)])
+        table = torch.tensor([fields for *fields, _ in places], dtype=torch.int64, device=device)
+        padded = [[*operands, *[math.inf] * (size - len(operands))] for *_, operands in places]
+        attribute, value, unused, test = (each.clone() for each in table.view(len(terms), k, 4).unbind(-1))
+        operands = torch.tensor(padded, dtype=torch.float64, device=device).view(len(terms), k, size)
+        return PackedTerms(attribute, value.bool(), unused.bool(), test, operands)
+
+    def __len__(self) -> int:
+        return self.attribute.shape[-2]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Each term's rows: (..., N, n) to (..., m, N) bool."""
+        attribute, test = self.attribute.flatten(-2), self.test.flatten(-2)[..., None]
+        columns, operands = x.detach().mT, self.operands.flatten(-3, -2)
+        if attribute.ndim == 1:
+            cells = columns.index_select(-2, attribute).double()
+        else:
+            columns = columns.expand(*torch.broadcast_shapes(columns.shape[:-2], attribute.shape[:-1]), -1, -1)
+            cells = columns.take_along_dim(attribute.expand(*columns.shape[:-2], -1)[..., None], -2).double()
+        nearest = operands
+        if operands.shape[-1] > 1:
+            operands = operands.expand(*cells.shape[:-1], -1).contiguous()
+            place = torch.searchsorted(operands, cells.contiguous()).clamp(max=operands.shape[-1] - 1)
+            nearest = operands.gather(-1, place)
+        is_above = test == Test.ABOVE.value
+        answer = (is_above & (cells > operands[..., :1])) | (~is_above & (cells == nearest))
+        holds = torch.where(cells.isnan(), test == Test.MISSING.value, answer == self.value.flatten(-2)[..., None])
+        return (holds | self.unused.flatten(-2)[..., None]).unflatten(-2, self.attribute.shape[-2:]).all(-2)
+
+    def literals(self, chosen: Iterable[int]) -> list[list[Literal]]:
+        """The terms with these indices, of one problem. A negative index is padding."""
+        places = [index for index in chosen if index >= 0]
+        fields = (self.attribute, self.value, self.unused, self.test, self.operands)
+        terms = zip(*(each[places].tolist() for each in fields), strict=True)
+        return [[_literal(*place) for place in zip(*term, strict=True) if not place[2]] for term in terms]
+
+
+def _fields(literal: Literal | None) -> tuple[Any, ...]:
+    """A literal's attribute, value, unused, test and operands."""
+    if literal is None:
+        return 0, False, True, Test.FLAG, []
+    if not isinstance(literal, Split):
+        return *literal, False, Test.FLAG, [1.0]
+    if literal.operator == "missing":
+        return literal.column, True, False, Test.MISSING, []
+    if literal.codes is None:
+        return literal.column, literal.affirms, False, Test.ABOVE, [literal.value]
+    return literal.column, literal.affirms, False, Test.AMONG, sorted(literal.codes)
+
+
+def _literal(attribute: int, value: bool, _: bool, test: int, operands: list[float]) -> Literal:
+    if test == Test.FLAG:
+        return attribute, value
+    if test == Test.MISSING:
+        return Split(attribute, "missing")
+    if test == Test.ABOVE:
+        return Split(attribute, ">" if value else "<=", operands[0])
+    return Split.of_set(attribute, frozenset(operands) - {math.inf}, value)

@@ -1,0 +1,72 @@
+"""One literal on a real column, and what follows from it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+Operator = Literal["<=", ">", "==", "!=", "missing", "in", "not in"]
+
+
+@dataclass(frozen=True, order=True)
+class Split:
+    """A test of one column. As in SQL, no comparison holds on a missing cell: only `missing` does.
+
+    `value` is a threshold, the code of a category, or for `in` and `not in` a sorted tuple of codes.
+    """
+
+    column: int
+    operator: Operator
+    value: Any = 0.0
+
+    def __post_init__(self) -> None:
+        if self.operator not in get_args(Operator):
+            raise ValueError(f"operator must be one of {get_args(Operator)}, got {self.operator!r}")
+        is_set = self.operator in ("in", "not in")
+        if is_set != (isinstance(self.value, Iterable) and getattr(self.value, "ndim", 1) > 0):
+            wanted = "several codes" if is_set else "one number"
+            raise ValueError(f"the operator {self.operator!r} takes {wanted}, got {self.value!r}")
+        object.__setattr__(self, "value", tuple(sorted(set(map(float, self.value)))) if is_set else float(self.value))
+
+    @classmethod
+    def of_set(cls, column: int, codes: frozenset[float], inside: bool) -> "Split":
+        """The shortest way to say that a cell is among the `codes`, or is not."""
+        if len(codes) == 1:
+            return cls(column, "==" if inside else "!=", *codes)
+        return cls(column, "in" if inside else "not in", codes)
+
+    @property
+    def codes(self) -> frozenset[float] | None:
+        """The categories that it names, or None if it is no test of categories."""
+        if self.operator in ("<=", ">", "missing"):
+            return None
+        return frozenset(self.value if isinstance(self.value, tuple) else [self.value])
+
+    @property
+    def affirms(self) -> bool:
+        """False for the operators that negate another: `<=`, `!=` and `not in`."""
+        return self.operator not in ("<=", "!=", "not in")
+
+    def holds(self, coded: Any) -> Any:
+        """The rows of an (N, C) array or tensor on which it holds."""
+        from torch_clr.logic.condition import Condition
+
+        return Condition([[self]]).on_array(coded)
+
+    def both(self, other: "Split") -> "Split | None":
+        """One split that holds where both do, if there is one."""
+        if self.column != other.column:
+            return None
+        mine, its = self.codes, other.codes
+        if mine is None or its is None:
+            if self.operator != other.operator:
+                return None
+            return max(self, other) if self.affirms else min(self, other)
+        if self.affirms == other.affirms:
+            return Split.of_set(self.column, mine & its if self.affirms else mine | its, self.affirms)
+        return Split.of_set(self.column, mine - its if self.affirms else its - mine, True)
+
+    def either(self, other: "Split") -> "Split | None":
+        """One split that names the categories of both, if both name those that they hold on."""
+        if self.column != other.column or not (self.codes and other.codes and self.affirms and other.affirms):
+            return None
+        return Split.of_set(self.column, self.codes | other.codes, True)
