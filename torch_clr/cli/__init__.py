@@ -2,19 +2,22 @@
 
 import io
 import os
-import re
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
+from torch_clr.cli.messages import tell
 from torch_clr.cli.parser import build_parser
 from torch_clr.support.notices import FitWarning
 
 __all__ = ["main"]
 
-# What a shell reports for a process that SIGINT or SIGPIPE ended.
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+# What a shell reports for a process that SIGINT, SIGPIPE or SIGTERM ended.
+_INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,8 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        with warnings.catch_warnings(action="default", category=FitWarning):
-            warnings.showwarning = _show_notice
+        with _notices_shown(), _unwinding_on_termination():
             import_module(f"{__name__}.{arguments.command}").run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -34,22 +36,38 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except OSError as error:
-        _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
         return 1
     except ValueError as error:
-        _tell("error", error)
+        tell("error", error)
         return 1
     return 0
 
 
-def _show_notice(message: Warning | str, *_: object, **__: object) -> None:
-    _tell("notice", message)
+@contextmanager
+def _notices_shown() -> Iterator[None]:
+    """Show warnings as notices: once for each text, or for each `subject` that a warning has."""
+    shown: set[object] = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        subject = getattr(message, "subject", str(message))
+        if subject not in shown:
+            shown.add(subject)
+            tell("notice", message)
+
+    with warnings.catch_warnings(action="always", category=FitWarning):
+        warnings.showwarning = show
+        yield
 
 
-def _tell(label: str, message: object) -> None:
-    from tqdm import tqdm
-
-    # The estimator's messages name its arguments, and here those are flags.
-    line = re.sub(r"(?<= )(condition|regress)_on\b", r"--\1-on", " ".join(str(message).splitlines()))
-    # Unlike print, this does not tear a progress bar.
-    tqdm.write(f"torch-clr: {label}: {line}", file=sys.stderr)
+@contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """SIGTERM would end the process at once, and leave its temporary files. Only the main thread gets signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

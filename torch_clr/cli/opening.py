@@ -9,6 +9,7 @@ from dataclasses import fields
 import pandas as pd
 from tqdm import tqdm
 
+from torch_clr.cli.messages import text_of
 from torch_clr.cli.outputs import notice
 from torch_clr.cli.reading.layout import tidy
 from torch_clr.cli.reading.options import ReadOptions
@@ -30,7 +31,8 @@ def opened(arguments: Namespace) -> Iterator[Table]:
         with open_table(arguments.table, options) as table:
             yield table
     except ValueError as error:
-        raise ValueError(f"{'standard input' if arguments.table == '-' else arguments.table}: {error}") from error
+        source = "standard input" if arguments.table == "-" else arguments.table
+        raise ValueError(f"{source}: {text_of(error)}") from error
 
 
 def find_column(name: str, table: Table, role: str, taken: Collection[str] = ()) -> str:
