@@ -1,18 +1,25 @@
 """Read an experiment's settings from a TOML file."""
 
 import argparse
-import dataclasses
 import tomllib
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import TypeVar
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 Config = TypeVar("Config")
 
 
 def load(schema: type[Config], path: str | Path) -> Config:
     """Fill the dataclass `schema` from a TOML file. A field that is itself a dataclass is a TOML table."""
+    # A dataclass takes the configuration only from a type around it.
+    reader = TypeAdapter(list[schema], config=ConfigDict(extra="forbid"))  # type: ignore[valid-type]
     with open(path, "rb") as file:
-        return _fill(schema, tomllib.load(file), f"{path}")
+        try:
+            return reader.validate_python([tomllib.load(file)])[0]
+        except ValidationError as error:
+            flaws = (f"{'.'.join(map(str, flaw['loc'][1:]))}: {flaw['msg']}" for flaw in error.errors())
+            raise ValueError(f"{path}: {'; '.join(flaws)}") from None
 
 
 def from_command_line(schema: type[Config], description: str | None, **paths: str) -> tuple[Config, argparse.Namespace]:
@@ -26,18 +33,3 @@ def from_command_line(schema: type[Config], description: str | None, **paths: st
         return load(schema, arguments.config), arguments
     except (OSError, ValueError) as error:
         parser.error(str(error))
-
-
-def _fill(schema: Any, values: Any, where: str) -> Any:
-    if not isinstance(values, dict):
-        raise ValueError(f"{where} must be a table, got {values!r}")
-    types = get_type_hints(schema)
-    for key, value in values.items():
-        if key not in types:
-            raise ValueError(f"{where}: unknown key {key!r}; the keys are {', '.join(types)}")
-        if dataclasses.is_dataclass(types[key]):
-            values[key] = _fill(types[key], value, f"{where} [{key}]")
-    try:
-        return schema(**values)
-    except TypeError as error:
-        raise ValueError(f"{where}: {error}") from None

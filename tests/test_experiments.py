@@ -52,9 +52,10 @@ def test_every_config_loads(name):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("trials = 1\nnoises = [1.0]\ntrails = 2", "unknown key 'trails'; the keys are trials"),
-        ("trials = 1\nnoises = [1.0]\n[data]\nrow = 5", r"\[data\]: unknown key 'row'"),
-        ("trials = 1\nnoises = [1.0]\ndata = 5", r"\[data\] must be a table"),
+        ("trials = 1\nnoises = [1.0]\ntrails = 2", "trails: Unexpected"),
+        ("trials = 1\nnoises = [1.0]\n[data]\nrow = 5", "data.row: Unexpected"),
+        ("trials = 1\nnoises = [1.0]\ndata = 5", "data: Input should be a dictionary"),
+        ('trials = "many"\nnoises = [1.0]', "trials: Input should be a valid integer"),
         ("trials = 1", "noises"),
     ],
 )

@@ -85,8 +85,8 @@ def test_other_files_are_refused(content, tmp_path):
 
 
 def test_a_newer_version_is_refused(document, load):
-    with pytest.raises(ValueError, match=r"newer torch-clr.*version 2.*Upgrade"):
-        load(document | {"version": 2, "model": "anything"})
+    with pytest.raises(ValueError, match=r"newer torch-clr.*version 3.*Upgrade"):
+        load(document | {"version": 3, "model": "anything"})
 
 
 def test_a_changed_digit_is_noticed_unless_the_checksum_is_waived(document, load):
@@ -110,15 +110,17 @@ LITERAL = ("model", "rules", 0, "condition", "terms", 0, "literals", 0)
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        (("version",), "1", "version must be an integer"),
+        (("version",), "1", "version: Input should be a valid integer"),
         (("parameters", "mu"), 3, "mu must be in"),
         (("model", "rules"), [], "no rule"),
         (("model", "rules", 0, "coef"), [1.0], "1 coefficients for"),
-        (("model", "rules", 0, "coef", 1), float("nan"), r"model.rules\[0\].coef\[1\] must be a finite number"),
-        (("model", "global_fit"), {}, "model.global_fit lacks the key"),
+        (("model", "rules", 0, "coef", 1), float("nan"), "model.rules.0.coef.1: Input should be a finite number"),
+        (("model", "global_fit"), {}, "model.global_fit.condition: Field required"),
+        (("model", "colour"), 1, "model.colour: Unexpected"),
+        ((*LITERAL, "operator"), "in", "makes no sense"),
         (("model", "figures", "rules", 0, "radii", 0), 1e9, "radii"),
         ((*LITERAL, "column"), "gone", "'gone' is not among the model's columns"),
-        ((*LITERAL, "operator"), "<", "operator must be one of"),
+        ((*LITERAL, "operator"), "<", "operator: Input should be '<='"),
         ((*LITERAL, "value"), None, "makes no sense"),
         ((*LITERAL, "value"), "what", "'what' is not a value of"),
     ],

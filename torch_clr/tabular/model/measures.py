@@ -1,18 +1,33 @@
-"""How a model does on rows that its search never saw. Every error is a root mean square, in the target's units."""
+"""How a model does on rows that its search never saw.
+
+Every error is a root mean square: in the target's units, or on the log scale in those of its natural logarithm.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import numpy as np
+from pydantic import WrapValidator
 
-Measure = Annotated[float, "NaN if there were no rows to measure"]
+# A number that is NaN if there were no rows to measure it on. JSON holds that as null.
+Measure = Annotated[float, WrapValidator(lambda value, check: math.nan if value is None else check(value))]
 Verdict = Literal["beats_global", "quieter", "nothing"]
+Reason = Literal["constant", "plain", "few_large_errors", "unproven", "too_few_rows"]
+Source = Literal["folds", "confirm", "new"]
 
 _STATEMENTS: dict[Verdict, str] = {
     "beats_global": "The rule beats the global fit: its rows follow an equation of their own.",
     "quieter": "The rule's rows are merely quieter: easier to predict, with no sign of a different equation.",
     "nothing": "Nothing was found: on new rows the rule is not clearly better than one global fit.",
+}
+_REASONS: dict[Reason, str] = {
+    "constant": "A constant does as well: the rule finds rows whose target varies little, and its slopes add nothing.",
+    "plain": "The rule is closer than the global fit, but one plain equation for all rows does about as well, "
+    "once it may use every column and resists outliers.",
+    "few_large_errors": "The rule is closer on most of its rows, but a few large errors cancel the gain.",
+    "unproven": "The rule's error is lower than that of any plain fit, but by no more than chance could explain.",
+    "too_few_rows": "No finding either way: too few held-out rows, or groups, are covered to judge the rule.",
 }
 
 
@@ -36,15 +51,45 @@ class CurvePoint:
 
 
 @dataclass(frozen=True)
+class Coefficient:
+    """One coefficient of least squares, refitted on rows that had no part in choosing the rule.
+
+    Attributes
+    ----------
+    value, standard_error, low, high : float
+        On the rule's rows, with the 95% interval. They are NaN if those rows can't tell this effect from the others.
+    elsewhere, elsewhere_standard_error : float
+        On the other rows.
+    p_value : float
+        Of the two-sided test that both are the same.
+    differs : bool
+        Whether that test rejects at 5%, after Holm's correction for the number of slopes.
+    """
+
+    name: str
+    value: Measure
+    standard_error: Measure
+    low: Measure
+    high: Measure
+    elsewhere: Measure
+    elsewhere_standard_error: Measure
+    p_value: Measure
+    differs: bool
+
+
+@dataclass(frozen=True)
 class RuleFigures:
     """The held-out figures of one rule of the list.
 
     Attributes
     ----------
     term_errors : tuple of float
-        The error on those of the rule's held-out rows on which each term holds.
+        The error on those of the rule's held-out rows on which each term holds. They are NaN if the search that chose
+        the terms saw those rows.
     radii : tuple of float
         Half the width of the prediction interval at the levels 1%, 2% and so on, as far as the rows can vouch for.
+    coefficients : tuple of Coefficient
+        The intercept and then the slopes. Empty if the search saw the rows.
     """
 
     coverage: Estimate
@@ -52,6 +97,7 @@ class RuleFigures:
     global_error: Estimate
     term_errors: tuple[Measure, ...]
     radii: tuple[float, ...]
+    coefficients: tuple[Coefficient, ...] = ()
 
     def radius(self, level: float) -> float:
         """Half the width of the prediction interval, at `level` rounded up to a whole percent."""
@@ -61,12 +107,12 @@ class RuleFigures:
 
 @dataclass(frozen=True)
 class Figures:
-    """Cross-fitted figures: each row is predicted by a search and a fit that were run without its fold.
+    """Figures from rows that were each predicted by a search and a fit that had not seen them.
 
     Attributes
     ----------
     folds, rows : int
-        The number of folds, and of rows in all of them.
+        The number of folds, which is 1 for rows that were kept back or are new, and of rows in all of them.
     verdict : {"beats_global", "quieter", "nothing"}
         `statement` puts it in words.
     coverage, error : Estimate
@@ -76,6 +122,15 @@ class Figures:
     rules : tuple of RuleFigures
     curve : tuple of CurvePoint
         By rising `mu`. Empty unless it was asked for.
+    plain_error, constant_error : Estimate
+        On the covered rows: the error of the best plain equation for all rows, and of one constant for each rule.
+        They are None in a model of format version 1.
+    reason : str, optional
+        Why a rule that looks better than the global fit does not get "beats_global".
+    source : {"folds", "confirm", "new"}
+        Where the rows come from.
+    split : str
+        How they were told apart, such as "at random", "by group" or "by time".
     """
 
     folds: int
@@ -87,17 +142,31 @@ class Figures:
     global_error_all: Estimate
     rules: tuple[RuleFigures, ...]
     curve: tuple[CurvePoint, ...]
+    plain_error: Estimate | None = None
+    constant_error: Estimate | None = None
+    reason: Reason | None = None
+    source: Source = "folds"
+    split: str = "at random"
 
     @property
     def statement(self) -> str:
-        return _STATEMENTS[self.verdict]
+        if self.reason is None:
+            return _STATEMENTS[self.verdict]
+        is_also_quieter = self.verdict == "quieter" and self.reason != "constant"
+        return _REASONS[self.reason] + " Its rows are quieter than the rest." * is_also_quieter
+
+    @property
+    def coefficients(self) -> tuple[Coefficient, ...]:
+        """Those of the first rule."""
+        return self.rules[0].coefficients
 
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """The cross-fitted predictions, each (N,), for the training rows of positive weight in their own order.
+    """The held-out predictions, each (N,) and in the target's units, in the order of the table's rows.
 
-    Where a row is not `covered`, `predicted` is the global fit's.
+    Where a row is not `covered`, `predicted` is the global fit's. `row` is each one's position among the rows of
+    positive weight: folds by time and `confirm` don't hold out every row.
     """
 
     actual: np.ndarray
@@ -105,6 +174,7 @@ class HeldOut:
     global_predicted: np.ndarray
     covered: np.ndarray
     weight: np.ndarray
+    row: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray) -> "HeldOut":
-        return HeldOut(**{name: values[rows] for name, values in vars(self).items()})
+        return HeldOut(**{name: values[rows] for name, values in vars(self).items() if values is not None})

@@ -1,6 +1,6 @@
 """Rules in the table's own names and units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from torch_clr.logic.named import Comparison, Conjunction, Disjunction
 from torch_clr.logic.splits import Split
 from torch_clr.tabular.coding.coding import columns_of
 from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Measure
 from torch_clr.tabular.segment import Segment, Term
 
@@ -36,6 +37,8 @@ class Rule:
         The root mean squared error on those rows. The search saw them, so new rows will fare worse.
     terms : tuple of TermFit
         The same figures for each term of the condition.
+    domain : Domain, optional
+        The bounds beyond which a row is unlike those that the equation was fitted on.
     """
 
     condition: Disjunction
@@ -45,6 +48,7 @@ class Rule:
     coverage: float
     error: Measure
     terms: tuple[TermFit, ...]
+    domain: Domain | None = field(default=None, repr=False)
 
     def segment(self, schema: Schema) -> Segment:
         """The rule over the coded table."""

@@ -1,28 +1,46 @@
 """Models as JSON files. docs/saved-models.md describes the format.
 
 The fields of `Parameters`, of `Model` and of the dataclasses within it are the keys of the file. Changing one changes
-the format: raise `VERSION`, and convert the older documents in `load`.
+the format, so raise `VERSION`. Version 2 only added fields, whose defaults say what a version 1 file meant.
 """
 
 import hashlib
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError, with_config
+from pydantic_core import to_json
 
 from torch_clr.logic.named import Comparison
 from torch_clr.support.files import replacing
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.json_values import from_json, to_json
+from torch_clr.tabular.model.rules import Rule, coded_terms
 from torch_clr.tabular.parameters import Parameters
 
 FORMAT = "torch-clr model"
-VERSION = 1
+VERSION = 2
+
+
+@with_config(ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
+@dataclass(frozen=True)
+class _Document:
+    version: PositiveInt
+    parameters: Parameters
+    model: Model
+
+
+def json_values(record: Any) -> Any:
+    """Dataclasses and tuples as dictionaries and lists, with None for a number that is not finite."""
+    return json.loads(to_json(record, inf_nan_mode="null"))
 
 
 def save(path: str | os.PathLike[str], parameters: Parameters, model: Model) -> None:
-    content = {"parameters": to_json(parameters), "model": to_json(model)}
+    content = json_values({"parameters": parameters, "model": model})
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), **content}
     with replacing(path) as draft:
         draft.write_text(json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
@@ -47,12 +65,19 @@ def load(path: str | os.PathLike[str]) -> tuple[Parameters, Model]:
         raise ValueError(f"{path} is damaged: {error}") from None
 
 
+@cache
+def _reader() -> TypeAdapter[_Document]:
+    return TypeAdapter(_Document)
+
+
 def _read(document: dict[str, Any]) -> tuple[Parameters, Model]:
-    if from_json(int, document.get("version"), "version") < 1:
-        raise ValueError(f"there is no format version {document['version']}")
     content = {key: document.get(key) for key in ("parameters", "model")}
-    parameters = Parameters.checked(from_json(Parameters, content["parameters"], "parameters").arguments())
-    model = from_json(Model, content["model"], "model")
+    try:
+        read = _reader().validate_json(json.dumps({"version": document.get("version"), **content}))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    parameters, model = Parameters.checked(read.parameters.arguments()), read.model
     if flaw := next(_flaws(model), None):
         raise ValueError(flaw)
     if document.get("checksum", "") not in (None, _checksum(content)):
@@ -94,11 +119,16 @@ def _flaws(model: Model) -> Iterator[str]:
             yield f"a rule has {len(rule.coef)} coefficients for {len(model.predictors)} predictors"
         if not 0 < len(rule.condition.terms) == len(rule.terms):
             yield f"a rule has {len(rule.condition.terms)} terms, and figures for {len(rule.terms)}"
-        for term in rule.condition.terms:
-            yield from (
-                f"the literal {literal} makes no sense" for literal in term.literals if not _sound(literal, model)
-            )
-        rule.segment(model)
+        if not _has_sound_domain(rule):
+            yield "the domain of a rule does not suit its predictors"
+    resampled = model.stability.conditions if model.stability else ()
+    for condition in (*(rule.condition for rule in (*model.rules, model.global_fit, *model.candidates)), *resampled):
+        for literal in (literal for term in condition.terms for literal in term.literals):
+            if not _sound(literal, model):
+                yield f"the literal {literal.column!r} {literal.operator} {literal.value!r} makes no sense"
+        coded_terms(condition, model)
+    if model.stability and not (resampled and all(condition.terms for condition in resampled)):
+        yield "its stability comes from no resample"
     if model.figures is not None:
         if [len(rule.term_errors) for rule in model.figures.rules] != [len(rule.terms) for rule in model.rules]:
             yield "its held-out figures are not those of its rules"
@@ -106,9 +136,22 @@ def _flaws(model: Model) -> Iterator[str]:
             yield "the radii of its prediction intervals do not rise from zero"
 
 
-def _sound(literal: Comparison, model: Model) -> bool:
-    is_threshold = literal.operator in ("<=", ">")
-    has_value = literal.value is not None
-    return has_value == (literal.operator != "missing") and not (
-        is_threshold and model.column(literal.column).categorical
+def _has_sound_domain(rule: Rule) -> bool:
+    if (domain := rule.domain) is None:
+        return True
+    size = len(domain.centre)
+    return (
+        size <= len(domain.places) == len(domain.low) == len(domain.high)
+        and set(domain.places) <= set(range(len(rule.coef)))
+        and [len(row) for row in domain.whitening] == [size] * size
+        and domain.distance > 0
     )
+
+
+def _sound(literal: Comparison, model: Model) -> bool:
+    is_set, is_category = literal.operator in ("in", "not in"), model.column(literal.column).categorical
+    if literal.operator == "missing" or literal.value is None:
+        return literal.operator == "missing" and literal.value is None
+    if is_set or isinstance(literal.value, tuple):
+        return is_set and isinstance(literal.value, tuple) and len(literal.value) > 0
+    return not (is_category and literal.operator in ("<=", ">"))

@@ -8,9 +8,9 @@ from torch_clr.logic.named import name_text, value_text
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.coding.schema import Predictor
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.json_values import to_json
 from torch_clr.tabular.model.measures import Estimate, Figures
 from torch_clr.tabular.model.rules import Rule
+from torch_clr.tabular.model.saved import json_values
 
 _WIDTH = 100
 # Rounding one printed number moves no training row's prediction by more than this share of the target's spread.
@@ -33,16 +33,16 @@ def summary_text(model: Model) -> str:
 def summary_dict(model: Model, mu: float) -> dict[str, Any]:
     def describe(rule: Rule) -> dict[str, Any]:
         terms = zip(rule.condition.terms, rule.terms, strict=True)
-        return to_json(rule) | {
+        return json_values(rule) | {
             "condition": str(rule.condition),
             "equation": equation_text(model, rule),
             "coef": {predictor.label: coef for predictor, coef in zip(model.predictors, rule.coef, strict=True)},
-            "terms": [{"condition": str(term), **to_json(fit)} for term, fit in terms],
+            "terms": [{"condition": str(term), **json_values(fit)} for term, fit in terms],
         }
 
     held_out = None
     if model.figures is not None:
-        held_out = to_json(model.figures) | {"statement": model.figures.statement}
+        held_out = json_values(model.figures) | {"statement": model.figures.statement}
         for entry, rule in zip(held_out["rules"], model.figures.rules, strict=True):
             del entry["radii"]
             entry["radius_90"] = rule.radius(0.9) if math.isfinite(rule.radius(0.9)) else None

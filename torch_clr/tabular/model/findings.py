@@ -1,0 +1,104 @@
+"""What a fit records beside its held-out figures: stability, a certified tolerance, and who the covered rows are."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch_clr.logic.columns import Value
+from torch_clr.logic.named import Disjunction
+from torch_clr.tabular.model.measures import Measure
+
+_TRUST = {
+    "rule": "The rule can be trusted as written: resamples find the same columns, and nearly the same rows.",
+    "rows": "Trust the rows, and not the wording: resamples cover much the same rows, but describe them with other "
+    "columns.",
+    "neither": "Neither the rule nor its rows are stable: resamples cover other rows, so this rule is one of many.",
+}
+
+
+@dataclass(frozen=True)
+class ThresholdRange:
+    """A threshold of the rule, the `share` of resamples with such a bound, and where the middle 90% of them put it."""
+
+    column: str
+    operator: str
+    value: Value
+    share: float
+    low: Value | None
+    high: Value | None
+
+
+@dataclass(frozen=True)
+class Stability:
+    """What the search finds on resamples of the table.
+
+    Attributes
+    ----------
+    split : str
+        What was drawn with replacement: rows "at random", or blocks of them "by group" or "by time".
+    trust : {"rule", "rows", "neither"}
+        `statement` puts it in words.
+    overlap : float
+        The mean Jaccard index between a resample's covered rows and those of the final rule.
+    columns : dict
+        For each column, the share of resamples whose condition uses it, the commonest first.
+    thresholds : tuple of ThresholdRange
+    usually, sometimes : float
+        The share of the table's rows that at least 80% of the resamples cover, and that 20% to 80% do.
+    conditions : tuple of Disjunction
+        Each resample's condition. With several segments it is the OR of them all.
+    """
+
+    split: str
+    trust: Literal["rule", "rows", "neither"]
+    overlap: float
+    columns: dict[str, float]
+    thresholds: tuple[ThresholdRange, ...]
+    usually: float
+    sometimes: float
+    conditions: tuple[Disjunction, ...]
+
+    @property
+    def statement(self) -> str:
+        return _TRUST[self.trust]
+
+
+@dataclass(frozen=True)
+class PathPoint:
+    """One rule that was tested: its `mu`, and on the kept-back rows its coverage and its share within the tolerance."""
+
+    mu: float
+    coverage: float
+    reached: Measure
+    certified: bool
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """Whether the rule predicts `reliability` of new covered rows to `within` the tolerance, at this `confidence`.
+
+    Attributes
+    ----------
+    reached : float
+        The share of the kept-back covered rows that it predicts so closely.
+    lower_bound : float
+        The least that this share is on new rows, allowing for the choice among the rules of the `path`.
+    """
+
+    within: float
+    reliability: float
+    confidence: float
+    certified: bool
+    mu: float
+    reached: Measure
+    lower_bound: float
+    path: tuple[PathPoint, ...]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A column on the covered rows and on the rest: its median, or if `level` is given, the share with that level."""
+
+    column: str
+    level: Value | None
+    covered: Value
+    rest: Value
