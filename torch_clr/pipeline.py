@@ -1,41 +1,31 @@
-"""The stages, wired together."""
+"""The module that users call: it checks the arguments, opens the data and hands it to the search."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_clr.assembly import assemble, warn_about
+from torch_clr.boolean_path import STARTS, BooleanPath
 from torch_clr.data.collectives import Ranks
 from torch_clr.data.inputs import Inputs
-from torch_clr.data.rows import PatternSums, Rows, single_rows
-from torch_clr.data.source import Layout, Source
-from torch_clr.logic.terms import TERM_LIMIT, Terms
-from torch_clr.losses import TermLosses
-from torch_clr.results import Result
+from torch_clr.data.source import Source
+from torch_clr.equations.protocol import Equation
+from torch_clr.logic.terms import TERM_LIMIT
+from torch_clr.results import Result, Start, in_dtype, warn_about
 from torch_clr.solvers import Solver
 from torch_clr.stages.cover import GreedyCover
-from torch_clr.stages.finishing import coverage_margin, finish_sampled, finish_sketched
-from torch_clr.stages.list_regression import ListRegression, RegressionList
-from torch_clr.stages.refit import Fits, Refit
-from torch_clr.stages.screening import screened_terms, starting_points, usable_terms
-from torch_clr.stages.sdp import check_size
+from torch_clr.stages.list_regression import ListRegression
+from torch_clr.stages.refit import Refit
 from torch_clr.stages.soft_cover import SoftCover
-from torch_clr.stages.soft_regression import SoftRegression
-from torch_clr.support.checks import batch_shape, require_count, require_positive, require_seed, require_share
-from torch_clr.support.records import along, take
+from torch_clr.support.checks import require_count, require_positive, require_seed, require_share
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Chunks = Iterable[Sequence[Tensor]]
-STARTS = ("list", "term_weights", "term_fits")
-_STARTS_TIMES_TERMS = 2**16  # bounds the work of the covers
-_LEAST_STARTS = 16
-_RELAXED_ROUNDS = 2
 
 
 class ConditionalLinearRegression(nn.Module):
@@ -50,14 +40,17 @@ class ConditionalLinearRegression(nn.Module):
     solver : "native", "cvxpylayers" or a Solver
     seed : int
         Makes each call a pure function of its inputs.
+    equation : Equation, optional
+        How a condition's rows are fitted, and what each costs: see `clr.equations`. By default, least squares.
     list_regression, cover, refit : nn.Module, optional
-        Stand-ins for `ListRegression(solver)`, `GreedyCover()` and `Refit()`.
+        Stand-ins for `ListRegression(solver)`, `GreedyCover()` and `Refit()`. `list_regression=False` leaves it out.
     temperature : float, optional
         Turns on the relaxed mode, with `soft_cover = SoftCover(temperature)`. Then `x` may be soft, in [0, 1].
     beta : float
         β. Terms with less than βμN of the weight are deleted.
     starts : sequence of "list", "term_weights", "term_fits"
-        Where covers start: Algorithm 4's list, its assigned ŵ, each term's own least squares.
+        Where covers start: Algorithm 4's list, its assigned ŵ, each term's own fit. Without the first two, list
+        regression is left out.
     max_candidates : int
         K, the length of the list.
     max_list_terms : int
@@ -89,7 +82,8 @@ class ConditionalLinearRegression(nn.Module):
         solver: str | Solver = "native",
         seed: int = 0,
         *,
-        list_regression: nn.Module | None = None,
+        equation: Equation | None = None,
+        list_regression: nn.Module | bool | None = None,
         cover: nn.Module | None = None,
         refit: nn.Module | None = None,
         temperature: float | None = None,
@@ -118,13 +112,19 @@ class ConditionalLinearRegression(nn.Module):
         require_positive("memory_limit", memory_limit)
         if not starts or not set(starts) <= set(STARTS):
             raise ValueError(f"starts must be some of {STARTS}, got {starts!r}")
-        if list_regression is None:
+        if equation is not None and not isinstance(equation, Equation):
+            raise ValueError(f"equation must be an instance of clr.equations.Equation, got {equation!r}")
+        if list_regression is False:
+            if "term_fits" not in starts:
+                raise ValueError(f"with list_regression=False, starts must have 'term_fits', got {starts!r}")
+            starts = ("term_fits",)
+        if list_regression is None or isinstance(list_regression, bool):
             list_regression = ListRegression(solver, beta=beta, progress=progress, **constants)
         elif constants or solver != "native":
             raise ValueError(
                 f"with list_regression=, give it the solver and the constants: got {solver!r}, {constants}"
             )
-        self.list_regression = list_regression
+        self.equation, self.list_regression = equation, list_regression
         self.cover = GreedyCover() if cover is None else cover
         self.refit = Refit() if refit is None else refit
         self.soft_cover = None if temperature is None else SoftCover(temperature)
@@ -141,6 +141,7 @@ class ConditionalLinearRegression(nn.Module):
         sample_weight: Tensor | None = None,
         *,
         mu: float | Tensor | None = None,
+        start: Start | None = None,
         generator: torch.Generator | None = None,
         process_group: "ProcessGroup | None" = None,
     ) -> Result:
@@ -154,6 +155,8 @@ class ConditionalLinearRegression(nn.Module):
         z, sample_weight : (..., N)
         mu : float or (...), optional
             In place of the module's.
+        start : Result, Candidate or Condition, optional
+            An earlier answer. Covers start from it too, and its conditions compete with those that they find.
         generator : torch.Generator, optional
             Fresh draws, in place of the seed's.
         process_group : ProcessGroup, optional
@@ -161,21 +164,22 @@ class ConditionalLinearRegression(nn.Module):
         """
         ranks = Ranks(process_group)
         if self.soft_cover is None:
-            return self._run(lambda: [Inputs.of(x, y, z, sample_weight)], mu, generator, ranks)
+            return self._run(lambda: [Inputs.of(x, y, z, sample_weight)], mu, start, generator, ranks)
         if process_group is not None:
             raise ValueError("the relaxed mode needs all rows in one process: drop temperature or process_group")
         soft = Inputs.of(x, y, z, sample_weight, soft=True)
-        return self._run(lambda: [replace(soft, x=soft.x > 0.5)], mu, generator, ranks, soft=soft)
+        return self._run(lambda: [replace(soft, x=soft.x > 0.5)], mu, start, generator, ranks, soft=soft)
 
     def stream(
         self,
         chunks: Chunks | Callable[[], Chunks],
         *,
         mu: float | Tensor | None = None,
+        start: Start | None = None,
         generator: torch.Generator | None = None,
         process_group: "ProcessGroup | None" = None,
     ) -> Result:
-        """As `forward`, in at most four passes and in memory that doesn't grow with the rows.
+        """As `forward`, in a few passes and in memory that doesn't grow with the rows.
 
         `chunks` yields `(x, y, z)` or `(x, y, z, sample_weight)` and can be read again: a `DataLoader`, a list, or a
         function that returns an iterator.
@@ -191,15 +195,20 @@ class ConditionalLinearRegression(nn.Module):
                     raise ValueError(f"chunks must yield (x, y, z) or (x, y, z, sample_weight), got {chunk!r:.80}")
                 yield Inputs.of(*chunk)
 
-        return self._run(read, mu, generator, Ranks(process_group), streaming=True)
+        return self._run(read, mu, start, generator, Ranks(process_group), streaming=True)
 
     def extra_repr(self) -> str:
         return f"mu={self.mu}, k={self.k}, seed={self.seed}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1 had no equation. A plain attribute would hide a module of that name.
+        super().__setstate__(state if "equation" in state["_modules"] else {"equation": None, **state})
 
     def _run(
         self,
         read: Callable[[], Iterable[Inputs]],
         mu: float | Tensor | None,
+        start: Start | None,
         generator: torch.Generator | None,
         ranks: Ranks,
         *,
@@ -210,85 +219,13 @@ class ConditionalLinearRegression(nn.Module):
         seed = self.seed
         if generator is not None:
             seed = ranks.gather(lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device)))[0]
-        sums = PatternSums(self.sketch, seed)
-        source = Source(read, lambda layout: self._admit(layout, share), ranks, sums, self.progress and streaming)
-        if soft is not None:
-            soft.check_values()
-        rows, searched = source.rows(self.max_search_rows, seed)
-        batch = batch_shape(data=source.layout.batch, mu=share.shape)
-        rows, share = rows.expand(batch), share.to(rows.mass.device).expand(batch)
-        soft_rows = None if soft is None else single_rows(soft).expand(batch)
-
-        terms = Terms.up_to(source.layout.attributes, self.k, device=rows.mass.device, term_limit=self.term_limit)
-        listed, usable, starts, valid = self._list(soft_rows or rows, terms, share, torch.Generator().manual_seed(seed))
-        terms, allowed = terms.with_always_true(), nn.functional.pad(usable, (0, 1), value=True)
-        sampled = searched < source.count
-        margin = coverage_margin(rows, share, capped=getattr(self.cover, "max_terms", None) is not None)
-        asked = share - margin if sampled else share
-        fits = self.refit(self.cover, rows, terms, starts, asked, allowed, valid=valid, keep=self.max_candidates)
-        if sampled:
-            fits = finish_sampled(source, rows, terms, allowed, fits, share, margin)
-        elif self.sketch is not None and rows.grouped:
-            fits = finish_sketched(source, rows, terms, fits)
-
-        shared = (terms, listed, self.max_candidates, searched, source.layout.dtype)
-        result = assemble(fits, *shared)
-        if soft_rows is not None:
-            relaxed, membership = self._relax(soft_rows, terms, allowed, fits, share)
-            result = replace(assemble(relaxed, *shared, membership), _hard=result)
-        warn_about(result.status, sketch_unused=self.sketch is not None and not rows.grouped)
+        path = BooleanPath(**{field.name: getattr(self, field.name) for field in fields(BooleanPath)})
+        takes_offsets = self.equation is None or self.equation.takes_offsets
+        admit = partial(path.admit, mu=share)
+        source = Source(read, admit, ranks, path.sums(seed), self.progress and streaming, takes_offsets)
+        result = in_dtype(path.search(source, share, seed, start, soft), source.layout.dtype)
+        warn_about(result.status)
         return result
-
-    def _admit(self, layout: Layout, mu: Tensor) -> None:
-        terms = Terms.count(layout.attributes, self.k, self.term_limit)
-        problems = math.prod(batch_shape(data=layout.batch, mu=mu.shape))
-        gigabytes = 8e-9 * problems * terms * (layout.dim + 1) ** 2
-        if gigabytes > self.memory_limit:
-            raise ValueError(
-                f"the loss matrices of {terms:,} terms with d={layout.dim} need {gigabytes:.3g} GB for {problems:,} "
-                f"problem(s), past memory_limit={self.memory_limit:g}: lower k, split the batch or raise memory_limit"
-            )
-        for stage in self.list_regression.modules():
-            if isinstance(stage, SoftRegression):
-                check_size(stage.solver, problems, min(terms, self.max_list_terms), layout.dim)
-
-    def _list(
-        self, rows: Rows, terms: Terms, mu: Tensor, generator: torch.Generator
-    ) -> tuple[RegressionList, Tensor, Tensor, Tensor]:
-        """List regression laid out over all terms, the mask of usable terms, and the starts with their mask."""
-        losses, good_mass = rows.losses(terms), mu * rows.mass.sum(-1)
-        usable = usable_terms(rows, terms, losses.sizes, self.beta * good_mass)
-        fits = losses.least_squares()
-        own_loss = losses.at(fits).detach()
-        given = screened_terms(own_loss, usable, self.max_list_terms)
-        listed = self.list_regression(
-            take(TermLosses(losses.matrices, losses.sizes * usable), given), good_mass, generator=generator
-        )
-        own, solved = take(fits, given), take(usable, given) & listed.term_weights.isfinite().all(-1)
-        estimates = listed.term_weights.where(solved[..., None], own)
-        listed = replace(
-            listed,
-            term_weights=fits.scatter(-2, along(given, own).expand_as(own), estimates),
-            assigned=torch.zeros_like(usable).scatter(-1, given, listed.assigned & solved),
-        )
-        empty = ~listed.valid.any(-1, keepdim=True)
-        sources = [
-            (listed.points, listed.valid & ("list" in self.starts), torch.zeros_like(listed.points[..., 0])),
-            (listed.term_weights, listed.assigned & ("term_weights" in self.starts), own_loss),
-            (fits, (usable | ~usable.any(-1, keepdim=True)) & (empty | ("term_fits" in self.starts)), own_loss),
-        ]
-        return listed, usable, *starting_points(sources, max(_STARTS_TIMES_TERMS // len(terms), _LEAST_STARTS))
-
-    def _relax(self, rows: Rows, terms: Terms, allowed: Tensor, fits: Fits, mu: Tensor) -> tuple[Fits, Tensor]:
-        """From the hard fits, alternate the soft cover and weighted least squares, all on the tape."""
-        assert self.soft_cover is not None
-        weights = fits.weights
-        for _ in range(_RELAXED_ROUNDS):
-            membership = self.soft_cover(rows, terms, weights, mu, allowed)
-            losses = rows.losses_on(membership)
-            weights = losses.least_squares()
-        loss, coverage = losses.at(weights).clamp(min=0), rows.share(membership)
-        return replace(fits, weights=weights, loss=loss, coverage=coverage), membership
 
 
 def _agreed_share(mu: float | Tensor, ranks: Ranks) -> Tensor:

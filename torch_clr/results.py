@@ -1,7 +1,8 @@
-"""What the pipeline returns."""
+"""What the pipeline returns, and its warnings."""
 
 import enum
-from dataclasses import dataclass, field
+import warnings
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch_clr.logic.condition import Condition
 from torch_clr.logic.gated import GatedLinear
 from torch_clr.logic.terms import Terms
 from torch_clr.stages.list_regression import Level, RegressionList
+from torch_clr.support.notices import FitWarning
 from torch_clr.support.records import map_tensors
 
 
@@ -23,6 +25,21 @@ class Status(enum.IntFlag):
     TRACE_BOUND_MISSED = 2
     EMPTY_LIST = 4
     COVERAGE_MISSED = 8
+    OVERFLOW = 16
+    FITTED_ON_SAMPLE = 32
+
+
+_ADVICE = {
+    Status.NOT_CONVERGED: "a soft-regression solve did not converge, so the starts may be poor: "
+    "give the solver more steps, or try the other one",
+    Status.TRACE_BOUND_MISSED: "Algorithm 1 stopped above its bound on the trace: raise radius or trace_factor",
+    Status.EMPTY_LIST: "list regression returned an empty list, so the search went on from the per-term fits: "
+    "no group of terms that large agrees on one rule. Lower mu or raise final_radius",
+    Status.COVERAGE_MISSED: "no condition reached the coverage mu: lower mu, or loosen the cover's settings",
+    Status.OVERFLOW: "a loss or a weight is not finite in the dtype of y and z: pass a wider one, or rescale them",
+    Status.FITTED_ON_SAMPLE: "this equation can't be fitted from sums, so the weights come from the rows that were "
+    "searched. The losses and coverages are those of all rows. To fit on more, raise max_search_rows",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +51,7 @@ class Candidate:
     condition : Condition
     weights : (d,)
     loss, coverage : ()
-        The mean squared error on the covered rows, and their share of the rows' weight.
+        The mean cost of the covered rows, by default their squared error, and their share of the rows' weight.
     start : (d,)
         The point that this candidate grew from.
     """
@@ -69,7 +86,7 @@ class Result:
     terms : Terms
         All m terms, and last the one that is always true.
     regression_list : RegressionList
-        What Algorithm 4 returned, laid out over all m terms.
+        What Algorithm 4 returned, laid out over all m terms. If it was left out, its list is empty.
     searched_rows : int
         The rows that the search saw: all of them, unless it had to take a sample.
     membership : (..., K, N) or None
@@ -137,3 +154,24 @@ class Result:
                 "use result[i].best, or the tensors result.weights and result.loss"
             )
         return [self.terms.condition(chosen) for chosen in self.chosen[self.valid].tolist()]
+
+
+Start = Result | Candidate | Condition
+
+
+def in_dtype(result: Result, dtype: torch.dtype) -> Result:
+    """The result with its real numbers in `dtype`, and flagged where they don't fit."""
+    result = map_tensors(lambda values: values.to(dtype) if values.is_floating_point() else values, result)
+    finite = (result.loss.isfinite() & result.weights.isfinite().all(-1)).all(-1)
+    hard = result._hard and in_dtype(result._hard, dtype)
+    return replace(result, status=result.status | (~finite * Status.OVERFLOW.value), _hard=hard)
+
+
+def warn_about(status: Tensor) -> None:
+    """One `FitWarning` for each flag that is set, with the batch items that have it."""
+    status = status.cpu()
+    for flag, advice in _ADVICE.items():
+        if places := (status & flag.value).nonzero().tolist():
+            items = ", ".join(str(place[0] if len(place) == 1 else tuple(place)) for place in places[:5])
+            where = f" ({len(places)} of the batch, from item {items})" if status.ndim else ""
+            warnings.warn(advice + where, FitWarning, stacklevel=2)

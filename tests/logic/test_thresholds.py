@@ -21,3 +21,11 @@ def test_gradcheck():
         return torch.func.functional_call(thresholds, {"standard_cuts": cuts}, columns)
 
     assert torch.autograd.gradcheck(attributes, (thresholds.standard_cuts, columns))
+
+
+def test_an_annealed_softness_is_saved_and_loaded():
+    columns = torch.arange(12.0).view(6, 2)
+    annealed, fresh = (torch.nn.Sequential(clr.LearnableThresholds(columns)) for _ in range(2))
+    annealed[0].softness = 0.0123
+    fresh.load_state_dict(annealed.state_dict())
+    assert fresh.half()[0].softness == 0.0123

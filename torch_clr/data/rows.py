@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from torch_clr.data.grouping import grouped_grams, pattern_ids
 from torch_clr.data.inputs import Inputs
+from torch_clr.equations.protocol import Equation, predictions
+from torch_clr.equations.quadratic import LeastSquares, is_quadratic
 from torch_clr.logic.blocks import sum_blocks
 from torch_clr.logic.distinct import fingerprint_keys
 from torch_clr.logic.terms import Terms
@@ -29,6 +31,10 @@ class Rows:
         The total sample weight of each group.
     moments : (..., P, d + 1, d + 1) or (..., P, d + 1) float64
         The weighted sum of the outer products of `[-z, y]` or, where each group is one row, that row itself.
+    equation : Equation or None
+        What `costs` and `fit` use. None is plain least squares. Groups need a quadratic one.
+    intercept : (..., d) bool or None
+        Marks the constant column of `y`, which the sums don't show.
 
     Examples
     --------
@@ -41,6 +47,8 @@ class Rows:
     x: Tensor
     mass: Tensor
     moments: Tensor
+    equation: Equation | None = None
+    intercept: Tensor | None = None
 
     @staticmethod
     def of(x: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None) -> "Rows":
@@ -56,22 +64,50 @@ class Rows:
         return self.moments.ndim == self.mass.ndim + 2
 
     def typical_square(self) -> Tensor:
-        """The (...) mean of z², which sets the rounding error of a loss. A few wild rows don't raise it much."""
-        squares = self.moments[..., 0, 0] if self.grouped else self.moments[..., 0].square() * self.mass
+        """The (...) mean cost of predicting 0, which sets a loss's rounding. A few wild rows don't raise it much."""
+        squares = self.costs(self.mass.new_zeros(*self.mass.shape[:-1], 1, self.moments.shape[-1] - 1))[..., 0, :]
         median = (squares / self.mass).where(squares > 0, torch.nan).nanmedian(-1).values
         return (squares.sum(-1) / self.mass.sum(-1)).fmin(100 * median)
 
     def expand(self, batch: tuple[int, ...]) -> "Rows":
         """The same data for a larger batch, without a copy."""
         own = self.moments.shape[self.mass.ndim - 1 :]
-        return Rows(self.x, self.mass.expand(*batch, -1), self.moments.expand(*batch, *own))
+        return replace(self, mass=self.mass.expand(*batch, -1), moments=self.moments.expand(*batch, *own))
 
     def costs(self, weights: Tensor) -> Tensor:
-        """The total squared error of K linear rules on each group: (..., K, d) to (..., K, P)."""
+        """The total cost of K linear rules on each group: (..., K, d) to (..., K, P)."""
+        if self.equation is not None and not is_quadratic(self.equation):
+            y, z = self.shared_rows()
+            return self.equation.costs(predictions(y, weights.double()), z) * self.mass[..., None, :]
         v = homogeneous(weights.double())
         if self.grouped:
             return (_outer(v).flatten(-2) @ self.moments.flatten(-2).mT).clamp(min=0)
         return (v @ self.moments.mT).square() * self.mass[..., None, :]
+
+    def fit(self, membership: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The (..., K, d) weights and (..., K) mean costs on (..., K, P) memberships. Given `weights` are kept."""
+        if self.equation is None or is_quadratic(self.equation):
+            losses = self.losses_on(membership)
+            weights = self.solve(losses) if weights is None else weights
+            return weights, losses.at(weights).clamp(min=0)
+        mass = membership * self.mass[..., None, :]
+        weights = self.equation(*self.shared_rows(), mass) if weights is None else weights
+        sizes = mass.sum(-1)
+        return weights, (self.costs(weights) * membership).sum(-1) / sizes.where(sizes > 0, 1)
+
+    def solve(self, losses: TermLosses) -> Tensor:
+        """The (..., K, d) weights of a quadratic equation, for K loss matrices of these rows."""
+        if not isinstance(self.equation, LeastSquares) or self.intercept is None:
+            return losses.least_squares()
+        return self.equation.from_losses(losses, self.intercept[..., None, :])
+
+    def shared_rows(self) -> tuple[Tensor, Tensor]:
+        """Single rows as an equation takes them, for any number of weightings: (..., 1, P, d) and (..., 1, P)."""
+        return self.moments[..., None, :, 1:], -self.moments[..., None, :, 0]
+
+    def roughly(self) -> "Rows":
+        """These rows, with the cheaper form of their equation."""
+        return self if self.equation is None else replace(self, equation=self.equation.rough())
 
     def share(self, membership: Tensor) -> Tensor:
         """The share of the mass in each of K sets of groups: (..., K, P) to (..., K)."""
@@ -117,9 +153,9 @@ def single_rows(inputs: Inputs) -> Rows:
 class PatternSums:
     """Running sums by pattern. `rows` becomes None for good once the patterns are too many to keep."""
 
-    def __init__(self, sketch_share: float | None = None, seed: int = 0) -> None:
+    def __init__(self, sketch_share: float | None = None, seed: int = 0, wanted: bool = True) -> None:
         self.rows: Rows | None = None
-        self.too_many = False
+        self.too_many = not wanted
         self.sketch_share, self.seed = sketch_share, seed
 
     def add(self, inputs: Inputs) -> None:

@@ -1,6 +1,7 @@
 """Passes over data that may come in chunks, and in shards on several ranks. Tensors in memory are one chunk."""
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,9 +11,11 @@ from tqdm import tqdm
 from torch_clr.data.collectives import Ranks
 from torch_clr.data.grouping import pattern_ids
 from torch_clr.data.inputs import Inputs
+from torch_clr.data.offsets import Glimpse, moved
 from torch_clr.data.reservoir import sampled_numbers
 from torch_clr.data.rows import PatternSums, Rows, pattern_limit, single_rows
 from torch_clr.support.checks import require
+from torch_clr.support.records import map_tensors
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,17 @@ class Layout:
 class Source:
     """Reads the data once when it is made: it checks and counts the rows, and sums them by pattern.
 
+    All the rows that it hands out are seen from `origin`, which takes out large offsets: `restored` puts them back
+    into the weights. If there are any, sums by pattern take a second pass.
+
     Parameters
     ----------
     read : callable
         Starts a pass over this rank's chunks.
     admit : callable
         Raises if a problem of this layout is past a limit.
+    takes_offsets : bool
+        False leaves the rows as they are.
     """
 
     def __init__(
@@ -60,9 +68,11 @@ class Source:
         ranks: Ranks,
         sums: PatternSums,
         progress: bool,
+        takes_offsets: bool = True,
     ) -> None:
         self._read, self._ranks, self._progress, self._passes = read, ranks, progress and ranks.rank == 0, 0
-        counts, layouts = zip(*ranks.gather(lambda: self._survey(admit, sums)), strict=True)
+        fresh = copy(sums)
+        counts, layouts, glimpses = zip(*ranks.gather(lambda: self._survey(admit, sums)), strict=True)
         self.count, self._offset, self._own_count = sum(counts), sum(counts[: ranks.rank]), counts[ranks.rank]
         if not self.count:
             raise ValueError("x, y and z must have at least one row, got 0")
@@ -74,7 +84,24 @@ class Source:
         if layouts[ranks.rank] is None:
             self._read = lambda: [self.layout.no_rows()]
             sums.add(self.layout.no_rows())
-        self.patterns = sums.rows if ranks.group is None else self._merge(sums.rows)
+        first, *others = map_tensors(lambda values: values.to(self.layout.device), tuple(filter(None, glimpses)))
+        self.origin = sum(others, first).origin()
+        self._moves = takes_offsets and bool(self.origin.offsets.any())
+        self.patterns = self._merge(sums.rows)
+        if self._moves and self.patterns is not None:
+            self._visit("centring", lambda chunk, _: [fresh.add(self.moved(block)) for block in chunk.blocks()])
+            self.patterns = self._merge(fresh.rows)
+
+    def moved(self, rows: Inputs) -> Inputs:
+        return moved(rows, self.origin) if self._moves else rows
+
+    def restored(self, weights: Tensor) -> Tensor:
+        """(..., K, d) weights for the user's rows, from those for the rows that this source hands out."""
+        return self.origin.for_each().restored(weights) if self._moves else weights
+
+    def adopted(self, weights: Tensor) -> Tensor:
+        """The inverse of `restored`."""
+        return self.origin.for_each().adopted(weights) if self._moves else weights
 
     def rows(self, most: int, seed: int) -> tuple[Rows, int]:
         """The rows for the search, and how many they stand for: all by pattern, or else at most `most` singly."""
@@ -92,13 +119,13 @@ class Source:
 
         def add(chunk: Inputs, _: int) -> None:
             for block in chunk.blocks():
-                running[:] = [sum(running, measure(single_rows(block)))]
+                running[:] = [sum(running, measure(single_rows(self.moved(block))))]
 
         self._visit(purpose, add)
         return self._ranks.sum(running[0])
 
-    def _survey(self, admit: Callable[[Layout], None], sums: PatternSums) -> tuple[int, Layout | None]:
-        count, layout = 0, None
+    def _survey(self, admit: Callable[[Layout], None], sums: PatternSums) -> tuple[int, Layout | None, Glimpse | None]:
+        count, layout, glimpse = 0, None, None
         for chunk in self._chunks("summing", None):
             if layout is None:
                 admit(layout := Layout.of(chunk))
@@ -109,10 +136,15 @@ class Source:
                 raise ValueError(f"{error}, in the chunk that starts at row {count}" if count else error) from None
             sums.add(chunk)
             count += len(chunk)
-        return count, layout
+            if len(chunk):
+                glimpse = Glimpse.of(chunk) if glimpse is None else glimpse + Glimpse.of(chunk)
+        # What is sent to other ranks must not name this rank's GPU.
+        return count, layout, glimpse if self._ranks.group is None else map_tensors(Tensor.cpu, glimpse)
 
     def _merge(self, own: Rows | None) -> Rows | None:
         """Lay each rank's sums over the patterns of all ranks, and add them up."""
+        if self._ranks.group is None:
+            return own
         everyone = self._ranks.gather(lambda: None if own is None else own.x.cpu())
         known = [x for x in everyone if x is not None]
         if own is None or len(known) < len(everyone):
@@ -139,7 +171,7 @@ class Source:
             first, last = torch.searchsorted(wanted, wanted.new_tensor([start, start + len(chunk)])).tolist()
             # A rank writes once even with no row in the sample, so that it joins the others' backward pass.
             if first < last or start == self._offset:
-                part = chunk.take((wanted[first:last] - start).to(chunk.x.device))
+                part = self.moved(chunk.take((wanted[first:last] - start).to(chunk.x.device)))
                 x[..., first:last, :] = part.x
                 flat[..., first:last, :] = torch.cat([part.mass()[..., None], part.values()], -1)
 
@@ -147,7 +179,7 @@ class Source:
         x, flat = self._ranks.sum(x), self._ranks.sum(flat)
         return Rows(x if layout.real else x.bool(), flat[..., 0], flat[..., 1:])
 
-    def _visit(self, purpose: str, visit: Callable[[Inputs, int], None]) -> None:
+    def _visit(self, purpose: str, visit: Callable[[Inputs, int], object]) -> None:
         """A later pass. `visit` gets each chunk and the number, over all ranks, of its first row."""
 
         def own_pass() -> None:
@@ -164,7 +196,7 @@ class Source:
 
     def _chunks(self, purpose: str, count: int | None) -> Iterator[Inputs]:
         self._passes += 1
-        label, hidden = f"pass {self._passes} of at most 4, {purpose}", None if self._progress else True
+        label, hidden = f"pass {self._passes}, {purpose}", None if self._progress else True
         with tqdm(desc=label, total=count, unit="row", unit_scale=True, leave=False, disable=hidden) as bar:
             for chunk in self._read():
                 yield chunk

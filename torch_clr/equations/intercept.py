@@ -41,9 +41,7 @@ class Origin:
         y, z = y.detach(), z.detach()
         if not y.shape[-2]:
             y, z = pad(y, (0, 0, 0, 1)), pad(z, (0, 1))
-        least, most = y.amin(-2).double(), y.amax(-2).double()
-        spread = ((most - least) / most.abs().maximum(least.abs())).nan_to_num(1)
-        intercept = _first((spread <= _FLAT) & (spread == spread.amin(-1, keepdim=True)))
+        intercept = intercept_among(y.amin(-2).double(), y.amax(-2).double())
         stride = max(y.shape[-2] // _TYPICAL_ROWS, 1)
         middle_y, middle_z = _middle(y[..., ::stride, :].mT).double(), _middle(z[..., ::stride]).double()
         found = intercept.any(-1, keepdim=True)
@@ -58,6 +56,10 @@ class Origin:
         """The float64 rows as seen from this origin."""
         ones = self.ones(y := y.double())
         return y - ones[..., None] * self.offsets[..., None, 1:], z - ones * self.offsets[..., :1]
+
+    def for_each(self) -> "Origin":
+        """This origin, for weights with one more dimension before their last: (..., K, d)."""
+        return Origin(self.intercept[..., None, :], self.level[..., None], self.offsets[..., None, :])
 
     def restored(self, weights: Tensor) -> Tensor:
         """The (..., d) weights for the rows as they were given, from those for the moved rows."""
@@ -104,6 +106,17 @@ class Centred:
         return slopes - self.intercept * (homogeneous(slopes) * self.means).sum(-1, keepdim=True)
 
 
+def flat(least: Tensor, most: Tensor) -> Tensor:
+    """Which columns, from their ranges, are constant or nearly so, and not 0."""
+    return _spread(least, most) <= _FLAT
+
+
+def intercept_among(least: Tensor, most: Tensor) -> Tensor:
+    """From the columns' (..., d) ranges, the mask of the flattest one, or the first of equals, if it is `flat`."""
+    spread = _spread(least, most)
+    return _first((spread <= _FLAT) & (spread == spread.amin(-1, keepdim=True)))
+
+
 def intercept_on(y: Tensor, weight: Tensor, everywhere: Tensor) -> Tensor:
     """The (..., d) mask `everywhere`, or, where it is empty, a column that is constant on the weighted rows alone."""
     y, weight = y.detach(), weight.detach()
@@ -123,6 +136,10 @@ def restricted(matrices: Tensor, kept: Tensor) -> Tensor:
 
 def diagonal(matrices: Tensor) -> Tensor:
     return matrices.diagonal(dim1=-2, dim2=-1)
+
+
+def _spread(least: Tensor, most: Tensor) -> Tensor:
+    return ((most - least) / most.abs().maximum(least.abs())).nan_to_num(1)
 
 
 def _middle(values: Tensor) -> Tensor:

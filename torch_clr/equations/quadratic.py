@@ -55,7 +55,7 @@ class LeastSquares(Equation):
 
         A row that alone decides a coefficient can't be predicted, and gets a typical value of `z`.
         """
-        if not self.needs_only_losses():
+        if not is_quadratic(self):
             return super().left_out(y, z, weight)
         origin = Origin.of(y, z)
         intercept = intercept_on(y, weight, origin.intercept)
@@ -70,13 +70,9 @@ class LeastSquares(Equation):
         return origin.restored(weights) * (sizes > 0), z - residuals.where(free > _FORCED, moved_z)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums | None:
-        if not self.needs_only_losses():
+        if not is_quadratic(self):
             return None
         return FitBySums(partial(self.from_losses, intercept=intercept_on(y, weight, Origin.of(y, z).intercept)))
-
-    def needs_only_losses(self) -> bool:
-        """False for a subclass that fits or costs the rows in a way of its own."""
-        return type(self).forward is LeastSquares.forward and type(self).costs is Equation.costs
 
     def _solve(self, matrices: Tensor, sizes: Tensor, intercept: Tensor) -> Tensor:
         centred = Centred.of(matrices, intercept)
@@ -110,6 +106,13 @@ class Ridge(LeastSquares):
 
     def extra_repr(self) -> str:
         return f"alpha={torch.as_tensor(self.alpha, device='cpu').item():g}"
+
+
+def is_quadratic(equation: Equation | None) -> bool:
+    """Whether loss matrices give both the fit and its costs. None stands for plain least squares."""
+    if equation is None:
+        return True
+    return type(equation).forward is LeastSquares.forward and type(equation).costs is Equation.costs
 
 
 def _mean_products(y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """Soft threshold attributes whose cut points learn by gradient."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +18,8 @@ class LearnableThresholds(nn.Module):
     cuts : int
         Cut points for each column. Attribute `i * cuts + j` is cut j of column i.
     softness : float
-        The width of each sigmoid, in standard deviations of its column. It may be lowered during training.
+        The width of each sigmoid, in standard deviations of its column. It may be lowered during training, and the
+        `state_dict` keeps it.
 
     Examples
     --------
@@ -60,6 +63,16 @@ class LearnableThresholds(nn.Module):
     def names(self, columns: list[str]) -> list[str]:
         """A name for each attribute, for `Condition.format`."""
         return [f"{name} > {cut:.6g}" for name, cuts in zip(columns, self.cuts.tolist(), strict=True) for cut in cuts]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        # It is no buffer: `.half()` must not round it.
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "softness"] = self.scale.new_tensor(float(self.softness), dtype=torch.float64)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        # Release 0.1 did not store it.
+        self.softness = float(state_dict.pop(prefix + "softness", self.softness))
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _margins(self, columns: Tensor) -> Tensor:
         if columns.shape[-1] != len(self.scale):

@@ -1,6 +1,6 @@
 """Fit on the covered rows, cover again, and repeat."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torch_clr.data.rows import Rows
+from torch_clr.equations.quadratic import is_quadratic
 from torch_clr.logic.distinct import first_occurrences, true_first
 from torch_clr.logic.terms import Terms
 from torch_clr.stages.cover import ROUNDING, Covering, packed
 from torch_clr.support.checks import require_count
-from torch_clr.support.records import along, map_tensors, take
+from torch_clr.support.records import Record, along, map_tensors, take
 
 Cover = Callable[[Rows, Terms, Tensor, Tensor | float, Tensor | None], Covering]
-_WORKING_ELEMENTS = 2**22
+WORKING_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,7 @@ class Fits:
 
 
 class Refit(nn.Module):
-    """From each start, alternate a cover with least squares on its rows, for as long as the loss falls.
+    """From each start, alternate a cover with a fit on its rows, for as long as the loss falls.
 
     The weights and losses are differentiable in the rows, with the conditions held fixed.
 
@@ -83,20 +84,21 @@ class Refit(nn.Module):
     ) -> Fits:
         """The best `keep` distinct fits from the (..., S, d) `starts` in the mask `valid`, best first."""
         valid = torch.ones_like(starts[..., 0], dtype=torch.bool) if valid is None else valid
-        size = max(_WORKING_ELEMENTS // rows.mass.numel(), 1)
+        size = max(WORKING_ELEMENTS // rows.mass.numel(), 1)
+        rough, refits = rows.roughly(), self.max_rounds > 0
 
         def one_round(points: Tensor, valid: Tensor) -> tuple[Fits, Tensor]:
             parts = []
             for some, real in zip(points.split(size, -2), valid.split(size, -1), strict=True):
-                parts.append(self._fit(rows, terms, cover(rows, terms, some, mu, allowed), some, real))
-            return map_tensors(lambda *tensors: torch.cat(_widened(tensors), valid.ndim - 1), *parts)
+                parts.append(fitted(rough, terms, cover(rows, terms, some, mu, allowed), some, real, refits))
+            return _joined(parts, valid.ndim - 1)
 
         with torch.no_grad():
             best = self._descend(one_round, starts.double(), valid)
         order = best.ranking()[..., :keep]
         kept = take(best, order)
         covering = Covering(packed(kept.chosen), kept.target[..., 0])
-        return self._fit(rows, terms, covering, take(starts.double(), order), kept.valid)[0]
+        return fitted(rows, terms, covering, take(starts.double(), order), kept.valid, refits)[0]
 
     def _descend(
         self, one_round: Callable[[Tensor, Tensor], tuple[Fits, Tensor]], starts: Tensor, valid: Tensor
@@ -116,15 +118,32 @@ class Refit(nn.Module):
             active = active & valid
         return replace(best, valid=valid)
 
-    def _fit(self, rows: Rows, terms: Terms, covering: Covering, starts: Tensor, valid: Tensor) -> tuple[Fits, Tensor]:
-        """The rule on each condition's rows, and a fingerprint of those rows."""
-        covered = terms.union(rows.x, covering.chosen)
-        losses = rows.losses_on(covered)
-        weights = losses.least_squares() if self.max_rounds else starts
-        coverage = losses.sizes / rows.mass.sum(-1, keepdim=True)
-        target = covering.target[..., None].expand_as(coverage)
-        fits = Fits(weights, starts, losses.at(weights).clamp(min=0), coverage, target, covering.chosen, valid)
-        return fits, rows.fingerprints(covered)
+
+def fitted(
+    rows: Rows, terms: Terms, covering: Covering, starts: Tensor, valid: Tensor, refits: bool = True
+) -> tuple[Fits, Tensor]:
+    """The rule on each condition's rows, or else its start, and a fingerprint of those rows."""
+    covered = terms.union(rows.x, covering.chosen)
+    fingerprints = rows.fingerprints(covered)
+    if refits and not is_quadratic(rows.equation):
+        # Such a fit reads every row, and many starts lead to the same rows.
+        distinct = true_first(first_occurrences(fingerprints, torch.ones_like(valid)))
+        twin = (fingerprints[..., None] == take(fingerprints, distinct)[..., None, :]).byte().argmax(-1)
+        weights, loss = take(rows.fit(take(covered, distinct)), twin)
+    else:
+        weights, loss = rows.fit(covered, None if refits else starts)
+    target = covering.target[..., None].expand_as(loss)
+    return Fits(weights, starts, loss, rows.share(covered), target, covering.chosen, valid), fingerprints
+
+
+def together(rows: Rows, terms: Terms, *lists: Fits) -> Fits:
+    """The fits of several lists as one. Of those with the same rows, only the first stays valid."""
+    fits = _joined(lists, lists[0].valid.ndim - 1)
+    return replace(fits, valid=first_occurrences(rows.fingerprints(terms.union(rows.x, fits.chosen)), fits.valid))
+
+
+def _joined(parts: Sequence[Record], dim: int) -> Record:
+    return map_tensors(lambda *tensors: torch.cat(_widened(tensors), dim), *parts)
 
 
 def _where(mask: Tensor, new: tuple[Fits, Tensor], old: tuple[Fits, Tensor]) -> tuple[Fits, Tensor]:

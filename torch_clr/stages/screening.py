@@ -6,7 +6,8 @@ from torch import Tensor
 from torch_clr.data.rows import Rows
 from torch_clr.logic.distinct import first_occurrences, true_first
 from torch_clr.logic.terms import Terms
-from torch_clr.support.records import take
+from torch_clr.stages.refit import WORKING_ELEMENTS
+from torch_clr.support.records import along, take
 
 
 @torch.no_grad()
@@ -32,6 +33,18 @@ def screened_terms(own_loss: Tensor, usable: Tensor, count: int) -> Tensor:
     rest = usable.sum(-1, keepdim=True).clamp(min=count) - half
     places = places.where(places < half, half + (places - half) * rest // (count - half))
     return ranked.gather(-1, places).sort(-1).values
+
+
+def own_fits(rows: Rows, terms: Terms, given: Tensor, fits: Tensor, own_loss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`fits` and `own_loss`, with the rough fit of the rows' equation for the terms `given`, and the mask of those."""
+    size = max(WORKING_ELEMENTS // rows.mass.numel(), 1)
+    parts = [rows.roughly().fit(terms.union(rows.x > 0.5, some[..., None])) for some in given.split(size, -1)]
+    weights, loss = torch.cat([weights for weights, _ in parts], -2), torch.cat([loss for _, loss in parts], -1)
+    return (
+        fits.scatter(-2, along(given, weights).expand_as(weights), weights),
+        own_loss.scatter(-1, given, loss.detach()),
+        torch.zeros_like(own_loss, dtype=torch.bool).scatter(-1, given, True),
+    )
 
 
 def starting_points(sources: list[tuple[Tensor, Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:

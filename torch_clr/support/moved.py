@@ -11,6 +11,7 @@ from typing import Any
 _ROOT = "torch_clr."
 # Each released path, and the modules that now hold its names.
 MOVED = {
+    "assembly": "results",
     "checks": "support.checks",
     "cli.inputs": "cli.opening",
     "explain.rules": "explain.rule_lists",

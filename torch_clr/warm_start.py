@@ -1,0 +1,63 @@
+"""An earlier answer on Boolean `x`, in the terms and the batch of a new call."""
+
+import torch
+from torch import Tensor
+
+from torch_clr.data.source import Source
+from torch_clr.logic.condition import Condition
+from torch_clr.logic.terms import Terms
+from torch_clr.results import Candidate, Result, Start
+from torch_clr.support.checks import require_finite
+
+
+def earlier_conditions(
+    start: Start, source: Source, terms: Terms, batch: torch.Size
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The (..., K, T) indices into `terms`, their (..., K) mask, and the (..., K, d) weights if `start` has any."""
+    layout, weights = source.layout, None
+    if isinstance(start, Result):
+        chosen, valid, weights = _renumbered(start, terms), start.valid, start.weights
+    elif isinstance(start, Candidate | Condition):
+        chosen = _indices(start.condition if isinstance(start, Candidate) else start, terms)[None]
+        valid = torch.ones_like(chosen[:, 0], dtype=torch.bool)
+        weights = start.weights[None] if isinstance(start, Candidate) else None
+    else:
+        raise ValueError(f"start must be a Result, a Candidate or a Condition, got {type(start).__name__}")
+    own = valid.shape[:-1]
+    if len(own) > len(batch) or any(size not in (1, full) for size, full in zip(own[::-1], batch[::-1], strict=False)):
+        raise ValueError(f"start has the batch shape {tuple(own)}, which does not broadcast to {tuple(batch)}")
+    if weights is not None:
+        if weights.shape[-1] != layout.dim:
+            raise ValueError(f"start has weights for {weights.shape[-1]} predictors, but y has {layout.dim}")
+        require_finite("start.weights", weights)
+        weights = source.adopted(weights.detach().to(layout.device, torch.float64)).expand(*batch, -1, -1)
+    return chosen.to(layout.device).expand(*batch, -1, -1), valid.to(layout.device).expand(*batch, -1), weights
+
+
+def _renumbered(result: Result, terms: Terms) -> Tensor:
+    """Terms are listed shortest first, so a larger k changes only the index of the last, which is always true."""
+    if not isinstance(result.terms, Terms):
+        raise ValueError("start is a result on real columns, but x is Boolean")
+    had, has = (int(each.literals.max()) for each in (result.terms, terms))
+    if had != has or len(result.terms) > len(terms):
+        raise ValueError(
+            f"start has terms of {result.terms.literals.shape[-1]} literals over {had} attributes, "
+            f"but this call has k={terms.literals.shape[-1]} and {has}"
+        )
+    return result.chosen.where(result.chosen != len(result.terms) - 1, len(terms) - 1)
+
+
+def _indices(condition: Condition, terms: Terms) -> Tensor:
+    if getattr(condition, "columns", None) is not None:
+        raise ValueError("start is a condition on real columns, but x is Boolean")
+    k, found = terms.literals.shape[-1], []
+    for term in condition.terms:
+        codes = [index + 1 if value else -index - 1 for index, value in term] + [0] * (k - len(term))
+        same = (terms.literals == terms.literals.new_tensor(codes[:k])).all(-1).nonzero()
+        if len(codes) > k or not len(same):
+            raise ValueError(
+                f"start has the term {Condition([term])}, which is not one of at most k={k} literals over the "
+                f"{int(terms.literals.max())} attributes of x"
+            )
+        found.append(int(same[0]))
+    return terms.literals.new_tensor(found or [-1])
