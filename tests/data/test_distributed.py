@@ -17,6 +17,7 @@ MANY = clr.datasets.planted(rows=9000, attributes=14, dim=2, n_terms=2)
 # Where rank 0's rows end. In "merged", each rank's patterns are few enough to keep, but not both together.
 CASES = {"uneven": (FEW, 7), "empty": (FEW, 0), "sampled": (MANY, 6500), "merged": (MANY, 4500), "last": (MANY, 9000)}
 TRAINED = ["uneven", "empty", "last"]
+EQUATIONS = [clr.equations.Ridge(9.0), clr.equations.Quantile()]
 
 
 def model():
@@ -25,6 +26,12 @@ def model():
 
 def summary(result):
     return result.chosen, result.weights, result.loss, result.coverage, result.term_weights
+
+
+def far_from_zero(equation, x, y, z, group=None):
+    search = clr.ConditionalLinearRegression(0.5, equation=equation, list_regression=False)
+    best = search(x, torch.cat([y + 1e7, y[:, :1] * 0 + 1], 1), z + 1e9, process_group=group).best
+    return best.weights[:-1], best.loss
 
 
 class Encoded(torch.nn.Module):
@@ -58,6 +65,9 @@ def run_rank(rank, folder):
     for name, case in CASES.items():
         seen[name] = summary(model()(*shard(*case), process_group=group))
     seen["no chunks"] = summary(model().stream([(FEW.x, FEW.y, FEW.z)] if rank else [], process_group=group))
+    for cut in (0, 1):
+        x, y, z = shard(FEW, cut)
+        seen[f"far {cut}"] = [far_from_zero(equation, x, y, z, group) for equation in EQUATIONS]
     for name in TRAINED:
         network = torch.nn.parallel.DistributedDataParallel(Encoded())
         seen[f"trained {name}"] = train(network, *shard(*CASES[name]), group)
@@ -85,6 +95,12 @@ def test_every_rank_returns_the_result_of_one_process(ranks, name):
     data = CASES.get(name, [FEW])[0]
     torch.testing.assert_close(ranks[0][name], ranks[1][name], atol=0, rtol=0)
     torch.testing.assert_close(ranks[0][name], summary(model()(data.x, data.y, data.z)), atol=1e-6, rtol=1e-6)
+
+
+def test_the_ranks_agree_on_the_offsets_for_any_equation(ranks):
+    expected = [far_from_zero(equation, FEW.x, FEW.y, FEW.z) for equation in EQUATIONS]
+    assert all(loss < 1.2 for _, loss in expected)
+    torch.testing.assert_close([seen[f"far {cut}"] for seen in ranks for cut in (0, 1)], 4 * [expected])
 
 
 @pytest.mark.parametrize(
