@@ -2,13 +2,16 @@
 
 import os
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torch_clr.logic.blocks import added_at, block_size
 from torch_clr.support.checks import batch_shape, require, require_finite, require_tensor
 from torch_clr.support.files import replacing
 from torch_clr.support.group_checks import check_grouped_rows
@@ -72,10 +75,10 @@ class TermLosses:
         slots = group + groups * torch.arange(batch.numel(), device=group.device).view(*batch, 1)
         slots, weight = slots.flatten(), weight.flatten()
         sums = values.new_zeros(batch.numel() * groups, width, width)
-        sizes = weight.new_zeros(len(sums)).index_add(0, slots, weight)
-        step = max(_PRODUCTS // width**2, len(sums))  # each block copies the sums, so none is smaller than they are
+        sizes = added_at(weight.new_zeros(len(sums)), slots, weight)
+        step = max(_block_rows(values), len(sums))  # each block copies the sums, so none is smaller than they are
         for slot, block, mass in zip(slots.split(step), values.split(step), weight.split(step), strict=True):
-            sums = sums.index_add(0, slot, block[:, :, None] * block[:, None] * mass[:, None, None])
+            sums = added_at(sums, slot, block[:, :, None] * block[:, None] * mass[:, None, None])
         return cls.from_sums(sums.view(*batch, groups, width, width), sizes.view(*batch, groups))
 
     def sums(self) -> Tensor:
@@ -159,7 +162,7 @@ def gram(values: Tensor, weight: Tensor | None = None) -> Tensor:
     if weightings < width / 2 or (values.ndim > 2 and values.shape[-3] > 1):
         return (values.mT * weight[..., None, :]) @ values
     columns = (values[..., 0, :, :] if values.ndim > 2 else values).mT
-    blocks = zip(*(each.split(max(_PRODUCTS // width**2, 256), -1) for each in (columns, weight)), strict=True)
+    blocks = zip(*(each.split(_block_rows(values), -1) for each in (columns, weight)), strict=True)
     parts = (some @ outer_products(block).mT for block, some in blocks)
     return unpacked(sum(parts, next(parts)), width)
 
@@ -171,8 +174,12 @@ def quadratic_forms(values: Tensor, matrices: Tensor) -> Tensor:
         return (values @ matrices * values).sum(-1)
     i, j = torch.triu_indices(width, width, device=values.device)
     triangles = matrices[..., i, j] * (1 + (i < j))
-    blocks = (values[..., 0, :, :] if values.ndim > 2 else values).mT.split(max(_PRODUCTS // width**2, 256), -1)
+    blocks = (values[..., 0, :, :] if values.ndim > 2 else values).mT.split(_block_rows(values), -1)
     return torch.cat([triangles @ outer_products(block) for block in blocks], -1)
+
+
+def _block_rows(values: Tensor) -> int:
+    return max(block_size(_PRODUCTS, values.device) // values.shape[-1] ** 2, 256)
 
 
 def outer_products(columns: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -211,5 +218,10 @@ def solve(curvature: Tensor, pull: Tensor) -> Tensor:
     diagonal = curvature.detach().diagonal(dim1=-2, dim2=-1)[..., None]
     scale = diagonal.where(diagonal > 0, 1).rsqrt()
     damped = curvature * scale * scale.mT + RIDGE * torch.eye(pull.shape[-2], dtype=pull.dtype, device=pull.device)
-    first = torch.linalg.solve_ex(damped, pull * scale).result
-    return (first + torch.linalg.solve_ex(damped, RIDGE * first).result) * scale
+    first = (divide := factored(damped))(pull * scale)
+    return (first + divide(RIDGE * first)) * scale
+
+
+def factored(matrices: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function that solves with these matrices. `torch.linalg.solve` has a wrong derivative of its forward mode."""
+    return partial(torch.linalg.lu_solve, *torch.linalg.lu_factor_ex(matrices)[:2])

@@ -6,7 +6,9 @@ from torch.nn.functional import pad
 
 from torch_clr import sketch
 from torch_clr.data.inputs import Inputs
+from torch_clr.logic.blocks import added_at
 from torch_clr.losses import gram
+from torch_clr.support.transforming import transformed
 
 _WORD = 30  # attributes for each round of coding: a code and a pattern's number fit one int64
 
@@ -45,7 +47,7 @@ def grouped_grams(rows: Inputs, ids: Tensor, groups: int, sketch_share: float | 
         if scale is not None:
             tiles, scale = tiles * scale.clamp(min=torch.finfo(scale.dtype).tiny).sqrt()[..., None], None
         tiles = sketch.SRHT(length, kept, seed=seed).to(values.device)(tiles)
-    grams = values.new_zeros(groups, shape[-1], shape[-1]).index_add_(0, owner, gram(tiles, scale))
+    grams = added_at(values.new_zeros(groups, shape[-1], shape[-1]), owner, gram(tiles, scale))
     return grams[:, :width, :width].contiguous()
 
 
@@ -54,6 +56,8 @@ def _padded_values(rows: Inputs) -> Tensor:
 
     Padding the result of that method would copy the rows twice, and slow the grouping by up to a tenth.
     """
+    if transformed(rows.z):  # `vmap` can't write a mapped z into an unmapped copy of y
+        return pad(rows.values().flatten(0, -2), (0, 0, 0, 1))
     y = rows.y.double().expand(*rows.batch, -1, -1).flatten(0, -2)
     width = y.shape[1] + 1
     values = pad(y, (1, -width % 4 if width > 8 else 0, 0, 1))

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from torch_clr.logic.blocks import block_size
 from torch_clr.support.checks import batch_shape, require, require_tensor
+from torch_clr.support.transforming import transformed
 
 LARGEST_VALUE = 1e50  # so that no product of a few values overflows float64
 _BLOCK_ELEMENTS = 2**19
@@ -86,8 +88,8 @@ class Inputs:
             _require_between("sample_weight", self.weight, 0, LARGEST_VALUE, self.weight.ndim - 1)
 
     def blocks(self) -> Iterator["Inputs"]:
-        """The rows in pieces that stay in the processor's cache. No rows give one empty piece."""
-        size = max(_BLOCK_ELEMENTS // (math.prod(self.batch) * self.y.shape[-1]), 2**14)
+        """The rows in pieces of a size that suits their device. No rows give one empty piece."""
+        size = block_size(max(_BLOCK_ELEMENTS // (math.prod(self.batch) * self.y.shape[-1]), 2**14), self.y.device)
         x, y, z = self.x.split(size, -2), self.y.split(size, -2), self.z.split(size, -1)
         weight = [None] * len(z) if self.weight is None else self.weight.split(size, -1)
         return map(Inputs, x, y, z, weight, [self.real] * len(z))
@@ -110,8 +112,10 @@ class Inputs:
 def _require_between(name: str, values: Tensor, low: float, high: float, batch_dims: int) -> None:
     if values.dtype == torch.bool or not values.numel():
         return
-    # One pass, with no copy, settles the usual case. A NaN makes both extremes NaN.
-    least, most = torch.stack(values.detach().aminmax()).tolist()
-    if not low <= least <= most <= high:
-        wide = values.detach().double()
-        require((wide >= low) & (wide <= high), name, values, f"finite and in [{low:g}, {high:g}]", batch_dims)
+    if not transformed(values):
+        # One pass, with no copy, settles the usual case. A NaN makes both extremes NaN.
+        least, most = torch.stack(values.detach().aminmax()).tolist()
+        if low <= least <= most <= high:
+            return
+    wide = values.detach().double()
+    require((wide >= low) & (wide <= high), name, values, f"finite and in [{low:g}, {high:g}]", batch_dims)

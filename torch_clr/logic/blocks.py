@@ -6,18 +6,31 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from torch_clr.support.transforming import transformed
+
 BLOCK_ELEMENTS = 2**20
 _LEAST_ROWS = 256
+_ACCELERATOR_FACTOR = 16
+
+
+def block_size(on_cpu: int, device: torch.device) -> int:
+    """A size that keeps a CPU in its cache, enlarged for other devices, which pay for each block that they launch."""
+    return on_cpu if device.type == "cpu" else _ACCELERATOR_FACTOR * on_cpu
+
+
+def added_at(total: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    """`total.index_add(0, index, values)`, in a fixed order of summation, which on CUDA only `index_put` has."""
+    return total.index_add(0, index, values) if total.is_cpu else total.index_put((index,), values, accumulate=True)
 
 
 def map_blocks(work: Callable[..., Tensor], width: int, *tensors: Tensor) -> Iterator[Tensor]:
     """Yield `work` on each block of the `tensors`, whose last dimension is the rows.
 
     `width` is the number of elements that `work` holds for each row. With several blocks, the backward pass
-    computes each again instead of keeping them all.
+    computes each again instead of keeping them all, except under `torch.func`, which has no checkpoints.
     """
-    size = max(BLOCK_ELEMENTS // max(width, 1), _LEAST_ROWS)
-    taped = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    size = max(block_size(BLOCK_ELEMENTS, tensors[0].device) // max(width, 1), _LEAST_ROWS)
+    taped = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors) and not transformed(*tensors)
     for blocks in zip(*(tensor.split(size, -1) for tensor in tensors), strict=True):
         if taped and tensors[0].shape[-1] > size:
             yield checkpoint(work, *blocks, use_reentrant=False, preserve_rng_state=False)

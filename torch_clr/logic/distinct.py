@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torch_clr.support.transforming import drawn
+
 
 def fingerprint_keys(count: int, device: torch.device) -> Tensor:
     """A fixed random whole number for each of `count` elements. The sum over a set identifies the set.
@@ -10,7 +12,7 @@ def fingerprint_keys(count: int, device: torch.device) -> Tensor:
     Any such sum is exact in float64, so it doesn't depend on the order of summation.
     """
     bound = 2 ** (52 - count.bit_length())
-    keys = torch.randint(1, bound, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
+    keys = drawn(lambda: torch.randint(1, bound, (count,), generator=torch.Generator().manual_seed(0), device="cpu"))
     return keys.to(device, torch.float64)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.solvers.newton import apply
+from torch_clr.support.transforming import tracked, untracked_batch
 
 # Duality gaps, relative to the range of a program's objective: the one to stop at, and the largest that is accepted.
 GOAL, ACCEPTED = 1e-11, 1e-8
@@ -65,12 +66,11 @@ def minimise_over_averages(
     # A cap above 1 never binds, and a sum of exactly 1 leaves no interior to start from.
     caps = caps.clamp(max=2)
     caps = caps * ((1 + 1e-9) / caps.sum(1, keepdim=True)).clamp(min=1)
-    with torch.no_grad():
-        mean = (caps / caps.sum(1, keepdim=True))[:, None] @ points
-        spread = ((points - mean).norm(dim=2) * (caps > 0)).amax(1)[:, None, None]
-        # Points that agree to nine digits differ by a solver's error only.
-        spread = spread.maximum(1e-9 * mean.norm(dim=2, keepdim=True))
-        spread = torch.where(spread > 0, spread, 1)
+    mean = ((caps / caps.sum(1, keepdim=True))[:, None] @ points).detach()
+    spread = ((points.detach() - mean).norm(dim=2) * (caps > 0)).amax(1)[:, None, None]
+    # Points that agree to nine digits differ by a solver's error only.
+    spread = spread.maximum(1e-9 * mean.norm(dim=2, keepdim=True))
+    spread = torch.where(spread > 0, spread, 1)
     shift = mean - points
     bend = apply(H, shift)
     at_mean = ((bend + slopes) * shift).sum(2)
@@ -88,12 +88,11 @@ def minimise_over_averages(
 
 
 def _minimise(programs: _Programs, max_steps: int) -> tuple[Tensor, Tensor]:
-    with torch.no_grad():
-        u, nu, stiffness, gap = _iterate(programs, max_steps)
+    u, nu, stiffness, gap = untracked_batch(lambda *data: _iterate(_Programs(*data), max_steps), *programs)
     # At a fixed solution the Lagrangian has the minimum's first derivatives (the envelope theorem). Half a Newton
     # step along the change in its slopes is zero to first order, and supplies the second derivatives.
     value, slope, surplus = programs.conditions(u, nu)
-    if value.requires_grad:
+    if tracked(value):
         slope, surplus = slope - slope.detach(), surplus - surplus.detach()
         du, d_nu = _NewtonSystem(programs, torch.where(gap < ACCEPTED, stiffness, 1)).solve(-slope, surplus)
         value = value + ((slope * du).sum(2, keepdim=True) + surplus * d_nu) / 2

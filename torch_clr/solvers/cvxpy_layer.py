@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from torch_clr.solvers.problem import scaled
 from torch_clr.solvers.protocol import SolverResult
 from torch_clr.solvers.trust_region import best_inside
 from torch_clr.support.checks import require_count, require_positive
+from torch_clr.support.transforming import transformed, uncompiled
 
 # SCS's tolerance is absolute, so it leaves a term that is this much smaller than the largest one loosely placed.
 LIGHT_SHARE = 1e-3
@@ -45,6 +47,7 @@ class CvxpyLayersSolver:
                 f'{self.max_entries}: pass solver="native", or solver=CvxpyLayersSolver(max_entries=...)'
             )
 
+    @uncompiled
     def __call__(
         self, hessians: Tensor, pulls: Tensor, trace_penalty: Tensor, warm_start: Tensor | None = None
     ) -> SolverResult:
@@ -53,6 +56,10 @@ class CvxpyLayersSolver:
         from torch_clr.solvers.cone_program import solve
 
         problem, units = scaled(hessians, pulls, trace_penalty)
+        if transformed(*problem) or any(unpack_dual(tensor).tangent is not None for tensor in problem):
+            raise NotImplementedError(
+                'cvxpylayers has no torch.func or forward mode: use solver="native", or torch.autograd.grad'
+            )
         H, g, lam, share = (tensor.cpu() for tensor in problem)
         with torch.device("cpu"):
             offsets, ellipsoid, converged = torch.zeros_like(g), torch.zeros_like(H[:, 0]), torch.zeros_like(lam).bool()

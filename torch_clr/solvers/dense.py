@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 
 
+def dense_schur(N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]:
+    """The `SchurMethod` for derivatives. It keeps no tensor, since one made under a transform is of no use outside."""
+    return DenseSchur(p.shape[2], p.device)(N, p, Z)
+
+
 class DenseSchur:
-    """A `SchurMethod` for one d, in the basis e_a e_b' + e_b e_a' (a ≤ b) of the symmetric matrices."""
+    """A `Stepper` for one d, in the basis e_a e_b' + e_b e_a' (a ≤ b) of the symmetric matrices."""
 
     def __init__(self, d: int, device: torch.device) -> None:
         self.a, self.b = a, b = torch.triu_indices(d, d, device=device)
@@ -38,6 +43,12 @@ class DenseSchur:
             return step.index_select(1, self.unpacked).view(B, d, d) * self.doubled
 
         return solve
+
+    def read(self, flag: Tensor) -> bool:
+        return bool(flag)
+
+    def keep(self, index: Tensor) -> None:
+        """Nothing is held for a problem."""
 
     def _pack(self, matrix: Tensor) -> Tensor:
         return matrix.flatten(1).index_select(1, self.packed)

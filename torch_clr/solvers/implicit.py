@@ -5,59 +5,114 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_clr.solvers.newton import Iterate, NewtonSystem, SchurMethod, divide, respond, sym
+from torch_clr.solvers.eigen import eigh
+from torch_clr.solvers.newton import Iterate, NewtonSystem, SchurMethod, apply, divide, respond, sym
 from torch_clr.solvers.problem import Problem
+from torch_clr.support.transforming import untracked_batch
 
 REFINEMENTS = 2
 
 
-class ImplicitSolution(torch.autograd.Function):
+def attached(problem: Problem, offsets: Tensor, point: Iterate, method: SchurMethod) -> tuple[Tensor, Tensor]:
+    """v and Y at the solution `point`, with their derivatives in the problem's data."""
+    L, tau = untracked_batch(_longest_first, point.L, point.Z)
+    solution = offsets, point.L @ point.L.mT, L, point.alpha
+    return _ImplicitSolution.apply(*problem, *solution, tau, point.alpha * point.s, method)[:2]
+
+
+def _longest_first(L: Tensor, Z: Tensor) -> tuple[Tensor, Tensor]:
+    turn = eigh((L.mT @ L).nan_to_num(0, 0, 0))[1].flip(2)
+    # Z is τI but for a small error. Its entry on the shortest axis is the one that rounding spares.
+    return L @ turn, turn[..., -1:].mT @ Z @ turn[..., -1:]
+
+
+class _ImplicitSolution(torch.autograd.Function):
     """Attach the solution (v, Y, L, α) to the data (H, g, λ), along the path on which G and each α_i s_i stay fixed.
 
-    The backward pass is one Newton system, built by differentiable operations from the saved L and α. These are
-    outputs too, so a second derivative comes back here.
+    Either mode is one Newton system, built by differentiable operations from the saved L and α. These are outputs too,
+    so a second derivative comes back here. `jvp` is the transpose of `backward`, line by line.
 
     Y fixes L only up to a rotation. L is kept with its longest columns first, and moves as dL = L·lower(Δ): any other
     choice mixes long columns into short ones, which ruins second derivatives where Y has low rank.
     """
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(
-        ctx: Any, H: Tensor, g: Tensor, lam: Tensor, share: Tensor, offsets: Tensor, point: Iterate, method: SchurMethod
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        turn = torch.linalg.eigh((point.L.mT @ point.L).nan_to_num(0, 0, 0))[1].flip(2)
-        L, alpha = point.L @ turn, point.alpha.clone()
-        # Z is τI but for a small error. Its entry on the shortest axis is the one that rounding spares.
-        tau = turn[..., -1:].mT @ point.Z @ turn[..., -1:]
-        ctx.save_for_backward(H, g, lam, share, L, alpha, tau, point.alpha * point.s)
-        ctx.method = method
-        return offsets.clone(), point.L @ point.L.mT, L, alpha
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        return tuple(part.clone() for part in inputs[4:8])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        *path, ctx.method = inputs[8:]
+        ctx.save_for_backward(*inputs[:4], *output[2:], *path)
+        ctx.save_for_forward(*inputs[:4], *output[2:], *path)
 
     @staticmethod
     def backward(ctx: Any, v_bar: Tensor, Y_bar: Tensor, L_bar: Tensor, alpha_bar: Tensor) -> tuple[Tensor | None, ...]:
-        *data, L, alpha, tau, products = ctx.saved_tensors
-        response = respond(Problem(*data), L, alpha)
-        p, a = response.p, alpha[..., None]
-        Z = tau * torch.eye(L.shape[1], dtype=L.dtype, device=L.device)
-        system = NewtonSystem(response, alpha, products / alpha, Z, ctx.method)
-        direct = divide(response.R, v_bar @ L)
+        at = _Linearised(ctx.method, *ctx.saved_tensors)
+        L, R, p, a = at.L, at.R, at.p, at.alpha[..., None]
+        direct = divide(R, v_bar @ L)
         delta_bar = L.mT @ Y_bar @ L + _lower(L.mT @ L_bar) + (a * direct).mT @ p
-        U, beta = _solve_adjoint(system, Z, response.G.detach(), delta_bar, (direct * p).sum(2) - alpha_bar)
-        g_bar = (direct + 2 * divide(response.R, a * (p @ U) - beta[..., None] * p)) @ L.mT
+        U, beta = at.solve(delta_bar, (direct * p).sum(2) - alpha_bar, adjoint=True)
+        g_bar = (direct + 2 * divide(R, a * (p @ U) - beta[..., None] * p)) @ L.mT
         H_bar = -sym(g_bar[..., None] * (p @ L.mT)[..., None, :])
-        return H_bar, g_bar, -(L @ U * L).sum((1, 2)), None, None, None, None
+        return H_bar, g_bar, -(L @ U * L).sum((1, 2)), *[None] * 8
+
+    @staticmethod
+    def jvp(ctx: Any, dH: Tensor, dg: Tensor, d_lam: Tensor, *_: Any) -> tuple[Tensor, ...]:
+        _RefuseOuterTangent.apply(ctx.saved_tensors[4], dH, dg, d_lam)
+        at = _Linearised(ctx.method, *ctx.saved_tensors)
+        L, R, p, a = at.L, at.R, at.p, at.alpha[..., None]
+        direct = divide(R, (dg - apply(sym(dH), p @ L.mT)) @ L)
+        rhs_Y = 2 * (a * direct).mT @ p - d_lam[:, None, None] * (L.mT @ L)
+        delta, d_alpha = at.solve(rhs_Y, 2 * (direct * p).sum(2), adjoint=False)
+        dv = (direct + divide(R, a * (p @ delta) - d_alpha[..., None] * p)) @ L.mT
+        return dv, L @ delta @ L.mT, L @ _lower(delta), d_alpha
 
 
-def _solve_adjoint(system: NewtonSystem, Z: Tensor, G: Tensor, rhs_Y: Tensor, rhs_alpha: Tensor) -> tuple[Tensor, ...]:
-    """Solve with the exact Jacobian, which has 2·lower(GU) where the Newton system has ZU.
+class _Linearised:
+    """The Newton system at a solution."""
 
-    The two agree on the central path. Near it, each refinement multiplies the error by the distance from the path.
-    """
-    near = torch.linalg.matrix_norm(G - Z, keepdim=True) < Z[:, :1, :1] / 2
-    U, beta = system.solve(rhs_Y, rhs_alpha)
-    for _ in range(REFINEMENTS):
-        U, beta = system.solve(rhs_Y + near * (Z @ U - 2 * _lower(G @ U)), rhs_alpha)
-    return U, beta
+    def __init__(self, method: SchurMethod, *saved: Tensor) -> None:
+        *data, self.L, self.alpha, tau, products = saved
+        response = respond(Problem(*data), self.L, self.alpha)
+        self.R, self.p, self.G = response.R, response.p, response.G.detach()
+        self.Z = tau * torch.eye(self.L.shape[1], dtype=tau.dtype, device=tau.device)
+        self.system = NewtonSystem(response, self.alpha, products / self.alpha, self.Z, method)
+
+    def solve(self, rhs_Y: Tensor, rhs_alpha: Tensor, adjoint: bool) -> tuple[Tensor, Tensor]:
+        """Solve with the exact Jacobian, which has 2G·lower(Δ) where the Newton system has ZΔ, or with its adjoint.
+
+        The two agree on the central path. Near it, each refinement multiplies the error by the distance from the path.
+        """
+        G, Z = self.G, self.Z
+        near = torch.linalg.matrix_norm(G - Z, keepdim=True) < Z[:, :1, :1] / 2
+        delta, d_alpha = self.system.solve(rhs_Y, rhs_alpha)
+        for _ in range(REFINEMENTS):
+            exact = _lower(G @ delta) if adjoint else G @ _lower(delta)
+            delta, d_alpha = self.system.solve(rhs_Y + near * (Z @ delta - 2 * exact), rhs_alpha)
+        return delta, d_alpha
+
+
+class _RefuseOuterTangent(torch.autograd.Function):
+    """PyTorch doesn't differentiate a `jvp` rule in forward mode, and would take the missing derivative for zero."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*tensors: Tensor) -> Tensor:
+        return tensors[0].new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        """The output is never used."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        raise NotImplementedError(
+            "forward mode can't be applied twice to the SDP: use torch.func.hessian, or jacrev for one of the two"
+        )
 
 
 def _lower(matrix: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Mehrotra's predictor and corrector on the central path of `newton.py`."""
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from torch_clr.solvers.newton import Iterate, NewtonSystem, Response, SchurMethod, respond, sym
+from torch_clr.solvers.eigen import eigvalsh
+from torch_clr.solvers.newton import Iterate, NewtonSystem, Response, SchurMethod, Stepper, respond, sym
 from torch_clr.solvers.problem import Problem
 from torch_clr.solvers.start import first_iterate
 
@@ -29,24 +31,25 @@ _Batch = TypeVar("_Batch", Iterate, Problem, Response, _Progress)
 
 
 def iterate(
-    problem: Problem, warm_start: Tensor | None, method: SchurMethod, tolerance: float, max_steps: int
+    problem: Problem, warm_start: Tensor | None, stepper: Callable[[Problem], Stepper], tolerance: float, max_steps: int
 ) -> tuple[Iterate, Tensor, Tensor]:
     """Return each problem's last iterate, its offsets v (B, m, d), and whether it converged (B,).
 
     A problem that fails from `warm_start` is solved again without it.
     """
     budget = max_steps if warm_start is None else min(max_steps, WARM_STEPS)
-    point, offsets, converged = _follow_path(problem, first_iterate(problem, warm_start), method, tolerance, budget)
+    first = first_iterate(problem, warm_start)
+    point, offsets, converged = _follow_path(problem, first, stepper(problem), tolerance, budget)
     if warm_start is not None and not converged.all():
         failed = (~converged).nonzero().view(-1)
-        cold, *rest = iterate(_take(problem, failed), None, method, tolerance, max_steps)
+        cold, *rest = iterate(_take(problem, failed), None, stepper, tolerance, max_steps)
         for store, tensor in zip((*point, offsets, converged), (*cold, *rest), strict=True):
             store.index_copy_(0, failed, tensor)
     return point, offsets, converged
 
 
 def _follow_path(
-    problem: Problem, point: Iterate, method: SchurMethod, tolerance: float, max_steps: int
+    problem: Problem, point: Iterate, method: Stepper, tolerance: float, max_steps: int
 ) -> tuple[Iterate, Tensor, Tensor]:
     """A problem leaves the batch when it ends, and no step depends on another problem."""
     omega = problem.barrier_weights()
@@ -58,7 +61,7 @@ def _follow_path(
         response = respond(problem, point.L, point.alpha)
         progress = _measure(point, response, omega, tolerance)
         error = ((progress.gap + progress.residual) / progress.goal).view(-1).where(response.definite, torch.nan)
-        if step == max_steps or not (error >= ACCEPTED).all():
+        if step == max_steps or not method.read((error >= ACCEPTED).all()):
             solved = error < ACCEPTED
             steps_near += solved
             ended = (
@@ -77,6 +80,7 @@ def _follow_path(
                     break
                 problem, point, response = _take(problem, keep), _take(point, keep), _take(response, keep)
                 progress, omega, places, steps_near = _take(progress, keep), omega[keep], places[keep], steps_near[keep]
+                method.keep(keep)
         point = _advance(point, response, progress, method)
     return final, offsets, converged
 
@@ -149,5 +153,5 @@ def _fastest_fall(delta: Tensor, dZ: Tensor, Z: Tensor, *rates: Tensor) -> Tenso
     half = torch.linalg.solve_triangular(root, dZ, upper=False)
     relative = torch.stack([delta, torch.linalg.solve_triangular(root, half.mT, upper=False)], 1)
     # One NaN would make eigvalsh raise for the whole batch.
-    eigenvalues = torch.linalg.eigvalsh(relative.nan_to_num_(0, 0, 0))
-    return torch.cat([eigenvalues.flatten(1), *rates], 1).amin(1, keepdim=True).neg_()
+    eigenvalues = eigvalsh(relative.nan_to_num_(0, 0, 0).flatten(0, 1))
+    return torch.cat([eigenvalues.view(len(Z), -1), *rates], 1).amin(1, keepdim=True).neg_()

@@ -7,7 +7,7 @@ K_i = L'H_i L + α_i I. Everything here is in the frame where Y = I, so a step i
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +16,18 @@ from torch_clr.solvers.problem import Problem
 
 # Takes N (B, m, d, d), p (B, m, d) and Z (B, d, d), and gives the inverse of Δ ↦ sym(ZΔ + Σ N_i Δ p_i p_i').
 SchurMethod = Callable[[Tensor, Tensor, Tensor], Callable[[Tensor], Tensor]]
+
+
+class Stepper(Protocol):
+    """A `SchurMethod` for the steps of one batch. It may learn from each step, but has no wait of its own."""
+
+    def __call__(self, N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]: ...
+
+    def read(self, flag: Tensor) -> bool:
+        """Bring `flag` to the host before a step, and in the same wait whatever that step needs to know."""
+
+    def keep(self, index: Tensor) -> None:
+        """Go on with these problems only."""
 
 
 def sym(matrix: Tensor) -> Tensor:
@@ -86,7 +98,7 @@ class NewtonSystem:
         # I − αK⁻¹ is the same matrix and cheaper, but it cancels to noise where Y is nearly singular.
         R = response.R.flatten(0, 1)
         N = R.mT.bmm(R.bmm(response.H.flatten(0, 1))).view_as(response.H)
-        N = N.mul_(twice_alpha.unsqueeze(3)).addcmul_(r.unsqueeze(3), self.r_over_D.unsqueeze(2))
+        N = torch.addcmul(N.mul_(twice_alpha.unsqueeze(3)), r.unsqueeze(3), self.r_over_D.unsqueeze(2))
         self.solve_schur = method(N, p, Z)
 
     def solve(self, rhs_Y: Tensor, rhs_alpha: Tensor) -> tuple[Tensor, Tensor]:

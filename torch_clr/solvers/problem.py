@@ -8,6 +8,10 @@ from torch import Tensor
 
 from torch_clr.solvers.protocol import SolverResult
 
+# H's diagonal is raised by this share, a little over its rounding error. Along a duplicated column that error is all
+# the curvature there is, and if it is negative it can outweigh λ.
+RIDGE = 4e-15
+
 
 class Problem(NamedTuple):
     """H (B, m, d, d), g (B, m, d), λ (B,), and each term's size (B, m) beside the largest term's."""
@@ -48,8 +52,6 @@ class Units:
 
 
 def detached_unless(keep: Tensor, tensor: Tensor) -> Tensor:
-    if not tensor.requires_grad:
-        return tensor
     return torch.where(keep.view(-1, *[1] * (tensor.ndim - 1)), tensor, tensor.detach())
 
 
@@ -59,21 +61,20 @@ def scaled(H: Tensor, g: Tensor, lam: Tensor) -> tuple[Problem, Units]:
     Padding has no say in the units. A problem with non-finite data, or with g = 0, whose answer is zero, is replaced
     by a harmless one, so that the back ends meet neither.
     """
-    with torch.no_grad():
-        stiffness, pull = H.diagonal(0, 2, 3).abs().mean(2), g.abs().amax(2)
-        live = (stiffness > 0) | (pull > 0)
-        curvature = stiffness.amax(1) + lam / live.sum(1).clamp(min=1)
-        force = pull.amax(1)
-        length = force / curvature
-        finite = (H.sum((1, 2, 3)) + length + curvature).isfinite() & (lam > 0)
-        posed = finite & (length > 0)
-        live &= posed[:, None]
-        curvature, force, length = (torch.where(posed, unit, 1) for unit in (curvature, force, length))
-        share = torch.where(live, torch.maximum(stiffness / curvature[:, None], pull / force[:, None]), 0)
-        stand_in = (~posed).to(g.dtype)
-        share += stand_in[:, None]
+    stiffness, pull, penalty = H.detach().diagonal(0, 2, 3).abs().mean(2), g.detach().abs().amax(2), lam.detach()
+    live = (stiffness > 0) | (pull > 0)
+    curvature = stiffness.amax(1) + penalty / live.sum(1).clamp(min=1)
+    force = pull.amax(1)
+    length = force / curvature
+    finite = (H.detach().sum((1, 2, 3)) + length + curvature).isfinite() & (penalty > 0)
+    posed = finite & (length > 0)
+    live = live & posed[:, None]
+    curvature, force, length = (torch.where(posed, unit, 1) for unit in (curvature, force, length))
+    stand_in = (~posed).to(g.dtype)
+    share = torch.where(live, torch.maximum(stiffness / curvature[:, None], pull / force[:, None]), stand_in[:, None])
+    ridge = 1 + RIDGE * torch.eye(g.shape[2], dtype=g.dtype, device=g.device)
     problem = Problem(
-        torch.where(live[..., None, None], H, 0) / curvature[:, None, None, None],
+        torch.where(live[..., None, None], H, 0) * (ridge / curvature[:, None, None, None]),
         torch.where(live[..., None], g, stand_in[:, None, None]) / force[:, None, None],
         torch.where(posed, lam, 1) / curvature,
         share / share.amax(1, keepdim=True),

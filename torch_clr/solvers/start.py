@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_clr.solvers.eigen import eigh
 from torch_clr.solvers.newton import Iterate, apply
 from torch_clr.solvers.problem import Problem
 
@@ -39,7 +40,7 @@ def _around(problem: Problem, v: Tensor, least_depth: float) -> tuple[Iterate, T
     d, lam, omega = g.shape[2], lam[:, None], problem.barrier_weights()
     y = g - apply(H, v)
     work = (y * v).sum(2)
-    squares, axes = torch.linalg.eigh(((work.abs() / lam).unsqueeze(2) * v).mT.bmm(v).nan_to_num_(0, 0, 0))
+    squares, axes = eigh(((work.abs() / lam).unsqueeze(2) * v).mT.bmm(v).nan_to_num_(0, 0, 0))
     # Longest axis first. Triangular updates then keep L's small columns accurate as Y loses rank.
     lengths, axes = squares.flip(1).clamp_(min=0).sqrt_(), axes.flip(2)
     turned = y.bmm(axes).square_()

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_clr.solvers.dense import DenseSchur
-from torch_clr.solvers.implicit import ImplicitSolution
+from torch_clr.solvers.dense import DenseSchur, dense_schur
+from torch_clr.solvers.implicit import attached
 from torch_clr.solvers.interior_point import iterate
-from torch_clr.solvers.matrix_free import MatrixFreeSchur
-from torch_clr.solvers.newton import SchurMethod
-from torch_clr.solvers.problem import scaled
+from torch_clr.solvers.matrix_free import MatrixFreeStepper, matrix_free_schur
+from torch_clr.solvers.newton import Iterate, Stepper
+from torch_clr.solvers.problem import Problem, scaled
 from torch_clr.solvers.protocol import SolverResult
 from torch_clr.support.checks import require_count, require_positive
+from torch_clr.support.transforming import tracked, uncompiled, untracked_batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,21 +60,28 @@ class StructuredSolver:
                 "or pass solver=StructuredSolver(max_gigabytes=...)"
             )
 
+    @uncompiled
     def __call__(
         self, hessians: Tensor, pulls: Tensor, trace_penalty: Tensor, warm_start: Tensor | None = None
     ) -> SolverResult:
         self.check_size(*pulls.shape)
         problem, units = scaled(hessians, pulls, trace_penalty)
-        stepping: SchurMethod
-        differentiating: SchurMethod
-        if pulls.shape[2] <= self.max_dense_dim:
-            stepping = differentiating = DenseSchur(pulls.shape[2], pulls.device)
-        else:
-            stepping, differentiating = MatrixFreeSchur(1e-8), MatrixFreeSchur(1e-13)
+        guess = [] if warm_start is None else [warm_start / units.length[:, None, None]]
+        offsets, converged, *last = untracked_batch(self._iterate, *problem, *guess)
+        point = Iterate(*last)
+        if not tracked(*problem):
+            return units.restore(offsets, point.L @ point.L.mT, converged)
+        method = dense_schur if pulls.shape[2] <= self.max_dense_dim else matrix_free_schur
+        return units.restore(*attached(problem.detached_unless(converged), offsets, point, method), converged)
+
+    def _iterate(
+        self, H: Tensor, g: Tensor, lam: Tensor, share: Tensor, guess: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         # Small problems are bound by the overhead of each operation, which is lowest in inference mode.
         with torch.inference_mode():
-            guess = None if warm_start is None else warm_start / units.length[:, None, None]
-            point, offsets, converged = iterate(problem, guess, stepping, self.tolerance, self.max_steps)
-        problem = problem.detached_unless(converged.clone())
-        offsets, ellipsoid, *_ = ImplicitSolution.apply(*problem, offsets, point, differentiating)
-        return units.restore(offsets, ellipsoid, converged)
+            point, *answer = iterate(Problem(H, g, lam, share), guess, self._stepper, self.tolerance, self.max_steps)
+        return tuple(tensor.clone() for tensor in (*answer, *point))
+
+    def _stepper(self, problem: Problem) -> Stepper:
+        (problems, _, dim), device = problem.g.shape, problem.g.device
+        return DenseSchur(dim, device) if dim <= self.max_dense_dim else MatrixFreeStepper(problems, device)

@@ -1,11 +1,12 @@
 """The bookkeeping of Algorithm 4: distinct clusters, the vote among decompositions, and the final list."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from torch_clr.logic.blocks import added_at
 from torch_clr.logic.distinct import fingerprint_keys, true_first
 from torch_clr.stages.decomposition import distances
 
@@ -30,9 +31,10 @@ class Clusters:
     def of(cls, labels: Tensor, sizes: Tensor, least_mass: Tensor) -> "Clusters":
         """From (B, H, m) `labels`, (B, m) `sizes` and the (B,) mass under which a cluster is skipped."""
         present, centre = labels >= 0, labels.clamp(min=0)
+        places = (centre + torch.arange(labels.numel(), device=labels.device).view_as(labels)[..., :1]).flatten()
 
         def total(values: Tensor) -> Tensor:
-            return torch.zeros_like(labels, dtype=values.dtype).scatter_add(-1, centre, values * present)
+            return added_at(values.new_zeros(len(places)), places, (values * present).flatten()).view_as(labels)
 
         mass = total(sizes.detach()[:, None])
         heavy = (mass >= least_mass[:, None, None]) & (mass > 0)
@@ -47,15 +49,15 @@ class Clusters:
     def __len__(self) -> int:
         return len(self.problem)
 
-    def groups(self, most_terms: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Clusters of like size, with at most `most_terms` terms together unless one alone has more.
+    def groups(self, most: Callable[[int], int]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Clusters of like size, at most `most(W)` at a time where the largest has W terms.
 
         Yields (G,) indices of clusters, and (G, W) indices of their terms, padded with other terms to one length.
         """
         counts, order = self.members.sum(-1).sort(descending=True, stable=True)
         widths, start = counts.tolist(), 0
         while start < len(widths):
-            group = order[start : start + max(most_terms // widths[start], 1)]
+            group = order[start : start + most(widths[start])]
             yield group, true_first(self.members[group])
             start += len(group)
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.support.checks import require, require_count
+from torch_clr.support.transforming import drawn
 
 
 class PaddedDecomposition(nn.Module):
@@ -59,8 +60,9 @@ class PaddedDecomposition(nn.Module):
         padding, ratio = (torch.as_tensor(value, dtype=torch.float64, device=device) for value in (padding, ratio))
         require(padding >= 0, "padding", padding, "at least 0", padding.ndim)
         require(ratio >= 2, "ratio", ratio, "at least 2", ratio.ndim)
-        generator = generator or torch.Generator().manual_seed(self.seed)
-        draws = torch.rand(count, 1 + m, generator=generator, dtype=torch.float64, device=generator.device).to(device)
+        source = generator or torch.Generator().manual_seed(self.seed)
+        draws = drawn(lambda: torch.rand(count, 1 + m, generator=source, dtype=torch.float64, device=source.device))
+        draws = draws.to(device)
         radii = padding[..., None] * (2 + (ratio[..., None] - 2) * draws[:, 0])
         turn = draws[:, 1:].float()
         apart = distances(points.double(), points.double())

@@ -8,17 +8,19 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from torch_clr.logic.blocks import block_size
 from torch_clr.losses import TermLosses
 from torch_clr.solvers import Solver
 from torch_clr.stages.clusters import Clusters, final_list, vote
 from torch_clr.stages.decomposition import PaddedDecomposition
+from torch_clr.stages.sdp import most_problems
 from torch_clr.stages.soft_regression import SoftRegression, SoftRegressionResult
 from torch_clr.stages.whitening import Frame, Spread
 from torch_clr.support.checks import batch_shape, require, require_count, require_positive, require_share
 from torch_clr.support.records import map_tensors, take
+from torch_clr.support.transforming import refuse_vmap, uncompiled
 
-# Clusters are solved in groups with at most this many entries in their loss matrices, which bounds the memory and
-# keeps a CPU in its cache. Other devices gain from larger batches, and get 32 times as many.
+# Clusters are solved in groups of about this many entries in their loss matrices, or as many as the solver admits.
 _GROUP_ENTRIES = 2**19
 
 
@@ -156,10 +158,12 @@ class ListRegression(nn.Module):
         self.decomposition = PaddedDecomposition() if decomposition is None else decomposition
         self.seed, self.progress = seed, progress
 
+    @uncompiled
     def forward(
         self, losses: TermLosses, good_mass: Tensor | float, *, generator: torch.Generator | None = None
     ) -> RegressionList:
         """Run on the terms of `losses`. `good_mass` is μN, the weight of the rows that a condition must cover."""
+        refuse_vmap("ListRegression", losses.matrices, losses.sizes, good_mass, self.spectral_bound)
         losses.check_values()
         matrices, sizes = losses.matrices, losses.sizes
         mass = torch.as_tensor(good_mass, dtype=torch.float64, device=sizes.device)
@@ -241,8 +245,7 @@ class ListRegression(nn.Module):
         """
         found = weights.new_zeros(len(clusters), *weights.shape[1:])
         tallies = clusters.problem.new_zeros(3, len(weights))
-        entries = _GROUP_ENTRIES if weights.is_cpu else 32 * _GROUP_ENTRIES
-        for group, terms in clusters.groups(entries // losses.matrices[0, 0].numel()):
+        for group, terms in clusters.groups(lambda width: self._group_size(width, weights)):
             problem = clusters.problem[group]
             index = (problem[:, None], terms)
             sizes = losses.sizes[index] * clusters.members[group[:, None], terms]
@@ -253,6 +256,14 @@ class ListRegression(nn.Module):
             found[group[:, None], terms] = run.weights
             tallies.index_add_(1, problem, torch.stack([run.solves, ~run.converged, ~run.bound_met]))
         return clusters.unpack(found), tallies[0], tallies[1], tallies[2]
+
+    def _group_size(self, terms: int, weights: Tensor) -> int:
+        dim = weights.shape[-1]
+        count = max(block_size(_GROUP_ENTRIES, weights.device) // (terms * (dim + 1) ** 2), 1)
+        for stage in self.soft_regression.modules():
+            if isinstance(stage, SoftRegression):
+                count = most_problems(stage.solver, count, terms, dim)
+        return count
 
     def _soft_regression(
         self,

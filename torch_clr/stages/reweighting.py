@@ -12,6 +12,7 @@ from torch_clr.stages.sdp import OUTLIER_FLOOR
 from torch_clr.stages.term_inputs import read_inputs
 from torch_clr.support.checks import require, require_count
 from torch_clr.support.notices import FitWarning
+from torch_clr.support.transforming import uncompiled
 
 # Excess losses this close to the largest one, relative to it, tie with it: their terms are all removed.
 TIE = 1e-7
@@ -52,6 +53,7 @@ class OutlierReweighting(nn.Module):
         require_count("max_steps", max_steps)
         self.max_steps = max_steps
 
+    @uncompiled
     def forward(
         self, losses: TermLosses, weights: Tensor, outlier_weights: Tensor | None = None, *, good_mass: Tensor | float
     ) -> Reweighting:
@@ -80,9 +82,9 @@ class OutlierReweighting(nn.Module):
         caps = torch.where(live, 2 * losses.sizes / good_mass[:, None], 0)
         excess, error, certified = minimise_over_averages(H, slopes, weights, caps, self.max_steps)
         excess, converged = torch.where(live, excess, 0), (certified | ~live).all(1)
-        if not converged.all():
-            message = f"outlier reweighting did not converge{inputs.name_items(~converged)}: raise its max_steps"
-            warnings.warn(message, FitWarning, stacklevel=4)
+        if (items := inputs.failures(converged)) is not None:
+            message = f"outlier reweighting did not converge{items}: raise its max_steps"
+            warnings.warn(message, FitWarning, stacklevel=5)
 
         # An excess within the error of either program is noise, which dividing by z_max would magnify.
         precision = max(1e-8, torch.finfo(inputs.dtype).eps)

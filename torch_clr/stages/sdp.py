@@ -10,6 +10,7 @@ from torch_clr.losses import TermLosses
 from torch_clr.solvers import CvxpyLayersSolver, Solver, StructuredSolver
 from torch_clr.stages.term_inputs import TermInputs, read_inputs
 from torch_clr.support.notices import FitWarning
+from torch_clr.support.transforming import uncompiled
 
 # A term with c = 0 has no determined weights. With this floor it gets their limit: its best point in the ellipsoid.
 OUTLIER_FLOOR = 1e-8
@@ -54,6 +55,7 @@ class SoftRegressionSDP(nn.Module):
         super().__init__()
         self.solver = as_solver(solver)
 
+    @uncompiled
     def forward(
         self,
         losses: TermLosses,
@@ -117,6 +119,17 @@ def check_size(solver: Solver, problems: int, terms: int, dim: int) -> None:
         solver.check_size(problems, terms, dim)
 
 
+def most_problems(solver: Solver, problems: int, terms: int, dim: int) -> int:
+    """`problems`, halved until the solver takes a batch of that many. It may still refuse one."""
+    while problems > 1:
+        try:
+            check_size(solver, problems, terms, dim)
+            break
+        except ValueError:
+            problems //= 2
+    return problems
+
+
 def solve(
     solver: Solver,
     losses: TermLosses,
@@ -143,10 +156,10 @@ def solve(
 
 
 def warn_unless_converged(converged: Tensor, inputs: TermInputs) -> None:
-    if not converged.all():
+    if (items := inputs.failures(converged)) is not None:
         warnings.warn(
-            f"soft regression did not converge{inputs.name_items(~converged)}: put the predictors on one scale, "
+            f"soft regression did not converge{items}: put the predictors on one scale, "
             "or pass a solver with a larger max_steps or tolerance",
             FitWarning,
-            stacklevel=5,
+            stacklevel=6,
         )

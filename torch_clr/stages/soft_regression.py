@@ -13,6 +13,7 @@ from torch_clr.stages.sdp import as_solver, check_size, solve, warn_unless_conve
 from torch_clr.stages.term_inputs import TermInputs, read_inputs
 from torch_clr.support.checks import require_count
 from torch_clr.support.notices import FitWarning
+from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +70,7 @@ class SoftRegression(nn.Module):
         self.reweighting = OutlierReweighting() if reweighting is None else reweighting
         self.max_rounds = max_rounds
 
+    @uncompiled
     def forward(
         self,
         losses: TermLosses,
@@ -108,6 +110,7 @@ class SoftRegression(nn.Module):
             center=center,
             warm_start=warm_start,
         )
+        refuse_vmap("SoftRegression", *inputs.tensors.values())
         check_size(self.solver, *inputs.size)
         weights, ellipsoid, outlier_weights, solves, converged = self._rounds(inputs)
         bound_met = _trace(ellipsoid) <= inputs["trace_bound"]
@@ -117,7 +120,7 @@ class SoftRegression(nn.Module):
                 f"the ellipsoid stayed above trace_bound{inputs.name_items(converged & ~bound_met)}: "
                 "raise trace_bound, trace_penalty or max_rounds",
                 FitWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
         return SoftRegressionResult(
             *map(inputs.output, (weights, ellipsoid, outlier_weights, solves, converged, bound_met))

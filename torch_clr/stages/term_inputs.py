@@ -1,13 +1,16 @@
 """Check and flatten the arguments that the SDP, Algorithm 1 and Algorithm 2 share."""
 
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 
 import torch
 from torch import Tensor
 
 from torch_clr.losses import TermLosses
+from torch_clr.solvers.eigen import eigh
 from torch_clr.support.checks import batch_shape, require, require_finite
+from torch_clr.support.transforming import untracked
 
 Argument = Tensor | float | None
 
@@ -40,7 +43,8 @@ class TermInputs:
     def losses(self) -> TermLosses:
         """The losses with one batch dimension, symmetric, and convex to float64's precision."""
         matrices, sizes = self.tensors["matrices"], self.tensors["sizes"]
-        matrices = _convex((matrices + matrices.mT) / 2, self.dtype)
+        matrices = (matrices + matrices.mT) / 2
+        matrices = sum(untracked(partial(_convex_repair, self.dtype), matrices), matrices)
         return TermLosses(self._flat(matrices, 3), self._flat(sizes, 1))
 
     def __getitem__(self, name: str) -> Tensor:
@@ -57,10 +61,21 @@ class TermInputs:
 
     def name_items(self, chosen: Tensor) -> str:
         """Words for the problems where the flat mask `chosen` holds, to end a warning's first clause with."""
-        if not self.batch:
+        if not (batch := chosen.shape[:-1] + self.batch):
             return ""
-        first = ", ".join(map(str, chosen.view(self.batch).nonzero()[0].tolist()))
-        return f" in {int(chosen.sum())} of {len(chosen)} problems (first: batch item {first})"
+        first = ", ".join(map(str, chosen.reshape(batch).nonzero()[0].tolist()))
+        return f" in {int(chosen.sum())} of {chosen.numel()} problems (first: batch item {first})"
+
+    def failures(self, converged: Tensor) -> str | None:
+        """`name_items` for the problems that didn't converge, under any transform. None if all did."""
+        words = []
+
+        def read(converged: Tensor) -> tuple[Tensor, ...]:
+            words.append(None if converged.all() else self.name_items(~converged))
+            return ()
+
+        untracked(read, converged)
+        return words[0]
 
     def _flat(self, tensor: Tensor, trailing: int) -> Tensor:
         shape = tensor.shape[tensor.ndim - trailing :]
@@ -116,15 +131,15 @@ def _check_values(name: str, values: Tensor, batch_dims: int) -> None:
         require_finite(name, values, batch_dims)
 
 
-def _convex(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Remove the negative curvature that rounding leaves in a singular matrix. More than that is an error."""
-    H = matrices.detach()[..., 1:, 1:]
+def _convex_repair(dtype: torch.dtype, matrices: Tensor) -> tuple[Tensor, ...]:
+    """What to add, if anything, to remove the negative curvature that rounding leaves. More than that is an error."""
+    H = matrices[..., 1:, 1:]
     scale = H.diagonal(0, -2, -1).abs().amax(-1)
     eye = torch.eye(H.shape[-1], dtype=H.dtype, device=H.device)
     bent = torch.linalg.cholesky_ex(H + (1e-15 * scale)[..., None, None] * eye)[1].bool() & H.flatten(-2).any(-1)
     if not bent.any():
-        return matrices
-    values, vectors = torch.linalg.eigh(H[bent])
+        return ()
+    values, vectors = eigh(H[bent])
     lowest = torch.zeros_like(scale).masked_scatter(bent, values[:, 0])
     allowed = max(torch.finfo(dtype).eps ** 0.5, 1e-4) * scale.amax(-1, keepdim=True)
     if (concave := lowest < -allowed).any():
@@ -136,4 +151,4 @@ def _convex(matrices: Tensor, dtype: torch.dtype) -> Tensor:
         )
     repair = torch.zeros_like(matrices)
     repair[..., 1:, 1:][bent] = vectors * (-values).clamp(min=0)[:, None] @ vectors.mT
-    return matrices + repair
+    return (repair,)

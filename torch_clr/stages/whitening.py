@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_clr.losses import TermLosses, homogeneous
+from torch_clr.losses import TermLosses, factored, homogeneous
 
 _COLLINEAR = 1e-9  # whitening leaves directions with less than this share of a column's variance flat
 _FIT_RIDGE = 1e-3  # keeps the fits of terms with few rows from setting the radius
@@ -88,7 +88,7 @@ def own_fits(losses: TermLosses, unit: Tensor | float = 1.0) -> Tensor:
     """Each term's fit, (B, m, d), at the origin in directions that its rows don't see. `unit` is a typical variance."""
     curvature = losses.matrices[..., 1:, 1:]
     ridge = _FIT_RIDGE * unit * torch.eye(curvature.shape[-1], dtype=curvature.dtype, device=curvature.device)
-    return torch.linalg.solve_ex(curvature + ridge, -losses.matrices[..., 1:, :1]).result[..., 0]
+    return factored(curvature + ridge)(-losses.matrices[..., 1:, :1])[..., 0]
 
 
 def _weighted_mean(values: Tensor, sizes: Tensor) -> Tensor:

@@ -6,15 +6,25 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from torch_clr.support.transforming import transformed, untracked
+
 
 def require(valid: Tensor, name: str, values: Tensor, must_be: str, batch_dims: int = 0) -> None:
     """Raise for the first entry of `values` that is not `valid`, with its place and its batch item."""
-    if bool(valid.all()):
-        return
-    index = tuple((~valid).nonzero()[0].tolist())
-    place = f"{name}[{', '.join(map(str, index))}]" if index else name
-    item = f" (batch item {', '.join(map(str, index[:batch_dims]))})" if batch_dims else ""
-    raise ValueError(f"{name} must be {must_be}, but {place} is {values[index].item()}{item}")
+    ndim = valid.ndim
+
+    def check(valid: Tensor, values: Tensor) -> tuple[Tensor, ...]:
+        if bool(valid.all()):
+            return ()
+        index, items = tuple((~valid).nonzero()[0].tolist()), batch_dims + valid.ndim - ndim
+        place = f"{name}[{', '.join(map(str, index))}]" if index else name
+        item = f" (batch item {', '.join(map(str, index[:items]))})" if items else ""
+        raise ValueError(f"{name} must be {must_be}, but {place} is {values[index].item()}{item}")
+
+    if transformed(valid):
+        untracked(check, valid, values)
+    else:
+        check(valid, values)
 
 
 def require_finite(name: str, values: Tensor, batch_dims: int = 0) -> None:

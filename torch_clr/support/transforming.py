@@ -1,0 +1,110 @@
+"""Let code that branches on values run under `torch.func` and `torch.compile`, or refuse with the way that works."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+Work = Callable[..., tuple[Tensor, ...]]
+
+
+def transformed(*tensors: Tensor) -> bool:
+    """Whether a transform of `torch.func` wraps any of the tensors."""
+    if torch.compiler.is_compiling():
+        return False
+    return any(torch.func.debug_unwrap(tensor, recurse=False) is not tensor for tensor in tensors)
+
+
+def tracked(*tensors: Tensor) -> bool:
+    """Whether a derivative in any of the tensors may be asked for. `requires_grad` misses forward mode and `vmap`."""
+    if transformed(*tensors) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return True
+    return any(unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
+def untracked(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Run `work` on the bare values, outside of every transform. It must read no other tensor.
+
+    Each enclosing `vmap` puts its dimension in front of every argument, and expects it in front of every result.
+    """
+    values = [tensor.detach() for tensor in tensors]
+    return _Untracked.apply(work, *values) if transformed(*values) else work(*values)
+
+
+def untracked_batch(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """`untracked`, for arguments and results with one batch dimension in front. `vmap` makes it longer."""
+    ndim = tensors[0].ndim
+
+    def flat(*values: Tensor) -> tuple[Tensor, ...]:
+        if not (mapped := values[0].ndim - ndim):
+            return work(*values)
+        results = work(*(value.flatten(0, mapped) for value in values))
+        return tuple(result.unflatten(0, values[0].shape[: mapped + 1]) for result in results)
+
+    return untracked(flat, *tensors)
+
+
+def drawn(draw: Callable[[], Tensor]) -> Tensor:
+    """Random numbers that a whole batch shares, drawn outside of the `vmap` in `jacfwd`, which would refuse them."""
+    return _Untracked.apply(lambda: (draw(),))[0]
+
+
+def refuse_vmap(what: str, *values: object) -> None:
+    """Raise if `vmap` maps over any of the values that are tensors."""
+    for value in values:
+        if isinstance(value, Tensor) and transformed(value):
+            untracked(functools.partial(_require_unmapped, what, value.ndim), value)
+
+
+def uncompiled(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+    """`torch.compiler.disable`, without the second that it takes to load the compiler where nothing is compiled."""
+    reason = (
+        f"{function.__qualname__} takes steps that depend on the data, so it can't be part of one graph: compile "
+        "without fullgraph=True, or serve the rule with result.best.to_module()"
+    )
+    disabled: list[Callable[Arguments, Value]] = []
+
+    @functools.wraps(function)
+    def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Value:
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **keywords)
+        if torch.compiler.is_exporting():
+            raise NotImplementedError(reason)
+        if not disabled:
+            if torch.compiler.is_dynamo_compiling():
+                torch._dynamo.graph_break(msg=reason)
+            disabled.append(torch.compiler.disable(function, reason=reason))
+        return disabled[0](*arguments, **keywords)
+
+    return run
+
+
+def _require_unmapped(what: str, ndim: int, value: Tensor) -> tuple[Tensor, ...]:
+    if value.ndim > ndim:
+        raise NotImplementedError(
+            f"vmap can't map over {what}, whose steps depend on the data: give the inputs a leading batch dimension"
+        )
+    return ()
+
+
+class _Untracked(torch.autograd.Function):
+    @staticmethod
+    def forward(work: Work, *values: Tensor) -> tuple[Tensor, ...]:
+        return work(*values)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        """The values are detached, so no derivative is ever asked for."""
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], work: Work, *values: Tensor) -> tuple[Any, Any]:
+        pairs = zip(values, in_dims[1:], strict=True)
+        mapped = [one.expand(info.batch_size, *one.shape) if dim is None else one.movedim(dim, 0) for one, dim in pairs]
+        results = untracked(work, *mapped)
+        return results, (0,) * len(results)
