@@ -1,6 +1,5 @@
 """Algorithm 2 of the paper: down-weight the terms that no average of their neighbours fits."""
 
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +10,7 @@ from torch_clr.solvers.capped_simplex import minimise_over_averages
 from torch_clr.stages.sdp import OUTLIER_FLOOR
 from torch_clr.stages.term_inputs import read_inputs
 from torch_clr.support.checks import require, require_count
-from torch_clr.support.notices import FitWarning
+from torch_clr.support.notices import warn_if_outermost
 from torch_clr.support.transforming import uncompiled
 
 # Excess losses this close to the largest one, relative to it, tie with it: their terms are all removed.
@@ -84,7 +83,7 @@ class OutlierReweighting(nn.Module):
         excess, converged = torch.where(live, excess, 0), (certified | ~live).all(1)
         if (items := inputs.failures(converged)) is not None:
             message = f"outlier reweighting did not converge{items}: raise its max_steps"
-            warnings.warn(message, FitWarning, stacklevel=5)
+            warn_if_outermost(message, stacklevel=5)
 
         # An excess within the error of either program is noise, which dividing by z_max would magnify.
         precision = max(1e-8, torch.finfo(inputs.dtype).eps)

@@ -1,6 +1,5 @@
 """Program (1) of the paper: one solve of the soft-regression SDP."""
 
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch_clr.losses import TermLosses
 from torch_clr.solvers import CvxpyLayersSolver, Solver, StructuredSolver
 from torch_clr.stages.term_inputs import TermInputs, read_inputs
-from torch_clr.support.notices import FitWarning
+from torch_clr.support.notices import warn_if_outermost
 from torch_clr.support.transforming import uncompiled
 
 # A term with c = 0 has no determined weights. With this floor it gets their limit: its best point in the ellipsoid.
@@ -157,9 +156,8 @@ def solve(
 
 def warn_unless_converged(converged: Tensor, inputs: TermInputs) -> None:
     if (items := inputs.failures(converged)) is not None:
-        warnings.warn(
+        warn_if_outermost(
             f"soft regression did not converge{items}: put the predictors on one scale, "
             "or pass a solver with a larger max_steps or tolerance",
-            FitWarning,
             stacklevel=6,
         )

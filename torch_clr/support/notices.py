@@ -1,11 +1,35 @@
-"""The one warning category of the package, and the error that knows which arguments it names."""
+"""The one warning category of the package, which stage raises it, and the error that knows the arguments it names."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from string import Formatter
+
+_nested = ContextVar("nested", default=False)
 
 
 class FitWarning(UserWarning):
     """A result was returned, but a solve did not converge, a target was missed or a fallback was taken."""
+
+
+@contextmanager
+def reported_by_caller() -> Iterator[None]:
+    """Silence `warn_if_outermost` in the stages called inside, whose results carry the same facts as flags.
+
+    Their batch items are the caller's clusters or folds, and their settings are out of the user's reach. Unlike a
+    filter on warnings, this holds for the current thread alone.
+    """
+    token = _nested.set(True)
+    try:
+        yield
+    finally:
+        _nested.reset(token)
+
+
+def warn_if_outermost(message: str, stacklevel: int) -> None:
+    if not _nested.get():
+        warnings.warn(message, FitWarning, stacklevel=stacklevel + 1)
 
 
 class ArgumentError(ValueError):
