@@ -35,7 +35,7 @@ class LeastSquares(Equation):
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         origin = Origin.of(y, z)
-        matrices, sizes = _mean_products(*origin.moved(y, z), weight)
+        matrices, sizes = mean_products(*origin.moved(y, z), weight)
         weights = self._solve(matrices, sizes, intercept_on(y, weight, origin.intercept))
         return (origin.restored(weights) * (sizes > 0)[..., None]).to(y.dtype)
 
@@ -60,11 +60,11 @@ class LeastSquares(Equation):
         origin = Origin.of(y, z)
         intercept = intercept_on(y, weight, origin.intercept)
         moved_y, moved_z = origin.moved(y, z)
-        matrices, sizes = _mean_products(moved_y, moved_z, weight)
+        matrices, sizes = mean_products(moved_y, moved_z, weight)
         centred = Centred.of(matrices, intercept)
         penalised, sizes = self.penalised(centred.matrices, sizes), sizes[..., None]
         weights = centred.weights(least_squares(penalised))
-        spread = quadratic_forms(moved_y, _inverse(matrices, centred, penalised))
+        spread = quadratic_forms(moved_y, inverse_products(matrices, centred, penalised))
         free = 1 - spread * (weight / sizes.where(sizes > 0, 1))
         residuals = (moved_z - predictions(moved_y, weights)) / free.clamp(min=_FORCED)
         return origin.restored(weights) * (sizes > 0), z - residuals.where(free > _FORCED, moved_z)
@@ -115,14 +115,14 @@ def is_quadratic(equation: Equation | None) -> bool:
     return type(equation).forward is LeastSquares.forward and type(equation).costs is Equation.costs
 
 
-def _mean_products(y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def mean_products(y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The loss matrix and the size of each weighting of the rows. Rows that the weightings share are not copied."""
     sums = gram(torch.cat([-z[..., None], y], -1), weight.double())
     sizes = weight.double().sum(-1).expand(sums.shape[:-2])
     return sums / sizes.where(sizes > 0, 1)[..., None, None], sizes
 
 
-def _inverse(matrices: Tensor, centred: Centred, penalised: Tensor) -> Tensor:
+def inverse_products(matrices: Tensor, centred: Centred, penalised: Tensor) -> Tensor:
     """The (..., d, d) inverse of the penalised mean products of `y`, put together from its centred part."""
     curvature, column = penalised[..., 1:, 1:], centred.intercept.double()
     centring = torch.eye(column.shape[-1], dtype=column.dtype, device=column.device)

@@ -1,0 +1,199 @@
+"""A linear fit that outliers, wild predictor cells and nearly collinear columns don't wreck."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on
+from torch_clr.equations.protocol import Equation, FitBySums, predictions
+from torch_clr.equations.quadratic import inverse_products, mean_products
+from torch_clr.losses import TermLosses, least_squares, quadratic_forms
+from torch_clr.support.checks import require_count, require_positive
+
+# Ridges in rows, as multiples of the share of the target's variance that is noise.
+_LADDER = (1.0, 4.0, 16.0, 64.0, 256.0)
+_NORMAL = 1.2533  # a normal distribution's standard deviation over its mean absolute value
+_WILD = 20.0  # no residual moves the intercept by more than this many standard deviations would
+_FORCED = 1e-9  # the fit must pass through a row whose leverage is this close to 1
+_FLOOR = 1e-12  # of the target's spread: residuals below it are rounding
+
+
+class Huber(Equation):
+    """Huber regression with bounded leverage, and slopes shrunk as far as leave-one-out errors ask.
+
+    Its cost is still the squared error, so the intercept makes the mean residual 0. Neither the columns' units nor
+    those of the weights matter.
+
+    Parameters
+    ----------
+    delta : float
+        A row whose residual is past this many standard deviations weighs less.
+    scale : float, optional
+        That standard deviation, in the units of the target. By default it comes from the residuals.
+    reach : float, optional
+        A row weighs less if its squared distance from the others is past this many times the usual one. None turns
+        that off.
+    shrink, recentre : bool
+        Whether to shrink the slopes, and whether to move the intercept to the mean residual.
+    rounds : int
+        Of reweighting.
+
+    Examples
+    --------
+    >>> y = torch.stack([torch.ones(50), torch.arange(50.0)], -1).double()
+    >>> z, y[7, 1] = 3 + 2 * y[:, 1], -999
+    >>> Huber()(y, z, torch.ones(50).double()).round(decimals=1).tolist()
+    [3.0, 2.0]
+    """
+
+    degree = 2.0
+    takes_offsets = True
+
+    def __init__(
+        self,
+        delta: float = 1.5,
+        *,
+        scale: float | None = None,
+        reach: float | None = 4.0,
+        shrink: bool = True,
+        recentre: bool = True,
+        rounds: int = 3,
+    ) -> None:
+        super().__init__()
+        for name, value in {"delta": delta, "scale": scale, "reach": reach}.items():
+            if value is not None or name == "delta":
+                require_positive(name, value)
+        require_count("rounds", rounds)
+        self.delta, self.scale, self.reach, self.rounds = delta, scale, reach, rounds
+        self.shrink, self.recentre = shrink, recentre
+
+    def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+        return self.left_out(y, z, weight)[0].to(y.dtype)
+
+    def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        rows = _Rows.of(y, z, weight)
+        fit, _, shift = self._fit(rows)
+        weights = rows.origin.restored(fit.weights + rows.intercept * shift / rows.level)
+        return weights * rows.share.any(-1, keepdim=True), z - fit.left_out + shift
+
+    def rough(self) -> "Huber":
+        return Huber(self.delta, scale=self.scale, reach=self.reach, shrink=False, recentre=self.recentre, rounds=1)
+
+    def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
+        """One more round on all the rows, from the fit on the sample."""
+        rows = _Rows.of(y, z, weight)
+        fit, scale, shift = self._fit(rows)
+
+        def damping(y: Tensor, z: Tensor) -> Tensor:
+            y, z = rows.origin.moved(y, z)
+            near = self._nearness(rows, quadratic_forms(y, fit.precision))
+            return near * self._closeness(z - predictions(y, fit.weights), scale)
+
+        def solve(losses: TermLosses) -> Tensor:
+            centred = Centred.of(losses.matrices, rows.intercept)
+            weights = centred.weights(least_squares(_ridged(centred.matrices, fit.ridge)))
+            return weights + rows.intercept * shift / rows.level
+
+        return FitBySums(solve, damping)
+
+    def extra_repr(self) -> str:
+        return f"delta={self.delta}"
+
+    def _fit(self, rows: "_Rows") -> tuple["_Fit", Tensor, Tensor]:
+        """The last fit, the standard deviation of its residuals, and what to add to its predictions."""
+        share = trusted = rows.share
+        for _ in range(self.rounds):
+            fit = _Fit.of(rows, *rows.moments(share))
+            near = rows.share * self._nearness(rows, fit.distances)
+            # Each round's scale is that of the rows as the last one weighed them, so a wild row soon has no say in it.
+            scale = _NORMAL * _mean(fit.residuals.abs(), near.minimum(trusted)) + _FLOOR * rows.spread
+            scale = scale if self.scale is None else torch.full_like(scale, self.scale)
+            share = near * self._closeness(fit.residuals, scale)
+            trusted = near * self._closeness(fit.residuals, 2 * scale)
+        moments = rows.moments(share)
+        fit = _Fit.of(rows, *moments, self._ridge(rows, moments, scale) if self.shrink else None)
+        shift = _mean(fit.residuals.clamp(-_WILD * scale, _WILD * scale), near)
+        return fit, scale, shift * rows.intercept.any(-1, keepdim=True) * self.recentre
+
+    def _closeness(self, residuals: Tensor, scale: Tensor) -> Tensor:
+        return self.delta * scale / residuals.abs().maximum(self.delta * scale)
+
+    def _nearness(self, rows: "_Rows", distances: Tensor) -> Tensor:
+        if self.reach is None:
+            return torch.ones_like(distances)
+        d = rows.y.shape[-1]
+        limit = self.reach * (d + 2) * rows.count / (rows.count - d).clamp(min=1)
+        return limit / distances.maximum(limit)
+
+    def _ridge(self, rows: "_Rows", moments: tuple[Tensor, Tensor, Centred], scale: Tensor) -> Tensor:
+        """The step of the ladder with the least leave-one-out error, as a share of each column's variance."""
+        variance = moments[2].matrices[..., :1, 0]
+        unit = scale.square() / (variance + scale.square()) / rows.count
+        with torch.no_grad():
+            # A power below 2 keeps a few rows from making the choice.
+            errors = (_Fit.of(rows, *moments, step * unit).left_out.abs().minimum(_WILD * scale) for step in _LADDER)
+            losses = torch.cat([_mean((each / scale + _FLOOR) ** 1.5, rows.share) for each in errors], -1).log()
+            best = (losses <= losses.amin(-1, keepdim=True) + 1e-6).byte().argmax(-1, keepdim=True)
+        return unit * unit.new_tensor(_LADDER)[best]
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """The rows from their `origin`, and each one's `share` of the weight. `count` is their effective number."""
+
+    y: Tensor
+    z: Tensor
+    share: Tensor
+    count: Tensor
+    spread: Tensor
+    origin: Origin
+    intercept: Tensor
+    level: Tensor
+
+    @classmethod
+    def of(cls, y: Tensor, z: Tensor, weight: Tensor) -> "_Rows":
+        origin, total = Origin.of(y, z), weight.double().sum(-1, keepdim=True)
+        intercept, share = intercept_on(y, weight, origin.intercept), weight / total.where(total > 0, 1)
+        y, z = origin.moved(y, z)
+        level = _mean(predictions(y, intercept.double()), share).detach()
+        count = 1 / share.square().sum(-1, keepdim=True).where(total > 0, 1)
+        spread = _mean(z.detach().abs(), share.detach()) + 1e-100
+        return cls(y, z, share, count, spread, origin, intercept, level.where(level != 0, 1))
+
+    def moments(self, share: Tensor) -> tuple[Tensor, Tensor, Centred]:
+        matrices, total = mean_products(self.y, self.z, share)
+        return share / total.where(total > 0, 1)[..., None], matrices, Centred.of(matrices, self.intercept)
+
+
+@dataclass(frozen=True, eq=False)
+class _Fit:
+    """Weighted least squares. `distances` are squared Mahalanobis distances of each row from the others."""
+
+    weights: Tensor
+    ridge: Tensor | None
+    precision: Tensor
+    residuals: Tensor
+    left_out: Tensor
+    distances: Tensor
+
+    @classmethod
+    def of(cls, rows: _Rows, share: Tensor, matrices: Tensor, centred: Centred, ridge: Tensor | None = None) -> "_Fit":
+        penalised = _ridged(centred.matrices, ridge)
+        weights, precision = centred.weights(least_squares(penalised)), inverse_products(matrices, centred, penalised)
+        residuals, distances = rows.z - predictions(rows.y, weights), quadratic_forms(rows.y, precision)
+        free = (1 - distances * share).clamp(min=_FORCED)
+        left_out = (residuals / free).where(free > 1e-4, rows.z)
+        return cls(weights, ridge, precision, residuals, left_out, distances / free)
+
+
+def _ridged(covariances: Tensor, ridge: Tensor | None) -> Tensor:
+    if ridge is None:
+        return covariances
+    return covariances + torch.diag_embed(pad(ridge * diagonal(covariances)[..., 1:], (1, 0)))
+
+
+def _mean(values: Tensor, weight: Tensor) -> Tensor:
+    total = weight.sum(-1, keepdim=True)
+    return (values * weight).sum(-1, keepdim=True) / total.where(total > 0, 1)
