@@ -7,6 +7,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import torch_clr as clr
+from experiments.counting import counted
 from tests.solvers.problems import draws, folded, losses_of, regular, relative_error
 from torch_clr.solvers import CvxpyLayersSolver, StructuredSolver
 
@@ -124,3 +125,40 @@ def test_a_stalled_warm_start_is_solved_again_from_cold(monkeypatch):
     assert not StructuredSolver(max_steps=6)(H, g, penalty).converged.any()
     assert warm.converged.all()
     assert_close(warm.offsets, cold.offsets, atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize("max_dense_dim", [32, 0])
+@pytest.mark.parametrize("size", [1e8, 1e10])
+def test_a_huge_duplicated_column_has_the_gradients_of_one_copy(size, max_dense_dim):
+    normal, _ = draws(0)
+    y = normal(20, 8, 30, 3)
+    z = ((y * normal(20, 1, 1, 3)).sum(3) + normal(20, 8, 30)).requires_grad_()
+
+    def gradient(y):
+        losses = losses_of(y, z, z.new_full((8,), 30))
+        solution = clr.SoftRegressionSDP(StructuredSolver(max_dense_dim=max_dense_dim))(losses, 1.0)
+        return torch.autograd.grad((y @ solution.weights[..., None]).sin().sum(), z)[0]
+
+    # Two copies share a weight equally, which costs the trace of one copy that is √2 times as large.
+    twice, once = torch.cat([y[..., :1], y], 3), y * y.new_tensor([2**0.5, 1, 1])
+    assert relative_error(gradient(size * twice), gradient(size * once)) < 1e-6
+
+
+def test_without_derivatives_it_takes_fewer_steps_and_keeps_to_its_gap():
+    losses = regular(16, 5, batch=(8,))
+    H, g = folded(losses)
+    penalty = H.new_ones(8)
+
+    def objective(result):
+        v = result.offsets
+        cost = ((H @ v[..., None])[..., 0] * v - 2 * g * v).sum((1, 2))
+        return cost + result.ellipsoid.diagonal(0, 1, 2).sum(1)
+
+    exact, found = StructuredSolver()(H, g, penalty), []
+    quick = StructuredSolver(tolerance=1e-2, differentiable=False)
+    steps = counted(lambda: found.append(quick(H.requires_grad_(), g, penalty))).operations["linalg_eigvalsh"]
+    assert steps < counted(lambda: StructuredSolver(tolerance=1e-2)(H, g, penalty)).operations["linalg_eigvalsh"]
+    assert found[0].converged.all()
+    assert not found[0].offsets.requires_grad
+    allowed = 1e-2 * (exact.ellipsoid.diagonal(0, 1, 2).sum(1) + 1e-3 * objective(exact).abs())
+    assert (objective(found[0]) - objective(exact) < allowed).all()

@@ -1,14 +1,22 @@
 """Solve the Newton system by Cholesky, as a matrix of order n = d(d+1)/2."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
+
+_LARGEST_CACHED = 16
 
 
 def dense_schur(N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]:
     """The `SchurMethod` for derivatives. It keeps no tensor, since one made under a transform is of no use outside."""
     return DenseSchur(p.shape[2], p.device)(N, p, Z)
+
+
+def dense_stepper(d: int, device: torch.device) -> "DenseSchur":
+    """For inference mode. A small d's tables are kept, since they take as long to make as a third of a step."""
+    return _cached(d, device) if d <= _LARGEST_CACHED else DenseSchur(d, device)
 
 
 class DenseSchur:
@@ -52,3 +60,6 @@ class DenseSchur:
 
     def _pack(self, matrix: Tensor) -> Tensor:
         return matrix.flatten(1).index_select(1, self.packed)
+
+
+_cached = lru_cache(DenseSchur)

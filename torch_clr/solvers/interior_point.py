@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.solvers.eigen import eigvalsh
-from torch_clr.solvers.newton import Iterate, NewtonSystem, Response, SchurMethod, Stepper, respond, sym
+from torch_clr.solvers.newton import Iterate, NewtonSystem, Response, Stepper, respond, sym
 from torch_clr.solvers.problem import Problem
 from torch_clr.solvers.start import first_iterate
 
@@ -15,6 +15,14 @@ from torch_clr.solvers.start import first_iterate
 ACCEPTED, PATIENCE = 100, 10
 # A warm start that needs more steps than this has stalled.
 WARM_STEPS = 40
+
+
+class Stop(NamedTuple):
+    """When to stop: at this relative gap, after this many steps, and whether only on the path, as derivatives need."""
+
+    tolerance: float
+    max_steps: int
+    on_path: bool
 
 
 class _Progress(NamedTuple):
@@ -31,28 +39,28 @@ _Batch = TypeVar("_Batch", Iterate, Problem, Response, _Progress)
 
 
 def iterate(
-    problem: Problem, warm_start: Tensor | None, stepper: Callable[[Problem], Stepper], tolerance: float, max_steps: int
+    problem: Problem, warm_start: Tensor | None, stepper: Callable[[Problem], Stepper], stop: Stop
 ) -> tuple[Iterate, Tensor, Tensor]:
     """Return each problem's last iterate, its offsets v (B, m, d), and whether it converged (B,).
 
     A problem that fails from `warm_start` is solved again without it.
     """
-    budget = max_steps if warm_start is None else min(max_steps, WARM_STEPS)
+    budget = stop if warm_start is None else stop._replace(max_steps=min(stop.max_steps, WARM_STEPS))
     first = first_iterate(problem, warm_start)
-    point, offsets, converged = _follow_path(problem, first, stepper(problem), tolerance, budget)
+    point, offsets, converged = _follow_path(problem, first, stepper(problem), budget)
     if warm_start is not None and not converged.all():
         failed = (~converged).nonzero().view(-1)
-        cold, *rest = iterate(_take(problem, failed), None, stepper, tolerance, max_steps)
+        cold, *rest = iterate(_take(problem, failed), None, stepper, stop)
         for store, tensor in zip((*point, offsets, converged), (*cold, *rest), strict=True):
             store.index_copy_(0, failed, tensor)
     return point, offsets, converged
 
 
-def _follow_path(
-    problem: Problem, point: Iterate, method: Stepper, tolerance: float, max_steps: int
-) -> tuple[Iterate, Tensor, Tensor]:
+def _follow_path(problem: Problem, point: Iterate, method: Stepper, stop: Stop) -> tuple[Iterate, Tensor, Tensor]:
     """A problem leaves the batch when it ends, and no step depends on another problem."""
-    omega = problem.barrier_weights()
+    omega, max_steps = problem.barrier_weights(), stop.max_steps
+    # Off the path, a problem ends as soon as it is accepted.
+    tolerance = stop.tolerance if stop.on_path else stop.tolerance / ACCEPTED
     final, offsets = Iterate(*map(torch.empty_like, point)), torch.empty_like(problem.g)
     converged = torch.zeros_like(problem.lam, dtype=torch.bool)
     places = torch.arange(len(converged), device=converged.device)
@@ -63,13 +71,11 @@ def _follow_path(
         error = ((progress.gap + progress.residual) / progress.goal).view(-1).where(response.definite, torch.nan)
         if step == max_steps or not method.read((error >= ACCEPTED).all()):
             solved = error < ACCEPTED
-            steps_near += solved
-            ended = (
-                _on_path(point, response.G, progress)
-                | (solved & (steps_near > PATIENCE))
-                | error.isnan()
-                | (step == max_steps)
-            )
+            ended = solved
+            if stop.on_path:
+                steps_near += solved
+                ended = _on_path(point, response.G, progress) | (solved & (steps_near > PATIENCE))
+            ended = ended | error.isnan() | (step == max_steps)
             if ended.any():
                 # Pulling each p into the unit ball makes even an unsolved problem's answer feasible.
                 p = response.p / progress.norm2.clamp(min=1).sqrt().unsqueeze(2)
@@ -115,7 +121,7 @@ def _on_path(point: Iterate, G: Tensor, progress: _Progress) -> Tensor:
     return torch.cat([centring, *infeasibility], 1).abs_().amax(1) < goal.view(-1)
 
 
-def _advance(point: Iterate, response: Response, progress: _Progress, method: SchurMethod) -> Iterate:
+def _advance(point: Iterate, response: Response, progress: _Progress, method: Stepper) -> Iterate:
     L, Z, alpha, s = point
     omega, norm2, gap, residual, goal = progress
     eye = torch.eye(L.shape[2], dtype=L.dtype, device=L.device)

@@ -6,7 +6,7 @@ stands still, and its answer doesn't depend on how long the others of its batch 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,13 +29,13 @@ class MatrixFreeStepper:
         self.allowed, self.longest = torch.full((problems, 1, 1), FIRST_ITERATIONS, device=device), FIRST_ITERATIONS
 
     def __call__(self, N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]:
-        operator, allowed = (N, p, Z, *_preconditioner(N, p, Z)), self.allowed
+        operator, allowed = _Operator.of(N, p, Z), self.allowed
 
         def solve(rhs: Tensor) -> Tensor:
-            run = _Run(*operator, sym(rhs), STEP_TOLERANCE)
+            run = _Run(operator, rhs, STEP_TOLERANCE)
             used = sum(run.advance(allowed > count) for count in range(self.longest))
-            self.allowed = torch.where(run.going(), 3 * used, used + used // 8 + 1).clamp(2, MAX_ITERATIONS)
-            return run.delta
+            self.allowed = torch.where(run.going(), 3 * used, used + used // 4 + 1).clamp(2, MAX_ITERATIONS)
+            return run.answer()
 
         return solve
 
@@ -49,26 +49,42 @@ class MatrixFreeStepper:
 
 def matrix_free_schur(N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]:
     """The `SchurMethod` for derivatives: it solves to the end, and can be differentiated."""
-    return partial(_solve, N, p, Z, *untracked_batch(_preconditioner, N, p, Z))
+    return partial(_Solution.apply, N, p, Z)
 
 
-def _preconditioner(N: Tensor, p: Tensor, Z: Tensor) -> tuple[Tensor, Tensor]:
-    """A basis that parts Y's range from its null space, which differ by a factor τ, and the operator's diagonal."""
-    moment = (p * N.diagonal(0, 2, 3).sum(2, keepdim=True)).mT @ p
-    Q = eigh(moment.nan_to_num(0, 0, 0))[1]
-    diagonals = ((N.flatten(1, 2) @ Q).view_as(N) * Q[:, None]).sum(2)
-    return Q, sym(diagonals.mT @ (p @ Q).square() + (Z @ Q * Q).sum(1)[:, None])
+class _Operator(NamedTuple):
+    """Δ ↦ sym(ZΔ + Σ N_i Δ p_i p_i') in a basis Q that parts Y's range from its null space, which differ by a factor τ.
+
+    It holds N_i Q, Q'p_i, Q'ZQ, Q, and its own diagonal, which is the preconditioner.
+    """
+
+    N: Tensor
+    p: Tensor
+    Z: Tensor
+    Q: Tensor
+    diagonal: Tensor
+
+    @classmethod
+    def of(cls, N: Tensor, p: Tensor, Z: Tensor) -> "_Operator":
+        moment = (p * N.diagonal(0, 2, 3).sum(2, keepdim=True)).mT @ p
+        Q = eigh(moment.nan_to_num(0, 0, 0))[1]
+        N, p, Z = (N.flatten(1, 2) @ Q).view_as(N), p @ Q, Q.mT @ Z @ Q
+        diagonal = sym((N * Q[:, None]).sum(2).mT @ p.square() + Z.diagonal(0, 1, 2)[:, None])
+        return cls(N.flatten(0, 1), p, Z, Q, diagonal)
+
+    def __call__(self, delta: Tensor) -> Tensor:
+        N, p, Z, Q, _ = self
+        pulled = p.bmm(delta).view(len(N), 1, -1).bmm(N.mT).view_as(p)
+        return sym(torch.baddbmm(delta.bmm(Z), p.mT.bmm(pulled), Q))
 
 
 class _Run:
-    """Preconditioned conjugate gradients for Δ such that sym(ZΔ + Σ N_i Δ p_i p_i') = rhs."""
+    """Preconditioned conjugate gradients. Only the symmetric part of `rhs` counts."""
 
-    def __init__(
-        self, N: Tensor, p: Tensor, Z: Tensor, Q: Tensor, scale: Tensor, rhs: Tensor, tolerance: float
-    ) -> None:
-        self.N, self.p, self.Z, self.Q, self.scale = N, p, Z, Q, scale
-        self.delta, self.residual, self.direction = torch.zeros_like(rhs), rhs, self._precondition(rhs)
-        self.energy = _inner(rhs, self.direction)
+    def __init__(self, operator: _Operator, rhs: Tensor, tolerance: float) -> None:
+        self.operator, self.residual = operator, sym(operator.Q.mT @ rhs @ operator.Q)
+        self.delta, self.direction = torch.zeros_like(rhs), self.residual / operator.diagonal
+        self.energy = _inner(self.residual, self.direction)
         self.goal = tolerance**2 * self.energy
 
     def going(self) -> Tensor:
@@ -77,33 +93,27 @@ class _Run:
     def advance(self, allowed: Tensor | bool = True) -> Tensor:
         """One iteration. Returns which problems took it, (B, 1, 1)."""
         going, direction = self.going() & allowed, self.direction
-        image = sym(_image(self.N, self.p, self.Z, direction))
+        image = self.operator(direction)
         step = torch.where(going, self.energy / _inner(direction, image), 0)
-        self.delta = torch.addcmul(self.delta, step, direction)
-        self.residual = torch.addcmul(self.residual, step, image, value=-1)
-        smoothed = self._precondition(self.residual)
+        self.delta.addcmul_(step, direction)
+        smoothed = self.residual.addcmul_(step, image, value=-1) / self.operator.diagonal
         previous, self.energy = self.energy, _inner(self.residual, smoothed)
-        self.direction = torch.addcmul(smoothed, torch.where(going, self.energy / previous, 0), direction)
+        self.direction = smoothed.addcmul_(torch.where(going, self.energy / previous, 0), direction)
         return going
 
-    def _precondition(self, residual: Tensor) -> Tensor:
-        Q = self.Q
-        return sym(Q.bmm(Q.mT.bmm(residual).bmm(Q) / self.scale).bmm(Q.mT))
+    def answer(self) -> Tensor:
+        return sym(self.operator.Q @ self.delta @ self.operator.Q.mT)
 
 
-def _to_the_end(N: Tensor, p: Tensor, Z: Tensor, Q: Tensor, scale: Tensor, rhs: Tensor) -> tuple[Tensor]:
-    run, check = _Run(N, p, Z, Q, scale, rhs, DERIVATIVE_TOLERANCE), FIRST_ITERATIONS
+def _to_the_end(N: Tensor, p: Tensor, Z: Tensor, rhs: Tensor) -> tuple[Tensor]:
+    run, check = _Run(_Operator.of(N, p, Z), rhs, DERIVATIVE_TOLERANCE), FIRST_ITERATIONS
     for count in range(MAX_ITERATIONS):
         if count == check:
             if not run.going().any():
                 break
             check += check // 2
         run.advance()
-    return (run.delta,)
-
-
-def _solve(N: Tensor, p: Tensor, Z: Tensor, Q: Tensor, scale: Tensor, rhs: Tensor) -> Tensor:
-    return _Solution.apply(N, p, Z, Q, scale, sym(rhs))
+    return (run.answer(),)
 
 
 class _Solution(torch.autograd.Function):
@@ -117,26 +127,22 @@ class _Solution(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:5], output)
-        ctx.save_for_forward(*inputs[:5], output)
+        ctx.save_for_backward(*inputs[:3], output)
+        ctx.save_for_forward(*inputs[:3], output)
 
     @staticmethod
     def backward(ctx: Any, delta_bar: Tensor) -> tuple[Tensor | None, ...]:
-        N, p, Z, Q, scale, delta = ctx.saved_tensors
-        U = _solve(N, p, Z, Q, scale, delta_bar)
+        N, p, Z, delta = ctx.saved_tensors
+        U = _Solution.apply(N, p, Z, delta_bar)
         Up, delta_p = p @ U, p @ delta
         p_bar = apply(N, delta_p) @ U + apply(N.mT, Up) @ delta
-        return -Up[..., None] * delta_p[..., None, :], -p_bar, -U @ delta, None, None, U
+        return -Up[..., None] * delta_p[..., None, :], -p_bar, -U @ delta, U
 
     @staticmethod
-    def jvp(ctx: Any, dN: Tensor, dp: Tensor, dZ: Tensor, *others: Tensor) -> Tensor:
-        N, p, Z, Q, scale, delta = ctx.saved_tensors
-        change = _image(dN, p, dZ, delta) + apply(N, dp @ delta).mT @ p + apply(N, p @ delta).mT @ dp
-        return _solve(N, p, Z, Q, scale, others[-1] - change)
-
-
-def _image(N: Tensor, p: Tensor, Z: Tensor, delta: Tensor) -> Tensor:
-    return torch.baddbmm(Z.bmm(delta), apply(N, p.bmm(delta)).mT, p)
+    def jvp(ctx: Any, dN: Tensor, dp: Tensor, dZ: Tensor, d_rhs: Tensor) -> Tensor:
+        N, p, Z, delta = ctx.saved_tensors
+        change = (apply(dN, p @ delta) + apply(N, dp @ delta)).mT @ p + apply(N, p @ delta).mT @ dp + dZ @ delta
+        return _Solution.apply(N, p, Z, d_rhs - change)
 
 
 def _inner(left: Tensor, right: Tensor) -> Tensor:

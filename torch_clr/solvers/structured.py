@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_clr.solvers.dense import DenseSchur, dense_schur
+from torch_clr.solvers.dense import dense_schur, dense_stepper
 from torch_clr.solvers.implicit import attached
-from torch_clr.solvers.interior_point import iterate
+from torch_clr.solvers.interior_point import Stop, iterate
 from torch_clr.solvers.matrix_free import MatrixFreeStepper, matrix_free_schur
 from torch_clr.solvers.newton import Iterate, Stepper
 from torch_clr.solvers.problem import Problem, scaled
@@ -32,6 +32,8 @@ class StructuredSolver:
         A larger d is refused.
     max_gigabytes : float
         A batch that would need more working memory is refused.
+    differentiable : bool
+        False passes no gradient, and skips the last steps, which only gradients need: half of a loose solve's.
     """
 
     tolerance: float = 1e-9
@@ -39,6 +41,7 @@ class StructuredSolver:
     max_dense_dim: int = 32
     max_dim: int = 500
     max_gigabytes: float = 8.0
+    differentiable: bool = True
 
     def __post_init__(self) -> None:
         require_positive("tolerance", self.tolerance)
@@ -65,11 +68,13 @@ class StructuredSolver:
         self, hessians: Tensor, pulls: Tensor, trace_penalty: Tensor, warm_start: Tensor | None = None
     ) -> SolverResult:
         self.check_size(*pulls.shape)
+        if not self.differentiable:
+            hessians, pulls, trace_penalty = hessians.detach(), pulls.detach(), trace_penalty.detach()
         problem, units = scaled(hessians, pulls, trace_penalty)
         guess = [] if warm_start is None else [warm_start / units.length[:, None, None]]
         offsets, converged, *last = untracked_batch(self._iterate, *problem, *guess)
         point = Iterate(*last)
-        if not tracked(*problem):
+        if not (self.differentiable and tracked(*problem)):
             return units.restore(offsets, point.L @ point.L.mT, converged)
         method = dense_schur if pulls.shape[2] <= self.max_dense_dim else matrix_free_schur
         return units.restore(*attached(problem.detached_unless(converged), offsets, point, method), converged)
@@ -77,11 +82,12 @@ class StructuredSolver:
     def _iterate(
         self, H: Tensor, g: Tensor, lam: Tensor, share: Tensor, guess: Tensor | None = None
     ) -> tuple[Tensor, ...]:
+        stop = Stop(self.tolerance, self.max_steps, on_path=self.differentiable)
         # Small problems are bound by the overhead of each operation, which is lowest in inference mode.
         with torch.inference_mode():
-            point, *answer = iterate(Problem(H, g, lam, share), guess, self._stepper, self.tolerance, self.max_steps)
+            point, *answer = iterate(Problem(H, g, lam, share), guess, self._stepper, stop)
         return tuple(tensor.clone() for tensor in (*answer, *point))
 
     def _stepper(self, problem: Problem) -> Stepper:
         (problems, _, dim), device = problem.g.shape, problem.g.device
-        return DenseSchur(dim, device) if dim <= self.max_dense_dim else MatrixFreeStepper(problems, device)
+        return dense_stepper(dim, device) if dim <= self.max_dense_dim else MatrixFreeStepper(problems, device)

@@ -52,7 +52,7 @@ def untracked_batch(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 def drawn(draw: Callable[[], Tensor]) -> Tensor:
     """Random numbers that a whole batch shares, drawn outside of the `vmap` in `jacfwd`, which would refuse them."""
-    return _Untracked.apply(lambda: (draw(),))[0]
+    return _Untracked.apply(lambda: (draw(),))[0] if transformed(torch.empty(0, device="cpu")) else draw()
 
 
 def refuse_vmap(what: str, *values: object) -> None:
