@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torch_clr.results import Candidate as Candidate
     from torch_clr.results import Result as Result
     from torch_clr.results import Status as Status
+    from torch_clr.search.policy import SearchPolicy as SearchPolicy
     from torch_clr.stages.cover import GreedyCover as GreedyCover
     from torch_clr.stages.decomposition import PaddedDecomposition as PaddedDecomposition
     from torch_clr.stages.list_regression import ListRegression as ListRegression
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from torch_clr.stages.soft_regression import SoftRegression as SoftRegression
     from torch_clr.support.notices import FitWarning as FitWarning
     from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
-    from torch_clr.tabular.search.table_search import TableSearch as TableSearch
+    from torch_clr.tabular.table_search import TableSearch as TableSearch
 
 __version__ = "0.1.0"
 
@@ -58,12 +59,13 @@ _HOMES = {
     "Refit": "stages.refit",
     "Result": "results",
     "Rows": "data.rows",
+    "SearchPolicy": "search.policy",
     "SoftCover": "stages.soft_cover",
     "SoftRegression": "stages.soft_regression",
     "SoftRegressionSDP": "stages.sdp",
     "Split": "logic.splits",
     "Status": "results",
-    "TableSearch": "tabular.search.table_search",
+    "TableSearch": "tabular.table_search",
     "TermLosses": "losses",
     "Terms": "logic.terms",
 }

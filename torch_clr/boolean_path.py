@@ -146,8 +146,7 @@ class BooleanPath:
         if self.lists:
             listed = self._listed(TermLosses(losses.matrices, losses.sizes * usable), given, fits, good_mass, generator)
         else:
-            fine, none = torch.ones_like(usable[..., 0]), torch.zeros_like(usable)
-            listed = RegressionList(fits[..., :0, :], none[..., :0], fits, none, 0 * good_mass.detach(), fine, fine, ())
+            listed = RegressionList.left_out(fits)
         empty = ~listed.valid.any(-1, keepdim=True)
         sources = [
             (listed.points, listed.valid & ("list" in self.starts), torch.zeros_like(listed.points[..., 0])),

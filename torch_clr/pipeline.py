@@ -9,13 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.boolean_path import STARTS, BooleanPath
+from torch_clr.column_path import ColumnPath
 from torch_clr.data.collectives import Ranks
 from torch_clr.data.inputs import Inputs
 from torch_clr.data.source import Source
+from torch_clr.equations.huber import Huber
 from torch_clr.equations.protocol import Equation
+from torch_clr.logic.columns import Columns
 from torch_clr.logic.terms import TERM_LIMIT
 from torch_clr.results import Result, Start, in_dtype, warn_about
-from torch_clr.solvers import Solver
+from torch_clr.search.objectives import OBJECTIVES
+from torch_clr.search.policy import SearchPolicy
+from torch_clr.solvers import Solver, StructuredSolver
 from torch_clr.stages.cover import GreedyCover
 from torch_clr.stages.list_regression import ListRegression
 from torch_clr.stages.refit import Refit
@@ -35,13 +40,22 @@ class ConditionalLinearRegression(nn.Module):
     ----------
     mu : float or Tensor
         The share of the rows' weight to cover. A tensor's dimensions are batch dimensions.
-    k : int
-        The most literals in a term.
+    k : int, optional
+        The most literals in a term: by default 2, or 3 with `columns`.
     solver : "native", "cvxpylayers" or a Solver
     seed : int
         Makes each call a pure function of its inputs.
+    columns : Columns, optional
+        Describes an `x` of real columns, with NaN in missing cells and codes for categories. Otherwise it is Boolean.
+    max_terms : int, optional
+        The most terms in a condition: by default any number, or 4 with `columns`.
+    objective : "error" or "gain"
+        Look for the rows with the least mean cost, or for those that gain most from an equation of their own.
+    policy : SearchPolicy, optional
+        The tuning values of the search on real columns.
     equation : Equation, optional
-        How a condition's rows are fitted, and what each costs: see `clr.equations`. By default, least squares.
+        How a condition's rows are fitted, and what each costs: see `clr.equations`. By default, least squares,
+        or `Huber()` with `columns`.
     list_regression, cover, refit : nn.Module, optional
         Stand-ins for `ListRegression(solver)`, `GreedyCover()` and `Refit()`. `list_regression=False` leaves it out.
     temperature : float, optional
@@ -78,10 +92,14 @@ class ConditionalLinearRegression(nn.Module):
     def __init__(
         self,
         mu: float | Tensor,
-        k: int = 2,
+        k: int | None = None,
         solver: str | Solver = "native",
         seed: int = 0,
         *,
+        columns: Columns | None = None,
+        max_terms: int | None = None,
+        objective: str = "error",
+        policy: SearchPolicy | None = None,
         equation: Equation | None = None,
         list_regression: nn.Module | bool | None = None,
         cover: nn.Module | None = None,
@@ -99,7 +117,19 @@ class ConditionalLinearRegression(nn.Module):
         **constants: Any,
     ) -> None:
         super().__init__()
+        k = (2 if columns is None else 3) if k is None else k
+        _check_column_search(columns, objective, policy)
+        if on_columns := columns is not None or objective != "error":
+            boolean = {"cover": cover, "refit": refit, "temperature": temperature, "sketch": sketch}
+            if given := [name for name, value in boolean.items() if value is not None]:
+                raise ValueError(
+                    f"{given[0]} is for the paper's search, and can't be set with columns or this objective"
+                )
+            max_terms, equation = 4 if max_terms is None else max_terms, Huber() if equation is None else equation
+        elif cover is not None and max_terms is not None:
+            raise ValueError("with cover=, give it max_terms")
         counts = {
+            "max_terms": 1 if max_terms is None else max_terms,
             "max_candidates": max_candidates,
             "max_list_terms": max_list_terms,
             "max_search_rows": max_search_rows,
@@ -119,13 +149,19 @@ class ConditionalLinearRegression(nn.Module):
                 raise ValueError(f"with list_regression=False, starts must have 'term_fits', got {starts!r}")
             starts = ("term_fits",)
         if list_regression is None or isinstance(list_regression, bool):
-            list_regression = ListRegression(solver, beta=beta, progress=progress, **constants)
+            if on_columns:
+                # A start is refitted at once, so it needs few digits and few levels.
+                solver = StructuredSolver(tolerance=0.1, differentiable=False) if solver == "native" else solver
+                constants = {"max_levels": 3, "decompositions": 5, **constants}
+            list_regression = ListRegression(solver, beta=beta, progress=progress and not on_columns, **constants)
         elif constants or solver != "native":
             raise ValueError(
                 f"with list_regression=, give it the solver and the constants: got {solver!r}, {constants}"
             )
+        self.columns, self.max_terms, self.objective = columns, max_terms, objective
+        self.policy = SearchPolicy() if policy is None else policy
         self.equation, self.list_regression = equation, list_regression
-        self.cover = GreedyCover() if cover is None else cover
+        self.cover = GreedyCover(max_terms) if cover is None else cover
         self.refit = Refit() if refit is None else refit
         self.soft_cover = None if temperature is None else SoftCover(temperature)
         # `mu` is no buffer: `.half()` must not round it.
@@ -142,6 +178,7 @@ class ConditionalLinearRegression(nn.Module):
         *,
         mu: float | Tensor | None = None,
         start: Start | None = None,
+        blocks: Tensor | None = None,
         generator: torch.Generator | None = None,
         process_group: "ProcessGroup | None" = None,
     ) -> Result:
@@ -149,7 +186,8 @@ class ConditionalLinearRegression(nn.Module):
 
         Parameters
         ----------
-        x : (..., N, n) bool
+        x : (..., N, n)
+            Boolean, or real as `columns` describes.
         y : (..., N, d)
             No intercept is added: append a column of ones for one.
         z, sample_weight : (..., N)
@@ -157,6 +195,8 @@ class ConditionalLinearRegression(nn.Module):
             In place of the module's.
         start : Result, Candidate or Condition, optional
             An earlier answer. Covers start from it too, and its conditions compete with those that they find.
+        blocks : (..., N) integer, optional
+            With `columns`, labels of related rows, such as one shop's. The search holds those out together.
         generator : torch.Generator, optional
             Fresh draws, in place of the seed's.
         process_group : ProcessGroup, optional
@@ -164,7 +204,8 @@ class ConditionalLinearRegression(nn.Module):
         """
         ranks = Ranks(process_group)
         if self.soft_cover is None:
-            return self._run(lambda: [Inputs.of(x, y, z, sample_weight)], mu, start, generator, ranks)
+            read = partial(self._inputs, x, y, z, sample_weight, blocks=blocks)
+            return self._run(lambda: [read()], mu, start, generator, ranks, has_blocks=blocks is not None)
         if process_group is not None:
             raise ValueError("the relaxed mode needs all rows in one process: drop temperature or process_group")
         soft = Inputs.of(x, y, z, sample_weight, soft=True)
@@ -193,7 +234,7 @@ class ConditionalLinearRegression(nn.Module):
             for chunk in chunks() if callable(chunks) else chunks:
                 if not isinstance(chunk, Sequence) or len(chunk) not in (3, 4):
                     raise ValueError(f"chunks must yield (x, y, z) or (x, y, z, sample_weight), got {chunk!r:.80}")
-                yield Inputs.of(*chunk)
+                yield self._inputs(*chunk)
 
         return self._run(read, mu, start, generator, Ranks(process_group), streaming=True)
 
@@ -201,8 +242,21 @@ class ConditionalLinearRegression(nn.Module):
         return f"mu={self.mu}, k={self.k}, seed={self.seed}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 0.1 had no equation. A plain attribute would hide a module of that name.
-        super().__setstate__(state if "equation" in state["_modules"] else {"equation": None, **state})
+        # Release 0.1 lacked these. A plain attribute would hide a module of the same name.
+        added = {"columns": None, "max_terms": None, "objective": "error", "policy": SearchPolicy(), "equation": None}
+        super().__setstate__({name: value for name, value in added.items() if name not in state["_modules"]} | state)
+
+    def _inputs(
+        self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None = None, *, blocks: Tensor | None = None
+    ) -> Inputs:
+        inputs = Inputs.of(x, y, z, weight, real=self.columns is not None)
+        if self.columns is not None:
+            self.columns.check(x)
+        elif self.objective != "error":
+            inputs = Inputs.of(x, y, z, weight, real=True)
+        elif blocks is not None:
+            raise ValueError("blocks guide only the search on real columns: give the module columns=, or drop them")
+        return inputs if blocks is None else inputs.with_labels("blocks", blocks)
 
     def _run(
         self,
@@ -214,18 +268,36 @@ class ConditionalLinearRegression(nn.Module):
         *,
         soft: Inputs | None = None,
         streaming: bool = False,
+        has_blocks: bool = False,
     ) -> Result:
         share = _agreed_share(self.mu if mu is None else mu, ranks)
         seed = self.seed
         if generator is not None:
             seed = ranks.gather(lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device)))[0]
-        path = BooleanPath(**{field.name: getattr(self, field.name) for field in fields(BooleanPath)})
+        on_columns = self.columns is not None or self.objective != "error"
+        kind = ColumnPath if on_columns else BooleanPath
+        path = kind(**{field.name: getattr(self, field.name) for field in fields(kind)})
         takes_offsets = self.equation is None or self.equation.takes_offsets
         admit = partial(path.admit, mu=share)
         source = Source(read, admit, ranks, path.sums(seed), self.progress and streaming, takes_offsets)
-        result = in_dtype(path.search(source, share, seed, start, soft), source.layout.dtype)
+        if isinstance(path, BooleanPath):
+            result = path.search(source, share, seed, start, soft)
+        else:
+            columns = self.columns or Columns.boolean(source.layout.attributes - has_blocks)
+            result = replace(path, columns=columns).search(source, share, seed, start, has_blocks)
+        result = in_dtype(result, source.layout.dtype)
         warn_about(result.status)
         return result
+
+
+def _check_column_search(columns: object, objective: object, policy: object) -> None:
+    for name, value, kind in (("columns", columns, Columns), ("policy", policy, SearchPolicy)):
+        if value is not None and not isinstance(value, kind):
+            raise ValueError(f"{name} must be an instance of clr.{kind.__name__}, got {value!r:.80}")
+    if objective not in tuple(OBJECTIVES):
+        raise ValueError(f"objective must be {' or '.join(map(repr, OBJECTIVES))}, got {objective!r}")
+    if policy is not None and columns is None and objective == "error":
+        raise ValueError("policy tunes the search on real columns: give columns= too")
 
 
 def _agreed_share(mu: float | Tensor, ranks: Ranks) -> Tensor:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.gated import GatedLinear
-from torch_clr.logic.terms import Terms
+from torch_clr.logic.terms import ColumnTerms, Terms
 from torch_clr.stages.list_regression import Level, RegressionList
+from torch_clr.support.checks import require_tensor
 from torch_clr.support.notices import FitWarning
 from torch_clr.support.records import map_tensors
 
@@ -27,6 +28,8 @@ class Status(enum.IntFlag):
     COVERAGE_MISSED = 8
     OVERFLOW = 16
     FITTED_ON_SAMPLE = 32
+    MU_RAISED = 64
+    SCREENED = 128
 
 
 _ADVICE = {
@@ -39,6 +42,9 @@ _ADVICE = {
     Status.OVERFLOW: "a loss or a weight is not finite in the dtype of y and z: pass a wider one, or rescale them",
     Status.FITTED_ON_SAMPLE: "this equation can't be fitted from sums, so the weights come from the rows that were "
     "searched. The losses and coverages are those of all rows. To fit on more, raise max_search_rows",
+    Status.MU_RAISED: "mu was raised, since any equation would fit so few rows: raise mu, or drop predictors",
+    Status.SCREENED: "x or y is wide, so parts of the search kept to their most promising columns: to widen them, "
+    "raise max_columns, pair_work and max_start_predictors in policy",
 }
 
 
@@ -84,7 +90,8 @@ class Result:
     chosen : (..., K, T) int64
         Each condition as indices into `terms`, padded with -1.
     terms : Terms
-        All m terms, and last the one that is always true.
+        All m terms, and last the one that is always true. On real columns, each problem has its own: the m that list
+        regression was offered, and then those of its conditions.
     regression_list : RegressionList
         What Algorithm 4 returned, laid out over all m terms. If it was left out, its list is empty.
     searched_rows : int
@@ -100,7 +107,7 @@ class Result:
     status: Tensor
     starts: Tensor = field(repr=False)
     chosen: Tensor = field(repr=False)
-    terms: Terms = field(repr=False)
+    terms: Terms | ColumnTerms = field(repr=False)
     regression_list: RegressionList = field(repr=False)
     searched_rows: int
     membership: Tensor | None = field(default=None, repr=False)
@@ -127,12 +134,11 @@ class Result:
         return self.candidates[0]
 
     def covers(self, x: Tensor) -> Tensor:
-        """The rows of every candidate of every problem: (..., N, n) bool to (..., K, N) bool."""
-        attributes = int(self.terms.literals.max())
-        if x.dtype != torch.bool or x.ndim < 2 or x.shape[-1] != attributes:
-            raise ValueError(f"x must be Boolean, of shape (..., N, {attributes}), got {x.dtype} {tuple(x.shape)}")
+        """The rows of every candidate of every problem: (..., N, n) to (..., K, N) bool."""
+        require_tensor("x", x)
+        self.terms.check(x)
         batch = torch.broadcast_tensors(self.status, x.new_empty(x.shape[:-2]))[0].shape
-        return self.terms.union(x, self.chosen.expand(*batch, -1, -1))
+        return self.terms.union(x, self.chosen.expand(*batch, -1, -1) if isinstance(self.terms, Terms) else self.chosen)
 
     def harden(self) -> "Result":
         """The ordinary result for `x > 0.5`, with the same conditions. An ordinary result returns itself."""
@@ -161,10 +167,11 @@ Start = Result | Candidate | Condition
 
 def in_dtype(result: Result, dtype: torch.dtype) -> Result:
     """The result with its real numbers in `dtype`, and flagged where they don't fit."""
+    terms = result.terms  # their thresholds must not be rounded
     result = map_tensors(lambda values: values.to(dtype) if values.is_floating_point() else values, result)
     finite = (result.loss.isfinite() & result.weights.isfinite().all(-1)).all(-1)
     hard = result._hard and in_dtype(result._hard, dtype)
-    return replace(result, status=result.status | (~finite * Status.OVERFLOW.value), _hard=hard)
+    return replace(result, status=result.status | (~finite * Status.OVERFLOW.value), terms=terms, _hard=hard)
 
 
 def warn_about(status: Tensor) -> None:

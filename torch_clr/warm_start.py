@@ -1,13 +1,19 @@
-"""An earlier answer on Boolean `x`, in the terms and the batch of a new call."""
+"""An earlier answer, in the terms and the batch of a new call."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torch_clr.data.source import Source
+from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition
-from torch_clr.logic.terms import Terms
+from torch_clr.logic.packed import PackedTerms
+from torch_clr.logic.terms import ColumnTerms, Terms
 from torch_clr.results import Candidate, Result, Start
 from torch_clr.support.checks import require_finite
+from torch_clr.support.records import map_tensors, take
 
 
 def earlier_conditions(
@@ -23,15 +29,46 @@ def earlier_conditions(
         weights = start.weights[None] if isinstance(start, Candidate) else None
     else:
         raise ValueError(f"start must be a Result, a Candidate or a Condition, got {type(start).__name__}")
-    own = valid.shape[:-1]
-    if len(own) > len(batch) or any(size not in (1, full) for size, full in zip(own[::-1], batch[::-1], strict=False)):
-        raise ValueError(f"start has the batch shape {tuple(own)}, which does not broadcast to {tuple(batch)}")
+    _check_batch(valid.shape[:-1], batch)
     if weights is not None:
         if weights.shape[-1] != layout.dim:
             raise ValueError(f"start has weights for {weights.shape[-1]} predictors, but y has {layout.dim}")
         require_finite("start.weights", weights)
         weights = source.adopted(weights.detach().to(layout.device, torch.float64)).expand(*batch, -1, -1)
     return chosen.to(layout.device).expand(*batch, -1, -1), valid.to(layout.device).expand(*batch, -1), weights
+
+
+def earlier_terms(start: Start, columns: Columns, k: int, max_terms: int, like: Tensor) -> tuple[PackedTerms, Tensor]:
+    """The best condition of `start` on real columns, for a batch `like` this: (..., T, k) terms and their mask."""
+    if not isinstance(start, Result | Candidate | Condition):
+        raise ValueError(f"start must be a Result, a Candidate or a Condition, got {type(start).__name__}")
+    start = start.condition if isinstance(start, Candidate) else start
+    if isinstance(start, Condition) and (start.columns is not None or not any(start.terms)):
+        Condition(start.terms, columns)
+        terms = PackedTerms.of(start.terms or [()], like.device, k)
+        chosen = torch.arange(len(terms), device=like.device)
+    elif (
+        isinstance(start, Result) and isinstance(start.terms, ColumnTerms) and len(start.terms.columns) == len(columns)
+    ):
+        terms, chosen = map_tensors(lambda each: each.to(like.device), (start.terms.packed, start.chosen[..., 0, :]))
+    else:
+        raise ValueError(f"start must be on the {len(columns)} real columns of x, and not on other or Boolean ones")
+    _check_batch(chosen.shape[:-1], like.shape)
+    if chosen.shape[-1] > max_terms or terms.attribute.shape[-1] > k:
+        found = f"{chosen.shape[-1]} terms of {terms.attribute.shape[-1]} literals"
+        raise ValueError(f"start has room for {found}, past max_terms={max_terms} or k={k}")
+    chosen = pad(chosen, (0, max_terms - chosen.shape[-1]), value=-1)
+    terms = take(terms, chosen.clamp(min=0))
+    place = torch.arange(k, device=like.device)
+    is_new = place >= terms.attribute.shape[-1]
+    terms = map_tensors(lambda each: each.index_select(chosen.ndim, place * ~is_new), terms)
+    terms = replace(terms, unused=terms.unused | is_new)
+    return map_tensors(lambda each: each.expand(*like.shape, *each.shape[chosen.ndim - 1 :]), (terms, chosen >= 0))
+
+
+def _check_batch(own: torch.Size, batch: torch.Size) -> None:
+    if len(own) > len(batch) or any(size not in (1, full) for size, full in zip(own[::-1], batch[::-1], strict=False)):
+        raise ValueError(f"start has the batch shape {tuple(own)}, which does not broadcast to {tuple(batch)}")
 
 
 def _renumbered(result: Result, terms: Terms) -> Tensor:

@@ -76,10 +76,25 @@ def mixed_table():
     return _mixed_table
 
 
+def _replace_search(patch, search):
+    """Put a search of one problem, on the rows that it weighs, in the place of the module."""
+
+    def find_segments(rows, categorical, settings, weights, mus, blocks):
+        parts = ((rows[weight > 0], weight[weight > 0], mu) for weight, mu in zip(weights, mus, strict=True))
+        return [(search(r.cells, categorical, r.predictors, r.target, w, mu=mu), []) for r, w, mu in parts]
+
+    patch.setattr(rule_list, "find_segments", find_segments)
+
+
 @pytest.fixture
-def quick_search(monkeypatch):
+def replace_search(monkeypatch):
+    return lambda search: _replace_search(monkeypatch, search)
+
+
+@pytest.fixture
+def quick_search(replace_search):
     """Brute force over single literals, for tests that need many fits and are about what surrounds the search."""
-    monkeypatch.setattr(rule_list, "find_segments", _single_literal_search)
+    replace_search(_single_literal_search)
 
 
 @pytest.fixture(scope="session")
@@ -100,7 +115,7 @@ def awkward_fit():
 
     frame, target = table(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rule_list, "find_segments", _every_operator_search)
+        _replace_search(patch, _every_operator_search)
         estimator = ConditionalRegressor(0.05, regress_on=list(frame), n_segments=2, folds=2).fit(frame, target)
     fresh = table(2)[0]
     fresh.loc[::9, AWKWARD_NAMES["city"]] = "unseen"

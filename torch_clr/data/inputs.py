@@ -94,6 +94,16 @@ class Inputs:
         weight = [None] * len(z) if self.weight is None else self.weight.split(size, -1)
         return map(Inputs, x, y, z, weight, [self.real] * len(z))
 
+    def with_labels(self, name: str, labels: Tensor) -> "Inputs":
+        """With (..., N) integer labels as a last column of real `x`, so that they go wherever the rows go."""
+        require_tensor(name, labels)
+        if labels.is_floating_point() or labels.shape[-1:] != (len(self),) or labels.device != self.x.device:
+            found = f"{labels.dtype} {tuple(labels.shape)} on {labels.device}"
+            raise ValueError(f"{name} must be integers of shape (..., {len(self)}) on the device of x, got {found}")
+        batch = batch_shape(**{"x": self.x.shape[:-2], name: labels.shape[:-1]})
+        columns = (self.x.double().expand(*batch, -1, -1), labels.double().expand(*batch, -1)[..., None])
+        return replace(self, x=torch.cat(columns, -1))
+
     def take(self, index: Tensor) -> "Inputs":
         weight = None if self.weight is None else self.weight[..., index]
         return replace(self, x=self.x[..., index, :], y=self.y[..., index, :], z=self.z[..., index], weight=weight)

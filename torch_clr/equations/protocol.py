@@ -59,6 +59,10 @@ class Equation(nn.Module):
         """A cheaper equation with the same costs, for the rounds of a search before the last."""
         return self
 
+    def unknowns(self, dim: int) -> int:
+        """How many weights it fits, given `dim` predictors."""
+        return dim
+
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums | None:
         """How to fit far more rows, of which these are a sample. None if sums can't do it."""
         return None

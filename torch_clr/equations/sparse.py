@@ -63,6 +63,9 @@ class Sparse(LeastSquares):
         forward_only.max_swaps = 0
         return forward_only
 
+    def unknowns(self, dim: int) -> int:
+        return min(dim, self.max_predictors + 1)
+
     def extra_repr(self) -> str:
         return f"max_predictors={self.max_predictors}"
 

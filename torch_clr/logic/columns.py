@@ -50,6 +50,10 @@ class Columns:
         if both := self.labels.keys() & self.dates.keys():
             raise ValueError(f"column {self.names[min(both)]!r} is in both categorical and dates")
 
+    @classmethod
+    def boolean(cls, count: int) -> "Columns":
+        return cls(count, dict.fromkeys(range(count), (False, True)))
+
     @property
     def categorical(self) -> tuple[bool, ...]:
         return tuple(place in self.labels for place in range(len(self)))

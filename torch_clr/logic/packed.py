@@ -3,14 +3,16 @@
 import enum
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torch_clr.logic.simplify import Literal
 from torch_clr.logic.splits import Split
+from torch_clr.support.records import map_tensors
 
 
 class Test(enum.IntEnum):
@@ -43,8 +45,8 @@ class PackedTerms:
     operands: Tensor
 
     @staticmethod
-    def of(terms: Sequence[Sequence[Literal]], device: torch.device) -> "PackedTerms":
-        k = max(map(len, terms), default=0)
+    def of(terms: Sequence[Sequence[Literal]], device: torch.device, k: int = 0) -> "PackedTerms":
+        k = max([k, *map(len, terms)])
         places = [_fields(term[i] if i < len(term) else None) for term in terms for i in range(k)]
         size = max([1, *(len(operands) for *_, operands in places)])
         table = torch.tensor([fields for *fields, _ in places], dtype=torch.int64, device=device)
@@ -52,6 +54,15 @@ class PackedTerms:
         attribute, value, unused, test = (each.clone() for each in table.view(len(terms), k, 4).unbind(-1))
         operands = torch.tensor(padded, dtype=torch.float64, device=device).view(len(terms), k, size)
         return PackedTerms(attribute, value.bool(), unused.bool(), test, operands)
+
+    @staticmethod
+    def joined(parts: Sequence["PackedTerms"], dim: int) -> "PackedTerms":
+        size = max(part.operands.shape[-1] for part in parts)
+        return map_tensors(lambda *tensors: torch.cat(tensors, dim), *(part.widened(size) for part in parts))
+
+    def widened(self, size: int) -> "PackedTerms":
+        """With room for `size` operands."""
+        return replace(self, operands=pad(self.operands, (0, size - self.operands.shape[-1]), value=math.inf))
 
     def __len__(self) -> int:
         return self.attribute.shape[-2]

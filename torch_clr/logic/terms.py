@@ -11,8 +11,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.logic.blocks import map_blocks, sum_blocks
+from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition
+from torch_clr.logic.packed import PackedTerms
 from torch_clr.support.checks import require_count
+from torch_clr.support.records import take
 
 TERM_LIMIT = 200_000
 
@@ -72,6 +75,11 @@ class Terms:
         """Each row's membership of each term: (..., N, n) to (..., N, m), in the dtype of `x`."""
         return self._membership(x.mT).mT
 
+    def check(self, x: Tensor) -> None:
+        attributes = int(self.literals.max())
+        if x.dtype != torch.bool or x.ndim < 2 or x.shape[-1] != attributes:
+            raise ValueError(f"x must be Boolean, of shape (..., N, {attributes}), got {x.dtype} {tuple(x.shape)}")
+
     def with_always_true(self) -> "Terms":
         """These terms and, last, the empty one. With it a cover can reach any coverage."""
         return Terms(pad(self.literals, (0, 0, 0, 1)))
@@ -124,6 +132,38 @@ class Terms:
         table = _literal_table(columns)
         first, *others = (table.index_select(-2, codes) for codes in (self.literals % table.shape[-2]).unbind(-1))
         return math.prod(others, start=first)
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnTerms:
+    """m terms on real columns. Each problem of a batch has its own."""
+
+    packed: PackedTerms
+    columns: Columns
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Each row's membership of each term: (..., N, C) to (..., N, m) bool."""
+        self.check(x)
+        return self.packed(x).mT
+
+    def check(self, x: Tensor) -> None:
+        self.columns.check(x)
+
+    def condition(self, chosen: Iterable[int]) -> Condition:
+        """The OR of the terms with these indices. A negative index is padding."""
+        return Condition(self.packed.literals(chosen), self.columns)
+
+    def union(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """The rows of K conditions: (..., N, C) and (..., K, T) indices, padded with -1, to (..., K, N) bool."""
+        terms = take(self.packed, chosen.flatten(-2).clamp(min=0))
+
+        def work(columns: Tensor) -> Tensor:
+            return (terms(columns.mT).unflatten(-2, chosen.shape[-2:]) & (chosen >= 0)[..., None]).any(-2)
+
+        return torch.cat(list(map_blocks(work, terms.attribute.numel(), x.detach().mT)), -1)
 
 
 def _literal_table(columns: Tensor) -> Tensor:

@@ -73,6 +73,12 @@ class RegressionList:
     bound_met: Tensor
     levels: tuple[Level, ...]
 
+    @classmethod
+    def left_out(cls, fits: Tensor) -> "RegressionList":
+        """An empty list, for terms that keep their own (..., m, d) `fits`."""
+        none, zero = fits.new_zeros(fits.shape[:-1], dtype=torch.bool), fits.new_zeros(fits.shape[:-2])
+        return cls(fits[..., :0, :], none[..., :0], fits, none, zero, zero == 0, zero == 0, ())
+
 
 @dataclass(frozen=True, eq=False)
 class _Constants:

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 _ROOT = "torch_clr."
+_STAGES = ("fit", "local", "pairs", "proposals", "selection", "smoothing", "starts", "table_search")
 # Each released path, and the modules that now hold its names.
 MOVED = {
     "assembly": "results",
@@ -60,6 +61,7 @@ MOVED = {
     "tabular.tally": "tabular.model.tally",
     "tabular.thresholds": "tabular.model.settling",
     "tabular.reading": "cli.reading",
+    **dict.fromkeys(["tabular.search", *(f"tabular.search.{name}" for name in _STAGES)], "tabular.table_search"),
 }
 
 

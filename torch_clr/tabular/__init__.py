@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torch_clr.tabular.coding.coding import Coding as Coding
     from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
     from torch_clr.tabular.model.measures import Estimate as Estimate
     from torch_clr.tabular.model.measures import Figures as Figures
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from torch_clr.tabular.validation.scoring import covered_score as covered_score
 
 _HOMES = {
+    "Coding": "coding.coding",
     "ConditionalRegressor": "estimator",
     "Estimate": "model.measures",
     "Figures": "model.measures",

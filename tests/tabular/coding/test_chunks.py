@@ -7,7 +7,6 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 from torch_clr import ConditionalRegressor, FitWarning
-from torch_clr.tabular.model import rule_list
 from torch_clr.tabular.segment import Segment, Split
 
 pytestmark = pytest.mark.usefixtures("quick_search")
@@ -63,10 +62,10 @@ def search_that_covers(share):
     return search
 
 
-def test_mu_is_met_on_all_rows_or_there_is_a_warning(monkeypatch):
+def test_mu_is_met_on_all_rows_or_there_is_a_warning(replace_search):
     # The rows are sorted, so that only an even sample will do.
     table = pd.DataFrame({"x": np.linspace(0, 1, 3000), "y": np.cos(np.arange(3000))})
-    monkeypatch.setattr(rule_list, "find_segments", search_that_covers(lambda mu: mu))
+    replace_search(search_that_covers(lambda mu: mu))
     passes = set()
     for seed in range(8):
         source = Chunks(table, 1000)
@@ -75,7 +74,7 @@ def test_mu_is_met_on_all_rows_or_there_is_a_warning(monkeypatch):
         passes.add(source.passes)
     assert {2, 3} <= passes <= {2, 3, 4}
 
-    monkeypatch.setattr(rule_list, "find_segments", search_that_covers(lambda mu: 0.1))
+    replace_search(search_that_covers(lambda mu: 0.1))
     source = Chunks(table, 1000)
     with pytest.warns(FitWarning, match="short of mu"):
         ConditionalRegressor(0.4).fit_chunks(source, "y", sample_rows=200)

@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 from torch_clr import ConditionalRegressor
-from torch_clr.tabular.model import rule_list
 from torch_clr.tabular.segment import Segment, Split
 
 
@@ -44,18 +43,18 @@ def test_a_column_near_a_billion_gets_enough_digits(mixed_table, by_hand, quick_
     check_by_hand(ConditionalRegressor(0.3).fit(frame, target), frame, by_hand)
 
 
-def fit_with_threshold(monkeypatch, cells, threshold):
+def fit_with_threshold(replace_search, cells, threshold):
     segment = Segment(((Split(0, "<=", threshold),),), np.empty(0), 0.0)
-    monkeypatch.setattr(rule_list, "find_segments", lambda *_, **__: [segment])
+    replace_search(lambda *_, **__: [segment])
     frame = pd.DataFrame({"c": cells}).loc[[0, 1] * 15]
     return ConditionalRegressor(regress_on=[]).fit(frame, np.arange(30.0)), frame
 
 
-def test_a_float32_cell_is_not_split_from_its_printed_value(monkeypatch):
-    estimator, frame = fit_with_threshold(monkeypatch, np.float32([0.3, 0.4]), 0.4)
-    threshold = estimator.condition_.terms[0].literals[0].value
-    np.testing.assert_array_equal(frame["c"].to_numpy() <= threshold, estimator.covers(frame))
-    assert estimator.covers(frame).mean() == 0.5
+def test_a_float32_cell_is_not_split_from_its_printed_value():
+    frame = pd.DataFrame({"c": np.float32([0.3, 0.4] * 15)})
+    estimator = ConditionalRegressor(regress_on=[]).fit(frame, np.arange(30.0) * (frame["c"] > 0.35))
+    assert str(estimator.condition_) == "c <= 0.35"
+    np.testing.assert_array_equal(estimator.covers(frame), frame["c"] <= np.float32(0.3))
 
 
 @pytest.mark.parametrize(
@@ -66,8 +65,8 @@ def test_a_float32_cell_is_not_split_from_its_printed_value(monkeypatch):
         (["1970-01-11 03:10+01:00", "1970-01-11 04:20+01:00"], "1970-01-11 03:00:00+00:00"),
     ],
 )
-def test_date_thresholds_are_round(monkeypatch, cells, printed):
-    estimator, _ = fit_with_threshold(monkeypatch, pd.to_datetime(cells), 10.1234567)
+def test_date_thresholds_are_round(replace_search, cells, printed):
+    estimator, _ = fit_with_threshold(replace_search, pd.to_datetime(cells), 10.1234567)
     assert str(estimator.condition_) == f"c <= '{printed}'"
 
 

@@ -40,9 +40,9 @@ def test_an_exact_global_fit_is_no_finding(quick_search):
 def test_each_row_is_predicted_by_a_search_that_never_saw_it(quick_search, monkeypatch):
     seen, search = [], rule_list.find_segments
 
-    def spy(cells, categorical, predictors, target, weight, **settings):
-        seen.append(set(target))
-        return search(cells, categorical, predictors, target, weight, **settings)
+    def spy(rows, categorical, settings, weights, *others):
+        seen.extend(set(rows.target[weight > 0]) for weight in weights)
+        return search(rows, categorical, settings, weights, *others)
 
     monkeypatch.setattr(rule_list, "find_segments", spy)
     frame, target = table("beats_global", 0, 90)

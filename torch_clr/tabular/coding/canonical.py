@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torch_clr.logic.splits import Split
 from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
-from torch_clr.tabular.segment import Segment, Split
+from torch_clr.tabular.segment import Segment
 
 # Sort keys are rounded to this many decimals, so that the order of a sum can't break a tie.
 _DECIMALS = 9
@@ -44,7 +45,7 @@ class Canonical:
         def original(split: Split) -> Split:
             column = int(self.columns[split.column])
             if column in self.levels and split.operator != "missing":
-                return Split(column, split.operator, float(self.levels[column][int(split.value)]))
+                return Split(column, split.operator, self.levels[column][np.array(split.value, int)].tolist())
             return replace(split, column=column)
 
         terms = tuple(tuple(map(original, term)) for term in segment.terms)

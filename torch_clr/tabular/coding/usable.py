@@ -1,17 +1,20 @@
 """Choose the columns for the condition and for the regression, and set aside those that are of no use."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 
+from torch_clr.column_path import MAX_COLUMNS
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
 from torch_clr.tabular.coding.kinds import Column, infer_column
 from torch_clr.tabular.coding.labels import listing, unknown_column
 from torch_clr.tabular.coding.schema import Predictor, Schema
-from torch_clr.tabular.parameters import Parameters
 
 MAX_PREDICTORS = 1000
 _ROWS_TO_JUDGE = 20
@@ -20,6 +23,19 @@ _IDENTIFIER = re.compile(
 )
 _LOCAL_DATE = re.compile(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}\b")
 _OVERRIDE = "Name a column in condition_on or regress_on to use it all the same"
+
+
+Names = tuple[int | str, ...] | None
+
+
+class Wanted(Protocol):
+    """The columns that the user named."""
+
+    @property
+    def condition_on(self) -> Names: ...
+
+    @property
+    def regress_on(self) -> Names: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +48,15 @@ class Selection:
     notices: tuple[str, ...]
 
 
-def select_columns(chunk: Chunk, named: bool, parameters: Parameters, table_rows: int | None) -> Selection:
+def select_columns(chunk: Chunk, named: bool, parameters: Wanted, table_rows: int | None) -> Selection:
     """Code the usable columns. If the chunk is a sample, `table_rows` is the size of the whole table."""
     names = list(chunk.frame.columns)
     conditions = _resolve(parameters.condition_on, "condition_on", names)
     regressors = _resolve(parameters.regress_on, "regress_on", names)
+    if (count := len(names if conditions is None else conditions)) > MAX_COLUMNS:
+        raise ValueError(
+            f"{count:,} columns could enter the condition, and the limit is {MAX_COLUMNS:,}: name fewer in condition_on"
+        )
     chosen = {*(conditions or ()), *(regressors or ())}
     columns, coded = [], []
     for name in names:
@@ -61,6 +81,15 @@ def select_columns(chunk: Chunk, named: bool, parameters: Parameters, table_rows
         notices += (f"The target is also among the columns, as {listing(copies)}, and explains itself: leave it out.",)
     conditional = np.array([conditions is None or name in conditions for name in usable], bool)
     return Selection(_measured(schema, rows), conditional, rows, notices)
+
+
+def named_columns(names: Any) -> Names:
+    if names is None:
+        return None
+    entries = [names] if isinstance(names, str) or not isinstance(names, Iterable) else names
+    return tuple(
+        int(name) if isinstance(name, Integral) and not isinstance(name, bool) else str(name) for name in entries
+    )
 
 
 def _resolve(wanted: tuple[int | str, ...] | None, argument: str, names: list[str]) -> list[str] | None:

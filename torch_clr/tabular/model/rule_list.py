@@ -1,18 +1,31 @@
 """Search for an ordered list of segments, and apply one."""
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
+from torch_clr.equations import Equation, Huber, LeastSquares
+from torch_clr.logic.columns import Columns
+from torch_clr.pipeline import ConditionalLinearRegression
+from torch_clr.results import Status
+from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.moments import Moments
-from torch_clr.tabular.search.problem import ROUNDING
-from torch_clr.tabular.search.table_search import TableSearch
-from torch_clr.tabular.segment import Segment
+from torch_clr.tabular.segment import Segment, search_arrays, segments_of
 
 MIN_ROWS = 20
+ROUNDING = 1e-9  # a share of the weight may fall this far short of mu through rounding alone
+_MAX_CANDIDATES = 10
+_NOTICES = {
+    Status.NOT_CONVERGED: "List regression did not converge, so the search relied on its other starts.",
+    Status.MU_RAISED: "The search asked for more rows than mu, since any equation would fit so few.",
+    Status.SCREENED: "The table is wide, so the search screened its columns, and may have missed a rule that shows "
+    "only in a pair of them. To search more closely, name fewer in condition_on and regress_on.",
+    Status.FITTED_ON_SAMPLE: "The equation was fitted on the rows that were searched, and not on all.",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,8 @@ class Settings:
     solver: str
     seed: int
     progress: bool
+    equation: Equation = field(default_factory=Huber)
+    objective: str = "error"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,31 +60,62 @@ def find_rule_lists(
     mus: np.ndarray,
     blocks: np.ndarray | None = None,
 ) -> list[RuleList]:
-    """One search for each of (B, N) `weights` and (B,) `mus`. A weight of 0 leaves a row out."""
-    return [
-        find_rule_list(replace(rows, weight=weight)[weight > 0], categorical, replace(settings, mu=float(mu)))
-        for weight, mu in zip(weights, mus, strict=True)
-    ]
+    """Search canonical rows for each of (B, N) `weights` and (B,) `mus`, as one batch, and then the rows that are left.
+
+    A weight of 0 leaves a row out. Each segment takes `mu` of the whole table. `blocks` (N,) labels related rows.
+    """
+    lists = [RuleList([], [], []) for _ in weights]
+    wanted, left = mus * weights.sum(1), np.array(weights, np.float64)
+    going = list(range(len(lists)))
+    for number in range(settings.n_segments):
+        for place in [place for place in going if _ends(lists[place], rows, left[place], wanted[place], settings)]:
+            going.remove(place)
+        if not going:
+            break
+        shares = np.minimum(wanted[going] / left[going].sum(1), 1.0)
+        found = find_segments(rows, categorical, settings, left[going], shares, blocks)
+        for place, (candidates, notices) in zip(going, found, strict=True):
+            lists[place].segments.append(candidates[0])
+            lists[place].candidates.extend([] if number else candidates)
+            lists[place].notices.extend(notice for notice in notices if notice not in lists[place].notices)
+            left[place, candidates[0].covers(rows.cells)] = 0
+    return lists
 
 
 def find_rule_list(rows: CodedRows, categorical: np.ndarray, settings: Settings) -> RuleList:
-    """Search canonical rows, and then the rows that are left. Each segment takes `mu` of the whole table."""
-    wanted = settings.mu * rows.weight.sum()
-    if obstacle := _obstacle(rows):
-        everything = [global_segment(Moments.of(rows))]
-        return RuleList(everything, everything, [f"{obstacle}, so the condition is always true."])
-    candidates = _search(rows, categorical, settings.mu, settings)
-    segments = candidates[:1]
-    while len(segments) < settings.n_segments:
-        rows = rows[~segments[-1].covers(rows.cells)]
-        if rows.weight.sum() < wanted * (1 - ROUNDING) or _obstacle(rows):
-            notice = (
-                f"Found {len(segments)} of the {settings.n_segments} segments: too few rows are left for another "
-                "that covers mu of the table. A smaller mu leaves more."
-            )
-            return RuleList(segments, candidates, [notice])
-        segments.append(_search(rows, categorical, min(wanted / rows.weight.sum(), 1.0), settings)[0])
-    return RuleList(segments, candidates, [])
+    return find_rule_lists(rows, categorical, settings, rows.weight[None], np.array([settings.mu]))[0]
+
+
+def find_segments(
+    rows: CodedRows,
+    categorical: np.ndarray,
+    settings: Settings,
+    weights: np.ndarray,
+    mus: np.ndarray,
+    blocks: np.ndarray | None,
+) -> list[tuple[list[Segment], list[str]]]:
+    """One call of the module: each problem's candidates and notices."""
+    module = ConditionalLinearRegression(
+        1.0,
+        settings.k,
+        settings.solver,
+        settings.seed,
+        columns=Columns(len(categorical), categorical),
+        max_terms=settings.max_terms,
+        objective=settings.objective,
+        equation=settings.equation,
+        max_candidates=_MAX_CANDIDATES,
+        progress=settings.progress,
+    )
+    # Its warnings name settings that the estimator lacks. The notices say the same.
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        result = search_arrays(module, rows.cells, rows.predictors, rows.target, weights, mu=mus, blocks=blocks)
+    sampled = f"The search saw a sample of {result.searched_rows:,} rows. The coverage and the equation come from all."
+    common = [sampled] if result.searched_rows < len(rows) else []
+    return [
+        (segments_of(result[place]), [*(text for flag, text in _NOTICES.items() if status & flag), *common])
+        for place, status in enumerate(result.status.tolist())
+    ]
 
 
 def global_segment(moments: Moments) -> Segment:
@@ -94,30 +140,24 @@ def predict(segments: Sequence[Segment], match: np.ndarray, predictors: np.ndarr
     return prediction
 
 
-def _obstacle(rows: CodedRows) -> str | None:
-    least = max(MIN_ROWS, rows.predictors.shape[1] + 3)
-    if len(rows) < least:
-        return f"A search needs {least} distinct rows and the table has {len(rows)}"
-    return None if rows.cells.shape[1] else "No column can enter the condition"
-
-
-def _search(rows: CodedRows, categorical: np.ndarray, mu: float, settings: Settings) -> list[Segment]:
-    return find_segments(
-        rows.cells,
-        categorical,
-        rows.predictors,
-        rows.target,
-        rows.weight,
-        mu=mu,
-        k=settings.k,
-        max_terms=settings.max_terms,
-        solver=settings.solver,
-        seed=settings.seed,
-        progress=settings.progress,
+def _ends(found: RuleList, rows: CodedRows, left: np.ndarray, wanted: float, settings: Settings) -> bool:
+    """Whether the rows `left` allow no further search. If so, the list gets its notice, and one segment at least."""
+    count, least = int((left > 0).sum()), max(MIN_ROWS, settings.equation.unknowns(rows.predictors.shape[1] + 1) + 2)
+    if count >= least and rows.cells.shape[1] and left.sum() >= wanted * (1 - ROUNDING):
+        return False
+    if found.segments:
+        found.notices.append(
+            f"Found {len(found.segments)} of the {settings.n_segments} segments: too few rows are left for another "
+            "that covers mu of the table. A smaller mu leaves more."
+        )
+        return True
+    too_few = f"A search needs {least} distinct rows and the table has {count}"
+    found.notices.append(
+        f"{too_few if count < least else 'No column can enter the condition'}, so the condition is always true."
     )
-
-
-def find_segments(
-    cells: np.ndarray, categorical: np.ndarray, y: np.ndarray, z: np.ndarray, weight: np.ndarray, **settings: Any
-) -> list[Segment]:
-    return TableSearch(**settings)(cells, y, z, weight, categorical)
+    design = np.column_stack([np.ones(len(rows)), rows.predictors])
+    equation = LeastSquares() if isinstance(settings.equation, Huber) else settings.equation
+    weights = equation(*(torch.from_numpy(each.copy()) for each in (design, rows.target, left))).numpy()
+    found.segments.append(Segment(((),), weights[1:], float(weights[0])))
+    found.candidates.extend(found.segments)
+    return True

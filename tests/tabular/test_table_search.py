@@ -6,7 +6,7 @@ import torch
 import torch_clr as clr
 from experiments import planted_tables, table_peers
 from experiments.table_protocol import Task, default_estimator, run
-from torch_clr.tabular.search import table_search
+from tests.search.tables import random_table
 
 QUICK = {"selection": False, "starts": ["term_fits"]}
 
@@ -51,9 +51,7 @@ def test_it_beats_the_best_conjunction_on_new_rows_where_the_noise_changes_smoot
     assert means.coverage["ours"] == pytest.approx(1, abs=0.11)  # three standard errors
 
 
-@pytest.mark.parametrize("search_rows", [2**14, 100])
-def test_the_best_pair_is_a_candidate_and_all_reach_mu_also_from_a_sample(monkeypatch, search_rows):
-    monkeypatch.setattr(table_search, "SEARCH_ROWS", search_rows)
+def test_the_best_pair_is_a_candidate_and_all_reach_mu():
     task = rentals_task(800, 0.35)
     cells, train = task.cells[task.train], task.train
     found = clr.TableSearch(0.35, **QUICK)(
@@ -65,9 +63,9 @@ def test_the_best_pair_is_a_candidate_and_all_reach_mu_also_from_a_sample(monkey
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_caps_and_coverage_hold_on_any_table(random_table, seed):
+def test_caps_and_coverage_hold_on_any_table(seed):
     rng = np.random.default_rng(seed)
-    rows = random_table(seed, rows=int(rng.integers(20, 200)), missing=0.15, weighted=True).rows
+    rows = random_table(seed, rows=int(rng.integers(20, 200)), missing=0.15, weighted=True)
     mu, k, max_terms = rng.choice([0.05, 0.3, 0.8, 1.0]), int(rng.integers(1, 4)), int(rng.integers(1, 4))
     search = clr.TableSearch(mu, k, max_terms, smoothing=seed % 4 > 0, **QUICK)
     for segment in search(rows.cells, rows.predictors, rows.target, rows.weight, [3]):
@@ -94,8 +92,8 @@ def test_a_wild_cell_outside_the_segment_spoils_neither_the_fit_nor_its_error(co
     assert fitted.rules_[0].error == pytest.approx(np.sqrt(np.mean(residuals**2)))
 
 
-def test_it_is_a_pure_function_whatever_the_default_device(random_table):
-    rows, state = random_table(0).rows, torch.get_rng_state()
+def test_it_is_a_pure_function_whatever_the_default_device():
+    rows, state = random_table(0), torch.get_rng_state()
     search = clr.TableSearch(0.3, selection=False)
     first = search(rows.cells, rows.predictors, rows.target)[0]
     with torch.device("meta"):

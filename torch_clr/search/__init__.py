@@ -1,0 +1,1 @@
+"""The search for conditions on real columns, as batched tensor operations."""

@@ -1,0 +1,123 @@
+"""Conditions while they are searched: tensors of one shape, on the ranks of the columns."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.logic.bins import in_range, picked
+from torch_clr.logic.cut_points import short_thresholds
+from torch_clr.logic.packed import PackedTerms, Test
+from torch_clr.logic.ranked import Ranked
+from torch_clr.support.records import map_tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Drafts:
+    """Conditions with room for T terms of k literals. The leading dimensions are problems and runs, (B, S).
+
+    Attributes
+    ----------
+    code : (..., T, k, 4) int64
+        As in `Bins`.
+    members : (..., T, k, V + 1) bool
+        The ranks in a set of categories. All true for any other literal.
+    breadth : (..., T, k) float64
+        How much more freedom a set had than a plain literal has: see `with_sets`.
+    used, active : (..., T, k), (..., T) bool
+        The places that hold a literal, and those that hold a term.
+    """
+
+    code: Tensor
+    members: Tensor
+    breadth: Tensor
+    used: Tensor
+    active: Tensor
+
+    @staticmethod
+    def of_terms(code: Tensor, used: Tensor, ranked: Ranked, k: int, max_terms: int) -> "Drafts":
+        """One term each, from (B, S, j, 4) literals and their mask. Literals past the k-th must be unused."""
+        room = (0, k - used.shape[-1], 0, max_terms - 1)
+        code, used = pad(code[:, :, None], (0, 0, *room)), pad(used[:, :, None], room)
+        members = used.new_ones(*used.shape, int(ranked.levels.max()) + 1)
+        active = pad(used.new_ones(*used.shape[:2], 1), room[2:])
+        return Drafts(code, members, torch.zeros_like(used, dtype=torch.float64), used, active)
+
+    @staticmethod
+    def joined(*parts: "Drafts") -> "Drafts":
+        return map_tensors(lambda *tensors: torch.cat(tensors, 1), *parts)
+
+    @staticmethod
+    def unpacked(terms: PackedTerms, active: Tensor, ranked: Ranked) -> "Drafts":
+        """The inverse of `packed`, for one (B, T, k) condition each. It holds on the same rows."""
+        missing, shape = ranked.missing, terms.attribute.shape
+        values = picked(ranked.values, terms.attribute.flatten(1)).unflatten(1, shape[1:])
+        cut = torch.searchsorted(values, terms.operands[..., :1].contiguous(), right=True)[..., 0]
+        is_above, is_missing = terms.test == Test.ABOVE.value, terms.test == Test.MISSING.value
+        low = cut * (is_above & terms.value) + missing * is_missing
+        high = cut.where(is_above & ~terms.value, missing + is_missing.long())
+        levels = pad(values, (0, 1), value=torch.inf)[..., : int(ranked.levels.max()) + 1].contiguous()
+        place = torch.searchsorted(terms.operands.contiguous(), levels).clamp(max=terms.operands.shape[-1] - 1)
+        named = (terms.operands.gather(-1, place) == levels) == terms.value[..., None]
+        code = torch.stack([terms.attribute, low, high, torch.full_like(low, -1)], -1)
+        members, used = named | (is_above | is_missing)[..., None], ~terms.unused & active[..., None]
+        drafts = Drafts(code, members, torch.zeros_like(low, dtype=torch.float64), used, active)
+        return map_tensors(lambda each: each[:, None], drafts)
+
+    def __getitem__(self, runs: slice) -> "Drafts":
+        return map_tensors(lambda each: each[:, runs], self)
+
+    def always_true(self) -> "Drafts":
+        first = torch.arange(self.active.shape[-1], device=self.active.device) == 0
+        return replace(self, used=torch.zeros_like(self.used), active=first.expand_as(self.active))
+
+    @property
+    def length(self) -> Tensor:
+        return self.used.sum((-2, -1))
+
+    def literal_rows(self, ranked: Ranked) -> Tensor:
+        """(B, S, T, k, N) bool, all true at an empty place."""
+        rank = picked(ranked.rank, self.code[..., 0].flatten(1)).unflatten(1, self.used.shape[1:])
+        holds = in_range(rank, self.code)
+        if self.members.shape[-1] > 1:
+            holds &= self.members.gather(-1, rank.clamp(max=self.members.shape[-1] - 1))
+        return holds | ~self.used[..., None]
+
+    def term_rows(self, ranked: Ranked) -> Tensor:
+        """(B, S, T, N) bool."""
+        holds = self.active[..., None]
+        for literal in self.literal_rows(ranked).unbind(-2):
+            holds = holds & literal
+        return holds
+
+    def rows(self, ranked: Ranked) -> Tensor:
+        """(B, S, N) bool."""
+        return self.term_rows(ranked).view(torch.uint8).amax(-2).bool()
+
+    def packed(self, ranked: Ranked, source: Tensor, is_date: Tensor) -> PackedTerms:
+        """All S T terms of each problem on the user's own cells. `source` and `is_date` (B, C) describe the columns."""
+        column, low, high, hole = (each.flatten(1) for each in self.code.unbind(-1))
+        problem, last = torch.arange(len(column), device=column.device)[:, None], ranked.missing - 2
+        is_missing = low == ranked.missing
+        is_above = ranked.ordered.gather(1, column) & ~is_missing
+        cut = low.where(low > 0, high)
+        around = (ranked.values[problem, column, (cut + step).clamp(0, last)] for step in (-1, 0))
+        threshold = short_thresholds(*around, is_date.gather(1, column))
+
+        rank = torch.arange(self.members.shape[-1], device=column.device)
+        exists = rank < ranked.count.gather(1, column)[..., None]
+        inside = exists & self.members.flatten(1, 3) & in_range(rank, self.code.flatten(1, 3))
+        # A set that lists what it leaves out takes in unseen categories, so it must be much the shorter to be chosen.
+        negated = (hole >= 0) | (3 * inside.sum(-1) > 2 * exists.sum(-1)) & (inside != exists).any(-1)
+        levels = ranked.values[problem[..., None], column[..., None], rank.clamp(max=last)]
+        operands = (
+            levels.where(exists & (inside != negated[..., None]) & ~is_above[..., None], torch.inf).sort(-1).values
+        )
+        operands[..., 0] = threshold.where(is_above, operands[..., 0])
+        operands = operands.where((self.used.flatten(1) & ~is_missing)[..., None], torch.inf)
+        size = max(int((operands < torch.inf).sum(-1).max()), 1)
+        test = torch.where(is_missing, Test.MISSING.value, torch.where(is_above, Test.ABOVE.value, Test.AMONG.value))
+        value = (low > 0).where(is_above, ~negated | is_missing)
+        terms = PackedTerms(source.gather(1, column), value, ~self.used.flatten(1), test, operands[..., :size])
+        return map_tensors(lambda each: each.unflatten(1, (-1, self.used.shape[-1])), terms)

@@ -1,0 +1,76 @@
+"""Sets of categories, as further columns of literals."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.logic.bins import FIRST_CUT, Bins, bags, picked
+from torch_clr.logic.ranked import Ranked
+
+_PLAIN_LEVELS = 3  # with so few, `==` and `!=` say every set
+
+
+@dataclass(frozen=True, eq=False)
+class Menu:
+    """The literals that each of R runs may use.
+
+    Attributes
+    ----------
+    level_bins : (R, C, V + 1) int64
+        In a column of sets, literal j holds on the categories whose entry is at most j. 0 in any other column.
+    breadth : (R, C, L) float64
+    """
+
+    bins: Bins
+    level_bins: Tensor
+    breadth: Tensor
+
+    @classmethod
+    def plain(cls, bins: Bins, ranked: Ranked) -> "Menu":
+        shape = bins.code.shape
+        return cls(bins, bins.code.new_zeros(*shape[:2], int(ranked.levels.max()) + 1), bins.table.new_zeros(shape[:3]))
+
+
+def with_sets(bins: Bins, ranked: Ranked, problem: Tensor, cost: Tensor, weight: Tensor) -> Menu:
+    """Add the sets of each column's cheapest categories to the `bins` of R runs, for their (R, N) costs.
+
+    The best of M choices looks about √(2 log M) standard errors better than it is. A set's breadth is that figure
+    for the sets of its size, less the figure for one category.
+    """
+    plain, many = Menu.plain(bins, ranked), ranked.levels > _PLAIN_LEVELS
+    if not (count := int(many.sum(-1).max())):
+        return plain
+    column = (~many).argsort(dim=-1, stable=True)[:, :count]
+    rank, levels = picked(ranked.rank, column)[problem], (ranked.levels * many).gather(1, column)[problem, :, None]
+    width, bin_count = plain.level_bins.shape[-1], bins.table.shape[2] - 1
+    place = rank.clamp(max=width - 1)
+    exists = torch.arange(width, device=rank.device) < levels
+
+    def by_level(values: Tensor) -> Tensor:
+        return values.new_zeros(exists.shape).scatter_add_(-1, place, values[:, None].expand_as(place))
+
+    # Each category counts one more row of average cost, so that the smallest don't crowd both ends of the order.
+    mean = (cost * weight).sum(-1) / weight.sum(-1)
+    score = (by_level(cost * weight) + mean[:, None, None]) / (by_level(weight) + 1)
+    least = score.where(exists, torch.inf).amin(-1, keepdim=True)
+    span = score.where(exists, -torch.inf).amax(-1, keepdim=True) - least
+    height = ((score - least) / span).nan_to_num(0).round(decimals=9).where(exists, 2)
+    turn = height.argsort(dim=-1, stable=True).argsort(-1)
+    # Bins are even in the mean of the order and the cost, so that a gap in the costs gets an edge.
+    spaced = ((turn / levels.clamp(min=1).double() + height) / 2 * bin_count).long().clamp(max=bin_count - 1)
+    level_bins = turn.where(levels <= bin_count, spaced).where(exists, bin_count) + FIRST_CUT
+
+    literal = torch.arange(bins.table.shape[-1], device=rank.device)
+    sizes = ((level_bins[..., None] <= literal) & exists[..., None]).sum(-2)
+    offered = (sizes > pad(sizes, (1, -1))) & (sizes < levels)
+    table = (literal[: bin_count + 1, None] + FIRST_CUT <= literal) & offered[..., None, :]
+    total, sizes = levels.double(), sizes.double()
+    choices = (total + 1).lgamma() - (sizes + 1).lgamma() - (total - sizes + 1).lgamma()
+    breadth = ((2 * choices).sqrt() - (2 * total.log()).sqrt()).clamp(min=0).where(offered, 0)
+    code = rank.new_tensor([0, 0, ranked.missing, -1]).repeat(*sizes.shape, 1)
+    code[..., 0] = column[problem, :, None]
+    of_row = level_bins.gather(-1, place) - FIRST_CUT
+    sets = Bins(of_row, *bags(of_row, bin_count + 1), code, table.double())
+    return Menu(bins.beside(sets), torch.cat([plain.level_bins, level_bins], 1), torch.cat([plain.breadth, breadth], 1))

@@ -1,1 +1,0 @@
-"""The stages that search a table for segments. `table_search.py` wires them."""

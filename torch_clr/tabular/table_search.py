@@ -1,0 +1,139 @@
+"""The module on NumPy arrays, with a switch for each stage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from torch_clr.equations import Huber, LeastSquares
+from torch_clr.logic.columns import Columns
+from torch_clr.pipeline import ConditionalLinearRegression
+from torch_clr.search.policy import SearchPolicy
+from torch_clr.support.checks import require, require_count, require_finite
+from torch_clr.tabular.segment import Segment, search_arrays, segments_of
+
+SOURCES = ("list", "term_fits", "trimmed_fits")
+
+
+class TableSearch(nn.Module):
+    """`ConditionalLinearRegression` on real columns, for arrays. It adds the intercept.
+
+    Parameters
+    ----------
+    mu, k, max_terms, solver
+        As for `ConditionalRegressor`.
+    starts : sequence of "list", "term_fits", "trimmed_fits"
+        Where covers start, besides the best pair of literals: Algorithm 4's list, and the terms' own fits.
+    refits : int
+        How often a cover is repeated with the fit on its own rows.
+    smoothing : bool
+        Cover for a forest's estimate of each row's error.
+    robust : bool
+        Use a shrunken Huber fit in place of least squares.
+    selection : bool
+        Prefer a whole regime that ends at a cliff. Otherwise the favourite always wins.
+    seed : int
+    progress : bool
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 200)[:, None]
+    >>> best = TableSearch(mu=0.5)(x, x, np.where(x > 0, 2 * x, np.cos(40 * x))[:, 0])[0]
+    >>> best.terms, best.coef.round(3)
+    (((Split(column=0, operator='>', value=0.0),),), array([2.]))
+    """
+
+    def __init__(
+        self,
+        mu: float,
+        k: int = 3,
+        max_terms: int = 4,
+        solver: str = "native",
+        *,
+        starts: Sequence[str] = SOURCES,
+        refits: int = 1,
+        smoothing: bool = True,
+        robust: bool = True,
+        selection: bool = True,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> None:
+        super().__init__()
+        require_count("seed", seed, least=0)
+        if not set(starts) <= set(SOURCES):
+            raise ValueError(f"starts must be some of {SOURCES}, got {starts!r}")
+        self.mu, self.k, self.max_terms, self.seed, self.progress = mu, k, max_terms, seed, progress
+        self.solver, self.starts, self.robust = solver, tuple(starts), robust
+        off: dict[str, Any] = {} if "term_fits" in starts else {"term_points": 0, "group_points": 0}
+        off |= {} if "trimmed_fits" in starts else {"trimmed_terms": 0}
+        self.policy = SearchPolicy(refits=refits, smoothing=smoothing, regimes=selection, **off)
+        self._module(Columns(1))
+
+    def forward(self, cells: Any, y: Any, z: Any, sample_weight: Any = None, categorical: Any = ()) -> list[Segment]:
+        """Up to ten segments, best first. Each has `terms`, `coef`, `intercept` and `covers(cells)`.
+
+        Parameters
+        ----------
+        cells : (N, C) array
+            The columns that a condition may use, with NaN in missing cells.
+        y, z, sample_weight : (N, d), (N,), (N,) arrays
+            The predictors, without a column of ones; the target; and positive weights.
+        categorical : indices, or a (C,) mask
+            The columns of `cells` that hold codes of categories.
+        """
+        cells, y, z, weight = _checked(cells, y, z, sample_weight)
+        if not cells.shape[1]:
+            cells, categorical = np.zeros((len(z), 1)), ()
+        return segments_of(search_arrays(self._module(Columns(cells.shape[1], categorical)), cells, y, z, weight))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1 kept its switches in stages of its own."""
+        super().__setstate__(state)
+        if "proposer" in self._modules:
+            old: Any = self
+            switches = {"starts": old.proposer.starts.sources, "refits": old.proposer.refits, "seed": old.seed}
+            switches |= {"smoothing": old.proposer.smoothing is not None, "selection": old.selection is not None}
+            solver = old.proposer.starts.list_regression.soft_regression.solver
+            settings = (old.mu, old.k, old.max_terms, "native" if hasattr(solver, "max_dense_dim") else solver)
+            new = TableSearch(*settings, robust=old.fit.rounds > 0, progress=old.progress, **switches)
+            vars(self).clear()
+            vars(self).update(vars(new))
+
+    def _module(self, columns: Columns) -> ConditionalLinearRegression:
+        return ConditionalLinearRegression(
+            self.mu,
+            self.k,
+            self.solver,
+            int(self.seed) % 2**63,
+            columns=columns,
+            max_terms=self.max_terms,
+            policy=self.policy,
+            equation=Huber() if self.robust else LeastSquares(),
+            list_regression="list" in self.starts,
+            max_candidates=10,
+            progress=self.progress,
+        )
+
+
+class _Retired(nn.Module):
+    """Takes the state of any stage in a pickle of release 0.1."""
+
+
+HeldOutSelection = LocalSearch = PairFits = Proposer = RobustFit = SmoothedCosts = Starts = _Retired
+
+
+def _checked(cells: Any, y: Any, z: Any, sample_weight: Any) -> tuple[np.ndarray, ...]:
+    cells, y, z = (np.asarray(values, np.float64) for values in (cells, y, z))
+    weight = np.ones(z.shape) if sample_weight is None else np.asarray(sample_weight, np.float64)
+    if (cells.ndim, y.ndim, z.ndim) != (2, 2, 1) or not len(cells) == len(y) == len(z) or weight.shape != z.shape:
+        shapes = ", ".join(str(values.shape) for values in (cells, y, z, weight))
+        raise ValueError(f"cells, y, z and sample_weight must have shapes (N, C), (N, d), (N,), (N,), got {shapes}")
+    if len(z) < 8:
+        raise ValueError(f"a search needs at least 8 rows, got {len(z)}")
+    given_cells, given_y, given_weight = (torch.from_numpy(each.copy()) for each in (cells, y, weight))
+    require(~given_cells.isinf(), "cells", given_cells, "finite or NaN")
+    require_finite("y", given_y)
+    require((given_weight > 0) & given_weight.isfinite(), "sample_weight", given_weight, "positive and finite")
+    return cells, y, z, weight
