@@ -52,7 +52,7 @@ def fit_with_threshold(replace_search, cells, threshold):
 
 def test_a_float32_cell_is_not_split_from_its_printed_value():
     frame = pd.DataFrame({"c": np.float32([0.3, 0.4] * 15)})
-    estimator = ConditionalRegressor(regress_on=[]).fit(frame, np.arange(30.0) * (frame["c"] > 0.35))
+    estimator = ConditionalRegressor(regress_on=[]).fit(frame, np.arange(30.0) * (frame["c"] + 1) ** 20)
     assert str(estimator.condition_) == "c <= 0.35"
     np.testing.assert_array_equal(estimator.covers(frame), frame["c"] <= np.float32(0.3))
 
