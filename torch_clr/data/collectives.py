@@ -1,19 +1,26 @@
 """The collectives of a fit on `torch.distributed`. Without a process group they do nothing."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from torch_clr.support.transforming import transformed
+
 Value = TypeVar("Value")
 
 
 class Ranks:
-    def __init__(self, group: "dist.ProcessGroup | None") -> None:
+    """NCCL sends objects through the current GPU. That is made the `device` of the rows, or else the group's own."""
+
+    def __init__(self, group: "dist.ProcessGroup | None", device: torch.device | None = None) -> None:
         self.group = group
         self.rank = 0 if group is None else dist.get_rank(group)
+        devices = () if group is None else (device, group.bound_device_id)
+        self._gpu = next((each for each in devices if each is not None and each.type == "cuda"), None)
 
     def gather(self, work: Callable[[], Value]) -> list[Value]:
         """Run `work` and return every rank's value. If it fails on one, all raise, so that none is left waiting."""
@@ -26,14 +33,19 @@ class Ranks:
             failure = error
         outcomes: list[Any] = [None] * dist.get_world_size(self.group)
         report = failure and (isinstance(failure, ValueError), str(failure))
-        dist.all_gather_object(outcomes, (value, report), group=self.group)
+        with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
+            dist.all_gather_object(outcomes, (value, report), group=self.group)
         for rank, (_, report) in enumerate(outcomes):
             if report:
                 raise (ValueError if report[0] else RuntimeError)(f"rank {rank}: {report[1]}") from failure
         return [value for value, _ in outcomes]
 
     def sum(self, values: Tensor) -> Tensor:
-        return values if self.group is None else _AllReduce.apply(values, self.group)
+        if self.group is None:
+            return values
+        if transformed(values):
+            raise NotImplementedError("torch.func can't cross a process_group: use backward() or torch.autograd.grad")
+        return _AllReduce.apply(values, self.group)
 
 
 class _AllReduce(torch.autograd.Function):

@@ -11,10 +11,11 @@ from torch_clr.data.grouping import grouped_grams, pattern_ids
 from torch_clr.data.inputs import Inputs
 from torch_clr.equations.protocol import Equation, predictions
 from torch_clr.equations.quadratic import LeastSquares, is_quadratic
-from torch_clr.logic.blocks import sum_blocks
+from torch_clr.logic.blocks import added_at, sum_blocks
 from torch_clr.logic.distinct import fingerprint_keys
 from torch_clr.logic.terms import Terms
 from torch_clr.losses import TermLosses, homogeneous, outer_products, unpacked
+from torch_clr.support.transforming import transformed, uncompiled
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +52,13 @@ class Rows:
     intercept: Tensor | None = None
 
     @staticmethod
+    @uncompiled
     def of(x: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None) -> "Rows":
         """Check `x` (..., N, n), Boolean or soft, `y` (..., N, d) and `z` (..., N), and group them if that pays."""
         inputs = Inputs.of(x, y, z, sample_weight, soft=True)
         inputs.check_values()
-        sums = PatternSums()
+        # Under `vmap` each item's x could have patterns of its own.
+        sums = PatternSums(wanted=not transformed(x))
         sums.add(inputs)
         return sums.rows or single_rows(inputs)
 
@@ -66,7 +69,9 @@ class Rows:
     def typical_square(self) -> Tensor:
         """The (...) mean cost of predicting 0, which sets a loss's rounding. A few wild rows don't raise it much."""
         squares = self.costs(self.mass.new_zeros(*self.mass.shape[:-1], 1, self.moments.shape[-1] - 1))[..., 0, :]
-        median = (squares / self.mass).where(squares > 0, torch.nan).nanmedian(-1).values
+        # `nanmedian` raises on CUDA in deterministic mode.
+        ordered = (squares / self.mass).where(squares > 0, torch.inf).sort(-1).values
+        median = ordered.gather(-1, ((squares > 0).sum(-1, keepdim=True) - 1).clamp(min=0) // 2)[..., 0]
         return (squares.sum(-1) / self.mass.sum(-1)).fmin(100 * median)
 
     def expand(self, batch: tuple[int, ...]) -> "Rows":
@@ -179,7 +184,7 @@ class PatternSums:
         weight = block.mass().flatten()
         self.seed += 1
         grams = grouped_grams(block, row_ids, groups, self.sketch_share, self.seed).view(*batch, count, width, width)
-        mass = weight.new_zeros(groups).index_add(0, row_ids, weight).view(*batch, count)
+        mass = added_at(weight.new_zeros(groups), row_ids, weight).view(*batch, count)
         if self.rows is not None:
             mass = mass.index_add(-1, ids[: len(known)], self.rows.mass)
             grams = grams.index_add(-3, ids[: len(known)], self.rows.moments)

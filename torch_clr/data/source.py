@@ -16,6 +16,7 @@ from torch_clr.data.reservoir import sampled_numbers
 from torch_clr.data.rows import PatternSums, Rows, pattern_limit, single_rows
 from torch_clr.support.checks import require
 from torch_clr.support.records import map_tensors
+from torch_clr.support.transforming import refuse_vmap
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ class Source:
     def _survey(self, admit: Callable[[Layout], None], sums: PatternSums) -> tuple[int, Layout | None, Glimpse | None]:
         count, layout, glimpse = 0, None, None
         for chunk in self._chunks("summing", None):
+            refuse_vmap("the search", chunk.x, chunk.y, chunk.z, chunk.weight)
             if layout is None:
                 admit(layout := Layout.of(chunk))
             layout.require_same(Layout.of(chunk), "in every chunk")
