@@ -25,7 +25,7 @@ def load(schema: type[Config], path: str | Path) -> Config:
 def from_command_line(schema: type[Config], description: str | None, **paths: str) -> tuple[Config, argparse.Namespace]:
     """Parse `CONFIG` and one more positional path for each keyword, whose value is its help text."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("config", type=Path, help="a TOML file from configs/")
+    parser.add_argument("config", type=Path, help="a TOML file from configs/ or examples/configs/")
     for name, text in paths.items():
         parser.add_argument(name, type=Path, help=text)
     arguments = parser.parse_args()

@@ -33,8 +33,8 @@ def test_links_and_commands_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
-    for script, config in re.findall(r"-m experiments\.(\w+) (configs/\w+\.toml)", text):
-        assert (ROOT / "experiments" / f"{script}.py").exists() or script == "NAME"
+    for folder, script, config in re.findall(r"-m (examples|experiments)\.(\w+) (\S*configs/\w+\.toml)", text):
+        assert (ROOT / folder / f"{script}.py").exists() or script == "NAME"
         assert (ROOT / config).exists() or script == "NAME"
 
 

@@ -1,4 +1,4 @@
-"""Every config loads, and the experiments on tensors run from end to end on small settings."""
+"""Every config loads, and the examples and experiments on tensors run from end to end on small settings."""
 
 import importlib
 from dataclasses import replace
@@ -9,14 +9,16 @@ import pytest
 from experiments import paper
 from experiments.config import load
 
-CONFIGS = Path(__file__).parents[1] / "configs"
-SCRIPTS = {path.stem for path in (CONFIGS.parent / "experiments").glob("*.py")}
+ROOT = Path(__file__).parents[1]
+CONFIGS = {path.stem: path for folder in (ROOT, ROOT / "examples") for path in folder.glob("configs/*.toml")}
+SCRIPTS = {path.stem: folder for folder in ("examples", "experiments") for path in (ROOT / folder).glob("*.py")}
 
 
 def script_and_config(name):
     """A config is named after its script, with or without a suffix."""
-    script = importlib.import_module(f"experiments.{max(filter(name.startswith, SCRIPTS), key=len)}")
-    return script, load(script.Config, CONFIGS / f"{name}.toml")
+    stem = max(filter(name.startswith, SCRIPTS), key=len)
+    script = importlib.import_module(f"{SCRIPTS[stem]}.{stem}")
+    return script, load(script.Config, CONFIGS[name])
 
 
 def printed_rows(capsys):
@@ -38,7 +40,7 @@ def run(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("*.toml")))
+@pytest.mark.parametrize("name", sorted(CONFIGS))
 def test_every_config_loads(name):
     try:
         script, config = script_and_config(name)

@@ -1,0 +1,1 @@
+"""Worked examples of using the library. The benchmarks are in `experiments`."""
