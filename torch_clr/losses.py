@@ -15,6 +15,7 @@ from torch_clr.logic.blocks import added_at, block_size
 from torch_clr.support.checks import batch_shape, require, require_finite, require_tensor
 from torch_clr.support.files import replacing
 from torch_clr.support.group_checks import check_grouped_rows
+from torch_clr.support.transforming import uncompiled
 
 FORMAT_VERSION = 1
 RIDGE = 1e-11
@@ -53,6 +54,7 @@ class TermLosses:
         return cls(sums / sizes.where(sizes > 0, 1)[..., None, None], sizes)
 
     @classmethod
+    @uncompiled
     def of_groups(
         cls, group: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None, *, groups: int | None = None
     ) -> "TermLosses":

@@ -126,6 +126,7 @@ class Rows:
         """A number for each of K sets, equal only for sets with the same rows: (..., K, P) bool to (..., K)."""
         return (covered.double() @ self.keys()[..., None])[..., 0]
 
+    @uncompiled
     def losses(self, terms: Terms) -> TermLosses:
         """The loss matrix of each term."""
         return self._losses(lambda columns, values: terms.sums(columns.mT, values), self.x.mT)
