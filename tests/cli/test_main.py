@@ -1,6 +1,9 @@
+import errno
 import io
 import os
+import pickle
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +12,9 @@ import pytest
 
 import torch_clr as clr
 from torch_clr.cli import main
+from torch_clr.cli.messages import text_of
+from torch_clr.support.files import replacing
+from torch_clr.support.notices import ArgumentError
 
 
 def test_help_loads_no_heavy_library():
@@ -32,7 +38,7 @@ def test_version(cli):
         ("fit TABLE --target sales --mu 30", "(0, 1]"),
         ("fit TABLE --target sales --folds 1", "at least 2"),
         ("fit absent.csv --target sales", "absent.csv: No such file"),
-        ("fit . --target sales", "directory"),
+        ("fit . --target sales", "not a Parquet file or a folder of them"),
         ("fit TABLE --target Sale", "did you mean 'sales'?"),
         ("fit TABLE --target sales --regress-on stuff", "did you mean 'staff'?"),
         ("fit TABLE --target sales --regress-on size sales", "both --target and --regress-on"),
@@ -45,7 +51,8 @@ def test_version(cli):
         ("fit stray.csv --target sales --ignore shop", "stray.csv: column 'size', row 3: 'big'"),
         ("fit stray.csv --target shop --ignore size", "row 1: 'a' is not a number"),
         ("predict TABLE TABLE", "not a saved model"),
-        ("predict MODEL header.csv", "did you mean 'Size'?"),
+        ("predict MODEL header.csv", "did you mean 'sizes'?"),
+        ("show MODEL --dialect duckdb", "goes with --sql"),
         ("predict MODEL stray.csv", "column 'size', row 3: 'big'"),
         ("predict MODEL TABLE --out MODEL", "overwrite"),
         ("predict MODEL TABLE --out out.xlsx", "must end in one of"),
@@ -56,8 +63,8 @@ def test_version(cli):
 )
 def test_an_error_is_one_line_and_leaves_nothing(cli, fitted, tmp_path, monkeypatch, command, message):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "header.csv").write_text("Size,staff,shop,sales\n")
-    (tmp_path / "stray.csv").write_text("size,staff,shop,sales\n1,1,a,1\n2,1,b,1\nbig,1,a,1\n")
+    (tmp_path / "header.csv").write_text("sizes,staff,shop,sales\n")
+    (tmp_path / "stray.csv").write_text("size,staff,shop,sales\n1,1,a,1\n2,1,b,1\nbig,1,a,1\n3,1,b,1\n4,1,a,1\n")
     (tmp_path / "link").symlink_to(fitted.table)
     run = cli(*({"TABLE": fitted.table, "MODEL": fitted.model}.get(word, word) for word in command.split()))
     assert (run.status > 0, run.out, run.err.count("\n")) == (True, "", 1)
@@ -86,6 +93,30 @@ def test_ctrl_c_is_quiet_and_keeps_the_old_file(cli, fitted, tmp_path, monkeypat
     run = cli("predict", fitted.model, fitted.table, "--out", tmp_path / "out.csv")
     assert (run.status, run.err) == (130, "")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_sigterm_leaves_no_partial_file(cli, fitted, tmp_path, monkeypatch, small_chunks):
+    def terminate_later(self, frame):
+        if frame.index[0] > 1:
+            signal.raise_signal(signal.SIGTERM)
+        return frame["size"].to_numpy()
+
+    monkeypatch.setattr(clr.ConditionalRegressor, "predict", terminate_later)
+    assert cli("predict", fitted.model, fitted.table, "--out", tmp_path / "out.csv").status == 143
+    assert not list(tmp_path.iterdir())
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize("has_name", [False, True])
+def test_a_failed_write_names_the_users_path(tmp_path, has_name):
+    with pytest.raises(OSError, match=r"space left.*out\.csv'$"), replacing(tmp_path / "out.csv") as temporary:
+        raise OSError(errno.ENOSPC, "full", *[str(temporary)] * has_name)
+
+
+def test_an_errors_arguments_become_flags_and_the_users_text_does_not():
+    error = ArgumentError("{regress_on} and {n_segments} can't take {name!r}", name="my {k} regress_on")
+    assert text_of(pickle.loads(pickle.dumps(error))) == "--regress-on and --segments can't take 'my {k} regress_on'"
 
 
 def test_output_is_utf8_in_any_locale(fitted, tmp_path, monkeypatch):

@@ -61,8 +61,38 @@ def test_text_does_not_become_a_formula(predict):
     assert float(rows[1][4]) < 0
 
 
+def test_a_carriage_return_in_a_cell_starts_no_row(predict):
+    run = predict('size,staff,shop,note\n1,1,01,"x\r=1+1"\n')
+    assert [row[3] for row in csv.reader(io.StringIO(run.out, newline=""))] == ["note", "x\r=1+1"]
+
+
+@pytest.mark.parametrize("has_header", [True, False])
+def test_a_file_is_read_like_the_training_file(cli, tmp_path, has_header):
+    table = pd.DataFrame({"größe": np.arange(40) * 0.25 + 1, "day": pd.date_range("2024-01-01", periods=40)})
+    table.insert(0, "y", table["größe"] ** 2 + np.arange(40) % 3)
+    table["town"] = "Köln"
+
+    def written(name, rows, footer=""):
+        style = {"sep": ";", "decimal": ",", "float_format": "%.3f", "date_format": "%d/%m/%Y", "na_rep": "-9"}
+        (tmp_path / name).write_text(rows.to_csv(index=False, header=has_header, **style) + footer, "cp1252")
+        return tmp_path / name
+
+    flags = ["--encoding", "cp1252", "--decimal", ",", "--missing=-9", "--skip-footer", 1]
+    flags += ["--names", *table] * (not has_header)
+    chosen = ["--target", "Y", "--mu", 1, "--regress-on", "GRÖßE", "day", "--quick", "--out", tmp_path / "m.json"]
+    assert cli("fit", written("train.csv", table, "Source: a survey\n"), *flags, *chosen).status == 0
+    # Both the dates and the numbers of these rows could be read another way.
+    new = table[:4].assign(größe=[1.125, np.nan, 2.5, 3])
+    expected = clr.ConditionalRegressor.load(tmp_path / "m.json").predict(new).tolist()
+    new.to_csv(tmp_path / "clean.csv", index=False)
+    later = [written("a.csv", new), written("b.csv", new, "Source: b\n"), written("c.csv", new.drop(columns="y"))]
+    for path in [*later, tmp_path / "clean.csv"]:
+        run = cli("predict", tmp_path / "m.json", path, "--json")
+        assert [row["prediction"] for row in json.loads(run.out)] == expected, run.err
+
+
 def test_the_output_follows_the_inputs_dialect(predict):
-    run = predict("size;staff;shop\n1,5;2;01\n", "--sep", ";", "--decimal", ",")
+    run = predict("size;staff;shop\n1,5;2;01\n")
     assert run.frame(sep=";", decimal=",")["prediction"].tolist() == pytest.approx([6], abs=0.1)
 
 

@@ -50,7 +50,7 @@ def _notices_shown() -> Iterator[None]:
     shown: set[object] = set()
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
-        subject = getattr(message, "subject", str(message))
+        subject = getattr(message, "subject", None) or str(message)
         if subject not in shown:
             shown.add(subject)
             tell("notice", message)

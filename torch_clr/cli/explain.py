@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> None:
     if arguments.plot and arguments.row is None:
         raise ValueError("--plot draws one row: choose it with --row, such as --row 1")
     estimator = ConditionalRegressor.load(arguments.model)
-    with opened(arguments) as table:
+    with opened(arguments, estimator.model_) as table:
         frames: Iterator[pd.DataFrame] = (frame for _, frame in model_chunks(table, estimator.model_))
         if arguments.row is not None:
             row = _find_row(frames, arguments.row)
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
                 return
             frames = iter([row])
         chunks = (_long_form(estimator, piece) for frame in frames for piece in _pieces(frame))
-        write_table(chunks, arguments.out, arguments.json, table.sep, table.options.point)
+        write_table(chunks, arguments.out, arguments.json, table.sep, table.point)
 
 
 def _find_row(frames: Iterable[pd.DataFrame], number: int) -> pd.DataFrame:

@@ -2,9 +2,10 @@
 
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
-from torch_clr.cli.opening import opened
+from torch_clr.cli.opening import opened, reading_of
 from torch_clr.cli.outputs import check_outputs, print_json
 from torch_clr.cli.training_rows import TrainingRows
 
@@ -29,6 +30,7 @@ def run(arguments: Namespace) -> None:
             progress=sys.stderr.isatty(),
             random_state=arguments.seed,
         ).fit_chunks(rows, rows.target, sample_weight=rows.weight, sample_rows=arguments.sample_rows)
+        estimator.model_ = replace(estimator.model_, reading=reading_of(table))
     # The files come first, so that a closed pipe does not lose the fit.
     if arguments.out:
         estimator.save(arguments.out)

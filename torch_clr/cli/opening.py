@@ -1,90 +1,189 @@
 """The table that a command reads, and its columns as a saved model needs them."""
 
+import re
+import shutil
 import sys
+import tempfile
+import warnings
 from argparse import Namespace
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import fields
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import fields, replace
+from itertools import chain, product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
-from torch_clr.cli.messages import text_of
+from torch_clr.cli.messages import flag_of, text_of
 from torch_clr.cli.outputs import notice
 from torch_clr.cli.reading.layout import tidy
 from torch_clr.cli.reading.options import ReadOptions
-from torch_clr.cli.reading.table import Table, open_table
+from torch_clr.cli.reading.table import Table
 from torch_clr.cli.reading.values import Kind
-from torch_clr.tabular.coding.cells import level_text, to_number
-from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.labels import missing_cells, unknown_column
-from torch_clr.tabular.model.fitted import Model
+
+if TYPE_CHECKING:
+    from torch_clr.tabular.coding.kinds import Column
+    from torch_clr.tabular.model.fitted import Model
+
+# The training file's flags that would harm a file that is laid out otherwise. The first are taken over last.
+_LAYOUT = ("skip_footer", "skip_rows", "sep", "names", "encoding", "sheet")
+# What these are for may show only at the very end of a file.
+_AT_THE_END = ("encoding", "skip_footer")
+_BARE_DATE = re.compile(r"%[dmy][-/.]%[dm][-/.]%[dyY]")
 
 
 @contextmanager
-def opened(arguments: Namespace) -> Iterator[Table]:
+def opened(arguments: Namespace, model: "Model | None" = None) -> Iterator[Table]:
     """Open the command's table. An error in the block is about its content, and so begins with its name."""
     given = {field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}
-    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-    options = ReadOptions(**given)
+    if len(given["names"]) == 1:
+        given["names"] = given["names"][0].split(",")
+    options = ReadOptions(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
     try:
-        with open_table(arguments.table, options) as table:
-            yield table
+        with _on_disk(arguments.table) as path:
+            wanted = [arguments.target] if "target" in arguments else []
+            yield Table(path, options, wanted) if model is None else _like_training(path, options, model)
     except ValueError as error:
         source = "standard input" if arguments.table == "-" else arguments.table
         raise ValueError(f"{source}: {text_of(error)}") from error
 
 
 def find_column(name: str, table: Table, role: str, taken: Collection[str] = ()) -> str:
-    """The table's spelling of a name. The columns that are `taken` are not suggested for a wrong one."""
-    if tidy(name) not in table.names:
-        raise ValueError(
-            unknown_column(name, [other for other in table.names if other not in taken] or table.names, role)
-        )
-    return tidy(name)
+    """The table's spelling of a name, in any letter case. Columns that are `taken` don't stand in for another."""
+    others = [other for other in table.names if other not in taken]
+    found = [other for other in others if other.casefold() == tidy(name).casefold()]
+    if tidy(name) in table.names or len(found) == 1:
+        return tidy(name) if tidy(name) in table.names else found[0]
+    message = unknown_column(name, others or table.names, role)
+    if not table.cells.has_header and not table.options.names:
+        message = f"{role} {name!r} is not in the table, which has no header: name its {len(table.names)} columns "
+        message += "with --names, or call them column1, column2 and so on"
+    raise ValueError(message)
 
 
-def model_chunks(table: Table, model: Model) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Pairs of a chunk's cells and the frame that the model reads, in which each column has the model's kind."""
-    sources = _sources(table, model)
-    columns = [model.column(name) for name in model.needed]
+def model_chunks(
+    table: Table, model: "Model", extra: Mapping[str, Kind] | None = None, every: bool = False
+) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    """Pairs of a chunk's cells and the frame that the model reads, in which each column has the model's kind.
+
+    The frame also has the `extra` columns, and with `every` all of the model's that the table has, needed or not.
+    The first chunk is read at once, so that the table knows its decimal mark.
+    """
+    sources = _sources(table, model, every)
+    columns = [model.column(name) for name in sources]
     kinds: dict[str, Kind] = {sources[c.name]: "text" if c.kind == "category" else c.kind for c in columns}
-    unseen: set[str] = set()
-    missing, incomplete = pd.Series(0, model.needed), 0
-    with tqdm(unit=" rows", unit_scale=True, leave=False, delay=1, disable=not sys.stderr.isatty()) as bar:
-        for cells, values in table.chunks(kinds):
-            read = {column.name: _as_trained(values[sources[column.name]], column, unseen) for column in columns}
-            frame = pd.DataFrame(read, index=cells.index)
-            gaps = frame.isna()
-            missing, incomplete = missing + gaps.sum(), incomplete + gaps.any(axis=1).sum()
-            yield cells, frame.reindex(columns=model.names)
-            bar.update(len(cells))
-    if incomplete:
-        notice(missing_cells(incomplete, missing.to_dict()))
+    added = {name: find_column(name, table, "column") for name in extra or {} if name not in sources}
+    kinds |= {source: (extra or {})[name] for name, source in added.items()}
+
+    def chunks() -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+        missing, incomplete = pd.Series(0, model.needed), 0
+        with tqdm(unit=" rows", unit_scale=True, leave=False, delay=1, disable=not sys.stderr.isatty()) as bar:
+            for cells, values in table.chunks(kinds):
+                read = {column.name: _as_trained(values[sources[column.name]], column) for column in columns}
+                frame = pd.DataFrame(read | {name: values[source] for name, source in added.items()}, cells.index)
+                gaps = frame[list(model.needed)].isna()
+                missing, incomplete = missing + gaps.sum(), incomplete + gaps.any(axis=1).sum()
+                yield cells, frame.reindex(columns=list(dict.fromkeys([*model.names, *added])))
+                bar.update(len(cells))
+        if incomplete:
+            notice(missing_cells(incomplete, missing.to_dict()))
+
+    rest = chunks()
+    return chain([next(rest)], rest)
 
 
-def _sources(table: Table, model: Model) -> dict[str, str]:
+def reading_of(table: Table) -> dict[str, Any]:
+    """How the training file was read, for the saved model: the flags that are not at their defaults."""
+    return TypeAdapter(ReadOptions).dump_python(table.reading(), mode="json", exclude_defaults=True)
+
+
+@contextmanager
+def _on_disk(source: str) -> Iterator[Path]:
+    """A path, or standard input for '-'. A pipe is copied to a temporary file, since it is read more than once."""
+    if source != "-" and (Path(source).is_file() or Path(source).is_dir()):
+        yield Path(source).absolute()
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, Path(source).name)
+        with nullcontext(sys.stdin.buffer) if source == "-" else open(source, "rb") as pipe, path.open("wb") as copy:
+            shutil.copyfileobj(pipe, copy)
+        yield path
+
+
+def _like_training(path: Path, given: ReadOptions, model: "Model") -> Table:
+    """The file under the first of the attempts that gives the model's columns."""
+    try:
+        trained = TypeAdapter(ReadOptions).validate_python(model.reading or {})
+    except ValidationError as error:
+        raise ValueError(f"the model's record of its training file is damaged: {error.errors()[0]['msg']}") from None
+    errors = []
+    for options in _attempts(given, trained, model.target):
+        try:
+            table = Table(path, options, model.needed, trained)
+            if trained.names and not (table.cells.has_header or options.names):
+                raise ValueError(f"there is no header: name the {len(table.names)} columns with --names")
+            numbers = [source for name, source in _sources(table, model).items() if model.column(name).kind == "number"]
+            if any(getattr(trained, name) not in (None, "utf-8", getattr(options, name)) for name in _AT_THE_END):
+                with warnings.catch_warnings(action="ignore"):
+                    deque(table.chunks(dict.fromkeys(numbers, "number")), maxlen=0)
+        except ValueError as error:
+            errors.append(error)
+            continue
+        if taken := [flag_of(name) for name in _LAYOUT if getattr(options, name) != getattr(given, name)]:
+            table.cells.remarks.append(f"the training file's {' and '.join(taken)}")
+        return table
+    raise min(errors, key=lambda error: isinstance(error, UnicodeError))
+
+
+def _attempts(given: ReadOptions, trained: ReadOptions, target: str) -> list[ReadOptions]:
+    """The file by itself, then with more and more of the training file's layout. The flags that were given hold."""
+    # The order of day and month and the decimal mark only settle doubts, so that the file's own prevail.
+    patterns = tuple(pattern for pattern in trained.date_format if not _BARE_DATE.fullmatch(pattern))
+    own = replace(
+        given,
+        missing=given.missing or trained.missing,
+        unit=(*given.unit, *trained.unit),
+        date_format=given.date_format or patterns,
+        thousands=given.thousands or ("_" if trained.thousands == "_" else None),
+        short_rows=given.short_rows or trained.short_rows,
+    )
+
+    def choices(name: str) -> list[Any]:
+        if getattr(given, name) != getattr(ReadOptions, name):
+            return [getattr(given, name)]
+        found = [getattr(given, name), getattr(trained, name)]
+        if name == "names":
+            found.append(tuple(each for each in trained.names if each != target))
+        # Another sheet may well have the same columns.
+        return list(dict.fromkeys(found[::-1] if name == "sheet" else found))
+
+    return [replace(own, **dict(zip(_LAYOUT, each, strict=True))) for each in product(*map(choices, _LAYOUT))]
+
+
+def _sources(table: Table, model: "Model", every: bool = False) -> dict[str, str]:
     """The table's name for each column that the model reads. A model of an array takes them by position."""
+    present = {name.casefold() for name in table.names}
+    optional = [column.name for column in model.columns if every and tidy(column.name).casefold() in present]
     if not model.named and len(table.names) == len(model.names) and set(table.names) != set(model.names):
-        return dict(zip(model.names, table.names, strict=True))
+        by_place = dict(zip(model.names, table.names, strict=True))
+        return {column.name: by_place[column.name] for column in model.columns if every or column.name in model.needed}
     known = {tidy(name) for name in (*model.names, model.target)}
-    return {name: find_column(name, table, "the model's column", known) for name in model.needed}
+    return {name: find_column(name, table, "the model's column", known) for name in (*model.needed, *optional)}
 
 
-def _as_trained(values: pd.Series, column: Column, unseen: set[str]) -> pd.Series:
+def _as_trained(values: pd.Series, column: "Column") -> pd.Series:
     """Undo what a file does to a model fitted in Python: it has no time zones, padding or categories of numbers."""
     if column.zoned:
         return values.dt.tz_localize("UTC")
     if column.kind != "category":
         return values
-    by_text = {tidy(level_text(level)): level_text(level) for level in column.levels}
-    by_number: dict[float | None, str] = {
-        level: level_text(level) for level in column.levels if not isinstance(level, str)
-    }
-    levels = {cell: by_text.get(cell) or by_number.get(to_number(cell)) for cell in values.dropna().unique()}
-    new = [cell for cell, level in levels.items() if level is None]
-    if new and column.name not in unseen:
-        unseen.add(column.name)
-        place = f"column {column.name!r}, row {(values == new[0]).fillna(False).idxmax()}"
-        notice(f"{place}: the category {new[0]!r} is new, and equals none of the model's")
-    return values.map({cell: level or cell for cell, level in levels.items()})
+    by_text = {tidy(str(level)): str(level) for level in column.levels}
+    by_number = {level: str(level) for level in column.levels if not isinstance(level, str)}
+    cells = pd.Series(values.dropna().unique())
+    numbers = pd.to_numeric(cells, errors="coerce").astype(float)
+    return values.map({c: by_text.get(c) or by_number.get(n) or c for c, n in zip(cells, numbers, strict=True)})

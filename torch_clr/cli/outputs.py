@@ -1,5 +1,6 @@
 """Where results go: paths that are checked before any work, and tables that are written chunk by chunk."""
 
+import csv
 import json
 import math
 import os
@@ -15,6 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from torch_clr.cli.reading.formats import as_text
 from torch_clr.support.files import replacing
 from torch_clr.support.notices import FitWarning
 
@@ -98,14 +100,17 @@ def _write_csv(chunks: Iterable[pd.DataFrame], file: IO[str], sep: str, decimal:
     for number, chunk in enumerate(chunks):
         safe = pd.concat([_for_spreadsheets(cells) for _, cells in chunk.items()], axis=1)
         header = _for_spreadsheets(chunk.columns.to_series()).tolist()
-        safe.to_csv(file, sep=sep, decimal=decimal, index=False, header=number == 0 and header, lineterminator="\n")
+        write = partial(safe.to_csv, sep=sep, decimal=decimal, index=False, lineterminator="\n")
+        text = write(header=number == 0 and header)
+        # The writer leaves a carriage return bare, and readers would take it for the end of a row.
+        file.write(write(header=number == 0 and header, quoting=csv.QUOTE_ALL) if "\r" in text else text)
 
 
 def _for_spreadsheets(cells: pd.Series) -> pd.Series:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if pd.api.types.is_numeric_dtype(cells):
         return cells
-    text = cells.astype("string[pyarrow]")
+    text = as_text(cells)
     suspect = text.str.match(_FORMULA, na=False)
     if not suspect.any():
         return text

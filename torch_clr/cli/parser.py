@@ -7,7 +7,7 @@ from torch_clr import __version__
 from torch_clr.cli.flag_types import count, share
 from torch_clr.cli.reading.flags import add_reading
 
-_TABLE = "a CSV, TSV, Parquet or Excel file, or - for standard input"
+_TABLE = "a CSV, Parquet, Excel, Stata, SPSS or ARFF file, or - for standard input"
 _MODEL = "a model saved by fit --out"
 
 
@@ -83,6 +83,8 @@ def _predict(parser: argparse.ArgumentParser) -> None:
 def _show(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("--sql", action="store_true", help="print a query that adds the prediction to a table")
+    dialects = ["sqlite", "duckdb", "postgres", "mysql", "spark", "bigquery", "snowflake"]
+    parser.add_argument("--dialect", choices=dialects, help="of that query (default sqlite)")
     parser.add_argument("--from", dest="source", default="data", metavar="NAME", help="that table (default data)")
     parser.add_argument("--json", action="store_true", help="print JSON")
 

@@ -16,14 +16,14 @@ def run(arguments: Namespace) -> None:
     estimator = ConditionalRegressor.load(arguments.model)
     if estimator.figures_ is None:
         notice("the intervals are empty, as the model has no held-out figures: fit without --quick")
-    with opened(arguments) as table:
+    with opened(arguments, estimator.model_) as table:
         labels = ["prediction", "prediction_low", "prediction_high", "covered"]
         names = fresh_names(labels + ["segment"] * (len(estimator.rules_) > 1), table.names)
         chunks = (
             pd.concat([cells, _predictions(estimator, frame, arguments.level, names)], axis=1)
             for cells, frame in model_chunks(table, estimator.model_)
         )
-        write_table(chunks, arguments.out, arguments.json, table.sep, table.options.point)
+        write_table(chunks, arguments.out, arguments.json, table.sep, table.point)
 
 
 def _predictions(estimator: ConditionalRegressor, frame: pd.DataFrame, level: float, names: list[str]) -> pd.DataFrame:

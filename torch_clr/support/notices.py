@@ -12,6 +12,9 @@ _nested = ContextVar("nested", default=False)
 class FitWarning(UserWarning):
     """A result was returned, but a solve did not converge, a target was missed or a fallback was taken."""
 
+    # The command line shows only the first of the warnings that have the same subject.
+    subject: object = None
+
 
 @contextmanager
 def reported_by_caller() -> Iterator[None]:

@@ -185,9 +185,9 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         """What `summary` says, and the candidates and notices, as values that `json.dumps` takes."""
         return summary_dict(self._fitted(), self._parameters.mu)
 
-    def to_sql(self) -> Sql:
-        """The condition and the prediction as SQL expressions."""
-        return to_sql(self._fitted(), global_outside=self.outside != "nan")
+    def to_sql(self, dialect: str = "sqlite") -> Sql:
+        """The condition and the prediction as SQL: sqlite, duckdb, postgres, mysql, spark, bigquery or snowflake."""
+        return to_sql(self._fitted(), global_outside=self.outside != "nan", dialect=dialect)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON. An existing file is replaced only once the new one is whole."""

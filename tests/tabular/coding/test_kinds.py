@@ -34,7 +34,7 @@ def tiled(*values):
         (tiled(True, False), "boolean"),
         (tiled(True, False, None), "boolean"),
         (pd.array(tiled(True, False, None), "boolean"), "boolean"),
-        (tiled("NA", "None", "nan", "", None), "category"),
+        (tiled("NA", "None", "nan", None), "category"),
         (tiled("01234", "56789"), "category"),
         (tiled("2", "3", "4", "5more"), "category"),
         (tiled("2024_01", "2024_02"), "category"),
@@ -102,7 +102,7 @@ def test_missing_cells_are_counted_and_filled_with_the_median():
         ("c", RANDOM.permutation(ROWS) + 1000, "identifier"),
         ("customerId", RANDOM.choice(10**6, ROWS, replace=False), "identifier"),
         ("c", [f"user{number}" for number in range(ROWS)], "identifier"),
-        ("c", DAYS.strftime("%d/%m/%Y"), "looks like dates"),
+        ("c", [f"{day % 12 + 1}/{day // 12 + 1}/2024" for day in range(ROWS)], "looks like dates"),
         ("c", 7.5, "same value"),
         ("c", "text", "same value"),
         ("c", None, "every cell is missing"),
@@ -132,6 +132,32 @@ def test_conversions_to_numbers_are_announced(cells, factor):
     assert estimator.coef_[1] * factor == pytest.approx(1)
 
 
+@pytest.mark.filterwarnings("ignore:Converted")
+@pytest.mark.parametrize(
+    ("plain", "spelled"),
+    [(Y.round(3) + 2, lambda number: f"{number!r} €".replace(".", ",")), (DAYS, lambda day: f"{day:%d/%m/%Y}")],
+)
+def test_a_model_keeps_the_spelling_of_its_training_text(plain, spelled, tmp_path):
+    clean, frame = fit(plain, regress_on=["c"])
+    estimator, text = fit([spelled(cell) for cell in plain.tolist()], regress_on=["c"])
+    estimator.save(tmp_path / "model.json")
+    # By themselves, the first rows could be read another way.
+    first = ConditionalRegressor.load(tmp_path / "model.json").predict(text[:2])
+    np.testing.assert_array_equal(first, clean.predict(frame[:2]))
+    np.testing.assert_array_equal(estimator.predict(frame), clean.predict(frame))
+    with pytest.raises(ValueError, match="as text that SQL does not read"):
+        estimator.to_sql()
+
+
+def test_a_category_that_is_new_or_spelled_otherwise_gets_a_warning():
+    estimator, frame = fit(pd.Categorical(tiled(0, 1, 2)), condition_on=["c"])
+    with pytest.warns(FitWarning, match=r"'c', row 0: the category '0\.0' is new, and is taken for 0"):
+        covered = estimator.covers(frame.assign(c=tiled("0.0", "1.0", "2.0")))
+    np.testing.assert_array_equal(covered, estimator.covers(frame))
+    with pytest.warns(FitWarning, match="'c', row 2: the category 7 is new, and equals none"):
+        estimator.predict(frame.assign(c=tiled(0, 1, 7)))
+
+
 def test_a_copy_of_the_target_is_announced():
     with pytest.warns(FitWarning, match="target is also among the columns, as 'c'"):
         fit(Y)
@@ -144,13 +170,12 @@ def spoilt(cells, value):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        (spoilt(X.astype(str), "n/a"), "column 'c', row 17 holds 'n/a', which is not a number"),
-        (spoilt(tiled(4, 6, 8), "?"), r"column 'c', row 17 holds '\?'"),
+        (spoilt(X.astype(str), "tbd"), "column 'c', row 17 holds 'tbd', which is not a number"),
+        (spoilt(tiled(4, 6, 8), "-"), "column 'c', row 17 holds '-'"),
         (spoilt([str(number) for number in range(ROWS)], "x"), "row 17 holds 'x'"),
         (["007", *spoilt([str(7 * number) for number in range(ROWS - 1)], "x")], "row 18 holds 'x'"),
         (spoilt(X, -np.inf), "column 'c', row 17 holds -inf, which is infinite"),
-        ([f"{value:.2f}".replace(".", ",") for value in X], "row 0 .* holds '0,13'.* decimal comma"),
-        ([f"${1000 + 37 * number:,}" for number in range(ROWS)], "thousands separator"),
+        ([f"{1000 + 37 * number:,}" for number in range(ROWS)], "row 0 .* holds '1,000'.* thousands separator"),
         (spoilt(DAYS.astype(str), "2024-13-01"), "row 17 holds '2024-13-01', which is not a date"),
     ],
 )

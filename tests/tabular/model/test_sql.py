@@ -1,38 +1,177 @@
+"""The SQL runs in real engines. PostgreSQL's tests need a server on loopback, such as the one that .ci/run starts."""
+
 import copy
+import os
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
+from decimal import Decimal
 
+import duckdb
 import numpy as np
 import pandas as pd
+import pg8000.dbapi
 import pytest
+import sqlglot
+from sqlglot import exp
 
 from torch_clr import ConditionalRegressor
+from torch_clr.tabular.model.parsing import parse_condition
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
+
+SIZE, CITY = 'size "m²" `x`', "owner's city"
+TYPES = {
+    "count": "INTEGER",
+    SIZE: "DOUBLE PRECISION",
+    "fee": "DECIMAL(12, 2)",
+    "lift": "BOOLEAN",
+    CITY: "TEXT",
+    "code": "INTEGER",
+    "day": "DATE",
+    "time": "TIMESTAMP",
+    "instant": "TIMESTAMPTZ",
+}
+CITIES = ["l'Aquila", 'back\\slash "x"', "Bern", "bern", "NA", "50% ? :1"]
+CONDITIONS = [
+    'count >= 1000000000 and `size "m²" ``x``` < 0.1 or fee in {10.1, 20.2} or fee > 60.6',
+    "`owner's city` in {\"l'Aquila\", 'Bern', 'back\\\\slash \"x\"'} and not lift or `owner's city` is missing",
+    "`owner's city` not in {'bern', '50% ? :1'} and code != 2 or code in {1, 3} and lift is missing",
+    "day >= 2024-03-31 and time < '2024-03-31 02:00' or instant <= '2024-03-30 23:00:00.25+01:00' or day is missing",
+    "always true",
+]
 
 
-def check_in_sqlite(estimator, frame):
-    sql = estimator.to_sql()
-    with closing(sqlite3.connect(":memory:")) as database:
-        frame.rename(columns=str).to_sql("flats", database, index=False)
-        rows = database.execute(f"SELECT {sql.condition}, NOT {sql.condition}, {sql.prediction} FROM flats").fetchall()
+def table(seed, rows=120):
+    random = np.random.default_rng(seed)
+    start = pd.Timestamp("2024-03-30 20:00")
+    frame = pd.DataFrame(
+        {
+            "count": pd.array(random.integers(0, 21, rows) * 10**8, "Int64"),
+            SIZE: random.integers(-3, 6, rows) / 10,
+            "fee": [Decimal("10.10") * int(times) for times in random.integers(0, 9, rows)],
+            "lift": pd.array(random.random(rows) < 0.5, "boolean"),
+            CITY: random.choice([*CITIES, "", " "] + ["unseen"] * seed, rows),
+            "code": pd.Categorical(random.integers(1, 5 + seed, rows)),
+            "day": (start + pd.to_timedelta(random.integers(-3, 4, rows), "D")).date,
+            "time": start + pd.to_timedelta(random.integers(0, 12, rows), "h"),
+            "instant": (start + pd.to_timedelta(random.integers(0, 9, rows) * 1_800_125, "ms")).tz_localize("UTC"),
+        }
+    )
+    frame["instant"] = frame["instant"].dt.tz_convert("Asia/Tokyo")
+    return frame.mask(random.random(frame.shape) < 0.1), 50 + random.normal(size=rows)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    frame, target = table(0)
+    return ConditionalRegressor(1.0, regress_on=list(frame)).fit(frame, target)
+
+
+def with_rules(estimator, texts, scale="linear", outside="global"):
+    model = estimator.model_
+    rules = [
+        replace(model.global_fit, condition=parse_condition(text, model), intercept=model.global_fit.intercept + place)
+        for place, text in enumerate(texts, 1)
+    ]
+    estimator = copy.copy(estimator).set_params(outside=outside)
+    estimator.model_ = replace(model, rules=tuple(rules), scale=scale)
+    return estimator
+
+
+@pytest.fixture(scope="module", params=["sqlite", "duckdb", "postgres"])
+def engine(request):
+    """The dialect, and a function that runs a statement. The table `flats` holds `table(1)`."""
+    if request.param != "postgres":
+        connection = (sqlite3 if request.param == "sqlite" else duckdb).connect(":memory:")
+    elif "TEST_POSTGRES_PORT" in os.environ:
+        connection = pg8000.dbapi.connect("postgres", "127.0.0.1", port=int(os.environ["TEST_POSTGRES_PORT"]))
+        connection.autocommit = True
+    else:
+        pytest.skip("needs a PostgreSQL server, on the port TEST_POSTGRES_PORT")
+
+    def run(statement):
+        cursor.execute(statement)
+        return cursor.fetchall() if statement.startswith("SELECT") else None
+
+    def literal(cell):
+        if pd.isna(cell):
+            return "NULL"
+        return str(cell) if isinstance(cell, bool) else "'" + str(cell).replace("'", "''") + "'"
+
+    with closing(connection):
+        cursor = connection.cursor()
+        if request.param != "sqlite":
+            run("SET TimeZone = 'America/New_York'")
+        columns = ", ".join('"{}" {}'.format(name.replace('"', '""'), kind) for name, kind in TYPES.items())
+        rows = ", ".join(f"({', '.join(map(literal, row))})" for row in table(1)[0].astype(object).to_numpy().tolist())
+        run(f"CREATE TEMPORARY TABLE flats ({columns})")
+        run(f"INSERT INTO flats VALUES {rows}")
+        yield request.param, run
+
+
+def check(estimator, frame, dialect, run, source="flats"):
+    sql = estimator.to_sql(dialect)
+    rows = run(f"SELECT {sql.condition}, NOT {sql.condition}, {sql.prediction} FROM {source}")
     inside, outside, prediction = np.array(rows, float).T
     np.testing.assert_array_equal(inside, estimator.covers(frame))
     np.testing.assert_array_equal(outside, ~estimator.covers(frame))
-    np.testing.assert_allclose(prediction, estimator.predict(frame), rtol=0, atol=1e-9)
+    np.testing.assert_allclose(prediction, estimator.predict(frame), rtol=1e-9, atol=0)
+
+
+@pytest.mark.parametrize("text", CONDITIONS)
+def test_each_engine_covers_and_predicts_as_python_does(fitted, engine, text):
+    check(with_rules(fitted, [text]), table(1)[0], *engine)
 
 
 @pytest.mark.parametrize("outside", ["global", "nan"])
-def test_missing_cells_dates_and_quotes(awkward_fit, outside):
-    estimator, frame = awkward_fit
-    check_in_sqlite(copy.copy(estimator).set_params(outside=outside), frame)
+def test_several_rules_on_the_log_scale(fitted, engine, outside):
+    check(with_rules(fitted, CONDITIONS[:2], "log", outside), table(1)[0], *engine)
 
 
-def test_a_searched_rule(planted_fit):
-    check_in_sqlite(*planted_fit[:2])
+def test_a_missing_column_is_an_error(fitted, engine):
+    dialect, run = engine
+    with pytest.raises((sqlite3.Error, duckdb.Error, pg8000.dbapi.Error), match="count"):
+        run(f"SELECT {with_rules(fitted, ['count > 1']).to_sql(dialect).condition} FROM (SELECT 1 AS a) AS other")
 
 
-@pytest.mark.parametrize("mu", [0.3, 1.0])
-def test_time_zones_and_integer_categories(quick_search, mu):
-    times = pd.date_range("2024-03-30", periods=60, freq="47min", tz="Europe/Paris")
-    frame = pd.DataFrame({"time": times, "code": pd.Categorical([1, 2, 3] * 20)})
-    estimator = ConditionalRegressor(mu, condition_on=["time"], regress_on=["code"])
-    check_in_sqlite(estimator.fit(frame, np.arange(60.0) ** 2), frame)
+def test_a_duration_is_seconds_or_refused(engine):
+    dialect, run = engine
+    frame = pd.DataFrame({"wait": pd.to_timedelta(np.arange(30) * 9000.5, "s")})
+    estimator = ConditionalRegressor(1.0).fit(frame, np.arange(30.0) ** 2 + 200)
+    if dialect == "sqlite":
+        with pytest.raises(ValueError, match=r"'wait' holds durations.*total_seconds"):
+            estimator.to_sql()
+    else:
+        check(estimator, frame[1:2], dialect, run, "(SELECT INTERVAL '9000.5 seconds' AS wait) AS one")
+
+
+def test_a_searched_rule_on_what_pandas_writes_to_sqlite(planted_fit):
+    estimator, frame = planted_fit[:2]
+    with closing(sqlite3.connect(":memory:")) as database:
+        frame.to_sql("flats", database)
+        frame.assign(depth="").astype(str).to_sql("texts", database)
+        check(estimator, frame, "sqlite", lambda query: database.execute(query).fetchall())
+        check(
+            estimator, frame.assign(depth=np.nan), "sqlite", lambda query: database.execute(query).fetchall(), "texts"
+        )
+
+
+def test_a_thousand_predictors(fitted, engine):
+    model = fitted.model_
+    rule = replace(model.global_fit, coef=(1e-9,) * 1000, intercept=1.0)
+    estimator = copy.copy(fitted).set_params(outside="nan")
+    estimator.model_ = replace(model, predictors=model.predictors[:1] * 1000, rules=(rule,), global_fit=rule)
+    check(estimator, table(1)[0], *engine)
+
+
+@pytest.mark.parametrize("dialect", ["mysql", "spark", "bigquery", "snowflake"])
+def test_the_other_dialects_parse_with_their_names_and_categories_whole(fitted, dialect):
+    tree = sqlglot.parse_one(with_rules(fitted, CONDITIONS[:4], "log").to_sql(dialect).prediction, dialect=dialect)
+    assert {column.name for column in tree.find_all(exp.Column)} == set(TYPES)
+    assert {literal.this for literal in tree.find_all(exp.Literal) if literal.is_string} >= set(CITIES)
+
+
+def test_an_unknown_dialect(fitted):
+    with pytest.raises(ValueError, match="dialect must be one of sqlite, duckdb"):
+        fitted.to_sql("oracle")

@@ -1,40 +1,21 @@
-"""Errors about a cell, with the flags that would settle them."""
+"""What is wrong or doubtful in a file, with the flags that would settle it."""
 
 import re
 import shlex
 import warnings
-from dataclasses import replace
 from typing import NoReturn
 
+import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
-from torch_clr.cli.reading import spelling
+from torch_clr.cli.reading.layout import tidy
 from torch_clr.cli.reading.options import ReadOptions
+from torch_clr.support.notices import FitWarning
+from torch_clr.tabular.coding import spelling
+from torch_clr.tabular.coding.spelling import Hints, Spelling
 
-
-def refuse(failed: pd.Series, text: pd.Series, kind: str, options: ReadOptions, may_be_text: bool) -> NoReturn:
-    flags = _number_flags(failed, text, options) if kind == "number" else _date_flags(failed) if kind == "date" else []
-    if flags:
-        advice = f"pass {' or '.join(flags)}"
-    else:
-        advice = f"correct it, or pass {flag('missing', failed.iloc[0][:40])} if it marks a missing cell"
-        if options.skip_footer is None and failed.index[0] == text.index[-1]:
-            advice += ", or --skip-footer 1 if the row is a total or a note"
-        elif list(failed.index) == [1]:
-            advice += ", or delete the row if it holds the columns' units"
-    if may_be_text:
-        advice += f" (if the column holds categories, pass {flag('text', failed.name)})"
-    expected = {"number": "a number", "boolean": "true or false", "date": "a date in a known format"}[kind]
-    raise ValueError(f"{_place(failed)} is not {expected}: {advice}")
-
-
-def refuse_ambiguous_points(columns: list[pd.Series]) -> None:
-    """Refuse number columns in which every point could as well separate thousands, as in 1.234."""
-    pointed = [cells[cells.str.contains(".", regex=False)].str.strip() for cells in columns]
-    pointed = [cells for cells in pointed if len(cells)]
-    if pointed and all(cells.str.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}").all() for cells in pointed):
-        raise ValueError(f"{_place(pointed[0])} is ambiguous: pass --decimal '.' or --thousands '.'")
+_TOTAL = r"(?i)\s*(?:grand )?(?:totals?|sum)\s*:?\s*"
+_FEWEST_SUMMANDS = 5
 
 
 def flag(name: str, value: object) -> str:
@@ -43,35 +24,98 @@ def flag(name: str, value: object) -> str:
     return f"--{name}{'=' if text.startswith('-') else ' '}{repr(text) if text in '.,' else shlex.quote(text)}"
 
 
-def _number_flags(failed: pd.Series, text: pd.Series, options: ReadOptions) -> list[str]:
-    """The flags under which the first failed cell is a number, and the fewest of the column's cells fail."""
-    symbol = re.search(f"{spelling.CURRENCY}|%", failed.iloc[0])
-    unit = symbol.group() if symbol else spelling.shared_unit(text.dropna())
-    if unit and unit not in options.unit:
-        return [flag("unit", unit)]
-    failures: dict[str, list[tuple[int, int, str]]] = {}
-    for decimal, thousands in [(",", None), (".", None), (".", ","), (",", "."), (".", " "), (",", " "), (".", "'")]:
-        values = spelling.numbers(text, replace(options, decimal=decimal, thousands=thousands))
-        if pd.notna(values[failed.index[0]]):
-            flags = flag("decimal", decimal) + (f" {flag('thousands', thousands)}" if thousands else "")
-            failures.setdefault(decimal, []).append((values.isna().sum(), len(flags), flags))
-    best = [min(found) for found in failures.values()]
-    return [flags for count, _, flags in best if count == min(best)[0]]
+def refuse(failed: pd.Series, text: pd.Series, kind: spelling.TextKind, options: ReadOptions, free: bool) -> NoReturn:
+    """Raise for cells that are not of their column's kind. A `free` column could be read as text instead."""
+    unbound, values, _ = spelling.fitting(text, Hints(unit=options.unit).spellings(kind))
+    if kind != "boolean" and values.count() == text.count():
+        advice = f"pass {_flags(unbound, failed)}"
+    elif kind == "number" and (units := _unit_flags(text, options)):
+        advice = f"pass {units}"
+    else:
+        advice = f"correct it, or pass {flag('missing', failed.iloc[0][:40])} if it marks a missing cell"
+        if options.skip_footer is None and failed.index[0] == text.index[-1]:
+            advice += ", or --skip-footer 1 if the row is a total or a note"
+        elif list(failed.index) == [1]:
+            advice += ", or delete the row if it holds the columns' units"
+    expected = {"number": "a number", "boolean": "true or false", "date": "a date like the others"}[kind]
+    _refuse(failed, f"is not {expected}: {advice}", free)
 
 
-def _date_flags(failed: pd.Series) -> list[str]:
-    """The formats that fit most of the failed cells: two, if the day and the month could be either way round."""
-    cell = failed.iloc[0]
-    if not re.fullmatch(spelling.OTHER_DATE + ".*", cell):
-        return []
-    with warnings.catch_warnings(action="ignore"):
-        guesses = {guess_datetime_format(cell, dayfirst=dayfirst) for dayfirst in (True, False)} - {None}
-    if mark := re.fullmatch(r"\d\d?(\D)\d\d?\D\d\d", cell):
-        guesses = {mark[1].join(order) for order in (("%d", "%m", "%y"), ("%m", "%d", "%y"))}
-    fits = {pattern: spelling.dates(failed, (pattern,)).notna().sum() for pattern in sorted(map(str, guesses))}
-    best = [flag("date-format", pattern) for pattern, count in fits.items() if count == max(fits.values())]
-    return best or ["--date-format with a pattern such as '%d-%b-%y'"]
+def refuse_doubt(doubtful: pd.Series, spellings: list[Spelling], free: bool) -> NoReturn:
+    _refuse(doubtful, f"is ambiguous: pass {_flags(spellings, doubtful)}", free)
+
+
+def explain_text(text: pd.Series, options: ReadOptions) -> None:
+    """Give notice of a column of text that its owner may have meant otherwise."""
+    seen, notice = text.dropna().drop_duplicates(), ""
+    numbers = spelling.fitting(seen, options.spellings("number"))[1].notna()
+    names = seen.map(tidy).drop_duplicates()
+    plain = names.str.normalize("NFKC").str.lower().str.rstrip(".")
+    if len(codes := spelling.codes(seen)):
+        notice = f"is read as text, as {codes.iloc[0]!r} has a leading zero; {flag('number', text.name)} reads numbers"
+    elif len(seen) > spelling.FEW_VALUES and (units := _unit_flags(seen, options)):
+        notice = f"is read as text, as its cells differ in their units; for numbers, pass {units}"
+    elif numbers.mean() > 0.5:
+        stray = seen[~numbers].iloc[0][:40]
+        notice = f"is read as text, as {stray!r} is no number; pass {flag('missing', stray)} if it marks a missing cell"
+    elif plain.duplicated().any():
+        first, second = names[plain == plain[plain.duplicated()].iloc[0]].iloc[:2]
+        notice = f"has both {first!r} and {second!r}, which count as different categories"
+    if notice:
+        warnings.warn(f"column {text.name!r} {notice}", FitWarning, stacklevel=2)
+
+
+def warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
+    """Two stray quotation marks in a column make one cell of all between them, and leave a well-formed table."""
+    for _, cells in chunk.items():
+        long = cells[cells.str.contains("\n", regex=False)]
+        swallowed = long[[cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n") for cell in long]]
+        if len(swallowed):
+            notice = "seems to hold other rows, which are then lost. If a stray quotation mark begins it, correct that"
+            warnings.warn(f"{_place(swallowed)} {notice}", FitWarning, stacklevel=2)
+
+
+class Totals:
+    """Running sums of the number columns, which recognise a row of totals in any language."""
+
+    sums: np.ndarray | int = 0
+
+    def add(self, cells: pd.DataFrame, values: pd.DataFrame, check: bool) -> None:
+        numbers = values.select_dtypes(float).to_numpy()
+        self.sums += np.stack([np.where(np.isfinite(numbers), numbers, 0), numbers > 0, numbers < 0]).sum(axis=1)
+        if not check or len(cells) < 2:
+            return
+        (total, positive, negative), last = np.asarray(self.sums), cells.iloc[-1]
+        # Among few cells, or cells of both signs, one may be the sum of the others by chance.
+        adds_up = (positive > _FEWEST_SUMMANDS) & (negative == 0) & np.isclose(total, 2 * numbers[-1], 1e-5, 0)
+        labels = [column for column, cell in enumerate(last) if isinstance(cell, str) and re.fullmatch(_TOTAL, cell)]
+        if adds_up.any() or any((cells.iloc[:, column] == last.iloc[column]).sum() == 1 for column in labels):
+            advice = "pass --skip-footer 1 to drop it, or --skip-footer 0 to keep it"
+            raise ValueError(f"row {last.name}, the last, looks like a row of totals: {advice}")
+
+
+def _refuse(cells: pd.Series, problem: str, free: bool) -> NoReturn:
+    way_out = f" (if the column holds categories, pass {flag('text', cells.name)})" * free
+    raise ValueError(f"{_place(cells)} {problem}{way_out}")
 
 
 def _place(cells: pd.Series) -> str:
     return f"column {cells.name!r}, row {cells.index[0]}: {cells.iloc[0][:40]!r}"
+
+
+def _flags(spellings: list[Spelling], cells: pd.Series) -> str:
+    """The flag that chooses each spelling. A date's pattern is written as the first of the cells is."""
+    if spellings[0].kind == "number":
+        return " or ".join(flag("decimal", each.decimal) for each in spellings)
+    shape = re.match(r"\d+([-/.]) ?\d+\W ?(\d+)", cells.iloc[0])
+    mark, year = (shape[1], "%Y" if len(shape[2]) == 4 else "%y") if shape else ("/", "%Y")
+    return " or ".join(flag("date-format", each.order.replace("/", mark).replace("%Y", year)) for each in spellings)
+
+
+def _unit_flags(text: pd.Series, options: ReadOptions) -> str:
+    """The flags that make every cell a number by dropping a few units, if there are such."""
+    found = [unit for unit in spelling.units(text.dropna()).dropna().unique() if unit not in options.unit]
+    spellings = Hints(unit=(*options.unit, *found)).spellings("number")
+    if not 0 < len(found) <= 3 or spelling.fitting(text, spellings)[1].count() < text.count():
+        return ""
+    return " ".join(flag("unit", unit) for unit in found) + " if the numbers need no conversion"

@@ -7,22 +7,23 @@ from torch_clr.cli.flag_types import count
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
     """One flag for each field of `ReadOptions`."""
-    add = parser.add_argument_group("reading the table").add_argument
-    add("--sep", type=_separator, metavar="CHAR", help="between cells, such as ';' or tab (default ',', tab in .tsv)")
-    add("--decimal", metavar="CHAR", help="the decimal mark (default '.')")
+    add = parser.add_argument_group("reading the table (a file that can be read only one way needs none)").add_argument
+    add("--sep", type=_separator, metavar="CHAR", help="between cells, such as ';', tab or space")
+    add("--decimal", metavar="CHAR", help="the decimal mark")
     add("--thousands", metavar="CHAR", help="between thousands, such as ',' or ' '")
     add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 or utf-16 (default utf-8)")
     add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the first)")
+    add("--names", nargs="+", default=[], metavar="NAME", help="the names of the columns, for a file without a header")
     add("--skip-rows", type=count(0), default=0, metavar="N", help="lines to skip above the header")
     add("--skip-footer", type=count(0), metavar="N", help="rows to drop at the end, such as totals")
     add("--short-rows", action="store_true", help="accept rows that end early: their last cells are missing")
     for flag, metavar, text in [
-        ("--missing", "TEXT", "a marker of missing cells, such as '?' or -999"),
-        ("--unit", "TEXT", "a symbol to drop beside numbers, such as '$' or kg"),
-        ("--date-format", "PATTERN", "for dates that don't begin with the year, such as %%d/%%m/%%Y"),
+        ("--missing", "TEXT", "a marker of missing cells, such as '-' or -999"),
+        ("--unit", "TEXT", "a symbol to drop beside numbers, such as kg"),
+        ("--date-format", "PATTERN", "how dates are written, such as %%d/%%m/%%Y"),
     ]:
         add(flag, action="append", default=[], metavar=metavar, help=f"{text}; may be repeated")
 
 
 def _separator(text: str) -> str:
-    return "\t" if text in ("tab", r"\t") else text
+    return {"tab": "\t", r"\t": "\t", "space": " "}.get(text, text)

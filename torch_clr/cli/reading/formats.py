@@ -1,135 +1,174 @@
-"""The rows of a CSV, Excel or Parquet file, in chunks, before anything is made of them."""
+"""What each format's own reader gives: rows of text from CSV files and workbooks, and typed chunks from the rest."""
 
-import re
+import csv
 import warnings
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import datetime
-from gzip import BadGzipFile
-from lzma import LZMAError
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime, time, timedelta
+from itertools import chain, islice
 from pathlib import Path
-from tarfile import TarError
-from xml.etree.ElementTree import ParseError
-from zipfile import BadZipFile
+from typing import Any
+from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
+from pandas.io.common import get_handle
 
 from torch_clr.cli.reading.options import ReadOptions
 from torch_clr.support.notices import FitWarning
+from torch_clr.tabular.coding.spelling import TEXT
 
-TEXT = pd.StringDtype("pyarrow")
-PARQUET_SUFFIXES = (".parquet", ".pq")
-EXCEL_SUFFIXES = (".xlsx", ".xlsm")
-CHUNK_CELLS = 500_000
-
-
-def separator(path: Path, options: ReadOptions) -> str:
-    return options.sep or ("\t" if {".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes} else ",")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls")
+PARQUET = (".parquet", ".pq")
+STUDIES = {".dta": "a Stata file", ".sav": "an SPSS file", ".zsav": "an SPSS file", ".arff": "an ARFF file"}
+NO_VALUE = "#NO VALUE"
+CHUNK_CELLS, HEAD_ROWS, LONGEST_CELL = 500_000, 500, 10_000_000
 
 
-def csv_rows(path: Path, options: ReadOptions, mark_absent: bool = False) -> Iterator[pd.DataFrame]:
-    """Every cell as text, from the header on.
-
-    The fast parser pads a short row with empty cells. With `mark_absent` the slow one runs, which pads it with NA.
-    """
-    sep = separator(path, options)
-    with (
-        _csv_errors(options),
-        pd.read_csv(
-            path,
-            sep=sep,
-            encoding=options.encoding,
-            skiprows=options.skip_rows,
-            skipinitialspace=True,
-            header=None,
-            dtype=TEXT,
-            na_filter=False,
-            iterator=True,
-            engine="python" if mark_absent else "c",
-        ) as reader,
-    ):
-        header = reader.get_chunk(1)
-        if options.sep is None:
-            _check_separator(header.iloc[0].tolist(), sep)
-        yield header
-        reader.chunksize = _chunk_rows(header.shape[1])
-        yield from reader
-
-
-def excel_rows(path: Path, options: ReadOptions) -> pd.DataFrame:
-    """One sheet with every cell as text, from the header on. A workbook cannot be read in parts."""
-    try:
-        with pd.ExcelFile(path, engine="openpyxl") as book:
-            names = [str(name) for name in book.sheet_names]
-            if options.sheet is None and len(names) > 1:
-                notice = f"read the first of the sheets {names}; --sheet chooses another"
-                warnings.warn(notice, FitWarning, stacklevel=2)
-            if options.sheet not in (None, *names):
-                raise ValueError(f"there is no sheet {options.sheet!r}; --sheet takes one of {names}")
-            sheet = pd.read_excel(
-                book, options.sheet or 0, header=None, skiprows=options.skip_rows, dtype=object, na_filter=False
-            )
-    except (BadZipFile, KeyError, ParseError) as error:
-        raise ValueError(f"this is not an Excel workbook, or it is damaged ({error})") from None
-    return sheet.map(lambda cell: _as_text(cell, options.point)).astype(TEXT)
-
-
-def parquet_rows(path: Path) -> Iterator[pd.DataFrame]:
-    """Chunks with the file's own names and types. There is one at least, so that an empty file has names too."""
-    try:
-        # Without these two settings, Arrow holds whole row groups in memory.
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
-            batches = file.iter_batches(_chunk_rows(len(file.schema_arrow)), use_threads=False)
-            for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
-                yield batch.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
-    except pa.ArrowException as error:
-        raise ValueError(f"this is not a Parquet file, or it is damaged ({error})") from None
-
-
-def _chunk_rows(columns: int) -> int:
+def chunk_rows(columns: int) -> int:
     return max(CHUNK_CELLS // max(columns, 10), 1)
 
 
-def _as_text(cell: object, point: str) -> str:
+def sniff_separator(path: Path, options: ReadOptions, wanted: Collection[str]) -> str:
+    """The separator, among those that leave one of the `wanted` names whole. A space stands for any run of blanks."""
+    usual = "\t" if {".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes} else ","
+    lines = [line[:20_000] for line in islice(_lines(path, options), options.skip_rows, HEAD_ROWS) if line.strip()]
+    marks = [mark for mark in ",;\t| " if any(mark in line for line in lines)]
+    cells = {mark: {cell.strip('"# \t\r\n').casefold() for row in lines for cell in row.split(mark)} for mark in marks}
+    marks = [mark for mark in marks if not cells[mark].isdisjoint(wanted)] or marks
+    if len(marks) == 1 and marks != [" "]:
+        return marks[0]
+    import clevercsv
+
+    # The last of these lines are below any title.
+    sample = "".join(lines[-30:] if len(lines) > 100 else lines).replace("\0", "")
+    dialect = clevercsv.Sniffer().sniff(sample, marks) if marks else None
+    return (dialect and dialect.delimiter) or usual
+
+
+def csv_rows(path: Path, options: ReadOptions, sep: str) -> Iterator[list[str]]:
+    lines: Iterable[str] = _lines(path, options)
+    if sep == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    csv.field_size_limit(LONGEST_CELL)
+    # The added line comes out as an empty row, unless a quoted cell is still open.
+    reader, row = csv.reader(chain(lines, ["\n"]), delimiter=sep, skipinitialspace=True), []
+    try:
+        for row in islice(reader, options.skip_rows, None):
+            yield row
+    except csv.Error:
+        raise ValueError(f"a cell has over {LONGEST_CELL:,} characters, or a quotation mark is never closed") from None
+    if row:
+        raise ValueError(f"a quotation mark is never closed, before {row[-1][:40]!r}: correct the file")
+
+
+def sheet_rows(path: Path, options: ReadOptions) -> list[list[str]]:
+    """One sheet with every cell as text. A workbook cannot be read in parts."""
+    with _read_as("an Excel workbook"), pd.ExcelFile(path) as book:
+        names = [str(name) for name in book.sheet_names]
+        name = options.sheet or names[0]
+        sheet = book.parse(name, header=None, dtype=object, na_filter=False) if name in names else None
+        point = options.spellings("number")[0].decimal
+        rows = [] if sheet is None else [[_cell_text(cell, point) for cell in row] for row in sheet.to_numpy()]
+        if book.engine == "openpyxl" and any("" in row for row in rows):
+            _mark_formulas(rows, path, book.book[name])
+    if sheet is None:
+        raise ValueError(f"there is no sheet {name!r}; --sheet takes one of {names}")
+    if options.sheet is None and len(names) > 1:
+        warnings.warn(f"read the first of the sheets {names}; --sheet chooses another", FitWarning, stacklevel=2)
+    return rows[options.skip_rows :]
+
+
+def parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
+    """A file, or a folder of them, in which a subfolder named key=value adds a column. There is a chunk at least."""
+    with _read_as("a Parquet file or a folder of them"):
+        for name in pyarrow.dataset.dataset(path, format="parquet").files or [path]:
+            keys = [unquote(part).split("=", 1) for part in Path(name).relative_to(path).parent.parts if "=" in part]
+            # Without these two settings, Arrow holds whole row groups in memory.
+            with pq.ParquetFile(name, pre_buffer=False, buffer_size=1 << 16) as file:
+                batches = file.iter_batches(chunk_rows(len(file.schema_arrow)), use_threads=False)
+                for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
+                    chunk = _frame(batch)
+                    for key, value in keys:
+                        chunk[key] = pd.Series(value.replace("__HIVE_DEFAULT_PARTITION__", ""), chunk.index, TEXT)
+                    yield chunk
+
+
+def study_table(path: Path) -> pd.DataFrame:
+    """A Stata, SPSS or ARFF file, whole. Labels take the place of the values that have them."""
+    suffix = path.suffix.lower()
+    with _read_as(STUDIES[suffix]):
+        if suffix == ".arff":
+            from scipy.io.arff import loadarff
+
+            frame = pd.DataFrame(loadarff(path)[0]).replace(b"?", None)
+        else:
+            frame = pd.read_stata(path) if suffix == ".dta" else pd.read_spss(path)
+        frame = frame.apply(lambda cells: as_text(cells) if cells.dtype.kind == "O" else cells)
+        frame.attrs = {}
+        return _frame(pa.Table.from_pandas(frame, preserve_index=False))
+
+
+def as_text(cells: pd.Series) -> pd.Series:
+    has_bytes = cells.dtype == object or "binary" in str(cells.dtype)
+    return (cells.astype(object).map(_cell_text, na_action="ignore") if has_bytes else cells).astype(TEXT)
+
+
+def _frame(batch: Any) -> pd.DataFrame:
+    """pandas can't compute on Arrow's views, so they become the types that they show."""
+    plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+    schema = pa.schema([field.with_type(plain.get(field.type, field.type)) for field in batch.schema])
+    return batch.cast(schema).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+
+
+def _lines(path: Path, options: ReadOptions) -> Iterator[str]:
+    try:
+        with _read_as("what its name says"), get_handle(path, "r", encoding=options.encoding, compression="infer") as f:
+            yield f.handle.readline().removeprefix("\ufeff")
+            yield from f.handle
+    except ValueError as error:
+        if not isinstance(error.__cause__, UnicodeError):
+            raise
+        raise UnicodeError(
+            f"this is not {options.encoding} text: pass --encoding, such as cp1252 or utf-16 for a file from Windows. "
+            f"The name of a file that is not text must end in {', '.join((*WORKBOOKS, PARQUET[0], *STUDIES))}"
+        ) from None
+
+
+def _cell_text(cell: Any, point: str = ".") -> str:
+    if isinstance(cell, time) and not cell.tzinfo:
+        cell = datetime.combine(datetime.min, cell) - datetime.min
+    if isinstance(cell, timedelta):
+        cell = cell.total_seconds()
     if isinstance(cell, float):
-        return "" if pd.isna(cell) else repr(cell).replace(".", point)
+        return "" if pd.isna(cell) else repr(float(cell)).removesuffix(".0").replace(".", point)
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
     return str(cell).removesuffix(" 00:00:00") if isinstance(cell, datetime) else str(cell)
 
 
-def _check_separator(names: list[str], sep: str) -> None:
-    line = sep.join(names)
-    other = max(",;\t|".replace(sep, ""), key=line.count)
-    if line.count(other) >= len(names):
-        flag = "tab" if other == "\t" else repr(other)
-        flag += " (and --decimal ',' for numbers like 1,5)" if other == ";" else ""
-        raise ValueError(
-            f"the first line, {line[:60]!r}, seems to be separated by {other!r}: pass --sep {flag}, "
-            "or --skip-rows if it is a title"
-        )
+def _mark_formulas(rows: list[list[str]], path: Path, values: Any) -> None:
+    """A program that writes formulas does not work them out, and they would pass for empty cells."""
+    from openpyxl import load_workbook
+
+    with path.open("rb") as file, closing(load_workbook(file, read_only=True)) as book:
+        book[values.title].reset_dimensions()
+        for row, stored, written in zip(rows, values.rows, book[values.title].rows, strict=False):
+            for place, (value, formula) in enumerate(zip(stored[: len(row)], written, strict=False)):
+                if formula.data_type == "f" and value.value is None and value.data_type == "n":
+                    row[place] = NO_VALUE
 
 
 @contextmanager
-def _csv_errors(options: ReadOptions) -> Iterator[None]:
+def _read_as(form: str) -> Iterator[None]:
+    """Each library has errors of its own for a damaged file."""
     try:
         yield
-    except UnicodeError:
-        raise ValueError(
-            f"this is not {options.encoding} text: pass --encoding, such as cp1252 or utf-16 for a file from Windows "
-            "(Parquet and Excel files must be named .parquet and .xlsx)"
-        ) from None
-    except (BadGzipFile, BadZipFile, EOFError, LZMAError, TarError, zlib.error) as error:
-        raise ValueError(f"the compressed file is damaged ({error})") from None
-    except pd.errors.EmptyDataError:
-        raise ValueError("there is no header and no row") from None
-    except pd.errors.ParserError as error:
-        ragged = re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error))
-        if not ragged:
-            raise ValueError(f"a quotation mark is misplaced or never closed ({error})") from None
-        expected, line, found = map(int, ragged.groups())
-        advice = "quote the cells that hold the separator, or pass --sep"
-        if expected < found - 1 or expected == 1:
-            advice = f"if the lines above it are a title, pass --skip-rows {line - 1}; otherwise {advice}"
-        raise ValueError(f"line {line} has {found} cells, but the first line has {expected}: {advice}") from None
+    except ImportError as error:
+        raise ValueError(f"reading {form} needs another package ({error})") from None
+    except Exception as error:
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.filename):
+            raise
+        raise ValueError(f"this is not {form}, or it is damaged ({error})") from error

@@ -2,19 +2,24 @@
 
 import re
 import unicodedata
-import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
+from statistics import median_high, mode
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from torch_clr.cli.reading import formats
 from torch_clr.cli.reading.options import ReadOptions
-from torch_clr.support.notices import FitWarning
+from torch_clr.tabular.coding.spelling import MARKERS, TEXT
 
 _NO_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
-_OTHER_FORMATS = (".xls", ".ods", ".json", ".jsonl", ".feather", ".zst")
+_VALUE = re.compile(r"[-+−$€£]?[.,]?\d[-+\d.,:/eET%\s]*")
+_COMMENT = re.compile(r"#+(\s|$|[^\W\d]+\s)|```")
+_OTHER_FORMATS = (".ods", ".xlsb", ".json", ".jsonl", ".feather", ".zst", ".rds", ".rdata", ".sas7bdat")
 
 
 def tidy(text: str) -> str:
@@ -28,113 +33,145 @@ def is_unnamed(name: str) -> bool:
 
 
 class Cells:
-    """A file's cells under their names, in chunks that can be read again.
+    """A file's cells under their names, in chunks that can be read again. No chunk is empty, but an only one.
 
-    Cells are text, untrimmed, except in Parquet's typed columns. Empty rows are dropped, and the index numbers
-    the other rows from 1, below the header.
+    Cells are text, untrimmed, except in the formats that have types. Empty rows are dropped, and the index numbers the
+    other rows from 1. The `wanted` names help to find the header. `remarks` says what was found without a flag.
     """
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path, self.options = path, options
-        suffix = path.suffix.lower()
+    def __init__(self, path: Path, options: ReadOptions, wanted: Collection[str] = ()) -> None:
+        self.path, self.options, self.sep, self.has_header = path, options, options.sep or ",", True
+        self.remarks: list[str] = []
+        suffix, wanted = path.suffix.lower(), {tidy(name).casefold() for name in wanted}
         if suffix in _OTHER_FORMATS:
             raise ValueError(f"{suffix} files are not read: save the table as .csv, .xlsx or .parquet")
-        self._sheet = formats.excel_rows(path, options) if suffix in formats.EXCEL_SUFFIXES else None
-        self._is_parquet = suffix in formats.PARQUET_SUFFIXES
-        self._may_have_short_rows = self._sheet is None and not self._is_parquet and not options.short_rows
+        self._study = formats.study_table(path) if suffix in formats.STUDIES else None
+        self._sheet = formats.sheet_rows(path, options) if suffix in formats.WORKBOOKS else None
+        self._is_typed = self._study is not None or suffix in formats.PARQUET or path.is_dir()
+        self.is_csv = not self._is_typed and self._sheet is None
+        if self.is_csv and not options.sep:
+            self.sep = formats.sniff_separator(path, options, wanted)
+            if self.sep != "," and ".tsv" not in path.name.lower():
+                self.remarks.append({"\t": "tabs", " ": "spaces"}.get(self.sep, repr(self.sep)) + " between the cells")
+        header = list(next(self._typed()).columns) if self._is_typed else self._find_header(wanted)
+        if options.names and len(options.names) != len(header):
+            raise ValueError(f"--names gives {len(options.names)} names, but the table has {len(header)} columns")
+        self.names = [tidy(name) for name in options.names or header]
+        for name, count in Counter(self.names).items():
+            if count > 1 and name:
+                raise ValueError(f"{count} columns are named {name!r}: rename them, or name all columns with --names")
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
-        for chunk in self._chunks():
-            _check_names(list(chunk.columns))
-            if self._may_have_short_rows and (chunk.iloc[:, -1] == "").any():
-                self._refuse_short_rows()
-            if self._sheet is None and not self._is_parquet:
-                _warn_of_swallowed_rows(chunk, formats.separator(self.path, self.options))
-            yield chunk
-
-    def _chunks(self, mark_absent: bool = False) -> Iterator[pd.DataFrame]:
-        if self._is_parquet:
-            chunks = formats.parquet_rows(self.path)
-        elif self._sheet is not None:
-            chunks = _under_header([self._sheet], self.options.skip_rows)
-        else:
-            chunks = _under_header(formats.csv_rows(self.path, self.options, mark_absent), self.options.skip_rows)
         first = 1
-        for chunk in _without_footer(chunks, self.options.skip_footer or 0):
-            chunk.index = pd.RangeIndex(first, first + len(chunk))
-            chunk.columns = pd.Index([tidy(name) for name in chunk.columns])
+        for chunk in self._typed(self.options.skip_footer or 0) if self._is_typed else self._text():
+            if len(chunk):
+                yield chunk.set_axis(self.names, axis=1).set_axis(pd.RangeIndex(first, first + len(chunk)))
             first += len(chunk)
-            yield chunk
+        if first == 1:
+            yield chunk.set_axis(self.names, axis=1)
 
-    def _refuse_short_rows(self) -> None:
-        """A row that lost a cell has its other cells under the wrong names."""
-        for chunk in self._chunks(mark_absent=True):
-            short = chunk[chunk.iloc[:, -1].isna()]
-            if len(short):
-                cells = short.iloc[0].dropna()
-                raise ValueError(
-                    f"row {short.index[0]}, which begins {cells.iloc[0][:40]!r}, has {len(cells)} of "
-                    f"{chunk.shape[1]} cells: pass --short-rows if its last cells are the missing ones, "
-                    "or --skip-footer N if the last N rows are notes"
-                )
-        self._may_have_short_rows = False
+    def _typed(self, footer: int = 0) -> Iterator[pd.DataFrame]:
+        chunks = formats.parquet_chunks(self.path) if self._study is None else iter([self._study])
+        left, names = sum(map(len, self._typed())) - footer if footer else np.inf, None
+        for chunk in chunks:
+            if (names := names or list(chunk.columns)) != list(chunk.columns):
+                raise ValueError(f"the files of this folder differ in their columns: {names}, {list(chunk.columns)}")
+            yield chunk.iloc[: int(np.clip(left, 0, len(chunk)))]
+            left -= len(chunk)
+
+    def _rows(self) -> Iterator[list[str]]:
+        rows = formats.csv_rows(self.path, self.options, self.sep) if self._sheet is None else self._sheet
+        return (row for row in rows if "".join(row).strip())
+
+    def _find_header(self, wanted: set[str]) -> list[str]:
+        rows = list(islice(self._rows(), formats.HEAD_ROWS))
+        if not rows:
+            raise ValueError("there is no header and no row")
+        rows, width = [[cell.strip() for cell in row] for row in rows], mode(map(len, rows[len(rows) // 2 :]))
+        place, self.has_header = _header_place(rows, wanted)
+        self._start, header = place + self.has_header, rows[place]
+        if place:
+            self.remarks.append(f"{place} line{'s' * (place > 1)} of text left out above the table")
+        if not self.has_header:
+            self._width = len(header)
+            self.remarks += ["no header, so the columns are column1, column2 and so on"] * (not self.options.names)
+            used = max(column for row in rows[place:] for column, cell in enumerate(row[: self._width]) if cell)
+            return [f"column{column + 1}" for column in range(used + 1)]
+        # NumPy writes the header as a comment, and R gives the column of row names no place in it.
+        header = header[1:] if header[0] == "#" and len(header) > width else [header[0].removeprefix("# "), *header[1:]]
+        labels = [row[0] for row in rows[self._start :] if len(row) == len(header) + 1 and row[-1]]
+        if len(set(labels)) == len(rows) - self._start > 0 and (self.sep != "," or not _VALUE.fullmatch(labels[0])):
+            header = ["", *header]
+        # Separators may end the header, the other rows, or both.
+        self._width = max(len(header), width)
+        while self.options.names and not header[-1]:
+            header.pop()
+        return header
+
+    def _text(self) -> Iterator[pd.DataFrame]:
+        rows, size, count = self._body(), formats.chunk_rows(len(self.names)), len(self.names)
+        while True:
+            cells = pa.array(islice(rows, size), pa.list_(pa.large_string())).flatten()
+            columns = {place: cells.take(np.arange(place, len(cells), count)) for place in range(count)}
+            yield pd.DataFrame({place: pd.array(column, TEXT) for place, column in columns.items()})
+            if len(cells) < size * count:
+                return
+
+    def _body(self) -> Iterator[list[str]]:
+        """Rows with one cell for each name. A row that lost or gained a cell has the others under the wrong names."""
+        count, held, footer = len(self.names), deque[list[str]](), self.options.skip_footer or 0
+        named = max((place + 1 for place, name in enumerate(self.names) if name), default=count)
+        used = [place for place, name in enumerate(self.names) if name][:1] or [0]
+        nameless = [place for place, name in enumerate(self.names) if not name and place > used[0]]
+        rows = islice(self._rows(), self._start, None)
+        uncommented = (row for row in rows if len(row) == count or not _COMMENT.match(row[0]))
+        for number, row in enumerate(uncommented, 1 - footer):
+            held.append(row)
+            if number < 1:
+                continue
+            row = held.popleft()
+            if len(row) != count:
+                if len(row) > self._width or "".join(row[count:]).strip():
+                    advice = "quote the cells that hold the separator, or pass --sep if it is not " + repr(self.sep)
+                    raise ValueError(f"{_place(number, row)} has {len(row)} cells for {count} columns: {advice}")
+                if len(row) < named and not self.options.short_rows:
+                    raise ValueError(
+                        f"{_place(number, row)} has {len(row)} of {count} cells: pass --short-rows if its last cells "
+                        "are the missing ones, or --skip-footer N if the last N rows are notes"
+                    )
+                row = (row + [""] * count)[:count]
+            for place in nameless:
+                if row[place].strip():
+                    raise ValueError(f"column {place + 1} has cells but no name: name it, or all columns with --names")
+            yield row
 
 
-def _under_header(chunks: Iterable[pd.DataFrame], skipped: int) -> Iterator[pd.DataFrame]:
-    """Drop the empty rows, and name the columns after the first row that is left."""
-    header = None
-    for chunk in chunks:
-        filled = chunk.apply(lambda cells: cells.str.strip().fillna("") != "").astype(bool)
-        chunk = chunk[filled.any(axis=1)]
-        if header is None and len(chunk):
-            header, chunk = chunk.iloc[0].fillna(""), chunk.iloc[1:]
-        if header is not None:
-            _check_header(header, filled, skipped)
-            yield chunk.set_axis(header.tolist(), axis=1)
-    if header is None:
-        raise ValueError("there is no header and no row")
+def _header_place(rows: list[list[str]], wanted: set[str]) -> tuple[int, bool]:
+    """The index of the header and True, or that of the first row of values and False."""
+    body = rows[len(rows) // 2 :]
+    width, usual = mode(map(len, body)), median_high(sum(map(bool, row)) for row in body)
+    votes = Counter(column for row in body[:30] for column, cell in enumerate(row) if _VALUE.fullmatch(cell))
+    numeric = [column for column, count in votes.items() if 2 * count > len(body[:30])]
+
+    def has_values(row: list[str]) -> bool:
+        cells = [row[column] for column in numeric if column < len(row) and row[column].lower() not in ("", *MARKERS)]
+        return bool(cells) and all(map(_VALUE.fullmatch, cells))
+
+    def fullness(place: int) -> tuple[bool, int]:
+        # The first column may have no name.
+        row = rows[place]
+        return not row[0].startswith("#") or len(row) == width + (row[0] == "#"), sum(map(bool, row[1:width]))
+
+    wide = [place for place, row in enumerate(rows) if 2 * sum(map(bool, row)) > usual]
+    first = next((place for place in wide if has_values(rows[place])), len(rows))
+    naming = [place for place, row in enumerate(rows) if any(tidy(cell).casefold() in wanted for cell in row)]
+    above = [place for place in wide if place < first and fullness(place)[0]]
+    # Names can look like values, as years do, and then only the names that were asked for tell.
+    for places in ([place for place in naming if not has_values(rows[place])], above, {first} & {*naming}):
+        if places:
+            return max(places, key=fullness), True
+    return next((place for place, row in enumerate(rows) if len(row) == width and has_values(row)), 0), False
 
 
-def _check_header(header: pd.Series, filled: pd.DataFrame, skipped: int) -> None:
-    """Every column with cells has a name. The first may do without: that is how an index is saved."""
-    named = header.str.strip() != ""
-    used = named.index[named | filled.any()]
-    nameless = [column for column in used[1:] if not named[column]]
-    if nameless:
-        fullest = int(filled.sum(axis=1).idxmax())
-        count = skipped + fullest if 0 < fullest < 50 else "N"
-        raise ValueError(
-            f"column {nameless[0] + 1} has cells but no name in the header, which begins {header[named].iloc[0][:40]!r}"
-            f": name it, or pass --skip-rows {count} if that line is a title"
-        )
-
-
-def _check_names(names: list[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1 and name:
-            raise ValueError(f"{count} columns are named {name!r}: rename them, or pass --skip-rows if it is a title")
-
-
-def _warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
-    """Two stray quotation marks in a column make one cell of all between them, and leave a well-formed table."""
-    for name, cells in chunk.items():
-        long = cells[cells.str.contains("\n", regex=False)]
-        swallowed = [row for row, cell in long.items() if cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n")]
-        if swallowed:
-            notice = (
-                f"column {name!r}, row {swallowed[0]}: the cell seems to hold other rows of the table, which are "
-                "then lost. If a stray quotation mark begins it, correct the file"
-            )
-            warnings.warn(notice, FitWarning, stacklevel=2)
-
-
-def _without_footer(chunks: Iterator[pd.DataFrame], footer: int) -> Iterator[pd.DataFrame]:
-    """All but the last `footer` rows. No chunk is empty, unless it is the only one."""
-    held = next(chunks)
-    for chunk in chunks:
-        if len(held) and len(chunk) > footer:
-            yield held
-            held = chunk
-        else:
-            held = pd.concat([held, chunk]) if len(held) else chunk
-    yield held.iloc[: max(len(held) - footer, 0)]
+def _place(number: int, row: list[str]) -> str:
+    return f"row {number}, which begins {row[0][:40]!r},"

@@ -1,108 +1,146 @@
 """A file as a table: its names, the kind of each column, and chunks of values that can be read again."""
 
-import re
-import shutil
-import sys
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from torch_clr.cli.reading.advice import refuse_ambiguous_points
-from torch_clr.cli.reading.formats import TEXT, separator
+from torch_clr.cli.reading import advice
+from torch_clr.cli.reading.formats import NO_VALUE, as_text
 from torch_clr.cli.reading.layout import Cells, is_unnamed
 from torch_clr.cli.reading.options import ReadOptions
-from torch_clr.cli.reading.values import Kind, infer_kind, parse
+from torch_clr.cli.reading.values import Kind, stored_kind, unspelled
+from torch_clr.support.notices import FitWarning
+from torch_clr.tabular.coding import spelling
+from torch_clr.tabular.coding.spelling import Spelling
 
-_TOTAL = r"(?i)\s*(?:grand )?(?:totals?|sum)\s*:?\s*"
-_FEWEST_SUMMANDS = 5
+_WAYS = {
+    ",": "decimal commas",
+    "%d/%m/%Y": "the day first",
+    "%m/%d/%Y": "the month first",
+    "%y/%m/%d": "the year first",
+}
 
 
 class Table:
-    """One file. Memory does not grow with its rows, unless it is an Excel workbook."""
+    """One file. Memory does not grow with the rows of a CSV or Parquet file.
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.options = options
-        self.sep = separator(path, options)
-        self._cells = Cells(path, options)
-        self._head = next(iter(self._cells))
-        self.names: list[str] = list(self._head.columns)
+    Each column starts with all the spellings that the flags leave open, and loses those that its cells rule out. What
+    doubt is left is settled by the other columns, or else by `like`: how a model's training file was read.
+    """
+
+    def __init__(self, path: Path, options: ReadOptions, wanted: Collection[str] = (), like: ReadOptions | None = None):
+        self.options, self.cells, self._like = options, Cells(path, options, wanted), like
+        self.names, self.sep = self.cells.names, options.sep or self.cells.sep.replace(" ", ",")
+        self._head = next(iter(self.cells))
         # Those that hold something. A separator at the end of each line leaves a nameless column that does not.
-        self.unnamed = [
-            name for name, cells in self._head.items() if is_unnamed(name) and cells.astype(TEXT).ne("").any()
-        ]
+        self.unnamed = [name for name, cells in self._head.items() if is_unnamed(name) and as_text(cells).ne("").any()]
+        self._open: dict[str, list[Spelling]] = {}
+
+    @property
+    def point(self) -> str:
+        """The decimal mark, as far as the file has been read."""
+        return self._way("number") or "."
 
     def infer_kinds(self, names: Iterable[str]) -> dict[str, Kind]:
         """Each column's kind, from the first chunk in which it has a value. An empty column counts as numbers."""
-        kinds = {name: infer_kind(self._head[name], self.options) for name in names}
-        if None in kinds.values():
-            for chunk in self._cells:
-                kinds = {name: kind or infer_kind(chunk[name], self.options) for name, kind in kinds.items()}
-                if None not in kinds.values():
-                    break
+        kinds = {name: stored_kind(self._head[name]) for name in names}
+        for chunk in chain([self._head], self.cells):
+            for name in [name for name, kind in kinds.items() if kind is None]:
+                if best := spelling.judge(self._text(chunk[name], markers=False), self.options):
+                    kinds[name], self._open[name] = best[0].kind, best
+                if kinds[name] == "text":
+                    advice.explain_text(self._text(chunk[name]), self.options)
+            if None not in kinds.values():
+                break
         return {name: kind or "number" for name, kind in kinds.items()}
 
-    def chunks(
-        self, kinds: Mapping[str, Kind], inferred: Iterable[str] = ()
-    ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    def chunks(self, kinds: Mapping[str, Kind], free: Collection[str] = ()) -> Iterator[tuple[pd.DataFrame, ...]]:
         """Pairs of a chunk's cells as they stand in the file, and the values of the columns in `kinds`.
 
-        An error about a column whose kind was `inferred` also says how to read it as text.
+        An error about one of the `free` columns also says how to read it as text.
         """
-        numbers = [name for name, kind in kinds.items() if kind == "number"]
-        inferred = set(inferred)
-        if self.sep == ";" and not (self.options.decimal or self.options.thousands):
-            refuse_ambiguous_points([self._head[name] for name in numbers if self._head[name].dtype == TEXT])
-        sums = _Sums(len(numbers))
-        end = pd.DataFrame()
-        for cells, following in pairwise(chain(self._cells, [end])):
-            columns = {name: parse(cells[name], kind, self.options, name in inferred) for name, kind in kinds.items()}
-            values = pd.DataFrame(columns, index=cells.index)
-            sums.add(values[numbers].to_numpy())
-            if following is end and self.options.skip_footer is None and len(cells) > 1:
-                _refuse_total(cells, sums.ends_in_total(values[numbers].to_numpy()[-1]))
+        totals, end = advice.Totals(), pd.DataFrame()
+        for cells, following in pairwise(chain(self.cells, [end])):
+            values = self._values(cells, kinds, free)
+            totals.add(cells, values, check=following is end and self.options.skip_footer is None)
+            if self.cells.is_csv:
+                advice.warn_of_swallowed_rows(cells, self.cells.sep)
+            self._tell()
             yield cells, values
 
-
-@contextmanager
-def open_table(source: str, options: ReadOptions) -> Iterator[Table]:
-    """Open a path, or standard input for '-'. A pipe is copied to a temporary file, since it is read more than once."""
-    if source != "-" and Path(source).is_file():
-        yield Table(Path(source).absolute(), options)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, Path(source).name)
-        with nullcontext(sys.stdin.buffer) if source == "-" else open(source, "rb") as pipe, path.open("wb") as copy:
-            shutil.copyfileobj(pipe, copy)
-        yield Table(path, options)
-
-
-class _Sums:
-    """Running sums of the number columns, which recognise a row of totals in any language."""
-
-    def __init__(self, columns: int) -> None:
-        self.total, self.positive, self.negative = np.zeros((3, columns))
-
-    def add(self, numbers: np.ndarray) -> None:
-        self.total += np.where(np.isfinite(numbers), numbers, 0).sum(axis=0)
-        self.positive += (numbers > 0).sum(axis=0)
-        self.negative += (numbers < 0).sum(axis=0)
-
-    def ends_in_total(self, last: np.ndarray) -> bool:
-        # Among few cells, or cells of both signs, one may be the sum of the others by chance.
-        telling = (self.positive > _FEWEST_SUMMANDS) & (self.negative == 0)
-        return bool((telling & np.isclose(self.total, 2 * last, rtol=1e-5, atol=0)).any())
-
-
-def _refuse_total(cells: pd.DataFrame, adds_up: bool) -> None:
-    last = cells.iloc[-1]
-    labels = [column for column, cell in enumerate(last) if isinstance(cell, str) and re.fullmatch(_TOTAL, cell)]
-    if adds_up or any((cells.iloc[:, column] == last.iloc[column]).sum() == 1 for column in labels):
-        raise ValueError(
-            f"row {last.name}, the last, looks like a row of totals: "
-            "pass --skip-footer 1 to drop it, or --skip-footer 0 to keep it"
+    def reading(self) -> ReadOptions:
+        """The flags, given or found, under which the file was read."""
+        return replace(
+            self.options,
+            sep=self.cells.sep if self.cells.is_csv else None,
+            names=self.options.names if self.cells.has_header else tuple(self.names),
+            decimal=self._way("number"),
+            unit=tuple(dict.fromkeys(chain(self.options.unit, *(best[0].units for best in self._open.values())))),
+            date_format=self.options.date_format or tuple(filter(None, [self._way("date")])),
         )
+
+    def _values(self, cells: pd.DataFrame, kinds: Mapping[str, Kind], free: Collection[str]) -> pd.DataFrame:
+        values: dict[str, Any] = {name: unspelled(cells[name], kinds[name], self.options.missing) for name in kinds}
+        texts = {name: self._text(cells[name]) for name in kinds if values[name] is None}
+        for name, (read, doubtful) in {name: self._narrow(text, kinds[name]) for name, text in texts.items()}.items():
+            if len(failed := texts[name][read.isna()].dropna()):
+                advice.refuse(failed, texts[name], kinds[name], self.options, name in free)
+            if len(doubtful):
+                self._settle(name, doubtful, name in free)
+            values[name] = self._open[name][0].read(texts[name]) if len(doubtful) else read
+        # The marker -999 also stands for -999.0.
+        markers = Spelling("number", self.point).read(pd.Series(self.options.missing, dtype=spelling.TEXT))
+        marked = {name: each.mask(each.isin(markers)) for name, each in values.items() if each.dtype.kind == "f"}
+        return pd.DataFrame(values | marked, index=cells.index)
+
+    def _text(self, cells: pd.Series, markers: bool = True) -> pd.Series:
+        text = spelling.trimmed(as_text(cells), self.options.missing, markers)
+        if len(empty := text[text.isin([NO_VALUE])]):
+            cause = "is a formula with no stored value: open the workbook in a spreadsheet program, and save it again"
+            raise ValueError(f"column {text.name!r}, row {empty.index[0]} {cause}")
+        return text
+
+    def _narrow(self, text: pd.Series, kind: Kind) -> tuple[pd.Series, pd.Series]:
+        """Keep the spellings that suit this text too. Return its values, and the cells that are still in doubt."""
+        if (name := str(text.name)) not in self._open or self._open[name][0].kind != kind:
+            # Another unit than in training would need a conversion.
+            self._open[name] = self.options.spellings(kind, None if self._like else spelling.shared_unit(text))
+        self._open[name], values, doubtful = spelling.fitting(text, self._open[name])
+        return values, doubtful
+
+    def _settle(self, name: str, doubtful: pd.Series, free: bool) -> None:
+        kind, like = self._open[name][0].kind, self._like or ReadOptions()
+        is_usual = spelling.has_bare_points(doubtful, self._open[name]) and self.cells.sep != ";"
+        for chunk in () if is_usual else self.cells:
+            for other in [other for other, best in self._open.items() if best[0].kind == kind and len(best) > 1]:
+                self._narrow(self._text(chunk[other]), kind)
+            if len(self._open[name]) == 1:
+                return
+        # A workbook's own numbers have a point, whatever its text has. So has 1.234 between commas.
+        others = self._way(kind) if self.cells.is_csv or kind == "date" else None
+        trained = [each.way for each in like.spellings(kind) if like.sep == self.cells.sep or not is_usual]
+        for way in (others, trained[0] if len(trained) == 1 else None, "." if is_usual else None):
+            if best := [each for each in self._open[name] if each.way == way]:
+                self._open[name] = best
+                return
+        advice.refuse_doubt(doubtful, self._open[name], free)
+
+    def _way(self, kind: Kind) -> str | None:
+        """The decimal mark, or the order of a date, on which the columns that show one agree."""
+        ways = {best[0].way for best in self._open.values() if len(best) == 1 and best[0].kind == kind}
+        return ways.pop() if len(ways) == 1 else None
+
+    def _tell(self) -> None:
+        """Say what was found without a flag. The command line shows the same line only once."""
+        found = list(self.cells.remarks)
+        for name, (first, *others) in self._open.items():
+            if not others and first.way in _WAYS and len(self.options.spellings(first.kind)) > 1:
+                found.append(_WAYS[first.way] + f" in {name!r}" * (first.kind == "date"))
+            found += [f"{unit!r} dropped in {name!r}" for unit in first.units if unit not in self.options.unit]
+        if found:
+            warnings.warn(f"read with {', '.join(dict.fromkeys(found))}", FitWarning, stacklevel=2)

@@ -4,17 +4,20 @@ import math
 import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-Value = bool | int | float | str
+from torch_clr.logic.columns import EPOCH, Value
+from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, has_zone, trimmed
 
 MICROSECONDS_A_DAY = 86_400_000_000
-_EPOCH = datetime(1970, 1, 1)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
-_TRUTHS = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
+_WHOLE = re.compile(r"^(-?\d+)\.0+$")
+_NUMBERS = (float, np.floating, bool, np.bool_, Decimal, Fraction)
 
 
 def refuse(cells: pd.Series, bad: np.ndarray, reason: str) -> None:
@@ -45,17 +48,6 @@ def distinct(cells: pd.Series) -> tuple[np.ndarray, list[Any]]:
     return places, values.tolist()
 
 
-def to_number(cell: Any) -> float | None:
-    """The number that a cell spells, NaN if it is blank, or None."""
-    if isinstance(cell, str) and (not cell.strip() or "_" in cell):
-        # Python would read the code 2024_01 as a number.
-        return None if "_" in cell else math.nan
-    try:
-        return float(cell)
-    except (TypeError, ValueError, OverflowError):
-        return None
-
-
 def to_moment(cell: Any) -> datetime | None:
     """The time that a cell holds, or spells in ISO 8601; or None."""
     if isinstance(cell, np.datetime64):
@@ -69,14 +61,8 @@ def to_moment(cell: Any) -> datetime | None:
 
 def days(moment: datetime) -> float:
     """Days since 1970, in UTC if the time has a zone."""
-    origin = _EPOCH if moment.tzinfo is None else _EPOCH.replace(tzinfo=UTC)
+    origin = EPOCH if moment.tzinfo is None else EPOCH.replace(tzinfo=UTC)
     return float((moment - origin) // timedelta(microseconds=1)) / MICROSECONDS_A_DAY
-
-
-def iso_text(day: float, zoned: bool) -> str:
-    """The inverse of `days`."""
-    moment = _EPOCH + timedelta(days=day)
-    return f"{moment}+00:00" if zoned else str(moment).removesuffix(" 00:00:00")
 
 
 def level_text(cell: Any) -> str:
@@ -84,32 +70,43 @@ def level_text(cell: Any) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
-def read_numbers(cells: pd.Series, advice: str = "") -> np.ndarray:
+def as_text(values: list[Any], markers: bool = True) -> pd.Series:
+    """Distinct values as trimmed text, which is missing where it is blank or marks a missing cell."""
+    return trimmed(pd.Series([str(value) for value in values], dtype=TEXT), markers=markers)
+
+
+def read_numbers(cells: pd.Series, advice: str = "", spelling: Spelling | None = None) -> np.ndarray:
+    def numbers(values: list[Any], text: pd.Series) -> list[float]:
+        spelled = (spelling or Spelling("number")).read(text).tolist()
+        return [float(cell) if isinstance(cell, _NUMBERS) else read for cell, read in zip(values, spelled, strict=True)]
+
     if cells.dtype.kind in "biuf":
         values = cells.to_numpy(np.float64, na_value=np.nan)
     elif cells.dtype.kind == "m":
         values = pd.TimedeltaIndex(cells).total_seconds().to_numpy(np.float64)
     else:
-        values = _read_each(cells, to_number, f"which is not a number{advice}")
+        values = _read_each(cells, numbers, f"which is not a number{advice}")
     # Squares of such numbers overflow.
     refuse(cells, np.abs(values) > 1e150, "which is infinite or too large to fit: replace it, or leave the cell empty")
     return values
 
 
 def read_booleans(cells: pd.Series) -> np.ndarray:
-    def truth(cell: Any) -> float | None:
-        return _TRUTHS.get(level_text(cell).strip().lower()) if str(cell).strip() else math.nan
-
-    return _read_each(cells, truth, "which is neither true nor false")
+    return _read_each(cells, lambda _, text: text.str.lower().map(TRUTHS), "which is neither true nor false")
 
 
 def read_levels(cells: pd.Series, levels: tuple[Value, ...]) -> np.ndarray:
-    """The place of each cell in `levels`, or -1."""
-    places = {level_text(level): float(place) for place, level in enumerate(levels)}
-    return _read_each(cells, lambda cell: places.get(level_text(cell), -1.0))
+    """The place of each cell in `levels`, or -1. The text 3.0 stands for the category 3, and a blank is missing."""
+    known = {level_text(level): float(place) for place, level in enumerate(levels)}
+
+    def place(text: str) -> float:
+        return known.get(text, known.get(_WHOLE.sub(r"\1", text), -1.0) if text.strip() else math.nan)
+
+    places, values = distinct(cells)
+    return np.array([*(place(level_text(value)) for value in values), math.nan])[places]
 
 
-def read_dates(cells: pd.Series, zoned: bool, advice: str = "") -> np.ndarray:
+def read_dates(cells: pd.Series, zoned: bool, advice: str = "", spelling: Spelling | None = None) -> np.ndarray:
     """Days since 1970, to the microsecond. Times with and without a zone can't be compared, so they must not mix."""
     if cells.dtype.kind == "M":
         moments = pd.DatetimeIndex(cells)
@@ -117,20 +114,23 @@ def read_dates(cells: pd.Series, zoned: bool, advice: str = "") -> np.ndarray:
             ticks = moments.as_unit("us").asi8
             return np.where(moments.isna(), np.nan, ticks / MICROSECONDS_A_DAY)
 
-    def day(cell: Any) -> float | None:
-        if not str(cell).strip():
-            return math.nan
-        moment = to_moment(cell)
-        return days(moment) if moment is not None and (moment.tzinfo is not None) == zoned else None
+    def day(values: list[Any], text: pd.Series) -> list[float]:
+        # Python's own dates reach further than those of pandas 2.
+        own = [to_moment(value) for value in values]
+        text = text.where(has_zone(text) == zoned).mask([moment is not None for moment in own])
+        spelled = (spelling or Spelling("date")).read(text).dt.tz_localize(UTC if zoned else None)
+        moments = [moment or other for moment, other in zip(own, spelled, strict=True)]
+        return [days(each) if each is not pd.NaT and bool(each.tzinfo) == zoned else math.nan for each in moments]
 
     form = "with a time zone, such as 2024-03-31 12:00+01:00" if zoned else "without a time zone, such as 2024-03-31"
     return _read_each(cells, day, f"which is not a date {form}{advice}")
 
 
-def _read_each(cells: pd.Series, read: Callable[[Any], float | None], reason: str = "") -> np.ndarray:
-    """Apply `read` once to each distinct value."""
+def _read_each(cells: pd.Series, read: Callable[[list[Any], pd.Series], Any], reason: str) -> np.ndarray:
+    """Apply `read` to the distinct values and their text. It gives NaN for those that won't do."""
     places, values = distinct(cells)
+    text = as_text(values)
     # Missing cells have the place -1, and so take the last entry.
-    results = [*map(read, values), math.nan]
-    refuse(cells, np.array([result is None for result in results])[places], reason)
-    return np.array(results, np.float64)[places]
+    results = np.append(np.array(read(values, text) if values else [], np.float64), np.nan)
+    refuse(cells, (np.isnan(results) & np.append(text.notna(), False))[places], reason)
+    return results[places]

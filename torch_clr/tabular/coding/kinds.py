@@ -1,23 +1,22 @@
 """What kind of column this is, and how its cells are coded as numbers."""
 
 import math
-import re
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
+from torch_clr.logic.columns import Value, iso_text
+from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding import cells as reader
-from torch_clr.tabular.coding.cells import Value
+from torch_clr.tabular.coding.spelling import Hints, Spelling, fitting, has_bare_points, has_zone, judge
 
 Kind = Literal["number", "boolean", "category", "date"]
 
-_FEW_VALUES = 20
-_CODE = re.compile(r"\s*0\d+\s*")
-_DRESSED_NUMBER = re.compile(r"\s*[-+(]?[$€£¥]?\s*[-+]?\d+([,'’\s]\d+|\.\d{3}(?!\d))*(\.\d+)?\s*[$€£¥%)]?\s*")
-_UNDRESS = (
-    "which looks like a number with a decimal comma, a thousands separator or a unit. "
+_AMBIGUOUS = (
+    "which may have a decimal comma or a thousands separator. "
     "Convert the column to plain numbers, or mark it as a category"
 )
 _ADVICE = ", though most of the column is. Correct or empty the cell, or mark the column as a category"
@@ -37,6 +36,10 @@ class Column:
         The median, or the commonest category. It stands in for a missing cell in the equations.
     missing : int
         The number of training rows in which the cell was missing.
+    spelling : Spelling, optional
+        How the training cells were written, if they were text other than bare numbers or ISO 8601 dates.
+    duration : bool
+        Whether the numbers are durations, in seconds.
     """
 
     name: str
@@ -45,23 +48,42 @@ class Column:
     zoned: bool = False
     typical: Value = 0.0
     missing: int = 0
+    spelling: Spelling | None = None
+    duration: bool = False
 
     @property
     def categorical(self) -> bool:
         return self.kind in ("boolean", "category")
 
     def read(self, cells: pd.Series, advice: str = "") -> np.ndarray:
-        """Code the cells as `segment.py` describes: (N,) float64."""
+        """The cells as (N,) float64: NaN if missing, a date as days since 1970, a category as its place or -1."""
         if self.kind == "number":
-            return reader.read_numbers(cells, advice)
+            return reader.read_numbers(cells, advice, self.spelling)
         if self.kind == "date":
-            return reader.read_dates(cells, self.zoned, advice)
+            return reader.read_dates(cells, self.zoned, advice, self.spelling)
         return reader.read_booleans(cells) if self.kind == "boolean" else reader.read_levels(cells, self.levels)
+
+    def warn_of_new(self, cells: pd.Series, coded: np.ndarray) -> None:
+        """Warn of the first cell that is not spelled as any of the training categories is."""
+        if self.kind != "category":
+            return
+        places, values = reader.distinct(cells)
+        known = set(map(reader.level_text, self.levels))
+        new = np.array([reader.level_text(value) not in known for value in values] + [False])[places] & ~np.isnan(coded)
+        # A category that was matched after all matters less.
+        new = coded < 0 if (coded < 0).any() else new
+        if new.any():
+            first = int(new.argmax())
+            row, cell = reader.plain(cells.index[first]), reader.plain(cells.iloc[first])
+            fate = "equals none of the model's" if coded[first] < 0 else f"is taken for {self.decode(coded[first])!r}"
+            notice = FitWarning(f"column {self.name!r}, row {row}: the category {cell!r} is new, and {fate}")
+            notice.subject = (self.name, coded[first] < 0)
+            warnings.warn(notice, stacklevel=2)
 
     def decode(self, code: float) -> Value:
         """One coded cell in the user's terms. A date is ISO 8601 text."""
         if self.kind == "date":
-            return reader.iso_text(code, self.zoned)
+            return iso_text(code, self.zoned)
         if self.kind == "category":
             return self.levels[int(code)]
         return bool(code) if self.kind == "boolean" else float(code)
@@ -96,46 +118,38 @@ def _describe(cells: pd.Series) -> Column:
     if cells.dtype.kind == "b":
         return Column(name, "boolean")
     if cells.dtype.kind in "iufm":
-        return Column(name, "number")
+        return Column(name, "number", duration=cells.dtype.kind == "m")
     if cells.dtype.kind == "M":
         return Column(name, "date", zoned=pd.DatetimeIndex(cells).tz is not None)
     places, values = reader.distinct(cells)
-    if not isinstance(cells.dtype, pd.CategoricalDtype):
-        counts = np.bincount(places[places >= 0], minlength=len(values))
-        filled = [place for place, value in enumerate(values) if str(value).strip()]
-        if (column := _disguised(cells, [values[place] for place in filled], counts[filled])) is not None:
-            return column
-    levels = {reader.level_text(value): _storable(reader.plain(value)) for value in values}
+    if not isinstance(cells.dtype, pd.CategoricalDtype) and (column := _disguised(cells, places, values)):
+        return column
+    levels = {reader.level_text(value): _storable(reader.plain(value)) for value in values if str(value).strip()}
     return Column(name, "category", tuple(levels[text] for text in sorted(levels)))
 
 
-def _disguised(cells: pd.Series, values: list[Any], counts: np.ndarray) -> Column | None:
-    """Recognise Booleans, numbers and dates that are held as text or as objects."""
-
-    def mostly(matches: list[bool]) -> bool:
-        # A few codes such as 2, 3, 4 and "5+" are categories. Many different numbers never are.
-        return bool(counts[matches].sum() >= (0.5 if sum(matches) > _FEW_VALUES else 0.8) * counts.sum())
-
-    name = str(cells.name)
-    if not values:
-        return Column(name, "number")
-    if all(str(value).strip().lower() in ("true", "false") for value in values):
-        return Column(name, "boolean")
-    texts = [value for value in values if isinstance(value, str)]
-    if any(map(_CODE.fullmatch, texts)) and len({len(text) for text in texts if text.strip().isdigit()}) == 1:
-        # Postcodes and their like: digits of one width, some with a leading zero.
+def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Column | None:
+    """Recognise Booleans, numbers and dates that are held as text or as objects, by the rule for a file's columns."""
+    name, text = str(cells.name), reader.as_text(values)
+    zoned = bool(2 * has_zone(text).sum() > text.count())
+    if pd.api.types.infer_dtype(values) in ("date", "datetime"):
+        return Column(name, "date", zoned=zoned)
+    best = judge(reader.as_text(values, markers=False).take(places[places >= 0]), Hints()) or [Spelling("number")]
+    kind = best[0].kind
+    if kind in ("text", "boolean"):
+        return None if kind == "text" else Column(name, "boolean")
+    best, read, doubtful = fitting(text, best)
+    if len(doubtful) and kind == "date":
+        # There is no flag here to give the order of day and month.
         return None
-    numbers = [reader.to_number(value) is not None for value in values]
-    if mostly(numbers):
-        return Column(name, "number")
-    dressed = {text for text in texts if reader.to_number(text) is None and _DRESSED_NUMBER.fullmatch(text)}
-    if mostly([number or value in dressed for number, value in zip(numbers, values, strict=True)]):
-        reader.refuse(cells, cells.isin(dressed).to_numpy(), _UNDRESS)
-    moments = [reader.to_moment(value) for value in values]
-    if mostly([moment is not None for moment in moments]):
-        zones = [moment.tzinfo is not None for moment in moments if moment is not None]
-        return Column(name, "date", zoned=2 * sum(zones) > len(zones))
-    return None
+    if len(doubtful) and not has_bare_points(doubtful, best):
+        reader.refuse(cells, np.isin(places, doubtful.index), _AMBIGUOUS)
+    # What the training cells leave open is not guessed for later ones.
+    spelling = best[0] if len(best) == 1 else replace(best[0], thousands=" '", order="")
+    if kind == "number":
+        return Column(name, kind, spelling=None if Spelling(kind).read(text).equals(read) else spelling)
+    is_iso = all(map(reader.to_moment, text[read.notna()]))
+    return Column(name, "date", zoned=zoned, spelling=None if is_iso else spelling)
 
 
 def _storable(level: Any) -> Value:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torch_clr.tabular.coding.cells import Value
+from torch_clr.logic.columns import Value
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.frames import as_frame, has_names
 from torch_clr.tabular.coding.kinds import Column
@@ -81,6 +81,8 @@ class Schema:
                     others = [name for name in frame.columns if name not in self.names]
                     raise ValueError(unknown_column(column.name, others or frame.columns, "the model's column"))
                 coded[:, place] = column.read(frame[column.name])
+                if needed is not None:
+                    column.warn_of_new(frame[column.name], coded[:, place])
         return coded
 
     def design(self, coded: np.ndarray) -> np.ndarray:

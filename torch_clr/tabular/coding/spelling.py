@@ -1,0 +1,214 @@
+"""How text spells numbers, dates and truth values, and the one rule that gives a column of text its kind."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+TextKind = Literal["number", "date", "boolean", "text"]
+
+TEXT = pd.StringDtype("pyarrow")
+FEW_VALUES = 20
+# These mark a missing cell in any column but one of text, where each may be a category.
+MARKERS = ("na", "n/a", "<na>", "nan", "nat", "null", "none", "?", ".", "#n/a", "#div/0!", "#value!", "#ref!", "#num!")
+TRUTHS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+# Each order of day, month and year, as a pattern that has it.
+ORDERS = ("%d/%m/%Y", "%m/%d/%Y", "%y/%m/%d")
+
+_SPACES = " \u00a0\u202f\u2009"
+_PLAIN_DIGITS = str.maketrans("−０１２３４５６７８９．", "-0123456789.")
+_MARKS = {" ": _SPACES, "'": "'’"}
+_CURRENCY = "[$€£¥₹₩₽]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD"
+_UNIT = rf"^[-+−]?(?:({_CURRENCY})[{_SPACES}]?)?[-+−]?[.,]?\d[\d.,'’{_SPACES}]*([^\d\s.,][^\d]{{0,7}})?$"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+_NAMED = rf"(?:[A-Za-z]{{3,9}},? )?(?:{_DAY}\.?[-/ ]?{_MONTH}[-/, ]*|{_MONTH}[-/ ]{_DAY}[-/, ]+)"
+_TIME = r"(?:[T, ]+\d\d?(?::\d\d.*| ?[AaPp][Mm])?)?"
+_DATE = rf"(?:\d{{4}}[-/.](?:\d\d?|{_MONTH})[-/.]\d\d?|{_NAMED}\d{{4}}){_TIME}|\d{{8}}T\d{{4}}.*"
+_ZONE = r"\d:\d\d.*(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$|T\d+(?:Z|[-+]\d+)$"
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """One way to read a column of text.
+
+    Attributes
+    ----------
+    decimal, thousands : str
+        The decimal mark, and each of the marks that may stand between thousands.
+    units : tuple of str
+        Symbols that are dropped beside a number.
+    patterns : tuple of str
+        For `strptime`. A date that fits none must name its month, begin with its year, or be in the `order`.
+    order : str
+        One of `ORDERS`, or empty.
+    """
+
+    kind: TextKind
+    decimal: str = "."
+    thousands: str = ""
+    units: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    order: str = ""
+
+    @property
+    def way(self) -> str:
+        """What sets it apart from the other spellings of its kind."""
+        return self.decimal if self.kind == "number" else self.order
+
+    def read(self, text: pd.Series) -> pd.Series:
+        """Trimmed text as floats, times in UTC or Booleans, which are missing where a cell does not fit."""
+        if self.kind == "boolean":
+            return text.str.lower().map(TRUTHS).astype("boolean")
+        return self._numbers(text) if self.kind == "number" else self._dates(text)
+
+    def _numbers(self, text: pd.Series) -> pd.Series:
+        if self.decimal == "." or not text.str.contains(".", regex=False).any():
+            # The usual column, of bare numbers, is read ten times faster so.
+            with suppress(ValueError):
+                values = _floats(text)
+                return values.where(np.isfinite(values))
+        if text.str.contains("[−０-９]").any():
+            text = text.str.translate(_PLAIN_DIGITS)
+        for unit in sorted(map(re.escape, self.units), key=len, reverse=True):
+            text = text.str.replace(rf"^([-+]?){unit}[{_SPACES}]*|[{_SPACES}]*{unit}$", r"\1", regex=True)
+        point, whole = re.escape(self.decimal), "[0-9]+"
+        mark = f"[{''.join(_MARKS.get(mark, mark) for mark in self.thousands)}]"
+        if self.thousands:
+            # A mark must stand where thousands do, so that 1,5 never becomes 15. India writes 1,23,456.
+            whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:{mark}[0-9]{{3}})*|(?:{mark}[0-9]{{2}})+){mark}[0-9]{{3}})"
+        text = text.where(text.str.fullmatch(rf"[-+]?(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?"))
+        text = text.str.replace(mark, "", regex=True) if self.thousands else text
+        return _floats(text.str.replace(self.decimal, ".", regex=False))
+
+    def _dates(self, text: pd.Series) -> pd.Series:
+        found = pd.Series(pd.NaT, index=text.index, name=text.name, dtype="datetime64[us]")
+        for pattern in self.patterns:
+            found = found.fillna(_times(text, pattern))
+        if self.order:
+            year, month, day = (self.order.lower().index(field) // 3 + 1 for field in "ymd")
+            fields = self.order.replace("%Y", r"(\d{4}|\d\d)").replace("%y", r"(\d\d)").replace("/", "[-/.] ?")
+            fields = fields.replace("%d", r"(\d\d?)").replace("%m", r"(\d\d?)")
+            text = text.str.replace(rf"^{fields}($|[T, ])", rf"\{year}~\{month}~\{day}\4", regex=True)
+        # Years of two digits are 1969 to 2068, as for strptime.
+        for century, years in (("19", r"69|[7-9]\d"), ("20", r"\d\d")):
+            text = text.str.replace(rf"^({_NAMED})?({years})(~|$|[T, ]+\d\d?:)", rf"\1#{century}\2\3", regex=True)
+        text = text.str.replace("#", "", regex=False).str.replace("~", "-", regex=False)
+        text = text[text.str.fullmatch(_DATE, na=False)]
+        # The last pattern takes any date, and the others are there for their speed.
+        for pattern in ("ISO8601", "%Y-%m-%d %I:%M %p", "%Y-%m-%d %I:%M:%S %p", "mixed"):
+            text = text[found[text.index].isna()]
+            found = found.fillna(_times(text, pattern)) if len(text) else found
+        return found
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a user has said of the spelling. Each field is the command-line flag of the same name."""
+
+    decimal: str | None = None
+    thousands: str | None = None
+    unit: tuple[str, ...] = ()
+    date_format: tuple[str, ...] = ()
+
+    def spellings(self, kind: TextKind, unit: str | None = None) -> list[Spelling]:
+        """Those that the hints leave open."""
+        if kind == "number":
+            units = (*self.unit, unit) if unit and unit not in self.unit else self.unit
+            return [
+                Spelling(kind, point, self.thousands or f"{other} '", units)
+                for point, other in (".,", ",.")
+                if self.decimal in (None, point) and self.thousands != point
+            ]
+        if kind == "date":
+            heads = [re.sub("[-.]", "/", pattern).lower()[:8] for pattern in self.date_format if pattern[:2] != "%Y"]
+            orders = [order for head in heads for order in ORDERS if order.lower() == head][:1] or ORDERS
+            return [Spelling(kind, patterns=self.date_format, order=order) for order in orders]
+        return [Spelling(kind)]
+
+
+def trimmed(text: pd.Series, missing: Sequence[str] = (), markers: bool = True) -> pd.Series:
+    """Text without the spaces around it. Blank cells are missing, and so are those in `missing` and the `MARKERS`."""
+    text = text.astype(TEXT).str.strip()
+    text = text.mask(text.isin(["", *missing]))
+    return text.mask(text.str.lower().isin(MARKERS)) if markers else text
+
+
+def judge(text: pd.Series, hints: Hints) -> list[Spelling]:
+    """The spellings, all of one kind, that best suit trimmed text with its markers. An empty column has none.
+
+    A few cells that don't fit leave the kind as it is: they are to be reported, and not to become categories.
+    """
+    counts = trimmed(text).value_counts(sort=False)
+    seen = pd.Series(counts.index, dtype=TEXT)
+    if seen.empty:
+        return hints.spellings("text") if text.nunique() > 1 else []
+    if seen.str.lower().isin(["true", "false"]).all():
+        return hints.spellings("boolean")
+    kinds: list[TextKind] = ["date", "number"] if hints.date_format else ["number", "date"]
+    unit = shared_unit(seen, FEW_VALUES)
+    for kind in kinds:
+        if kind == "number" and len(codes(seen)):
+            continue
+        best, values, _ = fitting(seen, hints.spellings(kind, unit))
+        fits = values.notna().to_numpy()
+        # A few codes such as 2, 3, 4 and 5+ are categories. Many different numbers never are.
+        if fits.mean() > 0.5 and counts[fits].sum() >= (0.5 if fits.sum() > FEW_VALUES else 0.8) * counts.sum():
+            return best
+    return hints.spellings("text")
+
+
+def fitting(text: pd.Series, spellings: list[Spelling]) -> tuple[list[Spelling], pd.Series, pd.Series]:
+    """The spellings under which most cells fit, the values under the first, and the cells on which they disagree."""
+    read = {spelling: spelling.read(text) for spelling in spellings}
+    most = max(values.count() for values in read.values())
+    best = [spelling for spelling in read if read[spelling].count() == most]
+    first, differ = read[best[0]], np.zeros(len(text), bool)
+    for spelling in best[1:]:
+        differ |= (first.notna() & (first != read[spelling])).to_numpy(bool)
+    return best, first, text[differ]
+
+
+def has_bare_points(doubtful: pd.Series, spellings: list[Spelling]) -> bool:
+    """Whether all the doubt is over numbers like 1.234, which are decimals unless something speaks against it."""
+    return spellings[0].kind == "number" and not doubtful.str.contains(",", regex=False).any()
+
+
+def codes(text: pd.Series) -> pd.Series:
+    """The cells with a leading zero, if all cells are digits: postcodes and their like."""
+    return text[text.str.fullmatch(r"0\d+") & text.str.isdigit().all()]
+
+
+def units(text: pd.Series) -> pd.Series:
+    """What stands beside the number in each cell, as in '12 kg' or '$12'."""
+    found = text.str.extract(_UNIT)
+    return found[0].fillna(found[1])
+
+
+def shared_unit(text: pd.Series, few: int = 0) -> str | None:
+    """A column's one currency, or the unit of its every cell. No more than `few` values with a word are categories."""
+    found = units(text.dropna().iloc[:1000])
+    if found.nunique() != 1:
+        return None
+    unit = str(found.dropna().iloc[0])
+    return (
+        unit if re.fullmatch(_CURRENCY, unit) or (found.notna().all() and (unit == "%" or len(found) > few)) else None
+    )
+
+
+def has_zone(text: pd.Series) -> pd.Series:
+    return text.str.contains(_ZONE, na=False)
+
+
+def _floats(text: pd.Series) -> pd.Series:
+    # Arrow's parser gives the nearest float, and pandas' own may miss it by one bit.
+    return text.astype(pd.ArrowDtype(pa.float64())).astype("float64")
+
+
+def _times(text: pd.Series, pattern: str) -> pd.Series:
+    return pd.to_datetime(text, format=pattern, errors="coerce", utc=True).dt.tz_localize(None).astype("datetime64[us]")
