@@ -9,7 +9,7 @@ from torch_clr.logic.condition import Condition
 from torch_clr.logic.named import Comparison, Conjunction, Disjunction
 from torch_clr.tabular.coding.kinds import Column, infer_column
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.parsing import parse_condition
+from torch_clr.tabular.model.parsing import mentioned_columns, parse_condition
 from torch_clr.tabular.model.rules import coded_terms
 
 RANDOM = np.random.default_rng(0)
@@ -95,6 +95,11 @@ def test_an_error_points_at_the_place(marked, problem):
 def test_a_huge_condition_is_refused_before_it_is_built(text):
     with pytest.raises(ValueError, match=r"more than 50|over 200 terms"):
         parse_condition(text, SCHEMA)
+
+
+def test_the_columns_that_a_text_mentions():
+    assert mentioned_columns("`floor area` > 1 and ID < 5", SCHEMA.names) == ["floor area", "id"]
+    assert mentioned_columns("town == 'age'", SCHEMA.names) == ["town"]
 
 
 PIECES = [

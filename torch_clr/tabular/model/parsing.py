@@ -4,7 +4,7 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, timedelta
 from difflib import get_close_matches
@@ -44,6 +44,16 @@ def parse_condition(text: str, schema: Schema) -> Disjunction:
     if reader.next.kind != "end":
         reader.fail(reader.next, "this ) closes nothing" if reader.next.text == ")" else "expected 'and' or 'or'")
     return Disjunction(tuple(map(Conjunction, terms)))
+
+
+def mentioned_columns(text: str, names: Sequence[str]) -> list[str]:
+    """Those of the `names` that `text` may mean, before their kinds are known. It never raises."""
+    words = {match[0].casefold() for match in _TOKEN.finditer(text)}
+    return [name for name in names if words & {each.casefold() for each in (name, _in_backticks(name), f'"{name}"')}]
+
+
+def _in_backticks(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
 
 
 @dataclass(frozen=True)
