@@ -207,3 +207,33 @@ def test_one_wild_target_outside_the_condition_changes_nothing(wild):
 def test_a_seed_that_torch_cannot_take_is_named():
     with pytest.raises(ValueError, match="seed must be below"):
         fit(seed=2**70)
+
+
+def shops(shares):
+    data = clr.datasets.planted_groups(groups=12, rows=30, dim=3, shares=shares)
+    return torch.nn.functional.one_hot(data.group).bool(), data.y, data.z
+
+
+def test_a_poor_list_is_flagged_unless_a_candidate_mends_it():
+    x, y, z = shops([0.33])
+    model = clr.ConditionalLinearRegression(0.33, k=1, spectral_bound=100.0)
+    with pytest.warns(clr.FitWarning, match=r"no candidate, explains.*\(1 of the batch, from item 1\)") as caught:
+        result = model(x, torch.stack([y, shops([])[1]]), torch.stack([z, shops([])[2]]))
+    assert len(caught) == 1
+    assert result.regression_list.status.tolist() == [clr.Status.POOR_LIST] * 2
+    assert result.status.tolist() == [0, clr.Status.POOR_LIST]
+
+
+def test_polishing_mends_a_poor_list_without_the_refit():
+    settings = {"k": 1, "spectral_bound": 100.0, "starts": ["list"], "refit": clr.Refit(0)}
+    with pytest.warns(clr.FitWarning, match="polishing="):
+        alone = clr.ConditionalLinearRegression(0.33, **settings)(*shops([0.33]))
+    polished = clr.ConditionalLinearRegression(0.33, polishing=clr.Polishing(), **settings)(*shops([0.33]))
+    assert polished.best.loss < 0.12 < 1 < alone.best.loss
+
+
+def test_a_missed_bound_warns_once_and_names_the_users_item():
+    with pytest.warns(clr.FitWarning) as caught:
+        fit(mu=torch.tensor([0.5, 0.4]), trace_factor=1e-9, max_levels=2)
+    (message,) = (str(one.message) for one in caught if "trace" in str(one.message))
+    assert message.endswith("raise trace_factor (2 of the batch, from item 0, 1)")

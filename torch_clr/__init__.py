@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from torch_clr import tabular as tabular
     from torch_clr import theory as theory
     from torch_clr.data.rows import Rows as Rows
+    from torch_clr.grouped import GroupedRegression as GroupedRegression
+    from torch_clr.grouped import GroupedResult as GroupedResult
     from torch_clr.logic.columns import Columns as Columns
     from torch_clr.logic.condition import Condition as Condition
     from torch_clr.logic.splits import Split as Split
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
     from torch_clr.pipeline import ConditionalLinearRegression as ConditionalLinearRegression
     from torch_clr.results import Candidate as Candidate
     from torch_clr.results import Result as Result
-    from torch_clr.results import Status as Status
     from torch_clr.search.policy import SearchPolicy as SearchPolicy
     from torch_clr.stages.cover import GreedyCover as GreedyCover
     from torch_clr.stages.decomposition import PaddedDecomposition as PaddedDecomposition
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from torch_clr.stages.soft_cover import SoftCover as SoftCover
     from torch_clr.stages.soft_regression import SoftRegression as SoftRegression
     from torch_clr.support.notices import FitWarning as FitWarning
+    from torch_clr.support.status import Status as Status
     from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
     from torch_clr.tabular.table_search import TableSearch as TableSearch
 
@@ -50,6 +52,8 @@ _HOMES = {
     "ConditionalRegressor": "tabular.estimator",
     "FitWarning": "support.notices",
     "GreedyCover": "stages.cover",
+    "GroupedRegression": "grouped",
+    "GroupedResult": "grouped",
     "LearnableThresholds": "logic.thresholds",
     "ListRegression": "stages.list_regression",
     "OutlierReweighting": "stages.reweighting",
@@ -64,7 +68,7 @@ _HOMES = {
     "SoftRegression": "stages.soft_regression",
     "SoftRegressionSDP": "stages.sdp",
     "Split": "logic.splits",
-    "Status": "results",
+    "Status": "support.status",
     "TableSearch": "tabular.table_search",
     "TermLosses": "losses",
     "Terms": "logic.terms",

@@ -15,7 +15,8 @@ from torch_clr.equations.protocol import Equation
 from torch_clr.equations.quadratic import is_quadratic
 from torch_clr.logic.terms import Terms
 from torch_clr.losses import TermLosses
-from torch_clr.results import Result, Start, Status
+from torch_clr.results import Result, Start
+from torch_clr.stages.agreement import explains
 from torch_clr.stages.cover import Covering, GreedyCover
 from torch_clr.stages.finishing import coverage_margin, finish_sampled, finish_sketched, topped_up
 from torch_clr.stages.list_regression import RegressionList
@@ -24,8 +25,9 @@ from torch_clr.stages.screening import own_fits, screened_terms, starting_points
 from torch_clr.stages.sdp import check_size
 from torch_clr.stages.soft_regression import SoftRegression
 from torch_clr.support.checks import batch_shape
-from torch_clr.support.notices import FitWarning
+from torch_clr.support.notices import FitWarning, reported_by_caller
 from torch_clr.support.records import along, take
+from torch_clr.support.status import Status
 from torch_clr.warm_start import earlier_conditions
 
 STARTS = ("list", "term_weights", "term_fits")
@@ -40,6 +42,7 @@ class BooleanPath:
 
     equation: Equation | None
     list_regression: nn.Module
+    polishing: nn.Module | None
     cover: nn.Module
     refit: nn.Module
     soft_cover: nn.Module | None
@@ -101,6 +104,8 @@ class BooleanPath:
         else:
             fits, on_sample = self._sampled_fits(source, rows, all_terms, starts, mu, allowed, earlier)
             status = status + on_sample * Status.FITTED_ON_SAMPLE.value
+        if (poor := listed.status & Status.POOR_LIST.value != 0).any():
+            status = status + (poor & ~self._mended(rows, terms, usable, fits, mu)) * Status.POOR_LIST.value
         if self.sketch is not None and not rows.grouped:
             cause = (
                 "the rows have too many patterns" if is_quadratic(self.equation) else "this equation needs single rows"
@@ -153,6 +158,11 @@ class BooleanPath:
             (listed.term_weights, listed.assigned & ("term_weights" in self.starts), own_loss),
             (fits, offered & (empty | ("term_fits" in self.starts)), own_loss),
         ]
+        if self.polishing is not None:
+            polished = self.polishing(
+                TermLosses(losses.matrices, losses.sizes * usable), good_mass, listed.points, listed.valid
+            )
+            sources.append((polished.points, polished.valid, polished.loss))
         return listed, usable, starting_points(sources, max(_STARTS_TIMES_TERMS // len(terms), _LEAST_STARTS))
 
     def _listed(
@@ -160,7 +170,8 @@ class BooleanPath:
     ) -> RegressionList:
         """List regression on the terms `given`. The others, and any that it leaves unsolved, keep their own `fits`."""
         some = take(losses, given)
-        listed = self.list_regression(some, good_mass, generator=generator)
+        with reported_by_caller():
+            listed = self.list_regression(some, good_mass, generator=generator)
         own, solved = take(fits, given), (some.sizes > 0) & listed.term_weights.isfinite().all(-1)
         estimates = listed.term_weights.where(solved[..., None], own)
         return replace(
@@ -168,6 +179,13 @@ class BooleanPath:
             term_weights=fits.scatter(-2, along(given, own).expand_as(own), estimates),
             assigned=torch.zeros_like(losses.sizes, dtype=torch.bool).scatter(-1, given, listed.assigned & solved),
         )
+
+    def _mended(self, rows: Rows, terms: Terms, usable: Tensor, fits: Fits, mu: Tensor) -> Tensor:
+        """Whether some candidate's rule passes the test that the list failed."""
+        losses = rows.losses(terms)
+        flat, mass, batch = TermLosses(losses.matrices, losses.sizes * usable).flattened(mu * rows.mass.sum(-1))
+        passes = explains(flat, mass, fits.weights.reshape(len(mass), *fits.weights.shape[-2:]))
+        return (passes.view(*batch, -1) & fits.valid).any(-1)
 
     def _fits(
         self,

@@ -18,7 +18,7 @@ from torch_clr.logic.columns import Columns
 from torch_clr.logic.packed import PackedTerms
 from torch_clr.logic.terms import ColumnTerms
 from torch_clr.losses import TermLosses
-from torch_clr.results import Result, Start, Status
+from torch_clr.results import Result, Start
 from torch_clr.search.engine import STAGES, ColumnSearch, Found, Request
 from torch_clr.search.local import SHORTFALL
 from torch_clr.search.objectives import OBJECTIVES
@@ -26,7 +26,9 @@ from torch_clr.search.policy import SearchPolicy
 from torch_clr.stages.finishing import coverage_margin, on_all_rows
 from torch_clr.stages.list_regression import Level, RegressionList
 from torch_clr.support.checks import batch_shape
+from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.records import map_tensors, take
+from torch_clr.support.status import Status
 from torch_clr.support.threads import threads_for
 from torch_clr.warm_start import earlier_terms
 
@@ -106,7 +108,8 @@ class ColumnPath:
 
     def _engine(self, seed: int) -> ColumnSearch:
         def listing(losses: TermLosses, good_mass: Tensor) -> RegressionList:
-            return self.list_regression(losses, good_mass, generator=torch.Generator().manual_seed(seed))
+            with reported_by_caller():
+                return self.list_regression(losses, good_mass, generator=torch.Generator().manual_seed(seed))
 
         objective = OBJECTIVES[self.objective](self.equation, self.policy)
         sizes, lists = (self.k, self.max_terms, max(self.max_candidates, 3)), set(self.starts) != {"term_fits"}

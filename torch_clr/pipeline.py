@@ -58,6 +58,8 @@ class ConditionalLinearRegression(nn.Module):
         or `Huber()` with `columns`.
     list_regression, cover, refit : nn.Module, optional
         Stand-ins for `ListRegression(solver)`, `GreedyCover()` and `Refit()`. `list_regression=False` leaves it out.
+    polishing : nn.Module, optional
+        Such as `Polishing()`. It sharpens the list and the terms' own fits, and its points are further starts.
     temperature : float, optional
         Turns on the relaxed mode, with `soft_cover = SoftCover(temperature)`. Then `x` may be soft, in [0, 1].
     beta : float
@@ -102,6 +104,7 @@ class ConditionalLinearRegression(nn.Module):
         policy: SearchPolicy | None = None,
         equation: Equation | None = None,
         list_regression: nn.Module | bool | None = None,
+        polishing: nn.Module | None = None,
         cover: nn.Module | None = None,
         refit: nn.Module | None = None,
         temperature: float | None = None,
@@ -120,7 +123,13 @@ class ConditionalLinearRegression(nn.Module):
         k = (2 if columns is None else 3) if k is None else k
         _check_column_search(columns, objective, policy)
         if on_columns := columns is not None or objective != "error":
-            boolean = {"cover": cover, "refit": refit, "temperature": temperature, "sketch": sketch}
+            boolean = {
+                "polishing": polishing,
+                "cover": cover,
+                "refit": refit,
+                "temperature": temperature,
+                "sketch": sketch,
+            }
             if given := [name for name, value in boolean.items() if value is not None]:
                 raise ValueError(
                     f"{given[0]} is for the paper's search, and can't be set with columns or this objective"
@@ -152,7 +161,7 @@ class ConditionalLinearRegression(nn.Module):
             if on_columns:
                 # A start is refitted at once, so it needs few digits and few levels.
                 solver = StructuredSolver(tolerance=0.1, differentiable=False) if solver == "native" else solver
-                constants = {"max_levels": 3, "decompositions": 5, **constants}
+                constants = {"max_levels": 3, "decompositions": 5, "retries": None, **constants}
             list_regression = ListRegression(solver, beta=beta, progress=progress and not on_columns, **constants)
         elif constants or solver != "native":
             raise ValueError(
@@ -160,7 +169,7 @@ class ConditionalLinearRegression(nn.Module):
             )
         self.columns, self.max_terms, self.objective = columns, max_terms, objective
         self.policy = SearchPolicy() if policy is None else policy
-        self.equation, self.list_regression = equation, list_regression
+        self.equation, self.list_regression, self.polishing = equation, list_regression, polishing
         self.cover = GreedyCover(max_terms) if cover is None else cover
         self.refit = Refit() if refit is None else refit
         self.soft_cover = None if temperature is None else SoftCover(temperature)
@@ -244,6 +253,7 @@ class ConditionalLinearRegression(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1 lacked these. A plain attribute would hide a module of the same name.
         added = {"columns": None, "max_terms": None, "objective": "error", "policy": SearchPolicy(), "equation": None}
+        added["polishing"] = None
         super().__setstate__({name: value for name, value in added.items() if name not in state["_modules"]} | state)
 
     def _inputs(

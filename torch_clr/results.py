@@ -1,7 +1,5 @@
 """What the pipeline returns, and its warnings."""
 
-import enum
-import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,30 +12,17 @@ from torch_clr.logic.gated import GatedLinear
 from torch_clr.logic.terms import ColumnTerms, Terms
 from torch_clr.stages.list_regression import Level, RegressionList
 from torch_clr.support.checks import require_tensor
-from torch_clr.support.notices import FitWarning
 from torch_clr.support.records import map_tensors
-
-
-class Status(enum.IntFlag):
-    """What went wrong with a problem. `Result.status` holds these flags as integers, and each also warns."""
-
-    OK = 0
-    NOT_CONVERGED = 1
-    TRACE_BOUND_MISSED = 2
-    EMPTY_LIST = 4
-    COVERAGE_MISSED = 8
-    OVERFLOW = 16
-    FITTED_ON_SAMPLE = 32
-    MU_RAISED = 64
-    SCREENED = 128
-
+from torch_clr.support.status import Status, warn_of_flags
 
 _ADVICE = {
     Status.NOT_CONVERGED: "a soft-regression solve did not converge, so the starts may be poor: "
-    "give the solver more steps, or try the other one",
-    Status.TRACE_BOUND_MISSED: "Algorithm 1 stopped above its bound on the trace: raise radius or trace_factor",
+    "pass a solver with a larger max_steps",
+    Status.TRACE_BOUND_MISSED: "Algorithm 1 stopped above its bound on the trace: raise trace_factor",
     Status.EMPTY_LIST: "list regression returned an empty list, so the search went on from the per-term fits: "
     "no group of terms that large agrees on one rule. Lower mu or raise final_radius",
+    Status.POOR_LIST: "no rule of Algorithm 4's list, and no candidate, explains terms with a share mu of the rows to "
+    "within their noise: lower mu, or pass polishing=Polishing()",
     Status.COVERAGE_MISSED: "no condition reached the coverage mu: lower mu, or loosen the cover's settings",
     Status.OVERFLOW: "a loss or a weight is not finite in the dtype of y and z: pass a wider one, or rescale them",
     Status.FITTED_ON_SAMPLE: "this equation can't be fitted from sums, so the weights come from the rows that were "
@@ -176,9 +161,4 @@ def in_dtype(result: Result, dtype: torch.dtype) -> Result:
 
 def warn_about(status: Tensor) -> None:
     """One `FitWarning` for each flag that is set, with the batch items that have it."""
-    status = status.cpu()
-    for flag, advice in _ADVICE.items():
-        if places := (status & flag.value).nonzero().tolist():
-            items = ", ".join(str(place[0] if len(place) == 1 else tuple(place)) for place in places[:5])
-            where = f" ({len(places)} of the batch, from item {items})" if status.ndim else ""
-            warnings.warn(advice + where, FitWarning, stacklevel=2)
+    warn_of_flags(status, _ADVICE, stacklevel=2)

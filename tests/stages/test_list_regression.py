@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torch_clr as clr
+from torch_clr.support.records import map_tensors
 
 
 def losses_at(points, size=100.0):
@@ -47,7 +48,79 @@ def test_stray_terms_lose_their_estimate():
 
 
 def test_the_list_is_empty_when_no_group_is_heavy_enough():
-    assert not clr.ListRegression()(two_groups()[0], 700).valid.any()
+    with pytest.warns(clr.FitWarning, match="empty list"):
+        found = clr.ListRegression()(two_groups()[0], 700)
+    assert not found.valid.any()
+    assert found.status == clr.Status.EMPTY_LIST
+
+
+def grouped(**settings):
+    data = clr.datasets.planted_groups(**settings)
+    return clr.TermLosses.of_groups(data.group, data.y, data.z), data.weights
+
+
+def distance(found, weights):
+    return (found.points[found.valid] - weights).norm(dim=-1).min()
+
+
+@pytest.mark.parametrize(("groups", "rows", "dim"), [(150, 20, 10), (10, 200, 3), (40, 15, 3)])
+def test_the_default_list_is_near_the_rule_that_groups_share(groups, rows, dim):
+    losses, weights = grouped(groups=groups, rows=rows, dim=dim, seed=7)
+    found = clr.ListRegression()(losses, 0.3 * groups * rows)
+    assert distance(found, weights) < 0.2
+    assert found.status == 0
+
+
+def test_a_wrong_list_says_so_and_a_given_bound_is_not_retried():
+    losses, weights = grouped(groups=40, rows=12, dim=3)
+    with pytest.warns(clr.FitWarning, match="no point of the list explains"):
+        found = clr.ListRegression(spectral_bound=10.0)(losses, 144)
+    assert distance(found, weights) > 1
+    assert found.status == clr.Status.POOR_LIST
+    assert found.levels[0].solves == 1
+
+
+@pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
+def test_retries_mend_a_list_and_leave_the_rest_of_the_batch_alone():
+    (first, weights), (second, _) = (grouped(groups=60, rows=5, dim=3, shares=[0.2], seed=seed) for seed in (2, 0))
+    assert clr.ListRegression(retries=())(first, 60).status != 0
+    batch = clr.ListRegression()(map_tensors(lambda *both: torch.stack(both), first, second), 60)
+    assert [level.tolist() for level in (batch.status, batch.levels[0].solves)] == [[0, 0], [5, 1]]
+    assert distance(map_tensors(lambda values: values[0], batch), weights) < 0.25
+    for item, losses in enumerate([first, second]):
+        alone = clr.ListRegression()(losses, 60)
+        torch.testing.assert_close(batch.points[item][batch.valid[item]], alone.points[alone.valid])
+
+
+@pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
+def test_gradients_pass_through_a_retry():
+    data = clr.datasets.planted_groups(60, 5, 3, [0.2], seed=2)
+    direction = torch.randn(300, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+
+    def head(step):
+        losses = clr.TermLosses.of_groups(data.group, data.y, data.z + step * direction)
+        return clr.ListRegression(retries=[0.6])(losses, 60).points[0].sum()
+
+    slope = torch.func.grad(head)(torch.zeros((), dtype=torch.float64))
+    torch.testing.assert_close(slope, (head(1e-5) - head(-1e-5)) / 2e-5, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag", "remedy"),
+    [
+        ({"trace_factor": 1e-9}, "TRACE_BOUND_MISSED", "trace_factor"),
+        ({"solver": clr.solvers.StructuredSolver(max_steps=1)}, "NOT_CONVERGED", "solver"),
+    ],
+)
+def test_inner_stages_warn_once_of_the_callers_item_and_settings(settings, flag, remedy):
+    losses, _ = two_groups()
+    stage = clr.ListRegression(retries=(), max_levels=2, **settings)
+    with pytest.warns(clr.FitWarning) as caught:
+        found = stage(clr.TermLosses(losses.matrices, losses.sizes * torch.tensor([[0.0], [1]])), 400)
+    assert (found.status & clr.Status[flag] != 0).tolist() == [False, True]
+    (message,) = (str(one.message) for one in caught if "good_mass" not in str(one.message))
+    assert remedy in message
+    assert message.endswith("(1 of the batch, from item 1)")
 
 
 def test_algorithm_1_gets_the_papers_penalty_and_bound():
@@ -71,7 +144,9 @@ def test_gradcheck_in_the_losses_and_the_spectral_bound():
     assert torch.autograd.gradcheck(estimates, [part.requires_grad_() for part in inputs], eps=1e-5, fast_mode=True)
 
 
-@pytest.mark.parametrize("settings", [{"radius": -1}, {"decompositions": "many"}, {"ratio": "wide"}, {"beta": 0}])
+@pytest.mark.parametrize(
+    "settings", [{"radius": -1}, {"decompositions": "many"}, {"ratio": "wide"}, {"beta": 0}, {"retries": [0]}]
+)
 def test_bad_constants(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         clr.ListRegression(**settings)

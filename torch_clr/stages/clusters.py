@@ -77,10 +77,13 @@ def vote(proposals: Tensor, made: Tensor, tolerance: Tensor) -> tuple[Tensor, Te
     return proposals.take_along_dim(winner[..., None, None], -2)[..., 0, :], 2 * votes >= made.shape[-1]
 
 
-def final_list(points: Tensor, sizes: Tensor, final_radius: Tensor, least_mass: Tensor) -> tuple[Tensor, Tensor]:
-    """A maximal set of points over 4 r_final apart whose balls of 2 r_final are heavy enough, heaviest first.
+def final_list(
+    points: Tensor, costs: Tensor, sizes: Tensor, final_radius: Tensor, least_mass: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A maximal set of points over 4 r_final apart whose balls of 2 r_final are heavy enough, cheapest first.
 
-    `points` is (B, m, d), and `sizes` (B, m) is 0 for unassigned terms. Returns (B, L) indices, and which are real.
+    `points` is (B, m, d), `costs` (B, m), and `sizes` (B, m) is 0 for unassigned terms. Returns (B, L) indices, and
+    which are real.
     """
     apart = distances(points, points) / final_radius[:, None, None]
     mass = ((apart <= 2) * sizes.detach()[:, None]).sum(-1)
@@ -88,8 +91,7 @@ def final_list(points: Tensor, sizes: Tensor, final_radius: Tensor, least_mass: 
     picks: list[Tensor] = []
     valid = []
     while not picks or free.any():
-        # Balls of the same terms tie exactly, and the first of them is taken.
-        picks.append(mass.where(free, -1).argmax(-1))
+        picks.append(costs.where(free, torch.inf).argmin(-1))
         valid.append(free.any(-1))
         free = free & (apart.take_along_dim(picks[-1][:, None, None], 1)[:, 0] > 4)
     return torch.stack(picks, -1), torch.stack(valid, -1)

@@ -1,27 +1,42 @@
 """Algorithm 4: list regression."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from tqdm import tqdm
 
 from torch_clr.logic.blocks import block_size
 from torch_clr.losses import TermLosses
 from torch_clr.solvers import Solver
+from torch_clr.stages.agreement import explains
 from torch_clr.stages.clusters import Clusters, final_list, vote
 from torch_clr.stages.decomposition import PaddedDecomposition
+from torch_clr.stages.polishing import trimmed_loss
 from torch_clr.stages.sdp import most_problems
 from torch_clr.stages.soft_regression import SoftRegression, SoftRegressionResult
 from torch_clr.stages.whitening import Frame, Spread
-from torch_clr.support.checks import batch_shape, require, require_count, require_positive, require_share
+from torch_clr.support.checks import require_count, require_positive, require_share
+from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.records import map_tensors, take
+from torch_clr.support.status import Status, warn_of_flags
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 # Clusters are solved in groups of about this many entries in their loss matrices, or as many as the solver admits.
 _GROUP_ENTRIES = 2**19
+_RETRIES = (2.0, 1.4, 0.6, 0.25)
+_ADVICE = {
+    Status.NOT_CONVERGED: "a solve of list regression did not converge: pass a solver with a larger max_steps",
+    Status.TRACE_BOUND_MISSED: "Algorithm 1 stopped above its bound on the trace: raise trace_factor",
+    Status.EMPTY_LIST: "list regression returned an empty list, since no group of terms as heavy as good_mass agrees "
+    "on one rule. Lower good_mass or raise final_radius; for terms with few rows, use Polishing",
+    Status.POOR_LIST: "no point of the list explains terms as heavy as good_mass to within their noise. "
+    "Lower good_mass, or pass the list to Polishing",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +68,7 @@ class RegressionList:
     Attributes
     ----------
     points : (..., L, d)
-        The list, heaviest ball first, where the (..., L) mask `valid` holds.
+        The list, where the (..., L) mask `valid` holds, by rising loss on each point's cheapest terms up to μN.
     term_weights : (..., m, d)
         ŵ. A term outside the (..., m) mask `assigned` keeps the last estimate that it had.
     final_radius : (...)
@@ -61,7 +76,9 @@ class RegressionList:
     converged, bound_met : (...) bool
         Whether every solve converged, and whether every run of Algorithm 1 met its bound on the trace.
     levels : tuple of Level
-        The first is the run on all terms.
+        The first is the run on all terms. `clusters` and `solves` count the retries too.
+    explains : (...) bool
+        Whether some point fits terms of mass μN to within their noise. None if the list was not judged.
     """
 
     points: Tensor
@@ -72,6 +89,18 @@ class RegressionList:
     converged: Tensor
     bound_met: Tensor
     levels: tuple[Level, ...]
+    explains: Tensor | None = None
+
+    @property
+    def status(self) -> Tensor:
+        """(...) int64: `Status` flags, 0 if all went well."""
+        listed = self.valid.any(-1)
+        return (
+            ~self.converged * Status.NOT_CONVERGED.value
+            + ~self.bound_met * Status.TRACE_BOUND_MISSED.value
+            + ~listed * Status.EMPTY_LIST.value
+            + (listed & ~(listed if self.explains is None else self.explains)) * Status.POOR_LIST.value
+        )
 
     @classmethod
     def left_out(cls, fits: Tensor) -> "RegressionList":
@@ -119,6 +148,10 @@ class ListRegression(nn.Module):
         δ, for `decompositions="proof"`.
     max_levels : int
         Without a `final_radius`, the radius is halved at most this often.
+    retries : sequence of float, or None
+        Where the list is empty or explains no terms of mass μN, it is made again, as one batch, with these multiples
+        of the estimated S. The list with the least loss is returned. A given `spectral_bound` is never changed.
+        With None, the list is not even judged.
     soft_regression, decomposition : nn.Module, optional
         Stand-ins for Algorithms 1 and 3. A `soft_regression` brings its own solver.
     seed : int
@@ -126,6 +159,8 @@ class ListRegression(nn.Module):
     progress : bool
         Show a bar if standard error is a terminal.
     """
+
+    retries: tuple[float, ...] | None = _RETRIES  # for modules that were pickled without it
 
     def __init__(
         self,
@@ -141,6 +176,7 @@ class ListRegression(nn.Module):
         ratio: float | Literal["proof"] | None = None,
         delta: float = 0.1,
         max_levels: int = 5,
+        retries: Sequence[float] | None = _RETRIES,
         soft_regression: nn.Module | None = None,
         decomposition: nn.Module | None = None,
         seed: int = 0,
@@ -152,6 +188,10 @@ class ListRegression(nn.Module):
         for name, value in {**numbers, "trace_factor": trace_factor, "ratio": ratio}.items():
             if value is not None and (name, value) != ("ratio", "proof"):
                 require_positive(name, value)
+        if not isinstance(retries, Sequence | None):
+            raise ValueError(f"retries must be a sequence of multiples, or () for none, got {retries!r}")
+        for multiple in retries or ():
+            require_positive("each of retries", multiple)
         require_count("good_terms", good_terms)
         require_count("max_levels", max_levels)
         require_count("decompositions", 1 if decompositions == "proof" else decompositions)
@@ -162,7 +202,7 @@ class ListRegression(nn.Module):
         self.decompositions, self.ratio, self.delta, self.max_levels = decompositions, ratio, delta, max_levels
         self.soft_regression = SoftRegression(solver) if soft_regression is None else soft_regression
         self.decomposition = PaddedDecomposition() if decomposition is None else decomposition
-        self.seed, self.progress = seed, progress
+        self.retries, self.seed, self.progress = None if retries is None else tuple(retries), seed, progress
 
     @uncompiled
     def forward(
@@ -170,26 +210,26 @@ class ListRegression(nn.Module):
     ) -> RegressionList:
         """Run on the terms of `losses`. `good_mass` is μN, the weight of the rows that a condition must cover."""
         refuse_vmap("ListRegression", losses.matrices, losses.sizes, good_mass, self.spectral_bound)
-        losses.check_values()
-        matrices, sizes = losses.matrices, losses.sizes
-        mass = torch.as_tensor(good_mass, dtype=torch.float64, device=sizes.device)
-        require((mass > 0) & mass.isfinite(), "good_mass", mass, "positive and finite", mass.ndim)
-        batch = batch_shape(matrices=matrices.shape[:-3], sizes=sizes.shape[:-1], good_mass=mass.shape)
-        flat = TermLosses(
-            matrices.double().expand(*batch, -1, -1, -1).reshape(-1, *matrices.shape[-3:]),
-            sizes.double().expand(*batch, -1).reshape(-1, sizes.shape[-1]),
-        )
+        flat, mass, batch = losses.flattened(good_mass)
         given = (self.radius, self.final_radius, self.spectral_bound)
         frame = Frame.whitened(flat) if all(value is None for value in given) else Frame.identity(flat)
         flat = frame.enter(flat)
-        constants = self._constants(flat, mass.expand(batch).reshape(-1))
-        found = self._descend(flat, constants, generator or torch.Generator().manual_seed(self.seed))
+        constants = self._constants(flat, mass)
+        generator = generator or torch.Generator().manual_seed(self.seed)
+        same_draws = generator.clone_state()
+        with reported_by_caller():
+            found = self._descend(flat, constants, generator)
+            if self.spectral_bound is None and self.retries:
+                found = self._retry(found, flat, constants, same_draws)
         found = replace(found, points=frame.leave(found.points), term_weights=frame.leave(found.term_weights))
 
         def restore(values: Tensor) -> Tensor:
-            return values.reshape(batch + values.shape[1:]).to(matrices.dtype if values.is_floating_point() else None)
+            dtype = losses.matrices.dtype if values.is_floating_point() else None
+            return values.reshape(batch + values.shape[1:]).to(dtype)
 
-        return map_tensors(restore, found)
+        found = map_tensors(restore, found)
+        warn_of_flags(found.status, _ADVICE, stacklevel=5)
+        return found
 
     def _constants(self, losses: TermLosses, good_mass: Tensor) -> _Constants:
         spread = Spread.of(losses)
@@ -197,7 +237,9 @@ class ListRegression(nn.Module):
         share = good_mass / duplicated
         one = torch.ones_like(share)
         radius = spread.radius if self.radius is None else self.radius * one
-        slope = spread.covariance if self.spectral_bound is None else self.spectral_bound / radius
+        slope = (
+            _estimated_slope(losses, spread, good_mass) if self.spectral_bound is None else self.spectral_bound / radius
+        )
         if self.final_radius is None:
             final_radius = spread.standard_error.minimum(radius).maximum(3 * radius / 2**self.max_levels)
         else:
@@ -237,10 +279,41 @@ class ListRegression(nn.Module):
             counts = clusters.problem.bincount(minlength=len(going))
             levels.append(Level(radius.detach() * going, counts, solves, agreed.sum(-1)))
             radius = radius / 2
-        places, valid = final_list(weights, losses.sizes * assigned, constants.final_radius, least_mass)
+        costs = trimmed_loss(*map_tensors(Tensor.detach, (losses, constants.good_mass, weights)))
+        places, valid = final_list(weights, costs, losses.sizes * assigned, constants.final_radius, least_mass)
+        points = take(weights, places)
+        good = None if self.retries is None else (explains(losses, constants.good_mass, points) & valid).any(-1)
         return RegressionList(
-            take(weights, places), valid, weights, assigned, constants.final_radius, converged, bound_met, tuple(levels)
+            points, valid, weights, assigned, constants.final_radius, converged, bound_met, tuple(levels), good
         )
+
+    def _retry(
+        self, first: RegressionList, losses: TermLosses, constants: _Constants, generator: torch.Generator
+    ) -> RegressionList:
+        """Each problem's best list, of `first` and, where that is empty or poor, those at other values of λ."""
+        failed = first.status & (Status.EMPTY_LIST | Status.POOR_LIST).value != 0
+        (items,) = (failed & first.converged).nonzero(as_tuple=True)
+        if not len(items):
+            return first
+        problem = items.repeat(len(retries := self.retries or ()))
+        part, own = take((losses, constants), problem)
+        multiples = own.penalty.new_tensor(retries).repeat_interleave(len(items))
+        runs = _joined(first, self._descend(part, replace(own, penalty=own.penalty * multiples), generator))
+        problem = torch.cat([torch.arange(len(failed), device=failed.device), problem])
+        loss = trimmed_loss(*take((losses, constants.good_mass), problem), runs.points[:, :1])[:, 0].detach()
+        order = loss.where(runs.valid[:, 0], torch.inf).argsort(stable=True)
+        order = order[(runs.status[order] != 0).argsort(stable=True)]
+        turn = torch.zeros_like(failed, dtype=order.dtype).scatter_reduce(
+            0, problem, order.argsort(), "amin", include_self=False
+        )
+        best = take(runs, order[turn])
+
+        def total(counts: Tensor) -> Tensor:
+            return torch.zeros_like(turn).index_add(0, problem, counts)
+
+        levels = zip(best.levels, runs.levels, strict=True)
+        counted = (replace(one, clusters=total(every.clusters), solves=total(every.solves)) for one, every in levels)
+        return replace(best, levels=tuple(counted))
 
     def _solve_clusters(
         self, losses: TermLosses, constants: _Constants, clusters: Clusters, weights: Tensor, radius: Tensor
@@ -294,3 +367,30 @@ class ListRegression(nn.Module):
         if isinstance(self.decompositions, str):
             return math.ceil(112 * math.log(level * (level + 1) / self.delta))
         return self.decompositions
+
+
+def _estimated_slope(losses: TermLosses, spread: Spread, good_mass: Tensor) -> Tensor:
+    """S/r, from the typical eigenvalue s of a term's second moments less the pooled ones.
+
+    S is the norm of a matrix with a row for each of the n terms that make up μN, over √n. With independent rows of
+    length rs that is rs(1/√d + 1/√n). Lemma 1.4 also bounds every term's size by μN, which at the default t = 4
+    overstates λ fourfold for terms of like size.
+    """
+    sizes = losses.sizes
+    squares = sizes.square().sum(-1)
+    count = (good_mass * sizes.sum(-1) / squares.where(squares > 0, 1)).clamp(min=1)
+    return spread.covariance * ((losses.matrices.shape[-1] - 1) ** -0.5 + count.rsqrt()) / 4
+
+
+def _joined(first: RegressionList, second: RegressionList) -> RegressionList:
+    """Two flat batches as one. The second has no more levels than the first."""
+    length = max(first.valid.shape[1], second.valid.shape[1])
+    finished = map_tensors(torch.zeros_like, second.levels[0])
+    second = replace(second, levels=second.levels + (finished,) * (len(first.levels) - len(second.levels)))
+
+    def padded(one: RegressionList) -> RegressionList:
+        more = length - one.valid.shape[1]
+        points = torch.cat([one.points, one.points[:, :1].expand(-1, more, -1)], 1)
+        return replace(one, points=points, valid=pad(one.valid, (0, more)))
+
+    return map_tensors(lambda *parts: torch.cat(parts), padded(first), padded(second))

@@ -10,8 +10,11 @@ from torch_clr.losses import TermLosses, least_squares
 from torch_clr.stages.whitening import Frame, own_fits
 from torch_clr.support.checks import batch_shape, require_count, require_finite, require_tensor
 from torch_clr.support.records import map_tensors, take
+from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 _GOLDEN = 0.6180339887498949  # its multiples spread evenly over any regular pattern of terms
+# Among many terms, all starts get the first rounds, and each later round goes to the best of those that still move.
+_FULL_ROUNDS, _STARTS_TIMES_TERMS, _LEAST_STARTS = 4, 2**16, 24
 _ROUNDING = 1e-10  # losses that differ by this share of the pooled one are equal
 
 
@@ -64,7 +67,7 @@ class Polishing(nn.Module):
     """
 
     def __init__(
-        self, max_points: int = 10, *, term_starts: int = 256, max_rounds: int = 30, separation: float = 1.5
+        self, max_points: int = 10, *, term_starts: int = 256, max_rounds: int = 30, separation: float = 4.0
     ) -> None:
         super().__init__()
         require_count("max_points", max_points)
@@ -75,6 +78,7 @@ class Polishing(nn.Module):
         self.max_points, self.term_starts, self.max_rounds = max_points, term_starts, max_rounds
         self.separation = separation
 
+    @uncompiled
     def forward(
         self, losses: TermLosses, good_mass: Tensor | float, starts: Tensor | None = None, valid: Tensor | None = None
     ) -> PolishedList:
@@ -91,6 +95,7 @@ class Polishing(nn.Module):
         valid : (..., S) bool, optional
             Which of those to use.
         """
+        refuse_vmap("Polishing", losses.matrices, losses.sizes, good_mass, starts, valid)
         dtype = losses.matrices.dtype
         starts, valid = self._checked_starts(losses, starts, valid)
         flat, mass, batch = losses.flattened(good_mass, starts=starts.shape[:-2], valid=valid.shape[:-1])
@@ -146,18 +151,23 @@ class Polishing(nn.Module):
         """Where each start ends, and the loss matrix of what it keeps. Only those that still move are worked on."""
         matrices = losses.matrices.new_zeros(*valid.shape, *losses.matrices.shape[-2:])
         moving, problem = valid, torch.arange(len(valid), device=valid.device)[:, None]
-        for _ in range(self.max_rounds):
+        most = (_STARTS_TIMES_TERMS // (losses.sizes > 0).sum(1, keepdim=True).clamp(min=1)).clamp(min=_LEAST_STARTS)
+        for round_ in range(self.max_rounds):
             if not moving.any():
                 break
-            index = (problem, true_first(moving))
-            going, before = moving[index], points[index]
+            chosen = moving
+            if round_ >= _FULL_ROUNDS and (moving.sum(1, keepdim=True) > most).any():
+                loss = TermLosses(matrices, valid).at(points).where(moving, torch.inf)
+                chosen = moving & (loss.argsort(dim=1, stable=True).argsort(1) < most)
+            index = (problem, true_first(chosen))
+            going, before = chosen[index], points[index]
             pooled = losses.pooled(cheapest(losses, mass, before))
             after = least_squares(pooled)
             step = after - before
             gain = ((pooled[..., 1:, 1:] @ step[..., None])[..., 0] * step).sum(-1)
             points = points.index_put(index, after.where(going[..., None], before))
             matrices = matrices.index_put(index, pooled.where(going[..., None, None], matrices[index]))
-            moving = moving.index_put(index, going & (gain > slack))
+            moving = moving.index_put(index, (gain > slack).where(going, moving[index]))
         return points, matrices
 
     def _distinct(self, points: Tensor, matrices: Tensor, free: Tensor, slack: Tensor) -> tuple[Tensor, Tensor]:
@@ -186,3 +196,9 @@ def cheapest(losses: TermLosses, mass: Tensor, points: Tensor) -> Tensor:
     room = mass[:, None, None] - (ordered.cumsum(2) - ordered)
     shares = (room / ordered.where(ordered > 0, torch.inf)).clamp(0, 1)
     return torch.zeros_like(costs).scatter(2, order, shares)
+
+
+def trimmed_loss(losses: TermLosses, mass: Tensor, points: Tensor) -> Tensor:
+    """The (B, S) mean loss of each point on the terms that it keeps."""
+    kept = cheapest(losses, mass, points) * losses.sizes[:, None]
+    return ((kept * losses.at_each(points)).sum(-1) / mass[:, None]).clamp(min=0)

@@ -1,6 +1,5 @@
 """Algorithm 1 of the paper: solve the SDP, and down-weight outlying terms until the ellipsoid is small."""
 
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +11,7 @@ from torch_clr.stages.reweighting import OutlierReweighting
 from torch_clr.stages.sdp import as_solver, check_size, solve, warn_unless_converged
 from torch_clr.stages.term_inputs import TermInputs, read_inputs
 from torch_clr.support.checks import require_count
-from torch_clr.support.notices import FitWarning
+from torch_clr.support.notices import warn_if_outermost
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 
@@ -116,10 +115,9 @@ class SoftRegression(nn.Module):
         bound_met = _trace(ellipsoid) <= inputs["trace_bound"]
         warn_unless_converged(converged, inputs)
         if (converged & ~bound_met).any():
-            warnings.warn(
+            warn_if_outermost(
                 f"the ellipsoid stayed above trace_bound{inputs.name_items(converged & ~bound_met)}: "
                 "raise trace_bound, trace_penalty or max_rounds",
-                FitWarning,
                 stacklevel=5,
             )
         return SoftRegressionResult(

@@ -1,0 +1,141 @@
+import pickle
+
+import pytest
+import torch
+
+import torch_clr as clr
+
+SMALL = clr.datasets.planted_groups(groups=40, rows=8, dim=3, shares=[0.4, 0.25], seed=1)
+
+
+def fit(data, mu, **settings):
+    return clr.GroupedRegression(mu, **settings)(data.group, data.y, data.z)
+
+
+def least_squares(data, members, weight=None):
+    root = members[data.group] * (torch.ones_like(data.z) if weight is None else weight.sqrt())
+    return torch.linalg.lstsq(data.y * root[:, None], (data.z * root)[:, None]).solution[:, 0]
+
+
+def with_own_equations(data, vectors):
+    """The same rows, where the groups that share nothing follow the (G, d) `vectors`."""
+    noise = 0.3 * torch.randn(len(data.z), generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+    z = data.z.where(data.members.any(0)[data.group], (data.y * vectors[data.group]).sum(1) + noise)
+    return clr.datasets.PlantedGroups(data.group, data.y, z, data.weights, data.members)
+
+
+@pytest.mark.parametrize(
+    ("shares", "mu"), [([0.1], 0.1), ([0.3], 0.3), ([0.8], 0.05), ([1.0], 0.2), ([0.2, 0.2, 0.2], 0.15)]
+)
+def test_every_equation_is_found_with_its_members_from_fewer_rows_than_predictors(shares, mu):
+    data = clr.datasets.planted_groups(rows=4, shares=shares, seed=5)
+    found = fit(data, mu)
+    assert found.valid.sum() == len(shares)
+    for weights, members in zip(data.weights, data.members, strict=True):
+        distance, k = (found.weights - weights).norm(dim=1).min(0)
+        assert distance < 2 * (least_squares(data, members) - weights).norm()
+        assert (found.members[k] != members).sum() <= 2
+        torch.testing.assert_close(found.weights[k], least_squares(data, found.members[k]))
+
+
+@pytest.mark.parametrize("kind", ["sphere", "cloud", "one direction", "noise"])
+@pytest.mark.parametrize("rows", [4, 20])
+def test_nothing_is_claimed_where_nothing_is_shared(kind, rows):
+    data = clr.datasets.planted_groups(rows=rows, shares=[])
+    normal = torch.randn(150, 10, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    vectors = {"cloud": 2 + normal / 2, "one direction": 1 + 2 * normal * torch.eye(10)[0], "noise": 0 * normal}
+    found = fit(data if kind == "sphere" else with_own_equations(data, vectors[kind]), 0.05)
+    assert not found.valid.any()
+    assert not found.members.any()
+    assert not found.weights.any()
+
+
+def test_mu_is_the_least_share_and_the_largest_equation_comes_first():
+    found = clr.GroupedRegression(torch.tensor([0.2, 0.35, 0.6]))(SMALL.group, SMALL.y, SMALL.z)
+    assert found.valid.sum(1).tolist() == [2, 1, 0]
+    assert torch.equal(found.members[0, :2], SMALL.members)
+    assert found.coverage[0, :3].tolist() == pytest.approx([0.4, 0.25, 0])
+    errors = (SMALL.z - SMALL.y @ found.weights[0, 0])[SMALL.members[0][SMALL.group]]
+    torch.testing.assert_close(found.loss[0, 0], errors.square().mean())
+
+
+def test_groups_of_one_equation_and_unlike_noise_are_one_equation():
+    data = clr.datasets.planted_groups(groups=60, rows=30, dim=3, shares=[0.6], noise=0.02)
+    noise = torch.randn(1800, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    found = clr.GroupedRegression(0.15)(data.group, data.y, data.z + 0.4 * noise * (data.group % 2))
+    assert found.valid.sum() == 1
+    assert torch.equal(found.members[0], data.members[0])
+
+
+def test_a_batch_is_its_items_and_a_weight_of_zero_drops_a_row():
+    weight = torch.stack([1e-6 * torch.ones_like(SMALL.z), (SMALL.group < 30) & (torch.arange(320) % 8 > 0)])
+    batch = clr.GroupedRegression(0.15)(SMALL.group, SMALL.y, SMALL.z, weight)
+    for item, rows in enumerate(weight > 0):
+        alone = clr.GroupedRegression(0.15)(SMALL.group[rows], SMALL.y[rows], SMALL.z[rows])
+        torch.testing.assert_close(batch[item].weights, alone.weights)
+        torch.testing.assert_close(batch[item].probability[:, : alone.members.shape[1]], alone.probability)
+    assert not batch.members[1, :, 30:].any()
+
+
+def test_units_offsets_and_idle_columns_change_no_member():
+    ones = torch.ones_like(SMALL.y[:, :1])
+    y = torch.cat([SMALL.y * torch.tensor([1e-6, 1, 1e6]) + torch.tensor([0, 1e8, 0]), ones, 0 * ones], 1)
+    found = clr.GroupedRegression(0.2)(SMALL.group, y, 1000 * SMALL.z + 1e9)
+    assert torch.equal(found.members[:2], SMALL.members)
+    assert found.loss[0].item() == pytest.approx(1e6 * fit(SMALL, 0.2).loss[0].item(), rel=0.05)
+
+
+def test_new_groups_are_assigned_from_a_few_rows():
+    data = clr.datasets.planted_groups(groups=200, rows=4, dim=6, shares=[0.4, 0.2])
+    old = data.group < 120
+    found = pickle.loads(pickle.dumps(clr.GroupedRegression(0.1)(data.group[old], data.y[old], data.z[old])))
+    assigned = found.assign(data.group[~old] - 120, data.y[~old], data.z[~old])
+    truth = torch.tensor([1, 2]) @ data.members[:, 120:].long() - 1
+    assert (assigned != truth).sum() <= 2
+    torch.testing.assert_close(found.probability_of(data.group[old], data.y[old], data.z[old]), found.probability)
+    with pytest.raises(ValueError, match="the 6 columns of the fit"):
+        found.assign(data.group, data.y[:, :2], data.z)
+
+
+def test_gradients_are_those_of_least_squares_on_the_members():
+    weight = 1 + torch.rand(320, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    y, z, weight = leaves = [part.clone().requires_grad_() for part in (SMALL.y, SMALL.z, weight)]
+    found = clr.GroupedRegression(0.2)(SMALL.group, y, z, weight)
+    direct = least_squares(clr.datasets.PlantedGroups(SMALL.group, y, z, None, None), found.members[0], weight)
+    expected = torch.autograd.grad(direct.sin().sum(), leaves)
+    torch.testing.assert_close(torch.autograd.grad(found.weights[0].sin().sum(), leaves), expected)
+    head = torch.func.grad(lambda z: clr.GroupedRegression(0.2)(SMALL.group, y, z, weight).weights[0].sin().sum())
+    torch.testing.assert_close(head(z), expected[1])
+
+
+def test_list_regression_can_supply_the_starts():
+    found = fit(SMALL, 0.2, list_regression=clr.ListRegression(retries=()), polishing=clr.Polishing(4, term_starts=0))
+    assert torch.equal(found.members[0], SMALL.members[0])
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.3])
+def test_outputs_take_the_device_and_dtype_of_the_inputs(device, noise):
+    data = clr.datasets.planted_groups(groups=20, rows=6, dim=2, shares=[0.5], noise=noise)
+    rows = data.group.to(device, torch.int32), data.y.to(device, torch.float32), data.z.to(device, torch.float32)
+    found = clr.GroupedRegression(0.4)(*rows)
+    assert (found.weights.dtype, found.weights.device) == (torch.float32, device)
+    assert found.members[0].cpu()[data.members[0]].all()
+    assert torch.equal(found.assign(*rows) == 0, found.members[0])
+
+
+@pytest.mark.parametrize("rows", [(0, 0), (1, 0), (1, 1)])
+def test_data_with_nothing_to_fit_gives_no_equation(rows):
+    found = clr.GroupedRegression(0.2)(SMALL.group, SMALL.y * rows[0], SMALL.z * 0 + rows[1])
+    assert not found.valid.any()
+    assert found.probability.isfinite().all()
+
+
+@pytest.mark.parametrize("settings", [{"mu": 0}, {"max_equations": 0}, {"tolerance": -1}, {"slack": 1}])
+def test_bad_settings(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        clr.GroupedRegression(**{"mu": 0.2} | settings)
+
+
+def test_an_item_without_weight_is_named():
+    with pytest.raises(ValueError, match=r"sum of sample_weight.*batch item 1"):
+        clr.GroupedRegression(0.2)(SMALL.group, SMALL.y, SMALL.z, torch.tensor([[1.0], [0.0]]).expand(2, 320))

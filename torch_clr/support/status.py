@@ -1,0 +1,33 @@
+"""The flags that say what went wrong with a problem, and their warnings."""
+
+import enum
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from torch_clr.support.notices import warn_if_outermost
+
+
+class Status(enum.IntFlag):
+    """What went wrong with a problem. A result's `status` holds these flags as integers, and each also warns."""
+
+    OK = 0
+    NOT_CONVERGED = 1
+    TRACE_BOUND_MISSED = 2
+    EMPTY_LIST = 4
+    COVERAGE_MISSED = 8
+    OVERFLOW = 16
+    FITTED_ON_SAMPLE = 32
+    MU_RAISED = 64
+    SCREENED = 128
+    POOR_LIST = 256
+
+
+def warn_of_flags(status: Tensor, advice: Mapping[Status, str], stacklevel: int) -> None:
+    """One warning for each flag in `advice` that some problem has, which names the first few such problems."""
+    status = status.cpu()
+    for flag, words in advice.items():
+        if places := (status & flag.value).nonzero().tolist():
+            items = ", ".join(str(place[0] if len(place) == 1 else tuple(place)) for place in places[:5])
+            where = f" ({len(places)} of the batch, from item {items})" if status.ndim else ""
+            warn_if_outermost(words + where, stacklevel + 1)
