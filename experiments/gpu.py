@@ -1,4 +1,7 @@
-"""Batched solves and batched pipelines on a device, against the CPU with all its threads."""
+"""Batched solves and batched pipelines on a device, against the CPU with all its threads.
+
+Operations and host waits are counted on the CPU. They say what launching the work costs, on any device.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ from torch import Tensor
 
 import torch_clr as clr
 from experiments.config import from_command_line
+from experiments.counting import counted
 from experiments.measure import print_table, seconds
 
 Job = Callable[[], Tensor]
@@ -20,6 +24,7 @@ class Config:
     repeats: int
     solves: list[int]
     pipelines: list[int]
+    columns: list[int]
 
 
 def solves(count: int, device: str) -> Job:
@@ -38,12 +43,25 @@ def pipelines(count: int, device: str) -> Job:
     return lambda: clr.ConditionalLinearRegression(0.45, progress=False)(*tensors).weights[:, 0].cpu()
 
 
+def columns(count: int, device: str) -> Job:
+    """Resamples of 400 rows with 8 real columns and d = 4, where one rule holds on two boxes."""
+    generator = torch.Generator().manual_seed(0)
+    x, y, noise = torch.randn(400, 13, generator=generator, dtype=torch.float64).split([8, 4, 1], 1)
+    inside = (x[:, 0] > 0) & (x[:, 1] < 0.3) | (x[:, 2] > 1)
+    z = torch.where(inside, y.sum(1) + 0.1 * noise[:, 0], 3 * noise[:, 0])
+    tensors = [tensor.to(device) for tensor in (x, y, z, torch.poisson(torch.ones(count, 400), generator))]
+    model = clr.ConditionalLinearRegression(0.35, columns=clr.Columns(8), progress=False)
+    return lambda: model(*tensors).weights[:, 0].cpu()
+
+
 def compare(config: Config, make: Callable[[int, str], Job], count: int) -> list[object]:
     """Each job ends by copying its answer to the CPU, which waits for the device."""
     jobs = list(map(partial(make, count), ("cpu", config.device)))
     expected, found = (job() for job in jobs)
     host, device = (seconds(job, config.repeats, warm_up=False) for job in jobs)
-    return [make.__name__, count, host, device, host / device, float((found - expected).norm() / expected.norm())]
+    counts, difference = counted(jobs[0]), float((found - expected).norm() / expected.norm())
+    work = counts.operations.total(), counts.waits.total()
+    return [make.__name__, count, *work, host, device, host / device, difference]
 
 
 def main(config: Config) -> None:
@@ -52,9 +70,9 @@ def main(config: Config) -> None:
         raise SystemExit('PyTorch sees no CUDA device: install a CUDA build, or set device = "cpu" in the config')
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else config.device
     print(f"{name} against the CPU on {torch.get_num_threads()} thread(s), PyTorch {torch.__version__}\n")
-    cases = [(solves, count) for count in config.solves] + [(pipelines, count) for count in config.pipelines]
+    cases = [(make, count) for make in (solves, pipelines, columns) for count in getattr(config, make.__name__)]
     print_table(
-        ["job", "batch", "CPU seconds", "device seconds", "times faster", "relative difference"],
+        ["job", "batch", "operations", "host waits", "CPU s", "device s", "times faster", "relative difference"],
         [compare(config, *case) for case in cases],
     )
 

@@ -22,6 +22,10 @@ NORMAL, UNIFORM = draws(1)
 LOSSES, BEND, WEIGHTS = regular(3, 4), 0.1 * NORMAL(2, 3, 5, 5), NORMAL(3, 4)
 DATA = clr.datasets.planted(rows=120, attributes=2, dim=2, n_terms=1, mu=0.25)
 DY, DZ, DW, SOFT = NORMAL(120, 2), NORMAL(120), UNIFORM(120), UNIFORM(120, 2)
+REAL = (DATA.x + SOFT).where(DW[:, None] < 0.9, torch.nan)
+ON_COLUMNS = {"columns": clr.Columns(2), "max_terms": 1, "list_regression": False}
+MATRIX_FREE = StructuredSolver(max_dense_dim=0, tolerance=1e-7)
+LISTING, REWEIGHTING = clr.ListRegression(max_levels=1), clr.OutlierReweighting()
 TERMS = clr.Terms.up_to(2, 2)
 POINT = torch.tensor([0.1, 0.2], dtype=torch.float64)
 
@@ -34,24 +38,35 @@ def rows(t):
     return DATA.y + t[0] * DY, DATA.z + t[1] * DZ, 1 + t[1] * DW
 
 
-def sdp(solver, t):
+def sdp(layer, t):
     """Three terms in four dimensions, so that Y is singular."""
-    solution = clr.SoftRegressionSDP(solver)(losses(t), 0.3 + t[0], 1 + t[1] * DW[:3], t[1] * WEIGHTS[0])
+    solution = layer(losses(t), 0.3 + t[0], 1 + t[1] * DW[:3], t[1] * WEIGHTS[0])
     return torch.cat([solution.weights, solution.ellipsoid]).sin().sum(1)
 
 
 def reweighting(t):
-    return clr.OutlierReweighting()(losses(t), WEIGHTS + t[0] * WEIGHTS.sin(), good_mass=3 + t[1]).excess_losses
+    return REWEIGHTING(losses(t), WEIGHTS + t[0] * WEIGHTS.sin(), good_mass=3 + t[1]).excess_losses
+
+
+def search(**settings):
+    return clr.ConditionalLinearRegression(0.4, k=1, max_candidates=2, max_levels=1, **settings)
+
+
+def pipeline(model, t):
+    result = model(DATA.x if model.columns is None else REAL, *rows(t))
+    return torch.cat([result.weights[0], result.loss[:1], result.coverage[:1]])
 
 
 CASES = {
     "`Rows.of(...).losses`": lambda t: clr.Rows.of(DATA.x, *rows(t)).losses(TERMS).least_squares()[:, 0],
     "`TermLosses.of_groups`": lambda t: clr.TermLosses.of_groups(DATA.x.sum(1), *rows(t)).least_squares()[:, 0],
-    "`SoftRegressionSDP`": partial(sdp, "native"),
-    "`SoftRegressionSDP`, conjugate gradients": partial(sdp, StructuredSolver(max_dense_dim=0, tolerance=1e-7)),
-    "`SoftRegressionSDP`, cvxpylayers": partial(sdp, "cvxpylayers"),
+    "`SoftRegressionSDP`": partial(sdp, clr.SoftRegressionSDP()),
+    "`SoftRegressionSDP`, conjugate gradients": partial(sdp, clr.SoftRegressionSDP(MATRIX_FREE)),
+    "`SoftRegressionSDP`, cvxpylayers": partial(sdp, clr.SoftRegressionSDP("cvxpylayers")),
     "`OutlierReweighting`": reweighting,
-    "`ListRegression`": lambda t: clr.ListRegression(max_levels=1)(losses(t), 2.0).term_weights.sum(1),
+    "`ListRegression`": lambda t: LISTING(losses(t), 2.0).term_weights.sum(1),
+    "`ConditionalLinearRegression`": partial(pipeline, search()),
+    "`ConditionalLinearRegression`, real columns": partial(pipeline, search(**ON_COLUMNS)),
 }
 
 
@@ -119,6 +134,26 @@ def test_transforms_compose(case):
     assert_close(jacrev(jacfwd(f))(POINT), functional.hessian(f, POINT))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda t: ON_COLUMNS | {"equation": clr.equations.LeastSquares(), "list_regression": True},
+        lambda t: ON_COLUMNS | {"equation": clr.equations.Ridge(t[0])},
+        lambda t: ON_COLUMNS | {"equation": clr.equations.Sparse(1)},
+        lambda t: {"list_regression": False, "sketch": 0.5},
+        lambda t: {"list_regression": False, "temperature": 0.1},
+    ],
+    ids=["least squares", "learned ridge", "sparse", "sketched", "relaxed"],
+)
+def test_both_modes_match_finite_differences_through_each_kind_of_search(settings):
+    def f(t):
+        return pipeline(search(**settings(t)), t).sum()
+
+    expected = (f(1.00001 * POINT) - f(0.99999 * POINT)) / 2e-5
+    assert relative_error(grad(f)(POINT) @ POINT, expected) < 1e-6
+    assert relative_error(jvp(f, (POINT,), (POINT,))[1], expected) < 1e-6
+
+
 def test_dual_tensors_match_finite_differences():
     f = CASES["`SoftRegressionSDP`"]
     with forward_ad.dual_level():
@@ -163,6 +198,8 @@ def test_what_cannot_work_names_the_way_that_does():
         jacfwd(jacfwd(Solve()))(POINT)
     with pytest.raises(NotImplementedError, match="leading batch dimension"):
         vmap(lambda penalty: clr.SoftRegression()(LOSSES, penalty).weights)(POINT)
+    with pytest.raises(NotImplementedError, match="leading batch dimension"):
+        vmap(lambda mu: search()(DATA.x, DATA.y, DATA.z, mu=mu).loss)(POINT)
     with pytest.raises(RuntimeError, match="to_module"):
         torch.compile(Solve(), backend="eager", fullgraph=True)(POINT)
     with pytest.raises(NotImplementedError, match="to_module"):

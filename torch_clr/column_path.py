@@ -30,6 +30,7 @@ from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.records import map_tensors, take
 from torch_clr.support.status import Status
 from torch_clr.support.threads import threads_for
+from torch_clr.support.transforming import no_derivatives
 from torch_clr.warm_start import earlier_terms
 
 MAX_COLUMNS = 10_000
@@ -140,8 +141,7 @@ class ColumnPath:
                 given = map_tensors(lambda one, part=part: part(one, one.ndim - rows.mass.ndim + 1), (shares, earlier))
                 blocks = some.x[..., -1] if has_blocks else None
                 request = Request(x, values[..., 1:], -values[..., 0], some.mass.detach(), *given[0], blocks, *given[1])
-                # Small problems are bound by the overhead of each operation, which is lowest in inference mode.
-                with torch.inference_mode():
+                with no_derivatives():
                     found = engine(request, partial(bar.update, len(group)))
                 found = map_tensors(torch.clone, found)
                 if fits:

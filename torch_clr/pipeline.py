@@ -26,6 +26,7 @@ from torch_clr.stages.list_regression import ListRegression
 from torch_clr.stages.refit import Refit
 from torch_clr.stages.soft_cover import SoftCover
 from torch_clr.support.checks import require_count, require_positive, require_seed, require_share
+from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -178,6 +179,7 @@ class ConditionalLinearRegression(nn.Module):
         self.max_candidates, self.max_list_terms, self.max_search_rows = max_candidates, max_list_terms, max_search_rows
         self.sketch, self.term_limit, self.memory_limit, self.progress = sketch, term_limit, memory_limit, progress
 
+    @uncompiled
     def forward(
         self,
         x: Tensor,
@@ -211,7 +213,7 @@ class ConditionalLinearRegression(nn.Module):
         process_group : ProcessGroup, optional
             Each rank passes its own rows, and all return the result for the rows together.
         """
-        ranks = Ranks(process_group)
+        ranks = Ranks(process_group, x.device if isinstance(x, Tensor) else None)
         if self.soft_cover is None:
             read = partial(self._inputs, x, y, z, sample_weight, blocks=blocks)
             return self._run(lambda: [read()], mu, start, generator, ranks, has_blocks=blocks is not None)
@@ -220,6 +222,7 @@ class ConditionalLinearRegression(nn.Module):
         soft = Inputs.of(x, y, z, sample_weight, soft=True)
         return self._run(lambda: [replace(soft, x=soft.x > 0.5)], mu, start, generator, ranks, soft=soft)
 
+    @uncompiled
     def stream(
         self,
         chunks: Chunks | Callable[[], Chunks],
@@ -312,6 +315,7 @@ def _check_column_search(columns: object, objective: object, policy: object) -> 
 
 def _agreed_share(mu: float | Tensor, ranks: Ranks) -> Tensor:
     """`mu` in float64, once every rank has checked it."""
+    refuse_vmap("the search", mu)
 
     def checked() -> Any:
         require_share("mu", mu)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch_clr.sketch.hadamard import apply_factors, floating, hadamard_factors, hadamard_signs, space
 from torch_clr.sketch.seeds import draw_seed
 from torch_clr.support.checks import require_count
+from torch_clr.support.transforming import tracked
 
 # A CPU works on tiles that stay in its cache. An accelerator does better with few, large ones.
 _CPU_TILE_CELLS = 2**18
@@ -101,8 +102,7 @@ class SRHT(_Sketch):
         within, factors = rows % tile, hadamard_factors(tile, A)
         groups = A.reshape(math.prod(batch), n, d).split(max(1, cells // (tile * max(d, 1))))
         # Fresh memory for every tile can cost more than the arithmetic, but autograd does not allow its reuse.
-        tracked = A.requires_grad and torch.is_grad_enabled()
-        scratch = None if tracked else A.new_empty(2, len(groups[0]) * max(tile, self.m) * d)
+        scratch = None if tracked(A) else A.new_empty(2, len(groups[0]) * max(tile, self.m) * d)
 
         sketches = []
         for group in groups:

@@ -2,12 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd.forward_ad import _set_fwd_grad_enabled, unpack_dual
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -50,9 +51,20 @@ def untracked_batch(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
     return untracked(flat, *tensors)
 
 
+@contextmanager
+def no_derivatives() -> Iterator[None]:
+    """Inference mode, where an operation costs least, or the nearest that `torch.func` allows. Clone what comes out."""
+    if _transforming():
+        with torch.no_grad(), _set_fwd_grad_enabled(False):
+            yield
+    else:
+        with torch.inference_mode():
+            yield
+
+
 def drawn(draw: Callable[[], Tensor]) -> Tensor:
     """Random numbers that a whole batch shares, drawn outside of the `vmap` in `jacfwd`, which would refuse them."""
-    return _Untracked.apply(lambda: (draw(),))[0] if transformed(torch.empty(0, device="cpu")) else draw()
+    return _Untracked.apply(lambda: (draw(),))[0] if _transforming() else draw()
 
 
 def refuse_vmap(what: str, *values: object) -> None:
@@ -83,6 +95,11 @@ def uncompiled(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
         return disabled[0](*arguments, **keywords)
 
     return run
+
+
+def _transforming() -> bool:
+    """Whether `torch.func` is taking a derivative: it then wraps every new tensor."""
+    return transformed(torch.empty(0, device="cpu"))
 
 
 def _require_unmapped(what: str, ndim: int, value: Tensor) -> tuple[Tensor, ...]:
