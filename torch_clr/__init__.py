@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from torch_clr.data.rows import Rows as Rows
     from torch_clr.grouped import GroupedRegression as GroupedRegression
     from torch_clr.grouped import GroupedResult as GroupedResult
+    from torch_clr.layer import ConditionalLinear as ConditionalLinear
+    from torch_clr.layer import LayerOutput as LayerOutput
     from torch_clr.logic.columns import Columns as Columns
     from torch_clr.logic.condition import Condition as Condition
     from torch_clr.logic.splits import Split as Split
@@ -48,12 +50,14 @@ _HOMES = {
     "Candidate": "results",
     "Columns": "logic.columns",
     "Condition": "logic.condition",
+    "ConditionalLinear": "layer",
     "ConditionalLinearRegression": "pipeline",
     "ConditionalRegressor": "tabular.estimator",
     "FitWarning": "support.notices",
     "GreedyCover": "stages.cover",
     "GroupedRegression": "grouped",
     "GroupedResult": "grouped",
+    "LayerOutput": "layer",
     "LearnableThresholds": "logic.thresholds",
     "ListRegression": "stages.list_regression",
     "OutlierReweighting": "stages.reweighting",
