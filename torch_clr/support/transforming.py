@@ -84,7 +84,8 @@ def uncompiled(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
 
     @functools.wraps(function)
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Value:
-        if "torch._dynamo" not in sys.modules:
+        # The order matters: the compiler would take a second to trace `sys.modules`.
+        if not torch.compiler.is_compiling() and "torch._dynamo" not in sys.modules:
             return function(*arguments, **keywords)
         if torch.compiler.is_exporting():
             raise NotImplementedError(reason)
@@ -94,6 +95,8 @@ def uncompiled(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
             disabled.append(torch.compiler.disable(function, reason=reason))
         return disabled[0](*arguments, **keywords)
 
+    # The compiler counts its recompilations for each code object, and warns past a few.
+    run.__code__ = run.__code__.replace(co_name=function.__name__)
     return run
 
 
