@@ -12,7 +12,7 @@ from experiments.counting import counted
 from tests.solvers.problems import draws, losses_of, regular, with_outliers
 from torch_clr.data.collectives import Ranks
 from torch_clr.data.inputs import Inputs
-from torch_clr.logic.blocks import added_at, map_blocks
+from torch_clr.logic.blocks import added_at, map_blocks, summed_by
 from torch_clr.solvers import StructuredSolver
 
 
@@ -79,11 +79,12 @@ def test_a_call_uses_no_operation_that_deterministic_mode_refuses_on_cuda(column
     assert not {"median", "nanmedian", "histc", "put", "put_"} & set(used)
 
 
-def test_sums_by_index_off_the_cpu_take_the_operation_with_a_fixed_order():
-    total, index = torch.zeros(3, 2, device="meta"), torch.zeros(5, dtype=torch.int64, device="meta")
-    used = counted(lambda: added_at(total, index, total.new_ones(5, 2))).operations
-    assert "index_put" in used
-    assert "index_add" not in used
+def test_sums_off_the_cpu_take_the_operation_with_a_fixed_order(monkeypatch):
+    label, values, found = torch.arange(10).view(2, 5) % 3, torch.arange(10.0).view(2, 5), []
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    used = counted(lambda: found.extend([summed_by(label, values, 4), added_at(torch.ones(3, 2), label[0], values.T)]))
+    assert not {"index_add", "scatter_add"} & set(used.operations)
+    assert [each.tolist() for each in found] == [[[3, 5, 2, 0], [15, 7, 13, 0]], [[4, 14], [6, 16], [3, 8]]]
 
 
 def test_blocks_are_larger_off_the_cpu():

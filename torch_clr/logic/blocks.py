@@ -23,6 +23,16 @@ def added_at(total: Tensor, index: Tensor, values: Tensor) -> Tensor:
     return total.index_add(0, index, values) if total.is_cpu else total.index_put((index,), values, accumulate=True)
 
 
+def summed_by(label: Tensor, values: Tensor, count: int) -> Tensor:
+    """The (..., count) sums of (..., N) `values` by their `label`: `scatter_add`, in a fixed order."""
+    label, values = torch.broadcast_tensors(label, values)
+    batch = label.shape[:-1]
+    if values.is_cpu:
+        return values.new_zeros(*batch, count).scatter_add(-1, label, values)
+    places = label + count * torch.arange(batch.numel(), device=label.device).view(*batch, 1)
+    return added_at(values.new_zeros(batch.numel() * count), places.flatten(), values.flatten()).view(*batch, count)
+
+
 def map_blocks(work: Callable[..., Tensor], width: int, *tensors: Tensor) -> Iterator[Tensor]:
     """Yield `work` on each block of the `tensors`, whose last dimension is the rows.
 

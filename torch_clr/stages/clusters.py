@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_clr.logic.blocks import added_at
+from torch_clr.logic.blocks import summed_by
 from torch_clr.logic.distinct import fingerprint_keys, true_first
 from torch_clr.stages.decomposition import distances
 
@@ -31,10 +31,9 @@ class Clusters:
     def of(cls, labels: Tensor, sizes: Tensor, least_mass: Tensor) -> "Clusters":
         """From (B, H, m) `labels`, (B, m) `sizes` and the (B,) mass under which a cluster is skipped."""
         present, centre = labels >= 0, labels.clamp(min=0)
-        places = (centre + torch.arange(labels.numel(), device=labels.device).view_as(labels)[..., :1]).flatten()
 
         def total(values: Tensor) -> Tensor:
-            return added_at(values.new_zeros(len(places)), places, (values * present).flatten()).view_as(labels)
+            return summed_by(centre, values * present, labels.shape[-1])
 
         mass = total(sizes.detach()[:, None])
         heavy = (mass >= least_mass[:, None, None]) & (mass > 0)
