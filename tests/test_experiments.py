@@ -115,3 +115,18 @@ def test_the_gpu_benchmark_on_the_cpu(run):
     rows = run("gpu", device="cpu", repeats=1, solves=[2], pipelines=[1], columns=[2])
     assert [(row[0], row[-1]) for row in rows] == [("solves", "0"), ("pipelines", "0"), ("columns", "0")]
     assert all(int(row[2]) > int(row[3]) > 0 for row in rows)
+
+
+def test_the_layer_on_a_planted_segment(run):
+    _, config = script_and_config("layer_planted")
+    rows = run("layer_planted", seeds=1, rows=600, training=replace(config.training, hidden=[16], steps=102))
+    assert [row[0] for row in rows] == ["Boolean", "real columns"]
+    assert all(0.3 < float(row[4]) < 0.7 for row in rows)
+
+
+def test_the_training_loop_resumes_where_it_stopped(run, tmp_path):
+    whole, part = (str(tmp_path / name) for name in ("whole.pt", "part.pt"))
+    expected = run("training_loop", epochs=5, validate_every=1, checkpoint=whole)
+    first = run("training_loop", epochs=2, validate_every=1, checkpoint=part)
+    assert first + run("training_loop", epochs=5, validate_every=1, checkpoint=part) == expected
+    assert float(expected[-1][1]) < float(expected[-1][2])
