@@ -107,8 +107,9 @@ SAME = {
     "thousands commas": CLEAN.replace("1250.5", '"1,250.5"').replace("2890", '"2,890"'),
     "thousands spaces": CLEAN.replace("2890", "2\u202f890"),
     "comments between rows": CLEAN.replace("\nNA,", "\n# checked, twice\nNA,") + "# end\n",
+    "a line under the header": CLEAN.replace("rent\n", "rent\n----,------,----,----,----\n") + "=====\n",
     "header as a comment": "# " + CLEAN,
-    "row names from R": "town,listed,lift,area,rent\n" + "".join(f"r{n},{x}\n" for n, x in enumerate(LINES[1:])),
+    "row names from R": '"town",listed,lift,area,rent\n' + "".join(f"{n},{x}\n" for n, x in enumerate(LINES[1:])),
     "compact dates": dated("20240105T000000", "20240221T000000", "20240302T000000"),
     "Stata's dates": dated("05jan2024", "21feb2024", "02mar2024"),
     "named months": dated("5-Jan-24", '"February 21st, 2024"', "2 Mar 2024 12:00 AM"),
@@ -223,7 +224,11 @@ def test_a_file_without_a_header(read):
 
 
 def test_years_are_names_if_one_is_asked_for(read):
-    assert list(read("town,2023,2024\nBern,1.5,2\nChur,2,3\n", target="2024")) == ["town", "2023", "2024"]
+    assert list(read("town,2020,2024\nBern,1.5,2\nChur,2,3\n", target="2024")) == ["town", "2020", "2024"]
+    assert list(read("town,2023,2024\nBern,1.5,2\nChur,2,3\n")) == ["town", "2023", "2024"]
+    assert [len(read("0,1\n5,2\n3,3\n", flags)) for flags in ("", "--names a b")] == [2, 3]
+    assert list(read("area;sale price\n1;2\n3;5\n", target="price")) == ["area", "sale price"]
+    assert len(read("1,f\n2,4\n3,4\n", "--names a b")) == 3
     assert len(read("1,n\n2,y\n3,n\n", target="y")) == 3
 
 
@@ -233,8 +238,8 @@ def test_years_are_names_if_one_is_asked_for(read):
         ("", "", "no header"),
         (",\n,\n", "", "no header"),
         ("a,b,a \n1,2,3\n", "", "2 columns are named 'a'"),
-        ("a,b\n1,2,3\n4,5,6\n", "", "row 1, which begins '1', has 3 cells for 2 columns"),
-        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "", "row 2.*2 of 3 cells.*--short-rows"),
+        ("a,b\nx,2,3\ny,5,6\n", "", "row 1, which begins 'x', has 3 cells for 2 columns"),
+        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "", "row 2.*2 cells for 3.*--short-rows"),
         ("a,b,c\n1,2,3\n1,234,2,\n6,7,8\n9,9,9\n", "", "row 2.*4 cells"),
         ('a,b\n1,"x\n2,y\n', "", "quotation mark"),
         ("a,,c\n1,2,3\n", "", "column 2 has cells but no name"),
@@ -357,7 +362,7 @@ def test_excel(read, tmp_path):
     check(read(None, "--sheet Data", "book.xlsx"))
     check(read(None, "--sheet Data --decimal ,", "book.xlsx"))
     with pytest.warns(FitWarning, match="--sheet"):
-        read(None, name="book.xlsx")
+        check(read(None, name="book.xlsx", target="Rent"))
     with pytest.raises(ValueError, match=r"no sheet 'data'.*'Data'"):
         read(None, "--sheet data", "book.xlsx")
 

@@ -68,11 +68,10 @@ def explain_text(text: pd.Series, options: ReadOptions) -> None:
 def warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
     """Two stray quotation marks in a column make one cell of all between them, and leave a well-formed table."""
     for _, cells in chunk.items():
-        long = cells[cells.str.contains("\n", regex=False)]
-        swallowed = long[[cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n") for cell in long]]
-        if len(swallowed):
+        long = cells[broken] if (broken := cells.str.contains("\n", regex=False)).any() else {}
+        if rows := [row for row, cell in long.items() if cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n")]:
             notice = "seems to hold other rows, which are then lost. If a stray quotation mark begins it, correct that"
-            warnings.warn(f"{_place(swallowed)} {notice}", FitWarning, stacklevel=2)
+            warnings.warn(f"{_place(cells[rows])} {notice}", FitWarning, stacklevel=2)
 
 
 class Totals:

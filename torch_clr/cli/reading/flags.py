@@ -12,7 +12,7 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     add("--decimal", metavar="CHAR", help="the decimal mark")
     add("--thousands", metavar="CHAR", help="between thousands, such as ',' or ' '")
     add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 or utf-16 (default utf-8)")
-    add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the first)")
+    add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the first with the target)")
     add("--names", nargs="+", default=[], metavar="NAME", help="the names of the columns, for a file without a header")
     add("--skip-rows", type=count(0), default=0, metavar="N", help="lines to skip above the header")
     add("--skip-footer", type=count(0), metavar="N", help="rows to drop at the end, such as totals")

@@ -1,6 +1,7 @@
 """What each format's own reader gives: rows of text from CSV files and workbooks, and typed chunks from the rest."""
 
 import csv
+import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -9,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
+from zipfile import is_zipfile
 
 import pandas as pd
 import pyarrow as pa
@@ -34,10 +36,12 @@ def chunk_rows(columns: int) -> int:
 def sniff_separator(path: Path, options: ReadOptions, wanted: Collection[str]) -> str:
     """The separator, among those that leave one of the `wanted` names whole. A space stands for any run of blanks."""
     usual = "\t" if {".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes} else ","
-    lines = [line[:20_000] for line in islice(_lines(path, options), options.skip_rows, HEAD_ROWS) if line.strip()]
+    lines = [line[:20_000] for line in islice(text_lines(path, options), options.skip_rows, HEAD_ROWS) if line.strip()]
     marks = [mark for mark in ",;\t| " if any(mark in line for line in lines)]
     cells = {mark: {cell.strip('"# \t\r\n').casefold() for row in lines for cell in row.split(mark)} for mark in marks}
-    marks = [mark for mark in marks if not cells[mark].isdisjoint(wanted)] or marks
+    whole = [mark for mark in marks if not cells[mark].isdisjoint(wanted)]
+    # A word of a longer name is also whole between spaces.
+    marks = [mark for mark in marks if mark != "\t"] if whole == [" "] else whole or marks
     if len(marks) == 1 and marks != [" "]:
         return marks[0]
     import clevercsv
@@ -49,7 +53,7 @@ def sniff_separator(path: Path, options: ReadOptions, wanted: Collection[str]) -
 
 
 def csv_rows(path: Path, options: ReadOptions, sep: str) -> Iterator[list[str]]:
-    lines: Iterable[str] = _lines(path, options)
+    lines: Iterable[str] = text_lines(path, options)
     if sep == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     csv.field_size_limit(LONGEST_CELL)
@@ -64,20 +68,25 @@ def csv_rows(path: Path, options: ReadOptions, sep: str) -> Iterator[list[str]]:
         raise ValueError(f"a quotation mark is never closed, before {row[-1][:40]!r}: correct the file")
 
 
-def sheet_rows(path: Path, options: ReadOptions) -> list[list[str]]:
-    """One sheet with every cell as text. A workbook cannot be read in parts."""
-    with _read_as("an Excel workbook"), pd.ExcelFile(path) as book:
-        names = [str(name) for name in book.sheet_names]
-        name = options.sheet or names[0]
-        sheet = book.parse(name, header=None, dtype=object, na_filter=False) if name in names else None
-        point = options.spellings("number")[0].decimal
-        rows = [] if sheet is None else [[_cell_text(cell, point) for cell in row] for row in sheet.to_numpy()]
-        if book.engine == "openpyxl" and any("" in row for row in rows):
+def sheet_rows(path: Path, options: ReadOptions, wanted: Collection[str]) -> list[list[str]]:
+    """One sheet with every cell as text: by default, the first that has a `wanted` name. It cannot be read in parts."""
+    engine, settings = ("openpyxl", {}) if is_zipfile(path) else ("xlrd", {"logfile": sys.stderr})
+    with _read_as("an Excel workbook"), pd.ExcelFile(path, engine, engine_kwargs=settings) as book:
+        names, point = book.sheet_names, options.spellings("number")[0].decimal
+
+        def read(name: str, rows: int | None = None) -> list[list[str]]:
+            sheet = book.parse(name, header=None, dtype=object, na_filter=False, nrows=rows)
+            return [[_cell_text(cell, point) for cell in row] for row in sheet.to_numpy()]
+
+        naming = (name for name in names if any(cell.strip().casefold() in wanted for cell in chain(*read(name, 50))))
+        name = options.sheet or next(naming, names[0])
+        rows = read(name) if name in names else []
+        if engine == "openpyxl" and any("" in row for row in rows):
             _mark_formulas(rows, path, book.book[name])
-    if sheet is None:
+    if name not in names:
         raise ValueError(f"there is no sheet {name!r}; --sheet takes one of {names}")
     if options.sheet is None and len(names) > 1:
-        warnings.warn(f"read the first of the sheets {names}; --sheet chooses another", FitWarning, stacklevel=2)
+        warnings.warn(f"read {name!r}, of the sheets {names}; --sheet chooses another", FitWarning, stacklevel=2)
     return rows[options.skip_rows :]
 
 
@@ -117,13 +126,13 @@ def as_text(cells: pd.Series) -> pd.Series:
 
 
 def _frame(batch: Any) -> pd.DataFrame:
-    """pandas can't compute on Arrow's views, so they become the types that they show."""
+    # pandas can't compute on Arrow's views, so they become the types that they show.
     plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
     schema = pa.schema([field.with_type(plain.get(field.type, field.type)) for field in batch.schema])
     return batch.cast(schema).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
 
 
-def _lines(path: Path, options: ReadOptions) -> Iterator[str]:
+def text_lines(path: Path, options: ReadOptions) -> Iterator[str]:
     try:
         with _read_as("what its name says"), get_handle(path, "r", encoding=options.encoding, compression="infer") as f:
             yield f.handle.readline().removeprefix("\ufeff")

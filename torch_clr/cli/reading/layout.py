@@ -19,6 +19,7 @@ from torch_clr.tabular.coding.spelling import MARKERS, TEXT
 _NO_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 _VALUE = re.compile(r"[-+−$€£]?[.,]?\d[-+\d.,:/eET%\s]*")
 _COMMENT = re.compile(r"#+(\s|$|[^\W\d]+\s)|```")
+_BLANK = " \t\n\r\u00a0-=+:"
 _OTHER_FORMATS = (".ods", ".xlsb", ".json", ".jsonl", ".feather", ".zst", ".rds", ".rdata", ".sas7bdat")
 
 
@@ -42,13 +43,14 @@ class Cells:
     def __init__(self, path: Path, options: ReadOptions, wanted: Collection[str] = ()) -> None:
         self.path, self.options, self.sep, self.has_header = path, options, options.sep or ",", True
         self.remarks: list[str] = []
-        suffix, wanted = path.suffix.lower(), {tidy(name).casefold() for name in wanted}
+        suffix = formats.PARQUET[0] if path.is_dir() else path.suffix.lower()
+        wanted = {tidy(name).casefold() for name in wanted}
         if suffix in _OTHER_FORMATS:
             raise ValueError(f"{suffix} files are not read: save the table as .csv, .xlsx or .parquet")
         self._study = formats.study_table(path) if suffix in formats.STUDIES else None
-        self._sheet = formats.sheet_rows(path, options) if suffix in formats.WORKBOOKS else None
-        self._is_typed = self._study is not None or suffix in formats.PARQUET or path.is_dir()
-        self.is_csv = not self._is_typed and self._sheet is None
+        self._sheet = formats.sheet_rows(path, options, wanted) if suffix in formats.WORKBOOKS else None
+        self._is_typed = self._study is not None or suffix in formats.PARQUET
+        self.is_sheet, self.is_csv = self._sheet is not None, not self._is_typed and self._sheet is None
         if self.is_csv and not options.sep:
             self.sep = formats.sniff_separator(path, options, wanted)
             if self.sep != "," and ".tsv" not in path.name.lower():
@@ -81,14 +83,15 @@ class Cells:
 
     def _rows(self) -> Iterator[list[str]]:
         rows = formats.csv_rows(self.path, self.options, self.sep) if self._sheet is None else self._sheet
-        return (row for row in rows if "".join(row).strip())
+        # A row of long dashes is a line under the header, and one of short dashes has missing cells.
+        return (row for row in rows if "".join(row).strip(_BLANK) or 0 < max(map(len, map(str.strip, ["", *row]))) < 3)
 
     def _find_header(self, wanted: set[str]) -> list[str]:
         rows = list(islice(self._rows(), formats.HEAD_ROWS))
         if not rows:
             raise ValueError("there is no header and no row")
         rows, width = [[cell.strip() for cell in row] for row in rows], mode(map(len, rows[len(rows) // 2 :]))
-        place, self.has_header = _header_place(rows, wanted)
+        place, self.has_header = _header_place(rows, wanted, bool(self.options.names))
         self._start, header = place + self.has_header, rows[place]
         if place:
             self.remarks.append(f"{place} line{'s' * (place > 1)} of text left out above the table")
@@ -100,11 +103,12 @@ class Cells:
         # NumPy writes the header as a comment, and R gives the column of row names no place in it.
         header = header[1:] if header[0] == "#" and len(header) > width else [header[0].removeprefix("# "), *header[1:]]
         labels = [row[0] for row in rows[self._start :] if len(row) == len(header) + 1 and row[-1]]
-        if len(set(labels)) == len(rows) - self._start > 0 and (self.sep != "," or not _VALUE.fullmatch(labels[0])):
-            header = ["", *header]
+        # One comma too many may be a decimal one, unless the names are in quotes as R's are.
+        if len(set(labels)) == len(rows) - self._start > 0:
+            header = [""] * (self.sep != "," or next(formats.text_lines(self.path, self.options))[0] == '"') + header
         # Separators may end the header, the other rows, or both.
         self._width = max(len(header), width)
-        while self.options.names and not header[-1]:
+        while self.options.names and header[-1:] == [""]:
             header.pop()
         return header
 
@@ -131,31 +135,29 @@ class Cells:
                 continue
             row = held.popleft()
             if len(row) != count:
+                place = f"row {number}, which begins {row[0][:40]!r}, has {len(row)} cells for {count} columns"
                 if len(row) > self._width or "".join(row[count:]).strip():
-                    advice = "quote the cells that hold the separator, or pass --sep if it is not " + repr(self.sep)
-                    raise ValueError(f"{_place(number, row)} has {len(row)} cells for {count} columns: {advice}")
+                    raise ValueError(f"{place}: quote those that hold the separator, or pass --sep, as in --sep space")
                 if len(row) < named and not self.options.short_rows:
-                    raise ValueError(
-                        f"{_place(number, row)} has {len(row)} of {count} cells: pass --short-rows if its last cells "
-                        "are the missing ones, or --skip-footer N if the last N rows are notes"
-                    )
+                    advice = "--short-rows if it lacks the last ones, or --skip-footer N if the last N rows are notes"
+                    raise ValueError(f"{place}: pass {advice}")
                 row = (row + [""] * count)[:count]
-            for place in nameless:
-                if row[place].strip():
-                    raise ValueError(f"column {place + 1} has cells but no name: name it, or all columns with --names")
+            for column in nameless:
+                if row[column].strip():
+                    raise ValueError(f"column {column + 1} has cells but no name: name it, or all columns with --names")
             yield row
 
 
-def _header_place(rows: list[list[str]], wanted: set[str]) -> tuple[int, bool]:
+def _header_place(rows: list[list[str]], wanted: set[str], named: bool) -> tuple[int, bool]:
     """The index of the header and True, or that of the first row of values and False."""
     body = rows[len(rows) // 2 :]
     width, usual = mode(map(len, body)), median_high(sum(map(bool, row)) for row in body)
     votes = Counter(column for row in body[:30] for column, cell in enumerate(row) if _VALUE.fullmatch(cell))
-    numeric = [column for column, count in votes.items() if 2 * count > len(body[:30])]
+    numeric = [column for column, count in sorted(votes.items()) if 2 * count > len(body[:30])]
 
     def has_values(row: list[str]) -> bool:
         cells = [row[column] for column in numeric if column < len(row) and row[column].lower() not in ("", *MARKERS)]
-        return bool(cells) and all(map(_VALUE.fullmatch, cells))
+        return sum(bool(_VALUE.fullmatch(cell)) for cell in cells) > (0 if named else len(cells) / 2)
 
     def fullness(place: int) -> tuple[bool, int]:
         # The first column may have no name.
@@ -166,12 +168,10 @@ def _header_place(rows: list[list[str]], wanted: set[str]) -> tuple[int, bool]:
     first = next((place for place in wide if has_values(rows[place])), len(rows))
     naming = [place for place, row in enumerate(rows) if any(tidy(cell).casefold() in wanted for cell in row)]
     above = [place for place in wide if place < first and fullness(place)[0]]
-    # Names can look like values, as years do, and then only the names that were asked for tell.
-    for places in ([place for place in naming if not has_values(rows[place])], above, {first} & {*naming}):
+    # Names can look like values. They are known by being asked for, or by counting up from 0 or from a year.
+    numbers = [int(cell) for row in rows[first : first + 1] for cell in row if re.fullmatch("[0-9]{1,4}", cell)]
+    counts = not named and set(np.diff(numbers)) == {1} and len(numbers) >= len(numeric) and not 0 < numbers[0] < 1800
+    for places in ([p for p in naming if not has_values(rows[p])], above, [first] * (first in naming or counts)):
         if places:
             return max(places, key=fullness), True
     return next((place for place, row in enumerate(rows) if len(row) == width and has_values(row)), 0), False
-
-
-def _place(number: int, row: list[str]) -> str:
-    return f"row {number}, which begins {row[0][:40]!r},"

@@ -88,19 +88,20 @@ class Table:
         values: dict[str, Any] = {name: unspelled(cells[name], kinds[name], self.options.missing) for name in kinds}
         texts = {name: self._text(cells[name]) for name in kinds if values[name] is None}
         for name, (read, doubtful) in {name: self._narrow(text, kinds[name]) for name, text in texts.items()}.items():
-            if len(failed := texts[name][read.isna()].dropna()):
-                advice.refuse(failed, texts[name], kinds[name], self.options, name in free)
+            if read.count() < texts[name].count():
+                advice.refuse(texts[name][read.isna()].dropna(), texts[name], kinds[name], self.options, name in free)
             if len(doubtful):
                 self._settle(name, doubtful, name in free)
             values[name] = self._open[name][0].read(texts[name]) if len(doubtful) else read
         # The marker -999 also stands for -999.0.
         markers = Spelling("number", self.point).read(pd.Series(self.options.missing, dtype=spelling.TEXT))
-        marked = {name: each.mask(each.isin(markers)) for name, each in values.items() if each.dtype.kind == "f"}
-        return pd.DataFrame(values | marked, index=cells.index)
+        numbers = [name for name in values if values[name].dtype == float and self.options.missing]
+        values |= {name: values[name].mask(values[name].isin(markers)) for name in numbers}
+        return pd.DataFrame(values, cells.index)
 
     def _text(self, cells: pd.Series, markers: bool = True) -> pd.Series:
         text = spelling.trimmed(as_text(cells), self.options.missing, markers)
-        if len(empty := text[text.isin([NO_VALUE])]):
+        if self.cells.is_sheet and len(empty := text[text.isin([NO_VALUE])]):
             cause = "is a formula with no stored value: open the workbook in a spreadsheet program, and save it again"
             raise ValueError(f"column {text.name!r}, row {empty.index[0]} {cause}")
         return text

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 TextKind = Literal["number", "date", "boolean", "text"]
 
@@ -65,26 +66,31 @@ class Spelling:
         """Trimmed text as floats, times in UTC or Booleans, which are missing where a cell does not fit."""
         if self.kind == "boolean":
             return text.str.lower().map(TRUTHS).astype("boolean")
-        return self._numbers(text) if self.kind == "number" else self._dates(text)
+        if self.kind == "date":
+            places, distinct = text.factorize()
+            return pd.Series(self._dates(pd.Series(distinct)).array.take(places, allow_fill=True), text.index)
+        values = self._numbers(_arrow(text)).to_numpy(zero_copy_only=False)
+        return pd.Series(np.where(np.isfinite(values), values, np.nan), text.index, name=text.name)
 
-    def _numbers(self, text: pd.Series) -> pd.Series:
-        if self.decimal == "." or not text.str.contains(".", regex=False).any():
+    def _numbers(self, text: pa.Array) -> pa.Array:
+        """Arrow's parser gives the nearest float, and pandas' own may miss it by one bit."""
+        if self.decimal == "." or not pc.any(pc.match_substring(text, ".")).as_py():
             # The usual column, of bare numbers, is read ten times faster so.
-            with suppress(ValueError):
-                values = _floats(text)
-                return values.where(np.isfinite(values))
-        if text.str.contains("[−０-９]").any():
-            text = text.str.translate(_PLAIN_DIGITS)
+            with suppress(pa.ArrowInvalid):
+                return text.cast(pa.float64())
+        if pc.any(pc.match_substring_regex(text, "[−０-９]")).as_py():
+            text = pa.array([cell and cell.translate(_PLAIN_DIGITS) for cell in text.to_pylist()], text.type)
         for unit in sorted(map(re.escape, self.units), key=len, reverse=True):
-            text = text.str.replace(rf"^([-+]?){unit}[{_SPACES}]*|[{_SPACES}]*{unit}$", r"\1", regex=True)
+            text = pc.replace_substring_regex(text, rf"^([-+]?){unit}[{_SPACES}]*|[{_SPACES}]*{unit}$", r"\1")
         point, whole = re.escape(self.decimal), "[0-9]+"
         mark = f"[{''.join(_MARKS.get(mark, mark) for mark in self.thousands)}]"
         if self.thousands:
             # A mark must stand where thousands do, so that 1,5 never becomes 15. India writes 1,23,456.
             whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:{mark}[0-9]{{3}})*|(?:{mark}[0-9]{{2}})+){mark}[0-9]{{3}})"
-        text = text.where(text.str.fullmatch(rf"[-+]?(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?"))
-        text = text.str.replace(mark, "", regex=True) if self.thousands else text
-        return _floats(text.str.replace(self.decimal, ".", regex=False))
+        number = rf"^[-+]?(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?$"
+        text = pc.if_else(pc.match_substring_regex(text, number), text, None)
+        text = pc.replace_substring_regex(text, mark, "") if self.thousands else text
+        return pc.replace_substring(text, self.decimal, ".").cast(pa.float64())
 
     def _dates(self, text: pd.Series) -> pd.Series:
         found = pd.Series(pd.NaT, index=text.index, name=text.name, dtype="datetime64[us]")
@@ -134,9 +140,10 @@ class Hints:
 
 def trimmed(text: pd.Series, missing: Sequence[str] = (), markers: bool = True) -> pd.Series:
     """Text without the spaces around it. Blank cells are missing, and so are those in `missing` and the `MARKERS`."""
-    text = text.astype(TEXT).str.strip()
-    text = text.mask(text.isin(["", *missing]))
-    return text.mask(text.str.lower().isin(MARKERS)) if markers else text
+    cells = pc.utf8_trim_whitespace(_arrow(text))
+    absent = pc.is_in(cells, pa.array(["", *missing]))
+    absent = pc.or_(absent, pc.is_in(pc.ascii_lower(cells), pa.array(MARKERS))) if markers else absent
+    return pd.Series(pd.array(pc.if_else(absent, None, cells), TEXT), text.index, name=text.name)
 
 
 def judge(text: pd.Series, hints: Hints) -> list[Spelling]:
@@ -148,7 +155,7 @@ def judge(text: pd.Series, hints: Hints) -> list[Spelling]:
     seen = pd.Series(counts.index, dtype=TEXT)
     if seen.empty:
         return hints.spellings("text") if text.nunique() > 1 else []
-    if seen.str.lower().isin(["true", "false"]).all():
+    if all(cell.lower() in ("true", "false") for cell in seen):
         return hints.spellings("boolean")
     kinds: list[TextKind] = ["date", "number"] if hints.date_format else ["number", "date"]
     unit = shared_unit(seen, FEW_VALUES)
@@ -166,12 +173,12 @@ def judge(text: pd.Series, hints: Hints) -> list[Spelling]:
 def fitting(text: pd.Series, spellings: list[Spelling]) -> tuple[list[Spelling], pd.Series, pd.Series]:
     """The spellings under which most cells fit, the values under the first, and the cells on which they disagree."""
     read = {spelling: spelling.read(text) for spelling in spellings}
-    most = max(values.count() for values in read.values())
-    best = [spelling for spelling in read if read[spelling].count() == most]
+    counts = {spelling: values.count() for spelling, values in read.items()}
+    best = [spelling for spelling in read if counts[spelling] == max(counts.values())]
     first, differ = read[best[0]], np.zeros(len(text), bool)
     for spelling in best[1:]:
-        differ |= (first.notna() & (first != read[spelling])).to_numpy(bool)
-    return best, first, text[differ]
+        differ |= first.to_numpy() != read[spelling].to_numpy()
+    return best, first, text.take(np.flatnonzero(differ & first.notna().to_numpy()))
 
 
 def has_bare_points(doubtful: pd.Series, spellings: list[Spelling]) -> bool:
@@ -181,7 +188,7 @@ def has_bare_points(doubtful: pd.Series, spellings: list[Spelling]) -> bool:
 
 def codes(text: pd.Series) -> pd.Series:
     """The cells with a leading zero, if all cells are digits: postcodes and their like."""
-    return text[text.str.fullmatch(r"0\d+") & text.str.isdigit().all()]
+    return text[text.str.fullmatch(r"0\d+")] if pc.all(pc.ascii_is_decimal(_arrow(text))).as_py() else text.iloc[:0]
 
 
 def units(text: pd.Series) -> pd.Series:
@@ -192,6 +199,8 @@ def units(text: pd.Series) -> pd.Series:
 
 def shared_unit(text: pd.Series, few: int = 0) -> str | None:
     """A column's one currency, or the unit of its every cell. No more than `few` values with a word are categories."""
+    if not pc.any(pc.match_substring_regex(_arrow(text), "[^-+.,0-9]")).as_py():
+        return None
     found = units(text.dropna().iloc[:1000])
     if found.nunique() != 1:
         return None
@@ -205,9 +214,9 @@ def has_zone(text: pd.Series) -> pd.Series:
     return text.str.contains(_ZONE, na=False)
 
 
-def _floats(text: pd.Series) -> pd.Series:
-    # Arrow's parser gives the nearest float, and pandas' own may miss it by one bit.
-    return text.astype(pd.ArrowDtype(pa.float64())).astype("float64")
+def _arrow(text: pd.Series) -> pa.Array:
+    """On a wide table, pandas' own methods for text would take ten times as long as Arrow's."""
+    return pa.array(text.array if text.dtype == TEXT else text.astype(TEXT).array)
 
 
 def _times(text: pd.Series, pattern: str) -> pd.Series:
