@@ -144,6 +144,20 @@ def test_a_huge_duplicated_column_has_the_gradients_of_one_copy(size, max_dense_
     assert relative_error(gradient(size * twice), gradient(size * once)) < 1e-6
 
 
+def test_gradients_are_finite_or_flagged_where_rounding_swamps_the_penalty():
+    normal, uniform = draws(2)
+    y = normal(30, 12, 2, 6)
+    y[..., 1] = y[..., 0]
+    z = (y * normal(30, 1, 1, 6)).sum(3) + normal(30, 12, 2)
+    y[..., :3] *= 10 ** (7 + 2 * uniform(30, 1, 1, 1))
+    H, g = folded(losses_of(y, z, 1 + 100 * uniform(30, 12)))
+    result = StructuredSolver(max_steps=40)(H.requires_grad_(), g, H.new_ones(30))
+    (gradient,) = torch.autograd.grad(result.offsets.sum(), H)
+    assert result.converged.any()
+    assert gradient.isfinite().all()
+    assert torch.equal(gradient.flatten(1).any(1), result.converged)
+
+
 def test_without_derivatives_it_takes_fewer_steps_and_keeps_to_its_gap():
     losses = regular(16, 5, batch=(8,))
     H, g = folded(losses)

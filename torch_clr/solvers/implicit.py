@@ -11,6 +11,8 @@ from torch_clr.solvers.problem import Problem
 from torch_clr.support.transforming import untracked_batch
 
 REFINEMENTS = 2
+# In scaled units, a smaller λ is near the rounding of H, and may leave the Newton system indefinite at a solution.
+_SAFE_PENALTY = 1e-12
 
 
 def attached(problem: Problem, offsets: Tensor, point: Iterate, method: SchurMethod) -> tuple[Tensor, Tensor]:
@@ -18,6 +20,17 @@ def attached(problem: Problem, offsets: Tensor, point: Iterate, method: SchurMet
     L, tau = untracked_batch(_longest_first, point.L, point.Z)
     solution = offsets, point.L @ point.L.mT, L, point.alpha
     return _ImplicitSolution.apply(*problem, *solution, tau, point.alpha * point.s, method)[:2]
+
+
+def has_derivatives(problem: Problem, point: Iterate, method: SchurMethod) -> Tensor:
+    """(B,): whether the system that `attached` stands on can be solved. It is tried only where that is in doubt."""
+    safe = problem.lam > _SAFE_PENALTY
+    if safe.all():
+        return safe
+    L, tau = _longest_first(point.L, point.Z)
+    at = _Linearised(method, *problem, L, point.alpha, tau, point.alpha * point.s)
+    delta, _ = at.system.solve(at.Z, point.alpha)
+    return safe | (at.definite & delta.isfinite().flatten(1).all(1))
 
 
 def _longest_first(L: Tensor, Z: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +90,7 @@ class _Linearised:
     def __init__(self, method: SchurMethod, *saved: Tensor) -> None:
         *data, self.L, self.alpha, tau, products = saved
         response = respond(Problem(*data), self.L, self.alpha)
-        self.R, self.p, self.G = response.R, response.p, response.G.detach()
+        self.R, self.p, self.G, self.definite = response.R, response.p, response.G.detach(), response.definite
         self.Z = tau * torch.eye(self.L.shape[1], dtype=tau.dtype, device=tau.device)
         self.system = NewtonSystem(response, self.alpha, products / self.alpha, self.Z, method)
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from torch_clr.solvers.dense import dense_schur, dense_stepper
-from torch_clr.solvers.implicit import attached
+from torch_clr.solvers.implicit import attached, has_derivatives
 from torch_clr.solvers.interior_point import Stop, iterate
 from torch_clr.solvers.matrix_free import MatrixFreeStepper, matrix_free_schur
-from torch_clr.solvers.newton import Iterate, Stepper
+from torch_clr.solvers.newton import Iterate, SchurMethod, Stepper
 from torch_clr.solvers.problem import Problem, scaled
 from torch_clr.solvers.protocol import SolverResult
 from torch_clr.support.checks import require_count, require_positive
@@ -76,17 +76,22 @@ class StructuredSolver:
         point = Iterate(*last)
         if not (self.differentiable and tracked(*problem)):
             return units.restore(offsets, point.L @ point.L.mT, converged)
-        method = dense_schur if pulls.shape[2] <= self.max_dense_dim else matrix_free_schur
-        return units.restore(*attached(problem.detached_unless(converged), offsets, point, method), converged)
+        solution = attached(problem.detached_unless(converged), offsets, point, self._schur(pulls.shape[2]))
+        return units.restore(*solution, converged)
 
     def _iterate(
         self, H: Tensor, g: Tensor, lam: Tensor, share: Tensor, guess: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        stop = Stop(self.tolerance, self.max_steps, on_path=self.differentiable)
+        problem, stop = Problem(H, g, lam, share), Stop(self.tolerance, self.max_steps, on_path=self.differentiable)
         # Small problems are bound by the overhead of each operation, which is lowest in inference mode.
         with torch.inference_mode():
-            point, *answer = iterate(Problem(H, g, lam, share), guess, self._stepper, stop)
-        return tuple(tensor.clone() for tensor in (*answer, *point))
+            point, offsets, converged = iterate(problem, guess, self._stepper, stop)
+            if self.differentiable:
+                converged &= has_derivatives(problem, point, self._schur(g.shape[2]))
+        return tuple(tensor.clone() for tensor in (offsets, converged, *point))
+
+    def _schur(self, dim: int) -> SchurMethod:
+        return dense_schur if dim <= self.max_dense_dim else matrix_free_schur
 
     def _stepper(self, problem: Problem) -> Stepper:
         (problems, _, dim), device = problem.g.shape, problem.g.device
