@@ -20,6 +20,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "list and ŵ": {"starts": ["list", "term_weights"]},
     "per-term fits": {"starts": ["term_fits"]},
     "all three": {"starts": ["list", "term_weights", "term_fits"]},
+    "all three, polished": {"polishing": clr.Polishing()},
 }
 
 

@@ -85,6 +85,22 @@ def test_units_offsets_and_idle_columns_change_no_member():
     assert found.loss[0].item() == pytest.approx(1e6 * fit(SMALL, 0.2).loss[0].item(), rel=0.05)
 
 
+@pytest.mark.parametrize("column", ["y", "z"])
+def test_a_wild_cell_costs_only_its_own_group(column):
+    y, z = SMALL.y.clone(), SMALL.z.clone()
+    spoiled = int(SMALL.members[0].nonzero()[0])
+    {"y": y[:, 0], "z": z}[column][8 * spoiled] = 1e12
+    expected = SMALL.members & (torch.arange(40) != spoiled)
+    assert torch.equal(clr.GroupedRegression(0.2)(SMALL.group, y, z).members[:2], expected)
+    polished = clr.Polishing()(clr.TermLosses.of_groups(SMALL.group, y, z), 80)
+    assert torch.cdist(SMALL.weights, polished.points).amin(1).max() < 0.2
+
+
+def test_an_overflow_of_the_dtype_warns():
+    with pytest.warns(clr.FitWarning, match="not finite in torch.float16"):
+        clr.GroupedRegression(0.3)(SMALL.group, SMALL.y.half(), 3000 * SMALL.z.half())
+
+
 def test_new_groups_are_assigned_from_a_few_rows():
     data = clr.datasets.planted_groups(groups=200, rows=4, dim=6, shares=[0.4, 0.2])
     old = data.group < 120

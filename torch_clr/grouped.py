@@ -1,5 +1,6 @@
 """The equations that groups of rows share."""
 
+import warnings
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,13 +10,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import Origin
+from torch_clr.logic.blocks import summed_by
 from torch_clr.losses import TermLosses, least_squares
 from torch_clr.stages.claims import Claims, Mixture, likeliest, members_of
 from torch_clr.stages.polishing import PolishedList, Polishing
-from torch_clr.stages.whitening import Frame
+from torch_clr.stages.whitening import Frame, tame
 from torch_clr.support.checks import batch_shape, require, require_count, require_positive, require_share
 from torch_clr.support.group_checks import check_grouped_rows
-from torch_clr.support.notices import reported_by_caller
+from torch_clr.support.notices import FitWarning, reported_by_caller
 from torch_clr.support.records import map_tensors, take
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
@@ -180,8 +182,12 @@ class GroupedRegression(nn.Module):
         origin = Origin.of(y, z)
         losses = TermLosses.of_groups(group, *origin.moved(y, z), weight / total[:, None], groups=count)
         fixed, rows = map_tensors(Tensor.detach, losses), _rows(group, weight.detach(), losses.sizes)
-        frame = Frame.whitened(fixed)
-        mixture, probability = self._claim(fixed, rows, origin, frame, share.expand(batch).flatten())
+        # Groups with wild cells sit out the search, and are assigned like new ones.
+        usual = tame(fixed, share := share.expand(batch).flatten())
+        searched = TermLosses(fixed.matrices * usual[..., None, None], fixed.sizes * usual)
+        frame = Frame.whitened(searched)
+        mixture = self._claim(searched, rows * usual, origin, frame, share)
+        probability = mixture.probabilities(frame.enter(TermLosses(fixed.matrices, rows)))
 
         members = members_of(probability)
         valid, matrices = members.any(-1), losses.pooled(members.double())
@@ -194,14 +200,16 @@ class GroupedRegression(nn.Module):
             return values.reshape(batch + values.shape[1:]).to(dtype if values.is_floating_point() else None)
 
         public = map_tensors(restore, (weights, members, valid, loss, coverage, probability))
-        return GroupedResult(*public, _Assigner(origin, frame, mixture))
+        found = GroupedResult(*public, _Assigner(origin, frame, mixture))
+        if not (found.weights.isfinite().all() and found.loss.isfinite().all()):
+            message = f"a loss or a weight is not finite in {dtype}: pass y and z in a wider dtype, or rescale them"
+            warnings.warn(message, FitWarning, stacklevel=5)
+        return found
 
     def extra_repr(self) -> str:
         return f"mu={self.mu}, max_equations={self.max_equations}"
 
-    def _claim(
-        self, losses: TermLosses, rows: Tensor, origin: Origin, frame: Frame, mu: Tensor
-    ) -> tuple[Mixture, Tensor]:
+    def _claim(self, losses: TermLosses, rows: Tensor, origin: Origin, frame: Frame, mu: Tensor) -> Mixture:
         pooled = losses.pooled()
         # With no equation one predicts the mean of z, or 0 if there is no intercept.
         only_intercept = pad(origin.intercept, (1, 0), value=True)
@@ -250,5 +258,5 @@ def _rows(group: Tensor, weight: Tensor, like: Tensor) -> Tensor:
     """Each group's effective count of rows, (Σw)²/Σw², which is the plain count for equal weights of any size."""
     largest = torch.zeros_like(like).scatter_reduce(1, group, weight, "amax").detach()
     weight = weight / largest.where(largest > 0, 1).gather(1, group)
-    first, second = (torch.zeros_like(largest).scatter_add(1, group, power) for power in (weight, weight.square()))
+    first, second = (summed_by(group, power, like.shape[1]) for power in (weight, weight.square()))
     return first.square() / second.clamp(min=1)

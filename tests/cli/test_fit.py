@@ -97,3 +97,16 @@ def test_the_demo_finds_the_tariff(cli, tmp_path):
     assert rule_of(run)["condition"] == "(age > 40 and lift == False) or district == 'campus'"
     assert json.loads(run.out)["held_out"]["verdict"] == "beats_global"
     assert pd.read_csv(tmp_path / "rentals.csv").shape == clr.datasets.rentals().shape
+
+
+def test_it_says_which_of_500_shops_follow_one_equation(cli, tmp_path):
+    data = clr.datasets.planted_groups(groups=500, rows=6, dim=2, shares=[0.3], noise=0.05)
+    names = np.array([f"shop {number:03}" for number in range(500)])
+    table = pd.DataFrame(data.y.numpy(), columns=["price", "staff"]).assign(
+        shop=names[data.group.numpy()], sales=data.z.numpy()
+    )
+    table.to_csv(tmp_path / "shops.csv", index=False)
+    rule = rule_of(cli("fit", tmp_path / "shops.csv", "--target", "sales", "--mu", 0.3, "--quick", "--json"))
+    named = np.array([name in json.dumps(rule) for name in names])
+    assert (named != data.members[0].numpy()).sum() <= 6
+    assert list(rule["coef"].values()) == pytest.approx(data.weights[0].tolist(), abs=0.02)

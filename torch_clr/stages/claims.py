@@ -15,6 +15,7 @@ from torch_clr.support.records import map_tensors, take
 
 _ROUNDS, _LATER_ROUNDS = 15, 8  # of EM
 _DOUBT = 2.0  # the log likelihood ratio that it takes to refute one equation for all groups
+_WORST = 100.0  # a member's loss is at most this many times the typical noise
 _TRACE = 1e-3  # the weight of members in the background, which then exists even if all groups are members
 
 
@@ -40,6 +41,8 @@ class Mixture:
         """The (B, K, G) chance that each group follows each equation, from whitened losses whose sizes count rows."""
         groups, others = Groups.of(losses, self.factor), self.background.log_densities(losses)
         membership = self.shared.posterior(groups, others, self.tolerance, rivals=False).membership
+        # The tolerance can excuse a wild predictor, which would then decide the members' fit.
+        membership = membership.where(losses.at_each(self.shared.points) <= _WORST * self.shared.noise[..., None], 0)
         return (self.parts.double() @ membership).clamp(max=1) * (losses.sizes > 0)[:, None]
 
 
@@ -80,8 +83,8 @@ class Claims:
     least_noise: Tensor
     tolerance: float
 
-    def fit(self, propose: Callable[[TermLosses], PolishedList], most: int) -> tuple[Mixture, Tensor]:
-        """At most `most` equations, and their (B, K, G) probabilities. `propose` gets the groups that are left."""
+    def fit(self, propose: Callable[[TermLosses], PolishedList], most: int) -> Mixture:
+        """At most `most` equations, the heaviest first. `propose` gets the groups that are left."""
         factor = isotropic(self.losses)
         groups, present = Groups.of(self.losses, factor), self.losses.sizes > 0
         left, going, found = present, present.any(1), []
@@ -108,9 +111,8 @@ class Claims:
         coverage = (members_of(probabilities) * self.mass[:, None]).sum(-1)
         kept = (coverage >= self.least_mass[:, None])[..., None]
         order = coverage.round(decimals=12).argsort(dim=1, descending=True, stable=True)
-        parts, probabilities = take((parts & kept, probabilities * kept), order)
-        more = (0, 0, 0, most - len(found))
-        return Mixture(shared, pad(parts, more), background, factor, self.tolerance), pad(probabilities, more)
+        parts = pad(take(parts & kept, order), (0, 0, 0, most - len(found)))
+        return Mixture(shared, parts, background, factor, self.tolerance)
 
     def _best(self, groups: Groups, left: Tensor, proposed: PolishedList) -> tuple[Shared, Tensor, Tensor]:
         """The best equation for the groups that are `left`, its (B, G) members, and whether it is to be claimed."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torch_clr.logic.distinct import true_first
 from torch_clr.losses import TermLosses, least_squares
-from torch_clr.stages.whitening import Frame, own_fits
+from torch_clr.stages.whitening import Frame, own_fits, tame
 from torch_clr.support.checks import batch_shape, require_count, require_finite, require_tensor
 from torch_clr.support.records import map_tensors, take
 from torch_clr.support.transforming import refuse_vmap, uncompiled
@@ -102,13 +102,14 @@ class Polishing(nn.Module):
         starts = starts.detach().double().expand(*batch, -1, -1).reshape(len(mass), *starts.shape[-2:])
         valid = valid.expand(*batch, -1).reshape(starts.shape[:2])
 
-        frame = Frame.whitened(map_tensors(Tensor.detach, flat))
+        usual = flat.sizes.detach() * tame(flat, mass.detach())
+        frame = Frame.whitened(TermLosses(flat.matrices.detach(), usual))
         flat = frame.enter(flat)
         fixed = map_tensors(Tensor.detach, flat)
         own, present = self._term_starts(fixed)
         points = torch.cat([frame.coordinates(starts).where(valid[..., None], 0), own], 1)
         valid = torch.cat([valid, present], 1) & (fixed.sizes.sum(-1) >= mass * (1 - _ROUNDING))[:, None]
-        slack = _ROUNDING * fixed.pooled()[:, :1, 0]
+        slack = _ROUNDING * TermLosses(fixed.matrices, usual).pooled()[:, :1, 0]
         points, matrices = self._descend(fixed, mass.detach(), points, valid, slack)
         places, valid = self._distinct(points, matrices, valid, slack)
 

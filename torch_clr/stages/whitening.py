@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_clr.losses import TermLosses, factored, homogeneous
 
 _COLLINEAR = 1e-9  # whitening leaves directions with less than this share of a column's variance flat
+_WILD = 1e4
 _FIT_RIDGE = 1e-3  # keeps the fits of terms with few rows from setting the radius
 _LEAST_SPREAD = 1e-3  # keeps λ positive when all terms have the same covariance
 
@@ -82,6 +83,18 @@ class Spread:
             standard_error=(_weighted_mean(variances, sizes) / unit).detach().sqrt(),
             covariance=(_weighted_mean(deviations, sizes) + (_LEAST_SPREAD * unit).square()).sqrt(),
         )
+
+
+def tame(losses: TermLosses, good_mass: Tensor) -> Tensor:
+    """The (B, m) mask of terms without a wild cell, which would set the frame alone and leave the others no digits.
+
+    A column's mean square is wild if it dwarfs that of all terms but the top ones, which weigh half of `good_mass`.
+    """
+    squares = losses.matrices.detach().diagonal(dim1=2, dim2=3).mT
+    ordered, order = squares.sort(-1, descending=True)
+    above = losses.sizes.detach()[:, None].expand_as(order).gather(-1, order).cumsum(-1) < good_mass[:, None, None] / 2
+    usual = ordered.where(~above, 0).amax(-1, keepdim=True)
+    return ((squares <= _WILD * usual) | (usual == 0)).all(1)
 
 
 def own_fits(losses: TermLosses, unit: Tensor | float = 1.0) -> Tensor:
