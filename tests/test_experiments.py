@@ -105,7 +105,7 @@ def test_pooling(run):
 
 
 def test_groups(run):
-    row = run("groups", trials=1, cases=[["plain", 12, 30, 4, 0.25]])[0]
+    row = run("groups", trials=1, cases=[["plain", 20, 20, 4, 0.5]])[0]
     assert [cell.split()[0] for cell in row[7:-1]] == ["1"] * 5
 
 
