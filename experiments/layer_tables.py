@@ -23,9 +23,9 @@ class Config:
 
 def tensors(task: Task) -> tuple[clr.Columns, Split, Split]:
     """The condition may use every column. The encoder gets them too, standardised or one-hot."""
-    inputs = np.column_stack([pd.get_dummies(task.frame).to_numpy(float), task.target])
-    spread = inputs[task.train].std(0)
-    inputs = torch.tensor((inputs - inputs[task.train].mean(0)) / np.where(spread > 0, spread, 1), dtype=torch.float32)
+    cells = np.column_stack([pd.get_dummies(task.frame).to_numpy(float), task.target])
+    spread = cells[task.train].std(0)
+    inputs = torch.tensor((cells - cells[task.train].mean(0)) / np.where(spread > 0, spread, 1), dtype=torch.float32)
     x = torch.tensor(task.cells)
     train, test = (Split(x[rows], inputs[rows, :-1], inputs[rows, -1]) for rows in (task.train, ~task.train))
     return clr.Columns(task.frame.columns, task.categorical), train, test

@@ -80,9 +80,9 @@ def test_the_equation_is_that_of_the_decaying_rows_whatever_their_offsets(device
     for rows in torch.arange(1280, device=device).split(256):
         head(x[rows], y[rows], z[rows], weight[rows])
     decay = 0.75 ** (4 - torch.arange(1280, device=device) // 256).double()
-    expected = equation(
-        nn.functional.pad(y, (0, 1), value=1)[:1280], z[:1280], decay * (weight * head.condition(x))[:1280]
-    )
+    counts = decay * head.condition(x[:1280])
+    mass = counts * weight[:1280]
+    expected = equation(nn.functional.pad(y[:1280], (0, 1), value=1), z[:1280], mass * counts.sum() / mass.sum())
     torch.testing.assert_close(torch.cat([head.weights, head.intercept[None]]), expected)
     assert not head.search()
 
@@ -188,6 +188,8 @@ def test_a_condition_longer_than_the_room_for_it_is_kept_and_loaded():
     fresh, x = layer(columns=5), torch.cat([X, X[:, :1].roll(1)], 1)
     fresh.load_state_dict(layer(columns=5, condition=parity).state_dict())
     assert torch.equal(fresh.eval()(x, Y).covered, x.sum(1) % 2 == 1)
+    feed(fresh.train(), 4, x=x)
+    assert torch.equal(fresh.condition(x), INSIDE)
 
 
 def test_inference_mode_and_two_calls_before_one_backward_pass():
@@ -228,6 +230,8 @@ def test_a_bad_batch_leaves_the_state_as_it_was():
     ]:
         with pytest.raises(ValueError, match=message):
             head(*arguments)
+    with pytest.raises(NotImplementedError, match="use backward"):
+        torch.func.grad(lambda y: head(X, y, Z).loss)(Y)
     assert_same_state(head, before)
 
 
@@ -237,6 +241,7 @@ def test_a_bad_batch_leaves_the_state_as_it_was():
         {"mu": 0},
         {"memory": 0},
         {"outside": 2},
+        {"objective": "gain"},
         {"columns": ["a"]},
         {"equation": clr.equations.Quantile()},
         {"condition": clr.Condition([[(4, True)]])},

@@ -18,7 +18,7 @@ class Network(torch.nn.Module):
     def __init__(self, **settings):
         super().__init__()
         self.bend = torch.nn.Parameter(torch.tensor([0.3, -0.2], dtype=torch.float64))
-        self.head = clr.ConditionalLinear(4, 2, mu=0.45, warmup=2, search_every=4, memory=500, **settings)
+        self.head = clr.ConditionalLinear(None, 2, mu=0.45, warmup=2, search_every=4, memory=500, **settings)
 
     def forward(self, rows):
         return self.head(DATA.x[rows], DATA.y[rows] + self.bend * DATA.y[rows] ** 2, DATA.z[rows])

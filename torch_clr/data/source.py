@@ -90,7 +90,12 @@ class Source:
         self._moves = takes_offsets and bool(self.origin.offsets.any())
         self.patterns = self._merge(sums.rows)
         if self._moves and self.patterns is not None:
-            self._visit("centring", lambda chunk, _: [fresh.add(self.moved(block)) for block in chunk.blocks()])
+
+            def add(chunk: Inputs, _: int) -> None:
+                for block in chunk.blocks():
+                    fresh.add(self.moved(block))
+
+            self._visit("centring", add)
             self.patterns = self._merge(fresh.rows)
 
     def moved(self, rows: Inputs) -> Inputs:
@@ -181,7 +186,7 @@ class Source:
         x, flat = self._ranks.sum(x), self._ranks.sum(flat)
         return Rows(x if layout.real else x.bool(), flat[..., 0], flat[..., 1:])
 
-    def _visit(self, purpose: str, visit: Callable[[Inputs, int], object]) -> None:
+    def _visit(self, purpose: str, visit: Callable[[Inputs, int], None]) -> None:
         """A later pass. `visit` gets each chunk and the number, over all ranks, of its first row."""
 
         def own_pass() -> None:

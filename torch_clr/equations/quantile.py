@@ -42,6 +42,9 @@ class Quantile(Equation):
 
     degree = 1.0
     takes_offsets = True
+    quantile: float
+    tolerance: float
+    max_steps: int
 
     def __init__(self, quantile: float = 0.5, tolerance: float = 1e-9, max_steps: int = 100) -> None:
         super().__init__()

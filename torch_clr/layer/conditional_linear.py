@@ -1,9 +1,10 @@
 """The layer itself: its arguments, and what a call does in each mode."""
 
+import math
 import warnings
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ from torch_clr.logic.condition import Condition
 from torch_clr.pipeline import ConditionalLinearRegression
 from torch_clr.support.checks import require_count, require_share, require_tensor
 from torch_clr.support.notices import FitWarning
+from torch_clr.support.transforming import transformed
 
 _SOLVE_EVERY = 4  # steps. The solve and the push against collapse cost as much as all else in a step
 _ROOM_FOR_TERMS = 8
@@ -136,8 +138,10 @@ class ConditionalLinear(nn.Module):
             raise ValueError(
                 f"equation must be one that loss matrices can fit: LeastSquares, Ridge or Sparse, got {equation!r}"
             )
-        defaults = {"progress": False, "list_regression": False}
-        self.searcher = ConditionalLinearRegression(mu, columns=self.columns, equation=equation, **defaults | settings)
+        if settings.get("objective", "error") != "error":
+            raise ValueError(f"objective must be 'error', which the layer's loss lowers, got {settings['objective']!r}")
+        settings = {"progress": False, "list_regression": False, **settings}
+        self.searcher = ConditionalLinearRegression(mu, columns=self.columns, equation=equation, **settings)
         self.in_features, self.mu, self.warmup, self.search_every = in_features, mu, warmup, search_every
         self.min_gain, self.outside, self.spread, self.process_group = min_gain, outside, spread, process_group
         labels = {} if self.columns is None else self.columns.labels
@@ -171,7 +175,11 @@ class ConditionalLinear(nn.Module):
             self.gate.condition = condition
             if covered is not None:
                 self.running.restart_covered(recent.values, covered * recent.weight)
-                self.running.solve(self.searcher.equation)
+                self.running.solve(self.equation)
+
+    @property
+    def equation(self) -> LeastSquares:
+        return cast(LeastSquares, self.searcher.equation)
 
     @property
     def weights(self) -> Tensor:
@@ -201,7 +209,7 @@ class ConditionalLinear(nn.Module):
 
     def search(self) -> bool:
         """Search the remembered rows now, from the condition in use. Returns whether that changed."""
-        ranks = Ranks(self._group())
+        ranks = Ranks(self._group(), self.steps.device)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
             # One rank decides, since a near tie may fall differently on other hardware.
             found = ranks.gather(lambda: None if ranks.rank else self._better_condition())[0]
@@ -214,6 +222,10 @@ class ConditionalLinear(nn.Module):
 
     @torch.compiler.disable(reason="ConditionalLinear updates its state and searches eagerly in training mode")
     def _learn(self, x: Tensor, features: Tensor, z: Tensor, weight: Tensor | None) -> LayerOutput:
+        if transformed(features, z):
+            raise NotImplementedError(
+                "torch.func can't pass through training mode, which updates the layer: call .eval(), or use backward()"
+            )
         wide, flat_z = features.double().reshape(-1, self.in_features), z.flatten()
         own = Batch.of(x.reshape(-1, x.shape[-1]), wide, flat_z, None if weight is None else weight.flatten())
         group = self._group()
@@ -233,7 +245,7 @@ class ConditionalLinear(nn.Module):
             self.steps += 1
             if steps < _SOLVE_EVERY or steps % _SOLVE_EVERY == 0:
                 with torch.no_grad():
-                    self.running.solve(self.searcher.equation)
+                    self.running.solve(self.equation)
         elif len(batch.cells):
             warnings.warn("some features are not finite, so the layer learned nothing from this batch", FitWarning, 2)
 
@@ -252,12 +264,14 @@ class ConditionalLinear(nn.Module):
         if not recent.weight.any():
             return None
         x, y, z = self._as_searched(recent.x), pad(recent.values[:, 1:], (0, 1), value=1.0), recent.values[:, 0]
-        first = not any(held.terms)
-        found = self.searcher(x, y, z, recent.weight, start=None if first else held).best.condition
+        weight, first = recent.weight / recent.weight[recent.weight > 0].mean(), not any(held.terms)
+        # A condition that the user gave may be longer than any that the search can hold.
+        fits = max(map(len, held.terms)) <= self.searcher.k and len(held.terms) <= (self.searcher.max_terms or math.inf)
+        found = self.searcher(x, y, z, weight, start=held if fits and not first else None).best.condition
         if found == held:
             return None
-        rule = (self.searcher.equation, self.mu, self.min_gain)
-        return found if first or gives_way(held(x), found(x), y, z, recent.weight, *rule) else None
+        rule = (self.equation, self.mu, self.min_gain)
+        return found if first or gives_way(held(x), found(x), y, z, weight, *rule) else None
 
     def _recent(self) -> Batch:
         return Batch(self.memory.rows(), self.in_features)

@@ -83,8 +83,9 @@ class RunningFits(nn.Module):
     ----------
     origin : (d + 1,)
         A typical `[z, features]` of the first batch. The sums are taken about it, so that offsets cost no precision.
-    sums, sizes : (2, d + 2, d + 2), (2,)
-        Of the rows `[z, features, 1]`.
+    sums, sizes, counts : (2, d + 2, d + 2), (2,), (2,)
+        The outer products of the rows `[z, features, 1]`, their weight and their number. A penalty is set against the
+        number, so that the scale of the weights doesn't matter.
     weights, errors : (2, d + 1), (2,)
         The equation's fits, with the intercept last, and their mean squared errors.
     """
@@ -92,29 +93,33 @@ class RunningFits(nn.Module):
     origin: Tensor
     sums: Tensor
     sizes: Tensor
+    counts: Tensor
     weights: Tensor
     errors: Tensor
 
     def __init__(self, dim: int, momentum: float) -> None:
         super().__init__()
         self.momentum = momentum
-        shapes = {"origin": (dim + 1,), "sums": (2, dim + 2, dim + 2), "sizes": (2,)}
+        shapes = {"origin": (dim + 1,), "sums": (2, dim + 2, dim + 2), "sizes": (2,), "counts": (2,)}
         for name, shape in {**shapes, "weights": (2, dim + 1), "errors": (2,)}.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
     def add(self, rows: Tensor, mass: Tensor) -> None:
         """Take in a batch: (N, d + 1) rows `[z, features]`, and their (2, N) weights in each matrix."""
-        kept = 1 - (mass.sign().sum(-1) / (_ROWS_PER_WEIGHT * rows.shape[1])).clamp(max=self.momentum)
+        counts = mass.sign().sum(-1)
+        kept = 1 - (counts / (_ROWS_PER_WEIGHT * rows.shape[1])).clamp(max=self.momentum)
         self.sums.mul_(kept[:, None, None]).add_(gram(pad(rows - self.origin, (0, 1), value=1.0), mass))
         self.sizes.mul_(kept).add_(mass.sum(-1))
+        self.counts.mul_(kept).add_(counts)
 
     def restart_covered(self, rows: Tensor, mass: Tensor) -> None:
         """Replace the first matrix by that of these rows, with (N,) weights."""
-        self.sums[0], self.sizes[0] = gram(pad(rows - self.origin, (0, 1), value=1.0), mass), mass.sum()
+        self.sums[0] = gram(pad(rows - self.origin, (0, 1), value=1.0), mass)
+        self.sizes[0], self.counts[0] = mass.sum(), mass.sign().sum()
 
     def solve(self, equation: LeastSquares) -> None:
         # A loss matrix is of [-z, y]. This one is of [z, y], so its fit is the negative of ours.
-        losses = TermLosses.from_sums(self.sums, self.sizes)
+        losses = TermLosses(TermLosses.from_sums(self.sums, self.sizes).matrices, self.counts)
         last = torch.arange(len(self.origin), device=self.origin.device) == len(self.origin) - 1
         weights = equation.from_losses(losses, last)
         errors = losses.at(weights).clamp(min=0)
