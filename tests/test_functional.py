@@ -26,6 +26,7 @@ REAL = (DATA.x + SOFT).where(DW[:, None] < 0.9, torch.nan)
 ON_COLUMNS = {"columns": clr.Columns(2), "max_terms": 1, "list_regression": False}
 MATRIX_FREE = StructuredSolver(max_dense_dim=0, tolerance=1e-7)
 LISTING, REWEIGHTING = clr.ListRegression(max_levels=1), clr.OutlierReweighting()
+GROUPS, GROUPED = clr.datasets.planted_groups(groups=12, rows=8, dim=2, shares=[0.6]), clr.GroupedRegression(0.4, 1)
 TERMS = clr.Terms.up_to(2, 2)
 POINT = torch.tensor([0.1, 0.2], dtype=torch.float64)
 
@@ -57,6 +58,10 @@ def pipeline(model, t):
     return torch.cat([result.weights[0], result.loss[:1], result.coverage[:1]])
 
 
+def grouped(t):
+    return GROUPED(GROUPS.group, GROUPS.y + t[0] * GROUPS.y.sin(), GROUPS.z + t[1] * GROUPS.z.cos()).weights[0]
+
+
 CASES = {
     "`Rows.of(...).losses`": lambda t: clr.Rows.of(DATA.x, *rows(t)).losses(TERMS).least_squares()[:, 0],
     "`TermLosses.of_groups`": lambda t: clr.TermLosses.of_groups(DATA.x.sum(1), *rows(t)).least_squares()[:, 0],
@@ -67,6 +72,7 @@ CASES = {
     "`ListRegression`": lambda t: LISTING(losses(t), 2.0).term_weights.sum(1),
     "`ConditionalLinearRegression`": partial(pipeline, search()),
     "`ConditionalLinearRegression`, real columns": partial(pipeline, search(**ON_COLUMNS)),
+    "`GroupedRegression`": grouped,
 }
 
 

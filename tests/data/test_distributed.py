@@ -34,6 +34,13 @@ def far_from_zero(equation, x, y, z, group=None):
     return best.weights[:-1], best.loss
 
 
+def on_real_columns(rows, group=None):
+    x = (FEW.x + 0.1 * FEW.y[:, :1].tanh()).where(FEW.y[:, 1:].abs() > 0.01, torch.nan)
+    search = clr.ConditionalLinearRegression(0.45, columns=clr.Columns(4), max_search_rows=300, list_regression=False)
+    result = search(x[rows], FEW.y[rows], FEW.z[rows], process_group=group)
+    return result.covers(x)[0], result.weights[0], result.loss[0]
+
+
 class Encoded(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -68,6 +75,7 @@ def run_rank(rank, folder):
     for cut in (0, 1):
         x, y, z = shard(FEW, cut)
         seen[f"far {cut}"] = [far_from_zero(equation, x, y, z, group) for equation in EQUATIONS]
+    seen["real"] = on_real_columns(slice(250, None) if rank else slice(250), group)
     for name in TRAINED:
         network = torch.nn.parallel.DistributedDataParallel(Encoded())
         seen[f"trained {name}"] = train(network, *shard(*CASES[name]), group)
@@ -77,6 +85,8 @@ def run_rank(rank, folder):
         with pytest.raises(ValueError, match="rank") as error:
             model()(*(data if rank else (x, y, z)), mu=0.4 if rank and name == "mu" else None, process_group=group)
         seen[name] = str(error.value)
+    with pytest.raises(NotImplementedError, match="backward"):
+        torch.func.grad(lambda z: model()(x, y, z, process_group=group).best.loss)(z)
     torch.save(seen, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 
@@ -95,6 +105,10 @@ def test_every_rank_returns_the_result_of_one_process(ranks, name):
     data = CASES.get(name, [FEW])[0]
     torch.testing.assert_close(ranks[0][name], ranks[1][name], atol=0, rtol=0)
     torch.testing.assert_close(ranks[0][name], summary(model()(data.x, data.y, data.z)), atol=1e-6, rtol=1e-6)
+
+
+def test_real_columns_with_missing_cells_give_the_result_of_one_process(ranks):
+    torch.testing.assert_close([seen["real"] for seen in ranks], 2 * [on_real_columns(slice(None))])
 
 
 def test_the_ranks_agree_on_the_offsets_for_any_equation(ranks):

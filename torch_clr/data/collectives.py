@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from torch_clr.support.transforming import transformed
+from torch_clr.support.transforming import differentiating
 
 Value = TypeVar("Value")
 
@@ -17,6 +17,8 @@ class Ranks:
     """NCCL sends objects through the current GPU. That is made the `device` of the rows, or else the group's own."""
 
     def __init__(self, group: "dist.ProcessGroup | None", device: torch.device | None = None) -> None:
+        if group is not None and differentiating():
+            raise NotImplementedError("torch.func can't cross a process_group: use backward() or torch.autograd.grad")
         self.group = group
         self.rank = 0 if group is None else dist.get_rank(group)
         devices = () if group is None else (device, group.bound_device_id)
@@ -41,11 +43,7 @@ class Ranks:
         return [value for value, _ in outcomes]
 
     def sum(self, values: Tensor) -> Tensor:
-        if self.group is None:
-            return values
-        if transformed(values):
-            raise NotImplementedError("torch.func can't cross a process_group: use backward() or torch.autograd.grad")
-        return _AllReduce.apply(values, self.group)
+        return values if self.group is None else _AllReduce.apply(values, self.group)
 
 
 class _AllReduce(torch.autograd.Function):

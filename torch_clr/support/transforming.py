@@ -22,6 +22,11 @@ def transformed(*tensors: Tensor) -> bool:
     return any(torch.func.debug_unwrap(tensor, recurse=False) is not tensor for tensor in tensors)
 
 
+def differentiating() -> bool:
+    """Whether `torch.func` is taking a derivative: it then wraps every new tensor."""
+    return transformed(torch.empty(0, device="cpu"))
+
+
 def tracked(*tensors: Tensor) -> bool:
     """Whether a derivative in any of the tensors may be asked for. `requires_grad` misses forward mode and `vmap`."""
     if transformed(*tensors) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
@@ -54,7 +59,7 @@ def untracked_batch(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
 @contextmanager
 def no_derivatives() -> Iterator[None]:
     """Inference mode, where an operation costs least, or the nearest that `torch.func` allows. Clone what comes out."""
-    if _transforming():
+    if differentiating():
         with torch.no_grad(), _set_fwd_grad_enabled(False):
             yield
     else:
@@ -64,7 +69,7 @@ def no_derivatives() -> Iterator[None]:
 
 def drawn(draw: Callable[[], Tensor]) -> Tensor:
     """Random numbers that a whole batch shares, drawn outside of the `vmap` in `jacfwd`, which would refuse them."""
-    return _Untracked.apply(lambda: (draw(),))[0] if _transforming() else draw()
+    return _Untracked.apply(lambda: (draw(),))[0] if differentiating() else draw()
 
 
 def refuse_vmap(what: str, *values: object) -> None:
@@ -98,11 +103,6 @@ def uncompiled(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
     # The compiler counts its recompilations for each code object, and warns past a few.
     run.__code__ = run.__code__.replace(co_name=function.__name__)
     return run
-
-
-def _transforming() -> bool:
-    """Whether `torch.func` is taking a derivative: it then wraps every new tensor."""
-    return transformed(torch.empty(0, device="cpu"))
 
 
 def _require_unmapped(what: str, ndim: int, value: Tensor) -> tuple[Tensor, ...]:
