@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ class Problem:
         return self.mu * len(self.z)
 
     @cached_property
-    def listed(self):
+    def listed(self) -> tuple[Any, float]:
         """Algorithm 4's result and its seconds, which several methods share."""
         began = time.process_time()
         with warnings.catch_warnings(action="ignore", category=clr.FitWarning):
@@ -150,7 +151,8 @@ def nearest(points: Tensor, weights: Tensor) -> float:
 def main(config: Config) -> None:
     table, times = [], []
     for case in config.cases:
-        best, results, silent = [], {name: [] for name in METHODS}, 0
+        best, silent = [], 0
+        results: dict[str, list[tuple[float, float]]] = {name: [] for name in METHODS}
         for seed in range(config.first_seed, config.first_seed + config.trials):
             problem, weights, good = simulate(*case, seed)
             best.append(nearest(torch.linalg.lstsq(problem.y[good], problem.z[good, None]).solution.mT, weights))
@@ -158,13 +160,13 @@ def main(config: Config) -> None:
                 points, seconds = run(method, problem)
                 results[name].append((nearest(points, weights), seconds))
             silent += results["list"][-1][0] > 0.5 and not problem.listed[0].status
-        cells, seconds = [], []
+        cells, medians = [], []
         for errors, spent in (zip(*each, strict=True) for each in results.values()):
             close = sum(error <= 2 * least for error, least in zip(errors, best, strict=True))
             cells.append(f"{close} ({statistics.median(errors):.2f})".replace("inf", "none"))
-            seconds.append(statistics.median(spent))
+            medians.append(statistics.median(spent))
         table.append([*case, f"{statistics.median(best):.2f}", *cells, silent])
-        times.append([*case, *(each / seconds[list(METHODS).index("trimmed fits")] for each in seconds)])
+        times.append([*case, *(each / medians[list(METHODS).index("trimmed fits")] for each in medians)])
     head = ["others", "groups", "rows", "d", "share"]
     print(f"Trials of {config.trials} within twice the error of least squares on the true groups (median error):\n")
     print_table([*head, "true groups", *METHODS, "lists off by 0.5, with status 0"], table)

@@ -87,7 +87,8 @@ class Claims:
         """At most `most` equations, the heaviest first. `propose` gets the groups that are left."""
         factor = isotropic(self.losses)
         groups, present = Groups.of(self.losses, factor), self.losses.sizes > 0
-        left, going, found = present, present.any(1), []
+        left, going = present, present.any(1)
+        found: list[Shared] = []
         while len(found) < most and going.any():
             proposed = propose(TermLosses(self.losses.matrices, self.mass * left))
             one, members, claimed = self._best(groups, left, proposed)
