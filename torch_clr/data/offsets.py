@@ -59,6 +59,10 @@ class Glimpse:
         rows = take(rows, rows[..., 0].isnan().argsort(dim=-1, stable=True)[..., :_ROWS])
         return Glimpse(rows, self.least.minimum(other.least), self.most.maximum(other.most))
 
+    def rules_out_an_intercept(self) -> bool:
+        """Then further rows can change nothing."""
+        return not (flat(self.least, self.most) | (self.least > self.most)).any()
+
     def origin(self) -> Origin:
         """The intercept, with offsets of 0 for all but the columns that need one."""
         intercept = intercept_among(self.least, self.most)

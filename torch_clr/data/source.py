@@ -143,7 +143,7 @@ class Source:
                 raise ValueError(f"{error}, in the chunk that starts at row {count}" if count else error) from None
             sums.add(chunk)
             count += len(chunk)
-            if len(chunk):
+            if len(chunk) and not (glimpse and glimpse.rules_out_an_intercept()):
                 glimpse = Glimpse.of(chunk) if glimpse is None else glimpse + Glimpse.of(chunk)
         # What is sent to other ranks must not name this rank's GPU.
         return count, layout, glimpse if self._ranks.group is None else map_tensors(Tensor.cpu, glimpse)
