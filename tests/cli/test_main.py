@@ -128,6 +128,6 @@ def test_output_is_utf8_in_any_locale(fitted, tmp_path, monkeypatch):
 
 def test_the_manual_names_every_flag_and_no_other(cli):
     manual = Path(__file__).parents[2].joinpath("docs", "command-line.md").read_text(encoding="utf-8")
-    helps = "".join(cli(command, "--help").out for command in ("demo", "fit", "predict", "show", "explain"))
+    helps = "".join(cli(command, "--help").out for command in ("demo", "fit", "predict", "evaluate", "show", "explain"))
     flags = re.compile(r"(?m)(?<=[ `])--[a-z]+(?:-[a-z]+)*(?=[ `,])")
     assert set(flags.findall(manual)) == set(flags.findall(helps))

@@ -31,7 +31,7 @@ def cells(run):
 
 def test_predictions_are_the_estimators_bit_for_bit(cli, fitted, estimator, shops, small_chunks):
     result = cli("predict", fitted.model, fitted.table, "--level", 0.8).frame()
-    assert list(result) == [*shops, *ADDED]
+    assert list(result) == [*shops, *ADDED, "unusual"]
     np.testing.assert_array_equal(result["prediction"], estimator.predict(shops))
     np.testing.assert_allclose(result[ADDED[1:3]], estimator.predict_interval(shops, 0.8))
     np.testing.assert_array_equal(result["covered"], shops["shop"] == "01")
@@ -49,7 +49,7 @@ def test_cells_are_kept_as_they_were_written(predict):
 
 def test_no_column_is_clobbered(predict):
     run = predict("size,staff,shop,Covered\n1,1,01,maybe\n")
-    assert list(run.frame())[3:] == ["Covered", *(f"{name}_2" for name in ADDED)]
+    assert list(run.frame())[3:] == ["Covered", *(f"{name}_2" for name in ADDED), "unusual"]
     assert "prediction_2" in run.err
 
 

@@ -11,6 +11,7 @@ from torch_clr.cli.outputs import check_outputs, check_suffix, check_table_outpu
 from torch_clr.support.files import replacing
 from torch_clr.tabular.coding.labels import cell_text, number_text
 from torch_clr.tabular.estimator import ConditionalRegressor
+from torch_clr.tabular.present.wording import target_text
 
 # Each cell becomes a row of the output, and the exact values take memory for each term besides.
 _CELLS_AT_ONCE = 100_000
@@ -77,8 +78,8 @@ def _as_text(estimator: ConditionalRegressor, row: pd.DataFrame) -> str:
     widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
     lines = ["  ".join(map("{:{}{}}".format, line, "<<>>>", widths)) for line in table]
     heading = (
-        f"Row {row.index[0]}: {source} predicts {estimator.model_.target} = {number_text(explanation.prediction)}, "
-        f"against {number_text(explanation.base_value)} for the typical row."
+        f"Row {row.index[0]}: {source} predicts {target_text(estimator.model_)} = "
+        f"{number_text(explanation.prediction)}, against {number_text(explanation.base_value)} for the typical row."
     )
     return "\n".join([heading, "", *lines])
 

@@ -17,6 +17,7 @@ def run(arguments: Namespace) -> None:
         # Loading torch takes seconds, and most mistakes have been reported by now.
         from torch_clr.tabular.estimator import ConditionalRegressor
 
+        within, is_percentage = arguments.within or (None, False)
         estimator = ConditionalRegressor(
             arguments.mu,
             condition_on=rows.chosen["condition_on"] or None,
@@ -25,11 +26,28 @@ def run(arguments: Namespace) -> None:
             max_terms=arguments.max_terms,
             n_segments=arguments.segments,
             folds=None if arguments.quick else arguments.folds,
-            curve=bool(arguments.report) and not arguments.quick,
+            curve=bool(arguments.report)
+            and not (arguments.quick or arguments.where or within or arguments.objective == "gain"),
+            confirm=arguments.confirm,
+            resamples=arguments.resamples,
+            scale="log" if arguments.log or is_percentage else "linear",
+            objective=arguments.objective,
+            max_predictors=arguments.max_predictors,
+            within=within,
+            reliability=arguments.reliability,
+            confidence=arguments.confidence,
+            condition=arguments.where,
             solver=arguments.solver,
             progress=sys.stderr.isatty(),
             random_state=arguments.seed,
-        ).fit_chunks(rows, rows.target, sample_weight=rows.weight, sample_rows=arguments.sample_rows)
+        ).fit_chunks(
+            rows,
+            rows.target,
+            sample_weight=rows.weight,
+            sample_rows=arguments.sample_rows,
+            groups=rows.group,
+            time=rows.time,
+        )
         estimator.model_ = replace(estimator.model_, reading=reading_of(table))
     # The files come first, so that a closed pipe does not lose the fit.
     if arguments.out:

@@ -1,7 +1,9 @@
 """Parsers for the values of flags."""
 
 import argparse
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 
 def share(most: float) -> Callable[[str], float]:
@@ -20,3 +22,23 @@ def count(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse_count
+
+
+def proportion(text: str) -> float:
+    """A share between 0 and 1, which may be written as a percentage."""
+    value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 < value < 1:
+        raise argparse.ArgumentTypeError(f"must be above 0 and below 1, such as 0.8 or 80%, got {text}")
+    return value
+
+
+class Tolerance(NamedTuple):
+    amount: float
+    is_percentage: bool
+
+
+def tolerance(text: str) -> Tolerance:
+    amount = float(text.removesuffix("%"))
+    if not 0 < amount < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a positive amount or percentage, such as 500 or 10%, got {text}")
+    return Tolerance(amount / 100, True) if text.endswith("%") else Tolerance(amount, False)

@@ -4,7 +4,7 @@ import argparse
 from typing import NoReturn
 
 from torch_clr import __version__
-from torch_clr.cli.flag_types import count, share
+from torch_clr.cli.flag_types import count, proportion, share, tolerance
 from torch_clr.cli.reading.flags import add_reading
 
 _TABLE = "a CSV, Parquet, Excel, Stata, SPSS or ARFF file, or - for standard input"
@@ -28,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("demo", "fit a simulated table of rents", _demo),
         ("fit", "find a rule in a table", _fit),
         ("predict", "add a saved model's predictions to a table", _predict),
+        ("evaluate", "measure a saved model on new rows that have the target", _evaluate),
         ("show", "print a saved model, in words or as SQL", _show),
         ("explain", "split predictions into each column's Shapley value", _explain),
     ]:
@@ -57,6 +58,29 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLUMN", help=text)
     group.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
 
+    group = parser.add_argument_group("the question")
+    group.add_argument("--log", action="store_true", help="fit the target's logarithm, so that errors are relative")
+    text = "look for the rows with the least error, or for those that gain most from their own equation (default error)"
+    group.add_argument("--objective", choices=["error", "gain"], default="error", help=text)
+    group.add_argument("--max-predictors", type=count(0), metavar="N", help="the most slopes in an equation")
+    text = "in place of --mu: the widest rule that predicts this closely, such as 500, or 10%%, which implies --log"
+    group.add_argument("--within", type=tolerance, metavar="AMOUNT", help=text)
+    group.add_argument(
+        "--reliability", type=proportion, metavar="SHARE", help="the share of new rows that must be so close"
+    )
+    text = "of the certificate for --within (default 0.95)"
+    group.add_argument("--confidence", type=proportion, default=0.95, metavar="SHARE", help=text)
+    group.add_argument(
+        "--where", metavar="CONDITION", help='your own condition, such as "age > 40", in place of the search'
+    )
+
+    group = parser.add_argument_group("held-out figures")
+    _add_relations(group)
+    text = "keep this share of the rows back from the search, and test the final rule on them"
+    group.add_argument("--confirm", type=proportion, metavar="SHARE", help=text)
+    text = "repeat the search on this many resamples, to see how stable the rule is"
+    group.add_argument("--resamples", type=count(2), metavar="N", help=text)
+
     group = parser.add_argument_group("the search")
     for flag, least, default, text in [
         ("--k", 1, 3, "the most literals in a term"),
@@ -78,6 +102,30 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--level", type=share(0.99), default=0.9, help="the level of the intervals (default 0.9)")
     _add_table_outputs(parser)
     add_reading(parser)
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("table", metavar="TABLE", help=_TABLE)
+    parser.add_argument(
+        "--target", dest="actual", metavar="COLUMN", help="the target, if its name is not as in training"
+    )
+    parser.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
+    _add_relations(parser)
+    parser.add_argument("--level", type=share(0.99), default=0.9, help="the level of the intervals (default 0.9)")
+    text = "also count the rows that are predicted this closely: 500, or 10%% for a model fitted with --log"
+    parser.add_argument("--within", type=tolerance, metavar="AMOUNT", help=text)
+    text = "a longer table is measured on a sample of this size (default 200000)"
+    parser.add_argument("--sample-rows", type=count(100), default=200_000, metavar="N", help=text)
+    parser.add_argument("--report", metavar="FILE", help="write a report, as one HTML page")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_reading(parser)
+
+
+def _add_relations(parser: argparse._ActionsContainer) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--group", metavar="COLUMN", help="rows that share this column's value are not independent")
+    either.add_argument("--time", metavar="COLUMN", help="the rows are ordered by this column of dates or numbers")
 
 
 def _show(parser: argparse.ArgumentParser) -> None:

@@ -19,6 +19,7 @@ def run(arguments: Namespace) -> None:
     with opened(arguments, estimator.model_) as table:
         labels = ["prediction", "prediction_low", "prediction_high", "covered"]
         names = fresh_names(labels + ["segment"] * (len(estimator.rules_) > 1), table.names)
+        names += fresh_names(["unusual"], table.names)
         chunks = (
             pd.concat([cells, _predictions(estimator, frame, arguments.level, names)], axis=1)
             for cells, frame in model_chunks(table, estimator.model_)
@@ -30,5 +31,6 @@ def _predictions(estimator: ConditionalRegressor, frame: pd.DataFrame, level: fl
     segment = pd.Series(estimator.segment_of(frame) + 1, frame.index, "Int64")
     has_intervals = estimator.figures_ is not None
     interval = estimator.predict_interval(frame, level) if has_intervals else np.full((len(frame), 2), np.nan)
-    columns = [estimator.predict(frame), *interval.T, (segment > 0).astype(bool), segment.where(segment > 0)]
-    return pd.DataFrame(dict(zip(names, columns, strict=False)), index=frame.index)
+    columns = [estimator.predict(frame), *interval.T, (segment > 0).astype(bool)]
+    columns += [segment.where(segment > 0)] * (len(estimator.rules_) > 1) + [estimator.unusual(frame)]
+    return pd.DataFrame(dict(zip(names, columns, strict=True)), index=frame.index)

@@ -21,7 +21,10 @@ class TrainingRows:
     def __init__(self, table: Table, arguments: Namespace) -> None:
         self.table = table
         self.target = find_column(arguments.target, table, "--target")
-        self.weight = None if arguments.weight is None else find_column(arguments.weight, table, "--weight")
+        self.weight, self.group, self.time = (
+            None if (name := getattr(arguments, key)) is None else find_column(name, table, _flag(key))
+            for key in ("weight", "group", "time")
+        )
         self.chosen = {
             key: [find_column(name, table, _flag(key)) for name in getattr(arguments, key)]
             for key in ("condition_on", "regress_on", "ignore", "text", "number")
@@ -29,7 +32,9 @@ class TrainingRows:
         self._refuse_conflicts()
         forced: dict[str, Kind] = dict.fromkeys(self.chosen["text"], "text")
         forced |= dict.fromkeys([*self.chosen["number"], self.target, self.weight or self.target], "number")
-        names = self._used_names()
+        names = self._used_names(arguments.where or "")
+        if self.group is not None and self.group not in self.chosen["regress_on"]:
+            forced.setdefault(self.group, "text")
         self.inferred = table.infer_kinds(name for name in names if name not in forced)
         self.kinds = {name: forced.get(name) or self.inferred[name] for name in names}
         self.sample = pd.DataFrame()
@@ -52,20 +57,29 @@ class TrainingRows:
         if self._is_first_pass:
             self.sample, self._is_first_pass = reservoir.sample(), False
 
-    def _used_names(self) -> list[str]:
+    def _used_names(self, where: str) -> list[str]:
         """The columns to read. One that the fit cannot use is not parsed, so a stray cell in it does no harm."""
-        asked = {self.target, self.weight, *self.chosen["condition_on"], *self.chosen["regress_on"]}
+        asked = {
+            self.target,
+            self.weight,
+            self.group,
+            self.time,
+            *self.chosen["condition_on"],
+            *self.chosen["regress_on"],
+        }
         if self.chosen["condition_on"] and self.chosen["regress_on"]:
-            return [name for name in self.table.names if name in asked]
+            return [name for name in self.table.names if name in asked or name.replace("`", "``") in where]
         if set(self.table.unnamed) - asked:
             notice("left out the column without a name, as an index; to use it, give it a name")
         usable = {name for name in self.table.names if not is_unnamed(name)} - set(self.chosen["ignore"])
         return [name for name in self.table.names if name in usable | asked]
 
     def _refuse_conflicts(self) -> None:
-        given = self.chosen | {"target": [self.target], "weight": [self.weight] if self.weight else []}
+        given = self.chosen | {
+            key: [getattr(self, key)] if getattr(self, key) else [] for key in ("target", "weight", "group", "time")
+        }
         pairs = [("text", "number"), ("text", "target"), ("text", "weight"), ("target", "weight")]
-        pairs += [("ignore", "target"), ("ignore", "weight")]
+        pairs += [("ignore", "target"), ("ignore", "weight"), ("target", "group"), ("target", "time")]
         pairs += [(role, use) for role in ("target", "weight", "ignore") for use in ("condition_on", "regress_on")]
         for first, second in pairs:
             if both := set(given[first]) & set(given[second]):

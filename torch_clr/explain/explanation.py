@@ -48,7 +48,10 @@ class Explanation(Generic[Array]):
         return self._mapped(_to_numpy)
 
     def to_shap(self, data: Any = None) -> Any:
-        """Convert to a `shap.Explanation`. Its plots label the columns with `data`, the (..., d) explained rows."""
+        """Convert to a `shap.Explanation`. Its plots label the columns with `data`, the (..., d) explained rows.
+
+        The columns of a frame, or the labels of one of its rows, are matched by name.
+        """
         try:
             import shap
         except ImportError as error:
@@ -56,7 +59,7 @@ class Explanation(Generic[Array]):
         return shap.Explanation(
             values=_to_numpy(self.values),
             base_values=_to_numpy(self.base_value)[()],
-            data=None if data is None else _to_numpy(data),
+            data=None if data is None else _in_order(data, self.names),
             feature_names=list(self.names),
             error_std=_to_numpy(self.standard_errors),
         )
@@ -89,6 +92,18 @@ def column_names(names: Any, columns: int) -> tuple[str, ...]:
     if len(names) != columns:
         raise ValueError(f"names must have one entry for each of the {columns} columns, got {len(names)}")
     return tuple(map(str, names))
+
+
+def _in_order(data: Any, names: tuple[str, ...]) -> np.ndarray:
+    cells = _to_numpy(data)
+    labels = getattr(data, "columns", data.keys() if hasattr(data, "keys") else names)
+    places = {str(label): place for place, label in enumerate(labels)}
+    if set(names) <= places.keys() and len(labels) == cells.shape[-1]:
+        return cells[..., [places[name] for name in names]]
+    if names == column_names(None, cells.shape[-1]):
+        return cells
+    lacking = [name for name in names if name not in places]
+    raise ValueError(f"data lacks the column {lacking[0]!r}" if lacking else f"data must have {len(names)} columns")
 
 
 def _to_numpy(array: Any) -> np.ndarray:

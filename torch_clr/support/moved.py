@@ -48,7 +48,6 @@ MOVED = {
     "tabular.reading.spelling": "cli.reading.spelling",
     "tabular.reading.table": "cli.reading.table",
     "tabular.reading.values": "cli.reading.values",
-    "tabular.records": "tabular.model.json_values",
     "tabular.report": "tabular.present.report",
     "tabular.rule_list": "tabular.model.rule_list",
     "tabular.rules": "tabular.model.rules logic.named",

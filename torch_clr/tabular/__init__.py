@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch_clr.tabular.coding.coding import Coding as Coding
     from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
+    from torch_clr.tabular.evaluation import Evaluation as Evaluation
     from torch_clr.tabular.model.measures import Estimate as Estimate
     from torch_clr.tabular.model.measures import Figures as Figures
     from torch_clr.tabular.model.measures import HeldOut as HeldOut
@@ -23,6 +24,7 @@ _HOMES = {
     "Coding": "coding.coding",
     "ConditionalRegressor": "estimator",
     "Estimate": "model.measures",
+    "Evaluation": "evaluation",
     "Figures": "model.measures",
     "HeldOut": "model.measures",
     "Rule": "model.rules",

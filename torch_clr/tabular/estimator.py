@@ -4,28 +4,38 @@ import copy
 import html
 import os
 import warnings
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import MISSING, fields, replace
+from functools import cache
 from typing import Any, Literal, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
+from threadpoolctl import ThreadpoolController
 
 from torch_clr.explain.explanation import RuleExplanation
-from torch_clr.support.checks import require_count
+from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.notices import FitWarning
-from torch_clr.tabular.coding.chunks import Chunk, ChunkReader, Source
+from torch_clr.support.threads import threads_for
+from torch_clr.tabular.coding.chunks import Chunk, ChunkReader, Roles, Source
 from torch_clr.tabular.coding.frames import as_frame, has_names, target_name
+from torch_clr.tabular.coding.usable import resolve_names
+from torch_clr.tabular.evaluation import Evaluation, evaluate
 from torch_clr.tabular.fitting import fit_model
 from torch_clr.tabular.model import saved
 from torch_clr.tabular.model.attribution import explain_rows
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import HeldOut
+from torch_clr.tabular.model.parsing import mentioned_columns
 from torch_clr.tabular.model.rule_list import MIN_ROWS
-from torch_clr.tabular.model.rules import Rule
+from torch_clr.tabular.model.rules import Rule, coded_terms
+from torch_clr.tabular.model.served import ServedRules
 from torch_clr.tabular.model.sql import Sql, to_sql
-from torch_clr.tabular.parameters import Parameters
+from torch_clr.tabular.parameters import Parameters, is_splitter
 from torch_clr.tabular.present.summary import equation_text, summary_dict, summary_text
+from torch_clr.tabular.segment import Segment
 
 
 class ConditionalRegressor(RegressorMixin, BaseEstimator):
@@ -45,10 +55,25 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         Search again on the rows that are left, for an ordered list of this many rules. Each covers `mu` of the table.
     outside : {"global", "nan"}
         What `predict` gives where no rule holds: the global least-squares fit, or NaN.
-    folds : int, optional
-        Repeat the search without each of this many folds, for `figures_` and `predict_interval`.
+    folds : int or scikit-learn splitter, optional
+        Repeat the search without each fold, for `figures_` and `predict_interval`.
     curve : bool or list of float
         Also measure the held-out error at other coverages. It needs `folds`.
+    confirm : float in (0, 1), optional
+        Keep this share of the rows back from the search. They then give `figures_`, with valid standard errors.
+    resamples : int, optional
+        Repeat the search on this many resamples, for `stability_`.
+    scale : {"linear", "log"}
+        With "log" the equations give the target's logarithm, so errors are relative and the prediction is a median.
+    objective : {"error", "gain"}
+        Look for the rows with the least error, or for those that gain most from an equation of their own.
+    max_predictors : int, optional
+        The most slopes in an equation.
+    within, reliability, confidence : float, optional
+        In place of `mu`, ask for the widest rule that predicts `reliability` of new covered rows to `within` this
+        much. On the log scale `within` is a share of the actual value. `certificate_` says whether one was found.
+    condition : str, optional
+        A condition of one's own, as the estimator prints them, in place of the search.
     solver : {"native", "cvxpylayers"}
         The back end of the semidefinite programs.
     progress : bool
@@ -62,7 +87,9 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
     rules_, candidates_, global_fit_ : tuple of Rule, tuple of Rule, Rule
         The ordered list; the contenders for its first place, best first; and least squares on all rows.
     figures_, held_out_ : Figures, HeldOut
-        The cross-fitted figures and predictions, or None without `folds`. A saved model keeps only the figures.
+        The held-out figures and predictions, or None without `folds` or `confirm`. A saved model keeps the figures.
+    stability_, certificate_ : Stability, Certificate
+        None without `resamples`, and without `within`.
     notices_ : tuple of str
         What was set aside or fell short. `fit` also gives each as a `FitWarning`.
     model_ : Model
@@ -88,8 +115,17 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         max_terms: int = 4,
         n_segments: int = 1,
         outside: Literal["global", "nan"] = "global",
-        folds: int | None = None,
+        folds: Any = None,
         curve: bool | list[float] = False,
+        confirm: float | None = None,
+        resamples: int | None = None,
+        scale: Literal["linear", "log"] = "linear",
+        objective: Literal["error", "gain"] = "error",
+        max_predictors: int | None = None,
+        within: float | None = None,
+        reliability: float | None = None,
+        confidence: float = 0.95,
+        condition: str | None = None,
         solver: str = "native",
         progress: bool = False,
         random_state: int | np.random.RandomState | None = 0,
@@ -103,35 +139,61 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         self.outside = outside
         self.folds = folds
         self.curve = curve
+        self.confirm = confirm
+        self.resamples = resamples
+        self.scale = scale
+        self.objective = objective
+        self.max_predictors = max_predictors
+        self.within = within
+        self.reliability = reliability
+        self.confidence = confidence
+        self.condition = condition
         self.solver = solver
         self.progress = progress
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit a pandas or polars frame or an array X (N, C) to the target y (N,). A weight of 2 acts as two rows."""
-        parameters = Parameters.checked(self.get_params())
-        rows = Chunk.read(as_frame(X), y, sample_weight)
-        model, held_out = fit_model(rows, has_names(X), target_name(y), parameters, self.progress)
-        return self._adopt(parameters, model, held_out)._warn()
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, time: Any = None) -> Self:
+        """Fit a pandas or polars frame or an array X (N, C) to the target y (N,). A weight of 2 acts as two rows.
 
-    def fit_chunks(self, source: Source, target: Any, *, sample_weight: Any = None, sample_rows: int = 50_000) -> Self:
+        With `groups` (N,), the rows of a group are held out together. With `time` (N,), of numbers or dates, held-out
+        rows are later than those that predict them.
+        """
+        parameters = Parameters.checked(self.get_params())
+        splitter = self.folds if is_splitter(self.folds) else None
+        rows = Chunk.read(as_frame(X), y, sample_weight, parameters.scale, groups, time, splitter)
+        return self._fit(rows, has_names(X), target_name(y), parameters, None)._warn()
+
+    def fit_chunks(
+        self,
+        source: Source,
+        target: Any,
+        *,
+        sample_weight: Any = None,
+        sample_rows: int = 50_000,
+        groups: Any = None,
+        time: Any = None,
+    ) -> Self:
         """Fit a table that is too large for memory, in at most four passes.
 
         Parameters
         ----------
         source : a function that returns an iterable of frames, or an iterable that can be read more than once
-        target, sample_weight : column names
+        target, sample_weight, groups, time : column names
+            The rule uses the last two only if `condition_on`, `regress_on` or `condition` names them.
         sample_rows : int
             The search and the held-out figures use a seeded sample of this size. The equations and the coverage come
             from all rows. A table that is no larger gives the result of `fit`.
         """
         parameters = Parameters.checked(self.get_params())
         require_count("sample_rows", sample_rows, least=MIN_ROWS)
-        reader = ChunkReader(source, target, sample_weight, self.progress)
-        sample = reader.sample(sample_rows, parameters.random_state)
-        rest = None if len(sample) == reader.rows else reader
-        model, held_out = fit_model(sample, True, reader.target, parameters, self.progress, rest)
-        return self._adopt(parameters, model, held_out)._warn()
+        weight, groups, time = (None if name is None else str(name) for name in (sample_weight, groups, time))
+        named = [*(parameters.condition_on or ()), *(parameters.regress_on or ())]
+        named += mentioned_columns(parameters.condition or "", [name for name in (groups, time) if name])
+        reader = ChunkReader(source, Roles(str(target), weight, groups, time, named), parameters.scale, self.progress)
+        rows = reader.sample(sample_rows, parameters.random_state)
+        if is_splitter(self.folds):
+            rows = replace(rows, relations=rows.relations.with_splitter(self.folds, rows.frame, rows.target))
+        return self._fit(rows, True, str(target), parameters, None if len(rows) == reader.rows else reader)._warn()
 
     def covers(self, X: Any) -> np.ndarray:
         """Whether a rule holds on each row: (N,) bool."""
@@ -147,21 +209,56 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         return np.where(match < 0, np.nan, prediction) if self.outside == "nan" else prediction
 
     def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
-        """Bounds (N, 2) that hold the target of `level` of new covered rows. They are NaN on the other rows."""
+        """Bounds (N, 2) that hold the target of `level` of new covered rows. They are NaN on the other rows.
+
+        An `unusual` row's bounds are as many times wider as it lies beyond what is usual.
+        """
         model = self._fitted()
-        if model.figures is None:
-            raise ValueError("prediction intervals come from held-out rows: fit with folds, such as folds=5")
-        if not 0 < level <= 0.99:
-            raise ValueError(f"level must be in (0, 0.99], got {level!r}")
-        match, prediction = model.apply(X)
-        radius = np.array([*(rule.radius(level) for rule in model.figures.rules), np.nan])[match]
-        return np.column_stack([prediction - radius, prediction + radius])
+        return model.in_units(model.bounds(*model.locate(X), level))
+
+    def unusual(self, X: Any) -> np.ndarray:
+        """Whether each row is covered, and yet unlike those that its equation was fitted on: (N,) bool."""
+        model = self._fitted()
+        return model.oddness(*model.locate(X)) > 1
+
+    def cover_frequency(self, X: Any) -> np.ndarray:
+        """The share of the resamples whose rule covers each row, (N,). It needs a fit with `resamples`."""
+        model = self._fitted()
+        if model.stability is None:
+            raise ValueError("how often a row is covered comes from resamples: fit with them, such as resamples=50")
+        coded = model.code(model.align(X), model.stability.columns)
+        segments = (Segment(coded_terms(each, model), np.empty(0), 0.0) for each in model.stability.conditions)
+        return np.mean([segment.covers(coded) for segment in segments], axis=0)
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        time: Any = None,
+        level: float = 0.9,
+        within: float | None = None,
+    ) -> Evaluation:
+        """Measure the model on new labelled rows, and refit its coefficients there with standard errors.
+
+        `groups` or `time` (N,) cluster the standard errors and the intervals. `level` is that of the prediction
+        intervals to check, and `within` a tolerance to check, by default the model's own.
+        """
+        model = self._fitted()
+        if within is not None:
+            require_positive("within", within)
+        rows = Chunk.read(model.align(X), y, sample_weight, model.scale, groups, time)
+        with _few_threads(rows):
+            return evaluate(model, rows, level, within or self._parameters.within)
 
     def explain(self, X: Any, baseline: Any = None) -> RuleExplanation[np.ndarray]:
         """Exact Shapley values (N, C) of the predictions, split into the condition's part and the coefficients'.
 
         `baseline` is a table of one row or many. The default is the typical training row, which has each column's
-        median or commonest category. A row that no rule covers is explained through the global fit.
+        median or commonest category. A row that no rule covers is explained through the global fit. On the log
+        scale the values add up to the logarithm of the prediction.
         """
         return explain_rows(self._fitted(), X, baseline)
 
@@ -170,7 +267,9 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         model = self._fitted()
         if not -len(model.candidates) <= index < len(model.candidates):
             raise IndexError(f"there are {len(model.candidates)} candidates, counted from 0, got {index}")
-        chosen = replace(model, rules=(model.candidates[index],), figures=None)
+        chosen = replace(
+            model, rules=(model.candidates[index],), figures=None, stability=None, certificate=None, contrasts=()
+        )
         return copy.copy(self)._adopt(self._parameters, chosen, None)
 
     def equation(self, rule: Rule | None = None) -> str:
@@ -189,6 +288,14 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         """The condition and the prediction as SQL: sqlite, duckdb, postgres, mysql, spark, bigquery or snowflake."""
         return to_sql(self._fitted(), global_outside=self.outside != "nan", dialect=dialect)
 
+    def to_module(self) -> ServedRules:
+        """A module to serve or to train further. `module(*module.coding.tensors(X))` gives `predict` and `covers`."""
+        model = self._fitted()
+        named = resolve_names(self._parameters.condition_on, "condition_on", list(model.names))
+        return ServedRules(
+            model, {*(model.names if named is None else named), *model.in_conditions}, self.outside != "nan"
+        )
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON. An existing file is replaced only once the new one is whole."""
         model = self._fitted()
@@ -199,6 +306,11 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         """Read a file that `save` wrote. A damaged one, or one from a newer version, raises a ValueError."""
         parameters, model = saved.load(path)
         return cls(**parameters.arguments())._adopt(parameters, model, None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release lacks the later arguments and attributes."""
+        later = {field.name: field.default for field in fields(Parameters) if field.default is not MISSING}
+        super().__setstate__(later | ({"stability_": None, "certificate_": None} if "model_" in state else {}) | state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -217,10 +329,17 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self, "model_")
         return self.model_
 
+    def _fit(self, rows: Chunk, named: bool, target: str, parameters: Parameters, rest: ChunkReader | None) -> Self:
+        if rows.relations.roles is not None:
+            parameters = replace(parameters, folds=max(rows.relations.roles.shape[1], 2))
+        with _few_threads(rows):
+            return self._adopt(parameters, *fit_model(rows, named, target, parameters, self.progress, rest))
+
     def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:
         self._parameters, self.model_, self.held_out_ = parameters, model, held_out
         self.rules_, self.candidates_, self.global_fit_ = model.rules, model.candidates, model.global_fit
         self.figures_, self.notices_ = model.figures, model.notices
+        self.stability_, self.certificate_ = model.stability, model.certificate
         first = model.rules[0]
         self.condition_, self.coef_, self.intercept_ = first.condition, np.array(first.coef), first.intercept
         self.predictor_names_ = np.array([predictor.label for predictor in model.predictors], dtype=object)
@@ -235,3 +354,13 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         for notice in self.notices_:
             warnings.warn(notice, FitWarning, stacklevel=3)
         return self
+
+
+@contextmanager
+def _few_threads(rows: Chunk) -> Iterator[None]:
+    """Idle threads spin, and slow other programs. NumPy's work here is always too small to gain from them."""
+    with _thread_pools().limit(limits=1, user_api="blas"), threads_for(rows.frame.size * rows.frame.shape[1]):
+        yield
+
+
+_thread_pools = cache(ThreadpoolController)

@@ -1,24 +1,95 @@
-"""From coded rows to a model: search, count the rows, and cross-fit."""
+"""From a table to a model with its figures. The final search, the folds, the curve and the resamples are one batch."""
 
-from dataclasses import replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from torch_clr.tabular.coding.canonical import Canonical, canonical
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
-from torch_clr.tabular.coding.usable import Selection, select_columns
+from torch_clr.tabular.coding.usable import select_columns
+from torch_clr.tabular.finder import Finder, Job
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import HeldOut
-from torch_clr.tabular.model.rule_list import ROUNDING, RuleList, Settings, find_rule_list, global_segment
-from torch_clr.tabular.model.settling import settle_thresholds
-from torch_clr.tabular.model.tally import SegmentTally, Tally, tally
-from torch_clr.tabular.moments import origin_of
+from torch_clr.tabular.model.measures import CurvePoint, HeldOut
+from torch_clr.tabular.model.parsing import mentioned_columns
+from torch_clr.tabular.model.rule_list import RuleList
 from torch_clr.tabular.parameters import Parameters
 from torch_clr.tabular.segment import Segment
-from torch_clr.tabular.validation.crossfit import cross_fit
+from torch_clr.tabular.shipping import ship
+from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_out_of
+from torch_clr.tabular.validation.signs import panel_notice, skew_notice
+from torch_clr.tabular.validation.splits import Fold
+from torch_clr.tabular.validation.stability import contrasts_of, stability_of
+from torch_clr.tabular.validation.tolerance import PATH, certify
+from torch_clr.tabular.validation.trial import Run, trial_of
 
-# Passes over a large table after the one that draws the sample.
-_PASSES = 3
+# A point of the curve runs only as many folds as it takes to hold out this many rows.
+_CURVE_ROWS = 1000
+
+# What a search is for: its purpose, its mu and its number.
+Key = tuple[str, float, int]
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    """The searches of one fit. The final ones see the rows `last.train`, and `last.test` marks those kept back."""
+
+    finder: Finder
+    last: Fold
+    folds: list[Fold]
+    notices: list[str]
+
+    @classmethod
+    def of(cls, finder: Finder) -> "_Plan":
+        sample, parameters = finder.sample, finder.parameters
+        share, count = parameters.kept_back, parameters.folds
+        kept = sample.kept_back(share) if share else np.zeros(len(sample.rows), bool)
+        # Rows that are kept back give the figures, which leaves only the curve to the folds.
+        folds = sample.folds(count, ~kept) if count and (parameters.curve or not share) else []
+        notices = []
+        if count and not share and sample.listed is None and len(folds) < count:
+            if sample.split == "at random" or not folds:
+                units = {"at random": "distinct rows", "by group": "groups", "by time": "times"}[sample.split]
+                folds, notices = [], [f"No held-out figures: the table has too few {units} for {count} folds."]
+            else:
+                notices = [f"The table allows only {len(folds)} of the {count} folds {sample.split}."]
+        return cls(finder, Fold(~kept, kept), folds, notices)
+
+    @property
+    def mus(self) -> Sequence[float]:
+        parameters = self.finder.parameters
+        return PATH if parameters.within and parameters.condition is None else [parameters.mu]
+
+    @cached_property
+    def global_fits(self) -> list[Segment]:
+        return [self.finder.global_segment(fold.train) for fold in self.folds]
+
+    @cached_property
+    def folds_at(self) -> dict[float, int]:
+        """How many folds are searched at each mu."""
+        parameters = self.finder.parameters
+        if not self.folds:
+            return {}
+        few = min(math.ceil(_CURVE_ROWS / np.mean([fold.test.sum() for fold in self.folds])), len(self.folds))
+        counts = dict.fromkeys(sorted({*parameters.curve_coverages, parameters.mu} - {1.0}), few)
+        return counts if self.last.test.any() else counts | {parameters.mu: len(self.folds)}
+
+    def jobs(self) -> dict[Key, Job]:
+        jobs: dict[Key, Job] = {("final", mu, 0): (self.last.train, mu) for mu in self.mus}
+        for mu, count in self.folds_at.items():
+            jobs |= {("fold", mu, place): (fold.train, mu) for place, fold in enumerate(self.folds[:count])}
+        return jobs | (self.resample_jobs(self.mus[0]) if len(self.mus) == 1 else {})
+
+    def resample_jobs(self, mu: float) -> dict[Key, Job]:
+        parameters = self.finder.parameters
+        drawn = self.finder.sample.resamples(parameters.resamples or 0, self.last.train, parameters.random_state)
+        return {("resample", mu, place): (counts, mu) for place, counts in enumerate(drawn)}
+
+    def runs(self, found: dict[Key, RuleList], mu: float, final: Run) -> list[Run]:
+        lists = [found["fold", mu, place].segments for place in range(self.folds_at[mu])]
+        parts = zip(self.folds, lists, self.global_fits, strict=False)
+        return [Run.of(self.finder.sample, fold, [*rules, overall], final.rule) for fold, rules, overall in parts]
 
 
 def fit_model(
@@ -29,74 +100,61 @@ def fit_model(
         raise ValueError("the table has no columns besides the target")
     if len(rows) == 0:
         raise ValueError("the table has no rows whose weight is above zero")
-    settings, folds = parameters.settings(progress), parameters.folds
-    selection = select_columns(rows, named, parameters, source.rows if source else None)
-    categorical = np.array([column.categorical for column in selection.schema.columns], bool)
-    table = canonical(selection.rows, categorical, selection.conditional, settings.seed)
-    if source is None:
-        found = find_rule_list(table.rows, table.categorical, settings)
-        counted = tally(_restored(found, table, selection), [selection.rows], origin_of(selection.rows))
-    else:
-        found, counted = _fit_from_sample(table, selection, settings, source)
+    table_rows, with_categories = source.rows if source else None, parameters.objective == "gain"
+    mentioned = mentioned_columns(parameters.condition or "", list(rows.frame.columns))
+    selection = select_columns(rows, named, parameters, table_rows, mentioned, with_categories)
+    finder = Finder(selection, rows.relations, parameters, progress)
+    plan, sample = _Plan.of(finder), finder.sample
+    found, train = finder.rule_lists(plan.jobs()), plan.last.train
 
-    notices = [*selection.notices, *found.notices]
-    if counted.least_coverage < settings.mu - ROUNDING:
-        notices.append(f"A rule covers {counted.least_coverage:.2%} of the rows, short of mu = {settings.mu}.")
-    model = _assemble(selection, target, counted, settings.mu, notices)
-    if folds is None:
-        return model, None
-    if len(table.rows) < folds:
-        notice = f"No held-out figures: {folds} folds need as many distinct rows, and the table has {len(table.rows)}."
-        return replace(model, notices=(*model.notices, notice)), None
-    figures, held_out = cross_fit(table, found.segments, settings, folds, parameters.curve_coverages)
-    return replace(model, figures=figures), replace(held_out[table.row_of], weight=selection.rows.weight)
+    mu, certificate = plan.mus[0], None
+    if parameters.within:
+        overall = finder.global_segment(train)
+        path = [finder.settled(found["final", each, 0].segments) for each in plan.mus]
+        place, certificate = certify(
+            sample, [Run.of(sample, plan.last, [*each, overall]) for each in path], plan.mus, parameters
+        )
+        mu = plan.mus[place]
+        if parameters.resamples:
+            found |= finder.rule_lists(plan.resample_jobs(mu))
+    model = ship(finder, found["final", mu, 0], train, source or selection.rows[train[sample.row_of]], target)
 
-
-def _fit_from_sample(
-    table: Canonical, selection: Selection, settings: Settings, source: ChunkReader
-) -> tuple[RuleList, Tally]:
-    """Search the sample and fit on all rows. If a rule falls short of mu there, ask the sample for more."""
-    share = selection.rows.weight / selection.rows.weight.sum()
-    sampling_error = float(np.sqrt(settings.mu * (1 - settings.mu) * (share @ share)))
-    mu, origin = settings.mu, origin_of(selection.rows)
-    for attempt in range(1, _PASSES + 1):
-        found = find_rule_list(table.rows, table.categorical, replace(settings, mu=mu))
-        restored = _restored(found, table, selection)
-        counted = tally(restored, source.coded(selection.schema), origin)
-        shortfall = settings.mu - counted.least_coverage
-        if shortfall <= ROUNDING:
-            break
-        in_sample = tally(restored, [selection.rows], origin).least_coverage
-        mu = min(in_sample + shortfall + attempt**2 * sampling_error, 1.0)
-    return found, counted.refit()
-
-
-def _restored(found: RuleList, table: Canonical, selection: Selection) -> RuleList:
-    def restore(segment: Segment) -> Segment:
-        return settle_thresholds(table.restore(segment), selection.schema, selection.rows.cells)
-
-    return replace(found, segments=[*map(restore, found.segments)], candidates=[*map(restore, found.candidates)])
-
-
-def _assemble(selection: Selection, target: str, counted: Tally, mu: float, notices: list[str]) -> Model:
-    schema, whole = selection.schema, counted.whole
-    rules = tuple(part.rule(schema, whole.weight) for part in counted.segments)
-    runners_up = (part.rule(schema, whole.weight) for part in counted.runners_up)
-    missing = zip(schema.columns, counted.missing.tolist(), strict=True)
-    return Model(
-        names=schema.names,
-        named=schema.named,
-        columns=tuple(replace(column, missing=count) for column, count in missing),
-        predictors=schema.predictors,
-        target=target,
-        target_spread=whole.error(
-            np.zeros(len(schema.predictors)), whole.origin[-1] + whole.gram[0, -1] / whole.weight
-        ),
-        rows=whole.rows,
-        incomplete_rows=counted.incomplete_rows,
-        rules=rules,
-        global_fit=SegmentTally(global_segment(whole), whole, [whole]).rule(schema, whole.weight),
-        candidates=(rules[0], *(rule for rule in runners_up if rule.coverage >= mu - ROUNDING)),
-        figures=None,
+    final = Run.of(sample, plan.last, model.segments())
+    notices = [*selection.notices, *model.notices, *plan.notices]
+    if certificate and not certificate.certified:
+        notices.append(certificate.statement)
+    if (parameters.scale, parameters.objective) == ("linear", "error") and model.searched:
+        notices += skew_notice(sample.rows)
+    if sample.split == "at random" and (plan.folds or plan.last.test.any()):
+        notices += panel_notice(sample.rows, model, final.overall)
+    resampled = [finder.settled(each.segments) for key, each in found.items() if key[0] == "resample"]
+    model = replace(
+        model,
         notices=tuple(notices),
+        certificate=certificate,
+        stability=stability_of(model, sample.rows[train], resampled, sample.split) if resampled else None,
+        contrasts=contrasts_of(model, sample.rows[train], final.rule[train] >= 0),
     )
+    if not (plan.last.test.any() or plan.folds):
+        return model, None
+    model, runs = _measured(model, plan, found, final)
+    return model, held_out_of(model, sample, trial_of(sample, runs), rows.target, rows.weight)
+
+
+def _measured(model: Model, plan: _Plan, found: dict[Key, RuleList], final: Run) -> tuple[Model, list[Run]]:
+    """The model with its figures, and the runs that they come from."""
+    sample, parameters = plan.finder.sample, plan.finder.parameters
+    runs_at = {mu: plan.runs(found, mu, final) for mu in plan.folds_at}
+    if plan.last.test.any():
+        runs = [final]
+        figures = figures_of(model, sample, runs, "confirm")
+    else:
+        runs = runs_at[parameters.mu]
+        figures = figures_of(model, sample, runs, "folds", final if model.searched else None)
+    if parameters.curve and runs_at:
+        longest = max(runs_at.values(), key=len)
+        points = {mu: curve_point(mu, trial_of(sample, each)) for mu, each in (runs_at | {1.0: longest}).items()}
+        if figures.source == "folds":
+            points[parameters.mu] = CurvePoint(parameters.mu, figures.coverage, figures.error, figures.global_error)
+        figures = replace(figures, curve=tuple(point for _, point in sorted(points.items())))
+    return replace(model, figures=figures), runs

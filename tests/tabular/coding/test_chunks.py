@@ -44,15 +44,28 @@ def test_equations_and_counts_come_from_all_rows(table):
     assert source.passes <= 4
     kept = table[table["weight"] > 0]
     numbers, covered = kept[["size", "depth"]].fillna(estimator.model_.column("depth").typical), estimator.covers(kept)
+    peer = LinearRegression().fit(numbers, kept["price"], kept["weight"])
+    np.testing.assert_allclose(estimator.global_fit_.coef, peer.coef_, rtol=1e-6)
     for rule, rows in ((estimator.rules_[0], covered), (estimator.global_fit_, np.ones(len(kept), bool))):
-        peer = LinearRegression().fit(numbers[rows], kept["price"][rows], kept["weight"][rows])
-        np.testing.assert_allclose(rule.coef, peer.coef_, rtol=1e-6)
+        squares = (numbers[rows] @ rule.coef + rule.intercept - kept["price"][rows]) ** 2
+        assert rule.error == pytest.approx(np.average(squares, weights=kept["weight"][rows]) ** 0.5, rel=1e-5)
         assert (rule.rows, rule.coverage) == (rows.sum(), pytest.approx(np.average(rows, weights=kept["weight"])))
     assert estimator.model_.incomplete_rows == kept["depth"].isna().sum()
     assert "2 folds of a sample of 200" in estimator.summary()
 
     recut = ConditionalRegressor(0.3).fit_chunks(Chunks(table, 999), "price", sample_weight="weight", sample_rows=200)
     assert recut.condition_ == estimator.condition_
+
+
+def test_the_equation_of_a_long_table_is_the_robust_one_that_the_figures_measure():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"x": random.normal(size=6000)})
+    table["y"] = 2 * table["x"] + random.normal(0, 0.1, 6000) + 100 * (random.random(6000) < 0.02) * table["x"]
+    whole = ConditionalRegressor(condition="x > -1").fit(table[["x"]], table["y"])
+    sampled = ConditionalRegressor(condition="x > -1").fit_chunks(Chunks(table, 1000), "y", sample_rows=500)
+    assert sampled.global_fit_.coef[0] > 3
+    assert sampled.coef_ == pytest.approx(whole.coef_, abs=0.02)
+    assert sampled.coef_ == pytest.approx([2], abs=0.05)
 
 
 def search_that_covers(share):

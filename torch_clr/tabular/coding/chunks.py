@@ -1,7 +1,7 @@
 """Read a table that comes as chunks, more than once, without holding it."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from torch_clr.data.reservoir import Reservoir
+from torch_clr.tabular.coding.cells import refuse
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.coding.frames import as_frame, has_names, read_target, read_weight
+from torch_clr.tabular.coding.frames import as_frame, has_names, read_target, read_weight, target_name
 from torch_clr.tabular.coding.labels import listing, unknown_column
+from torch_clr.tabular.coding.relations import Relations
 from torch_clr.tabular.coding.schema import Schema
 
 Source = Callable[[], Iterable[Any]] | Iterable[Any]
@@ -19,28 +21,64 @@ Source = Callable[[], Iterable[Any]] | Iterable[Any]
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """Rows of positive weight: their columns, target and weights."""
+    """Rows of positive weight: their columns, their target on the model's scale, their weights and relations."""
 
     frame: pd.DataFrame
     target: np.ndarray
     weight: np.ndarray
+    relations: Relations = field(default_factory=Relations)
 
     @classmethod
-    def read(cls, frame: pd.DataFrame, target: Any, weight: Any) -> "Chunk":
-        chunk = cls(frame, read_target(target, frame.index), read_weight(weight, frame.index))
+    def read(
+        cls, frame: pd.DataFrame, target: Any, weight: Any, scale: str, groups: Any, time: Any, splitter: Any = None
+    ) -> "Chunk":
+        values, weight = read_target(target, frame.index), read_weight(weight, frame.index)
+        relations = Relations.read(frame.index, groups, time)
+        if splitter is not None:
+            relations = relations.with_splitter(splitter, frame, values)
+        if scale == "log":
+            cells = pd.Series(values, frame.index, name=target_name(target))
+            refuse(cells, (values <= 0) & (weight > 0), "but on the log scale the target must be above zero")
+            values = np.log(np.where(values > 0, values, 1))
+        chunk = cls(frame, values, weight, relations)
         return chunk if chunk.weight.all() else chunk[chunk.weight > 0]
 
     def __len__(self) -> int:
         return len(self.target)
 
     def __getitem__(self, rows: np.ndarray) -> "Chunk":
-        return Chunk(self.frame.iloc[rows], self.target[rows], self.weight[rows])
+        return Chunk(self.frame.iloc[rows], self.target[rows], self.weight[rows], self.relations[rows])
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The names of the columns that are not for the rule. It may use those of groups or time if they are `named`."""
+
+    target: str
+    sample_weight: str | None = None
+    groups: str | None = None
+    time: str | None = None
+    named: Collection[object] = ()
+
+    def read(self, frame: pd.DataFrame, scale: str) -> Chunk:
+        roles = {
+            "the target": self.target,
+            "sample_weight": self.sample_weight,
+            "groups": self.groups,
+            "time": self.time,
+        }
+        for role, name in roles.items():
+            if name is not None and name not in frame.columns:
+                raise ValueError(unknown_column(name, frame.columns, role))
+        apart = {self.target, self.sample_weight} | ({self.groups, self.time} - set(self.named))
+        target, weight, groups, time = (None if name is None else frame[name] for name in roles.values())
+        return Chunk.read(frame[[name for name in frame if name not in apart]], target, weight, scale, groups, time)
 
 
 class ChunkReader:
     """Passes over a source, each with its progress bar. `rows` counts the rows of positive weight."""
 
-    def __init__(self, source: Source, target: object, weight: object, progress: bool) -> None:
+    def __init__(self, source: Source, roles: Roles, scale: str, progress: bool) -> None:
         if (
             has_names(source)
             or isinstance(source, Iterator | str)
@@ -51,7 +89,7 @@ class ChunkReader:
                 f"read more than once, got {type(source).__name__}"
             )
         self.source, self.progress = source, progress
-        self.target, self.weight = str(target), None if weight is None else str(weight)
+        self.roles, self.scale = roles, scale
         self.names: list[str] | None = None
         self.rows: int | None = None
         self.passes = 0
@@ -93,15 +131,12 @@ class ChunkReader:
         self.names = self.names or list(frame.columns)
         if odd := sorted(set(self.names) ^ set(frame.columns)):
             raise ValueError(f"every chunk must have the same columns, but some lack {listing(odd)}")
-        for role, name in (("the target", self.target), ("sample_weight", self.weight)):
-            if name is not None and name not in frame.columns:
-                raise ValueError(unknown_column(name, frame.columns, role))
-        others = [name for name in self.names if name not in (self.target, self.weight)]
-        return Chunk.read(frame[others], frame[self.target], None if self.weight is None else frame[self.weight])
+        return self.roles.read(frame[self.names], self.scale)
 
 
 def _joined(chunks: list[Chunk]) -> Chunk:
     # Categories whose levels differ between chunks come out of `concat` as plain values.
     categories = chunks[0].frame.select_dtypes("category").columns
     frame = pd.concat([chunk.frame for chunk in chunks]).astype(dict.fromkeys(categories, "category"))
-    return Chunk(frame, np.concatenate([c.target for c in chunks]), np.concatenate([c.weight for c in chunks]))
+    target, weight = np.concatenate([c.target for c in chunks]), np.concatenate([c.weight for c in chunks])
+    return Chunk(frame, target, weight, Relations.joined([chunk.relations for chunk in chunks]))

@@ -43,7 +43,7 @@ def read_target(target: Any, rows: pd.Index) -> np.ndarray:
     if target is None:
         raise ValueError("fit requires y to be passed, but the target y is None")
     vector = target if np.ndim(_shaped(target)) == 1 else column_or_1d(target, warn=True)
-    cells = _series(vector, "y", rows).rename(target_name(target))
+    cells = read_series(vector, "y", rows).rename(target_name(target))
     values = read_numbers(cells)
     refuse(cells, np.isnan(values), "but the target must not be missing: drop such rows first")
     return values
@@ -53,7 +53,7 @@ def read_weight(weight: Any, rows: pd.Index) -> np.ndarray:
     """The weights as (N,) numbers that are finite and not negative."""
     if weight is None:
         return np.ones(len(rows))
-    cells = _series(np.full(len(rows), weight) if np.isscalar(weight) else weight, "sample_weight", rows)
+    cells = read_series(np.full(len(rows), weight) if np.isscalar(weight) else weight, "sample_weight", rows)
     cells = cells.rename(getattr(weight, "name", None) or cells.name)
     values = read_numbers(cells)
     refuse(cells, ~(values >= 0), "but a weight must be zero or more")
@@ -64,7 +64,7 @@ def _shaped(vector: Any) -> Any:
     return vector if hasattr(vector, "shape") else np.asarray(vector)
 
 
-def _series(vector: Any, name: str, rows: pd.Index) -> pd.Series:
+def read_series(vector: Any, name: str, rows: pd.Index) -> pd.Series:
     """Match `vector` with the table's rows by position, as scikit-learn does."""
     vector = _shaped(vector)
     if vector.shape != (len(rows),):

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.column_path import MAX_COLUMNS
+from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
 from torch_clr.tabular.coding.kinds import Column, infer_column
@@ -18,11 +19,14 @@ from torch_clr.tabular.coding.schema import Predictor, Schema
 
 MAX_PREDICTORS = 1000
 _ROWS_TO_JUDGE = 20
+_FEW_LEVELS = 30
 _IDENTIFIER = re.compile(
-    r"(?i:(^|[\W_])(id|idx|index|key|no|nr)\W*$|^id[\W_]|^row([\W_]|$)|^unnamed: \d+$)|[a-z]I[dD]$"
+    r"(?i:(^|[\W_])(id|pid|uid|idx|index|key|no|nr|number|code|parcel|serial)\W*$|"
+    r"^id[\W_]|^row([\W_]|$)|^unnamed: \d+$)|[a-z]I[dD]$"
 )
+_TIME = re.compile(r"(?i:(^|[\W_])(years?|yr|quarter|month|week|day|date|time|timestamp|epoch|period|age)([\W_]|$))")
 _LOCAL_DATE = re.compile(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}\b")
-_OVERRIDE = "Name a column in condition_on or regress_on to use it all the same"
+_OVERRIDE = "Name a column in condition_on or regress_on (--condition-on, --regress-on) to use it all the same"
 
 
 Names = tuple[int | str, ...] | None
@@ -48,21 +52,37 @@ class Selection:
     notices: tuple[str, ...]
 
 
-def select_columns(chunk: Chunk, named: bool, parameters: Wanted, table_rows: int | None) -> Selection:
-    """Code the usable columns. If the chunk is a sample, `table_rows` is the size of the whole table."""
+def select_columns(
+    chunk: Chunk,
+    named: bool,
+    parameters: Wanted,
+    table_rows: int | None,
+    mentioned: Iterable[str] = (),
+    with_categories: bool = False,
+) -> Selection:
+    """Code the usable columns. If the chunk is a sample, `table_rows` is the size of the whole table.
+
+    A column `mentioned` in a given condition counts as chosen. `with_categories` makes default predictors of the
+    Booleans and of the categories with few levels.
+    """
     names = list(chunk.frame.columns)
-    conditions = _resolve(parameters.condition_on, "condition_on", names)
-    regressors = _resolve(parameters.regress_on, "regress_on", names)
+    conditions = resolve_names(parameters.condition_on, "condition_on", names)
+    regressors = resolve_names(parameters.regress_on, "regress_on", names)
     if (count := len(names if conditions is None else conditions)) > MAX_COLUMNS:
-        raise ValueError(
-            f"{count:,} columns could enter the condition, and the limit is {MAX_COLUMNS:,}: name fewer in condition_on"
+        template = (
+            "{count:,} columns could enter the condition, and the limit is {most:,}: name fewer in {condition_on}"
         )
-    chosen = {*(conditions or ()), *(regressors or ())}
+        raise ArgumentError(template, count=count, most=MAX_COLUMNS)
+    chosen = {*(conditions or ()), *(regressors or ()), *mentioned}
+
+    def is_default(column: Column) -> bool:
+        return column.kind == "number" or (with_categories and column.categorical and len(column.levels) <= _FEW_LEVELS)
+
     columns, coded = [], []
     for name in names:
         if conditions is None or regressors is None or name in chosen:
             column, cells = infer_column(chunk.frame[name], chunk.weight)
-            if conditions is None or name in chosen or column.kind == "number":
+            if conditions is None or name in chosen or is_default(column):
                 columns.append(column)
                 coded.append(cells)
     table = np.array(coded).reshape(len(columns), len(chunk)).T
@@ -70,14 +90,14 @@ def select_columns(chunk: Chunk, named: bool, parameters: Wanted, table_rows: in
     # Repeated rows would hide an identifier, and they must act as weights do.
     flaws = _flaws(columns, table[distinct_rows(table, chunk.target)[0]], chosen, table_rows)
     usable = {column.name: column for column in columns if column.name not in flaws}
-    numbers = [name for name, column in usable.items() if column.kind == "number"]
+    defaults = [name for name, column in usable.items() if is_default(column)]
     predictors = _predictors(
-        [usable[name] for name in (numbers if regressors is None else regressors) if name in usable]
+        [usable[name] for name in (defaults if regressors is None else regressors) if name in usable]
     )
     schema = Schema(tuple(names), named, tuple(usable.values()), predictors)
     rows = schema.coded_rows(table[:, [column.name in usable for column in columns]], chunk.target, chunk.weight)
-    notices = (*_notices("Set aside", flaws), *_notices("Converted", _conversions(chunk.frame, numbers)))
-    if copies := [name for name, cells in zip(usable, rows.cells.T, strict=True) if (cells == rows.target).all()]:
+    notices = (*_notices("Set aside", flaws), *_notices("Converted", _conversions(chunk.frame, usable.values())))
+    if copies := [name for name, cells in zip(usable, rows.cells.T, strict=True) if _is_copy(cells, rows.target)]:
         notices += (f"The target is also among the columns, as {listing(copies)}, and explains itself: leave it out.",)
     conditional = np.array([conditions is None or name in conditions for name in usable], bool)
     return Selection(_measured(schema, rows), conditional, rows, notices)
@@ -92,7 +112,12 @@ def named_columns(names: Any) -> Names:
     )
 
 
-def _resolve(wanted: tuple[int | str, ...] | None, argument: str, names: list[str]) -> list[str] | None:
+def _is_copy(cells: np.ndarray, target: np.ndarray) -> bool:
+    """Whether a column is the target, on either scale."""
+    return bool((cells == target).all() or ((cells > 0).all() and (np.log(cells) == target).all()))
+
+
+def resolve_names(wanted: tuple[int | str, ...] | None, argument: str, names: list[str]) -> list[str] | None:
     """The names that an argument lists. An integer is a position, unless the table has integers for names."""
     if wanted is None:
         return None
@@ -100,7 +125,7 @@ def _resolve(wanted: tuple[int | str, ...] | None, argument: str, names: list[st
     resolved = [positions.get(entry, str(entry)) for entry in wanted]
     for name in resolved:
         if name not in names:
-            raise ValueError(unknown_column(name, names, f"{argument}: column"))
+            raise ArgumentError(f"{{{argument}}}: {{flaw}}", flaw=unknown_column(name, names))
     return list(dict.fromkeys(resolved))
 
 
@@ -117,14 +142,21 @@ def _flaws(columns: list[Column], table: np.ndarray, chosen: set[str], table_row
     return flaws
 
 
-def _conversions(frame: pd.DataFrame, numbers: list[str]) -> dict[str, str]:
-    """The columns that count as numbers, though their owner might not expect it."""
-    remarks = {
-        "string": "text that holds only numbers is read as numbers. If they are codes, mark the column as a category",
-        "timedelta64": "a duration is read as seconds",
-    }
-    kinds = {name: pd.api.types.infer_dtype(frame[name]) for name in numbers}
-    return {name: remarks[kind] for name, kind in kinds.items() if kind in remarks}
+def _conversions(frame: pd.DataFrame, columns: Iterable[Column]) -> dict[str, str]:
+    """The columns that are read in a way that their owner might not expect."""
+    remarks = {}
+    for column in columns:
+        held = pd.api.types.infer_dtype(frame[column.name]) if column.kind in ("number", "date") else ""
+        spelling = column.spelling
+        if held == "timedelta64":
+            remarks[column.name] = "a duration is read as seconds"
+        elif held == "string" and column.kind == "number":
+            marks = ", with a decimal comma" * bool(spelling and spelling.decimal == ",")
+            marks += f", without {listing(list(spelling.units))}" if spelling and spelling.units else ""
+            remarks[column.name] = f"text is read as numbers{marks}. If they are codes, mark the column as a category"
+        elif held == "string" and spelling and spelling.order:
+            remarks[column.name] = f"text is read as dates, in the order {spelling.order}"
+    return remarks
 
 
 def _notices(action: str, reasons: dict[str, str]) -> list[str]:
@@ -152,11 +184,19 @@ def _identifying(column: Column, cells: np.ndarray, table_rows: int, lone_number
         if len(column.levels) > len(cells) / 2:
             return f"most values occur once, as an identifier's do. {_OVERRIDE}"
     if column.kind == "number" and (cells == cells.round()).all() and len(np.unique(cells)) == len(cells):
+        low, high = cells.min(), cells.max()
+        is_time = _TIME.search(column.name) or (low >= 1500 and high <= 2200) or _is_epoch(low, high)
         # A run of integers that is the only number in the table is more likely the x axis than a row count.
-        counts_rows = np.ptp(cells) < table_rows and not lone_number
-        if counts_rows or _IDENTIFIER.search(column.name):
+        counts_rows = high - low < table_rows and not lone_number
+        is_long_code = low >= 1e8 and high < 10 * low and not lone_number
+        if _IDENTIFIER.search(column.name) or ((counts_rows or is_long_code) and not is_time):
             return f"a different integer on every row, as an identifier has. {_OVERRIDE}"
     return None
+
+
+def _is_epoch(low: float, high: float) -> bool:
+    """Whether both could be seconds since 1970, or thousandths of them and so on, in the years 2001 to 2039."""
+    return any(unit * 1e9 <= low and high <= unit * 2.2e9 for unit in (1, 1e3, 1e6, 1e9))
 
 
 def _predictors(columns: list[Column]) -> tuple[Predictor, ...]:
@@ -168,9 +208,11 @@ def _predictors(columns: list[Column]) -> tuple[Predictor, ...]:
         else:
             predictors.append(Predictor(column.name, True if column.kind == "boolean" else None))
     if len(predictors) > MAX_PREDICTORS:
-        raise ValueError(
-            f"the regression would have {len(predictors):,} predictors, one for each number and for each level of a "
-            f"category, and the limit is {MAX_PREDICTORS:,}: name fewer columns in regress_on"
+        raise ArgumentError(
+            "the regression would have {count:,} predictors, one for each number and for each level of a category, "
+            "and the limit is {most:,}: name fewer columns in {regress_on}",
+            count=len(predictors),
+            most=MAX_PREDICTORS,
         )
     return tuple(predictors)
 

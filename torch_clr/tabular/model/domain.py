@@ -20,10 +20,14 @@ _THINNEST = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class Scatter:
-    """The `centre` (d,) of the rows that are not `far` (N,), and the (d, d) `whitening` that makes them round."""
+    """The `centre` (d,) of the rows that are not `far` (N,), and the (d, d) `whitening` that makes them round.
+
+    A row is far if its squared distance is above the `limit`.
+    """
 
     centre: np.ndarray
     whitening: np.ndarray
+    limit: float
     far: np.ndarray
 
     @classmethod
@@ -35,13 +39,19 @@ class Scatter:
             scale = np.sqrt(matrix.diagonal())
             scale = np.where(scale > 0, scale, spread)
             variances, axes = np.linalg.eigh(matrix / scale / scale[:, None])
-            floored = (axes / np.sqrt(variances.clip(min=_THINNEST))) @ axes.T
-            scatter = cls(centre, floored / scale[:, None], far)
-            squares = np.square((values - centre) @ scatter.whitening).sum(1)
-            far = squares > _FAR * max(quantile(squares, 0.95, weight), values.shape[1])
-            if (far == scatter.far).all():
+            whitening = (axes / np.sqrt(variances.clip(min=_THINNEST))) @ axes.T / scale[:, None]
+            squares = np.square((values - centre) @ whitening).sum(1)
+            # In a small table no row can lie very far from a mean that it is part of, so leave each one out.
+            share = weight * ~far / weight[~far].sum()
+            usual = max(quantile(squares, 0.95, weight), values.shape[1])
+            now_far = squares > np.maximum(usual, _FAR * usual * (1 - share * (1 + squares)))
+            if (now_far == far).all():
                 break
-        return scatter
+            far = now_far
+        return cls(centre, whitening, _FAR * usual, far)
+
+    def is_far(self, values: np.ndarray) -> np.ndarray:
+        return np.square((values - self.centre) @ self.whitening).sum(1) > self.limit
 
 
 @dataclass(frozen=True)

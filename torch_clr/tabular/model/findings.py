@@ -15,6 +15,10 @@ _TRUST = {
 }
 
 
+def tolerance_text(within: float, relative: bool) -> str:
+    return f"{100 * within:g}%" if relative else f"{within:,.12g}"
+
+
 @dataclass(frozen=True)
 class ThresholdRange:
     """A threshold of the rule, the `share` of resamples with such a bound, and where the middle 90% of them put it."""
@@ -78,6 +82,8 @@ class Certificate:
 
     Attributes
     ----------
+    relative : bool
+        Whether the tolerance is a share of the actual value, as it is on the log scale.
     reached : float
         The share of the kept-back covered rows that it predicts so closely.
     lower_bound : float
@@ -85,6 +91,7 @@ class Certificate:
     """
 
     within: float
+    relative: bool
     reliability: float
     confidence: float
     certified: bool
@@ -92,6 +99,21 @@ class Certificate:
     reached: Measure
     lower_bound: float
     path: tuple[PathPoint, ...]
+
+    @property
+    def statement(self) -> str:
+        claim = (
+            f"with {100 * self.confidence:g}% confidence, at least {100 * self.reliability:g}% of new covered rows are "
+            f"predicted to within {tolerance_text(self.within, self.relative)}"
+        )
+        if self.certified:
+            return f"Certified: {claim}. On the rows kept back, {self.reached:.1%} were."
+        if not self.reached >= 0:
+            return f"No rule qualifies: none covers any of the rows kept back, so none shows that, {claim}."
+        return (
+            f"No rule qualifies: none shows that, {claim}. The best reached {self.reached:.1%} on the rows kept back, "
+            f"which vouches for {self.lower_bound:.1%}."
+        )
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,9 @@ class Model(Schema):
     @property
     def needed(self) -> tuple[str, ...]:
         """The names of the columns that a prediction reads."""
-        used = self.in_conditions | {predictor.column for predictor in self.predictors}
+        places = {place for rule in (*self.rules, self.global_fit) for place in np.flatnonzero(rule.coef).tolist()}
+        places |= {place for rule in self.rules if rule.domain for place in rule.domain.places}
+        used = self.in_conditions | {self.predictors[place].column for place in places}
         return tuple(name for name in self.names if name in used)
 
     def segments(self) -> list[Segment]:

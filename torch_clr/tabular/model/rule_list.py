@@ -13,7 +13,6 @@ from torch_clr.pipeline import ConditionalLinearRegression
 from torch_clr.results import Status
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.moments import Moments
 from torch_clr.tabular.segment import Segment, search_arrays, segments_of
 
 MIN_ROWS = 20
@@ -82,10 +81,6 @@ def find_rule_lists(
     return lists
 
 
-def find_rule_list(rows: CodedRows, categorical: np.ndarray, settings: Settings) -> RuleList:
-    return find_rule_lists(rows, categorical, settings, rows.weight[None], np.array([settings.mu]))[0]
-
-
 def find_segments(
     rows: CodedRows,
     categorical: np.ndarray,
@@ -116,11 +111,6 @@ def find_segments(
         (segments_of(result[place]), [*(text for flag, text in _NOTICES.items() if status & flag), *common])
         for place, status in enumerate(result.status.tolist())
     ]
-
-
-def global_segment(moments: Moments) -> Segment:
-    """Least squares under the condition that is always true."""
-    return Segment(((),), *moments.fit())
 
 
 def first_match(segments: Sequence[Segment], cells: np.ndarray) -> np.ndarray:

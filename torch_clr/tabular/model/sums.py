@@ -60,7 +60,7 @@ def losses_of(y: Tensor, z: Tensor, weights: list[Tensor]) -> TermLosses:
 
 def products(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """The Gram matrix of (N, d) values under (N,) weights."""
-    return gram(torch.from_numpy(values), torch.from_numpy(weight)).numpy()
+    return gram(torch.from_numpy(values * np.sqrt(weight)[:, None])).numpy()
 
 
 def covariance(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -38,6 +38,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Content]]) -> Element:
     return tag("div.scroll", tag("table", head, body))
 
 
+def folded_table(header: Sequence[str], rows: Sequence[Sequence[Content]], shown: int) -> list[Element]:
+    """A table of the first rows, and the rest behind a fold."""
+    if len(rows) <= shown + 1:
+        return [table(header, rows)]
+    return [
+        table(header, rows[:shown]),
+        tag("details", tag("summary", f"{len(rows) - shown} more"), table(header, rows[shown:])),
+    ]
+
+
 def picture(draw: Callable[..., object], caption: str, height: float = 3.7) -> Element:
     """A figure that holds what `draw(ax=...)` plots. `height` is in inches."""
     svg = io.BytesIO()

@@ -5,11 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from torch_clr.explain.explanation import Explanation, RuleExplanation
 from torch_clr.support.checks import require_count
 from torch_clr.tabular.coding.labels import cell_text, number_text, shortened
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import HeldOut
+from torch_clr.tabular.present.wording import target_text
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimator import ConditionalRegressor
@@ -31,7 +35,7 @@ def plot_coefficients(estimator: "ConditionalRegressor", *, ax: Axes | None = No
     model, ax = estimator._fitted(), _styled(ax, "x")
     spreads = np.array([predictor.spread for predictor in model.predictors])
     effects = np.array([rule.coef for rule in (*model.rules, model.global_fit)]) * spreads
-    order = np.argsort(-np.abs(effects).max(axis=0), kind="stable")[:top]
+    order = np.argsort(-np.abs(effects).max(axis=0), kind="stable")[: min(top, effects.any(axis=0).sum())]
     labels = [*rule_labels(len(model.rules)), "global fit"]
     colours = [*map(rule_colour, range(len(model.rules))), _GLOBAL_COLOUR]
     height = 0.76 / len(labels)
@@ -39,7 +43,7 @@ def plot_coefficients(estimator: "ConditionalRegressor", *, ax: Axes | None = No
         ax.barh(np.arange(len(order)) - 0.38 + (index + 0.5) * height, effect[order], height, color=colour, label=label)
     ax.axvline(0, color=_GLOBAL_COLOUR, linewidth=0.8)
     _label_rows(ax, [shortened(model.predictors[place].label, 24) for place in order])
-    ax.set_xlabel(f"effect on {shortened(model.target, 16)}\nof one standard deviation", **_AS_TEXT)
+    ax.set_xlabel(f"effect on {shortened(target_text(model), 20)}\nof one standard deviation", **_AS_TEXT)
     return _with_legend(ax, columns=2)
 
 
@@ -53,17 +57,32 @@ def plot_predictions(
     model = estimator._fitted()
     if X is not None and y is not None:
         match, predicted = model.apply(X)
-        actual, covered = np.asarray(y, float).reshape(predicted.shape), match >= 0
-    elif X is None and y is None and (held_out := estimator.held_out_) is not None:
-        actual, predicted, covered = held_out.actual, held_out.predicted, held_out.covered
-    else:
-        raise ValueError("pass both X and y, or neither if the estimator was just fitted with folds, such as folds=5")
+        actual = np.asarray(y, float).reshape(predicted.shape)
+        return draw_predictions(model, HeldOut(actual, predicted, predicted, match >= 0, np.ones(len(match))), ax)
+    if X is None and y is None and estimator.held_out_ is not None:
+        return draw_predictions(model, estimator.held_out_, ax)
+    raise ValueError("pass both X and y, or neither if the estimator was just fitted with folds, such as folds=5")
+
+
+def draw_predictions(model: Model, rows: HeldOut, ax: Axes | None) -> Axes:
+    actual, predicted, covered = rows.actual, rows.predicted, rows.covered
     ax = _styled(ax, "both")
     shown = np.random.default_rng(0).permutation(len(actual)) < _MOST_POINTS
-    for rows, label, colour in [(~covered, "outside", _GLOBAL_COLOUR), (covered, "inside", _RULE_COLOURS[0])]:
-        points = actual[rows & shown], predicted[rows & shown]
+    for side, label, colour in [(~covered, "outside", _GLOBAL_COLOUR), (covered, "inside", _RULE_COLOURS[0])]:
+        points = actual[side & shown], predicted[side & shown]
         ax.scatter(*points, s=11, color=colour, alpha=0.55, linewidths=0, label=label, rasterized=True)
-    ax.axline((actual.mean(), actual.mean()), slope=1, color="#333a45", linewidth=0.7, linestyle=(0, (4, 3)))
+    ends = np.array([actual.min(), actual.max()])
+    ax.plot(ends, ends, color="#333a45", linewidth=0.7, linestyle=(0, (4, 3)))
+    if model.scale == "log":
+        ax.set(xscale="log", yscale="log")
+    for axis in (ax.xaxis, ax.yaxis):
+        if model.scale == "log":
+            decades = np.log10(ends[1] / max(ends[0], 1e-300))
+            axis.set_major_locator(
+                LogLocator(subs=(1,) if decades > 2 else (1, 2, 5) if decades > 0.6 else range(1, 10))
+            )
+            axis.set_minor_formatter(NullFormatter())
+        _shorten_ticks(axis)
     ax.set_xlabel(f"actual {shortened(model.target, 30)}", **_AS_TEXT)
     ax.set_ylabel(f"predicted {shortened(model.target, 30)}", **_AS_TEXT)
     return _with_legend(ax, markerscale=2)
@@ -77,17 +96,22 @@ def plot_coverage_curve(estimator: "ConditionalRegressor", *, ax: Axes | None = 
     ax = _styled(ax, "both")
     points = sorted(model.figures.curve, key=lambda point: point.coverage.value)
     coverage = [point.coverage.value for point in points]
+    shown: Any = np.expm1 if model.scale == "log" else np.asarray
     for errors, label, colour in [
         ([point.global_error for point in points], "global fit, same rows", _GLOBAL_COLOUR),
         ([point.error for point in points], "rule" if len(model.rules) == 1 else "rules", _RULE_COLOURS[0]),
     ]:
-        ax.plot(coverage, [error.value for error in errors], "o-", markersize=4, color=colour, label=label)
-        bounds = [error.low for error in errors], [error.high for error in errors]
-        ax.fill_between(coverage, *bounds, color=colour, alpha=0.15, linewidth=0)
-    chosen = model.figures.coverage.value, model.figures.error.value
+        values, low, high = shown(np.array([[error.value, error.low, error.high] for error in errors]).T)
+        ax.plot(coverage, values, "o-", markersize=4, color=colour, label=label)
+        ax.fill_between(coverage, low, high.clip(max=3 * np.nanmax(values)), color=colour, alpha=0.15, linewidth=0)
+    chosen = model.figures.coverage.value, shown(np.array(model.figures.error.value))
     ax.plot(*chosen, "o", markersize=11, markerfacecolor="none", color="#333a45", label="this fit")
     ax.set(xlim=(0, 1.03), ylim=(0, None), xlabel="coverage")
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    if model.scale == "log":
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    else:
+        _shorten_ticks(ax.yaxis)
     ax.set_ylabel(f"held-out error in {shortened(model.target, 24)}", **_AS_TEXT)
     return _with_legend(ax)
 
@@ -127,6 +151,8 @@ def plot_waterfall(explanation: Explanation, cells: Any = None, *, ax: Axes | No
     ax.vlines(edges, np.arange(len(edges)), np.arange(len(edges)) + 1, color=_GLOBAL_COLOUR, linewidth=0.8)
     ax.plot(edges[[0, -1]], [0, len(edges)], "o", color="#333a45", markersize=5)
     ax.use_sticky_edges = False
+    # The labels on both sides leave this plot narrow.
+    ax.locator_params(axis="x", nbins=3)
     figures = [number_text(edges[0]), *(number_text(total, signed=True) for total in totals), number_text(edges[-1])]
     for row, figure in enumerate(figures):
         ax.text(1.02, row, figure, transform=ax.get_yaxis_transform(), verticalalignment="center")
@@ -185,7 +211,22 @@ def _styled(ax: Axes | None, grid: Any) -> Axes:
     ax.set_axisbelow(True)
     ax.tick_params(length=0, pad=5)
     ax.locator_params(axis="x", nbins=5)
+    _shorten_ticks(ax.xaxis)
     return ax
+
+
+def _shorten_ticks(axis: Axis) -> None:
+    """Write 150000 as 150k, in one unit for all the ticks."""
+
+    def label(value: float, _: int | None) -> str:
+        ends = np.abs(axis.get_view_interval())
+        size = abs(value) if axis.get_scale() == "log" else ends.max()
+        unit, suffix = next(
+            each for each in [(1e9, "bn"), (1e6, "M"), (1e3, "k"), (1, "")] if each[0] == 1 or size >= max(each[0], 1e4)
+        )
+        return "0" if abs(value) < 1e-12 * size else f"{value / unit:.10g}{suffix}".replace("-", "−")
+
+    axis.set_major_formatter(FuncFormatter(label))
 
 
 def _label_rows(ax: Axes, labels: list[str]) -> None:

@@ -10,12 +10,11 @@ import numpy as np
 from torch_clr import __version__
 from torch_clr.support.files import replacing
 from torch_clr.tabular.coding.labels import missing_cells, number_text
+from torch_clr.tabular.evaluation import Evaluation
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Estimate
-from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.present import plots
-from torch_clr.tabular.present.markup import Content, page, picture, table, tag
-from torch_clr.tabular.present.summary import equation_pieces
+from torch_clr.tabular.model.measures import Figures
+from torch_clr.tabular.present import cards, plots
+from torch_clr.tabular.present.markup import Content, folded_table, page, picture, tag
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimator import ConditionalRegressor
@@ -31,6 +30,7 @@ def write_report(
     y: Any = None,
     *,
     source: str | None = None,
+    evaluation: Evaluation | None = None,
 ) -> None:
     """Write the verdict, the rules, the plots and the Shapley values. What the fit did not measure is left out.
 
@@ -44,108 +44,53 @@ def write_report(
         Their target. It is plotted against the predictions if the estimator holds no held-out ones.
     source : str, optional
         The name of the data, for the heading.
+    evaluation : Evaluation, optional
+        From `estimator.evaluate`. Its figures take the place of the fit's own.
     """
     model = estimator._fitted()
+    if evaluation is not None and [rule.coef for rule in evaluation.model.rules] != [rule.coef for rule in model.rules]:
+        raise ValueError("the evaluation is of another model")
+    figures = evaluation or model.figures
     title = f"{'A rule' if len(model.rules) == 1 else 'Rules'} for {model.target}"
-    facts = [source, f"{model.rows:,} rows", f"μ = {estimator.mu:g}", f"torch-clr {__version__}"]
+    facts = [source, f"fitted on {model.rows:,} rows", _question(estimator), f"torch-clr {__version__}"]
+    rules = [cards.rule(model, figures, index) for index in range(len(model.rules))]
+    measured, tests = cards.headline(model, figures), cards.differences(model, figures)
     text = page(
         title,
         tag("header", tag("h1", title), tag("p.muted", " · ".join(filter(None, facts)))),
-        *_headline(model),
-        *(_rule(model, index) for index in range(len(model.rules))),
-        _accuracy(estimator, X, y),
+        *cards.verdict(model, figures),
+        *([*tests, *rules, *measured] if model.objective == "gain" else [*measured, *rules]),
+        _accuracy(estimator, X, y, evaluation),
+        cards.who(model),
+        cards.stability(model),
+        cards.path(model),
         _coefficients(estimator),
+        *([] if model.objective == "gain" else tests),
         None if X is None else _shapley(estimator, X),
-        _notes(model),
+        _notes(model, figures),
     )
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 
-def _headline(model: Model) -> list[Element]:
-    if (figures := model.figures) is None:
-        statement = "No verdict: the rule was not tested on held-out rows, and its training figures flatter it."
-        basis = "On the training rows"
-        coverage = sum(rule.coverage for rule in model.rules)
-        squares = sum(rule.coverage * rule.error**2 for rule in model.rules if rule.rows)
-        tiles = [
-            _tile("Coverage", f"{coverage:.1%}"),
-            _tile("Error, covered rows", number_text(np.sqrt(squares / coverage))),
-            _tile("Global fit, all rows", number_text(model.global_fit.error)),
-        ]
-    else:
-        statement, basis, share = figures.statement, "On held-out rows, with 95% intervals", figures.coverage
-        tiles = [
-            _tile("Coverage", f"{share.value:.1%}", f"{share.low:.1%} to {share.high:.1%}"),
-            _error_tile("Error, covered rows", figures.error),
-            _error_tile("Global fit, same rows", figures.global_error),
-            _error_tile("Global fit, all rows", figures.global_error_all),
-        ]
-    return [
-        tag(f"p.verdict {figures.verdict if figures else 'untested'}", statement),
-        tag("dl.tiles", *tiles),
-        tag("p.muted basis", f"{basis}. Every error is a root mean square, in the units of {model.target}."),
-    ]
+def _question(estimator: "ConditionalRegressor") -> str:
+    model = estimator.model_
+    mu = model.certificate.mu if model.certificate else estimator.mu
+    asked = [f"μ = {mu:g}" if model.searched else "a given condition"]
+    asked += ["log scale"] * (model.scale == "log") + ["where the equation differs"] * (model.objective == "gain")
+    return " · ".join(asked)
 
 
-def _tile(label: str, value: str, interval: str | None = None) -> Element:
-    return tag("div", tag("dt", label), tag("dd.value", value), interval and tag("dd.muted", interval))
-
-
-def _error_tile(label: str, error: Estimate) -> Element:
-    return _tile(label, number_text(error.value), f"{number_text(error.low)} to {number_text(error.high)}")
-
-
-def _rule(model: Model, index: int) -> Element:
-    rule, held_out = model.rules[index], model.figures.rules[index] if model.figures else None
-    header = ["Otherwise, where" if index else "Where", "Rows", "Training error"]
-    terms = [_term(term.phrases(), place) for place, term in enumerate(rule.condition.terms)]
-    rows: list[list[Content]] = [
-        [label, f"{fit.rows:,}", number_text(fit.error)] for label, fit in zip(terms, rule.terms, strict=True)
-    ]
-    rows.append(["The whole rule", f"{rule.rows:,}", number_text(rule.error)])
-    remark = f"It covers {rule.coverage:.1%} of the table."
-    if held_out is not None:
-        header.append("Held-out error")
-        for row, error in zip(rows, [*held_out.term_errors, held_out.error.value], strict=True):
-            row.append(number_text(error))
-        if np.isfinite(radius := held_out.radius(0.9)):
-            remark += f" About nine in ten new rows that it covers fall within ±{number_text(radius)} of the equation."
-    return tag(
-        "section.rule",
-        tag("h2", "The rule" if len(model.rules) == 1 else f"Rule {index + 1}"),
-        table(header, rows if len(terms) > 1 else [[terms[0], *rows[-1][1:]]]),
-        _equation(model, rule),
-        tag("p.muted", remark),
-        style=f"--accent: {plots.rule_colour(index)}",
-    )
-
-
-def _equation(model: Model, rule: Rule) -> Element:
-    pieces = equation_pieces(model, rule)
-    equation = tag("p.equation", *(item for piece in pieces for item in (tag("span", piece), " ")))
-    if len(pieces) <= _LISTED + 2:
-        return equation
-    return tag("details", tag("summary", f"The equation, with {len(pieces) - 1} predictors"), equation)
-
-
-def _term(phrases: list[str], place: int) -> Element:
-    content: list[Content] = [tag("b", "or ") if place else None]
-    for index, phrase in enumerate(phrases or ["always true"]):
-        content += [" and " if index else None, tag("code", phrase)]
-    return tag("span.term", *content)
-
-
-def _accuracy(estimator: "ConditionalRegressor", X: Any, y: Any) -> Element | None:
+def _accuracy(estimator: "ConditionalRegressor", X: Any, y: Any, evaluation: Evaluation | None) -> Element | None:
     pictures = []
     reading = "Points on the dashed line are predicted exactly. Outside the condition, the global fit predicts."
-    if estimator.held_out_ is not None:
-        caption = f"Predicted against actual values, on held-out rows. {reading}"
-        pictures.append(picture(partial(plots.plot_predictions, estimator), caption))
+    if held_out := (evaluation.held_out if evaluation else estimator.held_out_):
+        caption = f"Predicted against actual values, on {'the new' if evaluation else 'held-out'} rows. {reading}"
+        pictures.append(picture(partial(plots.draw_predictions, estimator.model_, held_out), caption))
     elif X is not None and y is not None:
         caption = f"Predicted against actual values, on rows that the fit may have seen. {reading}"
         pictures.append(picture(partial(plots.plot_predictions, estimator, X, y), caption))
-    if estimator.figures_ is not None and estimator.figures_.curve:
+    if evaluation is None and estimator.figures_ is not None and estimator.figures_.curve:
         caption = (
             "Held-out error against coverage. Each point is a search at another μ: "
             "choose the largest coverage whose error you can accept."
@@ -161,16 +106,17 @@ def _coefficients(estimator: "ConditionalRegressor") -> Element:
     coefs = np.array([fit.coef for fit in fits]).T
     effects = np.abs(coefs).max(axis=1) * [predictor.spread for predictor in model.predictors]
     rows: list[list[Content]] = [[tag("i", "intercept"), *(number_text(fit.intercept) for fit in fits)]]
-    rows += [[model.predictors[p].label, *map(number_text, coefs[p])] for p in np.argsort(-effects, kind="stable")]
-    listed, rest = rows[: _LISTED + 1], rows[_LISTED + 1 :]
-    more = tag("details", tag("summary", f"{len(rest)} more"), table(header, rest)) if rest else None
+    order = [place for place in np.argsort(-effects, kind="stable") if coefs[place].any()]
+    rows += [[model.predictors[place].label, *map(number_text, coefs[place])] for place in order]
     plot = None
-    if model.predictors:
+    if order:
         caption = "The coefficients on one scale. Each is multiplied by its predictor's standard deviation."
-        height = 1.3 + (0.1 + 0.1 * len(fits)) * (len(listed) - 1)
+        height = 1.3 + (0.1 + 0.1 * len(fits)) * min(len(order), _LISTED)
         plot = picture(partial(plots.plot_coefficients, estimator, top=_LISTED), caption, height)
     layout = "div.pair" if len(model.rules) == 1 else "div.stack"
-    return tag("section", tag("h2", "Coefficients"), tag(layout, tag("div", table(header, listed), more), plot))
+    return tag(
+        "section", tag("h2", "Coefficients"), tag(layout, tag("div", *folded_table(header, rows, _LISTED + 1)), plot)
+    )
 
 
 def _shapley(estimator: "ConditionalRegressor", X: Any) -> Element | None:
@@ -194,6 +140,7 @@ def _shapley(estimator: "ConditionalRegressor", X: Any) -> Element | None:
             "Exact Shapley values share out the difference between a row's prediction and the typical row's. A column "
             "acts through the condition when it changes which equation applies, and through the coefficients when it "
             "is a predictor in that equation.",
+            " They are on the log scale, where 0.1 is about 10%." if estimator.model_.scale == "log" else None,
         ),
         tag(
             "div.pair",
@@ -203,19 +150,25 @@ def _shapley(estimator: "ConditionalRegressor", X: Any) -> Element | None:
     )
 
 
-def _notes(model: Model) -> Element | None:
+def _notes(model: Model, figures: Figures | None) -> Element | None:
     notes = list(model.notices)
-    if model.figures is not None:
-        sample = "" if model.figures.rows == model.rows else f" of a sample of {model.figures.rows:,} rows"
+    if figures is not None and figures.source == "folds":
+        repeated = "the whole search" if model.searched else "the fit of the equation"
         notes.append(
-            f"For the held-out figures, the whole search was repeated without each of {model.figures.folds} folds"
-            f"{sample}, and tested on that fold. The equations are fitted on all rows."
+            f"For the held-out figures, {repeated} was repeated without each fold, and tested on that fold. The "
+            "equations above are fitted on all rows."
+            + " The intervals allow for how far the folds' rules differ from this one."
+            * bool(model.searched and figures.plain_error)
         )
+    if figures is not None and figures.plain_error is not None:
+        notes.append(
+            "The best plain fit is the closer of the global fit and one additive equation for all rows that may use "
+            "every column, categories included, and resists outliers."
+        )
+    if model.scale == "log":
+        notes.append("The equations give the logarithm, so a prediction is a median and not a mean.")
     if any(len(rule.terms) > 1 for rule in model.rules):
-        notes.append(
-            "A row may meet several terms. The held-out error of a whole rule also counts rows that a fold's rule "
-            "covered and none of these terms does."
-        )
+        notes.append("A row may meet several terms.")
     if model.incomplete_rows:
         notes.append(missing_cells(model.incomplete_rows, {column.name: column.missing for column in model.columns}))
     return tag("section.notes", tag("h2", "Notes"), tag("ul", *(tag("li", note) for note in notes))) if notes else None

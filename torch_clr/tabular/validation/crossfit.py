@@ -1,118 +1,136 @@
-"""Repeat the whole search without each fold, and measure it on that fold."""
+"""The figures of a list of rules, from the runs of some folds."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.stats import chi2
-from tqdm.auto import tqdm
 
-from torch_clr.tabular.coding.canonical import Canonical
-from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.model.measures import CurvePoint, Estimate, Figures, HeldOut, RuleFigures
-from torch_clr.tabular.model.rule_list import Settings, find_rule_list, first_match, global_segment, predict
-from torch_clr.tabular.moments import Moments
-from torch_clr.tabular.segment import Segment, term_holds
-from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate, verdict
-
-# A point of the curve runs only as many folds as it takes to hold out this many rows.
-_CURVE_ROWS = 1000
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
+from torch_clr.tabular.segment import term_holds
+from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
+from torch_clr.tabular.validation.inference import refitted
+from torch_clr.tabular.validation.plain_fit import PlainDesign, PlainFit
+from torch_clr.tabular.validation.splits import Sample
+from torch_clr.tabular.validation.trial import Run, Trial, trial_of
+from torch_clr.tabular.validation.verdict import verdict
 
 
-@dataclass(frozen=True, eq=False)
-class _Folds:
-    """Canonical rows, the fold of each, and the rule of the final list that covers it."""
+@dataclass(frozen=True)
+class _Gap:
+    """How the folds' rules differ from the final one, on the rows that each was fitted to.
 
-    table: Canonical
-    fold: np.ndarray
-    final_match: np.ndarray
-
-    def run(self, settings: Settings, count: int, bar: tqdm) -> tuple[HeldOut, np.ndarray]:
-        """Predict the rows of the first `count` folds. Also say which final rule each prediction speaks for."""
-        rows = self.table.rows
-        predicted, baseline, rule = np.empty(len(rows)), np.empty(len(rows)), np.empty(len(rows), int)
-        for fold in range(count):
-            test = self.fold == fold
-            train = rows[~test]
-            segments = find_rule_list(train, self.table.categorical, settings).segments
-            match = first_match(segments, rows.cells)
-            equations = [*segments, global_segment(Moments.of(train))]
-            predicted[test] = predict(equations, match[test], rows.predictors[test])
-            baseline[test] = predict(equations, np.full(test.sum(), -1), rows.predictors[test])
-            # A fold may find the same segments in another order.
-            twins = [self._likest(~test & (match == index)) for index in range(len(segments))]
-            rule[test] = np.array([*twins, -1])[match[test]]
-            bar.update()
-        tested = self.fold < count
-        return HeldOut(rows.target, predicted, baseline, rule >= 0, rows.weight)[tested], rule[tested]
-
-    def _likest(self, covered: np.ndarray) -> int:
-        shared = covered & (self.final_match >= 0)
-        return int(np.bincount(self.final_match[shared], self.table.rows.weight[shared], minlength=1).argmax())
-
-
-def cross_fit(
-    table: Canonical, segments: list[Segment], settings: Settings, folds: int, curve: Sequence[float]
-) -> tuple[Figures, HeldOut]:
-    """The figures of the final `segments`, and the held-out predictions of the canonical rows."""
-    rows = table.rows
-    split = _Folds(table, np.arange(len(rows)) % folds, first_match(segments, rows.cells))
-    quiet = replace(settings, progress=False)
-    others = sorted(set(curve) - {settings.mu, 1.0})
-    curve_folds = min(folds, math.ceil(_CURVE_ROWS * folds / len(rows)))
-    searches = folds + len(others) * curve_folds
-    with tqdm(total=searches, desc="cross-fitting", unit="fold", leave=False, disable=not settings.progress) as bar:
-        held_out, rule = split.run(quiet, folds, bar)
-        runs = {mu: split.run(replace(quiet, mu=mu), curve_folds, bar)[0] for mu in others}
-    if curve:
-        runs[1.0] = replace(held_out, predicted=held_out.global_predicted, covered=np.ones(len(rows), bool))
-        runs[settings.mu] = held_out
-    figures = Figures(
-        folds,
-        len(table.row_of),
-        verdict(held_out, _chance_gain(rows, held_out) * folds / (folds - 1)),
-        *_estimates(held_out, held_out.covered),
-        error_estimate(held_out.global_predicted - held_out.actual, held_out.weight),
-        tuple(_rule_figures(segment, rows.cells, held_out, rule == index) for index, segment in enumerate(segments)),
-        tuple(CurvePoint(mu, *_estimates(run, run.covered)) for mu, run in sorted(runs.items())),
-    )
-    return figures, held_out
-
-
-def _estimates(held_out: HeldOut, mask: np.ndarray) -> tuple[Estimate, Estimate, Estimate]:
-    """The coverage of `mask`, the error there, and the global fit's."""
-    inside = held_out[mask]
-    return (
-        share_estimate(mask, held_out.weight),
-        error_estimate(inside.predicted - inside.actual, inside.weight),
-        error_estimate(inside.global_predicted - inside.actual, inside.weight),
-    )
-
-
-def _rule_figures(segment: Segment, cells: np.ndarray, held_out: HeldOut, mask: np.ndarray) -> RuleFigures:
-    residual, weight = (held_out.predicted - held_out.actual)[mask], held_out.weight[mask]
-    terms = [term_holds(term, cells)[mask] for term in segment.terms]
-    term_errors = tuple(error_estimate(residual[holds], weight[holds]).value for holds in terms)
-    return RuleFigures(*_estimates(held_out, mask), term_errors, conformal_radii(residual, weight))
-
-
-def _chance_gain(rows: CodedRows, held_out: HeldOut) -> float:
-    """The squared error that sampling noise in the global fit adds on the covered rows, at its 99th percentile.
-
-    A fit on quiet rows wins this much even if one equation holds everywhere, for it is spared the noise of the rest.
-    The noise has the sandwich covariance, and its quadratic form is taken as a scaled chi-square (Satterthwaite).
+    Attributes
+    ----------
+    coverage : float
+        What the final rule covers more than they do.
+    disagreement : float
+        The share of the rows that only one of the two covers.
+    variance : float
+        The mean square of the logarithm of their error over the final rule's.
     """
-    if not held_out.covered.any():
-        return 0.0
-    mean, precision = Moments.of(rows).precision()
-    design = np.column_stack([np.ones(len(rows)), rows.predictors - mean])
-    pull = rows.weight / rows.weight.sum() * (held_out.actual - held_out.global_predicted)
-    influence = np.column_stack([pull, design[:, 1:] @ precision * pull[:, None]])
-    share = rows.weight * held_out.covered / rows.weight[held_out.covered].sum()
-    form = (design.T * share) @ design @ (influence.T @ influence)
-    expected = form.trace()
-    if not expected > 0:
-        return 0.0
-    freedom = 1 / np.trace((form / expected) @ (form / expected))
-    return float(expected * chi2.ppf(0.99, freedom) / freedom)
+
+    coverage: float = 0.0
+    disagreement: float = 0.0
+    variance: float = 0.0
+
+    @classmethod
+    def of(cls, sample: Sample, runs: Sequence[Run], final: Run, rules: Sequence[int]) -> "_Gap":
+        weight, shipped = sample.rows.weight, np.isin(final.rule, rules)
+
+        def log_error(run: Run, mask: np.ndarray) -> float:
+            square = np.average(run.own[mask] ** 2, weights=weight[mask]) if mask.any() else 0.0
+            return math.log(square) / 2 if square > 0 else math.nan
+
+        gaps = []
+        for run in runs:
+            covered, train = np.isin(run.rule, rules), run.fold.train
+            coverage = np.average(shipped, weights=weight) - np.average(covered, weights=weight * train)
+            ratio = log_error(run, covered & train) - log_error(final, shipped & train)
+            gaps.append([coverage, np.average(covered != shipped, weights=weight), np.nan_to_num(ratio) ** 2])
+        return cls(*np.average(gaps, axis=0, weights=[weight @ run.fold.test for run in runs]).tolist())
+
+
+def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source, final: Run | None = None) -> Figures:
+    """The figures of the model's rules. `final` is their own run, if each fold had a search of its own."""
+    trial, segments = trial_of(sample, runs), model.segments()[:-1]
+    plain, chance_gain = _plain_residuals(model, sample, runs)
+
+    def gap_of(rules: Sequence[int]) -> _Gap:
+        return _Gap() if final is None else _Gap.of(sample, runs, final, rules)
+
+    def rule_figures(index: int) -> RuleFigures:
+        inside = trial[trial.rule == index]
+        term_errors, coefficients = [math.nan] * len(segments[index].terms), ()
+        if final is None:
+            holding = (inside[term_holds(term, sample.rows.cells)[inside.row]] for term in segments[index].terms)
+            term_errors = [error_estimate(part.own, part.weight).value for part in holding]
+            tested, covered = (np.isin(np.arange(len(sample.rows)), part.row) for part in (trial, inside))
+            labels = [predictor.label for predictor in model.predictors]
+            coefficients = refitted(sample, covered, tested & ~covered, np.flatnonzero(model.rules[index].coef), labels)
+        radii = conformal_radii(inside.own, inside.weight, inside.draw)
+        estimates = _estimates(trial, trial.rule == index, gap_of([index]))
+        return RuleFigures(*estimates, tuple(term_errors), radii, coefficients)
+
+    gap, inside = gap_of(range(len(segments))), trial[trial.covered]
+    coverage, error, global_error = _estimates(trial, trial.covered, gap)
+    plain_error = error_estimate(plain[trial.covered], inside.weight, inside.draw, gap.variance)
+    needs_slopes = bool(model.predictors) and model.objective == "error"
+    judged, reason = verdict(trial, plain, chance_gain, needs_slopes)
+    return Figures(
+        folds=len(runs) if source == "folds" else 1,
+        rows=int(np.isin(sample.row_of, trial.row).sum()),
+        verdict=judged,
+        coverage=coverage,
+        error=error,
+        global_error=global_error,
+        global_error_all=error_estimate(trial.overall, trial.weight, trial.draw),
+        rules=tuple(map(rule_figures, range(len(segments)))),
+        curve=(),
+        plain_error=plain_error if plain_error.value < global_error.value else global_error,
+        constant_error=error_estimate(inside.constant, inside.weight, inside.draw, gap.variance),
+        reason=reason,
+        source=source,
+        split=sample.split,
+    )
+
+
+def curve_point(mu: float, trial: Trial) -> CurvePoint:
+    """At `mu` = 1 it is the global fit on all rows."""
+    if mu == 1:
+        trial = replace(trial, rule=np.zeros_like(trial.rule), own=trial.overall)
+    return CurvePoint(mu, *_estimates(trial, trial.covered, _Gap()))
+
+
+def held_out_of(model: Model, sample: Sample, trial: Trial, target: np.ndarray, weight: np.ndarray) -> HeldOut:
+    """The predictions for the table's own rows, whose `target` and `weight` these are. Each has its last test."""
+    entry = np.full(len(sample.rows), -1)
+    entry[trial.row] = np.arange(len(trial.row))
+    rows = np.flatnonzero(entry[sample.row_of] >= 0)
+    trial = trial[entry[sample.row_of[rows]]]
+    predictions = (model.in_units(trial.actual + residual) for residual in (trial.own, trial.overall))
+    return HeldOut(
+        model.in_units(target[rows]), next(predictions), next(predictions), trial.covered, weight[rows], rows
+    )
+
+
+def _estimates(trial: Trial, mask: np.ndarray, gap: _Gap) -> tuple[Estimate, Estimate, Estimate]:
+    """The coverage of `mask`, the error there, and the global fit's."""
+    inside = trial[mask]
+    return (
+        share_estimate(mask, trial.weight, trial.draw, gap.coverage, gap.disagreement),
+        error_estimate(inside.own, inside.weight, inside.draw, gap.variance),
+        error_estimate(inside.overall, inside.weight, inside.draw, gap.variance),
+    )
+
+
+def _plain_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tuple[np.ndarray, float]:
+    """Those of the plain fit on the trial's rows, and what a rule could gain on it by chance."""
+    rows, residuals, gains = sample.rows, [], []
+    design = PlainDesign.of(rows, model, {model.place(name) for name in model.in_conditions})
+    for run in runs:
+        fit = PlainFit.of(design, rows, run.fold.train, sample.draw)
+        residuals.append((fit.predicted - rows.target)[run.fold.test])
+        gains.append(fit.chance_gain(rows.weight * (run.rule >= 0) * design.tame))
+    return np.concatenate(residuals), float(np.mean(gains))

@@ -1,0 +1,66 @@
+"""`torch-clr evaluate`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import pandas as pd
+
+from torch_clr.cli.opening import find_column, model_chunks, opened
+from torch_clr.cli.outputs import check_outputs, notice, print_json
+from torch_clr.cli.reading.table import Table
+from torch_clr.cli.reading.values import Kind
+from torch_clr.data.reservoir import Reservoir
+from torch_clr.tabular.estimator import ConditionalRegressor
+from torch_clr.tabular.model.fitted import Model
+
+
+def run(arguments: Namespace) -> None:
+    check_outputs({"--report": arguments.report}, [arguments.model, arguments.table])
+    estimator = ConditionalRegressor.load(arguments.model)
+    model, (within, is_percentage) = estimator.model_, arguments.within or (None, False)
+    if is_percentage and model.scale != "log":
+        raise ValueError(f"--within is an amount of {model.target} here: a percentage needs a model fitted with --log")
+    target = arguments.actual or model.target
+    with opened(arguments, model) as table:
+        rows = _labelled_rows(table, model, target, arguments)
+        weight, groups, time = (name and rows[name] for name in (arguments.weight, arguments.group, arguments.time))
+        frame = rows[list(model.names)]
+        evaluation = estimator.evaluate(
+            frame, rows[target], weight, groups=groups, time=time, level=arguments.level, within=within
+        )
+    if arguments.report:
+        from torch_clr.tabular.present.report import write_report
+
+        source = None if arguments.table == "-" else Path(arguments.table).name
+        write_report(estimator, arguments.report, frame, source=source, evaluation=evaluation)
+    if arguments.json:
+        print_json(evaluation.to_dict())
+    else:
+        print(evaluation.summary())
+
+
+def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace) -> pd.DataFrame:
+    """The rows that have a target, or a sample of them."""
+    extra: dict[str, Kind] = {}
+    roles: list[tuple[str, str | None, Kind | None]] = [
+        ("--group", arguments.group, "text"),
+        ("--time", arguments.time, None),
+        ("--weight", arguments.weight, "number"),
+        ("the target", target, "number"),
+    ]
+    for role, name, kind in roles:
+        if name is not None:
+            spelled = find_column(name, table, role)
+            extra[name] = kind or table.infer_kinds([spelled])[spelled]
+    reservoir, read, kept = Reservoir(arguments.sample_rows, 0, pd.DataFrame.take, pd.concat), 0, 0
+    for _, frame in model_chunks(table, model, extra, every=True):
+        labelled = frame[frame[target].notna()]
+        read, kept = read + len(frame), kept + len(labelled)
+        reservoir.add(labelled)
+    if not kept:
+        raise ValueError(f"the target {target!r} is missing in every row" if read else "there are no rows")
+    if kept < read:
+        notice(f"left out {read - kept:,} of {read:,} rows, in which the target {target!r} is missing")
+    if kept > arguments.sample_rows:
+        notice(f"measured on a sample of {arguments.sample_rows:,} of the {kept:,} rows: see --sample-rows")
+    return reservoir.sample()

@@ -1,0 +1,88 @@
+"""Least squares on rows that had no part in choosing the rule, with sandwich standard errors.
+
+They are HC3 for independent rows. For rows in groups they are clustered, with the usual small-sample factor.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+
+from torch_clr.tabular.model.measures import Coefficient
+from torch_clr.tabular.model.sums import covariance
+from torch_clr.tabular.validation.splits import Sample
+
+_ROUNDING = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class _Regression:
+    """The (1 + d,) coefficients, NaN where the rows can't tell; each draw's (G, 1 + d) pull on them; the freedom."""
+
+    coef: np.ndarray
+    pulls: np.ndarray
+    freedom: float
+
+    @classmethod
+    def of(cls, sample: Sample, mask: np.ndarray, places: np.ndarray) -> "_Regression":
+        rows, size = sample.rows[mask], len(places) + 1
+        pulls = np.zeros((sample.draw.max() + 1, size))
+        if len(rows) < 3 or (draws := len(np.unique(sample.draw[mask]))) < 2:
+            return cls(np.full(size, np.nan), pulls, 1.0)
+        values, share = rows.predictors[:, places], rows.weight / rows.weight.sum()
+        mean, matrix = covariance(values, share)
+        scale = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
+        variances, axes = np.linalg.eigh(matrix / scale / scale[:, None])
+        kept = variances > _ROUNDING
+        root = axes[:, kept] / np.sqrt(variances[kept]) / scale[:, None]
+        white = (values - mean) @ root
+        slopes = white @ root.T
+        # Row i moves the coefficients by its line of this matrix, times its target.
+        solver = np.column_stack([1 - slopes @ mean, slopes]) * share[:, None]
+        level = share @ rows.target
+        coef = (rows.target - level) @ solver + level * (np.arange(size) == 0)
+        residual = rows.target - level - (values - mean) @ coef[1:]
+        free, rank = 1 - share * (1 + np.square(white).sum(1)), int(kept.sum()) + 1
+
+        blind = np.vstack([mean / scale, np.eye(size - 1)])
+        is_unknown = np.linalg.norm(blind @ axes[:, ~kept], axis=1) > 1e-4 * np.linalg.norm(blind, axis=1)
+        # A row that the fit must pass through has no residual to tell its noise by.
+        is_unknown |= np.abs(solver[free < 1e-8]).sum(0) > 1e-6 * np.abs(solver).sum(0)
+        if sample.is_clustered:
+            factor = math.sqrt(draws / (draws - 1) * (len(rows) - 1) / max(len(rows) - rank, 1))
+            residual, freedom = residual * factor, draws - 1
+        else:
+            residual, freedom = residual / free.clip(min=1e-8), max(len(rows) - rank, 1)
+        np.add.at(pulls, sample.draw[mask], solver * residual[:, None])
+        return cls(np.where(is_unknown, np.nan, coef), pulls, freedom)
+
+    @property
+    def standard_errors(self) -> np.ndarray:
+        return np.where(np.isnan(self.coef), np.nan, np.linalg.norm(self.pulls, axis=0))
+
+
+def refitted(
+    sample: Sample, inside: np.ndarray, outside: np.ndarray, places: np.ndarray, labels: Sequence[str]
+) -> tuple[Coefficient, ...]:
+    """The intercept and the slopes of the predictors at `places`, on two masks of rows, with the tests between them."""
+    here, there = _Regression.of(sample, inside, places), _Regression.of(sample, outside, places)
+    reach = stdtrit(here.freedom, 0.975) * here.standard_errors
+    # An exact fit leaves differences and errors that are both rounding.
+    doubt = np.linalg.norm(here.pulls - there.pulls, axis=0) + 1e-9 * np.abs(here.coef) + np.finfo(float).tiny
+    with np.errstate(over="ignore"):
+        p_values = 2 * stdtr(min(here.freedom, there.freedom), -np.abs(here.coef - there.coef) / doubt)
+    table = [here.coef, here.standard_errors, here.coef - reach, here.coef + reach, there.coef, there.standard_errors]
+    differs = [bool(p_values[0] < 0.05) and not len(places), *_holm(p_values[1:], 0.05).tolist()]
+    names = ["intercept", *(labels[place] for place in places)]
+    lines = zip(names, np.array([*table, p_values]).T.tolist(), differs, strict=True)
+    return tuple(Coefficient(name, *numbers, is_different) for name, numbers, is_different in lines)  # type: ignore[call-arg]
+
+
+def _holm(p_values: np.ndarray, level: float) -> np.ndarray:
+    """Which tests reject. Those without a p-value are not counted."""
+    order = np.argsort(p_values)[: np.isfinite(p_values).sum()]
+    rejects = np.zeros(len(p_values), bool)
+    rejects[order] = np.logical_and.accumulate(p_values[order] * np.arange(len(order), 0, -1) <= level)
+    return rejects

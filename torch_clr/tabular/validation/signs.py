@@ -1,0 +1,70 @@
+"""Signs that a table wants other arguments: a skewed target, or rows that random folds would not keep apart."""
+
+import re
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.stats import rankdata
+
+from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.schema import Schema
+
+_LEAST_ROWS, _MOST_ROWS = 60, 1000
+# Residuals whose ranks correlate this much between related rows make random folds too hopeful.
+_ALIKE = 0.5
+_UNIT = re.compile(r"(?i:(^|[\W_])(id|nr|no|firm|unit|subject|patient|person|store|shop|site|school)$)|[a-z]I[dD]$")
+_REMEDY = "Random folds then flatter the figures and the intervals for {}: pass {}."
+_BY_GROUP = _REMEDY.format("new units", "groups (--group)")
+
+
+def skew_notice(rows: CodedRows) -> list[str]:
+    """Suggest the log scale if the upper tail is over twice as long as the lower, and the logarithm's is not."""
+    if len(rows) < _LEAST_ROWS or rows.target.min() <= 0:
+        return []
+    points = np.quantile(rows.target, [0.05, 0.5, 0.95], method="inverted_cdf", weights=rows.weight)
+    (below, above), (log_below, log_above) = np.diff(points), np.diff(np.log(points))
+    if not (above > 2 * below > 0 and above / below > 1.4 * max(log_above / log_below, log_below / log_above)):
+        return []
+    return [
+        "The target is positive and skewed, so the least error may just pick its small values. "
+        'For relative errors, use scale="log" (--log).'
+    ]
+
+
+def panel_notice(rows: CodedRows, schema: Schema, residual: np.ndarray) -> list[str]:
+    """Say so if the global fit errs alike on the rows of one unit, on rows close in time, or on near copies."""
+    if len(rows) < _LEAST_ROWS or np.ptp(residual) <= 1e-7 * np.ptp(rows.target):
+        return []
+    for column, cells in zip(schema.columns, rows.cells.T, strict=True):
+        is_unit = (column.kind == "category" or _UNIT.search(column.name)) and len(np.unique(cells)) >= 10
+        if is_unit or column.kind == "date":
+            # The rows come in random order, so a stable sort pairs each with a random one of its unit.
+            order = np.argsort(cells, kind="stable")[: np.isfinite(cells).sum()]
+            paired = (cells[order[1:]] == cells[order[:-1]]) | (not is_unit)
+            if paired.sum() > len(rows) / 2 and _correlation(residual, order[1:][paired], order[:-1][paired]) > _ALIKE:
+                if is_unit:
+                    return [f"This looks like a panel: rows with one value of {column.name!r} err alike. {_BY_GROUP}"]
+                remedy = _REMEDY.format("later rows", "time (--time)")
+                return [f"This looks like a time series: rows that are close in {column.name!r} err alike. {remedy}"]
+    if _has_near_copies(rows.predictors[:_MOST_ROWS], residual[:_MOST_ROWS]):
+        return [f"This looks like a panel: most rows have near copies, which err alike. {_BY_GROUP}"]
+    return []
+
+
+def _has_near_copies(values: np.ndarray, residual: np.ndarray) -> bool:
+    """Whether each row's nearest neighbour is far nearer than a smooth cloud of any dimension above 1 would put it."""
+    ranks = rankdata(values[:, :50], axis=0)
+    ranks = ranks[:, [len(np.unique(column)) > 10 for column in ranks.T]]
+    if ranks.shape[1] < 2:
+        return False
+    distances = cdist(ranks, ranks)
+    np.fill_diagonal(distances, np.inf)
+    rank = min(40, len(ranks) // 4)
+    ratio = distances.min(1) / np.partition(distances, rank, axis=1)[:, rank].clip(min=1)
+    is_tight = np.median(ratio) < 0.6 / np.sqrt(rank)
+    return bool(is_tight and _correlation(residual, np.arange(len(ranks)), distances.argmin(1)) > _ALIKE)
+
+
+def _correlation(residual: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
+    ranks = rankdata(residual) - (len(residual) + 1) / 2
+    return float(np.mean(ranks[first] * ranks[second]) / (np.mean(ranks**2) or 1))

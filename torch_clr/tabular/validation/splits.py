@@ -1,0 +1,127 @@
+"""Which rows belong together, and so how a table is cut into folds, kept back and resampled."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from torch_clr.support.notices import ArgumentError
+from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.relations import TEST, TRAIN, Relations
+
+# Neighbours in time are alike, so a run of them is one draw. With fewer runs than the least, each row is one.
+_TIME_BLOCKS, _LEAST_TIME_BLOCKS = 60, 30
+# Folds by time test this share of the rows, the latest, so that even the first fold has most of the table to fit.
+_TIME_TESTED = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """Two (n,) masks of a sample's rows."""
+
+    train: np.ndarray
+    test: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The distinct rows of a table, in a random order that its content and the seed decide.
+
+    Attributes
+    ----------
+    rows : CodedRows
+        Identical rows of one group and time are merged into a weight.
+    row_of : (N,)
+        The row into which each of the table's went.
+    searched : (n,)
+        Each row's place in the canonical table that the search is given.
+    draw : (n,)
+        Rows with one label are not independent: they are copies, or share a group or a stretch of time.
+    blocks, time : (n,), optional
+        The labels of the rows that the search's own choices must hold out together, and the rank of each row's time.
+    split : str
+        The kind of split, in words.
+    listed : list of Fold, optional
+        The folds of a splitter.
+    """
+
+    rows: CodedRows
+    row_of: np.ndarray
+    searched: np.ndarray
+    draw: np.ndarray
+    blocks: np.ndarray | None = None
+    time: np.ndarray | None = None
+    split: str = "at random"
+    listed: list[Fold] | None = None
+
+    @classmethod
+    def of(cls, rows: CodedRows, canonical_row: np.ndarray, relations: Relations, seed: int) -> "Sample":
+        group, time, roles = relations.group_codes(), relations.time_ranks(), relations.roles
+        apart = next((key for key in (group, time) if key is not None), np.zeros(len(rows), int))
+        apart = apart if roles is None else np.arange(len(rows))
+        _, first, row_of = np.unique(canonical_row * len(rows) + apart, return_index=True, return_inverse=True)
+        searched = canonical_row[first]
+        sample = cls(replace(rows[first], weight=np.bincount(row_of, rows.weight)), row_of, searched, searched)
+        if group is not None:
+            draw = _shuffled(group[first], seed)
+            sample = replace(sample, draw=draw, blocks=draw, split="by group")
+        elif time is not None:
+            sample = sample._in_time(time[first])
+        if roles is None:
+            return sample
+        folds = [Fold(role == TRAIN, role == TEST) for role in roles[first].T]
+        if group is None and all(first[fold.train].max() < first[fold.test].min() for fold in folds):
+            sample = sample._in_time(first)
+        elif group is None:
+            sample = replace(sample, blocks=(roles[first] == TEST).argmax(1))
+        return replace(sample, listed=folds, split=f"from {relations.splitter}")
+
+    @cached_property
+    def is_clustered(self) -> bool:
+        return len(np.unique(self.draw)) < len(self.draw)
+
+    def kept_back(self, share: float) -> np.ndarray:
+        """The mask of about this share of the weight: the latest rows if there is a time, and else whole draws."""
+        order = self.draw if self.time is None else self.time.max() - self.time
+        mass = np.bincount(order, self.rows.weight)
+        count = max(int(np.abs(mass.cumsum() - share * mass.sum()).argmin()) + 1, 1)
+        if count >= len(mass):
+            template = "{confirm} = {share} leaves no row to search: the table has too few rows, groups or times"
+            raise ArgumentError(template, share=share)
+        return order < count
+
+    def folds(self, count: int, among: np.ndarray) -> list[Fold]:
+        """Folds of the rows in the mask `among`. There are fewer than `count` if it lacks the groups or times."""
+        if self.listed is not None:
+            folds = [Fold(fold.train & among, fold.test & among) for fold in self.listed]
+        elif self.time is not None:
+            position = _position(self.time, self.rows.weight * among)
+            stretch = np.floor((position - 1 + _TIME_TESTED) / _TIME_TESTED * count - 1e-9)
+            folds = [Fold(among & (stretch < fold), among & (stretch == fold)) for fold in range(count)]
+        else:
+            part = self.draw % count
+            folds = [Fold(among & (part != fold), among & (part == fold)) for fold in range(count)]
+        return [fold for fold in folds if fold.train.any() and fold.test.any()]
+
+    def resamples(self, count: int, among: np.ndarray, seed: int) -> list[np.ndarray]:
+        """How often each row is drawn, (n,) for each resample. Whole draws are taken, with replacement."""
+        labels, random = np.unique(self.draw[among]), np.random.default_rng([seed, 2])
+        picks = (random.choice(labels, len(labels)) for _ in range(count))
+        return [np.bincount(pick, minlength=self.draw.max() + 1)[self.draw] * among for pick in picks]
+
+    def _in_time(self, time: np.ndarray) -> "Sample":
+        stretch = np.ceil(_position(time, self.rows.weight) * _TIME_BLOCKS - 1e-9)
+        blocks = np.unique(stretch, return_inverse=True)[1]
+        draw = blocks if blocks.max() >= _LEAST_TIME_BLOCKS - 1 else self.draw
+        return replace(self, draw=draw, blocks=blocks, time=time, split="by time")
+
+
+def _position(time: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The share of the weight that is no later than each row."""
+    return (np.bincount(time, weight).cumsum() / weight.sum())[time]
+
+
+def _shuffled(labels: np.ndarray, seed: int) -> np.ndarray:
+    """Number the labels at random, in a way that depends on where each first occurs and not on what it is."""
+    _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
+    return np.random.default_rng([seed, 1]).permutation(len(first))[first.argsort().argsort()][inverse]

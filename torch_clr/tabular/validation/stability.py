@@ -1,0 +1,88 @@
+"""Compare the rules that resamples find with the final ones, and the covered rows with the rest."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from torch_clr.logic.splits import Split
+from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.model.domain import quantile
+from torch_clr.tabular.model.findings import Contrast, Stability, ThresholdRange
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.rules import condition_of
+from torch_clr.tabular.segment import Segment
+
+# The rows are stable from this mean Jaccard index on, and a column if this share of the resamples use it.
+_SAME_ROWS, _USUALLY = 0.75, 0.8
+_CONTRASTS = 6
+
+
+def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[Segment]], split: str) -> Stability:
+    final, *others = (_union(segments) for segments in (model.segments()[:-1], *resampled))
+    shipped, covered = final.covers(rows.cells), np.array([other.covers(rows.cells) for other in others])
+    overlap = float(np.mean((covered & shipped) @ rows.weight / ((covered | shipped) @ rows.weight)))
+    uses = Counter(place for other in others for place in sorted({split.column for split in _splits(other)}))
+    uses.update({split.column: 0 for split in _splits(final)})
+    columns = {model.columns[place].name: count / len(others) for place, count in uses.most_common()}
+    has_same_columns = all(columns[name] >= _USUALLY for name in model.in_conditions)
+    often, share = covered.mean(0), rows.weight / rows.weight.sum()
+    bounds = [split for split in _splits(final) if split.operator in ("<=", ">")]
+    return Stability(
+        split=split,
+        trust="neither" if overlap < _SAME_ROWS else "rule" if has_same_columns else "rows",
+        overlap=overlap,
+        columns=columns,
+        thresholds=tuple(_range_of(bound, others, model) for bound in bounds),
+        usually=float(share @ (often >= _USUALLY)),
+        sometimes=float(share @ ((often < _USUALLY) & (often > 1 - _USUALLY + 1e-9))),
+        conditions=tuple(condition_of(other, model) for other in others),
+    )
+
+
+def contrasts_of(model: Model, rows: CodedRows, covered: np.ndarray) -> tuple[Contrast, ...]:
+    """The target, and then the columns whose distributions differ most, by their largest gap in any share."""
+    if covered.all() or not covered.any():
+        return ()
+    sides = [rows.weight * side / (rows.weight @ side) for side in (covered, ~covered)]
+    gaps = []
+    for place, column in enumerate(model.columns):
+        present = ~np.isnan(rows.cells[:, place])
+        if present[covered].any() and present[~covered].any():
+            values, index = np.unique(rows.cells[present, place], return_inverse=True)
+            gap = np.bincount(index, (sides[0] - sides[1])[present])
+            gap = np.abs(gap if column.categorical else gap.cumsum()).round(9)
+            gaps.append((-gap.max(), place, values[gap.argmax()]))
+    middle, other = (float(model.in_units(np.array(quantile(rows.target, 0.5, side)))) for side in sides)
+    contrasts = [Contrast(model.target, None, middle, other)]
+    for _, place, code in sorted(gaps)[:_CONTRASTS]:
+        column, cells = model.columns[place], rows.cells[:, place]
+        if column.categorical:
+            here, there = (float(side @ (cells == code)) for side in sides)
+            contrasts.append(Contrast(column.name, column.decode(code), here, there))
+        else:
+            present = ~np.isnan(cells)
+            low, high = (column.decode(quantile(cells[present], 0.5, side[present])) for side in sides)
+            contrasts.append(Contrast(column.name, None, low, high))
+    return tuple(contrasts)
+
+
+def _union(segments: Sequence[Segment]) -> Segment:
+    return Segment(tuple(term for segment in segments for term in segment.terms), np.empty(0), 0.0)
+
+
+def _splits(segment: Segment) -> list[Split]:
+    return list(dict.fromkeys(split for term in segment.terms for split in term))
+
+
+def _range_of(bound: Split, others: Sequence[Segment], model: Model) -> ThresholdRange:
+    """Of a resample's bounds on the same side of the same column, the nearest counts."""
+    column, value, nearest = model.columns[bound.column], np.array(bound.value).item(), []
+    for other in others:
+        alike = [
+            each.value for each in _splits(other) if (each.column, each.operator) == (bound.column, bound.operator)
+        ]
+        if alike:
+            nearest.append(alike[np.abs(np.array(alike) - value).argmin()])
+    low, high = map(column.decode, np.quantile(nearest, [0.05, 0.95], method="nearest")) if nearest else (None, None)
+    return ThresholdRange(column.name, bound.operator, column.decode(value), len(nearest) / len(others), low, high)

@@ -1,0 +1,65 @@
+"""Choose the widest rule that predicts closely enough, and certify it on rows that no search saw.
+
+Each rule gets an exact binomial test. The chance of error is shared out among the rules that could pass, and one that
+passes hands its share on to the next wider one. That is Wiens's fallback procedure, which bounds the chance that any
+rule is certified wrongly.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import betaincinv
+
+from torch_clr.tabular.model.findings import Certificate, PathPoint
+from torch_clr.tabular.parameters import Parameters
+from torch_clr.tabular.validation.estimates import effective_draws
+from torch_clr.tabular.validation.splits import Sample
+from torch_clr.tabular.validation.trial import Run
+
+PATH = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
+
+
+def is_within(residual: np.ndarray, within: float, scale: str) -> np.ndarray:
+    """On the log scale the tolerance is a share of the actual value."""
+    with np.errstate(over="ignore"):
+        return np.abs(np.expm1(residual) if scale == "log" else residual) <= within
+
+
+def certify(
+    sample: Sample, runs: Sequence[Run], mus: Sequence[float], parameters: Parameters
+) -> tuple[int, Certificate]:
+    """The place of the run to ship: the widest that is certified, or else the one with the highest lower bound."""
+    within, reliability, risk = parameters.within or 0.0, parameters.reliability or 0.0, 1 - parameters.confidence
+    weight, fold = sample.rows.weight, runs[0].fold
+    covered, close = [run.rule >= 0 for run in runs], [is_within(run.own, within, parameters.scale) for run in runs]
+
+    def share(mask: np.ndarray, among: np.ndarray) -> float:
+        return float(weight @ (mask & among) / (weight @ among)) if among.any() else np.nan
+
+    def lower_bound(place: int, risk: float) -> float:
+        tested = covered[place] & fold.test
+        if not (reached := share(close[place], tested)) > 0:
+            return 0.0
+        draws = effective_draws(close[place][tested] * 1.0, weight[tested], sample.draw[tested])
+        return float(betaincinv(reached * draws, max(1 - reached, 0) * draws + 1, risk))
+
+    # Values of mu that give one rule are one test. Nothing here looks at a kept-back target.
+    distinct = {mask.tobytes(): place for place, mask in enumerate(covered)}.values()
+    order = sorted(distinct, key=lambda place: share(covered[place], fold.train))
+    hopeful = [
+        place
+        for place in order
+        if share(close[place], covered[place] & fold.train) >= reliability or len(order) == 1
+        if reliability ** (covered[place] & fold.test).sum() < risk
+    ]
+    bounds, passed, carried = {place: lower_bound(place, risk / len(order)) for place in order}, [], 0.0
+    for place in hopeful:
+        level = carried + risk / len(hopeful)
+        bounds[place] = lower_bound(place, level)
+        carried = level * (bounds[place] >= reliability)
+        passed += [place] * (carried > 0)
+    chosen = passed[-1] if passed else max(order, key=bounds.__getitem__)
+    reached = {place: share(close[place], covered[place] & fold.test) for place in order}
+    path = tuple(PathPoint(mus[at], share(covered[at], fold.test), reached[at], at in passed) for at in order)
+    asked = within, parameters.scale == "log", reliability, parameters.confidence
+    return chosen, Certificate(*asked, bool(passed), mus[chosen], reached[chosen], bounds[chosen], path)

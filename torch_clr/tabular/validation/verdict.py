@@ -1,0 +1,99 @@
+"""Judge a rule against its plain alternatives on the same held-out rows."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from torch_clr.tabular.model.domain import quantile
+from torch_clr.tabular.model.measures import Reason, Verdict
+from torch_clr.tabular.validation.estimates import Mean, effective_draws
+from torch_clr.tabular.validation.trial import Trial
+
+# A finding must lower the mean squared error by this share, however many rows vouch for it.
+_WORTHWHILE = 0.05
+# A reader takes an error for lower, and asks why it doesn't count, if its square is this share of the other's.
+_VISIBLE = 0.8
+# Errors are capped at this quantile, so that a few wild rows decide nothing.
+_CAP = 0.98
+# Rows that are quiet by chance attract the search in every fold, which can double the variance. This is about 2%.
+_Z_QUIETER = 3.0
+_ROWS_TO_CLAIM, _DRAWS_TO_CLAIM = 10, 4
+
+
+@dataclass(frozen=True)
+class _Contest:
+    """The rule against one alternative: the ratios of their mean squares, as they are and capped, and the test."""
+
+    ratio: float
+    capped_ratio: float
+    is_won: bool
+
+    @classmethod
+    def of(cls, inside: Trial, other: np.ndarray, chance_gain: float = 0.0) -> "_Contest":
+        errors = np.abs([inside.own, other])
+        capped = errors.clip(max=quantile(errors.max(0), _CAP, inside.weight) or None)
+        (own, rival), (capped_own, capped_rival) = (
+            np.average(each**2, axis=1, weights=inside.weight).clip(min=1e-300) for each in (errors, capped)
+        )
+        gain = Mean.of(capped[1] - capped[0], inside.weight, inside.draw)
+        is_enough = capped_rival - capped_own > max(_WORTHWHILE * capped_rival, chance_gain)
+        with np.errstate(over="ignore"):
+            return cls(own / rival, capped_own / capped_rival, gain.value > gain.reach(0.99) and is_enough)
+
+
+def verdict(trial: Trial, plain: np.ndarray, chance_gain: float, needs_slopes: bool) -> tuple[Verdict, Reason | None]:
+    """The verdict, and why it is not a better one.
+
+    Parameters
+    ----------
+    plain : (m,)
+        The residuals of the plain fit.
+    chance_gain : float
+        What the rule could gain in mean squared error from that fit's sampling noise alone.
+    needs_slopes : bool
+        Whether the rule must also beat a constant.
+    """
+    inside, overall = trial[trial.covered], math.sqrt(np.average(trial.overall**2, weights=trial.weight))
+    if overall <= 1e-7 * np.std(trial.actual) + 1e-14 * np.abs(trial.actual).max():
+        # The global fit is exact, and what is left to compare is rounding error.
+        return "nothing", None
+    if not _is_enough(inside):
+        return "nothing", "too_few_rows"
+    against_global = _Contest.of(inside, inside.overall)
+    against_plain = _Contest.of(inside, plain[trial.covered], chance_gain)
+    against_constant = _Contest.of(inside, inside.constant)
+    is_flat = needs_slopes and min(against_constant.ratio, against_constant.capped_ratio) > 1 - 2 * _WORTHWHILE
+    is_won, worst = against_global.is_won and against_plain.is_won, max(against_global.ratio, against_plain.ratio)
+    is_quieter = _is_enough(trial[~trial.covered]) and _is_quieter(trial, plain)
+    if is_flat and (is_won or is_quieter or against_global.ratio < _VISIBLE):
+        return "quieter" if is_won or is_quieter else "nothing", "constant"
+    if is_won and worst < 1:
+        return "beats_global", None
+    lesser: Verdict = "quieter" if is_quieter else "nothing"
+    if is_won:
+        return lesser, "few_large_errors"
+    if worst < _VISIBLE:
+        return lesser, "unproven"
+    is_closer = against_global.ratio < (1 - _WORTHWHILE if against_global.is_won else _VISIBLE)
+    return lesser, "plain" if is_closer and against_plain.ratio > against_global.ratio else None
+
+
+def _is_enough(side: Trial) -> bool:
+    return len(np.unique(side.row)) >= _ROWS_TO_CLAIM and len(np.unique(side.draw)) >= _DRAWS_TO_CLAIM
+
+
+def _is_quieter(trial: Trial, plain: np.ndarray) -> bool:
+    """Compare the plain fit's absolute errors inside and outside, and the rule's with those on all rows.
+
+    The variance is pooled: rows that happen to miss the tail would otherwise look both quiet and certain.
+    """
+    weight, sides = trial.weight, (trial.covered, ~trial.covered)
+    errors = np.abs(plain).clip(max=quantile(np.abs(plain), _CAP, weight))
+    here, there = (np.average(errors[side], weights=weight[side]) for side in sides)
+    variance = np.average((errors - np.average(errors, weights=weight)) ** 2, weights=weight)
+    draws = (effective_draws(errors[side], weight[side], trial.draw[side]) for side in sides)
+    doubt = math.sqrt(variance * sum(1 / count for count in draws))
+    own = np.average(trial.own[trial.covered] ** 2, weights=weight[trial.covered])
+    is_worthwhile = own < (1 - _WORTHWHILE) * np.average(trial.overall**2, weights=weight)
+    return bool(is_worthwhile and there - here > _Z_QUIETER * doubt)
