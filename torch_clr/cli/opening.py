@@ -43,7 +43,8 @@ def opened(arguments: Namespace, model: "Model | None" = None) -> Iterator[Table
     given = {field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}
     if len(given["names"]) == 1:
         given["names"] = given["names"][0].split(",")
-    options = ReadOptions(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    options = ReadOptions(**given)
     try:
         with _on_disk(arguments.table) as path:
             wanted = [arguments.target] if "target" in arguments else []

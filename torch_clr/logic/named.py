@@ -1,6 +1,8 @@
 """A condition in its user's own words: as it is printed and saved."""
 
+import math
 from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 
 from torch_clr.logic.columns import Value
 from torch_clr.logic.splits import Operator
@@ -31,8 +33,20 @@ class Comparison:
     value: Value | tuple[Value, ...] | None
 
     def __str__(self) -> str:
-        test = "is missing" if self.operator == "missing" else f"{self.operator} {value_text(self.value)}"
-        return f"{name_text(self.column)} {test}"
+        operator, value = self.written()
+        return f"{name_text(self.column)} {'is missing' if value is None else f'{operator} {value_text(value)}'}"
+
+    def written(self) -> tuple[str, Value | tuple[Value, ...] | None]:
+        """The operator and the value. A threshold just below a round one is that one, with `<` or `>=`."""
+        if self.operator in ("<=", ">"):
+            above: Value | None = None
+            if isinstance(self.value, float):
+                above = math.nextafter(self.value, math.inf) + 0.0
+            elif isinstance(self.value, str) and ":59.999999" in self.value and not self.value.startswith("9999"):
+                above = str(datetime.fromisoformat(self.value) + timedelta(microseconds=1)).removesuffix(" 00:00:00")
+            if above is not None and (above == 0 or len(str(above)) + 4 < len(str(self.value))):
+                return "<" if self.operator == "<=" else ">=", above
+        return self.operator, None if self.operator == "missing" else self.value
 
     def brief(self) -> str:
         """As `str`, with a long set cut short."""
@@ -57,7 +71,8 @@ class Conjunction:
         phrases = []
         for literal in self.literals:
             if literal is upper.get(literal.column) and literal.column in lower:
-                phrases.append(f"{value_text(lower[literal.column].value)} < {literal}")
+                operator, value = lower[literal.column].written()
+                phrases.append(f"{value_text(value)} {operator.replace('>', '<')} {literal}")
             elif literal is not lower.get(literal.column) or literal.column not in upper:
                 phrases.append(literal.brief() if brief else str(literal))
         return phrases

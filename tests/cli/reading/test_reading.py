@@ -193,9 +193,7 @@ def test_each_flag_that_is_advised_works(read, cells, results):
     with pytest.raises(ValueError, match=f"'a', row 1: '{cells[0]}'") as refusal:
         read(content)
     advised = re.findall(r"--(?!text)[a-z-]+[ =]\S+", str(refusal.value))
-    assert pd.Series([read(content, flags)["a"].iloc[0] for flags in advised]).equals(
-        pd.Series(results).astype("datetime64[us]" if isinstance(results, pd.Index) else float)
-    )
+    assert pd.Index([read(content, flags)["a"].iloc[0] for flags in advised]).equals(pd.Index(results))
 
 
 def test_mixed_units_and_clock_times_are_text(read):

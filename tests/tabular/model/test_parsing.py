@@ -97,6 +97,11 @@ def test_a_huge_condition_is_refused_before_it_is_built(text):
         parse_condition(text, SCHEMA)
 
 
+@pytest.mark.parametrize("text", ["0 <= age < 40", "age >= -0.5 or day < '2024-03-31'", "age > 0.30000000000000004"])
+def test_a_bound_prints_as_it_was_typed(text):
+    assert str(parse_condition(text, SCHEMA)) == text
+
+
 def test_the_columns_that_a_text_mentions():
     assert mentioned_columns("`floor area` > 1 and ID < 5", SCHEMA.names) == ["floor area", "id"]
     assert mentioned_columns("town == 'age'", SCHEMA.names) == ["town"]

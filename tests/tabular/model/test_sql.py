@@ -20,7 +20,7 @@ from torch_clr.tabular.model.parsing import parse_condition
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 
-SIZE, CITY = 'size "m²" `x`', "owner's city"
+SIZE, CITY = 'size "m²" `x`', "owner's\n city"
 TYPES = {
     "count": "INTEGER",
     SIZE: "DOUBLE PRECISION",
@@ -28,15 +28,17 @@ TYPES = {
     "lift": "BOOLEAN",
     CITY: "TEXT",
     "code": "INTEGER",
+    "zip": "DOUBLE PRECISION",
+    "open": "BOOLEAN",
     "day": "DATE",
     "time": "TIMESTAMP",
     "instant": "TIMESTAMPTZ",
 }
-CITIES = ["l'Aquila", 'back\\slash "x"', "Bern", "bern", "NA", "50% ? :1"]
+CITIES = ["l'Aquila", 'back\\slash "x"', "Bern", "bern", "N\nA", "50% ? :1"]
 CONDITIONS = [
-    'count >= 1000000000 and `size "m²" ``x``` < 0.1 or fee in {10.1, 20.2} or fee > 60.6',
-    "`owner's city` in {\"l'Aquila\", 'Bern', 'back\\\\slash \"x\"'} and not lift or `owner's city` is missing",
-    "`owner's city` not in {'bern', '50% ? :1'} and code != 2 or code in {1, 3} and lift is missing",
+    'count >= 1000000000 and fee >= 0 and `size "m²" ``x``` < 0.1 or fee in {10.1, 20.2} or fee > 60.6',
+    "`owner's\n city` in {\"l'Aquila\", 'Bern', 'back\\\\slash \"x\"'} and not lift or `owner's\n city` is missing",
+    "`owner's\n city` not in {'N\\nA', '50% ? :1', 'bern'} and code != 2 or code in {1, 3} and lift is missing",
     "day >= 2024-03-31 and time < '2024-03-31 02:00' or instant <= '2024-03-30 23:00:00.25+01:00' or day is missing",
     "always true",
 ]
@@ -53,6 +55,8 @@ def table(seed, rows=120):
             "lift": pd.array(random.random(rows) < 0.5, "boolean"),
             CITY: random.choice([*CITIES, "", " "] + ["unseen"] * seed, rows),
             "code": pd.Categorical(random.integers(1, 5 + seed, rows)),
+            "zip": pd.Categorical(random.choice(["8001", "3011"], rows)),
+            "open": pd.Categorical(random.random(rows) < 0.5),
             "day": (start + pd.to_timedelta(random.integers(-3, 4, rows), "D")).date,
             "time": start + pd.to_timedelta(random.integers(0, 12, rows), "h"),
             "instant": (start + pd.to_timedelta(random.integers(0, 9, rows) * 1_800_125, "ms")).tz_localize("UTC"),

@@ -37,7 +37,7 @@ def parse_condition(text: str, schema: Schema) -> Disjunction:
     """The condition that `text` spells, over the columns of `schema`. A ValueError points at what is wrong.
 
     The result has only the operators that we print, and holds on exactly the rows that the text means: `age >= 40`
-    becomes `age > x`, for the last x below 40.
+    becomes `age > x` for the last x below 40, and prints as it was typed.
     """
     reader = _Reader(text, schema)
     terms = reader.disjunction(depth=0)
@@ -133,8 +133,8 @@ class _Reader:
         if last := self.accept(*_MIRRORED):
             column, third = self._column(second), self._operand("a value")
             return self._compare(column, _MIRRORED[operator], first), self._compare(column, last, third)
-        if not self._find(first) and first.kind != "name" and (column := self._find(second)):
-            return (self._compare(column, _MIRRORED[operator], first),)
+        if not self._find(first) and first.kind != "name" and (named := self._find(second)):
+            return (self._compare(named, _MIRRORED[operator], first),)
         return (self._compare(self._column(first), operator, second),)
 
     def _phrase(self, column: Column) -> _Terms:
@@ -167,7 +167,7 @@ class _Reader:
             self.fail(token, f"the values of {column.name!r} have no order: use ==, != or in {{…}}")
         below = operator in ("<", ">=")
         value = self._reader_of(column, below)(token)
-        return Comparison(column.name, {"<": "<=", ">=": ">"}.get(operator, operator), value)
+        return Comparison(column.name, "<=" if operator == "<" else ">" if operator == ">=" else operator, value)
 
     def _reader_of(self, column: Column, below: bool = False) -> Callable[[_Token], Value]:
         """A function from a token to a value of the column or, if `below`, to the last value before that."""

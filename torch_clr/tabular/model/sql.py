@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cache
+from typing import Any
 
 import sqlglot
 from sqlglot import exp
@@ -17,7 +18,7 @@ from torch_clr.tabular.coding.schema import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.rules import Rule
 
-_OPERATORS = {"<=": exp.LTE, ">": exp.GT, "==": exp.EQ, "!=": exp.NEQ}
+_OPERATORS: dict[str, Any] = {"<=": exp.LTE, ">": exp.GT, "<": exp.LT, ">=": exp.GTE, "==": exp.EQ, "!=": exp.NEQ}
 _TRUTHS = {True: ("true", "1", "1.0"), False: ("false", "0", "0.0")}
 # SQLite refuses a chain of 1,000 additions, and parsers that recurse give up sooner.
 _CHAIN = 50
@@ -73,15 +74,13 @@ def to_sql(model: Model, global_outside: bool, dialect: str = "sqlite") -> Sql:
         raise ArgumentError("{dialect} must be one of {all}, got {got!r}", all=", ".join(_DIALECTS), got=dialect)
     writer = _Writer(model, dialect)
     conditions = [writer.condition(rule) for rule in model.rules]
-    prediction = exp.Case(
-        ifs=[
-            exp.If(this=when.copy(), true=writer.equation(rule))
-            for when, rule in zip(conditions, model.rules, strict=True)
-        ],
-        default=writer.equation(model.global_fit) if global_outside else exp.Null(),
-    )
+    cases = [
+        f"WHEN {when.sql(dialect)} THEN {writer.equation(rule).sql(dialect)}"
+        for when, rule in zip(conditions, model.rules, strict=True)
+    ]
+    otherwise = writer.equation(model.global_fit) if global_outside else exp.Null()
     covered = exp.Coalesce(this=_joined(exp.Or, conditions), expressions=[exp.false()])
-    return Sql(*(each.sql(dialect, pretty=True, max_text_width=110) for each in (covered, prediction)))
+    return Sql(covered.sql(dialect), "\n  ".join(["CASE", *cases, f"ELSE {otherwise.sql(dialect)}"]) + "\nEND")
 
 
 def quoted(name: str, dialect: str) -> str:
@@ -105,18 +104,19 @@ class _Writer:
 
     def _holds(self, literal: Comparison) -> exp.Expression:
         column = self.model.column(literal.column)
-        if literal.value is None:
+        operator, written = literal.written()
+        if written is None:
             return self._is_missing(column)
-        values, operator = literal.value if isinstance(literal.value, tuple) else (literal.value,), literal.operator
+        values = written if isinstance(written, tuple) else (written,)
         if column.kind == "boolean":
             wanted = [truth for truth in _TRUTHS if (truth in values) == (operator in ("==", "in"))]
             return self._is_truth(column, wanted) if wanted else exp.false()
-        cell, operands = self._cell(column), [self._value(column, value) for value in values]
-        if operator in _OPERATORS:
+        cell, operands = self._cell(column), [each for value in values for each in self._operands(column, value)]
+        if operator in _OPERATORS and len(operands) == 1:
             test: exp.Expression = _OPERATORS[operator](this=cell, expression=operands[0])
         else:
             test = exp.In(this=cell, expressions=operands)
-            test = test if operator == "in" else exp.Not(this=exp.Paren(this=test))
+            test = test if operator in ("==", "in") else exp.Not(this=exp.Paren(this=test))
         if operator in ("!=", "not in") and _has_blanks(column):
             return exp.And(this=test, expression=exp.NEQ(this=exp.Trim(this=cell.copy()), expression=_text("")))
         return test
@@ -169,16 +169,18 @@ class _Writer:
             return self._apply(self.dialect.number, cell)
         return exp.Cast(this=cell, to=exp.DataType.build("text"))
 
-    def _value(self, column: Column, value: Value) -> exp.Expression:
+    def _operands(self, column: Column, value: Value) -> list[exp.Expression]:
+        """The value, in each form that `_cell` may give it."""
         if column.kind == "number" or _has_numbers(column):
-            return _double(float(value))
+            return [_double(float(value))]
         if column.kind != "date":
-            return _text(level_text(value))
+            text = level_text(value)
+            others = _TRUTHS[value] if isinstance(value, bool) else [f"{text}.0"] * text.lstrip("-").isdecimal()
+            return [_text(text), *(_text(other) for other in others if other not in map(level_text, column.levels))]
         # SQLite would round to the millisecond, and so put the last moment of a day in the next.
         moment = datetime.fromisoformat(str(value))
-        moment = moment.astimezone(UTC) if moment.tzinfo else moment
         text = moment.isoformat(" ", "milliseconds" if self.name == "sqlite" and moment.microsecond else "auto")
-        return self._apply(self.dialect.instant if column.zoned else self.dialect.time, _text(text))
+        return [self._apply(self.dialect.instant if column.zoned else self.dialect.time, _text(text))]
 
     def _apply(self, function: str, argument: exp.Expression) -> exp.Expression:
         tree = _parsed(function, self.name)
@@ -186,7 +188,7 @@ class _Writer:
 
 
 @cache
-def _parsed(function: str, dialect: str) -> exp.Expression:
+def _parsed(function: str, dialect: str) -> Any:
     return sqlglot.parse_one(function, dialect=dialect)
 
 
