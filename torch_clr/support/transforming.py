@@ -87,7 +87,6 @@ def uncompiled(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
     )
     disabled: list[Callable[Arguments, Value]] = []
 
-    @functools.wraps(function)
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Value:
         # The order matters: the compiler would take a second to trace `sys.modules`.
         if not torch.compiler.is_compiling() and "torch._dynamo" not in sys.modules:
@@ -102,7 +101,7 @@ def uncompiled(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
 
     # The compiler counts its recompilations for each code object, and warns past a few.
     run.__code__ = run.__code__.replace(co_name=function.__name__)
-    return run
+    return functools.wraps(function)(run)
 
 
 def _require_unmapped(what: str, ndim: int, value: Tensor) -> tuple[Tensor, ...]:
