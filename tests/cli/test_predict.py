@@ -80,7 +80,8 @@ def test_a_file_is_read_like_the_training_file(cli, tmp_path, has_header):
     flags = ["--encoding", "cp1252", "--decimal", ",", "--missing=-9", "--skip-footer", 1]
     flags += ["--names", *table] * (not has_header)
     chosen = ["--target", "Y", "--mu", 1, "--regress-on", "GRÖßE", "day", "--quick", "--out", tmp_path / "m.json"]
-    assert cli("fit", written("train.csv", table, "Source: a survey\n"), *flags, *chosen).status == 0
+    run = cli("fit", written("train.csv", table, "Source: a survey\n"), *flags, *chosen)
+    assert (run.status, run.err.count("read with"), "another letter case" in run.err) == (0, 1, True)
     # Both the dates and the numbers of these rows could be read another way.
     new = table[:4].assign(größe=[1.125, np.nan, 2.5, 3])
     expected = clr.ConditionalRegressor.load(tmp_path / "m.json").predict(new).tolist()

@@ -58,8 +58,11 @@ def find_column(name: str, table: Table, role: str, taken: Collection[str] = ())
     """The table's spelling of a name, in any letter case. Columns that are `taken` don't stand in for another."""
     others = [other for other in table.names if other not in taken]
     found = [other for other in others if other.casefold() == tidy(name).casefold()]
-    if tidy(name) in table.names or len(found) == 1:
-        return tidy(name) if tidy(name) in table.names else found[0]
+    if tidy(name) in table.names:
+        return tidy(name)
+    if len(found) == 1:
+        table.cells.remarks.append("names in another letter case")
+        return found[0]
     message = unknown_column(name, others or table.names, role)
     if not table.cells.has_header and not table.options.names:
         message = f"{role} {name!r} is not in the table, which has no header: name its {len(table.names)} columns "

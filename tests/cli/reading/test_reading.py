@@ -110,10 +110,6 @@ SAME = {
     "a line under the header": CLEAN.replace("rent\n", "rent\n----,------,----,----,----\n") + "=====\n",
     "header as a comment": "# " + CLEAN,
     "row names from R": '"town",listed,lift,area,rent\n' + "".join(f"{n},{x}\n" for n, x in enumerate(LINES[1:])),
-    "compact dates": dated("20240105T000000", "20240221T000000", "20240302T000000"),
-    "Stata's dates": dated("05jan2024", "21feb2024", "02mar2024"),
-    "named months": dated("5-Jan-24", '"February 21st, 2024"', "2 Mar 2024 12:00 AM"),
-    "year first": dated("2024/1/5", "2024/2/21", "2024.03.02"),
 }
 ALIGNED = "".join("{:<8} {:>11}\t{:>6} {:>8} {:>9} \n".format(*(cell or "NA" for cell in row)) for row in ROWS)
 # Each has the file, and what the notice says of it.
@@ -140,8 +136,12 @@ FOUND = {
     "code fence": (f"```csv\n{CLEAN}```\n", "1 line"),
     "currency": (CLEAN.replace("2890", "$2890").replace("-870", "-$870"), "'$' dropped in 'rent'"),
     "percent": (CLEAN.replace("54.5", "54.5%").replace("102.25", "102.25 %"), "'%' dropped in 'area'"),
-    "day first": (dated("05.01.2024", "21.02.2024", "02.03.2024"), "the day first in 'listed'"),
-    "month first": (dated("1/5/24 12:00 AM", "2/21/24 12:00 AM", "3/2/24 0:00"), "the month first"),
+    "day first": (dated("05.01.2024", "21.02.2024", "02.03.2024"), "'05.01.2024' in 'listed' as 2024-01-05"),
+    "month first": (dated("1/5/24 12:00 AM", "2/21/24 12:00 AM", "3/2/24 0:00"), "as 2024-01-05"),
+    "compact dates": (dated("20240105T000000", "20240221T000000", "20240302T000000"), "as 2024-01-05"),
+    "Stata's dates": (dated("05jan2024", "21feb2024", "02mar2024"), "as 2024-01-05"),
+    "named months": (dated("5-Jan-24", '"February 21st, 2024"', "2 Mar 2024 12:00 AM"), "as 2024-01-05"),
+    "year first": (dated("2024/1/5", "2024/2/21", "2024.03.02"), "as 2024-01-05"),
 }
 
 
@@ -210,6 +210,8 @@ def test_a_later_chunk_or_another_column_settles_a_doubt(read, small_chunks):
     assert table.iloc[0].tolist() == [1234, 7, pd.Timestamp("2024-04-03")]
     assert read("a\tb\n1.234\t1,5\n")["a"].tolist() == [1234]
     assert read("a,b\n1.234,1\n")["a"].tolist() == [1.234]
+    with pytest.warns(FitWarning, match="commas between thousands"):
+        assert read('a,b\n"1,234",1.5\n')["a"].tolist() == [1234]
 
 
 def test_a_file_without_a_header(read):

@@ -103,6 +103,7 @@ def test_missing_cells_are_counted_and_filled_with_the_median():
         ("customerId", RANDOM.choice(10**6, ROWS, replace=False), "identifier"),
         ("c", [f"user{number}" for number in range(ROWS)], "identifier"),
         ("c", [f"{day % 12 + 1}/{day // 12 + 1}/2024" for day in range(ROWS)], "looks like dates"),
+        ("c", [f"{hour % 24:02}.{hour:02}.00" for hour in range(0, 120, 2)], "identifier"),
         ("c", 7.5, "same value"),
         ("c", "text", "same value"),
         ("c", None, "every cell is missing"),

@@ -18,13 +18,6 @@ from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding import spelling
 from torch_clr.tabular.coding.spelling import Spelling
 
-_WAYS = {
-    ",": "decimal commas",
-    "%d/%m/%Y": "the day first",
-    "%m/%d/%Y": "the month first",
-    "%y/%m/%d": "the year first",
-}
-
 
 class Table:
     """One file. Memory does not grow with the rows of a CSV or Parquet file.
@@ -128,6 +121,7 @@ class Table:
         for way in (others, trained[0] if len(trained) == 1 else None, "." if is_usual else None):
             if best := [each for each in self._open[name] if each.way == way]:
                 self._open[name] = best
+                self.cells.remarks += ["commas between thousands"] * (way == "." and "," in doubtful.iloc[0])
                 return
         advice.refuse_doubt(doubtful, self._open[name], free)
 
@@ -138,10 +132,11 @@ class Table:
 
     def _tell(self) -> None:
         """Say what was found without a flag. The command line shows the same line only once."""
-        found = list(self.cells.remarks)
-        for name, (first, *others) in self._open.items():
-            if not others and first.way in _WAYS and len(self.options.spellings(first.kind)) > 1:
-                found.append(_WAYS[first.way] + f" in {name!r}" * (first.kind == "date"))
+        found = self.cells.remarks + ["decimal commas"] * (self.point == "," and not self.options.decimal)
+        for name, (first, *_) in self._open.items():
             found += [f"{unit!r} dropped in {name!r}" for unit in first.units if unit not in self.options.unit]
+            if first.kind == "date" and not first.patterns and len(text := self._text(self._head[name]).dropna()[:1]):
+                cell, day = text.iloc[0], str(first.read(text).iloc[0])[:10]
+                found += [f"{cell!r} in {name!r} as {day}"] * (not cell.startswith(day))
         if found:
             warnings.warn(f"read with {', '.join(dict.fromkeys(found))}", FitWarning, stacklevel=2)

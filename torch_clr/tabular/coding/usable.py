@@ -11,11 +11,13 @@ import pandas as pd
 
 from torch_clr.column_path import MAX_COLUMNS
 from torch_clr.support.notices import ArgumentError
+from torch_clr.tabular.coding.cells import as_text
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
 from torch_clr.tabular.coding.kinds import Column, infer_column
 from torch_clr.tabular.coding.labels import listing, unknown_column
 from torch_clr.tabular.coding.schema import Predictor, Schema
+from torch_clr.tabular.coding.spelling import Hints, judge
 
 MAX_PREDICTORS = 1000
 _ROWS_TO_JUDGE = 20
@@ -25,7 +27,6 @@ _IDENTIFIER = re.compile(
     r"^id[\W_]|^row([\W_]|$)|^unnamed: \d+$)|[a-z]I[dD]$"
 )
 _TIME = re.compile(r"(?i:(^|[\W_])(years?|yr|quarter|month|week|day|date|time|timestamp|epoch|period|age)([\W_]|$))")
-_LOCAL_DATE = re.compile(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}\b")
 _OVERRIDE = "Name a column in condition_on or regress_on (--condition-on, --regress-on) to use it all the same"
 
 
@@ -179,7 +180,7 @@ def _identifying(column: Column, cells: np.ndarray, table_rows: int, lone_number
     if len(cells) < _ROWS_TO_JUDGE:
         return None
     if column.kind == "category" and len(column.levels) > _ROWS_TO_JUDGE:
-        if all(_LOCAL_DATE.match(str(level)) for level in column.levels):
+        if any(each.kind == "date" for each in judge(as_text(list(column.levels)), Hints())):
             return "text that looks like dates, in an order that is unclear. Write them as 2024-03-31 to use them"
         if len(column.levels) > len(cells) / 2:
             return f"most values occur once, as an identifier's do. {_OVERRIDE}"
