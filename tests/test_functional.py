@@ -62,6 +62,17 @@ def grouped(t):
     return GROUPED(GROUPS.group, GROUPS.y + t[0] * GROUPS.y.sin(), GROUPS.z + t[1] * GROUPS.z.cos()).weights[0]
 
 
+def trained_layer():
+    layer = clr.ConditionalLinear(clr.Columns(2), in_features=2, mu=0.4).double()
+    layer(REAL, DATA.y, DATA.z)
+    return layer
+
+
+def evaluated(layer, t):
+    out = layer(REAL, *rows(t))
+    return torch.cat([out.prediction[:2], out.loss[None]])
+
+
 CASES = {
     "`Rows.of(...).losses`": lambda t: clr.Rows.of(DATA.x, *rows(t)).losses(TERMS).least_squares()[:, 0],
     "`TermLosses.of_groups`": lambda t: clr.TermLosses.of_groups(DATA.x.sum(1), *rows(t)).least_squares()[:, 0],
@@ -73,6 +84,7 @@ CASES = {
     "`ConditionalLinearRegression`": partial(pipeline, search()),
     "`ConditionalLinearRegression`, real columns": partial(pipeline, search(**ON_COLUMNS)),
     "`GroupedRegression`": grouped,
+    "`ConditionalLinear`, in eval mode": partial(evaluated, trained_layer().eval()),
 }
 
 
@@ -206,6 +218,8 @@ def test_what_cannot_work_names_the_way_that_does():
         vmap(lambda penalty: clr.SoftRegression()(LOSSES, penalty).weights)(POINT)
     with pytest.raises(NotImplementedError, match="leading batch dimension"):
         vmap(lambda mu: search()(DATA.x, DATA.y, DATA.z, mu=mu).loss)(POINT)
+    with pytest.raises(NotImplementedError, match="backward"):
+        grad(total(partial(evaluated, trained_layer())))(POINT)
     with pytest.raises(RuntimeError, match="to_module"):
         torch.compile(Solve(), backend="eager", fullgraph=True)(POINT)
     with pytest.raises(NotImplementedError, match="to_module"):

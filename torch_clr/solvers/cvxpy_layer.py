@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from torch_clr.solvers.interface import SolverResult
 from torch_clr.solvers.problem import scaled
-from torch_clr.solvers.protocol import SolverResult
 from torch_clr.solvers.trust_region import best_inside
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.transforming import transformed, uncompiled

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_clr.solvers.protocol import SolverResult
+from torch_clr.solvers.interface import SolverResult
 
 # H's diagonal is raised by this share, a little over its rounding error. Along a duplicated column that error is all
 # the curvature there is, and if it is negative it can outweigh λ.

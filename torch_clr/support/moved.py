@@ -26,6 +26,7 @@ MOVED = {
     "records": "support.records",
     "rows": "data.rows",
     "solvers.layer": "solvers.cvxpy_layer",
+    "solvers.protocol": "solvers.interface",
     "source": "data.source",
     "stages.constants": "stages.whitening",
     "tabular.attribution": "tabular.model.attribution",
