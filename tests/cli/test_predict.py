@@ -92,6 +92,10 @@ def test_a_file_is_read_like_the_training_file(cli, tmp_path, has_header):
         assert [row["prediction"] for row in json.loads(run.out)] == expected, run.err
 
 
+def test_the_training_files_decimal_mark_does_not_speak_for_another_separator(predict):
+    assert "'1,234' is ambiguous" in predict("size;staff;shop\n1,234;2;01\n").err
+
+
 def test_the_output_follows_the_inputs_dialect(predict):
     run = predict("size;staff;shop\n1,5;2;01\n")
     assert run.frame(sep=";", decimal=",")["prediction"].tolist() == pytest.approx([6], abs=0.1)

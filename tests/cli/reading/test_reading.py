@@ -223,6 +223,11 @@ def test_a_file_without_a_header(read):
     check(read(body, "--names town,listed,lift,area,rent"))
 
 
+def test_aligned_numbers_before_a_tab(read):
+    table = read('18.0   8   3504.\t"big red van"\n15.5   4   3693.\t"small car"\n' * 3)
+    assert table.iloc[1].tolist() == [15.5, 4, 3693, "small car"]
+
+
 def test_years_are_names_if_one_is_asked_for(read):
     assert list(read("town,2020,2024\nBern,1.5,2\nChur,2,3\n", target="2024")) == ["town", "2020", "2024"]
     assert list(read("town,2023,2024\nBern,1.5,2\nChur,2,3\n")) == ["town", "2023", "2024"]

@@ -29,7 +29,7 @@ def refuse(failed: pd.Series, text: pd.Series, kind: spelling.TextKind, options:
     unbound, values, _ = spelling.fitting(text, Hints(unit=options.unit).spellings(kind))
     if kind != "boolean" and values.count() == text.count():
         advice = f"pass {_flags(unbound, failed)}"
-    elif kind == "number" and (units := _unit_flags(text, options)):
+    elif kind == "number" and (units := _unit_flags(failed, options)):
         advice = f"pass {units}"
     else:
         advice = f"correct it, or pass {flag('missing', failed.iloc[0][:40])} if it marks a missing cell"
@@ -54,7 +54,7 @@ def explain_text(text: pd.Series, options: ReadOptions) -> None:
     if len(codes := spelling.codes(seen)):
         notice = f"is read as text, as {codes.iloc[0]!r} has a leading zero; {flag('number', text.name)} reads numbers"
     elif len(seen) > spelling.FEW_VALUES and (units := _unit_flags(seen, options)):
-        notice = f"is read as text, as its cells differ in their units; for numbers, pass {units}"
+        notice = f"is read as text, as not all its cells have one unit; for numbers, pass {units}"
     elif numbers.mean() > 0.5:
         stray = seen[~numbers].iloc[0][:40]
         notice = f"is read as text, as {stray!r} is no number; pass {flag('missing', stray)} if it marks a missing cell"
@@ -112,9 +112,9 @@ def _flags(spellings: list[Spelling], cells: pd.Series) -> str:
 
 
 def _unit_flags(text: pd.Series, options: ReadOptions) -> str:
-    """The flags that make every cell a number by dropping a few units, if there are such."""
+    """The flags that make nearly every cell a number by dropping a few units, if there are such."""
     found = [unit for unit in spelling.units(text.dropna()).dropna().unique() if unit not in options.unit]
     spellings = Hints(unit=(*options.unit, *found)).spellings("number")
-    if not 0 < len(found) <= 3 or spelling.fitting(text, spellings)[1].count() < text.count():
+    if not 0 < len(found) <= 3 or spelling.fitting(text, spellings)[1].count() < 0.9 * text.count():
         return ""
     return " ".join(flag("unit", unit) for unit in found) + " if the numbers need no conversion"

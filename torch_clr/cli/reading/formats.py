@@ -1,6 +1,7 @@
 """What each format's own reader gives: rows of text from CSV files and workbooks, and typed chunks from the rest."""
 
 import csv
+import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
@@ -25,6 +26,7 @@ from torch_clr.tabular.coding.spelling import TEXT
 WORKBOOKS = (".xlsx", ".xlsm", ".xls")
 PARQUET = (".parquet", ".pq")
 STUDIES = {".dta": "a Stata file", ".sav": "an SPSS file", ".zsav": "an SPSS file", ".arff": "an ARFF file"}
+_ALIGNED = re.compile(r"\d\.? {2,}-?\d")
 NO_VALUE = "#NO VALUE"
 CHUNK_CELLS, HEAD_ROWS, LONGEST_CELL = 500_000, 500, 10_000_000
 
@@ -40,8 +42,9 @@ def sniff_separator(path: Path, options: ReadOptions, wanted: Collection[str]) -
     marks = [mark for mark in ",;\t| " if any(mark in line for line in lines)]
     cells = {mark: {cell.strip('"# \t\r\n').casefold() for row in lines for cell in row.split(mark)} for mark in marks}
     whole = [mark for mark in marks if not cells[mark].isdisjoint(wanted)]
-    # A word of a longer name is also whole between spaces.
-    marks = [mark for mark in marks if mark != "\t"] if whole == [" "] else whole or marks
+    # In aligned columns a tab is one more blank. A word of a longer name is also whole between blanks.
+    is_aligned = whole == [" "] or (not whole and all(_ALIGNED.search(line) for line in lines[-5:]))
+    marks = [mark for mark in marks if mark != "\t"] if is_aligned else whole or marks
     if len(marks) == 1 and marks != [" "]:
         return marks[0]
     import clevercsv

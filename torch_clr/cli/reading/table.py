@@ -115,9 +115,9 @@ class Table:
                 self._narrow(self._text(chunk[other]), kind)
             if len(self._open[name]) == 1:
                 return
-        # A workbook's own numbers have a point, whatever its text has. So has 1.234 between commas.
+        # A workbook's own numbers have a point, whatever its text has. Another separator is another program's.
         others = self._way(kind) if self.cells.is_csv or kind == "date" else None
-        trained = [each.way for each in like.spellings(kind) if like.sep == self.cells.sep or not is_usual]
+        trained = [each.way for each in like.spellings(kind) if kind == "date" or (like.sep or ",") == self.cells.sep]
         for way in (others, trained[0] if len(trained) == 1 else None, "." if is_usual else None):
             if best := [each for each in self._open[name] if each.way == way]:
                 self._open[name] = best

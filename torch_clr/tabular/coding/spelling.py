@@ -157,6 +157,8 @@ def judge(text: pd.Series, hints: Hints) -> list[Spelling]:
         return hints.spellings("text") if text.nunique() > 1 else []
     if all(cell.lower() in ("true", "false") for cell in seen):
         return hints.spellings("boolean")
+    if seen.str.contains("[0-9０-９]").mean() <= 0.5:
+        return hints.spellings("text")
     kinds: list[TextKind] = ["date", "number"] if hints.date_format else ["number", "date"]
     unit = shared_unit(seen, FEW_VALUES)
     for kind in kinds:
