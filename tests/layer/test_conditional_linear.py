@@ -128,6 +128,15 @@ def test_the_condition_changes_for_a_clear_gain_or_a_lost_coverage_and_not_for_l
     assert after(1.07, x & ((torch.arange(2048) % 2 == 0)[:, None] | torch.tensor([False, True]))) != first
 
 
+def test_among_equally_good_conditions_it_keeps_one():
+    generator, head, seen = torch.Generator().manual_seed(0), layer(2, 6, mu=0.25, memory=1024, search_every=4), set()
+    for _ in range(60):
+        x, y, noise = torch.randn(256, 9, generator=generator).split([6, 2, 1], 1)
+        head(x > 0, y, torch.where(x[:, 0] > 0, y[:, 0], 9 * y[:, 1].roll(1)) + noise[:, 0])
+        seen.add(head.condition)
+    assert len(seen) == 2  # the first is always true
+
+
 @pytest.mark.parametrize("rows", [[], [True], [False], [False] * 40, [True] + [False] * 40], ids=len)
 @pytest.mark.parametrize("steps", [0, 8])
 def test_a_batch_with_few_covered_rows_or_none(rows, steps):

@@ -15,7 +15,7 @@ from torch_clr.data.collectives import Ranks
 from torch_clr.equations.quadratic import LeastSquares, Ridge, is_quadratic
 from torch_clr.layer.batches import Batch
 from torch_clr.layer.descent import balanced_error, collapse
-from torch_clr.layer.revision import gives_way
+from torch_clr.layer.revision import Contest
 from torch_clr.layer.state import PaddedGate, RecentRows, RunningFits
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition
@@ -73,7 +73,8 @@ class ConditionalLinear(nn.Module):
         The steps before the first search, and between searches: by default 100 for Boolean `x`, and 400 for real
         columns, whose search costs more. With `search_every=None`, only `search()` searches.
     min_gain : float
-        A new condition must lower the error by this share, unless the old one has lost its coverage.
+        A new condition must lower the error by this share, and by more than luck would, unless the old one has lost
+        its coverage.
     memory : int
         The rows kept for the search.
     momentum : float
@@ -111,7 +112,7 @@ class ConditionalLinear(nn.Module):
         condition: Condition | None = None,
         warmup: int = 100,
         search_every: int | Literal["auto"] | None = "auto",
-        min_gain: float = 0.1,
+        min_gain: float = 0.05,
         memory: int = 2048,
         momentum: float = 0.2,
         outside: float = 0.5,
@@ -270,8 +271,8 @@ class ConditionalLinear(nn.Module):
         found = self.searcher(x, y, z, weight, start=held if fits and not first else None).best.condition
         if found == held:
             return None
-        rule = (self.equation, self.mu, self.min_gain)
-        return found if first or gives_way(held(x), found(x), y, z, weight, *rule) else None
+        contest = Contest(y, z, weight, self.equation, self.mu, self.min_gain, self.columns is not None)
+        return found if first or contest.gives_way(held(x), found(x)) else None
 
     def _recent(self) -> Batch:
         return Batch(self.memory.rows(), self.in_features)
