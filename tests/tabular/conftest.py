@@ -152,3 +152,16 @@ def _by_hand(text, frame):
 @pytest.fixture(scope="session")
 def by_hand():
     return _by_hand
+
+
+def _usual_table(rows=400, seed=0):
+    """Where a > 0 the target is 2b and a little noise, and elsewhere it is wide noise."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(random.normal(size=(rows, 4)), columns=list("abcd"))
+    own = 2 * frame["b"] + random.normal(0, 0.1, rows)
+    return frame, own.where(frame["a"] > 0, random.normal(0, 3, rows)).rename("y")
+
+
+@pytest.fixture(scope="session")
+def usual_table():
+    return _usual_table

@@ -13,7 +13,7 @@ from torch_clr.tabular.model.saved import json_values
 from torch_clr.tabular.present.summary import evaluation_text, figures_dict
 from torch_clr.tabular.validation.crossfit import figures_of, held_out_of
 from torch_clr.tabular.validation.estimates import share_estimate
-from torch_clr.tabular.validation.splits import Fold, Sample
+from torch_clr.tabular.validation.folding import Fold, Sample
 from torch_clr.tabular.validation.tolerance import is_within
 from torch_clr.tabular.validation.trial import Run, trial_of
 

@@ -18,7 +18,7 @@ from torch_clr.tabular.model.settling import settle_thresholds
 from torch_clr.tabular.model.sums import Anchor, fitted_segment
 from torch_clr.tabular.parameters import Parameters
 from torch_clr.tabular.segment import Segment, Term
-from torch_clr.tabular.validation.splits import Sample
+from torch_clr.tabular.validation.folding import Sample
 
 Key = TypeVar("Key", bound=Hashable)
 # How often each row of the sample counts, (n,), and the coverage to ask for.

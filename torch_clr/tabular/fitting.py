@@ -18,8 +18,8 @@ from torch_clr.tabular.parameters import Parameters
 from torch_clr.tabular.segment import Segment
 from torch_clr.tabular.shipping import ship
 from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_out_of
+from torch_clr.tabular.validation.folding import Fold
 from torch_clr.tabular.validation.signs import panel_notice, skew_notice
-from torch_clr.tabular.validation.splits import Fold
 from torch_clr.tabular.validation.stability import contrasts_of, stability_of
 from torch_clr.tabular.validation.tolerance import PATH, certify
 from torch_clr.tabular.validation.trial import Run, trial_of

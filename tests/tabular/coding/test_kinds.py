@@ -100,6 +100,7 @@ def test_missing_cells_are_counted_and_filled_with_the_median():
     ("name", "cells", "reason"),
     [
         ("c", RANDOM.permutation(ROWS) + 1000, "identifier"),
+        ("lot", 3 * 10**9 + RANDOM.choice(10**9, ROWS, replace=False), "identifier"),
         ("customerId", RANDOM.choice(10**6, ROWS, replace=False), "identifier"),
         ("c", [f"user{number}" for number in range(ROWS)], "identifier"),
         ("c", [f"{day % 12 + 1}/{day // 12 + 1}/2024" for day in range(ROWS)], "looks like dates"),
@@ -120,6 +121,12 @@ def test_useless_columns_are_set_aside(name, cells, reason):
 @pytest.mark.parametrize("cells", [np.linspace(0, 1, ROWS), RANDOM.choice(5000, ROWS, replace=False)])
 def test_measurements_are_not_identifiers(cells):
     assert list(fit(cells)[0].predictor_names_) == ["x", "c"]
+
+
+@pytest.mark.parametrize(("name", "cells"), [("year", 1950), ("c", 1950), ("week", 1), ("c", 1_700_000_000)])
+def test_one_row_for_each_time_is_not_an_identifier(name, cells):
+    frame = pd.DataFrame({"x": X, name: cells + np.arange(ROWS)})
+    assert list(ConditionalRegressor().fit(frame, Y).predictor_names_) == ["x", name]
 
 
 def test_a_chosen_column_is_never_an_identifier():

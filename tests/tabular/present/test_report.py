@@ -1,5 +1,6 @@
 import base64
 from html.parser import HTMLParser
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import numpy as np
@@ -115,6 +116,26 @@ def test_the_waterfall_runs_from_the_base_to_the_prediction(estimator, table, ax
     assert ax.patches[0].get_x() == pytest.approx(explanation.base_value)
     assert ax.patches[-1].get_x() + ax.patches[-1].get_width() == pytest.approx(estimator.predict(row)[0])
     assert ("2 other columns" in [label.get_text() for label in ax.get_yticklabels()]) == (top == 1)
+
+
+def test_the_ticks_of_a_narrow_waterfall_do_not_overlap():
+    values = np.array([-23_456.0, 41_000, 8_000])
+    names = tuple(f"a long name of a column {place}" for place in range(3))
+    explanation = clr.explain.Explanation(values, 0 * values, np.array(161_000.0), 161_000 + values.sum(), 0, names)
+    figure = Figure((4.8, 3), layout="constrained")
+    ax = plots.plot_waterfall(explanation, ["a long category"] * 3, ax=figure.subplots())
+    figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
+
+
+def test_shap_gets_each_cell_under_its_own_name(estimator, table):
+    pytest.importorskip("shap")
+    explanation, backwards = estimator.explain(table[0]), table[0].iloc[:, ::-1].assign(extra=1)
+    np.testing.assert_array_equal(explanation.to_shap(backwards).data, table[0])
+    np.testing.assert_array_equal(explanation[3].to_shap(backwards.iloc[3]).data, table[0].iloc[3])
+    with pytest.raises(ValueError, match="lacks the column 'age'"):
+        explanation.to_shap(table[0].drop(columns="age"))
 
 
 def test_any_explanation_can_be_plotted(ax):

@@ -43,6 +43,24 @@ def test_a_column_near_a_billion_gets_enough_digits(mixed_table, by_hand, quick_
     check_by_hand(ConditionalRegressor(0.3).fit(frame, target), frame, by_hand)
 
 
+def test_one_wild_target_does_not_round_the_equation_away(usual_table, by_hand):
+    frame, target = usual_table()
+    target[frame["a"].idxmin()] = 1e8
+    estimator, inside = ConditionalRegressor(condition="a > 0").fit(frame, target), frame[frame["a"] > 0]
+    np.testing.assert_allclose(
+        by_hand(estimator.equation().split(" = ")[1], inside), estimator.predict(inside), atol=1e-3
+    )
+
+
+def test_a_long_set_is_wrapped_and_still_parses():
+    shops = [f"shop, no. {number}" for number in range(40)]
+    frame = pd.DataFrame({"shop": shops * 5, "x": np.cos(np.arange(200))})
+    estimator = ConditionalRegressor(condition=f"shop in {set(shops[:25])}").fit(frame, np.sin(np.arange(200)))
+    text = estimator.summary().split("\n", 1)[1].split("the fit is")[0]
+    assert max(map(len, text.splitlines())) <= 100
+    assert ConditionalRegressor(condition=text).fit(frame, frame["x"] ** 2).condition_ == estimator.condition_
+
+
 def fit_with_threshold(replace_search, cells, threshold):
     segment = Segment(((Split(0, "<=", threshold),),), np.empty(0), 0.0)
     replace_search(lambda *_, **__: [segment])

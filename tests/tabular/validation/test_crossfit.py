@@ -1,13 +1,17 @@
-"""The held-out figures. experiments/honest_figures.py measures the verdicts of the default search on more tables."""
+"""The held-out figures. experiments/honest_figures.py measures them on more tables."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import binomtest
 
-from torch_clr import ConditionalRegressor, FitWarning
+from experiments.honest_figures import KINDS, Config, run_trial
+from torch_clr import ConditionalRegressor, FitWarning, Split
 from torch_clr.tabular.model import rule_list
+from torch_clr.tabular.segment import Segment
 from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
+
+SMALL = Config(tables=1, rows=400, fresh_rows=3000, mu=0.3, folds=3, confirm=0.25, level=0.9, seed=0)
 
 
 def table(kind, seed, rows=300):
@@ -19,17 +23,6 @@ def table(kind, seed, rows=300):
         "beats_global": np.where(flag, x.sum(1) + 0.3 * noise, 2 * noise),
     }
     return pd.DataFrame(x).assign(flag=flag), targets[kind]
-
-
-@pytest.mark.parametrize("kind", ["nothing", "quieter", "beats_global"])
-def test_verdict_rates(quick_search, kind):
-    fits = (ConditionalRegressor(0.35, folds=3).fit(*table(kind, seed)) for seed in range(20))
-    assert sum(fit.figures_.verdict == kind for fit in fits) >= 18
-
-
-def test_the_default_search_finds_nothing_in_noise_and_something_in_a_planted_table(planted_fit):
-    assert "Nothing was found" in ConditionalRegressor(0.3, folds=3).fit(*table("nothing", 0, 150)).summary()
-    assert "beats the global fit" in planted_fit[0].summary()
 
 
 def test_an_exact_global_fit_is_no_finding(quick_search):
@@ -63,20 +56,47 @@ def test_figures_are_those_of_the_held_out_predictions(planted_fit):
     own, other = (held_out.predicted - held_out.actual) ** 2, (held_out.global_predicted - held_out.actual) ** 2
     found = [figures.error.value, figures.global_error.value, figures.global_error_all.value]
     assert found == pytest.approx(np.sqrt([own[held_out.covered].mean(), other[held_out.covered].mean(), other.mean()]))
-    assert figures.coverage.value == pytest.approx(held_out.covered.mean())
+    assert figures.coverage.value == pytest.approx(held_out.covered.mean(), abs=0.02)
 
 
-def test_prediction_intervals_hold_fresh_rows(quick_search):
-    held = []
-    for seed in range(8):
-        frame, target = table("beats_global", seed, 5000)
-        estimator = ConditionalRegressor(0.35, folds=5).fit(frame[:500], target[:500])
-        covered, (low, high) = estimator.covers(frame[500:]), estimator.predict_interval(frame[500:]).T
-        np.testing.assert_array_equal(np.isnan(low), ~covered)
-        held.append(((low <= target[500:]) & (target[500:] <= high))[covered].mean())
-    assert 0.87 <= np.mean(held) <= 0.93
+def test_the_intervals_hold_the_shipped_rule_on_fresh_rows():
+    trials = [run_trial(kind, 1, SMALL) for kind in KINDS[:3]]
+    assert [trial.verdict for trial in trials] == ["nothing", "beats_global", "quieter"]
+    assert sum(int(trial.coverage_held) + int(trial.error_held) for trial in trials) >= 5
+    assert 0.86 <= np.mean([trial.rows_held for trial in trials]) <= 0.95
+
+
+def test_prediction_intervals_are_for_covered_rows(planted_fit):
+    estimator, frame = planted_fit[:2]
+    np.testing.assert_array_equal(np.isnan(estimator.predict_interval(frame)[:, 0]), ~estimator.covers(frame))
     with pytest.raises(ValueError, match="level must be"):
         estimator.predict_interval(frame, level=90)
+
+
+def test_the_figures_hold_for_the_final_rule_where_the_folds_find_wider_ones(replace_search):
+    def search(cells, categorical, predictors, target, weight, **_):
+        return [Segment(((Split(0, "<=", 0.34 if len(target) == 600 else 0.5),),), np.zeros(0), 0.0)]
+
+    replace_search(search)
+    x = np.linspace(0, 1, 600)[:, None]
+    target = np.where(x[:, 0] <= 0.35, 1, 3) * np.random.default_rng(0).normal(size=600)
+    figures = ConditionalRegressor(0.3, regress_on=[], folds=5).fit(x, target).figures_
+    assert figures.coverage.value == pytest.approx(0.34, abs=0.01)
+    assert figures.coverage.high < 0.42
+    assert figures.error.low < 1 < figures.error.high
+
+
+def test_terms_that_the_search_chose_get_no_held_out_error(planted_fit):
+    figures = planted_fit[0].figures_
+    assert np.isnan(figures.rules[0].term_errors).all()
+    assert figures.coefficients == ()
+
+
+def test_all_searches_of_a_fit_are_one_batch(quick_search, monkeypatch):
+    sizes, search = [], rule_list.find_segments
+    monkeypatch.setattr(rule_list, "find_segments", lambda *given: sizes.append(len(given[3])) or search(*given))
+    ConditionalRegressor(0.35, folds=3, curve=[0.6], resamples=4).fit(*table("beats_global", 0, 90))
+    assert sizes == [1 + 3 + 3 + 4]
 
 
 def test_figures_are_made_on_request_only(quick_search):

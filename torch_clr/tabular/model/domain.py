@@ -14,6 +14,8 @@ _JOINT = 64
 _QUANTILE, _MARGIN = 0.995, 1.05
 # A far row's squared distance is this many times the 95th percentile.
 _FAR = 8.0
+# An absurd cell lies this many times the range of the other rows away from them.
+_ABSURD = 10.0
 # Directions with less than this share of a column's variance count as having that much.
 _THINNEST = 1e-6
 
@@ -96,12 +98,15 @@ class Domain:
         residuals = np.abs(rows.target - intercept - rows.predictors @ coef)
         error = 1.5 * quantile(residuals, 0.5, rows.weight)
         joint = places[: min(_JOINT, max(len(rows) // 3, 1))]
-        scatter = Scatter.of(rows.predictors[:, joint], rows.weight, spread[joint])
-        distances, sways = _measures(rows.predictors[:, joint] - scatter.centre, scatter.whitening, coef[joint])
+        values = rows.predictors[:, joint]
+        scatter = Scatter.of(values, rows.weight, spread[joint])
+        distances, sways = _measures(values - scatter.centre, scatter.whitening, coef[joint])
         share = rows.weight * ~scatter.far / rows.weight[~scatter.far].sum()
         free = (1 - share * (1 + distances**2)).clip(min=_THINNEST)
-        # A far row that the equation also fails on is no precedent for new ones.
-        sound = ~(scatter.far & (residuals > 5 * error))
+        # A far row is no precedent for new ones if the equation also fails on it, or if one of its cells is absurd.
+        width = np.ptp(values[~scatter.far], axis=0)
+        is_absurd = (np.abs(values - scatter.centre) > _ABSURD * np.where(width > 0, width, np.inf)).any(1)
+        sound = ~(scatter.far & (is_absurd | (residuals > 5 * error)))
         distance, sway = (
             _MARGIN * quantile(measure[sound], _QUANTILE, rows.weight[sound])
             for measure in (distances / np.sqrt(free), sways / free)

@@ -23,7 +23,7 @@ _STATEMENTS: dict[Verdict, str] = {
 }
 _REASONS: dict[Reason, str] = {
     "constant": "A constant does as well: the rule finds rows whose target varies little, and its slopes add nothing.",
-    "plain": "The rule is closer than the global fit, but one plain equation for all rows does about as well, "
+    "plain": "The rule is closer than the global fit, but one plain equation for all rows does as well, "
     "once it may use every column and resists outliers.",
     "few_large_errors": "The rule is closer on most of its rows, but a few large errors cancel the gain.",
     "unproven": "The rule's error is lower than that of any plain fit, but by no more than chance could explain.",

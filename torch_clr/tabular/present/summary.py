@@ -34,7 +34,13 @@ def summary_text(model: Model) -> str:
     blocks += [_rule_lines(model, index) for index in range(len(model.rules))]
     if model.objective == "gain":
         blocks += _coefficient_blocks(model, figures, _LISTED)
-    blocks.append(["Elsewhere, the global fit:", *_equation_lines(model, model.global_fit)])
+    elsewhere = _equation_lines(model, model.global_fit)
+    is_short, slopes = len(elsewhere) <= _LISTED, sum(coef != 0 for coef in model.global_fit.coef)
+    blocks.append(
+        ["Elsewhere, the global fit:", *elsewhere]
+        if is_short
+        else [f"Elsewhere, the global fit, with {slopes} predictors."]
+    )
     blocks += (
         [_training_lines(model)] if figures is None else _held_out_blocks(model, figures, _intervals(model, figures))
     )

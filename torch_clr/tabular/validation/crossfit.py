@@ -6,15 +6,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torch_clr.tabular.model.domain import quantile
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
-from torch_clr.tabular.segment import term_holds
+from torch_clr.tabular.model.rule_list import first_match
+from torch_clr.tabular.segment import Segment, term_holds
 from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
+from torch_clr.tabular.validation.folding import Sample
 from torch_clr.tabular.validation.inference import refitted
 from torch_clr.tabular.validation.plain_fit import PlainDesign, PlainFit
-from torch_clr.tabular.validation.splits import Sample
 from torch_clr.tabular.validation.trial import Run, Trial, trial_of
 from torch_clr.tabular.validation.verdict import verdict
+
+# About this many of the held-out rows could have come from the wrong side of a threshold, where none did.
+_STRAYS = 2
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class _Gap:
         for run in runs:
             covered, train = np.isin(run.rule, rules), run.fold.train
             coverage = np.average(shipped, weights=weight) - np.average(covered, weights=weight * train)
-            ratio = log_error(run, covered & train) - log_error(final, shipped & train)
+            ratio = log_error(run, covered & train) - log_error(final, shipped)
             gaps.append([coverage, np.average(covered != shipped, weights=weight), np.nan_to_num(ratio) ** 2])
         return cls(*np.average(gaps, axis=0, weights=[weight @ run.fold.test for run in runs]).tolist())
 
@@ -70,8 +75,9 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
             labels = [predictor.label for predictor in model.predictors]
             coefficients = refitted(sample, covered, tested & ~covered, np.flatnonzero(model.rules[index].coef), labels)
         radii = conformal_radii(inside.own, inside.weight, inside.draw)
-        estimates = _estimates(trial, trial.rule == index, gap_of([index]))
-        return RuleFigures(*estimates, tuple(term_errors), radii, coefficients)
+        coverage, error, global_error = _estimates(trial, trial.rule == index, gap_of([index]))
+        error = _with_strays(error, sample, inside, segments, [index])
+        return RuleFigures(coverage, error, global_error, tuple(term_errors), radii, coefficients)
 
     gap, inside = gap_of(range(len(segments))), trial[trial.covered]
     coverage, error, global_error = _estimates(trial, trial.covered, gap)
@@ -83,7 +89,7 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
         rows=int(np.isin(sample.row_of, trial.row).sum()),
         verdict=judged,
         coverage=coverage,
-        error=error,
+        error=_with_strays(error, sample, inside, segments, range(len(segments))),
         global_error=global_error,
         global_error_all=error_estimate(trial.overall, trial.weight, trial.draw),
         rules=tuple(map(rule_figures, range(len(segments)))),
@@ -92,7 +98,7 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
         constant_error=error_estimate(inside.constant, inside.weight, inside.draw, gap.variance),
         reason=reason,
         source=source,
-        split=sample.split,
+        split=f"from {sample.splitter}" if sample.splitter and source == "folds" else sample.split,
     )
 
 
@@ -123,6 +129,25 @@ def _estimates(trial: Trial, mask: np.ndarray, gap: _Gap) -> tuple[Estimate, Est
         error_estimate(inside.own, inside.weight, inside.draw, gap.variance),
         error_estimate(inside.overall, inside.weight, inside.draw, gap.variance),
     )
+
+
+def _with_strays(
+    error: Estimate, sample: Sample, inside: Trial, segments: Sequence[Segment], rules: Sequence[int]
+) -> Estimate:
+    """Raise the upper end by what a few rows from beyond a threshold would add.
+
+    A threshold stands in a gap between two training rows, and the true edge may be anywhere in that gap. New rows from
+    its far side are so rare that the held-out ones often include none, and they can err far more than the rest.
+    """
+    rows, match, squares = sample.rows, first_match(segments, sample.rows.cells), [0.0]
+    for index in rules:
+        segment, outside = segments[index], match != index
+        if outside.any() and any(split.operator in ("<=", ">") for term in segment.terms for split in term):
+            misses = np.abs(rows.predictors @ segment.coef + segment.intercept - rows.target)[outside]
+            misses = misses.clip(max=quantile(misses, 0.99, rows.weight[outside]))
+            squares.append(float(np.average(misses**2, weights=rows.weight[outside])))
+    added = _STRAYS * max(squares) / max(len(np.unique(inside.row)), 1)
+    return replace(error, high=math.sqrt(error.high**2 + added))
 
 
 def _plain_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tuple[np.ndarray, float]:

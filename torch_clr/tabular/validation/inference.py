@@ -12,7 +12,7 @@ from scipy.special import stdtr, stdtrit
 
 from torch_clr.tabular.model.measures import Coefficient
 from torch_clr.tabular.model.sums import covariance
-from torch_clr.tabular.validation.splits import Sample
+from torch_clr.tabular.validation.folding import Sample
 
 _ROUNDING = 1e-10
 

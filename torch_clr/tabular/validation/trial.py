@@ -7,7 +7,7 @@ import numpy as np
 
 from torch_clr.tabular.model.rule_list import first_match, predict
 from torch_clr.tabular.segment import Segment
-from torch_clr.tabular.validation.splits import Fold, Sample
+from torch_clr.tabular.validation.folding import Fold, Sample
 
 
 @dataclass(frozen=True, eq=False)

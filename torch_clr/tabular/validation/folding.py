@@ -41,8 +41,8 @@ class Sample:
         The labels of the rows that the search's own choices must hold out together, and the rank of each row's time.
     split : str
         The kind of split, in words.
-    listed : list of Fold, optional
-        The folds of a splitter.
+    listed, splitter : list of Fold, str
+        The folds of a splitter, if there is one, and its name.
     """
 
     rows: CodedRows
@@ -53,6 +53,7 @@ class Sample:
     time: np.ndarray | None = None
     split: str = "at random"
     listed: list[Fold] | None = None
+    splitter: str = ""
 
     @classmethod
     def of(cls, rows: CodedRows, canonical_row: np.ndarray, relations: Relations, seed: int) -> "Sample":
@@ -74,7 +75,7 @@ class Sample:
             sample = sample._in_time(first)
         elif group is None:
             sample = replace(sample, blocks=(roles[first] == TEST).argmax(1))
-        return replace(sample, listed=folds, split=f"from {relations.splitter}")
+        return replace(sample, listed=folds, splitter=relations.splitter)
 
     @cached_property
     def is_clustered(self) -> bool:

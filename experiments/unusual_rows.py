@@ -1,0 +1,66 @@
+"""How many ordinary new rows are flagged as unusual, and how many with one mistyped cell."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import torch_clr as clr
+from experiments.config import from_command_line
+from experiments.measure import one_thread, print_table
+
+TYPOS: list[Callable[[np.ndarray], np.ndarray]] = [
+    lambda cells: cells * 10,
+    lambda cells: cells * 100,
+    lambda cells: cells / 10,
+    lambda cells: -cells,
+    lambda cells: cells * 0,
+    lambda cells: cells * 0 - 999,
+]
+
+
+@dataclass(frozen=True)
+class Config:
+    seeds: int
+    mu: float
+    harm: float
+
+
+def counts(frame: pd.DataFrame, target: pd.Series, seed: int, config: Config) -> np.ndarray:
+    """Flagged and all, of the covered new rows; and of their mistyped copies that stay covered and move by `harm`."""
+    train = np.random.default_rng(seed).permutation(len(frame)) % 2 == 0
+    with warnings.catch_warnings(action="ignore", category=clr.FitWarning), one_thread():
+        estimator = clr.ConditionalRegressor(config.mu, random_state=seed).fit(frame[train], target[train])
+        new = frame[~train & estimator.covers(frame)]
+        copies = [
+            new.assign(**{name: typo(new[name].to_numpy(float))})
+            for name in estimator.predictor_names_
+            for typo in TYPOS
+        ]
+        mistyped = pd.concat(copies)
+        moved = np.abs(estimator.predict(mistyped) - np.tile(estimator.predict(new), len(copies)))
+        harmful = mistyped[estimator.covers(mistyped) & (moved >= config.harm * estimator.rules_[0].error)]
+        return np.array([estimator.unusual(new).sum(), len(new), estimator.unusual(harmful).sum(), len(harmful)])
+
+
+def main(config: Config, folder: Path) -> None:
+    shares = {}
+    for path in sorted(folder.glob("*.csv")):
+        table = pd.read_csv(path).dropna()
+        total = np.sum([counts(table.iloc[:, :-1], table.iloc[:, -1], seed, config) for seed in range(config.seeds)], 0)
+        shares[path.stem] = total[::2] / total[1::2]
+    if not shares:
+        raise SystemExit(f"{folder} holds no CSV file")
+    shares["mean"] = np.mean(list(shares.values()), axis=0)
+    rows = [[name, *(f"{share:.1%}" for share in each)] for name, each in shares.items()]
+    print_table(["table", "ordinary rows flagged", "harmful typos flagged"], rows)
+
+
+if __name__ == "__main__":
+    settings, arguments = from_command_line(
+        Config, __doc__, data="a folder of CSV files, whose last column is the target"
+    )
+    main(settings, arguments.data)
