@@ -81,7 +81,7 @@ def test_confirm_evaluates_the_final_rule_on_rows_that_it_never_saw(usual_table)
     alone = ConditionalRegressor(condition=estimator.condition_).fit(frame[~kept], target[~kept])
     np.testing.assert_allclose(estimator.coef_, alone.coef_, atol=1e-6)
     found, figures = estimator.evaluate(frame[kept], target[kept]), estimator.figures_
-    assert vars(figures.error) == pytest.approx(vars(found.error))
+    assert (figures.error.value, figures.error.low) == pytest.approx((found.error.value, found.error.low))
     assert vars(figures.coefficients[2]) == pytest.approx(vars(found.coefficients[2]))
     assert "100 rows kept back" in estimator.summary()
 

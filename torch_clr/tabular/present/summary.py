@@ -210,9 +210,10 @@ def _missing_lines(model: Model) -> list[str]:
         if column.missing and column.name in model.needed:
             filled = f"; counts as {value_text(column.typical)} in the equations" if column.name in regressors else ""
             table.append((name_text(column.name), f"{column.missing:,} missing{filled}"))
-    rest = [f"    and {len(table) - _LISTED} more columns"] if len(table) > _LISTED + 1 else []
+    table, count = table[:_LISTED], sum(column.missing > 0 for column in model.columns)
+    rest = [f"    and {count - len(table)} more of the columns" if table else "    in no column that the model reads"]
     heading = f"Rows with a missing cell: {model.incomplete_rows:,}. No comparison holds on such a cell."
-    return [heading, *_aligned(table[:_LISTED] if rest else table), *rest]
+    return [heading, *_aligned(table), *rest * (count > len(table))]
 
 
 def _aligned(table: Any) -> list[str]:

@@ -129,7 +129,10 @@ def stability_text(stability: Stability) -> str:
 
 
 def quantity_text(value: Value | None) -> str:
-    return number_text(value) if isinstance(value, float) else "unknown" if value is None else str(value)
+    """A cell or a threshold. Four digits go without a comma, since they may be a year."""
+    if not isinstance(value, float):
+        return "unknown" if value is None else str(value)
+    return number_text(value).replace(",", "") if abs(value) < 1e4 else number_text(value)
 
 
 def _rounded(number: float, multiplier: float, allowed: float) -> str:

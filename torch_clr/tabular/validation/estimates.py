@@ -77,12 +77,10 @@ def error_estimate(
     if scale == 0:
         return Estimate(0.0, 0.0, 0.0)
     mean = Mean.of((residual / scale) ** 2, weight, draw)
-    error, reach = scale * math.sqrt(mean.value), math.hypot(mean.reach(0.975) / mean.value / 2, 1.96 * variance**0.5)
-    return (
-        Estimate(error, error / math.exp(reach), error * math.exp(reach))
-        if reach < 100
-        else Estimate(error, 0.0, math.nan)
-    )
+    error, spread = scale * math.sqrt(mean.value), 1.96 * math.sqrt(variance)
+    # Heavy tails hide large errors, so only the upper end needs the fewer degrees of freedom that they leave.
+    down, up = (math.hypot(reach / mean.value / 2, spread) for reach in (1.96 * mean.doubt, mean.reach(0.975)))
+    return Estimate(error, error * math.exp(-down), error * math.exp(up) if up < 100 else math.nan)
 
 
 def conformal_radii(residual: np.ndarray, weight: np.ndarray, draw: np.ndarray | None = None) -> tuple[float, ...]:
