@@ -20,8 +20,9 @@ from torch_clr.logic.terms import ColumnTerms
 from torch_clr.losses import TermLosses
 from torch_clr.results import Result, Start
 from torch_clr.search.engine import STAGES, ColumnSearch, Found, Request
+from torch_clr.search.least_error import LeastError
 from torch_clr.search.local import SHORTFALL
-from torch_clr.search.objectives import OBJECTIVES
+from torch_clr.search.most_gain import MostGain
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.stages.finishing import coverage_margin, on_all_rows
 from torch_clr.stages.list_regression import Level, RegressionList
@@ -33,6 +34,7 @@ from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives
 from torch_clr.warm_start import earlier_terms
 
+OBJECTIVES = {"error": LeastError, "gain": MostGain}
 MAX_COLUMNS = 10_000
 _GROUP = 2**22  # problems are searched in groups of about this many numbers for each run
 

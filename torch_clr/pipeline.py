@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.boolean_path import STARTS, BooleanPath
-from torch_clr.column_path import ColumnPath
+from torch_clr.column_path import OBJECTIVES, ColumnPath
 from torch_clr.data.collectives import Ranks
 from torch_clr.data.inputs import Inputs
 from torch_clr.data.source import Source
@@ -18,7 +18,6 @@ from torch_clr.equations.protocol import Equation
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.terms import TERM_LIMIT
 from torch_clr.results import Result, Start, in_dtype, warn_about
-from torch_clr.search.objectives import OBJECTIVES
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.solvers import Solver, StructuredSolver
 from torch_clr.stages.cover import GreedyCover

@@ -13,10 +13,14 @@ from torch_clr.losses import TermLosses, least_squares, quadratic_forms
 from torch_clr.support.checks import require_count, require_positive
 
 # Ridges in rows, as multiples of the share of the target's variance that is noise.
-_LADDER = (1.0, 4.0, 16.0, 64.0, 256.0)
+_LADDER = (0.25, 2.0, 8.0, 32.0, 128.0)
 _NORMAL = 1.2533  # a normal distribution's standard deviation over its mean absolute value
 _WILD = 20.0  # no residual moves the intercept by more than this many standard deviations would
-_FORCED = 1e-9  # the fit must pass through a row whose leverage is this close to 1
+_FAR = 6.0  # mean absolute deviations: a cell farther out has next to no say in the first fit
+_FLAT = 1e-4  # of a column's size: a smaller deviation is none
+_COLUMNS = 16  # looked at together, which bounds the memory
+_FREE, _FORCED = 1e-4, 1e-9  # the fit must pass through a row whose leverage is within the first of 1
+_UNKNOWN = 1e100  # the residual of such a row, as far as the others can vouch for it
 _FLOOR = 1e-12  # of the target's spread: residuals below it are rounding
 
 
@@ -33,8 +37,8 @@ class Huber(Equation):
     scale : float, optional
         That standard deviation, in the units of the target. By default it comes from the residuals.
     reach : float, optional
-        A row weighs less if its squared distance from the others is past this many times the usual one. None turns
-        that off.
+        A row weighs less if its squared distance from the others is past this many times the usual one, and they
+        predict it badly. None turns that off.
     shrink, recentre : bool
         Whether to shrink the slopes, and whether to move the intercept to the mean residual.
     rounds : int
@@ -56,7 +60,7 @@ class Huber(Equation):
         delta: float = 1.5,
         *,
         scale: float | None = None,
-        reach: float | None = 4.0,
+        reach: float | None = 8.0,
         shrink: bool = True,
         recentre: bool = True,
         rounds: int = 3,
@@ -88,8 +92,9 @@ class Huber(Equation):
 
         def damping(y: Tensor, z: Tensor) -> Tensor:
             y, z = rows.origin.moved(y, z)
-            near = self._nearness(rows, quadratic_forms(y, fit.precision))
-            return near * self._closeness(z - predictions(y, fit.weights), scale)
+            residuals = z - predictions(y, fit.weights)
+            near = self._nearness(rows, quadratic_forms(y, fit.precision), residuals, scale)
+            return near * self._closeness(residuals, scale)
 
         def solve(losses: TermLosses) -> Tensor:
             centred = Centred.of(losses.matrices, rows.intercept)
@@ -103,13 +108,13 @@ class Huber(Equation):
 
     def _fit(self, rows: "_Rows") -> tuple["_Fit", Tensor, Tensor]:
         """The last fit, the standard deviation of its residuals, and what to add to its predictions."""
-        share = trusted = rows.share
+        share = trusted = rows.share if self.reach is None else rows.share * _plainly_usual(rows)
         for _ in range(self.rounds):
             fit = _Fit.of(rows, *rows.moments(share))
-            near = rows.share * self._nearness(rows, fit.distances)
-            # Each round's scale is that of the rows as the last one weighed them, so a wild row soon has no say in it.
-            scale = _NORMAL * _mean(fit.residuals.abs(), near.minimum(trusted)) + _FLOOR * rows.spread
+            # Each round's scale is that of the rows as the last one weighed them, so a wild row has no say in it.
+            scale = _NORMAL * _mean(fit.residuals.abs(), trusted) + _FLOOR * rows.spread
             scale = scale if self.scale is None else torch.full_like(scale, self.scale)
+            near = rows.share * self._nearness(rows, fit.distances, fit.left_out.where(fit.is_free, _UNKNOWN), scale)
             share = near * self._closeness(fit.residuals, scale)
             trusted = near * self._closeness(fit.residuals, 2 * scale)
         moments = rows.moments(share)
@@ -120,12 +125,13 @@ class Huber(Equation):
     def _closeness(self, residuals: Tensor, scale: Tensor) -> Tensor:
         return self.delta * scale / residuals.abs().maximum(self.delta * scale)
 
-    def _nearness(self, rows: "_Rows", distances: Tensor) -> Tensor:
+    def _nearness(self, rows: "_Rows", distances: Tensor, residuals: Tensor, scale: Tensor) -> Tensor:
+        """Less than 1 for a row that is far from the others, unless they predict it well."""
         if self.reach is None:
             return torch.ones_like(distances)
         d = rows.y.shape[-1]
         limit = self.reach * (d + 2) * rows.count / (rows.count - d).clamp(min=1)
-        return limit / distances.maximum(limit)
+        return (limit / distances.maximum(limit)).maximum(self._closeness(residuals, 2 * scale)).square()
 
     def _ridge(self, rows: "_Rows", moments: tuple[Tensor, Tensor, Centred], scale: Tensor) -> Tensor:
         """The step of the ladder with the least leave-one-out error, as a share of each column's variance."""
@@ -159,7 +165,7 @@ class _Rows:
         y, z = origin.moved(y, z)
         level = _mean(predictions(y, intercept.double()), share).detach()
         count = 1 / share.square().sum(-1, keepdim=True).where(total > 0, 1)
-        spread = _mean(z.detach().abs(), share.detach()) + 1e-100
+        spread = _mean(z.detach().abs().sqrt(), share.detach()).square() + 1e-100
         return cls(y, z, share, count, spread, origin, intercept, level.where(level != 0, 1))
 
     def moments(self, share: Tensor) -> tuple[Tensor, Tensor, Centred]:
@@ -176,6 +182,7 @@ class _Fit:
     precision: Tensor
     residuals: Tensor
     left_out: Tensor
+    is_free: Tensor
     distances: Tensor
 
     @classmethod
@@ -184,8 +191,21 @@ class _Fit:
         weights, precision = centred.weights(least_squares(penalised)), inverse_products(matrices, centred, penalised)
         residuals, distances = rows.z - predictions(rows.y, weights), quadratic_forms(rows.y, precision)
         free = (1 - distances * share).clamp(min=_FORCED)
-        left_out = (residuals / free).where(free > 1e-4, rows.z)
-        return cls(weights, ridge, precision, residuals, left_out, distances / free)
+        is_free = free > _FREE
+        return cls(
+            weights, ridge, precision, residuals, (residuals / free).where(is_free, rows.z), is_free, distances / free
+        )
+
+
+def _plainly_usual(rows: _Rows) -> Tensor:
+    """Near 0 for a row with a cell far from its column's mean. In a fit, several such rows would hide each other."""
+    farthest = torch.zeros_like(rows.share)
+    for cells in (rows.z[..., None, :], *rows.y.mT.split(_COLUMNS, -2)):
+        share = rows.share[..., None]
+        offsets = (cells - cells @ share).abs()
+        usual = _FAR * (offsets @ share) + _FLAT * (cells.abs() @ share) + 1e-100
+        farthest = farthest.maximum((offsets / usual).amax(-2))
+    return (1 - farthest.clamp(1, 10).square()).exp()
 
 
 def _ridged(covariances: Tensor, ridge: Tensor | None) -> Tensor:

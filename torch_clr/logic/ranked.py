@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torch_clr.logic.blocks import summed_by
+
 
 @dataclass(frozen=True, eq=False)
 class Ranked:
@@ -39,7 +41,7 @@ class Ranked:
         rank = (first.cumsum(-1) - 1).where(present, rows + 1)
         values = cells.new_full((*cells.shape[:2], rows + 2), torch.inf).scatter_(-1, rank, cells)[..., :rows]
         share = (weight / weight.sum(-1, keepdim=True))[:, None].expand_as(cells).gather(-1, order)
-        below = pad(values.new_zeros(*cells.shape[:2], rows + 2).scatter_add_(-1, rank, share).cumsum(-1), (1, -1))
+        below = pad(summed_by(rank, share, rows + 2).cumsum(-1), (1, -1))
         count = first.sum(-1)
         return cls(torch.empty_like(rank).scatter_(-1, order, rank), values, count, below, ~categorical & (count > 1))
 

@@ -16,7 +16,7 @@ from torch_clr.losses import TermLosses, gram, least_squares
 from torch_clr.search.design import Design
 from torch_clr.search.drafts import Drafts
 from torch_clr.search.local import SHORTFALL, local_search
-from torch_clr.search.objectives import Objective
+from torch_clr.search.objective import Descent, Objective
 from torch_clr.search.pairs import Pairs, products
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.search.problems import EXACT, TIE, Problems, distinct, first_least, ranking, related_rows
@@ -26,7 +26,6 @@ from torch_clr.stages.list_regression import RegressionList
 from torch_clr.support.records import map_tensors, take
 
 STAGES = 3  # how often a search reports its progress
-_NEAR_COPY = 0.8  # candidates whose rows have a Jaccard index of this or more
 _SAME = 1 - 1e-9
 
 
@@ -116,13 +115,13 @@ class ColumnSearch:
             guides, starts, offered = earlier, Starts.none(overall), None
         advance()
 
-        raw, errors, points, is_real = self._descend(problems, design, guides, starts, overall)
+        raw = self._descend(problems, design, guides, starts)
         advance()
-        leaders = self.objective.leaders(problems, design, guides, raw[:1], errors[:, :1], 2 * request.margin)
+        leaders = self.objective.leaders(problems, design, guides, raw, 2 * request.margin)
         first = leaders.active.shape[1]
-        drafts, ahead = Drafts.joined(leaders, guides, raw), first + guides.active.shape[1]
-        places, valid = self._candidates(problems, drafts, pad(is_real, (ahead, 0), value=True), first, ahead)
-        drafts, points = take(drafts, places), take(points, (places - ahead).clamp(min=0))
+        drafts, ahead = Drafts.joined(leaders, guides, raw.drafts), first + guides.active.shape[1]
+        places, valid = self._candidates(problems, drafts, pad(raw.valid, (ahead, 0), value=True), first, ahead)
+        drafts, points = take(drafts, places), take(raw.starts, (places - ahead).clamp(min=0))
         advance()
 
         is_date = self.columns.mask(self.columns.dates, weight.device)[source]
@@ -165,16 +164,13 @@ class ColumnSearch:
     def _drafts(self, problems: Problems, pairs: Pairs, places: Tensor) -> Drafts:
         return Drafts.of_terms(*pairs.codes(places), problems.ranked, self.k, self.max_terms)
 
-    def _descend(
-        self, problems: Problems, design: Design, guides: Drafts, starts: Starts, overall: Tensor
-    ) -> tuple[Drafts, Tensor, Tensor, Tensor]:
-        """Alternate a cover and a fit, from each guide's own fit and from each start.
-
-        Returns all the conditions on the way, best first, with their errors, their starts and their mask.
-        """
+    def _descend(self, problems: Problems, design: Design, guides: Drafts, starts: Starts) -> Descent:
+        """Alternate a cover and a fit, from each guide's own fit and from each start."""
         policy, rough, count = self.policy, self.equation.rough(), guides.active.shape[1]
         covered = guides.rows(problems.ranked)
-        errors = torch.cat([problems.errors(rough, covered), design.residuals(starts.points).clamp(min=EXACT)], 1)
+        errors = torch.cat(
+            [self.objective.errors(problems, covered, rough), design.residuals(starts.points).clamp(min=EXACT)], 1
+        )
         drafts = Drafts.joined(guides, take(guides.always_true(), torch.zeros_like(starts.valid, dtype=torch.int64)))
         points = torch.cat([design.losses(problems.weight, covered).least_squares(), starts.points], 1)
         going, rounds = pad(starts.valid, (count, 0), value=True), []
@@ -182,16 +178,14 @@ class ColumnSearch:
             task = self.objective.task(problems, errors, afresh=not refit)
             drafts = local_search(problems, task, drafts, going, policy)[0]
             covered = drafts.rows(problems.ranked)
-            errors = problems.errors(rough, covered)
+            errors = self.objective.errors(problems, covered, rough)
             score = self.objective.task(problems, errors, afresh=False).value(problems, drafts, covered, policy)
-            score = score.where(going, torch.inf)
-            rounds.append(take((drafts, errors, points, score, covered), order := ranking(score)))
-            survivors = min(policy.survivors, order.shape[1])
-            places, going = distinct(rounds[-1][4], problems.weight, rounds[-1][3].isfinite(), 0.95, survivors)
-            drafts, errors, points = take(rounds[-1][:3], places)
-        found = map_tensors(lambda *tensors: torch.cat(tensors, 1), *(each[:4] for each in rounds))
-        drafts, errors, points, score = take(found, ranking(found[3]))
-        return drafts, errors, points, score.isfinite()
+            rounds.append((Descent(drafts, covered, errors, points, going), score.where(going, torch.inf)))
+            found = take(rounds[-1][0], ranking(rounds[-1][1]))
+            places, going = distinct(found.covered, problems.weight, found.valid, 0.95, policy.survivors)
+            drafts, errors, points = take((found.drafts, found.errors, found.starts), places)
+        found, score = map_tensors(lambda *tensors: torch.cat(tensors, 1), *rounds)
+        return take(found, ranking(score))
 
     def _candidates(
         self, problems: Problems, drafts: Drafts, is_real: Tensor, leaders: int, ahead: int
@@ -201,7 +195,7 @@ class ColumnSearch:
         least = problems.needed * (1 - SHORTFALL)
         reached = problems.mass(covered) >= least[:, None]
         place = torch.arange(covered.shape[1], device=covered.device)
-        overlap = least.new_full(place.shape, _NEAR_COPY).masked_fill(place < ahead, _SAME)
+        overlap = least.new_full(place.shape, self.policy.overlap).masked_fill(place < ahead, _SAME)
         count = min(self.max_candidates, ahead + self.policy.survivors)
         # A leader that is short on a sample may yet reach μ on all rows.
         return distinct(covered, problems.weight, is_real & (reached | (place < leaders)), overlap, count)

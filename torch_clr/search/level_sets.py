@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.logic.bins import FIRST_CUT, Bins, bags, picked
+from torch_clr.logic.blocks import summed_by
 from torch_clr.logic.ranked import Ranked
 
 _PLAIN_LEVELS = 3  # with so few, `==` and `!=` say every set
@@ -49,7 +50,7 @@ def with_sets(bins: Bins, ranked: Ranked, problem: Tensor, cost: Tensor, weight:
     exists = torch.arange(width, device=rank.device) < levels
 
     def by_level(values: Tensor) -> Tensor:
-        return values.new_zeros(exists.shape).scatter_add_(-1, place, values[:, None].expand_as(place))
+        return summed_by(place, values[:, None].expand_as(place), width)
 
     # Each category counts one more row of average cost, so that the smallest don't crowd both ends of the order.
     mean = (cost * weight).sum(-1) / weight.sum(-1)

@@ -206,9 +206,8 @@ def _edits(drafts: Drafts, terms: int, has_room: Tensor) -> tuple[Tensor, Tensor
     changes = ((used | first_free) & drafts.active[..., None])[:, :terms]
     additions = torch.cat([(used & (used.sum(-1, keepdim=True) > 1))[:, :terms], first_free[:, terms:]], 1)
     possible = torch.cat([changes, additions & has_room[:, None, None]], 1).flatten(1)
-    possible, edit = (
-        each[:, : int(possible.sum(1).max())] for each in possible.sort(dim=1, descending=True, stable=True)
-    )
+    count = int(possible.sum(1).max())
+    possible, edit = (each[:, :count] for each in possible.sort(dim=1, descending=True, stable=True))
     term = edit // k
     return term.where(term < terms, term - terms), edit % k, term.clamp(max=terms), possible
 

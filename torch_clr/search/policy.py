@@ -1,42 +1,117 @@
 """The tuning values of the search on real columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+
+from torch_clr.support.checks import require_count, require_positive
+
+_LEAST_COUNTS = {"bins": 8, "max_columns": 2, "max_start_predictors": 2, "list_terms": 1, "survivors": 1, "depth": 1}
+_MAY_BE_ZERO = ("set_price", "own_share", "risk", "margin", "cliff_doubt")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchPolicy:
+    """How the search on real columns spends its work, and what it asks of a literal.
+
+    A charge is what a literal must save, in units of 1/√(covered rows) of the cost: about a standard error.
+
+    Parameters
+    ----------
+    bins : int
+        Each column's quantiles, or its commonest categories and one bin for the rest.
+    max_columns : int
+        A wider table keeps those whose single literals fit best.
+    max_start_predictors : int
+        With more, pairs and starts see the most important ones, and the overall fit's prediction for the rest.
+    pair_work : float
+        About the operations that the pairs may take. Past it, they keep to the best columns.
+    afresh : bool
+        False skips the pairs and the starts when the call has a `start`, which is far quicker.
+    list_terms, list_points : int
+        The terms that list regression gets, and the starts taken from its list.
+    term_points, group_points : int
+        The starts that are terms' own fits, and those that many categories of one column share.
+    trimmed_terms : int
+        The terms that are fitted on their better half, for one more start.
+    refits, survivors : int
+        How often a cover is repeated with the fit on its own rows, and from how many of the best conditions.
+    overlap : float
+        Conditions whose rows have this Jaccard index are near copies.
+    fresh_stems : int
+        The literals that a new term may begin with, besides those of the other terms.
+    aim, stiffness : float
+        Until its last phase, a cover aims at this multiple of μ, with this factor on the squared log of a shortfall.
+    raw_charge, smooth_charge, gain_charge : float
+        The charges for rows' own errors, for smoothed costs, and for the gain objective.
+    set_price : float
+        What a set of categories pays besides, for each standard error that it could gain by chance.
+    worst_error : float
+        No row's error counts for more than this many times the usual one.
+    smoothing : bool
+        False ends the search at the best cover for the rows' own errors.
+    trees, depth, rate, leaf : int, int, float, float
+        The boosted forest: its size, its learning rate, and the rows that shrink each leaf towards no change.
+    blur : float
+        Thresholds are soft over this many times √N rows, so that none gains by hugging a costly region.
+    own_share, risk : float
+        A smoothed cost has this share of the row's own cost, and this many times the variance of the fit there.
+    heavy_tails : float
+        The most that heavy tails may multiply `smooth_charge` by.
+    margin : float
+        A smoothed cover asks for this many standard errors more than μ, since it covers a little less of new rows.
+    regimes : bool
+        Whether a whole regime may head the list.
+    tolerance : float
+        A regime takes in rows with up to this many times its usual error, or up to twice that if the rest are far off.
+    cliff, cliff_doubt : float
+        A regime ends at a cliff if the errors just past it are this many times its own, by so many standard errors.
+    regime_excess : float
+        With a cliff, a regime wins with up to this many times the favourite's error. Without, it must be as much below.
+    """
+
     bins: int = 32
     max_columns: int = 64
     max_start_predictors: int = 32
     pair_work: float = 5e9
+    afresh: bool = True
     list_terms: int = 16
     list_points: int = 2
     term_points: int = 2
     group_points: int = 2
     trimmed_terms: int = 128
-    regimes: bool = True
-    afresh: bool = True
-    smoothing: bool = True
-    survivors: int = 3
     refits: int = 1
+    survivors: int = 3
+    overlap: float = 0.8
     fresh_stems: int = 4
     aim: float = 1.06
     stiffness: float = 4.0
     raw_charge: float = 0.25
+    smooth_charge: float = 0.3
+    gain_charge: float = 0.5
     set_price: float = 1.0
-    trees: int = 32
+    worst_error: float = 30.0
+    smoothing: bool = True
+    trees: int = 16
     depth: int = 3
     rate: float = 0.4
     leaf: float = 3.0
-    blur: float = 0.75
-    smooth_charges: tuple[float, ...] = (0.15, 0.05)
+    blur: float = 1.0
+    own_share: float = 0.25
+    risk: float = 2.0
+    heavy_tails: float = 4.0
     margin: float = 0.2
-    risk: float = 1.0
-    own: float = 0.0
-    tails: float = 4.0
-    clip: float = 4.0
+    regimes: bool = True
     tolerance: float = 2.0
     cliff: float = 2.25
-    cliff_z: float = 1.0
-    gain_charge: float = 0.5
-    smoother: str = "boost"
+    cliff_doubt: float = 1.0
+    regime_excess: float = 1.3
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is int:
+                require_count(field.name, value, _LEAST_COUNTS.get(field.name, 0))
+            elif field.type is float and (value != 0 or field.name not in _MAY_BE_ZERO):
+                require_positive(field.name, value)
+        for name in ("overlap", "rate", "own_share"):
+            if getattr(self, name) > 1:
+                raise ValueError(f"{name} must be at most 1, got {getattr(self, name)!r}")

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from torch_clr.equations.protocol import Equation, predictions
 from torch_clr.logic.bins import Bins
+from torch_clr.logic.blocks import summed_by
 from torch_clr.logic.ranked import Ranked
 
 EXACT = 1e-7  # errors below this share of the target's spread all count as the same exact fit
 TIE = 1e-5  # logarithms this close differ by rounding, and the first of them wins
 _GOLDEN = 0.6180339887498949
 _BLOCK_FOLDS = 4
+_WILD = 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +62,11 @@ class Problems:
         """The weighted mean of (B, S, N) values on the covered rows."""
         return self.mass(values.where(covered, 0)) / self.mass(covered)
 
+    def usual(self, errors: Tensor, covered: Tensor) -> Tensor:
+        """(B, S, 1): about the mean of the errors on the covered rows, but for a few wild ones."""
+        rough = self.mean(errors.sqrt(), covered).square()[..., None]
+        return self.mean(errors.minimum(_WILD * rough), covered)[..., None]
+
     def errors(self, equation: Equation, covered: Tensor) -> Tensor:
         """Fit each of (B, S, N) sets of rows, and give the root of every row's cost, as if the fit had not seen it."""
         y, z, weight = self.y[:, None], self.z[:, None], covered * self.weight[:, None]
@@ -85,7 +92,7 @@ def related_rows(labels: Tensor | None, weight: Tensor, residuals: Tensor) -> tu
     blocks = Ranked.of(labels[:, None], weight, torch.ones_like(labels[:, :1], dtype=torch.bool)).rank[:, 0]
     roots = residuals.sqrt()
     offsets = weight * (roots - (roots * weight).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True))
-    by_block = offsets.new_zeros(len(offsets), offsets.shape[1] + 2).scatter_add_(1, blocks, offsets)
+    by_block = summed_by(blocks, offsets, offsets.shape[1] + 2)
     return blocks, rows / (by_block.square().sum(-1) / offsets.square().sum(-1)).nan_to_num(1).clamp(min=1)
 
 

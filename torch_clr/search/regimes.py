@@ -19,34 +19,49 @@ _WORST = 2.0  # a row counts at most this many times against a condition as an e
 
 
 def widened(
-    problems: Problems, equation: Equation, drafts: Drafts, errors: Tensor, policy: SearchPolicy
-) -> tuple[Drafts, Tensor, Tensor]:
-    """The (B, 1) condition with most rows that fit and fewest that don't; its errors; and whether it has a cliff."""
-    going, charge = torch.ones_like(drafts.active[..., 0]), 2 * policy.raw_charge
-    inside = drafts.rows(problems.ranked)
-    start = Drafts.joined(drafts, drafts.always_true())
+    problems: Problems, equation: Equation, drafts: Drafts, errors: Tensor, going: Tensor, policy: SearchPolicy
+) -> tuple[Drafts, Tensor]:
+    """Give each of (B, S) equations the most rows that fit it and the fewest that don't. The best, and its errors."""
+    inside, charge, count = drafts.rows(problems.ranked), policy.raw_charge, going.shape[1]
+    # From no term at all, and with no coverage to reach at first, every term that is added is a pure one.
+    phases = [(charge, stiffness) for stiffness in (0, policy.stiffness, HARD)]
     for _ in range(policy.refits + 1):
-        task = Task(misfits(problems, errors, inside, policy), [(charge, 0.5), (charge, HARD)], total=True)
-        found, values = local_search(problems, task, start, going.expand(-1, start.active.shape[1]), policy)
-        start = drafts = take(found, first_least(values)[:, None])
+        task = Task(misfits(problems, errors, inside, policy).repeat(1, 2, 1), phases, total=True)
+        found, values = local_search(
+            problems, task, Drafts.joined(drafts, drafts.never_true()), going.repeat(1, 2), policy
+        )
+        better = first_least(values.unflatten(1, (2, count)).mT)
+        drafts = take(found, better * count + torch.arange(count, device=going.device))
         inside = drafts.rows(problems.ranked)
         errors = problems.errors(equation, inside)
-    share = problems.mass(inside)[:, 0] / problems.weight.sum(-1)
-    wider = replace(problems, mu=(_BEYOND * share).clamp(max=1))
+        capped = errors.minimum(policy.worst_error * problems.usual(errors, inside))
+        score = Task(capped, phases).value(problems, drafts, inside, policy).where(going, torch.inf)
+        drafts, errors, inside, going = take((drafts, errors, inside, going), first_least(score)[:, None])
+        count = 1
+    return drafts, errors
+
+
+def ends_at_cliff(problems: Problems, drafts: Drafts, errors: Tensor, policy: SearchPolicy) -> Tensor:
+    """Whether the errors jump on the cheapest rows that a wider condition adds to these (B, 1)."""
+    inside, total = drafts.rows(problems.ranked), problems.weight.sum(-1)
+    wider = replace(problems, mu=(_BEYOND * problems.mass(inside)[:, 0] / total).clamp(max=1))
     task = Task(errors, [(policy.raw_charge, policy.stiffness), (policy.raw_charge, HARD)])
-    beyond = local_search(wider, task, drafts, going, policy)[0].rows(problems.ranked) & ~inside
+    beyond = (
+        local_search(wider, task, drafts, torch.ones_like(inside[..., 0]), policy)[0].rows(problems.ranked) & ~inside
+    )
     # A mean would take a few outliers that the condition steers around for a cliff.
-    logs = errors.clamp(min=0.2 * problems.mean(errors, inside)[..., None]).log()
+    logs = errors.clamp(min=0.2 * problems.usual(errors, inside)).log()
     jump = problems.mean(logs, beyond) - problems.mean(logs, inside)
-    count = problems.mass(beyond) * (problems.rows / problems.weight.sum(-1))[:, None]
-    return drafts, errors, jump - policy.cliff_z * count.rsqrt() > math.log(policy.cliff)
+    count = problems.mass(beyond) * (problems.rows / total)[:, None]
+    return jump - policy.cliff_doubt * count.rsqrt() > math.log(policy.cliff)
 
 
 def misfits(problems: Problems, errors: Tensor, inside: Tensor, policy: SearchPolicy) -> Tensor:
-    """Costs that are negative on the rows whose errors are like those inside."""
-    usual = problems.mean(errors, inside)[..., None]
-    usual = problems.mean(errors.minimum(5 * usual), inside)[..., None]
-    return (errors / (policy.tolerance * usual) - 1).clamp(max=_WORST)
+    """Costs that are negative on the rows whose errors are more like those inside than those outside."""
+    usual = problems.usual(errors, inside)
+    # Two exponential densities whose means are r to 1 cross near log r times the lesser mean.
+    crossing = (problems.usual(errors, ~inside) / usual).log().nan_to_num(0)
+    return (errors / (crossing.clamp(policy.tolerance, 2 * policy.tolerance) * usual) - 1).clamp(max=_WORST)
 
 
 def sharpened(problems: Problems, task: Task, drafts: Drafts, going: Tensor, policy: SearchPolicy) -> Drafts:

@@ -1,42 +1,55 @@
-"""Costs that chance has less say in: a boosted forest's estimate of each row's error."""
+"""A cover for costs that chance has less say in. One for the rows' own errors steers around single rows."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from torch_clr.logic.bins import Bins
+from torch_clr.losses import gram, quadratic_forms, solve
+from torch_clr.search.design import Design
+from torch_clr.search.drafts import Drafts
+from torch_clr.search.forest import expected_errors
+from torch_clr.search.local import HARD, Task, local_search
 from torch_clr.search.policy import SearchPolicy
-from torch_clr.search.problems import first_least
+from torch_clr.search.problems import EXACT, Problems, first_least
+from torch_clr.support.records import take
+
+_OTHER_EQUATION = 3.0  # a guide with this many times the best one's error has another, and a mean would suit neither
+_USUAL_TAILS = 0.7  # the variance of absolute errors over their squared mean, which is 0.57 for normal noise
+_PRIOR_ROWS = 0.1  # keeps the leverage finite in a direction that the covered rows lack
 
 
-def expected_errors(bins: Bins, errors: Tensor, weight: Tensor, policy: SearchPolicy) -> Tensor:
-    """Learn (B, N) positive `errors` from the literals, by trees that each multiply the estimate. Nothing is random."""
-    estimate = ((errors * weight).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True)).expand_as(errors)
-    count = bins.code.shape[2]
-    if policy.smoother == "none":
-        return errors
-    if policy.smoother == "sk":
-        from sklearn.ensemble import ExtraTreesRegressor
+def smoothed_cover(
+    problems: Problems, design: Design, guides: Drafts, errors: Tensor, degree: float, policy: SearchPolicy
+) -> Drafts:
+    """The (B, 1) cover for what the fits on (B, S) `guides`, with their `errors`, cost on average."""
+    covered = guides.rows(problems.ranked)
+    own, squares = problems.mean(errors, covered), problems.mean(errors.square(), covered)
+    share = (own <= _OTHER_EQUATION * own.amin(1, keepdim=True)).double()
+    share = share / share.sum(1, keepdim=True)
+    errors, blur = (share[:, None] @ errors)[:, 0], policy.blur * problems.rows.rsqrt()
 
-        X = bins.of_row[0].T.numpy()
-        return torch.tensor(
-            ExtraTreesRegressor(64, min_samples_leaf=int(policy.leaf), max_features=0.7, random_state=0)
-            .fit(X, errors[0].numpy())
-            .predict(X)
-        )[None]
-    for _ in range(policy.trees):
-        pull = (errors / estimate - 1).clamp(max=policy.clip)
-        channels = torch.stack([pull * weight, weight], -1).float()
-        leaves = torch.ones_like(channels[:, None, :, 0])
-        for _ in range(policy.depth):
-            inside = bins.sums((leaves.mT[:, :, None] * channels[..., None]).flatten(2)).unflatten(2, (2, -1))
-            outside = inside[:, :1, ..., :1] - inside
-            gain = sum(each[:, :, 0].square() / (each[:, :, 1] + policy.leaf) for each in (inside, outside))
-            gain = gain.transpose(1, 2).flatten(2)
-            best = first_least(-gain / (gain.amax(-1, keepdim=True) + 1e-9))
-            left = leaves * bins.holds(best // count, best % count)
-            leaves = torch.cat([left, leaves - left], 1)
-        leaves = leaves.double()
-        pulls, mass = (leaves @ channels.double()).unbind(-1)
-        step = (pulls / (mass + policy.leaf))[:, None] @ leaves
-        estimate = estimate * (1 + policy.rate * step[:, 0])
-    return estimate
+    expected = expected_errors(problems.bins.softened(problems.ranked, blur)[0], errors, problems.weight, policy)
+    noise = (share * (squares - EXACT**2)).sum(1, keepdim=True).clamp(min=0)
+    risk = policy.risk * noise * _leverages(problems, design, covered).where(share[..., None] > 0, torch.inf).amin(1)
+    costs = (expected.square() + risk) ** (degree / 2) * (1 - policy.own_share) + errors**degree * policy.own_share
+
+    # Where a few rows carry the error, a search gains much by luck, as if the rows were fewer.
+    tails = (((share * squares / own.square()).sum(1) - 1) / _USUAL_TAILS).clamp(min=1).square()
+    asked = replace(problems, rows=problems.rows / tails.clamp(max=policy.heavy_tails).square())
+    mu = (problems.mu + policy.margin * (problems.mu * (1 - problems.mu) / problems.rows).sqrt()).clamp(max=1)
+    phases = [(policy.smooth_charge * degree / 2, stiffness) for stiffness in (policy.stiffness, HARD)]
+    starts, task = Drafts.joined(guides, guides[:1].always_true()), Task(costs[:, None], phases, blur=blur)
+    found, values = local_search(replace(asked, mu=mu), task, starts, torch.ones_like(starts.active[..., 0]), policy)
+    found = take(found, first_least(values)[:, None])
+    # With its thresholds hard again, it may fall a little short.
+    short = problems.mass(found.rows(problems.ranked)) < problems.needed[:, None]
+    return local_search(asked, Task(task.costs, phases[-1:], least_gain=torch.inf), found, short, policy)[0]
+
+
+def _leverages(problems: Problems, design: Design, covered: Tensor) -> Tensor:
+    """(B, S, N): at every row, the variance of a fit on the covered rows, as a multiple of the noise."""
+    predictors = design.values[:, None, :, 1:]
+    matrices = gram(predictors, covered * problems.weight[:, None])
+    eye = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device).expand_as(matrices)
+    return quadratic_forms(predictors, solve(matrices + _PRIOR_ROWS * eye, eye)).clamp(min=0)

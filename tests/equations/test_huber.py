@@ -1,0 +1,72 @@
+import cvxpy
+import numpy as np
+import pytest
+import torch
+
+from torch_clr.equations import Huber, LeastSquares
+from torch_clr.losses import TermLosses, gram
+
+
+def table(seed, rows=200, noise=0.1):
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.randn(rows, 4, generator=generator, dtype=torch.float64)
+    y[:, -1] = 1
+    z = y.sum(1) + noise * torch.randn(rows, generator=generator, dtype=torch.float64)
+    return y, z, 1 + torch.rand(rows, generator=generator, dtype=torch.float64)
+
+
+def test_with_a_fixed_scale_and_no_extras_it_minimises_the_huber_loss():
+    y, z, weight = table(0, 80)
+    z[::9] += 5
+    weights = cvxpy.Variable(4)
+    cvxpy.Problem(cvxpy.Minimize(weight.numpy() @ cvxpy.huber(y.numpy() @ weights - z.numpy(), 0.15))).solve("CLARABEL")
+    plain = Huber(scale=0.1, reach=None, shrink=False, recentre=False, rounds=60)
+    np.testing.assert_allclose(plain(y, z, weight), weights.value, atol=1e-6)
+
+
+def test_its_left_out_predictions_are_those_of_fits_without_the_row():
+    y, z, weight = table(0, 30)
+    without = LeastSquares()(y, z, weight * (1 - torch.eye(30)))
+    predicted = Huber(1e6, reach=None, shrink=False).left_out(y, z, weight)[1]
+    torch.testing.assert_close(predicted, (y * without).sum(1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("column", "cell"), [(0, -999), (1, 1e9), (None, 9999), (None, 1e8)])
+def test_wild_cells_do_not_move_it(seed, column, cell):
+    y, z, weight = table(seed)
+    (z if column is None else y[:, column])[: 1 + seed % 2] = cell
+    np.testing.assert_allclose(Huber()(y, z, weight), 1, atol=0.05)
+
+
+def test_nearly_collinear_columns_get_sound_coefficients():
+    y, z, weight = table(0, noise=1)
+    y[:, 1] = (1.8 * y[:, 0] + 32).round(decimals=4)
+    assert LeastSquares()(y, z, weight)[:2].abs().max() > 100
+    assert Huber()(y, z, weight)[:2].abs().max() < 1
+
+
+def test_it_is_exact_without_noise_and_blind_to_units():
+    y, z, weight = table(0, noise=0)
+    np.testing.assert_allclose(Huber()(y, z, weight), 1, atol=1e-9)
+    y, z, weight = table(0, noise=1)
+    units = torch.tensor([1e-6, 1.0, 1e6, 1.0]).double()
+    torch.testing.assert_close(Huber()(y * units, 50 * z, 1e-3 * weight) * units / 50, Huber()(y, z, weight))
+
+
+def test_no_rows_or_few_give_finite_weights():
+    y, z, _ = table(0)
+    weight = (torch.arange(200) < torch.arange(6)[:, None]).double()
+    weights, predicted = Huber().left_out(y[None], z[None], weight)
+    assert weights.isfinite().all()
+    assert predicted.isfinite().all()
+    assert not weights[0].any()
+
+
+def test_a_fit_by_sums_from_a_sample_is_near_the_fit_on_all_rows():
+    y, z, weight = table(0, 5000)
+    y[::499, 0], z[7::50] = -999, z[7::50] + 1
+    plan = Huber().by_sums(y[:500], z[:500], weight[:500])
+    damped = weight * plan.damping(y, z)
+    losses = TermLosses.from_sums(gram(torch.cat([-z[:, None], y], 1), damped)[None], damped.sum()[None])
+    np.testing.assert_allclose(plan.solve(losses)[0], Huber()(y, z, weight), atol=0.01)

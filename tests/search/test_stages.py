@@ -1,0 +1,150 @@
+"""Each stage of the search on real columns against brute force or a closed form."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import torch_clr as clr
+from tests.search.tables import COLUMNS, random_tensors
+from torch_clr.logic.bins import Bins
+from torch_clr.logic.ranked import Ranked
+from torch_clr.search import pairs
+from torch_clr.search.drafts import Drafts
+from torch_clr.search.forest import expected_errors
+from torch_clr.search.local import HARD, Task, local_search
+from torch_clr.search.problems import Problems, related_rows
+from torch_clr.support.records import map_tensors
+
+POLICY = clr.SearchPolicy()
+
+
+def problems_of(x, y, z, weight, mu=0.3, bins=32):
+    ranked = Ranked.of(x.T[None], weight[None], torch.tensor([COLUMNS.categorical]))
+    one = torch.ones(1, dtype=torch.float64)
+    binned = Bins.of(ranked, ranked.cuts(bins))
+    return Problems(ranked, binned, y[None], z[None], weight[None], mu * one, len(z) * one, one, None)
+
+
+def conditions_of(drafts, ranked):
+    """The drafts of one problem, on the user's cells."""
+    source = torch.arange(4)[None]
+    terms = map_tensors(lambda each: each[0], drafts.packed(ranked, source, source < 0))
+    places = torch.arange(len(terms)).view(drafts.active.shape[1:]).where(drafts.active[0], -1)
+    return [clr.Condition(terms.literals(chosen), COLUMNS) for chosen in places.tolist()]
+
+
+def every_literal(problems):
+    """Those that the bins offer, as conditions, and their places."""
+    places = problems.bins.table.mT.flatten(1, 2)[0].any(-1).nonzero()[:, 0]
+    code = problems.bins.code.flatten(1, 2)[:, places, None]
+    used = (places % problems.bins.code.shape[2] > 0)[None, :, None]
+    return conditions_of(Drafts.of_terms(code, used, problems.ranked, 1, 1), problems.ranked), places
+
+
+def own_error(y, z, weight, rows):
+    root = weight[rows].sqrt().numpy()
+    design, target = y[rows].numpy() * root[:, None], z[rows].numpy() * root
+    return np.sum((design @ np.linalg.lstsq(design, target)[0] - target) ** 2) / np.sum(root**2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_histogram_sums_the_rows_of_the_literals_as_they_print(seed):
+    x, y, z, weight = random_tensors(seed, missing=0.1, weighted=True)
+    problems = problems_of(x, y, z, weight)
+    literals, places = every_literal(problems)
+    assert {split.operator for each in literals for split in each.terms[0]} == {"<=", ">", "==", "!=", "missing"}
+    holds = torch.stack([each(x) for each in literals]).double()
+    sums = problems.bins.sums(y[None].float())[0].mT.flatten(0, 1)
+    torch.testing.assert_close(sums[places], holds @ y, atol=1e-4, rtol=0)
+
+
+def test_a_weight_moves_the_cuts_as_repeated_rows_do_and_a_weight_of_0_as_no_row():
+    x, y, z, weight = random_tensors(0, rows=400)
+    some = torch.arange(400) % 3 > 0
+    masked = every_literal(problems_of(x, y, z, weight * some))[0]
+    assert masked == every_literal(problems_of(x[some], y[some], z[some], weight[some]))[0]
+    heavy = every_literal(problems_of(x, y, z, 1 + 9.0 * (x[:, 0] > 1).double(), bins=8))[0]
+    cuts = [each.terms[0][0].value for each in heavy if each.terms[0] and each.terms[0][0].column == 0]
+    assert np.median(cuts) > 1
+
+
+@pytest.mark.parametrize(("seed", "block"), [(0, 2**21), (1, 500)])
+def test_every_pair_has_the_error_of_least_squares_on_its_rows(monkeypatch, seed, block):
+    monkeypatch.setattr(pairs, "_BLOCK", block)
+    x, y, z, weight = random_tensors(seed, missing=0.1, weighted=True)
+    problems = problems_of(x, y, z, weight, bins=8)
+    summed = pairs.products(torch.cat([-z[:, None], y], 1)[None], weight[None], z[None])
+    found = pairs.pair_fits(problems.bins, summed, problems.needed)
+    places = found.error[0].isfinite().nonzero()[:, 0]
+    covered = found.rows(places[None], slice(None))[0]
+    single = [each(x) for each in every_literal(problems)[0]]
+    brute = {
+        tuple(r.tolist()) for a, b in itertools.product(single, single) if weight[r := a & b].sum() >= problems.needed
+    }
+    assert set(map(tuple, covered.tolist())) == brute
+    for place, rows in list(zip(places, covered, strict=True))[::23]:
+        assert found.error[0, place] == pytest.approx(own_error(y, z, weight, rows), rel=1e-3)
+        assert found.base[0, place] == pytest.approx(np.average(z[rows] ** 2, weights=weight[rows]), rel=1e-4)
+
+
+@pytest.mark.parametrize("total", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_local_search_ends_where_no_other_literal_is_better(seed, total):
+    x, y, z, weight = random_tensors(seed, missing=0.05, weighted=True)
+    problems, cost = problems_of(x, y, z, weight), z.abs() - total * z.abs().mean()
+    policy, charge = clr.SearchPolicy(set_price=1e3), 0.1
+
+    def value(terms):
+        rows = clr.Condition(terms, COLUMNS)(x)
+        mass, price = weight[rows].sum(), charge * problems.unit.item() * sum(map(len, terms))
+        summed = (cost * weight)[rows].sum()
+        return (
+            price + (summed / problems.needed if total else (summed / mass).log())
+            if mass >= problems.needed
+            else math.inf
+        )
+
+    start = Drafts.of_terms(torch.zeros(1, 1, 1, 4).long(), torch.zeros(1, 1, 1).bool(), problems.ranked, 2, 2)
+    task = Task(cost[None, None], [(charge, 4.0), (charge, HARD)], total)
+    drafts, reported = local_search(problems, task, start, torch.ones(1, 1).bool(), policy)
+    found = conditions_of(drafts, problems.ranked)[0].terms
+    assert value(found) <= reported.item() + 1e-5 < value([[]])
+    literals = [each.terms[0] for each in every_literal(problems)[0]]
+    for term, literal in itertools.product(found, literals):
+        for old in term:
+            assert value([*(set(found) - {term}), (*(set(term) - {old}), *literal)]) > reported.item() - 2e-4
+
+
+def test_a_condition_keeps_its_rows_as_a_draft_and_back():
+    x, y, z, weight = random_tensors(0, missing=0.1)
+    split, ranked = clr.Split, problems_of(x, y, z, weight).ranked
+    terms = [
+        [split(0, ">", 0.3), split(3, "in", (0, 4))],
+        [split(1, "<=", -0.5), split(3, "!=", 2)],
+        [split(2, "missing")],
+        [split(3, "not in", (1, 2, 9)), split(2, ">", 2)],
+    ]
+    packed = map_tensors(lambda each: each[None], clr.logic.packed.PackedTerms.of(terms, x.device))
+    drafts = Drafts.unpacked(packed, torch.ones(1, 4).bool(), ranked)
+    expected = clr.Condition(terms, COLUMNS)(x)
+    assert torch.equal(drafts.rows(ranked)[0, 0], expected)
+    assert torch.equal(conditions_of(drafts, ranked)[0](x), expected)
+
+
+def test_the_forest_is_nearer_the_true_noise_than_the_residuals_or_their_mean():
+    x, y, z, weight = random_tensors(0, rows=1500)
+    truth = (0.7 * x[:, 0] + (x[:, 3] == 2)).exp()
+    errors = truth * torch.randn(1500, generator=torch.Generator().manual_seed(0)).abs() * math.sqrt(math.pi / 2)
+    estimate = expected_errors(problems_of(x, y, z, weight).bins, errors[None], weight[None], POLICY)[0]
+    forest, raw, flat = ((each / truth).log().square().mean() for each in (estimate, errors, errors.mean()))
+    assert forest < 0.2 * min(raw, flat)
+
+
+def test_copies_within_a_block_count_as_one_row():
+    residuals = torch.rand(1, 200, generator=torch.Generator().manual_seed(0)).double().repeat_interleave(5, 1)
+    labels, weight = torch.arange(1000.0).double()[None], torch.ones(1, 1000).double()
+    assert related_rows(labels, weight, residuals)[1].item() == pytest.approx(1000)
+    assert related_rows(labels // 5, weight, residuals)[1].item() == pytest.approx(200)

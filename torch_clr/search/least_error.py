@@ -1,0 +1,71 @@
+"""The objective "error": where an equation fits best."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torch_clr.equations.protocol import Equation
+from torch_clr.search.design import Design
+from torch_clr.search.drafts import Drafts
+from torch_clr.search.local import HARD, SHORTFALL, Task
+from torch_clr.search.objective import Descent, Objective
+from torch_clr.search.pairs import Pairs
+from torch_clr.search.problems import TIE, Problems, distinct
+from torch_clr.search.regimes import ends_at_cliff, misfits, sharpened, widened
+from torch_clr.search.smoothing import smoothed_cover
+from torch_clr.support.records import take
+
+_SHARPENING_GAIN = 0.02  # a charge, which a threshold must earn to move off the grid
+
+
+class LeastError(Objective):
+    """The rows on which an equation's mean cost is least."""
+
+    def rate(self, pairs: Pairs) -> Tensor:
+        """The log of its error on new rows, and more the fewer rows vouch for it."""
+        rows, unknowns = pairs.mass.clamp(min=1e-3), pairs.unknowns
+        return (pairs.error * (rows + unknowns) / (rows - unknowns).clamp(min=1e-3)).log() + 2 * rows.rsqrt()
+
+    def rate_as_condition(self, pairs: Pairs) -> Tensor:
+        return pairs.error.log()
+
+    def errors(self, problems: Problems, covered: Tensor, equation: Equation) -> Tensor:
+        """No row counts for more than so many others, so that no condition is bent around one mistyped cell."""
+        errors = problems.errors(equation, covered)
+        return errors.minimum(self.policy.worst_error * problems.usual(errors, covered))
+
+    def task(self, problems: Problems, errors: Tensor, afresh: bool) -> Task:
+        return Task(errors, self.phases(self.policy.raw_charge, afresh))
+
+    def leaders(self, problems: Problems, design: Design, guides: Drafts, raw: Descent, slack: Tensor) -> Drafts:
+        """The winner and a runner-up, of the smoothed condition, the first guide and the whole regime."""
+        policy, smooth = self.policy, raw.drafts[:1]
+        if policy.smoothing:
+            both = Drafts.joined(guides, smooth)
+            errors = self.errors(problems, both.rows(problems.ranked), self.equation)
+            smooth = smoothed_cover(problems, design, both, errors, self.equation.degree, policy)
+        regime, has_cliff = self._regime(replace(problems, mu=problems.mu - slack), raw)
+        contenders = Drafts.joined(smooth, guides[:1], regime)
+        covered = contenders.rows(problems.ranked)
+        of_smooth, of_guide, of_regime = problems.mean(self.errors(problems, covered, self.equation), covered).log().T
+        reaches = problems.mass(covered[:, 1:2])[:, 0] >= problems.needed * (1 - SHORTFALL)
+        keeps_guide = reaches & (of_guide < of_smooth - TIE)
+        allowance = torch.where(has_cliff, 1, -1) * math.log(policy.regime_excess)
+        takes_regime = (of_regime < of_guide.where(keeps_guide, of_smooth) + allowance) & policy.regimes
+        favourite, last = keeps_guide.long(), contenders.active.shape[1] - 1
+        order = [favourite.masked_fill(takes_regime, last), favourite.where(takes_regime, last * ~keeps_guide)]
+        return take(contenders, torch.stack(order, 1))
+
+    def _regime(self, problems: Problems, raw: Descent) -> tuple[Drafts, Tensor]:
+        """The best of the raw conditions once they are widened, and whether it ends at a cliff, (B,)."""
+        policy = self.policy
+        unlike, going = distinct(raw.covered, problems.weight, raw.valid, policy.overlap, policy.survivors)
+        regime, errors = widened(
+            problems, self.equation.rough(), *take((raw.drafts, raw.errors), unlike), going, policy
+        )
+        has_cliff = ends_at_cliff(problems, regime, errors, policy)
+        costs = misfits(problems, errors, regime.rows(problems.ranked), policy)
+        task = Task(costs, [(policy.raw_charge, HARD)], total=True, least_gain=_SHARPENING_GAIN)
+        return sharpened(problems, task, regime, has_cliff, policy), has_cliff[:, 0]
