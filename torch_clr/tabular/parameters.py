@@ -102,7 +102,8 @@ class Parameters:
         return Settings(*given, equation=self.equation(), objective=self.objective)
 
     def equation(self) -> Equation:
-        return Huber() if self.max_predictors is None else Sparse(self.max_predictors)
+        """On the log scale the prediction is a median, so the intercept is not moved to the mean."""
+        return Huber(recentre=self.scale != "log") if self.max_predictors is None else Sparse(self.max_predictors)
 
     def global_equation(self) -> LeastSquares:
         return LeastSquares() if self.max_predictors is None else Sparse(self.max_predictors)

@@ -39,6 +39,17 @@ def test_a_loaded_model_is_the_same_to_the_bit(fit, request, tmp_path):
     assert loaded.get_params() == estimator.get_params()
 
 
+def test_sets_and_every_later_field_survive(mixed_table, tmp_path):
+    frame, target, _ = mixed_table()
+    text = "city in {'NA', 'None'} or (city not in {'NA', \"l'Aquila\"} and size > 5)"
+    estimator = ConditionalRegressor(condition=text, within=9, reliability=0.5).fit(frame, target)
+    estimator.save(tmp_path / "model.json")
+    loaded = ConditionalRegressor.load(tmp_path / "model.json")
+    assert json.loads((tmp_path / "model.json").read_bytes())["version"] == 2
+    assert (loaded.model_, loaded.get_params()) == (estimator.model_, estimator.get_params())
+    assert str(loaded.condition_) == text
+
+
 def test_an_array_model_stays_positional(tmp_path, quick_search):
     x = np.random.default_rng(0).normal(size=(40, 2))
     estimator = ConditionalRegressor(regress_on=np.array([1]), outside="nan", random_state=None).fit(x, x[:, 0] ** 2)

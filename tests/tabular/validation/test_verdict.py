@@ -45,6 +45,7 @@ def test_the_words_never_contradict_the_figures(seed):
     if figures.verdict == "beats_global":
         assert error < plain
     elif figures.reason is None:
+        assert not any(each.differs for each in figures.coefficients)
         assert error > 0.85 * plain
     elif figures.reason == "constant":
         assert error > 0.9 * figures.constant_error.value

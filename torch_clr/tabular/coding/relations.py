@@ -43,7 +43,7 @@ class Relations:
     @classmethod
     def joined(cls, parts: list["Relations"]) -> "Relations":
         groups, time = ([getattr(part, name) for part in parts] for name in ("groups", "time"))
-        return cls(*(None if cells[0] is None else pd.concat(cells) for cells in (groups, time)))
+        return cls(None if groups[0] is None else pd.concat(groups), None if time[0] is None else pd.concat(time))
 
     def __getitem__(self, rows: np.ndarray) -> "Relations":
         groups, time = (None if cells is None else cells.iloc[rows] for cells in (self.groups, self.time))
@@ -53,7 +53,7 @@ class Relations:
         """Run a scikit-learn splitter, or read a list of (train, test) pairs of positions."""
         if self.time is not None:
             raise ArgumentError("{time} makes folds of its own, so {folds} must be a number and not a splitter")
-        roles = []
+        roles: list[np.ndarray] = []
         for train, test in islice(check_cv(splitter).split(frame, target, self.groups), MAX_FOLDS + 1):
             role = np.zeros(len(frame), np.int8)
             role[train] = TRAIN

@@ -13,7 +13,7 @@ from pydantic import WrapValidator
 # A number that is NaN if there were no rows to measure it on. JSON holds that as null.
 Measure = Annotated[float, WrapValidator(lambda value, check: math.nan if value is None else check(value))]
 Verdict = Literal["beats_global", "quieter", "nothing"]
-Reason = Literal["constant", "plain", "few_large_errors", "unproven", "too_few_rows"]
+Reason = Literal["constant", "plain", "few_large_errors", "unproven", "slopes", "too_few_rows"]
 Source = Literal["folds", "confirm", "new"]
 
 _STATEMENTS: dict[Verdict, str] = {
@@ -27,6 +27,7 @@ _REASONS: dict[Reason, str] = {
     "once it may use every column and resists outliers.",
     "few_large_errors": "The rule is closer on most of its rows, but a few large errors cancel the gain.",
     "unproven": "The rule's error is lower than that of any plain fit, but by no more than chance could explain.",
+    "slopes": "Some slopes differ from the other rows', but the rule is not clearly closer than one plain equation.",
     "too_few_rows": "No finding either way: too few held-out rows, or groups, are covered to judge the rule.",
 }
 

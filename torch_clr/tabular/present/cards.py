@@ -99,8 +99,7 @@ def differences(model: Model, figures: Figures | None) -> list[Element]:
     for index, fit in enumerate(model.rules):
         title = tag("h2", "What differs" + ("" if len(model.rules) == 1 else f" in rule {index + 1}"))
         if figures is not None and (coefficients := figures.rules[index].coefficients):
-            errors = "robust" if figures.split == "at random" else "robust or clustered"
-            remark = f"Least squares on {wording.basis_text(model, figures)}, with {errors} standard errors."
+            remark = f"Least squares on {wording.basis_text(model, figures)}, with robust standard errors."
             content = [
                 tag("p.lead", wording.differing_text(coefficients)),
                 *folded_table(*wording.coefficient_table(coefficients), _LISTED),

@@ -8,7 +8,7 @@ import numpy as np
 
 from torch_clr.tabular.model.domain import quantile
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
+from torch_clr.tabular.model.measures import Coefficient, CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
 from torch_clr.tabular.model.rule_list import first_match
 from torch_clr.tabular.segment import Segment, term_holds
 from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
@@ -67,7 +67,8 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
 
     def rule_figures(index: int) -> RuleFigures:
         inside = trial[trial.rule == index]
-        term_errors, coefficients = [math.nan] * len(segments[index].terms), ()
+        term_errors = [math.nan] * len(segments[index].terms)
+        coefficients: tuple[Coefficient, ...] = ()
         if final is None:
             holding = (inside[term_holds(term, sample.rows.cells)[inside.row]] for term in segments[index].terms)
             term_errors = [error_estimate(part.own, part.weight).value for part in holding]
@@ -82,8 +83,15 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
     gap, inside = gap_of(range(len(segments))), trial[trial.covered]
     coverage, error, global_error = _estimates(trial, trial.covered, gap)
     plain_error = error_estimate(plain[trial.covered], inside.weight, inside.draw, gap.variance)
-    needs_slopes = bool(model.predictors) and model.objective == "error"
+    needs_slopes = any(any(rule.coef) for rule in model.rules) and model.objective == "error"
     judged, reason = verdict(trial, plain, chance_gain, needs_slopes)
+    rules = tuple(map(rule_figures, range(len(segments))))
+    if (
+        judged != "beats_global"
+        and reason is None
+        and any(each.differs for rule in rules for each in rule.coefficients)
+    ):
+        reason = "slopes"
     return Figures(
         folds=len(runs) if source == "folds" else 1,
         rows=int(np.isin(sample.row_of, trial.row).sum()),
@@ -92,7 +100,7 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
         error=_with_strays(error, sample, inside, segments, range(len(segments))),
         global_error=global_error,
         global_error_all=error_estimate(trial.overall, trial.weight, trial.draw),
-        rules=tuple(map(rule_figures, range(len(segments)))),
+        rules=rules,
         curve=(),
         plain_error=plain_error if plain_error.value < global_error.value else global_error,
         constant_error=error_estimate(inside.constant, inside.weight, inside.draw, gap.variance),

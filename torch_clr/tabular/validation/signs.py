@@ -12,7 +12,8 @@ from torch_clr.tabular.coding.schema import Schema
 _LEAST_ROWS, _MOST_ROWS = 60, 1000
 # Residuals whose ranks correlate this much between related rows make random folds too hopeful.
 _ALIKE = 0.5
-_UNIT = re.compile(r"(?i:(^|[\W_])(id|nr|no|firm|unit|subject|patient|person|store|shop|site|school)$)|[a-z]I[dD]$")
+_UNITS = "id|nr|no|unit|firm|company|subject|patient|person|store|shop|site|school|state|county|country"
+_UNIT = re.compile(rf"(?i:(^|[\W_])({_UNITS})$)|[a-z]I[dD]$")
 _REMEDY = "Random folds then flatter the figures and the intervals for {}: pass {}."
 _BY_GROUP = _REMEDY.format("new units", "groups (--group)")
 

@@ -32,7 +32,7 @@ class _Contest:
     @classmethod
     def of(cls, inside: Trial, other: np.ndarray, chance_gain: float = 0.0) -> "_Contest":
         errors = np.abs([inside.own, other])
-        capped = errors.clip(max=quantile(errors.max(0), _CAP, inside.weight) or None)
+        capped = errors.clip(max=quantile(errors.max(0), _CAP, inside.weight) or np.inf)
         (own, rival), (capped_own, capped_rival) = (
             np.average(each**2, axis=1, weights=inside.weight).clip(min=1e-300) for each in (errors, capped)
         )
