@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import torch_clr as clr
+from torch_clr.layer.margins import drawn_back
 
 pytestmark = pytest.mark.filterwarnings("error::torch_clr.FitWarning")
 COLUMNS = clr.Columns(["age", "shop", "idle"], categorical={"shop": "abcdef"})
@@ -82,3 +83,12 @@ def test_a_search_stays_on_the_device(device):
         out = layer(*(each[:200].to(device) for each in (X, Y, Z)))
     assert 0.4 <= out.covered.float().mean() < 1
     assert out.loss.device == device
+
+
+@pytest.mark.parametrize(("mu", "moves"), [(0.2, True), (0.25, False)])
+def test_spare_coverage_becomes_a_margin_on_columns_without_steps(mu, moves):
+    grid = torch.arange(1000.0).double()
+    x = torch.stack([grid, grid % 10, grid.flip(0)], 1)
+    condition = clr.Condition([[clr.Split(0, ">", 249), clr.Split(1, "<=", 4), clr.Split(2, "<=", 499.5)]])
+    found = drawn_back(condition, x, torch.ones(1000), mu)
+    assert str(found) == ("x0 > 260 and x1 <= 4 and x2 <= 490" if moves else str(condition))

@@ -15,6 +15,7 @@ from torch_clr.data.collectives import Ranks
 from torch_clr.equations.quadratic import LeastSquares, Ridge, is_quadratic
 from torch_clr.layer.batches import Batch
 from torch_clr.layer.descent import balanced_error, collapse
+from torch_clr.layer.margins import drawn_back
 from torch_clr.layer.revision import Contest
 from torch_clr.layer.state import PaddedGate, RecentRows, RunningFits
 from torch_clr.logic.columns import Columns
@@ -243,7 +244,7 @@ class ConditionalLinear(nn.Module):
             pooled = mass if batch is own else torch.stack([self.gate.covers(batch.x) * batch.weight, batch.weight])
             self.running.add(batch.values, pooled)
             self.memory.add(batch.cells)
-            self.steps += 1
+            self.steps.add_(1)
             if steps < _SOLVE_EVERY or steps % _SOLVE_EVERY == 0:
                 with torch.no_grad():
                     self.running.solve(self.equation)
@@ -269,6 +270,7 @@ class ConditionalLinear(nn.Module):
         # A condition that the user gave may be longer than any that the search can hold.
         fits = max(map(len, held.terms)) <= self.searcher.k and len(held.terms) <= (self.searcher.max_terms or math.inf)
         found = self.searcher(x, y, z, weight, start=held if fits and not first else None).best.condition
+        found = drawn_back(found, x, weight, self.mu)
         if found == held:
             return None
         contest = Contest(y, z, weight, self.equation, self.mu, self.min_gain, self.columns is not None)

@@ -59,7 +59,7 @@ class RecentRows(nn.Module):
             rows = rows[torch.arange(capacity, device=rows.device) * len(rows) // capacity]
         places = (self.seen + torch.arange(len(rows), device=rows.device)) % capacity
         self.cells.index_copy_(0, places, rows.view(torch.int64))
-        self.seen += len(rows)
+        self.seen.add_(len(rows))
 
     def rows(self) -> Tensor:
         """Oldest first."""
