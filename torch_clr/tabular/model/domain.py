@@ -10,8 +10,9 @@ from torch_clr.tabular.model.sums import covariance
 
 # Only this many predictors, those with the largest effects, are judged together. All are held to their ranges.
 _JOINT = 64
-# Each of the two joint measures may pass this quantile of the training rows', each left out in turn, by the margin.
-_QUANTILE, _MARGIN = 0.995, 1.05
+# Each of the two joint measures may pass this quantile of the training rows', each left out in turn, by a margin.
+# Few rows tell that quantile badly, so the margin grows by this many rows over their number.
+_QUANTILE, _MARGIN, _FEW_ROWS = 0.995, 1.05, 20
 # A far row's squared distance is this many times the 95th percentile.
 _FAR = 8.0
 # An absurd cell lies this many times the range of the other rows away from them.
@@ -52,8 +53,9 @@ class Scatter:
             far = now_far
         return cls(centre, whitening, _FAR * usual, far)
 
-    def is_far(self, values: np.ndarray) -> np.ndarray:
-        return np.square((values - self.centre) @ self.whitening).sum(1) > self.limit
+    def remoteness(self, values: np.ndarray) -> np.ndarray:
+        """Each row's distance, in multiples of that at which it is far."""
+        return np.sqrt(np.square((values - self.centre) @ self.whitening).sum(1) / self.limit)
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Domain:
         is_absurd = (np.abs(values - scatter.centre) > _ABSURD * np.where(width > 0, width, np.inf)).any(1)
         sound = ~(scatter.far & (is_absurd | (residuals > 5 * error)))
         distance, sway = (
-            _MARGIN * quantile(measure[sound], _QUANTILE, rows.weight[sound])
+            (_MARGIN + _FEW_ROWS / len(rows)) * quantile(measure[sound], _QUANTILE, rows.weight[sound])
             for measure in (distances / np.sqrt(free), sways / free)
         )
         low, high = rows.predictors[sound].min(0)[places], rows.predictors[sound].max(0)[places]

@@ -22,8 +22,9 @@ from torch_clr.tabular.segment import Segment
 _THIN = 1e-3
 # The target may depend on such a combination, as on the difference of two times. It takes this many standard errors.
 _EVIDENT = 4.0
-# A far row is wild if the fit of the other rows misses it by this many times their error.
-_WILD = 10.0
+# A row is wild if the fit of the other rows misses it by this many times their error, and it lies this many times as
+# far out as the nearest far row could. Nearer ones are usually a column's own long tail, which new rows will have too.
+_WILD, _REMOTE = 10.0, 3.0
 # With fewer rows than this for each predictor, no row can be told from the rest, and any columns look collinear.
 _ROWS_EACH = 3
 
@@ -72,7 +73,7 @@ class GlobalFit:
         limit = _WILD * float(losses.at(trimmed).clamp(min=1e-12 * losses.matrices[0, 0, 0]).sqrt())
 
         def damping(y: Tensor, z: Tensor) -> Tensor:
-            is_far = torch.from_numpy(scatter.is_far(y.numpy()[:, numbers]))
+            is_far = torch.from_numpy(scatter.remoteness(y.numpy()[:, numbers]) > _REMOTE)
             return (~is_far | ((y @ trimmed[0] - z).abs() <= limit)).double()
 
         return cls(anchor, FitBySums(solve, damping), collinear)
