@@ -20,7 +20,7 @@ def test_with_a_fixed_scale_and_no_extras_it_minimises_the_huber_loss():
     z[::9] += 5
     weights = cvxpy.Variable(4)
     cvxpy.Problem(cvxpy.Minimize(weight.numpy() @ cvxpy.huber(y.numpy() @ weights - z.numpy(), 0.15))).solve("CLARABEL")
-    plain = Huber(scale=0.1, reach=None, shrink=False, recentre=False, rounds=60)
+    plain = Huber(1.5, scale=0.1, reach=None, shrink=False, recentre=False, rounds=60)
     np.testing.assert_allclose(plain(y, z, weight), weights.value, atol=1e-6)
 
 

@@ -17,6 +17,7 @@ _LADDER = (0.25, 2.0, 8.0, 32.0, 128.0)
 _NORMAL = 1.2533  # a normal distribution's standard deviation over its mean absolute value
 _WILD = 20.0  # no residual moves the intercept by more than this many standard deviations would
 _FAR = 6.0  # mean absolute deviations: a cell farther out has next to no say in the first fit
+_SAY = 3.0  # standard errors by which the far rows together may move the fit
 _FLAT = 1e-4  # of a column's size: a smaller deviation is none
 _COLUMNS = 16  # looked at together, which bounds the memory
 _FREE, _FORCED = 1e-4, 1e-9  # the fit must pass through a row whose leverage is within the first of 1
@@ -57,7 +58,7 @@ class Huber(Equation):
 
     def __init__(
         self,
-        delta: float = 1.5,
+        delta: float = 2.0,
         *,
         scale: float | None = None,
         reach: float | None = 8.0,
@@ -78,7 +79,7 @@ class Huber(Equation):
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         rows = _Rows.of(y, z, weight)
-        fit, _, shift = self._fit(rows)
+        fit, _, _, shift = self._fit(rows)
         weights = rows.origin.restored(fit.weights + rows.intercept * shift / rows.level)
         return weights * rows.share.any(-1, keepdim=True), z - fit.left_out + shift
 
@@ -88,13 +89,13 @@ class Huber(Equation):
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
         """One more round on all the rows, from the fit on the sample."""
         rows = _Rows.of(y, z, weight)
-        fit, scale, shift = self._fit(rows)
+        fit, scale, bound, shift = self._fit(rows)
 
         def damping(y: Tensor, z: Tensor) -> Tensor:
             y, z = rows.origin.moved(y, z)
-            residuals = z - predictions(y, fit.weights)
-            near = self._nearness(rows, quadratic_forms(y, fit.precision), residuals, scale)
-            return near * self._closeness(residuals, scale)
+            residuals, distances = z - predictions(y, fit.weights), quadratic_forms(y, fit.precision)
+            damped = self._nearness(rows, distances, residuals, scale) * self._closeness(residuals, scale)
+            return damped.maximum(_influence(rows, distances, residuals, bound))
 
         def solve(losses: TermLosses) -> Tensor:
             centred = Centred.of(losses.matrices, rows.intercept)
@@ -106,8 +107,8 @@ class Huber(Equation):
     def extra_repr(self) -> str:
         return f"delta={self.delta}"
 
-    def _fit(self, rows: "_Rows") -> tuple["_Fit", Tensor, Tensor]:
-        """The last fit, the standard deviation of its residuals, and what to add to its predictions."""
+    def _fit(self, rows: "_Rows") -> tuple["_Fit", Tensor, Tensor, Tensor]:
+        """The last fit, the standard deviation of its residuals, `_bound`, and what to add to its predictions."""
         share = trusted = rows.share if self.reach is None else rows.share * _plainly_usual(rows)
         for _ in range(self.rounds):
             fit = _Fit.of(rows, *rows.moments(share))
@@ -117,10 +118,11 @@ class Huber(Equation):
             near = rows.share * self._nearness(rows, fit.distances, fit.left_out.where(fit.is_free, _UNKNOWN), scale)
             share = near * self._closeness(fit.residuals, scale)
             trusted = near * self._closeness(fit.residuals, 2 * scale)
-        moments = rows.moments(share)
+        bound = self._bound(rows, fit, scale)
+        moments = rows.moments(share.maximum(rows.share * _influence(rows, fit.distances, fit.left_out, bound)))
         fit = _Fit.of(rows, *moments, self._ridge(rows, moments, scale) if self.shrink else None)
         shift = _mean(fit.residuals.clamp(-_WILD * scale, _WILD * scale), near)
-        return fit, scale, shift * rows.intercept.any(-1, keepdim=True) * self.recentre
+        return fit, scale, bound, shift * rows.intercept.any(-1, keepdim=True) * self.recentre
 
     def _closeness(self, residuals: Tensor, scale: Tensor) -> Tensor:
         return self.delta * scale / residuals.abs().maximum(self.delta * scale)
@@ -133,14 +135,21 @@ class Huber(Equation):
         limit = self.reach * (d + 2) * rows.count / (rows.count - d).clamp(min=1)
         return (limit / distances.maximum(limit)).maximum(self._closeness(residuals, 2 * scale)).square()
 
+    def _bound(self, rows: "_Rows", fit: "_Fit", scale: Tensor) -> Tensor:
+        """The pull that a far row keeps. It shows that a slope doesn't carry that far, and new rows will be far too."""
+        if self.reach is None:
+            return torch.zeros_like(scale)
+        bound = _SAY * scale * rows.count.sqrt()
+        bounded = _farness(rows, fit.distances) - _influence(rows, fit.distances, fit.left_out, bound)
+        return bound * (rows.count * _mean(bounded, rows.share)).clamp(min=1).rsqrt()
+
     def _ridge(self, rows: "_Rows", moments: tuple[Tensor, Tensor, Centred], scale: Tensor) -> Tensor:
         """The step of the ladder with the least leave-one-out error, as a share of each column's variance."""
         variance = moments[2].matrices[..., :1, 0]
         unit = scale.square() / (variance + scale.square()) / rows.count
         with torch.no_grad():
-            # A power below 2 keeps a few rows from making the choice.
             errors = (_Fit.of(rows, *moments, step * unit).left_out.abs().minimum(_WILD * scale) for step in _LADDER)
-            losses = torch.cat([_mean((each / scale + _FLOOR) ** 1.5, rows.share) for each in errors], -1).log()
+            losses = torch.cat([_mean((each / scale + _FLOOR) ** 2, rows.share) for each in errors], -1).log()
             best = (losses <= losses.amin(-1, keepdim=True) + 1e-6).byte().argmax(-1, keepdim=True)
         return unit * unit.new_tensor(_LADDER)[best]
 
@@ -195,6 +204,16 @@ class _Fit:
         return cls(
             weights, ridge, precision, residuals, (residuals / free).where(is_free, rows.z), is_free, distances / free
         )
+
+
+def _farness(rows: _Rows, distances: Tensor) -> Tensor:
+    usual = 2 * (rows.y.shape[-1] + 2)
+    return 1 - usual / distances.clamp(min=usual)
+
+
+def _influence(rows: _Rows, distances: Tensor, residuals: Tensor, bound: Tensor) -> Tensor:
+    """The factor on a far row's weight at which its distance times its residual is at most `bound`."""
+    return _farness(rows, distances) * bound / (distances.clamp(min=1).sqrt() * residuals.abs()).maximum(bound + 1e-100)
 
 
 def _plainly_usual(rows: _Rows) -> Tensor:

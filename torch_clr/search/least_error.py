@@ -1,6 +1,5 @@
 """The objective "error": where an equation fits best."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -13,10 +12,11 @@ from torch_clr.search.local import HARD, SHORTFALL, Task
 from torch_clr.search.objective import Descent, Objective
 from torch_clr.search.pairs import Pairs
 from torch_clr.search.problems import TIE, Problems, distinct
-from torch_clr.search.regimes import ends_at_cliff, misfits, sharpened, widened
+from torch_clr.search.regimes import cliff_evidence, misfits, sharpened, widened
 from torch_clr.search.smoothing import smoothed_cover
 from torch_clr.support.records import take
 
+_BEYOND_DOUBT = 3  # times the evidence that a cliff needs
 _SHARPENING_GAIN = 0.02  # a charge, which a threshold must earn to move off the grid
 
 
@@ -46,26 +46,28 @@ class LeastError(Objective):
             both = Drafts.joined(guides, smooth)
             errors = self.errors(problems, both.rows(problems.ranked), self.equation)
             smooth = smoothed_cover(problems, design, both, errors, self.equation.degree, policy)
-        regime, has_cliff = self._regime(replace(problems, mu=problems.mu - slack), raw)
+        regime, evidence = self._regime(replace(problems, mu=problems.mu - slack), raw)
         contenders = Drafts.joined(smooth, guides[:1], regime)
         covered = contenders.rows(problems.ranked)
-        of_smooth, of_guide, of_regime = problems.mean(self.errors(problems, covered, self.equation), covered).log().T
+        errors = self.errors(problems, covered, self.equation)
+        mean, usual = problems.mean(errors, covered).log(), problems.usual(errors, covered)[..., 0].log()
         reaches = problems.mass(covered[:, 1:2])[:, 0] >= problems.needed * (1 - SHORTFALL)
-        keeps_guide = reaches & (of_guide < of_smooth - TIE)
-        allowance = torch.where(has_cliff, 1, -1) * math.log(policy.regime_excess)
-        takes_regime = (of_regime < of_guide.where(keeps_guide, of_smooth) + allowance) & policy.regimes
+        keeps_guide = reaches & (mean[:, 1] < mean[:, 0] - TIE)
+        allowance = TIE + policy.luck * problems.unit * (evidence > _BEYOND_DOUBT * policy.cliff_doubt)
+        is_as_good = usual[:, 2] < usual[:, 1].where(keeps_guide, usual[:, 0]) + allowance
+        takes_regime = (evidence > policy.cliff_doubt) & is_as_good & policy.regimes
         favourite, last = keeps_guide.long(), contenders.active.shape[1] - 1
         order = [favourite.masked_fill(takes_regime, last), favourite.where(takes_regime, last * ~keeps_guide)]
         return take(contenders, torch.stack(order, 1))
 
     def _regime(self, problems: Problems, raw: Descent) -> tuple[Drafts, Tensor]:
-        """The best of the raw conditions once they are widened, and whether it ends at a cliff, (B,)."""
+        """The best of the raw conditions once they are widened, and the (B,) evidence that it ends at a cliff."""
         policy = self.policy
         unlike, going = distinct(raw.covered, problems.weight, raw.valid, policy.overlap, policy.survivors)
         regime, errors = widened(
             problems, self.equation.rough(), *take((raw.drafts, raw.errors), unlike), going, policy
         )
-        has_cliff = ends_at_cliff(problems, regime, errors, policy)
+        evidence = cliff_evidence(problems, regime, errors, policy)
         costs = misfits(problems, errors, regime.rows(problems.ranked), policy)
         task = Task(costs, [(policy.raw_charge, HARD)], total=True, least_gain=_SHARPENING_GAIN)
-        return sharpened(problems, task, regime, has_cliff, policy), has_cliff[:, 0]
+        return sharpened(problems, task, regime, evidence > policy.cliff_doubt, policy), evidence[:, 0]

@@ -12,6 +12,7 @@ from torch_clr.search.problems import Problems, first_least
 from torch_clr.search.regimes import sharpened
 from torch_clr.support.records import take
 
+_LEVEL = 0.7  # a gain of this share of another is about as much
 _OUTLIER = 5.0  # in a gain, no error counts for more than this many times the mean
 
 
@@ -39,6 +40,12 @@ class MostGain(Objective):
             errors = problems.errors(rough, other.rows(problems.ranked))
         both = Drafts.joined(raw.drafts[:1], other)
         task = self.task(problems, torch.cat([raw.errors[:, :1], errors], 1), afresh=False)
-        best = first_least(task.value(problems, both, both.rows(problems.ranked), self.policy))[:, None]
+        covered = both.rows(problems.ranked)
+        value, mass = task.value(problems, both, covered, self.policy), problems.mass(covered)
+        # Two sides that gain about as much say the same. The one with fewer terms, or else fewer rows, says it better.
+        are_sides = problems.mass(covered[:, :1] & covered[:, 1:]) < mass.amin(1, keepdim=True) / 2
+        are_level = value.amax(1, keepdim=True) < _LEVEL * value.amin(1, keepdim=True)
+        plainness = both.active.sum(-1) + mass / problems.weight.sum(-1, keepdim=True)
+        best = first_least(plainness.where(are_sides & are_level, value))[:, None]
         task = Task(take(task.costs, best), task.phases[-1:], total=True, least_gain=self.policy.gain_charge / 2)
         return sharpened(problems, task, take(both, best), going, self.policy)

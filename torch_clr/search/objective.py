@@ -57,4 +57,4 @@ class Objective(ABC):
     def phases(self, charge: float, afresh: bool) -> list[tuple[float, float]]:
         """From no condition at all, a loose first phase finds a pure term before the coverage forces a mixed one."""
         phases = [(charge, self.policy.stiffness), (charge, HARD)]
-        return [(charge, self.policy.stiffness / 8), *phases] if afresh else phases
+        return [(charge, self.policy.stiffness / 4), *phases] if afresh else phases

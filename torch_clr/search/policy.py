@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from torch_clr.support.checks import require_count, require_positive
 
 _LEAST_COUNTS = {"bins": 8, "max_columns": 2, "max_start_predictors": 2, "list_terms": 1, "survivors": 1, "depth": 1}
-_MAY_BE_ZERO = ("set_price", "own_share", "risk", "margin", "cliff_doubt")
+_MAY_BE_ZERO = ("set_price", "own_share", "risk", "margin", "cliff_doubt", "luck")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,8 @@ class SearchPolicy:
     aim, stiffness : float
         Until its last phase, a cover aims at this multiple of μ, with this factor on the squared log of a shortfall.
     raw_charge, smooth_charge, gain_charge : float
-        The charges for rows' own errors, for smoothed costs, and for the gain objective.
+        The charges for rows' own errors, for smoothed costs, and for the gain objective. The second is for 100 covered
+        rows, and falls with their fourth root.
     set_price : float
         What a set of categories pays besides, for each standard error that it could gain by chance.
     worst_error : float
@@ -55,7 +56,7 @@ class SearchPolicy:
     own_share, risk : float
         A smoothed cost has this share of the row's own cost, and this many times the variance of the fit there.
     heavy_tails : float
-        The most that heavy tails may multiply `smooth_charge` by.
+        `smooth_charge` grows with the squared variance of the relative errors, past 1 and up to this factor.
     margin : float
         A smoothed cover asks for this many standard errors more than μ, since it covers a little less of new rows.
     regimes : bool
@@ -64,8 +65,9 @@ class SearchPolicy:
         A regime takes in rows with up to this many times its usual error, or up to twice that if the rest are far off.
     cliff, cliff_doubt : float
         A regime ends at a cliff if the errors just past it are this many times its own, by so many standard errors.
-    regime_excess : float
-        With a cliff, a regime wins with up to this many times the favourite's error. Without, it must be as much below.
+    luck : float
+        A regime with a cliff wins if its error is below the favourite's. If the cliff is beyond doubt, its error may be
+        this many standard errors more, since the favourite was chosen for its luck.
     """
 
     bins: int = 32
@@ -82,28 +84,28 @@ class SearchPolicy:
     survivors: int = 3
     overlap: float = 0.8
     fresh_stems: int = 4
-    aim: float = 1.06
-    stiffness: float = 4.0
+    aim: float = 1.03
+    stiffness: float = 2.0
     raw_charge: float = 0.25
-    smooth_charge: float = 0.3
+    smooth_charge: float = 0.25
     gain_charge: float = 0.5
     set_price: float = 1.0
     worst_error: float = 30.0
     smoothing: bool = True
     trees: int = 16
-    depth: int = 3
-    rate: float = 0.4
-    leaf: float = 3.0
-    blur: float = 1.0
-    own_share: float = 0.25
-    risk: float = 2.0
-    heavy_tails: float = 4.0
-    margin: float = 0.2
+    depth: int = 4
+    rate: float = 0.6
+    leaf: float = 2.0
+    blur: float = 0.6
+    own_share: float = 0.3
+    risk: float = 4.0
+    heavy_tails: float = 8.0
+    margin: float = 0.1
     regimes: bool = True
     tolerance: float = 2.0
     cliff: float = 2.25
     cliff_doubt: float = 1.0
-    regime_excess: float = 1.3
+    luck: float = 2.0
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -41,8 +41,8 @@ def widened(
     return drafts, errors
 
 
-def ends_at_cliff(problems: Problems, drafts: Drafts, errors: Tensor, policy: SearchPolicy) -> Tensor:
-    """Whether the errors jump on the cheapest rows that a wider condition adds to these (B, 1)."""
+def cliff_evidence(problems: Problems, drafts: Drafts, errors: Tensor, policy: SearchPolicy) -> Tensor:
+    """(B, 1): by how many standard errors the cheapest rows that a wider condition adds are past a cliff."""
     inside, total = drafts.rows(problems.ranked), problems.weight.sum(-1)
     wider = replace(problems, mu=(_BEYOND * problems.mass(inside)[:, 0] / total).clamp(max=1))
     task = Task(errors, [(policy.raw_charge, policy.stiffness), (policy.raw_charge, HARD)])
@@ -53,7 +53,7 @@ def ends_at_cliff(problems: Problems, drafts: Drafts, errors: Tensor, policy: Se
     logs = errors.clamp(min=0.2 * problems.usual(errors, inside)).log()
     jump = problems.mean(logs, beyond) - problems.mean(logs, inside)
     count = problems.mass(beyond) * (problems.rows / total)[:, None]
-    return jump - policy.cliff_doubt * count.rsqrt() > math.log(policy.cliff)
+    return ((jump - math.log(policy.cliff)) * count.sqrt()).nan_to_num(0)
 
 
 def misfits(problems: Problems, errors: Tensor, inside: Tensor, policy: SearchPolicy) -> Tensor:

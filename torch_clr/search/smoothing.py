@@ -15,7 +15,7 @@ from torch_clr.search.problems import EXACT, Problems, first_least
 from torch_clr.support.records import take
 
 _OTHER_EQUATION = 3.0  # a guide with this many times the best one's error has another, and a mean would suit neither
-_USUAL_TAILS = 0.7  # the variance of absolute errors over their squared mean, which is 0.57 for normal noise
+_ROWS = 100  # the covered rows at which `smooth_charge` holds as it is given
 _PRIOR_ROWS = 0.1  # keeps the leverage finite in a direction that the covered rows lack
 
 
@@ -34,9 +34,9 @@ def smoothed_cover(
     risk = policy.risk * noise * _leverages(problems, design, covered).where(share[..., None] > 0, torch.inf).amin(1)
     costs = (expected.square() + risk) ** (degree / 2) * (1 - policy.own_share) + errors**degree * policy.own_share
 
-    # Where a few rows carry the error, a search gains much by luck, as if the rows were fewer.
-    tails = (((share * squares / own.square()).sum(1) - 1) / _USUAL_TAILS).clamp(min=1).square()
-    asked = replace(problems, rows=problems.rows / tails.clamp(max=policy.heavy_tails).square())
+    # Where a few rows carry the error, a search gains much by luck. With many rows, the forest alone guards against it.
+    tails = ((share * squares / own.square()).sum(1) - 1).clamp(min=1).square().clamp(max=policy.heavy_tails)
+    asked = replace(problems, rows=problems.rows / tails.square() * (problems.mu * problems.rows / _ROWS).sqrt())
     mu = (problems.mu + policy.margin * (problems.mu * (1 - problems.mu) / problems.rows).sqrt()).clamp(max=1)
     phases = [(policy.smooth_charge * degree / 2, stiffness) for stiffness in (policy.stiffness, HARD)]
     starts, task = Drafts.joined(guides, guides[:1].always_true()), Task(costs[:, None], phases, blur=blur)
