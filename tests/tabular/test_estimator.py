@@ -117,7 +117,7 @@ def test_collinear_columns_and_a_constant_target(mixed_table):
     json.dumps(estimator.to_dict(), allow_nan=False)
 
 
-def test_several_segments(quick_search):
+def test_several_segments():
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"x": random.normal(size=300), "kind": np.repeat(list("abc"), 100)})
     target = np.repeat([2, -3, 0], 100) * frame["x"] + np.repeat([0.05, 0.2, 4], 100) * random.normal(size=300)

@@ -9,8 +9,6 @@ from sklearn.linear_model import LinearRegression
 from torch_clr import ConditionalRegressor, FitWarning
 from torch_clr.tabular.segment import Segment, Split
 
-pytestmark = pytest.mark.usefixtures("quick_search")
-
 
 class Chunks:
     def __init__(self, frame, size):
@@ -94,7 +92,7 @@ def test_mu_is_met_on_all_rows_or_there_is_a_warning(replace_search):
     assert source.passes == 4
 
 
-def test_memory_does_not_grow_with_the_rows():
+def test_memory_does_not_grow_with_the_rows(quick_search):
     def peak(chunks):
         def source():
             for seed in range(chunks):
