@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
     from torch_clr.tabular.table_search import TableSearch as TableSearch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _SUBPACKAGES = ("datasets", "equations", "explain", "sketch", "solvers", "tabular", "theory")
 _HOMES = {
