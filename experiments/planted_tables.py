@@ -1,13 +1,12 @@
 """Plant a three-term 2-DNF on the quartiles and categories of real tables, and see whose rows match it."""
 
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from experiments.ablation import search
 from experiments.config import from_command_line
 from experiments.measure import one_thread, print_table
 from experiments.table_peers import conjunction
@@ -16,11 +15,10 @@ from experiments.table_protocol import Method, Task, default_estimator, tasks
 
 @dataclass(frozen=True)
 class Config:
-    """`noise` is that of the planted rows, beside a signal of about 1. `variants` are arguments of `TableSearch`."""
+    """`noise` is that of the planted rows, beside a signal of about 1."""
 
     seeds: list[int]
     noise: float
-    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def planted_rows(task: Task, rng: np.random.Generator) -> np.ndarray:
@@ -53,19 +51,25 @@ def planted_tasks(task: Task, noise: float, rng: np.random.Generator) -> tuple[n
     }
 
 
+def planted_cases(
+    folder: Path, seeds: list[int], noise: float, rows: int | None = None
+) -> Iterator[tuple[str, Task, np.ndarray]]:
+    """For each table, seed and kind of target outside: that kind, the task and the planted rows."""
+    for table in tasks(folder, seeds, [1.0]):
+        table = replace(table, frame=table.frame[:rows], target=table.target[:rows], train=table.train[:rows])
+        inside, planted = planted_tasks(table, noise, np.random.default_rng([table.seed, len(table.target)]))
+        yield from ((outside, task, inside) for outside, task in planted.items())
+
+
 def main() -> None:
     config, arguments = from_command_line(Config, __doc__, folder="CSV files whose last column is the target")
     methods: dict[str, Method] = {"torch-clr": default_estimator, "conjunction": conjunction}
-    methods |= {name: partial(search, **settings) for name, settings in config.variants.items()}
     records = []
     with one_thread():
-        for seed in config.seeds:
-            for table in tasks(arguments.folder, [seed], [1.0]):
-                inside, planted = planted_tasks(table, config.noise, np.random.default_rng([seed, len(table.target)]))
-                for outside, task in planted.items():
-                    for name, method in methods.items():
-                        covered = method(task).covered
-                        records.append((name, outside, (covered & inside).sum() / (covered | inside).sum()))
+        for outside, task, inside in planted_cases(arguments.folder, config.seeds, config.noise):
+            for name, method in methods.items():
+                covered = method(task).covered
+                records.append((name, outside, (covered & inside).sum() / (covered | inside).sum()))
     results = pd.DataFrame(records, columns=["method", "outside", "jaccard"])
     means = results.pivot_table("jaccard", "method", "outside", sort=False)
     print_table(

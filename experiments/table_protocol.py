@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 from tqdm import tqdm
 
 import torch_clr as clr
@@ -16,13 +17,14 @@ from experiments.measure import one_thread, print_table
 
 @dataclass(frozen=True)
 class Task:
-    """A table, of which the rows in the mask `train` may be fitted."""
+    """A table, of which the rows in the mask `train` may be fitted. `seed` made the split, and is the search's too."""
 
     name: str
     frame: pd.DataFrame
     target: np.ndarray
     train: np.ndarray
     mu: float
+    seed: int = 0
 
     @property
     def categorical(self) -> np.ndarray:
@@ -60,8 +62,8 @@ class Answer:
 Method = Callable[[Task], Answer]
 
 
-def tasks(folder: Path, seeds: Iterable[int], coverages: Iterable[float]) -> Iterator[Task]:
-    """Half the rows of each CSV file train. The last column is the target."""
+def tasks(folder: Path, seeds: Iterable[int], coverages: Iterable[float], mistyped: float = 0.0) -> Iterator[Task]:
+    """Half the rows of each CSV file train. The last column is the target. `mistyped` is as for `spoilt`."""
     paths = sorted(folder.glob("*.csv"))
     if not paths:
         raise SystemExit(f"{folder} holds no CSV file")
@@ -69,32 +71,59 @@ def tasks(folder: Path, seeds: Iterable[int], coverages: Iterable[float]) -> Ite
         table = pd.read_csv(path).dropna()
         for seed in seeds:
             train = np.random.default_rng(seed).permutation(len(table)).argsort() < len(table) // 2
+            frame = spoilt(table.iloc[:, :-1], mistyped, np.random.default_rng([seed, 1]))
             for mu in coverages:
-                yield Task(path.stem, table.iloc[:, :-1], table.iloc[:, -1].to_numpy(float), train, mu)
+                yield Task(path.stem, frame, table.iloc[:, -1].to_numpy(float), train, mu, seed)
+
+
+def spoilt(frame: pd.DataFrame, share: float, rng: np.random.Generator) -> pd.DataFrame:
+    """With a 0, or a decimal point that slipped either way, in this share of the numeric cells."""
+    numbers = frame.select_dtypes("number")
+    factors = np.where(rng.random(numbers.shape) < share, rng.choice([0, 0.1, 10], numbers.shape), 1)
+    return frame.assign(**dict((numbers * factors).items())) if share else frame
 
 
 def default_estimator(task: Task) -> Answer:
     with warnings.catch_warnings(action="ignore", category=clr.FitWarning):
-        fitted = clr.ConditionalRegressor(task.mu).fit(task.frame[task.train], task.target[task.train])
+        fitted = clr.ConditionalRegressor(task.mu, random_state=task.seed)
+        fitted.fit(task.frame[task.train], task.target[task.train])
     literals = sum(len(term.literals) for term in fitted.condition_.terms)
     return Answer(fitted.covers(task.frame), fitted.predict(task.frame), literals)
 
 
-def run(methods: Mapping[str, Method], all_tasks: Iterable[Task]) -> pd.DataFrame:
+def default_module(task: Task) -> Answer:
+    with warnings.catch_warnings(action="ignore", category=clr.FitWarning):
+        coding = clr.tabular.Coding.of(task.frame[task.train])
+        (x, y), z, train = coding.tensors(task.frame), torch.tensor(task.target), torch.tensor(task.train)
+        model = clr.ConditionalLinearRegression(task.mu, seed=task.seed, columns=coding.columns)
+        best = model(x[train], y[train], z[train]).best
+    return Answer(best.condition(x).numpy(), (y @ best.weights).numpy(), sum(map(len, best.condition.terms)))
+
+
+def log_score(task: Task, answer: Answer) -> float:
     """The score is the test error on the covered rows, over that of one least-squares fit on all test rows."""
+    everywhere = np.mean((task.least_squares(task.train) - task.target)[~task.train] ** 2)
+    return float(np.log(np.mean((answer.predicted - task.target)[~task.train & answer.covered] ** 2) / everywhere))
+
+
+def run(methods: Mapping[str, Method], all_tasks: Iterable[Task]) -> pd.DataFrame:
+    """Each method on each task. `overlap` is the Jaccard index of its rows with those of the first method."""
     records = []
     with one_thread():
         for task in tqdm(list(all_tasks), leave=False, disable=None):
-            test = ~task.train
-            everywhere = np.mean((task.least_squares(task.train) - task.target)[test] ** 2)
+            rows = []
             for name, method in methods.items():
                 began = time.process_time()
                 answer = method(task)
                 seconds = time.process_time() - began
-                score = np.mean((answer.predicted - task.target)[test & answer.covered] ** 2) / everywhere
-                coverage = answer.covered[test].mean() / task.mu
-                records.append((name, task.name, task.mu, np.log(score), coverage, answer.literals, seconds))
-    return pd.DataFrame(records, columns=["method", "table", "mu", "log_score", "coverage", "literals", "seconds"])
+                rows.append(answer.covered)
+                shares = (
+                    answer.covered[~task.train].mean() / task.mu,
+                    (rows[0] & rows[-1]).sum() / (rows[0] | rows[-1]).sum(),
+                )
+                records.append((name, task.name, task.mu, log_score(task, answer), *shares, answer.literals, seconds))
+    columns = ["method", "table", "mu", "log_score", "coverage", "overlap", "literals", "seconds"]
+    return pd.DataFrame(records, columns=columns)
 
 
 def print_summary(results: pd.DataFrame, reference: str) -> None:
@@ -103,7 +132,16 @@ def print_summary(results: pd.DataFrame, reference: str) -> None:
     ratios = np.exp(by_table.sub(by_table[reference], axis=0))
     means = results.groupby("method", sort=False).mean(numeric_only=True)
     print_table(
-        ["method", "score", f"× {reference}", "worst table", "coverage / μ", "literals", f"time × {reference}"],
+        [
+            "method",
+            "score",
+            f"× {reference}",
+            "worst table",
+            "coverage / μ",
+            "literals",
+            "overlap",
+            f"time × {reference}",
+        ],
         [
             [
                 name,
@@ -112,6 +150,7 @@ def print_summary(results: pd.DataFrame, reference: str) -> None:
                 f"{ratios[name].max():.2f} ({ratios[name].idxmax()})",
                 row.coverage,
                 row.literals,
+                row.overlap,
                 row.seconds / means.seconds[reference],
             ]
             for name, row in means.iterrows()
