@@ -104,7 +104,7 @@ def test_the_certificate_of_a_given_rule_is_the_exact_binomial_bound(prices, tmp
 def test_the_gain_finds_where_a_treatment_works_and_claims_nothing_if_it_works_everywhere(everywhere, tmp_path):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"age": random.uniform(20, 70, 900), "region": random.choice(list("nse"), 900)})
-    frame["treated"], inside = random.random(900) < 0.5, ((frame["age"] > 47) & (frame["region"] != "n")).to_numpy()
+    frame["treated"], inside = random.random(900) < 0.5, ((frame["age"] > 40) & (frame["region"] != "n")).to_numpy()
     target = frame["age"] / 10 + 2 * (frame["region"] == "s") + random.normal(size=900)
     target += 3 * frame["treated"] * (inside | everywhere)
     estimator = ConditionalRegressor(0.2, objective="gain", condition_on=["age", "region"], confirm=0.3).fit(
