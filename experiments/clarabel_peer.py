@@ -1,6 +1,7 @@
 """Program (1) in CVXPY with Clarabel: the peer that the solver's speed and accuracy are measured against."""
 
 import statistics
+import time
 from typing import NamedTuple
 
 import cvxpy as cp
@@ -12,7 +13,7 @@ import torch_clr as clr
 
 
 class PeerSolution(NamedTuple):
-    """The optimal value, and the time that Clarabel reports for itself, which leaves out CVXPY's compilation."""
+    """The optimal value, and the CPU time of the call to Clarabel, which leaves out CVXPY's compilation."""
 
     objective: float
     seconds: float
@@ -44,8 +45,12 @@ def solve_with_clarabel(losses: clr.TermLosses, trace_penalty: float, center: Te
         cp.Minimize(fit + A[:, 0, 0].sum() + trace_penalty / scale * cp.trace(Y)),
         [cp.bmat([[Y, v.T], [v, np.ones((1, 1))]]) >> 0 for v in offsets],
     )
-    problem.solve(solver="CLARABEL", max_threads=1)
-    return PeerSolution(problem.value * scale, problem.solver_stats.solve_time)
+    compiled, chain, inverse = problem.get_problem_data("CLARABEL", solver_opts={})
+    began = time.process_time()
+    solution = chain.solve_via_data(problem, compiled, solver_opts={"max_threads": 1})
+    seconds = time.process_time() - began
+    problem.unpack_results(solution, chain, inverse)
+    return PeerSolution(problem.value * scale, seconds)
 
 
 def clarabel_seconds(repeats: int = 3) -> float:

@@ -3,6 +3,7 @@
 Operations and host waits are counted on the CPU. They say what launching the work costs, on any device.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -58,7 +59,7 @@ def compare(config: Config, make: Callable[[int, str], Job], count: int) -> list
     """Each job ends by copying its answer to the CPU, which waits for the device."""
     jobs = list(map(partial(make, count), ("cpu", config.device)))
     expected, found = (job() for job in jobs)
-    host, device = (seconds(job, config.repeats, warm_up=False) for job in jobs)
+    host, device = (seconds(job, config.repeats, warm_up=False, clock=time.perf_counter) for job in jobs)
     counts, difference = counted(jobs[0]), float((found - expected).norm() / expected.norm())
     work = counts.operations.total(), counts.waits.total()
     return [make.__name__, count, *work, host, device, host / device, difference]

@@ -24,20 +24,22 @@ def one_thread() -> Iterator[None]:
     torch.set_num_threads(threads)
 
 
-def seconds(work: Callable[[], object], repeats: int = 3, warm_up: bool = True) -> float:
-    """The median wall time of `work`."""
+def seconds(
+    work: Callable[[], object], repeats: int = 3, warm_up: bool = True, clock: Callable[[], float] = time.process_time
+) -> float:
+    """The median time of `work`. By default it is CPU time, which other programs disturb less than the wall clock."""
     if warm_up:
         work()
     times = []
     for _ in range(repeats):
-        began = time.perf_counter()
+        began = clock()
         work()
-        times.append(time.perf_counter() - began)
+        times.append(clock() - began)
     return statistics.median(times)
 
 
 def in_fresh_process(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
-    """Run a module-level function on one thread of a new process: its result, seconds and peak resident GB."""
+    """Run a module-level function on one thread of a new process: its result, CPU seconds and peak resident GB."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measured, work, *arguments).result()
 
@@ -52,9 +54,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 def _measured(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
     with one_thread():
-        began = time.perf_counter()
+        began = time.process_time()
         result = work(*arguments)
-        elapsed = time.perf_counter() - began
+        elapsed = time.process_time() - began
     # Linux only. The portable `ru_maxrss` would not do: a child process inherits its parent's peak.
     kilobytes = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
     return result, elapsed, int(kilobytes) * 1024 / 1e9
