@@ -1,6 +1,5 @@
 """The equations that groups of rows share."""
 
-import warnings
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from torch_clr.stages.polishing import PolishedList, Polishing
 from torch_clr.stages.whitening import Frame, tame
 from torch_clr.support.checks import batch_shape, require, require_count, require_positive, require_share
 from torch_clr.support.group_checks import check_grouped_rows
-from torch_clr.support.notices import FitWarning, reported_by_caller
+from torch_clr.support.notices import reported_by_caller, warn_if_outermost
 from torch_clr.support.records import map_tensors, take
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
@@ -203,7 +202,7 @@ class GroupedRegression(nn.Module):
         found = GroupedResult(*public, _Assigner(origin, frame, mixture))
         if not (found.weights.isfinite().all() and found.loss.isfinite().all()):
             message = f"a loss or a weight is not finite in {dtype}: pass y and z in a wider dtype, or rescale them"
-            warnings.warn(message, FitWarning, stacklevel=5)
+            warn_if_outermost(message)
         return found
 
     def extra_repr(self) -> str:

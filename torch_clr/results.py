@@ -161,4 +161,4 @@ def in_dtype(result: Result, dtype: torch.dtype) -> Result:
 
 def warn_about(status: Tensor) -> None:
     """One `FitWarning` for each flag that is set, with the batch items that have it."""
-    warn_of_flags(status, _ADVICE, stacklevel=2)
+    warn_of_flags(status, _ADVICE)

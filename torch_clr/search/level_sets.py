@@ -34,8 +34,10 @@ class Menu:
         return cls(bins, bins.code.new_zeros(*shape[:2], int(ranked.levels.max()) + 1), bins.table.new_zeros(shape[:3]))
 
 
-def with_sets(bins: Bins, ranked: Ranked, problem: Tensor, cost: Tensor, weight: Tensor) -> Menu:
+def with_sets(bins: Bins, ranked: Ranked, problem: Tensor, cost: Tensor, weight: Tensor, needed: Tensor) -> Menu:
     """Add the sets of each column's cheapest categories to the `bins` of R runs, for their (R, N) costs.
+
+    `needed` (R,) is the weight that each must cover.
 
     The best of M choices looks about √(2 log M) standard errors better than it is. A set's breadth is that figure
     for the sets of its size, less the figure for one category.
@@ -54,13 +56,18 @@ def with_sets(bins: Bins, ranked: Ranked, problem: Tensor, cost: Tensor, weight:
 
     # Each category counts one more row of average cost, so that the smallest don't crowd both ends of the order.
     mean = (cost * weight).sum(-1) / weight.sum(-1)
-    score = (by_level(cost * weight) + mean[:, None, None]) / (by_level(weight) + 1)
+    mass = by_level(weight)
+    score = (by_level(cost * weight) + mean[:, None, None]) / (mass + 1)
     least = score.where(exists, torch.inf).amin(-1, keepdim=True)
     span = score.where(exists, -torch.inf).amax(-1, keepdim=True) - least
     height = ((score - least) / span).nan_to_num(0).round(decimals=9).where(exists, 2)
-    turn = height.argsort(dim=-1, stable=True).argsort(-1)
-    # Bins are even in the mean of the order and the cost, so that a gap in the costs gets an edge.
-    spaced = ((turn / levels.clamp(min=1).double() + height) / 2 * bin_count).long().clamp(max=bin_count - 1)
+    order = height.argsort(dim=-1, stable=True)
+    turn = order.argsort(-1)
+    # Bins are even in the mean of the order and the cost, so that a gap in the costs gets an edge. Two more edges are
+    # where the set is just large enough, and where the costs turn positive.
+    spaced = ((turn / levels.clamp(min=1).double() + height) / 2 * (bin_count - 2)).long().clamp(max=bin_count - 3)
+    before = mass.gather(-1, order).cumsum(-1).gather(-1, turn) - mass
+    spaced = spaced + (before >= needed[:, None, None] * (1 - 1e-9)) + (score > 0)
     level_bins = turn.where(levels <= bin_count, spaced).where(exists, bin_count) + FIRST_CUT
 
     literal = torch.arange(bins.table.shape[-1], device=rank.device)

@@ -119,7 +119,8 @@ def _begin(problems: Problems, task: Task, start: Drafts, going: Tensor, policy:
         holds = _softened(holds, start, problems, middles, task.blur)
     cost, weight = task.costs.expand(*going.shape, -1).flatten(0, 1)[place], problems.weight[problem]
     if task.near is None:
-        menu = with_sets(map_tensors(lambda each: each.index_select(0, problem), bins), ranked, problem, cost, weight)
+        own = map_tensors(lambda each: each.index_select(0, problem), bins)
+        menu = with_sets(own, ranked, problem, cost, weight, problems.needed[problem])
     else:
         menu = Menu.plain(map_tensors(lambda each: each.index_select(0, place), task.near), ranked)
     spare = 1 + (policy.fresh_stems if start.used.shape[-1] > 1 else 0)

@@ -228,7 +228,7 @@ class ListRegression(nn.Module):
             return values.reshape(batch + values.shape[1:]).to(dtype)
 
         found = map_tensors(restore, found)
-        warn_of_flags(found.status, _ADVICE, stacklevel=5)
+        warn_of_flags(found.status, _ADVICE)
         return found
 
     def _constants(self, losses: TermLosses, good_mass: Tensor) -> _Constants:

@@ -83,7 +83,7 @@ class OutlierReweighting(nn.Module):
         excess, converged = torch.where(live, excess, 0), (certified | ~live).all(1)
         if (items := inputs.failures(converged)) is not None:
             message = f"outlier reweighting did not converge{items}: raise its max_steps"
-            warn_if_outermost(message, stacklevel=5)
+            warn_if_outermost(message)
 
         # An excess within the error of either program is noise, which dividing by z_max would magnify.
         precision = max(1e-8, torch.finfo(inputs.dtype).eps)

@@ -159,5 +159,4 @@ def warn_unless_converged(converged: Tensor, inputs: TermInputs) -> None:
         warn_if_outermost(
             f"soft regression did not converge{items}: put the predictors on one scale, "
             "or pass a solver with a larger max_steps or tolerance",
-            stacklevel=6,
         )

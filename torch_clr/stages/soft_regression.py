@@ -118,7 +118,6 @@ class SoftRegression(nn.Module):
             warn_if_outermost(
                 f"the ellipsoid stayed above trace_bound{inputs.name_items(converged & ~bound_met)}: "
                 "raise trace_bound, trace_penalty or max_rounds",
-                stacklevel=5,
             )
         return SoftRegressionResult(
             *map(inputs.output, (weights, ellipsoid, outlier_weights, solves, converged, bound_met))

@@ -1,10 +1,13 @@
 """The one warning category of the package, which stage raises it, and the error that knows the arguments it names."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import takewhile
 from string import Formatter
+from traceback import walk_stack
 
 _nested = ContextVar("nested", default=False)
 
@@ -30,9 +33,12 @@ def reported_by_caller() -> Iterator[None]:
         _nested.reset(token)
 
 
-def warn_if_outermost(message: str, stacklevel: int) -> None:
+def warn_if_outermost(message: str) -> None:
+    """Warn at the user's own line. The frames between differ with hooks, and with whether the compiler is loaded."""
     if not _nested.get():
-        warnings.warn(message, FitWarning, stacklevel=stacklevel + 1)
+        packages = (frame.f_globals.get("__name__", "").split(".")[0] for frame, _ in walk_stack(sys._getframe()))
+        inner = sum(1 for _ in takewhile(("torch", "torch_clr").__contains__, packages))
+        warnings.warn(message, FitWarning, stacklevel=inner + 1)
 
 
 class ArgumentError(ValueError):

@@ -23,11 +23,11 @@ class Status(enum.IntFlag):
     POOR_LIST = 256
 
 
-def warn_of_flags(status: Tensor, advice: Mapping[Status, str], stacklevel: int) -> None:
+def warn_of_flags(status: Tensor, advice: Mapping[Status, str]) -> None:
     """One warning for each flag in `advice` that some problem has, which names the first few such problems."""
     status = status.cpu()
     for flag, words in advice.items():
         if places := (status & flag.value).nonzero().tolist():
             items = ", ".join(str(place[0] if len(place) == 1 else tuple(place)) for place in places[:5])
             where = f" ({len(places)} of the batch, from item {items})" if status.ndim else ""
-            warn_if_outermost(words + where, stacklevel + 1)
+            warn_if_outermost(words + where)
