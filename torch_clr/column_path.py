@@ -97,8 +97,11 @@ class ColumnPath:
         weights, loss, coverage, starts, chosen = take((weights, loss, coverage, found.starts, found.chosen), order)
         listed = replace(found.listed, points=source.restored(found.listed.points))
         listed = replace(listed, term_weights=source.restored(listed.term_weights))
+        was_listed = engine.list_regression is not None and listed.assigned.shape[-1] > 0
         flags = {
             Status.NOT_CONVERGED: ~listed.converged,
+            Status.TRACE_BOUND_MISSED: ~listed.bound_met,
+            Status.EMPTY_LIST: ~listed.valid.any(-1) & was_listed,
             Status.COVERAGE_MISSED: ~reached.any(-1),
             Status.FITTED_ON_SAMPLE: on_sample,
             Status.MU_RAISED: mu > asked,

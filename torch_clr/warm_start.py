@@ -10,6 +10,7 @@ from torch_clr.data.source import Source
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.packed import PackedTerms
+from torch_clr.logic.splits import Split
 from torch_clr.logic.terms import ColumnTerms, Terms
 from torch_clr.results import Candidate, Result, Start
 from torch_clr.support.checks import require_finite
@@ -20,15 +21,14 @@ def earlier_conditions(
     start: Start, source: Source, terms: Terms, batch: torch.Size
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The (..., K, T) indices into `terms`, their (..., K) mask, and the (..., K, d) weights if `start` has any."""
+    _check_kind(start)
     layout, weights = source.layout, None
     if isinstance(start, Result):
         chosen, valid, weights = _renumbered(start, terms), start.valid, start.weights
-    elif isinstance(start, Candidate | Condition):
+    else:
         chosen = _indices(start.condition if isinstance(start, Candidate) else start, terms)[None]
         valid = torch.ones_like(chosen[:, 0], dtype=torch.bool)
         weights = start.weights[None] if isinstance(start, Candidate) else None
-    else:
-        raise ValueError(f"start must be a Result, a Candidate or a Condition, got {type(start).__name__}")
     _check_batch(valid.shape[:-1], batch)
     if weights is not None:
         if weights.shape[-1] != layout.dim:
@@ -40,12 +40,12 @@ def earlier_conditions(
 
 def earlier_terms(start: Start, columns: Columns, k: int, max_terms: int, like: Tensor) -> tuple[PackedTerms, Tensor]:
     """The best condition of `start` on real columns, for a batch `like` this: (..., T, k) terms and their mask."""
-    if not isinstance(start, Result | Candidate | Condition):
-        raise ValueError(f"start must be a Result, a Candidate or a Condition, got {type(start).__name__}")
+    _check_kind(start)
     start = start.condition if isinstance(start, Candidate) else start
+    if columns == Columns.boolean(len(columns)):
+        start = _on_boolean_columns(start, columns)
     if isinstance(start, Condition) and (start.columns is not None or not any(start.terms)):
-        Condition(start.terms, columns)
-        terms = PackedTerms.of(start.terms or [()], like.device, k)
+        terms = PackedTerms.of(Condition(start.terms, columns).terms or [()], like.device, k)
         chosen = torch.arange(len(terms), device=like.device)
     elif (
         isinstance(start, Result) and isinstance(start.terms, ColumnTerms) and len(start.terms.columns) == len(columns)
@@ -54,16 +54,33 @@ def earlier_terms(start: Start, columns: Columns, k: int, max_terms: int, like: 
     else:
         raise ValueError(f"start must be on the {len(columns)} real columns of x, and not on other or Boolean ones")
     _check_batch(chosen.shape[:-1], like.shape)
-    if chosen.shape[-1] > max_terms or terms.attribute.shape[-1] > k:
-        found = f"{chosen.shape[-1]} terms of {terms.attribute.shape[-1]} literals"
-        raise ValueError(f"start has room for {found}, past max_terms={max_terms} or k={k}")
+    chosen = chosen.gather(-1, (chosen < 0).argsort(dim=-1, stable=True))
+    unused = take(terms.unused, chosen.clamp(min=0)) | (chosen < 0)[..., None]
+    count, length = int((chosen >= 0).sum(-1).max()), int((~unused).sum(-1).max())
+    if count > max_terms or length > k:
+        raise ValueError(f"start has {count} terms of up to {length} literals, past max_terms={max_terms} or k={k}")
     chosen = pad(chosen, (0, max_terms - chosen.shape[-1]), value=-1)
     terms = take(terms, chosen.clamp(min=0))
-    place = torch.arange(k, device=like.device)
-    is_new = place >= terms.attribute.shape[-1]
-    terms = map_tensors(lambda each: each.index_select(chosen.ndim, place * ~is_new), terms)
-    terms = replace(terms, unused=terms.unused | is_new)
+    # Literals move to the first places, and the places past those that there were are empty.
+    places = terms.unused.argsort(dim=-1, stable=True)
+    places = pad(places, (0, k - places.shape[-1]), value=-1)
+    terms = take(terms, places.clamp(min=0))
+    terms = replace(terms, unused=terms.unused | (places < 0) | (chosen < 0)[..., None])
     return map_tensors(lambda each: each.expand(*like.shape, *each.shape[chosen.ndim - 1 :]), (terms, chosen >= 0))
+
+
+def _on_boolean_columns(start: Result | Condition, columns: Columns) -> Result | Condition:
+    """One problem's answer from the paper's search, as the search on real columns says it."""
+    if isinstance(start, Result) and isinstance(start.terms, Terms) and not start.status.ndim:
+        start = start.best.condition
+    if isinstance(start, Condition) and start.columns is None:
+        return Condition([[Split(index, "==", value) for index, value in term] for term in start.terms], columns)
+    return start
+
+
+def _check_kind(start: object) -> None:
+    if not isinstance(start, Result | Candidate | Condition):
+        raise ValueError(f"start must be a Result, a Candidate or a Condition, got {type(start).__name__}")
 
 
 def _check_batch(own: torch.Size, batch: torch.Size) -> None:
@@ -85,7 +102,7 @@ def _renumbered(result: Result, terms: Terms) -> Tensor:
 
 
 def _indices(condition: Condition, terms: Terms) -> Tensor:
-    if getattr(condition, "columns", None) is not None:
+    if condition.columns is not None:
         raise ValueError("start is a condition on real columns, but x is Boolean")
     k, found = terms.literals.shape[-1], []
     for term in condition.terms:

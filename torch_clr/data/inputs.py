@@ -13,6 +13,7 @@ from torch_clr.support.transforming import transformed
 
 LARGEST_VALUE = 1e50  # so that no product of a few values overflows float64
 _BLOCK_ELEMENTS = 2**19
+_EXACT_PRIME = 2**53 - 111  # float64 would merge neighbouring labels past this, and keeps their remainders apart
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +102,7 @@ class Inputs:
             found = f"{labels.dtype} {tuple(labels.shape)} on {labels.device}"
             raise ValueError(f"{name} must be integers of shape (..., {len(self)}) on the device of x, got {found}")
         batch = batch_shape(**{"x": self.x.shape[:-2], name: labels.shape[:-1]})
+        labels = labels.long().fmod(_EXACT_PRIME)
         columns = (self.x.double().expand(*batch, -1, -1), labels.double().expand(*batch, -1)[..., None])
         return replace(self, x=torch.cat(columns, -1))
 

@@ -23,7 +23,7 @@ class Columns:
         A number of columns, which are then called x0, x1 and so on, or their names.
     categorical : names, indices or a mask; or a mapping from names or indices to labels
         The columns that hold codes. With labels, code i prints as the i-th, and any other code is an unseen category.
-    dates : mapping from names or indices to bool
+    dates : names, indices or a mask; or a mapping from names or indices to bool
         The columns that hold days since 1970, and whether those are in UTC. Their thresholds print as dates.
 
     Examples
@@ -33,9 +33,7 @@ class Columns:
     (2, (False, True), 'campus')
     """
 
-    def __init__(
-        self, names: int | Iterable[str], categorical: Any = (), *, dates: Mapping[Any, bool] | None = None
-    ) -> None:
+    def __init__(self, names: int | Iterable[str], categorical: Any = (), *, dates: Any = None) -> None:
         if isinstance(names, str) or not isinstance(names, Iterable):
             require_count("names, if it is no sequence of names,", names)
             names = [f"x{place}" for place in range(int(names))]
@@ -44,9 +42,9 @@ class Columns:
         if not self.names or len(self._places) < len(self.names):
             repeated = [name for place, name in enumerate(self.names) if self._places[name] != place]
             raise ValueError(f"names must be one or more distinct names, got {repeated[:1] * 2}")
-        labelled = categorical if isinstance(categorical, Mapping) else dict.fromkeys(self._listed(categorical), ())
-        self.labels = {self._place(key, "categorical"): tuple(labels) for key, labels in labelled.items()}
-        self.dates = {self._place(key, "dates"): bool(zoned) for key, zoned in (dates or {}).items()}
+        labelled, dated = self._by_place("categorical", categorical), self._by_place("dates", dates)
+        self.labels = {place: () if labels is None else tuple(labels) for place, labels in labelled.items()}
+        self.dates = {place: bool(zoned) for place, zoned in dated.items()}
         if both := self.labels.keys() & self.dates.keys():
             raise ValueError(f"column {self.names[min(both)]!r} is in both categorical and dates")
 
@@ -86,13 +84,19 @@ class Columns:
     def __repr__(self) -> str:
         return f"Columns({list(self.names)}, categorical={[self.names[place] for place in sorted(self.labels)]})"
 
-    def _listed(self, given: Any) -> Sequence[Any]:
-        entries = [given] if isinstance(given, str | int) else given
-        entries = entries.tolist() if hasattr(entries, "tolist") else list(entries)
+    def _by_place(self, argument: str, given: Any) -> dict[int, Any]:
+        """A mapping with places for its keys. Names, indices and masks map to None."""
+        if not isinstance(given, Mapping):
+            given = dict.fromkeys(() if given is None else self._listed(argument, given))
+        return {self._place(key, argument): value for key, value in given.items()}
+
+    def _listed(self, argument: str, given: Any) -> Sequence[Any]:
+        given = given.tolist() if hasattr(given, "tolist") else given
+        entries = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
         if not entries or not all(isinstance(entry, bool) for entry in entries):
             return entries
         if len(entries) != len(self):
-            raise ValueError(f"a mask for categorical must have {len(self)} entries, got {len(entries)}")
+            raise ValueError(f"a mask for {argument} must have {len(self)} entries, got {len(entries)}")
         return [place for place, entry in enumerate(entries) if entry]
 
     def _place(self, key: Any, argument: str) -> int:
@@ -105,5 +109,8 @@ class Columns:
 
 def iso_text(day: float, zoned: bool) -> str:
     """Days since 1970 as ISO 8601 text."""
-    moment = EPOCH + timedelta(days=day)
+    try:
+        moment = EPOCH + timedelta(days=day)
+    except OverflowError:
+        raise ValueError(f"a column in dates must hold days since 1970, in the years 1 to 9999, got {day!r}") from None
     return f"{moment}+00:00" if zoned else str(moment).removesuffix(" 00:00:00")

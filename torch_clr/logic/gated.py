@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition
-from torch_clr.logic.packed import PackedTerms
+from torch_clr.logic.packed import PackedTerms, Test
 
 _BUFFERS = ("attribute", "value", "unused", "test", "operands")
 
@@ -60,6 +60,10 @@ class Gate(nn.Module):
             if prefix + name in state_dict:
                 self.register_buffer(name, self.get_buffer(name).new_empty(state_dict[prefix + name].shape))
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+        if self.columns is not None:
+            # A `state_dict` has no names. These stay unless it is plainly for other columns.
+            foreign = (self.test == Test.FLAG.value) | (self.attribute >= len(self.columns))
+            self.columns = None if (foreign & ~self.unused).any() else self.columns
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _add_tests(state["_buffers"], "")

@@ -1,5 +1,6 @@
 """One literal on a real column, and what follows from it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -25,7 +26,10 @@ class Split:
         if is_set != (isinstance(self.value, Iterable) and getattr(self.value, "ndim", 1) > 0):
             wanted = "several codes" if is_set else "one number"
             raise ValueError(f"the operator {self.operator!r} takes {wanted}, got {self.value!r}")
-        object.__setattr__(self, "value", tuple(sorted(set(map(float, self.value)))) if is_set else float(self.value))
+        numbers = sorted({float(each) + 0.0 for each in (self.value if is_set else [self.value])})  # no -0.0
+        if any(map(math.isnan, numbers)):
+            raise ValueError(f"no comparison holds with NaN, got {self.value!r}: use the operator 'missing'")
+        object.__setattr__(self, "value", tuple(numbers) if is_set else numbers[0])
 
     @classmethod
     def of_set(cls, column: int, codes: frozenset[float], inside: bool) -> "Split":

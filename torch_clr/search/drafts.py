@@ -49,21 +49,38 @@ class Drafts:
         return map_tensors(lambda *tensors: torch.cat(tensors, 1), *parts)
 
     @staticmethod
-    def unpacked(terms: PackedTerms, active: Tensor, ranked: Ranked) -> "Drafts":
-        """The inverse of `packed`, for one (B, T, k) condition each. It holds on the same rows."""
-        missing, shape = ranked.missing, terms.attribute.shape
-        values = picked(ranked.values, terms.attribute.flatten(1)).unflatten(1, shape[1:])
-        cut = torch.searchsorted(values, terms.operands[..., :1].contiguous(), right=True)[..., 0]
-        is_above, is_missing = terms.test == Test.ABOVE.value, terms.test == Test.MISSING.value
-        low = cut * (is_above & terms.value) + missing * is_missing
-        high = cut.where(is_above & ~terms.value, missing + is_missing.long())
-        levels = pad(values, (0, 1), value=torch.inf)[..., : int(ranked.levels.max()) + 1].contiguous()
-        place = torch.searchsorted(terms.operands.contiguous(), levels).clamp(max=terms.operands.shape[-1] - 1)
-        named = (terms.operands.gather(-1, place) == levels) == terms.value[..., None]
-        code = torch.stack([terms.attribute, low, high, torch.full_like(low, -1)], -1)
-        members, used = named | (is_above | is_missing)[..., None], ~terms.unused & active[..., None]
+    def unpacked(terms: PackedTerms, active: Tensor, ranked: Ranked, weight: Tensor) -> "Drafts":
+        """The inverse of `packed`, for one (B, T, k) condition each, as far as these rows allow.
+
+        On an ordered column a literal becomes the one threshold that keeps all its rows, and goes if that parts none.
+        A term with no weight goes too, and a condition that is left with none is always true.
+        """
+        missing, column = ranked.missing, terms.attribute
+        values, count, ordered = (
+            picked(each, column.flatten(1)).unflatten(1, column.shape[1:])
+            for each in (ranked.values, ranked.count, ranked.ordered)
+        )
+        operands = terms.operands.contiguous()
+        among = operands.gather(-1, torch.searchsorted(operands, values).clamp(max=operands.shape[-1] - 1)) == values
+        answer = (values > operands[..., :1]).where((terms.test == Test.ABOVE.value)[..., None], among)
+        held = pad((answer == terms.value[..., None]) & (values < torch.inf), (0, 1))
+        first = held.byte().argmax(-1)
+        end = (held * torch.arange(1, missing + 1, device=held.device)).amax(-1)
+
+        is_missing = terms.test == Test.MISSING.value
+        is_cut = ordered & ~is_missing
+        low = first.where(is_cut, missing * is_missing)
+        high = end.where(is_cut & (first == 0), missing + is_missing.long())
+        code = torch.stack([column, low, high, torch.full_like(low, -1)], -1)
+        members = held[..., : int(ranked.levels.max()) + 1] | (ordered | is_missing)[..., None]
+        used = ~terms.unused & ~(is_cut & (first == 0) & (end == count))
         drafts = Drafts(code, members, torch.zeros_like(low, dtype=torch.float64), used, active)
-        return map_tensors(lambda each: each[:, None], drafts)
+        drafts = map_tensors(lambda each: each[:, None], drafts)
+        active = (drafts.term_rows(ranked) & (weight > 0)[:, None, None]).any(-1)
+        used = drafts.used & active[..., None]
+        return replace(
+            drafts, used=used, active=active.where(active.any(-1, keepdim=True), drafts.always_true().active)
+        )
 
     def __getitem__(self, runs: slice) -> "Drafts":
         return map_tensors(lambda each: each[:, runs], self)
@@ -105,8 +122,8 @@ class Drafts:
         is_missing = low == ranked.missing
         is_above = ranked.ordered.gather(1, column) & ~is_missing
         cut = low.where(low > 0, high)
-        around = (ranked.values[problem, column, (cut + step).clamp(0, last)] for step in (-1, 0))
-        threshold = short_thresholds(*around, is_date.gather(1, column))
+        below, above = (ranked.values[problem, column, (cut + step).clamp(0, last)] for step in (-1, 0))
+        threshold = short_thresholds(below, above, is_date.gather(1, column))
 
         rank = torch.arange(self.members.shape[-1], device=column.device)
         exists = rank < ranked.count.gather(1, column)[..., None]

@@ -146,7 +146,8 @@ class ColumnSearch:
         if self.is_wide(*request.y.shape[1:]):
             owed = torch.zeros_like(categorical)
             if request.earlier is not None:
-                owed = owed.scatter(1, request.earlier.attribute.flatten(1), True)
+                read = request.earlier.attribute.masked_fill(request.earlier.unused, -1)
+                owed = (read.flatten(1)[..., None] == source[:, None]).any(1)
             rated = (weight, summed, self._least_share(request.mu), self.objective.rate)
             source = kept_columns(cells, categorical, *rated, owed, self.policy.max_columns)
             cells, categorical = cells.take_along_dim(source[..., None], 1), categorical.gather(1, source)
@@ -204,5 +205,6 @@ class ColumnSearch:
 def _earlier(request: Request, ranked: Ranked, source: Tensor) -> Drafts | None:
     if request.earlier is None or request.earlier_active is None:
         return None
-    place = (request.earlier.attribute[..., None] == source[:, None, None]).max(-1).indices
-    return Drafts.unpacked(replace(request.earlier, attribute=place), request.earlier_active, ranked)
+    is_kept, place = (request.earlier.attribute[..., None] == source[:, None, None]).max(-1)
+    terms = replace(request.earlier, attribute=place, unused=request.earlier.unused | ~is_kept)
+    return Drafts.unpacked(terms, request.earlier_active, ranked, request.weight)

@@ -175,8 +175,8 @@ def _step(runs: _Runs, terms: int, phase: Tensor, task: Task, policy: SearchPoli
     literal_price = charge + set_price * runs.menu.breadth
     literal_price[..., ALWAYS] = 0
 
-    dropped = _value(*kept.float().unbind(-1), runs.needed, phase, task.total) + rest_price
-    scores = _value(*sums.unbind(2), runs.needed, phase, task.total).add_(literal_price.float()[:, :, None])
+    dropped = _value(kept.float().unbind(-1), runs.needed, phase, task.total) + rest_price
+    scores = _value(sums.unbind(2), runs.needed, phase, task.total).add_(literal_price.float()[:, :, None])
     by_edit = (scores.amin(3).amin(1) + stem_price).where(possible, torch.inf)
     value, dropped = dropped[:, -1], dropped[:, :-1].where(drafts.active[:, :terms], torch.inf)
     options = torch.cat([dropped, by_edit], 1)
@@ -239,8 +239,9 @@ def _write(runs: _Runs, term: Tensor, slot: Tensor, literal: Tensor) -> None:
         drafts.breadth[run, term, slot] = menu.breadth[run, column, literal]
 
 
-def _value(cost: Tensor, mass: Tensor, needed: Tensor, phase: Tensor, total: bool) -> Tensor:
-    """The objective but for the literals' prices, from (R, ...) sums in float32."""
+def _value(sums: Sequence[Tensor], needed: Tensor, phase: Tensor, total: bool) -> Tensor:
+    """The objective but for the literals' prices, from the (R, ...) sums of cost and of weight in float32."""
+    cost, mass = sums
     shape = (-1, *[1] * (cost.ndim - 1))
     needed, (_, aim, stiffness, barrier) = needed.float().view(shape), phase.float().T.reshape(4, *shape)
     mass = mass.clamp(min=1e-20)

@@ -90,7 +90,8 @@ def pair_fits(bins: Bins, summed: Tensor, least_mass: Tensor) -> Pairs:
         )
         named.append(torch.stack(both, -1).flatten(0, 2))
         parts.append(_fits(sums.flatten(1, 3), least_mass[:, None].where(new.flatten(), torch.inf)))
-    return Pairs(bins, torch.cat(named), *(torch.cat(each, 1) for each in zip(*parts, strict=True)), _width(summed) - 1)
+    mass, error, base = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    return Pairs(bins, torch.cat(named), mass, error, base, _width(summed) - 1)
 
 
 def _width(sums: Tensor) -> int:

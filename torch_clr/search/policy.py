@@ -114,6 +114,8 @@ class SearchPolicy:
                 require_count(field.name, value, _LEAST_COUNTS.get(field.name, 0))
             elif field.type is float and (value != 0 or field.name not in _MAY_BE_ZERO):
                 require_positive(field.name, value)
+            elif field.type is bool and value not in (True, False):
+                raise ValueError(f"{field.name} must be True or False, got {value!r}")
         for name in ("overlap", "rate", "own_share"):
             if getattr(self, name) > 1:
                 raise ValueError(f"{name} must be at most 1, got {getattr(self, name)!r}")

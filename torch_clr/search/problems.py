@@ -89,7 +89,9 @@ def related_rows(labels: Tensor | None, weight: Tensor, residuals: Tensor) -> tu
     rows = weight.sum(-1).square() / weight.square().sum(-1)
     if labels is None:
         return None, rows
-    blocks = Ranked.of(labels[:, None], weight, torch.ones_like(labels[:, :1], dtype=torch.bool)).rank[:, 0]
+    ranked = Ranked.of(labels[:, None], weight, torch.ones_like(labels[:, :1], dtype=torch.bool))
+    # A lone block can't be held out, since nothing would be left to fit. Its rows then stand for themselves.
+    blocks = ranked.rank[:, 0].where(ranked.count > 1, (weight > 0).cumsum(-1))
     roots = residuals.sqrt()
     offsets = weight * (roots - (roots * weight).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True))
     by_block = summed_by(blocks, offsets, offsets.shape[1] + 2)

@@ -20,6 +20,8 @@ ROUNDING = 1e-9  # a share of the weight may fall this far short of mu through r
 _MAX_CANDIDATES = 10
 _NOTICES = {
     Status.NOT_CONVERGED: "List regression did not converge, so the search relied on its other starts.",
+    Status.TRACE_BOUND_MISSED: "List regression stopped short of its bound, so its starts may have been poor.",
+    Status.EMPTY_LIST: "List regression found no equation, so the search relied on its other starts.",
     Status.MU_RAISED: "The search asked for more rows than mu, since any equation would fit so few.",
     Status.SCREENED: "The table is wide, so the search screened its columns, and may have missed a rule that shows "
     "only in a pair of them. To search more closely, name fewer in condition_on and regress_on.",
