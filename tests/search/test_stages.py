@@ -128,7 +128,7 @@ def test_a_condition_keeps_its_rows_as_a_draft_and_back():
         [split(3, "not in", (1, 2, 9)), split(2, ">", 2)],
     ]
     packed = map_tensors(lambda each: each[None], clr.logic.packed.PackedTerms.of(terms, x.device))
-    drafts = Drafts.unpacked(packed, torch.ones(1, 4).bool(), ranked, weight)
+    drafts = Drafts.unpacked(packed, torch.ones(1, 4).bool(), ranked, weight[None])
     expected = clr.Condition(terms, COLUMNS)(x)
     assert torch.equal(drafts.rows(ranked)[0, 0], expected)
     assert torch.equal(conditions_of(drafts, ranked)[0](x), expected)
