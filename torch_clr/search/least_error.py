@@ -16,7 +16,7 @@ from torch_clr.search.regimes import cliff_evidence, misfits, sharpened, widened
 from torch_clr.search.smoothing import smoothed_cover
 from torch_clr.support.records import take
 
-_BEYOND_DOUBT = 3  # times the evidence that a cliff needs
+_LIKELY, _CERTAIN = 2.0, 8.0  # standard errors of a cliff, between which a regime earns its allowance
 _SHARPENING_GAIN = 0.02  # a charge, which a threshold must earn to move off the grid
 
 
@@ -53,7 +53,7 @@ class LeastError(Objective):
         mean, usual = problems.mean(errors, covered).log(), problems.usual(errors, covered)[..., 0].log()
         reaches = problems.mass(covered[:, 1:2])[:, 0] >= problems.needed * (1 - SHORTFALL)
         keeps_guide = reaches & (mean[:, 1] < mean[:, 0] - TIE)
-        allowance = TIE + policy.luck * problems.unit * (evidence > _BEYOND_DOUBT * policy.cliff_doubt)
+        allowance = TIE + policy.luck * problems.unit * ((evidence - _LIKELY) / (_CERTAIN - _LIKELY)).clamp(0, 1)
         is_as_good = usual[:, 2] < usual[:, 1].where(keeps_guide, usual[:, 0]) + allowance
         takes_regime = (evidence > policy.cliff_doubt) & is_as_good & policy.regimes
         favourite, last = keeps_guide.long(), contenders.active.shape[1] - 1

@@ -62,12 +62,12 @@ class SearchPolicy:
     regimes : bool
         Whether a whole regime may head the list.
     tolerance : float
-        A regime takes in rows with up to this many times its usual error, or up to twice that if the rest are far off.
+        A regime takes in rows with up to this many times its usual error, and a little more if the rest are far off.
     cliff, cliff_doubt : float
         A regime ends at a cliff if the errors just past it are this many times its own, by so many standard errors.
     luck : float
-        A regime with a cliff wins if its error is below the favourite's. If the cliff is beyond doubt, its error may be
-        this many standard errors more, since the favourite was chosen for its luck.
+        A regime with a cliff wins if its error is below the favourite's. The surer the cliff, the more its error may
+        exceed that, up to this many standard errors, since the favourite was chosen for its luck.
     """
 
     bins: int = 32
@@ -105,7 +105,7 @@ class SearchPolicy:
     tolerance: float = 2.0
     cliff: float = 2.25
     cliff_doubt: float = 1.0
-    luck: float = 2.0
+    luck: float = 4.0
 
     def __post_init__(self) -> None:
         for field in fields(self):

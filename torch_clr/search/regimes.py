@@ -15,6 +15,7 @@ from torch_clr.search.problems import Problems, first_least
 from torch_clr.support.records import map_tensors, take
 
 _BEYOND = 1.2  # the cliff is judged on this many times the rows
+_MOST_TOLERANT = 1.4  # past this, a category whose equation is only near would be taken in
 _WORST = 2.0  # a row counts at most this many times against a condition as an exact one counts for it
 
 
@@ -59,9 +60,11 @@ def cliff_evidence(problems: Problems, drafts: Drafts, errors: Tensor, policy: S
 def misfits(problems: Problems, errors: Tensor, inside: Tensor, policy: SearchPolicy) -> Tensor:
     """Costs that are negative on the rows whose errors are more like those inside than those outside."""
     usual = problems.usual(errors, inside)
-    # Two exponential densities whose means are r to 1 cross near log r times the lesser mean.
-    crossing = (problems.usual(errors, ~inside) / usual).log().nan_to_num(0)
-    return (errors / (crossing.clamp(policy.tolerance, 2 * policy.tolerance) * usual) - 1).clamp(max=_WORST)
+    # Two normal densities whose scales are r to 1 cross near √(π log r) times the lesser one's mean absolute value.
+    crossing = (math.pi * (problems.usual(errors, ~inside) / usual).log()).sqrt().nan_to_num(0)
+    return (
+        (errors / (crossing.clamp(policy.tolerance, _MOST_TOLERANT * policy.tolerance) * usual)).square() - 1
+    ).clamp(max=_WORST)
 
 
 def sharpened(problems: Problems, task: Task, drafts: Drafts, going: Tensor, policy: SearchPolicy) -> Drafts:
