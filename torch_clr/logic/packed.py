@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from torch_clr.logic.simplify import Literal
 from torch_clr.logic.splits import Split
+from torch_clr.support.checks import batch_shape
 from torch_clr.support.records import map_tensors
 
 
@@ -74,7 +75,7 @@ class PackedTerms:
         if attribute.ndim == 1:
             cells = columns.index_select(-2, attribute).double()
         else:
-            columns = columns.expand(*torch.broadcast_shapes(columns.shape[:-2], attribute.shape[:-1]), -1, -1)
+            columns = columns.expand(*batch_shape(x=columns.shape[:-2], terms=attribute.shape[:-1]), -1, -1)
             cells = columns.take_along_dim(attribute.expand(*columns.shape[:-2], -1)[..., None], -2).double()
         nearest = operands
         if operands.shape[-1] > 1:

@@ -96,6 +96,9 @@ class Spelling:
         found = pd.Series(pd.NaT, index=text.index, name=text.name, dtype="datetime64[us]")
         for pattern in self.patterns:
             found = found.fillna(_times(text, pattern))
+        if not text.str.contains(r"\d\D+\d|\d{4}").any():
+            # Labels such as "level 3" are spared the patterns below, which are slow to compile.
+            return found
         if self.order:
             year, month, day = (self.order.lower().index(field) // 3 + 1 for field in "ymd")
             fields = self.order.replace("%Y", r"(\d{4}|\d\d)").replace("%y", r"(\d\d)").replace("/", "[-/.] ?")
