@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pandas as pd
 
+from torch_clr.cli.messages import notice
 from torch_clr.cli.opening import find_column, model_chunks, opened
-from torch_clr.cli.outputs import check_outputs, notice, print_json
+from torch_clr.cli.outputs import check_outputs, print_json
 from torch_clr.cli.reading.table import Table
-from torch_clr.cli.reading.values import Kind
 from torch_clr.data.reservoir import Reservoir
+from torch_clr.tabular.coding.spelling import TextKind
 from torch_clr.tabular.estimator import ConditionalRegressor
 from torch_clr.tabular.model.fitted import Model
 
@@ -41,8 +42,8 @@ def run(arguments: Namespace) -> None:
 
 def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace) -> pd.DataFrame:
     """The rows that have a target, or a sample of them."""
-    extra: dict[str, Kind] = {}
-    roles: list[tuple[str, str | None, Kind | None]] = [
+    extra: dict[str, TextKind] = {}
+    roles: list[tuple[str, str | None, TextKind | None]] = [
         ("--group", arguments.group, "text"),
         ("--time", arguments.time, None),
         ("--weight", arguments.weight, "number"),

@@ -1,8 +1,9 @@
 """Errors and notices in the command line's own words."""
 
 import sys
+import warnings
 
-from torch_clr.support.notices import ArgumentError
+from torch_clr.support.notices import ArgumentError, FitWarning
 
 # The estimator's arguments whose flag has another name.
 _FLAGS = {
@@ -21,6 +22,11 @@ def flag_of(argument: str) -> str:
 
 def text_of(message: object) -> str:
     return message.spelled(flag_of) if isinstance(message, ArgumentError) else str(message)
+
+
+def notice(text: str) -> None:
+    """`main` prints each distinct one to standard error, with those of the estimator."""
+    warnings.warn(text, FitWarning, stacklevel=2)
 
 
 def tell(label: str, message: object) -> None:

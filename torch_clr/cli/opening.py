@@ -18,13 +18,12 @@ import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
-from torch_clr.cli.messages import flag_of, text_of
-from torch_clr.cli.outputs import notice
+from torch_clr.cli.messages import flag_of, notice, text_of
 from torch_clr.cli.reading.layout import tidy
 from torch_clr.cli.reading.options import ReadOptions
 from torch_clr.cli.reading.table import Table
-from torch_clr.cli.reading.values import Kind
 from torch_clr.tabular.coding.labels import missing_cells, unknown_column
+from torch_clr.tabular.coding.spelling import TextKind
 
 if TYPE_CHECKING:
     from torch_clr.tabular.coding.kinds import Column
@@ -71,7 +70,7 @@ def find_column(name: str, table: Table, role: str, taken: Collection[str] = ())
 
 
 def model_chunks(
-    table: Table, model: "Model", extra: Mapping[str, Kind] | None = None, every: bool = False
+    table: Table, model: "Model", extra: Mapping[str, TextKind] | None = None, every: bool = False
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """Pairs of a chunk's cells and the frame that the model reads, in which each column has the model's kind.
 
@@ -80,7 +79,7 @@ def model_chunks(
     """
     sources = _sources(table, model, every)
     columns = [model.column(name) for name in sources]
-    kinds: dict[str, Kind] = {sources[c.name]: "text" if c.kind == "category" else c.kind for c in columns}
+    kinds: dict[str, TextKind] = {sources[c.name]: "text" if c.kind == "category" else c.kind for c in columns}
     added = {name: find_column(name, table, "column") for name in extra or {} if name not in sources}
     kinds |= {source: (extra or {})[name] for name, source in added.items()}
 

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, count
@@ -16,9 +15,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from torch_clr.cli.messages import notice
 from torch_clr.cli.reading.formats import as_text
 from torch_clr.support.files import replacing
-from torch_clr.support.notices import FitWarning
 
 # A spreadsheet runs a cell that begins like this, unless it is a signed number or a lone sign.
 # With \s in a pattern, pandas leaves Arrow's matcher for Python's, which is ten times slower.
@@ -62,11 +61,6 @@ def fresh_names(wanted: list[str], taken: Iterable[str]) -> list[str]:
         clash = min(folded.intersection(wanted))
         notice(f"the table has a column {clash!r}, so the new ones are {', '.join(names)}")
     return names
-
-
-def notice(text: str) -> None:
-    """`main` prints each distinct one to standard error, with those of the estimator."""
-    warnings.warn(text, FitWarning, stacklevel=2)
 
 
 def print_json(value: object) -> None:

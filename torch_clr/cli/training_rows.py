@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from torch_clr.cli.messages import flag_of, notice
 from torch_clr.cli.opening import find_column
-from torch_clr.cli.outputs import notice
 from torch_clr.cli.reading.layout import is_unnamed
 from torch_clr.cli.reading.table import Table
-from torch_clr.cli.reading.values import Kind
 from torch_clr.data.reservoir import Reservoir
+from torch_clr.tabular.coding.spelling import TextKind
 
 _REPORT_ROWS = 2000
 
@@ -22,21 +22,21 @@ class TrainingRows:
         self.table = table
         self.target = find_column(arguments.target, table, "--target")
         self.weight, self.group, self.time = (
-            None if (name := getattr(arguments, key)) is None else find_column(name, table, _flag(key))
+            None if (name := getattr(arguments, key)) is None else find_column(name, table, flag_of(key))
             for key in ("weight", "group", "time")
         )
         self.chosen = {
-            key: [find_column(name, table, _flag(key)) for name in getattr(arguments, key)]
+            key: [find_column(name, table, flag_of(key)) for name in getattr(arguments, key)]
             for key in ("condition_on", "regress_on", "ignore", "text", "number")
         }
         self._refuse_conflicts()
-        forced: dict[str, Kind] = dict.fromkeys(self.chosen["text"], "text")
+        forced: dict[str, TextKind] = dict.fromkeys(self.chosen["text"], "text")
         forced |= dict.fromkeys([*self.chosen["number"], self.target, self.weight or self.target], "number")
         names = self._used_names(arguments.where or "")
         if self.group is not None and self.group not in self.chosen["regress_on"]:
             forced.setdefault(self.group, "text")
-        self.inferred = table.infer_kinds(name for name in names if name not in forced)
-        self.kinds = {name: forced.get(name) or self.inferred[name] for name in names}
+        inferred = table.infer_kinds(name for name in names if name not in forced)
+        self.kinds = {name: forced.get(name) or inferred[name] for name in names}
         self.sample = pd.DataFrame()
         self._is_first_pass = True
 
@@ -44,7 +44,7 @@ class TrainingRows:
         # As categories, cells such as "1" and "2" are not taken for numbers after all.
         categories = {name: "category" for name, kind in self.kinds.items() if kind == "text"}
         reservoir, read, kept = Reservoir[pd.DataFrame](_REPORT_ROWS, 0, pd.DataFrame.take, pd.concat), 0, 0
-        for _, values in self.table.chunks(self.kinds, self.inferred):
+        for _, values in self.table.chunks(self.kinds):
             rows = values[values[self.target].notna()]
             read, kept = read + len(values), kept + len(rows)
             if self._is_first_pass and len(rows):
@@ -83,8 +83,4 @@ class TrainingRows:
         pairs += [(role, use) for role in ("target", "weight", "ignore") for use in ("condition_on", "regress_on")]
         for first, second in pairs:
             if both := set(given[first]) & set(given[second]):
-                raise ValueError(f"column {min(both)!r} is given to both {_flag(first)} and {_flag(second)}")
-
-
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+                raise ValueError(f"column {min(both)!r} is given to both {flag_of(first)} and {flag_of(second)}")

@@ -62,7 +62,7 @@ def chunks(path, flags="", kinds=None, target=None):
     parser.set_defaults(table=str(path), **{"target": target} if target else {})
     with opened(parser.parse_args(shlex.split(flags))) as table:
         names = [name for name in table.names if not is_unnamed(name)]
-        return [values for _, values in table.chunks(kinds or table.infer_kinds(names), names)]
+        return [values for _, values in table.chunks(kinds or table.infer_kinds(names))]
 
 
 @pytest.fixture

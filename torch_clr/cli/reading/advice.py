@@ -2,20 +2,18 @@
 
 import re
 import shlex
-import warnings
-from typing import NoReturn
 
 import numpy as np
 import pandas as pd
 
+from torch_clr.cli.messages import notice
 from torch_clr.cli.reading.layout import tidy
 from torch_clr.cli.reading.options import ReadOptions
-from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding import spelling
-from torch_clr.tabular.coding.spelling import Hints, Spelling
+from torch_clr.tabular.coding.spelling import Hints, Spelling, TextKind
 
 _TOTAL = r"(?i)\s*(?:grand )?(?:totals?|sum)\s*:?\s*"
-_FEWEST_SUMMANDS = 5
+_FEWEST_SUMMANDS, _LONGEST_MARKER = 5, 200
 
 
 def flag(name: str, value: object) -> str:
@@ -24,45 +22,45 @@ def flag(name: str, value: object) -> str:
     return f"--{name}{'=' if text.startswith('-') else ' '}{repr(text) if text in '.,' else shlex.quote(text)}"
 
 
-def refuse(failed: pd.Series, text: pd.Series, kind: spelling.TextKind, options: ReadOptions, free: bool) -> NoReturn:
-    """Raise for cells that are not of their column's kind. A `free` column could be read as text instead."""
+def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOptions, free: bool) -> ValueError:
+    """The error for cells that are not of their column's kind. A `free` column could be read as text instead."""
     unbound, values, _ = spelling.fitting(text, Hints(unit=options.unit).spellings(kind))
     if kind != "boolean" and values.count() == text.count():
         advice = f"pass {_flags(unbound, failed)}"
     elif kind == "number" and (units := _unit_flags(failed, options)):
         advice = f"pass {units}"
     else:
-        advice = f"correct it, or pass {flag('missing', failed.iloc[0][:40])} if it marks a missing cell"
+        advice = f"correct it, or {_as_marker(failed.iloc[0])}"
         if options.skip_footer is None and failed.index[0] == text.index[-1]:
             advice += ", or --skip-footer 1 if the row is a total or a note"
         elif list(failed.index) == [1]:
             advice += ", or delete the row if it holds the columns' units"
     expected = {"number": "a number", "boolean": "true or false", "date": "a date like the others"}[kind]
-    _refuse(failed, f"is not {expected}: {advice}", free)
+    return _error(failed, f"is not {expected}: {advice}", free)
 
 
-def refuse_doubt(doubtful: pd.Series, spellings: list[Spelling], free: bool) -> NoReturn:
-    _refuse(doubtful, f"is ambiguous: pass {_flags(spellings, doubtful)}", free)
+def doubt(doubtful: pd.Series, spellings: list[Spelling], free: bool) -> ValueError:
+    return _error(doubtful, f"is ambiguous: pass {_flags(spellings, doubtful)}", free)
 
 
 def explain_text(text: pd.Series, options: ReadOptions) -> None:
     """Give notice of a column of text that its owner may have meant otherwise."""
-    seen, notice = text.dropna().drop_duplicates(), ""
+    seen, problem = text.dropna().drop_duplicates(), ""
     numbers = spelling.fitting(seen, options.spellings("number"))[1].notna()
     names = seen.map(tidy).drop_duplicates()
     plain = names.str.normalize("NFKC").str.lower().str.rstrip(".")
     if len(codes := spelling.codes(seen)):
-        notice = f"is read as text, as {codes.iloc[0]!r} has a leading zero; {flag('number', text.name)} reads numbers"
+        problem = f"is read as text, as {codes.iloc[0]!r} has a leading zero; {flag('number', text.name)} reads numbers"
     elif len(seen) > spelling.FEW_VALUES and (units := _unit_flags(seen, options)):
-        notice = f"is read as text, as not all its cells have one unit; for numbers, pass {units}"
+        problem = f"is read as text, as not all its cells have one unit; for numbers, pass {units}"
     elif numbers.mean() > 0.5:
-        stray = seen[~numbers].iloc[0][:40]
-        notice = f"is read as text, as {stray!r} is no number; pass {flag('missing', stray)} if it marks a missing cell"
+        stray = seen[~numbers].iloc[0]
+        problem = f"is read as text, as {stray[:40]!r} is no number; {_as_marker(stray)}"
     elif plain.duplicated().any():
         first, second = names[plain == plain[plain.duplicated()].iloc[0]].iloc[:2]
-        notice = f"has both {first!r} and {second!r}, which count as different categories"
-    if notice:
-        warnings.warn(f"column {text.name!r} {notice}", FitWarning, stacklevel=2)
+        problem = f"has both {first!r} and {second!r}, which count as different categories"
+    if problem:
+        notice(f"column {text.name!r} {problem}")
 
 
 def warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
@@ -70,8 +68,8 @@ def warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
     for _, cells in chunk.items():
         long = cells[broken] if (broken := cells.str.contains("\n", regex=False)).any() else {}
         if rows := [row for row, cell in long.items() if cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n")]:
-            notice = "seems to hold other rows, which are then lost. If a stray quotation mark begins it, correct that"
-            warnings.warn(f"{_place(cells[rows])} {notice}", FitWarning, stacklevel=2)
+            problem = "seems to hold other rows, which are then lost. If a stray quotation mark begins it, correct that"
+            notice(f"{_place(cells[rows])} {problem}")
 
 
 class Totals:
@@ -93,9 +91,13 @@ class Totals:
             raise ValueError(f"row {last.name}, the last, looks like a row of totals: {advice}")
 
 
-def _refuse(cells: pd.Series, problem: str, free: bool) -> NoReturn:
+def _error(cells: pd.Series, problem: str, free: bool) -> ValueError:
     way_out = f" (if the column holds categories, pass {flag('text', cells.name)})" * free
-    raise ValueError(f"{_place(cells)} {problem}{way_out}")
+    return ValueError(f"{_place(cells)} {problem}{way_out}")
+
+
+def _as_marker(cell: str) -> str:
+    return f"pass {flag('missing', cell[:_LONGEST_MARKER])} if it marks a missing cell"
 
 
 def _place(cells: pd.Series) -> str:

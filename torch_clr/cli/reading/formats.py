@@ -3,7 +3,6 @@
 import csv
 import re
 import sys
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime, time, timedelta
@@ -19,8 +18,8 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 from pandas.io.common import get_handle
 
+from torch_clr.cli.messages import notice
 from torch_clr.cli.reading.options import ReadOptions
-from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding.spelling import TEXT
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls")
@@ -78,7 +77,7 @@ def sheet_rows(path: Path, options: ReadOptions, wanted: Collection[str]) -> lis
         names, point = book.sheet_names, options.spellings("number")[0].decimal
 
         def read(name: str, rows: int | None = None) -> list[list[str]]:
-            sheet = book.parse(name, header=None, dtype=object, na_filter=False, nrows=rows)
+            sheet = pd.read_excel(book, name, header=None, dtype=object, na_filter=False, nrows=rows)
             return [[_cell_text(cell, point) for cell in row] for row in sheet.to_numpy()]
 
         naming = (name for name in names if any(cell.strip().casefold() in wanted for cell in chain(*read(name, 50))))
@@ -89,7 +88,7 @@ def sheet_rows(path: Path, options: ReadOptions, wanted: Collection[str]) -> lis
     if name not in names:
         raise ValueError(f"there is no sheet {name!r}; --sheet takes one of {names}")
     if options.sheet is None and len(names) > 1:
-        warnings.warn(f"read {name!r}, of the sheets {names}; --sheet chooses another", FitWarning, stacklevel=2)
+        notice(f"read {name!r}, of the sheets {names}; --sheet chooses another")
     return rows[options.skip_rows :]
 
 
@@ -118,9 +117,7 @@ def study_table(path: Path) -> pd.DataFrame:
             frame = pd.DataFrame(loadarff(path)[0]).replace(b"?", None)
         else:
             frame = pd.read_stata(path) if suffix == ".dta" else pd.read_spss(path)
-        frame = frame.apply(lambda cells: as_text(cells) if cells.dtype.kind == "O" else cells)
-        frame.attrs = {}
-        return _frame(pa.Table.from_pandas(frame, preserve_index=False))
+        return frame.apply(lambda cells: as_text(cells) if cells.dtype.kind == "O" else cells)
 
 
 def as_text(cells: pd.Series) -> pd.Series:

@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from statistics import median_high, mode
 
@@ -55,7 +55,7 @@ class Cells:
             self.sep = formats.sniff_separator(path, options, wanted)
             if self.sep != "," and ".tsv" not in path.name.lower():
                 self.remarks.append({"\t": "tabs", " ": "spaces"}.get(self.sep, repr(self.sep)) + " between the cells")
-        header = list(next(self._typed()).columns) if self._is_typed else self._find_header(wanted)
+        self._header = header = list(next(self._typed())) if self._is_typed else self._find_header(wanted)
         if options.names and len(options.names) != len(header):
             raise ValueError(f"--names gives {len(options.names)} names, but the table has {len(header)} columns")
         self.names = [tidy(name) for name in options.names or header]
@@ -64,22 +64,20 @@ class Cells:
                 raise ValueError(f"{count} columns are named {name!r}: rename them, or name all columns with --names")
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
-        first = 1
-        for chunk in self._typed(self.options.skip_footer or 0) if self._is_typed else self._text():
-            if len(chunk):
-                yield chunk.set_axis(self.names, axis=1).set_axis(pd.RangeIndex(first, first + len(chunk)))
+        first, footer = 1, self.options.skip_footer
+        last = sum(map(len, self._typed())) - footer if self._is_typed and footer else None
+        for chunk in self._typed() if self._is_typed else self._text():
+            if self._is_typed and list(chunk) != self._header:
+                raise ValueError(f"the files of this folder differ in their columns: {self._header}, {list(chunk)}")
+            chunk = chunk.set_axis(self.names, axis=1).set_axis(pd.RangeIndex(first, first + len(chunk))).loc[:last]
             first += len(chunk)
+            if len(chunk):
+                yield chunk
         if first == 1:
-            yield chunk.set_axis(self.names, axis=1)
+            yield chunk
 
-    def _typed(self, footer: int = 0) -> Iterator[pd.DataFrame]:
-        chunks = formats.parquet_chunks(self.path) if self._study is None else iter([self._study])
-        left, names = sum(map(len, self._typed())) - footer if footer else np.inf, None
-        for chunk in chunks:
-            if (names := names or list(chunk.columns)) != list(chunk.columns):
-                raise ValueError(f"the files of this folder differ in their columns: {names}, {list(chunk.columns)}")
-            yield chunk.iloc[: int(np.clip(left, 0, len(chunk)))]
-            left -= len(chunk)
+    def _typed(self) -> Iterator[pd.DataFrame]:
+        return formats.parquet_chunks(self.path) if self._study is None else iter([self._study])
 
     def _rows(self) -> Iterator[list[str]]:
         rows = formats.csv_rows(self.path, self.options, self.sep) if self._sheet is None else self._sheet
@@ -123,22 +121,18 @@ class Cells:
 
     def _body(self) -> Iterator[list[str]]:
         """Rows with one cell for each name. A row that lost or gained a cell has the others under the wrong names."""
-        count, held, footer = len(self.names), deque[list[str]](), self.options.skip_footer or 0
-        named = max((place + 1 for place, name in enumerate(self.names) if name), default=count)
-        used = [place for place, name in enumerate(self.names) if name][:1] or [0]
-        nameless = [place for place, name in enumerate(self.names) if not name and place > used[0]]
+        count = len(self.names)
+        named = [place for place, name in enumerate(self.names) if name] or range(count)
+        nameless = [place for place in range(named[0], count) if place not in named]
         rows = islice(self._rows(), self._start, None)
-        uncommented = (row for row in rows if len(row) == count or not _COMMENT.match(row[0]))
-        for number, row in enumerate(uncommented, 1 - footer):
-            held.append(row)
-            if number < 1:
-                continue
-            row = held.popleft()
+        # The footer may be ragged, so it is cut before any check: the rows end when those ahead of them do.
+        rows, ahead = tee(row for row in rows if len(row) == count or not _COMMENT.match(row[0]))
+        for number, (row, _) in enumerate(zip(rows, islice(ahead, self.options.skip_footer, None), strict=False), 1):
             if len(row) != count:
                 place = f"row {number}, which begins {row[0][:40]!r}, has {len(row)} cells for {count} columns"
                 if len(row) > self._width or "".join(row[count:]).strip():
                     raise ValueError(f"{place}: quote those that hold the separator, or pass --sep, as in --sep space")
-                if len(row) < named and not self.options.short_rows:
+                if len(row) <= named[-1] and not self.options.short_rows:
                     advice = "--short-rows if it lacks the last ones, or --skip-footer N if the last N rows are notes"
                     raise ValueError(f"{place}: pass {advice}")
                 row = (row + [""] * count)[:count]

@@ -1,22 +1,22 @@
 """A file as a table: its names, the kind of each column, and chunks of values that can be read again."""
 
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
+from torch_clr.cli.messages import notice
 from torch_clr.cli.reading import advice
 from torch_clr.cli.reading.formats import NO_VALUE, as_text
-from torch_clr.cli.reading.layout import Cells, is_unnamed
+from torch_clr.cli.reading.layout import Cells, is_unnamed, tidy
 from torch_clr.cli.reading.options import ReadOptions
-from torch_clr.cli.reading.values import Kind, stored_kind, unspelled
-from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding import spelling
-from torch_clr.tabular.coding.spelling import Spelling
+from torch_clr.tabular.coding.spelling import TEXT, Spelling, TextKind
+
+_STORED: dict[str, TextKind] = {**dict.fromkeys("iufm", "number"), "M": "date", "b": "boolean"}
 
 
 class Table:
@@ -33,15 +33,18 @@ class Table:
         # Those that hold something. A separator at the end of each line leaves a nameless column that does not.
         self.unnamed = [name for name, cells in self._head.items() if is_unnamed(name) and as_text(cells).ne("").any()]
         self._open: dict[str, list[Spelling]] = {}
+        # The columns that --text could make categories of.
+        self._free: set[str] = set()
 
     @property
     def point(self) -> str:
         """The decimal mark, as far as the file has been read."""
         return self._way("number") or "."
 
-    def infer_kinds(self, names: Iterable[str]) -> dict[str, Kind]:
+    def infer_kinds(self, names: Iterable[str]) -> dict[str, TextKind]:
         """Each column's kind, from the first chunk in which it has a value. An empty column counts as numbers."""
-        kinds = {name: stored_kind(self._head[name]) for name in names}
+        kinds = {name: _stored_kind(self._head[name]) for name in names}
+        self._free = set() if self._like else set(kinds)
         for chunk in chain([self._head], self.cells):
             for name in [name for name, kind in kinds.items() if kind is None]:
                 if best := spelling.judge(self._text(chunk[name], markers=False), self.options):
@@ -52,14 +55,11 @@ class Table:
                 break
         return {name: kind or "number" for name, kind in kinds.items()}
 
-    def chunks(self, kinds: Mapping[str, Kind], free: Collection[str] = ()) -> Iterator[tuple[pd.DataFrame, ...]]:
-        """Pairs of a chunk's cells as they stand in the file, and the values of the columns in `kinds`.
-
-        An error about one of the `free` columns also says how to read it as text.
-        """
+    def chunks(self, kinds: Mapping[str, TextKind]) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+        """Pairs of a chunk's cells as they stand in the file, and the values of the columns in `kinds`."""
         totals, end = advice.Totals(), pd.DataFrame()
         for cells, following in pairwise(chain(self.cells, [end])):
-            values = self._values(cells, kinds, free)
+            values = self._values(cells, kinds)
             totals.add(cells, values, check=following is end and self.options.skip_footer is None)
             if self.cells.is_csv:
                 advice.warn_of_swallowed_rows(cells, self.cells.sep)
@@ -77,20 +77,22 @@ class Table:
             date_format=self.options.date_format or tuple(filter(None, [self._way("date")])),
         )
 
-    def _values(self, cells: pd.DataFrame, kinds: Mapping[str, Kind], free: Collection[str]) -> pd.DataFrame:
-        values: dict[str, Any] = {name: unspelled(cells[name], kinds[name], self.options.missing) for name in kinds}
+    def _values(self, cells: pd.DataFrame, kinds: Mapping[str, TextKind]) -> pd.DataFrame:
+        values = {name: _unspelled(cells[name], kinds[name], self.options.missing) for name in kinds}
         texts = {name: self._text(cells[name]) for name in kinds if values[name] is None}
-        for name, (read, doubtful) in {name: self._narrow(text, kinds[name]) for name, text in texts.items()}.items():
-            if read.count() < texts[name].count():
-                advice.refuse(texts[name][read.isna()].dropna(), texts[name], kinds[name], self.options, name in free)
-            if len(doubtful):
-                self._settle(name, doubtful, name in free)
-            values[name] = self._open[name][0].read(texts[name]) if len(doubtful) else read
+        # All columns are narrowed first, since one may settle the doubt of another.
+        narrowed = {name: self._narrow(text, kinds[name]) for name, text in texts.items()}
+        for name, (read, doubtful) in narrowed.items():
+            text = texts[name]
+            if read.count() < text.count():
+                raise advice.misfit(text[read.isna()].dropna(), text, kinds[name], self.options, name in self._free)
+            values[name] = self._settle(name, doubtful).read(text) if len(doubtful) else read
+        frame = pd.DataFrame(values, cells.index)
+        if not self.options.missing:
+            return frame
         # The marker -999 also stands for -999.0.
-        markers = Spelling("number", self.point).read(pd.Series(self.options.missing, dtype=spelling.TEXT))
-        numbers = [name for name in values if values[name].dtype == float and self.options.missing]
-        values |= {name: values[name].mask(values[name].isin(markers)) for name in numbers}
-        return pd.DataFrame(values, cells.index)
+        markers = Spelling("number", self.point).read(pd.Series(self.options.missing, dtype=TEXT))
+        return frame.mask(frame.isin({name: list(markers) for name in frame.select_dtypes(float)}))
 
     def _text(self, cells: pd.Series, markers: bool = True) -> pd.Series:
         text = spelling.trimmed(as_text(cells), self.options.missing, markers)
@@ -99,7 +101,7 @@ class Table:
             raise ValueError(f"column {text.name!r}, row {empty.index[0]} {cause}")
         return text
 
-    def _narrow(self, text: pd.Series, kind: Kind) -> tuple[pd.Series, pd.Series]:
+    def _narrow(self, text: pd.Series, kind: TextKind) -> tuple[pd.Series, pd.Series]:
         """Keep the spellings that suit this text too. Return its values, and the cells that are still in doubt."""
         if (name := str(text.name)) not in self._open or self._open[name][0].kind != kind:
             # Another unit than in training would need a conversion.
@@ -107,14 +109,15 @@ class Table:
         self._open[name], values, doubtful = spelling.fitting(text, self._open[name])
         return values, doubtful
 
-    def _settle(self, name: str, doubtful: pd.Series, free: bool) -> None:
+    def _settle(self, name: str, doubtful: pd.Series) -> Spelling:
+        """Choose by the later rows, the other columns, the training file or the usual way, in that order."""
         kind, like = self._open[name][0].kind, self._like or ReadOptions()
         is_usual = spelling.has_bare_points(doubtful, self._open[name]) and self.cells.sep != ";"
         for chunk in () if is_usual else self.cells:
             for other in [other for other, best in self._open.items() if best[0].kind == kind and len(best) > 1]:
                 self._narrow(self._text(chunk[other]), kind)
             if len(self._open[name]) == 1:
-                return
+                return self._open[name][0]
         # A workbook's own numbers have a point, whatever its text has. Another separator is another program's.
         others = self._way(kind) if self.cells.is_csv or kind == "date" else None
         trained = [each.way for each in like.spellings(kind) if kind == "date" or (like.sep or ",") == self.cells.sep]
@@ -122,10 +125,10 @@ class Table:
             if best := [each for each in self._open[name] if each.way == way]:
                 self._open[name] = best
                 self.cells.remarks += ["commas between thousands"] * (way == "." and "," in doubtful.iloc[0])
-                return
-        advice.refuse_doubt(doubtful, self._open[name], free)
+                return best[0]
+        raise advice.doubt(doubtful, self._open[name], name in self._free)
 
-    def _way(self, kind: Kind) -> str | None:
+    def _way(self, kind: TextKind) -> str | None:
         """The decimal mark, or the order of a date, on which the columns that show one agree."""
         ways = {best[0].way for best in self._open.values() if len(best) == 1 and best[0].kind == kind}
         return ways.pop() if len(ways) == 1 else None
@@ -139,4 +142,22 @@ class Table:
                 cell, day = text.iloc[0], str(first.read(text).iloc[0])[:10]
                 found += [f"{cell!r} in {name!r} as {day}"] * (not cell.startswith(day))
         if found:
-            warnings.warn(f"read with {', '.join(dict.fromkeys(found))}", FitWarning, stacklevel=2)
+            notice(f"read with {', '.join(dict.fromkeys(found))}")
+
+
+def _stored_kind(cells: pd.Series) -> TextKind | None:
+    is_category = pa.types.is_dictionary(getattr(cells.dtype, "pyarrow_dtype", pa.string()))
+    return "text" if is_category else _STORED.get(cells.dtype.kind)
+
+
+def _unspelled(cells: pd.Series, kind: TextKind, missing: tuple[str, ...]) -> pd.Series | None:
+    """The values of a column that needs no spelling: one of categories, or of typed cells."""
+    if kind == "text":
+        # As a categorical, each distinct cell is tidied only once.
+        text = spelling.trimmed(as_text(cells), missing, markers=False).astype("category")
+        return text.map(tidy, na_action="ignore").astype(TEXT)
+    if cells.dtype.kind in "mM" and kind == _stored_kind(cells):
+        # The unsafe cast drops nanoseconds, where the safe one refuses them.
+        times = pa.array(cells).cast(pa.timestamp("us") if kind == "date" else pa.duration("us"), safe=False)
+        return pd.Series(times.to_numpy(zero_copy_only=False), cells.index)
+    return cells.astype("float64") if kind == "number" and cells.dtype.kind in "iufb" else None
