@@ -92,6 +92,14 @@ def test_a_file_is_read_like_the_training_file(cli, tmp_path, has_header):
         assert [row["prediction"] for row in json.loads(run.out)] == expected, run.err
 
 
+def test_a_new_marker_adds_to_those_of_the_training_file(cli, fitted, tmp_path):
+    saved = json.loads(fitted.model.read_text()) | {"checksum": None}
+    saved["model"]["reading"]["missing"] = ["-999"]
+    (tmp_path / "m.json").write_text(json.dumps(saved))
+    (tmp_path / "new.csv").write_text("size,staff,shop\n-999,2,01\n-,2,01\n,2,01\n")
+    assert cli("predict", tmp_path / "m.json", tmp_path / "new.csv", "--missing=-").frame()["prediction"].nunique() == 1
+
+
 def test_the_training_files_decimal_mark_does_not_speak_for_another_separator(predict):
     assert "'1,234' is ambiguous" in predict("size;staff;shop\n1,234;2;01\n").err
 

@@ -42,6 +42,8 @@ def opened(arguments: Namespace, model: "Model | None" = None) -> Iterator[Table
     given = {field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}
     if len(given["names"]) == 1:
         given["names"] = given["names"][0].split(",")
+    # Python 3.11's argparse makes an empty list of --missing=--.
+    given["missing"] = ["--" if marker == [] else marker for marker in given["missing"]]
     given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
     options = ReadOptions(**given)
     try:
@@ -149,7 +151,7 @@ def _attempts(given: ReadOptions, trained: ReadOptions, target: str) -> list[Rea
     patterns = tuple(pattern for pattern in trained.date_format if not _BARE_DATE.fullmatch(pattern))
     own = replace(
         given,
-        missing=given.missing or trained.missing,
+        missing=(*given.missing, *trained.missing),
         unit=(*given.unit, *trained.unit),
         date_format=given.date_format or patterns,
         thousands=given.thousands or ("_" if trained.thousands == "_" else None),

@@ -185,6 +185,7 @@ def test_the_flag_in_the_message_settles_it(read, name):
         (["03/04/2024 10:30", "05/06/2024"], pd.to_datetime(["2024-04-03 10:30", "2024-03-04 10:30"])),
         (["01.02.03", "04.05.06"], pd.to_datetime(["2003-02-01", "2003-01-02", "2001-02-03"])),
         (["-", *"12345"], [np.nan]),
+        (["--", *"12345"], [np.nan]),
         (["7 kg", *"12345"], [7]),
     ],
 )
@@ -194,6 +195,30 @@ def test_each_flag_that_is_advised_works(read, cells, results):
         read(content)
     advised = re.findall(r"--(?!text)[a-z-]+[ =]\S+", str(refusal.value))
     assert pd.Index([read(content, flags)["a"].iloc[0] for flags in advised]).equals(pd.Index(results))
+
+
+def test_a_long_marker_is_advised_in_full(read):
+    marker = "not measured, as the instrument was out for repair"
+    with pytest.raises(ValueError, match=f"--missing '{marker}'"):
+        read(f"a;b\n{marker};0\n" + "".join(f"{n};0\n" for n in range(5)))
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "advice"),
+    [
+        ("Bern Chur", "number", "must hold numbers"),
+        ("yes no", "boolean", "1 and 0"),
+        ("20240105 20240221", "date", "%d"),
+    ],
+)
+def test_a_column_of_another_kind_is_not_taken_for_missing_cells(read, cells, kind, advice):
+    with pytest.raises(ValueError, match=f"{advice}$"):
+        read("\n".join(["a", *cells.split()]), kinds={"a": kind})
+
+
+def test_a_number_sign_may_begin_the_first_name(read):
+    assert list(read("# of rooms,rent\n1,2\n3,5\n")) == ["# of rooms", "rent"]
+    assert list(read("# Rooms,rent\n1,2\n3,5\n", target="# rooms")) == ["# Rooms", "rent"]
 
 
 def test_mixed_units_and_clock_times_are_text(read):
@@ -416,6 +441,9 @@ def test_parquet_views_binary_columns_and_folders(read, tmp_path):
     assert table.pop("part").fillna("").tolist() == ["a/b", "a/b", ""]
     check(table)
     assert len(read(None, "--skip-footer 2", "folder")) == 1
+    EXPECTED.iloc[:, ::-1].to_parquet(next((tmp_path / "folder").glob("part=a*")) / "other.parquet", index=False)
+    with pytest.raises(ValueError, match="differ in their columns"):
+        read(None, name="folder")
 
 
 def test_parquet_keeps_its_types(read, tmp_path, small_chunks):

@@ -14,6 +14,12 @@ from torch_clr.tabular.coding.spelling import Hints, Spelling, TextKind
 
 _TOTAL = r"(?i)\s*(?:grand )?(?:totals?|sum)\s*:?\s*"
 _FEWEST_SUMMANDS, _LONGEST_MARKER = 5, 200
+_EXPECTED = {"number": "a number", "boolean": "true or false", "date": "a date"}
+_NONE_FIT = {
+    "number": "this column must hold numbers",
+    "boolean": "write the column as true and false, or as 1 and 0",
+    "date": "write the column as 2024-03-31, or give its pattern, as in --date-format %Y%m%d",
+}
 
 
 def flag(name: str, value: object) -> str:
@@ -29,14 +35,15 @@ def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOpti
         advice = f"pass {_flags(unbound, failed)}"
     elif kind == "number" and (units := _unit_flags(failed, options)):
         advice = f"pass {units}"
+    elif len(failed) == text.count() and failed.nunique() > 1:
+        advice = _NONE_FIT[kind]
     else:
         advice = f"correct it, or {_as_marker(failed.iloc[0])}"
         if options.skip_footer is None and failed.index[0] == text.index[-1]:
             advice += ", or --skip-footer 1 if the row is a total or a note"
         elif list(failed.index) == [1]:
             advice += ", or delete the row if it holds the columns' units"
-    expected = {"number": "a number", "boolean": "true or false", "date": "a date like the others"}[kind]
-    return _error(failed, f"is not {expected}: {advice}", free)
+    return _error(failed, f"is not {_EXPECTED[kind]}: {advice}", free)
 
 
 def doubt(doubtful: pd.Series, spellings: list[Spelling], free: bool) -> ValueError:

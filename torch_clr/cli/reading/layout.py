@@ -98,8 +98,12 @@ class Cells:
             self.remarks += ["no header, so the columns are column1, column2 and so on"] * (not self.options.names)
             used = max(column for row in rows[place:] for column, cell in enumerate(row[: self._width]) if cell)
             return [f"column{column + 1}" for column in range(used + 1)]
-        # NumPy writes the header as a comment, and R gives the column of row names no place in it.
-        header = header[1:] if header[0] == "#" and len(header) > width else [header[0].removeprefix("# "), *header[1:]]
+        # NumPy writes the header as a comment. In "# of rooms", the sign is part of the name.
+        if header[0] == "#" and len(header) > width:
+            header = header[1:]
+        elif header[0].casefold() not in wanted:
+            header[0] = re.sub("^# (?!of )", "", header[0])
+        # R gives the column of row names no place in the header.
         labels = [row[0] for row in rows[self._start :] if len(row) == len(header) + 1 and row[-1]]
         # One comma too many may be a decimal one, unless the names are in quotes as R's are.
         if len(set(labels)) == len(rows) - self._start > 0:
