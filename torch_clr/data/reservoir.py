@@ -10,6 +10,8 @@ Piece = TypeVar("Piece", bound=Sized)
 _SLACK = 1.25  # the rows that are held, over the size of the sample, at which the surplus is dropped
 _MOST_PIECES = 256
 _NUMBERS_AT_ONCE = 2**18
+# Keys from the seed alone would be a column of data simulated with that seed, and keep only its lowest values.
+_OWN_STREAM = 0x5A3B1E
 
 
 class Reservoir(Generic[Piece]):
@@ -27,7 +29,7 @@ class Reservoir(Generic[Piece]):
         self, size: int, seed: int, pick: Callable[[Piece, np.ndarray], Piece], join: Callable[[list[Piece]], Piece]
     ) -> None:
         self._size, self._pick, self._join = size, pick, join
-        self._generator, self._cutoff = np.random.default_rng(seed), 1.0
+        self._generator, self._cutoff = np.random.default_rng([seed, _OWN_STREAM]), 1.0
         self._pieces: list[Piece] = []
         self._keys: list[np.ndarray] = []
 
