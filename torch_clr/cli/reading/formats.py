@@ -2,7 +2,6 @@
 
 import csv
 import re
-import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime, time, timedelta
@@ -72,8 +71,8 @@ def csv_rows(path: Path, options: ReadOptions, sep: str) -> Iterator[list[str]]:
 
 def sheet_rows(path: Path, options: ReadOptions, wanted: Collection[str]) -> list[list[str]]:
     """One sheet with every cell as text: by default, the first that has a `wanted` name. It cannot be read in parts."""
-    engine, settings = ("openpyxl", {}) if is_zipfile(path) else ("xlrd", {"logfile": sys.stderr})
-    with _read_as("an Excel workbook"), pd.ExcelFile(path, engine, engine_kwargs=settings) as book:
+    engine = "openpyxl" if is_zipfile(path) else "calamine"
+    with _read_as("an Excel workbook"), pd.ExcelFile(path, engine) as book:
         names, point = book.sheet_names, options.spellings("number")[0].decimal
 
         def read(name: str, rows: int | None = None) -> list[list[str]]:

@@ -128,9 +128,9 @@ class Cells:
         count = len(self.names)
         named = [place for place, name in enumerate(self.names) if name] or range(count)
         nameless = [place for place in range(named[0], count) if place not in named]
-        rows = islice(self._rows(), self._start, None)
+        below = islice(self._rows(), self._start, None)
         # The footer may be ragged, so it is cut before any check: the rows end when those ahead of them do.
-        rows, ahead = tee(row for row in rows if len(row) == count or not _COMMENT.match(row[0]))
+        rows, ahead = tee(row for row in below if len(row) == count or not _COMMENT.match(row[0]))
         for number, (row, _) in enumerate(zip(rows, islice(ahead, self.options.skip_footer, None), strict=False), 1):
             if len(row) != count:
                 place = f"row {number}, which begins {row[0][:40]!r}, has {len(row)} cells for {count} columns"
