@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from scipy.stats import t as student
+from statsmodels.stats.multitest import multipletests
 
 from experiments.honest_figures import KINDS, Config, run_trial
 from torch_clr import ConditionalRegressor
@@ -57,10 +59,51 @@ def test_coefficients_and_their_tests_match_statsmodels(estimator, usual_table, 
     assert table["name"][table["differs"]].tolist() == ["b"]
 
 
+def test_with_few_groups_a_difference_must_survive_leaving_each_one_out(estimator, usual_table):
+    groups, overruled = np.arange(400) * 6 // 400, 0
+    for seed in range(12):
+        frame, target = usual_table(seed=seed)
+        frame["c"] *= np.where(groups == 0, 8, 1)
+        covered, design = estimator.covers(frame), sm.add_constant(frame).to_numpy()
+        target += frame["c"] * covered * (groups == 0)
+        kept = [groups != each for each in range(-1, 6)]
+        fits = [
+            [np.linalg.lstsq(design[rows & side], target[rows & side])[0] for rows in kept]
+            for side in (covered, ~covered)
+        ]
+        gap, *without = np.subtract(*fits)[:, 1:]
+        jackknife = 2 * student.sf(np.abs(gap) / np.linalg.norm(without - gap, axis=0), 5)
+        table = pd.DataFrame(estimator.evaluate(frame, target, groups=groups).coefficients)[1:]
+        assert (
+            table["differs"].tolist()
+            == multipletests(np.maximum(table["p_value"], jackknife), method="holm")[0].tolist()
+        )
+        overruled += (multipletests(table["p_value"], method="holm")[0] & ~table["differs"]).sum()
+    assert overruled
+
+
+@pytest.mark.parametrize("confirm", [None, 0.25])
+def test_the_training_table_is_not_passed_off_as_new_rows(usual_table, confirm):
+    estimator = ConditionalRegressor(condition="a > 0", confirm=confirm).fit(*usual_table())
+    seen, new = (estimator.evaluate(*usual_table(seed=seed)).summary() for seed in (0, 1))
+    assert seen.startswith("Warning: these are the rows that the model was fitted on")
+    assert ("400 training rows" in seen, "400 new rows" in new, "Warning" in new) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"level": 90}, "level must be"), ({"within": -1}, "within must be"), ({"groups": "d"}, r"groups=table\['d'\]")],
+)
+def test_bad_arguments(usual_table, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        ConditionalRegressor(condition="a > 0").fit(*usual_table()).evaluate(*usual_table(), **arguments)
+
+
 def test_a_coefficient_that_the_rows_cannot_tell_is_unknown(estimator, usual_table):
     frame, target = usual_table(seed=3)
-    table = pd.DataFrame(estimator.evaluate(frame.assign(c=2 * frame["d"]), target).coefficients).set_index("name")
-    assert table["standard_error"].isna().tolist() == [False, False, False, True, True]
+    found = estimator.evaluate(frame.assign(c=2 * frame["d"]), target)
+    assert pd.DataFrame(found.coefficients)["standard_error"].isna().tolist() == [False, False, False, True, True]
+    assert "2 could not be compared" in " ".join(found.summary().split())
 
 
 @pytest.mark.parametrize("rows", [[0], [0, 1, 2]])

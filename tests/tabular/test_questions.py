@@ -89,7 +89,7 @@ def test_a_certified_rule_keeps_its_promise_and_takes_the_segment():
 def test_the_certificate_of_a_given_rule_is_the_exact_binomial_bound(prices, tmp_path):
     frame, price = prices
     asked = {"scale": "log", "condition": "kind == 'b'", "within": 0.1}
-    with pytest.warns(FitWarning, match=r"No rule qualifies.*The best reached"):
+    with pytest.warns(FitWarning, match=r"The rule does not qualify.*It reached"):
         estimator = ConditionalRegressor(reliability=0.9, **asked).fit(frame, price)
     kept = estimator.held_out_[estimator.held_out_.covered]
     close = int((np.abs(kept.predicted - kept.actual) <= 0.1 * kept.actual).sum())
@@ -177,6 +177,8 @@ def test_the_questions_combine_on_a_long_table_with_weights_and_groups(prices):
         ({"condition": "size > 0", "resamples": 5}, "skips the search"),
         ({"condition": "size > 99"}, "holds on no training row"),
         ({"condition": "sise > 0"}, "did you mean"),
+        ({"condition": "price > 0"}, "'price' is the target"),
+        ({"scale": "log", "within": 10, "reliability": 0.8}, "such as 0.1 for 10%"),
         ({"condition": 3}, "condition must be text"),
         ({"confirm": 1}, "confirm must be a number in"),
         ({"scale": "sqrt"}, "scale must be"),

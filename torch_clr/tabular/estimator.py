@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import ThreadpoolController
 
 from torch_clr.explain.explanation import RuleExplanation
-from torch_clr.support.checks import require_count, require_positive
+from torch_clr.support.checks import require_count
 from torch_clr.support.notices import FitWarning
 from torch_clr.support.threads import threads_for
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader, Roles, Source
@@ -26,14 +26,14 @@ from torch_clr.tabular.evaluation import Evaluation, evaluate
 from torch_clr.tabular.fitting import fit_model
 from torch_clr.tabular.model import saved
 from torch_clr.tabular.model.attribution import explain_rows
-from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.fitted import Model, check_level
 from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.model.parsing import mentioned_columns
 from torch_clr.tabular.model.rule_list import MIN_ROWS
 from torch_clr.tabular.model.rules import Rule, coded_terms
 from torch_clr.tabular.model.served import ServedRules
 from torch_clr.tabular.model.sql import Sql, to_sql
-from torch_clr.tabular.parameters import Parameters, is_splitter
+from torch_clr.tabular.parameters import Parameters, check_tolerance, is_splitter
 from torch_clr.tabular.present.summary import equation_text, summary_dict, summary_text
 from torch_clr.tabular.segment import Segment
 
@@ -159,6 +159,7 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         rows are later than those that predict them.
         """
         parameters = Parameters.checked(self.get_params())
+        _refuse_names(groups=groups, time=time, sample_weight=sample_weight)
         splitter = self.folds if is_splitter(self.folds) else None
         rows = Chunk.read(as_frame(X), y, sample_weight, parameters.scale, groups, time, splitter)
         return self._fit(rows, has_names(X), target_name(y), parameters, None)._warn()
@@ -186,6 +187,8 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         """
         parameters = Parameters.checked(self.get_params())
         require_count("sample_rows", sample_rows, least=MIN_ROWS)
+        if is_splitter(self.folds) and not hasattr(self.folds, "split"):
+            raise ValueError("fit_chunks folds a sample, so folds must be a number or a splitter, and not positions")
         weight, groups, time = (None if name is None else str(name) for name in (sample_weight, groups, time))
         named = [*(parameters.condition_on or ()), *(parameters.regress_on or ())]
         named += mentioned_columns(parameters.condition or "", [name for name in (groups, time) if name])
@@ -247,8 +250,9 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         intervals to check, and `within` a tolerance to check, by default the model's own.
         """
         model = self._fitted()
-        if within is not None:
-            require_positive("within", within)
+        check_tolerance(within, model.scale)
+        check_level(level)
+        _refuse_names(groups=groups, time=time, sample_weight=sample_weight)
         rows = Chunk.read(model.align(X), y, sample_weight, model.scale, groups, time)
         with _few_threads(rows):
             return evaluate(model, rows, level, within or self._parameters.within)
@@ -278,7 +282,7 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
 
     def summary(self) -> str:
         """The rules, their figures and the verdict, as plain text."""
-        return summary_text(self._fitted())
+        return summary_text(self._fitted(), global_outside=self.outside != "nan")
 
     def to_dict(self) -> dict[str, Any]:
         """What `summary` says, and the candidates and notices, as values that `json.dumps` takes."""
@@ -354,6 +358,13 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         for notice in self.notices_:
             warnings.warn(notice, FitWarning, stacklevel=3)
         return self
+
+
+def _refuse_names(**vectors: Any) -> None:
+    """`fit_chunks` and the command line take these as names, so a user may well try one here."""
+    for argument, name in vectors.items():
+        if isinstance(name, str):
+            raise ValueError(f"{argument} takes a value for each row, and not a name: pass {argument}=table[{name!r}]")
 
 
 @contextmanager

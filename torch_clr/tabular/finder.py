@@ -28,10 +28,12 @@ Job = tuple[np.ndarray, float]
 class Finder:
     """Holds the `sample` of a table's distinct rows, and fits rules and global fits to parts of it."""
 
-    def __init__(self, selection: Selection, relations: Relations, parameters: Parameters, progress: bool) -> None:
+    def __init__(
+        self, selection: Selection, relations: Relations, target: str, parameters: Parameters, progress: bool
+    ) -> None:
         self.schema, self.parameters, self.settings = selection.schema, parameters, parameters.settings(progress)
-        text = parameters.condition
-        self._own_terms = None if text is None else coded_terms(parse_condition(text, self.schema), self.schema)
+        own = None if parameters.condition is None else parse_condition(parameters.condition, self.schema, target)
+        self._own_terms = None if own is None else coded_terms(own, self.schema)
         categorical = np.array([column.categorical for column in self.schema.columns], bool)
         self._table = canonical(selection.rows, categorical, selection.conditional, parameters.random_state)
         self.sample = Sample.of(selection.rows, self._table.row_of, relations, parameters.random_state)

@@ -26,6 +26,9 @@ from torch_clr.tabular.validation.trial import Run, trial_of
 
 # A point of the curve runs only as many folds as it takes to hold out this many rows.
 _CURVE_ROWS = 1000
+# Resamples of fewer rows, groups or stretches of time than this are much the same table, and so look stable.
+_LEAST_RESAMPLED = 5
+_UNITS = {"at random": "distinct rows", "by group": "groups", "by time": "times"}
 
 # What a search is for: its purpose, its mu and its number.
 Key = tuple[str, float, int]
@@ -38,6 +41,7 @@ class _Plan:
     finder: Finder
     last: Fold
     folds: list[Fold]
+    resamples: int
     notices: list[str]
 
     @classmethod
@@ -47,14 +51,21 @@ class _Plan:
         kept = sample.kept_back(share) if share else np.zeros(len(sample.rows), bool)
         # Rows that are kept back give the figures, which leaves only the curve to the folds.
         folds = sample.folds(count, ~kept) if count and (parameters.curve or not share) else []
-        notices = []
+        notices, units, resamples = [], _UNITS[sample.split], parameters.resamples or 0
         if count and not share and sample.listed is None and len(folds) < count:
             if sample.split == "at random" or not folds:
-                units = {"at random": "distinct rows", "by group": "groups", "by time": "times"}[sample.split]
                 folds, notices = [], [f"No held-out figures: the table has too few {units} for {count} folds."]
             else:
                 notices = [f"The table allows only {len(folds)} of the {count} folds {sample.split}."]
-        return cls(finder, Fold(~kept, kept), folds, notices)
+        if sample.split == "by group" and any(np.isin(sample.draw[f.test], sample.draw[f.train]).any() for f in folds):
+            notices.append(
+                f"The folds from {sample.splitter} split groups between training and testing, which flatters the "
+                "figures for new groups. To hold out whole groups, give folds as a number."
+            )
+        if resamples and len(np.unique(sample.draw[~kept])) < _LEAST_RESAMPLED:
+            resamples = 0
+            notices.append(f"No stability figures: the table has too few {units} to resample.")
+        return cls(finder, Fold(~kept, kept), folds, resamples, notices)
 
     @property
     def mus(self) -> Sequence[float]:
@@ -82,8 +93,7 @@ class _Plan:
         return jobs | (self.resample_jobs(self.mus[0]) if len(self.mus) == 1 else {})
 
     def resample_jobs(self, mu: float) -> dict[Key, Job]:
-        parameters = self.finder.parameters
-        drawn = self.finder.sample.resamples(parameters.resamples or 0, self.last.train, parameters.random_state)
+        drawn = self.finder.sample.resamples(self.resamples, self.last.train, self.finder.parameters.random_state)
         return {("resample", mu, place): (counts, mu) for place, counts in enumerate(drawn)}
 
     def runs(self, found: dict[Key, RuleList], mu: float, final: Run) -> list[Run]:
@@ -103,7 +113,7 @@ def fit_model(
     table_rows, with_categories = source.rows if source else None, parameters.objective == "gain"
     mentioned = mentioned_columns(parameters.condition or "", list(rows.frame.columns))
     selection = select_columns(rows, named, parameters, table_rows, mentioned, with_categories)
-    finder = Finder(selection, rows.relations, parameters, progress)
+    finder = Finder(selection, rows.relations, target, parameters, progress)
     plan, sample = _Plan.of(finder), finder.sample
     found, train = finder.rule_lists(plan.jobs()), plan.last.train
 
@@ -115,7 +125,7 @@ def fit_model(
             sample, [Run.of(sample, plan.last, [*each, overall]) for each in path], plan.mus, parameters
         )
         mu = plan.mus[place]
-        if parameters.resamples:
+        if plan.resamples:
             found |= finder.rule_lists(plan.resample_jobs(mu))
     model = ship(finder, found["final", mu, 0], train, source or selection.rows[train[sample.row_of]], target)
 

@@ -90,6 +90,7 @@ class Parameters:
             condition=None if given["condition"] is None else str(given["condition"]),
         )
         parameters._refuse_conflicts()
+        check_tolerance(parameters.within, parameters.scale)
         return parameters
 
     def arguments(self) -> dict[str, Any]:
@@ -133,6 +134,15 @@ class Parameters:
         ]:
             if is_wrong:
                 raise ArgumentError(template, most=MAX_RESAMPLES)
+
+
+def check_tolerance(within: Any, scale: str) -> None:
+    """An amount that is taken for a share would be met by every prediction."""
+    if _between("within", within, math.inf) and scale == "log" and within > 1:
+        template = (
+            "on the log scale {within} is a share of the actual value, such as 0.1 for 10%, and at most 1: got {got:g}"
+        )
+        raise ArgumentError(template, got=within)
 
 
 def is_splitter(folds: Any) -> bool:

@@ -12,9 +12,17 @@ from torch_clr.logic.columns import Columns
 from torch_clr.pipeline import ConditionalLinearRegression
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.support.checks import require, require_count, require_finite
+from torch_clr.support.notices import reported_by_caller
+from torch_clr.support.status import Status, warn_of_flags
+from torch_clr.tabular.model.rule_list import NOTICES, SCREENED
 from torch_clr.tabular.segment import Segment, search_arrays, segments_of
 
 SOURCES = ("list", "term_fits", "trimmed_fits")
+_ADVICE = NOTICES | {
+    Status.SCREENED: f"{SCREENED} To search more closely, pass fewer columns in cells and y.",
+    Status.COVERAGE_MISSED: "No condition reached the coverage mu: lower mu, or raise max_terms.",
+    Status.OVERFLOW: "A loss or a coefficient is not finite: rescale y and z.",
+}
 
 
 class TableSearch(nn.Module):
@@ -86,7 +94,10 @@ class TableSearch(nn.Module):
         cells, y, z, weight = _checked(cells, y, z, sample_weight)
         if not cells.shape[1]:
             cells, categorical = np.zeros((len(z), 1)), ()
-        return segments_of(search_arrays(self._module(Columns(cells.shape[1], categorical)), cells, y, z, weight))
+        with reported_by_caller():
+            result = search_arrays(self._module(Columns(cells.shape[1], categorical)), cells, y, z, weight)
+        warn_of_flags(result.status, _ADVICE)
+        return segments_of(result)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 0.1 kept its switches in stages of its own."""

@@ -100,6 +100,21 @@ def test_the_summary_and_its_dictionary_agree(planted_fit):
         assert "{value:.4g} ({low:.4g} to {high:.4g})".format(**held_out[name]) in text
 
 
+@pytest.mark.parametrize(("outside", "heading"), [("global", "Elsewhere"), ("nan", "For comparison")])
+def test_the_global_fit_is_said_to_predict_only_if_it_does(usual_table, outside, heading):
+    estimator = ConditionalRegressor(condition="a > 0", outside=outside).fit(*usual_table())
+    assert f"{heading}, the global fit" in estimator.summary()
+    assert estimator.to_dict()["mu"] is None
+
+
+def test_the_covered_rows_are_contrasted_only_where_they_differ():
+    rows = np.arange(400)
+    frame = pd.DataFrame({"a": rows, "even": rows % 4, "rare": 1.0 * ((rows < 200) & (rows % 3 == 0))})
+    estimator = ConditionalRegressor(condition="a < 200").fit(frame, np.sin(rows))
+    _, first, second = estimator.model_.contrasts
+    assert (first.column, second.column, abs(second.covered - second.rest)) == ("a", "rare", pytest.approx(0.335))
+
+
 def implies(term, other):
     """Whether each literal of `other` follows from one of `term`."""
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.model_selection import GroupKFold, PredefinedSplit, ShuffleSplit, TimeSeriesSplit
+from sklearn.model_selection import GroupKFold, KFold, PredefinedSplit, ShuffleSplit, TimeSeriesSplit
 
 from experiments.related_rows import held, simulate
 from torch_clr import ConditionalRegressor, FitWarning
@@ -84,6 +84,7 @@ def test_testing_a_row_again_does_not_narrow_the_interval(usual_table):
         ({"groups": [1] * 119}, {}, "groups must have one value for each of the 120 rows"),
         ({"groups": [1] * 119 + [None]}, {}, "row 119"),
         ({"groups": [1] * 120, "time": [1] * 120}, {}, "not both"),
+        ({"time": "day"}, {}, r"not a name: pass time=table\['day'\]"),
         ({"time": ["early", "late"] * 60}, {}, "numbers or dates"),
         ({"time": range(120)}, {"folds": TimeSeriesSplit()}, "not a splitter"),
         ({}, {"folds": [(np.arange(100), np.arange(90, 120))]}, "train on others"),
@@ -100,6 +101,20 @@ def test_too_few_groups_are_a_notice(searched):
         assert searched({"groups": np.arange(120) % 3}, folds=5)[0].figures_.folds == 3
     with pytest.warns(FitWarning, match="No held-out figures"):
         assert searched({"groups": np.zeros(120)}, folds=5)[0].figures_ is None
+    with pytest.warns(FitWarning, match="too few groups to resample"):
+        assert searched({"groups": np.arange(120) % 3}, resamples=4)[0].stability_ is None
+
+
+@pytest.mark.filterwarnings("ignore:The groups parameter is ignored")
+def test_a_splitter_that_splits_groups_is_a_notice(searched):
+    with pytest.warns(FitWarning, match="KFold split groups"):
+        searched({"groups": np.arange(120) % 12}, folds=KFold(3))
+
+
+def test_positions_cannot_fold_a_sample(usual_table):
+    frame, target = usual_table()
+    with pytest.raises(ValueError, match="and not positions"):
+        ConditionalRegressor(folds=[(range(200), range(200, 400))]).fit_chunks([frame.assign(y=target)], "y")
 
 
 def test_a_panel_or_a_time_series_is_noticed_and_a_plain_table_is_not(usual_table):
@@ -110,5 +125,7 @@ def test_a_panel_or_a_time_series_is_noticed_and_a_plain_table_is_not(usual_tabl
     assert estimator.fit(frame, target).notices_ == ()
     with pytest.warns(FitWarning, match="panel.*'shop'"):
         estimator.fit(frame, target + 9 * random.normal(size=25)[shop])
+    listed = ConditionalRegressor(condition="shop in {'s1', 's2', 's3'}", folds=2)
+    assert listed.fit(frame, target + 9 * random.normal(size=25)[shop]).notices_ == ()
     with pytest.warns(FitWarning, match="time series.*'day'"):
         estimator.fit(frame, target + 9 * np.sin(np.arange(400) / 20))

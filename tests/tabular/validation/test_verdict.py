@@ -42,6 +42,8 @@ def test_the_words_never_contradict_the_figures(seed):
     figures = ConditionalRegressor(condition="a > 0", folds=4).fit(frame, target).figures_
     error, plain = figures.error.value, figures.plain_error.value
     assert plain <= figures.global_error.value
+    if plain < 0.9 * error and figures.reason != "too_few_rows":
+        assert "does better" in figures.statement or "plain fit has a lower error" in figures.statement
     if figures.verdict == "beats_global":
         assert error < plain
     elif figures.reason is None:

@@ -46,7 +46,7 @@ class Scatter:
             squares = np.square((values - centre) @ whitening).sum(1)
             # In a small table no row can lie very far from a mean that it is part of, so leave each one out.
             share = weight * ~far / weight[~far].sum()
-            usual = max(quantile(squares, 0.95, weight), values.shape[1])
+            usual = max(quantile(squares, 0.95, weight), values.shape[1], 1)
             now_far = squares > np.maximum(usual, _FAR * usual * (1 - share * (1 + squares)))
             if (now_far == far).all():
                 break

@@ -8,9 +8,9 @@ from torch_clr.logic.named import Disjunction
 from torch_clr.tabular.model.measures import Measure
 
 _TRUST = {
-    "rule": "The rule can be trusted as written: resamples find the same columns, and nearly the same rows.",
-    "rows": "Trust the rows, and not the wording: resamples cover much the same rows, but describe them with other "
-    "columns.",
+    "rule": "The rule is stable as written: resamples find the same columns, and nearly the same rows.",
+    "rows": "The rows are stable, but not the wording: resamples cover much the same rows, but describe them with "
+    "other columns.",
     "neither": "Neither the rule nor its rows are stable: resamples cover other rows, so this rule is one of many.",
 }
 
@@ -108,11 +108,18 @@ class Certificate:
         )
         if self.certified:
             return f"Certified: {claim}. On the rows kept back, {self.reached:.1%} were."
+        is_alone = len(self.path) == 1
+        failed = "The rule does not qualify: it fails to show" if is_alone else "No rule qualifies: none shows"
         if not self.reached >= 0:
-            return f"No rule qualifies: none covers any of the rows kept back, so none shows that, {claim}."
+            return (
+                f"{failed} that, {claim}. {'It covers' if is_alone else 'The best covers'} none of the rows kept back."
+            )
+        highest = max((point.reached for point in self.path if point.reached >= 0), default=self.reached)
         return (
-            f"No rule qualifies: none shows that, {claim}. The best reached {self.reached:.1%} on the rows kept back, "
-            f"which vouches for {self.lower_bound:.1%}."
+            f"{failed} that, {claim}. {'It' if is_alone else 'The best'} reached {self.reached:.1%} on the rows kept "
+            f"back, which vouches for {self.lower_bound:.1%}."
+            + f" Another reached {highest:.1%}, on too few rows to vouch for more."
+            * (highest > self.reached)
         )
 
 

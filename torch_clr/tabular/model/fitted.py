@@ -15,6 +15,11 @@ from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.segment import Segment
 
 
+def check_level(level: float) -> None:
+    if not 0 < level <= 0.99:
+        raise ValueError(f"level must be in (0, 0.99], got {level!r}")
+
+
 @dataclass(frozen=True)
 class Model(Schema):
     """A schema, and the rules over it.
@@ -101,8 +106,7 @@ class Model(Schema):
         """Prediction intervals (N, 2) on the scale of the equations. An unusual row's is wider by its oddness."""
         if self.figures is None:
             raise ValueError("prediction intervals come from held-out rows: fit with folds, such as folds=5")
-        if not 0 < level <= 0.99:
-            raise ValueError(f"level must be in (0, 0.99], got {level!r}")
+        check_level(level)
         radius = np.array([*(rule.radius(level) for rule in self.figures.rules), np.nan])[match]
         radius *= self.oddness(match, design).clip(min=1)
         prediction = rule_list.predict(self.segments(), match, design)

@@ -26,10 +26,14 @@ _REASONS: dict[Reason, str] = {
     "plain": "The rule is closer than the global fit, but one plain equation for all rows does as well, "
     "once it may use every column and resists outliers.",
     "few_large_errors": "The rule is closer on most of its rows, but a few large errors cancel the gain.",
-    "unproven": "The rule's error is lower than that of any plain fit, but by no more than chance could explain.",
-    "slopes": "Some slopes differ from the other rows', but the rule is not clearly closer than one plain equation.",
+    "unproven": "The rule's error is lower than that of any plain fit, but chance, or the noise that the other rows "
+    "put into such a fit, could explain that.",
+    "slopes": "Some coefficients differ from the other rows', but the rule is not clearly closer than one plain "
+    "equation.",
     "too_few_rows": "No finding either way: too few held-out rows, or groups, are covered to judge the rule.",
 }
+# A reader takes an error for lower if it is this share of the other.
+_VISIBLE = 0.9
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,8 @@ class Coefficient:
     p_value : float
         Of the two-sided test that both are the same.
     differs : bool
-        Whether that test rejects at 5%, after Holm's correction for the number of slopes.
+        Whether that test rejects at 5%, after Holm's correction for the number of slopes. With groups or time, a
+        jackknife of them must reject too. An intercept is marked only if there is no slope.
     """
 
     name: str
@@ -151,10 +156,16 @@ class Figures:
 
     @property
     def statement(self) -> str:
-        if self.reason is None:
-            return _STATEMENTS[self.verdict]
-        is_also_quieter = self.verdict == "quieter" and self.reason != "constant"
-        return _REASONS[self.reason] + " Its rows are quieter than the rest." * is_also_quieter
+        text = _STATEMENTS[self.verdict] if self.reason is None else _REASONS[self.reason]
+        if self.verdict == "quieter" and self.reason not in (None, "constant"):
+            text += " Its rows are quieter than the rest."
+        if self.reason == "too_few_rows" or not (
+            self.plain_error and self.plain_error.value < _VISIBLE * self.error.value
+        ):
+            return text
+        if self.reason == "plain":
+            return text.replace("does as well", "does better")
+        return f"{text} The best plain fit has a lower error on these rows."
 
     @property
     def coefficients(self) -> tuple[Coefficient, ...]:

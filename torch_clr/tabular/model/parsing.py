@@ -33,13 +33,14 @@ _SHOWN = 30
 _Terms = list[tuple[Comparison, ...]]
 
 
-def parse_condition(text: str, schema: Schema) -> Disjunction:
+def parse_condition(text: str, schema: Schema, target: str | None = None) -> Disjunction:
     """The condition that `text` spells, over the columns of `schema`. A ValueError points at what is wrong.
 
     The result has only the operators that we print, and holds on exactly the rows that the text means: `age >= 40`
-    becomes `age > x` for the last x below 40, and prints as it was typed.
+    becomes `age > x` for the last x below 40, and prints as it was typed. `target` is the name of what is
+    predicted, for the error if the text uses it.
     """
-    reader = _Reader(text, schema)
+    reader = _Reader(text, schema, target)
     terms = reader.disjunction(depth=0)
     if reader.next.kind != "end":
         reader.fail(reader.next, "this ) closes nothing" if reader.next.text == ")" else "expected 'and' or 'or'")
@@ -66,8 +67,8 @@ class _Token:
 class _Reader:
     """Recursive descent, with one method for each rule of the grammar."""
 
-    def __init__(self, text: str, schema: Schema) -> None:
-        self.text, self.schema = text, schema
+    def __init__(self, text: str, schema: Schema, target: str | None) -> None:
+        self.text, self.schema, self.target = text, schema, target
         self._tokens = (_Token(str(match.lastgroup), match[0], match.start()) for match in _TOKEN.finditer(text))
         self.next = _Token("start", "", 0)
         self.take()
@@ -215,7 +216,9 @@ class _Reader:
 
     def _refuse_name(self, token: _Token) -> NoReturn:
         name = self._unquoted(token)
-        if name not in self.schema.names:
+        if name == self.target and name not in self.schema.names:
+            problem = f"{name!r} is the target, which is not known for the rows to predict"
+        elif name not in self.schema.names:
             problem = unknown_column(shortened(name, 80), self.schema.names)
             if any(other.startswith(f"{name} ") for other in self.schema.names):
                 problem += " A name of several words goes in backticks"

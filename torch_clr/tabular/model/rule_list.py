@@ -1,6 +1,5 @@
 """Search for an ordered list of segments, and apply one."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,20 +10,25 @@ from torch_clr.equations import Equation, Huber, LeastSquares
 from torch_clr.logic.columns import Columns
 from torch_clr.pipeline import ConditionalLinearRegression
 from torch_clr.results import Status
-from torch_clr.support.notices import FitWarning
+from torch_clr.support.notices import reported_by_caller
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.segment import Segment, search_arrays, segments_of
 
 MIN_ROWS = 20
 ROUNDING = 1e-9  # a share of the weight may fall this far short of mu through rounding alone
 _MAX_CANDIDATES = 10
-_NOTICES = {
+SCREENED = (
+    "The table is wide, so the search screened its columns, and may have missed a rule that shows only in a pair "
+    "of them."
+)
+# The module's own warnings name settings that its shells lack.
+NOTICES = {
     Status.NOT_CONVERGED: "List regression did not converge, so the search relied on its other starts.",
     Status.TRACE_BOUND_MISSED: "List regression stopped short of its bound, so its starts may have been poor.",
     Status.EMPTY_LIST: "List regression found no equation, so the search relied on its other starts.",
     Status.MU_RAISED: "The search asked for more rows than mu, since any equation would fit so few.",
-    Status.SCREENED: "The table is wide, so the search screened its columns, and may have missed a rule that shows "
-    "only in a pair of them. To search more closely, name fewer in condition_on and regress_on.",
+    Status.SCREENED: f"{SCREENED} To search more closely, name fewer in condition_on and regress_on "
+    "(--condition-on, --regress-on).",
     Status.FITTED_ON_SAMPLE: "The equation was fitted on the rows that were searched, and not on all.",
 }
 
@@ -104,13 +108,12 @@ def find_segments(
         max_candidates=_MAX_CANDIDATES,
         progress=settings.progress,
     )
-    # Its warnings name settings that the estimator lacks. The notices say the same.
-    with warnings.catch_warnings(action="ignore", category=FitWarning):
+    with reported_by_caller():
         result = search_arrays(module, rows.cells, rows.predictors, rows.target, weights, mu=mus, blocks=blocks)
     sampled = f"The search saw a sample of {result.searched_rows:,} rows. The coverage and the equation come from all."
     common = [sampled] if result.searched_rows < len(rows) else []
     return [
-        (segments_of(result[place]), [*(text for flag, text in _NOTICES.items() if status & flag), *common])
+        (segments_of(result[place]), [*(text for flag, text in NOTICES.items() if status & flag), *common])
         for place, status in enumerate(result.status.tolist())
     ]
 

@@ -25,6 +25,8 @@ def verdict(model: Model, figures: Figures | None) -> list[Element]:
     if figures is None:
         statement = "No verdict: the rule was not tested on held-out rows, and its training figures flatter it."
         return [tag("p.verdict untested", statement)]
+    if wording.were_seen(model, figures):
+        return [tag("p.verdict nothing", wording.SEEN_ROWS), tag("p.verdict", figures.statement)]
     if model.certificate is None or figures.source == "new":
         return [tag(f"p.verdict {figures.verdict}", figures.statement)]
     style = "certified" if model.certificate.certified else "uncertified"
@@ -101,11 +103,12 @@ def differences(model: Model, figures: Figures | None) -> list[Element]:
         if figures is not None and (coefficients := figures.rules[index].coefficients):
             remark = f"Least squares on {wording.basis_text(model, figures)}, with robust standard errors."
             content = [
-                tag("p.lead", wording.differing_text(coefficients)),
+                tag("p.lead", wording.differing_text(coefficients, figures.split)),
                 *folded_table(*wording.coefficient_table(coefficients), _LISTED),
             ]
-        elif model.objective == "gain":
-            remark = "The search chose these rows to make the gaps large. To test them, keep rows back with confirm."
+        elif model.objective == "gain" and model.predictors:
+            chosen = "The search chose these rows to make the gaps large. " * model.searched
+            remark = f"{chosen}To test the gaps, {wording.HOW_TO_TEST}."
             content = folded_table(*wording.difference_table(model, fit), _LISTED)
         else:
             continue
@@ -143,8 +146,8 @@ def stability(model: Model) -> Element | None:
         for each in found.thresholds
     ]
     remark = (
-        f"{wording.stability_text(found)} Of the table's rows, {found.usually:.0%} are covered in four resamples out "
-        f"of five or more, {found.sometimes:.0%} now and then, and the rest seldom."
+        f"{wording.stability_text(found)} Of the table's rows, {found.usually:.0%} are covered by at least 80% of the "
+        f"resamples, {found.sometimes:.0%} now and then, and the rest seldom."
     )
     return tag(
         "section",

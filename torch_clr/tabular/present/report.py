@@ -75,7 +75,7 @@ def write_report(
 
 def _question(estimator: "ConditionalRegressor") -> str:
     model = estimator.model_
-    mu = model.certificate.mu if model.certificate else estimator.mu
+    mu = model.certificate.mu if model.certificate else estimator._parameters.mu
     asked = [f"μ = {mu:g}" if model.searched else "a given condition"]
     asked += ["log scale"] * (model.scale == "log") + ["where the equation differs"] * (model.objective == "gain")
     return " · ".join(asked)
@@ -94,6 +94,8 @@ def _accuracy(estimator: "ConditionalRegressor", X: Any, y: Any, evaluation: Eva
         caption = (
             "Held-out error against coverage. Each point is a search at another μ: "
             "choose the largest coverage whose error you can accept."
+            + " The band is wider at this fit, where it also allows for luck in the final rule."
+            * (estimator.figures_.source == "folds")
         )
         pictures.append(picture(partial(plots.plot_coverage_curve, estimator), caption))
     return tag("section", tag("h2", "How well it predicts"), tag("div.pair", *pictures)) if pictures else None
@@ -110,7 +112,7 @@ def _coefficients(estimator: "ConditionalRegressor") -> Element:
     rows += [[model.predictors[place].label, *map(number_text, coefs[place])] for place in order]
     plot = None
     if order:
-        caption = "The coefficients on one scale. Each is multiplied by its predictor's standard deviation."
+        caption = "The coefficients on one scale. Each is multiplied by its predictor's standard deviation in all rows."
         height = 1.3 + (0.1 + 0.1 * len(fits)) * min(len(order), _LISTED)
         plot = picture(partial(plots.plot_coefficients, estimator, top=_LISTED), caption, height)
     layout = "div.pair" if len(model.rules) == 1 else "div.stack"

@@ -28,7 +28,7 @@ def equation_text(model: Model, rule: Rule) -> str:
     return " ".join(wording.equation_pieces(model, rule))
 
 
-def summary_text(model: Model) -> str:
+def summary_text(model: Model, global_outside: bool = True) -> str:
     figures = model.figures
     blocks = [_wrapped(model.certificate.statement)] if model.certificate else []
     blocks += [_rule_lines(model, index) for index in range(len(model.rules))]
@@ -36,11 +36,9 @@ def summary_text(model: Model) -> str:
         blocks += _coefficient_blocks(model, figures, _LISTED)
     elsewhere = _equation_lines(model, model.global_fit)
     is_short, slopes = len(elsewhere) <= _LISTED, sum(coef != 0 for coef in model.global_fit.coef)
-    blocks.append(
-        ["Elsewhere, the global fit:", *elsewhere]
-        if is_short
-        else [f"Elsewhere, the global fit, with {slopes} predictors."]
-    )
+    is_used = global_outside and all(term.literals for rule in model.rules for term in rule.condition.terms)
+    heading = f"{'Elsewhere' if is_used else 'For comparison'}, the global fit"
+    blocks.append([f"{heading}:", *elsewhere] if is_short else [f"{heading}, with {slopes} predictors."])
     blocks += (
         [_training_lines(model)] if figures is None else _held_out_blocks(model, figures, _intervals(model, figures))
     )
@@ -54,7 +52,7 @@ def summary_text(model: Model) -> str:
 
 
 def evaluation_text(model: Model, evaluation: "Evaluation") -> str:
-    blocks = []
+    blocks = [_wrapped(wording.SEEN_ROWS)] if wording.were_seen(model, evaluation) else []
     for index, (rule, figures) in enumerate(zip(model.rules, evaluation.rules, strict=True)):
         blocks.append([f"{'Otherwise, where' if index else 'Where'}", *_condition_lines(rule)])
         if len(rule.terms) > 1:
@@ -91,7 +89,7 @@ def summary_dict(model: Model, mu: float) -> dict[str, Any]:
     conditions = stability and [str(condition) for condition in stability.conditions]
     return {
         "target": model.target,
-        "mu": certificate.mu if certificate else mu,
+        "mu": None if not model.searched else certificate.mu if certificate else mu,
         "scale": model.scale,
         "objective": model.objective,
         "rows": model.rows,
@@ -184,7 +182,7 @@ def _held_out_blocks(model: Model, figures: Figures, more: list[tuple[str, str]]
         table.append((f"rule {number}: error", error_with_range(model, rule.error)))
     heading = f"On {wording.basis_text(model, figures)}, with 95% intervals. Errors are root mean squares:"
     verdict = " ".join([figures.statement, *wording.caveats(model, figures)])
-    return [[heading, *_aligned([*table, *more])], _wrapped(verdict)]
+    return [[*_wrapped(heading), *_aligned([*table, *more])], _wrapped(verdict)]
 
 
 def _coefficient_blocks(model: Model, figures: Figures | None, most: int | None) -> list[list[str]]:
@@ -194,10 +192,13 @@ def _coefficient_blocks(model: Model, figures: Figures | None, most: int | None)
         label = "" if len(model.rules) == 1 else f"Rule {index + 1}: "
         if figures is not None and (coefficients := figures.rules[index].coefficients):
             header, rows = wording.coefficient_table(coefficients)
-            heading, remark = "Least squares on the held-out rows:", [wording.differing_text(coefficients)]
+            heading = f"Least squares on the {'same' if figures.source == 'new' else 'held-out'} rows:"
+            remark = _wrapped(wording.differing_text(coefficients, figures.split))
         else:
             header, rows = wording.difference_table(model, rule)
-            heading, remark = "The slopes that differ most, untested (to test them, keep rows back with confirm):", []
+            heading, remark = f"The slopes that differ most, untested. To test them, {wording.HOW_TO_TEST}:", []
+        if not rows:
+            continue
         rest = [f"    and {len(rows) - most} more"] if most is not None and len(rows) > most + 1 else []
         blocks.append([label + heading, *_aligned([header, *(rows[:most] if rest else rows)]), *rest, *remark])
     return blocks
@@ -211,7 +212,9 @@ def _missing_lines(model: Model) -> list[str]:
             filled = f"; counts as {value_text(column.typical)} in the equations" if column.name in regressors else ""
             table.append((name_text(column.name), f"{column.missing:,} missing{filled}"))
     table, count = table[:_LISTED], sum(column.missing > 0 for column in model.columns)
-    rest = [f"    and {count - len(table)} more of the columns" if table else "    in no column that the model reads"]
+    if not table:
+        return [f"Rows with a missing cell: {model.incomplete_rows:,}, but in no column that the model reads."]
+    rest = [f"    and {count - len(table)} more of the columns"]
     heading = f"Rows with a missing cell: {model.incomplete_rows:,}. No comparison holds on such a cell."
     return [heading, *_aligned(table), *rest * (count > len(table))]
 

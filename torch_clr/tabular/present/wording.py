@@ -16,7 +16,10 @@ from torch_clr.tabular.model.rules import Rule
 # Rounding one printed number moves no training row's prediction by more than this share of the target's spread, nor,
 # since one wild target inflates that, by more than the second share of the rule's own error.
 _OF_SPREAD, _OF_ERROR = 1e-5, 1e-3
+_MOST_PERCENT = 1_000_000
 _UNKNOWN = "unknown (too few rows)"
+SEEN_ROWS = "Warning: these are the rows that the model was fitted on, so every figure and the verdict flatter it."
+HOW_TO_TEST = "keep rows back with confirm (--confirm)"
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -45,7 +48,9 @@ def error_text(model: Model, error: float) -> str:
         return "unknown"
     if model.scale != "log":
         return number_text(error)
-    percent = 100 * math.expm1(min(error, 100))
+    if error > math.log1p(_MOST_PERCENT / 100):
+        return f"over {_MOST_PERCENT:,}%"
+    percent = 100 * math.expm1(error)
     return (f"{percent:.3g}" if percent < 100 else number_text(percent)) + "%"
 
 
@@ -71,16 +76,27 @@ def radius_text(model: Model, radius: float) -> str:
 
 def basis_text(model: Model, figures: Figures) -> str:
     """Which rows the figures come from."""
+    rows = "row" if figures.rows == 1 else "rows"
     if figures.source == "new":
         clusters = "" if figures.split == "at random" else f", clustered {figures.split}"
-        return f"{figures.rows:,} new rows{clusters}"
+        return f"{figures.rows:,} {'training' if were_seen(model, figures) else 'new'} {rows}{clusters}"
     if figures.source == "confirm":
-        return f"{figures.rows:,} rows kept back {figures.split}"
+        return f"{figures.rows:,} {rows} kept back {figures.split}"
     folds = f"{figures.folds} fold{'s' * (figures.folds > 1)}"
     sample = f" of a sample of {figures.rows:,}" if figures.rows < model.rows else ""
     if figures.split == "at random":
         return f"held-out rows ({folds}{sample}, at random)"
     return f"held-out rows ({folds} {figures.split}{f', testing {figures.rows:,} rows' if sample else ''})"
+
+
+def were_seen(model: Model, figures: Figures) -> bool:
+    """Whether an evaluation is of the training table itself: it has as many rows, and the global fit errs as much."""
+    if figures.source != "new":
+        return False
+    rows, squares = model.rows, model.rows * model.global_fit.error**2
+    if (kept := model.figures) is not None and kept.source == "confirm" and figures.rows != rows:
+        rows, squares = rows + kept.rows, squares + kept.rows * kept.global_error_all.value**2
+    return figures.rows == rows and math.isclose(rows * figures.global_error_all.value**2, squares, rel_tol=1e-6)
 
 
 def caveats(model: Model, figures: Figures) -> list[str]:
@@ -115,10 +131,19 @@ def difference_table(model: Model, rule: Rule) -> Table:
     return ["Predictor", "Rule", "Global fit"], rows
 
 
-def differing_text(coefficients: tuple[Coefficient, ...]) -> str:
-    count = sum(each.differs for each in coefficients)
-    found = {0: "No coefficient clearly differs", 1: "One coefficient (*) differs"}.get(count)
-    return f"{found or f'{count} coefficients (*) differ'} from the other rows', at 5% after Holm's correction."
+def differing_text(coefficients: tuple[Coefficient, ...], split: str) -> str:
+    """The claim is about the slopes, if there are any: an intercept's gap depends on where each predictor has its 0."""
+    judged, kind = (coefficients[1:], "slope") if coefficients[1:] else (coefficients, "mean")
+    count, untested = sum(each.differs for each in judged), sum(math.isnan(each.p_value) for each in judged)
+    cause = "one side has too few rows, or there a predictor is constant or decided by the others"
+    if untested == len(judged):
+        return f"No {kind} could be compared with the other rows': {cause}."
+    if kind == "mean":
+        return f"The mean {'(*) differs' if count else 'does not clearly differ'} from the other rows', at 5%."
+    found = {0: "No slope clearly differs", 1: "One slope (*) differs"}.get(count, f"{count} slopes (*) differ")
+    jackknife = "" if split == "at random" else f" and a jackknife {split}"
+    text = f"{found} from the other rows', at 5% after Holm's correction{jackknife}."
+    return text + f" {untested} could not be compared: {cause}." * bool(untested)
 
 
 def stability_text(stability: Stability) -> str:

@@ -87,7 +87,10 @@ class Sample:
         mass = np.bincount(order, self.rows.weight)
         count = max(int(np.abs(mass.cumsum() - share * mass.sum()).argmin()) + 1, 1)
         if count >= len(mass):
-            template = "{confirm} = {share} leaves no row to search: the table has too few rows, groups or times"
+            template = (
+                "keeping back {share:.1%} of the rows, for {confirm} or {within}, leaves no row to search: the table "
+                "has too few rows, groups or times"
+            )
             raise ArgumentError(template, share=share)
         return order < count
 

@@ -1,6 +1,7 @@
 """Least squares on rows that had no part in choosing the rule, with sandwich standard errors.
 
 They are HC3 for independent rows. For rows in groups they are clustered, with the usual small-sample factor.
+Those run small with a few dozen groups or fewer, so a claim that a coefficient differs must also pass a jackknife.
 """
 
 import math
@@ -15,14 +16,20 @@ from torch_clr.tabular.model.sums import covariance
 from torch_clr.tabular.validation.folding import Sample
 
 _ROUNDING = 1e-10
+# With more groups than this, leaving one out changes too little to be worth the time.
+_MOST_JACKKNIFED = 1000
 
 
 @dataclass(frozen=True, eq=False)
 class _Regression:
-    """The (1 + d,) coefficients, NaN where the rows can't tell; each draw's (G, 1 + d) pull on them; the freedom."""
+    """The (1 + d,) coefficients, NaN where the rows can't tell, and the degrees of freedom.
+
+    `pulls` (G, 1 + d) are each draw's part of the sandwich, and `shifts` what leaving the draw out would change.
+    """
 
     coef: np.ndarray
     pulls: np.ndarray
+    shifts: np.ndarray
     freedom: float
 
     @classmethod
@@ -30,7 +37,7 @@ class _Regression:
         rows, size = sample.rows[mask], len(places) + 1
         pulls = np.zeros((sample.draw.max() + 1, size))
         if len(rows) < 3 or (draws := len(np.unique(sample.draw[mask]))) < 2:
-            return cls(np.full(size, np.nan), pulls, 1.0)
+            return cls(np.full(size, np.nan), pulls, pulls, 1.0)
         values, share = rows.predictors[:, places], rows.weight / rows.weight.sum()
         mean, matrix = covariance(values, share)
         scale = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
@@ -50,13 +57,17 @@ class _Regression:
         is_unknown = np.linalg.norm(blind @ axes[:, ~kept], axis=1) > 1e-4 * np.linalg.norm(blind, axis=1)
         # A row that the fit must pass through has no residual to tell its noise by.
         is_unknown |= np.abs(solver[free < 1e-8]).sum(0) > 1e-6 * np.abs(solver).sum(0)
+        shifts = pulls
+        if sample.is_clustered and draws <= _MOST_JACKKNIFED:
+            shifts = np.zeros_like(pulls)
+            np.add.at(shifts, sample.draw[mask], solver * _left_out(residual, white, share, sample.draw[mask])[:, None])
         if sample.is_clustered:
             factor = math.sqrt(draws / (draws - 1) * (len(rows) - 1) / max(len(rows) - rank, 1))
             residual, freedom = residual * factor, draws - 1
         else:
             residual, freedom = residual / free.clip(min=1e-8), max(len(rows) - rank, 1)
         np.add.at(pulls, sample.draw[mask], solver * residual[:, None])
-        return cls(np.where(is_unknown, np.nan, coef), pulls, freedom)
+        return cls(np.where(is_unknown, np.nan, coef), pulls, shifts, freedom)
 
     @property
     def standard_errors(self) -> np.ndarray:
@@ -69,15 +80,33 @@ def refitted(
     """The intercept and the slopes of the predictors at `places`, on two masks of rows, with the tests between them."""
     here, there = _Regression.of(sample, inside, places), _Regression.of(sample, outside, places)
     reach = stdtrit(here.freedom, 0.975) * here.standard_errors
-    # An exact fit leaves differences and errors that are both rounding.
-    doubt = np.linalg.norm(here.pulls - there.pulls, axis=0) + 1e-9 * np.abs(here.coef) + np.finfo(float).tiny
-    with np.errstate(over="ignore"):
-        p_values = 2 * stdtr(min(here.freedom, there.freedom), -np.abs(here.coef - there.coef) / doubt)
+
+    def tested(pulls: np.ndarray) -> np.ndarray:
+        # An exact fit leaves differences and errors that are both rounding.
+        doubt = np.linalg.norm(pulls, axis=0) + 1e-9 * np.abs(here.coef) + np.finfo(float).tiny
+        with np.errstate(over="ignore"):
+            return 2 * stdtr(min(here.freedom, there.freedom), -np.abs(here.coef - there.coef) / doubt)
+
+    p_values = tested(here.pulls - there.pulls)
+    cautious = np.maximum(p_values, tested(here.shifts - there.shifts))
     table = [here.coef, here.standard_errors, here.coef - reach, here.coef + reach, there.coef, there.standard_errors]
-    differs = [bool(p_values[0] < 0.05) and not len(places), *_holm(p_values[1:], 0.05).tolist()]
+    differs = [bool(cautious[0] < 0.05) and not len(places), *_holm(cautious[1:], 0.05).tolist()]
     names = ["intercept", *(labels[place] for place in places)]
     lines = zip(names, np.array([*table, p_values]).T.tolist(), differs, strict=True)
     return tuple(Coefficient(name, *numbers, is_different) for name, numbers, is_different in lines)  # type: ignore[call-arg]
+
+
+def _left_out(residual: np.ndarray, white: np.ndarray, share: np.ndarray, draw: np.ndarray) -> np.ndarray:
+    """Each row's residual under the fit without its draw: (I - H)⁻¹ r, for that draw's block H of the hat matrix."""
+    root = np.sqrt(share)
+    basis, scaled = np.column_stack([root, white * root[:, None]]), residual * root
+    order = np.argsort(draw, kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(draw[order])) + 1):
+        axes, sizes, _ = np.linalg.svd(basis[members], full_matrices=False)
+        # In a direction that only this draw spans, the residual is zero and stays so.
+        growth = np.divide(sizes**2, 1 - sizes**2, out=np.zeros_like(sizes), where=1 - sizes**2 > 1e-8)
+        scaled[members] += axes @ (growth * (scaled[members] @ axes))
+    return scaled / root
 
 
 def _holm(p_values: np.ndarray, level: float) -> np.ndarray:

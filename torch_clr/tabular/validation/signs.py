@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.model.fitted import Model
 
 _LEAST_ROWS, _MOST_ROWS = 60, 1000
 # Residuals whose ranks correlate this much between related rows make random folds too hopeful.
@@ -32,11 +32,13 @@ def skew_notice(rows: CodedRows) -> list[str]:
     ]
 
 
-def panel_notice(rows: CodedRows, schema: Schema, residual: np.ndarray) -> list[str]:
+def panel_notice(rows: CodedRows, model: Model, residual: np.ndarray) -> list[str]:
     """Say so if the global fit errs alike on the rows of one unit, on rows close in time, or on near copies."""
     if len(rows) < _LEAST_ROWS or np.ptp(residual) <= 1e-7 * np.ptp(rows.target):
         return []
-    for column, cells in zip(schema.columns, rows.cells.T, strict=True):
+    for column, cells in zip(model.columns, rows.cells.T, strict=True):
+        if _lists_units(model, column.name):
+            continue
         is_unit = (column.kind == "category" or _UNIT.search(column.name)) and len(np.unique(cells)) >= 10
         if is_unit or column.kind == "date":
             # The rows come in random order, so a stable sort pairs each with a random one of its unit.
@@ -50,6 +52,12 @@ def panel_notice(rows: CodedRows, schema: Schema, residual: np.ndarray) -> list[
     if _has_near_copies(rows.predictors[:_MOST_ROWS], residual[:_MOST_ROWS]):
         return [f"This looks like a panel: most rows have near copies, which err alike. {_BY_GROUP}"]
     return []
+
+
+def _lists_units(model: Model, name: str) -> bool:
+    """Whether every term names its values of this column. The rules then cover no new unit, and promise it nothing."""
+    terms = (term for rule in model.rules for term in rule.condition.terms)
+    return all(any(each.column == name and each.operator in ("==", "in") for each in term.literals) for term in terms)
 
 
 def _has_near_copies(values: np.ndarray, residual: np.ndarray) -> bool:

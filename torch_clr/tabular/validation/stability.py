@@ -15,7 +15,8 @@ from torch_clr.tabular.segment import Segment
 
 # The rows are stable from this mean Jaccard index on, and a column if this share of the resamples use it.
 _SAME_ROWS, _USUALLY = 0.75, 0.8
-_CONTRASTS = 6
+# So many columns are compared, of those in which some share of the rows differs by this much.
+_CONTRASTS, _LEAST_GAP = 6, 0.05
 
 
 def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[Segment]], split: str) -> Stability:
@@ -41,30 +42,32 @@ def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[Seg
 
 
 def contrasts_of(model: Model, rows: CodedRows, covered: np.ndarray) -> tuple[Contrast, ...]:
-    """The target, and then the columns whose distributions differ most, by their largest gap in any share."""
+    """The target, and then the columns whose distributions differ most, by their largest gap in any share.
+
+    A number is shown by its medians or, if those are equal, as a category is: by the value whose share differs most.
+    """
     if covered.all() or not covered.any():
         return ()
     sides = [rows.weight * side / (rows.weight @ side) for side in (covered, ~covered)]
-    gaps = []
-    for place, column in enumerate(model.columns):
-        present = ~np.isnan(rows.cells[:, place])
-        if present[covered].any() and present[~covered].any():
-            values, index = np.unique(rows.cells[present, place], return_inverse=True)
-            gap = np.bincount(index, (sides[0] - sides[1])[present])
-            gap = np.abs(gap if column.categorical else gap.cumsum()).round(9)
-            gaps.append((-gap.max(), place, values[gap.argmax()]))
-    middle, other = (float(model.in_units(np.array(quantile(rows.target, 0.5, side)))) for side in sides)
-    contrasts = [Contrast(model.target, None, middle, other)]
-    for _, place, code in sorted(gaps)[:_CONTRASTS]:
-        column, cells = model.columns[place], rows.cells[:, place]
-        if column.categorical:
+    found = []
+    for column, cells in zip(model.columns, rows.cells.T, strict=True):
+        present = ~np.isnan(cells)
+        if not (present[covered].any() and present[~covered].any()):
+            continue
+        values, index = np.unique(cells[present], return_inverse=True)
+        gaps = np.bincount(index, (sides[0] - sides[1])[present])
+        middle, other = (quantile(cells[present], 0.5, side[present]) for side in sides)
+        if column.categorical or middle == other:
+            code = values[np.abs(gaps).round(9).argmax()]
             here, there = (float(side @ (cells == code)) for side in sides)
-            contrasts.append(Contrast(column.name, column.decode(code), here, there))
+            contrast = Contrast(column.name, column.decode(code), here, there)
         else:
-            present = ~np.isnan(cells)
-            low, high = (column.decode(quantile(cells[present], 0.5, side[present])) for side in sides)
-            contrasts.append(Contrast(column.name, None, low, high))
-    return tuple(contrasts)
+            gaps, contrast = gaps.cumsum(), Contrast(column.name, None, column.decode(middle), column.decode(other))
+        if (gap := np.abs(gaps).max().round(9)) >= _LEAST_GAP:
+            found.append((gap, contrast))
+    middle, other = (float(model.in_units(np.array(quantile(rows.target, 0.5, side)))) for side in sides)
+    found.sort(key=lambda each: -each[0])
+    return Contrast(model.target, None, middle, other), *(contrast for _, contrast in found[:_CONTRASTS])
 
 
 def _union(segments: Sequence[Segment]) -> Segment:
