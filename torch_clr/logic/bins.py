@@ -92,8 +92,8 @@ def in_range(rank: Tensor, code: Tensor) -> Tensor:
 
 def picked(columns: Tensor, index: Tensor) -> Tensor:
     """(R, C, ...) at the (R, J) `index`. Copying whole rows is far faster than a gather."""
-    firsts = columns.shape[1] * torch.arange(len(index), device=index.device)[:, None]
-    return columns.flatten(0, 1).index_select(0, (index + firsts).flatten()).unflatten(0, index.shape)
+    places = index.add(torch.arange(len(index), device=index.device).unsqueeze(1), alpha=columns.shape[1])
+    return columns.flatten(0, 1).index_select(0, places.flatten()).view(*index.shape, *columns.shape[2:])
 
 
 def bags(of_row: Tensor, count: int) -> tuple[Tensor, Tensor]:

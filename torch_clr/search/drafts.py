@@ -89,9 +89,6 @@ class Drafts:
         first = torch.arange(self.active.shape[-1], device=self.active.device) == 0
         return replace(self, used=torch.zeros_like(self.used), active=first.expand_as(self.active))
 
-    def never_true(self) -> "Drafts":
-        return replace(self, used=torch.zeros_like(self.used), active=torch.zeros_like(self.active))
-
     @property
     def length(self) -> Tensor:
         return self.used.sum((-2, -1))

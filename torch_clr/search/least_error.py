@@ -53,12 +53,22 @@ class LeastError(Objective):
         mean, usual = problems.mean(errors, covered).log(), problems.usual(errors, covered)[..., 0].log()
         reaches = problems.mass(covered[:, 1:2])[:, 0] >= problems.needed * (1 - SHORTFALL)
         keeps_guide = reaches & (mean[:, 1] < mean[:, 0] - TIE)
-        allowance = TIE + policy.luck * problems.unit * ((evidence - _LIKELY) / (_CERTAIN - _LIKELY)).clamp(0, 1)
+        allowance = TIE + self._allowance(problems, covered[:, 2:], evidence)
         is_as_good = usual[:, 2] < usual[:, 1].where(keeps_guide, usual[:, 0]) + allowance
         takes_regime = (evidence > policy.cliff_doubt) & is_as_good & policy.regimes
         favourite, last = keeps_guide.long(), contenders.active.shape[1] - 1
         order = [favourite.masked_fill(takes_regime, last), favourite.where(takes_regime, last * ~keeps_guide)]
         return take(contenders, torch.stack(order, 1))
+
+    def _allowance(self, problems: Problems, regime: Tensor, evidence: Tensor) -> Tensor:
+        """(B,): by how much the log of a regime's error may exceed the favourite's.
+
+        The more rows the regime has to spare, the more luck the favourite had in choosing among them. One with none to
+        spare and a doubtful cliff is itself a lucky choice, since it was fitted to the rows' own errors.
+        """
+        sure = ((evidence - _LIKELY) / (_CERTAIN - _LIKELY)).clamp(0, 1)
+        spare = (1 - problems.needed / problems.mass(regime)[:, 0]).clamp(min=0)
+        return problems.unit * (self.policy.luck * sure * spare.sqrt() - (1 - sure) * (1 - spare))
 
     def _regime(self, problems: Problems, raw: Descent) -> tuple[Drafts, Tensor]:
         """The best of the raw conditions once they are widened, and the (B,) evidence that it ends at a cliff."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from torch_clr.support.checks import require_count, require_positive
 
 _LEAST_COUNTS = {"bins": 8, "max_columns": 2, "max_start_predictors": 2, "list_terms": 1, "survivors": 1, "depth": 1}
-_MAY_BE_ZERO = ("set_price", "own_share", "risk", "margin", "cliff_doubt", "luck")
+_MAY_BE_ZERO = ("set_price", "own_share", "risk", "cliff_doubt", "luck")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +57,6 @@ class SearchPolicy:
         A smoothed cost has this share of the row's own cost, and this many times the variance of the fit there.
     heavy_tails : float
         `smooth_charge` grows with the squared variance of the relative errors, past 1 and up to this factor.
-    margin : float
-        A smoothed cover asks for this many standard errors more than μ, since it covers a little less of new rows.
     regimes : bool
         Whether a whole regime may head the list.
     tolerance : float
@@ -66,8 +64,8 @@ class SearchPolicy:
     cliff, cliff_doubt : float
         A regime ends at a cliff if the errors just past it are this many times its own, by so many standard errors.
     luck : float
-        A regime with a cliff wins if its error is below the favourite's. The surer the cliff, the more its error may
-        exceed that, up to this many standard errors, since the favourite was chosen for its luck.
+        A regime with a cliff wins if its error is clearly below the favourite's. The surer the cliff and the wider the
+        regime, the more its error may exceed that, up to this many standard errors: the favourite was chosen for luck.
     """
 
     bins: int = 32
@@ -76,12 +74,12 @@ class SearchPolicy:
     pair_work: float = 5e9
     afresh: bool = True
     list_terms: int = 16
-    list_points: int = 2
-    term_points: int = 2
+    list_points: int = 1
+    term_points: int = 1
     group_points: int = 2
     trimmed_terms: int = 128
     refits: int = 1
-    survivors: int = 3
+    survivors: int = 2
     overlap: float = 0.8
     fresh_stems: int = 4
     aim: float = 1.03
@@ -100,12 +98,11 @@ class SearchPolicy:
     own_share: float = 0.25
     risk: float = 7.0
     heavy_tails: float = 8.0
-    margin: float = 0.1
     regimes: bool = True
     tolerance: float = 2.0
     cliff: float = 2.25
     cliff_doubt: float = 1.0
-    luck: float = 4.0
+    luck: float = 5.0
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -23,22 +23,17 @@ def widened(
     problems: Problems, equation: Equation, drafts: Drafts, errors: Tensor, going: Tensor, policy: SearchPolicy
 ) -> tuple[Drafts, Tensor]:
     """Give each of (B, S) equations the most rows that fit it and the fewest that don't. The best, and its errors."""
-    inside, charge, count = drafts.rows(problems.ranked), policy.raw_charge, going.shape[1]
-    # From no term at all, and with no coverage to reach at first, every term that is added is a pure one.
-    phases = [(charge, stiffness) for stiffness in (0, policy.stiffness, HARD)]
+    inside = drafts.rows(problems.ranked)
+    # With no coverage to reach at first, an impure term is dropped, and every term that is added is a pure one.
+    phases = [(policy.raw_charge, stiffness) for stiffness in (0, HARD)]
     for _ in range(policy.refits + 1):
-        task = Task(misfits(problems, errors, inside, policy).repeat(1, 2, 1), phases, total=True)
-        found, values = local_search(
-            problems, task, Drafts.joined(drafts, drafts.never_true()), going.repeat(1, 2), policy
-        )
-        better = first_least(values.unflatten(1, (2, count)).mT)
-        drafts = take(found, better * count + torch.arange(count, device=going.device))
+        task = Task(misfits(problems, errors, inside, policy), phases, total=True)
+        drafts = local_search(problems, task, drafts, going, policy)[0]
         inside = drafts.rows(problems.ranked)
         errors = problems.errors(equation, inside)
         capped = errors.minimum(policy.worst_error * problems.usual(errors, inside))
         score = Task(capped, phases).value(problems, drafts, inside, policy).where(going, torch.inf)
         drafts, errors, inside, going = take((drafts, errors, inside, going), first_least(score)[:, None])
-        count = 1
     return drafts, errors
 
 

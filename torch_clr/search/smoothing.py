@@ -37,10 +37,9 @@ def smoothed_cover(
     # Where a few rows carry the error, a search gains much by luck. With many rows, the forest alone guards against it.
     tails = ((share * squares / own.square()).sum(1) - 1).clamp(min=1).square().clamp(max=policy.heavy_tails)
     asked = replace(problems, rows=problems.rows / tails.square() * (problems.mu * problems.rows / _ROWS).sqrt())
-    mu = (problems.mu + policy.margin * (problems.mu * (1 - problems.mu) / problems.rows).sqrt()).clamp(max=1)
     phases = [(policy.smooth_charge * degree / 2, stiffness) for stiffness in (policy.stiffness, HARD)]
     starts, task = Drafts.joined(guides, guides[:1].always_true()), Task(costs[:, None], phases, blur=blur)
-    found, values = local_search(replace(asked, mu=mu), task, starts, torch.ones_like(starts.active[..., 0]), policy)
+    found, values = local_search(asked, task, starts, torch.ones_like(starts.active[..., 0]), policy)
     found = take(found, first_least(values)[:, None])
     # With its thresholds hard again, it may fall a little short.
     short = problems.mass(found.rows(problems.ranked)) < problems.needed[:, None]
