@@ -87,8 +87,8 @@ def default_estimator(task: Task) -> Answer:
     with warnings.catch_warnings(action="ignore", category=clr.FitWarning):
         fitted = clr.ConditionalRegressor(task.mu, random_state=task.seed)
         fitted.fit(task.frame[task.train], task.target[task.train])
-    literals = sum(len(term.literals) for term in fitted.condition_.terms)
-    return Answer(fitted.covers(task.frame), fitted.predict(task.frame), literals)
+        literals = sum(len(term.literals) for term in fitted.condition_.terms)
+        return Answer(fitted.covers(task.frame), fitted.predict(task.frame), literals)
 
 
 def default_module(task: Task) -> Answer:

@@ -17,6 +17,7 @@ from torch_clr.search.smoothing import smoothed_cover
 from torch_clr.support.records import take
 
 _LIKELY, _CERTAIN = 2.0, 8.0  # standard errors of a cliff, between which a regime earns its allowance
+_GUIDE_LUCK = 1.5  # standard errors by which the best of all pairs must beat the smoothed condition
 _SHARPENING_GAIN = 0.02  # a charge, which a threshold must earn to move off the grid
 
 
@@ -52,7 +53,7 @@ class LeastError(Objective):
         errors = self.errors(problems, covered, self.equation)
         mean, usual = problems.mean(errors, covered).log(), problems.usual(errors, covered)[..., 0].log()
         reaches = problems.mass(covered[:, 1:2])[:, 0] >= problems.needed * (1 - SHORTFALL)
-        keeps_guide = reaches & (mean[:, 1] < mean[:, 0] - TIE)
+        keeps_guide = reaches & (mean[:, 1] < mean[:, 0] - _GUIDE_LUCK * problems.unit)
         allowance = TIE + self._allowance(problems, covered[:, 2:], evidence)
         is_as_good = usual[:, 2] < usual[:, 1].where(keeps_guide, usual[:, 0]) + allowance
         takes_regime = (evidence > policy.cliff_doubt) & is_as_good & policy.regimes

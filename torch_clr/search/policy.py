@@ -54,7 +54,8 @@ class SearchPolicy:
     blur : float
         Thresholds are soft over this many times √N rows, so that none gains by hugging a costly region.
     own_share, risk : float
-        A smoothed cost has this share of the row's own cost, and this many times the variance of the fit there.
+        A smoothed cost has up to this share of the row's own cost, less if few rows are covered, and this many times
+        the variance of the fit there.
     heavy_tails : float
         `smooth_charge` grows with the squared variance of the relative errors, past 1 and up to this factor.
     regimes : bool

@@ -16,6 +16,7 @@ from torch_clr.support.records import take
 
 _OTHER_EQUATION = 3.0  # a guide with this many times the best one's error has another, and a mean would suit neither
 _ROWS = 100  # the covered rows at which `smooth_charge` holds as it is given
+_FEW_ROWS = 50  # with no more covered rows than this, their own costs would only lead a cover astray
 _PRIOR_ROWS = 0.1  # keeps the leverage finite in a direction that the covered rows lack
 
 
@@ -32,7 +33,8 @@ def smoothed_cover(
     expected = expected_errors(problems.bins.softened(problems.ranked, blur)[0], errors, problems.weight, policy)
     noise = (share * (squares - EXACT**2)).sum(1, keepdim=True).clamp(min=0)
     risk = policy.risk * noise * _leverages(problems, design, covered).where(share[..., None] > 0, torch.inf).amin(1)
-    costs = (expected.square() + risk) ** (degree / 2) * (1 - policy.own_share) + errors**degree * policy.own_share
+    own_share = policy.own_share * (1 - _FEW_ROWS / (problems.mu * problems.rows)).clamp(min=0)[:, None]
+    costs = (expected.square() + risk) ** (degree / 2) * (1 - own_share) + errors**degree * own_share
 
     # Where a few rows carry the error, a search gains much by luck. With many rows, the forest alone guards against it.
     tails = ((share * squares / own.square()).sum(1) - 1).clamp(min=1).square().clamp(max=policy.heavy_tails)
