@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import islice, tee
+from itertools import chain, islice, tee
 from pathlib import Path
 from statistics import median_high, mode
 
@@ -117,7 +117,8 @@ class Cells:
     def _text(self) -> Iterator[pd.DataFrame]:
         rows, size, count = self._body(), formats.chunk_rows(len(self.names)), len(self.names)
         while True:
-            cells = pa.array(islice(rows, size), pa.list_(pa.large_string())).flatten()
+            # Flat, since a chunk of lists would keep the garbage collector busy.
+            cells = pa.array(list(chain.from_iterable(islice(rows, size))), pa.large_string())
             columns = {place: cells.take(np.arange(place, len(cells), count)) for place in range(count)}
             yield pd.DataFrame({place: pd.array(column, TEXT) for place, column in columns.items()})
             if len(cells) < size * count:
