@@ -28,6 +28,7 @@ from torch_clr.support.checks import batch_shape
 from torch_clr.support.notices import FitWarning, reported_by_caller
 from torch_clr.support.records import along, take
 from torch_clr.support.status import Status
+from torch_clr.support.threads import threads_for
 from torch_clr.warm_start import earlier_conditions
 
 STARTS = ("list", "term_weights", "term_fits")
@@ -80,6 +81,13 @@ class BooleanPath:
 
     def search(self, source: Source, mu: Tensor, seed: int, start: Start | None, soft: Inputs | None) -> Result:
         """The result in float64. `soft` holds the rows of the relaxed mode, which `source` has hardened."""
+        layout = source.layout
+        terms = (2 * layout.attributes) ** self.k
+        numbers = source.count * (layout.attributes + layout.dim) + terms * layout.dim**3
+        with threads_for(math.prod(batch_shape(data=layout.batch, mu=mu.shape)) * numbers):
+            return self._search(source, mu, seed, start, soft)
+
+    def _search(self, source: Source, mu: Tensor, seed: int, start: Start | None, soft: Inputs | None) -> Result:
         if soft is not None:
             soft.check_values()
         batch = batch_shape(data=source.layout.batch, mu=mu.shape)

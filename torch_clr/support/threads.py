@@ -8,7 +8,7 @@ import torch
 
 _WORTH_THREADS = 2**21  # numbers
 _lock = threading.Lock()
-_settings: list[int] = []  # the user's, once for each call that holds torch to one thread
+_settings: dict[int, int] = {}  # the user's, for each Python thread that holds torch to one thread
 
 
 @contextmanager
@@ -17,16 +17,16 @@ def threads_for(numbers: int) -> Iterator[None]:
 
     On small operations more threads gain nothing. They spin between them, which slows other programs many times over.
     """
-    if numbers >= _WORTH_THREADS:
+    caller = threading.get_ident()
+    if numbers >= _WORTH_THREADS or caller in _settings:
         yield
         return
     with _lock:
         # A Python thread that starts meanwhile inherits the 1, and must not take that for the user's setting.
-        _settings.append(setting := _settings[0] if _settings else torch.get_num_threads())
+        _settings[caller] = next(iter(_settings.values()), torch.get_num_threads())
         torch.set_num_threads(1)
     try:
         yield
     finally:
         with _lock:
-            torch.set_num_threads(setting)
-            _settings.pop()
+            torch.set_num_threads(_settings.pop(caller))
