@@ -82,7 +82,7 @@ class BooleanPath:
     def search(self, source: Source, mu: Tensor, seed: int, start: Start | None, soft: Inputs | None) -> Result:
         """The result in float64. `soft` holds the rows of the relaxed mode, which `source` has hardened."""
         layout = source.layout
-        terms = (2 * layout.attributes) ** self.k
+        terms = Terms.count(layout.attributes, self.k, self.term_limit)
         numbers = source.count * (layout.attributes + layout.dim) + terms * layout.dim**3
         with threads_for(math.prod(batch_shape(data=layout.batch, mu=mu.shape)) * numbers):
             return self._search(source, mu, seed, start, soft)

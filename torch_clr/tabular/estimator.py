@@ -159,7 +159,6 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         rows are later than those that predict them.
         """
         parameters = Parameters.checked(self.get_params())
-        _refuse_names(groups=groups, time=time, sample_weight=sample_weight)
         splitter = self.folds if is_splitter(self.folds) else None
         rows = Chunk.read(as_frame(X), y, sample_weight, parameters.scale, groups, time, splitter)
         return self._fit(rows, has_names(X), target_name(y), parameters, None)._warn()
@@ -252,7 +251,6 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         model = self._fitted()
         check_tolerance(within, model.scale)
         check_level(level)
-        _refuse_names(groups=groups, time=time, sample_weight=sample_weight)
         rows = Chunk.read(model.align(X), y, sample_weight, model.scale, groups, time)
         with _few_threads(rows):
             return evaluate(model, rows, level, within or self._parameters.within)
@@ -358,13 +356,6 @@ class ConditionalRegressor(RegressorMixin, BaseEstimator):
         for notice in self.notices_:
             warnings.warn(notice, FitWarning, stacklevel=3)
         return self
-
-
-def _refuse_names(**vectors: Any) -> None:
-    """`fit_chunks` and the command line take these as names, so a user may well try one here."""
-    for argument, name in vectors.items():
-        if isinstance(name, str):
-            raise ValueError(f"{argument} takes a value for each row, and not a name: pass {argument}=table[{name!r}]")
 
 
 @contextmanager

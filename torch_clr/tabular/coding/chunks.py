@@ -32,6 +32,10 @@ class Chunk:
     def read(
         cls, frame: pd.DataFrame, target: Any, weight: Any, scale: str, groups: Any, time: Any, splitter: Any = None
     ) -> "Chunk":
+        # `fit_chunks` and the command line take these as names, so a user may well try one in place of a vector.
+        for role, name in {"groups": groups, "time": time, "sample_weight": weight}.items():
+            if isinstance(name, str):
+                raise ValueError(f"{role} takes a value for each row, and not a name: pass {role}=table[{name!r}]")
         values, weight = read_target(target, frame.index), read_weight(weight, frame.index)
         relations = Relations.read(frame.index, groups, time)
         if splitter is not None:
