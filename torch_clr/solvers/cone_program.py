@@ -90,7 +90,8 @@ def _layer(m: int, d: int) -> Any:
     blocks = [cp.bmat([[Y, V[i : i + 1].T], [V[i : i + 1], np.ones((1, 1))]]) >> 0 for i in range(m)]
     outputs = [V, Y, *(block.dual_variables[0] for block in blocks)]
     with torch.inference_mode(False):
-        return CvxpyLayer(cp.Problem(cp.Minimize(objective), blocks), [factors, pulls, penalty], outputs)
+        problem = cp.Problem(cp.Minimize(objective), blocks)
+        return CvxpyLayer(problem, [factors, pulls, penalty], outputs, solver=cp.DIFFCP)
 
 
 def _optimality_error(H: Tensor, g: Tensor, lam: Tensor, v: Tensor, Y: Tensor, duals: Tensor) -> Tensor:
