@@ -12,7 +12,7 @@ from torch_clr import Condition, Split
 from torch_clr.logic.gated import GatedLinear
 from torch_clr.logic.packed import PackedTerms
 from torch_clr.logic.ranked import Ranked
-from torch_clr.search.drafts import Drafts
+from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.stages.list_regression import ListRegression
 from torch_clr.tabular.model.rule_list import Settings, find_rule_lists
 
@@ -57,8 +57,8 @@ def test_a_starts_literal_keeps_its_rows_on_either_kind_of_column(given, meant):
     x, _, _, weight = random_tensors(0, missing=0.1)
     ranked = Ranked.of(x.T[None], weight[None], torch.tensor([COLUMNS.categorical]))
     terms = PackedTerms(*(each[None] for each in vars(PackedTerms.of([[given]], x.device)).values()))
-    drafts = Drafts.unpacked(terms, torch.tensor([[True]]), ranked, weight[None])
-    assert torch.equal(drafts.rows(ranked)[0, 0], Condition([[meant] if meant else []], COLUMNS)(x))
+    conditions = ConditionBatch.unpacked(terms, torch.tensor([[True]]), ranked, weight[None])
+    assert torch.equal(conditions.rows(ranked)[0, 0], Condition([[meant] if meant else []], COLUMNS)(x))
 
 
 def test_a_start_is_judged_by_its_size_and_not_by_its_room():

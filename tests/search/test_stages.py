@@ -12,9 +12,9 @@ from tests.search.tables import COLUMNS, random_tensors
 from torch_clr.logic.bins import Bins
 from torch_clr.logic.ranked import Ranked
 from torch_clr.search import pairs
-from torch_clr.search.drafts import Drafts
+from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.search.forest import expected_errors
-from torch_clr.search.local import HARD, Task, local_search
+from torch_clr.search.local import HARD, CoverGoal, local_search
 from torch_clr.search.problems import Problems, related_rows
 from torch_clr.support.records import map_tensors
 
@@ -28,11 +28,11 @@ def problems_of(x, y, z, weight, mu=0.3, bins=32):
     return Problems(ranked, binned, y[None], z[None], weight[None], mu * one, len(z) * one, one, None)
 
 
-def conditions_of(drafts, ranked):
-    """The drafts of one problem, on the user's cells."""
+def conditions_of(conditions, ranked):
+    """The conditions of one problem, on the user's cells."""
     source = torch.arange(4)[None]
-    terms = map_tensors(lambda each: each[0], drafts.packed(ranked, source, source < 0))
-    places = torch.arange(len(terms)).view(drafts.active.shape[1:]).where(drafts.active[0], -1)
+    terms = map_tensors(lambda each: each[0], conditions.packed(ranked, source, source < 0))
+    places = torch.arange(len(terms)).view(conditions.active.shape[1:]).where(conditions.active[0], -1)
     return [clr.Condition(terms.literals(chosen), COLUMNS) for chosen in places.tolist()]
 
 
@@ -41,7 +41,7 @@ def every_literal(problems):
     places = problems.bins.table.mT.flatten(1, 2)[0].any(-1).nonzero()[:, 0]
     code = problems.bins.code.flatten(1, 2)[:, places, None]
     used = (places % problems.bins.code.shape[2] > 0)[None, :, None]
-    return conditions_of(Drafts.of_terms(code, used, problems.ranked, 1, 1), problems.ranked), places
+    return conditions_of(ConditionBatch.of_terms(code, used, problems.ranked, 1, 1), problems.ranked), places
 
 
 def own_error(y, z, weight, rows):
@@ -107,10 +107,10 @@ def test_local_search_ends_where_no_other_literal_is_better(seed, total):
             else math.inf
         )
 
-    start = Drafts.of_terms(torch.zeros(1, 1, 1, 4).long(), torch.zeros(1, 1, 1).bool(), problems.ranked, 2, 2)
-    task = Task(cost[None, None], [(charge, 4.0), (charge, HARD)], total)
-    drafts, reported = local_search(problems, task, start, torch.ones(1, 1).bool(), policy)
-    found = conditions_of(drafts, problems.ranked)[0].terms
+    start = ConditionBatch.of_terms(torch.zeros(1, 1, 1, 4).long(), torch.zeros(1, 1, 1).bool(), problems.ranked, 2, 2)
+    task = CoverGoal(cost[None, None], [(charge, 4.0), (charge, HARD)], total)
+    conditions, reported = local_search(problems, task, start, torch.ones(1, 1).bool(), policy)
+    found = conditions_of(conditions, problems.ranked)[0].terms
     assert value(found) <= reported.item() + 1e-5 < value([[]])
     literals = [each.terms[0] for each in every_literal(problems)[0]]
     for term, literal in itertools.product(found, literals):
@@ -128,10 +128,10 @@ def test_a_condition_keeps_its_rows_as_a_draft_and_back():
         [split(3, "not in", (1, 2, 9)), split(2, ">", 2)],
     ]
     packed = map_tensors(lambda each: each[None], clr.logic.packed.PackedTerms.of(terms, x.device))
-    drafts = Drafts.unpacked(packed, torch.ones(1, 4).bool(), ranked, weight[None])
+    conditions = ConditionBatch.unpacked(packed, torch.ones(1, 4).bool(), ranked, weight[None])
     expected = clr.Condition(terms, COLUMNS)(x)
-    assert torch.equal(drafts.rows(ranked)[0, 0], expected)
-    assert torch.equal(conditions_of(drafts, ranked)[0](x), expected)
+    assert torch.equal(conditions.rows(ranked)[0, 0], expected)
+    assert torch.equal(conditions_of(conditions, ranked)[0](x), expected)
 
 
 def test_the_forest_is_nearer_the_true_noise_than_the_residuals_or_their_mean():

@@ -13,10 +13,10 @@ from torch_clr.logic.columns import Columns
 from torch_clr.logic.packed import PackedTerms
 from torch_clr.logic.ranked import Ranked
 from torch_clr.losses import TermLosses, gram, least_squares
+from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.search.design import Design
-from torch_clr.search.drafts import Drafts
 from torch_clr.search.local import SHORTFALL, local_search
-from torch_clr.search.objective import Descent, Objective
+from torch_clr.search.objective import LocalOptima, Objective
 from torch_clr.search.pairs import Pairs, products
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.search.problems import EXACT, TIE, Problems, distinct, first_least, ranking, related_rows
@@ -52,6 +52,7 @@ class Request:
     blocks: Tensor | None
     earlier: PackedTerms | None
     earlier_active: Tensor | None
+    offset: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ class Found:
 
 
 @dataclass(frozen=True, eq=False)
-class ColumnSearch:
+class Engine:
     """Bins, pairs, starts, and then local search in turn with the equation. Every stage takes the whole batch."""
 
     columns: Columns
@@ -107,29 +108,32 @@ class ColumnSearch:
             most = pair_columns(weight.shape[1], design.values.shape[-1], policy)
             pairs = coarse_pairs(ranked, summed, self._least_share(problems.mu) * weight.sum(-1), self.k, most)
             guides = self._drafts(problems, pairs, self._best_pair(problems, pairs))
-            guides = guides if earlier is None else Drafts.joined(guides, earlier)
+            guides = guides if earlier is None else ConditionBatch.joined(guides, earlier)
             order = ranking(self.objective.rate(pairs))
             starts = find_starts(problems, design, pairs, order, policy, self.own_starts, self.list_regression)
-            offered = Drafts.of_terms(*pairs.codes(starts.terms), ranked, self.k, 1)
+            offered = ConditionBatch.of_terms(*pairs.codes(starts.terms), ranked, self.k, 1)
         else:
             guides, starts, offered = earlier, Starts.none(overall), None
         advance()
 
         raw = self._descend(problems, design, guides, starts)
         advance()
-        leaders = self.objective.leaders(problems, design, guides, raw, 2 * request.margin)
-        first = leaders.active.shape[1]
-        drafts, ahead = Drafts.joined(leaders, guides, raw.drafts), first + guides.active.shape[1]
-        places, valid = self._candidates(problems, drafts, pad(raw.valid, (ahead, 0), value=True), first, ahead)
-        drafts, points = take(drafts, places), take(raw.starts, (places - ahead).clamp(min=0))
+        best_conditions = self.objective.best_conditions(problems, design, guides, raw, 2 * request.margin)
+        first = best_conditions.active.shape[1]
+        conditions, ahead = (
+            ConditionBatch.joined(best_conditions, guides, raw.conditions),
+            first + guides.active.shape[1],
+        )
+        places, valid = self._candidates(problems, conditions, pad(raw.valid, (ahead, 0), value=True), first, ahead)
+        conditions, points = take(conditions, places), take(raw.starts, (places - ahead).clamp(min=0))
         advance()
 
         is_date = self.columns.mask(self.columns.dates, weight.device)[source]
-        terms = [each.packed(ranked, source, is_date) for each in (offered, drafts) if each is not None]
+        terms = [each.packed(ranked, source, is_date) for each in (offered, conditions) if each is not None]
         chosen = torch.arange(len(terms[-1]), device=weight.device) + sum(map(len, terms[:-1]))
-        sizes = problems.mass(drafts.term_rows(ranked).flatten(1, 2)).view(drafts.active.shape)
+        sizes = problems.mass(conditions.term_rows(ranked).flatten(1, 2)).view(conditions.active.shape)
         # The largest term is printed first.
-        chosen = chosen.view(-1, self.max_terms).where(drafts.active, -1).gather(2, ranking(-sizes))
+        chosen = chosen.view(-1, self.max_terms).where(conditions.active, -1).gather(2, ranking(-sizes))
         listed = replace(starts.listed, points=design.restored(starts.listed.points))
         listed = replace(listed, term_weights=design.restored(listed.term_weights))
         return Found(PackedTerms.joined(terms, 1), chosen, valid, design.restored(points), listed)
@@ -162,49 +166,54 @@ class ColumnSearch:
         rating = self.objective.rate_as_condition(pairs).where(large, torch.inf)
         return first_least((-pairs.mass).where(rating <= rating.amin(-1, keepdim=True) + TIE, torch.inf))[:, None]
 
-    def _drafts(self, problems: Problems, pairs: Pairs, places: Tensor) -> Drafts:
-        return Drafts.of_terms(*pairs.codes(places), problems.ranked, self.k, self.max_terms)
+    def _drafts(self, problems: Problems, pairs: Pairs, places: Tensor) -> ConditionBatch:
+        return ConditionBatch.of_terms(*pairs.codes(places), problems.ranked, self.k, self.max_terms)
 
-    def _descend(self, problems: Problems, design: Design, guides: Drafts, starts: Starts) -> Descent:
+    def _descend(self, problems: Problems, design: Design, guides: ConditionBatch, starts: Starts) -> LocalOptima:
         """Alternate a cover and a fit, from each guide's own fit and from each start."""
         policy, rough, count = self.policy, self.equation.rough(), guides.active.shape[1]
         covered = guides.rows(problems.ranked)
         errors = torch.cat(
             [self.objective.errors(problems, covered, rough), design.residuals(starts.points).clamp(min=EXACT)], 1
         )
-        drafts = Drafts.joined(guides, take(guides.always_true(), torch.zeros_like(starts.valid, dtype=torch.int64)))
+        conditions = ConditionBatch.joined(
+            guides, take(guides.always_true(), torch.zeros_like(starts.valid, dtype=torch.int64))
+        )
         points = torch.cat([design.losses(problems.weight, covered).least_squares(), starts.points], 1)
         going, rounds = pad(starts.valid, (count, 0), value=True), []
         for refit in range(policy.refits + 1):
             task = self.objective.task(problems, errors, afresh=not refit)
-            drafts = local_search(problems, task, drafts, going, policy)[0]
-            covered = drafts.rows(problems.ranked)
+            conditions = local_search(problems, task, conditions, going, policy)[0]
+            covered = conditions.rows(problems.ranked)
             errors = self.objective.errors(problems, covered, rough)
-            score = self.objective.task(problems, errors, afresh=False).value(problems, drafts, covered, policy)
-            rounds.append((Descent(drafts, covered, errors, points, going), score.where(going, torch.inf)))
+            score = self.objective.task(problems, errors, afresh=False).value(problems, conditions, covered, policy)
+            rounds.append((LocalOptima(conditions, covered, errors, points, going), score.where(going, torch.inf)))
             found = take(rounds[-1][0], ranking(rounds[-1][1]))
             places, going = distinct(found.covered, problems.weight, found.valid, 0.95, policy.survivors)
-            drafts, errors, points = take((found.drafts, found.errors, found.starts), places)
+            conditions, errors, points = take((found.conditions, found.errors, found.starts), places)
         found, score = map_tensors(lambda *tensors: torch.cat(tensors, 1), *rounds)
         return take(found, ranking(score))
 
     def _candidates(
-        self, problems: Problems, drafts: Drafts, is_real: Tensor, leaders: int, ahead: int
+        self, problems: Problems, conditions: ConditionBatch, is_real: Tensor, best_conditions: int, ahead: int
     ) -> tuple[Tensor, Tensor]:
         """Places of conditions that reach μ. The first `ahead` stay unless they repeat; the rest, unless nearly so."""
-        covered = drafts.rows(problems.ranked)
+        covered = conditions.rows(problems.ranked)
         least = problems.needed * (1 - SHORTFALL)
         reached = problems.mass(covered) >= least[:, None]
         place = torch.arange(covered.shape[1], device=covered.device)
         overlap = least.new_full(place.shape, self.policy.overlap).masked_fill(place < ahead, _SAME)
         count = min(self.max_candidates, ahead + self.policy.survivors)
         # A leader that is short on a sample may yet reach μ on all rows.
-        return distinct(covered, problems.weight, is_real & (reached | (place < leaders)), overlap, count)
+        return distinct(covered, problems.weight, is_real & (reached | (place < best_conditions)), overlap, count)
 
 
-def _earlier(request: Request, ranked: Ranked, source: Tensor) -> Drafts | None:
+def _earlier(request: Request, ranked: Ranked, source: Tensor) -> ConditionBatch | None:
     if request.earlier is None or request.earlier_active is None:
         return None
     is_kept, place = (request.earlier.attribute[..., None] == source[:, None, None]).max(-1)
     terms = replace(request.earlier, attribute=place, unused=request.earlier.unused | ~is_kept)
-    return Drafts.unpacked(terms, request.earlier_active, ranked, request.weight)
+    return ConditionBatch.unpacked(terms, request.earlier_active, ranked, request.weight)
+
+
+ColumnSearch = Engine  # until column_path.py has switched

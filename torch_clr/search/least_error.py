@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.protocol import Equation
+from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.search.design import Design
-from torch_clr.search.drafts import Drafts
-from torch_clr.search.local import HARD, SHORTFALL, Task
-from torch_clr.search.objective import Descent, Objective
+from torch_clr.search.local import HARD, SHORTFALL, CoverGoal
+from torch_clr.search.objective import LocalOptima, Objective
 from torch_clr.search.pairs import Pairs
 from torch_clr.search.problems import TIE, Problems, distinct
-from torch_clr.search.regimes import cliff_evidence, misfits, sharpened, widened
+from torch_clr.search.regimes import jump_evidence, misfits, sharpened, widened
 from torch_clr.search.smoothing import smoothed_cover
 from torch_clr.support.records import take
 
@@ -37,18 +37,20 @@ class LeastError(Objective):
         errors = problems.errors(equation, covered)
         return errors.minimum(self.policy.worst_error * problems.usual(errors, covered))
 
-    def task(self, problems: Problems, errors: Tensor, afresh: bool) -> Task:
-        return Task(errors, self.phases(self.policy.raw_charge, afresh))
+    def task(self, problems: Problems, errors: Tensor, afresh: bool) -> CoverGoal:
+        return CoverGoal(errors, self.phases(self.policy.raw_charge, afresh))
 
-    def leaders(self, problems: Problems, design: Design, guides: Drafts, raw: Descent, slack: Tensor) -> Drafts:
+    def best_conditions(
+        self, problems: Problems, design: Design, guides: ConditionBatch, raw: LocalOptima, slack: Tensor
+    ) -> ConditionBatch:
         """The winner and a runner-up, of the smoothed condition, the first guide and the whole regime."""
-        policy, smooth = self.policy, raw.drafts[:1]
+        policy, smooth = self.policy, raw.conditions[:1]
         if policy.smoothing:
-            both = Drafts.joined(guides, smooth)
+            both = ConditionBatch.joined(guides, smooth)
             errors = self.errors(problems, both.rows(problems.ranked), self.equation)
             smooth = smoothed_cover(problems, design, both, errors, self.equation.degree, policy)
         regime, evidence = self._regime(replace(problems, mu=problems.mu - slack), raw)
-        contenders = Drafts.joined(smooth, guides[:1], regime)
+        contenders = ConditionBatch.joined(smooth, guides[:1], regime)
         covered = contenders.rows(problems.ranked)
         errors = self.errors(problems, covered, self.equation)
         mean, usual = problems.mean(errors, covered).log(), problems.usual(errors, covered)[..., 0].log()
@@ -71,14 +73,14 @@ class LeastError(Objective):
         spare = (1 - problems.needed / problems.mass(regime)[:, 0]).clamp(min=0)
         return problems.unit * (self.policy.luck * sure * spare.sqrt() - (1 - sure) * (1 - spare))
 
-    def _regime(self, problems: Problems, raw: Descent) -> tuple[Drafts, Tensor]:
+    def _regime(self, problems: Problems, raw: LocalOptima) -> tuple[ConditionBatch, Tensor]:
         """The best of the raw conditions once they are widened, and the (B,) evidence that it ends at a cliff."""
         policy = self.policy
         unlike, going = distinct(raw.covered, problems.weight, raw.valid, policy.overlap, policy.survivors)
         regime, errors = widened(
-            problems, self.equation.rough(), *take((raw.drafts, raw.errors), unlike), going, policy
+            problems, self.equation.rough(), *take((raw.conditions, raw.errors), unlike), going, policy
         )
-        evidence = cliff_evidence(problems, regime, errors, policy)
+        evidence = jump_evidence(problems, regime, errors, policy)
         costs = misfits(problems, errors, regime.rows(problems.ranked), policy)
-        task = Task(costs, [(policy.raw_charge, HARD)], total=True, least_gain=_SHARPENING_GAIN)
+        task = CoverGoal(costs, [(policy.raw_charge, HARD)], total=True, least_gain=_SHARPENING_GAIN)
         return sharpened(problems, task, regime, evidence > policy.cliff_doubt, policy), evidence[:, 0]

@@ -14,35 +14,35 @@ _PLAIN_LEVELS = 3  # with so few, `==` and `!=` say every set
 
 
 @dataclass(frozen=True, eq=False)
-class Menu:
+class LiteralPool:
     """The literals that each of R runs may use.
 
     Attributes
     ----------
     level_bins : (R, C, V + 1) int64
         In a column of sets, literal j holds on the categories whose entry is at most j. 0 in any other column.
-    breadth : (R, C, L) float64
+    optimism : (R, C, L) float64
     """
 
     bins: Bins
     level_bins: Tensor
-    breadth: Tensor
+    optimism: Tensor
 
     @classmethod
-    def plain(cls, bins: Bins, ranked: Ranked) -> "Menu":
+    def plain(cls, bins: Bins, ranked: Ranked) -> "LiteralPool":
         shape = bins.code.shape
         return cls(bins, bins.code.new_zeros(*shape[:2], int(ranked.levels.max()) + 1), bins.table.new_zeros(shape[:3]))
 
 
-def with_sets(bins: Bins, ranked: Ranked, problem: Tensor, cost: Tensor, weight: Tensor, needed: Tensor) -> Menu:
+def with_sets(bins: Bins, ranked: Ranked, problem: Tensor, cost: Tensor, weight: Tensor, needed: Tensor) -> LiteralPool:
     """Add the sets of each column's cheapest categories to the `bins` of R runs, for their (R, N) costs.
 
     `needed` (R,) is the weight that each must cover.
 
-    The best of M choices looks about √(2 log M) standard errors better than it is. A set's breadth is that figure
+    The best of M choices looks about √(2 log M) standard errors better than it is. A set's optimism is that figure
     for the sets of its size, less the figure for one category.
     """
-    plain, many = Menu.plain(bins, ranked), ranked.levels > _PLAIN_LEVELS
+    plain, many = LiteralPool.plain(bins, ranked), ranked.levels > _PLAIN_LEVELS
     if not (count := int(many.sum(-1).max())):
         return plain
     column = (~many).argsort(dim=-1, stable=True)[:, :count]
@@ -76,9 +76,11 @@ def with_sets(bins: Bins, ranked: Ranked, problem: Tensor, cost: Tensor, weight:
     table = (literal[: bin_count + 1, None] + FIRST_CUT <= literal) & offered[..., None, :]
     total, sizes = levels.double(), sizes.double()
     choices = (total + 1).lgamma() - (sizes + 1).lgamma() - (total - sizes + 1).lgamma()
-    breadth = ((2 * choices).sqrt() - (2 * total.log()).sqrt()).clamp(min=0).where(offered, 0)
+    optimism = ((2 * choices).sqrt() - (2 * total.log()).sqrt()).clamp(min=0).where(offered, 0)
     code = rank.new_tensor([0, 0, ranked.missing, -1]).repeat(*sizes.shape, 1)
     code[..., 0] = column[problem, :, None]
     of_row = level_bins.gather(-1, place) - FIRST_CUT
     sets = Bins(of_row, *bags(of_row, bin_count + 1), code, table.double())
-    return Menu(bins.beside(sets), torch.cat([plain.level_bins, level_bins], 1), torch.cat([plain.breadth, breadth], 1))
+    return LiteralPool(
+        bins.beside(sets), torch.cat([plain.level_bins, level_bins], 1), torch.cat([plain.optimism, optimism], 1)
+    )

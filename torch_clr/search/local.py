@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.logic.bins import ALWAYS, Bins, picked
-from torch_clr.search.drafts import Drafts
-from torch_clr.search.level_sets import Menu, with_sets
+from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.level_sets import LiteralPool, with_sets
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.search.problems import TIE, Problems, first_least, ranking
 from torch_clr.support.records import map_tensors
@@ -23,7 +23,7 @@ _MAX_STEPS = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class CoverGoal:
     """What (B, S) covers are asked for.
 
     Attributes
@@ -49,37 +49,39 @@ class Task:
     blur: Tensor | None = None
     near: Bins | None = None
 
-    def value(self, problems: Problems, drafts: Drafts, covered: Tensor, policy: SearchPolicy) -> Tensor:
-        """(B, S): what the last phase makes of drafts that reach the coverage with the rows `covered`."""
+    def value(self, problems: Problems, conditions: ConditionBatch, covered: Tensor, policy: SearchPolicy) -> Tensor:
+        """(B, S): what the last phase makes of conditions that reach the coverage with the rows `covered`."""
         cost = problems.mass(self.costs * covered)
         cost = cost / problems.needed[:, None] if self.total else (cost / problems.mass(covered)).log()
-        price = self.phases[-1][0] * drafts.length + policy.set_price * (drafts.breadth * drafts.used).sum((-2, -1))
+        price = self.phases[-1][0] * conditions.length + policy.set_price * (conditions.optimism * conditions.used).sum(
+            (-2, -1)
+        )
         return cost + price * problems.unit[:, None]
 
 
 @dataclass(frozen=True, eq=False)
 class _Runs:
-    """The R runs that are still going. Their drafts have further places, in which new terms are prepared."""
+    """The R runs that are still going. Their conditions have further places, in which new terms are prepared."""
 
     place: Tensor
     phase: Tensor
-    drafts: Drafts
+    conditions: ConditionBatch
     holds: Tensor  # (R, T + 1 + fresh, k, N)
     channels: Tensor  # (R, N, 2): the weighted cost, and the weight
     needed: Tensor
     unit: Tensor
-    menu: Menu
+    pool: LiteralPool
 
 
 def local_search(
-    problems: Problems, task: Task, start: Drafts, going: Tensor, policy: SearchPolicy
-) -> tuple[Drafts, Tensor]:
+    problems: Problems, task: CoverGoal, start: ConditionBatch, going: Tensor, policy: SearchPolicy
+) -> tuple[ConditionBatch, Tensor]:
     """Make the best edit until none helps: change, add or drop a literal, or add or drop a term.
 
     One histogram rates an edit for every literal at once, so terms of any length are reached without being listed. A
     hard limit on the coverage would block most edits, since few keep the number of rows. So it starts as a penalty.
 
-    Returns the drafts and their (B, S) values. Runs outside the mask `going` stay as they were, with infinite values.
+    Returns the conditions and their (B, S) values. Runs outside the mask `going` are unchanged, with infinite values.
     """
     found = map_tensors(lambda each: each.flatten(0, 1).clone(), start)
     values = task.costs.new_full((going.numel(),), torch.inf)
@@ -93,7 +95,7 @@ def local_search(
                 continue
             # A run that has ended leaves the batch.
             values[runs.place] = value
-            for kept, current in zip(vars(found).values(), vars(runs.drafts).values(), strict=True):
+            for kept, current in zip(vars(found).values(), vars(runs.conditions).values(), strict=True):
                 kept[runs.place] = current[:, :terms]
             if count == len(done):
                 break
@@ -110,7 +112,7 @@ def _penalties(charge: float, stiffness: float, policy: SearchPolicy) -> tuple[f
     return (charge, 1 - SHORTFALL, 0, _BARRIER) if stiffness == HARD else (charge, policy.aim, stiffness, 0)
 
 
-def _begin(problems: Problems, task: Task, start: Drafts, going: Tensor, policy: SearchPolicy) -> _Runs:
+def _begin(problems: Problems, task: CoverGoal, start: ConditionBatch, going: Tensor, policy: SearchPolicy) -> _Runs:
     place = going.flatten().nonzero()[:, 0]
     problem, ranked = place // going.shape[1], problems.ranked
     bins, holds = problems.bins, start.literal_rows(ranked).float()
@@ -120,47 +122,47 @@ def _begin(problems: Problems, task: Task, start: Drafts, going: Tensor, policy:
     cost, weight = task.costs.expand(*going.shape, -1).flatten(0, 1)[place], problems.weight[problem]
     if task.near is None:
         own = map_tensors(lambda each: each.index_select(0, problem), bins)
-        menu = with_sets(own, ranked, problem, cost, weight, problems.needed[problem])
+        pool = with_sets(own, ranked, problem, cost, weight, problems.needed[problem])
     else:
-        menu = Menu.plain(map_tensors(lambda each: each.index_select(0, place), task.near), ranked)
+        pool = LiteralPool.plain(map_tensors(lambda each: each.index_select(0, place), task.near), ranked)
     spare = 1 + (policy.fresh_stems if start.used.shape[-1] > 1 else 0)
 
     def widened(each: Tensor, value: int = 0) -> Tensor:
         return pad(each.flatten(0, 1)[place], (*[0, 0] * (each.ndim - 3), 0, spare), value=value)
 
-    drafts = replace(map_tensors(widened, start), members=widened(start.members, 1))
+    conditions = replace(map_tensors(widened, start), members=widened(start.members, 1))
     channels = torch.stack([cost * weight, weight], -1).float()
     needed, unit = problems.needed[problem], problems.unit[problem]
-    return _Runs(place, torch.zeros_like(place), drafts, widened(holds, 1), channels, needed, unit, menu)
+    return _Runs(place, torch.zeros_like(place), conditions, widened(holds, 1), channels, needed, unit, pool)
 
 
-def _softened(holds: Tensor, drafts: Drafts, problems: Problems, middles: Tensor, blur: Tensor) -> Tensor:
-    """The rows of the drafts' literals, with their thresholds as soft as those of `Bins.softened`."""
-    ranked, (column, low, high, _) = problems.ranked, drafts.code.flatten(1, 3).unbind(-1)
+def _softened(holds: Tensor, conditions: ConditionBatch, problems: Problems, middles: Tensor, blur: Tensor) -> Tensor:
+    """The rows of the conditions' literals, with their thresholds as soft as those of `Bins.softened`."""
+    ranked, (column, low, high, _) = problems.ranked, conditions.code.flatten(1, 3).unbind(-1)
     problem = torch.arange(len(column), device=column.device)[:, None]
     edge = ranked.below[problem, column, low.where(low > 0, high).clamp(max=ranked.missing)]
     side = torch.where(low > 0, -1, 1) / blur[:, None]
     by_bin = torch.special.ndtr((edge[..., None] - picked(middles, column)) * side[..., None]).float()
     by_bin[..., -1] = 0
-    is_threshold = ranked.ordered.gather(1, column) & (low < ranked.missing) & drafts.used.flatten(1)
+    is_threshold = ranked.ordered.gather(1, column) & (low < ranked.missing) & conditions.used.flatten(1)
     soft = by_bin.gather(-1, picked(problems.bins.of_row, column))
     return soft.where(is_threshold[..., None], holds.flatten(1, 3)).view_as(holds)
 
 
-def _step(runs: _Runs, terms: int, phase: Tensor, task: Task, policy: SearchPolicy) -> tuple[_Runs, Tensor]:
+def _step(runs: _Runs, terms: int, phase: Tensor, task: CoverGoal, policy: SearchPolicy) -> tuple[_Runs, Tensor]:
     """Make each run's best edit, or else move it to its next phase. Also gives its value before that."""
-    drafts, bins, k = runs.drafts, runs.menu.bins, runs.holds.shape[2]
+    conditions, bins, k = runs.conditions, runs.pool.bins, runs.holds.shape[2]
     run = torch.arange(len(phase), device=phase.device)
     # For each term, the rows that the other terms leave open; and last those that all leave open.
-    closed = math.prod(runs.holds[:, : terms + 1].unbind(2), start=drafts.active[:, : terms + 1, None])
+    closed = math.prod(runs.holds[:, : terms + 1].unbind(2), start=conditions.active[:, : terms + 1, None])
     around = (1 - closed).repeat(1, 2, 1)
     open_rows = math.prod((around[:, i : i + terms + 1] for i in range(2, terms + 1)), start=around[:, 1 : terms + 2])
     kept = (1 - open_rows).double() @ runs.channels.double()
-    has_room = ~drafts.active[:, :terms].all(1)
-    if drafts.active.shape[1] > terms + 1:
+    has_room = ~conditions.active[:, :terms].all(1)
+    if conditions.active.shape[1] > terms + 1:
         _prepare_fresh_stems(runs, terms + 1, open_rows[:, -1])
 
-    source, slot, replaced, possible = _edits(drafts, terms, has_room)
+    source, slot, replaced, possible = _edits(conditions, terms, has_room)
     added = picked(open_rows, replaced)
     for other in range(1, k):
         added *= picked(runs.holds.flatten(1, 2), source * k + (slot + other) % k)
@@ -168,17 +170,17 @@ def _step(runs: _Runs, terms: int, phase: Tensor, task: Task, policy: SearchPoli
     sums = sums.add_(picked(kept, replaced).mT.reshape(len(run), 1, -1, 1)).float().unflatten(2, (2, -1))
 
     charge, set_price = (phase[:, 0] * runs.unit)[:, None, None], policy.set_price * runs.unit[:, None, None]
-    each_price = (charge + set_price * drafts.breadth) * drafts.used
+    each_price = (charge + set_price * conditions.optimism) * conditions.used
     term_price = each_price.sum(-1)
     rest_price = term_price[:, :terms].sum(-1, keepdim=True) - term_price[:, : terms + 1]
     stem_price = rest_price.gather(1, replaced) + (term_price[..., None] - each_price)[run[:, None], source, slot]
-    literal_price = charge + set_price * runs.menu.breadth
+    literal_price = charge + set_price * runs.pool.optimism
     literal_price[..., ALWAYS] = 0
 
     dropped = _value(kept.float().unbind(-1), runs.needed, phase, task.total) + rest_price
     scores = _value(sums.unbind(2), runs.needed, phase, task.total).add_(literal_price.float()[:, :, None])
     by_edit = (scores.amin(3).amin(1) + stem_price).where(possible, torch.inf)
-    value, dropped = dropped[:, -1], dropped[:, :-1].where(drafts.active[:, :terms], torch.inf)
+    value, dropped = dropped[:, -1], dropped[:, :-1].where(conditions.active[:, :terms], torch.inf)
     options = torch.cat([dropped, by_edit], 1)
     least_gain = torch.where(kept[:, -1, 1] >= runs.needed * (1 - SHORTFALL), task.least_gain * runs.unit, 0)
     better, choice = options.amin(1) < value - _LEAST_GAIN - least_gain, first_least(options)
@@ -188,23 +190,25 @@ def _step(runs: _Runs, terms: int, phase: Tensor, task: Task, policy: SearchPoli
     literal = first_least(scores[run, :, edit].flatten(1))
     # Dropping a term copies the blank one over it. A run that makes no edit writes to the blank one, which is reset.
     drops = choice < terms
-    target = choice.where(drops, replaced.where(replaced < terms, drafts.active.min(1).indices)).where(better, terms)
+    target = choice.where(drops, replaced.where(replaced < terms, conditions.active.min(1).indices)).where(
+        better, terms
+    )
     makes = better & ~drops
-    for each in (*vars(drafts).values(), runs.holds):
+    for each in (*vars(conditions).values(), runs.holds):
         each[run, target] = each[run, source.where(makes, terms)]
-    drafts.active[run, target] = makes
+    conditions.active[run, target] = makes
     _write(runs, target[:, None], slot[:, None], (literal * makes)[:, None])
     return replace(runs, phase=runs.phase + ~better), value
 
 
-def _edits(drafts: Drafts, terms: int, has_room: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _edits(conditions: ConditionBatch, terms: int, has_room: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each edit copies a term, gives one of its places any literal, and replaces a term with that, or adds it.
 
     Returns, each (R, E): the term, the place, the term replaced (`terms` for none), and which edits are real.
     """
-    used, k = drafts.used, drafts.used.shape[-1]
+    used, k = conditions.used, conditions.used.shape[-1]
     first_free = ~used & ((~used).cumsum(-1) == 1)
-    changes = ((used | first_free) & drafts.active[..., None])[:, :terms]
+    changes = ((used | first_free) & conditions.active[..., None])[:, :terms]
     additions = torch.cat([(used & (used.sum(-1, keepdim=True) > 1))[:, :terms], first_free[:, terms:]], 1)
     possible = torch.cat([changes, additions & has_room[:, None, None]], 1).flatten(1)
     count = int(possible.sum(1).max())
@@ -215,7 +219,7 @@ def _edits(drafts: Drafts, terms: int, has_room: Tensor) -> tuple[Tensor, Tensor
 
 def _prepare_fresh_stems(runs: _Runs, first: int, open_rows: Tensor) -> None:
     """Begin the spare terms with the literals, each of another column, that best part cheap rows from the open ones."""
-    cost, mass = runs.menu.bins.sums(runs.channels * open_rows[..., None]).unbind(2)
+    cost, mass = runs.pool.bins.sums(runs.channels * open_rows[..., None]).unbind(2)
     all_cost, all_mass = cost[:, :1, :1], mass[:, :1, :1]
     both = mass * (all_mass - mass)
     gain = ((mass * all_cost / all_mass - cost) * both.rsqrt()).where(both > TIE * all_mass.square(), 0)
@@ -228,15 +232,15 @@ def _prepare_fresh_stems(runs: _Runs, first: int, open_rows: Tensor) -> None:
 
 def _write(runs: _Runs, term: Tensor, slot: Tensor, literal: Tensor) -> None:
     """Put (R, J) literals, numbered through all the columns, at these places."""
-    drafts, menu = runs.drafts, runs.menu
+    conditions, pool = runs.conditions, runs.pool
     run = torch.arange(len(literal), device=literal.device)[:, None]
-    column, literal = literal // menu.breadth.shape[-1], literal % menu.breadth.shape[-1]
-    drafts.code[run, term, slot] = menu.bins.code[run, column, literal]
-    drafts.used[run, term, slot] = literal != ALWAYS
-    runs.holds[run, term, slot] = menu.bins.holds(column, literal)
-    if drafts.members.shape[-1] > 1:
-        drafts.members[run, term, slot] = menu.level_bins[run, column] <= literal[..., None]
-        drafts.breadth[run, term, slot] = menu.breadth[run, column, literal]
+    column, literal = literal // pool.optimism.shape[-1], literal % pool.optimism.shape[-1]
+    conditions.code[run, term, slot] = pool.bins.code[run, column, literal]
+    conditions.used[run, term, slot] = literal != ALWAYS
+    runs.holds[run, term, slot] = pool.bins.holds(column, literal)
+    if conditions.members.shape[-1] > 1:
+        conditions.members[run, term, slot] = pool.level_bins[run, column] <= literal[..., None]
+        conditions.optimism[run, term, slot] = pool.optimism[run, column, literal]
 
 
 def _value(sums: Sequence[Tensor], needed: Tensor, phase: Tensor, total: bool) -> Tensor:

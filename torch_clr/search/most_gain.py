@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.search.design import Design
-from torch_clr.search.drafts import Drafts
-from torch_clr.search.local import Task, local_search
-from torch_clr.search.objective import Descent, Objective
+from torch_clr.search.local import CoverGoal, local_search
+from torch_clr.search.objective import LocalOptima, Objective
 from torch_clr.search.pairs import Pairs
 from torch_clr.search.problems import Problems, first_least
 from torch_clr.search.regimes import sharpened
@@ -23,22 +23,24 @@ class MostGain(Objective):
         # Each unknown gains one row's noise by chance, and loses as much on new rows.
         return pairs.error * (pairs.mass + 2 * pairs.unknowns) - (pairs.base * pairs.mass).nan_to_num(0)
 
-    def task(self, problems: Problems, errors: Tensor, afresh: bool) -> Task:
+    def task(self, problems: Problems, errors: Tensor, afresh: bool) -> CoverGoal:
         everywhere = torch.ones_like(errors[:, :1], dtype=torch.bool)
         overall = problems.errors(self.equation.rough(), everywhere)
         usual = problems.usual(overall, everywhere)
         own, overall = ((each / usual).clamp(max=_OUTLIER) ** self.equation.degree for each in (errors, overall))
         costs = (own - overall) / problems.mean(overall, everywhere)[..., None]
-        return Task(costs, self.phases(self.policy.gain_charge, afresh), total=True)
+        return CoverGoal(costs, self.phases(self.policy.gain_charge, afresh), total=True)
 
-    def leaders(self, problems: Problems, design: Design, guides: Drafts, raw: Descent, slack: Tensor) -> Drafts:
+    def best_conditions(
+        self, problems: Problems, design: Design, guides: ConditionBatch, raw: LocalOptima, slack: Tensor
+    ) -> ConditionBatch:
         # Where some rows differ, so do the rest. A search that found the lesser side must be shown the other.
-        rough, going, other = self.equation.rough(), raw.valid[:, :1], raw.drafts[:1].always_true()
+        rough, going, other = self.equation.rough(), raw.valid[:, :1], raw.conditions[:1].always_true()
         errors = problems.errors(rough, ~raw.covered[:, :1])
         for refit in range(self.policy.refits + 1):
             other = local_search(problems, self.task(problems, errors, not refit), other, going, self.policy)[0]
             errors = problems.errors(rough, other.rows(problems.ranked))
-        both = Drafts.joined(raw.drafts[:1], other)
+        both = ConditionBatch.joined(raw.conditions[:1], other)
         task = self.task(problems, torch.cat([raw.errors[:, :1], errors], 1), afresh=False)
         covered = both.rows(problems.ranked)
         value, mass = task.value(problems, both, covered, self.policy), problems.mass(covered)
@@ -47,5 +49,5 @@ class MostGain(Objective):
         are_level = value.amax(1, keepdim=True) < _LEVEL * value.amin(1, keepdim=True)
         plainness = both.active.sum(-1) + mass / problems.weight.sum(-1, keepdim=True)
         best = first_least(plainness.where(are_sides & are_level, value))[:, None]
-        task = Task(take(task.costs, best), task.phases[-1:], total=True, least_gain=self.policy.gain_charge / 2)
+        task = CoverGoal(take(task.costs, best), task.phases[-1:], total=True, least_gain=self.policy.gain_charge / 2)
         return sharpened(problems, task, take(both, best), going, self.policy)

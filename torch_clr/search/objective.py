@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from torch_clr.equations.protocol import Equation
+from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.search.design import Design
-from torch_clr.search.drafts import Drafts
-from torch_clr.search.local import HARD, Task
+from torch_clr.search.local import HARD, CoverGoal
 from torch_clr.search.pairs import Pairs
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.search.problems import Problems
 
 
 @dataclass(frozen=True, eq=False)
-class Descent:
+class LocalOptima:
     """The (B, S) conditions that covers and refits came to, best first, with their rows, errors, starts and mask."""
 
-    drafts: Drafts
+    conditions: ConditionBatch
     covered: Tensor
     errors: Tensor
     starts: Tensor
@@ -44,11 +44,13 @@ class Objective(ABC):
         return problems.errors(equation, covered)
 
     @abstractmethod
-    def task(self, problems: Problems, errors: Tensor, afresh: bool) -> Task:
+    def task(self, problems: Problems, errors: Tensor, afresh: bool) -> CoverGoal:
         """The cover for equations with these (B, S, N) errors, from no condition at all or from a good one."""
 
     @abstractmethod
-    def leaders(self, problems: Problems, design: Design, guides: Drafts, raw: Descent, slack: Tensor) -> Drafts:
+    def best_conditions(
+        self, problems: Problems, design: Design, guides: ConditionBatch, raw: LocalOptima, slack: Tensor
+    ) -> ConditionBatch:
         """The conditions that head the list, given the best pair or earlier condition and the best from `task`.
 
         On a sample, a condition with a sharp edge may cover a share `slack` (B,) less than it was asked to.

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torch_clr.equations.protocol import Equation
 from torch_clr.logic.bins import Bins, picked
-from torch_clr.search.drafts import Drafts
-from torch_clr.search.local import HARD, Task, local_search
+from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.local import HARD, CoverGoal, local_search
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.search.problems import Problems, first_least
 from torch_clr.support.records import map_tensors, take
@@ -20,30 +20,36 @@ _WORST = 2.0  # a row counts at most this many times against a condition as an e
 
 
 def widened(
-    problems: Problems, equation: Equation, drafts: Drafts, errors: Tensor, going: Tensor, policy: SearchPolicy
-) -> tuple[Drafts, Tensor]:
+    problems: Problems,
+    equation: Equation,
+    conditions: ConditionBatch,
+    errors: Tensor,
+    going: Tensor,
+    policy: SearchPolicy,
+) -> tuple[ConditionBatch, Tensor]:
     """Give each of (B, S) equations the most rows that fit it and the fewest that don't. The best, and its errors."""
-    inside = drafts.rows(problems.ranked)
+    inside = conditions.rows(problems.ranked)
     # With no coverage to reach at first, an impure term is dropped, and every term that is added is a pure one.
     phases = [(policy.raw_charge, stiffness) for stiffness in (0, HARD)]
     for _ in range(policy.refits + 1):
-        task = Task(misfits(problems, errors, inside, policy), phases, total=True)
-        drafts = local_search(problems, task, drafts, going, policy)[0]
-        inside = drafts.rows(problems.ranked)
+        task = CoverGoal(misfits(problems, errors, inside, policy), phases, total=True)
+        conditions = local_search(problems, task, conditions, going, policy)[0]
+        inside = conditions.rows(problems.ranked)
         errors = problems.errors(equation, inside)
         capped = errors.minimum(policy.worst_error * problems.usual(errors, inside))
-        score = Task(capped, phases).value(problems, drafts, inside, policy).where(going, torch.inf)
-        drafts, errors, inside, going = take((drafts, errors, inside, going), first_least(score)[:, None])
-    return drafts, errors
+        score = CoverGoal(capped, phases).value(problems, conditions, inside, policy).where(going, torch.inf)
+        conditions, errors, inside, going = take((conditions, errors, inside, going), first_least(score)[:, None])
+    return conditions, errors
 
 
-def cliff_evidence(problems: Problems, drafts: Drafts, errors: Tensor, policy: SearchPolicy) -> Tensor:
+def jump_evidence(problems: Problems, conditions: ConditionBatch, errors: Tensor, policy: SearchPolicy) -> Tensor:
     """(B, 1): by how many standard errors the cheapest rows that a wider condition adds are past a cliff."""
-    inside, total = drafts.rows(problems.ranked), problems.weight.sum(-1)
+    inside, total = conditions.rows(problems.ranked), problems.weight.sum(-1)
     wider = replace(problems, mu=(_BEYOND * problems.mass(inside)[:, 0] / total).clamp(max=1))
-    task = Task(errors, [(policy.raw_charge, policy.stiffness), (policy.raw_charge, HARD)])
+    task = CoverGoal(errors, [(policy.raw_charge, policy.stiffness), (policy.raw_charge, HARD)])
     beyond = (
-        local_search(wider, task, drafts, torch.ones_like(inside[..., 0]), policy)[0].rows(problems.ranked) & ~inside
+        local_search(wider, task, conditions, torch.ones_like(inside[..., 0]), policy)[0].rows(problems.ranked)
+        & ~inside
     )
     # A mean would take a few outliers that the condition steers around for a cliff.
     logs = errors.clamp(min=0.2 * problems.usual(errors, inside)).log()
@@ -62,18 +68,20 @@ def misfits(problems: Problems, errors: Tensor, inside: Tensor, policy: SearchPo
     ).clamp(max=_WORST)
 
 
-def sharpened(problems: Problems, task: Task, drafts: Drafts, going: Tensor, policy: SearchPolicy) -> Drafts:
+def sharpened(
+    problems: Problems, task: CoverGoal, conditions: ConditionBatch, going: Tensor, policy: SearchPolicy
+) -> ConditionBatch:
     """Move the thresholds of (B, 1) conditions off the grid, on ever finer grids around them."""
     ranked, half = problems.ranked, policy.bins // 2
     if not going.any():
-        return drafts
+        return conditions
     spacing = ranked.rank.shape[-1] / policy.bins
     while spacing > 1:
         spacing /= half - 1
-        column, low, high, _ = drafts.code.flatten(1, 3).unbind(-1)
+        column, low, high, _ = conditions.code.flatten(1, 3).unbind(-1)
         own = map_tensors(lambda each, column=column: picked(each, column), ranked)
         step = (own.count * (spacing / ranked.rank.shape[-1])).ceil()[..., None]
         cuts = low.where(low > 0, high)[..., None] + (step * torch.arange(1 - half, half, device=low.device)).long()
         near = Bins.of(own, own.tidied(cuts), column)
-        drafts = local_search(problems, replace(task, near=near), drafts, going, policy)[0]
-    return drafts
+        conditions = local_search(problems, replace(task, near=near), conditions, going, policy)[0]
+    return conditions

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from torch_clr.losses import gram, quadratic_forms, solve
+from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.search.design import Design
-from torch_clr.search.drafts import Drafts
 from torch_clr.search.forest import expected_errors
-from torch_clr.search.local import HARD, Task, local_search
+from torch_clr.search.local import HARD, CoverGoal, local_search
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.search.problems import EXACT, Problems, first_least
 from torch_clr.support.records import take
@@ -21,8 +21,8 @@ _PRIOR_ROWS = 0.1  # keeps the leverage finite in a direction that the covered r
 
 
 def smoothed_cover(
-    problems: Problems, design: Design, guides: Drafts, errors: Tensor, degree: float, policy: SearchPolicy
-) -> Drafts:
+    problems: Problems, design: Design, guides: ConditionBatch, errors: Tensor, degree: float, policy: SearchPolicy
+) -> ConditionBatch:
     """The (B, 1) cover for what the fits on (B, S) `guides`, with their `errors`, cost on average."""
     covered = guides.rows(problems.ranked)
     own, squares = problems.mean(errors, covered), problems.mean(errors.square(), covered)
@@ -40,12 +40,12 @@ def smoothed_cover(
     tails = ((share * squares / own.square()).sum(1) - 1).clamp(min=1).square().clamp(max=policy.heavy_tails)
     asked = replace(problems, rows=problems.rows / tails.square() * (problems.mu * problems.rows / _ROWS).sqrt())
     phases = [(policy.smooth_charge * degree / 2, stiffness) for stiffness in (policy.stiffness, HARD)]
-    starts, task = Drafts.joined(guides, guides[:1].always_true()), Task(costs[:, None], phases, blur=blur)
+    starts, task = ConditionBatch.joined(guides, guides[:1].always_true()), CoverGoal(costs[:, None], phases, blur=blur)
     found, values = local_search(asked, task, starts, torch.ones_like(starts.active[..., 0]), policy)
     found = take(found, first_least(values)[:, None])
     # With its thresholds hard again, it may fall a little short.
     short = problems.mass(found.rows(problems.ranked)) < problems.needed[:, None]
-    return local_search(asked, Task(task.costs, phases[-1:], least_gain=torch.inf), found, short, policy)[0]
+    return local_search(asked, CoverGoal(task.costs, phases[-1:], least_gain=torch.inf), found, short, policy)[0]
 
 
 def _leverages(problems: Problems, design: Design, covered: Tensor) -> Tensor:

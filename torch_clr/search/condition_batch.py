@@ -14,7 +14,7 @@ from torch_clr.support.records import map_tensors
 
 
 @dataclass(frozen=True, eq=False)
-class Drafts:
+class ConditionBatch:
     """Conditions with room for T terms of k literals. The leading dimensions are problems and runs, (B, S).
 
     Attributes
@@ -23,7 +23,7 @@ class Drafts:
         As in `Bins`.
     members : (..., T, k, V + 1) bool
         The ranks in a set of categories. All true for any other literal.
-    breadth : (..., T, k) float64
+    optimism : (..., T, k) float64
         How much more freedom a set had than a plain literal has: see `with_sets`.
     used, active : (..., T, k), (..., T) bool
         The places that hold a literal, and those that hold a term.
@@ -31,25 +31,25 @@ class Drafts:
 
     code: Tensor
     members: Tensor
-    breadth: Tensor
+    optimism: Tensor
     used: Tensor
     active: Tensor
 
     @staticmethod
-    def of_terms(code: Tensor, used: Tensor, ranked: Ranked, k: int, max_terms: int) -> "Drafts":
+    def of_terms(code: Tensor, used: Tensor, ranked: Ranked, k: int, max_terms: int) -> "ConditionBatch":
         """One term each, from (B, S, j, 4) literals and their mask. Literals past the k-th must be unused."""
         room = (0, k - used.shape[-1], 0, max_terms - 1)
         code, used = pad(code[:, :, None], (0, 0, *room)), pad(used[:, :, None], room)
         members = used.new_ones(*used.shape, int(ranked.levels.max()) + 1)
         active = pad(used.new_ones(*used.shape[:2], 1), room[2:])
-        return Drafts(code, members, torch.zeros_like(used, dtype=torch.float64), used, active)
+        return ConditionBatch(code, members, torch.zeros_like(used, dtype=torch.float64), used, active)
 
     @staticmethod
-    def joined(*parts: "Drafts") -> "Drafts":
+    def joined(*parts: "ConditionBatch") -> "ConditionBatch":
         return map_tensors(lambda *tensors: torch.cat(tensors, 1), *parts)
 
     @staticmethod
-    def unpacked(terms: PackedTerms, active: Tensor, ranked: Ranked, weight: Tensor) -> "Drafts":
+    def unpacked(terms: PackedTerms, active: Tensor, ranked: Ranked, weight: Tensor) -> "ConditionBatch":
         """The inverse of `packed`, for one (B, T, k) condition each, as far as these rows allow.
 
         On an ordered column a literal becomes the one threshold that keeps all its rows, and goes if that parts none.
@@ -74,18 +74,18 @@ class Drafts:
         code = torch.stack([column, low, high, torch.full_like(low, -1)], -1)
         members = held[..., : int(ranked.levels.max()) + 1] | (ordered | is_missing)[..., None]
         used = ~terms.unused & ~(is_cut & (first == 0) & (end == count))
-        drafts = Drafts(code, members, torch.zeros_like(low, dtype=torch.float64), used, active)
-        drafts = map_tensors(lambda each: each[:, None], drafts)
-        active = (drafts.term_rows(ranked) & (weight > 0)[:, None, None]).any(-1)
-        used = drafts.used & active[..., None]
+        conditions = ConditionBatch(code, members, torch.zeros_like(low, dtype=torch.float64), used, active)
+        conditions = map_tensors(lambda each: each[:, None], conditions)
+        active = (conditions.term_rows(ranked) & (weight > 0)[:, None, None]).any(-1)
+        used = conditions.used & active[..., None]
         return replace(
-            drafts, used=used, active=active.where(active.any(-1, keepdim=True), drafts.always_true().active)
+            conditions, used=used, active=active.where(active.any(-1, keepdim=True), conditions.always_true().active)
         )
 
-    def __getitem__(self, runs: slice) -> "Drafts":
+    def __getitem__(self, runs: slice) -> "ConditionBatch":
         return map_tensors(lambda each: each[:, runs], self)
 
-    def always_true(self) -> "Drafts":
+    def always_true(self) -> "ConditionBatch":
         first = torch.arange(self.active.shape[-1], device=self.active.device) == 0
         return replace(self, used=torch.zeros_like(self.used), active=first.expand_as(self.active))
 
