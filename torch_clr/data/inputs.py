@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,6 @@ from torch_clr.support.transforming import transformed
 
 LARGEST_VALUE = 1e50  # so that no product of a few values overflows float64
 _BLOCK_ELEMENTS = 2**19
-_EXACT_PRIME = 2**53 - 111  # float64 would merge neighbouring labels past this, and keeps their remainders apart
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,7 @@ class Inputs:
     """Rows as the user gave them: `x` (..., N, n), `y` (..., N, d), `z` (..., N) and `weight` (..., N) or None.
 
     `x` is Boolean, or soft, in [0, 1], or `real`: any finite numbers, with NaN in its missing cells.
+    `offset` (..., N) is added to each row's linear predictor, and integer `labels` (..., N) mark related rows.
     """
 
     x: Tensor
@@ -28,15 +29,26 @@ class Inputs:
     z: Tensor
     weight: Tensor | None
     real: bool = False
+    offset: Tensor | None = None
+    labels: Tensor | None = None
 
     @classmethod
     def of(
-        cls, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None = None, *, soft: bool = False, real: bool = False
+        cls,
+        x: Tensor,
+        y: Tensor,
+        z: Tensor,
+        weight: Tensor | None = None,
+        *,
+        soft: bool = False,
+        real: bool = False,
+        exposure: Tensor | None = None,
+        blocks: Tensor | None = None,
     ) -> "Inputs":
-        """Check types and shapes, which costs nothing. `check_values` reads the data."""
+        """Check types and shapes, which costs nothing. `check_values` reads the data. `exposure` is only checked."""
         named = {"x": (x, "N, n"), "y": (y, "N, d"), "z": (z, "N")}
-        if weight is not None:
-            named["sample_weight"] = (weight, "N")
+        optional = {"sample_weight": weight, "exposure": exposure, "blocks": blocks}
+        named |= {name: (tensor, "N") for name, tensor in optional.items() if tensor is not None}
         leading = {}
         for name, (tensor, axes) in named.items():
             require_tensor(name, tensor)
@@ -57,8 +69,10 @@ class Inputs:
                 f"x must be Boolean, got dtype {x.dtype}: use x.bool(), pass columns= for real columns, "
                 "or set a temperature for soft x"
             )
+        if blocks is not None and blocks.is_floating_point():
+            raise ValueError(f"blocks must be integers, got dtype {blocks.dtype}")
         batch_shape(**leading)
-        return cls(x.detach() if real else x, y, z, weight, real)
+        return cls(x.detach() if real else x, y, z, weight, real, labels=blocks)
 
     def __len__(self) -> int:
         return self.z.shape[-1]
@@ -69,8 +83,8 @@ class Inputs:
 
     @property
     def batch(self) -> torch.Size:
-        weight = () if self.weight is None else self.weight.shape[:-1]
-        return batch_shape(x=self.x.shape[:-2], y=self.y.shape[:-2], z=self.z.shape[:-1], sample_weight=weight)
+        each_row = {name: values.shape[:-1] for name, values in self._each_row().items()}
+        return batch_shape(x=self.x.shape[:-2], y=self.y.shape[:-2], **each_row)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -91,24 +105,14 @@ class Inputs:
     def blocks(self) -> Iterator["Inputs"]:
         """The rows in pieces of a size that suits their device. No rows give one empty piece."""
         size = block_size(max(_BLOCK_ELEMENTS // (math.prod(self.batch) * self.y.shape[-1]), 2**14), self.y.device)
-        x, y, z = self.x.split(size, -2), self.y.split(size, -2), self.z.split(size, -1)
-        weight = [None] * len(z) if self.weight is None else self.weight.split(size, -1)
-        return map(Inputs, x, y, z, weight, [self.real] * len(z))
-
-    def with_labels(self, name: str, labels: Tensor) -> "Inputs":
-        """With (..., N) integer labels as a last column of real `x`, so that they go wherever the rows go."""
-        require_tensor(name, labels)
-        if labels.is_floating_point() or labels.shape[-1:] != (len(self),) or labels.device != self.x.device:
-            found = f"{labels.dtype} {tuple(labels.shape)} on {labels.device}"
-            raise ValueError(f"{name} must be integers of shape (..., {len(self)}) on the device of x, got {found}")
-        batch = batch_shape(**{"x": self.x.shape[:-2], name: labels.shape[:-1]})
-        labels = labels.long().fmod(_EXACT_PRIME)
-        columns = (self.x.double().expand(*batch, -1, -1), labels.double().expand(*batch, -1)[..., None])
-        return replace(self, x=torch.cat(columns, -1))
+        split = {"x": self.x.split(size, -2), "y": self.y.split(size, -2)}
+        split |= {name: values.split(size, -1) for name, values in self._each_row().items()}
+        for piece in zip(*split.values(), strict=True):
+            yield replace(self, **dict[str, Any](zip(split, piece, strict=True)))
 
     def take(self, index: Tensor) -> "Inputs":
-        weight = None if self.weight is None else self.weight[..., index]
-        return replace(self, x=self.x[..., index, :], y=self.y[..., index, :], z=self.z[..., index], weight=weight)
+        each_row: dict[str, Any] = {name: values[..., index] for name, values in self._each_row().items()}
+        return replace(self, x=self.x[..., index, :], y=self.y[..., index, :], **each_row)
 
     def values(self) -> Tensor:
         """The rows `[-z, y]` in float64, (..., N, d + 1). Their outer products sum to the paper's loss matrix."""
@@ -119,6 +123,12 @@ class Inputs:
         """The rows' weights in float64, (..., N)."""
         weight = self.z.new_ones(len(self), dtype=torch.float64) if self.weight is None else self.weight.double()
         return weight.expand(*self.batch, -1)
+
+    def _each_row(self) -> dict[str, Tensor]:
+        """The fields with one number for each row."""
+        return {
+            name: values for name in ("z", "weight", "offset", "labels") if (values := getattr(self, name)) is not None
+        }
 
 
 def _require_between(name: str, values: Tensor, low: float, high: float, batch_dims: int) -> None:

@@ -15,7 +15,7 @@ _ROWS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Glimpse:
+class RowSummary:
     """Enough of the rows to place an origin. `a + b` joins two. Rows of no weight, such as padding, don't count.
 
     Attributes
@@ -31,7 +31,7 @@ class Glimpse:
     most: Tensor
 
     @classmethod
-    def of(cls, chunk: Inputs) -> "Glimpse":
+    def of(cls, chunk: Inputs) -> "RowSummary":
         """From a chunk with at least one row."""
         y, z, count = chunk.y.detach(), chunk.z.detach(), len(chunk)
         counted = None if chunk.weight is None else (chunk.weight > 0).expand(*chunk.batch, -1)[..., None]
@@ -54,10 +54,10 @@ class Glimpse:
         empty = rows[..., 0, :1].isnan()
         return cls(rows, least.where(~empty, torch.inf), most.where(~empty, -torch.inf))
 
-    def __add__(self, other: "Glimpse") -> "Glimpse":
+    def __add__(self, other: "RowSummary") -> "RowSummary":
         rows = torch.cat([self.rows, other.rows], -2)
         rows = take(rows, rows[..., 0].isnan().argsort(dim=-1, stable=True)[..., :_ROWS])
-        return Glimpse(rows, self.least.minimum(other.least), self.most.maximum(other.most))
+        return RowSummary(rows, self.least.minimum(other.least), self.most.maximum(other.most))
 
     def rules_out_an_intercept(self) -> bool:
         """Then further rows can change nothing."""

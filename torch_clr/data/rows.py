@@ -36,6 +36,8 @@ class Rows:
         What `costs` and `fit` use. None is plain least squares. Groups need a quadratic one.
     intercept : (..., d) bool or None
         Marks the constant column of `y`, which the sums don't show.
+    offset, labels : (..., P) or None
+        For single rows, what is added to each linear predictor, and integers that mark related rows.
 
     Examples
     --------
@@ -50,6 +52,8 @@ class Rows:
     moments: Tensor
     equation: Equation | None = None
     intercept: Tensor | None = None
+    offset: Tensor | None = None
+    labels: Tensor | None = None
 
     @staticmethod
     @uncompiled
@@ -83,7 +87,8 @@ class Rows:
         """The total cost of K linear rules on each group: (..., K, d) to (..., K, P)."""
         if self.equation is not None and not is_quadratic(self.equation):
             y, z = self.shared_rows()
-            return self.equation.costs(predictions(y, weights.double()), z) * self.mass[..., None, :]
+            linear = sum(self.shared_offset().values(), predictions(y, weights.double()))
+            return self.equation.costs(linear, z) * self.mass[..., None, :]
         v = homogeneous(weights.double())
         if self.grouped:
             return (_outer(v).flatten(-2) @ self.moments.flatten(-2).mT).clamp(min=0)
@@ -96,7 +101,7 @@ class Rows:
             weights = self.solve(losses) if weights is None else weights
             return weights, losses.at(weights).clamp(min=0)
         mass = membership * self.mass[..., None, :]
-        weights = self.equation(*self.shared_rows(), mass) if weights is None else weights
+        weights = self.equation(*self.shared_rows(), mass, **self.shared_offset()) if weights is None else weights
         sizes = mass.sum(-1)
         return weights, (self.costs(weights) * membership).sum(-1) / sizes.where(sizes > 0, 1)
 
@@ -109,6 +114,10 @@ class Rows:
     def shared_rows(self) -> tuple[Tensor, Tensor]:
         """Single rows as an equation takes them, for any number of weightings: (..., 1, P, d) and (..., 1, P)."""
         return self.moments[..., None, :, 1:], -self.moments[..., None, :, 0]
+
+    def shared_offset(self) -> dict[str, Tensor]:
+        """The keyword `offset` that goes with `shared_rows`, if there is one. Only `Generalised` takes it."""
+        return {} if self.offset is None else {"offset": self.offset[..., None, :]}
 
     def roughly(self) -> "Rows":
         """These rows, with the cheaper form of their equation."""
@@ -153,7 +162,7 @@ class Rows:
 
 def single_rows(inputs: Inputs) -> Rows:
     x = inputs.x if inputs.boolean else inputs.x.double()
-    return Rows(x, inputs.mass(), inputs.values())
+    return Rows(x, inputs.mass(), inputs.values(), offset=inputs.offset, labels=inputs.labels)
 
 
 class PatternSums:

@@ -11,11 +11,11 @@ from tqdm import tqdm
 from torch_clr.data.collectives import Ranks
 from torch_clr.data.grouping import pattern_ids
 from torch_clr.data.inputs import Inputs
-from torch_clr.data.offsets import Glimpse, moved
+from torch_clr.data.offsets import RowSummary, moved
 from torch_clr.data.reservoir import sampled_numbers
 from torch_clr.data.rows import PatternSums, Rows, pattern_limit, single_rows
 from torch_clr.support.checks import require
-from torch_clr.support.records import map_tensors
+from torch_clr.support.records import Record, map_tensors
 from torch_clr.support.transforming import refuse_vmap
 
 
@@ -30,11 +30,14 @@ class Layout:
     dtype: torch.dtype = field(compare=False)
     device: torch.device = field(compare=False)
     real: bool = field(default=False, repr=False)
+    has_exposure: bool = False
+    has_blocks: bool = False
 
     @classmethod
     def of(cls, chunk: Inputs) -> "Layout":
         x, dim = chunk.x, chunk.y.shape[-1]
-        return cls(tuple(chunk.batch), tuple(x.shape[:-2]), x.shape[-1], dim, chunk.dtype, x.device, chunk.real)
+        flags = (chunk.real, chunk.offset is not None, chunk.labels is not None)
+        return cls(tuple(chunk.batch), tuple(x.shape[:-2]), x.shape[-1], dim, chunk.dtype, x.device, *flags)
 
     def no_rows(self) -> Inputs:
         x = torch.zeros(*self.x_batch, 0, self.attributes, dtype=torch.bool, device=self.device)
@@ -43,7 +46,7 @@ class Layout:
 
     def require_same(self, other: "Layout", where: str) -> None:
         if other != self:
-            raise ValueError(f"x and y must have the same shapes, but for the rows, {where}: got {self} and {other}")
+            raise ValueError(f"the inputs must have the same shapes, but for the rows, {where}: got {self} and {other}")
 
 
 class Source:
@@ -73,7 +76,7 @@ class Source:
     ) -> None:
         self._read, self._ranks, self._progress, self._passes = read, ranks, progress and ranks.rank == 0, 0
         fresh = copy(sums)
-        counts, layouts, glimpses = zip(*ranks.gather(lambda: self._survey(admit, sums)), strict=True)
+        counts, layouts, summaries = zip(*ranks.gather(lambda: self._survey(admit, sums)), strict=True)
         self.count, self._offset, self._own_count = sum(counts), sum(counts[: ranks.rank]), counts[ranks.rank]
         if not self.count:
             raise ValueError("x, y and z must have at least one row, got 0")
@@ -85,7 +88,7 @@ class Source:
         if layouts[ranks.rank] is None:
             self._read = lambda: [self.layout.no_rows()]
             sums.add(self.layout.no_rows())
-        first, *others = map_tensors(lambda values: values.to(self.layout.device), tuple(filter(None, glimpses)))
+        first, *others = map_tensors(lambda values: values.to(self.layout.device), tuple(filter(None, summaries)))
         self.origin = sum(others, first).origin()
         self._moves = takes_offsets and bool(self.origin.offsets.any())
         self.patterns = self._merge(sums.rows)
@@ -119,19 +122,22 @@ class Source:
         require(total > 0, "sample_weight.sum(-1)", total, "positive on the rows searched", total.ndim)
         return rows, count
 
-    def total(self, purpose: str, measure: Callable[[Rows], Tensor]) -> Tensor:
-        """One pass: the sum of `measure` over all the rows."""
-        running: list[Tensor] = []
+    def total(self, purpose: str, measure: Callable[[Rows], Record]) -> Record:
+        """One pass: the sum of `measure` over all the rows. It gives a tensor, or a record of tensors."""
+        running: list[Record] = []
 
         def add(chunk: Inputs, _: int) -> None:
             for block in chunk.blocks():
-                running[:] = [sum(running, measure(single_rows(self.moved(block))))]
+                part = measure(single_rows(self.moved(block)))
+                running[:] = [map_tensors(torch.add, running[0], part) if running else part]
 
         self._visit(purpose, add)
-        return self._ranks.sum(running[0])
+        return map_tensors(self._ranks.sum, running[0])
 
-    def _survey(self, admit: Callable[[Layout], None], sums: PatternSums) -> tuple[int, Layout | None, Glimpse | None]:
-        count, layout, glimpse = 0, None, None
+    def _survey(
+        self, admit: Callable[[Layout], None], sums: PatternSums
+    ) -> tuple[int, Layout | None, RowSummary | None]:
+        count, layout, summary = 0, None, None
         for chunk in self._chunks("summing", None):
             refuse_vmap("the search", chunk.x, chunk.y, chunk.z, chunk.weight)
             if layout is None:
@@ -143,10 +149,10 @@ class Source:
                 raise ValueError(f"{error}, in the chunk that starts at row {count}" if count else error) from None
             sums.add(chunk)
             count += len(chunk)
-            if len(chunk) and not (glimpse and glimpse.rules_out_an_intercept()):
-                glimpse = Glimpse.of(chunk) if glimpse is None else glimpse + Glimpse.of(chunk)
+            if len(chunk) and not (summary and summary.rules_out_an_intercept()):
+                summary = RowSummary.of(chunk) if summary is None else summary + RowSummary.of(chunk)
         # What is sent to other ranks must not name this rank's GPU.
-        return count, layout, glimpse if self._ranks.group is None else map_tensors(Tensor.cpu, glimpse)
+        return count, layout, summary if self._ranks.group is None else map_tensors(Tensor.cpu, summary)
 
     def _merge(self, own: Rows | None) -> Rows | None:
         """Lay each rank's sums over the patterns of all ranks, and add them up."""
@@ -172,7 +178,8 @@ class Source:
         layout = self.layout
         dtype = torch.float64 if layout.real else torch.uint8
         x = torch.zeros(*layout.x_batch, size, layout.attributes, dtype=dtype, device=layout.device)
-        flat = x.new_zeros(*layout.batch, size, layout.dim + 2, dtype=torch.float64)
+        flat = x.new_zeros(*layout.batch, size, layout.dim + 2 + layout.has_exposure, dtype=torch.float64)
+        labels = x.new_zeros(*layout.batch, size, dtype=torch.int64) if layout.has_blocks else None
 
         def collect(chunk: Inputs, start: int) -> None:
             first, last = torch.searchsorted(wanted, wanted.new_tensor([start, start + len(chunk)])).tolist()
@@ -180,11 +187,16 @@ class Source:
             if first < last or start == self._offset:
                 part = self.moved(chunk.take((wanted[first:last] - start).to(chunk.x.device)))
                 x[..., first:last, :] = part.x
-                flat[..., first:last, :] = torch.cat([part.mass()[..., None], part.values()], -1)
+                flat[..., first:last, : layout.dim + 2] = torch.cat([part.mass()[..., None], part.values()], -1)
+                if part.offset is not None:
+                    flat[..., first:last, -1] = part.offset
+                if labels is not None and part.labels is not None:
+                    labels[..., first:last] = part.labels
 
         self._visit("sampling", collect)
-        x, flat = self._ranks.sum(x), self._ranks.sum(flat)
-        return Rows(x if layout.real else x.bool(), flat[..., 0], flat[..., 1:])
+        x, flat, labels = map_tensors(self._ranks.sum, (x, flat, labels))
+        offset, values = flat[..., -1] if layout.has_exposure else None, flat[..., 1 : layout.dim + 2]
+        return Rows(x if layout.real else x.bool(), flat[..., 0], values, offset=offset, labels=labels)
 
     def _visit(self, purpose: str, visit: Callable[[Inputs, int], None]) -> None:
         """A later pass. `visit` gets each chunk and the number, over all ranks, of its first row."""

@@ -1,8 +1,9 @@
 """The search on Boolean `x`: the paper's stages, wired together."""
 
 import math
-import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,13 @@ from torch.nn.functional import pad
 from torch_clr.data.inputs import Inputs
 from torch_clr.data.rows import PatternSums, Rows, single_rows
 from torch_clr.data.source import Layout, Source
-from torch_clr.equations.protocol import Equation
 from torch_clr.equations.quadratic import is_quadratic
-from torch_clr.logic.terms import Terms
+from torch_clr.logic.terms import TERM_LIMIT, Terms
 from torch_clr.losses import TermLosses
-from torch_clr.results import Result, Start
+from torch_clr.pipeline.base_search import BETA, STARTS, Call, Search
+from torch_clr.pipeline.warm_start import earlier_conditions
+from torch_clr.results import Result
+from torch_clr.solvers import Solver
 from torch_clr.stages.agreement import explains
 from torch_clr.stages.cover import Covering, GreedyCover
 from torch_clr.stages.finishing import coverage_margin, finish_sampled, finish_sketched, topped_up
@@ -23,50 +26,113 @@ from torch_clr.stages.list_regression import RegressionList
 from torch_clr.stages.refit import Fits, Refit, fitted, together
 from torch_clr.stages.screening import own_fits, screened_terms, starting_points, usable_terms
 from torch_clr.stages.sdp import check_size
+from torch_clr.stages.soft_cover import SoftCover
 from torch_clr.stages.soft_regression import SoftRegression
-from torch_clr.support.checks import batch_shape
-from torch_clr.support.notices import FitWarning, reported_by_caller
+from torch_clr.support.checks import batch_shape, require_count, require_share
+from torch_clr.support.notices import reported_by_caller, warn_if_outermost
 from torch_clr.support.records import along, take
 from torch_clr.support.status import Status
 from torch_clr.support.threads import threads_for
-from torch_clr.warm_start import earlier_conditions
 
-STARTS = ("list", "term_weights", "term_fits")
 _STARTS_TIMES_TERMS = 2**16  # bounds the work of the covers
 _LEAST_STARTS = 16
 _RELAXED_ROUNDS = 2
 
 
-@dataclass(frozen=True, eq=False)
-class BooleanPath:
-    """One call's stages and settings. Each field is the attribute of `ConditionalLinearRegression` of that name."""
+class PaperSearch(Search):
+    """The paper's search on Boolean `x`: list regression on all terms, then a cover and a refit from each start.
 
-    equation: Equation | None
-    list_regression: nn.Module
-    polishing: nn.Module | None
-    cover: nn.Module
-    refit: nn.Module
-    soft_cover: nn.Module | None
-    k: int
-    beta: float
-    starts: tuple[str, ...]
-    max_candidates: int
-    max_list_terms: int
-    max_search_rows: int
-    sketch: float | None
-    term_limit: int
-    memory_limit: float
+    Parameters
+    ----------
+    k : int
+        The most literals in a term.
+    solver : "native", "cvxpylayers" or a Solver
+        The back end of list regression.
+    max_terms : int, optional
+        The most terms in a condition. By default there is no limit.
+    list_regression, cover, refit : nn.Module, optional
+        Stand-ins for `ListRegression(solver)`, `GreedyCover()` and `Refit()`. `list_regression=False` leaves it out.
+    polishing : nn.Module, optional
+        Such as `Polishing()`. It sharpens the list and the terms' own fits, and its points are further starts.
+    temperature : float, optional
+        Turns on the relaxed mode, with `soft_cover = SoftCover(temperature)`. Then `x` may be soft, in [0, 1].
+    beta : float
+        β. Terms with less than βμN of the weight are deleted.
+    starts : sequence of "list", "term_weights", "term_fits"
+        Where covers start: Algorithm 4's list, its assigned ŵ, each term's own fit. Without the first two, list
+        regression is left out.
+    max_candidates : int
+        K, the length of the result's list.
+    max_list_terms : int
+        With more terms, list regression gets a screened subset. The cover still sees them all.
+    max_search_rows : int
+        Where the patterns of `x` are too many to keep, the search sees a sample of this many rows.
+    sketch : float, optional
+        Build the loss matrices from a Hadamard sketch with this share of the rows. It pays only for very wide `y`.
+    term_limit, memory_limit : int, float
+        A problem with more terms, or more GB of loss matrices, is refused.
+    progress : bool
+        Show bars if standard error is a terminal.
+    **constants
+        The paper's constants, passed to `ListRegression`: `radius`, `final_radius`, `spectral_bound` and others.
 
-    @property
-    def lists(self) -> bool:
-        """Whether a start needs list regression."""
-        return set(self.starts) != {"term_fits"}
+    Raises
+    ------
+    ValueError
+        If a setting is out of its range, or would have no effect.
+    TypeError
+        If a keyword is neither a setting nor one of the constants.
+    """
 
-    def sums(self, seed: int) -> PatternSums:
-        return PatternSums(self.sketch, seed, wanted=is_quadratic(self.equation))
+    def __init__(
+        self,
+        k: int = 2,
+        solver: str | Solver = "native",
+        *,
+        max_terms: int | None = None,
+        list_regression: nn.Module | bool | None = None,
+        polishing: nn.Module | None = None,
+        cover: nn.Module | None = None,
+        refit: nn.Module | None = None,
+        temperature: float | None = None,
+        beta: float = BETA,
+        starts: Sequence[str] = STARTS,
+        max_candidates: int = 20,
+        max_list_terms: int = 256,
+        max_search_rows: int = 2**15,
+        sketch: float | None = None,
+        term_limit: int = TERM_LIMIT,
+        memory_limit: float = 2.0,
+        progress: bool = True,
+        **constants: Any,
+    ) -> None:
+        super().__init__(k, max_candidates, max_search_rows, memory_limit, progress)
+        require_count("max_list_terms", max_list_terms)
+        require_count("term_limit", term_limit)
+        require_share("beta", beta)
+        require_share("sketch", 1 if sketch is None else sketch)
+        if cover is not None and max_terms is not None:
+            raise ValueError("with cover=, give it max_terms")
+        self._set_starts(starts, list_regression, {"solver": solver, **constants}, {"beta": beta, "progress": progress})
+        self.polishing = polishing
+        self.cover = GreedyCover(max_terms) if cover is None else cover
+        self.refit = Refit() if refit is None else refit
+        self.soft_cover = None if temperature is None else SoftCover(temperature)
+        self.max_terms, self.beta, self.sketch = max_terms, beta, sketch
+        self.max_list_terms, self.term_limit = max_list_terms, term_limit
+
+    def extra_repr(self) -> str:
+        return f"k={self.k}"
+
+    def inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
+        if others.get("blocks") is not None:
+            raise ValueError("blocks guide only the search on real columns: give the module columns=, or drop them")
+        return Inputs.of(x, y, z, weight, soft=self.soft_cover is not None)
+
+    def sums(self, call: Call) -> PatternSums:
+        return PatternSums(self.sketch, call.seed, wanted=is_quadratic(call.equation))
 
     def admit(self, layout: Layout, mu: Tensor) -> None:
-        """Raise if a problem of this layout is past a limit."""
         terms = Terms.count(layout.attributes, self.k, self.term_limit)
         problems = math.prod(batch_shape(data=layout.batch, mu=mu.shape))
         gigabytes = 8e-9 * problems * terms * (layout.dim + 1) ** 2
@@ -75,32 +141,30 @@ class BooleanPath:
                 f"the loss matrices of {terms:,} terms with d={layout.dim} need {gigabytes:.3g} GB for {problems:,} "
                 f"problem(s), past memory_limit={self.memory_limit:g}: lower k, split the batch or raise memory_limit"
             )
-        for stage in self.list_regression.modules() if self.lists else ():
+        for stage in self.list_regression.modules() if self.list_regression is not None and self.lists else ():
             if isinstance(stage, SoftRegression):
                 check_size(stage.solver, problems, min(terms, self.max_list_terms), layout.dim)
 
-    def search(self, source: Source, mu: Tensor, seed: int, start: Start | None, soft: Inputs | None) -> Result:
+    def forward(self, source: Source, call: Call, soft: Inputs | None = None) -> Result:
         """The result in float64. `soft` holds the rows of the relaxed mode, which `source` has hardened."""
         layout = source.layout
         terms = Terms.count(layout.attributes, self.k, self.term_limit)
         numbers = source.count * (layout.attributes + layout.dim) + terms * layout.dim**3
-        with threads_for(math.prod(batch_shape(data=layout.batch, mu=mu.shape)) * numbers):
-            return self._search(source, mu, seed, start, soft)
+        with threads_for(math.prod(batch_shape(data=layout.batch, mu=call.mu.shape)) * numbers):
+            return self._search(source, call, soft)
 
-    def _search(self, source: Source, mu: Tensor, seed: int, start: Start | None, soft: Inputs | None) -> Result:
-        if soft is not None:
-            soft.check_values()
-        batch = batch_shape(data=source.layout.batch, mu=mu.shape)
+    def _search(self, source: Source, call: Call, soft: Inputs | None) -> Result:
+        batch = batch_shape(data=source.layout.batch, mu=call.mu.shape)
         terms = Terms.up_to(source.layout.attributes, self.k, device=source.layout.device, term_limit=self.term_limit)
-        all_terms, mu = terms.with_always_true(), mu.to(source.layout.device).expand(batch)
-        earlier = None if start is None else earlier_conditions(start, source, all_terms, batch)
+        all_terms, mu = terms.with_always_true(), call.mu.to(source.layout.device).expand(batch)
+        earlier = None if call.start is None else earlier_conditions(call.start, source, all_terms, batch)
 
         def prepared(rows: Rows) -> Rows:
-            return replace(rows.expand(batch), equation=self.equation, intercept=source.origin.intercept)
+            return replace(rows.expand(batch), equation=call.equation, intercept=source.origin.intercept)
 
-        rows, searched = source.rows(self.max_search_rows, seed)
+        rows, searched = source.rows(self.max_search_rows, call.seed)
         rows, soft_rows = prepared(rows), None if soft is None else prepared(single_rows(source.moved(soft)))
-        listed, usable, starts = self._starts(soft_rows or rows, terms, mu, torch.Generator().manual_seed(seed))
+        listed, usable, starts = self._starts(soft_rows or rows, terms, mu, torch.Generator().manual_seed(call.seed))
         allowed = pad(usable, (0, 1), value=True)
         status = ~listed.converged * Status.NOT_CONVERGED.value + ~listed.bound_met * Status.TRACE_BOUND_MISSED.value
         status = status + (~listed.valid.any(-1) & self.lists) * Status.EMPTY_LIST.value
@@ -116,9 +180,9 @@ class BooleanPath:
             status = status + (poor & ~self._mended(rows, terms, usable, fits, mu)) * Status.POOR_LIST.value
         if self.sketch is not None and not rows.grouped:
             cause = (
-                "the rows have too many patterns" if is_quadratic(self.equation) else "this equation needs single rows"
+                "the rows have too many patterns" if is_quadratic(rows.equation) else "this equation needs single rows"
             )
-            warnings.warn(f"sketch was not used: {cause}, so they were not summed by pattern", FitWarning, stacklevel=2)
+            warn_if_outermost(f"sketch was not used: {cause}, so they were not summed by pattern")
 
         listed = replace(listed, points=source.restored(listed.points))
         listed = replace(listed, term_weights=source.restored(listed.term_weights))
@@ -153,7 +217,7 @@ class BooleanPath:
         own_loss = losses.at(fits).detach()
         given = screened_terms(own_loss, usable, self.max_list_terms)
         offered = usable | ~usable.any(-1, keepdim=True)
-        if not is_quadratic(self.equation):
+        if not is_quadratic(rows.equation):
             fits, own_loss, refitted = own_fits(rows, terms, given, fits, own_loss)
             offered = offered & refitted
         if self.lists:
@@ -177,6 +241,7 @@ class BooleanPath:
         self, losses: TermLosses, given: Tensor, fits: Tensor, good_mass: Tensor, generator: torch.Generator
     ) -> RegressionList:
         """List regression on the terms `given`. The others, and any that it leaves unsolved, keep their own `fits`."""
+        assert self.list_regression is not None
         some = take(losses, given)
         with reported_by_caller():
             listed = self.list_regression(some, good_mass, generator=generator)

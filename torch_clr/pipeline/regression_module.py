@@ -1,0 +1,244 @@
+"""The module that users call: it checks the arguments, opens the data and hands it to the search."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from inspect import signature
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_clr.data.collectives import Ranks
+from torch_clr.data.inputs import Inputs
+from torch_clr.data.source import Source
+from torch_clr.equations.huber import Huber
+from torch_clr.equations.protocol import Equation
+from torch_clr.logic.columns import Columns
+from torch_clr.logic.terms import TERM_LIMIT
+from torch_clr.pipeline.base_search import BETA, CONSTANTS, STARTS, Call, Search, refuse_unknown
+from torch_clr.pipeline.column_search import ColumnSearch
+from torch_clr.pipeline.released_keywords import HoldsSearch, search_from
+from torch_clr.results import Result, Start, in_dtype, warn_about
+from torch_clr.search.policy import SearchPolicy
+from torch_clr.solvers import Solver
+from torch_clr.support.checks import require_seed, require_share
+from torch_clr.support.transforming import refuse_vmap, uncompiled
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Chunks = Iterable[Sequence[Tensor]]
+
+
+class ConditionalLinearRegression(HoldsSearch):
+    """Find k-DNF conditions that hold on a share μ of the rows, each with a linear rule that fits well there.
+
+    Parameters
+    ----------
+    mu : float or Tensor
+        The share of the rows' weight to cover. A tensor's dimensions are batch dimensions.
+    seed : int
+        Makes each call a pure function of its inputs.
+    search : PaperSearch or ColumnSearch, optional
+        The search, with its settings. By default it is `PaperSearch()`, which takes a Boolean `x`.
+    equation : Equation, optional
+        How a condition's rows are fitted, and what each costs: see `clr.equations`. By default it is least squares in
+        the paper's search, and `Huber()` on real columns.
+    k, solver, columns, objective and the other keywords
+        A short way to write `search=`. With `columns`, or the objective "gain", they are the settings of a
+        `ColumnSearch`, and otherwise those of a `PaperSearch`. They can be read and set as attributes.
+
+    Raises
+    ------
+    ValueError
+        If a setting is out of its range, belongs to the other search, or is given beside `search`. One that merely has
+        no effect gives a `FitWarning`.
+    TypeError
+        If a keyword is unknown.
+
+    Examples
+    --------
+    >>> from torch_clr.datasets import planted
+    >>> data = planted(rows=2000, attributes=4, dim=2, n_terms=2)
+    >>> best = ConditionalLinearRegression(mu=0.5)(data.x, data.y, data.z).best
+    >>> best.condition == data.condition, best.coverage.item()
+    (True, 0.5)
+    """
+
+    def __init__(
+        self,
+        mu: float | Tensor,
+        k: int | None = None,
+        solver: str | Solver = "native",
+        seed: int = 0,
+        *,
+        search: Search | None = None,
+        columns: Columns | None = None,
+        max_terms: int | None = None,
+        objective: str = "error",
+        policy: SearchPolicy | None = None,
+        equation: Equation | None = None,
+        list_regression: nn.Module | bool | None = None,
+        polishing: nn.Module | None = None,
+        cover: nn.Module | None = None,
+        refit: nn.Module | None = None,
+        temperature: float | None = None,
+        beta: float = BETA,
+        starts: Sequence[str] = STARTS,
+        max_candidates: int = 20,
+        max_list_terms: int = 256,
+        max_search_rows: int = 2**15,
+        sketch: float | None = None,
+        term_limit: int = TERM_LIMIT,
+        memory_limit: float = 2.0,
+        progress: bool = True,
+        **constants: Any,
+    ) -> None:
+        arguments, defaults = dict(locals()), signature(ConditionalLinearRegression).parameters
+        super().__init__()
+        refuse_unknown(ConditionalLinearRegression, constants, CONSTANTS)
+        names = [name for name in defaults if name not in ("mu", "seed", "search", "equation", "constants")]
+        keywords = {name: arguments[name] for name in names if arguments[name] != defaults[name].default} | constants
+        if search is None:
+            search = search_from(keywords)
+        elif not isinstance(search, Search):
+            raise ValueError(f"search must be a clr.PaperSearch or a clr.ColumnSearch, got {search!r:.80}")
+        elif keywords:
+            raise ValueError(f"{' and '.join(keywords)} would have no effect beside search=, which holds its settings")
+        require_share("mu", mu)
+        require_seed("seed", seed)
+        if equation is not None and not isinstance(equation, Equation):
+            raise ValueError(f"equation must be an instance of clr.equations.Equation, got {equation!r}")
+        self.equation = Huber() if equation is None and isinstance(search, ColumnSearch) else equation
+        # `mu` is no buffer: `.half()` must not round it.
+        self.search, self.mu, self.seed = search, mu, int(seed)
+
+    @uncompiled
+    def forward(
+        self,
+        x: Tensor,
+        y: Tensor,
+        z: Tensor,
+        sample_weight: Tensor | None = None,
+        *,
+        mu: float | Tensor | None = None,
+        start: Start | None = None,
+        blocks: Tensor | None = None,
+        generator: torch.Generator | None = None,
+        process_group: "ProcessGroup | None" = None,
+    ) -> Result:
+        """Solve one problem, or a batch: leading dimensions broadcast.
+
+        Parameters
+        ----------
+        x : (..., N, n)
+            Boolean, or real as `columns` describes.
+        y : (..., N, d)
+            No intercept is added: append a column of ones for one.
+        z, sample_weight : (..., N)
+        mu : float or (...), optional
+            In place of the module's.
+        start : Result, Candidate or Condition, optional
+            An earlier answer. Covers start from it too, and its conditions compete with those that they find.
+        blocks : (..., N) integer, optional
+            With `columns`, labels of related rows, such as one shop's. The search holds those out together.
+        generator : torch.Generator, optional
+            Fresh draws, in place of the seed's.
+        process_group : ProcessGroup, optional
+            Each rank passes its own rows, and all return the result for the rows together.
+
+        Returns
+        -------
+        Result
+            Each problem's candidates, best first. Their weights and losses are differentiable in `y`, `z` and the
+            rows' weights. A problem that went wrong has flags in `status`, each of which gives a `FitWarning`.
+
+        Raises
+        ------
+        ValueError
+            If a tensor has the wrong shape, dtype or values, or the problem is past one of the search's limits.
+        """
+        ranks = Ranks(process_group, x.device if isinstance(x, Tensor) else None)
+        read = partial(self.search.inputs, x, y, z, sample_weight, blocks=blocks)
+        if getattr(self.search, "soft_cover", None) is None:
+            return self._run(lambda: [read()], mu, start, generator, ranks)
+        if process_group is not None:
+            raise ValueError("the relaxed mode needs all rows in one process: drop temperature or process_group")
+        soft = read()
+        soft.check_values()
+        return self._run(lambda: [replace(soft, x=soft.x > 0.5)], mu, start, generator, ranks, soft)
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    @uncompiled
+    def stream(
+        self,
+        chunks: Chunks | Callable[[], Chunks],
+        *,
+        mu: float | Tensor | None = None,
+        start: Start | None = None,
+        generator: torch.Generator | None = None,
+        process_group: "ProcessGroup | None" = None,
+    ) -> Result:
+        """As `forward`, in a few passes and in memory that doesn't grow with the rows.
+
+        `chunks` yields `(x, y, z)` or `(x, y, z, sample_weight)` and can be read again: a `DataLoader`, a list, or a
+        function that returns an iterator. It returns and raises as `forward` does.
+        """
+
+        def read() -> Iterator[Inputs]:
+            if getattr(self.search, "soft_cover", None) is not None:
+                raise ValueError("the relaxed mode needs all rows in memory: drop temperature, or call the module")
+            if isinstance(chunks, Iterator):
+                raise ValueError("chunks is an iterator, which can be read only once: pass a function that returns it")
+            for chunk in chunks() if callable(chunks) else chunks:
+                if not isinstance(chunk, Sequence) or len(chunk) not in (3, 4):
+                    raise ValueError(f"chunks must yield (x, y, z) or (x, y, z, sample_weight), got {chunk!r:.80}")
+                yield self.search.inputs(*chunk, *[None] * (4 - len(chunk)))
+
+        return self._run(read, mu, start, generator, Ranks(process_group), streaming=True)
+
+    def extra_repr(self) -> str:
+        return f"mu={self.mu}, seed={self.seed}"
+
+    def _run(
+        self,
+        read: Callable[[], Iterable[Inputs]],
+        mu: float | Tensor | None,
+        start: Start | None,
+        generator: torch.Generator | None,
+        ranks: Ranks,
+        *soft: Inputs,
+        streaming: bool = False,
+    ) -> Result:
+        share = _agreed_share(self.mu if mu is None else mu, ranks)
+        seed = self.seed
+        if generator is not None:
+            seed = ranks.gather(lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device)))[0]
+        search, call = self.search, Call(self.equation, share, seed, start)
+        takes_offsets = self.equation is None or self.equation.takes_offsets
+        admit = partial(search.admit, mu=share)
+        source = Source(read, admit, ranks, search.sums(call), search.progress and streaming, takes_offsets)
+        result = in_dtype(search(source, call, *soft), source.layout.dtype)
+        warn_about(result.status)
+        return result
+
+
+def _agreed_share(mu: float | Tensor, ranks: Ranks) -> Tensor:
+    """`mu` in float64, once every rank has checked it."""
+    refuse_vmap("the search", mu)
+
+    def checked() -> Any:
+        require_share("mu", mu)
+        return mu.tolist() if isinstance(mu, Tensor) else mu
+
+    first, *others = ranks.gather(checked)
+    if any(other != first for other in others):
+        raise ValueError(f"mu must be the same on every rank, got {[first, *others]}")
+    if not isinstance(mu, Tensor):
+        return torch.tensor(float(mu), dtype=torch.float64, device="cpu")
+    # In float32, 0.3 is a little over 0.3, and a condition on exactly that share would fall short of it.
+    inexact = mu.is_floating_point() and mu.dtype != torch.float64
+    return (mu.double() * (1 - torch.finfo(mu.dtype).eps / 2)).where(mu < 1, 1) if inexact else mu.double()

@@ -1,0 +1,38 @@
+"""What a search for one rule looks for."""
+
+from enum import StrEnum
+
+
+class Objective(StrEnum):
+    """An objective. It equals its name, and is stored as that.
+
+    Attributes
+    ----------
+    compares_equations : bool
+        Whether the finding is how the covered rows' equation differs from the equation for all rows. Otherwise the
+        finding is how small their error is.
+    question : str
+        What the search asks, in words for a report.
+    """
+
+    compares_equations: bool
+    question: str
+
+    ERROR = "error", False, "where the error is least"
+    GAIN = "gain", True, "where the equation differs"
+
+    def __new__(cls, name: str, compares_equations: bool, question: str) -> "Objective":
+        member = str.__new__(cls, name)
+        member._value_, member.compares_equations, member.question = name, compares_equations, question
+        return member
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def objective_of(name: object) -> Objective:
+    """The objective of this name. Any other value raises a `ValueError`."""
+    for objective in Objective:
+        if isinstance(name, str) and name == objective:
+            return objective
+    raise ValueError(f"objective must be {' or '.join(map(repr, Objective))}, got {name!r}")
