@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from torch_clr import datasets as datasets
     from torch_clr import equations as equations
     from torch_clr import explain as explain
+    from torch_clr import families as families
     from torch_clr import sketch as sketch
     from torch_clr import solvers as solvers
     from torch_clr import tabular as tabular
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-_SUBPACKAGES = ("datasets", "equations", "explain", "sketch", "solvers", "tabular", "theory")
+_SUBPACKAGES = ("datasets", "equations", "explain", "families", "sketch", "solvers", "tabular", "theory")
 _HOMES = {
     "Candidate": "results",
     "Columns": "logic.columns",

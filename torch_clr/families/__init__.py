@@ -1,0 +1,26 @@
+"""What a prediction is, and what it costs: the link and the deviance of each kind of target."""
+
+import torch
+
+from torch_clr.families.classes import Binary, Multinomial
+from torch_clr.families.family import Family
+from torch_clr.families.gaussian import LogNormal, Normal
+from torch_clr.families.power_variance import Gamma, Poisson, Tweedie
+
+__all__ = ["Binary", "Family", "Gamma", "LogNormal", "Multinomial", "Normal", "Poisson", "Tweedie"]
+
+BUILT_IN = {kind.name: kind for kind in (Normal, LogNormal, Binary, Multinomial, Poisson, Gamma, Tweedie)}
+# A checkpoint may hold a family among its hyperparameters.
+torch.serialization.add_safe_globals(list(BUILT_IN.values()))
+
+
+def family_of(family: str | Family) -> Family:
+    """The family that a name stands for, or the object itself. Anything else raises a ValueError."""
+    if isinstance(family, Family):
+        return family
+    if not isinstance(family, str) or family not in BUILT_IN:
+        raise ValueError(
+            f"family must be one of {', '.join(map(repr, BUILT_IN))}, or an instance of clr.families.Family, "
+            f"got {family!r:.80}"
+        )
+    return BUILT_IN[family]()
