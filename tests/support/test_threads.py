@@ -1,8 +1,13 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+from threadpoolctl import ThreadpoolController
 from torch.overrides import TorchFunctionMode
 
 import torch_clr as clr
+from torch_clr.support.threads import few_threads, hand_over
 
 
 class Watch(TorchFunctionMode):
@@ -39,3 +44,39 @@ def test_a_small_boolean_search_runs_on_one_thread(three_threads):
     model.list_regression.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
     model(data.x, data.y, data.z)
     assert seen == [1]
+
+
+@pytest.fixture
+def blas():
+    pools = ThreadpoolController().select(user_api="blas")
+    limit = pools.limit(limits=2)
+    hand_over(pools)
+    yield pools
+    limit.restore_original_limits()
+    hand_over(pools)
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_calls_that_overlap_leave_the_limits_as_they_were(three_threads, blas, last):
+    began, may_end = ([threading.Event(), threading.Event()] for _ in range(2))
+
+    def limits():
+        return torch.get_num_threads(), min(pool["num_threads"] for pool in blas.info())
+
+    def work(index):
+        with few_threads(10):
+            began[index].set()
+            may_end[index].wait(10)
+            return limits()
+
+    with ThreadPoolExecutor(2) as pool:
+        calls = []
+        for index in range(2):
+            calls.append(pool.submit(work, index))
+            began[index].wait(10)
+        for index in (1 - last, last):
+            may_end[index].set()
+            assert calls[index].result() == (1, 1)
+        assert limits() == (3, 2)
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(limits).result() == (3, 2)

@@ -1,14 +1,19 @@
-"""Keep small work on one thread."""
+"""Keep small work on one thread, and leave the user's settings as they were, even when calls overlap."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 _WORTH_THREADS = 2**21  # numbers
 _lock = threading.Lock()
 _settings: dict[int, int] = {}  # the user's, for each Python thread that holds torch to one thread
+_blas_limits: list[Any] = []  # the first call's limit, once for each call that is under way
+_thread_pools = cache(ThreadpoolController)
 
 
 @contextmanager
@@ -30,3 +35,30 @@ def threads_for(numbers: int) -> Iterator[None]:
     finally:
         with _lock:
             torch.set_num_threads(_settings.pop(caller))
+
+
+@contextmanager
+def few_threads(numbers: int) -> Iterator[None]:
+    """As `threads_for`, and hold NumPy's and SciPy's BLAS to one thread, since their work here is always small.
+
+    The BLAS limit belongs to the whole process. So the first call to begin sets it, and the last to end lifts it.
+    """
+    blas = _thread_pools().select(user_api="blas")
+    with _lock:
+        _blas_limits.append(_blas_limits[0] if _blas_limits else blas.limit(limits=1))
+        hand_over(blas)
+    try:
+        with threads_for(numbers):
+            yield
+    finally:
+        with _lock:
+            limit = _blas_limits.pop()
+            if not _blas_limits:
+                limit.restore_original_limits()
+                hand_over(blas)
+
+
+def hand_over(pools: ThreadpoolController) -> None:
+    """Let any thread change the limits. threadpoolctl reserves OpenBLAS to one thread until that leaves a `with`."""
+    with pools.limit(limits=None):
+        pass
