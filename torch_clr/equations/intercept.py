@@ -114,7 +114,7 @@ def flat(least: Tensor, most: Tensor) -> Tensor:
 def intercept_among(least: Tensor, most: Tensor) -> Tensor:
     """From the columns' (..., d) ranges, the mask of the flattest one, or the first of equals, if it is `flat`."""
     spread = _spread(least, most)
-    return _first((spread <= _FLAT) & (spread == spread.amin(-1, keepdim=True)))
+    return first_of((spread <= _FLAT) & (spread == spread.amin(-1, keepdim=True)))
 
 
 def intercept_on(y: Tensor, weight: Tensor, everywhere: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ def intercept_on(y: Tensor, weight: Tensor, everywhere: Tensor) -> Tensor:
     sums = weight @ powers[..., 0, :, :] if shared else (weight[..., None, :] @ powers)[..., 0, :]
     mean, square = (sums / weight.sum(-1, keepdim=True)).chunk(2, -1)
     constant = square - mean.square() < _ROUNDING * square
-    return everywhere.where(everywhere.any(-1, keepdim=True), _first(constant))
+    return everywhere.where(everywhere.any(-1, keepdim=True), first_of(constant))
 
 
 def restricted(matrices: Tensor, kept: Tensor) -> Tensor:
@@ -146,5 +146,5 @@ def _middle(values: Tensor) -> Tensor:
     return values.sort(-1).values[..., values.shape[-1] // 2]
 
 
-def _first(mask: Tensor) -> Tensor:
+def first_of(mask: Tensor) -> Tensor:
     return mask & (mask.cumsum(-1) == 1)

@@ -1,8 +1,9 @@
 """What the searches ask of an equation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from torch_clr.losses import TermLosses
@@ -17,11 +18,25 @@ class FitBySums:
     solve : callable
         From the `TermLosses` of the rows, (..., d + 1, d + 1), to the (..., d) weights.
     damping : callable, optional
-        From `y` (..., N, d) and `z` (..., N) to a (..., N) factor on each row's weight in that matrix.
+        From `y` (..., N, d) and the response (..., N) to a (..., N) factor on each row's weight in that matrix.
+    working : callable, optional
+        From `y`, `z` and the offset (or None) to the response that replaces `z` in that matrix, and the curvature,
+        which is one more factor on each row's weight. A Newton step needs this.
     """
 
     solve: Callable[[TermLosses], Tensor]
     damping: Callable[[Tensor, Tensor], Tensor] | None = None
+    working: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]] | None = None
+
+    def response(self, y: Tensor, z: Tensor, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """What to sum for these rows: the matrix is that of `[-response, y]`, with their weights times the factor.
+
+        Returns
+        -------
+        response, factor : (..., N)
+        """
+        response, factor = (z, torch.ones_like(z)) if self.working is None else self.working(y, z, offset)
+        return response, factor if self.damping is None else factor * self.damping(y, response)
 
 
 class Equation(nn.Module):
@@ -37,39 +52,127 @@ class Equation(nn.Module):
     takes_offsets : bool
         Whether adding a constant to `z` or to a predictor only moves the intercept. Then large offsets are taken out
         before the fit, and put back after it.
+    keeps_totals : bool
+        Whether `Generalised` should make the predicted total equal the observed one, and use a weak prior that keeps
+        the predictions off 0 and 1. Otherwise it finds the maximum-likelihood fit, as far as this equation does.
     """
 
     degree: float = 1.0
     takes_offsets: bool = False
+    keeps_totals: bool = False
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        """The (..., d) weights for `y` (..., N, d), `z` (..., N) and the rows' `weight` (..., N)."""
+        """Fit `y` (..., N, d) to `z` (..., N), with the rows' `weight` (..., N).
+
+        Returns
+        -------
+        weights : (..., d)
+
+        Raises
+        ------
+        NotImplementedError
+            If a subclass has not defined it.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward(y, z, weight)")
 
     def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
-        """What each row costs, at least 0: (..., N). `prediction` is `y @ weights`."""
+        """What each row costs, where `prediction` is `y @ weights`.
+
+        Returns
+        -------
+        costs : (..., N)
+            At least 0. By default they are the squared errors.
+        """
         return (prediction - z).square()
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights, and (..., N) predictions. If it can, an equation predicts each row as if it had not seen it."""
+        """Fit the rows and predict each of them, if possible as though it had been left out of the fit.
+
+        Returns
+        -------
+        weights : (..., d)
+        predictions : (..., N)
+            Also for the rows of weight 0.
+        """
         weights = self(y, z, weight)
-        return weights, predictions(y, weights)
+        return weights, predictions(y, weights, self.limits(y, weight))
+
+    def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
+        """The range within which the fit on these rows reads each predictor. A cell beyond it counts as its end.
+
+        Returns
+        -------
+        limits : (..., d, 2) or None
+            The least and the greatest value. None, the default, means that the equation extrapolates.
+        """
+        return None
 
     def rough(self) -> "Equation":
-        """A cheaper equation with the same costs, for the rounds of a search before the last."""
+        """An approximation for the early rounds of a search.
+
+        Returns
+        -------
+        Equation
+            One that is cheaper to fit and has the same costs. By default it is this one.
+        """
+        return self
+
+    def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor) -> "Equation":
+        """Make the discrete choices, such as a subset of the predictors, on the working response `z` of a Newton step.
+
+        Returns
+        -------
+        Equation
+            One that keeps those choices, so that further steps converge. By default it is this one.
+        """
         return self
 
     def unknowns(self, dim: int) -> int:
-        """How many weights it fits, given `dim` predictors."""
+        """Count the weights that a fit on few rows needs, given `dim` predictors.
+
+        Returns
+        -------
+        int
+        """
         return dim
 
+    def plain_predictors(self, dim: int) -> Sequence[int]:
+        """Say which of `dim` predictors a search should rate its first guesses on.
+
+        Returns
+        -------
+        sequence of int
+            Columns of `y`. By default it is all of them.
+        """
+        return range(dim)
+
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums | None:
-        """How to fit far more rows, of which these are a sample. None if sums can't do it."""
+        """Plan a fit on far more rows, of which these are a sample.
+
+        Returns
+        -------
+        FitBySums or None
+            None if the fit can't be made from sums.
+        """
         return None
 
 
-def predictions(y: Tensor, weights: Tensor) -> Tensor:
-    """(..., N, d) and (..., d) to (..., N), without copying rows that many equations share."""
+def predictions(y: Tensor, weights: Tensor, limits: Tensor | None = None) -> Tensor:
+    """(..., N, d) and (..., d) to (..., N). Rows that many equations share are copied only to apply their `limits`."""
+    if limits is not None:
+        y = y.clamp(limits[..., None, :, 0], limits[..., None, :, 1])
     if y.ndim > 2 and y.shape[-3] == 1 and weights.ndim > 1:
         return weights @ y[..., 0, :, :].mT
     return (weights[..., None, :] @ y.mT)[..., 0, :]
+
+
+def shares_of(weight: Tensor) -> Tensor:
+    """The (..., N) weights in float64, scaled to sum to 1 unless they are all 0."""
+    total = (weight := weight.double()).sum(-1, keepdim=True)
+    return weight / total.where(total > 0, 1)
+
+
+def effective_rows(share: Tensor) -> Tensor:
+    """(..., 1): how many rows of equal weight would tell as much as rows with these (..., N) shares. At least 1."""
+    squares = share.square().sum(-1, keepdim=True)
+    return squares.where(squares > 0, 1).reciprocal()

@@ -1,0 +1,273 @@
+"""Generalised linear models: any equation, fitted to any family's target by Newton steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torch_clr.equations.intercept import Origin, intercept_on
+from torch_clr.equations.protocol import Equation, FitBySums, effective_rows, predictions, shares_of
+from torch_clr.families import Family, family_of
+from torch_clr.support.checks import require_count, require_positive
+from torch_clr.support.notices import warn_if_outermost
+
+_MAX_MOVE = 3.0  # no step moves a row's linear predictor by more than this
+_CERTAIN = 1e-7  # a row with less than this share of the usual curvature is predicted with certainty, and may move on
+_PRIOR_ROWS = 1.0  # the weight of the prior of an equation that keeps totals
+_EARLY_STEPS = 2  # those of a rough fit, and those after which a full fit makes its choices again
+
+
+class Generalised(Equation):
+    """Fit a family's target by iteratively reweighted least squares, with `equation` in the place of least squares.
+
+    Each Newton step calls `equation` on the working response, with each row's weight times its curvature. A quadratic
+    family needs one call, on `link(z)`. The weights are on the link's scale, and `z` is in the target's own units.
+    Gradients reach `y`, `z`, the weights and the offset, through all the steps.
+
+    The fit is finite even where the likelihood has no maximum. If the rows separate the classes, it stops once the
+    deviance no longer falls. If they all have the same outcome, such as no claims, it is a constant that expects half
+    a row of the other outcome.
+
+    Parameters
+    ----------
+    equation : Equation
+        With `LeastSquares()` the fit has the maximum likelihood. See also `Equation.keeps_totals`.
+    family : str or Family
+    tolerance : float
+        The steps end once they move the linear predictor by less than this, as a root mean square.
+    max_steps : int
+        A fit that stops here warns.
+
+    Raises
+    ------
+    ValueError
+        If `equation` is not an `Equation` or has a family already, or if `family` is unknown or has several classes.
+
+    Examples
+    --------
+    >>> from torch_clr.equations import LeastSquares
+    >>> y = torch.tensor([[1.0, 0.0], [1.0, 0.0], [1.0, 1.0], [1.0, 1.0]]).double()
+    >>> claims = torch.tensor([1.0, 3.0, 4.0, 8.0]).double()
+    >>> Generalised(LeastSquares(), "poisson")(y, claims, torch.ones(4).double()).exp().round(decimals=6).tolist()
+    [2.0, 3.0]
+    """
+
+    def __init__(
+        self, equation: Equation, family: str | Family, *, tolerance: float = 1e-7, max_steps: int = 100
+    ) -> None:
+        super().__init__()
+        if not isinstance(equation, Equation) or isinstance(equation, Generalised):
+            raise ValueError(f"equation must be an Equation that has no family yet, such as Ridge(), got {equation!r}")
+        require_positive("tolerance", tolerance)
+        require_count("max_steps", max_steps)
+        self.equation, self.family, self.tolerance, self.max_steps = equation, family_of(family), tolerance, max_steps
+        if self.family.has_classes:
+            raise ValueError(f"one equation can't fit the {self.family.name} family: use a RuleModel or the layer")
+        self.degree = equation.degree if self.family.is_quadratic else 2.0
+        self._is_rough = False
+
+    def forward(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None = None) -> Tensor:
+        """Fit the rows. `offset` (..., N), the logarithm of the exposure, is added to the linear predictor.
+
+        Returns
+        -------
+        weights : (..., d)
+        """
+        if self.family.is_quadratic:
+            return self.equation(y, _less(self.family.link(z), offset), weight)
+        return self._fit(y, z, weight, offset).weights.to(y.dtype)
+
+    def left_out(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Fit the rows, and predict each as if it had been left out of the last Newton step.
+
+        Returns
+        -------
+        weights : (..., d)
+        linear : (..., N)
+            On the link's scale, with the offset in it.
+        """
+        if self.family.is_quadratic:
+            weights, linear = self.equation.left_out(y, _less(self.family.link(z), offset), weight)
+            return weights, _plus(linear, offset)
+        fit = self._fit(y, z, weight, offset)
+        # One step can't tell how far a fit without an influential row would move, so its estimate is bounded.
+        change = fit.equation.left_out(y, fit.response, fit.mass)[1] + fit.shift - fit.linear
+        return fit.weights, _plus(fit.linear + change.clamp(-_MAX_MOVE, _MAX_MOVE) * (weight > 0), offset)
+
+    def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
+        """What each row costs, given its linear predictor with the offset in it.
+
+        Returns
+        -------
+        costs : (..., N)
+            The deviance or, for a quadratic family, the costs of `equation` on the link's scale.
+        """
+        if self.family.is_quadratic:
+            return self.equation.costs(prediction, self.family.link(z))
+        return self.family.deviance(prediction, z)
+
+    def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
+        return self.equation.limits(y, weight)
+
+    def rough(self) -> "Generalised":
+        rough = Generalised(self.equation.rough(), self.family, tolerance=self.tolerance, max_steps=self.max_steps)
+        rough._is_rough = True
+        return rough
+
+    def unknowns(self, dim: int) -> int:
+        return self.equation.unknowns(dim)
+
+    def plain_predictors(self, dim: int) -> Sequence[int]:
+        return self.equation.plain_predictors(dim)
+
+    def by_sums(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None = None) -> FitBySums | None:
+        """Plan one Newton step on all the rows, from the fit on this sample of them.
+
+        Returns
+        -------
+        FitBySums or None
+            None if `equation` can't be fitted from sums. Its `response` method gives what to sum.
+        """
+        family = self.family
+        if family.is_quadratic:
+            plan = self.equation.by_sums(y, _less(family.link(z), offset), weight)
+            return plan and replace(plan, working=lambda _, z, at: (_less(family.link(z), at), torch.ones_like(z)))
+        fit = self._fit(y, z, weight, offset)
+        if (plan := fit.equation.by_sums(y, fit.response, fit.mass)) is None:
+            return None
+        limits, moved, solve = self.limits(y, weight), fit.weights - fit.stepped, plan.solve
+
+        def working(y: Tensor, z: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor]:
+            linear = _plus(predictions(y.double(), fit.stepped, limits), offset)
+            response, curvature = family.working(linear, fit.prior.target(z, offset), True)
+            return _less(response, offset), curvature / fit.prior.curvature
+
+        return replace(plan, solve=lambda losses: solve(losses) + moved, working=working)
+
+    def extra_repr(self) -> str:
+        return f"family={self.family!r}"
+
+    def _fit(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> "_Fit":
+        family, y, weight = self.family, y.double(), weight.double()
+        offset = None if offset is None else offset.double()
+        share, counted, limits = shares_of(weight), weight > 0, self.limits(y, weight)
+        within = y if limits is None else y.clamp(limits[..., None, :, 0], limits[..., None, :, 1])
+        prior = _Prior.of(family, z.double(), share, offset, _PRIOR_ROWS * self.equation.keeps_totals)
+        # A row of weight 0 stays at the constant fit, with nothing to pull it away.
+        constant = _plus(prior.constant, offset)
+        target = prior.target(z.double(), offset).where(counted, family.inverse(constant))
+
+        def working(linear: Tensor, observed: bool = True) -> tuple[Tensor, Tensor]:
+            response, curvature = family.working(_plus(linear, offset), target, observed)
+            return _less(response, offset), curvature / prior.curvature
+
+        def held(equation: Equation, linear: Tensor) -> Equation:
+            response, curvature = working(linear, observed=False)
+            return equation.held(y, response, weight, curvature)
+
+        equation = held(self.equation.rough(), prior.constant.expand_as(target))
+        # Halfway to its own outcome, no row is so far off that the first step overshoots.
+        linear = _less(family.link((target + family.inverse(constant)) / 2), offset)
+        going = torch.ones_like(linear[..., :1], dtype=torch.bool)
+        rate, last = going.double(), torch.zeros_like(linear)
+        for step in range(_EARLY_STEPS + (0 if self._is_rough else self.max_steps)):
+            equation = held(self.equation, linear) if step == _EARLY_STEPS else equation
+            response, curvature = working(linear)
+            fitted = predictions(within, equation(y, response, weight * curvature))
+            move = (fitted - linear).clamp(-_MAX_MOVE, _MAX_MOVE) * counted
+            # Steps that swing back and forth are halved. Their lengths are measured by the deviance's curvature.
+            metric = (share * (curvature - _CERTAIN).clamp(min=0) * move).detach()
+            length, along = ((metric * each.detach()).sum(-1, keepdim=True) for each in (move, last))
+            if step > _EARLY_STEPS:
+                rate = rate.where((along >= 0) | (along < -2 * length), rate / 2)
+            linear, last = linear + rate * going * move, move
+            if step >= _EARLY_STEPS and not (going := going & (rate.square() * length > self.tolerance**2)).any():
+                break
+        else:
+            if not self._is_rough:
+                warn_if_outermost(f"a generalised linear fit did not converge in {self.max_steps} Newton steps")
+        response, curvature = working(linear)
+        stepped = equation(y, response, weight * curvature)
+        linear = predictions(within, stepped)
+        weights, shift = stepped, torch.zeros_like(prior.constant)
+        if self.equation.keeps_totals:
+            intercept = intercept_on(y, weight, Origin.of(y, z).intercept)
+            level = _mean(predictions(y, intercept.double()), share)
+            expected = family.inverse(_plus(linear, offset).where(counted, constant))
+            gap = family.link(_mean(target, share, prior.mean)) - family.link(_mean(expected, share, prior.mean))
+            shift = gap.nan_to_num(0, 0, 0) * (level != 0)
+            weights = stepped + intercept * shift / level.where(level != 0, 1)
+        return _Fit(weights, linear + shift, stepped, shift, equation, response, weight * curvature, prior)
+
+
+@dataclass(frozen=True, eq=False)
+class _Prior:
+    """The constant fit of some rows, and how far each row's target is drawn towards it. All are (..., 1).
+
+    Drawing every target a little towards the constant fit is the same as adding rows that follow that fit. It changes
+    no total, and gives the likelihood a maximum.
+
+    Attributes
+    ----------
+    constant : Tensor
+        The linear predictor, without the offset.
+    mean : Tensor
+        The mean prediction.
+    curvature : Tensor
+        The mean curvature there. Dividing by it keeps the weights in units of rows, whatever those of the target.
+    """
+
+    family: Family
+    constant: Tensor
+    mean: Tensor
+    curvature: Tensor
+    strength: Tensor
+
+    @classmethod
+    def of(cls, family: Family, z: Tensor, share: Tensor, offset: Tensor | None, rows: float) -> "_Prior":
+        count, mean = effective_rows(share), _mean(z, share)
+        neutral = family.inverse(torch.zeros_like(mean))
+        is_one_sided = ~family.link(mean.detach()).isfinite()
+        mean = mean.where(~is_one_sided, mean + (neutral - mean) / (count + 1))
+        constant = family.link(mean)
+        if offset is not None:
+            constant = constant - family.link(_mean(family.inverse(offset.where(share > 0, 0)), share, neutral))
+        linear = _plus(constant, offset)
+        curvature = _mean(family.working(linear, family.inverse(linear))[1], share, torch.ones_like(mean))
+        return cls(family, constant, mean, curvature, (rows / (count + rows)).masked_fill(is_one_sided, 1))
+
+    def target(self, z: Tensor, offset: Tensor | None) -> Tensor:
+        return z + self.strength * (self.family.inverse(_plus(self.constant, offset)) - z)
+
+
+@dataclass(frozen=True, eq=False)
+class _Fit:
+    """The `weights` and their `linear` predictor, without the offset.
+
+    They are those of the last Newton step, `stepped`, with the intercept moved by `shift` to keep the total. That step
+    called `equation` on the `response`, with the rows' weights times their curvature as `mass`.
+    """
+
+    weights: Tensor
+    linear: Tensor
+    stepped: Tensor
+    shift: Tensor
+    equation: Equation
+    response: Tensor
+    mass: Tensor
+    prior: _Prior
+
+
+def _plus(linear: Tensor, offset: Tensor | None) -> Tensor:
+    return linear if offset is None else linear + offset
+
+
+def _less(linear: Tensor, offset: Tensor | None) -> Tensor:
+    return linear if offset is None else linear - offset
+
+
+def _mean(values: Tensor, share: Tensor, otherwise: Tensor | float = 0.0) -> Tensor:
+    """The (..., 1) weighted mean, or `otherwise` where no row has a weight."""
+    total = share.sum(-1, keepdim=True)
+    return ((values * share).sum(-1, keepdim=True) / total.where(total > 0, 1)).where(total > 0, otherwise)

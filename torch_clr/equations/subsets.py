@@ -1,0 +1,133 @@
+"""Choose a subset of the predictors from covariances alone. Every equation that selects comes here."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, threshold
+
+from torch_clr.equations.intercept import diagonal
+from torch_clr.losses import solve
+
+MAX_SLOPES = 24  # the most that forward selection takes, unless it is asked for more
+_COLLINEAR = 1e-9  # a column of which the chosen ones leave less than this share of the variance adds nothing
+_GAIN = 1e-12  # a change must lower the loss by this share of the variance of z
+_TIES = 1e-9  # of columns that gain this nearly the same, the first is taken
+_STRIDE = 6  # steps between two looks at whether any problem still gains, since each look waits for the device
+_LARGE = 1500  # more rows than this don't lower the gain that a slope must bring, so that equations stay short
+
+
+@dataclass(frozen=True, eq=False)
+class Price:
+    """How far a predictor must lower the loss to earn its place. The two parts add.
+
+    Attributes
+    ----------
+    least_gain : (...) or float
+        In the units of the loss matrices.
+    threshold : float
+        The F statistic to reach. At 2 the estimated error on new rows just breaks even, and anything more pays for
+        having chosen the best of many.
+    rows : (...) or None
+        The effective number of rows, which a `threshold` needs.
+    """
+
+    least_gain: Tensor | float = 0.0
+    threshold: float = 0.0
+    rows: Tensor | None = None
+
+    def at(self, loss: Tensor, slopes: Tensor) -> Tensor:
+        """The (..., K) price of the last of so many `slopes`, which leave this `loss`."""
+        least = self.least_gain[..., None] if isinstance(self.least_gain, Tensor) else self.least_gain
+        if self.rows is None or not self.threshold:
+            return least + torch.zeros_like(loss)
+        return least + self.threshold * loss / (self.rows[..., None] - slopes - 1).clamp(_GAIN, _LARGE)
+
+
+@torch.no_grad()
+def chosen_slots(covariances: Tensor, price: Price, most: int | None = None, revisions: int = 0) -> Tensor:
+    """Forward selection, which goes on while a predictor gains its `price`, alone or together with the next one.
+
+    Parameters
+    ----------
+    covariances : (..., d + 1, d + 1)
+        Of `[-z, y]`, as in `Centred.matrices`, on any scale. A column of variance 0 is never chosen.
+    price : Price
+    most : int, optional
+        The most predictors. By default it is `MAX_SLOPES`.
+    revisions : int
+        How often a chosen predictor may then be dropped as redundant, or exchanged for a better one.
+
+    Returns
+    -------
+    slots : (..., K) int64
+        Places in the matrix, so that predictor j is j + 1. An empty slot holds 0. The predictors that a problem gets
+        don't depend on the other problems of the batch.
+    """
+    variances = diagonal(covariances := covariances.detach())
+    scale = variances.where(variances > 0, 1).rsqrt()
+    correlations = covariances * scale[..., :, None] * scale[..., None, :]
+    price = replace(price, least_gain=price.least_gain * scale[..., 0].square())
+    slots = _added(correlations, price, min(MAX_SLOPES if most is None else most, covariances.shape[-1] - 1))
+    for _ in range(revisions if slots.shape[-1] > 1 else 0):
+        slots, before = _revised(correlations, price, slots), slots
+        if torch.equal(slots, before):
+            break
+    return slots
+
+
+def chosen_mask(covariances: Tensor, price: Price, most: int | None = None, revisions: int = 0) -> Tensor:
+    """The predictors of `chosen_slots`, as a (..., d) mask."""
+    slots = chosen_slots(covariances, price, most, revisions)
+    return (slots[..., None] == torch.arange(1, covariances.shape[-1], device=slots.device)).any(-2)
+
+
+def _added(correlations: Tensor, price: Price, most: int) -> Tensor:
+    """Forward selection, as the steps of a Cholesky factorisation that pivots on the gain."""
+    width = correlations.shape[-1]
+    if not most:
+        return correlations[..., 0, :0].long()
+    counts = torch.arange(width, dtype=correlations.dtype, device=correlations.device)
+    # This leaves out z itself, and gives a tie to the first column.
+    preference = (1 - _TIES * counts) * (counts > 0)
+    pull, left, factor = correlations[..., :1, :], diagonal(correlations)[..., None, :], correlations[..., :0, :]
+    places: list[Tensor] = []
+    while True:
+        for _ in range(min(_STRIDE, most - len(places))):
+            inverse = threshold(left, _COLLINEAR, torch.inf).rsqrt()
+            place = (pull * inverse * preference).abs().argmax(-1, keepdim=True)
+            row = correlations.gather(-2, place.expand_as(pull))
+            row = row - (factor.gather(-1, place.expand(*factor.shape[:-1], 1)) * factor).sum(-2, keepdim=True)
+            row = row * inverse.gather(-1, place)
+            pull, left = pull.addcmul(row[..., :1], row, value=-1), left.addcmul(row, row, value=-1)
+            factor = torch.cat([factor, row], -2)
+            places.append(place)
+        slots = torch.cat(places, -1)[..., 0, :]
+        gains = factor[..., 0].square() * (slots > 0)
+        surplus = gains - price.at((1 - gains.cumsum(-1)).clamp(min=_GAIN), counts[1 : len(places) + 1])
+        earned = ((gains > _GAIN) & (surplus + pad(surplus[..., 1:], (0, 1)).clamp(min=0) > 0)).cummin(-1).values
+        # The last step has not been judged together with its successor yet.
+        if len(places) == most or not earned[..., -2].any():
+            return slots * earned
+
+
+def _revised(correlations: Tensor, price: Price, slots: Tensor) -> Tensor:
+    """The slots after the one removal or exchange that gains most, if any does. All are rated in closed form."""
+    used, width = slots > 0, correlations.shape[-1]
+    rows = correlations.take_along_dim(slots[..., None], -2) * used[..., None]
+    block = rows.take_along_dim(slots[..., None, :], -1) * used[..., None, :]
+    solved = solve(block, torch.cat([rows, torch.diag_embed(used.to(rows.dtype))], -1))
+    explained, inverse = solved[..., :width], diagonal(solved[..., width:])
+    pull = correlations[..., :1, :] - rows[..., :1].mT @ explained
+    left = (diagonal(correlations) - (rows * explained).sum(-2))[..., None, :]
+    # Exchanging a column for the empty slot saves its price.
+    saved = price.at(left[..., 0].clamp(min=_GAIN), used.sum(-1, keepdim=True))[..., None].expand(*slots.shape, 1)
+    # Dropping a column gives back to z, and to every other column, the part that it alone explained.
+    freed = explained * inverse.where(used, 1).rsqrt()[..., None]
+    pull, left = pull + freed[..., :1] * freed, left + freed.square()
+    gains = torch.cat([saved, (pull.square() / left).where(left > _COLLINEAR, 0)[..., 1:]], -1)
+    gains = ((gains - freed[..., :1].square() * (1 + _TIES)) * used[..., None]).flatten(-2)
+    gain = gains.amax(-1, keepdim=True)
+    place = (gains >= gain * (1 - _TIES)).byte().argmax(-1, keepdim=True)
+    replaced = (gain > _GAIN) & (torch.arange(slots.shape[-1], device=slots.device) == place // width)
+    return (place % width).where(replaced, slots)
