@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_clr.families import Family, Normal
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.gated import GatedLinear
 from torch_clr.logic.terms import ColumnTerms, Terms
@@ -45,6 +46,10 @@ class Candidate:
         The mean cost of the covered rows, by default their squared error, and their share of the rows' weight.
     start : (d,)
         The point that this candidate grew from.
+    family : Family
+        The weights are on the scale of its link.
+    limits : (d, 2) or None
+        The range within which the equation reads `y`, if it has one.
     """
 
     condition: Condition
@@ -52,6 +57,8 @@ class Candidate:
     loss: Tensor
     coverage: Tensor
     start: Tensor
+    family: Family = field(default=Normal(), repr=False)
+    limits: Tensor | None = field(default=None, repr=False)
 
     def to_module(self) -> GatedLinear:
         """A module with a copy of the weights, which predicts and gates new rows."""
@@ -83,6 +90,9 @@ class Result:
         The rows that the search saw: all of them, unless it had to take a sample.
     membership : (..., K, N) or None
         In the relaxed mode, how far each row belongs to each candidate.
+    family : Family
+    limits : (..., K, d, 2) or None
+        As in `Candidate`.
     """
 
     weights: Tensor
@@ -97,6 +107,8 @@ class Result:
     searched_rows: int
     membership: Tensor | None = field(default=None, repr=False)
     _hard: "Result | None" = field(default=None, repr=False)
+    family: Family = field(default=Normal(), repr=False)
+    limits: Tensor | None = field(default=None, repr=False)
 
     @property
     def term_weights(self) -> Tensor:
@@ -109,13 +121,17 @@ class Result:
 
     @property
     def candidates(self) -> list[Candidate]:
+        """The list of one problem, best first. On a batch it raises a `ValueError`."""
+        conditions = self._conditions
+        limits = [None] * len(conditions) if self.limits is None else self.limits
         return [
-            Candidate(condition, self.weights[i], self.loss[i], self.coverage[i], self.starts[i])
-            for i, condition in enumerate(self._conditions)
+            Candidate(each, self.weights[i], self.loss[i], self.coverage[i], self.starts[i], self.family, limits[i])
+            for i, each in enumerate(conditions)
         ]
 
     @property
     def best(self) -> Candidate:
+        """The head of `candidates`."""
         return self.candidates[0]
 
     def covers(self, x: Tensor) -> Tensor:
@@ -150,13 +166,16 @@ class Result:
 Start = Result | Candidate | Condition
 
 
-def in_dtype(result: Result, dtype: torch.dtype) -> Result:
-    """The result with its real numbers in `dtype`, and flagged where they don't fit."""
+def delivered(result: Result, dtype: torch.dtype, family: Family) -> Result:
+    """The result with its family, and with its real numbers in `dtype`. It is flagged where they don't fit."""
     terms = result.terms  # their thresholds must not be rounded
     result = map_tensors(lambda values: values.to(dtype) if values.is_floating_point() else values, result)
     finite = (result.loss.isfinite() & result.weights.isfinite().all(-1)).all(-1)
-    hard = result._hard and in_dtype(result._hard, dtype)
-    return replace(result, status=result.status | (~finite * Status.OVERFLOW.value), terms=terms, _hard=hard)
+    status, hard = (
+        result.status | (~finite * Status.OVERFLOW.value),
+        result._hard and delivered(result._hard, dtype, family),
+    )
+    return replace(result, status=status, terms=terms, _hard=hard, family=family)
 
 
 def warn_about(status: Tensor) -> None:

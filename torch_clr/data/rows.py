@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_clr.data.grouping import grouped_grams, pattern_ids
 from torch_clr.data.inputs import Inputs
+from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.protocol import Equation, predictions
 from torch_clr.equations.quadratic import LeastSquares, is_quadratic
 from torch_clr.logic.blocks import added_at, sum_blocks
@@ -85,25 +87,48 @@ class Rows:
 
     def costs(self, weights: Tensor) -> Tensor:
         """The total cost of K linear rules on each group: (..., K, d) to (..., K, P)."""
-        if self.equation is not None and not is_quadratic(self.equation):
-            y, z = self.shared_rows()
-            linear = sum(self.shared_offset().values(), predictions(y, weights.double()))
-            return self.equation.costs(linear, z) * self.mass[..., None, :]
-        v = homogeneous(weights.double())
-        if self.grouped:
-            return (_outer(v).flatten(-2) @ self.moments.flatten(-2).mT).clamp(min=0)
-        return (v @ self.moments.mT).square() * self.mass[..., None, :]
+        if not self.grouped:
+            return self.row_costs(weights) * self.mass[..., None, :]
+        return (_outer(homogeneous(weights.double())).flatten(-2) @ self.moments.flatten(-2).mT).clamp(min=0)
+
+    def row_costs(self, weights: Tensor, limits: Tensor | None = None, wanted: Tensor | None = None) -> Tensor:
+        """The (..., K, P) cost of each single row, without its weight. The rules read `y` within their `limits`.
+
+        Only the costs of the (..., K, P) memberships `wanted` need be right.
+        """
+        if self.equation is None or is_quadratic(self.equation):
+            return (homogeneous(weights.double()) @ self.moments.mT).square()
+        y, z = self.shared_rows()
+        linear = predictions(y, weights.double(), limits)
+        linear = linear if self.offset is None else linear + self.offset[..., None, :]
+        if wanted is not None and isinstance(self.equation, Generalised):
+            # A deviance may overflow on a row that the fit never saw, and even 0 times that is NaN.
+            linear = linear.where(wanted * self.mass[..., None, :] > 0, 0)
+        return self.equation.costs(linear, z)
+
+    def limits(self, membership: Tensor) -> Tensor | None:
+        """The (..., K, d, 2) `Equation.limits` of the fits on (..., K, P) memberships, or None if they have none."""
+        if self.equation is None or is_quadratic(self.equation):
+            return None
+        return self.equation.limits(self.shared_rows()[0], membership * self.mass[..., None, :])
 
     def fit(self, membership: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The (..., K, d) weights and (..., K) mean costs on (..., K, P) memberships. Given `weights` are kept."""
+        return self.fit_with_limits(membership, weights)[:2]
+
+    def fit_with_limits(
+        self, membership: Tensor, weights: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """What `fit` returns, and then what `limits` does."""
         if self.equation is None or is_quadratic(self.equation):
             losses = self.losses_on(membership)
             weights = self.solve(losses) if weights is None else weights
-            return weights, losses.at(weights).clamp(min=0)
+            return weights, losses.at(weights).clamp(min=0), None
         mass = membership * self.mass[..., None, :]
         weights = self.equation(*self.shared_rows(), mass, **self.shared_offset()) if weights is None else weights
-        sizes = mass.sum(-1)
-        return weights, (self.costs(weights) * membership).sum(-1) / sizes.where(sizes > 0, 1)
+        sizes, limits = mass.sum(-1), self.limits(membership)
+        costs = (self.row_costs(weights, limits, membership) * mass).sum(-1)
+        return weights, costs / sizes.where(sizes > 0, 1), limits
 
     def solve(self, losses: TermLosses) -> Tensor:
         """The (..., K, d) weights of a quadratic equation, for K loss matrices of these rows."""
@@ -115,7 +140,7 @@ class Rows:
         """Single rows as an equation takes them, for any number of weightings: (..., 1, P, d) and (..., 1, P)."""
         return self.moments[..., None, :, 1:], -self.moments[..., None, :, 0]
 
-    def shared_offset(self) -> dict[str, Tensor]:
+    def shared_offset(self) -> dict[str, Any]:
         """The keyword `offset` that goes with `shared_rows`, if there is one. Only `Generalised` takes it."""
         return {} if self.offset is None else {"offset": self.offset[..., None, :]}
 

@@ -14,6 +14,7 @@ from torch_clr.data.inputs import Inputs
 from torch_clr.data.offsets import RowSummary, moved
 from torch_clr.data.reservoir import sampled_numbers
 from torch_clr.data.rows import PatternSums, Rows, pattern_limit, single_rows
+from torch_clr.families import Family, Normal
 from torch_clr.support.checks import require
 from torch_clr.support.records import Record, map_tensors
 from torch_clr.support.transforming import refuse_vmap
@@ -62,7 +63,9 @@ class Source:
     admit : callable
         Raises if a problem of this layout is past a limit.
     takes_offsets : bool
-        False leaves the rows as they are.
+        False leaves the offsets in the rows.
+    family : Family, optional
+        It checks `z`. If it is quadratic, the rows that are handed out have `link(z)`.
     """
 
     def __init__(
@@ -73,7 +76,9 @@ class Source:
         sums: PatternSums,
         progress: bool,
         takes_offsets: bool = True,
+        family: Family | None = None,
     ) -> None:
+        self._family = family or Normal()
         self._read, self._ranks, self._progress, self._passes = read, ranks, progress and ranks.rank == 0, 0
         fresh = copy(sums)
         counts, layouts, summaries = zip(*ranks.gather(lambda: self._survey(admit, sums)), strict=True)
@@ -102,11 +107,16 @@ class Source:
             self.patterns = self._merge(fresh.rows)
 
     def moved(self, rows: Inputs) -> Inputs:
+        rows = self._linked(rows)
         return moved(rows, self.origin) if self._moves else rows
 
     def restored(self, weights: Tensor) -> Tensor:
         """(..., K, d) weights for the user's rows, from those for the rows that this source hands out."""
         return self.origin.for_each().restored(weights) if self._moves else weights
+
+    def restored_limits(self, limits: Tensor | None) -> Tensor | None:
+        """As `restored`, for the (..., K, d, 2) range within which each equation reads `y`."""
+        return limits + self.origin.offsets[..., None, 1:, None] if self._moves and limits is not None else limits
 
     def adopted(self, weights: Tensor) -> Tensor:
         """The inverse of `restored`."""
@@ -134,6 +144,12 @@ class Source:
         self._visit(purpose, add)
         return map_tensors(self._ranks.sum, running[0])
 
+    def _linked(self, rows: Inputs) -> Inputs:
+        if not self._family.is_quadratic:
+            return rows
+        z = self._family.link(rows.z.double())
+        return replace(rows, z=z if rows.offset is None else z - rows.offset, offset=None)
+
     def _survey(
         self, admit: Callable[[Layout], None], sums: PatternSums
     ) -> tuple[int, Layout | None, RowSummary | None]:
@@ -145,9 +161,10 @@ class Source:
             layout.require_same(Layout.of(chunk), "in every chunk")
             try:
                 chunk.check_values()
+                self._family.check(chunk.z, chunk.z.ndim - 1)
             except ValueError as error:
                 raise ValueError(f"{error}, in the chunk that starts at row {count}" if count else error) from None
-            sums.add(chunk)
+            sums.add(chunk := self._linked(chunk))
             count += len(chunk)
             if len(chunk) and not (summary and summary.rules_out_an_intercept()):
                 summary = RowSummary.of(chunk) if summary is None else summary + RowSummary.of(chunk)
@@ -175,10 +192,10 @@ class Source:
         """An even sample, in the rows' order, that is the same whatever the chunks and the ranks."""
         wanted = torch.from_numpy(sampled_numbers(self.count, size, seed))
         # Filled in place: pieces kept between the chunks would fragment the heap, which would then grow with the rows.
-        layout = self.layout
+        layout, has_offset = self.layout, self.layout.has_exposure and not self._family.is_quadratic
         dtype = torch.float64 if layout.real else torch.uint8
         x = torch.zeros(*layout.x_batch, size, layout.attributes, dtype=dtype, device=layout.device)
-        flat = x.new_zeros(*layout.batch, size, layout.dim + 2 + layout.has_exposure, dtype=torch.float64)
+        flat = x.new_zeros(*layout.batch, size, layout.dim + 2 + has_offset, dtype=torch.float64)
         labels = x.new_zeros(*layout.batch, size, dtype=torch.int64) if layout.has_blocks else None
 
         def collect(chunk: Inputs, start: int) -> None:
@@ -195,7 +212,7 @@ class Source:
 
         self._visit("sampling", collect)
         x, flat, labels = map_tensors(self._ranks.sum, (x, flat, labels))
-        offset, values = flat[..., -1] if layout.has_exposure else None, flat[..., 1 : layout.dim + 2]
+        offset, values = flat[..., -1] if has_offset else None, flat[..., 1 : layout.dim + 2]
         return Rows(x if layout.real else x.bool(), flat[..., 0], values, offset=offset, labels=labels)
 
     def _visit(self, purpose: str, visit: Callable[[Inputs, int], None]) -> None:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from torch_clr.data.inputs import Inputs
 from torch_clr.data.rows import Rows
 from torch_clr.data.source import Layout, Source
+from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.protocol import Equation
 from torch_clr.logic.blocks import block_size
 from torch_clr.logic.columns import Columns
@@ -172,13 +173,14 @@ class ColumnSearch(Search):
             terms, on_sample = ColumnTerms(found.terms, columns), False
             if is_sample:
                 *figures, on_sample = on_all_rows(source, rows, lambda some: terms.union(some.x, found.chosen))
-        weights, loss, coverage = figures
+        weights, loss, limits, coverage = figures
 
         reached = found.valid & (coverage >= mu[..., None] * (1 - 2 * SHORTFALL))
         valid = reached.where(reached.any(-1, keepdim=True), found.valid)
         valid, order = pad(valid, (0, max(self.max_candidates - valid.shape[-1], 0))).sort(descending=True, stable=True)
         valid, order = valid[..., : self.max_candidates], order.where(valid, order[..., :1])[..., : self.max_candidates]
-        weights, loss, coverage, starts, chosen = take((weights, loss, coverage, found.starts, found.chosen), order)
+        weights, loss, limits, coverage = take((weights, loss, limits, coverage), order)
+        starts, chosen = take((found.starts, found.chosen), order)
         listed = replace(found.listed, points=source.restored(found.listed.points))
         listed = replace(listed, term_weights=source.restored(listed.term_weights))
         was_listed = engine.list_regression is not None and listed.assigned.shape[-1] > 0
@@ -193,8 +195,8 @@ class ColumnSearch(Search):
             or source.layout.dim > self.policy.max_start_predictors,
         }
         status = sum((is_set * flag.value for flag, is_set in flags.items()), torch.zeros_like(order[..., 0]))
-        weights, starts = source.restored(weights), source.restored(starts)
-        return Result(weights, loss, coverage, valid, status, starts, chosen, terms, listed, searched)
+        weights, starts, limits = source.restored(weights), source.restored(starts), source.restored_limits(limits)
+        return Result(weights, loss, coverage, valid, status, starts, chosen, terms, listed, searched, limits=limits)
 
     def _engine(self, columns: Columns, equation: Equation, seed: int) -> Engine:
         def listing(losses: TermLosses, good_mass: Tensor) -> RegressionList:
@@ -215,7 +217,7 @@ class ColumnSearch(Search):
         earlier: tuple[PackedTerms | None, Tensor | None],
         fits: bool,
     ) -> Iterator[tuple]:
-        """For each group of problems: what was found and, with `fits`, its weights, losses and coverages."""
+        """For each group of problems: what was found and, with `fits`, its weights, losses, limits and coverages."""
         batch, (count, width) = rows.mass.shape[:-1] or (1,), rows.moments.shape[-2:]
         columns = min(len(engine.columns), self.policy.max_columns)
         each = count * (100 + columns + len(engine.columns) // 8 + width * min(width, 32) // 8) + 16 * width**2
@@ -232,20 +234,23 @@ class ColumnSearch(Search):
                 given = map_tensors(lambda one, part=part: part(one, one.ndim - rows.mass.ndim + 1), (shares, earlier))
                 blocks = None if some.labels is None else some.labels.unique(return_inverse=True)[1].double()
                 request = Request(x, values[..., 1:], -values[..., 0], some.mass.detach(), *given[0], blocks, *given[1])
+                request = replace(request, offset=map_tensors(Tensor.detach, some.offset))
                 with no_derivatives():
                     found = engine(request, partial(bar.update, len(group)))
                 found = map_tensors(torch.clone, found)
                 _refuse_negative_costs(some, found.starts)
                 if fits:
                     covered = ColumnTerms(found.terms, engine.columns).union(x, found.chosen)
-                    yield found, *some.fit(covered), some.share(covered)
+                    yield found, *some.fit_with_limits(covered), some.share(covered)
                 else:
                     yield (found,)
 
 
 def _refuse_negative_costs(rows: Rows, weights: Tensor) -> None:
     """The search takes roots and logarithms of the costs, so it would silently return a poor condition."""
-    if type(rows.equation).costs is not Equation.costs and (least := float(rows.costs(weights).detach().min())) < 0:
+    if type(rows.equation).costs in (Equation.costs, Generalised.costs):
+        return
+    if (least := float(rows.costs(weights).detach().min())) < -1e-9:
         raise ValueError(
             f"the search on real columns needs costs of at least 0, but {type(rows.equation).__name__}.costs gave "
             f"{least:.3g}: add a constant to them"

@@ -127,7 +127,7 @@ class PaperSearch(Search):
     def inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
         if others.get("blocks") is not None:
             raise ValueError("blocks guide only the search on real columns: give the module columns=, or drop them")
-        return Inputs.of(x, y, z, weight, soft=self.soft_cover is not None)
+        return Inputs.of(x, y, z, weight, soft=self.soft_cover is not None, **others)
 
     def sums(self, call: Call) -> PatternSums:
         return PatternSums(self.sketch, call.seed, wanted=is_quadratic(call.equation))
@@ -189,6 +189,7 @@ class PaperSearch(Search):
 
         def result(fits: Fits, membership: Tensor | None = None) -> Result:
             fits, membership = _ranked(fits, membership, self.max_candidates)
+            covered = all_terms.union(rows.x, fits.chosen) if membership is None else membership
             return Result(
                 source.restored(fits.weights),
                 fits.loss,
@@ -201,6 +202,7 @@ class PaperSearch(Search):
                 listed,
                 searched,
                 membership,
+                limits=source.restored_limits((rows if membership is None else soft_rows or rows).limits(covered)),
             )
 
         if soft_rows is None:

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch_clr.data.collectives import Ranks
 from torch_clr.data.inputs import Inputs
 from torch_clr.data.source import Source
-from torch_clr.equations.huber import Huber
-from torch_clr.equations.protocol import Equation
+from torch_clr.equations import Equation, Generalised, default_equation
+from torch_clr.families import Family, Normal, family_of
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.terms import TERM_LIMIT
 from torch_clr.pipeline.base_search import BETA, CONSTANTS, STARTS, Call, Search, refuse_unknown
 from torch_clr.pipeline.column_search import ColumnSearch
 from torch_clr.pipeline.released_keywords import HoldsSearch, search_from
-from torch_clr.results import Result, Start, in_dtype, warn_about
+from torch_clr.results import Result, Start, delivered, warn_about
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.solvers import Solver
 from torch_clr.support.checks import require_seed, require_share
@@ -44,7 +44,11 @@ class ConditionalLinearRegression(HoldsSearch):
         The search, with its settings. By default it is `PaperSearch()`, which takes a Boolean `x`.
     equation : Equation, optional
         How a condition's rows are fitted, and what each costs: see `clr.equations`. By default it is least squares in
-        the paper's search, and `Huber()` on real columns.
+        the paper's search, and on real columns `Huber()` or, where the cost is a deviance, a fit that keeps totals.
+    family : str or Family
+        The kind of target: "normal", "lognormal", "binary", "poisson", "gamma", "tweedie", or an object from
+        `clr.families`. The weights are on its link's scale. With the first two a row's cost is the equation's, on that
+        scale. With the others it is the deviance, and the search must be a `ColumnSearch`.
     k, solver, columns, objective and the other keywords
         A short way to write `search=`. With `columns`, or the objective "gain", they are the settings of a
         `ColumnSearch`, and otherwise those of a `PaperSearch`. They can be read and set as attributes.
@@ -66,6 +70,8 @@ class ConditionalLinearRegression(HoldsSearch):
     (True, 0.5)
     """
 
+    family: Family = Normal()  # for modules that were pickled without one
+
     def __init__(
         self,
         mu: float | Tensor,
@@ -74,6 +80,7 @@ class ConditionalLinearRegression(HoldsSearch):
         seed: int = 0,
         *,
         search: Search | None = None,
+        family: str | Family = "normal",
         columns: Columns | None = None,
         max_terms: int | None = None,
         objective: str = "error",
@@ -98,7 +105,7 @@ class ConditionalLinearRegression(HoldsSearch):
         arguments, defaults = dict(locals()), signature(ConditionalLinearRegression).parameters
         super().__init__()
         refuse_unknown(ConditionalLinearRegression, constants, CONSTANTS)
-        names = [name for name in defaults if name not in ("mu", "seed", "search", "equation", "constants")]
+        names = [name for name in defaults if name not in ("mu", "seed", "search", "family", "equation", "constants")]
         keywords = {name: arguments[name] for name in names if arguments[name] != defaults[name].default} | constants
         if search is None:
             search = search_from(keywords)
@@ -110,9 +117,15 @@ class ConditionalLinearRegression(HoldsSearch):
         require_seed("seed", seed)
         if equation is not None and not isinstance(equation, Equation):
             raise ValueError(f"equation must be an instance of clr.equations.Equation, got {equation!r}")
-        self.equation = Huber() if equation is None and isinstance(search, ColumnSearch) else equation
+        self.family = family = family_of(family)
+        if isinstance(equation, Generalised):
+            if family not in (Normal(), equation.family):
+                raise ValueError(f"family is {family.name}, but the equation is for {equation.family.name}")
+            self.family = equation.family
+        self.equation = default_equation(family) if equation is None and isinstance(search, ColumnSearch) else equation
         # `mu` is no buffer: `.half()` must not round it.
         self.search, self.mu, self.seed = search, mu, int(seed)
+        self._equation_on_link()
 
     @uncompiled
     def forward(
@@ -124,6 +137,7 @@ class ConditionalLinearRegression(HoldsSearch):
         *,
         mu: float | Tensor | None = None,
         start: Start | None = None,
+        exposure: Tensor | None = None,
         blocks: Tensor | None = None,
         generator: torch.Generator | None = None,
         process_group: "ProcessGroup | None" = None,
@@ -141,6 +155,8 @@ class ConditionalLinearRegression(HoldsSearch):
             In place of the module's.
         start : Result, Candidate or Condition, optional
             An earlier answer. Covers start from it too, and its conditions compete with those that they find.
+        exposure : (..., N), optional
+            For counts and amounts, what each row's prediction is proportional to, such as its years of cover.
         blocks : (..., N) integer, optional
             With `columns`, labels of related rows, such as one shop's. The search holds those out together.
         generator : torch.Generator, optional
@@ -160,7 +176,7 @@ class ConditionalLinearRegression(HoldsSearch):
             If a tensor has the wrong shape, dtype or values, or the problem is past one of the search's limits.
         """
         ranks = Ranks(process_group, x.device if isinstance(x, Tensor) else None)
-        read = partial(self.search.inputs, x, y, z, sample_weight, blocks=blocks)
+        read = partial(self._inputs, x, y, z, sample_weight, exposure, blocks)
         if getattr(self.search, "soft_cover", None) is None:
             return self._run(lambda: [read()], mu, start, generator, ranks)
         if process_group is not None:
@@ -184,8 +200,9 @@ class ConditionalLinearRegression(HoldsSearch):
     ) -> Result:
         """As `forward`, in a few passes and in memory that doesn't grow with the rows.
 
-        `chunks` yields `(x, y, z)` or `(x, y, z, sample_weight)` and can be read again: a `DataLoader`, a list, or a
-        function that returns an iterator. It returns and raises as `forward` does.
+        `chunks` yields `(x, y, z)`, `(x, y, z, sample_weight)` or `(x, y, z, sample_weight, exposure)`, where
+        `sample_weight` may be None. It must be readable again: a `DataLoader`, a list, or a function that returns an
+        iterator. It returns and raises as `forward` does.
         """
 
         def read() -> Iterator[Inputs]:
@@ -194,14 +211,40 @@ class ConditionalLinearRegression(HoldsSearch):
             if isinstance(chunks, Iterator):
                 raise ValueError("chunks is an iterator, which can be read only once: pass a function that returns it")
             for chunk in chunks() if callable(chunks) else chunks:
-                if not isinstance(chunk, Sequence) or len(chunk) not in (3, 4):
-                    raise ValueError(f"chunks must yield (x, y, z) or (x, y, z, sample_weight), got {chunk!r:.80}")
-                yield self.search.inputs(*chunk, *[None] * (4 - len(chunk)))
+                if not isinstance(chunk, Sequence) or len(chunk) not in (3, 4, 5):
+                    raise ValueError(
+                        f"chunks must yield (x, y, z), and then perhaps sample_weight and exposure, got {chunk!r:.80}"
+                    )
+                yield self._inputs(*chunk)
 
         return self._run(read, mu, start, generator, Ranks(process_group), streaming=True)
 
     def extra_repr(self) -> str:
-        return f"mu={self.mu}, seed={self.seed}"
+        return f"mu={self.mu}, seed={self.seed}" + f", family={self.family!r}" * (self.family != Normal())
+
+    def _inputs(
+        self,
+        x: Tensor,
+        y: Tensor,
+        z: Tensor,
+        weight: Tensor | None = None,
+        exposure: Tensor | None = None,
+        blocks: Tensor | None = None,
+    ) -> Inputs:
+        inputs = self.search.inputs(x, y, z, weight, exposure=exposure, blocks=blocks)
+        return inputs if exposure is None else replace(inputs, offset=self.family.offset(exposure.double()))
+
+    def _equation_on_link(self) -> Equation | None:
+        """What the search fits. For a quadratic family the rows already have `link(z)`, and the plain equation does."""
+        equation, family = self.equation, self.family
+        if family.is_quadratic:
+            return equation.equation if isinstance(equation, Generalised) else equation
+        if equation is None or not isinstance(self.search, ColumnSearch):
+            raise ValueError(
+                f"the paper's search needs squared errors, and can't fit the {family.name} family: "
+                "pass search=clr.ColumnSearch(columns), with None for the columns of a Boolean x"
+            )
+        return equation if isinstance(equation, Generalised) else Generalised(equation, family)
 
     def _run(
         self,
@@ -217,11 +260,13 @@ class ConditionalLinearRegression(HoldsSearch):
         seed = self.seed
         if generator is not None:
             seed = ranks.gather(lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device)))[0]
-        search, call = self.search, Call(self.equation, share, seed, start)
-        takes_offsets = self.equation is None or self.equation.takes_offsets
+        search, call = self.search, Call(self._equation_on_link(), share, seed, start)
+        takes_offsets = call.equation is None or call.equation.takes_offsets
         admit = partial(search.admit, mu=share)
-        source = Source(read, admit, ranks, search.sums(call), search.progress and streaming, takes_offsets)
-        result = in_dtype(search(source, call, *soft), source.layout.dtype)
+        source = Source(
+            read, admit, ranks, search.sums(call), search.progress and streaming, takes_offsets, self.family
+        )
+        result = delivered(search(source, call, *soft), source.layout.dtype, self.family)
         warn_about(result.status)
         return result
 

@@ -1,7 +1,7 @@
 """Turn candidates that were found on a sample or a sketch into exact figures on all the rows."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,14 +9,115 @@ from torch.nn.functional import pad
 
 from torch_clr.data.rows import Rows
 from torch_clr.data.source import Source
+from torch_clr.equations.protocol import FitBySums
 from torch_clr.equations.quadratic import is_quadratic
 from torch_clr.logic.terms import Terms
 from torch_clr.losses import TermLosses
 from torch_clr.stages.cover import ROUNDING, cheapest_first, packed
 from torch_clr.stages.refit import Fits, together
+from torch_clr.support.records import map_tensors
 
 Covers = Callable[[Rows], Tensor]
 _STANDARD_ERRORS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class RuleSums:
+    """What a pass over the rows adds up for each of K rules. `a + b` gives the sums of two chunks together.
+
+    Attributes
+    ----------
+    counts : (..., K) int64
+        The rule's rows whose weight is above 0.
+    mass, total : (..., K)
+        The weight of the rule's rows, and that of all rows.
+    products : (..., K, d + 1, d + 1) or None
+        The weighted sum of the outer products of `[-z, y]`.
+    fit_products, fit_mass, fit_counts : (..., K, d + 1, d + 1), (..., K), (..., K), or None
+        As `products`, `mass` and `counts`, for the response and the damped weights of a `FitBySums`.
+    costs : (..., K) or None
+        The weighted sum of the rows' costs.
+    """
+
+    counts: Tensor
+    mass: Tensor
+    total: Tensor
+    products: Tensor | None = None
+    fit_products: Tensor | None = None
+    fit_mass: Tensor | None = None
+    fit_counts: Tensor | None = None
+    costs: Tensor | None = None
+
+    def __add__(self, other: "RuleSums") -> "RuleSums":
+        return map_tensors(torch.add, self, other)
+
+    @property
+    def coverage(self) -> Tensor:
+        return self.mass / self.total
+
+    @property
+    def losses(self) -> TermLosses:
+        """The loss matrices of the rules' rows."""
+        assert self.products is not None
+        return TermLosses.from_sums(self.products, self.mass)
+
+    @property
+    def fit_losses(self) -> TermLosses:
+        """What `FitBySums.solve` takes."""
+        assert self.fit_products is not None
+        assert self.fit_mass is not None
+        return TermLosses.from_sums(self.fit_products, self.fit_mass)
+
+    @property
+    def mean_costs(self) -> Tensor:
+        assert self.costs is not None
+        return self.costs / self.mass.where(self.mass > 0, 1)
+
+
+def rule_sums(
+    y: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    masks: Tensor,
+    offset: Tensor | None = None,
+    *,
+    products: bool = True,
+    plan: FitBySums | None = None,
+    costs: Tensor | None = None,
+) -> RuleSums:
+    """One chunk's part in a pass over the rows of K rules. It is differentiable.
+
+    Parameters
+    ----------
+    y : (..., N, d) float64
+    z, weight, offset : (..., N) float64
+    masks : (..., K, N) bool
+        The rows of each rule.
+    products : bool
+        Whether to sum the loss matrices of `z` itself.
+    plan : FitBySums, optional
+        From `equation.by_sums` on a sample, for each of the K rules or for one. `plan.solve(sums.fit_losses)` is then
+        the fit on all rows.
+    costs : (..., K, N), optional
+        Each row's cost under each rule's equation.
+    """
+    rows, mass = Rows(masks.mT, weight, torch.cat([-z[..., None], y], -1)), masks * weight[..., None, :]
+    sizes = mass.sum(-1)
+    sums = RuleSums((mass > 0).sum(-1), sizes, weight.sum(-1, keepdim=True).expand_as(sizes))
+    if products:
+        sums = replace(sums, products=rows.losses_on(masks).sums())
+    if costs is not None:
+        sums = replace(sums, costs=(costs.where(masks, 0) * mass).sum(-1))
+    if plan is None:
+        return sums
+    response, factor = plan.response(*rows.shared_rows(), None if offset is None else offset[..., None, :])
+    # Far from its own rows a rule's working response may overflow.
+    response, factor = response.where(mass > 0, 0), factor.where(mass > 0, 0)
+    # Each rule has a response of its own, but all share the products of the predictors.
+    damped, shared = factor * mass, rows.losses_on(factor).sums()[..., 1:, 1:]
+    mixed, own = -(damped * response) @ y, (damped * response.square()).sum(-1, keepdim=True)
+    matrices = torch.cat([torch.cat([own, mixed], -1)[..., None, :], torch.cat([mixed[..., None], shared], -1)], -2)
+    return replace(sums, fit_products=matrices, fit_mass=damped.sum(-1), fit_counts=(damped > 0).sum(-1))
 
 
 def coverage_margin(sample: Rows, mu: Tensor) -> Tensor:
@@ -60,7 +161,7 @@ def finish_sampled(source: Source, sample: Rows, terms: Terms, fits: Fits, refit
     def covers(rows: Rows) -> Tensor:
         return terms.union(rows.x, fits.chosen)
 
-    weights, loss, coverage, on_sample = on_all_rows(source, sample, covers, None if refits else fits.weights)
+    weights, loss, _, coverage, on_sample = on_all_rows(source, sample, covers, None if refits else fits.weights)
     return together(sample, terms, replace(fits, weights=weights, loss=loss, coverage=coverage)), on_sample
 
 
@@ -72,44 +173,32 @@ def finish_sketched(source: Source, patterns: Rows, terms: Terms, fits: Fits) ->
 
 def on_all_rows(
     source: Source, sample: Rows, covers: Covers, weights: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor, bool]:
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, bool]:
     """Fit the `sample`'s equation on K conditions, unless `weights` are given, and measure it on all the rows.
 
-    `covers` gives the (..., K, N) rows of the conditions. Returns the weights, the mean costs, the coverages, and
-    whether the weights are only those of the sample. It takes one pass, or two if a fit by sums is not quadratic.
+    `covers` gives the (..., K, N) rows of the conditions. Returns the weights, the mean costs, the limits, the
+    coverages, and whether the weights are only those of the sample. It takes one pass, or two if a fit by sums is not
+    quadratic.
     """
-    equation, on_sample = sample.equation, False
+    equation, covered, on_sample = sample.equation, covers(sample), False
+    limits = sample.limits(covered)
+
+    def summed(purpose: str, products: bool = False, plan: FitBySums | None = None) -> RuleSums:
+        def measure(rows: Rows) -> RuleSums:
+            y, z, masks = rows.moments[..., 1:], -rows.moments[..., 0], covers(rows)
+            costs = None if weights is None else replace(rows, equation=equation).row_costs(weights, limits, masks)
+            return rule_sums(y, z, rows.mass, masks, rows.offset, products=products, plan=plan, costs=costs)
+
+        return source.total(purpose, measure)
+
     if weights is None and is_quadratic(equation):
-        losses, coverage = _losses(source, sample, covers)
-        weights = sample.solve(losses)
-        return weights, losses.at(weights).clamp(min=0), coverage, False
+        sums = summed("fitting", products=True)
+        weights = sample.solve(sums.losses)
+        return weights, sums.losses.at(weights).clamp(min=0), None, sums.coverage, False
     if weights is None and equation is not None:
-        covered = covers(sample)
-        plan = equation.by_sums(*sample.shared_rows(), covered * sample.mass[..., None, :])
-        if plan is None:
-            weights, on_sample = sample.fit(covered)[0], True
-        elif (damping := plan.damping) is None:
-            weights = plan.solve(_losses(source, sample, covers)[0])
-        else:
-            weights = plan.solve(_losses(source, sample, lambda rows: covers(rows) * damping(*rows.shared_rows()))[0])
+        plan = equation.by_sums(*sample.shared_rows(), covered * sample.mass[..., None, :], **sample.shared_offset())
+        on_sample = plan is None
+        weights = sample.fit(covered)[0] if plan is None else plan.solve(summed("fitting", plan=plan).fit_losses)
     assert weights is not None
-
-    def costs(rows: Rows) -> Tensor:
-        covered, mass = covers(rows), rows.mass[..., None, :]
-        cost = (replace(rows, equation=equation).costs(weights) * covered).sum(-1)
-        return torch.stack([cost, (mass * covered).sum(-1), mass.sum(-1).expand_as(cost)], -1)
-
-    cost, sizes, total = source.total("measuring losses", costs).unbind(-1)
-    return weights, cost / sizes.where(sizes > 0, 1), sizes / total, on_sample
-
-
-def _losses(source: Source, sample: Rows, covers: Covers) -> tuple[TermLosses, Tensor]:
-    """One pass: the loss matrix of each condition, and its share of the rows."""
-
-    def sums(rows: Rows) -> Tensor:
-        losses = rows.losses_on(covers(rows))
-        sizes = torch.stack([losses.sizes, rows.mass.sum(-1, keepdim=True).expand_as(losses.sizes)], -1)
-        return torch.cat([sizes, losses.sums().flatten(-2)], -1)
-
-    flat, width = source.total("fitting", sums), sample.moments.shape[-1]
-    return TermLosses.from_sums(flat[..., 2:].unflatten(-1, (width, width)), flat[..., 0]), flat[..., 0] / flat[..., 1]
+    sums = summed("measuring losses")
+    return weights, sums.mean_costs, limits, sums.coverage, on_sample
