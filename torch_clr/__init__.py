@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from torch_clr.logic.terms import Terms as Terms
     from torch_clr.logic.thresholds import LearnableThresholds as LearnableThresholds
     from torch_clr.losses import TermLosses as TermLosses
+    from torch_clr.model.rule_model import RuleModel as RuleModel
+    from torch_clr.model.rule_model import RuleOutput as RuleOutput
     from torch_clr.pipeline import ConditionalLinearRegression as ConditionalLinearRegression
     from torch_clr.results import Candidate as Candidate
     from torch_clr.results import Result as Result
@@ -68,6 +70,8 @@ _HOMES = {
     "Refit": "stages.refit",
     "Result": "results",
     "Rows": "data.rows",
+    "RuleModel": "model.rule_model",
+    "RuleOutput": "model.rule_model",
     "SearchPolicy": "search.policy",
     "SoftCover": "stages.soft_cover",
     "SoftRegression": "stages.soft_regression",

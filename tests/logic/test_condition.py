@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_clr as clr
-from torch_clr.logic.gated import GatedLinear
+from torch_clr.model.gated_linear import GatedLinear
 
 CUBE = torch.tensor(list(itertools.product([False, True], repeat=4)))
 

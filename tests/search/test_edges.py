@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch_clr.logic.gated import GatedLinear
 
 import torch_clr as clr
 from tests.search.tables import COLUMNS, random_table, random_tensors
 from torch_clr import Condition, Split
-from torch_clr.logic.gated import GatedLinear
 from torch_clr.logic.packed import PackedTerms
 from torch_clr.logic.ranked import Ranked
 from torch_clr.search.condition_batch import ConditionBatch

@@ -1,17 +1,18 @@
 """What the columns of a real `x` are called, and what their numbers stand for."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime, timedelta
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_clr.logic.values import EPOCH as EPOCH
+from torch_clr.logic.values import Value as Value
+from torch_clr.logic.values import days, level_text, to_moment
+from torch_clr.logic.values import iso_text as iso_text
 from torch_clr.support.checks import require_count
-
-Value = bool | int | float | str
-EPOCH = datetime(1970, 1, 1)
+from torch_clr.support.quoting import unknown_column
 
 
 class Columns:
@@ -25,6 +26,11 @@ class Columns:
         The columns that hold codes. With labels, code i prints as the i-th, and any other code is an unseen category.
     dates : names, indices or a mask; or a mapping from names or indices to bool
         The columns that hold days since 1970, and whether those are in UTC. Their thresholds print as dates.
+
+    Raises
+    ------
+    ValueError
+        If names repeat, or if `categorical` or `dates` has a column that is not among them.
 
     Examples
     --------
@@ -50,25 +56,63 @@ class Columns:
 
     @classmethod
     def boolean(cls, count: int) -> "Columns":
+        """Return the columns of `count` Boolean attributes."""
         return cls(count, dict.fromkeys(range(count), (False, True)))
 
     @property
     def categorical(self) -> tuple[bool, ...]:
         return tuple(place in self.labels for place in range(len(self)))
 
+    @property
+    def are_named(self) -> bool:
+        """False for x0, x1 and so on, which stand for positions."""
+        return any(name != f"x{place}" for place, name in enumerate(self.names))
+
+    def place(self, name: str) -> int:
+        """Return the index of the column with this name. An absent one raises a ValueError."""
+        if name not in self._places:
+            raise ValueError(unknown_column(name, self.names, "the condition's column"))
+        return self._places[name]
+
+    def encode(self, column: int, values: Iterable[Value]) -> list[float]:
+        """Return the numbers that `decode` turns into these values, without the categories that the column lacks.
+
+        Raises
+        ------
+        ValueError
+            If a value is not of the column's kind.
+        """
+        if labels := self.labels.get(column):
+            codes = {level_text(label): float(code) for code, label in enumerate(labels)}
+            # True equals 1, and a column of them may have been read as either.
+            equal = {label: float(code) for code, label in enumerate(labels)}
+            found = (codes.get(level_text(value), equal.get(value)) for value in values)
+            return [code for code in found if code is not None]
+
+        def number(value: Value) -> float:
+            if column in self.dates and (moment := to_moment(value)):
+                return days(moment)
+            if isinstance(value, str):
+                kind = "dates" if column in self.dates else "numbers, or codes without labels"
+                raise ValueError(f"the condition compares {self.names[column]!r} with {value!r}, but it holds {kind}")
+            return float(value)
+
+        return [number(value) for value in values]
+
     def decode(self, column: int, code: float) -> Value:
-        """A number of this column in the user's terms. A date is ISO 8601 text."""
+        """Return a number of this column in the user's terms. A date is ISO 8601 text."""
         if column in self.dates:
             return iso_text(code, self.dates[column])
         labels = self.labels.get(column, ())
         return labels[int(code)] if code.is_integer() and 0 <= code < len(labels) else code
 
     def check(self, x: Tensor) -> None:
+        """Raise a ValueError unless `x` is (..., N, C)."""
         if x.ndim < 2 or x.shape[-1] != len(self):
             raise ValueError(f"x must have shape (..., N, {len(self)}) to match columns, got {tuple(x.shape)}")
 
     def mask(self, columns: Iterable[int], device: torch.device) -> Tensor:
-        """(C,) bool, true on the given columns."""
+        """Return a (C,) mask that is true on the given columns."""
         chosen = set(columns)
         return torch.tensor([place in chosen for place in range(len(self))], device=device)
 
@@ -107,10 +151,5 @@ class Columns:
         return self._places[key]
 
 
-def iso_text(day: float, zoned: bool) -> str:
-    """Days since 1970 as ISO 8601 text."""
-    try:
-        moment = EPOCH + timedelta(days=day)
-    except OverflowError:
-        raise ValueError(f"a column in dates must hold days since 1970, in the years 1 to 9999, got {day!r}") from None
-    return f"{moment}+00:00" if zoned else str(moment).removesuffix(" 00:00:00")
+# A checkpoint may hold columns among its hyperparameters.
+torch.serialization.add_safe_globals([Columns])

@@ -1,15 +1,16 @@
 """A condition in disjunctive normal form, over Boolean attributes or real columns."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_clr.logic.columns import Columns
-from torch_clr.logic.named import Comparison, Conjunction, Disjunction
-from torch_clr.logic.packed import PackedTerms
+from torch_clr.logic.named import Disjunction
+from torch_clr.logic.packed import columns_read, covered_rows
+from torch_clr.logic.parsing import parse_condition
 from torch_clr.logic.simplify import Literal, simplified
 from torch_clr.logic.splits import Split
 from torch_clr.support.checks import require_tensor
@@ -27,6 +28,11 @@ class Condition:
     columns : Columns, optional
         The names and categories of real columns.
 
+    Raises
+    ------
+    ValueError
+        If the two kinds of literal are mixed, or one reads a column that `columns` lacks.
+
     Examples
     --------
     >>> print(Condition([[(0, True), (2, False)], [(1, True), (3, True)], [(1, True), (3, False)]]))
@@ -34,6 +40,8 @@ class Condition:
     >>> columns = Columns(["age", "town"], categorical={"town": ["a", "b", "c"]})
     >>> print(Condition([[Split(0, ">", 40), Split(1, "==", code)] for code in (0, 2)], columns))
     age > 40 and town in {'a', 'c'}
+    >>> Condition.parse("age > 40 and town != 'b'", columns)(torch.tensor([[50.0, 0], [50, 1]]))
+    tensor([ True, False])
     """
 
     terms: tuple[tuple[Any, ...], ...]
@@ -46,46 +54,81 @@ class Condition:
         kinds = {isinstance(literal, Split) for term in given for literal in term}
         if len(kinds | ({True} if columns is not None else set())) > 1:
             raise ValueError("the literals of real columns must all be Splits, not (index, value) pairs")
-        if negative := [index for index in _indices(given) if index < 0]:
+        if negative := [index for index in columns_read(given) if index < 0]:
             raise ValueError(f"attribute indices start at 0, got {negative[0]}")
         if columns is None and True in kinds:
-            columns = Columns(max(_indices(given)) + 1)
-        if columns is not None and max(_indices(given), default=0) >= len(columns):
-            raise ValueError(f"there are {len(columns)} columns, but a Split reads column {max(_indices(given))}")
+            columns = Columns(max(columns_read(given)) + 1)
+        if columns is not None and max(columns_read(given), default=0) >= len(columns):
+            raise ValueError(f"there are {len(columns)} columns, but a Split reads column {max(columns_read(given))}")
         ordered = [tuple(sorted(term)) for term in simplified(given if columns else sorted(map(sorted, given)))]
         if columns is None:
             ordered.sort(key=lambda term: (len(term), term))
         object.__setattr__(self, "terms", tuple(ordered))
         object.__setattr__(self, "columns", columns)
 
+    @classmethod
+    def parse(cls, text: str, columns: Columns | Sequence[str]) -> "Condition":
+        """Return the condition that `text` spells, as conditions are printed or as people type them. It is never run.
+
+        Raises
+        ------
+        ValueError
+            With the place in the text and what is wrong there, such as an unknown column or category.
+        """
+        columns = columns if isinstance(columns, Columns) else Columns(columns)
+        return cls(parse_condition(text, columns).coded(columns), columns)
+
     def __call__(self, x: Tensor) -> Tensor:
-        """The rows on which the condition holds: (..., N, n), Boolean or real as its literals are, to (..., N) bool."""
+        """Return the rows on which it holds: (..., N, n), Boolean or real as its literals are, to (..., N) bool."""
         require_tensor("x", x)
         if self.columns is None and x.dtype != torch.bool:
             raise ValueError(f"x must be Boolean, got dtype {x.dtype}")
-        needed = max(_indices(self.terms), default=-1) + 1
-        if x.shape[-1] < needed:
-            raise ValueError(f"x must have at least {needed} attributes, got shape {tuple(x.shape)}")
-        rows = x if x.ndim > 1 else x[None]
-        return PackedTerms.of(self.terms, x.device)(rows).any(-2).view(x.shape[:-1])
+        return covered_rows(self.terms, x)
 
     def on_array(self, coded: Any) -> Any:
-        """As a call, from a NumPy array of real columns to another."""
-        if isinstance(coded, Tensor):
-            return self(coded)
-        used = sorted(set(_indices(self.terms))) or [0][: coded.shape[-1]]
-        terms = [[Split(used.index(each.column), each.operator, each.value) for each in term] for term in self.terms]
-        cells = torch.from_numpy(coded[:, used])
-        return PackedTerms.of(terms, cells.device)(cells).any(-2).numpy()
+        """Return what a call does, from a NumPy array of real columns to another."""
+        return covered_rows(self.terms, coded)
+
+    def bound_to(self, columns: Columns) -> "Condition":
+        """Return the same condition for an `x` of other columns.
+
+        Columns are matched by name and categories by label. Where either side has no names, they go by position.
+
+        Raises
+        ------
+        ValueError
+            If a column that the condition reads is absent, or is of another kind.
+        """
+        if self.columns is None:
+            return Condition([[Split(place, "==", value) for place, value in term] for term in self.terms], columns)
+        if self.columns == columns:
+            return self
+        last = max(columns_read(self.terms), default=0)
+        if last >= len(columns) and not self._goes_by_name(columns):
+            raise ValueError(f"there are {len(columns)} columns, but `{self}` reads column {last}")
+
+        def bound(split: Split, own: Columns = self.columns) -> Split:
+            place = columns.place(own.names[split.column]) if self._goes_by_name(columns) else split.column
+            has_labels = bool(own.labels.get(split.column)), bool(columns.labels.get(place))
+            if not all(has_labels) and not (self._goes_by_name(columns) and any(has_labels)):
+                return replace(split, column=place)
+            (literal,) = Disjunction.of([[split]], own).terms[0].literals
+            return replace(literal, column=columns.names[place]).coded(columns)
+
+        return Condition([map(bound, term) for term in self.terms], columns)
+
+    def _goes_by_name(self, columns: Columns) -> bool:
+        return self.columns is not None and self.columns.are_named and columns.are_named
 
     def named(self, names: Sequence[str] | None = None) -> Disjunction:
-        """A condition on real columns, with their names, categories and dates in place of indices and codes."""
+        """Return its view with names, categories and dates. A condition on Boolean attributes raises a ValueError."""
         if self.columns is None:
             raise ValueError("only a condition on real columns has a named form: use format(names)")
-        return named_terms(self.terms, self.columns, names)
+        view = Disjunction.of(self.terms, self.columns, names or ())
+        return view if names else view.on(self.columns)
 
     def format(self, names: Sequence[str] | None = None) -> str:
-        """The condition as text, with `names` in place of the columns' own, or of x0, x1 and so on."""
+        """Return the condition as text, with `names` in place of the columns' own, or of x0, x1 and so on."""
         if self.columns is not None:
             return str(self.named(names)) or "False"
 
@@ -99,19 +142,20 @@ class Condition:
         return self.format()
 
 
-def named_terms(terms: Iterable[Iterable[Split]], columns: Columns, names: Sequence[str] | None = None) -> Disjunction:
-    """The terms as they are, in the user's own words."""
+def as_condition(condition: Condition | Disjunction | str, columns: Columns | None) -> Condition:
+    """Any form of a condition as one for an `x` of these `columns`. With None, it stays on its own columns."""
+    if isinstance(condition, Disjunction):
+        if (own := condition.columns or columns) is None:
+            raise ValueError(f"`{condition}` does not know the columns of x: give them, or use condition.on(columns)")
+        condition = Condition(condition.coded(own), own)
+    elif isinstance(condition, str):
+        if columns is None:
+            raise ValueError(f"a condition as text needs the columns of x: use Condition.parse({condition!r}, columns)")
+        return Condition.parse(condition, columns)
+    elif not isinstance(condition, Condition):
+        raise ValueError(f'a condition must be a clr.Condition or text such as "age > 40", got {condition!r:.80}')
+    return condition if columns is None else condition.bound_to(columns)
 
-    def comparison(split: Split) -> Comparison:
-        name = (names or columns.names)[split.column]
-        if split.operator == "missing":
-            return Comparison(name, split.operator, None)
-        if isinstance(split.value, tuple):
-            return Comparison(name, split.operator, tuple(columns.decode(split.column, code) for code in split.value))
-        return Comparison(name, split.operator, columns.decode(split.column, split.value))
 
-    return Disjunction(tuple(Conjunction(tuple(map(comparison, term))) for term in terms))
-
-
-def _indices(terms: Iterable[Iterable[Literal]]) -> list[int]:
-    return [literal.column if isinstance(literal, Split) else literal[0] for term in terms for literal in term]
+# A checkpoint may hold a condition among its hyperparameters.
+torch.serialization.add_safe_globals([Condition, Split])

@@ -1,11 +1,18 @@
 """A condition in its user's own words: as it is printed and saved."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import Any, ClassVar
 
-from torch_clr.logic.columns import Value
-from torch_clr.logic.splits import Operator
+import numpy as np
+from torch import Tensor
+
+from torch_clr.logic.columns import Columns
+from torch_clr.logic.packed import covered_rows
+from torch_clr.logic.splits import Operator, Split
+from torch_clr.logic.values import Value
 
 _LISTED = 6
 
@@ -23,9 +30,9 @@ def value_text(value: Value | tuple[Value, ...] | None) -> str:
 
 @dataclass(frozen=True)
 class Comparison:
-    """One literal. No comparison holds on a missing cell, but for the operator `missing`, which has no value.
+    """One literal. No comparison holds on a missing cell, but for the operator `missing`.
 
-    The value of `in` and `not in` is a tuple of categories.
+    The value of `in` and `not in` is a tuple of categories, and that of `missing` and `not missing` is None.
     """
 
     column: str
@@ -34,7 +41,7 @@ class Comparison:
 
     def __str__(self) -> str:
         operator, value = self.written()
-        return f"{name_text(self.column)} {'is missing' if value is None else f'{operator} {value_text(value)}'}"
+        return f"{name_text(self.column)} {f'is {operator}' if value is None else f'{operator} {value_text(value)}'}"
 
     def written(self) -> tuple[str, Value | tuple[Value, ...] | None]:
         """The operator and the value. A threshold just below a round one is that one, with `<` or `>=`."""
@@ -46,7 +53,19 @@ class Comparison:
                 above = str(datetime.fromisoformat(self.value) + timedelta(microseconds=1)).removesuffix(" 00:00:00")
             if above is not None and (above == 0 or len(str(above)) + 4 < len(str(self.value))):
                 return "<" if self.operator == "<=" else ">=", above
-        return self.operator, None if self.operator == "missing" else self.value
+        return self.operator, self.value
+
+    def coded(self, columns: Columns) -> Split:
+        """The same test of `columns`, found by name and by label. An absent column raises a ValueError."""
+        place = columns.place(self.column)
+        if self.value is None:
+            return Split(place, self.operator)
+        if self.operator in ("<=", ">") and columns.labels.get(place):
+            raise ValueError(f"the condition has a threshold on {self.column!r}, which holds categories")
+        codes = columns.encode(place, self.value if isinstance(self.value, tuple) else [self.value])
+        if self.operator in ("<=", ">"):
+            return Split(place, self.operator, *codes)
+        return Split.of_set(place, frozenset(codes), self.operator in ("==", "in"))
 
     def brief(self) -> str:
         """As `str`, with a long set cut short."""
@@ -80,9 +99,56 @@ class Conjunction:
 
 @dataclass(frozen=True)
 class Disjunction:
-    """A condition: the OR of its terms. `str` prints it."""
+    """A `Condition` by the names of its columns and categories, and accepted wherever one is. `str` prints it."""
 
     terms: tuple[Conjunction, ...]
+    # What `on` attaches. They are no fields, so they take no part in comparisons or in a saved model.
+    columns: ClassVar[Columns | None] = None
+    _read: ClassVar[Callable[[Any], Tensor] | None] = None
+
+    @classmethod
+    def of(cls, terms: Iterable[Iterable[Split]], columns: Columns, names: Sequence[str] = ()) -> "Disjunction":
+        """Return the terms as they are, with `names` in place of the columns' own."""
+
+        def comparison(split: Split) -> Comparison:
+            name = (names or columns.names)[split.column]
+            if split.operator in ("missing", "not missing"):
+                return Comparison(name, split.operator, None)
+            if isinstance(split.value, tuple):
+                return Comparison(name, split.operator, tuple(columns.decode(split.column, v) for v in split.value))
+            return Comparison(name, split.operator, columns.decode(split.column, split.value))
+
+        return cls(tuple(Conjunction(tuple(map(comparison, term))) for term in terms))
+
+    def on(self, columns: Columns, read: Callable[[Any], Tensor] | None = None) -> "Disjunction":
+        """Return a copy that can be called on an `x` of these `columns`, and on a frame that `read` turns into one."""
+        attached = replace(self)
+        vars(attached).update(columns=columns, _read=read)
+        return attached
+
+    def coded(self, columns: Columns) -> tuple[tuple[Split, ...], ...]:
+        """Return the terms as they are, over `columns`. An absent column raises a ValueError."""
+        return tuple(tuple(literal.coded(columns) for literal in term.literals) for term in self.terms)
+
+    def __call__(self, x: Any) -> Any:
+        """Return the mask of the rows on which it holds: a tensor for a tensor `x`, and otherwise a NumPy array.
+
+        An estimator's condition takes a frame, or the `x` that its `coding_` makes of one.
+        """
+        if self.columns is None:
+            raise ValueError("this condition does not know the columns of x: use condition.on(columns)")
+        if self._read is not None and not isinstance(x, Tensor):
+            x = self._read(x).numpy()
+        elif not isinstance(x, Tensor | np.ndarray):
+            raise ValueError(f"x must be a tensor or an array of the condition's columns, got {type(x).__name__}")
+        if self.columns.are_named:
+            self.columns.check(x)
+        return covered_rows(self.coded(self.columns), x)
+
+    @property
+    def names(self) -> set[str]:
+        """The columns that it reads."""
+        return {literal.column for term in self.terms for literal in term.literals}
 
     def __str__(self) -> str:
         several = len(self.terms) > 1

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.logic.simplify import Literal
+from torch_clr.logic.soft import soft_above
 from torch_clr.logic.splits import Split
 from torch_clr.support.checks import batch_shape
 from torch_clr.support.records import map_tensors
@@ -70,13 +72,31 @@ class PackedTerms:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Each term's rows: (..., N, n) to (..., m, N) bool."""
-        attribute, test = self.attribute.flatten(-2), self.test.flatten(-2)[..., None]
-        columns, operands = x.detach().mT, self.operands.flatten(-3, -2)
+        return self._holds(self._cells(x.detach())).unflatten(-2, self.attribute.shape[-2:]).all(-2)
+
+    def soft(self, x: Tensor, scale: Tensor) -> Tensor:
+        """How far each term holds, (..., m, N) float64: the product of its literals.
+
+        Each threshold is soft over the (..., n) `scale` of its column, and gradients reach `x`, `scale` and the
+        operands. Tests of categories, and any test of a missing cell, stay hard.
+        """
+        cells = self._cells(x)
+        is_soft = ((self.test == Test.ABOVE.value) & ~self.unused).flatten(-2)[..., None] & cells.isfinite()
+        threshold = self.operands[..., 0].flatten(-2)[..., None]
+        above = soft_above(cells.where(is_soft, 0), threshold.where(is_soft, 0), self._cells(scale[..., None, :]))
+        holds = above.where(self.value.flatten(-2)[..., None], 1 - above).where(is_soft, self._holds(cells.detach()))
+        return holds.unflatten(-2, self.attribute.shape[-2:]).prod(-2)
+
+    def _cells(self, x: Tensor) -> Tensor:
+        """The (..., m k, N) float64 cells that the literals read."""
+        attribute, columns = self.attribute.flatten(-2), x.mT
         if attribute.ndim == 1:
-            cells = columns.index_select(-2, attribute).double()
-        else:
-            columns = columns.expand(*batch_shape(x=columns.shape[:-2], terms=attribute.shape[:-1]), -1, -1)
-            cells = columns.take_along_dim(attribute.expand(*columns.shape[:-2], -1)[..., None], -2).double()
+            return columns.index_select(-2, attribute).double()
+        columns = columns.expand(*batch_shape(x=columns.shape[:-2], terms=attribute.shape[:-1]), -1, -1)
+        return columns.take_along_dim(attribute.expand(*columns.shape[:-2], -1)[..., None], -2).double()
+
+    def _holds(self, cells: Tensor) -> Tensor:
+        test, operands = self.test.flatten(-2)[..., None], self.operands.detach().flatten(-3, -2)
         nearest = operands
         if operands.shape[-1] > 1:
             operands = operands.expand(*cells.shape[:-1], -1).contiguous()
@@ -85,7 +105,7 @@ class PackedTerms:
         is_above = test == Test.ABOVE.value
         answer = (is_above & (cells > operands[..., :1])) | (~is_above & (cells == nearest))
         holds = torch.where(cells.isnan(), test == Test.MISSING.value, answer == self.value.flatten(-2)[..., None])
-        return (holds | self.unused.flatten(-2)[..., None]).unflatten(-2, self.attribute.shape[-2:]).all(-2)
+        return holds | self.unused.flatten(-2)[..., None]
 
     def literals(self, chosen: Iterable[int]) -> list[list[Literal]]:
         """The terms with these indices, of one problem. A negative index is padding."""
@@ -116,3 +136,18 @@ def _literal(attribute: int, value: bool, _: bool, test: int, operands: list[flo
     if test == Test.ABOVE:
         return Split(attribute, ">" if value else "<=", operands[0])
     return Split.of_set(attribute, frozenset(operands) - {math.inf}, value)
+
+
+def covered_rows(terms: Sequence[Sequence[Literal]], x: Any) -> Any:
+    """The rows on which any of the terms holds: (..., N, n) to (..., N) bool, as tensors or as NumPy arrays."""
+    if not isinstance(x, Tensor):
+        return covered_rows(terms, torch.from_numpy(np.require(x, np.float64, "W" if x.flags.forc else "WC"))).numpy()
+    packed = PackedTerms.of(terms, x.device)
+    if packed.attribute.numel() and x.shape[-1] <= (last := max(columns_read(terms))):
+        raise ValueError(f"x must have at least {last + 1} attributes, got shape {tuple(x.shape)}")
+    return packed(x if x.ndim > 1 else x[None]).any(-2).view(x.shape[:-1])
+
+
+def columns_read(terms: Iterable[Iterable[Literal]]) -> list[int]:
+    """The column of each literal."""
+    return [literal.column if isinstance(literal, Split) else literal[0] for term in terms for literal in term]

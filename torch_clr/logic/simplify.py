@@ -24,13 +24,23 @@ def simplified(terms: Iterable[Iterable[Literal]]) -> list[_Term]:
 
 def _tightened(literals: Iterable[Literal]) -> _Term | None:
     """A term with one literal where it had several that one can stand for. None if it can never hold."""
-    term = frozenset(literals)
-    for first, second in permutations(sorted(term), 2):
-        if second == _opposite(first):
-            return None
-        if isinstance(first, Split) and isinstance(second, Split) and (merged := first.both(second)):
-            return _tightened(term - {first, second} | {merged})
-    return None if any(isinstance(each, Split) and each.affirms and each.value == () for each in term) else term
+    term: set[Literal] = set()
+    splits: dict[int, list[Split]] = {}
+    for literal in literals:
+        if isinstance(literal, Split):
+            # A column keeps at most one split of each kind, so this is quick however long the term.
+            others = splits.setdefault(literal.column, [])
+            for other in list(others):
+                if merged := literal.both(other):
+                    literal = merged
+                    others.remove(other)
+                    term.remove(other)
+            others.append(literal)
+        term.add(literal)
+    if any(_opposite(literal) in term for literal in term):
+        return None
+    is_empty = any(isinstance(each, Split) and each.affirms and each.value == () for each in term)
+    return None if is_empty else frozenset(term)
 
 
 def _beside(short: _Term, long: _Term) -> _Term:
@@ -54,5 +64,9 @@ def _implies(first: Literal, second: Literal) -> bool:
 
 
 def _opposite(literal: Literal) -> Literal | None:
-    """A split has none, for it fails on a missing cell, and so does its negation."""
-    return None if isinstance(literal, Split) else (literal[0], not literal[1])
+    """A comparison has none, for it fails on a missing cell, and so does its negation."""
+    if not isinstance(literal, Split):
+        return literal[0], not literal[1]
+    if literal.operator in ("missing", "not missing"):
+        return Split(literal.column, "not missing" if literal.affirms else "missing")
+    return None

@@ -5,14 +5,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-Operator = Literal["<=", ">", "==", "!=", "missing", "in", "not in"]
+import torch
+
+Operator = Literal["<=", ">", "==", "!=", "missing", "in", "not in", "not missing"]
 
 
 @dataclass(frozen=True, order=True)
 class Split:
     """A test of one column. As in SQL, no comparison holds on a missing cell: only `missing` does.
 
-    `value` is a threshold, the code of a category, or for `in` and `not in` a sorted tuple of codes.
+    `value` is a threshold, the code of a category, or for `in` and `not in` a sorted tuple of codes. The
+    operators `missing` and `not missing` have none.
+
+    Raises
+    ------
+    ValueError
+        If the operator is unknown, or the value does not suit it.
     """
 
     column: int
@@ -33,7 +41,9 @@ class Split:
 
     @classmethod
     def of_set(cls, column: int, codes: frozenset[float], inside: bool) -> "Split":
-        """The shortest way to say that a cell is among the `codes`, or is not."""
+        """Return the shortest way to say that a cell is among the `codes`, or is not."""
+        if not codes and not inside:
+            return cls(column, "not missing")
         if len(codes) == 1:
             return cls(column, "==" if inside else "!=", *codes)
         return cls(column, "in" if inside else "not in", codes)
@@ -43,25 +53,34 @@ class Split:
         """The categories that it names, or None if it is no test of categories."""
         if self.operator in ("<=", ">", "missing"):
             return None
+        if self.operator == "not missing":
+            return frozenset()
         return frozenset(self.value if isinstance(self.value, tuple) else [self.value])
 
     @property
     def affirms(self) -> bool:
-        """False for the operators that negate another: `<=`, `!=` and `not in`."""
-        return self.operator not in ("<=", "!=", "not in")
+        """False for the operators that negate another: `<=`, `!=`, `not in` and `not missing`."""
+        return self.operator not in ("<=", "!=", "not in", "not missing")
 
     def holds(self, coded: Any) -> Any:
-        """The rows of an (N, C) array or tensor on which it holds."""
-        from torch_clr.logic.condition import Condition
-
-        return Condition([[self]]).on_array(coded)
+        """Return the mask of the rows of an (N, C) array or tensor on which it holds, as the same kind of object."""
+        column = coded[..., self.column]
+        cells = column.detach().double() if isinstance(column, torch.Tensor) else torch.tensor(column).double()
+        if self.operator == "missing":
+            mask = cells.isnan()
+        else:
+            answer = cells > self.value if self.codes is None else torch.isin(cells, cells.new_tensor([*self.codes]))
+            mask = (answer == self.affirms) & ~cells.isnan()
+        return mask if isinstance(column, torch.Tensor) else mask.numpy()
 
     def both(self, other: "Split") -> "Split | None":
-        """One split that holds where both do, if there is one."""
+        """Return one split that holds where both do, or None if there is none."""
         if self.column != other.column:
             return None
         mine, its = self.codes, other.codes
         if mine is None or its is None:
+            if "not missing" in (self.operator, other.operator) and "missing" not in (self.operator, other.operator):
+                return self if mine is None else other
             if self.operator != other.operator:
                 return None
             return max(self, other) if self.affirms else min(self, other)
@@ -70,7 +89,13 @@ class Split:
         return Split.of_set(self.column, mine - its if self.affirms else its - mine, True)
 
     def either(self, other: "Split") -> "Split | None":
-        """One split that names the categories of both, if both name those that they hold on."""
-        if self.column != other.column or not (self.codes and other.codes and self.affirms and other.affirms):
+        """Return one split that holds where either does, or None if there is none."""
+        if self.column != other.column:
             return None
-        return Split.of_set(self.column, self.codes | other.codes, True)
+        mine, its = self.codes, other.codes
+        if mine is None or its is None:
+            overlap = (self.operator, other.operator) == ("<=", ">") and self.value >= other.value
+            return Split(self.column, "not missing") if overlap else None
+        if self.affirms == other.affirms:
+            return Split.of_set(self.column, mine | its if self.affirms else mine & its, self.affirms)
+        return Split.of_set(self.column, its - mine if self.affirms else mine - its, False)

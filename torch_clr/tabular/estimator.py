@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import ThreadpoolController
 
 from torch_clr.explain.explanation import RuleExplanation
+from torch_clr.logic.parsing import mentioned_columns
 from torch_clr.support.checks import require_count
 from torch_clr.support.notices import FitWarning
 from torch_clr.support.threads import threads_for
@@ -28,7 +29,6 @@ from torch_clr.tabular.model import saved
 from torch_clr.tabular.model.attribution import explain_rows
 from torch_clr.tabular.model.fitted import Model, check_level
 from torch_clr.tabular.model.measures import HeldOut
-from torch_clr.tabular.model.parsing import mentioned_columns
 from torch_clr.tabular.model.rule_list import MIN_ROWS
 from torch_clr.tabular.model.rules import Rule, coded_terms
 from torch_clr.tabular.model.served import ServedRules

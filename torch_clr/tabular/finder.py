@@ -6,12 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from torch_clr.logic.parsing import parse_condition
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.canonical import canonical
+from torch_clr.tabular.coding.coding import columns_of
 from torch_clr.tabular.coding.relations import Relations
 from torch_clr.tabular.coding.usable import Selection
 from torch_clr.tabular.model.global_fit import GlobalFit
-from torch_clr.tabular.model.parsing import parse_condition
 from torch_clr.tabular.model.rule_list import RuleList, find_rule_lists
 from torch_clr.tabular.model.rules import coded_terms
 from torch_clr.tabular.model.settling import settle_thresholds
@@ -32,7 +33,19 @@ class Finder:
         self, selection: Selection, relations: Relations, target: str, parameters: Parameters, progress: bool
     ) -> None:
         self.schema, self.parameters, self.settings = selection.schema, parameters, parameters.settings(progress)
-        own = None if parameters.condition is None else parse_condition(parameters.condition, self.schema, target)
+        usable = {column.name for column in self.schema.columns}
+        barred = {
+            name: f"the column {name!r} was set aside, or is not among those that the condition may use"
+            for name in self.schema.names
+            if name not in usable
+        }
+        if target not in self.schema.names:
+            barred[target] = f"{target!r} is the target, which is not known for the rows to predict"
+        own = (
+            None
+            if parameters.condition is None
+            else parse_condition(parameters.condition, columns_of(self.schema.columns), barred)
+        )
         self._own_terms = None if own is None else coded_terms(own, self.schema)
         categorical = np.array([column.categorical for column in self.schema.columns], bool)
         self._table = canonical(selection.rows, categorical, selection.conditional, parameters.random_state)

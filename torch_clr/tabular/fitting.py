@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
+from torch_clr.logic.parsing import mentioned_columns
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
 from torch_clr.tabular.coding.usable import select_columns
 from torch_clr.tabular.finder import Finder, Job
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import CurvePoint, HeldOut
-from torch_clr.tabular.model.parsing import mentioned_columns
 from torch_clr.tabular.model.rule_list import RuleList
 from torch_clr.tabular.parameters import Parameters
 from torch_clr.tabular.segment import Segment

@@ -16,7 +16,8 @@ import sqlglot
 from sqlglot import exp
 
 from torch_clr import ConditionalRegressor
-from torch_clr.tabular.model.parsing import parse_condition
+from torch_clr.logic.parsing import parse_condition
+from torch_clr.tabular.coding.coding import columns_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 
@@ -75,7 +76,7 @@ def fitted():
 def with_rules(estimator, texts, scale="linear", outside="global"):
     model = estimator.model_
     rules = [
-        replace(model.global_fit, condition=parse_condition(text, model), intercept=model.global_fit.intercept + place)
+        replace(model.global_fit, condition=parse_condition(text, columns_of(model.columns)), intercept=model.global_fit.intercept + place)
         for place, text in enumerate(texts, 1)
     ]
     estimator = copy.copy(estimator).set_params(outside=outside)

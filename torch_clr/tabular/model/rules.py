@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from torch_clr.logic.condition import named_terms
 from torch_clr.logic.named import Comparison, Conjunction, Disjunction
 from torch_clr.logic.splits import Split
 from torch_clr.tabular.coding.coding import columns_of
@@ -70,4 +69,6 @@ def coded_terms(condition: Disjunction, schema: Schema) -> tuple[Term, ...]:
 
 def condition_of(segment: Segment, schema: Schema) -> Disjunction:
     """The condition of a segment in the user's words."""
-    return named_terms(segment.terms, columns_of(schema.columns)) if schema.columns else Disjunction((Conjunction(()),))
+    return (
+        Disjunction.of(segment.terms, columns_of(schema.columns)) if schema.columns else Disjunction((Conjunction(()),))
+    )

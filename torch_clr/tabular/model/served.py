@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.logic.condition import Condition
-from torch_clr.logic.gated import GatedLinear
+from torch_clr.model.gated_linear import GatedLinear
 from torch_clr.tabular.coding.coding import Coding, columns_of
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.fitted import Model

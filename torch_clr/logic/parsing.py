@@ -4,18 +4,15 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, timedelta
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
-from torch_clr.logic.columns import Value
 from torch_clr.logic.named import Comparison, Conjunction, Disjunction
-from torch_clr.tabular.coding.cells import level_text, to_moment
-from torch_clr.tabular.coding.kinds import Column
-from torch_clr.tabular.coding.labels import listing, shortened, unknown_column
-from torch_clr.tabular.coding.schema import Schema
+from torch_clr.logic.values import Value, level_text, to_moment
+from torch_clr.support.quoting import listing, shortened, unknown_column
 
 MAX_TERMS, MAX_LITERALS, MAX_DEPTH = 200, 5000, 50
 
@@ -33,14 +30,16 @@ _SHOWN = 30
 _Terms = list[tuple[Comparison, ...]]
 
 
-def parse_condition(text: str, schema: Schema, target: str | None = None) -> Disjunction:
-    """The condition that `text` spells, over the columns of `schema`. A ValueError points at what is wrong.
+def parse_condition(text: str, columns: Columns, barred: Mapping[str, str] | None = None) -> Disjunction:
+    """The condition that `text` spells, over `columns`. A ValueError points at what is wrong.
 
     The result has only the operators that we print, and holds on exactly the rows that the text means: `age >= 40`
-    becomes `age > x` for the last x below 40, and prints as it was typed. `target` is the name of what is
-    predicted, for the error if the text uses it.
+    becomes `age > x` for the last x below 40, and prints as it was typed. `barred` maps the names of
+    other columns to the reason why the text may not use them.
     """
-    reader = _Reader(text, schema, target)
+    if text.strip() in ("True", "False"):
+        return Disjunction((Conjunction(()),) * (text.strip() == "True"))
+    reader = _Reader(text, columns, barred or {})
     terms = reader.disjunction(depth=0)
     if reader.next.kind != "end":
         reader.fail(reader.next, "this ) closes nothing" if reader.next.text == ")" else "expected 'and' or 'or'")
@@ -64,11 +63,29 @@ class _Token:
     start: int
 
 
+@dataclass(frozen=True)
+class _Column:
+    name: str
+    kind: str
+    levels: tuple[Value, ...]
+    zoned: bool
+
+    @classmethod
+    def of(cls, columns: Columns, name: str) -> "_Column":
+        place = columns.place(name)
+        levels = columns.labels.get(place, ())
+        # Codes that have no labels are written as numbers.
+        kind = "date" if place in columns.dates else "category" if levels else "number"
+        is_boolean = len(levels) == 2 and levels[0] is False and levels[1] is True
+        return cls(name, "boolean" if is_boolean else kind, levels, columns.dates.get(place, False))
+
+
 class _Reader:
     """Recursive descent, with one method for each rule of the grammar."""
 
-    def __init__(self, text: str, schema: Schema, target: str | None) -> None:
-        self.text, self.schema, self.target = text, schema, target
+    def __init__(self, text: str, columns: Columns, barred: Mapping[str, str]) -> None:
+        self.text, self.columns, self.barred = text, columns, barred
+        self.names = dict.fromkeys([*columns.names, *barred])
         self._tokens = (_Token(str(match.lastgroup), match[0], match.start()) for match in _TOKEN.finditer(text))
         self.next = _Token("start", "", 0)
         self.take()
@@ -120,7 +137,7 @@ class _Reader:
         word = first.text.lower()
         if word == "always" and self.accept("true"):
             return [()]
-        if first.text == "not" or (word == "not" and first.text not in self.schema.names):
+        if first.text == "not" or (word == "not" and first.text not in self.names):
             if (column := self._find(self.take())) is None or column.kind != "boolean":
                 self.fail(first, "'not' goes before a true-or-false column: write the opposite comparison instead")
             return [(Comparison(column.name, "==", False),)]
@@ -138,15 +155,12 @@ class _Reader:
             return (self._compare(named, _MIRRORED[operator], first),)
         return (self._compare(self._column(first), operator, second),)
 
-    def _phrase(self, column: Column) -> _Terms:
+    def _phrase(self, column: _Column) -> _Terms:
         """What follows a column in words."""
         if self.accept("is"):
             negated = self.accept("not")
             self.expect("missing", "null")
-            if not negated:
-                return [(Comparison(column.name, "missing", None),)]
-            halves: Any = ("==", "!=") if column.categorical else ("<=", ">")
-            return [(Comparison(column.name, operator, column.typical),) for operator in halves]
+            return [(Comparison(column.name, "not missing" if negated else "missing", None),)]
         if self.accept("between"):
             low = self._compare(column, ">=", self._operand("a value"))
             self.expect("and")
@@ -163,14 +177,14 @@ class _Reader:
             self.fail(self.next, f"expected a test of {column.name!r}, such as > 3, == 'a', in {{…}} or is missing")
         return [(Comparison(column.name, "==", True),)]
 
-    def _compare(self, column: Column, operator: Any, token: _Token) -> Comparison:
-        if column.categorical and operator not in ("==", "!="):
+    def _compare(self, column: _Column, operator: Any, token: _Token) -> Comparison:
+        if column.levels and operator not in ("==", "!="):
             self.fail(token, f"the values of {column.name!r} have no order: use ==, != or in {{…}}")
         below = operator in ("<", ">=")
         value = self._reader_of(column, below)(token)
         return Comparison(column.name, "<=" if operator == "<" else ">" if operator == ">=" else operator, value)
 
-    def _reader_of(self, column: Column, below: bool = False) -> Callable[[_Token], Value]:
+    def _reader_of(self, column: _Column, below: bool = False) -> Callable[[_Token], Value]:
         """A function from a token to a value of the column or, if `below`, to the last value before that."""
         levels = {level_text(level): level for level in column.levels}
 
@@ -201,31 +215,27 @@ class _Reader:
         except (SyntaxError, ValueError):
             self.fail(token, r"this text can't be read: write a backslash as \\, and a line break as \n")
 
-    def _find(self, token: _Token) -> Column | None:
+    def _find(self, token: _Token) -> _Column | None:
         """The column that a token names. Single quotes and numbers are values, whatever the columns are called."""
         if token.text.startswith("'") or _NUMBER.fullmatch(token.text):
             return None
         name = self._unquoted(token)
-        found = [column for column in self.schema.columns if column.name == name]
-        if not found and name not in self.schema.names:
-            found = [column for column in self.schema.columns if column.name.casefold() == name.casefold()]
-        return found[0] if len(found) == 1 else None
+        found = [name] if name in self.names else [each for each in self.names if each.casefold() == name.casefold()]
+        return _Column.of(self.columns, found[0]) if len(found) == 1 and found[0] not in self.barred else None
 
-    def _column(self, token: _Token) -> Column:
+    def _column(self, token: _Token) -> _Column:
         return self._find(token) or self._refuse_name(token)
 
     def _refuse_name(self, token: _Token) -> NoReturn:
         name = self._unquoted(token)
-        if name == self.target and name not in self.schema.names:
-            problem = f"{name!r} is the target, which is not known for the rows to predict"
-        elif name not in self.schema.names:
-            problem = unknown_column(shortened(name, 80), self.schema.names)
-            if any(other.startswith(f"{name} ") for other in self.schema.names):
-                problem += " A name of several words goes in backticks"
-        elif any(column.name == name for column in self.schema.columns):
+        if name in self.barred:
+            problem = self.barred[name]
+        elif name in self.names:
             problem = "to mean the column, put its name in backticks"
         else:
-            problem = f"the column {name!r} was set aside, or is not among those that the condition may use"
+            problem = unknown_column(shortened(name, 80), self.columns.names)
+            if any(other.startswith(f"{name} ") for other in self.names):
+                problem += " A name of several words goes in backticks"
         self.fail(token, problem)
 
     def _limit(self, terms: int, literals: int) -> None:
@@ -243,7 +253,7 @@ def _level(text: str, levels: dict[str, Value], name: str) -> Value:
     raise ValueError(f"{name!r} has no category {text!r}; {hint}")
 
 
-def _number(text: str, column: Column, below: bool) -> float:
+def _number(text: str, column: _Column, below: bool) -> float:
     number = float(text) if _NUMBER.fullmatch(text) else math.nan
     number = math.nextafter(number, -math.inf) if below and math.isfinite(number) else number
     if not math.isfinite(number):
@@ -251,13 +261,13 @@ def _number(text: str, column: Column, below: bool) -> float:
     return number
 
 
-def _truth(text: str, column: Column, _: bool) -> bool:
+def _truth(text: str, column: _Column, _: bool) -> bool:
     if text.lower() not in ("true", "false", "1", "0"):
         raise ValueError(f"{column.name!r} is true or false: expected True or False")
     return text.lower() in ("true", "1")
 
 
-def _date(text: str, column: Column, below: bool) -> str:
+def _date(text: str, column: _Column, below: bool) -> str:
     """As dates are printed: in UTC if the column has a time zone, which a time without one is then taken to be in."""
     moment = to_moment(text)
     if moment is None or (moment.tzinfo and not column.zoned):
@@ -268,4 +278,4 @@ def _date(text: str, column: Column, below: bool) -> str:
     return str(moment - timedelta(microseconds=below)).removesuffix(" 00:00:00")
 
 
-_VALUES: dict[str, Callable[[str, Column, bool], Value]] = {"number": _number, "boolean": _truth, "date": _date}
+_VALUES: dict[str, Callable[[str, _Column, bool], Value]] = {"number": _number, "boolean": _truth, "date": _date}

@@ -7,10 +7,10 @@ import pytest
 
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.named import Comparison, Conjunction, Disjunction
+from torch_clr.logic.parsing import mentioned_columns, parse_condition
+from torch_clr.tabular.coding.coding import columns_of
 from torch_clr.tabular.coding.kinds import Column, infer_column
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.parsing import mentioned_columns, parse_condition
-from torch_clr.tabular.model.rules import coded_terms
 
 RANDOM = np.random.default_rng(0)
 FRAME = pd.DataFrame(
@@ -25,6 +25,7 @@ FRAME = pd.DataFrame(
 ).mask(RANDOM.random((400, 6)) < 0.1)
 FRAME["time"] = FRAME["day"].dt.tz_localize("Asia/Tokyo")
 SCHEMA = Schema((*FRAME, "id"), True, tuple(infer_column(FRAME[name], np.ones(400))[0] for name in FRAME), ())
+COLUMNS = columns_of(SCHEMA.columns)
 AGE, AREA, TOWN, CODE, LIFT, DAY, TIME = (FRAME[name] for name in FRAME)
 HAS_LIFT, NO_LIFT = LIFT.fillna(False), ~LIFT.fillna(True)
 
@@ -56,10 +57,10 @@ MEANINGS = {
 
 @pytest.mark.parametrize("text", MEANINGS)
 def test_typed_text_means_what_it_does_in_pandas(text):
-    condition = parse_condition(text, SCHEMA)
-    covered = Condition(coded_terms(condition, SCHEMA)).on_array(SCHEMA.code(FRAME))
+    condition = Condition.parse(text, COLUMNS)
+    covered = condition.on_array(SCHEMA.code(FRAME))
     assert covered.tolist() == MEANINGS[text].tolist()
-    assert str(parse_condition(str(condition), SCHEMA)) == str(condition)
+    assert Condition.parse(str(condition), COLUMNS) == condition
 
 
 @pytest.mark.parametrize(
@@ -88,18 +89,18 @@ def test_typed_text_means_what_it_does_in_pandas(text):
 def test_an_error_points_at_the_place(marked, problem):
     place = f"at character {marked.index('▶') + 1} ({marked}): "
     with pytest.raises(ValueError, match=f"{re.escape(place)}.*{re.escape(problem)}"):
-        parse_condition(marked.replace("▶", ""), SCHEMA)
+        parse_condition(marked.replace("▶", ""), COLUMNS, {"id": "it was set aside"})
 
 
 @pytest.mark.parametrize("text", ["(" * 10**6, " and ".join(["(lift or age > 1)"] * 60), "lift and " * 10**5], ids=len)
 def test_a_huge_condition_is_refused_before_it_is_built(text):
     with pytest.raises(ValueError, match=r"more than 50|over 200 terms"):
-        parse_condition(text, SCHEMA)
+        parse_condition(text, COLUMNS)
 
 
 @pytest.mark.parametrize("text", ["0 <= age < 40", "age >= -0.5 or day < '2024-03-31'", "age > 0.30000000000000004"])
 def test_a_bound_prints_as_it_was_typed(text):
-    assert str(parse_condition(text, SCHEMA)) == text
+    assert str(parse_condition(text, COLUMNS)) == text
 
 
 def test_the_columns_that_a_text_mentions():
@@ -119,7 +120,7 @@ def odd_text(draw):
 
 def odd_literal(draw, column):
     if draw.random() < 0.1:
-        return Comparison(column.name, "missing", None)
+        return Comparison(column.name, draw.choice(["missing", "not missing"]), None)
     if column.kind == "boolean":
         return Comparison(column.name, "==", draw.random() < 0.5)
     if column.kind == "category":
@@ -142,7 +143,7 @@ def test_every_printed_condition_parses_back():
         )
         terms = [[odd_literal(draw, draw.choice(columns)) for _ in range(draw.randint(0, 4))] for _ in range(3)]
         printed = Disjunction(tuple(Conjunction(tuple(term)) for term in terms[: draw.randint(1, 3)]))
-        parsed = parse_condition(str(printed), Schema(names, True, columns, ()))
+        parsed = parse_condition(str(printed), columns_of(columns))
         assert [set(term.literals) for term in parsed.terms] == [set(term.literals) for term in printed.terms]
 
 
@@ -154,11 +155,11 @@ def test_any_text_gives_a_condition_or_a_value_error():
             place = draw.randrange(len(pieces) + 1)
             pieces[place : place + draw.randint(0, 2)] = [draw.choice([odd_text(draw), *FRAME, "0001-01-01", "\\N{"])]
         try:
-            condition = parse_condition("".join(pieces), SCHEMA)
+            condition = parse_condition("".join(pieces), COLUMNS)
         except ValueError as error:
             message = str(error)
         else:
             message, parsed = "", parsed + 1
-            Condition(coded_terms(condition, SCHEMA))
+            Condition(condition.coded(COLUMNS))
         assert not message or message.startswith("cannot read the condition at character")
     assert parsed > 50

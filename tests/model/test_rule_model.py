@@ -1,0 +1,135 @@
+"""`RuleModel`, against its rules applied by hand and against finite differences."""
+
+import copy
+import io
+import math
+
+import pytest
+import torch
+
+import torch_clr as clr
+
+COLUMNS = clr.Columns(["age", "size", "town"], categorical={"town": ["Graz", "Linz", "Wels"]})
+TEXTS = ["(age > 0.2 and town in {'Graz', 'Linz'}) or size is missing", "-1 < size <= 0.5"]
+
+
+def rows(count=40):
+    generator = torch.Generator().manual_seed(0)
+    x, y, z = (torch.randn(count, *shape, generator=generator, dtype=torch.float64) for shape in ([3], [2], []))
+    x[:, 2] = torch.arange(count) % 3
+    x[::7, 1], x[::11, 0] = math.nan, math.nan
+    return x, y, z
+
+
+def model_of(**settings):
+    weights = torch.tensor([[1.0, 2.0], [-1.0, 0.5], [0.0, 0.3]], dtype=torch.float64)
+    return clr.RuleModel([clr.Condition.parse(text, COLUMNS) for text in TEXTS], weights, **settings)
+
+
+def rule_by_hand(age, size, town):
+    return 0 if (age > 0.2 and town < 2) or math.isnan(size) else 1 if -1 < size <= 0.5 else 2
+
+
+def test_the_first_rule_that_holds_predicts_within_its_limits_and_with_the_exposure():
+    (x, y, z), limits = rows(), torch.tensor([-0.5, 0.7]).expand(3, 2, 2)
+    model = model_of(family="poisson", limits=limits)
+    out, rule = model(x, y, exposure=z.exp()), [rule_by_hand(*row) for row in x.tolist()]
+    assert out.rule.tolist() == out.membership.argmax(-1).tolist() == rule
+    expected = (y.clamp(-0.5, 0.7) * model.weights[rule]).sum(-1).exp() * z.exp()
+    torch.testing.assert_close((out.prediction, out.linear), (expected, expected.log()))
+    assert all(text in repr(model) for text in TEXTS)
+
+
+def test_the_loss_is_the_weighted_mean_cost_and_a_shortfall_is_charged():
+    (x, y, z), model = rows(), model_of()
+    out, weight = model(x, y), torch.arange(40.0).double()
+    squares = (out.prediction - z).square()
+    torch.testing.assert_close(model.loss(x, y, z, weight), weight @ squares / weight.sum())
+    assert model.loss(x, y, z, mu=0.1) == pytest.approx(model.loss(x, y, z, mu=0.2).item())
+    assert model.loss(x, y, z, mu=1.0) > model.loss(x, y, z, mu=0.2)
+    outside = out.rule == 2
+    assert model.loss(x, y, z + 100 * outside, mu=0.2) == model.loss(x, y, z, mu=0.2)
+
+
+def test_several_outputs_and_classes_and_batches():
+    x, y, z = rows()
+    weights = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+    model = clr.RuleModel(TEXTS, weights, "multinomial", columns=COLUMNS)
+    out, labels = model(x, torch.stack([y, 2 * y])), torch.arange(40) % 4
+    scores = torch.einsum("nd,ndt->nt", y, weights[out.rule[0]])
+    torch.testing.assert_close(out.prediction, torch.stack([scores, 2 * scores]).softmax(-1))
+    torch.testing.assert_close(model.loss(x, y, labels), 2 * torch.nn.functional.cross_entropy(scores, labels))
+    several = clr.RuleModel(TEXTS, weights, columns=COLUMNS)
+    torch.testing.assert_close(several.loss(x, y, scores + z[:, None]), z.square().mean())
+
+
+def test_soft_conditions_pass_exact_gradients_past_missing_cells_and_tend_to_the_hard_ones():
+    x, y, z = rows(15)
+    model = model_of().soften(x)
+    present = ~x.isnan() & torch.tensor([True, True, False])
+
+    def outputs(cells, shifts, weights):
+        state = {"gates.shifts": shifts, "weights": weights}
+        out = torch.func.functional_call(model, state, (x.masked_scatter(present, cells), y))
+        return out.prediction, out.membership
+
+    inputs = [each.detach().clone().requires_grad_() for each in (x[present], model.gates.shifts, model.weights)]
+    assert torch.autograd.gradcheck(outputs, inputs)
+    model.loss(x.requires_grad_(), y, z, mu=0.9).backward()
+    assert x.grad.isfinite().all()
+    assert model.gates.shifts.grad.count_nonzero() == 3
+    model.width = 1e-7
+    torch.testing.assert_close(model(x, y).membership, copy.deepcopy(model).eval()(x, y).membership)
+
+
+def test_learned_thresholds_are_printed_applied_and_stored():
+    x, y, _ = rows(400)
+    model = model_of().soften(x, 0.2).eval()
+    assert model.conditions == model_of().conditions
+    model.gates.shifts.data += 0.4321
+    printed = [clr.Condition.parse(str(each), COLUMNS) for each in model.conditions]
+    assert printed != list(model_of().conditions)
+    assert torch.equal(clr.RuleModel(printed, model.weights)(x, y).rule, model(x, y).rule)
+    torch.save(model.state_dict(), file := io.BytesIO())
+    other = clr.RuleModel(["age > 0", "age > 1"], torch.zeros(3, 2).double(), columns=COLUMNS)
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert (other.conditions, other.width) == (model.conditions, 0.2)
+
+
+@pytest.mark.parametrize("is_soft", [False, True])
+def test_transforms_the_compiler_and_export_agree_with_a_plain_call(is_soft):
+    x, y, _ = rows()
+    model = model_of(limits=torch.tensor([-1.0, 1.0]).expand(3, 2, 2))
+    model = model.soften(x) if is_soft else model
+    expected = model(x, y).prediction
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x, y).prediction, expected)
+    torch.testing.assert_close(torch.export.export(model, (x, y)).module()(x, y).prediction, expected)
+    mapped = torch.func.vmap(model)(torch.stack([x, x]), torch.stack([y, y])).prediction
+    torch.testing.assert_close(mapped, torch.stack([expected, expected]))
+
+
+def test_a_condition_is_bound_to_other_columns_by_name_and_label():
+    x, _, _ = rows()
+    other = clr.Columns(["town", "size", "age"], categorical={"town": ["Wels", "Linz", "Graz"]})
+    swapped = torch.stack([2 - x[:, 2], x[:, 1], x[:, 0]], -1)
+    condition = clr.Condition.parse(TEXTS[0], COLUMNS)
+    assert torch.equal(condition.bound_to(other)(swapped), condition(x))
+    assert torch.equal(condition.named()(x), condition(x))
+    assert torch.equal(condition.bound_to(clr.Columns(3))(x), condition(x))
+    with pytest.raises(ValueError, match="'town' is not in the table"):
+        condition.bound_to(clr.Columns(["age", "size"]))
+
+
+def test_bad_input_is_refused_by_name():
+    (x, y, z), model = rows(), model_of()
+    for call, message in [
+        (lambda: clr.RuleModel(model.conditions, torch.ones(2, 2)), r"\(3, d\)"),
+        (lambda: model(x[:, :2], y), "to match columns"),
+        (lambda: model(x, y[:, :1]), "y must be"),
+        (lambda: model(x, y, exposure=z.exp()), "no exposure"),
+        (lambda: model.loss(x, y, z[:, None]), "z must have shape"),
+        (lambda: model_of(family="gamma").loss(x, y, z), "above zero"),
+        (lambda: setattr(model, "width", 0.1), "soften"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

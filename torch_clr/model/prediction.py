@@ -1,0 +1,41 @@
+"""From rows to predictions: which rule holds on each row, and what its equation gives there."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+def first_rule(holds: Tensor) -> Tensor:
+    """From the (..., R, N) rows of R conditions to the (..., N) index of the first that holds, or R if none does."""
+    return (holds.cumsum(-2) == 0).sum(-2)
+
+
+def first_shares(holds: Tensor) -> Tensor:
+    """`first_rule` for soft conditions: how far each row belongs to each rule, and last to none. (..., N, R + 1)."""
+    holds = holds.mT
+    return pad(holds, (0, 1), value=1.0) * pad(1 - holds, (1, 0), value=1.0).cumprod(-1)
+
+
+def equation_values(y: Tensor, weights: Tensor, limits: Tensor | None = None) -> Tensor:
+    """One equation, (d,) or (d, T), on every row of `y` (..., N, d), which it reads within the (d, 2) `limits`."""
+    return _within(y, limits) @ weights.to(y.dtype)
+
+
+def own_values(y: Tensor, weights: Tensor, limits: Tensor | None, rule: Tensor) -> Tensor:
+    """On each row, the equation of its own `rule` (..., N) among the `weights`, (R + 1, d) or (R + 1, d, T).
+
+    The sum starts at the last column, which is a table's intercept, and then takes the others in order. With a matrix
+    product, a row's last digits would depend on the other rows and on the machine.
+    """
+    y = _within(y, None if limits is None else _of_rows(limits, rule))
+    if weights.ndim == 3:
+        return (y[..., None, :] @ _of_rows(weights.to(y.dtype), rule))[..., 0, :]
+    return (y * _of_rows(weights.to(y.dtype), rule)).roll(1, -1).cumsum(-1)[..., -1]
+
+
+def _of_rows(by_rule: Tensor, rule: Tensor) -> Tensor:
+    return by_rule.index_select(0, rule.flatten()).view(*rule.shape, *by_rule.shape[1:])
+
+
+def _within(y: Tensor, limits: Tensor | None) -> Tensor:
+    return y if limits is None else torch.clamp(y, *limits.to(y.dtype).unbind(-1))

@@ -1,0 +1,126 @@
+"""The conditions of a list of rules as a module, whose thresholds can be learned."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_clr.logic.columns import Columns
+from torch_clr.logic.condition import Condition
+from torch_clr.logic.gate import HeldTerms
+from torch_clr.logic.packed import PackedTerms, Test, columns_read
+from torch_clr.logic.soft import column_spreads
+from torch_clr.support.checks import require_tensor
+
+# A learned threshold is rounded to this many digits of its column's standard deviation, so that it prints short.
+_DIGITS = 5
+
+
+class RuleGates(HeldTerms):
+    """The m terms of R conditions.
+
+    Attributes
+    ----------
+    members : (R, m) bool
+        The terms of each condition.
+    shifts : (m, k) Parameter, or None until `soften`
+        How far each threshold has moved, in units of its column's entry in `spreads`.
+    spreads : (C,)
+        The columns' standard deviations when they were softened, as the bits of float64 values.
+    """
+
+    members: Tensor
+    shifts: nn.Parameter | None
+    spreads: Tensor
+    _resized = (*HeldTerms._resized, "members")
+
+    def __init__(self, conditions: Sequence[Condition], columns: Columns | None, device: torch.device) -> None:
+        super().__init__()
+        known = [each.columns for each in conditions if each.columns is not None]
+        self.columns = columns or next((each for each in known if each.are_named), max(known, key=len, default=None))
+        if self.columns is not None:
+            conditions = [each.bound_to(self.columns) for each in conditions]
+        terms = [term for each in conditions for term in each.terms]
+        self._hold_terms(terms, device)
+        owners = [place for place, each in enumerate(conditions) for _ in each.terms]
+        places = torch.arange(len(conditions), device=device)
+        self.register_buffer("members", places[:, None] == places.new_tensor(owners))
+        self.register_parameter("shifts", None)
+        self.register_buffer("spreads", None)
+        self.width: float | None = None
+        self._least_columns = max(columns_read(terms), default=-1) + 1
+
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        terms = self._hard_terms()
+        return tuple(Condition(terms.literals(own.nonzero()[:, 0].tolist()), self.columns) for own in self.members)
+
+    def check(self, x: Tensor) -> None:
+        require_tensor("x", x)
+        if self.columns is not None and self.columns.are_named:
+            self.columns.check(x)
+        elif x.ndim < 2 or x.shape[-1] < self._least_columns:
+            raise ValueError(f"x must have shape (..., N, C) with C >= {self._least_columns}, got {tuple(x.shape)}")
+        elif self.columns is None and self._least_columns and x.dtype != torch.bool:
+            raise ValueError(f"x must be Boolean, as the conditions' attributes are, got dtype {x.dtype}")
+
+    def holds(self, x: Tensor) -> Tensor:
+        """The rows of each condition: (..., N, C) to (..., R, N) bool."""
+        return (self._hard_terms()(x)[..., None, :, :] & self.members[..., None]).any(-2)
+
+    def soft(self, x: Tensor) -> Tensor:
+        """How far each condition holds, (..., R, N). The OR of soft terms is the dual of their product."""
+        assert self.width is not None
+        # The width follows the spread that the columns have now. Otherwise a network would escape it by scaling up.
+        scale = self.width * column_spreads(x.double(), self.spreads.view(torch.float64))
+        terms = self._moved(self._thresholds()).soft(x, scale)
+        return 1 - (1 - terms[..., None, :, :] * self.members[..., None]).prod(-2)
+
+    def soften(self, x: Tensor, width: float, dtype: torch.dtype) -> None:
+        self.check(x)
+        if not x.is_floating_point():
+            raise ValueError(f"only conditions on real columns have thresholds to soften, but x has dtype {x.dtype}")
+        with torch.no_grad():
+            self.operands = self._hard_terms().operands.view(torch.int64)
+            self.spreads = column_spreads(x.double().flatten(0, -2)).view(torch.int64)
+            if self.shifts is None:
+                self.shifts = nn.Parameter(torch.zeros_like(self.attribute, dtype=dtype))
+            self.shifts.zero_()
+        self.width = width
+
+    def _thresholds(self) -> Tensor:
+        assert self.shifts is not None
+        return self._terms().operands[..., 0] + self.spreads.view(torch.float64)[self.attribute] * self.shifts
+
+    def _hard_terms(self) -> PackedTerms:
+        if self.shifts is None:
+            return self._terms()
+        exponent = self.spreads.view(torch.float64)[self.attribute].log10().floor() - _DIGITS + 1
+        unit, parts = (10 ** each.clamp(min=0) for each in (exponent, -exponent))
+        thresholds = self._thresholds().detach()
+        return self._moved(((thresholds * parts / unit).round() * unit / parts).where(self.shifts != 0, thresholds))
+
+    def _moved(self, thresholds: Tensor) -> PackedTerms:
+        terms = self._terms()
+        return replace(
+            terms, operands=thresholds[..., None].where(self.test[..., None] == Test.ABOVE.value, terms.operands)
+        )
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        # The width is no buffer, since `.half()` must not round it.
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.width is not None:
+            destination[prefix + "width"] = self.members.new_tensor(self.width, dtype=torch.float64)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """The state of a softened model softens this one."""
+        if prefix + "width" in state_dict:
+            self.width = float(state_dict.pop(prefix + "width"))
+            shifts, device = state_dict[prefix + "shifts"], self.members.device
+            self.spreads = torch.empty_like(state_dict[prefix + "spreads"], device=device)
+            if self.shifts is None or self.shifts.shape != shifts.shape:
+                self.shifts = nn.Parameter(torch.empty_like(shifts, device=device))
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        self._least_columns = max(self.attribute[~self.unused].tolist(), default=-1) + 1

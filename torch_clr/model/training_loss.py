@@ -1,0 +1,44 @@
+"""What rows cost under a model, and the charge for covering too few."""
+
+import torch
+from torch import Tensor
+
+from torch_clr.families import Family
+from torch_clr.support.checks import require, require_tensor
+
+# The charge is this many times the square of the shortfall, as a share of mu.
+_COVERAGE_CHARGE = 100.0
+
+
+def row_costs(family: Family, linear: Tensor, z: Tensor, has_outputs: bool) -> Tensor:
+    """Each row's deviance, (..., N). With `has_outputs`, `linear` is (..., N, T), and the outputs are averaged."""
+    require_tensor("z", z)
+    is_averaged = has_outputs and not family.has_classes
+    wanted = linear.shape[-2:] if is_averaged else linear.shape[-2:-1] if has_outputs else linear.shape[-1:]
+    if z.shape[-len(wanted) :] != wanted or (z.ndim > 1 and z.shape[-1] == 1 != wanted[-1]):
+        raise ValueError(f"z must have shape (..., {', '.join(map(str, wanted))}), got {tuple(z.shape)}")
+    family.check(z, z.ndim - len(wanted))
+    costs = family.deviance(linear, z if family.has_classes else z.to(linear.dtype))
+    return costs.mean(-1) if is_averaged else costs
+
+
+def row_shares(weight: Tensor | None, membership: Tensor) -> Tensor:
+    """Each row's share of the weight, (..., N), for rows with this (..., N, R + 1) membership."""
+    rows = membership.shape[-2]
+    if weight is None:
+        return membership.new_ones(rows) / rows
+    require_tensor("sample_weight", weight)
+    if weight.shape[-1:] != (rows,):
+        raise ValueError(f"sample_weight must have shape (..., {rows}), got {tuple(weight.shape)}")
+    if not torch.compiler.is_compiling():
+        require(weight.isfinite() & (weight >= 0), "sample_weight", weight, "finite and not negative", weight.ndim - 1)
+    weight = weight.to(membership.dtype)
+    return weight / weight.sum(-1, keepdim=True)
+
+
+def covered_loss(total_cost: Tensor, coverage: Tensor, mu: float) -> Tensor:
+    """The loss of SelectiveNet (Geifman and El-Yaniv 2019), with a logarithm. It is infinite if no row is covered."""
+    tiny = torch.finfo(coverage.dtype).tiny ** 0.5
+    mean = (total_cost / coverage.clamp(min=tiny)).clamp(min=tiny)
+    loss = mean.log() + _COVERAGE_CHARGE * (1 - coverage / mu).clamp(min=0).square()
+    return loss.where(coverage > 0, torch.inf)
