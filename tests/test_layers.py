@@ -21,7 +21,7 @@ LAYERS = [
     ["data"],
     ["stages"],
     ["search"],
-    ["results", "warm_start", "boolean_path", "column_path", "pipeline"],
+    ["results", "pipeline"],
     ["segmented", "slices"],
     ["layer", "grouped", "explain", "theory", "datasets"],
     ["tabular"],
@@ -75,7 +75,7 @@ def test_each_library_stays_where_it_is_needed():
     assert users_of("pandas") & above_tables == {Path("datasets.py")}
     assert users_of("sklearn") & above_tables == set()
     assert {path for path in users_of("numpy", "scipy") if part_of(path) == "search"} == set()
-    assert users_of("cvxpy", "cvxpylayers", "diffcp") == {Path("solvers/cone_program.py")}
+    assert users_of("cvxpy", "cvxpylayers", "diffcp", "moreau") == {Path("solvers/cone_program.py")}
 
 
 def test_no_two_files_share_a_name():

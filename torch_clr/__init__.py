@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from torch_clr.losses import TermLosses as TermLosses
     from torch_clr.model.rule_model import RuleModel as RuleModel
     from torch_clr.model.rule_model import RuleOutput as RuleOutput
+    from torch_clr.pipeline import ColumnSearch as ColumnSearch
     from torch_clr.pipeline import ConditionalLinearRegression as ConditionalLinearRegression
+    from torch_clr.pipeline import PaperSearch as PaperSearch
     from torch_clr.results import Candidate as Candidate
     from torch_clr.results import Result as Result
     from torch_clr.search.policy import SearchPolicy as SearchPolicy
@@ -46,11 +48,12 @@ if TYPE_CHECKING:
     from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
     from torch_clr.tabular.table_search import TableSearch as TableSearch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _SUBPACKAGES = ("datasets", "equations", "explain", "families", "sketch", "solvers", "tabular", "theory")
 _HOMES = {
     "Candidate": "results",
+    "ColumnSearch": "pipeline",
     "Columns": "logic.columns",
     "Condition": "logic.condition",
     "ConditionalLinear": "layer",
@@ -66,6 +69,7 @@ _HOMES = {
     "OutlierReweighting": "stages.reweighting",
     "PaddedDecomposition": "stages.decomposition",
     "PaperCover": "stages.paper_cover",
+    "PaperSearch": "pipeline",
     "Polishing": "stages.polishing",
     "Refit": "stages.refit",
     "Result": "results",

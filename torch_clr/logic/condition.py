@@ -118,7 +118,12 @@ class Condition:
         return Condition([map(bound, term) for term in self.terms], columns)
 
     def _goes_by_name(self, columns: Columns) -> bool:
-        return self.columns is not None and self.columns.are_named and columns.are_named
+        """Some of an array's columns, such as x0 and x2, have names, by which they are found among all of them."""
+        assert self.columns is not None
+        own, others = set(self.columns.names), set(columns.names)
+        return (self.columns.are_named and (columns.are_named or own <= others)) or (
+            columns.are_named and others <= own
+        )
 
     def named(self, names: Sequence[str] | None = None) -> Disjunction:
         """Return its view with names, categories and dates. A condition on Boolean attributes raises a ValueError."""

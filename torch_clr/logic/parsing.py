@@ -10,6 +10,7 @@ from datetime import UTC, timedelta
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
+from torch_clr.logic.columns import Columns
 from torch_clr.logic.named import Comparison, Conjunction, Disjunction
 from torch_clr.logic.values import Value, level_text, to_moment
 from torch_clr.support.quoting import listing, shortened, unknown_column

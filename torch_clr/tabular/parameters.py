@@ -55,6 +55,7 @@ class Parameters:
     reliability: float | None = None
     confidence: float = 0.95
     condition: str | None = None
+    select: bool = False
 
     @classmethod
     def checked(cls, given: dict[str, Any]) -> "Parameters":
@@ -95,7 +96,7 @@ class Parameters:
 
     def arguments(self) -> dict[str, Any]:
         """The way back to the estimator's arguments."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "select"}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     def settings(self, progress: bool) -> Settings:

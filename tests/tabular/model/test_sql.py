@@ -76,7 +76,11 @@ def fitted():
 def with_rules(estimator, texts, scale="linear", outside="global"):
     model = estimator.model_
     rules = [
-        replace(model.global_fit, condition=parse_condition(text, columns_of(model.columns)), intercept=model.global_fit.intercept + place)
+        replace(
+            model.global_fit,
+            condition=parse_condition(text, columns_of(model.columns)),
+            intercept=model.global_fit.intercept + place,
+        )
         for place, text in enumerate(texts, 1)
     ]
     estimator = copy.copy(estimator).set_params(outside=outside)

@@ -44,12 +44,12 @@ class Coding:
     notices: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, frame: Any, *, condition_on: Any = None, regress_on: Any = None) -> "Coding":
+    def of(cls, frame: Any, *, condition_on: Any = None, regress_on: Any = None, select: bool = False) -> "Coding":
         """Learn the kinds of column, the categories and the stand-ins for missing cells. Leave the target out."""
         table = as_frame(frame)
         if not table.size:
             raise ValueError(f"the table must have rows and columns, got the shape {table.shape}")
-        wanted = _Wanted(named_columns(condition_on), named_columns(regress_on))
+        wanted = _Wanted(named_columns(condition_on), named_columns(regress_on), select)
         chosen = select_columns(Chunk(table, np.zeros(len(table)), np.ones(len(table))), has_names(frame), wanted, None)
         columns = [each for each, is_used in zip(chosen.schema.columns, chosen.conditional, strict=True) if is_used]
         if not columns:
@@ -79,6 +79,7 @@ class Coding:
 class _Wanted:
     condition_on: Names
     regress_on: Names
+    select: bool
 
 
 def columns_of(columns: Sequence[Column]) -> Columns:

@@ -7,28 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torch_clr.logic.columns import Value
+from torch_clr.support.quoting import unknown_column
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.frames import as_frame, has_names
 from torch_clr.tabular.coding.kinds import Column
-from torch_clr.tabular.coding.labels import unknown_column
-
-
-@dataclass(frozen=True)
-class Predictor:
-    """A column as a number, or, if `level` is given, 1 where the column has that level and 0 elsewhere.
-
-    `spread` is its standard deviation on the training rows, and `largest` its largest magnitude there.
-    """
-
-    column: str
-    level: Value | None = None
-    spread: float = 0.0
-    largest: float = 0.0
-
-    @property
-    def label(self) -> str:
-        return self.column if self.level is None else f"{self.column} == {self.level!r}"
+from torch_clr.tabular.coding.predictors import Predictor as Predictor
 
 
 @dataclass(frozen=True)
@@ -90,9 +73,7 @@ class Schema:
         design = np.empty((len(coded), len(self.predictors)), order="F")
         for index, predictor in enumerate(self.predictors):
             place = self.place(predictor.column)
-            column, cells = self.columns[place], coded[:, place]
-            cells = np.where(np.isnan(cells), column.code(column.typical), cells)
-            design[:, index] = cells if predictor.level is None else cells == column.code(predictor.level)
+            design[:, index] = predictor.values(self.columns[place], coded[:, place])
         return design
 
     def coded_rows(self, coded: np.ndarray, target: np.ndarray, weight: np.ndarray) -> CodedRows:

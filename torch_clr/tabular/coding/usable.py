@@ -9,17 +9,17 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
-from torch_clr.column_path import MAX_COLUMNS
+from torch_clr.pipeline.column_search import MAX_COLUMNS
 from torch_clr.support.notices import ArgumentError
+from torch_clr.support.quoting import listing, unknown_column
 from torch_clr.tabular.coding.cells import as_text
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
 from torch_clr.tabular.coding.kinds import Column, infer_column
-from torch_clr.tabular.coding.labels import listing, unknown_column
-from torch_clr.tabular.coding.schema import Predictor, Schema
+from torch_clr.tabular.coding.predictors import candidate_predictors, plain_predictors
+from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.coding.spelling import Hints, judge
 
-MAX_PREDICTORS = 1000
 _ROWS_TO_JUDGE = 20
 _FEW_LEVELS = 30
 _IDENTIFIER = re.compile(
@@ -41,6 +41,9 @@ class Wanted(Protocol):
 
     @property
     def regress_on(self) -> Names: ...
+
+    @property
+    def select(self) -> bool: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,8 @@ def select_columns(
     chosen = {*(conditions or ()), *(regressors or ()), *mentioned}
 
     def is_default(column: Column) -> bool:
+        if parameters.select:
+            return column.kind != "date"
         return column.kind == "number" or (with_categories and column.categorical and len(column.levels) <= _FEW_LEVELS)
 
     columns, coded = [], []
@@ -92,16 +97,23 @@ def select_columns(
     flaws = _flaws(columns, table[distinct_rows(table, chunk.target)[0]], chosen, table_rows)
     usable = {column.name: column for column in columns if column.name not in flaws}
     defaults = [name for name, column in usable.items() if is_default(column)]
-    predictors = _predictors(
-        [usable[name] for name in (defaults if regressors is None else regressors) if name in usable]
-    )
+    table = table[:, [column.name in usable for column in columns]]
+    sources = [usable[name] for name in (defaults if regressors is None else regressors) if name in usable]
+    if parameters.select:
+        places = {name: place for place, name in enumerate(usable)}
+        predictors = candidate_predictors(sources, table[:, [places[each.name] for each in sources]], chunk.weight)
+    else:
+        predictors = plain_predictors(sources)
     schema = Schema(tuple(names), named, tuple(usable.values()), predictors)
-    rows = schema.coded_rows(table[:, [column.name in usable for column in columns]], chunk.target, chunk.weight)
+    rows = schema.coded_rows(table, chunk.target, chunk.weight)
     notices = (*_notices("Set aside", flaws), *_notices("Converted", _conversions(chunk.frame, usable.values())))
     if copies := [name for name, cells in zip(usable, rows.cells.T, strict=True) if _is_copy(cells, rows.target)]:
         notices += (f"The target is also among the columns, as {listing(copies)}, and explains itself: leave it out.",)
+    measured = tuple(
+        each.measured(values, rows.weight) for each, values in zip(predictors, rows.predictors.T, strict=True)
+    )
     conditional = np.array([conditions is None or name in conditions for name in usable], bool)
-    return Selection(_measured(schema, rows), conditional, rows, notices)
+    return Selection(replace(schema, predictors=measured), conditional, rows, notices)
 
 
 def named_columns(names: Any) -> Names:
@@ -198,29 +210,3 @@ def _identifying(column: Column, cells: np.ndarray, table_rows: int, lone_number
 def _is_epoch(low: float, high: float) -> bool:
     """Whether both could be seconds since 1970, or thousandths of them and so on, in the years 2001 to 2039."""
     return any(unit * 1e9 <= low and high <= unit * 2.2e9 for unit in (1, 1e3, 1e6, 1e9))
-
-
-def _predictors(columns: list[Column]) -> tuple[Predictor, ...]:
-    """A category gives one predictor for each level but its commonest, which the intercept stands for."""
-    predictors = []
-    for column in columns:
-        if column.kind == "category":
-            predictors += [Predictor(column.name, level) for level in column.levels if level != column.typical]
-        else:
-            predictors.append(Predictor(column.name, True if column.kind == "boolean" else None))
-    if len(predictors) > MAX_PREDICTORS:
-        raise ArgumentError(
-            "the regression would have {count:,} predictors, one for each number and for each level of a category, "
-            "and the limit is {most:,}: name fewer columns in {regress_on}",
-            count=len(predictors),
-            most=MAX_PREDICTORS,
-        )
-    return tuple(predictors)
-
-
-def _measured(schema: Schema, rows: CodedRows) -> Schema:
-    def measure(predictor: Predictor, values: np.ndarray) -> Predictor:
-        variance = np.average((values - np.average(values, weights=rows.weight)) ** 2, weights=rows.weight)
-        return replace(predictor, spread=float(np.sqrt(variance)), largest=float(np.abs(values).max()))
-
-    return replace(schema, predictors=tuple(map(measure, schema.predictors, rows.predictors.T)))

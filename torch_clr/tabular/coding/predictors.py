@@ -1,0 +1,118 @@
+"""The predictors that equations make of a table's columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from torch_clr.logic.named import value_text
+from torch_clr.logic.values import Value
+from torch_clr.support.notices import ArgumentError
+from torch_clr.tabular.coding.kinds import Column
+
+MAX_PREDICTORS = 1000
+# A column is offered with bends if it has this many distinct values, and as a logarithm if it is also this skewed.
+_LEAST_VALUES, _SKEWED = 8, 1.0
+# A category is offered by its commonest levels, at most this many.
+_MOST_LEVELS = 30
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """One column of an equation.
+
+    Attributes
+    ----------
+    level : Value, optional
+        If it is given, the predictor is 1 where the column has that level, and 0 elsewhere.
+    spread, largest : float
+        Its standard deviation on the training rows, and its largest magnitude there.
+    transform : {"bend", "log"}, optional
+        A bend is `max(cell - knot, floor)`, with a floor of 0, and a log is the natural logarithm of that.
+    """
+
+    column: str
+    level: Value | None = None
+    spread: float = 0.0
+    largest: float = 0.0
+    transform: Literal["bend", "log"] | None = None
+    knot: float = 0.0
+    floor: float = 0.0
+
+    @property
+    def label(self) -> str:
+        return self.written(self.column) if self.level is None else f"{self.column} == {self.level!r}"
+
+    def written(self, name: str) -> str:
+        """The number that it makes of a column called `name`, as a formula."""
+        if self.transform is None:
+            return name
+        moved = f"{name} {'-' if self.knot > 0 else '+'} {value_text(abs(self.knot))}" if self.knot else name
+        return f"log({moved})" if self.transform == "log" else f"max({moved}, 0)"
+
+    def values(self, column: Column, cells: np.ndarray) -> np.ndarray:
+        """Its values for the coded cells of its column. A missing cell counts as the typical one."""
+        cells = np.where(np.isnan(cells), column.code(column.typical), cells)
+        if self.level is not None:
+            return cells == column.code(self.level)
+        if self.transform is not None:
+            cells = np.maximum(cells - self.knot, self.floor)
+        return np.log(cells) if self.transform == "log" else cells
+
+    def measured(self, values: np.ndarray, weight: np.ndarray) -> "Predictor":
+        variance = np.average((values - np.average(values, weights=weight)) ** 2, weights=weight)
+        return replace(self, spread=float(np.sqrt(variance)), largest=float(np.abs(values).max()))
+
+
+def plain_predictors(columns: Sequence[Column]) -> tuple[Predictor, ...]:
+    """Each column as it is. A category gives a predictor for each level but its commonest, which is the intercept's."""
+    predictors = []
+    for column in columns:
+        if column.kind == "category":
+            predictors += [Predictor(column.name, level) for level in column.levels if level != column.typical]
+        else:
+            predictors.append(Predictor(column.name, True if column.kind == "boolean" else None))
+    if len(predictors) > MAX_PREDICTORS:
+        raise ArgumentError(
+            "the regression would have {count:,} predictors, one for each number and for each level of a category, "
+            "and the limit is {most:,}: name fewer columns in {regress_on}",
+            count=len(predictors),
+            most=MAX_PREDICTORS,
+        )
+    return tuple(predictors)
+
+
+def candidate_predictors(columns: Sequence[Column], table: np.ndarray, weight: np.ndarray) -> tuple[Predictor, ...]:
+    """What an equation may choose among, given the (N, C) coded `table` of these columns.
+
+    The plain predictors come first. The logarithms of skewed columns and the bends at the quartiles follow, as far as
+    the limit on the number of predictors allows.
+    """
+    narrowed, curved = [], []
+    for column, cells in zip(columns, table.T, strict=True):
+        present = ~np.isnan(cells)
+        if column.kind == "category":
+            mass = np.bincount(cells[present].astype(int), weight[present], len(column.levels))
+            commonest = np.sort(np.argsort(-mass, kind="stable")[: _MOST_LEVELS + 1])
+            column = replace(column, levels=tuple(column.levels[place] for place in commonest))
+        elif column.kind == "number":
+            curved += _curves(column.name, cells[present], weight[present])
+        narrowed.append(column)
+    return (*plain_predictors(narrowed), *curved)[:MAX_PREDICTORS]
+
+
+def _curves(name: str, cells: np.ndarray, weight: np.ndarray) -> list[Predictor]:
+    if len(np.unique(cells)) < _LEAST_VALUES:
+        return []
+    least, most = cells.min(), cells.max()
+    quartiles = np.quantile(cells, [0.25, 0.5, 0.75], method="inverted_cdf", weights=weight)
+    # A knot keeps two digits of the distance between the quartiles, so that it is short.
+    decimals = 1 - int(np.floor(np.log10(quartiles[2] - quartiles[0] or most - least)))
+    knots = sorted({round(float(each), decimals) + 0.0 for each in quartiles})
+    curves = [Predictor(name, transform="bend", knot=knot) for knot in knots if least < knot < most]
+    offsets = (cells - np.average(cells, weights=weight)) / (most - least)
+    if least >= 0 and np.average(offsets**3, weights=weight) > _SKEWED * np.average(offsets**2, weights=weight) ** 1.5:
+        knot = 0.0 if least > 0 else -1.0
+        curves.insert(0, Predictor(name, transform="log", knot=knot, floor=float(least - knot) / 100))
+    return curves
