@@ -45,7 +45,7 @@ def test_the_loss_is_the_weighted_mean_cost_and_a_shortfall_is_charged():
     out, weight = model(x, y), torch.arange(40.0).double()
     squares = (out.prediction - z).square()
     torch.testing.assert_close(model.loss(x, y, z, weight), weight @ squares / weight.sum())
-    assert model.loss(x, y, z, mu=0.1) == pytest.approx(model.loss(x, y, z, mu=0.2).item())
+    assert model.loss(x, y, z, mu=0.1) == model.loss(x, y, z, mu=0.2)
     assert model.loss(x, y, z, mu=1.0) > model.loss(x, y, z, mu=0.2)
     outside = out.rule == 2
     assert model.loss(x, y, z + 100 * outside, mu=0.2) == model.loss(x, y, z, mu=0.2)
