@@ -19,11 +19,10 @@ from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
 from torch_clr.cli.messages import flag_of, notice, text_of
-from torch_clr.cli.reading.layout import tidy
 from torch_clr.cli.reading.options import ReadOptions
 from torch_clr.cli.reading.table import Table
 from torch_clr.tabular.coding.labels import missing_cells, unknown_column
-from torch_clr.tabular.coding.spelling import TextKind
+from torch_clr.tabular.coding.spelling import TextKind, tidy
 
 if TYPE_CHECKING:
     from torch_clr.tabular.coding.kinds import Column
@@ -49,7 +48,12 @@ def opened(arguments: Namespace, model: "Model | None" = None) -> Iterator[Table
     try:
         with _on_disk(arguments.table) as path:
             wanted = [arguments.target] if "target" in arguments else []
-            yield Table(path, options, wanted) if model is None else _like_training(path, options, model)
+            mentioned = _mentioned(arguments)
+            yield (
+                Table(path, options, wanted, mentioned)
+                if model is None
+                else _like_training(path, options, model, mentioned)
+            )
     except ValueError as error:
         source = "standard input" if arguments.table == "-" else arguments.table
         raise ValueError(f"{source}: {text_of(error)}") from error
@@ -107,6 +111,13 @@ def reading_of(table: Table) -> dict[str, Any]:
     return TypeAdapter(ReadOptions).dump_python(table.reading(), mode="json", exclude_defaults=True)
 
 
+def _mentioned(arguments: Namespace) -> list[str]:
+    """Every text of the command that may name a column, those in the backticks of a condition included."""
+    values = chain.from_iterable(value if isinstance(value, list) else [value] for value in vars(arguments).values())
+    texts = [value for value in values if isinstance(value, str)]
+    return [*texts, *(name for text in texts for name in re.split(r"[\s`()<>=!]+", text) + text.split("`"))]
+
+
 @contextmanager
 def _on_disk(source: str) -> Iterator[Path]:
     """A path, or standard input for '-'. A pipe is copied to a temporary file, since it is read more than once."""
@@ -120,7 +131,7 @@ def _on_disk(source: str) -> Iterator[Path]:
         yield path
 
 
-def _like_training(path: Path, given: ReadOptions, model: "Model") -> Table:
+def _like_training(path: Path, given: ReadOptions, model: "Model", mentioned: list[str]) -> Table:
     """The file under the first of the attempts that gives the model's columns."""
     try:
         trained = TypeAdapter(ReadOptions).validate_python(model.reading or {})
@@ -129,7 +140,9 @@ def _like_training(path: Path, given: ReadOptions, model: "Model") -> Table:
     errors = []
     for options in _attempts(given, trained, model.target):
         try:
-            table = Table(path, options, model.needed, trained)
+            table = Table(path, options, model.needed, [*mentioned, *model.names, model.target], trained)
+            if trained.sep == " " and not options.sep and table.cells.is_svmlight:
+                raise ValueError("the training file was read as text between blanks, and not as svmlight")
             if trained.names and not (table.cells.has_header or options.names):
                 raise ValueError(f"there is no header: name the {len(table.names)} columns with --names")
             numbers = [source for name, source in _sources(table, model).items() if model.column(name).kind == "number"]
@@ -182,13 +195,13 @@ def _sources(table: Table, model: "Model", every: bool = False) -> dict[str, str
 
 
 def _as_trained(values: pd.Series, column: "Column") -> pd.Series:
-    """Undo what a file does to a model fitted in Python: it has no time zones, padding or categories of numbers."""
-    if column.zoned:
-        return values.dt.tz_localize("UTC")
-    if column.kind != "category":
+    """Undo what a file does to a model's column: its times are in UTC, and its categories of numbers are text."""
+    if column.kind == "date":
+        return values.dt.tz_localize(None).dt.tz_localize("UTC" if column.zoned else None)
+    by_number = {level: str(level) for level in column.levels if not isinstance(level, str)}
+    if not by_number:
         return values
     by_text = {tidy(str(level)): str(level) for level in column.levels}
-    by_number = {level: str(level) for level in column.levels if not isinstance(level, str)}
     cells = pd.Series(values.dropna().unique())
     numbers = pd.to_numeric(cells, errors="coerce").astype(float)
     return values.map({c: by_text.get(c) or by_number.get(n) or c for c, n in zip(cells, numbers, strict=True)})

@@ -45,7 +45,8 @@ class TrainingRows:
         categories = {name: "category" for name, kind in self.kinds.items() if kind == "text"}
         reservoir, read, kept = Reservoir[pd.DataFrame](_REPORT_ROWS, 0, pd.DataFrame.take, pd.concat), 0, 0
         for _, values in self.table.chunks(self.kinds):
-            rows = values[values[self.target].notna()]
+            has_target = values[self.target].notna()
+            rows = values if has_target.all() else values[has_target]
             read, kept = read + len(values), kept + len(rows)
             if self._is_first_pass and len(rows):
                 reservoir.add(rows)
@@ -68,9 +69,11 @@ class TrainingRows:
             *self.chosen["regress_on"],
         }
         if self.chosen["condition_on"] and self.chosen["regress_on"]:
-            return [name for name in self.table.names if name in asked or name.replace("`", "``") in where]
-        if set(self.table.unnamed) - asked:
-            notice("left out the column without a name, as an index; to use it, give it a name")
+            asked |= {name for name in self.table.names if name and name.replace("`", "``") in where}
+            return [name for name in self.table.names if name in asked]
+        if count := len(set(self.table.unnamed) - asked):
+            columns = "the column without a name, as an index" if count == 1 else f"{count} columns without a name"
+            notice(f"left out {columns}; to use {'it' if count == 1 else 'one'}, give it a name")
         usable = {name for name in self.table.names if not is_unnamed(name)} - set(self.chosen["ignore"])
         return [name for name in self.table.names if name in usable | asked]
 

@@ -225,9 +225,10 @@ def test_mixed_units_and_clock_times_are_text(read):
     content = "use,clock\n" + "".join(
         f"{10 + n / 10} {'kmpl' if n % 4 else 'km/kg'},{n % 24:02}.00.00\n" for n in range(30)
     )
-    with pytest.warns(FitWarning, match="'use' is read as text.* pass --unit km/kg --unit kmpl if"):
+    with pytest.warns(FitWarning, match="'use' is read as text.* pass --unit km/kg=FACTOR --unit kmpl=FACTOR,"):
         assert read(content).iloc[1].tolist() == ["10.1 kmpl", "01.00.00"]
     assert read(content, "--unit km/kg --unit kmpl")["use"].tolist() == [10 + n / 10 for n in range(30)]
+    assert read(content, "--unit km/kg=0.5 --unit kmpl=1")["use"].tolist()[:2] == [5, 10.1]
 
 
 def test_a_later_chunk_or_another_column_settles_a_doubt(read, small_chunks):
@@ -267,7 +268,6 @@ def test_years_are_names_if_one_is_asked_for(read):
     [
         ("", "", "no header"),
         (",\n,\n", "", "no header"),
-        ("a,b,a \n1,2,3\n", "", "2 columns are named 'a'"),
         ("a,b\nx,2,3\ny,5,6\n", "", "row 1, which begins 'x', has 3 cells for 2 columns"),
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "", "row 2.*2 cells for 3.*--short-rows"),
         ("a,b,c\n1,2,3\n1,234,2,\n6,7,8\n9,9,9\n", "", "row 2.*4 cells"),

@@ -1,18 +1,16 @@
 """What is wrong or doubtful in a file, with the flags that would settle it."""
 
 import re
-import shlex
 
 import numpy as np
 import pandas as pd
 
 from torch_clr.cli.messages import notice
-from torch_clr.cli.reading.layout import tidy
-from torch_clr.cli.reading.options import ReadOptions
+from torch_clr.cli.reading.options import ReadOptions, flag
 from torch_clr.tabular.coding import spelling
-from torch_clr.tabular.coding.spelling import Hints, Spelling, TextKind
+from torch_clr.tabular.coding.spelling import MAGNITUDES, Hints, Spelling, TextKind, tidy
 
-_TOTAL = r"(?i)\s*(?:grand )?(?:totals?|sum)\s*:?\s*"
+TOTAL = re.compile(r"(?i)\s*(?:grand )?(?:totals?|sum)\s*:?\s*")
 _FEWEST_SUMMANDS, _LONGEST_MARKER = 5, 200
 _EXPECTED = {"number": "a number", "boolean": "true or false", "date": "a date"}
 _NONE_FIT = {
@@ -20,12 +18,6 @@ _NONE_FIT = {
     "boolean": "write the column as true and false, or as 1 and 0",
     "date": "write the column as 2024-03-31, or give its pattern, as in --date-format %Y%m%d",
 }
-
-
-def flag(name: str, value: object) -> str:
-    """A flag as it is typed in a shell."""
-    text = str(value)
-    return f"--{name}{'=' if text.startswith('-') else ' '}{repr(text) if text in '.,' else shlex.quote(text)}"
 
 
 def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOptions, free: bool) -> ValueError:
@@ -41,7 +33,7 @@ def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOpti
         advice = f"correct it, or {_as_marker(failed.iloc[0])}"
         if options.skip_footer is None and failed.index[0] == text.index[-1]:
             advice += ", or --skip-footer 1 if the row is a total or a note"
-        elif list(failed.index) == [1]:
+        elif list(failed.index) in ([1], [1, 2]):
             advice += ", or delete the row if it holds the columns' units"
     return _error(failed, f"is not {_EXPECTED[kind]}: {advice}", free)
 
@@ -73,7 +65,7 @@ def explain_text(text: pd.Series, options: ReadOptions) -> None:
 def warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
     """Two stray quotation marks in a column make one cell of all between them, and leave a well-formed table."""
     for _, cells in chunk.items():
-        long = cells[broken] if (broken := cells.str.contains("\n", regex=False)).any() else {}
+        long = cells[cells.str.contains("\n", regex=False)] if spelling.may_hold(cells, "\n") else {}
         if rows := [row for row, cell in long.items() if cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n")]:
             problem = "seems to hold other rows, which are then lost. If a stray quotation mark begins it, correct that"
             notice(f"{_place(cells[rows])} {problem}")
@@ -86,13 +78,14 @@ class Totals:
 
     def add(self, cells: pd.DataFrame, values: pd.DataFrame, check: bool) -> None:
         numbers = values.select_dtypes(float).to_numpy()
-        self.sums += np.stack([np.where(np.isfinite(numbers), numbers, 0), numbers > 0, numbers < 0]).sum(axis=1)
+        signs = np.count_nonzero(numbers > 0, axis=0), (numbers < 0).any(axis=0)
+        self.sums += np.stack([numbers.sum(axis=0, where=np.isfinite(numbers)), *signs])
         if not check or len(cells) < 2:
             return
         (total, positive, negative), last = np.asarray(self.sums), cells.iloc[-1]
         # Among few cells, or cells of both signs, one may be the sum of the others by chance.
         adds_up = (positive > _FEWEST_SUMMANDS) & (negative == 0) & np.isclose(total, 2 * numbers[-1], 1e-5, 0)
-        labels = [column for column, cell in enumerate(last) if isinstance(cell, str) and re.fullmatch(_TOTAL, cell)]
+        labels = [column for column, cell in enumerate(last) if isinstance(cell, str) and TOTAL.fullmatch(cell)]
         if adds_up.any() or any((cells.iloc[:, column] == last.iloc[column]).sum() == 1 for column in labels):
             advice = "pass --skip-footer 1 to drop it, or --skip-footer 0 to keep it"
             raise ValueError(f"row {last.name}, the last, looks like a row of totals: {advice}")
@@ -121,9 +114,15 @@ def _flags(spellings: list[Spelling], cells: pd.Series) -> str:
 
 
 def _unit_flags(text: pd.Series, options: ReadOptions) -> str:
-    """The flags that make nearly every cell a number by dropping a few units, if there are such."""
-    found = [unit for unit in spelling.units(text.dropna()).dropna().unique() if unit not in options.unit]
+    """The flags that make nearly every cell a number by naming a few units, if there are such."""
+    given = dict(map(spelling.unit_factor, options.unit))
+    found = [unit for unit in spelling.units(text.dropna()) if unit not in given]
     spellings = Hints(unit=(*options.unit, *found)).spellings("number")
     if not 0 < len(found) <= 3 or spelling.fitting(text, spellings)[1].count() < 0.9 * text.count():
         return ""
-    return " ".join(flag("unit", unit) for unit in found) + " if the numbers need no conversion"
+    if set(found) <= set(MAGNITUDES):
+        return " ".join(flag("unit", MAGNITUDES[unit]) for unit in found) + " if that is what the letters stand for"
+    if len(found) == 1:
+        return f"{flag('unit', found[0])} if the numbers need no conversion"
+    flags = " ".join(flag("unit", f"{unit}=FACTOR") for unit in found)
+    return f"{flags}, each with the factor that converts it to one unit"

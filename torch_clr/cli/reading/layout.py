@@ -1,31 +1,23 @@
-"""Find the table among a file's rows: its header, its body, and nothing above or below them."""
+"""A file of any format as cells under their names."""
 
 import re
-import unicodedata
-from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import chain, islice, tee
+from functools import partial
+from itertools import count, islice
 from pathlib import Path
-from statistics import median_high, mode
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from torch_clr.cli.reading import formats
+from torch_clr.cli.reading import formats, typed
+from torch_clr.cli.reading.body import Body, has_cells
+from torch_clr.cli.reading.delimited import Delimited, sniff_separator
+from torch_clr.cli.reading.header import Header
 from torch_clr.cli.reading.options import ReadOptions
-from torch_clr.tabular.coding.spelling import MARKERS, TEXT
+from torch_clr.cli.reading.value_labels import Labelled
+from torch_clr.cli.reading.workbooks import sheet_rows
+from torch_clr.tabular.coding.spelling import tidy
 
 _NO_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
-_VALUE = re.compile(r"[-+−$€£]?[.,]?\d[-+\d.,:/eET%\s]*")
-_COMMENT = re.compile(r"#+(\s|$|[^\W\d]+\s)|```")
-_BLANK = " \t\n\r\u00a0-=+:"
-_OTHER_FORMATS = (".ods", ".xlsb", ".json", ".jsonl", ".feather", ".zst", ".rds", ".rdata", ".sas7bdat")
-
-
-def tidy(text: str) -> str:
-    """A name or a category without the differences that no one can see."""
-    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
 
 
 def is_unnamed(name: str) -> bool:
@@ -37,38 +29,54 @@ class Cells:
     """A file's cells under their names, in chunks that can be read again. No chunk is empty, but an only one.
 
     Cells are text, untrimmed, except in the formats that have types. Empty rows are dropped, and the index numbers the
-    other rows from 1. The `wanted` names help to find the header. `remarks` says what was found without a flag.
+    other rows from 1.
+
+    Parameters
+    ----------
+    wanted : collection of str
+        The names that the table must have. They help to find the header.
+    mentioned : collection of str
+        The other names that the user or the model calls a column by.
+
+    Attributes
+    ----------
+    body : Body or None
+        The rows of a text file or a sheet.
+    labelled : dict of str to Labelled
+        The columns of numbers whose cells show labels.
+    remarks : list of str
+        What was found without a flag.
     """
 
-    def __init__(self, path: Path, options: ReadOptions, wanted: Collection[str] = ()) -> None:
+    def __init__(
+        self, path: Path, options: ReadOptions, wanted: Collection[str] = (), mentioned: Collection[str] = ()
+    ) -> None:
         self.path, self.options, self.sep, self.has_header = path, options, options.sep or ",", True
         self.remarks: list[str] = []
-        suffix = formats.PARQUET[0] if path.is_dir() else path.suffix.lower()
-        wanted = {tidy(name).casefold() for name in wanted}
-        if suffix in _OTHER_FORMATS:
+        self.body: Body | None = None
+        self.labelled: dict[str, Labelled] = {}
+        self._wanted = {tidy(name).casefold() for name in wanted}
+        self._mentioned = self._wanted | {tidy(name).casefold() for name in mentioned}
+        suffix = formats.suffix_of(path)
+        if suffix in formats.NOT_READ:
             raise ValueError(f"{suffix} files are not read: save the table as .csv, .xlsx or .parquet")
-        self._study = formats.study_table(path) if suffix in formats.STUDIES else None
-        self._sheet = formats.sheet_rows(path, options, wanted) if suffix in formats.WORKBOOKS else None
-        self._is_typed = self._study is not None or suffix in formats.PARQUET
-        self.is_sheet, self.is_csv = self._sheet is not None, not self._is_typed and self._sheet is None
-        if self.is_csv and not options.sep:
-            self.sep = formats.sniff_separator(path, options, wanted)
-            if self.sep != "," and ".tsv" not in path.name.lower():
-                self.remarks.append({"\t": "tabs", " ": "spaces"}.get(self.sep, repr(self.sep)) + " between the cells")
-        self._header = header = list(next(self._typed())) if self._is_typed else self._find_header(wanted)
-        if options.names and len(options.names) != len(header):
-            raise ValueError(f"--names gives {len(options.names)} names, but the table has {len(header)} columns")
-        self.names = [tidy(name) for name in options.names or header]
-        for name, count in Counter(self.names).items():
-            if count > 1 and name:
-                raise ValueError(f"{count} columns are named {name!r}: rename them, or name all columns with --names")
+        self.is_sheet, self.is_csv, self.is_svmlight = suffix in formats.WORKBOOKS, False, False
+        self._whole, labels = self._read_whole(suffix)
+        if self._whole is not None or suffix in formats.PARQUET:
+            self._stored_names = list(next(self._typed()))
+            self.names = self._names(self._stored_names)
+        else:
+            self._open_rows()
+        if self._whole is not None:
+            self._whole = self._labelled(self._whole, labels)
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         first, footer = 1, self.options.skip_footer
-        last = sum(map(len, self._typed())) - footer if self._is_typed and footer else None
-        for chunk in self._typed() if self._is_typed else self._text():
-            if self._is_typed and list(chunk) != self._header:
-                raise ValueError(f"the files of this folder differ in their columns: {self._header}, {list(chunk)}")
+        last = sum(map(len, self._typed())) - footer if self.body is None and footer else None
+        for chunk in self.body or self._typed():
+            if self.body is None and list(chunk) != self._stored_names:
+                names = f"{self._stored_names}, {list(chunk)}"
+                raise ValueError(f"the files of this folder differ in their columns: {names}")
             chunk = chunk.set_axis(self.names, axis=1).set_axis(pd.RangeIndex(first, first + len(chunk))).loc[:last]
             first += len(chunk)
             if len(chunk):
@@ -77,100 +85,68 @@ class Cells:
             yield chunk
 
     def _typed(self) -> Iterator[pd.DataFrame]:
-        return formats.parquet_chunks(self.path) if self._study is None else iter([self._study])
+        return typed.parquet_chunks(self.path) if self._whole is None else iter([self._whole])
 
-    def _rows(self) -> Iterator[list[str]]:
-        rows = formats.csv_rows(self.path, self.options, self.sep) if self._sheet is None else self._sheet
-        # A row of long dashes is a line under the header, and one of short dashes has missing cells.
-        return (row for row in rows if "".join(row).strip(_BLANK) or 0 < max(map(len, map(str.strip, ["", *row]))) < 3)
+    def _read_whole(self, suffix: str) -> tuple[pd.DataFrame | None, typed.Labels]:
+        """The table, if its format is one that is read whole, and the labels of its values."""
+        path, options = self.path, self.options
+        if suffix in (".dta", ".sav", ".zsav"):
+            return (typed.stata_table if suffix == ".dta" else typed.spss_table)(path)
+        readers = {".sas7bdat": typed.sas_table, ".arff": typed.arff_table}
+        if reader := (readers | dict.fromkeys(formats.JSON_LINES, typed.json_table)).get(suffix):
+            return reader(path, options.encoding), {}
+        is_text = suffix not in (*formats.PARQUET, *formats.WORKBOOKS)
+        if is_text and not options.sep and typed.is_svmlight(path, options.encoding):
+            self.is_svmlight = True
+            self.remarks.append("the svmlight format, so column1 is the target, column2 is feature 1 and so on")
+            last = [f"column{len(options.names)}"] * bool(options.names)
+            return typed.svmlight_table(path, options.encoding, [*self._mentioned, *last]), {}
+        return None, {}
 
-    def _find_header(self, wanted: set[str]) -> list[str]:
-        rows = list(islice(self._rows(), formats.HEAD_ROWS))
-        if not rows:
-            raise ValueError("there is no header and no row")
-        rows, width = [[cell.strip() for cell in row] for row in rows], mode(map(len, rows[len(rows) // 2 :]))
-        place, self.has_header = _header_place(rows, wanted, bool(self.options.names))
-        self._start, header = place + self.has_header, rows[place]
-        if place:
-            self.remarks.append(f"{place} line{'s' * (place > 1)} of text left out above the table")
-        if not self.has_header:
-            self._width = len(header)
-            self.remarks += ["no header, so the columns are column1, column2 and so on"] * (not self.options.names)
-            used = max(column for row in rows[place:] for column, cell in enumerate(row[: self._width]) if cell)
-            return [f"column{column + 1}" for column in range(used + 1)]
-        # NumPy writes the header as a comment. In "# of rooms", the sign is part of the name.
-        if header[0] == "#" and len(header) > width:
-            header = header[1:]
-        elif header[0].casefold() not in wanted:
-            header[0] = re.sub("^# (?!of )", "", header[0])
-        # R gives the column of row names no place in the header.
-        labels = [row[0] for row in rows[self._start :] if len(row) == len(header) + 1 and row[-1]]
+    def _labelled(self, frame: pd.DataFrame, labels: typed.Labels) -> pd.DataFrame:
+        """The frame with labels in place of the values that have them."""
+        frame = frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+        for stored, name in zip(self._stored_names, self.names, strict=True):
+            if stored in labels:
+                column = Labelled(frame[stored], labels[stored])
+                self.labelled |= {name: column} if frame[stored].dtype.kind in "iuf" else {}
+                frame[stored] = column.text
+        return typed.with_text(frame)
+
+    def _open_rows(self) -> None:
+        """Find the header of a text file or a sheet."""
+        path, options, self.is_csv = self.path, self.options, not self.is_sheet
+        if self.is_csv and not options.sep:
+            self.sep = sniff_separator(path, options, self._wanted)
+            if self.sep != "," and ".tsv" not in path.name.lower():
+                self.remarks.append({"\t": "tabs", " ": "spaces"}.get(self.sep, repr(self.sep)) + " between the cells")
+        rows = (
+            partial(Delimited, path, options, self.sep)
+            if self.is_csv
+            else sheet_rows(path, options, self._wanted).__iter__
+        )
+        head = list(islice(filter(has_cells, rows()), formats.HEAD_ROWS))
         # One comma too many may be a decimal one, unless the names are in quotes as R's are.
-        if len(set(labels)) == len(rows) - self._start > 0:
-            header = [""] * (self.sep != "," or next(formats.text_lines(self.path, self.options))[0] == '"') + header
-        # Separators may end the header, the other rows, or both.
-        self._width = max(len(header), width)
-        while self.options.names and header[-1:] == [""]:
-            header.pop()
-        return header
+        is_from_r = self.is_csv and (self.sep != "," or next(formats.text_blocks(path, options.encoding))[:1] == '"')
+        header = Header(head, options, self._wanted, self._mentioned, is_from_r)
+        self.remarks += header.remarks
+        self.has_header, self.names = header.is_present, self._names(header.names)
+        self.body = Body(rows, header, self.names, options, self.is_sheet)
 
-    def _text(self) -> Iterator[pd.DataFrame]:
-        rows, size, count = self._body(), formats.chunk_rows(len(self.names)), len(self.names)
-        while True:
-            # Flat, since a chunk of lists would keep the garbage collector busy.
-            cells = pa.array(list(chain.from_iterable(islice(rows, size))), pa.large_string())
-            columns = {place: cells.take(np.arange(place, len(cells), count)) for place in range(count)}
-            yield pd.DataFrame({place: pd.array(column, TEXT) for place, column in columns.items()})
-            if len(cells) < size * count:
-                return
-
-    def _body(self) -> Iterator[list[str]]:
-        """Rows with one cell for each name. A row that lost or gained a cell has the others under the wrong names."""
-        count = len(self.names)
-        named = [place for place, name in enumerate(self.names) if name] or range(count)
-        nameless = [place for place in range(named[0], count) if place not in named]
-        below = islice(self._rows(), self._start, None)
-        # The footer may be ragged, so it is cut before any check: the rows end when those ahead of them do.
-        rows, ahead = tee(row for row in below if len(row) == count or not _COMMENT.match(row[0]))
-        for number, (row, _) in enumerate(zip(rows, islice(ahead, self.options.skip_footer, None), strict=False), 1):
-            if len(row) != count:
-                place = f"row {number}, which begins {row[0][:40]!r}, has {len(row)} cells for {count} columns"
-                if len(row) > self._width or "".join(row[count:]).strip():
-                    raise ValueError(f"{place}: quote those that hold the separator, or pass --sep, as in --sep space")
-                if len(row) <= named[-1] and not self.options.short_rows:
-                    advice = "--short-rows if it lacks the last ones, or --skip-footer N if the last N rows are notes"
-                    raise ValueError(f"{place}: pass {advice}")
-                row = (row + [""] * count)[:count]
-            for column in nameless:
-                if row[column].strip():
-                    raise ValueError(f"column {column + 1} has cells but no name: name it, or all columns with --names")
-            yield row
-
-
-def _header_place(rows: list[list[str]], wanted: set[str], named: bool) -> tuple[int, bool]:
-    """The index of the header and True, or that of the first row of values and False."""
-    body = rows[len(rows) // 2 :]
-    width, usual = mode(map(len, body)), median_high(sum(map(bool, row)) for row in body)
-    votes = Counter(column for row in body[:30] for column, cell in enumerate(row) if _VALUE.fullmatch(cell))
-    numeric = [column for column, count in sorted(votes.items()) if 2 * count > len(body[:30])]
-
-    def has_values(row: list[str]) -> bool:
-        cells = [row[column] for column in numeric if column < len(row) and row[column].lower() not in ("", *MARKERS)]
-        return sum(bool(_VALUE.fullmatch(cell)) for cell in cells) > (0 if named else len(cells) / 2)
-
-    def fullness(place: int) -> tuple[bool, int]:
-        # The first column may have no name.
-        row = rows[place]
-        return not row[0].startswith("#") or len(row) == width + (row[0] == "#"), sum(map(bool, row[1:width]))
-
-    wide = [place for place, row in enumerate(rows) if 2 * sum(map(bool, row)) > usual]
-    first = next((place for place in wide if has_values(rows[place])), len(rows))
-    naming = [place for place, row in enumerate(rows) if any(tidy(cell).casefold() in wanted for cell in row)]
-    above = [place for place in wide if place < first and fullness(place)[0]]
-    # Names can look like values. They are known by being asked for, or by counting up from 0 or from a year.
-    numbers = [int(cell) for row in rows[first : first + 1] for cell in row if re.fullmatch("[0-9]{1,4}", cell)]
-    counts = not named and set(np.diff(numbers)) == {1} and len(numbers) >= len(numeric) and not 0 < numbers[0] < 1800
-    for places in ([p for p in naming if not has_values(rows[p])], above, [first] * (first in naming or counts)):
-        if places:
-            return max(places, key=fullness), True
-    return next((place for place, row in enumerate(rows) if len(row) == width and has_values(row)), 0), False
+    def _names(self, header: list[str]) -> list[str]:
+        """The names, told apart as pandas does it: the second `note` is `note.1`."""
+        if (given := self.options.names) and len(given) != len(header):
+            raise ValueError(f"--names gives {len(given)} names, but the table has {len(header)} columns")
+        names = [tidy(name) for name in given or header]
+        taken, seen = set(names), set()
+        for place, name in enumerate(names):
+            if name in seen and name:
+                names[place] = new = next(new for number in count(1) if (new := f"{name}.{number}") not in taken)
+                if name.casefold() in self._wanted and new.casefold() not in self._mentioned:
+                    raise ValueError(f"2 columns are named {name!r}: rename them, or name all columns with --names")
+                self.remarks.append(f"{new!r} for another column named {name!r}")
+                taken.add(new)
+            elif name in seen and self.is_sheet:
+                names[place] = f"Unnamed: {place}"
+            seen.add(name)
+        return names

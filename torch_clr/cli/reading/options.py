@@ -1,6 +1,7 @@
 """What a user can say about a file. Each field is the command-line flag of the same name."""
 
 import re
+import shlex
 from dataclasses import dataclass
 
 from torch_clr.tabular.coding.spelling import Hints
@@ -35,3 +36,9 @@ class ReadOptions(Hints):
             "a".encode(self.encoding)
         except LookupError:
             raise ValueError(f"--encoding {self.encoding!r} is unknown; try utf-8, cp1252 or utf-16") from None
+
+
+def flag(name: str, value: object) -> str:
+    """A flag as it is typed in a shell."""
+    text = str(value)
+    return f"--{name}{'=' if text.startswith('-') else ' '}{repr(text) if text in '.,' else shlex.quote(text)}"

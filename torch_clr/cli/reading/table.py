@@ -1,5 +1,6 @@
 """A file as a table: its names, the kind of each column, and chunks of values that can be read again."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, pairwise
@@ -7,14 +8,16 @@ from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading import advice
-from torch_clr.cli.reading.formats import NO_VALUE, as_text
-from torch_clr.cli.reading.layout import Cells, is_unnamed, tidy
+from torch_clr.cli.reading.formats import as_text
+from torch_clr.cli.reading.layout import Cells, is_unnamed
 from torch_clr.cli.reading.options import ReadOptions
+from torch_clr.cli.reading.workbooks import NO_VALUE
 from torch_clr.tabular.coding import spelling
-from torch_clr.tabular.coding.spelling import TEXT, Spelling, TextKind
+from torch_clr.tabular.coding.spelling import TEXT, Spelling, TextKind, tidy
 
 _STORED: dict[str, TextKind] = {**dict.fromkeys("iufm", "number"), "M": "date", "b": "boolean"}
 
@@ -23,11 +26,19 @@ class Table:
     """One file. Memory does not grow with the rows of a CSV or Parquet file.
 
     Each column starts with all the spellings that the flags leave open, and loses those that its cells rule out. What
-    doubt is left is settled by the other columns, or else by `like`: how a model's training file was read.
+    doubt is left is settled by the other columns, or else by `like`: how a model's training file was read. `wanted`
+    and `mentioned` are as for `Cells`.
     """
 
-    def __init__(self, path: Path, options: ReadOptions, wanted: Collection[str] = (), like: ReadOptions | None = None):
-        self.options, self.cells, self._like = options, Cells(path, options, wanted), like
+    def __init__(
+        self,
+        path: Path,
+        options: ReadOptions,
+        wanted: Collection[str] = (),
+        mentioned: Collection[str] = (),
+        like: ReadOptions | None = None,
+    ) -> None:
+        self.options, self.cells, self._like = options, Cells(path, options, wanted, mentioned), like
         self.names, self.sep = self.cells.names, options.sep or self.cells.sep.replace(" ", ",")
         self._head = next(iter(self.cells))
         # Those that hold something. A separator at the end of each line leaves a nameless column that does not.
@@ -35,6 +46,9 @@ class Table:
         self._open: dict[str, list[Spelling]] = {}
         # The columns that --text could make categories of.
         self._free: set[str] = set()
+        # The columns that `infer_kinds` found to have times with a zone. Any other's times are given without one.
+        self._zoned: set[str] = set()
+        self._has_been_checked = False
 
     @property
     def point(self) -> str:
@@ -44,11 +58,15 @@ class Table:
     def infer_kinds(self, names: Iterable[str]) -> dict[str, TextKind]:
         """Each column's kind, from the first chunk in which it has a value. An empty column counts as numbers."""
         kinds = {name: _stored_kind(self._head[name]) for name in names}
+        kinds |= {name: "number" for name, column in self.cells.labelled.items() if name in kinds and column.is_number}
+        self._zoned |= {name for name, kind in kinds.items() if kind == "date" and _has_stored_zone(self._head[name])}
         self._free = set() if self._like else set(kinds)
         for chunk in chain([self._head], self.cells):
             for name in [name for name, kind in kinds.items() if kind is None]:
                 if best := spelling.judge(self._text(chunk[name], markers=False), self.options):
                     kinds[name], self._open[name] = best[0].kind, best
+                if kinds[name] == "date" and spelling.has_zone(self._text(chunk[name]).dropna()).mean() > 0.5:
+                    self._zoned.add(name)
                 if kinds[name] == "text":
                     advice.explain_text(self._text(chunk[name]), self.options)
             if None not in kinds.values():
@@ -60,11 +78,13 @@ class Table:
         totals, end = advice.Totals(), pd.DataFrame()
         for cells, following in pairwise(chain(self.cells, [end])):
             values = self._values(cells, kinds)
-            totals.add(cells, values, check=following is end and self.options.skip_footer is None)
-            if self.cells.is_csv:
+            if self.options.skip_footer is None and not self._has_been_checked:
+                totals.add(cells, values, check=following is end)
+            if self.cells.is_csv and not self._has_been_checked:
                 advice.warn_of_swallowed_rows(cells, self.cells.sep)
             self._tell()
             yield cells, values
+        self._has_been_checked = True
 
     def reading(self) -> ReadOptions:
         """The flags, given or found, under which the file was read."""
@@ -78,21 +98,40 @@ class Table:
         )
 
     def _values(self, cells: pd.DataFrame, kinds: Mapping[str, TextKind]) -> pd.DataFrame:
-        values = {name: _unspelled(cells[name], kinds[name], self.options.missing) for name in kinds}
+        values = {name: self._unspelled(cells[name], kinds[name]) for name in kinds}
         texts = {name: self._text(cells[name]) for name in kinds if values[name] is None}
         # All columns are narrowed first, since one may settle the doubt of another.
         narrowed = {name: self._narrow(text, kinds[name]) for name, text in texts.items()}
         for name, (read, doubtful) in narrowed.items():
             text = texts[name]
             if read.count() < text.count():
+                if self.cells.body:
+                    self.cells.body.refuse_second_table()
                 raise advice.misfit(text[read.isna()].dropna(), text, kinds[name], self.options, name in self._free)
             values[name] = self._settle(name, doubtful).read(text) if len(doubtful) else read
-        frame = pd.DataFrame(values, cells.index)
+        values |= {name: values[name].dt.tz_localize("UTC") for name in self._zoned if kinds.get(name) == "date"}
+        frame = pd.DataFrame(values, cells.index, copy=False)
         if not self.options.missing:
             return frame
         # The marker -999 also stands for -999.0.
         markers = Spelling("number", self.point).read(pd.Series(self.options.missing, dtype=TEXT))
         return frame.mask(frame.isin({name: list(markers) for name in frame.select_dtypes(float)}))
+
+    def _unspelled(self, cells: pd.Series, kind: TextKind) -> pd.Series | None:
+        """The values of a column whose spelling needs no thought: one of categories, typed cells or bare numbers."""
+        name = str(cells.name)
+        if kind == "text":
+            return _categories(as_text(cells), self.options.missing)
+        if kind == "number" and name in self.cells.labelled:
+            return self.cells.labelled[name].numbers(cells.index, name, self.options.missing)
+        if cells.dtype.kind in "mM" and kind == _stored_kind(cells):
+            # The unsafe cast drops nanoseconds, where the safe one refuses them.
+            times = pa.array(cells).cast(pa.timestamp("us") if kind == "date" else pa.duration("us"), safe=False)
+            return pd.Series(times.to_numpy(zero_copy_only=False), cells.index)
+        if kind == "number" and cells.dtype == TEXT and name in self._open and self._open[name][0].kind == kind:
+            numbers = spelling.bare_numbers(cells, self._open[name])
+            return None if numbers is None else pd.Series(numbers, cells.index)
+        return cells.astype("float64") if kind == "number" and cells.dtype.kind in "iufb" else None
 
     def _text(self, cells: pd.Series, markers: bool = True) -> pd.Series:
         text = spelling.trimmed(as_text(cells), self.options.missing, markers)
@@ -105,7 +144,7 @@ class Table:
         """Keep the spellings that suit this text too. Return its values, and the cells that are still in doubt."""
         if (name := str(text.name)) not in self._open or self._open[name][0].kind != kind:
             # Another unit than in training would need a conversion.
-            self._open[name] = self.options.spellings(kind, None if self._like else spelling.shared_unit(text))
+            self._open[name] = self.options.spellings(kind, () if self._like else spelling.shared_units(text))
         self._open[name], values, doubtful = spelling.fitting(text, self._open[name])
         return values, doubtful
 
@@ -137,27 +176,30 @@ class Table:
         """Say what was found without a flag. The command line shows the same line only once."""
         found = self.cells.remarks + ["decimal commas"] * (self.point == "," and not self.options.decimal)
         for name, (first, *_) in self._open.items():
-            found += [f"{unit!r} dropped in {name!r}" for unit in first.units if unit not in self.options.unit]
+            for symbol, factor in (spelling.unit_factor(unit) for unit in first.units if unit not in self.options.unit):
+                found.append(f"{symbol!r} {'dropped' if factor == 1 else f'as {factor:,.0f}'} in {name!r}")
             if first.kind == "date" and not first.patterns and len(text := self._text(self._head[name]).dropna()[:1]):
                 cell, day = text.iloc[0], str(first.read(text).iloc[0])[:10]
-                found += [f"{cell!r} in {name!r} as {day}"] * (not cell.startswith(day))
+                found += [f"{cell!r} in {name!r} as {day}"] * (not re.match(r"\d{4}-\d\d-\d\d", cell))
         if found:
             notice(f"read with {', '.join(dict.fromkeys(found))}")
 
 
 def _stored_kind(cells: pd.Series) -> TextKind | None:
     is_category = pa.types.is_dictionary(getattr(cells.dtype, "pyarrow_dtype", pa.string()))
-    return "text" if is_category else _STORED.get(cells.dtype.kind)
+    return "text" if is_category or isinstance(cells.dtype, pd.CategoricalDtype) else _STORED.get(cells.dtype.kind)
 
 
-def _unspelled(cells: pd.Series, kind: TextKind, missing: tuple[str, ...]) -> pd.Series | None:
-    """The values of a column that needs no spelling: one of categories, or of typed cells."""
-    if kind == "text":
-        # As a categorical, each distinct cell is tidied only once.
-        text = spelling.trimmed(as_text(cells), missing, markers=False).astype("category")
-        return text.map(tidy, na_action="ignore").astype(TEXT)
-    if cells.dtype.kind in "mM" and kind == _stored_kind(cells):
-        # The unsafe cast drops nanoseconds, where the safe one refuses them.
-        times = pa.array(cells).cast(pa.timestamp("us") if kind == "date" else pa.duration("us"), safe=False)
-        return pd.Series(times.to_numpy(zero_copy_only=False), cells.index)
-    return cells.astype("float64") if kind == "number" and cells.dtype.kind in "iufb" else None
+def _has_stored_zone(cells: pd.Series) -> bool:
+    return getattr(pa.array(cells).type, "tz", None) is not None
+
+
+def _categories(text: pd.Series, missing: tuple[str, ...]) -> pd.Series:
+    """The cells as labels. Each distinct one is tidied only once, and most columns turn out to be tidy already."""
+    cells = pa.array(text.array)
+    distinct = pc.unique(cells).drop_null()
+    written = distinct.to_pylist()
+    labels = [tidy(cell) if cell.strip() not in ("", *missing) else None for cell in written]
+    if labels == written:
+        return text
+    return pd.Series(pd.array(pa.array(labels, cells.type).take(pc.index_in(cells, distinct)), TEXT), text.index)

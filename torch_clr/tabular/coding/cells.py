@@ -12,11 +12,12 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.logic.columns import EPOCH, Value
-from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, has_zone, trimmed
+from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, has_zone, tidy, trimmed
 
 MICROSECONDS_A_DAY = 86_400_000_000
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 _WHOLE = re.compile(r"^(-?\d+)\.0+$")
+_LONG_DECIMAL = re.compile(r"-?[0-9]+\.[0-9]{10,}")
 _NUMBERS = (float, np.floating, bool, np.bool_, Decimal, Fraction)
 
 
@@ -45,7 +46,9 @@ def distinct(cells: pd.Series) -> tuple[np.ndarray, list[Any]]:
             f"column {cells.name!r}, row {row} holds {cell!r}, but each cell of the argument must be "
             "a string, a number, a Boolean or a date"
         ) from None
-    return places, values.tolist()
+    # `tolist` would widen a float32, whose 0.2 then prints as 0.20000000298023224.
+    held = np.asarray(values)
+    return places, list(held) if held.dtype in (np.float16, np.float32) else values.tolist()
 
 
 def to_moment(cell: Any) -> datetime | None:
@@ -63,6 +66,17 @@ def days(moment: datetime) -> float:
     """Days since 1970, in UTC if the time has a zone."""
     origin = EPOCH if moment.tzinfo is None else EPOCH.replace(tzinfo=UTC)
     return float((moment - origin) // timedelta(microseconds=1)) / MICROSECONDS_A_DAY
+
+
+def label_of(cell: Any) -> Value:
+    """A cell's category, as a value that JSON and SQL can hold. That of a blank cell is empty text.
+
+    Text loses what no one can see, and a float is the number that it prints as, whatever its precision.
+    """
+    cell = float(str(cell)) if isinstance(cell, np.floating) else plain(cell)
+    if isinstance(cell, float) and math.isfinite(cell):
+        return int(cell) if cell.is_integer() else cell
+    return cell if isinstance(cell, bool | int) else tidy(str(cell))
 
 
 def level_text(cell: Any) -> str:
@@ -96,14 +110,42 @@ def read_booleans(cells: pd.Series) -> np.ndarray:
 
 
 def read_levels(cells: pd.Series, levels: tuple[Value, ...]) -> np.ndarray:
-    """The place of each cell in `levels`, or -1. The text 3.0 stands for the category 3, and a blank is missing."""
-    known = {level_text(level): float(place) for place, level in enumerate(levels)}
-
-    def place(text: str) -> float:
-        return known.get(text, known.get(_WHOLE.sub(r"\1", text), -1.0) if text.strip() else math.nan)
-
+    """The place of each cell in `levels`, or -1. A blank cell is missing."""
     places, values = distinct(cells)
-    return np.array([*(place(level_text(value)) for value in values), math.nan])[places]
+    return np.array([*level_places(values, levels), math.nan])[places]
+
+
+def level_places(values: list[Any], levels: tuple[Value, ...]) -> list[float]:
+    """The place in `levels` of each value: -1 if it has none, and NaN if it is blank.
+
+    A value takes the level that is written as it is, or else that of its label. The first rule is for the models of
+    earlier releases, whose levels may be padded. The text 3.0 stands for the level 3, and a float for its float32.
+    """
+    known = {level_text(level): float(place) for place, level in enumerate(levels)}
+    for place, level in enumerate(levels):
+        for text in _other_texts(level):
+            known.setdefault(text, float(place))
+
+    def place_of(value: Any) -> float:
+        if (text := level_text(value)) in known:
+            return known[text]
+        if not (text := level_text(label_of(value))):
+            return math.nan
+        return known.get(text, known.get(_WHOLE.sub(r"\1", text), -1.0))
+
+    return list(map(place_of, values))
+
+
+def _other_texts(level: Value) -> list[str]:
+    """Text without its padding; or a float as it prints after it was widened from float32, and before."""
+    if isinstance(level, str) and _LONG_DECIMAL.fullmatch(level):
+        level = float(level)
+    if isinstance(level, str):
+        return [tidy(level)] if level.strip() else []
+    if not isinstance(level, float) or abs(level) > 1e38:
+        return []
+    short, wide = float(str(np.float32(level))), float(np.float32(level))
+    return [str(short), str(wide)] if level in (short, wide) else []
 
 
 def read_dates(cells: pd.Series, zoned: bool, advice: str = "", spelling: Spelling | None = None) -> np.ndarray:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils import check_array, column_or_1d
 
 from torch_clr.tabular.coding.cells import read_numbers, refuse
 from torch_clr.tabular.coding.labels import listing
@@ -17,6 +16,9 @@ def has_names(table: Any) -> bool:
 def as_frame(table: Any) -> pd.DataFrame:
     """A pandas frame whose column names are distinct strings. An array's columns are called x0, x1 and so on."""
     if not has_names(table) and type(table) is not dict:
+        # scikit-learn takes a second to import, and a frame does not need it.
+        from sklearn.utils import check_array
+
         if isinstance(table, list | tuple):
             # NumPy would otherwise turn every cell into text as soon as one is.
             table = np.array(table, dtype=object)
@@ -42,7 +44,11 @@ def read_target(target: Any, rows: pd.Index) -> np.ndarray:
     """The target as (N,) finite numbers."""
     if target is None:
         raise ValueError("fit requires y to be passed, but the target y is None")
-    vector = target if np.ndim(_shaped(target)) == 1 else column_or_1d(target, warn=True)
+    vector = target
+    if np.ndim(_shaped(target)) != 1:
+        from sklearn.utils import column_or_1d
+
+        vector = column_or_1d(target, warn=True)
     cells = read_series(vector, "y", rows).rename(target_name(target))
     values = read_numbers(cells)
     refuse(cells, np.isnan(values), "but the target must not be missing: drop such rows first")

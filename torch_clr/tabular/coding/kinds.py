@@ -1,6 +1,5 @@
 """What kind of column this is, and how its cells are coded as numbers."""
 
-import math
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,7 +10,7 @@ import pandas as pd
 from torch_clr.logic.columns import Value, iso_text
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding import cells as reader
-from torch_clr.tabular.coding.spelling import Hints, Spelling, fitting, has_bare_points, has_zone, judge
+from torch_clr.tabular.coding.spelling import Hints, Spelling, fitting, has_bare_points, has_zone, judge, unit_factor
 
 Kind = Literal["number", "boolean", "category", "date"]
 
@@ -68,8 +67,9 @@ class Column:
         if self.kind != "category":
             return
         places, values = reader.distinct(cells)
-        known = set(map(reader.level_text, self.levels))
-        new = np.array([reader.level_text(value) not in known for value in values] + [False])[places] & ~np.isnan(coded)
+        known = {reader.level_text(reader.label_of(level)) for level in self.levels}
+        new = np.array([reader.level_text(reader.label_of(value)) not in known for value in values] + [False])[places]
+        new &= ~np.isnan(coded)
         # A category that was matched after all matters less.
         new = coded < 0 if (coded < 0).any() else new
         if new.any():
@@ -90,8 +90,11 @@ class Column:
 
     def code(self, value: Value) -> float:
         """The inverse of `decode`."""
-        if self.kind == "category" and value in self.levels:
-            return float([reader.level_text(level) for level in self.levels].index(reader.level_text(value)))
+        if (
+            self.kind == "category"
+            and (level := value if value in self.levels else reader.label_of(value)) in self.levels
+        ):
+            return float([reader.level_text(each) for each in self.levels].index(reader.level_text(level)))
         if self.kind == "date" and (moment := reader.to_moment(value)):
             return reader.days(moment)
         if self.kind in ("number", "boolean") and not isinstance(value, str):
@@ -113,6 +116,24 @@ def infer_column(cells: pd.Series, weight: np.ndarray) -> tuple[Column, np.ndarr
     return replace(column, typical=column.decode(values[middle])), coded
 
 
+def conversion(column: Column, cells: pd.Series) -> str | None:
+    """How the cells were read, if their owner might not expect it."""
+    held, spelling = pd.api.types.infer_dtype(cells), column.spelling or Spelling("number")
+    if held == "timedelta64":
+        return "a duration is read as seconds"
+    if column.kind == "category" and held != "categorical":
+        labels = reader.as_text(list(column.levels)).dropna()
+        others = labels[spelling.read(labels).isna()]
+        if 0 < len(others) < len(labels) / 2:
+            return f"read as categories, as {others.iloc[0]!r} is no number. For numbers, correct or empty such cells"
+    if held == "string" and column.kind == "number":
+        marks = ", with a decimal comma" * (spelling.decimal == ",")
+        for symbol, factor in map(unit_factor, spelling.units):
+            marks += f", without {symbol!r}" if factor == 1 else f", with {symbol!r} as {factor:,.0f}"
+        return f"text is read as numbers{marks}. If they are codes, mark the column as a category"
+    return f"text is read as dates, in the order {spelling.order}" if held == "string" and spelling.order else None
+
+
 def _describe(cells: pd.Series) -> Column:
     name = str(cells.name)
     if cells.dtype.kind == "b":
@@ -124,7 +145,7 @@ def _describe(cells: pd.Series) -> Column:
     places, values = reader.distinct(cells)
     if not isinstance(cells.dtype, pd.CategoricalDtype) and (column := _disguised(cells, places, values)):
         return column
-    levels = {reader.level_text(value): _storable(reader.plain(value)) for value in values if str(value).strip()}
+    levels = {reader.level_text(label): label for label in map(reader.label_of, values) if label != ""}
     return Column(name, "category", tuple(levels[text] for text in sorted(levels)))
 
 
@@ -150,10 +171,3 @@ def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Colum
         return Column(name, kind, spelling=None if Spelling(kind).read(text).equals(read) else spelling)
     is_iso = all(map(reader.to_moment, text[read.notna()]))
     return Column(name, "date", zoned=zoned, spelling=None if is_iso else spelling)
-
-
-def _storable(level: Any) -> Value:
-    """A category as a value that JSON and SQL can hold."""
-    if isinstance(level, float) and math.isfinite(level):
-        return int(level) if level.is_integer() else level
-    return level if isinstance(level, bool | int) else str(level)

@@ -1,6 +1,7 @@
 """How text spells numbers, dates and truth values, and the one rule that gives a column of text its kind."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ TextKind = Literal["number", "date", "boolean", "text"]
 
 TEXT = pd.StringDtype("pyarrow")
 FEW_VALUES = 20
+# The characters that `str.strip` removes. They are no part of a name or a category at either of its ends.
+BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001))))
+# The suffixes that multiply a number, as `Spelling.units` holds them.
+MAGNITUDES = {"k": "k=1000", "K": "K=1000", "M": "M=1000000", "B": "B=1000000000", "bn": "bn=1000000000"}
 # These mark a missing cell in any column but one of text, where each may be a category.
 MARKERS = ("na", "n/a", "<na>", "nan", "nat", "null", "none", "?", ".", "#n/a", "#div/0!", "#value!", "#ref!", "#num!")
 TRUTHS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
@@ -43,7 +48,7 @@ class Spelling:
     decimal, thousands : str
         The decimal mark, and each of the marks that may stand between thousands.
     units : tuple of str
-        Symbols that are dropped beside a number.
+        Symbols that are dropped beside a number. One that is written as in `K=1000` also multiplies the number.
     patterns : tuple of str
         For `strptime`. A date that fits none must name its month, begin with its year, or be in the `order`.
     order : str
@@ -69,19 +74,23 @@ class Spelling:
         if self.kind == "date":
             places, distinct = text.factorize()
             return pd.Series(self._dates(pd.Series(distinct)).array.take(places, allow_fill=True), text.index)
-        values = self._numbers(_arrow(text)).to_numpy(zero_copy_only=False)
+        values = self._numbers(_arrow(text))
         return pd.Series(np.where(np.isfinite(values), values, np.nan), text.index, name=text.name)
 
-    def _numbers(self, text: pa.Array) -> pa.Array:
+    def _numbers(self, text: pa.Array) -> np.ndarray:
         """Arrow's parser gives the nearest float, and pandas' own may miss it by one bit."""
         if self.decimal == "." or not pc.any(pc.match_substring(text, ".")).as_py():
             # The usual column, of bare numbers, is read ten times faster so.
             with suppress(pa.ArrowInvalid):
-                return text.cast(pa.float64())
+                return _floats(text)
         if pc.any(pc.match_substring_regex(text, "[−０-９]")).as_py():
             text = pa.array([cell and cell.translate(_PLAIN_DIGITS) for cell in text.to_pylist()], text.type)
-        for unit in sorted(map(re.escape, self.units), key=len, reverse=True):
-            text = pc.replace_substring_regex(text, rf"^([-+]?){unit}[{_SPACES}]*|[{_SPACES}]*{unit}$", r"\1")
+        factors = np.ones(len(text))
+        for symbol, factor in sorted(map(unit_factor, self.units), key=lambda unit: len(unit[0]), reverse=True):
+            beside = rf"^([-+]?){re.escape(symbol)}[{_SPACES}]*|[{_SPACES}]*{re.escape(symbol)}$"
+            if factor != 1:
+                factors[np.asarray(pc.match_substring_regex(text, beside).fill_null(False))] *= factor
+            text = pc.replace_substring_regex(text, beside, r"\1")
         point, whole = re.escape(self.decimal), "[0-9]+"
         mark = f"[{''.join(_MARKS.get(mark, mark) for mark in self.thousands)}]"
         if self.thousands:
@@ -90,7 +99,10 @@ class Spelling:
         number = rf"^[-+]?(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?$"
         text = pc.if_else(pc.match_substring_regex(text, number), text, None)
         text = pc.replace_substring_regex(text, mark, "") if self.thousands else text
-        return pc.replace_substring(text, self.decimal, ".").cast(pa.float64())
+        values = _floats(pc.replace_substring(text, self.decimal, ".")) * factors
+        # Rounding makes 4.1K the same float as 4100.
+        values[factors != 1] = [float(f"{value:.15g}") for value in values[factors != 1]]
+        return values
 
     def _dates(self, text: pd.Series) -> pd.Series:
         found = pd.Series(pd.NaT, index=text.index, name=text.name, dtype="datetime64[us]")
@@ -125,10 +137,11 @@ class Hints:
     unit: tuple[str, ...] = ()
     date_format: tuple[str, ...] = ()
 
-    def spellings(self, kind: TextKind, unit: str | None = None) -> list[Spelling]:
-        """Those that the hints leave open."""
+    def spellings(self, kind: TextKind, found: Sequence[str] = ()) -> list[Spelling]:
+        """Those that the hints leave open. The units that were `found` in a column yield to those of the hints."""
         if kind == "number":
-            units = (*self.unit, unit) if unit and unit not in self.unit else self.unit
+            given = dict(map(unit_factor, self.unit))
+            units = (*self.unit, *(unit for unit in found if unit_factor(unit)[0] not in given))
             return [
                 Spelling(kind, point, self.thousands or f"{other} '", units)
                 for point, other in (".,", ",.")
@@ -139,6 +152,11 @@ class Hints:
             orders = [order for head in heads for order in ORDERS if order.lower() == head][:1] or ORDERS
             return [Spelling(kind, patterns=self.date_format, order=order) for order in orders]
         return [Spelling(kind)]
+
+
+def tidy(text: str) -> str:
+    """A name or a category without the differences that no one can see."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
 
 
 def trimmed(text: pd.Series, missing: Sequence[str] = (), markers: bool = True) -> pd.Series:
@@ -152,7 +170,8 @@ def trimmed(text: pd.Series, missing: Sequence[str] = (), markers: bool = True) 
 def judge(text: pd.Series, hints: Hints) -> list[Spelling]:
     """The spellings, all of one kind, that best suit trimmed text with its markers. An empty column has none.
 
-    A few cells that don't fit leave the kind as it is: they are to be reported, and not to become categories.
+    A few cells that don't fit leave the kind as it is: they are to be reported, and not to become categories. The
+    exception is a short scale of answers, such as 9, 10, 11, 12 and "other".
     """
     counts = trimmed(text).value_counts(sort=False)
     seen = pd.Series(counts.index, dtype=TEXT)
@@ -163,12 +182,15 @@ def judge(text: pd.Series, hints: Hints) -> list[Spelling]:
     if seen.str.contains("[0-9０-９]").mean() <= 0.5:
         return hints.spellings("text")
     kinds: list[TextKind] = ["date", "number"] if hints.date_format else ["number", "date"]
-    unit = shared_unit(seen, FEW_VALUES)
+    found = shared_units(seen, FEW_VALUES)
     for kind in kinds:
         if kind == "number" and len(codes(seen)):
             continue
-        best, values, _ = fitting(seen, hints.spellings(kind, unit))
+        best, values, _ = fitting(seen, hints.spellings(kind, found))
         fits = values.notna().to_numpy()
+        is_scale = kind == "number" and fits.sum() <= min(FEW_VALUES, counts[fits].sum() / 3)
+        if is_scale and seen[~fits].str.contains(r"\w").any():
+            continue
         # A few codes such as 2, 3, 4 and 5+ are categories. Many different numbers never are.
         if fits.mean() > 0.5 and counts[fits].sum() >= (0.5 if fits.sum() > FEW_VALUES else 0.8) * counts.sum():
             return best
@@ -192,27 +214,60 @@ def has_bare_points(doubtful: pd.Series, spellings: list[Spelling]) -> bool:
 
 
 def codes(text: pd.Series) -> pd.Series:
-    """The cells with a leading zero, if all cells are digits: postcodes and their like."""
-    return text[text.str.fullmatch(r"0\d+")] if pc.all(pc.ascii_is_decimal(_arrow(text))).as_py() else text.iloc[:0]
+    """Of distinct cells, those with a leading zero, if the cells are few or all digits: postcodes and their like."""
+    may_be_codes = len(text) <= FEW_VALUES or pc.all(pc.ascii_is_decimal(_arrow(text))).as_py()
+    return text[text.str.fullmatch(r"0\d+")] if may_be_codes else text.iloc[:0]
 
 
-def units(text: pd.Series) -> pd.Series:
-    """What stands beside the number in each cell, as in '12 kg' or '$12'."""
-    found = text.str.extract(_UNIT)
-    return found[0].fillna(found[1])
+def unit_factor(unit: str) -> tuple[str, float]:
+    """The symbol and the factor of a unit such as `K=1000`. Without one, the factor is 1."""
+    scaled = re.fullmatch(r"(.+)=(\d*\.?\d+(?:[eE][-+]?\d+)?)", unit)
+    return (scaled[1], float(scaled[2])) if scaled else (unit, 1.0)
 
 
-def shared_unit(text: pd.Series, few: int = 0) -> str | None:
-    """A column's one currency, or the unit of its every cell. No more than `few` values with a word are categories."""
+def units(text: pd.Series) -> list[str]:
+    """The symbols that stand beside the numbers, as in '12 kg' or '$12'."""
+    return list(text.str.extract(_UNIT).melt()["value"].dropna().unique())
+
+
+def shared_units(text: pd.Series, few: int = 0) -> list[str]:
+    """A column's one currency, the unit of its every cell, or its suffixes for thousands and millions.
+
+    No more than `few` values with a word are categories. A lone K or M may be a unit, so it is not taken to multiply.
+    """
     if not pc.any(pc.match_substring_regex(_arrow(text), "[^-+.,0-9]")).as_py():
+        return []
+    text = text.dropna().iloc[:1000]
+    found = units(text)
+    currencies = [unit for unit in found if re.fullmatch(_CURRENCY, unit)]
+    words = [unit for unit in found if unit not in currencies]
+    if len(currencies) > 1:
+        return []
+    if len(words) > 1 and set(words) <= set(MAGNITUDES) and len(text) > few:
+        return [*currencies, *(MAGNITUDES[word] for word in words)]
+    if len(found) == len(words) == 1 and text.str.endswith(words[0]).all() and (words == ["%"] or len(text) > few):
+        return words
+    return currencies
+
+
+def bare_numbers(cells: pd.Series, spellings: list[Spelling]) -> np.ndarray | None:
+    """The values of untrimmed text, if each cell is empty or is a number that all the spellings read as it stands."""
+    text = _arrow(cells)
+    if any(each.decimal != "." for each in spellings) and may_hold(cells, "."):
         return None
-    found = units(text.dropna().iloc[:1000])
-    if found.nunique() != 1:
+    if pc.any(empty := pc.equal(text, "")).as_py():
+        text = pc.if_else(empty, None, text)
+    try:
+        values = _floats(text)
+    except pa.ArrowInvalid:
         return None
-    unit = str(found.dropna().iloc[0])
-    return (
-        unit if re.fullmatch(_CURRENCY, unit) or (found.notna().all() and (unit == "%" or len(found) > few)) else None
-    )
+    return values if np.isfinite(values).sum() == len(text) - text.null_count else None
+
+
+def may_hold(text: pd.Series, character: str) -> bool:
+    """False only if no cell has the character. One search of the column's bytes is much quicker than one per cell."""
+    cells = _arrow(text)
+    return any(character.encode() in bytes(part.buffers()[2] or b"") for part in getattr(cells, "chunks", [cells]))
 
 
 def has_zone(text: pd.Series) -> pd.Series:
@@ -222,6 +277,10 @@ def has_zone(text: pd.Series) -> pd.Series:
 def _arrow(text: pd.Series) -> pa.Array:
     """On a wide table, pandas' own methods for text would take ten times as long as Arrow's."""
     return pa.array(text.array if text.dtype == TEXT else text.astype(TEXT).array)
+
+
+def _floats(text: pa.Array) -> np.ndarray:
+    return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def _times(text: pd.Series, pattern: str) -> pd.Series:

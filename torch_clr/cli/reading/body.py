@@ -1,0 +1,163 @@
+"""The rows of a text file or a sheet below its header: checked, without comments and footer, and in chunks."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import chain, islice, takewhile
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torch_clr.cli.messages import notice
+from torch_clr.cli.reading import formats
+from torch_clr.cli.reading.advice import TOTAL
+from torch_clr.cli.reading.delimited import Delimited, Row
+from torch_clr.cli.reading.header import Header
+from torch_clr.cli.reading.options import ReadOptions
+from torch_clr.tabular.coding.spelling import TEXT
+
+_COMMENT = re.compile(r"#+(\s|$|[^\W\d]+\s)|```")
+_BLANK = " \t\n\r\u00a0-=+:"
+# After an error, this many rows are searched for its cause.
+_SEARCHED_ROWS = 100_000
+
+
+def has_cells(row: Row) -> bool:
+    """A row of long dashes is a line under the header, and one of short dashes has missing cells."""
+    return bool("".join(row).strip(_BLANK)) or 0 < max(map(len, map(str.strip, ["", *row]))) < 3
+
+
+class Body:
+    """Chunks of text with a column for each name. The last may be empty. Each call of `rows` reads the file anew."""
+
+    def __init__(
+        self, rows: Callable[[], Iterator[Row]], header: Header, names: list[str], options: ReadOptions, is_sheet: bool
+    ) -> None:
+        self._rows, self._header, self._options, self._is_sheet = rows, header, options, is_sheet
+        self._count = len(names)
+        named = [place for place, name in enumerate(names) if name] or range(self._count)
+        self._fewest = named[-1] + 1
+        # In a text file, a cell without a name may have been pushed there by a separator too many.
+        self._must_be_empty = [place for place in range(named[0], header.widest) if place not in named]
+        if is_sheet:
+            self._must_be_empty = list(range(self._count, header.widest))
+
+    def __iter__(self) -> Iterator[pd.DataFrame]:
+        size, held, read = formats.chunk_rows(self._count), self._table([], 0), 0
+        for part in self._parts():
+            # The footer may be ragged, so it is cut before any check.
+            part = part[: max(self._kept - read, 0)] if self._options.skip_footer else part
+            held, read = pa.concat_tables([held, self._table(part, read)]), read + len(part)
+            while len(held) >= size:
+                yield _frame(held[:size])
+                held = held[size:]
+        yield _frame(held)
+
+    def refuse_second_table(self) -> None:
+        """Raise if the header comes again, which would explain a row that does not fit."""
+        last_values, rows = 0, self._first_rows() if self._header.is_present else []
+        for number, row in enumerate(rows[: max(len(rows) - (self._options.skip_footer or 0), 0)], 1):
+            if list(filter(None, map(str.strip, row))) == list(filter(None, self._header.row)):
+                footer = len(rows) - last_values if len(rows) < _SEARCHED_ROWS else "N"
+                raise ValueError(
+                    f"row {number} repeats the header, so a second table seems to begin at row {last_values + 1}: pass "
+                    f"--skip-footer {footer} to leave it out, or delete the header there if both are one table"
+                )
+            if len(row) >= self._fewest and self._header.has_values(row):
+                last_values = number
+
+    @cached_property
+    def _kept(self) -> int:
+        """The number of rows above the footer. It takes a reading of the file."""
+        footer, count = self._options.skip_footer or 0, 0
+        last: deque[Row] = deque(maxlen=footer)
+        for part in self._parts():
+            count, end = count + len(part), part[max(len(part) - footer, 0) :]
+            last.extend(end if isinstance(end, list) else (list(row.values()) for row in end.to_pylist()))
+        if footer > 1 and (lost := len(list(takewhile(self._is_data, last)))):
+            rows = "1 row that looks" if lost == 1 else f"{lost:,} rows that look"
+            notice(f"--skip-footer {footer} dropped {rows} like data; it does not count empty lines and comments")
+        return count - footer
+
+    def _is_data(self, row: Row) -> bool:
+        return len(row) >= self._fewest and self._header.has_values(row) and not any(map(TOTAL.fullmatch, row))
+
+    def _first_rows(self) -> list[Row]:
+        return list(islice(filter(self._is_row, self._below_header()), _SEARCHED_ROWS))
+
+    def _below_header(self) -> Iterator[Row]:
+        rows = self._rows()
+        deque(islice(filter(has_cells, rows), self._header.start), maxlen=0)
+        return rows
+
+    def _parts(self) -> Iterator[pa.Table | list[Row]]:
+        rows = self._below_header()
+        for part in rows.parts(self._header.usual, self._is_regular) if isinstance(rows, Delimited) else [list(rows)]:
+            yield list(filter(self._is_row, part)) if isinstance(part, list) else part
+
+    def _is_row(self, row: Row) -> bool:
+        """Whether the row is neither empty nor a comment. Where the first column holds text, `# 1` may be a cell."""
+        if not has_cells(row):
+            return False
+        if self._is_sheet or not _COMMENT.match(row[0]):
+            return True
+        return len(row) == self._count and (0 not in self._header.numeric or self._header.has_values(["", *row[1:]]))
+
+    def _is_regular(self, table: pa.Table) -> bool:
+        """Whether every row is sure to pass `_is_row` and `_checked`, so that none has to be looked at."""
+        columns = table.columns
+        if not self._fewest <= len(columns) <= self._header.widest:
+            return False
+        if any(
+            pc.any(pc.not_equal(columns[place], "")).as_py() for place in self._must_be_empty if place < len(columns)
+        ):
+            return False
+        if any(pc.any(pc.starts_with(columns[0], sign)).as_py() for sign in "#`"):
+            return False
+        for place in range(len(columns)):
+            table = table.filter(pc.equal(pc.utf8_trim(table[place], _BLANK), ""))
+            if not len(table):
+                return True
+        return False
+
+    def _table(self, part: pa.Table | list[Row], above: int) -> pa.Table:
+        """A part with one column for each name. There are `above` rows before it."""
+        if isinstance(part, list):
+            rows = (self._checked(row, number) for number, row in enumerate(part, above + 1))
+            cells = pa.array(list(chain.from_iterable(rows)), pa.large_string())
+            columns = [cells.take(np.arange(place, len(cells), self._count)) for place in range(self._count)]
+        else:
+            empty = [pa.repeat(pa.scalar("", pa.large_string()), len(part))] if part.num_columns < self._count else []
+            columns = (part.columns + empty * self._count)[: self._count]
+        return pa.table(columns, list(map(str, range(self._count))))
+
+    def _checked(self, row: Row, number: int) -> Row:
+        """The row with a cell for each name. One that lost or gained a cell has the others under the wrong names."""
+        is_long = len(row) > self._header.widest or (not self._options.names and "".join(row[self._count :]).strip())
+        if is_long or (len(row) < self._fewest and not self._options.short_rows):
+            self.refuse_second_table()
+            advice = "quote those that hold the separator, or pass --sep, as in --sep space"
+            if len(row) < self._fewest:
+                advice = f"pass {self._as_footer(number)}, or --short-rows if the row lacks its last cells"
+            size = f"{len(row)} cell{'s' * (len(row) > 1)} for {self._count} columns"
+            raise ValueError(f"row {number}, which begins {row[0][:40]!r}, has {size}: {advice}")
+        for place in self._must_be_empty:
+            if place < len(row) and row[place].strip():
+                raise ValueError(
+                    f"column {place + 1} has cells but no name, as in row {number}: quote any cell there that holds "
+                    f"the separator, or name all {max(place + 1, self._count)} columns with --names"
+                )
+        return row if len(row) == self._count else (row + [""] * self._count)[: self._count]
+
+    def _as_footer(self, number: int) -> str:
+        if (count := len(self._first_rows())) < _SEARCHED_ROWS:
+            return f"--skip-footer {count - number + 1} if the table ends above it"
+        return "--skip-footer N if the last N rows are notes"
+
+
+def _frame(table: pa.Table) -> pd.DataFrame:
+    columns = {place: pd.array(cells.combine_chunks(), TEXT) for place, cells in enumerate(table.columns)}
+    return pd.DataFrame(columns, copy=False)

@@ -1,0 +1,114 @@
+"""Text with a separator between its cells. Arrow parses the regular parts of a file, and Python's `csv` the rest."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from torch_clr.cli.reading import formats
+from torch_clr.cli.reading.options import ReadOptions
+
+Row = list[str]
+
+_ALIGNED = re.compile(r"\d\.? {2,}-?\d")
+
+
+def sniff_separator(path: Path, options: ReadOptions, wanted: Collection[str]) -> str:
+    """The separator, among those that leave one of the `wanted` names whole. A space stands for any run of blanks."""
+    usual = "\t" if {".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes} else ","
+    head = islice(formats.text_lines(path, options.encoding), options.skip_rows, formats.HEAD_ROWS)
+    lines = [line[:20_000] for line in head if line.strip()]
+    marks = [mark for mark in ",;\t| " if any(mark in line for line in lines)]
+    cells = {mark: {cell.strip('"# \t\r\n').casefold() for row in lines for cell in row.split(mark)} for mark in marks}
+    whole = [mark for mark in marks if not cells[mark].isdisjoint(wanted)]
+    # In aligned columns a tab is one more blank. A word of a longer name is also whole between blanks.
+    is_aligned = whole == [" "] or (not whole and all(_ALIGNED.search(line) for line in lines[-5:]))
+    marks = [mark for mark in marks if mark != "\t"] if is_aligned else whole or marks
+    if len(marks) == 1 and marks != [" "]:
+        return marks[0]
+    import clevercsv
+
+    # The last of these lines are below any title.
+    sample = "".join(lines[-30:] if len(lines) > 100 else lines).replace("\0", "")
+    dialect = clevercsv.Sniffer().sniff(sample, marks) if marks else None
+    return (dialect and dialect.delimiter) or usual
+
+
+class Delimited:
+    """One reading of a file, from its first line that is not skipped."""
+
+    def __init__(self, path: Path, options: ReadOptions, sep: str) -> None:
+        self._blocks, self._sep = formats.text_blocks(path, options.encoding), sep
+        # The lines that have left `_blocks` and are not yet parsed.
+        self._waiting: deque[str] = deque()
+        self._has_ended = False
+        csv.field_size_limit(formats.LONGEST_CELL)
+        self._reader = csv.reader(self._lines(), delimiter=sep, skipinitialspace=True)
+        deque(islice(self, options.skip_rows), maxlen=0)
+
+    def __iter__(self) -> Iterator[Row]:
+        return self
+
+    def __next__(self) -> Row:
+        try:
+            row = next(self._reader)
+        except csv.Error:
+            longest = f"{formats.LONGEST_CELL:,}"
+            raise ValueError(f"a cell has over {longest} characters, or a quotation mark is never closed") from None
+        if row and self._has_ended:
+            raise ValueError(f"a quotation mark is never closed, before {row[-1][:40]!r}: correct the file")
+        return row
+
+    def parts(self, width: int, accepts: Callable[[pa.Table], bool]) -> Iterator[pa.Table | list[Row]]:
+        """The remaining rows in blocks: a table if all have `width` cells and it `accepts` that, or else a list."""
+        while True:
+            rows = []
+            while self._waiting:
+                rows.append(next(self))
+            yield rows
+            if (block := next(self._blocks, None)) is None:
+                return
+            if (table := self._table(block, width)) is not None and accepts(table):
+                yield table
+            else:
+                self._waiting.extend(formats.lines_of(block))
+
+    def _lines(self) -> Iterator[str]:
+        while True:
+            while self._waiting:
+                line = self._waiting.popleft()
+                yield line.replace("\t", " ").strip() + "\n" if self._sep == " " else line
+            if (block := next(self._blocks, None)) is None:
+                self._has_ended = True
+                return
+            self._waiting.extend(formats.lines_of(block))
+
+    def _table(self, block: str, width: int) -> pa.Table | None:
+        """The block as columns of text, where Arrow gives the same cells as `csv` would."""
+        if self._sep == " " or len(block) > formats.LONGEST_CELL or block.startswith("\ufeff"):
+            return None
+        # The added row comes out as the last one, unless the block ends within a quoted cell.
+        data = f"{block}\n{self._sep.join('.' * width)}".encode()
+        names = list(map(str, range(width)))
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+                pyarrow.csv.ParseOptions(delimiter=self._sep, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
+            )
+        except pa.ArrowInvalid:
+            return None
+        if not len(table) or table.columns[-1][-1].as_py() != ".":
+            return None
+        table = table[:-1]
+        if " " in block and any(pc.any(pc.starts_with(cells, " ")).as_py() for cells in table.columns):
+            # Arrow does not skip the spaces before a cell, and so would miss a quotation mark that follows them.
+            return None if '"' in block else pa.table([pc.ascii_ltrim(cells, " ") for cells in table.columns], names)
+        return table

@@ -1,0 +1,153 @@
+"""The formats whose columns have types. Each is read by its own library: Parquet in chunks, and the others whole."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pandas as pd
+import pyarrow as pa
+
+from torch_clr.cli.reading.formats import HEAD_ROWS, as_text, chunk_rows, read_as, text_blocks, text_lines
+from torch_clr.tabular.coding.spelling import TEXT
+
+# For each column that has them, the label of each value that has one.
+Labels = dict[str, dict[Any, str]]
+
+_ARFF_TYPE = re.compile(r"""(?i)\s*@attribute\s+('.*?'|".*?"|[^\s{]+)\s*(?:(date)\b|(integer|real|numeric)\b)?(.*)""")
+_JAVA_FIELDS = {"yyyy": "%Y", "yy": "%y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "dd": "%d", "HH": "%H", "hh": "%I"}
+_JAVA_FIELDS |= {"mm": "%M", "ss": "%S", "SSS": "%f", "a": "%p", "M": "%m", "d": "%d", "H": "%H", "h": "%I"}
+_JAVA_FIELDS |= dict.fromkeys(["Z", "X", "XX", "XXX"], "%z")
+_SVMLIGHT = re.compile(r"[-+.\deE]+(?:\s+qid:\d+)?(?:\s+\d+:[-+.\deE]+)*")
+_CLOCK = re.compile(r"\d\d?:[0-5]\d")
+_MOST_SPARSE_CELLS = 10**8
+
+
+def parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
+    """A file, or a folder of them, in which a subfolder named key=value adds a column. There is a chunk at least."""
+    import pyarrow.dataset
+    import pyarrow.parquet as pq
+
+    with read_as("a Parquet file or a folder of them"):
+        for name in pyarrow.dataset.dataset(path, format="parquet").files or [path]:
+            keys = [unquote(part).split("=", 1) for part in Path(name).relative_to(path).parent.parts if "=" in part]
+            # Without the first two settings, Arrow holds whole row groups in memory. Without the last, it reads the
+            # times that Spark writes as nanoseconds, which overflow after the year 2262.
+            with pq.ParquetFile(name, pre_buffer=False, buffer_size=1 << 16, coerce_int96_timestamp_unit="us") as file:
+                batches = file.iter_batches(chunk_rows(len(file.schema_arrow)), use_threads=False)
+                for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
+                    chunk = _frame(batch)
+                    for key, value in keys:
+                        chunk[key] = pd.Series(value.replace("__HIVE_DEFAULT_PARTITION__", ""), chunk.index, TEXT)
+                    yield chunk
+
+
+def stata_table(path: Path) -> tuple[pd.DataFrame, Labels]:
+    with read_as("a Stata file"), pd.read_stata(path, convert_categoricals=False, iterator=True) as reader:
+        frame, sets = reader.read(), reader.value_labels()
+        # pandas has no public record of which set of labels a column uses, and refuses to apply a label twice.
+        return frame, {name: sets[used] for name, used in zip(frame, reader._lbllist, strict=True) if used in sets}
+
+
+def spss_table(path: Path) -> tuple[pd.DataFrame, Labels]:
+    with read_as("an SPSS file"):
+        from pyreadstat import read_sav
+
+        frame, meta = read_sav(path)
+        # As times of day, durations would lose their whole days.
+        if durations := [name for name, form in meta.original_variable_types.items() if re.match("D?TIME", form or "")]:
+            frame[durations] = read_sav(path, usecols=durations, disable_datetime_conversion=True)[0][durations]
+        return frame, meta.variable_value_labels
+
+
+def sas_table(path: Path, encoding: str) -> pd.DataFrame:
+    with read_as("a SAS file"):
+        return pd.read_sas(path, format="sas7bdat", encoding="infer" if encoding == "utf-8" else encoding)
+
+
+def json_table(path: Path, encoding: str) -> pd.DataFrame:
+    text = io.StringIO("".join(text_blocks(path, encoding)))
+    with read_as("a file of JSON Lines"):
+        as_written = {"dtype": False, "convert_axes": False, "convert_dates": False, "precise_float": True}
+        return pd.read_json(text, lines=True, **as_written).rename(columns=str)
+
+
+def arff_table(path: Path, encoding: str) -> pd.DataFrame:
+    """Nominal attributes become categories. The library knows no dates and cuts integers, so they are declared anew."""
+    import arff
+
+    lines, patterns, rows = list(text_lines(path, encoding)), {}, []
+    for place, line in enumerate(lines):
+        if declared := _ARFF_TYPE.match(line):
+            name, is_date, is_number, rest = declared.groups()
+            lines[place] = f"@attribute {name} {'string' if is_date else 'numeric' if is_number else rest.strip()}"
+            if is_date:
+                patterns[name.strip("'\"")] = _strptime_pattern(rest.strip())
+    remaining = iter(lines)
+    try:
+        content = arff.load(remaining, return_type=arff.DENSE_GEN)
+        rows.extend(content["data"])
+    except (arff.ArffException, ValueError) as error:
+        number = len(lines) - len(list(remaining))
+        line = "".join(lines[number - 1 : number]).strip()
+        problem = f"this is not an ARFF file, or it is damaged (line {number} is {line[:60]!r})"
+        if isinstance(error, arff.BadDataFormat) and not line.startswith("{"):
+            cells = next(csv.reader([line], quotechar="'", escapechar="\\", skipinitialspace=True))
+            problem = f"row {len(rows) + 1} has {len(cells)} cells for {len(content['attributes'])} columns: correct it"
+        raise ValueError(problem) from None
+    frame = pd.DataFrame(rows, columns=[name for name, _ in content["attributes"]], dtype=object)
+    for name, kind in content["attributes"]:
+        frame[name] = frame[name].astype({"NUMERIC": float, "STRING": TEXT}.get(str(kind), "category"))
+        if patterns.get(name):
+            with read_as("an ARFF file"):
+                frame[name] = pd.to_datetime(frame[name], format=patterns[name], utc="%z" in patterns[name])
+    return frame
+
+
+def is_svmlight(path: Path, encoding: str) -> bool:
+    """Whether the first lines are each a number and then pairs such as 3:0.5, not all of which are times of day."""
+    lines = [line.partition("#")[0].strip() for line in islice(text_lines(path, encoding), HEAD_ROWS)]
+    pairs = (pair for line in lines for pair in line.split()[1:])
+    return all(_SVMLIGHT.fullmatch(line) for line in lines if line) and not all(map(_CLOCK.fullmatch, pairs))
+
+
+def svmlight_table(path: Path, encoding: str, mentioned: Collection[str]) -> pd.DataFrame:
+    """The target is column1, and feature j is column j + 1. A feature 0 is column0, so that it shifts no other.
+
+    A feature that no row has is 0, and so every `mentioned` column is there.
+    """
+    from sklearn.datasets import load_svmlight_file
+
+    data = io.BytesIO("".join(text_blocks(path, encoding)).encode())
+    with read_as("an svmlight file"):
+        features, target = load_svmlight_file(data, zero_based=True)
+    asked = [int(name[6:]) for name in mentioned if re.fullmatch(r"column\d{1,9}", name)]
+    count = max([features.shape[1], *asked])
+    if (len(target) + HEAD_ROWS) * count > _MOST_SPARSE_CELLS:
+        raise ValueError(f"{len(target):,} rows of {count - 1:,} features are too many to hold as a table")
+    features.resize(len(target), count)
+    cells = features.toarray()
+    frame = pd.DataFrame(cells, columns=[f"column{place + 1}" for place in range(count)]).assign(column1=target)
+    return frame.assign(column0=cells[:, 0]) if 0 in features.indices or 0 in asked else frame
+
+
+def with_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """The frame with text in place of Python's objects."""
+    return frame.assign(**{name: as_text(cells) for name, cells in frame.items() if cells.dtype == object})
+
+
+def _frame(batch: Any) -> pd.DataFrame:
+    # pandas can't compute on Arrow's views, so they become the types that they show.
+    plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+    schema = pa.schema([field.with_type(plain.get(field.type, field.type)) for field in batch.schema])
+    return batch.cast(schema).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+
+
+def _strptime_pattern(java: str) -> str:
+    """ARFF gives the pattern of its dates as Java does."""
+    pattern = java[1:-1].replace("\\'", "'") if java[:1] in ("'", '"') else java
+    return re.sub(r"'([^']*)'|([A-Za-z])\2*", lambda field: field[1] or _JAVA_FIELDS.get(field[0], field[0]), pattern)
