@@ -459,7 +459,7 @@ def test_parquet_keeps_its_types(read, tmp_path, small_chunks):
     pq.write_table(pa.table(columns), tmp_path / "b.parquet")
     first, last = chunks(tmp_path / "b.parquet")
     assert first.dtypes.tolist() == last.dtypes.tolist()
-    assert first.iloc[0].tolist() == [1, 1.5, pd.Timestamp("2024-01-05"), pd.Timestamp("2024-01-05 12:00"), "1"]
+    assert first.iloc[0].tolist() == [1, 1.5, pd.Timestamp("2024-01-05"), pd.Timestamp("2024-01-05 12:00Z"), "1"]
 
 
 def test_standard_input(monkeypatch):
