@@ -237,3 +237,31 @@ def test_small_work_runs_on_one_thread_and_leaves_the_setting_as_it_was():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(*random_tensors(0)[:3])
+
+
+@pytest.mark.parametrize("form", ["condition", "named", "text", "candidate", "batch"])
+def test_a_start_is_matched_to_reordered_columns_by_name(form):
+    """Only the start tells of this parity."""
+    x, y, _, _ = usual(300)
+    inside = (x[:, 0] > 0) == (x[:, 2] > 0)
+    z, text = torch.where(inside, x[:, 1], 3 * x[:, 3].roll(1)), "(a > 0 and c > 0) or (a <= 0 and c <= 0)"
+    start = clr.Condition.parse(text, clr.Columns(list("abcd")))
+    settings = {"policy": clr.SearchPolicy(afresh=False), "max_terms": 2}
+    if form in ("candidate", "batch"):
+        start = module(0.4, start.columns, **settings)(x, y, z.expand(2, -1), start=start)
+    start = {"named": lambda: start.named(), "text": lambda: text, "candidate": lambda: start[0].best}.get(
+        form, lambda: start
+    )()
+    result = module(0.4, clr.Columns(list("dcba")), **settings)(x.flip(1), y, z.expand(2, -1), start=start)
+    assert jaccard(result.covers(x.flip(1))[1, 0], inside) > 0.95
+    with pytest.raises(ValueError, match="'a'"):
+        module(0.4, clr.Columns(list("dcbe")))(x, y, z.expand(2, -1), start=start)
+
+
+def test_a_boolean_answer_passes_between_the_two_searches():
+    data = clr.datasets.planted(rows=300, attributes=3, dim=2, n_terms=2)
+    paper, rows = clr.ConditionalLinearRegression(0.5, list_regression=False), (data.x, data.y, data.z)
+    on_columns = clr.ConditionalLinearRegression(0.5, search=clr.ColumnSearch(None, k=2))(
+        *rows, start=paper(*rows)
+    ).best
+    assert torch.equal(paper(*rows, start=on_columns).best.condition(data.x), data.condition(data.x))

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from torch_clr.families import Family, Normal
 from torch_clr.logic.condition import Condition
-from torch_clr.logic.gated import GatedLinear
+from torch_clr.logic.named import Disjunction
 from torch_clr.logic.terms import ColumnTerms, Terms
+from torch_clr.model.gated_linear import GatedLinear
+from torch_clr.model.rule_model import RuleModel
 from torch_clr.stages.list_regression import Level, RegressionList
 from torch_clr.support.checks import require_tensor
 from torch_clr.support.records import map_tensors
@@ -60,9 +62,14 @@ class Candidate:
     family: Family = field(default=Normal(), repr=False)
     limits: Tensor | None = field(default=None, repr=False)
 
+    def to_rule_model(self) -> RuleModel:
+        """Return the rule as a `RuleModel`, with a copy of the weights. Its equation also predicts the other rows."""
+        limits = None if self.limits is None else self.limits.expand(2, -1, -1)
+        return RuleModel([self.condition], self.weights.expand(2, -1), self.family, limits)
+
     def to_module(self) -> GatedLinear:
-        """A module with a copy of the weights, which predicts and gates new rows."""
-        return GatedLinear(self.condition, self.weights)
+        """Return a module with a copy of the weights, which gives the prediction and the covered rows as a pair."""
+        return GatedLinear(self.condition, self.weights, self.family, self.limits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +170,7 @@ class Result:
         return [self.terms.condition(chosen) for chosen in self.chosen[self.valid].tolist()]
 
 
-Start = Result | Candidate | Condition
+Start = Result | Candidate | Condition | Disjunction | str
 
 
 def delivered(result: Result, dtype: torch.dtype, family: Family) -> Result:

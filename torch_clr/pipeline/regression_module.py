@@ -153,8 +153,9 @@ class ConditionalLinearRegression(HoldsSearch):
         z, sample_weight : (..., N)
         mu : float or (...), optional
             In place of the module's.
-        start : Result, Candidate or Condition, optional
-            An earlier answer. Covers start from it too, and its conditions compete with those that they find.
+        start : Result, Candidate, Condition or text, optional
+            An earlier answer. Covers start from it too, and its conditions compete with those that they find. Named
+            columns are matched by name.
         exposure : (..., N), optional
             For counts and amounts, what each row's prediction is proportional to, such as its years of cover.
         blocks : (..., N) integer, optional

@@ -1,20 +1,20 @@
 """An earlier answer, in the terms and the batch of a new call."""
 
-from dataclasses import replace
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torch_clr.data.source import Source
 from torch_clr.logic.columns import Columns
-from torch_clr.logic.condition import Condition
+from torch_clr.logic.condition import Condition, as_condition
+from torch_clr.logic.named import Disjunction
 from torch_clr.logic.packed import PackedTerms
-from torch_clr.logic.splits import Split
-from torch_clr.logic.terms import ColumnTerms, Terms
+from torch_clr.logic.terms import Terms
 from torch_clr.results import Candidate, Result, Start
 from torch_clr.support.checks import require_finite
-from torch_clr.support.records import map_tensors, take
+from torch_clr.support.records import map_tensors
 
 
 def earlier_conditions(
@@ -26,7 +26,7 @@ def earlier_conditions(
     if isinstance(start, Result):
         chosen, valid, weights = _renumbered(start, terms), start.valid, start.weights
     else:
-        chosen = _indices(start.condition if isinstance(start, Candidate) else start, terms)[None]
+        chosen = _indices(_on_attributes(start.condition if isinstance(start, Candidate) else start), terms)[None]
         valid = torch.ones_like(chosen[:, 0], dtype=torch.bool)
         weights = start.weights[None] if isinstance(start, Candidate) else None
     _check_batch(valid.shape[:-1], batch)
@@ -41,45 +41,50 @@ def earlier_conditions(
 def earlier_terms(start: Start, columns: Columns, k: int, max_terms: int, like: Tensor) -> tuple[PackedTerms, Tensor]:
     """The best condition of `start` on real columns, for a batch `like` this: (..., T, k) terms and their mask."""
     _check_kind(start)
-    start = start.condition if isinstance(start, Candidate) else start
-    if columns == Columns.boolean(len(columns)):
-        start = _on_boolean_columns(start, columns)
-    if isinstance(start, Condition) and (start.columns is not None or not any(start.terms)):
-        terms = PackedTerms.of(Condition(start.terms, columns).terms or [()], like.device, k)
-        chosen = torch.arange(len(terms), device=like.device)
-    elif (
-        isinstance(start, Result) and isinstance(start.terms, ColumnTerms) and len(start.terms.columns) == len(columns)
-    ):
-        terms, chosen = map_tensors(lambda each: each.to(like.device), (start.terms.packed, start.chosen[..., 0, :]))
+    if isinstance(start, Result):
+        own = start.status.shape
+        problems = [start[place] for place in product(*map(range, own))] if own else [start]
+        given = [each.terms.condition(each.chosen[0].tolist()) for each in problems]
+        listed = [_on_columns(each, columns) for each in given]
     else:
-        raise ValueError(f"start must be on the {len(columns)} real columns of x, and not on other or Boolean ones")
-    _check_batch(chosen.shape[:-1], like.shape)
-    chosen = chosen.gather(-1, (chosen < 0).argsort(dim=-1, stable=True))
-    unused = take(terms.unused, chosen.clamp(min=0)) | (chosen < 0)[..., None]
-    count, length = int((chosen >= 0).sum(-1).max()), int((~unused).sum(-1).max())
+        own, listed = torch.Size(), [_on_columns(start.condition if isinstance(start, Candidate) else start, columns)]
+    _check_batch(own, like.shape)
+    count, length = max(map(len, listed)), max(len(term) for terms in listed for term in terms)
     if count > max_terms or length > k:
         raise ValueError(f"start has {count} terms of up to {length} literals, past max_terms={max_terms} or k={k}")
-    chosen = pad(chosen, (0, max_terms - chosen.shape[-1]), value=-1)
-    terms = take(terms, chosen.clamp(min=0))
-    # Literals move to the first places, and the places past those that there were are empty.
-    places = terms.unused.argsort(dim=-1, stable=True)
-    places = pad(places, (0, k - places.shape[-1]), value=-1)
-    terms = take(terms, places.clamp(min=0))
-    terms = replace(terms, unused=terms.unused | (places < 0) | (chosen < 0)[..., None])
-    return map_tensors(lambda each: each.expand(*like.shape, *each.shape[chosen.ndim - 1 :]), (terms, chosen >= 0))
+    padded = [term for terms in listed for term in (*terms, *[()] * (max_terms - len(terms)))]
+    active = torch.tensor([place < len(terms) for terms in listed for place in range(max_terms)], device=like.device)
+
+    def laid_out(each: Tensor) -> Tensor:
+        return each.unflatten(0, (*own, max_terms)).expand(*like.shape, max_terms, *each.shape[1:])
+
+    return map_tensors(laid_out, (PackedTerms.of(padded, like.device, k), active))
 
 
-def _on_boolean_columns(start: Result | Condition, columns: Columns) -> Result | Condition:
-    """One problem's answer from the paper's search, as the search on real columns says it."""
-    if isinstance(start, Result) and isinstance(start.terms, Terms) and not start.status.ndim:
-        start = start.best.condition
-    if isinstance(start, Condition) and start.columns is None:
-        return Condition([[Split(index, "==", value) for index, value in term] for term in start.terms], columns)
-    return start
+def _on_columns(start: Condition | Disjunction | str, columns: Columns) -> tuple[tuple[Any, ...], ...]:
+    """The terms of a condition, bound to these columns. One that never holds gives the term that always does."""
+    is_boolean = isinstance(start, Condition) and start.columns is None
+    terms = as_condition(start, columns).terms
+    if is_boolean and any(literal.column not in columns.labels for term in terms for literal in term):
+        raise ValueError(f"start must be on the {len(columns)} real columns of x, and not on Boolean attributes")
+    return terms or ((),)
+
+
+def _on_attributes(start: Condition | Disjunction | str) -> Condition:
+    """A condition on Boolean attributes. One on real columns qualifies if it reads only columns of False and True."""
+    condition = as_condition(start, None)
+    if (columns := condition.columns) is None:
+        return condition
+    for split in (split for term in condition.terms for split in term):
+        if columns.labels.get(split.column) != (False, True) or split.operator not in ("==", "!="):
+            raise ValueError("start is a condition on real columns, but x is Boolean")
+    return Condition(
+        [(each.column, bool(each.value) == (each.operator == "==")) for each in term] for term in condition.terms
+    )
 
 
 def _check_kind(start: object) -> None:
-    if not isinstance(start, Result | Candidate | Condition):
+    if not isinstance(start, Start):
         raise ValueError(f"start must be a Result, a Candidate or a Condition, got {type(start).__name__}")
 
 
@@ -102,8 +107,6 @@ def _renumbered(result: Result, terms: Terms) -> Tensor:
 
 
 def _indices(condition: Condition, terms: Terms) -> Tensor:
-    if condition.columns is not None:
-        raise ValueError("start is a condition on real columns, but x is Boolean")
     k, found = terms.literals.shape[-1], []
     for term in condition.terms:
         codes = [index + 1 if value else -index - 1 for index, value in term] + [0] * (k - len(term))
