@@ -1,5 +1,6 @@
-"""One problem through cvxpylayers. This is the only file that imports cvxpy."""
+"""A batch of problems through cvxpylayers and its solver Moreau. This is the only file that imports them or cvxpy."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,106 +8,93 @@ from functools import lru_cache
 from typing import Any
 
 import cvxpy as cp
+import moreau
 import numpy as np
 import torch
 from cvxpylayers.torch import CvxpyLayer
-from diffcp import SolverError
 from torch import Tensor
-from torch.nn.functional import pad
 
-# The layer takes a Cholesky factor of each H, which has no stable derivative unless H is definite.
-RIDGE = 1e-10
-
-
-def solve(H: Tensor, g: Tensor, lam: Tensor, tolerance: float, max_steps: int) -> tuple[Tensor, Tensor, bool]:
-    """Solve a scaled problem, H (m, d, d), g (m, d) and λ (): returns v, Y and whether they are optimal."""
-    m, d = g.shape
-    extra = _padded_size(m) - m
-    eye = torch.eye(d, dtype=H.dtype)
-    # Spare terms have H = I and g = 0, so they sit at the centre and leave the solution unique.
-    H, g = torch.cat([H + RIDGE * eye, eye.expand(extra, d, d)]), pad(g, (0, 0, 0, extra))
-    factors, info = torch.linalg.cholesky_ex(H, upper=True)
-    failed = g.new_zeros(m, d), g.new_zeros(d, d), False
-    if info.any():
-        return failed
-    data = factors.flatten(0, 1), g, lam
-    settings = {"solve_method": "SCS", "eps": tolerance, "max_iters": max_steps}
-    try:
-        v, Y, duals = _QuietLayer.apply(*data, settings, any(tensor.requires_grad for tensor in data))
-    except SolverError:
-        return failed
-    with torch.no_grad():
-        converged = bool(_optimality_error(H, g, lam, v, Y, duals) < 100 * tolerance)
-    return (v[:m], Y, True) if converged else (v[:m].detach(), Y.detach(), False)
+# A compiled layer keeps the state of its last solve, and threads share the cache of layers.
+_lock = threading.RLock()
 
 
-class _QuietLayer(torch.autograd.Function):
-    """The layer without its warnings in either pass, and with a backward pass that is linear at any scale."""
+def device_for(tensor: Tensor) -> torch.device:
+    """Where Moreau can solve for this tensor: on its own device if that is a GPU and the CUDA build is installed."""
+    return tensor.device if tensor.is_cuda and moreau.device_available("cuda") else torch.device("cpu")
+
+
+def solve(H: Tensor, g: Tensor, lam: Tensor, tolerance: float, max_steps: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For H (B, m, d, d), g (B, m, d) and λ (B,), return v, Y and whether each problem was solved.
+
+    A problem that was not solved passes no gradient.
+    """
+    # The layer reads only the upper triangle of H, and would give all of the gradient to that.
+    return _Layer.apply((H + H.mT) / 2, g, lam, tolerance, max_steps)
+
+
+class _Layer(torch.autograd.Function):
+    """The layer with each problem's status, and with a backward pass that is as accurate at any scale."""
 
     @staticmethod
-    def forward(
-        ctx: Any, factors: Tensor, g: Tensor, lam: Tensor, settings: dict[str, Any], differentiate: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.inputs = [tensor.detach().requires_grad_(differentiate) for tensor in (factors, g, lam)]
-        # SCS with LSMR is the one pairing whose gradients are right: Clarabel's are wrong, and LSQR's are rough.
-        settings = settings | {"mode": "lsmr"} if differentiate else settings
-        with _quietly(), torch.set_grad_enabled(differentiate):
-            v, Y, *duals = _layer(*g.shape)(*ctx.inputs, solver_args=settings)
-        ctx.outputs = v, Y
-        return v.detach(), Y.detach(), torch.stack(duals)
+    def forward(ctx: Any, H: Tensor, g: Tensor, lam: Tensor, tolerance: float, max_steps: int) -> tuple[Tensor, ...]:
+        with _using_moreau(g.device), torch.inference_mode(False), torch.set_grad_enabled(any(ctx.needs_input_grad)):
+            layer = _compiled(*g.shape[1:], tolerance, max_steps, g.device)
+            H, g, lam = ctx.inputs = [tensor.detach().clone().requires_grad_() for tensor in (H, g, lam)]
+            v, Y = ctx.outputs = layer(*H.unbind(1), g, lam)
+            # The layer returns the last iterate of a failed solve without a word, so the status comes from its solver.
+            statuses = layer.ctx.solver_ctx.get_torch_solver(g.device.type).info.status
+        accepted = (moreau.SolverStatus.Solved, moreau.SolverStatus.AlmostSolved)
+        ctx.solved = torch.tensor([status in accepted for status in statuses], device=g.device)
+        return v.detach(), Y.detach(), ctx.solved.clone()
 
     @staticmethod
     def backward(ctx: Any, v_bar: Tensor, Y_bar: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError('cvxpylayers has no second derivatives: use solver="native" with create_graph=True')
-        # diffcp takes an upstream gradient under 1e-8 for zero.
-        size = torch.maximum(v_bar.abs().max(), Y_bar.abs().max()).clamp(min=torch.finfo(v_bar.dtype).tiny)
-        with _quietly():
-            gradients = torch.autograd.grad(ctx.outputs, ctx.inputs, (v_bar / size, Y_bar / size), retain_graph=True)
-        return *(gradient * size for gradient in gradients), None, None
+        # Moreau refines a gradient to an absolute tolerance, so it would leave a small one unrefined.
+        size = torch.cat([v_bar, Y_bar], 1).abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(v_bar.dtype).tiny)
+        with _using_moreau(size.device):
+            found = torch.autograd.grad(ctx.outputs, ctx.inputs, (v_bar / size, Y_bar / size), retain_graph=True)
+        solved, size = ctx.solved[:, None], size[:, 0]
+        return *((each.reshape(len(size), -1) * size).where(solved, 0).view(each.shape) for each in found), None, None
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The libraries warn of their own deprecations, and of inaccuracy, which is measured here instead."""
-    with warnings.catch_warnings(action="ignore"), torch.device("cpu"):
+def _using_moreau(device: torch.device) -> Iterator[None]:
+    """Moreau makes its tensors on the default device and the current GPU, and warns when the batch size changes."""
+    gpu = device.index if device.type == "cuda" else -1
+    with _lock, torch.device("cpu"), torch.cuda.device(gpu), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Batch size has changed|backward_with_mode: batch size")
         yield
 
 
-def _padded_size(terms: int) -> int:
-    """Round up to three significant bits: at most a quarter more terms, and few enough sizes for the cache to hit."""
-    step = 1 << max(0, terms.bit_length() - 3)
-    return -(-terms // step) * step
-
-
 @lru_cache(maxsize=32)
-def _layer(m: int, d: int) -> Any:
-    """Compile once for each shape. The cache is here because a module that held a layer could not be copied."""
-    factors, pulls, penalty = cp.Parameter((m * d, d)), cp.Parameter((m, d)), cp.Parameter(nonneg=True)
+def _compiled(m: int, d: int, tolerance: float, max_steps: int, device: torch.device) -> Any:
+    """One layer for each shape and setting. The cache is here because a module that held a layer could not be copied.
+
+    Moreau reads its settings once, at the layer's first solve, and ignores any that come with a later call.
+    """
+    hessians = [cp.Parameter((d, d), PSD=True) for _ in range(m)]
+    pulls, penalty = cp.Parameter((m, d)), cp.Parameter(nonneg=True)
     V, Y = cp.Variable((m, d)), cp.Variable((d, d), symmetric=True)
-    # One expression for all the terms compiles ten times faster than a parameter for each.
-    residual = cp.sum(cp.multiply(factors, V[np.repeat(np.arange(m), d)]), axis=1)
-    objective = cp.sum_squares(residual) - 2 * cp.sum(cp.multiply(pulls, V)) + penalty * cp.trace(Y)
-    blocks = [cp.bmat([[Y, V[i : i + 1].T], [V[i : i + 1], np.ones((1, 1))]]) >> 0 for i in range(m)]
-    outputs = [V, Y, *(block.dual_variables[0] for block in blocks)]
-    with torch.inference_mode(False):
-        problem = cp.Problem(cp.Minimize(objective), blocks)
-        return CvxpyLayer(problem, [factors, pulls, penalty], outputs, solver=cp.DIFFCP)
-
-
-def _optimality_error(H: Tensor, g: Tensor, lam: Tensor, v: Tensor, Y: Tensor, duals: Tensor) -> Tensor:
-    """The largest relative violation of the KKT conditions. The layer reports no status, and its duals are PSD."""
-    if not (v.sum() + Y.sum() + duals.sum()).isfinite():
-        return Y.new_tensor(torch.inf)
-    Hv = (H @ v[..., None])[..., 0]
-    outside = -torch.linalg.eigvalsh(Y - v[:, :, None] * v[:, None]).min()
-    gap = 2 * ((Hv - g) * v).sum() + lam * Y.trace() + duals[:, -1, -1].sum()
-    errors = torch.stack(
-        [
-            outside / (1 + Y.trace()),
-            (Hv - g - duals[:, -1, :-1]).abs().max(),
-            (duals[:, :-1, :-1].sum(0) - lam * torch.eye(len(Y))).abs().max() / (1 + lam),
-            gap.abs(),
-        ]
+    squares = cp.sum([cp.quad_form(V[term], hessian) for term, hessian in enumerate(hessians)])
+    objective = squares - 2 * cp.sum(cp.multiply(pulls, V)) + penalty * cp.trace(Y)
+    # One stack of the blocks [[Y, v], [v', 1]] compiles four times faster than a constraint for each term.
+    top = cp.concatenate([cp.broadcast_to(Y, (m, d, d)), cp.reshape(V, (m, d, 1), order="C")], axis=2)
+    bottom = cp.concatenate([cp.reshape(V, (m, 1, d), order="C"), np.ones((m, 1, 1))], axis=2)
+    problem = cp.Problem(cp.Minimize(objective), [cp.concatenate([top, bottom], axis=1) >> 0])
+    accepted = dict.fromkeys(("reduced_tol_gap_abs", "reduced_tol_gap_rel", "reduced_tol_feas"), 100 * tolerance)
+    method = moreau.IPMSettings(
+        # An offset's error can be the square root of the duality gap, so Moreau aims far below the tolerance.
+        tol_gap_abs=1e-4 * tolerance,
+        tol_gap_rel=1e-4 * tolerance,
+        tol_feas=tolerance,
+        **accepted,
+        max_step_fraction=0.9,  # longer steps leave the central path, and save no iterations
+        direct_solve_method="faer-1t" if device.type == "cpu" else "cudss",
+        diff_method="exact",
+        equilibrate_enable=False,  # it would undo the caller's choice of units
+        chordal_decomposition_enable=False,
     )
-    return errors.max() / (1 + (g * v).sum().abs())
+    settings = {"solver": "ipm", "max_iter": min(max_steps, 2**31 - 1), "verbose": False, "ipm_settings": method}
+    return CvxpyLayer(problem, [*hessians, pulls, penalty], [V, Y], solver=cp.MOREAU, solver_args=settings).to(device)

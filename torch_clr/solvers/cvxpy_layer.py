@@ -5,27 +5,33 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.nn.functional import pad
 
 from torch_clr.solvers.interface import SolverResult
-from torch_clr.solvers.problem import scaled
+from torch_clr.solvers.problem import Problem, scaled
+from torch_clr.solvers.start import first_iterate
 from torch_clr.solvers.trust_region import best_inside
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.transforming import transformed, uncompiled
 
-# SCS's tolerance is absolute, so it leaves a term that is this much smaller than the largest one loosely placed.
+# Moreau's tolerance is on the whole objective, so it places a term loosely that is this much smaller than the largest.
 LIGHT_SHARE = 1e-3
+# In scaled units, an eigenvalue of H that is less negative than this is taken for rounding.
+_ROUNDING = 1e-10
 
 
 @dataclass(frozen=True, kw_only=True)
 class CvxpyLayersSolver:
-    """The `Solver` named "cvxpylayers": SCS through cvxpylayers, on the CPU, with first derivatives only.
+    """The `Solver` named "cvxpylayers": Moreau's interior-point method through cvxpylayers, with first derivatives.
+
+    It solves on the CPU, or on the tensors' own GPU if Moreau's CUDA build is installed.
 
     Parameters
     ----------
     tolerance : float
-        SCS's `eps`. An answer counts as converged if it meets the optimality conditions to 100 times this.
+        Of the duality gap and the residuals. An answer counts as converged if it meets them to 100 times this.
     max_steps : int
-        SCS's `max_iters`.
+        Interior-point steps, after which a problem is reported as not converged.
     max_entries : int
         A problem with more than this many entries m·d² in its matrices H is refused.
     """
@@ -53,22 +59,65 @@ class CvxpyLayersSolver:
     ) -> SolverResult:
         self.check_size(*pulls.shape)
         # Imported here so that the default path never loads cvxpy.
-        from torch_clr.solvers.cone_program import solve
+        from torch_clr.solvers.cone_program import device_for
 
         problem, units = scaled(hessians, pulls, trace_penalty)
         if transformed(*problem) or any(unpack_dual(tensor).tangent is not None for tensor in problem):
             raise NotImplementedError(
                 'cvxpylayers has no torch.func or forward mode: use solver="native", or torch.autograd.grad'
             )
-        H, g, lam, share = (tensor.cpu() for tensor in problem)
-        with torch.device("cpu"):
-            offsets, ellipsoid, converged = torch.zeros_like(g), torch.zeros_like(H[:, 0]), torch.zeros_like(lam).bool()
-            # One problem at a time, so that a failure loses only that one, and its padding can be left out.
-            for item in units.posed.nonzero().view(-1).tolist():
-                live = share[item] > 0
-                v, Y, converged[item] = solve(H[item, live], g[item, live], lam[item], self.tolerance, self.max_steps)
-                offsets[item, live], ellipsoid[item] = v, Y
-                light = live & (share[item] < LIGHT_SHARE)
-                if light.any() and Y.trace() > 0:
-                    offsets[item, light] = best_inside(H[item, light], g[item, light], Y)
+        device = device_for(pulls)
+        H, g, _, share = problem = Problem(*(tensor.to(device) for tensor in problem))
+        eye = torch.eye(g.shape[2], dtype=g.dtype, device=device)
+        # Moreau takes convexity on trust.
+        convex = ~torch.linalg.cholesky_ex(H.detach() + _ROUNDING * eye).info.any(1)
+        counts = ((share > 0).sum(1) * (units.posed.to(device) & convex)).tolist()
+        offsets, ellipsoid, converged = torch.zeros_like(g), torch.zeros_like(H[:, 0]), torch.zeros_like(convex)
+        # Problems with about as many terms are one batch. So no answer depends on padding, or on the other problems.
+        sizes = torch.tensor([_padded_size(count) for count in counts], device=device)
+        for size in sizes[sizes > 0].unique().tolist():
+            items = sizes == size
+            batch = Problem(*(tensor[items] for tensor in problem))
+            offsets[items], ellipsoid[items], converged[items] = self._solve(batch, size)
+        light = (share > 0) & (share < LIGHT_SHARE) & converged[:, None]
+        for item in light.any(1).nonzero().view(-1).tolist():
+            terms = light[item]
+            offsets[item, terms] = best_inside(H[item, terms], g[item, terms], ellipsoid[item].clone())
         return units.restore(*(tensor.to(pulls.device) for tensor in (offsets, ellipsoid, converged)))
+
+    def _solve(self, problem: Problem, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Solve problems of at most `size` terms, apart from their padding, with the layer for that many."""
+        from torch_clr.solvers.cone_program import solve
+
+        (_, terms, dim), extra = problem.g.shape, max(0, size - problem.g.shape[1])
+        live = pad(problem.share > 0, (0, extra))
+        order = live.argsort(dim=1, descending=True, stable=True)[:, :size, None]
+        length, gain = _balanced_units(problem)
+        H = pad(problem.H * gain[..., None], (0, 0, 0, 0, 0, extra))
+        g = pad(problem.g * gain / length, (0, 0, 0, extra))
+        # Spare terms have H = I and g = 0, so they sit at the centre and leave the solution unique.
+        H = H.where(live[..., None, None], torch.eye(dim, dtype=H.dtype, device=H.device))
+        data = H.take_along_dim(order[..., None], 1), g.take_along_dim(order, 1), problem.lam * gain.view(-1)
+        v, Y, converged = solve(*data, self.tolerance, self.max_steps)
+        offsets = torch.zeros_like(g).scatter(1, order.expand_as(v), v).where(live[..., None], 0)
+        return offsets[:, :terms] * length, Y * length**2, converged
+
+
+def _balanced_units(problem: Problem) -> tuple[Tensor, Tensor]:
+    """A unit of length and a factor on the objective, (B, 1, 1), in which the cones and their duals are alike in size.
+
+    Moreau regularises the system that it differentiates, which in other units can make a gradient 10% wrong or more.
+    Measured against the native solver, it does best with tr Y near 2 and λ near a quarter, while H stays near 1.
+    """
+    with torch.no_grad():
+        length = 0.7 * torch.linalg.matrix_norm(first_iterate(problem, None).L, keepdim=True)
+        units = torch.stack([length, (0.25 / problem.lam).clamp(0.05, 3).view_as(length)])
+        # They move in steps, since Moreau's last iterations would magnify even a difference in their rounding.
+        length, gain = (4 * units.log2()).round().div(4).exp2()
+    return length, gain
+
+
+def _padded_size(terms: int) -> int:
+    """Round up to four significant bits: at most an eighth more terms, and few enough sizes for the cache to hit."""
+    step = 1 << max(0, terms.bit_length() - 4)
+    return -(-terms // step) * step
