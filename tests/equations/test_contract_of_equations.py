@@ -9,6 +9,7 @@ EQUATIONS = [
     clr.equations.LeastSquares(),
     clr.equations.Ridge(5.0),
     clr.equations.Sparse(2),
+    clr.equations.GuardedLeastSquares(),
     clr.equations.Quantile(0.3),
 ]
 pytestmark = [pytest.mark.parametrize("equation", EQUATIONS, ids=repr), pytest.mark.filterwarnings("error")]

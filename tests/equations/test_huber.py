@@ -70,3 +70,12 @@ def test_a_fit_by_sums_from_a_sample_is_near_the_fit_on_all_rows():
     damped = weight * plan.damping(y, z)
     losses = TermLosses.from_sums(gram(torch.cat([-z[:, None], y], 1), damped)[None], damped.sum()[None])
     np.testing.assert_allclose(plan.solve(losses)[0], Huber()(y, z, weight), atol=0.01)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_is_no_worse_than_a_constant_where_a_slope_fails_along_a_long_tail(seed):
+    y, z, weight = table(seed, 2000)
+    y[:, 0] = (1.4 * y[:, 0]).exp()
+    z = y[:, 0].clamp(max=5) + 0.1 * y[:, 1] + 0.02 * z
+    errors = [(y @ each(y, z, weight) - z).square() @ weight for each in (Huber(shrink=False), Huber())]
+    assert errors[1] < (z - z @ weight / weight.sum()).square() @ weight < errors[0]

@@ -2,6 +2,7 @@
 
 from torch_clr.equations.defaults import default_equation
 from torch_clr.equations.generalised import Generalised
+from torch_clr.equations.guarded import GuardedLeastSquares
 from torch_clr.equations.huber import Huber
 from torch_clr.equations.protocol import Equation, FitBySums
 from torch_clr.equations.quadratic import LeastSquares, Ridge
@@ -13,6 +14,7 @@ __all__ = [
     "Equation",
     "FitBySums",
     "Generalised",
+    "GuardedLeastSquares",
     "Huber",
     "LeastSquares",
     "Quantile",

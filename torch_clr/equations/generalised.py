@@ -13,7 +13,9 @@ from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.notices import warn_if_outermost
 
 _MAX_MOVE = 3.0  # no step moves a row's linear predictor by more than this
-_CERTAIN = 1e-7  # a row with less than this share of the usual curvature is predicted with certainty, and may move on
+_MAX_LINEAR = 40.0  # the steps follow no row's linear predictor farther than this from the constant fit
+_CERTAIN = 1e-7  # a row with less than this share of the usual curvature doesn't hold up convergence
+_SEPARATED = 1e-4  # with less than this share of the usual curvature on average, the fit separates the classes
 _PRIOR_ROWS = 1.0  # the weight of the prior of an equation that keeps totals
 _EARLY_STEPS = 2  # those of a rough fit, and those after which a full fit makes its choices again
 
@@ -25,9 +27,9 @@ class Generalised(Equation):
     family needs one call, on `link(z)`. The weights are on the link's scale, and `z` is in the target's own units.
     Gradients reach `y`, `z`, the weights and the offset, through all the steps.
 
-    The fit is finite even where the likelihood has no maximum. If the rows separate the classes, it stops once the
-    deviance no longer falls. If they all have the same outcome, such as no claims, it is a constant that expects half
-    a row of the other outcome.
+    The fit is finite even where the likelihood has no maximum. If the rows separate the classes, it stops once they
+    are all predicted with near certainty. If they all have the same outcome, such as no claims, it is a constant that
+    expects half a row of the other outcome.
 
     Parameters
     ----------
@@ -175,6 +177,7 @@ class Generalised(Equation):
             equation = held(self.equation, linear) if step == _EARLY_STEPS else equation
             response, curvature = working(linear)
             fitted = predictions(within, equation(y, response, weight * curvature))
+            fitted = fitted.clamp(prior.constant - _MAX_LINEAR, prior.constant + _MAX_LINEAR)
             move = (fitted - linear).clamp(-_MAX_MOVE, _MAX_MOVE) * counted
             # Steps that swing back and forth are halved. Their lengths are measured by the deviance's curvature.
             metric = (share * (curvature - _CERTAIN).clamp(min=0) * move).detach()
@@ -182,8 +185,10 @@ class Generalised(Equation):
             if step > _EARLY_STEPS:
                 rate = rate.where((along >= 0) | (along < -2 * length), rate / 2)
             linear, last = linear + rate * going * move, move
-            if step >= _EARLY_STEPS and not (going := going & (rate.square() * length > self.tolerance**2)).any():
-                break
+            if step >= _EARLY_STEPS:
+                going = going & (rate.square() * length > self.tolerance**2) & (_mean(curvature, share) > _SEPARATED)
+                if not going.any():
+                    break
         else:
             if not self._is_rough:
                 warn_if_outermost(f"a generalised linear fit did not converge in {self.max_steps} Newton steps")

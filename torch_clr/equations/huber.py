@@ -4,32 +4,37 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on
-from torch_clr.equations.protocol import Equation, FitBySums, predictions
-from torch_clr.equations.quadratic import inverse_products, mean_products
-from torch_clr.losses import TermLosses, least_squares, quadratic_forms
+from torch_clr.equations.intercept import Origin, intercept_on
+from torch_clr.equations.protocol import Equation, FitBySums, effective_rows, predictions, shares_of, weighted_mean
+from torch_clr.equations.ranges import wild_rows
+from torch_clr.equations.ridge_fits import (
+    MAX_RESIDUAL,
+    NORMAL_RATIO,
+    Moments,
+    RidgeFit,
+    best_ridge,
+    closeness,
+    excess_over_constant,
+    left_out_by_ridge,
+)
+from torch_clr.losses import TermLosses, quadratic_forms
 from torch_clr.support.checks import require_count, require_positive
 
-# Ridges in rows, as multiples of the share of the target's variance that is noise.
-_LADDER = (0.25, 2.0, 8.0, 32.0, 128.0)
-_NORMAL = 1.2533  # a normal distribution's standard deviation over its mean absolute value
-_WILD = 20.0  # no residual moves the intercept by more than this many standard deviations would
-_FAR = 6.0  # mean absolute deviations: a cell farther out has next to no say in the first fit
-_SAY = 3.0  # standard errors by which the far rows together may move the fit
-_FLAT = 1e-4  # of a column's size: a smaller deviation is none
-_COLUMNS = 16  # looked at together, which bounds the memory
-_FREE, _FORCED = 1e-4, 1e-9  # the fit must pass through a row whose leverage is within the first of 1
-_UNKNOWN = 1e100  # the residual of such a row, as far as the others can vouch for it
-_FLOOR = 1e-12  # of the target's spread: residuals below it are rounding
+_FAR = 6.0  # mean absolute deviations: a cell farther out has almost no weight in the first fit
+_FAR_INFLUENCE = 3.0  # standard errors by which the far rows together may move the fit
+_FLAT = 1e-4  # a deviation below this share of a column's size counts as none
+_COLUMNS = 16  # so many columns are looked at together, which bounds the memory
+_UNKNOWN = 1e100  # stands for the leave-one-out residual of a row that the others can't predict
+_FLOOR = 1e-12  # residuals below this share of the target's spread are rounding
 
 
 class Huber(Equation):
     """Huber regression with bounded leverage, and slopes shrunk as far as leave-one-out errors ask.
 
     Its cost is still the squared error, so the intercept makes the mean residual 0. Neither the columns' units nor
-    those of the weights matter.
+    those of the weights matter. With `reach` and `shrink`, its squared error on the rows that have no wild cell is
+    never above that of a constant.
 
     Parameters
     ----------
@@ -43,7 +48,12 @@ class Huber(Equation):
     shrink, recentre : bool
         Whether to shrink the slopes, and whether to move the intercept to the mean residual.
     rounds : int
-        Of reweighting.
+        How many times the rows are reweighted.
+
+    Raises
+    ------
+    ValueError
+        If `delta`, `scale` or `reach` is not a positive number, or `rounds` is not a count.
 
     Examples
     --------
@@ -79,160 +89,165 @@ class Huber(Equation):
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         rows = _Rows.of(y, z, weight)
-        fit, _, _, shift = self._fit(rows)
-        weights = rows.origin.restored(fit.weights + rows.intercept * shift / rows.level)
-        return weights * rows.share.any(-1, keepdim=True), z - fit.left_out + shift
+        found = self._fit(rows)
+        weights = rows.origin.restored(found.fit.weights + found.correction)
+        return weights * rows.share.any(-1, keepdim=True), z - found.left_out
 
     def rough(self) -> "Huber":
         return Huber(self.delta, scale=self.scale, reach=self.reach, shrink=False, recentre=self.recentre, rounds=1)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        """One more round on all the rows, from the fit on the sample."""
+        """Plan one more round of reweighting on all the rows, from the fit on this sample of them."""
         rows = _Rows.of(y, z, weight)
-        fit, scale, bound, shift = self._fit(rows)
+        found = self._fit(rows)
 
         def damping(y: Tensor, z: Tensor) -> Tensor:
             y, z = rows.origin.moved(y, z)
-            residuals, distances = z - predictions(y, fit.weights), quadratic_forms(y, fit.precision)
-            damped = self._nearness(rows, distances, residuals, scale) * self._closeness(residuals, scale)
-            return damped.maximum(_influence(rows, distances, residuals, bound))
+            residuals, distances = z - predictions(y, found.fit.weights), quadratic_forms(y, found.fit.precision)
+            bound = self.delta * found.scale
+            damped = self._nearness(rows, distances, residuals, bound) * closeness(residuals, bound)
+            return damped.maximum(_farness(rows, distances) * closeness(_pull(distances, residuals), found.max_pull))
 
         def solve(losses: TermLosses) -> Tensor:
-            centred = Centred.of(losses.matrices, rows.intercept)
-            weights = centred.weights(least_squares(_ridged(centred.matrices, fit.ridge)))
-            return weights + rows.intercept * shift / rows.level
+            moments = Moments.of(losses.matrices[..., 1:, 1:], -losses.matrices[..., 0, 1:], rows.intercept)
+            return moments.solved(found.ridge)[0] + found.correction
 
         return FitBySums(solve, damping)
 
     def extra_repr(self) -> str:
         return f"delta={self.delta}"
 
-    def _fit(self, rows: "_Rows") -> tuple["_Fit", Tensor, Tensor, Tensor]:
-        """The last fit, the standard deviation of its residuals, `_bound`, and what to add to its predictions."""
+    def _fit(self, rows: "_Rows") -> "_Found":
         share = trusted = rows.share if self.reach is None else rows.share * _plainly_usual(rows)
-        for _ in range(self.rounds):
-            fit = _Fit.of(rows, *rows.moments(share))
-            # Each round's scale is that of the rows as the last one weighed them, so a wild row has no say in it.
-            scale = _NORMAL * _mean(fit.residuals.abs(), trusted) + _FLOOR * rows.spread
+        for remaining in reversed(range(self.rounds)):
+            fit = rows.fit(share)
+            # Each round's scale is that of the rows as the last one weighed them, so a wild row doesn't inflate it.
+            scale = NORMAL_RATIO * weighted_mean(fit.residuals.abs(), trusted) + rows.floor
             scale = scale if self.scale is None else torch.full_like(scale, self.scale)
-            near = rows.share * self._nearness(rows, fit.distances, fit.left_out.where(fit.is_free, _UNKNOWN), scale)
-            share = near * self._closeness(fit.residuals, scale)
-            trusted = near * self._closeness(fit.residuals, 2 * scale)
-        bound = self._bound(rows, fit, scale)
-        moments = rows.moments(share.maximum(rows.share * _influence(rows, fit.distances, fit.left_out, bound)))
-        fit = _Fit.of(rows, *moments, self._ridge(rows, moments, scale) if self.shrink else None)
-        shift = _mean(fit.residuals.clamp(-_WILD * scale, _WILD * scale), near)
-        return fit, scale, bound, shift * rows.intercept.any(-1, keepdim=True) * self.recentre
+            bound = self.delta * scale
+            near = rows.share * self._nearness(rows, fit.distances, fit.left_out.where(fit.is_free, _UNKNOWN), bound)
+            share = near * closeness(fit.residuals, bound)
+            trusted = near * closeness(fit.residuals, 2 * bound) if remaining else trusted
+        max_pull, influence = self._influence(rows, fit, scale)
+        share = share.maximum(rows.share * influence)
+        ridge = _ridge(rows, share, scale) if self.shrink else None
+        fit = rows.fit(share, ridge)
+        most = MAX_RESIDUAL * scale
+        shift = weighted_mean(fit.residuals.clamp(-most, most), near) * (rows.intercept.sum(-1, True) * self.recentre)
+        correction, left_out = rows.intercept * (shift / rows.level), fit.left_out - shift
+        if self.shrink and self.reach is not None:
+            sound = rows.share * ~wild_rows(rows.y, rows.z, rows.share)
+            plain = rows.fit(sound, ridge)
+            excess = excess_over_constant(fit.residuals - shift, plain.residuals, rows.z, sound, self.recentre)
+            correction, left_out = (
+                correction.lerp(plain.weights - fit.weights, excess),
+                left_out.lerp(plain.left_out, excess),
+            )
+        return _Found(fit, correction, left_out, ridge, scale, max_pull)
 
-    def _closeness(self, residuals: Tensor, scale: Tensor) -> Tensor:
-        return self.delta * scale / residuals.abs().maximum(self.delta * scale)
-
-    def _nearness(self, rows: "_Rows", distances: Tensor, residuals: Tensor, scale: Tensor) -> Tensor:
+    def _nearness(self, rows: "_Rows", distances: Tensor, residuals: Tensor, bound: Tensor) -> Tensor:
         """Less than 1 for a row that is far from the others, unless they predict it well."""
         if self.reach is None:
             return torch.ones_like(distances)
-        d = rows.y.shape[-1]
-        limit = self.reach * (d + 2) * rows.count / (rows.count - d).clamp(min=1)
-        return (limit / distances.maximum(limit)).maximum(self._closeness(residuals, 2 * scale)).square()
+        limit = self.reach * rows.usual_distance
+        return (limit / distances.maximum(limit)).maximum(closeness(residuals, 2 * bound)).square()
 
-    def _bound(self, rows: "_Rows", fit: "_Fit", scale: Tensor) -> Tensor:
-        """The pull that a far row keeps. It shows that a slope doesn't carry that far, and new rows will be far too."""
+    def _influence(self, rows: "_Rows", fit: RidgeFit, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """The most that one far row may pull at the fit, and the (..., N) factor on its weight that allows so much.
+
+        Far rows keep a bounded influence, because they show that a slope doesn't hold that far out, and some new rows
+        will be far too.
+        """
         if self.reach is None:
-            return torch.zeros_like(scale)
-        bound = _SAY * scale * rows.count.sqrt()
-        bounded = _farness(rows, fit.distances) - _influence(rows, fit.distances, fit.left_out, bound)
-        return bound * (rows.count * _mean(bounded, rows.share)).clamp(min=1).rsqrt()
-
-    def _ridge(self, rows: "_Rows", moments: tuple[Tensor, Tensor, Centred], scale: Tensor) -> Tensor:
-        """The step of the ladder with the least leave-one-out error, as a share of each column's variance."""
-        variance = moments[2].matrices[..., :1, 0]
-        unit = scale.square() / (variance + scale.square()) / rows.count
-        with torch.no_grad():
-            errors = (_Fit.of(rows, *moments, step * unit).left_out.abs().minimum(_WILD * scale) for step in _LADDER)
-            losses = torch.cat([_mean((each / scale + _FLOOR) ** 2, rows.share) for each in errors], -1).log()
-            best = (losses <= losses.amin(-1, keepdim=True) + 1e-6).byte().argmax(-1, keepdim=True)
-        return unit * unit.new_tensor(_LADDER)[best]
+            return torch.full_like(scale, 1e-200), torch.zeros_like(fit.distances)
+        farness, pull = _farness(rows, fit.distances), _pull(fit.distances, fit.left_out)
+        most = _FAR_INFLUENCE * scale * rows.count.sqrt()
+        bounded = rows.count * (rows.share * farness * (1 - closeness(pull, most))).sum(-1, keepdim=True)
+        most = most * bounded.clamp(min=1).rsqrt()
+        return most, farness * closeness(pull, most)
 
 
 @dataclass(frozen=True, eq=False)
 class _Rows:
-    """The rows from their `origin`, and each one's `share` of the weight. `count` is their effective number."""
+    """The rows as seen from their `origin`, and each one's `share` of the weight.
+
+    Attributes
+    ----------
+    intercept : (..., d)
+        1 for the intercept's column, whose value is `level`.
+    count, usual_distance, floor, level : (..., 1)
+        The effective number of rows, a row's typical squared distance from the others, and the size of a residual that
+        is only rounding.
+    """
 
     y: Tensor
     z: Tensor
     share: Tensor
-    count: Tensor
-    spread: Tensor
     origin: Origin
     intercept: Tensor
+    count: Tensor
+    usual_distance: Tensor
+    floor: Tensor
     level: Tensor
 
     @classmethod
     def of(cls, y: Tensor, z: Tensor, weight: Tensor) -> "_Rows":
-        origin, total = Origin.of(y, z), weight.double().sum(-1, keepdim=True)
-        intercept, share = intercept_on(y, weight, origin.intercept), weight / total.where(total > 0, 1)
+        origin, share, dim = Origin.of(y, z), shares_of(weight), y.shape[-1]
+        intercept, count = intercept_on(y, weight, origin.intercept).double(), effective_rows(share)
         y, z = origin.moved(y, z)
-        level = _mean(predictions(y, intercept.double()), share).detach()
-        count = 1 / share.square().sum(-1, keepdim=True).where(total > 0, 1)
-        spread = _mean(z.detach().abs().sqrt(), share.detach()).square() + 1e-100
-        return cls(y, z, share, count, spread, origin, intercept, level.where(level != 0, 1))
+        level = (predictions(y, intercept) * share).detach().sum(-1, keepdim=True)
+        floor = _FLOOR * (z.abs().sqrt() * share).detach().sum(-1, keepdim=True).square() + 1e-112
+        usual_distance = (dim + 2) * count / (count - dim).clamp(min=1)
+        return cls(y, z, share, origin, intercept, count, usual_distance, floor, level + (level == 0))
 
-    def moments(self, share: Tensor) -> tuple[Tensor, Tensor, Centred]:
-        matrices, total = mean_products(self.y, self.z, share)
-        return share / total.where(total > 0, 1)[..., None], matrices, Centred.of(matrices, self.intercept)
+    def fit(self, share: Tensor, ridge: Tensor | None = None) -> RidgeFit:
+        return RidgeFit.of(self.y, self.z, share, self.intercept, ridge)
 
 
 @dataclass(frozen=True, eq=False)
-class _Fit:
-    """Weighted least squares. `distances` are squared Mahalanobis distances of each row from the others."""
+class _Found:
+    """The last `fit`, the `correction` to add to its weights, and the leave-one-out residuals after that correction.
 
-    weights: Tensor
-    ridge: Tensor | None
-    precision: Tensor
-    residuals: Tensor
+    `scale` is the standard deviation of its residuals, and `max_pull` is as in `Huber._influence`.
+    """
+
+    fit: RidgeFit
+    correction: Tensor
     left_out: Tensor
-    is_free: Tensor
-    distances: Tensor
+    ridge: Tensor | None
+    scale: Tensor
+    max_pull: Tensor
 
-    @classmethod
-    def of(cls, rows: _Rows, share: Tensor, matrices: Tensor, centred: Centred, ridge: Tensor | None = None) -> "_Fit":
-        penalised = _ridged(centred.matrices, ridge)
-        weights, precision = centred.weights(least_squares(penalised)), inverse_products(matrices, centred, penalised)
-        residuals, distances = rows.z - predictions(rows.y, weights), quadratic_forms(rows.y, precision)
-        free = (1 - distances * share).clamp(min=_FORCED)
-        is_free = free > _FREE
-        return cls(
-            weights, ridge, precision, residuals, (residuals / free).where(is_free, rows.z), is_free, distances / free
-        )
+
+def _ridge(rows: _Rows, share: Tensor, scale: Tensor) -> Tensor:
+    """The (..., 1) ridge with the least leave-one-out error, as a share of each column's variance.
+
+    It tries 1/4, 2, 8, 32 and 128 rows' worth, times the share of the target's variance that is noise.
+    """
+    mean = weighted_mean(rows.z, share) * rows.intercept.sum(-1, keepdim=True)
+    variance, noise = weighted_mean((rows.z - mean).square(), share), scale.square()
+    ladder = torch.logspace(-1, 7, 5, base=2, dtype=scale.dtype, device=scale.device)
+    ridges = noise / (variance + noise) / rows.count * ladder.where(ladder > 1, 0.25)
+    errors = left_out_by_ridge(rows.y, rows.z, share, rows.intercept, ridges).abs() / scale.detach().unsqueeze(-1)
+    return best_ridge(ridges, (errors.clamp(max=MAX_RESIDUAL) + _FLOOR).square(), rows.share)
 
 
 def _farness(rows: _Rows, distances: Tensor) -> Tensor:
+    """0 for a row within twice the usual squared distance, and rising to 1 beyond it."""
     usual = 2 * (rows.y.shape[-1] + 2)
     return 1 - usual / distances.clamp(min=usual)
 
 
-def _influence(rows: _Rows, distances: Tensor, residuals: Tensor, bound: Tensor) -> Tensor:
-    """The factor on a far row's weight at which its distance times its residual is at most `bound`."""
-    return _farness(rows, distances) * bound / (distances.clamp(min=1).sqrt() * residuals.abs()).maximum(bound + 1e-100)
+def _pull(distances: Tensor, residuals: Tensor) -> Tensor:
+    """A row's distance times its residual, which is in proportion to how far it moves the fit."""
+    return distances.clamp(min=1).sqrt() * residuals
 
 
 def _plainly_usual(rows: _Rows) -> Tensor:
     """Near 0 for a row with a cell far from its column's mean. In a fit, several such rows would hide each other."""
-    farthest = torch.zeros_like(rows.share)
-    for cells in (rows.z[..., None, :], *rows.y.mT.split(_COLUMNS, -2)):
-        share = rows.share[..., None]
+    farthest, share = torch.ones_like(rows.share), rows.share.unsqueeze(-1)
+    for cells in torch.cat([rows.z.unsqueeze(-1), rows.y], -1).mT.split(_COLUMNS, -2):
         offsets = (cells - cells @ share).abs()
-        usual = _FAR * (offsets @ share) + _FLAT * (cells.abs() @ share) + 1e-100
+        usual = offsets.add(cells.abs(), alpha=_FLAT / _FAR) @ share * _FAR + 1e-100
         farthest = farthest.maximum((offsets / usual).amax(-2))
-    return (1 - farthest.clamp(1, 10).square()).exp()
-
-
-def _ridged(covariances: Tensor, ridge: Tensor | None) -> Tensor:
-    if ridge is None:
-        return covariances
-    return covariances + torch.diag_embed(pad(ridge * diagonal(covariances)[..., 1:], (1, 0)))
-
-
-def _mean(values: Tensor, weight: Tensor) -> Tensor:
-    total = weight.sum(-1, keepdim=True)
-    return (values * weight).sum(-1, keepdim=True) / total.where(total > 0, 1)
+    return (1 - farthest.clamp(max=10).square()).exp()

@@ -162,17 +162,23 @@ def predictions(y: Tensor, weights: Tensor, limits: Tensor | None = None) -> Ten
     if limits is not None:
         y = y.clamp(limits[..., None, :, 0], limits[..., None, :, 1])
     if y.ndim > 2 and y.shape[-3] == 1 and weights.ndim > 1:
-        return weights @ y[..., 0, :, :].mT
-    return (weights[..., None, :] @ y.mT)[..., 0, :]
+        return weights @ y.squeeze(-3).mT
+    return (weights.unsqueeze(-2) @ y.mT).squeeze(-2)
 
 
 def shares_of(weight: Tensor) -> Tensor:
     """The (..., N) weights in float64, scaled to sum to 1 unless they are all 0."""
     total = (weight := weight.double()).sum(-1, keepdim=True)
-    return weight / total.where(total > 0, 1)
+    return weight / (total + (total == 0))
 
 
 def effective_rows(share: Tensor) -> Tensor:
     """(..., 1): how many rows of equal weight would tell as much as rows with these (..., N) shares. At least 1."""
     squares = share.square().sum(-1, keepdim=True)
-    return squares.where(squares > 0, 1).reciprocal()
+    return (squares + (squares == 0)).reciprocal()
+
+
+def weighted_mean(values: Tensor, weight: Tensor) -> Tensor:
+    """The (..., 1) mean of (..., N) values. It is 0 if no row has a weight."""
+    total = weight.sum(-1, keepdim=True)
+    return (values * weight).sum(-1, keepdim=True) / (total + (total == 0))

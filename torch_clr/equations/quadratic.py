@@ -36,7 +36,7 @@ class LeastSquares(Equation):
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         origin = Origin.of(y, z)
         matrices, sizes = mean_products(*origin.moved(y, z), weight)
-        weights = self._solve(matrices, sizes, intercept_on(y, weight, origin.intercept))
+        weights = self.from_means(matrices, sizes, intercept_on(y, weight, origin.intercept))
         return (origin.restored(weights) * (sizes > 0)[..., None]).to(y.dtype)
 
     def penalised(self, covariances: Tensor, sizes: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class LeastSquares(Equation):
 
     def from_losses(self, losses: TermLosses, intercept: Tensor) -> Tensor:
         """The (..., d) weights for each loss matrix. `intercept` (..., d) marks the constant column, if any."""
-        return self._solve(losses.matrices, losses.sizes, intercept)
+        return self.from_means(losses.matrices, losses.sizes, intercept)
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The weights, and each row's prediction from the other rows, with the penalty held as it is.
@@ -74,7 +74,8 @@ class LeastSquares(Equation):
             return None
         return FitBySums(partial(self.from_losses, intercept=intercept_on(y, weight, Origin.of(y, z).intercept)))
 
-    def _solve(self, matrices: Tensor, sizes: Tensor, intercept: Tensor) -> Tensor:
+    def from_means(self, matrices: Tensor, sizes: Tensor, intercept: Tensor) -> Tensor:
+        """Return the weights of `from_losses`, for (..., d + 1, d + 1) matrices and (...) sizes as plain tensors."""
         centred = Centred.of(matrices, intercept)
         return centred.weights(least_squares(self.penalised(centred.matrices, sizes)))
 

@@ -2,27 +2,33 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from torch_clr.equations.intercept import diagonal, first_of, intercept_among
-from torch_clr.equations.protocol import Equation, FitBySums, effective_rows, shares_of
-from torch_clr.equations.ranges import Ranges, gathered
-from torch_clr.equations.shrinkage import Basis, RidgeFit, best_ridge, ridge_inverse
+from torch_clr.equations.candidates import Basis, Candidates, with_a_row
+from torch_clr.equations.protocol import Equation, FitBySums, predictions, shares_of, weighted_mean
+from torch_clr.equations.ranges import Ranges
+from torch_clr.equations.ridge_fits import (
+    MAX_RESIDUAL,
+    NORMAL_RATIO,
+    Moments,
+    RidgeFit,
+    best_ridge,
+    closeness,
+    excess_over_constant,
+    left_out_by_ridge,
+)
 from torch_clr.equations.subsets import Price, chosen_slots
 from torch_clr.losses import TermLosses
 from torch_clr.support.checks import require_count
 
-_NORMAL = 1.2533  # a normal distribution's standard deviation over its mean absolute value
-_DELTA = 2.0  # a row whose residual is past this many standard deviations weighs less
-_MAX_RESIDUAL = 20.0  # no residual moves the intercept by more than this many standard deviations would
-_ROUNDING = 1e-12
-_REVISIONS = 3
 _THRESHOLD = 4.0
+_DELTA = 2.0  # a row whose residual is past this many standard deviations weighs less
+_REVISIONS = 3  # how often a chosen predictor may be dropped or exchanged
+_LADDER = (-1, 6, 8)  # the first and the last power of 2 among the ridges that are tried, and their number
 
 
 class Select(Equation):
@@ -89,17 +95,16 @@ class Select(Equation):
         return self.left_out(y, z, weight)[0].to(y.dtype)
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights, and each row's prediction from the other rows, with the subset and the limits as they are."""
-        rows = _Rows.of(y, z, weight)
-        robust = self._fit(rows)
-        predicted = z - (robust.fit.left_out - robust.shift)[..., : y.shape[-2]]
-        return rows.weights(robust.basis, robust.fit.weights, robust.shift), predicted
+        """Fit the rows, and predict each from the others, with the subset and the limits as they are."""
+        rows = Candidates.of(y, z, weight)
+        found = self._fit(rows)
+        return rows.weights(found.basis, found.weights + found.correction), z - found.left_out[..., : y.shape[-2]]
 
     def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
-        """The least and the greatest cell of each column on the weighted rows, leaving out wild cells."""
+        """Return the least and the greatest cell of each column on the weighted rows, but for wild cells."""
         if self.extrapolate:
             return None
-        columns, share = _with_a_row(y.mT.double()), _with_a_row(shares_of(weight))
+        columns, share = with_a_row(y.mT.double()), with_a_row(shares_of(weight))
         return torch.cat(Ranges.of(columns, share).ends(columns, share), -1)
 
     def rough(self) -> "Select":
@@ -108,12 +113,13 @@ class Select(Equation):
         return rough
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor) -> Equation:
-        rows = _Rows.of(y, z, weight)
-        share = shares_of(rows.share * _with_a_row(curvature))
-        basis, _ = self._basis(rows, share * ~rows.ranges.wild[..., 1:, :].any(-2))
+        rows = Candidates.of(y, z, weight)
+        share = shares_of(rows.share * with_a_row(curvature))
+        slots = self._slots(rows, share * ~rows.ranges.wild[..., 1:, :].any(-2))
+        basis = rows.basis(slots, limited=not self.extrapolate)[0]
         columns = basis.columns(rows.y)
-        unit = _noise_share(RidgeFit.of(columns, rows.z, share), rows.z, share) / rows.count
-        return _Held(basis, unit if self._is_rough else best_ridge(columns, rows.z, share, unit))
+        residuals = RidgeFit.of(columns, rows.z, share, basis.intercept).residuals
+        return _Held(basis, self._ridge(rows, basis, columns, share, weighted_mean(residuals.square(), share)))
 
     def unknowns(self, dim: int) -> int:
         most = dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
@@ -124,58 +130,84 @@ class Select(Equation):
         return range(dim) if self.plain is None else self.plain
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        """One more round of reweighting on all the rows, with the subset, the ridge and the limits of the sample."""
-        rows = _Rows.of(y, z, weight)
-        robust = self._fit(rows)
-        basis, weights = robust.basis, rows.weights(robust.basis, robust.fit.weights, 0.0)
-        bounded = basis if basis.low is not None else rows.limited(basis)
-        plan = _Held(bounded, robust.ridge).by_sums(y, z, weight)
+        """Plan one more round of reweighting on all the rows, with the subset, ridge and limits of this sample."""
+        rows = Candidates.of(y, z, weight)
+        found = self._fit(rows)
+        basis, weights = rows.basis(found.slots, limited=True)[0], rows.weights(found.basis, found.weights)
+        solve, moved = (
+            _Held(basis, found.ridge).by_sums(y, z, weight).solve,
+            rows.weights(basis, found.weights + found.correction) - weights,
+        )
 
         def damping(y: Tensor, z: Tensor) -> Tensor:
-            residuals = (
-                z - (gathered(weights, basis.places, -1) * basis.used)[..., None, :].matmul(basis.cells(y))[..., 0, :]
-            )
-            return _inside(bounded, y) * _closeness(residuals, robust.scale)
+            return basis.inside(y) * closeness(z - predictions(y.double(), weights), _DELTA * found.scale)
 
-        return FitBySums(lambda losses: plan.solve(losses) + rows.intercept * robust.shift / rows.level, damping)
+        return FitBySums(lambda losses: solve(losses) + moved, damping)
 
     def extra_repr(self) -> str:
         defaults = {"max_predictors": None, "threshold": _THRESHOLD, "extrapolate": False, "recentre": True}
         return ", ".join(f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name])
 
-    def _fit(self, rows: "_Rows") -> "_Robust":
-        share = trusted = choosing = rows.share * ~rows.ranges.wild.any(-2)
-        for _ in range(1 if self._is_rough else 2):
-            basis, sound = self._basis(rows, choosing)
+    def _fit(self, rows: Candidates) -> "_Found":
+        """Choose and reweight in turn. The first choice is made without the rows that have any wild cell."""
+        share = trusted = choosing = tame = rows.share * ~rows.ranges.wild.any(-2)
+        rounds = range(1 if self._is_rough else 2)
+        for _ in rounds:
+            slots = self._slots(rows, choosing)
+            basis, sound = rows.basis(slots, limited=not self.extrapolate)
             columns = basis.columns(rows.y)
-            for _ in range(1 if self._is_rough else 2):
-                fit = RidgeFit.of(columns, rows.z, share)
-                # The scale is that of the rows as the last round weighed them, so that an outlier has no say in it.
-                scale = _NORMAL * _mean(fit.left_out.abs(), trusted) + rows.floor
-                share, credit = sound * _closeness(fit.left_out, scale), _closeness(fit.left_out, 2 * scale)
+            for _ in rounds:
+                residuals = RidgeFit.of(columns, rows.z, share, basis.intercept).left_out
+                # The scale is that of the rows as the last round weighed them, so that an outlier doesn't inflate it.
+                scale = NORMAL_RATIO * weighted_mean(residuals.abs(), trusted) + rows.floor
+                share, credit = sound * closeness(residuals, _DELTA * scale), closeness(residuals, 2 * _DELTA * scale)
                 trusted = sound * credit
             choosing = trusted * credit
-        ridge = _noise_share(fit, rows.z, choosing) / rows.count
-        ridge = ridge if self._is_rough else best_ridge(columns, rows.z, share, ridge)
-        fit = RidgeFit.of(columns, rows.z, share, ridge)
-        shift = _mean(fit.residuals.clamp(-_MAX_RESIDUAL * scale, _MAX_RESIDUAL * scale), sound)
-        return _Robust(basis, fit, ridge, scale, shift * basis.used[..., :1] * self.recentre)
+        ridge = self._ridge(rows, basis, columns, share, scale.square())
+        fit, most = RidgeFit.of(columns, rows.z, share, basis.intercept, ridge), MAX_RESIDUAL * scale
+        shift = weighted_mean(fit.residuals.clamp(-most, most), sound) * (basis.intercept[..., :1] * self.recentre)
+        correction, left_out = basis.intercept * (shift / rows.level), fit.left_out - shift
+        if not self._is_rough:
+            plain = RidgeFit.of(columns, rows.z, tame, basis.intercept, ridge)
+            excess = excess_over_constant(fit.residuals - shift, plain.residuals, rows.z, tame, self.recentre)
+            correction, left_out = (
+                correction.lerp(plain.weights - fit.weights, excess),
+                left_out.lerp(plain.left_out, excess),
+            )
+        return _Found(slots, basis, fit.weights, correction, left_out, ridge, scale)
 
-    def _basis(self, rows: "_Rows", share: Tensor) -> tuple[Basis, Tensor]:
-        """The columns chosen on rows with these shares, and the shares of the rows that have no wild cell in them."""
+    def _slots(self, rows: Candidates, share: Tensor) -> Tensor:
+        """The places in `[z, y]` of the predictors that are chosen on rows with these shares."""
         dim = rows.y.shape[-1]
-        if self.threshold or (self.max_predictors is not None and self.max_predictors < dim):
-            price = Price(threshold=self.threshold, rows=rows.count[..., 0])
-            slots = chosen_slots(rows.covariances(share), price, self.max_predictors, _REVISIONS * (not self._is_rough))
-        else:
-            slots = torch.arange(1, dim + 1, device=share.device) * ~rows.intercept
-        found, place = rows.intercept.max(-1, keepdim=True)
-        slots = torch.cat([((place + 1) * found).expand(*slots.shape[:-1], 1), slots], -1)
-        used, places = slots > 0, slots[..., None]
-        centre = pad(gathered(rows.ranges.centre, places[..., 1:, :], -2), (0, 0, 1, 0))
-        basis = Basis((slots - 1).clamp(min=0), used, centre * (found / rows.level)[..., None], None, None)
-        sound = rows.share * ~(gathered(rows.ranges.wild, places, -2) & used[..., None]).any(-2)
-        return basis if self.extrapolate else rows.limited(basis), sound
+        if not self.threshold and (self.max_predictors is None or self.max_predictors >= dim):
+            return torch.arange(1, dim + 1, device=share.device) * ~rows.intercept
+        price = Price(threshold=self.threshold, rows=rows.count.squeeze(-1))
+        return chosen_slots(rows.covariances(share), price, self.max_predictors, 0 if self._is_rough else _REVISIONS)
+
+    def _ridge(self, rows: Candidates, basis: Basis, columns: Tensor, share: Tensor, noise: Tensor) -> Tensor:
+        """The (..., 1) ridge with the least leave-one-out error. Those tried grow with the variance of the `noise`."""
+        variance = weighted_mean((rows.z - weighted_mean(rows.z, share)).square(), share)
+        unit = noise / (variance + noise + 1e-200) / rows.count
+        if self._is_rough:
+            return unit
+        ridges = unit * torch.logspace(*_LADDER, base=2, dtype=unit.dtype, device=unit.device)
+        return best_ridge(ridges, left_out_by_ridge(columns, rows.z, share, basis.intercept, ridges).square(), share)
+
+
+@dataclass(frozen=True, eq=False)
+class _Found:
+    """The `weights` of the last fit on the `basis`, and the `correction` to add to them.
+
+    `left_out` are the leave-one-out residuals after that correction, and `scale` is their standard deviation.
+    """
+
+    slots: Tensor
+    basis: Basis
+    weights: Tensor
+    correction: Tensor
+    left_out: Tensor
+    ridge: Tensor
+    scale: Tensor
 
 
 class _Held(Equation):
@@ -186,122 +218,21 @@ class _Held(Equation):
         self.basis, self.ridge = basis, ridge
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        return self.left_out(y, z, weight)[0]
+        moments = Moments.of_rows(self.basis.columns(y), z, shares_of(weight), self.basis.intercept)
+        return predictions(self.basis.lift(y.shape[-1]).mT, moments.solved(self.ridge)[0])
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        level = _mean(z, weight).detach() * self.basis.used[..., :1]
-        columns = self.basis.columns(y)
-        ones = _mean(columns[..., 0, :], weight).detach()
-        level = level / ones.where(ones != 0, 1)
-        fit = RidgeFit.of(columns, z - level * columns[..., 0, :], weight, self.ridge)
-        weights = fit.weights + pad(level, (0, columns.shape[-2] - 1))[..., None, :]
-        return (weights @ self.basis.lift(y.shape[-1]))[..., 0, :], z - fit.left_out
+        fit = RidgeFit.of(self.basis.columns(y), z, weight, self.basis.intercept, self.ridge)
+        linear = (z - fit.left_out).where(fit.is_free, weighted_mean(z, weight))
+        return predictions(self.basis.lift(y.shape[-1]).mT, fit.weights), linear
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        lift = self.basis.lift(y.shape[-1])
+        basis, lift = self.basis, self.basis.lift(y.shape[-1])
 
         def solve(losses: TermLosses) -> Tensor:
-            inverse = ridge_inverse(lift @ losses.matrices[..., 1:, 1:] @ lift.mT, self.ridge)
-            return -(losses.matrices[..., :1, 1:] @ lift.mT @ inverse @ lift)[..., 0, :]
+            products, pull = lift @ losses.matrices[..., 1:, 1:] @ lift.mT, -losses.matrices[..., :1, 1:] @ lift.mT
+            weights = Moments.of(products, pull.squeeze(-2), basis.intercept).solved(self.ridge)[0]
+            return (weights.unsqueeze(-2) @ lift).squeeze(-2)
 
         # The sums hold the cells as they are, so the few rows beyond the limits are left out of them.
-        return FitBySums(solve, None if self.basis.low is None else lambda y, _: _inside(self.basis, y).double())
-
-
-@dataclass(frozen=True, eq=False)
-class _Robust:
-    """The last fit, its ridge, the standard deviation of its residuals, and what to add to its predictions."""
-
-    basis: Basis
-    fit: RidgeFit
-    ridge: Tensor
-    scale: Tensor
-    shift: Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class _Rows:
-    """The rows of a fit. `z` is measured from `origin`, and `ranges` are those of `[z, y]`.
-
-    `count` is the effective number of rows, `level` the value of the intercept's column, and `floor` the size of a
-    residual that is only rounding. Each is (..., 1).
-    """
-
-    y: Tensor
-    z: Tensor
-    share: Tensor
-    count: Tensor
-    ranges: Ranges
-    intercept: Tensor
-    level: Tensor
-    origin: Tensor
-    floor: Tensor
-
-    @classmethod
-    def of(cls, y: Tensor, z: Tensor, weight: Tensor) -> "_Rows":
-        columns, z, share = _with_a_row(y.mT.double()), _with_a_row(z.double()), _with_a_row(shares_of(weight))
-        batch = torch.broadcast_shapes(columns.shape[:-2], z.shape[:-1])
-        ranges = Ranges.of(
-            torch.cat([z[..., None, :].expand(*batch, -1, -1), columns.expand(*batch, -1, -1)], -2), share
-        )
-        centre = ranges.centre[..., 0]
-        everywhere = intercept_among(columns.detach().amin(-1), columns.detach().amax(-1))
-        constant = ~ranges.offsets[..., 1:, :].any(-1) & (centre[..., 1:] != 0)
-        intercept = everywhere.where(everywhere.any(-1, keepdim=True), first_of(constant))
-        level = (centre[..., 1:] * intercept).sum(-1, keepdim=True)
-        level = level.where(level != 0, 1)
-        origin = centre[..., :1] / level
-        ones = (intercept.double()[..., None, :] @ columns)[..., 0, :]
-        z = z - origin * ones
-        floor = _ROUNDING * (z.detach().abs().sqrt() * share.detach()).sum(-1, keepdim=True).square() + 1e-100
-        return cls(columns.mT, z, share, effective_rows(share), ranges, intercept, level, origin, floor)
-
-    def covariances(self, share: Tensor) -> Tensor:
-        """Of `[z, y]`, with zeros for the intercept and any constant column. Without an intercept, mean products."""
-        share, found = shares_of(share.detach())[..., None, :], self.intercept.any(-1)[..., None, None]
-        weighted = self.ranges.offsets * share
-        products, means = weighted @ self.ranges.offsets.mT, weighted.sum(-1, keepdim=True)
-        centre = (self.ranges.centre + means) * ~found
-        covariances = products - means * means.mT + centre * centre.mT
-        varies = (diagonal(covariances) > _ROUNDING * diagonal(products)) & pad(~self.intercept, (1, 0), value=True)
-        return covariances * (varies[..., :, None] & varies[..., None, :])
-
-    def limited(self, basis: Basis) -> Basis:
-        """The basis with the limits of its columns."""
-        places = basis.places[..., None] + 1
-        own = replace(
-            self.ranges, centre=gathered(self.ranges.centre, places, -2), wild=gathered(self.ranges.wild, places, -2)
-        )
-        low, high = own.ends(basis.cells(self.y), self.share)
-        return replace(basis, low=low, high=high)
-
-    def weights(self, basis: Basis, weights: Tensor, shift: Tensor | float) -> Tensor:
-        """The (..., d) weights for `y`, from those for the basis. All are 0 if no row has a weight."""
-        weights = (weights @ basis.lift(self.y.shape[-1]))[..., 0, :] + self.intercept * (
-            self.origin + shift / self.level
-        )
-        return weights * self.share.any(-1, keepdim=True)
-
-
-def _with_a_row(values: Tensor) -> Tensor:
-    """A table of no rows gets one of zeros."""
-    return values if values.shape[-1] else pad(values, (0, 1))
-
-
-def _inside(basis: Basis, y: Tensor) -> Tensor:
-    cells = basis.cells(y)
-    return ((cells == cells.clamp(basis.low, basis.high)) | ~basis.used[..., None]).all(-2)
-
-
-def _noise_share(fit: RidgeFit, z: Tensor, share: Tensor) -> Tensor:
-    """(..., 1): the share of the variance of `z` that the fit leaves. The ridges that are tried grow with it."""
-    noise = _mean(fit.residuals.square(), share)
-    return noise / (_mean((z - _mean(z, share)).square(), share) + noise + 1e-200)
-
-
-def _closeness(residuals: Tensor, scale: Tensor) -> Tensor:
-    return _DELTA * scale / residuals.abs().maximum(_DELTA * scale)
-
-
-def _mean(values: Tensor, weight: Tensor) -> Tensor:
-    return (values * shares_of(weight)).sum(-1, keepdim=True)
+        return FitBySums(solve, None if basis.low is None else lambda y, _: basis.inside(y).double())

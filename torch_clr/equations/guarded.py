@@ -1,0 +1,237 @@
+"""Least squares with two guards, against wild predictor cells and nearly collinear columns: the global fit."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on
+from torch_clr.equations.protocol import Equation, FitBySums, predictions, shares_of
+from torch_clr.equations.quadratic import LeastSquares, mean_products
+from torch_clr.equations.sparse import Sparse
+from torch_clr.losses import gram, homogeneous, least_squares
+from torch_clr.support.checks import require_count
+
+_THIN = 1e-3  # a combination of standardised predictors with less variance than this is nearly constant
+_EVIDENT = 4.0  # standard errors that show the target to depend on one, as it may on the difference of two times
+_FAR = 8.0  # a far row's squared distance is this many times the 95th percentile
+# A row is wild if the fit of the other rows misses it by this many times their error, and it lies this many times as
+# far out as the nearest far row could. Nearer ones are usually a column's own long tail, which new rows will have too.
+_WILD_RESIDUAL, _WILD_DISTANCE = 10.0, 3.0
+_ROWS_EACH = 3  # with fewer rows for each predictor, no row can be told from the rest, and any columns look collinear
+_THINNEST = 1e-6  # in a distance, a direction with less than this share of a column's variance counts as having that
+_TRIMMINGS = 4
+
+
+class GuardedLeastSquares(Equation):
+    """Least squares that leaves out wild rows, and gives no slope to a nearly constant combination of predictors.
+
+    A row is wild if its numbers lie very far from those of the others, and their fit misses it badly. A nearly constant
+    combination keeps its slope if the target evidently depends on it. On rows with neither, this is `LeastSquares`.
+    Gradients hold the guards fixed. Inside `Generalised`, every row that lies so far out is left out.
+
+    Parameters
+    ----------
+    max_predictors : int, optional
+        The most slopes, which are chosen as in `Sparse`. That keeps one of several collinear columns by itself.
+
+    Raises
+    ------
+    ValueError
+        If `max_predictors` is not a count.
+
+    Examples
+    --------
+    >>> y = torch.stack([torch.ones(50), torch.arange(50.0)], -1).double()
+    >>> z, y[7, 1] = 3 + 2 * y[:, 1], -9999
+    >>> GuardedLeastSquares()(y, z, torch.ones(50).double()).round(decimals=6).tolist()
+    [3.0, 2.0]
+    """
+
+    degree = 2.0
+    takes_offsets = True
+
+    def __init__(self, max_predictors: int | None = None) -> None:
+        super().__init__()
+        if max_predictors is not None:
+            require_count("max_predictors", max_predictors, least=0)
+        self.max_predictors = max_predictors
+
+    def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+        return self.guards(y, z, weight).fit(y, z, weight).to(y.dtype)
+
+    def guards(self, y: Tensor, z: Tensor, weight: Tensor) -> "Guards":
+        """Learn from these rows what to guard against.
+
+        Returns
+        -------
+        Guards
+            Which say what rows are `wild` and what predictors are `collinear`, and can `fit` these rows or others.
+        """
+        y, z, weight = y.detach(), z.detach(), weight.detach().double()
+        if not y.shape[-2]:
+            y, z, weight = pad(y, (0, 0, 0, 1)), pad(z, (0, 1)), pad(weight, (0, 1))
+        origin = Origin.of(y, z)
+        intercept = intercept_on(y, weight, origin.intercept)
+        y, z = origin.moved(y, z)
+        enough = (weight > 0).sum(-1, keepdim=True) >= _ROWS_EACH * y.shape[-1]
+        centre, whitening, far = _scatter(y, weight, enough)
+        matrices, sizes = mean_products(y, z, weight * ~far)
+        covariances = Centred.of(matrices, intercept).matrices
+        projection, thin = _sound_directions(covariances, ((weight > 0) & ~far).sum(-1, keepdim=True), enough)
+        solver = LeastSquares() if self.max_predictors is None else Sparse(self.max_predictors)
+        projection = projection if self.max_predictors is None else None
+        guards = Guards(solver, origin, intercept, centre, whitening, projection, thin)
+        trimmed = guards.solve(matrices, sizes)
+        errors = homogeneous(trimmed)[..., None, :]
+        loss = (errors @ matrices @ errors.mT)[..., 0].maximum(1e-12 * matrices[..., :1, 0])
+        return replace(guards, trimmed=trimmed, max_residual=_WILD_RESIDUAL * loss.sqrt())
+
+    def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor) -> Equation:
+        # A working response follows the last fit wherever that goes, so its residual can't clear a remote row.
+        return _Held(replace(self.guards(y, z, weight), trimmed=None))
+
+    def unknowns(self, dim: int) -> int:
+        return dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
+
+    def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
+        """Plan the fit of all the rows, with the guards of this sample of them. Its damping is 0 on a wild row."""
+        return self.guards(y, z, weight).by_sums()
+
+    def extra_repr(self) -> str:
+        return "" if self.max_predictors is None else f"max_predictors={self.max_predictors}"
+
+
+@dataclass(frozen=True, eq=False)
+class Guards:
+    """What `GuardedLeastSquares` has learned from some rows, as seen from their `origin`.
+
+    Attributes
+    ----------
+    centre, whitening : (..., 1, d), (..., d, d)
+        A row is far if `(row - centre) @ whitening` is longer than 1.
+    projection : (..., d, d) or None
+        Removes from any slopes the part that the rows can't tell.
+    thin : (..., d, d)
+        Projects the standardised predictors on their nearly constant combinations.
+    trimmed, max_residual : (..., d), (..., 1), or None
+        The fit without the far rows, and the largest residual from it that a remote row may have.
+    """
+
+    solver: LeastSquares
+    origin: Origin
+    intercept: Tensor
+    centre: Tensor
+    whitening: Tensor
+    projection: Tensor | None
+    thin: Tensor
+    trimmed: Tensor | None = None
+    max_residual: Tensor | None = None
+
+    def wild(self, y: Tensor, z: Tensor) -> Tensor:
+        """Return the (..., N) mask of the rows that the fit leaves out."""
+        y, z = self.origin.moved(y.detach(), z.detach())
+        remote = ((y - self.centre) @ self.whitening).square().sum(-1) > _WILD_DISTANCE**2
+        if self.trimmed is None or self.max_residual is None:
+            return remote
+        return remote & ((z - predictions(y, self.trimmed)).abs() > self.max_residual)
+
+    def collinear(self) -> list[list[int]]:
+        """Return the sets of columns of `y` that are nearly collinear, for a single problem."""
+        # Two predictors belong together if they meet in the thin directions, however those happen to be rotated.
+        meet = self.thin.reshape(self.thin.shape[-2:]).abs() > 2 * _THIN
+        meet = meet & diagonal(meet) & diagonal(meet)[:, None]
+        for _ in range(len(meet).bit_length()):
+            meet = meet.double() @ meet.double() > 0
+        sets = {tuple(row.nonzero()[:, 0].tolist()) for row in meet[diagonal(meet)]}
+        return [list(places) for places in sorted(sets)]
+
+    def fit(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+        """Return the (..., d) weights of these rows, under these guards."""
+        origin = Origin.of(y, z)
+        matrices, sizes = mean_products(*origin.moved(y, z), weight * ~self.wild(y, z))
+        return origin.restored(self.solve(matrices, sizes)) * (sizes > 0)[..., None]
+
+    def by_sums(self) -> FitBySums:
+        """Return the same fit, for rows that come in chunks."""
+        return FitBySums(
+            lambda losses: self.solve(losses.matrices, losses.sizes), lambda y, z: 1.0 - self.wild(y, z).double()
+        )
+
+    def solve(self, matrices: Tensor, sizes: Tensor) -> Tensor:
+        """Return the (..., d) weights for the loss matrices of rows that are not wild."""
+        if self.projection is None:
+            return self.solver.from_means(matrices, sizes, self.intercept)
+        centred, lift = Centred.of(matrices, self.intercept), pad(self.projection, (1, 0, 1, 0))
+        lift[..., 0, 0] = 1
+        slopes = least_squares(lift.mT @ centred.matrices @ lift)
+        return centred.weights((self.projection @ slopes[..., None])[..., 0])
+
+
+class _Held(Equation):
+    """Least squares under guards that no longer change."""
+
+    def __init__(self, guards: Guards) -> None:
+        super().__init__()
+        self.guards = guards
+
+    def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+        return self.guards.fit(y, z, weight)
+
+    def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
+        return self.guards.by_sums()
+
+
+def _scatter(y: Tensor, weight: Tensor, enough: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The `centre` and `whitening` of `Guards`, and the (..., N) mask of the far rows.
+
+    Far rows are trimmed and the rest measured again, since the farthest hide the next. A column of two values is left
+    out of the distances, because a rare category is not a wild cell.
+    """
+    counted = (weight > 0)[..., None]
+    least, most = (
+        y.where(counted, torch.inf).amin(-2, keepdim=True),
+        y.where(counted, -torch.inf).amax(-2, keepdim=True),
+    )
+    numbers = ((y > least) & (y < most)).logical_and(counted).any(-2, keepdim=True) & enough[..., None]
+    y, dim = y * numbers, numbers.sum(-1).clamp(min=1)
+    far = torch.zeros_like(y[..., 0], dtype=torch.bool)
+    for _ in range(_TRIMMINGS):
+        share = shares_of(weight * ~far)
+        centre = share[..., None, :] @ y
+        covariances = gram(y - centre, share)
+        variances = diagonal(covariances)[..., None]
+        scale = variances.where(variances > 1e-24 * centre.mT.square(), 1).rsqrt()
+        variances, axes = torch.linalg.eigh(covariances * scale * scale.mT)
+        whitening = axes * variances.clamp(min=_THINNEST).rsqrt()[..., None, :] * scale * numbers.mT
+        squares = ((y - centre) @ whitening).square().sum(-1)
+        usual = _quantile(squares, 0.95, weight).maximum(dim)
+        # In a small table no row can lie very far from a mean that it is part of, so each is left out of it.
+        far, before = squares > usual.maximum(_FAR * usual * (1 - share * (1 + squares))), far
+        if torch.equal(far, before):
+            break
+    return centre, whitening * (_FAR * usual).rsqrt()[..., None], far
+
+
+def _sound_directions(covariances: Tensor, rows: Tensor, enough: Tensor) -> tuple[Tensor, Tensor]:
+    """The `projection` and `thin` of `Guards`, from the covariances of `[-z, y]` on so many rows."""
+    total, variances = covariances[..., :1, 0], diagonal(covariances)[..., 1:]
+    varies = variances > 0
+    scale = variances.where(varies, 1).rsqrt()[..., None]
+    variances, axes = torch.linalg.eigh(covariances[..., 1:, 1:] * scale * scale.mT + torch.diag_embed(1.0 * ~varies))
+    axes, thin = axes * varies[..., None], (variances < _THIN) & enough
+    explained = (covariances[..., :1, 1:] * scale.mT @ axes)[..., 0, :].square()
+    explained = explained / variances.where(variances > 1e-12, torch.inf)
+    freedom = (rows - varies.sum(-1, keepdim=True) - 1).clamp(min=1)
+    noise = (total - explained.sum(-1, keepdim=True)).maximum(1e-12 * total) / freedom
+    dropped = axes * (thin & (explained <= _EVIDENT**2 * noise))[..., None, :]
+    projection = torch.diag_embed(torch.ones_like(variances)) - dropped @ dropped.mT * scale / scale.mT
+    return projection, axes * thin[..., None, :] @ axes.mT
+
+
+def _quantile(values: Tensor, level: float, weight: Tensor) -> Tensor:
+    """The (..., 1) weighted quantile that is one of the values. The allowance keeps a tie from turning on rounding."""
+    ordered, order = values.sort(-1)
+    below = shares_of(weight).expand_as(values).gather(-1, order).cumsum(-1) < level * (1 - 1e-12)
+    return ordered.gather(-1, below.sum(-1, keepdim=True).clamp(max=values.shape[-1] - 1))
