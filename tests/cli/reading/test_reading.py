@@ -2,9 +2,7 @@ import gzip
 import io
 import os
 import re
-import shlex
 import threading
-from argparse import ArgumentParser
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
@@ -18,10 +16,7 @@ import pytest
 import xlwt
 
 from torch_clr import FitWarning
-from torch_clr.cli.opening import opened
 from torch_clr.cli.reading import formats
-from torch_clr.cli.reading.flags import add_reading
-from torch_clr.cli.reading.layout import is_unnamed
 from torch_clr.tabular.coding.kinds import infer_column
 
 pytestmark = pytest.mark.filterwarnings("ignore:read with:torch_clr.FitWarning")
@@ -54,30 +49,6 @@ GERMAN = joined(";").replace(".", ",")
 
 def dated(*dates):
     return CLEAN.replace("2024-01-05", dates[0]).replace("2024-02-21", dates[1]).replace("2024-03-02", dates[2])
-
-
-def chunks(path, flags="", kinds=None, target=None):
-    parser = ArgumentParser()
-    add_reading(parser)
-    parser.set_defaults(table=str(path), **{"target": target} if target else {})
-    with opened(parser.parse_args(shlex.split(flags))) as table:
-        names = [name for name in table.names if not is_unnamed(name)]
-        return [values for _, values in table.chunks(kinds or table.infer_kinds(names))]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, flags="", name="table.csv", **options):
-        if content is not None:
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return pd.concat(chunks(tmp_path / name, flags, **options))
-
-    return read
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(formats, "CHUNK_CELLS", 30)
 
 
 def check(table):
@@ -293,7 +264,7 @@ def test_refusals_name_the_cause(read, content, flags, message):
 
 
 @pytest.mark.parametrize(
-    "suffix", ["xlsx", "xls", "parquet", "dta", "sav", "arff", "csv.gz", "csv.xz", "tar.gz", "ods"]
+    "suffix", ["xlsx", "xls", "parquet", "dta", "sav", "arff", "sas7bdat", "jsonl", "csv.gz", "csv.xz", "tar.gz", "ods"]
 )
 def test_a_file_that_is_not_what_its_name_says(read, suffix):
     with pytest.raises(ValueError, match="save the table as" if suffix == "ods" else "this is not .* or it is damaged"):
@@ -318,6 +289,10 @@ def test_flags_overrule_what_would_be_found(read):
     [
         ("2|3|4|5+", "category"),
         ("01|2|13", "category"),
+        ("01|1|1.0", "category"),
+        ("9|10|11|" * 4 + "other", "category"),
+        ("80.4K|1.9M|" + "|".join(map(str, range(100, 125))), "number"),
+        ("east|east\t|east\u00a0|\u00a0|west", "category"),
         ("1.5|NA|2", "number"),
         ("1,5|2,25|", "number"),
         ("$1,200.50|$3", "number"),
@@ -362,8 +337,9 @@ def test_floats_come_back_bit_for_bit(read):
     assert read("a\n" + "\n".join(map(repr, numbers.tolist())))["a"].tolist() == numbers.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:--skip-footer")
 @pytest.mark.parametrize("footer", [0, 1, 2])
-def test_every_chunk_has_the_same_types(tmp_path, small_chunks, footer):
+def test_every_chunk_has_the_same_types(chunks, tmp_path, small_chunks, footer):
     rows = [f"{n % 3},{'' if n < 7 else 'x'},{'ab'[n % 2] if n < 3 else 7}" for n in range(14)]
     (tmp_path / "t.csv").write_text("\n".join(["count,late,mixed", *rows]))
     found = chunks(tmp_path / "t.csv", f"--skip-footer {footer}")
@@ -446,7 +422,7 @@ def test_parquet_views_binary_columns_and_folders(read, tmp_path):
         read(None, name="folder")
 
 
-def test_parquet_keeps_its_types(read, tmp_path, small_chunks):
+def test_parquet_keeps_its_types(chunks, read, tmp_path, small_chunks):
     EXPECTED.set_axis([7, 3, 5]).to_parquet(tmp_path / "a.parquet")
     check(read(None, name="a.parquet"))
     columns = {
@@ -462,13 +438,13 @@ def test_parquet_keeps_its_types(read, tmp_path, small_chunks):
     assert first.iloc[0].tolist() == [1, 1.5, pd.Timestamp("2024-01-05"), pd.Timestamp("2024-01-05 12:00Z"), "1"]
 
 
-def test_standard_input(monkeypatch):
+def test_standard_input(chunks, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(CLEAN.encode())))
     check(pd.concat(chunks("-")))
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
-def test_a_pipe_is_read_once(tmp_path):
+def test_a_pipe_is_read_once(chunks, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[CLEAN.encode()], daemon=True).start()
     check(pd.concat(chunks(tmp_path / "pipe")))

@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 from torch_clr import ConditionalRegressor, FitWarning
+from torch_clr.tabular.coding.kinds import Column, conversion, infer_column
 
 pytestmark = pytest.mark.usefixtures("quick_search")
 
@@ -37,6 +38,7 @@ def tiled(*values):
         (tiled("NA", "None", "nan", None), "category"),
         (tiled("01234", "56789"), "category"),
         (tiled("2", "3", "4", "5more"), "category"),
+        (tiled("9", "10", "11", "12", "other"), "category"),
         (tiled("2024_01", "2024_02"), "category"),
         (pd.Categorical(tiled(1, 2, None)), "category"),
         (pd.cut(X, 3), "category"),
@@ -224,3 +226,40 @@ def test_masked_cells_are_missing():
 def test_a_bad_weight_is_reported_under_its_own_name():
     with pytest.raises(ValueError, match="column 'visits', row 0"):
         ConditionalRegressor(0.3).fit(X[:, None], Y, pd.Series(-np.ones(ROWS), name="visits"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "levels", "codes"),
+    [
+        (["east", "east\t", "\u00a0", "we\u0301st", " wést"], ("east", "wést"), [0, 0, np.nan, 1, 1]),
+        (["01", "1", "1.0"], ("01", "1", "1.0"), [0, 1, 2]),
+        (pd.Categorical(np.float32([0.2, 3, 0.1])), (0.1, 0.2, 3), [1, 2, 0]),
+        (["x", np.float32(0.1), "w"], (0.1, "w", "x"), [2, 0, 1]),
+    ],
+)
+def test_a_label_is_what_its_cell_shows(cells, levels, codes):
+    column, coded = infer_column(pd.Series(cells, name="c"), np.ones(len(cells)))
+    assert column.levels == levels
+    np.testing.assert_array_equal(coded, codes)
+
+
+WIDENED = float(np.float32(0.2))
+
+
+@pytest.mark.parametrize(
+    ("levels", "cells", "codes"),
+    [
+        ((" ", "a", "a ", "b "), [" ", "a ", "a", "b", "\t"], [0, 2, 1, 3, np.nan]),
+        ((0.2, 0.3), [WIDENED, 0.1 + 0.2], [0, -1]),
+        ((0.2, WIDENED), [WIDENED, 0.2], [1, 0]),
+        ((WIDENED,), np.float32([0.2]), [0]),
+        ((str(WIDENED),), ["0.2"], [0]),
+    ],
+)
+def test_the_padded_and_widened_levels_of_earlier_releases_still_match(levels, cells, codes):
+    np.testing.assert_array_equal(Column("c", "category", levels).read(pd.Series(cells)), codes)
+
+
+def test_a_scale_with_a_word_in_it_is_remarked_on():
+    cells = pd.Series(tiled("5", "6", "7", "8", "<5"), name="sleep")
+    assert "categories, as '<5' is no number" in conversion(infer_column(cells, np.ones(ROWS))[0], cells)

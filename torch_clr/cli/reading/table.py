@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading import advice
@@ -17,7 +17,7 @@ from torch_clr.cli.reading.layout import Cells, is_unnamed
 from torch_clr.cli.reading.options import ReadOptions
 from torch_clr.cli.reading.workbooks import NO_VALUE
 from torch_clr.tabular.coding import spelling
-from torch_clr.tabular.coding.spelling import TEXT, Spelling, TextKind, tidy
+from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, TextKind, tidy
 
 _STORED: dict[str, TextKind] = {**dict.fromkeys("iufm", "number"), "M": "date", "b": "boolean"}
 
@@ -122,6 +122,8 @@ class Table:
         name = str(cells.name)
         if kind == "text":
             return _categories(as_text(cells), self.options.missing)
+        if kind == "boolean":
+            return cells.astype("boolean") if cells.dtype.kind == "b" else _truths(as_text(cells))
         if kind == "number" and name in self.cells.labelled:
             return self.cells.labelled[name].numbers(cells.index, name, self.options.missing)
         if cells.dtype.kind in "mM" and kind == _stored_kind(cells):
@@ -195,11 +197,18 @@ def _has_stored_zone(cells: pd.Series) -> bool:
 
 
 def _categories(text: pd.Series, missing: tuple[str, ...]) -> pd.Series:
-    """The cells as labels. Each distinct one is tidied only once, and most columns turn out to be tidy already."""
-    cells = pa.array(text.array)
-    distinct = pc.unique(cells).drop_null()
-    written = distinct.to_pylist()
-    labels = [tidy(cell) if cell.strip() not in ("", *missing) else None for cell in written]
-    if labels == written:
-        return text
-    return pd.Series(pd.array(pa.array(labels, cells.type).take(pc.index_in(cells, distinct)), TEXT), text.index)
+    """The cells as labels, with the dtype that keeps "1" and "2" from being taken for numbers after all."""
+    places, written = text.factorize()
+    codes, labels = pd.factorize(
+        pd.array([None if c.strip() in ("", *missing) else tidy(c) for c in written.tolist()], TEXT)
+    )
+    return pd.Series(pd.Categorical.from_codes(np.append(codes, -1)[places], labels, validate=False), text.index)
+
+
+def _truths(text: pd.Series) -> pd.Series | None:
+    """The cells as Booleans, if each is empty or is a truth value as it stands."""
+    places, written = text.factorize()
+    if any(cell and cell.lower() not in TRUTHS for cell in written):
+        return None
+    truths = pd.array([TRUTHS.get(cell.lower()) for cell in written], "boolean")
+    return pd.Series(truths.take(places, allow_fill=True), text.index)

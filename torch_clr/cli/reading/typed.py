@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -70,10 +71,10 @@ def sas_table(path: Path, encoding: str) -> pd.DataFrame:
 
 
 def json_table(path: Path, encoding: str) -> pd.DataFrame:
-    text = io.StringIO("".join(text_blocks(path, encoding)))
+    """pandas' own reader would round the floats, and take some numbers for dates."""
+    lines = list(filter(str.strip, text_lines(path, encoding)))
     with read_as("a file of JSON Lines"):
-        as_written = {"dtype": False, "convert_axes": False, "convert_dates": False, "precise_float": True}
-        return pd.read_json(text, lines=True, **as_written).rename(columns=str)
+        return pd.DataFrame(list(map(json.loads, lines))).rename(columns=str)
 
 
 def arff_table(path: Path, encoding: str) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torch_clr.logic.columns import EPOCH, Value
+from torch_clr.logic.values import MICROSECONDS_A_DAY, Value, days, level_text, to_moment
 from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, has_zone, tidy, trimmed
 
-MICROSECONDS_A_DAY = 86_400_000_000
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 _WHOLE = re.compile(r"^(-?\d+)\.0+$")
 _LONG_DECIMAL = re.compile(r"-?[0-9]+\.[0-9]{10,}")
 _NUMBERS = (float, np.floating, bool, np.bool_, Decimal, Fraction)
@@ -51,23 +49,6 @@ def distinct(cells: pd.Series) -> tuple[np.ndarray, list[Any]]:
     return places, list(held) if held.dtype in (np.float16, np.float32) else values.tolist()
 
 
-def to_moment(cell: Any) -> datetime | None:
-    """The time that a cell holds, or spells in ISO 8601; or None."""
-    if isinstance(cell, np.datetime64):
-        cell = cell.astype("datetime64[us]").item()
-    text = cell.isoformat() if isinstance(cell, date) else str(cell).strip()
-    try:
-        return datetime.fromisoformat(text) if _ISO_DATE.fullmatch(text) else None
-    except ValueError:
-        return None
-
-
-def days(moment: datetime) -> float:
-    """Days since 1970, in UTC if the time has a zone."""
-    origin = EPOCH if moment.tzinfo is None else EPOCH.replace(tzinfo=UTC)
-    return float((moment - origin) // timedelta(microseconds=1)) / MICROSECONDS_A_DAY
-
-
 def label_of(cell: Any) -> Value:
     """A cell's category, as a value that JSON and SQL can hold. That of a blank cell is empty text.
 
@@ -77,11 +58,6 @@ def label_of(cell: Any) -> Value:
     if isinstance(cell, float) and math.isfinite(cell):
         return int(cell) if cell.is_integer() else cell
     return cell if isinstance(cell, bool | int) else tidy(str(cell))
-
-
-def level_text(cell: Any) -> str:
-    """What identifies a category. The code 3 stays the same when a blank cell turns its column into floats."""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
 def as_text(values: list[Any], markers: bool = True) -> pd.Series:
@@ -106,6 +82,8 @@ def read_numbers(cells: pd.Series, advice: str = "", spelling: Spelling | None =
 
 
 def read_booleans(cells: pd.Series) -> np.ndarray:
+    if cells.dtype.kind == "b":
+        return cells.to_numpy(np.float64, na_value=np.nan)
     return _read_each(cells, lambda _, text: text.str.lower().map(TRUTHS), "which is neither true nor false")
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from torch_clr.support.quoting import listing
 from torch_clr.tabular.coding.cells import read_numbers, refuse
-from torch_clr.tabular.coding.labels import listing
 
 
 def has_names(table: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from torch_clr.logic.columns import Value, iso_text
+from torch_clr.logic.values import Value, days, iso_text, level_text, to_moment
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding import cells as reader
 from torch_clr.tabular.coding.spelling import Hints, Spelling, fitting, has_bare_points, has_zone, judge, unit_factor
@@ -67,8 +67,8 @@ class Column:
         if self.kind != "category":
             return
         places, values = reader.distinct(cells)
-        known = {reader.level_text(reader.label_of(level)) for level in self.levels}
-        new = np.array([reader.level_text(reader.label_of(value)) not in known for value in values] + [False])[places]
+        known = {level_text(reader.label_of(level)) for level in self.levels}
+        new = np.array([level_text(reader.label_of(value)) not in known for value in values] + [False])[places]
         new &= ~np.isnan(coded)
         # A category that was matched after all matters less.
         new = coded < 0 if (coded < 0).any() else new
@@ -94,9 +94,9 @@ class Column:
             self.kind == "category"
             and (level := value if value in self.levels else reader.label_of(value)) in self.levels
         ):
-            return float([reader.level_text(each) for each in self.levels].index(reader.level_text(level)))
-        if self.kind == "date" and (moment := reader.to_moment(value)):
-            return reader.days(moment)
+            return float([level_text(each) for each in self.levels].index(level_text(level)))
+        if self.kind == "date" and (moment := to_moment(value)):
+            return days(moment)
         if self.kind in ("number", "boolean") and not isinstance(value, str):
             return float(value)
         raise ValueError(f"{value!r} is not a value of the {self.kind} column {self.name!r}")
@@ -145,7 +145,7 @@ def _describe(cells: pd.Series) -> Column:
     places, values = reader.distinct(cells)
     if not isinstance(cells.dtype, pd.CategoricalDtype) and (column := _disguised(cells, places, values)):
         return column
-    levels = {reader.level_text(label): label for label in map(reader.label_of, values) if label != ""}
+    levels = {level_text(label): label for label in map(reader.label_of, values) if label != ""}
     return Column(name, "category", tuple(levels[text] for text in sorted(levels)))
 
 
@@ -169,5 +169,5 @@ def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Colum
     spelling = best[0] if len(best) == 1 else replace(best[0], thousands=" '", order="")
     if kind == "number":
         return Column(name, kind, spelling=None if Spelling(kind).read(text).equals(read) else spelling)
-    is_iso = all(map(reader.to_moment, text[read.notna()]))
+    is_iso = all(map(to_moment, text[read.notna()]))
     return Column(name, "date", zoned=zoned, spelling=None if is_iso else spelling)
