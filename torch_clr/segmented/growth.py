@@ -1,0 +1,110 @@
+"""Grow a tree on all the rows, and one without each fold, as one batch. The folds decide where it ends."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from torch_clr.logic.blocks import summed_by
+from torch_clr.segmented.node_tests import NodeTests, RankedColumns
+from torch_clr.segmented.shrunk_fits import Fits, Grouped
+from torch_clr.segmented.split_search import Proposals, best_splits
+from torch_clr.segmented.standardising import Standardised
+from torch_clr.support.records import map_tensors
+
+Record = TypeVar("Record")
+_PATIENCE = 3  # splits in a row that may fail to lower the held-out cost
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """K splits. Node 0 is the root, and split k makes the nodes 2k + 1, where its test holds, and 2k + 2.
+
+    Attributes
+    ----------
+    parents : list of K int
+        The node that each split divides.
+    tests : NodeTests
+    fits : Fits
+        Of all 2K + 1 nodes.
+    """
+
+    parents: list[int]
+    tests: NodeTests
+    fits: Fits
+
+    @property
+    def leaves(self) -> list[int]:
+        return [node for node in range(2 * len(self.parents) + 1) if node not in self.parents]
+
+    def members(self, cells: RankedColumns) -> Tensor:
+        """(2K + 1, N) bool: the rows of every node."""
+        answers = cells.answers(self.tests)
+        members = [answers.new_ones(answers.shape[-1])]
+        for parent, holds in zip(self.parents, answers, strict=True):
+            members += [members[parent] & holds, members[parent] & ~holds]
+        return torch.stack(members)
+
+
+def grown(
+    rows: Standardised, cells: RankedColumns, block: Tensor, folds: int, max_leaves: int, least: float
+) -> Tree | None:
+    """The tree with the least held-out cost, or None if one equation does as well.
+
+    `block` (N,) numbers the sets of related rows in random order, and each child has at least `least` rows.
+    """
+    fold, tree = block % folds, torch.arange(folds + 1, device=block.device)
+    is_training = fold != tree[:, None]  # the last tree holds nothing out
+    leaf = torch.zeros_like(is_training, dtype=torch.int64)
+    newest = Grouped.of(rows, is_training)
+    fits = newest.fitted(newest.constant(), 3 if rows.family.is_quadratic else 4)
+    nodes, ranges = _appended(None, (fits, newest.groups.ranges(newest.rows.y)), len(tree))
+    dispersion, reach = fits.dispersion[-1], 3.0 * newest.huber_threshold(fits.weights)[-1]
+    costs = [_held_out_costs(rows, nodes.weights, ranges, fold, leaf, reach)]
+    proposals: Proposals | None = None
+    parents: list[int] = []
+    best, scores = 0, [float(costs[0].sum() / dispersion)]
+    while len(parents) + 1 < max_leaves and len(parents) - best < _PATIENCE:
+        proposals = _appended(proposals, best_splits(newest, fits, cells, least), len(tree))
+        gain, node = proposals.gain.max(-1)
+        if not gain[-1].isfinite():
+            break
+        proposals.gain[tree, node] = -torch.inf
+        chosen, parent = map_tensors(lambda values, node=node: values[tree, node], (proposals, nodes))
+        holds, is_inside = cells.answers(chosen.tests), (leaf == node[:, None]) & gain.isfinite()[:, None]
+        parents.append(int(node[-1]))
+        leaf = (2 * len(parents) - holds.long()).where(is_inside, leaf)
+        sides = torch.stack([holds, ~holds], 1) & (is_inside & is_training)[:, None]
+        newest = Grouped.of(rows, sides.flatten(0, 1))
+        parent = map_tensors(lambda values: values.repeat_interleave(2, 0), parent)
+        start = parent.weights + chosen.steps.flatten(0, 1) if rows.family.is_quadratic else None
+        fits = newest.fitted(parent, 2 if rows.family.is_quadratic else 3, start)
+        nodes, ranges = _appended((nodes, ranges), (fits, newest.groups.ranges(newest.rows.y)), len(tree))
+        costs.append(_held_out_costs(rows, nodes.weights, ranges, fold, leaf, reach))
+        scores.append(float(costs[-1].sum() / dispersion) + 1.0 * len(parents))
+        best = scores.index(min(scores))
+
+    gains = summed_by(block, costs[0] - costs[best], int(block.max()) + 1)
+    if proposals is None or gains.sum() <= 0.5 * gains.std() * len(gains) ** 0.5:
+        return None
+    tests = map_tensors(lambda values: values[-1, parents[:best]], proposals.tests)
+    return Tree(parents[:best], tests, map_tensors(lambda values: values[-1, : 2 * best + 1], nodes))
+
+
+def _appended(nodes: Record | None, new: Record, trees: int) -> Record:
+    """Add the newest nodes, which come tree by tree, to tensors whose first two dimensions are trees and nodes."""
+    new = map_tensors(lambda values: values.unflatten(0, (trees, -1)), new)
+    return new if nodes is None else map_tensors(lambda *both: torch.cat(both, 1), nodes, new)
+
+
+def _held_out_costs(
+    rows: Standardised, weights: Tensor, ranges: tuple[Tensor, Tensor], fold: Tensor, leaf: Tensor, reach: Tensor
+) -> Tensor:
+    """(N,): each row's cost in the tree that never saw it. A squared error goes on as a line past `reach`."""
+    node = fold * weights.shape[1] + leaf.gather(0, fold[None])[0]
+    weights, low, high = (each.flatten(0, 1).index_select(0, node) for each in (weights, *ranges))
+    costs = rows.family.deviance((rows.y.clamp(low, high) * weights).sum(-1) + rows.offset, rows.z)
+    if rows.family.is_quadratic:
+        costs = costs - (costs.sqrt() - reach).clamp(min=0).square()
+    return rows.weight * costs

@@ -1,0 +1,252 @@
+"""The module that divides all rows among a few rules: it checks the arguments, and takes the problems in turn."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from torch_clr.data.collectives import Ranks
+from torch_clr.data.inputs import Inputs
+from torch_clr.data.rows import PatternSums
+from torch_clr.data.source import Layout, Source
+from torch_clr.equations import Equation, Generalised
+from torch_clr.families import Family, family_of
+from torch_clr.logic.columns import Columns
+from torch_clr.pipeline.column_search import MAX_COLUMNS
+from torch_clr.segmented.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
+from torch_clr.segmented.final_fits import Problems, with_default_equations, with_equation
+from torch_clr.segmented.segmentation import Segmentation
+from torch_clr.segmented.standardising import Scaling
+from torch_clr.support.checks import require_count, require_seed
+from torch_clr.support.records import map_tensors
+from torch_clr.support.status import Status, warn_of_flags
+from torch_clr.support.threads import threads_for
+from torch_clr.support.transforming import no_derivatives, uncompiled
+
+Chunks = Iterable[Sequence[Tensor | None]]
+MAX_PREDICTORS, MAX_SEGMENTS = 2000, 64
+_ADVICE = {
+    Status.OVERFLOW: "the loss or a weight is not finite in the dtype of y and z: pass a wider one, or rescale them",
+    Status.FITTED_ON_SAMPLE: "this equation can't be fitted from sums, so the weights come from the rows that were "
+    "searched. The loss and the coverages are those of all rows. To fit on more, raise max_search_rows",
+    Status.SCREENED: f"there are more than {MAX_SEARCH_PREDICTORS} predictors, so the search for conditions kept to "
+    "the most promising ones. The equations still draw on all of them",
+}
+
+
+class SegmentedRegression(nn.Module):
+    """Divide all rows among a few readable conditions, each with a short equation of its own.
+
+    Held-out rows decide how many segments there are, and one is a fine answer. By default each equation is robust to
+    outliers, is shrunk towards the equation of all rows, and keeps its segment's total.
+
+    Parameters
+    ----------
+    columns : Columns
+        Describes `x`, which has NaN in missing cells and codes for categories.
+    max_segments : int
+        It counts the last segment, which has no condition.
+    family : str or Family
+    equation : Equation, optional
+        Fits the segments that were found, in place of the default. Then the next three settings don't apply.
+    select : bool
+        Whether an equation keeps only the predictors that earn their place.
+    max_predictors : int, optional
+        The most slopes in an equation.
+    extrapolate : bool
+        Whether an equation reads its predictors beyond the range that it was fitted on.
+    max_search_rows : int
+        With more rows, the conditions are found on a sample of this many. The equations are fitted on all.
+    seed : int
+        Makes each call a pure function of its inputs.
+    progress : bool
+        Show bars if standard error is a terminal.
+
+    Raises
+    ------
+    ValueError
+        If an argument is invalid, or would have no effect.
+
+    Examples
+    --------
+    >>> age = torch.arange(200.0) // 2
+    >>> dose = torch.arange(200.0) % 7
+    >>> z = torch.where(age > 40, 2 * dose, 5 - dose)
+    >>> found = SegmentedRegression(Columns(["age"]))(age[:, None], torch.stack([dose, torch.ones(200)], -1), z)
+    >>> print(*found.conditions)
+    age <= 40
+    >>> (found.weights.round(decimals=3) + 0).tolist()
+    [[-1.0, 5.0], [2.0, 0.0]]
+    """
+
+    def __init__(
+        self,
+        columns: Columns,
+        max_segments: int = 6,
+        *,
+        family: str | Family = "normal",
+        equation: Equation | None = None,
+        select: bool = True,
+        max_predictors: int | None = None,
+        extrapolate: bool = False,
+        max_search_rows: int = 2**15,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(columns, Columns):
+            raise ValueError(f"columns must be an instance of clr.Columns, got {columns!r:.80}")
+        if len(columns) > MAX_COLUMNS:
+            raise ValueError(f"x has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}: drop some")
+        require_count("max_segments", max_segments)
+        if max_segments > MAX_SEGMENTS:
+            raise ValueError(f"max_segments must be at most {MAX_SEGMENTS}, got {max_segments}")
+        require_count("max_predictors", 1 if max_predictors is None else max_predictors)
+        require_count("max_search_rows", max_search_rows)
+        require_seed("seed", seed)
+        family = family_of(family)
+        if family.has_classes:
+            raise ValueError(f"a segment has one equation, which can't fit the {family.name} family")
+        if equation is not None:
+            if not isinstance(equation, Equation):
+                raise ValueError(f"equation must be an instance of clr.equations.Equation, got {equation!r:.80}")
+            if isinstance(equation, Generalised) and equation.family != family:
+                raise ValueError(f"equation has the family {equation.family!r}, but family is {family!r}")
+            if not select or max_predictors is not None or extrapolate:
+                raise ValueError("select, max_predictors and extrapolate set the default equation: drop equation")
+        self.columns, self.max_segments, self.family, self.equation = columns, int(max_segments), family, equation
+        self.select, self.max_predictors, self.extrapolate = bool(select), max_predictors, bool(extrapolate)
+        self.max_search_rows, self.seed, self.progress = max_search_rows, int(seed), progress
+
+    @uncompiled
+    def forward(
+        self,
+        x: Tensor,
+        y: Tensor,
+        z: Tensor,
+        sample_weight: Tensor | None = None,
+        *,
+        exposure: Tensor | None = None,
+        blocks: Tensor | None = None,
+    ) -> Segmentation:
+        """Solve one problem, or a batch: leading dimensions broadcast.
+
+        Parameters
+        ----------
+        x : (..., N, C)
+        y : (..., N, d)
+            No intercept is added: put in a column of ones for one.
+        z : (..., N)
+            In the target's own units.
+        sample_weight : (..., N), optional
+            Its unit doesn't matter, and a row of weight 0 leaves no trace.
+        exposure : (..., N), optional
+            For counts and amounts, what each row's prediction is proportional to, such as its years of cover.
+        blocks : (..., N) integer, optional
+            Labels of related rows, such as one shop's, which are held out together.
+
+        Returns
+        -------
+        Segmentation
+            Its weights and loss are differentiable in `y`, `z` and the rows' weights, with the conditions and the
+            choice of predictors held fixed. Each flag in its `status` gives a `FitWarning`.
+
+        Raises
+        ------
+        ValueError
+            If a tensor has the wrong shape, dtype or values, or `y` has more than 2,000 columns.
+        """
+        inputs = self._inputs(x, y, z, sample_weight, exposure, blocks)
+        return self._run(lambda: [inputs], is_streamed=False)
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    @uncompiled
+    def stream(self, chunks: Chunks | Callable[[], Chunks]) -> Segmentation:
+        """As `forward`, in at most five passes and in memory that doesn't grow with the rows.
+
+        `chunks` yields `(x, y, z)`, `(x, y, z, sample_weight)` or `(x, y, z, sample_weight, exposure)`, where
+        `sample_weight` may be None. It must be readable again: a `DataLoader`, a list, or a function that returns an
+        iterator.
+
+        Returns
+        -------
+        Segmentation
+
+        Raises
+        ------
+        ValueError
+            As `forward` does, and if the chunks can be read only once or differ between passes.
+        """
+
+        def read() -> Iterator[Inputs]:
+            if isinstance(chunks, Iterator):
+                raise ValueError("chunks is an iterator, which can be read only once: pass a function that returns it")
+            for chunk in chunks() if callable(chunks) else chunks:
+                if not isinstance(chunk, Sequence) or len(chunk) not in (3, 4, 5):
+                    raise ValueError(
+                        f"chunks must yield (x, y, z), and then perhaps sample_weight and exposure, got {chunk!r:.80}"
+                    )
+                yield self._inputs(*chunk)
+
+        return self._run(read, is_streamed=True)
+
+    def extra_repr(self) -> str:
+        return f"max_segments={self.max_segments}, family={self.family!r}, seed={self.seed}"
+
+    def _inputs(
+        self,
+        x: Tensor,
+        y: Tensor,
+        z: Tensor,
+        weight: Tensor | None = None,
+        exposure: Tensor | None = None,
+        blocks: Tensor | None = None,
+    ) -> Inputs:
+        inputs = Inputs.of(x, y, z, weight, real=True, exposure=exposure, blocks=blocks)
+        self.columns.check(x)
+        return inputs if exposure is None else replace(inputs, offset=self.family.offset(exposure.double()))
+
+    def _run(self, read: Callable[[], Iterable[Inputs]], is_streamed: bool) -> Segmentation:
+        # The source hands out link(z) for a quadratic family, and the plain equation fits that.
+        equation = self.equation.equation if isinstance(self.equation, Generalised) else self.equation
+        if equation is not None and not self.family.is_quadratic:
+            equation = self.equation if isinstance(self.equation, Generalised) else Generalised(equation, self.family)
+        takes_offsets, shows_passes = equation is not None and equation.takes_offsets, self.progress and is_streamed
+        source = Source(read, _admit, Ranks(None), PatternSums(wanted=False), shows_passes, takes_offsets, self.family)
+        sample, searched = source.rows(self.max_search_rows, self.seed)
+        batch, dim = source.layout.batch, source.layout.dim
+        least = 0 if equation is None else 2 * equation.unknowns(dim)
+
+        with threads_for(searched * (len(self.columns) + dim)):
+            problems = Problems(source, sample, is_sample=searched < source.count, family=self.family)
+            hidden = None if self.progress else True
+            for place in tqdm(problems.places, desc="segmenting", leave=False, delay=1, disable=hidden):
+                with no_derivatives():
+                    x, y, z, weight, offset, labels = map_tensors(Tensor.detach, problems.own_rows(sample, place))
+                    rows = Scaling.of(y, z, weight, self.family).rows(y, z, weight, offset)
+                    found = found_conditions(self.columns, x, rows, labels, self.max_segments, least, self.seed)
+                problems.lists.append(found)
+            if equation is None:
+                fits = with_default_equations(problems, self.select, self.max_predictors, self.extrapolate)
+            else:
+                fits = with_equation(problems, equation)
+
+        weights, limits, coverage, loss = map_tensors(lambda values: values.to(source.layout.dtype), fits[:4])
+        flags = {
+            Status.OVERFLOW: ~(loss.isfinite() & weights.isfinite().all(-1).all(-1)),
+            Status.FITTED_ON_SAMPLE: fits[4],
+            Status.SCREENED: dim > MAX_SEARCH_PREDICTORS + 1 and self.max_segments > 1,
+        }
+        status = sum((is_set * flag.value for flag, is_set in flags.items()), loss.new_zeros(batch, dtype=torch.int64))
+        warn_of_flags(status, _ADVICE)
+        return Segmentation(weights, limits, coverage, loss, status, self.family, self.columns, tuple(problems.lists))
+
+
+def _admit(layout: Layout) -> None:
+    if layout.dim > MAX_PREDICTORS:
+        raise ValueError(f"y has {layout.dim:,} columns, and the limit is {MAX_PREDICTORS:,}: drop some")
