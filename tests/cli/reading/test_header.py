@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from torch_clr import FitWarning
@@ -101,3 +102,14 @@ def test_nameless_columns_are_not_read_when_the_columns_are_chosen(cli, tmp_path
     (tmp_path / "a.csv").write_text(CLEAN.replace("\n", ",,\n"))
     chosen = ["--regress-on", "depth", "--condition-on", "depth", "--where", "depth > 2"]
     assert cli("fit", tmp_path / "a.csv", "--target", "flow", *chosen, "--quick").status == 0
+
+
+@pytest.mark.parametrize("negative", ["({})", "{}-", "(${})"])
+def test_the_advice_for_an_accountants_negative_numbers_keeps_their_sign(read, negative):
+    numbers = np.arange(-15, 15) + 0.5
+    positive = "${}" if "$" in negative else "{}"
+    content = "\n".join(["change", *((negative if each < 0 else positive).format(abs(each)) for each in numbers)])
+    with pytest.warns(FitWarning, match="a negative number") as notices:
+        read(content)
+    flags = re.search("pass (.*) if", str(notices[0].message))[1]
+    assert read(content, flags)["change"].tolist() == numbers.tolist()

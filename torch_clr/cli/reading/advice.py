@@ -13,6 +13,8 @@ from torch_clr.tabular.coding.spelling import MAGNITUDES, Hints, Spelling, TextK
 TOTAL = re.compile(r"(?i)\s*(?:grand )?(?:totals?|sum)\s*:?\s*")
 _FEWEST_SUMMANDS, _LONGEST_MARKER = 5, 200
 _EXPECTED = {"number": "a number", "boolean": "true or false", "date": "a date"}
+# How accountants write a negative number, the units that read it so, and what the advice calls it.
+_NEGATIVES = {r"\(.*\d.*\)": (("(=-1", ")"), "brackets mark"), r".*\d-": (("-=-1",), "a last minus sign marks")}
 _NONE_FIT = {
     "number": "this column must hold numbers",
     "boolean": "write the column as true and false, or as 1 and 0",
@@ -51,7 +53,7 @@ def explain_text(text: pd.Series, options: ReadOptions) -> None:
     if len(codes := spelling.codes(seen)):
         problem = f"is read as text, as {codes.iloc[0]!r} has a leading zero; {flag('number', text.name)} reads numbers"
     elif len(seen) > spelling.FEW_VALUES and (units := _unit_flags(seen, options)):
-        problem = f"is read as text, as not all its cells have one unit; for numbers, pass {units}"
+        problem = f"is read as text, as its cells have symbols beside their numbers; for numbers, pass {units}"
     elif numbers.mean() > 0.5:
         stray = seen[~numbers].iloc[0]
         problem = f"is read as text, as {stray[:40]!r} is no number; {_as_marker(stray)}"
@@ -115,10 +117,12 @@ def _flags(spellings: list[Spelling], cells: pd.Series) -> str:
 
 def _unit_flags(text: pd.Series, options: ReadOptions) -> str:
     """The flags that make nearly every cell a number by naming a few units, if there are such."""
+    for pattern, (units, marks) in _NEGATIVES.items():
+        if text.str.fullmatch(pattern, na=False).any() and _are_numbers(text, (*options.unit, *units)):
+            return " ".join(flag("unit", unit) for unit in units) + f" if {marks} a negative number"
     given = dict(map(spelling.unit_factor, options.unit))
     found = [unit for unit in spelling.units(text.dropna()) if unit not in given]
-    spellings = Hints(unit=(*options.unit, *found)).spellings("number")
-    if not 0 < len(found) <= 3 or spelling.fitting(text, spellings)[1].count() < 0.9 * text.count():
+    if not 0 < len(found) <= 3 or not _are_numbers(text, (*options.unit, *found)):
         return ""
     if set(found) <= set(MAGNITUDES):
         return " ".join(flag("unit", MAGNITUDES[unit]) for unit in found) + " if that is what the letters stand for"
@@ -126,3 +130,9 @@ def _unit_flags(text: pd.Series, options: ReadOptions) -> str:
         return f"{flag('unit', found[0])} if the numbers need no conversion"
     flags = " ".join(flag("unit", f"{unit}=FACTOR") for unit in found)
     return f"{flags}, each with the factor that converts it to one unit"
+
+
+def _are_numbers(text: pd.Series, units: tuple[str, ...]) -> bool:
+    """Whether nearly every cell is a number with these units, and with any currency that the column has."""
+    spellings = Hints(unit=units).spellings("number", spelling.currencies(text.dropna())[:1])
+    return bool(spelling.fitting(text, spellings)[1].count() >= 0.9 * text.count())

@@ -72,9 +72,16 @@ def sas_table(path: Path, encoding: str) -> pd.DataFrame:
 
 def json_table(path: Path, encoding: str) -> pd.DataFrame:
     """pandas' own reader would round the floats, and take some numbers for dates."""
-    lines = list(filter(str.strip, text_lines(path, encoding)))
-    with read_as("a file of JSON Lines"):
-        return pd.DataFrame(list(map(json.loads, lines))).rename(columns=str)
+    records = []
+    for number, line in enumerate(text_lines(path, encoding), 1):
+        if line.strip():
+            try:
+                records.append({**json.loads(line)})
+            except (ValueError, TypeError, RecursionError):
+                raise ValueError(f"this is not JSON Lines, or it is damaged (line {number} is no object)") from None
+    if not records:
+        raise ValueError("there are no rows")
+    return pd.DataFrame(records)
 
 
 def arff_table(path: Path, encoding: str) -> pd.DataFrame:

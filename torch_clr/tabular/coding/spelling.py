@@ -221,13 +221,17 @@ def codes(text: pd.Series) -> pd.Series:
 
 def unit_factor(unit: str) -> tuple[str, float]:
     """The symbol and the factor of a unit such as `K=1000`. Without one, the factor is 1."""
-    scaled = re.fullmatch(r"(.+)=(\d*\.?\d+(?:[eE][-+]?\d+)?)", unit)
+    scaled = re.fullmatch(r"(.+)=(-?\d*\.?\d+(?:[eE][-+]?\d+)?)", unit)
     return (scaled[1], float(scaled[2])) if scaled else (unit, 1.0)
 
 
 def units(text: pd.Series) -> list[str]:
     """The symbols that stand beside the numbers, as in '12 kg' or '$12'."""
     return list(text.str.extract(_UNIT).melt()["value"].dropna().unique())
+
+
+def currencies(text: pd.Series) -> list[str]:
+    return [unit for unit in units(text) if re.fullmatch(_CURRENCY, unit)]
 
 
 def shared_units(text: pd.Series, few: int = 0) -> list[str]:
@@ -238,16 +242,15 @@ def shared_units(text: pd.Series, few: int = 0) -> list[str]:
     if not pc.any(pc.match_substring_regex(_arrow(text), "[^-+.,0-9]")).as_py():
         return []
     text = text.dropna().iloc[:1000]
-    found = units(text)
-    currencies = [unit for unit in found if re.fullmatch(_CURRENCY, unit)]
-    words = [unit for unit in found if unit not in currencies]
-    if len(currencies) > 1:
+    money = currencies(text)
+    words = [unit for unit in units(text) if unit not in money]
+    if len(money) > 1:
         return []
     if len(words) > 1 and set(words) <= set(MAGNITUDES) and len(text) > few:
-        return [*currencies, *(MAGNITUDES[word] for word in words)]
-    if len(found) == len(words) == 1 and text.str.endswith(words[0]).all() and (words == ["%"] or len(text) > few):
+        return [*money, *(MAGNITUDES[word] for word in words)]
+    if not money and len(words) == 1 and text.str.endswith(words[0]).all() and (words == ["%"] or len(text) > few):
         return words
-    return currencies
+    return money
 
 
 def bare_numbers(cells: pd.Series, spellings: list[Spelling]) -> np.ndarray | None:
