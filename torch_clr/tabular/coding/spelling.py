@@ -189,8 +189,11 @@ def judge(text: pd.Series, hints: Hints) -> list[Spelling]:
         best, values, _ = fitting(seen, hints.spellings(kind, found))
         fits = values.notna().to_numpy()
         is_scale = kind == "number" and fits.sum() <= min(FEW_VALUES, counts[fits].sum() / 3)
-        if is_scale and seen[~fits].str.contains(r"\w").any():
-            continue
+        if is_scale and not fits.all():
+            # A word that is only in the first or the last rows is more likely a unit or a note.
+            is_answer = seen.str.contains(r"\w") & (seen.isin(text.iloc[1:-3]) | (counts.to_numpy() > 1))
+            if is_answer[~fits].any():
+                continue
         # A few codes such as 2, 3, 4 and 5+ are categories. Many different numbers never are.
         if fits.mean() > 0.5 and counts[fits].sum() >= (0.5 if fits.sum() > FEW_VALUES else 0.8) * counts.sum():
             return best
