@@ -155,3 +155,61 @@ def test_bad_settings(settings):
 def test_an_item_without_weight_is_named():
     with pytest.raises(ValueError, match=r"sum of sample_weight.*batch item 1"):
         clr.GroupedRegression(0.2)(SMALL.group, SMALL.y, SMALL.z, torch.tensor([[1.0], [0.0]]).expand(2, 320))
+
+
+def test_copies_of_a_row_are_one_observation():
+    data = clr.datasets.planted_groups(groups=60, rows=4, dim=6, shares=[0.4])
+    rows = torch.arange(240).repeat_interleave(1 + data.group % 3)
+    copied = clr.GroupedRegression(0.2)(data.group[rows], data.y[rows], data.z[rows])
+    weighted = clr.GroupedRegression(0.2)(data.group, data.y, data.z, 1.0 + data.group % 3)
+    assert torch.equal(copied.members[copied.valid], data.members)
+    torch.testing.assert_close(copied.probability, weighted.probability)
+    torch.testing.assert_close(copied.probability_of(data.group[rows], data.y[rows], data.z[rows]), copied.probability)
+
+
+def test_coarse_rows_that_recur_by_chance_all_count():
+    random, group = torch.Generator().manual_seed(0), torch.arange(40 * 200) // 200
+    means = torch.linspace(-4, 4, 40).where(torch.arange(40) % 2 == 0, 1.3)[group]
+    z = (means + torch.randn(len(group), generator=random)).round()
+    found = clr.GroupedRegression(0.4, tolerance=0.1)(group, torch.ones(len(z), 1), z)
+    assert found.members[0, 1::2].sum() >= 19
+    assert found.members[0, ::2].sum() <= 3
+
+
+def noise_with_ties(kind, rows):
+    random = torch.Generator().manual_seed(rows)
+    y = torch.nn.functional.pad(torch.randn(150 * rows, 3, generator=random), (0, 1), value=1.0)
+    normal = torch.randn(len(y), generator=random)
+    targets = {
+        "binary": normal > 0.8,
+        "count": torch.poisson(torch.full_like(normal, 0.4), generator=random),
+        "often zero": (normal > 0.5) * torch.randn(len(y), generator=random).exp(),
+        "capped": normal.clamp(max=-0.3),
+        "zero in some groups": normal * (torch.arange(len(y)) >= 45 * rows),
+    }
+    return torch.arange(len(y)) // rows, y, targets[kind].float()
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("binary", 1), ("binary", 2), ("binary", 4), ("count", 4), ("often zero", 4), ("capped", 4)]
+)
+def test_groups_that_are_constant_by_chance_share_no_equation(kind, rows):
+    with pytest.warns(clr.FitWarning, match="so many ties"):
+        assert not clr.GroupedRegression(0.1)(*noise_with_ties(kind, rows)).valid.any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_groups_that_are_constant_beyond_chance_share_that_constant():
+    found = clr.GroupedRegression(0.1)(*noise_with_ties("zero in some groups", 4))
+    assert torch.equal(found.members[found.valid], torch.arange(150)[None] < 45)
+
+
+def test_gaps_between_labels_change_nothing_and_huge_ones_are_refused():
+    module, plain = clr.GroupedRegression(0.2), fit(SMALL, 0.2)
+    spread = module(SMALL.group * 5000, SMALL.y, SMALL.z)
+    assert torch.equal(spread.probability[:, ::5000], plain.probability)
+    assert spread.members.sum() == plain.members.sum()
+    assert (spread.assign(SMALL.group * 7, SMALL.y, SMALL.z) >= 0).sum() == plain.members.sum()
+    for call in (module, plain.assign):
+        with pytest.raises(ValueError, match=r"40 labels up to 7,800,000.*without gaps"):
+            call(SMALL.group * 200_000, SMALL.y, SMALL.z)

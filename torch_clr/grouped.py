@@ -13,6 +13,7 @@ from torch_clr.logic.blocks import summed_by
 from torch_clr.losses import TermLosses, least_squares
 from torch_clr.stages.claims import Claims, Mixture, likeliest, members_of
 from torch_clr.stages.polishing import PolishedList, Polishing
+from torch_clr.stages.ties import tied_by_chance, with_copies_merged
 from torch_clr.stages.whitening import Frame, tame
 from torch_clr.support.checks import batch_shape, require, require_count, require_positive, require_share
 from torch_clr.support.group_checks import check_grouped_rows
@@ -23,6 +24,7 @@ from torch_clr.support.transforming import refuse_vmap, uncompiled
 _CANDIDATES = 6
 _ROWS_PER_PREDICTOR = 4  # the least that a trimmed fit keeps
 _ROUNDING = 1e-13  # of a loss, relative to the mean square of z
+_MOST_GAP_GIGABYTES = 0.25  # of a result, for labels that no row has
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,17 @@ class GroupedResult:
     _assigner: _Assigner = field(repr=False)
 
     def probability_of(self, group: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None) -> Tensor:
-        """`probability` for new groups, numbered from 0, from any rows of theirs: (..., K, G′)."""
+        """`probability` for new groups, numbered from 0, from any rows of theirs.
+
+        Returns
+        -------
+        (..., K, G′) Tensor
+
+        Raises
+        ------
+        ValueError
+            As `GroupedRegression` does, or if `y` has other columns than in the fit.
+        """
         count = check_grouped_rows(group, y, z, sample_weight, None)
         if y.shape[-1] != self.weights.shape[-1]:
             raise ValueError(f"y must have the {self.weights.shape[-1]} columns of the fit, got {tuple(y.shape)}")
@@ -70,17 +82,29 @@ class GroupedResult:
         batch = batch_shape(result=own, **_batches(group, y, z, sample_weight))
         assigner = take(self._assigner, torch.arange(own.numel(), device=y.device).view(own).expand(batch).flatten())
         group, y, z, weight = map_tensors(Tensor.detach, _flat(batch, group, y, z, sample_weight))
-        losses = TermLosses.of_groups(group, *assigner.origin.moved(y, z), weight, groups=count)
-        counted = TermLosses(losses.matrices, _rows(group, weight, losses.sizes))
-        chances = assigner.mixture.probabilities(assigner.frame.enter(counted))
+        labels, group = _without_gaps(group, count, self.valid.shape[-1])
+        losses = TermLosses.of_groups(group, *assigner.origin.moved(y, z), weight, groups=len(labels))
+        counted = TermLosses(losses.matrices, _rows(group, with_copies_merged(group, y, z, weight), losses.sizes))
+        chances = _by_label(assigner.mixture.probabilities(assigner.frame.enter(counted)), labels, count)
         return chances.reshape(batch + chances.shape[1:]).to(self.weights.dtype)
 
     def assign(self, group: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None) -> Tensor:
-        """The equation that each new group most likely follows, or -1 for none: (..., G′) int64."""
+        """The equation that each new group most likely follows.
+
+        Returns
+        -------
+        (..., G′) int64 Tensor
+            -1 where having none is likelier.
+
+        Raises
+        ------
+        ValueError
+            As `probability_of` does.
+        """
         return likeliest(self.probability_of(group, y, z, sample_weight))
 
     def __getitem__(self, index: Any) -> "GroupedResult":
-        """One problem of a batch, or some."""
+        """Return one problem of a batch, or some. A result without a batch raises IndexError."""
         batch = self.valid.shape[:-1]
         if not batch:
             raise IndexError("this result holds one problem, not a batch: index its weights or members")
@@ -162,9 +186,18 @@ class GroupedRegression(nn.Module):
         y : (..., N, d)
             No intercept is added: append a column of ones for one.
         z, sample_weight : (..., N)
-            The weights' scale doesn't matter. A row of weight 0 is left out.
+            The weights' scale doesn't matter. A row of weight 0 is left out, and a row's copies are one observation.
         mu : float or (...), optional
             In place of the module's.
+
+        Returns
+        -------
+        GroupedResult
+
+        Raises
+        ------
+        ValueError
+            If a shape or a value is invalid, or the loss matrices or the gaps between labels need too much memory.
         """
         mu = self.mu if mu is None else mu
         refuse_vmap("GroupedRegression", group, y, z, sample_weight, mu)
@@ -178,11 +211,22 @@ class GroupedRegression(nn.Module):
         total = weight.sum(-1)
         require(total.view(batch) > 0, "the sum of sample_weight", total.view(batch), "positive", len(batch))
 
-        origin = Origin.of(y, z)
-        losses = TermLosses.of_groups(group, *origin.moved(y, z), weight / total[:, None], groups=count)
-        fixed, rows = map_tensors(Tensor.detach, losses), _rows(group, weight.detach(), losses.sizes)
-        # Groups with wild cells sit out the search, and are assigned like new ones.
-        usual = tame(fixed, share := share.expand(batch).flatten())
+        labels, group = _without_gaps(group, count, self.max_equations)
+        origin, share = Origin.of(y, z), share.expand(batch).flatten()
+        losses = TermLosses.of_groups(group, *origin.moved(y, z), weight / total[:, None], groups=len(labels))
+        fixed, y, z, weight = map_tensors(Tensor.detach, (losses, y, z, weight))
+        merged = with_copies_merged(group, y, z, weight)
+        rows = _rows(group, merged, fixed.sizes)
+        if (tied := tied_by_chance(group, z, merged > 0, fixed.sizes, share)).any():
+            warn_if_outermost(
+                f"z has so many ties that chance makes whole groups constant, so the {int(tied.sum()):,} groups with a "
+                "tied value were left out of the search: such a target needs more rows in each group, or a larger mu"
+            )
+        # Groups with wild cells or ties sit out the search, and are assigned like new ones.
+        usual = tame(fixed, share) & ~tied
+        # If that leaves none, all are searched, for a share that no equation can reach.
+        none_left = ~(usual & (rows > 0)).any(1)
+        usual, share = usual | none_left[:, None], share.where(~none_left, torch.inf)
         searched = TermLosses(fixed.matrices * usual[..., None, None], fixed.sizes * usual)
         frame = Frame.whitened(searched)
         mixture = self._claim(searched, rows * usual, origin, frame, share)
@@ -194,6 +238,7 @@ class GroupedRegression(nn.Module):
         loss = TermLosses(matrices, valid).at(weights).clamp(min=0)
         weights = origin.restored(weights.transpose(0, 1)).transpose(0, 1).where(valid[..., None], 0)
         coverage = (members * losses.sizes[:, None]).sum(-1)
+        members, probability = (_by_label(values, labels, count) for values in (members, probability))
 
         def restore(values: Tensor) -> Tensor:
             return values.reshape(batch + values.shape[1:]).to(dtype if values.is_floating_point() else None)
@@ -251,6 +296,22 @@ def _flat(
         each.expand(*batch, -1).reshape(batch.numel(), -1) for each in (group.long(), z.double(), weight.double())
     )
     return group, y.double().expand(*batch, -1, -1).reshape(*z.shape, -1), z, weight
+
+
+def _without_gaps(group: Tensor, count: int, equations: int) -> tuple[Tensor, Tensor]:
+    """The labels in use, and each row's place among them, so that the work doesn't grow with the largest label."""
+    labels, places = group.unique(return_inverse=True)
+    if (gigabytes := 8e-9 * len(group) * equations * (count - len(labels))) > _MOST_GAP_GIGABYTES:
+        raise ValueError(
+            f"group has {len(labels):,} labels up to {count - 1:,}, and a result with an entry for each would "
+            f"need {gigabytes:.3g} GB: number the groups without gaps, as group.unique(return_inverse=True)[1] does"
+        )
+    return labels, places
+
+
+def _by_label(values: Tensor, labels: Tensor, count: int) -> Tensor:
+    """(B, K, labels in use) to (B, K, count), with 0 in the gaps."""
+    return values.new_zeros(*values.shape[:2], count).index_copy(2, labels, values)
 
 
 def _rows(group: Tensor, weight: Tensor, like: Tensor) -> Tensor:

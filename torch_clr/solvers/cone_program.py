@@ -14,6 +14,8 @@ import torch
 from cvxpylayers.torch import CvxpyLayer
 from torch import Tensor
 
+# Advice on speed, from Moreau and from CVXPY, that no caller of ours can act on.
+_ADVICE = "Batch size has changed|backward_with_mode: batch size|Objective contains too many subexpressions"
 # A compiled layer keeps the state of its last solve, and threads share the cache of layers.
 _lock = threading.RLock()
 
@@ -61,10 +63,10 @@ class _Layer(torch.autograd.Function):
 
 @contextmanager
 def _using_moreau(device: torch.device) -> Iterator[None]:
-    """Moreau makes its tensors on the default device and the current GPU, and warns when the batch size changes."""
+    """Moreau makes its tensors on the default device and on the current GPU, so both are set here."""
     gpu = device.index if device.type == "cuda" else -1
     with _lock, torch.device("cpu"), torch.cuda.device(gpu), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Batch size has changed|backward_with_mode: batch size")
+        warnings.filterwarnings("ignore", _ADVICE)
         yield
 
 

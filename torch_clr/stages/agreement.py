@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_clr.losses import TermLosses, homogeneous, least_squares
 from torch_clr.stages.polishing import cheapest, trimmed_loss
 from torch_clr.stages.whitening import Frame
+from torch_clr.support.constants import constant
 from torch_clr.support.records import map_tensors
 
 _RATIOS = (0.0, *(4.0**power for power in range(-1, 9)))
@@ -85,7 +86,7 @@ def explains(losses: TermLosses, good_mass: Tensor, points: Tensor) -> Tensor:
     losses, points = frame.enter(losses), frame.coordinates(points)
     kept = cheapest(losses, good_mass, points)
     effects = RandomEffects.of(losses.matrices, _rows(losses), isotropic(losses))
-    ratios = points.new_tensor(_RATIOS).expand(len(points), -1)
+    ratios = constant(_RATIOS, points).expand(len(points), -1)
     rows = (kept @ effects.totals.sizes[..., None]).clamp(min=1)
     noise = (effects.residuals(points, ratios) @ kept[..., None])[..., 0] / rows + floor
     likelihood = -(rows * noise.log() + kept @ effects.log_determinants(ratios).mT) / 2

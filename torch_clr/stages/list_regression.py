@@ -21,6 +21,7 @@ from torch_clr.stages.sdp import most_problems
 from torch_clr.stages.soft_regression import SoftRegression, SoftRegressionResult
 from torch_clr.stages.whitening import Frame, Spread
 from torch_clr.support.checks import require_count, require_positive, require_share
+from torch_clr.support.constants import constant
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.records import map_tensors, take
 from torch_clr.support.status import Status, warn_of_flags
@@ -297,7 +298,7 @@ class ListRegression(nn.Module):
             return first
         problem = items.repeat(len(retries := self.retries or ()))
         part, own = take((losses, constants), problem)
-        multiples = own.penalty.new_tensor(retries).repeat_interleave(len(items))
+        multiples = constant(retries, own.penalty).repeat_interleave(len(items))
         runs = _joined(first, self._descend(part, replace(own, penalty=own.penalty * multiples), generator))
         problem = torch.cat([torch.arange(len(failed), device=failed.device), problem])
         loss = trimmed_loss(*take((losses, constants.good_mass), problem), runs.points[:, :1])[:, 0].detach()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_clr.losses import TermLosses, factored, least_squares, solve
 from torch_clr.stages.agreement import RandomEffects, isotropic
+from torch_clr.support.constants import constant
 from torch_clr.support.records import along, map_tensors, take
 
 # An equation has rungs, at these multiples of the ratio tolerance². Groups on the first two are its members. The others
@@ -56,7 +57,7 @@ class Background:
         rows, factor = losses.sizes, isotropic(losses)
         among = among * (rows > 0)
         center = least_squares(losses.pooled(among[:, None]))
-        ratios = tolerance**2 * center.new_tensor(_BACKGROUND_RUNGS).expand(len(center), -1)
+        ratios = tolerance**2 * constant(_BACKGROUND_RUNGS, center).expand(len(center), -1)
         fits, likelihoods = [], []
         for round_ in range(_CENTER_ROUNDS + _SHAPE_ROUNDS + 1):
             residuals = effects.residuals(center, ratios)[:, 0]
@@ -106,7 +107,7 @@ class Shared:
 
     @classmethod
     def at(cls, points: Tensor, noise: Tensor, share: Tensor) -> "Shared":
-        return cls(points, noise, share[..., None] * points.new_tensor(_FIRST_SHARES))
+        return cls(points, noise, share[..., None] * constant(_FIRST_SHARES, points))
 
     def posterior(self, groups: Groups, others: Tensor, tolerance: float, *, rivals: bool) -> "Posterior":
         """Where each group belongs, given its (B, G) log density under the background.
@@ -114,7 +115,7 @@ class Shared:
         `rivals` are S mixtures, each of one equation and the background. Otherwise all are in one mixture.
         """
         effects, rows = groups.effects, groups.losses.sizes[:, None, None]
-        ratios = tolerance**2 * self.points.new_tensor(_RUNGS).expand(len(others), -1)
+        ratios = tolerance**2 * constant(_RUNGS, self.points).expand(len(others), -1)
         residuals = effects.residuals(self.points, ratios)
         determinants = effects.log_determinants(ratios)[:, None]
         joint = self.shares.log()[..., None] + _log_t(
@@ -136,7 +137,7 @@ class Shared:
         pull = (scaled * (freedom + rows))[:, :, :_MEMBER_RUNGS].sum(2)
         counts = chances.sum(-1)
         counts = (
-            (counts - counts.new_tensor(_DOUBTS)).maximum(_LEAST_COUNT * counts.sum(-1, keepdim=True)).minimum(counts)
+            (counts - constant(_DOUBTS, counts)).maximum(_LEAST_COUNT * counts.sum(-1, keepdim=True)).minimum(counts)
         )
         shares = counts / (among.sum(-1) + 1)[:, None, None]
         return Shared(least_squares(groups.losses.pooled(pull)), noise + least_noise[:, None], shares)
@@ -169,15 +170,15 @@ class Posterior:
 
 
 def _freedom(like: Tensor) -> Tensor:
-    return like.new_tensor([[_MEMBER_FREEDOM if i < _MEMBER_RUNGS else _OTHER_FREEDOM] for i in range(len(_RUNGS))])
+    return constant([[_MEMBER_FREEDOM if i < _MEMBER_RUNGS else _OTHER_FREEDOM] for i in range(len(_RUNGS))], like)
 
 
 def _log_t(residuals: Tensor, log_determinants: Tensor, rows: Tensor, noise: Tensor, freedom: Tensor | float) -> Tensor:
     """The log density of each group's rows. `noise` lacks the last dimension, of the groups."""
-    freedom = torch.as_tensor(freedom, dtype=rows.dtype, device=rows.device)
+    freedom = freedom if isinstance(freedom, Tensor) else rows.new_full((), freedom)
     scale, power = freedom * noise[..., None], (freedom + rows) / 2
-    constant = power.lgamma() - (freedom / 2).lgamma() - log_determinants / 2
-    return constant - rows / 2 * (math.pi * scale).log() - power * (residuals / scale).log1p()
+    normaliser = power.lgamma() - (freedom / 2).lgamma() - log_determinants / 2
+    return normaliser - rows / 2 * (math.pi * scale).log() - power * (residuals / scale).log1p()
 
 
 def _noise(residuals: Tensor, rows: Tensor, among: Tensor, least: Tensor) -> Tensor:

@@ -91,7 +91,7 @@ def tame(losses: TermLosses, good_mass: Tensor) -> Tensor:
     A column's mean square is wild if it dwarfs that of all terms but the top ones, which weigh half of `good_mass`.
     """
     squares = losses.matrices.detach().diagonal(dim1=2, dim2=3).mT
-    ordered, order = squares.sort(-1, descending=True)
+    ordered, order = squares.sort(dim=-1, descending=True, stable=True)
     above = losses.sizes.detach()[:, None].expand_as(order).gather(-1, order).cumsum(-1) < good_mass[:, None, None] / 2
     usual = ordered.where(~above, 0).amax(-1, keepdim=True)
     return ((squares <= _WILD * usual) | (usual == 0)).all(1)
