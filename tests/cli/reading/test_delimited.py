@@ -67,3 +67,11 @@ def test_a_bad_row_is_refused_in_any_block(read, small_chunks, line, message):
 def test_a_late_point_is_not_read_as_bare_where_commas_are_decimal(read, small_chunks):
     table = read("a;b\n" + "".join(f"{n};-{n},5\n" for n in range(9)) + "1.234;-1.000\n", "--sep ';'")
     assert table.iloc[-1].tolist() == [1234, -1000]
+
+
+@pytest.mark.filterwarnings("ignore:read with")
+def test_aligned_columns_in_blocks(read):
+    content = "a b\r\n" + "".join(f"{n:>4}\t{-n:<5}\r\n" for n in range(60))
+    assert read(content, "--sep space").to_numpy().tolist() == [[n, -n] for n in range(60)]
+    with pytest.raises(ValueError, match="row 61, which begins '7', has 1 cell"):
+        read(content + "     7 \r\n", "--sep space")

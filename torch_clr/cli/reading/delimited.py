@@ -91,8 +91,9 @@ class Delimited:
 
     def _table(self, block: str, width: int) -> pa.Table | None:
         """The block as columns of text, where Arrow gives the same cells as `csv` would."""
-        if self._sep == " " or len(block) > formats.LONGEST_CELL or block.startswith("\ufeff"):
+        if len(block) > formats.LONGEST_CELL or block.startswith("\ufeff") or (self._sep == " " and '"' in block):
             return None
+        block = _single_spaced(block) if self._sep == " " else block
         # The added row comes out as the last one, unless the block ends within a quoted cell.
         data = f"{block}\n{self._sep.join('.' * width)}".encode()
         names = list(map(str, range(width)))
@@ -112,3 +113,11 @@ class Delimited:
             # Arrow does not skip the spaces before a cell, and so would miss a quotation mark that follows them.
             return None if '"' in block else pa.table([pc.ascii_ltrim(cells, " ") for cells in table.columns], names)
         return table
+
+
+def _single_spaced(block: str) -> str:
+    """Aligned columns with one space between their cells, and none at the ends of a line."""
+    block = block.replace("\t", " ").replace("\r", "\n")
+    while "  " in block:
+        block = block.replace("  ", " ")
+    return block.replace("\n ", "\n").replace(" \n", "\n").strip(" ")

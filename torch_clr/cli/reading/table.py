@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading import advice
@@ -109,8 +110,9 @@ class Table:
                     self.cells.body.refuse_second_table()
                 raise advice.misfit(text[read.isna()].dropna(), text, kinds[name], self.options, name in self._free)
             values[name] = self._settle(name, doubtful).read(text) if len(doubtful) else read
-        values |= {name: values[name].dt.tz_localize("UTC") for name in self._zoned if kinds.get(name) == "date"}
         frame = pd.DataFrame(values, cells.index, copy=False)
+        for name in self._zoned.intersection(name for name in kinds if kinds[name] == "date"):
+            frame[name] = frame[name].dt.tz_localize("UTC")
         if not self.options.missing:
             return frame
         # The marker -999 also stands for -999.0.
@@ -199,9 +201,10 @@ def _has_stored_zone(cells: pd.Series) -> bool:
 def _categories(text: pd.Series, missing: tuple[str, ...]) -> pd.Series:
     """The cells as labels, with the dtype that keeps "1" and "2" from being taken for numbers after all."""
     places, written = text.factorize()
-    codes, labels = pd.factorize(
-        pd.array([None if c.strip() in ("", *missing) else tidy(c) for c in written.tolist()], TEXT)
-    )
+    labels = spelling.trimmed(pd.Series(written), missing, markers=False)
+    if not pc.all(pc.string_is_ascii(pa.array(labels.array)), min_count=0).as_py():
+        labels = labels.map(tidy, na_action="ignore").astype(TEXT)
+    codes, labels = labels.factorize()
     return pd.Series(pd.Categorical.from_codes(np.append(codes, -1)[places], labels, validate=False), text.index)
 
 

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -72,6 +71,9 @@ class Spelling:
         if self.kind == "boolean":
             return text.str.lower().map(TRUTHS).astype("boolean")
         if self.kind == "date":
+            for zone in () if self.patterns else (None, "UTC"):
+                if (times := _parsed(_arrow(text), pa.timestamp("us", zone))) is not None:
+                    return pd.Series(times, text.index)
             places, distinct = text.factorize()
             return pd.Series(self._dates(pd.Series(distinct)).array.take(places, allow_fill=True), text.index)
         values = self._numbers(_arrow(text))
@@ -81,8 +83,9 @@ class Spelling:
         """Arrow's parser gives the nearest float, and pandas' own may miss it by one bit."""
         if self.decimal == "." or not pc.any(pc.match_substring(text, ".")).as_py():
             # The usual column, of bare numbers, is read ten times faster so.
-            with suppress(pa.ArrowInvalid):
-                return _floats(text)
+            bare = text if self.decimal == "." else pc.replace_substring(text, self.decimal, ".")
+            if (values := _parsed(bare, pa.float64())) is not None:
+                return values
         if pc.any(pc.match_substring_regex(text, "[−０-９]")).as_py():
             text = pa.array([cell and cell.translate(_PLAIN_DIGITS) for cell in text.to_pylist()], text.type)
         factors = np.ones(len(text))
@@ -99,7 +102,7 @@ class Spelling:
         number = rf"^[-+]?(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?$"
         text = pc.if_else(pc.match_substring_regex(text, number), text, None)
         text = pc.replace_substring_regex(text, mark, "") if self.thousands else text
-        values = _floats(pc.replace_substring(text, self.decimal, ".")) * factors
+        values = np.asarray(pc.replace_substring(text, self.decimal, ".").cast(pa.float64())) * factors
         # Rounding makes 4.1K the same float as 4100.
         values[factors != 1] = [float(f"{value:.15g}") for value in values[factors != 1]]
         return values
@@ -263,11 +266,8 @@ def bare_numbers(cells: pd.Series, spellings: list[Spelling]) -> np.ndarray | No
         return None
     if pc.any(empty := pc.equal(text, "")).as_py():
         text = pc.if_else(empty, None, text)
-    try:
-        values = _floats(text)
-    except pa.ArrowInvalid:
-        return None
-    return values if np.isfinite(values).sum() == len(text) - text.null_count else None
+    values = _parsed(text, pa.float64())
+    return values if values is not None and np.isfinite(values).sum() == len(text) - text.null_count else None
 
 
 def may_hold(text: pd.Series, character: str) -> bool:
@@ -285,8 +285,14 @@ def _arrow(text: pd.Series) -> pa.Array:
     return pa.array(text.array if text.dtype == TEXT else text.astype(TEXT).array)
 
 
-def _floats(text: pa.Array) -> np.ndarray:
-    return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+def _parsed(text: pa.Array, kind: pa.DataType) -> np.ndarray | None:
+    """Bare numbers or ISO 8601 times as Arrow parses them, or None unless every cell is one."""
+    try:
+        # Arrow is slow to fail, since it words an error for every cell.
+        text[:20].cast(kind)
+        return text.cast(kind).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
 
 
 def _times(text: pd.Series, pattern: str) -> pd.Series:
