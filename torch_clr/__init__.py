@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from torch_clr.results import Candidate as Candidate
     from torch_clr.results import Result as Result
     from torch_clr.search.policy import SearchPolicy as SearchPolicy
+    from torch_clr.segmented import Segmentation as Segmentation
+    from torch_clr.segmented import SegmentedRegression as SegmentedRegression
     from torch_clr.stages.cover import GreedyCover as GreedyCover
     from torch_clr.stages.decomposition import PaddedDecomposition as PaddedDecomposition
     from torch_clr.stages.list_regression import ListRegression as ListRegression
@@ -45,8 +47,11 @@ if TYPE_CHECKING:
     from torch_clr.stages.soft_regression import SoftRegression as SoftRegression
     from torch_clr.support.notices import FitWarning as FitWarning
     from torch_clr.support.status import Status as Status
-    from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
-    from torch_clr.tabular.table_search import TableSearch as TableSearch
+    from torch_clr.tabular.estimators.conditional import ConditionalClassifier as ConditionalClassifier
+    from torch_clr.tabular.estimators.conditional import ConditionalRegressor as ConditionalRegressor
+    from torch_clr.tabular.estimators.every_row import SegmentedClassifier as SegmentedClassifier
+    from torch_clr.tabular.estimators.every_row import SegmentedRegressor as SegmentedRegressor
+    from torch_clr.tabular.fitting.table_search import TableSearch as TableSearch
 
 __version__ = "0.3.0"
 
@@ -56,9 +61,10 @@ _HOMES = {
     "ColumnSearch": "pipeline",
     "Columns": "logic.columns",
     "Condition": "logic.condition",
+    "ConditionalClassifier": "tabular.estimators.conditional",
     "ConditionalLinear": "layer",
     "ConditionalLinearRegression": "pipeline",
-    "ConditionalRegressor": "tabular.estimator",
+    "ConditionalRegressor": "tabular.estimators.conditional",
     "FitWarning": "support.notices",
     "GreedyCover": "stages.cover",
     "GroupedRegression": "grouped",
@@ -77,12 +83,16 @@ _HOMES = {
     "RuleModel": "model.rule_model",
     "RuleOutput": "model.rule_model",
     "SearchPolicy": "search.policy",
+    "Segmentation": "segmented",
+    "SegmentedRegression": "segmented",
+    "SegmentedClassifier": "tabular.estimators.every_row",
+    "SegmentedRegressor": "tabular.estimators.every_row",
     "SoftCover": "stages.soft_cover",
     "SoftRegression": "stages.soft_regression",
     "SoftRegressionSDP": "stages.sdp",
     "Split": "logic.splits",
     "Status": "support.status",
-    "TableSearch": "tabular.table_search",
+    "TableSearch": "tabular.fitting.table_search",
     "TermLosses": "losses",
     "Terms": "logic.terms",
 }

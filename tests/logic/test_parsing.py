@@ -8,9 +8,8 @@ import pytest
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.named import Comparison, Conjunction, Disjunction
 from torch_clr.logic.parsing import mentioned_columns, parse_condition
-from torch_clr.tabular.coding.coding import columns_of
 from torch_clr.tabular.coding.kinds import Column, infer_column
-from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.coding.schema import Schema, columns_of
 
 RANDOM = np.random.default_rng(0)
 FRAME = pd.DataFrame(

@@ -14,7 +14,8 @@ from torch_clr.logic.packed import PackedTerms
 from torch_clr.logic.ranked import Ranked
 from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.stages.list_regression import ListRegression
-from torch_clr.tabular.model.rule_list import Settings, find_rule_lists
+from torch_clr.tabular.fitting.rule_search import Settings, find_rule_lists
+from torch_clr.tabular.model.parameters import Parameters
 
 QUICK = clr.SearchPolicy(afresh=False, smoothing=False)
 
@@ -91,7 +92,7 @@ def test_a_list_regression_that_fails_is_flagged_and_noticed(monkeypatch):
         return replace(listed, valid=listed.valid & False, bound_met=listed.bound_met & False)
 
     monkeypatch.setattr(ListRegression, "forward", failing)
-    rows, settings = random_table(0, rows=60), Settings(0.4, 2, 2, 1, "native", 0, False)
+    rows, settings = random_table(0, rows=60), Settings(Parameters(k=2, max_terms=2), clr.equations.Huber())
     (found,) = find_rule_lists(rows, np.array(COLUMNS.categorical), settings, rows.weight[None], np.array([0.4]))
     assert [notice.split(",")[0] for notice in found.notices] == [
         "List regression stopped short of its bound",

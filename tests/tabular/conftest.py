@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from torch_clr import Split
 from torch_clr.tabular import ConditionalRegressor
-from torch_clr.tabular.model import rule_list
-from torch_clr.tabular.segment import Segment, Split
+from torch_clr.tabular.fitting import rule_search
+from torch_clr.tabular.model.segment import Segment
 
 AWKWARD_NAMES = {"size": 'size "m²" <= 3', "city": "owner's city", "flag": "and", "day": "a`b", "depth": 7}
 
@@ -83,7 +84,7 @@ def _replace_search(patch, search):
         parts = ((rows[weight > 0], weight[weight > 0], mu) for weight, mu in zip(weights, mus, strict=True))
         return [(search(r.cells, categorical, r.predictors, r.target, w, mu=mu), []) for r, w, mu in parts]
 
-    patch.setattr(rule_list, "find_segments", find_segments)
+    patch.setattr(rule_search, "find_segments", find_segments)
 
 
 @pytest.fixture

@@ -172,7 +172,7 @@ def test_notebook_display_shows_the_rule_as_text(awkward_fit):
         ({"folds": 1}, "folds must be an integer of at least 2"),
         ({"curve": True}, "needs folds"),
         ({"curve": [2], "folds": 2}, "curve must be in"),
-        ({"outside": "zero"}, "outside must be 'global' or 'nan', got 'zero'"),
+        ({"outside": "zero"}, "outside must be 'global' or 'rest' or 'nan', got 'zero'"),
         ({"solver": "scs"}, "solver must be"),
         ({"regress_on": ["dept"]}, r"regress_on: column 'dept' is not in the table; did you mean 'depth'\?"),
         ({"condition_on": ["zzz"]}, "the columns are 'size', 'depth'"),

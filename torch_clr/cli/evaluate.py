@@ -11,7 +11,7 @@ from torch_clr.cli.outputs import check_outputs, print_json
 from torch_clr.cli.reading.table import Table
 from torch_clr.data.reservoir import Reservoir
 from torch_clr.tabular.coding.spelling import TextKind
-from torch_clr.tabular.estimator import ConditionalRegressor
+from torch_clr.tabular.estimators.conditional import ConditionalRegressor
 from torch_clr.tabular.model.fitted import Model
 
 

@@ -10,7 +10,7 @@ from torch_clr.cli.opening import model_chunks, opened
 from torch_clr.cli.outputs import check_outputs, check_suffix, check_table_output, write_table
 from torch_clr.support.files import replacing
 from torch_clr.tabular.coding.labels import cell_text, number_text
-from torch_clr.tabular.estimator import ConditionalRegressor
+from torch_clr.tabular.estimators.conditional import ConditionalRegressor
 from torch_clr.tabular.present.wording import target_text
 
 # Each cell becomes a row of the output, and the exact values take memory for each term besides.

@@ -15,7 +15,7 @@ def run(arguments: Namespace) -> None:
     with opened(arguments) as table:
         rows = TrainingRows(table, arguments)
         # Loading torch takes seconds, and most mistakes have been reported by now.
-        from torch_clr.tabular.estimator import ConditionalRegressor
+        from torch_clr.tabular.estimators.conditional import ConditionalRegressor
 
         within, is_percentage = arguments.within or (None, False)
         estimator = ConditionalRegressor(

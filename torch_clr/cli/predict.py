@@ -8,7 +8,7 @@ import pandas as pd
 from torch_clr.cli.messages import notice
 from torch_clr.cli.opening import model_chunks, opened
 from torch_clr.cli.outputs import check_outputs, check_table_output, fresh_names, write_table
-from torch_clr.tabular.estimator import ConditionalRegressor
+from torch_clr.tabular.estimators.conditional import ConditionalRegressor
 
 
 def run(arguments: Namespace) -> None:

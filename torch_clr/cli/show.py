@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from torch_clr.cli.outputs import fresh_names, print_json
-from torch_clr.tabular.estimator import ConditionalRegressor
+from torch_clr.tabular.estimators.conditional import ConditionalRegressor
 from torch_clr.tabular.model.sql import quoted
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 _ROOT = "torch_clr."
 _STAGES = ("fit", "local", "pairs", "proposals", "selection", "smoothing", "starts", "table_search")
+_SEARCH_STAGES = ["tabular.search", *(f"tabular.search.{name}" for name in _STAGES)]
 # Each released path, and the modules that now hold its names.
 MOVED = {
     "assembly": "results",
@@ -51,7 +52,7 @@ MOVED = {
     "tabular.reading.table": "cli.reading.table",
     "tabular.reading.values": "cli.reading.values",
     "tabular.report": "tabular.present.report",
-    "tabular.rule_list": "tabular.model.rule_list",
+    "tabular.rule_list": "tabular.fitting.rule_search",
     "tabular.rules": "tabular.model.rules logic.named",
     "tabular.saved": "tabular.model.saved",
     "tabular.schema": "tabular.coding.schema",
@@ -59,10 +60,15 @@ MOVED = {
     "tabular.selection": "tabular.coding.usable",
     "tabular.sql": "tabular.model.sql",
     "tabular.summary": "tabular.present.summary",
-    "tabular.tally": "tabular.model.tally",
-    "tabular.thresholds": "tabular.model.settling",
+    "tabular.tally": "tabular.fitting.tally",
+    "tabular.thresholds": "tabular.fitting.date_thresholds",
     "tabular.reading": "cli.reading",
-    **dict.fromkeys(["tabular.search", *(f"tabular.search.{name}" for name in _STAGES)], "tabular.table_search"),
+    **dict.fromkeys(_SEARCH_STAGES, "tabular.fitting.table_search"),
+    "tabular.estimator": "tabular.estimators.conditional",
+    "tabular.evaluation": "tabular.present.evaluation",
+    "tabular.parameters": "tabular.model.parameters",
+    "tabular.segment": "tabular.model.segment",
+    "tabular.table_search": "tabular.fitting.table_search",
 }
 
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch_clr.tabular.coding.coding import Coding as Coding
-    from torch_clr.tabular.estimator import ConditionalRegressor as ConditionalRegressor
-    from torch_clr.tabular.evaluation import Evaluation as Evaluation
+    from torch_clr.tabular.estimators.conditional import ConditionalRegressor as ConditionalRegressor
     from torch_clr.tabular.model.measures import Estimate as Estimate
     from torch_clr.tabular.model.measures import Figures as Figures
     from torch_clr.tabular.model.measures import HeldOut as HeldOut
     from torch_clr.tabular.model.rules import Rule as Rule
     from torch_clr.tabular.model.sql import Sql as Sql
+    from torch_clr.tabular.present.evaluation import Evaluation as Evaluation
     from torch_clr.tabular.present.plots import plot_coefficients as plot_coefficients
     from torch_clr.tabular.present.plots import plot_coverage_curve as plot_coverage_curve
     from torch_clr.tabular.present.plots import plot_importance as plot_importance
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Coding": "coding.coding",
-    "ConditionalRegressor": "estimator",
+    "ConditionalRegressor": "estimators.conditional",
     "Estimate": "model.measures",
-    "Evaluation": "evaluation",
+    "Evaluation": "present.evaluation",
     "Figures": "model.measures",
     "HeldOut": "model.measures",
     "Rule": "model.rules",

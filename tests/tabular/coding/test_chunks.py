@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 from sklearn.linear_model import LinearRegression
 
-from torch_clr import ConditionalRegressor, FitWarning
-from torch_clr.tabular.segment import Segment, Split
+from torch_clr import ConditionalRegressor, FitWarning, Split
+from torch_clr.tabular.model.segment import Segment
 
 
 class Chunks:

@@ -8,6 +8,7 @@ import pytest
 
 from experiments.unusual_rows import Config, counts
 from torch_clr import ConditionalRegressor
+from torch_clr.tabular.model.fitted import Located
 
 
 def test_few_ordinary_rows_are_flagged_and_nearly_all_harmful_typos():
@@ -25,7 +26,7 @@ def test_few_ordinary_rows_are_flagged_and_nearly_all_harmful_typos():
 def test_a_wild_cell_widens_the_interval_and_changes_nothing_else(usual_table):
     estimator = ConditionalRegressor(condition="a > 0", folds=3).fit(*usual_table())
     new = pd.DataFrame({"a": [1, 1, -1], "b": [0.5, 1e6, 1e6], "c": 0, "d": 0})
-    assert (estimator.unusual(new).tolist(), estimator.covers(new).tolist()) == ([0, 1, 0], [1, 1, 0])
+    assert (estimator.unusual(new).tolist(), estimator.covers(new).tolist()) == ([0, 1, 1], [1, 1, 0])
     assert estimator.predict(new)[1] == pytest.approx(2e6, rel=0.02)
     (low, high), (wild_low, wild_high), _ = estimator.predict_interval(new)
     assert high - low < 0.5
@@ -46,4 +47,5 @@ def test_cells_in_range_that_do_not_go_together_are_unusual_despite_a_typo_in_tr
 def test_a_version_1_model_knows_only_the_largest_magnitudes():
     estimator = ConditionalRegressor.load(Path(__file__).parent / "fixtures" / "model_v1.json")
     largest = np.array([predictor.largest for predictor in estimator.model_.predictors])
-    assert estimator.model_.oddness(np.zeros(2, int), np.outer([1, 3], largest)).tolist() == pytest.approx([0.5, 1.5])
+    rows = Located(np.zeros((2, 0)), np.outer([1, 3], largest), np.zeros(2, int), np.zeros(2), np.zeros(2))
+    assert estimator.model_.oddness(rows).tolist() == pytest.approx([0.5, 1.5])

@@ -45,7 +45,7 @@ def test_sets_and_every_later_field_survive(mixed_table, tmp_path):
     estimator = ConditionalRegressor(condition=text, within=9, reliability=0.5).fit(frame, target)
     estimator.save(tmp_path / "model.json")
     loaded = ConditionalRegressor.load(tmp_path / "model.json")
-    assert json.loads((tmp_path / "model.json").read_bytes())["version"] == 2
+    assert json.loads((tmp_path / "model.json").read_bytes())["version"] == 3
     assert (loaded.model_, loaded.get_params()) == (estimator.model_, estimator.get_params())
     assert str(loaded.condition_) == text
 
@@ -96,8 +96,8 @@ def test_other_files_are_refused(content, tmp_path):
 
 
 def test_a_newer_version_is_refused(document, load):
-    with pytest.raises(ValueError, match=r"newer torch-clr.*version 3.*Upgrade"):
-        load(document | {"version": 3, "model": "anything"})
+    with pytest.raises(ValueError, match=r"newer torch-clr.*version 4.*Upgrade"):
+        load(document | {"version": 4, "model": "anything"})
 
 
 def test_a_changed_digit_is_noticed_unless_the_checksum_is_waived(document, load):
@@ -130,7 +130,7 @@ LITERAL = ("model", "rules", 0, "condition", "terms", 0, "literals", 0)
         (("model", "colour"), 1, "model.colour: Unexpected"),
         ((*LITERAL, "operator"), "in", "makes no sense"),
         (("model", "figures", "rules", 0, "radii", 0), 1e9, "radii"),
-        ((*LITERAL, "column"), "gone", "'gone' is not among the model's columns"),
+        ((*LITERAL, "column"), "gone", "'gone' is not in the table"),
         ((*LITERAL, "operator"), "<", "operator: Input should be '<='"),
         ((*LITERAL, "value"), None, "makes no sense"),
         ((*LITERAL, "value"), "what", "'what' is not a value of"),

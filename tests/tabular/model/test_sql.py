@@ -17,7 +17,7 @@ from sqlglot import exp
 
 from torch_clr import ConditionalRegressor
 from torch_clr.logic.parsing import parse_condition
-from torch_clr.tabular.coding.coding import columns_of
+from torch_clr.tabular.model.stored import SCALES
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 
@@ -78,13 +78,13 @@ def with_rules(estimator, texts, scale="linear", outside="global"):
     rules = [
         replace(
             model.global_fit,
-            condition=parse_condition(text, columns_of(model.columns)),
+            condition=parse_condition(text, model.all_columns),
             intercept=model.global_fit.intercept + place,
         )
         for place, text in enumerate(texts, 1)
     ]
     estimator = copy.copy(estimator).set_params(outside=outside)
-    estimator.model_ = replace(model, rules=tuple(rules), scale=scale)
+    estimator.model_ = replace(model, rules=tuple(rules), family=SCALES[scale])
     return estimator
 
 

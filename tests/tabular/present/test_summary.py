@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torch_clr import ConditionalRegressor
-from torch_clr.tabular.segment import Segment, Split
+from torch_clr import ConditionalRegressor, Split
+from torch_clr.tabular.model.segment import Segment
 
 
 def check_by_hand(estimator, frame, by_hand):

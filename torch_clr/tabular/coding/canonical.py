@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torch_clr.families import Family
 from torch_clr.logic.splits import Split
 from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
-from torch_clr.tabular.segment import Segment
+from torch_clr.tabular.model.segment import Segment
 
 # Sort keys are rounded to this many decimals, so that the order of a sum can't break a tie.
 _DECIMALS = 9
+# In a table of individuals, the cells alone tell apart this share of the rows that the cells and the target do.
+_MOSTLY = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,17 +47,30 @@ class Canonical:
 
         def original(split: Split) -> Split:
             column = int(self.columns[split.column])
-            if column in self.levels and split.operator != "missing":
+            if column in self.levels and split.operator not in ("missing", "not missing"):
                 return Split(column, split.operator, self.levels[column][np.array(split.value, int)].tolist())
             return replace(split, column=column)
 
         terms = tuple(tuple(map(original, term)) for term in segment.terms)
-        return Segment(terms, segment.coef[np.argsort(self.predictors)], segment.intercept)
+        return replace(segment.on_predictors(np.argsort(self.predictors)), terms=terms)
 
 
-def canonical(rows: CodedRows, categorical: np.ndarray, conditional: np.ndarray, seed: int) -> Canonical:
-    """Merge identical rows, and order the levels, the columns and the rows. Both masks are (C,)."""
-    first, group = distinct_rows(rows.cells, rows.target)
+def canonical(
+    rows: CodedRows,
+    categorical: np.ndarray,
+    conditional: np.ndarray,
+    seed: int,
+    family: Family,
+    derived: np.ndarray | None = None,
+) -> Canonical:
+    """Merge identical rows, and order the levels, the columns and the rows.
+
+    Both masks are (C,). The predictors in the mask `derived` stay behind the others.
+    """
+    first, group = distinct_rows(rows.cells, rows.target, rows.exposure)
+    if not family.is_quadratic and len(distinct_rows(rows.cells, rows.exposure)[0]) < _MOSTLY * len(first):
+        # Events and counts of rows with the same cells are often equal by chance, so such rows are no copies.
+        first = group = np.arange(len(rows))
     weight = np.bincount(group, rows.weight)
     # With a typical weight of 1, the unit of the weights is of no account either.
     merged = replace(rows[first], weight=weight / np.quantile(weight, 0.5, method="lower"))
@@ -67,9 +83,10 @@ def canonical(rows: CodedRows, categorical: np.ndarray, conditional: np.ndarray,
     columns = np.flatnonzero(conditional)
     columns = columns[_order_columns(cells[:, columns], target, share)]
     predictors = _order_columns(merged.predictors, target, share)
+    predictors = predictors if derived is None else predictors[np.argsort(derived[predictors], kind="stable")]
     merged = replace(merged, cells=cells[:, columns], predictors=merged.predictors[:, predictors])
 
-    order = _order_rows([merged.target, *merged.cells.T, *merged.predictors.T])
+    order = _order_rows([merged.target, *merged.cells.T, *merged.predictors.T, merged.offset, merged.weight])
     order = order[np.random.default_rng(seed).permutation(len(order))]
     return Canonical(merged[order], categorical[columns], np.argsort(order)[group], columns, predictors, levels)
 

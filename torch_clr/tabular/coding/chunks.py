@@ -6,83 +6,88 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
 from torch_clr.data.reservoir import Reservoir
-from torch_clr.tabular.coding.cells import refuse
-from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.coding.frames import as_frame, has_names, read_target, read_weight, target_name
-from torch_clr.tabular.coding.labels import listing, unknown_column
+from torch_clr.support.quoting import listing, unknown_column
+from torch_clr.tabular.coding.frames import as_frame, has_names, read_weight
 from torch_clr.tabular.coding.relations import Relations
-from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.coding.targets import TargetReader, read_exposure
 
 Source = Callable[[], Iterable[Any]] | Iterable[Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """Rows of positive weight: their columns, their target on the model's scale, their weights and relations."""
+    """Rows of positive weight: their columns, their target, their weights and relations, and any exposure."""
 
     frame: pd.DataFrame
     target: np.ndarray
     weight: np.ndarray
     relations: Relations = field(default_factory=Relations)
+    exposure: np.ndarray | None = None
 
     @classmethod
     def read(
-        cls, frame: pd.DataFrame, target: Any, weight: Any, scale: str, groups: Any, time: Any, splitter: Any = None
+        cls,
+        frame: pd.DataFrame,
+        targets: TargetReader,
+        target: Any,
+        weight: Any = None,
+        groups: Any = None,
+        time: Any = None,
+        exposure: Any = None,
+        splitter: Any = None,
     ) -> "Chunk":
         # `fit_chunks` and the command line take these as names, so a user may well try one in place of a vector.
         for role, name in {"groups": groups, "time": time, "sample_weight": weight}.items():
             if isinstance(name, str):
                 raise ValueError(f"{role} takes a value for each row, and not a name: pass {role}=table[{name!r}]")
-        values, weight = read_target(target, frame.index), read_weight(weight, frame.index)
-        relations = Relations.read(frame.index, groups, time)
+        weight = read_weight(weight, frame.index)
+        values, relations = targets.read(target, frame.index, weight > 0), Relations.read(frame.index, groups, time)
         if splitter is not None:
             relations = relations.with_splitter(splitter, frame, values)
-        if scale == "log":
-            cells = pd.Series(values, frame.index, name=target_name(target))
-            refuse(cells, (values <= 0) & (weight > 0), "but on the log scale the target must be above zero")
-            values = np.log(np.where(values > 0, values, 1))
-        chunk = cls(frame, values, weight, relations)
+        chunk = cls(frame, values, weight, relations, read_exposure(exposure, frame.index, targets.family, weight > 0))
         return chunk if chunk.weight.all() else chunk[chunk.weight > 0]
 
     def __len__(self) -> int:
         return len(self.target)
 
     def __getitem__(self, rows: np.ndarray) -> "Chunk":
-        return Chunk(self.frame.iloc[rows], self.target[rows], self.weight[rows], self.relations[rows])
+        exposure = None if self.exposure is None else self.exposure[rows]
+        return Chunk(self.frame.iloc[rows], self.target[rows], self.weight[rows], self.relations[rows], exposure)
 
 
 @dataclass(frozen=True)
 class Roles:
-    """The names of the columns that are not for the rule. It may use those of groups or time if they are `named`."""
+    """The names of the columns that are not for the rule. It may use the last three if they are `named`."""
 
     target: str
     sample_weight: str | None = None
     groups: str | None = None
     time: str | None = None
+    exposure: str | None = None
     named: Collection[object] = ()
 
-    def read(self, frame: pd.DataFrame, scale: str) -> Chunk:
+    def read(self, frame: pd.DataFrame, targets: TargetReader) -> Chunk:
         roles = {
             "the target": self.target,
             "sample_weight": self.sample_weight,
             "groups": self.groups,
             "time": self.time,
+            "exposure": self.exposure,
         }
         for role, name in roles.items():
             if name is not None and name not in frame.columns:
                 raise ValueError(unknown_column(name, frame.columns, role))
-        apart = {self.target, self.sample_weight} | ({self.groups, self.time} - set(self.named))
-        target, weight, groups, time = (None if name is None else frame[name] for name in roles.values())
-        return Chunk.read(frame[[name for name in frame if name not in apart]], target, weight, scale, groups, time)
+        apart = {self.target, self.sample_weight} | ({self.groups, self.time, self.exposure} - set(self.named))
+        vectors = (None if name is None else frame[name] for name in roles.values())
+        return Chunk.read(frame[[name for name in frame if name not in apart]], targets, *vectors)
 
 
 class ChunkReader:
     """Passes over a source, each with its progress bar. `rows` counts the rows of positive weight."""
 
-    def __init__(self, source: Source, roles: Roles, scale: str, progress: bool) -> None:
+    def __init__(self, source: Source, roles: Roles, targets: TargetReader, progress: bool) -> None:
         if (
             has_names(source)
             or isinstance(source, Iterator | str)
@@ -93,7 +98,7 @@ class ChunkReader:
                 f"read more than once, got {type(source).__name__}"
             )
         self.source, self.progress = source, progress
-        self.roles, self.scale = roles, scale
+        self.roles, self.targets = roles, targets
         self.names: list[str] | None = None
         self.rows: int | None = None
         self.passes = 0
@@ -101,17 +106,15 @@ class ChunkReader:
     def sample(self, size: int, seed: int) -> Chunk:
         """Draw `size` rows evenly and keep their order. The draw does not depend on how the rows are cut up."""
         reservoir = Reservoir(size, seed, Chunk.__getitem__, _joined)
-        for chunk in self._chunks():
+        for chunk in self:
             reservoir.add(chunk)
         if not self.rows:
             raise ValueError("the source has no rows whose weight is above zero")
         return reservoir.sample()
 
-    def coded(self, schema: Schema) -> Iterator[CodedRows]:
-        for chunk in self._chunks():
-            yield schema.coded_rows(schema.code(chunk.frame), chunk.target, chunk.weight)
+    def __iter__(self) -> Iterator[Chunk]:
+        from tqdm.auto import tqdm
 
-    def _chunks(self) -> Iterator[Chunk]:
         self.passes += 1
         label, read, kept = f"pass {self.passes} of at most 4", 0, 0
         with tqdm(
@@ -135,7 +138,7 @@ class ChunkReader:
         self.names = self.names or list(frame.columns)
         if odd := sorted(set(self.names) ^ set(frame.columns)):
             raise ValueError(f"every chunk must have the same columns, but some lack {listing(odd)}")
-        return self.roles.read(frame[self.names], self.scale)
+        return self.roles.read(frame[self.names], self.targets)
 
 
 def _joined(chunks: list[Chunk]) -> Chunk:
@@ -143,4 +146,6 @@ def _joined(chunks: list[Chunk]) -> Chunk:
     categories = chunks[0].frame.select_dtypes("category").columns
     frame = pd.concat([chunk.frame for chunk in chunks]).astype(dict.fromkeys(categories, "category"))
     target, weight = np.concatenate([c.target for c in chunks]), np.concatenate([c.weight for c in chunks])
-    return Chunk(frame, target, weight, Relations.joined([chunk.relations for chunk in chunks]))
+    exposures = [chunk.exposure for chunk in chunks if chunk.exposure is not None]
+    relations = Relations.joined([chunk.relations for chunk in chunks])
+    return Chunk(frame, target, weight, relations, np.concatenate(exposures) if exposures else None)

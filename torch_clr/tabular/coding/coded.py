@@ -1,30 +1,55 @@
-"""Training rows, coded as numbers."""
+"""Rows, coded as numbers."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class CodedRows:
-    """The coded table (N, C), its predictors (N, d), the target (N,) and positive weights (N,)."""
+    """The coded table (N, C), its predictors (N, d), the target (N,), positive weights (N,) and any exposure (N,)."""
 
     cells: np.ndarray
     predictors: np.ndarray
     target: np.ndarray
     weight: np.ndarray
+    exposure: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.target)
 
     def __getitem__(self, rows: np.ndarray) -> "CodedRows":
-        return CodedRows(self.cells[rows], self.predictors[rows], self.target[rows], self.weight[rows])
+        return CodedRows(**{name: values[rows] for name, values in vars(self).items() if values is not None})
+
+    @property
+    def offset(self) -> np.ndarray:
+        """What the exposure adds to an equation's value, which is 0 without one."""
+        return np.zeros(len(self)) if self.exposure is None else np.log(self.exposure)
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """`x`, `y`, `z` and the weights, as the modules take them."""
+        return *input_tensors(self.cells, self.predictors), as_tensor(self.target), as_tensor(self.weight)
 
 
-def distinct_rows(cells: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One row out of each group of identical rows, and every row's group."""
+def as_tensor(values: np.ndarray) -> Tensor:
+    """A copy, since pandas hands out arrays that torch may not share."""
+    return torch.from_numpy(np.array(values, order="C"))
+
+
+def input_tensors(cells: np.ndarray, predictors: np.ndarray) -> tuple[Tensor, Tensor]:
+    """`x`, which has one empty column if there are no cells, and `y`, which ends in a column of ones."""
+    y = np.ones((len(predictors), predictors.shape[1] + 1))
+    y[:, :-1] = predictors
+    return as_tensor(cells if cells.shape[1] else np.full((len(cells), 1), np.nan)), torch.from_numpy(y)
+
+
+def distinct_rows(cells: np.ndarray, *others: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """One row out of each group of rows with the same cells and the same (N,) `others`, and every row's group."""
     # Rows are compared as bytes, so -0.0 and the many spellings of NaN must go first.
-    table = np.nan_to_num(np.column_stack([cells, target]) + 0.0, copy=False, nan=np.inf)
+    table = np.column_stack([cells, *(each for each in others if each is not None)])
+    table = np.nan_to_num(table + 0.0, copy=False, nan=np.inf)
     records = np.ascontiguousarray(table).view(f"V{table.itemsize * table.shape[1]}")[:, 0]
     _, first, group = np.unique(records, return_index=True, return_inverse=True)
     return first, group

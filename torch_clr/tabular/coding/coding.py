@@ -1,20 +1,21 @@
 """From a frame to the tensors of the module."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torch_clr.logic.columns import Columns
+from torch_clr.logic.named import Disjunction
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding.chunks import Chunk
+from torch_clr.tabular.coding.coded import input_tensors
 from torch_clr.tabular.coding.frames import as_frame, has_names
-from torch_clr.tabular.coding.kinds import Column
-from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.coding.schema import Schema, columns_of
 from torch_clr.tabular.coding.usable import Names, named_columns, select_columns
 
 
@@ -45,7 +46,26 @@ class Coding:
 
     @classmethod
     def of(cls, frame: Any, *, condition_on: Any = None, regress_on: Any = None, select: bool = False) -> "Coding":
-        """Learn the kinds of column, the categories and the stand-ins for missing cells. Leave the target out."""
+        """Learn the kinds of column, the categories and the stand-ins for missing cells.
+
+        Parameters
+        ----------
+        frame : pandas or polars frame, or array
+            Without the target.
+        condition_on, regress_on : list of column names, optional
+            The columns of `x`, and those that `y` is made from. By default they are all usable ones, and the numbers.
+        select : bool
+            Fill `y` with candidates for `clr.equations.Select`: numbers, categories, logarithms and bends.
+
+        Returns
+        -------
+        Coding
+
+        Raises
+        ------
+        ValueError
+            If the table is empty, lacks a named column, or has no column that can enter a condition.
+        """
         table = as_frame(frame)
         if not table.size:
             raise ValueError(f"the table must have rows and columns, got the shape {table.shape}")
@@ -63,16 +83,33 @@ class Coding:
         """A label for each column of `y`."""
         return (*(predictor.label for predictor in self.schema.predictors), "intercept")
 
-    def tensors(self, frame: Any) -> tuple[Tensor, Tensor]:
-        """`x` (N, C), with NaN in missing cells, and `y` (N, d), with those filled and a last column of ones.
+    def tensors(self, frame: Any, needed: Collection[str] | None = None) -> tuple[Tensor, Tensor]:
+        """Code a frame. Columns are matched by name, and any that are not `needed` count as missing.
 
-        Both are float64, on the CPU. Columns are matched by name, and an unseen category has the code -1.
+        Returns
+        -------
+        x, y : (N, C), (N, d) float64, on the CPU
+            `x` has NaN in missing cells, and -1 for an unseen category. `y` has its missing cells filled, and ends in
+            a column of ones.
+
+        Raises
+        ------
+        ValueError
+            If a column is absent, or a cell is not of its column's kind.
         """
         schema = self.schema
-        needed = {*self.columns.names, *(predictor.column for predictor in schema.predictors)}
+        if needed is None:
+            needed = {*self.columns.names, *(predictor.column for predictor in schema.predictors)}
         coded = schema.code(schema.align(frame), needed)
-        x, y = coded[:, list(map(schema.place, self.columns.names))], schema.design(coded)
-        return torch.from_numpy(x.copy()), torch.from_numpy(np.column_stack([y, np.ones(len(y))]).copy())
+        places = [schema.place(name) for name in self.columns.names] if schema.columns else []
+        return input_tensors(coded[:, places], schema.design(coded))
+
+    def attach(self, condition: Disjunction) -> Disjunction:
+        """Return a condition on these columns as one that can be called on a frame, or on its `x`."""
+        return condition.on(self.columns, partial(self._x, needed=condition.names))
+
+    def _x(self, frame: Any, needed: Collection[str]) -> Tensor:
+        return self.tensors(frame, needed)[0]
 
 
 @dataclass(frozen=True)
@@ -80,12 +117,3 @@ class _Wanted:
     condition_on: Names
     regress_on: Names
     select: bool
-
-
-def columns_of(columns: Sequence[Column]) -> Columns:
-    """A table's columns as the module knows them."""
-    levels = {
-        each.name: each.levels if each.kind == "category" else (False, True) for each in columns if each.categorical
-    }
-    dates = {each.name: each.zoned for each in columns if each.kind == "date"}
-    return Columns([each.name for each in columns], levels, dates=dates)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.model_selection import check_cv
 
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.cells import refuse
@@ -51,6 +50,8 @@ class Relations:
 
     def with_splitter(self, splitter: Any, frame: pd.DataFrame, target: np.ndarray) -> "Relations":
         """Run a scikit-learn splitter, or read a list of (train, test) pairs of positions."""
+        from sklearn.model_selection import check_cv
+
         if self.time is not None:
             raise ArgumentError("{time} makes folds of its own, so {folds} must be a number and not a splitter")
         roles: list[np.ndarray] = []

@@ -1,13 +1,16 @@
 """The columns that a model reads, and the predictors that it makes of them."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from torch_clr.logic.columns import Columns
 from torch_clr.support.quoting import unknown_column
+from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.frames import as_frame, has_names
 from torch_clr.tabular.coding.kinds import Column
@@ -33,12 +36,14 @@ class Schema:
     columns: tuple[Column, ...]
     predictors: tuple[Predictor, ...]
 
+    @cached_property
+    def all_columns(self) -> Columns:
+        """Those of the coded table, as conditions know them."""
+        return columns_of(self.columns)
+
     def place(self, name: str) -> int:
         """The index of a column in the coded table."""
-        for place, column in enumerate(self.columns):
-            if column.name == name:
-                return place
-        raise ValueError(f"{name!r} is not among the model's columns")
+        return self.all_columns.place(name)
 
     def column(self, name: str) -> Column:
         return self.columns[self.place(name)]
@@ -50,8 +55,7 @@ class Schema:
             return frame
         if frame.shape[1] != len(self.names):
             raise ValueError(
-                f"X has {frame.shape[1]} features, but ConditionalRegressor is expecting {len(self.names)} "
-                "features as input"
+                f"X has {frame.shape[1]} features, but RuleEstimator is expecting {len(self.names)} features as input"
             )
         return frame.set_axis(self.names, axis=1)
 
@@ -76,5 +80,19 @@ class Schema:
             design[:, index] = predictor.values(self.columns[place], coded[:, place])
         return design
 
-    def coded_rows(self, coded: np.ndarray, target: np.ndarray, weight: np.ndarray) -> CodedRows:
-        return CodedRows(coded, self.design(coded), target, weight)
+    def coded_rows(self, coded: np.ndarray, chunk: Chunk) -> CodedRows:
+        """The rows of a chunk whose frame is already `coded`."""
+        return CodedRows(coded, self.design(coded), chunk.target, chunk.weight, chunk.exposure)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the fields, and nothing that was worked out from them."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def columns_of(columns: Sequence[Column]) -> Columns:
+    """A table's columns as the modules know them. No columns at all are one that is always missing."""
+    levels = {
+        each.name: each.levels if each.kind == "category" else (False, True) for each in columns if each.categorical
+    }
+    dates = {each.name: each.zoned for each in columns if each.kind == "date"}
+    return Columns([each.name for each in columns] or 1, levels, dates=dates)

@@ -7,7 +7,6 @@ from numbers import Integral
 from typing import Any, Protocol
 
 import numpy as np
-import pandas as pd
 
 from torch_clr.pipeline.column_search import MAX_COLUMNS
 from torch_clr.support.notices import ArgumentError
@@ -15,7 +14,7 @@ from torch_clr.support.quoting import listing, unknown_column
 from torch_clr.tabular.coding.cells import as_text
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
-from torch_clr.tabular.coding.kinds import Column, infer_column
+from torch_clr.tabular.coding.kinds import Column, conversion, infer_column
 from torch_clr.tabular.coding.predictors import candidate_predictors, plain_predictors
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.coding.spelling import Hints, judge
@@ -94,7 +93,7 @@ def select_columns(
     table = np.array(coded).reshape(len(columns), len(chunk)).T
 
     # Repeated rows would hide an identifier, and they must act as weights do.
-    flaws = _flaws(columns, table[distinct_rows(table, chunk.target)[0]], chosen, table_rows)
+    flaws = _flaws(columns, table[distinct_rows(table, chunk.target, chunk.exposure)[0]], chosen, table_rows)
     usable = {column.name: column for column in columns if column.name not in flaws}
     defaults = [name for name, column in usable.items() if is_default(column)]
     table = table[:, [column.name in usable for column in columns]]
@@ -105,9 +104,10 @@ def select_columns(
     else:
         predictors = plain_predictors(sources)
     schema = Schema(tuple(names), named, tuple(usable.values()), predictors)
-    rows = schema.coded_rows(table, chunk.target, chunk.weight)
-    notices = (*_notices("Set aside", flaws), *_notices("Converted", _conversions(chunk.frame, usable.values())))
-    if copies := [name for name, cells in zip(usable, rows.cells.T, strict=True) if _is_copy(cells, rows.target)]:
+    rows = schema.coded_rows(table, chunk)
+    conversions = {name: remark for name, each in usable.items() if (remark := conversion(each, chunk.frame[name]))}
+    notices = (*_notices("Set aside", flaws), *_notices("Converted", conversions))
+    if copies := [name for name, cells in zip(usable, rows.cells.T, strict=True) if (cells == rows.target).all()]:
         notices += (f"The target is also among the columns, as {listing(copies)}, and explains itself: leave it out.",)
     measured = tuple(
         each.measured(values, rows.weight) for each, values in zip(predictors, rows.predictors.T, strict=True)
@@ -123,11 +123,6 @@ def named_columns(names: Any) -> Names:
     return tuple(
         int(name) if isinstance(name, Integral) and not isinstance(name, bool) else str(name) for name in entries
     )
-
-
-def _is_copy(cells: np.ndarray, target: np.ndarray) -> bool:
-    """Whether a column is the target, on either scale."""
-    return bool((cells == target).all() or ((cells > 0).all() and (np.log(cells) == target).all()))
 
 
 def resolve_names(wanted: tuple[int | str, ...] | None, argument: str, names: list[str]) -> list[str] | None:
@@ -153,23 +148,6 @@ def _flaws(columns: list[Column], table: np.ndarray, chosen: set[str], table_row
         if flaw is not None:
             flaws[column.name] = flaw
     return flaws
-
-
-def _conversions(frame: pd.DataFrame, columns: Iterable[Column]) -> dict[str, str]:
-    """The columns that are read in a way that their owner might not expect."""
-    remarks = {}
-    for column in columns:
-        held = pd.api.types.infer_dtype(frame[column.name]) if column.kind in ("number", "date") else ""
-        spelling = column.spelling
-        if held == "timedelta64":
-            remarks[column.name] = "a duration is read as seconds"
-        elif held == "string" and column.kind == "number":
-            marks = ", with a decimal comma" * bool(spelling and spelling.decimal == ",")
-            marks += f", without {listing(list(spelling.units))}" if spelling and spelling.units else ""
-            remarks[column.name] = f"text is read as numbers{marks}. If they are codes, mark the column as a category"
-        elif held == "string" and spelling and spelling.order:
-            remarks[column.name] = f"text is read as dates, in the order {spelling.order}"
-    return remarks
 
 
 def _notices(action: str, reasons: dict[str, str]) -> list[str]:

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from torch_clr.explain.explanation import RuleExplanation
-from torch_clr.explain.rule_lists import RuleRows, rule_list_shapley
+from torch_clr.explain.rule_models import rule_model_shapley
+from torch_clr.tabular.coding.coded import input_tensors
 from torch_clr.tabular.model.fitted import Model
 
 
@@ -16,27 +16,8 @@ def explain_rows(model: Model, table: Any, baseline: Any) -> RuleExplanation[np.
         background = np.array([[column.code(column.typical) for column in model.columns]])
     else:
         background = model.code(model.align(baseline), model.needed)
-    term_rules = [index for index, rule in enumerate(model.rules) for _ in rule.condition.terms]
-    intercepts = [rule.intercept for rule in (*model.rules, model.global_fit)]
-    return rule_list_shapley(
-        _rule_rows(model, model.code(model.align(table), model.needed)),
-        _rule_rows(model, background),
-        term_rules,
-        torch.from_numpy(np.array(intercepts)),
-        model.names,
-    ).numpy()
-
-
-def _rule_rows(model: Model, coded: np.ndarray) -> RuleRows:
-    """Gather the literals and the predictors under the columns that they come from."""
-    segments = model.segments()
-    terms = [term for segment in segments[:-1] for term in segment.terms]
-    satisfied = np.ones((len(coded), len(terms), len(model.names)), bool)
-    for index, term in enumerate(terms):
-        for split in term:
-            satisfied[:, index, model.names.index(model.columns[split.column].name)] &= split.holds(coded)
-    contributions = np.zeros((len(coded), len(segments), len(model.names)))
-    coefs = np.array([segment.coef for segment in segments]).T
-    for predictor, values, coef in zip(model.predictors, model.design(coded).T, coefs, strict=True):
-        contributions[:, :, model.names.index(predictor.column)] += np.outer(values, coef)
-    return RuleRows(torch.from_numpy(satisfied), torch.from_numpy(contributions))
+    coded = model.code(model.align(table), model.needed)
+    rows, baselines = (input_tensors(cells, model.design(cells)) for cells in (coded, background))
+    place = {name: place for place, name in enumerate(model.names)}
+    players = [place[column.name] for column in model.columns], [place[each.column] for each in model.predictors]
+    return rule_model_shapley(model.rule_model, rows, baselines, players, model.names).numpy()

@@ -1,12 +1,15 @@
 """Where an equation was fitted, and how far outside of that a row lies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torch_clr.families import Family
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.coding.schema import Predictor
-from torch_clr.tabular.model.sums import covariance
+from torch_clr.tabular.coding.predictors import Predictor
+from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.model.moments import covariance, quantile
+from torch_clr.tabular.model.residuals import working_rows
 
 # Only this many predictors, those with the largest effects, are judged together. All are held to their ranges.
 _JOINT = 64
@@ -19,18 +22,18 @@ _FAR = 8.0
 _ABSURD = 10.0
 # Directions with less than this share of a column's variance count as having that much.
 _THINNEST = 1e-6
+# The rows come in random order, and this many of them tell the bounds on the numbers.
+_MOST_ROWS = 5000
+# The oddness of a row with a level that the equation never saw.
+_NEW_LEVEL = 2.0
 
 
 @dataclass(frozen=True, eq=False)
 class Scatter:
-    """The `centre` (d,) of the rows that are not `far` (N,), and the (d, d) `whitening` that makes them round.
-
-    A row is far if its squared distance is above the `limit`.
-    """
+    """The `centre` (d,) of the rows that are not `far` (N,), and the (d, d) `whitening` that makes them round."""
 
     centre: np.ndarray
     whitening: np.ndarray
-    limit: float
     far: np.ndarray
 
     @classmethod
@@ -51,11 +54,7 @@ class Scatter:
             if (now_far == far).all():
                 break
             far = now_far
-        return cls(centre, whitening, _FAR * usual, far)
-
-    def remoteness(self, values: np.ndarray) -> np.ndarray:
-        """Each row's distance, in multiples of that at which it is far."""
-        return np.sqrt(np.square((values - self.centre) @ self.whitening).sum(1) / self.limit)
+        return cls(centre, whitening, far)
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,10 @@ class Domain:
         The most that it may be.
     sway : float
         The most that one cell may move the prediction by differing from what the row's other cells suggest.
+    levels : dict, optional
+        For each category among the predictors, the codes that the rows had.
+    values : (float, float), optional
+        The range of the equation's plausible values.
     """
 
     places: tuple[int, ...]
@@ -83,21 +86,46 @@ class Domain:
     whitening: tuple[tuple[float, ...], ...]
     distance: float
     sway: float
+    levels: dict[str, tuple[int, ...]] | None = None
+    values: tuple[float, float] | None = None
 
     @classmethod
     def of(
-        cls, rows: CodedRows, coef: np.ndarray, intercept: float, predictors: tuple[Predictor, ...], is_sparse: bool
+        cls, rows: CodedRows, linear: np.ndarray, coef: np.ndarray, schema: Schema, family: Family, is_sparse: bool
     ) -> "Domain | None":
-        """From the distinct rows of a rule. None if there is no number to watch."""
+        """From the distinct rows of a rule, and its equation's values there. None if they are too few to tell."""
+        if len(rows) < 3:
+            return None
+        levels = {}
+        for name in dict.fromkeys(each.column for each in schema.predictors if each.level is not None):
+            cells, column = rows.cells[:, schema.place(name)], schema.column(name)
+            levels[name] = tuple(np.unique(np.nan_to_num(cells, nan=column.code(column.typical))).astype(int).tolist())
+        steps = working_rows(family, rows, linear)
+        # A count or an event is no value on the link's scale, so there the fitted values stand in for the targets.
+        seen = steps.target if family.is_quadratic else np.quantile(linear, [0.001, 0.999], method="nearest")
+        margin = max(np.ptp(seen) / 2, 1e-9 * np.abs(seen).max() if family.is_quadratic else 1.0)
+        some = np.arange(min(len(rows), _MOST_ROWS))
+        misses = np.abs(steps.target - linear)[some]
+        bounds = cls._of_numbers(rows[some], misses, coef, schema.predictors, is_sparse)
+        return replace(bounds, levels=levels, values=(float(seen.min() - margin), float(seen.max() + margin)))
+
+    @classmethod
+    def _of_numbers(
+        cls,
+        rows: CodedRows,
+        residuals: np.ndarray,
+        coef: np.ndarray,
+        predictors: tuple[Predictor, ...],
+        is_sparse: bool,
+    ) -> "Domain":
         spread = np.array([predictor.spread or 1.0 for predictor in predictors])
         watched = np.array([predictor.level is None for predictor in predictors], bool)
         if is_sparse:
             watched &= coef != 0
         places = np.argsort(-np.abs(coef) * spread, kind="stable")
         places = places[watched[places]]
-        if not len(places) or len(rows) < 3:
-            return None
-        residuals = np.abs(rows.target - intercept - rows.predictors @ coef)
+        if not len(places):
+            return cls((), (), (), (), (), 1.0, 0.0)
         error = 1.5 * quantile(residuals, 0.5, rows.weight)
         joint = places[: min(_JOINT, max(len(rows) // 3, 1))]
         values = rows.predictors[:, joint]
@@ -132,19 +160,26 @@ class Domain:
         high = tuple(2 * predictor.largest for predictor in predictors)
         return cls(tuple(range(len(high))), tuple(-each for each in high), high, (), (), 1.0, 0.0)
 
-    def oddness(self, design: np.ndarray, coef: np.ndarray) -> np.ndarray:
-        """How far out each row of (N, d) predictors lies, in multiples of what is allowed: above 1 it is unusual."""
+    def oddness(
+        self, cells: np.ndarray, design: np.ndarray, linear: np.ndarray, coef: np.ndarray, schema: Schema
+    ) -> np.ndarray:
+        """How far out each row lies, in multiples of what is allowed: above 1 it is unusual."""
+        oddness = self._oddness_of_numbers(design, coef)
+        for name, codes in (self.levels or {}).items():
+            own = cells[:, schema.place(name)]
+            oddness = np.maximum(oddness, _NEW_LEVEL * ~(np.isin(own, codes) | np.isnan(own)))
+        if self.values is not None:
+            low, high = self.values
+            oddness = np.maximum(oddness, np.abs(2 * linear - low - high) / (high - low or np.inf))
+        return oddness
+
+    def _oddness_of_numbers(self, design: np.ndarray, coef: np.ndarray) -> np.ndarray:
         values, low, high = design[:, list(self.places)], np.array(self.low), np.array(self.high)
         size = len(self.centre)
         whitening, joint = np.reshape(self.whitening, (size, size)), list(self.places[:size])
         distances, sways = _measures(values[:, :size] - self.centre, whitening, coef[joint])
         ranges = np.abs(2 * values - low - high) / np.where(high > low, high - low, np.inf)
         return np.max([ranges.max(1, initial=0), distances / self.distance, sways / (self.sway or np.inf)], axis=0)
-
-
-def quantile(values: np.ndarray, level: float, weight: np.ndarray) -> float:
-    """A weighted quantile that is one of the values. The allowance keeps a tie from turning on rounding."""
-    return float(np.quantile(values, level * (1 - 1e-12), method="inverted_cdf", weights=weight))
 
 
 def _measures(offsets: np.ndarray, whitening: np.ndarray, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

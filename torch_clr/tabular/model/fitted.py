@@ -1,18 +1,27 @@
 """Everything that a fit leaves behind. A saved model holds exactly this."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from pydantic import JsonValue
 
-from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model import rule_list
+from torch_clr.logic.values import Value
+from torch_clr.model.rule_model import RuleModel
+from torch_clr.support.notices import ArgumentError
+from torch_clr.support.objectives import Objective
+from torch_clr.tabular.coding.coding import Coding
+from torch_clr.tabular.coding.schema import Schema, columns_of
+from torch_clr.tabular.coding.targets import TargetReader, read_exposure
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.findings import Certificate, Contrast, Stability
 from torch_clr.tabular.model.measures import Figures
+from torch_clr.tabular.model.residuals import interval
 from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.segment import Segment
+from torch_clr.tabular.model.segment import Segment, applied, rule_model_of
+from torch_clr.tabular.model.stored import SCALES, StoredFamily, scale_of, upgraded
 
 
 def check_level(level: float) -> None:
@@ -27,16 +36,15 @@ class Model(Schema):
     Attributes
     ----------
     target, target_spread : str, float
-        The name of the target, and its standard deviation on the model's `scale`.
+        The name of the target, and its standard deviation on the scale of the equations, or 1 if it has none there.
     rows, incomplete_rows : int
         The training rows of positive weight, and those of them with a missing cell in a usable column.
     rules : tuple of Rule
-        The first that holds on a row predicts it, and `global_fit` does if none holds.
+        The first that holds on a row predicts it, and `fallback` does if none holds.
     candidates : tuple of Rule
         The contenders for the first rule, best first.
-    scale : {"linear", "log"}
-        With "log", every equation gives the natural logarithm of the target.
-    objective : {"error", "gain"}
+    family : Family
+    objective : Objective
         What the search looked for.
     searched : bool
         False if the condition was given.
@@ -44,6 +52,14 @@ class Model(Schema):
         The target and the columns in which the covered rows differ most from the rest.
     reading : dict, optional
         How the command line read the training file.
+    rest : Rule, optional
+        An equation of their own for the rows that no rule covers.
+    covers_all : bool
+        Whether the rules are segments that share out all the rows. The last of them then always holds.
+    classes : tuple, optional
+        A classifier's two labels. The second is the event.
+    exposure : str, optional
+        The name of the exposure, if the fit had one.
     """
 
     target: str
@@ -55,64 +71,125 @@ class Model(Schema):
     candidates: tuple[Rule, ...]
     figures: Figures | None
     notices: tuple[str, ...]
-    scale: Literal["linear", "log"] = "linear"
-    objective: Literal["error", "gain"] = "error"
+    family: StoredFamily = SCALES["linear"]
+    objective: Objective = Objective.ERROR
     searched: bool = True
     stability: Stability | None = None
     certificate: Certificate | None = None
     contrasts: tuple[Contrast, ...] = ()
     reading: dict[str, JsonValue] | None = None
+    rest: Rule | None = None
+    covers_all: bool = False
+    classes: tuple[Value, Value] | None = None
+    exposure: str | None = None
+
+    @property
+    def scale(self) -> str:
+        """The released name of the family: "log" for the lognormal, and otherwise "linear"."""
+        return scale_of(self.family)
+
+    @property
+    def fallback(self) -> Rule:
+        """The equation for the rows that no rule covers."""
+        return self.rules[-1] if self.covers_all else self.rest or self.global_fit
 
     @property
     def in_conditions(self) -> set[str]:
         """The names of the columns that decide which rule holds."""
-        return {literal.column for rule in self.rules for term in rule.condition.terms for literal in term.literals}
+        return set().union(*(rule.condition.names for rule in self.rules))
 
-    @property
+    @cached_property
     def needed(self) -> tuple[str, ...]:
-        """The names of the columns that a prediction reads."""
-        places = {place for rule in (*self.rules, self.global_fit) for place in np.flatnonzero(rule.coef).tolist()}
-        places |= {place for rule in self.rules if rule.domain for place in rule.domain.places}
-        used = self.in_conditions | {self.predictors[place].column for place in places}
+        """The names of the columns that a prediction reads, or that tell whether a row is unusual."""
+        rules, used = (*self.rules, self.fallback), self.in_conditions
+        places = {place for rule in rules for place in np.flatnonzero(rule.coef).tolist()}
+        for domain in filter(None, (rule.domain for rule in rules)):
+            places, used = places | set(domain.places), used | set(domain.levels or ())
+        used |= {self.predictors[place].column for place in places}
         return tuple(name for name in self.names if name in used)
 
     def segments(self) -> list[Segment]:
-        """The rules over the coded table, with the global fit last."""
-        return [rule.segment(self) for rule in (*self.rules, self.global_fit)]
+        """The rules over the coded table, with the fallback last."""
+        return [rule.segment(self) for rule in (*self.rules, self.fallback)]
+
+    @cached_property
+    def rule_model(self) -> RuleModel:
+        """What predicts, on the coded table. It has a condition for each of `rules`."""
+        return rule_model_of(self.segments(), family=self.family, columns=self.all_columns).requires_grad_(False)
+
+    def coding(self, conditional: Collection[str]) -> Coding:
+        """The coding whose `x` has these columns, and those that the rules and their rivals read."""
+        read = {*conditional, *self.in_conditions}.union(*(rule.condition.names for rule in self.candidates))
+        columns = [column for column in self.columns if column.name in read] or self.columns[:1]
+        return Coding(Schema(self.names, self.named, self.columns, self.predictors), columns_of(columns))
+
+    def target_reader(self) -> TargetReader:
+        """What reads the targets of new rows."""
+        return TargetReader(self.family, None if self.classes is None else list(self.classes))
 
     def match(self, table: Any) -> np.ndarray:
         """The index of the rule that covers each row, or -1."""
-        return rule_list.first_match(self.segments()[:-1], self.code(self.align(table), self.in_conditions))
+        return self.locate(self.code(self.align(table), self.in_conditions)).rule
 
-    def apply(self, table: Any) -> tuple[np.ndarray, np.ndarray]:
+    def apply(self, table: Any, exposure: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """Each row's rule, as `match` gives it, and its prediction in the target's units."""
-        match, design = self.locate(table)
-        return match, self.in_units(rule_list.predict(self.segments(), match, design))
+        rows = self.read(table, exposure)
+        return rows.rule, self.in_units(rows.value)
 
     def in_units(self, values: np.ndarray) -> np.ndarray:
         """From the scale of the equations to the target's units."""
-        with np.errstate(over="ignore"):
-            return np.exp(values) if self.scale == "log" else values
+        return self.family.inverse_of_array(values)
 
-    def oddness(self, match: np.ndarray, design: np.ndarray) -> np.ndarray:
-        """How far each row lies outside its rule's `Domain`, above 1 if it is unusual. It is 0 if no rule holds."""
-        oddness = np.zeros(len(match))
-        for index, rule in enumerate(self.rules):
-            domain = rule.domain or Domain.of_magnitudes(self.predictors)
-            oddness[match == index] = domain.oddness(design[match == index], np.array(rule.coef))
+    def read(self, table: Any, exposure: Any = None) -> "Located":
+        """Code the rows of a table and apply the rules. A model that was fitted with an exposure needs one."""
+        frame = self.align(table)
+        self.check_exposure(exposure)
+        return self.locate(self.code(frame, self.needed), read_exposure(exposure, frame.index, self.family))
+
+    def check_exposure(self, exposure: Any) -> None:
+        if exposure is None and self.exposure is not None:
+            template = "the model was fitted with an {exposure} ({name}), so give one here too, or 1 for the rate"
+            raise ArgumentError(template, name=self.exposure)
+
+    def locate(self, cells: np.ndarray, exposure: np.ndarray | None = None) -> "Located":
+        """Apply the rules to a coded table."""
+        design = self.design(cells)
+        rule, linear = applied(self.rule_model, cells, design)
+        return Located(cells, design, rule, linear, linear if exposure is None else linear + np.log(exposure))
+
+    def oddness(self, rows: "Located") -> np.ndarray:
+        """How far each row lies outside the `Domain` of the equation that predicts it: above 1 it is unusual."""
+        oddness = np.zeros(len(rows.rule))
+        for index, rule in [*enumerate(self.rules), (-1, self.fallback)]:
+            domain, own = rule.domain or Domain.of_magnitudes(self.predictors), rows.rule == index
+            oddness[own] = domain.oddness(
+                rows.cells[own], rows.design[own], rows.linear[own], np.array(rule.coef), self
+            )
         return oddness
 
-    def bounds(self, match: np.ndarray, design: np.ndarray, level: float) -> np.ndarray:
-        """Prediction intervals (N, 2) on the scale of the equations. An unusual row's is wider by its oddness."""
+    def bounds(self, rows: "Located", level: float) -> np.ndarray:
+        """Prediction intervals (N, 2) in the target's units. An unusual row's is wider by its oddness."""
+        if self.family.has_events:
+            raise ValueError(f"a target of the {self.family.name} family is 0 or 1, so it has no prediction intervals")
         if self.figures is None:
             raise ValueError("prediction intervals come from held-out rows: fit with folds, such as folds=5")
         check_level(level)
-        radius = np.array([*(rule.radius(level) for rule in self.figures.rules), np.nan])[match]
-        radius *= self.oddness(match, design).clip(min=1)
-        prediction = rule_list.predict(self.segments(), match, design)
-        return np.column_stack([prediction - radius, prediction + radius])
+        radius = np.array([*(rule.radius(level) for rule in self.figures.rules), np.nan])[rows.rule]
+        return interval(self.family, rows.value, radius * self.oddness(rows).clip(min=1))
 
-    def locate(self, table: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's rule, as `match` gives it, and its (N, d) predictors."""
-        coded = self.code(self.align(table), self.needed)
-        return rule_list.first_match(self.segments()[:-1], coded), self.design(coded)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded(state))
+
+
+@dataclass(frozen=True, eq=False)
+class Located:
+    """Rows under a model: their coded `cells` (N, C), their predictors (N, d), and each one's `rule` or -1.
+
+    `linear` (N,) is the value of its equation, and `value` is that with the exposure.
+    """
+
+    cells: np.ndarray
+    design: np.ndarray
+    rule: np.ndarray
+    linear: np.ndarray
+    value: np.ndarray

@@ -1,6 +1,7 @@
 """How a model does on rows that its search never saw.
 
-Every error is a root mean square: in the target's units, or on the log scale in those of its natural logarithm.
+Every error is the root of a mean deviance. For a plain number that is the root mean squared error, in the target's
+units, and in the lognormal family it is that of the natural logarithm.
 """
 
 import math
@@ -56,8 +57,16 @@ class CurvePoint:
 
 
 @dataclass(frozen=True)
+class CalibrationPoint:
+    """The mean prediction and the mean target of rows with like predictions, for each unit of exposure."""
+
+    predicted: Measure
+    observed: Estimate
+
+
+@dataclass(frozen=True)
 class Coefficient:
-    """One coefficient of least squares, refitted on rows that had no part in choosing the rule.
+    """One coefficient of maximum likelihood, refitted on rows that had no part in choosing the rule.
 
     Attributes
     ----------
@@ -96,6 +105,9 @@ class RuleFigures:
         Half the width of the prediction interval at the levels 1%, 2% and so on, as far as the rows can vouch for.
     coefficients : tuple of Coefficient
         The intercept and then the slopes. Empty if the search saw the rows.
+    observed, predicted, bias : Estimate, float, Estimate
+        The mean target, the mean prediction, and the second less the first, each for a unit of exposure. They are None
+        in a model that an earlier release saved.
     """
 
     coverage: Estimate
@@ -104,6 +116,9 @@ class RuleFigures:
     term_errors: tuple[Measure, ...]
     radii: tuple[float, ...]
     coefficients: tuple[Coefficient, ...] = ()
+    observed: Estimate | None = None
+    predicted: Measure | None = None
+    bias: Estimate | None = None
 
     def radius(self, level: float) -> float:
         """Half the width of the prediction interval, at `level` rounded up to a whole percent."""
@@ -137,6 +152,16 @@ class Figures:
         Where the rows come from.
     split : str
         How they were told apart, such as "at random", "by group" or "by time".
+    rest : RuleFigures, optional
+        Those of the rows that no rule covers, under the equation that predicts them. None if there are none.
+    error_all : Estimate
+        The model's error on all rows, covered or not.
+    boosted_error : Estimate, optional
+        For a model of every row, the error of gradient boosting in the same folds.
+    auc, global_auc, boosted_auc : float, optional
+        For a yes/no target, the area under the ROC curve on all rows: of the model, the global fit and the boosting.
+    calibration : tuple of CalibrationPoint
+        All rows, in groups of rising prediction.
     """
 
     folds: int
@@ -153,6 +178,13 @@ class Figures:
     reason: Reason | None = None
     source: Source = "folds"
     split: str = "at random"
+    rest: RuleFigures | None = None
+    error_all: Estimate | None = None
+    boosted_error: Estimate | None = None
+    auc: Measure | None = None
+    global_auc: Measure | None = None
+    boosted_auc: Measure | None = None
+    calibration: tuple[CalibrationPoint, ...] = ()
 
     @property
     def statement(self) -> str:
@@ -173,11 +205,33 @@ class Figures:
         return self.rules[0].coefficients
 
 
+@dataclass(frozen=True, kw_only=True)
+class NewRowFigures(Figures):
+    """The `Figures` of a model on new rows, with the shares that only such rows can tell.
+
+    Attributes
+    ----------
+    level, intervals_held : float, Estimate
+        The share of the covered rows that the prediction intervals at this level held. None if the model has none.
+    within, share_within : float, Estimate
+        The share of the covered rows that were predicted to within this tolerance. None without one.
+    unusual : Estimate
+        The share of the covered rows that are unusual.
+    """
+
+    level: float
+    intervals_held: Estimate | None
+    within: float | None
+    share_within: Estimate | None
+    unusual: Estimate
+
+
 @dataclass(frozen=True, eq=False)
 class HeldOut:
     """The held-out predictions, each (N,) and in the target's units, in the order of the table's rows.
 
-    Where a row is not `covered`, `predicted` is the global fit's. `row` is each one's position among the rows of
+    Where a row is not `covered`, `predicted` is that of the equation for the other rows.
+    `row` is each one's position among the rows of
     positive weight: folds by time and `confirm` don't hold out every row.
     """
 

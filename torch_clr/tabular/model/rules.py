@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from torch_clr.logic.named import Comparison, Conjunction, Disjunction
-from torch_clr.logic.splits import Split
-from torch_clr.tabular.coding.coding import columns_of
+from torch_clr.logic.named import Disjunction
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Measure
-from torch_clr.tabular.segment import Segment, Term
+from torch_clr.tabular.model.segment import Segment
+
+Limits = tuple[tuple[float, float] | None, ...]
 
 
 @dataclass(frozen=True)
@@ -23,21 +23,45 @@ class TermFit:
 
 
 @dataclass(frozen=True)
+class Totals:
+    """Weighted sums over a rule's training rows. Without an exposure, each row's is 1."""
+
+    exposure: float
+    observed: float
+    predicted: Measure
+
+    @property
+    def observed_rate(self) -> float:
+        """The mean target, for each unit of exposure."""
+        return self.observed / self.exposure if self.exposure else np.nan
+
+    @property
+    def predicted_rate(self) -> float:
+        """The mean prediction, for each unit of exposure."""
+        return self.predicted / self.exposure if self.exposure else np.nan
+
+
+@dataclass(frozen=True)
 class Rule:
     """A condition, its linear model, and how they do on the training rows.
 
     Attributes
     ----------
     coef : tuple of float
-        One coefficient for each of the estimator's `predictor_names_`.
+        One coefficient for each of the estimator's `predictor_names_`, on the scale of the family's link.
     rows, coverage : int, float
         The number of rows that the rule covers and no earlier rule does, and their share of the weight.
     error : float
-        The root mean squared error on those rows. The search saw them, so new rows will fare worse.
+        The root of the mean deviance on those rows, which for a plain number is the root mean squared error. The
+        search saw them, so new rows will fare worse.
     terms : tuple of TermFit
         The same figures for each term of the condition.
     domain : Domain, optional
         The bounds beyond which a row is unlike those that the equation was fitted on.
+    limits : tuple, optional
+        For each predictor, the range within which the equation reads it, or None if it reads any value.
+    totals : Totals, optional
+        None in a model that an earlier release saved.
     """
 
     condition: Disjunction
@@ -48,27 +72,12 @@ class Rule:
     error: Measure
     terms: tuple[TermFit, ...]
     domain: Domain | None = field(default=None, repr=False)
+    limits: Limits | None = field(default=None, repr=False)
+    totals: Totals | None = field(default=None, repr=False)
 
     def segment(self, schema: Schema) -> Segment:
-        """The rule over the coded table."""
-
-        return Segment(coded_terms(self.condition, schema), np.array(self.coef, np.float64), self.intercept)
-
-
-def coded_terms(condition: Disjunction, schema: Schema) -> tuple[Term, ...]:
-    """A condition in the user's words as terms over the coded table."""
-
-    def split(literal: Comparison) -> Split:
-        place, code, value = schema.place(literal.column), schema.column(literal.column).code, literal.value
-        if value is None:
-            return Split(place, literal.operator)
-        return Split(place, literal.operator, tuple(map(code, value)) if isinstance(value, tuple) else code(value))
-
-    return tuple(tuple(map(split, term.literals)) for term in condition.terms)
-
-
-def condition_of(segment: Segment, schema: Schema) -> Disjunction:
-    """The condition of a segment in the user's words."""
-    return (
-        Disjunction.of(segment.terms, columns_of(schema.columns)) if schema.columns else Disjunction((Conjunction(()),))
-    )
+        """Return the rule over the coded table of a model."""
+        limits = np.array([each or (-np.inf, np.inf) for each in self.limits]) if self.limits else None
+        return Segment(
+            self.condition.coded(schema.all_columns), np.array(self.coef, np.float64), self.intercept, limits
+        )

@@ -1,7 +1,7 @@
 """Models as JSON files. docs/saved-models.md describes the format.
 
 The fields of `Parameters`, of `Model` and of the dataclasses within it are the keys of the file. Changing one changes
-the format, so raise `VERSION`. Version 2 only added fields, whose defaults say what a version 1 file meant.
+the format, so raise `VERSION`. A field that an older file lacks has a default that says what that file meant.
 """
 
 import hashlib
@@ -19,11 +19,12 @@ from pydantic_core import to_json
 from torch_clr.logic.named import Comparison
 from torch_clr.support.files import replacing
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.rules import Rule, coded_terms
-from torch_clr.tabular.parameters import Parameters
+from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.model.rules import Rule
+from torch_clr.tabular.model.stored import check_storable, family_record, upgraded
 
 FORMAT = "torch-clr model"
-VERSION = 2
+VERSION = 3
 
 
 @with_config(ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
@@ -40,7 +41,8 @@ def json_values(record: Any) -> Any:
 
 
 def save(path: str | os.PathLike[str], parameters: Parameters, model: Model) -> None:
-    content = json_values({"parameters": parameters, "model": model})
+    check_storable(model.family, parameters.fitter, model.classes)
+    content = json.loads(_reader().dump_json(_Document(VERSION, parameters, model), exclude={"version"}))
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), **content}
     with replacing(path) as draft:
         draft.write_text(json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
@@ -72,8 +74,12 @@ def _reader() -> TypeAdapter[_Document]:
 
 def _read(document: dict[str, Any]) -> tuple[Parameters, Model]:
     content = {key: document.get(key) for key in ("parameters", "model")}
+    version = document.get("version")
+    today = {
+        key: upgraded(part) if version in (1, 2) and isinstance(part, dict) else part for key, part in content.items()
+    }
     try:
-        read = _reader().validate_json(json.dumps({"version": document.get("version"), **content}))
+        read = _reader().validate_json(json.dumps({"version": version, **today}, default=family_record))
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -112,21 +118,31 @@ def _flaws(model: Model) -> Iterator[str]:
         column = model.column(predictor.column)
         if column.categorical == (predictor.level is None):
             yield f"the predictor {predictor.label!r} does not suit a {column.kind} column"
+        if predictor.transform == "log" and predictor.floor <= 0:
+            yield f"the predictor {predictor.label!r} has no floor above zero"
         if predictor.level is not None:
             column.code(predictor.level)
-    for rule in (*model.rules, model.global_fit, *model.candidates):
+    every_rule = (*model.rules, model.global_fit, *model.candidates, *filter(None, [model.rest]))
+    for rule in every_rule:
+        if rule.limits is not None and (
+            len(rule.limits) != len(rule.coef) or any(low > high for low, high in filter(None, rule.limits))
+        ):
+            yield "the limits of a rule do not suit its predictors"
         if len(rule.coef) != len(model.predictors):
             yield f"a rule has {len(rule.coef)} coefficients for {len(model.predictors)} predictors"
         if not 0 < len(rule.condition.terms) == len(rule.terms):
             yield f"a rule has {len(rule.condition.terms)} terms, and figures for {len(rule.terms)}"
-        if not _has_sound_domain(rule):
+        if not _has_sound_domain(rule, names):
             yield "the domain of a rule does not suit its predictors"
     resampled = model.stability.conditions if model.stability else ()
-    for condition in (*(rule.condition for rule in (*model.rules, model.global_fit, *model.candidates)), *resampled):
+    for condition in (*(rule.condition for rule in every_rule), *resampled):
         for literal in (literal for term in condition.terms for literal in term.literals):
             if not _sound(literal, model):
                 yield f"the literal {literal.column!r} {literal.operator} {literal.value!r} makes no sense"
-        coded_terms(condition, model)
+    if model.covers_all and model.rules[-1].condition.names:
+        yield "its last segment does not always hold"
+    if model.classes is not None and not model.family.has_events:
+        yield "it has classes, but its family has none"
     if model.stability and not (resampled and all(condition.terms for condition in resampled)):
         yield "its stability comes from no resample"
     if model.figures is not None:
@@ -136,7 +152,7 @@ def _flaws(model: Model) -> Iterator[str]:
             yield "the radii of its prediction intervals do not rise from zero"
 
 
-def _has_sound_domain(rule: Rule) -> bool:
+def _has_sound_domain(rule: Rule, names: list[str]) -> bool:
     if (domain := rule.domain) is None:
         return True
     size = len(domain.centre)
@@ -145,13 +161,16 @@ def _has_sound_domain(rule: Rule) -> bool:
         and set(domain.places) <= set(range(len(rule.coef)))
         and [len(row) for row in domain.whitening] == [size] * size
         and domain.distance > 0
+        and set(domain.levels or ()) <= set(names)
     )
 
 
 def _sound(literal: Comparison, model: Model) -> bool:
     is_set, is_category = literal.operator in ("in", "not in"), model.column(literal.column).categorical
-    if literal.operator == "missing" or literal.value is None:
-        return literal.operator == "missing" and literal.value is None
+    if literal.operator.endswith("missing") or literal.value is None:
+        return literal.operator.endswith("missing") and literal.value is None
+    for value in literal.value if isinstance(literal.value, tuple) else [literal.value]:
+        model.column(literal.column).code(value)
     if is_set or isinstance(literal.value, tuple):
         return is_set and isinstance(literal.value, tuple) and len(literal.value) > 0
     return not (is_category and literal.operator in ("<=", ">"))

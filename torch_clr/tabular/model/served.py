@@ -1,21 +1,20 @@
-"""A fitted model as a PyTorch module."""
+"""The released view of a fitted model as a PyTorch module."""
 
-from collections.abc import Collection
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torch_clr.logic.condition import Condition
+from torch_clr.families import Family
 from torch_clr.model.gated_linear import GatedLinear
-from torch_clr.tabular.coding.coding import Coding, columns_of
-from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.rules import Rule, coded_terms
+from torch_clr.model.prediction import first_rule, own_values
+from torch_clr.model.rule_model import RuleModel
+from torch_clr.tabular.coding.coding import Coding
+from torch_clr.tabular.model.stored import scale_of, upgraded
 
 
 class ServedRules(nn.Module):
-    """The first of the `rules` that holds predicts a row. `torch.compile` and `torch.export` accept it.
+    """A `RuleModel`, laid out as a module for each rule. `torch.compile` and `torch.export` accept it.
 
     Attributes
     ----------
@@ -26,33 +25,31 @@ class ServedRules(nn.Module):
     global_weights : (d,) Parameter
     """
 
-    def __init__(self, model: Model, conditional: Collection[str], global_outside: bool) -> None:
+    family: Family
+    limits: Tensor | None
+
+    def __init__(self, model: RuleModel, coding: Coding, global_outside: bool) -> None:
         super().__init__()
-        gates = tuple(column for column in model.columns if column.name in conditional) or model.columns[:1]
-        if not gates:
-            raise ValueError("the model reads no column, so a module would have no input")
-        columns, over_gates = columns_of(gates), Schema(model.names, model.named, gates, ())
-        self.coding = Coding(Schema(model.names, model.named, model.columns, model.predictors), columns)
-        self.rules = nn.ModuleList(
-            GatedLinear(Condition(coded_terms(rule.condition, over_gates), columns), _weights(rule))
-            for rule in model.rules
-        )
-        self.global_weights = nn.Parameter(_weights(model.global_fit))
-        self.scale, self.global_outside = model.scale, global_outside
+        self.rules = nn.ModuleList(map(GatedLinear, model.conditions, model.weights))
+        self.global_weights = nn.Parameter(model.weights[-1].detach().clone())
+        self.register_buffer("limits", model.limits)
+        self.coding, self.family, self.global_outside = coding, model.family, global_outside
+
+    @property
+    def scale(self) -> str:
+        return scale_of(self.family)
 
     def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """(..., N, C) and (..., N, d) to what the estimator's `predict` and `covers` give, each (..., N)."""
-        prediction = y @ self.global_weights
-        covered = torch.zeros_like(prediction, dtype=torch.bool)
-        for rule in self.rules:
-            own, holds = rule(x, y)
-            prediction, covered = own.where(holds & ~covered, prediction), covered | holds
-        prediction = prediction.exp() if self.scale == "log" else prediction
+        """Return what the estimator's `predict` and `covers` give, each (..., N), for (..., N, C) and (..., N, d)."""
+        rules: Any = self.rules
+        rule = first_rule(torch.stack([each.covers(x) for each in rules], -1).unsqueeze(-1))[..., 0]
+        weights = torch.stack([*(each.weights for each in rules), self.global_weights])
+        prediction, covered = self.family.inverse(own_values(y, weights, self.limits, rule)), rule < len(rules)
         return (prediction if self.global_outside else prediction.where(covered, torch.nan)), covered
 
     def extra_repr(self) -> str:
-        return f"scale={self.scale!r}"
+        return f"family={self.family.name!r}"
 
-
-def _weights(rule: Rule) -> Tensor:
-    return torch.from_numpy(np.array([*rule.coef, rule.intercept]))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_buffers"].setdefault("limits", None)
+        super().__setstate__(upgraded(state))

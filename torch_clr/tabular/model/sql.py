@@ -72,6 +72,8 @@ class Sql:
 def to_sql(model: Model, global_outside: bool, dialect: str = "sqlite") -> Sql:
     if dialect not in _DIALECTS:
         raise ArgumentError("{dialect} must be one of {all}, got {got!r}", all=", ".join(_DIALECTS), got=dialect)
+    if model.family.inverse_sql is None:
+        raise ValueError(f"the {model.family.name} family has no inverse_sql, so it can't be written as SQL")
     writer = _Writer(model, dialect)
     conditions = [writer.condition(rule) for rule in model.rules]
     cases = [

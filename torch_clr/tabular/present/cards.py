@@ -5,12 +5,12 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from torch_clr.logic.named import Conjunction, name_text, value_text
-from torch_clr.tabular.evaluation import Evaluation
 from torch_clr.tabular.model.findings import tolerance_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present import wording
+from torch_clr.tabular.present.evaluation import Evaluation
 from torch_clr.tabular.present.markup import Content, folded_table, table, tag
 from torch_clr.tabular.present.plots import rule_colour
 from torch_clr.tabular.present.summary import checks_of

@@ -16,7 +16,7 @@ from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.present.wording import target_text
 
 if TYPE_CHECKING:
-    from torch_clr.tabular.estimator import ConditionalRegressor
+    from torch_clr.tabular.estimators.conditional import ConditionalRegressor
 
 _RULE_COLOURS = ("#1f66c1", "#d9730d", "#12866f", "#9c4dcc", "#c4375a", "#7a6a12")
 _GLOBAL_COLOUR, _LINE_COLOUR = "#8a93a0", "#d9dde3"

@@ -10,14 +10,14 @@ import numpy as np
 from torch_clr import __version__
 from torch_clr.support.files import replacing
 from torch_clr.tabular.coding.labels import missing_cells, number_text
-from torch_clr.tabular.evaluation import Evaluation
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures
 from torch_clr.tabular.present import cards, plots
+from torch_clr.tabular.present.evaluation import Evaluation
 from torch_clr.tabular.present.markup import Content, folded_table, page, picture, tag
 
 if TYPE_CHECKING:
-    from torch_clr.tabular.estimator import ConditionalRegressor
+    from torch_clr.tabular.estimators.conditional import ConditionalRegressor
 
 _LISTED = 12
 _EXPLAINED_ROWS = 2000

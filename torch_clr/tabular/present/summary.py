@@ -4,19 +4,16 @@ import math
 import re
 import textwrap
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_clr.logic.named import name_text, value_text
 from torch_clr.tabular.model.findings import tolerance_text
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Figures
+from torch_clr.tabular.model.measures import Figures, NewRowFigures
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.model.saved import json_values
 from torch_clr.tabular.present import wording
 from torch_clr.tabular.present.wording import error_text, error_with_range, share_with_range
-
-if TYPE_CHECKING:
-    from torch_clr.tabular.evaluation import Evaluation
 
 _WIDTH = 100
 _LISTED = 5
@@ -51,7 +48,7 @@ def summary_text(model: Model, global_outside: bool = True) -> str:
     return _joined(blocks)
 
 
-def evaluation_text(model: Model, evaluation: "Evaluation") -> str:
+def evaluation_text(model: Model, evaluation: NewRowFigures) -> str:
     blocks = [_wrapped(wording.SEEN_ROWS)] if wording.were_seen(model, evaluation) else []
     for index, (rule, figures) in enumerate(zip(model.rules, evaluation.rules, strict=True)):
         blocks.append([f"{'Otherwise, where' if index else 'Where'}", *_condition_lines(rule)])
@@ -62,7 +59,7 @@ def evaluation_text(model: Model, evaluation: "Evaluation") -> str:
     return _joined([*blocks, *_coefficient_blocks(model, evaluation, None)])
 
 
-def checks_of(model: Model, evaluation: "Evaluation") -> list[tuple[str, str]]:
+def checks_of(model: Model, evaluation: NewRowFigures) -> list[tuple[str, str]]:
     """The shares that only new rows can tell."""
     shares = {f"held by the {evaluation.level:.0%} prediction intervals": evaluation.intervals_held}
     if evaluation.within is not None:

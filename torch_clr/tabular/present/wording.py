@@ -26,14 +26,14 @@ Table = tuple[list[str], list[list[str]]]
 
 def target_text(model: Model) -> str:
     """What the equations give."""
-    return f"log({model.target})" if model.scale == "log" else model.target
+    return model.family.link_text.format(model.target)
 
 
 def equation_pieces(model: Model, rule: Rule) -> list[str]:
     effects = [abs(coef) * predictor.largest for predictor, coef in zip(model.predictors, rule.coef, strict=True)]
     rounding = 1e-13 * max([abs(rule.intercept), *effects])
     allowed = min(_OF_SPREAD * model.target_spread, max(_OF_ERROR * rule.error, rounding) if rule.rows else math.inf)
-    target = f"log({name_text(model.target)})" if model.scale == "log" else name_text(model.target)
+    target = model.family.link_text.format(name_text(model.target))
     pieces = [f"{target} = {_rounded(rule.intercept, 1.0, allowed)}"]
     for predictor, coef, effect in zip(model.predictors, rule.coef, effects, strict=True):
         if effect > allowed:
@@ -170,4 +170,4 @@ def _predictor_text(model: Model, predictor: Predictor) -> str:
     name = name_text(predictor.column)
     if predictor.level is not None:
         return f"({name} == {value_text(predictor.level)})"
-    return f"days_since_1970({name})" if model.column(predictor.column).kind == "date" else name
+    return predictor.written(f"days_since_1970({name})" if model.column(predictor.column).kind == "date" else name)

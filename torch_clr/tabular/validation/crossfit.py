@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torch_clr.tabular.model.domain import quantile
+from torch_clr.logic.packed import covered_rows
+from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
-from torch_clr.tabular.model.rule_list import first_match
-from torch_clr.tabular.segment import Segment, term_holds
+from torch_clr.tabular.model.moments import quantile
+from torch_clr.tabular.model.residuals import residuals
+from torch_clr.tabular.model.segment import applied, rule_model_of
 from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
 from torch_clr.tabular.validation.folding import Sample
 from torch_clr.tabular.validation.inference import refitted
 from torch_clr.tabular.validation.plain_fit import PlainDesign, PlainFit
+from torch_clr.tabular.validation.rates import area_under_curve, calibration, observed_rate, rate_estimate
 from torch_clr.tabular.validation.trial import Run, Trial, trial_of
 from torch_clr.tabular.validation.verdict import verdict
 
@@ -45,7 +48,11 @@ class _Gap:
         weight, shipped = sample.rows.weight, np.isin(final.rule, rules)
 
         def log_error(run: Run, mask: np.ndarray) -> float:
-            square = np.average(run.own[mask] ** 2, weights=weight[mask]) if mask.any() else 0.0
+            square = (
+                np.average(residuals(sample.family, sample.rows, run.linear)[mask] ** 2, weights=weight[mask])
+                if mask.any()
+                else 0.0
+            )
             return math.log(square) / 2 if square > 0 else math.nan
 
         gaps = []
@@ -65,25 +72,39 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
     def gap_of(rules: Sequence[int]) -> _Gap:
         return _Gap() if final is None else _Gap.of(sample, runs, final, rules)
 
+    strays, has_events = _stray_squares(model, sample), model.family.has_events
+
     def rule_figures(index: int) -> RuleFigures:
+        """The index -1 stands for the rows that no rule covers."""
         inside = trial[trial.rule == index]
-        term_errors = [math.nan] * len(segments[index].terms)
+        term_errors = [math.nan] * len(segments[index].terms) if index >= 0 else []
         coefficients: tuple[Coefficient, ...] = ()
-        if final is None:
-            holding = (inside[term_holds(term, sample.rows.cells)[inside.row]] for term in segments[index].terms)
+        if final is None and index >= 0:
+            holding = (inside[covered_rows([term], sample.rows.cells)[inside.row]] for term in segments[index].terms)
             term_errors = [error_estimate(part.own, part.weight).value for part in holding]
             tested, covered = (np.isin(np.arange(len(sample.rows)), part.row) for part in (trial, inside))
             labels = [predictor.label for predictor in model.predictors]
             coefficients = refitted(sample, covered, tested & ~covered, np.flatnonzero(model.rules[index].coef), labels)
-        radii = conformal_radii(inside.own, inside.weight, inside.draw)
+        radii = conformal_radii(inside.own, inside.weight, inside.draw) if index >= 0 and not has_events else ()
         coverage, error, global_error = _estimates(trial, trial.rule == index, gap_of([index]))
-        error = _with_strays(error, sample, inside, segments, [index])
-        return RuleFigures(coverage, error, global_error, tuple(term_errors), radii, coefficients)
+        return RuleFigures(
+            coverage,
+            _with_strays(error, inside, strays[index] if index >= 0 else 0.0),
+            global_error,
+            tuple(term_errors),
+            radii,
+            coefficients,
+            observed=observed_rate(inside, has_events),
+            predicted=rate_estimate(inside.predicted, inside).value,
+            bias=rate_estimate(inside.predicted - inside.actual, inside),
+        )
 
     gap, inside = gap_of(range(len(segments))), trial[trial.covered]
     coverage, error, global_error = _estimates(trial, trial.covered, gap)
     plain_error = error_estimate(plain[trial.covered], inside.weight, inside.draw, gap.variance)
-    needs_slopes = any(any(rule.coef) for rule in model.rules) and model.objective == "error"
+    needs_slopes = any(any(rule.coef) for rule in model.rules) and not (
+        model.objective.compares_equations or model.covers_all
+    )
     judged, reason = verdict(trial, plain, chance_gain, needs_slopes)
     rules = tuple(map(rule_figures, range(len(segments))))
     if (
@@ -97,7 +118,7 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
         rows=int(np.isin(sample.row_of, trial.row).sum()),
         verdict=judged,
         coverage=coverage,
-        error=_with_strays(error, sample, inside, segments, range(len(segments))),
+        error=_with_strays(error, inside, max(strays)),
         global_error=global_error,
         global_error_all=error_estimate(trial.overall, trial.weight, trial.draw),
         rules=rules,
@@ -107,6 +128,11 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
         reason=reason,
         source=source,
         split=f"from {sample.splitter}" if sample.splitter and source == "folds" else sample.split,
+        rest=None if trial.covered.all() else rule_figures(-1),
+        error_all=error_estimate(trial.own, trial.weight, trial.draw),
+        auc=area_under_curve(trial, trial.linear) if has_events else None,
+        global_auc=area_under_curve(trial, trial.global_predicted) if has_events else None,
+        calibration=calibration(trial, has_events),
     )
 
 
@@ -117,16 +143,25 @@ def curve_point(mu: float, trial: Trial) -> CurvePoint:
     return CurvePoint(mu, *_estimates(trial, trial.covered, _Gap()))
 
 
-def held_out_of(model: Model, sample: Sample, trial: Trial, target: np.ndarray, weight: np.ndarray) -> HeldOut:
-    """The predictions for the table's own rows, whose `target` and `weight` these are. Each has its last test."""
+def with_boosting(figures: Figures, model: Model, sample: Sample, runs: Sequence[Run]) -> Figures:
+    """The figures with those of gradient boosting in the same folds."""
+    from torch_clr.tabular.validation.boosting import boosted_values
+
+    if (linear := boosted_values(sample, model, [run.fold for run in runs])) is None:
+        return figures
+    trial = trial_of(sample, runs)
+    error = error_estimate(residuals(model.family, sample.rows[trial.row], linear), trial.weight, trial.draw)
+    auc = area_under_curve(trial, linear) if model.family.has_events else None
+    return replace(figures, boosted_error=error, boosted_auc=auc)
+
+
+def held_out_of(sample: Sample, trial: Trial, table: Chunk) -> HeldOut:
+    """The predictions for the rows of the `table` that the sample was made of. Each has its last test."""
     entry = np.full(len(sample.rows), -1)
     entry[trial.row] = np.arange(len(trial.row))
     rows = np.flatnonzero(entry[sample.row_of] >= 0)
     trial = trial[entry[sample.row_of[rows]]]
-    predictions = (model.in_units(trial.actual + residual) for residual in (trial.own, trial.overall))
-    return HeldOut(
-        model.in_units(target[rows]), next(predictions), next(predictions), trial.covered, weight[rows], rows
-    )
+    return HeldOut(table.target[rows], trial.predicted, trial.global_predicted, trial.covered, table.weight[rows], rows)
 
 
 def _estimates(trial: Trial, mask: np.ndarray, gap: _Gap) -> tuple[Estimate, Estimate, Estimate]:
@@ -139,31 +174,40 @@ def _estimates(trial: Trial, mask: np.ndarray, gap: _Gap) -> tuple[Estimate, Est
     )
 
 
-def _with_strays(
-    error: Estimate, sample: Sample, inside: Trial, segments: Sequence[Segment], rules: Sequence[int]
-) -> Estimate:
+def _stray_squares(model: Model, sample: Sample) -> list[float]:
+    """For each rule with a threshold, the mean deviance of its equation on the rows beyond it, but for the wildest."""
+    rows, squares = sample.rows, []
+    match = applied(model.rule_model, rows.cells, rows.predictors)[0]
+    for index, segment in enumerate(model.segments()[:-1]):
+        outside = rows[match != index]
+        has_threshold = any(split.operator in ("<=", ">") for term in segment.terms for split in term)
+        if model.covers_all or not (len(outside) and has_threshold):
+            squares.append(0.0)
+            continue
+        linear = applied(rule_model_of([segment]), outside.cells, outside.predictors)[1]
+        misses = np.abs(residuals(model.family, outside, linear))
+        misses = misses.clip(max=quantile(misses, 0.99, outside.weight))
+        squares.append(float(np.average(misses**2, weights=outside.weight)))
+    return squares
+
+
+def _with_strays(error: Estimate, inside: Trial, stray_square: float) -> Estimate:
     """Raise the upper end by what a few rows from beyond a threshold would add.
 
     A threshold stands in a gap between two training rows, and the true edge may be anywhere in that gap. New rows from
     its far side are so rare that the held-out ones often include none, and they can err far more than the rest.
     """
-    rows, match, squares = sample.rows, first_match(segments, sample.rows.cells), [0.0]
-    for index in rules:
-        segment, outside = segments[index], match != index
-        if outside.any() and any(split.operator in ("<=", ">") for term in segment.terms for split in term):
-            misses = np.abs(rows.predictors @ segment.coef + segment.intercept - rows.target)[outside]
-            misses = misses.clip(max=quantile(misses, 0.99, rows.weight[outside]))
-            squares.append(float(np.average(misses**2, weights=rows.weight[outside])))
-    added = _STRAYS * max(squares) / max(len(np.unique(inside.row)), 1)
+    added = _STRAYS * stray_square / max(len(np.unique(inside.row)), 1)
     return replace(error, high=math.sqrt(error.high**2 + added))
 
 
 def _plain_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tuple[np.ndarray, float]:
     """Those of the plain fit on the trial's rows, and what a rule could gain on it by chance."""
-    rows, residuals, gains = sample.rows, [], []
-    design = PlainDesign.of(rows, model, {model.place(name) for name in model.in_conditions})
+    rows, family, found, gains = sample.rows, sample.family, [], []
+    first = {model.place(name) for name in model.in_conditions}
+    design = PlainDesign.of(rows, model, first, residuals(family, rows, runs[0].global_linear))
     for run in runs:
-        fit = PlainFit.of(design, rows, run.fold.train, sample.draw)
-        residuals.append((fit.predicted - rows.target)[run.fold.test])
+        fit = PlainFit.of(design, rows, run.fold.train, sample.draw, family)
+        found.append(residuals(family, rows, fit.predicted)[run.fold.test])
         gains.append(fit.chance_gain(rows.weight * (run.rule >= 0) * design.tame))
-    return np.concatenate(residuals), float(np.mean(gains))
+    return np.concatenate(found), float(np.mean(gains))

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from torch_clr.families import Family
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.relations import TEST, TRAIN, Relations
@@ -13,6 +14,8 @@ from torch_clr.tabular.coding.relations import TEST, TRAIN, Relations
 _TIME_BLOCKS, _LEAST_TIME_BLOCKS = 60, 30
 # Folds by time test this share of the rows, the latest, so that even the first fold has most of the table to fit.
 _TIME_TESTED = 0.5
+# Each fold holds a few numbers for every row.
+_MOST_FOLDED_ROWS = 10**8
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,7 @@ class Sample:
     row_of: np.ndarray
     searched: np.ndarray
     draw: np.ndarray
+    family: Family
     blocks: np.ndarray | None = None
     time: np.ndarray | None = None
     split: str = "at random"
@@ -56,13 +60,15 @@ class Sample:
     splitter: str = ""
 
     @classmethod
-    def of(cls, rows: CodedRows, canonical_row: np.ndarray, relations: Relations, seed: int) -> "Sample":
+    def of(
+        cls, rows: CodedRows, canonical_row: np.ndarray, relations: Relations, seed: int, family: Family
+    ) -> "Sample":
         group, time, roles = relations.group_codes(), relations.time_ranks(), relations.roles
         apart = next((key for key in (group, time) if key is not None), np.zeros(len(rows), int))
         apart = apart if roles is None else np.arange(len(rows))
         _, first, row_of = np.unique(canonical_row * len(rows) + apart, return_index=True, return_inverse=True)
         searched = canonical_row[first]
-        sample = cls(replace(rows[first], weight=np.bincount(row_of, rows.weight)), row_of, searched, searched)
+        sample = cls(replace(rows[first], weight=np.bincount(row_of, rows.weight)), row_of, searched, searched, family)
         if group is not None:
             draw = _shuffled(group[first], seed)
             sample = replace(sample, draw=draw, blocks=draw, split="by group")
@@ -96,15 +102,21 @@ class Sample:
 
     def folds(self, count: int, among: np.ndarray) -> list[Fold]:
         """Folds of the rows in the mask `among`. There are fewer than `count` if it lacks the groups or times."""
+        if min(count, len(among)) * len(among) > _MOST_FOLDED_ROWS:
+            template = "{count:,} {folds} of {rows:,} rows are too many: the limit on their product is {most:,}"
+            raise ArgumentError(template, count=count, rows=len(among), most=_MOST_FOLDED_ROWS)
         if self.listed is not None:
             folds = [Fold(fold.train & among, fold.test & among) for fold in self.listed]
         elif self.time is not None:
             position = _position(self.time, self.rows.weight * among)
             stretch = np.floor((position - 1 + _TIME_TESTED) / _TIME_TESTED * count - 1e-9)
-            folds = [Fold(among & (stretch < fold), among & (stretch == fold)) for fold in range(count)]
+            folds = [
+                Fold(among & (stretch < fold), among & (stretch == fold))
+                for fold in np.unique(stretch[among & (stretch >= 0)])
+            ]
         else:
             part = self.draw % count
-            folds = [Fold(among & (part != fold), among & (part == fold)) for fold in range(count)]
+            folds = [Fold(among & (part != fold), among & (part == fold)) for fold in np.unique(part[among])]
         return [fold for fold in folds if fold.train.any() and fold.test.any()]
 
     def resamples(self, count: int, among: np.ndarray, seed: int) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Least squares on rows that had no part in choosing the rule, with sandwich standard errors.
+"""Maximum likelihood on rows that had no part in choosing the rule, with sandwich standard errors.
 
 They are HC3 for independent rows. For rows in groups they are clustered, with the usual small-sample factor.
 Those run small with a few dozen groups or fewer, so a claim that a coefficient differs must also pass a jackknife.
@@ -6,18 +6,20 @@ Those run small with a few dozen groups or fewer, so a claim that a coefficient 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
+from torch_clr.equations import Generalised, LeastSquares
+from torch_clr.support.notices import reported_by_caller
+from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.model.measures import Coefficient
-from torch_clr.tabular.model.sums import covariance
+from torch_clr.tabular.model.moments import covariance
+from torch_clr.tabular.model.residuals import working_rows
 from torch_clr.tabular.validation.folding import Sample
 
 _ROUNDING = 1e-10
-# With more groups than this, leaving one out changes too little to be worth the time.
-_MOST_JACKKNIFED = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,13 @@ class _Regression:
         pulls = np.zeros((sample.draw.max() + 1, size))
         if len(rows) < 3 or (draws := len(np.unique(sample.draw[mask]))) < 2:
             return cls(np.full(size, np.nan), pulls, pulls, 1.0)
-        values, share = rows.predictors[:, places], rows.weight / rows.weight.sum()
+        # At the maximum, the estimate is the weighted least squares of the working response.
+        rows = replace(rows, predictors=rows.predictors[:, places])
+        _, y, z, weight = rows.tensors()
+        with reported_by_caller():
+            fit = Generalised(LeastSquares(), sample.family)(y, z, weight, as_tensor(rows.offset))
+        rows = working_rows(sample.family, rows, (y @ fit).numpy())
+        values, share = rows.predictors, rows.weight / rows.weight.sum()
         mean, matrix = covariance(values, share)
         scale = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
         variances, axes = np.linalg.eigh(matrix / scale / scale[:, None])
@@ -58,7 +66,7 @@ class _Regression:
         # A row that the fit must pass through has no residual to tell its noise by.
         is_unknown |= np.abs(solver[free < 1e-8]).sum(0) > 1e-6 * np.abs(solver).sum(0)
         shifts = pulls
-        if sample.is_clustered and draws <= _MOST_JACKKNIFED:
+        if sample.is_clustered:
             shifts = np.zeros_like(pulls)
             np.add.at(shifts, sample.draw[mask], solver * _left_out(residual, white, share, sample.draw[mask])[:, None])
         if sample.is_clustered:
@@ -100,12 +108,13 @@ def _left_out(residual: np.ndarray, white: np.ndarray, share: np.ndarray, draw: 
     """Each row's residual under the fit without its draw: (I - H)⁻¹ r, for that draw's block H of the hat matrix."""
     root = np.sqrt(share)
     basis, scaled = np.column_stack([root, white * root[:, None]]), residual * root
-    order = np.argsort(draw, kind="stable")
-    for members in np.split(order, np.flatnonzero(np.diff(draw[order])) + 1):
+    order, counts = np.argsort(draw, kind="stable"), np.bincount(draw)[draw]
+    for count in np.unique(counts):
+        members = order[counts[order] == count].reshape(-1, count)
         axes, sizes, _ = np.linalg.svd(basis[members], full_matrices=False)
         # In a direction that only this draw spans, the residual is zero and stays so.
         growth = np.divide(sizes**2, 1 - sizes**2, out=np.zeros_like(sizes), where=1 - sizes**2 > 1e-8)
-        scaled[members] += axes @ (growth * (scaled[members] @ axes))
+        scaled[members] += np.einsum("gik,gk->gi", axes, growth * np.einsum("gi,gik->gk", scaled[members], axes))
     return scaled / root
 
 

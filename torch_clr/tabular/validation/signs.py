@@ -1,4 +1,4 @@
-"""Signs that a table wants other arguments: a skewed target, or rows that random folds would not keep apart."""
+"""Signs that a table wants other arguments: another family, or folds that keep related rows together."""
 
 import re
 
@@ -8,14 +8,38 @@ from scipy.stats import rankdata
 
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.moments import quantile
 
 _LEAST_ROWS, _MOST_ROWS = 60, 1000
 # Residuals whose ranks correlate this much between related rows make random folds too hopeful.
 _ALIKE = 0.5
+# A count is usually no larger than this, and has the first share of zeros at least. A cost has the second.
+_SMALL_COUNT, _FEW_ZEROS, _MANY_ZEROS = 20, 0.05, 0.1
 _UNITS = "id|nr|no|unit|firm|company|subject|patient|person|store|shop|site|school|state|county|country"
 _UNIT = re.compile(rf"(?i:(^|[\W_])({_UNITS})$)|[a-z]I[dD]$")
 _REMEDY = "Random folds then flatter the figures and the intervals for {}: pass {}."
 _BY_GROUP = _REMEDY.format("new units", "groups (--group)")
+
+
+def family_notice(rows: CodedRows) -> list[str]:
+    """Say so if a target that is fitted as a plain number looks like an event, a count or a cost."""
+    target, zeros = rows.target, np.average(rows.target == 0, weights=rows.weight)
+    if len(rows) < _LEAST_ROWS or target.min() != 0 or zeros == 1:
+        return []
+    typical = quantile(target[target > 0], 0.5, rows.weight[target > 0])
+    is_skewed = np.average(target, weights=rows.weight) > quantile(target, 0.5, rows.weight)
+    if np.isin(target, (0, 1)).all():
+        kind, flaw, name = "a yes or a no", "probabilities outside 0 to 1", "binary"
+    elif is_skewed and (target == target.round()).all() and typical <= _SMALL_COUNT and zeros >= _FEW_ZEROS:
+        kind, flaw, name = "a count", "negative counts and the wrong total", "poisson"
+    elif is_skewed and zeros >= _MANY_ZEROS:
+        kind, flaw, name = "a cost, with many zeros", "negative amounts and the wrong total", "tweedie"
+    else:
+        return []
+    return [
+        f"The target looks like {kind}. It is fitted as a plain number, which can predict {flaw}. "
+        f'If it is one, use family="{name}" (--family {name}).'
+    ]
 
 
 def skew_notice(rows: CodedRows) -> list[str]:
@@ -34,7 +58,7 @@ def skew_notice(rows: CodedRows) -> list[str]:
 
 def panel_notice(rows: CodedRows, model: Model, residual: np.ndarray) -> list[str]:
     """Say so if the global fit errs alike on the rows of one unit, on rows close in time, or on near copies."""
-    if len(rows) < _LEAST_ROWS or np.ptp(residual) <= 1e-7 * np.ptp(rows.target):
+    if len(rows) < _LEAST_ROWS or np.ptp(residual) <= 1e-7 * model.target_spread:
         return []
     for column, cells in zip(model.columns, rows.cells.T, strict=True):
         if _lists_units(model, column.name):

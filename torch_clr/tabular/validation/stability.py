@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from torch_clr.logic.named import Disjunction
 from torch_clr.logic.splits import Split
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.model.domain import quantile
 from torch_clr.tabular.model.findings import Contrast, Stability, ThresholdRange
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.rules import condition_of
-from torch_clr.tabular.segment import Segment
+from torch_clr.tabular.model.moments import quantile
+from torch_clr.tabular.model.segment import Segment
 
 # The rows are stable from this mean Jaccard index on, and a column if this share of the resamples use it.
 _SAME_ROWS, _USUALLY = 0.75, 0.8
@@ -37,7 +37,7 @@ def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[Seg
         thresholds=tuple(_range_of(bound, others, model) for bound in bounds),
         usually=float(share @ (often >= _USUALLY)),
         sometimes=float(share @ ((often < _USUALLY) & (often > 1 - _USUALLY + 1e-9))),
-        conditions=tuple(condition_of(other, model) for other in others),
+        conditions=tuple(Disjunction.of(other.terms, model.all_columns) for other in others),
     )
 
 
@@ -65,7 +65,7 @@ def contrasts_of(model: Model, rows: CodedRows, covered: np.ndarray) -> tuple[Co
             gaps, contrast = gaps.cumsum(), Contrast(column.name, None, column.decode(middle), column.decode(other))
         if (gap := np.abs(gaps).max().round(9)) >= _LEAST_GAP:
             found.append((gap, contrast))
-    middle, other = (float(model.in_units(np.array(quantile(rows.target, 0.5, side)))) for side in sides)
+    middle, other = (quantile(rows.target, 0.5, side) for side in sides)
     found.sort(key=lambda each: -each[0])
     return Contrast(model.target, None, middle, other), *(contrast for _, contrast in found[:_CONTRASTS])
 

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import betaincinv
 
+from torch_clr.families import Family
 from torch_clr.tabular.model.findings import Certificate, PathPoint
-from torch_clr.tabular.parameters import Parameters
+from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.validation.estimates import effective_draws
 from torch_clr.tabular.validation.folding import Sample
 from torch_clr.tabular.validation.trial import Run
@@ -19,10 +20,9 @@ from torch_clr.tabular.validation.trial import Run
 PATH = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
 
-def is_within(residual: np.ndarray, within: float, scale: str) -> np.ndarray:
-    """On the log scale the tolerance is a share of the actual value."""
-    with np.errstate(over="ignore"):
-        return np.abs(np.expm1(residual) if scale == "log" else residual) <= within
+def is_within(predicted: np.ndarray, actual: np.ndarray, within: float, family: Family) -> np.ndarray:
+    """Where errors are relative, the tolerance is a share of the actual value."""
+    return np.abs(predicted - actual) <= within * (actual if family.has_relative_errors else 1)
 
 
 def certify(
@@ -31,7 +31,9 @@ def certify(
     """The place of the run to ship: the widest that is certified, or else the one with the highest lower bound."""
     within, reliability, risk = parameters.within or 0.0, parameters.reliability or 0.0, 1 - parameters.confidence
     weight, fold = sample.rows.weight, runs[0].fold
-    covered, close = [run.rule >= 0 for run in runs], [is_within(run.own, within, parameters.scale) for run in runs]
+    family, covered = sample.family, [run.rule >= 0 for run in runs]
+    predictions = (family.inverse_of_array(run.linear + sample.rows.offset) for run in runs)
+    close = [is_within(each, sample.rows.target, within, family) for each in predictions]
 
     def share(mask: np.ndarray, among: np.ndarray) -> float:
         return float(weight @ (mask & among) / (weight @ among)) if among.any() else np.nan
@@ -61,5 +63,5 @@ def certify(
     chosen = passed[-1] if passed else max(order, key=bounds.__getitem__)
     reached = {place: share(close[place], covered[place] & fold.test) for place in order}
     path = tuple(PathPoint(mus[at], share(covered[at], fold.test), reached[at], at in passed) for at in order)
-    asked = within, parameters.scale == "log", reliability, parameters.confidence
+    asked = within, family.has_relative_errors, reliability, parameters.confidence
     return chosen, Certificate(*asked, bool(passed), mus[chosen], reached[chosen], bounds[chosen], path)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torch_clr.tabular.model.rule_list import first_match, predict
-from torch_clr.tabular.segment import Segment
+from torch_clr.tabular.model.residuals import constant_fit, residuals
+from torch_clr.tabular.model.segment import Segment, applied, rule_model_of
 from torch_clr.tabular.validation.folding import Fold, Sample
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One entry for each test row of each fold, on the scale of the equations.
+    """One entry for each test row of each fold.
 
     Attributes
     ----------
@@ -20,15 +20,23 @@ class Trial:
         Its place in the sample.
     rule : (m,)
         The rule of the final list that its prediction speaks for, or -1 if it is not covered.
+    actual, predicted, global_predicted : (m,)
+        In the target's units.
+    linear : (m,)
+        The prediction on the link's scale.
     own, overall, constant : (m,)
-        The residuals of the rules, of the global fit, and of the mean of each rule's training rows.
+        The deviance residuals of the model, of the global fit, and of a constant for each rule.
     """
 
     row: np.ndarray
     rule: np.ndarray
-    actual: np.ndarray
     weight: np.ndarray
     draw: np.ndarray
+    exposure: np.ndarray
+    actual: np.ndarray
+    predicted: np.ndarray
+    global_predicted: np.ndarray
+    linear: np.ndarray
     own: np.ndarray
     overall: np.ndarray
     constant: np.ndarray
@@ -43,34 +51,41 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One fold's rules on all rows of the sample: the final rule that each row speaks for, and the residuals."""
+    """One fold's rules on all rows of the sample: the final rule that each row speaks for, and the fitted values."""
 
     fold: Fold
     rule: np.ndarray
-    own: np.ndarray
-    overall: np.ndarray
+    linear: np.ndarray
+    global_linear: np.ndarray
     constant: np.ndarray
 
     @classmethod
-    def of(cls, sample: Sample, fold: Fold, equations: Sequence[Segment], final: np.ndarray | None = None) -> "Run":
-        """`equations` end in the global fit. `final` matches each row to the final rules, if they are others."""
-        rows, match = sample.rows, first_match(equations[:-1], sample.rows.cells)
-        own, overall = (predict(equations, each, rows.predictors) for each in (match, np.full(len(rows), -1)))
-        constant, rule = overall.copy(), match.copy()
-        for index in range(len(equations) - 1):
+    def of(
+        cls, sample: Sample, fold: Fold, segments: Sequence[Segment], overall: Segment, final: np.ndarray | None = None
+    ) -> "Run":
+        """`segments` end in the equation for the other rows. `final` matches rows to other, final rules."""
+        rows = sample.rows
+        (match, linear), (_, everywhere) = (
+            applied(rule_model_of(each), rows.cells, rows.predictors) for each in (segments, [overall])
+        )
+        constant, rule = everywhere.copy(), match.copy()
+        for index in range(len(segments) - 1):
             if (seen := fold.train & (match == index)).any():
-                constant[match == index] = np.average(rows.target[seen], weights=rows.weight[seen])
+                constant[match == index] = constant_fit(sample.family, rows[seen])
             if final is not None:
                 # A fold may find the same segments in another order.
                 shared = seen & (final >= 0)
                 rule[match == index] = np.bincount(final[shared], rows.weight[shared], minlength=1).argmax()
-        return cls(fold, rule, own - rows.target, overall - rows.target, constant - rows.target)
+        return cls(fold, rule, linear, everywhere, constant)
 
 
 def trial_of(sample: Sample, runs: Sequence[Run]) -> Trial:
     row = np.concatenate([np.flatnonzero(run.fold.test) for run in runs])
-    rule, own, overall, constant = (
+    rule, *values = (
         np.concatenate([getattr(run, name)[run.fold.test] for run in runs])
-        for name in ("rule", "own", "overall", "constant")
+        for name in ("rule", "linear", "global_linear", "constant")
     )
-    return Trial(row, rule, sample.rows.target[row], sample.rows.weight[row], sample.draw[row], own, overall, constant)
+    rows, family = sample.rows[row], sample.family
+    predictions = (family.inverse_of_array(each + rows.offset) for each in values[:2])
+    given = row, rule, rows.weight, sample.draw[row], np.exp(rows.offset), rows.target
+    return Trial(*given, *predictions, values[0] + rows.offset, *(residuals(family, rows, each) for each in values))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torch_clr.tabular.model.domain import quantile
 from torch_clr.tabular.model.measures import Reason, Verdict
+from torch_clr.tabular.model.moments import quantile
 from torch_clr.tabular.validation.estimates import Mean, effective_draws
 from torch_clr.tabular.validation.trial import Trial
 
@@ -55,7 +55,7 @@ def verdict(trial: Trial, plain: np.ndarray, chance_gain: float, needs_slopes: b
         Whether the rule must also beat a constant.
     """
     inside, overall = trial[trial.covered], math.sqrt(np.average(trial.overall**2, weights=trial.weight))
-    if overall <= 1e-7 * np.std(trial.actual) + 1e-14 * np.abs(trial.actual).max():
+    if overall <= 1e-7 * np.std(trial.linear) + 1e-14 * np.abs(trial.linear).max():
         # The global fit is exact, and what is left to compare is rounding error.
         return "nothing", None
     if not _is_enough(inside):

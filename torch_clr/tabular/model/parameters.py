@@ -7,67 +7,75 @@ from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
-from sklearn.utils import check_random_state
 
-from torch_clr.equations import Equation, Huber, LeastSquares, Sparse
+from torch_clr.equations import Equation
+from torch_clr.families import Family, Normal, family_of
+from torch_clr.logic.condition import Condition
 from torch_clr.logic.named import Disjunction
 from torch_clr.support.checks import require_count, require_seed, require_share
 from torch_clr.support.notices import ArgumentError
+from torch_clr.support.objectives import Objective, objective_of
 from torch_clr.tabular.coding.usable import Names, named_columns
-from torch_clr.tabular.model.rule_list import Settings
+from torch_clr.tabular.model.stored import SCALES, StoredEquation, StoredFamily, scale_of, upgraded
 
 DEFAULT_CURVE = (0.1, 0.25, 0.5, 0.75)
 MAX_RESAMPLES = 1000
 # The share of the rows that certifies a tolerance, unless `confirm` says otherwise.
 _CERTIFYING = 1 / 3
-_CHOICES = {
-    "outside": ("global", "nan"),
-    "solver": ("native", "cvxpylayers"),
-    "scale": ("linear", "log"),
-    "objective": ("error", "gain"),
-}
+_CHOICES = {"outside": ("global", "rest", "nan"), "solver": ("native", "cvxpylayers"), "scale": tuple(SCALES)}
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """The arguments of `ConditionalRegressor` that bear on its result.
+    """The arguments of an estimator that bear on its result. Those that it lacks have their defaults.
 
-    `random_state` is the seed that was used, and `folds` a number even where a splitter made them.
+    `random_state` is the seed that was used, and `folds` a number even where a splitter made them. `max_segments` is
+    None unless the model is one of every row.
     """
 
-    mu: float
-    condition_on: Names
-    regress_on: Names
-    k: int
-    max_terms: int
-    n_segments: int
-    outside: Literal["global", "nan"]
-    folds: int | None
-    curve: bool | tuple[float, ...]
-    solver: Literal["native", "cvxpylayers"]
-    random_state: int
+    mu: float = 1.0
+    condition_on: Names = None
+    regress_on: Names = None
+    k: int = 3
+    max_terms: int = 4
+    n_segments: int = 1
+    outside: Literal["global", "rest", "nan"] = "global"
+    folds: int | None = None
+    curve: bool | tuple[float, ...] = False
+    solver: Literal["native", "cvxpylayers"] = "native"
+    random_state: int = 0
     confirm: float | None = None
     resamples: int | None = None
-    scale: Literal["linear", "log"] = "linear"
-    objective: Literal["error", "gain"] = "error"
+    family: StoredFamily = SCALES["linear"]
+    objective: Objective = Objective.ERROR
     max_predictors: int | None = None
     within: float | None = None
     reliability: float | None = None
     confidence: float = 0.95
     condition: str | None = None
     select: bool = False
+    extrapolate: bool = False
+    fitter: StoredEquation | None = None
+    max_segments: int | None = None
 
     @classmethod
-    def checked(cls, given: dict[str, Any]) -> "Parameters":
+    def checked(cls, arguments: dict[str, Any]) -> "Parameters":
         """Check the result of `get_params`."""
+        given = cls().arguments() | arguments
         require_share("mu", given["mu"])
         for name in ("k", "max_terms", "n_segments"):
             require_count(name, given[name])
         for name, choices in _CHOICES.items():
             if given[name] not in choices:
                 raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {given[name]!r}")
-        if not isinstance(given["condition"], str | Disjunction | None):
-            raise ValueError(f'condition must be text, such as "age > 40", got {given["condition"]!r}')
+        for name in ("select", "extrapolate"):
+            if not isinstance(given[name], bool | np.bool_):
+                raise ValueError(f"{name} must be True or False, got {given[name]!r}")
+        if not isinstance(given["condition"], str | Condition | Disjunction | None):
+            raise ValueError(f'condition must be text, such as "age > 40", or a Condition, got {given["condition"]!r}')
+        if not isinstance(given["fitter"], Equation | None):
+            raise ValueError(f"fitter must be an instance of clr.equations.Equation, got {given['fitter']!r}")
+        max_segments = _count("max_segments", given["max_segments"], least=1)
         parameters = cls(
             mu=float(given["mu"]),
             condition_on=named_columns(given["condition_on"]),
@@ -82,33 +90,30 @@ class Parameters:
             random_state=_seed(given["random_state"]),
             confirm=_between("confirm", given["confirm"], 1),
             resamples=_count("resamples", given["resamples"], least=2),
-            scale=given["scale"],
-            objective=given["objective"],
+            family=_family(given["family"], given["scale"]),
+            objective=objective_of(given["objective"]),
             max_predictors=_count("max_predictors", given["max_predictors"], least=0),
             within=_between("within", given["within"], math.inf),
             reliability=_between("reliability", given["reliability"], 1),
             confidence=_between("confidence", given["confidence"], 1) or cls.confidence,
             condition=None if given["condition"] is None else str(given["condition"]),
+            # Segments select by default, so there a fitter takes the place of the selection.
+            select=bool(given["select"]) and not (max_segments and given["fitter"] is not None),
+            extrapolate=bool(given["extrapolate"]),
+            fitter=given["fitter"],
+            max_segments=max_segments,
         )
         parameters._refuse_conflicts()
-        check_tolerance(parameters.within, parameters.scale)
+        check_tolerance(parameters.within, parameters.family)
         return parameters
 
     def arguments(self) -> dict[str, Any]:
-        """The way back to the estimator's arguments."""
-        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "select"}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
-
-    def settings(self, progress: bool) -> Settings:
-        given = self.mu, self.k, self.max_terms, self.n_segments, self.solver, self.random_state, progress
-        return Settings(*given, equation=self.equation(), objective=self.objective)
-
-    def equation(self) -> Equation:
-        """On the log scale the prediction is a median, so the intercept is not moved to the mean."""
-        return Huber(recentre=self.scale != "log") if self.max_predictors is None else Sparse(self.max_predictors)
-
-    def global_equation(self) -> LeastSquares:
-        return LeastSquares() if self.max_predictors is None else Sparse(self.max_predictors)
+        """The way back to the estimators' arguments."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+        scale = scale_of(self.family)
+        family = None if self.family == SCALES[scale] else self.family
+        return values | {"scale": scale, "family": family, "objective": self.objective.value}
 
     @property
     def curve_coverages(self) -> tuple[float, ...]:
@@ -119,12 +124,22 @@ class Parameters:
         """The share of the rows that no search sees."""
         return self.confirm or (_CERTIFYING if self.within else None)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded(state))
+
     def _refuse_conflicts(self) -> None:
-        has_own = self.condition is not None
+        has_own, has_fitter = self.condition is not None, self.fitter is not None
+        has_limits = self.select or (self.max_segments and not has_fitter)
         for is_wrong, template in [
             ((self.within is None) != (self.reliability is None), "{within} and {reliability} need each other"),
             (self.within and self.n_segments > 1, "{within} certifies one rule, so {n_segments} must be 1"),
-            (self.within and self.objective == "gain", "{within} asks for a small error, and not for {objective} gain"),
+            (
+                self.within and self.objective.compares_equations,
+                "{within} asks for a small error, and not for {objective} gain",
+            ),
+            (has_fitter and self.select, "{fitter} takes the place of {select}: give one of them"),
+            (has_fitter and self.max_predictors is not None, "{max_predictors} does not cap a {fitter} of one's own"),
+            (self.extrapolate and not has_limits, "{extrapolate} goes with {select}: other equations always do"),
             (has_own and self.n_segments > 1, "{condition} is one rule, so {n_segments} must be 1"),
             (has_own and self.resamples, "{condition} skips the search, which leaves nothing for {resamples} to vary"),
             (has_own and self.curve, "{condition} skips the search, so there is no {curve} of other coverages"),
@@ -137,9 +152,21 @@ class Parameters:
                 raise ArgumentError(template, most=MAX_RESAMPLES)
 
 
-def check_tolerance(within: Any, scale: str) -> None:
+def _family(family: Any, scale: str) -> Family:
+    chosen = SCALES[scale] if family is None else family_of(family)
+    if SCALES[scale] not in (Normal(), chosen):
+        template = "{scale} {given} names the {implied} family, which conflicts with {family} {name}: give only one"
+        raise ArgumentError(template, given=repr(scale), implied=SCALES[scale].name, name=repr(chosen.name))
+    if chosen.has_classes:
+        raise ValueError(f"the estimators have one output, so the {chosen.name} family needs a RuleModel or the layer")
+    return chosen
+
+
+def check_tolerance(within: Any, family: Family) -> None:
     """An amount that is taken for a share would be met by every prediction."""
-    if _between("within", within, math.inf) and scale == "log" and within > 1:
+    if _between("within", within, math.inf) and family.has_events:
+        raise ArgumentError("{within} is a tolerance for numbers, and not for the {name} family", name=family.name)
+    if within and family.has_relative_errors and within > 1:
         template = (
             "on the log scale {within} is a share of the actual value, such as 0.1 for 10%, and at most 1: got {got:g}"
         )
@@ -182,6 +209,6 @@ def _curve(curve: Any, folds: Any) -> bool | tuple[float, ...]:
 
 def _seed(random_state: Any) -> int:
     if random_state is None or isinstance(random_state, np.random.RandomState):
-        return int(check_random_state(random_state).randint(2**31 - 1))
+        return int((random_state or np.random).randint(2**31 - 1))
     require_seed("random_state", random_state)
     return int(random_state)

@@ -15,7 +15,7 @@ def settle_thresholds(segment: Segment, schema: Schema, coded: np.ndarray) -> Se
     """The same segment of `coded`. The search could not do this: a canonical table hides which columns are dates."""
 
     def settle(split: Split) -> Split:
-        if split.operator == "missing" or schema.columns[split.column].kind != "date":
+        if split.operator not in ("<=", ">") or schema.columns[split.column].kind != "date":
             return split
         cells = coded[:, split.column]
         below = cells.max(where=cells <= split.value, initial=-np.inf)

@@ -7,19 +7,21 @@ from functools import cached_property
 
 import numpy as np
 
+from torch_clr.families import Normal
 from torch_clr.logic.parsing import mentioned_columns
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
 from torch_clr.tabular.coding.usable import select_columns
-from torch_clr.tabular.finder import Finder, Job
+from torch_clr.tabular.fitting.final_model import final_model
+from torch_clr.tabular.fitting.rule_search import RuleList
+from torch_clr.tabular.fitting.table_rules import Job, TableRules
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import CurvePoint, HeldOut
-from torch_clr.tabular.model.rule_list import RuleList
-from torch_clr.tabular.parameters import Parameters
-from torch_clr.tabular.segment import Segment
-from torch_clr.tabular.shipping import ship
-from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_out_of
-from torch_clr.tabular.validation.folding import Fold
-from torch_clr.tabular.validation.signs import panel_notice, skew_notice
+from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.model.residuals import residuals
+from torch_clr.tabular.model.segment import Segment
+from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_out_of, with_boosting
+from torch_clr.tabular.validation.folding import Fold, Sample
+from torch_clr.tabular.validation.signs import family_notice, panel_notice, skew_notice
 from torch_clr.tabular.validation.stability import contrasts_of, stability_of
 from torch_clr.tabular.validation.tolerance import PATH, certify
 from torch_clr.tabular.validation.trial import Run, trial_of
@@ -38,19 +40,21 @@ Key = tuple[str, float, int]
 class _Plan:
     """The searches of one fit. The final ones see the rows `last.train`, and `last.test` marks those kept back."""
 
-    finder: Finder
+    table: TableRules
     last: Fold
     folds: list[Fold]
     resamples: int
     notices: list[str]
 
     @classmethod
-    def of(cls, finder: Finder) -> "_Plan":
-        sample, parameters = finder.sample, finder.parameters
+    def of(cls, table: TableRules) -> "_Plan":
+        sample, parameters = table.sample, table.parameters
         share, count = parameters.kept_back, parameters.folds
         kept = sample.kept_back(share) if share else np.zeros(len(sample.rows), bool)
         # Rows that are kept back give the figures, which leaves only the curve to the folds.
-        folds = sample.folds(count, ~kept) if count and (parameters.curve or not share) else []
+        is_folded = count and (parameters.curve or not share)
+        is_too_many = sample.split == "at random" and sample.listed is None and (count or 0) > len(sample.rows)
+        folds = sample.folds(count, ~kept) if count and is_folded and not is_too_many else []
         notices, units, resamples = [], _UNITS[sample.split], parameters.resamples or 0
         if count and not share and sample.listed is None and len(folds) < count:
             if sample.split == "at random" or not folds:
@@ -65,21 +69,21 @@ class _Plan:
         if resamples and len(np.unique(sample.draw[~kept])) < _LEAST_RESAMPLED:
             resamples = 0
             notices.append(f"No stability figures: the table has too few {units} to resample.")
-        return cls(finder, Fold(~kept, kept), folds, resamples, notices)
+        return cls(table, Fold(~kept, kept), folds, resamples, notices)
 
     @property
     def mus(self) -> Sequence[float]:
-        parameters = self.finder.parameters
+        parameters = self.table.parameters
         return PATH if parameters.within and parameters.condition is None else [parameters.mu]
 
     @cached_property
     def global_fits(self) -> list[Segment]:
-        return [self.finder.global_segment(fold.train) for fold in self.folds]
+        return self.table.global_fits([fold.train for fold in self.folds])
 
     @cached_property
     def folds_at(self) -> dict[float, int]:
         """How many folds are searched at each mu."""
-        parameters = self.finder.parameters
+        parameters = self.table.parameters
         if not self.folds:
             return {}
         few = min(math.ceil(_CURVE_ROWS / np.mean([fold.test.sum() for fold in self.folds])), len(self.folds))
@@ -93,13 +97,19 @@ class _Plan:
         return jobs | (self.resample_jobs(self.mus[0]) if len(self.mus) == 1 else {})
 
     def resample_jobs(self, mu: float) -> dict[Key, Job]:
-        drawn = self.finder.sample.resamples(self.resamples, self.last.train, self.finder.parameters.random_state)
+        drawn = self.table.sample.resamples(self.resamples, self.last.train, self.table.parameters.random_state)
         return {("resample", mu, place): (counts, mu) for place, counts in enumerate(drawn)}
 
     def runs(self, found: dict[Key, RuleList], mu: float, final: Run) -> list[Run]:
         lists = [found["fold", mu, place].segments for place in range(self.folds_at[mu])]
         parts = zip(self.folds, lists, self.global_fits, strict=False)
-        return [Run.of(self.finder.sample, fold, [*rules, overall], final.rule) for fold, rules, overall in parts]
+        runs = [self.run(fold, rules, overall, final.rule) for fold, rules, overall in parts]
+        # A fold may cut all the rows into other segments. Each row then speaks for the final one that it lies in.
+        return [replace(run, rule=final.rule) for run in runs] if self.table.parameters.max_segments else runs
+
+    def run(self, fold: Fold, rules: list[Segment], overall: Segment, final: np.ndarray | None = None) -> Run:
+        rest = self.table.rest_fit(rules, fold.train) or overall
+        return Run.of(self.table.sample, fold, [*rules, rest], overall, final)
 
 
 def fit_model(
@@ -110,34 +120,37 @@ def fit_model(
         raise ValueError("the table has no columns besides the target")
     if len(rows) == 0:
         raise ValueError("the table has no rows whose weight is above zero")
-    table_rows, with_categories = source.rows if source else None, parameters.objective == "gain"
+    table_rows, with_categories = source.rows if source else None, parameters.objective.compares_equations
     mentioned = mentioned_columns(parameters.condition or "", list(rows.frame.columns))
     selection = select_columns(rows, named, parameters, table_rows, mentioned, with_categories)
-    finder = Finder(selection, rows.relations, target, parameters, progress)
-    plan, sample = _Plan.of(finder), finder.sample
-    found, train = finder.rule_lists(plan.jobs()), plan.last.train
+    table = TableRules(selection, rows.relations, target, parameters, progress)
+    plan, sample = _Plan.of(table), table.sample
+    found, train = table.rule_lists(plan.jobs()), plan.last.train
 
     mu, certificate = plan.mus[0], None
     if parameters.within:
-        overall = finder.global_segment(train)
-        path = [finder.settled(found["final", each, 0].segments) for each in plan.mus]
+        (overall,) = table.global_fits([train])
+        path = [table.settled(found["final", each, 0].segments) for each in plan.mus]
         place, certificate = certify(
-            sample, [Run.of(sample, plan.last, [*each, overall]) for each in path], plan.mus, parameters
+            sample, [plan.run(plan.last, each, overall) for each in path], plan.mus, parameters
         )
         mu = plan.mus[place]
         if plan.resamples:
-            found |= finder.rule_lists(plan.resample_jobs(mu))
-    model = ship(finder, found["final", mu, 0], train, source or selection.rows[train[sample.row_of]], target)
+            found |= table.rule_lists(plan.resample_jobs(mu))
+    model = final_model(table, found["final", mu, 0], train, source or selection.rows[train[sample.row_of]], target)
 
-    final = Run.of(sample, plan.last, model.segments())
+    # From here on, the rows have the predictors that the model kept.
+    sample = replace(sample, rows=replace(sample.rows, predictors=model.design(sample.rows.cells)))
+    final = Run.of(sample, plan.last, model.segments(), model.global_fit.segment(model))
     notices = [*selection.notices, *model.notices, *plan.notices]
     if certificate and not certificate.certified:
         notices.append(certificate.statement)
-    if (parameters.scale, parameters.objective) == ("linear", "error") and model.searched:
-        notices += skew_notice(sample.rows)
+    if parameters.family == Normal() and model.searched:
+        seeks_least_error = not (parameters.objective.compares_equations or model.covers_all)
+        notices += family_notice(sample.rows) + (skew_notice(sample.rows) if seeks_least_error else [])
     if sample.split == "at random" and (plan.folds or plan.last.test.any()):
-        notices += panel_notice(sample.rows, model, final.overall)
-    resampled = [finder.settled(each.segments) for key, each in found.items() if key[0] == "resample"]
+        notices += panel_notice(sample.rows, model, residuals(model.family, sample.rows, final.global_linear))
+    resampled = [table.settled(each.segments) for key, each in found.items() if key[0] == "resample"]
     model = replace(
         model,
         notices=tuple(notices),
@@ -147,13 +160,15 @@ def fit_model(
     )
     if not (plan.last.test.any() or plan.folds):
         return model, None
-    model, runs = _measured(model, plan, found, final)
-    return model, held_out_of(model, sample, trial_of(sample, runs), rows.target, rows.weight)
+    model, runs = _measured(model, sample, plan, found, final)
+    return model, held_out_of(sample, trial_of(sample, runs), rows)
 
 
-def _measured(model: Model, plan: _Plan, found: dict[Key, RuleList], final: Run) -> tuple[Model, list[Run]]:
+def _measured(
+    model: Model, sample: Sample, plan: _Plan, found: dict[Key, RuleList], final: Run
+) -> tuple[Model, list[Run]]:
     """The model with its figures, and the runs that they come from."""
-    sample, parameters = plan.finder.sample, plan.finder.parameters
+    parameters = plan.table.parameters
     runs_at = {mu: plan.runs(found, mu, final) for mu in plan.folds_at}
     if plan.last.test.any():
         runs = [final]
@@ -161,6 +176,8 @@ def _measured(model: Model, plan: _Plan, found: dict[Key, RuleList], final: Run)
     else:
         runs = runs_at[parameters.mu]
         figures = figures_of(model, sample, runs, "folds", final if model.searched else None)
+    if model.covers_all:
+        figures = with_boosting(figures, model, sample, runs)
     if parameters.curve and runs_at:
         longest = max(runs_at.values(), key=len)
         points = {mu: curve_point(mu, trial_of(sample, each)) for mu, each in (runs_at | {1.0: longest}).items()}

@@ -12,10 +12,10 @@ from torch_clr.logic.columns import Columns
 from torch_clr.pipeline import ConditionalLinearRegression
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.support.checks import require, require_count, require_finite
-from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.status import Status, warn_of_flags
-from torch_clr.tabular.model.rule_list import NOTICES, SCREENED
-from torch_clr.tabular.segment import Segment, search_arrays, segments_of
+from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.fitting.rule_search import NOTICES, SCREENED, called, segments_of
+from torch_clr.tabular.model.segment import Segment
 
 SOURCES = ("list", "term_fits", "trimmed_fits")
 _ADVICE = NOTICES | {
@@ -94,8 +94,7 @@ class TableSearch(nn.Module):
         cells, y, z, weight = _checked(cells, y, z, sample_weight)
         if not cells.shape[1]:
             cells, categorical = np.zeros((len(z), 1)), ()
-        with reported_by_caller():
-            result = search_arrays(self._module(Columns(cells.shape[1], categorical)), cells, y, z, weight)
+        result = called(self._module(Columns(cells.shape[1], categorical)), CodedRows(cells, y, z, weight), weight)
         warn_of_flags(result.status, _ADVICE)
         return segments_of(result)
 

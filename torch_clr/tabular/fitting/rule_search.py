@@ -1,18 +1,23 @@
-"""Search for an ordered list of segments, and apply one."""
+"""The modules' searches on coded rows: for an ordered list of rules, or for segments that share out all rows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from torch_clr.equations import Equation, Huber, LeastSquares
+from torch_clr.equations import Equation, Generalised, Huber, LeastSquares
 from torch_clr.logic.columns import Columns
-from torch_clr.pipeline import ConditionalLinearRegression
-from torch_clr.results import Status
+from torch_clr.pipeline import ColumnSearch, ConditionalLinearRegression
+from torch_clr.results import Result
+from torch_clr.segmented import SegmentedRegression
 from torch_clr.support.notices import reported_by_caller
-from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.segment import Segment, search_arrays, segments_of
+from torch_clr.support.status import Status
+from torch_clr.tabular.coding.coded import CodedRows, as_tensor
+from torch_clr.tabular.fitting.equation_choice import fitted_segments
+from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.model.segment import ALWAYS, Segment
 
 MIN_ROWS = 20
 ROUNDING = 1e-9  # a share of the weight may fall this far short of mu through rounding alone
@@ -35,17 +40,11 @@ NOTICES = {
 
 @dataclass(frozen=True)
 class Settings:
-    """The estimator's arguments that the search obeys."""
+    """The estimator's arguments, with the `equation` that they ask for."""
 
-    mu: float
-    k: int
-    max_terms: int
-    n_segments: int
-    solver: str
-    seed: int
-    progress: bool
-    equation: Equation = field(default_factory=Huber)
-    objective: str = "error"
+    parameters: Parameters
+    equation: Equation
+    progress: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +71,7 @@ def find_rule_lists(
     lists = [RuleList([], [], []) for _ in weights]
     wanted, left = mus * weights.sum(1), np.array(weights, np.float64)
     going = list(range(len(lists)))
-    for number in range(settings.n_segments):
+    for number in range(settings.parameters.n_segments):
         for place in [place for place in going if _ends(lists[place], rows, left[place], wanted[place], settings)]:
             going.remove(place)
         if not going:
@@ -96,43 +95,72 @@ def find_segments(
     blocks: np.ndarray | None,
 ) -> list[tuple[list[Segment], list[str]]]:
     """One call of the module: each problem's candidates and notices."""
-    module = ConditionalLinearRegression(
-        1.0,
-        settings.k,
-        settings.solver,
-        settings.seed,
-        columns=Columns(len(categorical), categorical),
-        max_terms=settings.max_terms,
-        objective=settings.objective,
-        equation=settings.equation,
+    given = settings.parameters
+    search = ColumnSearch(
+        Columns(len(categorical), categorical),
+        given.k,
+        given.solver,
+        max_terms=given.max_terms,
+        objective=given.objective,
         max_candidates=_MAX_CANDIDATES,
         progress=settings.progress,
     )
-    with reported_by_caller():
-        result = search_arrays(module, rows.cells, rows.predictors, rows.target, weights, mu=mus, blocks=blocks)
+    module = ConditionalLinearRegression(
+        1.0, seed=given.random_state, search=search, family=given.family, equation=settings.equation
+    )
+    result = called(module, rows, weights, mu=mus, blocks=blocks)
     sampled = f"The search saw a sample of {result.searched_rows:,} rows. The coverage and the equation come from all."
-    common = [sampled] if result.searched_rows < len(rows) else []
     return [
-        (segments_of(result[place]), [*(text for flag, text in NOTICES.items() if status & flag), *common])
+        (segments_of(result[place]), _notices(status) + [sampled] * (result.searched_rows < len(rows)))
         for place, status in enumerate(result.status.tolist())
     ]
 
 
-def first_match(segments: Sequence[Segment], cells: np.ndarray) -> np.ndarray:
-    """The index of the first segment that covers each row, or -1."""
-    match = np.full(len(cells), -1)
-    for index, segment in reversed(list(enumerate(segments))):
-        match[segment.covers(cells)] = index
-    return match
+def find_partitions(
+    rows: CodedRows,
+    categorical: np.ndarray,
+    settings: Settings,
+    weights: np.ndarray,
+    mus: np.ndarray,
+    blocks: np.ndarray | None = None,
+) -> list[RuleList]:
+    """As `find_rule_lists`, for segments that share out all rows. The last of each list always holds."""
+    given = settings.parameters
+    own = {"select": given.select, "max_predictors": given.max_predictors, "extrapolate": given.extrapolate}
+    module = SegmentedRegression(
+        Columns(len(categorical) or 1, categorical),
+        given.max_segments or 1,
+        family=given.family,
+        seed=given.random_state,
+        progress=settings.progress,
+        **(own if given.fitter is None else {"equation": given.fitter}),
+    )
+    result, lists = called(module, rows, weights, blocks=blocks), []
+    for place in range(len(weights)):
+        found = result[place]
+        terms = [*(condition.terms for condition in found.conditions), ALWAYS]
+        limits = [None] * len(terms) if found.limits is None else found.limits
+        segments = list(map(Segment.of, terms, found.weights, limits))
+        lists.append(RuleList(segments, segments[:1], _notices(int(found.status))))
+    return lists
 
 
-def predict(segments: Sequence[Segment], match: np.ndarray, predictors: np.ndarray) -> np.ndarray:
-    """Apply to each row the equation of `segments[match]`, so the last one where nothing matched."""
-    prediction = np.array([segment.intercept for segment in segments])[match]
-    # A matrix product would let a row's last digits depend on the other rows and on the machine.
-    for values, coefs in zip(predictors.T, np.array([segment.coef for segment in segments]).T, strict=True):
-        prediction += coefs[match] * values
-    return prediction
+@torch.no_grad()
+def called(module: Callable[..., Any], rows: CodedRows, weights: np.ndarray, **options: np.ndarray | None) -> Any:
+    """Call a module on the rows under these weights. `options` are further arguments of its call."""
+    options["exposure"] = rows.exposure
+    given = {name: as_tensor(values) for name, values in options.items() if values is not None}
+    with reported_by_caller():
+        return module(*rows.tensors()[:3], as_tensor(weights), **given)
+
+
+def segments_of(result: Result) -> list[Segment]:
+    """The candidates of one problem that `called` posed."""
+    return [Segment.of(each.condition.terms, each.weights, each.limits) for each in result.candidates]
+
+
+def _notices(status: int) -> list[str]:
+    return [text for flag, text in NOTICES.items() if status & flag]
 
 
 def _ends(found: RuleList, rows: CodedRows, left: np.ndarray, wanted: float, settings: Settings) -> bool:
@@ -142,17 +170,17 @@ def _ends(found: RuleList, rows: CodedRows, left: np.ndarray, wanted: float, set
         return False
     if found.segments:
         found.notices.append(
-            f"Found {len(found.segments)} of the {settings.n_segments} segments: too few rows are left for another "
-            "that covers mu of the table. A smaller mu leaves more."
+            f"Found {len(found.segments)} of the {settings.parameters.n_segments} segments: too few rows are left for "
+            "another that covers mu of the table. A smaller mu leaves more."
         )
         return True
     too_few = f"A search needs {least} distinct rows and the table has {count}"
     found.notices.append(
         f"{too_few if count < least else 'No column can enter the condition'}, so the condition is always true."
     )
-    design = np.column_stack([np.ones(len(rows)), rows.predictors])
+    # So few rows can't tell an outlier from the rest.
     equation = LeastSquares() if isinstance(settings.equation, Huber) else settings.equation
-    weights = equation(*(torch.from_numpy(each.copy()) for each in (design, rows.target, left))).numpy()
-    found.segments.append(Segment(((),), weights[1:], float(weights[0])))
+    fit = Generalised(equation, settings.parameters.family)
+    found.segments.extend(fitted_segments(fit, replace(rows, weight=left), [left > 0]))
     found.candidates.extend(found.segments)
     return True

@@ -1,0 +1,263 @@
+"""The estimators of one rule: where does an equation fit, or differ?"""
+
+import copy
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from torch_clr.equations import Equation
+from torch_clr.families import Family
+from torch_clr.logic.condition import Condition
+from torch_clr.logic.named import Disjunction
+from torch_clr.tabular.estimators.predicting import RuleClassifier, RuleRegressor
+from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import HeldOut
+from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.model.served import ServedRules
+
+
+class OneRuleEstimator(RuleEstimator):
+    """An estimator whose rules cover a share of the rows.
+
+    Attributes
+    ----------
+    condition_, coef_, intercept_ : Disjunction, (d,) array, float
+        The first rule. The condition prints, can be called on a frame, and is accepted wherever a `Condition` is.
+    candidates_ : tuple of Rule
+        The contenders for the first place, best first.
+    stability_, certificate_ : Stability, Certificate
+        None without `resamples`, and without `within`.
+    """
+
+    outside: str
+
+    def cover_frequency(self, X: Any) -> np.ndarray:
+        """Return the share of the resamples whose rule covers each row, (N,). Without `resamples` it raises."""
+        model = self._fitted()
+        if model.stability is None:
+            raise ValueError("how often a row is covered comes from resamples: fit with them, such as resamples=50")
+        coded = model.code(model.align(X), model.stability.columns)
+        return np.mean([each.on(model.all_columns)(coded) for each in model.stability.conditions], axis=0)
+
+    def with_candidate(self, index: int) -> Self:
+        """Return a copy whose only rule is `candidates_[index]`. It has no held-out figures, and no "rest" equation.
+
+        Raises
+        ------
+        IndexError
+            If there is no such candidate.
+        """
+        model = self._fitted()
+        if not -len(model.candidates) <= index < len(model.candidates):
+            raise IndexError(f"there are {len(model.candidates)} candidates, counted from 0, got {index}")
+        chosen = replace(model, rules=(model.candidates[index],), rest=None, contrasts=())
+        chosen, other = replace(chosen, figures=None, stability=None, certificate=None), copy.copy(self)
+        other.outside = "global" if self._predicts_outside else "nan"
+        return other._adopt(replace(self._parameters, outside=other.outside), chosen, None)  # type: ignore[arg-type]
+
+    def to_module(self) -> ServedRules:
+        """Return a module for which `module(*module.coding.tensors(X))` gives the predictions and `covers`.
+
+        `to_rule_model` gives one that can do more.
+        """
+        return ServedRules(self.to_rule_model(), self.coding_, self._predicts_outside)
+
+    def _fitted(self) -> Model:
+        model = super()._fitted()
+        if self._predicts_outside and (self.outside == "rest") != (self._parameters.outside == "rest"):
+            raise ValueError(f"the fit had outside={self._parameters.outside!r}: fit again for {self.outside!r}")
+        return model
+
+    def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:
+        super()._adopt(parameters, model, held_out)
+        self.candidates_, first = self._callable(model.candidates), self.rules_[0]
+        self.stability_, self.certificate_ = model.stability, model.certificate
+        self.condition_, self.coef_, self.intercept_ = first.condition, np.array(first.coef), first.intercept
+        return self
+
+
+class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False)):
+    """Find a readable condition that covers `mu` of a table, and the linear model that fits well there.
+
+    Parameters
+    ----------
+    mu : float in (0, 1]
+        The least share of the rows, or of their weight, that the condition must cover.
+    condition_on : list of column names, optional
+        The columns that the condition may use. The default is all usable ones.
+    regress_on : list of column names, optional
+        The columns of the linear model, categories included. The default is the numeric ones, or with
+        `select` all but the dates.
+    k, max_terms : int
+        The condition is an OR of at most `max_terms` terms, each an AND of at most `k` literals.
+    n_segments : int
+        Search again on the rows that are left, for an ordered list of this many rules. Each covers `mu` of the table.
+        For a model of every row, use `SegmentedRegressor`.
+    outside : {"global", "rest", "nan"}
+        What predicts where no rule holds: one equation for all rows, one fitted on those rows alone, or NaN.
+    folds : int or scikit-learn splitter, optional
+        Repeat the search without each fold, for `figures_` and `predict_interval`.
+    curve : bool or list of float
+        Also measure the held-out error at other coverages. It needs `folds`.
+    confirm : float in (0, 1), optional
+        Keep this share of the rows back from the search. They then give `figures_`, with valid standard errors.
+    resamples : int, optional
+        Repeat the search on this many resamples, for `stability_`.
+    family : str or Family, optional
+        The kind of target: "normal", the default; "lognormal", whose errors are relative and whose prediction is a
+        median; "poisson" for counts; "gamma" and "tweedie" for amounts; "binary"; or an object from `clr.families`.
+    scale : {"linear", "log"}
+        "log" is another way to name the lognormal family.
+    objective : {"error", "gain"}
+        Look for the rows with the least error, or for those that gain most from an equation of their own.
+    select : bool
+        Let each equation choose a few predictors among the numbers, the categories, logarithms and bends.
+    extrapolate : bool
+        With `select`, read a predictor beyond the range that the equation was fitted on.
+    fitter : Equation, optional
+        How a rule's rows are fitted, in place of the default robust fit: see `clr.equations`.
+    max_predictors : int, optional
+        The most slopes in an equation.
+    within, reliability, confidence : float, optional
+        In place of `mu`, ask for the widest rule that predicts `reliability` of new covered rows to `within` this
+        much. On the log scale `within` is a share of the actual value. `certificate_` says whether one was found.
+    condition : str or Condition, optional
+        A condition of one's own, as the estimator prints them, in place of the search.
+    solver : {"native", "cvxpylayers"}
+        With "cvxpylayers", the search also starts from the paper's list regression, run on that back end.
+    progress : bool
+        Show progress bars on standard error.
+    random_state : int, RandomState or None
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.linspace(-1, 1, 201)[:, None]
+    >>> estimator = ConditionalRegressor(mu=0.4).fit(x, np.where(x > 0, 2 * x, np.cos(40 * x))[:, 0])
+    >>> estimator.covers([[-0.5], [0.5]]), estimator.coef_.round(3)
+    (array([False,  True]), array([2.]))
+    """
+
+    def __init__(
+        self,
+        mu: float = 0.5,
+        *,
+        condition_on: Any = None,
+        regress_on: Any = None,
+        k: int = 3,
+        max_terms: int = 4,
+        n_segments: int = 1,
+        outside: Literal["global", "rest", "nan"] = "global",
+        folds: Any = None,
+        curve: bool | list[float] = False,
+        confirm: float | None = None,
+        resamples: int | None = None,
+        family: str | Family | None = None,
+        scale: Literal["linear", "log"] = "linear",
+        objective: Literal["error", "gain"] = "error",
+        select: bool = False,
+        extrapolate: bool = False,
+        fitter: Equation | None = None,
+        max_predictors: int | None = None,
+        within: float | None = None,
+        reliability: float | None = None,
+        confidence: float = 0.95,
+        condition: str | Condition | Disjunction | None = None,
+        solver: str = "native",
+        progress: bool = False,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.mu = mu
+        self.condition_on = condition_on
+        self.regress_on = regress_on
+        self.k = k
+        self.max_terms = max_terms
+        self.n_segments = n_segments
+        self.outside = outside
+        self.folds = folds
+        self.curve = curve
+        self.confirm = confirm
+        self.resamples = resamples
+        self.family = family
+        self.scale = scale
+        self.objective = objective
+        self.select = select
+        self.extrapolate = extrapolate
+        self.fitter = fitter
+        self.max_predictors = max_predictors
+        self.within = within
+        self.reliability = reliability
+        self.confidence = confidence
+        self.condition = condition
+        self.solver = solver
+        self.progress = progress
+        self.random_state = random_state
+
+
+class ConditionalClassifier(OneRuleEstimator, RuleClassifier, kind=(False, True)):
+    """Find a readable condition that covers `mu` of a table, and a logistic regression for its rows.
+
+    The target has two labels of any type. The arguments are those of `ConditionalRegressor` that make sense for them.
+    The rows with the least error are those where the label is nearly certain. To find those where the equation
+    differs, use `objective="gain"`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.linspace(-1, 1, 201)[:, None]
+    >>> labels = np.where((x[:, 0] > 0) | (np.arange(201) % 2 == 0), "stays", "leaves")
+    >>> ConditionalClassifier(mu=0.4).fit(x, labels).predict([[0.5]]).tolist()
+    ['stays']
+    """
+
+    def __init__(
+        self,
+        mu: float = 0.5,
+        *,
+        condition_on: Any = None,
+        regress_on: Any = None,
+        k: int = 3,
+        max_terms: int = 4,
+        n_segments: int = 1,
+        outside: Literal["global", "rest"] = "global",
+        folds: Any = None,
+        curve: bool | list[float] = False,
+        confirm: float | None = None,
+        resamples: int | None = None,
+        objective: Literal["error", "gain"] = "error",
+        select: bool = False,
+        extrapolate: bool = False,
+        fitter: Equation | None = None,
+        max_predictors: int | None = None,
+        condition: str | Condition | Disjunction | None = None,
+        solver: str = "native",
+        progress: bool = False,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.mu = mu
+        self.condition_on = condition_on
+        self.regress_on = regress_on
+        self.k = k
+        self.max_terms = max_terms
+        self.n_segments = n_segments
+        self.outside = outside
+        self.folds = folds
+        self.curve = curve
+        self.confirm = confirm
+        self.resamples = resamples
+        self.objective = objective
+        self.select = select
+        self.extrapolate = extrapolate
+        self.fitter = fitter
+        self.max_predictors = max_predictors
+        self.condition = condition
+        self.solver = solver
+        self.progress = progress
+        self.random_state = random_state
+
+    def _checked(self) -> Parameters:
+        if self.outside == "nan":
+            raise ValueError("a classifier labels every row, so outside must be 'global' or 'rest': see `covers`")
+        return super()._checked()

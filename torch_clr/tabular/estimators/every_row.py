@@ -1,0 +1,114 @@
+"""The estimators of every row: a few readable segments, each with an equation of its own."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from torch_clr.equations import Equation
+from torch_clr.families import Family
+from torch_clr.support.checks import require_count
+from torch_clr.tabular.estimators.predicting import RuleClassifier, RuleRegressor
+from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
+from torch_clr.tabular.model.parameters import Parameters
+
+
+class EveryRowEstimator(RuleEstimator):
+    """An estimator whose `rules_` share out all rows. The last of them always holds."""
+
+    max_segments: int
+
+    def _checked(self) -> Parameters:
+        require_count("max_segments", self.max_segments)
+        return super()._checked()
+
+
+class SegmentedRegressor(EveryRowEstimator, RuleRegressor, kind=(True, False)):
+    """Split all the rows of a table among a few readable conditions, each with a short equation of its own.
+
+    Held-out rows decide how many segments there are, and one is a fine answer. The arguments that are not listed here
+    are those of `ConditionalRegressor`.
+
+    Parameters
+    ----------
+    max_segments : int
+        The most segments, counting the last, which takes the rows that no other does.
+    folds : int or scikit-learn splitter, optional
+        Repeat the whole fit without each fold, for `figures_` and `predict_interval`. The figures also have the errors
+        of one equation and of gradient boosting.
+    select : bool
+        Let each equation choose a few predictors among the numbers, the categories, logarithms and bends. Otherwise,
+        and with a `fitter`, each has all the plain predictors.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.random.default_rng(0).normal(size=(400, 2))
+    >>> estimator = SegmentedRegressor().fit(x, np.where(x[:, 0] > 0, 2 * x[:, 1], -x[:, 1]))
+    >>> len(estimator.rules_), estimator.predict([[1, 1], [-1, 1]]).round(1)
+    (2, array([ 2., -1.]))
+    """
+
+    def __init__(
+        self,
+        max_segments: int = 6,
+        *,
+        condition_on: Any = None,
+        regress_on: Any = None,
+        folds: Any = None,
+        confirm: float | None = None,
+        family: str | Family | None = None,
+        scale: Literal["linear", "log"] = "linear",
+        select: bool = True,
+        extrapolate: bool = False,
+        fitter: Equation | None = None,
+        max_predictors: int | None = None,
+        progress: bool = False,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.max_segments = max_segments
+        self.condition_on = condition_on
+        self.regress_on = regress_on
+        self.folds = folds
+        self.confirm = confirm
+        self.family = family
+        self.scale = scale
+        self.select = select
+        self.extrapolate = extrapolate
+        self.fitter = fitter
+        self.max_predictors = max_predictors
+        self.progress = progress
+        self.random_state = random_state
+
+
+class SegmentedClassifier(EveryRowEstimator, RuleClassifier, kind=(True, True)):
+    """Split all the rows of a table among a few readable conditions, each with a short logistic regression.
+
+    The target has two labels of any type. The arguments are those of `SegmentedRegressor`.
+    """
+
+    def __init__(
+        self,
+        max_segments: int = 6,
+        *,
+        condition_on: Any = None,
+        regress_on: Any = None,
+        folds: Any = None,
+        confirm: float | None = None,
+        select: bool = True,
+        extrapolate: bool = False,
+        fitter: Equation | None = None,
+        max_predictors: int | None = None,
+        progress: bool = False,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.max_segments = max_segments
+        self.condition_on = condition_on
+        self.regress_on = regress_on
+        self.folds = folds
+        self.confirm = confirm
+        self.select = select
+        self.extrapolate = extrapolate
+        self.fitter = fitter
+        self.max_predictors = max_predictors
+        self.progress = progress
+        self.random_state = random_state

@@ -1,0 +1,69 @@
+"""What a regressor predicts, and what a classifier does."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+
+from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import HeldOut
+from torch_clr.tabular.model.parameters import Parameters
+
+
+class RuleRegressor(RegressorMixin, RuleEstimator):
+    """An estimator of numbers, counts or amounts."""
+
+    def predict(self, X: Any, *, exposure: Any = None) -> np.ndarray:
+        """Return the prediction for each row, (N,), in the target's units. The columns of a frame are matched by name.
+
+        Raises
+        ------
+        ValueError
+            If the fit had an exposure and this call has none. With `exposure=1` the prediction is the rate.
+        """
+        match, prediction = self._fitted().apply(X, exposure)
+        return prediction if self._predicts_outside else np.where(match < 0, np.nan, prediction)
+
+    def predict_interval(self, X: Any, level: float = 0.9, *, exposure: Any = None) -> np.ndarray:
+        """Return bounds (N, 2) that hold the target of `level` of new covered rows. They are NaN on the other rows.
+
+        Each rule has its own width, and an `unusual` row's is as many times wider as it lies beyond what is usual.
+
+        Raises
+        ------
+        ValueError
+            If the fit had neither `folds` nor `confirm`, or its family is binary.
+        """
+        model = self._fitted()
+        return model.bounds(model.read(X, exposure), level)
+
+
+class RuleClassifier(ClassifierMixin, RuleEstimator):
+    """An estimator of two labels. `classes_` holds them in sorted order, and the second is the event."""
+
+    _FIXED = {"family": "binary"}  # noqa: RUF012
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Return the log-odds of the event, (N,)."""
+        return self._fitted().read(X).value
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return the probability of each of `classes_`, (N, 2)."""
+        log_odds = self.decision_function(X)
+        return self.model_.in_units(np.column_stack([-log_odds, log_odds]))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the more probable label of each row, (N,)."""
+        is_event = self.decision_function(X) > 0
+        return self.classes_[is_event.astype(int)]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags
+
+    def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:
+        labels = model.classes or ()
+        self.classes_ = np.array(labels, None if len(set(map(type, labels))) == 1 else object)
+        return super()._adopt(parameters, model, held_out)

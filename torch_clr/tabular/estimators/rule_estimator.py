@@ -1,0 +1,364 @@
+"""What the four estimators share: fitting, measuring, explaining and saving."""
+
+import os
+import warnings
+from dataclasses import fields, replace
+from inspect import signature
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.utils.validation import check_is_fitted
+
+from torch_clr.explain.explanation import RuleExplanation
+from torch_clr.logic.columns import Columns
+from torch_clr.logic.condition import Condition, as_condition
+from torch_clr.logic.named import Disjunction
+from torch_clr.logic.packed import columns_read
+from torch_clr.logic.parsing import mentioned_columns
+from torch_clr.model.rule_model import RuleModel
+from torch_clr.support.checks import require_count
+from torch_clr.support.notices import FitWarning
+from torch_clr.support.threads import few_threads
+from torch_clr.tabular.coding.chunks import Chunk, ChunkReader, Roles, Source
+from torch_clr.tabular.coding.frames import as_frame, has_names, target_name
+from torch_clr.tabular.coding.targets import TargetReader
+from torch_clr.tabular.coding.usable import resolve_names
+from torch_clr.tabular.fitting.fit_plan import fit_model
+from torch_clr.tabular.fitting.rule_search import MIN_ROWS
+from torch_clr.tabular.model import saved
+from torch_clr.tabular.model.attribution import explain_rows
+from torch_clr.tabular.model.fitted import Model, check_level
+from torch_clr.tabular.model.measures import HeldOut
+from torch_clr.tabular.model.parameters import Parameters, check_tolerance, is_splitter
+from torch_clr.tabular.model.rules import Rule
+from torch_clr.tabular.model.sql import Sql, to_sql
+from torch_clr.tabular.present.evaluation import Evaluation
+from torch_clr.tabular.present.summary import equation_text, summary_dict, summary_text
+from torch_clr.tabular.validation.new_rows import measure_new_rows
+
+
+class RuleEstimator(BaseEstimator):
+    """The base of the estimators. Its methods raise `NotFittedError` before a fit, and a `ValueError` for a table that
+    lacks a column which the model reads, or has a cell of the wrong kind.
+
+    Attributes
+    ----------
+    rules_, global_fit_ : tuple of Rule, Rule
+        The ordered list, and one equation for all rows. `predictor_names_` labels their coefficients.
+    figures_, held_out_ : Figures, HeldOut
+        The held-out figures and predictions, or None without `folds` or `confirm`. A saved model keeps the figures.
+    notices_ : tuple of str
+        What was set aside or fell short. `fit` also gives each as a `FitWarning`.
+    coding_ : Coding
+        `coding_.tensors(frame)` gives the `x` and `y` of `to_rule_model()`.
+    model_ : Model
+        All of the above with the description of the columns, as `save` writes it.
+    n_features_in_, feature_names_in_ : int, (C,) array
+    """
+
+    # The class that opens a saved model, by whether that covers all rows and whether it has classes.
+    _KINDS: ClassVar[dict[tuple[bool, bool], type["RuleEstimator"]]] = {}
+    # Arguments that the class fixes.
+    _FIXED: ClassVar[dict[str, Any]] = {}
+    folds: Any
+    progress: bool
+
+    def __init_subclass__(cls, kind: tuple[bool, bool] | None = None, **others: Any) -> None:
+        super().__init_subclass__(**others)
+        if kind is not None:
+            cls._KINDS[kind] = cls
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, time: Any = None, exposure: Any = None
+    ) -> Self:
+        """Fit a pandas or polars frame or an array X (N, C) to the target y (N,).
+
+        Parameters
+        ----------
+        sample_weight : (N,), optional
+            A weight of 2 acts as two rows.
+        groups, time : (N,), optional
+            The rows of a group are held out together. With times, which are numbers or dates, held-out rows are later
+            than those that predict them.
+        exposure : (N,), optional
+            For counts and amounts, what each row's prediction is proportional to, such as its years of cover.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If arguments conflict or are out of range, or for a cell that can't be used, with its column and row.
+        """
+        parameters, splitter = self._checked(), self.folds if is_splitter(self.folds) else None
+        targets = self._target_reader(parameters)
+        rows = Chunk.read(as_frame(X), targets, y, sample_weight, groups, time, exposure, splitter)
+        exposure_name = None if exposure is None else str(getattr(exposure, "name", None) or "exposure")
+        return self._fit(rows, targets, has_names(X), target_name(y), exposure_name, parameters, None)
+
+    def fit_chunks(
+        self,
+        source: Source,
+        target: Any,
+        *,
+        sample_weight: Any = None,
+        sample_rows: int = 50_000,
+        groups: Any = None,
+        time: Any = None,
+        exposure: Any = None,
+    ) -> Self:
+        """Fit a table that is too large for memory, in at most four passes.
+
+        Parameters
+        ----------
+        source : a function that returns an iterable of frames, or an iterable that can be read more than once
+        target, sample_weight, groups, time, exposure : column names
+            The rules use the last three only if `condition_on`, `regress_on` or `condition` names them.
+        sample_rows : int
+            The search and the held-out figures use a seeded sample of this size. The equations and the coverage come
+            from all rows. A table that is no larger gives the result of `fit`.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            As `fit` does, and if the source can't be read again or gives other rows then.
+        """
+        parameters = self._checked()
+        require_count("sample_rows", sample_rows, least=MIN_ROWS)
+        if is_splitter(self.folds) and not hasattr(self.folds, "split"):
+            raise ValueError("fit_chunks folds a sample, so folds must be a number or a splitter, and not positions")
+        weight, *apart = (None if name is None else str(name) for name in (sample_weight, groups, time, exposure))
+        named = [*(parameters.condition_on or ()), *(parameters.regress_on or ())]
+        named += mentioned_columns(parameters.condition or "", [name for name in apart if name])
+        targets, (groups, time, exposure) = self._target_reader(parameters), apart
+        reader = ChunkReader(source, Roles(str(target), weight, groups, time, exposure, named), targets, self.progress)
+        rows = reader.sample(sample_rows, parameters.random_state)
+        if is_splitter(self.folds):
+            rows = replace(rows, relations=rows.relations.with_splitter(self.folds, rows.frame, rows.target))
+        rest = None if len(rows) == reader.rows else reader
+        return self._fit(rows, targets, True, str(target), exposure, parameters, rest)
+
+    def covers(self, X: Any) -> np.ndarray:
+        """Return whether a rule holds on each row: (N,) bool."""
+        return self.segment_of(X) >= 0
+
+    def segment_of(self, X: Any) -> np.ndarray:
+        """Return the index in `rules_` of the first rule that holds on each row, or -1: (N,) int."""
+        return self._fitted().match(X)
+
+    def unusual(self, X: Any) -> np.ndarray:
+        """Return whether each row, or its prediction, is unlike those that its equation was fitted on: (N,) bool."""
+        model = self._fitted()
+        return model.oddness(model.read(X, 1.0 if model.exposure else None)) > 1
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        time: Any = None,
+        exposure: Any = None,
+        level: float = 0.9,
+        within: float | None = None,
+    ) -> Evaluation:
+        """Measure the model on new labelled rows, and refit its coefficients there with standard errors.
+
+        Parameters
+        ----------
+        groups, time : (N,), optional
+            They cluster the standard errors and the intervals.
+        level : float
+            That of the prediction intervals to check.
+        within : float, optional
+            A tolerance to check, by default the model's own.
+
+        Returns
+        -------
+        Evaluation
+        """
+        model = self._fitted()
+        check_tolerance(within, model.family)
+        check_level(level)
+        model.check_exposure(exposure)
+        rows = Chunk.read(model.align(X), model.target_reader(), y, sample_weight, groups, time, exposure)
+        with few_threads(rows.frame.size * rows.frame.shape[1]):
+            figures, held_out = measure_new_rows(model, rows, level, within or self._parameters.within)
+        return Evaluation(**vars(figures), held_out=held_out, model=model)
+
+    def explain(self, X: Any, baseline: Any = None) -> RuleExplanation[np.ndarray]:
+        """Return exact Shapley values (N, C), split into the condition's part and the coefficients'.
+
+        They are on the scale of the equations, such as the logarithm or the log-odds, and for an exposure of 1.
+        `baseline` is a table of one row or many. The default is the typical training row, which has each column's
+        median or commonest category.
+        """
+        return explain_rows(self._fitted(), X, baseline)
+
+    def equation(self, rule: Rule | None = None) -> str:
+        """Return the equation of a rule, by default the first, with enough digits to reproduce `predict`."""
+        return equation_text(self._fitted(), rule or self.rules_[0])
+
+    def summary(self) -> str:
+        """Return the rules, their figures and the verdict, as plain text."""
+        return summary_text(self._fitted(), global_outside=self._predicts_outside)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `summary` says, and the candidates and notices, as values that `json.dumps` takes."""
+        return summary_dict(self._fitted(), self._parameters.mu)
+
+    def to_sql(self, dialect: str = "sqlite") -> Sql:
+        """Write the condition and the prediction as SQL.
+
+        Parameters
+        ----------
+        dialect : {"sqlite", "duckdb", "postgres", "mysql", "spark", "bigquery", "snowflake"}
+
+        Returns
+        -------
+        Sql
+
+        Raises
+        ------
+        ValueError
+            If the dialect could not give the same result on every row, with the column or the family that is why.
+        """
+        return to_sql(self._fitted(), global_outside=self._predicts_outside, dialect=dialect)
+
+    def to_rule_model(self) -> RuleModel:
+        """Return a copy of the model as a module to serve or to train further, on `coding_.tensors(frame)`."""
+        model, coding = self._fitted(), self.coding_
+        # The last of the segments always holds, so it is the equation for the other rows.
+        own, count = model.rule_model, len(model.rules) - model.covers_all
+        conditions = [rule.condition.on(coding.columns) for rule in model.rules[:count]]
+        limits = None if own.limits is None else own.limits[: count + 1]
+        names = {"columns": coding.columns, "predictor_names": coding.predictor_names}
+        return RuleModel(conditions, own.weights[: count + 1], model.family, limits, **names)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as JSON. An existing file is replaced only once the new one is whole.
+
+        Raises
+        ------
+        ValueError
+            For a family, a fitter or a label that JSON can't hold. Such an estimator can still be pickled.
+        """
+        model = self._fitted()
+        saved.save(path, replace(self._parameters, outside=getattr(self, "outside", "global")), model)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file that `save` wrote.
+
+        Returns
+        -------
+        estimator
+            Of the kind that was saved.
+
+        Raises
+        ------
+        ValueError
+            If the file is damaged, or comes from a newer version.
+        """
+        parameters, model = saved.load(path)
+        kind: Any = cls._KINDS[model.covers_all, model.classes is not None]
+        kind = cls if issubclass(cls, kind) else kind
+        taken = signature(kind).parameters
+        estimator = kind(**{name: value for name, value in parameters.arguments().items() if name in taken})
+        return estimator._adopt(parameters, model, None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release lacks the later arguments and attributes."""
+        known = {field.name for field in fields(Parameters)} | {"scale"}
+        later = {name: each.default for name, each in signature(type(self)).parameters.items() if name in known}
+        super().__setstate__(later | state)
+        if "model_" in state and "coding_" not in state:
+            self._adopt(self._parameters, self.model_, self.held_out_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _repr_html_(self) -> str:
+        """In a notebook, show the rules once there are any."""
+        from torch_clr.tabular.present.notebook import notebook_html
+
+        return notebook_html(self)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+    @property
+    def _predicts_outside(self) -> bool:
+        return getattr(self, "outside", None) != "nan"
+
+    def _fitted(self) -> Model:
+        check_is_fitted(self, "model_")
+        return self.model_
+
+    def _checked(self) -> Parameters:
+        return Parameters.checked(self.get_params(deep=False) | self._FIXED)
+
+    def _target_reader(self, parameters: Parameters) -> TargetReader:
+        return TargetReader(parameters.family, [] if is_classifier(self) else None)
+
+    def _fit(
+        self,
+        rows: Chunk,
+        targets: TargetReader,
+        named: bool,
+        target: str,
+        exposure: str | None,
+        parameters: Parameters,
+        rest: ChunkReader | None,
+    ) -> Self:
+        rows = replace(rows, target=targets.in_sorted_order(rows.target))
+        if rows.relations.roles is not None:
+            parameters = replace(parameters, folds=max(rows.relations.roles.shape[1], 2))
+        if isinstance(condition := getattr(self, "condition", None), Condition | Disjunction):
+            parameters = replace(parameters, condition=_condition_text(condition, list(rows.frame.columns), named))
+        with few_threads(rows.frame.size * rows.frame.shape[1]):
+            model, held_out = fit_model(rows, named, target, parameters, self.progress, rest)
+        classes = None if targets.classes is None else (targets.classes[0], targets.classes[1])
+        self._adopt(parameters, replace(model, classes=classes, exposure=exposure), held_out)
+        for notice in self.notices_:
+            warnings.warn(notice, FitWarning, stacklevel=3)
+        return self
+
+    def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:
+        self._parameters, self.model_, self.held_out_ = parameters, model, held_out
+        conditional = resolve_names(parameters.condition_on, "condition_on", list(model.names))
+        self.coding_ = model.coding(model.names if conditional is None else conditional)
+        self.rules_, (self.global_fit_,) = self._callable(model.rules), self._callable((model.global_fit,))
+        self.figures_, self.notices_ = model.figures, model.notices
+        self.predictor_names_ = np.array([predictor.label for predictor in model.predictors], dtype=object)
+        self.n_features_in_ = len(model.names)
+        if model.named:
+            self.feature_names_in_ = np.array(model.names, dtype=object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
+        return self
+
+    def _callable(self, rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
+        return tuple(replace(rule, condition=self.coding_.attach(rule.condition)) for rule in rules)
+
+
+def _condition_text(condition: Condition | Disjunction, names: list[str], named: bool) -> str:
+    """A condition on a table with these columns. Where either has no names, columns go by position."""
+    if isinstance(condition, Disjunction) and condition.names <= set(names):
+        return str(condition)
+    own = as_condition(condition, None) if condition.columns is not None else condition
+    if isinstance(own, Disjunction) or (own.columns is not None and own.columns.are_named and named):
+        return str(own)
+    if len(names) < (needed := max(columns_read(own.terms), default=0) + 1):
+        raise ValueError(f"the condition `{own}` reads {needed} columns by position, and the table has {len(names)}")
+    return own.bound_to(own.columns or Columns.boolean(needed)).format(names)

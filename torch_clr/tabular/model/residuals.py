@@ -1,0 +1,49 @@
+"""A family's view of coded rows. `linear` is always an equation's value without the exposure."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from torch_clr.families import Family
+from torch_clr.tabular.coding.coded import CodedRows, as_tensor
+
+# A bound of a prediction interval is sought this far from the prediction on the link's scale, in this many halvings.
+_FARTHEST, _HALVINGS = 64.0, 48
+
+
+def residuals(family: Family, rows: CodedRows, linear: np.ndarray) -> np.ndarray:
+    """The deviance residuals, positive where the prediction is too high. Their mean square is the mean deviance."""
+    value, target = as_tensor(linear + rows.offset), as_tensor(rows.target)
+    gap = value - family.link(target)
+    return (gap if family.is_quadratic else gap.sign() * family.deviance(value, target).clamp(min=0).sqrt()).numpy()
+
+
+def working_rows(family: Family, rows: CodedRows, linear: np.ndarray) -> CodedRows:
+    """The rows whose weighted least squares is a step of Fisher scoring from `linear`."""
+    response, curvature = family.working(as_tensor(linear + rows.offset), as_tensor(rows.target))
+    return replace(rows, target=response.numpy() - rows.offset, weight=rows.weight * curvature.numpy(), exposure=None)
+
+
+def constant_fit(family: Family, rows: CodedRows) -> float:
+    """The one value that predicts these rows best. If all have the same outcome, it expects a little of the other."""
+    if family.is_quadratic:
+        return float(np.average(family.link(as_tensor(rows.target)).numpy(), weights=rows.weight))
+    rate = torch.tensor(rows.weight @ rows.target / (rows.weight @ np.exp(rows.offset)))
+    if not family.link(rate).isfinite():
+        rate += (family.inverse(torch.zeros_like(rate)) - rate) / (len(rows) + 1)
+    return float(family.link(rate))
+
+
+def interval(family: Family, value: np.ndarray, radius: np.ndarray) -> np.ndarray:
+    """The (N, 2) least and greatest targets whose residuals are within `radius`. `value` includes the exposure."""
+    if family.is_quadratic:
+        return family.inverse_of_array(np.column_stack([value - radius, value + radius]))
+    centre, most = as_tensor(value)[:, None], as_tensor(radius)[:, None].square()
+    bound, step = centre.repeat(1, 2), centre.new_tensor([-_FARTHEST, _FARTHEST])
+    for _ in range(_HALVINGS):
+        step = step / 2
+        bound = (bound + step).where(family.deviance(centre, family.inverse(bound + step)) <= most, bound)
+    is_open = (bound - centre).abs() > _FARTHEST * (1 - 1e-9)
+    bound = bound.where(~is_open, (bound - centre) * torch.inf)
+    return family.inverse(bound).where(~most.isnan(), torch.nan).numpy()

@@ -1,0 +1,52 @@
+"""A fitted model on new labelled rows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from torch_clr.tabular.coding.canonical import canonical
+from torch_clr.tabular.coding.chunks import Chunk
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import Estimate, HeldOut, NewRowFigures
+from torch_clr.tabular.validation.crossfit import figures_of, held_out_of
+from torch_clr.tabular.validation.estimates import share_estimate
+from torch_clr.tabular.validation.folding import Fold, Sample
+from torch_clr.tabular.validation.tolerance import is_within
+from torch_clr.tabular.validation.trial import Run, trial_of
+
+# The plain fit and the constant have to be fitted, so they take turns at these rows.
+_FOLDS = 10
+
+
+def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | None) -> tuple[NewRowFigures, HeldOut]:
+    if not len(chunk):
+        raise ValueError("the table has no rows whose weight is above zero")
+    rows = model.coded_rows(model.code(chunk.frame, {*model.needed, *chunk.frame.columns}), chunk)
+    unused = np.zeros(len(model.columns), bool)
+    sample = Sample.of(rows, canonical(rows, unused, unused, 0, model.family).row_of, chunk.relations, 0, model.family)
+    everywhere = np.ones(len(sample.rows), bool)
+    folds = replace(sample, time=None).folds(_FOLDS, everywhere) or [Fold(everywhere, everywhere)]
+    segments, overall = model.segments(), model.global_fit.segment(model)
+    runs = [Run.of(sample, fold, segments, overall) for fold in folds]
+    trial = trial_of(sample, runs)
+    inside = trial[trial.covered]
+    located = model.locate(sample.rows.cells[inside.row], inside.exposure)
+
+    def share(holds: np.ndarray) -> Estimate:
+        return share_estimate(holds, inside.weight, inside.draw)
+
+    held = None
+    if model.figures is not None and not model.family.has_events:
+        low, high = model.bounds(located, level).T
+        held = share((low <= inside.actual) & (inside.actual <= high))
+    figures = NewRowFigures(
+        **vars(figures_of(model, sample, runs, "new")),
+        level=level,
+        intervals_held=held,
+        within=within,
+        share_within=None
+        if within is None
+        else share(is_within(inside.predicted, inside.actual, within, model.family)),
+        unusual=share(model.oddness(located) > 1),
+    )
+    return figures, held_out_of(sample, trial, chunk)
