@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import pickle
 
 import pytest
 import torch
@@ -106,6 +107,49 @@ def test_transforms_the_compiler_and_export_agree_with_a_plain_call(is_soft):
     torch.testing.assert_close(torch.export.export(model, (x, y)).module()(x, y).prediction, expected)
     mapped = torch.func.vmap(model)(torch.stack([x, x]), torch.stack([y, y])).prediction
     torch.testing.assert_close(mapped, torch.stack([expected, expected]))
+
+
+@pytest.mark.parametrize(("seed", "unit"), [(0, 1e-6), (1, 1.0), (2, 1e6)])
+def test_a_softened_rule_and_a_score_learn_a_slanted_edge_in_any_units(seed, unit):
+    torch.manual_seed(seed)
+    x, y, noise = torch.randn(12_000, 8).split([5, 2, 1], 1)
+    slant = x @ torch.nn.functional.normalize(torch.randn(5), dim=0)
+    z = unit * torch.where(slant > 0.1, 2 * y[:, 0] - y[:, 1] + 0.1 * noise[:, 0], 2 * noise[:, 0])
+    score = torch.nn.Linear(5, 1)
+    model = clr.RuleModel(["score > 0"], torch.zeros(2, 2), columns=clr.Columns(["score"])).soften(score(x[:4000]))
+    # Adam's rate is in the parameter's own units, and those of the weights are the target's.
+    groups = [{"params": [*score.parameters(), model.gates.shifts]}, {"params": model.weights, "lr": 0.03 * unit}]
+    optimiser = torch.optim.Adam(groups, 0.03)
+    for step, batch in enumerate(torch.randint(4000, (250, 256))):
+        model.width = 0.3 * 0.1 ** (step / 250)
+        optimiser.zero_grad()
+        model.loss(score(x[batch]), y[batch], z[batch], mu=0.4).backward()
+        optimiser.step()
+    out = model.eval()(score(x[4000:]), y[4000:])
+    assert ((out.prediction - z[4000:]) / unit)[out.rule == 0].square().mean() < 2 * 0.1**2
+    assert (out.rule == 0).float().mean() > 0.95 * 0.4
+
+
+def test_weight_averaging_casts_and_copies_leave_the_conditions_exact():
+    x, _, _ = rows()
+    model = model_of().soften(x)
+    average = torch.optim.swa_utils.AveragedModel(model, use_buffers=True)
+    for _ in range(7):
+        average.update_parameters(model)
+    for other in (average.module, copy.deepcopy(model).bfloat16(), pickle.loads(pickle.dumps(model))):
+        assert other.conditions == model.conditions
+
+
+@pytest.mark.parametrize("terms", [[], [[]], [[[]]], [[], [[]]]], ids=["no rule", "never", "always", "both"])
+@pytest.mark.parametrize("count", [0, 9])
+def test_conditions_without_literals_and_batches_without_rows(terms, count):
+    x, y, z = (each.float()[:count] for each in rows())
+    weights = torch.arange(2.0 * len(terms) + 2).view(-1, 2)
+    model = clr.RuleModel([clr.Condition(each) for each in terms], weights, columns=COLUMNS)
+    expected = y @ weights[terms.index([[]]) if [[]] in terms else -1]
+    for each in (model, copy.deepcopy(model).soften(rows()[0])):
+        torch.testing.assert_close(each(x, y).prediction, expected)
+        torch.testing.assert_close(each.loss(x, y, z), (expected - z).square().sum() / max(count, 1))
 
 
 def test_a_condition_is_bound_to_other_columns_by_name_and_label():

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_clr.logic.soft import soft_above
 from torch_clr.support.checks import require_count, require_finite, require_positive
 
 
@@ -20,6 +21,11 @@ class LearnableThresholds(nn.Module):
     softness : float
         The width of each sigmoid, in standard deviations of its column. It may be lowered during training, and the
         `state_dict` keeps it.
+
+    Raises
+    ------
+    ValueError
+        If `columns` is not a matrix of finite floats, or a setting is not positive.
 
     Examples
     --------
@@ -53,15 +59,15 @@ class LearnableThresholds(nn.Module):
         return self.location + self.scale * self.standard_cuts
 
     def forward(self, columns: Tensor) -> Tensor:
-        """(..., N, c) columns to (..., N, c * cuts) attributes in [0, 1]."""
-        return torch.sigmoid(self._margins(columns) / self.softness)
+        """Return the (..., N, c * cuts) attributes in [0, 1] of (..., N, c) columns. Other shapes raise ValueError."""
+        return soft_above(self._cells(columns), self.cuts, self.scale * self.softness).flatten(-2)
 
     def harden(self, columns: Tensor) -> Tensor:
-        """The Boolean attributes that `forward` tends to as `softness` falls."""
-        return self._margins(columns) > 0
+        """Return the Boolean attributes that `forward` tends to as `softness` falls."""
+        return (self._cells(columns) > self.cuts).flatten(-2)
 
     def names(self, columns: list[str]) -> list[str]:
-        """A name for each attribute, for `Condition.format`."""
+        """Return a name for each attribute, for `Condition.format`."""
         return [f"{name} > {cut:.6g}" for name, cuts in zip(columns, self.cuts.tolist(), strict=True) for cut in cuts]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -74,7 +80,7 @@ class LearnableThresholds(nn.Module):
         self.softness = float(state_dict.pop(prefix + "softness", self.softness))
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
-    def _margins(self, columns: Tensor) -> Tensor:
+    def _cells(self, columns: Tensor) -> Tensor:
         if columns.shape[-1] != len(self.scale):
             raise ValueError(f"columns must have shape (..., N, {len(self.scale)}), got {tuple(columns.shape)}")
-        return ((columns[..., None] - self.cuts) / self.scale).flatten(-2)
+        return columns[..., None]

@@ -16,6 +16,11 @@ def first_shares(holds: Tensor) -> Tensor:
     return pad(holds, (0, 1), value=1.0) * pad(1 - holds, (1, 0), value=1.0).cumprod(-1)
 
 
+def soft_or(terms: Tensor) -> Tensor:
+    """How far any of m soft terms holds, which is the dual of their product: (..., m, N) to (..., N)."""
+    return 1 - (1 - terms).prod(-2)
+
+
 def equation_values(y: Tensor, weights: Tensor, limits: Tensor | None = None) -> Tensor:
     """One equation, (d,) or (d, T), on every row of `y` (..., N, d), which it reads within the (d, 2) `limits`."""
     return _within(y, limits) @ weights.to(y.dtype)

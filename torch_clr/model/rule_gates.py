@@ -9,32 +9,35 @@ from torch import Tensor, nn
 
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition
-from torch_clr.logic.gate import HeldTerms
 from torch_clr.logic.packed import PackedTerms, Test, columns_read
 from torch_clr.logic.soft import column_spreads
+from torch_clr.model.byte_codes import bytes_of, decoded_terms, encoded_terms, values_of
+from torch_clr.model.prediction import soft_or
 from torch_clr.support.checks import require_tensor
 
 # A learned threshold is rounded to this many digits of its column's standard deviation, so that it prints short.
 _DIGITS = 5
 
 
-class RuleGates(HeldTerms):
+class RuleGates(nn.Module):
     """The m terms of R conditions.
 
     Attributes
     ----------
-    members : (R, m) bool
-        The terms of each condition.
+    codes : (m, k, bytes)
+        The terms, as `encoded_terms` gives them.
+    members : (R, m)
+        1 for the terms of each condition, and otherwise 0.
     shifts : (m, k) Parameter, or None until `soften`
         How far each threshold has moved, in units of its column's entry in `spreads`.
-    spreads : (C,)
-        The columns' standard deviations when they were softened, as the bits of float64 values.
+    spreads : (8 C,)
+        The columns' standard deviations when they were softened, as the bytes of float64 values.
     """
 
+    codes: Tensor
     members: Tensor
     shifts: nn.Parameter | None
     spreads: Tensor
-    _resized = (*HeldTerms._resized, "members")
 
     def __init__(self, conditions: Sequence[Condition], columns: Columns | None, device: torch.device) -> None:
         super().__init__()
@@ -43,10 +46,10 @@ class RuleGates(HeldTerms):
         if self.columns is not None:
             conditions = [each.bound_to(self.columns) for each in conditions]
         terms = [term for each in conditions for term in each.terms]
-        self._hold_terms(terms, device)
+        self.register_buffer("codes", encoded_terms(PackedTerms.of(terms, device)))
         owners = [place for place, each in enumerate(conditions) for _ in each.terms]
         places = torch.arange(len(conditions), device=device)
-        self.register_buffer("members", places[:, None] == places.new_tensor(owners))
+        self.register_buffer("members", (places[:, None] == places.new_tensor(owners)).float())
         self.register_parameter("shifts", None)
         self.register_buffer("spreads", None)
         self.width: float | None = None
@@ -68,45 +71,41 @@ class RuleGates(HeldTerms):
 
     def holds(self, x: Tensor) -> Tensor:
         """The rows of each condition: (..., N, C) to (..., R, N) bool."""
-        return (self._hard_terms()(x)[..., None, :, :] & self.members[..., None]).any(-2)
+        return (self._hard_terms()(x)[..., None, :, :] & self.members.bool()[..., None]).any(-2)
 
     def soft(self, x: Tensor) -> Tensor:
-        """How far each condition holds, (..., R, N). The OR of soft terms is the dual of their product."""
+        """How far each condition holds, (..., R, N)."""
         assert self.width is not None
         # The width follows the spread that the columns have now. Otherwise a network would escape it by scaling up.
-        scale = self.width * column_spreads(x.double(), self.spreads.view(torch.float64))
-        terms = self._moved(self._thresholds()).soft(x, scale)
-        return 1 - (1 - terms[..., None, :, :] * self.members[..., None]).prod(-2)
+        scale = self.width * column_spreads(x.double(), values_of(self.spreads))
+        terms = decoded_terms(self.codes)
+        held = _moved(terms, self._thresholds(terms)).soft(x, scale)
+        return soft_or(held[..., None, :, :] * self.members.bool()[..., None])
 
     def soften(self, x: Tensor, width: float, dtype: torch.dtype) -> None:
         self.check(x)
         if not x.is_floating_point():
             raise ValueError(f"only conditions on real columns have thresholds to soften, but x has dtype {x.dtype}")
         with torch.no_grad():
-            self.operands = self._hard_terms().operands.view(torch.int64)
-            self.spreads = column_spreads(x.double().flatten(0, -2)).view(torch.int64)
+            self.codes = encoded_terms(self._hard_terms())
+            self.spreads = bytes_of(column_spreads(x.double().flatten(0, -2)))
             if self.shifts is None:
-                self.shifts = nn.Parameter(torch.zeros_like(self.attribute, dtype=dtype))
+                self.shifts = nn.Parameter(self.codes.new_zeros(self.codes.shape[:2], dtype=dtype))
             self.shifts.zero_()
         self.width = width
 
-    def _thresholds(self) -> Tensor:
+    def _thresholds(self, terms: PackedTerms) -> Tensor:
         assert self.shifts is not None
-        return self._terms().operands[..., 0] + self.spreads.view(torch.float64)[self.attribute] * self.shifts
+        return terms.operands[..., 0] + values_of(self.spreads)[terms.attribute] * self.shifts
 
     def _hard_terms(self) -> PackedTerms:
+        terms = decoded_terms(self.codes)
         if self.shifts is None:
-            return self._terms()
-        exponent = self.spreads.view(torch.float64)[self.attribute].log10().floor() - _DIGITS + 1
+            return terms
+        exponent = values_of(self.spreads)[terms.attribute].log10().floor() - _DIGITS + 1
         unit, parts = (10 ** each.clamp(min=0) for each in (exponent, -exponent))
-        thresholds = self._thresholds().detach()
-        return self._moved(((thresholds * parts / unit).round() * unit / parts).where(self.shifts != 0, thresholds))
-
-    def _moved(self, thresholds: Tensor) -> PackedTerms:
-        terms = self._terms()
-        return replace(
-            terms, operands=thresholds[..., None].where(self.test[..., None] == Test.ABOVE.value, terms.operands)
-        )
+        thresholds = self._thresholds(terms).detach()
+        return _moved(terms, ((thresholds * parts / unit).round() * unit / parts).where(self.shifts != 0, thresholds))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # The width is no buffer, since `.half()` must not round it.
@@ -115,12 +114,24 @@ class RuleGates(HeldTerms):
             destination[prefix + "width"] = self.members.new_tensor(self.width, dtype=torch.float64)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        """The state of a softened model softens this one."""
+        """Conditions load whatever their size, and the state of a softened model softens this one."""
+        device = self.members.device
+        for name in ("codes", "members", "spreads"):
+            if prefix + name in state_dict:
+                setattr(self, name, torch.empty_like(state_dict[prefix + name], device=device))
         if prefix + "width" in state_dict:
-            self.width = float(state_dict.pop(prefix + "width"))
-            shifts, device = state_dict[prefix + "shifts"], self.members.device
-            self.spreads = torch.empty_like(state_dict[prefix + "spreads"], device=device)
+            self.width, shifts = float(state_dict.pop(prefix + "width")), state_dict[prefix + "shifts"]
             if self.shifts is None or self.shifts.shape != shifts.shape:
                 self.shifts = nn.Parameter(torch.empty_like(shifts, device=device))
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-        self._least_columns = max(self.attribute[~self.unused].tolist(), default=-1) + 1
+        terms = decoded_terms(self.codes)
+        self._least_columns = max(terms.attribute[~terms.unused].tolist(), default=-1) + 1
+        # A `state_dict` has no names. These stay unless it is plainly for other columns.
+        has_flags = bool((terms.test[~terms.unused] == Test.FLAG.value).any())
+        if self.columns is not None and (has_flags or self._least_columns > len(self.columns)):
+            self.columns = None
+
+
+def _moved(terms: PackedTerms, thresholds: Tensor) -> PackedTerms:
+    is_threshold = terms.test[..., None] == Test.ABOVE.value
+    return replace(terms, operands=thresholds[..., None].where(is_threshold, terms.operands))

@@ -6,8 +6,10 @@ from torch import Tensor
 from torch_clr.families import Family
 from torch_clr.support.checks import require, require_tensor
 
-# The charge is this many times the square of the shortfall, as a share of mu.
-_COVERAGE_CHARGE = 100.0
+# The charge for a shortfall s, as a share of mu, is 12 s + 40 s². A batch's coverage is noisy, and a square alone would
+# push the harder the smaller the batch: past mu on small batches, and not up to it on large ones.
+_LINEAR_CHARGE = 12.0
+_QUADRATIC_CHARGE = 40.0
 
 
 def row_costs(family: Family, linear: Tensor, z: Tensor, has_outputs: bool) -> Tensor:
@@ -40,5 +42,11 @@ def covered_loss(total_cost: Tensor, coverage: Tensor, mu: float) -> Tensor:
     """The loss of SelectiveNet (Geifman and El-Yaniv 2019), with a logarithm. It is infinite if no row is covered."""
     tiny = torch.finfo(coverage.dtype).tiny ** 0.5
     mean = (total_cost / coverage.clamp(min=tiny)).clamp(min=tiny)
-    loss = mean.log() + _COVERAGE_CHARGE * (1 - coverage / mu).clamp(min=0).square()
+    loss = mean.log() + coverage_charge(coverage, mu)
     return loss.where(coverage > 0, torch.inf)
+
+
+def coverage_charge(coverage: Tensor, mu: float) -> Tensor:
+    """What covering less than `mu` adds to the logarithm of a cost."""
+    shortfall = (1 - coverage / mu).clamp(min=0)
+    return shortfall * (_LINEAR_CHARGE + _QUADRATIC_CHARGE * shortfall)
