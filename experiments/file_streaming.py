@@ -61,11 +61,11 @@ def trials(settings: Config, suffix: str, folder: Path) -> Iterator[list[object]
         write_rentals(table, rows)
         printed, fit_seconds, fit_peak = measure.in_fresh_process(command, *fit)
         _, seconds, peak = measure.in_fresh_process(command, "predict", model, table, "--out", predictions)
-        _, _, whole_peak = measure.in_fresh_process(load_whole, table)
+        _, whole_seconds, whole_peak = measure.in_fresh_process(load_whole, table)
         first = first or (fit_peak, peak)
         condition = json.loads(printed)["rules"][0]["condition"]
         fit_figures, predict_figures = [fit_peak, fit_peak / first[0], fit_seconds], [peak, peak / first[1], seconds]
-        yield [suffix, f"{rows:,}", *fit_figures, *predict_figures, whole_peak, f"`{condition}`"]
+        yield [suffix, f"{rows:,}", *fit_figures, *predict_figures, whole_peak, whole_seconds, f"`{condition}`"]
 
 
 def main() -> None:
@@ -73,7 +73,7 @@ def main() -> None:
     figures = [f"{name} {unit}" for name in ("fit", "predict") for unit in ("GB", "growth", "s")]
     with tempfile.TemporaryDirectory() as folder:
         rows = [row for suffix in settings.formats for row in trials(settings, suffix, Path(folder))]
-    measure.print_table(["format", "rows", *figures, "pandas, whole file, GB", "condition"], rows)
+    measure.print_table(["format", "rows", *figures, "pandas GB", "pandas s", "condition"], rows)
 
 
 if __name__ == "__main__":

@@ -66,9 +66,9 @@ def test_the_advised_number_of_names_is_accepted(read, header):
     assert read(content, "--names x depth flow")[["depth", "flow"]].to_dict("list") == COLUMNS
 
 
-@pytest.mark.parametrize("between", ["", "\n", "\nSums by year\n", "Sums by year,\n"])
-def test_a_second_table_is_named_and_can_be_left_out(read, between):
-    content = f"{CLEAN}{between}depth,flow\n40,90\n"
+@pytest.mark.parametrize("above", ["depth,flow", "\nSums\ndepth,flow", "Sums,\ndepth,flow", "\nyear,mean,most"])
+def test_a_second_table_is_named_and_can_be_left_out(read, above):
+    content = f"{CLEAN}{above}\n40,90\n"
     with pytest.raises(ValueError, match="second table seems to begin at row 9"):
         read(content, "--short-rows")
     assert advised(read, content, "--skip-footer").to_dict("list") == COLUMNS

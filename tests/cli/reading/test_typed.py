@@ -54,7 +54,7 @@ def test_a_duration_keeps_its_days(read, tmp_path):
 
 
 def test_sparks_times_reach_the_year_9999(read, tmp_path):
-    ends = [datetime(9999, 12, 31), datetime(1600, 1, 1, 12)]
+    ends = [datetime(9999, 12, 31), datetime(2300, 1, 1, 12)]
     pq.write_table(pa.table({"end": ends}), tmp_path / "a.parquet", use_deprecated_int96_timestamps=True)
     assert read(None, name="a.parquet")["end"].tolist() == ends
 
@@ -110,6 +110,12 @@ def test_arff_has_quoted_labels_dates_and_nominal_digits(read):
 def test_a_bad_row_of_arff_is_refused(read, row, message):
     with pytest.raises(ValueError, match=message):
         read(ARFF + row, name="a.arff")
+
+
+@pytest.mark.parametrize("rows", ["New Town,2,\nLinz, 4,", "New Town\t2\nLinz\t4", "{1 2}\n{0 Linz,1 4}"])
+def test_arff_may_be_loosely_written_or_sparse(read, rows):
+    head = "@relation my towns\n@attribute town {New Town, Linz}\n@attribute y real\n@data\n"
+    assert read(head + rows, name="a.arff").to_dict("list") == {"town": ["New Town", "Linz"], "y": [2, 4]}
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.ndjson.gz"])

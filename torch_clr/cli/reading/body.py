@@ -57,17 +57,22 @@ class Body:
         yield _frame(held)
 
     def refuse_second_table(self) -> None:
-        """Raise if the header comes again, which would explain a row that does not fit."""
-        last_values, rows = 0, self._first_rows() if self._header.is_present else []
-        for number, row in enumerate(rows[: max(len(rows) - (self._options.skip_footer or 0), 0)], 1):
-            if list(filter(None, map(str.strip, row))) == list(filter(None, self._header.row)):
-                footer = len(rows) - last_values if len(rows) < _SEARCHED_ROWS else "N"
+        """Raise if another header comes, which would explain a row that does not fit."""
+        number, last_values, follows_gap = 0, 0, False
+        for row in islice(self._below_header(), _SEARCHED_ROWS):
+            if not self._is_row(row):
+                follows_gap = True
+                continue
+            number += 1
+            if self._options.skip_footer and number > self._kept:
+                return
+            if self._header.is_another(row, follows_gap):
                 raise ValueError(
-                    f"row {number} repeats the header, so a second table seems to begin at row {last_values + 1}: pass "
-                    f"--skip-footer {footer} to leave it out, or delete the header there if both are one table"
+                    f"row {number} looks like a header, so a second table seems to begin at row {last_values + 1}: "
+                    f"pass {self._as_footer(last_values + 1)}, or delete that header if both are one table"
                 )
             if len(row) >= self._fewest and self._header.has_values(row):
-                last_values = number
+                last_values, follows_gap = number, False
 
     @cached_property
     def _kept(self) -> int:
@@ -84,9 +89,6 @@ class Body:
 
     def _is_data(self, row: Row) -> bool:
         return len(row) >= self._fewest and self._header.has_values(row) and not any(map(TOTAL.fullmatch, row))
-
-    def _first_rows(self) -> list[Row]:
-        return list(islice(filter(self._is_row, self._below_header()), _SEARCHED_ROWS))
 
     def _below_header(self) -> Iterator[Row]:
         rows = self._rows()
@@ -153,9 +155,10 @@ class Body:
         return row if len(row) == self._count else (row + [""] * self._count)[: self._count]
 
     def _as_footer(self, number: int) -> str:
-        if (count := len(self._first_rows())) < _SEARCHED_ROWS:
+        count = sum(1 for _ in islice(filter(self._is_row, self._below_header()), _SEARCHED_ROWS))
+        if count < _SEARCHED_ROWS:
             return f"--skip-footer {count - number + 1} if the table ends above it"
-        return "--skip-footer N if the last N rows are notes"
+        return "--skip-footer N if the last N rows are no part of the table"
 
 
 def _frame(table: pa.Table) -> pd.DataFrame:

@@ -12,6 +12,7 @@ from torch_clr.cli.reading.options import ReadOptions
 from torch_clr.tabular.coding.spelling import MARKERS, tidy
 
 _VALUE = re.compile(r"[-+−$€£]?[.,]?\d[-+\d.,:/eET%\s]*")
+_WORD = re.compile(r"\W*[^\W\d]")
 _MOST_DESCRIPTIONS = 3
 
 
@@ -56,6 +57,7 @@ class Header:
         self.numeric = [column for column, count in sorted(votes.items()) if 2 * count > len(body[:30])]
 
         place, self.is_present = self._place(wanted)
+        self._row = rows[place] if self.is_present else []
         self.start, self.remarks = (
             place + self.is_present,
             [f"{_lines(place)} of text left out above the table"] * (place > 0),
@@ -66,7 +68,7 @@ class Header:
             self.names = [f"column{column + 1}" for column in range(used + 1)]
             self.remarks += ["no header, so the columns are column1, column2 and so on"] * (not options.names)
             return
-        self.row, names = rows[place], self._uncommented(rows[place], mentioned)
+        names = self._uncommented(rows[place], mentioned)
         if skipped := list(takewhile(self._describes, rows[self.start : -1][:_MOST_DESCRIPTIONS])):
             self.start += len(skipped)
             example = next(filter(None, skipped[0]))[:40]
@@ -84,6 +86,13 @@ class Header:
         cells = self._numeric_cells(row)
         return sum(bool(_VALUE.fullmatch(cell)) for cell in cells) > (0 if self._options.names else len(cells) / 2)
 
+    def is_another(self, row: list[str], follows_gap: bool) -> bool:
+        """Whether the row is a second table's header: this one again, or different words after an empty line."""
+        if list(filter(None, map(str.strip, row))) == list(filter(None, self._row)):
+            return True
+        cells = [cell for cell in self._numeric_cells(row) if cell not in self._options.missing]
+        return follows_gap and len(set(cells)) == len(cells) > 1 and all(map(_WORD.match, cells))
+
     def _numeric_cells(self, row: list[str]) -> list[str]:
         cells = (row[column].strip() for column in self.numeric if column < len(row))
         return [cell for cell in cells if cell.lower() not in ("", *MARKERS)]
@@ -91,7 +100,7 @@ class Header:
     def _describes(self, row: list[str]) -> bool:
         """Whether the row has units or questions. A lone stray cell, or a word that recurs, may mark a gap."""
         cells = [cell for cell in self._numeric_cells(row) if cell not in self._options.missing]
-        if len(cells) < 2 or any(map(_VALUE.fullmatch, cells)) or not any(re.match(r"\W*[^\W\d]", c) for c in cells):
+        if len(cells) < 2 or any(map(_VALUE.fullmatch, cells)) or not any(map(_WORD.match, cells)):
             return False
         return sum(not set(cells).isdisjoint(self._numeric_cells(other)) for other in self._rows[self.start :]) == 1
 
@@ -99,7 +108,7 @@ class Header:
         """NumPy and others write the header as a comment. In "# of rooms", the sign is part of the name."""
         if row[0] == "#" and len(row) > self.usual:
             return row[1:]
-        name = re.sub(r"^#(?: (?!of )|(?=[^\W\d]))", "", row[0])
+        name = re.sub(r"^#+(?: (?!of )|(?=[^\W\d]))", "", row[0])
         return [row[0] if tidy(row[0]).casefold() in mentioned or name in row else name, *row[1:]]
 
     def _place(self, wanted: Collection[str]) -> tuple[int, bool]:

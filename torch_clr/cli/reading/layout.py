@@ -14,6 +14,7 @@ from torch_clr.cli.reading.delimited import Delimited, sniff_separator
 from torch_clr.cli.reading.header import Header
 from torch_clr.cli.reading.options import ReadOptions
 from torch_clr.cli.reading.value_labels import Labelled
+from torch_clr.cli.reading.weka import arff_table
 from torch_clr.cli.reading.workbooks import sheet_rows
 from torch_clr.tabular.coding.spelling import tidy
 
@@ -92,7 +93,7 @@ class Cells:
         path, options = self.path, self.options
         if suffix in (".dta", ".sav", ".zsav"):
             return (typed.stata_table if suffix == ".dta" else typed.spss_table)(path)
-        readers = {".sas7bdat": typed.sas_table, ".arff": typed.arff_table}
+        readers = {".sas7bdat": typed.sas_table, ".arff": arff_table}
         if reader := (readers | dict.fromkeys(formats.JSON_LINES, typed.json_table)).get(suffix):
             return reader(path, options.encoding), {}
         is_text = suffix not in (*formats.PARQUET, *formats.WORKBOOKS)

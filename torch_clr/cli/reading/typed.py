@@ -1,6 +1,5 @@
-"""The formats whose columns have types. Each is read by its own library: Parquet in chunks, and the others whole."""
+"""The formats whose columns have types, but for ARFF. Parquet is read in chunks, and the others whole."""
 
-import csv
 import io
 import json
 import re
@@ -19,10 +18,6 @@ from torch_clr.tabular.coding.spelling import TEXT
 # For each column that has them, the label of each value that has one.
 Labels = dict[str, dict[Any, str]]
 
-_ARFF_TYPE = re.compile(r"""(?i)\s*@attribute\s+('.*?'|".*?"|[^\s{]+)\s*(?:(date)\b|(integer|real|numeric)\b)?(.*)""")
-_JAVA_FIELDS = {"yyyy": "%Y", "yy": "%y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "dd": "%d", "HH": "%H", "hh": "%I"}
-_JAVA_FIELDS |= {"mm": "%M", "ss": "%S", "SSS": "%f", "a": "%p", "M": "%m", "d": "%d", "H": "%H", "h": "%I"}
-_JAVA_FIELDS |= dict.fromkeys(["Z", "X", "XX", "XXX"], "%z")
 _SVMLIGHT = re.compile(r"[-+.\deE]+(?:\s+qid:\d+)?(?:\s+\d+:[-+.\deE]+)*")
 _CLOCK = re.compile(r"\d\d?:[0-5]\d")
 _MOST_SPARSE_CELLS = 10**8
@@ -84,38 +79,6 @@ def json_table(path: Path, encoding: str) -> pd.DataFrame:
     return pd.DataFrame(records)
 
 
-def arff_table(path: Path, encoding: str) -> pd.DataFrame:
-    """Nominal attributes become categories. The library knows no dates and cuts integers, so they are declared anew."""
-    import arff
-
-    lines, patterns, rows = list(text_lines(path, encoding)), {}, []
-    for place, line in enumerate(lines):
-        if declared := _ARFF_TYPE.match(line):
-            name, is_date, is_number, rest = declared.groups()
-            lines[place] = f"@attribute {name} {'string' if is_date else 'numeric' if is_number else rest.strip()}"
-            if is_date:
-                patterns[name.strip("'\"")] = _strptime_pattern(rest.strip())
-    remaining = iter(lines)
-    try:
-        content = arff.load(remaining, return_type=arff.DENSE_GEN)
-        rows.extend(content["data"])
-    except (arff.ArffException, ValueError) as error:
-        number = len(lines) - len(list(remaining))
-        line = "".join(lines[number - 1 : number]).strip()
-        problem = f"this is not an ARFF file, or it is damaged (line {number} is {line[:60]!r})"
-        if isinstance(error, arff.BadDataFormat) and not line.startswith("{"):
-            cells = next(csv.reader([line], quotechar="'", escapechar="\\", skipinitialspace=True))
-            problem = f"row {len(rows) + 1} has {len(cells)} cells for {len(content['attributes'])} columns: correct it"
-        raise ValueError(problem) from None
-    frame = pd.DataFrame(rows, columns=[name for name, _ in content["attributes"]], dtype=object)
-    for name, kind in content["attributes"]:
-        frame[name] = frame[name].astype({"NUMERIC": float, "STRING": TEXT}.get(str(kind), "category"))
-        if patterns.get(name):
-            with read_as("an ARFF file"):
-                frame[name] = pd.to_datetime(frame[name], format=patterns[name], utc="%z" in patterns[name])
-    return frame
-
-
 def is_svmlight(path: Path, encoding: str) -> bool:
     """Whether the first lines are each a number and then pairs such as 3:0.5, not all of which are times of day."""
     lines = [line.partition("#")[0].strip() for line in islice(text_lines(path, encoding), HEAD_ROWS)]
@@ -153,9 +116,3 @@ def _frame(batch: Any) -> pd.DataFrame:
     plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
     schema = pa.schema([field.with_type(plain.get(field.type, field.type)) for field in batch.schema])
     return batch.cast(schema).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
-
-
-def _strptime_pattern(java: str) -> str:
-    """ARFF gives the pattern of its dates as Java does."""
-    pattern = java[1:-1].replace("\\'", "'") if java[:1] in ("'", '"') else java
-    return re.sub(r"'([^']*)'|([A-Za-z])\2*", lambda field: field[1] or _JAVA_FIELDS.get(field[0], field[0]), pattern)
