@@ -43,7 +43,7 @@ def test_the_words_never_contradict_the_figures(seed):
     error, plain = figures.error.value, figures.plain_error.value
     assert plain <= figures.global_error.value
     if plain < 0.9 * error and figures.reason != "too_few_rows":
-        assert "does better" in figures.statement or "plain fit has a lower error" in figures.statement
+        assert "does better" in figures.statement or "has a lower error" in figures.statement
     if figures.verdict == "beats_global":
         assert error < plain
     elif figures.reason is None:

@@ -117,8 +117,8 @@ class Certificate:
         highest = max((point.reached for point in self.path if point.reached >= 0), default=self.reached)
         return (
             f"{failed} that, {claim}. {'It' if is_alone else 'The best'} reached {self.reached:.1%} on the rows kept "
-            f"back, which vouches for {self.lower_bound:.1%}."
-            + f" Another reached {highest:.1%}, on too few rows to vouch for more."
+            f"back, which only shows that at least {self.lower_bound:.1%} are."
+            + f" Another reached {highest:.1%}, but on too few rows to show more."
             * (highest > self.reached)
         )
 

@@ -17,22 +17,36 @@ Verdict = Literal["beats_global", "quieter", "nothing"]
 Reason = Literal["constant", "plain", "few_large_errors", "unproven", "slopes", "too_few_rows"]
 Source = Literal["folds", "confirm", "new"]
 
-_STATEMENTS: dict[Verdict, str] = {
-    "beats_global": "The rule beats the global fit: its rows follow an equation of their own.",
-    "quieter": "The rule's rows are merely quieter: easier to predict, with no sign of a different equation.",
-    "nothing": "Nothing was found: on new rows the rule is not clearly better than one global fit.",
-}
-_REASONS: dict[Reason, str] = {
-    "constant": "A constant does as well: the rule finds rows whose target varies little, and its slopes add nothing.",
-    "plain": "The rule is closer than the global fit, but one plain equation for all rows does as well, "
-    "once it may use every column and resists outliers.",
-    "few_large_errors": "The rule is closer on most of its rows, but a few large errors cancel the gain.",
-    "unproven": "The rule's error is lower than that of any plain fit, but chance, or the noise that the other rows "
-    "put into such a fit, could explain that.",
-    "slopes": "Some coefficients differ from the other rows', but the rule is not clearly closer than one plain "
+# The words for a reason or, if there is none, for the verdict.
+_OF_A_RULE: dict[Verdict | Reason, str] = {
+    "beats_global": "The rule beats the global fit (one equation for all rows): its rows follow an equation of their "
+    "own.",
+    "quieter": "The rule's rows are merely less noisy: easier to predict than the rest, with no sign of a different "
     "equation.",
+    "nothing": "Nothing was found: on new rows the rule is not clearly better than one equation for all rows.",
+    "constant": "A constant does as well: on the rule's rows, its slopes predict no better than their mean.",
+    "plain": "The rule is closer than the global fit, but one equation for all rows does as well, once it may use "
+    "every column and resists outliers.",
+    "few_large_errors": "The rule is closer on most of its rows, but a few large errors cancel the gain.",
+    "unproven": "The rule's error is lower than that of one equation for all rows, but chance, or the noise that the "
+    "other rows put into that equation, could explain it.",
+    "slopes": "Some coefficients differ from the other rows', but the rule is not clearly closer than one equation for "
+    "all rows.",
     "too_few_rows": "No finding either way: too few held-out rows, or groups, are covered to judge the rule.",
 }
+_OF_SEGMENTS: dict[Verdict | Reason, str] = {
+    "beats_global": "The segments beat one equation for all rows.",
+    "nothing": "One equation for all rows does about as well: the segments are not clearly better.",
+    "plain": "The segments are closer than one equation fitted in the same way, but a ridge regression on every column "
+    "does as well.",
+    "few_large_errors": "The segments are closer than one equation on most rows, but a few large errors cancel the "
+    "gain.",
+    "unproven": "The segments' error is lower than that of one equation for all rows, but chance could explain it.",
+    "slopes": "Some slopes differ between the segments, but one equation for all rows predicts about as well.",
+    "too_few_rows": "No finding either way: there are too few held-out rows, or groups, to judge the model.",
+}
+_ONE_SEGMENT = "One equation is the right answer: no split of the rows was found that predicts better."
+_ONE_SEGMENT_BY_CHANCE = "The fit kept one equation, but on parts of the table it found segments that predict better."
 # A reader takes an error for lower if it is this share of the other.
 _VISIBLE = 0.9
 
@@ -135,17 +149,17 @@ class Figures:
     folds, rows : int
         The number of folds, which is 1 for rows that were kept back or are new, and of rows in all of them.
     verdict : {"beats_global", "quieter", "nothing"}
-        `statement` puts it in words.
+        The rules predict their rows better than one equation does; those rows are only less noisy; or neither.
     coverage, error : Estimate
         The share of the weight that any rule covers, and the error there.
     global_error, global_error_all : Estimate
-        The error of one global fit on those same rows, and on all rows.
+        The error of the global fit, which is one equation for all rows, on those same rows and on all rows.
     rules : tuple of RuleFigures
     curve : tuple of CurvePoint
         By rising `mu`. Empty unless it was asked for.
     plain_error, constant_error : Estimate
-        On the covered rows: the error of the best plain equation for all rows, and of one constant for each rule.
-        They are None in a model of format version 1.
+        On the covered rows: the lower of the errors of the global fit and of a robust ridge regression on every
+        column, and the error of one constant for each rule. They are None in a model of format version 1.
     reason : str, optional
         Why a rule that looks better than the global fit does not get "beats_global".
     source : {"folds", "confirm", "new"}
@@ -162,6 +176,8 @@ class Figures:
         For a yes/no target, the area under the ROC curve on all rows: of the model, the global fit and the boosting.
     calibration : tuple of CalibrationPoint
         All rows, in groups of rising prediction.
+    covers_all : bool
+        Whether the rules are segments that share out all the rows.
     """
 
     folds: int
@@ -185,19 +201,23 @@ class Figures:
     global_auc: Measure | None = None
     boosted_auc: Measure | None = None
     calibration: tuple[CalibrationPoint, ...] = ()
+    covers_all: bool = False
 
     @property
     def statement(self) -> str:
-        text = _STATEMENTS[self.verdict] if self.reason is None else _REASONS[self.reason]
+        """The verdict and its reason, in words."""
+        key = self.reason or self.verdict
+        if self.covers_all and len(self.rules) == 1 and key != "too_few_rows":
+            text = _ONE_SEGMENT_BY_CHANCE if key == "beats_global" else _ONE_SEGMENT
+        else:
+            text = _OF_SEGMENTS.get(key, _OF_A_RULE[key]) if self.covers_all else _OF_A_RULE[key]
         if self.verdict == "quieter" and self.reason not in (None, "constant"):
-            text += " Its rows are quieter than the rest."
-        if self.reason == "too_few_rows" or not (
-            self.plain_error and self.plain_error.value < _VISIBLE * self.error.value
-        ):
+            text += " Its rows are less noisy than the rest."
+        if key == "too_few_rows" or not (self.plain_error and self.plain_error.value < _VISIBLE * self.error.value):
             return text
-        if self.reason == "plain":
+        if "does as well" in text and key == "plain":
             return text.replace("does as well", "does better")
-        return f"{text} The best plain fit has a lower error on these rows."
+        return f"{text} A single equation for the whole table has a lower error on these rows."
 
     @property
     def coefficients(self) -> tuple[Coefficient, ...]:
@@ -230,9 +250,8 @@ class NewRowFigures(Figures):
 class HeldOut:
     """The held-out predictions, each (N,) and in the target's units, in the order of the table's rows.
 
-    Where a row is not `covered`, `predicted` is that of the equation for the other rows.
-    `row` is each one's position among the rows of
-    positive weight: folds by time and `confirm` don't hold out every row.
+    Where a row is not `covered`, `predicted` is that of the equation for the other rows. `row` is each one's
+    position among the rows of positive weight: folds by time and `confirm` don't hold out every row.
     """
 
     actual: np.ndarray

@@ -18,7 +18,7 @@ _SMALL_COUNT, _FEW_ZEROS, _MANY_ZEROS = 20, 0.05, 0.1
 _UNITS = "id|nr|no|unit|firm|company|subject|patient|person|store|shop|site|school|state|county|country"
 _UNIT = re.compile(rf"(?i:(^|[\W_])({_UNITS})$)|[a-z]I[dD]$")
 _REMEDY = "Random folds then flatter the figures and the intervals for {}: pass {}."
-_BY_GROUP = _REMEDY.format("new units", "groups (--group)")
+_BY_GROUP, _BY_TIME = _REMEDY.format("new units", "groups (--group)"), _REMEDY.format("later rows", "time (--time)")
 
 
 def family_notice(rows: CodedRows) -> list[str]:
@@ -57,7 +57,7 @@ def skew_notice(rows: CodedRows) -> list[str]:
 
 
 def panel_notice(rows: CodedRows, model: Model, residual: np.ndarray) -> list[str]:
-    """Say so if the global fit errs alike on the rows of one unit, on rows close in time, or on near copies."""
+    """Say so if the global fit's residuals are alike within a unit, on rows close in time, or on near copies."""
     if len(rows) < _LEAST_ROWS or np.ptp(residual) <= 1e-7 * model.target_spread:
         return []
     for column, cells in zip(model.columns, rows.cells.T, strict=True):
@@ -69,12 +69,11 @@ def panel_notice(rows: CodedRows, model: Model, residual: np.ndarray) -> list[st
             order = np.argsort(cells, kind="stable")[: np.isfinite(cells).sum()]
             paired = (cells[order[1:]] == cells[order[:-1]]) | (not is_unit)
             if paired.sum() > len(rows) / 2 and _correlation(residual, order[1:][paired], order[:-1][paired]) > _ALIKE:
-                if is_unit:
-                    return [f"This looks like a panel: rows with one value of {column.name!r} err alike. {_BY_GROUP}"]
-                remedy = _REMEDY.format("later rows", "time (--time)")
-                return [f"This looks like a time series: rows that are close in {column.name!r} err alike. {remedy}"]
+                kind, related = ("a panel", "share a value of") if is_unit else ("a time series", "are close in")
+                sign = f"This looks like {kind}: rows that {related} {column.name!r} have similar residuals."
+                return [f"{sign} {_BY_GROUP if is_unit else _BY_TIME}"]
     if _has_near_copies(rows.predictors[:_MOST_ROWS], residual[:_MOST_ROWS]):
-        return [f"This looks like a panel: most rows have near copies, which err alike. {_BY_GROUP}"]
+        return [f"This looks like a panel: most rows have near copies, with similar residuals. {_BY_GROUP}"]
     return []
 
 

@@ -1,4 +1,7 @@
-"""Judge a rule against its plain alternatives on the same held-out rows."""
+"""Judge rules against simpler models on the same held-out rows.
+
+Those are the global fit, the plain fit (a robust ridge regression on every column) and a constant for each rule.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,6 +15,8 @@ from torch_clr.tabular.validation.trial import Trial
 
 # A finding must lower the mean squared error by this share, however many rows vouch for it.
 _WORTHWHILE = 0.05
+# Most of a deviance is the chance in the outcomes themselves, which no model removes, so a smaller share of it counts.
+_WORTHWHILE_DEVIANCE = 0.01
 # A reader takes an error for lower, and asks why it doesn't count, if its square is this share of the other's.
 _VISIBLE = 0.8
 # Errors are capped at this quantile, so that a few wild rows decide nothing.
@@ -30,19 +35,23 @@ class _Contest:
     is_won: bool
 
     @classmethod
-    def of(cls, inside: Trial, other: np.ndarray, chance_gain: float = 0.0) -> "_Contest":
+    def of(cls, inside: Trial, other: np.ndarray, is_quadratic: bool, chance_gain: float = 0.0) -> "_Contest":
+        """Deviances are compared as they are: capping them, or taking their roots, would favour overconfidence."""
         errors = np.abs([inside.own, other])
-        capped = errors.clip(max=quantile(errors.max(0), _CAP, inside.weight) or np.inf)
+        capped = errors.clip(max=is_quadratic * quantile(errors.max(0), _CAP, inside.weight) or np.inf)
+        costs, worthwhile = (capped, _WORTHWHILE) if is_quadratic else (errors**2, _WORTHWHILE_DEVIANCE)
         (own, rival), (capped_own, capped_rival) = (
             np.average(each**2, axis=1, weights=inside.weight).clip(min=1e-300) for each in (errors, capped)
         )
-        gain = Mean.of(capped[1] - capped[0], inside.weight, inside.draw)
-        is_enough = capped_rival - capped_own > max(_WORTHWHILE * capped_rival, chance_gain)
+        gain = Mean.of(costs[1] - costs[0], inside.weight, inside.draw)
+        is_enough = capped_rival - capped_own > max(worthwhile * capped_rival, chance_gain)
         with np.errstate(over="ignore"):
             return cls(own / rival, capped_own / capped_rival, gain.value > gain.reach(0.99) and is_enough)
 
 
-def verdict(trial: Trial, plain: np.ndarray, chance_gain: float, needs_slopes: bool) -> tuple[Verdict, Reason | None]:
+def verdict(
+    trial: Trial, plain: np.ndarray, chance_gain: float, needs_slopes: bool, is_quadratic: bool = True
+) -> tuple[Verdict, Reason | None]:
     """The verdict, and why it is not a better one.
 
     Parameters
@@ -53,6 +62,8 @@ def verdict(trial: Trial, plain: np.ndarray, chance_gain: float, needs_slopes: b
         What the rule could gain in mean squared error from that fit's sampling noise alone.
     needs_slopes : bool
         Whether the rule must also beat a constant.
+    is_quadratic : bool
+        That of the family.
     """
     inside, overall = trial[trial.covered], math.sqrt(np.average(trial.overall**2, weights=trial.weight))
     if overall <= 1e-7 * np.std(trial.linear) + 1e-14 * np.abs(trial.linear).max():
@@ -60,10 +71,11 @@ def verdict(trial: Trial, plain: np.ndarray, chance_gain: float, needs_slopes: b
         return "nothing", None
     if not _is_enough(inside):
         return "nothing", "too_few_rows"
-    against_global = _Contest.of(inside, inside.overall)
-    against_plain = _Contest.of(inside, plain[trial.covered], chance_gain)
-    against_constant = _Contest.of(inside, inside.constant)
-    is_flat = needs_slopes and min(against_constant.ratio, against_constant.capped_ratio) > 1 - 2 * _WORTHWHILE
+    against_global = _Contest.of(inside, inside.overall, is_quadratic)
+    against_plain = _Contest.of(inside, plain[trial.covered], is_quadratic, chance_gain)
+    against_constant = _Contest.of(inside, inside.constant, is_quadratic)
+    worthwhile = _WORTHWHILE if is_quadratic else _WORTHWHILE_DEVIANCE
+    is_flat = needs_slopes and min(against_constant.ratio, against_constant.capped_ratio) > 1 - 2 * worthwhile
     is_won, worst = against_global.is_won and against_plain.is_won, max(against_global.ratio, against_plain.ratio)
     is_quieter = _is_enough(trial[~trial.covered]) and _is_quieter(trial, plain)
     if is_flat and (is_won or is_quieter or against_global.ratio < _VISIBLE):
@@ -75,7 +87,7 @@ def verdict(trial: Trial, plain: np.ndarray, chance_gain: float, needs_slopes: b
         return lesser, "few_large_errors"
     if worst < _VISIBLE:
         return lesser, "unproven"
-    is_closer = against_global.ratio < (1 - _WORTHWHILE if against_global.is_won else _VISIBLE)
+    is_closer = against_global.ratio < (1 - worthwhile if against_global.is_won else _VISIBLE)
     return lesser, "plain" if is_closer and against_plain.ratio > against_global.ratio else None
 
 
