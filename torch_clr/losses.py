@@ -145,7 +145,7 @@ class TermLosses:
         """Read what `save` wrote."""
         with open(path, "rb") as file:
             try:
-                archive = np.lib.npyio.NpzFile(file)
+                archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
                 if (version := int(archive["version"])) <= FORMAT_VERSION:
                     return cls(*(torch.from_numpy(archive[name]).to(device) for name in ("matrices", "sizes")))
             except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:

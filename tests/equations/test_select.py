@@ -8,7 +8,7 @@ from torch_clr.equations.subsets import Price, chosen_mask
 from torch_clr.losses import TermLosses, gram
 
 pytestmark = pytest.mark.filterwarnings("error")
-EQUATIONS = [Select(), Select().rough(), Select(2, threshold=0, extrapolate=True), Select(threshold=0)]
+EQUATIONS = [Select(), Select().rough(), Select(2, penalty=0, extrapolate=True), Select(penalty=0)]
 
 
 def table(seed, rows=200, dim=12, noise=0.3):
@@ -138,7 +138,7 @@ def test_limits_apply_to_predictions():
     assert predictions(y, torch.tensor([2.0, 1.0]), limits).tolist() == [1.0, 2.0]
 
 
-@pytest.mark.parametrize("settings", [{"max_predictors": -1}, {"threshold": -1}, {"threshold": float("nan")}])
+@pytest.mark.parametrize("settings", [{"max_predictors": -1}, {"penalty": -1}, {"penalty": float("nan")}])
 def test_bad_settings_are_refused_by_name(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         Select(**settings)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import diagonal, first_of, intercept_among
-from torch_clr.equations.protocol import effective_rows, predictions, shares_of
+from torch_clr.equations.protocol import effective_rows, in_blocks, predictions, shares_of
 from torch_clr.equations.ranges import Ranges, gathered
 
 _ROUNDING = 1e-12
@@ -66,8 +66,8 @@ class Candidates:
     ----------
     y, z, share : (..., N, d), (..., N), (..., N)
         `z` is less `origin` times the intercept's column.
-    ranges : Ranges
-        Of `[z, y]`.
+    stacked, ranges : (..., d + 1, N), Ranges
+        `[z, y]` as they were given, without gradients, and where their cells lie.
     intercept : (..., d) bool
     count, level, origin, floor : (..., 1)
         The effective number of rows, the value of the intercept's column, and the size of a residual that is only
@@ -77,6 +77,7 @@ class Candidates:
     y: Tensor
     z: Tensor
     share: Tensor
+    stacked: Tensor
     ranges: Ranges
     intercept: Tensor
     count: Tensor
@@ -98,12 +99,15 @@ class Candidates:
         level = level + (level == 0)
         z = z.addcmul(origin := target / level, predictions(columns.mT, intercept.double()), value=-1)
         floor = _ROUNDING * (z.abs().sqrt() * share).detach().sum(-1, keepdim=True).square() + 1e-100
-        return cls(columns.mT, z, share, ranges, intercept, effective_rows(share), level, origin, floor)
+        return cls(columns.mT, z, share, stacked, ranges, intercept, effective_rows(share), level, origin, floor)
 
     def covariances(self, weight: Tensor) -> Tensor:
         """Of `[z, y]`, with zeros for the intercept and any constant column. Without an intercept, mean products."""
-        weighted = self.ranges.offsets * shares_of(weight.detach()).unsqueeze(-2)
-        products, means = weighted @ self.ranges.offsets.mT, weighted.sum(-1, keepdim=True)
+        products = means = self.floor.new_zeros(())
+        for cells, share in in_blocks(-1, self.ranges.wild.numel(), self.stacked, shares_of(weight.detach())):
+            offsets = cells - self.ranges.centre
+            weighted = offsets * share.unsqueeze(-2)
+            products, means = products + weighted @ offsets.mT, means + weighted.sum(-1, keepdim=True)
         centre = (self.ranges.centre + means) * ~self.intercept.any(-1, keepdim=True).unsqueeze(-1)
         covariances = products.addcmul(means, means.mT, value=-1).addcmul(centre, centre.mT)
         varies = (diagonal(covariances) > _ROUNDING * diagonal(products)) & pad(~self.intercept, (1, 0), value=True)

@@ -45,4 +45,4 @@ def default_equation(
         return Select(max_predictors, extrapolate=extrapolate, recentre=recentre, plain=plain)
     if family.is_quadratic and max_predictors is None:
         return Huber(recentre=recentre)
-    return Select(max_predictors, threshold=0, extrapolate=True, recentre=recentre)
+    return Select(max_predictors, penalty=0, extrapolate=True, recentre=recentre)

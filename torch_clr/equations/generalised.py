@@ -16,7 +16,7 @@ _MAX_MOVE = 3.0  # no step moves a row's linear predictor by more than this
 _MAX_LINEAR = 40.0  # the steps follow no row's linear predictor farther than this from the constant fit
 _CERTAIN = 1e-7  # a row with less than this share of the usual curvature doesn't hold up convergence
 _SEPARATED = 1e-4  # with less than this share of the usual curvature on average, the fit separates the classes
-_PRIOR_ROWS = 1.0  # the weight of the prior of an equation that keeps totals
+_PRIOR_ROWS = 3.0  # the weight, in rows, of the prior of an equation that keeps totals
 _EARLY_STEPS = 2  # those of a rough fit, and those after which a full fit makes its choices again
 
 

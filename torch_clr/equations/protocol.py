@@ -1,12 +1,15 @@
 """What the searches ask of an equation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from torch_clr.logic.blocks import block_size
 from torch_clr.losses import TermLosses
+
+_BLOCK = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,10 +163,23 @@ class Equation(nn.Module):
 def predictions(y: Tensor, weights: Tensor, limits: Tensor | None = None) -> Tensor:
     """(..., N, d) and (..., d) to (..., N). Rows that many equations share are copied only to apply their `limits`."""
     if limits is not None:
-        y = y.clamp(limits[..., None, :, 0], limits[..., None, :, 1])
+        low, high = limits.unsqueeze(-3).unbind(-1)
+        blocks = in_blocks(-2, max(low.numel() * y.shape[-2], y.numel()), y)
+        return joined([predictions(rows.clamp(low, high), weights) for (rows,) in blocks], -1)
     if y.ndim > 2 and y.shape[-3] == 1 and weights.ndim > 1:
         return weights @ y.squeeze(-3).mT
     return (weights.unsqueeze(-2) @ y.mT).squeeze(-2)
+
+
+def in_blocks(dim: int, elements: int, *tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """Split the tensors along `dim`, so that work which would make so many `elements` at once takes bounded memory."""
+    count = -(-elements // block_size(_BLOCK, tensors[0].device))
+    return [tensors] if count <= 1 else zip(*(each.chunk(count, dim) for each in tensors), strict=True)
+
+
+def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    """The results for the blocks of `in_blocks`, as one tensor."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 def shares_of(weight: Tensor) -> Tensor:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_clr.equations.protocol import in_blocks, joined
+
 _SAMPLE = 63  # rows, evenly spaced by weight, that give each column's median and the reach of its bulk
 _BULK, _SPARSE = 59, 55  # places in the sample's sorted distances from the median
 _GAP = 3.0  # a cell is wild if it lies this many times as far from the median as every cell that is not
 _WIDE_GAP = 6.0  # beyond a gap this wide, a cell is wild past doubt
-_COLUMNS = 32  # so many columns are looked at together, which bounds the memory
 _GROWTH = 3  # how often the range may grow by that factor, to follow a long tail
 
 
@@ -24,50 +25,52 @@ class Ranges:
     ----------
     centre : (..., d, 1)
         About the median. It is one of the cells.
-    offsets : (..., d, N)
-        Each cell less the centre. It is 0 for a row of weight 0.
     reach : (..., d, 1)
-        About the largest offset that is not wild. It is 0 for a constant column.
+        About the largest distance from the centre that is not wild. It is 0 for a constant column.
     wild : (..., d, N) bool
+        False on a row of weight 0.
     """
 
     centre: Tensor
-    offsets: Tensor
     reach: Tensor
     wild: Tensor
 
     @classmethod
-    def of(cls, columns: Tensor, share: Tensor) -> "Ranges":
+    def of(cls, columns: Tensor, share: Tensor, gap: float = _GAP) -> "Ranges":
         """From `columns` (..., d, N) and the rows' shares of the weight (..., N), with N > 0. It has no gradient."""
         columns, share = columns.detach(), share.detach()
-        steps = torch.linspace(0.5 / _SAMPLE, 1 - 0.5 / _SAMPLE, _SAMPLE, dtype=share.dtype, device=share.device)
         # The small shift keeps rounding from deciding between two rows of equal weight.
-        steps = (steps + 1e-9).expand(*share.shape[:-1], -1).contiguous()
-        rows = torch.searchsorted(share.cumsum(-1).contiguous(), steps).clamp(max=share.shape[-1] - 1)
-        sample = gathered(columns, rows[..., None, :], -1)
-        centre = sample.sort(-1).values[..., _SAMPLE // 2, None]
+        first = 0.5 / _SAMPLE + 1e-9
+        steps = torch.linspace(first, first + 1 - 1 / _SAMPLE, _SAMPLE, dtype=share.dtype, device=share.device)
+        rows = torch.searchsorted(share.cumsum(-1).contiguous(), steps.expand(*share.shape[:-1], -1).contiguous())
+        sample = gathered(columns, rows.clamp(max=share.shape[-1] - 1).unsqueeze(-2), -1)
+        centre = sample.sort(-1).values.narrow(-1, _SAMPLE // 2, 1)
         nearest = (sample - centre).abs().sort(-1).values
-        reach = nearest[..., _BULK, None].where(nearest[..., _SPARSE, None] > 0, torch.inf)
-        offsets = (columns - centre) * (share > 0)[..., None, :]
-        distances = offsets.abs()
-        for _ in range(_GROWTH):
-            reach = distances.where(distances <= _GAP * reach, 0).amax(-1, keepdim=True)
-        return cls(centre, offsets, reach, distances > _GAP * reach)
+        bulk = nearest.narrow(-1, _BULK, 1).where(nearest.narrow(-1, _SPARSE, 1) > 0, torch.inf)
+        counted, parts = (share > 0).unsqueeze(-2), []
+        for cells, middle, reach in in_blocks(-2, centre.numel() * share.shape[-1], columns, centre, bulk):
+            distances = (cells - middle).abs_().mul_(counted)
+            for _ in range(_GROWTH):
+                reach = (distances * (distances <= _GAP * reach)).amax(-1, keepdim=True)
+            parts.append((reach, distances > gap * reach))
+        return cls(centre, *(joined(each, -2) for each in zip(*parts, strict=True)))
 
     def ends(self, columns: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest cell that is not wild, (..., d, 1) each, on the graph of `columns`."""
-        cells = columns.where((share > 0)[..., None, :] & ~self.wild, self.centre)
-        return cells.amin(-1, keepdim=True), cells.amax(-1, keepdim=True)
+        absent, parts = (share <= 0).unsqueeze(-2), []
+        for cells, wild in in_blocks(-2, self.wild.numel(), columns.detach(), self.wild):
+            ignored = wild | absent
+            least, most = cells.where(~ignored, torch.inf).argmin(-1), cells.where(~ignored, -torch.inf).argmax(-1)
+            parts.append(torch.stack([least, most], -1))
+        low, high = gathered(columns, joined(parts, -2), -1).chunk(2, -1)
+        return low, high
 
 
 def wild_rows(y: Tensor, z: Tensor, share: Tensor) -> Tensor:
     """(..., N) bool: the rows with a cell that is wild past doubt, in `y` (..., N, d) or in `z` (..., N)."""
-    wild = torch.zeros_like(share, dtype=torch.bool)
-    if share.shape[-1]:
-        for columns in torch.cat([z.unsqueeze(-1), y], -1).mT.split(_COLUMNS, -2):
-            ranges = Ranges.of(columns, share)
-            wild = wild | (ranges.offsets.abs() > _WIDE_GAP * ranges.reach).any(-2)
-    return wild
+    if not share.shape[-1]:
+        return share > 0
+    return Ranges.of(torch.cat([z.unsqueeze(-2), y.mT], -2), share, _WIDE_GAP).wild.any(-2)
 
 
 def gathered(values: Tensor, places: Tensor, dim: int) -> Tensor:

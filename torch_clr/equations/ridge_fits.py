@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import diagonal
 from torch_clr.equations.protocol import predictions, shares_of, weighted_mean
@@ -47,8 +48,13 @@ class Moments:
     def of_rows(cls, y: Tensor, z: Tensor, share: Tensor, intercept: Tensor) -> "Moments":
         return cls.of(gram(y, share), predictions(y.mT, share * z), intercept)
 
-    def solved(self, ridge: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The (..., d) weights, and the (..., d, d) inverse of the products. `ridge` (..., 1) spares the intercept."""
+    def solved(self, ridge: Tensor | None = None, variances: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The (..., d) weights, and the (..., d, d) inverse of the penalised products.
+
+        `ridge` (..., 1) spares the intercept. It is a share of the columns' own variances, or of those given (..., d).
+        """
+        if ridge is not None and variances is not None:
+            ridge = ridge * variances * self.scale.squeeze(-1).square()
         added = RIDGE * (1 - self.intercept) if ridge is None else (ridge + RIDGE) * (1 - self.intercept)
         added = torch.diag_embed(added + (self.scale.squeeze(-1) == 0))
         sides = torch.cat([self.pull, torch.diag_embed(self.scale.squeeze(-1)).expand(*self.pull.shape[:-1], -1)], -1)
@@ -80,10 +86,18 @@ class RidgeFit:
     distances: Tensor
 
     @classmethod
-    def of(cls, y: Tensor, z: Tensor, weight: Tensor, intercept: Tensor, ridge: Tensor | None = None) -> "RidgeFit":
-        """`intercept` is as in `Moments`, and `ridge` (..., 1) is a share of each column's variance."""
+    def of(
+        cls,
+        y: Tensor,
+        z: Tensor,
+        weight: Tensor,
+        intercept: Tensor,
+        ridge: Tensor | None = None,
+        variances: Tensor | None = None,
+    ) -> "RidgeFit":
+        """The last three arguments are as in `Moments`."""
         share = shares_of(weight)
-        weights, precision = Moments.of_rows(y, z, share, intercept).solved(ridge)
+        weights, precision = Moments.of_rows(y, z, share, intercept).solved(ridge, variances)
         residuals, distances = z - predictions(y, weights), quadratic_forms(y, precision)
         free = (1 - distances * share).clamp(min=_FORCED)
         is_free = free > _FREE
@@ -112,6 +126,26 @@ def best_ridge(ridges: Tensor, costs: Tensor, share: Tensor) -> Tensor:
     losses = (share.detach().unsqueeze(-2) @ costs).squeeze(-2)
     best = (losses <= losses.amin(-1, keepdim=True) * (1 + 1e-6)).byte().argmax(-1, keepdim=True)
     return ridges.expand_as(losses).gather(-1, best)
+
+
+@torch.no_grad()
+def helps_left_out(y: Tensor, z: Tensor, weight: Tensor, intercept: Tensor) -> Tensor:
+    """(..., d) bool: whether leaving a column out of least squares would raise its leave-one-out squared error."""
+    y, z, share = y.detach(), z.detach(), shares_of(weight.detach())
+    weights, precision = Moments.of_rows(y, z, share, intercept).solved()
+    unique = y @ precision
+    residuals, free = z - predictions(y, weights), 1 - (unique * y).sum(-1) * share
+    # Without a column, the residuals and the leverages each get back the part that it alone explained.
+    unique, share, z = (
+        unique / diagonal(precision).clamp(min=1e-300).sqrt().unsqueeze(-2),
+        share.unsqueeze(-1),
+        z.unsqueeze(-1),
+    )
+    effects = weights / diagonal(precision).clamp(min=1e-300).sqrt()
+    residuals = residuals.unsqueeze(-1) + pad(unique * effects.unsqueeze(-2), (1, 0))
+    free = free.unsqueeze(-1) + pad(unique.square() * share, (1, 0))
+    errors = ((residuals / free).where(free > _FREE, z).square() * share).sum(-2)
+    return errors[..., 1:] > errors[..., :1]
 
 
 def excess_over_constant(residuals: Tensor, plain: Tensor, z: Tensor, share: Tensor, centred: bool) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.candidates import Basis, Candidates, with_a_row
+from torch_clr.equations.intercept import diagonal
 from torch_clr.equations.protocol import Equation, FitBySums, predictions, shares_of, weighted_mean
 from torch_clr.equations.ranges import Ranges
 from torch_clr.equations.ridge_fits import (
@@ -19,23 +20,25 @@ from torch_clr.equations.ridge_fits import (
     best_ridge,
     closeness,
     excess_over_constant,
+    helps_left_out,
     left_out_by_ridge,
 )
 from torch_clr.equations.subsets import Price, chosen_slots
 from torch_clr.losses import TermLosses
 from torch_clr.support.checks import require_count
 
-_THRESHOLD = 4.0
+_PENALTY = 2.0
 _DELTA = 2.0  # a row whose residual is past this many standard deviations weighs less
 _REVISIONS = 3  # how often a chosen predictor may be dropped or exchanged
-_LADDER = (-1, 6, 8)  # the first and the last power of 2 among the ridges that are tried, and their number
+_LADDER = (-1, 11, 13)  # the first and the last power of 2 among the ridges that are tried, and their number
 
 
 class Select(Equation):
     """A robust ridge regression on the few predictors that earn their place. The other weights are exactly 0.
 
     Predictors are added one at a time, for as long as each lowers the estimated error on new rows by more than the best
-    of many useless ones would. Their slopes are shrunk as far as leave-one-out errors ask. Wild cells have no say in
+    of many useless ones would. One that doesn't lower the leave-one-out error is dropped again.
+    Their slopes are shrunk as far as leave-one-out errors ask. Wild cells have no say in
     the choice or the fit, and a large residual weighs less, as in `Huber`. Gradients hold the subset fixed.
 
     Inside `Generalised` no residual weighs less, since a rare event is no outlier, and predicted totals are kept.
@@ -43,9 +46,10 @@ class Select(Equation):
     Parameters
     ----------
     max_predictors : int, optional
-        The most slopes. By default it is 24, or all of them if `threshold` is 0.
-    threshold : float
-        The F statistic that a predictor must reach. With 0, any gain is enough.
+        The most slopes. By default it is 24, or all of them if `penalty` is 0.
+    penalty : float
+        The k-th predictor out of d candidates must reach an F statistic of this times log(2d / k). With 0, any gain is
+        enough.
     extrapolate : bool
         By default a predictor is read only within the range that it had on the fitted rows. See `limits`.
     recentre : bool
@@ -57,7 +61,7 @@ class Select(Equation):
     Raises
     ------
     ValueError
-        If `max_predictors` is not a count, or `threshold` is negative or not finite.
+        If `max_predictors` is not a count, or `penalty` is negative or not finite.
 
     Examples
     --------
@@ -76,7 +80,7 @@ class Select(Equation):
         self,
         max_predictors: int | None = None,
         *,
-        threshold: float = _THRESHOLD,
+        penalty: float = _PENALTY,
         extrapolate: bool = False,
         recentre: bool = True,
         plain: Sequence[int] | None = None,
@@ -84,10 +88,10 @@ class Select(Equation):
         super().__init__()
         if max_predictors is not None:
             require_count("max_predictors", max_predictors, least=0)
-        if not isinstance(threshold, Real) or not 0 <= threshold < torch.inf:
-            raise ValueError(f"threshold must be a finite number of at least 0, got {threshold!r}")
+        if not isinstance(penalty, Real) or not 0 <= penalty < torch.inf:
+            raise ValueError(f"penalty must be a finite number of at least 0, got {penalty!r}")
         self.max_predictors = None if max_predictors is None else int(max_predictors)
-        self.threshold, self.extrapolate, self.recentre = float(threshold), extrapolate, recentre
+        self.penalty, self.extrapolate, self.recentre = float(penalty), extrapolate, recentre
         self.plain = None if plain is None else tuple(map(int, plain))
         self._is_rough = False
 
@@ -115,16 +119,19 @@ class Select(Equation):
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor) -> Equation:
         rows = Candidates.of(y, z, weight)
         share = shares_of(rows.share * with_a_row(curvature))
-        slots = self._slots(rows, share * ~rows.ranges.wild[..., 1:, :].any(-2))
+        slots = self._slots(rows, share * ~rows.ranges.wild[..., 1:, :].any(-2), not self._is_rough)
         basis = rows.basis(slots, limited=not self.extrapolate)[0]
         columns = basis.columns(rows.y)
         residuals = RidgeFit.of(columns, rows.z, share, basis.intercept).residuals
-        return _Held(basis, self._ridge(rows, basis, columns, share, weighted_mean(residuals.square(), share)))
+        ridge = self._ridge(rows, basis, columns, share, weighted_mean(residuals.square(), share))
+        # The curvature of a category with no events vanishes as its slope runs off, and the penalty must not follow it.
+        cells, share = columns.mT, rows.share.unsqueeze(-2)
+        return _Held(basis, ridge, weighted_mean((cells - weighted_mean(cells, share)).square(), share).squeeze(-1))
 
     def unknowns(self, dim: int) -> int:
         most = dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
         # With few rows it takes few predictors, however many it is offered.
-        return min(most, 4) if self.threshold else most
+        return min(most, 4) if self.penalty else most
 
     def plain_predictors(self, dim: int) -> Sequence[int]:
         return range(dim) if self.plain is None else self.plain
@@ -145,18 +152,17 @@ class Select(Equation):
         return FitBySums(lambda losses: solve(losses) + moved, damping)
 
     def extra_repr(self) -> str:
-        defaults = {"max_predictors": None, "threshold": _THRESHOLD, "extrapolate": False, "recentre": True}
+        defaults = {"max_predictors": None, "penalty": _PENALTY, "extrapolate": False, "recentre": True}
         return ", ".join(f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name])
 
     def _fit(self, rows: Candidates) -> "_Found":
         """Choose and reweight in turn. The first choice is made without the rows that have any wild cell."""
         share = trusted = choosing = tame = rows.share * ~rows.ranges.wild.any(-2)
-        rounds = range(1 if self._is_rough else 2)
-        for _ in rounds:
-            slots = self._slots(rows, choosing)
+        for is_last in [True] if self._is_rough else [False, True]:
+            slots = self._slots(rows, choosing, thoroughly=is_last and not self._is_rough)
             basis, sound = rows.basis(slots, limited=not self.extrapolate)
             columns = basis.columns(rows.y)
-            for _ in rounds:
+            for _ in range(1 if is_last else 2):
                 residuals = RidgeFit.of(columns, rows.z, share, basis.intercept).left_out
                 # The scale is that of the rows as the last round weighed them, so that an outlier doesn't inflate it.
                 scale = NORMAL_RATIO * weighted_mean(residuals.abs(), trusted) + rows.floor
@@ -176,13 +182,21 @@ class Select(Equation):
             )
         return _Found(slots, basis, fit.weights, correction, left_out, ridge, scale)
 
-    def _slots(self, rows: Candidates, share: Tensor) -> Tensor:
+    def _slots(self, rows: Candidates, share: Tensor, thoroughly: bool) -> Tensor:
         """The places in `[z, y]` of the predictors that are chosen on rows with these shares."""
         dim = rows.y.shape[-1]
-        if not self.threshold and (self.max_predictors is None or self.max_predictors >= dim):
+        if not self.penalty and (self.max_predictors is None or self.max_predictors >= dim):
             return torch.arange(1, dim + 1, device=share.device) * ~rows.intercept
-        price = Price(threshold=self.threshold, rows=rows.count.squeeze(-1))
-        return chosen_slots(rows.covariances(share), price, self.max_predictors, 0 if self._is_rough else _REVISIONS)
+        covariances = rows.covariances(share)
+        candidates = (diagonal(covariances)[..., 1:] > 0).sum(-1).double()
+        price = (
+            Price(penalty=self.penalty, rows=rows.count.squeeze(-1), candidates=candidates) if self.penalty else Price()
+        )
+        slots = chosen_slots(covariances, price, self.max_predictors, _REVISIONS * thoroughly)
+        if not thoroughly or not self.penalty:
+            return slots
+        basis = rows.basis(slots, limited=False)[0]
+        return slots * helps_left_out(basis.columns(rows.y), rows.z, share, basis.intercept)[..., 1:]
 
     def _ridge(self, rows: Candidates, basis: Basis, columns: Tensor, share: Tensor, noise: Tensor) -> Tensor:
         """The (..., 1) ridge with the least leave-one-out error. Those tried grow with the variance of the `noise`."""
@@ -213,16 +227,16 @@ class _Found:
 class _Held(Equation):
     """A ridge regression on columns that have been chosen, which damps no row."""
 
-    def __init__(self, basis: Basis, ridge: Tensor) -> None:
+    def __init__(self, basis: Basis, ridge: Tensor, variances: Tensor | None = None) -> None:
         super().__init__()
-        self.basis, self.ridge = basis, ridge
+        self.basis, self.ridge, self.variances = basis, ridge, variances
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         moments = Moments.of_rows(self.basis.columns(y), z, shares_of(weight), self.basis.intercept)
-        return predictions(self.basis.lift(y.shape[-1]).mT, moments.solved(self.ridge)[0])
+        return predictions(self.basis.lift(y.shape[-1]).mT, moments.solved(self.ridge, self.variances)[0])
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        fit = RidgeFit.of(self.basis.columns(y), z, weight, self.basis.intercept, self.ridge)
+        fit = RidgeFit.of(self.basis.columns(y), z, weight, self.basis.intercept, self.ridge, self.variances)
         linear = (z - fit.left_out).where(fit.is_free, weighted_mean(z, weight))
         return predictions(self.basis.lift(y.shape[-1]).mT, fit.weights), linear
 
@@ -231,7 +245,7 @@ class _Held(Equation):
 
         def solve(losses: TermLosses) -> Tensor:
             products, pull = lift @ losses.matrices[..., 1:, 1:] @ lift.mT, -losses.matrices[..., :1, 1:] @ lift.mT
-            weights = Moments.of(products, pull.squeeze(-2), basis.intercept).solved(self.ridge)[0]
+            weights = Moments.of(products, pull.squeeze(-2), basis.intercept).solved(self.ridge, self.variances)[0]
             return (weights.unsqueeze(-2) @ lift).squeeze(-2)
 
         # The sums hold the cells as they are, so the few rows beyond the limits are left out of them.

@@ -13,8 +13,8 @@ MAX_SLOPES = 24  # the most that forward selection takes, unless it is asked for
 _COLLINEAR = 1e-9  # a column of which the chosen ones leave less than this share of the variance adds nothing
 _GAIN = 1e-12  # a change must lower the loss by this share of the variance of z
 _TIES = 1e-9  # of columns that gain this nearly the same, the first is taken
-_STRIDE = 6  # steps between two looks at whether any problem still gains, since each look waits for the device
-_LARGE = 1500  # more rows than this don't lower the gain that a slope must bring, so that equations stay short
+_STRIDE = 8  # steps between two looks at whether any problem still gains, since each look waits for the device
+_LARGE = 3000  # more rows than this don't lower the gain that a slope must bring, so that equations stay short
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,23 +25,26 @@ class Price:
     ----------
     least_gain : (...) or float
         In the units of the loss matrices.
-    threshold : float
-        The F statistic to reach. At 2 the estimated error on new rows just breaks even, and anything more pays for
-        having chosen the best of many.
-    rows : (...) or None
-        The effective number of rows, which a `threshold` needs.
+    penalty : float
+        The k-th predictor out of d candidates must reach an F statistic of this times log(2d / k). At an F of 2 the
+        estimated error on new rows just breaks even. The logarithm pays for having chosen the best of many, so that
+        few useless predictors get in however many are offered.
+    rows, candidates : (...) or None
+        The effective number of rows, and d. A `penalty` needs them.
     """
 
     least_gain: Tensor | float = 0.0
-    threshold: float = 0.0
+    penalty: float = 0.0
     rows: Tensor | None = None
+    candidates: Tensor | None = None
 
     def at(self, loss: Tensor, slopes: Tensor) -> Tensor:
         """The (..., K) price of the last of so many `slopes`, which leave this `loss`."""
-        least = self.least_gain[..., None] if isinstance(self.least_gain, Tensor) else self.least_gain
-        if self.rows is None or not self.threshold:
+        least = self.least_gain.unsqueeze(-1) if isinstance(self.least_gain, Tensor) else self.least_gain
+        if self.rows is None or self.candidates is None:
             return least + torch.zeros_like(loss)
-        return least + self.threshold * loss / (self.rows[..., None] - slopes - 1).clamp(_GAIN, _LARGE)
+        statistic = self.penalty * (2 * self.candidates.unsqueeze(-1) / slopes.clamp(min=1)).log().clamp(min=1)
+        return least + statistic * loss / (self.rows.unsqueeze(-1) - slopes - 1).clamp(_GAIN, _LARGE)
 
 
 @torch.no_grad()
@@ -83,31 +86,28 @@ def chosen_mask(covariances: Tensor, price: Price, most: int | None = None, revi
 
 
 def _added(correlations: Tensor, price: Price, most: int) -> Tensor:
-    """Forward selection, as the steps of a Cholesky factorisation that pivots on the gain."""
-    width = correlations.shape[-1]
+    """Forward selection. Each step takes the column that gains most, and regresses it out of all the others."""
     if not most:
         return correlations[..., 0, :0].long()
-    counts = torch.arange(width, dtype=correlations.dtype, device=correlations.device)
+    counts = torch.arange(correlations.shape[-1], dtype=correlations.dtype, device=correlations.device)
     # This leaves out z itself, and gives a tie to the first column.
-    preference = (1 - _TIES * counts) * (counts > 0)
-    pull, left, factor = correlations[..., :1, :], diagonal(correlations)[..., None, :], correlations[..., :0, :]
-    places: list[Tensor] = []
+    preference, partial = (1 - _TIES * counts) * (counts > 0), correlations.clone()
+    # These two are views, so they follow the updates.
+    pull, left = partial[..., :1, :], diagonal(partial).unsqueeze(-2)
+    steps: list[tuple[Tensor, Tensor]] = []
     while True:
-        for _ in range(min(_STRIDE, most - len(places))):
-            inverse = threshold(left, _COLLINEAR, torch.inf).rsqrt()
-            place = (pull * inverse * preference).abs().argmax(-1, keepdim=True)
-            row = correlations.gather(-2, place.expand_as(pull))
-            row = row - (factor.gather(-1, place.expand(*factor.shape[:-1], 1)) * factor).sum(-2, keepdim=True)
-            row = row * inverse.gather(-1, place)
-            pull, left = pull.addcmul(row[..., :1], row, value=-1), left.addcmul(row, row, value=-1)
-            factor = torch.cat([factor, row], -2)
-            places.append(place)
-        slots = torch.cat(places, -1)[..., 0, :]
-        gains = factor[..., 0].square() * (slots > 0)
-        surplus = gains - price.at((1 - gains.cumsum(-1)).clamp(min=_GAIN), counts[1 : len(places) + 1])
+        for _ in range(min(_STRIDE, most - len(steps))):
+            variances = threshold(left, _COLLINEAR, torch.inf)
+            gain, place = (pull * pull / variances * preference).max(-1, keepdim=True)
+            row = partial.gather(-2, place.expand_as(pull))
+            partial -= row.mT * (row / variances.gather(-1, place))
+            steps.append((gain, place))
+        gains, slots = (torch.cat(each, -1).squeeze(-2) for each in zip(*steps, strict=True))
+        gains = gains / preference[slots].clamp(min=_TIES)
+        surplus = gains - price.at((1 - gains.cumsum(-1)).clamp(min=_GAIN), counts[1 : len(steps) + 1])
         earned = ((gains > _GAIN) & (surplus + pad(surplus[..., 1:], (0, 1)).clamp(min=0) > 0)).cummin(-1).values
         # The last step has not been judged together with its successor yet.
-        if len(places) == most or not earned[..., -2].any():
+        if len(steps) == most or not earned[..., -2].any():
             return slots * earned
 
 
