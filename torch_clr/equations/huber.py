@@ -25,6 +25,7 @@ _FAR = 6.0  # mean absolute deviations: a cell farther out has almost no weight 
 _FAR_INFLUENCE = 3.0  # standard errors by which the far rows together may move the fit
 _FLAT = 1e-4  # a deviation below this share of a column's size counts as none
 _COLUMNS = 16  # so many columns are looked at together, which bounds the memory
+_OUTSIDE = 1e8  # at this squared distance a row lies in a direction in which the others don't vary
 _UNKNOWN = 1e100  # stands for the leave-one-out residual of a row that the others can't predict
 _FLOOR = 1e-12  # residuals below this share of the target's spread are rounding
 
@@ -125,7 +126,8 @@ class Huber(Equation):
             scale = NORMAL_RATIO * weighted_mean(fit.residuals.abs(), trusted) + rows.floor
             scale = scale if self.scale is None else torch.full_like(scale, self.scale)
             bound = self.delta * scale
-            near = rows.share * self._nearness(rows, fit.distances, fit.left_out.where(fit.is_free, _UNKNOWN), bound)
+            missed = fit.left_out.where(fit.is_free & (fit.distances < _OUTSIDE), _UNKNOWN)
+            near = rows.share * self._nearness(rows, fit.distances, missed, bound)
             share = near * closeness(fit.residuals, bound)
             trusted = near * closeness(fit.residuals, 2 * bound) if remaining else trusted
         max_pull, influence = self._influence(rows, fit, scale)

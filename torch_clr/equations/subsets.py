@@ -26,7 +26,8 @@ class Price:
     least_gain : (...) or float
         In the units of the loss matrices.
     penalty : float
-        The k-th predictor out of d candidates must reach an F statistic of this times log(2d / k). At an F of 2 the
+        The k-th predictor out of d candidates must reach an F statistic of this times log(2d / k), or times 2.
+        At an F of 2 the
         estimated error on new rows just breaks even. The logarithm pays for having chosen the best of many, so that
         few useless predictors get in however many are offered.
     rows, candidates : (...) or None
@@ -43,7 +44,7 @@ class Price:
         least = self.least_gain.unsqueeze(-1) if isinstance(self.least_gain, Tensor) else self.least_gain
         if self.rows is None or self.candidates is None:
             return least + torch.zeros_like(loss)
-        statistic = self.penalty * (2 * self.candidates.unsqueeze(-1) / slopes.clamp(min=1)).log().clamp(min=1)
+        statistic = self.penalty * (2 * self.candidates.unsqueeze(-1) / slopes.clamp(min=1)).log().clamp(min=2)
         return least + statistic * loss / (self.rows.unsqueeze(-1) - slopes - 1).clamp(_GAIN, _LARGE)
 
 
