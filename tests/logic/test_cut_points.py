@@ -11,7 +11,7 @@ def short(below, above, is_date=False):
 
 @pytest.mark.parametrize(
     ("below", "above", "expected"),
-    [(0.123, 0.456, 0.3), (-0.2, 0.7, 0), (1234, 1987, 1600), (2, 3, 2), (0.29, 0.3, 0.29), (1e-9, 3e-9, 2e-9)],
+    [(0.123, 0.456, 0.3), (-0.2, 0.7, 0), (1234, 1987, 1600), (2, 3, 2), (0.29, 0.3, 0.295), (1e-9, 3e-9, 2e-9)],
 )
 def test_thresholds_are_short(below, above, expected):
     assert short(below, above) == expected
@@ -28,3 +28,12 @@ def test_any_gap_holds_its_threshold():
     above = np.maximum(below + np.abs(below) * 10.0 ** rng.uniform(-18, 2, 2000), np.nextafter(below, np.inf))
     found = short_thresholds(torch.tensor(below), torch.tensor(above), torch.zeros(2000, dtype=torch.bool)).numpy()
     assert ((below <= found) & (found < above)).all()
+
+
+def test_tenths_stay_on_their_side_in_float32_and_as_products():
+    tenths = torch.arange(-40, 200, dtype=torch.float64)
+    copies = [tenths / 10, tenths * 0.1, (tenths / 10).float().double()]
+    for trained in copies:
+        found = short_thresholds(trained[:-1], trained[1:], torch.zeros(239, dtype=torch.bool))
+        assert found.tolist() == ((tenths[:-1] * 10 + 5) / 100).tolist()
+        assert all(((cells[:-1] < found) & (found < cells[1:])).all() for cells in copies)

@@ -8,14 +8,13 @@ import torch
 from torch_clr.logic.gated import GatedLinear
 
 import torch_clr as clr
-from tests.search.tables import COLUMNS, random_table, random_tensors
+from experiments.counting import counted
+from tests.search.tables import COLUMNS, random_tensors
 from torch_clr import Condition, Split
 from torch_clr.logic.packed import PackedTerms
 from torch_clr.logic.ranked import Ranked
 from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.stages.list_regression import ListRegression
-from torch_clr.tabular.fitting.rule_search import Settings, find_rule_lists
-from torch_clr.tabular.model.parameters import Parameters
 
 QUICK = clr.SearchPolicy(afresh=False, smoothing=False)
 
@@ -92,12 +91,26 @@ def test_a_list_regression_that_fails_is_flagged_and_noticed(monkeypatch):
         return replace(listed, valid=listed.valid & False, bound_met=listed.bound_met & False)
 
     monkeypatch.setattr(ListRegression, "forward", failing)
-    rows, settings = random_table(0, rows=60), Settings(Parameters(k=2, max_terms=2), clr.equations.Huber())
-    (found,) = find_rule_lists(rows, np.array(COLUMNS.categorical), settings, rows.weight[None], np.array([0.4]))
-    assert [notice.split(",")[0] for notice in found.notices] == [
-        "List regression stopped short of its bound",
-        "List regression found no equation",
-    ]
+    with pytest.warns(clr.FitWarning):
+        result = module(list_regression=True)(*random_tensors(0, rows=60))
+    assert result.status == clr.Status.TRACE_BOUND_MISSED | clr.Status.EMPTY_LIST
+    assert result.best.coverage >= 0.4
+
+
+def test_a_retired_setting_is_accepted_with_a_warning_and_changes_nothing():
+    with pytest.warns(clr.FitWarning, match=r"SearchPolicy\(trees=\) has no effect"):
+        policy = clr.SearchPolicy(trees=0)
+    rows = random_tensors(0, rows=60)
+    assert module(policy=policy)(*rows).best.condition == module()(*rows).best.condition
+
+
+def test_a_default_call_on_400_rows_is_few_operations_and_waits():
+    flats = clr.datasets.rentals(rows=400)
+    rent = torch.tensor(flats.pop("rent").to_numpy())
+    coding = clr.tabular.Coding.of(flats)
+    counts = counted(lambda: module(columns=coding.columns)(*coding.tensors(flats), rent))
+    assert counts.operations.total() < 18_000
+    assert counts.waits.total() < 120
 
 
 @pytest.mark.filterwarnings("ignore:mu was raised")

@@ -13,19 +13,18 @@ from torch_clr.logic.bins import Bins
 from torch_clr.logic.ranked import Ranked
 from torch_clr.search import pairs
 from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.cover_goal import HARD, CoverGoal
 from torch_clr.search.forest import expected_errors
-from torch_clr.search.local import HARD, CoverGoal, local_search
+from torch_clr.search.local import local_search
 from torch_clr.search.problems import Problems, related_rows
 from torch_clr.support.records import map_tensors
-
-POLICY = clr.SearchPolicy()
 
 
 def problems_of(x, y, z, weight, mu=0.3, bins=32):
     ranked = Ranked.of(x.T[None], weight[None], torch.tensor([COLUMNS.categorical]))
     one = torch.ones(1, dtype=torch.float64)
     binned = Bins.of(ranked, ranked.cuts(bins))
-    return Problems(ranked, binned, y[None], z[None], weight[None], mu * one, len(z) * one, one, None)
+    return Problems(ranked, binned, weight[None], mu * one, len(z) * one)
 
 
 def conditions_of(conditions, ranked):
@@ -76,7 +75,7 @@ def test_every_pair_has_the_error_of_least_squares_on_its_rows(monkeypatch, seed
     monkeypatch.setattr(pairs, "_BLOCK", block)
     x, y, z, weight = random_tensors(seed, missing=0.1, weighted=True)
     problems = problems_of(x, y, z, weight, bins=8)
-    summed = pairs.products(torch.cat([-z[:, None], y], 1)[None], weight[None], z[None])
+    summed = pairs.products(torch.cat([-z[:, None], y], 1)[None], weight[None], z[None], z[None].abs())
     found = pairs.pair_fits(problems.bins, summed, problems.needed)
     places = found.error[0].isfinite().nonzero()[:, 0]
     covered = found.rows(places[None], slice(None))[0]
@@ -87,15 +86,17 @@ def test_every_pair_has_the_error_of_least_squares_on_its_rows(monkeypatch, seed
     assert set(map(tuple, covered.tolist())) == brute
     for place, rows in list(zip(places, covered, strict=True))[::23]:
         assert found.error[0, place] == pytest.approx(own_error(y, z, weight, rows), rel=1e-3)
-        assert found.base[0, place] == pytest.approx(np.average(z[rows] ** 2, weights=weight[rows]), rel=1e-4)
+        assert found.deviance[0, place] == pytest.approx(np.average(z[rows].abs(), weights=weight[rows]), rel=1e-4)
+        assert found.overall[0, place] == pytest.approx(np.average(z[rows] ** 2, weights=weight[rows]), rel=1e-4)
 
 
 @pytest.mark.parametrize("total", [False, True])
 @pytest.mark.parametrize("seed", range(3))
 def test_local_search_ends_where_no_other_literal_is_better(seed, total):
     x, y, z, weight = random_tensors(seed, missing=0.05, weighted=True)
+    x[:, 3] %= 3  # too few categories for sets, which pay more than other literals
     problems, cost = problems_of(x, y, z, weight), z.abs() - total * z.abs().mean()
-    policy, charge = clr.SearchPolicy(set_price=1e3), 0.1
+    charge = 0.1
 
     def value(terms):
         rows = clr.Condition(terms, COLUMNS)(x)
@@ -108,8 +109,8 @@ def test_local_search_ends_where_no_other_literal_is_better(seed, total):
         )
 
     start = ConditionBatch.of_terms(torch.zeros(1, 1, 1, 4).long(), torch.zeros(1, 1, 1).bool(), problems.ranked, 2, 2)
-    task = CoverGoal(cost[None, None], [(charge, 4.0), (charge, HARD)], total)
-    conditions, reported = local_search(problems, task, start, torch.ones(1, 1).bool(), policy)
+    task = CoverGoal(cost[None, None], charge, [4.0, HARD], total)
+    conditions, reported = local_search(problems, task, start, torch.ones(1, 1).bool())
     found = conditions_of(conditions, problems.ranked)[0].terms
     assert value(found) <= reported.item() + 1e-5 < value([[]])
     literals = [each.terms[0] for each in every_literal(problems)[0]]
@@ -138,7 +139,7 @@ def test_the_forest_is_nearer_the_true_noise_than_the_residuals_or_their_mean():
     x, y, z, weight = random_tensors(0, rows=1500)
     truth = (0.7 * x[:, 0] + (x[:, 3] == 2)).exp()
     errors = truth * torch.randn(1500, generator=torch.Generator().manual_seed(0)).abs() * math.sqrt(math.pi / 2)
-    estimate = expected_errors(problems_of(x, y, z, weight).bins, errors[None], weight[None], POLICY)[0]
+    estimate = expected_errors(problems_of(x, y, z, weight).bins, errors[None], weight[None])[0]
     forest, raw, flat = ((each / truth).log().square().mean() for each in (estimate, errors, errors.mean()))
     assert forest < 0.2 * min(raw, flat)
 

@@ -8,9 +8,11 @@ _MICROSECONDS = (86_400e6, 3600e6, 60e6, 1e6, 1e3, 1.0)
 
 
 def short_thresholds(below: Tensor, above: Tensor, is_date: Tensor) -> Tensor:
-    """The shortest decimal t with below <= t < above, and of those the nearest to the middle.
+    """The shortest decimal t with below < t < above, and of those the nearest to the middle.
 
-    For days since 1970, it is a whole day, or else a whole hour, minute or second.
+    It keeps clear of both, so that cells stay on their side if they are rounded to float32 or computed as `0.1 * k`.
+    Between two whole numbers, which have no rounding error, it may be `below` itself, as in `age > 40`. So it may for
+    days since 1970, where it is a whole day, or else a whole hour, minute or second.
     """
     below, above, is_date = below[..., None], above[..., None], is_date[..., None]
     middle, gap = below / 2 + above / 2, above / 2 - below / 2
@@ -23,8 +25,11 @@ def short_thresholds(below: Tensor, above: Tensor, is_date: Tensor) -> Tensor:
     parts = ticks[:1].where(is_date, powers[(-exponent).clamp(0, 308)]).repeat_interleave(2, -1)
     place = torch.arange(2 * _DIGITS, device=below.device)
     candidates = ((middle * parts / unit).floor() + place % 2) * unit / parts + 0.0
-    # `above` may be a short decimal plus a rounding error, or the float32 cell 0.4, which is 0.4000000059.
-    clear = (candidates < above - gap * 1e-3) & (candidates.float() != above)
-    rating = place // 2 * 2 + ((candidates - middle).abs() / gap).round(decimals=3)
-    rating, best = rating.where((below <= candidates) & clear, torch.inf).min(-1, keepdim=True)
+    is_exact = is_date | ((below.float().floor() == below) & (above.floor() == above))
+    is_clear = (candidates < above - gap * 1e-3) & (candidates >= (below + gap * 1e-3).where(~is_exact, below))
+    narrow = candidates.float()
+    is_confused = ~is_date & ((narrow == above.float()) | (~is_exact & (narrow == below.float())))
+    # Fewer digits always win, unless float32 can't tell the candidate from a cell.
+    rating = place // 2 * 2 + ((candidates - middle).abs() / gap).round(decimals=3) + 2 * _DIGITS * is_confused
+    rating, best = rating.where(is_clear & (candidates < above), torch.inf).min(-1, keepdim=True)
     return candidates.gather(-1, best).where(rating < torch.inf, below)[..., 0]

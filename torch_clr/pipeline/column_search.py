@@ -24,10 +24,9 @@ from torch_clr.losses import TermLosses
 from torch_clr.pipeline.base_search import BETA, STARTS, Call, Search
 from torch_clr.pipeline.warm_start import earlier_terms
 from torch_clr.results import Result
-from torch_clr.search.engine import STAGES, Found, Request
-from torch_clr.search.engine import ColumnSearch as Engine
+from torch_clr.search.cover_goal import SHORTFALL
+from torch_clr.search.engine import STAGES, Engine, Found, Request
 from torch_clr.search.least_error import LeastError
-from torch_clr.search.local import SHORTFALL
 from torch_clr.search.most_gain import MostGain
 from torch_clr.search.policy import SearchPolicy
 from torch_clr.solvers import Solver, StructuredSolver
@@ -191,8 +190,7 @@ class ColumnSearch(Search):
             Status.COVERAGE_MISSED: ~reached.any(-1),
             Status.FITTED_ON_SAMPLE: on_sample,
             Status.MU_RAISED: mu > asked,
-            Status.SCREENED: engine.is_wide(searched, source.layout.dim)
-            or source.layout.dim > self.policy.max_start_predictors,
+            Status.SCREENED: engine.is_wide(searched, source.layout.dim),
         }
         status = sum((is_set * flag.value for flag, is_set in flags.items()), torch.zeros_like(order[..., 0]))
         weights, starts, limits = source.restored(weights), source.restored(starts), source.restored_limits(limits)

@@ -1,4 +1,4 @@
-"""Conditions while they are searched: tensors of one shape, on the ranks of the columns."""
+"""Conditions as the search holds them: tensors of one shape, on the ranks of the columns."""
 
 from dataclasses import dataclass, replace
 
@@ -24,7 +24,7 @@ class ConditionBatch:
     members : (..., T, k, V + 1) bool
         The ranks in a set of categories. All true for any other literal.
     optimism : (..., T, k) float64
-        How much more freedom a set had than a plain literal has: see `with_sets`.
+        The standard errors by which a set of categories looks better than it is, beyond those of a plain literal.
     used, active : (..., T, k), (..., T) bool
         The places that hold a literal, and those that hold a term.
     """
@@ -46,6 +46,7 @@ class ConditionBatch:
 
     @staticmethod
     def joined(*parts: "ConditionBatch") -> "ConditionBatch":
+        """The conditions of all the parts, along the dimension of the runs."""
         return map_tensors(lambda *tensors: torch.cat(tensors, 1), *parts)
 
     @staticmethod
@@ -86,15 +87,21 @@ class ConditionBatch:
         return map_tensors(lambda each: each[:, runs], self)
 
     def always_true(self) -> "ConditionBatch":
+        """As many conditions, each of one term with no literal."""
         first = torch.arange(self.active.shape[-1], device=self.active.device) == 0
         return replace(self, used=torch.zeros_like(self.used), active=first.expand_as(self.active))
 
-    @property
-    def length(self) -> Tensor:
-        return self.used.sum((-2, -1))
+    def thresholds(self, ranked: Ranked) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Every literal's column, the first rank above its cut, its side (1 for `>`, -1 for `<=`), each (B, S T k).
+
+        The last mask says which literals are thresholds at all.
+        """
+        column, low, high, _ = self.code.flatten(1, 3).unbind(-1)
+        is_threshold = ranked.ordered.gather(1, column) & (low < ranked.missing) & self.used.flatten(1)
+        return column, low.where(low > 0, high).clamp(max=ranked.missing), 2 * low.sign() - 1, is_threshold
 
     def literal_rows(self, ranked: Ranked) -> Tensor:
-        """(B, S, T, k, N) bool, all true at an empty place."""
+        """The (B, S, T, k, N) mask of the rows on which each literal holds. An empty slot holds on all."""
         rank = picked(ranked.rank, self.code[..., 0].flatten(1)).unflatten(1, self.used.shape[1:])
         holds = in_range(rank, self.code)
         if self.members.shape[-1] > 1:
@@ -102,14 +109,11 @@ class ConditionBatch:
         return holds | ~self.used[..., None]
 
     def term_rows(self, ranked: Ranked) -> Tensor:
-        """(B, S, T, N) bool."""
-        holds = self.active[..., None]
-        for literal in self.literal_rows(ranked).unbind(-2):
-            holds = holds & literal
-        return holds
+        """The (B, S, T, N) mask of the rows on which each term holds."""
+        return self.literal_rows(ranked).view(torch.uint8).amin(-2).bool() & self.active[..., None]
 
     def rows(self, ranked: Ranked) -> Tensor:
-        """(B, S, N) bool."""
+        """The (B, S, N) mask of the rows on which each condition holds."""
         return self.term_rows(ranked).view(torch.uint8).amax(-2).bool()
 
     def packed(self, ranked: Ranked, source: Tensor, is_date: Tensor) -> PackedTerms:

@@ -1,73 +1,77 @@
-"""The least-squares problem on which columns and pairs are rated, and starts are found."""
+"""The least-squares problem on which columns and pairs of literals are rated, and starting equations are found."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.intercept import Origin
+from torch_clr.equations.protocol import Equation, predictions
 from torch_clr.losses import TermLosses, gram, homogeneous, least_squares
 from torch_clr.search.problems import some_rows
 
-_WILD = (
-    50  # a cell past this many times the offset of nine in ten has no more say in the scale; past its square, in a sum
-)
-_TYPICAL_ROWS = 256
+# A cell counts for at most this many times its column's ninth decile in the scale, and for the square of that in a sum.
+_OUTLIER = 50
+_SAMPLE = 256  # the rows from which the origin and the deciles come
 
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """Standardised rows, with a bounded number of predictors.
+    """Standardised rows with few predictors. For a family, their least squares is a Newton step from the overall fit.
 
     Attributes
     ----------
     values : (B, N, D + 1)
-        `[-z, y]`.
+        `[-z, y]`. For a family, `z` is the working response, and each row is multiplied by the root of its curvature.
     basis : (B, d, D)
         Maps weights on these predictors to weights on the user's.
     spread : (B,)
         The unit of the target.
+    residuals, deviance : (B, N)
+        Each row's absolute residual and its deviance under the fit on all rows, in that unit.
     """
 
     values: Tensor
     basis: Tensor
     origin: Origin
     spread: Tensor
+    residuals: Tensor
+    deviance: Tensor
 
     @classmethod
-    def of(cls, y: Tensor, z: Tensor, weight: Tensor, most: int) -> "Design":
-        """Past `most` predictors, it keeps those that the fit on all rows leans on most, and that fit's prediction."""
+    def of(cls, equation: Equation, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None, most: int) -> "Design":
+        """Keep at most `most` of the equation's plain predictors. One more column is what the others add to its fit."""
+        dim, deviance, curvature = y.shape[-1], None, None
+        plain = list(equation.plain_predictors(dim))
+        basis = torch.eye(dim, dtype=y.dtype, device=y.device).expand(len(y), -1, -1)
+        if len(plain) < dim or isinstance(equation, Generalised):
+            overall = equation.rough()(y, z, weight, **({} if offset is None else {"offset": offset}))
+            if len(plain) < dim:
+                basis = _with_the_rest(basis[..., plain], overall)
+            if isinstance(equation, Generalised):
+                shift = 0 if offset is None else offset
+                linear = predictions(y[:, None], overall[:, None])[:, 0] + shift
+                deviance, (z, curvature) = equation.family.deviance(linear, z), equation.family.working(linear, z)
+                z = z - shift
+
         counted = (weight > 0).sum(-1, keepdim=True)
-        rows = some_rows(_TYPICAL_ROWS * 2**10, _TYPICAL_ROWS, y.device) * counted // (_TYPICAL_ROWS * 2**10)
+        rows = some_rows(_SAMPLE * 2**10, _SAMPLE, y.device) * counted // (_SAMPLE * 2**10)
         rows = (weight <= 0).argsort(dim=-1, stable=True).gather(1, rows)
         origin = Origin.of(y.take_along_dim(rows[..., None], 1), z.gather(1, rows))
         y, z = origin.moved(y, z)
-        values = torch.cat([-z[..., None], y], -1)
-        typical = values.take_along_dim(rows[..., None], 1).abs().sort(1).values[:, None, _TYPICAL_ROWS * 9 // 10]
-        typical = typical.where(typical > 0, torch.inf)
-        scale = (
-            (weight[:, None] @ values.clamp(-_WILD * typical, _WILD * typical).square()) / weight.sum(-1)[:, None, None]
-        ).sqrt()
-        values = values.clamp(-(_WILD**2) * typical, _WILD**2 * typical)
-        scale = scale.where(scale > 0, 1)
-        values, basis = values / scale, torch.diag_embed(scale[:, 0, :1] / scale[:, 0, 1:])
-        if y.shape[-1] > most:
-            matrix = gram(values, weight)
-            fit = least_squares(matrix + torch.diag_embed(torch.ones_like(matrix[:, 0])))
-            kept = (
-                fit.abs()
-                .round(decimals=9)
-                .masked_fill(origin.intercept, torch.inf)
-                .argsort(descending=True, stable=True)
-            )
-            choice = torch.zeros_like(basis[..., : most - 1]).scatter_(1, kept[:, None, : most - 1], 1)
-            choice = torch.cat([choice, (fit * (1 - choice.sum(-1)))[..., None]], -1)
+        values = torch.cat([-z[..., None], y @ basis if len(plain) < dim else y], -1)
+        if curvature is not None:
+            # A row that is left out may lie so far from the fit that its step overflows.
+            values = (values * curvature.sqrt()[..., None]).nan_to_num()
+        values, scale = _standardised(values, weight, rows)
+        basis, spread = basis * (scale[..., :1] / scale[..., 1:]), scale[:, 0, 0]
+        if len(plain) > most:
+            choice = _most_important(values, weight, (origin.intercept[..., None] & (basis != 0)).any(1), most)
             values, basis = torch.cat([values[..., :1], values[..., 1:] @ choice], -1), basis @ choice
-        return cls(values, basis, origin, scale[:, 0, 0])
-
-    def residuals(self, points: Tensor) -> Tensor:
-        """(B, S, D) weights to (B, S, N) absolute residuals."""
-        return (homogeneous(points) @ self.values.mT).abs()
+        residuals = (values @ homogeneous(least_squares(gram(values, weight)))[..., None])[..., 0].abs()
+        deviance = residuals.square() if deviance is None else deviance / spread[:, None].square()
+        return cls(values, basis, origin, spread, residuals, deviance.where(weight > 0, 0))
 
     def losses(self, weight: Tensor, covered: Tensor) -> TermLosses:
         """The loss matrices of (B, S, N) sets of rows."""
@@ -77,3 +81,26 @@ class Design:
     def restored(self, points: Tensor) -> Tensor:
         """(B, S, D) weights as (B, S, d) weights on the user's own predictors."""
         return self.origin.for_each().restored(points @ self.basis.mT)
+
+
+def _standardised(values: Tensor, weight: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+    """The (B, N, ·) values over their (B, 1, ·) root mean squares, with wild cells clipped."""
+    decile = values.take_along_dim(sample[..., None], 1).abs().sort(1).values[:, None, _SAMPLE * 9 // 10]
+    limit = _OUTLIER * decile.where(decile > 0, torch.inf)
+    scale = ((weight / weight.sum(-1, keepdim=True))[:, None] @ values.clamp(-limit, limit).square()).sqrt()
+    scale = scale.where(scale > 0, 1)
+    return values.clamp(-_OUTLIER * limit, _OUTLIER * limit) / scale, scale
+
+
+def _most_important(values: Tensor, weight: Tensor, intercept: Tensor, most: int) -> Tensor:
+    """A (B, D, most) basis: the intercept, the predictors with the largest ridge coefficients, and the others' sum."""
+    matrix = gram(values, weight)
+    eye = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    fit = least_squares(matrix + eye)
+    kept = fit.abs().round(decimals=9).masked_fill(intercept, torch.inf).argsort(descending=True, stable=True)
+    return _with_the_rest(eye[1:, 1:][kept[:, : most - 1]].mT, fit)
+
+
+def _with_the_rest(choice: Tensor, fit: Tensor) -> Tensor:
+    """Add to a (B, d, j) choice of predictors one column, which is the part of the (B, d) `fit` on the others."""
+    return torch.cat([choice, (fit * (1 - choice.sum(-1)))[..., None]], -1)

@@ -5,82 +5,73 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torch_clr.equations.protocol import Equation
 from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.cover_goal import CoverGoal
 from torch_clr.search.design import Design
-from torch_clr.search.local import HARD, SHORTFALL, CoverGoal
-from torch_clr.search.objective import LocalOptima, Objective
+from torch_clr.search.edges import sharpened
+from torch_clr.search.objective import Fitted, Objective
 from torch_clr.search.pairs import Pairs
-from torch_clr.search.problems import TIE, Problems, distinct
-from torch_clr.search.regimes import jump_evidence, misfits, sharpened, widened
+from torch_clr.search.problems import NEAR_COPY, TIE, Regressions, distinct
+from torch_clr.search.regimes import jump_evidence, leak_evidence, misfit_goal, widened
 from torch_clr.search.smoothing import smoothed_cover
-from torch_clr.support.records import take
+from torch_clr.support.records import map_tensors, take
 
-_LIKELY, _CERTAIN = 2.0, 8.0  # standard errors of a cliff, between which a regime earns its allowance
-_GUIDE_LUCK = 1.5  # standard errors by which the best of all pairs must beat the smoothed condition
-_SHARPENING_GAIN = 0.02  # a charge, which a threshold must earn to move off the grid
+_SURE_JUMP = 3.0  # the standard errors of a jump in the error that make a widened condition a regime
+_SURE_LEAK = 5.5  # the log likelihood ratio from which a regime's edge counts as slanted
+_SELECTION_BIAS = 4.0  # the most standard errors by which the best part of a regime looks better than the whole
+_LITTLE = 0.1  # a regime with a smaller share of its rows to spare leaves no room to keep away from its edge
 
 
 class LeastError(Objective):
     """The rows on which an equation's mean cost is least."""
 
     def rate(self, pairs: Pairs) -> Tensor:
-        """The log of its error on new rows, and more the fewer rows vouch for it."""
+        """The log of a term's cost on new rows, as Akaike's final prediction error has it, plus a standard error."""
         rows, unknowns = pairs.mass.clamp(min=1e-3), pairs.unknowns
-        return (pairs.error * (rows + unknowns) / (rows - unknowns).clamp(min=1e-3)).log() + 2 * rows.rsqrt()
+        inflation = (rows + unknowns) / (rows - unknowns).clamp(min=1e-3)
+        return self.rate_as_condition(pairs) + inflation.log() + 2 * rows.rsqrt()
 
     def rate_as_condition(self, pairs: Pairs) -> Tensor:
-        return pairs.error.log()
+        """The log of a term's mean cost. Its fit is taken to lower the deviance as it lowers the squared residuals."""
+        return (pairs.error * (pairs.deviance / pairs.overall).nan_to_num(1, 1).clamp(min=TIE)).log()
 
-    def errors(self, problems: Problems, covered: Tensor, equation: Equation) -> Tensor:
-        """No row counts for more than so many others, so that no condition is bent around one mistyped cell."""
-        errors = problems.errors(equation, covered)
-        return errors.minimum(self.policy.worst_error * problems.usual(errors, covered))
-
-    def task(self, problems: Problems, errors: Tensor, afresh: bool) -> CoverGoal:
-        return CoverGoal(errors, self.phases(self.policy.raw_charge, afresh))
+    def goal(self, problems: Regressions, errors: Tensor, covered: Tensor) -> CoverGoal:
+        """Each row costs its error. A mean of errors is swayed less by one outlier than a mean of their squares."""
+        return CoverGoal(problems.capped(errors, covered), self.policy.raw_charge)
 
     def best_conditions(
-        self, problems: Problems, design: Design, guides: ConditionBatch, raw: LocalOptima, slack: Tensor
+        self, problems: Regressions, design: Design, initial: Fitted, optima: Fitted, slack: Tensor
     ) -> ConditionBatch:
-        """The winner and a runner-up, of the smoothed condition, the first guide and the whole regime."""
-        policy, smooth = self.policy, raw.conditions[:1]
-        if policy.smoothing:
-            both = ConditionBatch.joined(guides, smooth)
-            errors = self.errors(problems, both.rows(problems.ranked), self.equation)
-            smooth = smoothed_cover(problems, design, both, errors, self.equation.degree, policy)
-        regime, evidence = self._regime(replace(problems, mu=problems.mu - slack), raw)
-        contenders = ConditionBatch.joined(smooth, guides[:1], regime)
-        covered = contenders.rows(problems.ranked)
-        errors = self.errors(problems, covered, self.equation)
-        mean, usual = problems.mean(errors, covered).log(), problems.usual(errors, covered)[..., 0].log()
-        reaches = problems.mass(covered[:, 1:2])[:, 0] >= problems.needed * (1 - SHORTFALL)
-        keeps_guide = reaches & (mean[:, 1] < mean[:, 0] - _GUIDE_LUCK * problems.unit)
-        allowance = TIE + self._allowance(problems, covered[:, 2:], evidence)
-        is_as_good = usual[:, 2] < usual[:, 1].where(keeps_guide, usual[:, 0]) + allowance
-        takes_regime = (evidence > policy.cliff_doubt) & is_as_good & policy.regimes
-        favourite, last = keeps_guide.long(), contenders.active.shape[1] - 1
-        order = [favourite.masked_fill(takes_regime, last), favourite.where(takes_regime, last * ~keeps_guide)]
-        return take(contenders, torch.stack(order, 1))
+        """The cover for the smoothed costs and, if there is one, a whole regime, in their order of merit."""
+        cover = optima.conditions[:1]
+        if self.policy.smoothing:
+            both = map_tensors(lambda first, second: torch.cat([first, second[:, :1]], 1), initial, optima)
+            cover = smoothed_cover(problems, design, both, self.equation.degree, self.policy.smooth_charge)
+        regime = self._regime(replace(problems, mu=problems.mu - slack), optima) if self.policy.regimes else None
+        if regime is None:
+            return cover
+        conditions, is_regime = ConditionBatch.joined(cover, regime.conditions), regime.valid
+        covered = conditions.rows(problems.ranked)
+        typical = problems.typical(problems.held_out_errors(covered), covered).log()
+        # The cover is the best of many subsets of the regime, so its error is biased low, and more so the more rows the
+        # regime has to spare.
+        spare = (1 - problems.needed[:, None] / problems.mass(covered[:, 1:])).clamp(min=0)
+        is_as_good = typical[:, 1] < typical[:, 0] + TIE + _SELECTION_BIAS * spare.sqrt() * problems.unit[:, None]
+        # New rows would cross an edge that thresholds can't follow. The cover keeps away from it, at a cost in rows.
+        leaks = (leak_evidence(problems, regime.conditions, regime.errors) > _SURE_LEAK) & (spare > _LITTLE)
+        wins = is_regime & is_as_good & ~leaks
+        return take(conditions, torch.cat([wins, is_regime & ~wins], 1).long())
 
-    def _allowance(self, problems: Problems, regime: Tensor, evidence: Tensor) -> Tensor:
-        """(B,): by how much the log of a regime's error may exceed the favourite's.
-
-        The more rows the regime has to spare, the more luck the favourite had in choosing among them. One with none to
-        spare and a doubtful cliff is itself a lucky choice, since it was fitted to the rows' own errors.
-        """
-        sure = ((evidence - _LIKELY) / (_CERTAIN - _LIKELY)).clamp(0, 1)
-        spare = (1 - problems.needed / problems.mass(regime)[:, 0]).clamp(min=0)
-        return problems.unit * (self.policy.luck * sure * spare.sqrt() - (1 - sure) * (1 - spare))
-
-    def _regime(self, problems: Problems, raw: LocalOptima) -> tuple[ConditionBatch, Tensor]:
-        """The best of the raw conditions once they are widened, and the (B,) evidence that it ends at a cliff."""
-        policy = self.policy
-        unlike, going = distinct(raw.covered, problems.weight, raw.valid, policy.overlap, policy.survivors)
-        regime, errors = widened(
-            problems, self.equation.rough(), *take((raw.conditions, raw.errors), unlike), going, policy
-        )
-        evidence = jump_evidence(problems, regime, errors, policy)
-        costs = misfits(problems, errors, regime.rows(problems.ranked), policy)
-        task = CoverGoal(costs, [(policy.raw_charge, HARD)], total=True, least_gain=_SHARPENING_GAIN)
-        return sharpened(problems, task, regime, evidence > policy.cliff_doubt, policy), evidence[:, 0]
+    def _regime(self, problems: Regressions, optima: Fitted) -> Fitted | None:
+        """Widen the two best covers. The (B, 1) result is valid where it ends at a jump, or None if none does."""
+        unlike, valid = distinct(optima.covered, problems.weight, optima.valid, NEAR_COPY, 2)
+        # A misfit's cost is on the scale of a squared error, so a literal pays twice what it does in a cover of errors.
+        regime, penalty = replace(take(optima, unlike), valid=valid), 2 * self.policy.raw_charge
+        for _ in range(self.policy.refits + 1):
+            regime = widened(problems, regime, penalty)
+            regime = replace(regime, valid=regime.valid & (jump_evidence(problems, regime) > _SURE_JUMP))
+            if not regime.valid.any():
+                return None
+        # A threshold leaves the grid only for more than rounding, so that a round one is kept where it does as well.
+        goal = replace(misfit_goal(problems, regime, penalty), least_gain=0.02)
+        return replace(regime, conditions=sharpened(problems, goal, regime.conditions, regime.valid))

@@ -8,9 +8,7 @@ from torch.nn.functional import pad
 
 from torch_clr.logic.bins import FIRST_CUT, Bins, bags, picked
 from torch_clr.logic.blocks import summed_by
-from torch_clr.logic.ranked import Ranked
-
-_PLAIN_LEVELS = 3  # with so few, `==` and `!=` say every set
+from torch_clr.search.problems import PLAIN_LEVELS, Problems
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,32 +20,28 @@ class LiteralPool:
     level_bins : (R, C, V + 1) int64
         In a column of sets, literal j holds on the categories whose entry is at most j. 0 in any other column.
     optimism : (R, C, L) float64
+        As in `ConditionBatch`.
     """
 
     bins: Bins
     level_bins: Tensor
     optimism: Tensor
 
-    @classmethod
-    def plain(cls, bins: Bins, ranked: Ranked) -> "LiteralPool":
-        shape = bins.code.shape
-        return cls(bins, bins.code.new_zeros(*shape[:2], int(ranked.levels.max()) + 1), bins.table.new_zeros(shape[:3]))
 
-
-def with_sets(bins: Bins, ranked: Ranked, problem: Tensor, cost: Tensor, weight: Tensor, needed: Tensor) -> LiteralPool:
+def with_sets(bins: Bins, problems: Problems, problem: Tensor, cost: Tensor) -> LiteralPool:
     """Add the sets of each column's cheapest categories to the `bins` of R runs, for their (R, N) costs.
 
-    `needed` (R,) is the weight that each must cover.
-
-    The best of M choices looks about √(2 log M) standard errors better than it is. A set's optimism is that figure
-    for the sets of its size, less the figure for one category.
+    `problem` (R,) says which problem each run belongs to. The best of M choices looks about √(2 log M) standard errors
+    better than it is. A set's optimism is that figure for the sets of its size, less the figure for one category.
     """
-    plain, many = LiteralPool.plain(bins, ranked), ranked.levels > _PLAIN_LEVELS
-    if not (count := int(many.sum(-1).max())):
+    ranked, (count, width), shape = problems.ranked, problems.set_sizes, bins.code.shape
+    plain = LiteralPool(bins, bins.code.new_zeros(*shape[:2], width), bins.table.new_zeros(shape[:3]))
+    if not count:
         return plain
+    many, weight, needed = ranked.levels > PLAIN_LEVELS, problems.weight[problem], problems.needed[problem]
     column = (~many).argsort(dim=-1, stable=True)[:, :count]
     rank, levels = picked(ranked.rank, column)[problem], (ranked.levels * many).gather(1, column)[problem, :, None]
-    width, bin_count = plain.level_bins.shape[-1], bins.table.shape[2] - 1
+    bin_count = bins.table.shape[2] - 1
     place = rank.clamp(max=width - 1)
     exists = torch.arange(width, device=rank.device) < levels
 
@@ -77,8 +71,8 @@ def with_sets(bins: Bins, ranked: Ranked, problem: Tensor, cost: Tensor, weight:
     total, sizes = levels.double(), sizes.double()
     choices = (total + 1).lgamma() - (sizes + 1).lgamma() - (total - sizes + 1).lgamma()
     optimism = ((2 * choices).sqrt() - (2 * total.log()).sqrt()).clamp(min=0).where(offered, 0)
-    code = rank.new_tensor([0, 0, ranked.missing, -1]).repeat(*sizes.shape, 1)
-    code[..., 0] = column[problem, :, None]
+    code = pad(pad(column[problem, :, None, None], (0, 1)), (0, 1), value=ranked.missing)
+    code = pad(code, (0, 1), value=-1).expand(*sizes.shape, -1)
     of_row = level_bins.gather(-1, place) - FIRST_CUT
     sets = Bins(of_row, *bags(of_row, bin_count + 1), code, table.double())
     return LiteralPool(

@@ -1,53 +1,58 @@
 """The objective "gain": where the relationship is different."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.cover_goal import HARD, LOOSE, STIFF, CoverGoal
 from torch_clr.search.design import Design
-from torch_clr.search.local import CoverGoal, local_search
-from torch_clr.search.objective import LocalOptima, Objective
+from torch_clr.search.edges import sharpened
+from torch_clr.search.local import local_search
+from torch_clr.search.objective import Fitted, Objective
 from torch_clr.search.pairs import Pairs
-from torch_clr.search.problems import Problems, first_least
-from torch_clr.search.regimes import sharpened
-from torch_clr.support.records import take
+from torch_clr.search.problems import OUTLIER, Regressions, first_least
+from torch_clr.support.records import map_tensors, take
 
-_LEVEL = 0.7  # a gain of this share of another is about as much
-_OUTLIER = 5.0  # in a gain, no error counts for more than this many times the mean
+_COMPARABLE = 0.7  # two gains count as about equal if the smaller is this share of the larger
 
 
 class MostGain(Objective):
-    """The rows on which an equation of their own saves most, in all, beside one equation for every row."""
+    """The rows on which an equation of their own lowers the total cost most, beside one equation for all rows."""
 
     def rate(self, pairs: Pairs) -> Tensor:
-        # Each unknown gains one row's noise by chance, and loses as much on new rows.
-        return pairs.error * (pairs.mass + 2 * pairs.unknowns) - (pairs.base * pairs.mass).nan_to_num(0)
+        """The change in a term's total squared error on new rows, as Mallows's Cp estimates it."""
+        return pairs.error * (pairs.mass + 2 * pairs.unknowns) - (pairs.overall * pairs.mass).nan_to_num(0)
 
-    def task(self, problems: Problems, errors: Tensor, afresh: bool) -> CoverGoal:
-        everywhere = torch.ones_like(errors[:, :1], dtype=torch.bool)
-        overall = problems.errors(self.equation.rough(), everywhere)
-        usual = problems.usual(overall, everywhere)
-        own, overall = ((each / usual).clamp(max=_OUTLIER) ** self.equation.degree for each in (errors, overall))
-        costs = (own - overall) / problems.mean(overall, everywhere)[..., None]
-        return CoverGoal(costs, self.phases(self.policy.gain_charge, afresh), total=True)
+    def goal(self, problems: Regressions, errors: Tensor, covered: Tensor) -> CoverGoal:
+        """Each row costs the difference between its own equation's cost and the overall one's, both winsorised."""
+        everywhere, overall = torch.ones_like(covered[:, :1]), problems.overall_errors
+        typical = problems.typical(overall, everywhere)
+        own, overall = ((each / typical).clamp(max=OUTLIER) ** self.equation.degree for each in (errors, overall))
+        return CoverGoal(
+            (own - overall) / problems.mean(overall, everywhere)[..., None], self.policy.gain_charge, total=True
+        )
 
     def best_conditions(
-        self, problems: Problems, design: Design, guides: ConditionBatch, raw: LocalOptima, slack: Tensor
+        self, problems: Regressions, design: Design, initial: Fitted, optima: Fitted, slack: Tensor
     ) -> ConditionBatch:
-        # Where some rows differ, so do the rest. A search that found the lesser side must be shown the other.
-        rough, going, other = self.equation.rough(), raw.valid[:, :1], raw.conditions[:1].always_true()
-        errors = problems.errors(rough, ~raw.covered[:, :1])
+        # Where some rows differ from the rest, the rest differ from them. So the search is repeated for the equation
+        # of the rows that the best cover leaves out, in case that side gains more.
+        best = map_tensors(lambda each: each[:, :1], optima)
+        conditions = ConditionBatch.joined(best.conditions, best.conditions.always_true())
+        covered, going = torch.cat([best.covered, ~best.covered], 1), best.valid.expand(-1, 2)
+        goal = self.goal(problems, problems.held_out_errors(covered), covered)
         for refit in range(self.policy.refits + 1):
-            other = local_search(problems, self.task(problems, errors, not refit), other, going, self.policy)[0]
-            errors = problems.errors(rough, other.rows(problems.ranked))
-        both = ConditionBatch.joined(raw.conditions[:1], other)
-        task = self.task(problems, torch.cat([raw.errors[:, :1], errors], 1), afresh=False)
-        covered = both.rows(problems.ranked)
-        value, mass = task.value(problems, both, covered, self.policy), problems.mass(covered)
-        # Two sides that gain about as much say the same. The one with fewer terms, or else fewer rows, says it better.
+            phases = (STIFF, HARD) if refit else (LOOSE, STIFF, HARD)
+            conditions = local_search(problems, replace(goal, phases=phases), conditions, going)[0]
+            covered = conditions.rows(problems.ranked)
+            goal = self.goal(problems, problems.held_out_errors(covered), covered)
+        value, mass = goal.value(problems, conditions, covered), problems.mass(covered)
+        # Two complementary sides with about equal gains say the same. Prefer fewer terms, and then fewer rows.
         are_sides = problems.mass(covered[:, :1] & covered[:, 1:]) < mass.amin(1, keepdim=True) / 2
-        are_level = value.amax(1, keepdim=True) < _LEVEL * value.amin(1, keepdim=True)
-        plainness = both.active.sum(-1) + mass / problems.weight.sum(-1, keepdim=True)
-        best = first_least(plainness.where(are_sides & are_level, value))[:, None]
-        task = CoverGoal(take(task.costs, best), task.phases[-1:], total=True, least_gain=self.policy.gain_charge / 2)
-        return sharpened(problems, task, take(both, best), going, self.policy)
+        are_equal = value.amax(1, keepdim=True) < _COMPARABLE * value.amin(1, keepdim=True)
+        complexity = conditions.active.sum(-1) + mass / problems.weight.sum(-1, keepdim=True)
+        chosen = first_least(complexity.where(are_sides & are_equal, value))[:, None]
+        goal = replace(goal, costs=take(goal.costs, chosen), least_gain=goal.penalty / 2)
+        return sharpened(problems, goal, take(conditions, chosen), best.valid)

@@ -7,16 +7,26 @@ from torch import Tensor
 
 from torch_clr.equations.protocol import Equation
 from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.cover_goal import CoverGoal
 from torch_clr.search.design import Design
-from torch_clr.search.local import HARD, CoverGoal
 from torch_clr.search.pairs import Pairs
 from torch_clr.search.policy import SearchPolicy
-from torch_clr.search.problems import Problems
+from torch_clr.search.problems import Regressions
 
 
 @dataclass(frozen=True, eq=False)
-class LocalOptima:
-    """The (B, S) conditions that covers and refits came to, best first, with their rows, errors, starts and mask."""
+class Fitted:
+    """(B, S) conditions, each with an equation fitted on its rows.
+
+    Attributes
+    ----------
+    covered, errors : (B, S, N)
+        The rows on which each holds, and every row's held-out error under its equation.
+    starts : (B, S, D)
+        The weights on the `Design` from which the search for it began.
+    valid : (B, S) bool
+        False for a place that only pads the batch.
+    """
 
     conditions: ConditionBatch
     covered: Tensor
@@ -34,29 +44,28 @@ class Objective(ABC):
 
     @abstractmethod
     def rate(self, pairs: Pairs) -> Tensor:
-        """(B, P): each term as a part of a condition."""
+        """Rate each of the (B, P) terms as one part of a condition."""
 
     def rate_as_condition(self, pairs: Pairs) -> Tensor:
+        """Rate each of the (B, P) terms as a whole condition."""
         return self.rate(pairs)
 
-    def errors(self, problems: Problems, covered: Tensor, equation: Equation) -> Tensor:
-        """Every row's error under the fit on each of (B, S, N) sets of rows, as the covers take it."""
-        return problems.errors(equation, covered)
-
     @abstractmethod
-    def task(self, problems: Problems, errors: Tensor, afresh: bool) -> CoverGoal:
-        """The cover for equations with these (B, S, N) errors, from no condition at all or from a good one."""
+    def goal(self, problems: Regressions, errors: Tensor, covered: Tensor) -> CoverGoal:
+        """What a cover should minimise, given the (B, S, N) errors of equations that were fitted on `covered`."""
 
     @abstractmethod
     def best_conditions(
-        self, problems: Problems, design: Design, guides: ConditionBatch, raw: LocalOptima, slack: Tensor
+        self, problems: Regressions, design: Design, initial: Fitted, optima: Fitted, slack: Tensor
     ) -> ConditionBatch:
-        """The conditions that head the list, given the best pair or earlier condition and the best from `task`.
+        """Choose the conditions that head the result.
 
-        On a sample, a condition with a sharp edge may cover a share `slack` (B,) less than it was asked to.
+        Parameters
+        ----------
+        initial : Fitted
+            The best pair of literals, the caller's earlier condition, or both.
+        optima : Fitted
+            The covers for `goal` from every start, best first.
+        slack : (B,)
+            If the rows are a sample, a condition with a sharp edge may cover this much less than μ of them.
         """
-
-    def phases(self, charge: float, afresh: bool) -> list[tuple[float, float]]:
-        """From no condition at all, a loose first phase finds a pure term before the coverage forces a mixed one."""
-        phases = [(charge, self.policy.stiffness), (charge, HARD)]
-        return [(charge, self.policy.stiffness / 4), *phases] if afresh else phases

@@ -12,6 +12,7 @@ from torch_clr.losses import outer_products, unpacked
 
 OCTILES = 8
 _BLOCK = 2**21  # elements of the Gram matrices that exist at once
+_LEADING = 3  # the entries of `products` before the outer product
 _RIDGE = 1e-6  # the sums are in float32
 
 
@@ -24,8 +25,9 @@ class Pairs:
     literals : (P, 2) int64
         Numbered through all the columns of `bins`. The second may be the one that is always true.
     mass : (B, P)
-    base : (B, P)
-        The mean square, on the term's rows, of the fit that `products` was given.
+        The weight of each term's rows.
+    overall, deviance : (B, P)
+        The mean squared residual and the mean deviance, on those rows, of the fit on all rows.
     unknowns : int
         Of each fit.
     """
@@ -34,7 +36,8 @@ class Pairs:
     literals: Tensor
     mass: Tensor
     error: Tensor
-    base: Tensor
+    overall: Tensor
+    deviance: Tensor
     unknowns: int
 
     def codes(self, places: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,11 +56,11 @@ class Pairs:
         return first & second
 
 
-def products(values: Tensor, weight: Tensor, residuals: Tensor) -> Tensor:
-    """What is summed for a term: each row's weight, weighted square of `residuals`, and outer product. (B, N, ·)."""
+def products(values: Tensor, weight: Tensor, residuals: Tensor, deviance: Tensor) -> Tensor:
+    """What a term sums, (B, N, ·): each row's weight, and that times its squared residual, deviance, outer product."""
     # With the target last, its error is the last pivot of a Cholesky factor.
     columns, weight = values.roll(-1, -1).mT.float(), weight.float()
-    leading = torch.stack([weight, weight * residuals.float().square()], 1)
+    leading = torch.stack([weight, weight * residuals.float().square(), weight * deviance.float()], 1)
     return torch.cat([leading, outer_products(columns, weight)], 1).mT.contiguous()
 
 
@@ -90,23 +93,23 @@ def pair_fits(bins: Bins, summed: Tensor, least_mass: Tensor) -> Pairs:
         )
         named.append(torch.stack(both, -1).flatten(0, 2))
         parts.append(_fits(sums.flatten(1, 3), least_mass[:, None].where(new.flatten(), torch.inf)))
-    mass, error, base = (torch.cat(each, 1) for each in zip(*parts, strict=True))
-    return Pairs(bins, torch.cat(named), mass, error, base, _width(summed) - 1)
+    mass, error, overall, deviance = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    return Pairs(bins, torch.cat(named), mass, error, overall, deviance, _width(summed) - 1)
 
 
 def _width(sums: Tensor) -> int:
-    return int((2 * (sums.shape[-1] - 2)) ** 0.5)
+    return int((2 * (sums.shape[-1] - _LEADING)) ** 0.5)
 
 
-def _fits(sums: Tensor, least_mass: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mass, error and base of `Pairs`, from (B, P, ·) sums of `products`."""
+def _fits(sums: Tensor, least_mass: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The four figures of `Pairs`, from (B, P, ·) sums of `products`."""
     mass, width = sums[..., 0].clone(), _width(sums)
     large = (mass >= least_mass.view(len(mass), -1)).flatten().nonzero()[:, 0]
     error = torch.full_like(mass, torch.inf)
     for some in large.split(max(block_size(_BLOCK, sums.device) // 8 // width**2, 1)):
         chosen = sums.flatten(0, 1).index_select(0, some)
-        matrices = unpacked(chosen[:, 2:], width)
+        matrices = unpacked(chosen[:, _LEADING:], width)
         matrices.diagonal(dim1=1, dim2=2).mul_(1 + _RIDGE).add_(_RIDGE * 1e-2 * chosen[:, :1])
         factor, failed = torch.linalg.cholesky_ex(matrices.mT)
         error.view(-1)[some] = (factor[:, -1, -1].square() / chosen[:, 0]).where(failed == 0, 1 / _RIDGE)
-    return mass, error.clamp(min=10 * _RIDGE), sums[..., 1] / mass
+    return mass, error.clamp(min=10 * _RIDGE), sums[..., 1] / mass, sums[..., 2] / mass

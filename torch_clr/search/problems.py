@@ -1,6 +1,7 @@
 """What every stage of the search works on."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,80 +13,115 @@ from torch_clr.logic.ranked import Ranked
 
 EXACT = 1e-7  # errors below this share of the target's spread all count as the same exact fit
 TIE = 1e-5  # logarithms this close differ by rounding, and the first of them wins
-_GOLDEN = 0.6180339887498949
+NEAR_COPY = 0.8  # the Jaccard index of the rows of two conditions from which only the better one is kept
+PLAIN_LEVELS = 3  # with so few categories, `==` and `!=` express every set
+_WORST = 30.0  # in a cover, no row's error counts for more than this many typical ones
 _BLOCK_FOLDS = 4
-_WILD = 5.0
+OUTLIER = 5.0  # where errors are winsorised, it is at this many times a typical one
 
 
 @dataclass(frozen=True, eq=False)
 class Problems:
-    """B problems of N rows.
+    """B tables of N rows, on each of which a condition is to cover a share `mu` (B,) of the `weight` (B, N).
 
     Attributes
     ----------
-    y, z, weight : (B, N, d), (B, N), (B, N)
-        Rows that count weigh 1 on average.
-    mu : (B,)
     rows : (B,)
-        The number of independent rows of equal weight that would tell as much.
-    spread : (B,)
-        Of the target.
-    blocks : (B, N) int64 or None
-        Rows with one label are related, and are held out together.
+        The effective sample size: the number of independent rows of equal weight that would tell as much.
     """
 
     ranked: Ranked
     bins: Bins
-    y: Tensor
-    z: Tensor
     weight: Tensor
     mu: Tensor
     rows: Tensor
-    spread: Tensor
-    blocks: Tensor | None
 
-    @property
+    @cached_property
     def needed(self) -> Tensor:
         """(B,): the weight that a condition must cover."""
         return self.mu * self.weight.sum(-1)
 
-    @property
+    @cached_property
     def unit(self) -> Tensor:
-        """(B,): 1/√(covered rows), about the relative standard error of a mean cost."""
+        """(B,): 1/√(covered rows), which is about the relative standard error of a mean cost."""
         return (self.mu * self.rows).rsqrt()
 
+    @cached_property
+    def set_sizes(self) -> list[int]:
+        """The most columns of a problem that have sets of categories, and one more than the most categories."""
+        levels = self.ranked.levels
+        return torch.stack([(levels > PLAIN_LEVELS).sum(-1).max(), levels.max() + 1]).tolist()
+
     def mass(self, covered: Tensor) -> Tensor:
-        """(B, S, N) to (B, S)."""
+        """The (B, S) weighted sums of (B, S, N) masks or values."""
         return (covered * self.weight[:, None]).sum(-1)
 
     def mean(self, values: Tensor, covered: Tensor) -> Tensor:
-        """The weighted mean of (B, S, N) values on the covered rows."""
+        """The (B, S) weighted means of (B, S, N) values on the covered rows."""
         return self.mass(values.where(covered, 0)) / self.mass(covered)
 
-    def usual(self, errors: Tensor, covered: Tensor) -> Tensor:
-        """(B, S, 1): about the mean of the errors on the covered rows, but for a few wild ones."""
-        rough = self.mean(errors.sqrt(), covered).square()[..., None]
-        return self.mean(errors.minimum(_WILD * rough), covered)[..., None]
+    def typical(self, errors: Tensor, covered: Tensor) -> Tensor:
+        """(B, S, 1): a winsorised mean of the errors on the covered rows, which a few outliers can't move far."""
+        share = covered * self.weight[:, None]
+        share = share / share.sum(-1, keepdim=True)
+        robust = (errors.sqrt() * share).sum(-1, keepdim=True).square()
+        return (errors.minimum(OUTLIER * robust) * share).sum(-1, keepdim=True)
 
-    def errors(self, equation: Equation, covered: Tensor) -> Tensor:
-        """Fit each of (B, S, N) sets of rows, and give the root of every row's cost, as if the fit had not seen it."""
+    def capped(self, errors: Tensor, covered: Tensor) -> Tensor:
+        """The (B, S, N) errors, limited so that no condition is bent around one mistyped cell."""
+        return errors.minimum(_WORST * self.typical(errors, covered))
+
+
+@dataclass(frozen=True, eq=False)
+class Regressions(Problems):
+    """`Problems` whose costs come from the `equation` for `z` (B, N) on `y` (B, N, d).
+
+    A row's error is the root of its cost, such as an absolute residual or the root of a deviance, over `spread` (B,).
+
+    Attributes
+    ----------
+    offset : (B, N) or None
+        Added to every prediction, on the scale of the family's link.
+    blocks : (B, N) int64 or None
+        Rows with one label are related, and are held out together.
+    """
+
+    equation: Equation
+    y: Tensor
+    z: Tensor
+    offset: Tensor | None
+    spread: Tensor
+    blocks: Tensor | None
+
+    @cached_property
+    def overall_errors(self) -> Tensor:
+        """The (B, 1, N) held-out errors of one equation for all rows."""
+        return self.held_out_errors(torch.ones_like(self.z[:, None], dtype=torch.bool))
+
+    def held_out_errors(self, covered: Tensor) -> Tensor:
+        """Fit each of (B, S, N) sets of rows, and give every row's error as if that fit had not seen the row."""
         y, z, weight = self.y[:, None], self.z[:, None], covered * self.weight[:, None]
+        offset = {} if self.offset is None else {"offset": self.offset[:, None]}
         if self.blocks is None:
-            prediction = equation.left_out(y, z, weight)[1]
-        else:
-            fold = (self.blocks % _BLOCK_FOLDS)[:, None, None]
-            seen = fold != torch.arange(_BLOCK_FOLDS, device=fold.device)[:, None]
-            each = predictions(y, equation(y, z, (weight[:, :, None] * seen).flatten(1, 2)))
-            prediction = each.unflatten(1, (-1, _BLOCK_FOLDS)).take_along_dim(fold, 2)[:, :, 0]
-        return self.floored(equation.costs(prediction, z) ** (1 / equation.degree))
+            return self._errors(self.equation.left_out(y, z, weight, **offset)[1])
+        fold = (self.blocks % _BLOCK_FOLDS)[:, None, None]
+        seen = fold != torch.arange(_BLOCK_FOLDS, device=fold.device)[:, None]
+        each = self.equation.left_out(y, z, (weight[:, :, None] * seen).flatten(1, 2), **offset)[1]
+        return self._errors(each.unflatten(1, (-1, _BLOCK_FOLDS)).take_along_dim(fold, 2)[:, :, 0])
 
-    def floored(self, errors: Tensor) -> Tensor:
-        """(B, S, N) errors over the target's spread, within the range that sums of them can hold."""
-        return (errors / self.spread[:, None, None]).nan_to_num(1 / EXACT).clamp(EXACT, 1 / EXACT)
+    def errors_of(self, weights: Tensor) -> Tensor:
+        """The (B, S, N) errors of (B, S, d) weights."""
+        linear = predictions(self.y[:, None], weights)
+        return self._errors(linear if self.offset is None else linear + self.offset[:, None])
+
+    def _errors(self, prediction: Tensor) -> Tensor:
+        """The errors of (B, S, N) predictions, within the range that sums of them can hold."""
+        roots = self.equation.costs(prediction, self.z[:, None]).clamp(min=0) ** (1 / self.equation.degree)
+        return (roots / self.spread[:, None, None]).nan_to_num(1 / EXACT).clamp(EXACT, 1 / EXACT)
 
 
 def related_rows(labels: Tensor | None, weight: Tensor, residuals: Tensor) -> tuple[Tensor | None, Tensor]:
-    """The `blocks` and `rows` of `Problems`. Rows count for less as far as a block's `residuals` go together."""
+    """The `blocks` and `rows` of `Regressions`. Correlated `residuals` within a block lower the effective size."""
     rows = weight.sum(-1).square() / weight.square().sum(-1)
     if labels is None:
         return None, rows
@@ -99,8 +135,8 @@ def related_rows(labels: Tensor | None, weight: Tensor, residuals: Tensor) -> tu
 
 
 def first_least(values: Tensor) -> Tensor:
-    """The place of the least along the last dimension. The first of those within `TIE` wins, whatever the units."""
-    return (values <= values.amin(-1, keepdim=True) + TIE).view(torch.uint8).argmax(-1)
+    """The place of the least along the last dimension. Of those within `TIE` of it, the first wins."""
+    return (values <= values.amin(-1, keepdim=True) + TIE).max(-1).indices
 
 
 def ranking(values: Tensor) -> Tensor:
@@ -129,6 +165,6 @@ def distinct(
 
 
 def some_rows(rows: int, most: int, device: torch.device) -> Tensor:
-    """At most `most` of the rows, spread evenly but with no period that the table could share."""
+    """At most `most` of the rows, spread evenly. Steps of the golden ratio avoid any period that the table may have."""
     place = torch.arange(min(rows, most), device=device)
-    return place if rows <= most else ((place + place.double() * _GOLDEN % 1) * (rows / most)).long()
+    return place if rows <= most else ((place + place.double() * ((5**0.5 - 1) / 2) % 1) * (rows / most)).long()

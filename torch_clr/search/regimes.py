@@ -1,4 +1,4 @@
-"""Widen a condition to all the rows on which its equation holds, and see whether it ends at a cliff."""
+"""A regime is all the rows on which one equation holds. Widen a condition to one, and test its edge."""
 
 import math
 from dataclasses import replace
@@ -6,82 +6,102 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torch_clr.equations.protocol import Equation
-from torch_clr.logic.bins import Bins, picked
 from torch_clr.search.condition_batch import ConditionBatch
-from torch_clr.search.local import HARD, CoverGoal, local_search
-from torch_clr.search.policy import SearchPolicy
-from torch_clr.search.problems import Problems, first_least
-from torch_clr.support.records import map_tensors, take
+from torch_clr.search.cover_goal import HARD, CoverGoal
+from torch_clr.search.edges import depths
+from torch_clr.search.local import local_search
+from torch_clr.search.objective import Fitted
+from torch_clr.search.problems import Problems, Regressions, first_least
+from torch_clr.support.records import take
 
-_BEYOND = 1.2  # the cliff is judged on this many times the rows
-_MOST_TOLERANT = 1.4  # past this, a category whose equation is only near would be taken in
-_WORST = 2.0  # a row counts at most this many times against a condition as an exact one counts for it
+_BEYOND = 0.2  # the jump is measured on so many rows outside, as a share of those inside
+_JUMP = 2.25  # the errors just outside a regime are at least this many times those inside
+_ODDS_RATIO = 5.0  # rates differ from place to place in any table, so only this large an excess near an edge counts
+_STAIRS = 3.0  # the log prior odds of a slanted edge if the condition is a staircase, which may fit few rows exactly
 
 
-def widened(
-    problems: Problems,
-    equation: Equation,
-    conditions: ConditionBatch,
-    errors: Tensor,
-    going: Tensor,
-    policy: SearchPolicy,
-) -> tuple[ConditionBatch, Tensor]:
-    """Give each of (B, S) equations the most rows that fit it and the fewest that don't. The best, and its errors."""
-    inside = conditions.rows(problems.ranked)
+def widened(problems: Regressions, found: Fitted, penalty: float) -> Fitted:
+    """Give each of (B, S) equations the most rows that fit it and the fewest that don't. Refit, and keep the best."""
     # With no coverage to reach at first, an impure term is dropped, and every term that is added is a pure one.
-    phases = [(policy.raw_charge, stiffness) for stiffness in (0, HARD)]
-    for _ in range(policy.refits + 1):
-        task = CoverGoal(misfits(problems, errors, inside, policy), phases, total=True)
-        conditions = local_search(problems, task, conditions, going, policy)[0]
-        inside = conditions.rows(problems.ranked)
-        errors = problems.errors(equation, inside)
-        capped = errors.minimum(policy.worst_error * problems.usual(errors, inside))
-        score = CoverGoal(capped, phases).value(problems, conditions, inside, policy).where(going, torch.inf)
-        conditions, errors, inside, going = take((conditions, errors, inside, going), first_least(score)[:, None])
-    return conditions, errors
+    goal = replace(misfit_goal(problems, found, penalty), phases=(0, HARD))
+    conditions = local_search(problems, goal, found.conditions, found.valid)[0]
+    covered = conditions.rows(problems.ranked)
+    errors = problems.held_out_errors(covered)
+    score = CoverGoal(problems.capped(errors, covered), penalty).value(problems, conditions, covered)
+    found = replace(found, conditions=conditions, covered=covered, errors=errors)
+    return take(found, first_least(score.where(found.valid, torch.inf))[:, None])
 
 
-def jump_evidence(problems: Problems, conditions: ConditionBatch, errors: Tensor, policy: SearchPolicy) -> Tensor:
-    """(B, 1): by how many standard errors the cheapest rows that a wider condition adds are past a cliff."""
-    inside, total = conditions.rows(problems.ranked), problems.weight.sum(-1)
-    wider = replace(problems, mu=(_BEYOND * problems.mass(inside)[:, 0] / total).clamp(max=1))
-    task = CoverGoal(errors, [(policy.raw_charge, policy.stiffness), (policy.raw_charge, HARD)])
-    beyond = (
-        local_search(wider, task, conditions, torch.ones_like(inside[..., 0]), policy)[0].rows(problems.ranked)
-        & ~inside
-    )
-    # A mean would take a few outliers that the condition steers around for a cliff.
-    logs = errors.clamp(min=0.2 * problems.usual(errors, inside)).log()
+def misfit_goal(problems: Problems, found: Fitted, penalty: float) -> CoverGoal:
+    """Costs from -1, for an exact fit, to 2: negative where an error is more like those inside than outside."""
+    relative = found.errors / _tolerance(problems, found.errors, found.covered)
+    return CoverGoal((relative.square() - 1).clamp(max=2), penalty, total=True)
+
+
+def jump_evidence(problems: Problems, regime: Fitted) -> Tensor:
+    """(B, 1): by how many standard errors the mean log error just outside exceeds that inside by a jump."""
+    inside, errors = regime.covered, regime.errors
+    distance = -depths(problems, regime.conditions)
+    nearest, order = distance.sort(-1)
+    reached = (~inside * problems.weight[:, None]).gather(-1, order).cumsum(-1)
+    last = (reached < _BEYOND * problems.mass(inside)[..., None]).sum(-1, keepdim=True).clamp(max=order.shape[-1] - 1)
+    beyond = ~inside & (distance <= nearest.gather(-1, last))
+    # Without the logarithm, a few outliers that the condition steers around would pass for a jump.
+    logs = errors.clamp(min=0.2 * problems.typical(errors, inside)).log()
     jump = problems.mean(logs, beyond) - problems.mean(logs, inside)
-    count = problems.mass(beyond) * (problems.rows / total)[:, None]
-    return ((jump - math.log(policy.cliff)) * count.sqrt()).nan_to_num(0)
+    count = (
+        problems.mass(beyond).minimum(_BEYOND * problems.mass(inside))
+        * (problems.rows / problems.weight.sum(-1))[:, None]
+    )
+    return ((jump - math.log(_JUMP)) * count.sqrt()).nan_to_num(0)
 
 
-def misfits(problems: Problems, errors: Tensor, inside: Tensor, policy: SearchPolicy) -> Tensor:
-    """Costs that are negative on the rows whose errors are more like those inside than those outside."""
-    usual = problems.usual(errors, inside)
-    # Two normal densities whose scales are r to 1 cross near √(π log r) times the lesser one's mean absolute value.
-    crossing = (math.pi * (problems.usual(errors, ~inside) / usual).log()).sqrt().nan_to_num(0)
+def leak_evidence(problems: Problems, conditions: ConditionBatch, errors: Tensor) -> Tensor:
+    """(B, 1): a log likelihood ratio for rows of both kinds being mixed along the edges of (B, 1) conditions.
+
+    That is the sign of a slanted or curved edge, which thresholds can't follow. It adds two scan statistics: one for
+    an excess of rows that fit just outside, and one for an excess of gross errors just inside.
+    """
+    depth = depths(problems, conditions)
+    inside = depth > 0
+    relative = errors / _tolerance(problems, errors, inside)
+    distance, order = depth.abs().sort(dim=-1, stable=True)
+    weight = problems.weight * (problems.rows / problems.weight.sum(-1))[:, None]
+    rows = torch.cat([inside, ~inside], 1) * weight[:, None]
+    events = rows * torch.cat([relative > 2, relative < 1], 1)
+    # For every distance, a 2 × 2 table: the events and the other rows, nearer to the edge than that and farther.
+    counts = torch.stack([events, rows - events])
+    totals = counts.sum(-1, keepdim=True)
+    near = (counts.take_along_dim(order[None], -1) * distance.isfinite()).cumsum(-1)
+    far = (totals - near).clamp(min=0)
+    ratio = _log_likelihood(near) + _log_likelihood(far) - _log_likelihood(totals)
+    is_excess = (near[0] * far[1] > _ODDS_RATIO * near[1] * far[0]) & (near.sum(0) < far.sum(0))
+    return ratio.where(is_excess, 0).amax(-1).sum(-1, keepdim=True) + _STAIRS * _has_stairs(problems, conditions)
+
+
+def _has_stairs(problems: Problems, conditions: ConditionBatch) -> Tensor:
+    """(B, 1): whether two literals bound one column from the same side at different places, as a staircase does."""
+    column, cut, side, is_threshold = conditions.thresholds(problems.ranked)
+    bound = ((column + 1) * side).where(is_threshold, 0)
     return (
-        (errors / (crossing.clamp(policy.tolerance, _MOST_TOLERANT * policy.tolerance) * usual)).square() - 1
-    ).clamp(max=_WORST)
+        ((bound[:, None] == bound[..., None]) & (cut[:, None] != cut[..., None]) & is_threshold[..., None])
+        .flatten(1)
+        .any(1, keepdim=True)
+    )
 
 
-def sharpened(
-    problems: Problems, task: CoverGoal, conditions: ConditionBatch, going: Tensor, policy: SearchPolicy
-) -> ConditionBatch:
-    """Move the thresholds of (B, 1) conditions off the grid, on ever finer grids around them."""
-    ranked, half = problems.ranked, policy.bins // 2
-    if not going.any():
-        return conditions
-    spacing = ranked.rank.shape[-1] / policy.bins
-    while spacing > 1:
-        spacing /= half - 1
-        column, low, high, _ = conditions.code.flatten(1, 3).unbind(-1)
-        own = map_tensors(lambda each, column=column: picked(each, column), ranked)
-        step = (own.count * (spacing / ranked.rank.shape[-1])).ceil()[..., None]
-        cuts = low.where(low > 0, high)[..., None] + (step * torch.arange(1 - half, half, device=low.device)).long()
-        near = Bins.of(own, own.tidied(cuts), column)
-        conditions = local_search(problems, replace(task, near=near), conditions, going, policy)[0]
-    return conditions
+def _log_likelihood(counts: Tensor) -> Tensor:
+    """The greatest log likelihood of a binomial sample with these (2, ...) counts."""
+    total = counts.sum(0)
+    return counts.xlogy(counts).sum(0) - total.xlogy(total)
+
+
+def _tolerance(problems: Problems, errors: Tensor, inside: Tensor) -> Tensor:
+    """(B, S, 1): the error that is as likely inside as outside, kept between 2 and 2.8 times the typical one inside.
+
+    Two normal densities whose scales are r to 1 cross near √(π log r) times the lesser one's mean absolute value. A
+    larger tolerance would take in a category whose equation is only nearly the same.
+    """
+    typical = problems.typical(errors, inside)
+    crossing = (math.pi * (problems.typical(errors, ~inside) / typical).log()).sqrt().nan_to_num(0)
+    return crossing.clamp(2, 2.8) * typical

@@ -1,4 +1,4 @@
-"""A cover for costs that chance has less say in. One for the rows' own errors steers around single rows."""
+"""A cover for each row's expected cost. A cover for the observed costs overfits: it steers around single outliers."""
 
 from dataclasses import replace
 
@@ -7,45 +7,46 @@ from torch import Tensor
 
 from torch_clr.losses import gram, quadratic_forms, solve
 from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.cover_goal import HARD, SHORTFALL, CoverGoal
 from torch_clr.search.design import Design
 from torch_clr.search.forest import expected_errors
-from torch_clr.search.local import HARD, CoverGoal, local_search
-from torch_clr.search.policy import SearchPolicy
+from torch_clr.search.local import local_search
+from torch_clr.search.objective import Fitted
 from torch_clr.search.problems import EXACT, Problems, first_least
 from torch_clr.support.records import take
 
-_OTHER_EQUATION = 3.0  # a guide with this many times the best one's error has another, and a mean would suit neither
-_ROWS = 100  # the covered rows at which `smooth_charge` holds as it is given
-_FEW_ROWS = 50  # with no more covered rows than this, their own costs would only lead a cover astray
-_PRIOR_ROWS = 0.1  # keeps the leverage finite in a direction that the covered rows lack
+_BANDWIDTH = 0.7  # thresholds are soft over this many times √N rows, so that none gains by hugging a costly region
+_FIT_VARIANCE = 7.0  # the factor on the variance of the fit at a row, which also stands for the bias of extrapolating
+_OBSERVED = 0.25  # the most that a row's observed cost counts beside its expected cost
+_FEW_ROWS = 100  # the number of covered rows at which it counts half of that, and the penalty holds as it is given
+_HEAVY_TAILS = 8.0  # the most that heavy tails multiply the penalty by
 
 
-def smoothed_cover(
-    problems: Problems, design: Design, guides: ConditionBatch, errors: Tensor, degree: float, policy: SearchPolicy
-) -> ConditionBatch:
-    """The (B, 1) cover for what the fits on (B, S) `guides`, with their `errors`, cost on average."""
-    covered = guides.rows(problems.ranked)
-    own, squares = problems.mean(errors, covered), problems.mean(errors.square(), covered)
-    share = (own <= _OTHER_EQUATION * own.amin(1, keepdim=True)).double()
-    share = share / share.sum(1, keepdim=True)
-    errors, blur = (share[:, None] @ errors)[:, 0], policy.blur * problems.rows.rsqrt()
+def smoothed_cover(problems: Problems, design: Design, fitted: Fitted, degree: float, penalty: float) -> ConditionBatch:
+    """The (B, 1) cover for the expected cost of the average of (B, S) `fitted` equations, from the best of them.
 
-    expected = expected_errors(problems.bins.softened(problems.ranked, blur)[0], errors, problems.weight, policy)
-    noise = (share * (squares - EXACT**2)).sum(1, keepdim=True).clamp(min=0)
-    risk = policy.risk * noise * _leverages(problems, design, covered).where(share[..., None] > 0, torch.inf).amin(1)
-    own_share = policy.own_share * (1 - _FEW_ROWS / (problems.mu * problems.rows)).clamp(min=0)[:, None]
-    costs = (expected.square() + risk) ** (degree / 2) * (1 - own_share) + errors**degree * own_share
+    A cost is the power `degree` of an error. The average of several equations' errors overfits less than any one.
+    """
+    covered, errors = fitted.covered, problems.capped(fitted.errors, fitted.covered)
+    means, squares = problems.mean(errors, covered), problems.mean(errors.square(), covered)
+    errors, bandwidth, count = errors.mean(1), _BANDWIDTH * problems.rows.rsqrt(), problems.mu * problems.rows
+    expected = expected_errors(problems.bins.softened(problems.ranked, bandwidth)[0], errors, problems.weight)
+    noise = (squares - EXACT**2).mean(1, keepdim=True).clamp(min=0)
+    variance = _FIT_VARIANCE * noise * _leverages(problems, design, covered).amin(1)
+    observed = _OBSERVED * (1 - _FEW_ROWS / 2 / count).clamp(min=0)[:, None]
+    costs = (expected.square() + variance) ** (degree / 2) * (1 - observed) + errors**degree * observed
 
-    # Where a few rows carry the error, a search gains much by luck. With many rows, the forest alone guards against it.
-    tails = ((share * squares / own.square()).sum(1) - 1).clamp(min=1).square().clamp(max=policy.heavy_tails)
-    asked = replace(problems, rows=problems.rows / tails.square() * (problems.mu * problems.rows / _ROWS).sqrt())
-    phases = [(policy.smooth_charge * degree / 2, stiffness) for stiffness in (policy.stiffness, HARD)]
-    starts, task = ConditionBatch.joined(guides, guides[:1].always_true()), CoverGoal(costs[:, None], phases, blur=blur)
-    found, values = local_search(asked, task, starts, torch.ones_like(starts.active[..., 0]), policy)
+    # Where a few rows carry the error, a literal gains more by chance, so the penalty grows with the square of the
+    # errors' relative variance. With many rows the forest alone guards against chance, and the penalty falls.
+    tails = ((squares / means.square()).mean(1) - 1).clamp(min=1).square().clamp(max=_HEAVY_TAILS)
+    problems = replace(problems, rows=problems.rows / tails.square() * (count / _FEW_ROWS).sqrt())
+    goal = CoverGoal(costs[:, None], penalty * degree / 2, bandwidth=bandwidth)
+    found, values = local_search(problems, goal, fitted.conditions, fitted.valid)
     found = take(found, first_least(values)[:, None])
     # With its thresholds hard again, it may fall a little short.
-    short = problems.mass(found.rows(problems.ranked)) < problems.needed[:, None]
-    return local_search(asked, CoverGoal(task.costs, phases[-1:], least_gain=torch.inf), found, short, policy)[0]
+    is_short = problems.mass(found.rows(problems.ranked)) < problems.needed[:, None] * (1 - SHORTFALL)
+    repair = replace(goal, phases=[HARD], least_gain=torch.inf, bandwidth=None)
+    return local_search(problems, repair, found, is_short)[0]
 
 
 def _leverages(problems: Problems, design: Design, covered: Tensor) -> Tensor:
@@ -53,4 +54,5 @@ def _leverages(problems: Problems, design: Design, covered: Tensor) -> Tensor:
     predictors = design.values[:, None, :, 1:]
     matrices = gram(predictors, covered * problems.weight[:, None])
     eye = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device).expand_as(matrices)
-    return quadratic_forms(predictors, solve(matrices + _PRIOR_ROWS * eye, eye)).clamp(min=0)
+    # A tenth of a row keeps the variance finite in a direction that the covered rows lack.
+    return quadratic_forms(predictors, solve(matrices + 0.1 * eye, eye)).clamp(min=0)

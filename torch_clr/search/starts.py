@@ -1,7 +1,7 @@
-"""Linear rules for the covers to start from."""
+"""The equations from which the covers start."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,14 +12,15 @@ from torch_clr.losses import TermLosses, gram, homogeneous, least_squares
 from torch_clr.search.design import Design
 from torch_clr.search.pairs import OCTILES, Pairs
 from torch_clr.search.policy import SearchPolicy
-from torch_clr.search.problems import Problems, distinct, first_least, some_rows
+from torch_clr.search.problems import Problems, distinct, first_least, ranking, some_rows
 from torch_clr.stages.list_regression import RegressionList
 from torch_clr.stages.polishing import Polishing
 from torch_clr.support.records import take
 
-_SHORTLIST, _SHORTLIST_ROWS = 100, 1000
+_LIST_TERMS = 16  # the terms that list regression gets
+_SHORTLIST, _SHORTLIST_ROWS = 100, 1000  # varied terms are chosen among so many, by their overlap on so many rows
 _TRIMMED_ROWS, _TRIMMING_STEPS = 500, 4
-_GROUP_COLUMNS = 2
+_GROUP_COLUMNS = 2  # the columns with the most categories, in which shared equations are looked for
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +33,9 @@ class Starts:
     listed: RegressionList
 
     @classmethod
-    def none(cls, like: Tensor) -> "Starts":
-        points = like[:, :0]
+    def none(cls, design: Design) -> "Starts":
+        """No start, and no list."""
+        points = design.values[:, :0, 1:]
         return cls(points, points[..., 0].bool(), points[..., 0].long(), RegressionList.left_out(points))
 
 
@@ -41,36 +43,38 @@ def find_starts(
     problems: Problems,
     design: Design,
     pairs: Pairs,
-    order: Tensor,
+    ratings: Tensor,
     policy: SearchPolicy,
     own: bool,
     list_regression: Callable[[TermLosses, Tensor], RegressionList] | None,
 ) -> Starts:
-    """Algorithm 4's list on a varied handful of the terms, in `order`; and with `own`, fits that need no SDP."""
-    places, real, sketch = _varied_terms(problems, pairs, order, policy.list_terms)
-    losses = design.losses(problems.weight, pairs.rows(places, slice(None)) & real[..., None])
-    fits = losses.least_squares()
-    sources, listed = [(fits[:, :0], real[:, :0])], RegressionList.left_out(fits)
+    """With `own`, fits on terms and on groups of rows; and the list of Algorithm 4, on some well-rated terms."""
+    starts, order = Starts.none(design), ranking(ratings)
+    sources, real = [(starts.points, starts.valid)], torch.ones_like(order[:, :1], dtype=torch.bool)
     if own and policy.term_points:
-        unlike, mask = distinct(*sketch, real, 0.2, policy.term_points)
-        sources.append((take(fits, unlike), mask))
+        places, valid = (
+            (order[:, :1], real)
+            if policy.term_points == 1
+            else _varied_terms(problems, pairs, order, policy.term_points)
+        )
+        sources.append((design.losses(problems.weight, pairs.rows(places, slice(None))).least_squares(), valid))
     if own and policy.trimmed_terms:
-        sources.append((_trimmed_fit(problems, design, pairs, order, policy.trimmed_terms), real[:, :1]))
+        sources.append((_trimmed_fit(problems, design, pairs, order, policy.trimmed_terms), real))
     if own and policy.group_points:
         sources.append(_group_fits(problems, design, policy.group_points))
     if list_regression is not None:
+        places, valid = _varied_terms(problems, pairs, order, _LIST_TERMS)
+        losses = design.losses(problems.weight, pairs.rows(places, slice(None)) & valid[..., None])
         listed = list_regression(losses, problems.needed.minimum(losses.sizes.sum(-1)))
-        more = max(policy.list_points - listed.valid.shape[1], 0)
-        points, valid = pad(listed.points, (0, 0, 0, more)), pad(listed.valid, (0, more))
-        sources.append((points[:, : policy.list_points], valid[:, : policy.list_points]))
+        # Its first equation, if the list has any.
+        sources.append((pad(listed.points, (0, 0, 0, 1))[:, :1], pad(listed.valid, (0, 1))[:, :1]))
+        starts = replace(starts, terms=places, listed=listed)
     points, valid = (torch.cat(each, 1) for each in zip(*sources, strict=True))
-    return Starts(points, valid, places, listed)
+    return replace(starts, points=points, valid=valid)
 
 
-def _varied_terms(
-    problems: Problems, pairs: Pairs, order: Tensor, count: int
-) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
-    """The (B, count) places of good terms that are no near copies; their mask; and some of their rows, with weights."""
+def _varied_terms(problems: Problems, pairs: Pairs, order: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The (B, count) places of good terms whose rows differ widely, and the mask of the real ones."""
     # Ever wider steps down the ranking reach past the many variants of the best terms.
     usable = pairs.error.isfinite().sum(-1, keepdim=True)
     steps = torch.linspace(0, 1, _SHORTLIST, dtype=torch.float64, device=order.device)
@@ -78,7 +82,7 @@ def _varied_terms(
     some = some_rows(problems.weight.shape[1], _SHORTLIST_ROWS, order.device)
     covered, weight = pairs.rows(shortlist, some), problems.weight[:, some]
     places, real = distinct(covered, weight, shortlist >= 0, 0.5, count)
-    return shortlist.gather(1, places), real, (picked(covered, places), weight)
+    return shortlist.gather(1, places), real
 
 
 def _trimmed_fit(problems: Problems, design: Design, pairs: Pairs, order: Tensor, most: int) -> Tensor:

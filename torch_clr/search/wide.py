@@ -31,10 +31,10 @@ def kept_columns(
     summed: Tensor,
     least_share: Tensor,
     rate: Callable[[Pairs], Tensor],
-    owed: Tensor,
+    required: Tensor,
     most: int,
 ) -> Tensor:
-    """The places of at most `most` of the (B, C, N) columns, in order of their best literal. Those `owed` are kept."""
+    """The places of `most` of the (B, C, N) columns, in order of their best literal. The `required` ones are kept."""
     some = some_rows(weight.shape[-1], _ROWS, weight.device)
     weight, summed = weight[:, some], summed[:, some]
     step = max(block_size(_BLOCK, weight.device) // (len(weight) * max(len(some), 2 * OCTILES * summed.shape[-1])), 1)
@@ -46,7 +46,7 @@ def kept_columns(
         levels.append(ranked.levels)
     order, counts = ranking(torch.cat(best, 1)), torch.cat(levels, 1)
     turn = counts.argsort(dim=-1, descending=True, stable=True).argsort(-1)
-    claim = (2 * owed + ((turn < _MANY_LEVELS) & (counts > OCTILES))).gather(1, order)
+    claim = (2 * required + ((turn < _MANY_LEVELS) & (counts > OCTILES))).gather(1, order)
     return order.gather(1, claim.argsort(dim=-1, descending=True, stable=True)[:, :most].sort(-1).values)
 
 
