@@ -92,8 +92,8 @@ def test_the_query_gives_what_predict_does(cli, fitted, shops):
 
 def test_the_demo_finds_the_tariff(cli, tmp_path):
     run = cli("demo", "--json", "--data", tmp_path / "rentals.csv")
-    tariff = {"area": 9.5, "rooms": 40, "distance": -12, "age": 0}
-    assert rule_of(run)["coef"] == pytest.approx(tariff, rel=0.1, abs=0.2)
+    tariff = {"area": 9.5, "rooms": 40, "distance": -12}
+    assert {name: coef for name, coef in rule_of(run)["coef"].items() if coef} == pytest.approx(tariff, rel=0.1)
     assert rule_of(run)["condition"] == "(age > 40 and lift == False) or district == 'campus'"
     assert json.loads(run.out)["held_out"]["verdict"] == "beats_global"
     assert pd.read_csv(tmp_path / "rentals.csv").shape == clr.datasets.rentals().shape

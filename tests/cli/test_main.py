@@ -15,6 +15,7 @@ from torch_clr.cli import main
 from torch_clr.cli.messages import text_of
 from torch_clr.support.files import replacing
 from torch_clr.support.notices import ArgumentError
+from torch_clr.tabular.model.fitted import Model
 
 
 def test_help_loads_no_heavy_library():
@@ -24,6 +25,16 @@ def test_help_loads_no_heavy_library():
     assert "--target" in result.stdout
     assert "argparse" in loaded
     assert not loaded & {"torch", "pandas", "numpy"}
+
+
+def test_show_and_predict_load_only_what_they_need(fitted):
+    program = (
+        "import sys; from torch_clr.cli import main; main(['show', sys.argv[1]]); main(['predict', *sys.argv[1:]])"
+    )
+    command = [sys.executable, "-c", f"{program}; print(*sys.modules)", fitted.model, fitted.table]
+    loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert "torch" in loaded
+    assert not loaded & {"sklearn", "scipy", "matplotlib", "sqlglot", "sympy", "torch._dynamo"}
 
 
 def test_version(cli):
@@ -49,7 +60,10 @@ def test_version(cli):
         ("fit TABLE --target sales --out same --report ./same", "overwrite"),
         ("fit header.csv --target sales", "header.csv: there are no rows"),
         ("fit stray.csv --target sales --ignore shop", "stray.csv: column 'size', row 3: 'big'"),
-        ("fit stray.csv --target shop --ignore size", "row 1: 'a' is not a number"),
+        ("fit stray.csv --target shop --ignore size --family poisson", "row 1: 'a' is not a number"),
+        ("segment stray.csv --target shop --ignore size --log", "holds labels, and --log is for numbers"),
+        ("segment TABLE --target sales --exposure staff --ignore shop", "it needs a --family such as poisson"),
+        ("segment TABLE --target sales --family poisson --ignore shop", "must be zero or more"),
         ("predict TABLE TABLE", "not a saved model"),
         ("predict MODEL header.csv", "did you mean 'sizes'?"),
         ("show MODEL --dialect duckdb", "goes with --sql"),
@@ -83,12 +97,12 @@ def test_a_closed_pipe_is_quiet(fitted, monkeypatch, capsys):
 
 
 def test_ctrl_c_is_quiet_and_keeps_the_old_file(cli, fitted, tmp_path, monkeypatch, small_chunks):
-    def interrupt_later(self, frame):
+    def interrupt_later(self, frame, exposure, read=Model.read):
         if frame.index[0] > 1:
             raise KeyboardInterrupt
-        return frame["size"].to_numpy()
+        return read(self, frame, exposure)
 
-    monkeypatch.setattr(clr.ConditionalRegressor, "predict", interrupt_later)
+    monkeypatch.setattr(Model, "read", interrupt_later)
     (tmp_path / "out.csv").write_text("old")
     run = cli("predict", fitted.model, fitted.table, "--out", tmp_path / "out.csv")
     assert (run.status, run.err) == (130, "")
@@ -97,12 +111,12 @@ def test_ctrl_c_is_quiet_and_keeps_the_old_file(cli, fitted, tmp_path, monkeypat
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 def test_sigterm_leaves_no_partial_file(cli, fitted, tmp_path, monkeypatch, small_chunks):
-    def terminate_later(self, frame):
+    def terminate_later(self, frame, exposure, read=Model.read):
         if frame.index[0] > 1:
             signal.raise_signal(signal.SIGTERM)
-        return frame["size"].to_numpy()
+        return read(self, frame, exposure)
 
-    monkeypatch.setattr(clr.ConditionalRegressor, "predict", terminate_later)
+    monkeypatch.setattr(Model, "read", terminate_later)
     assert cli("predict", fitted.model, fitted.table, "--out", tmp_path / "out.csv").status == 143
     assert not list(tmp_path.iterdir())
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
@@ -128,6 +142,8 @@ def test_output_is_utf8_in_any_locale(fitted, tmp_path, monkeypatch):
 
 def test_the_manual_names_every_flag_and_no_other(cli):
     manual = Path(__file__).parents[2].joinpath("docs", "command-line.md").read_text(encoding="utf-8")
-    helps = "".join(cli(command, "--help").out for command in ("demo", "fit", "predict", "evaluate", "show", "explain"))
+    helps = "".join(
+        cli(command, "--help").out for command in ("demo", "fit", "segment", "predict", "evaluate", "show", "explain")
+    )
     flags = re.compile(r"(?m)(?<=[ `])--[a-z]+(?:-[a-z]+)*(?=[ `,])")
     assert set(flags.findall(manual)) == set(flags.findall(helps))

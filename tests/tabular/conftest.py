@@ -10,7 +10,7 @@ import pytest
 from torch_clr import Split
 from torch_clr.tabular import ConditionalRegressor
 from torch_clr.tabular.fitting import rule_search
-from torch_clr.tabular.model.segment import Segment
+from torch_clr.tabular.model.coded_rule import Segment
 
 AWKWARD_NAMES = {"size": 'size "m²" <= 3', "city": "owner's city", "flag": "and", "day": "a`b", "depth": 7}
 

@@ -37,7 +37,8 @@ def table(kind, seed=0, rows=700):
     frame = pd.DataFrame(random.uniform(-2, 2, (rows, 3)), columns=list("abc")).assign(
         town=random.choice(list("pq"), rows)
     )
-    linear, years = np.where(frame.a > 0, frame.b, -frame.b) + 0.5 * (frame.town == "q").to_numpy(), random.uniform(0.5, 3, rows)
+    linear = np.where(frame.a > 0, frame.b, -frame.b) + 0.5 * (frame.town == "q").to_numpy()
+    years = random.uniform(0.5, 3, rows)
     if kind in ("poisson", "gamma", "tweedie"):
         counts = random.poisson(np.exp(linear) * years)
         targets = {

@@ -10,7 +10,7 @@ from torch_clr.cli import fit
 from torch_clr.cli.outputs import check_outputs, check_suffix, write_table
 from torch_clr.cli.parser import build_parser
 
-_FLAGS = ["--target", "rent", "--mu", "0.4"]
+_FLAGS = ["--target", "rent", "--mu", "0.4", "--select"]
 _INTRODUCTION = f"""\
 The table is simulated. Rents follow the tariff 180 + 9.5 * area + 40 * rooms - 12 * distance on the campus,
 and in buildings over 40 years old without a lift. Elsewhere they are irregular. The search is told none of this.
@@ -27,4 +27,4 @@ def run(arguments: Namespace) -> None:
         path = arguments.data or str(Path(folder, "rentals.csv"))
         write_table(iter([datasets.rentals()]), path)
         defaults = build_parser().parse_args(["fit", *_FLAGS, "--", path])
-        fit.run(Namespace(**vars(defaults) | vars(arguments)))
+        fit.run(Namespace(**vars(defaults) | vars(arguments) | {"command": "fit"}))

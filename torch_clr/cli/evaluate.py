@@ -6,9 +6,10 @@ from pathlib import Path
 import pandas as pd
 
 from torch_clr.cli.messages import notice
-from torch_clr.cli.opening import find_column, model_chunks, opened
+from torch_clr.cli.opening import exposure_column, find_column, model_chunks, opened
 from torch_clr.cli.outputs import check_outputs, print_json
 from torch_clr.cli.reading.table import Table
+from torch_clr.cli.training_rows import is_given
 from torch_clr.data.reservoir import Reservoir
 from torch_clr.tabular.coding.spelling import TextKind
 from torch_clr.tabular.estimators.conditional import ConditionalRegressor
@@ -19,15 +20,24 @@ def run(arguments: Namespace) -> None:
     check_outputs({"--report": arguments.report}, [arguments.model, arguments.table])
     estimator = ConditionalRegressor.load(arguments.model)
     model, (within, is_percentage) = estimator.model_, arguments.within or (None, False)
-    if is_percentage and model.scale != "log":
+    if is_percentage and not model.family.has_relative_errors:
         raise ValueError(f"--within is an amount of {model.target} here: a percentage needs a model fitted with --log")
     target = arguments.actual or model.target
+    arguments.exposure = exposure_column(arguments, model)
     with opened(arguments, model) as table:
         rows = _labelled_rows(table, model, target, arguments)
-        weight, groups, time = (name and rows[name] for name in (arguments.weight, arguments.group, arguments.time))
+        roles = arguments.weight, arguments.group, arguments.time, arguments.exposure
+        weight, groups, time, exposure = (name and rows[name] for name in roles)
         frame = rows[list(model.names)]
         evaluation = estimator.evaluate(
-            frame, rows[target], weight, groups=groups, time=time, level=arguments.level, within=within
+            frame,
+            rows[target],
+            weight,
+            groups=groups,
+            time=time,
+            exposure=exposure,
+            level=arguments.level,
+            within=within,
         )
     if arguments.report:
         from torch_clr.tabular.present.report import write_report
@@ -47,7 +57,8 @@ def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace
         ("--group", arguments.group, "text"),
         ("--time", arguments.time, None),
         ("--weight", arguments.weight, "number"),
-        ("the target", target, "number"),
+        ("--exposure", arguments.exposure, "number"),
+        ("the target", target, "text" if model.classes else "number"),
     ]
     for role, name, kind in roles:
         if name is not None:
@@ -55,7 +66,7 @@ def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace
             extra[name] = kind or table.infer_kinds([spelled])[spelled]
     reservoir, read, kept = Reservoir(arguments.sample_rows, 0, pd.DataFrame.take, pd.concat), 0, 0
     for _, frame in model_chunks(table, model, extra, every=True):
-        labelled = frame[frame[target].notna()]
+        labelled = frame[is_given(frame[target], model.classes or ())]
         read, kept = read + len(frame), kept + len(labelled)
         reservoir.add(labelled)
     if not kept:

@@ -71,7 +71,8 @@ def _long_form(estimator: ConditionalRegressor, frame: pd.DataFrame) -> pd.DataF
 
 def _as_text(estimator: ConditionalRegressor, row: pd.DataFrame) -> str:
     explanation, segment = estimator.explain(row)[0], estimator.segment_of(row)[0]
-    source = "the global fit" if segment < 0 else "the rule" if len(estimator.rules_) == 1 else f"rule {segment + 1}"
+    own = f"{'segment' if estimator.model_.covers_all else 'rule'} {segment + 1}"
+    source = "the equation for the other rows" if segment < 0 else "the rule" if len(estimator.rules_) == 1 else own
     table = [["column", "cell", *_PARTS]]
     for _, name, *parts, _, _ in _long_form(estimator, row).sort_values("shapley", key=abs, ascending=False).to_numpy():
         table.append([name, cell_text(row[name].iloc[0]), *(number_text(part, signed=True) for part in parts)])

@@ -21,7 +21,8 @@ from tqdm import tqdm
 from torch_clr.cli.messages import flag_of, notice, text_of
 from torch_clr.cli.reading.options import ReadOptions
 from torch_clr.cli.reading.table import Table
-from torch_clr.tabular.coding.labels import missing_cells, unknown_column
+from torch_clr.support.quoting import unknown_column
+from torch_clr.tabular.coding.labels import missing_cells
 from torch_clr.tabular.coding.spelling import TextKind, tidy
 
 if TYPE_CHECKING:
@@ -104,6 +105,13 @@ def model_chunks(
 
     rest = chunks()
     return chain([next(rest)], rest)
+
+
+def exposure_column(arguments: Namespace, model: "Model") -> str | None:
+    """The column of new rows that holds their exposure, if the model needs one."""
+    if model.exposure == "" and not arguments.exposure:
+        raise ValueError("the model was fitted with an exposure that had no name: give its column with --exposure")
+    return arguments.exposure or model.exposure
 
 
 def reading_of(table: Table) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from torch_clr.cli.flag_types import count, proportion, share, tolerance
 from torch_clr.cli.reading.flags import add_reading
 
 _TABLE = "a CSV, Parquet, Excel, Stata, SPSS or ARFF file, or - for standard input"
-_MODEL = "a model saved by fit --out"
+_EXPOSURE = "the exposure, if its name is not as in training"
+_MODEL = "a model saved by fit --out or segment --out"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, text, add_flags in [
         ("demo", "fit a simulated table of rents", _demo),
         ("fit", "find a rule in a table", _fit),
+        ("segment", "split all the rows of a table into segments, each with its own equation", _segment),
         ("predict", "add a saved model's predictions to a table", _predict),
         ("evaluate", "measure a saved model on new rows that have the target", _evaluate),
         ("show", "print a saved model, in words or as SQL", _show),
@@ -42,64 +44,95 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 
 
 def _fit(parser: argparse.ArgumentParser) -> None:
+    question, held_out, search = _add_fitting(parser)
+    question.add_argument("--mu", type=share(1), default=0.5, help="the least share of the rows to cover (default 0.5)")
+    text = "look for the rows with the least error, or for those that gain most from their own equation (default error)"
+    question.add_argument("--objective", choices=["error", "gain"], default="error", help=text)
+    text = "let each equation choose a few predictors among the numbers, categories, logarithms and bends"
+    question.add_argument("--select", action="store_true", help=text)
+    text = "predict the other rows by one equation for all rows, or by one of their own (default global)"
+    question.add_argument("--outside", choices=["global", "rest"], default="global", help=text)
+    text = "in place of --mu: the widest rule that predicts this closely, such as 500, or 10%%, which implies --log"
+    question.add_argument("--within", type=tolerance, metavar="AMOUNT", help=text)
+    text = "the share of new rows that must be so close"
+    question.add_argument("--reliability", type=proportion, metavar="SHARE", help=text)
+    text = "of the certificate for --within (default 0.95)"
+    question.add_argument("--confidence", type=proportion, default=0.95, metavar="SHARE", help=text)
+    text = 'your own condition, such as "age > 40", in place of the search'
+    question.add_argument("--where", metavar="CONDITION", help=text)
+    text = "repeat the search on this many resamples, to see how stable the rule is"
+    held_out.add_argument("--resamples", type=count(2), metavar="N", help=text)
+    _add_count(search, "--k", 1, 3, "the most literals in a term")
+    _add_count(search, "--max-terms", 1, 4, "the most terms in a condition")
+    _add_count(search, "--segments", 1, 1, "the most rules: each is fitted to the rows that those before it leave")
+    search.add_argument("--solver", choices=["native", "cvxpylayers"], default="native", help="the SDP back end")
+    add_reading(parser)
+
+
+def _segment(parser: argparse.ArgumentParser) -> None:
+    question, _, _ = _add_fitting(parser)
+    _add_count(question, "--max-segments", 1, 6, "the most segments; held-out rows decide how many there are")
+    text = "give each equation all the plain predictors, in place of a chosen few"
+    question.add_argument("--all-predictors", action="store_true", help=text)
+    add_reading(parser)
+
+
+def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsContainer, ...]:
+    """The flags that `fit` and `segment` share. Returns the groups for the question, the figures and the search."""
     parser.add_argument("table", metavar="TABLE", help=_TABLE)
-    parser.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
-    parser.add_argument("--mu", type=share(1), default=0.5, help="the least share of the rows to cover (default 0.5)")
+    parser.add_argument(
+        "--target", required=True, metavar="COLUMN", help="the column to predict: numbers, or two labels"
+    )
     _add_fit_outputs(parser)
 
-    group = parser.add_argument_group("columns")
+    columns = parser.add_argument_group("columns")
     for flag, text in [
-        ("--condition-on", "the columns that the condition may use (default: all)"),
-        ("--regress-on", "the columns of the equation (default: the numeric ones)"),
+        ("--condition-on", "the columns that a condition may use (default: all)"),
+        ("--regress-on", "the columns of the equations (default: the numeric ones, or all where they select)"),
         ("--ignore", "columns to leave out"),
         ("--text", "read these columns as categories"),
         ("--number", "read these columns as numbers"),
     ]:
-        group.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLUMN", help=text)
-    group.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
+        columns.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLUMN", help=text)
+    columns.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
+    text = "for counts and amounts, a column that each prediction is proportional to, such as years of cover"
+    columns.add_argument("--exposure", metavar="COLUMN", help=text)
 
-    group = parser.add_argument_group("the question")
-    group.add_argument("--log", action="store_true", help="fit the target's logarithm, so that errors are relative")
-    text = "look for the rows with the least error, or for those that gain most from their own equation (default error)"
-    group.add_argument("--objective", choices=["error", "gain"], default="error", help=text)
-    group.add_argument("--max-predictors", type=count(0), metavar="N", help="the most slopes in an equation")
-    text = "in place of --mu: the widest rule that predicts this closely, such as 500, or 10%%, which implies --log"
-    group.add_argument("--within", type=tolerance, metavar="AMOUNT", help=text)
-    group.add_argument(
-        "--reliability", type=proportion, metavar="SHARE", help="the share of new rows that must be so close"
+    question = parser.add_argument_group("the question")
+    families = ["normal", "lognormal", "binary", "poisson", "gamma", "tweedie"]
+    question.add_argument(
+        "--family", choices=families, help="the kind of target (default normal, or binary for labels)"
     )
-    text = "of the certificate for --within (default 0.95)"
-    group.add_argument("--confidence", type=proportion, default=0.95, metavar="SHARE", help=text)
-    group.add_argument(
-        "--where", metavar="CONDITION", help='your own condition, such as "age > 40", in place of the search'
-    )
+    question.add_argument("--log", action="store_true", help="fit the target's logarithm, so that errors are relative")
+    question.add_argument("--max-predictors", type=count(0), metavar="N", help="the most slopes in an equation")
+    text = "let a selected equation read its predictors beyond the range that it was fitted on"
+    question.add_argument("--extrapolate", action="store_true", help=text)
+    text = "how an equation is fitted, in place of the default fit"
+    question.add_argument("--fitter", choices=["least-squares", "ridge", "median"], help=text)
 
-    group = parser.add_argument_group("held-out figures")
-    _add_relations(group)
-    text = "keep this share of the rows back from the search, and test the final rule on them"
-    group.add_argument("--confirm", type=proportion, metavar="SHARE", help=text)
-    text = "repeat the search on this many resamples, to see how stable the rule is"
-    group.add_argument("--resamples", type=count(2), metavar="N", help=text)
+    held_out = parser.add_argument_group("held-out figures")
+    _add_relations(held_out)
+    _add_count(held_out, "--folds", 2, 5, "the folds of the held-out figures; each repeats the search")
+    text = "keep this share of the rows back from the search, and test the final model on them"
+    held_out.add_argument("--confirm", type=proportion, metavar="SHARE", help=text)
+    held_out.add_argument("--quick", action="store_true", help="search once: no held-out figures, verdict or intervals")
 
-    group = parser.add_argument_group("the search")
-    for flag, least, default, text in [
-        ("--k", 1, 3, "the most literals in a term"),
-        ("--max-terms", 1, 4, "the most terms in a condition"),
-        ("--segments", 1, 1, "the most rules: each is fitted to the rows that those before it leave"),
-        ("--folds", 2, 5, "the folds of the held-out figures; each repeats the search"),
-        ("--sample-rows", 100, 50_000, "a longer table is searched on a sample of this size, and refitted on all rows"),
-        ("--seed", 0, 0, "the same seed gives the same rule"),
-    ]:
-        group.add_argument(flag, type=count(least), default=default, metavar="N", help=f"{text} (default {default})")
-    group.add_argument("--quick", action="store_true", help="search once: no held-out figures, verdict or intervals")
-    group.add_argument("--solver", choices=["native", "cvxpylayers"], default="native", help="the SDP back end")
-    add_reading(parser)
+    search = parser.add_argument_group("the search")
+    text = "a longer table is searched on a sample of this size, and refitted on all rows"
+    _add_count(search, "--sample-rows", 100, 50_000, text)
+    _add_count(search, "--seed", 0, 0, "the same seed gives the same model")
+    return question, held_out, search
+
+
+def _add_count(parser: argparse._ActionsContainer, flag: str, least: int, default: int, text: str) -> None:
+    parser.add_argument(flag, type=count(least), default=default, metavar="N", help=f"{text} (default {default})")
 
 
 def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("table", metavar="TABLE", help=_TABLE)
     parser.add_argument("--level", type=share(0.99), default=0.9, help="the level of the intervals (default 0.9)")
+    parser.add_argument("--exposure", metavar="COLUMN", help=_EXPOSURE)
     _add_table_outputs(parser)
     add_reading(parser)
 
@@ -111,6 +144,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
         "--target", dest="actual", metavar="COLUMN", help="the target, if its name is not as in training"
     )
     parser.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
+    parser.add_argument("--exposure", metavar="COLUMN", help=_EXPOSURE)
     _add_relations(parser)
     parser.add_argument("--level", type=share(0.99), default=0.9, help="the level of the intervals (default 0.9)")
     text = "also count the rows that are predicted this closely: 500, or 10%% for a model fitted with --log"

@@ -1,37 +1,50 @@
-"""`torch-clr predict`."""
+"""`torch-clr predict`. It reads the model without its estimator, which would load scikit-learn."""
 
 from argparse import Namespace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from torch_clr.cli.messages import notice
-from torch_clr.cli.opening import model_chunks, opened
+from torch_clr.cli.opening import exposure_column, model_chunks, opened
 from torch_clr.cli.outputs import check_outputs, check_table_output, fresh_names, write_table
-from torch_clr.tabular.estimators.conditional import ConditionalRegressor
+from torch_clr.tabular.model import saved
+from torch_clr.tabular.model.fitted import Model
 
 
 def run(arguments: Namespace) -> None:
     check_table_output(arguments.out, arguments.json)
     check_outputs({"--out": arguments.out}, [arguments.model, arguments.table])
-    estimator = ConditionalRegressor.load(arguments.model)
-    if estimator.figures_ is None:
+    parameters, model = saved.load(arguments.model)
+    if model.figures is None and not model.family.has_events:
         notice("the intervals are empty, as the model has no held-out figures: fit without --quick")
-    with opened(arguments, estimator.model_) as table:
-        labels = ["prediction", "prediction_low", "prediction_high", "covered"]
-        names = fresh_names(labels + ["segment"] * (len(estimator.rules_) > 1), table.names)
-        names += fresh_names(["unusual"], table.names)
-        chunks = (
-            pd.concat([cells, _predictions(estimator, frame, arguments.level, names)], axis=1)
-            for cells, frame in model_chunks(table, estimator.model_)
-        )
-        write_table(chunks, arguments.out, arguments.json, table.sep, table.point)
+    exposure = exposure_column(arguments, model)
+    with opened(arguments, model) as table:
+
+        def with_predictions(cells: pd.DataFrame, frame: pd.DataFrame) -> pd.DataFrame:
+            columns = _predictions(model, frame, exposure, arguments.level, parameters.predicts_outside)
+            names = fresh_names(list(columns)[:-1], table.names) + fresh_names(list(columns)[-1:], table.names)
+            return pd.concat(
+                [cells, pd.DataFrame(dict(zip(names, columns.values(), strict=True)), frame.index)], axis=1
+            )
+
+        chunks = model_chunks(table, model, {exposure: "number"} if exposure else None)
+        write_table((with_predictions(*each) for each in chunks), arguments.out, arguments.json, table.sep, table.point)
 
 
-def _predictions(estimator: ConditionalRegressor, frame: pd.DataFrame, level: float, names: list[str]) -> pd.DataFrame:
-    segment = pd.Series(estimator.segment_of(frame) + 1, frame.index, "Int64")
-    has_intervals = estimator.figures_ is not None
-    interval = estimator.predict_interval(frame, level) if has_intervals else np.full((len(frame), 2), np.nan)
-    columns = [estimator.predict(frame), *interval.T, (segment > 0).astype(bool)]
-    columns += [segment.where(segment > 0)] * (len(estimator.rules_) > 1) + [estimator.unusual(frame)]
-    return pd.DataFrame(dict(zip(names, columns, strict=True)), index=frame.index)
+def _predictions(
+    model: Model, frame: pd.DataFrame, exposure: str | None, level: float, predicts_outside: bool
+) -> dict[str, Any]:
+    rows = model.read(frame, exposure and frame[exposure])
+    covered = rows.rule >= 0
+    columns: dict[str, Any] = {"prediction": np.where(covered | predicts_outside, model.in_units(rows.value), np.nan)}
+    if model.classes is not None:
+        columns["label"] = np.array(model.classes, object)[(rows.value > 0).astype(int)]
+    if not model.family.has_events:
+        bounds = np.full((len(frame), 2), np.nan) if model.figures is None else model.bounds(rows, level)
+        columns |= {"prediction_low": bounds[:, 0], "prediction_high": bounds[:, 1]}
+    columns["covered"] = covered
+    if len(model.rules) > 1 or model.covers_all:
+        columns["segment"] = pd.Series(rows.rule + 1, frame.index, "Int64").where(covered)
+    return columns | {"unusual": model.oddness(rows) > 1}

@@ -1,7 +1,7 @@
 """The columns and the rows of a file that `fit` uses."""
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import pandas as pd
 
@@ -10,9 +10,19 @@ from torch_clr.cli.opening import find_column
 from torch_clr.cli.reading.layout import is_unnamed
 from torch_clr.cli.reading.table import Table
 from torch_clr.data.reservoir import Reservoir
-from torch_clr.tabular.coding.spelling import TextKind
+from torch_clr.tabular.coding.spelling import MARKERS, TextKind
 
 _REPORT_ROWS = 2000
+# A target with more kinds of text than this is taken for numbers that are badly written, and not for labels.
+_MOST_LABELS = 20
+
+
+def is_given(target: pd.Series, labels: Collection[object]) -> pd.Series:
+    """The rows that have a target. Among labels, a marker such as NA is missing unless it is one of the `labels`."""
+    if not labels:
+        return target.notna()
+    markers = [cell for cell in target.dropna().unique() if str(cell).lower() in MARKERS and cell not in labels]
+    return target.notna() & ~target.isin(markers)
 
 
 class TrainingRows:
@@ -21,9 +31,9 @@ class TrainingRows:
     def __init__(self, table: Table, arguments: Namespace) -> None:
         self.table = table
         self.target = find_column(arguments.target, table, "--target")
-        self.weight, self.group, self.time = (
+        self.weight, self.group, self.time, self.exposure = (
             None if (name := getattr(arguments, key)) is None else find_column(name, table, flag_of(key))
-            for key in ("weight", "group", "time")
+            for key in ("weight", "group", "time", "exposure")
         )
         self.chosen = {
             key: [find_column(name, table, flag_of(key)) for name in getattr(arguments, key)]
@@ -31,8 +41,10 @@ class TrainingRows:
         }
         self._refuse_conflicts()
         forced: dict[str, TextKind] = dict.fromkeys(self.chosen["text"], "text")
-        forced |= dict.fromkeys([*self.chosen["number"], self.target, self.weight or self.target], "number")
-        names = self._used_names(arguments.where or "")
+        self.labels = self._labels(arguments)
+        forced |= dict.fromkeys(filter(None, [*self.chosen["number"], self.weight, self.exposure]), "number")
+        forced[self.target] = "text" if self.labels else "number"
+        names = self._used_names(getattr(arguments, "where", None) or "")
         if self.group is not None and self.group not in self.chosen["regress_on"]:
             forced.setdefault(self.group, "text")
         inferred = table.infer_kinds(name for name in names if name not in forced)
@@ -41,22 +53,35 @@ class TrainingRows:
         self._is_first_pass = True
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
-        # As categories, cells such as "1" and "2" are not taken for numbers after all.
-        categories = {name: "category" for name, kind in self.kinds.items() if kind == "text"}
         reservoir, read, kept = Reservoir[pd.DataFrame](_REPORT_ROWS, 0, pd.DataFrame.take, pd.concat), 0, 0
         for _, values in self.table.chunks(self.kinds):
-            has_target = values[self.target].notna()
+            has_target = is_given(values[self.target], self.labels)
             rows = values if has_target.all() else values[has_target]
             read, kept = read + len(values), kept + len(rows)
             if self._is_first_pass and len(rows):
                 reservoir.add(rows)
-            yield rows.astype(categories)
+            yield rows
         if not kept:
             raise ValueError(f"the target {self.target!r} is missing in every row" if read else "there are no rows")
         if self._is_first_pass and kept < read:
             notice(f"left out {read - kept:,} of {read:,} rows, in which the target {self.target!r} is missing")
         if self._is_first_pass:
             self.sample, self._is_first_pass = reservoir.sample(), False
+
+    def _labels(self, arguments: Namespace) -> list[str]:
+        """Those of the first chunk, if the target holds labels and not numbers."""
+        if self.target in self.chosen["number"] or arguments.family not in (None, "binary"):
+            return []
+        is_told = self.target in self.chosen["text"]
+        if not is_told and self.table.infer_kinds([self.target])[self.target] not in ("text", "boolean"):
+            return []
+        cells, values = next(iter(self.table.chunks({self.target: "text"})))
+        found = pd.Series(values[self.target].dropna().unique(), dtype=object)
+        # `fit` has always taken a column that is stored as true and false for the numbers 1 and 0.
+        is_stored = cells[self.target].dtype.kind == "b" and arguments.command == "fit" and not arguments.family
+        are_numbers = is_stored or len(found) > _MOST_LABELS or pd.to_numeric(found, errors="coerce").notna().any()
+        words = found[~found.str.lower().isin(MARKERS)]
+        return [] if are_numbers and not is_told else list(words if len(words) > 1 else found)
 
     def _used_names(self, where: str) -> list[str]:
         """The columns to read. One that the fit cannot use is not parsed, so a stray cell in it does no harm."""
@@ -65,6 +90,7 @@ class TrainingRows:
             self.weight,
             self.group,
             self.time,
+            self.exposure,
             *self.chosen["condition_on"],
             *self.chosen["regress_on"],
         }
@@ -79,9 +105,17 @@ class TrainingRows:
 
     def _refuse_conflicts(self) -> None:
         given = self.chosen | {
-            key: [getattr(self, key)] if getattr(self, key) else [] for key in ("target", "weight", "group", "time")
+            key: [getattr(self, key)] if getattr(self, key) else []
+            for key in ("target", "weight", "group", "time", "exposure")
         }
-        pairs = [("text", "number"), ("text", "target"), ("text", "weight"), ("target", "weight")]
+        pairs = [
+            ("text", "number"),
+            ("text", "exposure"),
+            ("target", "exposure"),
+            ("ignore", "exposure"),
+            ("text", "weight"),
+            ("target", "weight"),
+        ]
         pairs += [("ignore", "target"), ("ignore", "weight"), ("target", "group"), ("target", "time")]
         pairs += [(role, use) for role in ("target", "weight", "ignore") for use in ("condition_on", "regress_on")]
         for first, second in pairs:

@@ -89,7 +89,7 @@ class Family:
 
         The curvature is that of half the deviance: its expected value, as in Fisher scoring, or the `observed` one.
         """
-        response = self.link(z).broadcast_to(torch.broadcast_shapes(linear.shape, z.shape))
+        response = torch.broadcast_tensors(self.link(z), linear)[0]
         return response, torch.ones_like(response)
 
     def check(self, z: Tensor, batch_dims: int = 0) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_clr.logic.values import EPOCH as EPOCH
 from torch_clr.logic.values import Value as Value
-from torch_clr.logic.values import days, level_text, to_moment
-from torch_clr.logic.values import iso_text as iso_text
+from torch_clr.logic.values import days, iso_text, level_text, to_moment
 from torch_clr.support.checks import require_count
 from torch_clr.support.quoting import unknown_column
+
+MAX_COLUMNS = 10_000  # that a search takes
 
 
 class Columns:

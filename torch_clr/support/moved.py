@@ -58,7 +58,7 @@ MOVED = {
     "tabular.schema": "tabular.coding.schema",
     "tabular.scoring": "tabular.validation.scoring",
     "tabular.selection": "tabular.coding.usable",
-    "tabular.sql": "tabular.model.sql",
+    "tabular.model.sql": "tabular.sql.query",
     "tabular.summary": "tabular.present.summary",
     "tabular.tally": "tabular.fitting.tally",
     "tabular.thresholds": "tabular.fitting.date_thresholds",
@@ -67,7 +67,7 @@ MOVED = {
     "tabular.estimator": "tabular.estimators.conditional",
     "tabular.evaluation": "tabular.present.evaluation",
     "tabular.parameters": "tabular.model.parameters",
-    "tabular.segment": "tabular.model.segment",
+    "tabular.segment": "tabular.model.coded_rule",
     "tabular.table_search": "tabular.fitting.table_search",
 }
 

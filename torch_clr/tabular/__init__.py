@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from torch_clr.tabular.model.measures import Figures as Figures
     from torch_clr.tabular.model.measures import HeldOut as HeldOut
     from torch_clr.tabular.model.rules import Rule as Rule
-    from torch_clr.tabular.model.sql import Sql as Sql
     from torch_clr.tabular.present.evaluation import Evaluation as Evaluation
     from torch_clr.tabular.present.plots import plot_coefficients as plot_coefficients
     from torch_clr.tabular.present.plots import plot_coverage_curve as plot_coverage_curve
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from torch_clr.tabular.present.plots import plot_predictions as plot_predictions
     from torch_clr.tabular.present.plots import plot_waterfall as plot_waterfall
     from torch_clr.tabular.present.report import write_report as write_report
+    from torch_clr.tabular.sql.query import Sql as Sql
     from torch_clr.tabular.validation.scoring import covered_score as covered_score
 
 _HOMES = {
@@ -28,7 +28,7 @@ _HOMES = {
     "Figures": "model.measures",
     "HeldOut": "model.measures",
     "Rule": "model.rules",
-    "Sql": "model.sql",
+    "Sql": "sql.query",
     "covered_score": "validation.scoring",
     "plot_coefficients": "present.plots",
     "plot_coverage_curve": "present.plots",

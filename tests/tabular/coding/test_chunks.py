@@ -7,7 +7,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 from torch_clr import ConditionalRegressor, FitWarning, Split
-from torch_clr.tabular.model.segment import Segment
+from torch_clr.tabular.model.coded_rule import Segment
 
 
 class Chunks:

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from torch_clr import ConditionalRegressor, Split
-from torch_clr.tabular.model.segment import Segment
+from torch_clr.tabular.model.coded_rule import Segment
 
 
 def check_by_hand(estimator, frame, by_hand):

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 from experiments.honest_figures import KINDS, Config, run_trial
 from torch_clr import ConditionalRegressor, FitWarning, Split
 from torch_clr.tabular.fitting import rule_search
-from torch_clr.tabular.model.segment import Segment
+from torch_clr.tabular.model.coded_rule import Segment
 from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
 
 SMALL = Config(tables=1, rows=400, fresh_rows=3000, mu=0.3, folds=3, confirm=0.25, level=0.9, seed=0)

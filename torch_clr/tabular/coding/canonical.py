@@ -11,7 +11,7 @@ import numpy as np
 from torch_clr.families import Family
 from torch_clr.logic.splits import Split
 from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
-from torch_clr.tabular.model.segment import Segment
+from torch_clr.tabular.model.coded_rule import Segment
 
 # Sort keys are rounded to this many decimals, so that the order of a sum can't break a tie.
 _DECIMALS = 9

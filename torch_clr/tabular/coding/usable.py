@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from torch_clr.pipeline.column_search import MAX_COLUMNS
+from torch_clr.logic.columns import MAX_COLUMNS
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.quoting import listing, unknown_column
 from torch_clr.tabular.coding.cells import as_text

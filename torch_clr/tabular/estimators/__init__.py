@@ -1,5 +1,6 @@
-"""The four scikit-learn estimators, over one base."""
+"""The four scikit-learn estimators, over one base. Any of them opens a model that another saved."""
 
-# Any of them opens a model that another saved, so all are defined together.
-from torch_clr.tabular.estimators import conditional as conditional
-from torch_clr.tabular.estimators import every_row as every_row
+from torch_clr.tabular.estimators.conditional import ConditionalClassifier, ConditionalRegressor
+from torch_clr.tabular.estimators.every_row import SegmentedClassifier, SegmentedRegressor
+
+__all__ = ["ConditionalClassifier", "ConditionalRegressor", "SegmentedClassifier", "SegmentedRegressor"]

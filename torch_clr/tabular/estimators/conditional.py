@@ -52,7 +52,7 @@ class OneRuleEstimator(RuleEstimator):
         model = self._fitted()
         if not -len(model.candidates) <= index < len(model.candidates):
             raise IndexError(f"there are {len(model.candidates)} candidates, counted from 0, got {index}")
-        chosen = replace(model, rules=(model.candidates[index],), rest=None, contrasts=())
+        chosen = replace(model, rules=(model.candidates[index],), rest=None, uncovered=None, contrasts=())
         chosen, other = replace(chosen, figures=None, stability=None, certificate=None), copy.copy(self)
         other.outside = "global" if self._predicts_outside else "nan"
         return other._adopt(replace(self._parameters, outside=other.outside), chosen, None)  # type: ignore[arg-type]

@@ -32,9 +32,9 @@ from torch_clr.tabular.model.fitted import Model, check_level
 from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.model.parameters import Parameters, check_tolerance, is_splitter
 from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.model.sql import Sql, to_sql
 from torch_clr.tabular.present.evaluation import Evaluation
 from torch_clr.tabular.present.summary import equation_text, summary_dict, summary_text
+from torch_clr.tabular.sql.query import Sql, to_sql
 from torch_clr.tabular.validation.new_rows import measure_new_rows
 
 
@@ -96,7 +96,7 @@ class RuleEstimator(BaseEstimator):
         parameters, splitter = self._checked(), self.folds if is_splitter(self.folds) else None
         targets = self._target_reader(parameters)
         rows = Chunk.read(as_frame(X), targets, y, sample_weight, groups, time, exposure, splitter)
-        exposure_name = None if exposure is None else str(getattr(exposure, "name", None) or "exposure")
+        exposure_name = None if exposure is None else str(getattr(exposure, "name", None) or "")
         return self._fit(rows, targets, has_names(X), target_name(y), exposure_name, parameters, None)
 
     def fit_chunks(
@@ -156,7 +156,7 @@ class RuleEstimator(BaseEstimator):
     def unusual(self, X: Any) -> np.ndarray:
         """Return whether each row, or its prediction, is unlike those that its equation was fitted on: (N,) bool."""
         model = self._fitted()
-        return model.oddness(model.read(X, 1.0 if model.exposure else None)) > 1
+        return model.oddness(model.locate(model.code(model.align(X), model.needed))) > 1
 
     def evaluate(
         self,

@@ -9,8 +9,8 @@ import torch
 from torch_clr.equations import Equation, Generalised, GuardedLeastSquares, default_equation
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
+from torch_clr.tabular.model.coded_rule import ALWAYS, Segment, Term
 from torch_clr.tabular.model.parameters import Parameters
-from torch_clr.tabular.model.segment import ALWAYS, Segment, Term
 
 _BATCH_CELLS = 2**22
 

@@ -15,11 +15,11 @@ from torch_clr.tabular.fitting.equation_choice import fitted_segments
 from torch_clr.tabular.fitting.rule_search import NOTICES, ROUNDING, RuleList
 from torch_clr.tabular.fitting.table_rules import TableRules
 from torch_clr.tabular.fitting.tally import Entry, Tally
+from torch_clr.tabular.model.coded_rule import applied, rule_model_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.residuals import constant_fit, residuals
 from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.model.segment import applied, rule_model_of
 
 # Passes over a large table after the one that draws the sample.
 _PASSES = 3

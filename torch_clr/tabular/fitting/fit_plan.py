@@ -10,15 +10,17 @@ import numpy as np
 from torch_clr.families import Normal
 from torch_clr.logic.parsing import mentioned_columns
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
+from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.usable import select_columns
 from torch_clr.tabular.fitting.final_model import final_model
 from torch_clr.tabular.fitting.rule_search import RuleList
 from torch_clr.tabular.fitting.table_rules import Job, TableRules
+from torch_clr.tabular.model.coded_rule import Segment
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import CurvePoint, HeldOut
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.residuals import residuals
-from torch_clr.tabular.model.segment import Segment
+from torch_clr.tabular.model.rules import Totals
 from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_out_of, with_boosting
 from torch_clr.tabular.validation.folding import Fold, Sample
 from torch_clr.tabular.validation.signs import family_notice, panel_notice, skew_notice
@@ -155,6 +157,7 @@ def fit_model(
         model,
         notices=tuple(notices),
         certificate=certificate,
+        uncovered=_uncovered(model, sample.rows[train], final.rule[train] < 0, final.linear[train]),
         stability=stability_of(model, sample.rows[train], resampled, sample.split) if resampled else None,
         contrasts=contrasts_of(model, sample.rows[train], final.rule[train] >= 0),
     )
@@ -162,6 +165,15 @@ def fit_model(
         return model, None
     model, runs = _measured(model, sample, plan, found, final)
     return model, held_out_of(sample, trial_of(sample, runs), rows)
+
+
+def _uncovered(model: Model, rows: CodedRows, left: np.ndarray, linear: np.ndarray) -> Totals | None:
+    """Where `rows` are a sample, their sums are scaled to the whole table."""
+    if not left.any() or model.global_fit.totals is None:
+        return None
+    exposure = np.exp(rows.offset)
+    sums = np.array([exposure, rows.target, model.in_units(linear + rows.offset)])[:, left] @ rows.weight[left]
+    return Totals(*(sums * model.global_fit.totals.exposure / (rows.weight @ exposure)).tolist())
 
 
 def _measured(

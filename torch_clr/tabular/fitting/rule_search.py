@@ -16,8 +16,8 @@ from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.status import Status
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.fitting.equation_choice import fitted_segments
+from torch_clr.tabular.model.coded_rule import ALWAYS, Segment
 from torch_clr.tabular.model.parameters import Parameters
-from torch_clr.tabular.model.segment import ALWAYS, Segment
 
 MIN_ROWS = 20
 ROUNDING = 1e-9  # a share of the weight may fall this far short of mu through rounding alone

@@ -16,8 +16,8 @@ from torch_clr.tabular.coding.usable import Selection
 from torch_clr.tabular.fitting.date_thresholds import settle_thresholds
 from torch_clr.tabular.fitting.equation_choice import fitted_segments, global_equation, rule_equation
 from torch_clr.tabular.fitting.rule_search import RuleList, Settings, find_partitions, find_rule_lists
+from torch_clr.tabular.model.coded_rule import Segment, Term
 from torch_clr.tabular.model.parameters import Parameters
-from torch_clr.tabular.model.segment import Segment, Term
 from torch_clr.tabular.validation.folding import Sample
 
 Key = TypeVar("Key", bound=Hashable)

@@ -15,7 +15,7 @@ from torch_clr.support.checks import require, require_count, require_finite
 from torch_clr.support.status import Status, warn_of_flags
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.fitting.rule_search import NOTICES, SCREENED, called, segments_of
-from torch_clr.tabular.model.segment import Segment
+from torch_clr.tabular.model.coded_rule import Segment
 
 SOURCES = ("list", "term_fits", "trimmed_fits")
 _ADVICE = NOTICES | {

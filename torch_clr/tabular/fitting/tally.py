@@ -16,8 +16,8 @@ from torch_clr.stages.finishing import RuleSums, rule_sums
 from torch_clr.support.records import map_tensors
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.model.coded_rule import Segment, Term
 from torch_clr.tabular.model.rules import Rule, TermFit, Totals
-from torch_clr.tabular.model.segment import Segment, Term
 
 TermRows = Callable[[Term], np.ndarray]
 

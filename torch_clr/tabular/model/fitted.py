@@ -15,12 +15,12 @@ from torch_clr.support.objectives import Objective
 from torch_clr.tabular.coding.coding import Coding
 from torch_clr.tabular.coding.schema import Schema, columns_of
 from torch_clr.tabular.coding.targets import TargetReader, read_exposure
+from torch_clr.tabular.model.coded_rule import Segment, applied, rule_model_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.findings import Certificate, Contrast, Stability
 from torch_clr.tabular.model.measures import Figures
 from torch_clr.tabular.model.residuals import interval
-from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.model.segment import Segment, applied, rule_model_of
+from torch_clr.tabular.model.rules import Rule, Totals
 from torch_clr.tabular.model.stored import SCALES, StoredFamily, scale_of, upgraded
 
 
@@ -54,12 +54,14 @@ class Model(Schema):
         How the command line read the training file.
     rest : Rule, optional
         An equation of their own for the rows that no rule covers.
+    uncovered : Totals, optional
+        Sums over the training rows that no rule covers, under the equation that predicts them.
     covers_all : bool
         Whether the rules are segments that share out all the rows. The last of them then always holds.
     classes : tuple, optional
         A classifier's two labels. The second is the event.
     exposure : str, optional
-        The name of the exposure, if the fit had one.
+        The name of the exposure, if the fit had one. It is empty if the exposure had no name.
     """
 
     target: str
@@ -79,6 +81,7 @@ class Model(Schema):
     contrasts: tuple[Contrast, ...] = ()
     reading: dict[str, JsonValue] | None = None
     rest: Rule | None = None
+    uncovered: Totals | None = None
     covers_all: bool = False
     classes: tuple[Value, Value] | None = None
     exposure: str | None = None
@@ -148,8 +151,8 @@ class Model(Schema):
 
     def check_exposure(self, exposure: Any) -> None:
         if exposure is None and self.exposure is not None:
-            template = "the model was fitted with an {exposure} ({name}), so give one here too, or 1 for the rate"
-            raise ArgumentError(template, name=self.exposure)
+            template = "the model was fitted with an {exposure}, so give one here too. With 1, a prediction is a rate"
+            raise ArgumentError(template)
 
     def locate(self, cells: np.ndarray, exposure: np.ndarray | None = None) -> "Located":
         """Apply the rules to a coded table."""

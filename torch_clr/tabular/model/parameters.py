@@ -116,6 +116,10 @@ class Parameters:
         return values | {"scale": scale, "family": family, "objective": self.objective.value}
 
     @property
+    def predicts_outside(self) -> bool:
+        return self.outside != "nan"
+
+    @property
     def curve_coverages(self) -> tuple[float, ...]:
         return DEFAULT_CURVE if self.curve is True else self.curve or ()
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from torch_clr.logic.named import Disjunction
 from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.model.coded_rule import Segment
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Measure
-from torch_clr.tabular.model.segment import Segment
 
 Limits = tuple[tuple[float, float] | None, ...]
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from torch_clr.logic.packed import covered_rows
 from torch_clr.tabular.coding.chunks import Chunk
+from torch_clr.tabular.model.coded_rule import applied, rule_model_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
 from torch_clr.tabular.model.moments import quantile
 from torch_clr.tabular.model.residuals import residuals
-from torch_clr.tabular.model.segment import applied, rule_model_of
 from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
 from torch_clr.tabular.validation.folding import Sample
 from torch_clr.tabular.validation.inference import refitted
@@ -105,7 +105,7 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
     needs_slopes = any(any(rule.coef) for rule in model.rules) and not (
         model.objective.compares_equations or model.covers_all
     )
-    judged, reason = verdict(trial, plain, chance_gain, needs_slopes)
+    judged, reason = verdict(trial, plain, chance_gain, needs_slopes, model.family.is_quadratic)
     rules = tuple(map(rule_figures, range(len(segments))))
     if (
         judged != "beats_global"
@@ -129,6 +129,7 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
         source=source,
         split=f"from {sample.splitter}" if sample.splitter and source == "folds" else sample.split,
         rest=None if trial.covered.all() else rule_figures(-1),
+        covers_all=model.covers_all,
         error_all=error_estimate(trial.own, trial.weight, trial.draw),
         auc=area_under_curve(trial, trial.linear) if has_events else None,
         global_auc=area_under_curve(trial, trial.global_predicted) if has_events else None,

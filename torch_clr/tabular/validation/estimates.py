@@ -87,7 +87,7 @@ def conformal_radii(residual: np.ndarray, weight: np.ndarray, draw: np.ndarray |
     """Quantiles of the absolute residuals at 1% to 99%, counting a future draw as one more, at infinity."""
     if len(residual) == 0:
         return ()
-    order = np.argsort(np.abs(residual))
+    order = np.argsort(np.abs(residual), kind="stable")
     reached = weight[order].cumsum() / weight.sum()
     draws = effective_draws((reached > 0.8) * 1.0, weight[order], None if draw is None else draw[order])
     places = np.searchsorted(reached / (1 + 1 / draws), np.arange(1, 100) / 100 - 1e-12)

@@ -145,7 +145,10 @@ class PlainFit:
 
 def _levels_differ(cells: np.ndarray, residual: np.ndarray) -> bool:
     """The Kruskal–Wallis test, by the normal approximation to its chi-square."""
-    level, ranks = np.unique(cells, return_inverse=True)[1], residual.argsort().argsort() - (len(residual) - 1) / 2
+    level, ranks = (
+        np.unique(cells, return_inverse=True)[1],
+        residual.argsort(kind="stable").argsort() - (len(residual) - 1) / 2,
+    )
     sizes = np.bincount(level)
     statistic = (np.bincount(level, ranks) ** 2 / sizes).sum() / ranks.var()
     return bool(statistic > len(sizes) - 1 + _EVIDENT * np.sqrt(2 * (len(sizes) - 1)))

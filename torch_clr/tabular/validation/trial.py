@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from torch_clr.tabular.model.coded_rule import Segment, applied, rule_model_of
 from torch_clr.tabular.model.residuals import constant_fit, residuals
-from torch_clr.tabular.model.segment import Segment, applied, rule_model_of
 from torch_clr.tabular.validation.folding import Fold, Sample
 
 

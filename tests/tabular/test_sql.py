@@ -15,7 +15,7 @@ import pytest
 import sqlglot
 from sqlglot import exp
 
-from torch_clr import ConditionalRegressor
+from torch_clr import ConditionalRegressor, SegmentedClassifier, SegmentedRegressor
 from torch_clr.logic.parsing import parse_condition
 from torch_clr.tabular.model.stored import SCALES
 
@@ -42,6 +42,7 @@ CONDITIONS = [
     "`owner's\n city` not in {'N\\nA', '50% ? :1', 'bern'} and code != 2 or code in {1, 3} and lift is missing",
     "day >= 2024-03-31 and time < '2024-03-31 02:00' or instant <= '2024-03-30 23:00:00.25+01:00' or day is missing",
     "always true",
+    "fee is not missing and lift is not missing and `owner's\n city` is not missing",
 ]
 
 
@@ -88,10 +89,15 @@ def with_rules(estimator, texts, scale="linear", outside="global"):
     return estimator
 
 
-@pytest.fixture(scope="module", params=["sqlite", "duckdb", "postgres"])
+@pytest.fixture(scope="module", params=["sqlite", "duckdb", "postgres", "mysql"])
 def engine(request):
     """The dialect, and a function that runs a statement. The table `flats` holds `table(1)`."""
-    if request.param != "postgres":
+    if request.param == "mysql":
+        if "TEST_MYSQL_PORT" not in os.environ:
+            pytest.skip("needs pymysql and a MySQL or MariaDB server with a UTF-8 database `test`, on TEST_MYSQL_PORT")
+        connect = pytest.importorskip("pymysql").connect
+        connection = connect(user="root", host="127.0.0.1", port=int(os.environ["TEST_MYSQL_PORT"]), database="test")
+    elif request.param != "postgres":
         connection = (sqlite3 if request.param == "sqlite" else duckdb).connect(":memory:")
     elif "TEST_POSTGRES_PORT" in os.environ:
         connection = pg8000.dbapi.connect("postgres", "127.0.0.1", port=int(os.environ["TEST_POSTGRES_PORT"]))
@@ -103,20 +109,30 @@ def engine(request):
         cursor.execute(statement)
         return cursor.fetchall() if statement.startswith("SELECT") else None
 
+    with closing(connection):
+        cursor = connection.cursor()
+        if request.param in ("duckdb", "postgres"):
+            run("SET TimeZone = 'America/New_York'")
+        frame, types = table(1)[0], TYPES
+        if request.param == "mysql":
+            frame["instant"] = frame["instant"].dt.tz_convert(None)
+            types = TYPES | {"lift": "BIT(1)", "time": "DATETIME(6)", "instant": "DATETIME(6)"}
+        store(frame, types, "flats", request.param, run)
+        yield request.param, run
+
+
+def store(frame, types, name, dialect, run):
     def literal(cell):
         if pd.isna(cell):
             return "NULL"
-        return str(cell) if isinstance(cell, bool) else "'" + str(cell).replace("'", "''") + "'"
+        text = str(cell).replace("\\", "\\\\") if dialect == "mysql" else str(cell)
+        return text if isinstance(cell, bool) else "'" + text.replace("'", "''") + "'"
 
-    with closing(connection):
-        cursor = connection.cursor()
-        if request.param != "sqlite":
-            run("SET TimeZone = 'America/New_York'")
-        columns = ", ".join('"{}" {}'.format(name.replace('"', '""'), kind) for name, kind in TYPES.items())
-        rows = ", ".join(f"({', '.join(map(literal, row))})" for row in table(1)[0].astype(object).to_numpy().tolist())
-        run(f"CREATE TEMPORARY TABLE flats ({columns})")
-        run(f"INSERT INTO flats VALUES {rows}")
-        yield request.param, run
+    mark = "`" if dialect == "mysql" else '"'
+    columns = ", ".join(f"{mark}{column.replace(mark, 2 * mark)}{mark} {kind}" for column, kind in types.items())
+    rows = ", ".join(f"({', '.join(map(literal, row))})" for row in frame.astype(object).to_numpy().tolist())
+    run(f"CREATE TEMPORARY TABLE {name} ({columns})")
+    run(f"INSERT INTO {name} VALUES {rows}")
 
 
 def check(estimator, frame, dialect, run, source="flats"):
@@ -140,7 +156,7 @@ def test_several_rules_on_the_log_scale(fitted, engine, outside):
 
 def test_a_missing_column_is_an_error(fitted, engine):
     dialect, run = engine
-    with pytest.raises((sqlite3.Error, duckdb.Error, pg8000.dbapi.Error), match="count"):
+    with pytest.raises(Exception, match=r"(?i)column.*count"):
         run(f"SELECT {with_rules(fitted, ['count > 1']).to_sql(dialect).condition} FROM (SELECT 1 AS a) AS other")
 
 
@@ -148,9 +164,9 @@ def test_a_duration_is_seconds_or_refused(engine):
     dialect, run = engine
     frame = pd.DataFrame({"wait": pd.to_timedelta(np.arange(30) * 9000.5, "s")})
     estimator = ConditionalRegressor(1.0).fit(frame, np.arange(30.0) ** 2 + 200)
-    if dialect == "sqlite":
+    if dialect in ("sqlite", "mysql"):
         with pytest.raises(ValueError, match=r"'wait' holds durations.*total_seconds"):
-            estimator.to_sql()
+            estimator.to_sql(dialect)
     else:
         check(estimator, frame[1:2], dialect, run, "(SELECT INTERVAL '9000.5 seconds' AS wait) AS one")
 
@@ -179,6 +195,78 @@ def test_the_other_dialects_parse_with_their_names_and_categories_whole(fitted, 
     tree = sqlglot.parse_one(with_rules(fitted, CONDITIONS[:4], "log").to_sql(dialect).prediction, dialect=dialect)
     assert {column.name for column in tree.find_all(exp.Column)} == set(TYPES)
     assert {literal.this for literal in tree.find_all(exp.Literal) if literal.is_string} >= set(CITIES)
+
+
+def test_categories_match_whatever_blanks_accents_and_precision_they_are_stored_with(engine):
+    shops = [
+        "east",
+        "east\t",
+        "\xa0east\u2003",
+        "East",
+        "\t",
+        "\xa0",
+        "Zürich",
+        "Zu\u0308rich",
+        "Zurich",
+        "a\xa0b",
+        "a b",
+    ]
+    frame = pd.DataFrame({"shop": shops * 3, "dose": pd.Categorical(np.float32([0.1, 0.2, 0.3] * 11))})
+    frame["open"] = [" TRUE", "false", ""] * 11
+    store(
+        frame,
+        {"shop": "TEXT", "dose": "FLOAT" if engine[0] != "postgres" else "REAL", "open": "TEXT"},
+        "shops",
+        *engine,
+    )
+    for text in ("shop in {'east', 'Zürich', 'a b'}", "shop != 'east' and dose != 0.2", "shop is missing or open"):
+        estimator = ConditionalRegressor(condition=text, regress_on=list(frame)).fit(frame, np.arange(33.0) + 50)
+        assert 0 < estimator.covers(frame).sum() < 33
+        check(estimator, frame, *engine, "shops")
+
+
+@pytest.fixture(scope="module")
+def segmented():
+    """Models of every row with logarithms, bends and limits, and new rows that go past those limits."""
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"a": random.normal(size=500), "b": random.lognormal(size=500), "years": random.uniform(1, 3, 500)}
+    )
+    linear = np.where(frame["a"] > 0, np.log(frame["b"]), -np.log(frame["b"])) + frame["a"].clip(lower=0)
+    columns, counts = frame[["a", "b"]], random.poisson(np.exp(linear + 1) * frame["years"])
+    estimators = [
+        SegmentedRegressor().fit(columns, 9 + linear + random.normal(0, 0.1, 500)),
+        SegmentedRegressor(family="poisson").fit(columns, counts, exposure=frame["years"]),
+        SegmentedClassifier().fit(columns, np.where(2 * linear > random.logistic(size=500), "yes", "no")),
+    ]
+    return estimators, frame[:60].assign(a=frame["a"] * 3, b=frame["b"].mask(frame.index % 7 == 0) * 5 - 2)
+
+
+def test_segments_of_each_family_predict_as_python_does(segmented, engine):
+    (numbers, counts, labels), frame = segmented
+    dialect, run = engine
+    assert any(name.startswith("log(") for name in numbers.predictor_names_)
+    store(frame, dict.fromkeys(frame, "DOUBLE PRECISION"), "new", *engine)
+    check(numbers, frame, dialect, run, "new")
+    for estimator, expected in [
+        (counts, counts.predict(frame, exposure=frame["years"])),
+        (labels, labels.predict_proba(frame)[:, 1]),
+    ]:
+        np.testing.assert_allclose(np.ravel(run(f"SELECT {estimator.to_sql(dialect).prediction} FROM new")), expected)
+
+
+def test_what_an_engine_would_misread_is_refused_or_spelled_another_way():
+    frame = pd.DataFrame({"a": np.arange(30.0) % 7, "A": np.arange(30.0) % 5, "dose": ["x", 0.1 + 0.2, "${w}"] * 10})
+
+    def sql(condition, dialect):
+        return ConditionalRegressor(condition=condition, regress_on=[]).fit(frame, frame["a"] ** 2).to_sql(dialect)
+
+    with pytest.raises(ValueError, match="'A' and 'a' differ only in letter case"):
+        sql("A > 2", "duckdb")
+    with pytest.raises(ValueError, match="convert the column to text"):
+        sql("dose != 0.30000000000000004", "sqlite")
+    assert "${" not in sql("dose == '${w}'", "spark").condition
+    assert "CAST('2e0' AS DOUBLE)" in sql("A > 2", "snowflake").condition
 
 
 def test_an_unknown_dialect(fitted):

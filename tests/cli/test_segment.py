@@ -1,0 +1,56 @@
+"""`segment`, and targets that are labels or counts, from a file to each of the other commands."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import torch_clr as clr
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
+
+
+@pytest.fixture(scope="module")
+def policies():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"age": random.normal(size=500).round(2), "town": random.choice(["Graz", "Linz"], 500)})
+    linear, years = np.where(frame["town"] == "Graz", 1.2, -1.2) * frame["age"], random.uniform(1, 3, 500).round(1)
+    left = np.where(2 * linear > random.logistic(size=500), "Yes", "No")
+    return frame.assign(years=years, claims=random.poisson(np.exp(linear) * years), left=left)
+
+
+def test_counts_with_an_exposure_give_what_python_does(cli, policies, tmp_path):
+    table, model = tmp_path / "policies.csv", tmp_path / "model.json"
+    policies.drop(columns="left").to_csv(table, index=False)
+    flags = ["--target", "claims", "--family", "poisson", "--exposure", "years", "--folds", 2]
+    fitted = cli("segment", table, *flags, "--out", model)
+    assert (fitted.status, fitted.out) == (0, cli("show", model).out)
+    frame, years = policies[["age", "town"]], policies["years"]
+    estimator = clr.SegmentedRegressor(family="poisson").fit(frame, policies["claims"], exposure=years)
+    predicted = cli("predict", model, table).frame()
+    np.testing.assert_allclose(predicted["prediction"], estimator.predict(frame, exposure=years))
+    np.testing.assert_array_equal(predicted["segment"], estimator.segment_of(frame) + 1)
+    assert json.loads(cli("evaluate", model, table, "--json").out)["intervals_held"]["value"] > 0.85
+    assert "log(claims)" in cli("explain", model, table, "--row", 1).out
+    policies.drop(columns="years").to_csv(table, index=False)
+    assert "'years' is not in the table" in cli("predict", model, table).err
+
+
+@pytest.mark.parametrize("command", [["segment"], ["fit", "--objective", "gain", "--mu", 0.3, "--outside", "rest"]])
+def test_two_labels_need_no_flag(cli, policies, tmp_path, command):
+    table, model = tmp_path / "policies.csv", tmp_path / "model.json"
+    policies[["age", "town"]].assign(left=policies["left"].mask(policies.index == 3, "NA")).to_csv(table, index=False)
+    fitted = cli(*command, table, "--target", "left", "--quick", "--out", model, "--json")
+    assert "left out 1 of 500 rows" in fitted.err
+    assert "the event is left = 'Yes'" in fitted.err
+    predicted = cli("predict", model, table).frame()
+    assert ((predicted["prediction"] > 0.5) == (predicted["label"] == "Yes")).all()
+    assert (predicted["label"] == policies["left"]).mean() > 0.7
+    assert json.loads(cli("evaluate", model, table, "--json").out)["auc"] > 0.8
+
+
+def test_a_third_label_is_named_and_a_count_gets_a_hint(cli, policies, tmp_path):
+    policies.assign(left=policies["left"].mask(policies.index == 40, "Maybe")).to_csv(tmp_path / "t.csv", index=False)
+    assert "row 41 holds 'Maybe', a third label" in cli("segment", tmp_path / "t.csv", "--target", "left").err
+    assert "--family poisson" in cli("segment", tmp_path / "t.csv", "--target", "claims", "--quick").err
