@@ -50,7 +50,8 @@ class HoldsSearch(nn.Module):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if name not in _ATTRIBUTES or "search" not in vars(self).get("_modules", ()):
+            modules = vars(self).get("_modules", ())
+            if name not in _ATTRIBUTES or name in modules or "search" not in modules:
                 return super().__getattr__(name)
             if (value := getattr(self.search, name, None)) is not None:
                 return value
@@ -59,12 +60,12 @@ class HoldsSearch(nn.Module):
             return getattr(unused, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _ATTRIBUTES:
-            super().__setattr__(name, value)
-        elif hasattr(self.search, name):
-            setattr(self.search, name, value)
-        else:
+        if name in _ATTRIBUTES and hasattr(self, "search"):
+            if hasattr(self.search, name):
+                setattr(self.search, name, value)
+                return
             warn_if_outermost(f"setting {name} had no effect, since {type(self.search).__name__} does not use it")
+        super().__setattr__(name, value)
 
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
