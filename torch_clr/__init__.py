@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from torch_clr.search.policy import SearchPolicy as SearchPolicy
     from torch_clr.segmented import Segmentation as Segmentation
     from torch_clr.segmented import SegmentedRegression as SegmentedRegression
+    from torch_clr.slices import Slice as Slice
+    from torch_clr.slices import find_slice as find_slice
     from torch_clr.stages.cover import GreedyCover as GreedyCover
     from torch_clr.stages.decomposition import PaddedDecomposition as PaddedDecomposition
     from torch_clr.stages.list_regression import ListRegression as ListRegression
@@ -87,6 +89,7 @@ _HOMES = {
     "SegmentedRegression": "segmented",
     "SegmentedClassifier": "tabular.estimators.every_row",
     "SegmentedRegressor": "tabular.estimators.every_row",
+    "Slice": "slices",
     "SoftCover": "stages.soft_cover",
     "SoftRegression": "stages.soft_regression",
     "SoftRegressionSDP": "stages.sdp",
@@ -95,6 +98,7 @@ _HOMES = {
     "TableSearch": "tabular.fitting.table_search",
     "TermLosses": "losses",
     "Terms": "logic.terms",
+    "find_slice": "slices",
 }
 __all__ = [*_HOMES, *_SUBPACKAGES]
 _moved.install()

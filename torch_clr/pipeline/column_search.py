@@ -17,7 +17,7 @@ from torch_clr.data.source import Layout, Source
 from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.protocol import Equation
 from torch_clr.logic.blocks import block_size
-from torch_clr.logic.columns import Columns
+from torch_clr.logic.columns import MAX_COLUMNS, Columns
 from torch_clr.logic.packed import PackedTerms
 from torch_clr.logic.terms import ColumnTerms
 from torch_clr.losses import TermLosses
@@ -41,7 +41,6 @@ from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives
 
 _STRATEGIES = {Objective.ERROR: LeastError, Objective.GAIN: MostGain}
-MAX_COLUMNS = 10_000
 _GROUP = 2**22  # problems are searched in groups of about this many numbers for each run
 
 

@@ -10,7 +10,7 @@ from torch_clr.logic.bins import Bins
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.ranked import Ranked
 from torch_clr.search.condition_batch import ConditionBatch
-from torch_clr.search.cover_goal import HARD, LOOSE, STIFF, CoverGoal
+from torch_clr.search.cover_goal import HARD, LOOSE, SHORTFALL, STIFF, CoverGoal
 from torch_clr.search.edges import sharpened
 from torch_clr.search.engine import Found, Request
 from torch_clr.search.local import local_search
@@ -25,7 +25,7 @@ _TRIMMED = 0.01  # costs are winsorised at this share of the slice's rows, so th
 _SCALE = 16.0
 # In standard errors of the slice's mean: what a literal must gain, and what moving a threshold off the grid must.
 _PENALTY, _LEAST_MOVE = 0.35, 0.1
-_ALLOWANCE = 2.2  # standard errors by which the mean of a whole region may fall short of that of its best part
+_ALLOWANCE = 2.0  # standard errors by which the mean of a whole region may fall short of that of its best part
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,22 +92,23 @@ def _refined(problems: Problems, costs: Tensor, found: ConditionBatch) -> Condit
     inside = found.rows(ranked)
     mean = problems.mean(costs, inside)
     variance = problems.mean((costs - mean[..., None]).square(), inside)[:, 0]
-    # From here on, `unit` is the standard error of the slice's own mean.
-    problems = replace(problems, rows=problems.rows / variance.clamp(min=1e-6))
-    found = sharpened(problems, CoverGoal(costs, _PENALTY, least_gain=_LEAST_MOVE), found, going)
+    # With these rows, `unit` is the standard error of the slice's own mean.
+    own = replace(problems, rows=problems.rows / variance.clamp(min=1e-6))
+    found = sharpened(own, CoverGoal(costs, _PENALTY, least_gain=_LEAST_MOVE), found, going)
 
     inside = found.rows(ranked)
     mean = problems.mean(costs, inside)
     midway = (mean + problems.mean(costs, ~inside).nan_to_num(1)) / 2
-    goal = CoverGoal(costs - midway[..., None], 1.0, [HARD], total=True)
+    problems = replace(own, rows=own.rows.minimum(problems.rows * _SCALE**2))
+    # The coverage is only a penalty here, since an edge off the grid may reach it once it is sharpened.
+    goal = CoverGoal(costs - midway[..., None], 1.0, [STIFF / _SCALE], total=True)
     whole = sharpened(problems, goal, local_search(problems, goal, found, going)[0], going)
     covered = whole.rows(ranked)
-    added, saved = (
-        problems.mass(covered & ~inside) / problems.mass(covered),
-        found.used.sum((2, 3)) - whole.used.sum((2, 3)),
-    )
-    allowance = problems.unit[:, None] * (_ALLOWANCE * added.sqrt() + _PENALTY * saved)
-    return take(ConditionBatch.joined(found, whole), (problems.mean(costs, covered) - mean <= allowance).long())
+    mass, saved = problems.mass(covered), found.used.sum((2, 3)) - whole.used.sum((2, 3))
+    allowance = own.unit[:, None] * (_ALLOWANCE * (problems.mass(covered & ~inside) / mass).sqrt() + _PENALTY * saved)
+    reaches = mass >= problems.needed[:, None] * (1 - SHORTFALL)
+    is_as_good = reaches & (problems.mean(costs, covered) - mean <= allowance)
+    return take(ConditionBatch.joined(found, whole), is_as_good.long())
 
 
 def _standardised(costs: Tensor, weight: Tensor, trimmed: Tensor) -> Tensor:
@@ -117,6 +118,7 @@ def _standardised(costs: Tensor, weight: Tensor, trimmed: Tensor) -> Tensor:
     levels = torch.stack([trimmed, 1 - trimmed], -1) * (1 - 1e-9)
     low, high = ordered.gather(1, torch.searchsorted(share.gather(1, order).cumsum(-1), levels))[..., None].unbind(1)
     offsets = (costs.clamp(low, high).where(low < high, costs) - low).where(weight > 0, 0)
+    offsets = offsets / offsets.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(offsets.dtype).tiny)
     offsets = offsets - (offsets * share).sum(-1, keepdim=True)
     spread = (offsets.square() * share).sum(-1, keepdim=True).sqrt()
     return offsets / spread.where(spread > 0, 1)

@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torch_clr.tabular.auditing.table_slices import TableSlice as TableSlice
+    from torch_clr.tabular.auditing.table_slices import find_slice as find_slice
     from torch_clr.tabular.coding.coding import Coding as Coding
     from torch_clr.tabular.estimators.conditional import ConditionalRegressor as ConditionalRegressor
     from torch_clr.tabular.model.measures import Estimate as Estimate
@@ -29,7 +31,9 @@ _HOMES = {
     "HeldOut": "model.measures",
     "Rule": "model.rules",
     "Sql": "sql.query",
+    "TableSlice": "auditing.table_slices",
     "covered_score": "validation.scoring",
+    "find_slice": "auditing.table_slices",
     "plot_coefficients": "present.plots",
     "plot_coverage_curve": "present.plots",
     "plot_importance": "present.plots",

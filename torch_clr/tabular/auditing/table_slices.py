@@ -60,16 +60,19 @@ class TableSlice:
 
     def __str__(self) -> str:
         held_out = self.held_out
+        # Three digits of the interval's width or, without one, of the difference from the overall mean.
+        width = next((each for each in (held_out.high - held_out.low, abs(self.mean - self.overall)) if each > 0), 1)
+        form = f"z,.{max(2 - math.floor(math.log10(width)), 0)}f" if 1e-6 < width < 1e12 else ".3g"
         lines = [
             f"{'Highest' if self.worst else 'Lowest'} mean cost: {self.condition}",
-            f"It holds on {self.coverage:.1%} of the rows. The mean cost of all rows is {self.overall:.3g}.",
+            f"It holds on {self.coverage:.1%} of the rows. The mean cost of all rows is {self.overall:{form}}.",
         ]
         if self.held_out_rows < 2:
-            lines.append(f"Its own is {self.mean:.3g}. Too few of its rows were held out to tell if that is chance.")
+            lines.append(f"Its own is {self.mean:{form}}. Too few of its rows were held out to tell if that is chance.")
             return "\n".join(lines)
         lines.append(
-            f"On its {self.held_out_rows:,} held-out rows it is {held_out.value:.3g} "
-            f"(95% interval {held_out.low:.3g} to {held_out.high:.3g})."
+            f"On its {self.held_out_rows:,} held-out rows it is {held_out.value:{form}} "
+            f"(95% interval {held_out.low:{form}} to {held_out.high:{form}})."
         )
         verdict = "is unlikely to be" if self.is_confirmed else "could be"
         p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.2g}"

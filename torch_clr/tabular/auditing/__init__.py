@@ -1,0 +1,1 @@
+"""Where any model does worst on a table."""
