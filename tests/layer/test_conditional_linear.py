@@ -111,7 +111,7 @@ def test_eval_mode_needs_no_labels_and_learns_nothing_from_any():
         assert torch.equal(out.prediction, blind.prediction)
         torch.testing.assert_close(out.loss, (out.prediction - z)[INSIDE].square().mean())
     assert_same_state(head, before)
-    assert head(X[~INSIDE], Y[~INSIDE], Z[~INSIDE]).loss == 0
+    assert head(X[~INSIDE], Y[~INSIDE], Z[~INSIDE]).loss.isnan()
     assert torch.equal(head(X.view(8, -1, 4), Y.view(8, -1, 2)).covered.flatten(), INSIDE)
 
 

@@ -1,6 +1,6 @@
-"""A training batch as one float64 matrix of rows `[z, features, weight, x]`, checked, and joined over the ranks."""
+"""A training batch as one float64 matrix, checked, and joined over the ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,52 +8,72 @@ from torch import distributed as dist
 from torch.nn.functional import pad
 
 from torch_clr.data.inputs import LARGEST_VALUE
+from torch_clr.families import Family
 from torch_clr.support.checks import require
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    cells: Tensor
-    dim: int
+    """Rows `[z, features, weight, offset, x]`. The last three fields say how many columns those parts have."""
 
-    @classmethod
-    def of(cls, x: Tensor, features: Tensor, z: Tensor, weight: Tensor | None) -> "Batch":
-        """From (N, n), (N, d), (N,) and (N,), of which `features` is in float64."""
-        weight = features.new_ones(len(z)) if weight is None else weight
-        return cls(torch.cat([z[:, None], features, weight[:, None], x], 1).detach(), features.shape[1])
+    cells: Tensor
+    targets: int
+    dim: int
+    offsets: int
+
+    @property
+    def z(self) -> Tensor:
+        """(N, targets). Class labels take one column."""
+        return self.cells[:, : self.targets]
+
+    @property
+    def features(self) -> Tensor:
+        return self.cells[:, self.targets : self.targets + self.dim]
 
     @property
     def values(self) -> Tensor:
         """`[z, features]`."""
-        return self.cells[:, : self.dim + 1]
+        return self.cells[:, : self.targets + self.dim]
 
     @property
     def weight(self) -> Tensor:
-        return self.cells[:, self.dim + 1]
+        return self.cells[:, self.targets + self.dim]
+
+    @property
+    def offset(self) -> Tensor | None:
+        """The (N, 1) logarithm of the exposure, if the family takes one."""
+        return self.cells[:, self.targets + self.dim + 1, None] if self.offsets else None
 
     @property
     def x(self) -> Tensor:
-        return self.cells[:, self.dim + 2 :]
+        return self.cells[:, self.leading :]
 
-    def joined(self, group: "dist.ProcessGroup") -> "Batch":
-        """The rows of all ranks, in the ranks' order. Their numbers may differ."""
+    @property
+    def leading(self) -> int:
+        """The number of columns before `x`."""
+        return self.targets + self.dim + 1 + self.offsets
+
+    def joined(self, group: "dist.ProcessGroup", steps: Tensor) -> tuple["Batch", bool]:
+        """The rows of all ranks, in the ranks' order, and whether all of them have taken as many `steps`."""
         ranks, cells = dist.get_world_size(group), self.cells
-        counts = [cells.new_zeros(1, dtype=torch.int64) for _ in range(ranks)]
-        dist.all_gather(counts, counts[0] + len(cells), group)
-        sizes = torch.cat(counts).tolist()
+        reports = [steps.new_zeros(2) for _ in range(ranks)]
+        dist.all_gather(reports, pad(steps[None], (1, 0), value=len(cells)), group)
+        sizes, counts = torch.stack(reports, 1).tolist()
         parts = [cells.new_empty(max(*sizes, 1), cells.shape[1]) for _ in range(ranks)]
         dist.all_gather(parts, pad(cells, (0, 0, 0, len(parts[0]) - len(cells))), group)
-        return Batch(torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)]), self.dim)
+        cells = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+        return replace(self, cells=cells), len(set(counts)) == 1
 
-    def looks_sound(self) -> Tensor:
+    def looks_sound(self, family: Family) -> Tensor:
         """A () mask that is true for the usual batch, without waiting for the device."""
-        sizes = self.cells[:, : self.dim + 2].abs().sum() + self.x.abs().nansum()
-        return (sizes <= LARGEST_VALUE) & (self.weight >= 0).all()
+        sizes = self.cells[:, : self.leading].abs().sum() + self.x.abs().nansum()
+        return (sizes <= LARGEST_VALUE) & ((self.weight[:, None] >= 0) & family.accepts(self.z)).all()
 
-    def has_finite_features(self) -> bool:
+    def has_finite_features(self, family: Family) -> bool:
         """Raise for bad data. Features are not data: they overflow now and then in mixed precision."""
-        z, weight, features = self.cells[:, 0], self.weight, self.values[:, 1:]
+        z, weight = self.z.squeeze(1), self.weight
         require(z.abs() <= LARGEST_VALUE, "z", z, "finite")
+        family.check(z)
         require((weight >= 0) & (weight <= LARGEST_VALUE), "sample_weight", weight, "finite and not negative")
         require(~self.x.isinf(), "x", self.x, "finite, or NaN for a missing cell")
-        return bool((features.abs() <= LARGEST_VALUE).all())
+        return bool((self.features.abs() <= LARGEST_VALUE).all())

@@ -1,27 +1,35 @@
 """The layer itself: its arguments, and what a call does in each mode."""
 
-import math
 import warnings
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.functional import pad
 
 from torch_clr.data.collectives import Ranks
 from torch_clr.equations.quadratic import LeastSquares, Ridge, is_quadratic
+from torch_clr.families import Family, Normal, family_of
 from torch_clr.layer.batches import Batch
 from torch_clr.layer.descent import balanced_error, collapse
-from torch_clr.layer.margins import drawn_back
-from torch_clr.layer.revision import Contest
-from torch_clr.layer.state import PaddedGate, RecentRows, RunningFits
+from torch_clr.layer.fitter import Fitter
+from torch_clr.layer.held_rule import HeldRule
+from torch_clr.layer.released_state import upgrade_pickle, upgrade_state_dict
+from torch_clr.layer.replay import RecentSteps, Step
+from torch_clr.layer.revision import Revision
+from torch_clr.layer.state import RecentRows, RunningFits, UsualRange
 from torch_clr.logic.columns import Columns
-from torch_clr.logic.condition import Condition
-from torch_clr.pipeline import ConditionalLinearRegression
-from torch_clr.support.checks import require_count, require_share, require_tensor
+from torch_clr.logic.condition import Condition, as_condition
+from torch_clr.logic.named import Disjunction
+from torch_clr.logic.packed import PackedTerms
+from torch_clr.logic.soft import column_spreads
+from torch_clr.model.prediction import soft_or
+from torch_clr.model.rule_model import RuleModel
+from torch_clr.model.training_loss import coverage_charge
+from torch_clr.pipeline import ColumnSearch, ConditionalLinearRegression
+from torch_clr.support.checks import require, require_count, require_positive, require_share, require_tensor
 from torch_clr.support.notices import FitWarning
 from torch_clr.support.transforming import transformed
 
@@ -36,17 +44,25 @@ class LayerOutput:
 
     Attributes
     ----------
-    prediction : (...)
-        The equation's value on every row, in the dtype of the features. It is meant for the covered rows.
+    prediction : (...), or (..., out_features)
+        On every row, in the target's units and the dtype of the features. It is meant for the covered rows. For
+        classes it holds their probabilities.
     covered : (...) bool
     loss : () or None
-        In training mode, the loss to descend. In eval mode, the mean squared error of the covered rows, 0 if there are
-        none, and None without `z`.
+        None without `z`. In training mode, the loss to descend. In eval mode, the mean cost of the covered rows: their
+        squared error, or their deviance in another family. It is NaN if no row is covered.
     """
 
     prediction: Tensor
     covered: Tensor
     loss: Tensor | None
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "LayerOutput":
+        """Return this output on another device. Training frameworks call this to collect predictions."""
+        prediction, covered, loss = (
+            each if each is None else each.to(device, non_blocking=non_blocking) for each in vars(self).values()
+        )
+        return LayerOutput(prediction, covered, loss)
 
 
 torch.export.register_dataclass(LayerOutput, serialized_type_name="torch_clr.LayerOutput")
@@ -66,15 +82,23 @@ class ConditionalLinear(nn.Module):
         The intercept is added to these.
     mu : float
         The share of the rows to cover.
+    out_features : int, optional
+        The number of outputs, which share the condition, or of classes. Without it `z` has one number for each row.
+    family : str or Family
+        The kind of target: see `clr.families`.
+    width : float, optional
+        Makes the thresholds soft in the training loss, over this many standard deviations of their columns, so that
+        gradients reach `x`. The attribute may be lowered as training goes on.
     equation : LeastSquares, Ridge or Sparse, optional
         By default `Ridge()`.
-    condition : Condition, optional
+    condition : Condition, Disjunction or str, optional
         The one to begin with. By default every row is covered until the first search.
     warmup, search_every : int
-        The steps before the first search, and between searches: by default 100 for Boolean `x`, and 400 for real
-        columns, whose search costs more. With `search_every=None`, only `search()` searches.
+        The training calls before the first search, and between searches: by default 400 on real columns, whose
+        search costs more, and 100 for Boolean `x` or with a `width`. With `search_every=None`, only `search()`
+        searches.
     min_gain : float
-        A new condition must lower the error by this share, and by more than luck would, unless the old one has lost
+        A new condition must lower the error by this share, and by more than chance would, unless the old one has lost
         its coverage.
     memory : int
         The rows kept for the search.
@@ -88,7 +112,12 @@ class ConditionalLinear(nn.Module):
         The ranks that pool their batches and keep one state: by default all, once `torch.distributed` is initialised.
         Each must then call the layer at every training step. False keeps this process to itself.
     **settings
-        For the search, a `ConditionalLinearRegression`: `k`, `seed` and others.
+        For the search, a `ConditionalLinearRegression`: `k`, `seed`, `search` and others.
+
+    Raises
+    ------
+    ValueError
+        For a setting that is out of range, or that does not suit the others.
 
     Examples
     --------
@@ -101,7 +130,10 @@ class ConditionalLinear(nn.Module):
     True
     """
 
-    steps: Tensor
+    # A pickle of release 0.2 lacks these.
+    out_features: int | None = None
+    family: Family = Normal()
+    _width: float | None = None
 
     def __init__(
         self,
@@ -109,8 +141,11 @@ class ConditionalLinear(nn.Module):
         in_features: int,
         mu: float,
         *,
+        out_features: int | None = None,
+        family: str | Family = "normal",
+        width: float | None = None,
         equation: LeastSquares | None = None,
-        condition: Condition | None = None,
+        condition: Condition | Disjunction | str | None = None,
         warmup: int = 100,
         search_every: int | Literal["auto"] | None = "auto",
         min_gain: float = 0.05,
@@ -122,165 +157,308 @@ class ConditionalLinear(nn.Module):
         **settings: Any,
     ) -> None:
         super().__init__()
-        self.columns = columns if isinstance(columns, Columns) else None
-        width = len(columns) if isinstance(columns, Columns) else columns
+        self.columns, self.family = columns if isinstance(columns, Columns) else None, family_of(family)
+        attributes = len(columns) if isinstance(columns, Columns) else columns
         if search_every == "auto":
-            search_every = 100 if self.columns is None else 400
-        counts = {"columns, if it is no Columns,": width, "search_every": search_every}
-        for name, count in {key: 1 if count is None else count for key, count in counts.items()}.items():
-            require_count(name, count)
+            search_every = 100 if self.columns is None or width is not None else 400
+        optional = {"columns, if it is no Columns,": attributes, "search_every": search_every}
+        for name, count in {**optional, "out_features": out_features}.items():
+            require_count(name, 1 if count is None else count)
         for name, count in {"in_features": in_features, "warmup": warmup, "memory": memory}.items():
             require_count(name, count)
+        if self.family.has_classes:
+            require_count("out_features, the number of classes,", out_features, least=2)
         for name, share in {"mu": mu, "min_gain": min_gain, "outside": outside, "spread": spread}.items():
             if not isinstance(share, Real) or not 0 <= share <= 1:
                 raise ValueError(f"{name} must be a number from 0 to 1, got {share!r}")
         require_share("momentum", momentum)
-        equation = Ridge() if equation is None else equation
-        if not isinstance(equation, LeastSquares) or not is_quadratic(equation):
-            raise ValueError(
-                f"equation must be one that loss matrices can fit: LeastSquares, Ridge or Sparse, got {equation!r}"
-            )
-        if settings.get("objective", "error") != "error":
-            raise ValueError(f"objective must be 'error', which the layer's loss lowers, got {settings['objective']!r}")
-        settings = {"progress": False, "list_regression": False, **settings}
-        self.searcher = ConditionalLinearRegression(mu, columns=self.columns, equation=equation, **settings)
-        self.in_features, self.mu, self.warmup, self.search_every = in_features, mu, warmup, search_every
-        self.min_gain, self.outside, self.spread, self.process_group = min_gain, outside, spread, process_group
+        self.searcher = _searcher(mu, self.columns, self.family, Ridge() if equation is None else equation, settings)
+        self.in_features, self.out_features, self.mu, self.width = in_features, out_features, mu, width
+        self.warmup, self.search_every, self.min_gain = warmup, search_every, min_gain
+        self.outside, self.spread, self.process_group = outside, spread, process_group
         labels = {} if self.columns is None else self.columns.labels
         codes = max((len(each) or _ROOM_FOR_CODES for each in labels.values()), default=1)
-        self.gate = PaddedGate(
-            Condition([[]], self.columns), (self.searcher.max_terms or _ROOM_FOR_TERMS, self.searcher.k, codes)
-        )
-        self.memory = RecentRows(memory, width and in_features + 2 + width)
-        self.running = RunningFits(in_features, momentum)
-        self.register_buffer("steps", torch.tensor(0))
+        self._make_state((self.searcher.max_terms or _ROOM_FOR_TERMS, self.searcher.k, codes), memory, momentum)
+        self.memory.make_room(0 if attributes is None else self._batch(self.memory.cells).leading + attributes)
         if condition is not None:
-            self.condition = condition
+            self._first_condition = self._suited(condition)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Forget all training, and go back to the first condition. Call this after `to_empty`."""
+        self.rule.widen(discard=True)
+        for values in self._training_state():
+            values.zero_()
+        terms = PackedTerms.of(self._first_condition.terms, self.steps.device)
+        self.rule.start(terms, self.running.weights[0])
 
     @property
     def condition(self) -> Condition:
-        """The rule in use. Assigning another refits the equation on the remembered rows that it covers."""
-        return self.gate.condition
+        """The rule in use. Assigning another refits the equation on the remembered rows that it covers.
+
+        A condition on named columns is matched to the layer's by name. One that does not suit raises a `ValueError`.
+        """
+        return Condition(self.rule.literals(), self.columns)
 
     @condition.setter
-    def condition(self, condition: Condition) -> None:
-        if not isinstance(condition, Condition) or not condition.terms:
-            raise ValueError(f"condition must be a Condition that can hold, got {condition}")
-        if any(condition.terms) and (condition.columns is None) != (self.columns is None):
-            raise ValueError(f"condition must be on {'real columns' if self.columns else 'Boolean x'}, got {condition}")
-        with torch.inference_mode(False), torch.no_grad():
-            condition, recent = Condition(condition.terms, self.columns), self._recent()
-            try:
-                covered = condition(self._as_searched(recent.x)) if recent.x.shape[1] else None
-            except ValueError as error:
-                raise ValueError(f"condition {condition} does not suit this layer: {error}") from None
-            self.gate.condition = condition
-            if covered is not None:
-                self.running.restart_covered(recent.values, covered * recent.weight)
-                self.running.solve(self.equation)
+    def condition(self, condition: Condition | Disjunction | str) -> None:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
+            condition, recent, weights = self._suited(condition), self._batch(self.memory.rows()), self.rule.read()[1]
+            terms = PackedTerms.of(condition.terms, self.steps.device)
+            if len(recent.cells):
+                self.running.restart_covered(self._fitter, recent, terms(recent.x).any(0) * recent.weight)
+                self.running.solve(self._fitter)
+                weights = self.running.weights[0]
+            self.rule.replace(terms, weights)
+
+    @property
+    def width(self) -> float | None:
+        """How soft the thresholds are in the training loss, in standard deviations of their columns."""
+        return self._width
+
+    @width.setter
+    def width(self, width: float | None) -> None:
+        if width is not None:
+            require_positive("width", width)
+            if self.columns is None:
+                raise ValueError("width softens thresholds, which Boolean x lacks: give the layer a clr.Columns")
+        self._width = width
 
     @property
     def equation(self) -> LeastSquares:
+        """How the weights are solved from a loss matrix."""
         return cast(LeastSquares, self.searcher.equation)
 
     @property
     def weights(self) -> Tensor:
-        """(in_features,) float64. The prediction is `features @ weights + intercept`."""
-        return self.running.weights[0, :-1].clone()
+        """(in_features,), or (in_features, out_features), in float64.
+
+        On the scale of the family's link, the prediction is `features @ weights + intercept`.
+        """
+        return self._shaped(self.rule.read()[1])[:-1]
 
     @property
     def intercept(self) -> Tensor:
-        return self.running.weights[0, -1].clone()
+        """(), or (out_features,), in float64."""
+        return self._shaped(self.rule.read()[1])[-1]
+
+    @property
+    def steps(self) -> Tensor:
+        """The number of batches that the layer has learned from."""
+        return self.memory.steps
 
     def forward(
-        self, x: Tensor, features: Tensor, z: Tensor | None = None, sample_weight: Tensor | None = None
+        self,
+        x: Tensor,
+        features: Tensor,
+        z: Tensor | None = None,
+        sample_weight: Tensor | None = None,
+        *,
+        exposure: Tensor | None = None,
     ) -> LayerOutput:
-        """`x` (..., n), `features` (..., in_features), and `z` and `sample_weight` (...). Only training needs `z`."""
-        self._check(x, features, z, sample_weight)
-        if self.training:
-            if z is None:
-                raise ValueError("z is needed in training mode: pass it, or call .eval() to predict without labels")
-            return self._learn(x, features, z, sample_weight)
-        prediction, covered, loss = features.double() @ self.weights + self.intercept, self.gate.covers(x), None
+        """Predict the rows and, in training mode, learn from them first. Leading dimensions are more rows.
+
+        Parameters
+        ----------
+        x : (..., N, n)
+        features : (..., N, in_features)
+        z : (..., N), or (..., N, out_features) for several outputs; optional
+            Classes are labelled from 0. Training mode needs `z`, except under `torch.no_grad()`, as in `update_bn`.
+            Without it the layer learns nothing.
+        sample_weight, exposure : (..., N), optional
+
+        Returns
+        -------
+        LayerOutput
+
+        Raises
+        ------
+        ValueError
+            For a wrong shape or device, a target that the family can't have, or a bad weight or exposure.
+        NotImplementedError
+            Under `torch.func`, in training mode.
+        """
+        self._check(x, features, z, sample_weight, exposure)
+        offset = self.family.offset(None if exposure is None else exposure.double()[..., None])
+        if self.training and z is not None:
+            return self._train(x, features, z, sample_weight, offset)
+        if self.training and torch.is_grad_enabled():
+            raise ValueError("z is needed in training mode: pass it, or call .eval() to predict without labels")
+        terms, weights = self.rule.read()
+        linear, covered, loss = self._fitter.linear(weights, features.double(), offset), terms(x).any(-2), None
         if z is not None:
+            if not torch.compiler.is_compiling():
+                require(self.family.accepts(z) | z.isnan(), "z", z, self.family.requirement)
             mass = covered.double() if sample_weight is None else covered * sample_weight.double()
-            total = mass.sum()
-            loss = ((prediction - z).where(covered, 0).square() * mass).sum() / total.where(total > 0, 1)
-            loss = loss.to(_loss_dtype(features))
-        return LayerOutput(prediction.to(features.dtype), covered, loss)
+            # The other rows may have no target, and must not put NaN in a gradient.
+            counted = mass[..., None] > 0
+            costs = self._fitter.costs(
+                linear.where(counted, 0), z.double().reshape(*mass.shape, self._targets).where(counted, 1)
+            )
+            loss = ((costs * mass).sum() / mass.sum()).to(_loss_dtype(features))
+        return LayerOutput(self._shaped(self.family.inverse(linear)).to(features.dtype), covered, loss)
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def search(self) -> bool:
-        """Search the remembered rows now, from the condition in use. Returns whether that changed."""
-        ranks = Ranks(self._group(), self.steps.device)
+        """Search the remembered rows now, from the condition in use.
+
+        Returns
+        -------
+        bool
+            Whether the condition changed.
+        """
+        ranks, recent = Ranks(self._group(), self.steps.device), self._batch(self.memory.rows())
+        revision = Revision(self.searcher, self._fitter, recent, self.running.weights[1], self.mu, self.min_gain)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
             # One rank decides, since a near tie may fall differently on other hardware.
-            found = ranks.gather(lambda: None if ranks.rank else self._better_condition())[0]
+            found = ranks.gather(lambda: None if ranks.rank else revision.better_than(self.condition))[0]
         if found is not None:
             self.condition = found
         return found is not None
 
+    def to_rule_model(self) -> RuleModel:
+        """Copy the condition and the equation into a model whose `y` is the features, and then a column of ones.
+
+        Returns
+        -------
+        RuleModel
+            Its equation for the other rows is the same, so it predicts as the layer does in eval mode.
+        """
+        weights = self._shaped(self.rule.read()[1])
+        return RuleModel([self.condition], torch.stack([weights, weights]), self.family, columns=self.columns)
+
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, mu={self.mu}"
+        optional = {"out_features": self.out_features, "width": self.width}
+        settings = [f"in_features={self.in_features}", f"mu={self.mu}"]
+        settings += [f"{name}={value}" for name, value in optional.items() if value is not None]
+        settings += [f"family={self.family.name!r}"] * (self.family != Normal())
+        return ", ".join(settings) + ("" if self.steps.is_meta else f", condition: {self.condition}")
 
     @torch.compiler.disable(reason="ConditionalLinear updates its state and searches eagerly in training mode")
-    def _learn(self, x: Tensor, features: Tensor, z: Tensor, weight: Tensor | None) -> LayerOutput:
-        if transformed(features, z):
+    def _train(
+        self, x: Tensor, features: Tensor, z: Tensor, weight: Tensor | None, offset: Tensor | None
+    ) -> LayerOutput:
+        if transformed(x, features, z):
             raise NotImplementedError(
                 "torch.func can't pass through training mode, which updates the layer: call .eval(), or use backward()"
             )
-        wide, flat_z = features.double().reshape(-1, self.in_features), z.flatten()
-        own = Batch.of(x.reshape(-1, x.shape[-1]), wide, flat_z, None if weight is None else weight.flatten())
-        group = self._group()
-        batch = own if group is None else own.joined(group)
-        steps, seen, sound = torch.stack([self.steps, self.memory.seen, batch.looks_sound()]).tolist()
-        learns = len(batch.cells) > 0 and (sound or batch.has_finite_features())
-        if learns and self.search_every and steps >= self.warmup and (steps - self.warmup) % self.search_every == 0:
-            self.search()
-        covered = self.gate.covers(own.x)
-        mass = torch.stack([covered * own.weight, own.weight])
-        if learns:
-            if not seen:
-                self.running.origin.copy_(batch.values.sort(0).values[len(batch.cells) // 2])
-            pooled = mass if batch is own else torch.stack([self.gate.covers(batch.x) * batch.weight, batch.weight])
-            self.running.add(batch.values, pooled)
-            self.memory.add(batch.cells)
-            self.steps.add_(1)
-            if steps < _SOLVE_EVERY or steps % _SOLVE_EVERY == 0:
-                with torch.no_grad():
-                    self.running.solve(self.equation)
-        elif len(batch.cells):
-            warnings.warn("some features are not finite, so the layer learned nothing from this batch", FitWarning, 2)
+        shape, wide, x = x.shape[:-1], features.double().flatten(0, -2), x.flatten(0, -2)
+        z, offset = z.double().reshape(-1, self._targets), None if offset is None else offset.reshape(-1, 1)
+        parts = [z, wide, wide.new_ones(len(z), 1) if weight is None else weight.reshape(-1, 1)]
+        parts += [wide.new_zeros(len(z), 1) if offset is None else offset] if self.family.takes_exposure else []
+        own = self._batch(torch.cat([*parts, x], 1).detach())
+        fingerprint, covered = own.cells.abs().nansum(0), None
+        if (step := self._recent_steps.repeated(fingerprint)) is None:
+            with torch.no_grad():
+                step, covered = self._learn(own, fingerprint)
+        covered = step.terms(own.x).any(0) if covered is None else covered
 
-        weights = self.running.weights.clone()
-        predictions = torch.addmm(weights[:, -1:], weights[:, :-1], wide.mT)
-        loss = balanced_error(predictions - flat_z, mass, self.running.errors.clone(), self.outside)
-        if self.spread and learns and steps % _SOLVE_EVERY == 0 and len(wide) > 1:
+        linear = self._fitter.linear(step.weights, wide, offset)
+        membership = covered
+        if step.width is not None:
+            membership = soft_or(step.terms.soft(x, step.width * column_spreads(x.double())))
+        mass = torch.stack([membership * own.weight, own.weight])
+        loss = balanced_error(self._fitter.costs(linear, z), mass, step.errors, self.outside)
+        if step.width is not None:
+            coverage = (mass[0].sum() / mass[1].sum().clamp(min=1e-200)).where(mass[1].any(), 1)
+            loss = loss * (1 + coverage_charge(coverage, self.mu))
+        if step.pushes:
             # This adds a gradient and no value, so that the loss stays an error that can be read and compared.
             collapsed = collapse(wide)
             loss = loss + _SOLVE_EVERY * self.spread * loss.detach() * (collapsed - collapsed.detach())
-        prediction = predictions[0].to(features.dtype).view(z.shape)
-        return LayerOutput(prediction, covered.view(z.shape), loss.to(_loss_dtype(features)))
+        prediction = self._shaped(self.family.inverse(linear[0]).unflatten(0, shape)).to(features.dtype)
+        return LayerOutput(prediction, covered.view(shape), loss.to(_loss_dtype(features)))
 
-    def _better_condition(self) -> Condition | None:
-        recent, held = self._recent(), self.condition
-        if not recent.weight.any():
-            return None
-        x, y, z = self._as_searched(recent.x), pad(recent.values[:, 1:], (0, 1), value=1.0), recent.values[:, 0]
-        weight, first = recent.weight / recent.weight[recent.weight > 0].mean(), not any(held.terms)
-        # A condition that the user gave may be longer than any that the search can hold.
-        fits = max(map(len, held.terms)) <= self.searcher.k and len(held.terms) <= (self.searcher.max_terms or math.inf)
-        found = self.searcher(x, y, z, weight, start=held if fits and not first else None).best.condition
-        found = drawn_back(found, x, weight, self.mu)
-        if found == held:
-            return None
-        contest = Contest(y, z, weight, self.equation, self.mu, self.min_gain, self.columns is not None)
-        return found if first or contest.gives_way(held(x), found(x)) else None
+    def _learn(self, own: Batch, fingerprint: Tensor) -> tuple[Step, Tensor | None]:
+        """Update the state. Returns what the output depends on, and the covered rows if those are known already."""
+        batch, fitter, covered = self._pooled(own), self._fitter, None
+        steps, sound = torch.stack([self.steps, batch.looks_sound(self.family)]).tolist()
+        learns = len(batch.cells) > 0 and (sound or batch.has_finite_features(self.family))
+        if self.family.has_classes:
+            labels = batch.z[:, 0]
+            require(labels < self._outputs, "z", labels, f"a class label from 0 to {self._outputs - 1}")
+        if learns and self.search_every and steps >= self.warmup and (steps - self.warmup) % self.search_every == 0:
+            self.search()
+        terms = self.rule.read()[0]
+        if learns:
+            holds = terms(batch.x).any(0)
+            covered, batch = holds if batch is own else None, self._batch(batch.cells.clone())
+            if not steps:
+                self.usual.start(batch.values)
+            batch.weight.mul_(self.usual.admits(batch))
+            mass = torch.stack([holds * batch.weight, batch.weight])
+            if not steps:
+                self.running.start(fitter, batch, mass)
+            self.running.add(fitter, batch, mass)
+            self.memory.add(batch.cells)
+            if steps < _SOLVE_EVERY or steps % _SOLVE_EVERY == 0:
+                self.running.solve(fitter)
+                self.rule.set_weights(self.running.weights[0])
+        elif len(batch.cells):
+            warnings.warn("some features are not finite, so the layer learned nothing from this batch", FitWarning, 2)
+        pushes = bool(self.spread and learns and steps % _SOLVE_EVERY == 0 and len(own.cells) > 1)
+        step = Step(fingerprint, terms, self.running.weights.clone(), self.running.errors.clone(), self.width, pushes)
+        self._recent_steps.add(step)
+        return step, covered
 
-    def _recent(self) -> Batch:
-        return Batch(self.memory.rows(), self.in_features)
+    def _pooled(self, own: Batch) -> Batch:
+        """The rows of all ranks. If only the first rank loaded a checkpoint, the others now take its state."""
+        if (group := self._group()) is None:
+            return own
+        batch, in_step = own.joined(group, self.steps)
+        if not in_step:
+            self.memory.make_room(own.cells.shape[1])
+            for values in self._training_state():
+                dist.broadcast(values, dist.get_global_rank(group, 0), group)
+        return batch
 
-    def _as_searched(self, x: Tensor) -> Tensor:
-        return x.bool() if self.columns is None else x
+    def _make_state(self, room: tuple[int, int, int], memory: int, momentum: float) -> None:
+        self.rule, self.memory = HeldRule(room, (self.in_features + 1, self._outputs)), RecentRows(memory)
+        self.running = RunningFits(self.in_features, self._outputs, momentum, self.family.is_quadratic)
+        self.usual, self._recent_steps = UsualRange(self._targets + self.in_features), RecentSteps()
+        self._first_condition = Condition([[]], self.columns)
+
+    def _training_state(self) -> list[Tensor]:
+        return [values for part in (self.memory, self.running, self.usual) for values in part.state_dict().values()]
+
+    @property
+    def _fitter(self) -> Fitter:
+        return Fitter(self.equation, self.family)
+
+    @property
+    def _outputs(self) -> int:
+        return self.out_features or 1
+
+    @property
+    def _targets(self) -> int:
+        """The numbers in a row of `z`."""
+        return 1 if self.family.has_classes else self._outputs
+
+    def _batch(self, cells: Tensor) -> Batch:
+        return Batch(cells, self._targets, self.in_features, int(self.family.takes_exposure))
+
+    def _shaped(self, values: Tensor) -> Tensor:
+        """Without the last dimension, that of the outputs, unless the layer has `out_features`."""
+        return values[..., 0] if self.out_features is None else values
+
+    def _suited(self, given: Condition | Disjunction | str) -> Condition:
+        if isinstance(given, Condition) and any(given.terms) and (given.columns is None) != (self.columns is None):
+            raise ValueError(f"condition must be on {'real columns' if self.columns else 'Boolean x'}, got {given}")
+        try:
+            condition = as_condition(given, self.columns)
+            if (
+                self.columns is None
+                and any(condition.terms)
+                and (attributes := self._batch(self.memory.cells).x.shape[1])
+            ):
+                condition(torch.zeros(0, attributes, dtype=torch.bool, device="cpu"))
+        except ValueError as error:
+            raise ValueError(f"condition {given} does not suit this layer: {error}") from None
+        if not condition.terms or (self.columns is None and any(condition.terms) and condition.columns is not None):
+            raise ValueError(f"condition must be one that can hold on this layer's x, got {given}")
+        return Condition(condition.terms, self.columns)
 
     def _group(self) -> "dist.ProcessGroup | None":
         if isinstance(self.process_group, bool | None):
@@ -288,7 +466,9 @@ class ConditionalLinear(nn.Module):
             return dist.group.WORLD if shared else None
         return self.process_group
 
-    def _check(self, x: Tensor, features: Tensor, z: Tensor | None, weight: Tensor | None) -> None:
+    def _check(
+        self, x: Tensor, features: Tensor, z: Tensor | None, weight: Tensor | None, exposure: Tensor | None
+    ) -> None:
         require_tensor("x", x)
         require_tensor("features", features)
         if features.ndim < 2 or features.shape[-1] != self.in_features or not features.is_floating_point():
@@ -296,15 +476,45 @@ class ConditionalLinear(nn.Module):
             raise ValueError(f"features must be floats of shape (..., N, {self.in_features}), got {found}")
         if self.columns is None and x.dtype != torch.bool:
             raise ValueError(f"x must be Boolean, got dtype {x.dtype}: for real columns, give the layer a clr.Columns")
-        rows, stored = tuple(features.shape[:-1]), self.memory.cells.shape[1]
-        width = (stored - self.in_features - 2,) if stored else x.shape[-1:]
-        for name, values, shape in (("x", x, (*rows, *width)), ("z", z, rows), ("sample_weight", weight, rows)):
+        rows, stored, device = tuple(features.shape[:-1]), self.memory.cells.shape[1], self.rule.marks.device
+        attributes = (stored - self._batch(x).leading,) if stored else x.shape[-1:]
+        outputs = () if self.out_features is None or self.family.has_classes else (self.out_features,)
+        given = {"x": (x, attributes), "z": (z, outputs), "sample_weight": (weight, ()), "exposure": (exposure, ())}
+        for name, (values, trailing) in given.items():
             if values is not None:
                 require_tensor(name, values)
-                if values.shape != shape:
-                    raise ValueError(f"{name} must have shape {shape}, got {tuple(values.shape)}")
-                if values.device != self.steps.device:
-                    raise ValueError(f"{name} must be on the layer's device, {self.steps.device}, got {values.device}")
+                if values.shape != (*rows, *trailing):
+                    raise ValueError(f"{name} must have shape {(*rows, *trailing)}, got {tuple(values.shape)}")
+                if values.device != device:
+                    raise ValueError(f"{name} must be on the layer's device, {device}, got {values.device}")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        upgrade_state_dict(state_dict, prefix, self.rule.room)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "gate" in self._modules:
+            upgrade_pickle(self)
+
+
+def _searcher(
+    mu: float, columns: Columns | None, family: Family, equation: LeastSquares, settings: dict[str, Any]
+) -> ConditionalLinearRegression:
+    if not isinstance(equation, LeastSquares) or not is_quadratic(equation):
+        raise ValueError(
+            f"equation must be one that loss matrices can fit: LeastSquares, Ridge or Sparse, got {equation!r}"
+        )
+    if "search" not in settings:
+        settings = {"columns": columns, "progress": False, "list_regression": False, **settings}
+    if columns is not None and not family.is_quadratic and not family.has_classes:
+        settings = {"family": family, **settings}
+    searcher = ConditionalLinearRegression(mu, equation=equation, **settings)
+    if isinstance(searcher.search, ColumnSearch) and searcher.objective != "error":
+        raise ValueError(f"objective must be 'error', which the layer's loss lowers, got '{searcher.objective}'")
+    if searcher.columns != columns:
+        raise ValueError(f"search must be on the layer's columns, {columns}, got one on {searcher.columns}")
+    return searcher
 
 
 def _loss_dtype(features: Tensor) -> torch.dtype:

@@ -9,16 +9,16 @@ _NO_VARIANCE = 1e-8
 _TINY = 1e-200
 
 
-def balanced_error(residuals: Tensor, mass: Tensor, running: Tensor, outside: float) -> Tensor:
+def balanced_error(costs: Tensor, mass: Tensor, running: Tensor, outside: float) -> Tensor:
     """The weighted geometric mean of the errors on the covered rows and on all rows.
 
     Its gradient is that of each error divided by its own value, so the large error of all rows can't drown the other.
-    `residuals` and `mass` are (2, N), and `running` holds the (2,) running errors.
+    `costs` and `mass` are (2, N), and `running` holds the (2,) running errors.
     """
     sizes = mass.sum(-1)
     prior = sizes[1] * (_PRIOR_ROWS / max(mass.shape[1], 1)) + _TINY
-    errors = torch.linalg.vecdot(residuals * mass, residuals).addcmul(prior, running) / (sizes + prior)
-    return ((errors + _TINY).log() @ errors.new_tensor([1 - outside, outside])).exp()
+    errors = torch.linalg.vecdot(costs, mass).addcmul(prior, running) / (sizes + prior)
+    return torch.lerp(*(errors + _TINY).log(), outside).exp()
 
 
 def collapse(features: Tensor) -> Tensor:
@@ -28,6 +28,7 @@ def collapse(features: Tensor) -> Tensor:
     """
     centred = features - features.mean(0)
     covariance = centred.mT @ centred / len(features)
-    floors = features.new_tensor([[_SMALL_VARIANCE], [_NO_VARIANCE]]) + 1e-12 * covariance.detach().diagonal()
+    rounding = 1e-12 * covariance.detach().diagonal()
+    floors = torch.stack([rounding + _SMALL_VARIANCE, rounding + _NO_VARIANCE])
     wide, narrow = torch.linalg.slogdet(covariance + torch.diag_embed(floors)).logabsdet
     return (wide - narrow) / features.shape[1]

@@ -1,42 +1,106 @@
-"""When a condition gives way to another."""
+"""The search among the remembered rows, and when the condition in use gives way to what it finds."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from torch_clr.equations.protocol import Equation
+from torch_clr.layer.batches import Batch
+from torch_clr.layer.fitter import Fitter
+from torch_clr.layer.margins import drawn_back
+from torch_clr.logic.condition import Condition
+from torch_clr.pipeline import ConditionalLinearRegression
+from torch_clr.slices import find_slice
 
 _SHORTFALL = 3.0  # standard errors by which a condition may fall short of its coverage on the rows remembered
 # The challenger was chosen on the rows that judge it. Among equally good conditions, it then leads by up to about this
 # many standard errors. The search on real columns discounts such leads itself.
 _LUCK_ON_BOOLEAN = 4.5
 _LUCK_ON_REAL = 1.5
+_ROUNDS = 3  # of fitting, and of covering the rows that cost least under that fit
 
 
 @dataclass(frozen=True, eq=False)
-class Contest:
-    """Judges two conditions on the rows `y` (N, d), `z` and `weight` (N,), each with its own fit."""
+class Revision:
+    """Judges conditions on the `rows`, each by its own fit. Newton steps begin at the weights `start`."""
 
-    y: Tensor
-    z: Tensor
-    weight: Tensor
-    equation: Equation
+    searcher: ConditionalLinearRegression
+    fitter: Fitter
+    rows: Batch
+    start: Tensor
     mu: float
     min_gain: float
-    on_real_columns: bool
 
-    def gives_way(self, held: Tensor, found: Tensor) -> bool:
-        """Whether the condition on the (N,) rows `held` has lost its coverage, or that on `found` is clearly better."""
-        mass = torch.stack([held, found]) * self.weight
+    @property
+    def x(self) -> Tensor:
+        return self.rows.x.bool() if self.searcher.columns is None else self.rows.x
+
+    @property
+    def weight(self) -> Tensor:
+        return self.rows.weight / self.rows.weight[self.rows.weight > 0].mean()
+
+    def better_than(self, held: Condition) -> Condition | None:
+        """A condition that should replace `held`, if the search finds one."""
+        if not self.rows.weight.any():
+            return None
+        proposed = [drawn_back(each, self.x, self.weight, self.mu) for each in self._proposals(held)]
+        conditions = list(dict.fromkeys([held, *proposed]))
+        if len(conditions) == 1:
+            return None
+        mass = torch.stack([each(self.x) for each in conditions]) * self.weight
+        errors = (self._costs(mass) * mass).sum(-1) / mass.sum(-1)
+        best = 1 + int(errors[1:].nan_to_num(math.inf).argmin())
+        gives_way = not any(held.terms) or self._gives_way(mass[[0, best]], *errors[[0, best]])
+        return conditions[best] if gives_way else None
+
+    def _proposals(self, held: Condition) -> Iterator[Condition]:
+        """The module's search, on one output, and covers of the cheapest rows for what that search can't judge."""
+        family, searcher, x, weight, rows = self.fitter.family, self.searcher, self.x, self.weight, self.rows
+        if family.is_quadratic or searcher.family == family:
+            y = pad(rows.features, (0, 1), value=1.0)
+            z = self._worst_direction(y, family.link(rows.z), held(x) * weight) if family.is_quadratic else rows.z[:, 0]
+            exposure = None if rows.offset is None else rows.offset[:, 0].exp()
+            # A condition that the user gave may be longer than any that the search can hold.
+            fits = 0 < max(map(len, held.terms)) <= searcher.k and len(held.terms) <= (searcher.max_terms or math.inf)
+            held = searcher(x, y, z, weight, exposure=exposure, start=held if fits else None).best.condition
+            yield held
+            if rows.targets == 1:
+                return
+        for _ in range(_ROUNDS):
+            costs = self._costs((held(x) * weight if weight[held(x)].any() else weight)[None])[0]
+            before, held = held, self._cheapest(costs)
+            yield held
+            if held == before:
+                return
+
+    def _worst_direction(self, y: Tensor, z: Tensor, mass: Tensor) -> Tensor:
+        """The (N,) combination of the outputs that errs most on the weighted rows. It is linear wherever they are."""
+        if z.shape[1] == 1:
+            return z[:, 0]
+        residuals = z - y @ self.fitter.equation(y.expand(z.shape[1], -1, -1), z.mT, mass).mT
+        return z @ torch.linalg.eigh((residuals.mT * mass) @ residuals).eigenvectors[:, -1]
+
+    def _cheapest(self, costs: Tensor) -> Condition:
+        searcher = self.searcher
+        limits = {"k": searcher.k, "max_terms": searcher.max_terms or 4}
+        return find_slice(
+            self.x, costs, self.mu, columns=searcher.columns, worst=False, sample_weight=self.weight, **limits
+        ).condition
+
+    def _costs(self, mass: Tensor) -> Tensor:
+        """Each row's (K, N) cost under the fits with these (K, N) weights."""
+        return self.fitter.left_out_costs(self.rows, mass, self.start).where(self.weight > 0, 0)
+
+    def _gives_way(self, mass: Tensor, old: Tensor, new: Tensor) -> bool:
+        """Whether the first of two conditions has lost its coverage, or the second is clearly better."""
         sizes, total = mass.sum(-1), self.weight.sum()
         standard_error = math.sqrt(self.mu * (1 - self.mu)) * self.weight.norm() / total
         if sizes[0] / total < (self.mu - _SHORTFALL * standard_error).clamp(min=self.mu / 2):
             return bool(sizes[1] > sizes[0])
-        costs = self.equation.costs(self.equation.left_out(self.y, self.z, mass)[1], self.z)
-        old, new = (costs * mass).sum(-1) / sizes
         # A normal residual's square has a standard deviation of √2 times its mean. The shared rows cancel.
         noise = math.sqrt(2) * (mass[0] / sizes[0] - mass[1] / sizes[1]).norm()
-        luck = (_LUCK_ON_REAL if self.on_real_columns else _LUCK_ON_BOOLEAN) * noise
+        luck = (_LUCK_ON_BOOLEAN if self.searcher.columns is None else _LUCK_ON_REAL) * noise
         return bool(new < old * (-luck).exp().clamp(max=1 - self.min_gain))

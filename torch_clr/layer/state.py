@@ -1,65 +1,49 @@
-"""What the layer remembers. Each part is a module whose buffers keep their shapes and their precision."""
+"""What the layer remembers of its training: recent rows, running loss matrices and the usual range of a row."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.equations.quadratic import LeastSquares
-from torch_clr.logic.condition import Condition
-from torch_clr.logic.gated import Gate
+from torch_clr.layer.batches import Batch
+from torch_clr.layer.fitter import Fitter
+from torch_clr.layer.storage import TrainingState
+from torch_clr.logic.gate import Gate
 from torch_clr.losses import TermLosses, gram
 
 _ROWS_PER_WEIGHT = 16  # however small the batches, a running matrix stands for at least this many rows for each weight
+_WILD = 10.0  # times the usual range
+_RANGE_DECAY = 0.99
+
+PaddedGate = Gate  # pickles of release 0.2 name this class
 
 
-class PaddedGate(Gate):
-    """A gate with room for any condition of `shape`: (terms, literals, members of a set).
+class RecentRows(TrainingState):
+    """The last `capacity` rows, as the bits of their float64 values, and the counts of rows and of steps.
 
-    Then a new condition changes no buffer's shape, so that nothing is compiled again and weight averaging can copy it.
+    The first rows set their width, unless `make_room` has.
     """
 
-    def __init__(self, condition: Condition, shape: tuple[int, int, int]) -> None:
-        self.shape = shape
-        super().__init__(condition, torch.get_default_device())
-
-    def _hold(self, condition: Condition, device: torch.device) -> None:
-        super()._hold(condition, device)
-        count, literals, members = self.operands.shape
-        more = [max(room - size, 0) for room, size in zip(self.shape, (count, literals, members), strict=True)]
-        terms = torch.arange(count + more[0], device=device).clamp(max=count - 1)
-        for name in ("attribute", "value", "unused", "test"):
-            self.register_buffer(name, pad(self.get_buffer(name), (0, more[1]), value=name == "unused")[terms])
-        operands = pad(self.operands.view(torch.float64), (0, more[2], 0, more[1]), value=torch.inf)
-        self.register_buffer("operands", operands[terms].view(torch.int64))
-
-
-class RecentRows(nn.Module):
-    """The last `capacity` rows, as the bits of their float64 values, which no cast or averaging of weights touches.
-
-    Without a `width`, the first rows set it.
-    """
-
-    cells: Tensor
-    seen: Tensor
-
-    def __init__(self, capacity: int, width: int | None) -> None:
+    def __init__(self, capacity: int) -> None:
         super().__init__()
-        self.register_buffer("cells", torch.zeros(capacity, width or 0, dtype=torch.int64))
-        self.register_buffer("seen", torch.tensor(0))
+        self.cells = torch.zeros(capacity, 0, dtype=torch.int64)
+        self.seen, self.steps = torch.tensor(0), torch.tensor(0)
 
     def add(self, rows: Tensor) -> None:
         capacity = len(self.cells)
-        if not self.cells.shape[1]:
-            with torch.inference_mode(False):
-                self.cells = self.cells.new_zeros(capacity, rows.shape[1])
+        self.make_room(rows.shape[1])
         if len(rows) > capacity:
             rows = rows[torch.arange(capacity, device=rows.device) * len(rows) // capacity]
         places = (self.seen + torch.arange(len(rows), device=rows.device)) % capacity
         self.cells.index_copy_(0, places, rows.view(torch.int64))
         self.seen.add_(len(rows))
+        self.steps.add_(1)
+
+    def make_room(self, width: int) -> None:
+        if width != self.cells.shape[1] and 0 in (width, self.cells.shape[1]):
+            with torch.inference_mode(False):
+                self.cells = self.cells.new_zeros(len(self.cells), width)
 
     def rows(self) -> Tensor:
         """Oldest first."""
@@ -70,70 +54,111 @@ class RecentRows(nn.Module):
         return f"capacity={len(self.cells)}"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        stored = state_dict.get(prefix + "cells")
-        if stored is not None and 0 in (stored.shape[1], self.cells.shape[1]):
-            self.cells = self.cells.new_zeros(len(self.cells), stored.shape[1])
+        self.make_room(state_dict.get(prefix + "cells", self.cells).shape[1])
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
-class RunningFits(nn.Module):
+class UsualRange(TrainingState):
+    """How far from a `centre` the recent targets and features have been.
+
+    One row that is far beyond this range would dominate the running loss matrices for hundreds of steps.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.centre, self.radius = (torch.zeros(width, dtype=torch.float64) for _ in range(2))
+
+    def start(self, values: Tensor) -> None:
+        """Take the range of a first batch, without its outermost tenth."""
+        self.centre.copy_(values.sort(0).values[len(values) // 2])
+        self.radius.copy_((values - self.centre).abs().sort(0).values[9 * len(values) // 10])
+
+    def admits(self, rows: Batch) -> Tensor:
+        """The (N,) mask of the rows that are not wild. The range at most doubles, so a lasting change is soon usual."""
+        distances = (rows.values - self.centre).abs() * rows.weight.sign()[:, None]
+        bound = self.radius.where(self.radius > 0, torch.inf)
+        torch.maximum(_RANGE_DECAY * self.radius, distances.amax(0).minimum(2 * bound), out=self.radius)
+        return (distances <= _WILD * bound).all(1)
+
+
+class RunningFits(TrainingState):
     """Decaying loss matrices of the covered rows and of all rows, and what was last solved from them.
+
+    In a quadratic family the T outputs share one matrix, of the rows `[link(z), features, 1]`. In any other, each
+    output has its own: that of a Newton step from the weights that were in use when a batch came.
 
     Attributes
     ----------
-    origin : (d + 1,)
-        A typical `[z, features]` of the first batch. The sums are taken about it, so that offsets cost no precision.
-    sums, sizes, counts : (2, d + 2, d + 2), (2,), (2,)
-        The outer products of the rows `[z, features, 1]`, their weight and their number. A penalty is set against the
-        number, so that the scale of the weights doesn't matter.
-    weights, errors : (2, d + 1), (2,)
-        The equation's fits, with the intercept last, and their mean squared errors.
+    origin : (T + d,), or (1 + d,) for Newton steps
+        A typical row of the first batch. The sums are taken about it, so that offsets cost no precision.
+    sums : (2, T + d + 1, T + d + 1), or (2, T, d + 2, d + 2) for Newton steps
+    sizes, counts : (2,)
+        The rows' weight and their number.
+    weights, errors : (2, d + 1, T), (2,)
+        The fits, with the intercepts last, and their mean costs.
     """
 
-    origin: Tensor
-    sums: Tensor
-    sizes: Tensor
-    counts: Tensor
-    weights: Tensor
-    errors: Tensor
-
-    def __init__(self, dim: int, momentum: float) -> None:
+    def __init__(self, dim: int, outputs: int, momentum: float, is_quadratic: bool) -> None:
         super().__init__()
         self.momentum = momentum
-        shapes = {"origin": (dim + 1,), "sums": (2, dim + 2, dim + 2), "sizes": (2,), "counts": (2,)}
-        for name, shape in {**shapes, "weights": (2, dim + 1), "errors": (2,)}.items():
-            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+        batch, width = ((2,), outputs + dim) if is_quadratic else ((2, outputs), 1 + dim)
+        self.origin = torch.zeros(width, dtype=torch.float64)
+        self.sums = self.origin.new_zeros(*batch, width + 1, width + 1)
+        self.sizes, self.counts, self.errors = (self.origin.new_zeros(2) for _ in range(3))
+        self.weights = self.origin.new_zeros(2, dim + 1, outputs)
 
-    def add(self, rows: Tensor, mass: Tensor) -> None:
-        """Take in a batch: (N, d + 1) rows `[z, features]`, and their (2, N) weights in each matrix."""
+    def start(self, fitter: Fitter, rows: Batch, mass: Tensor) -> None:
+        """Prepare for a first batch, with these (2, N) weights in each matrix."""
+        is_quadratic = fitter.family.is_quadratic
+        z = fitter.family.link(rows.z) if is_quadratic else torch.zeros_like(rows.z[:, :1])
+        self.origin.copy_(torch.cat([z, rows.features], 1).sort(0).values[len(z) // 2])
+        if not is_quadratic:
+            self.weights.copy_(fitter.converged(rows, mass[1:], self.weights[1]))
+
+    def add(self, fitter: Fitter, rows: Batch, mass: Tensor) -> None:
+        """Take in a batch, with these (2, N) weights in each matrix."""
         counts = mass.sign().sum(-1)
-        kept = 1 - (counts / (_ROWS_PER_WEIGHT * rows.shape[1])).clamp(max=self.momentum)
-        self.sums.mul_(kept[:, None, None]).add_(gram(pad(rows - self.origin, (0, 1), value=1.0), mass))
-        self.sizes.mul_(kept).add_(mass.sum(-1))
-        self.counts.mul_(kept).add_(counts)
+        self._take(fitter, rows, mass, 1 - (counts / (_ROWS_PER_WEIGHT * (rows.dim + 1))).clamp(max=self.momentum))
 
-    def restart_covered(self, rows: Tensor, mass: Tensor) -> None:
+    def restart_covered(self, fitter: Fitter, rows: Batch, mass: Tensor) -> None:
         """Replace the first matrix by that of these rows, with (N,) weights."""
-        self.sums[0] = gram(pad(rows - self.origin, (0, 1), value=1.0), mass)
-        self.sizes[0], self.counts[0] = mass.sum(), mass.sign().sum()
+        if not fitter.family.is_quadratic:
+            self.weights[0] = fitter.converged(rows, mass[None], self.weights[1])[0]
+        self._take(fitter, rows, pad(mass[None], (0, 0, 0, 1)), torch.arange(2, device=mass.device).double())
 
-    def solve(self, equation: LeastSquares) -> None:
-        # A loss matrix is of [-z, y]. This one is of [z, y], so its fit is the negative of ours.
-        losses = TermLosses(TermLosses.from_sums(self.sums, self.sizes).matrices, self.counts)
-        last = torch.arange(len(self.origin), device=self.origin.device) == len(self.origin) - 1
-        weights = equation.from_losses(losses, last)
-        errors = losses.at(weights).clamp(min=0)
-        weights[:, -1] -= self.origin[0] + weights[:, :-1] @ self.origin[1:]
+    def solve(self, fitter: Fitter) -> None:
+        _, width, outputs = self.weights.shape
+        if fitter.family.is_quadratic:
+            places = torch.arange(outputs + width, device=self.sums.device)
+            own = torch.cat([places[:outputs, None], places[outputs:].expand(outputs, -1)], 1)
+            sums = self.sums[:, own[:, :, None], own[:, None, :]]
+        else:
+            sums = self.sums
+        has_rows, totals = self.sizes > 0, sums[..., -1, -1]
+        evidence = fitter.evidence(self.counts[:, None], totals / self.sizes.where(has_rows, 1)[:, None])
+        # A loss matrix is of [-z, y]. These are of [z, y], so their fits are the negatives of ours.
+        losses = TermLosses(TermLosses.from_sums(sums, totals).matrices, evidence)
+        weights = fitter.equation.from_losses(losses, torch.arange(width, device=sums.device) == width - 1)
+        errors = losses.at(weights).clamp(min=0).mean(-1) if fitter.family.is_quadratic else self.errors
+        weights[..., -1] -= self.origin[: 1 - width] + weights[..., :-1] @ self.origin[1 - width :]
         # Until a row is covered, the fit on all rows stands in.
-        has_rows = self.sizes > 0
-        self.weights.copy_(-weights.where(has_rows[:, None], weights[1]))
+        self.weights.copy_(-weights.where(has_rows[:, None, None], weights[1]).mT)
         self.errors.copy_(errors.where(has_rows, errors[1]))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow the model to its device, but not to its dtype."""
-
-        def moved(values: Tensor) -> Tensor:
-            changed = fn(values)
-            return changed if changed.dtype == values.dtype else values.to(changed.device)
-
-        return super()._apply(moved, recurse)
+    def _take(self, fitter: Fitter, rows: Batch, mass: Tensor, kept: Tensor) -> None:
+        """Keep these (2,) shares of the matrices, and add the rows."""
+        earlier = self.sizes * kept
+        torch.add(earlier, mass.sum(-1), out=self.sizes)
+        self.counts.mul_(kept).add_(mass.sign().sum(-1))
+        if fitter.family.is_quadratic:
+            values, weight = torch.cat([fitter.family.link(rows.z), rows.features], 1), mass
+        else:
+            linear = fitter.linear(self.weights, rows.features, rows.offset)
+            total = earlier * self.errors + (mass * fitter.costs(linear, rows.z).where(mass > 0, 0)).sum(-1)
+            self.errors.copy_(total / self.sizes.where(self.sizes > 0, 1))
+            response, curvature = fitter.working(linear, rows)
+            counted = mass[:, None] > 0
+            weight = (mass[:, None] * curvature).where(counted, 0)
+            values = torch.cat([response.where(counted, 0)[..., None], rows.features.expand(*weight.shape, -1)], -1)
+        products = gram(pad(values - self.origin, (0, 1), value=1.0), weight)
+        self.sums.mul_(kept.view(2, *[1] * (self.sums.ndim - 1))).add_(products)

@@ -245,7 +245,7 @@ class RuleModel(nn.Module):
             wanted = f"(..., {x.shape[-2]}, {self.weights.shape[1]})"
             raise ValueError(f"y must be real, of shape {wanted} to match x and the weights, got {tuple(y.shape)}")
         rule = first_rule(self.gates.holds(x))
-        rule = rule.expand(torch.broadcast_shapes(rule.shape, y.shape[:-1]))
+        rule = torch.broadcast_tensors(rule, y.detach()[..., 0])[0]
         if self._is_soft:
             return rule, first_shares(self.gates.soft(x)).to(y.dtype).expand(*rule.shape, -1)
         return rule, (rule[..., None] == torch.arange(len(self.weights), device=rule.device)).to(y.dtype)

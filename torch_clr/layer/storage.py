@@ -1,0 +1,55 @@
+"""Two base classes that keep the layer's state safe from what training scripts do to a model's buffers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+
+class ExactModule(nn.Module):
+    """A module that follows the model to its device, but not to its dtype."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def moved(values: Tensor) -> Tensor:
+            changed = fn(values)
+            return changed if changed.dtype == values.dtype else values.to(changed.device)
+
+        return super()._apply(moved, recurse)
+
+
+class TrainingState(ExactModule):
+    """A module whose tensor attributes are moved, saved and loaded as buffers are, but are not among `buffers()`.
+
+    Weight averaging and mixed precision change all buffers in place, which would ruin stored rows, sums and counts.
+    """
+
+    @contextmanager
+    def _as_buffers(self) -> Iterator[None]:
+        names = [name for name, value in vars(self).items() if isinstance(value, Tensor)]
+        self._buffers.update({name: vars(self).pop(name) for name in names})
+        try:
+            yield
+        finally:
+            self._unregister()
+
+    def _unregister(self) -> None:
+        vars(self).update(self._buffers)
+        self._buffers.clear()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with self._as_buffers():
+            return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        with self._as_buffers():
+            super()._save_to_state_dict(*arguments)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        with self._as_buffers():
+            super()._load_from_state_dict(*arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.2 kept these tensors in buffers.
+        super().__setstate__(state)
+        self._unregister()
