@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import torch_clr as clr
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -42,3 +44,10 @@ def test_the_map_names_real_files():
     paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / "map.md").read_text(encoding="utf-8"))
     assert len(paths) > 30
     assert [path for path in paths if not (ROOT / "torch_clr" / path).exists() and not (ROOT / path).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"(?m)^::: torch_clr\.(\S+)", (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")))
+    for name in set(clr.__all__) - listed:
+        members = set(getattr(clr, name).__all__) - set(clr.__all__)
+        assert {f"{name}.{member}" for member in members} <= listed

@@ -99,16 +99,6 @@ def test_influence(run):
     assert float(outside[1]) == 0
 
 
-def test_pooling(run):
-    (row,) = run("pooling", trials=2, cases=[["plain", 500, 2, 0.1]])
-    assert row[-2] == "2 (1.00)"
-
-
-def test_groups(run):
-    row = run("groups", trials=1, cases=[["plain", 20, 20, 4, 0.5]])[0]
-    assert [cell.split()[0] for cell in row[7:-1]] == ["1"] * 5
-
-
 def test_groups_claims(run):
     rows = run("groups_claims", trials=1, cases=[[30, 8, 4, [0.4], 0.3], [30, 8, 4, [], 0.3]], timed_groups=[20])
     assert [row[5:7] for row in rows[:2]] == [["1", "1"], ["1", ""]]

@@ -219,6 +219,13 @@ def test_repeated_rows_of_a_table_of_categories_are_evidence():
     assert estimator.figures_.auc > 0.75
 
 
+def test_a_predictor_that_separates_the_labels_has_no_standard_error():
+    frame, labels, _ = table("labels", rows=300)
+    estimator = clr.ConditionalClassifier(condition="a > 0", regress_on=["b", "town"]).fit(frame, labels)
+    found = pd.DataFrame(estimator.evaluate(frame, np.where(frame.town == "q", "yes", labels)).coefficients)
+    assert found["standard_error"].isna().tolist()[1:] == [False, True]
+
+
 def test_any_form_of_a_condition_is_taken():
     frame, target, _ = table("normal", rows=100)
     by_name = clr.Condition.parse("b > 0", ["c", "b"])

@@ -16,10 +16,12 @@ from torch_clr.support.notices import reported_by_caller
 from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.model.measures import Coefficient
 from torch_clr.tabular.model.moments import covariance
-from torch_clr.tabular.model.residuals import working_rows
+from torch_clr.tabular.model.residuals import constant_fit, working_rows
 from torch_clr.tabular.validation.folding import Sample
 
 _ROUNDING = 1e-10
+# A row with less than this share of the usual curvature is predicted with certainty.
+_CERTAIN = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,7 @@ class _Regression:
         _, y, z, weight = rows.tensors()
         with reported_by_caller():
             fit = Generalised(LeastSquares(), sample.family)(y, z, weight, as_tensor(rows.offset))
+        usual = working_rows(sample.family, rows, np.full(len(rows), constant_fit(sample.family, rows))).weight
         rows = working_rows(sample.family, rows, (y @ fit).numpy())
         values, share = rows.predictors, rows.weight / rows.weight.sum()
         mean, matrix = covariance(values, share)
@@ -65,6 +68,9 @@ class _Regression:
         is_unknown = np.linalg.norm(blind @ axes[:, ~kept], axis=1) > 1e-4 * np.linalg.norm(blind, axis=1)
         # A row that the fit must pass through has no residual to tell its noise by.
         is_unknown |= np.abs(solver[free < 1e-8]).sum(0) > 1e-6 * np.abs(solver).sum(0)
+        # Where a predictor separates the outcomes, its coefficient has no finite estimate.
+        is_unknown |= np.abs(solver[rows.weight < _CERTAIN * usual]).sum(0) > 0.01 * np.abs(solver).sum(0)
+        is_unknown |= not sample.family.is_quadratic and np.ptp(z.numpy()) == 0
         shifts = pulls
         if sample.is_clustered:
             shifts = np.zeros_like(pulls)
