@@ -69,6 +69,12 @@ def test_imports_go_one_way():
     TopologicalSorter(graph).prepare()  # raises if the parts of one layer form a cycle
 
 
+def test_no_files_import_each_other_in_a_circle():
+    modules = {".".join(["torch_clr", *path.with_suffix("").parts]): names for path, names in FILES.items()}
+    graph = {module: {name.rpartition(".")[0] for name in names} | names for module, names in modules.items()}
+    TopologicalSorter({module: names & set(modules) for module, names in graph.items()}).prepare()
+
+
 def test_each_library_stays_where_it_is_needed():
     above_tables = {path for path in FILES if RANKS[part_of(path)] < RANKS["tabular"]}
     # `rentals` imports pandas when it is called.

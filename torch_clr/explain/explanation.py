@@ -44,13 +44,18 @@ class Explanation(Generic[Array]):
         return self._mapped(lambda array: array[rows])
 
     def numpy(self) -> Any:
-        """The same explanation, holding NumPy arrays."""
+        """Return the same explanation, holding NumPy arrays."""
         return self._mapped(_to_numpy)
 
     def to_shap(self, data: Any = None) -> Any:
-        """Convert to a `shap.Explanation`. Its plots label the columns with `data`, the (..., d) explained rows.
+        """Return a `shap.Explanation`. Its plots label the columns with `data`, the (..., d) explained rows.
 
         The columns of a frame, or the labels of one of its rows, are matched by name.
+
+        Raises
+        ------
+        ValueError
+            If `data` does not match the values.
         """
         try:
             import shap

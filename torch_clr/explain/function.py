@@ -74,6 +74,15 @@ def shapley(
     Explanation
         Tensors on the device of `x`, differentiable through `f`, or NumPy arrays if `x` is not a tensor.
 
+    Returns
+    -------
+    Explanation
+
+    Raises
+    ------
+    ValueError
+        If the shapes disagree, a setting does not suit the method, or `f` gives other than one finite number a row.
+
     Examples
     --------
     >>> shapley(lambda rows: rows[:, 0] * rows[:, 1] + rows[:, 2], torch.tensor([2.0, 3.0, 4.0]), torch.zeros(3)).values

@@ -43,7 +43,7 @@ class Terms:
 
     @staticmethod
     def count(attributes: int, k: int, term_limit: int = TERM_LIMIT) -> int:
-        """How many terms `up_to` would list. Past `term_limit` it raises."""
+        """Return how many terms `up_to` would list. Past `term_limit` it raises a ValueError."""
         require_count("attributes", attributes)
         require_count("k", k)
         count = sum(math.comb(attributes, size) * 2**size for size in range(1, min(k, attributes) + 1))
@@ -58,7 +58,7 @@ class Terms:
     def up_to(
         cls, attributes: int, k: int, *, device: torch.device | str | None = None, term_limit: int = TERM_LIMIT
     ) -> "Terms":
-        """Every conjunction of 1 to k literals on distinct attributes, shortest first."""
+        """Return every conjunction of 1 to k literals on distinct attributes, shortest first. It raises as `count`."""
         cls.count(attributes, k, term_limit)
         k = min(k, attributes)
         parts = []
@@ -72,25 +72,26 @@ class Terms:
         return len(self.literals)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Each row's membership of each term: (..., N, n) to (..., N, m), in the dtype of `x`."""
+        """Return each row's membership of each term: (..., N, n) to (..., N, m), in the dtype of `x`."""
         return self._membership(x.mT).mT
 
     def check(self, x: Tensor) -> None:
+        """Raise a ValueError unless `x` is Boolean and has these attributes."""
         attributes = int(self.literals.max())
         if x.dtype != torch.bool or x.ndim < 2 or x.shape[-1] != attributes:
             raise ValueError(f"x must be Boolean, of shape (..., N, {attributes}), got {x.dtype} {tuple(x.shape)}")
 
     def with_always_true(self) -> "Terms":
-        """These terms and, last, the empty one. With it a cover can reach any coverage."""
+        """Return these terms and, last, the empty one. With it a cover can reach any coverage."""
         return Terms(pad(self.literals, (0, 0, 0, 1)))
 
     def condition(self, chosen: Iterable[int]) -> Condition:
-        """The OR of the terms with these indices. A negative index is padding."""
+        """Return the OR of the terms with these indices. A negative index is padding."""
         terms = self.literals[[index for index in chosen if index >= 0]].tolist()
         return Condition([(abs(code) - 1, code > 0) for code in term if code] for term in terms)
 
     def sums(self, x: Tensor, values: Tensor) -> Tensor:
-        """Sum `values` over the rows of each term: (..., N, n) and (..., c, N) to (..., c, m)."""
+        """Return the sum of `values` over the rows of each term: (..., N, n) and (..., c, N) to (..., c, m)."""
 
         def work(columns: Tensor, block: Tensor) -> Tensor:
             return block @ self._membership(columns).to(block.dtype).mT
@@ -98,7 +99,7 @@ class Terms:
         return sum_blocks(work, self._width(x), x.mT, values)
 
     def mix(self, x: Tensor, gates: Tensor) -> Tensor:
-        """Sum `gates` over the terms of each row: (..., N, n) and (..., c, m) to (..., c, N)."""
+        """Return the sum of `gates` over the terms of each row: (..., N, n) and (..., c, m) to (..., c, N)."""
 
         def work(columns: Tensor) -> Tensor:
             return gates @ self._membership(columns).to(gates.dtype)
@@ -119,7 +120,7 @@ class Terms:
             yield holds
 
     def union(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """The rows of K conditions: (..., N, n) bool and (..., K, T) indices, padded with -1, to (..., K, N) bool."""
+        """Return the (..., K, N) rows of K conditions, from `x` and their (..., K, T) indices, padded with -1."""
         covered = x.new_zeros(*chosen.shape[:-1], x.shape[-2])
         for holds in self.each(x, chosen):
             covered |= holds
@@ -145,7 +146,7 @@ class ColumnTerms:
         return len(self.packed)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Each row's membership of each term: (..., N, C) to (..., N, m) bool."""
+        """Return each row's membership of each term: (..., N, C) to (..., N, m) bool."""
         self.check(x)
         return self.packed(x).mT
 
@@ -153,7 +154,7 @@ class ColumnTerms:
         self.columns.check(x)
 
     def condition(self, chosen: Iterable[int]) -> Condition:
-        """The OR of the terms with these indices. A negative index is padding."""
+        """Return the OR of the terms with these indices. A negative index is padding."""
         return Condition(self.packed.literals(chosen), self.columns)
 
     def union(self, x: Tensor, chosen: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from torch_clr.equations import Equation
-from torch_clr.families import Family, Normal, family_of
+from torch_clr.families import BUILT_IN, Family, Normal, family_of
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.named import Disjunction
 from torch_clr.support.checks import require_count, require_seed, require_share
@@ -112,7 +112,8 @@ class Parameters:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
         scale = scale_of(self.family)
-        family = None if self.family == SCALES[scale] else self.family
+        names = {kind(): name for name, kind in BUILT_IN.items()} | {SCALES[scale]: None}
+        family = names.get(self.family, self.family)
         return values | {"scale": scale, "family": family, "objective": self.objective.value}
 
     @property
