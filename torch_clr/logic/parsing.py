@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.named import Comparison, Conjunction, Disjunction
-from torch_clr.logic.values import Value, level_text, to_moment
+from torch_clr.logic.values import Value, level_text, tidy, to_moment
 from torch_clr.support.quoting import listing, shortened, unknown_column
 
 MAX_TERMS, MAX_LITERALS, MAX_DEPTH = 200, 5000, 50
@@ -245,7 +245,7 @@ class _Reader:
 
 
 def _level(text: str, levels: dict[str, Value], name: str) -> Value:
-    for spelling in (text, text.removesuffix(".0")):
+    for spelling in (text, text.removesuffix(".0"), tidy(text)):
         if spelling in levels:
             return levels[spelling]
     text = shortened(text, 80)

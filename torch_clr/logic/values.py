@@ -1,6 +1,7 @@
 """Dates as numbers and as text, and what tells one category from another."""
 
 import re
+import unicodedata
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
@@ -41,3 +42,8 @@ def iso_text(day: float, zoned: bool) -> str:
 def level_text(cell: Any) -> str:
     """What identifies a category. The code 3 stays the same when a blank cell turns its column into floats."""
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def tidy(text: str) -> str:
+    """A name or a category without the differences that no one can see."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()

@@ -7,8 +7,9 @@ import pandas as pd
 
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading.options import ReadOptions, flag
+from torch_clr.logic.values import tidy
 from torch_clr.tabular.coding import spelling
-from torch_clr.tabular.coding.spelling import MAGNITUDES, Hints, Spelling, TextKind, tidy
+from torch_clr.tabular.coding.spelling import MAGNITUDES, Hints, Spelling, TextKind
 
 TOTAL = re.compile(r"(?i)\s*(?:grand )?(?:totals?|sum)\s*:?\s*")
 _FEWEST_SUMMANDS, _LONGEST_MARKER = 5, 200

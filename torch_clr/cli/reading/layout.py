@@ -16,7 +16,7 @@ from torch_clr.cli.reading.options import ReadOptions
 from torch_clr.cli.reading.value_labels import Labelled
 from torch_clr.cli.reading.weka import arff_table
 from torch_clr.cli.reading.workbooks import sheet_rows
-from torch_clr.tabular.coding.spelling import tidy
+from torch_clr.logic.values import tidy
 
 _NO_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 

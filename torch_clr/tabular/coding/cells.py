@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torch_clr.logic.values import MICROSECONDS_A_DAY, Value, days, level_text, to_moment
-from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, has_zone, tidy, trimmed
+from torch_clr.logic.values import MICROSECONDS_A_DAY, Value, days, level_text, tidy, to_moment
+from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, has_zone, trimmed
 
 _WHOLE = re.compile(r"^(-?\d+)\.0+$")
 _LONG_DECIMAL = re.compile(r"-?[0-9]+\.[0-9]{10,}")

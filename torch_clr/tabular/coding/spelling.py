@@ -1,7 +1,6 @@
 """How text spells numbers, dates and truth values, and the one rule that gives a column of text its kind."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from torch_clr.logic.values import tidy as tidy
 
 TextKind = Literal["number", "date", "boolean", "text"]
 
@@ -155,11 +156,6 @@ class Hints:
             orders = [order for head in heads for order in ORDERS if order.lower() == head][:1] or ORDERS
             return [Spelling(kind, patterns=self.date_format, order=order) for order in orders]
         return [Spelling(kind)]
-
-
-def tidy(text: str) -> str:
-    """A name or a category without the differences that no one can see."""
-    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
 
 
 def trimmed(text: pd.Series, missing: Sequence[str] = (), markers: bool = True) -> pd.Series:

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch_clr.equations import FitBySums, Generalised
 from torch_clr.families import Family
 from torch_clr.logic.named import Disjunction
+from torch_clr.losses import gram
 from torch_clr.model.prediction import equation_values
-from torch_clr.stages.finishing import RuleSums, rule_sums
+from torch_clr.stages.finishing import RuleSums
 from torch_clr.support.records import map_tensors
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.schema import Schema
@@ -49,18 +50,23 @@ class Entry:
 
     def planned(self, equation: Generalised, sample: CodedRows) -> "Entry":
         """With the plan for all rows that `equation` makes from a sample of them, if it can make one."""
-        rows, entry = sample[self.covers(sample.cells)], self
-        if len(rows) and equation.equation.takes_offsets:
-            centre = np.median(rows.predictors, axis=0)
+        own, entry = np.flatnonzero(self.covers(sample.cells)), self
+        if len(own) and equation.equation.takes_offsets:
+            centre = np.median(sample.predictors[own], axis=0)
             entry = replace(self, centre=centre, level=float(self.segment.intercept + self.segment.coef @ centre))
-        return replace(entry, plan=equation.by_sums(*entry.tensors(rows)) if len(rows) else None)
+        return replace(entry, plan=equation.by_sums(*entry.tensors(sample, own)) if len(own) else None)
 
-    def tensors(self, rows: CodedRows) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """`y`, within the equation's limits; `z`; the weights; and the offset."""
-        limits = self.segment.limits
-        read = rows.predictors if limits is None else rows.predictors.clip(*limits.T)
-        _, y, z, weight = replace(rows, cells=rows.cells[:, :0], predictors=read - self.centre).tensors()
-        return y, z, weight, as_tensor(rows.offset + self.level)
+    def tensors(self, rows: CodedRows, own: np.ndarray) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For the rows numbered `own`: `y`, within the equation's limits; `z`; the weights; and the offset."""
+        # With few predictors, arithmetic is several times quicker on an array that is stored column by column.
+        y = np.ones((len(own), rows.predictors.shape[1] + 1), order="F")
+        read = y[:, :-1]
+        rows.predictors.T.take(own, axis=1, out=read.T, mode="clip")
+        if self.segment.limits is not None:
+            read.clip(*self.segment.limits.T, out=read)
+        read -= self.centre
+        z, weight, offset = (torch.from_numpy(each.take(own)) for each in (rows.target, rows.weight, rows.offset))
+        return torch.from_numpy(y), z, weight, offset + self.level
 
     @property
     def weights(self) -> Tensor:
@@ -96,21 +102,26 @@ class EntrySums:
     def of(cls, entry: Entry, rows: CodedRows, rows_of: TermRows, family: Family) -> "EntrySums":
         holds = entry.masks(rows_of)
         own = np.flatnonzero(holds[0])
-        rows = replace(rows, cells=rows.cells[:, :0])[own]
-        masks, (y, z, weight, offset) = as_tensor(holds[:, own]), entry.tensors(rows)
+        holds, (y, z, weight, offset) = holds.take(own, axis=1), entry.tensors(rows, own)
+        mass = torch.from_numpy(holds * weight.numpy())
         linear = equation_values(y, entry.weights) + offset
         with torch.enable_grad():
             predicted = weight @ family.inverse(tracked := linear.clone().requires_grad_())
-        exposure = weight.sum() if rows.exposure is None else weight @ as_tensor(rows.exposure)
-        parts = rule_sums(y, z, weight, masks, products=False, costs=family.deviance(linear, z))
+        exposure = weight.sum() if rows.exposure is None else weight @ as_tensor(rows.exposure[own])
+        costs = torch.from_numpy(np.where(holds, family.deviance(linear, z).numpy(), 0)) @ weight
+        parts = replace(_counted(mass), costs=costs)
         sums = cls(parts, torch.stack([exposure, weight @ z, predicted.detach()]))
         if entry.plan is None:
             return sums
         response, curvature = family.working(linear, z, observed=True)
+        refit_response, damping = entry.plan.response(y, z, offset)
+        damped = _counted((weight * damping)[None], y, refit_response)
         return replace(
             sums,
-            local=rule_sums(y, response - linear, weight * curvature, masks),
-            refit=rule_sums(y, z, weight, masks[:1], offset, products=False, plan=entry.plan),
+            local=_counted(mass * curvature, y, response - linear),
+            refit=replace(
+                _counted(mass[:1]), fit_products=damped.products, fit_mass=damped.mass, fit_counts=damped.counts
+            ),
             gradient=torch.autograd.grad(predicted, tracked)[0] @ y,
         )
 
@@ -168,6 +179,18 @@ class Tally:
             total = part if total is None else map_tensors(torch.add, total, part)
         assert total is not None
         return total
+
+
+def _counted(mass: Tensor, y: Tensor | None = None, response: Tensor | None = None) -> RuleSums:
+    """The sums under each of K weightings (K, N) of the rows, and with `y` and a `response` their loss matrices."""
+    sizes = mass.sum(-1)
+    sums = RuleSums(
+        torch.tensor([np.count_nonzero(each) for each in mass.numpy() > 0]), sizes, sizes[:1].expand_as(sizes)
+    )
+    if y is None or response is None:
+        return sums
+    values = torch.cat([-response[None], y.T]).T
+    return replace(sums, products=torch.stack([gram(values, each) for each in mass]))
 
 
 def _term_rows(cells: np.ndarray) -> TermRows:
