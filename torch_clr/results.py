@@ -128,7 +128,7 @@ class Result:
 
     @property
     def candidates(self) -> list[Candidate]:
-        """The list of one problem, best first. On a batch it raises a `ValueError`."""
+        """Return the list of one problem, best first. On a batch it raises a `ValueError`."""
         conditions = self._conditions
         limits = [None] * len(conditions) if self.limits is None else self.limits
         return [
@@ -138,18 +138,18 @@ class Result:
 
     @property
     def best(self) -> Candidate:
-        """The head of `candidates`."""
+        """Return the head of `candidates`."""
         return self.candidates[0]
 
     def covers(self, x: Tensor) -> Tensor:
-        """The rows of every candidate of every problem: (..., N, n) to (..., K, N) bool."""
+        """Return the rows of every candidate of every problem: (..., N, n) to (..., K, N) bool."""
         require_tensor("x", x)
         self.terms.check(x)
         batch = torch.broadcast_tensors(self.status, x.new_empty(x.shape[:-2]))[0].shape
         return self.terms.union(x, self.chosen.expand(*batch, -1, -1) if isinstance(self.terms, Terms) else self.chosen)
 
     def harden(self) -> "Result":
-        """The ordinary result for `x > 0.5`, with the same conditions. An ordinary result returns itself."""
+        """Return the ordinary result for `x > 0.5`, with the same conditions. An ordinary result returns itself."""
         return self._hard or self
 
     def __getitem__(self, index: Any) -> "Result":

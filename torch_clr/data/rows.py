@@ -60,7 +60,13 @@ class Rows:
     @staticmethod
     @uncompiled
     def of(x: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None) -> "Rows":
-        """Check `x` (..., N, n), Boolean or soft, `y` (..., N, d) and `z` (..., N), and group them if that pays."""
+        """Return the rows of `x` (..., N, n), Boolean or soft, `y` (..., N, d) and `z` (..., N), grouped if that pays.
+
+        Raises
+        ------
+        ValueError
+            If a tensor has the wrong shape, dtype or values.
+        """
         inputs = Inputs.of(x, y, z, sample_weight, soft=True)
         inputs.check_values()
         # Under `vmap` each item's x could have patterns of its own.
@@ -73,7 +79,7 @@ class Rows:
         return self.moments.ndim == self.mass.ndim + 2
 
     def typical_square(self) -> Tensor:
-        """The (...) mean cost of predicting 0, which sets a loss's rounding. A few wild rows don't raise it much."""
+        """Return the (...) mean cost of predicting 0, which sets a loss's rounding. Wild rows barely raise it."""
         squares = self.costs(self.mass.new_zeros(*self.mass.shape[:-1], 1, self.moments.shape[-1] - 1))[..., 0, :]
         # `nanmedian` raises on CUDA in deterministic mode.
         ordered = (squares / self.mass).where(squares > 0, torch.inf).sort(-1).values
@@ -81,18 +87,18 @@ class Rows:
         return (squares.sum(-1) / self.mass.sum(-1)).fmin(100 * median)
 
     def expand(self, batch: tuple[int, ...]) -> "Rows":
-        """The same data for a larger batch, without a copy."""
+        """Return the same data for a larger batch, without a copy."""
         own = self.moments.shape[self.mass.ndim - 1 :]
         return replace(self, mass=self.mass.expand(*batch, -1), moments=self.moments.expand(*batch, *own))
 
     def costs(self, weights: Tensor) -> Tensor:
-        """The total cost of K linear rules on each group: (..., K, d) to (..., K, P)."""
+        """Return the total cost of K linear rules on each group: (..., K, d) to (..., K, P)."""
         if not self.grouped:
             return self.row_costs(weights) * self.mass[..., None, :]
         return (_outer(homogeneous(weights.double())).flatten(-2) @ self.moments.flatten(-2).mT).clamp(min=0)
 
     def row_costs(self, weights: Tensor, limits: Tensor | None = None, wanted: Tensor | None = None) -> Tensor:
-        """The (..., K, P) cost of each single row, without its weight. The rules read `y` within their `limits`.
+        """Return the (..., K, P) cost of each single row, without its weight. The rules read `y` within their `limits`.
 
         Only the costs of the (..., K, P) memberships `wanted` need be right.
         """
@@ -107,19 +113,19 @@ class Rows:
         return self.equation.costs(linear, z)
 
     def limits(self, membership: Tensor) -> Tensor | None:
-        """The (..., K, d, 2) `Equation.limits` of the fits on (..., K, P) memberships, or None if they have none."""
+        """Return the (..., K, d, 2) `Equation.limits` of the fits on (..., K, P) memberships, or None."""
         if self.equation is None or is_quadratic(self.equation):
             return None
         return self.equation.limits(self.shared_rows()[0], membership * self.mass[..., None, :])
 
     def fit(self, membership: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The (..., K, d) weights and (..., K) mean costs on (..., K, P) memberships. Given `weights` are kept."""
+        """Return the (..., K, d) weights and (..., K) mean costs on (..., K, P) memberships. Given `weights` stay."""
         return self.fit_with_limits(membership, weights)[:2]
 
     def fit_with_limits(
         self, membership: Tensor, weights: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """What `fit` returns, and then what `limits` does."""
+        """Return the weights and mean costs of `fit`, and then the `limits`."""
         if self.equation is None or is_quadratic(self.equation):
             losses = self.losses_on(membership)
             weights = self.solve(losses) if weights is None else weights
@@ -131,42 +137,42 @@ class Rows:
         return weights, costs / sizes.where(sizes > 0, 1), limits
 
     def solve(self, losses: TermLosses) -> Tensor:
-        """The (..., K, d) weights of a quadratic equation, for K loss matrices of these rows."""
+        """Return the (..., K, d) weights of a quadratic equation, for K loss matrices of these rows."""
         if not isinstance(self.equation, LeastSquares) or self.intercept is None:
             return losses.least_squares()
         return self.equation.from_losses(losses, self.intercept[..., None, :])
 
     def shared_rows(self) -> tuple[Tensor, Tensor]:
-        """Single rows as an equation takes them, for any number of weightings: (..., 1, P, d) and (..., 1, P)."""
+        """Return single rows as an equation takes them, for any weightings: (..., 1, P, d) and (..., 1, P)."""
         return self.moments[..., None, :, 1:], -self.moments[..., None, :, 0]
 
     def shared_offset(self) -> dict[str, Any]:
-        """The keyword `offset` that goes with `shared_rows`, if there is one. Only `Generalised` takes it."""
+        """Return the keyword `offset` that goes with `shared_rows`, if there is one. Only `Generalised` takes it."""
         return {} if self.offset is None else {"offset": self.offset[..., None, :]}
 
     def roughly(self) -> "Rows":
-        """These rows, with the cheaper form of their equation."""
+        """Return these rows, with the cheaper form of their equation."""
         return self if self.equation is None else replace(self, equation=self.equation.rough())
 
     def share(self, membership: Tensor) -> Tensor:
-        """The share of the mass in each of K sets of groups: (..., K, P) to (..., K)."""
+        """Return the share of the mass in each of K sets of groups: (..., K, P) to (..., K)."""
         return (membership.double() @ self.mass[..., None])[..., 0] / self.mass.sum(-1, keepdim=True)
 
     def keys(self) -> Tensor:
-        """(..., P) numbers whose sum over a set of groups identifies its rows. Rows of no weight don't count."""
+        """Return (..., P) numbers whose sum over a set of groups identifies its rows. Rows of no weight don't count."""
         return fingerprint_keys(self.mass.shape[-1], self.mass.device) * (self.mass > 0)
 
     def fingerprints(self, covered: Tensor) -> Tensor:
-        """A number for each of K sets, equal only for sets with the same rows: (..., K, P) bool to (..., K)."""
+        """Return a number for each of K sets, equal only for sets with the same rows: (..., K, P) bool to (..., K)."""
         return (covered.double() @ self.keys()[..., None])[..., 0]
 
     @uncompiled
     def losses(self, terms: Terms) -> TermLosses:
-        """The loss matrix of each term."""
+        """Return the loss matrix of each term."""
         return self._losses(lambda columns, values: terms.sums(columns.mT, values), self.x.mT)
 
     def losses_on(self, membership: Tensor) -> TermLosses:
-        """The loss matrix of each of K sets of groups, given as (..., K, P) memberships, Boolean or soft."""
+        """Return the loss matrix of each of K sets of groups, given as (..., K, P) memberships, Boolean or soft."""
         return self._losses(lambda block, values: values @ block.double().mT, membership)
 
     def _losses(self, add_up: Callable[[Tensor, Tensor], Tensor], sets: Tensor) -> TermLosses:

@@ -57,15 +57,15 @@ class Search(nn.Module):
         self.k, self.max_candidates, self.max_search_rows = k, max_candidates, max_search_rows
         self.memory_limit, self.progress = memory_limit, progress
 
-    def inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
+    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
         """One chunk of rows, with its types and shapes checked."""
         raise NotImplementedError
 
-    def admit(self, layout: Layout, mu: Tensor) -> None:
+    def _admit(self, layout: Layout, mu: Tensor) -> None:
         """Raise if a problem of this layout is past a limit."""
         raise NotImplementedError
 
-    def sums(self, call: Call) -> PatternSums:
+    def _sums(self, call: Call) -> PatternSums:
         """Where the rows are summed by their pattern of `x`, if the search can use such sums."""
         return PatternSums(wanted=False)
 

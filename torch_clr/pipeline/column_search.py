@@ -135,13 +135,13 @@ class ColumnSearch(Search):
     def extra_repr(self) -> str:
         return f"k={self.k}, max_terms={self.max_terms}, objective={self.objective!r}"
 
-    def inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
+    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
         inputs = Inputs.of(x, y, z, weight, real=self.columns is not None, **others)
         if self.columns is not None:
             self.columns.check(x)
         return replace(inputs, real=True)
 
-    def admit(self, layout: Layout, mu: Tensor) -> None:
+    def _admit(self, layout: Layout, mu: Tensor) -> None:
         if layout.attributes > MAX_COLUMNS:
             raise ValueError(f"x has {layout.attributes:,} columns, and the limit is {MAX_COLUMNS:,}: drop some")
         if (gigabytes := 8e-9 * 100 * layout.dim**2) > self.memory_limit:
@@ -151,7 +151,7 @@ class ColumnSearch(Search):
             )
 
     def forward(self, source: Source, call: Call) -> Result:
-        """The result in float64."""
+        """Return the result in float64."""
         assert call.equation is not None
         batch = batch_shape(data=source.layout.batch, mu=call.mu.shape)
         columns, start = self.columns or Columns.boolean(source.layout.attributes), call.start

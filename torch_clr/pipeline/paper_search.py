@@ -124,15 +124,15 @@ class PaperSearch(Search):
     def extra_repr(self) -> str:
         return f"k={self.k}"
 
-    def inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
+    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
         if others.get("blocks") is not None:
             raise ValueError("blocks guide only the search on real columns: give the module columns=, or drop them")
         return Inputs.of(x, y, z, weight, soft=self.soft_cover is not None, **others)
 
-    def sums(self, call: Call) -> PatternSums:
+    def _sums(self, call: Call) -> PatternSums:
         return PatternSums(self.sketch, call.seed, wanted=is_quadratic(call.equation))
 
-    def admit(self, layout: Layout, mu: Tensor) -> None:
+    def _admit(self, layout: Layout, mu: Tensor) -> None:
         terms = Terms.count(layout.attributes, self.k, self.term_limit)
         problems = math.prod(batch_shape(data=layout.batch, mu=mu.shape))
         gigabytes = 8e-9 * problems * terms * (layout.dim + 1) ** 2
@@ -146,7 +146,7 @@ class PaperSearch(Search):
                 check_size(stage.solver, problems, min(terms, self.max_list_terms), layout.dim)
 
     def forward(self, source: Source, call: Call, soft: Inputs | None = None) -> Result:
-        """The result in float64. `soft` holds the rows of the relaxed mode, which `source` has hardened."""
+        """Return the result in float64. `soft` holds the rows of the relaxed mode, which `source` has hardened."""
         layout = source.layout
         terms = Terms.count(layout.attributes, self.k, self.term_limit)
         numbers = source.count * (layout.attributes + layout.dim) + terms * layout.dim**3

@@ -232,7 +232,7 @@ class ConditionalLinearRegression(HoldsSearch):
         exposure: Tensor | None = None,
         blocks: Tensor | None = None,
     ) -> Inputs:
-        inputs = self.search.inputs(x, y, z, weight, exposure=exposure, blocks=blocks)
+        inputs = self.search._inputs(x, y, z, weight, exposure=exposure, blocks=blocks)
         return inputs if exposure is None else replace(inputs, offset=self.family.offset(exposure.double()))
 
     def _equation_on_link(self) -> Equation | None:
@@ -263,9 +263,9 @@ class ConditionalLinearRegression(HoldsSearch):
             seed = ranks.gather(lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device)))[0]
         search, call = self.search, Call(self._equation_on_link(), share, seed, start)
         takes_offsets = call.equation is None or call.equation.takes_offsets
-        admit = partial(search.admit, mu=share)
+        admit = partial(search._admit, mu=share)
         source = Source(
-            read, admit, ranks, search.sums(call), search.progress and streaming, takes_offsets, self.family
+            read, admit, ranks, search._sums(call), search.progress and streaming, takes_offsets, self.family
         )
         result = delivered(search(source, call, *soft), source.layout.dtype, self.family)
         warn_about(result.status)

@@ -70,13 +70,13 @@ class HoldsSearch(nn.Module):
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
-        """As `nn.Module.named_modules`. A stage is `cover`, and not `search.cover`, and so are its parameters."""
+        """Yield the modules and their names. A stage is `cover`, not `search.cover`, as are its parameters."""
         own = f"{prefix}." if prefix else ""
         for name, module in super().named_modules(memo, prefix, remove_duplicate):
             yield _flattened(name, own), module
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
-        """As `nn.Module.state_dict`, with the names of `named_modules`."""
+        """Return the state, under the names of `named_modules`."""
         state, prefix = super().state_dict(*arguments, **keywords), keywords.get("prefix", "")
         for key in [key for key in state if key.startswith(f"{prefix}search.")]:
             state[_flattened(key, prefix)] = state.pop(key)

@@ -48,7 +48,7 @@ class Fits:
         return self.coverage >= self.target * (1 - 2 * ROUNDING)
 
     def ranking(self) -> Tensor:
-        """The order of the list: fits that reach the coverage, by loss; then the others, by coverage."""
+        """Return the order of the list: fits that reach the coverage, by loss; then the others, by coverage."""
         order = self.loss.where(self.reached, -self.coverage).argsort(dim=-1, stable=True)
         tier = 2 * ~self.valid + ~self.reached
         return order.gather(-1, tier.gather(-1, order).argsort(dim=-1, stable=True))
@@ -82,7 +82,7 @@ class Refit(nn.Module):
         valid: Tensor | None = None,
         keep: int = 20,
     ) -> Fits:
-        """The best `keep` distinct fits from the (..., S, d) `starts` in the mask `valid`, best first."""
+        """Return the best `keep` distinct fits from the (..., S, d) `starts` in the mask `valid`, best first."""
         valid = torch.ones_like(starts[..., 0], dtype=torch.bool) if valid is None else valid
         size = max(WORKING_ELEMENTS // rows.mass.numel(), 1)
         rough, refits = rows.roughly(), self.max_rounds > 0
