@@ -14,9 +14,9 @@ def run(arguments: Namespace) -> None:
     parameters, model = saved.load(arguments.model)
     if not arguments.sql:
         if arguments.json:
-            print_json(summary_dict(model, parameters.mu))
+            print_json(summary_dict(model, parameters))
         else:
-            print(summary_text(model, parameters.predicts_outside))
+            print(summary_text(model, parameters))
         return
     from torch_clr.tabular.sql.literals import quoted
     from torch_clr.tabular.sql.query import to_sql

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch_clr.tabular.model.measures import HeldOut as HeldOut
     from torch_clr.tabular.model.rules import Rule as Rule
     from torch_clr.tabular.present.evaluation import Evaluation as Evaluation
+    from torch_clr.tabular.present.plots import plot_calibration as plot_calibration
     from torch_clr.tabular.present.plots import plot_coefficients as plot_coefficients
     from torch_clr.tabular.present.plots import plot_coverage_curve as plot_coverage_curve
     from torch_clr.tabular.present.plots import plot_importance as plot_importance
@@ -34,6 +35,7 @@ _HOMES = {
     "TableSlice": "auditing.table_slices",
     "covered_score": "validation.scoring",
     "find_slice": "auditing.table_slices",
+    "plot_calibration": "present.plots",
     "plot_coefficients": "present.plots",
     "plot_coverage_curve": "present.plots",
     "plot_importance": "present.plots",

@@ -209,11 +209,11 @@ class RuleEstimator(BaseEstimator):
 
     def summary(self) -> str:
         """Return the rules, their figures and the verdict, as plain text."""
-        return summary_text(self._fitted(), global_outside=self._predicts_outside)
+        return summary_text(self._fitted(), self._parameters_now)
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `summary` says, and the candidates and notices, as values that `json.dumps` takes."""
-        return summary_dict(self._fitted(), self._parameters.mu)
+        return summary_dict(self._fitted(), self._parameters_now)
 
     def to_sql(self, dialect: str = "sqlite") -> Sql:
         """Write the condition and the prediction as SQL.
@@ -252,7 +252,7 @@ class RuleEstimator(BaseEstimator):
             For a family, a fitter or a label that JSON can't hold. Such an estimator can still be pickled.
         """
         model = self._fitted()
-        saved.save(path, replace(self._parameters, outside=getattr(self, "outside", "global")), model)
+        saved.save(path, self._parameters_now, model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -296,6 +296,11 @@ class RuleEstimator(BaseEstimator):
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+    @property
+    def _parameters_now(self) -> Parameters:
+        """Those of the fit, but for `outside`, which may be changed after it."""
+        return replace(self._parameters, outside=getattr(self, "outside", "global"))
 
     @property
     def _predicts_outside(self) -> bool:

@@ -215,9 +215,14 @@ class Figures:
             text += " Its rows are less noisy than the rest."
         if key == "too_few_rows" or not (self.plain_error and self.plain_error.value < _VISIBLE * self.error.value):
             return text
-        if "does as well" in text and key == "plain":
+        if self.covers_all and len(self.rules) == 1:
+            return f"{text} A ridge regression on every column has a lower error, though."
+        if key == "plain":
             return text.replace("does as well", "does better")
-        return f"{text} A single equation for the whole table has a lower error on these rows."
+        if key == "nothing":
+            lead = "The segments don't pay:" if self.covers_all else "Nothing was found: on the rule's held-out rows,"
+            return f"{lead} one equation for all rows has a lower error."
+        return f"{text} One equation for all rows has a lower error on the same rows."
 
     @property
     def coefficients(self) -> tuple[Coefficient, ...]:

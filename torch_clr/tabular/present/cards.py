@@ -1,131 +1,166 @@
-"""The parts of the report that are text and tables."""
+"""The parts of the report that come from the model and its figures alone."""
 
+import re
+from functools import partial
 from xml.etree.ElementTree import Element
 
-import numpy as np
-
 from torch_clr.logic.named import Conjunction, name_text, value_text
+from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.findings import tolerance_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures
 from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.present import wording
-from torch_clr.tabular.present.evaluation import Evaluation
-from torch_clr.tabular.present.markup import Content, folded_table, table, tag
-from torch_clr.tabular.present.plots import rule_colour
-from torch_clr.tabular.present.summary import checks_of
-from torch_clr.tabular.present.wording import error_text, quantity_text
+from torch_clr.tabular.present import drawings, figure_tables, remarks, wording
+from torch_clr.tabular.present.figure_tables import Part
+from torch_clr.tabular.present.markup import Content, folded_table, picture, table, tag
+from torch_clr.tabular.present.plot_style import rule_colour
+from torch_clr.tabular.present.printed_equation import equation_notes, equation_pieces
+from torch_clr.tabular.present.wording import error_text, quantity_text, sentence_case
 
 _LISTED = 6
-_LONGEST_EQUATION = 12
+_MOST_SLOPES = 12
+_NOT_IN_TILES = re.compile("of the global fit|of a constant|on all rows")
 
 
 def verdict(model: Model, figures: Figures | None) -> list[Element]:
     """With a tolerance, its certificate is the answer and comes first."""
     if figures is None:
-        statement = "No verdict: the rule was not tested on held-out rows, and its training figures flatter it."
+        name = "model" if model.covers_all else "rule"
+        statement = f"No verdict: the {name} was not tested on held-out rows, and its training figures flatter it."
         return [tag("p.verdict untested", statement)]
+    statement = " ".join([remarks.verdict_text(model, figures), *remarks.readability_cost(model, figures)])
     if wording.were_seen(model, figures):
-        return [tag("p.verdict nothing", wording.SEEN_ROWS), tag("p.verdict", figures.statement)]
-    if model.certificate is None or figures.source == "new":
-        return [tag(f"p.verdict {figures.verdict}", figures.statement)]
-    style = "certified" if model.certificate.certified else "uncertified"
-    return [tag(f"p.verdict {style}", model.certificate.statement), tag("p.verdict", figures.statement)]
+        return [tag("p.verdict nothing", remarks.SEEN_ROWS), tag("p.verdict", statement)]
+    if model.certificate is not None and figures.source != "new":
+        style = "certified" if model.certificate.certified else "uncertified"
+        return [tag(f"p.verdict {style}", model.certificate.statement), tag("p.verdict", statement)]
+    # For a model of every row, one equation is as good an answer as several.
+    return [
+        tag(
+            "p.verdict" if model.covers_all and figures.verdict == "nothing" else f"p.verdict {figures.verdict}",
+            statement,
+        )
+    ]
 
 
 def headline(model: Model, figures: Figures | None) -> list[Element]:
-    units = "as a percentage" if model.scale == "log" else f"in the units of {model.target}"
-    remarks = [f"Every error is a root mean square, {units}."]
+    noun, definition = wording.error_noun(model).title(), f"{wording.error_definition(model)}."
     if figures is None:
-        coverage = sum(each.coverage for each in model.rules)
-        squares = sum(each.coverage * each.error**2 for each in model.rules if each.rows)
-        tiles = [
-            _tile("Coverage", f"{coverage:.1%}"),
-            _tile("Error, covered rows", error_text(model, np.sqrt(squares / coverage))),
-            _tile("Global fit, all rows", error_text(model, model.global_fit.error)),
-        ]
-        return [tag("dl.tiles", *tiles), tag("p.muted basis", " ".join(["On the training rows.", *remarks]))]
-    errors: dict[str, Estimate | None] = {"Error, covered rows": figures.error}
-    if figures.plain_error is None:
-        errors |= {"Global fit, same rows": figures.global_error, "Global fit, all rows": figures.global_error_all}
+        tiles = [_tile(sentence_case(label), text) for label, text in figure_tables.training_errors(model)]
+        return [tag("dl.tiles", *tiles), tag("p.muted basis", f"On the training rows. {definition}")]
+
+    def tile(label: str, error: Estimate, auc: float | None = None) -> Element:
+        area = auc and f"AUC {figure_tables.auc_text(auc)}"
+        return _tile(
+            label,
+            error_text(model, error.value),
+            wording.error_range(model, error),
+            area,
+            is_own=error is figures.error,
+        )
+
+    lines = figure_tables.checks_of(model, figures)
+    if model.covers_all:
+        tiles = [tile(f"{noun} of {name}", *scores) for name, *scores in figure_tables.rivals_of(model, figures)]
     else:
-        errors |= {"Best plain fit, same rows": figures.plain_error, "A constant, same rows": figures.constant_error}
-        here, everywhere = (error_text(model, each.value) for each in (figures.global_error, figures.global_error_all))
-        remarks.append(f"The global fit's is {here} on the same rows, and {everywhere} on all.")
-    share = figures.coverage
-    tiles = [_tile("Coverage", f"{share.value:.1%}", f"{share.low:.1%} to {share.high:.1%}")]
-    for label, error in errors.items():
-        if error is not None:
-            tiles.append(_tile(label, error_text(model, error.value), wording.error_range(model, error)))
-    if isinstance(figures, Evaluation):
-        remarks += [f"{label.capitalize()}: {text}." for label, text in checks_of(model, figures)]
-    basis = f"On {wording.basis_text(model, figures)}, with 95% intervals."
-    return [
-        tag("dl.tiles", *tiles),
-        tag("p.muted basis", " ".join([basis, *remarks, *wording.caveats(model, figures)])),
-    ]
+        share, rest = figures.coverage, figures.rest
+        errors = {f"{noun}, covered rows": figures.error, "Best single equation there": figures.plain_error}
+        errors[f"{noun}, uncovered rows"] = rest.error if rest else None
+        tiles = [_tile("Coverage", f"{share.value:.1%}", f"{share.low:.1%} to {share.high:.1%}")]
+        tiles += [tile(label, error) for label, error in errors.items() if error]
+        others = [line for line in figure_tables.rule_errors(model, figures) if _NOT_IN_TILES.search(line[0])]
+        lines = [(label.replace("those", "the covered"), text) for label, text in others] + lines
+    basis = [f"On {wording.basis_text(model, figures)}, with 95% intervals.", definition]
+    basis += [*remarks.rival_definitions(model, figures), *remarks.caveats(model, figures)]
+    more = " ".join(f"{sentence_case(label)}: {text}." for label, text in lines)
+    return [tag("dl.tiles", *tiles), *(tag("p.muted basis", text) for text in (" ".join(basis), more) if text)]
 
 
-def rule(model: Model, figures: Figures | None, index: int) -> Element:
-    fit, held_out = model.rules[index], figures.rules[index] if figures else None
-    header = ["Otherwise, where" if index else "Where", "Training rows", "Training error"]
-    terms = [_term(term, place) for place, term in enumerate(fit.condition.terms)]
-    rows: list[list[Content]] = [
-        [label, f"{part.rows:,}", error_text(model, part.error)] for label, part in zip(terms, fit.terms, strict=True)
-    ]
-    rows.append(["The whole rule", f"{fit.rows:,}", error_text(model, fit.error)])
-    if figures is not None and held_out is not None:
-        header.append("Error on the new rows" if figures.source == "new" else "Held-out error")
-        # A search that chose the terms has seen the rows of every fold.
-        is_fair = figures.source != "folds" or not model.searched
-        errors = [error_text(model, error) if is_fair else "" for error in held_out.term_errors]
-        for row, error in zip(rows, [*errors, error_text(model, held_out.error.value)], strict=True):
-            row.append(error)
-    remark = f"It covers {fit.coverage:.1%} of the training table."
-    if model.figures is not None and np.isfinite(radius := model.figures.rules[index].radius(0.9)):
-        reach = wording.radius_text(model, radius).replace("+/- ", "±")
-        remark += f" About nine in ten new rows that it covers fall within {reach} of the prediction."
-    return tag(
-        "section.rule",
-        tag("h2", "The rule" if len(model.rules) == 1 else f"Rule {index + 1}"),
-        table(header, rows if len(terms) > 1 else [[terms[0], *rows[-1][1:]]]),
-        _equation(model, fit),
-        tag("p.muted", remark),
-        style=f"--accent: {rule_colour(index)}",
-    )
+def overview(model: Model, figures: Figures | None) -> Element | None:
+    """The table of the parts, where the rules' own cards would not say as much."""
+    if not figure_tables.has_part_table(model):
+        return None
+    header, lines = figure_tables.part_table(model, figures)
+    rows: list[list[Content]] = []
+    for part, (name, *cells) in zip(figure_tables.parts_of(model, figures), lines, strict=True):
+        swatch = tag("span.swatch", style=f"--accent: {rule_colour(part.index)}")
+        rows.append([tag("span", swatch, sentence_case(name)), *(cell.replace("+/- ", "±") for cell in cells)])
+    basis = "On the training rows." if figures is None else f"On {wording.basis_text(model, figures)}."
+    remark = " ".join([basis, *remarks.part_definitions(model, figures)])
+    title = "At a glance" if model.covers_all else "The rule and the other rows"
+    return tag("section", tag("h2", title), table(header, rows), tag("p.muted", remark))
+
+
+def rules(model: Model, figures: Figures | None, predicts_outside: bool) -> list[Element]:
+    """A card for each equation that predicts, and then how to read them."""
+    parts = [part for part in figure_tables.parts_of(model, figures) if part.index >= 0 or predicts_outside]
+    order = [remarks.FIRST_THAT_HOLDS] * (model.covers_all and len(model.rules) > 2)
+    sections = [_card(model, figures, part) for part in parts]
+    text = " ".join([*order, *remarks.equation_definitions(model)])
+    return sections + ([tag("p.muted basis", text)] if text else [])
 
 
 def differences(model: Model, figures: Figures | None) -> list[Element]:
     """For each rule, its coefficients against the other rows'. Untested ones are shown only if they were the aim."""
     sections = []
     for index, fit in enumerate(model.rules):
-        title = tag("h2", "What differs" + ("" if len(model.rules) == 1 else f" in rule {index + 1}"))
-        if figures is not None and (coefficients := figures.rules[index].coefficients):
-            remark = f"Least squares on {wording.basis_text(model, figures)}, with robust standard errors."
+        title = "What differs" + f" in {wording.part_name(model, index)}" * (len(model.rules) > 1)
+        if figures is not None and figures.rules[index].coefficients:
+            basis, finding = wording.basis_text(model, figures), figure_tables.differing_text(figures, index)
+            remark = f"{figure_tables.method_text(model)} on {basis}, with robust standard errors."
+            title = title if finding else "The coefficients, refitted"
             content = [
-                tag("p.lead", wording.differing_text(coefficients, figures.split)),
-                *folded_table(*wording.coefficient_table(coefficients), _LISTED),
+                tag("p.lead", finding),
+                *folded_table(*figure_tables.coefficient_table(model, figures, index), _LISTED),
             ]
-        elif model.objective == "gain" and model.predictors:
+        elif model.objective.compares_equations and model.predictors:
             chosen = "The search chose these rows to make the gaps large. " * model.searched
-            remark = f"{chosen}To test the gaps, {wording.HOW_TO_TEST}."
-            content = folded_table(*wording.difference_table(model, fit), _LISTED)
+            remark = f"{chosen}To test the gaps, {figure_tables.HOW_TO_TEST}."
+            content = folded_table(*figure_tables.difference_table(model, fit), _LISTED)
         else:
             continue
-        sections.append(tag("section", title, *content, tag("p.muted", remark)))
+        sections.append(tag("section", tag("h2", title), *content, tag("p.muted", remark)))
     return sections
+
+
+def coefficients(model: Model) -> Element:
+    names, _, fits = zip(*drawings.compared_fits(model), strict=True)
+    rows: list[list[Content]] = [[tag("i", "intercept"), *(number_text(fit.intercept) for fit in fits)]]
+    for place in drawings.effects_of(model)[1]:
+        rows.append(
+            [model.predictors[place].label, *(number_text(fit.coef[place]) * bool(fit.coef[place]) for fit in fits)]
+        )
+    header, plot = ["Predictor", *map(sentence_case, names)], slopes_picture(model)
+    if model.covers_all:
+        listing = tag("details", tag("summary", "All the coefficients"), table(header, rows))
+        return tag("section", tag("h2", "The slopes, side by side" if len(fits) > 1 else "The slopes"), plot, listing)
+    listing = tag("div", *folded_table(header, rows, _MOST_SLOPES + 1))
+    return tag("section", tag("h2", "Coefficients"), tag("div.pair" if len(fits) <= 3 else "div.stack", listing, plot))
+
+
+def slopes_picture(model: Model) -> Element | None:
+    effects, order = drawings.effects_of(model)
+    if not len(order):
+        return None
+    caption = "The slopes on one scale. Each bar is a slope times its predictor's standard deviation in all rows."
+    caption += f" These are the largest {_MOST_SLOPES} of {len(order)}." * (len(order) > _MOST_SLOPES)
+    draw, rows = partial(drawings.draw_slopes, model, _MOST_SLOPES), min(len(order), _MOST_SLOPES)
+    if model.covers_all:
+        return picture(draw, caption, 1.35 + 0.27 * rows, min(4.2 + 1.2 * len(effects), 9.4))
+    return picture(draw, caption, 1.3 + (0.1 + 0.1 * len(effects)) * rows)
 
 
 def who(model: Model) -> Element | None:
     rows = []
-    for each in model.contrasts:
+    # The first is the target's median, which says little of events and counts.
+    for each in model.contrasts[not model.family.is_quadratic :]:
         if each.level is None:
             rows.append([f"{each.column}, median", quantity_text(each.covered), quantity_text(each.rest)])
         else:
             rows.append(
                 [f"{name_text(each.column)} == {value_text(each.level)}", f"{each.covered:.0%}", f"{each.rest:.0%}"]
             )
-    remark = tag("p.muted", "The target, and the columns in which the training rows differ most.")
+    remark = tag("p.muted", "On the training rows, for the columns in which they differ most.")
     listing = table(["Column", "Covered rows", "The rest"], rows)
     return tag("section", tag("h2", "The covered rows and the rest"), listing, remark) if rows else None
 
@@ -146,7 +181,7 @@ def stability(model: Model) -> Element | None:
         for each in found.thresholds
     ]
     remark = (
-        f"{wording.stability_text(found)} Of the table's rows, {found.usually:.0%} are covered by at least 80% of the "
+        f"{remarks.stability_text(found)} Of the table's rows, {found.usually:.0%} are covered by at least 80% of the "
         f"resamples, {found.sometimes:.0%} now and then, and the rest seldom."
     )
     return tag(
@@ -177,18 +212,63 @@ def path(model: Model) -> Element | None:
         ]
         for point in certificate.path
     ]
-    remark = tag("p.muted", "On the rows kept back. A narrow rule can fail for want of rows to vouch for it.")
+    remark = tag("p.muted", "On the rows kept back. A narrow rule can fail because it covers too few of them.")
     return tag("section", tag("h2", "The rules that were tested"), table(header, rows), remark)
 
 
-def _tile(label: str, value: str, interval: str | None = None) -> Element:
-    return tag("div", tag("dt", label), tag("dd.value", value), interval and tag("dd.muted", interval))
+def _tile(label: str, value: str, *details: str | None, is_own: bool = False) -> Element:
+    small = (tag("dd.muted", text) for text in details if text)
+    return tag("div.own" if is_own else "div", tag("dt", label), tag("dd.value", value), *small)
+
+
+def _card(model: Model, figures: Figures | None, part: Part) -> Element:
+    fit, size = part.fit, f"{part.share:.1%} of the training rows"
+    content: list[Content]
+    if part.index < 0:
+        source = "an equation fitted on them alone" if model.rest else "the global fit, one equation for all rows"
+        content = [tag("p", f"No rule covers them, and they are predicted by {source}.")]
+    elif not model.covers_all:
+        content = [_term_table(model, figures, part)]
+    elif part.index < len(model.rules) - 1:
+        terms = [_term(term, place) for place, term in enumerate(fit.condition.terms)]
+        terms[0].text = "Otherwise, where " if part.index else "Where "
+        content = [*terms]
+    else:
+        content = [tag("div.term", "All other rows") if part.index else None]
+    content += [_equation(model, fit)]
+    content += [
+        tag("p.muted", f"{sentence_case(label)}: {', '.join(items)}.") for label, items in equation_notes(model, fit)
+    ]
+    is_told = part.index < 0 or figure_tables.has_part_table(model)
+    if not is_told and (reach := wording.interval_text(model, part.index).replace("+/- ", "±")) != wording.UNKNOWN:
+        remark = f"About nine in ten new rows that it covers fall within {reach} of the prediction."
+        content.append(tag("p.muted", remark))
+    title = tag("h2", sentence_case(part.name), " ", tag("span.muted", size))
+    return tag("section.rule", title, *content, style=f"--accent: {rule_colour(part.index)}")
+
+
+def _term_table(model: Model, figures: Figures | None, part: Part) -> Element:
+    fit, noun = part.fit, wording.error_noun(model)
+    header = ["Otherwise, where" if part.index else "Where", "Training rows", f"Training {noun}"]
+    terms = [_term(term, place) for place, term in enumerate(fit.condition.terms)]
+    rows: list[list[Content]] = [
+        [label, f"{each.rows:,}", error_text(model, each.error)] for label, each in zip(terms, fit.terms, strict=True)
+    ]
+    rows.append(["The whole rule", f"{fit.rows:,}", error_text(model, fit.error)])
+    if figures is not None and part.held_out is not None:
+        header.append(f"{noun.title()} on the new rows" if figures.source == "new" else f"Held-out {noun}")
+        # A search that chose the terms has seen the rows of every fold.
+        is_fair = figures.source != "folds" or not model.searched
+        errors = [error_text(model, error) if is_fair else "" for error in part.held_out.term_errors]
+        for row, error in zip(rows, [*errors, error_text(model, part.held_out.error.value)], strict=True):
+            row.append(error)
+    return table(header, rows if len(terms) > 1 else [[terms[0], *rows[-1][1:]]])
 
 
 def _equation(model: Model, fit: Rule) -> Element:
-    pieces = wording.equation_pieces(model, fit)
+    pieces = equation_pieces(model, fit)
     equation = tag("p.equation", *(item for piece in pieces for item in (tag("span", piece), " ")))
-    if len(pieces) <= _LONGEST_EQUATION + 2:
+    if len(pieces) <= _MOST_SLOPES + 2 or model.covers_all:
         return equation
     return tag("details", tag("summary", f"The equation, with {len(pieces) - 1} predictors"), equation)
 

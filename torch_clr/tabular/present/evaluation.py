@@ -29,4 +29,4 @@ class Evaluation(NewRowFigures):
     def to_dict(self) -> dict[str, Any]:
         """Return the same, as values that `json.dumps` takes."""
         names = ("level", "intervals_held", "within", "share_within", "unusual")
-        return figures_dict(self) | json_values({name: getattr(self, name) for name in names})
+        return figures_dict(self.model, self) | json_values({name: getattr(self, name) for name in names})

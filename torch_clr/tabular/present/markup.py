@@ -8,14 +8,14 @@ from importlib.resources import files
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
-import matplotlib
+from matplotlib import style
 from matplotlib.figure import Figure
 
 Content = Element | str | None
 
 # Text stays text in the SVG, so the browser's fonts draw any script. The salt makes equal reports equal files.
-_PLOT_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "torch-clr", "font.size": 10.5, "text.usetex": False}
-_PLOT_WIDTH = 4.8
+_PLOT_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "torch-clr", "font.size": 10.5}
+_PIXELS_AN_INCH = 104
 
 
 def tag(name: str, *content: Content, **attributes: str) -> Element:
@@ -48,16 +48,21 @@ def folded_table(header: Sequence[str], rows: Sequence[Sequence[Content]], shown
     ]
 
 
-def picture(draw: Callable[..., object], caption: str, height: float = 3.7) -> Element:
-    """A figure that holds what `draw(ax=...)` plots. `height` is in inches."""
+def picture(draw: Callable[..., object], caption: str, height: float = 3.7, width: float = 4.8) -> Element:
+    """A figure that holds what `draw(ax=...)` plots. Its size is in inches."""
     svg = io.BytesIO()
-    with matplotlib.rc_context(_PLOT_STYLE), warnings.catch_warnings():
+    with style.context(["default", _PLOT_STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        figure = Figure((_PLOT_WIDTH, height), layout="constrained")
+        figure = Figure((width, height), layout="constrained")
         draw(ax=figure.subplots())
         figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-    return tag("figure", tag("img", src=source, alt=caption.partition(". ")[0]), tag("figcaption", caption))
+    image = tag("img", src=source, alt=caption.partition(". ")[0], style="width: 100%")
+    return tag("figure", image, tag("figcaption", caption), style=f"max-width: {width * _PIXELS_AN_INCH:.0f}px")
+
+
+def html_of(element: Element) -> str:
+    return tostring(element, encoding="unicode", method="html")
 
 
 def page(title: str, *content: Content) -> str:
@@ -69,4 +74,4 @@ def page(title: str, *content: Content) -> str:
         tag("style", files("torch_clr.tabular.present").joinpath("report.css").read_text(encoding="utf-8")),
     )
     root = tag("html", head, tag("body", tag("main", *content)), lang="en")
-    return f"<!doctype html>\n{tostring(root, encoding='unicode', method='html')}\n"
+    return f"<!doctype html>\n{html_of(root)}\n"

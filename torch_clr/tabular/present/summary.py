@@ -1,19 +1,23 @@
-"""A fitted model as plain text."""
+"""A fitted model as plain text, and as plain values."""
 
 import math
 import re
 import textwrap
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from torch_clr.logic.named import name_text, value_text
-from torch_clr.tabular.model.findings import tolerance_text
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Figures, NewRowFigures
+from torch_clr.tabular.model.measures import Figures, NewRowFigures, RuleFigures
+from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.model.saved import json_values
-from torch_clr.tabular.present import wording
-from torch_clr.tabular.present.wording import error_text, error_with_range, share_with_range
+from torch_clr.tabular.present import figure_tables, remarks, wording
+from torch_clr.tabular.present.printed_equation import equation_notes, equation_pieces
+from torch_clr.tabular.present.wording import error_text, error_with_range, sentence_case
+
+Block = list[str]
 
 _WIDTH = 100
 _LISTED = 5
@@ -22,186 +26,212 @@ _UNBROKEN = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`|[^,])+
 
 
 def equation_text(model: Model, rule: Rule) -> str:
-    return " ".join(wording.equation_pieces(model, rule))
+    return " ".join(equation_pieces(model, rule))
 
 
-def summary_text(model: Model, global_outside: bool = True) -> str:
-    figures = model.figures
+def summary_text(model: Model, parameters: Parameters) -> str:
+    figures, compares = model.figures, model.objective.compares_equations
     blocks = [_wrapped(model.certificate.statement)] if model.certificate else []
+    blocks += [_wrapped(*remarks.target_remarks(model))]
     blocks += [_rule_lines(model, index) for index in range(len(model.rules))]
-    if model.objective == "gain":
-        blocks += _coefficient_blocks(model, figures, _LISTED)
-    elsewhere = _equation_lines(model, model.global_fit)
-    is_short, slopes = len(elsewhere) <= _LISTED, sum(coef != 0 for coef in model.global_fit.coef)
-    is_used = global_outside and all(term.literals for rule in model.rules for term in rule.condition.terms)
-    heading = f"{'Elsewhere' if is_used else 'For comparison'}, the global fit"
-    blocks.append([f"{heading}:", *elsewhere] if is_short else [f"{heading}, with {slopes} predictors."])
-    blocks += (
-        [_training_lines(model)] if figures is None else _held_out_blocks(model, figures, _intervals(model, figures))
-    )
-    if model.objective != "gain" and figures is not None and figures.source == "confirm":
+    blocks += _coefficient_blocks(model, figures, _LISTED) if compares else []
+    blocks += [] if model.covers_all else [_fallback_lines(model, parameters.predicts_outside)]
+    order = [remarks.FIRST_THAT_HOLDS] * (model.covers_all and len(model.rules) > 2)
+    blocks.append(_wrapped(*order, *remarks.equation_definitions(model)))
+    blocks += _training_blocks(model) if figures is None else _held_out_blocks(model, figures)
+    if figures is not None and figures.source == "confirm" and not (compares or model.covers_all):
         blocks += _coefficient_blocks(model, figures, _LISTED)
     if model.stability is not None:
-        blocks.append(_wrapped(f"{wording.stability_text(model.stability)} {model.stability.statement}"))
-    if model.incomplete_rows:
-        blocks.append(_missing_lines(model))
-    return _joined(blocks)
+        blocks.append(_wrapped(remarks.stability_text(model.stability), model.stability.statement))
+    blocks += map(_wrapped, remarks.advice(model, parameters))
+    return _joined([*blocks, _missing_lines(model) if model.incomplete_rows else []])
 
 
 def evaluation_text(model: Model, evaluation: NewRowFigures) -> str:
-    blocks = [_wrapped(wording.SEEN_ROWS)] if wording.were_seen(model, evaluation) else []
+    blocks = [_wrapped(remarks.SEEN_ROWS)] if wording.were_seen(model, evaluation) else []
+    blocks.append(_wrapped(*remarks.target_remarks(model)))
     for index, (rule, figures) in enumerate(zip(model.rules, evaluation.rules, strict=True)):
-        blocks.append([f"{'Otherwise, where' if index else 'Where'}", *_condition_lines(rule)])
+        blocks.append(_condition_lines(model, index))
         if len(rule.terms) > 1:
             errors = ", ".join(error_text(model, error) for error in figures.term_errors)
-            blocks[-1].append(f"the error of each term is {errors}")
-    blocks += _held_out_blocks(model, evaluation, checks_of(model, evaluation))
-    return _joined([*blocks, *_coefficient_blocks(model, evaluation, None)])
+            blocks[-1].append(f"the {wording.error_noun(model)} of each term is {errors}")
+    return _joined([*blocks, *_held_out_blocks(model, evaluation), *_coefficient_blocks(model, evaluation, None)])
 
 
-def checks_of(model: Model, evaluation: NewRowFigures) -> list[tuple[str, str]]:
-    """The shares that only new rows can tell."""
-    shares = {f"held by the {evaluation.level:.0%} prediction intervals": evaluation.intervals_held}
-    if evaluation.within is not None:
-        shares[f"predicted to within {tolerance_text(evaluation.within, model.scale == 'log')}"] = (
-            evaluation.share_within
-        )
-    shares["unusual, among the covered rows"] = evaluation.unusual
-    return [(label, share_with_range(share)) for label, share in shares.items() if share is not None]
+def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
+    labels = [predictor.label for predictor in model.predictors]
 
-
-def summary_dict(model: Model, mu: float) -> dict[str, Any]:
     def describe(rule: Rule) -> dict[str, Any]:
         terms = zip(rule.condition.terms, rule.terms, strict=True)
-        values = json_values(replace(rule, domain=None))
+        values, slopes = json_values(replace(rule, domain=None)), dict(zip(labels, rule.coef, strict=True))
         del values["domain"]
+        ratios = {label: math.exp(min(slope, 700)) for label, slope in slopes.items() if slope}
         return values | {
             "condition": str(rule.condition),
             "equation": equation_text(model, rule),
-            "coef": {predictor.label: coef for predictor, coef in zip(model.predictors, rule.coef, strict=True)},
+            "coef": slopes,
+            "ratios": ratios if model.family.ratio_name else None,
+            "limits": {label: ends for label, ends in zip(labels, values["limits"] or (), strict=False) if ends},
             "terms": [{"condition": str(term), **json_values(fit)} for term, fit in terms],
         }
 
     stability, certificate = model.stability, model.certificate
     conditions = stability and [str(condition) for condition in stability.conditions]
+    totals = remarks.TrainingTotals.of(model, parameters.predicts_outside)
     return {
         "target": model.target,
-        "mu": None if not model.searched else certificate.mu if certificate else mu,
+        "mu": None if model.covers_all or not model.searched else certificate.mu if certificate else parameters.mu,
         "scale": model.scale,
-        "objective": model.objective,
+        "family": model.family.name,
+        "event": model.classes and model.classes[1],
+        "exposure": model.exposure,
+        "objective": model.objective.value,
+        "covers_all": model.covers_all,
         "rows": model.rows,
         "incomplete_rows": model.incomplete_rows,
         "missing": {column.name: column.missing for column in model.columns if column.missing},
         "typical": {column.name: column.typical for column in model.columns},
         "rules": [describe(rule) for rule in model.rules],
+        "rest": model.rest and describe(model.rest),
         "global_fit": describe(model.global_fit),
-        "held_out": model.figures and figures_dict(model.figures),
+        "totals": totals and json_values({"observed": totals.observed, "predicted": totals.predicted}),
+        "held_out": model.figures and figures_dict(model, model.figures),
         "stability": stability
         and json_values(stability) | {"statement": stability.statement, "conditions": conditions},
         "certificate": certificate and json_values(certificate) | {"statement": certificate.statement},
         "contrasts": json_values(model.contrasts),
         "candidates": [describe(rule) for rule in model.candidates],
+        "advice": remarks.advice(model, parameters),
         "notices": list(model.notices),
     }
 
 
-def figures_dict(figures: Figures) -> dict[str, Any]:
+def figures_dict(model: Model, figures: Figures) -> dict[str, Any]:
+    def describe(rule: RuleFigures) -> dict[str, Any]:
+        values = json_values(rule) | json_values({"radius_90": rule.radius(0.9)})
+        del values["radii"]
+        return values
+
     values = json_values({field.name: getattr(figures, field.name) for field in fields(Figures)})
-    for entry, rule in zip(values["rules"], figures.rules, strict=True):
-        del entry["radii"]
-        entry["radius_90"] = rule.radius(0.9) if math.isfinite(rule.radius(0.9)) else None
-    return values | {"statement": figures.statement}
+    return values | {
+        "rules": list(map(describe, figures.rules)),
+        "rest": figures.rest and describe(figures.rest),
+        "statement": remarks.verdict_text(model, figures),
+    }
 
 
-def _joined(blocks: list[list[str]]) -> str:
-    return "\n\n".join("\n".join(lines) for lines in blocks)
+def _rule_lines(model: Model, index: int) -> Block:
+    rule = model.rules[index]
+    size = f" ({rule.rows:,} of {model.rows:,} rows, {'' if model.covers_all else 'coverage '}{rule.coverage:.1%})"
+    return [*_condition_lines(model, index, size), "the fit is", *_equation_lines(model, rule)]
 
 
-def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(text, _WIDTH)
-
-
-def _filled(pieces: list[str], lead: str = "    ") -> list[str]:
-    lines = [lead + pieces[0]]
-    for piece in pieces[1:]:
-        if len(lines[-1]) + len(piece) >= _WIDTH:
-            lines.append(" " * 7)
-        lines[-1] += f" {piece}"
-    return lines
-
-
-def _equation_lines(model: Model, rule: Rule) -> list[str]:
-    return _filled(wording.equation_pieces(model, rule))
-
-
-def _condition_lines(rule: Rule) -> list[str]:
-    lines = []
+def _condition_lines(model: Model, index: int, size: str = "") -> Block:
+    rule, lead = model.rules[index], "Otherwise, where" if index else "Where"
+    if model.covers_all and index == len(model.rules) - 1:
+        return [
+            f"Segment {index + 1}{size}: on all other rows" if index else f"On all {model.rows:,} rows" if size else ""
+        ]
+    lines = [f"Segment {index + 1}{size}: {lead.lower()}" if model.covers_all else lead + size]
     for place, term in enumerate(rule.condition.terms):
         text = f"({term})" if len(rule.terms) > 1 < len(term.phrases()) else str(term)
         lines += _filled([piece.strip() for piece in _UNBROKEN.findall(text)], " or " if place else "    ")
     return lines
 
 
-def _rule_lines(model: Model, index: int) -> list[str]:
-    rule = model.rules[index]
-    size = f"{rule.rows:,} of {model.rows:,} rows, coverage {rule.coverage:.1%}"
-    heading = f"{'Otherwise, where' if index else 'Where'} ({size})"
-    return [heading, *_condition_lines(rule), "the fit is", *_equation_lines(model, rule)]
+def _equation_lines(model: Model, rule: Rule) -> Block:
+    lines = _filled(equation_pieces(model, rule))
+    for label, items in equation_notes(model, rule):
+        lines += _filled([f"{label}:", *(f"{item}," for item in items[:-1]), items[-1]])
+    return lines
 
 
-def _training_lines(model: Model) -> list[str]:
-    table = [("coverage", f"{sum(rule.coverage for rule in model.rules):.1%}")]
-    for number, rule in enumerate(model.rules, 1):
-        label = "the rule" if len(model.rules) == 1 else f"rule {number}"
-        table.append((f"error of {label} on its rows", error_text(model, rule.error)))
-    table.append(("error of the global fit on all rows", error_text(model, model.global_fit.error)))
-    return ["On the training rows, which flatter the rule (errors are root mean squares):", *_aligned(table)]
+def _fallback_lines(model: Model, predicts_outside: bool) -> Block:
+    """The slopes of a long global fit are only counted."""
+    if (rest := model.rest) is not None:
+        heading = f"Elsewhere ({rest.rows:,} rows), an equation fitted on those rows alone:"
+        return [heading, *_equation_lines(model, rest)]
+    is_used = predicts_outside and all(term.literals for rule in model.rules for term in rule.condition.terms)
+    heading = f"{'Elsewhere' if is_used else 'For comparison'}, the global fit (one equation for all rows)"
+    if len(_filled(equation_pieces(model, model.global_fit))) <= _LISTED:
+        return [f"{heading}:", *_equation_lines(model, model.global_fit)]
+    return [f"{heading}, with {sum(map(bool, model.global_fit.coef))} predictors."]
 
 
-def _intervals(model: Model, figures: Figures) -> list[tuple[str, str]]:
-    labels = [""] if len(figures.rules) == 1 else [f"rule {number + 1}: " for number in range(len(figures.rules))]
-    radii = (wording.radius_text(model, rule.radius(0.9)) for rule in figures.rules)
-    return [(f"{label}90% prediction interval", radius) for label, radius in zip(labels, radii, strict=True)]
+def _training_blocks(model: Model) -> list[Block]:
+    heading = f"On the training rows, which flatter the {'model' if model.covers_all else 'rule'}."
+    lines = [*_wrapped(heading, f"{wording.error_definition(model)}:"), *_aligned(figure_tables.training_errors(model))]
+    return [lines, _part_lines(model, None)]
 
 
-def _held_out_blocks(model: Model, figures: Figures, more: list[tuple[str, str]]) -> list[list[str]]:
-    errors = {
-        "error on the covered rows": figures.error,
-        "error of the global fit on those rows": figures.global_error,
-        "error of the best plain fit on those rows": figures.plain_error,
-        "error of a constant on those rows": figures.constant_error,
-        "error of the global fit on all rows": figures.global_error_all,
-    }
-    table = [("coverage", share_with_range(figures.coverage))]
-    table += [(label, error_with_range(model, error)) for label, error in errors.items() if error is not None]
-    for number, rule in enumerate(figures.rules if len(figures.rules) > 1 else (), 1):
-        table.append((f"rule {number}: coverage", share_with_range(rule.coverage)))
-        table.append((f"rule {number}: error", error_with_range(model, rule.error)))
-    heading = f"On {wording.basis_text(model, figures)}, with 95% intervals. Errors are root mean squares:"
-    verdict = " ".join([figures.statement, *wording.caveats(model, figures)])
-    return [[*_wrapped(heading), *_aligned([*table, *more])], _wrapped(verdict)]
+def _held_out_blocks(model: Model, figures: Figures) -> list[Block]:
+    if model.covers_all:
+        table = [
+            (f"{wording.error_noun(model)} of {name}", error_with_range(model, error) + _auc_suffix(auc))
+            for name, error, auc in figure_tables.rivals_of(model, figures)
+        ]
+    else:
+        table = figure_tables.rule_errors(model, figures) + _rule_figures(model, figures)
+    heading = f"On {wording.basis_text(model, figures)}, with 95% intervals. {wording.error_definition(model)}:"
+    verdict = [remarks.verdict_text(model, figures), *remarks.readability_cost(model, figures)]
+    return [
+        [
+            *_wrapped(heading),
+            *_aligned(table + figure_tables.checks_of(model, figures)),
+            *_wrapped(*remarks.rival_definitions(model, figures)),
+        ],
+        _part_lines(model, figures),
+        _wrapped(*verdict, *remarks.caveats(model, figures)),
+    ]
 
 
-def _coefficient_blocks(model: Model, figures: Figures | None, most: int | None) -> list[list[str]]:
+def _auc_suffix(auc: float | None) -> str:
+    return "" if auc is None else f", AUC {figure_tables.auc_text(auc)}"
+
+
+def _rule_figures(model: Model, figures: Figures) -> list[tuple[str, str]]:
+    """Each rule's own, where no table of the parts gives them."""
+    if figure_tables.has_part_table(model):
+        return []
+    lines = []
+    for index, rule in enumerate(figures.rules):
+        label = f"rule {index + 1}: " * (len(figures.rules) > 1)
+        if label:
+            lines.append((f"{label}coverage", wording.share_with_range(rule.coverage)))
+            lines.append((f"{label}error", error_with_range(model, rule.error)))
+        if figures.source != "new":
+            lines.append((f"{label}{wording.LEVEL:.0%} prediction interval", wording.interval_text(model, index)))
+    return lines
+
+
+def _part_lines(model: Model, figures: Figures | None) -> Block:
+    if not figure_tables.has_part_table(model):
+        return []
+    header, rows = figure_tables.part_table(model, figures)
+    return [*_aligned([header, *rows]), *_wrapped(*remarks.part_definitions(model, figures))]
+
+
+def _coefficient_blocks(model: Model, figures: Figures | None, most: int | None) -> list[Block]:
     """For each rule, the `most` coefficients that differ most from the other rows'."""
     blocks = []
     for index, rule in enumerate(model.rules):
-        label = "" if len(model.rules) == 1 else f"Rule {index + 1}: "
-        if figures is not None and (coefficients := figures.rules[index].coefficients):
-            header, rows = wording.coefficient_table(coefficients)
-            heading = f"Least squares on the {'same' if figures.source == 'new' else 'held-out'} rows:"
-            remark = _wrapped(wording.differing_text(coefficients, figures.split))
+        label = "" if len(model.rules) == 1 else f"{sentence_case(wording.part_name(model, index))}: "
+        if figures is not None and figures.rules[index].coefficients:
+            header, rows = figure_tables.coefficient_table(model, figures, index)
+            heading = (
+                f"{figure_tables.method_text(model)} on the {'same' if figures.source == 'new' else 'held-out'} rows:"
+            )
+            remark = _wrapped(figure_tables.differing_text(figures, index))
         else:
-            header, rows = wording.difference_table(model, rule)
-            heading, remark = f"The slopes that differ most, untested. To test them, {wording.HOW_TO_TEST}:", []
-        if not rows:
-            continue
-        rest = [f"    and {len(rows) - most} more"] if most is not None and len(rows) > most + 1 else []
-        blocks.append([label + heading, *_aligned([header, *(rows[:most] if rest else rows)]), *rest, *remark])
+            header, rows = figure_tables.difference_table(model, rule)
+            heading, remark = f"The slopes that differ most, untested. To test them, {figure_tables.HOW_TO_TEST}:", []
+        if rows:
+            rest = [f"    and {len(rows) - most} more"] if most is not None and len(rows) > most + 1 else []
+            blocks.append([label + heading, *_aligned([header, *(rows[:most] if rest else rows)]), *rest, *remark])
     return blocks
 
 
-def _missing_lines(model: Model) -> list[str]:
+def _missing_lines(model: Model) -> Block:
     regressors = {predictor.column for predictor in model.predictors}
     table = []
     for column in model.columns:
@@ -216,6 +246,23 @@ def _missing_lines(model: Model) -> list[str]:
     return [heading, *_aligned(table), *rest * (count > len(table))]
 
 
-def _aligned(table: Any) -> list[str]:
+def _joined(blocks: list[Block]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in blocks if any(lines))
+
+
+def _wrapped(*sentences: str) -> Block:
+    return textwrap.wrap(" ".join(sentences), _WIDTH, break_on_hyphens=False)
+
+
+def _filled(pieces: list[str], lead: str = "    ") -> Block:
+    lines = [lead + pieces[0]]
+    for piece in pieces[1:]:
+        if len(lines[-1]) + len(piece) >= _WIDTH:
+            lines.append(" " * 7)
+        lines[-1] += f" {piece}"
+    return lines
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> Block:
     widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
     return [("    " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table]

@@ -1,0 +1,163 @@
+"""What the plots of a fitted model draw."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from torch_clr.support.quoting import shortened
+from torch_clr.tabular.coding.labels import number_text
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import CurvePoint, Figures, HeldOut
+from torch_clr.tabular.model.rules import Rule
+from torch_clr.tabular.present import wording
+from torch_clr.tabular.present.figure_tables import parts_of
+from torch_clr.tabular.present.plot_style import (
+    AS_TEXT,
+    GLOBAL_COLOUR,
+    INK,
+    label_rows,
+    rule_colour,
+    shorten_ticks,
+    styled,
+    with_diagonal,
+    with_legend,
+)
+from torch_clr.tabular.present.printed_equation import ratio_text
+
+_MOST_POINTS = 4000
+_BESIDE: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
+# Points of the curve whose coverages are this close share a label.
+_SAME_COVERAGE = 0.06
+# Positive values that span more than this factor are plotted on a logarithmic scale.
+_WIDE_SPAN = 30
+
+
+def compared_fits(model: Model) -> list[tuple[str, str, Rule]]:
+    """The name, the colour and the equation of each rule, of the other rows if they have one, and of all rows."""
+    fits = [(wording.part_name(model, at), rule_colour(at), rule) for at, rule in enumerate(model.rules)]
+    fits = [(name.removeprefix("the "), *others) for name, *others in fits]
+    fits += [("other rows", INK, model.rest)] if model.rest else []
+    if model.covers_all and len(fits) == 1:
+        return fits
+    return [*fits, ("one equation" if model.covers_all else "global fit", GLOBAL_COLOUR, model.global_fit)]
+
+
+def effects_of(model: Model) -> tuple[np.ndarray, np.ndarray]:
+    """Each compared fit's slopes times the predictors' spreads, and the places of those in use, the largest first."""
+    spreads = np.array([predictor.spread for predictor in model.predictors])
+    effects = np.array([fit.coef for _, _, fit in compared_fits(model)]) * spreads
+    return effects, np.argsort(-np.abs(effects).max(axis=0), kind="stable")[: effects.any(axis=0).sum()]
+
+
+def draw_slopes(model: Model, top: int, ax: Axes | None) -> Axes:
+    fits, (effects, order), ax = compared_fits(model), effects_of(model), styled(ax, "x")
+    order = order[:top]
+    rows, effects = np.arange(len(order)), effects[:, order]
+    label_rows(ax, [shortened(model.predictors[place].label, 24) for place in order])
+    if not model.covers_all:
+        height = 0.76 / len(fits)
+        for index, (effect, (label, colour, _)) in enumerate(zip(effects, fits, strict=True)):
+            ax.barh(rows - 0.38 + (index + 0.5) * height, effect, height, color=colour, label=label)
+        ax.axvline(0, color=GLOBAL_COLOUR, linewidth=0.8)
+        ax.set_xlabel(f"effect on {shortened(wording.target_text(model), 24)}\nof one standard deviation", **AS_TEXT)
+        return with_legend(ax, columns=2)
+    # Each segment has a zero line of its own, and all share one scale. A label stands on the side without a bar.
+    step = 2.1 * (np.abs(effects).max(initial=0) or 1)
+    for index, (effect, (_, colour, fit)) in enumerate(zip(effects, fits, strict=True)):
+        ax.barh(rows, effect, 0.66, index * step, color=colour)
+        for row in np.flatnonzero(effect):
+            slope = fit.coef[order[row]]
+            text = ratio_text(slope) if model.family.ratio_name else number_text(float(f"{slope:.3g}"))
+            side, shift = ("right", -3) if slope > 0 else ("left", 3)
+            ax.annotate(text, (index * step, row), (shift, 0), ha=side, va="center", **_BESIDE)
+    labels = [label.replace(" ", "\n") if len(fits) > 4 else label for label, _, _ in fits]
+    ax.set_xticks(step * np.arange(len(fits)), labels)
+    ax.tick_params(axis="x", labeltop=True, labelbottom=False)
+    ax.set_xlim(-step / 2, step * (len(fits) - 0.5))
+    ax.set_xlabel(f"bars: effect of one standard deviation\nnumbers: {model.family.ratio_name or 'slope'}s")
+    return ax
+
+
+def draw_predictions(model: Model, rows: HeldOut, ax: Axes | None) -> Axes:
+    actual, predicted, covered = rows.actual, rows.predicted, rows.covered
+    ax = styled(ax, "both")
+    shown = np.random.default_rng(0).permutation(len(actual)) < _MOST_POINTS
+    for side, label, colour in [(~covered, "uncovered", GLOBAL_COLOUR), (covered, "covered", rule_colour(0))]:
+        points = actual[side & shown], predicted[side & shown]
+        ax.scatter(*points, s=11, color=colour, alpha=0.55, linewidths=0, label=label, rasterized=True)
+    with_diagonal(ax, np.array([actual.min(), actual.max()]), model.family.has_relative_errors)
+    ax.set_xlabel(f"actual {shortened(model.target, 30)}", **AS_TEXT)
+    ax.set_ylabel(f"predicted {shortened(model.target, 30)}", **AS_TEXT)
+    return ax if model.covers_all else with_legend(ax, markerscale=2)
+
+
+def draw_calibration(model: Model, figures: Figures, ax: Axes | None) -> Axes:
+    ax, points = styled(ax, "both"), figures.calibration
+    predicted = np.array([point.predicted for point in points])
+    observed, low, high = np.array([[each.observed.value, each.observed.low, each.observed.high] for each in points]).T
+    ax.plot(predicted, observed, "o", markersize=5, color=rule_colour(0))
+    ax.vlines(predicted, low, high, color=rule_colour(0), linewidth=1)
+    ends = np.array([np.min([predicted, observed]), np.max([predicted, observed])])
+    with_diagonal(
+        ax, ends, np.min([ends[0], *low]) > 0 and ends[1] > _WIDE_SPAN * ends[0] and not model.family.has_events
+    )
+    for axis, side in ((ax.xaxis, "predicted"), (ax.yaxis, "observed")):
+        axis.set_label_text(f"{side} {_mean_label(model)}", **AS_TEXT)
+        if model.family.has_events:
+            axis.set_major_formatter(PercentFormatter(1))
+    return ax
+
+
+def draw_means(model: Model, figures: Figures | None, ax: Axes | None) -> Axes:
+    """Each part's observed mean or rate as a bar, with its 95% interval if it is held out, and the predicted one."""
+    ax, parts = styled(ax, "x"), parts_of(model, figures)
+    rows, (observed, predicted) = np.arange(len(parts)), np.array([part.means for part in parts]).T
+    ax.barh(rows, observed, 0.5, color=[rule_colour(part.index) for part in parts], alpha=0.45, label="observed")
+    for row, part in enumerate(parts):
+        if part.held_out is not None and (rate := part.held_out.observed) is not None:
+            ax.hlines(row, rate.low, rate.high, color=INK, linewidth=1)
+    ax.plot(predicted, rows, "D", markersize=6, color=INK, label="predicted")
+    label_rows(ax, [part.name for part in parts])
+    ax.set_xlabel(_mean_label(model), **AS_TEXT)
+    if model.family.has_events:
+        ax.xaxis.set_major_formatter(PercentFormatter(1))
+    return with_legend(ax)
+
+
+def draw_curve(model: Model, figures: Figures, ax: Axes | None) -> Axes:
+    ax, points = styled(ax, "both"), sorted(figures.curve, key=lambda point: point.coverage.value)
+    coverage = [point.coverage.value for point in points]
+    for errors, label, colour in [
+        ([point.global_error for point in points], "global fit, same rows", GLOBAL_COLOUR),
+        ([point.error for point in points], "rule" if len(model.rules) == 1 else "rules", rule_colour(0)),
+    ]:
+        values, low, high = wording.shown_errors(model, np.array([[e.value, e.low, e.high] for e in errors]).T)
+        ax.plot(coverage, values, "o-", markersize=4, color=colour, label=label)
+        ax.fill_between(coverage, low, high.clip(max=3 * np.nanmax(values)), color=colour, alpha=0.15, linewidth=0)
+    chosen = figures.coverage.value, wording.shown_errors(model, figures.error.value)
+    ax.plot(*chosen, "o", markersize=11, markerfacecolor="none", color=INK, label="this fit")
+    for group in _close_groups(points):
+        text = "μ = " + ", ".join(f"{mu:g}" for mu in sorted(point.mu for point in group))
+        spot = group[-1].coverage.value, float(wording.shown_errors(model, min(each.error.value for each in group)))
+        ax.annotate(text, spot, (0, -9), ha="center", va="top", **_BESIDE)
+    ax.set(xlim=(0, 1.08), ylim=(0, None), xlabel="coverage")
+    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    if model.family.has_relative_errors:
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    else:
+        shorten_ticks(ax.yaxis)
+    ax.set_ylabel(f"held-out {wording.error_noun(model)} in {shortened(model.target, 24)}", **AS_TEXT)
+    return with_legend(ax)
+
+
+def _close_groups(points: list[CurvePoint]) -> list[list[CurvePoint]]:
+    gaps = np.diff([point.coverage.value for point in points], prepend=-1)
+    starts = [*np.flatnonzero(gaps > _SAME_COVERAGE), len(points)]
+    return [points[start:stop] for start, stop in pairwise(starts)]
+
+
+def _mean_label(model: Model) -> str:
+    return f"{wording.mean_noun(model)} of {shortened(wording.outcome_text(model), 24)}"

@@ -1,0 +1,175 @@
+"""Whole sentences about a model. Each is given only where it is true."""
+
+import math
+from dataclasses import dataclass
+
+from torch_clr.equations import LeastSquares
+from torch_clr.logic.named import value_text
+from torch_clr.support.quoting import listing
+from torch_clr.tabular.coding.labels import number_text
+from torch_clr.tabular.model.findings import Stability
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import Figures, NewRowFigures
+from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.present import wording
+from torch_clr.tabular.present.figure_tables import parts_of, rivals_of
+
+SEEN_ROWS = "Warning: these are the rows that the model was fitted on, so every figure and the verdict flatter it."
+FIRST_THAT_HOLDS = "A row belongs to the first segment whose condition it meets."
+# A predicted total is said to be off if it misses by this share.
+_TOTAL_MISSED = 0.02
+
+
+def target_remarks(model: Model) -> list[str]:
+    """Which label is the event, and what the exposure is."""
+    if model.classes is not None:
+        other = value_text(model.classes[0])
+        return [f"The event is {wording.outcome_text(model, quoted=True)}, and the other label is {other}."]
+    if model.exposure is not None:
+        lead = f"The exposure is {model.exposure}" if model.exposure else "The fit had an exposure"
+        return [f"{lead}: a rate is {model.target} for each unit of it."]
+    return []
+
+
+def verdict_text(model: Model, figures: Figures) -> str:
+    """A certified tolerance is a finding, whether or not the rule also beats one equation."""
+    if model.certificate is None or not model.certificate.certified:
+        return figures.statement
+    return figures.statement.replace("Nothing was found", "The rule may not be needed")
+
+
+def readability_cost(model: Model, figures: Figures) -> list[str]:
+    """How a model of every row compares with gradient boosting."""
+    if figures.boosted_error is None:
+        return []
+    own, boosted = (float(wording.shown_errors(model, each.value)) for each in (figures.error, figures.boosted_error))
+    if not 0 < own < math.inf:
+        return []
+    lead, noun = "Gradient boosting, which can't be read,", wording.error_noun(model)
+    if (gap := 1 - boosted / own) < 0.005:
+        return [f"{lead} does no better."]
+    return [f"{lead} has {'an' if noun == 'error' else 'a'} {noun} that is {gap:.0%} lower."]
+
+
+def caveats(model: Model, figures: Figures) -> list[str]:
+    """Why figures that are otherwise held out may still flatter the rule."""
+    if not model.searched and figures.source != "new":
+        return ["The condition was given. If it was chosen by looking at these rows, the figures flatter it."]
+    if figures.source == "confirm" and model.certificate is not None and len(model.certificate.path) > 1:
+        return ["The rows kept back also chose the coverage. The certificate allows for that, and the rest does not."]
+    return []
+
+
+def rival_definitions(model: Model, figures: Figures) -> list[str]:
+    """What the models are that the figures compare with."""
+    ridge = "on every column, categories included" + ", that resists outliers" * model.family.is_quadratic
+    if model.covers_all:
+        texts = ["One equation is the same kind of fit, but never split into segments."]
+        if any(name == "ridge regression" for name, _, _ in rivals_of(model, figures)):
+            texts.append(f"The ridge regression is one {ridge}.")
+    else:
+        best = f" The best single equation is that or, if it is closer, a ridge regression {ridge}."
+        texts = ["The global fit is one equation for all rows." + best * (figures.plain_error is not None)]
+    if isinstance(figures, NewRowFigures) and not model.covers_all:
+        texts.append("An unusual row is unlike those that its equation was fitted on.")
+    return texts + ["AUC is the area under the ROC curve."] * (figures.auc is not None)
+
+
+def part_definitions(model: Model, figures: Figures | None) -> list[str]:
+    """How to read the table of the parts."""
+    if figures is None:
+        return []
+    noun, biases = wording.mean_noun(model), [part.held_out and part.held_out.bias for part in parts_of(model, figures)]
+    star = ", and * marks one that is clearly not zero" * any(each and each.low * each.high > 0 for each in biases)
+    texts = [f"The bias is the predicted {noun} less the observed one{star}."]
+    if model.figures is not None and not (model.family.is_quadratic or model.family.has_events):
+        texts.append(f"An interval for {model.target} widens with the prediction, and is shown around the mean one.")
+    return texts
+
+
+def equation_definitions(model: Model) -> list[str]:
+    """How to read what is printed under the equations."""
+    fits, texts = (*model.rules, model.fallback), []
+    if (name := model.family.ratio_name) is not None and any(any(fit.coef) for fit in fits):
+        texts.append(f"Each {name} is the exponential of a slope: the factor for one more unit of its predictor.")
+    if any(fit.limits for fit in fits):
+        texts.append(
+            "An equation reads its predictors only within the ranges that it was fitted on: a value beyond counts as "
+            "the nearer end. To lift that, use extrapolate=True (--extrapolate)."
+        )
+    return texts
+
+
+def unused_text_columns(model: Model, parameters: Parameters) -> list[str]:
+    """The categories that no equation was offered, though the user did not choose so."""
+    if parameters.select or parameters.regress_on is not None:
+        return []
+    offered = {predictor.column for predictor in model.predictors}
+    return [column.name for column in model.columns if column.categorical and column.name not in offered]
+
+
+@dataclass(frozen=True)
+class TrainingTotals:
+    """The sums of the target and of its predictions on the training rows that get one, and the `weight` of those."""
+
+    observed: float
+    predicted: float
+    weight: float
+
+    @classmethod
+    def of(cls, model: Model, everywhere: bool) -> "TrainingTotals | None":
+        """None for a model that an earlier release saved."""
+        parts = [part for part in parts_of(model, None) if everywhere or part.index >= 0]
+        sums = [(each.observed, each.predicted, each.exposure) for part in parts if (each := part.totals) is not None]
+        is_whole = len(sums) == len(parts) and (not everywhere or sum(part.share for part in parts) > 1 - 1e-9)
+        return cls(*map(math.fsum, zip(*sums, strict=True))) if is_whole else None
+
+    @property
+    def miss(self) -> float:
+        return (self.predicted - self.observed) / abs(self.observed) if self.observed else 0.0
+
+
+def advice(model: Model, parameters: Parameters) -> list[str]:
+    """What the user may not expect of this fit, each with the setting that changes it."""
+    texts = []
+    if names := unused_text_columns(model, parameters):
+        remedy = "use select=True (--select), or " * (parameters.fitter is None and not model.covers_all)
+        texts.append(
+            f"Text and yes/no columns that were left out of the equations: {listing(names)}. To bring them in, "
+            f"{remedy}list them with the other predictors in regress_on (--regress-on)."
+        )
+    everywhere = parameters.predicts_outside
+    totals = TrainingTotals.of(model, everywhere)
+    if totals is None or not abs(totals.miss) > _TOTAL_MISSED:
+        return texts
+    # The total of a target that is centred on zero means nothing, and any share of it is large.
+    is_signed = model.family.is_quadratic and not model.family.has_relative_errors
+    if is_signed and abs(totals.observed / totals.weight) <= 2 * model.target_spread / math.sqrt(model.rows):
+        return texts
+    text = (
+        f"On the {'' if everywhere else 'covered '}training rows the predictions add up to "
+        f"{number_text(totals.predicted)}, which is {abs(totals.miss):.1%} {'above' if totals.miss > 0 else 'below'} "
+        f"the total of {model.target}, {number_text(totals.observed)}."
+    )
+    settings = _settings_that_keep_totals(model, parameters)
+    return [*texts, text + f" For totals that match, use {' and '.join(settings)}." * bool(settings)]
+
+
+def stability_text(stability: Stability) -> str:
+    return (
+        f"Over {len(stability.conditions)} resamples, the covered rows overlap the rule's by {stability.overlap:.0%} "
+        "(Jaccard index)."
+    )
+
+
+def _settings_that_keep_totals(model: Model, parameters: Parameters) -> list[str]:
+    settings, covered = [], TrainingTotals.of(model, everywhere=False)
+    if model.family.has_relative_errors:
+        settings.append('family="gamma" (--family gamma) in place of the log scale, which predicts medians,')
+    elif covered and abs(covered.miss) > _TOTAL_MISSED / 4 and type(parameters.fitter) is not LeastSquares:
+        ousted = ["select"] * (parameters.select and not model.covers_all)
+        names = " and ".join(ousted + ["max_predictors"] * (parameters.max_predictors is not None))
+        settings.append("fitter=LeastSquares() (--fitter least-squares)" + f" in place of {names}," * bool(names))
+    if parameters.outside == "global" and sum(rule.rows for rule in model.rules) < model.rows:
+        settings.append('outside="rest" (--outside rest)')
+    return [*settings[:-1], settings[-1].removesuffix(",")] if settings else []
