@@ -55,7 +55,9 @@ class Explanation(Generic[Array]):
         Raises
         ------
         ValueError
-            If `data` does not match the values.
+            If `data` lacks a column.
+        ImportError
+            If shap is not installed.
         """
         try:
             import shap

@@ -74,10 +74,6 @@ def shapley(
     Explanation
         Tensors on the device of `x`, differentiable through `f`, or NumPy arrays if `x` is not a tensor.
 
-    Returns
-    -------
-    Explanation
-
     Raises
     ------
     ValueError
