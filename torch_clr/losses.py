@@ -50,7 +50,7 @@ class TermLosses:
 
     @classmethod
     def from_sums(cls, sums: Tensor, sizes: Tensor) -> "TermLosses":
-        """From matrices of the total loss."""
+        """Return the losses whose matrices of the total loss are `sums`."""
         return cls(sums / sizes.where(sizes > 0, 1)[..., None, None], sizes)
 
     @classmethod
@@ -84,7 +84,7 @@ class TermLosses:
         return cls.from_sums(sums.view(*batch, groups, width, width), sizes.view(*batch, groups))
 
     def sums(self) -> Tensor:
-        """The matrices of the total loss, which add over rows."""
+        """Return the matrices of the total loss, which add over rows."""
         return self.matrices * self.sizes[..., None, None]
 
     def __add__(self, other: "TermLosses") -> "TermLosses":
@@ -101,24 +101,30 @@ class TermLosses:
         require(valid, "losses.sizes", self.sizes, "finite and not negative", self.sizes.ndim - 1)
 
     def at(self, weights: Tensor) -> Tensor:
-        """Each term's mean loss at its own weights: (..., m, d) to (..., m)."""
+        """Return each term's mean loss at its own weights: (..., m, d) to (..., m)."""
         v = homogeneous(weights)
         return ((self.matrices @ v[..., None])[..., 0] * v).sum(-1)
 
     def at_each(self, points: Tensor) -> Tensor:
-        """Every term's mean loss at each of some points: (..., S, d) to (..., S, m)."""
+        """Return every term's mean loss at each of some points: (..., S, d) to (..., S, m)."""
         v = homogeneous(points)
         return (v[..., None] * v[..., None, :]).flatten(-2) @ self.matrices.flatten(-2).mT
 
     def pooled(self, shares: Tensor | None = None) -> Tensor:
-        """The loss matrix of all terms together, or (..., S, d + 1, d + 1) for (..., S, m) shares of each term."""
+        """Return the loss matrix of all terms together, or (..., S, d + 1, d + 1) for (..., S, m) shares of each."""
         mass = self.sizes[..., None, :] if shares is None else shares * self.sizes[..., None, :]
         total = mass.sum(-1, keepdim=True)
         means = (mass @ self.matrices.flatten(-2) / total.where(total > 0, 1)).unflatten(-1, self.matrices.shape[-2:])
         return means[..., 0, :, :] if shares is None else means
 
     def flattened(self, good_mass: Tensor | float, **shapes: torch.Size) -> tuple["TermLosses", Tensor, torch.Size]:
-        """The checked losses and mass in float64 with one batch dimension, and their batch's shape with `shapes`."""
+        """Return the losses and the mass in float64 with one batch dimension, and their batch's shape with `shapes`.
+
+        Raises
+        ------
+        ValueError
+            If a value is not finite, the mass is not positive, or the batch dimensions don't broadcast.
+        """
         self.check_values()
         matrices, sizes = self.matrices.double(), self.sizes.double()
         if matrices.shape[-1] < 2 or matrices.shape[-3] < 1:
@@ -131,7 +137,7 @@ class TermLosses:
         return flat, mass.expand(batch).reshape(-1), batch
 
     def least_squares(self) -> Tensor:
-        """Each term's own best weights, (..., m, d)."""
+        """Return each term's own best weights, (..., m, d)."""
         return least_squares(self.matrices)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -142,7 +148,13 @@ class TermLosses:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "TermLosses":
-        """Read what `save` wrote."""
+        """Return the losses that `save` wrote.
+
+        Raises
+        ------
+        ValueError
+            If the file is damaged, or has a newer format.
+        """
         with open(path, "rb") as file:
             try:
                 archive = np.lib.npyio.NpzFile(file, allow_pickle=False)

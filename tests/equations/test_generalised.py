@@ -146,3 +146,11 @@ def test_bad_arguments_are_refused_by_name():
         Generalised(Generalised(Ridge(), "binary"), "binary")
     with pytest.raises(ValueError, match="multinomial"):
         Generalised(Ridge(), "multinomial")
+
+
+@pytest.mark.parametrize("family", ["poisson", "gamma"])
+def test_the_prior_does_not_lift_small_targets_where_they_span_many_powers_of_ten(family):
+    y, _, weight, _ = table("gamma", 100)
+    z = (9 + 3 * y[:, 0] + 0.05 * y[:, 2]).exp()
+    weights = Generalised(Select(1), family)(y, z, weight)
+    np.testing.assert_allclose(weights, [3, 0, 0, 9], atol=0.15)

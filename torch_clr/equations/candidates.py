@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import diagonal, first_of, intercept_among
 from torch_clr.equations.protocol import effective_rows, in_blocks, predictions, shares_of
 from torch_clr.equations.ranges import Ranges, gathered
+from torch_clr.support.checks import batch_shape
 
 _ROUNDING = 1e-12
 
@@ -88,7 +89,7 @@ class Candidates:
     @classmethod
     def of(cls, y: Tensor, z: Tensor, weight: Tensor) -> "Candidates":
         columns, z, share = with_a_row(y.mT.double()), with_a_row(z.double()), with_a_row(shares_of(weight))
-        batch = torch.broadcast_shapes(columns.shape[:-2], z.shape[:-1])
+        batch = batch_shape(y=columns.shape[:-2], z=z.shape[:-1])
         stacked = torch.cat([z.unsqueeze(-2).expand(*batch, -1, -1), columns.expand(*batch, -1, -1)], -2).detach()
         ranges = Ranges.of(stacked, share)
         target, centre = ranges.centre.squeeze(-1).tensor_split([1], -1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.intercept import Origin, intercept_on
-from torch_clr.equations.protocol import Equation, FitBySums, effective_rows, predictions, shares_of
+from torch_clr.equations.protocol import Equation, FitBySums, effective_rows, predictions, shares_of, weighted_mean
 from torch_clr.families import Family, family_of
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.notices import warn_if_outermost
@@ -110,9 +110,11 @@ class Generalised(Equation):
         return self.family.deviance(prediction, z)
 
     def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
+        """Return the limits of `equation`."""
         return self.equation.limits(y, weight)
 
     def rough(self) -> "Generalised":
+        """Return a fit that takes three Newton steps of the rough form of `equation`."""
         rough = Generalised(self.equation.rough(), self.family, tolerance=self.tolerance, max_steps=self.max_steps)
         rough._is_rough = True
         return rough
@@ -151,6 +153,7 @@ class Generalised(Equation):
         return f"family={self.family!r}"
 
     def _fit(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> "_Fit":
+        """Iterate on the rows' linear predictors, and not on the weights, so that a step can be bounded row by row."""
         family, y, weight = self.family, y.double(), weight.double()
         offset = None if offset is None else offset.double()
         share, counted, limits = shares_of(weight), weight > 0, self.limits(y, weight)
@@ -186,7 +189,8 @@ class Generalised(Equation):
                 rate = rate.where((along >= 0) | (along < -2 * length), rate / 2)
             linear, last = linear + rate * going * move, move
             if step >= _EARLY_STEPS:
-                going = going & (rate.square() * length > self.tolerance**2) & (_mean(curvature, share) > _SEPARATED)
+                is_separated = weighted_mean(curvature, share) < _SEPARATED
+                going = going & (rate.square() * length > self.tolerance**2) & ~is_separated
                 if not going.any():
                     break
         else:
@@ -198,20 +202,20 @@ class Generalised(Equation):
         weights, shift = stepped, torch.zeros_like(prior.constant)
         if self.equation.keeps_totals:
             intercept = intercept_on(y, weight, Origin.of(y, z).intercept)
-            level = _mean(predictions(y, intercept.double()), share)
+            level = weighted_mean(predictions(y, intercept.double()), share)
             expected = family.inverse(_plus(linear, offset).where(counted, constant))
-            gap = family.link(_mean(target, share, prior.mean)) - family.link(_mean(expected, share, prior.mean))
+            gap = family.link(prior.mean) - family.link(_mean_or(expected, share, prior.mean))
             shift = gap.nan_to_num(0, 0, 0) * (level != 0)
-            weights = stepped + intercept * shift / level.where(level != 0, 1)
+            weights = stepped + intercept * shift / (level + (level == 0))
         return _Fit(weights, linear + shift, stepped, shift, equation, response, weight * curvature, prior)
 
 
 @dataclass(frozen=True, eq=False)
 class _Prior:
-    """The constant fit of some rows, and how far each row's target is drawn towards it. All are (..., 1).
+    """The constant fit of some rows, and the `strength` with which targets are drawn towards it. All are (..., 1).
 
-    Drawing every target a little towards the constant fit is the same as adding rows that follow that fit. It changes
-    no total, and gives the likelihood a maximum.
+    Only a target that the link can't reach is drawn, such as a count of 0 or a certain event. That acts like a few
+    added rows which follow the constant fit, and gives the likelihood a maximum.
 
     Attributes
     ----------
@@ -231,19 +235,20 @@ class _Prior:
 
     @classmethod
     def of(cls, family: Family, z: Tensor, share: Tensor, offset: Tensor | None, rows: float) -> "_Prior":
-        count, mean = effective_rows(share), _mean(z, share)
+        count, mean = effective_rows(share), weighted_mean(z, share)
         neutral = family.inverse(torch.zeros_like(mean))
         is_one_sided = ~family.link(mean.detach()).isfinite()
         mean = mean.where(~is_one_sided, mean + (neutral - mean) / (count + 1))
         constant = family.link(mean)
         if offset is not None:
-            constant = constant - family.link(_mean(family.inverse(offset.where(share > 0, 0)), share, neutral))
+            constant = constant - family.link(_mean_or(family.inverse(offset.where(share > 0, 0)), share, neutral))
         linear = _plus(constant, offset)
-        curvature = _mean(family.working(linear, family.inverse(linear))[1], share, torch.ones_like(mean))
+        curvature = _mean_or(family.working(linear, family.inverse(linear))[1], share, 1.0)
         return cls(family, constant, mean, curvature, (rows / (count + rows)).masked_fill(is_one_sided, 1))
 
     def target(self, z: Tensor, offset: Tensor | None) -> Tensor:
-        return z + self.strength * (self.family.inverse(_plus(self.constant, offset)) - z)
+        strength = self.strength * self.family.link(z.detach()).isinf()
+        return z + strength * (self.family.inverse(_plus(self.constant, offset)) - z)
 
 
 @dataclass(frozen=True, eq=False)
@@ -272,7 +277,6 @@ def _less(linear: Tensor, offset: Tensor | None) -> Tensor:
     return linear if offset is None else linear - offset
 
 
-def _mean(values: Tensor, share: Tensor, otherwise: Tensor | float = 0.0) -> Tensor:
+def _mean_or(values: Tensor, share: Tensor, otherwise: Tensor | float) -> Tensor:
     """The (..., 1) weighted mean, or `otherwise` where no row has a weight."""
-    total = share.sum(-1, keepdim=True)
-    return ((values * share).sum(-1, keepdim=True) / total.where(total > 0, 1)).where(total > 0, otherwise)
+    return weighted_mean(values, share).where(share.any(-1, keepdim=True), otherwise)

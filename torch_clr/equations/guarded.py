@@ -96,7 +96,7 @@ class GuardedLeastSquares(Equation):
         return dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        """Plan the fit of all the rows, with the guards of this sample of them. Its damping is 0 on a wild row."""
+        """Return a plan for all the rows, with the guards of this sample of them. Its damping is 0 on a wild row."""
         return self.guards(y, z, weight).by_sums()
 
     def extra_repr(self) -> str:

@@ -15,8 +15,8 @@ from torch_clr.equations.ridge_fits import (
     RidgeFit,
     best_ridge,
     closeness,
-    excess_over_constant,
     left_out_by_ridge,
+    no_worse_than_constant,
 )
 from torch_clr.losses import TermLosses, quadratic_forms
 from torch_clr.support.checks import require_count, require_positive
@@ -91,14 +91,15 @@ class Huber(Equation):
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         rows = _Rows.of(y, z, weight)
         found = self._fit(rows)
-        weights = rows.origin.restored(found.fit.weights + found.correction)
+        weights = rows.origin.restored(found.weights)
         return weights * rows.share.any(-1, keepdim=True), z - found.left_out
 
     def rough(self) -> "Huber":
+        """Return one with a single round of reweighting and no shrinkage."""
         return Huber(self.delta, scale=self.scale, reach=self.reach, shrink=False, recentre=self.recentre, rounds=1)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        """Plan one more round of reweighting on all the rows, from the fit on this sample of them."""
+        """Return a plan for one more round of reweighting on all the rows, from the fit on this sample of them."""
         rows = _Rows.of(y, z, weight)
         found = self._fit(rows)
 
@@ -111,7 +112,7 @@ class Huber(Equation):
 
         def solve(losses: TermLosses) -> Tensor:
             moments = Moments.of(losses.matrices[..., 1:, 1:], -losses.matrices[..., 0, 1:], rows.intercept)
-            return moments.solved(found.ridge)[0] + found.correction
+            return moments.solved(found.ridge)[0] + (found.weights - found.fit.weights)
 
         return FitBySums(solve, damping)
 
@@ -136,16 +137,12 @@ class Huber(Equation):
         fit = rows.fit(share, ridge)
         most = MAX_RESIDUAL * scale
         shift = weighted_mean(fit.residuals.clamp(-most, most), near) * (rows.intercept.sum(-1, True) * self.recentre)
-        correction, left_out = rows.intercept * (shift / rows.level), fit.left_out - shift
+        final = fit
         if self.shrink and self.reach is not None:
             sound = rows.share * ~wild_rows(rows.y, rows.z, rows.share)
-            plain = rows.fit(sound, ridge)
-            excess = excess_over_constant(fit.residuals - shift, plain.residuals, rows.z, sound, self.recentre)
-            correction, left_out = (
-                correction.lerp(plain.weights - fit.weights, excess),
-                left_out.lerp(plain.left_out, excess),
-            )
-        return _Found(fit, correction, left_out, ridge, scale, max_pull)
+            final, shift = no_worse_than_constant(fit, shift, rows.fit(sound, ridge), rows.z, sound, self.recentre)
+        weights = final.weights + rows.intercept * (shift / rows.level)
+        return _Found(weights, final.left_out - shift, fit, ridge, scale, max_pull)
 
     def _nearness(self, rows: "_Rows", distances: Tensor, residuals: Tensor, bound: Tensor) -> Tensor:
         """Less than 1 for a row that is far from the others, unless they predict it well."""
@@ -208,14 +205,14 @@ class _Rows:
 
 @dataclass(frozen=True, eq=False)
 class _Found:
-    """The last `fit`, the `correction` to add to its weights, and the leave-one-out residuals after that correction.
+    """The final `weights` and leave-one-out residuals, and the last weighted `fit`, before its intercept was moved.
 
     `scale` is the standard deviation of its residuals, and `max_pull` is as in `Huber._influence`.
     """
 
-    fit: RidgeFit
-    correction: Tensor
+    weights: Tensor
     left_out: Tensor
+    fit: RidgeFit
     ridge: Tensor | None
     scale: Tensor
     max_pull: Tensor

@@ -119,7 +119,7 @@ def intercept_among(least: Tensor, most: Tensor) -> Tensor:
 
 def intercept_on(y: Tensor, weight: Tensor, everywhere: Tensor) -> Tensor:
     """The (..., d) mask `everywhere`, or, where it is empty, a column that is constant on the weighted rows alone."""
-    y, weight = y.detach(), weight.detach()
+    y, weight = y.detach().double(), weight.detach().double()
     powers = torch.cat([y, y.square()], -1)
     shared = y.ndim > 2 and y.shape[-3] == 1 and weight.ndim > 1
     sums = weight @ powers[..., 0, :, :] if shared else (weight[..., None, :] @ powers)[..., 0, :]

@@ -40,18 +40,18 @@ class LeastSquares(Equation):
         return (origin.restored(weights) * (sizes > 0)[..., None]).to(y.dtype)
 
     def penalised(self, covariances: Tensor, sizes: Tensor) -> Tensor:
-        """The matrices whose least squares are the slopes, from those of `[-z, y]` about their means.
+        """Return the matrices whose least squares are the slopes, from those of `[-z, y]` about their means.
 
         `covariances` is (..., d + 1, d + 1), and `sizes` (...) is the total weight of the rows.
         """
         return covariances
 
     def from_losses(self, losses: TermLosses, intercept: Tensor) -> Tensor:
-        """The (..., d) weights for each loss matrix. `intercept` (..., d) marks the constant column, if any."""
+        """Return the (..., d) weights for each loss matrix. `intercept` (..., d) marks any constant column."""
         return self.from_means(losses.matrices, losses.sizes, intercept)
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights, and each row's prediction from the other rows, with the penalty held as it is.
+        """Return the weights, and each row's prediction from the other rows, with the penalty held as it is.
 
         A row that alone decides a coefficient can't be predicted, and gets a typical value of `z`.
         """
@@ -89,6 +89,11 @@ class Ridge(LeastSquares):
     ----------
     alpha : float or Tensor
         α, in rows: a fit on that many rows has its slopes about halved. An `nn.Parameter` can be learned.
+
+    Raises
+    ------
+    ValueError
+        If `alpha` is not one positive, finite number.
     """
 
     def __init__(self, alpha: float | Tensor = 1.0) -> None:

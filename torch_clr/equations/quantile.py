@@ -33,6 +33,11 @@ class Quantile(Equation):
     max_steps : int
         A fit that stops here warns.
 
+    Raises
+    ------
+    ValueError
+        If `quantile` is not between 0 and 1, `tolerance` is not positive, or `max_steps` is not a count.
+
     Examples
     --------
     >>> z = torch.tensor([1.0, 2.0, 3.0, 4.0, 1000.0]).double()

@@ -1,6 +1,6 @@
 """Ridge regression with each row's leave-one-out residual, in few operations. The robust equations iterate it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -148,25 +148,36 @@ def helps_left_out(y: Tensor, z: Tensor, weight: Tensor, intercept: Tensor) -> T
     return errors[..., 1:] > errors[..., :1]
 
 
-def excess_over_constant(residuals: Tensor, plain: Tensor, z: Tensor, share: Tensor, centred: bool) -> Tensor:
-    """(..., 1): how far to move a robust fit towards the plain one, if its squared error is above a constant's.
+def no_worse_than_constant(
+    fit: RidgeFit, shift: Tensor, plain: RidgeFit, z: Tensor, share: Tensor, centred: bool
+) -> tuple[RidgeFit, Tensor]:
+    """Move a robust fit towards a plain one, if its squared error is above that of a constant.
 
     Rows that a robust fit sets aside can together outweigh all that it explains, and then they are no exceptions. The
-    share is 0 for any fit that beats a constant, grows without a jump, and brings the error below the constant's.
+    move is 0 for any fit that beats a constant, grows without a jump, and brings the error below the constant's.
 
     Parameters
     ----------
-    residuals, plain : (..., N)
-        Of the robust fit, and of a ridge regression on the rows with these (..., N) shares.
+    fit, shift : RidgeFit, (..., 1)
+        The robust fit, and what is to be added to its predictions.
+    plain : RidgeFit
+        That of the rows with these (..., N) shares, on which the errors are measured.
     centred : bool
         Whether the robust fit aims at the mean. If not, its mean residual is not held against it.
+
+    Returns
+    -------
+    fit, shift
+        With the new `weights` and `left_out`.
     """
-    residuals = residuals if centred else residuals - weighted_mean(residuals, share)
+    residuals = fit.residuals - (shift if centred else weighted_mean(fit.residuals, share))
     own, least, constant = (
-        weighted_mean(each.square(), share) for each in (residuals, plain, z - weighted_mean(z, share))
+        weighted_mean(each.square(), share) for each in (residuals, plain.residuals, z - weighted_mean(z, share))
     )
     is_worse = (own > constant) & (constant > least)
-    return ((own - constant) / (own - least).where(is_worse, 1)) * is_worse
+    move = (own - constant) / (own - least).where(is_worse, 1) * is_worse
+    weights, left_out = fit.weights.lerp(plain.weights, move), fit.left_out.lerp(plain.left_out, move)
+    return replace(fit, weights=weights, left_out=left_out), shift * (1 - move)
 
 
 def closeness(residuals: Tensor, bound: Tensor) -> Tensor:

@@ -19,9 +19,9 @@ from torch_clr.equations.ridge_fits import (
     RidgeFit,
     best_ridge,
     closeness,
-    excess_over_constant,
     helps_left_out,
     left_out_by_ridge,
+    no_worse_than_constant,
 )
 from torch_clr.equations.subsets import Price, chosen_slots
 from torch_clr.losses import TermLosses
@@ -37,9 +37,9 @@ class Select(Equation):
     """A robust ridge regression on the few predictors that earn their place. The other weights are exactly 0.
 
     Predictors are added one at a time, for as long as each lowers the estimated error on new rows by more than the best
-    of many useless ones would. One that doesn't lower the leave-one-out error is dropped again.
-    Their slopes are shrunk as far as leave-one-out errors ask. Wild cells have no say in
-    the choice or the fit, and a large residual weighs less, as in `Huber`. Gradients hold the subset fixed.
+    of many useless ones would. One that doesn't lower the leave-one-out error is dropped again, and the slopes of the
+    others are shrunk as far as that error asks. Wild cells have no part in the choice or the fit, and a row with a
+    large residual weighs less, as in `Huber`. Gradients hold the subset fixed.
 
     Inside `Generalised` no residual weighs less, since a rare event is no outlier, and predicted totals are kept.
 
@@ -48,8 +48,8 @@ class Select(Equation):
     max_predictors : int, optional
         The most slopes. By default it is 24, or all of them if `penalty` is 0.
     penalty : float
-        The k-th predictor out of d candidates must reach an F statistic of this times log(2d / k). With 0, any gain is
-        enough.
+        The k-th predictor out of d candidates must reach an F statistic of this times log(2d / k), and at least twice
+        this. With 0, any gain is enough.
     extrapolate : bool
         By default a predictor is read only within the range that it had on the fitted rows. See `limits`.
     recentre : bool
@@ -99,10 +99,9 @@ class Select(Equation):
         return self.left_out(y, z, weight)[0].to(y.dtype)
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Fit the rows, and predict each from the others, with the subset and the limits as they are."""
-        rows = Candidates.of(y, z, weight)
-        found = self._fit(rows)
-        return rows.weights(found.basis, found.weights + found.correction), z - found.left_out[..., : y.shape[-2]]
+        """Return the weights, and each row's prediction from the others, with the subset and the limits as they are."""
+        found = self._fit(Candidates.of(y, z, weight))
+        return found.weights, z - found.left_out[..., : y.shape[-2]]
 
     def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
         """Return the least and the greatest cell of each column on the weighted rows, but for wild cells."""
@@ -137,19 +136,16 @@ class Select(Equation):
         return range(dim) if self.plain is None else self.plain
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        """Plan one more round of reweighting on all the rows, with the subset, ridge and limits of this sample."""
+        """Return a plan for one more round of reweighting on all the rows, with the choices made on this sample."""
         rows = Candidates.of(y, z, weight)
         found = self._fit(rows)
-        basis, weights = rows.basis(found.slots, limited=True)[0], rows.weights(found.basis, found.weights)
-        solve, moved = (
-            _Held(basis, found.ridge).by_sums(y, z, weight).solve,
-            rows.weights(basis, found.weights + found.correction) - weights,
-        )
+        basis = rows.basis(found.slots, limited=True)[0]
+        weights, solve = rows.weights(basis, found.fit.weights), _Held(basis, found.ridge).by_sums(y, z, weight).solve
 
         def damping(y: Tensor, z: Tensor) -> Tensor:
             return basis.inside(y) * closeness(z - predictions(y.double(), weights), _DELTA * found.scale)
 
-        return FitBySums(lambda losses: solve(losses) + moved, damping)
+        return FitBySums(lambda losses: solve(losses) + (found.weights - weights), damping)
 
     def extra_repr(self) -> str:
         defaults = {"max_predictors": None, "penalty": _PENALTY, "extrapolate": False, "recentre": True}
@@ -172,15 +168,12 @@ class Select(Equation):
         ridge = self._ridge(rows, basis, columns, share, scale.square())
         fit, most = RidgeFit.of(columns, rows.z, share, basis.intercept, ridge), MAX_RESIDUAL * scale
         shift = weighted_mean(fit.residuals.clamp(-most, most), sound) * (basis.intercept[..., :1] * self.recentre)
-        correction, left_out = basis.intercept * (shift / rows.level), fit.left_out - shift
+        final = fit
         if not self._is_rough:
             plain = RidgeFit.of(columns, rows.z, tame, basis.intercept, ridge)
-            excess = excess_over_constant(fit.residuals - shift, plain.residuals, rows.z, tame, self.recentre)
-            correction, left_out = (
-                correction.lerp(plain.weights - fit.weights, excess),
-                left_out.lerp(plain.left_out, excess),
-            )
-        return _Found(slots, basis, fit.weights, correction, left_out, ridge, scale)
+            final, shift = no_worse_than_constant(fit, shift, plain, rows.z, tame, self.recentre)
+        weights = rows.weights(basis, final.weights + basis.intercept * (shift / rows.level))
+        return _Found(weights, final.left_out - shift, slots, fit, ridge, scale)
 
     def _slots(self, rows: Candidates, share: Tensor, thoroughly: bool) -> Tensor:
         """The places in `[z, y]` of the predictors that are chosen on rows with these shares."""
@@ -210,16 +203,15 @@ class Select(Equation):
 
 @dataclass(frozen=True, eq=False)
 class _Found:
-    """The `weights` of the last fit on the `basis`, and the `correction` to add to them.
+    """The final (..., d) `weights` and leave-one-out residuals, and the last weighted `fit` on the chosen `slots`.
 
-    `left_out` are the leave-one-out residuals after that correction, and `scale` is their standard deviation.
+    `scale` is the standard deviation of its residuals.
     """
 
-    slots: Tensor
-    basis: Basis
     weights: Tensor
-    correction: Tensor
     left_out: Tensor
+    slots: Tensor
+    fit: RidgeFit
     ridge: Tensor
     scale: Tensor
 

@@ -22,6 +22,11 @@ class Sparse(LeastSquares):
     max_swaps : int
         The most exchanges. 0 is plain forward selection.
 
+    Raises
+    ------
+    ValueError
+        If either argument is not a count.
+
     Examples
     --------
     >>> y = torch.randn(50, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)

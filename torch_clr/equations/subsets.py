@@ -45,7 +45,8 @@ class Price:
         if self.rows is None or self.candidates is None:
             return least + torch.zeros_like(loss)
         statistic = self.penalty * (2 * self.candidates.unsqueeze(-1) / slopes.clamp(min=1)).log().clamp(min=2)
-        return least + statistic * loss / (self.rows.unsqueeze(-1) - slopes - 1).clamp(_GAIN, _LARGE)
+        freedom = (self.rows.unsqueeze(-1) - slopes - 1).clamp(_GAIN, _LARGE)
+        return least + loss * (statistic / freedom).clamp(max=100).expm1()
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """The predictors that equations make of a table's columns."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -16,6 +17,10 @@ MAX_PREDICTORS = 1000
 _LEAST_VALUES, _SKEWED = 8, 1.0
 # A category is offered by its commonest levels, at most this many.
 _MOST_LEVELS = 30
+# These match a whole name, in lower case and with single spaces between its words.
+_IDENTIFIER = re.compile(r"(.* )?(id|uid|uuid|pid|serial|phone)|id .*|flight|.+ (no|nr|num|number|key)")
+_CODE = re.compile(r"(.* )?(code|zip|zipcode|postcode)")
+_CALENDAR = re.compile(r"(?!.*\bper )(.* )?(month|mnth|weekday|dayofweek|day of week|dow)( (no|nr|num|number))?")
 
 
 @dataclass(frozen=True)
@@ -83,23 +88,45 @@ def plain_predictors(columns: Sequence[Column]) -> tuple[Predictor, ...]:
     return tuple(predictors)
 
 
-def candidate_predictors(columns: Sequence[Column], table: np.ndarray, weight: np.ndarray) -> tuple[Predictor, ...]:
+def candidate_predictors(
+    columns: Sequence[Column], table: np.ndarray, weight: np.ndarray, named: Collection[str] = ()
+) -> tuple[Predictor, ...]:
     """What an equation may choose among, given the (N, C) coded `table` of these columns.
 
-    The plain predictors come first. The logarithms of skewed columns and the bends at the quartiles follow, as far as
-    the limit on the number of predictors allows.
+    The plain predictors come first. Levels of numbers that are labels, logarithms of skewed columns and bends at the
+    quartiles follow, as far as the limit on the number of predictors allows. An identifier offers nothing. A column
+    that the user has `named` as a predictor is never taken for an identifier or a label.
     """
-    narrowed, curved = [], []
+    narrowed, derived = [], []
     for column, cells in zip(columns, table.T, strict=True):
-        present = ~np.isnan(cells)
+        cells, mass = cells[~np.isnan(cells)], weight[~np.isnan(cells)]
+        role = "value" if column.name in named else _role(column, cells)
+        if role == "identifier":
+            continue
+        if role == "label":
+            derived += [Predictor(column.name, int(level)) for level in np.unique(cells)]
+            continue
         if column.kind == "category":
-            mass = np.bincount(cells[present].astype(int), weight[present], len(column.levels))
-            commonest = np.sort(np.argsort(-mass, kind="stable")[: _MOST_LEVELS + 1])
+            totals = np.bincount(cells.astype(int), mass, len(column.levels))
+            commonest = np.sort(np.argsort(-totals, kind="stable")[: _MOST_LEVELS + 1])
             column = replace(column, levels=tuple(column.levels[place] for place in commonest))
         elif column.kind == "number":
-            curved += _curves(column.name, cells[present], weight[present])
+            derived += _curves(column.name, cells, mass)
         narrowed.append(column)
-    return (*plain_predictors(narrowed), *curved)[:MAX_PREDICTORS]
+    return (*plain_predictors(narrowed), *derived)[:MAX_PREDICTORS]
+
+
+def _role(column: Column, cells: np.ndarray) -> Literal["value", "label", "identifier"]:
+    """Whole numbers may label rows and not measure them, as months and flight numbers do. Only the name can tell."""
+    is_whole = column.kind == "number" and bool((cells == cells.round()).all())
+    words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).lower()
+    if is_whole and _CALENDAR.fullmatch(words) and ((cells >= 0) & (cells <= 12)).all():
+        return "label"
+    if (is_whole or column.kind == "category") and _IDENTIFIER.fullmatch(words):
+        return "identifier"
+    if is_whole and _CODE.fullmatch(words):
+        return "label" if len(np.unique(cells)) <= _MOST_LEVELS else "identifier"
+    return "value"
 
 
 def _curves(name: str, cells: np.ndarray, weight: np.ndarray) -> list[Predictor]:

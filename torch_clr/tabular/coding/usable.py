@@ -100,7 +100,8 @@ def select_columns(
     sources = [usable[name] for name in (defaults if regressors is None else regressors) if name in usable]
     if parameters.select:
         places = {name: place for place, name in enumerate(usable)}
-        predictors = candidate_predictors(sources, table[:, [places[each.name] for each in sources]], chunk.weight)
+        cells = table[:, [places[each.name] for each in sources]]
+        predictors = candidate_predictors(sources, cells, chunk.weight, named=regressors or ())
     else:
         predictors = plain_predictors(sources)
     schema = Schema(tuple(names), named, tuple(usable.values()), predictors)

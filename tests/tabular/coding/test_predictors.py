@@ -1,0 +1,41 @@
+import sqlite3
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import torch_clr as clr
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
+
+
+@pytest.fixture(scope="module")
+def flights():
+    random = np.random.default_rng(0)
+    ranges = {"month": 12, "flight": 900, "customerID": 40, "gate_no": 9, "zip": 90, "NO": 99, "trips per month": 7}
+    frame = pd.DataFrame({name: 1 + random.integers(most, size=400) for name, most in ranges.items()})
+    frame["fare"], frame["cabin"] = random.lognormal(4, 1, 400), random.choice(list("abc"), 400)
+    delay = 9 * (frame["month"] == 7) + 4 * np.log(frame["fare"]) + 3 * (frame["cabin"] == "c")
+    return frame, delay + random.normal(0, 0.3, 400)
+
+
+def test_identifiers_are_not_offered_and_months_are_offered_as_levels(flights):
+    predictors = clr.tabular.Coding.of(flights[0], select=True).schema.predictors
+    assert {each.column for each in predictors} == {"month", "NO", "trips per month", "fare", "cabin"}
+    assert [each.level for each in predictors if each.column == "month"] == list(range(1, 13))
+    assert [each.transform for each in predictors if each.column == "fare"] == [None, "log", "bend", "bend", "bend"]
+    named = clr.tabular.Coding.of(flights[0], regress_on=["month", "flight"], select=True)
+    assert named.predictor_names[:2] == ("month", "flight")
+
+
+def test_a_month_that_matters_is_chosen_and_works_in_files_and_sql(flights, tmp_path):
+    frame, delay = flights
+    fitted = clr.ConditionalRegressor(condition="always true", select=True).fit(frame, delay)
+    slopes = dict(zip(fitted.predictor_names_, fitted.coef_, strict=True))
+    assert (slopes["month == 7"], slopes["log(fare)"]) == pytest.approx((9, 4), abs=0.2)
+    fitted.save(tmp_path / "model.json")
+    assert (clr.ConditionalRegressor.load(tmp_path / "model.json").predict(frame) == fitted.predict(frame)).all()
+    database = sqlite3.connect(":memory:")
+    frame.to_sql("flights", database)
+    served = pd.read_sql(f"SELECT {fitted.to_sql().prediction} AS prediction FROM flights", database)
+    np.testing.assert_allclose(served["prediction"], fitted.predict(frame))
