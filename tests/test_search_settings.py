@@ -34,6 +34,7 @@ def test_the_keywords_build_the_search():
 def test_only_stages_that_run_are_printed(settings, stages):
     text = str(Module(0.4, **settings))
     assert {name for name in ("ListRegression", "GreedyCover", "Refit") if f"{name}(" in text} == stages
+    assert "): None" not in text
 
 
 @pytest.mark.parametrize(

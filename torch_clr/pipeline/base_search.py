@@ -74,6 +74,11 @@ class Search(nn.Module):
         """Whether list regression runs."""
         return self.list_regression is not None and set(self.starts) != {"term_fits"}
 
+    def _drop_list_regression(self) -> None:
+        """A module that is merely set to None would still be printed."""
+        del self.list_regression
+        self.list_regression = None
+
     def _set_starts(
         self, starts: Sequence[str], stage: nn.Module | bool | None, given: dict[str, Any], defaults: dict[str, Any]
     ) -> None:

@@ -121,7 +121,7 @@ class ColumnSearch(Search):
         is_unasked = list_regression is None and given == {"solver": "native"} and starts is STARTS
         self._set_starts(starts, list_regression, given, defaults)
         if is_unasked:
-            self.list_regression = None
+            self._drop_list_regression()
 
     @property
     def objective(self) -> Objective:

@@ -97,7 +97,8 @@ class HoldsSearch(nn.Module):
             search = ColumnSearch(None) if _is_on_columns(old) else PaperSearch()
             for name in filter(lambda name: hasattr(search, name), old):
                 setattr(search, name, old[name])
-            search.list_regression = search.list_regression if search.lists else None
+            if not search.lists:
+                search._drop_list_regression()
             modules["search"] = search
             if "equation" not in modules:
                 state["equation"] = None
