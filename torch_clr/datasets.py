@@ -74,6 +74,16 @@ def planted(
     A random DNF of `n_terms` terms of `k` literals, none of them idle, holds on `ceil(mu * rows)` rows.
     `y` is uniform in [-1, 1], the weights and the other rows' `z` are uniform in [-10, 10], and `noise` is a
     standard deviation. The condition and the weights don't depend on `rows`, `mu` or `noise`.
+
+    Returns
+    -------
+    PlantedProblem
+        The rows, with the true weights and condition.
+
+    Raises
+    ------
+    ValueError
+        If a number is outside its range, or the attributes can't make such a condition.
     """
     _check(rows, noise)
     for name, count in {"attributes": attributes, "dim": dim, "n_terms": n_terms, "k": k}.items():
@@ -96,6 +106,16 @@ def planted_groups(
 
     Every other group has an equation of its own. All have norm 3 and a random direction, `y` is standard normal, and
     `noise` is a standard deviation.
+
+    Returns
+    -------
+    PlantedGroups
+        The rows, with the shared equations and their members.
+
+    Raises
+    ------
+    ValueError
+        If a number is outside its range, or the shares need more groups than there are.
     """
     _check(rows, noise)
     require_count("groups", groups)
@@ -118,7 +138,18 @@ def planted_groups(
 
 
 def line(rows: int = 1000, noise: float = 0.1, seed: int = 0) -> PlantedProblem:
-    """A line of slope -1.5 on a quarter of the rows, in a cloud of others, with six attributes."""
+    """A line of slope -1.5 on a quarter of the rows, in a cloud of others, with six attributes.
+
+    Returns
+    -------
+    PlantedProblem
+        The rows, with the true weights and condition.
+
+    Raises
+    ------
+    ValueError
+        If a number is outside its range.
+    """
     _check(rows, noise)
     random = np.random.default_rng(seed)
     return _plant(random, _random_condition(random, 6, 2, 2), np.array([-1.5]), rows, 6, 0.25, noise, others=2)
@@ -128,6 +159,16 @@ def sine(rows: int = 1000, noise: float = 0.1, seed: int = 0) -> PlantedProblem:
     """`z = sin(y)` on [-π, π], with the attributes `y > -π/2`, `y > 0` and `y > π/2`.
 
     The condition is the middle half, and the weight is the slope of the best line there, 24/π³.
+
+    Returns
+    -------
+    PlantedProblem
+        The rows, with that weight and condition.
+
+    Raises
+    ------
+    ValueError
+        If a number is outside its range.
     """
     _check(rows, noise)
     random = np.random.default_rng(seed)
@@ -142,6 +183,16 @@ def rentals(rows: int = 2000, seed: int = 0) -> "pd.DataFrame":
 
     Rent follows a tariff, `180 + 9.5 area + 40 rooms - 12 distance`, in buildings over 40 years old without a
     lift, and in the district "campus". That is about 43% of the rows. Elsewhere it is higher and far less regular.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The columns `area`, `rooms`, `distance`, `age`, `district`, `lift` and `rent`.
+
+    Raises
+    ------
+    ValueError
+        If `rows` is below 1.
     """
     import pandas as pd
 

@@ -46,13 +46,35 @@ class SpectralBounds:
     duplicated_share: float
 
     def covariance_limit(self, constant: float = 1.0) -> float:
-        """The largest S₀ that Theorem 2.3 admits: `constant` · κ√μ′ / (t log(2/μ′))."""
+        """The largest S₀ that Theorem 2.3 admits: `constant` · κ√μ′ / (t log(2/μ′)).
+
+        Returns
+        -------
+        float
+            The limit on `covariance`.
+
+        Raises
+        ------
+        ValueError
+            If `constant` is not positive.
+        """
         require_positive("constant", constant)
         share = self.duplicated_share
         return constant * self.convexity * math.sqrt(share) / (self.n_terms * math.log(2 / share))
 
     def theorem_holds(self, constant: float = 1.0) -> bool:
-        """Whether the losses are strongly convex, and S₀ is within `covariance_limit`."""
+        """Whether the losses are strongly convex, and S₀ is within `covariance_limit`.
+
+        Returns
+        -------
+        bool
+            True if both hold.
+
+        Raises
+        ------
+        ValueError
+            If `constant` is not positive.
+        """
         return self.convexity > 0 and self.covariance <= self.covariance_limit(constant)
 
 
@@ -71,6 +93,17 @@ def spectral_bounds(
     """Measure S, S₀ and κ for the terms of `condition`, over the weights within `radius` of `center`.
 
     `x` is (N, n), `y` (N, d) and `z` (N,). `k` sets the terms among which the rows are duplicated.
+
+    Returns
+    -------
+    SpectralBounds
+        S, S₀ and κ, with the t and μ′ that Theorem 2.3 compares them to.
+
+    Raises
+    ------
+    ValueError
+        If the rows are invalid or a batch, `radius` is not positive, or `condition` has no term or one that holds on no
+        row.
     """
     require_positive("radius", radius)
     rows = Rows.of(x, y, z, sample_weight)
@@ -108,6 +141,16 @@ def list_regression_rows(
     """The rows that Theorem 2.3 asks for: `constant` · σ² log(m/δ) / (βμ r_final²).
 
     The default constant is the one in the derivation of Lemma 1.2.
+
+    Returns
+    -------
+    int
+        The number of rows, rounded up.
+
+    Raises
+    ------
+    ValueError
+        If a number is outside its range.
     """
     _check(
         {"noise": noise, "final_radius": final_radius, "constant": constant},
@@ -126,6 +169,16 @@ def generalisation_gap(
 
     It is 4b³/√N + b²√(2 log(4/δ′)/N), with b = `bound` · √d, where `bound` limits every entry of y and w, and z.
     δ′ is δ shared among all conditions of `n_terms` out of `terms`. No constant is hidden.
+
+    Returns
+    -------
+    float
+        The gap, in the units of a squared error.
+
+    Raises
+    ------
+    ValueError
+        If a number is outside its range.
     """
     _check({"bound": bound}, {"rows": rows, "dim": dim, "terms": terms, "n_terms": n_terms}, delta=delta)
     b, conditions = bound * math.sqrt(dim), math.comb(terms, min(n_terms, terms))
@@ -145,7 +198,18 @@ def sample_size(
     delta: float = 0.1,
     constant: float = 1.0,
 ) -> int:
-    """The rows that §3.3 asks for: `constant` · B⁶d³σ²L²t / (μγ³) · log(m^(t + 1)/δ)."""
+    """The rows that §3.3 asks for: `constant` · B⁶d³σ²L²t / (μγ³) · log(m^(t + 1)/δ).
+
+    Returns
+    -------
+    int
+        The number of rows, rounded up.
+
+    Raises
+    ------
+    ValueError
+        If a number is outside its range.
+    """
     positive = {"bound": bound, "noise": noise, "lipschitz": lipschitz, "constant": constant}
     _check(positive, {"dim": dim, "terms": terms, "n_terms": n_terms}, mu=mu, gamma=gamma, delta=delta)
     union = (n_terms + 1) * math.log(terms) - math.log(delta)
@@ -155,7 +219,18 @@ def sample_size(
 def cover_loss_bound(
     epsilon: float, rows: int, n_terms: int, mu: float, gamma: float = 0.1, constant: float = 1.0
 ) -> float:
-    """The loss that §3.3 promises where the best condition has `epsilon`: `constant` · t (log(μN) + 1)(γ + ε)."""
+    """The loss that §3.3 promises where the best condition has `epsilon`: `constant` · t (log(μN) + 1)(γ + ε).
+
+    Returns
+    -------
+    float
+        The bound on the mean squared error.
+
+    Raises
+    ------
+    ValueError
+        If a number is outside its range.
+    """
     _check(
         {"epsilon + gamma": epsilon + gamma, "constant": constant},
         {"rows": rows, "n_terms": n_terms},

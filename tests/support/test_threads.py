@@ -48,7 +48,9 @@ def test_a_small_boolean_search_runs_on_one_thread(three_threads):
 
 @pytest.fixture
 def blas():
-    pools = ThreadpoolController().select(user_api="blas")
+    pools = ThreadpoolController().select(threading_layer="pthreads")
+    if not len(pools):
+        pytest.skip("no BLAS here has a limit for the whole process")
     limit = pools.limit(limits=2)
     hand_over(pools)
     yield pools

@@ -22,6 +22,16 @@ def fwht(x: Tensor, dim: int = -1) -> Tensor:
     x : Tensor
         Its length along `dim` is a power of two.
 
+    Returns
+    -------
+    Tensor
+        Of the shape of `x`.
+
+    Raises
+    ------
+    ValueError
+        If the length along `dim` is not a power of two.
+
     Examples
     --------
     >>> fwht(torch.tensor([1.0, 1.0, 1.0, 1.0]))

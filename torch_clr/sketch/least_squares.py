@@ -48,6 +48,11 @@ def lstsq(
     (..., d) or (..., d, k)
         Differentiable once in `A` and `b`.
 
+    Raises
+    ------
+    ValueError
+        If the method is unknown, the shapes don't match, the inputs are complex, or a setting is outside its range.
+
     Examples
     --------
     >>> lstsq(torch.tensor([[1.0, 0.0], [0.0, 2.0], [1.0, 2.0]]), torch.tensor([1.0, 4.0, 5.0]))

@@ -30,7 +30,18 @@ class _Sketch(nn.Module):
         self._draw(np.random.default_rng(seed))
 
     def forward(self, A: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
-        """Map (..., n, d) to (..., m, d), or (n,) to (m,). With a `generator`, use a fresh draw for this call."""
+        """Sketch the rows of `A`. With a `generator`, use a fresh draw for this call.
+
+        Returns
+        -------
+        Tensor
+            (..., m, d) for `A` of shape (..., n, d), or (m,) for (n,).
+
+        Raises
+        ------
+        ValueError
+            If `A` does not have n rows.
+        """
         if generator is not None:
             return type(self)(self.n, self.m, draw_seed(generator))(A)
         A = floating("A", A)

@@ -70,7 +70,7 @@ def _using_moreau(device: torch.device) -> Iterator[None]:
         yield
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=16)
 def _compiled(m: int, d: int, tolerance: float, max_steps: int, device: torch.device) -> Any:
     """One layer for each shape and setting. The cache is here because a module that held a layer could not be copied.
 
@@ -99,4 +99,6 @@ def _compiled(m: int, d: int, tolerance: float, max_steps: int, device: torch.de
         chordal_decomposition_enable=False,
     )
     settings = {"solver": "ipm", "max_iter": min(max_steps, 2**31 - 1), "verbose": False, "ipm_settings": method}
-    return CvxpyLayer(problem, [*hessians, pulls, penalty], [V, Y], solver=cp.MOREAU, solver_args=settings).to(device)
+    parameters = [*hessians, pulls, penalty]
+    layer = CvxpyLayer(problem, parameters, [V, Y], solver=cp.MOREAU, canon_backend="COO", solver_args=settings)
+    return layer.to(device)

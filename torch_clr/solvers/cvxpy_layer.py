@@ -1,5 +1,6 @@
 """The reference back end: the SDP as a cvxpylayers layer."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.nn.functional import pad
 
+from torch_clr.logic.blocks import block_size
 from torch_clr.solvers.interface import SolverResult
 from torch_clr.solvers.problem import Problem, scaled
 from torch_clr.solvers.start import first_iterate
@@ -18,6 +20,8 @@ from torch_clr.support.transforming import transformed, uncompiled
 LIGHT_SHARE = 1e-3
 # In scaled units, an eigenvalue of H that is less negative than this is taken for rounding.
 _ROUNDING = 1e-10
+# Moreau keeps a dense block of order (d + 1)(d + 2)/2 for each term of each problem, at about 200 bytes an entry.
+_MOST_BLOCK_ENTRIES = 2**21
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +50,13 @@ class CvxpyLayersSolver:
         require_count("max_entries", self.max_entries)
 
     def check_size(self, problems: int, terms: int, dim: int) -> None:
-        """Raise ValueError if a batch of this size is past the limits."""
+        """Check a batch's size before it is laid out in memory.
+
+        Raises
+        ------
+        ValueError
+            If a problem has more than `max_entries` entries.
+        """
         if terms * dim**2 > self.max_entries:
             raise ValueError(
                 f"{terms} terms in {dim} dimensions make {terms * dim**2} entries, and max_entries is "
@@ -57,6 +67,20 @@ class CvxpyLayersSolver:
     def __call__(
         self, hessians: Tensor, pulls: Tensor, trace_penalty: Tensor, warm_start: Tensor | None = None
     ) -> SolverResult:
+        """Solve a batch of programs, as `Solver` describes them.
+
+        Returns
+        -------
+        SolverResult
+            Gradients pass through it once, in reverse mode.
+
+        Raises
+        ------
+        ValueError
+            If a problem has more than `max_entries` entries.
+        NotImplementedError
+            Under `torch.func`, or in forward mode.
+        """
         self.check_size(*pulls.shape)
         # Imported here so that the default path never loads cvxpy.
         from torch_clr.solvers.cone_program import device_for
@@ -76,9 +100,10 @@ class CvxpyLayersSolver:
         # Problems with about as many terms are one batch. So no answer depends on padding, or on the other problems.
         sizes = torch.tensor([_padded_size(count) for count in counts], device=device)
         for size in sizes[sizes > 0].unique().tolist():
-            items = sizes == size
-            batch = Problem(*(tensor[items] for tensor in problem))
-            offsets[items], ellipsoid[items], converged[items] = self._solve(batch, size)
+            most = block_size(_MOST_BLOCK_ENTRIES, device) // (size * math.comb(len(eye) + 2, 2) ** 2)
+            for items in (sizes == size).nonzero().view(-1).split(max(most, 1)):
+                batch = Problem(*(tensor[items] for tensor in problem))
+                offsets[items], ellipsoid[items], converged[items] = self._solve(batch, size)
         light = (share > 0) & (share < LIGHT_SHARE) & converged[:, None]
         for item in light.any(1).nonzero().view(-1).tolist():
             terms = light[item]

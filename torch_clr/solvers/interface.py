@@ -43,4 +43,11 @@ class Solver(Protocol):
 
     def __call__(
         self, hessians: Tensor, pulls: Tensor, trace_penalty: Tensor, warm_start: Tensor | None = None, /
-    ) -> SolverResult: ...
+    ) -> SolverResult:
+        """Solve a batch of programs.
+
+        Returns
+        -------
+        SolverResult
+            A problem that goes unsolved is marked in `converged`, and does not raise.
+        """

@@ -115,10 +115,10 @@ def _on_path(point: Iterate, G: Tensor, progress: _Progress) -> Tensor:
     omega, norm2, _, residual, goal = progress
     off_Z = (Z - torch.diag_embed(goal.expand(-1, Z.shape[1]))).flatten(1)
     weighted = alpha / omega
-    # Each deviation over its allowance. The infeasibilities get more room, since rounding sets a floor under them.
-    centring = torch.cat([weighted * s - goal, off_Z], 1) / 1e-3
-    infeasibility = [(G - Z).flatten(1) / 0.02, residual / 0.1, weighted * (norm2 + s - 1) / 2]
-    return torch.cat([centring, *infeasibility], 1).abs_().amax(1) < goal.view(-1)
+    # Each deviation over its allowance. A tighter one costs a step, and makes gradients no more accurate.
+    centring = torch.cat([weighted * s - goal, off_Z, (G - Z).flatten(1)], 1) / 0.02
+    # The infeasibilities get more room, since rounding sets a floor under them.
+    return torch.cat([centring, residual / 0.1, weighted * (norm2 + s - 1) / 2], 1).abs_().amax(1) < goal.view(-1)
 
 
 def _advance(point: Iterate, response: Response, progress: _Progress, method: Stepper) -> Iterate:
@@ -146,7 +146,7 @@ def _advance(point: Iterate, response: Response, progress: _Progress, method: St
     rate = d_alpha / alpha
     ds = torch.addcmul(target_s - s, s, rate, value=-1)
 
-    margin = (1 - tau / gap).clamp_(0.9, 0.99)
+    margin = (1 - tau / gap).clamp_(0.95, 0.999)
     t = margin / _fastest_fall(delta, dZ, Z, rate, ds / s).maximum(margin)
     C = torch.linalg.cholesky_ex(torch.addcmul(eye, t.unsqueeze(2), delta))[0]
     Z = C.mT.bmm(torch.addcmul(Z, t.unsqueeze(2), dZ)).bmm(C)

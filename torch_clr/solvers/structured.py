@@ -51,7 +51,13 @@ class StructuredSolver:
         require_positive("max_gigabytes", self.max_gigabytes)
 
     def check_size(self, problems: int, terms: int, dim: int) -> None:
-        """Raise ValueError if a batch of this size is past the limits."""
+        """Check a batch's size before it is laid out in memory.
+
+        Raises
+        ------
+        ValueError
+            If the batch is past `max_dim` or `max_gigabytes`.
+        """
         order = dim * (dim + 1) // 2 if dim <= self.max_dense_dim else 0
         gigabytes = 8e-9 * problems * (12 * terms * dim * (dim + 4) + 6 * order**2)
         needs = f"{problems} problem(s) of {terms} terms in {dim} dimensions would need about {gigabytes:.3g} GB"
@@ -67,6 +73,18 @@ class StructuredSolver:
     def __call__(
         self, hessians: Tensor, pulls: Tensor, trace_penalty: Tensor, warm_start: Tensor | None = None
     ) -> SolverResult:
+        """Solve a batch of programs, as `Solver` describes them.
+
+        Returns
+        -------
+        SolverResult
+            It has first and second derivatives, unless `differentiable` is False.
+
+        Raises
+        ------
+        ValueError
+            If the batch is past `max_dim` or `max_gigabytes`.
+        """
         self.check_size(*pulls.shape)
         if not self.differentiable:
             hessians, pulls, trace_penalty = hessians.detach(), pulls.detach(), trace_penalty.detach()

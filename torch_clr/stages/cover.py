@@ -51,7 +51,18 @@ class GreedyCover(nn.Module):
     def forward(
         self, rows: Rows, terms: Terms, weights: Tensor, mu: Tensor | float, allowed: Tensor | None = None
     ) -> Covering:
-        """Cover for (..., K, d) `weights`, with the terms that the (..., m) mask `allowed` lets in."""
+        """Cover for (..., K, d) `weights`, with the terms that the (..., m) mask `allowed` lets in.
+
+        Returns
+        -------
+        Covering
+            The terms chosen for each of the K rules.
+
+        Raises
+        ------
+        ValueError
+            If `mu` is not in (0, 1].
+        """
         target = target_share(rows, mu, self.slack)
         costs = rows.costs(weights)
         chosen = cheapest_first(rows, terms, costs, target, allowed, self.max_terms)

@@ -52,6 +52,11 @@ class PaddedDecomposition(nn.Module):
         -------
         (..., count, m) int64
             For each point, the index of the centre of its ball, or -1 if it is not present.
+
+        Raises
+        ------
+        ValueError
+            If `points` has no rows and columns, `count` is below 1, `padding` is negative or `ratio` is below 2.
         """
         require_count("count", count)
         if points.ndim < 2:

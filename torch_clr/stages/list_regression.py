@@ -209,7 +209,18 @@ class ListRegression(nn.Module):
     def forward(
         self, losses: TermLosses, good_mass: Tensor | float, *, generator: torch.Generator | None = None
     ) -> RegressionList:
-        """Run on the terms of `losses`. `good_mass` is μN, the weight of the rows that a condition must cover."""
+        """Run on the terms of `losses`. `good_mass` is μN, the weight of the rows that a condition must cover.
+
+        Returns
+        -------
+        RegressionList
+            The listed `points`, the mask of the `valid` ones, and a `status` for each problem.
+
+        Raises
+        ------
+        ValueError
+            If a shape or a value is invalid, or a batch of programs is past the solver's limits.
+        """
         refuse_vmap("ListRegression", losses.matrices, losses.sizes, good_mass, self.spectral_bound)
         flat, mass, batch = losses.flattened(good_mass)
         given = (self.radius, self.final_radius, self.spectral_bound)

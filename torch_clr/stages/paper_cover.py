@@ -30,7 +30,18 @@ class PaperCover(nn.Module):
     def forward(
         self, rows: Rows, terms: Terms, weights: Tensor, mu: Tensor | float, allowed: Tensor | None = None
     ) -> Covering:
-        """Cover for (..., K, d) `weights`, with the terms that the (..., m) mask `allowed` lets in."""
+        """Cover for (..., K, d) `weights`, with the terms that the (..., m) mask `allowed` lets in.
+
+        Returns
+        -------
+        Covering
+            The terms chosen for each of the K rules.
+
+        Raises
+        ------
+        ValueError
+            If `mu` is not in (0, 1].
+        """
         target = target_share(rows, mu, self.slack)
         costs = rows.costs(weights)
         totals = terms.sums(rows.x, costs)

@@ -94,6 +94,17 @@ class Polishing(nn.Module):
             Starts besides the terms' own fits, such as the `points` of a `RegressionList`.
         valid : (..., S) bool, optional
             Which of those to use.
+
+        Returns
+        -------
+        PolishedList
+            The distinct `points` that the refits end at, best first, with each one's trimmed `loss` and the terms that
+            it `kept`.
+
+        Raises
+        ------
+        ValueError
+            If a shape or a value is invalid.
         """
         refuse_vmap("Polishing", losses.matrices, losses.sizes, good_mass, starts, valid)
         dtype = losses.matrices.dtype

@@ -68,6 +68,16 @@ class OutlierReweighting(nn.Module):
             c_i ≥ 0; ones by default.
         good_mass : float or Tensor (...)
             μN, in the units of the sizes, and at most twice their sum.
+
+        Returns
+        -------
+        Reweighting
+            The new `outlier_weights` (..., m), and whether each problem's programs converged.
+
+        Raises
+        ------
+        ValueError
+            If a shape or a value is invalid, or `good_mass` is more than the terms weigh.
         """
         inputs = read_inputs(losses, {"weights": weights, "good_mass": good_mass}, outlier_weights=outlier_weights)
         losses, weights, good_mass = inputs.losses(), inputs["weights"], inputs["good_mass"]

@@ -78,6 +78,16 @@ class SoftRegressionSDP(nn.Module):
             o; the origin by default.
         warm_start : Tensor (..., m, d), optional
             The `weights` of a similar problem. It changes the number of steps, not the answer.
+
+        Returns
+        -------
+        SDPSolution
+            Each term's `weights` (..., m, d), the `ellipsoid` Y (..., d, d), and `converged` (...).
+
+        Raises
+        ------
+        ValueError
+            If a shape or a value is invalid, or the batch is past the solver's limits.
         """
         inputs = read_inputs(
             losses,

@@ -37,7 +37,18 @@ class SoftCover(nn.Module):
     def forward(
         self, rows: Rows, terms: Terms, weights: Tensor, mu: Tensor | float, allowed: Tensor | None = None
     ) -> Tensor:
-        """The (..., K, P) membership, in [0, 1], of each group of rows for (..., K, d) `weights`."""
+        """Cover softly for (..., K, d) `weights`, with the terms that the (..., m) mask `allowed` lets in.
+
+        Returns
+        -------
+        (..., K, P) Tensor
+            The membership, in [0, 1], of each group of rows.
+
+        Raises
+        ------
+        ValueError
+            If `mu` is not in (0, 1], or the temperature is not positive.
+        """
         require_positive("temperature", self.temperature)
         target = target_share(rows, mu)[..., None]
         total = rows.mass.sum(-1)[..., None, None]

@@ -99,6 +99,17 @@ class SoftRegression(nn.Module):
             o; the origin by default.
         warm_start : Tensor (..., m, d), optional
             The `warm_start` of an earlier result. It changes the number of steps, not the answer.
+
+        Returns
+        -------
+        SoftRegressionResult
+            Each problem's last solution, with its outlier weights.
+
+        Raises
+        ------
+        ValueError
+            If a shape or a value is invalid, `trace_bound` comes without `good_mass`, or the batch is past the solver's
+            limits.
         """
         if trace_bound is not None and good_mass is None:
             raise ValueError("good_mass must be given with trace_bound, got None")

@@ -42,8 +42,9 @@ def few_threads(numbers: int) -> Iterator[None]:
     """As `threads_for`, and hold NumPy's and SciPy's BLAS to one thread, since their work here is always small.
 
     The BLAS limit belongs to the whole process. So the first call to begin sets it, and the last to end lifts it.
+    A BLAS that uses OpenMP, such as MKL, has a limit for each thread and is left to torch's setting.
     """
-    blas = _thread_pools().select(user_api="blas")
+    blas = _thread_pools().select(threading_layer="pthreads")
     with _lock:
         _blas_limits.append(_blas_limits[0] if _blas_limits else blas.limit(limits=1))
         hand_over(blas)
