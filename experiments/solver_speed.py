@@ -1,110 +1,106 @@
-"""The SDP's speed and memory on one thread, against Clarabel and the cvxpylayers layer."""
+"""The SDP's speed, accuracy and memory on one thread, against Moreau and Clarabel."""
 
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import torch_clr as clr
-from experiments.clarabel_peer import objective, paper_problem, solve_with_clarabel
+from experiments.clarabel_peer import paper_problem, solve_with_clarabel
 from experiments.config import from_command_line
 from experiments.measure import in_fresh_process, one_thread, print_table, seconds
+from experiments.moreau_peer import Problem, Solve, in_best_units, moreau_layer
 
 
 @dataclass(frozen=True)
 class Config:
-    seeds: int
-    batch: int
+    seeds: list[int]
     repeats: int
-    terms: list[int]
+    moreau_batch: int
+    moreau: list[dict[str, Any]]
+    sizes: list[list[int]]
     large: list[list[int]]
 
 
 def random_losses(terms: int, dim: int) -> clr.TermLosses:
     """Terms of 2·dim rows each, whose rules scatter about a common one."""
-    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
     y = normal(terms, 2 * dim, dim)
     rows = torch.cat([-y @ (normal(dim, 1) + 0.3 * normal(terms, dim, 1)), y], 2)
     return clr.TermLosses(rows.mT @ rows / (2 * dim), torch.ones(terms, dtype=torch.float64))
 
 
-def passes(solver: str, losses: clr.TermLosses, penalty: float, repeats: int) -> tuple[float, float, Tensor]:
-    """Seconds for the forward and the backward pass, and the gradient in the loss matrices."""
-    layer, matrices = clr.SoftRegressionSDP(solver), losses.matrices.clone().requires_grad_()
-    gradients: list[Tensor] = []
-
-    def forward() -> Tensor:
-        return layer(clr.TermLosses(matrices, losses.sizes), penalty).weights.sin().sum()
-
-    # This first call also compiles the cvxpylayers layer, which is not counted.
-    value = forward()
-    backward = seconds(
-        lambda: gradients.extend(torch.autograd.grad(value, matrices, retain_graph=True)), repeats, warm_up=False
-    )
-    return seconds(forward, repeats, warm_up=False), backward, gradients[0]
+def offsets_of(solver: clr.solvers.Solver) -> Solve:
+    return lambda H, g, lam: solver(H, g, lam).offsets
 
 
-def against_clarabel(config: Config) -> None:
-    layer = clr.SoftRegressionSDP()
-    problems = [paper_problem(seed) for seed in range(config.seeds)]
-    peers, times, errors = [], [], []
-    for losses, penalty in problems:
-        peer, solution = solve_with_clarabel(losses, penalty), layer(losses, penalty)
-        peers.append(peer.seconds)
-        times.append(seconds(partial(layer, losses, penalty), config.repeats))
-        errors.append(abs(objective(losses, penalty, solution.weights, solution.ellipsoid) / peer.objective - 1))
-    unit, single = statistics.median(peers), statistics.median(times)
-    chosen = [problems[item % config.seeds] for item in range(config.batch)]
-    batch = clr.TermLosses(
-        torch.stack([losses.matrices for losses, _ in chosen]), torch.stack([losses.sizes for losses, _ in chosen])
-    )
-    penalties = torch.tensor([penalty for _, penalty in chosen]) * torch.logspace(-0.3, 0.3, config.batch)
-    batched = seconds(partial(layer, batch, penalties), config.repeats) / config.batch
-    rows = [("Clarabel's own time", unit), ("one solve", single), (f"each of a batch of {config.batch}", batched)]
-    print_table(["m = 98, d = 10", "seconds", "times faster than Clarabel"], [(*row, unit / row[1]) for row in rows])
-    print(f"Largest relative difference from Clarabel's objective: {max(errors):.1e}\n")
+def with_gradient(solve: Solve, problem: Problem) -> tuple[Tensor, Tensor]:
+    """The offsets, and the gradient of a function of them in all of H, g and λ."""
+    inputs = [tensor.clone().requires_grad_() for tensor in problem]
+    offsets = solve(*inputs)
+    return offsets.detach(), torch.cat([each.flatten() for each in torch.autograd.grad(offsets.sin().sum(), inputs)])
 
 
-def against_cvxpylayers(config: Config) -> None:
-    losses, penalty = paper_problem()
-    native, layer = passes("native", losses, penalty, config.repeats), passes("cvxpylayers", losses, penalty, 1)
-    rows = [
-        (name, forward, backward, (layer[0] + layer[1]) / (forward + backward))
-        for name, (forward, backward, _) in (("native", native), ("cvxpylayers", layer))
-    ]
-    print_table(["back end", "forward seconds", "backward seconds", "both: times faster than cvxpylayers"], rows)
-    print(f"Relative difference between their gradients: {(native[2] - layer[2]).norm() / native[2].norm():.1e}\n")
+def timed(solve: Solve, problem: Problem) -> float:
+    """Seconds for a solve with its gradient. A quick one is the best of five, since the first finds cold caches."""
+    work = partial(with_gradient, solve, problem)
+    once = seconds(work, 1, warm_up=False)
+    return once if once > 0.2 else min(seconds(work, 1, warm_up=False) for _ in range(5))
 
 
-def warm_starts(config: Config) -> None:
-    layer, (losses, penalty) = clr.SoftRegressionSDP(), paper_problem()
-    weights = layer(losses, penalty).weights
-    reweight = partial(clr.OutlierReweighting(), losses, weights, good_mass=50_000.0)
-    cases: dict[str, Callable[..., object]] = {
-        "the same problem": partial(layer, losses, penalty),
-        "λ larger by a tenth": partial(layer, losses, 1.1 * penalty),
-        "after Algorithm 2": partial(layer, losses, penalty, reweight().outlier_weights),
-        "a new centre": partial(layer, losses, penalty, center=weights.mean(0)),
+def on_the_papers_problem(config: Config) -> None:
+    drawn = [paper_problem(seed) for seed in config.seeds]
+    problems = [in_best_units(*each) for each in drawn]
+    exact = [with_gradient(offsets_of(clr.solvers.StructuredSolver(tolerance=1e-12)), each) for each in problems]
+    solves = {
+        "native": offsets_of(clr.solvers.StructuredSolver()),
+        "the cvxpylayers back end": offsets_of(clr.solvers.CvxpyLayersSolver()),
+        **{f"Moreau {each or 'defaults'}": moreau_layer(98, 10, **each) for each in config.moreau},
     }
-    rows = []
-    for name, solve in cases.items():
-        cold, warm = seconds(solve, config.repeats), seconds(partial(solve, warm_start=weights), config.repeats)
-        rows.append((name, cold, warm, warm / cold))
-    print_table(["next solve", "cold seconds", "warm seconds", "ratio"], rows)
-    print(f"Algorithm 2 takes {seconds(reweight, config.repeats) / rows[0][1]:.2g} times as long as a cold solve.\n")
+    errors = {
+        name: [
+            [
+                float((found - true).norm() / true.norm())
+                for found, true in zip(with_gradient(solve, problem), answer, strict=True)
+            ]
+            for problem, answer in zip(problems, exact, strict=True)
+        ]
+        for name, solve in solves.items()
+    }
+    # The solvers take turns, and each one's best round counts, since other programs only ever add time.
+    rounds = [[[timed(solve, each) for solve in solves.values()] for each in problems] for _ in range(config.repeats)]
+    times = torch.tensor(rounds).amin(0).mean(0).tolist()
+    rows = [
+        (name, time, time / times[0], *map(max, zip(*errors[name], strict=True)))
+        for name, time in zip(solves, times, strict=True)
+    ]
+    print_table(["m = 98, d = 10", "seconds", "over native", "offsets' error", "gradient's error"], rows)
+    clarabel = statistics.mean(solve_with_clarabel(*each).seconds for each in drawn)
+    native = statistics.mean(seconds(partial(solves["native"], *each), 7) for each in problems)
+    print(
+        f"With no gradient, Clarabel takes {clarabel:.3g} s, {clarabel / native:.3g} times the native {native:.3g} s.\n"
+    )
 
 
-def growth_in_terms(config: Config) -> None:
-    layer = clr.SoftRegressionSDP()
-    solves = [partial(layer, random_losses(m, 10), m / 100) for m in config.terms]
-    # The sizes take turns, so that a slow spell of the machine falls on all of them.
-    rounds = [[seconds(solve, 1) for solve in solves] for _ in range(config.repeats)]
-    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    rows = zip(config.terms, times, [times[0], *times], strict=False)
-    print_table(["terms, d = 10", "seconds", "ratio to the row above"], [(m, now, now / last) for m, now, last in rows])
+def by_size(config: Config) -> None:
+    rows, native = [], offsets_of(clr.solvers.StructuredSolver())
+    for terms, dim, batch in config.sizes:
+        drawn = paper_problem(config.seeds[0]) if (terms, dim) == (98, 10) else (random_losses(terms, dim), terms / 100)
+        H, g, lam = in_best_units(*drawn)
+        problem = H.repeat(batch, 1, 1, 1), g.repeat(batch, 1, 1), lam * 2 ** torch.linspace(-1, 1, batch + 2)[1:-1]
+        peer = moreau_layer(terms, dim, **config.moreau[0])
+        step = config.moreau_batch if terms > 50 else batch
+        parts = list(zip(*(tensor.split(step) for tensor in problem), strict=True))
+        with torch.no_grad():
+            peer(*parts[0])  # The first call with a batch size sets Moreau up, which is not counted.
+        times = [(timed(native, problem), timed(peer, part)) for part in parts]
+        ours, theirs = statistics.median(each for each, _ in times) / batch, sum(each for _, each in times) / batch
+        clarabel = solve_with_clarabel(*drawn)
+        rows.append((terms, dim, batch, 1000 * ours, theirs / ours, clarabel.seconds / ours))
+    print_table(["m", "d", "batch", "native ms a problem", "Moreau over native", "Clarabel over native"], rows)
 
 
 def solve_and_differentiate(terms: int, dim: int) -> tuple[bool, float, float]:
@@ -126,7 +122,7 @@ def large_problems(config: Config) -> None:
 def main() -> None:
     config, _ = from_command_line(Config, __doc__)
     with one_thread():
-        for table in (against_clarabel, warm_starts, growth_in_terms, large_problems, against_cvxpylayers):
+        for table in (on_the_papers_problem, by_size, large_problems):
             table(config)
 
 
