@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from torch_clr.support.quoting import listing, shortened, unknown_column
+from torch_clr.support.quoting import shortened
 
-__all__ = ["cell_text", "listing", "missing_cells", "number_text", "shortened", "unknown_column"]
+__all__ = ["cell_text", "missing_cells", "number_text", "shortened"]
 
 
 def number_text(number: Any, signed: bool = False) -> str:
