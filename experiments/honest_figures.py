@@ -34,6 +34,7 @@ class Config:
     confirm: float
     level: float
     seed: int
+    select: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,9 @@ def simulate(kind: str, rows: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]
 def run_trial(kind: str, seed: int, config: Config, confirm: bool = False) -> Trial:
     frame, target = simulate(kind, config.rows + config.fresh_rows, seed)
     share = config.confirm if confirm else None
-    estimator = clr.ConditionalRegressor(config.mu, folds=config.folds, confirm=share, random_state=seed)
+    estimator = clr.ConditionalRegressor(
+        config.mu, folds=config.folds, confirm=share, select=config.select, random_state=seed
+    )
     with warnings.catch_warnings(action="ignore", category=clr.FitWarning):
         figures = estimator.fit(frame[: config.rows], target[: config.rows]).figures_
     if figures is None:
@@ -87,16 +90,16 @@ def run_trial(kind: str, seed: int, config: Config, confirm: bool = False) -> Tr
     covered = estimator.covers(fresh)
     low, high = estimator.predict_interval(fresh, config.level)[covered].T
     error = np.sqrt(np.mean((estimator.predict(fresh) - actual)[covered] ** 2))
-    slopes = dict(
-        zip(NUMBERS, np.linalg.lstsq(fresh[covered][NUMBERS].assign(one=1), actual[covered])[0], strict=False)
-    )
+    used = np.flatnonzero(estimator.coef_)
+    design = estimator.coding_.tensors(fresh[covered])[1].numpy()[:, [*used, -1]]
+    slopes = dict(zip(estimator.predictor_names_[used], np.linalg.lstsq(design, actual[covered])[0], strict=False))
     return Trial(
         figures.verdict,
         float(np.mean((low <= actual[covered]) & (actual[covered] <= high))),
         figures.error.low <= error <= figures.error.high,
         figures.coverage.low <= covered.mean() <= figures.coverage.high,
         figures.error.high / figures.error.low,
-        [each.low <= slopes[each.name] <= each.high for each in figures.coefficients[1:]],
+        [each.low <= slopes[each.name] <= each.high for each in figures.coefficients[1:] if np.isfinite(each.value)],
     )
 
 

@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import torch_clr as clr
+from experiments import corpus
 from experiments.config import from_command_line
 from experiments.measure import one_thread, print_table
 
@@ -27,6 +27,8 @@ class Config:
     seeds: int
     mu: float
     harm: float
+    tables: tuple[str, ...] = ()
+    max_rows: int = 2000
 
 
 def counts(frame: pd.DataFrame, target: pd.Series, seed: int, config: Config) -> np.ndarray:
@@ -46,21 +48,17 @@ def counts(frame: pd.DataFrame, target: pd.Series, seed: int, config: Config) ->
         return np.array([estimator.unusual(new).sum(), len(new), estimator.unusual(harmful).sum(), len(harmful)])
 
 
-def main(config: Config, folder: Path) -> None:
-    shares = {}
-    for path in sorted(folder.glob("*.csv")):
-        table = pd.read_csv(path).dropna()
-        total = np.sum([counts(table.iloc[:, :-1], table.iloc[:, -1], seed, config) for seed in range(config.seeds)], 0)
-        shares[path.stem] = total[::2] / total[1::2]
-    if not shares:
-        raise SystemExit(f"{folder} holds no CSV file")
-    shares["mean"] = np.mean(list(shares.values()), axis=0)
-    rows = [[name, *(f"{share:.1%}" for share in each)] for name, each in shares.items()]
-    print_table(["table", "ordinary rows flagged", "harmful typos flagged"], rows)
+def main(config: Config) -> None:
+    totals = {
+        table.name: np.sum([counts(table.frame, table.target, seed, config) for seed in range(config.seeds)], axis=0)
+        for table in corpus.tables("real", config.tables, config.max_rows)
+    }
+    totals["all"] = np.sum(list(totals.values()), axis=0)
+    lines = [
+        [name, *(f"{part:,} of {whole:,}" for part, whole in total.reshape(2, 2))] for name, total in totals.items()
+    ]
+    print_table(["table", "ordinary rows flagged", "harmful typos flagged"], lines)
 
 
 if __name__ == "__main__":
-    settings, arguments = from_command_line(
-        Config, __doc__, data="a folder of CSV files, whose last column is the target"
-    )
-    main(settings, arguments.data)
+    main(from_command_line(Config, __doc__)[0])

@@ -178,6 +178,8 @@ class Figures:
         All rows, in groups of rising prediction.
     covers_all : bool
         Whether the rules are segments that share out all the rows.
+    max_segments : int, optional
+        The most that the fit could have kept. None in an evaluation.
     """
 
     folds: int
@@ -202,20 +204,23 @@ class Figures:
     boosted_auc: Measure | None = None
     calibration: tuple[CalibrationPoint, ...] = ()
     covers_all: bool = False
+    max_segments: int | None = None
 
     @property
     def statement(self) -> str:
         """The verdict and its reason, in words."""
         key = self.reason or self.verdict
-        if self.covers_all and len(self.rules) == 1 and key != "too_few_rows":
+        is_one = self.covers_all and len(self.rules) == 1
+        if is_one and key != "too_few_rows":
             text = _ONE_SEGMENT_BY_CHANCE if key == "beats_global" else _ONE_SEGMENT
+            text = text if (self.max_segments or 1) > 1 else "The model is one equation for all rows."
         else:
             text = _OF_SEGMENTS.get(key, _OF_A_RULE[key]) if self.covers_all else _OF_A_RULE[key]
         if self.verdict == "quieter" and self.reason not in (None, "constant"):
             text += " Its rows are less noisy than the rest."
         if key == "too_few_rows" or not (self.plain_error and self.plain_error.value < _VISIBLE * self.error.value):
             return text
-        if self.covers_all and len(self.rules) == 1:
+        if is_one:
             return f"{text} A ridge regression on every column has a lower error, though."
         if key == "plain":
             return text.replace("does as well", "does better")
