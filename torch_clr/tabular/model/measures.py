@@ -17,8 +17,8 @@ Verdict = Literal["beats_global", "quieter", "nothing"]
 Reason = Literal["constant", "plain", "few_large_errors", "unproven", "slopes", "too_few_rows"]
 Source = Literal["folds", "confirm", "new"]
 
-# The words for a reason or, if there is none, for the verdict.
-_OF_A_RULE: dict[Verdict | Reason, str] = {
+# The words for a reason or, if there is none, for the verdict. Some differ if one equation is visibly better.
+_OF_A_RULE: dict[str, str] = {
     "beats_global": "The rule beats the global fit (one equation for all rows): its rows follow an equation of their "
     "own.",
     "quieter": "The rule's rows are merely less noisy: easier to predict than the rest, with no sign of a different "
@@ -33,8 +33,12 @@ _OF_A_RULE: dict[Verdict | Reason, str] = {
     "slopes": "Some coefficients differ from the other rows', but the rule is not clearly closer than one equation for "
     "all rows.",
     "too_few_rows": "No finding either way: too few held-out rows, or groups, are covered to judge the rule.",
+    "nothing, worse": "Nothing was found: on the rule's own held-out rows, one equation for all rows does better.",
+    "plain, worse": "The rule is closer than the global fit, but one equation for all rows does better, once it may "
+    "use every column and resists outliers.",
+    "slopes, worse": "Some coefficients differ from the other rows', but one equation for all rows does better.",
 }
-_OF_SEGMENTS: dict[Verdict | Reason, str] = {
+_OF_SEGMENTS: dict[str, str] = {
     "beats_global": "The segments beat one equation for all rows.",
     "nothing": "One equation for all rows does about as well: the segments are not clearly better.",
     "plain": "The segments are closer than one equation fitted in the same way, but a ridge regression on every column "
@@ -44,6 +48,9 @@ _OF_SEGMENTS: dict[Verdict | Reason, str] = {
     "unproven": "The segments' error is lower than that of one equation for all rows, but chance could explain it.",
     "slopes": "Some slopes differ between the segments, but one equation for all rows predicts about as well.",
     "too_few_rows": "No finding either way: there are too few held-out rows, or groups, to judge the model.",
+    "nothing, worse": "One equation for all rows does better than the segments.",
+    "plain, worse": "A ridge regression on every column does better than the segments.",
+    "slopes, worse": "Some slopes differ between the segments, but one equation for all rows does better.",
 }
 _ONE_SEGMENT = "One equation is the right answer: no split of the rows was found that predicts better."
 _ONE_SEGMENT_BY_CHANCE = "The fit kept one equation, but on parts of the table it found segments that predict better."
@@ -210,24 +217,17 @@ class Figures:
     def statement(self) -> str:
         """The verdict and its reason, in words."""
         key = self.reason or self.verdict
-        is_one = self.covers_all and len(self.rules) == 1
-        if is_one and key != "too_few_rows":
+        is_worse = self.plain_error and self.plain_error.value < _VISIBLE * self.error.value and key != "too_few_rows"
+        if self.covers_all and len(self.rules) == 1 and key != "too_few_rows":
             text = _ONE_SEGMENT_BY_CHANCE if key == "beats_global" else _ONE_SEGMENT
             text = text if (self.max_segments or 1) > 1 else "The model is one equation for all rows."
-        else:
-            text = _OF_SEGMENTS.get(key, _OF_A_RULE[key]) if self.covers_all else _OF_A_RULE[key]
-        if self.verdict == "quieter" and self.reason not in (None, "constant"):
-            text += " Its rows are less noisy than the rest."
-        if key == "too_few_rows" or not (self.plain_error and self.plain_error.value < _VISIBLE * self.error.value):
-            return text
-        if is_one:
-            return f"{text} A ridge regression on every column has a lower error, though."
-        if key == "plain":
-            return text.replace("does as well", "does better")
-        if key == "nothing":
-            lead = "The segments don't pay:" if self.covers_all else "Nothing was found: on the rule's held-out rows,"
-            return f"{lead} one equation for all rows has a lower error."
-        return f"{text} One equation for all rows has a lower error on the same rows."
+            return text + " A ridge regression on every column has a lower error, though." * bool(is_worse)
+        texts = _OF_A_RULE | _OF_SEGMENTS if self.covers_all else _OF_A_RULE
+        text = texts[key]
+        if is_worse:
+            text = texts.get(f"{key}, worse", f"{text} One equation for all rows has a lower error there.")
+        is_quieter = self.verdict == "quieter" and self.reason not in (None, "constant")
+        return text + " Its rows are less noisy than the rest." * is_quieter
 
     @property
     def coefficients(self) -> tuple[Coefficient, ...]:

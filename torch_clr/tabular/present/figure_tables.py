@@ -38,6 +38,14 @@ class Part:
             return self.totals.observed_rate, self.totals.predicted_rate
         return math.nan, math.nan
 
+    @property
+    def is_biased(self) -> bool:
+        """Whether the 95% interval of the bias leaves out zero. A target that never varies gives no such interval."""
+        if (figures := self.held_out) is None or figures.bias is None or figures.observed is None:
+            return False
+        varies = figures.observed.low < figures.observed.value < figures.observed.high
+        return varies and figures.bias.low * figures.bias.high > 0
+
 
 def parts_of(model: Model, figures: Figures | None) -> list[Part]:
     parts = [
@@ -68,7 +76,7 @@ def part_table(model: Model, figures: Figures | None) -> Table:
         if held_out is None:
             row.append(error_text(model, part.fit.error) if is_measured else "")
         else:
-            row += [_bias_text(model, held_out), error_text(model, held_out.error.value)]
+            row += [_bias_text(model, held_out) + " *" * part.is_biased, error_text(model, held_out.error.value)]
         rows.append(row + [wording.interval_text(model, part.index) if part.index >= 0 else ""] * has_intervals)
     return header + [f"{wording.LEVEL:.0%} prediction interval"] * has_intervals, rows
 
@@ -197,9 +205,9 @@ def _has_other_rows(figures: Figures) -> bool:
 
 
 def _bias_text(model: Model, figures: RuleFigures) -> str:
-    """It has no more decimals than the error or the mean. A star marks one whose 95% interval leaves out zero."""
+    """It has no more decimals than the error or the mean."""
     if (bias := figures.bias) is None or figures.observed is None:
         return "unknown"
     size = max(abs(bias.value), min(abs(figures.observed.value), figures.error.value))
     value = round(bias.value, 3 - math.floor(math.log10(size))) if 0 < size < math.inf else bias.value
-    return mean_text(model, value, signed=True) + " *" * (bias.low * bias.high > 0)
+    return mean_text(model, value, signed=True)

@@ -79,8 +79,8 @@ def part_definitions(model: Model, figures: Figures | None) -> list[str]:
     """How to read the table of the parts."""
     if figures is None:
         return []
-    noun, biases = wording.mean_noun(model), [part.held_out and part.held_out.bias for part in parts_of(model, figures)]
-    star = ", and * marks one that is clearly not zero" * any(each and each.low * each.high > 0 for each in biases)
+    noun, parts = wording.mean_noun(model), parts_of(model, figures)
+    star = ", and * marks one that is clearly not zero" * any(part.is_biased for part in parts)
     texts = [f"The bias is the predicted {noun} less the observed one{star}."]
     if model.figures is not None and not (model.family.is_quadratic or model.family.has_events):
         texts.append(f"An interval for {model.target} widens with the prediction, and is shown around the mean one.")
@@ -143,8 +143,8 @@ def advice(model: Model, parameters: Parameters) -> list[str]:
     if totals is None or not abs(totals.miss) > _TOTAL_MISSED:
         return texts
     # The total of a target that is centred on zero means nothing, and any share of it is large.
-    is_signed = model.family.is_quadratic and not model.family.has_relative_errors
-    if is_signed and abs(totals.observed / totals.weight) <= 2 * model.target_spread / math.sqrt(model.rows):
+    chance = 2 * model.target_spread / math.sqrt(model.rows)
+    if wording.has_no_link(model) and abs(totals.observed / totals.weight) <= chance:
         return texts
     text = (
         f"On the {'' if everywhere else 'covered '}training rows the predictions add up to "
@@ -166,6 +166,8 @@ def _settings_that_keep_totals(model: Model, parameters: Parameters) -> list[str
     settings, covered = [], TrainingTotals.of(model, everywhere=False)
     if model.family.has_relative_errors:
         settings.append('family="gamma" (--family gamma) in place of the log scale, which predicts medians,')
+    elif model.family.is_quadratic and not wording.has_no_link(model):
+        return []
     elif covered and abs(covered.miss) > _TOTAL_MISSED / 4 and type(parameters.fitter) is not LeastSquares:
         ousted = ["select"] * (parameters.select and not model.covers_all)
         names = " and ".join(ousted + ["max_predictors"] * (parameters.max_predictors is not None))

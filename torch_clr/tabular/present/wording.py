@@ -50,7 +50,7 @@ def error_definition(model: Model) -> str:
         return f"The error is the {family.error_name}, and lower is better"
     if family.has_relative_errors:
         return "Errors are root mean squares on the log scale, shown as percentages"
-    return "Errors are root mean squares" if _has_no_link(model) else f"Errors are those of {target_text(model)}"
+    return "Errors are root mean squares" if has_no_link(model) else f"Errors are those of {target_text(model)}"
 
 
 def shown_errors(model: Model, errors: np.ndarray | float) -> np.ndarray:
@@ -103,7 +103,7 @@ def interval_text(model: Model, index: int) -> str:
     if model.family.has_relative_errors:
         return f"-{-math.expm1(-radius):.1%} to +{error_text(model, radius)}"
     rule = model.rules[index]
-    if _has_no_link(model) or rule.totals is None:
+    if has_no_link(model) or rule.totals is None:
         return f"+/- {number_text(radius)}"
     mean = rule.totals.predicted / (rule.totals.exposure if model.exposure is None else rule.rows)
     centre = model.family.link(model.rule_model.weights.new_tensor([mean])).numpy()
@@ -143,6 +143,6 @@ def quantity_text(value: Value | None) -> str:
     return number_text(value).replace(",", "") if abs(value) < 1e4 else number_text(value)
 
 
-def _has_no_link(model: Model) -> bool:
+def has_no_link(model: Model) -> bool:
     """Whether the equations give the target itself."""
     return model.family.link_text == "{}"
