@@ -9,7 +9,7 @@ import pytest
 import torch
 from scipy.stats import binomtest
 
-from experiments import certified_tolerance, short_equation
+from experiments import certified_tolerance
 from torch_clr import ConditionalRegressor, FitWarning
 from torch_clr.tabular import Coding, write_report
 
@@ -121,9 +121,15 @@ def test_the_gain_finds_where_a_treatment_works_and_claims_nothing_if_it_works_e
 
 
 def test_a_short_equation_finds_five_predictors_among_a_hundred():
-    is_exact, overlap = short_equation.run_trial(0, short_equation.Config(1, rows=600, columns=100, true=5, mu=0.35))
-    assert is_exact
-    assert overlap > 0.9
+    random = np.random.default_rng(0)
+    x = random.normal(size=(600, 100))
+    first, second, *true = random.choice(100, 7, replace=False)
+    inside = (x[:, first] > -0.5) & (x[:, second] <= 0.3)
+    own = x[:, true] @ (random.uniform(1, 2, 5) * random.choice([-1, 1], 5))
+    target = np.where(inside, own + random.normal(0, 0.3, 600), random.normal(0, 4, 600))
+    estimator = ConditionalRegressor(0.35, max_predictors=5).fit(x, target)
+    assert set(np.flatnonzero(estimator.coef_)) == set(true)
+    assert (estimator.covers(x) & inside).sum() > 0.9 * (estimator.covers(x) | inside).sum()
 
 
 def test_a_found_rule_can_be_given_back_without_a_search(planted_fit, replace_search):

@@ -135,8 +135,9 @@ def test_each_segment_has_its_line(segmented):
 
 def test_one_equation_is_said_to_be_the_answer():
     frame, random = table()
-    estimator = clr.SegmentedRegressor(folds=2).fit(frame, frame["b"] + random.normal(size=len(frame)))
-    assert "One equation is the right answer" in words(estimator)
+    target = frame["b"] + random.normal(size=len(frame))
+    said = [words(clr.SegmentedRegressor(most, confirm=0.3).fit(frame, target)) for most in (6, 1)]
+    assert ["One equation is the right answer" in text for text in said] == [True, False]
 
 
 def test_the_slopes_stand_side_by_side(segmented):

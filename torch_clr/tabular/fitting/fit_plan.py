@@ -189,7 +189,7 @@ def _measured(
         runs = runs_at[parameters.mu]
         figures = figures_of(model, sample, runs, "folds", final if model.searched else None)
     if model.covers_all:
-        figures = with_boosting(figures, model, sample, runs)
+        figures = replace(with_boosting(figures, model, sample, runs), max_segments=parameters.max_segments)
     if parameters.curve and runs_at:
         longest = max(runs_at.values(), key=len)
         points = {mu: curve_point(mu, trial_of(sample, each)) for mu, each in (runs_at | {1.0: longest}).items()}
