@@ -43,7 +43,7 @@ class Entry:
     def masks(self, rows_of: TermRows) -> np.ndarray:
         """Its rows and, if it has several terms, those of them on which each holds."""
         terms = np.array([rows_of(term) for term in self.segment.terms])
-        mask = terms.any(0)
+        mask = np.logical_or.reduce(terms)
         for term in (term for segment in self.earlier for term in segment.terms):
             mask &= ~rows_of(term)
         return np.vstack([mask, terms & mask]) if len(terms) > 1 else mask[None]
@@ -150,7 +150,9 @@ class EntrySums:
             Disjunction.of(segment.terms, schema.all_columns),
             tuple(segment.coef.tolist()),
             float(segment.intercept),
-            *vars(whole).values(),
+            whole.rows,
+            whole.coverage,
+            whole.error,
             terms=tuple(terms) or (whole,),
             limits=_limits(segment, schema),
             totals=Totals(*totals.tolist()),
