@@ -225,6 +225,14 @@ def test_categories_match_whatever_blanks_accents_and_precision_they_are_stored_
         check(estimator, frame, *engine, "shops")
 
 
+def test_single_precision_categories_as_pandas_writes_them_to_sqlite():
+    frame = pd.DataFrame({"dose": pd.Categorical(np.float32([0.1, 0.2, 0.3] * 10))})
+    estimator = ConditionalRegressor(condition="dose != 0.2").fit(frame, np.arange(30.0) + 5)
+    with closing(sqlite3.connect(":memory:")) as database:
+        frame.to_sql("flats", database)
+        check(estimator, frame, "sqlite", lambda query: database.execute(query).fetchall())
+
+
 @pytest.fixture(scope="module")
 def segmented():
     """Models of every row with logarithms, bends and limits, and new rows that go past those limits."""

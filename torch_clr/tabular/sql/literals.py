@@ -9,9 +9,9 @@ import numpy as np
 from sqlglot import ErrorLevel, exp
 
 from torch_clr.logic.named import Comparison
-from torch_clr.logic.values import Value, level_text
+from torch_clr.logic.values import Value, level_text, tidy
 from torch_clr.tabular.coding.kinds import Column
-from torch_clr.tabular.coding.spelling import TRUTHS, tidy
+from torch_clr.tabular.coding.spelling import TRUTHS
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.sql.dialects import DIALECTS
 
@@ -106,6 +106,8 @@ class LiteralWriter:
         if _has_numbers(column):
             # A category such as 0.2 may be stored in single precision, and be widened from there.
             forms = {float(np.float32(value)), float(str(np.float32(value)))} if isinstance(value, float) else set()
+            # SQLite writes a float into a text column with 15 digits.
+            forms |= {float(f"{each:.15g}") for each in forms}
             return [self.constant(each) for each in (float(value), *sorted(forms - set(column.levels)))]
         if isinstance(value, float) or (isinstance(value, int) and abs(value) >= 2**63):
             raise ValueError(
