@@ -51,7 +51,7 @@ class Ranges:
         for cells, middle, reach in in_blocks(-2, centre.numel() * share.shape[-1], columns, centre, bulk):
             distances = (cells - middle).abs_().mul_(counted)
             for _ in range(_GROWTH):
-                reach = (distances * (distances <= _GAP * reach)).amax(-1, keepdim=True)
+                reach = distances.where(distances <= _GAP * reach, 0).amax(-1, keepdim=True)
             parts.append((reach, distances > gap * reach))
         return cls(centre, *(joined(each, -2) for each in zip(*parts, strict=True)))
 
