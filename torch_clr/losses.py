@@ -58,7 +58,7 @@ class TermLosses:
     def of_groups(
         cls, group: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None, *, groups: int | None = None
     ) -> "TermLosses":
-        """One term for each group of rows, in float64. Leading dimensions broadcast.
+        """Return one term for each group of rows, in float64. Leading dimensions broadcast.
 
         Parameters
         ----------

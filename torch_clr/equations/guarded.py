@@ -81,8 +81,8 @@ class GuardedLeastSquares(Equation):
         covariances = Centred.of(matrices, intercept).matrices
         projection, thin = _sound_directions(covariances, ((weight > 0) & ~far).sum(-1, keepdim=True), enough)
         solver = LeastSquares() if self.max_predictors is None else Sparse(self.max_predictors)
-        projection = projection if self.max_predictors is None else None
         guards = Guards(solver, origin, intercept, centre, whitening, projection, thin)
+        guards = guards if self.max_predictors is None else replace(guards, projection=None)
         trimmed = guards.solve(matrices, sizes)
         errors = homogeneous(trimmed)[..., None, :]
         loss = (errors @ matrices @ errors.mT)[..., 0].maximum(1e-12 * matrices[..., :1, 0])

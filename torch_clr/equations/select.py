@@ -75,6 +75,12 @@ class Select(Equation):
     degree = 2.0
     takes_offsets = True
     keeps_totals = True
+    max_predictors: int | None
+    penalty: float
+    extrapolate: bool
+    recentre: bool
+    plain: tuple[int, ...] | None
+    _is_rough: bool
 
     def __init__(
         self,
