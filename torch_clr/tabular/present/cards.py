@@ -61,7 +61,8 @@ def headline(model: Model, figures: Figures | None) -> list[Element]:
 
     lines = figure_tables.checks_of(model, figures)
     if model.covers_all:
-        tiles = [tile(f"{noun} of {name}", *scores) for name, *scores in figure_tables.rivals_of(model, figures)]
+        rivals = figure_tables.rivals_of(model, figures)
+        tiles = [tile(f"{noun}, {name}", error, auc) for name, error, auc in rivals]
     else:
         share, rest = figures.coverage, figures.rest
         errors = {f"{noun}, covered rows": figures.error, "Best single equation there": figures.plain_error}

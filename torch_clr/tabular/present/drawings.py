@@ -160,4 +160,4 @@ def _close_groups(points: list[CurvePoint]) -> list[list[CurvePoint]]:
 
 
 def _mean_label(model: Model) -> str:
-    return f"{wording.mean_noun(model)} of {shortened(wording.outcome_text(model), 24)}"
+    return f"{wording.mean_noun(model)} of " * (model.exposure is None) + shortened(wording.outcome_text(model), 24)

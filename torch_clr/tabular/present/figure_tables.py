@@ -96,10 +96,9 @@ def training_errors(model: Model) -> list[tuple[str, str]]:
 
 def rivals_of(model: Model, figures: Figures) -> list[tuple[str, Estimate, float | None]]:
     """A model of every row and the models that it is compared with: each one's name, error and AUC."""
-    rivals = [
-        ("this model", figures.error, figures.auc),
-        ("one equation", figures.global_error_all, figures.global_auc),
-    ]
+    rivals = [("this model", figures.error, figures.auc)]
+    if len(model.rules) > 1 or not math.isclose(figures.error.value, figures.global_error_all.value):
+        rivals.append(("one equation", figures.global_error_all, figures.global_auc))
     # The ridge regression is listed only where it bears on the verdict.
     ridge, least = figures.plain_error, min(figures.error.value, figures.global_error.value)
     if ridge is not None and (ridge.value < _CLEARLY_LOWER * least or figures.reason == "plain"):

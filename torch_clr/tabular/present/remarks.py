@@ -64,9 +64,11 @@ def rival_definitions(model: Model, figures: Figures) -> list[str]:
     """What the models are that the figures compare with."""
     ridge = "on every column, categories included" + ", that resists outliers" * model.family.is_quadratic
     if model.covers_all:
-        texts = ["One equation is the same kind of fit, but never split into segments."]
-        if any(name == "ridge regression" for name, _, _ in rivals_of(model, figures)):
-            texts.append(f"The ridge regression is one {ridge}.")
+        meanings = {
+            "one equation": "One equation is the same kind of fit, but never split into segments.",
+            "ridge regression": f"The ridge regression is one {ridge}.",
+        }
+        texts = [meanings[name] for name, _, _ in rivals_of(model, figures) if name in meanings]
     else:
         best = f" The best single equation is that or, if it is closer, a ridge regression {ridge}."
         texts = ["The global fit is one equation for all rows." + best * (figures.plain_error is not None)]
