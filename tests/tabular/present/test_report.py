@@ -106,7 +106,7 @@ def test_the_curve_ends_at_the_global_fit(estimator, ax):
     figures, line = estimator.figures_, plots.plot_coverage_curve(estimator, ax=ax).lines[1]
     expected = [[figures.coverage.value, figures.error.value], [1, figures.global_error_all.value]]
     np.testing.assert_allclose(line.get_xydata(), expected)
-    assert [text.get_text() for text in ax.texts] == ["μ = 0.4", "μ = 1"]
+    assert [text.get_text() for text in ax.texts] == ["0.4", "1"]
 
 
 @pytest.mark.parametrize("top", [1, 10])

@@ -30,7 +30,7 @@ from torch_clr.tabular.present.printed_equation import ratio_text
 _MOST_POINTS = 4000
 _BESIDE: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
 # Points of the curve whose coverages are this close share a label.
-_SAME_COVERAGE = 0.06
+_SAME_COVERAGE = 0.08
 # Positive values that span more than this factor are plotted on a logarithmic scale.
 _WIDE_SPAN = 30
 
@@ -140,10 +140,10 @@ def draw_curve(model: Model, figures: Figures, ax: Axes | None) -> Axes:
     chosen = figures.coverage.value, wording.shown_errors(model, figures.error.value)
     ax.plot(*chosen, "o", markersize=11, markerfacecolor="none", color=INK, label="this fit")
     for group in _close_groups(points):
-        text = "μ = " + ", ".join(f"{mu:g}" for mu in sorted(point.mu for point in group))
+        text = ", ".join(f"{mu:g}" for mu in sorted(point.mu for point in group))
         spot = group[-1].coverage.value, float(wording.shown_errors(model, min(each.error.value for each in group)))
-        ax.annotate(text, spot, (0, -9), ha="center", va="top", **_BESIDE)
-    ax.set(xlim=(0, 1.08), ylim=(0, None), xlabel="coverage")
+        ax.annotate(text, spot, (4, -7), ha="left", va="top", **_BESIDE)
+    ax.set(xlim=(0, 1.08), ylim=(0, None), xlabel="coverage, with each point labelled by its μ")
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     if model.family.has_relative_errors:
         ax.yaxis.set_major_formatter(PercentFormatter(1))

@@ -127,8 +127,8 @@ def _accuracy(
     if figures is not None and figures.curve:
         caption = (
             f"Held-out {wording.error_noun(model)} against coverage. Each point is a search that had to cover at least "
-            "the share μ of the rows: choose the largest coverage whose error you can accept."
-            + " The band is wider at this fit, where it also allows for how much the rule varies between folds."
+            "the share μ of the rows. Choose the largest coverage whose error you can accept."
+            + " At this fit, the band also allows for how the folds' rules vary."
             * (figures.source == "folds")
         )
         pictures.append(picture(partial(drawings.draw_curve, model, figures), caption))
