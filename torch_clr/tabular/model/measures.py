@@ -227,7 +227,7 @@ class Figures:
         if is_worse:
             text = texts.get(f"{key}, worse", f"{text} One equation for all rows has a lower error there.")
         is_quieter = self.verdict == "quieter" and self.reason not in (None, "constant")
-        return text + " Its rows are less noisy than the rest." * is_quieter
+        return text + " The rule's rows are less noisy than the rest." * is_quieter
 
     @property
     def coefficients(self) -> tuple[Coefficient, ...]:
