@@ -57,7 +57,7 @@ class Search(nn.Module):
         self.k, self.max_candidates, self.max_search_rows = k, max_candidates, max_search_rows
         self.memory_limit, self.progress = memory_limit, progress
 
-    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
+    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Any) -> Inputs:
         """One chunk of rows, with its types and shapes checked."""
         raise NotImplementedError
 

@@ -135,7 +135,7 @@ class ColumnSearch(Search):
     def extra_repr(self) -> str:
         return f"k={self.k}, max_terms={self.max_terms}, objective={self.objective!r}"
 
-    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
+    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Any) -> Inputs:
         inputs = Inputs.of(x, y, z, weight, real=self.columns is not None, **others)
         if self.columns is not None:
             self.columns.check(x)
@@ -223,10 +223,9 @@ class ColumnSearch(Search):
         with tqdm(desc="searching", total=math.prod(batch) * STAGES, leave=False, delay=1, disable=hidden) as bar:
             for group in torch.arange(math.prod(batch), device=rows.mass.device).split(size):
                 part = partial(_part, batch, group)
-                some = replace(rows, x=part(rows.x, 2), moments=part(rows.moments, 2))
-                for name in ("mass", "intercept", "offset", "labels"):
-                    if (values := getattr(rows, name)) is not None:
-                        some = replace(some, **{name: part(values, 1)})
+                vectors: tuple[Any, ...] = (rows.mass, rows.intercept, rows.offset, rows.labels)
+                mass, *others = map_tensors(partial(part, trailing=1), vectors)
+                some = Rows(part(rows.x, 2), mass, part(rows.moments, 2), rows.equation, *others)
                 x, values = some.x, some.moments.detach()
                 given = map_tensors(lambda one, part=part: part(one, one.ndim - rows.mass.ndim + 1), (shares, earlier))
                 blocks = None if some.labels is None else some.labels.unique(return_inverse=True)[1].double()
@@ -245,7 +244,7 @@ class ColumnSearch(Search):
 
 def _refuse_negative_costs(rows: Rows, weights: Tensor) -> None:
     """The search takes roots and logarithms of the costs, so it would silently return a poor condition."""
-    if type(rows.equation).costs in (Equation.costs, Generalised.costs):
+    if rows.equation is None or type(rows.equation).costs in (Equation.costs, Generalised.costs):
         return
     if (least := float(rows.costs(weights).detach().min())) < -1e-9:
         raise ValueError(

@@ -124,7 +124,7 @@ class PaperSearch(Search):
     def extra_repr(self) -> str:
         return f"k={self.k}"
 
-    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Tensor | None) -> Inputs:
+    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Any) -> Inputs:
         if others.get("blocks") is not None:
             raise ValueError("blocks guide only the search on real columns: give the module columns=, or drop them")
         return Inputs.of(x, y, z, weight, soft=self.soft_cover is not None, **others)

@@ -35,7 +35,7 @@ def _search_from(keywords: dict[str, Any]) -> Search:
         raise ValueError(f"{name} is for the paper's search, and can't be set with columns or this objective")
     if idle := sorted(keywords.keys() & {"max_list_terms", "term_limit"}):
         raise NoEffectError(idle, "the search on real columns does not list all terms")
-    return ColumnSearch(**{"columns": None, **keywords})
+    return ColumnSearch(**dict[str, Any](columns=None) | keywords)
 
 
 def _is_on_columns(settings: dict[str, Any]) -> bool:

@@ -61,8 +61,9 @@ class Slice:
         """Return one problem of a batch, or some."""
         if not self.status.ndim:
             raise IndexError("this slice is for one problem, not a batch: use .condition")
-        figures = (self.mean, self.overall, self.coverage, self.status)
-        return Slice(*(each[index] for each in figures), self._result[index])  # type: ignore[call-arg]
+        return Slice(
+            self.mean[index], self.overall[index], self.coverage[index], self.status[index], self._result[index]
+        )
 
 
 @uncompiled
