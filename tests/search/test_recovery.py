@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import torch_clr as clr
 from experiments import regimes
@@ -59,3 +60,51 @@ def test_a_missing_value_code_among_the_covered_predictors_spoils_nothing(seed):
     fitted = clr.ConditionalRegressor(0.4).fit(x, z)
     assert jaccard(fitted.covers(x), x[:, 0] > 0) > 0.95
     np.testing.assert_allclose(fitted.coef_, [0, 2, 0], atol=0.05)
+
+
+def half_planes(rows, slope, kink=False):
+    """Six tables of `rows` training and 3,000 new rows. The noise is 0.1 on one side of a line, and 3 on the other.
+
+    With `kink`, the other side has as little noise, and an equation that meets the first at the line.
+    """
+    generator = torch.Generator().manual_seed(1)
+    x, noise = torch.randn(6, rows + 3000, 4, generator=generator).double().split([3, 1], -1)
+    side, line = x[..., 0] + slope * x[..., 1], 2 * x[..., 2] + 0.1 * noise[..., 0]
+    z = torch.where(side > 0, line, line - 5 * side if kink else 3 * noise[..., 0])
+    y = torch.cat([x, torch.ones_like(noise)], -1)
+    result = clr.ConditionalLinearRegression(0.25, columns=clr.Columns(3))(x[:, :rows], y[:, :rows], z[:, :rows])
+    covered, squares = result.covers(x)[:, 0, rows:], ((y * result.weights[:, :1]).sum(-1) - z)[:, rows:].square()
+    return (squares * covered).sum(-1) / covered.sum(-1) / 0.01, covered.double().mean(-1)
+
+
+@pytest.mark.parametrize(("rows", "slope", "kink"), [(1500, 0.05, False), (500, 0.4, False), (500, 0.4, True)])
+def test_no_new_rows_leak_in_across_a_slanted_edge(rows, slope, kink):
+    """A rule that widened to the whole regime would have 2 to 50 times the noise."""
+    errors, coverage = half_planes(rows, slope, kink)
+    assert (errors < 1.5).sum() >= 5
+    assert coverage.mean() > 0.24
+
+
+def test_a_regime_with_a_straight_edge_comes_back_whole():
+    assert (half_planes(500, 0)[1] > 0.47).all()
+
+
+@pytest.mark.parametrize("objective", ["gain", "error"])
+@pytest.mark.parametrize("family", ["binary", "poisson", "gamma"])
+def test_a_segment_of_a_generalised_linear_model_is_found(family, objective):
+    """Inside, the slope differs for "gain", and the noise is lower for "error". The exposure depends on a column."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1500, 4))
+    inside = (x[:, 0] > 0) & (x[:, 1] <= 0.5)
+    exposure = None if family == "binary" else np.where(x[:, 3] > 0, 80.0, 20.0)
+    linear = np.where(inside, -1, 1) * x[:, 2] if objective == "gain" else x[:, 2] + ~inside * 2 * rng.normal(size=1500)
+    if family == "binary":
+        z = rng.logistic(size=1500) < linear * (2 if objective == "gain" else np.where(inside, 10, 0.3))
+    else:
+        mean = np.exp(linear) * exposure
+        z = rng.poisson(mean) if family == "poisson" else rng.gamma(10, mean / 10)
+    search = clr.ColumnSearch(clr.Columns(4), objective=objective, max_candidates=1)
+    model = clr.ConditionalLinearRegression(0.2 if objective == "gain" else 0.33, search=search, family=family)
+    x, y, z = (torch.tensor(each).double() for each in (x, np.column_stack([x[:, 2], np.ones(1500)]), z))
+    best = model(x, y, z, exposure=None if exposure is None else torch.tensor(exposure)).best
+    assert jaccard(best.condition(x).numpy(), inside) > 0.8

@@ -14,6 +14,8 @@ from torch_clr.logic.ranked import Ranked
 from torch_clr.search import pairs
 from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.search.cover_goal import HARD, CoverGoal
+from torch_clr.search.design import Design
+from torch_clr.search.edges import sharpened
 from torch_clr.search.forest import expected_errors
 from torch_clr.search.local import local_search
 from torch_clr.search.problems import Problems, related_rows
@@ -149,3 +151,49 @@ def test_copies_within_a_block_count_as_one_row():
     labels, weight = torch.arange(1000.0).double()[None], torch.ones(1, 1000).double()
     assert related_rows(labels, weight, residuals)[1].item() == pytest.approx(1000)
     assert related_rows(labels // 5, weight, residuals)[1].item() == pytest.approx(200)
+
+
+@pytest.mark.parametrize("total", [False, True])
+def test_sharpened_thresholds_are_the_best_of_all_training_values(total):
+    x, y, z, weight = random_tensors(1, missing=0.05, weighted=True)
+    problems, cost, split = problems_of(x, y, z, weight), z.abs() - total * z.abs().mean(), clr.Split
+
+    def value(terms):
+        rows = clr.Condition(terms, COLUMNS)(x)
+        mass, summed = weight[rows].sum(), (cost * weight)[rows].sum()
+        return math.inf if mass < problems.needed else summed / problems.needed if total else (summed / mass).log()
+
+    given = [[split(0, "<=", 1.0), split(1, ">", -1.0)], [split(3, "==", 2), split(1, "<=", 0.5)]]
+    packed = map_tensors(lambda each: each[None], clr.logic.packed.PackedTerms.of(given, x.device))
+    start = ConditionBatch.unpacked(packed, torch.ones(1, 2).bool(), problems.ranked, weight[None])
+    moved = sharpened(problems, CoverGoal(cost[None, None], 0.1, total=total), start, torch.ones(1, 1).bool())
+    found = conditions_of(moved, problems.ranked)[0].terms
+    assert value(found) < value(given) - 0.01
+    for term in found:
+        for old in (each for each in term if each.column < 2):
+            for cell in x[:, old.column][x[:, old.column].isfinite()].sort().values[:-1:3].tolist():
+                other = (*(set(term) - {old}), split(old.column, old.operator, cell))
+                assert value([*(set(found) - {term}), other]) > value(found) - 2e-4
+
+
+def test_a_familys_design_is_a_newton_step_from_the_overall_fit():
+    x, y, _, weight = random_tensors(0, weighted=True)
+    offset, rows = x[:, 1] ** 2 / 4, x[:, 0] > 0
+    z = torch.poisson((0.3 * x[:, 0].abs() + offset).exp(), torch.Generator().manual_seed(0))
+    equation = clr.equations.Generalised(clr.equations.LeastSquares(), "poisson")
+    design = Design.of(equation, y[None], z[None], weight[None], offset[None], 32)
+    overall = equation.rough()(y, z, weight, offset=offset)
+    mean, own = (y @ overall + offset).exp(), weight * rows
+    step = torch.linalg.solve(y.T * own * mean @ y, y.T @ (own * (z - mean)))
+    found = design.restored(design.losses(weight[None], rows[None, None]).least_squares())
+    torch.testing.assert_close(found[0, 0], overall + step)
+    torch.testing.assert_close(design.deviance[0] * design.spread**2, 2 * (z.xlogy(z / mean) - z + mean))
+
+
+def test_the_design_has_the_plain_predictors_and_one_column_for_the_others():
+    x, y, _, weight = random_tensors(0)
+    y = torch.cat([y, (x[:, :2] - 0.5).clamp(min=0), x[:, :2].square()], 1)
+    z = y[:, 1] + 3 * y[:, 4] + 0.01 * x[:, 0].roll(1)
+    design = Design.of(clr.equations.Select(plain=range(4)), y[None], z[None], weight[None], None, 32)
+    assert design.values.shape[-1] == 1 + 4 + 1
+    assert design.residuals.max() * design.spread < 0.1

@@ -55,10 +55,10 @@ class Runs:
 
 
 def phase_table(phases: Sequence[float]) -> list[tuple[float, float, float, float]]:
-    """For each phase: the log of the coverage to aim at; a and b in the penalty a (s + b)² on a log shortfall s > 0;
-    and the least gain of an edit. In one more row, for runs that have ended, that gain is infinite.
+    """One row for each phase, and a last one, which allows no edit, for runs that have ended.
 
-    The hard penalty is at least 40, which is more than the logs of any two mean costs differ by.
+    A row has the log of the coverage to aim at; a and b in the penalty a (s + b)² on a log shortfall s > 0; and the
+    least gain of an edit. The hard penalty is at least 40, which is more than two logs of mean costs differ by.
     """
     rows = [(math.log(1 - SHORTFALL), 2.5, 4.0) if each == HARD else (math.log(_AIM), each, 0.0) for each in phases]
     return [*((*row, LEAST_GAIN) for row in rows), (*rows[-1], math.inf)]
@@ -67,9 +67,9 @@ def phase_table(phases: Sequence[float]) -> list[tuple[float, float, float, floa
 def edit_table(terms: int, k: int, new_terms: int) -> list[list[int]]:
     """An edit copies a term, puts any literal in one of its slots, and replaces a term with that, or adds it.
 
-    Each row has the term copied, the slot, the term replaced (the empty one for none), and the places in
-    `Runs.factors` whose product is the rows that the new literal decides. The first `terms` + 1 rows copy the empty
-    term and stand for dropping a term, and for no edit. The rest are in the order of `Editor.possible_edits`.
+    Each row has the term copied, the slot, the term replaced (the empty one for none), and the indices of the masks in
+    `Runs.factors` whose AND selects the rows on which the new literal matters. The first `terms` + 1 rows copy the
+    empty term, and stand for dropping a term and for no edit. The rest are in the order of `Editor.possible_edits`.
     """
     slots = [(term, slot) for term in range(terms) for slot in range(k)]
     edits = [(terms, 0, term) for term in range(terms + 1)] + [(terms, 0, terms)]

@@ -17,7 +17,7 @@ from torch_clr.search.smoothing import smoothed_cover
 from torch_clr.support.records import map_tensors, take
 
 _SURE_JUMP = 3.0  # the standard errors of a jump in the error that make a widened condition a regime
-_SURE_LEAK = 5.5  # the log likelihood ratio from which a regime's edge counts as slanted
+_SURE_LEAK = 1.0  # the log odds from which a regime's edge counts as slanted
 _SELECTION_BIAS = 4.0  # the most standard errors by which the best part of a regime looks better than the whole
 _LITTLE = 0.1  # a regime with a smaller share of its rows to spare leaves no room to keep away from its edge
 
@@ -45,8 +45,9 @@ class LeastError(Objective):
         """The cover for the smoothed costs and, if there is one, a whole regime, in their order of merit."""
         cover = optima.conditions[:1]
         if self.policy.smoothing:
-            both = map_tensors(lambda first, second: torch.cat([first, second[:, :1]], 1), initial, optima)
-            cover = smoothed_cover(problems, design, both, self.equation.degree, self.policy.smooth_charge)
+            fitted = map_tensors(lambda *both: torch.cat(both, 1), optima, initial)
+            starts = ConditionBatch.joined(initial.conditions, cover)
+            cover = smoothed_cover(problems, design, fitted, starts, self.equation.degree, self.policy.smooth_charge)
         regime = self._regime(replace(problems, mu=problems.mu - slack), optima) if self.policy.regimes else None
         if regime is None:
             return cover

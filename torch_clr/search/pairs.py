@@ -57,7 +57,10 @@ class Pairs:
 
 
 def products(values: Tensor, weight: Tensor, residuals: Tensor, deviance: Tensor) -> Tensor:
-    """What a term sums, (B, N, ·): each row's weight, and that times its squared residual, deviance, outer product."""
+    """Return the (B, N, ·) figures that are summed over a term's rows.
+
+    They are a row's weight, and that weight times its squared residual, its deviance and its outer product.
+    """
     # With the target last, its error is the last pivot of a Cholesky factor.
     columns, weight = values.roll(-1, -1).mT.float(), weight.float()
     leading = torch.stack([weight, weight * residuals.float().square(), weight * deviance.float()], 1)

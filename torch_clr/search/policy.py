@@ -55,7 +55,7 @@ class SearchPolicy(_RetiredSettings):
     term_points, group_points : int
         How many starting equations are the best terms' own fits, and how many are shared by categories of one column.
     trimmed_terms : int
-        How many terms are fitted on their better half. The best of those fits is one more starting equation.
+        How many terms get a trimmed fit, on the half of their rows that fit best. The best such fit is one more start.
     refits : int
         How often the cover of a whole regime, or for the objective "gain", is repeated with the fit on its own rows.
     smoothing : bool

@@ -17,7 +17,7 @@ from torch_clr.support.records import take
 _BEYOND = 0.2  # the jump is measured on so many rows outside, as a share of those inside
 _JUMP = 2.25  # the errors just outside a regime are at least this many times those inside
 _ODDS_RATIO = 5.0  # rates differ from place to place in any table, so only this large an excess near an edge counts
-_STAIRS = 3.0  # the log prior odds of a slanted edge if the condition is a staircase, which may fit few rows exactly
+_STAIRS, _FEW_ROWS = 3.0, 200  # the log odds of a slanted edge that a staircase adds, on up to so many rows
 
 
 def widened(problems: Regressions, found: Fitted, penalty: float) -> Fitted:
@@ -39,7 +39,7 @@ def misfit_goal(problems: Problems, found: Fitted, penalty: float) -> CoverGoal:
 
 
 def jump_evidence(problems: Problems, regime: Fitted) -> Tensor:
-    """(B, 1): by how many standard errors the mean log error just outside exceeds that inside by a jump."""
+    """The (B, 1) z-score, on the log scale, for the errors just outside being over `_JUMP` times those inside."""
     inside, errors = regime.covered, regime.errors
     distance = -depths(problems, regime.conditions)
     nearest, order = distance.sort(-1)
@@ -57,7 +57,7 @@ def jump_evidence(problems: Problems, regime: Fitted) -> Tensor:
 
 
 def leak_evidence(problems: Problems, conditions: ConditionBatch, errors: Tensor) -> Tensor:
-    """(B, 1): a log likelihood ratio for rows of both kinds being mixed along the edges of (B, 1) conditions.
+    """(B, 1): the log odds of rows of both kinds being mixed along the edges of (B, 1) conditions.
 
     That is the sign of a slanted or curved edge, which thresholds can't follow. It adds two scan statistics: one for
     an excess of rows that fit just outside, and one for an excess of gross errors just inside.
@@ -76,7 +76,11 @@ def leak_evidence(problems: Problems, conditions: ConditionBatch, errors: Tensor
     far = (totals - near).clamp(min=0)
     ratio = _log_likelihood(near) + _log_likelihood(far) - _log_likelihood(totals)
     is_excess = (near[0] * far[1] > _ODDS_RATIO * near[1] * far[0]) & (near.sum(0) < far.sum(0))
-    return ratio.where(is_excess, 0).amax(-1).sum(-1, keepdim=True) + _STAIRS * _has_stairs(problems, conditions)
+    size = totals[:, :, 0].sum(0)
+    # A staircase can part a few rows exactly, and is then the only sign of a slant.
+    prior = _STAIRS * (_FEW_ROWS / size).clamp(max=1) * _has_stairs(problems, conditions)
+    # The more distances are scanned, the larger the greatest ratio is by chance.
+    return ratio.where(is_excess, 0).amax(-1).sum(-1, keepdim=True) - size.log() + prior
 
 
 def _has_stairs(problems: Problems, conditions: ConditionBatch) -> Tensor:

@@ -18,30 +18,34 @@ from torch_clr.support.records import take
 _BANDWIDTH = 0.7  # thresholds are soft over this many times √N rows, so that none gains by hugging a costly region
 _FIT_VARIANCE = 7.0  # the factor on the variance of the fit at a row, which also stands for the bias of extrapolating
 _OBSERVED = 0.25  # the most that a row's observed cost counts beside its expected cost
+_OTHER_REGIME = 3.0  # an equation with this many times the best one's error on its rows describes other rows
 _FEW_ROWS = 100  # the number of covered rows at which it counts half of that, and the penalty holds as it is given
-_HEAVY_TAILS = 8.0  # the most that heavy tails multiply the penalty by
 
 
-def smoothed_cover(problems: Problems, design: Design, fitted: Fitted, degree: float, penalty: float) -> ConditionBatch:
-    """The (B, 1) cover for the expected cost of the average of (B, S) `fitted` equations, from the best of them.
+def smoothed_cover(
+    problems: Problems, design: Design, fitted: Fitted, starts: ConditionBatch, degree: float, penalty: float
+) -> ConditionBatch:
+    """The best (B, 1) cover, from any of the `starts`, for the expected cost of the (B, S) `fitted` equations.
 
-    A cost is the power `degree` of an error. The average of several equations' errors overfits less than any one.
+    A cost is the power `degree` of an error. Each equation's errors flatter the rows that were chosen for it, so they
+    are averaged. The first equation is the best, and those that fit its rows far worse are left out of the average.
     """
     covered, errors = fitted.covered, problems.capped(fitted.errors, fitted.covered)
-    means, squares = problems.mean(errors, covered), problems.mean(errors.square(), covered)
-    errors, bandwidth, count = errors.mean(1), _BANDWIDTH * problems.rows.rsqrt(), problems.mu * problems.rows
+    on_best = problems.mean(errors, covered[:, :1])
+    agrees = fitted.valid & (on_best <= _OTHER_REGIME * on_best[:, :1])
+    share = agrees / agrees.sum(1, keepdim=True).double()
+    noise = (share * (problems.mean(errors.square(), covered) - EXACT**2)).sum(1, keepdim=True).clamp(min=0)
+    leverage = _leverages(problems, design, covered).where(agrees[..., None], torch.inf).amin(1)
+    errors, bandwidth = (share[:, None] @ errors)[:, 0], _BANDWIDTH * problems.rows.rsqrt()
     expected = expected_errors(problems.bins.softened(problems.ranked, bandwidth)[0], errors, problems.weight)
-    noise = (squares - EXACT**2).mean(1, keepdim=True).clamp(min=0)
-    variance = _FIT_VARIANCE * noise * _leverages(problems, design, covered).amin(1)
-    observed = _OBSERVED * (1 - _FEW_ROWS / 2 / count).clamp(min=0)[:, None]
-    costs = (expected.square() + variance) ** (degree / 2) * (1 - observed) + errors**degree * observed
+    size = problems.mu * problems.rows / _FEW_ROWS
+    observed = _OBSERVED * (1 - 0.5 / size).clamp(min=0)[:, None]
+    costs = ((expected.square() + _FIT_VARIANCE * noise * leverage) ** (degree / 2)).lerp(errors**degree, observed)
 
-    # Where a few rows carry the error, a literal gains more by chance, so the penalty grows with the square of the
-    # errors' relative variance. With many rows the forest alone guards against chance, and the penalty falls.
-    tails = ((squares / means.square()).mean(1) - 1).clamp(min=1).square().clamp(max=_HEAVY_TAILS)
-    problems = replace(problems, rows=problems.rows / tails.square() * (count / _FEW_ROWS).sqrt())
+    # With many rows the forest alone guards against chance, so the penalty falls faster than a standard error does.
+    problems = replace(problems, rows=problems.rows * size.sqrt())
     goal = CoverGoal(costs[:, None], penalty * degree / 2, bandwidth=bandwidth)
-    found, values = local_search(problems, goal, fitted.conditions, fitted.valid)
+    found, values = local_search(problems, goal, starts, torch.ones_like(starts.active[..., 0]))
     found = take(found, first_least(values)[:, None])
     # With its thresholds hard again, it may fall a little short.
     is_short = problems.mass(found.rows(problems.ranked)) < problems.needed[:, None] * (1 - SHORTFALL)

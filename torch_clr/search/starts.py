@@ -86,7 +86,7 @@ def _varied_terms(problems: Problems, pairs: Pairs, order: Tensor, count: int) -
 
 
 def _trimmed_fit(problems: Problems, design: Design, pairs: Pairs, order: Tensor, most: int) -> Tensor:
-    """(B, 1, D): fit the better half of many terms, and take the fit that best suits a share μ of all rows.
+    """Fit each of many terms on its rows with the smaller errors. Return the (B, 1, D) fit that suits μ of all rows.
 
     If the condition needs three literals a term, no pair holds only its rows, and least squares on a pair is far off.
     """
