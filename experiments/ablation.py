@@ -1,4 +1,4 @@
-"""What each part of the search adds: held-out error and planted rules, with one part at a time switched off."""
+"""What each stage of the search adds: held-out error and planted rules, with one setting changed at a time."""
 
 import time
 import warnings
@@ -10,25 +10,26 @@ import numpy as np
 import torch
 
 import torch_clr as clr
+from experiments import corpus
 from experiments.config import from_command_line
 from experiments.measure import one_thread, print_table
 from experiments.planted_tables import planted_cases
 from experiments.table_peers import conjunction
-from experiments.table_protocol import Answer, Task, log_score, tasks
+from experiments.table_protocol import Answer, Task, held_out_errors, tasks
 
 
 @dataclass(frozen=True)
 class Config:
-    """`variants` maps a name to fields of `SearchPolicy`. Rules are planted on each table's first `planted_rows`."""
+    """`variants` maps a name to fields of `SearchPolicy`, or to `list_regression`. Tables are cut to `max_rows`."""
 
     seeds: list[int]
     coverages: list[float]
-    planted_seeds: list[int]
-    planted_rows: int
+    max_rows: int
+    planted_tables: list[str]
     variants: dict[str, dict[str, Any]]
 
 
-def search(all_tasks: list[Task], policy: clr.SearchPolicy) -> list[Answer]:
+def search(all_tasks: list[Task], list_regression: bool = False, **fields: Any) -> list[Answer]:
     """The tasks of one table, which follow each other, are one batch."""
     answers = []
     for _, group in groupby(all_tasks, lambda task: task.name):
@@ -40,11 +41,11 @@ def search(all_tasks: list[Task], policy: clr.SearchPolicy) -> list[Answer]:
         )
         seen = [each[train].unflatten(0, (len(batch), -1)) for each in (x, y, z)]
         mu = torch.tensor([task.mu for task in batch], dtype=torch.float64)
-        model = clr.ConditionalLinearRegression(
-            mu, columns=columns, policy=policy, list_regression=policy.list_points > 0
+        chosen = clr.ColumnSearch(
+            columns, policy=clr.SearchPolicy(**fields), list_regression=list_regression, max_candidates=1
         )
         with warnings.catch_warnings(action="ignore", category=clr.FitWarning):
-            result = model(*seen)
+            result = clr.ConditionalLinearRegression(mu, search=chosen)(*seen)
         for place in range(len(batch)):
             best = result[place].best
             length = sum(map(len, best.condition.terms))
@@ -52,24 +53,26 @@ def search(all_tasks: list[Task], policy: clr.SearchPolicy) -> list[Answer]:
     return answers
 
 
-def main() -> None:
-    config, arguments = from_command_line(Config, __doc__, folder="CSV files whose last column is the target")
-    real = list(tasks(arguments.folder, config.seeds, config.coverages))
-    planted = list(planted_cases(arguments.folder, config.planted_seeds, 0.1, config.planted_rows))
+def main(config: Config) -> None:
+    real = list(tasks(corpus.tables("real", max_rows=config.max_rows), config.seeds, config.coverages))
+    planted = list(planted_cases(corpus.tables("real", config.planted_tables, config.max_rows // 2), config.seeds, 0.1))
     table, first = [], 0.0
     with one_thread():
-        peer = np.array([log_score(task, conjunction(task)) for task in real])
-        for name, fields in config.variants.items():
-            policy, began = clr.SearchPolicy(**fields), time.process_time()
-            answers = search(real, policy)
+        peer = np.array([held_out_errors(task, conjunction(task)) for task in real])
+        for name, settings in config.variants.items():
+            began = time.process_time()
+            answers = search(real, **settings)
             seconds = time.process_time() - began
             first = first or seconds
-            ratio = np.exp(np.mean([log_score(*each) for each in zip(real, answers, strict=True)] - peer))
-            found = zip(search([task for _, task, _ in planted], policy), planted, strict=True)
+            ratios = np.array([held_out_errors(*each) for each in zip(real, answers, strict=True)]) / peer
+            found = zip(search([task for _, task, _ in planted], **settings), planted, strict=True)
             whole = sum((a.covered & inside).sum() >= 0.95 * (a.covered | inside).sum() for a, (_, _, inside) in found)
-            table.append([name, ratio, np.mean([answer.literals for answer in answers]), whole, seconds / first])
-    print_table(["variant", "× conjunction", "literals", f"planted rules, of {len(planted)}", "time"], table)
+            literals = np.mean([answer.literals for answer in answers])
+            table.append([name, *map(corpus.mean_ratio, ratios.T), literals, whole, seconds / first])
+    print_table(
+        ["variant", "squared error", "absolute error", "literals", f"planted, of {len(planted)}", "time"], table
+    )
 
 
 if __name__ == "__main__":
-    main()
+    main(from_command_line(Config, __doc__)[0])

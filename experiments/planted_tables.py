@@ -1,22 +1,24 @@
 """Plant a three-term 2-DNF on the quartiles and categories of real tables, and see whose rows match it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from experiments import corpus
 from experiments.config import from_command_line
 from experiments.measure import one_thread, print_table
 from experiments.table_peers import conjunction
-from experiments.table_protocol import Method, Task, default_estimator, tasks
+from experiments.table_protocol import Method, Task, estimator, tasks
 
 
 @dataclass(frozen=True)
 class Config:
-    """`noise` is that of the planted rows, beside a signal of about 1."""
+    """`noise` is that of the planted rows, beside a signal of about 1. The `tables` are cut to `rows`."""
 
+    tables: list[str]
+    rows: int
     seeds: list[int]
     noise: float
 
@@ -52,21 +54,20 @@ def planted_tasks(task: Task, noise: float, rng: np.random.Generator) -> tuple[n
 
 
 def planted_cases(
-    folder: Path, seeds: list[int], noise: float, rows: int | None = None
+    tables: Iterable[corpus.Table], seeds: list[int], noise: float
 ) -> Iterator[tuple[str, Task, np.ndarray]]:
     """For each table, seed and kind of target outside: that kind, the task and the planted rows."""
-    for table in tasks(folder, seeds, [1.0]):
-        table = replace(table, frame=table.frame[:rows], target=table.target[:rows], train=table.train[:rows])
+    for table in tasks(tables, seeds, [1.0]):
         inside, planted = planted_tasks(table, noise, np.random.default_rng([table.seed, len(table.target)]))
         yield from ((outside, task, inside) for outside, task in planted.items())
 
 
-def main() -> None:
-    config, arguments = from_command_line(Config, __doc__, folder="CSV files whose last column is the target")
-    methods: dict[str, Method] = {"torch-clr": default_estimator, "conjunction": conjunction}
+def main(config: Config) -> None:
+    tables = corpus.tables("real", config.tables, config.rows)
+    methods: dict[str, Method] = {"torch-clr": estimator, "conjunction": conjunction}
     records = []
     with one_thread():
-        for outside, task, inside in planted_cases(arguments.folder, config.seeds, config.noise):
+        for outside, task, inside in planted_cases(tables, config.seeds, config.noise):
             for name, method in methods.items():
                 covered = method(task).covered
                 records.append((name, outside, (covered & inside).sum() / (covered | inside).sum()))
@@ -82,4 +83,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(from_command_line(Config, __doc__)[0])

@@ -1,17 +1,18 @@
-"""How segments are scored on a folder of tables: the splits, the score, and the tables of results."""
+"""How segments are scored on the corpus: the splits, the errors, and the tables of results."""
 
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from tqdm import tqdm
 
 import torch_clr as clr
+from experiments import corpus
 from experiments.measure import one_thread, print_table
 
 
@@ -52,28 +53,31 @@ class Task:
 
 @dataclass(frozen=True)
 class Answer:
-    """For all rows, whether they are covered and the prediction; and the rule's number of literals."""
+    """For all rows, whether they are covered and the prediction; and the size of the rule.
+
+    `seconds` is the time of the fit alone, for a method that predicts in a step of its own.
+    """
 
     covered: np.ndarray
     predicted: np.ndarray
     literals: float
+    slopes: float = np.nan
+    seconds: float | None = None
 
 
 Method = Callable[[Task], Answer]
 
 
-def tasks(folder: Path, seeds: Iterable[int], coverages: Iterable[float], mistyped: float = 0.0) -> Iterator[Task]:
-    """Half the rows of each CSV file train. The last column is the target. `mistyped` is as for `spoilt`."""
-    paths = sorted(folder.glob("*.csv"))
-    if not paths:
-        raise SystemExit(f"{folder} holds no CSV file")
-    for path in paths:
-        table = pd.read_csv(path).dropna()
-        for seed in seeds:
-            train = np.random.default_rng(seed).permutation(len(table)).argsort() < len(table) // 2
-            frame = spoilt(table.iloc[:, :-1], mistyped, np.random.default_rng([seed, 1]))
-            for mu in coverages:
-                yield Task(path.stem, frame, table.iloc[:, -1].to_numpy(float), train, mu, seed)
+def tasks(
+    tables: Iterable[corpus.Table], seeds: Sequence[int], coverages: Sequence[float], mistyped: float = 0.0
+) -> Iterator[Task]:
+    """Half the rows of each table train, with missing cells filled for the peers. `mistyped` is as for `spoilt`."""
+    for table in tables:
+        for seed, mu in product(seeds, coverages):
+            # Each coverage gets a split of its own, so that a mean over them has less noise.
+            own = 100 * seed + round(100 * mu)
+            frame = spoilt(corpus.filled(table.frame), mistyped, np.random.default_rng([own, 1]))
+            yield Task(table.name, frame, table.target.to_numpy(float), corpus.training_half(len(frame), own), mu, own)
 
 
 def spoilt(frame: pd.DataFrame, share: float, rng: np.random.Generator) -> pd.DataFrame:
@@ -83,76 +87,65 @@ def spoilt(frame: pd.DataFrame, share: float, rng: np.random.Generator) -> pd.Da
     return frame.assign(**dict((numbers * factors).items())) if share else frame
 
 
-def default_estimator(task: Task) -> Answer:
+def estimator(task: Task, **options: Any) -> Answer:
+    """`ConditionalRegressor` with these options."""
+    frame, target = task.frame[task.train], task.target[task.train]
     with warnings.catch_warnings(action="ignore", category=clr.FitWarning):
-        fitted = clr.ConditionalRegressor(task.mu, random_state=task.seed)
-        fitted.fit(task.frame[task.train], task.target[task.train])
-        literals = sum(len(term.literals) for term in fitted.condition_.terms)
-        return Answer(fitted.covers(task.frame), fitted.predict(task.frame), literals)
+        began = time.process_time()
+        fitted = clr.ConditionalRegressor(task.mu, random_state=task.seed, **options).fit(frame, target)
+        seconds, literals = time.process_time() - began, sum(len(term.literals) for term in fitted.condition_.terms)
+        return Answer(
+            fitted.covers(task.frame), fitted.predict(task.frame), literals, np.count_nonzero(fitted.coef_), seconds
+        )
 
 
-def default_module(task: Task) -> Answer:
-    with warnings.catch_warnings(action="ignore", category=clr.FitWarning):
-        coding = clr.tabular.Coding.of(task.frame[task.train])
-        (x, y), z, train = coding.tensors(task.frame), torch.tensor(task.target), torch.tensor(task.train)
-        model = clr.ConditionalLinearRegression(task.mu, seed=task.seed, columns=coding.columns)
-        best = model(x[train], y[train], z[train]).best
-    return Answer(best.condition(x).numpy(), (y @ best.weights).numpy(), sum(map(len, best.condition.terms)))
-
-
-def log_score(task: Task, answer: Answer) -> float:
-    """The score is the test error on the covered rows, over that of one least-squares fit on all test rows."""
-    everywhere = np.mean((task.least_squares(task.train) - task.target)[~task.train] ** 2)
-    return float(np.log(np.mean((answer.predicted - task.target)[~task.train & answer.covered] ** 2) / everywhere))
+def held_out_errors(task: Task, answer: Answer) -> tuple[float, float]:
+    """The mean squared and the mean absolute error on the covered test rows."""
+    errors = (answer.predicted - task.target)[~task.train & answer.covered]
+    return float(np.mean(errors**2)), float(np.mean(np.abs(errors)))
 
 
 def run(methods: Mapping[str, Method], all_tasks: Iterable[Task]) -> pd.DataFrame:
     """Each method on each task. `overlap` is the Jaccard index of its rows with those of the first method."""
     records = []
     with one_thread():
-        for task in tqdm(list(all_tasks), leave=False, disable=None):
+        for number, task in enumerate(tqdm(list(all_tasks), leave=False, disable=None)):
             rows = []
             for name, method in methods.items():
                 began = time.process_time()
                 answer = method(task)
-                seconds = time.process_time() - began
+                seconds = answer.seconds or time.process_time() - began
                 rows.append(answer.covered)
-                shares = (
-                    answer.covered[~task.train].mean() / task.mu,
-                    (rows[0] & rows[-1]).sum() / (rows[0] | rows[-1]).sum(),
-                )
-                records.append((name, task.name, task.mu, log_score(task, answer), *shares, answer.literals, seconds))
-    columns = ["method", "table", "mu", "log_score", "coverage", "overlap", "literals", "seconds"]
-    return pd.DataFrame(records, columns=columns)
+                coverage = answer.covered[~task.train].mean() / task.mu
+                overlap = (rows[0] & rows[-1]).sum() / (rows[0] | rows[-1]).sum()
+                figures = (*held_out_errors(task, answer), coverage, overlap, answer.literals, answer.slopes, seconds)
+                records.append((name, number, task.name, task.mu, *figures))
+    columns = ["squared", "absolute", "coverage", "overlap", "literals", "slopes", "seconds"]
+    return pd.DataFrame(records, columns=["method", "task", "table", "mu", *columns])
 
 
-def print_summary(results: pd.DataFrame, reference: str) -> None:
-    """For each method: geometric means of the score, and of its ratio to the `reference` method's."""
-    by_table = results.pivot_table("log_score", "table", "method", sort=False)
-    ratios = np.exp(by_table.sub(by_table[reference], axis=0))
-    means = results.groupby("method", sort=False).mean(numeric_only=True)
+def over_reference(results: pd.DataFrame, reference: str) -> pd.DataFrame:
+    """The results of `run`, with the errors and the seconds as multiples of the `reference` method's on each task."""
+    base = results[results.method == reference].set_index("task")
+    return results.assign(
+        **{name: results[name] / results.task.map(base[name]) for name in ("squared", "absolute", "seconds")}
+    )
+
+
+def print_summary(ratios: pd.DataFrame) -> None:
+    """A line for each method, from the results of `over_reference`."""
+    means = ["coverage", "literals", "slopes", "overlap"]
     print_table(
-        [
-            "method",
-            "score",
-            f"× {reference}",
-            "worst table",
-            "coverage / μ",
-            "literals",
-            "overlap",
-            f"time × {reference}",
-        ],
+        ["method", "squared error", "absolute error", "above 1.25", "coverage / μ", *means[1:], "median time"],
         [
             [
                 name,
-                np.exp(row.log_score),
-                np.exp(row.log_score - means.log_score[reference]),
-                f"{ratios[name].max():.2f} ({ratios[name].idxmax()})",
-                row.coverage,
-                row.literals,
-                row.overlap,
-                row.seconds / means.seconds[reference],
+                corpus.mean_ratio(own.squared.dropna()),
+                corpus.mean_ratio(own.absolute.dropna()),
+                f"{(~(own.squared <= 1.25)).mean():.1%}",
+                *own[means].mean(),
+                own.seconds.median(),
             ]
-            for name, row in means.iterrows()
+            for name, own in ratios.groupby("method", sort=False)
         ],
     )

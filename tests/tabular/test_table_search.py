@@ -5,7 +5,7 @@ import torch
 
 import torch_clr as clr
 from experiments import planted_tables, table_peers
-from experiments.table_protocol import Task, default_estimator, run
+from experiments.table_protocol import Task, estimator, over_reference, run
 from tests.search.tables import random_table
 
 QUICK = {"selection": False, "starts": ["term_fits"]}
@@ -26,7 +26,7 @@ def jaccard(first, second):
 @pytest.mark.parametrize(("seed", "outside"), [(0, "noise"), (1, "another line"), (2, "the real target")])
 def test_three_planted_terms_are_found(seed, outside):
     inside, tasks = planted_tables.planted_tasks(rentals_task(800, 1.0), 0.1, np.random.default_rng(seed))
-    assert jaccard(default_estimator(tasks[outside]).covered, inside) >= 0.95
+    assert jaccard(estimator(tasks[outside]).covered, inside) >= 0.95
 
 
 def test_a_term_of_three_literals_off_the_grid_is_found_whole_from_a_smaller_mu():
@@ -45,9 +45,9 @@ def test_it_beats_the_best_conjunction_on_new_rows_where_the_noise_changes_smoot
         z = x.sum(1) + np.exp(0.6 * x[:, :3].sum(1)) * rng.normal(size=2400)
         return Task(str(seed), pd.DataFrame(x).add_prefix("x"), z, np.arange(2400) < 800, 0.4)
 
-    means = run({"ours": default_estimator, "peer": table_peers.conjunction}, map(task, range(2)))
-    means = means.groupby("method").mean(numeric_only=True)
-    assert np.exp(means.log_score["ours"] - means.log_score["peer"]) < 0.9
+    means = run({"ours": estimator, "peer": table_peers.conjunction}, map(task, range(2)))
+    means = over_reference(means, "peer").groupby("method").mean(numeric_only=True)
+    assert means.squared["ours"] < 0.9
     assert means.coverage["ours"] == pytest.approx(1, abs=0.11)  # three standard errors
 
 
