@@ -130,9 +130,8 @@ class _SampleFit:
         # Where errors are relative, a prediction is a median.
         equations = SegmentEquations.of(rows, segments, select, most, not family.has_relative_errors)
         ranges = segments.groups.ranges(segments.groups.take(y.detach().clamp(scaling.low, scaling.high)))
-        return cls(
-            conditions, scaling, equations, torch.stack(ranges, -1), segments.huber_threshold(equations.fits.weights)
-        )
+        thresholds = segments.huber_threshold(equations.fits.weights)
+        return cls(conditions, scaling, equations, torch.stack(ranges, -1), thresholds)
 
     @property
     def weights(self) -> Tensor:
@@ -147,7 +146,7 @@ class _SampleFit:
 
     def stepped(self, sums: StepSums) -> "_SampleFit":
         """With the `sums` of all rows, which may earn more slopes their place."""
-        return replace(self, equations=replace(self.equations, kept=None).stepped(sums))
+        return replace(self, equations=replace(self.equations, choice=None).stepped(sums))
 
     def costs(self, own: OwnRows, extrapolate: bool) -> Tensor:
         """(S, 2): each segment's total cost, and its weight."""

@@ -8,12 +8,17 @@ from torch import Tensor
 
 from torch_clr.logic.blocks import summed_by
 from torch_clr.segmented.node_tests import NodeTests, RankedColumns
-from torch_clr.segmented.shrunk_fits import Fits, Grouped
+from torch_clr.segmented.shrunk_fits import MAX_RESIDUAL, NOISE_FLOOR, Fits, Grouped
 from torch_clr.segmented.split_search import Proposals, best_splits
 from torch_clr.segmented.standardising import Standardised
 from torch_clr.support.records import map_tensors
 
 Record = TypeVar("Record")
+_SPARE_LEAVES = 10  # beyond `max_segments`, since a segment may take several
+# The share of the held-out cost that a split must save, and that for a spare leaf, which lengthens a condition.
+_SPLIT_PRICE, _SPARE_PRICE = 0.0005, 0.008
+# A tree must beat one equation by this many standard errors plus this many dispersions.
+_STANDARD_ERRORS, _DISPERSIONS = 0.5, 9.0
 _PATIENCE = 3  # splits in a row that may fail to lower the held-out cost
 
 
@@ -27,7 +32,7 @@ class Tree:
         The node that each split divides.
     tests : NodeTests
     fits : Fits
-        Of all 2K + 1 nodes.
+        Of the nodes as they were grown.
     """
 
     parents: list[int]
@@ -48,7 +53,7 @@ class Tree:
 
 
 def grown(
-    rows: Standardised, cells: RankedColumns, block: Tensor, folds: int, max_leaves: int, least: float
+    rows: Standardised, cells: RankedColumns, block: Tensor, folds: int, max_segments: int, least: float
 ) -> Tree | None:
     """The tree with the least held-out cost, or None if one equation does as well.
 
@@ -60,12 +65,13 @@ def grown(
     newest = Grouped.of(rows, is_training)
     fits = newest.fitted(newest.constant(), 3 if rows.family.is_quadratic else 4)
     nodes, ranges = _appended(None, (fits, newest.groups.ranges(newest.rows.y)), len(tree))
-    dispersion, reach = fits.dispersion[-1], 3.0 * newest.huber_threshold(fits.weights)[-1]
+    dispersion, reach = fits.dispersion[-1], 4 * newest.huber_threshold(fits.weights)[-1]
     costs = [_held_out_costs(rows, nodes.weights, ranges, fold, leaf, reach)]
+    floor = NOISE_FLOOR * len(block)
     proposals: Proposals | None = None
     parents: list[int] = []
-    best, scores = 0, [float(costs[0].sum() / dispersion)]
-    while len(parents) + 1 < max_leaves and len(parents) - best < _PATIENCE:
+    best, charge, scores = 0, 0.0, [float((costs[0].sum() + floor).log())]
+    while len(parents) + 1 < max_segments + _SPARE_LEAVES and len(parents) - best < _PATIENCE:
         proposals = _appended(proposals, best_splits(newest, fits, cells, least), len(tree))
         gain, node = proposals.gain.max(-1)
         if not gain[-1].isfinite():
@@ -77,16 +83,19 @@ def grown(
         leaf = (2 * len(parents) - holds.long()).where(is_inside, leaf)
         sides = torch.stack([holds, ~holds], 1) & (is_inside & is_training)[:, None]
         newest = Grouped.of(rows, sides.flatten(0, 1))
-        parent = map_tensors(lambda values: values.repeat_interleave(2, 0), parent)
+        parent = parent.repeated(2)
         start = parent.weights + chosen.steps.flatten(0, 1) if rows.family.is_quadratic else None
         fits = newest.fitted(parent, 2 if rows.family.is_quadratic else 3, start)
         nodes, ranges = _appended((nodes, ranges), (fits, newest.groups.ranges(newest.rows.y)), len(tree))
         costs.append(_held_out_costs(rows, nodes.weights, ranges, fold, leaf, reach))
-        scores.append(float(costs[-1].sum() / dispersion) + 1.0 * len(parents))
+        charge += float(dispersion / (costs[0].sum() + floor))
+        charge += _SPLIT_PRICE if len(parents) < max_segments else _SPARE_PRICE
+        scores.append(float((costs[-1].sum() + floor).log()) + charge)
         best = scores.index(min(scores))
 
     gains = summed_by(block, costs[0] - costs[best], int(block.max()) + 1)
-    if proposals is None or gains.sum() <= 0.5 * gains.std() * len(gains) ** 0.5:
+    doubt = _STANDARD_ERRORS * gains.std() * len(gains) ** 0.5 + _DISPERSIONS * dispersion
+    if proposals is None or gains.sum() <= doubt:
         return None
     tests = map_tensors(lambda values: values[-1, parents[:best]], proposals.tests)
     return Tree(parents[:best], tests, map_tensors(lambda values: values[-1, : 2 * best + 1], nodes))
@@ -101,10 +110,11 @@ def _appended(nodes: Record | None, new: Record, trees: int) -> Record:
 def _held_out_costs(
     rows: Standardised, weights: Tensor, ranges: tuple[Tensor, Tensor], fold: Tensor, leaf: Tensor, reach: Tensor
 ) -> Tensor:
-    """(N,): each row's cost in the tree that never saw it. A squared error goes on as a line past `reach`."""
+    """(N,): each row's cost in the tree that never saw it. A squared error grows slowly past `reach`."""
     node = fold * weights.shape[1] + leaf.gather(0, fold[None])[0]
     weights, low, high = (each.flatten(0, 1).index_select(0, node) for each in (weights, *ranges))
     costs = rows.family.deviance((rows.y.clamp(low, high) * weights).sum(-1) + rows.offset, rows.z)
     if rows.family.is_quadratic:
+        costs = costs.minimum((MAX_RESIDUAL * reach).square())
         costs = costs - (costs.sqrt() - reach).clamp(min=0).square()
     return rows.weight * costs

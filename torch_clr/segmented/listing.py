@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_clr.logic.splits import Split
 
 Term = tuple[Split, ...]
+_TOLERANCE = 4.0  # dispersions that the cost may rise for a literal or a term less
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +77,7 @@ class Listing:
             fails = ~torch.stack([self._answers[literal] for literal in term])
             count = fails.sum(0)
             lost, place = (((count == 1) & fails).to(loss.dtype) @ loss + loss @ (count == 0).to(loss.dtype)).min(0)
-            if lost > 4.0:
+            if lost > _TOLERANCE:
                 break
             term = term[: int(place)] + term[int(place) + 1 :]
         return term
@@ -86,7 +87,7 @@ class Listing:
         terms = sorted(terms, key=lambda term: -int((self.holds(term) & is_open).sum()))
         for place in reversed(range(len(terms))):
             others = terms[:place] + terms[place + 1 :]
-            if others and loss[is_open & ~self.covered(others)].sum() <= 4.0:
+            if others and loss[is_open & ~self.covered(others)].sum() <= _TOLERANCE:
                 terms = others
         return terms
 

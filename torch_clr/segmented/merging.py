@@ -1,6 +1,6 @@
 """Give leaves that one equation fits to one segment, and move the tests to where the segments' equations meet."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,16 +8,82 @@ from torch.nn.functional import pad
 
 from torch_clr.segmented.growth import Tree
 from torch_clr.segmented.node_tests import RankedColumns
-from torch_clr.segmented.shrunk_fits import Fits, Grouped
+from torch_clr.segmented.regrowing import regrown
+from torch_clr.segmented.shrunk_fits import MAX_RESIDUAL, Fits, Grouped
 from torch_clr.segmented.split_search import RIDGE_ROWS, RidgeSteps
+from torch_clr.segmented.standardising import TINY, Standardised
 from torch_clr.support.records import along, map_tensors
 
+_SEGMENT_PRICE = 10.0  # dispersions that a segment must save, since its boundary was chosen from many
 
-def merged(leaves: Grouped, fits: Fits, root: Fits, max_segments: int) -> list[list[int]]:
-    """The leaves of each segment. Pairs merge while there are too many, or while one is not worth keeping apart."""
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """A tree, the leaves of each of S `segments`, and those segments' `fits`."""
+
+    tree: Tree
+    segments: list[list[int]]
+    fits: Fits
+
+    def members(self, cells: RankedColumns) -> Tensor:
+        """(S, N) bool."""
+        members = self.tree.members(cells)
+        return torch.stack([members[leaves].any(0) for leaves in self.segments])
+
+    def costs(self, rows: Standardised) -> Tensor:
+        """(S, N): each row's weighted deviance under each equation, capped so that a wild row can't drag a test."""
+        costs = rows.weight * rows.family.deviance(self.fits.weights @ rows.y.mT + rows.offset, rows.z)
+        return costs.minimum((2 * MAX_RESIDUAL) ** 2 * self.fits.dispersion.max())
+
+    def noise(self, cells: RankedColumns) -> Tensor:
+        """(N,): the dispersion in each row's segment."""
+        return self.fits.dispersion @ self.members(cells).double()
+
+
+def partitioned(tree: Tree, rows: Standardised, cells: RankedColumns, max_segments: int, least: float) -> Partition:
+    """Merge a grown tree's leaves into at most `max_segments` segments, or those of a second tree if it is better."""
+    root, fits = (map_tensors(lambda values, at=at: values[at], tree.fits) for at in ([0], tree.leaves))
+
+    def settled(found: Partition) -> Partition:
+        # Rows on the wrong side of a test would keep equal leaves apart, so the tests move before each merging.
+        for most in (len(found.segments), max_segments):
+            found = _retested(found, rows, cells, least)
+            parts = Grouped.of(rows, found.members(cells))
+            fits = parts.fitted(root.repeated(parts.groups.count), 1, found.fits.weights)
+            merged = _merged(parts, fits, root, most)
+            segments = [[leaf for part in each for leaf in found.segments[part]] for each in merged]
+            found = replace(found, segments=segments)
+            found = replace(found, fits=Grouped.of(rows, found.members(cells)).fitted(root.repeated(len(segments)), 3))
+        return _retested(found, rows, cells, least)
+
+    def rating(found: Partition) -> float:
+        """Akaike's criterion, with a segment's intercept and boundary as four more weights."""
+        cost = (found.costs(rows) * found.members(cells)).sum()
+        return float((cost + TINY).log() + 2 * (found.fits.freedom + 4).sum() / len(rows.z))
+
+    first = settled(Partition(tree, [[leaf] for leaf in tree.leaves], fits))
+    if len(first.segments) < 3:
+        return first
+    costs, dispersion = first.costs(rows), first.fits.dispersion[:, None]
+    # An equation that mixes two segments has a large variance, and so loses its rows to the pure ones.
+    costs = costs / dispersion + dispersion.log() if rows.family.is_quadratic else costs / dispersion.mean()
+    shares = (-costs / 2).softmax(0).mT
+    tree = regrown(tree, cells, shares, 2 * len(tree.leaves), least)
+    winners = (tree.members(cells)[tree.leaves].double() @ shares).argmax(-1)
+    if len(used := winners.unique()) < 2:
+        return first
+    segments = [[leaf for leaf, won in zip(tree.leaves, winners == each, strict=True) if won] for each in used]
+    second = settled(Partition(tree, segments, map_tensors(lambda values: values[used], first.fits)))
+    return min(first, second, key=rating)
+
+
+def _merged(leaves: Grouped, fits: Fits, root: Fits, max_segments: int) -> list[list[int]]:
+    """The parts of each segment. Pairs merge while there are too many, or while one is not worth keeping apart."""
     sums = leaves.sums(fits.weights)
     matrices = _moved(sums.matrices, root.weights - fits.weights)
     curvature, rows, dispersion = sums.curvature, sums.rows, fits.dispersion.clone()
+    distance = (fits.weights - root.weights)[:, 1:].square().mean(0)
+    distance = distance + distance.mean() + 1e-12
     segments = {leaf: [leaf] for leaf in range(len(rows))}
     worth = dispersion.new_full((len(rows), len(rows)), torch.inf)
     pairs = torch.combinations(torch.arange(len(rows), device=rows.device))
@@ -25,7 +91,7 @@ def merged(leaves: Grouped, fits: Fits, root: Fits, max_segments: int) -> list[l
         ridge = RIDGE_ROWS * (curvature[pairs].sum(-1) / rows[pairs].sum(-1))[:, None] / root.relevance
         # The smaller leaf's noise decides how far two fits differ by chance.
         noise = (dispersion[pairs] * rows[pairs].flip(-1)).sum(-1) / rows[pairs].sum(-1)
-        worth[pairs[:, 0], pairs[:, 1]] = _worth(matrices[pairs], ridge, noise)
+        worth[pairs[:, 0], pairs[:, 1]] = _worth(matrices[pairs], ridge, noise, distance)
         kept, gone = divmod(int(worth.argmin()), len(worth))
         if len(segments) <= max_segments and worth[kept, gone] > 0:
             break
@@ -38,26 +104,29 @@ def merged(leaves: Grouped, fits: Fits, root: Fits, max_segments: int) -> list[l
     return list(segments.values())
 
 
-def retested(tree: Tree, cells: RankedColumns, costs: Tensor, dispersion: Tensor, least: float) -> Tree:
-    """The tree with each test at its best, given the others and the rows' (leaves, N) `costs` in every leaf."""
-    below, regrets = dict(zip(tree.leaves, costs, strict=True)), []
+def _retested(found: Partition, rows: Standardised, cells: RankedColumns, least: float) -> Partition:
+    """With each test at its best, given the other tests and the equations."""
+    tree, costs = found.tree, found.costs(rows)
+    below = {leaf: own for leaves, own in zip(found.segments, costs, strict=True) for leaf in leaves}
+    regrets: list[Tensor] = []
     for split, holds in reversed(list(enumerate(cells.answers(tree.tests)))):
         first, second = below[2 * split + 1], below[2 * split + 2]
         below[tree.parents[split]] = first.where(holds, second)
         regrets.insert(0, first - second)
-    members, column = tree.members(cells)[tree.parents], tree.tests.column
-    place = cells.rank[column] + cells.ranks * torch.arange(len(column), device=column.device)[:, None]
-    noise = (members * dispersion).sum(-1) / members.sum(-1).clamp(min=1)
-    tests, is_valid = cells.best_tests(column, place, torch.stack(regrets).where(members, 0), members, noise, least)
+    members = tree.members(cells)[tree.parents]
+    noise = members.double() @ found.noise(cells) / members.sum(-1).clamp(min=1)
+    tests, is_valid = cells.best_tests_on(tree.tests.column, members, torch.stack(regrets), noise, least)
     tests = map_tensors(lambda new, old: new.where(along(is_valid, new), old), tests, tree.tests)
-    return replace(tree, tests=tests)
+    return replace(found, tree=replace(tree, tests=tests))
 
 
-def _worth(pairs: Tensor, ridge: Tensor, noise: Tensor) -> Tensor:
+def _worth(pairs: Tensor, ridge: Tensor, noise: Tensor, distance: Tensor) -> Tensor:
     """What two equations gain over one, less a charge for complexity, for (P, 2, d + 1, d + 1) loss matrices."""
-    pairs = _moved(pairs, RidgeSteps.of(pairs.sum(1), ridge * 0.3).steps()[:, None])
+    # Both start from their joint fit, whose ridge must be weak where the noise is small beside the slopes' `distance`.
+    weak = (0.3 * noise[:, None] / distance).minimum(ridge) + 1e-9 * ridge
+    pairs = _moved(pairs, RidgeSteps.of(pairs.sum(1), weak).steps()[:, None])
     apart, together = RidgeSteps.of(pairs, ridge[:, None]), RidgeSteps.of(pairs.sum(1), ridge)
-    charge = 1.0 * (apart.complexity.sum(-1) - together.complexity) + 6.0
+    charge = 2 * (apart.complexity.sum(-1) - together.complexity) + _SEGMENT_PRICE
     return (apart.gain.sum(-1) - together.gain - noise * charge).nan_to_num(0, 0, 0)
 
 

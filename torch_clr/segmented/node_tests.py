@@ -1,6 +1,7 @@
 """The test at a node of a tree, as a mask over the ranks of one column, and the best one for given costs."""
 
 from dataclasses import dataclass
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -88,8 +89,12 @@ class RankedColumns:
         cost = cost.where((below >= least) & (total[:, None] - below >= least), torch.inf)
         takes_missing = cost[:, 1].amin(-1, keepdim=True) < cost[:, 0].amin(-1, keepdim=True)
         # The median of the threshold's posterior is exact at a sharp edge, and steadier than the minimum at a soft one.
-        posterior = (cost[:, 1].where(takes_missing, cost[:, 0]) / (-2 * dispersion[:, None])).softmax(-1).cumsum(-1)
-        low, middle, high = ((posterior < level).sum(-1) for level in (0.2, 0.5, 0.8))
+        posterior = (cost[:, 1].where(takes_missing, cost[:, 0]) / (-2 * dispersion[:, None])).softmax(-1)
+        running, peak = posterior.cumsum(-1), posterior.amax(-1, keepdim=True)
+        # The plausible cuts are the central ones, and all that tie with the best, as in a gap between the node's rows.
+        is_plausible = ((running >= 0.2) & (running - posterior <= 0.8)) | (posterior >= 0.99 * peak)
+        low, high = rank.where(is_plausible, self.ranks).amin(-1), rank.where(is_plausible, 0).amax(-1)
+        middle = (running < 0.5).sum(-1)
         thresholded = (rank < middle[:, None]) | ((rank == self.ranks - 1) & takes_missing)
 
         # A category to which it makes no difference goes with the larger child.
@@ -99,11 +104,18 @@ class RankedColumns:
         tests = NodeTests(column, holds, torch.stack([low, high], -1))
         return tests, (first >= least) & (total[:, 0] - first >= least)
 
+    def best_tests_on(
+        self, column: Tensor, members: Tensor, regret: Tensor, dispersion: Tensor, least: float
+    ) -> tuple[NodeTests, Tensor]:
+        """As `best_tests`, for (G, N) masks of the nodes' rows and (G, N) regrets."""
+        place = self.rank[column] + self.ranks * torch.arange(len(column), device=column.device)[:, None]
+        return self.best_tests(column, place, regret.where(members, 0), members, dispersion, least)
+
     def branches(self, tests: NodeTests) -> list[tuple[list[Split], list[Split]]]:
         """For each test and each of its children, literals on the user's cells, any one of which leads there."""
         values = pad(self.values[tests.column], (1, 1), value=torch.inf)
         count = values.isfinite().sum(-1, keepdim=True)
-        low, high = tests.cuts.clamp(min=1).minimum(count - 1).split(1, -1)
+        low, high = _shared(tests).clamp(min=1).minimum(count - 1).split(1, -1)
         is_date = self.columns.mask(self.columns.dates, values.device)[tests.column]
         thresholds = short_thresholds(values.gather(1, low)[:, 0], values.gather(1, high + 1)[:, 0], is_date)
         branches = []
@@ -119,3 +131,13 @@ class RankedColumns:
             literals[0 if holds[-1] else 1].append(Split(column, "missing"))
             branches.append((literals[0], literals[1]))
         return branches
+
+
+def _shared(tests: NodeTests) -> Tensor:
+    """The `cuts`, narrowed so that tests of one column get one threshold wherever their plausible cuts overlap."""
+    columns, cuts = tests.column.tolist(), tests.cuts.tolist()
+    for first, second in 2 * list(combinations(range(len(cuts)), 2)):
+        low, high = max(cuts[first][0], cuts[second][0]), min(cuts[first][1], cuts[second][1])
+        if columns[first] == columns[second] and low <= high:
+            cuts[first] = cuts[second] = [low, high]
+    return tests.cuts.new_tensor(cuts)

@@ -9,11 +9,11 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import diagonal
 from torch_clr.equations.subsets import Price, chosen_mask
 from torch_clr.losses import solve
-from torch_clr.segmented.shrunk_fits import Fits, Grouped, StepSums, centred, limited, stepped
+from torch_clr.segmented.shrunk_fits import LINK_PRECISION, Fits, Grouped, StepSums, centred, limited, stepped
 from torch_clr.segmented.standardising import Standardised
-from torch_clr.support.records import map_tensors
 
-_LARGE = 1500  # more rows than this don't lower the share of the noise that a slope must explain
+# A slope must save one dispersion for every so many rows of the table, within these bounds.
+_LARGE, _SLOPE_PRICES = 2000, (0.3, 1.2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +28,8 @@ class SegmentEquations:
         The most slopes in an equation.
     keeps_totals : bool
         Whether the intercepts make each segment's predicted total equal its observed one.
-    kept : (S, d - 1) bool or None
-        The slopes that have been chosen.
+    choice : (S, d - 1) bool and (S,) bool, or None
+        The slopes that are kept, and the equations that are fitted directly: see `_Forms`.
     """
 
     fits: Fits
@@ -38,48 +38,93 @@ class SegmentEquations:
     select: bool
     most: int | None
     keeps_totals: bool
-    kept: Tensor | None = None
+    choice: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def of(
         cls, rows: Standardised, segments: Grouped, select: bool, most: int | None, keeps_totals: bool
     ) -> "SegmentEquations":
         is_quadratic, count = rows.family.is_quadratic, segments.groups.count
-        parent = segments.constant() if count == 1 else None
-        if parent is None:
+        steps, parent = 3 if is_quadratic else 5, segments.constant()
+        if count > 1:
             everyone = Grouped.of(rows, rows.weight[None] > 0)
-            root = everyone.fitted(everyone.constant(), 3 if is_quadratic else 5)
-            parent = map_tensors(lambda values: values.expand(count, *values.shape[1:]), root)
-        fits = segments.fitted(parent, 3 if is_quadratic else 5)
+            parent = everyone.fitted(everyone.constant(), steps).repeated(count)
+        fits = segments.fitted(parent, steps)
         equations = cls(fits, parent, is_quadratic, select, most, keeps_totals)
         for _ in range(1 if is_quadratic else 3):
             equations = equations.stepped(segments.sums(equations.fits.weights))
         return equations
 
     def stepped(self, sums: StepSums) -> "SegmentEquations":
-        """After a Newton step, from `sums` at the present weights. It chooses the slopes unless they are `kept`."""
+        """After a Newton step, from `sums` at the present weights. It chooses the slopes unless there is a `choice`."""
         fits, before = stepped(sums, self.fits, self.parent, self.is_quadratic), self.fits.weights
         products, means = centred(sums.matrices / fits.unit[:, None, None])
-        slopes, kept = fits.weights[:, 1:], self.kept
+        slopes, choice = fits.weights[:, 1:], self.choice
         if self.select or self.most is not None:
-            # The short equation imitates the long one's predictions, and so inherits its shrinkage.
             gram = _without_rounding(products[:, :-1, :-1], sums.matrices[:, 1:-1, 1:-1] / fits.unit[:, None, None])
-            pull = gram @ slopes[..., None]
-            kept = self._chosen(gram, pull, fits, sums.rows) if kept is None else kept
-            slopes = solve(gram * (kept[:, :, None] & kept[:, None]), pull * kept[..., None])[..., 0]
+            ridge = fits.noise[:, None] * (0.0 if self.is_quadratic else LINK_PRECISION)
+            forms = _Forms(gram, gram @ slopes[..., None], gram @ before[:, 1:, None] + products[:, :-1, -1:], ridge)
+            if choice is None:
+                with torch.no_grad():
+                    choice = self._chosen(forms, fits, sums.rows)
+            slopes = forms.slopes(*choice)
         if self.keeps_totals:
             means = sums.balance[:, 1:] / sums.balance[:, :1].where(sums.balance[:, :1] != 0, 1)
         level = means[:, -1:]
         if not self.is_quadratic:
             level = limited(pad(level, (0, slopes.shape[-1])), sums)[:, :1]
         level = before[:, :1] + level - (means[:, :-1] * (slopes - before[:, 1:])).sum(-1, keepdim=True)
-        return replace(self, fits=replace(fits, weights=torch.cat([level, slopes], -1)), kept=kept)
+        return replace(self, fits=replace(fits, weights=torch.cat([level, slopes], -1)), choice=choice)
 
-    def _chosen(self, gram: Tensor, pull: Tensor, fits: Fits, rows: Tensor) -> Tensor:
-        explained = fits.weights[:, None, 1:] @ pull + (fits.noise * rows)[:, None, None]
-        matrices = torch.cat([torch.cat([explained, pull.mT], -1), torch.cat([pull, gram], -1)], -2).detach()
-        price = 1.0 * self.select * fits.noise * (rows / _LARGE).clamp(min=1)
-        return chosen_mask(matrices, Price(price.detach()), self.most or gram.shape[-1], revisions=4)
+    def _chosen(self, forms: "_Forms", fits: Fits, rows: Tensor) -> tuple[Tensor, Tensor]:
+        long, noise = fits.weights[:, 1:], fits.noise
+        # Selection reads the target's own sum of squares only as a scale, which must exceed what can be explained.
+        squares = (long[:, None] @ forms.imitated + (noise * rows)[:, None, None]) * 2
+
+        def subset(pull: Tensor, price: Tensor) -> Tensor:
+            matrices = torch.cat([torch.cat([squares, pull.mT], -1), torch.cat([pull, forms.gram], -1)], -2)
+            return chosen_mask(matrices, Price(price), self.most or long.shape[-1], revisions=4)
+
+        price = (rows.sum() / _LARGE).clamp(*_SLOPE_PRICES)
+        generous = subset(forms.imitated, self.select * price * noise)
+        if not self.select:
+            return generous, torch.zeros_like(rows, dtype=torch.bool)
+        strict = subset(forms.observed, (rows.log() + 1) * noise)
+        explained = -forms.cost(long)
+        lost = forms.cost(forms.slopes(strict, rows > 0)) + explained
+        # Akaike's criterion would allow 2 for each slope saved. Noisy rows tend to hide many weak slopes, and get 1.
+        allowed = 1 + (explained / (explained + noise * rows)).clamp(0, 1) ** 8
+        is_direct = (lost < allowed * noise * (fits.freedom - strict.sum(-1))) & (rows > 3 * strict.sum(-1))
+        return strict.where(is_direct[:, None], generous), is_direct
+
+
+@dataclass(frozen=True, eq=False)
+class _Forms:
+    """The two ways to fit S short equations, which share the (S, d - 1, d - 1) centred `gram` of the predictors.
+
+    One imitates the long equation's predictions, and so inherits its shrinkage. The other fits the rows directly.
+
+    Attributes
+    ----------
+    imitated, observed : (S, d - 1, 1)
+        The products of the predictors with the long equation's predictions, and with the working response.
+    ridge : (S, 1)
+        That of a direct fit.
+    """
+
+    gram: Tensor
+    imitated: Tensor
+    observed: Tensor
+    ridge: Tensor
+
+    def slopes(self, kept: Tensor, is_direct: Tensor) -> Tensor:
+        gram = self.gram + torch.diag_embed((self.ridge * is_direct[:, None]).expand(kept.shape))
+        pull = self.observed.where(is_direct[:, None, None], self.imitated)
+        return solve(gram * (kept[:, :, None] & kept[:, None]), pull * kept[..., None])[..., 0]
+
+    def cost(self, slopes: Tensor) -> Tensor:
+        """(S,): the sum of squared residuals, less that without slopes."""
+        return (slopes[:, None] @ (self.gram @ slopes[..., None] - 2 * self.observed))[:, 0, 0]
 
 
 def _without_rounding(products: Tensor, uncentred: Tensor) -> Tensor:

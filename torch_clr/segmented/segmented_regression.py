@@ -14,8 +14,7 @@ from torch_clr.data.rows import PatternSums
 from torch_clr.data.source import Layout, Source
 from torch_clr.equations import Equation, Generalised
 from torch_clr.families import Family, family_of
-from torch_clr.logic.columns import Columns
-from torch_clr.pipeline.column_search import MAX_COLUMNS
+from torch_clr.logic.columns import MAX_COLUMNS, Columns
 from torch_clr.segmented.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
 from torch_clr.segmented.final_fits import Problems, with_default_equations, with_equation
 from torch_clr.segmented.segmentation import Segmentation

@@ -13,11 +13,16 @@ from torch import Tensor
 from torch_clr.equations.intercept import diagonal
 from torch_clr.segmented.row_groups import RowGroups
 from torch_clr.segmented.standardising import TINY, Standardised
+from torch_clr.support.records import map_tensors
 
 NOISE_FLOOR = 1e-12  # a smaller variance of the standardised residuals is rounding
+# On a log or logit scale, slopes are seldom far from their parent's: this bounds the prior variance by its inverse.
+LINK_PRECISION = 10.0
 _ROOT_MEAN = 0.676  # the squared mean of the root of |r|, for a standard normal r
-_WILD = 10.0  # times the Huber threshold: a residual past this is taken for a mistake
-_POOLING = 2.0  # the weight of the common prior variance in each slope's own, where its estimate has at most 1
+_HUBER = 1.5  # standard deviations: a row with a larger residual weighs less
+MAX_RESIDUAL = 14.0  # times the Huber threshold: a residual past this is taken for a mistake
+_POOLING = 1.0  # the weight of the common prior variance in each slope's own, where its estimate has at most 1
+_SMALL_VARIANCE = 0.003  # of the noise: what the common variance tends to where the rows show no distance
 _PRIOR_UPDATES = 3  # in each Newton step
 _PARENT_ROWS = 20.0  # the weight of the parent's dispersion in that of a generalised linear fit
 _MAX_MOVE = 1.5  # of a Newton step on the link's scale, as a root mean square over the rows
@@ -36,6 +41,8 @@ class Fits:
         The variance of a working residual, and the weight times curvature of one effective row.
     relevance : (G, d - 1)
         About 1 on average, and larger for larger slopes. The prior variances of a child are proportional to it.
+    freedom : (G,)
+        The effective number of slopes that the rows determine.
     """
 
     weights: Tensor
@@ -43,11 +50,16 @@ class Fits:
     noise: Tensor
     unit: Tensor
     relevance: Tensor
+    freedom: Tensor
 
     @property
     def dispersion(self) -> Tensor:
         """(G,): how far the total cost falls, on average, for each useless weight that is fitted."""
         return self.noise * self.unit
+
+    def repeated(self, count: int) -> "Fits":
+        """Each fit `count` times in a row, as the parent of so many groups."""
+        return map_tensors(lambda values: values.repeat_interleave(count, 0), self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,9 +109,11 @@ class Grouped:
         return self.groups.products(self.rows.y, weights) + self.rows.offset
 
     def huber_threshold(self, weights: Tensor) -> Tensor:
-        """(G,): two standard deviations of the residuals, estimated from their roots, which outliers sway little."""
+        """(G,): from the mean of the residuals' roots, which outliers sway little."""
         roots = ((self.rows.z - self.linear(weights)).square() + NOISE_FLOOR) ** 0.25
-        return 2.0 / _ROOT_MEAN * self.mean(roots).square()
+        # The second estimate counts no residual for more than a few times the first.
+        roots = roots.minimum(2.5 * self.groups.spread(self.mean(roots))[:, None])
+        return _HUBER / _ROOT_MEAN * self.mean(roots).square()
 
     def working(self, weights: Tensor, threshold: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The working residuals, their weights in the loss matrix, and their weights in the balance of the totals."""
@@ -110,7 +124,7 @@ class Grouped:
             return response - linear, rows.weight * curvature, rows.weight * slope
         residual, threshold = rows.z - linear, self.huber_threshold(weights) if threshold is None else threshold
         size = residual.abs() / self.groups.spread(threshold)[:, None]
-        tame = rows.weight / (size / _WILD).clamp(min=1)
+        tame = rows.weight / (size / MAX_RESIDUAL).clamp(min=1)
         return residual, tame / size.clamp(min=1), tame
 
     def sums(self, weights: Tensor, threshold: Tensor | None = None) -> StepSums:
@@ -127,10 +141,12 @@ class Grouped:
         count = self.groups.sums(self.groups.real.to(mean.dtype))
         drawn = mean + (family.inverse(torch.zeros_like(mean)) - mean) / (count + 1)
         level = family.link(mean.where(family.link(mean.detach()).isfinite(), drawn))
-        if family.takes_exposure:
+        if family.is_quadratic:
+            level = self.rows.z[self.groups.real].median().expand_as(mean)
+        elif family.takes_exposure:
             level = level - family.link(self.mean(family.inverse(self.rows.offset)).clamp(min=TINY))
         ones = level.new_ones(len(level), self.rows.y.shape[-1] - 1)
-        return Fits(torch.cat([level[:, None], 0 * ones], -1), ones, 0 * level, 0 * level, ones)
+        return Fits(torch.cat([level[:, None], 0 * ones], -1), ones, 0 * level, 0 * level, ones, 0 * level)
 
     def fitted(self, parent: Fits, steps: int, start: Tensor | None = None) -> Fits:
         """Newton steps, or rounds of Huber's reweighting, from the weights `start` or else from the parent's."""
@@ -158,11 +174,11 @@ def stepped(sums: StepSums, fits: Fits, parent: Fits, is_quadratic: bool, is_fir
     noise, variances = fits.noise, fits.variances
     if is_first:
         noise = squares.clamp(min=0) / rows + NOISE_FLOOR
-        variances = 0.1 * noise[:, None] * parent.relevance
+        variances = 0.1 * noise[:, None] * parent.relevance + gap.square()
     # A group that separates the classes has next to no residuals, which must not lift the shrinkage.
     lent = 0.0 if is_quadratic else _PARENT_ROWS * (parent.unit > 0)
     for _ in range(_PRIOR_UPDATES):
-        ridge = 1.0 * noise[:, None] / variances + 1e-9 * rows[:, None]
+        ridge = noise[:, None] * (1 / variances + (0 if is_quadratic else LINK_PRECISION)) + 1e-9 * rows[:, None]
         inverse = torch.linalg.inv_ex(gram + torch.diag_embed(ridge))[0]
         distance = _times(inverse, pull)
         determined, step = (1 - ridge * diagonal(inverse)).clamp(min=0), distance - gap
@@ -170,16 +186,15 @@ def stepped(sums: StepSums, fits: Fits, parent: Fits, is_quadratic: bool, is_fir
         free = (rows - 1 - determined.sum(-1)).clamp(min=1)
         noise = (left + lent * parent.dispersion / unit) / (free + lent) + NOISE_FLOOR
         # The common variance is a weighted mean of the squared distances, in which the few large ones count least.
-        share, nu = parent.relevance / variances, _POOLING
+        share = parent.relevance / variances
         share = share / share.mean(-1, keepdim=True)
-        common = (share * distance.square() / parent.relevance).sum(-1) + 0.01 * noise
+        common = (share * distance.square() / parent.relevance).sum(-1) + _SMALL_VARIANCE * noise
         common = common / ((share * determined).sum(-1) + 1)
-        variances = (distance.square() + nu * common[:, None] * parent.relevance) / (determined + nu)
+        variances = (distance.square() + _POOLING * common[:, None] * parent.relevance) / (determined + _POOLING)
     move = torch.cat([(means[:, -1] - (means[:, :-1] * step).sum(-1))[:, None], step], -1)
     weights = fits.weights + (move if is_quadratic else limited(move, sums))
     size = (weights[:, 1:].square() + noise[:, None] * diagonal(inverse)).sqrt()
-    base = 0.5
-    return Fits(weights, variances, noise, unit, base + (1 - base) * size / size.mean(-1, keepdim=True))
+    return Fits(weights, variances, noise, unit, (1 + size / size.mean(-1, keepdim=True)) / 2, determined.sum(-1))
 
 
 def limited(move: Tensor, sums: StepSums) -> Tensor:

@@ -81,11 +81,8 @@ def best_splits(leaves: Grouped, fits: Fits, cells: RankedColumns, least: float)
     ridge = (RIDGE_ROWS / fits.relevance).float() + 1e-5 * diagonal(total)[:, 1:-1]
     unsplit = RidgeSteps.of(total, ridge)
 
-    scores = _scores(groups, values, curvature, total, unsplit)
-    chunks = zip(cells.bin.split(_SCANNED_TOGETHER), cells.ordered.split(_SCANNED_TOGETHER), strict=True)
-    scans = [_scanned(groups, scores, *chunk, least) for chunk in chunks]
-    rating, choices, first_bins = (torch.cat(each).transpose(0, 1) for each in zip(*scans, strict=True))
-    charge = 1.0 * noise[:, None] * choices
+    rating, choices, first_bins = scanned(groups, _scores(groups, values, curvature, total, unsplit), cells, least)
+    charge = noise[:, None] * choices
     rating, column = (rating - charge).topk(min(_FINALISTS, len(cells.bin)))
 
     def children(first: Tensor) -> Tensor:
@@ -120,11 +117,17 @@ def _scores(groups: RowGroups, values: Tensor, curvature: Tensor, total: Tensor,
     return torch.cat([weighted * residual[..., None], weighted * whitened, groups.real[..., None]], -1).flatten(0, 1)
 
 
-def _scanned(groups: RowGroups, scores: Tensor, bins: Tensor, ordered: Tensor, least: float) -> tuple[Tensor, ...]:
-    """The best cut of each of C columns in each leaf, as if the whitened predictors were uncorrelated in both children.
+def scanned(groups: RowGroups, scores: Tensor, cells: RankedColumns, least: float) -> tuple[Tensor, ...]:
+    """The best cut of each of C columns in each leaf, as if the `scores` were uncorrelated in both children.
 
-    Returns its (C, G) rating, the (C, G) logarithm of the number of cuts, and the (C, G, bins) mask of the first child.
+    Returns its (G, C) rating, the (G, C) logarithm of the number of cuts, and the (G, C, bins) mask of the first child.
     """
+    chunks = zip(cells.bin.split(_SCANNED_TOGETHER), cells.ordered.split(_SCANNED_TOGETHER), strict=True)
+    scans = [_scan(groups, scores, *chunk, least) for chunk in chunks]
+    return tuple(torch.cat(each).transpose(0, 1) for each in zip(*scans, strict=True))
+
+
+def _scan(groups: RowGroups, scores: Tensor, bins: Tensor, ordered: Tensor, least: float) -> tuple[Tensor, ...]:
     dim, width = scores.shape[-1] // 2, BINS + 1
     keys = bins.index_select(1, groups.rows.flatten()) + width * groups.owner.repeat_interleave(groups.rows.shape[1])
     histogram = bag_sums(*bags(keys[None], groups.count * width), scores[None]).view(len(bins), groups.count, width, -1)

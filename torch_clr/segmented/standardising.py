@@ -1,14 +1,15 @@
 """One problem's rows, in units that make a prior on the slopes meaningful."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torch_clr.equations.intercept import flat, intercept_among
+from torch_clr.equations.intercept import intercept_among
 from torch_clr.equations.ranges import Ranges
 from torch_clr.families import Family, Normal
 
+_WILD_RANGES = 8.0  # a wild cell lies this many widths of its column's bulk beyond that bulk
 TINY = 1e-300  # stands in for the sum over an empty group, as a divisor
 
 
@@ -30,13 +31,6 @@ class Standardised:
     weight: Tensor
     offset: Tensor
     family: Family
-
-    def costs(self, weights: Tensor) -> Tensor:
-        """Each row's weighted deviance under each of S equations: (S, d) to (S, N)."""
-        return self.weight * self.family.deviance(weights @ self.y.mT + self.offset, self.z)
-
-    def keeping(self, predictors: Tensor) -> "Standardised":
-        return replace(self, y=self.y[:, predictors])
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +57,10 @@ class Scaling:
         """From rows with a positive weight. `z` is on the link's scale if the family is quadratic."""
         share, cells = weight / weight.sum(), y.detach()
         low, high = (end[:, 0] for end in Ranges.of(cells.mT, share).ends(cells.mT, share.detach()))
+        # A sparse tail often holds real extremes, which say much about a slope. Only a far larger gap makes one wild.
+        reach = _WILD_RANGES * (high - low)
+        tame = cells.where((cells >= low - reach) & (cells <= high + reach), low)
+        low, high = tame.amin(0), tame.amax(0)
         # Of several constant columns the last is taken, which is where a column of ones is usually appended.
         is_intercept = intercept_among(low.flip(0), high.flip(0)).flip(0)
         has_intercept = is_intercept.any()
@@ -72,7 +70,7 @@ class Scaling:
         mean = share @ y
         ones = is_intercept / mean.where(is_intercept, 1)
         variance = share @ (y - mean * has_intercept).square()
-        is_used = (variance > 0) & ~is_intercept & ~(flat(low, high) & (high - low <= 1e-12 * high.abs()))
+        is_used = (variance > 0) & ~is_intercept & ~(high - low <= 1e-12 * high.abs())
         # An indicator has a natural unit. Its standard deviation would leave a rare category almost unshrunk.
         is_indicator = (((cells - low).minimum(high - cells) <= 1e-4 * (high - low)) & (high > low)).all(0)
         sides = [(y * side).sum(0) / side.sum(0).clamp(min=1) for side in (cells > mean, cells <= mean)]
@@ -81,7 +79,7 @@ class Scaling:
         transform = torch.cat([ones[:, None], (centring / unit)[:, is_used]], -1)
         z_unit = torch.ones_like(share[0])
         if family.is_quadratic:
-            spread = share @ (z - share @ z * has_intercept).abs()
+            spread = (share @ (z - z.median() * has_intercept).abs().sqrt()).square().detach()
             z_unit, family = spread.where(spread > 0, 1), Normal()
         return cls(transform, low, high, z_unit, weight.mean(), family)
 
