@@ -134,10 +134,11 @@ class RankedColumns:
 
 
 def _shared(tests: NodeTests) -> Tensor:
-    """The `cuts`, narrowed so that tests of one column get one threshold wherever their plausible cuts overlap."""
+    """The `cuts`, narrowed so that tests of one column get one threshold where their cuts overlap or nearly do."""
     columns, cuts = tests.column.tolist(), tests.cuts.tolist()
     for first, second in 2 * list(combinations(range(len(cuts)), 2)):
         low, high = max(cuts[first][0], cuts[second][0]), min(cuts[first][1], cuts[second][1])
-        if columns[first] == columns[second] and low <= high:
-            cuts[first] = cuts[second] = [low, high]
+        slack = min(cuts[first][1] - cuts[first][0], cuts[second][1] - cuts[second][0]) / 2 + 1
+        if columns[first] == columns[second] and low <= high + slack:
+            cuts[first] = cuts[second] = sorted((low, high))
     return tests.cuts.new_tensor(cuts)
