@@ -1,6 +1,5 @@
 """The parts of the report that come from the model and its figures alone."""
 
-import re
 from functools import partial
 from xml.etree.ElementTree import Element
 
@@ -19,7 +18,6 @@ from torch_clr.tabular.present.wording import error_text, quantity_text, sentenc
 
 _LISTED = 6
 _MOST_SLOPES = 12
-_NOT_IN_TILES = re.compile("of the global fit|of a constant|on all rows")
 
 
 def verdict(model: Model, figures: Figures | None) -> list[Element]:
@@ -35,12 +33,8 @@ def verdict(model: Model, figures: Figures | None) -> list[Element]:
         style = "certified" if model.certificate.certified else "uncertified"
         return [tag(f"p.verdict {style}", model.certificate.statement), tag("p.verdict", statement)]
     # For a model of every row, one equation is as good an answer as several.
-    return [
-        tag(
-            "p.verdict" if model.covers_all and figures.verdict == "nothing" else f"p.verdict {figures.verdict}",
-            statement,
-        )
-    ]
+    style = "neutral" if model.covers_all and figures.verdict == "nothing" else figures.verdict
+    return [tag(f"p.verdict {style}", statement)]
 
 
 def headline(model: Model, figures: Figures | None) -> list[Element]:
@@ -50,31 +44,26 @@ def headline(model: Model, figures: Figures | None) -> list[Element]:
         return [tag("dl.tiles", *tiles), tag("p.muted basis", f"On the training rows. {definition}")]
 
     def tile(label: str, error: Estimate, auc: float | None = None) -> Element:
-        area = auc and f"AUC {figure_tables.auc_text(auc)}"
-        return _tile(
-            label,
-            error_text(model, error.value),
-            wording.error_range(model, error),
-            area,
-            is_own=error is figures.error,
-        )
+        details = wording.error_range(model, error), None if auc is None else f"AUC {figure_tables.auc_text(auc)}"
+        return _tile(label, error_text(model, error.value), *details, is_own=error is figures.error)
 
-    lines = figure_tables.checks_of(model, figures)
-    if model.covers_all:
-        rivals = figure_tables.rivals_of(model, figures)
-        tiles = [tile(f"{noun}, {name}", error, auc) for name, error, auc in rivals]
-    else:
-        share, rest = figures.coverage, figures.rest
-        errors = {f"{noun}, covered rows": figures.error, "Best single equation there": figures.plain_error}
-        errors[f"{noun}, uncovered rows"] = rest.error if rest else None
-        tiles = [_tile("Coverage", f"{share.value:.1%}", f"{share.low:.1%} to {share.high:.1%}")]
-        tiles += [tile(label, error) for label, error in errors.items() if error]
-        others = [line for line in figure_tables.rule_errors(model, figures) if _NOT_IN_TILES.search(line[0])]
-        lines = [(label.replace("those", "the covered"), text) for label, text in others] + lines
     basis = [f"On {wording.basis_text(model, figures)}, with 95% intervals.", definition]
     basis += [*remarks.rival_definitions(model, figures), *remarks.caveats(model, figures)]
-    more = " ".join(f"{sentence_case(label)}: {text}." for label, text in lines)
-    return [tag("dl.tiles", *tiles), *(tag("p.muted basis", text) for text in (" ".join(basis), more) if text)]
+    basis += [f"{sentence_case(label)}: {text}." for label, text in figure_tables.checks_of(model, figures)]
+    remark = tag("p.muted basis", " ".join(basis))
+    if model.covers_all:
+        tiles = [tile(f"{noun}, {name}", error, auc) for name, error, auc in figure_tables.rivals_of(model, figures)]
+        return [tag("dl.tiles", *tiles), remark]
+    share = figures.coverage
+    tiles = [
+        _tile("Coverage", f"{share.value:.1%}", f"{share.low:.1%} to {share.high:.1%}"),
+        tile(f"{noun}, covered rows", figures.error),
+        tile("Best single equation there", figures.plain_error or figures.global_error),
+    ]
+    tiles += [tile(f"{noun}, uncovered rows", figures.rest.error)] if figures.rest else []
+    tiles += [_tile("AUC, all rows", figure_tables.auc_text(figures.auc))] * (figures.auc is not None)
+    listing = table(["Figure", "Value (95% interval)"], figure_tables.rule_errors(model, figures))
+    return [tag("dl.tiles", *tiles), remark, tag("details", tag("summary", "All the figures"), listing)]
 
 
 def overview(model: Model, figures: Figures | None) -> Element | None:

@@ -123,9 +123,8 @@ def rule_errors(model: Model, figures: Figures) -> list[tuple[str, str]]:
     lines = [("coverage", share_with_range(figures.coverage))]
     lines += [(f"{noun} {label}", wording.error_with_range(model, each)) for label, each in errors.items() if each]
     if figures.auc is not None:
-        lines.append(
-            ("AUC on all rows", f"{auc_text(figures.auc)}, and the global fit's {auc_text(figures.global_auc)}")
-        )
+        own, overall = auc_text(figures.auc), auc_text(figures.global_auc)
+        lines.append(("AUC on all rows", f"{own}, and the global fit's {overall}"))
     return lines
 
 
