@@ -94,9 +94,7 @@ def estimator(task: Task, **options: Any) -> Answer:
         began = time.process_time()
         fitted = clr.ConditionalRegressor(task.mu, random_state=task.seed, **options).fit(frame, target)
         seconds, literals = time.process_time() - began, sum(len(term.literals) for term in fitted.condition_.terms)
-        return Answer(
-            fitted.covers(task.frame), fitted.predict(task.frame), literals, np.count_nonzero(fitted.coef_), seconds
-        )
+        return Answer(fitted.covers(task.frame), fitted.predict(task.frame), literals, sum(fitted.coef_ != 0), seconds)
 
 
 def held_out_errors(task: Task, answer: Answer) -> tuple[float, float]:

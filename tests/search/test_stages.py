@@ -121,7 +121,7 @@ def test_local_search_ends_where_no_other_literal_is_better(seed, total):
             assert value([*(set(found) - {term}), (*(set(term) - {old}), *literal)]) > reported.item() - 2e-4
 
 
-def test_a_condition_keeps_its_rows_as_a_draft_and_back():
+def test_a_condition_keeps_its_rows_on_ranks_and_back():
     x, y, z, weight = random_tensors(0, missing=0.1)
     split, ranked = clr.Split, problems_of(x, y, z, weight).ranked
     terms = [

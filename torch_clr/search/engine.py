@@ -106,10 +106,8 @@ class Engine:
 
     def is_wide(self, rows: int, dim: int) -> bool:
         """Whether some columns or predictors must be left out of the search, or of its pairs."""
-        return (
-            self._screens_columns(rows, dim)
-            or len(self.equation.plain_predictors(dim)) > self.policy.max_start_predictors
-        )
+        plain = self.equation.plain_predictors(dim)
+        return self._screens_columns(rows, dim) or len(plain) > self.policy.max_start_predictors
 
     def __call__(self, request: Request, advance: Callable[[], object]) -> Found:
         """Search every problem of the request. `advance` is called `STAGES` times, to report progress."""
@@ -127,9 +125,8 @@ class Engine:
             pairs = coarse_pairs(ranked, summed, self._least_share(problems.mu) * weight.sum(-1), self.k, most)
             best_pair = pairs.codes(self._best_pair(problems, pairs))
             initial.insert(0, ConditionBatch.of_terms(*best_pair, ranked, self.k, self.max_terms))
-            starts = find_starts(
-                problems, design, pairs, objective.rate(pairs), policy, self.own_starts, self.list_regression
-            )
+            ratings = objective.rate(pairs)
+            starts = find_starts(problems, design, pairs, ratings, policy, self.own_starts, self.list_regression)
             if starts.terms.shape[1]:
                 offered = [ConditionBatch.of_terms(*pairs.codes(starts.terms), ranked, self.k, 1)]
         advance()
@@ -187,7 +184,7 @@ class Engine:
     def _covers(
         self, problems: Regressions, design: Design, initial: ConditionBatch, starts: Starts
     ) -> tuple[Fitted, Fitted]:
-        """Cover for the errors of every starting equation, and refit. Returns the initial conditions, and the covers.
+        """Cover for the errors of every starting equation, and refit. Return the initial conditions, and the covers.
 
         An initial condition starts from itself and its own least squares, and any other start from no condition.
         """

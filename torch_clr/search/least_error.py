@@ -50,7 +50,8 @@ class LeastError(Objective):
             cover = smoothed_cover(problems, design, fitted, starts, self.equation.degree, self.policy.smooth_charge)
         regime = self._regime(replace(problems, mu=problems.mu - slack), optima) if self.policy.regimes else None
         if regime is None:
-            return cover
+            # The list has as many places as in a batch in which another problem has a regime.
+            return ConditionBatch.joined(cover, cover)
         conditions, is_regime = ConditionBatch.joined(cover, regime.conditions), regime.valid
         covered = conditions.rows(problems.ranked)
         typical = problems.typical(problems.held_out_errors(covered), covered).log()

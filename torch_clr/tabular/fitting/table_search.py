@@ -35,15 +35,20 @@ class TableSearch(nn.Module):
     starts : sequence of "list", "term_fits", "trimmed_fits"
         Where covers start, besides the best pair of literals: Algorithm 4's list, and the terms' own fits.
     refits : int
-        How often a cover is repeated with the fit on its own rows.
+        How often the cover of a whole regime is repeated with the fit on its own rows.
     smoothing : bool
         Cover for a forest's estimate of each row's error.
     robust : bool
         Use a shrunken Huber fit in place of least squares.
     selection : bool
-        Prefer a whole regime that ends at a cliff. Otherwise the favourite always wins.
+        Let a condition widen past `mu` to all the rows on which its equation holds, if the error jumps beyond them.
     seed : int
     progress : bool
+
+    Raises
+    ------
+    ValueError
+        If a setting is out of its range.
 
     Examples
     --------
@@ -80,7 +85,7 @@ class TableSearch(nn.Module):
         self._module(Columns(1))
 
     def forward(self, cells: Any, y: Any, z: Any, sample_weight: Any = None, categorical: Any = ()) -> list[Segment]:
-        """Up to ten segments, best first. Each has `terms`, `coef`, `intercept` and `covers(cells)`.
+        """Search the rows for segments.
 
         Parameters
         ----------
@@ -90,6 +95,16 @@ class TableSearch(nn.Module):
             The predictors, without a column of ones; the target; and positive weights.
         categorical : indices, or a (C,) mask
             The columns of `cells` that hold codes of categories.
+
+        Returns
+        -------
+        list of Segment
+            Up to ten, best first. Each has `terms`, `coef`, `intercept` and `covers(cells)`.
+
+        Raises
+        ------
+        ValueError
+            If the shapes don't match, there are fewer than 8 rows, or a value is not finite or a weight not positive.
         """
         cells, y, z, weight = _checked(cells, y, z, sample_weight)
         if not cells.shape[1]:
