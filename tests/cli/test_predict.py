@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import torch_clr as clr
+from torch_clr.cli.outputs import write_table
 
 ADDED = ["prediction", "prediction_low", "prediction_high", "covered"]
 
@@ -59,6 +60,24 @@ def test_text_does_not_become_a_formula(predict):
     assert [row[3] for row in rows] == ["'=name", *("'" + text for text in formulas), *harmless]
     assert rows[1][0] == "-9"
     assert float(rows[1][4]) < 0
+
+
+@pytest.mark.parametrize(("sep", "decimal"), [(",", "."), (";", ","), (",", ",")])
+def test_a_table_is_written_as_pandas_would_write_it(tmp_path, sep, decimal):
+    random = np.random.default_rng(0)
+    numbers = np.append(
+        random.normal(size=294) * 10.0 ** random.integers(-9, 19, 294), [0, -0.0, 7, 1e-4, np.inf, np.nan]
+    )
+    frame = pd.DataFrame({"a, b": numbers, "single": numbers.astype(np.float32), "flag": numbers > 0})
+    frame = frame.assign(count=pd.array([1, None, -3] * 100), text=["x", None] * 148 + ["a,b", "a;b", '"', "\n"])
+    write_table(
+        iter([frame[:0], frame[:99], frame[:0], frame[99:200], frame[200:]]),
+        str(tmp_path / "out.csv"),
+        sep=sep,
+        decimal=decimal,
+    )
+    expected = frame.to_csv(sep=sep, decimal=decimal, index=False, lineterminator="\n")
+    assert (tmp_path / "out.csv").read_bytes() == expected.encode()
 
 
 def test_a_carriage_return_in_a_cell_starts_no_row(predict):

@@ -1,19 +1,24 @@
 """Where results go: paths that are checked before any work, and tables that are written chunk by chunk."""
 
 import csv
+import io
 import json
 import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pyarrow.csv import WriteOptions, write_csv
 
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading.formats import as_text
@@ -92,19 +97,44 @@ def write_table(
 
 def _write_csv(chunks: Iterable[pd.DataFrame], file: IO[str], sep: str, decimal: str) -> None:
     for number, chunk in enumerate(chunks):
-        safe = pd.concat([_for_spreadsheets(cells) for _, cells in chunk.items()], axis=1)
-        header = _for_spreadsheets(chunk.columns.to_series()).tolist()
-        write = partial(safe.to_csv, sep=sep, decimal=decimal, index=False, lineterminator="\n")
-        text = write(header=number == 0 and header)
-        # The writer leaves a carriage return bare, and readers would take it for the end of a row.
-        file.write(write(header=number == 0 and header, quoting=csv.QUOTE_ALL) if "\r" in text else text)
+        tables = [_as_texts(pd.DataFrame([chunk.columns]), decimal)] if number == 0 else []
+        # Arrow's writer garbles a table that begins with an empty piece.
+        file.write(_lines(pa.concat_tables([*tables, _as_texts(chunk, decimal)]).combine_chunks(), sep))
 
 
-def _for_spreadsheets(cells: pd.Series) -> pd.Series:
+def _as_texts(frame: pd.DataFrame, decimal: str) -> pa.Table:
+    columns = [_cell_texts(cells, decimal).cast(pa.large_string()) for _, cells in frame.items()]
+    return pa.table(columns, names=[str(place) for place in range(len(columns))])
+
+
+def _lines(table: pa.Table, sep: str) -> str:
+    """Arrow's writer is the quickest, but it can only quote all text or none. It refuses a cell that needs quotes."""
+    with suppress(ValueError), io.BytesIO() as buffer:
+        write_csv(table, buffer, WriteOptions(include_header=False, delimiter=sep, quoting_style="none"))
+        return buffer.getvalue().decode()
+    write = partial(table.to_pandas().to_csv, sep=sep, header=False, index=False, lineterminator="\n")
+    # pandas leaves a carriage return bare, and readers would take it for the end of a row.
+    return write(quoting=csv.QUOTE_ALL) if "\r" in (text := write()) else text
+
+
+def _cell_texts(cells: pd.Series, decimal: str) -> pa.Array:
+    """A column as the text that `DataFrame.to_csv` would write, made several times as fast."""
+    if cells.dtype.kind == "b":
+        return pc.if_else(pa.array(cells), "True", "False")
+    if cells.dtype.kind in "iu":
+        return pa.array(cells).cast(pa.string())
+    if cells.dtype.kind != "f":
+        return pa.array(_for_spreadsheets(as_text(cells)))
+    values = cells.to_numpy(np.float32 if cells.dtype == np.float32 else np.float64, na_value=np.nan)
+    # Arrow finds the same digits as NumPy, but writes whole, tiny and huge numbers in another form.
+    differs = (np.abs(values) <= 1e-4) | (np.abs(values) >= 1e6) | (values == values.round())
+    text = pa.array(values, mask=np.isnan(values)).cast(pa.string())
+    text = pc.replace_with_mask(text, differs, pa.array(values[differs].astype(str), pa.string()))
+    return text if decimal == "." else pc.replace_substring(text, ".", decimal)
+
+
+def _for_spreadsheets(text: pd.Series) -> pd.Series:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    if pd.api.types.is_numeric_dtype(cells):
-        return cells
-    text = as_text(cells)
     suspect = text.str.match(_FORMULA, na=False)
     if not suspect.any():
         return text
