@@ -65,10 +65,14 @@ def test_the_module_reads_every_kind_of_column(awkward_fit):
     estimator, frame = awkward_fit
     module = estimator.to_module()
     with pytest.warns(FitWarning, match="unseen"):
-        np.testing.assert_allclose(module(*module.coding.tensors(frame))[0].detach(), estimator.predict(frame))
+        (x, y), expected = module.coding.tensors(frame), estimator.predict(frame)
+    np.testing.assert_allclose(module(x, y)[0].detach(), expected)
+    # To the last bit, as in earlier releases, it gives what the module of the first rule does.
+    own, holds = module.rules[0](x, y)
+    assert torch.equal(module(x, y)[0][holds], own[holds])
 
 
-def test_the_log_scale_is_suggested_and_refuses_zero(prices, quick_search):
+def test_the_log_scale_is_suggested_and_refuses_zero(prices):
     frame, price = prices
     with pytest.warns(FitWarning, match='scale="log"'):
         ConditionalRegressor().fit(frame, price)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torch_clr.families import Family
 from torch_clr.model.gated_linear import GatedLinear
-from torch_clr.model.prediction import first_rule, own_values
+from torch_clr.model.prediction import equation_values, first_rule
 from torch_clr.model.rule_model import RuleModel
 from torch_clr.tabular.coding.coding import Coding
 from torch_clr.tabular.model.stored import scale_of, upgraded
@@ -43,8 +43,12 @@ class ServedRules(nn.Module):
         """Return what the estimator's `predict` and `covers` give, each (..., N), for (..., N, C) and (..., N, d)."""
         rules: Any = self.rules
         rule = first_rule(torch.stack([each.covers(x) for each in rules], -1).unsqueeze(-1))[..., 0]
-        weights = torch.stack([*(each.weights for each in rules), self.global_weights])
-        prediction, covered = self.family.inverse(own_values(y, weights, self.limits, rule)), rule < len(rules)
+        weights = [*(each.weights for each in rules), self.global_weights]
+        limits = [None] * len(weights) if self.limits is None else self.limits.unbind()
+        # A matrix product for each rule, unlike the sum in `RuleModel`, gives stored modules their last bit.
+        values = torch.stack([equation_values(y, *each) for each in zip(weights, limits, strict=True)], -1)
+        prediction = self.family.inverse(values.take_along_dim(rule[..., None], -1)[..., 0])
+        covered = rule < len(rules)
         return (prediction if self.global_outside else prediction.where(covered, torch.nan)), covered
 
     def extra_repr(self) -> str:
