@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import torch_clr as clr
 
@@ -32,7 +33,7 @@ def test_counts_with_an_exposure_give_what_python_does(cli, policies, tmp_path):
     np.testing.assert_allclose(predicted["prediction"], estimator.predict(frame, exposure=years))
     np.testing.assert_array_equal(predicted["segment"], estimator.segment_of(frame) + 1)
     assert json.loads(cli("evaluate", model, table, "--json").out)["intervals_held"]["value"] > 0.85
-    assert "log(claims)" in cli("explain", model, table, "--row", 1).out
+    assert "log(claims / years)" in cli("explain", model, table, "--row", 1).out
     policies.drop(columns="years").to_csv(table, index=False)
     assert "'years' is not in the table" in cli("predict", model, table).err
 
@@ -48,6 +49,39 @@ def test_two_labels_need_no_flag(cli, policies, tmp_path, command):
     assert ((predicted["prediction"] > 0.5) == (predicted["label"] == "Yes")).all()
     assert (predicted["label"] == policies["left"]).mean() > 0.7
     assert json.loads(cli("evaluate", model, table, "--json").out)["auc"] > 0.8
+
+
+def test_the_binary_family_takes_two_codes_as_labels_and_0_and_1_as_they_are(cli, policies, tmp_path):
+    predictions = []
+    for first in (0, 1):
+        policies[["age"]].assign(left=first + (policies["left"] == "Yes")).to_csv(tmp_path / "t.csv", index=False)
+        flags = [
+            "--target",
+            "left",
+            "--family",
+            "binary",
+            "--where",
+            "age > 0",
+            "--quick",
+            "--out",
+            tmp_path / "m.json",
+        ]
+        assert ("The event is left == '2'" in cli("fit", tmp_path / "t.csv", *flags).out) == (first == 1)
+        predictions.append(cli("predict", tmp_path / "m.json", tmp_path / "t.csv").frame()["prediction"])
+    np.testing.assert_allclose(*predictions)
+
+
+@pytest.mark.parametrize(
+    ("labels", "cells"),
+    [((False, True), ("FALSE", "TRUE")), ((0, 1), ("0.0", "1.0")), ((" No", " Yes"), ("No", "Yes"))],
+)
+def test_the_labels_of_a_fit_in_python_are_recognised_in_a_file(cli, policies, tmp_path, labels, cells):
+    frame, codes = policies[["age"]], (policies["left"] == "Yes").to_numpy(int)
+    estimator = clr.ConditionalClassifier(condition="age > 0").fit(frame, np.array(labels)[codes])
+    estimator.save(tmp_path / "m.json")
+    frame.assign(y=np.array(cells)[codes]).to_csv(tmp_path / "t.csv", index=False)
+    measured = json.loads(cli("evaluate", tmp_path / "m.json", tmp_path / "t.csv", "--json").out)
+    assert measured["auc"] == pytest.approx(roc_auc_score(codes, estimator.decision_function(frame)))
 
 
 def test_a_third_label_is_named_and_a_count_gets_a_hint(cli, policies, tmp_path):

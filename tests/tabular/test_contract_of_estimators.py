@@ -6,9 +6,11 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 import statsmodels.api as sm
 import torch
-from sklearn.metrics import log_loss, mean_poisson_deviance, roc_auc_score
+from sklearn.metrics import log_loss, mean_poisson_deviance, r2_score, roc_auc_score
+from sklearn.model_selection import cross_val_score
 from sklearn.utils.estimator_checks import check_estimator
 
 import torch_clr as clr
@@ -162,6 +164,16 @@ def test_scikit_learn_conventions(estimator):
     assert sum(result["status"] == "passed" for result in check_estimator(estimator)) > 40
 
 
+def test_model_selection_routes_the_exposure_to_the_fit_and_to_the_score():
+    frame, counts, exposure = table("poisson", rows=200)
+    estimator, years = clr.ConditionalRegressor(condition="a > 0", family="poisson"), exposure["exposure"]
+    with sklearn.config_context(enable_metadata_routing=True):
+        estimator.set_fit_request(exposure=True).set_score_request(exposure=True)
+        score = cross_val_score(estimator, frame, counts, cv=2, params=exposure)[0]
+    estimator.fit(frame[100:], counts[100:], exposure=years[100:])
+    assert score == pytest.approx(r2_score(counts[:100], estimator.predict(frame[:100], exposure=years[:100])))
+
+
 class SquareRoot(clr.families.Family):
     name, link_text, requirement = "square root", "sqrt({})", "zero or more"
 
@@ -243,6 +255,8 @@ def test_bad_input_names_its_row_or_its_argument():
         (lambda: poisson.fit(frame, counts, exposure=years).predict(frame), "fitted with an exposure"),
         (lambda: clr.SegmentedRegressor().fit(frame, counts, exposure=years), "family such as poisson"),
         (lambda: clr.SegmentedClassifier().fit(frame, np.where(row, "r", frame.town)), "row 17 holds 'r', a third"),
+        (lambda: clr.SegmentedClassifier().fit(frame, ["r", *frame.town[1:]]), "row 0 holds 'r', a third"),
+        (lambda: clr.SegmentedRegressor().fit(frame, frame.town), "use SegmentedClassifier"),
         (lambda: clr.SegmentedClassifier().fit(frame, ["p"] * 60), "one class"),
         (lambda: clr.ConditionalRegressor(family="poisson", scale="log").fit(frame, counts), "conflicts"),
         (lambda: clr.ConditionalRegressor(family="multinomial").fit(frame, counts), "RuleModel"),

@@ -50,6 +50,12 @@ def run(arguments: Namespace) -> None:
         print(evaluation.summary())
 
 
+def _kind_of_target(model: Model) -> TextKind:
+    """A classifier that was fitted in Python may have Booleans or numbers for labels."""
+    types = set(map(type, model.classes or ()))
+    return "text" if str in types else "boolean" if types == {bool} else "number"
+
+
 def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace) -> pd.DataFrame:
     """The rows that have a target, or a sample of them."""
     extra: dict[str, TextKind] = {}
@@ -58,7 +64,7 @@ def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace
         ("--time", arguments.time, None),
         ("--weight", arguments.weight, "number"),
         ("--exposure", arguments.exposure, "number"),
-        ("the target", target, "text" if model.classes else "number"),
+        ("the target", target, _kind_of_target(model)),
     ]
     for role, name, kind in roles:
         if name is not None:

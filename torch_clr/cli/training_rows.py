@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Collection, Iterator
+from itertools import product
 
 import pandas as pd
 
@@ -72,28 +73,25 @@ class TrainingRows:
         """Those of the first chunk, if the target holds labels and not numbers."""
         if self.target in self.chosen["number"] or arguments.family not in (None, "binary"):
             return []
-        is_told = self.target in self.chosen["text"]
-        if not is_told and self.table.infer_kinds([self.target])[self.target] not in ("text", "boolean"):
+        is_text = self.target in self.chosen["text"]
+        kind = "text" if is_text else self.table.infer_kinds([self.target])[self.target]
+        if kind not in ("text", "boolean") and not arguments.family:
             return []
         cells, values = next(iter(self.table.chunks({self.target: "text"})))
         found = pd.Series(values[self.target].dropna().unique(), dtype=object)
+        words = found[~found.str.lower().isin(MARKERS)]
+        numbers = pd.to_numeric(words, errors="coerce")
+        # The binary family takes 0 and 1 as they are, and two other codes, such as 1 and 2, as labels.
+        are_codes = arguments.family and len(words) == 2 and numbers.notna().all() and not numbers.between(0, 1).all()
         # `fit` has always taken a column that is stored as true and false for the numbers 1 and 0.
         is_stored = cells[self.target].dtype.kind == "b" and arguments.command == "fit" and not arguments.family
-        are_numbers = is_stored or len(found) > _MOST_LABELS or pd.to_numeric(found, errors="coerce").notna().any()
-        words = found[~found.str.lower().isin(MARKERS)]
-        return [] if are_numbers and not is_told else list(words if len(words) > 1 else found)
+        are_numbers = is_stored or kind == "number" or len(found) > _MOST_LABELS or numbers.notna().any()
+        return [] if are_numbers and not (is_text or are_codes) else list(words if len(words) > 1 else found)
 
     def _used_names(self, where: str) -> list[str]:
         """The columns to read. One that the fit cannot use is not parsed, so a stray cell in it does no harm."""
-        asked = {
-            self.target,
-            self.weight,
-            self.group,
-            self.time,
-            self.exposure,
-            *self.chosen["condition_on"],
-            *self.chosen["regress_on"],
-        }
+        asked = {self.target, self.weight, self.group, self.time, self.exposure}
+        asked.update(self.chosen["condition_on"], self.chosen["regress_on"])
         if self.chosen["condition_on"] and self.chosen["regress_on"]:
             asked |= {name for name in self.table.names if name and name.replace("`", "``") in where}
             return [name for name in self.table.names if name in asked]
@@ -108,16 +106,9 @@ class TrainingRows:
             key: [getattr(self, key)] if getattr(self, key) else []
             for key in ("target", "weight", "group", "time", "exposure")
         }
-        pairs = [
-            ("text", "number"),
-            ("text", "exposure"),
-            ("target", "exposure"),
-            ("ignore", "exposure"),
-            ("text", "weight"),
-            ("target", "weight"),
-        ]
-        pairs += [("ignore", "target"), ("ignore", "weight"), ("target", "group"), ("target", "time")]
-        pairs += [(role, use) for role in ("target", "weight", "ignore") for use in ("condition_on", "regress_on")]
+        pairs = [("text", "number"), *product(("text", "target", "ignore"), ("exposure", "weight"))]
+        pairs += [("ignore", "target"), ("target", "group"), ("target", "time")]
+        pairs += product(("target", "weight", "ignore"), ("condition_on", "regress_on"))
         for first, second in pairs:
             if both := set(given[first]) & set(given[second]):
                 raise ValueError(f"column {min(both)!r} is given to both {flag_of(first)} and {flag_of(second)}")

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.support.quoting import listing
-from torch_clr.tabular.coding.cells import read_numbers, refuse
+from torch_clr.tabular.coding.cells import distinct, read_numbers, refuse
 
 
 def has_names(table: Any) -> bool:
@@ -50,7 +50,8 @@ def read_target(target: Any, rows: pd.Index) -> np.ndarray:
 
         vector = column_or_1d(target, warn=True)
     cells = read_series(vector, "y", rows).rename(target_name(target))
-    values = read_numbers(cells)
+    has_labels = cells.dtype.kind not in "biuf" and len(distinct(cells)[1]) == 2
+    values = read_numbers(cells, ". For two labels, use SegmentedClassifier or ConditionalClassifier" * has_labels)
     refuse(cells, np.isnan(values), "but the target must not be missing: drop such rows first")
     return values
 

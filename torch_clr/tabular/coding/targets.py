@@ -1,7 +1,7 @@
 """Read a target and its exposure as numbers that their family can have."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from torch_clr.families import Family
 from torch_clr.logic.values import level_text
 from torch_clr.support.notices import ArgumentError
-from torch_clr.tabular.coding.cells import distinct, plain, read_numbers, refuse
+from torch_clr.tabular.coding.cells import distinct, label_of, plain, read_numbers, refuse
 from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.coding.frames import read_series, read_target, target_name
 
@@ -26,7 +26,7 @@ class TargetReader:
     """
 
     family: Family
-    classes: list[Any] | None = field(default=None)
+    classes: list[Any] | None = None
 
     def read(self, target: Any, rows: pd.Index, counted: np.ndarray) -> np.ndarray:
         """The (N,) target. It must suit the family on the rows in the mask `counted`."""
@@ -34,8 +34,8 @@ class TargetReader:
             return self._codes(target, rows, self.classes)
         values = read_target(target, rows)
         cells, family = pd.Series(values, rows, name=target_name(target)), self.family
-        reason = f"but for {family.link_text.format('target')} in the {family.name} family, the target must be"
-        refuse(cells, ~family.accepts(as_tensor(values)).numpy() & counted, f"{reason} {family.requirement}")
+        reason = f"but the target must be {family.requirement} in the {family.name} family"
+        refuse(cells, ~family.accepts(as_tensor(values)).numpy() & counted, reason)
         return values
 
     def in_sorted_order(self, codes: np.ndarray) -> np.ndarray:
@@ -63,17 +63,18 @@ class TargetReader:
         cells = read_series(vector, "y", rows).rename(target_name(target))
         places, labels = distinct(cells)
         refuse(cells, places < 0, "but the target must not be missing: drop such rows first")
-        known = [level_text(label) for label in classes]
-        for place, label in enumerate(map(plain, labels)):
-            if level_text(label) in known:
+        known, texts = ([level_text(label_of(label)) for label in each] for each in (classes, labels))
+        # The commonest labels come first, so that a stray one is blamed wherever it stands.
+        for place in np.argsort(-np.bincount(places), kind="stable"):
+            if texts[place] in known:
                 continue
             if len(classes) == 2:
                 is_continuous = any(isinstance(each, float) and not each.is_integer() for each in labels)
                 cause = "Unknown label type: continuous" if is_continuous else "Only binary classification is supported"
                 refuse(cells, places == place, f"a third label besides {classes[0]!r} and {classes[1]!r}. {cause}.")
-            classes.append(label)
-            known.append(level_text(label))
-        return np.array([known.index(level_text(plain(label))) for label in labels], np.float64)[places]
+            classes.append(plain(labels[place]))
+            known.append(texts[place])
+        return np.array([known.index(text) for text in texts], np.float64)[places]
 
 
 def read_exposure(

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import r2_score
 
 from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
 from torch_clr.tabular.model.fitted import Model
@@ -24,6 +25,10 @@ class RuleRegressor(RegressorMixin, RuleEstimator):
         """
         match, prediction = self._fitted().apply(X, exposure)
         return prediction if self._predicts_outside else np.where(match < 0, np.nan, prediction)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
+        """Return R² over all rows. In model selection, `set_score_request(exposure=True)` routes the exposure here."""
+        return float(r2_score(y, self.predict(X, exposure=exposure), sample_weight=sample_weight))
 
     def predict_interval(self, X: Any, level: float = 0.9, *, exposure: Any = None) -> np.ndarray:
         """Return bounds (N, 2) that hold the target of `level` of new covered rows. They are NaN on the other rows.

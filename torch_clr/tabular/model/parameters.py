@@ -160,8 +160,8 @@ class Parameters:
 def _family(family: Any, scale: str) -> Family:
     chosen = SCALES[scale] if family is None else family_of(family)
     if SCALES[scale] not in (Normal(), chosen):
-        template = "{scale} {given} names the {implied} family, which conflicts with {family} {name}: give only one"
-        raise ArgumentError(template, given=repr(scale), implied=SCALES[scale].name, name=repr(chosen.name))
+        template = "{scale} asks for the {implied} family, which conflicts with {family} {name}: give only one"
+        raise ArgumentError(template, implied=SCALES[scale].name, name=repr(chosen.name))
     if chosen.has_classes:
         raise ValueError(f"the estimators have one output, so the {chosen.name} family needs a RuleModel or the layer")
     return chosen
