@@ -137,7 +137,7 @@ def test_a_sampled_search_finds_the_planted_condition():
     np.testing.assert_array_equal(estimator.covers(flats), planted)
 
 
-def test_pipeline_and_grid_search(mixed_table, quick_search):
+def test_pipeline_and_grid_search(mixed_table):
     frame, target, _ = mixed_table()
     numbers = frame[["size", "depth"]]
     pipeline = make_pipeline(StandardScaler(), ConditionalRegressor(0.4))

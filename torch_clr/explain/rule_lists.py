@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_clr.explain.cubes import first_term_cubes
 from torch_clr.explain.explanation import RuleExplanation, column_names
+from torch_clr.model.prediction import first_rule
 from torch_clr.support.checks import require_finite
 
 _CHUNK_CELLS = 2**22
@@ -98,8 +99,7 @@ def _merge_alike(background: RuleRows) -> tuple[RuleRows, Tensor]:
 
 
 def _predict(rows: RuleRows, models: list[int], offsets: Tensor) -> Tensor:
-    terms_passed = (~rows.satisfied.all(-1)).cumprod(-1).sum(-1)
-    model = torch.tensor(models, device=offsets.device)[terms_passed]
+    model = torch.tensor(models, device=offsets.device)[first_rule(rows.satisfied.all(-1).mT)]
     return (offsets + rows.contributions.sum(-1)).gather(1, model[:, None])[:, 0]
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_clr.logic.values import Value as Value
-from torch_clr.logic.values import days, iso_text, level_text, to_moment
+from torch_clr.logic.values import Value, days, iso_text, level_text, to_moment
 from torch_clr.support.checks import require_count
 from torch_clr.support.quoting import unknown_column
 

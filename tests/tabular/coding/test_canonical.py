@@ -48,7 +48,7 @@ def test_integer_weights_act_as_repeated_rows(mixed_table):
     assert np.average(one.covers(frame), weights=weight) >= 0.3
 
 
-def test_repeated_rows_share_a_fold(mixed_table, quick_search):
+def test_repeated_rows_share_a_fold(mixed_table):
     _, one, two = weighted_and_repeated(*mixed_table(120, seed=4)[:2], folds=2)
     assert (one.figures_.error, one.figures_.rules) == (two.figures_.error, two.figures_.rules)
 

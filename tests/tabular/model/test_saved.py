@@ -50,7 +50,7 @@ def test_sets_and_every_later_field_survive(mixed_table, tmp_path):
     assert str(loaded.condition_) == text
 
 
-def test_an_array_model_stays_positional(tmp_path, quick_search):
+def test_an_array_model_stays_positional(tmp_path):
     x = np.random.default_rng(0).normal(size=(40, 2))
     estimator = ConditionalRegressor(regress_on=np.array([1]), outside="nan", random_state=None).fit(x, x[:, 0] ** 2)
     estimator.save(tmp_path / "model.json")

@@ -25,12 +25,12 @@ def table(kind, seed, rows=300):
     return pd.DataFrame(x).assign(flag=flag), targets[kind]
 
 
-def test_an_exact_global_fit_is_no_finding(quick_search):
+def test_an_exact_global_fit_is_no_finding():
     frame, _ = table("nothing", 0)
     assert ConditionalRegressor(folds=3).fit(frame, 3 * frame[0] - frame[1]).figures_.verdict == "nothing"
 
 
-def test_each_row_is_predicted_by_a_search_that_never_saw_it(quick_search, monkeypatch):
+def test_each_row_is_predicted_by_a_search_that_never_saw_it(monkeypatch):
     seen, search = [], rule_search.find_segments
 
     def spy(rows, categorical, settings, weights, *others):
@@ -59,7 +59,7 @@ def test_figures_are_those_of_the_held_out_predictions(planted_fit):
     assert figures.coverage.value == pytest.approx(held_out.covered.mean(), abs=0.02)
 
 
-def test_the_intervals_hold_the_shipped_rule_on_fresh_rows():
+def test_the_intervals_hold_the_final_rule_on_fresh_rows():
     trials = [run_trial(kind, 1, SMALL) for kind in KINDS[:3]]
     assert [trial.verdict for trial in trials] == ["nothing", "beats_global", "quieter"]
     assert sum(int(trial.coverage_held) + int(trial.error_held) for trial in trials) >= 5
@@ -92,7 +92,7 @@ def test_terms_that_the_search_chose_get_no_held_out_error(planted_fit):
     assert figures.coefficients == ()
 
 
-def test_all_searches_of_a_fit_are_one_batch(quick_search, monkeypatch):
+def test_all_searches_of_a_fit_are_one_batch(monkeypatch):
     sizes, search = [], rule_search.find_segments
     monkeypatch.setattr(rule_search, "find_segments", lambda *given: sizes.append(len(given[3])) or search(*given))
     ConditionalRegressor(0.35, folds=3, curve=[0.6], resamples=4).fit(*table("beats_global", 0, 90))
@@ -110,7 +110,7 @@ def test_figures_are_made_on_request_only(quick_search):
         assert ConditionalRegressor(folds=50).fit(frame, target).figures_ is None
 
 
-def test_the_curve_rises_past_the_planted_coverage(quick_search):
+def test_the_curve_rises_past_the_planted_coverage():
     figures = ConditionalRegressor(0.35, folds=3, curve=[0.75, 0.35]).fit(*table("beats_global", 0)).figures_
     assert [point.mu for point in figures.curve] == [0.35, 0.75, 1.0]
     first, second, last = figures.curve

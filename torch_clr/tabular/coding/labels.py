@@ -6,10 +6,6 @@ from typing import Any
 
 import pandas as pd
 
-from torch_clr.support.quoting import shortened
-
-__all__ = ["cell_text", "missing_cells", "number_text", "shortened"]
-
 
 def number_text(number: Any, signed: bool = False) -> str:
     """Four significant digits, and all those before the point."""

@@ -14,7 +14,7 @@ from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.frames import as_frame, has_names
 from torch_clr.tabular.coding.kinds import Column
-from torch_clr.tabular.coding.predictors import Predictor as Predictor
+from torch_clr.tabular.coding.predictors import Predictor
 
 
 @dataclass(frozen=True)

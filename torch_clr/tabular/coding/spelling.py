@@ -10,8 +10,6 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torch_clr.logic.values import tidy as tidy
-
 TextKind = Literal["number", "date", "boolean", "text"]
 
 TEXT = pd.StringDtype("pyarrow")

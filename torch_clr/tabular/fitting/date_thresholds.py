@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from torch_clr.logic.cut_points import short_thresholds
 from torch_clr.logic.splits import Split
+from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.segment import Segment
+from torch_clr.tabular.model.coded_rule import Segment
 
 
 def settle_thresholds(segment: Segment, schema: Schema, coded: np.ndarray) -> Segment:
@@ -22,8 +22,6 @@ def settle_thresholds(segment: Segment, schema: Schema, coded: np.ndarray) -> Se
         above = cells.min(where=cells > split.value, initial=np.inf)
         if not np.isfinite(above - below):
             return split
-        return replace(
-            split, value=short_thresholds(*(torch.from_numpy(np.array(each)) for each in (below, above, True)))
-        )
+        return replace(split, value=short_thresholds(*map(as_tensor, (below, above, np.True_))))
 
     return replace(segment, terms=tuple(tuple(map(settle, term)) for term in segment.terms))

@@ -1,4 +1,4 @@
-"""A fitted model: its rules, its file and its SQL."""
+"""A fitted model: its arguments, its rules, its figures and its file."""
 
 from typing import Any
 

@@ -25,12 +25,12 @@ def boosted_values(sample: Sample, schema: Schema, folds: Sequence[Fold]) -> np.
     settings: dict[str, Any] = {"max_iter": _MOST_TREES, "early_stopping": True, "random_state": 0}
     for fold in folds:
         train = fold.train
-        varies = np.array([len(np.unique(cells[~np.isnan(cells)])) > 0 for cells in rows.cells[train].T], bool)
+        has_cells = ~np.isnan(rows.cells[train]).all(0)
         rarer = np.count_nonzero(target[train] != np.median(target[train]))
-        if train.sum() < _LEAST_ROWS or rarer < _LEAST_EVENTS or not varies.any():
+        if train.sum() < _LEAST_ROWS or rarer < _LEAST_EVENTS or not has_cells.any():
             return None
-        cells, weight = rows.cells[:, varies], (rows.weight * exposure)[train]
-        settings["categorical_features"] = is_category[varies]
+        cells, weight = rows.cells[:, has_cells], (rows.weight * exposure)[train]
+        settings["categorical_features"] = is_category[has_cells]
         if family.has_events and np.isin(target, (0, 1)).all():
             booster, wanted = HistGradientBoostingClassifier(**settings), target
         elif family.takes_exposure:

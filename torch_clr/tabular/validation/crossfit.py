@@ -22,11 +22,11 @@ from torch_clr.tabular.validation.trial import Run, Trial, trial_of
 from torch_clr.tabular.validation.verdict import verdict
 
 # About this many of the held-out rows could have come from the wrong side of a threshold, where none did.
-_STRAYS = 2
+_MISPLACED_ROWS = 2
 
 
 @dataclass(frozen=True)
-class _Gap:
+class _FoldDifference:
     """How the folds' rules differ from the final one, on the rows that each was fitted to.
 
     Attributes
@@ -44,8 +44,8 @@ class _Gap:
     variance: float = 0.0
 
     @classmethod
-    def of(cls, sample: Sample, runs: Sequence[Run], final: Run, rules: Sequence[int]) -> "_Gap":
-        weight, shipped = sample.rows.weight, np.isin(final.rule, rules)
+    def of(cls, sample: Sample, runs: Sequence[Run], final: Run, rules: Sequence[int]) -> "_FoldDifference":
+        weight, in_final = sample.rows.weight, np.isin(final.rule, rules)
 
         def log_error(run: Run, mask: np.ndarray) -> float:
             square = (
@@ -55,13 +55,13 @@ class _Gap:
             )
             return math.log(square) / 2 if square > 0 else math.nan
 
-        gaps = []
+        differences = []
         for run in runs:
             covered, train = np.isin(run.rule, rules), run.fold.train
-            coverage = np.average(shipped, weights=weight) - np.average(covered, weights=weight * train)
-            ratio = log_error(run, covered & train) - log_error(final, shipped)
-            gaps.append([coverage, np.average(covered != shipped, weights=weight), np.nan_to_num(ratio) ** 2])
-        return cls(*np.average(gaps, axis=0, weights=[weight @ run.fold.test for run in runs]).tolist())
+            coverage = np.average(in_final, weights=weight) - np.average(covered, weights=weight * train)
+            ratio = log_error(run, covered & train) - log_error(final, in_final)
+            differences.append([coverage, np.average(covered != in_final, weights=weight), np.nan_to_num(ratio) ** 2])
+        return cls(*np.average(differences, axis=0, weights=[weight @ run.fold.test for run in runs]).tolist())
 
 
 def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source, final: Run | None = None) -> Figures:
@@ -69,10 +69,10 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
     trial, segments = trial_of(sample, runs), model.segments()[:-1]
     plain, chance_gain = _plain_residuals(model, sample, runs)
 
-    def gap_of(rules: Sequence[int]) -> _Gap:
-        return _Gap() if final is None else _Gap.of(sample, runs, final, rules)
+    def difference_of(rules: Sequence[int]) -> _FoldDifference:
+        return _FoldDifference() if final is None else _FoldDifference.of(sample, runs, final, rules)
 
-    strays, has_events = _stray_squares(model, sample), model.family.has_events
+    beyond, has_events = _deviances_beyond(model, sample), model.family.has_events
 
     def rule_figures(index: int) -> RuleFigures:
         """The index -1 stands for the rows that no rule covers."""
@@ -86,10 +86,10 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
             labels = [predictor.label for predictor in model.predictors]
             coefficients = refitted(sample, covered, tested & ~covered, np.flatnonzero(model.rules[index].coef), labels)
         radii = conformal_radii(inside.own, inside.weight, inside.draw) if index >= 0 and not has_events else ()
-        coverage, error, global_error = _estimates(trial, trial.rule == index, gap_of([index]))
+        coverage, error, global_error = _estimates(trial, trial.rule == index, difference_of([index]))
         return RuleFigures(
             coverage,
-            _with_strays(error, inside, strays[index] if index >= 0 else 0.0),
+            _with_misplaced_rows(error, inside, beyond[index] if index >= 0 else 0.0),
             global_error,
             tuple(term_errors),
             radii,
@@ -99,9 +99,9 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
             bias=rate_estimate(inside.predicted - inside.actual, inside),
         )
 
-    gap, inside = gap_of(range(len(segments))), trial[trial.covered]
-    coverage, error, global_error = _estimates(trial, trial.covered, gap)
-    plain_error = error_estimate(plain[trial.covered], inside.weight, inside.draw, gap.variance)
+    difference, inside = difference_of(range(len(segments))), trial[trial.covered]
+    coverage, error, global_error = _estimates(trial, trial.covered, difference)
+    plain_error = error_estimate(plain[trial.covered], inside.weight, inside.draw, difference.variance)
     needs_slopes = any(any(rule.coef) for rule in model.rules) and not (
         model.objective.compares_equations or model.covers_all
     )
@@ -118,13 +118,13 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
         rows=int(np.isin(sample.row_of, trial.row).sum()),
         verdict=judged,
         coverage=coverage,
-        error=_with_strays(error, inside, max(strays)),
+        error=_with_misplaced_rows(error, inside, max(beyond)),
         global_error=global_error,
         global_error_all=error_estimate(trial.overall, trial.weight, trial.draw),
         rules=rules,
         curve=(),
         plain_error=plain_error if plain_error.value < global_error.value else global_error,
-        constant_error=error_estimate(inside.constant, inside.weight, inside.draw, gap.variance),
+        constant_error=error_estimate(inside.constant, inside.weight, inside.draw, difference.variance),
         reason=reason,
         source=source,
         split=f"from {sample.splitter}" if sample.splitter and source == "folds" else sample.split,
@@ -141,7 +141,7 @@ def curve_point(mu: float, trial: Trial) -> CurvePoint:
     """At `mu` = 1 it is the global fit on all rows."""
     if mu == 1:
         trial = replace(trial, rule=np.zeros_like(trial.rule), own=trial.overall)
-    return CurvePoint(mu, *_estimates(trial, trial.covered, _Gap()))
+    return CurvePoint(mu, *_estimates(trial, trial.covered, _FoldDifference()))
 
 
 def with_boosting(figures: Figures, model: Model, sample: Sample, runs: Sequence[Run]) -> Figures:
@@ -165,17 +165,17 @@ def held_out_of(sample: Sample, trial: Trial, table: Chunk) -> HeldOut:
     return HeldOut(table.target[rows], trial.predicted, trial.global_predicted, trial.covered, table.weight[rows], rows)
 
 
-def _estimates(trial: Trial, mask: np.ndarray, gap: _Gap) -> tuple[Estimate, Estimate, Estimate]:
+def _estimates(trial: Trial, mask: np.ndarray, difference: _FoldDifference) -> tuple[Estimate, Estimate, Estimate]:
     """The coverage of `mask`, the error there, and the global fit's."""
     inside = trial[mask]
     return (
-        share_estimate(mask, trial.weight, trial.draw, gap.coverage, gap.disagreement),
-        error_estimate(inside.own, inside.weight, inside.draw, gap.variance),
-        error_estimate(inside.overall, inside.weight, inside.draw, gap.variance),
+        share_estimate(mask, trial.weight, trial.draw, difference.coverage, difference.disagreement),
+        error_estimate(inside.own, inside.weight, inside.draw, difference.variance),
+        error_estimate(inside.overall, inside.weight, inside.draw, difference.variance),
     )
 
 
-def _stray_squares(model: Model, sample: Sample) -> list[float]:
+def _deviances_beyond(model: Model, sample: Sample) -> list[float]:
     """For each rule with a threshold, the mean deviance of its equation on the rows beyond it, but for the wildest."""
     rows, squares = sample.rows, []
     match = applied(model.rule_model, rows.cells, rows.predictors)[0]
@@ -192,13 +192,13 @@ def _stray_squares(model: Model, sample: Sample) -> list[float]:
     return squares
 
 
-def _with_strays(error: Estimate, inside: Trial, stray_square: float) -> Estimate:
+def _with_misplaced_rows(error: Estimate, inside: Trial, deviance_beyond: float) -> Estimate:
     """Raise the upper end by what a few rows from beyond a threshold would add.
 
     A threshold stands in a gap between two training rows, and the true edge may be anywhere in that gap. New rows from
     its far side are so rare that the held-out ones often include none, and they can err far more than the rest.
     """
-    added = _STRAYS * stray_square / max(len(np.unique(inside.row)), 1)
+    added = _MISPLACED_ROWS * deviance_beyond / max(len(np.unique(inside.row)), 1)
     return replace(error, high=math.sqrt(error.high**2 + added))
 
 
@@ -210,5 +210,5 @@ def _plain_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tuple
     for run in runs:
         fit = PlainFit.of(design, rows, run.fold.train, sample.draw, family)
         found.append(residuals(family, rows, fit.predicted)[run.fold.test])
-        gains.append(fit.chance_gain(rows.weight * (run.rule >= 0) * design.tame))
+        gains.append(fit.chance_gain(rows.weight * (run.rule >= 0) * design.ordinary))
     return np.concatenate(found), float(np.mean(gains))

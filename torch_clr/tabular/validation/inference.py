@@ -28,20 +28,20 @@ _CERTAIN = 1e-5
 class _Regression:
     """The (1 + d,) coefficients, NaN where the rows can't tell, and the degrees of freedom.
 
-    `pulls` (G, 1 + d) are each draw's part of the sandwich, and `shifts` what leaving the draw out would change.
+    `influences` (G, 1 + d) are each draw's part of the sandwich, and `shifts` what leaving the draw out would change.
     """
 
     coef: np.ndarray
-    pulls: np.ndarray
+    influences: np.ndarray
     shifts: np.ndarray
     freedom: float
 
     @classmethod
     def of(cls, sample: Sample, mask: np.ndarray, places: np.ndarray) -> "_Regression":
         rows, size = sample.rows[mask], len(places) + 1
-        pulls = np.zeros((sample.draw.max() + 1, size))
+        influences = np.zeros((sample.draw.max() + 1, size))
         if len(rows) < 3 or (draws := len(np.unique(sample.draw[mask]))) < 2:
-            return cls(np.full(size, np.nan), pulls, pulls, 1.0)
+            return cls(np.full(size, np.nan), influences, influences, 1.0)
         # At the maximum, the estimate is the weighted least squares of the working response.
         rows = replace(rows, predictors=rows.predictors[:, places])
         _, y, z, weight = rows.tensors()
@@ -64,28 +64,27 @@ class _Regression:
         residual = rows.target - level - (values - mean) @ coef[1:]
         free, rank = 1 - share * (1 + np.square(white).sum(1)), int(kept.sum()) + 1
 
-        blind = np.vstack([mean / scale, np.eye(size - 1)])
-        is_unknown = np.linalg.norm(blind @ axes[:, ~kept], axis=1) > 1e-4 * np.linalg.norm(blind, axis=1)
+        directions = np.vstack([mean / scale, np.eye(size - 1)])
+        is_unknown = np.linalg.norm(directions @ axes[:, ~kept], axis=1) > 1e-4 * np.linalg.norm(directions, axis=1)
         # A row that the fit must pass through has no residual to tell its noise by.
         is_unknown |= np.abs(solver[free < 1e-8]).sum(0) > 1e-6 * np.abs(solver).sum(0)
         # Where a predictor separates the outcomes, its coefficient has no finite estimate.
         is_unknown |= np.abs(solver[rows.weight < _CERTAIN * usual]).sum(0) > 0.01 * np.abs(solver).sum(0)
         is_unknown |= not sample.family.is_quadratic and np.ptp(z.numpy()) == 0
-        shifts = pulls
+        shifts = influences
         if sample.is_clustered:
-            shifts = np.zeros_like(pulls)
+            shifts = np.zeros_like(influences)
             np.add.at(shifts, sample.draw[mask], solver * _left_out(residual, white, share, sample.draw[mask])[:, None])
-        if sample.is_clustered:
             factor = math.sqrt(draws / (draws - 1) * (len(rows) - 1) / max(len(rows) - rank, 1))
             residual, freedom = residual * factor, draws - 1
         else:
             residual, freedom = residual / free.clip(min=1e-8), max(len(rows) - rank, 1)
-        np.add.at(pulls, sample.draw[mask], solver * residual[:, None])
-        return cls(np.where(is_unknown, np.nan, coef), pulls, shifts, freedom)
+        np.add.at(influences, sample.draw[mask], solver * residual[:, None])
+        return cls(np.where(is_unknown, np.nan, coef), influences, shifts, freedom)
 
     @property
     def standard_errors(self) -> np.ndarray:
-        return np.where(np.isnan(self.coef), np.nan, np.linalg.norm(self.pulls, axis=0))
+        return np.where(np.isnan(self.coef), np.nan, np.linalg.norm(self.influences, axis=0))
 
 
 def refitted(
@@ -93,17 +92,17 @@ def refitted(
 ) -> tuple[Coefficient, ...]:
     """The intercept and the slopes of the predictors at `places`, on two masks of rows, with the tests between them."""
     here, there = _Regression.of(sample, inside, places), _Regression.of(sample, outside, places)
-    reach = stdtrit(here.freedom, 0.975) * here.standard_errors
+    margin = stdtrit(here.freedom, 0.975) * here.standard_errors
 
-    def tested(pulls: np.ndarray) -> np.ndarray:
+    def tested(influences: np.ndarray) -> np.ndarray:
         # An exact fit leaves differences and errors that are both rounding.
-        doubt = np.linalg.norm(pulls, axis=0) + 1e-9 * np.abs(here.coef) + np.finfo(float).tiny
+        standard_error = np.linalg.norm(influences, axis=0) + 1e-9 * np.abs(here.coef) + np.finfo(float).tiny
         with np.errstate(over="ignore"):
-            return 2 * stdtr(min(here.freedom, there.freedom), -np.abs(here.coef - there.coef) / doubt)
+            return 2 * stdtr(min(here.freedom, there.freedom), -np.abs(here.coef - there.coef) / standard_error)
 
-    p_values = tested(here.pulls - there.pulls)
+    p_values = tested(here.influences - there.influences)
     cautious = np.maximum(p_values, tested(here.shifts - there.shifts))
-    table = [here.coef, here.standard_errors, here.coef - reach, here.coef + reach, there.coef, there.standard_errors]
+    table = [here.coef, here.standard_errors, here.coef - margin, here.coef + margin, there.coef, there.standard_errors]
     differs = [bool(cautious[0] < 0.05) and not len(places), *_holm(cautious[1:], 0.05).tolist()]
     names = ["intercept", *(labels[place] for place in places)]
     lines = zip(names, np.array([*table, p_values]).T.tolist(), differs, strict=True)

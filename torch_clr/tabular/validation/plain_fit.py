@@ -33,10 +33,12 @@ _ROUNDS = 12
 
 @dataclass(frozen=True, eq=False)
 class PlainDesign:
-    """The (n, p) `values` of a sample's rows, with the numbers standardised, and the (n,) mask of the `tame` rows."""
+    """The (n, p) `values` of a sample's rows, with the numbers standardised, and the (n,) mask of the `ordinary` rows,
+    which have no wild cell.
+    """
 
     values: np.ndarray
-    tame: np.ndarray
+    ordinary: np.ndarray
 
     @classmethod
     def of(cls, rows: CodedRows, schema: Schema, first: Collection[int], residual: np.ndarray) -> "PlainDesign":
@@ -58,7 +60,7 @@ class PlainDesign:
                 columns.append(np.where(missing, column.code(column.typical), cells))
             if missing.any():
                 columns.append(missing)
-        values, tame = np.array(columns, np.float64).reshape(len(columns), len(rows)).T, np.ones(len(rows), bool)
+        values, ordinary = np.array(columns, np.float64).reshape(len(columns), len(rows)).T, np.ones(len(rows), bool)
         numbers = ((values != 0) & (values != 1)).any(0)
         if numbers.any():
             offsets = values[:, numbers] - np.quantile(values[:, numbers], 0.5, axis=0, method="nearest")
@@ -69,8 +71,8 @@ class PlainDesign:
                 width = np.where(high > low, high - low, np.inf)
                 wild |= (offsets < low - fence * width) | (offsets > high + fence * width)
             scale = np.sqrt(np.where(wild, 0, offsets**2).mean(0))
-            values[:, numbers], tame = offsets / np.where(scale > 0, scale, 1), ~wild.any(1)
-        return cls(values, tame)
+            values[:, numbers], ordinary = offsets / np.where(scale > 0, scale, 1), ~wild.any(1)
+        return cls(values, ordinary)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +85,7 @@ class PlainFit:
 
     @classmethod
     def of(cls, plain: PlainDesign, rows: CodedRows, train: np.ndarray, draw: np.ndarray, family: Family) -> "PlainFit":
-        train = train & plain.tame if (train & plain.tame).sum() > train.sum() / 2 else train
+        train = train & plain.ordinary if (train & plain.ordinary).sum() > train.sum() / 2 else train
         linear, count = np.full(len(rows), constant_fit(family, rows[train])), rows.weight[train]
         count = float(count.sum() ** 2 / (count @ count))
         if family.is_quadratic:
@@ -109,23 +111,23 @@ class PlainFit:
         fitted = np.full(len(target), quantile(target, 0.5, share))
         for _ in range(_ROUNDS):
             bend = clipped_at * (quantile(np.abs(target - fitted), 0.9, share) or np.inf)
-            tamed = fitted + (target - fitted).clip(-bend, bend)
-            mean = share @ tamed
-            pull = (share * (tamed - mean)) @ seen[:, :-1] @ axes
-            explained = (pull**2 / (variances + _PENALTIES[:, None]) * (2 - shrunk)).sum(1)
-            scores = (share @ (tamed - mean) ** 2 - explained).clip(min=0) / left**2
+            clipped = fitted + (target - fitted).clip(-bend, bend)
+            mean = share @ clipped
+            moments = (share * (clipped - mean)) @ seen[:, :-1] @ axes
+            explained = (moments**2 / (variances + _PENALTIES[:, None]) * (2 - shrunk)).sum(1)
+            scores = (share @ (clipped - mean) ** 2 - explained).clip(min=0) / left**2
             best = int(np.where(left > 0.1, scores, np.inf)[::-1].argmin())
             penalty, free = _PENALTIES[::-1][best], left[::-1][best]
-            coef = np.append(axes @ (pull / (variances + penalty)), mean)
+            coef = np.append(axes @ (moments / (variances + penalty)), mean)
             before, fitted = fitted, seen @ coef
             if np.abs(fitted - before).max() < 0.01 * bend:
                 break
         inverse = np.eye(design.shape[1])
         inverse[:-1, :-1] = (axes / (variances + penalty)) @ axes.T
-        pulls, labels = seen * (share * (tamed - fitted))[:, None], draw[train]
+        influences, labels = seen * (share * (clipped - fitted))[:, None], draw[train]
         order = np.argsort(labels, kind="stable")
-        pulls = np.add.reduceat(pulls[order], np.unique(labels[order], return_index=True)[1])
-        return cls(design @ coef, design, inverse @ products(pulls, np.full(len(pulls), 1 / free)) @ inverse)
+        influences = np.add.reduceat(influences[order], np.unique(labels[order], return_index=True)[1])
+        return cls(design @ coef, design, inverse @ products(influences, np.full(len(influences), 1 / free)) @ inverse)
 
     def chance_gain(self, weight: np.ndarray) -> float:
         """The squared error that this fit's sampling noise adds on rows with these weights, at its 99th percentile.

@@ -21,8 +21,8 @@ _CONTRASTS, _LEAST_GAP = 6, 0.05
 
 def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[Segment]], split: str) -> Stability:
     final, *others = (_union(segments) for segments in (model.segments()[:-1], *resampled))
-    shipped, covered = final.covers(rows.cells), np.array([other.covers(rows.cells) for other in others])
-    overlap = float(np.mean((covered & shipped) @ rows.weight / ((covered | shipped) @ rows.weight)))
+    in_final, covered = final.covers(rows.cells), np.array([other.covers(rows.cells) for other in others])
+    overlap = float(np.mean((covered & in_final) @ rows.weight / ((covered | in_final) @ rows.weight)))
     uses = Counter(place for other in others for place in sorted({split.column for split in _splits(other)}))
     uses.update({split.column: 0 for split in _splits(final)})
     columns = {model.columns[place].name: count / len(others) for place, count in uses.most_common()}

@@ -28,7 +28,7 @@ def is_within(predicted: np.ndarray, actual: np.ndarray, within: float, family: 
 def certify(
     sample: Sample, runs: Sequence[Run], mus: Sequence[float], parameters: Parameters
 ) -> tuple[int, Certificate]:
-    """The place of the run to ship: the widest that is certified, or else the one with the highest lower bound."""
+    """The place of the run to keep: the widest that is certified, or else the one with the highest lower bound."""
     within, reliability, risk = parameters.within or 0.0, parameters.reliability or 0.0, 1 - parameters.confidence
     weight, fold = sample.rows.weight, runs[0].fold
     family, covered = sample.family, [run.rule >= 0 for run in runs]
@@ -48,15 +48,15 @@ def certify(
     # Values of mu that give one rule are one test. Nothing here looks at a kept-back target.
     distinct = {mask.tobytes(): place for place, mask in enumerate(covered)}.values()
     order = sorted(distinct, key=lambda place: share(covered[place], fold.train))
-    hopeful = [
+    eligible = [
         place
         for place in order
         if share(close[place], covered[place] & fold.train) >= reliability or len(order) == 1
         if reliability ** (covered[place] & fold.test).sum() < risk
     ]
     bounds, passed, carried = {place: lower_bound(place, risk / len(order)) for place in order}, [], 0.0
-    for place in hopeful:
-        level = carried + risk / len(hopeful)
+    for place in eligible:
+        level = carried + risk / len(eligible)
         bounds[place] = lower_bound(place, level)
         carried = level * (bounds[place] >= reliability)
         passed += [place] * (carried > 0)
