@@ -1,7 +1,6 @@
-"""`ConditionalLinear` beside the same network trained on all rows and searched once, on the CSV files in a folder."""
+"""`ConditionalLinear` on the corpus's larger tables, beside a plain network with `find_slice`, and a variance head."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,43 +8,62 @@ import torch
 from tqdm import tqdm
 
 import torch_clr as clr
+from experiments import corpus
 from experiments.config import from_command_line
-from experiments.layer_training import Split, Training, searched_once, with_the_layer
+from experiments.layer_training import Problem, Rows, Training, with_a_slice, with_a_variance_head, with_the_layer
 from experiments.measure import one_thread, print_table
-from experiments.table_protocol import Task, tasks
 
 
 @dataclass(frozen=True)
 class Config:
+    tables: list[str]
     seeds: list[int]
+    shares: list[float]
     training: Training
 
 
-def tensors(task: Task) -> tuple[clr.Columns, Split, Split]:
-    """The condition may use every column. The encoder gets them too, standardised or one-hot."""
-    cells = np.column_stack([pd.get_dummies(task.frame).to_numpy(float), task.target])
-    spread = cells[task.train].std(0)
-    inputs = torch.tensor((cells - cells[task.train].mean(0)) / np.where(spread > 0, spread, 1), dtype=torch.float32)
-    x = torch.tensor(task.cells)
-    train, test = (Split(x[rows], inputs[rows, :-1], inputs[rows, -1]) for rows in (task.train, ~task.train))
-    return clr.Columns(task.frame.columns, task.categorical), train, test
+def problem_of(table: corpus.Table, seed: int) -> Problem:
+    """Half of the rows are known. The condition may use every column, and the encoder gets them standardised."""
+    known, new = torch.from_numpy(np.random.default_rng(seed).permutation(len(table.frame))).tensor_split(2)
+    coding = clr.tabular.Coding.of(table.frame.iloc[known.numpy()])
+    cells = torch.tensor(np.column_stack([pd.get_dummies(corpus.filled(table.frame)), table.target]).astype(float))
+    spread, mean = torch.std_mean(cells[known], 0)
+    cells = ((cells - mean) / spread.where(spread > 0, 1)).float()
+    rows = Rows(coding.tensors(table.frame)[0], cells[:, :-1], cells[:, -1])
+    return Problem(coding.columns, rows[known], rows[new], seed)
 
 
-def main(config: Config, folder: Path) -> None:
-    records = []
+def measured(config: Config, table: corpus.Table, seed: int) -> list[dict[str, object]]:
+    """One record for each share. Both peers are trained once."""
+    problem, records = problem_of(table, seed), []
+    slices, plain_seconds = with_a_slice(config.training, problem, config.shares)
+    surest = with_a_variance_head(config.training, problem, config.shares)
+    for mu, sliced, sure in zip(config.shares, slices, surest, strict=True):
+        layer, seconds = with_the_layer(config.training, problem, mu)
+        figures = {
+            "error / find_slice's": layer.error / sliced.error,
+            "error / variance head's": layer.error / sure.error,
+            "coverage / μ": layer.coverage / mu,
+            "find_slice's coverage / μ": sliced.coverage / mu,
+            "step / linear head's": seconds / plain_seconds,
+        }
+        records.append({"μ": mu, "table": table.name, **figures})
+    return records
+
+
+def report(records: list[dict[str, object]]) -> None:
+    for mu, runs in pd.DataFrame(records).groupby("μ"):
+        figures = runs.drop(columns="μ").set_index("table")
+        means = figures.groupby("table", sort=False).agg(corpus.mean_ratio)
+        means.loc["geometric mean"] = figures.agg(corpus.mean_ratio)
+        print_table([f"μ = {mu}", *means.columns], [[name, *row] for name, row in means.iterrows()])
+
+
+def main(config: Config) -> None:
+    tables = tqdm(corpus.tables("real", config.tables), total=len(config.tables), leave=False, disable=None)
     with one_thread():
-        for seed in tqdm(config.seeds, leave=False, disable=None):
-            for task in tasks(folder, [seed], [config.training.mu]):
-                problem = (config.training, *tensors(task), seed)
-                layer, once = with_the_layer(*problem), searched_once(*problem)
-                figures = (layer.error, once.error, layer.error / once.error, layer.coverage, once.coverage)
-                records.append((task.name, *np.log([*figures, layer.seconds / once.seconds])))
-    header = ["table", "layer", "searched once", "ratio", "coverage", "its coverage", "step × linear head"]
-    means = pd.DataFrame(records, columns=header).groupby("table").mean()
-    means.loc["geometric mean"] = means.mean()
-    print_table(header, [[name, *row] for name, row in np.exp(means).iterrows()])
+        report([record for table in tables for seed in config.seeds for record in measured(config, table, seed)])
 
 
 if __name__ == "__main__":
-    config, arguments = from_command_line(Config, __doc__, folder="CSV files whose last column is the target")
-    main(config, arguments.folder)
+    main(from_command_line(Config, __doc__)[0])

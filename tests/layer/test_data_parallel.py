@@ -41,6 +41,10 @@ def run_rank(rank, folder):
     shares = [rows.tensor_split([15 * step])[rank] for step, rows in enumerate(BATCHES)]
     parallel = torch.nn.parallel.DistributedDataParallel
     seen = {"trained": train(parallel(Network()), shares, 0.03), "frozen": train(Network(), shares, 0.0)}
+    resumed = Network()
+    if not rank:
+        resumed.load_state_dict(seen["trained"])
+    seen["resumed"] = train(parallel(resumed), shares[:3], 0.03)
     if rank:
         seen["alone"] = train(Network(process_group=False), BATCHES, 0.0)
     torch.save(seen, f"{folder}/{rank}.pt")
@@ -55,6 +59,8 @@ def test_all_ranks_keep_the_state_of_one_process(tmp_path):
     assert [process.wait() for process in processes] == [0, 0]
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first["trained"], second["trained"], rtol=0, atol=0)
+    torch.testing.assert_close(first["resumed"], second["resumed"], rtol=0, atol=0)
+    assert second["resumed"]["head.memory.steps"] == len(BATCHES) + 3
     (network := Network()).load_state_dict(first["trained"])
     assert network.head.condition == DATA.condition
     assert network.bend.norm() < Network().bend.norm() / 2

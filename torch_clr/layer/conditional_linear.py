@@ -279,7 +279,8 @@ class ConditionalLinear(nn.Module):
             Under `torch.func`, in training mode.
         """
         self._check(x, features, z, sample_weight, exposure)
-        offset = self.family.offset(None if exposure is None else exposure.double()[..., None])
+        offset = self.family.offset(None if exposure is None else exposure.double())
+        offset = None if offset is None else offset[..., None]
         if self.training and z is not None:
             return self._train(x, features, z, sample_weight, offset)
         if self.training and torch.is_grad_enabled():
@@ -344,7 +345,7 @@ class ConditionalLinear(nn.Module):
             raise NotImplementedError(
                 "torch.func can't pass through training mode, which updates the layer: call .eval(), or use backward()"
             )
-        shape, wide, x = x.shape[:-1], features.double().flatten(0, -2), x.flatten(0, -2)
+        fitter, shape, wide, x = self._fitter, x.shape[:-1], features.double().flatten(0, -2), x.flatten(0, -2)
         z, offset = z.double().reshape(-1, self._targets), None if offset is None else offset.reshape(-1, 1)
         parts = [z, wide, wide.new_ones(len(z), 1) if weight is None else weight.reshape(-1, 1)]
         parts += [wide.new_zeros(len(z), 1) if offset is None else offset] if self.family.takes_exposure else []
@@ -352,18 +353,18 @@ class ConditionalLinear(nn.Module):
         fingerprint, covered = own.cells.abs().nansum(0), None
         if (step := self._recent_steps.repeated(fingerprint)) is None:
             with torch.no_grad():
-                step, covered = self._learn(own, fingerprint)
+                step, covered = self._learn(own, fitter, fingerprint)
         covered = step.terms(own.x).any(0) if covered is None else covered
 
-        linear = self._fitter.linear(step.weights, wide, offset)
+        linear = fitter.linear(step.weights, wide, offset)
         membership = covered
         if step.width is not None:
             membership = soft_or(step.terms.soft(x, step.width * column_spreads(x.double())))
         mass = torch.stack([membership * own.weight, own.weight])
-        loss = balanced_error(self._fitter.costs(linear, z), mass, step.errors, self.outside)
+        loss = balanced_error(fitter.costs(linear, z), mass, step.errors, self.outside)
         if step.width is not None:
             coverage = (mass[0].sum() / mass[1].sum().clamp(min=1e-200)).where(mass[1].any(), 1)
-            loss = loss * (1 + coverage_charge(coverage, self.mu))
+            loss = loss * (1 + coverage_charge(coverage, self.mu, step.width))
         if step.pushes:
             # This adds a gradient and no value, so that the loss stays an error that can be read and compared.
             collapsed = collapse(wide)
@@ -371,9 +372,9 @@ class ConditionalLinear(nn.Module):
         prediction = self._shaped(self.family.inverse(linear[0]).unflatten(0, shape)).to(features.dtype)
         return LayerOutput(prediction, covered.view(shape), loss.to(_loss_dtype(features)))
 
-    def _learn(self, own: Batch, fingerprint: Tensor) -> tuple[Step, Tensor | None]:
+    def _learn(self, own: Batch, fitter: Fitter, fingerprint: Tensor) -> tuple[Step, Tensor | None]:
         """Update the state. Returns what the output depends on, and the covered rows if those are known already."""
-        batch, fitter, covered = self._pooled(own), self._fitter, None
+        batch, covered = self._pooled(own), None
         steps, sound = torch.stack([self.steps, batch.looks_sound(self.family)]).tolist()
         learns = len(batch.cells) > 0 and (sound or batch.has_finite_features(self.family))
         if self.family.has_classes:

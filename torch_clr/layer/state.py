@@ -13,7 +13,7 @@ from torch_clr.logic.gate import Gate
 from torch_clr.losses import TermLosses, gram
 
 _ROWS_PER_WEIGHT = 16  # however small the batches, a running matrix stands for at least this many rows for each weight
-_WILD = 10.0  # times the usual range
+_MAX_RADII = 10.0  # a row further than this from the centre is wild
 _RANGE_DECAY = 0.99
 
 PaddedGate = Gate  # pickles of release 0.2 name this class
@@ -78,7 +78,7 @@ class UsualRange(TrainingState):
         distances = (rows.values - self.centre).abs() * rows.weight.sign()[:, None]
         bound = self.radius.where(self.radius > 0, torch.inf)
         torch.maximum(_RANGE_DECAY * self.radius, distances.amax(0).minimum(2 * bound), out=self.radius)
-        return (distances <= _WILD * bound).all(1)
+        return (distances <= _MAX_RADII * bound).all(1)
 
 
 class RunningFits(TrainingState):

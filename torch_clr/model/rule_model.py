@@ -219,7 +219,9 @@ class RuleModel(nn.Module):
         if mu is None:
             return totals.sum(-1)
         require_share("mu", mu)
-        return covered_loss(totals[..., :-1].sum(-1), mass[..., :-1].sum((-2, -1)), mu)
+        return covered_loss(
+            totals[..., :-1].sum(-1), mass[..., :-1].sum((-2, -1)), mu, self.width if self._is_soft else None
+        )
 
     def __repr__(self) -> str:
         if self.weights.is_meta:

@@ -10,6 +10,9 @@ from torch_clr.support.checks import require, require_tensor
 # push the harder the smaller the batch: past mu on small batches, and not up to it on large ones.
 _LINEAR_CHARGE = 12.0
 _QUADRATIC_CHARGE = 40.0
+# Wider thresholds gain less by retreating, so they are charged less. A strong charge early in training would swamp the
+# gradient that turns a learned score towards the segment.
+_FULL_CHARGE_WIDTH = 0.1
 
 
 def row_costs(family: Family, linear: Tensor, z: Tensor, has_outputs: bool) -> Tensor:
@@ -38,15 +41,16 @@ def row_shares(weight: Tensor | None, membership: Tensor) -> Tensor:
     return weight / weight.sum(-1, keepdim=True)
 
 
-def covered_loss(total_cost: Tensor, coverage: Tensor, mu: float) -> Tensor:
+def covered_loss(total_cost: Tensor, coverage: Tensor, mu: float, width: float | None) -> Tensor:
     """The loss of SelectiveNet (Geifman and El-Yaniv 2019), with a logarithm. It is infinite if no row is covered."""
     tiny = torch.finfo(coverage.dtype).tiny ** 0.5
     mean = (total_cost / coverage.clamp(min=tiny)).clamp(min=tiny)
-    loss = mean.log() + coverage_charge(coverage, mu)
+    loss = mean.log() + coverage_charge(coverage, mu, width)
     return loss.where(coverage > 0, torch.inf)
 
 
-def coverage_charge(coverage: Tensor, mu: float) -> Tensor:
-    """What covering less than `mu` adds to the logarithm of a cost."""
+def coverage_charge(coverage: Tensor, mu: float, width: float | None) -> Tensor:
+    """What covering less than `mu` adds to the logarithm of a cost, with thresholds of this `width` or hard ones."""
     shortfall = (1 - coverage / mu).clamp(min=0)
-    return shortfall * (_LINEAR_CHARGE + _QUADRATIC_CHARGE * shortfall)
+    strength = 1.0 if width is None else min(1.0, _FULL_CHARGE_WIDTH / width)
+    return strength * shortfall * (_LINEAR_CHARGE + _QUADRATIC_CHARGE * shortfall)
