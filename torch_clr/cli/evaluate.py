@@ -9,7 +9,7 @@ from torch_clr.cli.messages import notice
 from torch_clr.cli.opening import exposure_column, find_column, model_chunks, opened
 from torch_clr.cli.outputs import check_outputs, print_json
 from torch_clr.cli.reading.table import Table
-from torch_clr.cli.training_rows import is_given
+from torch_clr.cli.training_rows import is_given, tell_of_missing_targets
 from torch_clr.data.reservoir import Reservoir
 from torch_clr.tabular.coding.spelling import TextKind
 from torch_clr.tabular.estimators.conditional import ConditionalRegressor
@@ -26,19 +26,10 @@ def run(arguments: Namespace) -> None:
     arguments.exposure = exposure_column(arguments, model)
     with opened(arguments, model) as table:
         rows = _labelled_rows(table, model, target, arguments)
-        roles = arguments.weight, arguments.group, arguments.time, arguments.exposure
-        weight, groups, time, exposure = (name and rows[name] for name in roles)
+        roles = {"sample_weight": arguments.weight, "groups": arguments.group, "time": arguments.time}
+        given = {role: rows[name] for role, name in (roles | {"exposure": arguments.exposure}).items() if name}
         frame = rows[list(model.names)]
-        evaluation = estimator.evaluate(
-            frame,
-            rows[target],
-            weight,
-            groups=groups,
-            time=time,
-            exposure=exposure,
-            level=arguments.level,
-            within=within,
-        )
+        evaluation = estimator.evaluate(frame, rows[target], level=arguments.level, within=within, **given)
     if arguments.report:
         from torch_clr.tabular.present.report import write_report
 
@@ -75,10 +66,7 @@ def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace
         labelled = frame[is_given(frame[target], model.classes or ())]
         read, kept = read + len(frame), kept + len(labelled)
         reservoir.add(labelled)
-    if not kept:
-        raise ValueError(f"the target {target!r} is missing in every row" if read else "there are no rows")
-    if kept < read:
-        notice(f"left out {read - kept:,} of {read:,} rows, in which the target {target!r} is missing")
+    tell_of_missing_targets(target, read, kept)
     if kept > arguments.sample_rows:
         notice(f"measured on a sample of {arguments.sample_rows:,} of the {kept:,} rows: see --sample-rows")
     return reservoir.sample()

@@ -15,7 +15,7 @@ from torch_clr.cli.training_rows import TrainingRows
 def fit_and_report(
     arguments: Namespace, kinds: tuple[str, str], settings: dict[str, Any], for_numbers: dict[str, Any]
 ) -> None:
-    """Fit the first of the `kinds` of estimator or, for labels, the second, which takes no settings `for_numbers`."""
+    """`kinds` names a regressor and a classifier. Both take `settings`, and only the regressor those `for_numbers`."""
     check_outputs({"--out": arguments.out, "--report": arguments.report}, [arguments.table])
     for_numbers = for_numbers | ({"scale": "log"} if arguments.log else {})
     with opened(arguments) as table:

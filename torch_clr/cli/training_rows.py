@@ -26,6 +26,14 @@ def is_given(target: pd.Series, labels: Collection[object]) -> pd.Series:
     return target.notna() & ~target.isin(markers)
 
 
+def tell_of_missing_targets(target: str, read: int, kept: int) -> None:
+    """Say how many of the rows that were read have no target, and raise a ValueError if none has one."""
+    if not kept:
+        raise ValueError(f"the target {target!r} is missing in every row" if read else "there are no rows")
+    if kept < read:
+        notice(f"left out {read - kept:,} of {read:,} rows, in which the target {target!r} is missing")
+
+
 class TrainingRows:
     """The rows with a target, in chunks that can be read again. The first pass leaves a `sample` for the report."""
 
@@ -62,11 +70,8 @@ class TrainingRows:
             if self._is_first_pass and len(rows):
                 reservoir.add(rows)
             yield rows
-        if not kept:
-            raise ValueError(f"the target {self.target!r} is missing in every row" if read else "there are no rows")
-        if self._is_first_pass and kept < read:
-            notice(f"left out {read - kept:,} of {read:,} rows, in which the target {self.target!r} is missing")
         if self._is_first_pass:
+            tell_of_missing_targets(self.target, read, kept)
             self.sample, self._is_first_pass = reservoir.sample(), False
 
     def _labels(self, arguments: Namespace) -> list[str]:

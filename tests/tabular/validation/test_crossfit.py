@@ -56,7 +56,8 @@ def test_figures_are_those_of_the_held_out_predictions(planted_fit):
     own, other = (held_out.predicted - held_out.actual) ** 2, (held_out.global_predicted - held_out.actual) ** 2
     found = [figures.error.value, figures.global_error.value, figures.global_error_all.value]
     assert found == pytest.approx(np.sqrt([own[held_out.covered].mean(), other[held_out.covered].mean(), other.mean()]))
-    assert figures.coverage.value == pytest.approx(held_out.covered.mean(), abs=0.02)
+    # The coverage is the final rule's, even where the folds found wider or narrower ones.
+    assert figures.coverage.value == pytest.approx(planted_fit[0].rules_[0].coverage, abs=0.02)
 
 
 def test_the_intervals_hold_the_final_rule_on_fresh_rows():

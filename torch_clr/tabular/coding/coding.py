@@ -16,7 +16,7 @@ from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import input_tensors
 from torch_clr.tabular.coding.frames import as_frame, has_names
 from torch_clr.tabular.coding.schema import Schema, columns_of
-from torch_clr.tabular.coding.usable import Names, named_columns, select_columns
+from torch_clr.tabular.coding.usable import named_columns, select_columns
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Coding:
         table = as_frame(frame)
         if not table.size:
             raise ValueError(f"the table must have rows and columns, got the shape {table.shape}")
-        wanted = _Wanted(named_columns(condition_on), named_columns(regress_on), select)
-        chosen = select_columns(Chunk(table, np.zeros(len(table)), np.ones(len(table))), has_names(frame), wanted, None)
+        rows = Chunk(table, np.zeros(len(table)), np.ones(len(table)))
+        chosen = select_columns(rows, has_names(frame), named_columns(condition_on), named_columns(regress_on), select)
         columns = [each for each, is_used in zip(chosen.schema.columns, chosen.conditional, strict=True) if is_used]
         if not columns:
             raise ValueError(" ".join(["no column can enter a condition.", *chosen.notices]))
@@ -110,10 +110,3 @@ class Coding:
 
     def _x(self, frame: Any, needed: Collection[str]) -> Tensor:
         return self.tensors(frame, needed)[0]
-
-
-@dataclass(frozen=True)
-class _Wanted:
-    condition_on: Names
-    regress_on: Names
-    select: bool

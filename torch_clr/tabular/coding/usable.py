@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -28,21 +28,7 @@ _IDENTIFIER = re.compile(
 _TIME = re.compile(r"(?i:(^|[\W_])(years?|yr|quarter|month|week|day|date|time|timestamp|epoch|period|age)([\W_]|$))")
 _OVERRIDE = "Name a column in condition_on or regress_on (--condition-on, --regress-on) to use it all the same"
 
-
 Names = tuple[int | str, ...] | None
-
-
-class Wanted(Protocol):
-    """The columns that the user named."""
-
-    @property
-    def condition_on(self) -> Names: ...
-
-    @property
-    def regress_on(self) -> Names: ...
-
-    @property
-    def select(self) -> bool: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +44,10 @@ class Selection:
 def select_columns(
     chunk: Chunk,
     named: bool,
-    parameters: Wanted,
-    table_rows: int | None,
+    condition_on: Names,
+    regress_on: Names,
+    select: bool,
+    table_rows: int | None = None,
     mentioned: Iterable[str] = (),
     with_categories: bool = False,
 ) -> Selection:
@@ -69,8 +57,8 @@ def select_columns(
     Booleans and of the categories with few levels.
     """
     names = list(chunk.frame.columns)
-    conditions = resolve_names(parameters.condition_on, "condition_on", names)
-    regressors = resolve_names(parameters.regress_on, "regress_on", names)
+    conditions = resolve_names(condition_on, "condition_on", names)
+    regressors = resolve_names(regress_on, "regress_on", names)
     if (count := len(names if conditions is None else conditions)) > MAX_COLUMNS:
         template = (
             "{count:,} columns could enter the condition, and the limit is {most:,}: name fewer in {condition_on}"
@@ -79,7 +67,7 @@ def select_columns(
     chosen = {*(conditions or ()), *(regressors or ()), *mentioned}
 
     def is_default(column: Column) -> bool:
-        if parameters.select:
+        if select:
             return column.kind != "date"
         return column.kind == "number" or (with_categories and column.categorical and len(column.levels) <= _FEW_LEVELS)
 
@@ -98,7 +86,7 @@ def select_columns(
     defaults = [name for name, column in usable.items() if is_default(column)]
     table = table[:, [column.name in usable for column in columns]]
     sources = [usable[name] for name in (defaults if regressors is None else regressors) if name in usable]
-    if parameters.select:
+    if select:
         places = {name: place for place, name in enumerate(usable)}
         cells = table[:, [places[each.name] for each in sources]]
         predictors = candidate_predictors(sources, cells, chunk.weight, named=regressors or ())

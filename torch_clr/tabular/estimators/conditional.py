@@ -26,7 +26,7 @@ class OneRuleEstimator(RuleEstimator):
     condition_, coef_, intercept_ : Disjunction, (d,) array, float
         The first rule. The condition prints, can be called on a frame, and is accepted wherever a `Condition` is.
     candidates_ : tuple of Rule
-        The contenders for the first place, best first.
+        The candidates for the first rule, best first.
     stability_, certificate_ : Stability, Certificate
         None without `resamples`, and without `within`.
     """

@@ -106,7 +106,7 @@ class _Plan:
         lists = [found["fold", mu, place].segments for place in range(self.folds_at[mu])]
         parts = zip(self.folds, lists, self.global_fits, strict=False)
         runs = [self.run(fold, rules, overall, final.rule) for fold, rules, overall in parts]
-        # A fold may cut all the rows into other segments. Each row then speaks for the final one that it lies in.
+        # A fold may cut all the rows into other segments. Each row is then credited to its final segment.
         return [replace(run, rule=final.rule) for run in runs] if self.table.parameters.max_segments else runs
 
     def run(self, fold: Fold, rules: list[Segment], overall: Segment, final: np.ndarray | None = None) -> Run:
@@ -124,7 +124,8 @@ def fit_model(
         raise ValueError("the table has no rows whose weight is above zero")
     table_rows, with_categories = source.rows if source else None, parameters.objective.compares_equations
     mentioned = mentioned_columns(parameters.condition or "", list(rows.frame.columns))
-    selection = select_columns(rows, named, parameters, table_rows, mentioned, with_categories)
+    wanted = parameters.condition_on, parameters.regress_on, parameters.select
+    selection = select_columns(rows, named, *wanted, table_rows, mentioned, with_categories)
     table = TableRules(selection, rows.relations, target, parameters, progress)
     plan, sample = _Plan.of(table), table.sample
     found, train = table.rule_lists(plan.jobs()), plan.last.train

@@ -11,18 +11,18 @@ from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.moments import covariance, quantile
 from torch_clr.tabular.model.residuals import working_rows
 
-# Only this many predictors, those with the largest effects, are judged together. All are held to their ranges.
+# The joint measures use this many predictors, those with the largest effects. Every predictor has a range.
 _JOINT = 64
-# Each of the two joint measures may pass this quantile of the training rows', each left out in turn, by a margin.
-# Few rows tell that quantile badly, so the margin grows by this many rows over their number.
+# The bound on each joint measure is this quantile of its leave-one-out values in training, times a margin.
+# Few rows estimate that quantile badly, so the margin grows by `_FEW_ROWS` over their number.
 _QUANTILE, _MARGIN, _FEW_ROWS = 0.995, 1.05, 20
 # A far row's squared distance is this many times the 95th percentile.
 _FAR = 8.0
-# An absurd cell lies this many times the range of the other rows away from them.
-_ABSURD = 10.0
+# A cell is a gross error if it lies this many times the range of the other rows away from them.
+_GROSS_ERROR = 10.0
 # Directions with less than this share of a column's variance count as having that much.
 _THINNEST = 1e-6
-# The rows come in random order, and this many of them tell the bounds on the numbers.
+# The rows come in random order, and the bounds on the numbers are estimated from this many.
 _MOST_ROWS = 5000
 # The oddness of a row with a level that the equation never saw.
 _NEW_LEVEL = 2.0
@@ -30,7 +30,7 @@ _NEW_LEVEL = 2.0
 
 @dataclass(frozen=True, eq=False)
 class Scatter:
-    """The `centre` (d,) of the rows that are not `far` (N,), and the (d, d) `whitening` that makes them round."""
+    """The `centre` (d,) of the rows that are not `far` (N,), and their (d, d) `whitening` matrix."""
 
     centre: np.ndarray
     whitening: np.ndarray
@@ -133,10 +133,10 @@ class Domain:
         distances, sways = _measures(values - scatter.centre, scatter.whitening, coef[joint])
         share = rows.weight * ~scatter.far / rows.weight[~scatter.far].sum()
         free = (1 - share * (1 + distances**2)).clip(min=_THINNEST)
-        # A far row is no precedent for new ones if the equation also fails on it, or if one of its cells is absurd.
+        # A far row does not widen the bounds if the equation also fails on it, or if it has a gross error.
         width = np.ptp(values[~scatter.far], axis=0)
-        is_absurd = (np.abs(values - scatter.centre) > _ABSURD * np.where(width > 0, width, np.inf)).any(1)
-        sound = ~(scatter.far & (is_absurd | (residuals > 5 * error)))
+        has_gross_error = (np.abs(values - scatter.centre) > _GROSS_ERROR * np.where(width > 0, width, np.inf)).any(1)
+        sound = ~(scatter.far & (has_gross_error | (residuals > 5 * error)))
         distance, sway = (
             (_MARGIN + _FEW_ROWS / len(rows)) * quantile(measure[sound], _QUANTILE, rows.weight[sound])
             for measure in (distances / np.sqrt(free), sways / free)

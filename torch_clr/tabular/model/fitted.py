@@ -42,7 +42,7 @@ class Model(Schema):
     rules : tuple of Rule
         The first that holds on a row predicts it, and `fallback` does if none holds.
     candidates : tuple of Rule
-        The contenders for the first rule, best first.
+        The candidates for the first rule, best first.
     family : Family
     objective : Objective
         What the search looked for.
@@ -121,7 +121,7 @@ class Model(Schema):
         return rule_model_of(self.segments(), family=self.family, columns=self.all_columns).requires_grad_(False)
 
     def coding(self, conditional: Collection[str]) -> Coding:
-        """The coding whose `x` has these columns, and those that the rules and their rivals read."""
+        """The coding whose `x` has these columns, and those that the rules and the other candidates read."""
         read = {*conditional, *self.in_conditions}.union(*(rule.condition.names for rule in self.candidates))
         columns = [column for column in self.columns if column.name in read] or self.columns[:1]
         return Coding(Schema(self.names, self.named, self.columns, self.predictors), columns_of(columns))

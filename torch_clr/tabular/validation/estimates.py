@@ -1,7 +1,7 @@
 """Confidence intervals and prediction intervals from held-out rows.
 
-Rows that share a label in `draw` count as one draw, whatever their weight. So neither copies of a row nor the rows of
-one group can make a finding look surer. By default each row is a draw.
+A draw is a cluster: the rows that share a label in `draw`. It counts as one independent observation, whatever its
+weight. So neither copies of a row nor the rows of one group can make a finding look surer. By default each row is one.
 """
 
 import math

@@ -14,7 +14,7 @@ from torch_clr.tabular.validation.folding import Fold, Sample
 from torch_clr.tabular.validation.tolerance import is_within
 from torch_clr.tabular.validation.trial import Run, trial_of
 
-# The plain fit and the constant have to be fitted, so they take turns at these rows.
+# The plain fit and the constant have to be fitted, so they are cross-validated on these rows, in this many folds.
 _FOLDS = 10
 
 

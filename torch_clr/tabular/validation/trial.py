@@ -19,7 +19,7 @@ class Trial:
     row : (m,)
         Its place in the sample.
     rule : (m,)
-        The rule of the final list that its prediction speaks for, or -1 if it is not covered.
+        The rule of the final list to which its prediction is credited, or -1 if it is not covered.
     actual, predicted, global_predicted : (m,)
         In the target's units.
     linear : (m,)
@@ -51,7 +51,7 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One fold's rules on all rows of the sample: the final rule that each row speaks for, and the fitted values."""
+    """One fold's rules on the whole sample: the final rule that each row is credited to, and the fitted values."""
 
     fold: Fold
     rule: np.ndarray
