@@ -75,6 +75,14 @@ def test_a_search_finds_the_rows_that_a_family_predicts_well(family):
     assert INSIDE[covered].double().mean() > 0.97
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_search_for_another_family_on_boolean_x(sign):
+    z = drawn("binary", 12 * torch.where(INSIDE[:, None], Y @ SLOPES, NOISE))
+    (head := clr.ConditionalLinear(2, 2, 0.4, family="binary"))(sign * X > 0, Y, z)
+    assert head.search()
+    assert head.condition == clr.Condition([[(0, sign > 0)]])
+
+
 @pytest.mark.parametrize("family", ["binary", "multinomial", "poisson"])
 @pytest.mark.parametrize("z", [Y[:, 0] > 0, torch.zeros(ROWS)], ids=["separated", "zeros"])
 def test_separated_classes_and_a_target_of_zeros_get_a_finite_fit(family, z):

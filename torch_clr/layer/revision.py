@@ -21,6 +21,7 @@ _SHORTFALL = 3.0  # standard errors by which a condition may fall short of its c
 _LUCK_ON_BOOLEAN = 4.5
 _LUCK_ON_REAL = 1.5
 _ROUNDS = 3  # of fitting, and of covering the rows that cost least under that fit
+_MAX_TERMS = 4  # of such a cover, where the module's search has no limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,11 +85,15 @@ class Revision:
         return z @ torch.linalg.eigh((residuals.mT * mass) @ residuals).eigenvectors[:, -1]
 
     def _cheapest(self, costs: Tensor) -> Condition:
-        searcher = self.searcher
-        limits = {"k": searcher.k, "max_terms": searcher.max_terms or 4}
-        return find_slice(
-            self.x, costs, self.mu, columns=searcher.columns, worst=False, sample_weight=self.weight, **limits
+        columns, k, terms = self.searcher.columns, self.searcher.k, self.searcher.max_terms or _MAX_TERMS
+        found = find_slice(
+            self.x, costs, self.mu, columns=columns, worst=False, sample_weight=self.weight, k=k, max_terms=terms
         ).condition
+        if columns is not None or found.columns is None:
+            return found
+        # On Boolean x, a slice compares each attribute with True or False.
+        true = self.rows.x.new_ones(1, self.x.shape[1])
+        return Condition([[(split.column, bool(split.holds(true))) for split in term] for term in found.terms])
 
     def _costs(self, mass: Tensor) -> Tensor:
         """Each row's (K, N) cost under the fits with these (K, N) weights."""
