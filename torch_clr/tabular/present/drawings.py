@@ -37,8 +37,8 @@ _WIDE_SPAN = 30
 
 def compared_fits(model: Model) -> list[tuple[str, str, Rule]]:
     """The name, the colour and the equation of each rule, of the other rows if they have one, and of all rows."""
-    fits = [(wording.part_name(model, at), rule_colour(at), rule) for at, rule in enumerate(model.rules)]
-    fits = [(name.removeprefix("the "), *others) for name, *others in fits]
+    names = [wording.part_name(model, at).removeprefix("the ") for at in range(len(model.rules))]
+    fits = [(names[at], rule_colour(at), rule) for at, rule in enumerate(model.rules)]
     fits += [("other rows", INK, model.rest)] if model.rest else []
     if model.covers_all and len(fits) == 1:
         return fits
