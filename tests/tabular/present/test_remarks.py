@@ -124,7 +124,7 @@ def test_each_segment_has_its_line(segmented):
         mean, error = target[own].mean(), np.sqrt(np.mean(errors[own] ** 2))
         reach = np.diff(segmented.predict_interval(frame[own])).min() / 2
         line = f"segment {index + 1} {own.mean():.1%} {mean:.4g} {mean + errors[own].mean():.4g} "
-        assert re.search(rf"{line}\{errors[own].mean():+.3g} (\* )?{error:.4g} \+/- {reach:.4g}", text)
+        assert re.search(rf"{line}\{round(errors[own].mean(), 4):+g} (\* )?{error:.4g} \+/- {reach:.4g}", text)
     for phrase in (
         "The segments beat one equation",
         "error of gradient boosting",

@@ -29,8 +29,8 @@ from torch_clr.tabular.present.printed_equation import ratio_text
 
 _MOST_POINTS = 4000
 _BESIDE: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
-# Points of the curve whose coverages are this close share a label.
-_SAME_COVERAGE = 0.08
+# Points of the curve share a label if they are within this share of both axes.
+_CLOSE = 0.07
 # Positive values that span more than this factor are plotted on a logarithmic scale.
 _WIDE_SPAN = 30
 
@@ -154,8 +154,9 @@ def draw_curve(model: Model, figures: Figures, ax: Axes | None) -> Axes:
 
 
 def _close_groups(points: list[CurvePoint]) -> list[list[CurvePoint]]:
-    gaps = np.diff([point.coverage.value for point in points], prepend=-1)
-    starts = [*np.flatnonzero(gaps > _SAME_COVERAGE), len(points)]
+    spots = np.array([[point.coverage.value, point.error.value] for point in points])
+    gaps = np.abs(np.diff(spots, axis=0)) / [1, np.nanmax(spots[:, 1]) or 1]
+    starts = [0, *(np.flatnonzero((gaps > _CLOSE).any(axis=1)) + 1), len(points)]
     return [points[start:stop] for start, stop in pairwise(starts)]
 
 
