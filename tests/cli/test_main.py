@@ -62,6 +62,7 @@ def test_version(cli):
         ("fit stray.csv --target sales --ignore shop", "stray.csv: column 'size', row 3: 'big'"),
         ("fit stray.csv --target shop --ignore size --family poisson", "row 1: 'a' is not a number"),
         ("segment stray.csv --target shop --ignore size --log", "holds labels, and --log is for numbers"),
+        ("fit stray.csv --target shop --ignore size --within 5% --reliability .9", "--within is for numbers"),
         ("segment TABLE --target sales --exposure staff --ignore shop", "it needs a --family such as poisson"),
         ("segment TABLE --target sales --family poisson --ignore shop", "must be zero or more"),
         ("predict TABLE TABLE", "not a saved model"),

@@ -21,7 +21,7 @@ def fit_and_report(
     with opened(arguments) as table:
         rows = TrainingRows(table, arguments)
         if rows.labels and for_numbers:
-            raise ValueError(f"the target {rows.target!r} holds labels, and {flag_of(min(for_numbers))} is for numbers")
+            raise ValueError(f"the target {rows.target!r} holds labels, and {flag_of(max(for_numbers))} is for numbers")
         # Loading torch takes seconds, and most mistakes have been reported by now.
         from torch_clr import equations
         from torch_clr.tabular import estimators

@@ -87,7 +87,7 @@ class TrainingRows:
         words = found[~found.str.lower().isin(MARKERS)]
         numbers = pd.to_numeric(words, errors="coerce")
         # The binary family takes 0 and 1 as they are, and two other codes, such as 1 and 2, as labels.
-        are_codes = arguments.family and len(words) == 2 and numbers.notna().all() and not numbers.between(0, 1).all()
+        are_codes = arguments.family and len(words) == 2 and not numbers.between(0, 1).all()
         # `fit` has always taken a column that is stored as true and false for the numbers 1 and 0.
         is_stored = cells[self.target].dtype.kind == "b" and arguments.command == "fit" and not arguments.family
         are_numbers = is_stored or kind == "number" or len(found) > _MOST_LABELS or numbers.notna().any()
