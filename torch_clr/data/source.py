@@ -1,6 +1,6 @@
 """Passes over data that may come in chunks, and in shards on several ranks. Tensors in memory are one chunk."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +18,20 @@ from torch_clr.families import Family, Normal
 from torch_clr.support.checks import require
 from torch_clr.support.records import Record, map_tensors
 from torch_clr.support.transforming import refuse_vmap
+
+Chunks = Iterable[Sequence[Tensor]]
+
+
+def read_chunks(chunks: Chunks | Callable[[], Chunks], checked: Callable[..., Inputs]) -> Iterator[Inputs]:
+    """One pass over the argument of a module's `stream`."""
+    if isinstance(chunks, Iterator):
+        raise ValueError("chunks is an iterator, which can be read only once: pass a function that returns it")
+    for chunk in chunks() if callable(chunks) else chunks:
+        if not isinstance(chunk, Sequence) or len(chunk) not in (3, 4, 5):
+            raise ValueError(
+                f"chunks must yield (x, y, z), and then perhaps sample_weight and exposure, got {chunk!r:.80}"
+            )
+        yield checked(*chunk)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torch_clr.data.collectives import Ranks
 from torch_clr.data.inputs import Inputs
-from torch_clr.data.source import Source
+from torch_clr.data.source import Chunks, Source, read_chunks
 from torch_clr.equations import Equation, Generalised, default_equation
 from torch_clr.families import Family, Normal, family_of
 from torch_clr.logic.columns import Columns
@@ -27,8 +27,6 @@ from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-Chunks = Iterable[Sequence[Tensor]]
 
 
 class ConditionalLinearRegression(HoldsSearch):
@@ -209,14 +207,7 @@ class ConditionalLinearRegression(HoldsSearch):
         def read() -> Iterator[Inputs]:
             if getattr(self.search, "soft_cover", None) is not None:
                 raise ValueError("the relaxed mode needs all rows in memory: drop temperature, or call the module")
-            if isinstance(chunks, Iterator):
-                raise ValueError("chunks is an iterator, which can be read only once: pass a function that returns it")
-            for chunk in chunks() if callable(chunks) else chunks:
-                if not isinstance(chunk, Sequence) or len(chunk) not in (3, 4, 5):
-                    raise ValueError(
-                        f"chunks must yield (x, y, z), and then perhaps sample_weight and exposure, got {chunk!r:.80}"
-                    )
-                yield self._inputs(*chunk)
+            yield from read_chunks(chunks, self._inputs)
 
         return self._run(read, mu, start, generator, Ranks(process_group), streaming=True)
 

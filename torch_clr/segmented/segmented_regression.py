@@ -1,6 +1,6 @@
 """The module that divides all rows among a few rules: it checks the arguments, and takes the problems in turn."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from tqdm import tqdm
 from torch_clr.data.collectives import Ranks
 from torch_clr.data.inputs import Inputs
 from torch_clr.data.rows import PatternSums
-from torch_clr.data.source import Layout, Source
+from torch_clr.data.source import Chunks, Layout, Source, read_chunks
 from torch_clr.equations import Equation, Generalised
 from torch_clr.families import Family, family_of
 from torch_clr.logic.columns import MAX_COLUMNS, Columns
@@ -181,18 +181,7 @@ class SegmentedRegression(nn.Module):
         ValueError
             As `forward` does, and if the chunks can be read only once or differ between passes.
         """
-
-        def read() -> Iterator[Inputs]:
-            if isinstance(chunks, Iterator):
-                raise ValueError("chunks is an iterator, which can be read only once: pass a function that returns it")
-            for chunk in chunks() if callable(chunks) else chunks:
-                if not isinstance(chunk, Sequence) or len(chunk) not in (3, 4, 5):
-                    raise ValueError(
-                        f"chunks must yield (x, y, z), and then perhaps sample_weight and exposure, got {chunk!r:.80}"
-                    )
-                yield self._inputs(*chunk)
-
-        return self._run(read, is_streamed=True)
+        return self._run(lambda: read_chunks(chunks, self._inputs), is_streamed=True)
 
     def extra_repr(self) -> str:
         return f"max_segments={self.max_segments}, family={self.family!r}, seed={self.seed}"

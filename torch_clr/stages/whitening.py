@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_clr.losses import TermLosses, factored, homogeneous
 
 _COLLINEAR = 1e-9  # whitening leaves directions with less than this share of a column's variance flat
-_WILD = 1e4
+_LARGEST_SQUARE = 1e4  # as a multiple of the usual mean square of a column
 _FIT_RIDGE = 1e-3  # keeps the fits of terms with few rows from setting the radius
 _LEAST_SPREAD = 1e-3  # keeps λ positive when all terms have the same covariance
 
@@ -94,7 +94,7 @@ def tame(losses: TermLosses, good_mass: Tensor) -> Tensor:
     ordered, order = squares.sort(dim=-1, descending=True, stable=True)
     above = losses.sizes.detach()[:, None].expand_as(order).gather(-1, order).cumsum(-1) < good_mass[:, None, None] / 2
     usual = ordered.where(~above, 0).amax(-1, keepdim=True)
-    return ((squares <= _WILD * usual) | (usual == 0)).all(1)
+    return ((squares <= _LARGEST_SQUARE * usual) | (usual == 0)).all(1)
 
 
 def own_fits(losses: TermLosses, unit: Tensor | float = 1.0) -> Tensor:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from torch_clr.logic.columns import Value
 from torch_clr.logic.named import Disjunction
+from torch_clr.logic.values import Value
 from torch_clr.tabular.model.measures import Measure
 
 _TRUST = {
