@@ -18,7 +18,8 @@ def balanced_error(costs: Tensor, mass: Tensor, running: Tensor, outside: float)
     sizes = mass.sum(-1)
     prior = sizes[1] * (_PRIOR_ROWS / max(mass.shape[1], 1)) + _TINY
     errors = torch.linalg.vecdot(costs, mass).addcmul(prior, running) / (sizes + prior)
-    return torch.lerp(*(errors + _TINY).log(), outside).exp()
+    covered, everywhere = (errors + _TINY).log()
+    return covered.lerp(everywhere, outside).exp()
 
 
 def collapse(features: Tensor) -> Tensor:
