@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from torch_clr.support.checks import require
 from torch_clr.support.records import Record, map_tensors
 from torch_clr.support.transforming import refuse_vmap
 
-Chunks = Iterable[Sequence[Tensor]]
+Chunks = Iterable[Sequence[Any]]
 
 
 def read_chunks(chunks: Chunks | Callable[[], Chunks], checked: Callable[..., Inputs]) -> Iterator[Inputs]:

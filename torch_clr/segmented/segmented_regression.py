@@ -1,6 +1,6 @@
 """The module that divides all rows among a few rules: it checks the arguments, and takes the problems in turn."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -25,7 +25,6 @@ from torch_clr.support.status import Status, warn_of_flags
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives, uncompiled
 
-Chunks = Iterable[Sequence[Tensor | None]]
 MAX_PREDICTORS, MAX_SEGMENTS = 2000, 64
 _ADVICE = {
     Status.OVERFLOW: "the loss or a weight is not finite in the dtype of y and z: pass a wider one, or rescale them",
