@@ -39,6 +39,7 @@ def test_the_first_rule_that_holds_predicts_within_its_limits_and_with_the_expos
     expected = (y.clamp(-0.5, 0.7) * model.weights[rule]).sum(-1).exp() * z.exp()
     torch.testing.assert_close((out.prediction, out.linear), (expected, expected.log()))
     assert all(text in repr(model) for text in TEXTS)
+    assert "z = 1 * (town == 'Graz') + 2\n" in repr(model_of(predictor_names=["town == 'Graz'", "intercept"]))
 
 
 def test_the_loss_is_the_weighted_mean_cost_and_a_shortfall_is_charged():
