@@ -121,7 +121,7 @@ def conversion(column: Column, cells: pd.Series) -> str | None:
     held, spelling = pd.api.types.infer_dtype(cells), column.spelling or Spelling("number")
     if held == "timedelta64":
         return "a duration is read as seconds"
-    if column.kind == "category" and held != "categorical":
+    if column.kind == "category" and held != "categorical" and any(map(str.isdigit, str(column.levels))):
         labels = reader.as_text(list(column.levels)).dropna()
         others = labels[spelling.read(labels).isna()]
         if 0 < len(others) < len(labels) / 2:
@@ -151,14 +151,14 @@ def _describe(cells: pd.Series) -> Column:
 
 def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Column | None:
     """Recognise Booleans, numbers and dates that are held as text or as objects, by the rule for a file's columns."""
-    name, text = str(cells.name), reader.as_text(values)
-    zoned = bool(2 * has_zone(text).sum() > text.count())
+    name = str(cells.name)
     if pd.api.types.infer_dtype(values) in ("date", "datetime"):
-        return Column(name, "date", zoned=zoned)
+        return Column(name, "date", zoned=_are_zoned(reader.as_text(values)))
     best = judge(reader.as_text(values, markers=False).take(places[places >= 0]), Hints()) or [Spelling("number")]
     kind = best[0].kind
     if kind in ("text", "boolean"):
         return None if kind == "text" else Column(name, "boolean")
+    text = reader.as_text(values)
     best, read, doubtful = fitting(text, best)
     if len(doubtful) and kind == "date":
         # There is no flag here to give the order of day and month.
@@ -170,4 +170,8 @@ def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Colum
     if kind == "number":
         return Column(name, kind, spelling=None if Spelling(kind).read(text).equals(read) else spelling)
     is_iso = all(map(to_moment, text[read.notna()]))
-    return Column(name, "date", zoned=zoned, spelling=None if is_iso else spelling)
+    return Column(name, "date", zoned=_are_zoned(text), spelling=None if is_iso else spelling)
+
+
+def _are_zoned(text: pd.Series) -> bool:
+    return bool(2 * has_zone(text).sum() > text.count())

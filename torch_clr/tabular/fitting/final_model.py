@@ -15,7 +15,6 @@ from torch_clr.tabular.fitting.equation_choice import fitted_segments
 from torch_clr.tabular.fitting.rule_search import NOTICES, ROUNDING, RuleList
 from torch_clr.tabular.fitting.table_rules import TableRules
 from torch_clr.tabular.fitting.tally import Entry, Tally
-from torch_clr.tabular.model.coded_rule import applied, rule_model_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.residuals import constant_fit, residuals
@@ -136,7 +135,7 @@ def _counted(
 
 def _with_domain(rule: Rule, entry: Entry, entries: _Entries, table: TableRules) -> Rule:
     rows, segment = entries.sample[entry.covers(entries.sample.cells)], rule.segment(entries.schema)
-    linear = applied(rule_model_of([segment]), rows.cells[:, :0], rows.predictors)[1]
+    linear = segment.values(rows.predictors)
     is_sparse = table.parameters.select or table.parameters.max_predictors is not None
     return replace(
         rule, domain=Domain.of(rows, linear, segment.coef, entries.schema, table.parameters.family, is_sparse)

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.packed import covered_rows
 from torch_clr.logic.splits import Split
+from torch_clr.model.prediction import own_values
 from torch_clr.model.rule_model import RuleModel
-from torch_clr.tabular.coding.coded import input_tensors
+from torch_clr.tabular.coding.coded import as_tensor, input_tensors
 
 Term = tuple[Split, ...]
 ALWAYS: tuple[Term, ...] = ((),)
@@ -41,6 +42,12 @@ class Segment:
     def covers(self, coded: np.ndarray) -> np.ndarray:
         """Return the mask of the rows of the (N, C) coded table on which the condition holds."""
         return covered_rows(self.terms, coded)
+
+    def values(self, predictors: np.ndarray) -> np.ndarray:
+        """Return its equation's value on each row of the (N, d) predictors, whether or not the condition holds."""
+        read = predictors if self.limits is None else predictors.clip(*self.limits.T)
+        weights, rule = as_tensor(np.append(self.coef, self.intercept))[None], torch.zeros(len(read), dtype=torch.int64)
+        return own_values(input_tensors(read[:, :0], read)[1], weights, None, rule).numpy()
 
     def on_predictors(self, places: np.ndarray) -> "Segment":
         """Return it for the predictors at these places."""

@@ -8,7 +8,9 @@ from torch_clr.losses import gram
 
 def quantile(values: np.ndarray, level: float, weight: np.ndarray) -> float:
     """A weighted quantile that is one of the values. The allowance keeps a tie from turning on rounding."""
-    return float(np.quantile(values, level * (1 - 1e-12), method="inverted_cdf", weights=weight))
+    order = np.argsort(values)
+    reached = weight[order].cumsum()
+    return float(values[order[np.searchsorted(reached / reached[-1], level * (1 - 1e-12))]])
 
 
 def products(values: np.ndarray, weight: np.ndarray) -> np.ndarray:

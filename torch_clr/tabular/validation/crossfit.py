@@ -8,7 +8,7 @@ import numpy as np
 
 from torch_clr.logic.packed import covered_rows
 from torch_clr.tabular.coding.chunks import Chunk
-from torch_clr.tabular.model.coded_rule import applied, rule_model_of
+from torch_clr.tabular.model.coded_rule import applied
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
 from torch_clr.tabular.model.moments import quantile
@@ -185,7 +185,7 @@ def _deviances_beyond(model: Model, sample: Sample) -> list[float]:
         if model.covers_all or not (len(outside) and has_threshold):
             squares.append(0.0)
             continue
-        linear = applied(rule_model_of([segment]), outside.cells, outside.predictors)[1]
+        linear = segment.values(outside.predictors)
         misses = np.abs(residuals(model.family, outside, linear))
         misses = misses.clip(max=quantile(misses, 0.99, outside.weight))
         squares.append(float(np.average(misses**2, weights=outside.weight)))

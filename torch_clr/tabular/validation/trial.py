@@ -65,9 +65,8 @@ class Run:
     ) -> "Run":
         """`segments` end in the equation for the other rows. `final` matches rows to other, final rules."""
         rows = sample.rows
-        (match, linear), (_, everywhere) = (
-            applied(rule_model_of(each), rows.cells, rows.predictors) for each in (segments, [overall])
-        )
+        match, linear = applied(rule_model_of(segments), rows.cells, rows.predictors)
+        everywhere = overall.values(rows.predictors)
         constant, rule = everywhere.copy(), match.copy()
         for index in range(len(segments) - 1):
             if (seen := fold.train & (match == index)).any():
