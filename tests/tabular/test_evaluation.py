@@ -59,7 +59,9 @@ def test_coefficients_and_their_tests_match_statsmodels(estimator, usual_table, 
     assert table["name"][table["differs"]].tolist() == ["b"]
 
 
-def test_with_few_groups_a_difference_must_survive_leaving_each_one_out(estimator, usual_table):
+def test_with_few_groups_a_difference_must_survive_leaving_each_one_out(estimator, usual_table, monkeypatch):
+    # statsmodels collects garbage in each call of Holm's method, which would take most of the time.
+    monkeypatch.setattr("gc.collect", lambda: 0)
     groups, overruled = np.arange(400) * 6 // 400, 0
     for seed in range(12):
         frame, target = usual_table(seed=seed)

@@ -104,6 +104,7 @@ def test_memory_does_not_grow_with_the_rows(quick_search):
         tracemalloc.stop()
         return used
 
+    peak(1)  # The first fit also imports modules.
     assert peak(40) < 1.2 * peak(4)
 
 
