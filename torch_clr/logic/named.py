@@ -104,7 +104,7 @@ class Disjunction:
     terms: tuple[Conjunction, ...]
     # What `on` attaches. They are no fields, so they take no part in comparisons or in a saved model.
     columns: ClassVar[Columns | None] = None
-    _read: ClassVar[Callable[[Any], Tensor] | None] = None
+    _read: ClassVar[Any] = None
 
     @classmethod
     def of(cls, terms: Iterable[Iterable[Split]], columns: Columns, names: Sequence[str] = ()) -> "Disjunction":

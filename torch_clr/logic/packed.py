@@ -141,7 +141,8 @@ def _literal(attribute: int, value: bool, _: bool, test: int, operands: list[flo
 def covered_rows(terms: Sequence[Sequence[Literal]], x: Any) -> Any:
     """The rows on which any of the terms holds: (..., N, n) to (..., N) bool, as tensors or as NumPy arrays."""
     if not isinstance(x, Tensor):
-        return covered_rows(terms, torch.from_numpy(np.require(x, np.float64, "W" if x.flags.forc else "WC"))).numpy()
+        shareable = np.require(x if x.flags.forc else x.copy(), np.float64, "W")
+        return covered_rows(terms, torch.from_numpy(shareable)).numpy()
     packed = PackedTerms.of(terms, x.device)
     if packed.attribute.numel() and x.shape[-1] <= (last := max(columns_read(terms))):
         raise ValueError(f"x must have at least {last + 1} attributes, got shape {tuple(x.shape)}")

@@ -92,14 +92,14 @@ def test_mu_is_met_on_all_rows_or_there_is_a_warning(replace_search):
     assert source.passes == 4
 
 
-def test_memory_does_not_grow_with_the_rows(quick_search):
+def test_memory_does_not_grow_with_the_rows():
     def peak(chunks):
         def source():
             for seed in range(chunks):
                 yield pd.DataFrame(np.random.default_rng(seed).normal(size=(10_000, 3)), columns=list("aby"))
 
         tracemalloc.start()
-        ConditionalRegressor().fit_chunks(source, "y", sample_rows=500)
+        ConditionalRegressor(k=1, max_terms=1).fit_chunks(source, "y", sample_rows=500)
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return used

@@ -240,7 +240,7 @@ class RuleEstimator(BaseEstimator):
         own, count = model.rule_model, len(model.rules) - model.covers_all
         conditions = [rule.condition.on(coding.columns) for rule in model.rules[:count]]
         limits = None if own.limits is None else own.limits[: count + 1]
-        names = {"columns": coding.columns, "predictor_names": coding.predictor_names}
+        names: dict[str, Any] = {"columns": coding.columns, "predictor_names": coding.predictor_names}
         return RuleModel(conditions, own.weights[: count + 1], model.family, limits, **names)
 
     def save(self, path: str | os.PathLike[str]) -> None:

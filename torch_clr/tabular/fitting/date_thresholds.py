@@ -22,6 +22,6 @@ def settle_thresholds(segment: Segment, schema: Schema, coded: np.ndarray) -> Se
         above = cells.min(where=cells > split.value, initial=np.inf)
         if not np.isfinite(above - below):
             return split
-        return replace(split, value=short_thresholds(*map(as_tensor, (below, above, np.True_))))
+        return replace(split, value=short_thresholds(as_tensor(below), as_tensor(above), as_tensor(np.array(True))))
 
     return replace(segment, terms=tuple(tuple(map(settle, term)) for term in segment.terms))

@@ -157,6 +157,10 @@ def _global_notices(table: TableRules, entries: _Entries, tally: Tally) -> list[
                 "can't be read one by one."
             )
     refit = tally.sums[0].refit
-    if wild := int(guards.wild(y, z).sum() if refit is None else refit.counts - refit.fit_counts):
+    if refit is None or refit.fit_counts is None:
+        wild = int(guards.wild(y, z).sum())
+    else:
+        wild = int(refit.counts - refit.fit_counts)
+    if wild:
         notices.append(f"Rows that the global fit leaves out, for a predictor far from all the others: {wild:,}.")
     return notices

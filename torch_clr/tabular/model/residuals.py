@@ -12,7 +12,7 @@ from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 _FARTHEST, _HALVINGS = 64.0, 48
 
 
-def residuals(family: Family, rows: CodedRows, linear: np.ndarray) -> np.ndarray:
+def residuals(family: Family, rows: CodedRows, linear: np.ndarray | float) -> np.ndarray:
     """The deviance residuals, positive where the prediction is too high. Their mean square is the mean deviance."""
     value, target = as_tensor(linear + rows.offset), as_tensor(rows.target)
     gap = value - family.link(target)

@@ -71,7 +71,7 @@ class PlainDesign:
                 width = np.where(high > low, high - low, np.inf)
                 wild |= (offsets < low - fence * width) | (offsets > high + fence * width)
             scale = np.sqrt(np.where(wild, 0, offsets**2).mean(0))
-            values[:, numbers], ordinary = offsets / np.where(scale > 0, scale, 1), ~wild.any(1)
+            values[:, numbers], ordinary[:] = offsets / np.where(scale > 0, scale, 1), ~wild.any(1)
         return cls(values, ordinary)
 
 

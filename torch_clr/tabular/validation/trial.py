@@ -85,6 +85,7 @@ def trial_of(sample: Sample, runs: Sequence[Run]) -> Trial:
         for name in ("rule", "linear", "global_linear", "constant")
     )
     rows, family = sample.rows[row], sample.family
-    predictions = (family.inverse_of_array(each + rows.offset) for each in values[:2])
+    predicted, global_predicted = (family.inverse_of_array(each + rows.offset) for each in values[:2])
     given = row, rule, rows.weight, sample.draw[row], np.exp(rows.offset), rows.target
-    return Trial(*given, *predictions, values[0] + rows.offset, *(residuals(family, rows, each) for each in values))
+    own, overall, constant = (residuals(family, rows, each) for each in values)
+    return Trial(*given, predicted, global_predicted, values[0] + rows.offset, own, overall, constant)
