@@ -55,7 +55,7 @@ def main(config: Config) -> None:
     train, new = map(TensorDataset, x.chunk(2), y[:, :-1].float().chunk(2), price.chunk(2))
 
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = lightning.Trainer(max_epochs=config.epochs, callbacks=EMAWeightAveraging(decay=0.98), **quiet)  # type: ignore[arg-type]
+    trainer = lightning.Trainer(max_epochs=config.epochs, callbacks=EMAWeightAveraging(decay=0.98), **quiet)
     trainer.fit(Pricer(coding.columns, y.shape[1] - 1, config.mu), DataLoader(train, 250, shuffle=True))
     with TemporaryDirectory() as folder:
         trainer.save_checkpoint(f"{folder}/pricer.ckpt")

@@ -1,6 +1,7 @@
 """A network learns a score for the rule to read, where no condition on the raw columns follows the segment's edge."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +50,8 @@ def with_the_layer(config: Config, train: Rows, x: Tensor, y: Tensor) -> tuple[T
     for step, rows in enumerate(torch.randint(config.rows, (config.steps, 256))):
         layer.width = 0.3 * 0.1 ** (step / config.steps)
         optimiser.zero_grad()
-        layer(score(train[0][rows]), train[1][rows, :2], train[2][rows]).loss.backward()
+        out = layer(score(train[0][rows]), train[1][rows, :2], train[2][rows])
+        cast(Tensor, out.loss).backward()
         optimiser.step()
     out = layer.eval()(score(x), y[:, :2])
     return out.prediction, out.covered

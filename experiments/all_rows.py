@@ -75,7 +75,7 @@ def segmented(task: Task, max_segments: int = 6) -> Answer:
         model = clr.SegmentedRegressor(max_segments=max_segments, family=FAMILIES[task.table.kind])
         model.fit(frame[train], task.z[train], exposure=None if exposure is None else exposure[train])
         prediction = model.predict(frame, exposure=exposure)
-    return prediction, sum(np.count_nonzero(rule.coef) for rule in model.rules_), len(model.rules_)
+    return prediction, sum(int(np.count_nonzero(rule.coef)) for rule in model.rules_), len(model.rules_)
 
 
 def cubist(task: Task) -> Answer:

@@ -34,7 +34,9 @@ def table(random: np.random.Generator, rows: int) -> pd.DataFrame:
     return frame.assign(g=random.choice(list("pqrstu"), rows))
 
 
-def fitted(random: np.random.Generator, family: str, frame: pd.DataFrame, linear: pd.Series, noise: float = 1.0):
+def fitted(
+    random: np.random.Generator, family: str, frame: pd.DataFrame, linear: pd.Series, noise: float = 1.0
+) -> clr.SegmentedClassifier | clr.SegmentedRegressor:
     """A model of targets that are drawn around this linear predictor."""
     if family == "binary":
         return clr.SegmentedClassifier().fit(frame, random.logistic(size=len(frame)) < linear)

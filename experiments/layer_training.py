@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +66,7 @@ def with_the_layer(training: Training, problem: Problem, mu: float, **settings: 
     layer = clr.ConditionalLinear(problem.columns, training.features, mu, **settings)
 
     def loss(rows: Rows) -> Tensor:
-        return layer(rows.x, encoder(rows.inputs), rows.z).loss
+        return cast(Tensor, layer(rows.x, encoder(rows.inputs), rows.z).loss)
 
     # Until its first search the layer covers every row, so it has no rule yet to stop on.
     seconds = _descend(training, nn.ModuleList([encoder, layer]), loss, problem, least_steps=layer.warmup)

@@ -29,6 +29,7 @@ class Sparse(LeastSquares):
 
     Examples
     --------
+    >>> import torch
     >>> y = torch.randn(50, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     >>> weights = Sparse(2)(y, y[:, 1] - y[:, 4] + 0.01 * y[:, 0], torch.ones_like(y[:, 0]))
     >>> weights.nonzero().flatten().tolist()

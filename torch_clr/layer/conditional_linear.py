@@ -31,6 +31,7 @@ from torch_clr.model.training_loss import coverage_charge
 from torch_clr.pipeline import ColumnSearch, ConditionalLinearRegression
 from torch_clr.support.checks import require, require_count, require_positive, require_share, require_tensor
 from torch_clr.support.notices import FitWarning
+from torch_clr.support.records import map_tensors
 from torch_clr.support.transforming import transformed
 
 _SOLVE_EVERY = 4  # steps. The solve and the push against collapse cost as much as all else in a step
@@ -59,10 +60,7 @@ class LayerOutput:
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "LayerOutput":
         """Return this output on another device. Training frameworks call this to collect predictions."""
-        prediction, covered, loss = (
-            each if each is None else each.to(device, non_blocking=non_blocking) for each in vars(self).values()
-        )
-        return LayerOutput(prediction, covered, loss)
+        return map_tensors(lambda values: values.to(device, non_blocking=non_blocking), self)
 
 
 torch.export.register_dataclass(LayerOutput, serialized_type_name="torch_clr.LayerOutput")

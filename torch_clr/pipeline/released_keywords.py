@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from torch_clr.logic.columns import Columns
 from torch_clr.pipeline.base_search import NoEffectError, Search
 from torch_clr.pipeline.column_search import ColumnSearch
 from torch_clr.pipeline.paper_search import PaperSearch
@@ -46,6 +47,9 @@ class HoldsSearch(nn.Module):
     """Lets the settings and stages of `search` be read, set, named and stored as if they were the module's own."""
 
     search: Search
+    k: int
+    max_terms: int | None
+    columns: Columns | None
 
     if not TYPE_CHECKING:
 

@@ -224,12 +224,14 @@ class SegmentedRegression(nn.Module):
                 fits = with_equation(problems, equation)
 
         weights, limits, coverage, loss = map_tensors(lambda values: values.to(source.layout.dtype), fits[:4])
-        flags = {
+        flags: dict[Status, Tensor | bool] = {
             Status.OVERFLOW: ~(loss.isfinite() & weights.isfinite().all(-1).all(-1)),
             Status.FITTED_ON_SAMPLE: fits[4],
             Status.SCREENED: dim > MAX_SEARCH_PREDICTORS + 1 and self.max_segments > 1,
         }
-        status = sum((is_set * flag.value for flag, is_set in flags.items()), loss.new_zeros(batch, dtype=torch.int64))
+        status = loss.new_zeros(batch, dtype=torch.int64)
+        for flag, is_set in flags.items():
+            status += is_set * flag.value
         warn_of_flags(status, _ADVICE)
         return Segmentation(weights, limits, coverage, loss, status, self.family, self.columns, tuple(problems.lists))
 
