@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from torch_clr import Split
-from torch_clr.tabular import ConditionalRegressor
+from torch_clr.tabular import ConditionalRegressor, SegmentedRegressor
 from torch_clr.tabular.fitting import rule_search
 from torch_clr.tabular.model.coded_rule import Segment
 
@@ -166,3 +166,14 @@ def _usual_table(rows=400, seed=0):
 @pytest.fixture(scope="session")
 def usual_table():
     return _usual_table
+
+
+@pytest.fixture(scope="session")
+def cancelling_slopes():
+    """A model on the log scale, its table and target, and two new rows. The second parts two predictors that agree."""
+    random = np.random.default_rng(0)
+    length = random.uniform(4, 9, 400)
+    frame = pd.DataFrame({"length": length, "width": length + random.normal(0, 0.1, 400)})
+    price = np.exp(3 * frame["length"] - 2.5 * frame["width"] + random.normal(0, 0.05, 400))
+    new = pd.DataFrame({"length": [8.0, 8.0], "width": [8.0, 5.0]})
+    return SegmentedRegressor(family="lognormal").fit(frame, price), frame, price, new

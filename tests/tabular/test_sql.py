@@ -263,6 +263,12 @@ def test_segments_of_each_family_predict_as_python_does(segmented, engine):
         np.testing.assert_allclose(np.ravel(run(f"SELECT {estimator.to_sql(dialect).prediction} FROM new")), expected)
 
 
+def test_a_prediction_at_the_ceiling(cancelling_slopes, engine):
+    estimator, _, _, new = cancelling_slopes
+    store(new, dict.fromkeys(new, "DOUBLE PRECISION"), "new", *engine)
+    check(estimator, new, *engine, "new")
+
+
 def test_what_an_engine_would_misread_is_refused_or_spelled_another_way():
     frame = pd.DataFrame({"a": np.arange(30.0) % 7, "A": np.arange(30.0) % 5, "dose": ["x", 0.1 + 0.2, "${w}"] * 10})
 

@@ -28,6 +28,8 @@ class Family:
         Whether a row has one class label in `z`, and a value of `linear` for each class.
     has_events : bool
         Whether the target is 1 for an event and 0 otherwise, and a prediction is a probability.
+    has_log_link : bool
+        Whether a prediction is the exponential of an equation's value, so that a small slip multiplies it.
     has_relative_errors : bool
         Whether an error on the link's scale is a share of the target, so that tolerances are shares too.
     requirement : str
@@ -57,6 +59,7 @@ class Family:
     takes_exposure: ClassVar[bool] = False
     has_classes: ClassVar[bool] = False
     has_events: ClassVar[bool] = False
+    has_log_link: ClassVar[bool] = False
     has_relative_errors: ClassVar[bool] = False
     requirement: ClassVar[str] = "a finite number"
     link_text: ClassVar[str] = "link({})"

@@ -17,7 +17,7 @@ class LogNormal(Family):
     """A positive number whose errors are relative. The equations give its logarithm, and a prediction is a median."""
 
     name, link_text, inverse_sql = "lognormal", "log({})", "EXP(x)"
-    has_relative_errors = True
+    has_log_link = has_relative_errors = True
     requirement = "above zero"
     error_name = "root mean squared error of the logarithm"
 

@@ -10,7 +10,7 @@ from torch_clr.families.family import Family, times_own_log
 
 
 class _PowerVariance(Family):
-    is_quadratic, takes_exposure = False, True
+    is_quadratic, takes_exposure, has_log_link = False, True, True
     link_text, inverse_sql = "log({})", "EXP(x)"
     requirement = "zero or more"
     error_name, ratio_name = "mean deviance", "rate ratio"

@@ -38,6 +38,11 @@ def own_values(y: Tensor, weights: Tensor, limits: Tensor | None, rule: Tensor) 
     return (y * _of_rows(weights.to(y.dtype), rule)).roll(1, -1).cumsum(-1)[..., -1]
 
 
+def capped(values: Tensor, ceiling: Tensor | None) -> Tensor:
+    """The values of equations, none of them above the `ceiling` if there is one."""
+    return values if ceiling is None else values.minimum(ceiling.to(values.dtype))
+
+
 def _of_rows(by_rule: Tensor, rule: Tensor) -> Tensor:
     return by_rule.index_select(0, rule.flatten()).view(*rule.shape, *by_rule.shape[1:])
 

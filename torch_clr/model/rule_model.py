@@ -1,5 +1,6 @@
 """An ordered list of conditions, each with its equation, and one more equation for the other rows."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -11,7 +12,7 @@ from torch_clr.families import Family, Normal, family_of
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition, as_condition
 from torch_clr.logic.named import Disjunction
-from torch_clr.model.prediction import equation_values, first_rule, first_shares, own_values
+from torch_clr.model.prediction import capped, equation_values, first_rule, first_shares, own_values
 from torch_clr.model.rule_gates import RuleGates
 from torch_clr.model.training_loss import covered_loss, row_costs, row_shares
 from torch_clr.support.checks import require, require_finite, require_positive, require_share, require_tensor
@@ -54,6 +55,8 @@ class RuleModel(nn.Module):
     family : str or Family
     limits : (R + 1, d, 2), optional
         The least and the most that each equation reads in each column of `y`.
+    ceiling : float or () Tensor, optional
+        The most that any equation gives, on the link's scale and before the exposure.
     columns : Columns, optional
         Those of `x`. With them, a condition may be given as text.
     predictor_names : sequence of d str, optional
@@ -78,6 +81,7 @@ class RuleModel(nn.Module):
     """
 
     limits: Tensor | None
+    ceiling: Tensor | None
 
     def __init__(
         self,
@@ -86,6 +90,7 @@ class RuleModel(nn.Module):
         family: str | Family = "normal",
         limits: Tensor | None = None,
         *,
+        ceiling: float | Tensor | None = None,
         columns: Columns | None = None,
         predictor_names: Sequence[str] | None = None,
     ) -> None:
@@ -98,6 +103,9 @@ class RuleModel(nn.Module):
         self.gates = RuleGates(listed, columns, weights.device)
         self.weights = nn.Parameter(weights.detach().clone())
         self.register_buffer("limits", None if limits is None else limits.detach().to(weights, copy=True))
+        if ceiling is not None and not math.isfinite(ceiling):
+            raise ValueError(f"ceiling must be a finite number or None, got {ceiling!r}")
+        self.register_buffer("ceiling", None if ceiling is None else weights.new_tensor(float(ceiling)))
         self.predictor_names = None if predictor_names is None else tuple(predictor_names)
 
     @property
@@ -166,7 +174,7 @@ class RuleModel(nn.Module):
             linear = sum(parts[1:], parts[0])
         else:
             linear = own_values(y, self.weights, self.limits, rule)
-        linear = self._exposed(linear, exposure)
+        linear = self._finished(linear, exposure)
         return RuleOutput(self.family.inverse(linear), linear, rule, membership)
 
     if TYPE_CHECKING:
@@ -208,7 +216,7 @@ class RuleModel(nn.Module):
         shares = row_shares(sample_weight, membership)
 
         def costs(linear: Tensor) -> Tensor:
-            return row_costs(self.family, self._exposed(linear, exposure), z, self.weights.ndim == 3)
+            return row_costs(self.family, self._finished(linear, exposure), z, self.weights.ndim == 3)
 
         if self._is_soft:
             cost = torch.stack([costs(values) for values in self._every_equation(y)], -1)
@@ -232,6 +240,7 @@ class RuleModel(nn.Module):
         lines = [f"{head}: {target} = {self._sum_text(own)}" for head, own in zip(heads, self.weights, strict=True)]
         settings = [f"family={self.family.name!r}"] * (self.family != Normal())
         settings += ["y is read within limits"] * (self.limits is not None)
+        settings += [] if self.ceiling is None else [f"{target} is at most {self.ceiling:.4g}"]
         settings += [] if self.width is None else [f"width={self.width:g}"]
         return "\n  ".join(["RuleModel(", *lines, *([", ".join(settings)] if settings else [])]) + "\n)"
 
@@ -256,7 +265,9 @@ class RuleModel(nn.Module):
         limits = [None] * len(self.weights) if self.limits is None else self.limits.unbind()
         return [equation_values(y, *own) for own in zip(self.weights.unbind(), limits, strict=True)]
 
-    def _exposed(self, linear: Tensor, exposure: Tensor | None) -> Tensor:
+    def _finished(self, linear: Tensor, exposure: Tensor | None) -> Tensor:
+        """The values of equations, under the ceiling and with the exposure."""
+        linear = capped(linear, self.ceiling)
         if (offset := self.family.offset(exposure)) is None:
             return linear
         rows = linear.shape[1 - self.weights.ndim]
@@ -277,6 +288,8 @@ class RuleModel(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         if self.limits is None and prefix + "limits" in state_dict:
             self.limits = self.weights.new_empty(*self.weights.shape[:2], 2)
+        if self.ceiling is None and prefix + "ceiling" in state_dict:
+            self.ceiling = self.weights.new_empty(())
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

@@ -199,7 +199,7 @@ class RuleEstimator(BaseEstimator):
 
         They are on the scale of the equations, such as the logarithm or the log-odds, and for an exposure of 1.
         `baseline` is a table of one row or many. The default is the typical training row, which has each column's
-        median or commonest category.
+        median or commonest category. A row whose prediction is held at the model's ceiling is explained without it.
         """
         return explain_rows(self._fitted(), X, baseline)
 
@@ -241,7 +241,7 @@ class RuleEstimator(BaseEstimator):
         conditions = [rule.condition.on(coding.columns) for rule in model.rules[:count]]
         limits = None if own.limits is None else own.limits[: count + 1]
         names: dict[str, Any] = {"columns": coding.columns, "predictor_names": coding.predictor_names}
-        return RuleModel(conditions, own.weights[: count + 1], model.family, limits, **names)
+        return RuleModel(conditions, own.weights[: count + 1], model.family, limits, ceiling=model.ceiling, **names)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON. An existing file is replaced only once the new one is whole.

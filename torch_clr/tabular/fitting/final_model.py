@@ -15,6 +15,7 @@ from torch_clr.tabular.fitting.equation_choice import fitted_segments
 from torch_clr.tabular.fitting.rule_search import NOTICES, ROUNDING, RuleList
 from torch_clr.tabular.fitting.table_rules import TableRules
 from torch_clr.tabular.fitting.tally import Entry, Tally
+from torch_clr.tabular.model.coded_rule import ceiling_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.residuals import constant_fit, residuals
@@ -112,6 +113,7 @@ def final_model(
         searched=parameters.condition is None,
         rest=rules[len(listed)] if entries.rest else None,
         covers_all=bool(parameters.max_segments),
+        ceiling=ceiling_of(found.segments, sample, family),
     )
 
 

@@ -15,7 +15,7 @@ from torch_clr.tabular.coding.usable import select_columns
 from torch_clr.tabular.fitting.final_model import final_model
 from torch_clr.tabular.fitting.rule_search import RuleList
 from torch_clr.tabular.fitting.table_rules import Job, TableRules
-from torch_clr.tabular.model.coded_rule import Segment
+from torch_clr.tabular.model.coded_rule import Segment, ceiling_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import CurvePoint, HeldOut
 from torch_clr.tabular.model.parameters import Parameters
@@ -111,7 +111,9 @@ class _Plan:
 
     def run(self, fold: Fold, rules: list[Segment], overall: Segment, final: np.ndarray | None = None) -> Run:
         rest = self.table.rest_fit(rules, fold.train) or overall
-        return Run.of(self.table.sample, fold, [*rules, rest], overall, final)
+        sample = self.table.sample
+        ceiling = ceiling_of(rules, sample.rows[fold.train], sample.family)
+        return Run.of(sample, fold, [*rules, rest], overall, ceiling, final)
 
 
 def fit_model(
@@ -144,7 +146,7 @@ def fit_model(
 
     # From here on, the rows have the predictors that the model kept.
     sample = replace(sample, rows=replace(sample.rows, predictors=model.design(sample.rows.cells)))
-    final = Run.of(sample, plan.last, model.segments(), model.global_fit.segment(model))
+    final = Run.of(sample, plan.last, model.segments(), model.global_fit.segment(model), model.ceiling)
     notices = [*selection.notices, *model.notices, *plan.notices]
     if certificate and not certificate.certified:
         notices.append(certificate.statement)

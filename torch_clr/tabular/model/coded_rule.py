@@ -12,16 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_clr.families import Family
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.packed import covered_rows
 from torch_clr.logic.splits import Split
 from torch_clr.model.prediction import own_values
 from torch_clr.model.rule_model import RuleModel
-from torch_clr.tabular.coding.coded import as_tensor, input_tensors
+from torch_clr.tabular.coding.coded import CodedRows, as_tensor, input_tensors
 
 Term = tuple[Split, ...]
 ALWAYS: tuple[Term, ...] = ((),)
 _BLOCK_CELLS = 2**20
+CEILING_FACTOR = 1.5  # the most that is predicted, as a multiple of the largest training target
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,18 @@ class Segment:
     def on_predictors(self, places: np.ndarray) -> "Segment":
         """Return it for the predictors at these places."""
         return replace(self, coef=self.coef[places], limits=None if self.limits is None else self.limits[places])
+
+
+def ceiling_of(segments: Sequence[Segment], rows: CodedRows, family: Family) -> float | None:
+    """The most that equations which were fitted on these rows may give, if they have a log link and don't extrapolate.
+
+    Limits on each predictor are not enough there. Where two predictors move together and their slopes nearly cancel, a
+    row that parts them can lie within every range and still get many times any value that was seen.
+    """
+    if not family.has_log_link or all(each.limits is None for each in segments):
+        return None
+    largest = (rows.target / np.exp(rows.offset)).max(initial=0)
+    return float(np.log(CEILING_FACTOR * largest)) if largest else None
 
 
 def rule_model_of(segments: Sequence[Segment], **settings: Any) -> RuleModel:

@@ -15,7 +15,7 @@ from torch_clr.support.objectives import Objective
 from torch_clr.tabular.coding.coding import Coding
 from torch_clr.tabular.coding.schema import Schema, columns_of
 from torch_clr.tabular.coding.targets import TargetReader, read_exposure
-from torch_clr.tabular.model.coded_rule import Segment, applied, rule_model_of
+from torch_clr.tabular.model.coded_rule import CEILING_FACTOR, Segment, applied, rule_model_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.findings import Certificate, Contrast, Stability
 from torch_clr.tabular.model.measures import Figures
@@ -62,6 +62,8 @@ class Model(Schema):
         A classifier's two labels. The second is the event.
     exposure : str, optional
         The name of the exposure, if the fit had one. It is empty if the exposure had no name.
+    ceiling : float, optional
+        The most that any equation gives, on the link's scale and before the exposure.
     """
 
     target: str
@@ -85,6 +87,7 @@ class Model(Schema):
     covers_all: bool = False
     classes: tuple[Value, Value] | None = None
     exposure: str | None = None
+    ceiling: float | None = None
 
     @property
     def scale(self) -> str:
@@ -118,7 +121,8 @@ class Model(Schema):
     @cached_property
     def rule_model(self) -> RuleModel:
         """What predicts, on the coded table. It has a condition for each of `rules`."""
-        return rule_model_of(self.segments(), family=self.family, columns=self.all_columns).requires_grad_(False)
+        model = rule_model_of(self.segments(), family=self.family, ceiling=self.ceiling, columns=self.all_columns)
+        return model.requires_grad_(False)
 
     def coding(self, conditional: Collection[str]) -> Coding:
         """The coding whose `x` has these columns, and those that the rules and the other candidates read."""
@@ -168,7 +172,7 @@ class Model(Schema):
             oddness[own] = domain.oddness(
                 rows.cells[own], rows.design[own], rows.linear[own], np.array(rule.coef), self
             )
-        return oddness
+        return oddness if self.ceiling is None else oddness.clip(min=CEILING_FACTOR * (rows.linear >= self.ceiling))
 
     def bounds(self, rows: "Located", level: float) -> np.ndarray:
         """Prediction intervals (N, 2) in the target's units. An unusual row's is wider by its oddness."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torch_clr.families import Family
 from torch_clr.model.gated_linear import GatedLinear
-from torch_clr.model.prediction import equation_values, first_rule
+from torch_clr.model.prediction import capped, equation_values, first_rule
 from torch_clr.model.rule_model import RuleModel
 from torch_clr.tabular.coding.coding import Coding
 from torch_clr.tabular.model.stored import scale_of, upgraded
@@ -27,12 +27,14 @@ class ServedRules(nn.Module):
 
     family: Family
     limits: Tensor | None
+    ceiling: Tensor | None
 
     def __init__(self, model: RuleModel, coding: Coding, global_outside: bool) -> None:
         super().__init__()
         self.rules = nn.ModuleList(map(GatedLinear, model.conditions, model.weights))
         self.global_weights = nn.Parameter(model.weights[-1].detach().clone())
         self.register_buffer("limits", model.limits)
+        self.register_buffer("ceiling", model.ceiling)
         self.coding, self.family, self.global_outside = coding, model.family, global_outside
 
     @property
@@ -47,7 +49,7 @@ class ServedRules(nn.Module):
         limits = [None] * len(weights) if self.limits is None else self.limits.unbind()
         # A matrix product for each rule, unlike the sum in `RuleModel`, gives stored modules their last bit.
         values = torch.stack([equation_values(y, *each) for each in zip(weights, limits, strict=True)], -1)
-        prediction = self.family.inverse(values.take_along_dim(rule[..., None], -1)[..., 0])
+        prediction = self.family.inverse(capped(values.take_along_dim(rule[..., None], -1)[..., 0], self.ceiling))
         covered = rule < len(rules)
         return (prediction if self.global_outside else prediction.where(covered, torch.nan)), covered
 
@@ -55,5 +57,5 @@ class ServedRules(nn.Module):
         return f"family={self.family.name!r}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state["_buffers"].setdefault("limits", None)
+        state["_buffers"] = {"limits": None, "ceiling": None, **state["_buffers"]}
         super().__setstate__(upgraded(state))

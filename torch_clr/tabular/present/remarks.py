@@ -7,6 +7,7 @@ from torch_clr.equations import LeastSquares
 from torch_clr.logic.named import value_text
 from torch_clr.support.quoting import listing
 from torch_clr.tabular.coding.labels import number_text
+from torch_clr.tabular.model.coded_rule import CEILING_FACTOR
 from torch_clr.tabular.model.findings import Stability
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, NewRowFigures
@@ -97,8 +98,14 @@ def equation_definitions(model: Model) -> list[str]:
     if any(fit.limits for fit in fits):
         texts.append(
             "An equation reads its predictors only within the ranges that it was fitted on: a value beyond counts as "
-            "the nearer end. To lift that, use extrapolate=True (--extrapolate)."
+            "the nearer end."
         )
+    if model.ceiling is not None:
+        noun = "prediction" if model.exposure is None else "predicted rate"
+        most = number_text(math.exp(model.ceiling))
+        texts.append(f"No {noun} is above {most}, which is {CEILING_FACTOR:g} times the largest on a training row.")
+    if model.ceiling is not None or any(fit.limits for fit in fits):
+        texts.append("To lift such limits, use extrapolate=True (--extrapolate).")
     return texts
 
 

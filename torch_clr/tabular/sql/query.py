@@ -62,7 +62,8 @@ class _Writer(LiteralWriter):
             f"{self.constant(coef)} * {self._within(self._value(each), *ends)}" for coef, each, ends in slopes if coef
         ]
         total, inverse = _joined(" + ", [self.constant(intercept), *pieces]), str(model.family.inverse_sql)
-        total = self._within(total, -_LARGEST_EXPONENT, _LARGEST_EXPONENT) if "EXP" in inverse.upper() else f"({total})"
+        bound = _LARGEST_EXPONENT if "EXP" in inverse.upper() else math.inf
+        total = self._within(f"({total})", -bound, bound if model.ceiling is None else min(bound, model.ceiling))
         prediction = re.sub(r"\bx\b", lambda _: total, inverse)
         return f"{prediction} * {self.cell(Column(model.exposure, 'number'))}" if model.exposure else prediction
 

@@ -27,7 +27,7 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     everywhere = np.ones(len(sample.rows), bool)
     folds = replace(sample, time=None).folds(_FOLDS, everywhere) or [Fold(everywhere, everywhere)]
     segments, overall = model.segments(), model.global_fit.segment(model)
-    runs = [Run.of(sample, fold, segments, overall) for fold in folds]
+    runs = [Run.of(sample, fold, segments, overall, model.ceiling) for fold in folds]
     trial = trial_of(sample, runs)
     inside = trial[trial.covered]
     located = model.locate(sample.rows.cells[inside.row], inside.exposure)
