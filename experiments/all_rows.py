@@ -153,6 +153,14 @@ def measured(table: corpus.Table, seed: int) -> pd.DataFrame:
     return figures
 
 
+def held_by_intervals(table: corpus.Table, seed: int) -> float:
+    """The share of the held-out rows that lie within their 90% prediction intervals."""
+    z, train = table.target.to_numpy(float), corpus.training_half(len(table.target), seed)
+    model = clr.SegmentedRegressor(folds=3).fit(table.frame[train], z[train])
+    low, high = model.predict_interval(table.frame[~train], 0.9).T
+    return float(((low <= z[~train]) & (z[~train] <= high)).mean())
+
+
 def main(config: Config) -> None:
     warnings.simplefilter("ignore")
     ratios = dict.fromkeys(["loss", "absolute", "time"], corpus.mean_ratio)
@@ -165,6 +173,10 @@ def main(config: Config) -> None:
         print_table([kind, *summary.columns], summary.itertuples())
         ours = figures[figures.method == "segmented"].groupby("table").agg(ratios).sort_values("loss")
         print_table(["where the segmented model loses", *ours.columns], ours[ours.loss > 1].itertuples())
+    if "real" in config.kinds:
+        with one_thread():
+            shares = [held_by_intervals(table, config.seeds[0]) for table in corpus.tables("real", config.tables)]
+        print_table(["intervals hold", "least", "most"], [(np.mean(shares), min(shares), max(shares))])
 
 
 if __name__ == "__main__":
