@@ -263,10 +263,25 @@ def test_segments_of_each_family_predict_as_python_does(segmented, engine):
         np.testing.assert_allclose(np.ravel(run(f"SELECT {estimator.to_sql(dialect).prediction} FROM new")), expected)
 
 
+def test_being_missing_can_have_a_slope(engine, tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": random.normal(size=300), "b": random.choice(["p", "q"], 300)})
+    gaps = random.random((300, 2)) < 0.2
+    target = np.where(gaps[:, 0], 5, frame["a"]) - 3 * gaps[:, 1] + random.normal(0, 0.01, 300)
+    frame = frame.mask(gaps)
+    SegmentedRegressor(max_segments=1).fit(frame, target).save(tmp_path / "model.json")
+    estimator = SegmentedRegressor.load(tmp_path / "model.json")
+    np.testing.assert_allclose(estimator.predict(frame), target, atol=0.05)
+    assert "* (b is missing)" in estimator.equation()
+    assert estimator.unusual(frame).mean() < 0.02
+    store(frame, {"a": "DOUBLE PRECISION", "b": "TEXT"}, "gaps", *engine)
+    check(estimator, frame, *engine, "gaps")
+
+
 def test_a_prediction_at_the_ceiling(cancelling_slopes, engine):
     estimator, _, _, new = cancelling_slopes
-    store(new, dict.fromkeys(new, "DOUBLE PRECISION"), "new", *engine)
-    check(estimator, new, *engine, "new")
+    store(new, dict.fromkeys(new, "DOUBLE PRECISION"), "parted", *engine)
+    check(estimator, new, *engine, "parted")
 
 
 def test_what_an_engine_would_misread_is_refused_or_spelled_another_way():

@@ -279,7 +279,9 @@ class RuleModel(nn.Module):
         if weights.ndim == 2:
             return f"[{', '.join(map(self._sum_text, weights.unbind(-1)))}]"
         names = self.predictor_names or [f"y{place}" for place in range(len(weights))]
-        pairs = zip(weights.tolist(), [f"({name})" if " == " in name else name for name in names], strict=True)
+        pairs = zip(
+            weights.tolist(), [f"({name})" if " == " in name or " is " in name else name for name in names], strict=True
+        )
         parts = [f"{weight:.4g}" + ("" if name == "intercept" else f" * {name}") for weight, name in pairs if weight]
         if len(parts) > _PRINTED_WEIGHTS:
             parts[_PRINTED_WEIGHTS - 1 : -1] = ["…"]

@@ -1,4 +1,4 @@
-"""Conditional linear regression on tables: the scikit-learn estimator, and the results that it returns."""
+"""Conditional linear regression on tables: the scikit-learn estimators, and the results that they return."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,7 +7,10 @@ if TYPE_CHECKING:
     from torch_clr.tabular.auditing.table_slices import TableSlice as TableSlice
     from torch_clr.tabular.auditing.table_slices import find_slice as find_slice
     from torch_clr.tabular.coding.coding import Coding as Coding
+    from torch_clr.tabular.estimators.conditional import ConditionalClassifier as ConditionalClassifier
     from torch_clr.tabular.estimators.conditional import ConditionalRegressor as ConditionalRegressor
+    from torch_clr.tabular.estimators.every_row import SegmentedClassifier as SegmentedClassifier
+    from torch_clr.tabular.estimators.every_row import SegmentedRegressor as SegmentedRegressor
     from torch_clr.tabular.model.measures import Estimate as Estimate
     from torch_clr.tabular.model.measures import Figures as Figures
     from torch_clr.tabular.model.measures import HeldOut as HeldOut
@@ -25,12 +28,15 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Coding": "coding.coding",
+    "ConditionalClassifier": "estimators.conditional",
     "ConditionalRegressor": "estimators.conditional",
     "Estimate": "model.measures",
     "Evaluation": "present.evaluation",
     "Figures": "model.measures",
     "HeldOut": "model.measures",
     "Rule": "model.rules",
+    "SegmentedClassifier": "estimators.every_row",
+    "SegmentedRegressor": "estimators.every_row",
     "Sql": "sql.query",
     "TableSlice": "auditing.table_slices",
     "covered_score": "validation.scoring",

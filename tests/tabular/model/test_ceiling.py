@@ -20,7 +20,7 @@ def test_every_form_of_the_model_stops_at_the_ceiling(cancelling_slopes, tmp_pat
     blank = RuleModel(model.conditions, torch.zeros_like(model.weights), "lognormal")
     blank.load_state_dict(model.state_dict())
     assert blank(*inputs).prediction.tolist() == pytest.approx(predicted)
-    assert estimator.evaluate(new, predicted).figures.error.value == pytest.approx(0, abs=1e-9)
+    assert estimator.evaluate(new, predicted).error.value == pytest.approx(0, abs=1e-9)
 
 
 @pytest.mark.parametrize("extrapolate", [False, True])

@@ -17,6 +17,8 @@ MAX_PREDICTORS = 1000
 _LEAST_VALUES, _SKEWED = 8, 1.0
 # A category is offered by its commonest levels, at most this many.
 _MOST_LEVELS = 30
+# Whether a cell is missing is offered if that is so on this share of the rows.
+_OFTEN_MISSING = 0.01
 # These match a whole name, in lower case and with single spaces between its words.
 _IDENTIFIER = re.compile(r"(.* )?(id|uid|uuid|pid|serial|phone)|id .*|flight|.+ (no|nr|num|number|key)")
 _CODE = re.compile(r"(.* )?(code|zip|zipcode|postcode)")
@@ -33,15 +35,16 @@ class Predictor:
         If it is given, the predictor is 1 where the column has that level, and 0 elsewhere.
     spread, largest : float
         Its standard deviation on the training rows, and its largest magnitude there.
-    transform : {"bend", "log"}, optional
-        A bend is `max(cell - knot, floor)`, with a floor of 0, and a log is the natural logarithm of that.
+    transform : {"bend", "log", "missing"}, optional
+        A bend is `max(cell - knot, floor)`, with a floor of 0, and a log is the natural logarithm of that. The last is
+        1 where the cell is missing, and 0 elsewhere.
     """
 
     column: str
     level: Value | None = None
     spread: float = 0.0
     largest: float = 0.0
-    transform: Literal["bend", "log"] | None = None
+    transform: Literal["bend", "log", "missing"] | None = None
     knot: float = 0.0
     floor: float = 0.0
 
@@ -49,15 +52,22 @@ class Predictor:
     def label(self) -> str:
         return self.written(self.column) if self.level is None else f"{self.column} == {self.level!r}"
 
+    @property
+    def is_indicator(self) -> bool:
+        """Whether it is only ever 0 or 1, and so has no range to keep within."""
+        return self.level is not None or self.transform == "missing"
+
     def written(self, name: str) -> str:
         """The number that it makes of a column called `name`, as a formula."""
-        if self.transform is None:
-            return name
+        if self.transform in (None, "missing"):
+            return f"{name} is missing" if self.transform else name
         moved = f"{name} {'-' if self.knot > 0 else '+'} {value_text(abs(self.knot))}" if self.knot else name
         return f"log({moved})" if self.transform == "log" else f"max({moved}, 0)"
 
     def values(self, column: Column, cells: np.ndarray) -> np.ndarray:
         """Its values for the coded cells of its column. A missing cell counts as the typical one."""
+        if self.transform == "missing":
+            return np.isnan(cells)
         cells = np.where(np.isnan(cells), column.code(column.typical), cells)
         if self.level is not None:
             return cells == column.code(self.level)
@@ -93,9 +103,9 @@ def candidate_predictors(
 ) -> tuple[Predictor, ...]:
     """What an equation may choose among, given the (N, C) coded `table` of these columns.
 
-    The plain predictors come first. Levels of numbers that are labels, logarithms of skewed columns and bends at the
-    quartiles follow, as far as the limit on the number of predictors allows. An identifier offers nothing. A column
-    that the user has `named` as a predictor is never taken for an identifier or a label.
+    The plain predictors come first. Indicators of missing cells, levels of numbers that are labels, logarithms of
+    skewed columns and bends at the quartiles follow, as far as the limit on the number of predictors allows. An
+    identifier offers nothing. A column that the user has `named` is never taken for an identifier or a label.
     """
     narrowed, derived = [], []
     for column, cells in zip(columns, table.T, strict=True):
@@ -103,6 +113,8 @@ def candidate_predictors(
         role = "value" if column.name in named else _role(column, cells)
         if role == "identifier":
             continue
+        if mass.sum() <= (1 - _OFTEN_MISSING) * weight.sum():
+            derived.append(Predictor(column.name, transform="missing"))
         if role == "label":
             derived += [Predictor(column.name, int(level)) for level in np.unique(cells)]
             continue

@@ -207,7 +207,7 @@ def _limits(segment: Segment, schema: Schema) -> tuple[tuple[float, float] | Non
         return None
     each = zip(segment.limits.tolist(), segment.coef, schema.predictors, strict=True)
     limits = tuple(
-        (low, high) if coef and predictor.level is None and np.isfinite(high - low) else None
+        (low, high) if coef and not predictor.is_indicator and np.isfinite(high - low) else None
         for (low, high), coef, predictor in each
     )
     return limits if any(limits) else None

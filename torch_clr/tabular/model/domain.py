@@ -119,7 +119,7 @@ class Domain:
         is_sparse: bool,
     ) -> "Domain":
         spread = np.array([predictor.spread or 1.0 for predictor in predictors])
-        watched = np.array([predictor.level is None for predictor in predictors], bool)
+        watched = np.array([not predictor.is_indicator for predictor in predictors], bool)
         if is_sparse:
             watched &= coef != 0
         places = np.argsort(-np.abs(coef) * spread, kind="stable")

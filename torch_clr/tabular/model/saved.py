@@ -116,7 +116,11 @@ def _flaws(model: Model) -> Iterator[str]:
         column.code(column.typical)
     for predictor in model.predictors:
         column = model.column(predictor.column)
-        if column.categorical == (predictor.level is None) and column.kind != "number":
+        if (
+            column.categorical == (predictor.level is None)
+            and column.kind != "number"
+            and predictor.transform != "missing"
+        ):
             yield f"the predictor {predictor.label!r} does not suit a {column.kind} column"
         if predictor.transform == "log" and predictor.floor <= 0:
             yield f"the predictor {predictor.label!r} has no floor above zero"

@@ -69,6 +69,8 @@ class _Writer(LiteralWriter):
 
     def _value(self, predictor: Predictor) -> str:
         column = self.model.column(predictor.column)
+        if predictor.transform == "missing":
+            return f"CASE WHEN {self.is_missing(column)} THEN 1 ELSE 0 END"
         if predictor.level is not None:
             test = self.holds(Comparison(column.name, "==", predictor.level))
             test += f" OR {self.is_missing(column)}" if predictor.level == column.typical else ""
