@@ -7,7 +7,7 @@ from torch.nn.functional import embedding, embedding_bag
 from torch_clr.logic.bins import Bins
 from torch_clr.search.problems import first_least
 
-_TREES, _DEPTH, _RATE = 8, 3, 0.7
+_TREES, _DEPTH, _RATE = 20, 3, 0.35
 _PRIOR_ROWS = 10.0  # each leaf is shrunk as if it had this many more rows that ask for no change
 _MOST_CHANGE = 4.0  # a row asks for at most this much more than its estimate, as a multiple of that
 
