@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 
 from torch_clr.equations import Generalised, Huber, LeastSquares, Ridge, Select, default_equation
 from torch_clr.equations.protocol import predictions
@@ -154,3 +156,15 @@ def test_the_prior_does_not_lift_small_targets_where_they_span_many_powers_of_te
     z = (9 + 3 * y[:, 0] + 0.05 * y[:, 2]).exp()
     weights = Generalised(Select(1), family)(y, z, weight)
     np.testing.assert_allclose(weights, [3, 0, 0, 9], atol=0.15)
+
+
+def test_the_default_fit_on_nearly_separable_rows_predicts_about_as_well_as_a_cross_validated_ridge():
+    generator = torch.Generator().manual_seed(0)
+    y = torch.randn(8, 1150, 41, generator=generator, dtype=torch.float64)
+    y[..., 0] = 1
+    z = torch.bernoulli(torch.sigmoid(-2 + 2 * y[..., 1] + y[..., 2]), generator=generator)
+    fit = Generalised(default_equation("binary"), "binary")
+    ours = predictions(y[:, 150:], fit(y[:, :150], z[:, :150], torch.ones_like(z[:, :150])))
+    peer = GridSearchCV(LogisticRegression(), {"C": [0.03, 0.1, 0.3, 1]}, scoring="neg_log_loss", cv=3)
+    theirs = [peer.fit(own[:150], events[:150]).decision_function(own[150:]) for own, events in zip(y, z, strict=True)]
+    assert fit.costs(ours, z[:, 150:]).mean() < 1.05 * fit.costs(torch.tensor(np.array(theirs)), z[:, 150:]).mean()

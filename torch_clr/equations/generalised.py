@@ -17,6 +17,7 @@ _MAX_LINEAR = 40.0  # the steps follow no row's linear predictor farther than th
 _CERTAIN = 1e-7  # a row with less than this share of the usual curvature doesn't hold up convergence
 _SEPARATED = 1e-4  # with less than this share of the usual curvature on average, the fit separates the classes
 _PRIOR_ROWS = 3.0  # the weight, in rows, of the prior of an equation that keeps totals
+_LOG_ODDS_VARIANCE = 4.0  # the most that the slopes of a shrunken fit are expected to add to that of the log-odds
 _EARLY_STEPS = 2  # those of a rough fit, and those after which a full fit makes its choices again
 
 
@@ -169,7 +170,10 @@ class Generalised(Equation):
 
         def held(equation: Equation, linear: Tensor) -> Equation:
             response, curvature = working(linear, observed=False)
-            return equation.held(y, response, weight, curvature)
+            # Events that are nearly separated leave small residuals, so their own error would ask for no shrinkage.
+            information = prior.curvature * effective_rows(share) * _mean_or(curvature, share, 1.0)
+            least_ridge = family.has_events / (_LOG_ODDS_VARIANCE * information.clamp(min=_CERTAIN))
+            return equation.held(y, response, weight, curvature, least_ridge)
 
         equation = held(self.equation.rough(), prior.constant.expand_as(target))
         # Halfway to its own outcome, no row is so far off that the first step overshoots.

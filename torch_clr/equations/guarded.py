@@ -88,7 +88,7 @@ class GuardedLeastSquares(Equation):
         loss = (errors @ matrices @ errors.mT)[..., 0].maximum(1e-12 * matrices[..., :1, 0])
         return replace(guards, trimmed=trimmed, max_residual=_WILD_RESIDUAL * loss.sqrt())
 
-    def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor) -> Equation:
+    def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
         # A working response follows the last fit wherever that goes, so its residual can't clear a remote row.
         return _Held(replace(self.guards(y, z, weight), trimmed=None))
 

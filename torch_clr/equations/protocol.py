@@ -120,8 +120,10 @@ class Equation(nn.Module):
         """
         return self
 
-    def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor) -> "Equation":
+    def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> "Equation":
         """Make the discrete choices, such as a subset of the predictors, on the working response `z` of a Newton step.
+
+        An equation that tunes a ridge on standardised slopes takes at least `least_ridge` (..., 1) times their number.
 
         Returns
         -------

@@ -121,7 +121,7 @@ class Select(Equation):
         rough._is_rough = True
         return rough
 
-    def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor) -> Equation:
+    def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
         rows = Candidates.of(y, z, weight)
         share = shares_of(rows.share * with_a_row(curvature))
         slots = self._slots(rows, share * ~rows.ranges.wild[..., 1:, :].any(-2), not self._is_rough)
@@ -129,9 +129,12 @@ class Select(Equation):
         columns = basis.columns(rows.y)
         residuals = RidgeFit.of(columns, rows.z, share, basis.intercept).residuals
         ridge = self._ridge(rows, basis, columns, share, weighted_mean(residuals.square(), share))
-        # The curvature of a category with no events vanishes as its slope runs off, and the penalty must not follow it.
+        ridge = ridge.maximum(least_ridge * (slots > 0).sum(-1, keepdim=True))
+        # The curvature vanishes as slopes run off, in a category with no events or in all rows if the classes can be
+        # separated. The penalty must not follow it.
         cells, share = columns.mT, rows.share.unsqueeze(-2)
-        return _Held(basis, ridge, weighted_mean((cells - weighted_mean(cells, share)).square(), share).squeeze(-1))
+        variances = weighted_mean((cells - weighted_mean(cells, share)).square(), share).squeeze(-1)
+        return _Held(basis, ridge, variances, (weight * curvature).sum(-1, keepdim=True))
 
     def unknowns(self, dim: int) -> int:
         most = dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
@@ -223,18 +226,29 @@ class _Found:
 
 
 class _Held(Equation):
-    """A ridge regression on columns that have been chosen, which damps no row."""
+    """A ridge regression on columns that have been chosen, which damps no row.
 
-    def __init__(self, basis: Basis, ridge: Tensor, variances: Tensor | None = None) -> None:
+    With `variances` and `mass`, the penalty stays as it is on columns of those variances and rows of that total weight.
+    """
+
+    def __init__(
+        self, basis: Basis, ridge: Tensor, variances: Tensor | None = None, mass: Tensor | None = None
+    ) -> None:
         super().__init__()
-        self.basis, self.ridge, self.variances = basis, ridge, variances
+        self.basis, self.ridge, self.variances, self.mass = basis, ridge, variances, mass
+
+    def _penalty(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.mass is None:
+            return self.ridge, self.variances
+        total = weight.sum(-1, keepdim=True)
+        return self.ridge * self.mass / total.where(total > 0, 1), self.variances
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         moments = Moments.of_rows(self.basis.columns(y), z, shares_of(weight), self.basis.intercept)
-        return predictions(self.basis.lift(y.shape[-1]).mT, moments.solved(self.ridge, self.variances)[0])
+        return predictions(self.basis.lift(y.shape[-1]).mT, moments.solved(*self._penalty(weight))[0])
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        fit = RidgeFit.of(self.basis.columns(y), z, weight, self.basis.intercept, self.ridge, self.variances)
+        fit = RidgeFit.of(self.basis.columns(y), z, weight, self.basis.intercept, *self._penalty(weight))
         linear = (z - fit.left_out).where(fit.is_free, weighted_mean(z, weight))
         return predictions(self.basis.lift(y.shape[-1]).mT, fit.weights), linear
 
@@ -243,7 +257,7 @@ class _Held(Equation):
 
         def solve(losses: TermLosses) -> Tensor:
             products, pull = lift @ losses.matrices[..., 1:, 1:] @ lift.mT, -losses.matrices[..., :1, 1:] @ lift.mT
-            weights = Moments.of(products, pull.squeeze(-2), basis.intercept).solved(self.ridge, self.variances)[0]
+            weights = Moments.of(products, pull.squeeze(-2), basis.intercept).solved(*self._penalty(weight))[0]
             return (weights.unsqueeze(-2) @ lift).squeeze(-2)
 
         # The sums hold the cells as they are, so the few rows beyond the limits are left out of them.

@@ -23,7 +23,7 @@ _ROWS_TO_JUDGE = 20
 _FEW_LEVELS = 30
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|pid|uid|idx|index|key|no|nr|number|code|parcel|serial)\W*$|"
-    r"^id[\W_]|^row([\W_]|$)|^unnamed: \d+$)|[a-z]I[dD]$"
+    r"^id[\W_]|^row([\W_]|(names?)?$)|^unnamed: \d+$)|[a-z]I[dD]$"
 )
 _TIME = re.compile(r"(?i:(^|[\W_])(years?|yr|quarter|month|week|day|date|time|timestamp|epoch|period|age)([\W_]|$))")
 _OVERRIDE = "Name a column in condition_on or regress_on (--condition-on, --regress-on) to use it all the same"
