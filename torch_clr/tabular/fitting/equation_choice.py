@@ -31,7 +31,7 @@ def global_equation(parameters: Parameters) -> Equation:
     return GuardedLeastSquares(parameters.max_predictors)
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def fitted_segments(
     equation: Generalised, rows: CodedRows, masks: Sequence[np.ndarray], terms: Sequence[tuple[Term, ...]] = ()
 ) -> list[Segment]:

@@ -145,7 +145,7 @@ def find_partitions(
     return lists
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def called(module: Callable[..., Any], rows: CodedRows, weights: np.ndarray, **options: np.ndarray | None) -> Any:
     """Call a module on the rows under these weights. `options` are further arguments of its call."""
     options["exposure"] = rows.exposure
