@@ -246,3 +246,13 @@ def test_bad_rows_are_refused():
         SEGMENTED(x, y[:, :1].expand(-1, 2001), z)
     with pytest.raises(ValueError, match="read only once"):
         SEGMENTED.stream(iter([(x, y, z)]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_with_more_predictors_than_rows_the_equation_stays_short(seed):
+    x, _, errors = table(80, seed)
+    y = torch.randn(80, 300, generator=torch.Generator().manual_seed(seed + 10), dtype=torch.float64)
+    y[:, -1] = 1
+    (weights,) = clr.SegmentedRegression(COLUMNS, max_segments=1)(x, y, 2 * y[:, 0] - y[:, 1] + 0.3 * errors).weights
+    assert weights[:2].tolist() == pytest.approx([2, -1], abs=0.15)
+    assert weights[2:-1].count_nonzero() <= 1

@@ -23,11 +23,10 @@ from torch_clr.equations.ridge_fits import (
     left_out_by_ridge,
     no_worse_than_constant,
 )
-from torch_clr.equations.subsets import Price, chosen_slots
+from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
 from torch_clr.losses import TermLosses
 from torch_clr.support.checks import require_count
 
-_PENALTY = 2.0
 _DELTA = 2.0  # a row whose residual is past this many standard deviations weighs less
 _REVISIONS = 3  # how often a chosen predictor may be dropped or exchanged
 _LADDER = (-1, 11, 13)  # the first and the last power of 2 among the ridges that are tried, and their number
@@ -86,7 +85,7 @@ class Select(Equation):
         self,
         max_predictors: int | None = None,
         *,
-        penalty: float = _PENALTY,
+        penalty: float = PENALTY,
         extrapolate: bool = False,
         recentre: bool = True,
         plain: Sequence[int] | None = None,
@@ -157,7 +156,7 @@ class Select(Equation):
         return FitBySums(lambda losses: solve(losses) + (found.weights - weights), damping)
 
     def extra_repr(self) -> str:
-        defaults = {"max_predictors": None, "penalty": _PENALTY, "extrapolate": False, "recentre": True}
+        defaults = {"max_predictors": None, "penalty": PENALTY, "extrapolate": False, "recentre": True}
         return ", ".join(f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name])
 
     def _fit(self, rows: Candidates) -> "_Found":

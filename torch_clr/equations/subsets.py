@@ -9,6 +9,7 @@ from torch.nn.functional import pad, threshold
 from torch_clr.equations.intercept import diagonal
 from torch_clr.losses import solve
 
+PENALTY = 2.0  # the usual `Price.penalty`
 MAX_SLOPES = 24  # the most that forward selection takes, unless it is asked for more
 _COLLINEAR = 1e-9  # a column of which the chosen ones leave less than this share of the variance adds nothing
 _GAIN = 1e-12  # a change must lower the loss by this share of the variance of z
@@ -27,9 +28,8 @@ class Price:
         In the units of the loss matrices.
     penalty : float
         The k-th predictor out of d candidates must reach an F statistic of this times log(2d / k), or times 2.
-        At an F of 2 the
-        estimated error on new rows just breaks even. The logarithm pays for having chosen the best of many, so that
-        few useless predictors get in however many are offered.
+        At an F of 2 the estimated error on new rows just breaks even. The logarithm pays for having chosen the best of
+        many, so that few useless predictors get in however many are offered.
     rows, candidates : (...) or None
         The effective number of rows, and d. A `penalty` needs them.
     """

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import diagonal
-from torch_clr.equations.subsets import Price, chosen_mask
+from torch_clr.equations.subsets import PENALTY, Price, chosen_mask
 from torch_clr.losses import solve
 from torch_clr.segmented.shrunk_fits import LINK_PRECISION, Fits, Grouped, StepSums, centred, limited, stepped
 from torch_clr.segmented.standardising import Standardised
@@ -77,25 +77,30 @@ class SegmentEquations:
         return replace(self, fits=replace(fits, weights=torch.cat([level, slopes], -1)), choice=choice)
 
     def _chosen(self, forms: "_Forms", fits: Fits, rows: Tensor) -> tuple[Tensor, Tensor]:
-        long, noise = fits.weights[:, 1:], fits.noise
-        # Selection reads the target's own sum of squares only as a scale, which must exceed what can be explained.
-        squares = (long[:, None] @ forms.imitated + (noise * rows)[:, None, None]) * 2
+        """The slopes that imitate the long equation or, where a few fit the rows about as well, those few."""
+        long, price = fits.weights[:, 1:], (rows.sum() / _LARGE).clamp(*_SLOPE_PRICES)
+        explained, unexplained = -forms.cost(long), fits.noise * (rows - 1 - fits.freedom).clamp(min=1)
 
-        def subset(pull: Tensor, price: Tensor) -> Tensor:
-            matrices = torch.cat([torch.cat([squares, pull.mT], -1), torch.cat([pull, forms.gram], -1)], -2)
-            return chosen_mask(matrices, Price(price), self.most or long.shape[-1], revisions=4)
+        def subset(squares: Tensor, pull: Tensor, price: Price) -> Tensor:
+            top = torch.cat([squares[:, None, None], pull.mT], -1)
+            matrices = torch.cat([top, torch.cat([pull, forms.gram], -1)], -2)
+            return chosen_mask(matrices, price, self.most or long.shape[-1], revisions=4)
 
-        price = (rows.sum() / _LARGE).clamp(*_SLOPE_PRICES)
-        generous = subset(forms.imitated, self.select * price * noise)
+        # Imitation reads its target's sum of squares only as a scale, which must exceed what can be explained.
+        scale = 2 * ((long[:, None] @ forms.imitated)[:, 0, 0] + fits.noise * rows)
         if not self.select:
-            return generous, torch.zeros_like(rows, dtype=torch.bool)
-        strict = subset(forms.observed, (rows.log() + 1) * noise)
-        explained = -forms.cost(long)
-        lost = forms.cost(forms.slopes(strict, rows > 0)) + explained
+            return subset(scale, forms.imitated, Price()), torch.zeros_like(rows, dtype=torch.bool)
+        candidates = (diagonal(forms.gram) > 0).sum(-1).double()
+        strict = Price(penalty=PENALTY, rows=rows, candidates=candidates)
+        few = subset(explained.clamp(min=0) + unexplained, forms.observed, strict)
+        count, lost = few.sum(-1), forms.cost(forms.slopes(few, rows > 0)) + explained
+        # With about as many candidates as rows, the long equation fits the noise, and so understates it.
+        crowding = (candidates / rows).clamp(max=1)
+        noise = fits.noise.lerp(fits.noise.maximum((unexplained + lost) / (rows - 1 - count).clamp(min=1)), crowding)
         # Akaike's criterion would allow 2 for each slope saved. Noisy rows tend to hide many weak slopes, and get 1.
-        allowed = 1 + (explained / (explained + noise * rows)).clamp(0, 1) ** 8
-        is_direct = (lost < allowed * noise * (fits.freedom - strict.sum(-1))) & (rows > 3 * strict.sum(-1))
-        return strict.where(is_direct[:, None], generous), is_direct
+        allowed = 1 + (explained / (explained + fits.noise * rows)).clamp(0, 1) ** 8 + crowding / 2
+        is_direct = (lost < allowed * noise * (fits.freedom - count)) & (rows > 3 * count)
+        return few.where(is_direct[:, None], subset(scale, forms.imitated, Price(price * noise))), is_direct
 
 
 @dataclass(frozen=True, eq=False)

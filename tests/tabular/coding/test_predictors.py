@@ -39,3 +39,11 @@ def test_a_month_that_matters_is_chosen_and_works_in_files_and_sql(flights, tmp_
     frame.to_sql("flights", database)
     served = pd.read_sql(f"SELECT {fitted.to_sql().prediction} AS prediction FROM flights", database)
     np.testing.assert_allclose(served["prediction"], fitted.predict(frame))
+
+
+@pytest.mark.parametrize(("rows", "has_bends"), [(60, False), (200, True)])
+def test_bends_are_offered_only_if_the_rows_outnumber_the_candidates(rows, has_bends):
+    frame = pd.DataFrame(np.random.default_rng(0).uniform(size=(rows, 30))).add_prefix("c")
+    names = clr.tabular.Coding.of(frame, select=True).predictor_names
+    assert set(frame) <= set(names)
+    assert any(name.startswith("max(") for name in names) == has_bends

@@ -125,7 +125,11 @@ def candidate_predictors(
         elif column.kind == "number":
             derived += _curves(column.name, cells, mass)
         narrowed.append(column)
-    return (*plain_predictors(narrowed), *derived)[:MAX_PREDICTORS]
+    plain = plain_predictors(narrowed)
+    if len(plain) + len(derived) > len(table):
+        # With more candidates than rows, some bends fit the noise, and hide the slopes of the columns themselves.
+        derived = [each for each in derived if each.transform != "bend"]
+    return (*plain, *derived)[:MAX_PREDICTORS]
 
 
 def _role(column: Column, cells: np.ndarray) -> Literal["value", "label", "identifier"]:
