@@ -166,5 +166,6 @@ def test_the_default_fit_on_nearly_separable_rows_predicts_about_as_well_as_a_cr
     fit = Generalised(default_equation("binary"), "binary")
     ours = predictions(y[:, 150:], fit(y[:, :150], z[:, :150], torch.ones_like(z[:, :150])))
     peer = GridSearchCV(LogisticRegression(), {"C": [0.03, 0.1, 0.3, 1]}, scoring="neg_log_loss", cv=3)
-    theirs = [peer.fit(own[:150], events[:150]).decision_function(own[150:]) for own, events in zip(y, z, strict=True)]
+    tables = zip(y.numpy(), z.numpy(), strict=True)
+    theirs = [peer.fit(own[:150], events[:150]).decision_function(own[150:]) for own, events in tables]
     assert fit.costs(ours, z[:, 150:]).mean() < 1.05 * fit.costs(torch.tensor(np.array(theirs)), z[:, 150:]).mean()

@@ -70,6 +70,10 @@ class PackedTerms:
     def __len__(self) -> int:
         return self.attribute.shape[-2]
 
+    def __bool__(self) -> bool:
+        """Always true. The compiler of torch 2.11 asks this before the fields are set, when there is no length yet."""
+        return True
+
     def __call__(self, x: Tensor) -> Tensor:
         """Each term's rows: (..., N, n) to (..., m, N) bool."""
         return self._holds(self._cells(x.detach())).unflatten(-2, self.attribute.shape[-2:]).all(-2)
