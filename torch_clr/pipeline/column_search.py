@@ -36,7 +36,7 @@ from torch_clr.support.checks import batch_shape, require_count
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.objectives import Objective, objective_of
 from torch_clr.support.records import map_tensors, take
-from torch_clr.support.status import Status
+from torch_clr.support.status import Status, status_of
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives
 
@@ -182,7 +182,7 @@ class ColumnSearch(Search):
         listed = replace(found.listed, points=source.restored(found.listed.points))
         listed = replace(listed, term_weights=source.restored(listed.term_weights))
         was_listed = engine.list_regression is not None and listed.assigned.shape[-1] > 0
-        flags = {
+        flags: dict[Status, Tensor | bool] = {
             Status.NOT_CONVERGED: ~listed.converged,
             Status.TRACE_BOUND_MISSED: ~listed.bound_met,
             Status.EMPTY_LIST: ~listed.valid.any(-1) & was_listed,
@@ -191,7 +191,7 @@ class ColumnSearch(Search):
             Status.MU_RAISED: mu > asked,
             Status.SCREENED: engine.is_wide(searched, source.layout.dim),
         }
-        status = sum((is_set * flag.value for flag, is_set in flags.items()), torch.zeros_like(order[..., 0]))
+        status = status_of(flags, order[..., 0])
         weights, starts, limits = source.restored(weights), source.restored(starts), source.restored_limits(limits)
         return Result(weights, loss, coverage, valid, status, starts, chosen, terms, listed, searched, limits=limits)
 

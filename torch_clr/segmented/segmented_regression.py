@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -21,7 +20,7 @@ from torch_clr.segmented.segmentation import Segmentation
 from torch_clr.segmented.standardising import Scaling
 from torch_clr.support.checks import require_count, require_seed
 from torch_clr.support.records import map_tensors
-from torch_clr.support.status import Status, warn_of_flags
+from torch_clr.support.status import Status, status_of, warn_of_flags
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives, uncompiled
 
@@ -70,6 +69,7 @@ class SegmentedRegression(nn.Module):
 
     Examples
     --------
+    >>> import torch
     >>> age = torch.arange(200.0) // 2
     >>> dose = torch.arange(200.0) % 7
     >>> z = torch.where(age > 40, 2 * dose, 5 - dose)
@@ -206,7 +206,7 @@ class SegmentedRegression(nn.Module):
         takes_offsets, shows_passes = equation is not None and equation.takes_offsets, self.progress and is_streamed
         source = Source(read, _admit, Ranks(None), PatternSums(wanted=False), shows_passes, takes_offsets, self.family)
         sample, searched = source.rows(self.max_search_rows, self.seed)
-        batch, dim = source.layout.batch, source.layout.dim
+        dim = source.layout.dim
         least = 0 if equation is None else 2 * equation.unknowns(dim)
 
         with threads_for(searched * (len(self.columns) + dim)):
@@ -229,9 +229,7 @@ class SegmentedRegression(nn.Module):
             Status.FITTED_ON_SAMPLE: fits[4],
             Status.SCREENED: dim > MAX_SEARCH_PREDICTORS + 1 and self.max_segments > 1,
         }
-        status = loss.new_zeros(batch, dtype=torch.int64)
-        for flag, is_set in flags.items():
-            status += is_set * flag.value
+        status = status_of(flags, loss)
         warn_of_flags(status, _ADVICE)
         return Segmentation(weights, limits, coverage, loss, status, self.family, self.columns, tuple(problems.lists))
 

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from torch_clr.support.notices import warn_if_outermost
@@ -21,6 +22,14 @@ class Status(enum.IntFlag):
     MU_RAISED = 64
     SCREENED = 128
     POOR_LIST = 256
+
+
+def status_of(flags: Mapping[Status, Tensor | bool], like: Tensor) -> Tensor:
+    """Each problem's flags as one integer, with the shape and the device of `like`. A bool stands for the batch."""
+    status = torch.zeros_like(like, dtype=torch.int64)
+    for flag, is_set in flags.items():
+        status = status + is_set * flag.value
+    return status
 
 
 def warn_of_flags(status: Tensor, advice: Mapping[Status, str]) -> None:

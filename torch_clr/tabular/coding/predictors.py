@@ -59,8 +59,10 @@ class Predictor:
 
     def written(self, name: str) -> str:
         """The number that it makes of a column called `name`, as a formula."""
-        if self.transform in (None, "missing"):
-            return f"{name} is missing" if self.transform else name
+        if self.transform is None:
+            return name
+        if self.transform == "missing":
+            return f"{name} is missing"
         moved = f"{name} {'-' if self.knot > 0 else '+'} {value_text(abs(self.knot))}" if self.knot else name
         return f"log({moved})" if self.transform == "log" else f"max({moved}, 0)"
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from torch_clr.equations import Equation, Generalised, GuardedLeastSquares, default_equation
 from torch_clr.support.notices import reported_by_caller
+from torch_clr.support.transforming import no_derivatives
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.model.coded_rule import ALWAYS, Segment, Term
 from torch_clr.tabular.model.parameters import Parameters
@@ -31,7 +31,7 @@ def global_equation(parameters: Parameters) -> Equation:
     return GuardedLeastSquares(parameters.max_predictors)
 
 
-@torch.inference_mode()
+@no_derivatives()
 def fitted_segments(
     equation: Generalised, rows: CodedRows, masks: Sequence[np.ndarray], terms: Sequence[tuple[Term, ...]] = ()
 ) -> list[Segment]:

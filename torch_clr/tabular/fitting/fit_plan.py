@@ -112,7 +112,7 @@ class _Plan:
     def run(self, fold: Fold, rules: list[Segment], overall: Segment, final: np.ndarray | None = None) -> Run:
         rest = self.table.rest_fit(rules, fold.train) or overall
         sample = self.table.sample
-        ceiling = ceiling_of(rules, sample.rows[fold.train], sample.family)
+        ceiling = ceiling_of(rules, sample.rows, sample.family, fold.train)
         return Run.of(sample, fold, [*rules, rest], overall, ceiling, final)
 
 

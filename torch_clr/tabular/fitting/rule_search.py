@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from torch_clr.equations import Equation, Generalised, Huber, LeastSquares
 from torch_clr.logic.columns import Columns
@@ -14,6 +13,7 @@ from torch_clr.results import Result
 from torch_clr.segmented import SegmentedRegression
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.status import Status
+from torch_clr.support.transforming import no_derivatives
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.fitting.equation_choice import fitted_segments
 from torch_clr.tabular.model.coded_rule import ALWAYS, Segment
@@ -145,7 +145,7 @@ def find_partitions(
     return lists
 
 
-@torch.inference_mode()
+@no_derivatives()
 def called(module: Callable[..., Any], rows: CodedRows, weights: np.ndarray, **options: np.ndarray | None) -> Any:
     """Call a module on the rows under these weights. `options` are further arguments of its call."""
     options["exposure"] = rows.exposure

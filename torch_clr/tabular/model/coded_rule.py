@@ -56,15 +56,17 @@ class Segment:
         return replace(self, coef=self.coef[places], limits=None if self.limits is None else self.limits[places])
 
 
-def ceiling_of(segments: Sequence[Segment], rows: CodedRows, family: Family) -> float | None:
-    """The most that equations which were fitted on these rows may give, if they have a log link and don't extrapolate.
+def ceiling_of(
+    segments: Sequence[Segment], rows: CodedRows, family: Family, train: np.ndarray | bool = True
+) -> float | None:
+    """The most that equations fitted on the rows in `train` may give, if they have a log link and don't extrapolate.
 
     Limits on each predictor are not enough there. Where two predictors move together and their slopes nearly cancel, a
     row that parts them can lie within every range and still get many times any value that was seen.
     """
     if not family.has_log_link or all(each.limits is None for each in segments):
         return None
-    largest = (rows.target / np.exp(rows.offset)).max(initial=0)
+    largest = (rows.target / np.exp(rows.offset)).max(initial=0, where=train)
     return float(np.log(CEILING_FACTOR * largest)) if largest else None
 
 

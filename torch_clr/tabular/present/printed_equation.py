@@ -89,6 +89,6 @@ def _predictor_text(model: Model, predictor: Predictor) -> str:
     name = name_text(predictor.column)
     if predictor.level is not None:
         return f"({name} == {value_text(predictor.level)})"
-    if predictor.is_indicator:
+    if predictor.transform == "missing":
         return f"({predictor.written(name)})"
     return predictor.written(f"days_since_1970({name})" if model.column(predictor.column).kind == "date" else name)
