@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from torch_clr.logic.blocks import added_at, block_size
 from torch_clr.support.checks import batch_shape, require, require_finite, require_tensor
-from torch_clr.support.files import replacing
+from torch_clr.support.files import LOSSES_FILE, replacing
 from torch_clr.support.group_checks import check_grouped_rows
 from torch_clr.support.transforming import uncompiled
 
@@ -141,8 +141,14 @@ class TermLosses:
         return least_squares(self.matrices)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a NumPy `.npz` archive with `version`, `matrices` and `sizes`, under exactly this name."""
-        with replacing(path) as temporary, open(temporary, "wb") as file:
+        """Write a NumPy `.npz` archive with `version`, `matrices` and `sizes`, under exactly this name.
+
+        Raises
+        ------
+        FileExistsError
+            If a file of another kind has this name.
+        """
+        with replacing(path, LOSSES_FILE) as temporary, open(temporary, "wb") as file:
             matrices, sizes = self.matrices.numpy(force=True), self.sizes.numpy(force=True)
             np.savez(file, version=FORMAT_VERSION, matrices=matrices, sizes=sizes)
 

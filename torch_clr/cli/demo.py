@@ -1,5 +1,6 @@
 """`torch-clr demo`."""
 
+import filecmp
 import sys
 import tempfile
 from argparse import Namespace
@@ -7,8 +8,10 @@ from pathlib import Path
 
 from torch_clr import datasets
 from torch_clr.cli import fit
+from torch_clr.cli.fitting_command import fit_outputs
 from torch_clr.cli.outputs import check_outputs, check_suffix, write_table
 from torch_clr.cli.parser import build_parser
+from torch_clr.support.files import FileKind
 
 _FLAGS = ["--target", "rent", "--mu", "0.4", "--select"]
 _INTRODUCTION = f"""\
@@ -20,11 +23,25 @@ $ torch-clr fit {{}} {" ".join(_FLAGS)}
 
 
 def run(arguments: Namespace) -> None:
-    check_outputs({"--data": arguments.data, "--out": arguments.out, "--report": arguments.report})
     check_suffix("--data", arguments.data, (".csv", ".tsv", ".parquet"))
+    check_outputs({"--data": (arguments.data, _DEMO_FILE), **fit_outputs(arguments)})
     print(_INTRODUCTION.format(arguments.data or "rentals.csv"), file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         path = arguments.data or str(Path(folder, "rentals.csv"))
-        write_table(iter([datasets.rentals()]), path)
+        _write_rentals(path)
         defaults = build_parser().parse_args(["fit", *_FLAGS, "--", path])
         fit.run(Namespace(**vars(defaults) | vars(arguments) | {"command": "fit"}))
+
+
+def _write_rentals(path: str) -> None:
+    write_table(iter([datasets.rentals()]), path, _DEMO_FILE)
+
+
+def _holds_rentals(path: Path) -> bool:
+    """Whether the file is the demo's table, unchanged. The same columns may well hold rows of the user's own."""
+    with tempfile.TemporaryDirectory() as folder:
+        _write_rentals(fresh := str(Path(folder, path.name)))
+        return filecmp.cmp(fresh, path, shallow=False)
+
+
+_DEMO_FILE = FileKind("the demo's table", _holds_rentals)

@@ -11,13 +11,14 @@ from torch_clr.cli.outputs import check_outputs, print_json
 from torch_clr.cli.reading.table import Table
 from torch_clr.cli.training_rows import is_given, tell_of_missing_targets
 from torch_clr.data.reservoir import Reservoir
+from torch_clr.support.files import REPORT_FILE
 from torch_clr.tabular.coding.spelling import TextKind
 from torch_clr.tabular.estimators.conditional import ConditionalRegressor
 from torch_clr.tabular.model.fitted import Model
 
 
 def run(arguments: Namespace) -> None:
-    check_outputs({"--report": arguments.report}, [arguments.model, arguments.table])
+    check_outputs({"--report": (arguments.report, REPORT_FILE)}, [arguments.model, arguments.table])
     estimator = ConditionalRegressor.load(arguments.model)
     model, (within, is_percentage) = estimator.model_, arguments.within or (None, False)
     if is_percentage and not model.family.has_relative_errors:

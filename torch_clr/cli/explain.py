@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.cli.opening import model_chunks, opened
-from torch_clr.cli.outputs import check_outputs, check_suffix, check_table_output, write_table
-from torch_clr.support.files import replacing
+from torch_clr.cli.outputs import check_outputs, check_suffix, check_table_output, table_kind, write_table
+from torch_clr.support.files import PLOT_FILE, replacing
 from torch_clr.tabular.coding.labels import cell_text, number_text
 from torch_clr.tabular.estimators.conditional import ConditionalRegressor
 from torch_clr.tabular.present.wording import target_text
@@ -16,12 +16,15 @@ from torch_clr.tabular.present.wording import target_text
 # Each cell becomes a row of the output, and the exact values take memory for each term besides.
 _CELLS_AT_ONCE = 100_000
 _PARTS = ["shapley", "through_condition", "through_coefficients"]
+_COLUMNS = ["row", "column", *_PARTS, "base_value", "prediction"]
+_VALUES_FILE = table_kind("a table that torch-clr explain wrote", lambda names: names == _COLUMNS)
 
 
 def run(arguments: Namespace) -> None:
     check_table_output(arguments.out, arguments.json)
     check_suffix("--plot", arguments.plot, (".png", ".svg", ".pdf"))
-    check_outputs({"--out": arguments.out, "--plot": arguments.plot}, [arguments.model, arguments.table])
+    outputs = {"--out": (arguments.out, _VALUES_FILE), "--plot": (arguments.plot, PLOT_FILE)}
+    check_outputs(outputs, [arguments.model, arguments.table])
     if arguments.plot and arguments.row is None:
         raise ValueError("--plot draws one row: choose it with --row, such as --row 1")
     estimator = ConditionalRegressor.load(arguments.model)
@@ -36,7 +39,7 @@ def run(arguments: Namespace) -> None:
                 return
             frames = iter([row])
         chunks = (_long_form(estimator, piece) for frame in frames for piece in _pieces(frame))
-        write_table(chunks, arguments.out, arguments.json, table.sep, table.point)
+        write_table(chunks, arguments.out, _VALUES_FILE, arguments.json, table.sep, table.point)
 
 
 def _find_row(frames: Iterable[pd.DataFrame], number: int) -> pd.DataFrame:
@@ -58,15 +61,13 @@ def _long_form(estimator: ConditionalRegressor, frame: pd.DataFrame) -> pd.DataF
     explanation, needed = estimator.explain(frame), estimator.model_.needed
     places = [explanation.names.index(name) for name in needed]
     parts = explanation.values, explanation.through_condition, explanation.through_coefficients
-    return pd.DataFrame(
-        {
-            "row": np.repeat(frame.index.to_numpy(), len(needed)),
-            "column": pd.array(needed * len(frame), "string"),
-            **{name: part[:, places].ravel() for name, part in zip(_PARTS, parts, strict=True)},
-            "base_value": np.repeat(explanation.base_value, len(needed)),
-            "prediction": np.repeat(explanation.prediction, len(needed)),
-        }
-    )
+    columns = [
+        np.repeat(frame.index.to_numpy(), len(needed)),
+        pd.array(needed * len(frame), "string"),
+        *(part[:, places].ravel() for part in parts),
+        *(np.repeat(each, len(needed)) for each in (explanation.base_value, explanation.prediction)),
+    ]
+    return pd.DataFrame(dict(zip(_COLUMNS, columns, strict=True)))
 
 
 def _as_text(estimator: ConditionalRegressor, row: pd.DataFrame) -> str:
@@ -92,5 +93,5 @@ def _save_waterfall(estimator: ConditionalRegressor, row: pd.DataFrame, name: st
 
     figure = Figure((7, 4.5), layout="constrained")
     plot_waterfall(estimator.explain(row)[0], row.iloc[0], ax=figure.subplots())
-    with replacing(name) as path:
+    with replacing(name, PLOT_FILE) as path:
         figure.savefig(path, dpi=150)

@@ -10,13 +10,19 @@ from torch_clr.cli.messages import flag_of, notice
 from torch_clr.cli.opening import opened, reading_of
 from torch_clr.cli.outputs import check_outputs, print_json
 from torch_clr.cli.training_rows import TrainingRows
+from torch_clr.support.files import MODEL_FILE, REPORT_FILE, FileKind
+
+
+def fit_outputs(arguments: Namespace) -> dict[str, tuple[str | None, FileKind]]:
+    """Return the files that a fit is asked to write, as `check_outputs` takes them."""
+    return {"--out": (arguments.out, MODEL_FILE), "--report": (arguments.report, REPORT_FILE)}
 
 
 def fit_and_report(
     arguments: Namespace, kinds: tuple[str, str], settings: dict[str, Any], for_numbers: dict[str, Any]
 ) -> None:
     """`kinds` names a regressor and a classifier. Both take `settings`, and only the regressor those `for_numbers`."""
-    check_outputs({"--out": arguments.out, "--report": arguments.report}, [arguments.table])
+    check_outputs(fit_outputs(arguments), [arguments.table])
     for_numbers = for_numbers | ({"scale": "log"} if arguments.log else {})
     with opened(arguments) as table:
         rows = TrainingRows(table, arguments)

@@ -5,8 +5,9 @@ import io
 import json
 import math
 import os
+import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, count
@@ -22,22 +23,41 @@ from pyarrow.csv import WriteOptions, write_csv
 
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading.formats import as_text
-from torch_clr.support.files import replacing
+from torch_clr.support.files import FileKind, check_replaceable, replacing
 
 # A spreadsheet runs a cell that begins like this, unless it is a signed number or a lone sign.
 # With \s in a pattern, pandas leaves Arrow's matcher for Python's, which is ten times slower.
 _FORMULA = "[ \n]*[-+=@\t\r]"
 _SIGNED_NUMBER = " *[-+][$€£]?[0-9.,'\u00a0\u202f ]*(?:[0-9][eE][-+]?[0-9]+)?[%$€£]? *"
+# The first record of a CSV file ends at the first line break outside quotes.
+_FIRST_RECORD = re.compile(r'(?:"[^"]*"|[^"\r\n])*+')
+_LONGEST_HEADER = 1 << 22
 
 
-def check_outputs(outputs: Mapping[str, str | None], inputs: Sequence[str] = ()) -> None:
-    """Refuse, by its flag, an output that cannot be written or that would replace another file of the command."""
+def table_kind(name: str, has_header: Callable[[list[str]], bool]) -> FileKind:
+    """Return the kind of the tables that `write_table` writes and whose columns' names pass the test `has_header`."""
+
+    def matches(path: Path) -> bool:
+        try:
+            names = _column_names(path)
+        except ValueError:
+            return False
+        return names is None or has_header(names)
+
+    return FileKind(name, matches)
+
+
+def check_outputs(outputs: Mapping[str, tuple[str | None, FileKind]], inputs: Sequence[str] = ()) -> None:
+    """Refuse an output that cannot be written, or that would replace a file of the command or of another kind.
+
+    `outputs` has the file's name and its kind under each flag.
+    """
     taken = [Path(name) for name in inputs if name != "-"]
-    for flag, name in outputs.items():
+    for flag, (name, kind) in outputs.items():
         if name is None:
             continue
         path = Path(name)
-        if name == "-" or name.endswith(os.sep) or (path.exists() and not path.is_file()):
+        if name == "-" or name.endswith((os.sep, "/")) or (path.exists() and not path.is_file()):
             raise ValueError(f"{flag} {name}: this must be the name of a file")
         if not path.parent.is_dir():
             raise ValueError(f"{flag} {name}: the folder {path.parent} does not exist")
@@ -45,6 +65,7 @@ def check_outputs(outputs: Mapping[str, str | None], inputs: Sequence[str] = ())
             raise ValueError(f"{flag} {name}: no permission to write there")
         if any(_same_file(path, other) for other in taken) or ("-" in inputs and _is_standard_input(path)):
             raise ValueError(f"{flag} {name}: this would overwrite an input or another output; choose another name")
+        check_replaceable(name, kind)
         taken.append(path)
 
 
@@ -73,7 +94,12 @@ def print_json(value: object) -> None:
 
 
 def write_table(
-    chunks: Iterator[pd.DataFrame], out: str | None, as_json: bool = False, sep: str = ",", decimal: str = "."
+    chunks: Iterator[pd.DataFrame],
+    out: str | None,
+    kind: FileKind,
+    as_json: bool = False,
+    sep: str = ",",
+    decimal: str = ".",
 ) -> None:
     """Write one chunk or more to the file `out`, in the format that its name says, or to standard output."""
     # The first chunk shows most bad input, and by then nothing has been printed.
@@ -87,7 +113,7 @@ def write_table(
     if out is None:
         write(chunks, sys.stdout)
         return
-    with replacing(out) as path:
+    with replacing(out, kind) as path:
         if suffix == ".parquet":
             _write_parquet(chunks, path)
         else:
@@ -165,6 +191,23 @@ def _write_parquet(chunks: Iterator[pd.DataFrame], path: Path) -> None:
 def _distinct_columns(chunk: pd.DataFrame) -> pd.DataFrame:
     """Separators at the end of each line leave several empty columns without a name."""
     return chunk.loc[:, ~chunk.columns.duplicated()]
+
+
+def _column_names(path: Path) -> list[str] | None:
+    """The names in a table as `write_table` writes one, or None for an empty JSON array, which has nothing to lose.
+
+    A text file may have any separator, so the words of its header stand for the names.
+    """
+    if path.suffix.lower() == ".parquet":
+        return pq.read_schema(path).names
+    with path.open("rb") as file:
+        start = file.read(_LONGEST_HEADER).decode(errors="replace")
+    if path.suffix.lower() != ".json":
+        return re.findall(r"\w+", next(_FIRST_RECORD.finditer(start)).group())
+    if start.split() == ["[", "]"]:
+        return None
+    first, _ = json.JSONDecoder().raw_decode(start.removeprefix("[\n"))
+    return list(first) if isinstance(first, dict) else []
 
 
 def _same_file(path: Path, other: Path) -> bool:

@@ -1,5 +1,6 @@
 """`torch-clr predict`. It reads the model without its estimator, which would load scikit-learn."""
 
+import re
 from argparse import Namespace
 from typing import Any
 
@@ -8,14 +9,23 @@ import pandas as pd
 
 from torch_clr.cli.messages import notice
 from torch_clr.cli.opening import exposure_column, model_chunks, opened
-from torch_clr.cli.outputs import check_outputs, check_table_output, fresh_names, write_table
+from torch_clr.cli.outputs import check_outputs, check_table_output, fresh_names, table_kind, write_table
 from torch_clr.tabular.model import saved
 from torch_clr.tabular.model.fitted import Model
 
 
+def _has_predictions(names: list[str]) -> bool:
+    """Whether the columns end as those of this command do. A column that the user has added to them is not lost."""
+    plain = [re.sub(r"_\d+$", "", name) for name in names]
+    return plain[-1:] == ["unusual"] and {"prediction", "covered"} <= set(plain)
+
+
+PREDICTIONS_FILE = table_kind("a table that torch-clr predict wrote", _has_predictions)
+
+
 def run(arguments: Namespace) -> None:
     check_table_output(arguments.out, arguments.json)
-    check_outputs({"--out": arguments.out}, [arguments.model, arguments.table])
+    check_outputs({"--out": (arguments.out, PREDICTIONS_FILE)}, [arguments.model, arguments.table])
     parameters, model = saved.load(arguments.model)
     if model.figures is None and not model.family.has_events:
         notice("the intervals are empty, as the model has no held-out figures: fit without --quick")
@@ -30,7 +40,8 @@ def run(arguments: Namespace) -> None:
             )
 
         chunks = model_chunks(table, model, {exposure: "number"} if exposure else None)
-        write_table((with_predictions(*each) for each in chunks), arguments.out, arguments.json, table.sep, table.point)
+        predicted = (with_predictions(*each) for each in chunks)
+        write_table(predicted, arguments.out, PREDICTIONS_FILE, arguments.json, table.sep, table.point)
 
 
 def _predictions(

@@ -17,7 +17,7 @@ from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError, with
 from pydantic_core import to_json
 
 from torch_clr.logic.named import Comparison
-from torch_clr.support.files import replacing
+from torch_clr.support.files import MODEL_FILE, replacing
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Rule
@@ -44,7 +44,7 @@ def save(path: str | os.PathLike[str], parameters: Parameters, model: Model) -> 
     check_storable(model.family, parameters.fitter, model.classes)
     content = json.loads(_reader().dump_json(_Document(VERSION, parameters, model), exclude={"version"}))
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), **content}
-    with replacing(path) as draft:
+    with replacing(path, MODEL_FILE) as draft:
         draft.write_text(json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
 
 

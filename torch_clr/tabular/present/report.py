@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from torch_clr import __version__
-from torch_clr.support.files import replacing
+from torch_clr.support.files import REPORT_FILE, check_replaceable, replacing
 from torch_clr.tabular.coding.labels import missing_cells
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures
@@ -52,7 +52,10 @@ def write_report(
     ------
     ValueError
         If the evaluation is of another model, or if `y` has to be plotted and lacks the exposure that the fit had.
+    FileExistsError
+        If `path` is a file that is not a report.
     """
+    check_replaceable(path, REPORT_FILE)
     model = estimator._fitted()
     if evaluation is not None and [rule.coef for rule in evaluation.model.rules] != [rule.coef for rule in model.rules]:
         raise ValueError("the evaluation is of another model")
@@ -79,7 +82,7 @@ def write_report(
         None if X is None else _shapley(estimator, X),
         _notes(model, parameters, figures),
     )
-    with replacing(path) as temporary:
+    with replacing(path, REPORT_FILE) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 
