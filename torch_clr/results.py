@@ -52,6 +52,8 @@ class Candidate:
         The weights are on the scale of its link.
     limits : (d, 2) or None
         The range within which the equation reads `y`, if it has one.
+    needs_exposure : bool
+        Whether the rule was fitted with an exposure. The modules that it makes then need one too.
     """
 
     condition: Condition
@@ -61,15 +63,17 @@ class Candidate:
     start: Tensor
     family: Family = field(default=Normal(), repr=False)
     limits: Tensor | None = field(default=None, repr=False)
+    needs_exposure: bool = field(default=False, repr=False)
 
     def to_rule_model(self) -> RuleModel:
         """Return the rule as a `RuleModel`, with a copy of the weights. Its equation also predicts the other rows."""
         limits = None if self.limits is None else self.limits.expand(2, -1, -1)
-        return RuleModel([self.condition], self.weights.expand(2, -1), self.family, limits)
+        weights = self.weights.expand(2, -1)
+        return RuleModel([self.condition], weights, self.family, limits, needs_exposure=self.needs_exposure)
 
     def to_module(self) -> GatedLinear:
         """Return a module with a copy of the weights, which gives the prediction and the covered rows as a pair."""
-        return GatedLinear(self.condition, self.weights, self.family, self.limits)
+        return GatedLinear(self.condition, self.weights, self.family, self.limits, needs_exposure=self.needs_exposure)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +103,7 @@ class Result:
         In the relaxed mode, how far each row belongs to each candidate.
     family : Family
     limits : (..., K, d, 2) or None
+    needs_exposure : bool
         As in `Candidate`.
     """
 
@@ -116,6 +121,7 @@ class Result:
     _hard: "Result | None" = field(default=None, repr=False)
     family: Family = field(default=Normal(), repr=False)
     limits: Tensor | None = field(default=None, repr=False)
+    needs_exposure: bool = field(default=False, repr=False)
 
     @property
     def term_weights(self) -> Tensor:
@@ -131,8 +137,9 @@ class Result:
         """Return the list of one problem, best first. On a batch it raises a `ValueError`."""
         conditions = self._conditions
         limits = [None] * len(conditions) if self.limits is None else self.limits
+        weights, loss, coverage, starts = self.weights, self.loss, self.coverage, self.starts
         return [
-            Candidate(each, self.weights[i], self.loss[i], self.coverage[i], self.starts[i], self.family, limits[i])
+            Candidate(each, weights[i], loss[i], coverage[i], starts[i], self.family, limits[i], self.needs_exposure)
             for i, each in enumerate(conditions)
         ]
 
@@ -173,16 +180,16 @@ class Result:
 Start = Result | Candidate | Condition | Disjunction | str
 
 
-def delivered(result: Result, dtype: torch.dtype, family: Family) -> Result:
+def delivered(result: Result, dtype: torch.dtype, family: Family, needs_exposure: bool = False) -> Result:
     """The result with its family, and with its real numbers in `dtype`. It is flagged where they don't fit."""
     terms = result.terms  # their thresholds must not be rounded
     result = map_tensors(lambda values: values.to(dtype) if values.is_floating_point() else values, result)
     finite = (result.loss.isfinite() & result.weights.isfinite().all(-1)).all(-1)
     status, hard = (
         result.status | (~finite * Status.OVERFLOW.value),
-        result._hard and delivered(result._hard, dtype, family),
+        result._hard and delivered(result._hard, dtype, family, needs_exposure),
     )
-    return replace(result, status=status, terms=terms, _hard=hard, family=family)
+    return replace(result, status=status, terms=terms, _hard=hard, family=family, needs_exposure=needs_exposure)
 
 
 def warn_about(status: Tensor) -> None:

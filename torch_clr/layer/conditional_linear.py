@@ -6,7 +6,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch import distributed as dist
 
 from torch_clr.data.collectives import Ranks
@@ -25,11 +25,13 @@ from torch_clr.logic.condition import Condition, as_condition
 from torch_clr.logic.named import Disjunction
 from torch_clr.logic.packed import PackedTerms
 from torch_clr.logic.soft import column_spreads
+from torch_clr.model.exposure import MISSING_EXPOSURE
 from torch_clr.model.prediction import soft_or
 from torch_clr.model.rule_model import RuleModel
 from torch_clr.model.training_loss import coverage_charge
 from torch_clr.pipeline import ColumnSearch, ConditionalLinearRegression
 from torch_clr.support.checks import require, require_count, require_positive, require_share, require_tensor
+from torch_clr.support.loading import ResizableModule
 from torch_clr.support.notices import FitWarning
 from torch_clr.support.records import map_tensors
 from torch_clr.support.transforming import transformed
@@ -66,7 +68,7 @@ class LayerOutput:
 torch.export.register_dataclass(LayerOutput, serialized_type_name="torch_clr.LayerOutput")
 
 
-class ConditionalLinear(nn.Module):
+class ConditionalLinear(ResizableModule):
     """A head that keeps a condition on `x`, and a linear equation in the features for the rows where it holds.
 
     Like `BatchNorm`, it learns from the batches that it sees in training mode, and is fixed in eval mode. It has no
@@ -100,6 +102,9 @@ class ConditionalLinear(nn.Module):
         its coverage.
     memory : int
         The rows kept for the search.
+    store_rows : bool
+        Whether the `state_dict` and a pickle hold those training rows, so that a resumed run always continues bit for
+        bit. A layer that resumes without the rows puts off its searches until new rows have replaced them.
     momentum : float
         The share of the running loss matrices that a batch replaces. A small batch replaces less.
     outside : float
@@ -148,6 +153,7 @@ class ConditionalLinear(nn.Module):
         search_every: int | Literal["auto"] | None = "auto",
         min_gain: float = 0.05,
         memory: int = 2048,
+        store_rows: bool = False,
         momentum: float = 0.2,
         outside: float = 0.5,
         spread: float = 0.1,
@@ -177,6 +183,7 @@ class ConditionalLinear(nn.Module):
         labels = {} if self.columns is None else self.columns.labels
         codes = max((len(each) or _ROOM_FOR_CODES for each in labels.values()), default=1)
         self._make_state((self.searcher.max_terms or _ROOM_FOR_TERMS, self.searcher.k, codes), memory, momentum)
+        self.store_rows = store_rows
         self.memory.make_room(0 if attributes is None else self._batch(self.memory.cells).leading + attributes)
         if condition is not None:
             self._first_condition = self._suited(condition)
@@ -195,6 +202,7 @@ class ConditionalLinear(nn.Module):
         """The rule in use. Assigning another refits the equation on the remembered rows that it covers.
 
         A condition on named columns is matched to the layer's by name. One that does not suit raises a `ValueError`.
+        While a resumed layer is still replacing its rows, the equation is kept, with a `FitWarning`.
         """
         return Condition(self.rule.literals(), self.columns)
 
@@ -203,7 +211,9 @@ class ConditionalLinear(nn.Module):
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
             condition, recent, weights = self._suited(condition), self._batch(self.memory.rows()), self.rule.read()[1]
             terms = PackedTerms.of(condition.terms, self.steps.device)
-            if len(recent.cells):
+            if self.memory.is_refilling:
+                _warn_of_lost_rows("the equation was not refitted for the new condition")
+            elif len(recent.cells):
                 self.running.restart_covered(self._fitter, recent, terms(recent.x).any(0) * recent.weight)
                 self.running.solve(self._fitter)
                 weights = self.running.weights[0]
@@ -221,6 +231,22 @@ class ConditionalLinear(nn.Module):
             if self.columns is None:
                 raise ValueError("width softens thresholds, which Boolean x lacks: give the layer a clr.Columns")
         self._width = width
+
+    @property
+    def store_rows(self) -> bool:
+        """Whether the `state_dict` and a pickle hold the remembered training rows."""
+        return self.memory.store_rows
+
+    @store_rows.setter
+    def store_rows(self, store_rows: bool) -> None:
+        if not isinstance(store_rows, bool):
+            raise ValueError(f"store_rows must be True or False, got {store_rows!r}")
+        self.memory.store_rows = store_rows
+
+    @property
+    def needs_exposure(self) -> bool:
+        """Whether the layer has learned from rows with an exposure, after which every call needs one."""
+        return bool(self.rule.needs_exposure > 0)
 
     @property
     def equation(self) -> LeastSquares:
@@ -264,6 +290,7 @@ class ConditionalLinear(nn.Module):
             Classes are labelled from 0. Training mode needs `z`, except under `torch.no_grad()`, as in `update_bn`.
             Without it the layer learns nothing.
         sample_weight, exposure : (..., N), optional
+            Once the layer has learned with an exposure, every call needs one.
 
         Returns
         -------
@@ -272,11 +299,13 @@ class ConditionalLinear(nn.Module):
         Raises
         ------
         ValueError
-            For a wrong shape or device, a target that the family can't have, or a bad weight or exposure.
+            For a wrong shape or device, a target that the family can't have, a bad weight, or a bad or missing exposure.
         NotImplementedError
             Under `torch.func`, in training mode.
         """
         self._check(x, features, z, sample_weight, exposure)
+        if exposure is None and self.family.takes_exposure:
+            self._check_needs_no_exposure()
         offset = self.family.offset(None if exposure is None else exposure.double())
         offset = None if offset is None else offset[..., None]
         if self.training and z is not None:
@@ -306,13 +335,18 @@ class ConditionalLinear(nn.Module):
         Returns
         -------
         bool
-            Whether the condition changed.
+            Whether the condition changed. While a resumed layer is still replacing its rows, there is no search, and
+            a `FitWarning` says so.
         """
+        if is_refilling := bool(self.memory.is_refilling):
+            _warn_of_lost_rows("there was no search")
         ranks, recent = Ranks(self._group(), self.steps.device), self._batch(self.memory.rows())
         revision = Revision(self.searcher, self._fitter, recent, self.running.weights[1], self.mu, self.min_gain)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
             # One rank decides, since a near tie may fall differently on other hardware.
-            found = ranks.gather(lambda: None if ranks.rank else revision.better_than(self.condition))[0]
+            found = ranks.gather(lambda: None if ranks.rank or is_refilling else revision.better_than(self.condition))[
+                0
+            ]
         if found is not None:
             self.condition = found
         return found is not None
@@ -325,13 +359,16 @@ class ConditionalLinear(nn.Module):
         RuleModel
             Its equation for the other rows is the same, so it predicts as the layer does in eval mode.
         """
-        weights = self._shaped(self.rule.read()[1])
-        return RuleModel([self.condition], torch.stack([weights, weights]), self.family, columns=self.columns)
+        weights = torch.stack(2 * [self._shaped(self.rule.read()[1])])
+        return RuleModel(
+            [self.condition], weights, self.family, columns=self.columns, needs_exposure=self.needs_exposure
+        )
 
     def extra_repr(self) -> str:
         optional = {"out_features": self.out_features, "width": self.width}
         settings = [f"in_features={self.in_features}", f"mu={self.mu}"]
         settings += [f"{name}={value}" for name, value in optional.items() if value is not None]
+        settings += ["store_rows=True"] * self.store_rows
         settings += [f"family={self.family.name!r}"] * (self.family != Normal())
         return ", ".join(settings) + ("" if self.steps.is_meta else f", condition: {self.condition}")
 
@@ -351,7 +388,7 @@ class ConditionalLinear(nn.Module):
         fingerprint, covered = own.cells.abs().nansum(0), None
         if (step := self._recent_steps.repeated(fingerprint)) is None:
             with torch.no_grad():
-                step, covered = self._learn(own, fitter, fingerprint)
+                step, covered = self._learn(own, fitter, fingerprint, offset is not None)
         covered = step.terms(own.x).any(0) if covered is None else covered
 
         linear = fitter.linear(step.weights, wide, offset)
@@ -370,16 +407,20 @@ class ConditionalLinear(nn.Module):
         prediction = self._shaped(self.family.inverse(linear[0]).unflatten(0, shape)).to(features.dtype)
         return LayerOutput(prediction, covered.view(shape), loss.to(_loss_dtype(features)))
 
-    def _learn(self, own: Batch, fitter: Fitter, fingerprint: Tensor) -> tuple[Step, Tensor | None]:
+    def _learn(self, own: Batch, fitter: Fitter, fingerprint: Tensor, has_exposure: bool) -> tuple[Step, Tensor | None]:
         """Update the state. Returns what the output depends on, and the covered rows if those are known already."""
         batch, covered = self._pooled(own), None
-        steps, sound = torch.stack([self.steps, batch.looks_sound(self.family)]).tolist()
+        flags = [batch.looks_sound(self.family), self.memory.is_refilling, self.memory.overdue]
+        steps, sound, is_refilling, is_overdue = torch.stack([self.steps, *flags]).tolist()
         learns = len(batch.cells) > 0 and (sound or batch.has_finite_features(self.family))
         if self.family.has_classes:
             labels = batch.z[:, 0]
             require(labels < self._outputs, "z", labels, f"a class label from 0 to {self._outputs - 1}")
-        if learns and self.search_every and steps >= self.warmup and (steps - self.warmup) % self.search_every == 0:
-            self.search()
+        is_due = self.search_every and steps >= self.warmup and (steps - self.warmup) % self.search_every == 0
+        if learns and (is_due or is_overdue):
+            self.memory.overdue.fill_(is_refilling)
+            if not is_refilling:
+                self.search()
         terms = self.rule.read()[0]
         if learns:
             holds = terms(batch.x).any(0)
@@ -392,6 +433,8 @@ class ConditionalLinear(nn.Module):
                 self.running.start(fitter, batch, mass)
             self.running.add(fitter, batch, mass)
             self.memory.add(batch.cells)
+            if has_exposure:
+                self.rule.needs_exposure.fill_(1)
             if steps < _SOLVE_EVERY or steps % _SOLVE_EVERY == 0:
                 self.running.solve(fitter)
                 self.rule.set_weights(self.running.weights[0])
@@ -420,7 +463,7 @@ class ConditionalLinear(nn.Module):
         self._first_condition = Condition([[]], self.columns)
 
     def _training_state(self) -> list[Tensor]:
-        return [values for part in (self.memory, self.running, self.usual) for values in part.state_dict().values()]
+        return [values for part in (self.memory, self.running, self.usual) for values in part.tensors().values()]
 
     @property
     def _fitter(self) -> Fitter:
@@ -487,14 +530,19 @@ class ConditionalLinear(nn.Module):
                 if values.device != device:
                     raise ValueError(f"{name} must be on the layer's device, {device}, got {values.device}")
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+    def _check_needs_no_exposure(self) -> None:
+        if torch.compiler.is_compiling():
+            # A graph can't branch on a buffer, so it raises a `RuntimeError` when it is run.
+            torch._assert_async(self.rule.needs_exposure == 0, MISSING_EXPOSURE)
+        elif not transformed(self.rule.needs_exposure) and self.needs_exposure:
+            raise ValueError(MISSING_EXPOSURE)
+
+    def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
         upgrade_state_dict(state_dict, prefix, self.rule.room)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "gate" in self._modules:
-            upgrade_pickle(self)
+        upgrade_pickle(self)
 
 
 def _searcher(
@@ -514,6 +562,11 @@ def _searcher(
     if searcher.columns != columns:
         raise ValueError(f"search must be on the layer's columns, {columns}, got one on {searcher.columns}")
     return searcher
+
+
+def _warn_of_lost_rows(consequence: str) -> None:
+    advice = "Train on more batches first, or save the layer with store_rows=True"
+    warnings.warn(f"the layer was loaded without its remembered rows, so {consequence}. {advice}", FitWarning, 3)
 
 
 def _loss_dtype(features: Tensor) -> torch.dtype:

@@ -44,17 +44,21 @@ class HeldRule(ExactModule):
     codes : (slots, terms, literals, bytes)
         The bytes of the `PackedTerms`, which are exact in every floating type.
     coefficients : (slots, *shape)
+    needs_exposure : ()
+        Above 0 once the weights have been fitted with an exposure. It is a buffer, so that an average takes it over.
     """
 
     marks: Tensor
     codes: Tensor
     coefficients: Tensor
+    needs_exposure: Tensor
 
     def __init__(self, room: tuple[int, int, int], shape: tuple[int, ...]) -> None:
         super().__init__()
         self.room = room
         for name, size in {"marks": (2,), "codes": (), "coefficients": shape}.items():
             self.register_buffer(name, torch.zeros(_SLOTS, *size, dtype=torch.float64))
+        self.register_buffer("needs_exposure", torch.zeros((), dtype=torch.float64))
 
     def read(self) -> tuple[PackedTerms, Tensor]:
         """The terms of the newest condition and its weights, without waiting for the device."""
@@ -72,6 +76,7 @@ class HeldRule(ExactModule):
     def start(self, terms: PackedTerms, weights: Tensor) -> None:
         """Hold a first condition, whatever the buffers contain."""
         self._write(terms, weights, 0)
+        self.needs_exposure.zero_()
 
     def replace(self, terms: PackedTerms, weights: Tensor) -> None:
         """Hold another condition."""

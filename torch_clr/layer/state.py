@@ -1,6 +1,7 @@
 """What the layer remembers of its training: recent rows, running loss matrices and the usual range of a row."""
 
-from typing import Any
+from copy import deepcopy
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -23,12 +24,28 @@ class RecentRows(TrainingState):
     """The last `capacity` rows, as the bits of their float64 values, and the counts of rows and of steps.
 
     The first rows set their width, unless `make_room` has.
+
+    Attributes
+    ----------
+    store_rows : bool
+        Whether a `state_dict` or a pickle holds the rows. A deep copy always does.
+    lost : ()
+        The first so many of the rows `seen` were left out of the state that was loaded.
+    overdue : ()
+        1 if a search is waiting for the lost rows to be replaced, and otherwise 0.
     """
+
+    store_rows = False
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self.cells = torch.zeros(capacity, 0, dtype=torch.int64)
-        self.seen, self.steps = torch.tensor(0), torch.tensor(0)
+        self.seen, self.steps, self.lost, self.overdue = (torch.tensor(0) for _ in range(4))
+
+    @property
+    def is_refilling(self) -> Tensor:
+        """A () mask that is true until there are as many rows again as there were when they were lost."""
+        return self.seen - self.lost < self.lost.clamp(max=len(self.cells))
 
     def add(self, rows: Tensor) -> None:
         capacity = len(self.cells)
@@ -47,15 +64,35 @@ class RecentRows(TrainingState):
 
     def rows(self) -> Tensor:
         """Oldest first."""
-        seen = int(self.seen)
-        return self.cells[:seen].roll(-seen, 0).view(torch.float64)
+        seen, capacity = int(self.seen), len(self.cells)
+        numbers = torch.arange(max(seen - capacity, int(self.lost)), seen, device=self.cells.device)
+        return self.cells[numbers % capacity].view(torch.float64)
 
     def extra_repr(self) -> str:
         return f"capacity={len(self.cells)}"
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *arguments)
+        if not self.store_rows:
+            # An empty slice would share the storage of the rows, all of which `torch.save` would write.
+            destination[prefix + "cells"] = self.cells.new_zeros(0, self.cells.shape[1])
+            destination[prefix + "lost"] = self.seen.clone()
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        self.make_room(state_dict.get(prefix + "cells", self.cells).shape[1])
+        cells = state_dict.get(prefix + "cells", self.cells)
+        self.make_room(cells.shape[1])
+        if not len(cells):
+            state_dict[prefix + "cells"] = cells.new_zeros(len(self.cells), cells.shape[1])
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state if self.store_rows else state | {"cells": torch.zeros_like(self.cells), "lost": self.seen.clone()}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copied = memo[id(self)] = object.__new__(type(self))
+        copied.__setstate__(deepcopy(super().__getstate__(), memo))
+        return copied
 
 
 class UsualRange(TrainingState):

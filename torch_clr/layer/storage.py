@@ -24,10 +24,13 @@ class TrainingState(ExactModule):
     Weight averaging and mixed precision change all buffers in place, which would ruin stored rows, sums and counts.
     """
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Return all the tensors by name, even those that the `state_dict` leaves out."""
+        return {name: value for name, value in sorted(vars(self).items()) if isinstance(value, Tensor)}
+
     @contextmanager
     def _as_buffers(self) -> Iterator[None]:
-        names = [name for name, value in vars(self).items() if isinstance(value, Tensor)]
-        self._buffers.update({name: vars(self).pop(name) for name in names})
+        self._buffers.update({name: vars(self).pop(name) for name in self.tensors()})
         try:
             yield
         finally:

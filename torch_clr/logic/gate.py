@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition, as_condition
 from torch_clr.logic.packed import PackedTerms, Test
 from torch_clr.logic.simplify import Literal
+from torch_clr.support.loading import ResizableModule
 
 
-class HeldTerms(nn.Module):
+class HeldTerms(ResizableModule):
     """Terms in buffers. A `state_dict` loads whatever their size.
 
     The thresholds are stored as the bits of their float64 values, so that `.half()` and its like don't round them.
@@ -33,11 +34,14 @@ class HeldTerms(nn.Module):
         for name, values in vars(PackedTerms.of(terms, device)).items():
             self.register_buffer(name, values.view(torch.int64) if name == "operands" else values)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+    def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
+        super()._adapt_to(state_dict, prefix)
         _add_tests(state_dict, prefix)
         for name in self._resized:
             if prefix + name in state_dict:
                 self.register_buffer(name, self.get_buffer(name).new_empty(state_dict[prefix + name].shape))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         if self.columns is not None:
             # A `state_dict` has no names. These stay unless it is plainly for other columns.

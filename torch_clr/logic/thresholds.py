@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from torch_clr.logic.soft import soft_above
 from torch_clr.support.checks import require_count, require_finite, require_positive
+from torch_clr.support.loading import ResizableModule
 
 
-class LearnableThresholds(nn.Module):
+class LearnableThresholds(ResizableModule):
     """Turn real columns into the soft attributes `column > cut`, for the relaxed mode of the pipeline.
 
     Parameters
@@ -75,10 +76,9 @@ class LearnableThresholds(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "softness"] = self.scale.new_tensor(float(self.softness), dtype=torch.float64)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+    def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
         # Release 0.1 did not store it.
         self.softness = float(state_dict.pop(prefix + "softness", self.softness))
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _cells(self, columns: Tensor) -> Tensor:
         if columns.shape[-1] != len(self.scale):

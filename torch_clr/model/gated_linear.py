@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch_clr.families import Family, Normal
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.gate import Gate
+from torch_clr.model.exposure import ExposedModule
 from torch_clr.model.prediction import equation_values
 
 
-class GatedLinear(Gate):
+class GatedLinear(Gate, ExposedModule):
     """A linear rule and its `condition`. `torch.compile` and `torch.export` accept it.
 
     Examples
@@ -25,15 +26,26 @@ class GatedLinear(Gate):
     limits: Tensor | None
 
     def __init__(
-        self, condition: Condition, weights: Tensor, family: Family | None = None, limits: Tensor | None = None
+        self,
+        condition: Condition,
+        weights: Tensor,
+        family: Family | None = None,
+        limits: Tensor | None = None,
+        *,
+        needs_exposure: bool = False,
     ) -> None:
         super().__init__(condition, weights.device)
         self.weights, self.family = nn.Parameter(weights.detach().clone()), family or Normal()
         self.register_buffer("limits", None if limits is None else limits.detach().clone())
+        self._set_needs_exposure(needs_exposure)
 
-    def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the (..., N) prediction, on every row, and the (..., N) gate, for (..., N, n) and (..., N, d)."""
-        return self.family.inverse(equation_values(y, self.weights, self.limits)), self.covers(x)
+    def forward(self, x: Tensor, y: Tensor, exposure: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the (..., N) prediction, on every row, and the (..., N) gate, for (..., N, n) and (..., N, d).
+
+        A rule that was fitted with an exposure raises a `ValueError` without the `exposure` (..., N).
+        """
+        linear = self._with_exposure(equation_values(y, self.weights, self.limits), exposure, self.weights.ndim == 2)
+        return self.family.inverse(linear), self.covers(x)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Releases 0.1 and 0.2 had neither families nor limits."""

@@ -14,12 +14,13 @@ from torch_clr.logic.soft import column_spreads
 from torch_clr.model.byte_codes import bytes_of, decoded_terms, encoded_terms, values_of
 from torch_clr.model.prediction import soft_or
 from torch_clr.support.checks import require_tensor
+from torch_clr.support.loading import ResizableModule
 
 # A learned threshold is rounded to this many digits of its column's standard deviation, so that it prints short.
 _DIGITS = 5
 
 
-class RuleGates(nn.Module):
+class RuleGates(ResizableModule):
     """The m terms of R conditions.
 
     Attributes
@@ -113,16 +114,18 @@ class RuleGates(nn.Module):
         if self.width is not None:
             destination[prefix + "width"] = self.members.new_tensor(self.width, dtype=torch.float64)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+    def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Conditions load whatever their size, and the state of a softened model softens this one."""
         device = self.members.device
         for name in ("codes", "members", "spreads"):
             if prefix + name in state_dict:
                 setattr(self, name, torch.empty_like(state_dict[prefix + name], device=device))
-        if prefix + "width" in state_dict:
+        if prefix + "width" in state_dict and prefix + "shifts" in state_dict:
             self.width, shifts = float(state_dict.pop(prefix + "width")), state_dict[prefix + "shifts"]
             if self.shifts is None or self.shifts.shape != shifts.shape:
                 self.shifts = nn.Parameter(torch.empty_like(shifts, device=device))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         terms = decoded_terms(self.codes)
         self._least_columns = max(terms.attribute[~terms.unused].tolist(), default=-1) + 1

@@ -12,6 +12,7 @@ from torch_clr.families import Family, Normal, family_of
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition, as_condition
 from torch_clr.logic.named import Disjunction
+from torch_clr.model.exposure import ExposedModule
 from torch_clr.model.prediction import capped, equation_values, first_rule, first_shares, own_values
 from torch_clr.model.rule_gates import RuleGates
 from torch_clr.model.training_loss import covered_loss, row_costs, row_shares
@@ -43,7 +44,7 @@ class RuleOutput:
 torch.export.register_dataclass(RuleOutput, serialized_type_name="torch_clr.RuleOutput")
 
 
-class RuleModel(nn.Module):
+class RuleModel(ExposedModule):
     """The first condition that holds on a row picks its equation. It can be trained, compiled and exported.
 
     Parameters
@@ -61,6 +62,8 @@ class RuleModel(nn.Module):
         Those of `x`. With them, a condition may be given as text.
     predictor_names : sequence of d str, optional
         For printing.
+    needs_exposure : bool
+        Whether the equations were fitted with an exposure, so that a call without one is refused.
 
     Raises
     ------
@@ -93,12 +96,14 @@ class RuleModel(nn.Module):
         ceiling: float | Tensor | None = None,
         columns: Columns | None = None,
         predictor_names: Sequence[str] | None = None,
+        needs_exposure: bool = False,
     ) -> None:
         super().__init__()
         if isinstance(conditions, Condition | Disjunction | str):
             raise ValueError("conditions must be a list, even of one condition")
         listed = [as_condition(each, columns) for each in conditions]
         self.family = family_of(family)
+        self._set_needs_exposure(needs_exposure)
         _check_equations(len(listed), weights, limits, self.family, predictor_names)
         self.gates = RuleGates(listed, columns, weights.device)
         self.weights = nn.Parameter(weights.detach().clone())
@@ -165,7 +170,7 @@ class RuleModel(nn.Module):
         Raises
         ------
         ValueError
-            If a shape is wrong, or an exposure is not positive or not wanted.
+            If a shape is wrong, or an exposure is missing, not positive or not wanted.
         """
         rule, membership = self._assign(x, y)
         if self._is_soft:
@@ -239,6 +244,7 @@ class RuleModel(nn.Module):
         heads.append("otherwise" if heads else "always")
         lines = [f"{head}: {target} = {self._sum_text(own)}" for head, own in zip(heads, self.weights, strict=True)]
         settings = [f"family={self.family.name!r}"] * (self.family != Normal())
+        settings += ["needs an exposure"] * self.needs_exposure
         settings += ["y is read within limits"] * (self.limits is not None)
         settings += [] if self.ceiling is None else [f"{target} is at most {self.ceiling:.4g}"]
         settings += [] if self.width is None else [f"width={self.width:g}"]
@@ -267,13 +273,7 @@ class RuleModel(nn.Module):
 
     def _finished(self, linear: Tensor, exposure: Tensor | None) -> Tensor:
         """The values of equations, under the ceiling and with the exposure."""
-        linear = capped(linear, self.ceiling)
-        if (offset := self.family.offset(exposure)) is None:
-            return linear
-        rows = linear.shape[1 - self.weights.ndim]
-        if offset.ndim and offset.shape[-1] != rows:
-            raise ValueError(f"exposure must have shape (..., {rows}), got {tuple(offset.shape)}")
-        return linear + (offset if self.weights.ndim == 2 else offset[..., None]).to(linear.dtype)
+        return self._with_exposure(capped(linear, self.ceiling), exposure, self.weights.ndim == 3)
 
     def _sum_text(self, weights: Tensor) -> str:
         if weights.ndim == 2:
@@ -287,12 +287,12 @@ class RuleModel(nn.Module):
             parts[_PRINTED_WEIGHTS - 1 : -1] = ["…"]
         return " + ".join(parts).replace("+ -", "- ") or "0"
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+    def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
+        super()._adapt_to(state_dict, prefix)
         if self.limits is None and prefix + "limits" in state_dict:
             self.limits = self.weights.new_empty(*self.weights.shape[:2], 2)
         if self.ceiling is None and prefix + "ceiling" in state_dict:
             self.ceiling = self.weights.new_empty(())
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
 def _check_equations(

@@ -258,7 +258,7 @@ class ConditionalLinearRegression(HoldsSearch):
         source = Source(
             read, admit, ranks, search._sums(call), search.progress and streaming, takes_offsets, self.family
         )
-        result = delivered(search(source, call, *soft), source.layout.dtype, self.family)
+        result = delivered(search(source, call, *soft), source.layout.dtype, self.family, source.layout.has_exposure)
         warn_about(result.status)
         return result
 

@@ -32,6 +32,8 @@ class Segmentation:
         The `Status` flags.
     family : Family
     columns : Columns
+    needs_exposure : bool
+        Whether the equations were fitted with an exposure. The `RuleModel` then needs one too.
     """
 
     weights: Tensor
@@ -42,6 +44,7 @@ class Segmentation:
     family: Family
     columns: Columns
     _lists: tuple[tuple[Condition, ...], ...] = field(repr=False)
+    needs_exposure: bool = field(default=False, repr=False)
 
     @property
     def conditions(self) -> tuple[Condition, ...]:
@@ -66,7 +69,8 @@ class Segmentation:
         ValueError
             If this is a batch.
         """
-        return RuleModel(self.conditions, self.weights, self.family, self.limits, columns=self.columns)
+        settings: dict[str, Any] = {"columns": self.columns, "needs_exposure": self.needs_exposure}
+        return RuleModel(self.conditions, self.weights, self.family, self.limits, **settings)
 
     def __getitem__(self, index: Any) -> "Segmentation":
         """One problem of a batch, or some."""

@@ -231,7 +231,8 @@ class SegmentedRegression(nn.Module):
         }
         status = status_of(flags, loss)
         warn_of_flags(status, _ADVICE)
-        return Segmentation(weights, limits, coverage, loss, status, self.family, self.columns, tuple(problems.lists))
+        lists, has_exposure = tuple(problems.lists), source.layout.has_exposure
+        return Segmentation(weights, limits, coverage, loss, status, self.family, self.columns, lists, has_exposure)
 
 
 def _admit(layout: Layout) -> None:

@@ -240,8 +240,9 @@ class RuleEstimator(BaseEstimator):
         own, count = model.rule_model, len(model.rules) - model.covers_all
         conditions = [rule.condition.on(coding.columns) for rule in model.rules[:count]]
         limits = None if own.limits is None else own.limits[: count + 1]
-        names: dict[str, Any] = {"columns": coding.columns, "predictor_names": coding.predictor_names}
-        return RuleModel(conditions, own.weights[: count + 1], model.family, limits, ceiling=model.ceiling, **names)
+        settings: dict[str, Any] = {"columns": coding.columns, "predictor_names": coding.predictor_names}
+        settings |= {"ceiling": model.ceiling, "needs_exposure": model.exposure is not None}
+        return RuleModel(conditions, own.weights[: count + 1], model.family, limits, **settings)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON. An existing file is replaced only once the new one is whole.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_clr.families import Family
+from torch_clr.model.exposure import ExposedModule
 from torch_clr.model.gated_linear import GatedLinear
 from torch_clr.model.prediction import capped, equation_values, first_rule
 from torch_clr.model.rule_model import RuleModel
@@ -13,7 +13,7 @@ from torch_clr.tabular.coding.coding import Coding
 from torch_clr.tabular.model.stored import scale_of, upgraded
 
 
-class ServedRules(nn.Module):
+class ServedRules(ExposedModule):
     """A `RuleModel`, laid out as a module for each rule. `torch.compile` and `torch.export` accept it.
 
     Attributes
@@ -25,7 +25,6 @@ class ServedRules(nn.Module):
     global_weights : (d,) Parameter
     """
 
-    family: Family
     limits: Tensor | None
     ceiling: Tensor | None
 
@@ -36,20 +35,25 @@ class ServedRules(nn.Module):
         self.register_buffer("limits", model.limits)
         self.register_buffer("ceiling", model.ceiling)
         self.coding, self.family, self.global_outside = coding, model.family, global_outside
+        self.needs_exposure = model.needs_exposure
 
     @property
     def scale(self) -> str:
         return scale_of(self.family)
 
-    def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Return what the estimator's `predict` and `covers` give, each (..., N), for (..., N, C) and (..., N, d)."""
+    def forward(self, x: Tensor, y: Tensor, exposure: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return what the estimator's `predict` and `covers` give, each (..., N), for (..., N, C) and (..., N, d).
+
+        A model that was fitted with an exposure raises a `ValueError` without the `exposure` (..., N).
+        """
         rules: Any = self.rules
         rule = first_rule(torch.stack([each.covers(x) for each in rules], -1).unsqueeze(-1))[..., 0]
         weights = [*(each.weights for each in rules), self.global_weights]
         limits = [None] * len(weights) if self.limits is None else self.limits.unbind()
         # A matrix product for each rule, unlike the sum in `RuleModel`, gives stored modules their last bit.
         values = torch.stack([equation_values(y, *each) for each in zip(weights, limits, strict=True)], -1)
-        prediction = self.family.inverse(capped(values.take_along_dim(rule[..., None], -1)[..., 0], self.ceiling))
+        linear = capped(values.take_along_dim(rule[..., None], -1)[..., 0], self.ceiling)
+        prediction = self.family.inverse(self._with_exposure(linear, exposure))
         covered = rule < len(rules)
         return (prediction if self.global_outside else prediction.where(covered, torch.nan)), covered
 
