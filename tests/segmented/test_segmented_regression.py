@@ -183,6 +183,20 @@ def test_gradients_match_finite_differences(family, equation):
     assert torch.autograd.gradcheck(outputs, inputs, atol=1e-6, rtol=1e-4, fast_mode=True)
 
 
+def test_the_cells_at_the_ends_of_a_segments_range_keep_their_whole_gradient():
+    x, y, z = two_segments(120, noise=0.3)
+    model = clr.SegmentedRegression(COLUMNS, 2)
+    ends = model(x, y, z).limits[:, 0].flatten()
+    rows = torch.isin(y[:, 0], ends).nonzero()[:, 0]
+    assert len(rows) == 4
+
+    def outputs(cells):
+        found = model(x, y.index_put((rows, torch.zeros_like(rows)), cells), z)
+        return found.weights, found.loss
+
+    assert torch.autograd.gradcheck(outputs, y[rows, 0].requires_grad_(), atol=1e-6, rtol=1e-4)
+
+
 @pytest.mark.parametrize("equation", [None, LeastSquares()])
 def test_a_stream_is_searched_on_a_sample_and_fitted_on_all_rows(equation):
     x, y, z = two_segments(6000, noise=0.5)

@@ -66,6 +66,16 @@ class Ranges:
         return low, high
 
 
+def clamped(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Return `values.clamp(low, high)`, in which a value that equals a bound keeps its whole derivative.
+
+    A range that was read off the cells has a cell on each bound. `Tensor.clamp` may give half of that cell's
+    derivative to the bound, and that half is lost if the bound is detached.
+    """
+    bounded = values.clamp(low, high)
+    return values.where(bounded == values, bounded)
+
+
 def wild_rows(y: Tensor, z: Tensor, share: Tensor) -> Tensor:
     """(..., N) bool: the rows with a cell that is wild past doubt, in `y` (..., N, d) or in `z` (..., N)."""
     if not share.shape[-1]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_clr.data.rows import Rows
 from torch_clr.data.source import Source
 from torch_clr.equations import Equation
+from torch_clr.equations.ranges import clamped
 from torch_clr.families import Family
 from torch_clr.logic.condition import Condition
 from torch_clr.segmented.condition_search import memberships
@@ -157,4 +158,4 @@ class _SampleFit:
         return members @ torch.stack([weight * costs, weight], -1)
 
     def _within_limits(self, y: Tensor, members: Tensor) -> Tensor:
-        return y.clamp(*self.limits[members.byte().argmax(0)].unbind(-1))
+        return clamped(y, *self.limits[members.byte().argmax(0)].unbind(-1))

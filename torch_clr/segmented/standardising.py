@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.intercept import intercept_among
-from torch_clr.equations.ranges import Ranges
+from torch_clr.equations.ranges import Ranges, clamped
 from torch_clr.families import Family, Normal
 
 _WILD_RANGES = 8.0  # a wild cell lies this many widths of its column's bulk beyond that bulk
@@ -66,7 +66,7 @@ class Scaling:
         has_intercept = is_intercept.any()
         # The intercept may vary by a rounding error, and none of its cells is wild.
         low, high = cells.amin(0).where(is_intercept, low), cells.amax(0).where(is_intercept, high)
-        y = y.clamp(low, high)
+        y = clamped(y, low, high)
         mean = share @ y
         ones = is_intercept / mean.where(is_intercept, 1)
         variance = share @ (y - mean * has_intercept).square()
@@ -85,7 +85,7 @@ class Scaling:
 
     def rows(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> Standardised:
         offset = torch.zeros_like(z) if offset is None else offset
-        y = y.clamp(self.low, self.high) @ self.transform
+        y = clamped(y, self.low, self.high) @ self.transform
         return Standardised(y, z / self.z_unit, weight / self.weight_unit, offset, self.family)
 
     def restored(self, weights: Tensor) -> Tensor:
