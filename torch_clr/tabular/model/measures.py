@@ -16,6 +16,8 @@ Measure = Annotated[float, WrapValidator(lambda value, check: math.nan if value 
 Verdict = Literal["beats_global", "quieter", "nothing"]
 Reason = Literal["constant", "plain", "few_large_errors", "unproven", "slopes", "too_few_rows"]
 Source = Literal["folds", "confirm", "new"]
+# A point of a plot is the mean of at least this many rows, so that it gives no single row away.
+LEAST_GROUP_ROWS = 10
 
 # The words for a reason or, if there is none, for the verdict. Some differ if one equation is visibly better.
 _OF_A_RULE: dict[str, str] = {

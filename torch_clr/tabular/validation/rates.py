@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from torch_clr.tabular.model.measures import CalibrationPoint, Estimate
+from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, CalibrationPoint, Estimate
 from torch_clr.tabular.validation.estimates import UNKNOWN, Mean, share_estimate
 from torch_clr.tabular.validation.trial import Trial
 
@@ -33,7 +33,13 @@ def calibration(trial: Trial, has_events: bool) -> tuple[CalibrationPoint, ...]:
     count = min(max(len(trial.row) // _ROWS_A_GROUP, 1), _MOST_GROUPS)
     rates = trial.predicted / trial.exposure
     edges = np.quantile(rates, np.arange(1, count) / count, method="inverted_cdf", weights=trial.weight)
-    group = np.searchsorted(edges, rates)
+    # Ties and uneven weights can leave a group so small that its mean gives a row away. It joins a neighbour.
+    kept, start = [], 0
+    for edge, stop in zip(edges, np.searchsorted(np.sort(rates), edges, side="right"), strict=True):
+        if min(stop - start, len(rates) - stop) >= LEAST_GROUP_ROWS:
+            kept.append(edge)
+            start = stop
+    group = np.searchsorted(kept, rates)
     parts = (trial[group == each] for each in np.unique(group))
     return tuple(
         CalibrationPoint(rate_estimate(part.predicted, part).value, observed_rate(part, has_events)) for part in parts
