@@ -19,7 +19,7 @@ CURVED = torch.where(INSIDE, (3 * Y[:, 0]).sin() + 2 * Y.prod(1) + 0.1 * NOISE, 
 
 def layer(in_features=2, columns=4, mu=0.45, **settings):
     return clr.ConditionalLinear(
-        columns, in_features, mu, **{"warmup": 3, "search_every": 5, "memory": 600, **settings}
+        columns, in_features, mu, **{"warmup": 3, "search_every": 5, "memory": 600, "store_rows": True, **settings}
     )
 
 

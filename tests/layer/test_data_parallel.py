@@ -40,13 +40,13 @@ def run_rank(rank, folder):
     # The shares are uneven, and at first rank 0 has no rows.
     shares = [rows.tensor_split([15 * step])[rank] for step, rows in enumerate(BATCHES)]
     parallel = torch.nn.parallel.DistributedDataParallel
-    seen = {"trained": train(parallel(Network()), shares, 0.03), "frozen": train(Network(), shares, 0.0)}
+    seen = {"trained": train(parallel(Network()), shares, 0.03), "frozen": train(Network(store_rows=True), shares, 0.0)}
     resumed = Network()
     if not rank:
         resumed.load_state_dict(seen["trained"])
     seen["resumed"] = train(parallel(resumed), shares[:3], 0.03)
     if rank:
-        seen["alone"] = train(Network(process_group=False), BATCHES, 0.0)
+        seen["alone"] = train(Network(process_group=False, store_rows=True), BATCHES, 0.0)
     torch.save(seen, f"{folder}/{rank}.pt")
     dist.barrier()
 
@@ -65,7 +65,7 @@ def test_all_ranks_keep_the_state_of_one_process(tmp_path):
     assert network.head.condition == DATA.condition
     assert network.bend.norm() < Network().bend.norm() / 2
     torch.testing.assert_close(
-        [first["frozen"], second["frozen"], second["alone"]], 3 * [train(Network(), BATCHES, 0.0)]
+        [first["frozen"], second["frozen"], second["alone"]], 3 * [train(Network(store_rows=True), BATCHES, 0.0)]
     )
 
 

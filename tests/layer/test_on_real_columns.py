@@ -21,7 +21,7 @@ class Network(nn.Module):
     def __init__(self):
         super().__init__()
         self.encoder = nn.Sequential(nn.Linear(2, 24), nn.Tanh(), nn.Linear(24, 6))
-        self.head = clr.ConditionalLinear(COLUMNS, 6, mu=0.4, warmup=50, search_every=50, memory=1024)
+        self.head = clr.ConditionalLinear(COLUMNS, 6, mu=0.4, warmup=50, search_every=50, memory=1024, store_rows=True)
 
     def forward(self, x, y, z=None):
         return self.head(x, self.encoder(y), z)

@@ -22,7 +22,8 @@ BATCHES = list(zip(X.split(64), Z.split(64), strict=True))
 
 
 def layer(**settings):
-    return clr.ConditionalLinear(COLUMNS, 3, 0.4, **{"condition": "a > 0", "search_every": None, **settings})
+    settings = {"condition": "a > 0", "search_every": None, "store_rows": True, **settings}
+    return clr.ConditionalLinear(COLUMNS, 3, 0.4, **settings)
 
 
 def trained(head, batches=BATCHES):

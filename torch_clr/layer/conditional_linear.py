@@ -299,7 +299,8 @@ class ConditionalLinear(ResizableModule):
         Raises
         ------
         ValueError
-            For a wrong shape or device, a target that the family can't have, a bad weight, or a bad or missing exposure.
+            For a wrong shape or device, a target that the family can't have, a bad weight, or a bad or missing
+            exposure.
         NotImplementedError
             Under `torch.func`, in training mode.
         """
