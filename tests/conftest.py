@@ -5,6 +5,17 @@ import torch
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skip a test that reaches the cvxpylayers back end on a platform that has no build of Moreau."""
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if error.name not in ("cvxpylayers", "moreau"):
+            raise
+        pytest.skip(f"{error.name} is not installed")
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     """Each device in turn. The default device is `meta` meanwhile, so a tensor made without a device fails."""

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cvxpylayers.torch import CvxpyLayer
 from sklearn.datasets import load_diabetes
 from torch.testing import assert_close
 
@@ -13,6 +12,7 @@ from experiments.clarabel_peer import paper_problem
 from tests.solvers.problems import folded, regular, relative_error
 from torch_clr.solvers import CvxpyLayersSolver, StructuredSolver
 
+CvxpyLayer = pytest.importorskip("cvxpylayers.torch").CvxpyLayer
 pytestmark = pytest.mark.filterwarnings("error")
 
 

@@ -24,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand, and return the exit status. Results go to standard output, all else to standard error."""
     arguments = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+        # Windows would otherwise add a carriage return to each line break, also within a quoted cell.
+        sys.stdout.reconfigure(encoding="utf-8", newline="\n")
     try:
         with _notices_shown(), _unwinding_on_termination():
             import_module(f"{__name__}.{arguments.command}").run(arguments)
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
         return 1
-    except ValueError as error:
+    except (ValueError, ModuleNotFoundError) as error:
         tell("error", error)
         return 1
     return 0

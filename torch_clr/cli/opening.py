@@ -133,7 +133,8 @@ def _on_disk(source: str) -> Iterator[Path]:
     if source != "-" and (Path(source).is_file() or Path(source).is_dir()):
         yield Path(source).absolute()
         return
-    with tempfile.TemporaryDirectory() as folder:
+    # Windows can't delete a file that a reader still has open, and that error must not hide the reader's own.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, Path(source).name)
         with nullcontext(sys.stdin.buffer) if source == "-" else open(source, "rb") as pipe, path.open("wb") as copy:
             shutil.copyfileobj(pipe, copy)

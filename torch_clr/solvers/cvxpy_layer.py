@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -28,7 +29,8 @@ _MOST_BLOCK_ENTRIES = 2**21
 class CvxpyLayersSolver:
     """The `Solver` named "cvxpylayers": Moreau's interior-point method through cvxpylayers, with first derivatives.
 
-    It solves on the CPU, or on the tensors' own GPU if Moreau's CUDA build is installed.
+    It solves on the CPU, or on the tensors' own GPU if Moreau's CUDA build is installed. Its libraries are
+    installed with this package only on x86-64 Linux and on Macs with Apple silicon.
 
     Parameters
     ----------
@@ -80,17 +82,17 @@ class CvxpyLayersSolver:
             If a problem has more than `max_entries` entries.
         NotImplementedError
             Under `torch.func`, or in forward mode.
+        ModuleNotFoundError
+            If cvxpylayers or Moreau is not installed, as on Windows.
         """
         self.check_size(*pulls.shape)
-        # Imported here so that the default path never loads cvxpy.
-        from torch_clr.solvers.cone_program import device_for
-
+        cone_program = _import_cone_program()
         problem, units = scaled(hessians, pulls, trace_penalty)
         if transformed(*problem) or any(unpack_dual(tensor).tangent is not None for tensor in problem):
             raise NotImplementedError(
                 'cvxpylayers has no torch.func or forward mode: use solver="native", or torch.autograd.grad'
             )
-        device = device_for(pulls)
+        device = cone_program.device_for(pulls)
         H, g, _, share = problem = Problem(*(tensor.to(device) for tensor in problem))
         eye = torch.eye(g.shape[2], dtype=g.dtype, device=device)
         # Moreau takes convexity on trust.
@@ -112,8 +114,6 @@ class CvxpyLayersSolver:
 
     def _solve(self, problem: Problem, size: int) -> tuple[Tensor, Tensor, Tensor]:
         """Solve problems of at most `size` terms, apart from their padding, with the layer for that many."""
-        from torch_clr.solvers.cone_program import solve
-
         (_, terms, dim), extra = problem.g.shape, max(0, size - problem.g.shape[1])
         live = pad(problem.share > 0, (0, extra))
         order = live.argsort(dim=1, descending=True, stable=True)[:, :size, None]
@@ -123,9 +123,22 @@ class CvxpyLayersSolver:
         # Spare terms have H = I and g = 0, so they sit at the centre and leave the solution unique.
         H = H.where(live[..., None, None], torch.eye(dim, dtype=H.dtype, device=H.device))
         data = H.take_along_dim(order[..., None], 1), g.take_along_dim(order, 1), problem.lam * gain.view(-1)
-        v, Y, converged = solve(*data, self.tolerance, self.max_steps)
+        v, Y, converged = _import_cone_program().solve(*data, self.tolerance, self.max_steps)
         offsets = torch.zeros_like(g).scatter(1, order.expand_as(v), v).where(live[..., None], 0)
         return offsets[:, :terms] * length, Y * length**2, converged
+
+
+def _import_cone_program() -> ModuleType:
+    """Import the back end on first use, so that the default solver neither loads nor needs its libraries."""
+    try:
+        from torch_clr.solvers import cone_program
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            'the solver "cvxpylayers" needs the packages cvxpylayers and moreau, which have builds only for x86-64 '
+            f'Linux and for Macs with Apple silicon. Here {error.name} is missing: use the default solver, "native"',
+            name=error.name,
+        ) from error
+    return cone_program
 
 
 def _balanced_units(problem: Problem) -> tuple[Tensor, Tensor]:
