@@ -13,7 +13,7 @@ import pytest
 import torch_clr as clr
 from torch_clr.cli import main
 from torch_clr.cli.messages import text_of
-from torch_clr.support.files import replacing
+from torch_clr.support.files import REPORT_FILE, replacing
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.model.fitted import Model
 
@@ -80,7 +80,8 @@ def test_an_error_is_one_line_and_leaves_nothing(cli, fitted, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     (tmp_path / "header.csv").write_text("sizes,staff,shop,sales\n")
     (tmp_path / "stray.csv").write_text("size,staff,shop,sales\n1,1,a,1\n2,1,b,1\nbig,1,a,1\n3,1,b,1\n4,1,a,1\n")
-    (tmp_path / "link").symlink_to(fitted.table)
+    # Windows makes a symbolic link only for an administrator.
+    (os.link if os.name == "nt" else os.symlink)(fitted.table, tmp_path / "link")
     run = cli(*({"TABLE": fitted.table, "MODEL": fitted.model}.get(word, word) for word in command.split()))
     assert (run.status > 0, run.out, run.err.count("\n")) == (True, "", 1)
     assert run.err.startswith("torch-clr: error: ")
@@ -104,10 +105,10 @@ def test_ctrl_c_is_quiet_and_keeps_the_old_file(cli, fitted, tmp_path, monkeypat
         return read(self, frame, exposure)
 
     monkeypatch.setattr(Model, "read", interrupt_later)
-    (tmp_path / "out.csv").write_text("old")
+    (tmp_path / "out.csv").write_text(old := "prediction,covered,unusual\n")
     run = cli("predict", fitted.model, fitted.table, "--out", tmp_path / "out.csv")
     assert (run.status, run.err) == (130, "")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == [old]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
@@ -125,7 +126,10 @@ def test_sigterm_leaves_no_partial_file(cli, fitted, tmp_path, monkeypatch, smal
 
 @pytest.mark.parametrize("has_name", [False, True])
 def test_a_failed_write_names_the_users_path(tmp_path, has_name):
-    with pytest.raises(OSError, match=r"space left.*out\.csv'$"), replacing(tmp_path / "out.csv") as temporary:
+    with (
+        pytest.raises(OSError, match=r"space left.*out\.csv'$"),
+        replacing(tmp_path / "out.csv", REPORT_FILE) as temporary,
+    ):
         raise OSError(errno.ENOSPC, "full", *[str(temporary)] * has_name)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import torch_clr as clr
 from torch_clr.cli.outputs import write_table
+from torch_clr.cli.predict import PREDICTIONS_FILE
 
 ADDED = ["prediction", "prediction_low", "prediction_high", "covered"]
 
@@ -73,6 +74,7 @@ def test_a_table_is_written_as_pandas_would_write_it(tmp_path, sep, decimal):
     write_table(
         iter([frame[:0], frame[:99], frame[:0], frame[99:200], frame[200:]]),
         str(tmp_path / "out.csv"),
+        PREDICTIONS_FILE,
         sep=sep,
         decimal=decimal,
     )
