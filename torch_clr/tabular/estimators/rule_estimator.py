@@ -47,7 +47,8 @@ class RuleEstimator(BaseEstimator):
     rules_, global_fit_ : tuple of Rule, Rule
         The ordered list, and one equation for all rows. `predictor_names_` labels their coefficients.
     figures_, held_out_ : Figures, HeldOut
-        The held-out figures and predictions, or None without `folds` or `confirm`. A saved model keeps the figures.
+        The held-out figures and predictions, or None without `folds` or `confirm`. A saved model, a pickle or a copy
+        keeps only the figures.
     notices_ : tuple of str
         What was set aside or fell short. `fit` also gives each as a `FitWarning`.
     coding_ : Coding
@@ -275,6 +276,11 @@ class RuleEstimator(BaseEstimator):
         taken = signature(kind).parameters
         estimator = kind(**{name: value for name, value in parameters.arguments().items() if name in taken})
         return estimator._adopt(parameters, model, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle is made to be handed on, so it leaves out the held-out rows, as a saved model does."""
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"held_out_": None} if "held_out_" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of an earlier release lacks the later arguments and attributes."""
