@@ -112,7 +112,9 @@ def test_a_row_count_is_set_aside_and_categories_stay_categories(table, capsys):
     table = table.assign(count=np.arange(2000), weight=np.arange(2000) // 600)
     chunks = [chunk.astype({"weight": "category"}) for chunk in Chunks(table, 500)]
     with pytest.warns(FitWarning, match="Set aside 'count'"):
-        estimator = ConditionalRegressor(progress=True).fit_chunks(chunks, "price", sample_rows=200)
+        estimator = ConditionalRegressor(regress_on=["weight"], progress=True).fit_chunks(
+            chunks, "price", sample_rows=200
+        )
     assert estimator.model_.column("weight").levels == (0, 1, 2, 3)
     assert "pass 2 of at most 4" in capsys.readouterr().err
 

@@ -262,7 +262,7 @@ def test_the_padded_and_widened_levels_of_earlier_releases_still_match(levels, c
 
 def test_a_scale_with_a_word_in_it_is_remarked_on():
     cells = pd.Series(tiled("5", "6", "7", "8", "<5"), name="sleep")
-    assert "categories, as '<5' is no number" in conversion(infer_column(cells, np.ones(ROWS))[0], cells)
+    assert "categories, as some cells are not numbers" in conversion(infer_column(cells, np.ones(ROWS))[0], cells)
 
 
 def test_a_condition_may_name_a_category_as_it_is_padded():

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch
 
 from torch_clr import ConditionalRegressor, RuleModel, SegmentedRegressor
 
@@ -31,4 +32,4 @@ def test_the_ceiling_is_a_rate_and_extrapolating_lifts_it(cancelling_slopes, ext
     estimator.fit(frame, rate * years, exposure=years)
     expected = pytest.approx(10 * np.exp(11.5), rel=0.3) if extrapolate else pytest.approx(15 * rate.max())
     assert estimator.predict(new, exposure=[10, 10])[1] == expected
-    assert estimator.to_module()(*estimator.coding_.tensors(new))[0][1].item() * 10 == expected
+    assert estimator.to_module()(*estimator.coding_.tensors(new), torch.tensor([10, 10]))[0][1].item() == expected

@@ -89,8 +89,8 @@ class Coding:
         Returns
         -------
         x, y : (N, C), (N, d) float64, on the CPU
-            `x` has NaN in missing cells, and -1 for an unseen category. `y` has its missing cells filled, and ends in
-            a column of ones.
+            `x` has NaN in missing cells, and -1 for a category that the coding does not list. `y` has its missing
+            cells filled, and ends in a column of ones.
 
         Raises
         ------

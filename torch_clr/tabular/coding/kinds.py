@@ -14,6 +14,11 @@ from torch_clr.tabular.coding.spelling import Hints, Spelling, fitting, has_bare
 
 Kind = Literal["number", "boolean", "category", "date"]
 
+# Stands for a commonest category that the model does not keep. No level is blank, since a blank cell is missing.
+UNLISTED = ""
+# Where a greater share of the training rows had a label that the model does not keep, such a label is no surprise.
+OFTEN_UNLISTED = 0.02
+
 _AMBIGUOUS = (
     "which may have a decimal comma or a thousands separator. "
     "Convert the column to plain numbers, or mark it as a category"
@@ -28,17 +33,20 @@ class Column:
     Attributes
     ----------
     levels : tuple
-        The categories seen in training.
+        The categories seen in training. A fitted model keeps only those that it uses.
     zoned : bool
         Whether the dates have a time zone.
     typical : Value
-        The median, or the commonest category. It stands in for a missing cell in the equations.
+        The median, or the commonest category. It stands in for a missing cell in the equations. It is blank
+        if that category is not among the levels.
     missing : int
         The number of training rows in which the cell was missing.
     spelling : Spelling, optional
         How the training cells were written, if they were text other than bare numbers or ISO 8601 dates.
     duration : bool
         Whether the numbers are durations, in seconds.
+    unlisted : float
+        The share of the training weight whose category is not among the levels.
     """
 
     name: str
@@ -49,6 +57,7 @@ class Column:
     missing: int = 0
     spelling: Spelling | None = None
     duration: bool = False
+    unlisted: float = 0.0
 
     @property
     def categorical(self) -> bool:
@@ -64,7 +73,7 @@ class Column:
 
     def warn_of_new(self, cells: pd.Series, coded: np.ndarray) -> None:
         """Warn of the first cell that is not spelled as any of the training categories is."""
-        if self.kind != "category":
+        if self.kind != "category" or not self.levels or self.unlisted > OFTEN_UNLISTED:
             return
         places, values = reader.distinct(cells)
         known = {level_text(reader.label_of(level)) for level in self.levels}
@@ -76,7 +85,8 @@ class Column:
             first = int(new.argmax())
             row, cell = reader.plain(cells.index[first]), reader.plain(cells.iloc[first])
             fate = "equals none of the model's" if coded[first] < 0 else f"is taken for {self.decode(coded[first])!r}"
-            notice = FitWarning(f"column {self.name!r}, row {row}: the category {cell!r} is new, and {fate}")
+            state = "new or was rare in training" if self.unlisted else "new"
+            notice = FitWarning(f"column {self.name!r}, row {row}: the category {cell!r} is {state}, and {fate}")
             notice.subject = (self.name, coded[first] < 0)
             warnings.warn(notice, stacklevel=2)
 
@@ -95,11 +105,19 @@ class Column:
             and (level := value if value in self.levels else reader.label_of(value)) in self.levels
         ):
             return float([level_text(each) for each in self.levels].index(level_text(level)))
+        if self.kind == "category" and value == self.typical == UNLISTED:
+            return -1.0
         if self.kind == "date" and (moment := to_moment(value)):
             return days(moment)
         if self.kind in ("number", "boolean") and not isinstance(value, str):
             return float(value)
         raise ValueError(f"{value!r} is not a value of the {self.kind} column {self.name!r}")
+
+
+def with_levels_of(column: Column, cells: pd.Series) -> Column:
+    """Return the column with the other categories of these cells after its own levels, which keep their codes."""
+    unknown = cells[column.read(cells) < 0]
+    return replace(column, levels=(*column.levels, *_levels(reader.distinct(unknown)[1])))
 
 
 def infer_column(cells: pd.Series, weight: np.ndarray) -> tuple[Column, np.ndarray]:
@@ -125,7 +143,8 @@ def conversion(column: Column, cells: pd.Series) -> str | None:
         labels = reader.as_text(list(column.levels)).dropna()
         others = labels[spelling.read(labels).isna()]
         if 0 < len(others) < len(labels) / 2:
-            return f"read as categories, as {others.iloc[0]!r} is no number. For numbers, correct or empty such cells"
+            # A model keeps its notices, so this one quotes no cell.
+            return "read as categories, as some cells are not numbers. For numbers, correct or empty those cells"
     if held == "string" and column.kind == "number":
         marks = ", with a decimal comma" * (spelling.decimal == ",")
         for symbol, factor in map(unit_factor, spelling.units):
@@ -145,8 +164,12 @@ def _describe(cells: pd.Series) -> Column:
     places, values = reader.distinct(cells)
     if not isinstance(cells.dtype, pd.CategoricalDtype) and (column := _disguised(cells, places, values)):
         return column
+    return Column(name, "category", _levels(values))
+
+
+def _levels(values: list[Any]) -> tuple[Value, ...]:
     levels = {level_text(label): label for label in map(reader.label_of, values) if label != ""}
-    return Column(name, "category", tuple(levels[text] for text in sorted(levels)))
+    return tuple(levels[text] for text in sorted(levels))
 
 
 def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Column | None:

@@ -17,6 +17,9 @@ MAX_PREDICTORS = 1000
 _LEAST_VALUES, _SKEWED = 8, 1.0
 # A category is offered by its commonest levels, at most this many.
 _MOST_LEVELS = 30
+# A level is offered if it has this many rows, or that many in a category with more levels than are offered, or else
+# this share of the weight. A slope of its own would otherwise fit the noise of a few people, and name them.
+_LEAST_ROWS, _LEAST_ROWS_AMONG_MANY, _AMPLE_SHARE = 2, 10, 0.05
 # Whether a cell is missing is offered if that is so on this share of the rows.
 _OFTEN_MISSING = 0.01
 # These match a whole name, in lower case and with single spaces between its words.
@@ -121,9 +124,7 @@ def candidate_predictors(
             derived += [Predictor(column.name, int(level)) for level in np.unique(cells)]
             continue
         if column.kind == "category":
-            totals = np.bincount(cells.astype(int), mass, len(column.levels))
-            commonest = np.sort(np.argsort(-totals, kind="stable")[: _MOST_LEVELS + 1])
-            column = replace(column, levels=tuple(column.levels[place] for place in commonest))
+            column = replace(column, levels=_offered_levels(column, cells, mass))
         elif column.kind == "number":
             derived += _curves(column.name, cells, mass)
         narrowed.append(column)
@@ -132,6 +133,15 @@ def candidate_predictors(
         # With more candidates than rows, some bends fit the noise, and hide the slopes of the columns themselves.
         derived = [each for each in derived if each.transform != "bend"]
     return (*plain, *derived)[:MAX_PREDICTORS]
+
+
+def _offered_levels(column: Column, cells: np.ndarray, weight: np.ndarray) -> tuple[Value, ...]:
+    """Return the commonest levels of a category. The lightest row counts as one, so that weights act as rows do."""
+    totals = np.bincount(cells.astype(int), weight, len(column.levels))
+    rows = _LEAST_ROWS if len(column.levels) <= _MOST_LEVELS + 1 else _LEAST_ROWS_AMONG_MANY
+    least = min(rows * weight.min(), _AMPLE_SHARE * weight.sum()) * (1 - 1e-9)
+    commonest = np.sort(np.argsort(-totals, kind="stable")[: _MOST_LEVELS + 1])
+    return tuple(column.levels[place] for place in commonest if totals[place] >= least)
 
 
 def _role(column: Column, cells: np.ndarray) -> Literal["value", "label", "identifier"]:

@@ -15,6 +15,7 @@ from torch_clr.tabular.coding.usable import select_columns
 from torch_clr.tabular.fitting.final_model import final_model
 from torch_clr.tabular.fitting.rule_search import RuleList
 from torch_clr.tabular.fitting.table_rules import Job, TableRules
+from torch_clr.tabular.fitting.used_labels import with_used_labels
 from torch_clr.tabular.model.coded_rule import Segment, ceiling_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import CurvePoint, HeldOut
@@ -164,10 +165,11 @@ def fit_model(
         stability=stability_of(model, sample.rows[train], resampled, sample.split) if resampled else None,
         contrasts=contrasts_of(model, sample.rows[train], final.rule[train] >= 0),
     )
-    if not (plan.last.test.any() or plan.folds):
-        return model, None
-    model, runs = _measured(model, sample, plan, found, final)
-    return model, held_out_of(sample, trial_of(sample, runs), rows)
+    held_out = None
+    if plan.last.test.any() or plan.folds:
+        model, runs = _measured(model, sample, plan, found, final)
+        held_out = held_out_of(sample, trial_of(sample, runs), rows)
+    return with_used_labels(model, selection.rows), held_out
 
 
 def _uncovered(model: Model, rows: CodedRows, left: np.ndarray, linear: np.ndarray) -> Totals | None:

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from torch_clr.tabular.coding.canonical import canonical
 from torch_clr.tabular.coding.chunks import Chunk
+from torch_clr.tabular.coding.kinds import with_levels_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, HeldOut, NewRowFigures
 from torch_clr.tabular.validation.crossfit import figures_of, held_out_of
@@ -21,7 +23,12 @@ _FOLDS = 10
 def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | None) -> tuple[NewRowFigures, HeldOut]:
     if not len(chunk):
         raise ValueError("the table has no rows whose weight is above zero")
-    rows = model.coded_rows(model.code(chunk.frame, {*model.needed, *chunk.frame.columns}), chunk)
+    cells = model.code(chunk.frame, {*model.needed, *chunk.frame.columns})
+    model = _with_unlisted_levels(model, chunk.frame)
+    for place, column in enumerate(model.columns):
+        if column.unlisted and column.name in chunk.frame:
+            cells[:, place] = column.read(chunk.frame[column.name])
+    rows = model.coded_rows(cells, chunk)
     unused = np.zeros(len(model.columns), bool)
     sample = Sample.of(rows, canonical(rows, unused, unused, 0, model.family).row_of, chunk.relations, 0, model.family)
     everywhere = np.ones(len(sample.rows), bool)
@@ -50,3 +57,12 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
         unusual=share(model.oddness(located) > 1),
     )
     return figures, held_out_of(sample, trial, chunk)
+
+
+def _with_unlisted_levels(model: Model, frame: pd.DataFrame) -> Model:
+    """Take from the new rows the labels that the model did not keep, so that the plain fit can use every column."""
+    columns = (
+        with_levels_of(each, frame[each.name]) if each.unlisted and each.name in frame else each
+        for each in model.columns
+    )
+    return replace(model, columns=tuple(columns))

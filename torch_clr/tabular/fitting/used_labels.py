@@ -1,0 +1,199 @@
+"""The last step of a fit, which takes out the labels that the model has no use for, so that it can be handed on.
+
+A label stays if a condition names it, or if its coefficient in an equation is not zero. A column of which the
+predictions read some labels also keeps its other common labels, if they are few, so that a new label can be noticed.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from torch_clr.logic.named import Comparison, Conjunction, Disjunction
+from torch_clr.logic.values import Value
+from torch_clr.tabular.coding.cells import level_places
+from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, UNLISTED, Column
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.rules import Rule
+
+# A label is common if it has this many rows, or if it has several rows with this share of the weight. Otherwise it is
+# rare, and could point to a person.
+_COMMON_ROWS, _COMMON_SHARE = 10, 0.05
+# More common labels than this, none of which the model names, are a list of customers or places and not a vocabulary.
+_MOST_UNNAMED = 30
+
+# A column's name, and the code of one of its labels in the coded table.
+Label = tuple[str, float]
+
+
+def with_used_labels(model: Model, rows: CodedRows) -> Model:
+    """Return the model without the labels that it does not use. It predicts as before. `rows` are its training rows."""
+    counts = _label_counts(model, rows)
+    common = {label for each in counts.values() for label in each.common}
+    used = _named_by(model, [*model.rules, model.global_fit, model.fallback])
+    model = _with_alternatives_within(model, used | common)
+    resampled = model.stability.conditions if model.stability else ()
+    kept = used | _named_by(model, model.candidates) | {each for one in resampled for each in _in_condition(model, one)}
+    read = _columns_of(_named_by(model, [*model.rules, model.fallback]))
+    for name in read:
+        if len(unnamed := counts[name].common - kept) <= _MOST_UNNAMED:
+            kept |= unnamed
+    kept |= {label for column in model.columns for label in _needed_to_read(column, kept)}
+
+    unlisted = {name: each.share_outside(kept) for name, each in counts.items()}
+    columns = {each.name: _narrowed(each, kept, unlisted.get(each.name, 0.0)) for each in model.columns}
+    places = [place for place, each in enumerate(model.predictors) if _is_kept(model, each.column, each.level, kept)]
+
+    def narrowed(rule: Rule) -> Rule:
+        watched = read | _columns_of(_named_by(model, [rule]))
+        levels = {
+            name: tuple(_recoded(code, model.column(name), columns[name]) for code in codes if (name, code) in kept)
+            for name, codes in ((rule.domain and rule.domain.levels) or {}).items()
+            if name in watched and unlisted[name] <= OFTEN_UNLISTED
+        }
+        rule = _on_predictors(rule, places)
+        return replace(rule, domain=rule.domain and replace(rule.domain, levels=levels))
+
+    categories = {each.name for each in model.columns if each.kind == "category"}
+    return replace(
+        model,
+        columns=tuple(columns.values()),
+        predictors=tuple(model.predictors[place] for place in places),
+        rules=tuple(map(narrowed, model.rules)),
+        global_fit=narrowed(model.global_fit),
+        rest=model.rest and narrowed(model.rest),
+        candidates=tuple(map(narrowed, model.candidates)),
+        contrasts=tuple(
+            each
+            for each in model.contrasts
+            if each.column not in categories or _is_kept(model, each.column, each.level, kept)
+        ),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _LabelCounts:
+    """The labels of one column in the training rows, with the number of rows and the share of the weight of each."""
+
+    labels: list[Label]
+    rows: np.ndarray
+    shares: np.ndarray
+
+    @property
+    def common(self) -> set[Label]:
+        is_common = (self.rows >= _COMMON_ROWS) | ((self.rows > 1) & (self.shares >= _COMMON_SHARE))
+        return {self.labels[place] for place in np.flatnonzero(is_common)}
+
+    def share_outside(self, kept: set[Label]) -> float:
+        # The rounding keeps the share from turning on the order of the rows or on the scale of their weights.
+        return round(float(self.shares[[label not in kept for label in self.labels]].sum()), 9)
+
+
+def _label_counts(model: Model, rows: CodedRows) -> dict[str, _LabelCounts]:
+    """Count the labels of the categories and the Booleans, and of the numbers that enter an equation by level."""
+    by_level, counts = {each.column for each in model.predictors if each.level is not None}, {}
+    for column, cells in zip(model.columns, rows.cells.T, strict=True):
+        if column.categorical or column.name in by_level:
+            present = ~np.isnan(cells)
+            codes, places, sizes = np.unique(cells[present], return_inverse=True, return_counts=True)
+            shares = np.bincount(places, rows.weight[present]) / rows.weight.sum()
+            counts[column.name] = _LabelCounts([(column.name, code) for code in codes.tolist()], sizes, shares)
+    return counts
+
+
+def _named_by(model: Model, rules: Iterable[Rule]) -> set[Label]:
+    """Return the labels in the rules' conditions, and those whose coefficients are not zero."""
+    labels: set[Label] = set()
+    for rule in rules:
+        labels.update(_in_condition(model, rule.condition))
+        predictors = (model.predictors[place] for place in np.flatnonzero(rule.coef))
+        labels.update(_label(model, each.column, each.level) for each in predictors if each.level is not None)
+    return labels
+
+
+def _in_condition(model: Model, condition: Disjunction) -> Iterator[Label]:
+    for term in condition.terms:
+        for literal in term.literals:
+            if model.column(literal.column).kind == "category":
+                yield from (_label(model, literal.column, value) for value in _values(literal))
+
+
+def _values(literal: Comparison) -> tuple[Value, ...]:
+    return () if literal.value is None else literal.value if isinstance(literal.value, tuple) else (literal.value,)
+
+
+def _label(model: Model, name: str, value: Value) -> Label:
+    return name, model.column(name).code(value)
+
+
+def _columns_of(labels: set[Label]) -> set[str]:
+    return {name for name, _ in labels}
+
+
+def _is_kept(model: Model, name: str, level: Value | None, kept: set[Label]) -> bool:
+    return level is None or model.column(name).kind == "boolean" or _label(model, name, level) in kept
+
+
+def _with_alternatives_within(model: Model, allowed: set[Label]) -> Model:
+    """Drop the candidates that name other labels than these, and take such labels out of the resamples' conditions."""
+    candidates = tuple(each for each in model.candidates if _named_by(model, [each]) <= allowed)
+    if (stability := model.stability) is not None:
+        conditions = tuple(_condition_within(model, each, allowed) for each in stability.conditions)
+        stability = replace(stability, conditions=conditions)
+    return replace(model, candidates=candidates, stability=stability)
+
+
+def _condition_within(model: Model, condition: Disjunction, allowed: set[Label]) -> Disjunction:
+    """Return a condition that treats every label that is not `allowed` as it treats an unseen one."""
+
+    def within(literal: Comparison) -> tuple[Comparison, ...]:
+        name, values = literal.column, _values(literal)
+        if model.column(name).kind != "category":
+            return (literal,)
+        left = tuple(value for value in values if _label(model, name, value) in allowed)
+        if left:
+            return (literal if left == values else replace(literal, value=left),)
+        present, missing = Comparison(name, "not missing", None), Comparison(name, "missing", None)
+        return (literal,) if not values else (present,) if literal.operator in ("!=", "not in") else (present, missing)
+
+    terms = [Conjunction(tuple(part for each in term.literals for part in within(each))) for term in condition.terms]
+    # Only a literal that can no longer hold becomes two.
+    possible = [new for new, old in zip(terms, condition.terms, strict=True) if len(new.literals) == len(old.literals)]
+    return Disjunction(tuple(possible or terms[:1]))
+
+
+def _needed_to_read(column: Column, kept: set[Label]) -> set[Label]:
+    """Return the labels without which the cells of a column would be read in another way.
+
+    Those are the two truth values, any label that would be taken for a kept one, as "3.0" would for "3", and one text
+    if the kept labels are all numbers, since SQL would otherwise cast the column.
+    """
+    if column.kind == "boolean":
+        return {(column.name, 0.0), (column.name, 1.0)}
+    levels = tuple(level for code, level in enumerate(column.levels) if (column.name, code) in kept)
+    if not levels:
+        return set()
+    codes = [code for code, place in enumerate(level_places(list(column.levels), levels)) if place >= 0]
+    if not any(isinstance(level, str) for level in levels):
+        codes += [code for code, level in enumerate(column.levels) if isinstance(level, str)][:1]
+    return {(column.name, float(code)) for code in codes}
+
+
+def _narrowed(column: Column, kept: set[Label], unlisted: float) -> Column:
+    if column.kind != "category":
+        return column
+    levels = tuple(level for code, level in enumerate(column.levels) if (column.name, code) in kept)
+    typical = column.typical if (column.name, column.code(column.typical)) in kept else UNLISTED
+    return replace(column, levels=levels, typical=typical, unlisted=unlisted)
+
+
+def _recoded(code: int, before: Column, after: Column) -> int:
+    return int(after.code(before.decode(code)))
+
+
+def _on_predictors(rule: Rule, places: list[int]) -> Rule:
+    """Return the rule for the predictors at these places, which include all that it uses or watches."""
+    limits = rule.limits and tuple(rule.limits[place] for place in places)
+    domain = rule.domain and replace(rule.domain, places=tuple(map(places.index, rule.domain.places)))
+    return replace(rule, coef=tuple(rule.coef[place] for place in places), limits=limits, domain=domain)
