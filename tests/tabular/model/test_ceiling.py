@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-import torch
 
 from torch_clr import ConditionalRegressor, RuleModel, SegmentedRegressor
 

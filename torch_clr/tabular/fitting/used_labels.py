@@ -116,7 +116,12 @@ def _in_condition(model: Model, condition: Disjunction) -> Iterator[Label]:
     for term in condition.terms:
         for literal in term.literals:
             if model.column(literal.column).kind == "category":
-                yield from (_label(model, literal.column, value) for value in _values(literal))
+                yield from _in_literal(model, literal)
+
+
+def _in_literal(model: Model, literal: Comparison) -> list[Label]:
+    codes = model.all_columns.encode(model.place(literal.column), _values(literal))
+    return [(literal.column, code) for code in codes]
 
 
 def _values(literal: Comparison) -> tuple[Value, ...]:
@@ -151,7 +156,9 @@ def _condition_within(model: Model, condition: Disjunction, allowed: set[Label])
         name, values = literal.column, _values(literal)
         if model.column(name).kind != "category":
             return (literal,)
-        left = tuple(value for value in values if _label(model, name, value) in allowed)
+        left = tuple(
+            value for value, label in zip(values, _in_literal(model, literal), strict=True) if label in allowed
+        )
         if left:
             return (literal if left == values else replace(literal, value=left),)
         present, missing = Comparison(name, "not missing", None), Comparison(name, "missing", None)
