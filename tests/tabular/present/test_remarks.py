@@ -201,4 +201,5 @@ def test_counts_are_told_for_a_unit_of_exposure(tmp_path):
     with pytest.raises(ValueError, match="exposure"):
         plot_calibration(estimator, frame, claims)
     ax = plot_predictions(estimator, frame, claims, exposure=years, ax=Figure().subplots())
-    np.testing.assert_array_equal(ax.collections[1].get_offsets()[:, 1], predicted[own])
+    groups = np.array_split(np.sort(predicted[own]), len(drawn := ax.lines[1].get_xdata()))
+    assert drawn == pytest.approx([group.mean() for group in groups])

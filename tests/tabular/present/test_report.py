@@ -61,8 +61,8 @@ def test_the_page_stands_alone_and_keeps_names_as_text(estimator, table, tmp_pat
     for text in (estimator.figures_.statement, str(estimator.condition_), estimator.equation(), TARGET, "<u>.csv"):
         assert text in page.text
     assert f"{estimator.figures_.error.value:.4g}" in page.text
-    scatter, _curve, coefficients, importance, _waterfall = page.plot_texts()
-    assert f"actual {TARGET}" in scatter
+    predictions, _curve, coefficients, importance = page.plot_texts()
+    assert f"actual {TARGET}" in predictions
     assert SIZE in coefficients
     assert SIDE in importance
 
@@ -95,11 +95,16 @@ def test_coefficients_are_scaled_by_the_spread(estimator, table, ax):
     assert [bar.get_width() for bar in ax.patches] == pytest.approx(expected)
 
 
-def test_predictions_are_split_by_the_condition(estimator, table, ax):
-    outside, inside = plots.plot_predictions(estimator, *table, ax=ax).collections
-    points, covered = np.column_stack([table[1], estimator.predict(table[0])]), table[0][SIDE] == LEVEL
-    np.testing.assert_array_equal(inside.get_offsets(), points[covered])
-    np.testing.assert_array_equal(outside.get_offsets(), points[~covered])
+def test_predictions_are_drawn_in_groups_on_each_side_of_the_condition(estimator, table, ax):
+    rows = pd.DataFrame({"predicted": estimator.predict(table[0]), "actual": table[1]})
+    sides = [rows[table[0][SIDE] == level][:60].sort_values("predicted") for level in ("b", LEVEL)]
+    kept = pd.concat(sides).index
+    plots.plot_predictions(estimator, table[0].loc[kept], table[1][kept], ax=ax)
+    for side, points, bars in zip(sides, ax.lines[:2], ax.collections, strict=True):
+        groups = np.arange(60) // 10
+        np.testing.assert_allclose(points.get_xydata(), side.groupby(groups).mean())
+        spreads = (side["actual"] - side["predicted"]).groupby(groups).std(ddof=0)
+        np.testing.assert_allclose(np.ptp(bars.get_segments(), axis=1)[:, 1], 2 * spreads)
 
 
 def test_the_curve_ends_at_the_global_fit(estimator, ax):
@@ -152,6 +157,7 @@ def test_a_plot_says_what_it_lacks(estimator, table):
     for draw, message in [
         (lambda: plots.plot_coverage_curve(untested), "curve=True"),
         (lambda: plots.plot_predictions(untested), "X and y"),
+        (lambda: plots.plot_predictions(untested, table[0][:9], table[1][:9]), "at least 10"),
         (lambda: plots.plot_waterfall(estimator.explain(table[0])), "one row"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -10,6 +10,7 @@ from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present import drawings, figure_tables, remarks, wording
+from torch_clr.tabular.present.disclosure import Disclosure
 from torch_clr.tabular.present.figure_tables import Part
 from torch_clr.tabular.present.markup import Content, folded_table, picture, table, tag
 from torch_clr.tabular.present.plot_style import rule_colour
@@ -143,7 +144,7 @@ def slopes_picture(model: Model) -> Element | None:
 def who(model: Model) -> Element | None:
     rows = []
     # The first is the target's median, which says little of events and counts.
-    for each in model.contrasts[not model.family.is_quadratic :]:
+    for each in Disclosure.of(model).contrasts[not model.family.is_quadratic :]:
         if each.level is None:
             rows.append([f"{each.column}, median", quantity_text(each.covered), quantity_text(each.rest)])
         else:

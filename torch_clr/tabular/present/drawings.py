@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 from torch_clr.support.quoting import shortened
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import CurvePoint, Figures, HeldOut
+from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, CurvePoint, Figures, HeldOut
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present import wording
 from torch_clr.tabular.present.figure_tables import parts_of
@@ -27,7 +27,7 @@ from torch_clr.tabular.present.plot_style import (
 )
 from torch_clr.tabular.present.printed_equation import ratio_text
 
-_MOST_POINTS = 4000
+_MOST_GROUPS = 15
 _BESIDE: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
 # Points of the curve share a label if they are within this share of both axes.
 _CLOSE = 0.07
@@ -81,17 +81,41 @@ def draw_slopes(model: Model, top: int, ax: Axes | None) -> Axes:
     return ax
 
 
+def can_group(rows: HeldOut) -> bool:
+    """Whether `draw_predictions` has a group to draw."""
+    return bool(max(rows.covered.sum(), (~rows.covered).sum()) >= LEAST_GROUP_ROWS)
+
+
 def draw_predictions(model: Model, rows: HeldOut, ax: Axes | None) -> Axes:
-    actual, predicted, covered = rows.actual, rows.predicted, rows.covered
-    ax = styled(ax, "both")
-    shown = np.random.default_rng(0).permutation(len(actual)) < _MOST_POINTS
-    for side, label, colour in [(~covered, "uncovered", GLOBAL_COLOUR), (covered, "covered", rule_colour(0))]:
-        points = actual[side & shown], predicted[side & shown]
-        ax.scatter(*points, s=11, color=colour, alpha=0.55, linewidths=0, label=label, rasterized=True)
-    with_diagonal(ax, np.array([actual.min(), actual.max()]), model.family.has_relative_errors)
-    ax.set_xlabel(f"actual {shortened(model.target, 30)}", **AS_TEXT)
-    ax.set_ylabel(f"predicted {shortened(model.target, 30)}", **AS_TEXT)
-    return ax if model.covers_all else with_legend(ax, markerscale=2)
+    """Draw groups of rows with similar predictions, and never a single row, since a plot is often handed on."""
+    if not can_group(rows):
+        raise ValueError(
+            f"the plot shows groups of rows, and needs at least {LEAST_GROUP_ROWS} inside or outside the rules"
+        )
+    ax, is_logarithmic = styled(ax, "both"), model.family.has_relative_errors
+    drawn: list[float] = []
+    for side, label, colour in [(~rows.covered, "uncovered", GLOBAL_COLOUR), (rows.covered, "covered", rule_colour(0))]:
+        if side.sum() >= LEAST_GROUP_ROWS:
+            predicted, actual, low, high = groups = _grouped(rows[side], is_logarithmic)
+            ax.vlines(predicted, low, high, color=colour, linewidth=2.5, alpha=0.45)
+            ax.plot(predicted, actual, "o", markersize=4.5, color=colour, label=label)
+            drawn.extend(groups.ravel())
+    with_diagonal(ax, np.array([min(drawn), max(drawn)]), is_logarithmic)
+    ax.set_xlabel(f"predicted {shortened(model.target, 30)}", **AS_TEXT)
+    ax.set_ylabel(f"actual {shortened(model.target, 30)}", **AS_TEXT)
+    return ax if model.covers_all else with_legend(ax)
+
+
+def _grouped(rows: HeldOut, is_logarithmic: bool) -> np.ndarray:
+    """(4, G): each group's mean prediction, its mean target, and that mean less and plus the errors' spread."""
+    values = np.log([rows.predicted, rows.actual]) if is_logarithmic else np.array([rows.predicted, rows.actual])
+    count, figures = min(len(rows.actual) // LEAST_GROUP_ROWS, _MOST_GROUPS), []
+    for group in np.array_split(rows.predicted.argsort(kind="stable"), count):
+        predicted, actual = np.average(values[:, group], 1, rows.weight[group])
+        errors = values[1, group] - values[0, group] - (actual - predicted)
+        spread = np.sqrt(np.average(errors**2, weights=rows.weight[group]))
+        figures.append([predicted, actual, actual - spread, actual + spread])
+    return np.exp(figures).T if is_logarithmic else np.transpose(figures)
 
 
 def draw_calibration(model: Model, figures: Figures, ax: Axes | None) -> Axes:

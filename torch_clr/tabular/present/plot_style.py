@@ -1,5 +1,6 @@
 """The look that all the plots share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 _RULE_COLOURS = ("#1f66c1", "#d9730d", "#12866f", "#9c4dcc", "#c4375a", "#7a6a12")
 GLOBAL_COLOUR, INK, _LINE_COLOUR = "#8a93a0", "#333a45", "#d9dde3"
+# The ticks within each decade, for an axis that spans more than so many decades.
+_LOG_TICKS: list[tuple[float, Sequence[float]]] = [(2, (1,)), (0.6, (1, 2, 5)), (0.35, (1, 1.5, 2, 3, 5, 7))]
 # Without these, a name with two dollar signs is typeset as mathematics.
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -53,11 +56,9 @@ def label_rows(ax: Axes, labels: list[str]) -> None:
     ax.spines["left"].set_visible(False)
 
 
-def with_legend(ax: Axes, columns: int = 3, markerscale: float = 1) -> Axes:
+def with_legend(ax: Axes, columns: int = 3) -> Axes:
     spacing: dict[str, Any] = {"borderpad": 0, "columnspacing": 1, "handlelength": 1.2, "handletextpad": 0.5}
-    ax.legend(
-        loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, frameon=False, markerscale=markerscale, **spacing
-    )
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, frameon=False, **spacing)
     return ax
 
 
@@ -69,7 +70,7 @@ def with_diagonal(ax: Axes, ends: np.ndarray, is_logarithmic: bool = False) -> N
     for axis in (ax.xaxis, ax.yaxis):
         if is_logarithmic:
             decades = np.log10(ends[1] / max(ends[0], 1e-300))
-            steps = (1,) if decades > 2 else (1, 2, 5) if decades > 0.6 else range(1, 10)
+            steps = next((steps for span, steps in _LOG_TICKS if decades > span), range(1, 10))
             axis.set_major_locator(LogLocator(subs=steps))
             axis.set_minor_formatter(NullFormatter())
         shorten_ticks(axis)

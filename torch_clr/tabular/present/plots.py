@@ -10,6 +10,7 @@ from torch_clr.explain.explanation import Explanation, RuleExplanation
 from torch_clr.support.checks import require_count
 from torch_clr.support.quoting import shortened
 from torch_clr.tabular.coding.labels import cell_text, number_text
+from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.present import drawings
 from torch_clr.tabular.present.plot_style import GLOBAL_COLOUR, INK, label_rows, styled, with_legend
@@ -43,7 +44,10 @@ def plot_coefficients(estimator: "RuleEstimator", *, ax: Axes | None = None, top
 def plot_predictions(
     estimator: "RuleEstimator", X: Any = None, y: Any = None, *, ax: Axes | None = None, exposure: Any = None
 ) -> Axes:
-    """Predicted against actual values, inside the rules and outside. For a yes/no target it is `plot_calibration`.
+    """Actual against predicted values, inside the rules and outside. For a yes/no target it is `plot_calibration`.
+
+    Each point is the mean of ten or more rows with similar predictions, and its bar reaches one standard deviation of
+    their errors each way. No single row is drawn.
 
     The rows are `X` and `y` if they are given, and otherwise the held-out ones of a fit with `folds` or `confirm`.
 
@@ -54,19 +58,23 @@ def plot_predictions(
     Raises
     ------
     ValueError
-        If there are no rows to plot, or if the fit had an exposure and `X` comes without one.
+        If there are too few rows for a group, or if the fit had an exposure and `X` comes without one.
     """
     model = estimator._fitted()
     if model.family.has_events:
         return plot_calibration(estimator, X, y, ax=ax, exposure=exposure)
     if X is not None and y is not None:
-        match, predicted = model.apply(X, exposure)
-        actual = np.asarray(y, float).reshape(predicted.shape)
-        rows = HeldOut(actual, predicted, predicted, match >= 0, np.ones(len(match)))
-        return drawings.draw_predictions(model, rows, ax)
+        return drawings.draw_predictions(model, predicted_rows(model, X, y, exposure), ax)
     if X is None and y is None and estimator.held_out_ is not None:
         return drawings.draw_predictions(model, estimator.held_out_, ax)
     raise ValueError(_NO_ROWS)
+
+
+def predicted_rows(model: Model, X: Any, y: Any, exposure: Any) -> HeldOut:
+    """Return the given rows' targets and predictions, in the form that held-out ones have."""
+    match, predicted = model.apply(X, exposure)
+    actual = np.asarray(y, float).reshape(predicted.shape)
+    return HeldOut(actual, predicted, predicted, match >= 0, np.ones(len(match)))
 
 
 def plot_calibration(

@@ -11,7 +11,7 @@ from torch_clr import __version__
 from torch_clr.support.files import REPORT_FILE, check_replaceable, replacing
 from torch_clr.tabular.coding.labels import missing_cells
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Figures
+from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, Figures
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import cards, drawings, plots, remarks, wording
 from torch_clr.tabular.present.evaluation import Evaluation
@@ -35,12 +35,14 @@ def write_report(
 ) -> None:
     """Write the verdict, the rules, the plots and the Shapley values. What the fit did not measure is left out.
 
+    The page is made to be handed on: its plots show groups of rows, and it names no row.
+
     Parameters
     ----------
     estimator : a fitted estimator of this package
         With `folds` it has a verdict and held-out figures, and with `curve` the error against the coverage.
     X : table, optional
-        Rows to explain with Shapley values. A long table is sampled.
+        Rows to average the Shapley values over. A long table is sampled.
     y, exposure : (N,) array, optional
         Their target and exposure. They are plotted against the predictions if the estimator holds no held-out ones.
     source : str, optional
@@ -108,16 +110,19 @@ def _accuracy(
     model, pictures = estimator.model_, []
     figures, held_out = (evaluation, evaluation.held_out) if evaluation else (model.figures, estimator.held_out_)
     rows, seen = "the new rows" if evaluation else "held-out rows", "rows that the fit may have seen"
-    scatter = "Predicted against actual values, on {}. Points on the dashed line are predicted exactly."
-    noun, has_rows = wording.mean_noun(model), X is not None and y is not None
+    spread = (
+        "Actual against predicted values, on {}. Each point is the mean of a group of rows with similar predictions, "
+        "and its bar reaches one standard deviation of their errors each way."
+    )
+    noun, has_rows = wording.mean_noun(model), X is not None and y is not None and len(y) >= LEAST_GROUP_ROWS
     groups = (
         "Calibration, on {}. Each point is a group of rows with similar predictions, and the 95% interval of what was "
         "observed there should reach the dashed line."
     )
-    if model.family.is_quadratic and held_out is not None:
-        pictures.append(picture(partial(drawings.draw_predictions, model, held_out), scatter.format(rows)))
-    elif model.family.is_quadratic and has_rows:
-        pictures.append(picture(partial(plots.plot_predictions, estimator, X, y), scatter.format(seen)))
+    if model.family.is_quadratic and (held_out is not None or has_rows):
+        drawn, basis = (plots.predicted_rows(model, X, y, exposure), seen) if held_out is None else (held_out, rows)
+        if drawings.can_group(drawn):
+            pictures.append(picture(partial(drawings.draw_predictions, model, drawn), spread.format(basis)))
     if figures is not None and figures.calibration and (model.covers_all or not model.family.is_quadratic):
         pictures.append(picture(partial(drawings.draw_calibration, model, figures), groups.format(rows)))
     elif has_rows and not model.family.is_quadratic:
@@ -142,16 +147,11 @@ def _shapley(estimator: "RuleEstimator", X: Any) -> Element | None:
     frame = estimator.model_.align(X)
     frame = frame.iloc[np.random.default_rng(0).permutation(len(frame))[:_EXPLAINED_ROWS]]
     explanation = estimator.explain(frame)
-    if not explanation.values.any():
+    if len(frame) < LEAST_GROUP_ROWS or not explanation.values.any():
         return None
-    # A row on which the condition counts, far from the typical one but not the farthest, which may be a freak.
-    switching = np.abs(explanation.through_condition).sum(axis=1)
-    pool = np.flatnonzero(switching >= switching.mean() / 2)
-    row = pool[np.abs(explanation.values[pool]).sum(axis=1).argsort(kind="stable")[len(pool) * 3 // 4]]
     height = 1.7 + 0.28 * min(explanation.values.any(axis=0).sum(), 10)
     scale = wording.target_text(estimator.model_)
     overall = f"What moves the predictions, over {len(frame):,} rows."
-    example = f"From the typical row's prediction to that of row {frame.index[row]}."
     return tag(
         "section",
         tag("h2", "What each column does"),
@@ -162,11 +162,7 @@ def _shapley(estimator: "RuleEstimator", X: Any) -> Element | None:
             "which equation applies, and through the coefficients when it is a predictor in that equation.",
             f" The values are on the scale of {scale}." if scale != estimator.model_.target else None,
         ),
-        tag(
-            "div.pair",
-            picture(partial(plots.plot_importance, explanation), overall, height),
-            picture(partial(plots.plot_waterfall, explanation[row], frame.iloc[row]), example, height),
-        ),
+        picture(partial(plots.plot_importance, explanation), overall, height, 6.4),
     )
 
 

@@ -14,6 +14,7 @@ from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.model.saved import json_values
 from torch_clr.tabular.present import figure_tables, remarks, wording
+from torch_clr.tabular.present.disclosure import Disclosure
 from torch_clr.tabular.present.printed_equation import equation_notes, equation_pieces
 from torch_clr.tabular.present.wording import error_text, error_with_range, sentence_case
 
@@ -59,24 +60,29 @@ def evaluation_text(model: Model, evaluation: NewRowFigures) -> str:
 
 
 def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
-    labels = [predictor.label for predictor in model.predictors]
+    """Return the model as plain values. A text that would name a label that the model doesn't use is None."""
+    disclosure = Disclosure.of(model)
+    shown = {at: each.label for at, each in enumerate(model.predictors) if disclosure.allows(each.column, each.level)}
 
     def describe(rule: Rule) -> dict[str, Any]:
         terms = zip(rule.condition.terms, rule.terms, strict=True)
-        values, slopes = json_values(replace(rule, domain=None)), dict(zip(labels, rule.coef, strict=True))
+        values, slopes = json_values(replace(rule, domain=None)), {label: rule.coef[at] for at, label in shown.items()}
+        has_text, limits = disclosure.allows_condition(rule.condition), values["limits"]
         del values["domain"]
         ratios = {label: math.exp(min(slope, 700)) for label, slope in slopes.items() if slope}
         return values | {
-            "condition": str(rule.condition),
-            "equation": equation_text(model, rule),
+            "condition": str(rule.condition) if has_text else None,
+            "equation": equation_text(model, rule) if disclosure.allows_equation(rule) else None,
             "coef": slopes,
             "ratios": ratios if model.family.ratio_name else None,
-            "limits": {label: ends for label, ends in zip(labels, values["limits"] or (), strict=False) if ends},
-            "terms": [{"condition": str(term), **json_values(fit)} for term, fit in terms],
+            "limits": {label: limits[at] for at, label in shown.items() if limits and limits[at]},
+            "terms": [{"condition": str(term) if has_text else None, **json_values(fit)} for term, fit in terms],
         }
 
     stability, certificate = model.stability, model.certificate
-    conditions = stability and [str(condition) for condition in stability.conditions]
+    conditions = stability and [
+        str(each) if disclosure.allows_condition(each) else None for each in stability.conditions
+    ]
     totals = remarks.TrainingTotals.of(model, parameters.predicts_outside)
     return {
         "target": model.target,
@@ -90,7 +96,9 @@ def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
         "rows": model.rows,
         "incomplete_rows": model.incomplete_rows,
         "missing": {column.name: column.missing for column in model.columns if column.missing},
-        "typical": {column.name: column.typical for column in model.columns},
+        "typical": {
+            each.name: each.typical if disclosure.allows(each.name, each.typical) else None for each in model.columns
+        },
         "rules": [describe(rule) for rule in model.rules],
         "rest": model.rest and describe(model.rest),
         "global_fit": describe(model.global_fit),
@@ -99,7 +107,7 @@ def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
         "stability": stability
         and json_values(stability) | {"statement": stability.statement, "conditions": conditions},
         "certificate": certificate and json_values(certificate) | {"statement": certificate.statement},
-        "contrasts": json_values(model.contrasts),
+        "contrasts": json_values(disclosure.contrasts),
         "candidates": [describe(rule) for rule in model.candidates],
         "advice": remarks.advice(model, parameters),
         "notices": list(model.notices),
@@ -232,11 +240,14 @@ def _coefficient_blocks(model: Model, figures: Figures | None, most: int | None)
 
 
 def _missing_lines(model: Model) -> Block:
+    disclosure = Disclosure.of(model)
     regressors = {predictor.column for predictor in model.predictors}
     table = []
     for column in model.columns:
         if column.missing and column.name in model.needed:
-            filled = f"; counts as {value_text(column.typical)} in the equations" if column.name in regressors else ""
+            is_shown = disclosure.allows(column.name, column.typical)
+            typical = value_text(column.typical) if is_shown else "the commonest category"
+            filled = f"; counts as {typical} in the equations" if column.name in regressors else ""
             table.append((name_text(column.name), f"{column.missing:,} missing{filled}"))
     table, count = table[:_LISTED], sum(column.missing > 0 for column in model.columns)
     if not table:
