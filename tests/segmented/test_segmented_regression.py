@@ -38,7 +38,8 @@ def drawn(family, linear, seed):
 
 def jaccard(found, x, rows):
     """That of the segment which matches the rows best."""
-    members = found.to_rule_model()(x, x.new_zeros(len(x), found.weights.shape[-1])).membership.mT > 0
+    y, exposure = x.new_zeros(len(x), found.weights.shape[-1]), x.new_ones(len(x)) if found.needs_exposure else None
+    members = found.to_rule_model()(x, y, exposure=exposure).membership.mT > 0
     return ((members & rows).sum(-1) / (members | rows).sum(-1)).max()
 
 
@@ -87,7 +88,8 @@ def test_a_given_equation_matches_statsmodels_in_each_segment():
         x, y, z, weight, exposure=exposure
     )
     assert len(found.conditions) == 1
-    for weights, rows in zip(found.weights, found.to_rule_model()(x, y).membership.mT > 0, strict=True):
+    membership = found.to_rule_model()(x, y, exposure=exposure).membership
+    for weights, rows in zip(found.weights, membership.mT > 0, strict=True):
         own_z, own_y, years, mass = (each[rows].numpy() for each in (z, y, exposure, weight))
         expected = sm.GLM(own_z, own_y, sm.families.Poisson(), exposure=years, var_weights=mass).fit().params
         torch.testing.assert_close(weights, torch.from_numpy(expected), atol=1e-5, rtol=0)
@@ -270,3 +272,10 @@ def test_with_more_predictors_than_rows_the_equation_stays_short(seed):
     (weights,) = clr.SegmentedRegression(COLUMNS, max_segments=1)(x, y, 2 * y[:, 0] - y[:, 1] + 0.3 * errors).weights
     assert weights[:2].tolist() == pytest.approx([2, -1], abs=0.15)
     assert weights[2:-1].count_nonzero() <= 1
+
+
+def test_the_rule_model_has_the_whole_slope_on_every_training_row():
+    x, y, z = two_segments()
+    found = SEGMENTED(x, y, z)
+    out = found.to_rule_model()(x, y.requires_grad_())
+    torch.testing.assert_close(torch.autograd.grad(out.prediction.sum(), y)[0], out.membership @ found.weights)

@@ -1,8 +1,9 @@
 """From rows to predictions: which rule holds on each row, and what its equation gives there."""
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from torch_clr.equations.ranges import clamped
 
 
 def first_rule(holds: Tensor) -> Tensor:
@@ -48,4 +49,4 @@ def _of_rows(by_rule: Tensor, rule: Tensor) -> Tensor:
 
 
 def _within(y: Tensor, limits: Tensor | None) -> Tensor:
-    return y if limits is None else torch.clamp(y, *limits.to(y.dtype).unbind(-1))
+    return y if limits is None else clamped(y, *limits.to(y.dtype).unbind(-1))
