@@ -26,6 +26,8 @@ SOLVERS = {
 
 @pytest.fixture(params=SOLVERS)
 def solver(request):
+    if request.param == "cvxpylayers":
+        pytest.importorskip("cvxpylayers")
     return SOLVERS[request.param]
 
 

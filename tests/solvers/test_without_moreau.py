@@ -42,22 +42,23 @@ def test_the_default_solver_runs_and_the_other_says_what_it_lacks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("platform", "machine", "has_moreau"),
+    ("platform", "machine", "python", "has_moreau"),
     [
-        ("linux", "x86_64", True),
-        ("linux", "aarch64", False),
-        ("darwin", "arm64", True),
-        ("darwin", "x86_64", False),
-        ("win32", "AMD64", False),
+        ("linux", "x86_64", "3.13", True),
+        ("linux", "aarch64", "3.13", False),
+        ("darwin", "arm64", "3.13", True),
+        ("darwin", "x86_64", "3.13", False),
+        ("linux", "x86_64", "3.14", False),
+        ("win32", "AMD64", "3.13", False),
     ],
 )
-def test_moreau_is_required_only_where_it_is_built(platform, machine, has_moreau):
+def test_moreau_is_required_only_where_it_is_built(platform, machine, python, has_moreau):
     project = tomllib.loads(Path(__file__).parents[2].joinpath("pyproject.toml").read_text(encoding="utf-8"))["project"]
     listed = [
         *project["dependencies"],
         *(each for extra in project["optional-dependencies"].values() for each in extra),
     ]
-    system = {"sys_platform": platform, "platform_machine": machine, "python_version": "3.12"}
+    system = {"sys_platform": platform, "platform_machine": machine, "python_version": python}
     required = [each for each in map(Requirement, listed) if not each.marker or each.marker.evaluate(system)]
     plain = {each.name for each in required if not each.extras}
     assert ("moreau" in plain) == ("cvxpylayers" in plain) == has_moreau

@@ -30,7 +30,7 @@ class CvxpyLayersSolver:
     """The `Solver` named "cvxpylayers": Moreau's interior-point method through cvxpylayers, with first derivatives.
 
     It solves on the CPU, or on the tensors' own GPU if Moreau's CUDA build is installed. Its libraries are
-    installed with this package only on x86-64 Linux and on Macs with Apple silicon.
+    installed with this package only on x86-64 Linux and on Macs with Apple silicon, up to Python 3.13.
 
     Parameters
     ----------
@@ -135,7 +135,8 @@ def _import_cone_program() -> ModuleType:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             'the solver "cvxpylayers" needs the packages cvxpylayers and moreau, which have builds only for x86-64 '
-            f'Linux and for Macs with Apple silicon. Here {error.name} is missing: use the default solver, "native"',
+            f"Linux and for Macs with Apple silicon, up to Python 3.13. Here {error.name} is missing: use the default "
+            'solver, "native"',
             name=error.name,
         ) from error
     return cone_program
