@@ -81,11 +81,11 @@ def test_a_failed_save_keeps_the_old_file(planted_fit, tmp_path, monkeypatch):
         path.write_bytes(text[:100].encode())
         raise OSError("No space left on device")
 
-    (tmp_path / "model.json").write_bytes(b"old")
+    (tmp_path / "model.json").write_bytes(old := VERSION_1.read_bytes())
     monkeypatch.setattr(Path, "write_text", full_disk)
     with pytest.raises(OSError, match="No space"):
         planted_fit[0].save(tmp_path / "model.json")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [old]
 
 
 @pytest.mark.parametrize("content", [b"", b"\x80\x04pickle", VERSION_1.read_bytes()[:2000], b"[1]", b'{"a": 1}'])
