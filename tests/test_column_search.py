@@ -164,7 +164,7 @@ def test_an_earlier_condition_is_kept_where_the_search_would_not_find_it(afresh)
     terms = [[clr.Split(column, operator, 0) for column in (9, 10)] for operator in ("<=", ">")]
     model = module(0.4, clr.Columns(12), policy=clr.SearchPolicy(afresh=afresh, max_columns=4))
     with pytest.warns(clr.FitWarning, match="is wide"):
-        first = model(x, y, z, start=clr.Condition(terms, model.columns))
+        first = model(x, y, z, start=clr.Condition(terms, model.search.columns))
     with pytest.warns(clr.FitWarning, match="is wide"):
         again = model(x, y, z, start=first)
     assert torch.equal(first.covers(x)[0], inside)

@@ -54,7 +54,7 @@ def search(**settings):
 
 
 def pipeline(model, t):
-    result = model(DATA.x if model.columns is None else REAL, *rows(t))
+    result = model(DATA.x if model.search.columns is None else REAL, *rows(t))
     return torch.cat([result.weights[0], result.loss[:1], result.coverage[:1]])
 
 

@@ -1,6 +1,7 @@
 """The package's imports go one way, and each library stays in the layers that need it."""
 
 import ast
+import re
 from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch_clr as clr
 ROOT = Path(__file__).parents[1]
 # Each part may import from its own line and from those above it.
 LAYERS = [
+    ["stored"],
     ["support"],
     ["logic"],
     ["losses", "families"],
@@ -82,6 +84,12 @@ def test_each_library_stays_where_it_is_needed():
     assert users_of("sklearn") & above_tables == set()
     assert {path for path in users_of("numpy", "scipy") if part_of(path) == "search"} == set()
     assert users_of("cvxpy", "cvxpylayers", "diffcp", "moreau") == {Path("solvers/cone_program.py")}
+
+
+def test_only_stored_mentions_earlier_releases():
+    words = re.compile(r"\breleas(e|es|ed)\b|format version \d|\b(older|earlier) (model|pickle|file|version)", re.I)
+    paths = [path for path in FILES if part_of(path) != "stored"]
+    assert [str(path) for path in paths if words.search((ROOT / "torch_clr" / path).read_text(encoding="utf-8"))] == []
 
 
 def test_no_two_files_share_a_name():

@@ -1,4 +1,4 @@
-"""A search holds its own settings, and the released keywords, attributes and stored names lead to it."""
+"""A search holds its own settings, and the module's keywords lead to it."""
 
 import copy
 
@@ -55,28 +55,31 @@ def test_a_setting_without_effect_is_refused(make, message):
 
 
 @pytest.mark.parametrize("name", ["term_limit", "max_list_terms", "max_levels"])
-def test_a_released_keyword_without_effect_is_warned_of(name):
-    with pytest.warns(clr.FitWarning, match=f"{name} had no effect") as caught:
+def test_a_keyword_that_the_chosen_search_never_reads_is_refused(name):
+    with pytest.raises(ValueError, match=f"{name} (would have no effect|is for the paper's search)"):
         Module(0.4, columns=COLUMNS, list_regression=False, **{name: 1})
-    assert caught[0].filename == __file__
 
 
-def test_released_attributes_read_and_set_the_searchs_own():
+def test_none_leaves_a_setting_to_the_search_but_is_a_value_of_retries():
+    assert repr(Module(0.4, columns=COLUMNS, max_terms=None, cover=None)) == repr(Module(0.4, columns=COLUMNS))
+    assert repr(Module(0.4, columns=None, objective="error", policy=None)) == repr(Module(0.4))
+    assert Module(0.4, retries=None).search.list_regression.retries is None
+
+
+def test_settings_are_read_and_set_on_the_search_alone():
     model = Module(0.4, columns=COLUMNS)
-    assert (model.k, model.max_terms, model.objective, model.sketch, model.polishing) == (3, 4, "error", None, None)
-    model.max_candidates, model.objective = 2, "gain"
-    assert (model.search.max_candidates, model.search.objective.compares_equations) == (2, True)
-    assert (Module(0.4).columns, Module(0.4).max_terms, Module(0.4).policy) == (None, None, clr.SearchPolicy())
-    with pytest.warns(clr.FitWarning, match="setting cover had no effect"):
-        model.cover = clr.PaperCover()
+    assert (model.search.k, model.search.max_terms, model.search.objective) == (3, 4, "error")
+    assert not hasattr(model, "k")
+    with pytest.raises(AttributeError, match=r"assign to model\.search\.k"):
+        model.k = 2
 
 
-def test_parameters_keep_their_released_names_within_a_network():
+def test_parameters_are_named_by_the_module_tree_and_load_under_their_older_names():
     network = torch.nn.Sequential(Module(0.4, spectral_bound=torch.nn.Parameter(torch.tensor(2.0))))
-    name = "0.list_regression.spectral_bound"
+    name = "0.search.list_regression.spectral_bound"
     assert list(network.state_dict()) == list(dict(network.named_parameters())) == [name]
     twin = copy.deepcopy(network)
-    twin.load_state_dict({name: torch.tensor(5.0)})
+    twin.load_state_dict({name.replace("search.", ""): torch.tensor(5.0)})
     assert (twin.get_parameter(name).item(), network.get_parameter(name).item()) == (5, 2)
 
 

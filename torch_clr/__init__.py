@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torch_clr.support import moved as _moved
+from torch_clr.stored import old_names as _old_names
 
 if TYPE_CHECKING:
     from torch_clr import datasets as datasets
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch_clr import families as families
     from torch_clr import sketch as sketch
     from torch_clr import solvers as solvers
+    from torch_clr import stored as stored
     from torch_clr import tabular as tabular
     from torch_clr import theory as theory
     from torch_clr.data.rows import Rows as Rows
@@ -55,9 +56,9 @@ if TYPE_CHECKING:
     from torch_clr.tabular.estimators.every_row import SegmentedRegressor as SegmentedRegressor
     from torch_clr.tabular.fitting.table_search import TableSearch as TableSearch
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
-_SUBPACKAGES = ("datasets", "equations", "explain", "families", "sketch", "solvers", "tabular", "theory")
+_SUBPACKAGES = ("datasets", "equations", "explain", "families", "sketch", "solvers", "stored", "tabular", "theory")
 _HOMES = {
     "Candidate": "results",
     "ColumnSearch": "pipeline",
@@ -101,7 +102,7 @@ _HOMES = {
     "find_slice": "slices",
 }
 __all__ = [*_HOMES, *_SUBPACKAGES]
-_moved.install()
+_old_names.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.logic.condition import Condition
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_share
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _ATTEMPTS = 1000
 
 
+@public("torch_clr.datasets")
 @dataclass(frozen=True, eq=False)
 class PlantedProblem:
     """Data on the CPU in which `z` is `y @ weights` plus noise wherever `condition` holds.
@@ -38,6 +40,7 @@ class PlantedProblem:
     condition: Condition
 
 
+@public("torch_clr.datasets")
 @dataclass(frozen=True, eq=False)
 class PlantedGroups:
     """Rows in groups, on the CPU. The groups in row k of `members` follow row k of `weights`.

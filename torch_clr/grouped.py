@@ -15,6 +15,7 @@ from torch_clr.stages.claims import Claims, Mixture, likeliest, members_of
 from torch_clr.stages.polishing import PolishedList, Polishing
 from torch_clr.stages.ties import tied_by_chance, with_copies_merged
 from torch_clr.stages.whitening import Frame, tame
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import batch_shape, require, require_count, require_positive, require_share
 from torch_clr.support.group_checks import check_grouped_rows
 from torch_clr.support.notices import reported_by_caller, warn_if_outermost
@@ -27,6 +28,7 @@ _ROUNDING = 1e-13  # of a loss, relative to the mean square of z
 _MOST_GAP_GIGABYTES = 0.25  # of a result, for labels that no row has
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class _Assigner:
     """For a flat batch: the way from rows to the coordinates of the mixture, and the mixture."""
@@ -36,6 +38,7 @@ class _Assigner:
     mixture: Mixture
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class GroupedResult:
     """The shared equations of each problem of a batch, with the most rows first.
@@ -114,6 +117,7 @@ class GroupedResult:
         return GroupedResult(*public, take(self._assigner, place.flatten()))
 
 
+@public("torch_clr")
 class GroupedRegression(nn.Module):
     """Find the distinct equations that a share μ of the rows follow, for rows in groups such as shops or patients.
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.logic.blocks import added_at, block_size
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require, require_finite, require_tensor
 from torch_clr.support.files import LOSSES_FILE, replacing
 from torch_clr.support.group_checks import check_grouped_rows
@@ -22,6 +23,7 @@ RIDGE = 1e-11
 _PRODUCTS = 2**21  # outer products are summed in blocks of about this many elements
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class TermLosses:
     """The mean squared error of any linear rule on each of m terms, as one batched tensor.
@@ -168,7 +170,7 @@ class TermLosses:
                     return cls(*(torch.from_numpy(archive[name]).to(device) for name in ("matrices", "sizes")))
             except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
                 raise ValueError(f"{path} is damaged, or is not a file of loss matrices: {error}") from None
-        raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}: upgrade")
+        raise ValueError(f"{path} has format version {version}, and this torch-clr reads {FORMAT_VERSION}: upgrade")
 
 
 def gram(values: Tensor, weight: Tensor | None = None) -> Tensor:

@@ -14,6 +14,7 @@ from torch_clr.logic.terms import ColumnTerms, Terms
 from torch_clr.model.gated_linear import GatedLinear
 from torch_clr.model.rule_model import RuleModel
 from torch_clr.stages.list_regression import Level, RegressionList
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_tensor
 from torch_clr.support.records import map_tensors
 from torch_clr.support.status import Status, warn_of_flags
@@ -36,6 +37,7 @@ _ADVICE = {
 }
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """A condition and its linear rule.
@@ -76,6 +78,7 @@ class Candidate:
         return GatedLinear(self.condition, self.weights, self.family, self.limits, needs_exposure=self.needs_exposure)
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class Result:
     """The list of candidates for each problem of a batch, best first.

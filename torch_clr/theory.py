@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_clr.data.rows import Rows
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.terms import Terms
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive, require_share
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
 ]
 
 
+@public("torch_clr.theory")
 @dataclass(frozen=True)
 class SpectralBounds:
     """How alike the terms of a condition are, in the units of the data.

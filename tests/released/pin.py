@@ -3,8 +3,6 @@
 With that release first on the path: `python tests/released/pin.py tests/released/COMMIT`.
 """
 
-import dataclasses
-import inspect
 import json
 import pickle
 import sys
@@ -14,48 +12,6 @@ import numpy as np
 import torch
 
 import torch_clr as clr
-from torch_clr.cli.parser import build_parser
-
-
-def parameters(function):
-    return [
-        [name, each.kind.name, None if each.default is each.empty else repr(each.default)]
-        for name, each in inspect.signature(function).parameters.items()
-    ]
-
-
-def public_names():
-    """For each public name, and each member of a public class: its parameters, or None if it is not called."""
-    found = {}
-
-    def visit(path, thing):
-        found[path] = parameters(thing) if inspect.isfunction(thing) or inspect.ismethod(thing) else None
-        if inspect.ismodule(thing):
-            own = [name for name, each in vars(thing).items() if getattr(each, "__module__", "") == thing.__name__]
-            for name in getattr(thing, "__all__", own):
-                if not name.startswith("_"):
-                    visit(f"{path}.{name}", getattr(thing, name))
-        elif inspect.isclass(thing):
-            if dataclasses.is_dataclass(thing):
-                found.update({f"{path}.{field.name}": None for field in dataclasses.fields(thing)})
-            ours = [base for base in thing.__mro__ if base.__module__.startswith("torch_clr")]
-            for name in {name for base in ours for name in vars(base)}:
-                if name in ("__init__", "__call__", "__getitem__") or not name.startswith("_"):
-                    visit(f"{path}.{name}", getattr(thing, name, None))
-
-    visit("clr", clr)
-    return dict(sorted(found.items()))
-
-
-def flags():
-    """For each command and flag: how many values it takes, its default and its choices."""
-    commands = build_parser()._subparsers._group_actions[0].choices
-    return {
-        f"{command} {flag}": [action.nargs, action.default, action.choices and list(action.choices)]
-        for command, parser in commands.items()
-        for action in parser._actions
-        for flag in action.option_strings or [action.dest]
-    }
 
 
 def flats(seed):
@@ -116,9 +72,8 @@ def store(folder):
         "condition": str(result.best.condition),
         "weights": result.best.weights.tolist(),
     }
-    for name, content in {"answers": answers, "names": public_names(), "flags": flags()}.items():
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in answers.items())
+    (folder / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -114,12 +114,17 @@ def estimators():
     }
 
 
+def _rates(module, x, y):
+    """Call a module for an exposure of 1, which release bc82e17 took for granted."""
+    return module(x, y, torch.ones(len(x)).double()) if getattr(module, "needs_exposure", False) else module(x, y)
+
+
 def estimator_answers(estimator, has_exposure):
     new, years = new_rows()
     exposure = {"exposure": years} if has_exposure else {}
     answers = {name: getattr(estimator, name)(new) for name in ("segment_of", "unusual")}
     answers |= {"predict": estimator.predict(new, **exposure), "explain": estimator.explain(new).values}
-    answers["module"] = estimator.to_rule_model()(*estimator.coding_.tensors(new)).prediction
+    answers["module"] = _rates(estimator.to_rule_model(), *estimator.coding_.tensors(new)).prediction
     if hasattr(estimator, "predict_proba"):
         answers |= {"predict_proba": estimator.predict_proba(new), "classes_": estimator.classes_}
     elif estimator.figures_ is not None:
@@ -225,7 +230,7 @@ def _predicted(result):
 
 
 def _served(module):
-    return module(*module.coding.tensors(new_rows()[0]))
+    return _rates(module, *module.coding.tensors(new_rows()[0]))
 
 
 def _read(*names):
@@ -278,7 +283,7 @@ def objects(fitted):
         "rows": rows,
         "losses": losses,
         "status": clr.Status.SCREENED | clr.Status.POOR_LIST,
-        "policy": clr.SearchPolicy(bins=16, luck=4.0),
+        "policy": clr.SearchPolicy(bins=16),
         "coding": clr.tabular.Coding.of(table(0)[0], select=True),
         "served": fitted["one_poisson"].to_module(),
         "served_log": fitted["one_lognormal"].to_module(),
@@ -290,7 +295,7 @@ def objects(fitted):
         "slice": clr.find_slice(x, z.square(), 0.2, columns=COLUMNS),
         "table_slice": clr.tabular.find_slice(table(0)[0], table(0)[1]["amounts"], 0.2),
         "grouped_result": searches()["grouped"][0](*groups()),
-        "rule_output": rule_models()["capped"][0](*far_people()),
+        "rule_output": rule_models()["capped"][0].requires_grad_(False)(*far_people()),
         "layer_output": pin_kinds.train(layers()["given"][0], x, y, z).eval()(x[:9], y[:9, :2], z[:9]),
         "evaluation": fitted["every_poisson"].evaluate(new, targets["counts"], exposure=years),
         "held_out": fitted["one_normal"].held_out_[:9],

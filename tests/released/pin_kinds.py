@@ -95,7 +95,7 @@ def equations():
 def searches():
     """Modules that search, each with its rows. A later release may find better rules than the stored ones."""
     module, made = clr.ConditionalLinearRegression, clr.equations
-    policy = clr.SearchPolicy(bins=16, smoothing=False, survivors=1, luck=4.0)
+    policy = clr.SearchPolicy(bins=16, smoothing=False)
     staged = clr.ListRegression(clr.solvers.StructuredSolver(tolerance=1e-6), max_levels=1, decompositions=3)
     return {
         "error": (module(0.4, columns=COLUMNS, max_candidates=2), people),
@@ -203,7 +203,7 @@ def objects(estimators):
         "rows": rows,
         "losses": rows.losses(clr.Terms.up_to(3, 1)),
         "status": clr.Status.SCREENED | clr.Status.MU_RAISED,
-        "policy": clr.SearchPolicy(bins=16, luck=4.0),
+        "policy": clr.SearchPolicy(bins=16),
         "coding": clr.tabular.Coding.of(flats(0)[0], regress_on=["area", "district", "listed"]),
         "served": estimators["segments"].to_module(),
         "served_log": estimators["log"].to_module(),

@@ -41,7 +41,7 @@ def test_the_estimator_stays_on_one_thread_after_the_module_returns(three_thread
 def test_a_small_boolean_search_runs_on_one_thread(three_threads):
     data = clr.datasets.planted(rows=200, attributes=3, dim=2, n_terms=2)
     model, seen = clr.ConditionalLinearRegression(mu=0.5), []
-    model.list_regression.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
+    model.search.list_regression.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
     model(data.x, data.y, data.z)
     assert seen == [1]
 

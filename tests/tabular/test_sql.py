@@ -17,7 +17,7 @@ from sqlglot import exp
 
 from torch_clr import ConditionalRegressor, SegmentedClassifier, SegmentedRegressor
 from torch_clr.logic.parsing import parse_condition
-from torch_clr.tabular.model.stored import SCALES
+from torch_clr.tabular.model.named_settings import SCALES
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 

@@ -17,9 +17,11 @@ from torch_clr.logic.blocks import added_at, sum_blocks
 from torch_clr.logic.distinct import fingerprint_keys
 from torch_clr.logic.terms import Terms
 from torch_clr.losses import TermLosses, homogeneous, outer_products, unpacked
+from torch_clr.stored.pickles import public
 from torch_clr.support.transforming import transformed, uncompiled
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class Rows:
     """P groups of rows, each with one value of `x`. Make them with `Rows.of`.

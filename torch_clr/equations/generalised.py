@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_clr.equations.intercept import Origin, intercept_on
 from torch_clr.equations.protocol import Equation, FitBySums, effective_rows, predictions, shares_of, weighted_mean
 from torch_clr.families import Family, family_of
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.notices import warn_if_outermost
 
@@ -21,6 +22,7 @@ _LOG_ODDS_VARIANCE = 4.0  # the most that the slopes of a shrunken fit are expec
 _EARLY_STEPS = 2  # those of a rough fit, and those after which a full fit makes its choices again
 
 
+@public("torch_clr.equations")
 class Generalised(Equation):
     """Fit a family's target by iteratively reweighted least squares, with `equation` in the place of least squares.
 

@@ -11,6 +11,7 @@ from torch_clr.equations.protocol import Equation, FitBySums, predictions, share
 from torch_clr.equations.quadratic import LeastSquares, mean_products
 from torch_clr.equations.sparse import Sparse
 from torch_clr.losses import gram, homogeneous, least_squares
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 
 _THIN = 1e-3  # a combination of standardised predictors with less variance than this is nearly constant
@@ -24,6 +25,7 @@ _THINNEST = 1e-6  # in a distance, a direction with less than this share of a co
 _TRIMMINGS = 4
 
 
+@public("torch_clr.equations")
 class GuardedLeastSquares(Equation):
     """Least squares that leaves out wild rows, and gives no slope to a nearly constant combination of predictors.
 

@@ -19,6 +19,7 @@ from torch_clr.equations.ridge_fits import (
     no_worse_than_constant,
 )
 from torch_clr.losses import TermLosses, quadratic_forms
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 
 _FAR = 6.0  # mean absolute deviations: a cell farther out has almost no weight in the first fit
@@ -30,6 +31,7 @@ _UNKNOWN = 1e100  # stands for the leave-one-out residual of a row that the othe
 _FLOOR = 1e-12  # residuals below this share of the target's spread are rounding
 
 
+@public("torch_clr.equations")
 class Huber(Equation):
     """Huber regression with bounded leverage, and slopes shrunk as far as leave-one-out errors ask.
 

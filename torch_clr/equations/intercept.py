@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.losses import homogeneous
+from torch_clr.stored.pickles import stored_part
 
 # A column whose range is within this share of its size may be the intercept. Nothing below assumes that it is exactly
 # constant, so a column of ones stays the intercept under the nudges of a finite difference.
@@ -15,6 +16,7 @@ _ROUNDING = 1e-12  # a variance below this share of the mean square is the round
 _TYPICAL_ROWS = 33
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class Origin:
     """A change of variables, y_j − o_j y_c / c and z − z₀ y_c / c, where column c is the intercept.

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from torch_clr.logic.blocks import block_size
 from torch_clr.losses import TermLosses
+from torch_clr.stored.pickles import public
 
 _BLOCK = 2**20
 
 
+@public("torch_clr.equations")
 @dataclass(frozen=True, eq=False)
 class FitBySums:
     """A fit that needs only one loss matrix, and so can take any number of rows in one pass.
@@ -42,6 +44,7 @@ class FitBySums:
         return response, factor if self.damping is None else factor * self.damping(y, response)
 
 
+@public("torch_clr.equations")
 class Equation(nn.Module):
     """Fits weighted rows, and says what each row costs. A subclass needs only `forward`, and may replace `costs`.
 

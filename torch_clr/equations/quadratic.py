@@ -9,11 +9,13 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on
 from torch_clr.equations.protocol import Equation, FitBySums, predictions
 from torch_clr.losses import TermLosses, gram, least_squares, quadratic_forms, solve
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_positive
 
 _FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
 
 
+@public("torch_clr.equations")
 class LeastSquares(Equation):
     """The weights with the least squared error. Collinear columns share their effect.
 
@@ -80,6 +82,7 @@ class LeastSquares(Equation):
         return centred.weights(least_squares(self.penalised(centred.matrices, sizes)))
 
 
+@public("torch_clr.equations")
 class Ridge(LeastSquares):
     """Least squares with the slopes shrunk: it minimises Σ weight × residual² + α Σ_j var(y_j) w_j².
 

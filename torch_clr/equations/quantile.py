@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on
 from torch_clr.equations.protocol import Equation, predictions
 from torch_clr.losses import gram, solve
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.notices import FitWarning
 
@@ -18,6 +19,7 @@ _TO_BOUNDARY = 0.9995  # the share of the way to the nearest bound that a step m
 _ROUNDING = 1e-13  # of a residual, as a share of z
 
 
+@public("torch_clr.equations")
 class Quantile(Equation):
     """The weights that put a share `quantile` of the rows below the prediction. A row costs its pinball loss.
 

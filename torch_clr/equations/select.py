@@ -25,6 +25,7 @@ from torch_clr.equations.ridge_fits import (
 )
 from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
 from torch_clr.losses import TermLosses
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 
 _DELTA = 2.0  # a row whose residual is past this many standard deviations weighs less
@@ -32,6 +33,7 @@ _REVISIONS = 3  # how often a chosen predictor may be dropped or exchanged
 _LADDER = (-1, 11, 13)  # the first and the last power of 2 among the ridges that are tried, and their number
 
 
+@public("torch_clr.equations")
 class Select(Equation):
     """A robust ridge regression on the few predictors that earn their place. The other weights are exactly 0.
 

@@ -7,9 +7,11 @@ from torch import Tensor
 from torch_clr.equations.intercept import restricted
 from torch_clr.equations.quadratic import LeastSquares
 from torch_clr.equations.subsets import Price, chosen_mask
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 
 
+@public("torch_clr.equations")
 class Sparse(LeastSquares):
     """Least squares on at most `max_predictors` columns besides the intercept. The other weights are exactly 0.
 

@@ -7,9 +7,12 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 from torch import Tensor
 
+from torch_clr.stored.pickles import public
+
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 
+@public("torch_clr.explain")
 @dataclass(frozen=True, eq=False)
 class Explanation(Generic[Array]):
     """Shapley values of one row or many.
@@ -76,6 +79,7 @@ class Explanation(Generic[Array]):
         return replace(self, **arrays)
 
 
+@public("torch_clr.explain")
 @dataclass(frozen=True, eq=False)
 class RuleExplanation(Explanation[Array]):
     """Exact Shapley values of a conditional linear model, in two parts that add up to `values`.

@@ -1,7 +1,5 @@
 """What a prediction is, and what it costs: the link and the deviance of each kind of target."""
 
-import torch
-
 from torch_clr.families.classes import Binary, Multinomial
 from torch_clr.families.family import Family
 from torch_clr.families.gaussian import LogNormal, Normal
@@ -10,8 +8,6 @@ from torch_clr.families.power_variance import Gamma, Poisson, Tweedie
 __all__ = ["Binary", "Family", "Gamma", "LogNormal", "Multinomial", "Normal", "Poisson", "Tweedie"]
 
 BUILT_IN = {kind.name: kind for kind in (Normal, LogNormal, Binary, Multinomial, Poisson, Gamma, Tweedie)}
-# A checkpoint may hold a family among its hyperparameters.
-torch.serialization.add_safe_globals(list(BUILT_IN.values()))
 
 
 def family_of(family: str | Family) -> Family:

@@ -5,12 +5,14 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from torch_clr.families.family import Family, times_own_log
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require
 
 # The working response divides by the curvature, which vanishes on a row whose prediction is certain.
 _LEAST_CURVATURE = 1e-10
 
 
+@public("torch_clr.families", weights_only=True)
 class Binary(Family):
     """An event, coded as 1, or its absence, coded as 0. The equations give the log-odds, as in logistic regression."""
 
@@ -36,6 +38,7 @@ class Binary(Family):
         return _newton_step(linear, linear.sigmoid(), z.to(linear.dtype))
 
 
+@public("torch_clr.families", weights_only=True)
 class Multinomial(Family):
     """One of T classes, labelled 0 to T − 1. There is an equation for each, and their softmax is the prediction.
 

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_tensor
 
 
+@public("torch_clr.families")
 @dataclass(frozen=True)
 class Family:
     """A link between an equation's value and the target, and the cost of a prediction.

@@ -4,8 +4,10 @@ import numpy as np
 from torch import Tensor
 
 from torch_clr.families.family import Family
+from torch_clr.stored.pickles import public
 
 
+@public("torch_clr.families", weights_only=True)
 class Normal(Family):
     """A plain number. A row costs its squared error."""
 
@@ -13,6 +15,7 @@ class Normal(Family):
     error_name = "root mean squared error"
 
 
+@public("torch_clr.families", weights_only=True)
 class LogNormal(Family):
     """A positive number whose errors are relative. The equations give its logarithm, and a prediction is a median."""
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.families.family import Family, times_own_log
+from torch_clr.stored.pickles import public
 
 
 class _PowerVariance(Family):
@@ -31,6 +32,7 @@ class _PowerVariance(Family):
         return linear + (ratio - 1) / factor, expected * factor
 
 
+@public("torch_clr.families", weights_only=True)
 class Poisson(_PowerVariance):
     """A count. The equations give the logarithm of its rate for each unit of exposure."""
 
@@ -41,6 +43,7 @@ class Poisson(_PowerVariance):
         return 2 * (times_own_log(z) - z * linear - z + _exp(linear)).clamp(min=0)
 
 
+@public("torch_clr.families", weights_only=True)
 class Gamma(_PowerVariance):
     """A positive amount whose spread grows in step with its mean. Unlike the lognormal family, it predicts the mean."""
 
@@ -55,6 +58,7 @@ class Gamma(_PowerVariance):
         return 2 * (_exp(gap) - 1 - gap).clamp(min=0)
 
 
+@public("torch_clr.families", weights_only=True)
 @dataclass(frozen=True)
 class Tweedie(_PowerVariance):
     """An amount that is often exactly zero, such as the cost of a customer's claims.

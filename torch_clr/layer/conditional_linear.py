@@ -16,7 +16,6 @@ from torch_clr.layer.batches import Batch
 from torch_clr.layer.descent import balanced_error, collapse
 from torch_clr.layer.fitter import Fitter
 from torch_clr.layer.held_rule import HeldRule
-from torch_clr.layer.released_state import upgrade_pickle, upgrade_state_dict
 from torch_clr.layer.replay import RecentSteps, Step
 from torch_clr.layer.revision import Revision
 from torch_clr.layer.state import RecentRows, RunningFits, UsualRange
@@ -30,6 +29,7 @@ from torch_clr.model.prediction import soft_or
 from torch_clr.model.rule_model import RuleModel
 from torch_clr.model.training_loss import coverage_charge
 from torch_clr.pipeline import ColumnSearch, ConditionalLinearRegression
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_count, require_positive, require_share, require_tensor
 from torch_clr.support.loading import ResizableModule
 from torch_clr.support.notices import FitWarning
@@ -41,6 +41,7 @@ _ROOM_FOR_TERMS = 8
 _ROOM_FOR_CODES = 32  # in a set, for a column whose categories are not listed
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class LayerOutput:
     """What `ConditionalLinear` returns.
@@ -68,6 +69,7 @@ class LayerOutput:
 torch.export.register_dataclass(LayerOutput, serialized_type_name="torch_clr.LayerOutput")
 
 
+@public("torch_clr")
 class ConditionalLinear(ResizableModule):
     """A head that keeps a condition on `x`, and a linear equation in the features for the rows where it holds.
 
@@ -133,11 +135,6 @@ class ConditionalLinear(ResizableModule):
     True
     """
 
-    # A pickle of release 0.2 lacks these.
-    out_features: int | None = None
-    family: Family = Normal()
-    _width: float | None = None
-
     def __init__(
         self,
         columns: Columns | int | None,
@@ -182,7 +179,8 @@ class ConditionalLinear(ResizableModule):
         self.outside, self.spread, self.process_group = outside, spread, process_group
         labels = {} if self.columns is None else self.columns.labels
         codes = max((len(each) or _ROOM_FOR_CODES for each in labels.values()), default=1)
-        self._make_state((self.searcher.max_terms or _ROOM_FOR_TERMS, self.searcher.k, codes), memory, momentum)
+        search = self.searcher.search
+        self._make_state((search.max_terms or _ROOM_FOR_TERMS, search.k, codes), memory, momentum)
         self.store_rows = store_rows
         self.memory.make_room(0 if attributes is None else self._batch(self.memory.cells).leading + attributes)
         if condition is not None:
@@ -538,12 +536,10 @@ class ConditionalLinear(ResizableModule):
         elif not transformed(self.rule.needs_exposure) and self.needs_exposure:
             raise ValueError(MISSING_EXPOSURE)
 
-    def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
-        upgrade_state_dict(state_dict, prefix, self.rule.room)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        upgrade_pickle(self)
+    def _stored_arguments(self) -> dict[str, Any]:
+        first = self._first_condition if any(self._first_condition.terms) else None
+        sizes = {"memory": len(self.memory.cells), "momentum": self.running.momentum}
+        return {"condition": first, "search": self.searcher.search, "seed": self.searcher.seed, **sizes}
 
 
 def _searcher(
@@ -558,10 +554,10 @@ def _searcher(
     if columns is not None and not family.is_quadratic and not family.has_classes:
         settings = {"family": family, **settings}
     searcher = ConditionalLinearRegression(mu, equation=equation, **settings)
-    if isinstance(searcher.search, ColumnSearch) and searcher.objective != "error":
-        raise ValueError(f"objective must be 'error', which the layer's loss lowers, got '{searcher.objective}'")
-    if searcher.columns != columns:
-        raise ValueError(f"search must be on the layer's columns, {columns}, got one on {searcher.columns}")
+    if isinstance(searcher.search, ColumnSearch) and searcher.search.objective != "error":
+        raise ValueError(f"objective must be 'error', which the layer's loss lowers, got '{searcher.search.objective}'")
+    if searcher.search.columns != columns:
+        raise ValueError(f"search must be on the layer's columns, {columns}, got one on {searcher.search.columns}")
     return searcher
 
 

@@ -37,7 +37,7 @@ class Revision:
 
     @property
     def x(self) -> Tensor:
-        return self.rows.x.bool() if self.searcher.columns is None else self.rows.x
+        return self.rows.x.bool() if self.searcher.search.columns is None else self.rows.x
 
     @property
     def weight(self) -> Tensor:
@@ -65,7 +65,8 @@ class Revision:
             z = self._worst_direction(y, family.link(rows.z), held(x) * weight) if family.is_quadratic else rows.z[:, 0]
             exposure = None if rows.offset is None else rows.offset[:, 0].exp()
             # A condition that the user gave may be longer than any that the search can hold.
-            fits = 0 < max(map(len, held.terms)) <= searcher.k and len(held.terms) <= (searcher.max_terms or math.inf)
+            k, max_terms = searcher.search.k, searcher.search.max_terms or math.inf
+            fits = 0 < max(map(len, held.terms)) <= k and len(held.terms) <= max_terms
             held = searcher(x, y, z, weight, exposure=exposure, start=held if fits else None).best.condition
             yield held
             if rows.targets == 1:
@@ -85,7 +86,8 @@ class Revision:
         return z @ torch.linalg.eigh((residuals.mT * mass) @ residuals).eigenvectors[:, -1]
 
     def _cheapest(self, costs: Tensor) -> Condition:
-        columns, k, terms = self.searcher.columns, self.searcher.k, self.searcher.max_terms or _MAX_TERMS
+        search = self.searcher.search
+        columns, k, terms = search.columns, search.k, search.max_terms or _MAX_TERMS
         found = find_slice(
             self.x, costs, self.mu, columns=columns, worst=False, sample_weight=self.weight, k=k, max_terms=terms
         ).condition
@@ -107,5 +109,5 @@ class Revision:
             return bool(sizes[1] > sizes[0])
         # A normal residual's square has a standard deviation of √2 times its mean. The shared rows cancel.
         noise = math.sqrt(2) * (mass[0] / sizes[0] - mass[1] / sizes[1]).norm()
-        luck = (_LUCK_ON_BOOLEAN if self.searcher.columns is None else _LUCK_ON_REAL) * noise
+        luck = (_LUCK_ON_BOOLEAN if self.searcher.search.columns is None else _LUCK_ON_REAL) * noise
         return bool(new < old * (-luck).exp().clamp(max=1 - self.min_gain))

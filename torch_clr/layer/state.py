@@ -1,7 +1,6 @@
 """What the layer remembers of its training: recent rows, running loss matrices and the usual range of a row."""
 
-from copy import deepcopy
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +9,11 @@ from torch.nn.functional import pad
 from torch_clr.layer.batches import Batch
 from torch_clr.layer.fitter import Fitter
 from torch_clr.layer.storage import TrainingState
-from torch_clr.logic.gate import Gate
 from torch_clr.losses import TermLosses, gram
 
 _ROWS_PER_WEIGHT = 16  # however small the batches, a running matrix stands for at least this many rows for each weight
 _MAX_RADII = 10.0  # a row further than this from the centre is wild
 _RANGE_DECAY = 0.99
-
-PaddedGate = Gate  # pickles of release 0.2 name this class
 
 
 class RecentRows(TrainingState):
@@ -84,15 +80,6 @@ class RecentRows(TrainingState):
         if not len(cells):
             state_dict[prefix + "cells"] = cells.new_zeros(len(self.cells), cells.shape[1])
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
-        return state if self.store_rows else state | {"cells": torch.zeros_like(self.cells), "lost": self.seen.clone()}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        copied = memo[id(self)] = object.__new__(type(self))
-        copied.__setstate__(deepcopy(super().__getstate__(), memo))
-        return copied
 
 
 class UsualRange(TrainingState):

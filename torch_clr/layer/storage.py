@@ -34,11 +34,8 @@ class TrainingState(ExactModule):
         try:
             yield
         finally:
-            self._unregister()
-
-    def _unregister(self) -> None:
-        vars(self).update(self._buffers)
-        self._buffers.clear()
+            vars(self).update(self._buffers)
+            self._buffers.clear()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with self._as_buffers():
@@ -51,8 +48,3 @@ class TrainingState(ExactModule):
     def _load_from_state_dict(self, *arguments: Any) -> None:
         with self._as_buffers():
             super()._load_from_state_dict(*arguments)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 0.2 kept these tensors in buffers.
-        super().__setstate__(state)
-        self._unregister()

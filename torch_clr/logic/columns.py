@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from torch_clr.logic.values import Value, days, iso_text, level_text, to_moment
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 from torch_clr.support.quoting import unknown_column
 
 MAX_COLUMNS = 10_000  # that a search takes
 
 
+@public("torch_clr", weights_only=True)
 class Columns:
     """The columns of a float `x`, which has NaN in missing cells and codes for categories.
 
@@ -127,6 +129,9 @@ class Columns:
     def __repr__(self) -> str:
         return f"Columns({list(self.names)}, categorical={[self.names[place] for place in sorted(self.labels)]})"
 
+    def _stored_arguments(self) -> dict[str, Any]:
+        return {"categorical": self.labels}
+
     def _by_place(self, argument: str, given: Any) -> dict[int, Any]:
         """A mapping with places for its keys. Names, indices and masks map to None."""
         if not isinstance(given, Mapping):
@@ -148,7 +153,3 @@ class Columns:
         if key not in self._places:
             raise ValueError(f"{argument} has {key!r}, which is not the name or index of one of {len(self)} columns")
         return self._places[key]
-
-
-# A checkpoint may hold columns among its hyperparameters.
-torch.serialization.add_safe_globals([Columns])

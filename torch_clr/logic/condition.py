@@ -13,9 +13,11 @@ from torch_clr.logic.packed import columns_read, covered_rows
 from torch_clr.logic.parsing import parse_condition
 from torch_clr.logic.simplify import Literal, simplified
 from torch_clr.logic.splits import Split
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_tensor
 
 
+@public("torch_clr", weights_only=True)
 @dataclass(frozen=True, init=False)
 class Condition:
     """An OR of terms, each an AND of literals. It is simplified when made, so `terms` may be shorter than given.
@@ -160,7 +162,3 @@ def as_condition(condition: Condition | Disjunction | str, columns: Columns | No
     elif not isinstance(condition, Condition):
         raise ValueError(f'a condition must be a clr.Condition or text such as "age > 40", got {condition!r:.80}')
     return condition if columns is None else condition.bound_to(columns)
-
-
-# A checkpoint may hold a condition among its hyperparameters.
-torch.serialization.add_safe_globals([Condition, Split])

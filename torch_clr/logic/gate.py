@@ -36,7 +36,6 @@ class HeldTerms(ResizableModule):
 
     def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
         super()._adapt_to(state_dict, prefix)
-        _add_tests(state_dict, prefix)
         for name in self._resized:
             if prefix + name in state_dict:
                 self.register_buffer(name, self.get_buffer(name).new_empty(state_dict[prefix + name].shape))
@@ -47,10 +46,6 @@ class HeldTerms(ResizableModule):
             # A `state_dict` has no names. These stay unless it is plainly for other columns.
             foreign = (self.test == Test.FLAG.value) | (self.attribute >= len(self.columns))
             self.columns = None if (foreign & ~self.unused).any() else self.columns
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        _add_tests(state["_buffers"], "")
-        super().__setstate__(state)
 
 
 class Gate(HeldTerms):
@@ -80,11 +75,3 @@ class Gate(HeldTerms):
     def _hold(self, condition: Condition, device: torch.device) -> None:
         self.columns = condition.columns
         self._hold_terms(condition.terms, device)
-
-
-def _add_tests(state: dict[str, Any], prefix: str) -> None:
-    """Release 0.1 had Boolean attributes only, and stored no tests."""
-    if prefix + "attribute" in state and prefix + "test" not in state:
-        attribute = state[prefix + "attribute"]
-        state[prefix + "test"] = torch.zeros_like(attribute)
-        state[prefix + "operands"] = torch.ones_like(attribute[..., None], dtype=torch.float64).view(torch.int64)

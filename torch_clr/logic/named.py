@@ -1,7 +1,7 @@
 """A condition in its user's own words: as it is printed and saved."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from torch_clr.logic.columns import Columns
 from torch_clr.logic.packed import covered_rows
 from torch_clr.logic.splits import Operator, Split
 from torch_clr.logic.values import Value
+from torch_clr.stored.pickles import stored_part
 
 _LISTED = 6
 
@@ -28,6 +29,7 @@ def value_text(value: Value | tuple[Value, ...] | None) -> str:
     return f"{{{', '.join(map(value_text, value))}}}" if isinstance(value, tuple) else repr(value).removesuffix(".0")
 
 
+@stored_part
 @dataclass(frozen=True)
 class Comparison:
     """One literal. No comparison holds on a missing cell, but for the operator `missing`.
@@ -74,6 +76,7 @@ class Comparison:
         return f"{str(replace(self, value=self.value[:_LISTED]))[:-1]}, … {len(self.value) - _LISTED:,} more}}"
 
 
+@stored_part
 @dataclass(frozen=True)
 class Conjunction:
     """One term: the AND of its literals."""
@@ -97,6 +100,7 @@ class Conjunction:
         return phrases
 
 
+@stored_part
 @dataclass(frozen=True)
 class Disjunction:
     """A `Condition` by the names of its columns and categories, and accepted wherever one is. `str` prints it."""
@@ -104,7 +108,7 @@ class Disjunction:
     terms: tuple[Conjunction, ...]
     # What `on` attaches. They are no fields, so they take no part in comparisons or in a saved model.
     columns: ClassVar[Columns | None] = None
-    _read: ClassVar[Any] = None
+    _coding: ClassVar[Any] = None
 
     @classmethod
     def of(cls, terms: Iterable[Iterable[Split]], columns: Columns, names: Sequence[str] = ()) -> "Disjunction":
@@ -120,10 +124,10 @@ class Disjunction:
 
         return cls(tuple(Conjunction(tuple(map(comparison, term))) for term in terms))
 
-    def on(self, columns: Columns, read: Callable[[Any], Tensor] | None = None) -> "Disjunction":
-        """Return a copy that can be called on an `x` of these `columns`, and on a frame that `read` turns into one."""
+    def on(self, columns: Columns, coding: Any = None) -> "Disjunction":
+        """Return a copy that can be called on an `x` of these `columns`, and with a `Coding` also on a frame."""
         attached = replace(self)
-        vars(attached).update(columns=columns, _read=read)
+        vars(attached).update(columns=columns, _coding=coding)
         return attached
 
     def coded(self, columns: Columns) -> tuple[tuple[Split, ...], ...]:
@@ -137,8 +141,8 @@ class Disjunction:
         """
         if self.columns is None:
             raise ValueError("this condition does not know the columns of x: use condition.on(columns)")
-        if self._read is not None and not isinstance(x, Tensor):
-            x = self._read(x).numpy()
+        if self._coding is not None and not isinstance(x, Tensor):
+            x = self._coding.tensors(x, self.names)[0].numpy()
         elif not isinstance(x, Tensor | np.ndarray):
             raise ValueError(f"x must be a tensor or an array of the condition's columns, got {type(x).__name__}")
         if self.columns.are_named:
@@ -156,3 +160,11 @@ class Disjunction:
 
     def __repr__(self) -> str:
         return f"<{self}>"
+
+    def _stored_arguments(self) -> dict[str, Any]:
+        return {} if self.columns is None else {"columns": self.columns, "coding": self._coding}
+
+    @classmethod
+    def _from_stored(cls, arguments: dict[str, Any]) -> "Disjunction":
+        bare, columns = cls(arguments["terms"]), arguments.get("columns")
+        return bare if columns is None else bare.on(columns, arguments.get("coding"))

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from torch_clr.logic.simplify import Literal
 from torch_clr.logic.soft import soft_above
 from torch_clr.logic.splits import Split
+from torch_clr.stored.pickles import stored_part
 from torch_clr.support.checks import batch_shape
 from torch_clr.support.records import map_tensors
 
@@ -27,6 +28,7 @@ class Test(enum.IntEnum):
     MISSING = 3
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class PackedTerms:
     """m terms of at most k literals, for each problem of a batch.

@@ -7,9 +7,12 @@ from typing import Any, Literal, get_args
 
 import torch
 
+from torch_clr.stored.pickles import public
+
 Operator = Literal["<=", ">", "==", "!=", "missing", "in", "not in", "not missing"]
 
 
+@public("torch_clr", weights_only=True)
 @dataclass(frozen=True, order=True)
 class Split:
     """A test of one column. As in SQL, no comparison holds on a missing cell: only `missing` does.

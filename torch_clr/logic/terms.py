@@ -14,12 +14,14 @@ from torch_clr.logic.blocks import map_blocks, sum_blocks
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.packed import PackedTerms
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require_count
 from torch_clr.support.records import take
 
 TERM_LIMIT = 200_000
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class Terms:
     """m conjunctions of at most k literals.
@@ -135,6 +137,7 @@ class Terms:
         return math.prod(others, start=first)
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class ColumnTerms:
     """m terms on real columns. Each problem of a batch has its own."""

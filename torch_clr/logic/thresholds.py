@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.logic.soft import soft_above
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_finite, require_positive
 from torch_clr.support.loading import ResizableModule
 
 
+@public("torch_clr")
 class LearnableThresholds(ResizableModule):
     """Turn real columns into the soft attributes `column > cut`, for the relaxed mode of the pipeline.
 
@@ -77,8 +79,12 @@ class LearnableThresholds(ResizableModule):
         destination[prefix + "softness"] = self.scale.new_tensor(float(self.softness), dtype=torch.float64)
 
     def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
-        # Release 0.1 did not store it.
         self.softness = float(state_dict.pop(prefix + "softness", self.softness))
+
+    def _stored_arguments(self) -> dict[str, Any]:
+        """Only the sizes count here, since the `state_dict` has the values."""
+        count, cuts = self.standard_cuts.shape
+        return {"columns": torch.zeros(1, count, device="cpu"), "cuts": cuts}
 
     def _cells(self, columns: Tensor) -> Tensor:
         if columns.shape[-1] != len(self.scale):

@@ -1,4 +1,4 @@
-"""The released view of one rule: its equation on every row, and its condition beside it."""
+"""One rule as a module: its equation on every row, and its condition beside it."""
 
 from typing import Any
 
@@ -9,8 +9,10 @@ from torch_clr.logic.condition import Condition
 from torch_clr.logic.gate import Gate
 from torch_clr.model.exposure import ExposedModule
 from torch_clr.model.prediction import equation_values
+from torch_clr.stored.pickles import stored_part
 
 
+@stored_part
 class GatedLinear(Gate, ExposedModule):
     """A linear rule and its `condition`. `torch.compile` and `torch.export` accept it.
 
@@ -47,7 +49,6 @@ class GatedLinear(Gate, ExposedModule):
         linear = self._with_exposure(equation_values(y, self.weights, self.limits), exposure, self.weights.ndim == 2)
         return self.family.inverse(linear), self.covers(x)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Releases 0.1 and 0.2 had neither families nor limits."""
-        state["_buffers"].setdefault("limits", None)
-        super().__setstate__({"family": Normal()} | state)
+    def _stored_arguments(self) -> dict[str, Any]:
+        """The `state_dict` has the terms of the condition."""
+        return {"condition": Condition([[]], self.columns)}

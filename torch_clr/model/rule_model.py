@@ -16,11 +16,13 @@ from torch_clr.model.exposure import ExposedModule
 from torch_clr.model.prediction import capped, equation_values, first_rule, first_shares, own_values
 from torch_clr.model.rule_gates import RuleGates
 from torch_clr.model.training_loss import covered_loss, row_costs, row_shares
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_finite, require_positive, require_share, require_tensor
 
 _PRINTED_WEIGHTS = 12
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class RuleOutput:
     """What a `RuleModel` of R rules says of N rows.
@@ -44,6 +46,7 @@ class RuleOutput:
 torch.export.register_dataclass(RuleOutput, serialized_type_name="torch_clr.RuleOutput")
 
 
+@public("torch_clr")
 class RuleModel(ExposedModule):
     """The first condition that holds on a row picks its equation. It can be trained, compiled and exported.
 
@@ -286,6 +289,11 @@ class RuleModel(ExposedModule):
         if len(parts) > _PRINTED_WEIGHTS:
             parts[_PRINTED_WEIGHTS - 1 : -1] = ["…"]
         return " + ".join(parts).replace("+ -", "- ") or "0"
+
+    def _stored_arguments(self) -> dict[str, Any]:
+        """A blank model of this shape, which the `state_dict` fills. Trained weights need not be finite."""
+        conditions, weights = [Condition([[]], self.columns)] * (len(self.weights) - 1), torch.zeros_like(self.weights)
+        return {"conditions": conditions, "weights": weights, "limits": None, "ceiling": None}
 
     def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
         super()._adapt_to(state_dict, prefix)

@@ -12,6 +12,7 @@ from torch_clr.data.inputs import Inputs
 from torch_clr.data.rows import PatternSums
 from torch_clr.data.source import Layout
 from torch_clr.equations.protocol import Equation
+from torch_clr.logic.columns import Columns
 from torch_clr.results import Start
 from torch_clr.stages.list_regression import ListRegression
 from torch_clr.support.checks import require_count, require_positive
@@ -20,17 +21,6 @@ STARTS = ("list", "term_weights", "term_fits")
 BETA = 0.025
 # The seed of a call comes from the module, so a seed for list regression would do nothing.
 CONSTANTS = tuple(name for name in signature(ListRegression).parameters if name != "seed")
-
-
-class NoEffectError(ValueError):
-    """Raised for the settings in `names`, which the other settings leave without effect."""
-
-    def __init__(self, names: Sequence[str], reason: str) -> None:
-        super().__init__(names, reason)
-        self.names, self.reason = tuple(names), reason
-
-    def __str__(self) -> str:
-        return f"{' and '.join(self.names)} would have no effect, since {self.reason}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +36,12 @@ class Call:
 class Search(nn.Module):
     """A search holds its settings and the stages that it runs. The module calls it as `search(source, call)`."""
 
+    # Without columns, `x` is Boolean.
+    columns: Columns | None = None
     max_terms: int | None
     list_regression: nn.Module | None
+    # The constructors derive these from several arguments, so a pickle holds them as they are.
+    _stored_settings: tuple[str, ...] = ("max_terms", "beta", "starts", "list_regression")
 
     def __init__(self, k: int, max_candidates: int, max_search_rows: int, memory_limit: float, progress: bool) -> None:
         super().__init__()
@@ -96,12 +90,14 @@ class Search(nn.Module):
             raise ValueError(f"with list_regression=, give it the solver and the constants: got {given}")
         if set(self.starts) == {"term_fits"}:
             if idle := [*given, *["list_regression"] * is_own]:
-                raise NoEffectError(idle, "no start comes from list regression")
+                raise ValueError(
+                    f"{' and '.join(idle)} would have no effect, since no start comes from list regression"
+                )
             self.list_regression = None
         elif isinstance(stage, bool | None):
             self.list_regression = ListRegression(**defaults | given)
         elif given:
-            raise NoEffectError(list(given), "list_regression= brings its own")
+            raise ValueError(f"{' and '.join(given)} would have no effect, since list_regression= brings its own")
         else:
             self.list_regression = stage
 

@@ -32,6 +32,7 @@ from torch_clr.search.policy import SearchPolicy
 from torch_clr.solvers import Solver, StructuredSolver
 from torch_clr.stages.finishing import coverage_margin, on_all_rows
 from torch_clr.stages.list_regression import Level, RegressionList
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require_count
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.objectives import Objective, objective_of
@@ -44,6 +45,7 @@ _STRATEGIES = {Objective.ERROR: LeastError, Objective.GAIN: MostGain}
 _GROUP = 2**22  # problems are searched in groups of about this many numbers for each run
 
 
+@public("torch_clr")
 class ColumnSearch(Search):
     """The search on real columns. It chooses thresholds and sets of categories itself, and never lists all terms.
 

@@ -28,6 +28,7 @@ from torch_clr.stages.screening import own_fits, screened_terms, starting_points
 from torch_clr.stages.sdp import check_size
 from torch_clr.stages.soft_cover import SoftCover
 from torch_clr.stages.soft_regression import SoftRegression
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require_count, require_share
 from torch_clr.support.notices import reported_by_caller, warn_if_outermost
 from torch_clr.support.records import along, take
@@ -39,6 +40,7 @@ _LEAST_STARTS = 16
 _RELAXED_ROUNDS = 2
 
 
+@public("torch_clr")
 class PaperSearch(Search):
     """The paper's search on Boolean `x`: list regression on all terms, then a cover and a refit from each start.
 
@@ -83,6 +85,8 @@ class PaperSearch(Search):
     TypeError
         If a keyword is neither a setting nor one of the constants.
     """
+
+    _stored_settings = (*Search._stored_settings, "soft_cover")
 
     def __init__(
         self,

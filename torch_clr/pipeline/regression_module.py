@@ -1,6 +1,6 @@
 """The module that users call: it checks the arguments, opens the data and hands it to the search."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from inspect import signature
@@ -14,22 +14,24 @@ from torch_clr.data.inputs import Inputs
 from torch_clr.data.source import Chunks, Source, read_chunks
 from torch_clr.equations import Equation, Generalised, default_equation
 from torch_clr.families import Family, Normal, family_of
-from torch_clr.logic.columns import Columns
-from torch_clr.logic.terms import TERM_LIMIT
-from torch_clr.pipeline.base_search import BETA, CONSTANTS, STARTS, Call, Search, refuse_unknown
+from torch_clr.pipeline.base_search import CONSTANTS, Call, Search, refuse_unknown
 from torch_clr.pipeline.column_search import ColumnSearch
-from torch_clr.pipeline.released_keywords import HoldsSearch, search_from
+from torch_clr.pipeline.paper_search import PaperSearch
 from torch_clr.results import Result, Start, delivered, warn_about
-from torch_clr.search.policy import SearchPolicy
 from torch_clr.solvers import Solver
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_seed, require_share
+from torch_clr.support.objectives import Objective, objective_of
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+_OF_PAPER, _OF_COLUMNS = (set(signature(each).parameters) - {"constants"} for each in (PaperSearch, ColumnSearch))
 
-class ConditionalLinearRegression(HoldsSearch):
+
+@public("torch_clr")
+class ConditionalLinearRegression(nn.Module):
     """Find k-DNF conditions that hold on a share μ of the rows, each with a linear rule that fits well there.
 
     Parameters
@@ -47,15 +49,14 @@ class ConditionalLinearRegression(HoldsSearch):
         The kind of target: "normal", "lognormal", "binary", "poisson", "gamma", "tweedie", or an object from
         `clr.families`. The weights are on its link's scale. With the first two a row's cost is the equation's, on that
         scale. With the others it is the deviance, and the search must be a `ColumnSearch`.
-    k, solver, columns, objective and the other keywords
+    k, solver, **settings
         A short way to write `search=`. With `columns`, or the objective "gain", they are the settings of a
-        `ColumnSearch`, and otherwise those of a `PaperSearch`. They can be read and set as attributes.
+        `ColumnSearch`, and otherwise those of a `PaperSearch`. Read and set them on the search, as in `model.search.k`.
 
     Raises
     ------
     ValueError
-        If a setting is out of its range, belongs to the other search, or is given beside `search`. One that merely has
-        no effect gives a `FitWarning`.
+        If a setting is out of its range, would have no effect, belongs to the other search or is given beside `search`.
     TypeError
         If a keyword is unknown.
 
@@ -68,8 +69,6 @@ class ConditionalLinearRegression(HoldsSearch):
     (True, 0.5)
     """
 
-    family: Family = Normal()  # for modules that were pickled without one
-
     def __init__(
         self,
         mu: float | Tensor,
@@ -79,38 +78,21 @@ class ConditionalLinearRegression(HoldsSearch):
         *,
         search: Search | None = None,
         family: str | Family = "normal",
-        columns: Columns | None = None,
-        max_terms: int | None = None,
-        objective: str = "error",
-        policy: SearchPolicy | None = None,
         equation: Equation | None = None,
-        list_regression: nn.Module | bool | None = None,
-        polishing: nn.Module | None = None,
-        cover: nn.Module | None = None,
-        refit: nn.Module | None = None,
-        temperature: float | None = None,
-        beta: float = BETA,
-        starts: Sequence[str] = STARTS,
-        max_candidates: int = 20,
-        max_list_terms: int = 256,
-        max_search_rows: int = 2**15,
-        sketch: float | None = None,
-        term_limit: int = TERM_LIMIT,
-        memory_limit: float = 2.0,
-        progress: bool = True,
-        **constants: Any,
+        **settings: Any,
     ) -> None:
-        arguments, defaults = dict(locals()), signature(ConditionalLinearRegression).parameters
         super().__init__()
-        refuse_unknown(ConditionalLinearRegression, constants, CONSTANTS)
-        names = [name for name in defaults if name not in ("mu", "seed", "search", "family", "equation", "constants")]
-        keywords = {name: arguments[name] for name in names if arguments[name] != defaults[name].default} | constants
+        refuse_unknown(ConditionalLinearRegression, settings, [*sorted(_OF_PAPER | _OF_COLUMNS), *CONSTANTS])
+        settings = {"k": k, "solver": None if solver == "native" else solver, **settings}
+        # None leaves a setting to the search. Only among the constants is it a value, as in `retries=None`.
+        unset = {name for name in _OF_PAPER | _OF_COLUMNS if settings.get(name) is None}
+        settings = {name: value for name, value in settings.items() if name not in unset}
         if search is None:
-            search = search_from(keywords)
+            search = _search_with(settings)
         elif not isinstance(search, Search):
             raise ValueError(f"search must be a clr.PaperSearch or a clr.ColumnSearch, got {search!r:.80}")
-        elif keywords:
-            raise ValueError(f"{' and '.join(keywords)} would have no effect beside search=, which holds its settings")
+        elif settings:
+            raise ValueError(f"{' and '.join(settings)} would have no effect beside search=, which holds its settings")
         require_share("mu", mu)
         require_seed("seed", seed)
         if equation is not None and not isinstance(equation, Equation):
@@ -211,6 +193,12 @@ class ConditionalLinearRegression(HoldsSearch):
 
         return self._run(read, mu, start, generator, Ranks(process_group), streaming=True)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse a setting of the search, which nothing would read here. A subclass may use such a name as its own."""
+        if name in _OF_PAPER | _OF_COLUMNS and type(self) is ConditionalLinearRegression:
+            raise AttributeError(f"{name} is a setting of the search: assign to model.search.{name}")
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         return f"mu={self.mu}, seed={self.seed}" + f", family={self.family!r}" * (self.family != Normal())
 
@@ -261,6 +249,17 @@ class ConditionalLinearRegression(HoldsSearch):
         result = delivered(search(source, call, *soft), source.layout.dtype, self.family, source.layout.has_exposure)
         warn_about(result.status)
         return result
+
+
+def _search_with(settings: dict[str, Any]) -> Search:
+    """Return the search that these settings ask for."""
+    if "columns" in settings or objective_of(settings.get("objective", "error")) != Objective.ERROR:
+        if foreign := sorted(settings.keys() & _OF_PAPER - _OF_COLUMNS):
+            raise ValueError(f"{foreign[0]} is for the paper's search, and can't be set with columns or this objective")
+        return ColumnSearch(**dict[str, Any](columns=None) | settings)
+    if "policy" in settings:
+        raise ValueError("policy tunes the search on real columns: give columns= too")
+    return PaperSearch(**{name: value for name, value in settings.items() if name != "objective"})
 
 
 def _agreed_share(mu: float | Tensor, ranks: Ranks) -> Tensor:

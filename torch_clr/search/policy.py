@@ -1,43 +1,16 @@
 """The settings of the search on real columns."""
 
-import warnings
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
-from torch_clr.support.notices import FitWarning
 
 _LEAST_COUNTS = {"bins": 8, "max_columns": 2, "max_start_predictors": 2}
 
 
+@public("torch_clr")
 @dataclass(frozen=True, kw_only=True)
-class _RetiredSettings:
-    """The settings of release 0.2 that the search no longer reads. They are still accepted, stored and unpickled."""
-
-    list_terms: int = field(default=16, repr=False)
-    list_points: int = field(default=1, repr=False)
-    survivors: int = field(default=2, repr=False)
-    overlap: float = field(default=0.8, repr=False)
-    fresh_stems: int = field(default=4, repr=False)
-    aim: float = field(default=1.03, repr=False)
-    stiffness: float = field(default=2.0, repr=False)
-    set_price: float = field(default=1.0, repr=False)
-    worst_error: float = field(default=30.0, repr=False)
-    trees: int = field(default=14, repr=False)
-    depth: int = field(default=4, repr=False)
-    rate: float = field(default=0.5, repr=False)
-    leaf: float = field(default=10.0, repr=False)
-    blur: float = field(default=0.7, repr=False)
-    own_share: float = field(default=0.25, repr=False)
-    risk: float = field(default=7.0, repr=False)
-    heavy_tails: float = field(default=8.0, repr=False)
-    tolerance: float = field(default=2.0, repr=False)
-    cliff: float = field(default=2.25, repr=False)
-    cliff_doubt: float = field(default=1.0, repr=False)
-    luck: float = field(default=5.0, repr=False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SearchPolicy(_RetiredSettings):
+class SearchPolicy:
     """How much work the search on real columns does, which of its stages run, and what a literal must earn.
 
     Parameters
@@ -72,11 +45,6 @@ class SearchPolicy(_RetiredSettings):
     ------
     ValueError
         If a setting is out of its range.
-
-    Warns
-    -----
-    FitWarning
-        If any other setting of release 0.2, such as `trees` or `luck`, is changed. It has no effect.
     """
 
     bins: int = 32
@@ -95,14 +63,9 @@ class SearchPolicy(_RetiredSettings):
     gain_charge: float = 0.5
 
     def __post_init__(self) -> None:
-        retired = {each.name: each.default for each in fields(_RetiredSettings)}
         for each in fields(self):
             value = getattr(self, each.name)
-            if each.name in retired:
-                if value != retired[each.name]:
-                    message = f"SearchPolicy({each.name}=) has no effect any more, and can be left out"
-                    warnings.warn(message, FitWarning, stacklevel=3)
-            elif each.type is int:
+            if each.type is int:
                 require_count(each.name, value, _LEAST_COUNTS.get(each.name, 0))
             elif each.type is float:
                 require_positive(each.name, value)

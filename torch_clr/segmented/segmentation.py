@@ -10,8 +10,10 @@ from torch_clr.families import Family
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition
 from torch_clr.model.rule_model import RuleModel
+from torch_clr.stored.pickles import public
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class Segmentation:
     """All rows, divided among S segments that each have an equation. `result[i]` takes problems from a batch.

@@ -18,6 +18,7 @@ from torch_clr.segmented.condition_search import MAX_SEARCH_PREDICTORS, found_co
 from torch_clr.segmented.final_fits import Problems, with_default_equations, with_equation
 from torch_clr.segmented.segmentation import Segmentation
 from torch_clr.segmented.standardising import Scaling
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_seed
 from torch_clr.support.records import map_tensors
 from torch_clr.support.status import Status, status_of, warn_of_flags
@@ -34,6 +35,7 @@ _ADVICE = {
 }
 
 
+@public("torch_clr")
 class SegmentedRegression(nn.Module):
     """Divide all rows among a few readable conditions, each with a short equation of its own.
 

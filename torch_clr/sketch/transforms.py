@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torch_clr.sketch.hadamard import apply_factors, floating, hadamard_factors, hadamard_signs, space
 from torch_clr.sketch.seeds import draw_seed
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 from torch_clr.support.transforming import tracked
 
@@ -61,6 +62,7 @@ class _Sketch(nn.Module):
         raise NotImplementedError
 
 
+@public("torch_clr.sketch")
 class RowSampling(_Sketch):
     """Keep m of n rows, chosen evenly and scaled by √(n / m). It keeps norms only if no row dominates.
 
@@ -79,6 +81,7 @@ class RowSampling(_Sketch):
         return A.index_select(-2, self.rows.to(A.device)) * math.sqrt(self.n / self.m)
 
 
+@public("torch_clr.sketch")
 class SRHT(_Sketch):
     """The subsampled randomised Hadamard transform: flip signs at random, mix the rows by H, and sample m of them.
 

@@ -13,6 +13,7 @@ from torch_clr.logic.condition import Condition
 from torch_clr.pipeline import ColumnSearch, ConditionalLinearRegression
 from torch_clr.results import Result
 from torch_clr.slices.slice_cover import MOST_COLUMNS, SliceCover
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require, require_tensor
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.status import Status, warn_of_flags
@@ -25,6 +26,7 @@ _ADVICE = {
 }
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class Slice:
     """A condition for each problem of a batch, with the mean cost of its rows.

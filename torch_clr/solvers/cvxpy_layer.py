@@ -14,6 +14,7 @@ from torch_clr.solvers.interface import SolverResult
 from torch_clr.solvers.problem import Problem, scaled
 from torch_clr.solvers.start import first_iterate
 from torch_clr.solvers.trust_region import best_inside
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.transforming import transformed, uncompiled
 
@@ -25,6 +26,7 @@ _ROUNDING = 1e-10
 _MOST_BLOCK_ENTRIES = 2**21
 
 
+@public("torch_clr.solvers")
 @dataclass(frozen=True, kw_only=True)
 class CvxpyLayersSolver:
     """The `Solver` named "cvxpylayers": Moreau's interior-point method through cvxpylayers, with first derivatives.

@@ -5,7 +5,10 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
+from torch_clr.stored.pickles import public
 
+
+@public("torch_clr.solvers")
 @dataclass(frozen=True, eq=False)
 class SolverResult:
     """A back end's answer to a batch of problems.

@@ -12,10 +12,12 @@ from torch_clr.solvers.interior_point import Stop, iterate
 from torch_clr.solvers.matrix_free import MatrixFreeStepper, matrix_free_schur
 from torch_clr.solvers.newton import Iterate, SchurMethod, Stepper
 from torch_clr.solvers.problem import Problem, scaled
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.transforming import tracked, uncompiled, untracked_batch
 
 
+@public("torch_clr.solvers")
 @dataclass(frozen=True, kw_only=True)
 class StructuredSolver:
     """The `Solver` named "native": tensor operations only, linear in m, with first and second derivatives.

@@ -11,6 +11,7 @@ from torch_clr.losses import TermLosses, least_squares
 from torch_clr.stages.agreement import isotropic
 from torch_clr.stages.mixture import Background, Groups, Shared
 from torch_clr.stages.polishing import PolishedList
+from torch_clr.stored.pickles import stored_part
 from torch_clr.support.records import map_tensors, take
 
 _ROUNDS, _LATER_ROUNDS = 15, 8  # of EM
@@ -19,6 +20,7 @@ _WORST = 100.0  # a member's loss is at most this many times the typical noise
 _TRACE = 1e-3  # the weight of members in the background, which then exists even if all groups are members
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class Mixture:
     """The claimed equations and the background, for a flat batch.

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch_clr.data.rows import Rows
 from torch_clr.logic.distinct import true_first
 from torch_clr.logic.terms import Terms
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require_count, require_share
 
 ROUNDING = 1e-10  # shares and losses this close count as equal
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class Covering:
     """A condition for each of K linear rules.
@@ -30,6 +32,7 @@ class Covering:
     target: Tensor
 
 
+@public("torch_clr")
 class GreedyCover(nn.Module):
     """Add the term with the least mean loss on the rows that it would add, until the coverage is reached.
 

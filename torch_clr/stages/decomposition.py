@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_count
 from torch_clr.support.transforming import drawn
 
 
+@public("torch_clr")
 class PaddedDecomposition(nn.Module):
     """Cut a set of points into random balls, so that a group of close points is seldom split (Algorithm 3).
 

@@ -20,6 +20,7 @@ from torch_clr.stages.polishing import trimmed_loss
 from torch_clr.stages.sdp import most_problems
 from torch_clr.stages.soft_regression import SoftRegression, SoftRegressionResult
 from torch_clr.stages.whitening import Frame, Spread
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require_count, require_positive, require_share
 from torch_clr.support.constants import constant
 from torch_clr.support.notices import reported_by_caller
@@ -40,6 +41,7 @@ _ADVICE = {
 }
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class Level:
     """One level of Algorithm 4, each field with the batch's shape. All are 0 for a problem that had finished.
@@ -62,6 +64,7 @@ class Level:
     assigned: Tensor
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class RegressionList:
     """What Algorithm 4 returns.
@@ -122,6 +125,7 @@ class _Constants:
     penalty: Tensor
 
 
+@public("torch_clr")
 class ListRegression(nn.Module):
     """A short list of linear rules, one of them near that of any large group of terms that agree (Algorithm 4).
 
@@ -160,8 +164,6 @@ class ListRegression(nn.Module):
     progress : bool
         Show a bar if standard error is a terminal.
     """
-
-    retries: tuple[float, ...] | None = _RETRIES  # for modules that were pickled without it
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_clr.losses import TermLosses, factored, least_squares, solve
 from torch_clr.stages.agreement import RandomEffects, isotropic
+from torch_clr.stored.pickles import stored_part
 from torch_clr.support.constants import constant
 from torch_clr.support.records import along, map_tensors, take
 
@@ -41,6 +42,7 @@ class Groups:
         return cls(losses, RandomEffects.of(losses.matrices, losses.sizes, factor))
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class Background:
     """Equations that scatter about a (B, d) `center`, with a (B, d, d) `factor`, at a (B,) `ratio` and `noise`."""
@@ -97,6 +99,7 @@ class Background:
         return inside.minimum(outside)
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class Shared:
     """S equations: (B, S, d) `points`, (B, S) variances of the `noise`, and each rung's (B, S, R) share of groups."""

@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from torch_clr.data.rows import Rows
 from torch_clr.logic.terms import Terms
 from torch_clr.stages.cover import ROUNDING, Covering, check_slack, greedy, largest, target_share
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_positive
 
 
+@public("torch_clr")
 class PaperCover(nn.Module):
     """Among terms with a total loss of at most (1 + γ)μεN, add the one with most new rows, up to (1 - γ/2)μN.
 

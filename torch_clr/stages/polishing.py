@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch_clr.logic.distinct import true_first
 from torch_clr.losses import TermLosses, least_squares
 from torch_clr.stages.whitening import Frame, own_fits, tame
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import batch_shape, require_count, require_finite, require_tensor
 from torch_clr.support.records import map_tensors, take
 from torch_clr.support.transforming import refuse_vmap, uncompiled
@@ -18,6 +19,7 @@ _FULL_ROUNDS, _STARTS_TIMES_TERMS, _LEAST_STARTS = 4, 2**16, 24
 _ROUNDING = 1e-10  # losses that differ by this share of the pooled one are equal
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class PolishedList:
     """Distinct rules, each the least-squares fit of the terms on which it does best. The lowest loss comes first.
@@ -38,6 +40,7 @@ class PolishedList:
     kept: Tensor
 
 
+@public("torch_clr")
 class Polishing(nn.Module):
     """From many starts, alternate between keeping the cheapest terms up to a mass and least squares on those.
 

@@ -12,6 +12,7 @@ from torch_clr.equations.quadratic import is_quadratic
 from torch_clr.logic.distinct import first_occurrences, true_first
 from torch_clr.logic.terms import Terms
 from torch_clr.stages.cover import ROUNDING, Covering, packed
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require_count
 from torch_clr.support.records import Record, along, map_tensors, take
 
@@ -19,6 +20,7 @@ Cover = Callable[[Rows, Terms, Tensor, Tensor | float, Tensor | None], Covering]
 WORKING_ELEMENTS = 2**22
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class Fits:
     """K conditions, each with its linear rule.
@@ -54,6 +56,7 @@ class Fits:
         return order.gather(-1, tier.gather(-1, order).argsort(dim=-1, stable=True))
 
 
+@public("torch_clr")
 class Refit(nn.Module):
     """From each start, alternate a cover with a fit on its rows, for as long as the loss falls.
 

@@ -9,6 +9,7 @@ from torch_clr.losses import TermLosses
 from torch_clr.solvers.capped_simplex import minimise_over_averages
 from torch_clr.stages.sdp import OUTLIER_FLOOR
 from torch_clr.stages.term_inputs import read_inputs
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require, require_count
 from torch_clr.support.notices import warn_if_outermost
 from torch_clr.support.transforming import uncompiled
@@ -17,6 +18,7 @@ from torch_clr.support.transforming import uncompiled
 TIE = 1e-7
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class Reweighting:
     """One update of the outlier weights.
@@ -36,6 +38,7 @@ class Reweighting:
     converged: Tensor
 
 
+@public("torch_clr")
 class OutlierReweighting(nn.Module):
     """Scale each c_i by 1 − z_i/z_max, where z_i is what term i loses at its best average of the terms' weights.
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch_clr.losses import TermLosses
 from torch_clr.solvers import CvxpyLayersSolver, Solver, StructuredSolver
 from torch_clr.stages.term_inputs import TermInputs, read_inputs
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.notices import warn_if_outermost
 from torch_clr.support.transforming import uncompiled
 
@@ -15,6 +16,7 @@ from torch_clr.support.transforming import uncompiled
 OUTLIER_FLOOR = 1e-8
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class SDPSolution:
     """The answer to program (1).
@@ -34,6 +36,7 @@ class SDPSolution:
     converged: Tensor
 
 
+@public("torch_clr")
 class SoftRegressionSDP(nn.Module):
     """Minimise Σ c_i |t_i| f_i(w_i) + λ tr Y subject to (w_i − o)(w_i − o)' ⪯ Y.
 

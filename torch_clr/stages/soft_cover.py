@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch_clr.data.rows import Rows
 from torch_clr.logic.terms import Terms
 from torch_clr.stages.cover import ROUNDING, target_share
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 
 _COLD = 0.01  # below this temperature the last term opens further than the coverage needs, and in the end fully
@@ -13,6 +14,7 @@ _PRIOR = 0.01  # times the temperature: the share of average rows that is mixed 
 _TINY = 1e-100
 
 
+@public("torch_clr")
 class SoftCover(nn.Module):
     """The greedy cover with a weighted mean of the terms in place of each choice.
 

@@ -10,11 +10,13 @@ from torch_clr.solvers import Solver
 from torch_clr.stages.reweighting import OutlierReweighting
 from torch_clr.stages.sdp import as_solver, check_size, solve, warn_unless_converged
 from torch_clr.stages.term_inputs import TermInputs, read_inputs
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require_count
 from torch_clr.support.notices import warn_if_outermost
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class SoftRegressionResult:
     """What Algorithm 1 ends with.
@@ -48,6 +50,7 @@ class SoftRegressionResult:
         return self.weights.detach()
 
 
+@public("torch_clr")
 class SoftRegression(nn.Module):
     """Alternate between program (1) and Algorithm 2 until tr Ŷ is within a bound.
 

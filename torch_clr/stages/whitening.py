@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.losses import TermLosses, factored, homogeneous
+from torch_clr.stored.pickles import stored_part
 
 _COLLINEAR = 1e-9  # whitening leaves directions with less than this share of a column's variance flat
 _LARGEST_SQUARE = 1e4  # as a multiple of the usual mean square of a column
@@ -13,6 +14,7 @@ _FIT_RIDGE = 1e-3  # keeps the fits of terms with few rows from setting the radi
 _LEAST_SPREAD = 1e-3  # keeps λ positive when all terms have the same covariance
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class Frame:
     """Coordinates v for the weights, with `w = origin + basis v`: (B, d) and upper triangular (B, d, d)."""

@@ -15,6 +15,7 @@ _nested = ContextVar("nested", default=False)
 class FitWarning(UserWarning):
     """A result was returned, but a solve did not converge, a target was missed or a fallback was taken."""
 
+    __module__ = "torch_clr"
     # The command line shows only the first of the warnings that have the same subject.
     subject: object = None
 

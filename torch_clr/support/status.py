@@ -6,9 +6,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from torch_clr.stored.pickles import public
 from torch_clr.support.notices import warn_if_outermost
 
 
+@public("torch_clr")
 class Status(enum.IntFlag):
     """What went wrong with a problem. A result's `status` holds these flags as integers, and each also warns."""
 

@@ -45,7 +45,7 @@ def test_sets_and_every_later_field_survive(mixed_table, tmp_path):
     estimator = ConditionalRegressor(condition=text, within=9, reliability=0.5).fit(frame, target)
     estimator.save(tmp_path / "model.json")
     loaded = ConditionalRegressor.load(tmp_path / "model.json")
-    assert json.loads((tmp_path / "model.json").read_bytes())["version"] == 3
+    assert json.loads((tmp_path / "model.json").read_bytes())["version"] == 4
     assert (loaded.model_, loaded.get_params()) == (estimator.model_, estimator.get_params())
     assert str(loaded.condition_) == text
 
@@ -96,8 +96,8 @@ def test_other_files_are_refused(content, tmp_path):
 
 
 def test_a_newer_version_is_refused(document, load):
-    with pytest.raises(ValueError, match=r"newer torch-clr.*version 4.*Upgrade"):
-        load(document | {"version": 4, "model": "anything"})
+    with pytest.raises(ValueError, match=r"newer torch-clr.*version 5.*Upgrade"):
+        load(document | {"version": 5, "model": "anything"})
 
 
 def test_a_changed_digit_is_noticed_unless_the_checksum_is_waived(document, load):
@@ -121,9 +121,12 @@ LITERAL = ("model", "rules", 0, "condition", "terms", 0, "literals", 0)
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        (("version",), "1", "version: Input should be a valid integer"),
+        (("version",), "1", "version must be a whole number"),
         (("parameters", "mu"), 3, "mu must be in"),
         (("model", "rules"), [], "no rule"),
+        (("model", "columns", 0, "typical"), 10**400, "401 digits"),
+        (("model", "rows"), 10**30, "model.rows: Input should be less than"),
+        (("parameters", "family"), {"name": "tweedie", "colour": 1}, "family: expected the name and the settings"),
         (("model", "rules", 0, "coef"), [1.0], "1 coefficients for"),
         (("model", "rules", 0, "coef", 1), float("nan"), "model.rules.0.coef.1: Input should be a finite number"),
         (("model", "global_fit"), {}, "model.global_fit.condition: Field required"),
@@ -146,6 +149,20 @@ def places(part, path=()):
     for key, item in items:
         yield (*path, key)
         yield from places(item, (*path, key))
+
+
+@pytest.mark.parametrize("huge", [10**400, -(10**400), 10**300, 2**64], ids=["400", "-400", "300", "64 bits"])
+def test_a_huge_integer_anywhere_is_refused_or_leaves_a_model_that_prints(huge, load):
+    document = json.loads((Path(__file__).parents[2] / "released" / "bc82e17" / "every_tweedie.json").read_bytes())
+    refused = 0
+    for path in {tuple(0 if key == 1 else key for key in path) for path in places(document)}:
+        try:
+            estimator = load(changed(document, path, huge))
+        except ValueError:
+            refused += 1
+        else:
+            assert estimator.summary()
+    assert refused > 100
 
 
 def test_any_changed_value_is_refused_or_leaves_a_model_that_works(document, load):

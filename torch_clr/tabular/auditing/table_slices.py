@@ -10,6 +10,7 @@ import torch
 
 from torch_clr import slices
 from torch_clr.logic.condition import Condition
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_finite, require_seed, require_share
 from torch_clr.tabular.coding.coding import Coding
 from torch_clr.tabular.model.measures import Estimate
@@ -19,6 +20,7 @@ _LEVEL = 0.025  # of a one-sided test, to match an end of a 95% interval
 _PERMUTATIONS = 1999
 
 
+@public("torch_clr.tabular")
 @dataclass(frozen=True, eq=False)
 class TableSlice:
     """A slice of a table, and what the held-out rows say of it. Printing it gives the findings in words.

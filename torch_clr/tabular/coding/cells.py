@@ -96,8 +96,8 @@ def read_levels(cells: pd.Series, levels: tuple[Value, ...]) -> np.ndarray:
 def level_places(values: list[Any], levels: tuple[Value, ...]) -> list[float]:
     """The place in `levels` of each value: -1 if it has none, and NaN if it is blank.
 
-    A value takes the level that is written as it is, or else that of its label. The first rule is for the models of
-    earlier releases, whose levels may be padded. The text 3.0 stands for the level 3, and a float for its float32.
+    A value takes the level that is written as it is, or else that of its label. The first rule is for loaded
+    models, whose levels may be padded. The text 3.0 stands for the level 3, and a float for its float32.
     """
     known = {level_text(level): float(place) for place, level in enumerate(levels)}
     for place, level in enumerate(levels):

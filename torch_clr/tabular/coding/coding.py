@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.named import Disjunction
+from torch_clr.stored.pickles import public
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import input_tensors
@@ -19,6 +19,7 @@ from torch_clr.tabular.coding.schema import Schema, columns_of
 from torch_clr.tabular.coding.usable import named_columns, select_columns
 
 
+@public("torch_clr.tabular")
 @dataclass(frozen=True)
 class Coding:
     """How a table becomes `x` and `y`, by the estimator's own rules. Make one with `Coding.of`.
@@ -106,7 +107,4 @@ class Coding:
 
     def attach(self, condition: Disjunction) -> Disjunction:
         """Return a condition on these columns as one that can be called on a frame, or on its `x`."""
-        return condition.on(self.columns, partial(self._x, needed=condition.names))
-
-    def _x(self, frame: Any, needed: Collection[str]) -> Tensor:
-        return self.tensors(frame, needed)[0]
+        return condition.on(self.columns, self)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.logic.values import Value, days, iso_text, level_text, to_moment
+from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding import cells as reader
 from torch_clr.tabular.coding.spelling import Hints, Spelling, fitting, has_bare_points, has_zone, judge, unit_factor
@@ -26,6 +27,7 @@ _AMBIGUOUS = (
 _ADVICE = ", though most of the column is. Correct or empty the cell, or mark the column as a category"
 
 
+@stored_part
 @dataclass(frozen=True)
 class Column:
     """A column that the model may read.

@@ -9,6 +9,7 @@ import numpy as np
 
 from torch_clr.logic.named import value_text
 from torch_clr.logic.values import Value
+from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.kinds import Column
 
@@ -28,6 +29,7 @@ _CODE = re.compile(r"(.* )?(code|zip|zipcode|postcode)")
 _CALENDAR = re.compile(r"(?!.*\bper )(.* )?(month|mnth|weekday|dayofweek|day of week|dow)( (no|nr|num|number))?")
 
 
+@stored_part
 @dataclass(frozen=True)
 class Predictor:
     """One column of an equation.

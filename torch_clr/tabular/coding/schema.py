@@ -1,7 +1,7 @@
 """The columns that a model reads, and the predictors that it makes of them."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.logic.columns import Columns
+from torch_clr.stored.pickles import stored_part
 from torch_clr.support.quoting import unknown_column
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows
@@ -17,6 +18,7 @@ from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.predictors import Predictor
 
 
+@stored_part
 @dataclass(frozen=True)
 class Schema:
     """How a table becomes numbers.
@@ -83,10 +85,6 @@ class Schema:
     def coded_rows(self, coded: np.ndarray, chunk: Chunk) -> CodedRows:
         """The rows of a chunk whose frame is already `coded`."""
         return CodedRows(coded, self.design(coded), chunk.target, chunk.weight, chunk.exposure)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the fields, and nothing that was worked out from them."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 def columns_of(columns: Sequence[Column]) -> Columns:

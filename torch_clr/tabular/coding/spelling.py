@@ -10,6 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torch_clr.stored.pickles import stored_part
+
 TextKind = Literal["number", "date", "boolean", "text"]
 
 TEXT = pd.StringDtype("pyarrow")
@@ -37,6 +39,7 @@ _DATE = rf"(?:\d{{4}}[-/.](?:\d\d?|{_MONTH})[-/.]\d\d?|{_NAMED}\d{{4}}){_TIME}|\
 _ZONE = r"\d:\d\d.*(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$|T\d+(?:Z|[-+]\d+)$"
 
 
+@stored_part
 @dataclass(frozen=True)
 class Spelling:
     """One way to read a column of text.

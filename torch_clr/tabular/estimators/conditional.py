@@ -10,6 +10,7 @@ from torch_clr.equations import Equation
 from torch_clr.families import Family
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.named import Disjunction
+from torch_clr.stored.pickles import public
 from torch_clr.tabular.estimators.predicting import RuleClassifier, RuleRegressor
 from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
 from torch_clr.tabular.model.fitted import Model
@@ -78,6 +79,7 @@ class OneRuleEstimator(RuleEstimator):
         return self
 
 
+@public("torch_clr")
 class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False)):
     """Find a readable condition that covers `mu` of a table, and the linear model that fits well there.
 
@@ -196,6 +198,7 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False))
         self.random_state = random_state
 
 
+@public("torch_clr")
 class ConditionalClassifier(OneRuleEstimator, RuleClassifier, kind=(False, True)):
     """Find a readable condition that covers `mu` of a table, and a logistic regression for its rows.
 

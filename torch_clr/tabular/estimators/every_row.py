@@ -6,6 +6,7 @@ import numpy as np
 
 from torch_clr.equations import Equation
 from torch_clr.families import Family
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 from torch_clr.tabular.estimators.predicting import RuleClassifier, RuleRegressor
 from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
@@ -22,6 +23,7 @@ class EveryRowEstimator(RuleEstimator):
         return super()._checked()
 
 
+@public("torch_clr")
 class SegmentedRegressor(EveryRowEstimator, RuleRegressor, kind=(True, False)):
     """Split all the rows of a table among a few readable conditions, each with a short equation of its own.
 
@@ -80,6 +82,7 @@ class SegmentedRegressor(EveryRowEstimator, RuleRegressor, kind=(True, False)):
         self.random_state = random_state
 
 
+@public("torch_clr")
 class SegmentedClassifier(EveryRowEstimator, RuleClassifier, kind=(True, True)):
     """Split all the rows of a table among a few readable conditions, each with a short logistic regression.
 

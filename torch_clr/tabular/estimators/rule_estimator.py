@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import fields, replace
+from dataclasses import replace
 from inspect import signature
 from typing import Any, ClassVar, Self
 
@@ -47,7 +47,7 @@ class RuleEstimator(BaseEstimator):
     rules_, global_fit_ : tuple of Rule, Rule
         The ordered list, and one equation for all rows. `predictor_names_` labels their coefficients.
     figures_, held_out_ : Figures, HeldOut
-        The held-out figures and predictions, or None without `folds` or `confirm`. A saved model, a pickle or a copy
+        The held-out figures and predictions, or None without `folds` or `confirm`. A saved model or a pickle
         keeps only the figures.
     notices_ : tuple of str
         What was set aside or fell short. `fit` also gives each as a `FitWarning`.
@@ -277,18 +277,12 @@ class RuleEstimator(BaseEstimator):
         estimator = kind(**{name: value for name, value in parameters.arguments().items() if name in taken})
         return estimator._adopt(parameters, model, None)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle is made to be handed on, so it leaves out the held-out rows, as a saved model does."""
-        state: dict[str, Any] = super().__getstate__()
-        return state | {"held_out_": None} if "held_out_" in state else state
+    def _stored_fit(self) -> dict[str, Any] | None:
+        """What a pickle holds of the fit. It is made to be handed on, so it has no held-out rows."""
+        return {"parameters": self._parameters, "model": self.model_} if hasattr(self, "model_") else None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of an earlier release lacks the later arguments and attributes."""
-        known = {field.name for field in fields(Parameters)} | {"scale"}
-        later = {name: each.default for name, each in signature(type(self)).parameters.items() if name in known}
-        super().__setstate__(later | state)
-        if "model_" in state and "coding_" not in state:
-            self._adopt(self._parameters, self.model_, self.held_out_)
+    def _restore_fit(self, parameters: Parameters, model: Model, held_out: HeldOut | None = None) -> None:
+        self._adopt(parameters, model, held_out)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

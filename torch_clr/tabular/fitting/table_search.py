@@ -11,6 +11,7 @@ from torch_clr.equations import Huber, LeastSquares
 from torch_clr.logic.columns import Columns
 from torch_clr.pipeline import ConditionalLinearRegression
 from torch_clr.search.policy import SearchPolicy
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_count, require_finite
 from torch_clr.support.status import Status, warn_of_flags
 from torch_clr.tabular.coding.coded import CodedRows
@@ -25,6 +26,7 @@ _ADVICE = NOTICES | {
 }
 
 
+@public("torch_clr")
 class TableSearch(nn.Module):
     """`ConditionalLinearRegression` on real columns, for arrays. It adds the intercept.
 
@@ -57,6 +59,9 @@ class TableSearch(nn.Module):
     >>> best.terms, best.coef.round(3)
     (((Split(column=0, operator='>', value=0.0),),), array([2.]))
     """
+
+    # The policy holds the switches that are no attributes.
+    _stored_settings = ("policy",)
 
     def __init__(
         self,
@@ -113,19 +118,6 @@ class TableSearch(nn.Module):
         warn_of_flags(result.status, _ADVICE)
         return segments_of(result)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 0.1 kept its switches in stages of its own."""
-        super().__setstate__(state)
-        if "proposer" in self._modules:
-            old: Any = self
-            switches = {"starts": old.proposer.starts.sources, "refits": old.proposer.refits, "seed": old.seed}
-            switches |= {"smoothing": old.proposer.smoothing is not None, "selection": old.selection is not None}
-            solver = old.proposer.starts.list_regression.soft_regression.solver
-            settings = (old.mu, old.k, old.max_terms, "native" if hasattr(solver, "max_dense_dim") else solver)
-            new = TableSearch(*settings, robust=old.fit.rounds > 0, progress=old.progress, **switches)
-            vars(self).clear()
-            vars(self).update(vars(new))
-
     def _module(self, columns: Columns) -> ConditionalLinearRegression:
         return ConditionalLinearRegression(
             self.mu,
@@ -140,13 +132,6 @@ class TableSearch(nn.Module):
             max_candidates=10,
             progress=self.progress,
         )
-
-
-class _Retired(nn.Module):
-    """Takes the state of any stage in a pickle of release 0.1."""
-
-
-HeldOutSelection = LocalSearch = PairFits = Proposer = RobustFit = SmoothedCosts = Starts = _Retired
 
 
 def _checked(cells: Any, y: Any, z: Any, sample_weight: Any) -> tuple[np.ndarray, ...]:

@@ -18,6 +18,7 @@ from torch_clr.logic.packed import covered_rows
 from torch_clr.logic.splits import Split
 from torch_clr.model.prediction import own_values
 from torch_clr.model.rule_model import RuleModel
+from torch_clr.stored.pickles import stored_part
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor, input_tensors
 
 Term = tuple[Split, ...]
@@ -26,6 +27,7 @@ _BLOCK_CELLS = 2**20
 CEILING_FACTOR = 1.5  # the most that is predicted, as a multiple of the largest training target
 
 
+@stored_part
 @dataclass(frozen=True, eq=False)
 class Segment:
     """An OR of terms, and the linear fit on its rows, which reads the predictors within the (d, 2) `limits`."""

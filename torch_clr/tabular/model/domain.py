@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torch_clr.families import Family
+from torch_clr.stored.pickles import stored_part
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
@@ -57,6 +58,7 @@ class Scatter:
         return cls(centre, whitening, far)
 
 
+@stored_part
 @dataclass(frozen=True)
 class Domain:
     """The rows that a rule was fitted on, as bounds that nearly all of them keep.
@@ -156,7 +158,7 @@ class Domain:
 
     @classmethod
     def of_magnitudes(cls, predictors: tuple[Predictor, ...]) -> "Domain":
-        """What a model of format version 1 knows: twice each predictor's largest magnitude."""
+        """Return the bounds for a rule that has no domain: twice each predictor's largest magnitude."""
         high = tuple(2 * predictor.largest for predictor in predictors)
         return cls(tuple(range(len(high))), tuple(-each for each in high), high, (), (), 1.0, 0.0)
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from torch_clr.logic.named import Disjunction
 from torch_clr.logic.values import Value
+from torch_clr.stored.pickles import stored_part
 from torch_clr.tabular.model.measures import Measure
 
 _TRUST = {
@@ -19,6 +20,7 @@ def tolerance_text(within: float, relative: bool) -> str:
     return f"{100 * within:g}%" if relative else f"{within:,.12g}"
 
 
+@stored_part
 @dataclass(frozen=True)
 class ThresholdRange:
     """A threshold of the rule, the `share` of resamples with such a bound, and where the middle 90% of them put it."""
@@ -31,6 +33,7 @@ class ThresholdRange:
     high: Value | None
 
 
+@stored_part
 @dataclass(frozen=True)
 class Stability:
     """What the search finds on resamples of the table.
@@ -66,6 +69,7 @@ class Stability:
         return _TRUST[self.trust]
 
 
+@stored_part
 @dataclass(frozen=True)
 class PathPoint:
     """One rule that was tested: its `mu`, and on the kept-back rows its coverage and its share within the tolerance."""
@@ -76,6 +80,7 @@ class PathPoint:
     certified: bool
 
 
+@stored_part
 @dataclass(frozen=True)
 class Certificate:
     """Whether the rule predicts `reliability` of new covered rows to `within` the tolerance, at this `confidence`.
@@ -123,6 +128,7 @@ class Certificate:
         )
 
 
+@stored_part
 @dataclass(frozen=True)
 class Contrast:
     """A column on the covered rows and on the rest: its median, or if `level` is given, the share with that level."""

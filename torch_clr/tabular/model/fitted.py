@@ -1,4 +1,4 @@
-"""Everything that a fit leaves behind. A saved model holds exactly this."""
+"""Everything that a fit leaves behind."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from pydantic import JsonValue
 
+from torch_clr.families import Family
 from torch_clr.logic.values import Value
 from torch_clr.model.rule_model import RuleModel
+from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.objectives import Objective
 from torch_clr.tabular.coding.coding import Coding
@@ -19,9 +20,9 @@ from torch_clr.tabular.model.coded_rule import CEILING_FACTOR, Segment, applied,
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.findings import Certificate, Contrast, Stability
 from torch_clr.tabular.model.measures import Figures
+from torch_clr.tabular.model.named_settings import SCALES, scale_of, with_objects
 from torch_clr.tabular.model.residuals import interval
 from torch_clr.tabular.model.rules import Rule, Totals
-from torch_clr.tabular.model.stored import SCALES, StoredFamily, scale_of, upgraded
 
 
 def check_level(level: float) -> None:
@@ -29,6 +30,7 @@ def check_level(level: float) -> None:
         raise ValueError(f"level must be in (0, 0.99], got {level!r}")
 
 
+@stored_part
 @dataclass(frozen=True)
 class Model(Schema):
     """A schema, and the rules over it.
@@ -75,13 +77,13 @@ class Model(Schema):
     candidates: tuple[Rule, ...]
     figures: Figures | None
     notices: tuple[str, ...]
-    family: StoredFamily = SCALES["linear"]
+    family: Family = SCALES["linear"]
     objective: Objective = Objective.ERROR
     searched: bool = True
     stability: Stability | None = None
     certificate: Certificate | None = None
     contrasts: tuple[Contrast, ...] = ()
-    reading: dict[str, JsonValue] | None = None
+    reading: dict[str, Any] | None = None
     rest: Rule | None = None
     uncovered: Totals | None = None
     covers_all: bool = False
@@ -91,7 +93,7 @@ class Model(Schema):
 
     @property
     def scale(self) -> str:
-        """The released name of the family: "log" for the lognormal, and otherwise "linear"."""
+        """The family as the argument `scale` names it: "log" for the lognormal, and otherwise "linear"."""
         return scale_of(self.family)
 
     @property
@@ -184,8 +186,9 @@ class Model(Schema):
         radius = np.array([*(rule.radius(level) for rule in self.figures.rules), np.nan])[rows.rule]
         return interval(self.family, rows.value, radius * self.oddness(rows).clip(min=1))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(upgraded(state))
+    @classmethod
+    def _from_stored(cls, arguments: dict[str, Any]) -> "Model":
+        return cls(**with_objects(arguments))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,14 @@ units, and in the lognormal family it is that of the natural logarithm.
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import WrapValidator
 
-# A number that is NaN if there were no rows to measure it on. JSON holds that as null.
-Measure = Annotated[float, WrapValidator(lambda value, check: math.nan if value is None else check(value))]
+from torch_clr.stored.pickles import public, stored_part
+
+# A number that is NaN if there were no rows to measure it on.
+Measure = float
 Verdict = Literal["beats_global", "quieter", "nothing"]
 Reason = Literal["constant", "plain", "few_large_errors", "unproven", "slopes", "too_few_rows"]
 Source = Literal["folds", "confirm", "new"]
@@ -60,6 +61,7 @@ _ONE_SEGMENT_BY_CHANCE = "The fit kept one equation, but on parts of the table i
 _VISIBLE = 0.9
 
 
+@public("torch_clr.tabular")
 @dataclass(frozen=True)
 class Estimate:
     """A figure and its 95% confidence interval."""
@@ -69,6 +71,7 @@ class Estimate:
     high: Measure
 
 
+@stored_part
 @dataclass(frozen=True)
 class CurvePoint:
     """What a search with this `mu` achieves. `global_error` is that of the global fit on the covered rows."""
@@ -79,6 +82,7 @@ class CurvePoint:
     global_error: Estimate
 
 
+@stored_part
 @dataclass(frozen=True)
 class CalibrationPoint:
     """The mean prediction and the mean target of rows with like predictions, for each unit of exposure."""
@@ -87,6 +91,7 @@ class CalibrationPoint:
     observed: Estimate
 
 
+@stored_part
 @dataclass(frozen=True)
 class Coefficient:
     """One coefficient of maximum likelihood, refitted on rows that had no part in choosing the rule.
@@ -115,6 +120,7 @@ class Coefficient:
     differs: bool
 
 
+@stored_part
 @dataclass(frozen=True)
 class RuleFigures:
     """The held-out figures of one rule of the list.
@@ -129,8 +135,8 @@ class RuleFigures:
     coefficients : tuple of Coefficient
         The intercept and then the slopes. Empty if the search saw the rows.
     observed, predicted, bias : Estimate, float, Estimate
-        The mean target, the mean prediction, and the second less the first, each for a unit of exposure. They are None
-        in a model that an earlier release saved.
+        The mean target, the mean prediction, and the second less the first, each for a unit of exposure. A loaded
+        model may lack them.
     """
 
     coverage: Estimate
@@ -149,6 +155,7 @@ class RuleFigures:
         return self.radii[percent - 1] if percent <= len(self.radii) else math.inf
 
 
+@public("torch_clr.tabular")
 @dataclass(frozen=True)
 class Figures:
     """Figures from rows that were each predicted by a search and a fit that had not seen them.
@@ -168,7 +175,7 @@ class Figures:
         By rising `mu`. Empty unless it was asked for.
     plain_error, constant_error : Estimate
         On the covered rows: the lower of the errors of the global fit and of a robust ridge regression on every
-        column, and the error of one constant for each rule. They are None in a model of format version 1.
+        column, and the error of one constant for each rule. A loaded model may lack them.
     reason : str, optional
         Why a rule that looks better than the global fit does not get "beats_global".
     source : {"folds", "confirm", "new"}
@@ -258,6 +265,7 @@ class NewRowFigures(Figures):
     unusual: Estimate
 
 
+@public("torch_clr.tabular")
 @dataclass(frozen=True, eq=False)
 class HeldOut:
     """The held-out predictions, each (N,) and in the target's units, in the order of the table's rows.

@@ -12,11 +12,12 @@ from torch_clr.equations import Equation
 from torch_clr.families import BUILT_IN, Family, Normal, family_of
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.named import Disjunction
+from torch_clr.stored.pickles import stored_part
 from torch_clr.support.checks import require_count, require_seed, require_share
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.objectives import Objective, objective_of
 from torch_clr.tabular.coding.usable import Names, named_columns
-from torch_clr.tabular.model.stored import SCALES, StoredEquation, StoredFamily, scale_of, upgraded
+from torch_clr.tabular.model.named_settings import SCALES, scale_of, with_objects
 
 DEFAULT_CURVE = (0.1, 0.25, 0.5, 0.75)
 MAX_RESAMPLES = 1000
@@ -25,6 +26,7 @@ _CERTIFYING = 1 / 3
 _CHOICES = {"outside": ("global", "rest", "nan"), "solver": ("native", "cvxpylayers"), "scale": tuple(SCALES)}
 
 
+@stored_part
 @dataclass(frozen=True)
 class Parameters:
     """The arguments of an estimator that bear on its result. Those that it lacks have their defaults.
@@ -46,7 +48,7 @@ class Parameters:
     random_state: int = 0
     confirm: float | None = None
     resamples: int | None = None
-    family: StoredFamily = SCALES["linear"]
+    family: Family = SCALES["linear"]
     objective: Objective = Objective.ERROR
     max_predictors: int | None = None
     within: float | None = None
@@ -55,7 +57,7 @@ class Parameters:
     condition: str | None = None
     select: bool = False
     extrapolate: bool = False
-    fitter: StoredEquation | None = None
+    fitter: Equation | None = None
     max_segments: int | None = None
 
     @classmethod
@@ -129,8 +131,9 @@ class Parameters:
         """The share of the rows that no search sees."""
         return self.confirm or (_CERTIFYING if self.within else None)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(upgraded(state))
+    @classmethod
+    def _from_stored(cls, arguments: dict[str, Any]) -> "Parameters":
+        return cls(**with_objects(arguments))
 
     def _refuse_conflicts(self) -> None:
         has_own, has_fitter = self.condition is not None, self.fitter is not None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from torch_clr.logic.named import Disjunction
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.coded_rule import Segment
 from torch_clr.tabular.model.domain import Domain
@@ -13,6 +14,7 @@ from torch_clr.tabular.model.measures import Measure
 Limits = tuple[tuple[float, float] | None, ...]
 
 
+@stored_part
 @dataclass(frozen=True)
 class TermFit:
     """The training rows of a rule on which one of its terms holds. Terms may share rows."""
@@ -22,6 +24,7 @@ class TermFit:
     error: Measure
 
 
+@stored_part
 @dataclass(frozen=True)
 class Totals:
     """Weighted sums over a rule's training rows. Without an exposure, each row's is 1."""
@@ -41,6 +44,7 @@ class Totals:
         return self.predicted / self.exposure if self.exposure else np.nan
 
 
+@public("torch_clr.tabular")
 @dataclass(frozen=True)
 class Rule:
     """A condition, its linear model, and how they do on the training rows.
@@ -61,7 +65,7 @@ class Rule:
     limits : tuple, optional
         For each predictor, the range within which the equation reads it, or None if it reads any value.
     totals : Totals, optional
-        None in a model that an earlier release saved.
+        The sums of the exposure, the target and the prediction. A loaded model may lack them.
     """
 
     condition: Disjunction

@@ -1,38 +1,26 @@
-"""Models as JSON files. docs/saved-models.md describes the format.
-
-The fields of `Parameters`, of `Model` and of the dataclasses within it are the keys of the file. Changing one changes
-the format, so raise `VERSION`. A field that an older file lacks has a default that says what that file meant.
-"""
+"""Models as JSON files. docs/saved-models.md describes the format, and `stored/json_schema.py` defines it."""
 
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError, with_config
+import numpy as np
 from pydantic_core import to_json
 
 from torch_clr.logic.named import Comparison
+from torch_clr.stored.plain_data import from_plain, to_plain, validated
+from torch_clr.stored.steps import VERSION, upgraded
 from torch_clr.support.files import MODEL_FILE, replacing
 from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.named_settings import check_storable, record_of
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.model.stored import check_storable, family_record, upgraded
 
 FORMAT = "torch-clr model"
-VERSION = 3
-
-
-@with_config(ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
-@dataclass(frozen=True)
-class _Document:
-    version: PositiveInt
-    parameters: Parameters
-    model: Model
 
 
 def json_values(record: Any) -> Any:
@@ -42,7 +30,8 @@ def json_values(record: Any) -> Any:
 
 def save(path: str | os.PathLike[str], parameters: Parameters, model: Model) -> None:
     check_storable(model.family, parameters.fitter, model.classes)
-    content = json.loads(_reader().dump_json(_Document(VERSION, parameters, model), exclude={"version"}))
+    fit = to_plain("fit", {"parameters": parameters, "model": model}, for_json=True)
+    content = json.loads(json.dumps(fit, default=_as_json), parse_constant=lambda _: None)
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), **content}
     with replacing(path, MODEL_FILE) as draft:
         draft.write_text(json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
@@ -50,7 +39,9 @@ def save(path: str | os.PathLike[str], parameters: Parameters, model: Model) -> 
 
 def load(path: str | os.PathLike[str]) -> tuple[Parameters, Model]:
     try:
-        document = json.loads(Path(path).read_bytes())
+        document = json.loads(Path(path).read_bytes(), parse_int=_whole_number)
+    except OverflowError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or is not a saved model: it is not valid JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -63,27 +54,27 @@ def load(path: str | os.PathLike[str]) -> tuple[Parameters, Model]:
         )
     try:
         return _read(document)
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
 
 
-@cache
-def _reader() -> TypeAdapter[_Document]:
-    return TypeAdapter(_Document)
+def _as_json(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else record_of(value)
+
+
+def _whole_number(text: str) -> int:
+    """Parse an integer. Any number in a model may meet a float, so the integer must fit in one."""
+    if abs(float(text)) > sys.float_info.max:
+        raise OverflowError(f"the number {text[:10]}… has {len(text):,} digits, which is too large")
+    return int(text)
 
 
 def _read(document: dict[str, Any]) -> tuple[Parameters, Model]:
     content = {key: document.get(key) for key in ("parameters", "model")}
-    version = document.get("version")
-    today = {
-        key: upgraded(part) if version in (1, 2) and isinstance(part, dict) else part for key, part in content.items()
-    }
-    try:
-        read = _reader().validate_json(json.dumps({"version": version, **today}, default=family_record))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    parameters, model = Parameters.checked(read.parameters.arguments()), read.model
+    if type(version := document.get("version")) is not int or version < 1:
+        raise ValueError(f"version must be a whole number from 1, got {version!r:.40}")
+    fit = from_plain("fit", validated(upgraded("fit", content, version)))
+    parameters, model = Parameters.checked(fit["parameters"].arguments()), fit["model"]
     if flaw := next(_flaws(model), None):
         raise ValueError(flaw)
     if document.get("checksum", "") not in (None, _checksum(content)):

@@ -1,18 +1,20 @@
-"""The released view of a fitted model as a PyTorch module."""
+"""A fitted model as a PyTorch module that returns the prediction and the covered rows."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torch_clr.logic.condition import Condition
 from torch_clr.model.exposure import ExposedModule
 from torch_clr.model.gated_linear import GatedLinear
 from torch_clr.model.prediction import capped, equation_values, first_rule
 from torch_clr.model.rule_model import RuleModel
+from torch_clr.stored.pickles import stored_part
 from torch_clr.tabular.coding.coding import Coding
-from torch_clr.tabular.model.stored import scale_of, upgraded
 
 
+@stored_part
 class ServedRules(ExposedModule):
     """A `RuleModel`, laid out as a module for each rule. `torch.compile` and `torch.export` accept it.
 
@@ -37,10 +39,6 @@ class ServedRules(ExposedModule):
         self.coding, self.family, self.global_outside = coding, model.family, global_outside
         self.needs_exposure = model.needs_exposure
 
-    @property
-    def scale(self) -> str:
-        return scale_of(self.family)
-
     def forward(self, x: Tensor, y: Tensor, exposure: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return what the estimator's `predict` and `covers` give, each (..., N), for (..., N, C) and (..., N, d).
 
@@ -50,7 +48,7 @@ class ServedRules(ExposedModule):
         rule = first_rule(torch.stack([each.covers(x) for each in rules], -1).unsqueeze(-1))[..., 0]
         weights = [*(each.weights for each in rules), self.global_weights]
         limits = [None] * len(weights) if self.limits is None else self.limits.unbind()
-        # A matrix product for each rule, unlike the sum in `RuleModel`, gives stored modules their last bit.
+        # A matrix product for each rule, unlike the sum in `RuleModel`, keeps the last bit of a stored module.
         values = torch.stack([equation_values(y, *each) for each in zip(weights, limits, strict=True)], -1)
         linear = capped(values.take_along_dim(rule[..., None], -1)[..., 0], self.ceiling)
         prediction = self.family.inverse(self._with_exposure(linear, exposure))
@@ -60,6 +58,9 @@ class ServedRules(ExposedModule):
     def extra_repr(self) -> str:
         return f"family={self.family.name!r}"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state["_buffers"] = {"limits": None, "ceiling": None, **state["_buffers"]}
-        super().__setstate__(upgraded(state))
+    def _stored_arguments(self) -> dict[str, Any]:
+        """A blank model of this shape, which the `state_dict` fills."""
+        conditions = [Condition([[]], self.coding.columns)] * len(self.rules)
+        weights = torch.zeros_like(self.global_weights).expand(len(self.rules) + 1, -1)
+        settings: dict[str, Any] = {"ceiling": self.ceiling, "needs_exposure": self.needs_exposure}
+        return {"model": RuleModel(conditions, weights, self.family, self.limits, **settings)}

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch_clr.stored.pickles import public
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import HeldOut, NewRowFigures
 from torch_clr.tabular.model.saved import json_values
 from torch_clr.tabular.present.summary import evaluation_text, figures_dict
 
 
+@public("torch_clr.tabular")
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(NewRowFigures):
     """The figures of a model on new rows. Its `coefficients` are refitted there, with standard errors.

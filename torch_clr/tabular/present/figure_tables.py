@@ -31,7 +31,7 @@ class Part:
 
     @property
     def means(self) -> tuple[float, float]:
-        """The observed and the predicted one, on the held-out rows if there are any. Older models have neither."""
+        """The observed and the predicted mean, on the held-out rows if there are any. A model may have neither."""
         if (figures := self.held_out) is not None and figures.observed is not None and figures.predicted is not None:
             return figures.observed.value, figures.predicted
         if figures is None and self.totals is not None:

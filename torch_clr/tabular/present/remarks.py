@@ -127,7 +127,7 @@ class TrainingTotals:
 
     @classmethod
     def of(cls, model: Model, everywhere: bool) -> "TrainingTotals | None":
-        """None for a model that an earlier release saved."""
+        """Return the totals of a model, or None if the model does not hold them."""
         parts = [part for part in parts_of(model, None) if everywhere or part.index >= 0]
         sums = [(each.observed, each.predicted, each.exposure) for part in parts if (each := part.totals) is not None]
         is_whole = len(sums) == len(parts) and (not everywhere or sum(part.share for part in parts) > 1 - 1e-9)

@@ -68,7 +68,7 @@ class LiteralWriter:
         if column.kind == "number" or _has_numbers(column):
             return filled(dialect.number, cell)
         cell = filled(dialect.text, cell)
-        # In a model that an earlier release saved, padding or a blank may tell categories apart.
+        # The levels of a loaded model may be told apart by their padding, and one of them may be blank.
         if any(isinstance(level, str) and (not level or level != tidy(level)) for level in column.levels):
             return filled(dialect.exact, cell)
         cell = filled(dialect.label, f"LOWER({cell})" if column.kind == "boolean" else cell)

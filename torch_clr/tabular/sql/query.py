@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.named import Comparison
+from torch_clr.stored.pickles import public
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.predictors import Predictor
@@ -20,6 +21,7 @@ _CHAIN = 50
 _LARGEST_EXPONENT = 700.0
 
 
+@public("torch_clr.tabular")
 @dataclass(frozen=True)
 class Sql:
     """Expressions over the table's columns that match `covers` and `predict`. The condition is never NULL.

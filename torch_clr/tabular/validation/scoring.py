@@ -7,11 +7,13 @@ import pandas as pd
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest
 
+from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_share
 from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.coding.frames import read_weight
 
 
+@public("torch_clr.tabular")
 def covered_score(
     estimator: Any, X: Any, y: Any, sample_weight: Any = None, *, mu: float | None = None, exposure: Any = None
 ) -> float:

@@ -1,0 +1,31 @@
+"""The members of an object or of its state, wherever PyTorch keeps them."""
+
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+CONTAINERS = ("_parameters", "_buffers", "_modules")
+
+
+def homes(thing: Any) -> dict[str, str]:
+    """Return for each member the container that holds it, or "" for a plain attribute.
+
+    `thing` is an object, or a dictionary that is laid out as its `vars`. What every module has does not count.
+    """
+    state = thing if isinstance(thing, dict) else vars(thing)
+    # An estimator may have an attribute `_parameters` too.
+    containers = [name for name in CONTAINERS if isinstance(state.get(name), dict)]
+    found = {name: "" for name in state if not containers or name not in _of_every_module()}
+    return found | {name: container for container in containers for name in state[container]}
+
+
+def members(thing: Any) -> dict[str, Any]:
+    """Return the value of each member that `homes` finds."""
+    state = thing if isinstance(thing, dict) else vars(thing)
+    return {name: state[home][name] if home else state[name] for name, home in homes(state).items()}
+
+
+@cache
+def _of_every_module() -> set[str]:
+    return {*vars(nn.Module()), "_compiled_call_impl"}

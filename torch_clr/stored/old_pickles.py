@@ -1,0 +1,354 @@
+"""Convert the state in a pickle of releases 0.1 to 0.3, which was an object's `vars`, to the form of `pickles.py`.
+
+The result is marked as version 1, since the steps add only the keys that data lacks. A converter reads the objects
+within an old state only through `_old`, or by their public attributes. So it does not matter whether such an object has
+become an inert record, or an instance of a class that has changed since.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_clr.stored.members import CONTAINERS, homes, members
+from torch_clr.stored.old_names import InertRecord
+
+Data = dict[str, Any]
+
+_SEARCH = "k max_candidates max_search_rows memory_limit progress"
+_ESTIMATOR = (
+    "mu condition_on regress_on k max_terms n_segments max_segments outside folds curve confirm resamples family scale "
+    "objective select extrapolate fitter max_predictors within reliability confidence condition solver progress "
+    "random_state"
+)
+_ESTIMATORS = ("conditional regressor", "conditional classifier", "segmented regressor", "segmented classifier")
+_EXPLANATION = "values standard_errors base_value prediction calls names"
+# For each kind, the old attributes that are arguments of the same name, less any leading underscore.
+_ARGUMENTS = {
+    **dict.fromkeys(_ESTIMATORS, _ESTIMATOR),
+    "assigner": "origin frame mixture",
+    "background": "center factor ratio noise",
+    "candidate": "condition weights loss coverage start family limits",
+    "coding": "schema columns notices",
+    "column search": f"{_SEARCH} columns _objective policy",
+    "column terms": "packed columns",
+    "columns": "names dates",
+    "condition": "terms columns",
+    "conditional linear": "columns family in_features out_features mu _width warmup search_every min_gain outside "
+    "spread process_group",
+    "conditional linear regression": "mu seed search family equation",
+    "covering": "chosen target",
+    "cvxpy layers solver": "tolerance max_steps max_entries",
+    "explanation": _EXPLANATION,
+    "fits": "weights start loss coverage target chosen valid",
+    "frame": "origin basis",
+    "gated linear": "family",
+    "generalised": "equation family tolerance max_steps",
+    "greedy cover": "max_terms slack",
+    "grouped regression": "mu max_equations tolerance slack polishing list_regression",
+    "grouped result": "weights members valid loss coverage probability _assigner",
+    "guarded least squares": "max_predictors",
+    "held out": "actual predicted global_predicted covered weight row",
+    "huber": "delta scale reach shrink recentre rounds",
+    "layer output": "prediction covered loss",
+    "learnable thresholds": "softness",
+    "level": "radius clusters solves assigned",
+    "list regression": "radius final_radius spectral_bound good_terms beta trace_factor decompositions ratio delta "
+    "max_levels retries soft_regression decomposition seed progress",
+    "mixture": "shared parts background factor tolerance",
+    "origin": "intercept level offsets",
+    "outlier reweighting": "max_steps",
+    "packed terms": "attribute value unused test operands",
+    "padded decomposition": "seed",
+    "paper cover": "epsilon slack",
+    "paper search": f"{_SEARCH} polishing cover refit max_list_terms sketch term_limit",
+    "planted groups": "group y z weights members",
+    "planted problem": "x y z weights condition",
+    "polished list": "points valid loss kept",
+    "polishing": "max_points term_starts max_rounds separation",
+    "quantile": "quantile tolerance max_steps",
+    "refit": "max_rounds",
+    "regression list": "points valid term_weights assigned final_radius converged bound_met levels explains",
+    "result": "weights loss coverage valid status starts chosen terms regression_list searched_rows membership _hard "
+    "family limits",
+    "reweighting": "outlier_weights excess_losses converged",
+    "ridge": "alpha",
+    "row sampling": "n m",
+    "rows": "x mass moments equation intercept offset labels",
+    "rule explanation": f"{_EXPLANATION} through_condition through_coefficients",
+    "rule model": "family predictor_names",
+    "rule output": "prediction linear rule membership",
+    "sdp solution": "weights ellipsoid converged",
+    "search policy": "bins max_columns max_start_predictors pair_work afresh term_points group_points trimmed_terms "
+    "refits smoothing regimes raw_charge smooth_charge gain_charge",
+    "segment": "terms coef intercept limits",
+    "segmentation": "weights limits coverage loss status family columns _lists",
+    "segmented regression": "columns max_segments family equation select max_predictors extrapolate max_search_rows "
+    "seed progress",
+    "select": "max_predictors penalty extrapolate recentre plain",
+    "served rules": "coding global_outside",
+    "shared": "points noise shares",
+    "slice": "mean overall coverage status _result",
+    "soft cover": "temperature max_steps",
+    "soft regression": "solver reweighting max_rounds",
+    "soft regression result": "weights ellipsoid outlier_weights solves converged bound_met",
+    "soft regression sdp": "solver",
+    "solver result": "offsets ellipsoid converged",
+    "sparse": "max_predictors max_swaps",
+    "spectral bounds": "gradient covariance convexity n_terms duplicated_share",
+    "split": "column operator value",
+    "sql": "condition prediction",
+    "srht": "n m",
+    "structured solver": "tolerance max_steps max_dense_dim max_dim max_gigabytes differentiable",
+    "table search": "mu k max_terms solver starts robust seed progress",
+    "table slice": "condition mean overall coverage held_out held_out_rows p_value worst _coding",
+    "term losses": "matrices sizes",
+    "terms": "literals",
+    "tweedie": "power",
+}
+# The arguments that some of those releases lacked, with the values that say what their objects did.
+_LACKED: dict[str, Data] = {
+    "conditional regressor": dict.fromkeys(("confirm", "resamples", "family", "fitter", "max_predictors", "within"))
+    | {"scale": "linear", "objective": "error", "select": False, "extrapolate": False, "confidence": 0.95}
+    | {"reliability": None, "condition": None},
+    "conditional linear": {"out_features": None, "family": "normal", "width": None, "store_rows": True},
+    "conditional linear regression": {"family": "normal", "equation": None},
+    "list regression": {"retries": (2.0, 1.4, 0.6, 0.25)},
+    "structured solver": {"differentiable": True},
+}
+# The old attributes that are worked out again, or that nothing reads any more.
+_DROPPED = {
+    **dict.fromkeys(
+        _ESTIMATORS,
+        "coding_ rules_ global_fit_ figures_ notices_ predictor_names_ n_features_in_ feature_names_in_ candidates_ "
+        "stability_ certificate_ condition_ coef_ intercept_ classes_",
+    ),
+    "columns": "_places",
+    "conditional linear": "_recent_steps",
+    "generalised": "degree _is_rough",
+    "grouped regression": "_majority",
+    "result": "_conditions",
+    "search policy": "list_terms list_points survivors overlap fresh_stems aim stiffness set_price worst_error trees "
+    "depth rate leaf blur own_share risk heavy_tails tolerance cliff cliff_doubt luck",
+    "select": "_is_rough",
+}
+_SEARCH_SETTINGS = ("max_terms", "beta", "starts", "list_regression", "soft_cover")
+
+# The kind and the old state of each converted object that is still alive, by its `id`.
+_CONVERTED: dict[int, tuple[str, Data]] = {}
+
+
+@dataclass
+class _Conversion:
+    """An old state on its way to the new form. What a converter leaves in `rest` was added by the object's user."""
+
+    rest: Data
+    arguments: Data
+    others: Data = field(default_factory=dict)
+
+    def take(self, names: str) -> Data:
+        """Take out those of the named members that the state has. A key has no leading underscore."""
+        return {name.lstrip("_"): self.rest.pop(name) for name in names.split() if name in self.rest}
+
+    def take_tensors(self, names: str) -> Data:
+        """Take out members, and keep their tensors as the `state_dict`."""
+        self.others["state_dict"] = _tensors(self.take(names))
+        return self.others["state_dict"]
+
+
+def converted(kind: str, thing: Any, state: Data) -> Data:
+    """Return the old `state` of `thing`, an empty object of this `kind`, in the current form."""
+    _CONVERTED[id(thing)] = kind, state
+    weakref.finalize(thing, _CONVERTED.pop, id(thing), None)
+    if _is_record(kind):
+        return {"torch_clr": {"version": 1, "arguments": _plain(thing)}}
+    old = _Conversion(members(state), dict(_LACKED.get(kind, {})))
+    old.take(_DROPPED.get(kind, ""))
+    old.arguments |= {name: _name_of(value) for name, value in old.take(_ARGUMENTS.get(kind, "")).items()}
+    if kind in _CONVERTERS:
+        _CONVERTERS[kind](old)
+    where = homes(state)
+    added = {name: value for name, value in old.rest.items() if not where[name]}
+    if isinstance(thing, nn.Module):
+        old.others["training"] = state["training"]
+        added |= {name: value for name, value in state.items() if name not in where}
+        added |= {home: {name: old.rest[name] for name in old.rest if where[name] == home} for home in CONTAINERS}
+    return added | {"torch_clr": {"version": 1, "arguments": old.arguments, **old.others}}
+
+
+def finish(kind: str, thing: Any) -> None:
+    """Give a converted object what the rest of its pickle will ask of it."""
+    if kind == "coding":
+        # The conditions of release 0.3 held this method by its name. `_plain` only follows it back to the coding.
+        vars(thing)["_x"] = thing.tensors
+
+
+def _old(thing: Any) -> Data:
+    """The members that an object had in its pickle."""
+    return members(_CONVERTED[id(thing)][1] if id(thing) in _CONVERTED else thing)
+
+
+def _is_record(kind: str) -> bool:
+    from torch_clr.stored.plain_data import RECORDS
+
+    return kind in RECORDS
+
+
+def _name_of(value: Any) -> Any:
+    """The name of an objective, which release 0.3 pickled as a member of an enumeration. Other values stay."""
+    if isinstance(value, InertRecord) and hasattr(value, "arguments"):
+        return value.arguments[0]
+    return value.value if isinstance(value, StrEnum) else value
+
+
+def _plain(value: Any) -> Any:
+    """An old record of a table's model as plain data. Its attributes were the keys of its release's JSON format."""
+    value = _name_of(value)
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    if not isinstance(value, InertRecord) and not (id(value) in _CONVERTED and _is_record(_CONVERTED[id(value)][0])):
+        return value
+    data = {key: _plain(each) for key, each in _old(value).items()}
+    if (read := data.pop("_read", None)) is not None:
+        data["coding"] = read.func.__self__
+    return data
+
+
+def _tensors(parts: Data, prefix: str = "") -> dict[str, Tensor]:
+    """The tensors among old members and within their modules, under the keys that their `state_dict` had."""
+    found = {}
+    for name, value in parts.items():
+        if isinstance(value, Tensor):
+            found[prefix + name] = value
+        elif isinstance(value, nn.Module | InertRecord):
+            found |= _tensors(_old(value), f"{prefix}{name}.")
+    return found
+
+
+def _public() -> Any:
+    return import_module("torch_clr")
+
+
+def _blank_rules(count: int, columns: Any) -> list[Any]:
+    """Conditions that a `state_dict` will replace."""
+    return [_public().Condition([[]], columns)] * count
+
+
+def _estimator(old: _Conversion) -> None:
+    if fit := old.take("_parameters model_ held_out_"):
+        content = {"parameters": _plain(fit["parameters"]), "model": _plain(fit["model_"])}
+        old.others["fit"] = content | {"held_out": fit["held_out_"]}
+
+
+def _columns(old: _Conversion) -> None:
+    old.arguments["categorical"] = old.rest.pop("labels")
+
+
+def _search(old: _Conversion) -> None:
+    old.others["settings"] = old.take(" ".join(_SEARCH_SETTINGS))
+
+
+def _regression(old: _Conversion) -> None:
+    """Until release 0.2 the module itself held the settings and the stages of both searches."""
+    if "search" in old.arguments:
+        return
+    shared, settings = old.take(_SEARCH), old.take(" ".join(_SEARCH_SETTINGS))
+    real, paper = old.take("columns objective policy"), old.take(_ARGUMENTS["paper search"])
+    if real.get("columns") is not None or real.get("objective", "error") != "error":
+        search = _public().ColumnSearch(**shared, **real)
+        del settings["soft_cover"]
+    else:
+        search = _public().PaperSearch(**shared, **paper)
+    if set(settings["starts"]) == {"term_fits"}:
+        del search.list_regression
+        settings["list_regression"] = None
+    for name, value in settings.items():
+        setattr(search, name, value)
+    old.arguments["search"] = search
+
+
+def _table_search(old: _Conversion) -> None:
+    """Release 0.1 kept its switches in stages of its own."""
+    if "policy" in old.rest:
+        old.others["settings"] = old.take("policy")
+        return
+    stages = old.take("proposer fit selection")
+    proposer = _old(stages["proposer"])
+    starts = _old(proposer["starts"])
+    solver = starts["list_regression"].soft_regression.solver
+    old.arguments |= {
+        "solver": "native" if isinstance(solver, _public().solvers.StructuredSolver) else solver,
+        "starts": starts["sources"],
+        "refits": proposer["refits"],
+        "smoothing": proposer["smoothing"] is not None,
+        "selection": stages["selection"] is not None,
+        "robust": _old(stages["fit"])["rounds"] > 0,
+    }
+
+
+def _thresholds(old: _Conversion) -> None:
+    cuts = old.take_tensors("location scale standard_cuts")["standard_cuts"]
+    old.arguments |= {"columns": torch.zeros(1, len(cuts), device="cpu"), "cuts": cuts.shape[1]}
+
+
+def _sketch(old: _Conversion) -> None:
+    old.take_tensors("rows signs")
+
+
+def _rule_model(old: _Conversion) -> None:
+    gates = _old(old.rest["gates"])
+    state = old.take_tensors("gates weights limits ceiling")
+    if gates["width"] is not None:
+        state["gates.width"] = torch.tensor(gates["width"], dtype=torch.float64, device="cpu")
+    conditions = _blank_rules(len(state["weights"]) - 1, gates["columns"])
+    old.arguments |= {"conditions": conditions, "weights": torch.zeros_like(state["weights"])}
+    old.arguments["columns"] = gates["columns"]
+
+
+def _gated_linear(old: _Conversion) -> None:
+    state = old.take_tensors("attribute value unused test operands weights limits")
+    (condition,) = _blank_rules(1, old.rest.pop("columns", None))
+    old.arguments |= {"condition": condition, "weights": state["weights"], "limits": state.get("limits")}
+
+
+def _served_rules(old: _Conversion) -> None:
+    """Release 0.2 had a scale in place of the family."""
+    count, named = len(_old(old.rest["rules"])), old.take("family scale")
+    family = named.get("family", "lognormal" if named.get("scale") == "log" else "normal")
+    state = old.take_tensors("rules global_weights limits ceiling")
+    weights = torch.zeros_like(state["global_weights"]).expand(count + 1, -1)
+    conditions = _blank_rules(count, old.arguments["coding"].columns)
+    old.arguments["model"] = _public().RuleModel(
+        conditions, weights, family, state.get("limits"), ceiling=state.get("ceiling")
+    )
+
+
+def _layer(old: _Conversion) -> None:
+    searcher, first = old.rest.pop("searcher"), old.rest.pop("_first_condition", None)
+    old.arguments["momentum"] = _old(old.rest["running"])["momentum"]
+    state = old.take_tensors("gate rule memory running usual steps")
+    state |= searcher.state_dict(prefix="searcher.", keep_vars=True)
+    old.arguments |= {"search": searcher.search, "equation": searcher.equation, "seed": searcher.seed}
+    old.arguments |= {"memory": len(state["memory.cells"]), "condition": first if first and any(first.terms) else None}
+
+
+_CONVERTERS: dict[str, Callable[[_Conversion], None]] = {
+    **dict.fromkeys(_ESTIMATORS, _estimator),
+    "column search": _search,
+    "columns": _columns,
+    "conditional linear": _layer,
+    "conditional linear regression": _regression,
+    "gated linear": _gated_linear,
+    "learnable thresholds": _thresholds,
+    "paper search": _search,
+    "row sampling": _sketch,
+    "rule model": _rule_model,
+    "served rules": _served_rules,
+    "srht": _sketch,
+    "table search": _table_search,
+}
