@@ -50,7 +50,8 @@ def reweighting(t):
 
 
 def search(**settings):
-    return clr.ConditionalLinearRegression(0.4, k=1, max_candidates=2, max_levels=1, **settings)
+    levels = {} if settings.get("list_regression") is False else {"max_levels": 1}
+    return clr.ConditionalLinearRegression(0.4, k=1, max_candidates=2, **levels, **settings)
 
 
 def pipeline(model, t):

@@ -83,8 +83,11 @@ class Unwanted(torch.nn.Module):
 
 
 def test_list_regression_is_left_out_when_no_start_uses_it():
-    with pytest.warns(clr.FitWarning, match="list_regression had no effect"):
-        result = model(starts=["term_fits"], list_regression=Unwanted())(X, Y, Z)
+    with pytest.raises(ValueError, match="list_regression would have no effect"):
+        model(starts=["term_fits"], list_regression=Unwanted())
+    module = model(starts=["term_fits"])
+    module.search.list_regression = Unwanted()
+    result = module(X, Y, Z)
     assert torch.equal(result.weights, model()(X, Y, Z).weights)
     assert (result.status, result.levels, result.best.condition) == (0, (), DATA.condition)
     torch.testing.assert_close(result.term_weights, clr.Rows.of(X, Y, Z).losses(clr.Terms.up_to(4, 2)).least_squares())
