@@ -43,6 +43,7 @@ class ColumnData:
     spelling: SpellingData | None
     duration: bool
     unlisted: float
+    fences: tuple[float | None, float | None]
 
 
 @dataclass
@@ -51,9 +52,12 @@ class PredictorData:
     level: Cell | None
     spread: float
     largest: float
-    transform: Literal["bend", "log", "missing"] | None
+    transform: Literal["bend", "log", "missing", "beyond", "effects"] | None
     knot: float
     floor: float
+    ends: tuple[float, float] | None
+    effects: tuple[tuple[Cell, float], ...]
+    number: Whole
 
 
 @dataclass

@@ -67,7 +67,10 @@ _ADDED_IN_3: dict[str, Data] = {
     "evaluation": _FIGURES_IN_3,
     "rule figures": {"observed": None, "predicted": None, "bias": None},
 }
-_ADDED_IN_4: dict[str, Data] = {"column": {"unlisted": 0.0}}
+_ADDED_IN_4: dict[str, Data] = {
+    "column": {"unlisted": 0.0, "fences": (None, None)},
+    "predictor": {"ends": None, "effects": (), "number": 1},
+}
 
 
 def _to_version_2(kind: str, data: Data) -> Data:

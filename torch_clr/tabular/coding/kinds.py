@@ -1,6 +1,7 @@
 """What kind of column this is, and how its cells are coded as numbers."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -49,6 +50,9 @@ class Column:
         Whether the numbers are durations, in seconds.
     unlisted : float
         The share of the training weight whose category is not among the levels.
+    fences : (float or None, float or None)
+        In an equation, a number or a date below the first fence or above the second counts as missing. A condition
+        reads every cell as it is.
     """
 
     name: str
@@ -60,6 +64,7 @@ class Column:
     spelling: Spelling | None = None
     duration: bool = False
     unlisted: float = 0.0
+    fences: tuple[float | None, float | None] = (None, None)
 
     @property
     def categorical(self) -> bool:
@@ -72,6 +77,14 @@ class Column:
         if self.kind == "date":
             return reader.read_dates(cells, self.zoned, advice, self.spelling)
         return reader.read_booleans(cells) if self.kind == "boolean" else reader.read_levels(cells, self.levels)
+
+    def within_fences(self, coded: np.ndarray) -> np.ndarray:
+        """Return the coded cells as an equation reads them, with NaN in place of those outside the fences."""
+        low, high = self.fences
+        if low is None and high is None:
+            return coded
+        is_outside = (coded < (-np.inf if low is None else low)) | (coded > (np.inf if high is None else high))
+        return np.where(is_outside, np.nan, coded)
 
     def warn_of_new(self, cells: pd.Series, coded: np.ndarray) -> None:
         """Warn of the first cell that is not spelled as any of the training categories is."""
@@ -114,6 +127,11 @@ class Column:
         if self.kind in ("number", "boolean") and not isinstance(value, str):
             return float(value)
         raise ValueError(f"{value!r} is not a value of the {self.kind} column {self.name!r}")
+
+    def codes(self, values: Sequence[Value]) -> list[float]:
+        """Return the `code` of each of many values, in time that is linear in the number of levels."""
+        places = {level_text(level): float(place) for place, level in enumerate(self.levels)}
+        return [places[text] if (text := level_text(value)) in places else self.code(value) for value in values]
 
 
 def with_levels_of(column: Column, cells: pd.Series) -> Column:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 
 from torch_clr.logic.named import value_text
 from torch_clr.logic.values import Value
@@ -40,18 +41,28 @@ class Predictor:
         If it is given, the predictor is 1 where the column has that level, and 0 elsewhere.
     spread, largest : float
         Its standard deviation on the training rows, and its largest magnitude there.
-    transform : {"bend", "log", "missing"}, optional
-        A bend is `max(cell - knot, floor)`, with a floor of 0, and a log is the natural logarithm of that. The last is
-        1 where the cell is missing, and 0 elsewhere.
+    transform : {"bend", "log", "missing", "beyond", "effects"}, optional
+        A bend is `max(cell - knot, floor)`, with a floor of 0, and a log is the natural logarithm of that. "missing" is
+        1 where the cell is missing, and 0 elsewhere. "beyond" is the signed distance from the range `ends` to the cell,
+        which is 0 within that range. "effects" looks the cell up in the table `effects`.
+    ends : (float, float), optional
+        The column's range on the training rows.
+    effects : tuple of (Value, float)
+        The effect of each level. A missing cell, and a level that is not listed, have the effect 0.
+    number : int
+        Tells apart the tables of effects that a model has for one column. The first has the number 1.
     """
 
     column: str
     level: Value | None = None
     spread: float = 0.0
     largest: float = 0.0
-    transform: Literal["bend", "log", "missing"] | None = None
+    transform: Literal["bend", "log", "missing", "beyond", "effects"] | None = None
     knot: float = 0.0
     floor: float = 0.0
+    ends: tuple[float, float] | None = None
+    effects: tuple[tuple[Value, float], ...] = ()
+    number: int = 1
 
     @property
     def label(self) -> str:
@@ -59,25 +70,35 @@ class Predictor:
 
     @property
     def is_indicator(self) -> bool:
-        """Whether it is only ever 0 or 1, and so has no range to keep within."""
-        return self.level is not None or self.transform == "missing"
+        """Whether the predictor tells only which level a cell has, and so has no range to keep within."""
+        return self.level is not None or self.transform in ("missing", "effects")
 
     def written(self, name: str) -> str:
-        """The number that it makes of a column called `name`, as a formula."""
+        """Return the predictor as a formula, for a column that is called `name`."""
         if self.transform is None:
             return name
         if self.transform == "missing":
             return f"{name} is missing"
+        if self.transform == "beyond":
+            return f"beyond({name})"
+        if self.transform == "effects":
+            return f"effect{'' if self.number == 1 else self.number}({name})"
         moved = f"{name} {'-' if self.knot > 0 else '+'} {value_text(abs(self.knot))}" if self.knot else name
         return f"log({moved})" if self.transform == "log" else f"max({moved}, 0)"
 
     def values(self, column: Column, cells: np.ndarray) -> np.ndarray:
-        """Its values for the coded cells of its column. A missing cell counts as the typical one."""
+        """Return the predictor's values for the coded cells of its column. A missing cell counts as the typical one."""
+        cells = column.within_fences(cells)
         if self.transform == "missing":
             return np.isnan(cells)
+        if self.transform == "effects":
+            levels, effects = zip(*self.effects, strict=True)
+            return np.append(effects, 0.0)[pd.Index(column.codes(levels)).get_indexer(cells)]
         cells = np.where(np.isnan(cells), column.code(column.typical), cells)
         if self.level is not None:
             return cells == column.code(self.level)
+        if self.ends is not None:
+            return cells - cells.clip(*self.ends)
         if self.transform is not None:
             cells = np.maximum(cells - self.knot, self.floor)
         return np.log(cells) if self.transform == "log" else cells
