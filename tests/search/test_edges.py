@@ -97,13 +97,6 @@ def test_a_list_regression_that_fails_is_flagged_and_noticed(monkeypatch):
     assert result.best.coverage >= 0.4
 
 
-def test_a_retired_setting_is_accepted_with_a_warning_and_changes_nothing():
-    with pytest.warns(clr.FitWarning, match=r"SearchPolicy\(trees=\) has no effect"):
-        policy = clr.SearchPolicy(trees=0)
-    rows = random_tensors(0, rows=60)
-    assert module(policy=policy)(*rows).best.condition == module()(*rows).best.condition
-
-
 def test_a_default_call_on_400_rows_is_few_operations_and_waits():
     flats = clr.datasets.rentals(rows=400)
     rent = torch.tensor(flats.pop("rent").to_numpy())

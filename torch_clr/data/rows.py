@@ -118,7 +118,11 @@ class Rows:
         """Return the (..., K, d, 2) `Equation.limits` of the fits on (..., K, P) memberships, or None."""
         if self.equation is None or is_quadratic(self.equation):
             return None
-        return self.equation.limits(self.shared_rows()[0], membership * self.mass[..., None, :])
+        # An equation may judge outlying cells by the target, so only its fit knows its limits.
+        mass = membership * self.mass[..., None, :]
+        if self.equation.limits(self.shared_rows()[0], mass) is None:
+            return None
+        return self.equation.fitted(*self.shared_rows(), mass, **self.shared_offset()).limits
 
     def fit(self, membership: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the (..., K, d) weights and (..., K) mean costs on (..., K, P) memberships. Given `weights` stay."""
@@ -133,9 +137,12 @@ class Rows:
             weights = self.solve(losses) if weights is None else weights
             return weights, losses.at(weights).clamp(min=0), None
         mass = membership * self.mass[..., None, :]
-        weights = self.equation(*self.shared_rows(), mass, **self.shared_offset()) if weights is None else weights
-        sizes, limits = mass.sum(-1), self.limits(membership)
-        costs = (self.row_costs(weights, limits, membership) * mass).sum(-1)
+        if weights is None:
+            fit = self.equation.fitted(*self.shared_rows(), mass, **self.shared_offset())
+            weights, limits = fit.weights, fit.limits
+        else:
+            limits = self.limits(membership)
+        sizes, costs = mass.sum(-1), (self.row_costs(weights, limits, membership) * mass).sum(-1)
         return weights, costs / sizes.where(sizes > 0, 1), limits
 
     def solve(self, losses: TermLosses) -> Tensor:

@@ -1,14 +1,18 @@
-"""The rows that a selecting equation is offered, and the few columns that it takes from them."""
+"""The rows that a selecting equation is offered, and the few terms that it makes of their columns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.equations.intercept import diagonal, first_of, intercept_among
-from torch_clr.equations.protocol import effective_rows, in_blocks, predictions, shares_of
-from torch_clr.equations.ranges import Ranges, gathered
+from torch_clr.equations.intercept import first_of, intercept_among
+from torch_clr.equations.outliers import Ranges, clamped, ends, followed_columns, gathered
+from torch_clr.equations.protocol import effective_rows, in_blocks, predictions, shares_of, trimmed_shares
+from torch_clr.equations.random_effects import Block, LevelEquations
+from torch_clr.equations.subsets import Covariances
 from torch_clr.support.checks import batch_shape
 
 _ROUNDING = 1e-12
@@ -16,70 +20,82 @@ _ROUNDING = 1e-12
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """The intercept and K chosen columns of `y`, each measured from its centre and read within its limits.
+    """P terms: the intercept of each of S segments, and then the chosen columns of `y`, each within its scope.
 
     Attributes
     ----------
-    places : (..., K + 1, 1) int64
-        In `y`, with the intercept first.
-    used : (..., K + 1, 1) bool
-        False for an empty slot, and for the intercept if there is none.
-    centre : (..., K + 1, 1)
-        In units of the intercept's column. It is 0 for the intercept itself, and for all if there is none.
-    intercept : (..., K + 1)
-        1 for the intercept, and otherwise 0.
-    low, high : (..., K + 1, 1) or None
+    places : (..., P, 1) int64
+        Each term's column in `y`.
+    scopes : (..., P, S)
+        1 for the segments in which the term holds. An empty slot holds in none, as an intercept does if `y` has none.
+    centre : (..., P, 1)
+        What the column is measured from, in units of the intercept's column. It is 0 for the intercepts themselves.
+    ends : tuple of two (..., P, 1), or None
+        The range within which the column is read.
     """
 
     places: Tensor
-    used: Tensor
+    scopes: Tensor
     centre: Tensor
-    intercept: Tensor
-    low: Tensor | None = None
-    high: Tensor | None = None
+    ends: tuple[Tensor, Tensor] | None = None
 
     def cells(self, y: Tensor) -> Tensor:
-        """(..., K + 1, N): these columns of `y` (..., N, d), as they are."""
+        """Return these columns of `y` (..., N, d) as they are, as (..., P, N)."""
         return gathered(y.mT, self.places, -2).double()
 
-    def columns(self, y: Tensor) -> Tensor:
-        """(..., N, K + 1): the columns that are fitted."""
-        cells = self.cells(y)
-        cells = cells if self.low is None else cells.clamp(self.low, self.high)
-        return (cells.addcmul(self.centre, cells[..., :1, :], value=-1) * self.used).mT
+    def columns(self, y: Tensor, members: Tensor) -> Tensor:
+        """Return the (..., N, P) values of the terms, on rows whose segments the (..., S, N) `members` mark."""
+        cells = self.cells(y) if self.ends is None else clamped(self.cells(y), *self.ends)
+        holds = self.scopes if members.shape[-2] == 1 else self.scopes @ members
+        return (cells.addcmul(self.centre, cells[..., :1, :], value=-1) * holds).mT
 
     def inside(self, y: Tensor) -> Tensor:
-        """(..., N) bool: the rows that lie within the limits."""
+        """Return the (..., N) mask of the rows that lie within the ranges."""
+        assert self.ends is not None
         cells = self.cells(y)
-        return ((cells == cells.clamp(self.low, self.high)) | ~self.used).all(-2)
+        return ((cells == cells.clamp(*self.ends)) | ~self.scopes.any(-1, keepdim=True)).all(-2)
 
     def lift(self, dim: int) -> Tensor:
-        """(..., K + 1, d): the matrix that takes weights on `columns` to weights on `y`."""
+        """Return the (..., P, d) matrix that takes coefficients of the terms to coefficients of the columns of `y`."""
         picks = (self.places == torch.arange(dim, device=self.places.device)).double()
-        return (picks - self.centre * picks[..., :1, :]) * self.used
+        return picks - self.centre * picks[..., :1, :]
+
+    def by_segment(self, coefficients: Tensor, dim: int) -> Tensor:
+        """Return each segment's whole equation on the columns of `y`, (..., S, d), from (..., P) coefficients."""
+        return (coefficients.unsqueeze(-1) * self.scopes).mT @ self.lift(dim)
 
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """Weighted rows with all their candidate predictors. A table of no rows gets one row of no weight.
+    """Weighted rows in S segments, with all their candidate predictors. A table of no rows gets one of no weight.
 
     Attributes
     ----------
-    y, z, share : (..., N, d), (..., N), (..., N)
+    y, z : (..., N, d), (..., N)
         `z` is less `origin` times the intercept's column.
-    stacked, ranges : (..., d + 1, N), Ranges
-        `[z, y]` as they were given, without gradients, and where their cells lie.
+    share, trimmed : (..., N)
+        Each row's share of the weight, and its share once the largest weights are trimmed.
+    members : (..., S, N)
+        1 for a row's segment.
+    stacked, centre : (..., d + 1, N), (..., d + 1, 1)
+        `[z, y]` as they were given, without gradients, and what each is measured from.
+    outlying, doubtful : (..., d + 1, N) bool
+        The outlying cells of `stacked`, and those of them that are taken for mistakes.
     intercept : (..., d) bool
     count, level, origin, floor : (..., 1)
-        The effective number of rows, the value of the intercept's column, and the size of a residual that is only
-        rounding.
+        The number of rows that the evidence is worth, the value of the intercept's column, a typical target in units
+        of that value, and the size of a residual that is only rounding.
     """
 
     y: Tensor
     z: Tensor
     share: Tensor
+    trimmed: Tensor
+    members: Tensor
     stacked: Tensor
-    ranges: Ranges
+    centre: Tensor
+    outlying: Tensor
+    doubtful: Tensor
     intercept: Tensor
     count: Tensor
     level: Tensor
@@ -88,10 +104,12 @@ class Candidates:
 
     @classmethod
     def of(cls, y: Tensor, z: Tensor, weight: Tensor) -> "Candidates":
-        columns, z, share = with_a_row(y.mT.double()), with_a_row(z.double()), with_a_row(shares_of(weight))
-        batch = batch_shape(y=columns.shape[:-2], z=z.shape[:-1])
+        """From the (..., S, N) weights of segments that share no row. Every outlying cell is doubtful."""
+        columns, z, weight = with_a_row(y.mT.double()), with_a_row(z.double()), with_a_row(weight)
+        share, members = shares_of(weight.sum(-2)), (weight > 0).double()
+        trimmed, batch = trimmed_shares(share), batch_shape(y=columns.shape[:-2], z=z.shape[:-1])
         stacked = torch.cat([z.unsqueeze(-2).expand(*batch, -1, -1), columns.expand(*batch, -1, -1)], -2).detach()
-        ranges = Ranges.of(stacked, share)
+        ranges = Ranges.of(stacked, trimmed)
         target, centre = ranges.centre.squeeze(-1).tensor_split([1], -1)
         everywhere = intercept_among(*stacked[..., 1:, :].aminmax(dim=-1))
         constant = (ranges.reach[..., 1:, 0] == 0) & (centre != 0)
@@ -100,39 +118,87 @@ class Candidates:
         level = level + (level == 0)
         z = z.addcmul(origin := target / level, predictions(columns.mT, intercept.double()), value=-1)
         floor = _ROUNDING * (z.abs().sqrt() * share).detach().sum(-1, keepdim=True).square() + 1e-100
-        return cls(columns.mT, z, share, stacked, ranges, intercept, effective_rows(share), level, origin, floor)
+        is_moved = pad(~intercept, (1, 0), value=True) & intercept.any(-1, keepdim=True)
+        cells = stacked, ranges.centre * is_moved.unsqueeze(-1), ranges.outlying, ranges.outlying
+        return cls(
+            columns.mT, z, share, trimmed, members, *cells, intercept, effective_rows(trimmed), level, origin, floor
+        )
 
-    def covariances(self, weight: Tensor) -> Tensor:
-        """Of `[z, y]`, with zeros for the intercept and any constant column. Without an intercept, mean products."""
-        products = means = self.floor.new_zeros(())
-        for cells, share in in_blocks(-1, self.ranges.wild.numel(), self.stacked, shares_of(weight.detach())):
-            offsets = cells - self.ranges.centre
-            weighted = offsets * share.unsqueeze(-2)
-            products, means = products + weighted @ offsets.mT, means + weighted.sum(-1, keepdim=True)
-        centre = (self.ranges.centre + means) * ~self.intercept.any(-1, keepdim=True).unsqueeze(-1)
-        covariances = products.addcmul(means, means.mT, value=-1).addcmul(centre, centre.mT)
-        varies = (diagonal(covariances) > _ROUNDING * diagonal(products)) & pad(~self.intercept, (1, 0), value=True)
-        return covariances * (varies.unsqueeze(-1) & varies.unsqueeze(-2))
+    @cached_property
+    def scopes(self) -> Tensor:
+        """(A, S): all the segments together, and then each by itself if there are several."""
+        own = torch.eye(count := self.members.shape[-2], dtype=self.z.dtype, device=self.z.device)
+        return own if count == 1 else pad(own, (0, 0, 1, 0), value=1.0)
+
+    @cached_property
+    def intercept_slots(self) -> Tensor:
+        """(..., S): the places of the segments' intercepts among the terms, or 0 if `y` has no intercept."""
+        found, place = self.intercept.max(-1, keepdim=True)
+        scopes = torch.arange(len(self.scopes), device=place.device)[-self.members.shape[-2] :]
+        return (scopes * self.stacked.shape[-2] + place + 1) * found
+
+    def trusting(self, trusts_all: bool) -> "Candidates":
+        """Return these rows, with no doubt about the target, nor about the outlying cells that the target follows."""
+        doubtful = self.outlying[..., 1:, :] & (not trusts_all)
+        if doubtful.any():
+            followed = followed_columns(self.stacked[..., 1:, :], doubtful, self.stacked[..., 0, :], self.trimmed)
+            doubtful = doubtful & ~followed.unsqueeze(-1)
+        return replace(self, doubtful=pad(doubtful, (0, 0, 1, 0)))
+
+    def mass(self, weight: Tensor) -> Tensor:
+        """Return the (..., N) weights, scaled to add up to the number of rows that the evidence is worth."""
+        return shares_of(weight) * self.count
+
+    def segment_means(self, values: Tensor, weight: Tensor) -> Tensor:
+        """Return the (..., S) weighted means of (..., N) values in each segment."""
+        sizes = predictions(self.members, weight)
+        return predictions(self.members, values * weight) / (sizes + (sizes == 0))
+
+    def of_rows(self, by_segment: Tensor) -> Tensor:
+        """Return each row's own among the segments' (..., S) values, in a shape that broadcasts to (..., N)."""
+        return by_segment if by_segment.shape[-1] == 1 else predictions(self.members.mT, by_segment)
+
+    @torch.no_grad()
+    def covariances(self, mass: Tensor, blocks: Sequence[Block]) -> Covariances:
+        """Return the covariances of all candidate terms, given the intercepts and these blocks."""
+        mass, products, sums = mass.detach(), [], []
+        levels = LevelEquations.of(blocks, mass) if blocks else None
+        for members in self.members.unbind(-2):
+            rows = members.view(-1, members.shape[-1]).any(0).nonzero()[:, 0] if len(self.scopes) > 1 else slice(None)
+            cells, weight = self.stacked[..., rows], (mass * members)[..., rows]
+            parts = in_blocks(-1, self.centre.numel() * weight.shape[-1], cells, weight)
+            terms = (((offsets := some - self.centre) * own.unsqueeze(-2)) @ offsets.mT for some, own in parts)
+            products.append(sum(terms, next(terms)))
+            if levels is not None:
+                sums.append(levels.sums((cells - self.centre).mT, rows))
+        covariances = Covariances(torch.stack(products, -3), self.scopes)
+        if levels is not None:
+            by_level = (self.scopes @ torch.stack(sums, 1)).flatten(1)
+            penalised = levels.penalised(torch.stack([block.penalty.detach() for block in blocks]))
+            covariances = covariances.less(by_level, penalised.solved(by_level))
+        return covariances.given(self.intercept_slots)
 
     def basis(self, slots: Tensor, limited: bool) -> tuple[Basis, Tensor]:
-        """The columns at these (..., K) places in `[z, y]`, and the shares of the rows with no wild cell in them."""
-        found, place = self.intercept.max(-1, keepdim=True)
-        slots = torch.cat([((place + 1) * found).expand(*slots.shape[:-1], 1), slots], -1).unsqueeze(-1)
-        used, intercept = slots > 0, pad(found.double(), (0, slots.shape[-2] - 1))
-        centre, wild = gathered(self.ranges.centre, slots, -2), gathered(self.ranges.wild, slots, -2) & used
-        moved = centre * ((found.double() - intercept) / self.level).unsqueeze(-1)
-        basis = Basis((slots - 1).clamp(min=0), used, moved, intercept)
+        """Return the terms at these (..., K) places, and the mask of the rows with no doubtful cell in them."""
+        slots = torch.cat([self.intercept_slots.expand(*slots.shape[:-1], -1), slots], -1).unsqueeze(-1)
+        width, used = self.stacked.shape[-2], slots > 0
+        places, scopes = slots % width, self.scopes[slots[..., 0] // width] * used
+        basis = Basis((places - 1).clamp(min=0), scopes, gathered(self.centre, places, -2) / self.level.unsqueeze(-1))
+        doubtful = gathered(self.doubtful, places, -2) & used
         if limited:
-            low, high = replace(self.ranges, centre=centre, wild=wild).ends(basis.cells(self.y), self.share)
-            basis = replace(basis, low=low, high=high)
-        return basis, self.share * ~wild.any(-2)
+            basis = replace(basis, ends=ends(basis.cells(self.y), doubtful | (self.share <= 0).unsqueeze(-2)))
+        return basis, ~doubtful.any(-2)
 
-    def weights(self, basis: Basis, weights: Tensor) -> Tensor:
-        """The (..., d) weights for `y`, from the (..., K + 1) for the basis. All are 0 if no row has a weight."""
-        weights = predictions(basis.lift(self.y.shape[-1]).mT, weights) + self.intercept * self.origin
-        return weights * self.share.any(-1, keepdim=True)
+    def limits(self) -> Tensor:
+        """Return the (..., d, 2) range of each column on the rows that have a weight, without its doubtful cells."""
+        return torch.cat(ends(self.y.mT, self.doubtful[..., 1:, :] | (self.share <= 0).unsqueeze(-2)), -1)
+
+    def equations(self, basis: Basis, coefficients: Tensor) -> Tensor:
+        """Return each segment's (..., S, d) coefficients for `y` and `z` as they were given, or 0 without any row."""
+        whole = basis.by_segment(coefficients, self.y.shape[-1]) + (self.intercept * self.origin).unsqueeze(-2)
+        return whole * self.members.any(-1, keepdim=True)
 
 
 def with_a_row(values: Tensor) -> Tensor:
-    """(..., N) values, or one 0 in the place of none."""
+    """Return (..., N) values, or one 0 in the place of none."""
     return values if values.shape[-1] else pad(values, (0, 1))

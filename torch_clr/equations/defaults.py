@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch_clr.equations.huber import Huber
 from torch_clr.equations.protocol import Equation
 from torch_clr.equations.select import Select
+from torch_clr.equations.subsets import PENALTY
 from torch_clr.families import Family, family_of
 
 
@@ -40,9 +41,14 @@ def default_equation(
         If the family is unknown, or `max_predictors` is not a count.
     """
     family = family_of(family)
+    if family.is_quadratic and not select and max_predictors is None:
+        return Huber(recentre=not family.has_relative_errors)
+    return shrunken_equation(family, select, max_predictors, extrapolate=extrapolate or not select, plain=plain)
+
+
+def shrunken_equation(
+    family: Family, select: bool, max_predictors: int | None, *, extrapolate: bool, plain: Sequence[int] | None = None
+) -> Select:
+    """Return the equation that segments and tables get by default, which can share its terms and take blocks."""
     recentre = not family.has_relative_errors  # a prediction is then a median
-    if select:
-        return Select(max_predictors, extrapolate=extrapolate, recentre=recentre, plain=plain)
-    if family.is_quadratic and max_predictors is None:
-        return Huber(recentre=recentre)
-    return Select(max_predictors, penalty=0, extrapolate=True, recentre=recentre)
+    return Select(max_predictors, penalty=PENALTY * select, extrapolate=extrapolate, recentre=recentre, plain=plain)

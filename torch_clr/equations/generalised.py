@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.intercept import Origin, intercept_on
-from torch_clr.equations.protocol import Equation, FitBySums, effective_rows, predictions, shares_of, weighted_mean
+from torch_clr.equations.protocol import (
+    Equation,
+    Fit,
+    FitBySums,
+    effective_rows,
+    predictions,
+    shares_of,
+    trimmed_shares,
+    weighted_mean,
+)
 from torch_clr.families import Family, family_of
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
@@ -19,6 +28,7 @@ _CERTAIN = 1e-7  # a row with less than this share of the usual curvature doesn'
 _SEPARATED = 1e-4  # with less than this share of the usual curvature on average, the fit separates the classes
 _PRIOR_ROWS = 3.0  # the weight, in rows, of the prior of an equation that keeps totals
 _LOG_ODDS_VARIANCE = 4.0  # the most that the slopes of a shrunken fit are expected to add to that of the log-odds
+_SHIFTS = 8  # steps that move an intercept to the observed total, where one step can't
 _EARLY_STEPS = 2  # those of a rough fit, and those after which a full fit makes its choices again
 
 
@@ -70,7 +80,7 @@ class Generalised(Equation):
         if self.family.has_classes:
             raise ValueError(f"one equation can't fit the {self.family.name} family: use a RuleModel or the layer")
         self.degree = equation.degree if self.family.is_quadratic else 2.0
-        self._is_rough = False
+        self.shares_segments, self._is_rough = equation.shares_segments, False
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None = None) -> Tensor:
         """Fit the rows. `offset` (..., N), the logarithm of the exposure, is added to the linear predictor.
@@ -81,7 +91,19 @@ class Generalised(Equation):
         """
         if self.family.is_quadratic:
             return self.equation(y, _less(self.family.link(z), offset), weight)
-        return self._fit(y, z, weight, offset).weights.to(y.dtype)
+        return self._fit(y, z, weight, offset).result.weights.to(y.dtype)
+
+    def fitted(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None = None) -> Fit:
+        """Fit the rows, as `forward` does.
+
+        Returns
+        -------
+        Fit
+            Its values are on the link's scale, without the offset.
+        """
+        if self.family.is_quadratic:
+            return self.equation.fitted(y, _less(self.family.link(z), offset), weight)
+        return self._fit(y, z, weight, offset).result
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Fit the rows, and predict each as if it had been left out of the last Newton step.
@@ -97,8 +119,8 @@ class Generalised(Equation):
             return weights, _plus(linear, offset)
         fit = self._fit(y, z, weight, offset)
         # One step can't tell how far a fit without an influential row would move, so its estimate is bounded.
-        change = fit.equation.left_out(y, fit.response, fit.mass)[1] + fit.shift - fit.linear
-        return fit.weights, _plus(fit.linear + change.clamp(-_MAX_MOVE, _MAX_MOVE) * (weight > 0), offset)
+        change = fit.equation.left_out(y, fit.response, fit.mass)[1] - fit.stepped.values
+        return fit.result.weights, _plus(fit.result.values + change.clamp(-_MAX_MOVE, _MAX_MOVE) * (weight > 0), offset)
 
     def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
         """What each row costs, given its linear predictor with the offset in it.
@@ -122,6 +144,10 @@ class Generalised(Equation):
         rough._is_rough = True
         return rough
 
+    def shared(self) -> "Generalised":
+        """Return the fit of the shared form of `equation`."""
+        return Generalised(self.equation.shared(), self.family, tolerance=self.tolerance, max_steps=self.max_steps)
+
     def unknowns(self, dim: int) -> int:
         return self.equation.unknowns(dim)
 
@@ -143,10 +169,10 @@ class Generalised(Equation):
         fit = self._fit(y, z, weight, offset)
         if (plan := fit.equation.by_sums(y, fit.response, fit.mass)) is None:
             return None
-        limits, moved, solve = self.limits(y, weight), fit.weights - fit.stepped, plan.solve
+        moved, solve = fit.result.weights - fit.stepped.weights, plan.solve
 
         def working(y: Tensor, z: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor]:
-            linear = _plus(predictions(y.double(), fit.stepped, limits), offset)
+            linear = _plus(predictions(y.double(), fit.stepped.weights, fit.stepped.limits), offset)
             response, curvature = family.working(linear, fit.prior.target(z, offset), True)
             return _less(response, offset), curvature / fit.prior.curvature
 
@@ -157,14 +183,14 @@ class Generalised(Equation):
 
     def _fit(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> "_Fit":
         """Iterate on the rows' linear predictors, and not on the weights, so that a step can be bounded row by row."""
-        family, y, weight = self.family, y.double(), weight.double()
+        family, y, z, weight = self.family, y.double(), z.double(), weight.double()
         offset = None if offset is None else offset.double()
-        share, counted, limits = shares_of(weight), weight > 0, self.limits(y, weight)
-        within = y if limits is None else y.clamp(limits[..., None, :, 0], limits[..., None, :, 1])
-        prior = _Prior.of(family, z.double(), share, offset, _PRIOR_ROWS * self.equation.keeps_totals)
+        pooled = weight.sum(-2, keepdim=True) if self.shares_segments else weight
+        share, counted = shares_of(pooled), pooled > 0
+        prior = _Prior.of(family, z, share, offset, _PRIOR_ROWS * self.equation.keeps_totals)
         # A row of weight 0 stays at the constant fit, with nothing to pull it away.
         constant = _plus(prior.constant, offset)
-        target = prior.target(z.double(), offset).where(counted, family.inverse(constant))
+        target = prior.target(z, offset).where(counted, family.inverse(constant))
 
         def working(linear: Tensor, observed: bool = True) -> tuple[Tensor, Tensor]:
             response, curvature = family.working(_plus(linear, offset), target, observed)
@@ -173,7 +199,7 @@ class Generalised(Equation):
         def held(equation: Equation, linear: Tensor) -> Equation:
             response, curvature = working(linear, observed=False)
             # Events that are nearly separated leave small residuals, so their own error would ask for no shrinkage.
-            information = prior.curvature * effective_rows(share) * _mean_or(curvature, share, 1.0)
+            information = prior.curvature * prior.rows * _mean_or(curvature, share, 1.0)
             least_ridge = family.has_events / (_LOG_ODDS_VARIANCE * information.clamp(min=_CERTAIN))
             return equation.held(y, response, weight, curvature, least_ridge)
 
@@ -185,7 +211,7 @@ class Generalised(Equation):
         for step in range(_EARLY_STEPS + (0 if self._is_rough else self.max_steps)):
             equation = held(self.equation, linear) if step == _EARLY_STEPS else equation
             response, curvature = working(linear)
-            fitted = predictions(within, equation(y, response, weight * curvature))
+            fitted = equation.fitted(y, response, weight * curvature).values
             fitted = fitted.clamp(prior.constant - _MAX_LINEAR, prior.constant + _MAX_LINEAR)
             move = (fitted - linear).clamp(-_MAX_MOVE, _MAX_MOVE) * counted
             # Steps that swing back and forth are halved. Their lengths are measured by the deviance's curvature.
@@ -203,17 +229,29 @@ class Generalised(Equation):
             if not self._is_rough:
                 warn_if_outermost(f"a generalised linear fit did not converge in {self.max_steps} Newton steps")
         response, curvature = working(linear)
-        stepped = equation(y, response, weight * curvature)
-        linear = predictions(within, stepped)
-        weights, shift = stepped, torch.zeros_like(prior.constant)
+        stepped = result = equation.fitted(y, response, weight * curvature)
         if self.equation.keeps_totals:
-            intercept = intercept_on(y, weight, Origin.of(y, z).intercept)
+            intercept = intercept_on(y, pooled, Origin.of(y, z).intercept)
             level = weighted_mean(predictions(y, intercept.double()), share)
-            expected = family.inverse(_plus(linear, offset).where(counted, constant))
-            gap = family.link(prior.mean) - family.link(_mean_or(expected, share, prior.mean))
-            shift = gap.nan_to_num(0, 0, 0) * (level != 0)
-            weights = stepped + intercept * shift / (level + (level == 0))
-        return _Fit(weights, linear + shift, stepped, shift, equation, response, weight * curvature, prior)
+            linear = _plus(stepped.values, offset).where(counted, constant)
+            shift = self._shift_to_total(linear, z, shares_of(weight), prior) * (level != 0)
+            of_rows = (shift * (weight > 0)).sum(-2, keepdim=True) if self.shares_segments else shift
+            weights = stepped.weights + intercept * shift / (level + (level == 0))
+            result = replace(stepped, weights=weights, values=stepped.values + of_rows)
+        return _Fit(result, stepped, equation, response, weight * curvature, prior)
+
+    def _shift_to_total(self, linear: Tensor, z: Tensor, share: Tensor, prior: "_Prior") -> Tensor:
+        """Return what the linear predictor must add so that the rows with these shares keep their total, as (..., 1).
+
+        No shift can match rows that all have one outcome, so they get none.
+        """
+        family, observed = self.family, _mean_or(z, share, prior.mean)
+        can_match = family.link(observed.detach()).isfinite()
+        goal, shift = family.link(observed.where(can_match, prior.mean)), torch.zeros_like(observed)
+        for _ in range(1 if self._is_rough or family.has_log_link else _SHIFTS):
+            shift = shift + (goal - family.link(_mean_or(family.inverse(linear + shift), share, prior.mean)))
+            shift = shift.nan_to_num(0, 0, 0) * can_match
+        return shift
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,6 +269,8 @@ class _Prior:
         The mean prediction.
     curvature : Tensor
         The mean curvature there. Dividing by it keeps the weights in units of rows, whatever those of the target.
+    rows : Tensor
+        The number of rows that the evidence is worth.
     """
 
     family: Family
@@ -238,10 +278,11 @@ class _Prior:
     mean: Tensor
     curvature: Tensor
     strength: Tensor
+    rows: Tensor
 
     @classmethod
     def of(cls, family: Family, z: Tensor, share: Tensor, offset: Tensor | None, rows: float) -> "_Prior":
-        count, mean = effective_rows(share), weighted_mean(z, share)
+        count, mean = effective_rows(trimmed_shares(share)), weighted_mean(z, share)
         neutral = family.inverse(torch.zeros_like(mean))
         is_one_sided = ~family.link(mean.detach()).isfinite()
         mean = mean.where(~is_one_sided, mean + (neutral - mean) / (count + 1))
@@ -250,7 +291,7 @@ class _Prior:
             constant = constant - family.link(_mean_or(family.inverse(offset.where(share > 0, 0)), share, neutral))
         linear = _plus(constant, offset)
         curvature = _mean_or(family.working(linear, family.inverse(linear))[1], share, 1.0)
-        return cls(family, constant, mean, curvature, (rows / (count + rows)).masked_fill(is_one_sided, 1))
+        return cls(family, constant, mean, curvature, (rows / (count + rows)).masked_fill(is_one_sided, 1), count)
 
     def target(self, z: Tensor, offset: Tensor | None) -> Tensor:
         strength = self.strength * self.family.link(z.detach()).isinf()
@@ -259,16 +300,13 @@ class _Prior:
 
 @dataclass(frozen=True, eq=False)
 class _Fit:
-    """The `weights` and their `linear` predictor, without the offset.
+    """The `result` is the last Newton step, `stepped`, with the intercept moved to keep the total.
 
-    They are those of the last Newton step, `stepped`, with the intercept moved by `shift` to keep the total. That step
-    called `equation` on the `response`, with the rows' weights times their curvature as `mass`.
+    That step called `equation` on the `response`, with the rows' weights times their curvature as `mass`.
     """
 
-    weights: Tensor
-    linear: Tensor
-    stepped: Tensor
-    shift: Tensor
+    result: Fit
+    stepped: Fit
     equation: Equation
     response: Tensor
     mass: Tensor

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.intercept import Origin, intercept_on
+from torch_clr.equations.outliers import NORMAL_RATIO, huber_weights, wild_rows
 from torch_clr.equations.protocol import Equation, FitBySums, effective_rows, predictions, shares_of, weighted_mean
-from torch_clr.equations.ranges import wild_rows
 from torch_clr.equations.ridge_fits import (
     MAX_RESIDUAL,
-    NORMAL_RATIO,
     Moments,
     RidgeFit,
     best_ridge,
-    closeness,
     left_out_by_ridge,
     no_worse_than_constant,
 )
@@ -109,8 +107,10 @@ class Huber(Equation):
             y, z = rows.origin.moved(y, z)
             residuals, distances = z - predictions(y, found.fit.weights), quadratic_forms(y, found.fit.precision)
             bound = self.delta * found.scale
-            damped = self._nearness(rows, distances, residuals, bound) * closeness(residuals, bound)
-            return damped.maximum(_farness(rows, distances) * closeness(_pull(distances, residuals), found.max_pull))
+            damped = self._nearness(rows, distances, residuals, bound) * huber_weights(residuals, bound)
+            return damped.maximum(
+                _farness(rows, distances) * huber_weights(_pull(distances, residuals), found.max_pull)
+            )
 
         def solve(losses: TermLosses) -> Tensor:
             moments = Moments.of(losses.matrices[..., 1:, 1:], -losses.matrices[..., 0, 1:], rows.intercept)
@@ -131,8 +131,8 @@ class Huber(Equation):
             bound = self.delta * scale
             missed = fit.left_out.where(fit.is_free & (fit.distances < _OUTSIDE), _UNKNOWN)
             near = rows.share * self._nearness(rows, fit.distances, missed, bound)
-            share = near * closeness(fit.residuals, bound)
-            trusted = near * closeness(fit.residuals, 2 * bound) if remaining else trusted
+            share = near * huber_weights(fit.residuals, bound)
+            trusted = near * huber_weights(fit.residuals, 2 * bound) if remaining else trusted
         max_pull, influence = self._influence(rows, fit, scale)
         share = share.maximum(rows.share * influence)
         ridge = _ridge(rows, share, scale) if self.shrink else None
@@ -151,7 +151,7 @@ class Huber(Equation):
         if self.reach is None:
             return torch.ones_like(distances)
         limit = self.reach * rows.usual_distance
-        return (limit / distances.maximum(limit)).maximum(closeness(residuals, 2 * bound)).square()
+        return (limit / distances.maximum(limit)).maximum(huber_weights(residuals, 2 * bound)).square()
 
     def _influence(self, rows: "_Rows", fit: RidgeFit, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The most that one far row may pull at the fit, and the (..., N) factor on its weight that allows so much.
@@ -163,9 +163,9 @@ class Huber(Equation):
             return torch.full_like(scale, 1e-200), torch.zeros_like(fit.distances)
         farness, pull = _farness(rows, fit.distances), _pull(fit.distances, fit.left_out)
         most = _FAR_INFLUENCE * scale * rows.count.sqrt()
-        bounded = rows.count * (rows.share * farness * (1 - closeness(pull, most))).sum(-1, keepdim=True)
+        bounded = rows.count * (rows.share * farness * (1 - huber_weights(pull, most))).sum(-1, keepdim=True)
         most = most * bounded.clamp(min=1).rsqrt()
-        return most, farness * closeness(pull, most)
+        return most, farness * huber_weights(pull, most)
 
 
 @dataclass(frozen=True, eq=False)

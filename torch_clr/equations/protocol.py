@@ -11,6 +11,40 @@ from torch_clr.losses import TermLosses
 from torch_clr.stored.pickles import public
 
 _BLOCK = 2**20
+_HEAVIEST = 2.0  # a trimmed weight is at most this many times the mean weight
+
+
+@dataclass(frozen=True, eq=False)
+class LevelEffects:
+    """The (L,) `effects` of the levels of the category at `place`, in one `segment` or, if that is None, in all."""
+
+    place: int
+    segment: int | None
+    effects: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """All that an equation gives for some weighted rows.
+
+    Attributes
+    ----------
+    weights : (..., d)
+    values : (..., N)
+        The equation's value on each row. Segments that share an equation also share these values, as (..., 1, N).
+    limits : (..., d, 2) or None
+        As `Equation.limits` describes them.
+    blocks : tuple of LevelEffects
+        What categories that were offered as blocks add to the values.
+    set_aside : (..., N) bool or None
+        The rows that were taken for mistakes, and left out of the fit.
+    """
+
+    weights: Tensor
+    values: Tensor
+    limits: Tensor | None = None
+    blocks: tuple[LevelEffects, ...] = ()
+    set_aside: Tensor | None = None
 
 
 @public("torch_clr.equations")
@@ -61,11 +95,14 @@ class Equation(nn.Module):
     keeps_totals : bool
         Whether `Generalised` should make the predicted total equal the observed one, and use a weak prior that keeps
         the predictions off 0 and 1. Otherwise it finds the maximum-likelihood fit, as far as this equation does.
+    shares_segments : bool
+        Whether the last batch dimension of `weight` holds segments that are fitted together. See `shared`.
     """
 
     degree: float = 1.0
     takes_offsets: bool = False
     keeps_totals: bool = False
+    shares_segments: bool = False
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         """Fit `y` (..., N, d) to `z` (..., N), with the rows' `weight` (..., N).
@@ -91,6 +128,17 @@ class Equation(nn.Module):
         """
         return (prediction - z).square()
 
+    def fitted(self, y: Tensor, z: Tensor, weight: Tensor) -> Fit:
+        """Fit the rows, as `forward` does.
+
+        Returns
+        -------
+        Fit
+            The weights, with their limits and their values on the rows.
+        """
+        weights, limits = self(y, z, weight), self.limits(y, weight)
+        return Fit(weights, predictions(y, weights, limits), limits)
+
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Fit the rows and predict each of them, if possible as though it had been left out of the fit.
 
@@ -100,8 +148,8 @@ class Equation(nn.Module):
         predictions : (..., N)
             Also for the rows of weight 0.
         """
-        weights = self(y, z, weight)
-        return weights, predictions(y, weights, self.limits(y, weight))
+        fit = self.fitted(y, z, weight)
+        return fit.weights, fit.values
 
     def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
         """The range within which the fit on these rows reads each predictor. A cell beyond it counts as its end.
@@ -120,6 +168,14 @@ class Equation(nn.Module):
         -------
         Equation
             One that is cheaper to fit and has the same costs. By default it is this one.
+        """
+        return self
+
+    def shared(self) -> "Equation":
+        """Return the equation for S segments that share no row, which may learn from each other.
+
+        That equation is called with `y` (..., 1, N, d), `z` (..., 1, N) and `weight` (..., S, N), and gives each
+        segment's whole equation. By default it is this equation, which fits each segment by itself.
         """
         return self
 
@@ -191,6 +247,11 @@ def shares_of(weight: Tensor) -> Tensor:
     """The (..., N) weights in float64, scaled to sum to 1 unless they are all 0."""
     total = (weight := weight.double()).sum(-1, keepdim=True)
     return weight / (total + (total == 0))
+
+
+def trimmed_shares(share: Tensor) -> Tensor:
+    """Return the (..., N) shares with the largest trimmed, so that a few heavy rows don't outweigh all the evidence."""
+    return shares_of(share.minimum(_HEAVIEST / (share > 0).sum(-1, keepdim=True).clamp(min=1).to(share.dtype)))
 
 
 def effective_rows(share: Tensor) -> Tensor:

@@ -4,14 +4,12 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import diagonal
 from torch_clr.equations.protocol import predictions, shares_of, weighted_mean
 from torch_clr.losses import RIDGE, factored, gram, quadratic_forms
 
 MAX_RESIDUAL = 20.0  # standard deviations: no residual counts for more in an intercept or in the choice of a ridge
-NORMAL_RATIO = 1.2533  # a normal distribution's standard deviation over its mean absolute value
 _FREE, _FORCED = 1e-4, 1e-9  # the fit must pass through a row whose leverage is within the first of 1
 _ROUNDING = 1e-12  # a variance below this share of the mean square is the rounding of the sums
 
@@ -128,26 +126,6 @@ def best_ridge(ridges: Tensor, costs: Tensor, share: Tensor) -> Tensor:
     return ridges.expand_as(losses).gather(-1, best)
 
 
-@torch.no_grad()
-def helps_left_out(y: Tensor, z: Tensor, weight: Tensor, intercept: Tensor) -> Tensor:
-    """(..., d) bool: whether leaving a column out of least squares would raise its leave-one-out squared error."""
-    y, z, share = y.detach(), z.detach(), shares_of(weight.detach())
-    weights, precision = Moments.of_rows(y, z, share, intercept).solved()
-    unique = y @ precision
-    residuals, free = z - predictions(y, weights), 1 - (unique * y).sum(-1) * share
-    # Without a column, the residuals and the leverages each get back the part that it alone explained.
-    unique, share, z = (
-        unique / diagonal(precision).clamp(min=1e-300).sqrt().unsqueeze(-2),
-        share.unsqueeze(-1),
-        z.unsqueeze(-1),
-    )
-    effects = weights / diagonal(precision).clamp(min=1e-300).sqrt()
-    residuals = residuals.unsqueeze(-1) + pad(unique * effects.unsqueeze(-2), (1, 0))
-    free = free.unsqueeze(-1) + pad(unique.square() * share, (1, 0))
-    errors = ((residuals / free).where(free > _FREE, z).square() * share).sum(-2)
-    return errors[..., 1:] > errors[..., :1]
-
-
 def no_worse_than_constant(
     fit: RidgeFit, shift: Tensor, plain: RidgeFit, z: Tensor, share: Tensor, centred: bool
 ) -> tuple[RidgeFit, Tensor]:
@@ -178,8 +156,3 @@ def no_worse_than_constant(
     move = (own - constant) / (own - least).where(is_worse, 1) * is_worse
     weights, left_out = fit.weights.lerp(plain.weights, move), fit.left_out.lerp(plain.left_out, move)
     return replace(fit, weights=weights, left_out=left_out), shift * (1 - move)
-
-
-def closeness(residuals: Tensor, bound: Tensor) -> Tensor:
-    """Huber's factor on a row's weight: 1 for a residual within the `bound`, and falling as its inverse beyond."""
-    return bound / residuals.abs().maximum(bound)

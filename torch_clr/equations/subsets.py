@@ -1,135 +1,225 @@
 """Choose a subset of the predictors from covariances alone. Every equation that selects comes here."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, threshold
+from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import diagonal
+from torch_clr.equations.outliers import gathered
 from torch_clr.losses import solve
 
 PENALTY = 2.0  # the usual `Price.penalty`
-MAX_SLOPES = 24  # the most that forward selection takes, unless it is asked for more
 _COLLINEAR = 1e-9  # a column of which the chosen ones leave less than this share of the variance adds nothing
 _GAIN = 1e-12  # a change must lower the loss by this share of the variance of z
 _TIES = 1e-9  # of columns that gain this nearly the same, the first is taken
 _STRIDE = 8  # steps between two looks at whether any problem still gains, since each look waits for the device
-_LARGE = 3000  # more rows than this don't lower the gain that a slope must bring, so that equations stay short
+LARGE = 3000  # more rows than this don't lower the gain that a slope must bring, so that equations stay short
+
+
+@dataclass(frozen=True, eq=False)
+class Covariances:
+    """The covariances of the target and of all candidate terms. Their rows are worked out only when they are needed.
+
+    A term is one of D columns on the rows of one of A scopes, and 0 on the other rows. A scope is a set of segments.
+    The term of column j in scope a has the place a D + j. The target is the term at place 0.
+
+    Attributes
+    ----------
+    products : (..., S, D, D)
+        The columns' sums of products within each of S segments.
+    scopes : (A, S)
+        1 where a scope includes a segment. The first scope includes all.
+    explained : tuple of two (..., F, A D), optional
+        The covariances are the products less `first.mT @ second`, which is the part that other effects explain.
+    """
+
+    products: Tensor
+    scopes: Tensor
+    explained: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def of(cls, matrices: Tensor) -> "Covariances":
+        """Return the covariances that are these (..., D, D) matrices."""
+        return cls(matrices.detach().unsqueeze(-3), matrices.new_ones(1, 1))
+
+    @cached_property
+    def squares(self) -> Tensor:
+        """(..., 1, A D): each term's sum of squares, before any of it is explained."""
+        return (self.scopes @ diagonal(self.products)).flatten(-2).unsqueeze(-2)
+
+    @cached_property
+    def variances(self) -> Tensor:
+        """(..., 1, A D): the diagonal of the covariances."""
+        return self.squares if self.explained is None else self.squares - torch.mul(*self.explained).sum(-2, True)
+
+    def rows(self, places: Tensor) -> Tensor:
+        """Return the (..., K, A D) rows of the covariances at (..., K, 1) places."""
+        if len(self.scopes) == 1:
+            rows = gathered(self.products[..., 0, :, :], places, -2)
+        else:
+            width = self.products.shape[-1]
+            by_segment = gathered(self.products, (places % width).unsqueeze(-3), -2).transpose(-2, -3)
+            rows = (self.scopes[places // width] * self.scopes @ by_segment).flatten(-2)
+        if self.explained is None:
+            return rows
+        return rows - gathered(self.explained[0], places.mT, -1).mT @ self.explained[1]
+
+    def less(self, first: Tensor, second: Tensor) -> "Covariances":
+        """Return these covariances less `first.mT @ second`."""
+        if self.explained is not None:
+            first, second = (torch.cat(both, -2) for both in zip(self.explained, (first, second), strict=True))
+        return replace(self, explained=(first, second))
+
+    def given(self, slots: Tensor, ridge: float = 0.0) -> "Covariances":
+        """Return the partial covariances, given the terms at the (..., K) `slots`. An empty slot holds 0.
+
+        The `ridge` is a share of each of those terms' sums of squares.
+        """
+        rows, block = _among(self, slots)
+        return self.less(rows, solve(block + torch.diag_embed(ridge * diagonal(block)), rows))
 
 
 @dataclass(frozen=True, eq=False)
 class Price:
-    """How far a predictor must lower the loss to earn its place. The two parts add.
+    """How far a term must lower the loss to earn its place. The two parts add.
 
     Attributes
     ----------
     least_gain : (...) or float
         In the units of the loss matrices.
     penalty : float
-        The k-th predictor out of d candidates must reach an F statistic of this times log(2d / k), or times 2.
+        The k-th term out of d candidates must reach an F statistic of this times log(2d / k), or times 2.
         At an F of 2 the estimated error on new rows just breaks even. The logarithm pays for having chosen the best of
         many, so that few useless predictors get in however many are offered.
-    rows, candidates : (...) or None
+    rows, candidates : (..., 1) or None
         The effective number of rows, and d. A `penalty` needs them.
+    surcharges : (A D,) or None
+        What each term must add to that F statistic.
     """
 
     least_gain: Tensor | float = 0.0
     penalty: float = 0.0
     rows: Tensor | None = None
     candidates: Tensor | None = None
+    surcharges: Tensor | None = None
 
-    def at(self, loss: Tensor, slopes: Tensor) -> Tensor:
-        """The (..., K) price of the last of so many `slopes`, which leave this `loss`."""
+    def at(self, loss: Tensor, counts: Tensor, slots: Tensor) -> Tensor:
+        """Return the price of the terms at (..., K) `slots`, each as the last of so many that leave this `loss`."""
         least = self.least_gain.unsqueeze(-1) if isinstance(self.least_gain, Tensor) else self.least_gain
         if self.rows is None or self.candidates is None:
-            return least + torch.zeros_like(loss)
-        statistic = self.penalty * (2 * self.candidates.unsqueeze(-1) / slopes.clamp(min=1)).log().clamp(min=2)
-        freedom = (self.rows.unsqueeze(-1) - slopes - 1).clamp(_GAIN, _LARGE)
-        return least + loss * (statistic / freedom).clamp(max=100).expm1()
+            return least + torch.zeros_like(slots, dtype=loss.dtype)
+        statistic = self.penalty * (2 * self.candidates / counts.clamp(min=1)).log().clamp(min=FLOOR)
+        statistic = statistic + (torch.zeros_like(slots) if self.surcharges is None else self.surcharges[slots])
+        return least + loss * (statistic / (self.rows - counts - 1).clamp(_GAIN, LARGE)).clamp(max=100).expm1()
+
+    @cached_property
+    def handicaps(self) -> Tensor | None:
+        """(..., 1, A D): the surcharges as shares of the loss."""
+        if self.surcharges is None or self.rows is None:
+            return None
+        return self.surcharges / self.rows.clamp(max=LARGE).unsqueeze(-1)
+
+
+FLOOR = 2.0
 
 
 @torch.no_grad()
-def chosen_slots(covariances: Tensor, price: Price, most: int | None = None, revisions: int = 0) -> Tensor:
-    """Forward selection, which goes on while a predictor gains its `price`, alone or together with the next one.
+def chosen_slots(covariances: Covariances, price: Price, most: int, revisions: int = 0) -> Tensor:
+    """Select forwards, for as long as a term gains its `price`, alone or together with the next one.
 
     Parameters
     ----------
-    covariances : (..., d + 1, d + 1)
-        Of `[-z, y]`, as in `Centred.matrices`, on any scale. A column of variance 0 is never chosen.
+    covariances : Covariances
+        On any scale. A column of variance 0 is never chosen.
     price : Price
-    most : int, optional
-        The most predictors. By default it is `MAX_SLOPES`.
+    most : int
+        The most terms.
     revisions : int
-        How often a chosen predictor may then be dropped as redundant, or exchanged for a better one.
+        How often a chosen term may then be dropped as redundant, or exchanged for a better one.
 
     Returns
     -------
     slots : (..., K) int64
-        Places in the matrix, so that predictor j is j + 1. An empty slot holds 0. The predictors that a problem gets
-        don't depend on the other problems of the batch.
+        The places of the terms, so that predictor j in the first scope is j + 1. An empty slot holds 0. The terms that
+        a problem gets don't depend on the other problems of the batch.
     """
-    variances = diagonal(covariances := covariances.detach())
-    scale = variances.where(variances > 0, 1).rsqrt()
-    correlations = covariances * scale[..., :, None] * scale[..., None, :]
-    price = replace(price, least_gain=price.least_gain * scale[..., 0].square())
-    slots = _added(correlations, price, min(MAX_SLOPES if most is None else most, covariances.shape[-1] - 1))
+    floors = _COLLINEAR * covariances.squares
+    floors[..., :: covariances.products.shape[-1]] = torch.inf  # the target is no candidate in any scope
+    slots = _added(covariances, floors, price, min(most, floors.shape[-1] - 1))
     for _ in range(revisions if slots.shape[-1] > 1 else 0):
-        slots, before = _revised(correlations, price, slots), slots
+        slots, before = _revised(covariances, floors, price, slots), slots
         if torch.equal(slots, before):
             break
     return slots
 
 
-def chosen_mask(covariances: Tensor, price: Price, most: int | None = None, revisions: int = 0) -> Tensor:
-    """The predictors of `chosen_slots`, as a (..., d) mask."""
-    slots = chosen_slots(covariances, price, most, revisions)
+def chosen_mask(covariances: Tensor, price: Price, most: int, revisions: int = 0) -> Tensor:
+    """Return the predictors of `chosen_slots` as a (..., d) mask, for the covariances of `[-z, y]` as a tensor."""
+    slots = chosen_slots(Covariances.of(covariances), price, most, revisions)
     return (slots[..., None] == torch.arange(1, covariances.shape[-1], device=slots.device)).any(-2)
 
 
-def _added(correlations: Tensor, price: Price, most: int) -> Tensor:
-    """Forward selection. Each step takes the column that gains most, and regresses it out of all the others."""
+def _added(covariances: Covariances, floors: Tensor, price: Price, most: int) -> Tensor:
+    """Select forwards. Each step takes the term that gains most, and adds its row to a Cholesky factor."""
+    left = covariances.variances.clone()
     if not most:
-        return correlations[..., 0, :0].long()
-    counts = torch.arange(correlations.shape[-1], dtype=correlations.dtype, device=correlations.device)
-    # This leaves out z itself, and gives a tie to the first column.
-    preference, partial = (1 - _TIES * counts) * (counts > 0), correlations.clone()
-    # These two are views, so they follow the updates.
-    pull, left = partial[..., :1, :], diagonal(partial).unsqueeze(-2)
-    steps: list[tuple[Tensor, Tensor]] = []
+        return left[..., 0, :0].long()
+    counts = torch.arange(left.shape[-1], dtype=left.dtype, device=left.device)
+    pull = covariances.rows(torch.zeros_like(left[..., :1], dtype=torch.int64)).clone()
+    factor, preference = left.new_empty(*left.shape[:-2], most, left.shape[-1]), 1 - _TIES * counts
+    # The loss is a view, so it follows the updates.
+    loss, total, places = left[..., :1], left[..., 0, :1].clone(), []
     while True:
-        for _ in range(min(_STRIDE, most - len(steps))):
-            variances = threshold(left, _COLLINEAR, torch.inf)
-            gain, place = (pull * pull / variances * preference).max(-1, keepdim=True)
-            row = partial.gather(-2, place.expand_as(pull))
-            partial -= row.mT * (row / variances.gather(-1, place))
-            steps.append((gain, place))
-        gains, slots = (torch.cat(each, -1).squeeze(-2) for each in zip(*steps, strict=True))
-        gains = gains / preference[slots].clamp(min=_TIES)
-        surplus = gains - price.at((1 - gains.cumsum(-1)).clamp(min=_GAIN), counts[1 : len(steps) + 1])
-        earned = ((gains > _GAIN) & (surplus + pad(surplus[..., 1:], (0, 1)).clamp(min=0) > 0)).cummin(-1).values
+        for step in range(len(places), min(len(places) + _STRIDE, most)):
+            variances = left.where(left > floors, torch.inf)
+            gains = pull * pull / variances * preference
+            if price.handicaps is not None:
+                gains.addcmul_(price.handicaps, loss, value=-1)
+            place, earlier = gains.argmax(-1, keepdim=True), factor[..., :step, :]
+            row = covariances.rows(place) - earlier.gather(-1, place.expand(*earlier.shape[:-1], 1)).mT @ earlier
+            row = torch.div(row, variances.gather(-1, place).sqrt_(), out=row)
+            factor[..., step : step + 1, :] = row
+            pull.addcmul_(row[..., :1], row, value=-1)
+            left.addcmul_(row, row, value=-1)
+            places.append(place[..., 0])
+        gains, slots, least = factor[..., : len(places), 0].square(), torch.cat(places, -1), _GAIN * total
+        surplus = gains - price.at((total - gains.cumsum(-1)).maximum(least), counts[1 : len(places) + 1], slots)
+        earned = ((gains > least) & (surplus + pad(surplus[..., 1:], (0, 1)).clamp(min=0) > 0)).cummin(-1).values
         # The last step has not been judged together with its successor yet.
-        if len(steps) == most or not earned[..., -2].any():
+        if len(places) == most or not earned[..., -2].any():
             return slots * earned
 
 
-def _revised(correlations: Tensor, price: Price, slots: Tensor) -> Tensor:
-    """The slots after the one removal or exchange that gains most, if any does. All are rated in closed form."""
-    used, width = slots > 0, correlations.shape[-1]
-    rows = correlations.take_along_dim(slots[..., None], -2) * used[..., None]
-    block = rows.take_along_dim(slots[..., None, :], -1) * used[..., None, :]
+def _revised(covariances: Covariances, floors: Tensor, price: Price, slots: Tensor) -> Tensor:
+    """Return the slots after the removal or exchange that gains most, if any does. All are rated in closed form."""
+    used, width, least = slots > 0, floors.shape[-1], _GAIN * covariances.variances[..., 0]
+    rows, block = _among(covariances, slots)
     solved = solve(block, torch.cat([rows, torch.diag_embed(used.to(rows.dtype))], -1))
     explained, inverse = solved[..., :width], diagonal(solved[..., width:])
-    pull = correlations[..., :1, :] - rows[..., :1].mT @ explained
-    left = (diagonal(correlations) - (rows * explained).sum(-2))[..., None, :]
-    # Exchanging a column for the empty slot saves its price.
-    saved = price.at(left[..., 0].clamp(min=_GAIN), used.sum(-1, keepdim=True))[..., None].expand(*slots.shape, 1)
-    # Dropping a column gives back to z, and to every other column, the part that it alone explained.
+    pull = covariances.rows(torch.zeros_like(slots[..., :1, None])) - rows[..., :1].mT @ explained
+    left = covariances.variances - (rows * explained).sum(-2, keepdim=True)
+    loss = left[..., 0].maximum(least)
+    # Exchanging a term for the empty slot saves its price.
+    saved = price.at(loss, used.sum(-1, keepdim=True), slots)[..., None]
+    # Dropping a term gives back to z, and to every other term, the part that it alone explained.
     freed = explained * inverse.where(used, 1).rsqrt()[..., None]
     pull, left = pull + freed[..., :1] * freed, left + freed.square()
-    gains = torch.cat([saved, (pull.square() / left).where(left > _COLLINEAR, 0)[..., 1:]], -1)
-    gains = ((gains - freed[..., :1].square() * (1 + _TIES)) * used[..., None]).flatten(-2)
+    gains = (pull.square() / left).where(left > floors, -torch.inf)
+    if price.handicaps is not None:
+        gains = gains + (gathered(price.handicaps, slots[..., None], -1) - price.handicaps) * loss[..., None]
+    gains = torch.cat([saved, gains[..., 1:]], -1) - freed[..., :1].square() * (1 + _TIES)
+    gains = gains.where(used[..., None], 0).flatten(-2)
     gain = gains.amax(-1, keepdim=True)
     place = (gains >= gain * (1 - _TIES)).byte().argmax(-1, keepdim=True)
-    replaced = (gain > _GAIN) & (torch.arange(slots.shape[-1], device=slots.device) == place // width)
+    replaced = (gain > least) & (torch.arange(slots.shape[-1], device=slots.device) == place // width)
     return (place % width).where(replaced, slots)
+
+
+def _among(covariances: Covariances, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the (..., K, A D) rows of the terms in these slots, and their (..., K, K) covariances with each other."""
+    used = (slots > 0).unsqueeze(-1)
+    rows = covariances.rows(slots.unsqueeze(-1)) * used
+    return rows, gathered(rows, slots.unsqueeze(-2), -1) * used.mT

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.equations.ranges import clamped
+from torch_clr.equations.outliers import clamped
 
 
 def first_rule(holds: Tensor) -> Tensor:

@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torch_clr.equations.protocol import shares_of, trimmed_shares
 from torch_clr.equations.subsets import Price, chosen_mask
+from torch_clr.families import Family
 from torch_clr.logic.columns import Columns
 from torch_clr.logic.condition import Condition
 from torch_clr.segmented.growth import grown
@@ -13,7 +15,7 @@ from torch_clr.segmented.listing import Listing
 from torch_clr.segmented.merging import partitioned
 from torch_clr.segmented.node_tests import RankedColumns
 from torch_clr.segmented.shrunk_fits import Grouped, centred
-from torch_clr.segmented.standardising import Standardised
+from torch_clr.segmented.standardising import Scaling, Standardised
 
 MAX_SEARCH_PREDICTORS = 200
 _MANY_ROWS = 2000  # from here on, fewer folds judge a tree well enough
@@ -21,17 +23,30 @@ _LEAST_ROWS, _LEAST_SHARE = 15, 0.01  # of a leaf
 
 
 def found_conditions(
-    columns: Columns, x: Tensor, rows: Standardised, labels: Tensor | None, max_segments: int, least: int, seed: int
+    columns: Columns,
+    x: Tensor,
+    y: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    offset: Tensor | None,
+    labels: Tensor | None,
+    family: Family,
+    max_segments: int,
+    least: int,
+    seed: int,
 ) -> tuple[Condition, ...]:
-    """At most `max_segments - 1` conditions. Each segment has about `least` rows or more.
+    """Return at most `max_segments - 1` conditions. Each segment has about `least` rows or more.
 
-    Rows with the same (N,) `labels` are held out together.
+    Every row has a positive weight, and `z` is on the link's scale if the family is quadratic. Rows with the same (N,)
+    `labels` are held out together.
     """
     least, block = max(least, _LEAST_ROWS, int(_LEAST_SHARE * len(x))), _blocks(labels, x, seed)
     folds = min(5 if len(x) < _MANY_ROWS else 3, int(block.max()) + 1)
     if max_segments == 1 or folds == 1 or len(x) < 2 * least:
         return ()
-    rows, cells = _screened(rows), RankedColumns.of(columns, x, rows.weight)
+    weight = trimmed_shares(shares_of(weight))
+    rows = _screened(Scaling.of(y, z, weight, family).rows(y, z, weight, offset))
+    cells = RankedColumns.of(columns, x, rows.weight)
     tree = grown(rows, cells, block, folds, max_segments, least)
     if tree is None:
         return ()

@@ -12,12 +12,12 @@ from torch_clr.data.inputs import Inputs
 from torch_clr.data.rows import PatternSums
 from torch_clr.data.source import Chunks, Layout, Source, read_chunks
 from torch_clr.equations import Equation, Generalised
+from torch_clr.equations.defaults import shrunken_equation
 from torch_clr.families import Family, family_of
 from torch_clr.logic.columns import MAX_COLUMNS, Columns
 from torch_clr.segmented.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
-from torch_clr.segmented.final_fits import Problems, with_default_equations, with_equation
+from torch_clr.segmented.final_fits import Problems, fitted_segments
 from torch_clr.segmented.segmentation import Segmentation
-from torch_clr.segmented.standardising import Scaling
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_seed
 from torch_clr.support.records import map_tensors
@@ -39,8 +39,8 @@ _ADVICE = {
 class SegmentedRegression(nn.Module):
     """Divide all rows among a few readable conditions, each with a short equation of its own.
 
-    Held-out rows decide how many segments there are, and one is a fine answer. By default each equation is robust to
-    outliers, is shrunk towards the equation of all rows, and keeps its segment's total.
+    Held-out rows decide how many segments there are, and one is a fine answer. By default the segments share one
+    equation, each adds only the terms in which it differs, and each keeps its total: see `clr.equations.Select`.
 
     Parameters
     ----------
@@ -52,9 +52,9 @@ class SegmentedRegression(nn.Module):
     equation : Equation, optional
         Fits the segments that were found, in place of the default. Then the next three settings don't apply.
     select : bool
-        Whether an equation keeps only the predictors that earn their place.
+        Whether the shared equation keeps only the predictors that earn their place.
     max_predictors : int, optional
-        The most slopes in an equation.
+        The most slopes in a segment's equation. The segments are then fitted apart.
     extrapolate : bool
         Whether an equation reads its predictors beyond the range that it was fitted on.
     max_search_rows : int
@@ -201,29 +201,27 @@ class SegmentedRegression(nn.Module):
         return inputs if exposure is None else replace(inputs, offset=self.family.offset(exposure.double()))
 
     def _run(self, read: Callable[[], Iterable[Inputs]], is_streamed: bool) -> Segmentation:
+        equation = self.equation
+        if equation is None:
+            equation = shrunken_equation(self.family, self.select, self.max_predictors, extrapolate=self.extrapolate)
         # The source hands out link(z) for a quadratic family, and the plain equation fits that.
-        equation = self.equation.equation if isinstance(self.equation, Generalised) else self.equation
-        if equation is not None and not self.family.is_quadratic:
-            equation = self.equation if isinstance(self.equation, Generalised) else Generalised(equation, self.family)
-        takes_offsets, shows_passes = equation is not None and equation.takes_offsets, self.progress and is_streamed
+        if self.family.is_quadratic == isinstance(equation, Generalised):
+            equation = equation.equation if isinstance(equation, Generalised) else Generalised(equation, self.family)
+        takes_offsets, shows_passes = equation.takes_offsets, self.progress and is_streamed
         source = Source(read, _admit, Ranks(None), PatternSums(wanted=False), shows_passes, takes_offsets, self.family)
         sample, searched = source.rows(self.max_search_rows, self.seed)
         dim = source.layout.dim
-        least = 0 if equation is None else 2 * equation.unknowns(dim)
+        least = 0 if self.equation is None else 2 * equation.unknowns(dim)
 
         with threads_for(searched * (len(self.columns) + dim)):
-            problems = Problems(source, sample, is_sample=searched < source.count, family=self.family)
+            problems = Problems(source, sample, is_sample=searched < source.count)
             hidden = None if self.progress else True
             for place in tqdm(problems.places, desc="segmenting", leave=False, delay=1, disable=hidden):
                 with no_derivatives():
-                    x, y, z, weight, offset, labels = map_tensors(Tensor.detach, problems.own_rows(sample, place))
-                    rows = Scaling.of(y, z, weight, self.family).rows(y, z, weight, offset)
-                    found = found_conditions(self.columns, x, rows, labels, self.max_segments, least, self.seed)
-                problems.lists.append(found)
-            if equation is None:
-                fits = with_default_equations(problems, self.select, self.max_predictors, self.extrapolate)
-            else:
-                fits = with_equation(problems, equation)
+                    rows = map_tensors(Tensor.detach, problems.own_rows(sample, place))
+                    settings = self.family, self.max_segments, least, self.seed
+                    problems.lists.append(found_conditions(self.columns, *rows, *settings))
+            fits = fitted_segments(problems, equation.shared())
 
         weights, limits, coverage, loss = map_tensors(lambda values: values.to(source.layout.dtype), fits[:4])
         flags: dict[Status, Tensor | bool] = {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.intercept import intercept_among
-from torch_clr.equations.ranges import Ranges, clamped
+from torch_clr.equations.outliers import Ranges, clamped, ends
 from torch_clr.families import Family, Normal
 
 _WILD_RANGES = 8.0  # a wild cell lies this many widths of its column's bulk beyond that bulk
@@ -56,7 +56,7 @@ class Scaling:
     def of(cls, y: Tensor, z: Tensor, weight: Tensor, family: Family) -> "Scaling":
         """From rows with a positive weight. `z` is on the link's scale if the family is quadratic."""
         share, cells = weight / weight.sum(), y.detach()
-        low, high = (end[:, 0] for end in Ranges.of(cells.mT, share).ends(cells.mT, share.detach()))
+        low, high = (end[:, 0] for end in ends(cells.mT, Ranges.of(cells.mT, share).outlying))
         # A sparse tail often holds real extremes, which say much about a slope. Only a far larger gap makes one wild.
         reach = _WILD_RANGES * (high - low)
         tame = cells.where((cells >= low - reach) & (cells <= high + reach), low)

@@ -1,0 +1,147 @@
+"""Tell outlying cells from long tails, and decide from the target whether an outlying cell is real."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_clr.equations.intercept import diagonal
+from torch_clr.equations.protocol import effective_rows, in_blocks, joined, shares_of, weighted_mean
+from torch_clr.losses import gram, solve
+
+GAP = 3.0  # a cell is outlying if it lies this many times as far from the median as every cell that is not
+WIDE_GAP = 6.0  # beyond a gap this wide, a cell is outlying past doubt
+NORMAL_RATIO = 1.2533  # a normal distribution's standard deviation over its mean absolute value
+_SAMPLE = 63  # rows, evenly spaced by weight, that give each column's median and the reach of its bulk
+_BULK, _SPARSE = 59, 55  # places in the sample's sorted distances from the median
+_GROWTH = 3  # how often the range may grow by the gap's factor, to follow a long tail
+TARGET_GAP, _FEW_TARGETS = 10.0, 0.01  # the gap that parts outlying targets, and their largest share if they differ
+_EVIDENT = 3.0  # standard errors by which the target must move with a column's outlying cells
+# The target must move this many times as far as it does up to the end of the range, or that many against the slope.
+_PAST_THE_END, _AGAINST_THE_SLOPE = 1.25, 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class Ranges:
+    """Where the cells of d columns lie, on the rows that have a weight.
+
+    An outlying cell, such as a code of -999, is told from a long tail by the gap that parts it from the other cells.
+    About one cell in twenty may be outlying. A column that nearly always has one value, such as a rare category, has
+    no outlying cells.
+
+    Attributes
+    ----------
+    centre : (..., d, 1)
+        About the median. It is one of the cells.
+    reach : (..., d, 1)
+        About the largest distance from the centre to a cell that is not outlying. It is 0 for a constant column.
+    outlying : (..., d, N) bool
+        False on a row of weight 0.
+    """
+
+    centre: Tensor
+    reach: Tensor
+    outlying: Tensor
+
+    @classmethod
+    def of(cls, columns: Tensor, share: Tensor, gap: float = GAP) -> "Ranges":
+        """From `columns` (..., d, N) and the rows' shares of the weight (..., N), with N > 0. It has no gradient."""
+        columns, share = columns.detach(), share.detach()
+        # The small shift keeps rounding from deciding between two rows of equal weight.
+        first = 0.5 / _SAMPLE + 1e-9
+        steps = torch.linspace(first, first + 1 - 1 / _SAMPLE, _SAMPLE, dtype=share.dtype, device=share.device)
+        rows = torch.searchsorted(share.cumsum(-1).contiguous(), steps.expand(*share.shape[:-1], -1).contiguous())
+        sample = gathered(columns, rows.clamp(max=share.shape[-1] - 1).unsqueeze(-2), -1)
+        centre = sample.sort(-1).values.narrow(-1, _SAMPLE // 2, 1)
+        nearest = (sample - centre).abs().sort(-1).values
+        bulk = nearest.narrow(-1, _BULK, 1).where(nearest.narrow(-1, _SPARSE, 1) > 0, torch.inf)
+        counted, parts = (share > 0).unsqueeze(-2), []
+        for cells, middle, reach in in_blocks(-2, centre.numel() * share.shape[-1], columns, centre, bulk):
+            distances = (cells - middle).abs_().mul_(counted)
+            for _ in range(_GROWTH):
+                reach = distances.where(distances <= gap * reach, 0).amax(-1, keepdim=True)
+            parts.append((reach, distances > gap * reach))
+        return cls(centre, *(joined(each, -2) for each in zip(*parts, strict=True)))
+
+
+def ends(columns: Tensor, ignored: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the least and the greatest cell of (..., d, N) `columns` that is not `ignored`, as (..., d, 1) each."""
+    columns, ignored = torch.broadcast_tensors(columns, ignored)
+    parts = []
+    for cells, absent in in_blocks(-2, ignored.numel(), columns.detach(), ignored):
+        least, most = cells.where(~absent, torch.inf).argmin(-1), cells.where(~absent, -torch.inf).argmax(-1)
+        parts.append(torch.stack([least, most], -1))
+    low, high = columns.gather(-1, joined(parts, -2)).chunk(2, -1)
+    return low, high
+
+
+def outlying_targets(z: Tensor, share: Tensor) -> Tensor:
+    """Return the (..., N) mask of the targets that a wide gap parts from all others.
+
+    They are few, or else one repeated value such as a code. Many large values that differ are a part of the mean.
+    """
+    outlying = Ranges.of(z.unsqueeze(-2), share, TARGET_GAP).outlying
+    low, high = ends(z.detach().unsqueeze(-2), ~outlying)
+    most = (_FEW_TARGETS * (share > 0).sum(-1, keepdim=True)).clamp(min=2)
+    return outlying[..., 0, :] & ((outlying.sum(-1) <= most) | (low == high)[..., 0])
+
+
+@torch.no_grad()
+def followed_columns(columns: Tensor, outlying: Tensor, z: Tensor, share: Tensor) -> Tensor:
+    """Return the (..., d) mask of the columns whose outlying cells the target follows, which shows them to be real.
+
+    A ridge regression on the other rows predicts each row as if its outlying cells were typical. A mistyped cell leaves
+    a residual like any other cell's. A real one leaves a residual that grows with the cell, and that is larger than
+    the effect of any cell within the column's range.
+
+    Parameters
+    ----------
+    columns, outlying : (..., d, N), (..., d, N) bool
+    z, share : (..., N)
+    """
+    has_outlying = outlying.any(-2)
+    ordinary = shares_of(share * ~(has_outlying | outlying_targets(z, share)))
+    values = torch.cat([z.unsqueeze(-2).expand(*outlying.shape[:-2], -1, -1), columns.expand_as(outlying)], -2)
+    values = values - weighted_mean(values, ordinary.unsqueeze(-2))
+    covariances, (target, offsets) = gram(values.mT, ordinary), values.tensor_split([1], -2)
+    ridge = torch.diag_embed(diagonal(covariances)[..., 1:] / effective_rows(ordinary))
+    slopes = solve(covariances[..., 1:, 1:] + ridge, covariances[..., 1:, :1])
+    excess = offsets * outlying
+    residuals = target - slopes.mT @ (offsets - excess)
+    noise = weighted_mean(residuals.square(), ordinary.unsqueeze(-2))
+    within = offsets.clamp(*ends(offsets, outlying | (share <= 0).unsqueeze(-2)))
+    direction = excess / (excess.square().sum(-1, keepdim=True) + 1e-300).sqrt()
+    moved, at_the_end = ((each * direction).sum(-1) for each in (residuals, slopes.mT @ (within * outlying)))
+    needed = at_the_end.abs() * torch.where(moved * at_the_end > 0, _PAST_THE_END, _AGAINST_THE_SLOPE)
+    return moved.abs() > needed.maximum(_EVIDENT * noise[..., 0].sqrt())
+
+
+def huber_weights(residuals: Tensor, bound: Tensor) -> Tensor:
+    """Return Huber's factor on each row's weight: 1 for a residual within the `bound`, and less beyond the bound."""
+    return bound / residuals.abs().maximum(bound)
+
+
+def clamped(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Return `values.clamp(low, high)`, in which a value that equals a bound keeps its whole derivative.
+
+    A range that was read off the cells has a cell on each bound. `Tensor.clamp` may give half of that cell's
+    derivative to the bound, and that half is lost if the bound is detached.
+    """
+    bounded = values.clamp(low, high)
+    return values.where(bounded == values, bounded)
+
+
+def wild_rows(y: Tensor, z: Tensor, share: Tensor) -> Tensor:
+    """(..., N) bool: the rows with a cell that is outlying past doubt, in `y` (..., N, d) or in `z` (..., N)."""
+    if not share.shape[-1]:
+        return share > 0
+    return Ranges.of(torch.cat([z.unsqueeze(-2), y.mT], -2), share, WIDE_GAP).outlying.any(-2)
+
+
+def gathered(values: Tensor, places: Tensor, dim: int) -> Tensor:
+    """`take_along_dim`, for tensors whose numbers of leading dimensions may differ."""
+    ndim = max(values.ndim, places.ndim)
+    values, places = (each[(None,) * (ndim - each.ndim)] if each.ndim < ndim else each for each in (values, places))
+    pairs = enumerate(zip(values.shape, places.shape, strict=True))
+    shape = [-1 if axis == dim % ndim else other if own == 1 else own for axis, (own, other) in pairs]
+    return values.expand(shape).gather(dim, places.expand(shape))
