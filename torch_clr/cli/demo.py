@@ -13,7 +13,7 @@ from torch_clr.cli.outputs import check_outputs, check_suffix, write_table
 from torch_clr.cli.parser import build_parser
 from torch_clr.support.files import FileKind
 
-_FLAGS = ["--target", "rent", "--mu", "0.4", "--select"]
+_FLAGS = ["--target", "rent", "--mu", "0.4"]
 _INTRODUCTION = f"""\
 The table is simulated. Rents follow the tariff 180 + 9.5 * area + 40 * rooms - 12 * distance on the campus,
 and in buildings over 40 years old without a lift. Elsewhere they are irregular. The search is told none of this.

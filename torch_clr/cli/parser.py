@@ -48,10 +48,10 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     question.add_argument("--mu", type=share(1), default=0.5, help="the least share of the rows to cover (default 0.5)")
     text = "look for the rows with the least error, or for those that gain most from their own equation (default error)"
     question.add_argument("--objective", choices=["error", "gain"], default="error", help=text)
-    text = "let each equation choose a few predictors among the numbers, categories, logarithms and bends"
-    question.add_argument("--select", action="store_true", help=text)
-    text = "predict the other rows by one equation for all rows, or by one of their own (default global)"
-    question.add_argument("--outside", choices=["global", "rest"], default="global", help=text)
+    text = "choose a few terms among the numbers, categories, logarithms and bends (default), or fit straight lines"
+    question.add_argument("--select", action=argparse.BooleanOptionalAction, default=True, help=text)
+    text = "predict the other rows by an equation that keeps their total, or by one for all rows (default rest)"
+    question.add_argument("--outside", choices=["rest", "global"], default="rest", help=text)
     text = "in place of --mu: the widest rule that predicts this closely, such as 500, or 10%%, which implies --log"
     question.add_argument("--within", type=tolerance, metavar="AMOUNT", help=text)
     text = "the share of new rows that must be so close"
@@ -88,7 +88,7 @@ def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsCont
     columns = parser.add_argument_group("columns")
     for flag, text in [
         ("--condition-on", "the columns that a condition may use (default: all)"),
-        ("--regress-on", "the columns of the equations (default: the numeric ones, or all where they select)"),
+        ("--regress-on", "the columns of the equations (default: all usable ones)"),
         ("--ignore", "columns to leave out"),
         ("--text", "read these columns as categories"),
         ("--number", "read these columns as numbers"),
@@ -105,7 +105,7 @@ def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsCont
     )
     question.add_argument("--log", action="store_true", help="fit the target's logarithm, so that errors are relative")
     question.add_argument("--max-predictors", type=count(0), metavar="N", help="the most slopes in an equation")
-    text = "let a selected equation read its predictors beyond the range that it was fitted on"
+    text = "let every term go on at its own slope beyond the training range, and without end"
     question.add_argument("--extrapolate", action="store_true", help=text)
     text = "how an equation is fitted, in place of the default fit"
     question.add_argument("--fitter", choices=["least-squares", "ridge", "median"], help=text)

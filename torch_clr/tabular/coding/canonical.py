@@ -8,15 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torch_clr.families import Family
 from torch_clr.logic.splits import Split
-from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
+from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.model.coded_rule import Segment
 
 # Sort keys are rounded to this many decimals, so that the order of a sum can't break a tie.
 _DECIMALS = 9
-# In a table of individuals, the cells alone tell apart this share of the rows that the cells and the target do.
-_MOSTLY = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +26,8 @@ class Canonical:
         Their cells are only those that may enter a condition, and `categorical` marks the categories among them.
     row_of : (N,)
         The canonical row into which each original row went.
-    columns, predictors : (C,), (d,)
-        The original index of each canonical column and predictor.
+    columns : (C,)
+        The original index of each canonical column.
     levels : dict
         For each original categorical column, the original code of each canonical one.
     """
@@ -39,11 +36,10 @@ class Canonical:
     categorical: np.ndarray
     row_of: np.ndarray
     columns: np.ndarray
-    predictors: np.ndarray
     levels: dict[int, np.ndarray]
 
     def restore(self, segment: Segment) -> Segment:
-        """Restate a segment of the canonical table as one of the original."""
+        """Restate the condition of a segment of the canonical table as one on the original."""
 
         def original(split: Split) -> Split:
             column = int(self.columns[split.column])
@@ -52,25 +48,17 @@ class Canonical:
             return replace(split, column=column)
 
         terms = tuple(tuple(map(original, term)) for term in segment.terms)
-        return replace(segment.on_predictors(np.argsort(self.predictors)), terms=terms)
+        return replace(segment, terms=terms)
 
 
 def canonical(
-    rows: CodedRows,
-    categorical: np.ndarray,
-    conditional: np.ndarray,
-    seed: int,
-    family: Family,
-    derived: np.ndarray | None = None,
+    rows: CodedRows, group: np.ndarray, categorical: np.ndarray, conditional: np.ndarray, seed: int, derived: np.ndarray
 ) -> Canonical:
-    """Merge identical rows, and order the levels, the columns and the rows.
+    """Merge the rows of each (N,) `group` of copies, and order the levels, the columns and the rows.
 
-    Both masks are (C,). The predictors in the mask `derived` stay behind the others.
+    The first two masks are (C,). The predictors in the mask `derived` stay behind the others.
     """
-    first, group = distinct_rows(rows.cells, rows.target, rows.exposure)
-    if not family.is_quadratic and len(distinct_rows(rows.cells, rows.exposure)[0]) < _MOSTLY * len(first):
-        # Events and counts of rows with the same cells are often equal by chance, so such rows are no copies.
-        first = group = np.arange(len(rows))
+    _, first, group = np.unique(group, return_index=True, return_inverse=True)
     weight = np.bincount(group, rows.weight)
     # With a typical weight of 1, the unit of the weights is of no account either.
     merged = replace(rows[first], weight=weight / np.quantile(weight, 0.5, method="lower"))
@@ -83,12 +71,13 @@ def canonical(
     columns = np.flatnonzero(conditional)
     columns = columns[_order_columns(cells[:, columns], target, share)]
     predictors = _order_columns(merged.predictors, target, share)
-    predictors = predictors if derived is None else predictors[np.argsort(derived[predictors], kind="stable")]
+    predictors = predictors[np.argsort(derived[predictors], kind="stable")]
+    others = cells[:, ~conditional].T
     merged = replace(merged, cells=cells[:, columns], predictors=merged.predictors[:, predictors])
 
-    order = _order_rows([merged.target, *merged.cells.T, *merged.predictors.T, merged.offset, merged.weight])
+    order = _order_rows([merged.target, *merged.cells.T, *merged.predictors.T, *others, merged.offset, merged.weight])
     order = order[np.random.default_rng(seed).permutation(len(order))]
-    return Canonical(merged[order], categorical[columns], np.argsort(order)[group], columns, predictors, levels)
+    return Canonical(merged[order], categorical[columns], np.argsort(order)[group], columns, levels)
 
 
 def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:

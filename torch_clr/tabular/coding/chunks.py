@@ -59,7 +59,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Roles:
-    """The names of the columns that are not for the rule. It may use the last three if they are `named`."""
+    """The names of the columns that have a role. The rules may use the groups and the exposure if they are `named`."""
 
     target: str
     sample_weight: str | None = None
@@ -79,7 +79,7 @@ class Roles:
         for role, name in roles.items():
             if name is not None and name not in frame.columns:
                 raise ValueError(unknown_column(name, frame.columns, role))
-        apart = {self.target, self.sample_weight} | ({self.groups, self.time, self.exposure} - set(self.named))
+        apart = {self.target, self.sample_weight} | ({self.groups, self.exposure} - set(self.named))
         vectors = (None if name is None else frame[name] for name in roles.values())
         return Chunk.read(frame[[name for name in frame if name not in apart]], targets, *vectors)
 

@@ -40,8 +40,8 @@ def as_tensor(values: np.ndarray) -> Tensor:
 
 def input_tensors(cells: np.ndarray, predictors: np.ndarray) -> tuple[Tensor, Tensor]:
     """`x`, which has one empty column if there are no cells, and `y`, which ends in a column of ones."""
-    y = np.ones((len(predictors), predictors.shape[1] + 1))
-    y[:, :-1] = predictors
+    y = np.ones((*predictors.shape[:-1], predictors.shape[-1] + 1))
+    y[..., :-1] = predictors
     return as_tensor(cells if cells.shape[1] else np.full((len(cells), 1), np.nan)), torch.from_numpy(y)
 
 

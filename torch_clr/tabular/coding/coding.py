@@ -15,8 +15,9 @@ from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import input_tensors
 from torch_clr.tabular.coding.frames import as_frame, has_names
+from torch_clr.tabular.coding.predictors import candidate_predictors, plain_predictors
 from torch_clr.tabular.coding.schema import Schema, columns_of
-from torch_clr.tabular.coding.usable import named_columns, select_columns
+from torch_clr.tabular.coding.usable import UsableTable, named_columns
 
 
 @public("torch_clr.tabular")
@@ -70,14 +71,20 @@ class Coding:
         table = as_frame(frame)
         if not table.size:
             raise ValueError(f"the table must have rows and columns, got the shape {table.shape}")
-        rows = Chunk(table, np.zeros(len(table)), np.ones(len(table)))
-        chosen = select_columns(rows, has_names(frame), named_columns(condition_on), named_columns(regress_on), select)
-        columns = [each for each, is_used in zip(chosen.schema.columns, chosen.conditional, strict=True) if is_used]
+        # Without a target, a number of its own stands for each row's, so that no row is a copy and no column a rank.
+        rows = Chunk(table, np.random.default_rng(0).random(len(table)), np.ones(len(table)))
+        usable = UsableTable.of(rows, named_columns(condition_on), named_columns(regress_on))
+        columns = [each for each in usable.columns if each.name in usable.conditional]
         if not columns:
-            raise ValueError(" ".join(["no column can enter a condition.", *chosen.notices]))
-        for notice in chosen.notices:
+            raise ValueError(" ".join(["no column can enter a condition.", *usable.notices]))
+        for notice in usable.notices:
             warnings.warn(notice, FitWarning, stacklevel=2)
-        return cls(chosen.schema, columns_of(columns), chosen.notices)
+        numbers = [each.name for each in usable.columns if each.kind == "number"]
+        sources = *usable.part(usable.regressors if select or regress_on is not None else numbers), rows.weight
+        predictors = candidate_predictors(*sources) if select else plain_predictors(*sources, usable.regressors)
+        return cls(
+            Schema(usable.names, has_names(frame), usable.columns, predictors), columns_of(columns), usable.notices
+        )
 
     @property
     def predictor_names(self) -> tuple[str, ...]:

@@ -144,14 +144,18 @@ def infer_column(cells: pd.Series, weight: np.ndarray) -> tuple[Column, np.ndarr
     """Describe a column, and code it."""
     column = _describe(cells)
     coded = column.read(cells, _ADVICE)
-    present = ~np.isnan(coded)
-    if not present.any():
+    if np.isnan(coded).all():
         return column, coded
+    return replace(column, typical=column.decode(typical_code(coded, weight, column.categorical))), coded
+
+
+def typical_code(coded: np.ndarray, weight: np.ndarray, is_categorical: bool = False) -> float:
+    """Return the weighted median of the cells that are not missing, or the commonest of their categories."""
+    present = ~np.isnan(coded)
     values, places = np.unique(coded[present], return_inverse=True)
     mass = np.bincount(places, weight[present])
     # The allowance keeps a tie from turning on the scale of the weights.
-    middle = mass.argmax() if column.categorical else np.searchsorted(mass.cumsum(), mass.sum() * (0.5 - 1e-12))
-    return replace(column, typical=column.decode(values[middle])), coded
+    return values[mass.argmax() if is_categorical else np.searchsorted(mass.cumsum(), mass.sum() * (0.5 - 1e-12))]
 
 
 def conversion(column: Column, cells: pd.Series) -> str | None:

@@ -1,8 +1,8 @@
 """The predictors that equations make of a table's columns."""
 
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -17,17 +17,13 @@ from torch_clr.tabular.coding.kinds import Column
 MAX_PREDICTORS = 1000
 # A column is offered with bends if it has this many distinct values, and as a logarithm if it is also this skewed.
 _LEAST_VALUES, _SKEWED = 8, 1.0
-# A category is offered by its commonest levels, at most this many.
-_MOST_LEVELS = 30
-# A level is offered if it has this many rows, or that many in a category with more levels than are offered, or else
-# this share of the weight. A slope of its own would otherwise fit the noise of a few people, and name them.
-_LEAST_ROWS, _LEAST_ROWS_AMONG_MANY, _AMPLE_SHARE = 2, 10, 0.05
-# Whether a cell is missing is offered if that is so on this share of the rows.
-_OFTEN_MISSING = 0.01
-# These match a whole name, in lower case and with single spaces between its words.
-_IDENTIFIER = re.compile(r"(.* )?(id|uid|uuid|pid|serial|phone)|id .*|flight|.+ (no|nr|num|number|key)")
-_CODE = re.compile(r"(.* )?(code|zip|zipcode|postcode)")
-_CALENDAR = re.compile(r"(?!.*\bper )(.* )?(month|mnth|weekday|dayofweek|day of week|dow)( (no|nr|num|number))?")
+# A category with more levels than this gets a table of effects, and not a predictor for each level.
+MOST_LEVELS = 30
+# A level needs this many rows to have an effect, and so does the state of being missing.
+LEAST_ROWS = 2
+# A level that is picked out of several needs this many rows, and this share of them. Its slope would otherwise fit the
+# noise of a few people, and name them.
+_ROWS_TO_PICK, _SHARE_TO_PICK = 10, 0.02
 
 
 @stored_part
@@ -108,14 +104,20 @@ class Predictor:
         return replace(self, spread=float(np.sqrt(variance)), largest=float(np.abs(values).max()))
 
 
-def plain_predictors(columns: Sequence[Column]) -> tuple[Predictor, ...]:
-    """Each column as it is. A category gives a predictor for each level but its commonest, which is the intercept's."""
+def plain_predictors(
+    columns: Sequence[Column], table: np.ndarray, counts: np.ndarray, named: Collection[str] = ()
+) -> tuple[Predictor, ...]:
+    """Return each column as it is, given the (N, C) coded `table` and how much evidence each row is.
+
+    A category gives a predictor for each level but its commonest, which is the intercept's. Unless the user has `named`
+    the category, a level of one row gives none, and nor does a category of many levels.
+    """
     predictors = []
-    for column in columns:
-        if column.kind == "category":
-            predictors += [Predictor(column.name, level) for level in column.levels if level != column.typical]
-        else:
+    for column, cells in zip(columns, table.T, strict=True):
+        if column.kind != "category":
             predictors.append(Predictor(column.name, True if column.kind == "boolean" else None))
+        elif column.name in named or len(column.levels) <= MOST_LEVELS:
+            predictors += _levels(column, cells, counts, least=0 if column.name in named else LEAST_ROWS)
     if len(predictors) > MAX_PREDICTORS:
         raise ArgumentError(
             "the regression would have {count:,} predictors, one for each number and for each level of a category, "
@@ -126,71 +128,50 @@ def plain_predictors(columns: Sequence[Column]) -> tuple[Predictor, ...]:
     return tuple(predictors)
 
 
-def candidate_predictors(
-    columns: Sequence[Column], table: np.ndarray, weight: np.ndarray, named: Collection[str] = ()
-) -> tuple[Predictor, ...]:
-    """What an equation may choose among, given the (N, C) coded `table` of these columns.
+def candidate_predictors(columns: Sequence[Column], table: np.ndarray, counts: np.ndarray) -> tuple[Predictor, ...]:
+    """Return what an equation may choose among, given the (N, C) coded `table` and how much evidence each row is.
 
-    The plain predictors come first. Indicators of missing cells, levels of numbers that are labels, logarithms of
-    skewed columns and bends at the quartiles follow, as far as the limit on the number of predictors allows. An
-    identifier offers nothing. A column that the user has `named` is never taken for an identifier or a label.
+    The numbers and the columns of two values come first. Common levels, indicators of missing cells, logarithms of
+    skewed columns and bends at the quartiles follow, as far as the limit on the number of predictors allows.
     """
-    narrowed, derived = [], []
+    is_plain = [len(each.levels) <= 2 for each in columns]
+    least = max(_ROWS_TO_PICK, _SHARE_TO_PICK * counts.sum())
+    plain = plain_predictors(list(compress(columns, is_plain)), table[:, is_plain], counts)
+    derived = []
     for column, cells in zip(columns, table.T, strict=True):
-        cells, mass = cells[~np.isnan(cells)], weight[~np.isnan(cells)]
-        role = "value" if column.name in named else _role(column, cells)
-        if role == "identifier":
-            continue
-        if mass.sum() <= (1 - _OFTEN_MISSING) * weight.sum():
+        missing = np.isnan(column.within_fences(cells))
+        if counts[missing].sum() >= LEAST_ROWS * (1 - 1e-9):
             derived.append(Predictor(column.name, transform="missing"))
-        if role == "label":
-            derived += [Predictor(column.name, int(level)) for level in np.unique(cells)]
-            continue
-        if column.kind == "category":
-            column = replace(column, levels=_offered_levels(column, cells, mass))
-        elif column.kind == "number":
-            derived += _curves(column.name, cells, mass)
-        narrowed.append(column)
-    plain = plain_predictors(narrowed)
-    if len(plain) + len(derived) > len(table):
+        if len(column.levels) > 2:
+            derived += _levels(column, cells, counts, least)
+        elif not column.categorical:
+            derived += _curves(column, cells[~missing], counts[~missing])
+    if len(plain) + len(derived) > counts.sum():
         # With more candidates than rows, some bends fit the noise, and hide the slopes of the columns themselves.
         derived = [each for each in derived if each.transform != "bend"]
     return (*plain, *derived)[:MAX_PREDICTORS]
 
 
-def _offered_levels(column: Column, cells: np.ndarray, weight: np.ndarray) -> tuple[Value, ...]:
-    """Return the commonest levels of a category. The lightest row counts as one, so that weights act as rows do."""
-    totals = np.bincount(cells.astype(int), weight, len(column.levels))
-    rows = _LEAST_ROWS if len(column.levels) <= _MOST_LEVELS + 1 else _LEAST_ROWS_AMONG_MANY
-    least = min(rows * weight.min(), _AMPLE_SHARE * weight.sum()) * (1 - 1e-9)
-    commonest = np.sort(np.argsort(-totals, kind="stable")[: _MOST_LEVELS + 1])
-    return tuple(column.levels[place] for place in commonest if totals[place] >= least)
+def _levels(column: Column, cells: np.ndarray, counts: np.ndarray, least: float) -> list[Predictor]:
+    """Return a predictor for each level that has at least this many rows, but for the commonest level."""
+    present = ~np.isnan(cells)
+    rows = np.bincount(cells[present].astype(int), counts[present], len(column.levels))
+    levels = compress(column.levels, rows >= least * (1 - 1e-9))
+    return [Predictor(column.name, level) for level in levels if level != column.typical]
 
 
-def _role(column: Column, cells: np.ndarray) -> Literal["value", "label", "identifier"]:
-    """Whole numbers may label rows and not measure them, as months and flight numbers do. Only the name can tell."""
-    is_whole = column.kind == "number" and bool((cells == cells.round()).all())
-    words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).lower()
-    if is_whole and _CALENDAR.fullmatch(words) and ((cells >= 0) & (cells <= 12)).all():
-        return "label"
-    if (is_whole or column.kind == "category") and _IDENTIFIER.fullmatch(words):
-        return "identifier"
-    if is_whole and _CODE.fullmatch(words):
-        return "label" if len(np.unique(cells)) <= _MOST_LEVELS else "identifier"
-    return "value"
-
-
-def _curves(name: str, cells: np.ndarray, weight: np.ndarray) -> list[Predictor]:
+def _curves(column: Column, cells: np.ndarray, weight: np.ndarray) -> list[Predictor]:
     if len(np.unique(cells)) < _LEAST_VALUES:
         return []
-    least, most = cells.min(), cells.max()
+    name, least, most = column.name, cells.min(), cells.max()
     quartiles = np.quantile(cells, [0.25, 0.5, 0.75], method="inverted_cdf", weights=weight)
     # A knot keeps two digits of the distance between the quartiles, so that it is short.
     decimals = 1 - int(np.floor(np.log10(quartiles[2] - quartiles[0] or most - least)))
     knots = sorted({round(float(each), decimals) + 0.0 for each in quartiles})
     curves = [Predictor(name, transform="bend", knot=knot) for knot in knots if least < knot < most]
     offsets = (cells - np.average(cells, weights=weight)) / (most - least)
-    if least >= 0 and np.average(offsets**3, weights=weight) > _SKEWED * np.average(offsets**2, weights=weight) ** 1.5:
+    skewness = np.average(offsets**3, weights=weight) / np.average(offsets**2, weights=weight) ** 1.5
+    if column.kind == "number" and least >= 0 and skewness > _SKEWED:
         knot = 0.0 if least > 0 else -1.0
         curves.insert(0, Predictor(name, transform="log", knot=knot, floor=float(least - knot) / 100))
     return curves

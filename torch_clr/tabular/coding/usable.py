@@ -2,107 +2,102 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import compress
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from torch_clr.logic.columns import MAX_COLUMNS
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.quoting import listing, unknown_column
 from torch_clr.tabular.coding.cells import as_text
 from torch_clr.tabular.coding.chunks import Chunk
-from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
+from torch_clr.tabular.coding.evidence import Evidence
 from torch_clr.tabular.coding.kinds import Column, conversion, infer_column
-from torch_clr.tabular.coding.predictors import candidate_predictors, plain_predictors
-from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.coding.spelling import Hints, judge
 
 _ROWS_TO_JUDGE = 20
-_FEW_LEVELS = 30
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|pid|uid|idx|index|key|no|nr|number|code|parcel|serial)\W*$|"
     r"^id[\W_]|^row([\W_]|(names?)?$)|^unnamed: \d+$)|[a-z]I[dD]$"
 )
-_TIME = re.compile(r"(?i:(^|[\W_])(years?|yr|quarter|month|week|day|date|time|timestamp|epoch|period|age)([\W_]|$))")
 _OVERRIDE = "Name a column in condition_on or regress_on (--condition-on, --regress-on) to use it all the same"
 
 Names = tuple[int | str, ...] | None
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
-    """The training table, coded. `conditional` (C,) marks the columns that may enter the condition."""
+class UsableTable:
+    """The columns of a training table that are of use, with their (N, C) coded `cells`.
 
-    schema: Schema
-    conditional: np.ndarray
-    rows: CodedRows
+    Attributes
+    ----------
+    names : tuple of str
+        Every column of the table.
+    conditional, regressors : set of str, list of str
+        The names of the columns that may enter a condition, and of those that may enter an equation.
+    times : set of str
+        The names of the dates, and of the column that gives the rows' time.
+    """
+
+    names: tuple[str, ...]
+    columns: tuple[Column, ...]
+    cells: np.ndarray
+    conditional: set[str]
+    regressors: list[str]
+    times: set[str]
+    evidence: Evidence
     notices: tuple[str, ...]
 
+    @classmethod
+    def of(cls, chunk: Chunk, condition_on: Names, regress_on: Names, mentioned: Iterable[str] = ()) -> "UsableTable":
+        """Code the columns that are not set aside. A column that is `mentioned` in a condition counts as chosen."""
+        names = list(chunk.frame.columns)
+        conditions = resolve_names(condition_on, "condition_on", names)
+        regressors = resolve_names(regress_on, "regress_on", names)
+        if (count := len(names if conditions is None else conditions)) > MAX_COLUMNS:
+            template = (
+                "{count:,} columns could enter the condition, and the limit is {most:,}: name fewer in {condition_on}"
+            )
+            raise ArgumentError(template, count=count, most=MAX_COLUMNS)
+        chosen = {*(conditions or ()), *(regressors or ()), *mentioned}
+        wanted = [name for name in names if conditions is None or regressors is None or name in chosen]
+        inferred = [infer_column(chunk.frame[name], chunk.weight) for name in wanted]
+        columns = [column for column, _ in inferred]
+        cells = np.array([coded for _, coded in inferred]).reshape(len(columns), len(chunk)).T
 
-def select_columns(
-    chunk: Chunk,
-    named: bool,
-    condition_on: Names,
-    regress_on: Names,
-    select: bool,
-    table_rows: int | None = None,
-    mentioned: Iterable[str] = (),
-    with_categories: bool = False,
-) -> Selection:
-    """Code the usable columns. If the chunk is a sample, `table_rows` is the size of the whole table.
-
-    A column `mentioned` in a given condition counts as chosen. `with_categories` makes default predictors of the
-    Booleans and of the categories with few levels.
-    """
-    names = list(chunk.frame.columns)
-    conditions = resolve_names(condition_on, "condition_on", names)
-    regressors = resolve_names(regress_on, "regress_on", names)
-    if (count := len(names if conditions is None else conditions)) > MAX_COLUMNS:
-        template = (
-            "{count:,} columns could enter the condition, and the limit is {most:,}: name fewer in {condition_on}"
+        time = chunk.relations.time
+        times = {each.name for each in columns if each.kind == "date" or _is_same(chunk.frame[each.name], time)}
+        evidence = _evidence(columns, cells, chunk)
+        flaws = _flaws(columns, cells, chunk.target, evidence, chosen, times)
+        if flaws:
+            is_usable = [column.name not in flaws for column in columns]
+            columns, cells = list(compress(columns, is_usable)), cells[:, is_usable]
+            evidence = _evidence(columns, cells, chunk)
+        usable = [column.name for column in columns]
+        # Sets of labels that have a row or two each could fit any target.
+        rows = max(evidence.counts.sum() / 2, _ROWS_TO_JUDGE)
+        defaults = [each.name for each in columns if len(each.levels) <= rows or each.name in chosen]
+        conversions = {each.name: remark for each in columns if (remark := conversion(each, chunk.frame[each.name]))}
+        return cls(
+            names=tuple(names),
+            columns=tuple(columns),
+            cells=cells,
+            conditional=set(defaults if conditions is None else conditions) & set(usable),
+            regressors=[name for name in (usable if regressors is None else regressors) if name not in flaws],
+            times=times,
+            evidence=evidence,
+            notices=(*column_notices("Set aside", flaws), *column_notices("Converted", conversions)),
         )
-        raise ArgumentError(template, count=count, most=MAX_COLUMNS)
-    chosen = {*(conditions or ()), *(regressors or ()), *mentioned}
 
-    def is_default(column: Column) -> bool:
-        if select:
-            return column.kind != "date"
-        return column.kind == "number" or (with_categories and column.categorical and len(column.levels) <= _FEW_LEVELS)
-
-    columns, coded = [], []
-    for name in names:
-        if conditions is None or regressors is None or name in chosen:
-            column, cells = infer_column(chunk.frame[name], chunk.weight)
-            if conditions is None or name in chosen or is_default(column):
-                columns.append(column)
-                coded.append(cells)
-    table = np.array(coded).reshape(len(columns), len(chunk)).T
-
-    # Repeated rows would hide an identifier, and they must act as weights do.
-    flaws = _flaws(columns, table[distinct_rows(table, chunk.target, chunk.exposure)[0]], chosen, table_rows)
-    usable = {column.name: column for column in columns if column.name not in flaws}
-    defaults = [name for name, column in usable.items() if is_default(column)]
-    table = table[:, [column.name in usable for column in columns]]
-    sources = [usable[name] for name in (defaults if regressors is None else regressors) if name in usable]
-    if select:
-        places = {name: place for place, name in enumerate(usable)}
-        cells = table[:, [places[each.name] for each in sources]]
-        predictors = candidate_predictors(sources, cells, chunk.weight, named=regressors or ())
-    else:
-        predictors = plain_predictors(sources)
-    schema = Schema(tuple(names), named, tuple(usable.values()), predictors)
-    rows = schema.coded_rows(table, chunk)
-    conversions = {name: remark for name, each in usable.items() if (remark := conversion(each, chunk.frame[name]))}
-    notices = (*_notices("Set aside", flaws), *_notices("Converted", conversions))
-    if copies := [name for name, cells in zip(usable, rows.cells.T, strict=True) if (cells == rows.target).all()]:
-        notices += (f"The target is also among the columns, as {listing(copies)}, and explains itself: leave it out.",)
-    measured = tuple(
-        each.measured(values, rows.weight) for each, values in zip(predictors, rows.predictors.T, strict=True)
-    )
-    conditional = np.array([conditions is None or name in conditions for name in usable], bool)
-    return Selection(replace(schema, predictors=measured), conditional, rows, notices)
+    def part(self, names: Iterable[str]) -> tuple[list[Column], np.ndarray]:
+        """Return the columns with these names, and their coded cells."""
+        place = {column.name: place for place, column in enumerate(self.columns)}
+        places = [place[name] for name in names]
+        return [self.columns[each] for each in places], self.cells[:, places]
 
 
 def named_columns(names: Any) -> Names:
@@ -126,25 +121,39 @@ def resolve_names(wanted: tuple[int | str, ...] | None, argument: str, names: li
     return list(dict.fromkeys(resolved))
 
 
-def _flaws(columns: list[Column], table: np.ndarray, chosen: set[str], table_rows: int | None) -> dict[str, str]:
-    """The reason to set aside each column that has one. A column that the user chose is never an identifier."""
-    lone_number = sum(column.kind == "number" for column in columns) == 1
-    flaws = {}
-    for column, cells in zip(columns, table.T, strict=True):
-        flaw = _uninformative(cells)
-        if flaw is None and column.name not in chosen:
-            flaw = _identifying(column, cells, table_rows or len(table), lone_number)
-        if flaw is not None:
-            flaws[column.name] = flaw
-    return flaws
-
-
-def _notices(action: str, reasons: dict[str, str]) -> list[str]:
-    """One notice for all the columns that share a reason."""
+def column_notices(action: str, reasons: dict[str, str]) -> list[str]:
+    """Return one notice for all the columns that share a reason."""
     return [
         f"{action} {listing([name for name in reasons if reasons[name] == reason])}: {reason}."
         for reason in dict.fromkeys(reasons.values())
     ]
+
+
+def _is_same(cells: pd.Series, time: pd.Series | None) -> bool:
+    return time is not None and cells.dtype.kind == time.dtype.kind and np.array_equal(cells, time)
+
+
+def _evidence(columns: list[Column], cells: np.ndarray, chunk: Chunk) -> Evidence:
+    return Evidence.of(cells, chunk.target, chunk.weight, chunk.exposure, all(each.categorical for each in columns))
+
+
+def _flaws(
+    columns: list[Column], table: np.ndarray, target: np.ndarray, evidence: Evidence, chosen: set[str], times: set[str]
+) -> dict[str, str]:
+    """Return the reason to set aside each column that has one. A column that the user chose only needs to vary."""
+    # Copies of a row would hide an identifier.
+    first = np.unique(evidence.original, return_index=True)[1]
+    flaws, pieces, target = {}, evidence.pieces[first], target[first]
+    for column, cells in zip(columns, table[first].T, strict=True):
+        flaw = _uninformative(cells)
+        if flaw is None and column.name not in chosen:
+            if len(columns) > 1 and (cells == target).all():
+                flaw = f"a copy of the target, which would only predict itself. {_OVERRIDE}"
+            elif column.name not in times:
+                flaw = _identifying(column, cells, pieces, target if len(columns) > 1 else None)
+        if flaw is not None:
+            flaws[column.name] = flaw
+    return flaws
 
 
 def _uninformative(cells: np.ndarray) -> str | None:
@@ -153,27 +162,28 @@ def _uninformative(cells: np.ndarray) -> str | None:
     return "every row has the same value" if (cells == cells[0]).all() else None
 
 
-def _identifying(column: Column, cells: np.ndarray, table_rows: int, lone_number: bool) -> str | None:
-    """Say why a column seems to name its rows and not to measure them."""
-    cells = cells[~np.isnan(cells)]
-    if len(cells) < _ROWS_TO_JUDGE:
+def _identifying(column: Column, cells: np.ndarray, pieces: np.ndarray, target: np.ndarray | None) -> str | None:
+    """Say why a column seems to name its rows and not to measure them. Each row stands for so many `pieces`."""
+    present = ~np.isnan(cells)
+    cells, pieces = cells[present], pieces[present]
+    if len(cells) < _ROWS_TO_JUDGE or column.kind not in ("category", "number"):
         return None
+    rows = np.bincount(np.unique(cells, return_inverse=True)[1], pieces)
     if column.kind == "category" and len(column.levels) > _ROWS_TO_JUDGE:
         if any(each.kind == "date" for each in judge(as_text(list(column.levels)), Hints())):
             return "text that looks like dates, in an order that is unclear. Write them as 2024-03-31 to use them"
-        if len(column.levels) > len(cells) / 2:
+        if (rows == 1).sum() > rows.sum() / 2:
             return f"most values occur once, as an identifier's do. {_OVERRIDE}"
-    if column.kind == "number" and (cells == cells.round()).all() and len(np.unique(cells)) == len(cells):
-        low, high = cells.min(), cells.max()
-        is_time = _TIME.search(column.name) or (low >= 1500 and high <= 2200) or _is_epoch(low, high)
-        # A run of integers that is the only number in the table is more likely the x axis than a row count.
-        counts_rows = high - low < table_rows and not lone_number
-        is_long_code = low >= 1e8 and high < 10 * low and not lone_number
-        if _IDENTIFIER.search(column.name) or ((counts_rows or is_long_code) and not is_time):
+    if column.kind == "number" and (rows == 1).all() and (cells == cells.round()).all():
+        if _IDENTIFIER.search(column.name):
             return f"a different integer on every row, as an identifier has. {_OVERRIDE}"
+        if target is not None and _numbers_sorted_rows(cells, target[present]):
+            return f"a different integer on every row, in the order of the target, as a rank has. {_OVERRIDE}"
     return None
 
 
-def _is_epoch(low: float, high: float) -> bool:
-    """Whether both could be seconds since 1970, or thousandths of them and so on, in the years 2001 to 2039."""
-    return any(unit * 1e9 <= low and high <= unit * 2.2e9 for unit in (1, 1e3, 1e6, 1e9))
+def _numbers_sorted_rows(cells: np.ndarray, target: np.ndarray) -> bool:
+    """Return whether the target only rises or only falls with the cells, and is no straight line in them."""
+    order = np.argsort(cells)
+    slopes = np.diff(target[order]) / np.diff(cells[order])
+    return bool(((slopes >= 0).all() or (slopes <= 0).all()) and not np.allclose(slopes, slopes[0], atol=0))

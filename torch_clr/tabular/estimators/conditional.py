@@ -90,15 +90,14 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False))
     condition_on : list of column names, optional
         The columns that the condition may use. The default is all usable ones.
     regress_on : list of column names, optional
-        The columns of the linear model, categories included. The default is the numeric ones, or with
-        `select` all but the dates.
+        The columns of the linear model. The default is all usable ones.
     k, max_terms : int
         The condition is an OR of at most `max_terms` terms, each an AND of at most `k` literals.
     n_segments : int
         Search again on the rows that are left, for an ordered list of this many rules. Each covers `mu` of the table.
         For a model of every row, use `SegmentedRegressor`.
-    outside : {"global", "rest", "nan"}
-        What predicts where no rule holds: one equation for all rows, one fitted on those rows alone, or NaN.
+    outside : {"rest", "global", "nan"}
+        What predicts where no rule holds: an equation that keeps those rows' total, one equation for all rows, or NaN.
     folds : int or scikit-learn splitter, optional
         Repeat the search without each fold, for `figures_` and `predict_interval`.
     curve : bool or list of float
@@ -115,11 +114,12 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False))
     objective : {"error", "gain"}
         Look for the rows with the least error, or for those that gain most from an equation of their own.
     select : bool
-        Let each equation choose a few predictors among the numbers, the categories, logarithms and bends.
+        Let the equations choose a few terms among the numbers, the dates, the categories, logarithms and bends.
+        Otherwise they are straight lines in all the columns.
     extrapolate : bool
-        With `select`, read a predictor beyond the range that the equation was fitted on.
+        With `select`, let every term go on at its own slope beyond the training range, and without end.
     fitter : Equation, optional
-        How a rule's rows are fitted, in place of the default robust fit: see `clr.equations`.
+        How a rule's rows are fitted, in place of the default fit and of `select`: see `clr.equations`.
     max_predictors : int, optional
         The most slopes in an equation.
     within, reliability, confidence : float, optional
@@ -138,8 +138,8 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False))
     >>> import numpy as np
     >>> x = np.linspace(-1, 1, 201)[:, None]
     >>> estimator = ConditionalRegressor(mu=0.4).fit(x, np.where(x > 0, 2 * x, np.cos(40 * x))[:, 0])
-    >>> estimator.covers([[-0.5], [0.5]]), estimator.coef_.round(3)
-    (array([False,  True]), array([2.]))
+    >>> estimator.covers([[-0.5], [0.5]]), estimator.equation()
+    (array([False,  True]), 'y = 0 + 2 * x0')
     """
 
     def __init__(
@@ -151,7 +151,7 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False))
         k: int = 3,
         max_terms: int = 4,
         n_segments: int = 1,
-        outside: Literal["global", "rest", "nan"] = "global",
+        outside: Literal["global", "rest", "nan"] = "rest",
         folds: Any = None,
         curve: bool | list[float] = False,
         confirm: float | None = None,
@@ -159,7 +159,7 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False))
         family: str | Family | None = None,
         scale: Literal["linear", "log"] = "linear",
         objective: Literal["error", "gain"] = "error",
-        select: bool = False,
+        select: bool = True,
         extrapolate: bool = False,
         fitter: Equation | None = None,
         max_predictors: int | None = None,
@@ -224,13 +224,13 @@ class ConditionalClassifier(OneRuleEstimator, RuleClassifier, kind=(False, True)
         k: int = 3,
         max_terms: int = 4,
         n_segments: int = 1,
-        outside: Literal["global", "rest"] = "global",
+        outside: Literal["global", "rest"] = "rest",
         folds: Any = None,
         curve: bool | list[float] = False,
         confirm: float | None = None,
         resamples: int | None = None,
         objective: Literal["error", "gain"] = "error",
-        select: bool = False,
+        select: bool = True,
         extrapolate: bool = False,
         fitter: Equation | None = None,
         max_predictors: int | None = None,

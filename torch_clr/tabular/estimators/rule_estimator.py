@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Collection
 from dataclasses import replace
 from inspect import signature
 from typing import Any, ClassVar, Self
@@ -78,7 +79,7 @@ class RuleEstimator(BaseEstimator):
         Parameters
         ----------
         sample_weight : (N,), optional
-            A weight of 2 acts as two rows.
+            A weight of 2 acts as two equal rows. In a table of few values, whole weights are thus frequencies.
         groups, time : (N,), optional
             The rows of a group are held out together. With times, which are numbers or dates, held-out rows are later
             than those that predict them.
@@ -117,7 +118,8 @@ class RuleEstimator(BaseEstimator):
         ----------
         source : a function that returns an iterable of frames, or an iterable that can be read more than once
         target, sample_weight, groups, time, exposure : column names
-            The rules use the last three only if `condition_on`, `regress_on` or `condition` names them.
+            The time is also a predictor. Otherwise the rules use the last three only if `condition_on`,
+            `regress_on` or `condition` names them.
         sample_rows : int
             The search and the held-out figures use a seeded sample of this size. The equations and the coverage come
             from all rows. A table that is no larger gives the result of `fit`.
@@ -144,7 +146,8 @@ class RuleEstimator(BaseEstimator):
         if is_splitter(self.folds):
             rows = replace(rows, relations=rows.relations.with_splitter(self.folds, rows.frame, rows.target))
         rest = None if len(rows) == reader.rows else reader
-        return self._fit(rows, targets, True, str(target), exposure, parameters, rest)
+        barred = () if time is None or time in named else (time,)
+        return self._fit(rows, targets, True, str(target), exposure, parameters, rest, barred)
 
     def covers(self, X: Any) -> np.ndarray:
         """Return whether a rule holds on each row: (N,) bool."""
@@ -200,7 +203,7 @@ class RuleEstimator(BaseEstimator):
 
         They are on the scale of the equations, such as the logarithm or the log-odds, and for an exposure of 1.
         `baseline` is a table of one row or many. The default is the typical training row, which has each column's
-        median or commonest category. A row whose prediction is held at the model's ceiling is explained without it.
+        median or commonest category.
         """
         return explain_rows(self._fitted(), X, baseline)
 
@@ -326,6 +329,7 @@ class RuleEstimator(BaseEstimator):
         exposure: str | None,
         parameters: Parameters,
         rest: ChunkReader | None,
+        not_in_conditions: Collection[str] = (),
     ) -> Self:
         rows = replace(rows, target=targets.in_sorted_order(rows.target))
         if rows.relations.roles is not None:
@@ -333,7 +337,7 @@ class RuleEstimator(BaseEstimator):
         if isinstance(condition := getattr(self, "condition", None), Condition | Disjunction):
             parameters = replace(parameters, condition=_condition_text(condition, list(rows.frame.columns), named))
         with few_threads(rows.frame.size * rows.frame.shape[1]):
-            model, held_out = fit_model(rows, named, target, parameters, self.progress, rest)
+            model, held_out = fit_model(rows, named, target, parameters, self.progress, rest, not_in_conditions)
         classes = None if targets.classes is None else (targets.classes[0], targets.classes[1])
         self._adopt(parameters, replace(model, classes=classes, exposure=exposure), held_out)
         for notice in self.notices_:

@@ -5,17 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torch_clr.equations import GuardedLeastSquares
-from torch_clr.support.quoting import listing
 from torch_clr.support.status import Status
 from torch_clr.tabular.coding.chunks import ChunkReader
-from torch_clr.tabular.coding.coded import CodedRows, as_tensor
+from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.fitting.equation_choice import fitted_segments
 from torch_clr.tabular.fitting.rule_search import NOTICES, ROUNDING, RuleList
-from torch_clr.tabular.fitting.table_rules import TableRules
+from torch_clr.tabular.fitting.table_rules import Job, TableRules
 from torch_clr.tabular.fitting.tally import Entry, Tally
-from torch_clr.tabular.model.coded_rule import ceiling_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.residuals import constant_fit, residuals
@@ -27,11 +23,14 @@ _PASSES = 3
 
 @dataclass(frozen=True, eq=False)
 class _Entries:
-    """Every equation of a model, on the predictors that any of them uses, and the `sample` that they were fitted on."""
+    """Every equation of a model, on the predictors that any of them uses, and the `sample` that they were fitted on.
+
+    `set_aside` (n,) marks the rows of that sample which the rules' equations leave out.
+    """
 
     schema: Schema
-    kept: np.ndarray
     sample: CodedRows
+    set_aside: np.ndarray
     whole: Entry
     rules: list[Entry]
     rest: list[Entry]
@@ -40,34 +39,39 @@ class _Entries:
     @classmethod
     def of(cls, table: TableRules, found: RuleList, train: np.ndarray, refit: bool) -> "_Entries":
         """With `refit`, they plan to fit their equations again on all the rows of which the sample is a part."""
-        segments, others = table.settled(found.segments), table.settled(found.candidates[1:])
-        (overall,), rest = table.global_fits([train]), list(filter(None, [table.rest_fit(segments, train)]))
-        is_used = np.any([each.coef for each in (overall, *segments, *rest)], axis=0) | (not table.parameters.select)
-        kept, sample = np.flatnonzero(is_used), table.sample.rows[train]
-        sample = replace(sample, predictors=sample.predictors[:, kept])
-        (overall,), segments, rest = (
-            [each.on_predictors(kept) for each in some] for some in ([overall], segments, rest)
+        fitted, sample = table.fitted(table.settled(found.segments), train), table.sample.rows[train]
+        sample = replace(sample, predictors=fitted.schema.design(sample.cells))
+        pairs = zip(fitted.schema.predictors, sample.predictors.T, strict=True)
+        schema = replace(
+            fitted.schema, predictors=tuple(each.measured(values, sample.weight) for each, values in pairs)
         )
-        if not is_used.all():
-            masks = [each.covers(sample.cells) for each in others]
-            others = fitted_segments(table.rule_equation, sample, masks, [each.terms for each in others])
+        others = table.equations.runners_up(table.settled(found.candidates[1:]), schema, sample)
         groups = [
-            (table.global_equation, [Entry(overall)]),
-            (table.rule_equation, [Entry(each, segments[:place]) for place, each in enumerate(segments)]),
-            (table.global_equation, [Entry(each, segments) for each in rest]),
-            (table.rule_equation, [Entry(each) for each in others]),
+            [Entry(fitted.overall)],
+            [Entry(each, fitted.rules[:place]) for place, each in enumerate(fitted.rules)],
+            [Entry(each, fitted.rules) for each in filter(None, [fitted.rest])],
+            [Entry(each) for each in others],
         ]
-        (whole,), *entries = ([each.planned(fit, sample) if refit else each for each in some] for fit, some in groups)
-        schema = replace(table.schema, predictors=tuple(table.schema.predictors[place] for place in kept))
-        return cls(schema, kept, sample, whole, *entries)
+        if refit:
+            fitter = table.equations.own_fitter
+            equations = None, fitter, None, fitter
+            groups = [[each.planned(own, sample) for each in some] for own, some in zip(equations, groups, strict=True)]
+        (whole,), *entries = groups
+        return cls(schema, sample, fitted.set_aside, whole, *entries)
 
     @property
     def all(self) -> list[Entry]:
         return [self.whole, *self.rules, *self.rest, *self.runners_up]
 
+    @property
+    def fitted_together(self) -> list[range]:
+        """The places in `all` of the entries that may share terms: the rules and the rest, and each other by itself."""
+        end = 1 + len(self.rules) + len(self.rest)
+        return [range(1), range(1, end), *(range(place, place + 1) for place in range(end, len(self.all)))]
+
     def chunks(self, rows: CodedRows | ChunkReader) -> Iterable[CodedRows]:
         if isinstance(rows, CodedRows):
-            return [replace(rows, predictors=rows.predictors[:, self.kept])]
+            return [replace(rows, predictors=self.schema.design(rows.cells))]
         return (self.schema.coded_rows(self.schema.code(chunk.frame), chunk) for chunk in rows)
 
 
@@ -82,14 +86,17 @@ def final_model(
     refit = isinstance(rows, ChunkReader) and bool(train.all())
     found, entries, tally = _counted(table, found, train, rows, mu, refit)
     schema, total = entries.schema, tally.sums[0].weight
-    pairs = zip(entries.all, tally.sums, strict=True)
-    whole, *rules = (_with_domain(sums.rule(entry, schema, total), entry, entries, table) for entry, sums in pairs)
+    steps = [step for places in entries.fitted_together for step in tally.steps(entries.all, places, schema)]
+    whole, *rules = (
+        _with_domain(sums.rule(entry, step, schema, total), entry, entries, table)
+        for entry, sums, step in zip(entries.all, tally.sums, steps, strict=True)
+    )
     listed, runners_up = rules[: len(entries.rules)], rules[len(entries.rules) + len(entries.rest) :]
 
-    notices = [*found.notices, *_global_notices(table, entries, tally)]
+    notices = [*found.notices, *table.outlier_notices(np.flatnonzero(train)[entries.set_aside])]
     if (least := min(rule.coverage for rule in listed)) < mu - ROUNDING:
         notices.append(f"A rule covers {least:.2%} of the rows, short of mu = {mu}.")
-    if refit and entries.rules[0].plan is None:
+    if refit and entries.rules[0].plan is None and entries.rules[0].reach is None:
         notices.append(NOTICES[Status.FITTED_ON_SAMPLE])
     sample, family = entries.sample, parameters.family
     spread = np.average(residuals(family, sample, constant_fit(family, sample)) ** 2, weights=sample.weight) ** 0.5
@@ -113,7 +120,6 @@ def final_model(
         searched=parameters.condition is None,
         rest=rules[len(listed)] if entries.rest else None,
         covers_all=bool(parameters.max_segments),
-        ceiling=ceiling_of(found.segments, sample, family),
     )
 
 
@@ -131,7 +137,7 @@ def _counted(
         share = entries.sample.weight / entries.sample.weight.sum()
         in_sample = min(float(share @ entry.covers(entries.sample.cells)) for entry in entries.rules)
         margin = attempt**2 * float(np.sqrt(mu * (1 - mu) * (share @ share)))
-        (found,) = table.rule_lists({0: (train, min(in_sample + shortfall + margin, 1))}).values()
+        (found,) = table.rule_lists({0: Job(train, min(in_sample + shortfall + margin, 1))}).values()
     return found, entries, tally
 
 
@@ -142,27 +148,3 @@ def _with_domain(rule: Rule, entry: Entry, entries: _Entries, table: TableRules)
     return replace(
         rule, domain=Domain.of(rows, linear, segment.coef, entries.schema, table.parameters.family, is_sparse)
     )
-
-
-def _global_notices(table: TableRules, entries: _Entries, tally: Tally) -> list[str]:
-    """What the guards of the global fit found."""
-    equation, family = table.global_equation.equation, table.parameters.family
-    if not isinstance(equation, GuardedLeastSquares):
-        return []
-    _, y, z, weight = entries.sample.tensors()
-    z = family.working(as_tensor(entries.sample.offset + constant_fit(family, entries.sample)), z)[0]
-    guards, predictors, notices = equation.guards(y, z, weight), entries.schema.predictors, []
-    for places in guards.collinear():
-        if len(names := list(dict.fromkeys(predictors[place].column for place in places))) > 1:
-            notices.append(
-                f"Nearly collinear: {listing(names)}. Each is almost decided by the others, so their coefficients "
-                "can't be read one by one."
-            )
-    refit = tally.sums[0].refit
-    if refit is None or refit.fit_counts is None:
-        wild = int(guards.wild(y, z).sum())
-    else:
-        wild = int(refit.counts - refit.fit_counts)
-    if wild:
-        notices.append(f"Rows that the global fit leaves out, for a predictor far from all the others: {wild:,}.")
-    return notices

@@ -1,22 +1,21 @@
 """From a table to a model with its figures. The final search, the folds, the curve and the resamples are one batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from torch_clr.families import Normal
-from torch_clr.logic.parsing import mentioned_columns
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.coding.usable import select_columns
 from torch_clr.tabular.fitting.final_model import final_model
 from torch_clr.tabular.fitting.rule_search import RuleList
 from torch_clr.tabular.fitting.table_rules import Job, TableRules
+from torch_clr.tabular.fitting.training_table import TrainingTable
 from torch_clr.tabular.fitting.used_labels import with_used_labels
-from torch_clr.tabular.model.coded_rule import Segment, ceiling_of
+from torch_clr.tabular.model.coded_rule import Segment
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import CurvePoint, HeldOut
 from torch_clr.tabular.model.parameters import Parameters
@@ -80,10 +79,6 @@ class _Plan:
         return PATH if parameters.within and parameters.condition is None else [parameters.mu]
 
     @cached_property
-    def global_fits(self) -> list[Segment]:
-        return self.table.global_fits([fold.train for fold in self.folds])
-
-    @cached_property
     def folds_at(self) -> dict[float, int]:
         """How many folds are searched at each mu."""
         parameters = self.table.parameters
@@ -94,61 +89,60 @@ class _Plan:
         return counts if self.last.test.any() else counts | {parameters.mu: len(self.folds)}
 
     def jobs(self) -> dict[Key, Job]:
-        jobs: dict[Key, Job] = {("final", mu, 0): (self.last.train, mu) for mu in self.mus}
+        jobs = {("final", mu, 0): Job(self.last.train, mu) for mu in self.mus}
         for mu, count in self.folds_at.items():
-            jobs |= {("fold", mu, place): (fold.train, mu) for place, fold in enumerate(self.folds[:count])}
+            jobs |= {("fold", mu, place): Job(fold.train, mu) for place, fold in enumerate(self.folds[:count])}
         return jobs | (self.resample_jobs(self.mus[0]) if len(self.mus) == 1 else {})
 
     def resample_jobs(self, mu: float) -> dict[Key, Job]:
         drawn = self.table.sample.resamples(self.resamples, self.last.train, self.table.parameters.random_state)
-        return {("resample", mu, place): (counts, mu) for place, counts in enumerate(drawn)}
+        return {("resample", mu, place): Job(self.last.train, mu, counts) for place, counts in enumerate(drawn)}
 
     def runs(self, found: dict[Key, RuleList], mu: float, final: Run) -> list[Run]:
-        lists = [found["fold", mu, place].segments for place in range(self.folds_at[mu])]
-        parts = zip(self.folds, lists, self.global_fits, strict=False)
-        runs = [self.run(fold, rules, overall, final.rule) for fold, rules, overall in parts]
+        folds = enumerate(self.folds[: self.folds_at[mu]])
+        runs = [self.run(fold, found["fold", mu, place].segments, final.rule) for place, fold in folds]
         # A fold may cut all the rows into other segments. Each row is then credited to its final segment.
         return [replace(run, rule=final.rule) for run in runs] if self.table.parameters.max_segments else runs
 
-    def run(self, fold: Fold, rules: list[Segment], overall: Segment, final: np.ndarray | None = None) -> Run:
-        rest = self.table.rest_fit(rules, fold.train) or overall
-        sample = self.table.sample
-        ceiling = ceiling_of(rules, sample.rows, sample.family, fold.train)
-        return Run.of(sample, fold, [*rules, rest], overall, ceiling, final)
+    def run(self, fold: Fold, conditions: list[Segment], final: np.ndarray | None = None) -> Run:
+        """Return the run of these conditions, with the equations of the fold's training rows."""
+        sample, fitted = self.table.sample, self.table.fitted(conditions, fold.train)
+        sample = replace(sample, rows=replace(sample.rows, predictors=fitted.schema.design(sample.rows.cells)))
+        return Run.of(sample, fold, [*fitted.rules, fitted.rest or fitted.overall], fitted.overall, final)
 
 
 def fit_model(
-    rows: Chunk, named: bool, target: str, parameters: Parameters, progress: bool, source: ChunkReader | None = None
+    rows: Chunk,
+    named: bool,
+    target: str,
+    parameters: Parameters,
+    progress: bool,
+    source: ChunkReader | None = None,
+    not_in_conditions: Collection[str] = (),
 ) -> tuple[Model, HeldOut | None]:
     """Fit `rows`, which are the whole table or else a sample of `source`."""
     if rows.frame.shape[1] == 0:
         raise ValueError("the table has no columns besides the target")
     if len(rows) == 0:
         raise ValueError("the table has no rows whose weight is above zero")
-    table_rows, with_categories = source.rows if source else None, parameters.objective.compares_equations
-    mentioned = mentioned_columns(parameters.condition or "", list(rows.frame.columns))
-    wanted = parameters.condition_on, parameters.regress_on, parameters.select
-    selection = select_columns(rows, named, *wanted, table_rows, mentioned, with_categories)
-    table = TableRules(selection, rows.relations, target, parameters, progress)
+    training = TrainingTable.of(rows, named, parameters, not_in_conditions)
+    table = TableRules(training, rows.relations, target, parameters, progress)
     plan, sample = _Plan.of(table), table.sample
     found, train = table.rule_lists(plan.jobs()), plan.last.train
 
     mu, certificate = plan.mus[0], None
     if parameters.within:
-        (overall,) = table.global_fits([train])
-        path = [table.settled(found["final", each, 0].segments) for each in plan.mus]
-        place, certificate = certify(
-            sample, [plan.run(plan.last, each, overall) for each in path], plan.mus, parameters
-        )
+        path = [plan.run(plan.last, table.settled(found["final", each, 0].segments)) for each in plan.mus]
+        place, certificate = certify(sample, path, plan.mus, parameters)
         mu = plan.mus[place]
         if plan.resamples:
             found |= table.rule_lists(plan.resample_jobs(mu))
-    model = final_model(table, found["final", mu, 0], train, source or selection.rows[train[sample.row_of]], target)
+    model = final_model(table, found["final", mu, 0], train, source or table.rows_among(train), target)
 
     # From here on, the rows have the predictors that the model kept.
     sample = replace(sample, rows=replace(sample.rows, predictors=model.design(sample.rows.cells)))
-    final = Run.of(sample, plan.last, model.segments(), model.global_fit.segment(model), model.ceiling)
-    notices = [*selection.notices, *model.notices, *plan.notices]
+    final = Run.of(sample, plan.last, model.segments(), model.global_fit.segment(model))
+    notices = [*training.notices, *model.notices, *plan.notices]
     if certificate and not certificate.certified:
         notices.append(certificate.statement)
     if parameters.family == Normal() and model.searched:
@@ -169,7 +163,7 @@ def fit_model(
     if plan.last.test.any() or plan.folds:
         model, runs = _measured(model, sample, plan, found, final)
         held_out = held_out_of(sample, trial_of(sample, runs), rows)
-    return with_used_labels(model, selection.rows), held_out
+    return with_used_labels(model, training.rows), held_out
 
 
 def _uncovered(model: Model, rows: CodedRows, left: np.ndarray, linear: np.ndarray) -> Totals | None:

@@ -5,23 +5,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
-from torch_clr.equations import Equation, Generalised, Huber, LeastSquares
+from torch_clr.equations import Equation
 from torch_clr.logic.columns import Columns
 from torch_clr.pipeline import ColumnSearch, ConditionalLinearRegression
 from torch_clr.results import Result
-from torch_clr.segmented import SegmentedRegression
+from torch_clr.segmented.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.status import Status
 from torch_clr.support.transforming import no_derivatives
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
-from torch_clr.tabular.fitting.equation_choice import fitted_segments
 from torch_clr.tabular.model.coded_rule import ALWAYS, Segment
 from torch_clr.tabular.model.parameters import Parameters
 
 MIN_ROWS = 20
 ROUNDING = 1e-9  # a share of the weight may fall this far short of mu through rounding alone
 _MAX_CANDIDATES = 10
+_MAX_SEARCH_ROWS = 2**15
 SCREENED = (
     "The table is wide, so the search screened its columns, and may have missed a rule that shows only in a pair "
     "of them."
@@ -40,7 +41,7 @@ NOTICES = {
 
 @dataclass(frozen=True)
 class Settings:
-    """The estimator's arguments, with the `equation` that they ask for."""
+    """The estimator's arguments, with the `equation` by which the search for one rule costs the rows."""
 
     parameters: Parameters
     equation: Equation
@@ -49,7 +50,7 @@ class Settings:
 
 @dataclass(frozen=True, eq=False)
 class RuleList:
-    """The `segments` in order, the candidates for first place, and what went wrong."""
+    """The conditions of the `segments` in order, those of the candidates for first place, and what went wrong."""
 
     segments: list[Segment]
     candidates: list[Segment]
@@ -67,6 +68,7 @@ def find_rule_lists(
     """Search canonical rows for each of (B, N) `weights` and (B,) `mus`, as one batch, and then the rows that are left.
 
     A weight of 0 leaves a row out. Each segment takes `mu` of the whole table. `blocks` (N,) labels related rows.
+    The rows' predictors are (N, d), or (B, N, d).
     """
     lists = [RuleList([], [], []) for _ in weights]
     wanted, left = mus * weights.sum(1), np.array(weights, np.float64)
@@ -77,7 +79,7 @@ def find_rule_lists(
         if not going:
             break
         shares = np.minimum(wanted[going] / left[going].sum(1), 1.0)
-        found = find_segments(rows, categorical, settings, left[going], shares, blocks)
+        found = find_segments(_problems(rows, going), categorical, settings, left[going], shares, blocks)
         for place, (candidates, notices) in zip(going, found, strict=True):
             lists[place].segments.append(candidates[0])
             lists[place].candidates.extend([] if number else candidates)
@@ -116,6 +118,7 @@ def find_segments(
     ]
 
 
+@no_derivatives()
 def find_partitions(
     rows: CodedRows,
     categorical: np.ndarray,
@@ -125,24 +128,28 @@ def find_partitions(
     blocks: np.ndarray | None = None,
 ) -> list[RuleList]:
     """As `find_rule_lists`, for segments that share out all rows. The last of each list always holds."""
-    given = settings.parameters
-    own = {"select": given.select, "max_predictors": given.max_predictors, "extrapolate": given.extrapolate}
-    module = SegmentedRegression(
-        Columns(len(categorical) or 1, categorical),
-        given.max_segments or 1,
-        family=given.family,
-        seed=given.random_state,
-        progress=settings.progress,
-        **(own if given.fitter is None else {"equation": given.fitter}),
-    )
-    result, lists = called(module, rows, weights, blocks=blocks), []
-    for place in range(len(weights)):
-        found = result[place]
-        terms = [*(condition.terms for condition in found.conditions), ALWAYS]
-        limits = [None] * len(terms) if found.limits is None else found.limits
-        segments = list(map(Segment.of, terms, found.weights, limits))
-        lists.append(RuleList(segments, segments[:1], _notices(int(found.status))))
+    given, dim, lists = settings.parameters, rows.predictors.shape[-1] + 1, []
+    columns, most = Columns(len(categorical) or 1, categorical), given.max_segments or 1
+    least = 0 if given.fitter is None else 2 * given.fitter.unknowns(dim)
+    notices = _notices(Status.SCREENED) * (dim > MAX_SEARCH_PREDICTORS + 1 and most > 1)
+    for place, weight in enumerate(
+        tqdm(weights, desc="segmenting", leave=False, delay=1, disable=not settings.progress)
+    ):
+        # The rows are in random order, so the first of them are a sample.
+        searched = np.flatnonzero(weight)[:_MAX_SEARCH_ROWS]
+        own = replace(_problems(rows, place), weight=weight)[searched]
+        x, y, z, mass = own.tensors()
+        offset, labels = as_tensor(own.offset), None if blocks is None else as_tensor(blocks[searched])
+        z, offset = (given.family.link(z) - offset, None) if given.family.is_quadratic else (z, offset)
+        found = found_conditions(columns, x, y, z, mass, offset, labels, given.family, most, least, given.random_state)
+        segments = [Segment.unfitted(terms) for terms in (*(each.terms for each in found), ALWAYS)]
+        lists.append(RuleList(segments, segments[:1], notices))
     return lists
+
+
+def _problems(rows: CodedRows, places: int | list[int]) -> CodedRows:
+    """Return the rows as some problems of the batch see them, if each problem has predictors of its own."""
+    return replace(rows, predictors=rows.predictors[places]) if rows.predictors.ndim == 3 else rows
 
 
 @no_derivatives()
@@ -165,7 +172,7 @@ def _notices(status: int) -> list[str]:
 
 def _ends(found: RuleList, rows: CodedRows, left: np.ndarray, wanted: float, settings: Settings) -> bool:
     """Whether the rows `left` allow no further search. If so, the list gets its notice, and one segment at least."""
-    count, least = int((left > 0).sum()), max(MIN_ROWS, settings.equation.unknowns(rows.predictors.shape[1] + 1) + 2)
+    count, least = int((left > 0).sum()), max(MIN_ROWS, settings.equation.unknowns(rows.predictors.shape[-1] + 1) + 2)
     if count >= least and rows.cells.shape[1] and left.sum() >= wanted * (1 - ROUNDING):
         return False
     if found.segments:
@@ -178,9 +185,6 @@ def _ends(found: RuleList, rows: CodedRows, left: np.ndarray, wanted: float, set
     found.notices.append(
         f"{too_few if count < least else 'No column can enter the condition'}, so the condition is always true."
     )
-    # So few rows can't tell an outlier from the rest.
-    equation = LeastSquares() if isinstance(settings.equation, Huber) else settings.equation
-    fit = Generalised(equation, settings.parameters.family)
-    found.segments.extend(fitted_segments(fit, replace(rows, weight=left), [left > 0]))
+    found.segments.append(Segment.unfitted(ALWAYS))
     found.candidates.extend(found.segments)
     return True

@@ -7,11 +7,13 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torch_clr.equations import FitBySums, Generalised
+from torch_clr.equations.outliers import TARGET_GAP, outlying_targets
 from torch_clr.families import Family
 from torch_clr.logic.named import Disjunction
-from torch_clr.losses import gram
+from torch_clr.losses import gram, least_squares
 from torch_clr.model.prediction import equation_values
 from torch_clr.stages.finishing import RuleSums
 from torch_clr.support.records import map_tensors
@@ -25,7 +27,10 @@ TermRows = Callable[[Term], np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """A segment to count, less the rows of the `earlier` ones. With a `plan`, its equation is refitted on them all.
+    """A segment to count, less the rows of the `earlier` ones. Its equation may be refitted on them all.
+
+    A user's own equation is refitted by its `plan`. A default equation takes one Newton step on the rows whose target
+    lies within `reach` of the prediction.
 
     Rows are read from an origin amid them, which keeps the digits of a column that sits far from zero: the predictors
     at `centre`, where the equation is `level`.
@@ -36,6 +41,7 @@ class Entry:
     plan: FitBySums | None = None
     centre: np.ndarray | float = 0.0
     level: float = 0.0
+    reach: float | None = None
 
     def covers(self, cells: np.ndarray) -> np.ndarray:
         return self.masks(_term_rows(cells))[0]
@@ -48,13 +54,19 @@ class Entry:
             mask &= ~rows_of(term)
         return np.vstack([mask, terms & mask]) if len(terms) > 1 else mask[None]
 
-    def planned(self, equation: Generalised, sample: CodedRows) -> "Entry":
-        """With the plan for all rows that `equation` makes from a sample of them, if it can make one."""
+    def planned(self, equation: Generalised | None, sample: CodedRows) -> "Entry":
+        """Return the entry with its plan for all rows, from a sample of them. None stands for the default equation."""
         own, entry = np.flatnonzero(self.covers(sample.cells)), self
-        if len(own) and equation.equation.takes_offsets:
+        if not len(own):
+            return self
+        if equation is None or equation.equation.takes_offsets:
             centre = np.median(sample.predictors[own], axis=0)
             entry = replace(self, centre=centre, level=float(self.segment.intercept + self.segment.coef @ centre))
-        return replace(entry, plan=equation.by_sums(*entry.tensors(sample, own)) if len(own) else None)
+        if equation is not None:
+            return replace(entry, plan=equation.by_sums(*entry.tensors(sample, own)))
+        z, share = as_tensor(sample.target), as_tensor(sample.weight / sample.weight.sum())
+        usual = z[~outlying_targets(z, share)]
+        return replace(entry, reach=TARGET_GAP * float(usual.max() - usual.min()))
 
     def tensors(self, rows: CodedRows, own: np.ndarray) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For the rows numbered `own`: `y`, within the equation's limits; `z`; the weights; and the offset."""
@@ -111,10 +123,14 @@ class EntrySums:
         costs = torch.from_numpy(np.where(holds, family.deviance(linear, z).numpy(), 0)) @ weight
         parts = replace(_counted(mass), costs=costs)
         sums = cls(parts, torch.stack([exposure, weight @ z, predicted.detach()]))
-        if entry.plan is None:
+        if entry.plan is None and entry.reach is None:
             return sums
         response, curvature = family.working(linear, z, observed=True)
-        refit_response, damping = entry.plan.response(y, z, offset)
+        if entry.plan is None:
+            is_usual = ((z - family.inverse(linear)).abs() <= entry.reach) | (not family.is_quadratic)
+            refit_response, damping = (response - linear) * is_usual, curvature * is_usual
+        else:
+            refit_response, damping = entry.plan.response(y, z, offset)
         damped = _counted((weight * damping)[None], y, refit_response)
         return replace(
             sums,
@@ -129,12 +145,11 @@ class EntrySums:
     def weight(self) -> float:
         return float(self.parts.mass[0])
 
-    def rule(self, entry: Entry, schema: Schema, total_weight: float) -> Rule:
-        """The entry's rule, with the equation of all its rows if it has a plan."""
+    def rule(self, entry: Entry, step: Tensor | None, schema: Schema, total_weight: float) -> Rule:
+        """Return the entry's rule. With a `step`, its weights move that far, to the equation of all its rows."""
         segment, costs, totals = entry.segment, self.parts.mean_costs, self.totals.clone()
-        if entry.plan is not None and self.refit and self.local and self.gradient is not None and self.refit.fit_counts:
-            weights = entry.plan.solve(self.refit.fit_losses).flatten()
-            step, losses = weights - entry.weights, self.local.losses
+        if step is not None and self.local and self.gradient is not None:
+            weights, losses = entry.weights + step, self.local.losses
             costs = costs + (losses.at(step) - losses.at(0 * step)) * self.local.mass / self.parts.mass
             totals[2] += self.gradient @ step
             coef = weights[:-1].numpy() + 0.0
@@ -181,6 +196,44 @@ class Tally:
             total = part if total is None else map_tensors(torch.add, total, part)
         assert total is not None
         return total
+
+    def steps(self, entries: Sequence[Entry], places: range, schema: Schema) -> list[Tensor | None]:
+        """Return how far the weights of the entries at these places move in their refit, or None if they stay."""
+        steps: dict[int, Tensor] = {}
+        defaults: dict[int, RuleSums] = {}
+        for place in places:
+            entry, refit = entries[place], self.sums[place].refit
+            if refit is None or not refit.fit_counts:
+                continue
+            if entry.plan is None:
+                defaults[place] = refit
+            else:
+                steps[place] = entry.plan.solve(refit.fit_losses).flatten() - entry.weights
+        if defaults:
+            weights = torch.stack([entries[place].weights for place in defaults])
+            steps |= zip(defaults, _shared_steps(weights, list(defaults.values()), schema), strict=True)
+        return [steps.get(place) for place in places]
+
+
+def _shared_steps(weights: Tensor, sums: list[RuleSums], schema: Schema) -> Tensor:
+    """Return the (S, d) Newton step of S equations, in which a slope stays shared if it was, and 0 if it was.
+
+    Each segment's rows weigh by the inverse of its noise. One row's worth of ridge holds a rare level where it is.
+    """
+    is_free = [each.transform not in ("beyond", "effects") for each in schema.predictors]
+    slopes, own = weights[:, :-1] * weights.new_tensor(is_free), torch.eye(len(weights), dtype=torch.bool)
+    terms = [(place, each == value) for place, each in enumerate(slopes.T) for value in each[each != 0].unique()]
+    lift = weights.new_zeros(len(terms) + len(own), *weights.shape)
+    for term, (place, segments) in enumerate([*terms, *((-1, each) for each in own)]):
+        lift[term, segments, place] = 1
+    matrices = torch.cat([each.fit_losses.matrices for each in sums])
+    rows = torch.cat([each.counts for each in sums])[:, None, None]
+    noise = matrices[:, :1, :1] + 1e-6 * matrices[:, 0, 0].max() + 1e-200
+    is_level = weights.new_tensor([0, *(each.is_indicator for each in schema.predictors), 0])
+    matrices = (matrices * rows + torch.diag(is_level)) / noise
+    lift = pad(lift.transpose(0, 1), (1, 0, 1, 0))
+    lift[:, 0, 0] = 1
+    return least_squares((lift @ matrices @ lift.mT).sum(0)) @ lift[:, 1:, 1:]
 
 
 def _counted(mass: Tensor, y: Tensor | None = None, response: Tensor | None = None) -> RuleSums:

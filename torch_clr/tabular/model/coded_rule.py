@@ -12,14 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_clr.families import Family
 from torch_clr.logic.condition import Condition
 from torch_clr.logic.packed import covered_rows
 from torch_clr.logic.splits import Split
 from torch_clr.model.prediction import own_values
 from torch_clr.model.rule_model import RuleModel
 from torch_clr.stored.pickles import stored_part
-from torch_clr.tabular.coding.coded import CodedRows, as_tensor, input_tensors
+from torch_clr.tabular.coding.coded import as_tensor, input_tensors
 
 Term = tuple[Split, ...]
 ALWAYS: tuple[Term, ...] = ((),)
@@ -43,6 +42,11 @@ class Segment:
         values = weights.numpy(force=True) + 0.0
         return cls(terms, values[:-1], float(values[-1]), None if limits is None else limits[:-1].numpy(force=True))
 
+    @classmethod
+    def unfitted(cls, terms: tuple[Term, ...]) -> "Segment":
+        """Return a condition that has no equation yet."""
+        return cls(terms, np.empty(0), 0.0)
+
     def covers(self, coded: np.ndarray) -> np.ndarray:
         """Return the mask of the rows of the (N, C) coded table on which the condition holds."""
         return covered_rows(self.terms, coded)
@@ -56,20 +60,6 @@ class Segment:
     def on_predictors(self, places: np.ndarray) -> "Segment":
         """Return it for the predictors at these places."""
         return replace(self, coef=self.coef[places], limits=None if self.limits is None else self.limits[places])
-
-
-def ceiling_of(
-    segments: Sequence[Segment], rows: CodedRows, family: Family, train: np.ndarray | bool = True
-) -> float | None:
-    """The most that equations fitted on the rows in `train` may give, if they have a log link and don't extrapolate.
-
-    Limits on each predictor are not enough there. Where two predictors move together and their slopes nearly cancel, a
-    row that parts them can lie within every range and still get many times any value that was seen.
-    """
-    if not family.has_log_link or all(each.limits is None for each in segments):
-        return None
-    largest = (rows.target / np.exp(rows.offset)).max(initial=0, where=train)
-    return float(np.log(CEILING_FACTOR * largest)) if largest else None
 
 
 def rule_model_of(segments: Sequence[Segment], **settings: Any) -> RuleModel:

@@ -99,8 +99,8 @@ class Parameters:
             reliability=_between("reliability", given["reliability"], 1),
             confidence=_between("confidence", given["confidence"], 1) or cls.confidence,
             condition=None if given["condition"] is None else str(given["condition"]),
-            # Segments select by default, so there a fitter takes the place of the selection.
-            select=bool(given["select"]) and not (max_segments and given["fitter"] is not None),
+            # The estimators select by default, so a fitter takes the place of the selection.
+            select=bool(given["select"]) and given["fitter"] is None,
             extrapolate=bool(given["extrapolate"]),
             fitter=given["fitter"],
             max_segments=max_segments,
@@ -145,7 +145,6 @@ class Parameters:
                 self.within and self.objective.compares_equations,
                 "{within} asks for a small error, and not for {objective} gain",
             ),
-            (has_fitter and self.select, "{fitter} takes the place of {select}: give one of them"),
             (has_fitter and self.max_predictors is not None, "{max_predictors} does not cap a {fitter} of one's own"),
             (self.extrapolate and not has_limits, "{extrapolate} goes with {select}: other equations always do"),
             (has_own and self.n_segments > 1, "{condition} is one rule, so {n_segments} must be 1"),

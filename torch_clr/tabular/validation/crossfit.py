@@ -84,7 +84,9 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
             term_errors = [error_estimate(part.own, part.weight).value for part in holding]
             tested, covered = (np.isin(np.arange(len(sample.rows)), part.row) for part in (trial, inside))
             labels = [predictor.label for predictor in model.predictors]
-            coefficients = refitted(sample, covered, tested & ~covered, np.flatnonzero(model.rules[index].coef), labels)
+            is_measured = np.array([predictor.transform != "beyond" for predictor in model.predictors], bool)
+            places = np.flatnonzero(is_measured & (segments[index].coef != 0))
+            coefficients = refitted(sample, covered, tested & ~covered, places, labels)
         radii = conformal_radii(inside.own, inside.weight, inside.draw) if index >= 0 and not has_events else ()
         coverage, error, global_error = _estimates(trial, trial.rule == index, difference_of([index]))
         return RuleFigures(

@@ -31,9 +31,9 @@ def family_notice(rows: CodedRows) -> list[str]:
     if np.isin(target, (0, 1)).all():
         kind, flaw, name = "a yes or a no", "probabilities outside 0 to 1", "binary"
     elif is_skewed and (target == target.round()).all() and typical <= _SMALL_COUNT and zeros >= _FEW_ZEROS:
-        kind, flaw, name = "a count", "negative counts and the wrong total", "poisson"
+        kind, flaw, name = "a count", "negative counts", "poisson"
     elif is_skewed and zeros >= _MANY_ZEROS:
-        kind, flaw, name = "a cost, with many zeros", "negative amounts and the wrong total", "tweedie"
+        kind, flaw, name = "a cost, with many zeros", "negative amounts", "tweedie"
     else:
         return []
     return [

@@ -71,7 +71,7 @@ def contrasts_of(model: Model, rows: CodedRows, covered: np.ndarray) -> tuple[Co
 
 
 def _union(segments: Sequence[Segment]) -> Segment:
-    return Segment(tuple(term for segment in segments for term in segment.terms), np.empty(0), 0.0)
+    return Segment.unfitted(tuple(term for segment in segments for term in segment.terms))
 
 
 def _splits(segment: Segment) -> list[Split]:

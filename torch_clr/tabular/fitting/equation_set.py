@@ -1,0 +1,93 @@
+"""Several equations of a table, on a common list of predictors."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from torch_clr.equations.protocol import Fit
+from torch_clr.tabular.coding.predictors import Predictor
+from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.model.coded_rule import Segment, Term
+
+
+@dataclass(frozen=True, eq=False)
+class EquationSet:
+    """S equations on d `predictors`: their (S, d) `coef`, their (S,) `intercepts` and their (S, d, 2) `limits`.
+
+    `set_aside` marks the fitted rows that were left out as mistakes.
+    """
+
+    predictors: tuple[Predictor, ...]
+    coef: np.ndarray
+    intercepts: np.ndarray
+    limits: np.ndarray
+    set_aside: np.ndarray
+
+    @classmethod
+    def of(cls, predictors: Sequence[Predictor], fit: Fit) -> "EquationSet":
+        """Return the equations of a fit on these predictors and a column of ones."""
+        weights = fit.weights.numpy(force=True) + 0.0
+        limits = np.full((len(weights), len(predictors), 2), [-np.inf, np.inf])
+        if fit.limits is not None:
+            has_range = np.array([not each.is_indicator for each in predictors], bool)
+            limits[:, has_range] = fit.limits[..., :-1, :].numpy(force=True)[..., has_range, :]
+        count = fit.values.shape[-1]
+        left = np.zeros(count, bool) if fit.set_aside is None else fit.set_aside.numpy().reshape(-1, count).any(0)
+        return cls(tuple(predictors), weights[:, :-1], weights[:, -1], limits, left)
+
+    def on(self, predictors: Sequence[Predictor]) -> "EquationSet":
+        """Return the same equations on other predictors, which include all that have a coefficient."""
+        own = {predictor: place for place, predictor in enumerate(self.predictors)}
+        places, count = [own.get(each, len(own)) for each in predictors], len(self.coef)
+        coef = np.column_stack([self.coef, np.zeros(count)])[:, places]
+        limits = np.concatenate([self.limits, np.full((count, 1, 2), [-np.inf, np.inf])], 1)[:, places]
+        return replace(self, predictors=tuple(predictors), coef=coef, limits=limits)
+
+    def used(self) -> "EquationSet":
+        """Return the equations without the predictors that have no coefficient."""
+        return self.on([self.predictors[place] for place in np.flatnonzero(self.coef.any(0))])
+
+    def plus(self, predictors: Sequence[Predictor], coef: np.ndarray) -> "EquationSet":
+        """Return the equations with these (S, k) coefficients added."""
+        whole = self.on(list(dict.fromkeys([*self.predictors, *predictors])))
+        whole.coef[:, [whole.predictors.index(each) for each in predictors]] += coef
+        return whole
+
+    def terms(self, schema: Schema, cells: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """Return the (N, d) values of the terms on coded rows, each row's under the equation of its (S, N) mask."""
+        own, design = masks.argmax(0), replace(schema, predictors=self.predictors).design(cells)
+        return design.clip(self.limits[own, :, 0], self.limits[own, :, 1]) * self.coef[own]
+
+    def segments(self, conditions: Sequence[tuple[Term, ...]]) -> list[Segment]:
+        """Return each equation under its condition."""
+        return [
+            Segment(terms, coef, float(intercept), limits if np.isfinite(limits).any() else None)
+            for terms, coef, intercept, limits in zip(conditions, self.coef, self.intercepts, self.limits, strict=True)
+        ]
+
+
+def aligned(schema: Schema, sets: Sequence[EquationSet]) -> tuple[Schema, list[EquationSet]]:
+    """Return the schema of all the predictors that these sets have, and each set on those predictors.
+
+    The predictors are in the order of the schema's own, and the tables of effects of each column are numbered.
+    """
+    rank = {predictor: place for place, predictor in enumerate(schema.predictors)}
+    predictors = list(dict.fromkeys(predictor for each in sets for predictor in each.predictors))
+    by_level = {each.column for each in predictors if each.level is not None and each not in rank}
+
+    def position(each: Predictor) -> tuple[float, ...]:
+        """The levels of a block stand together, after the other terms."""
+        if each.level is not None and each.column in by_level:
+            return len(rank), schema.place(each.column), schema.column(each.column).code(each.level)
+        return (rank.get(each, len(rank) + 1),)
+
+    predictors.sort(key=position)
+    tables: Counter[str] = Counter()
+    numbered = []
+    for each in predictors:
+        tables[each.column] += each.transform == "effects"
+        numbered.append(replace(each, number=tables[each.column]) if each.transform == "effects" else each)
+    sets = [replace(each.on(predictors), predictors=tuple(numbered)) for each in sets]
+    return replace(schema, predictors=tuple(numbered)), sets

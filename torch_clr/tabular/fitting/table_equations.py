@@ -1,0 +1,131 @@
+"""Fit the equations of given segments of a table, and restate them as predictors of the table's own columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from torch_clr.equations import Generalised, Select
+from torch_clr.equations.defaults import shrunken_equation
+from torch_clr.equations.protocol import Fit, LevelEffects
+from torch_clr.equations.random_effects import Category
+from torch_clr.support.notices import reported_by_caller
+from torch_clr.support.transforming import no_derivatives
+from torch_clr.tabular.coding.coded import CodedRows, as_tensor
+from torch_clr.tabular.coding.predictors import LEAST_ROWS, MOST_LEVELS, Predictor
+from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.fitting.equation_set import EquationSet
+from torch_clr.tabular.fitting.rounding import resting_on_rounding
+from torch_clr.tabular.fitting.training_table import TrainingTable
+from torch_clr.tabular.fitting.trends import with_trends
+from torch_clr.tabular.model.coded_rule import Segment
+from torch_clr.tabular.model.parameters import Parameters
+
+_BATCH_CELLS = 2**22
+# The `Category.price` of a few labels, and that of many labels or of whole numbers, which chance fits more often.
+_PRICE_OF_FEW, _PRICE_OF_MANY = 3.0, 7.0
+
+
+class TableEquations:
+    """Fits equations to parts of the `rows` of a training table, as the estimator's arguments ask."""
+
+    def __init__(self, table: TrainingTable, rows: CodedRows, parameters: Parameters) -> None:
+        self.table, self.rows, self.parameters, self.schema = table, rows, parameters, table.schema
+        self.own_fitter = parameters.fitter and Generalised(parameters.fitter, parameters.family)
+        self._has_limits = parameters.select or bool(parameters.max_segments and parameters.fitter is None)
+        self._has_limits &= not parameters.extrapolate
+
+    def of_segments(self, masks: np.ndarray) -> EquationSet:
+        """Return the equations of segments that share no row, given as (S, n) masks. They share what they can."""
+        train = masks.any(0)
+        rows, masks, predictors = self.rows[train], masks[:, train], self.schema.predictors
+        offered = np.ones(len(predictors), bool)
+        while True:
+            found = self._selected(rows, masks, offered)
+            name = resting_on_rounding(found, self.schema, rows, masks) if self.parameters.select else None
+            if name is None:
+                break
+            offered &= [each.column != name for each in predictors]
+        if not self._has_limits:
+            return found
+        return with_trends(found, self.schema, rows, masks, self.table.times, self.parameters.max_predictors is None)
+
+    def by_own_fitter(self, masks: np.ndarray) -> EquationSet:
+        """Return the equations that the user's own fitter gives these (S, n) masks."""
+        assert self.own_fitter is not None
+        train = masks.any(0)
+        fit = _fitted(self.own_fitter.shared(), self.rows[train], masks[:, train])
+        return EquationSet.of(self.schema.predictors, fit)
+
+    def runners_up(self, conditions: Sequence[Segment], schema: Schema, rows: CodedRows) -> list[Segment]:
+        """Return each condition with an equation of its own rows alone, on the predictors of a fitted model."""
+        equation = self.own_fitter or Generalised(self._default(schema.predictors).on_table(()), self.parameters.family)
+        step, segments = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1), []
+        for start in range(0, len(conditions), step):
+            some = conditions[start : start + step]
+            fit = _fitted(equation, rows, np.array([each.covers(rows.cells) for each in some]))
+            segments += EquationSet.of(schema.predictors, fit).segments([each.terms for each in some])
+        return segments
+
+    def _default(self, predictors: Sequence[Predictor]) -> Select:
+        given = self.parameters
+        is_plain = [each.transform is None and len(self.schema.column(each.column).levels) <= 2 for each in predictors]
+        plain = [*np.flatnonzero(is_plain), len(predictors)]
+        settings = given.family, given.select, given.max_predictors
+        return shrunken_equation(*settings, extrapolate=not self._has_limits, plain=plain)
+
+    def _selected(self, rows: CodedRows, masks: np.ndarray, offered: np.ndarray) -> EquationSet:
+        predictors = [each for each, is_offered in zip(self.schema.predictors, offered, strict=True) if is_offered]
+        rows = rows if offered.all() else replace(rows, predictors=rows.predictors[:, offered])
+        blocks = [block for name in self.table.blocks if (block := _Levels.of(name, self.schema, rows)) is not None]
+        equation = self._default(predictors).shared()
+        if self.parameters.select or blocks:
+            equation = equation.on_table([block.category for block in blocks])
+        fit = _fitted(Generalised(equation, self.parameters.family), rows, masks)
+        found = EquationSet.of(predictors, fit)
+        for each in fit.blocks:
+            found = found.plus(*blocks[each.place].terms(each, len(masks)))
+        return found.used() if self.parameters.select else found
+
+
+@dataclass(frozen=True, eq=False)
+class _Levels:
+    """The levels of a column that can have effects, by their `codes`, and the `category` that is offered of them."""
+
+    name: str
+    schema: Schema
+    codes: np.ndarray
+    category: Category
+
+    @classmethod
+    def of(cls, name: str, schema: Schema, rows: CodedRows) -> "_Levels | None":
+        """Return the levels of two or more of these rows, or None if there are no such levels."""
+        column = schema.column(name)
+        cells = column.within_fences(rows.cells[:, schema.place(name)])
+        codes, sizes = np.unique(cells[~np.isnan(cells)], return_counts=True)
+        if not len(codes := codes[sizes >= LEAST_ROWS]):
+            return None
+        is_few = len(codes) <= MOST_LEVELS
+        # A few levels each become a predictor, which reads a missing cell as the typical one.
+        cells = np.nan_to_num(cells, nan=column.code(column.typical)) if is_few else cells
+        places = np.where(np.isin(cells, codes), np.searchsorted(codes, cells), len(codes))
+        price = _PRICE_OF_FEW if len(column.levels) <= MOST_LEVELS and column.categorical else _PRICE_OF_MANY
+        return cls(name, schema, codes, Category(as_tensor(places), len(codes), price, not column.categorical))
+
+    def terms(self, block: LevelEffects, segments: int) -> tuple[list[Predictor], np.ndarray]:
+        """Return the predictors that stand for a fitted block, and their coefficients in each segment."""
+        column, effects = self.schema.column(self.name), block.effects.numpy()
+        levels = [column.decode(code) if column.categorical else int(code) for code in self.codes]
+        holds = np.ones(segments) if block.segment is None else np.eye(segments)[block.segment]
+        if len(levels) <= MOST_LEVELS:
+            return [Predictor(self.name, level) for level in levels], np.outer(holds, effects)
+        table = tuple((level, effect) for level, effect in zip(levels, effects.tolist(), strict=True) if effect)
+        return [Predictor(self.name, transform="effects", effects=table)], holds[:, None] * bool(table)
+
+
+@no_derivatives()
+def _fitted(equation: Generalised, rows: CodedRows, masks: np.ndarray) -> Fit:
+    _, y, z, weight = rows.tensors()
+    offset = None if rows.exposure is None else as_tensor(rows.offset)[None]
+    with reported_by_caller():
+        return equation.fitted(y[None], z[None], as_tensor(masks) * weight, offset)
