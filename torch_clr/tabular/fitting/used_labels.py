@@ -1,20 +1,28 @@
 """The last step of a fit, which takes out the labels that the model has no use for, so that it can be handed on.
 
-A label stays if a condition names it, or if its coefficient in an equation is not zero. A column of which the
-predictions read some labels also keeps its other common labels, if they are few, so that a new label can be noticed.
+A label stays if a condition names it, or if it has an effect in an equation, by a coefficient of its own or in a table
+of effects. A column of which the predictions read some labels also keeps its other common labels, if they are few, so
+that a new label can be noticed.
 """
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from torch_clr.logic.named import Comparison, Conjunction, Disjunction
-from torch_clr.logic.values import Value
 from torch_clr.tabular.coding.cells import level_places
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, UNLISTED, Column
 from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.named_labels import (
+    Label,
+    labels_of_condition,
+    labels_of_literal,
+    labels_of_predictor,
+    labels_of_rules,
+    used_labels,
+    values_of,
+)
 from torch_clr.tabular.model.rules import Rule
 
 # A label is common if it has this many rows, or if it has several rows with this share of the weight. Otherwise it is
@@ -23,19 +31,16 @@ _COMMON_ROWS, _COMMON_SHARE = 10, 0.05
 # More common labels than this, none of which the model names, are a list of customers or places and not a vocabulary.
 _MOST_UNNAMED = 30
 
-# A column's name, and the code of one of its labels in the coded table.
-Label = tuple[str, float]
-
 
 def with_used_labels(model: Model, rows: CodedRows) -> Model:
     """Return the model without the labels that it does not use. It predicts as before. `rows` are its training rows."""
     counts = _label_counts(model, rows)
     common = {label for each in counts.values() for label in each.common}
-    used = _named_by(model, [*model.rules, model.global_fit, model.fallback])
-    model = _with_alternatives_within(model, used | common)
+    model = _with_alternatives_within(model, used_labels(model) | common)
+    rules = [*model.rules, model.fallback, model.global_fit, *model.candidates]
     resampled = model.stability.conditions if model.stability else ()
-    kept = used | _named_by(model, model.candidates) | {each for one in resampled for each in _in_condition(model, one)}
-    read = _columns_of(_named_by(model, [*model.rules, model.fallback]))
+    kept = labels_of_rules(model, rules).union(*(labels_of_condition(model, each) for each in resampled))
+    read = _columns_of(labels_of_rules(model, [*model.rules, model.fallback]))
     for name in read:
         if len(unnamed := counts[name].common - kept) <= _MOST_UNNAMED:
             kept |= unnamed
@@ -43,12 +48,17 @@ def with_used_labels(model: Model, rows: CodedRows) -> Model:
 
     unlisted = {name: each.share_outside(kept) for name, each in counts.items()}
     columns = {each.name: _narrowed(each, kept, unlisted.get(each.name, 0.0)) for each in model.columns}
-    places = [place for place, each in enumerate(model.predictors) if _is_kept(model, each.column, each.level, kept)]
+    is_used = np.any([rule.coef for rule in rules], axis=0)
+    places = [
+        place
+        for place, each in enumerate(model.predictors)
+        if (is_used[place] if each.effects else labels_of_predictor(model, each) <= kept)
+    ]
 
     def narrowed(rule: Rule) -> Rule:
-        watched = read | _columns_of(_named_by(model, [rule]))
+        watched = read | _columns_of(labels_of_rules(model, [rule]))
         levels = {
-            name: tuple(_recoded(code, model.column(name), columns[name]) for code in codes if (name, code) in kept)
+            name: _recoded([code for code in codes if (name, code) in kept], model.column(name), columns[name])
             for name, codes in ((rule.domain and rule.domain.levels) or {}).items()
             if name in watched and unlisted[name] <= OFTEN_UNLISTED
         }
@@ -67,7 +77,9 @@ def with_used_labels(model: Model, rows: CodedRows) -> Model:
         contrasts=tuple(
             each
             for each in model.contrasts
-            if each.column not in categories or _is_kept(model, each.column, each.level, kept)
+            if each.column not in categories
+            or each.level is None
+            or (each.column, model.column(each.column).code(each.level)) in kept
         ),
     )
 
@@ -92,57 +104,23 @@ class _LabelCounts:
 
 def _label_counts(model: Model, rows: CodedRows) -> dict[str, _LabelCounts]:
     """Count the labels of the categories and the Booleans, and of the numbers that enter an equation by level."""
-    by_level, counts = {each.column for each in model.predictors if each.level is not None}, {}
+    by_level, counts = {each.column for each in model.predictors if each.level is not None or each.effects}, {}
     for column, cells in zip(model.columns, rows.cells.T, strict=True):
         if column.categorical or column.name in by_level:
-            present = ~np.isnan(cells)
+            present = ~np.isnan(column.within_fences(cells))
             codes, places, sizes = np.unique(cells[present], return_inverse=True, return_counts=True)
             shares = np.bincount(places, rows.weight[present]) / rows.weight.sum()
             counts[column.name] = _LabelCounts([(column.name, code) for code in codes.tolist()], sizes, shares)
     return counts
 
 
-def _named_by(model: Model, rules: Iterable[Rule]) -> set[Label]:
-    """Return the labels in the rules' conditions, and those whose coefficients are not zero."""
-    labels: set[Label] = set()
-    for rule in rules:
-        labels.update(_in_condition(model, rule.condition))
-        predictors = (model.predictors[place] for place in np.flatnonzero(rule.coef))
-        labels.update(_label(model, each.column, each.level) for each in predictors if each.level is not None)
-    return labels
-
-
-def _in_condition(model: Model, condition: Disjunction) -> Iterator[Label]:
-    for term in condition.terms:
-        for literal in term.literals:
-            if model.column(literal.column).kind == "category":
-                yield from _in_literal(model, literal)
-
-
-def _in_literal(model: Model, literal: Comparison) -> list[Label]:
-    codes = model.all_columns.encode(model.place(literal.column), _values(literal))
-    return [(literal.column, code) for code in codes]
-
-
-def _values(literal: Comparison) -> tuple[Value, ...]:
-    return () if literal.value is None else literal.value if isinstance(literal.value, tuple) else (literal.value,)
-
-
-def _label(model: Model, name: str, value: Value) -> Label:
-    return name, model.column(name).code(value)
-
-
 def _columns_of(labels: set[Label]) -> set[str]:
     return {name for name, _ in labels}
 
 
-def _is_kept(model: Model, name: str, level: Value | None, kept: set[Label]) -> bool:
-    return level is None or model.column(name).kind == "boolean" or _label(model, name, level) in kept
-
-
 def _with_alternatives_within(model: Model, allowed: set[Label]) -> Model:
     """Drop the candidates that name other labels than these, and take such labels out of the resamples' conditions."""
-    candidates = tuple(each for each in model.candidates if _named_by(model, [each]) <= allowed)
+    candidates = tuple(each for each in model.candidates if labels_of_rules(model, [each]) <= allowed)
     if (stability := model.stability) is not None:
         conditions = tuple(_condition_within(model, each, allowed) for each in stability.conditions)
         stability = replace(stability, conditions=conditions)
@@ -153,11 +131,11 @@ def _condition_within(model: Model, condition: Disjunction, allowed: set[Label])
     """Return a condition that treats every label that is not `allowed` as it treats an unseen one."""
 
     def within(literal: Comparison) -> tuple[Comparison, ...]:
-        name, values = literal.column, _values(literal)
+        name, values = literal.column, values_of(literal)
         if model.column(name).kind != "category":
             return (literal,)
         left = tuple(
-            value for value, label in zip(values, _in_literal(model, literal), strict=True) if label in allowed
+            value for value, label in zip(values, labels_of_literal(model, literal), strict=True) if label in allowed
         )
         if left:
             return (literal if left == values else replace(literal, value=left),)
@@ -195,8 +173,8 @@ def _narrowed(column: Column, kept: set[Label], unlisted: float) -> Column:
     return replace(column, levels=levels, typical=typical, unlisted=unlisted)
 
 
-def _recoded(code: int, before: Column, after: Column) -> int:
-    return int(after.code(before.decode(code)))
+def _recoded(codes: list[int], before: Column, after: Column) -> tuple[int, ...]:
+    return tuple(map(int, after.codes([before.decode(code) for code in codes])))
 
 
 def _on_predictors(rule: Rule, places: list[int]) -> Rule:

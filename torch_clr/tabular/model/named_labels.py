@@ -1,0 +1,57 @@
+"""Which labels a rule names: those in its condition, and those that its equation gives an effect."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from torch_clr.logic.named import Comparison, Disjunction
+from torch_clr.logic.values import Value
+from torch_clr.tabular.coding.predictors import Predictor
+from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.rules import Rule
+
+# A column's name, and the code of one of its labels in the coded table.
+Label = tuple[str, float]
+
+
+def used_labels(model: Model) -> set[Label]:
+    """Return the labels that the rules, the equation of the other rows and the global fit name."""
+    return labels_of_rules(model, [*model.rules, model.fallback, model.global_fit])
+
+
+def labels_of_rules(schema: Schema, rules: Iterable[Rule]) -> set[Label]:
+    """Return the labels in the rules' conditions and equations."""
+    return set().union(
+        *(labels_of_condition(schema, each.condition) | labels_of_equation(schema, each) for each in rules)
+    )
+
+
+def labels_of_equation(schema: Schema, rule: Rule) -> set[Label]:
+    """Return the labels of the predictors whose coefficients are not zero."""
+    return set().union(*(labels_of_predictor(schema, schema.predictors[place]) for place in np.flatnonzero(rule.coef)))
+
+
+def labels_of_predictor(schema: Schema, predictor: Predictor) -> set[Label]:
+    """Return the predictor's own level, or the levels in its table of effects."""
+    levels = [level for level, _ in predictor.effects] if predictor.level is None else [predictor.level]
+    return {(predictor.column, code) for code in schema.column(predictor.column).codes(levels)} if levels else set()
+
+
+def labels_of_condition(schema: Schema, condition: Disjunction) -> set[Label]:
+    """Return the categories that the condition compares with. A threshold is no label."""
+    literals = (literal for term in condition.terms for literal in term.literals)
+    return {label for literal in literals for label in labels_of_literal(schema, literal)}
+
+
+def labels_of_literal(schema: Schema, literal: Comparison) -> list[Label]:
+    """Return the label of each of the literal's values, if its column is a category."""
+    if schema.column(literal.column).kind != "category":
+        return []
+    codes = schema.all_columns.encode(schema.place(literal.column), values_of(literal))
+    return [(literal.column, code) for code in codes]
+
+
+def values_of(literal: Comparison) -> tuple[Value, ...]:
+    """Return the values that a literal compares with, which may be none, one or a set."""
+    return () if literal.value is None else literal.value if isinstance(literal.value, tuple) else (literal.value,)
