@@ -103,6 +103,7 @@ class DomainData:
     sway: float
     levels: dict[str, tuple[Whole, ...]] | None
     values: tuple[float, float] | None
+    special: dict[str, tuple[float, ...]] | None
 
 
 @dataclass

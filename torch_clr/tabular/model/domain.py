@@ -1,5 +1,6 @@
 """Where an equation was fitted, and how far outside of that a row lies."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from torch_clr.families import Family
 from torch_clr.stored.pickles import stored_part
 from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, Column
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.moments import covariance, quantile
@@ -25,8 +27,8 @@ _GROSS_ERROR = 10.0
 _THINNEST = 1e-6
 # The rows come in random order, and the bounds on the numbers are estimated from this many.
 _MOST_ROWS = 5000
-# The oddness of a row with a level that the equation never saw.
-_NEW_LEVEL = 2.0
+# The oddness of a row with a level that the equation never saw, or with a stray cell outside the fences.
+_UNSEEN = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +78,11 @@ class Domain:
     sway : float
         The most that one cell may move the prediction by differing from what the row's other cells suggest.
     levels : dict, optional
-        For each category among the predictors, the codes that the rows had.
+        For each column that enters by level, the codes that the rows had or that a table of effects lists.
     values : (float, float), optional
         The range of the equation's plausible values.
+    special : dict, optional
+        For each column that has any, the values outside its fences that the rows often had, such as 999.
     """
 
     places: tuple[int, ...]
@@ -90,6 +94,7 @@ class Domain:
     sway: float
     levels: dict[str, tuple[int, ...]] | None = None
     values: tuple[float, float] | None = None
+    special: dict[str, tuple[float, ...]] | None = None
 
     @classmethod
     def of(
@@ -98,10 +103,6 @@ class Domain:
         """From the distinct rows of a rule, and its equation's values there. None if they are too few to tell."""
         if len(rows) < 3:
             return None
-        levels = {}
-        for name in dict.fromkeys(each.column for each in schema.predictors if each.level is not None):
-            cells, column = rows.cells[:, schema.place(name)], schema.column(name)
-            levels[name] = tuple(np.unique(np.nan_to_num(cells, nan=column.code(column.typical))).astype(int).tolist())
         steps = working_rows(family, rows, linear)
         # A count or an event is no value on the link's scale, so there the fitted values stand in for the targets.
         seen = steps.target if family.is_quadratic else np.quantile(linear, [0.001, 0.999], method="nearest")
@@ -109,7 +110,8 @@ class Domain:
         some = np.arange(min(len(rows), _MOST_ROWS))
         misses = np.abs(steps.target - linear)[some]
         bounds = cls._of_numbers(rows[some], misses, coef, schema.predictors, is_sparse)
-        return replace(bounds, levels=levels, values=(float(seen.min() - margin), float(seen.max() + margin)))
+        values = float(seen.min() - margin), float(seen.max() + margin)
+        return replace(bounds, levels=_known_levels(rows, schema), values=values, special=_special_values(rows, schema))
 
     @classmethod
     def _of_numbers(
@@ -121,7 +123,7 @@ class Domain:
         is_sparse: bool,
     ) -> "Domain":
         spread = np.array([predictor.spread or 1.0 for predictor in predictors])
-        watched = np.array([not predictor.is_indicator for predictor in predictors], bool)
+        watched = np.array([not each.is_indicator and each.transform != "beyond" for each in predictors], bool)
         if is_sparse:
             watched &= coef != 0
         places = np.argsort(-np.abs(coef) * spread, kind="stable")
@@ -163,17 +165,36 @@ class Domain:
         return cls(tuple(range(len(high))), tuple(-each for each in high), high, (), (), 1.0, 0.0)
 
     def oddness(
-        self, cells: np.ndarray, design: np.ndarray, linear: np.ndarray, coef: np.ndarray, schema: Schema
+        self,
+        cells: np.ndarray,
+        design: np.ndarray,
+        linear: np.ndarray,
+        coef: np.ndarray,
+        schema: Schema,
+        needed: Collection[str],
     ) -> np.ndarray:
-        """How far out each row lies, in multiples of what is allowed: above 1 it is unusual."""
-        oddness = self._oddness_of_numbers(design, coef)
-        for name, codes in (self.levels or {}).items():
-            own = cells[:, schema.place(name)]
-            oddness = np.maximum(oddness, _NEW_LEVEL * ~(np.isin(own, codes) | np.isnan(own)))
+        """Return how far out each row lies, in multiples of what is allowed: above 1 the row is unusual.
+
+        Only the cells of the `needed` columns are held against their fences.
+        """
+        oddness = np.maximum(self._oddness_of_numbers(design, coef), _oddness_of_trends(design, coef, schema))
+        oddness = np.maximum(oddness, _UNSEEN * self._has_unseen_cell(cells, schema, needed))
         if self.values is not None:
             low, high = self.values
             oddness = np.maximum(oddness, np.abs(2 * linear - low - high) / (high - low or np.inf))
         return oddness
+
+    def _has_unseen_cell(self, cells: np.ndarray, schema: Schema, needed: Collection[str]) -> np.ndarray:
+        """Return the mask of the rows with an unknown level, or with a value outside the fences that is not special."""
+        is_unseen = np.zeros(len(cells), bool)
+        for name, codes in (self.levels or {}).items():
+            own = schema.column(name).within_fences(cells[:, schema.place(name)])
+            is_unseen |= ~(np.isin(own, codes) | np.isnan(own))
+        for place, column in enumerate(schema.columns):
+            if column.name in needed and column.fences != (None, None):
+                special = (self.special or {}).get(column.name, ())
+                is_unseen |= _is_outside_fences(column, cells[:, place]) & ~np.isin(cells[:, place], special)
+        return is_unseen
 
     def _oddness_of_numbers(self, design: np.ndarray, coef: np.ndarray) -> np.ndarray:
         values, low, high = design[:, list(self.places)], np.array(self.low), np.array(self.high)
@@ -182,6 +203,47 @@ class Domain:
         distances, sways = _measures(values[:, :size] - self.centre, whitening, coef[joint])
         ranges = np.abs(2 * values - low - high) / np.where(high > low, high - low, np.inf)
         return np.max([ranges.max(1, initial=0), distances / self.distance, sways / (self.sway or np.inf)], axis=0)
+
+
+def _known_levels(rows: CodedRows, schema: Schema) -> dict[str, tuple[int, ...]]:
+    """Return `Domain.levels`. A table of effects knows its levels from all rows, and not only from one rule's."""
+    listed: dict[str, list[float]] = {}
+    for each in schema.predictors:
+        if each.level is not None or each.effects:
+            codes = schema.column(each.column).codes([level for level, _ in each.effects])
+            listed.setdefault(each.column, []).extend(codes)
+    levels = {}
+    for name, codes in listed.items():
+        column = schema.column(name)
+        cells = np.nan_to_num(column.within_fences(rows.cells[:, schema.place(name)]), nan=column.code(column.typical))
+        levels[name] = tuple(np.union1d(cells, codes).astype(int).tolist())
+    return levels
+
+
+def _special_values(rows: CodedRows, schema: Schema) -> dict[str, tuple[float, ...]]:
+    """Return `Domain.special`. A typing error seldom repeats, and a code does."""
+    special = {}
+    for place, column in enumerate(schema.columns):
+        is_outside = _is_outside_fences(column, rows.cells[:, place])
+        values, groups, counts = np.unique(rows.cells[is_outside, place], return_inverse=True, return_counts=True)
+        shares = np.bincount(groups, rows.weight[is_outside]) / rows.weight.sum()
+        if len(often := values[(counts > 1) & (shares > OFTEN_UNLISTED)]):
+            special[column.name] = tuple(often.tolist())
+    return special
+
+
+def _is_outside_fences(column: Column, cells: np.ndarray) -> np.ndarray:
+    return np.isnan(column.within_fences(cells)) & ~np.isnan(cells)
+
+
+def _oddness_of_trends(design: np.ndarray, coef: np.ndarray, schema: Schema) -> np.ndarray:
+    """Allow a trend half the width of the training range. A bend or a logarithm would hide how far out a cell lies."""
+    oddness = np.zeros(len(design))
+    for place in np.flatnonzero(coef):
+        if (ends := schema.predictors[place].ends) is not None:
+            widths = np.abs(design[:, place]) / (ends[1] - ends[0] or np.inf)
+            oddness = np.maximum(oddness, np.where(widths > 0, widths + 0.5, 0))
+    return oddness
 
 
 def _measures(offsets: np.ndarray, whitening: np.ndarray, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -172,7 +172,7 @@ class Model(Schema):
         for index, rule in [*enumerate(self.rules), (-1, self.fallback)]:
             domain, own = rule.domain or Domain.of_magnitudes(self.predictors), rows.rule == index
             oddness[own] = domain.oddness(
-                rows.cells[own], rows.design[own], rows.linear[own], np.array(rule.coef), self
+                rows.cells[own], rows.design[own], rows.linear[own], np.array(rule.coef), self, self.needed
             )
         return oddness if self.ceiling is None else oddness.clip(min=CEILING_FACTOR * (rows.linear >= self.ceiling))
 

@@ -15,6 +15,8 @@ from torch_clr.logic.named import Comparison
 from torch_clr.stored.plain_data import from_plain, to_plain, validated
 from torch_clr.stored.steps import VERSION, upgraded
 from torch_clr.support.files import MODEL_FILE, replacing
+from torch_clr.tabular.coding.kinds import Column
+from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.named_settings import check_storable, record_of
 from torch_clr.tabular.model.parameters import Parameters
@@ -105,18 +107,17 @@ def _flaws(model: Model) -> Iterator[str]:
         yield "a spread or a magnitude is negative"
     for column in model.columns:
         column.code(column.typical)
+        low, high = column.fences
+        if column.categorical and column.fences != (None, None):
+            yield f"the {column.kind} column {column.name!r} has fences"
+        if low is not None and high is not None and low > high:
+            yield f"the fences of the column {column.name!r} are not in rising order"
     for predictor in model.predictors:
         column = model.column(predictor.column)
-        if (
-            column.categorical == (predictor.level is None)
-            and column.kind != "number"
-            and predictor.transform != "missing"
-        ):
-            yield f"the predictor {predictor.label!r} does not suit a {column.kind} column"
-        if predictor.transform == "log" and predictor.floor <= 0:
-            yield f"the predictor {predictor.label!r} has no floor above zero"
-        if predictor.level is not None:
-            column.code(predictor.level)
+        yield from (f"the predictor {predictor.label!r} {flaw}" for flaw in _predictor_flaws(predictor, column))
+    tables = [predictor.label for predictor in model.predictors if predictor.effects]
+    if len(set(tables)) < len(tables):
+        yield "two tables of effects of one column have the same number"
     every_rule = (*model.rules, model.global_fit, *model.candidates, *filter(None, [model.rest]))
     for rule in every_rule:
         if rule.limits is not None and (
@@ -147,6 +148,32 @@ def _flaws(model: Model) -> Iterator[str]:
             yield "the radii of its prediction intervals do not rise from zero"
 
 
+def _predictor_flaws(predictor: Predictor, column: Column) -> Iterator[str]:
+    """Yield what is wrong with a predictor of this column, as the rest of a sentence about it."""
+    transform, ends = predictor.transform, predictor.ends
+    if transform == "effects":
+        suits = column.kind in ("category", "number")
+    else:
+        suits = transform == "missing" or column.kind == "number" or column.categorical != (predictor.level is None)
+    if not suits:
+        yield f"does not suit a {column.kind} column"
+    if transform == "log" and predictor.floor <= 0:
+        yield "has no floor above zero"
+    if transform == "beyond" and (ends is None or ends[0] > ends[1]):
+        yield "needs the two ends of a range, in rising order"
+    if transform == "effects" and not predictor.effects:
+        yield "has an empty table of effects"
+    fields = {"a level": (predictor.level, None), "ends": (ends, "beyond")}
+    for noun, (value, owner) in (fields | {"a table of effects": (predictor.effects or None, "effects")}).items():
+        if value is not None and transform != owner:
+            yield f"has {noun}, which its transform does not take"
+    codes = column.codes([level for level, _ in predictor.effects])
+    if len(set(codes)) < len(codes):
+        yield "lists a level twice"
+    if predictor.level is not None:
+        column.code(predictor.level)
+
+
 def _has_sound_domain(rule: Rule, names: list[str]) -> bool:
     if (domain := rule.domain) is None:
         return True
@@ -156,7 +183,7 @@ def _has_sound_domain(rule: Rule, names: list[str]) -> bool:
         and set(domain.places) <= set(range(len(rule.coef)))
         and [len(row) for row in domain.whitening] == [size] * size
         and domain.distance > 0
-        and set(domain.levels or ()) <= set(names)
+        and {*(domain.levels or ()), *(domain.special or ())} <= set(names)
     )
 
 
@@ -164,8 +191,7 @@ def _sound(literal: Comparison, model: Model) -> bool:
     is_set, is_category = literal.operator in ("in", "not in"), model.column(literal.column).categorical
     if literal.operator.endswith("missing") or literal.value is None:
         return literal.operator.endswith("missing") and literal.value is None
-    for value in literal.value if isinstance(literal.value, tuple) else [literal.value]:
-        model.column(literal.column).code(value)
+    model.column(literal.column).codes(literal.value if isinstance(literal.value, tuple) else [literal.value])
     if is_set or isinstance(literal.value, tuple):
         return is_set and isinstance(literal.value, tuple) and len(literal.value) > 0
     return not (is_category and literal.operator in ("<=", ">"))
