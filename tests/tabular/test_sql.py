@@ -15,6 +15,7 @@ import pytest
 import sqlglot
 from sqlglot import exp
 
+from tests.tabular.handmade import expected, handmade, new_table, with_model
 from torch_clr import ConditionalRegressor, SegmentedClassifier, SegmentedRegressor
 from torch_clr.logic.parsing import parse_condition
 from torch_clr.tabular.model.named_settings import SCALES
@@ -256,11 +257,11 @@ def test_segments_of_each_family_predict_as_python_does(segmented, engine):
     assert any(name.startswith("log(") for name in numbers.predictor_names_)
     store(frame, dict.fromkeys(frame, "DOUBLE PRECISION"), "new", *engine)
     check(numbers, frame, dialect, run, "new")
-    for estimator, expected in [
+    for estimator, predicted in [
         (counts, counts.predict(frame, exposure=frame["years"])),
         (labels, labels.predict_proba(frame)[:, 1]),
     ]:
-        np.testing.assert_allclose(np.ravel(run(f"SELECT {estimator.to_sql(dialect).prediction} FROM new")), expected)
+        np.testing.assert_allclose(np.ravel(run(f"SELECT {estimator.to_sql(dialect).prediction} FROM new")), predicted)
 
 
 def test_being_missing_can_have_a_slope(engine, tmp_path):
@@ -282,6 +283,41 @@ def test_a_prediction_at_the_ceiling(cancelling_slopes, engine):
     estimator, _, _, new = cancelling_slopes
     store(new, dict.fromkeys(new, "DOUBLE PRECISION"), "parted", *engine)
     check(estimator, new, *engine, "parted")
+
+
+@pytest.fixture(scope="module")
+def sales(engine):
+    """The engine, with rows beyond every range and fence in the table `sales`."""
+    frame = new_table(5000)
+    types = dict.fromkeys(frame, "DOUBLE PRECISION") | {"day": "DATE", "shop": "TEXT"}
+    store(frame.assign(day=frame["day"].dt.date), types, "sales", *engine)
+    return frame, *engine
+
+
+def test_fences_trends_and_thousands_of_effects(sales):
+    frame, dialect, run = sales
+    sql = handmade(5000).to_sql(dialect).prediction
+    assert sql.count("'shop 4999'") == 1
+    np.testing.assert_allclose(np.ravel(run(f"SELECT {sql} FROM sales")), expected(frame, 5000), rtol=1e-9)
+
+
+@pytest.mark.parametrize("outside", ["rest", "nan"])
+def test_without_a_ceiling_a_trend_on_the_log_scale_goes_on(sales, outside):
+    estimator = with_model(handmade(one_rule=True), family=SCALES["log"]).set_params(outside=outside)
+    assert np.nanmax(estimator.predict(sales[0])) > 1e100
+    check(estimator, *sales, "sales")
+
+
+@pytest.mark.parametrize("dialect", ["mysql", "spark", "bigquery", "snowflake"])
+def test_the_other_dialects_parse_with_a_table_of_effects(dialect):
+    tree = sqlglot.parse_one(handmade(1500).to_sql(dialect).prediction, dialect=dialect)
+    assert {literal.this for literal in tree.find_all(exp.Literal)} >= set(handmade(1500).model_.columns[3].levels[1:])
+    assert max(len(case.args["ifs"]) for case in tree.find_all(exp.Case)) == 1000
+
+
+def test_a_query_that_is_too_long_for_its_engine_is_refused():
+    with pytest.raises(ValueError, match="a query in bigquery may have 1,048,576"):
+        handmade(40_000).to_sql("bigquery")
 
 
 def test_what_an_engine_would_misread_is_refused_or_spelled_another_way():

@@ -25,6 +25,11 @@ class Dialect:
         A number in double precision.
     folds_names : bool
         Whether quoted names that differ only in letter case are the same column.
+    lookup : str, optional
+        The entry of `{effects}` at the place of `{cell}` among `{levels}`, or NULL. An engine needs this template if
+        its `CASE` would compute the cell again for every level.
+    longest : int, optional
+        The most characters that a query may have.
     """
 
     label: str
@@ -42,6 +47,8 @@ class Dialect:
     bits: tuple[str, ...] = ()
     folds_names: bool = True
     substitutes: bool = False
+    lookup: str | None = None
+    longest: int | None = None
 
 
 def _by_pattern(blank: str = r"[\t-\r\x1c-\x1f\x85\p{Z}]", flags: str = "", backslash: str = "\\\\") -> str:
@@ -69,6 +76,7 @@ DIALECTS = {
         "CAST(@ AS TIMESTAMPTZ)",
         "EPOCH_US(@)",
         seconds=_EPOCH,
+        lookup="LIST_EXTRACT([{effects}], LIST_POSITION([{levels}], {cell}))",
     ),
     "postgres": Dialect(
         _by_pattern(r"[\t-\r\u001c- \u0085\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]", ", 'g'", "\\"),
@@ -107,6 +115,7 @@ DIALECTS = {
         "UNIX_MICROS(@)",
         number="CAST(@ AS FLOAT64)",
         text="CAST(@ AS STRING)",
+        longest=2**20,
     ),
     "snowflake": Dialect(
         f"TRIM(REPLACE(@, CHR(160), ' '), '{_ESCAPED_BLANKS}')",

@@ -38,7 +38,7 @@ class LiteralWriter:
         values, affirms = written if isinstance(written, tuple) else (written,), operator in ("==", "in")
         if column.kind == "boolean":
             return self._is_truth(column, [truth for truth in (True, False) if (truth in values) == affirms])
-        cell, operands = self.cell(column), [each for value in values for each in self._operands(column, value)]
+        cell, operands = self.cell(column), [each for forms in self.operands(column, values) for each in forms]
         if operator not in ("in", "not in") and len(operands) == 1:
             return f"{cell} {_OPERATORS.get(operator, operator)} {operands[0]}"
         return f"{cell} {'IN' if affirms else 'NOT IN'} ({', '.join(operands)})"
@@ -88,27 +88,38 @@ class LiteralWriter:
         text = repr(float(number))
         return filled(self.dialect.constant, text if "e" in text else f"{text.removesuffix('.0')}e0")
 
+    def operands(self, column: Column, values: Sequence[Value]) -> list[list[str]]:
+        """Return each value in every form that `cell` may give it, but for the forms that are other levels."""
+        if column.kind == "number":
+            return [[self.constant(float(value))] for value in values]
+        if column.kind == "date":
+            return [[self._date(column, value)] for value in values]
+        if _has_numbers(column):
+            numbers = set(column.levels)
+            return [self._number_forms(value, numbers) for value in values]
+        texts = set(map(level_text, column.levels))
+        return [self._text_forms(column, value, texts) for value in values]
+
     def _is_truth(self, column: Column, truths: Sequence[bool]) -> str:
         """Through text, since Booleans are stored as such, as 0 and 1, as bits and as words."""
         words = [self._text(word) for word, truth in TRUTHS.items() if bool(truth) in truths]
         words += [bit for truth, bit in enumerate(self.dialect.bits) if bool(truth) in truths]
         return f"{self.cell(column)} IN ({', '.join(words)})" if words else "FALSE"
 
-    def _operands(self, column: Column, value: Value) -> list[str]:
-        """The value, in each form that `cell` may give it."""
-        if column.kind == "number":
-            return [self.constant(float(value))]
-        if column.kind == "date":
-            # SQLite would round to the millisecond, and so put the last moment of a day in the next.
-            moment = datetime.fromisoformat(str(value))
-            text = moment.isoformat(" ", "milliseconds" if self.name == "sqlite" and moment.microsecond else "auto")
-            return [filled(self.dialect.instant if column.zoned else self.dialect.time, self._text(text))]
-        if _has_numbers(column):
-            # A category such as 0.2 may be stored in single precision, and be widened from there.
-            forms = {float(np.float32(value)), float(str(np.float32(value)))} if isinstance(value, float) else set()
-            # SQLite writes a float into a text column with 15 digits.
-            forms |= {float(f"{each:.15g}") for each in forms}
-            return [self.constant(each) for each in (float(value), *sorted(forms - set(column.levels)))]
+    def _date(self, column: Column, value: Value) -> str:
+        # SQLite would round to the millisecond, and so put the last moment of a day in the next.
+        moment = datetime.fromisoformat(str(value))
+        text = moment.isoformat(" ", "milliseconds" if self.name == "sqlite" and moment.microsecond else "auto")
+        return filled(self.dialect.instant if column.zoned else self.dialect.time, self._text(text))
+
+    def _number_forms(self, value: Value, taken: set[Value]) -> list[str]:
+        # A category such as 0.2 may be stored in single precision, and be widened from there.
+        forms = {float(np.float32(value)), float(str(np.float32(value)))} if isinstance(value, float) else set()
+        # SQLite writes a float into a text column with 15 digits.
+        forms |= {float(f"{each:.15g}") for each in forms}
+        return [self.constant(each) for each in (float(value), *sorted(forms - taken))]
+
+    def _text_forms(self, column: Column, value: Value, taken: set[str]) -> list[str]:
         if isinstance(value, float) or (isinstance(value, int) and abs(value) >= 2**63):
             raise ValueError(
                 f"column {column.name!r} has the number {value!r} among its categories, which each engine spells in "
@@ -117,7 +128,6 @@ class LiteralWriter:
         text = level_text(value)
         others = [unicodedata.normalize("NFD", text), *[f"{text}.0"] * text.lstrip("-").isdecimal()]
         others += [text.lower(), str(int(value)), f"{int(value)}.0"] if isinstance(value, bool) else []
-        taken = set(map(level_text, column.levels))
         return [self._text(each) for each in (text, *(other for other in others if other not in taken))]
 
     def _text(self, text: str) -> str:
