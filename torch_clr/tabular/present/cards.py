@@ -1,5 +1,6 @@
 """The parts of the report that come from the model and its figures alone."""
 
+from collections.abc import Sequence
 from functools import partial
 from xml.etree.ElementTree import Element
 
@@ -8,13 +9,13 @@ from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.findings import tolerance_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures
-from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present import drawings, figure_tables, remarks, wording
 from torch_clr.tabular.present.disclosure import Disclosure
 from torch_clr.tabular.present.figure_tables import Part
 from torch_clr.tabular.present.markup import Content, folded_table, picture, table, tag
 from torch_clr.tabular.present.plot_style import rule_colour
-from torch_clr.tabular.present.printed_equation import equation_notes, equation_pieces
+from torch_clr.tabular.present.printed_equation import EffectTable, PrintedEquation, PrintedModel
+from torch_clr.tabular.present.printed_ranges import range_definitions, range_notes, range_table
 from torch_clr.tabular.present.wording import error_text, quantity_text, sentence_case
 
 _LISTED = 6
@@ -83,12 +84,23 @@ def overview(model: Model, figures: Figures | None) -> Element | None:
 
 
 def rules(model: Model, figures: Figures | None, predicts_outside: bool) -> list[Element]:
-    """A card for each equation that predicts, and then how to read them."""
+    """Return a card for the shared equation and for each part, then how to read them, and then their ranges."""
     parts = [part for part in figure_tables.parts_of(model, figures) if part.index >= 0 or predicts_outside]
     order = [remarks.FIRST_THAT_HOLDS] * (model.covers_all and len(model.rules) > 2)
-    sections = [_card(model, figures, part) for part in parts]
-    text = " ".join([*order, *remarks.equation_definitions(model)])
-    return sections + ([tag("p.muted basis", text)] if text else [])
+    printed, sections = PrintedModel.of(model), []
+    if printed.shared is not None:
+        sections.append(
+            tag("section", tag("h2", "The equation that all segments share"), *_equation(model, printed.shared))
+        )
+    sections += [_card(model, figures, part, printed.parts[part.index]) for part in parts]
+    if text := " ".join([*order, *remarks.equation_definitions(model)]):
+        sections.append(tag("p.muted basis", text))
+    if (ranges := range_table(model)) is not None:
+        remark = tag("p.muted", " ".join(range_definitions(ranges)))
+        sections.append(
+            tag("section", tag("h2", "Ranges of the columns"), *folded_table(*ranges, _MOST_SLOPES), remark)
+        )
+    return sections
 
 
 def differences(model: Model, figures: Figures | None) -> list[Element]:
@@ -97,7 +109,7 @@ def differences(model: Model, figures: Figures | None) -> list[Element]:
     for index, fit in enumerate(model.rules):
         title = "What differs" + f" in {wording.part_name(model, index)}" * (len(model.rules) > 1)
         if figures is not None and figures.rules[index].coefficients:
-            basis, finding = wording.basis_text(model, figures), figure_tables.differing_text(figures, index)
+            basis, finding = wording.basis_text(model, figures), figure_tables.differing_text(model, figures, index)
             remark = f"{figure_tables.method_text(model)} on {basis}, with robust standard errors."
             title = title if finding else "The coefficients, refitted"
             content = [
@@ -118,9 +130,8 @@ def coefficients(model: Model) -> Element:
     names, _, fits = zip(*drawings.compared_fits(model), strict=True)
     rows: list[list[Content]] = [[tag("i", "intercept"), *(number_text(fit.intercept) for fit in fits)]]
     for place in drawings.effects_of(model)[1]:
-        rows.append(
-            [model.predictors[place].label, *(number_text(fit.coef[place]) * bool(fit.coef[place]) for fit in fits)]
-        )
+        label = wording.predictor_label(model, model.predictors[place])
+        rows.append([label, *(number_text(fit.coef[place]) * bool(fit.coef[place]) for fit in fits)])
     header, plot = ["Predictor", *map(sentence_case, names)], slopes_picture(model)
     if model.covers_all:
         listing = tag("details", tag("summary", "All the coefficients"), table(header, rows))
@@ -212,12 +223,12 @@ def _tile(label: str, value: str, *details: str | None, is_own: bool = False) ->
     return tag("div.own" if is_own else "div", tag("dt", label), tag("dd.value", value), *small)
 
 
-def _card(model: Model, figures: Figures | None, part: Part) -> Element:
+def _card(model: Model, figures: Figures | None, part: Part, equation: PrintedEquation) -> Element:
     fit, size = part.fit, f"{part.share:.1%} of the training rows"
     content: list[Content]
     if part.index < 0:
-        source = "an equation fitted on them alone" if model.rest else "the global fit, one equation for all rows"
-        content = [tag("p", f"No rule covers them, and they are predicted by {source}.")]
+        source = remarks.rest_source(model, equation) if model.rest else "the global fit, one equation for all rows"
+        content = [tag("p", f"No rule covers them, and they are predicted by {source}{_ending(equation)}")]
     elif not model.covers_all:
         content = [_term_table(model, figures, part)]
     elif part.index < len(model.rules) - 1:
@@ -226,10 +237,9 @@ def _card(model: Model, figures: Figures | None, part: Part) -> Element:
         content = [*terms]
     else:
         content = [tag("div.term", "All other rows") if part.index else None]
-    content += [_equation(model, fit)]
-    content += [
-        tag("p.muted", f"{sentence_case(label)}: {', '.join(items)}.") for label, items in equation_notes(model, fit)
-    ]
+    if equation.is_change and part.index >= 0:
+        content.append(tag("p.muted", f"The fit is the shared equation{_ending(equation)}"))
+    content += _equation(model, equation, range_notes(model, fit))
     is_told = part.index < 0 or figure_tables.has_part_table(model)
     if not is_told and (reach := wording.interval_text(model, part.index).replace("+/- ", "±")) != wording.UNKNOWN:
         remark = f"About nine in ten new rows that it covers fall within {reach} of the prediction."
@@ -256,12 +266,34 @@ def _term_table(model: Model, figures: Figures | None, part: Part) -> Element:
     return table(header, rows if len(terms) > 1 else [[terms[0], *rows[-1][1:]]])
 
 
-def _equation(model: Model, fit: Rule) -> Element:
-    pieces = equation_pieces(model, fit)
-    equation = tag("p.equation", *(item for piece in pieces for item in (tag("span", piece), " ")))
-    if len(pieces) <= _MOST_SLOPES + 2 or model.covers_all:
-        return equation
-    return tag("details", tag("summary", f"The equation, with {len(pieces) - 1} predictors"), equation)
+def _ending(equation: PrintedEquation) -> str:
+    """Return the end of a sentence that stands above an equation, or above a change of the equation that it names."""
+    return ", plus" if equation.is_change and equation.pieces else "."
+
+
+def _equation(model: Model, equation: PrintedEquation, ranges: Sequence[tuple[str, list[str]]] = ()) -> list[Element]:
+    """Return an equation with its notes and its tables of effects."""
+    pieces = equation.pieces
+    line = tag("p.equation", *(item for piece in pieces for item in (tag("span", piece), " ")))
+    if len(pieces) > _MOST_SLOPES + 2 and not model.covers_all:
+        title = (
+            f"The changes, with {len(pieces)} terms"
+            if equation.is_change
+            else f"The equation, with {len(pieces) - 1} predictors"
+        )
+        line = tag("details", tag("summary", title), line)
+    notes = [
+        tag("p.muted", f"{sentence_case(label)}: {', '.join(items)}.") for label, items in [*equation.notes, *ranges]
+    ]
+    return [*[line] * bool(pieces), *notes, *map(_effects, equation.tables)]
+
+
+def _effects(effects: EffectTable) -> Element:
+    """Return a whole table of effects, behind a fold."""
+    rows = effects.rows
+    title = f"{effects.header[1]}: {len(rows):,} level{'s' * (len(rows) > 1)}, from {rows[-1][1]} to {rows[0][1]}"
+    remark = tag("p.muted", effects.remark)
+    return tag("details.effects", tag("summary", title), table(effects.header, rows), remark)
 
 
 def _term(term: Conjunction, place: int) -> Element:

@@ -25,7 +25,7 @@ from torch_clr.tabular.present.plot_style import (
     with_diagonal,
     with_legend,
 )
-from torch_clr.tabular.present.printed_equation import ratio_text
+from torch_clr.tabular.present.printed_equation import has_ratio, ratio_text
 
 _MOST_GROUPS = 15
 _BESIDE: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
@@ -46,7 +46,10 @@ def compared_fits(model: Model) -> list[tuple[str, str, Rule]]:
 
 
 def effects_of(model: Model) -> tuple[np.ndarray, np.ndarray]:
-    """Each compared fit's slopes times the predictors' spreads, and the places of those in use, the largest first."""
+    """Each compared fit's slopes times the predictors' spreads, and the places of those in use, the largest first.
+
+    A trend beyond the training range has no spread, and so is never among those places.
+    """
     spreads = np.array([predictor.spread for predictor in model.predictors])
     effects = np.array([fit.coef for _, _, fit in compared_fits(model)]) * spreads
     return effects, np.argsort(-np.abs(effects).max(axis=0), kind="stable")[: effects.any(axis=0).sum()]
@@ -56,7 +59,7 @@ def draw_slopes(model: Model, top: int, ax: Axes | None) -> Axes:
     fits, (effects, order), ax = compared_fits(model), effects_of(model), styled(ax, "x")
     order = order[:top]
     rows, effects = np.arange(len(order)), effects[:, order]
-    label_rows(ax, [shortened(model.predictors[place].label, 24) for place in order])
+    label_rows(ax, [shortened(wording.predictor_label(model, model.predictors[place]), 24) for place in order])
     if not model.covers_all:
         height = 0.76 / len(fits)
         for index, (effect, (label, colour, _)) in enumerate(zip(effects, fits, strict=True)):
@@ -68,7 +71,7 @@ def draw_slopes(model: Model, top: int, ax: Axes | None) -> Axes:
     step = 2.1 * (np.abs(effects).max(initial=0) or 1)
     for index, (effect, (_, colour, fit)) in enumerate(zip(effects, fits, strict=True)):
         ax.barh(rows, effect, 0.66, index * step, color=colour)
-        for row in np.flatnonzero(effect):
+        for row in np.flatnonzero(effect * [has_ratio(model.predictors[place]) for place in order]):
             slope = fit.coef[order[row]]
             text = ratio_text(slope) if model.family.ratio_name else number_text(float(f"{slope:.3g}"))
             side, shift = ("right", -3) if slope > 0 else ("left", 3)

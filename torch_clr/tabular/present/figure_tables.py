@@ -1,7 +1,7 @@
 """The tables of text that the summary and the report share."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, Estimate, Figures, NewRowFigures, RuleFigures
 from torch_clr.tabular.model.rules import Rule, Totals
 from torch_clr.tabular.present import wording
-from torch_clr.tabular.present.wording import error_text, mean_text, share_with_range
+from torch_clr.tabular.present.wording import error_text, mean_text, predictor_label, share_with_range
 
 Table = tuple[list[str], list[list[str]]]
 HOW_TO_TEST = "keep rows back with confirm (--confirm)"
@@ -150,7 +150,7 @@ def coefficient_table(model: Model, figures: Figures, index: int) -> Table:
     """With the slopes that differ most surely from the other rows' first, and the intercept last."""
     header = ["Predictor", "Its rows" if model.covers_all else "Rule's rows", "Std. error"]
     header += ["Other rows", "Std. error", "p, same in both"]
-    intercept, *slopes = figures.rules[index].coefficients
+    intercept, *slopes = _shown_coefficients(model, figures, index)
     rows = []
     for each in [*sorted(slopes, key=lambda each: np.nan_to_num(each.p_value, nan=2)), intercept]:
         numbers = each.value, each.standard_error, each.elsewhere, each.elsewhere_standard_error
@@ -165,7 +165,10 @@ def difference_table(model: Model, rule: Rule) -> Table:
     spreads = np.array([predictor.spread for predictor in model.predictors])
     gaps = np.abs(np.subtract(rule.coef, model.global_fit.coef)) * spreads
     rows = [
-        [model.predictors[place].label, slope_text(rule.coef[place]), slope_text(model.global_fit.coef[place])]
+        [
+            predictor_label(model, model.predictors[place]),
+            *(slope_text(fit.coef[place]) for fit in (rule, model.global_fit)),
+        ]
         for place in np.argsort(-gaps, kind="stable")[: np.count_nonzero(gaps)]
     ]
     return ["Predictor", "Rule", "Global fit"], rows
@@ -180,11 +183,11 @@ def method_text(model: Model) -> str:
     return "Least squares" if model.family.is_quadratic else "Maximum likelihood"
 
 
-def differing_text(figures: Figures, index: int) -> str:
+def differing_text(model: Model, figures: Figures, index: int) -> str:
     """The claim is about the slopes, if there are any: an intercept's gap depends on where each predictor has its 0."""
     if not _has_other_rows(figures):
         return ""
-    coefficients: tuple[Coefficient, ...] = figures.rules[index].coefficients
+    coefficients = _shown_coefficients(model, figures, index)
     judged, kind = (coefficients[1:], "slope") if coefficients[1:] else (coefficients, "mean")
     count, untested = sum(each.differs for each in judged), sum(math.isnan(each.p_value) for each in judged)
     cause = "one side has too few rows, or there a predictor is constant or decided by the others"
@@ -196,6 +199,14 @@ def differing_text(figures: Figures, index: int) -> str:
     jackknife = "" if figures.split == "at random" else f" and a jackknife {figures.split}"
     text = f"{found} from the other rows', at 5% after Holm's correction{jackknife}."
     return text + f" {untested} could not be compared: {cause}." * bool(untested)
+
+
+def _shown_coefficients(model: Model, figures: Figures, index: int) -> list[Coefficient]:
+    """Return a rule's refitted coefficients, the intercept first, without the trends beyond the training range."""
+    trends = {each.label for each in model.predictors if each.transform == "beyond"}
+    labels = {each.label: predictor_label(model, each) for each in model.predictors}
+    coefficients = figures.rules[index].coefficients
+    return [replace(each, name=labels.get(each.name, each.name)) for each in coefficients if each.name not in trends]
 
 
 def _has_other_rows(figures: Figures) -> bool:

@@ -1,7 +1,9 @@
-"""A rule's equation as text, with the ranges within which it reads its columns and the ratios that its slopes mean."""
+"""Equations as text: each one whole, or as what it adds to an equation that several rules share."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,30 +12,118 @@ from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.present.wording import outcome_text
+from torch_clr.tabular.present.wording import outcome_text, predictor_text, rounded_text
 
 # Rounding one printed number moves no training row's prediction by more than this share of the target's spread, nor,
 # since one wild target inflates that, by more than the second share of the rule's own error.
 _OF_SPREAD, _OF_ERROR = 1e-5, 1e-3
 _LARGEST_LOG_RATIO = 25.0
+# More levels of one column than this are printed as a table.
+_MOST_LEVEL_TERMS = 5
+
+Term = tuple[Predictor, float]
 
 
-def equation_pieces(model: Model, rule: Rule) -> list[str]:
-    """The left side with the intercept, and then one piece for each slope that has an effect."""
-    allowed, target = _allowed(model, rule), model.family.link_text.format(outcome_text(model, quoted=True))
-    return [f"{target} = {_rounded(rule.intercept, 1.0, allowed)}"] + [
-        f"{'-' if coef < 0 else '+'} {_rounded(abs(coef), each.largest, allowed)} * {_predictor_text(model, each)}"
-        for each, coef in _slopes(model, rule)
-    ]
+@dataclass(frozen=True)
+class EffectTable:
+    """A column's levels with their effects, from the highest effect to the lowest.
+
+    Attributes
+    ----------
+    header, rows : list of str, list of list of str
+        The level, its effect and, where the family has one, its ratio.
+    effects : (L,) array
+        The effect in each row, as a number.
+    remark : str
+        The sentence that says which cells have the effect 0.
+    """
+
+    header: list[str]
+    rows: list[list[str]]
+    effects: np.ndarray
+    remark: str
 
 
-def equation_notes(model: Model, rule: Rule) -> list[tuple[str, list[str]]]:
-    """What is printed under an equation: each note's label and its items."""
-    notes = [("ranges", _range_items(model, rule))]
-    if (name := model.family.ratio_name) is not None:
-        ratios = [f"{ratio_text(coef)} for {_predictor_text(model, each)}" for each, coef in _slopes(model, rule)]
-        notes.insert(0, (f"{name}s", ratios))
-    return [(label, items) for label, items in notes if items]
+@dataclass(frozen=True)
+class PrintedEquation:
+    """An equation or, if `is_change`, what a rule adds to another equation.
+
+    Attributes
+    ----------
+    pieces : list of str
+        The left side with the intercept, and then one piece for each term. A change has no left side, and may be empty.
+    notes : list of (str, list of str)
+        The label and the items of each note that is printed under the equation.
+    tables : list of EffectTable
+        The tables that no earlier equation has.
+    """
+
+    pieces: list[str]
+    notes: list[tuple[str, list[str]]]
+    tables: list[EffectTable]
+    is_change: bool
+
+
+@dataclass(frozen=True)
+class PrintedModel:
+    """A model's equations as the summary and the report show them. `printed_ranges.py` tells of their trends.
+
+    Attributes
+    ----------
+    shared : PrintedEquation, optional
+        The equation that the segments share, if there is one.
+    parts : list of PrintedEquation
+        One for each rule and, unless the rules cover all rows, a last one for the other rows. A segment's may be a
+        change of the shared equation, and the other rows' a change of the first rule's.
+    """
+
+    shared: PrintedEquation | None
+    parts: list[PrintedEquation]
+
+    @classmethod
+    def of(cls, model: Model) -> "PrintedModel":
+        printer = _Printer(model)
+        if (shared := shared_rule(model)) is not None:
+            return cls(printer.whole(shared), [printer.change(rule, shared) for rule in model.rules])
+        parts = [printer.whole(rule) for rule in model.rules]
+        if model.rest is not None and _is_shorter_as_change(model, model.rest, model.rules[0]):
+            parts.append(printer.change(model.rest, model.rules[0]))
+        elif not model.covers_all:
+            parts.append(printer.whole(model.fallback))
+        return cls(None, parts)
+
+
+def shared_rule(model: Model) -> Rule | None:
+    """Return the equation that the segments share, as a rule for all rows, or None if they share no term.
+
+    Each coefficient is the value that most segments have, or 0 if no two agree. The intercept is the last segment's,
+    unless several agree on another.
+    """
+    if not model.covers_all:
+        return None
+    coef = tuple(_commonest(values, 0.0) for values in zip(*(rule.coef for rule in model.rules), strict=True))
+    intercept = _commonest([rule.intercept for rule in model.rules], model.rules[-1].intercept)
+    # The segment with the least error needs the most digits.
+    closest = min(model.rules, key=lambda rule: _allowed(model, rule))
+    shared = replace(closest, condition=model.rules[-1].condition, coef=coef, intercept=intercept)
+    return shared if _terms(model, coef, _allowed(model, shared)) else None
+
+
+def equation_text(model: Model, rule: Rule) -> str:
+    """Return the whole equation of a rule, with a term for each level and for each trend beyond the training range."""
+    allowed = _allowed(model, rule)
+    terms = _terms(model, rule.coef, allowed, with_trends=True)
+    return " ".join([_left_side(model, rule, allowed), *(_piece(model, *term, allowed) for term in terms)])
+
+
+def coefficient_text(model: Model, rule: Rule, place: int) -> str:
+    """Return one coefficient of a rule, with the digits that it has in the rule's equation."""
+    return rounded_text(rule.coef[place], _magnitude(model.predictors[place]), _allowed(model, rule))
+
+
+def has_ratio(predictor: Predictor) -> bool:
+    """Whether the exponential of the predictor's coefficient is worth showing. A table has a ratio for each level."""
+    return predictor.transform not in ("beyond", "effects")
 
 
 def ratio_text(slope: float) -> str:
@@ -44,51 +134,103 @@ def ratio_text(slope: float) -> str:
     return number_text(math.exp(slope)) if slope > 6 else f"{math.exp(slope):.{digits}g}"
 
 
+class _Printer:
+    """Prints a model's equations in order, so that each table of effects has one name and is shown once."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.shown: set[str] = set()
+        self.blocks: dict[tuple[Term, ...], Predictor] = {}
+
+    def whole(self, rule: Rule) -> PrintedEquation:
+        allowed = _allowed(self.model, rule)
+        return self._printed([_left_side(self.model, rule, allowed)], rule.coef, allowed, is_change=False)
+
+    def change(self, rule: Rule, base: Rule) -> PrintedEquation:
+        allowed, shift = _allowed(self.model, rule), rule.intercept - base.intercept
+        lead = [rounded_text(shift, 1.0, allowed)] * (abs(shift) > allowed)
+        return self._printed(lead, np.subtract(rule.coef, base.coef).tolist(), allowed, is_change=True)
+
+    def _printed(self, lead: list[str], coef: Sequence[float], allowed: float, is_change: bool) -> PrintedEquation:
+        model, terms = self.model, self._with_blocks(_terms(self.model, coef, allowed))
+        tables = [self._table(each, allowed) for each, _ in terms if each.effects and each.label not in self.shown]
+        self.shown.update(each.label for each, _ in terms if each.effects)
+        ratios = [f"{ratio_text(slope)} for {predictor_text(model, each)}" for each, slope in terms if has_ratio(each)]
+        label = f"{model.family.ratio_name}s" + " are multiplied by" * is_change
+        notes = [(label, ratios)] if model.family.ratio_name and ratios else []
+        pieces = lead + [_piece(model, *term, allowed) for term in terms]
+        pieces[:1] = [piece.removeprefix("+ ") for piece in pieces[:1]]
+        return PrintedEquation(pieces, notes, tables, is_change)
+
+    def _with_blocks(self, terms: list[Term]) -> list[Term]:
+        """Return the terms with a table of effects in place of each column's levels, where those are many."""
+        by_column = defaultdict(list)
+        for term in terms:
+            if term[0].level is not None:
+                by_column[term[0].column].append(term)
+        many = {name: tuple(levels) for name, levels in by_column.items() if len(levels) > _MOST_LEVEL_TERMS}
+        others = [term for term in terms if term[0].level is None or term[0].column not in many]
+        return others + [(self._block(name, levels), 1.0) for name, levels in many.items()]
+
+    def _block(self, name: str, levels: tuple[Term, ...]) -> Predictor:
+        if levels not in self.blocks:
+            tables = (*self.model.predictors, *self.blocks.values())
+            number = 1 + max((each.number for each in tables if each.effects and each.column == name), default=0)
+            effects = tuple((each.level, coef) for each, coef in levels if each.level is not None)
+            self.blocks[levels] = Predictor(name, transform="effects", effects=effects, number=number)
+        return self.blocks[levels]
+
+    def _table(self, predictor: Predictor, allowed: float) -> EffectTable:
+        entries, ratio_name = sorted(predictor.effects, key=lambda entry: -entry[1]), self.model.family.ratio_name
+        header = [name_text(predictor.column), predictor_text(self.model, predictor), *filter(None, [ratio_name])]
+        rows = [
+            [value_text(level), rounded_text(effect, 1.0, allowed), *[ratio_text(effect)] * bool(ratio_name)]
+            for level, effect in entries
+        ]
+        # In a block of level predictors, a missing cell counts as the typical level.
+        others = "Any other level" if predictor in self.blocks.values() else "Any other level, or a missing cell,"
+        return EffectTable(header, rows, np.array([effect for _, effect in entries]), f"{others} has the effect 0.")
+
+
+def _commonest(values: Sequence[float], default: float) -> float:
+    """Return the value that occurs most often. The default wins a tie, and if no value repeats."""
+    counts = Counter(values)
+    value, count = counts.most_common(1)[0]
+    return value if count > max(counts[default], 1) else default
+
+
+def _is_shorter_as_change(model: Model, rule: Rule, base: Rule) -> bool:
+    allowed = _allowed(model, rule)
+    changes = _terms(model, np.subtract(rule.coef, base.coef).tolist(), allowed)
+    return len(changes) < len(_terms(model, rule.coef, allowed))
+
+
 def _allowed(model: Model, rule: Rule) -> float:
     effects = [abs(coef) * predictor.largest for predictor, coef in zip(model.predictors, rule.coef, strict=True)]
     rounding = 1e-13 * max([abs(rule.intercept), *effects])
     return min(_OF_SPREAD * model.target_spread, max(_OF_ERROR * rule.error, rounding) if rule.rows else math.inf)
 
 
-def _slopes(model: Model, rule: Rule) -> list[tuple[Predictor, float]]:
-    allowed, pairs = _allowed(model, rule), zip(model.predictors, rule.coef, strict=True)
-    return [(predictor, coef) for predictor, coef in pairs if abs(coef) * predictor.largest > allowed]
+def _magnitude(predictor: Predictor) -> float:
+    """Return how large the predictor gets. A trend is 0 on the training rows, so the width of its range stands in."""
+    return predictor.largest if predictor.ends is None else predictor.ends[1] - predictor.ends[0]
 
 
-def _range_items(model: Model, rule: Rule) -> list[str]:
-    """One range for each column, in its own units, unless the limits of its predictors stand for different ones."""
-    by_column, items = defaultdict(list), []
-    for predictor, limits in zip(model.predictors, rule.limits or (), strict=False):
-        if limits is not None:
-            by_column[predictor.column].append((predictor, limits))
-    for name, limited in by_column.items():
-        cells = np.array(
-            [np.add(np.exp(ends) if each.transform == "log" else ends, each.knot) for each, ends in limited]
-        )
-        column, whole = model.column(name), np.array([cells.min(), cells.max()])
-        if not all(np.allclose(each.values(column, whole), ends, rtol=1e-9, atol=0) for each, ends in limited):
-            items += [f"{_predictor_text(model, each)} {_range_text(*ends)}" for each, ends in limited]
-        elif column.kind == "date":
-            items.append(f"{name_text(name)} from {' to '.join(str(column.decode(end)) for end in whole)}")
-        else:
-            items.append(f"{name_text(name)} {_range_text(*whole.tolist())}")
-    return items
+def _terms(model: Model, coef: Sequence[float], allowed: float, with_trends: bool = False) -> list[Term]:
+    """Return the predictors that have an effect, with their coefficients."""
+    return [
+        (each, slope)
+        for each, slope in zip(model.predictors, coef, strict=True)
+        if abs(slope) * _magnitude(each) > allowed and (with_trends or each.transform != "beyond")
+    ]
 
 
-def _range_text(low: float, high: float) -> str:
-    return "from " + " to ".join(_rounded(end, 1.0, _OF_SPREAD * (high - low)) for end in (low, high))
+def _left_side(model: Model, rule: Rule, allowed: float) -> str:
+    target = model.family.link_text.format(outcome_text(model, quoted=True))
+    return f"{target} = {rounded_text(rule.intercept, 1.0, allowed)}"
 
 
-def _rounded(number: float, multiplier: float, allowed: float) -> str:
-    """The fewest digits that keep `number * multiplier` within `allowed`. A column near 1e9 needs many."""
-    shortened = (float(f"{number:.{digits}g}") for digits in range(3, 18))
-    return value_text(next((short for short in shortened if abs(short - number) * multiplier <= allowed), number))
-
-
-def _predictor_text(model: Model, predictor: Predictor) -> str:
-    name = name_text(predictor.column)
-    if predictor.level is not None:
-        return f"({name} == {value_text(predictor.level)})"
-    if predictor.transform == "missing":
-        return f"({predictor.written(name)})"
-    return predictor.written(f"days_since_1970({name})" if model.column(predictor.column).kind == "date" else name)
+def _piece(model: Model, predictor: Predictor, coef: float, allowed: float) -> str:
+    is_bare = predictor.transform == "effects" and abs(coef) == 1
+    factor = "" if is_bare else f"{rounded_text(abs(coef), _magnitude(predictor), allowed)} * "
+    return f"{'-' if coef < 0 else '+'} {factor}{predictor_text(model, predictor)}"

@@ -14,6 +14,8 @@ from torch_clr.tabular.model.measures import Figures, NewRowFigures
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import wording
 from torch_clr.tabular.present.figure_tables import parts_of, rivals_of
+from torch_clr.tabular.present.printed_equation import PrintedEquation
+from torch_clr.tabular.present.printed_ranges import range_notes
 
 SEEN_ROWS = "Warning: these are the rows that the model was fitted on, so every figure and the verdict flatter it."
 FIRST_THAT_HOLDS = "A row belongs to the first segment whose condition it meets."
@@ -90,21 +92,29 @@ def part_definitions(model: Model, figures: Figures | None) -> list[str]:
     return texts
 
 
+def rest_source(model: Model, equation: PrintedEquation) -> str:
+    """Return what predicts the rows that no rule covers, where they have an equation and it is printed like this."""
+    if equation.is_change:
+        return f"the equation of {wording.part_name(model, 0)}"
+    pairs = (pair for rule in model.rules for pair in zip(rule.coef, model.fallback.coef, strict=True))
+    shares_terms = any(own == other != 0 for own, other in pairs)
+    return "an equation of their own" if shares_terms else "an equation fitted on those rows alone"
+
+
 def equation_definitions(model: Model) -> list[str]:
     """How to read what is printed under the equations."""
     fits, texts = (*model.rules, model.fallback), []
     if (name := model.family.ratio_name) is not None and any(any(fit.coef) for fit in fits):
         texts.append(f"Each {name} is the exponential of a slope: the factor for one more unit of its predictor.")
-    if any(fit.limits for fit in fits):
+    if has_own_ranges := any(range_notes(model, fit) for fit in fits):
         texts.append(
-            "An equation reads its predictors only within the ranges that it was fitted on: a value beyond counts as "
-            "the nearer end."
+            "An equation reads its predictors only within the ranges under it: a value beyond counts as the nearer end."
         )
     if model.ceiling is not None:
         noun = "prediction" if model.exposure is None else "predicted rate"
         most = number_text(math.exp(model.ceiling))
         texts.append(f"No {noun} is above {most}, which is {CEILING_FACTOR:g} times the largest on a training row.")
-    if model.ceiling is not None or any(fit.limits for fit in fits):
+    if model.ceiling is not None or has_own_ranges:
         texts.append("To lift such limits, use extrapolate=True (--extrapolate).")
     return texts
 

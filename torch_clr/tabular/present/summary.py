@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+import numpy as np
+
 from torch_clr.logic.named import name_text, value_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, NewRowFigures, RuleFigures
@@ -15,30 +17,39 @@ from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.model.saved import json_values
 from torch_clr.tabular.present import figure_tables, remarks, wording
 from torch_clr.tabular.present.disclosure import Disclosure
-from torch_clr.tabular.present.printed_equation import equation_notes, equation_pieces
+from torch_clr.tabular.present.printed_equation import (
+    EffectTable,
+    PrintedEquation,
+    PrintedModel,
+    equation_text,
+    has_ratio,
+    shared_rule,
+)
+from torch_clr.tabular.present.printed_ranges import range_definitions, range_notes, range_table
 from torch_clr.tabular.present.wording import error_text, error_with_range, sentence_case
 
 Block = list[str]
 
 _WIDTH = 100
 _LISTED = 5
+_LISTED_EFFECTS = 12
 # A line may break after a comma that is not within quotes.
 _UNBROKEN = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`|[^,])+,?""")
-
-
-def equation_text(model: Model, rule: Rule) -> str:
-    return " ".join(equation_pieces(model, rule))
 
 
 def summary_text(model: Model, parameters: Parameters) -> str:
     figures, compares = model.figures, model.objective.compares_equations
     blocks = [_wrapped(model.certificate.statement)] if model.certificate else []
     blocks += [_wrapped(*remarks.target_remarks(model))]
-    blocks += [_rule_lines(model, index) for index in range(len(model.rules))]
+    printed = PrintedModel.of(model)
+    if printed.shared is not None:
+        blocks.append(["All segments share the equation", *_equation_lines(printed.shared)])
+    blocks += [_rule_lines(model, index, printed.parts[index]) for index in range(len(model.rules))]
     blocks += _coefficient_blocks(model, figures, _LISTED) if compares else []
-    blocks += [] if model.covers_all else [_fallback_lines(model, parameters.predicts_outside)]
+    blocks += [] if model.covers_all else [_fallback_lines(model, printed.parts[-1], parameters.predicts_outside)]
     order = [remarks.FIRST_THAT_HOLDS] * (model.covers_all and len(model.rules) > 2)
     blocks.append(_wrapped(*order, *remarks.equation_definitions(model)))
+    blocks.append(_range_lines(model))
     blocks += _training_blocks(model) if figures is None else _held_out_blocks(model, figures)
     if figures is not None and figures.source == "confirm" and not (compares or model.covers_all):
         blocks += _coefficient_blocks(model, figures, _LISTED)
@@ -62,14 +73,16 @@ def evaluation_text(model: Model, evaluation: NewRowFigures) -> str:
 def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
     """Return the model as plain values. A text that would name a label that the model doesn't use is None."""
     disclosure = Disclosure.of(model)
-    shown = {at: each.label for at, each in enumerate(model.predictors) if disclosure.allows(each.column, each.level)}
+    shown = {at: each.label for at, each in enumerate(model.predictors) if disclosure.allows_predictor(each)}
+    predictors, shared = [model.predictors[at] for at in shown], shared_rule(model)
 
     def describe(rule: Rule) -> dict[str, Any]:
         terms = zip(rule.condition.terms, rule.terms, strict=True)
         values, slopes = json_values(replace(rule, domain=None)), {label: rule.coef[at] for at, label in shown.items()}
         has_text, limits = disclosure.allows_condition(rule.condition), values["limits"]
         del values["domain"]
-        ratios = {label: math.exp(min(slope, 700)) for label, slope in slopes.items() if slope}
+        with_ratio = (each.label for each in predictors if slopes[each.label] and has_ratio(each))
+        ratios = {label: math.exp(min(slopes[label], 700)) for label in with_ratio}
         return values | {
             "condition": str(rule.condition) if has_text else None,
             "equation": equation_text(model, rule) if disclosure.allows_equation(rule) else None,
@@ -99,6 +112,15 @@ def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
         "typical": {
             each.name: each.typical if disclosure.allows(each.name, each.typical) else None for each in model.columns
         },
+        "fences": {each.name: list(each.fences) for each in model.columns if each.fences != (None, None)},
+        "training_ranges": {each.column: list(each.ends) for each in predictors if each.ends},
+        "effects": {
+            each.label: [{"level": level, "effect": effect} for level, effect in each.effects]
+            for each in predictors
+            if each.effects
+        },
+        "shared": shared
+        and {key: value for key, value in describe(shared).items() if key in ("equation", "intercept", "coef")},
         "rules": [describe(rule) for rule in model.rules],
         "rest": model.rest and describe(model.rest),
         "global_fit": describe(model.global_fit),
@@ -128,10 +150,16 @@ def figures_dict(model: Model, figures: Figures) -> dict[str, Any]:
     }
 
 
-def _rule_lines(model: Model, index: int) -> Block:
+def _rule_lines(model: Model, index: int, equation: PrintedEquation) -> Block:
     rule = model.rules[index]
     size = f" ({rule.rows:,} of {model.rows:,} rows, {'' if model.covers_all else 'coverage '}{rule.coverage:.1%})"
-    return [*_condition_lines(model, index, size), "the fit is", *_equation_lines(model, rule)]
+    lead = "the fit is" + " the shared equation" * equation.is_change + _change_suffix(equation)
+    return [*_condition_lines(model, index, size), lead, *_equation_lines(equation, range_notes(model, rule))]
+
+
+def _change_suffix(equation: PrintedEquation) -> str:
+    """Return how a sentence that names another equation goes on, before a change of that equation."""
+    return "" if not equation.is_change else ", plus" if equation.pieces else "."
 
 
 def _condition_lines(model: Model, index: int, size: str = "") -> Block:
@@ -147,23 +175,44 @@ def _condition_lines(model: Model, index: int, size: str = "") -> Block:
     return lines
 
 
-def _equation_lines(model: Model, rule: Rule) -> Block:
-    lines = _filled(equation_pieces(model, rule))
-    for label, items in equation_notes(model, rule):
+def _equation_lines(equation: PrintedEquation, ranges: Sequence[tuple[str, list[str]]] = ()) -> Block:
+    lines = _filled(equation.pieces) if equation.pieces else []
+    for label, items in [*equation.notes, *ranges]:
         lines += _filled([f"{label}:", *(f"{item}," for item in items[:-1]), items[-1]])
-    return lines
+    return lines + [line for table in equation.tables for line in ("", *_effect_lines(table))]
 
 
-def _fallback_lines(model: Model, predicts_outside: bool) -> Block:
+def _effect_lines(table: EffectTable) -> Block:
+    """List the most extreme effects, and count the others."""
+    by_size = np.argsort(-np.abs(table.effects), kind="stable")
+    count = _LISTED_EFFECTS if len(by_size) > _LISTED_EFFECTS + 1 else len(by_size)
+    listed, others = np.sort(by_size[:count]), np.sort(by_size[count:])
+    lines = _aligned([table.header, *(table.rows[place] for place in listed)])
+    if len(others):
+        low, high = table.rows[others[-1]][1], table.rows[others[0]][1]
+        lines.append(f"    and {len(others):,} more levels, from {low} to {high}")
+    return [*lines, f"    {table.remark}"]
+
+
+def _range_lines(model: Model) -> Block:
+    if (table := range_table(model)) is None:
+        return []
+    header, rows = table
+    return ["Ranges of the columns:", *_aligned([header, *rows]), *_wrapped(*range_definitions(table))]
+
+
+def _fallback_lines(model: Model, equation: PrintedEquation, predicts_outside: bool) -> Block:
     """The slopes of a long global fit are only counted."""
-    if (rest := model.rest) is not None:
-        heading = f"Elsewhere ({rest.rows:,} rows), an equation fitted on those rows alone:"
-        return [heading, *_equation_lines(model, rest)]
+    lines = _equation_lines(equation, range_notes(model, model.fallback))
+    if model.rest is not None:
+        ending = _change_suffix(equation) or ":"
+        return [f"Elsewhere ({model.rest.rows:,} rows), {remarks.rest_source(model, equation)}{ending}", *lines]
     is_used = predicts_outside and all(term.literals for rule in model.rules for term in rule.condition.terms)
     heading = f"{'Elsewhere' if is_used else 'For comparison'}, the global fit (one equation for all rows)"
-    if len(_filled(equation_pieces(model, model.global_fit))) <= _LISTED:
-        return [f"{heading}:", *_equation_lines(model, model.global_fit)]
-    return [f"{heading}, with {sum(map(bool, model.global_fit.coef))} predictors."]
+    if len(_filled(equation.pieces)) <= _LISTED:
+        return [f"{heading}:", *lines]
+    slopes = zip(model.predictors, model.global_fit.coef, strict=True)
+    return [f"{heading}, with {sum(bool(slope) and each.transform != 'beyond' for each, slope in slopes)} predictors."]
 
 
 def _training_blocks(model: Model) -> list[Block]:
@@ -229,7 +278,7 @@ def _coefficient_blocks(model: Model, figures: Figures | None, most: int | None)
             heading = (
                 f"{figure_tables.method_text(model)} on the {'same' if figures.source == 'new' else 'held-out'} rows:"
             )
-            remark = _wrapped(figure_tables.differing_text(figures, index))
+            remark = _wrapped(figure_tables.differing_text(model, figures, index))
         else:
             header, rows = figure_tables.difference_table(model, rule)
             heading, remark = f"The slopes that differ most, untested. To test them, {figure_tables.HOW_TO_TEST}:", []
@@ -241,7 +290,7 @@ def _coefficient_blocks(model: Model, figures: Figures | None, most: int | None)
 
 def _missing_lines(model: Model) -> Block:
     disclosure = Disclosure.of(model)
-    regressors = {predictor.column for predictor in model.predictors}
+    regressors = {predictor.column for predictor in model.predictors if not predictor.effects}
     table = []
     for column in model.columns:
         if column.missing and column.name in model.needed:

@@ -1,12 +1,14 @@
 """Figures and names as the phrases that the summary, the report and the plots share."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from torch_clr.logic.named import name_text, value_text
 from torch_clr.logic.values import Value
 from torch_clr.tabular.coding.labels import number_text
+from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures
 from torch_clr.tabular.model.residuals import interval
@@ -34,6 +36,34 @@ def part_name(model: Model, index: int) -> str:
     if model.covers_all:
         return f"segment {index + 1}" if len(model.rules) > 1 else "all rows"
     return "the rule" if len(model.rules) == 1 else f"rule {index + 1}"
+
+
+def predictor_text(model: Model, predictor: Predictor) -> str:
+    """Return a predictor as a factor in an equation."""
+    name, column = name_text(predictor.column), model.column(predictor.column)
+    if predictor.level is not None:
+        return f"({name} == {value_text(predictor.level)})"
+    if predictor.transform == "missing":
+        return f"({predictor.written(name)})"
+    if column.kind != "date" or predictor.transform == "beyond":
+        return predictor.written(name)
+    if predictor.transform is None:
+        return f"days_since_1970({name})"
+    return replace(predictor, knot=0.0).written(f"days_since({value_text(column.decode(predictor.knot))}, {name})")
+
+
+def predictor_label(model: Model, predictor: Predictor) -> str:
+    """Return a predictor's label for a plot or a table. The knot of a date is a date."""
+    column = model.column(predictor.column)
+    if column.kind == "date" and predictor.transform == "bend":
+        return f"max({column.name} - {column.decode(predictor.knot)}, 0)"
+    return predictor.label
+
+
+def rounded_text(number: float, multiplier: float, allowed: float) -> str:
+    """Return the fewest digits that keep `number * multiplier` within `allowed`. A column near 1e9 needs many."""
+    shortened = (float(f"{number:.{digits}g}") for digits in range(3, 18))
+    return value_text(next((short for short in shortened if abs(short - number) * multiplier <= allowed), number))
 
 
 def sentence_case(text: str) -> str:
