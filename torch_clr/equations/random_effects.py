@@ -196,6 +196,15 @@ def revised_blocks(
     return _sorted(kept)
 
 
+def unexplained_factor(categories: Sequence[Category], blocks: Sequence[Block], inside: Tensor) -> Tensor | float:
+    """Return the (N,) factor on the weight of the rows whose level gets no effect, as a level of one row doesn't.
+
+    Such a row's residual includes its unknown effect, so its variance is that of the noise and of the block together.
+    """
+    lacks = ((categories[each.place].codes == each.levels) & inside[each.scope] for each in blocks)
+    return 1 / (1 + sum(rows / block.penalty for rows, block in zip(lacks, blocks, strict=True)))
+
+
 def with_penalties(blocks: Sequence[Block], penalties: Tensor) -> list[Block]:
     return [replace(block, penalty=penalty) for block, penalty in zip(blocks, penalties, strict=True)]
 

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from torch_clr.equations.candidates import Basis, Candidates, with_a_row
 from torch_clr.equations.outliers import NORMAL_RATIO, TARGET_GAP, huber_weights, outlying_targets
 from torch_clr.equations.protocol import Equation, Fit, FitBySums, LevelEffects, predictions, weighted_mean
-from torch_clr.equations.random_effects import Block, Category, first_blocks, revised_blocks, with_penalties
+from torch_clr.equations.random_effects import (Block, Category, first_blocks, revised_blocks, unexplained_factor, with_penalties)
 from torch_clr.equations.shrinkage import Penalties, Regression, Solution, penalised_solve
 from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
 from torch_clr.losses import TermLosses
@@ -234,7 +234,7 @@ class Select(Equation):
         """
         blocks: Sequence[Block] = () if self._is_rough else first_blocks(self._categories, weight)
         kept, factor, bound = ~rows.doubtful.any(-2) & (weight > 0), torch.ones_like(weight), None
-        precisions = torch.ones_like(rows.members[..., 0])
+        precisions, given = torch.ones_like(rows.members[..., 0]), weight
         rounds = 1 if self._is_rough else _ROUNDS if reweights or self._categories else 2
         for remaining in reversed(range(rounds)):
             slots = self._slots(rows, rows.mass(weight * kept * factor), blocks, thoroughly=not remaining)
@@ -249,6 +249,7 @@ class Select(Equation):
                 inside = rows.scopes @ rows.members > 0
                 fitted = with_penalties(blocks, solution.penalties.blocks), regression.effects(solution), residuals
                 blocks = revised_blocks(self._categories, *fitted, mass, inside, may_enter=remaining > 0)
+                weight = given * unexplained_factor(self._categories, blocks, inside)
             damping = torch.ones_like(weight)
             if reweights:
                 bound, damping, precisions = _noise(rows, left_out, weight * kept, bound)

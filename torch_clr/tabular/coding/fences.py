@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -16,8 +17,10 @@ _LEAST_VALUES = 4  # with fewer distinct values, none of them can be told to lie
 
 def fenced(
     columns: Sequence[Column], table: np.ndarray, response: np.ndarray, counts: np.ndarray, endless: Collection[str]
-) -> list[Column]:
-    """Return numbers and dates with their fences, and with typical values that lie within those fences.
+) -> tuple[list[Column], set[str]]:
+    """Return numbers and dates with their fences, and the names of the columns that are endless.
+
+    The typical values lie within the fences. A column whose far cells the target follows becomes endless too.
 
     Parameters
     ----------
@@ -29,18 +32,19 @@ def fenced(
         Those that have no fence on a side where no training cell calls for one.
     """
     if not columns:
-        return []
+        return [], set(endless)
     far = np.array([_far_cells(cells, counts) for cells in table.T])
     typical = np.array([[typical_code(cells[~own], counts[~own])] for cells, own in zip(table.T, far, strict=True)])
     filled = np.where(np.isnan(table.T), typical, table.T)
     is_code = np.array([_codes(*each) for each in zip(filled - typical, far, strict=True)])
+    endless = set(endless)
     if (tested := far & ~is_code).any():
         given = np.where(is_code, typical, filled), tested, response, counts / counts.sum()
-        far = is_code | (tested & ~followed_columns(*map(as_tensor, given)).numpy()[:, None])
-    return [
-        _with_fences(column, cells, own, counts, column.name in endless)
-        for column, cells, own in zip(columns, table.T, far, strict=True)
-    ]
+        is_followed = followed_columns(*map(as_tensor, given)).numpy()
+        far = is_code | (tested & ~is_followed[:, None])
+        endless |= {column.name for column in compress(columns, is_followed)}
+    each = zip(columns, table.T, far, strict=True)
+    return [_with_fences(column, cells, own, counts, column.name in endless) for column, cells, own in each], endless
 
 
 def _far_cells(cells: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -39,8 +39,8 @@ class UsableTable:
         Every column of the table.
     conditional, regressors : set of str, list of str
         The names of the columns that may enter a condition, and of those that may enter an equation.
-    times : set of str
-        The names of the dates, and of the column that gives the rows' time.
+    endless : set of str
+        The names of the columns whose trends go on without end: the dates, and the column that gives the rows' time.
     """
 
     names: tuple[str, ...]
@@ -48,7 +48,7 @@ class UsableTable:
     cells: np.ndarray
     conditional: set[str]
     regressors: list[str]
-    times: set[str]
+    endless: set[str]
     evidence: Evidence
     notices: tuple[str, ...]
 
@@ -88,7 +88,7 @@ class UsableTable:
             cells=cells,
             conditional=set(defaults if conditions is None else conditions) & set(usable),
             regressors=[name for name in (usable if regressors is None else regressors) if name not in flaws],
-            times=times,
+            endless=times,
             evidence=evidence,
             notices=(*column_notices("Set aside", flaws), *column_notices("Converted", conversions)),
         )

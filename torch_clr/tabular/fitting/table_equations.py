@@ -48,7 +48,7 @@ class TableEquations:
             offered &= [each.column != name for each in predictors]
         if not self._has_limits:
             return found
-        return with_trends(found, self.schema, rows, masks, self.table.times, self.parameters.max_predictors is None)
+        return with_trends(found, self.schema, rows, masks, self.table.endless, self.parameters.max_predictors is None)
 
     def by_own_fitter(self, masks: np.ndarray) -> EquationSet:
         """Return the equations that the user's own fitter gives these (S, n) masks."""

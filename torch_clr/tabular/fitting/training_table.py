@@ -29,7 +29,7 @@ class TrainingTable:
         The columns that may enter a condition.
     blocks : tuple of str
         The names of the columns that are offered as blocks of levels.
-    times : set of str
+    endless : set of str
         The names of the columns whose trends go on without end.
     row_numbers : (N,)
         What a notice calls each row: its label if the labels are integers, and otherwise its position.
@@ -40,7 +40,7 @@ class TrainingTable:
     evidence: Evidence
     conditional: np.ndarray
     blocks: tuple[str, ...]
-    times: set[str]
+    endless: set[str]
     row_numbers: np.ndarray
     notices: tuple[str, ...]
 
@@ -50,7 +50,7 @@ class TrainingTable:
     ) -> "TrainingTable":
         mentioned = mentioned_columns(parameters.condition or "", list(chunk.frame.columns))
         usable = UsableTable.of(chunk, parameters.condition_on, parameters.regress_on, mentioned)
-        usable = replace(usable, times=usable.times | set(not_in_conditions))
+        usable = replace(usable, endless=usable.endless | set(not_in_conditions))
         usable = _with_fences(usable, chunk, parameters) if parameters.select else usable
         (columns, cells), counts = usable.part(usable.regressors), usable.evidence.counts
         takes_blocks = parameters.fitter is None and parameters.max_predictors is None
@@ -74,7 +74,7 @@ class TrainingTable:
                 [each.name in usable.conditional - {*not_in_conditions} for each in usable.columns], bool
             ),
             blocks=tuple(blocks * takes_blocks),
-            times=usable.times,
+            endless=usable.endless,
             row_numbers=np.asarray(index if pd.api.types.is_integer_dtype(index) else range(len(index))),
             notices=usable.notices,
         )
@@ -88,8 +88,8 @@ def _with_fences(usable: UsableTable, chunk: Chunk, parameters: Parameters) -> U
     )
     family, rates = parameters.family, chunk.target if chunk.exposure is None else chunk.target / chunk.exposure
     response = family.link(as_tensor(rates)).numpy() if family.is_quadratic else rates
-    endless = regressors if parameters.extrapolate else usable.times
-    columns = fenced(columns, cells, response, usable.evidence.counts, endless)
+    endless = regressors if parameters.extrapolate else usable.endless
+    columns, endless = fenced(columns, cells, response, usable.evidence.counts, endless)
     reason = "a few cells lie far from all others and the target does not follow them, so they count as missing"
     pairs = zip(columns, cells.T, strict=True)
     far = {each.name: reason for each, own in pairs if (np.isnan(each.within_fences(own)) != np.isnan(own)).any()}
@@ -97,6 +97,7 @@ def _with_fences(usable: UsableTable, chunk: Chunk, parameters: Parameters) -> U
     return replace(
         usable,
         columns=tuple(by_name.get(each.name, each) for each in usable.columns),
+        endless=endless,
         notices=(*usable.notices, *column_notices("In the equations, mind", far)),
     )
 

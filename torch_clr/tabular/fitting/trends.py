@@ -1,4 +1,4 @@
-"""Let each column go on in a straight line beyond its training range."""
+"""Say how far each term of an equation is trusted, and let each column go on in a straight line beyond its range."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -11,57 +11,87 @@ from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.fitting.equation_set import EquationSet
 
-WIDTHS = 2.0  # a column other than a time goes on for this many widths of its range
+WIDTHS = 2.0  # a column that is not endless goes on for this many widths of its range
 _LEAST_SPAN = 0.4  # a segment's own slope goes on only if its rows span this share of the column's range
+_MARGIN = 0.1  # any other term of a segment's own is read this share of its width beyond that segment's rows
+_ALPHA = 1.0
 
 
 def with_trends(
-    found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray, times: Collection[str], may_add: bool
+    found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray, endless: Collection[str], may_add: bool
 ) -> EquationSet:
-    """Return equations that were fitted within the range of their rows, with what each does beyond that range.
+    """Return equations that were fitted within the range of all rows, with what each does away from its own rows.
 
-    A straight term goes on at its own slope. A bend's slope may rest on a few rows, and so may that of a narrow segment.
-    There the term stays at the end of the range, and the column goes on at its slope in a straight fit of all rows.
+    A straight term goes on at its own slope. A bend's slope may rest on a few rows, and so may a slope that only a
+    narrow segment has. Such terms stay at the end of their rows' range. Beyond the range of all rows, their column goes
+    on at its slope in a straight fit.
 
     Parameters
     ----------
     masks : (S, N) bool
         The rows of each equation.
-    times : names of columns
+    endless : names of columns
         Those that go on without end.
     may_add : bool
-        Whether an equation may get the further predictors that the second case needs.
+        Whether an equation may get the further predictors that a straight fit's slopes need.
     """
     offered = {each.column for each in schema.predictors if each == Predictor(each.column)}
     used = {each.column for each in found.used().predictors if each.transform != "missing"}
-    names = [name for name in schema.names if name in offered and (name in used or name in times)]
+    names = [name for name in schema.names if name in offered and (name in used or name in endless)]
     cells = replace(schema, predictors=tuple(map(Predictor, names))).design(rows.cells)
-    straight = _straight_slopes(found, schema, rows, masks, cells)
-    for name, values, slope in zip(names, cells.T, straight, strict=True):
-        low, high = float(values.min()), float(values.max())
-        reach = np.inf if name in times else WIDTHS * (high - low)
-        is_line = np.array([each == Predictor(name) for each in found.predictors], bool)
-        is_curve = np.array(
-            [each.column == name and each.transform in ("bend", "log") for each in found.predictors], bool
-        )
-        own = found.coef[:, is_line].sum(1)
-        is_wide = np.array([np.ptp(values[mask]) >= _LEAST_SPAN * (high - low) for mask in masks])
-        goes_on = ~found.coef[:, is_curve].any(1) & (is_wide | ((own == own[0]) & (own != 0)).all())
-        found = replace(
-            found, limits=np.where((goes_on[:, None] & is_line)[..., None], [low - reach, high + reach], found.limits)
-        )
-        if may_add and high > low and slope and not goes_on.all():
-            found = found.plus([Predictor(name, transform="beyond", ends=(low, high))], slope * ~goes_on[:, None])
+    design, limits = replace(schema, predictors=found.predictors).design(rows.cells), found.limits.copy()
+    is_own = (found.coef != 0) & ((found.coef[:, None] == found.coef).sum(1) < min(2, len(masks)))
+    stops, reaches = np.zeros((len(masks), len(names)), bool), []
+    for place, (name, values) in enumerate(zip(names, cells.T, strict=True)):
+        low, high = values.min(), values.max()
+        reaches.append(reach := np.inf if name in endless else WIDTHS * (high - low))
+        terms = np.array([each.column == name and not each.is_indicator for each in found.predictors], bool)
+        curves = terms & np.array([each.transform is not None for each in found.predictors], bool)
+        for segment, mask in enumerate(masks):
+            has_own, coef = is_own[segment, terms].any(), found.coef[segment]
+            is_narrow = np.ptp(values[mask]) < _LEAST_SPAN * (high - low)
+            stops[segment, place] = coef[curves].any() or (is_narrow and (has_own or not coef[terms].any()))
+            if not stops[segment, place]:
+                limits[segment, terms & ~curves] = low - reach, high + reach
+            elif has_own:
+                limits[segment, terms] = _widened(design[mask][:, terms], limits[segment, terms])
+    found = replace(found, limits=limits)
+    if not (may_add and stops.any()):
+        return found
+    slopes = _straight_slopes(found, schema, rows, masks, names, cells, stops.any(0))
+    for name, values, reach, coef in zip(names, cells.T, reaches, (slopes * stops).T, strict=True):
+        if coef.any():
+            ends = float(values.min()), float(values.max())
+            found = found.plus([Predictor(name, transform="beyond", ends=ends)], coef[:, None])
             found.limits[:, -1] = -reach, reach
     return found
 
 
+def _widened(values: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """Return the (k, 2) ranges of (n, k) values, with a margin that stays `within` other ranges."""
+    low, high = values.min(0), values.max(0)
+    return np.column_stack([low - _MARGIN * (high - low), high + _MARGIN * (high - low)]).clip(*within.T[..., None])
+
+
 def _straight_slopes(
-    found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray, cells: np.ndarray
+    found: EquationSet,
+    schema: Schema,
+    rows: CodedRows,
+    masks: np.ndarray,
+    names: list[str],
+    cells: np.ndarray,
+    stops: np.ndarray,
 ) -> np.ndarray:
-    """Return the slopes of the (N, m) `cells` in a straight fit of the equations' values, less the categories' part."""
-    is_number = np.array([not schema.column(each.column).categorical for each in found.predictors], bool)
-    is_number &= np.array([each.transform != "missing" for each in found.predictors], bool)
-    values = found.terms(schema, rows.cells, masks)[:, is_number].sum(1) + found.intercepts[masks.argmax(0)]
-    y = input_tensors(cells[:, :0], cells)[1]
-    return Ridge()(y, as_tensor(values), y[:, -1]).numpy()[:-1]
+    """Return the slopes of a straight fit to the terms of the columns that `stops` marks among those with these names.
+
+    The other columns go on at their own slopes, so they have no part in that fit, and get a slope of 0.
+    """
+    stopped, slopes = {name for name, is_stopped in zip(names, stops, strict=True) if is_stopped}, np.zeros(len(names))
+    terms, is_stopped = found.terms(schema, rows.cells, masks), [each.column in stopped for each in found.predictors]
+    # A segment's intercept offsets its own slopes, so the other terms count at their values for the mean row.
+    mean_row = replace(schema, predictors=found.predictors).design(rows.cells).mean(0)
+    levels = found.intercepts + found.coef @ (mean_row * np.logical_not(is_stopped))
+    values = terms[:, is_stopped].sum(1) + levels[masks.argmax(0)]
+    y = input_tensors(cells[:, :0], cells[:, stops])[1]
+    slopes[stops] = Ridge(_ALPHA)(y, as_tensor(values), y[:, -1]).numpy()[:-1]
+    return slopes
