@@ -23,7 +23,8 @@ from torch_clr.support.records import map_tensors
 MAX_TERMS, _MAX_ROUGH_TERMS = 120, 24
 _ROUNDS = 3  # of choosing terms and reweighting rows
 _REVISIONS = 8  # how often a chosen term may be dropped or exchanged
-_UPDATES = 4  # of the penalties, in one fit
+_EARLY_UPDATES = 1
+_UPDATES = 3  # of the penalties, in one fit
 _POOLING, _POOLING_OF_ALL = 0.1, 1.0  # see `Regression.updated`: for chosen terms, and for a fit that takes all
 _DERIVED_SURCHARGE, _SEGMENT_SURCHARGE = 1.0, 1.0  # in penalties: for a derived column, and for a term in one segment
 _HUBER = 2.0  # a row whose residual is past this many standard deviations weighs less
@@ -219,9 +220,10 @@ class Select(Equation):
 
         def fit_with(weight: Tensor) -> _Fitted:
             regression = replace(found.regression, mass=rows.mass(weight))
-            return self._centred(rows, found, regression, self._shrunk(regression))
+            return self._centred(rows, found, regression, self._shrunk(regression, _UPDATES, found.fit.solution))
 
-        best = _better(fit_with(found.steady), fit_with(found.steady * found.damping), found.steady, 0)
+        damped = self._centred(rows, found, found.regression, found.fit.solution)
+        best = _better(fit_with(found.steady), damped, found.steady, 0)
         if (rows.trimmed < rows.share * (1 - 1e-9)).any():
             full = rows.share * found.kept * rows.of_rows(found.precisions)
             best = _better(best, fit_with(full), full, _EVIDENT)
@@ -242,7 +244,7 @@ class Select(Equation):
             kept = kept & ~rows.doubtful[..., 0, :] & (weight > 0)
             columns, mass = basis.columns(rows.y, rows.members), rows.mass(weight * kept * factor)
             regression = Regression(columns, rows.z, mass, rows.members.shape[-2], blocks)
-            solution = regression.solved(regression.first_penalties()) if self._is_rough else self._shrunk(regression)
+            solution = self._shrunk(regression, 0 if self._is_rough else _EARLY_UPDATES if remaining else _UPDATES)
             residuals = regression.residuals(solution)
             left_out = regression.left_out(solution, residuals)
             if self._categories and not self._is_rough:
@@ -251,12 +253,12 @@ class Select(Equation):
                 blocks = revised_blocks(self._categories, *fitted, mass, inside, may_enter=remaining > 0)
                 weight = given * unexplained_factor(self._categories, blocks, inside)
             damping = torch.ones_like(weight)
-            if reweights:
+            if reweights and (remaining or self._is_rough):
                 bound, damping, precisions = _noise(rows, left_out, weight * kept, bound)
                 factor = damping * rows.of_rows(precisions)
         if len(blocks) < len(regression.blocks):
             regression = replace(regression, blocks=blocks)
-            solution = self._shrunk(regression)
+            solution = self._shrunk(regression, _UPDATES)
         fit = _Fitted(solution, residuals, left_out, torch.zeros_like(precisions))
         steady = weight * kept * rows.of_rows(precisions)
         return _Found(slots, basis, replace(regression, blocks=blocks), fit, kept, steady, damping, precisions, bound)
@@ -292,9 +294,9 @@ class Select(Equation):
     def _pooling(self) -> float:
         return _POOLING if self.penalty else _POOLING_OF_ALL
 
-    def _shrunk(self, regression: Regression) -> Solution:
-        solution = regression.solved(regression.first_penalties())
-        for _ in range(_UPDATES):
+    def _shrunk(self, regression: Regression, updates: int, start: Solution | None = None) -> Solution:
+        solution = regression.solved(regression.first_penalties() if start is None else start.penalties)
+        for _ in range(updates if start is None else 1):
             solution = regression.solved(regression.updated(solution, self._pooling))
         return solution
 

@@ -59,7 +59,7 @@ class TableEquations:
 
     def runners_up(self, conditions: Sequence[Segment], schema: Schema, rows: CodedRows) -> list[Segment]:
         """Return each condition with an equation of its own rows alone, on the predictors of a fitted model."""
-        equation = self.own_fitter or Generalised(self._default(schema.predictors).on_table(()), self.parameters.family)
+        equation = self.own_fitter or Generalised(self._default(schema.predictors).on_table(()).rough(), self.parameters.family)
         step, segments = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1), []
         for start in range(0, len(conditions), step):
             some = conditions[start : start + step]

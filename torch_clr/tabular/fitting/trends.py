@@ -14,7 +14,7 @@ from torch_clr.tabular.fitting.equation_set import EquationSet
 WIDTHS = 2.0  # a column that is not endless goes on for this many widths of its range
 _LEAST_SPAN = 0.4  # a segment's own slope goes on only if its rows span this share of the column's range
 _MARGIN = 0.1  # any other term of a segment's own is read this share of its width beyond that segment's rows
-_ALPHA = 1.0
+_ALPHA = 5.0
 
 
 def with_trends(
