@@ -214,10 +214,13 @@ def _evidence(codes: Tensor, levels: int, residuals: Tensor, mass: Tensor) -> tu
 
     `codes` is (A, N). Each block is rated by itself, as the one-way model with random effects.
     """
-    sizes, sums = (summed_by(codes, each, levels + 1)[:, :-1, None] for each in (mass, mass * residuals))
+    pulls, loss = mass * residuals, mass @ residuals.square() + 1e-300
+    sizes, sums, squares = (summed_by(codes, each, levels + 1)[:, :-1, None] for each in (mass, pulls, pulls.square()))
+    # Only the agreement between a level's rows is evidence, so each row's own square counts as a usual row's would.
+    agreement = sums.square() - squares + sizes * loss / mass.sum()
     penalties = torch.logspace(*_LADDER, base=2, dtype=mass.dtype, device=mass.device)
-    explained = (sums.square() / (sizes + penalties)).sum(1) / (mass @ residuals.square() + 1e-300)
-    evidence = -mass.sum() * (1 - explained).clamp(min=1e-12).log() - (sizes / penalties).log1p().sum(1)
+    explained = (agreement / (sizes + penalties)).sum(1) / loss
+    evidence = -mass.sum() * (1 - explained).clamp(min=1 / mass.sum()).log() - (sizes / penalties).log1p().sum(1)
     evidence, best = evidence.max(-1)
     return evidence, penalties[best]
 

@@ -12,7 +12,14 @@ from torch.nn.functional import pad
 from torch_clr.equations.candidates import Basis, Candidates, with_a_row
 from torch_clr.equations.outliers import NORMAL_RATIO, TARGET_GAP, huber_weights, outlying_targets
 from torch_clr.equations.protocol import Equation, Fit, FitBySums, LevelEffects, predictions, weighted_mean
-from torch_clr.equations.random_effects import (Block, Category, first_blocks, revised_blocks, unexplained_factor, with_penalties)
+from torch_clr.equations.random_effects import (
+    Block,
+    Category,
+    first_blocks,
+    revised_blocks,
+    unexplained_factor,
+    with_penalties,
+)
 from torch_clr.equations.shrinkage import Penalties, Regression, Solution, penalised_solve
 from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
 from torch_clr.losses import TermLosses
@@ -27,6 +34,7 @@ _EARLY_UPDATES = 1
 _UPDATES = 3  # of the penalties, in one fit
 _POOLING, _POOLING_OF_ALL = 0.1, 1.0  # see `Regression.updated`: for chosen terms, and for a fit that takes all
 _DERIVED_SURCHARGE, _SEGMENT_SURCHARGE = 1.0, 1.0  # in penalties: for a derived column, and for a term in one segment
+_LINK_PRECISION = 10.0
 _HUBER = 2.0  # a row whose residual is past this many standard deviations weighs less
 _LENT_ROWS = 10.0  # the weight of all rows' noise in the estimate of a segment's
 _LEAST_NOISE = 1e-6  # the least variance of a segment's noise, as a share of that of all rows
@@ -145,12 +153,19 @@ class Select(Equation):
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
         rows = self._rows(y, z, weight)
         curvature, least_ridge = with_a_row(self._stacked(curvature)), self._stacked(least_ridge)
+        if not self._is_rough:
+            first = self.rough()._chosen(rows, rows.trimmed * curvature, reweights=False)
+            pearson = curvature * first.fit.residuals.square() * first.kept
+            ratio = weighted_mean(pearson, rows.trimmed * curvature) / (weighted_mean(pearson, rows.trimmed) + 1e-200)
+            rows = replace(rows, count=rows.count / ratio.clamp(min=1))
         found = self._chosen(rows, rows.trimmed * curvature, reweights=False)
         # The curvature vanishes as slopes run off, in a category with no events or in all rows if the classes can be
         # separated. The least penalty must not follow it.
         regression, penalties = found.regression, found.fit.solution.penalties
         variances = replace(regression, mass=rows.mass(rows.trimmed * found.kept)).variances
         least = least_ridge * rows.count * ((variances > 0).sum(-1, keepdim=True) + len(regression.blocks))
+        prior = _LINK_PRECISION * found.fit.solution.loss.clamp(min=0) / rows.count
+        penalties = Penalties(penalties.terms + prior * variances, penalties.blocks)
         blocks = penalties.blocks.maximum(least) if regression.blocks else penalties.blocks
         total = self._stacked(weight, pooled=True) * curvature
         factor = regression.mass / total.where(total > 0, 1)

@@ -67,9 +67,12 @@ class OneRuleEstimator(RuleEstimator):
 
     def _fitted(self) -> Model:
         model = super()._fitted()
-        if self._predicts_outside and (self.outside == "rest") != (self._parameters.outside == "rest"):
-            raise ValueError(f"the fit had outside={self._parameters.outside!r}: fit again for {self.outside!r}")
-        return model
+        if self.outside == "rest" and model.rest is None and self._parameters.outside != "rest":
+            raise ValueError(f"the fit had outside={self._parameters.outside!r}: fit again for 'rest'")
+        if self.outside != "global" or model.rest is None:
+            return model
+        figures = model.figures and replace(model.figures, rest=None, error_all=None)
+        return replace(model, rest=None, uncovered=None, figures=figures)
 
     def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:
         super()._adopt(parameters, model, held_out)

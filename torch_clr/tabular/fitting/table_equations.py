@@ -48,7 +48,15 @@ class TableEquations:
             offered &= [each.column != name for each in predictors]
         if not self._has_limits:
             return found
-        return with_trends(found, self.schema, rows, masks, self.table.endless, self.parameters.max_predictors is None)
+        return with_trends(
+            found,
+            self.schema,
+            rows,
+            masks,
+            self.table.endless,
+            self.parameters.family,
+            self.parameters.max_predictors is None,
+        )
 
     def by_own_fitter(self, masks: np.ndarray) -> EquationSet:
         """Return the equations that the user's own fitter gives these (S, n) masks."""
@@ -59,7 +67,9 @@ class TableEquations:
 
     def runners_up(self, conditions: Sequence[Segment], schema: Schema, rows: CodedRows) -> list[Segment]:
         """Return each condition with an equation of its own rows alone, on the predictors of a fitted model."""
-        equation = self.own_fitter or Generalised(self._default(schema.predictors).on_table(()).rough(), self.parameters.family)
+        equation = self.own_fitter or Generalised(
+            self._default(schema.predictors).on_table(()).rough(), self.parameters.family
+        )
         step, segments = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1), []
         for start in range(0, len(conditions), step):
             some = conditions[start : start + step]

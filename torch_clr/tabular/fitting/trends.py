@@ -2,23 +2,32 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
 from torch_clr.equations import Ridge
+from torch_clr.families import Family
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor, input_tensors
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.fitting.equation_set import EquationSet
+from torch_clr.tabular.model.residuals import working_rows
 
 WIDTHS = 2.0  # a column that is not endless goes on for this many widths of its range
 _LEAST_SPAN = 0.4  # a segment's own slope goes on only if its rows span this share of the column's range
 _MARGIN = 0.1  # any other term of a segment's own is read this share of its width beyond that segment's rows
-_ALPHA = 5.0
+_RIDGE_ROWS = 5.0  # the straight fit's ridge, which keeps columns that move together from getting opposite slopes
 
 
 def with_trends(
-    found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray, endless: Collection[str], may_add: bool
+    found: EquationSet,
+    schema: Schema,
+    rows: CodedRows,
+    masks: np.ndarray,
+    endless: Collection[str],
+    family: Family,
+    may_add: bool,
 ) -> EquationSet:
     """Return equations that were fitted within the range of all rows, with what each does away from its own rows.
 
@@ -58,7 +67,8 @@ def with_trends(
     found = replace(found, limits=limits)
     if not (may_add and stops.any()):
         return found
-    slopes = _straight_slopes(found, schema, rows, masks, names, cells, stops.any(0))
+    slopes = np.zeros(len(names))
+    slopes[stops.any(0)] = _straight_slopes(found, schema, rows, masks, list(compress(names, stops.any(0))), family)
     for name, values, reach, coef in zip(names, cells.T, reaches, (slopes * stops).T, strict=True):
         if coef.any():
             ends = float(values.min()), float(values.max())
@@ -74,24 +84,20 @@ def _widened(values: np.ndarray, within: np.ndarray) -> np.ndarray:
 
 
 def _straight_slopes(
-    found: EquationSet,
-    schema: Schema,
-    rows: CodedRows,
-    masks: np.ndarray,
-    names: list[str],
-    cells: np.ndarray,
-    stops: np.ndarray,
+    found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray, names: list[str], family: Family
 ) -> np.ndarray:
-    """Return the slopes of a straight fit to the terms of the columns that `stops` marks among those with these names.
+    """Return the slopes of a straight fit to the terms of the columns with these names, on all rows.
 
-    The other columns go on at their own slopes, so they have no part in that fit, and get a slope of 0.
+    The other columns go on at their own slopes, so they have no part in that fit.
     """
-    stopped, slopes = {name for name, is_stopped in zip(names, stops, strict=True) if is_stopped}, np.zeros(len(names))
-    terms, is_stopped = found.terms(schema, rows.cells, masks), [each.column in stopped for each in found.predictors]
+    terms, own = found.terms(schema, rows.cells, masks), masks.argmax(0)
+    is_named = np.array([each.column in names for each in found.predictors], bool)
     # A segment's intercept offsets its own slopes, so the other terms count at their values for the mean row.
     mean_row = replace(schema, predictors=found.predictors).design(rows.cells).mean(0)
-    levels = found.intercepts + found.coef @ (mean_row * np.logical_not(is_stopped))
-    values = terms[:, is_stopped].sum(1) + levels[masks.argmax(0)]
-    y = input_tensors(cells[:, :0], cells[:, stops])[1]
-    slopes[stops] = Ridge(_ALPHA)(y, as_tensor(values), y[:, -1]).numpy()[:-1]
-    return slopes
+    values = terms[:, is_named].sum(1) + (found.intercepts + found.coef @ (mean_row * ~is_named))[own]
+    curvature = working_rows(
+        family, replace(rows, weight=np.ones(len(rows))), terms.sum(1) + found.intercepts[own]
+    ).weight
+    cells = replace(schema, predictors=tuple(map(Predictor, names))).design(rows.cells)
+    y = input_tensors(cells[:, :0], cells)[1]
+    return Ridge(_RIDGE_ROWS)(y, as_tensor(values), as_tensor(curvature / curvature.mean())).numpy()[:-1]

@@ -7,6 +7,7 @@ import pandas as pd
 
 from torch_clr.tabular.coding.canonical import canonical
 from torch_clr.tabular.coding.chunks import Chunk
+from torch_clr.tabular.coding.evidence import Evidence
 from torch_clr.tabular.coding.kinds import with_levels_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, HeldOut, NewRowFigures
@@ -30,11 +31,14 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
             cells[:, place] = column.read(chunk.frame[column.name])
     rows = model.coded_rows(cells, chunk)
     unused = np.zeros(len(model.columns), bool)
-    sample = Sample.of(rows, canonical(rows, unused, unused, 0, model.family).row_of, chunk.relations, 0, model.family)
+    all_labels = all(column.categorical for column in model.columns)
+    copies = Evidence.of(cells, rows.target, rows.weight, rows.exposure, all_labels).original
+    table = canonical(rows, copies, unused, unused, 0, np.zeros(len(model.predictors), bool))
+    sample = Sample.of(rows, table.row_of, chunk.relations, 0, model.family)
     everywhere = np.ones(len(sample.rows), bool)
     folds = replace(sample, time=None).folds(_FOLDS, everywhere) or [Fold(everywhere, everywhere)]
     segments, overall = model.segments(), model.global_fit.segment(model)
-    runs = [Run.of(sample, fold, segments, overall, model.ceiling) for fold in folds]
+    runs = [Run.of(sample, fold, segments, overall, ceiling=model.ceiling) for fold in folds]
     trial = trial_of(sample, runs)
     inside = trial[trial.covered]
     located = model.locate(sample.rows.cells[inside.row], inside.exposure)

@@ -67,11 +67,12 @@ class Run:
         segments: Sequence[Segment],
         overall: Segment,
         final: np.ndarray | None = None,
+        ceiling: float | None = None,
     ) -> "Run":
         """`segments` end in the equation for the other rows. `final` matches rows to other, final rules."""
         rows = sample.rows
-        match, linear = applied(rule_model_of(segments), rows.cells, rows.predictors)
-        everywhere = overall.values(rows.predictors)
+        match, linear = applied(rule_model_of(segments, ceiling=ceiling), rows.cells, rows.predictors)
+        everywhere = overall.values(rows.predictors).clip(max=np.inf if ceiling is None else ceiling)
         constant, rule = everywhere.copy(), match.copy()
         for index in range(len(segments) - 1):
             if (seen := fold.train & (match == index)).any():
