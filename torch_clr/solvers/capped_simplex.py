@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.solvers.newton import apply
+from torch_clr.solvers.newton_system import apply
 from torch_clr.support.transforming import tracked, untracked_batch
 
 # Duality gaps, relative to the range of a program's objective: the one to stop at, and the largest that is accepted.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.solvers.eigen import eigh
-from torch_clr.solvers.newton import Iterate, NewtonSystem, SchurMethod, apply, divide, respond, sym
+from torch_clr.solvers.newton_system import Iterate, NewtonSystem, SchurMethod, apply, divide, respond, sym
 from torch_clr.solvers.problem import Problem
 from torch_clr.support.transforming import untracked_batch
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.solvers.eigen import eigvalsh
-from torch_clr.solvers.newton import Iterate, NewtonSystem, Response, Stepper, respond, sym
+from torch_clr.solvers.newton_system import Iterate, NewtonSystem, Response, Stepper, respond, sym
 from torch_clr.solvers.problem import Problem
 from torch_clr.solvers.start import first_iterate
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.solvers.eigen import eigh
-from torch_clr.solvers.newton import apply, sym
+from torch_clr.solvers.newton_system import apply, sym
 from torch_clr.support.transforming import untracked_batch
 
 MAX_ITERATIONS = 2000

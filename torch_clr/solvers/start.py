@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.solvers.eigen import eigh
-from torch_clr.solvers.newton import Iterate, apply
+from torch_clr.solvers.newton_system import Iterate, apply
 from torch_clr.solvers.problem import Problem
 
 

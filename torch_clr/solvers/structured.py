@@ -10,7 +10,7 @@ from torch_clr.solvers.implicit import attached, has_derivatives
 from torch_clr.solvers.interface import SolverResult
 from torch_clr.solvers.interior_point import Stop, iterate
 from torch_clr.solvers.matrix_free import MatrixFreeStepper, matrix_free_schur
-from torch_clr.solvers.newton import Iterate, SchurMethod, Stepper
+from torch_clr.solvers.newton_system import Iterate, SchurMethod, Stepper
 from torch_clr.solvers.problem import Problem, scaled
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
