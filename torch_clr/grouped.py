@@ -226,7 +226,7 @@ class GroupedRegression(nn.Module):
                 f"z has so many ties that chance makes whole groups constant, so the {int(tied.sum()):,} groups with a "
                 "tied value were left out of the search: such a target needs more rows in each group, or a larger mu"
             )
-        # Groups with wild cells or ties sit out the search, and are assigned like new ones.
+        # Groups with outlying cells or ties sit out the search, and are assigned like new ones.
         usual = tame(fixed, share) & ~tied
         # If that leaves none, all are searched, for a share that no equation can reach.
         none_left = ~(usual & (rows > 0)).any(1)

@@ -227,21 +227,81 @@ def homogeneous(weights: Tensor) -> Tensor:
 
 def least_squares(matrices: Tensor) -> Tensor:
     """The w that minimises `[1, w] A [1, w]'`: (..., d + 1, d + 1) to (..., d)."""
-    wide = matrices.double()
-    return solve(wide[..., 1:, 1:], -wide[..., 1:, :1])[..., 0].to(matrices.dtype)
+    return PenalisedFit(matrices.double()).coefficients.to(matrices.dtype)
 
 
 def solve(curvature: Tensor, pull: Tensor) -> Tensor:
-    """Solve with (..., d, d) semidefinite matrices, for (..., d, r) right-hand sides.
+    """Solve with (..., d, d) semidefinite matrices, for (..., d, r) right-hand sides."""
+    return _Factors(curvature).solved(pull)
 
-    A ridge of 1e-11 on the unit-scaled columns keeps singular problems finite, close to the shortest solution.
-    One step of refinement removes its bias from the others.
+
+class PenalisedFit:
+    """The ridge regressions of (..., d + 1, d + 1) loss matrices A, which minimise `[1, w] A [1, w]' + Σ λ_j w_j²`.
+
+    The `penalties` λ are (..., d), or None for least squares. A column of zeros gets the coefficient 0 and takes no
+    part in the other figures, which are worked out only on request. All of them are differentiable.
     """
-    diagonal = curvature.detach().diagonal(dim1=-2, dim2=-1)[..., None]
+
+    def __init__(self, matrices: Tensor, penalties: Tensor | None = None) -> None:
+        self.matrices, self.penalties = matrices, penalties
+        curvature, self._slope = matrices[..., 1:, 1:], matrices[..., 1:, 0]
+        self._factors = _Factors(curvature if penalties is None else curvature + torch.diag_embed(penalties))
+        self.coefficients = -self._factors.solved(self._slope.unsqueeze(-1)).squeeze(-1)
+
+    def gain(self) -> Tensor:
+        """Return the (...) fall of the penalised loss from its value at w = 0."""
+        return -(self.coefficients * self._slope).sum(-1)
+
+    def loss(self) -> Tensor:
+        """Return the (...) loss that remains, without the penalty."""
+        slope = self._slope if self.penalties is None else self._slope - self.penalties * self.coefficients
+        return self.matrices[..., 0, 0] + (self.coefficients * slope).sum(-1)
+
+    def inverse(self) -> Tensor:
+        """Return the (..., d, d) inverse of the penalised products of the predictors."""
+        factors = self._factors
+        return factors.divided(torch.diag_embed(factors.scale.squeeze(-1) * factors.is_used)) * factors.scale
+
+    def log_determinant(self) -> Tensor:
+        """Return the (...) logarithm of the determinant of those products."""
+        pivots = self._factors.lu.diagonal(dim1=-2, dim2=-1) / self._factors.scale.squeeze(-1).square()
+        return pivots.abs().where(self._factors.is_used, 1).log().sum(-1)
+
+
+class _Factors:
+    """The LU factors of (..., d, d) semidefinite matrices, with their columns scaled to a unit diagonal.
+
+    A ridge of 1e-11 on those columns keeps singular problems finite, close to the shortest solution. One step of
+    refinement removes its bias from the others, unless the dtype rounds that bias away.
+    """
+
+    def __init__(self, curvature: Tensor) -> None:
+        diagonal = curvature.detach().diagonal(dim1=-2, dim2=-1)
+        self.is_used = diagonal > 0
+        self.scale = diagonal.where(self.is_used, 1).rsqrt().unsqueeze(-1)
+        scaled = curvature * (self.scale * self.scale.mT)
+        scaled.diagonal(dim1=-2, dim2=-1).add_(RIDGE)
+        # The matrices are symmetric, and their transposes have the layout that LAPACK takes.
+        self.lu, self._order, _ = torch.linalg.lu_factor_ex(scaled.mT)
+
+    def divided(self, scaled_pull: Tensor) -> Tensor:
+        return torch.linalg.lu_solve(self.lu, self._order, scaled_pull)
+
+    def solved(self, pull: Tensor) -> Tensor:
+        first = self.divided(pull * self.scale)
+        return (first.add(self.divided(first), alpha=RIDGE) if first.dtype == torch.float64 else first) * self.scale
+
+
+def whitening(curvature: Tensor, floor: float) -> Tensor:
+    """Return an upper triangular W for which `W' C W` is the identity, for (..., d, d) semidefinite matrices C.
+
+    A direction with less than the share `floor` of its columns' squares counts as having that much.
+    """
+    diagonal = curvature.diagonal(dim1=-2, dim2=-1)[..., None]
     scale = diagonal.where(diagonal > 0, 1).rsqrt()
-    damped = curvature * scale * scale.mT + RIDGE * torch.eye(pull.shape[-2], dtype=pull.dtype, device=pull.device)
-    first = (divide := factored(damped))(pull * scale)
-    return (first + divide(RIDGE * first)) * scale
+    eye = torch.eye(scale.shape[-2], dtype=scale.dtype, device=scale.device)
+    factor = torch.linalg.cholesky_ex(curvature * scale * scale.mT + floor * eye).L
+    return scale * torch.linalg.solve_triangular(factor.mT, eye, upper=True)
 
 
 def factored(matrices: Tensor) -> Callable[[Tensor], Tensor]:

@@ -48,7 +48,7 @@ def test_collinear_columns_share_their_effect_unless_the_target_depends_on_their
     np.testing.assert_allclose(equation(y, z + 1e4 * (y[:, 3] - y[:, 1]), weight)[3], 1e4, rtol=0.3)
 
 
-def test_inside_a_generalised_fit_it_leaves_out_the_wild_row():
+def test_inside_a_generalised_fit_it_leaves_out_the_outlying_row():
     y, z, weight = table()
     z, y[5, 1] = (z / 3).exp().round(), 999
     expected = Generalised(LeastSquares(), "poisson")(y, z, weight * (torch.arange(200) != 5))

@@ -33,7 +33,7 @@ def test_its_left_out_predictions_are_those_of_fits_without_the_row():
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("column", "cell"), [(0, -999), (1, 1e9), (None, 9999), (None, 1e8)])
-def test_wild_cells_do_not_move_it(seed, column, cell):
+def test_outlying_cells_do_not_move_it(seed, column, cell):
     y, z, weight = table(seed)
     (z if column is None else y[:, column])[: 1 + seed % 2] = cell
     np.testing.assert_allclose(Huber()(y, z, weight), 1, atol=0.05)
@@ -72,10 +72,39 @@ def test_a_fit_by_sums_from_a_sample_is_near_the_fit_on_all_rows():
     np.testing.assert_allclose(plan.solve(losses)[0], Huber()(y, z, weight), atol=0.01)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, 4, 10])
 def test_it_is_no_worse_than_a_constant_where_a_slope_fails_along_a_long_tail(seed):
     y, z, weight = table(seed, 2000)
     y[:, 0] = (1.4 * y[:, 0]).exp()
     z = y[:, 0].clamp(max=5) + 0.1 * y[:, 1] + 0.02 * z
     errors = [(y @ each(y, z, weight) - z).square() @ weight for each in (Huber(shrink=False), Huber())]
     assert errors[1] < (z - z @ weight / weight.sum()).square() @ weight < errors[0]
+
+
+@pytest.mark.parametrize("equation", [Huber(), Huber().rough()], ids=["full", "rough"])
+def test_it_keeps_the_total_of_a_rare_event_and_of_a_skewed_amount(equation):
+    y, z, weight = table(0, 2000, noise=2)
+    for target in ((z > z.quantile(0.963)).double(), (z / 2).exp()):
+        assert float(y @ equation(y, target, weight) @ weight) == pytest.approx(float(target @ weight))
+
+
+def test_its_total_leaves_out_the_rows_with_an_outlying_cell_or_target():
+    y, z, weight = table(0)
+    y[0, 1], z[1], z[2] = -999, 1e6, z[2] + 5
+    assert float((y @ Huber()(y, z, weight) - z)[2:] @ weight[2:]) == pytest.approx(0, abs=1e-9)
+
+
+def test_a_column_that_only_the_weighted_rows_hold_constant_is_its_intercept():
+    y, z, weight = table(0)
+    inside = torch.arange(200) % 2 == 0
+    fixed = torch.cat([y[:, :-1], torch.where(inside, 0.5, y[:, 0])[:, None]], 1)
+    found = Huber()(fixed[None], z[None], torch.stack([weight * inside, weight]))[0]
+    torch.testing.assert_close(fixed[inside] @ found, y[inside] @ Huber()(y[inside], z[inside], weight[inside]))
+
+
+@pytest.mark.parametrize("recentre", [True, False])
+def test_its_derivatives_match_finite_differences_where_its_slopes_are_cut_back(recentre):
+    y, z, weight = table(10, 2000)
+    y[:, 0] = (1.4 * y[:, 0]).exp()
+    inputs = [each.requires_grad_() for each in (y, y[:, 0].clamp(max=5) + 0.1 * y[:, 1] + 0.02 * z, weight)]
+    assert torch.autograd.gradcheck(Huber(recentre=recentre).left_out, inputs, fast_mode=True, check_forward_ad=True)

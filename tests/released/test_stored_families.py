@@ -14,7 +14,7 @@ import torch
 
 from tests.released import pin_families as pin
 from tests.released import pin_kinds
-from tests.released.test_stored_kinds import assert_as_released
+from tests.released.test_stored_kinds import REFITTED, assert_as_released
 from torch_clr.stored.old_names import InertRecord
 
 RELEASE = Path(__file__).parent / "bc82e17"
@@ -34,7 +34,10 @@ def unpickled(name):
 
 @pytest.mark.parametrize("name", [name for name in ANSWERS if " " not in name])
 def test_a_pickled_object_does_what_it_did(name):
-    assert_as_released(pin.USES.get(name, lambda each: each)(unpickled(name)), ANSWERS[name])
+    use, released = pin.USES.get(name, lambda each: each), ANSWERS[name]
+    if name in REFITTED:
+        released = pin_kinds.described(use(pin.equations()[name.removeprefix("equation_")]))
+    assert_as_released(use(unpickled(name)), released)
 
 
 @pytest.mark.parametrize("name", pin.estimators())

@@ -20,6 +20,10 @@ STATES = torch.load(RELEASE / "kinds.pt", weights_only=True)
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 
 
+# These hold only settings, and their way of fitting has changed. Each must fit as a new one with its settings does.
+REFITTED = {"equation_huber"}
+
+
 def unpickled(name):
     """The stored object, once it has also been printed, and pickled by today's code."""
     thing = pickle.loads(PICKLES[name])
@@ -52,6 +56,8 @@ def assert_as_released(thing, released, path="it"):
 @pytest.mark.parametrize("name", [name for name in ANSWERS if " " not in name])
 def test_a_pickled_object_does_what_it_did(name):
     use, released = pin_kinds.USES.get(name, lambda each: each), ANSWERS[name]
+    if name in REFITTED:
+        released = pin_kinds.described(use(pin_kinds.equations()[name.removeprefix("equation_")]))
     if name == "policy":
         # The other settings have had no effect since release 0.3, and are gone.
         kept = {field.name: released["attributes"][field.name] for field in dataclasses.fields(clr.SearchPolicy)}

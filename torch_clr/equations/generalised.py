@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.intercept import Origin, intercept_on
+from torch_clr.equations.newton import CERTAIN, LastStep, StoppingRule, bounded, constant_fit, irls
 from torch_clr.equations.protocol import (
     Equation,
     Fit,
@@ -22,10 +23,7 @@ from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.notices import warn_if_outermost
 
-_MAX_MOVE = 3.0  # no step moves a row's linear predictor by more than this
 _MAX_LINEAR = 40.0  # the steps follow no row's linear predictor farther than this from the constant fit
-_CERTAIN = 1e-7  # a row with less than this share of the usual curvature doesn't hold up convergence
-_SEPARATED = 1e-4  # with less than this share of the usual curvature on average, the fit separates the classes
 _PRIOR_ROWS = 3.0  # the weight, in rows, of the prior of an equation that keeps totals
 _LOG_ODDS_VARIANCE = 4.0  # the most that the slopes of a shrunken fit are expected to add to that of the log-odds
 _SHIFTS = 8  # steps that move an intercept to the observed total, where one step can't
@@ -120,7 +118,7 @@ class Generalised(Equation):
         fit = self._fit(y, z, weight, offset)
         # One step can't tell how far a fit without an influential row would move, so its estimate is bounded.
         change = fit.equation.left_out(y, fit.response, fit.mass)[1] - fit.stepped.values
-        return fit.result.weights, _plus(fit.result.values + change.clamp(-_MAX_MOVE, _MAX_MOVE) * (weight > 0), offset)
+        return fit.result.weights, _plus(fit.result.values + bounded(self.family, change) * (weight > 0), offset)
 
     def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
         """What each row costs, given its linear predictor with the offset in it.
@@ -182,7 +180,7 @@ class Generalised(Equation):
         return f"family={self.family!r}"
 
     def _fit(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> "_Fit":
-        """Iterate on the rows' linear predictors, and not on the weights, so that a step can be bounded row by row."""
+        """Take a few steps with rough choices, such as of the predictors. Then choose again, and converge."""
         family, y, z, weight = self.family, y.double(), z.double(), weight.double()
         offset = None if offset is None else offset.double()
         pooled = weight.sum(-2, keepdim=True) if self.shares_segments else weight
@@ -200,36 +198,27 @@ class Generalised(Equation):
             response, curvature = working(linear, observed=False)
             # Events that are nearly separated leave small residuals, so their own error would ask for no shrinkage.
             information = prior.curvature * prior.rows * _mean_or(curvature, share, 1.0)
-            least_ridge = family.has_events / (_LOG_ODDS_VARIANCE * information.clamp(min=_CERTAIN))
+            least_ridge = family.has_events / (_LOG_ODDS_VARIANCE * information.clamp(min=CERTAIN))
             return equation.held(y, response, weight, curvature, least_ridge)
+
+        def steps(equation: Equation, linear: Tensor, count: int, stopping: StoppingRule | None) -> LastStep[Fit]:
+            def solve(response: Tensor, curvature: Tensor, _: Fit | None) -> tuple[Fit, Tensor]:
+                fit = equation.fitted(y, response, weight * curvature)
+                values = fit.values.clamp(prior.constant - _MAX_LINEAR, prior.constant + _MAX_LINEAR)
+                return fit, values.where(counted, prior.constant)
+
+            return irls(family, working, solve, linear, count, stopping)
 
         equation = held(self.equation.rough(), prior.constant.expand_as(target))
         # Halfway to its own outcome, no row is so far off that the first step overshoots.
         linear = _less(family.link((target + family.inverse(constant)) / 2), offset)
-        going = torch.ones_like(linear[..., :1], dtype=torch.bool)
-        rate, last = going.double(), torch.zeros_like(linear)
-        for step in range(_EARLY_STEPS + (0 if self._is_rough else self.max_steps)):
-            equation = held(self.equation, linear) if step == _EARLY_STEPS else equation
-            response, curvature = working(linear)
-            fitted = equation.fitted(y, response, weight * curvature).values
-            fitted = fitted.clamp(prior.constant - _MAX_LINEAR, prior.constant + _MAX_LINEAR)
-            move = (fitted - linear).clamp(-_MAX_MOVE, _MAX_MOVE) * counted
-            # Steps that swing back and forth are halved. Their lengths are measured by the deviance's curvature.
-            metric = (share * (curvature - _CERTAIN).clamp(min=0) * move).detach()
-            length, along = ((metric * each.detach()).sum(-1, keepdim=True) for each in (move, last))
-            if step > _EARLY_STEPS:
-                rate = rate.where((along >= 0) | (along < -2 * length), rate / 2)
-            linear, last = linear + rate * going * move, move
-            if step >= _EARLY_STEPS:
-                is_separated = weighted_mean(curvature, share) < _SEPARATED
-                going = going & (rate.square() * length > self.tolerance**2) & ~is_separated
-                if not going.any():
-                    break
-        else:
-            if not self._is_rough:
+        last = steps(equation, linear, _EARLY_STEPS + self._is_rough, None)
+        if not self._is_rough:
+            equation = held(self.equation, last.linear)
+            last = steps(equation, last.linear, self.max_steps + 1, StoppingRule(share, self.tolerance))
+            if not last.has_converged:
                 warn_if_outermost(f"a generalised linear fit did not converge in {self.max_steps} Newton steps")
-        response, curvature = working(linear)
-        stepped = result = equation.fitted(y, response, weight * curvature)
+        stepped = result = last.fit
         if self.equation.keeps_totals:
             intercept = intercept_on(y, pooled, Origin.of(y, z).intercept)
             level = weighted_mean(predictions(y, intercept.double()), share)
@@ -238,7 +227,7 @@ class Generalised(Equation):
             of_rows = (shift * (weight > 0)).sum(-2, keepdim=True) if self.shares_segments else shift
             weights = stepped.weights + intercept * shift / (level + (level == 0))
             result = replace(stepped, weights=weights, values=stepped.values + of_rows)
-        return _Fit(result, stepped, equation, response, weight * curvature, prior)
+        return _Fit(result, stepped, equation, last.response, weight * last.curvature, prior)
 
     def _shift_to_total(self, linear: Tensor, z: Tensor, share: Tensor, prior: "_Prior") -> Tensor:
         """Return what the linear predictor must add so that the rows with these shares keep their total, as (..., 1).
@@ -282,15 +271,12 @@ class _Prior:
 
     @classmethod
     def of(cls, family: Family, z: Tensor, share: Tensor, offset: Tensor | None, rows: float) -> "_Prior":
-        count, mean = effective_rows(trimmed_shares(share)), weighted_mean(z, share)
-        neutral = family.inverse(torch.zeros_like(mean))
-        is_one_sided = ~family.link(mean.detach()).isfinite()
-        mean = mean.where(~is_one_sided, mean + (neutral - mean) / (count + 1))
-        constant = family.link(mean)
-        if offset is not None:
-            constant = constant - family.link(_mean_or(family.inverse(offset.where(share > 0, 0)), share, neutral))
+        count = effective_rows(trimmed_shares(share))
+        constant = constant_fit(family, z, share, offset, count)
+        is_one_sided = ~family.link(weighted_mean(z, share).detach()).isfinite()
         linear = _plus(constant, offset)
         curvature = _mean_or(family.working(linear, family.inverse(linear))[1], share, 1.0)
+        mean = _mean_or(family.inverse(linear), share, family.inverse(constant))
         return cls(family, constant, mean, curvature, (rows / (count + rows)).masked_fill(is_one_sided, 1), count)
 
     def target(self, z: Tensor, offset: Tensor | None) -> Tensor:

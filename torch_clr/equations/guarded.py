@@ -1,4 +1,4 @@
-"""Least squares with two guards, against wild predictor cells and nearly collinear columns: the global fit."""
+"""Least squares with two guards, against outlying rows and nearly collinear columns."""
 
 from dataclasses import dataclass, replace
 
@@ -7,31 +7,29 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on
-from torch_clr.equations.protocol import Equation, FitBySums, predictions, shares_of
+from torch_clr.equations.outliers import Scatter, ends
+from torch_clr.equations.protocol import Equation, FitBySums, predictions
 from torch_clr.equations.quadratic import LeastSquares, mean_products
 from torch_clr.equations.sparse import Sparse
-from torch_clr.losses import gram, homogeneous, least_squares
+from torch_clr.losses import homogeneous, least_squares
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 
 _THIN = 1e-3  # a combination of standardised predictors with less variance than this is nearly constant
 _EVIDENT = 4.0  # standard errors that show the target to depend on one, as it may on the difference of two times
-_FAR = 8.0  # a far row's squared distance is this many times the 95th percentile
-# A row is wild if the fit of the other rows misses it by this many times their error, and it lies this many times as
-# far out as the nearest far row could. Nearer ones are usually a column's own long tail, which new rows will have too.
-_WILD_RESIDUAL, _WILD_DISTANCE = 10.0, 3.0
+# A row is outlying if the fit of the other rows misses it by this many times their error, and it lies this many times
+# as far out as the nearest far row could. Nearer ones are usually a column's own long tail, as new rows will have too.
+_OUTLYING_RESIDUAL, _OUTLYING_DISTANCE = 10.0, 3.0
 _ROWS_EACH = 3  # with fewer rows for each predictor, no row can be told from the rest, and any columns look collinear
-_THINNEST = 1e-6  # in a distance, a direction with less than this share of a column's variance counts as having that
-_TRIMMINGS = 4
 
 
 @public("torch_clr.equations")
 class GuardedLeastSquares(Equation):
-    """Least squares that leaves out wild rows, and gives no slope to a nearly constant combination of predictors.
+    """Least squares that leaves out outlying rows, and gives no slope to a nearly constant combination of columns.
 
-    A row is wild if its numbers lie very far from those of the others, and their fit misses it badly. A nearly constant
-    combination keeps its slope if the target evidently depends on it. On rows with neither, this is `LeastSquares`.
-    Gradients hold the guards fixed. Inside `Generalised`, every row that lies so far out is left out.
+    A row is outlying if its numbers lie very far from those of the others, and their fit misses it badly. A nearly
+    constant combination keeps its slope if the target evidently depends on it. On rows with neither, this is
+    `LeastSquares`. Gradients hold the guards fixed. Inside `Generalised`, every row that lies so far out is left out.
 
     Parameters
     ----------
@@ -69,7 +67,8 @@ class GuardedLeastSquares(Equation):
         Returns
         -------
         Guards
-            Which say what rows are `wild` and what predictors are `collinear`, and can `fit` these rows or others.
+            Their method `wild` marks the outlying rows, `collinear` lists the collinear predictors, and `fit` fits
+            these rows or others.
         """
         y, z, weight = y.detach(), z.detach(), weight.detach().double()
         if not y.shape[-2]:
@@ -78,17 +77,18 @@ class GuardedLeastSquares(Equation):
         intercept = intercept_on(y, weight, origin.intercept)
         y, z = origin.moved(y, z)
         enough = (weight > 0).sum(-1, keepdim=True) >= _ROWS_EACH * y.shape[-1]
-        centre, whitening, far = _scatter(y, weight, enough)
+        numbers = _numbers(y, weight) & enough[..., None]
+        far = (scatter := Scatter.of(y * numbers, weight)).far
         matrices, sizes = mean_products(y, z, weight * ~far)
         covariances = Centred.of(matrices, intercept).matrices
         projection, thin = _sound_directions(covariances, ((weight > 0) & ~far).sum(-1, keepdim=True), enough)
         solver = LeastSquares() if self.max_predictors is None else Sparse(self.max_predictors)
-        guards = Guards(solver, origin, intercept, centre, whitening, projection, thin)
+        guards = Guards(solver, origin, intercept, numbers, scatter, projection, thin)
         guards = guards if self.max_predictors is None else replace(guards, projection=None)
         trimmed = guards.solve(matrices, sizes)
         errors = homogeneous(trimmed)[..., None, :]
         loss = (errors @ matrices @ errors.mT)[..., 0].maximum(1e-12 * matrices[..., :1, 0])
-        return replace(guards, trimmed=trimmed, max_residual=_WILD_RESIDUAL * loss.sqrt())
+        return replace(guards, trimmed=trimmed, max_residual=_OUTLYING_RESIDUAL * loss.sqrt())
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
         # A working response follows the last fit wherever that goes, so its residual can't clear a remote row.
@@ -98,7 +98,7 @@ class GuardedLeastSquares(Equation):
         return dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        """Return a plan for all the rows, with the guards of this sample of them. Its damping is 0 on a wild row."""
+        """Return a plan for all the rows, with the guards of this sample of them. It leaves out the outlying rows."""
         return self.guards(y, z, weight).by_sums()
 
     def extra_repr(self) -> str:
@@ -111,8 +111,8 @@ class Guards:
 
     Attributes
     ----------
-    centre, whitening : (..., 1, d), (..., d, d)
-        A row is far if `(row - centre) @ whitening` is longer than 1.
+    numbers : (..., 1, d) bool
+        The columns in which `scatter` measures a row's distance.
     projection : (..., d, d) or None
         Removes from any slopes the part that the rows can't tell.
     thin : (..., d, d)
@@ -124,17 +124,17 @@ class Guards:
     solver: LeastSquares
     origin: Origin
     intercept: Tensor
-    centre: Tensor
-    whitening: Tensor
+    numbers: Tensor
+    scatter: Scatter
     projection: Tensor | None
     thin: Tensor
     trimmed: Tensor | None = None
     max_residual: Tensor | None = None
 
     def wild(self, y: Tensor, z: Tensor) -> Tensor:
-        """Return the (..., N) mask of the rows that the fit leaves out."""
+        """Return the (..., N) mask of the outlying rows, which the fit leaves out."""
         y, z = self.origin.moved(y.detach(), z.detach())
-        remote = ((y - self.centre) @ self.whitening).square().sum(-1) > _WILD_DISTANCE**2
+        remote = self.scatter.distances(y * self.numbers) > _OUTLYING_DISTANCE * self.scatter.radius
         if self.trimmed is None or self.max_residual is None:
             return remote
         return remote & ((z - predictions(y, self.trimmed)).abs() > self.max_residual)
@@ -162,7 +162,7 @@ class Guards:
         )
 
     def solve(self, matrices: Tensor, sizes: Tensor) -> Tensor:
-        """Return the (..., d) weights for the loss matrices of rows that are not wild."""
+        """Return the (..., d) weights for the loss matrices of rows that are not outlying."""
         if self.projection is None:
             return self.solver.from_means(matrices, sizes, self.intercept)
         centred, lift = Centred.of(matrices, self.intercept), pad(self.projection, (1, 0, 1, 0))
@@ -185,35 +185,11 @@ class _Held(Equation):
         return self.guards.by_sums()
 
 
-def _scatter(y: Tensor, weight: Tensor, enough: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The `centre` and `whitening` of `Guards`, and the (..., N) mask of the far rows.
-
-    Far rows are trimmed and the rest measured again, since the farthest hide the next. A column of two values is left
-    out of the distances, because a rare category is not a wild cell.
-    """
-    counted = (weight > 0)[..., None]
-    least, most = (
-        y.where(counted, torch.inf).amin(-2, keepdim=True),
-        y.where(counted, -torch.inf).amax(-2, keepdim=True),
-    )
-    numbers = ((y > least) & (y < most)).logical_and(counted).any(-2, keepdim=True) & enough[..., None]
-    y, dim = y * numbers, numbers.sum(-1).clamp(min=1)
-    far = torch.zeros_like(y[..., 0], dtype=torch.bool)
-    for _ in range(_TRIMMINGS):
-        share = shares_of(weight * ~far)
-        centre = share[..., None, :] @ y
-        covariances = gram(y - centre, share)
-        variances = diagonal(covariances)[..., None]
-        scale = variances.where(variances > 1e-24 * centre.mT.square(), 1).rsqrt()
-        variances, axes = torch.linalg.eigh(covariances * scale * scale.mT)
-        whitening = axes * variances.clamp(min=_THINNEST).rsqrt()[..., None, :] * scale * numbers.mT
-        squares = ((y - centre) @ whitening).square().sum(-1)
-        usual = _quantile(squares, 0.95, weight).maximum(dim)
-        # In a small table no row can lie very far from a mean that it is part of, so each is left out of it.
-        far, before = squares > usual.maximum(_FAR * usual * (1 - share * (1 + squares))), far
-        if torch.equal(far, before):
-            break
-    return centre, whitening * (_FAR * usual).rsqrt()[..., None], far
+def _numbers(y: Tensor, weight: Tensor) -> Tensor:
+    """Return the (..., 1, d) mask of the columns with over two values. A rare category is not an outlying cell."""
+    is_absent = (weight <= 0).unsqueeze(-2)
+    least, most = ends(y.mT, is_absent)
+    return ((y.mT > least) & (y.mT < most) & ~is_absent).any(-1).unsqueeze(-2)
 
 
 def _sound_directions(covariances: Tensor, rows: Tensor, enough: Tensor) -> tuple[Tensor, Tensor]:
@@ -230,10 +206,3 @@ def _sound_directions(covariances: Tensor, rows: Tensor, enough: Tensor) -> tupl
     dropped = axes * (thin & (explained <= _EVIDENT**2 * noise))[..., None, :]
     projection = torch.diag_embed(torch.ones_like(variances)) - dropped @ dropped.mT * scale / scale.mT
     return projection, axes * thin[..., None, :] @ axes.mT
-
-
-def _quantile(values: Tensor, level: float, weight: Tensor) -> Tensor:
-    """The (..., 1) weighted quantile that is one of the values. The allowance keeps a tie from turning on rounding."""
-    ordered, order = values.sort(-1)
-    below = shares_of(weight).expand_as(values).gather(-1, order).cumsum(-1) < level * (1 - 1e-12)
-    return ordered.gather(-1, below.sum(-1, keepdim=True).clamp(max=values.shape[-1] - 1))

@@ -1,41 +1,36 @@
-"""A linear fit that outliers, wild predictor cells and nearly collinear columns don't wreck."""
+"""A linear fit that outliers, outlying predictor cells and nearly collinear columns don't wreck."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from torch_clr.equations.intercept import Origin, intercept_on
-from torch_clr.equations.outliers import NORMAL_RATIO, huber_weights, wild_rows
+from torch_clr.equations.candidates import with_a_row
+from torch_clr.equations.intercept import Origin, intercept_on, restricted
+from torch_clr.equations.outliers import MAX_RESIDUAL, NORMAL_RATIO, Ranges, huber_weights, outlying_targets
 from torch_clr.equations.protocol import Equation, FitBySums, effective_rows, predictions, shares_of, weighted_mean
-from torch_clr.equations.ridge_fits import (
-    MAX_RESIDUAL,
-    Moments,
-    RidgeFit,
-    best_ridge,
-    left_out_by_ridge,
-    no_worse_than_constant,
-)
-from torch_clr.losses import TermLosses, quadratic_forms
+from torch_clr.equations.shrinkage import Regression, Solution
+from torch_clr.losses import PenalisedFit, TermLosses, quadratic_forms
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 
-_FAR = 6.0  # mean absolute deviations: a cell farther out has almost no weight in the first fit
 _FAR_INFLUENCE = 3.0  # standard errors by which the far rows together may move the fit
-_FLAT = 1e-4  # a deviation below this share of a column's size counts as none
-_COLUMNS = 16  # so many columns are looked at together, which bounds the memory
 _OUTSIDE = 1e8  # at this squared distance a row lies in a direction in which the others don't vary
 _UNKNOWN = 1e100  # stands for the leave-one-out residual of a row that the others can't predict
 _FLOOR = 1e-12  # residuals below this share of the target's spread are rounding
+_FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
+_POOLING, _UPDATES = 1.0, 3  # see `Regression.updated`
 
 
 @public("torch_clr.equations")
 class Huber(Equation):
-    """Huber regression with bounded leverage, and slopes shrunk as far as leave-one-out errors ask.
+    """Huber regression with bounded leverage, and slopes shrunk as far as the evidence for them asks.
 
-    Its cost is still the squared error, so the intercept makes the mean residual 0. Neither the columns' units nor
-    those of the weights matter. With `reach` and `shrink`, its squared error on the rows that have no wild cell is
-    never above that of a constant.
+    Its cost is still the squared error, and its prediction is a mean: the intercept makes the predicted total equal the
+    observed one. That total leaves out only the rows with an outlying cell or target, which a wide gap parts from all
+    others. With `reach` and `shrink`, the squared error on the rows of the total is never above that of a constant.
+    Neither the columns' units nor those of the weights matter.
 
     Parameters
     ----------
@@ -47,7 +42,7 @@ class Huber(Equation):
         A row weighs less if its squared distance from the others is past this many times the usual one, and they
         predict it badly. None turns that off.
     shrink, recentre : bool
-        Whether to shrink the slopes, and whether to move the intercept to the mean residual.
+        Whether to shrink the slopes, and whether to move the intercept so that it keeps the total.
     rounds : int
         How many times the rows are reweighted.
 
@@ -90,9 +85,9 @@ class Huber(Equation):
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         rows = _Rows.of(y, z, weight)
-        found = self._fit(rows)
-        weights = rows.origin.restored(found.weights)
-        return weights * rows.share.any(-1, keepdim=True), z - found.left_out
+        coefficients, left_out = self._final(rows, self._reweighted(rows)[0])
+        weights = rows.origin.restored(rows.weights(coefficients))
+        return weights * rows.share.any(-1, keepdim=True), z - left_out[..., : y.shape[-2]]
 
     def rough(self) -> "Huber":
         """Return one with a single round of reweighting and no shrinkage."""
@@ -101,59 +96,56 @@ class Huber(Equation):
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
         """Return a plan for one more round of reweighting on all the rows, from the fit on this sample of them."""
         rows = _Rows.of(y, z, weight)
-        found = self._fit(rows)
+        fit, scale, max_pull = self._reweighted(rows)
+        solution, bound = fit.solution, self.delta * scale
+        moved = rows.weights(self._final(rows, fit)[0] - solution.coefficients)
+        kept = fit.regression.kept_columns[..., 2:] | (rows.intercept > 0)
 
         def damping(y: Tensor, z: Tensor) -> Tensor:
             y, z = rows.origin.moved(y, z)
-            residuals, distances = z - predictions(y, found.fit.weights), quadratic_forms(y, found.fit.precision)
-            bound = self.delta * found.scale
+            columns = _with_intercept(y, rows.intercept)
+            residuals = z - predictions(columns, solution.coefficients)
+            distances = rows.count * quadratic_forms(columns, solution.inverse)
             damped = self._nearness(rows, distances, residuals, bound) * huber_weights(residuals, bound)
-            return damped.maximum(
-                _farness(rows, distances) * huber_weights(_pull(distances, residuals), found.max_pull)
-            )
+            return damped.maximum(_farness(rows, distances) * huber_weights(_pull(distances, residuals), max_pull))
 
         def solve(losses: TermLosses) -> Tensor:
-            moments = Moments.of(losses.matrices[..., 1:, 1:], -losses.matrices[..., 0, 1:], rows.intercept)
-            return moments.solved(found.ridge)[0] + (found.weights - found.fit.weights)
+            penalties = solution.penalties.terms[..., 1:] / rows.count
+            return PenalisedFit(restricted(losses.matrices, kept), penalties).coefficients + moved
 
         return FitBySums(solve, damping)
 
     def extra_repr(self) -> str:
         return f"delta={self.delta}"
 
-    def _fit(self, rows: "_Rows") -> "_Found":
-        share = trusted = rows.share if self.reach is None else rows.share * _plainly_usual(rows)
+    def _reweighted(self, rows: "_Rows") -> tuple["_WeightedFit", Tensor, Tensor]:
+        """Return the fit after all rounds, the standard deviation of its residuals, and the most pull of a far row."""
+        # Several outlying rows would hide each other in the first fit, so they start without a weight.
+        share = trusted = rows.share if self.reach is None else rows.share * ~rows.outlying
         for remaining in reversed(range(self.rounds)):
             fit = rows.fit(share)
-            # Each round's scale is that of the rows as the last one weighed them, so a wild row doesn't inflate it.
+            # Each round's scale is that of the rows as the last one weighed them, so an outlier doesn't inflate it.
             scale = NORMAL_RATIO * weighted_mean(fit.residuals.abs(), trusted) + rows.floor
             scale = scale if self.scale is None else torch.full_like(scale, self.scale)
-            bound = self.delta * scale
-            missed = fit.left_out.where(fit.is_free & (fit.distances < _OUTSIDE), _UNKNOWN)
-            near = rows.share * self._nearness(rows, fit.distances, missed, bound)
+            bound, distances = self.delta * scale, fit.distances
+            missed = fit.left_out.where((fit.free > _FORCED) & (distances < _OUTSIDE), _UNKNOWN)
+            near = rows.share * self._nearness(rows, distances, missed, bound)
             share = near * huber_weights(fit.residuals, bound)
             trusted = near * huber_weights(fit.residuals, 2 * bound) if remaining else trusted
+        if self.shrink:
+            # A gross error must not pass for noise, which would raise the penalties.
+            share = share * huber_weights(fit.residuals, MAX_RESIDUAL * scale)
         max_pull, influence = self._influence(rows, fit, scale)
-        share = share.maximum(rows.share * influence)
-        ridge = _ridge(rows, share, scale) if self.shrink else None
-        fit = rows.fit(share, ridge)
-        most = MAX_RESIDUAL * scale
-        shift = weighted_mean(fit.residuals.clamp(-most, most), near) * (rows.intercept.sum(-1, True) * self.recentre)
-        final = fit
-        if self.shrink and self.reach is not None:
-            sound = rows.share * ~wild_rows(rows.y, rows.z, rows.share)
-            final, shift = no_worse_than_constant(fit, shift, rows.fit(sound, ridge), rows.z, sound, self.recentre)
-        weights = final.weights + rows.intercept * (shift / rows.level)
-        return _Found(weights, final.left_out - shift, fit, ridge, scale, max_pull)
+        return rows.fit(share.maximum(rows.share * influence), self.shrink), scale, max_pull
 
     def _nearness(self, rows: "_Rows", distances: Tensor, residuals: Tensor, bound: Tensor) -> Tensor:
-        """Less than 1 for a row that is far from the others, unless they predict it well."""
+        """Return a factor on each row's weight, which is below 1 for a far row that the others predict badly."""
         if self.reach is None:
             return torch.ones_like(distances)
         limit = self.reach * rows.usual_distance
         return (limit / distances.maximum(limit)).maximum(huber_weights(residuals, 2 * bound)).square()
 
-    def _influence(self, rows: "_Rows", fit: RidgeFit, scale: Tensor) -> tuple[Tensor, Tensor]:
+    def _influence(self, rows: "_Rows", fit: "_WeightedFit", scale: Tensor) -> tuple[Tensor, Tensor]:
         """The most that one far row may pull at the fit, and the (..., N) factor on its weight that allows so much.
 
         Far rows keep a bounded influence, because they show that a slope doesn't hold that far out, and some new rows
@@ -167,6 +159,42 @@ class Huber(Equation):
         most = most * bounded.clamp(min=1).rsqrt()
         return most, farness * huber_weights(pull, most)
 
+    def _final(self, rows: "_Rows", fit: "_WeightedFit") -> tuple[Tensor, Tensor]:
+        """Return the coefficients that keep the total, and each row's leave-one-out residual under them."""
+        coefficients, residuals, left_out = fit.solution.coefficients, fit.residuals, fit.left_out
+        share, has_intercept = rows.share * rows.in_total, rows.intercept.sum(-1, keepdim=True)
+        if self.shrink and self.reach is not None:
+            # Rows that weigh less can together outweigh all that the fit explains. Then the slopes are cut back.
+            values = rows.z - residuals
+            mean = weighted_mean(values, share) * has_intercept
+            cut = 1 - _borne_out(values - mean, rows.z - weighted_mean(rows.z, share) * has_intercept, share)
+            coefficients = coefficients.lerp(mean * rows.unit_intercept, cut)
+            residuals, left_out = (each.lerp(rows.z - mean, cut) for each in (residuals, left_out))
+        shift = weighted_mean(residuals, share) * (has_intercept * self.recentre)
+        return coefficients + shift * rows.unit_intercept, left_out - shift
+
+
+@dataclass(frozen=True, eq=False)
+class _WeightedFit:
+    """A `solution` of a weighted `regression`, and these (..., N) figures of its rows.
+
+    Attributes
+    ----------
+    residuals, left_out : Tensor
+        In the fit, and as if each row had been left out of it.
+    free : Tensor
+        1 less the row's leverage.
+    distances : Tensor
+        The squared Mahalanobis distance of the row from the others.
+    """
+
+    regression: Regression
+    solution: Solution
+    residuals: Tensor
+    left_out: Tensor
+    free: Tensor
+    distances: Tensor
+
 
 @dataclass(frozen=True, eq=False)
 class _Rows:
@@ -174,68 +202,73 @@ class _Rows:
 
     Attributes
     ----------
+    columns : (..., N, d + 1)
+        The intercept's column, or zeros if there is none, and then `y` without that column.
     intercept : (..., d)
-        1 for the intercept's column, whose value is `level`.
-    count, usual_distance, floor, level : (..., 1)
+        1 for the intercept's column in `y`.
+    outlying, in_total : (..., N) bool
+        The rows with an outlying cell or target, and those whose total the intercept keeps.
+    unit_intercept : (..., d + 1)
+        The coefficients that predict 1 on every weighted row.
+    count, usual_distance, floor : (..., 1)
         The effective number of rows, a row's typical squared distance from the others, and the size of a residual that
         is only rounding.
     """
 
-    y: Tensor
+    columns: Tensor
     z: Tensor
     share: Tensor
     origin: Origin
     intercept: Tensor
+    outlying: Tensor
+    in_total: Tensor
+    unit_intercept: Tensor
     count: Tensor
     usual_distance: Tensor
     floor: Tensor
-    level: Tensor
 
     @classmethod
     def of(cls, y: Tensor, z: Tensor, weight: Tensor) -> "_Rows":
+        y, z, weight = with_a_row(y.mT).mT, with_a_row(z), with_a_row(weight)
         origin, share, dim = Origin.of(y, z), shares_of(weight), y.shape[-1]
-        intercept, count = intercept_on(y, weight, origin.intercept).double(), effective_rows(share)
+        # Weightings that have the same intercept share their columns, which is far faster.
+        intercept = origin.intercept if origin.intercept.any(-1).all() else intercept_on(y, weight, origin.intercept)
         y, z = origin.moved(y, z)
-        level = (predictions(y, intercept) * share).detach().sum(-1, keepdim=True)
+        outlying = Ranges.of(torch.cat([z.unsqueeze(-2), y.mT], -2), share).outlying
+        in_total = ~(outlying[..., 1:, :].any(-2) | outlying_targets(z, share))
+        count, intercept = effective_rows(share), intercept.double()
         floor = _FLOOR * (z.abs().sqrt() * share).detach().sum(-1, keepdim=True).square() + 1e-112
         usual_distance = (dim + 2) * count / (count - dim).clamp(min=1)
-        return cls(y, z, share, origin, intercept, count, usual_distance, floor, level + (level == 0))
+        columns = _with_intercept(y, intercept)
+        level = weighted_mean(columns[..., 0], share)
+        unit = pad(1 / (level + (level == 0)), (0, dim))
+        return cls(columns, z, share, origin, intercept, outlying.any(-2), in_total, unit, count, usual_distance, floor)
 
-    def fit(self, share: Tensor, ridge: Tensor | None = None) -> RidgeFit:
-        return RidgeFit.of(self.y, self.z, share, self.intercept, ridge)
+    def fit(self, share: Tensor, shrinks: bool = False) -> _WeightedFit:
+        regression = Regression(self.columns, self.z, shares_of(share) * self.count, 1)
+        penalties = regression.first_penalties()
+        solution = regression.solved(penalties if shrinks else replace(penalties, terms=0 * penalties.terms))
+        for _ in range(_UPDATES * shrinks):
+            solution = regression.solved(regression.updated(solution, _POOLING))
+        residuals, spread = regression.residuals(solution), quadratic_forms(self.columns, solution.inverse)
+        free = (1 - regression.mass * spread).clamp(min=1e-9)
+        left_out = (residuals / free).where(free > _FORCED, self.z)
+        return _WeightedFit(regression, solution, residuals, left_out, free, self.count * spread / free)
+
+    def weights(self, coefficients: Tensor) -> Tensor:
+        """Return the (..., d) weights on `y` for these coefficients of the `columns`."""
+        return coefficients[..., 1:] + coefficients[..., :1] * self.intercept
 
 
-@dataclass(frozen=True, eq=False)
-class _Found:
-    """The final `weights` and leave-one-out residuals, and the last weighted `fit`, before its intercept was moved.
-
-    `scale` is the standard deviation of its residuals, and `max_pull` is as in `Huber._influence`.
-    """
-
-    weights: Tensor
-    left_out: Tensor
-    fit: RidgeFit
-    ridge: Tensor | None
-    scale: Tensor
-    max_pull: Tensor
-
-
-def _ridge(rows: _Rows, share: Tensor, scale: Tensor) -> Tensor:
-    """The (..., 1) ridge with the least leave-one-out error, as a share of each column's variance.
-
-    It tries 1/4, 2, 8, 32 and 128 rows' worth, times the share of the target's variance that is noise.
-    """
-    mean = weighted_mean(rows.z, share) * rows.intercept.sum(-1, keepdim=True)
-    variance, noise = weighted_mean((rows.z - mean).square(), share), scale.square()
-    ladder = torch.logspace(-1, 7, 5, base=2, dtype=scale.dtype, device=scale.device)
-    ridges = noise / (variance + noise) / rows.count * ladder.where(ladder > 1, 0.25)
-    errors = left_out_by_ridge(rows.y, rows.z, share, rows.intercept, ridges).abs() / scale.detach().unsqueeze(-1)
-    return best_ridge(ridges, (errors.clamp(max=MAX_RESIDUAL) + _FLOOR).square(), rows.share)
+def _with_intercept(y: Tensor, intercept: Tensor) -> Tensor:
+    """Return the `columns` of `_Rows`."""
+    column = intercept.unsqueeze(-2)
+    return torch.cat([y @ column.mT, y * (1 - column)], -1)
 
 
 def _farness(rows: _Rows, distances: Tensor) -> Tensor:
     """0 for a row within twice the usual squared distance, and rising to 1 beyond it."""
-    usual = 2 * (rows.y.shape[-1] + 2)
+    usual = 2 * (rows.intercept.shape[-1] + 2)
     return 1 - usual / distances.clamp(min=usual)
 
 
@@ -244,11 +277,11 @@ def _pull(distances: Tensor, residuals: Tensor) -> Tensor:
     return distances.clamp(min=1).sqrt() * residuals
 
 
-def _plainly_usual(rows: _Rows) -> Tensor:
-    """Near 0 for a row with a cell far from its column's mean. In a fit, several such rows would hide each other."""
-    farthest, share = torch.ones_like(rows.share), rows.share.unsqueeze(-1)
-    for cells in torch.cat([rows.z.unsqueeze(-1), rows.y], -1).mT.split(_COLUMNS, -2):
-        offsets = (cells - cells @ share).abs()
-        usual = offsets.add(cells.abs(), alpha=_FLAT / _FAR) @ share * _FAR + 1e-100
-        farthest = farthest.maximum((offsets / usual).amax(-2))
-    return (1 - farthest.clamp(max=10).square()).exp()
+def _borne_out(values: Tensor, z: Tensor, share: Tensor) -> Tensor:
+    """Return the (..., 1) factor on centred `values` that brings their squared error below that of a constant.
+
+    The factor is 1 if the values beat a constant as they are, and falls from there without a jump.
+    """
+    cross, squares = weighted_mean(values * z, share), weighted_mean(values.square(), share)
+    is_worse = 2 * cross < squares
+    return (2 * cross.clamp(min=0) / squares.where(is_worse, 1)).square().where(is_worse, 1)

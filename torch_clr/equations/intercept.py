@@ -39,7 +39,7 @@ class Origin:
 
     @classmethod
     def of(cls, y: Tensor, z: Tensor) -> "Origin":
-        """The origin at a typical row of `y` (..., N, d) and `z` (..., N), which a few wild cells don't move."""
+        """The origin at a typical row of `y` (..., N, d) and `z` (..., N), which outlying cells don't move."""
         y, z = y.detach(), z.detach()
         if not y.shape[-2]:
             y, z = pad(y, (0, 0, 0, 1)), pad(z, (0, 1))

@@ -131,13 +131,6 @@ def clamped(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return values.where(bounded == values, bounded)
 
 
-def wild_rows(y: Tensor, z: Tensor, share: Tensor) -> Tensor:
-    """(..., N) bool: the rows with a cell that is outlying past doubt, in `y` (..., N, d) or in `z` (..., N)."""
-    if not share.shape[-1]:
-        return share > 0
-    return Ranges.of(torch.cat([z.unsqueeze(-2), y.mT], -2), share, WIDE_GAP).outlying.any(-2)
-
-
 def gathered(values: Tensor, places: Tensor, dim: int) -> Tensor:
     """`take_along_dim`, for tensors whose numbers of leading dimensions may differ."""
     ndim = max(values.ndim, places.ndim)
@@ -145,3 +138,63 @@ def gathered(values: Tensor, places: Tensor, dim: int) -> Tensor:
     pairs = enumerate(zip(values.shape, places.shape, strict=True))
     shape = [-1 if axis == dim % ndim else other if own == 1 else own for axis, (own, other) in pairs]
     return values.expand(shape).gather(dim, places.expand(shape))
+
+
+MAX_RESIDUAL = 20.0  # standard deviations: a robust fit takes a larger residual for a gross error
+THINNEST = 1e-6  # in a distance, a direction with less than this share of a column's variance counts as having that
+_FAR = 8.0  # a far row's squared distance is this many times the 95th percentile
+_TRIMMINGS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """The trimmed Mahalanobis distance, which tells the rows that lie far from the others in any direction.
+
+    Attributes
+    ----------
+    centre, whitening : (..., 1, d), (..., d, d)
+        Those of the rows that are not far. A row's distance is the length of `(row - centre) @ whitening`.
+    radius : (..., 1)
+        The distance beyond which a new row is far.
+    far : (..., N) bool
+    """
+
+    centre: Tensor
+    whitening: Tensor
+    radius: Tensor
+    far: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor, weight: Tensor, spread: Tensor | float = 1.0) -> "Scatter":
+        """From (..., N, d) `values` with (..., N) weights, without gradients. A constant column has the unit `spread`.
+
+        Far rows are trimmed and the rest measured again, since the farthest hide the next.
+        """
+        values, weight = values.detach(), weight.detach()
+        far = torch.zeros_like(values[..., 0], dtype=torch.bool)
+        for _ in range(_TRIMMINGS):
+            share = shares_of(weight * ~far)
+            centre = share.unsqueeze(-2) @ values
+            covariances = gram(values - centre, share)
+            varies = diagonal(covariances) > 1e-24 * centre[..., 0, :].square()
+            scale = diagonal(covariances).sqrt().where(varies, spread).reciprocal().unsqueeze(-1)
+            variances, axes = torch.linalg.eigh(covariances * scale * scale.mT)
+            whitening = scale * (axes * variances.clamp(min=THINNEST).rsqrt().unsqueeze(-2)) @ axes.mT
+            squares = ((values - centre) @ whitening).square().sum(-1)
+            usual = _quantile(squares, 0.95, weight).maximum(varies.sum(-1, keepdim=True).clamp(min=1))
+            # In a small table no row can lie very far from a mean that it is part of, so each is left out of it.
+            far, before = squares > usual.maximum(_FAR * usual * (1 - share * (1 + squares))), far
+            if torch.equal(far, before):
+                break
+        return cls(centre, whitening, (_FAR * usual).sqrt(), far)
+
+    def distances(self, values: Tensor) -> Tensor:
+        """Return the (..., N) distances of these rows."""
+        return ((values - self.centre) @ self.whitening).norm(dim=-1)
+
+
+def _quantile(values: Tensor, level: float, weight: Tensor) -> Tensor:
+    """The (..., 1) weighted quantile that is one of the values. The allowance keeps a tie from turning on rounding."""
+    ordered, order = values.sort(-1)
+    below = shares_of(weight).expand_as(values).gather(-1, order).cumsum(-1) < level * (1 - 1e-12)
+    return ordered.gather(-1, below.sum(-1, keepdim=True).clamp(max=values.shape[-1] - 1))

@@ -111,7 +111,7 @@ class Quantile(Equation):
         b, tolerance = 1 - a, 2 * min(self.quantile, 1 - self.quantile) * self.tolerance
         for _ in range(self.max_steps):
             stiffness, gap = 1 / (above / b + below / a), mean(a * below + b * above)
-            # The root keeps a wild row, which the fit ignores, from setting the scale.
+            # The root keeps an outlier, which the fit ignores, from setting the scale.
             unsolved = gap > tolerance * mean((above + below).sqrt()).square() + 4 * floor
             if not unsolved.any():
                 break

@@ -13,9 +13,9 @@ from torch_clr.equations.candidates import Basis, Candidates, with_a_row
 from torch_clr.equations.outliers import NORMAL_RATIO, TARGET_GAP, huber_weights, outlying_targets
 from torch_clr.equations.protocol import Equation, Fit, FitBySums, LevelEffects, predictions, weighted_mean
 from torch_clr.equations.random_effects import (Block, Category, first_blocks, revised_blocks, unexplained_factor, with_penalties)
-from torch_clr.equations.shrinkage import Penalties, Regression, Solution, penalised_solve
+from torch_clr.equations.shrinkage import Penalties, Regression, Solution
 from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
-from torch_clr.losses import TermLosses
+from torch_clr.losses import PenalisedFit, TermLosses
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 from torch_clr.support.records import map_tensors
@@ -312,7 +312,7 @@ class Select(Equation):
         basis, dim = rows.basis(found.slots, limited=True)[0], rows.y.shape[-1]
         lift = basis.lift(dim).unsqueeze(-3) * basis.scopes.mT.unsqueeze(-1)
         lift = pad(lift, (1, 0, 1, 0))
-        lift[..., 0, 0] = -1
+        lift[..., 0, 0] = 1
         sizes = (weight if self.shares_segments else weight.unsqueeze(-2)).sum(-1)
         total = (sizes * found.precisions).sum(-1, keepdim=True)
         units = (found.precisions * rows.count / total.where(total > 0, 1))[..., None, None]
@@ -324,7 +324,7 @@ class Select(Equation):
         def solve(losses: TermLosses) -> Tensor:
             sums = losses.sums() if self.shares_segments else losses.sums().unsqueeze(-3)
             matrices = (lift @ sums @ lift.mT * units).sum(-3) * (is_kept & is_kept.mT)
-            return self._unstacked(basis.by_segment(penalised_solve(matrices, penalties.terms)[0], dim))
+            return self._unstacked(basis.by_segment(PenalisedFit(matrices, penalties.terms).coefficients, dim))
 
         def damping(y: Tensor, z: Tensor) -> Tensor:
             """So many rows need no damped residuals. The sums leave out only outlying targets and cells."""

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import diagonal
 from torch_clr.equations.protocol import predictions
 from torch_clr.equations.random_effects import Block, LevelEquations
-from torch_clr.losses import gram, quadratic_forms, solve
+from torch_clr.losses import PenalisedFit, gram, quadratic_forms
 
 _FIRST_PENALTY = 0.1  # in rows
 _ROUNDING = 1e-12  # a variance below this share of the mean square is the rounding of the sums
@@ -70,7 +70,7 @@ class Regression:
 
     @cached_property
     def _values(self) -> Tensor:
-        return torch.cat([self.z.expand(self.columns.shape[:-1]).unsqueeze(-1), self.columns], -1)
+        return torch.cat([-self.z.expand(self.columns.shape[:-1]).unsqueeze(-1), self.columns], -1)
 
     @cached_property
     def _products(self) -> Tensor:
@@ -90,8 +90,8 @@ class Regression:
     def variances(self) -> Tensor:
         """(..., P): each column's variance about the intercepts, which is exactly 0 for a constant column."""
         squares, cross = diagonal(self._products)[..., 1:], self._products[..., 1 : self.intercepts + 1, 1:]
-        left = squares - (cross.square() / (squares[..., : self.intercepts, None] + _TINY)).sum(-2)
-        return left.where(left > _ROUNDING * squares, 0) / (self.rows + _TINY)
+        left = squares - _ratio(cross.square(), squares[..., : self.intercepts, None]).sum(-2)
+        return _ratio(left.where(left > _ROUNDING * squares, 0), self.rows)
 
     @cached_property
     def kept_columns(self) -> Tensor:
@@ -114,13 +114,11 @@ class Regression:
             penalised = levels.penalised(penalties.blocks)
             by_level = penalised.solved(sums)
             matrices = matrices - sums.mT @ by_level
-        coefficients, inverse = penalised_solve(matrices, penalties.terms)
-        loss = matrices[..., 0, :1] - (coefficients * (matrices[..., 0, 1:] + penalties.terms * coefficients)).sum(
-            -1, True
-        )
+        fit = PenalisedFit(matrices, penalties.terms)
+        coefficients, inverse, loss = fit.coefficients, fit.inverse(), fit.loss().unsqueeze(-1)
         if not self.blocks:
             return Solution(penalties, coefficients, effects, inverse, loss, effects)
-        ridge, effects = penalties.blocks[levels.owner], by_level[:, 0] - by_level[:, 1:] @ coefficients
+        ridge, effects = penalties.blocks[levels.owner], -by_level[:, 0] - by_level[:, 1:] @ coefficients
         freedom = 1 - ridge * (penalised.variances + (by_level[:, 1:] @ inverse * by_level[:, 1:]).sum(-1))
         return Solution(penalties, coefficients, effects, inverse, loss - ridge @ effects.square(), freedom)
 
@@ -136,16 +134,14 @@ class Regression:
         used = freedom.sum(-1, keepdim=True) + found.level_freedom.sum() + (self._intercept_sizes > 0).sum(-1, True)
         noise = (found.loss.clamp(min=0) + 1e-15 * self._products[..., 0, :1] + _TINY) / (self.rows - used).clamp(min=1)
         squares, blocks = found.coefficients.square() * self.variances, found.penalties.blocks
-        # The common variance is a weighted mean of the standardised squares, in which large ones count least.
-        share = found.penalties.terms / variances
-        share = share * varies.sum(-1, keepdim=True) / (share.sum(-1, keepdim=True) + _TINY)
         least = noise / (self.rows + 1)
-        common = ((share * squares).sum(-1, keepdim=True) + least) / ((share * freedom).sum(-1, keepdim=True) + 1)
+        common = common_variance(squares, freedom, found.penalties.terms / variances, least)
         if self.blocks:
             levels = self._levels[0]
             block_freedom, block_squares = levels.by_block(found.level_freedom), levels.by_block(found.effects.square())
             blocks = noise * (block_freedom.clamp(min=0) + 1e-3) / (block_squares + 1e-3 * least)
-        return Penalties(noise * self.variances * (freedom + pooling) / (squares + pooling * common), blocks)
+        prior = (squares + pooling * common).where(varies, 1) / (freedom + pooling)
+        return Penalties(noise * self.variances / prior, blocks)
 
     def residuals(self, found: Solution) -> Tensor:
         """Return the (..., N) residuals, also of the rows without mass."""
@@ -158,7 +154,7 @@ class Regression:
         The other rows can't predict a row that alone decides a coefficient, so its residual is its `z`. With blocks,
         a row's leverage is taken as the sum of the leverages that the columns and each block give the row.
         """
-        inverse = penalised_solve(self._matrices, found.penalties.terms)[1] if self.blocks else found.inverse
+        inverse = PenalisedFit(self._matrices, found.penalties.terms).inverse() if self.blocks else found.inverse
         free = 1 - self.mass * quadratic_forms(self.columns * self.kept_columns[..., None, 1:], inverse)
         if self.blocks:
             levels = self._levels[0]
@@ -175,8 +171,16 @@ class Regression:
         return diagonal(self._products)[..., 1 : self.intercepts + 1]
 
 
-def penalised_solve(matrices: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the (..., P) coefficients for the products of `[z, columns]`, and the inverse of the penalised matrix."""
-    curvature = matrices[..., 1:, 1:] + torch.diag_embed(penalties)
-    solved = solve(curvature, torch.cat([matrices[..., 1:, :1], torch.diag_embed(1.0 * (diagonal(curvature) > 0))], -1))
-    return solved[..., 0], solved[..., 1:]
+def common_variance(squares: Tensor, freedom: Tensor, precisions: Tensor, least: Tensor) -> Tensor:
+    """Return the (..., 1) prior variance that P standardised coefficients have in common.
+
+    It is a mean of their (..., P) `squares` for each degree of `freedom`. Their present prior `precisions`, on any
+    scale, weigh that mean, so that large coefficients count least. With no evidence it tends to `least` (..., 1).
+    """
+    share = _ratio(precisions * (precisions > 0).sum(-1, keepdim=True), precisions.sum(-1, keepdim=True))
+    return ((share * squares).sum(-1, keepdim=True) + least) / ((share * freedom).sum(-1, keepdim=True) + 1)
+
+
+def _ratio(part: Tensor, whole: Tensor) -> Tensor:
+    """Divide by a sum that may be empty. Adding a tiny number instead would overflow the second derivatives."""
+    return part / (whole + (whole == 0))

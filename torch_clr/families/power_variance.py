@@ -89,7 +89,7 @@ class Tweedie(_PowerVariance):
 
 
 def _exp(values: Tensor) -> Tensor:
-    """The exponential, continued as a line where its square would overflow, so that a wild row's cost stays finite."""
+    """The exponential, continued as a line where its square would overflow, so that an outlier's cost stays finite."""
     most = 300.0 if values.dtype == torch.float64 else 40.0
     within = values.clamp(max=most)
     return within.exp() * (1 + (values - within))

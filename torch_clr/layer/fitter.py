@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torch_clr.equations.newton import LastStep, StoppingRule, bounded, irls, max_move
+from torch_clr.equations.protocol import shares_of, weighted_mean
 from torch_clr.equations.quadratic import LeastSquares
 from torch_clr.families import Family
 from torch_clr.layer.batches import Batch
 from torch_clr.model.prediction import equation_values
 
-_MAX_MOVE = 3.0  # no row asks a Newton step to move its linear predictor by more than this
 _LEAST_CURVATURE = 1e-5  # where a segment has one outcome only, this all but stops the intercept's drift
-# A step treats each class by itself, which can overshoot twofold. Steps this much shorter converge in every family.
-_DAMPING = 2 / 3
-_TOLERANCE = 1e-2  # on the largest move of a linear predictor
+_TOLERANCE = 3e-3  # on the root mean square of a step's moves
 _MAX_STEPS = 40
 
 
@@ -45,7 +44,7 @@ class Fitter:
         """
         response, curvature = self.family.working(linear, rows.z[:, 0] if self.family.has_classes else rows.z)
         slope = (response - linear) * curvature
-        curvature = curvature.maximum(slope.abs() / _MAX_MOVE).clamp(min=_LEAST_CURVATURE)
+        curvature = curvature.maximum(slope.abs() / max_move(self.family)).clamp(min=_LEAST_CURVATURE)
         return (slope / curvature + (linear if rows.offset is None else linear - rows.offset)).mT, curvature.mT
 
     def evidence(self, counts: Tensor, mean_curvature: Tensor) -> Tensor:
@@ -58,33 +57,37 @@ class Fitter:
 
     def converged(self, rows: Batch, mass: Tensor, start: Tensor) -> Tensor:
         """The weights of the fits on the rows with these (K, N) weights, by Newton steps from the weights `start`."""
-        weights = start.expand(len(mass), -1, -1)
-        y, counted = pad(rows.features, (0, 1), value=1.0), mass[..., None] > 0
-        for _ in range(_MAX_STEPS):
-            response, weight = self._step(rows, mass, weights)
-            move = self.equation(y.expand(*response.shape, -1), response, weight).mT - weights
-            weights = weights + _DAMPING * move
-            if equation_values(y, move).where(counted, 0).abs().max() < _TOLERANCE:
-                break
-        return weights
+        return self._last_step(rows, mass, start).fit[0]
 
     def left_out_costs(self, rows: Batch, mass: Tensor, start: Tensor) -> Tensor:
         """Each row's (K, N) cost under the fits with these (K, N) weights, as if it had been left out of them."""
-        y = pad(rows.features, (0, 1), value=1.0)
-        if self.family.is_quadratic:
-            outputs = [self.equation.left_out(y, z, mass)[1] for z in self.family.link(rows.z).unbind(1)]
-            return self.costs(torch.stack(outputs, -1), rows.z)
-        weights = self.converged(rows, mass, start)
-        response, weight = self._step(rows, mass, weights)
-        steps = zip(response.unbind(1), weight.unbind(1), strict=True)
+        y, last = pad(rows.features, (0, 1), value=1.0), self._last_step(rows, mass, start)
+        weights, weight = last.fit
+        steps = zip(last.response.view_as(weight).unbind(1), weight.unbind(1), strict=True)
         left_out = torch.stack([self.equation.left_out(y, *each)[1] for each in steps], -1)
         # One step can't tell how far a fit would move without an influential row, so its estimate is bounded.
-        change = (left_out - equation_values(y, weights)).clamp(-_MAX_MOVE, _MAX_MOVE)
+        change = bounded(self.family, left_out - equation_values(y, weights))
         return self.costs(self.linear(weights, rows.features, rows.offset) + change, rows.z)
 
-    def _step(self, rows: Batch, mass: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The (K, T, N) response and weights of the least squares that is a Newton step."""
-        response, curvature = self.working(self.linear(weights, rows.features, rows.offset), rows)
-        weight = mass[:, None] * curvature
-        totals, sizes, counts = (each.sum(-1, keepdim=True) for each in (weight, mass[:, None], mass[:, None].sign()))
-        return response, (weight * self.evidence(counts, totals / sizes) / totals).where(sizes > 0, 0)
+    def _last_step(self, rows: Batch, mass: Tensor, start: Tensor) -> LastStep[tuple[Tensor, Tensor]]:
+        """Return the last Newton step, whose fit is the weights and the (K, T, N) weights of the rows.
+
+        Classes depend on each other, so the loop sees all T outputs of a fit as one problem with T N rows.
+        """
+        y, share = pad(rows.features, (0, 1), value=1.0), shares_of(mass)[:, None]
+        shape, counts = (start.shape[-1], len(y)), mass.sign().sum(-1)[:, None, None]
+
+        def working(linear: Tensor) -> tuple[Tensor, Tensor]:
+            linear = linear.unflatten(-1, shape).mT
+            response, curvature = self.working(linear if rows.offset is None else linear + rows.offset, rows)
+            mean = weighted_mean(curvature, share).clamp(min=_LEAST_CURVATURE)
+            return response.flatten(1), (curvature * self.evidence(torch.ones_like(mean), mean) / mean).flatten(1)
+
+        def solve(response: Tensor, curvature: Tensor, _: object) -> tuple[tuple[Tensor, Tensor], Tensor]:
+            weight = (curvature.unflatten(-1, shape) * share * counts).where(share > 0, 0)
+            weights = self.equation(y.expand(*weight.shape, -1), response.view_as(weight), weight).mT
+            return (weights, weight), equation_values(y, weights).mT.flatten(1)
+
+        linear = equation_values(y, start.expand(len(mass), -1, -1)).mT.flatten(1)
+        stopping = StoppingRule(share.expand(-1, *shape).flatten(1) / shape[0], _TOLERANCE)
+        return irls(self.family, working, solve, linear, _MAX_STEPS, stopping)

@@ -12,7 +12,7 @@ from torch_clr.layer.storage import TrainingState
 from torch_clr.losses import TermLosses, gram
 
 _ROWS_PER_WEIGHT = 16  # however small the batches, a running matrix stands for at least this many rows for each weight
-_MAX_RADII = 10.0  # a row further than this from the centre is wild
+_MAX_RADII = 10.0  # a row further than this from the centre is outlying
 _RANGE_DECAY = 0.99
 
 
@@ -98,7 +98,7 @@ class UsualRange(TrainingState):
         self.radius.copy_((values - self.centre).abs().sort(0).values[9 * len(values) // 10])
 
     def admits(self, rows: Batch) -> Tensor:
-        """The (N,) mask of the rows that are not wild. The range at most doubles, so a lasting change is soon usual."""
+        """The (N,) mask of the rows that aren't outlying. The range at most doubles, so a change is soon usual."""
         distances = (rows.values - self.centre).abs() * rows.weight.sign()[:, None]
         bound = self.radius.where(self.radius > 0, torch.inf)
         torch.maximum(_RANGE_DECAY * self.radius, distances.amax(0).minimum(2 * bound), out=self.radius)

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.intercept import Origin
-from torch_clr.equations.protocol import Equation, predictions
-from torch_clr.losses import TermLosses, gram, homogeneous, least_squares
+from torch_clr.equations.protocol import Equation, predictions, shares_of
+from torch_clr.equations.scaling import Scaling
+from torch_clr.losses import PenalisedFit, TermLosses, gram, homogeneous, least_squares
 from torch_clr.search.problems import some_rows
 
-# A cell counts for at most this many times its column's ninth decile in the scale, and for the square of that in a sum.
-_OUTLIER = 50
-_SAMPLE = 256  # the rows from which the origin and the deciles come
+_FARTHEST = 4000.0  # in units of its column: a cell counts for no more, since sums are taken in float32
+_SAMPLE = 256  # the rows from which the origin comes
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,8 @@ class Design:
         if curvature is not None:
             # A row that is left out may lie so far from the fit that its step overflows.
             values = (values * curvature.sqrt()[..., None]).nan_to_num()
-        values, scale = _standardised(values, weight, rows)
+        scale = Scaling.of(values, shares_of(weight)).unit
+        values = (values / scale).clamp(-_FARTHEST, _FARTHEST)
         basis, spread = basis * (scale[..., :1] / scale[..., 1:]), scale[:, 0, 0]
         if len(plain) > most:
             choice = _most_important(values, weight, (origin.intercept[..., None] & (basis != 0)).any(1), most)
@@ -83,22 +84,12 @@ class Design:
         return self.origin.for_each().restored(points @ self.basis.mT)
 
 
-def _standardised(values: Tensor, weight: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
-    """The (B, N, ·) values over their (B, 1, ·) root mean squares, with wild cells clipped."""
-    decile = values.take_along_dim(sample[..., None], 1).abs().sort(1).values[:, None, _SAMPLE * 9 // 10]
-    limit = _OUTLIER * decile.where(decile > 0, torch.inf)
-    scale = ((weight / weight.sum(-1, keepdim=True))[:, None] @ values.clamp(-limit, limit).square()).sqrt()
-    scale = scale.where(scale > 0, 1)
-    return values.clamp(-_OUTLIER * limit, _OUTLIER * limit) / scale, scale
-
-
 def _most_important(values: Tensor, weight: Tensor, intercept: Tensor, most: int) -> Tensor:
     """A (B, D, most) basis: the intercept, the predictors with the largest ridge coefficients, and the others' sum."""
-    matrix = gram(values, weight)
-    eye = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    fit = least_squares(matrix + eye)
+    eye = torch.eye(values.shape[-1] - 1, dtype=values.dtype, device=values.device)
+    fit = PenalisedFit(gram(values, weight), eye.diagonal()).coefficients
     kept = fit.abs().round(decimals=9).masked_fill(intercept, torch.inf).argsort(descending=True, stable=True)
-    return _with_the_rest(eye[1:, 1:][kept[:, : most - 1]].mT, fit)
+    return _with_the_rest(eye[kept[:, : most - 1]].mT, fit)
 
 
 def _with_the_rest(choice: Tensor, fit: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torch_clr.equations.intercept import Centred
 from torch_clr.equations.protocol import shares_of, trimmed_shares
 from torch_clr.equations.subsets import Price, chosen_mask
 from torch_clr.families import Family
@@ -13,9 +14,9 @@ from torch_clr.logic.condition import Condition
 from torch_clr.segmented.growth import grown
 from torch_clr.segmented.listing import Listing
 from torch_clr.segmented.merging import partitioned
+from torch_clr.segmented.node_fits import Grouped, constant_fits
 from torch_clr.segmented.node_tests import RankedColumns
-from torch_clr.segmented.shrunk_fits import Grouped, centred
-from torch_clr.segmented.standardising import Scaling, Standardised
+from torch_clr.segmented.standardising import Standardised
 
 MAX_SEARCH_PREDICTORS = 200
 _MANY_ROWS = 2000  # from here on, fewer folds judge a tree well enough
@@ -45,7 +46,7 @@ def found_conditions(
     if max_segments == 1 or folds == 1 or len(x) < 2 * least:
         return ()
     weight = trimmed_shares(shares_of(weight))
-    rows = _screened(Scaling.of(y, z, weight, family).rows(y, z, weight, offset))
+    rows = _screened(Standardised.of(y, z, weight, offset, family))
     cells = RankedColumns.of(columns, x, rows.weight)
     tree = grown(rows, cells, block, folds, max_segments, least)
     if tree is None:
@@ -80,7 +81,8 @@ def _screened(rows: Standardised) -> Standardised:
     """The rows with the predictors that forward selection takes first, if there are too many to search with."""
     if rows.y.shape[-1] <= MAX_SEARCH_PREDICTORS + 1:
         return rows
-    everyone = Grouped.of(rows, rows.weight[None] > 0)
-    products = centred(everyone.sums(everyone.constant().weights).matrices[0])[0]
-    chosen = chosen_mask(products.roll((1, 1), (0, 1)), Price(), min(MAX_SEARCH_PREDICTORS // 2, len(rows.y) // 10 + 1))
-    return replace(rows, y=rows.y[:, torch.cat([chosen.new_ones(1), chosen])])
+    everyone, is_first = rows.weight[None] > 0, torch.arange(rows.y.shape[-1], device=rows.y.device) == 0
+    constant = constant_fits(rows, everyone).weights
+    covariances = Centred.of(Grouped.of(rows, everyone).matrices(constant, constant)[0][0], is_first).matrices
+    chosen = chosen_mask(covariances, Price(), min(MAX_SEARCH_PREDICTORS // 2, len(rows.y) // 10 + 1))
+    return replace(rows, y=rows.y[:, chosen | is_first])

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_clr.logic.blocks import summed_by
+from torch_clr.segmented.node_fits import GROSS_ERROR, NOISE_FLOOR, Fits, Grouped, constant_fits
 from torch_clr.segmented.node_tests import NodeTests, RankedColumns
-from torch_clr.segmented.shrunk_fits import MAX_RESIDUAL, NOISE_FLOOR, Fits, Grouped
 from torch_clr.segmented.split_search import Proposals, best_splits
 from torch_clr.segmented.standardising import Standardised
 from torch_clr.support.records import map_tensors
@@ -63,9 +63,9 @@ def grown(
     is_training = fold != tree[:, None]  # the last tree holds nothing out
     leaf = torch.zeros_like(is_training, dtype=torch.int64)
     newest = Grouped.of(rows, is_training)
-    fits = newest.fitted(newest.constant(), 3 if rows.family.is_quadratic else 4)
+    fits = newest.fitted(constant_fits(rows, is_training), 3 if rows.family.is_quadratic else 4)
     nodes, ranges = _appended(None, (fits, newest.groups.ranges(newest.rows.y)), len(tree))
-    dispersion, reach = fits.dispersion[-1], 4 * newest.huber_threshold(fits.weights)[-1]
+    dispersion, reach = fits.dispersion[-1], 4 * newest.huber_threshold(newest.linear(fits.weights))[-1]
     costs = [_held_out_costs(rows, nodes.weights, ranges, fold, leaf, reach)]
     floor = NOISE_FLOOR * len(block)
     proposals: Proposals | None = None
@@ -115,6 +115,6 @@ def _held_out_costs(
     weights, low, high = (each.flatten(0, 1).index_select(0, node) for each in (weights, *ranges))
     costs = rows.family.deviance((rows.y.clamp(low, high) * weights).sum(-1) + rows.offset, rows.z)
     if rows.family.is_quadratic:
-        costs = costs.minimum((MAX_RESIDUAL * reach).square())
+        costs = costs.minimum((GROSS_ERROR * reach).square())
         costs = costs - (costs.sqrt() - reach).clamp(min=0).square()
     return rows.weight * costs

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.segmented.growth import Tree
+from torch_clr.segmented.node_fits import GROSS_ERROR, Fits, Grouped
 from torch_clr.segmented.node_tests import RankedColumns
 from torch_clr.segmented.regrowing import regrown
-from torch_clr.segmented.shrunk_fits import MAX_RESIDUAL, Fits, Grouped
-from torch_clr.segmented.split_search import RIDGE_ROWS, RidgeSteps
+from torch_clr.segmented.split_search import RIDGE_ROWS, complexity, ridge_steps
 from torch_clr.segmented.standardising import TINY, Standardised
 from torch_clr.support.records import along, map_tensors
 
@@ -31,9 +31,9 @@ class Partition:
         return torch.stack([members[leaves].any(0) for leaves in self.segments])
 
     def costs(self, rows: Standardised) -> Tensor:
-        """(S, N): each row's weighted deviance under each equation, capped so that a wild row can't drag a test."""
+        """(S, N): each row's weighted deviance under each equation, capped so that an outlier can't drag a test."""
         costs = rows.weight * rows.family.deviance(self.fits.weights @ rows.y.mT + rows.offset, rows.z)
-        return costs.minimum((2 * MAX_RESIDUAL) ** 2 * self.fits.dispersion.max())
+        return costs.minimum((2 * GROSS_ERROR) ** 2 * self.fits.dispersion.max())
 
     def noise(self, cells: RankedColumns) -> Tensor:
         """(N,): the dispersion in each row's segment."""
@@ -79,9 +79,8 @@ def partitioned(tree: Tree, rows: Standardised, cells: RankedColumns, max_segmen
 
 def _merged(leaves: Grouped, fits: Fits, root: Fits, max_segments: int) -> list[list[int]]:
     """The parts of each segment. Pairs merge while there are too many, or while one is not worth keeping apart."""
-    sums = leaves.sums(fits.weights)
-    matrices = _moved(sums.matrices, root.weights - fits.weights)
-    curvature, rows, dispersion = sums.curvature, sums.rows, fits.dispersion.clone()
+    matrices, curvature = leaves.matrices(fits.weights, root.weights.expand_as(fits.weights))
+    rows, dispersion = leaves.sizes.clone(), fits.dispersion.clone()
     distance = (fits.weights - root.weights)[:, 1:].square().mean(0)
     distance = distance + distance.mean() + 1e-12
     segments = {leaf: [leaf] for leaf in range(len(rows))}
@@ -124,14 +123,14 @@ def _worth(pairs: Tensor, ridge: Tensor, noise: Tensor, distance: Tensor) -> Ten
     """What two equations gain over one, less a charge for complexity, for (P, 2, d + 1, d + 1) loss matrices."""
     # Both start from their joint fit, whose ridge must be weak where the noise is small beside the slopes' `distance`.
     weak = (0.3 * noise[:, None] / distance).minimum(ridge) + 1e-9 * ridge
-    pairs = _moved(pairs, RidgeSteps.of(pairs.sum(1), weak).steps()[:, None])
-    apart, together = RidgeSteps.of(pairs, ridge[:, None]), RidgeSteps.of(pairs.sum(1), ridge)
-    charge = 2 * (apart.complexity.sum(-1) - together.complexity) + _SEGMENT_PRICE
-    return (apart.gain.sum(-1) - together.gain - noise * charge).nan_to_num(0, 0, 0)
+    pairs = _moved(pairs, ridge_steps(pairs.sum(1), weak).coefficients[:, None])
+    apart, together = ridge_steps(pairs, ridge[:, None]), ridge_steps(pairs.sum(1), ridge)
+    charge = 2 * (complexity(apart).sum(-1) - complexity(together)) + _SEGMENT_PRICE
+    return (apart.gain().sum(-1) - together.gain() - noise * charge).nan_to_num(0, 0, 0)
 
 
 def _moved(matrices: Tensor, step: Tensor) -> Tensor:
-    """Loss matrices of `[y, residual]`, for the residuals that are left once the weights have taken this `step`."""
+    """Return the loss matrices of the residuals that are left once the weights have taken this (..., d) `step`."""
     identity = torch.eye(matrices.shape[-1], dtype=step.dtype, device=step.device)
-    change = identity - pad(step, (0, 1))[..., None] * identity[-1]
+    change = identity + pad(step, (1, 0))[..., None] * identity[0]
     return change.mT @ matrices @ change

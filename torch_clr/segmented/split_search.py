@@ -9,48 +9,30 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import diagonal
 from torch_clr.logic.bins import bag_sums, bags
+from torch_clr.losses import PenalisedFit, homogeneous, whitening
+from torch_clr.segmented.node_fits import Fits, Grouped
 from torch_clr.segmented.node_tests import BINS, NodeTests, RankedColumns
 from torch_clr.segmented.row_groups import RowGroups
-from torch_clr.segmented.shrunk_fits import Fits, Grouped, centred
 
 RIDGE_ROWS = 10.0  # while splits are compared, a child's slopes are held to its parent's as if by this many rows
 _FINALISTS = 4
 _SCANNED_TOGETHER = 64  # columns, which bounds the memory of the histogram
 
 
-@dataclass(frozen=True, eq=False)
-class RidgeSteps:
-    """Ridge regressions of the residual, from loss matrices of `[y, residual]` with the intercept first.
+def ridge_steps(matrices: Tensor, ridge: Tensor) -> PenalisedFit:
+    """Return the ridge regressions of the residuals, for loss matrices whose first predictor is the free intercept."""
+    return PenalisedFit(matrices, pad(ridge, (1, 0)))
 
-    Attributes
-    ----------
-    gain : (...)
-        How far the penalised cost falls.
-    complexity : (...)
-        Half the log-determinant in the marginal likelihood. It grows with the weights that the rows determine.
-    """
 
-    gain: Tensor
-    complexity: Tensor
-    factor: Tensor
-    whitened: Tensor
-    means: Tensor
-
-    @classmethod
-    def of(cls, matrices: Tensor, ridge: Tensor) -> "RidgeSteps":
-        products, means = centred(matrices)
-        factor = torch.linalg.cholesky_ex(products[..., :-1, :-1] + torch.diag_embed(ridge))[0]
-        whitened = torch.linalg.solve_triangular(factor, products[..., :-1, -1:], upper=False)
-        gain = whitened.square().sum((-1, -2)) + means[..., -1] * matrices[..., 0, -1]
-        return cls(gain, (diagonal(factor).square() / ridge).log().sum(-1) / 2, factor, whitened, means)
-
-    def steps(self) -> Tensor:
-        """(..., d): the change of the weights."""
-        slopes = torch.linalg.solve_triangular(self.factor.mT, self.whitened, upper=True)[..., 0]
-        return torch.cat([(self.means[..., -1] - (self.means[..., :-1] * slopes).sum(-1))[..., None], slopes], -1)
+def complexity(steps: PenalisedFit) -> Tensor:
+    """Return half the slopes' log-determinant in the marginal likelihood. It grows with the slopes' freedom."""
+    assert steps.penalties is not None
+    mass = steps.matrices[..., 1, 1]
+    return (steps.log_determinant() - mass.where(mass > 0, 1).log() - steps.penalties[..., 1:].log().sum(-1)) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,15 +55,15 @@ class Proposals:
 def best_splits(leaves: Grouped, fits: Fits, cells: RankedColumns, least: float) -> Proposals:
     """Propose a split of each leaf that leaves at least `least` rows to each child."""
     groups, leaf = leaves.groups, torch.arange(len(fits.unit), device=fits.unit.device)
-    residual, curvature, _ = leaves.working(fits.weights)
-    values = torch.cat([leaves.rows.y.float(), residual.float()[..., None]], -1)
+    response, curvature = leaves.working(linear := leaves.linear(fits.weights))
+    values = leaves.values(response - linear).float()
     curvature, noise = (curvature / groups.spread(fits.unit)[:, None]).float(), fits.noise.float()
     total = groups.grams(values, curvature)
     # The second part keeps the matrices definite in float32.
-    ridge = (RIDGE_ROWS / fits.relevance).float() + 1e-5 * diagonal(total)[:, 1:-1]
-    unsplit = RidgeSteps.of(total, ridge)
+    ridge = (RIDGE_ROWS / fits.relevance).float() + 1e-5 * diagonal(total)[:, 2:]
+    unsplit = ridge_steps(total, ridge)
 
-    rating, choices, first_bins = scanned(groups, _scores(groups, values, curvature, total, unsplit), cells, least)
+    rating, choices, first_bins = scanned(groups, _scores(groups, values, curvature, unsplit), cells, least)
     charge = noise[:, None] * choices
     rating, column = (rating - charge).topk(min(_FINALISTS, len(cells.bin)))
 
@@ -91,28 +73,27 @@ def best_splits(leaves: Grouped, fits: Fits, cells: RankedColumns, least: float)
 
     binned = cells.bin[groups.spread(column)[..., None], groups.rows[:, None]]
     firsts = groups.spread(first_bins[leaf[:, None], column]).gather(-1, binned)
-    split = RidgeSteps.of(torch.stack([children(first) for first in firsts.unbind(1)], 1), ridge[:, None, None])
-    gain = split.gain.sum(-1) - unsplit.gain[:, None] - charge.gather(1, column)
-    gain = gain - noise[:, None] * (split.complexity.sum(-1) - unsplit.complexity[:, None])
+    split = ridge_steps(torch.stack([children(first) for first in firsts.unbind(1)], 1), ridge[:, None, None])
+    gain = split.gain().sum(-1) - unsplit.gain()[:, None] - charge.gather(1, column)
+    gain = gain - noise[:, None] * (complexity(split).sum(-1) - complexity(unsplit)[:, None])
     gain, best = gain.where(rating.isfinite() & gain.isfinite(), -torch.inf).max(-1)
 
-    column, steps = column[leaf, best], split.steps()[leaf, best]
+    column, steps = column[leaf, best], split.coefficients[leaf, best]
     place = cells.rank[groups.spread(column)[:, None], groups.rows] + cells.ranks * groups.owner[:, None]
     for remaining in reversed(range(2)):
-        first, second = (values[:, None, :, -1] - groups.spread(steps) @ values[..., :-1].mT).square().unbind(1)
+        first, second = (groups.spread(homogeneous(steps)) @ values.mT).square().unbind(1)
         tests, is_valid = cells.best_tests(column, place, curvature * (first - second), groups.real, noise, least)
         if remaining:
-            steps = RidgeSteps.of(children(tests.holds.flatten()[place]), ridge[:, None]).steps()
+            steps = ridge_steps(children(tests.holds.flatten()[place]), ridge[:, None]).coefficients
     return Proposals(tests, (gain * fits.unit).where(is_valid, -torch.inf), steps.double().nan_to_num(0, 0, 0))
 
 
-def _scores(groups: RowGroups, values: Tensor, curvature: Tensor, total: Tensor, unsplit: RidgeSteps) -> Tensor:
+def _scores(groups: RowGroups, values: Tensor, curvature: Tensor, unsplit: PenalisedFit) -> Tensor:
     """(T S, 2 d + 1): each row's part in the score and in the information of each whitened predictor, and a 1."""
-    identity = torch.eye(unsplit.factor.shape[-1], dtype=values.dtype, device=values.device)
-    whitening = torch.linalg.solve_triangular(unsplit.factor, identity, upper=False).mT
-    slopes = (values[..., 1:-1] - groups.spread(unsplit.means[:, None, :-1])) @ groups.spread(whitening)
-    whitened = torch.cat([values[..., :1] * groups.spread(total[:, :1, :1] + 1e-30).rsqrt(), slopes], -1)
-    residual = values[..., -1] - groups.products(values[..., :-1], unsplit.steps())
+    assert unsplit.penalties is not None
+    products = unsplit.matrices[:, 1:, 1:] + torch.diag_embed(unsplit.penalties)
+    whitened = values[..., 1:] @ groups.spread(whitening(products, 1e-7))
+    residual = groups.products(values, -homogeneous(unsplit.coefficients))
     weighted = whitened * curvature[..., None]
     return torch.cat([weighted * residual[..., None], weighted * whitened, groups.real[..., None]], -1).flatten(0, 1)
 

@@ -43,7 +43,7 @@ class Mixture:
         """The (B, K, G) chance that each group follows each equation, from whitened losses whose sizes count rows."""
         groups, others = Groups.of(losses, self.factor), self.background.log_densities(losses)
         membership = self.shared.posterior(groups, others, self.tolerance, rivals=False).membership
-        # The tolerance can excuse a wild predictor, which would then decide the members' fit.
+        # The tolerance can excuse an outlying predictor, which would then decide the members' fit.
         membership = membership.where(losses.at_each(self.shared.points) <= _WORST * self.shared.noise[..., None], 0)
         return (self.parts.double() @ membership).clamp(max=1) * (losses.sizes > 0)[:, None]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_clr.losses import TermLosses, factored, homogeneous
+from torch_clr.losses import PenalisedFit, TermLosses, homogeneous, whitening
 from torch_clr.stored.pickles import stored_part
 
 _COLLINEAR = 1e-9  # whitening leaves directions with less than this share of a column's variance flat
@@ -31,11 +31,7 @@ class Frame:
     def whitened(cls, losses: TermLosses) -> "Frame":
         """The origin at the pooled fit, and distances that are root mean square differences of predictions."""
         pooled = losses.pooled()
-        diagonal = pooled.diagonal(dim1=-2, dim2=-1)[:, 1:, None]
-        scale = diagonal.where(diagonal > 0, 1).rsqrt()
-        eye = torch.eye(scale.shape[1], dtype=scale.dtype, device=scale.device)
-        factor = torch.linalg.cholesky_ex(pooled[:, 1:, 1:] * scale * scale.mT + _COLLINEAR * eye).L
-        basis = scale * torch.linalg.solve_triangular(factor.mT, eye, upper=True)
+        basis = whitening(pooled[:, 1:, 1:], _COLLINEAR)
         return cls(-(basis @ (basis.mT @ pooled[:, 1:, :1]))[..., 0], basis)
 
     def enter(self, losses: TermLosses) -> TermLosses:
@@ -76,7 +72,7 @@ class Spread:
         pooled = _weighted_mean(curvature, sizes)
         unit = pooled.diagonal(dim1=-2, dim2=-1).mean(-1)
         unit = unit.where(unit > 0, 1)
-        fits = own_fits(losses, unit[:, None, None, None])
+        fits = own_fits(losses, unit[:, None, None])
         farthest = (fits.square().sum(-1) * (sizes > 0)).amax(-1)
         variances = d * losses.at(fits).clamp(min=0) / sizes.where(sizes > 0, 1)
         deviations = (curvature - pooled[:, None]).square().sum((-2, -1)) / d
@@ -88,9 +84,9 @@ class Spread:
 
 
 def tame(losses: TermLosses, good_mass: Tensor) -> Tensor:
-    """The (B, m) mask of terms without a wild cell, which would set the frame alone and leave the others no digits.
+    """The (B, m) mask of terms without an outlying cell, which would set the frame and leave the others no digits.
 
-    A column's mean square is wild if it dwarfs that of all terms but the top ones, which weigh half of `good_mass`.
+    A column's mean square is outlying if it dwarfs that of all but the top terms, which weigh half of `good_mass`.
     """
     squares = losses.matrices.detach().diagonal(dim1=2, dim2=3).mT
     ordered, order = squares.sort(dim=-1, descending=True, stable=True)
@@ -101,9 +97,7 @@ def tame(losses: TermLosses, good_mass: Tensor) -> Tensor:
 
 def own_fits(losses: TermLosses, unit: Tensor | float = 1.0) -> Tensor:
     """Each term's fit, (B, m, d), at the origin in directions that its rows don't see. `unit` is a typical variance."""
-    curvature = losses.matrices[..., 1:, 1:]
-    ridge = _FIT_RIDGE * unit * torch.eye(curvature.shape[-1], dtype=curvature.dtype, device=curvature.device)
-    return factored(curvature + ridge)(-losses.matrices[..., 1:, :1])[..., 0]
+    return PenalisedFit(losses.matrices, _FIT_RIDGE * unit * torch.ones_like(losses.matrices[..., 0, 1:])).coefficients
 
 
 def _weighted_mean(values: Tensor, sizes: Tensor) -> Tensor:

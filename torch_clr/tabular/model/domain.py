@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torch_clr.equations.outliers import THINNEST, Scatter
 from torch_clr.families import Family
 from torch_clr.stored.pickles import stored_part
-from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, Column
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.moments import covariance, quantile
+from torch_clr.tabular.model.moments import quantile
 from torch_clr.tabular.model.residuals import working_rows
 
 # The joint measures use this many predictors, those with the largest effects. Every predictor has a range.
@@ -19,45 +20,12 @@ _JOINT = 64
 # The bound on each joint measure is this quantile of its leave-one-out values in training, times a margin.
 # Few rows estimate that quantile badly, so the margin grows by `_FEW_ROWS` over their number.
 _QUANTILE, _MARGIN, _FEW_ROWS = 0.995, 1.05, 20
-# A far row's squared distance is this many times the 95th percentile.
-_FAR = 8.0
 # A cell is a gross error if it lies this many times the range of the other rows away from them.
 _GROSS_ERROR = 10.0
-# Directions with less than this share of a column's variance count as having that much.
-_THINNEST = 1e-6
 # The rows come in random order, and the bounds on the numbers are estimated from this many.
 _MOST_ROWS = 5000
 # The oddness of a row with a level that the equation never saw, or with a stray cell outside the fences.
 _UNSEEN = 2.0
-
-
-@dataclass(frozen=True, eq=False)
-class Scatter:
-    """The `centre` (d,) of the rows that are not `far` (N,), and their (d, d) `whitening` matrix."""
-
-    centre: np.ndarray
-    whitening: np.ndarray
-    far: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray, weight: np.ndarray, spread: np.ndarray | float = 1.0) -> "Scatter":
-        """Trim far rows and measure again, since the farthest hide the next. `spread` scales a constant column."""
-        far = np.zeros(len(values), bool)
-        for _ in range(4):
-            centre, matrix = covariance(values[~far], weight[~far])
-            scale = np.sqrt(matrix.diagonal())
-            scale = np.where(scale > 0, scale, spread)
-            variances, axes = np.linalg.eigh(matrix / scale / scale[:, None])
-            whitening = (axes / np.sqrt(variances.clip(min=_THINNEST))) @ axes.T / scale[:, None]
-            squares = np.square((values - centre) @ whitening).sum(1)
-            # In a small table no row can lie very far from a mean that it is part of, so leave each one out.
-            share = weight * ~far / weight[~far].sum()
-            usual = max(quantile(squares, 0.95, weight), values.shape[1], 1)
-            now_far = squares > np.maximum(usual, _FAR * usual * (1 - share * (1 + squares)))
-            if (now_far == far).all():
-                break
-            far = now_far
-        return cls(centre, whitening, far)
 
 
 @stored_part
@@ -133,14 +101,15 @@ class Domain:
         error = 1.5 * quantile(residuals, 0.5, rows.weight)
         joint = places[: min(_JOINT, max(len(rows) // 3, 1))]
         values = rows.predictors[:, joint]
-        scatter = Scatter.of(values, rows.weight, spread[joint])
-        distances, sways = _measures(values - scatter.centre, scatter.whitening, coef[joint])
-        share = rows.weight * ~scatter.far / rows.weight[~scatter.far].sum()
-        free = (1 - share * (1 + distances**2)).clip(min=_THINNEST)
+        scatter = Scatter.of(as_tensor(values), as_tensor(rows.weight), as_tensor(spread[joint]))
+        centre, whitening, far = scatter.centre[0].numpy(), scatter.whitening.numpy(), scatter.far.numpy()
+        distances, sways = _measures(values - centre, whitening, coef[joint])
+        share = rows.weight * ~far / rows.weight[~far].sum()
+        free = (1 - share * (1 + distances**2)).clip(min=THINNEST)
         # A far row does not widen the bounds if the equation also fails on it, or if it has a gross error.
-        width = np.ptp(values[~scatter.far], axis=0)
-        has_gross_error = (np.abs(values - scatter.centre) > _GROSS_ERROR * np.where(width > 0, width, np.inf)).any(1)
-        sound = ~(scatter.far & (has_gross_error | (residuals > 5 * error)))
+        width = np.ptp(values[~far], axis=0)
+        has_gross_error = (np.abs(values - centre) > _GROSS_ERROR * np.where(width > 0, width, np.inf)).any(1)
+        sound = ~(far & (has_gross_error | (residuals > 5 * error)))
         distance, sway = (
             (_MARGIN + _FEW_ROWS / len(rows)) * quantile(measure[sound], _QUANTILE, rows.weight[sound])
             for measure in (distances / np.sqrt(free), sways / free)
@@ -152,8 +121,8 @@ class Domain:
             tuple(places.tolist()),
             tuple((low - margin).tolist()),
             tuple((high + margin).tolist()),
-            tuple(scatter.centre.tolist()),
-            tuple(map(tuple, scatter.whitening.tolist())),
+            tuple(centre.tolist()),
+            tuple(map(tuple, whitening.tolist())),
             max(distance, 1.0),
             max(sway, error),
         )

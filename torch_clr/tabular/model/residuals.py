@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from torch_clr.equations import newton
+from torch_clr.equations.protocol import shares_of
 from torch_clr.families import Family
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 
@@ -29,10 +31,9 @@ def constant_fit(family: Family, rows: CodedRows) -> float:
     """The one value that predicts these rows best. If all have the same outcome, it expects a little of the other."""
     if family.is_quadratic:
         return float(np.average(family.link(as_tensor(rows.target)).numpy(), weights=rows.weight))
-    rate = torch.tensor(rows.weight @ rows.target / (rows.weight @ np.exp(rows.offset)))
-    if not family.link(rate).isfinite():
-        rate += (family.inverse(torch.zeros_like(rate)) - rate) / (len(rows) + 1)
-    return float(family.link(rate))
+    z, share = as_tensor(rows.target), shares_of(as_tensor(rows.weight))
+    offset = None if rows.exposure is None else as_tensor(rows.offset)
+    return float(newton.constant_fit(family, z, share, offset, z.new_tensor(len(rows))))
 
 
 def interval(family: Family, value: np.ndarray, radius: np.ndarray) -> np.ndarray:

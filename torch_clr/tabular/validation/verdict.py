@@ -19,7 +19,7 @@ _WORTHWHILE = 0.05
 _WORTHWHILE_DEVIANCE = 0.01
 # A reader takes an error for lower, and asks why it doesn't count, if its square is this share of the other's.
 _VISIBLE = 0.8
-# Errors are capped at this quantile, so that a few wild rows decide nothing.
+# Errors are capped at this quantile, so that a few outliers decide nothing.
 _CAP = 0.98
 # Rows that are quiet by chance attract the search in every fold, which can double the variance. This is about 2%.
 _Z_QUIETER = 3.0
