@@ -49,12 +49,6 @@ class Basis:
         holds = self.scopes if members.shape[-2] == 1 else self.scopes @ members
         return (cells.addcmul(self.centre, cells[..., :1, :], value=-1) * holds).mT
 
-    def inside(self, y: Tensor) -> Tensor:
-        """Return the (..., N) mask of the rows that lie within the ranges."""
-        assert self.ends is not None
-        cells = self.cells(y)
-        return ((cells == cells.clamp(*self.ends)) | ~self.scopes.any(-1, keepdim=True)).all(-2)
-
     def lift(self, dim: int) -> Tensor:
         """Return the (..., P, d) matrix that takes coefficients of the terms to coefficients of the columns of `y`."""
         picks = (self.places == torch.arange(dim, device=self.places.device)).double()
@@ -189,8 +183,9 @@ class Candidates:
             basis = replace(basis, ends=ends(basis.cells(self.y), doubtful | (self.share <= 0).unsqueeze(-2)))
         return basis, ~doubtful.any(-2)
 
+    @cached_property
     def limits(self) -> Tensor:
-        """Return the (..., d, 2) range of each column on the rows that have a weight, without its doubtful cells."""
+        """(..., d, 2): the range of each column on the rows that have a weight, without its doubtful cells."""
         return torch.cat(ends(self.y.mT, self.doubtful[..., 1:, :] | (self.share <= 0).unsqueeze(-2)), -1)
 
     def equations(self, basis: Basis, coefficients: Tensor) -> Tensor:

@@ -2,43 +2,21 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from numbers import Real
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.equations.candidates import Basis, Candidates, with_a_row
-from torch_clr.equations.outliers import NORMAL_RATIO, TARGET_GAP, huber_weights, outlying_targets
-from torch_clr.equations.protocol import Equation, Fit, FitBySums, LevelEffects, predictions, weighted_mean
-from torch_clr.equations.random_effects import (
-    Block,
-    Category,
-    first_blocks,
-    revised_blocks,
-    unexplained_factor,
-    with_penalties,
-)
-from torch_clr.equations.shrinkage import Penalties, Regression, Solution, penalised_solve
-from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
-from torch_clr.losses import TermLosses
+from torch_clr.equations.candidates import Candidates, with_a_row
+from torch_clr.equations.outliers import GAP, TARGET_GAP, clamped
+from torch_clr.equations.protocol import Equation, Fit, FitBySums, LevelEffects, predictions
+from torch_clr.equations.random_effects import Category
+from torch_clr.equations.selection import Selection, Selector
+from torch_clr.equations.subsets import PENALTY
+from torch_clr.losses import PenalisedFit, TermLosses
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
-from torch_clr.support.records import map_tensors
-
-MAX_TERMS, _MAX_ROUGH_TERMS = 120, 24
-_ROUNDS = 3  # of choosing terms and reweighting rows
-_REVISIONS = 8  # how often a chosen term may be dropped or exchanged
-_EARLY_UPDATES = 1
-_UPDATES = 3  # of the penalties, in one fit
-_POOLING, _POOLING_OF_ALL = 0.1, 1.0  # see `Regression.updated`: for chosen terms, and for a fit that takes all
-_DERIVED_SURCHARGE, _SEGMENT_SURCHARGE = 1.0, 1.0  # in penalties: for a derived column, and for a term in one segment
-_LINK_PRECISION = 10.0
-_HUBER = 2.0  # a row whose residual is past this many standard deviations weighs less
-_LENT_ROWS = 10.0  # the weight of all rows' noise in the estimate of a segment's
-_LEAST_NOISE = 1e-6  # the least variance of a segment's noise, as a share of that of all rows
-_EVIDENT = 2.0  # standard errors by which the full weights must predict better than the trimmed weights
 
 
 @public("torch_clr.equations")
@@ -114,25 +92,22 @@ class Select(Equation):
         self.plain = None if plain is None else tuple(map(int, plain))
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        rows = self._rows(y, z, weight)
-        return self._unstacked(self._fit(rows).equations(rows)).to(y.dtype)
+        return self._weights(self._selector().fit(self._rows(y, z, weight))).to(y.dtype)
 
     def fitted(self, y: Tensor, z: Tensor, weight: Tensor) -> Fit:
-        rows = self._rows(y, z, weight)
-        return self._result(rows, self._fit(rows), z)
+        return self._fit_of(self._selector().fit(self._rows(y, z, weight)), z)
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Return the weights, and each row's prediction from the others, with the subset and the limits as they are."""
-        rows = self._rows(y, z, weight)
-        found = self._fit(rows)
-        return self._unstacked(found.equations(rows)), z - found.fit.left_out[..., : y.shape[-2]]
+        found = self._selector().fit(self._rows(y, z, weight))
+        return self._weights(found), z - self._for_call(found.estimate.left_out[..., : y.shape[-2]])
 
     def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
         """Return the least and the greatest cell of each column on the weighted rows, but for its outlying cells.
 
         `fitted` knows the target, and so its limits also include the outlying cells that the target follows.
         """
-        return None if self.extrapolate else Candidates.of(y, y[..., 0], weight.unsqueeze(-2)).limits()
+        return None if self.extrapolate else Candidates.of(y, y[..., 0], weight.unsqueeze(-2)).limits
 
     def rough(self) -> "Select":
         """Return one that chooses once, doubts every outlying cell and always lowers the weight of large residuals."""
@@ -151,25 +126,10 @@ class Select(Equation):
         return self._with(_trusts_cells=True, _categories=categories)
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
-        rows = self._rows(y, z, weight)
-        curvature, least_ridge = with_a_row(self._stacked(curvature)), self._stacked(least_ridge)
-        if not self._is_rough:
-            first = self.rough()._chosen(rows, rows.trimmed * curvature, reweights=False)
-            pearson = curvature * first.fit.residuals.square() * first.kept
-            ratio = weighted_mean(pearson, rows.trimmed * curvature) / (weighted_mean(pearson, rows.trimmed) + 1e-200)
-            rows = replace(rows, count=rows.count / ratio.clamp(min=1))
-        found = self._chosen(rows, rows.trimmed * curvature, reweights=False)
-        # The curvature vanishes as slopes run off, in a category with no events or in all rows if the classes can be
-        # separated. The least penalty must not follow it.
-        regression, penalties = found.regression, found.fit.solution.penalties
-        variances = replace(regression, mass=rows.mass(rows.trimmed * found.kept)).variances
-        least = least_ridge * rows.count * ((variances > 0).sum(-1, keepdim=True) + len(regression.blocks))
-        prior = _LINK_PRECISION * found.fit.solution.loss.clamp(min=0) / rows.count
-        penalties = Penalties(penalties.terms + prior * variances, penalties.blocks)
-        blocks = penalties.blocks.maximum(least) if regression.blocks else penalties.blocks
-        total = self._stacked(weight, pooled=True) * curvature
-        factor = regression.mass / total.where(total > 0, 1)
-        return _Held(self, rows, found, Penalties(penalties.terms.maximum(least * variances), blocks), factor)
+        steps = with_a_row(self._pooled(curvature)), self._pooled(least_ridge)
+        found = self._selector().for_newton_steps(self._rows(y, z, weight), *steps)
+        total = with_a_row(self._pooled(weight * curvature))
+        return _Held(self, found, found.regression.mass / total.where(total > 0, 1))
 
     def unknowns(self, dim: int) -> int:
         most = dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
@@ -181,9 +141,7 @@ class Select(Equation):
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
         """Return a plan for one more fit on all the rows, with the choices that are made on this sample."""
-        rows = self._rows(y, z, weight)
-        found = self._fit(rows)
-        return self._plan(rows, found, found.fit.solution.penalties, weight)
+        return self._plan(self._selector().fit(self._rows(y, z, weight)), weight, trusts_targets=False)
 
     def extra_repr(self) -> str:
         defaults = {"max_predictors": None, "penalty": PENALTY, "extrapolate": False, "recentre": True}
@@ -194,269 +152,91 @@ class Select(Equation):
         vars(changed).update(changes)
         return changed
 
-    def _stacked(self, values: Tensor, pooled: bool = False) -> Tensor:
-        """Return the values of a call without the dimension of the segments, if the call has that dimension."""
-        if not self.shares_segments:
-            return values
-        return values.sum(-2) if pooled else values[..., 0, :]
+    def _selector(self) -> Selector:
+        settings = self.max_predictors, self.penalty, self.extrapolate, self.recentre, self.plain
+        return Selector(*settings, self._categories, self._is_rough)
 
-    def _unstacked(self, by_segment: Tensor) -> Tensor:
-        return by_segment if self.shares_segments else by_segment[..., 0, :]
+    def _pooled(self, values: Tensor) -> Tensor:
+        """Return a call's values summed over the dimension of the segments, if the call has that dimension."""
+        return values.sum(-2) if self.shares_segments else values
+
+    def _for_call(self, values: Tensor) -> Tensor:
+        """Return values that all segments have in common, in the shape of a call's `z`."""
+        return values.unsqueeze(-2) if self.shares_segments else values
+
+    def _weights(self, found: Selection) -> Tensor:
+        return found.equations() if self.shares_segments else found.equations()[..., 0, :]
 
     def _rows(self, y: Tensor, z: Tensor, weight: Tensor) -> Candidates:
         given = (y[..., 0, :, :], z[..., 0, :], weight) if self.shares_segments else (y, z, weight.unsqueeze(-2))
         rows = Candidates.of(*given)
         return rows if self._is_rough and not self._trusts_cells else rows.trusting(self._trusts_cells)
 
-    def _result(self, rows: Candidates, found: "_Found", z: Tensor) -> Fit:
-        count, is_shared = z.shape[-1], self.shares_segments
-        residuals, left = found.fit.residuals[..., :count], (~found.kept & (rows.share > 0))[..., :count]
-        limits = None if self.extrapolate else rows.limits()
-        if is_shared:
-            residuals = residuals.unsqueeze(-2)
-            limits = None if limits is None else limits.unsqueeze(-3).expand(*rows.members.shape[:-1], -1, -1)
-        pairs = zip(found.regression.blocks, found.regression.effects(found.fit.solution), strict=True)
-        effects = tuple(LevelEffects(each.place, each.scope - 1 if each.scope else None, own) for each, own in pairs)
-        return Fit(self._unstacked(found.equations(rows)), z - residuals, limits, effects, left)
+    def _fit_of(self, found: Selection, z: Tensor) -> Fit:
+        rows, count, limits = found.rows, z.shape[-1], None if self.extrapolate else found.rows.limits
+        if self.shares_segments and limits is not None:
+            limits = limits.unsqueeze(-3).expand(*rows.members.shape[:-1], -1, -1)
+        blocks = zip(found.regression.blocks, found.regression.effects(found.estimate.solution), strict=True)
+        effects = tuple(LevelEffects(each.place, each.scope - 1 if each.scope else None, own) for each, own in blocks)
+        values = z - self._for_call(found.estimate.residuals[..., :count])
+        return Fit(self._weights(found), values, limits, effects, (~found.kept & (rows.share > 0))[..., :count])
 
-    def _fit(self, rows: Candidates) -> "_Found":
-        """Choose the terms, and then fit them with the rows' weights that predict best."""
-        weight = rows.trimmed
-        if not self._is_rough:
-            is_suspect = outlying_targets(rows.z, weight) & ~(rows.outlying & ~rows.doubtful)[..., 1:, :].any(-2)
-            if is_suspect.any():
-                missed = self._chosen(rows, weight, reweights=False).fit.left_out
-                weight = weight * ~(is_suspect & (missed.abs() > rows.z.abs() / 2))
-        found = self._chosen(rows, weight, reweights=True)
-        if self._is_rough:
-            regression = replace(found.regression, mass=rows.mass(found.steady * found.damping))
-            solution = regression.solved(found.regression.updated(found.fit.solution, self._pooling))
-            return replace(found, fit=self._centred(rows, found, regression, solution))
+    def _plan(self, found: Selection, weight: Tensor, trusts_targets: bool) -> FitBySums:
+        """Return the plan that fits the chosen terms to loss matrices, in the unit of the sample's `weight`.
 
-        def fit_with(weight: Tensor) -> _Fitted:
-            regression = replace(found.regression, mass=rows.mass(weight))
-            return self._centred(rows, found, regression, self._shrunk(regression, _UPDATES, found.fit.solution))
-
-        damped = self._centred(rows, found, found.regression, found.fit.solution)
-        best = _better(fit_with(found.steady), damped, found.steady, 0)
-        if (rows.trimmed < rows.share * (1 - 1e-9)).any():
-            full = rows.share * found.kept * rows.of_rows(found.precisions)
-            best = _better(best, fit_with(full), full, _EVIDENT)
-        return replace(found, fit=best)
-
-    def _chosen(self, rows: Candidates, weight: Tensor, reweights: bool) -> "_Found":
-        """Choose terms and blocks in a few rounds. With `reweights`, each round weighs the rows by their residuals.
-
-        The first round leaves out the rows with any doubtful cell, and the others only those with one in a chosen term.
+        So many rows need no damped residuals. The sums leave out only the rows that are outlying beside the sample.
         """
-        blocks: Sequence[Block] = () if self._is_rough else first_blocks(self._categories, weight)
-        kept, factor, bound = ~rows.doubtful.any(-2) & (weight > 0), torch.ones_like(weight), None
-        precisions, given = torch.ones_like(rows.members[..., 0]), weight
-        rounds = 1 if self._is_rough else _ROUNDS if reweights or self._categories else 2
-        for remaining in reversed(range(rounds)):
-            slots = self._slots(rows, rows.mass(weight * kept * factor), blocks, thoroughly=not remaining)
-            basis, kept = rows.basis(slots, limited=not self.extrapolate)
-            kept = kept & ~rows.doubtful[..., 0, :] & (weight > 0)
-            columns, mass = basis.columns(rows.y, rows.members), rows.mass(weight * kept * factor)
-            regression = Regression(columns, rows.z, mass, rows.members.shape[-2], blocks)
-            solution = self._shrunk(regression, 0 if self._is_rough else _EARLY_UPDATES if remaining else _UPDATES)
-            residuals = regression.residuals(solution)
-            left_out = regression.left_out(solution, residuals)
-            if self._categories and not self._is_rough:
-                inside = rows.scopes @ rows.members > 0
-                fitted = with_penalties(blocks, solution.penalties.blocks), regression.effects(solution), residuals
-                blocks = revised_blocks(self._categories, *fitted, mass, inside, may_enter=remaining > 0)
-                weight = given * unexplained_factor(self._categories, blocks, inside)
-            damping = torch.ones_like(weight)
-            if reweights and (remaining or self._is_rough):
-                bound, damping, precisions = _noise(rows, left_out, weight * kept, bound)
-                factor = damping * rows.of_rows(precisions)
-        if len(blocks) < len(regression.blocks):
-            regression = replace(regression, blocks=blocks)
-            solution = self._shrunk(regression, _UPDATES)
-        fit = _Fitted(solution, residuals, left_out, torch.zeros_like(precisions))
-        steady = weight * kept * rows.of_rows(precisions)
-        return _Found(slots, basis, replace(regression, blocks=blocks), fit, kept, steady, damping, precisions, bound)
-
-    def _slots(self, rows: Candidates, mass: Tensor, blocks: Sequence[Block], thoroughly: bool) -> Tensor:
-        """Return the places of the terms that are chosen on rows with this mass, as `Covariances` counts them."""
-        dim, scopes = rows.y.shape[-1], len(rows.scopes)
-        takes_all = not self.penalty and (self.max_predictors is None or self.max_predictors >= dim)
-        every = torch.arange(1, dim + 1, device=mass.device) * ~rows.intercept
-        if takes_all and scopes == 1:
-            return every
-        covariances, price = rows.covariances(mass, blocks), Price()
-        if self.penalty or takes_all:
-            is_derived = torch.ones_like(rows.centre.flatten()[: dim + 1])
-            is_derived[[0, *(place + 1 for place in self.plain_predictors(dim))]] = 0
-            is_local = (torch.arange(scopes, device=mass.device) > 0)[:, None]
-            penalty = self.penalty or PENALTY
-            surcharges = penalty * (_DERIVED_SURCHARGE * is_derived + _SEGMENT_SURCHARGE * is_local)
-            varies = covariances.variances[..., 0, 1 : dim + 1] > 1e-9 * covariances.squares[..., 0, 1 : dim + 1]
-            count = (varies * (1 - is_derived[1:])).sum(-1, keepdim=True)
-            price = Price(penalty=penalty, rows=rows.count.detach(), candidates=count, surcharges=surcharges.flatten())
-        most = (
-            (_MAX_ROUGH_TERMS if self._is_rough else MAX_TERMS) if self.max_predictors is None else self.max_predictors
-        )
-        revisions = _REVISIONS * (thoroughly and not self._is_rough)
-        if not takes_all:
-            return chosen_slots(covariances, price, most, revisions)
-        # Every column is in the shared equation, and only the differences must earn their place.
-        slots = chosen_slots(covariances.given(every), price, most, revisions)
-        return torch.cat([every.expand(*slots.shape[:-1], -1), slots], -1)
-
-    @property
-    def _pooling(self) -> float:
-        return _POOLING if self.penalty else _POOLING_OF_ALL
-
-    def _shrunk(self, regression: Regression, updates: int, start: Solution | None = None) -> Solution:
-        solution = regression.solved(regression.first_penalties() if start is None else start.penalties)
-        for _ in range(updates if start is None else 1):
-            solution = regression.solved(regression.updated(solution, self._pooling))
-        return solution
-
-    def _centred(self, rows: Candidates, found: "_Found", regression: Regression, solution: Solution) -> "_Fitted":
-        """Return the fit with each segment's intercept moved so that the segment keeps its total."""
-        residuals = regression.residuals(solution)
-        shifts = rows.segment_means(residuals, rows.share * found.kept) * (rows.intercept_slots > 0) * self.recentre
-        left_out, shift = regression.left_out(solution, residuals), rows.of_rows(shifts)
-        return _Fitted(solution, residuals - shift, left_out - shift, shifts)
-
-    def _plan(self, rows: Candidates, found: "_Found", penalties: Penalties, weight: Tensor) -> FitBySums:
-        """Return the plan that fits the chosen terms to loss matrices, in the unit of the sample's `weight`."""
-        basis, dim = rows.basis(found.slots, limited=True)[0], rows.y.shape[-1]
-        lift = basis.lift(dim).unsqueeze(-3) * basis.scopes.mT.unsqueeze(-1)
-        lift = pad(lift, (1, 0, 1, 0))
-        lift[..., 0, 0] = -1
+        rows, basis, dim, weights = found.rows, found.basis, found.rows.y.shape[-1], self._weights(found)
+        lift = pad(basis.lift(dim).unsqueeze(-3) * basis.scopes.mT.unsqueeze(-1), (1, 0, 1, 0))
+        lift[..., 0, 0] = 1
+        lift = lift * found.regression.kept_columns[..., None, :, None]
         sizes = (weight if self.shares_segments else weight.unsqueeze(-2)).sum(-1)
         total = (sizes * found.precisions).sum(-1, keepdim=True)
         units = (found.precisions * rows.count / total.where(total > 0, 1))[..., None, None]
-        is_kept = found.regression.kept_columns.unsqueeze(-1)
-        equations = self._unstacked(found.equations(rows))
-        reach = TARGET_GAP * (rows.z.detach().abs() * found.kept).amax(-1, keepdim=True)
-        reach = reach.unsqueeze(-1) if self.shares_segments else reach
+        low, high = (self._for_call(each).unsqueeze(-2) for each in rows.limits.unbind(-1))
+        reach = self._for_call(TARGET_GAP * (rows.z.detach().abs() * found.kept).amax(-1, keepdim=True))
 
         def solve(losses: TermLosses) -> Tensor:
             sums = losses.sums() if self.shares_segments else losses.sums().unsqueeze(-3)
-            matrices = (lift @ sums @ lift.mT * units).sum(-3) * (is_kept & is_kept.mT)
-            return self._unstacked(basis.by_segment(penalised_solve(matrices, penalties.terms)[0], dim))
+            fit = PenalisedFit((lift @ sums @ lift.mT * units).sum(-3), found.estimate.solution.penalties.terms)
+            by_segment = basis.by_segment(fit.coefficients, dim)
+            return by_segment if self.shares_segments else by_segment[..., 0, :]
+
+        def working(y: Tensor, z: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor]:
+            """The sums hold the cells as they are, so the response makes up for the part beyond the limits."""
+            response = z if self.extrapolate else z + predictions(y - clamped(y.double(), low, high), weights)
+            return response, torch.ones_like(response)
 
         def damping(y: Tensor, z: Tensor) -> Tensor:
-            """So many rows need no damped residuals. The sums leave out only outlying targets and cells."""
-            inside = basis.inside(y[..., 0, :, :]).unsqueeze(-2) if self.shares_segments else basis.inside(y)
-            if found.bound is None:
-                return inside.double()
-            return (inside & ((z - predictions(y.double(), equations)).abs() <= reach)).double()
+            is_far = ((y - y.clamp(low, high)).abs() > GAP * (high - low)) & (high > low)
+            is_usual = predictions(is_far.double(), (weights != 0).double()) == 0
+            return 1.0 * (
+                is_usual if trusts_targets else is_usual & ((z - predictions(y.double(), weights)).abs() <= reach)
+            )
 
-        return FitBySums(solve, damping)
-
-
-@dataclass(frozen=True, eq=False)
-class _Fitted:
-    """A `solution`, with its (..., N) residuals in the fit and as if each row had been left out of it.
-
-    `shifts` (..., S) are added to the segments' intercepts.
-    """
-
-    solution: Solution
-    residuals: Tensor
-    left_out: Tensor
-    shifts: Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class _Found:
-    """The chosen `slots` and their `basis`, the last round's `regression`, and a `fit` of it.
-
-    Attributes
-    ----------
-    kept : (..., N) bool
-        The rows that are fitted.
-    steady, damping : (..., N)
-        Each row's trimmed weight times its segment's precision, and Huber's factor on that.
-    precisions, bound : (..., S)
-        The inverse of each segment's noise variance, on any scale, and the residual beyond which its rows are damped.
-    """
-
-    slots: Tensor
-    basis: Basis
-    regression: Regression
-    fit: _Fitted
-    kept: Tensor
-    steady: Tensor
-    damping: Tensor
-    precisions: Tensor
-    bound: Tensor | None
-
-    def equations(self, rows: Candidates) -> Tensor:
-        """Return each segment's whole equation, (..., S, d)."""
-        coefficients, shifts = self.fit.solution.coefficients, self.fit.shifts / rows.level
-        return rows.equations(self.basis, coefficients + pad(shifts, (0, coefficients.shape[-1] - shifts.shape[-1])))
+        return FitBySums(solve, damping, working)
 
 
 class _Held(Equation):
-    """The terms and the penalties that `Select` chose on some `rows`, for further Newton steps on the same rows.
+    """The terms and the penalties that `Select` has `found`, for further Newton steps on the same rows.
 
     A row's mass is its weight in a call times its `factor` (..., N).
     """
 
-    def __init__(self, select: Select, rows: Candidates, found: _Found, penalties: Penalties, factor: Tensor) -> None:
+    def __init__(self, select: Select, found: Selection, factor: Tensor) -> None:
         super().__init__()
-        self.select, self.rows, self.found, self.penalties, self.factor = select, rows, found, penalties, factor
+        self.select, self.found, self.factor = select, found, factor
 
     def fitted(self, y: Tensor, z: Tensor, weight: Tensor) -> Fit:
-        return self.select._result(self.rows, self._refitted(z, weight, leaves_out=False), z)
+        return self.select._fit_of(self._refitted(z, weight), z)
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         found = self._refitted(z, weight, leaves_out=True)
-        return found.equations(self.rows)[..., 0, :], z - found.fit.left_out[..., : y.shape[-2]]
+        return self.select._weights(found), z - self.select._for_call(found.estimate.left_out[..., : y.shape[-2]])
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        return self.select._plan(self.rows, self._refitted(z, weight, leaves_out=False), self.penalties, weight)
+        return self.select._plan(self._refitted(z, weight), weight, trusts_targets=True)
 
-    def _refitted(self, z: Tensor, weight: Tensor, leaves_out: bool) -> _Found:
-        found, rows = self.found, self.rows
-        z = with_a_row(self.select._stacked(z)) - rows.origin * predictions(rows.y, rows.intercept.double())
-        mass = with_a_row(self.select._stacked(weight, pooled=True)) * self.factor
-        regression = replace(found.regression, z=z, mass=mass)
-        residuals = regression.residuals(solution := regression.solved(self.penalties))
-        left_out = regression.left_out(solution, residuals) if leaves_out else residuals
-        fit = replace(found.fit, solution=solution, residuals=residuals, left_out=left_out)
-        return replace(found, regression=regression, fit=fit)
-
-
-def _noise(rows: Candidates, residuals: Tensor, weight: Tensor, bound: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the new `bound`, `damping` and `precisions` of `_Found`, from the residuals of rows with this weight.
-
-    No residual counts for more than twice the last `bound`, so that outliers don't inflate the scale.
-    """
-    sizes = residuals.abs() if bound is None else residuals.abs().minimum(2 * rows.of_rows(bound))
-    bound = _HUBER * NORMAL_RATIO * _steadied(rows, sizes + rows.floor, weight)
-    damping = huber_weights(residuals, rows.of_rows(bound) + 1e-100)
-    if rows.members.shape[-2] == 1:
-        return bound, damping, torch.ones_like(bound)
-    variances = _steadied(rows, damping * residuals.square() + rows.floor.square(), weight)
-    return bound, damping, variances.amax(-1, keepdim=True) / variances
-
-
-def _steadied(rows: Candidates, values: Tensor, weight: Tensor) -> Tensor:
-    """Return the (..., S) means of positive values in each segment, drawn towards the mean of all rows."""
-    overall = weighted_mean(values, weight) + 1e-200
-    if rows.members.shape[-2] == 1:
-        return overall
-    sizes = predictions(rows.members, rows.mass(weight))
-    return overall * (rows.segment_means(values, weight) / overall + _LEAST_NOISE) ** (sizes / (sizes + _LENT_ROWS))
-
-
-def _better(holder: _Fitted, rival: _Fitted, weight: Tensor, margin: float) -> _Fitted:
-    """Return the rival where its leave-one-out squared error is lower by `margin` standard errors, else the holder."""
-    own, other = (weight.detach() * each.left_out.detach().square() for each in (holder, rival))
-    doubt = margin * (own - other).square().sum(-1, keepdim=True).sqrt() + 1e-9 * own.sum(-1, keepdim=True)
-    wins = (own - other).sum(-1, keepdim=True) > doubt
-
-    def better(kept: Tensor, new: Tensor) -> Tensor:
-        if not kept.numel():
-            return kept
-        return new.where(wins.unsqueeze(-1) if kept.ndim > wins.ndim else wins, kept)
-
-    return map_tensors(better, holder, rival)
+    def _refitted(self, z: Tensor, weight: Tensor, leaves_out: bool = False) -> Selection:
+        z, weight = (with_a_row(self.select._pooled(each)) for each in (z, weight))
+        return self.found.refitted(z, weight * self.factor, leaves_out)

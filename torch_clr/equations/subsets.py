@@ -55,6 +55,11 @@ class Covariances:
         """(..., 1, A D): the diagonal of the covariances."""
         return self.squares if self.explained is None else self.squares - torch.mul(*self.explained).sum(-2, True)
 
+    @property
+    def varies(self) -> Tensor:
+        """(..., 1, A D) bool: the terms that are not wholly explained."""
+        return self.variances > _COLLINEAR * self.squares
+
     def rows(self, places: Tensor) -> Tensor:
         """Return the (..., K, A D) rows of the covariances at (..., K, 1) places."""
         if len(self.scopes) == 1:
@@ -73,13 +78,10 @@ class Covariances:
             first, second = (torch.cat(both, -2) for both in zip(self.explained, (first, second), strict=True))
         return replace(self, explained=(first, second))
 
-    def given(self, slots: Tensor, ridge: float = 0.0) -> "Covariances":
-        """Return the partial covariances, given the terms at the (..., K) `slots`. An empty slot holds 0.
-
-        The `ridge` is a share of each of those terms' sums of squares.
-        """
+    def given(self, slots: Tensor) -> "Covariances":
+        """Return the partial covariances, given the terms at the (..., K) `slots`. An empty slot holds 0."""
         rows, block = _among(self, slots)
-        return self.less(rows, solve(block + torch.diag_embed(ridge * diagonal(block)), rows))
+        return self.less(rows, solve(block, rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +113,7 @@ class Price:
         least = self.least_gain.unsqueeze(-1) if isinstance(self.least_gain, Tensor) else self.least_gain
         if self.rows is None or self.candidates is None:
             return least + torch.zeros_like(slots, dtype=loss.dtype)
-        statistic = self.penalty * (2 * self.candidates / counts.clamp(min=1)).log().clamp(min=FLOOR)
+        statistic = self.penalty * (2 * self.candidates / counts.clamp(min=1)).log().clamp(min=2)
         statistic = statistic + (torch.zeros_like(slots) if self.surcharges is None else self.surcharges[slots])
         return least + loss * (statistic / (self.rows - counts - 1).clamp(_GAIN, LARGE)).clamp(max=100).expm1()
 
@@ -121,9 +123,6 @@ class Price:
         if self.surcharges is None or self.rows is None:
             return None
         return self.surcharges / self.rows.clamp(max=LARGE).unsqueeze(-1)
-
-
-FLOOR = 2.0
 
 
 @torch.no_grad()

@@ -1,0 +1,267 @@
+"""The method behind `Select`: choose terms and blocks, shrink them, and weigh the rows by what their residuals show."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.equations.candidates import Basis, Candidates
+from torch_clr.equations.outliers import NORMAL_RATIO, huber_weights, outlying_targets
+from torch_clr.equations.protocol import predictions, weighted_mean
+from torch_clr.equations.random_effects import (
+    Block,
+    Category,
+    first_blocks,
+    revised_blocks,
+    unexplained_factor,
+    with_penalties,
+)
+from torch_clr.equations.shrinkage import Penalties, Regression, Solution
+from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
+from torch_clr.support.records import map_tensors
+
+MAX_TERMS, _MAX_ROUGH_TERMS = 120, 24
+_ROUNDS = 3  # of choosing terms and reweighting rows
+_REVISIONS = 8  # how often the last round may drop or exchange a chosen term
+_EARLY_UPDATES, _UPDATES = 1, 3  # of the penalties, in the earlier rounds and in the last
+_POOLING, _POOLING_OF_ALL = 0.1, 1.0  # see `Regression.updated`: for chosen terms, and for a fit that takes all
+_HUBER = 2.0  # a row whose residual is past this many standard deviations weighs less
+_LENT_ROWS = 10.0  # the weight of all rows' noise in the estimate of a segment's noise
+_LEAST_NOISE = 1e-6  # the least variance of a segment's noise, as a share of that of all rows
+_EVIDENT = 2.0  # standard errors by which the full weights must predict better than the trimmed weights
+# On a log or logit scale, a standardised slope is seldom large: this is added to the inverse of its prior variance.
+_LINK_PRECISION = 10.0
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """A `solution`, with its (..., N) residuals in the fit and as if each row had been left out of the fit.
+
+    The (..., S) `shifts` are added to the segments' intercepts, and the residuals allow for them.
+    """
+
+    solution: Solution
+    residuals: Tensor
+    left_out: Tensor
+    shifts: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The terms that were chosen for some `rows`, by their `slots` and as a `basis`, and an `estimate` of them.
+
+    Attributes
+    ----------
+    regression : Regression
+        That of the last round, with the blocks that earned their place.
+    kept : (..., N) bool
+        The rows that are fitted.
+    weight, damping : (..., N)
+        Each row's trimmed weight times its segment's precision, and Huber's factor on that weight.
+    precisions : (..., S)
+        The inverse of each segment's noise variance, on any scale.
+    """
+
+    rows: Candidates
+    slots: Tensor
+    basis: Basis
+    regression: Regression
+    estimate: Estimate
+    kept: Tensor
+    weight: Tensor
+    damping: Tensor
+    precisions: Tensor
+
+    def equations(self) -> Tensor:
+        """Return each segment's whole equation, (..., S, d)."""
+        coefficients, shifts = self.estimate.solution.coefficients, self.estimate.shifts / self.rows.level
+        moved = coefficients + pad(shifts, (0, coefficients.shape[-1] - shifts.shape[-1]))
+        return self.rows.equations(self.basis, moved)
+
+    def refitted(self, z: Tensor, mass: Tensor, leaves_out: bool) -> "Selection":
+        """Return the same terms under the same penalties, fitted to another (..., N) target and mass of the rows."""
+        z = z - self.rows.origin * predictions(self.rows.y, self.rows.intercept.double())
+        regression = replace(self.regression, z=z, mass=mass)
+        residuals = regression.residuals(solution := regression.solved(self.estimate.solution.penalties))
+        left_out = regression.left_out(solution, residuals) if leaves_out else residuals
+        return replace(
+            self, regression=regression, estimate=Estimate(solution, residuals, left_out, self.estimate.shifts)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Selector:
+    """The settings of a selection, as `Select` describes them. The `categories` are offered as blocks."""
+
+    max_predictors: int | None
+    penalty: float
+    extrapolate: bool
+    recentre: bool
+    plain: Sequence[int] | None
+    categories: Sequence[Category]
+    is_rough: bool
+
+    def fit(self, rows: Candidates) -> Selection:
+        """Choose the terms, and then fit them with the rows' weights that predict best."""
+        if self.is_rough:
+            found = self._chosen(rows, rows.trimmed, reweights=True)
+            return replace(found, estimate=self._estimate(found, found.weight * found.damping))
+        found = self._chosen(rows, self._without_outlying_targets(rows), reweights=True)
+        damped = self._centred(found, found.regression, found.estimate.solution)
+        best = _better(self._estimate(found, found.weight), damped, found.weight, margin=0)
+        if (rows.trimmed < rows.share * (1 - 1e-9)).any():
+            full = rows.share * found.kept * rows.of_rows(found.precisions)
+            best = _better(best, self._estimate(found, full), full, _EVIDENT)
+        return replace(found, estimate=best)
+
+    def for_newton_steps(self, rows: Candidates, curvature: Tensor, least_ridge: Tensor) -> Selection:
+        """Choose the terms and their penalties on a working response, as `Equation.held` describes. No row is damped."""
+        weight = rows.trimmed * curvature
+        if not self.is_rough:
+            # Counts often vary more where they are large, and those rows decide the slopes: the evidence is then less.
+            first = replace(self, is_rough=True)._chosen(rows, weight, reweights=False)
+            pearson = curvature * first.estimate.residuals.square() * first.kept
+            usual = weighted_mean(pearson, rows.trimmed)
+            rows = replace(
+                rows, count=rows.count / (weighted_mean(pearson, weight) / (usual + (usual == 0))).clamp(min=1)
+            )
+        found = self._chosen(rows, weight, reweights=False)
+        # The curvature vanishes as slopes run off, in a category with no events or in all rows if the classes can be
+        # separated. The least penalty must not follow the curvature.
+        solution, blocks = found.estimate.solution, len(found.regression.blocks)
+        variances = replace(found.regression, mass=rows.mass(rows.trimmed * found.kept)).variances
+        least = least_ridge * rows.count * ((variances > 0).sum(-1, keepdim=True) + blocks)
+        terms = solution.penalties.terms + _LINK_PRECISION * solution.loss.clamp(min=0) / rows.count * variances
+        of_blocks = solution.penalties.blocks.maximum(least) if blocks else solution.penalties.blocks
+        solution = replace(solution, penalties=Penalties(terms.maximum(least * variances), of_blocks))
+        return replace(found, estimate=replace(found.estimate, solution=solution))
+
+    def _without_outlying_targets(self, rows: Candidates) -> Tensor:
+        """Return the trimmed weights, with 0 for an outlying target that neither a far cell nor the other rows explain."""
+        has_far_cell = (rows.outlying & ~rows.doubtful)[..., 1:, :].any(-2)
+        if not (is_suspect := outlying_targets(rows.z, rows.trimmed) & ~has_far_cell).any():
+            return rows.trimmed
+        missed = self._chosen(rows, rows.trimmed, reweights=False).estimate.left_out
+        return rows.trimmed * ~(is_suspect & (missed.abs() > rows.z.abs() / 2))
+
+    def _chosen(self, rows: Candidates, given: Tensor, reweights: bool) -> Selection:
+        """Choose terms and blocks in a few rounds, on rows with the `given` weights.
+
+        With `reweights`, each round's residuals give the next round its damping and its segments' precisions. The first
+        round leaves out the rows with any doubtful cell, and the others only those with one in a chosen term.
+        """
+        categories = () if self.is_rough else self.categories
+        blocks: Sequence[Block] = first_blocks(categories, given)
+        weight, kept, bound = given, ~rows.doubtful.any(-2), None
+        damping, precisions = torch.ones_like(given), torch.ones_like(rows.members[..., 0])
+        for remaining in reversed(range(1 if self.is_rough else _ROUNDS if reweights or categories else 2)):
+            factor = weight * damping * rows.of_rows(precisions)
+            slots = self._slots(rows, rows.mass(factor * kept), blocks, revises=not (remaining or self.is_rough))
+            basis, kept = rows.basis(slots, limited=not self.extrapolate)
+            kept = kept & ~rows.doubtful[..., 0, :] & (given > 0)
+            columns, mass = basis.columns(rows.y, rows.members), rows.mass(factor * kept)
+            regression = Regression(columns, rows.z, mass, rows.members.shape[-2], blocks)
+            solution = self._shrunk(regression, 0 if self.is_rough else _EARLY_UPDATES if remaining else _UPDATES)
+            left_out = residuals = regression.residuals(solution)
+            if categories:
+                inside, rated = rows.scopes @ rows.members > 0, with_penalties(blocks, solution.penalties.blocks)
+                effects = regression.effects(solution)
+                blocks = revised_blocks(categories, rated, effects, residuals, mass, inside, may_enter=remaining > 0)
+                weight = given * unexplained_factor(categories, blocks, inside)
+            if not reweights:
+                left_out = regression.left_out(solution, residuals) if not (remaining or self.is_rough) else residuals
+            elif remaining or self.is_rough:
+                bound, damping, precisions = _noise(
+                    rows, regression.left_out(solution, residuals), weight * kept, bound
+                )
+        if len(blocks) < len(regression.blocks):
+            solution = self._shrunk(regression := replace(regression, blocks=blocks), _UPDATES)
+        estimate = Estimate(solution, residuals, left_out, torch.zeros_like(precisions))
+        weight = weight * kept * rows.of_rows(precisions)
+        return Selection(rows, slots, basis, regression, estimate, kept, weight, damping, precisions)
+
+    def _slots(self, rows: Candidates, mass: Tensor, blocks: Sequence[Block], revises: bool) -> Tensor:
+        """Return the places of the terms that are chosen on rows with this mass, as `Covariances` counts them."""
+        dim, most = rows.y.shape[-1], self.max_predictors
+        takes_all = not self.penalty and (most is None or most >= dim)
+        every = torch.arange(1, dim + 1, device=mass.device) * ~rows.intercept
+        if takes_all and len(rows.scopes) == 1:
+            return every
+        covariances, price = rows.covariances(mass, blocks), Price()
+        if self.penalty or takes_all:
+            # A derived column pays one more penalty, and so does a term that holds in one segment only.
+            is_plain = torch.zeros_like(rows.centre.flatten()[: dim + 1], dtype=torch.bool)
+            is_plain[slice(1, None) if self.plain is None else [place + 1 for place in self.plain]] = True
+            is_local = torch.arange(len(rows.scopes), device=mass.device).clamp(max=1)[:, None]
+            count = (covariances.varies[..., 0, : dim + 1] & is_plain).sum(-1, keepdim=True).double()
+            penalty = self.penalty or PENALTY
+            surcharges = penalty * (is_local + ~is_plain).flatten().double()
+            price = Price(penalty=penalty, rows=rows.count.detach(), candidates=count, surcharges=surcharges)
+        most = (_MAX_ROUGH_TERMS if self.is_rough else MAX_TERMS) if most is None else most
+        if not takes_all:
+            return chosen_slots(covariances, price, most, _REVISIONS * revises)
+        # Every column is in the shared equation, and only the differences must earn their place.
+        slots = chosen_slots(covariances.given(every), price, most, _REVISIONS * revises)
+        return torch.cat([every.expand(*slots.shape[:-1], -1), slots], -1)
+
+    def _shrunk(self, regression: Regression, updates: int) -> Solution:
+        solution = regression.solved(regression.first_penalties())
+        for _ in range(updates):
+            solution = regression.solved(self._updated(regression, solution))
+        return solution
+
+    def _updated(self, regression: Regression, solution: Solution) -> Penalties:
+        return regression.updated(solution, _POOLING if self.penalty else _POOLING_OF_ALL)
+
+    def _estimate(self, found: Selection, weight: Tensor) -> Estimate:
+        """Return the estimate of the chosen terms under other weights, with the penalties updated once more."""
+        regression = replace(found.regression, mass=found.rows.mass(weight))
+        if self.is_rough:
+            penalties = self._updated(found.regression, found.estimate.solution)
+        else:
+            penalties = self._updated(regression, regression.solved(found.estimate.solution.penalties))
+        return self._centred(found, regression, regression.solved(penalties))
+
+    def _centred(self, found: Selection, regression: Regression, solution: Solution) -> Estimate:
+        """Return the estimate with each segment's intercept moved so that the segment keeps its total."""
+        rows, residuals = found.rows, regression.residuals(solution)
+        shifts = rows.segment_means(residuals, rows.share * found.kept) * (rows.intercept_slots > 0) * self.recentre
+        left_out, shift = regression.left_out(solution, residuals), rows.of_rows(shifts)
+        return Estimate(solution, residuals - shift, left_out - shift, shifts)
+
+
+def _noise(rows: Candidates, residuals: Tensor, weight: Tensor, bound: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each segment's bound on undamped residuals, and the `damping` and `precisions` of a `Selection`.
+
+    No residual counts for more than twice the last `bound`, so that outliers don't inflate the scale.
+    """
+    sizes = residuals.abs() if bound is None else residuals.abs().minimum(2 * rows.of_rows(bound))
+    bound = _HUBER * NORMAL_RATIO * _steadied(rows, sizes + rows.floor, weight)
+    damping = huber_weights(residuals, rows.of_rows(bound) + 1e-100)
+    if rows.members.shape[-2] == 1:
+        return bound, damping, torch.ones_like(bound)
+    variances = _steadied(rows, damping * residuals.square() + rows.floor.square(), weight)
+    return bound, damping, variances.amax(-1, keepdim=True) / variances
+
+
+def _steadied(rows: Candidates, values: Tensor, weight: Tensor) -> Tensor:
+    """Return the (..., S) means of positive values in each segment, drawn towards the mean of all rows."""
+    overall = weighted_mean(values, weight) + 1e-200
+    if rows.members.shape[-2] == 1:
+        return overall
+    sizes = predictions(rows.members, rows.mass(weight))
+    return overall * (rows.segment_means(values, weight) / overall + _LEAST_NOISE) ** (sizes / (sizes + _LENT_ROWS))
+
+
+def _better(holder: Estimate, rival: Estimate, weight: Tensor, margin: float) -> Estimate:
+    """Return the rival where its leave-one-out squared error is lower by `margin` standard errors, else the holder."""
+    own, other = (weight.detach() * each.left_out.detach().square() for each in (holder, rival))
+    doubt = margin * (own - other).square().sum(-1, keepdim=True).sqrt() + 1e-9 * own.sum(-1, keepdim=True)
+    wins = (own - other).sum(-1, keepdim=True) > doubt
+
+    def better(kept: Tensor, new: Tensor) -> Tensor:
+        return new.where(wins.unsqueeze(-1) if kept.ndim > wins.ndim else wins, kept) if kept.numel() else kept
+
+    return map_tensors(better, holder, rival)
