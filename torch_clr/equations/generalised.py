@@ -27,7 +27,8 @@ _MAX_LINEAR = 40.0  # the steps follow no row's linear predictor farther than th
 _PRIOR_ROWS = 3.0  # the weight, in rows, of the prior of an equation that keeps totals
 _LOG_ODDS_VARIANCE = 4.0  # the most that the slopes of a shrunken fit are expected to add to that of the log-odds
 _SHIFTS = 8  # steps that move an intercept to the observed total, where one step can't
-_EARLY_STEPS = 2  # those of a rough fit, and those after which a full fit makes its choices again
+_ROUGH_STEPS = 3  # those of a rough fit
+_ROUGH_TOLERANCE = 0.3  # a full fit makes its choices again once its steps are this short
 
 
 @public("torch_clr.equations")
@@ -216,8 +217,12 @@ class Generalised(Equation):
         equation = held(self.equation.rough(), prior.constant.expand_as(target))
         # Halfway to its own outcome, no row is so far off that the first step overshoots.
         linear = _less(family.link((target + family.inverse(constant)) / 2), offset)
-        last = steps(equation, linear, _EARLY_STEPS + self._is_rough, None)
-        if not self._is_rough:
+        if self._is_rough:
+            last = steps(equation, linear, _ROUGH_STEPS, None)
+        else:
+            # Further steps would separate events where they can, and leave no noise by which to judge a predictor.
+            count = _ROUGH_STEPS - 1 if family.has_events else self.max_steps
+            last = steps(equation, linear, count, StoppingRule(share, _ROUGH_TOLERANCE))
             equation = held(self.equation, last.linear)
             last = steps(equation, last.linear, self.max_steps + 1, StoppingRule(share, self.tolerance))
             if not last.has_converged:

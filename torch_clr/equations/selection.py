@@ -117,7 +117,7 @@ class Selector:
         return replace(found, estimate=best)
 
     def for_newton_steps(self, rows: Candidates, curvature: Tensor, least_ridge: Tensor) -> Selection:
-        """Choose the terms and their penalties on a working response, as `Equation.held` describes. No row is damped."""
+        """Choose the terms and their penalties on a working response, as `Equation.held` asks. No row is damped."""
         weight = rows.trimmed * curvature
         if not self.is_rough:
             # Counts often vary more where they are large, and those rows decide the slopes: the evidence is then less.
@@ -133,13 +133,15 @@ class Selector:
         solution, blocks = found.estimate.solution, len(found.regression.blocks)
         variances = replace(found.regression, mass=rows.mass(rows.trimmed * found.kept)).variances
         least = least_ridge * rows.count * ((variances > 0).sum(-1, keepdim=True) + blocks)
-        terms = solution.penalties.terms + _LINK_PRECISION * solution.loss.clamp(min=0) / rows.count * variances
+        # A rough choice is made at the constant fit, whose residuals would overstate the noise.
+        noise = solution.loss.clamp(min=0) / rows.count * (not self.is_rough)
+        terms = solution.penalties.terms + _LINK_PRECISION * noise * variances
         of_blocks = solution.penalties.blocks.maximum(least) if blocks else solution.penalties.blocks
         solution = replace(solution, penalties=Penalties(terms.maximum(least * variances), of_blocks))
         return replace(found, estimate=replace(found.estimate, solution=solution))
 
     def _without_outlying_targets(self, rows: Candidates) -> Tensor:
-        """Return the trimmed weights, with 0 for an outlying target that neither a far cell nor the other rows explain."""
+        """Return the trimmed weights, with 0 for an outlying target that no far cell and no other row explains."""
         has_far_cell = (rows.outlying & ~rows.doubtful)[..., 1:, :].any(-2)
         if not (is_suspect := outlying_targets(rows.z, rows.trimmed) & ~has_far_cell).any():
             return rows.trimmed

@@ -170,7 +170,8 @@ def _added(covariances: Covariances, floors: Tensor, price: Price, most: int) ->
     pull = covariances.rows(torch.zeros_like(left[..., :1], dtype=torch.int64)).clone()
     factor, preference = left.new_empty(*left.shape[:-2], most, left.shape[-1]), 1 - _TIES * counts
     # The loss is a view, so it follows the updates.
-    loss, total, places = left[..., :1], left[..., 0, :1].clone(), []
+    loss, total = left[..., :1], left[..., 0, :1].clone()
+    places: list[Tensor] = []
     while True:
         for step in range(len(places), min(len(places) + _STRIDE, most)):
             variances = left.where(left > floors, torch.inf)
