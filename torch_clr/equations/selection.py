@@ -33,6 +33,8 @@ _LEAST_NOISE = 1e-6  # the least variance of a segment's noise, as a share of th
 _EVIDENT = 2.0  # standard errors by which the full weights must predict better than the trimmed weights
 # On a log or logit scale, a standardised slope is seldom large: this is added to the inverse of its prior variance.
 _LINK_PRECISION = 10.0
+# Events and counts mostly have many weak effects, which that prior shrinks, so a term pays this share of the penalty.
+_LINK_PENALTY = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +129,8 @@ class Selector:
             rows = replace(
                 rows, count=rows.count / (weighted_mean(pearson, weight) / (usual + (usual == 0))).clamp(min=1)
             )
-        found = self._chosen(rows, weight, reweights=False)
+        penalty = self.penalty * (1 if self.is_rough else _LINK_PENALTY)
+        found = replace(self, penalty=penalty)._chosen(rows, weight, reweights=False)
         # The curvature vanishes as slopes run off, in a category with no events or in all rows if the classes can be
         # separated. The least penalty must not follow the curvature.
         solution, blocks = found.estimate.solution, len(found.regression.blocks)
