@@ -16,6 +16,7 @@ from torch_clr.tabular.coding.predictors import LEAST_ROWS, MOST_LEVELS, Predict
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.fitting.equation_set import EquationSet
 from torch_clr.tabular.fitting.rounding import resting_on_rounding
+from torch_clr.tabular.fitting.straightening import Straightening
 from torch_clr.tabular.fitting.training_table import TrainingTable
 from torch_clr.tabular.fitting.trends import with_trends
 from torch_clr.tabular.model.coded_rule import Segment
@@ -48,15 +49,8 @@ class TableEquations:
             offered &= [each.column != name for each in predictors]
         if not self._has_limits:
             return found
-        return with_trends(
-            found,
-            self.schema,
-            rows,
-            masks,
-            self.table.endless,
-            self.parameters.family,
-            self.parameters.max_predictors is None,
-        )
+        may_add = self.parameters.max_predictors is None
+        return with_trends(found, self.schema, rows, masks, self.table.endless, self.parameters.family, may_add)
 
     def by_own_fitter(self, masks: np.ndarray) -> EquationSet:
         """Return the equations that the user's own fitter gives these (S, n) masks."""
@@ -91,8 +85,10 @@ class TableEquations:
         equation = self._default(predictors).shared()
         if self.parameters.select or blocks:
             equation = equation.on_table([block.category for block in blocks])
-        fit = _fitted(Generalised(equation, self.parameters.family), rows, masks)
-        found = EquationSet.of(predictors, fit)
+        # Segments print the equation that they share, so there a shared bend is the shorter form.
+        straight = Straightening.of(predictors, rows.predictors, masks[: 0 if self.parameters.max_segments else None])
+        fit = _fitted(Generalised(equation, self.parameters.family), replace(rows, predictors=straight.design), masks)
+        found = straight.restated(EquationSet.of(predictors, fit))
         for each in fit.blocks:
             found = found.plus(*blocks[each.place].terms(each, len(masks)))
         return found.used() if self.parameters.select else found
