@@ -85,8 +85,8 @@ def final_model(
     # Rows that were kept back must stay unseen, so then the model keeps the sample's equations.
     refit = isinstance(rows, ChunkReader) and bool(train.all())
     found, entries, tally = _counted(table, found, train, rows, mu, refit)
-    schema, total = entries.schema, tally.sums[0].weight
-    steps = [step for places in entries.fitted_together for step in tally.steps(entries.all, places, schema)]
+    schema, total, family = entries.schema, tally.sums[0].weight, parameters.family
+    steps = [step for places in entries.fitted_together for step in tally.steps(entries.all, places, schema, family)]
     whole, *rules = (
         _with_domain(sums.rule(entry, step, schema, total), entry, entries, table)
         for entry, sums, step in zip(entries.all, tally.sums, steps, strict=True)
@@ -98,7 +98,7 @@ def final_model(
         notices.append(f"A rule covers {least:.2%} of the rows, short of mu = {mu}.")
     if refit and entries.rules[0].plan is None and entries.rules[0].reach is None:
         notices.append(NOTICES[Status.FITTED_ON_SAMPLE])
-    sample, family = entries.sample, parameters.family
+    sample = entries.sample
     spread = np.average(residuals(family, sample, constant_fit(family, sample)) ** 2, weights=sample.weight) ** 0.5
     missing = zip(schema.columns, tally.missing.tolist(), strict=True)
     return Model(

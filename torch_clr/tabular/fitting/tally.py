@@ -24,6 +24,8 @@ from torch_clr.tabular.model.rules import Rule, TermFit, Totals
 
 TermRows = Callable[[Term], np.ndarray]
 
+_SHIFTS = 8  # steps that move an intercept to the observed total
+
 
 @dataclass(frozen=True, eq=False)
 class Entry:
@@ -100,8 +102,10 @@ class EntrySums:
     local : RuleSums, optional
         With a plan: the loss matrices of the working residuals. They tell the deviance of any nearby equation, and in
         a quadratic family that of any equation at all.
-    refit, gradient : RuleSums, (d,), optional
-        With a plan: what it solves from, and the derivative of the predicted total in the weights.
+    refit : RuleSums, optional
+        With a plan: what it solves from.
+    gradient, hessian : (d,), (d, d), optional
+        With a plan: the first two derivatives of the predicted total in the weights.
     """
 
     parts: RuleSums
@@ -109,6 +113,7 @@ class EntrySums:
     local: RuleSums | None = None
     refit: RuleSums | None = None
     gradient: Tensor | None = None
+    hessian: Tensor | None = None
 
     @classmethod
     def of(cls, entry: Entry, rows: CodedRows, rows_of: TermRows, family: Family) -> "EntrySums":
@@ -117,12 +122,10 @@ class EntrySums:
         holds, (y, z, weight, offset) = holds.take(own, axis=1), entry.tensors(rows, own)
         mass = torch.from_numpy(holds * weight.numpy())
         linear = equation_values(y, entry.weights) + offset
-        with torch.enable_grad():
-            predicted = weight @ family.inverse(tracked := linear.clone().requires_grad_())
         exposure = weight.sum() if rows.exposure is None else weight @ as_tensor(rows.exposure[own])
         costs = torch.from_numpy(np.where(holds, family.deviance(linear, z).numpy(), 0)) @ weight
         parts = replace(_counted(mass), costs=costs)
-        sums = cls(parts, torch.stack([exposure, weight @ z, predicted.detach()]))
+        sums = cls(parts, torch.stack([exposure, weight @ z, weight @ family.inverse(linear)]))
         if entry.plan is None and entry.reach is None:
             return sums
         response, curvature = family.working(linear, z, observed=True)
@@ -132,26 +135,43 @@ class EntrySums:
         else:
             refit_response, damping = entry.plan.response(y, z, offset)
         damped = _counted((weight * damping)[None], y, refit_response)
+        slopes, bends = _derivatives(family, linear)
         return replace(
             sums,
             local=_counted(mass * curvature, y, response - linear),
             refit=replace(
                 _counted(mass[:1]), fit_products=damped.products, fit_mass=damped.mass, fit_counts=damped.counts
             ),
-            gradient=torch.autograd.grad(predicted, tracked)[0] @ y,
+            gradient=(weight * slopes) @ y,
+            hessian=(y.T * (weight * bends)) @ y if bends.any() else y.new_zeros(y.shape[1], y.shape[1]),
         )
 
     @property
     def weight(self) -> float:
         return float(self.parts.mass[0])
 
+    def predicted_total(self, step: Tensor) -> Tensor:
+        """Return the total of the predictions after a step of the weights, to second order."""
+        assert self.gradient is not None
+        assert self.hessian is not None
+        return self.totals[2] + (self.gradient + self.hessian @ step / 2) @ step
+
+    def keeping_total(self, step: Tensor, family: Family) -> Tensor:
+        """Return the step with the intercept moved so that the predictions add up to the observed total."""
+        step, (exposure, observed, _) = step.clone(), self.totals
+        for _ in range(0 if family.is_quadratic else _SHIFTS):
+            shift = family.link(observed / exposure) - family.link(self.predicted_total(step) / exposure)
+            # No shift can match rows that all have one outcome.
+            step[-1] += shift.nan_to_num(0, 0, 0)
+        return step
+
     def rule(self, entry: Entry, step: Tensor | None, schema: Schema, total_weight: float) -> Rule:
         """Return the entry's rule. With a `step`, its weights move that far, to the equation of all its rows."""
         segment, costs, totals = entry.segment, self.parts.mean_costs, self.totals.clone()
-        if step is not None and self.local and self.gradient is not None:
+        if step is not None and self.local:
             weights, losses = entry.weights + step, self.local.losses
             costs = costs + (losses.at(step) - losses.at(0 * step)) * self.local.mass / self.parts.mass
-            totals[2] += self.gradient @ step
+            totals[2] = self.predicted_total(step)
             coef = weights[:-1].numpy() + 0.0
             intercept = float(weights[-1]) + entry.level - float(np.sum(coef * entry.centre))
             segment = replace(segment, coef=coef, intercept=intercept)
@@ -197,7 +217,7 @@ class Tally:
         assert total is not None
         return total
 
-    def steps(self, entries: Sequence[Entry], places: range, schema: Schema) -> list[Tensor | None]:
+    def steps(self, entries: Sequence[Entry], places: range, schema: Schema, family: Family) -> list[Tensor | None]:
         """Return how far the weights of the entries at these places move in their refit, or None if they stay."""
         steps: dict[int, Tensor] = {}
         defaults: dict[int, RuleSums] = {}
@@ -211,7 +231,8 @@ class Tally:
                 steps[place] = entry.plan.solve(refit.fit_losses).flatten() - entry.weights
         if defaults:
             weights = torch.stack([entries[place].weights for place in defaults])
-            steps |= zip(defaults, _shared_steps(weights, list(defaults.values()), schema), strict=True)
+            for place, step in zip(defaults, _shared_steps(weights, list(defaults.values()), schema), strict=True):
+                steps[place] = self.sums[place].keeping_total(step, family)
         return [steps.get(place) for place in places]
 
 
@@ -234,6 +255,15 @@ def _shared_steps(weights: Tensor, sums: list[RuleSums], schema: Schema) -> Tens
     lift = pad(lift.transpose(0, 1), (1, 0, 1, 0))
     lift[:, 0, 0] = 1
     return least_squares((lift @ matrices @ lift.mT).sum(0)) @ lift[:, 1:, 1:]
+
+
+@torch.enable_grad()
+def _derivatives(family: Family, linear: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the first two derivatives of each row's prediction in its equation's value."""
+    linear = linear.clone().requires_grad_()
+    (first,) = torch.autograd.grad(family.inverse(linear).sum(), linear, create_graph=True)
+    second = torch.autograd.grad(first.sum(), linear)[0] if first.requires_grad else torch.zeros_like(first)
+    return first.detach(), second
 
 
 def _counted(mass: Tensor, y: Tensor | None = None, response: Tensor | None = None) -> RuleSums:
