@@ -44,6 +44,7 @@ class ColumnData:
     duration: bool
     unlisted: float
     fences: tuple[float | None, float | None]
+    has_outliers: bool
 
 
 @dataclass

@@ -69,7 +69,7 @@ _ADDED_IN_3: dict[str, Data] = {
 }
 _ADDED_IN_4: dict[str, Data] = {
     "domain": {"special": None},
-    "column": {"unlisted": 0.0, "fences": (None, None)},
+    "column": {"unlisted": 0.0, "fences": (None, None), "has_outliers": False},
     "predictor": {"ends": None, "effects": (), "number": 1},
 }
 

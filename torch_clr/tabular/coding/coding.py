@@ -23,7 +23,7 @@ from torch_clr.tabular.coding.usable import UsableTable, named_columns
 @public("torch_clr.tabular")
 @dataclass(frozen=True)
 class Coding:
-    """How a table becomes `x` and `y`, by the estimator's own rules. Make one with `Coding.of`.
+    """How a table becomes `x` and `y`, with its cells read as the estimators read them. Make one with `Coding.of`.
 
     Attributes
     ----------
@@ -89,7 +89,7 @@ class Coding:
     @property
     def predictor_names(self) -> tuple[str, ...]:
         """A label for each column of `y`."""
-        return (*(predictor.label for predictor in self.schema.predictors), "intercept")
+        return (*self.schema.labels, "intercept")
 
     def tensors(self, frame: Any, needed: Collection[str] | None = None) -> tuple[Tensor, Tensor]:
         """Code a frame. Columns are matched by name, and any that are not `needed` count as missing.

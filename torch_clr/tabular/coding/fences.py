@@ -82,4 +82,5 @@ def _with_fences(column: Column, cells: np.ndarray, far: np.ndarray, counts: np.
         fence = min(np.inf if is_endless else side * middle + reach, (end + nearest) / 2)
         fences.append(float(side * fence) if np.isfinite(fence) and reach else None)
     typical = column.decode(middle) if far.any() else column.typical
-    return replace(column, fences=(fences[0], fences[1]), typical=typical)
+    column = replace(column, fences=(fences[0], fences[1]), typical=typical)
+    return replace(column, has_outliers=bool(np.isnan(column.within_fences(beyond)).any()))

@@ -53,6 +53,8 @@ class Column:
     fences : (float or None, float or None)
         In an equation, a number or a date below the first fence or above the second counts as missing. A condition
         reads every cell as it is.
+    has_outliers : bool
+        Whether any training cell lay outside the fences.
     """
 
     name: str
@@ -65,6 +67,7 @@ class Column:
     duration: bool = False
     unlisted: float = 0.0
     fences: tuple[float | None, float | None] = (None, None)
+    has_outliers: bool = False
 
     @property
     def categorical(self) -> bool:

@@ -50,6 +50,17 @@ class Schema:
     def column(self, name: str) -> Column:
         return self.columns[self.place(name)]
 
+    def label(self, predictor: Predictor) -> str:
+        """Return a predictor's label, in which the knot of a date is a date."""
+        if predictor.transform == "bend" and (column := self.column(predictor.column)).kind == "date":
+            return f"max({column.name} - {column.decode(predictor.knot)}, 0)"
+        return predictor.label
+
+    @property
+    def labels(self) -> list[str]:
+        """The label of each predictor."""
+        return [self.label(each) for each in self.predictors]
+
     def align(self, table: Any) -> pd.DataFrame:
         """Give the columns of a new table the names that they had in training."""
         frame = as_frame(table)

@@ -141,8 +141,8 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False))
     >>> import numpy as np
     >>> x = np.linspace(-1, 1, 201)[:, None]
     >>> estimator = ConditionalRegressor(mu=0.4).fit(x, np.where(x > 0, 2 * x, np.cos(40 * x))[:, 0])
-    >>> estimator.covers([[-0.5], [0.5]]), estimator.equation()
-    (array([False,  True]), 'y = 0 + 2 * x0')
+    >>> estimator.covers([[-0.5], [0.5]]), estimator.predictor_names_[0], estimator.coef_[:1].round(3)
+    (array([False,  True]), 'x0', array([2.]))
     """
 
     def __init__(

@@ -38,8 +38,8 @@ class SegmentedRegressor(EveryRowEstimator, RuleRegressor, kind=(True, False)):
         Repeat the whole fit without each fold, for `figures_` and `predict_interval`. The figures also have the errors
         of one equation and of gradient boosting.
     select : bool
-        Let each equation choose a few predictors among the numbers, the categories, logarithms and bends. Otherwise,
-        and with a `fitter`, each has all the plain predictors.
+        Choose a few terms among the numbers, the dates, the categories, logarithms and bends. The segments share one
+        equation, and each adds what differs. Otherwise, and with a `fitter`, they have straight lines in all columns.
 
     Examples
     --------

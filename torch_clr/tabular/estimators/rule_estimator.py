@@ -79,7 +79,7 @@ class RuleEstimator(BaseEstimator):
         Parameters
         ----------
         sample_weight : (N,), optional
-            A weight of 2 acts as two equal rows. In a table of few values, whole weights are thus frequencies.
+            How much each row matters. On distinct rows of a few values, whole weights are frequencies.
         groups, time : (N,), optional
             The rows of a group are held out together. With times, which are numbers or dates, held-out rows are later
             than those that predict them.
@@ -350,7 +350,7 @@ class RuleEstimator(BaseEstimator):
         self.coding_ = model.coding(model.names if conditional is None else conditional)
         self.rules_, (self.global_fit_,) = self._callable(model.rules), self._callable((model.global_fit,))
         self.figures_, self.notices_ = model.figures, model.notices
-        self.predictor_names_ = np.array([predictor.label for predictor in model.predictors], dtype=object)
+        self.predictor_names_ = np.array(model.labels, dtype=object)
         self.n_features_in_ = len(model.names)
         if model.named:
             self.feature_names_in_ = np.array(model.names, dtype=object)

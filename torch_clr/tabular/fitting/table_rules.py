@@ -94,9 +94,7 @@ class TableRules:
         equation = given.fitter
         if equation is None:
             # The search only needs conditions, whose equations are fitted afterwards.
-            default = default_equation(
-                given.family, given.select, given.max_predictors, extrapolate=True, plain=plain
-            )
+            default = default_equation(given.family, given.select, given.max_predictors, extrapolate=True, plain=plain)
             equation = Generalised(default, given.family).rough()
         find = find_partitions if given.max_segments else find_rule_lists
         blocks = None if sample.blocks is None else sample.blocks[first]

@@ -90,15 +90,14 @@ def _with_fences(usable: UsableTable, chunk: Chunk, parameters: Parameters) -> U
     response = family.link(as_tensor(rates)).numpy() if family.is_quadratic else rates
     endless = regressors if parameters.extrapolate else usable.endless
     columns, endless = fenced(columns, cells, response, usable.evidence.counts, endless)
-    reason = "a few cells lie far from all others and the target does not follow them, so they count as missing"
-    pairs = zip(columns, cells.T, strict=True)
-    far = {each.name: reason for each, own in pairs if (np.isnan(each.within_fences(own)) != np.isnan(own)).any()}
+    reason = "the target does not follow those far cells, so they count as missing in the equations"
+    far = {each.name: reason for each in columns if each.has_outliers}
     by_name = {column.name: column for column in columns}
     return replace(
         usable,
         columns=tuple(by_name.get(each.name, each) for each in usable.columns),
         endless=endless,
-        notices=(*usable.notices, *column_notices("In the equations, mind", far)),
+        notices=(*usable.notices, *column_notices("Found outliers in", far)),
     )
 
 

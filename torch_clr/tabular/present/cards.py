@@ -95,11 +95,9 @@ def rules(model: Model, figures: Figures | None, predicts_outside: bool) -> list
     sections += [_card(model, figures, part, printed.parts[part.index]) for part in parts]
     if text := " ".join([*order, *remarks.equation_definitions(model)]):
         sections.append(tag("p.muted basis", text))
-    if (ranges := range_table(model)) is not None:
-        remark = tag("p.muted", " ".join(range_definitions(ranges)))
-        sections.append(
-            tag("section", tag("h2", "Ranges of the columns"), *folded_table(*ranges, _MOST_SLOPES), remark)
-        )
+    if definitions := " ".join(range_definitions(model)):
+        table = [] if (ranges := range_table(model)) is None else folded_table(*ranges, _MOST_SLOPES)
+        sections.append(tag("section", tag("h2", "Ranges of the columns"), *table, tag("p.muted", definitions)))
     return sections
 
 
@@ -130,7 +128,7 @@ def coefficients(model: Model) -> Element:
     names, _, fits = zip(*drawings.compared_fits(model), strict=True)
     rows: list[list[Content]] = [[tag("i", "intercept"), *(number_text(fit.intercept) for fit in fits)]]
     for place in drawings.effects_of(model)[1]:
-        label = wording.predictor_label(model, model.predictors[place])
+        label = model.label(model.predictors[place])
         rows.append([label, *(number_text(fit.coef[place]) * bool(fit.coef[place]) for fit in fits)])
     header, plot = ["Predictor", *map(sentence_case, names)], slopes_picture(model)
     if model.covers_all:

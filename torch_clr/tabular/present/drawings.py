@@ -59,7 +59,7 @@ def draw_slopes(model: Model, top: int, ax: Axes | None) -> Axes:
     fits, (effects, order), ax = compared_fits(model), effects_of(model), styled(ax, "x")
     order = order[:top]
     rows, effects = np.arange(len(order)), effects[:, order]
-    label_rows(ax, [shortened(wording.predictor_label(model, model.predictors[place]), 24) for place in order])
+    label_rows(ax, [shortened(model.label(model.predictors[place]), 24) for place in order])
     if not model.covers_all:
         height = 0.76 / len(fits)
         for index, (effect, (label, colour, _)) in enumerate(zip(effects, fits, strict=True)):

@@ -11,7 +11,7 @@ from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, Estimate, Figures, NewRowFigures, RuleFigures
 from torch_clr.tabular.model.rules import Rule, Totals
 from torch_clr.tabular.present import wording
-from torch_clr.tabular.present.wording import error_text, mean_text, predictor_label, share_with_range
+from torch_clr.tabular.present.wording import error_text, mean_text, share_with_range
 
 Table = tuple[list[str], list[list[str]]]
 HOW_TO_TEST = "keep rows back with confirm (--confirm)"
@@ -166,7 +166,7 @@ def difference_table(model: Model, rule: Rule) -> Table:
     gaps = np.abs(np.subtract(rule.coef, model.global_fit.coef)) * spreads
     rows = [
         [
-            predictor_label(model, model.predictors[place]),
+            model.label(model.predictors[place]),
             *(slope_text(fit.coef[place]) for fit in (rule, model.global_fit)),
         ]
         for place in np.argsort(-gaps, kind="stable")[: np.count_nonzero(gaps)]
@@ -204,7 +204,7 @@ def differing_text(model: Model, figures: Figures, index: int) -> str:
 def _shown_coefficients(model: Model, figures: Figures, index: int) -> list[Coefficient]:
     """Return a rule's refitted coefficients, the intercept first, without the trends beyond the training range."""
     trends = {each.label for each in model.predictors if each.transform == "beyond"}
-    labels = {each.label: predictor_label(model, each) for each in model.predictors}
+    labels = {each.label: model.label(each) for each in model.predictors}
     coefficients = figures.rules[index].coefficients
     return [replace(each, name=labels.get(each.name, each.name)) for each in coefficients if each.name not in trends]
 

@@ -1,7 +1,7 @@
 """How the equations read a number or a date: within which range, at which slope beyond it, and within which fences."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 
@@ -24,28 +24,26 @@ _MANY_DAYS = 100
 _CALENDAR = days(datetime(1, 1, 1)), days(datetime(9999, 12, 31))
 _HEADER = ["Column", "Training range", "Slope beyond", "Held within", "Missing if"]
 _MEANINGS = {
-    "Slope beyond": "Beyond a column's training range, the equation keeps its value at the nearer end and goes on from "
-    "there in a straight line, at the slope shown.",
+    "Slope beyond": "Beyond its training range, a column goes on in a straight line at the slope shown.",
     "Held within": "A value outside the range that it is held within counts as the nearer end of that range.",
-    "Missing if": "A value so far out that it may be a code or a typing error counts as missing in the equations, "
-    "though a condition reads it as it is.",
 }
+_OTHER_LIMITS = (
+    "Away from its training rows an equation may stop following a number, and a value that is very far out counts as "
+    "missing: to_dict() (--json) lists those limits."
+)
 
 Limited = list[tuple[Predictor, tuple[float, float]]]
 
 
 def range_table(model: Model) -> Table | None:
-    """Return one table of the ranges of all equations, or None if each equation has only ranges of its own to list.
+    """Return one table of the trends and of the fences that training cells lay outside, or None if it would be empty.
 
     A column has one line if the equations that read it agree, and otherwise a line for each way in which they read it.
     """
-    fits = _predicting_fits(model)
-    has_trends = any(each.ends or model.column(each.column).fences != (None, None) for each in model.predictors)
-    are_shared = len(model.rules) > 1 and len({rule.limits for rule in fits.values()}) == 1
-    if not (has_trends or are_shared):
+    if not _has_common_ranges(model):
         return None
     readers: dict[str, dict[tuple[str, ...], list[str]]] = defaultdict(lambda: defaultdict(list))
-    for part, rule in fits.items():
+    for part, rule in _predicting_fits(model).items():
         for label, *cells in _lines(model, rule):
             readers[label][tuple(cells)].append(part)
     rows = [
@@ -58,14 +56,16 @@ def range_table(model: Model) -> Table | None:
     return ([_HEADER[place] for place in filled], [[row[place] for place in filled] for row in rows]) if rows else None
 
 
-def range_definitions(table: Table) -> list[str]:
-    """Return the sentences that say how to read the columns of `range_table`."""
-    return [_MEANINGS[title] for title in table[0] if title in _MEANINGS]
+def range_definitions(model: Model) -> list[str]:
+    """Return the sentences that say how to read `range_table`, and what that table leaves out."""
+    header, _ = range_table(model) or ([], [])
+    read = (model.predictors[place] for rule in _predicting_fits(model).values() for place in np.flatnonzero(rule.coef))
+    return [_MEANINGS[title] for title in header if title in _MEANINGS] + [_OTHER_LIMITS] * _have_trends(model, read)
 
 
 def range_notes(model: Model, rule: Rule) -> list[tuple[str, list[str]]]:
-    """Return the note that lists a rule's ranges under its equation, unless `range_table` has the ranges."""
-    if range_table(model) is not None:
+    """Return the note that lists a rule's ranges under its equation, unless all equations' ranges are told together."""
+    if _has_common_ranges(model):
         return []
     items = [
         f"{label} from {text}"
@@ -73,6 +73,17 @@ def range_notes(model: Model, rule: Rule) -> list[tuple[str, list[str]]]:
         for label, text in _held_within(model, name, limited, _FINE).items()
     ]
     return [("ranges", items)] if items else []
+
+
+def _have_trends(model: Model, predictors: Iterable[Predictor]) -> bool:
+    """Whether any of these predictors goes on beyond its training range, up to the fences if it has any."""
+    return any(each.ends or model.column(each.column).fences != (None, None) for each in predictors)
+
+
+def _has_common_ranges(model: Model) -> bool:
+    """Whether the ranges are told once for all equations, and not under each."""
+    are_shared = len(model.rules) > 1 and len({rule.limits for rule in _predicting_fits(model).values()}) == 1
+    return are_shared or _have_trends(model, model.predictors)
 
 
 def _predicting_fits(model: Model) -> dict[str, Rule]:
@@ -84,21 +95,19 @@ def _predicting_fits(model: Model) -> dict[str, Rule]:
 
 def _lines(model: Model, rule: Rule) -> Iterator[list[str]]:
     """Yield the lines of `range_table` for the columns that one rule's equation reads."""
-    used, limited = np.flatnonzero(rule.coef).tolist(), _limited_by_column(model, rule)
+    if not _have_trends(model, model.predictors):
+        for name, limited in _limited_by_column(model, rule).items():
+            for label, text in _held_within(model, name, limited, _COARSE).items():
+                yield [label, "", "", text, ""]
+        return
+    used = np.flatnonzero(rule.coef).tolist()
     trends = {model.predictors[place].column: place for place in used if model.predictors[place].ends}
     for name in dict.fromkeys(model.predictors[place].column for place in used):
-        column, label, own = model.column(name), name_text(name), limited.get(name, [])
-        trained = slope = reach = ""
+        column, trained, slope = model.column(name), "", ""
         if name in trends and (ends := model.predictors[trends[name]].ends):
             trained = _range_text(column, *ends, _COARSE)
             slope = coefficient_text(model, rule, trends[name]) + " a day" * (column.kind == "date")
-            if rule.limits and (limits := rule.limits[trends[name]]):
-                reach = _range_text(column, ends[0] + limits[0], ends[1] + limits[1], _COARSE)
-            # The training range stands for the limits of the column's curve, unless the rule has other limits.
-            own = [] if _are_limits_of(column, ends, own) else own
-        held = _held_within(model, name, own, _COARSE, by_predictor=name in trends)
-        yield [label, trained, slope, reach if name in trends else held.pop(label, ""), _fences_text(column)]
-        yield from ([f"the term {term}", "", "", text, ""] for term, text in held.items())
+        yield [name_text(name), trained, slope, "", _fences_text(column) * column.has_outliers]
 
 
 def _limited_by_column(model: Model, rule: Rule) -> dict[str, Limited]:
@@ -110,11 +119,11 @@ def _limited_by_column(model: Model, rule: Rule) -> dict[str, Limited]:
     return by_column
 
 
-def _held_within(model: Model, name: str, limited: Limited, share: float, by_predictor: bool = False) -> dict[str, str]:
+def _held_within(model: Model, name: str, limited: Limited, share: float) -> dict[str, str]:
     """Return one range for a column, in its own units, unless the limits of its predictors stand for different ones."""
     column = model.column(name)
     cells = np.array([np.add(np.exp(ends) if each.transform == "log" else ends, each.knot) for each, ends in limited])
-    if limited and not by_predictor and _are_limits_of(column, whole := (cells.min(), cells.max()), limited):
+    if limited and _are_limits_of(column, whole := (cells.min(), cells.max()), limited):
         return {name_text(name): _range_text(column, *whole, share)}
     plain = Column(name, "number")
     return {

@@ -3,9 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from torch_clr.equations import LeastSquares
 from torch_clr.logic.named import value_text
-from torch_clr.support.quoting import listing
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.coded_rule import CEILING_FACTOR
 from torch_clr.tabular.model.findings import Stability
@@ -94,11 +92,7 @@ def part_definitions(model: Model, figures: Figures | None) -> list[str]:
 
 def rest_source(model: Model, equation: PrintedEquation) -> str:
     """Return what predicts the rows that no rule covers, where they have an equation and it is printed like this."""
-    if equation.is_change:
-        return f"the equation of {wording.part_name(model, 0)}"
-    pairs = (pair for rule in model.rules for pair in zip(rule.coef, model.fallback.coef, strict=True))
-    shares_terms = any(own == other != 0 for own, other in pairs)
-    return "an equation of their own" if shares_terms else "an equation fitted on those rows alone"
+    return f"the equation of {wording.part_name(model, 0)}" if equation.is_change else "an equation of their own"
 
 
 def equation_definitions(model: Model) -> list[str]:
@@ -117,14 +111,6 @@ def equation_definitions(model: Model) -> list[str]:
     if model.ceiling is not None or has_own_ranges:
         texts.append("To lift such limits, use extrapolate=True (--extrapolate).")
     return texts
-
-
-def unused_text_columns(model: Model, parameters: Parameters) -> list[str]:
-    """The categories that no equation was offered, though the user did not choose so."""
-    if parameters.select or parameters.regress_on is not None:
-        return []
-    offered = {predictor.column for predictor in model.predictors}
-    return [column.name for column in model.columns if column.categorical and column.name not in offered]
 
 
 @dataclass(frozen=True)
@@ -149,29 +135,23 @@ class TrainingTotals:
 
 
 def advice(model: Model, parameters: Parameters) -> list[str]:
-    """What the user may not expect of this fit, each with the setting that changes it."""
-    texts = []
-    if names := unused_text_columns(model, parameters):
-        remedy = "use select=True (--select), or " * (parameters.fitter is None and not model.covers_all)
-        texts.append(
-            f"Text and yes/no columns that were left out of the equations: {listing(names)}. To bring them in, "
-            f"{remedy}list them with the other predictors in regress_on (--regress-on)."
-        )
+    """Return a remark on the total of the predictions, if that total misses the observed one."""
     everywhere = parameters.predicts_outside
     totals = TrainingTotals.of(model, everywhere)
     if totals is None or not abs(totals.miss) > _TOTAL_MISSED:
-        return texts
+        return []
     # The total of a target that is centred on zero means nothing, and any share of it is large.
     chance = 2 * model.target_spread / math.sqrt(model.rows)
     if wording.has_no_link(model) and abs(totals.observed / totals.weight) <= chance:
-        return texts
+        return []
     text = (
         f"On the {'' if everywhere else 'covered '}training rows the predictions add up to "
         f"{number_text(totals.predicted)}, which is {abs(totals.miss):.1%} {'above' if totals.miss > 0 else 'below'} "
         f"the total of {model.target}, {number_text(totals.observed)}."
     )
-    settings = _settings_that_keep_totals(model, parameters)
-    return [*texts, text + f" For totals that match, use {' and '.join(settings)}." * bool(settings)]
+    if model.family.has_relative_errors:
+        text += ' The log scale predicts medians. For means, use family="gamma" (--family gamma) in its place.'
+    return [text]
 
 
 def stability_text(stability: Stability) -> str:
@@ -179,18 +159,3 @@ def stability_text(stability: Stability) -> str:
         f"Over {len(stability.conditions)} resamples, the covered rows overlap the rule's by {stability.overlap:.0%} "
         "(Jaccard index)."
     )
-
-
-def _settings_that_keep_totals(model: Model, parameters: Parameters) -> list[str]:
-    settings, covered = [], TrainingTotals.of(model, everywhere=False)
-    if model.family.has_relative_errors:
-        settings.append('family="gamma" (--family gamma) in place of the log scale, which predicts medians,')
-    elif model.family.is_quadratic and not wording.has_no_link(model):
-        return []
-    elif covered and abs(covered.miss) > _TOTAL_MISSED / 4 and type(parameters.fitter) is not LeastSquares:
-        ousted = ["select"] * (parameters.select and not model.covers_all)
-        names = " and ".join(ousted + ["max_predictors"] * (parameters.max_predictors is not None))
-        settings.append("fitter=LeastSquares() (--fitter least-squares)" + f" in place of {names}," * bool(names))
-    if parameters.outside == "global" and sum(rule.rows for rule in model.rules) < model.rows:
-        settings.append('outside="rest" (--outside rest)')
-    return [*settings[:-1], settings[-1].removesuffix(",")] if settings else []

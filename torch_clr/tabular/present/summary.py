@@ -73,7 +73,7 @@ def evaluation_text(model: Model, evaluation: NewRowFigures) -> str:
 def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
     """Return the model as plain values. A text that would name a label that the model doesn't use is None."""
     disclosure = Disclosure.of(model)
-    shown = {at: each.label for at, each in enumerate(model.predictors) if disclosure.allows_predictor(each)}
+    shown = {at: model.label(each) for at, each in enumerate(model.predictors) if disclosure.allows_predictor(each)}
     predictors, shared = [model.predictors[at] for at in shown], shared_rule(model)
 
     def describe(rule: Rule) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
         values, slopes = json_values(replace(rule, domain=None)), {label: rule.coef[at] for at, label in shown.items()}
         has_text, limits = disclosure.allows_condition(rule.condition), values["limits"]
         del values["domain"]
-        with_ratio = (each.label for each in predictors if slopes[each.label] and has_ratio(each))
+        with_ratio = (label for at, label in shown.items() if slopes[label] and has_ratio(model.predictors[at]))
         ratios = {label: math.exp(min(slopes[label], 700)) for label in with_ratio}
         return values | {
             "condition": str(rule.condition) if has_text else None,
@@ -195,10 +195,9 @@ def _effect_lines(table: EffectTable) -> Block:
 
 
 def _range_lines(model: Model) -> Block:
-    if (table := range_table(model)) is None:
-        return []
-    header, rows = table
-    return ["Ranges of the columns:", *_aligned([header, *rows]), *_wrapped(*range_definitions(table))]
+    table = range_table(model)
+    lines = [] if table is None else ["Ranges of the columns:", *_aligned([table[0], *table[1]])]
+    return [*lines, *_wrapped(*range_definitions(model))]
 
 
 def _fallback_lines(model: Model, equation: PrintedEquation, predicts_outside: bool) -> Block:

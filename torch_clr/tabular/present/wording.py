@@ -52,14 +52,6 @@ def predictor_text(model: Model, predictor: Predictor) -> str:
     return replace(predictor, knot=0.0).written(f"days_since({value_text(column.decode(predictor.knot))}, {name})")
 
 
-def predictor_label(model: Model, predictor: Predictor) -> str:
-    """Return a predictor's label for a plot or a table. The knot of a date is a date."""
-    column = model.column(predictor.column)
-    if column.kind == "date" and predictor.transform == "bend":
-        return f"max({column.name} - {column.decode(predictor.knot)}, 0)"
-    return predictor.label
-
-
 def rounded_text(number: float, multiplier: float, allowed: float) -> str:
     """Return the fewest digits that keep `number * multiplier` within `allowed`. A column near 1e9 needs many."""
     shortened = (float(f"{number:.{digits}g}") for digits in range(3, 18))

@@ -15,7 +15,7 @@ from torch_clr.tabular.model.moments import quantile
 from torch_clr.tabular.model.residuals import residuals
 from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
 from torch_clr.tabular.validation.folding import Sample
-from torch_clr.tabular.validation.inference import refitted
+from torch_clr.tabular.validation.inference import measurable_places, refitted
 from torch_clr.tabular.validation.plain_fit import PlainDesign, PlainFit
 from torch_clr.tabular.validation.rates import area_under_curve, calibration, observed_rate, rate_estimate
 from torch_clr.tabular.validation.trial import Run, Trial, trial_of
@@ -83,10 +83,8 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
             holding = (inside[covered_rows([term], sample.rows.cells)[inside.row]] for term in segments[index].terms)
             term_errors = [error_estimate(part.own, part.weight).value for part in holding]
             tested, covered = (np.isin(np.arange(len(sample.rows)), part.row) for part in (trial, inside))
-            labels = [predictor.label for predictor in model.predictors]
-            is_measured = np.array([predictor.transform != "beyond" for predictor in model.predictors], bool)
-            places = np.flatnonzero(is_measured & (segments[index].coef != 0))
-            coefficients = refitted(sample, covered, tested & ~covered, places, labels)
+            places = measurable_places(model, segments[index].coef, sample.rows.predictors[covered])
+            coefficients = refitted(sample, covered, tested & ~covered, places, model.labels)
         radii = conformal_radii(inside.own, inside.weight, inside.draw) if index >= 0 and not has_events else ()
         coverage, error, global_error = _estimates(trial, trial.rule == index, difference_of([index]))
         return RuleFigures(
@@ -104,9 +102,8 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
     difference, inside = difference_of(range(len(segments))), trial[trial.covered]
     coverage, error, global_error = _estimates(trial, trial.covered, difference)
     plain_error = error_estimate(plain[trial.covered], inside.weight, inside.draw, difference.variance)
-    needs_slopes = any(any(rule.coef) for rule in model.rules) and not (
-        model.objective.compares_equations or model.covers_all
-    )
+    has_slopes = any(any(rule.coef) for rule in (*model.rules, model.global_fit))
+    needs_slopes = has_slopes and not (model.objective.compares_equations or model.covers_all)
     judged, reason = verdict(trial, plain, chance_gain, needs_slopes, model.family.is_quadratic)
     rules = tuple(map(rule_figures, range(len(segments))))
     if (

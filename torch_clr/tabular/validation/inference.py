@@ -14,6 +14,7 @@ from scipy.special import stdtr, stdtrit
 from torch_clr.equations import Generalised, LeastSquares
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.tabular.coding.coded import as_tensor
+from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.measures import Coefficient
 from torch_clr.tabular.model.moments import covariance
 from torch_clr.tabular.model.residuals import constant_fit, working_rows
@@ -85,6 +86,21 @@ class _Regression:
     @property
     def standard_errors(self) -> np.ndarray:
         return np.where(np.isnan(self.coef), np.nan, np.linalg.norm(self.influences, axis=0))
+
+
+def measurable_places(schema: Schema, coef: np.ndarray, design: np.ndarray) -> np.ndarray:
+    """Return the places of an equation's predictors whose slopes can be measured on rows with this (n, d) design.
+
+    A trend beyond the training range has none. The levels of a block add up to the intercept, so the level that is
+    commonest on these rows becomes the reference of the others.
+    """
+    used = {place: each for place, each in enumerate(schema.predictors) if coef[place] and each.transform != "beyond"}
+    by_level = {place: each for place, each in used.items() if each.level is not None}
+    for column in schema.columns:
+        levels = {place: each.level for place, each in by_level.items() if each.column == column.name}
+        if len(levels) > 1 and column.typical in levels.values():
+            del used[max(levels, key=lambda place: design[:, place].sum())]
+    return np.array(list(used), int)
 
 
 def refitted(
