@@ -34,6 +34,6 @@ def test_the_flags_of_fit_reach_the_estimator(cli, shops, tmp_path):
     assert run.out.startswith("Certified")
     assert "96 rows kept back by time" in run.out
     loaded = clr.ConditionalRegressor.load(tmp_path / "m.json")
-    assert (loaded.scale, loaded.within, loaded.max_predictors, loaded.n_features_in_) == ("log", 0.1, 2, 3)
+    assert (loaded.scale, loaded.within, loaded.max_predictors, loaded.n_features_in_) == ("log", 0.1, 2, 4)
     assert "--within and --reliability need each other" in cli(*common, "--within", 3).err
     assert "--where is one rule, so --segments must be 1" in cli(*common, "--segments", 2).err

@@ -18,12 +18,16 @@ def rule_of(run):
     return json.loads(run.out)["rules"][0]
 
 
+def slopes_of(rule):
+    return {name: slope for name, slope in rule["coef"].items() if slope}
+
+
 def test_fit_prints_saves_and_reports(cli, fitted):
     assert "shop == '01'" in fitted.run.out
     assert "beats the global fit" in fitted.run.out
     assert "torch-clr: notice: column 'shop' is read as text" in fitted.run.err
     assert cli("show", fitted.model).out == fitted.run.out
-    assert rule_of(cli("show", fitted.model, "--json"))["coef"] == pytest.approx({"size": 2, "staff": -1}, abs=0.03)
+    assert slopes_of(rule_of(cli("show", fitted.model, "--json"))) == pytest.approx({"size": 2, "staff": -1}, abs=0.03)
     page = fitted.report.read_text(encoding="utf-8")
     assert all(text in page for text in ("shops.csv", "error against coverage", "What each column does"))
 
@@ -93,7 +97,7 @@ def test_the_query_gives_what_predict_does(cli, fitted, shops):
 def test_the_demo_finds_the_tariff(cli, tmp_path):
     run = cli("demo", "--json", "--data", tmp_path / "rentals.csv")
     tariff = {"area": 9.5, "rooms": 40, "distance": -12}
-    assert {name: coef for name, coef in rule_of(run)["coef"].items() if coef} == pytest.approx(tariff, rel=0.1)
+    assert slopes_of(rule_of(run)) == pytest.approx(tariff, rel=0.1)
     assert rule_of(run)["condition"] == "(age > 40 and lift == False) or district == 'campus'"
     assert json.loads(run.out)["held_out"]["verdict"] == "beats_global"
     assert pd.read_csv(tmp_path / "rentals.csv").shape == clr.datasets.rentals().shape
@@ -109,4 +113,4 @@ def test_it_says_which_of_500_shops_follow_one_equation(cli, tmp_path):
     rule = rule_of(cli("fit", tmp_path / "shops.csv", "--target", "sales", "--mu", 0.3, "--quick", "--json"))
     named = np.array([name in json.dumps(rule) for name in names])
     assert (named != data.members[0].numpy()).sum() <= 6
-    assert list(rule["coef"].values()) == pytest.approx(data.weights[0].tolist(), abs=0.02)
+    assert list(slopes_of(rule).values()) == pytest.approx(data.weights[0].tolist(), abs=0.02)

@@ -45,7 +45,8 @@ def modules():
 
 
 def store(folder):
-    estimator = clr.ConditionalRegressor(0.25, n_segments=2, folds=2, curve=[0.4]).fit(*flats(0))
+    estimator = clr.ConditionalRegressor(0.25, n_segments=2, outside="global", folds=2, curve=[0.4])
+    estimator.set_params(**({"select": False} if "select" in estimator.get_params() else {})).fit(*flats(0))
     estimator.save(folder / "model.json")
     clr.Rows.of(*tensors()).losses(clr.Terms.up_to(3, 2)).save(folder / "losses.npz")
     made = modules()

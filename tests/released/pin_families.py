@@ -95,14 +95,14 @@ def new_rows():
 
 def estimators():
     """Estimators that are not fitted, each with the name of its target and whether it has an exposure."""
-    one, every, made = clr.ConditionalRegressor, clr.SegmentedRegressor, clr.equations
+    one, every, made = pin_kinds.one_rule, clr.SegmentedRegressor, clr.equations
     return {
         "one_normal": (one(0.4, select=True, folds=2, outside="rest", curve=[0.6]), "rent", False),
         "one_lognormal": (one(0.4, scale="log", confirm=0.3, resamples=2, outside="nan"), "rent", False),
         "one_within": (one(within=150.0, reliability=0.6, fitter=made.Huber(1.5)), "rent", False),
         "one_poisson": (one(0.3, family="poisson", select=True, objective="gain", n_segments=2), "counts", True),
         "one_binary": (one(0.3, family="binary", condition="lift == True or listed > '2024-09-01'"), "events", False),
-        "one_classifier": (clr.ConditionalClassifier(0.4, folds=2, max_predictors=2), "labels", False),
+        "one_classifier": (one(0.4, kind=clr.ConditionalClassifier, folds=2, max_predictors=2), "labels", False),
         "every_normal": (every(3, folds=2), "rent", False),
         "every_lognormal": (every(2, family="lognormal", extrapolate=True), "rent", False),
         "every_poisson": (every(3, family="poisson", folds=2), "counts", True),

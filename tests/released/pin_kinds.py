@@ -46,6 +46,12 @@ COMMANDS = {
 }
 
 
+def one_rule(*arguments, kind=clr.ConditionalRegressor, **settings):
+    """Return an estimator of one rule with the defaults that the releases had. The early ones have no `select`."""
+    defaults = {"outside": "global"} | ({"select": False} if "select" in kind().get_params() else {})
+    return kind(*arguments, **defaults | settings)
+
+
 def flats(seed, rows=300):
     frame = clr.datasets.rentals(rows=rows, seed=seed)
     frame["listed"] = np.datetime64("2024-01-01") + np.arange(rows) * 7 % 365
@@ -272,14 +278,14 @@ def store(folder):
         table, model = folder / "tables" / name, folder / "tables" / f"{name}.json"
         command("fit", table, "--out", model, *reading, *fitting)
         answers[f"command {name}"] = command_answers(model, table)
-    estimators = {name: clr.ConditionalRegressor(**settings).fit(*flats(0)) for name, settings in ESTIMATORS.items()}
+    estimators = {name: one_rule(**settings).fit(*flats(0)) for name, settings in ESTIMATORS.items()}
     for name, estimator in estimators.items():
         estimator.save(folder / f"{name}.model.json")
         things[f"estimator {name}"], answers[f"estimator {name}"] = estimator, estimator_answers(estimator)
     for name, (layer, rows) in layers().items():
         things[f"layer {name}"], answers[f"layer {name}"] = train(layer, *rows()), layer_answers(layer, *rows())
     things |= {f"search {name}": search for name, (search, _) in searches().items()}
-    things["unfitted"] = clr.ConditionalRegressor(0.3, scale="log", max_predictors=1)
+    things["unfitted"] = one_rule(0.3, scale="log", max_predictors=1)
     for name, thing in objects(estimators).items():
         things[name], answers[name] = thing, USES.get(name, lambda each: each)(thing)
     states = {name: thing.state_dict() for name, thing in things.items() if isinstance(thing, torch.nn.Module)}

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 
 
 # These hold only settings, and their way of fitting has changed. Each must fit as a new one with its settings does.
-REFITTED = {"equation_huber"}
+REFITTED = {"equation_huber", "equation_select"}
 
 
 def unpickled(name):
@@ -82,7 +82,7 @@ def test_a_stored_estimator_of_each_kind_answers_as_it_did(name, form, tmp_path)
 
 
 def test_a_pickled_estimator_that_was_never_fitted_fits_as_a_new_one():
-    rows, new = pin_kinds.flats(0, 80), clr.ConditionalRegressor(0.3, scale="log", max_predictors=1)
+    rows, new = pin_kinds.flats(0, 80), pin_kinds.one_rule(0.3, scale="log", max_predictors=1)
     assert unpickled("unfitted").fit(*rows).equation() == new.fit(*rows).equation()
 
 

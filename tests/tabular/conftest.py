@@ -2,11 +2,13 @@
 
 import ast
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from tests.tabular.handmade import with_model
 from torch_clr import Split
 from torch_clr.tabular import ConditionalRegressor, SegmentedRegressor
 from torch_clr.tabular.fitting import rule_search
@@ -81,7 +83,9 @@ def _replace_search(patch, search):
     """Put a search of one problem, on the rows that it weighs, in the place of the module."""
 
     def find_segments(rows, categorical, settings, weights, mus, blocks):
-        parts = ((rows[weight > 0], weight[weight > 0], mu) for weight, mu in zip(weights, mus, strict=True))
+        designs = np.broadcast_to(rows.predictors, (len(weights), *rows.predictors.shape[-2:]))
+        problems = zip(designs, weights, mus, strict=True)
+        parts = ((replace(rows, predictors=own)[weight > 0], weight[weight > 0], mu) for own, weight, mu in problems)
         return [(search(r.cells, categorical, r.predictors, r.target, w, mu=mu), []) for r, w, mu in parts]
 
     patch.setattr(rule_search, "find_segments", find_segments)
@@ -117,7 +121,7 @@ def awkward_fit():
     frame, target = table(1)
     with pytest.MonkeyPatch.context() as patch:
         _replace_search(patch, _every_operator_search)
-        estimator = ConditionalRegressor(0.05, regress_on=list(frame), n_segments=2, folds=2).fit(frame, target)
+        estimator = ConditionalRegressor(0.05, n_segments=2, folds=2, select=False).fit(frame, target)
     fresh = table(2)[0]
     fresh.loc[::9, AWKWARD_NAMES["city"]] = "unseen"
     return estimator, fresh
@@ -170,10 +174,11 @@ def usual_table():
 
 @pytest.fixture(scope="session")
 def cancelling_slopes():
-    """A model on the log scale, its table and target, and two new rows. The second parts two predictors that agree."""
+    """A model with a ceiling, its table and target, and two new rows. The second parts two predictors that agree."""
     random = np.random.default_rng(0)
     length = random.uniform(4, 9, 400)
     frame = pd.DataFrame({"length": length, "width": length + random.normal(0, 0.1, 400)})
     price = np.exp(3 * frame["length"] - 2.5 * frame["width"] + random.normal(0, 0.05, 400))
     new = pd.DataFrame({"length": [8.0, 8.0], "width": [8.0, 5.0]})
-    return SegmentedRegressor(family="lognormal").fit(frame, price), frame, price, new
+    estimator = SegmentedRegressor(family="lognormal").fit(frame, price)
+    return with_model(estimator, ceiling=float(np.log(1.5 * price.max()))), frame, price, new

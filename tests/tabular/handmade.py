@@ -103,7 +103,7 @@ def handmade(shops=50, one_rule=False):
     frame = training_table(shops)
     columns = (
         Column("area", "number", typical=70.0, fences=(-1000.0, 2000.0)),
-        Column("age", "number", typical=50.0, fences=(-500.0, 500.0)),
+        Column("age", "number", typical=50.0, fences=(-500.0, 500.0), has_outliers=True),
         Column("day", "date", typical="2024-06-29", fences=(None, START + 30000)),
         Column("shop", "category", ("secret shop", *shop_effects(shops)), typical="shop 1"),
         Column("store", "number", typical=120.0),

@@ -25,7 +25,7 @@ PEERS = {
 }
 ESTIMATORS = {
     "selected": lambda: clr.ConditionalRegressor(0.4, select=True, outside="rest", folds=2),
-    "tweedie": lambda: clr.ConditionalRegressor(0.3, family="tweedie", objective="gain", confirm=0.3),
+    "tweedie": lambda: clr.ConditionalRegressor(0.3, family="tweedie", objective="gain", confirm=0.3, select=False),
     "rule for labels": lambda: clr.ConditionalClassifier(0.3, objective="gain", folds=2),
     "segments": lambda: clr.SegmentedRegressor(folds=2),
     "poisson": lambda: clr.SegmentedRegressor(family="poisson", folds=2),
@@ -121,19 +121,21 @@ def test_predicted_totals_match_those_of_a_long_table(kind):
     frame, target, exposure = table(kind, rows=3000)
     whole = frame.assign(z=target, **exposure)
     estimator = ESTIMATORS[kind]().set_params(folds=None, confirm=None)
-    estimator.set_params(**({"outside": "rest"} if kind == "tweedie" else {}))
+    estimator.set_params(select=True)
     estimator.fit_chunks([whole[:1000], whole[1000:]], "z", sample_rows=600, **{key: key for key in exposure})
     predicted, actual = predictions(estimator, frame, exposure), target == "yes" if "labels" in kind else target
-    assert predicted.sum() == pytest.approx(actual.sum(), rel=0.02)
+    assert predicted.sum() == pytest.approx(actual.sum(), rel=0.01)
     own, totals = estimator.segment_of(frame) == 0, estimator.rules_[0].totals
-    assert (totals.observed, totals.predicted) == pytest.approx((actual[own].sum(), predicted[own].sum()), rel=0.02)
+    assert (totals.observed, totals.predicted) == pytest.approx((actual[own].sum(), predicted[own].sum()), rel=0.01)
 
 
 @pytest.mark.parametrize("family", PEERS)
 def test_a_given_rule_has_the_coefficients_of_statsmodels_and_their_sandwich_errors(family):
     frame, target, exposure = table(family, rows=400)
     weight, own = np.random.default_rng(1).uniform(1, 3, 400), (frame.a > 0).to_numpy()
-    estimator = clr.ConditionalRegressor(condition="a > 0", family=family, fitter=LeastSquares())
+    estimator = clr.ConditionalRegressor(
+        condition="a > 0", regress_on=list("abc"), family=family, fitter=LeastSquares()
+    )
     estimator.fit(frame, target, weight, **exposure)
     design, given = (
         sm.add_constant(frame[list("abc")]).to_numpy()[own],
@@ -206,16 +208,37 @@ def test_a_family_from_outside_the_package_works_in_the_estimator_and_its_rule_m
             refused()
 
 
-def test_a_selected_equation_keeps_few_predictors_and_reads_them_within_their_range():
+def test_a_selected_equation_keeps_few_predictors_and_follows_them_for_two_widths():
     frame, _, _ = table("normal", rows=400)
     target = 3 * (frame.b - frame.b.median()).clip(lower=0) + np.random.default_rng(1).normal(0, 0.05, 400)
-    far = frame[:1].assign(b=50.0)
-    held, free = (clr.ConditionalRegressor(condition="a > -9", select=True, extrapolate=each) for each in (False, True))
+    far = frame[:4].assign(b=[5, 20, 500, np.nan])
+    held, free = (clr.ConditionalRegressor(condition="a > -9", extrapolate=each) for each in (False, True))
     held.fit(frame.assign(id=range(400)), target)
     assert all(name.startswith(("b", "max(b")) for name in held.predictor_names_)
-    assert held.predict(far) == pytest.approx(target.max(), rel=0.02)
-    assert free.fit(frame, target).predict(far) == pytest.approx(150, rel=0.05)
-    assert held.unusual(far).all()
+    slope, (near, stopped, outside, missing) = np.polyfit(frame.b, target, 1)[0], held.predict(far)
+    assert (near, stopped) == pytest.approx(target.max() + slope * np.array([3, 8]), rel=0.03)
+    assert outside == missing
+    assert free.fit(frame, target).predict(far)[2] == pytest.approx(1500, rel=0.05)
+    assert held.unusual(far)[:3].all()
+
+
+def test_a_bend_at_the_edge_of_a_rule_does_not_stand_in_for_its_slope():
+    x = np.linspace(-1, 1, 401)[:, None]
+    target = np.where(x[:, 0] > 0, 2 * x[:, 0], 0) + np.random.default_rng(0).normal(0, 0.01, 401)
+    estimator = clr.ConditionalRegressor(condition="x0 > -0.02").fit(x, target)
+    assert "max(" not in estimator.equation()
+    assert estimator.predict([[0.5], [3]]) == pytest.approx([1, 6], rel=0.01)
+
+
+def test_the_levels_of_a_block_are_measured_against_the_commonest():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"town": random.choice(list("pqrstu"), 600, p=[0.5, *[0.1] * 5])})
+    target = frame["town"].map("pqrstu".index) + random.normal(size=600)
+    estimator = clr.ConditionalRegressor(condition="always true").fit(frame, target)
+    assert len(estimator.coef_) == 6
+    found = pd.DataFrame(estimator.evaluate(frame, target).coefficients)
+    peer = sm.OLS(target, sm.add_constant(pd.get_dummies(frame, drop_first=True, dtype=float))).fit(cov_type="HC3")
+    np.testing.assert_allclose(found[["value", "standard_error"]].T, [peer.params, peer.bse])
 
 
 def test_a_level_that_an_equation_never_saw_is_unusual():
@@ -264,8 +287,8 @@ def test_bad_input_names_its_row_or_its_argument():
         (lambda: clr.SegmentedClassifier().fit(frame, ["p"] * 60), "one class"),
         (lambda: clr.ConditionalRegressor(family="poisson", scale="log").fit(frame, counts), "conflicts"),
         (lambda: clr.ConditionalRegressor(family="multinomial").fit(frame, counts), "RuleModel"),
-        (lambda: clr.ConditionalRegressor(select=True, fitter=LeastSquares()).fit(frame, counts), "one of them"),
-        (lambda: clr.ConditionalRegressor(extrapolate=True).fit(frame, counts), "goes with select"),
+        (lambda: clr.ConditionalRegressor(max_predictors=1, fitter=LeastSquares()).fit(frame, counts), "not cap"),
+        (lambda: clr.ConditionalRegressor(select=False, extrapolate=True).fit(frame, counts), "goes with select"),
         (lambda: clr.SegmentedRegressor(None).fit(frame, counts), "max_segments must be"),
     ]:
         with pytest.raises(ValueError, match=message):

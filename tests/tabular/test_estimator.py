@@ -8,13 +8,12 @@ import polars as pl
 import pytest
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from torch_clr import ConditionalRegressor, FitWarning
+from torch_clr import ConditionalRegressor, FitWarning, SegmentedRegressor
 from torch_clr.datasets import rentals
 from torch_clr.tabular import covered_score
 
@@ -29,8 +28,10 @@ def test_finds_the_planted_rows_and_their_equation(planted_fit):
     estimator, frame, _, inside = planted_fit
     assert estimator.covers(frame).mean() >= 0.3
     assert inside[estimator.covers(frame)].all()
-    assert list(estimator.predictor_names_) == ["size", "depth"]
-    np.testing.assert_allclose([estimator.intercept_, *estimator.coef_], [3, 2, -1], atol=0.15)
+    slopes = {name: slope for name, slope in zip(estimator.predictor_names_, estimator.coef_, strict=True) if slope}
+    assert slopes | {"intercept": estimator.intercept_} == pytest.approx(
+        {"size": 2, "depth": -1, "intercept": 3}, abs=0.15
+    )
     assert list(estimator.feature_names_in_) == list(frame)
 
 
@@ -44,13 +45,14 @@ def test_training_figures_are_those_of_the_predictions(planted_fit, by_hand):
         assert fit.error == pytest.approx(np.sqrt(squares[rows].mean()))
 
 
-def test_outside_the_condition_is_the_global_fit_or_nan(planted_fit):
+def test_outside_the_condition_is_the_rest_or_the_global_fit_or_nan(planted_fit):
     estimator, frame, target, _ = planted_fit
-    outside, numbers = ~estimator.covers(frame), frame[["size", "depth"]]
-    expected = LinearRegression().fit(numbers, target).predict(numbers)
-    np.testing.assert_allclose(estimator.predict(frame)[outside], expected[outside])
-    abstaining = pickle.loads(pickle.dumps(estimator)).set_params(outside="nan")
-    np.testing.assert_array_equal(np.isnan(abstaining.predict(frame)), outside)
+    outside, own = ~estimator.covers(frame), estimator.predict(frame)
+    assert own[outside].sum() == pytest.approx(target[outside].sum())
+    one_equation = SegmentedRegressor(1).fit(frame, target).predict(frame)
+    for name, expected in [("global", one_equation), ("nan", np.nan)]:
+        changed = pickle.loads(pickle.dumps(estimator)).set_params(outside=name)
+        np.testing.assert_allclose(changed.predict(frame), np.where(outside, expected, own))
 
 
 def test_columns_are_matched_by_name_at_prediction(planted_fit):
@@ -88,7 +90,7 @@ def test_caps_and_separate_columns(mixed_table):
         assert len(rule.condition.terms) <= 2
         assert all(len(term.literals) <= 1 for term in rule.condition.terms)
         assert {literal.column for term in rule.condition.terms for literal in term.literals} <= {"city", "size"}
-    assert list(estimator.predictor_names_) == ["depth"]
+    assert {each.column for each in estimator.model_.predictors} == {"depth"}
 
 
 @pytest.mark.parametrize("regress_on", [None, []])
@@ -106,7 +108,7 @@ def test_too_few_rows_give_the_condition_that_is_always_true(mixed_table):
         estimator = ConditionalRegressor().fit(frame, target)
     assert str(estimator.condition_) == "always true"
     assert estimator.covers(frame).all()
-    np.testing.assert_allclose(estimator.coef_, LinearRegression().fit(frame[["size", "depth"]], target).coef_)
+    assert estimator.predict(frame).mean() == pytest.approx(target.mean())
 
 
 def test_collinear_columns_and_a_constant_target(mixed_table):

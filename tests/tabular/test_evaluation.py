@@ -15,7 +15,7 @@ from torch_clr import ConditionalRegressor
 
 @pytest.fixture(scope="module")
 def estimator(usual_table):
-    return ConditionalRegressor(condition="a > 0 or d > 1.5", folds=3).fit(*usual_table())
+    return ConditionalRegressor(condition="a > 0 or d > 1.5", select=False, folds=3).fit(*usual_table())
 
 
 def test_the_figures_are_those_of_the_predictions(estimator, usual_table, tmp_path):
@@ -120,10 +120,10 @@ def test_a_few_rows_or_none_covered_give_no_finding(estimator, usual_table, rows
 
 def test_confirm_evaluates_the_final_rule_on_rows_that_it_never_saw(usual_table):
     frame, target = usual_table()
-    estimator = ConditionalRegressor(0.4, confirm=0.25).fit(frame, target)
+    estimator = ConditionalRegressor(0.4, select=False, confirm=0.25).fit(frame, target)
     kept = np.isin(np.arange(400), estimator.held_out_.row)
     assert (kept.sum(), estimator.model_.rows) == (100, 300)
-    alone = ConditionalRegressor(condition=estimator.condition_).fit(frame[~kept], target[~kept])
+    alone = ConditionalRegressor(condition=estimator.condition_, select=False).fit(frame[~kept], target[~kept])
     np.testing.assert_allclose(estimator.coef_, alone.coef_, atol=1e-6)
     found, figures = estimator.evaluate(frame[kept], target[kept]), estimator.figures_
     assert (figures.error.value, figures.error.low) == pytest.approx((found.error.value, found.error.low))

@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 
 from experiments import certified_tolerance
 from torch_clr import ConditionalRegressor, FitWarning
-from torch_clr.tabular import Coding, write_report
+from torch_clr.tabular import write_report
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_saving_sql_shapley_values_and_the_module_follow_the_scale(on_log_scale,
         )
     explanation = loaded.explain(frame)
     np.testing.assert_allclose(np.exp(explanation.base_value + explanation.values.sum(1)), expected)
-    module, tensors = loaded.to_module(), Coding.of(frame).tensors(frame)
+    module, tensors = loaded.to_module(), loaded.coding_.tensors(frame)
     for served in (module, torch.export.export(module, tensors).module()):
         prediction, covered = served(*tensors)
         np.testing.assert_allclose(prediction.detach(), expected)
@@ -132,7 +132,7 @@ def test_a_short_equation_finds_five_predictors_among_a_hundred():
     own = x[:, true] @ (random.uniform(1, 2, 5) * random.choice([-1, 1], 5))
     target = np.where(inside, own + random.normal(0, 0.3, 600), random.normal(0, 4, 600))
     estimator = ConditionalRegressor(0.35, max_predictors=5).fit(x, target)
-    assert set(np.flatnonzero(estimator.coef_)) == set(true)
+    assert set(estimator.predictor_names_[estimator.coef_ != 0]) == {f"x{place}" for place in true}
     assert (estimator.covers(x) & inside).sum() > 0.9 * (estimator.covers(x) | inside).sum()
 
 

@@ -72,7 +72,7 @@ def table(seed, rows=120):
 @pytest.fixture(scope="module")
 def fitted():
     frame, target = table(0)
-    return ConditionalRegressor(1.0, regress_on=list(frame)).fit(frame, target)
+    return ConditionalRegressor(1.0, regress_on=list(frame), select=False).fit(frame, target)
 
 
 def with_rules(estimator, texts, scale="linear", outside="global"):
@@ -221,7 +221,7 @@ def test_categories_match_whatever_blanks_accents_and_precision_they_are_stored_
         *engine,
     )
     for text in ("shop in {'east', 'Zürich', 'a b'}", "shop != 'east' and dose != 0.2", "shop is missing or open"):
-        estimator = ConditionalRegressor(condition=text, regress_on=list(frame)).fit(frame, np.arange(33.0) + 50)
+        estimator = ConditionalRegressor(condition=text, select=False).fit(frame, np.arange(33.0) + 50)
         assert 0 < estimator.covers(frame).sum() < 33
         check(estimator, frame, *engine, "shops")
 

@@ -88,7 +88,8 @@ def test_a_wild_cell_outside_the_segment_spoils_neither_the_fit_nor_its_error(co
     table[x[:, 0].argmin(), column] = 1e9
     fitted = clr.ConditionalRegressor(0.4).fit(table[:, :3], table[:, 3])
     residuals = (fitted.predict(table[:, :3]) - table[:, 3])[fitted.covers(table[:, :3])]
-    assert np.allclose(fitted.coef_, 1, atol=0.05)
+    assert fitted.coef_[fitted.coef_ != 0] == pytest.approx([1, 1, 1], abs=0.05)
+    assert fitted.predictor_names_[fitted.coef_ != 0].tolist() == ["x0", "x1", "x2"]
     assert fitted.rules_[0].error == pytest.approx(np.sqrt(np.mean(residuals**2)))
 
 

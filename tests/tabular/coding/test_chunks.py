@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from sklearn.base import clone
 from sklearn.linear_model import LinearRegression
 
 from torch_clr import ConditionalRegressor, FitWarning, Split
@@ -38,7 +39,8 @@ def test_a_source_within_the_sample_gives_the_result_in_memory(table):
 def test_equations_and_counts_come_from_all_rows(table):
     table["size"] += 1e9
     source = Chunks(table, 170)
-    estimator = ConditionalRegressor(0.3, folds=2).fit_chunks(source, "price", sample_weight="weight", sample_rows=200)
+    estimator = ConditionalRegressor(0.3, regress_on=["size", "depth"], select=False, folds=2)
+    estimator.fit_chunks(source, "price", sample_weight="weight", sample_rows=200)
     assert source.passes <= 4
     kept = table[table["weight"] > 0]
     numbers, covered = kept[["size", "depth"]].fillna(estimator.model_.column("depth").typical), estimator.covers(kept)
@@ -51,19 +53,21 @@ def test_equations_and_counts_come_from_all_rows(table):
     assert estimator.model_.incomplete_rows == kept["depth"].isna().sum()
     assert "2 folds of a sample of 200" in estimator.summary()
 
-    recut = ConditionalRegressor(0.3).fit_chunks(Chunks(table, 999), "price", sample_weight="weight", sample_rows=200)
+    recut = clone(estimator).set_params(folds=None)
+    recut.fit_chunks(Chunks(table, 999), "price", sample_weight="weight", sample_rows=200)
     assert recut.condition_ == estimator.condition_
 
 
-def test_the_equation_of_a_long_table_is_the_robust_one_that_the_figures_measure():
+def test_the_equation_of_a_long_table_is_a_mean_that_leaves_out_only_far_targets():
     random = np.random.default_rng(0)
     table = pd.DataFrame({"x": random.normal(size=6000)})
-    table["y"] = 2 * table["x"] + random.normal(0, 0.1, 6000) + 100 * (random.random(6000) < 0.02) * table["x"]
-    whole = ConditionalRegressor(condition="x > -1").fit(table[["x"]], table["y"])
-    sampled = ConditionalRegressor(condition="x > -1").fit_chunks(Chunks(table, 1000), "y", sample_rows=500)
-    assert sampled.global_fit_.coef[0] > 3
-    assert sampled.coef_ == pytest.approx(whole.coef_, abs=0.02)
-    assert sampled.coef_ == pytest.approx([2], abs=0.05)
+    table["y"] = 2 * table["x"] + random.normal(0, 0.1, 6000) + 10 * (random.random(6000) < 0.1) * table["x"]
+    sound = table[table["x"] > -1]
+    table.loc[table["x"].idxmax(), "y"] = 1e7
+    sampled = ConditionalRegressor(condition="x > -1", select=False)
+    sampled.fit_chunks(Chunks(table, 1000), "y", sample_rows=500)
+    sound = sound.drop(index=table["x"].idxmax())
+    assert [*sampled.coef_, sampled.intercept_] == pytest.approx(np.polyfit(sound["x"], sound["y"], 1), abs=0.01)
 
 
 def search_that_covers(share):
@@ -109,9 +113,9 @@ def test_memory_does_not_grow_with_the_rows():
 
 
 def test_a_row_count_is_set_aside_and_categories_stay_categories(table, capsys):
-    table = table.assign(count=np.arange(2000), weight=np.arange(2000) // 600)
+    table = table.assign(row=np.arange(2000), weight=np.arange(2000) // 600)
     chunks = [chunk.astype({"weight": "category"}) for chunk in Chunks(table, 500)]
-    with pytest.warns(FitWarning, match="Set aside 'count'"):
+    with pytest.warns(FitWarning, match="Set aside 'row'"):
         estimator = ConditionalRegressor(regress_on=["weight"], progress=True).fit_chunks(
             chunks, "price", sample_rows=200
         )

@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 from torch_clr import ConditionalRegressor, FitWarning
+from torch_clr.equations import Ridge
 from torch_clr.tabular.coding.kinds import Column, conversion, infer_column
 
 pytestmark = pytest.mark.usefixtures("quick_search")
@@ -18,8 +19,9 @@ DAYS = pd.date_range("2024-03-01", periods=ROWS)
 
 
 def fit(cells, **arguments):
+    """Fit straight lines, which keep every usable column although the target is noise."""
     frame = pd.DataFrame({"x": X, "c": cells})
-    return ConditionalRegressor(0.3, **arguments).fit(frame, Y), frame
+    return ConditionalRegressor(0.3, select=False, **arguments).fit(frame, Y), frame
 
 
 def tiled(*values):
@@ -79,7 +81,7 @@ def test_times_are_compared_as_instants():
 def test_categories_as_predictors():
     frame = pd.DataFrame({"x": X, "c": tiled("a", "a", "b", "NA")})
     target = X + frame["c"].map({"a": 1, "b": 5, "NA": -2})
-    estimator = ConditionalRegressor(1.0, regress_on=["c", "x"]).fit(frame, target)
+    estimator = ConditionalRegressor(1.0, regress_on=["c", "x"], select=False).fit(frame, target)
     coef = dict(zip(estimator.predictor_names_, estimator.coef_, strict=True))
     assert coef == pytest.approx({"c == 'NA'": -3, "c == 'b'": 4, "x": 1})
     assert estimator.predict(pd.DataFrame({"x": 0, "c": ["unseen", None, "b"]})) == pytest.approx([1, 1, 5])
@@ -101,8 +103,8 @@ def test_missing_cells_are_counted_and_filled_with_the_median():
 @pytest.mark.parametrize(
     ("name", "cells", "reason"),
     [
-        ("c", RANDOM.permutation(ROWS) + 1000, "identifier"),
-        ("lot", 3 * 10**9 + RANDOM.choice(10**9, ROWS, replace=False), "identifier"),
+        ("c", Y.argsort().argsort() + 1000, "rank"),
+        ("parcel", 3 * 10**9 + RANDOM.choice(10**9, ROWS, replace=False), "identifier"),
         ("customerId", RANDOM.choice(10**6, ROWS, replace=False), "identifier"),
         ("c", [f"user{number}" for number in range(ROWS)], "identifier"),
         ("c", [f"{day % 12 + 1}/{day // 12 + 1}/2024" for day in range(ROWS)], "looks like dates"),
@@ -115,12 +117,12 @@ def test_missing_cells_are_counted_and_filled_with_the_median():
 def test_useless_columns_are_set_aside(name, cells, reason):
     frame = pd.DataFrame({"x": X, name: cells})
     with pytest.warns(FitWarning, match=f"Set aside '{name}'.*{reason}"):
-        estimator = ConditionalRegressor().fit(pd.concat([frame, frame]), np.r_[Y, Y])
+        estimator = ConditionalRegressor(select=False).fit(pd.concat([frame, frame]), np.r_[Y, Y])
     assert estimator.model_.needed == ("x",)
     assert reason in estimator.notices_[0]
 
 
-@pytest.mark.parametrize("cells", [np.linspace(0, 1, ROWS), RANDOM.choice(5000, ROWS, replace=False)])
+@pytest.mark.parametrize("cells", [np.linspace(0, 1, ROWS), RANDOM.choice(5000, ROWS, replace=False), np.arange(ROWS)])
 def test_measurements_are_not_identifiers(cells):
     assert list(fit(cells)[0].predictor_names_) == ["x", "c"]
 
@@ -128,11 +130,11 @@ def test_measurements_are_not_identifiers(cells):
 @pytest.mark.parametrize(("name", "cells"), [("year", 1950), ("c", 1950), ("week", 1), ("c", 1_700_000_000)])
 def test_one_row_for_each_time_is_not_an_identifier(name, cells):
     frame = pd.DataFrame({"x": X, name: cells + np.arange(ROWS)})
-    assert list(ConditionalRegressor().fit(frame, Y).predictor_names_) == ["x", name]
+    assert list(ConditionalRegressor(select=False).fit(frame, Y).predictor_names_) == ["x", name]
 
 
 def test_a_chosen_column_is_never_an_identifier():
-    assert list(fit(np.arange(ROWS), regress_on=["c"])[0].predictor_names_) == ["c"]
+    assert list(fit(Y.argsort().argsort(), regress_on=["c"])[0].predictor_names_) == ["c"]
 
 
 @pytest.mark.parametrize(("cells", "factor"), [((2 * Y).astype(str), 2), (pd.to_timedelta(Y, "D"), 86400)])
@@ -168,9 +170,9 @@ def test_a_category_that_is_new_or_spelled_otherwise_gets_a_warning():
         estimator.predict(frame.assign(c=tiled(0, 1, 7)))
 
 
-def test_a_copy_of_the_target_is_announced():
-    with pytest.warns(FitWarning, match="target is also among the columns, as 'c'"):
-        fit(Y)
+def test_a_copy_of_the_target_is_set_aside():
+    with pytest.warns(FitWarning, match="Set aside 'c': a copy of the target"):
+        assert list(fit(Y)[0].predictor_names_) == ["x"]
 
 
 def spoilt(cells, value):
@@ -211,12 +213,12 @@ def test_bad_cells_at_prediction_and_in_the_target():
 def test_too_many_predictors_are_refused():
     frame = pd.DataFrame({"c": [f"level {number}" for number in range(2100)]})
     with pytest.raises(ValueError, match=r"2,099 predictors.*regress_on"):
-        ConditionalRegressor(regress_on=["c"]).fit(frame, np.zeros(2100))
+        ConditionalRegressor(regress_on=["c"], fitter=Ridge()).fit(frame, np.zeros(2100))
 
 
 def test_masked_cells_are_missing():
     table = np.ma.masked_equal(np.column_stack([X, np.where(X > 1, -999, X**2)]), -999)
-    masked, blank = (ConditionalRegressor(0.3).fit(each, Y) for each in (table, table.filled(np.nan)))
+    masked, blank = (ConditionalRegressor(0.3, select=False).fit(each, Y) for each in (table, table.filled(np.nan)))
     assert masked.model_.column("x1").missing == (X > 1).sum()
     assert (masked.predict(table) == blank.predict(table.filled(np.nan))).all()
     with pytest.raises(ValueError, match="target must not be missing"):

@@ -19,20 +19,27 @@ def flights():
     return frame, delay + random.normal(0, 0.3, 400)
 
 
-def test_identifiers_are_not_offered_and_months_are_offered_as_levels(flights):
+def test_every_column_is_offered_whatever_its_name_and_a_skewed_one_also_as_a_logarithm(flights):
     predictors = clr.tabular.Coding.of(flights[0], select=True).schema.predictors
-    assert {each.column for each in predictors} == {"month", "NO", "trips per month", "fare", "cabin"}
-    assert [each.level for each in predictors if each.column == "month"] == list(range(1, 13))
+    assert {each.column for each in predictors} == set(flights[0])
     assert [each.transform for each in predictors if each.column == "fare"] == [None, "log", "bend", "bend", "bend"]
     named = clr.tabular.Coding.of(flights[0], regress_on=["month", "flight"], select=True)
     assert named.predictor_names[:2] == ("month", "flight")
+
+
+def test_the_knot_of_a_date_is_labelled_as_a_date():
+    frame = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=101)})
+    fitted = clr.SegmentedRegressor(1).fit(frame, np.abs(np.arange(101) - 50) + np.cos(np.arange(101)))
+    label = "max(day - 2024-02-20, 0)"
+    assert label in set(fitted.predictor_names_) & set(fitted.coding_.predictor_names)
+    assert fitted.to_dict()["rules"][0]["coef"][label] == pytest.approx(2, abs=0.1)
 
 
 def test_a_month_that_matters_is_chosen_and_works_in_files_and_sql(flights, tmp_path):
     frame, delay = flights
     fitted = clr.ConditionalRegressor(condition="always true", select=True).fit(frame, delay)
     slopes = dict(zip(fitted.predictor_names_, fitted.coef_, strict=True))
-    assert (slopes["month == 7"], slopes["log(fare)"]) == pytest.approx((9, 4), abs=0.2)
+    assert (slopes["month == 7"] - slopes["month == 6"], slopes["log(fare)"]) == pytest.approx((9, 4), abs=0.2)
     fitted.save(tmp_path / "model.json")
     assert (clr.ConditionalRegressor.load(tmp_path / "model.json").predict(frame) == fitted.predict(frame)).all()
     database = sqlite3.connect(":memory:")

@@ -1,9 +1,10 @@
-"""With a log link, cells that are each in range can still multiply a prediction many times."""
+"""A stored model with a log link may have a ceiling, which every form of that model keeps."""
 
 import numpy as np
 import pytest
 import torch
 
+from tests.tabular.handmade import with_model
 from torch_clr import ConditionalRegressor, RuleModel, SegmentedRegressor
 
 
@@ -23,12 +24,12 @@ def test_every_form_of_the_model_stops_at_the_ceiling(cancelling_slopes, tmp_pat
     assert estimator.evaluate(new, predicted).error.value == pytest.approx(0, abs=1e-9)
 
 
-@pytest.mark.parametrize("extrapolate", [False, True])
-def test_the_ceiling_is_a_rate_and_extrapolating_lifts_it(cancelling_slopes, extrapolate):
+@pytest.mark.parametrize("has_ceiling", [False, True])
+def test_a_ceiling_is_a_rate_and_a_new_fit_has_none(cancelling_slopes, has_ceiling):
     _, frame, rate, new = cancelling_slopes
     years = np.linspace(1, 5, len(frame))
-    estimator = ConditionalRegressor(condition="length > 5", family="gamma", select=True, extrapolate=extrapolate)
-    estimator.fit(frame, rate * years, exposure=years)
-    expected = pytest.approx(10 * np.exp(11.5), rel=0.3) if extrapolate else pytest.approx(15 * rate.max())
+    estimator = ConditionalRegressor(condition="length > 5", family="gamma").fit(frame, rate * years, exposure=years)
+    estimator = with_model(estimator, ceiling=np.log(200)) if has_ceiling else estimator
+    expected = pytest.approx(2000) if has_ceiling else pytest.approx(10 * np.exp(11.5), rel=0.3)
     assert estimator.predict(new, exposure=[10, 10])[1] == expected
     assert estimator.to_module()(*estimator.coding_.tensors(new), torch.tensor([10, 10]))[0][1].item() == expected

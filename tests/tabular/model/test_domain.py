@@ -23,14 +23,17 @@ def test_few_ordinary_rows_are_flagged_and_nearly_all_harmful_typos():
     assert caught >= 0.95 * harmful > 500
 
 
-def test_a_wild_cell_widens_the_interval_and_changes_nothing_else(usual_table):
-    estimator = ConditionalRegressor(condition="a > 0", folds=3).fit(*usual_table())
-    new = pd.DataFrame({"a": [1, 1, -1], "b": [0.5, 1e6, 1e6], "c": 0, "d": 0})
-    assert (estimator.unusual(new).tolist(), estimator.covers(new).tolist()) == ([0, 1, 1], [1, 1, 0])
-    assert estimator.predict(new)[1] == pytest.approx(2e6, rel=0.02)
-    (low, high), (wild_low, wild_high), _ = estimator.predict_interval(new)
+@pytest.mark.parametrize("select", [False, True])
+def test_a_wild_cell_is_unusual_and_widens_the_interval(usual_table, select):
+    estimator = ConditionalRegressor(condition="a > 0", folds=3, select=select).fit(*usual_table())
+    new = pd.DataFrame({"a": [1, 1, -1, 1], "b": [0.5, 1e6, 1e6, np.nan], "c": 0, "d": 0})
+    assert (estimator.unusual(new)[:3].tolist(), estimator.covers(new)[:3].tolist()) == ([0, 1, 1], [1, 1, 0])
+    _, wild, _, missing = estimator.predict(new)
+    assert wild == pytest.approx(missing if select else 2e6, rel=0.02)
+    (low, high), (wild_low, wild_high), *_ = estimator.predict_interval(new)
     assert high - low < 0.5
-    assert wild_low < 2e6 < wild_high
+    assert wild_high - wild_low > 1.9 * (high - low)
+    assert select or wild_low < 2e6 < wild_high
 
 
 def test_cells_in_range_that_do_not_go_together_are_unusual_despite_a_typo_in_training():

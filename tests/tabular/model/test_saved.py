@@ -42,7 +42,9 @@ def test_a_loaded_model_is_the_same_to_the_bit(fit, request, tmp_path):
 def test_sets_and_every_later_field_survive(mixed_table, tmp_path):
     frame, target, _ = mixed_table()
     text = "city in {'NA', 'None'} or (city not in {'NA', \"l'Aquila\"} and size > 5)"
-    estimator = ConditionalRegressor(condition=text, within=9, reliability=0.5).fit(frame, target)
+    estimator = ConditionalRegressor(condition=text, regress_on=["size", "depth"], within=9, reliability=0.5).fit(
+        frame, target
+    )
     estimator.save(tmp_path / "model.json")
     loaded = ConditionalRegressor.load(tmp_path / "model.json")
     assert json.loads((tmp_path / "model.json").read_bytes())["version"] == 4

@@ -110,7 +110,7 @@ def test_a_new_or_rare_label_of_a_column_in_the_equation_is_still_unusual():
 def test_a_column_with_many_labels_keeps_only_those_that_are_named():
     frame, spend = members(2000)
     named = "member7@secret.example"
-    settings = {"condition": "age > 30", "regress_on": ["age", "address"], "max_predictors": 1}
+    settings = {"condition": "age > 30", "regress_on": ["age", "address"], "max_predictors": 1, "select": False}
     estimator = clr.ConditionalRegressor(**settings).fit(frame, spend + 50 * (frame["address"] == named))
     assert estimator.model_.column("address").levels == (named,)
     with warnings.catch_warnings(action="error"):
@@ -119,7 +119,7 @@ def test_a_column_with_many_labels_keeps_only_those_that_are_named():
 
 def test_the_common_labels_of_an_unread_column_go_too_but_an_evaluation_still_uses_them(tmp_path):
     spend = FRAME["age"] + 20 * (FRAME["office"] == "secret north")
-    estimator = clr.ConditionalRegressor(condition="age > 40").fit(FRAME, spend)
+    estimator = clr.ConditionalRegressor(condition="age > 40", regress_on=["age"]).fit(FRAME, spend)
     assert b"secret" not in handed_on(estimator, tmp_path)
     evaluation = estimator.evaluate(FRAME, spend)
     assert evaluation.plain_error.value < evaluation.error.value / 5

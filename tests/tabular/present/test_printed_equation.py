@@ -71,18 +71,12 @@ def test_the_summary_lists_the_extreme_effects_and_the_dictionary_has_all():
 
 def test_ranges_are_printed_once_with_what_happens_beyond_them():
     text = words(handmade().summary())
-    assert text.count("area 20 to 120 0.25 -180 to 320 below -1000 or above 2000") == 1
-    assert "age -100 to 200 below -500 or above 500" in text
-    assert "day 2024-01-01 to 2024-12-31 0.01 a day after 2106-02-20" in text
+    table = "area 20 to 120 0.25 age below -500 or above 500 day 2024-01-01 to 2024-12-31 0.01 a day Beyond"
+    assert text.count(f"Column Training range Slope beyond Missing if {table}") == 1
     assert "in a straight line" in text
-    assert "counts as missing in the equations" in text
+    assert "very far out counts as missing" in text
     assert not re.search(r"ranges:|beyond\(|is above|extrapolate", text)
-
-
-def test_a_rule_that_holds_a_curve_within_less_than_the_training_range_says_so():
-    first, *others = handmade().rules_
-    estimator = with_model(handmade(), rules=(replace(first, limits=((0.0, 30.0), *first.limits[1:])), *others))
-    assert "the term max(area - 70, 0) 0 to 30" in words(estimator.summary())
+    assert handmade().to_dict()["rules"][0]["limits"]["age"] == [-100, 200]
 
 
 def test_ratios_are_those_of_the_slopes_and_of_each_level():

@@ -12,7 +12,7 @@ from sklearn.metrics import log_loss, mean_poisson_deviance, roc_auc_score
 
 import torch_clr as clr
 from tests.tabular.present.test_report import Page
-from torch_clr.equations import LeastSquares
+from torch_clr.equations import Quantile, Select
 from torch_clr.tabular import plot_calibration, plot_coefficients, plot_predictions, write_report
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
@@ -40,32 +40,27 @@ def segmented():
 
 
 @pytest.mark.parametrize(
-    "arguments", [{}, {"outside": "nan"}, {"select": True}, {"max_predictors": 1}, {"scale": "log"}], ids=str
+    ("arguments", "keeps_total"),
+    [
+        ({}, True),
+        ({"outside": "nan"}, True),
+        ({"select": False}, True),
+        ({"max_predictors": 1}, True),
+        ({"family": "gamma"}, True),
+        ({"scale": "log"}, False),
+        ({"fitter": Quantile()}, False),
+    ],
+    ids=str,
 )
-def test_the_advice_on_totals_makes_them_match(arguments):
+def test_the_total_is_remarked_on_only_if_it_is_missed(arguments, keeps_total):
     frame, random = table()
     target = np.exp(frame["b"] * (frame["a"] <= 0) + 1.5 * random.normal(size=len(frame)))
     estimator = clr.ConditionalRegressor(condition="a > 0", **arguments).fit(frame, target)
-
-    def miss():
-        predicted = estimator.predict(frame)
-        return np.nansum(predicted) / target[~np.isnan(predicted)].sum() - 1
-
-    text = words(estimator)
-    assert f"{abs(miss()):.1%} {'above' if miss() > 0 else 'below'} the total" in text
-    advice = text.partition("For totals that match, use ")[2]
-    settings = {
-        "fitter=LeastSquares()": {"fitter": LeastSquares()},
-        'outside="rest"': {"outside": "rest"},
-        'family="gamma"': {"family": "gamma", "scale": "linear"},
-        "in place of select": {"select": False},
-        "in place of max_predictors": {"max_predictors": None},
-    }
-    for phrase in filter(advice.__contains__, settings):
-        estimator.set_params(**settings[phrase])
-    estimator.fit(frame, target)
-    assert abs(miss()) < 0.02
-    assert "add up to" not in words(estimator)
+    predicted, text = estimator.predict(frame), words(estimator)
+    miss = np.nansum(predicted) / target[~np.isnan(predicted)].sum() - 1
+    assert (abs(miss) < 1e-6) == keeps_total
+    assert "add up to" not in text if keeps_total else f"{-miss:.1%} below the total" in text
+    assert ('family="gamma"' in text) == ("scale" in arguments)
 
 
 def test_a_total_near_zero_is_not_remarked_on():
@@ -74,29 +69,33 @@ def test_a_total_near_zero_is_not_remarked_on():
     assert "add up to" not in words(clr.ConditionalRegressor(condition="a > 0").fit(frame, target - target.mean()))
 
 
-@pytest.mark.parametrize("remedy", [{"select": True}, {"regress_on": ["b", "side"]}])
-def test_a_text_column_that_was_left_out_is_named(remedy):
-    estimator = clr.ConditionalRegressor(condition="a > 0").fit(*two_lines())
-    assert "left out of the equations: 'side'" in words(estimator)
-    assert not estimator.notices_
-    estimator.set_params(**remedy).fit(*two_lines())
-    assert "(side == " in estimator.equation()
-    assert "left out" not in words(estimator)
-
-
-def test_the_printed_ranges_are_where_the_prediction_stops():
+def logarithmic():
     frame, random = table()
     frame["b"] = np.exp(2 * frame["b"])
-    target = np.log(frame["b"]) + random.normal(0, 0.05, len(frame))
-    estimator = clr.ConditionalRegressor(condition="a > 0", select=True, regress_on=["b"]).fit(frame, target)
+    return frame, np.log(frame["b"]) + random.normal(0, 0.05, len(frame))
+
+
+def test_the_printed_slope_is_that_of_the_prediction_beyond_the_printed_range():
+    frame, target = logarithmic()
+    estimator = clr.ConditionalRegressor(condition="a > 0", regress_on=["b"]).fit(frame, target)
+    low, high, slope = map(float, re.search(r"Slope beyond b (\S+) to (\S+) (\S+) ", words(estimator)).groups())
+    assert (low, high) == pytest.approx((frame["b"].min(), frame["b"].max()), abs=0.01)
+    end, beyond = estimator.predict(frame[:2].assign(a=1, b=[high, high + 30]))
+    assert beyond - end == pytest.approx(30 * slope, rel=0.01)
+    assert "Missing if" not in words(estimator)
+    assert "range" not in words(estimator.set_params(extrapolate=True).fit(frame, target))
+
+
+def test_the_printed_ranges_of_a_fitter_are_where_the_prediction_stops():
+    frame, target = logarithmic()
+    estimator = clr.ConditionalRegressor(condition="a > 0", regress_on=["b"], fitter=Select()).fit(frame, target)
     low, high = map(float, re.search(r"ranges: b from (\S+) to (\S+)", words(estimator)).groups())
     beyond, ends, within = (
-        estimator.predict(frame[:2].assign(a=1, b=cells)) for cells in ([0, 1e3], [low, high], [2 * low, high / 2])
+        estimator.predict(frame[:2].assign(a=1, b=cells)) for cells in ([-9, 1e3], [low, high], [low + 9, high / 2])
     )
     np.testing.assert_allclose(beyond, ends, atol=0.01)
     assert (abs(within - ends) > 0.3).all()
     assert "only within the ranges" in words(estimator)
-    assert "ranges" not in words(estimator.set_params(extrapolate=True).fit(frame, target))
 
 
 @pytest.mark.parametrize("outside", ["global", "rest"])
@@ -105,7 +104,7 @@ def test_the_uncovered_rows_have_their_error(outside):
     frame, target = two_lines(1)
     error = np.sqrt(np.mean((estimator.predict(frame) - target)[frame["side"] != "q"] ** 2))
     assert re.search(rf"on the uncovered rows \(.*?\) {error:.4g} ", words(estimator.evaluate(frame, target)))
-    assert ("fitted on those rows alone" in words(estimator)) == (outside == "rest")
+    assert ("an equation of their own:" in words(estimator)) == (outside == "rest")
 
 
 def test_a_certified_rule_is_not_called_nothing():
@@ -164,7 +163,7 @@ def test_a_notebook_shows_the_rules_and_a_plot_in_its_own_style(segmented, tmp_p
 def test_events_are_told_in_their_own_terms(tmp_path):
     frame, random = table()
     labels = pd.Series(np.where(random.logistic(size=400) < frame["b"] * (frame["a"] > 0), "stay", "go"), name="y")
-    estimator = clr.ConditionalClassifier(condition="a > 0", outside="rest").fit(frame[:200], labels[:200])
+    estimator = clr.ConditionalClassifier(condition="a > 0", select=False).fit(frame[:200], labels[:200])
     frame, labels = frame[200:], labels[200:]
     evaluation, chance, left = estimator.evaluate(frame, labels), estimator.predict_proba(frame)[:, 1], frame["a"] <= 0
     for phrase in (
@@ -174,8 +173,9 @@ def test_events_are_told_in_their_own_terms(tmp_path):
         f"other rows {left.mean():.1%} {(labels[left] == 'stay').mean():.1%} {chance[left].mean():.1%}",
     ):
         assert phrase in words(evaluation)
-    assert f"{np.exp(estimator.coef_[1]):.3g} for b" in words(estimator)
-    assert json.loads(json.dumps(estimator.to_dict()))["rules"][0]["ratios"]["b"] == np.exp(estimator.coef_[1])
+    place = list(estimator.predictor_names_).index("b")
+    assert f"{np.exp(estimator.coef_[place]):.3g} for b" in words(estimator)
+    assert json.loads(json.dumps(estimator.to_dict()))["rules"][0]["ratios"]["b"] == np.exp(estimator.coef_[place])
     points = plot_predictions(estimator, frame, labels, ax=Figure().subplots()).lines[0].get_xydata()
     assert points.mean(0) == pytest.approx([chance.mean(), (labels == "stay").mean()], abs=0.005)
     write_report(estimator, tmp_path / "r.html", evaluation=evaluation)

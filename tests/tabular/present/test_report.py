@@ -26,7 +26,7 @@ def table():
 
 @pytest.fixture(scope="module")
 def estimator(table):
-    return clr.ConditionalRegressor(0.4, folds=2, curve=[0.4]).fit(*table)
+    return clr.ConditionalRegressor(0.4, regress_on=[SIZE, "age"], select=False, folds=2, curve=[0.4]).fit(*table)
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_loaded_model_has_a_report(estimator, tmp_path):
 
 def test_many_predictors_are_all_listed(tmp_path, quick_search):
     random = np.random.default_rng(0)
-    estimator = clr.ConditionalRegressor(1.0).fit(random.normal(size=(80, 20)), random.normal(size=80))
+    estimator = clr.ConditionalRegressor(1.0, select=False).fit(random.normal(size=(80, 20)), random.normal(size=80))
     write_report(estimator, tmp_path / "r.html")
     page = Page(tmp_path / "r.html")
     assert "No verdict" in page.text
@@ -91,7 +91,8 @@ def test_a_constant_target_without_predictors(tmp_path):
 
 def test_coefficients_are_scaled_by_the_spread(estimator, table, ax):
     assert plots.plot_coefficients(estimator, ax=ax, top=1) is ax
-    expected = np.array([estimator.coef_[0], estimator.global_fit_.coef[0]]) * table[0][SIZE].std(ddof=0)
+    fits = estimator.rules_[0], estimator.model_.rest, estimator.global_fit_
+    expected = np.array([fit.coef[0] for fit in fits]) * table[0][SIZE].std(ddof=0)
     assert [bar.get_width() for bar in ax.patches] == pytest.approx(expected)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import operator
+import re
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,18 @@ from torch_clr.tabular.model.coded_rule import Segment
 
 def check_by_hand(estimator, frame, by_hand):
     typical = {name: estimator.model_.column(str(name)).typical for name in frame if frame[name].isna().any()}
-    rules = [*estimator.rules_, estimator.global_fit_]
+    rules = [*estimator.rules_, estimator.model_.fallback]
+    ranges = estimator.to_dict()["training_ranges"]
     holds = [by_hand(str(rule.condition), frame) for rule in rules]
-    values = [by_hand(estimator.equation(rule).split(" = ", 1)[1], frame.fillna(typical)) for rule in rules]
+    # The terms read a column within its training range, and `beyond` is what that leaves of the cell.
+    filled = frame.fillna(typical)
+    values = []
+    for rule in rules:
+        text, cells = estimator.equation(rule).split(" = ", 1)[1], filled.copy()
+        for name in re.findall(r"beyond\((\w+)\)", text):
+            cells[name] = filled[name].clip(*ranges[name])
+            cells[f"beyond_{name}"] = filled[name] - cells[name]
+        values.append(by_hand(re.sub(r"beyond\((\w+)\)", r"beyond_\1", text), cells))
     np.testing.assert_array_equal(np.any(holds[:-1], axis=0), estimator.covers(frame))
     tolerance = 1e-5 * (len(estimator.coef_) + 1) * estimator.model_.target_spread
     np.testing.assert_allclose(np.select(holds, values), estimator.predict(frame), rtol=0, atol=tolerance)
@@ -93,7 +103,7 @@ def test_the_summary_and_its_dictionary_agree(planted_fit):
     text, values = estimator.summary(), json.loads(json.dumps(estimator.to_dict(), allow_nan=False))
     rule, held_out = values["rules"][0], values["held_out"]
     assert rule["equation"].startswith("price = ")
-    assert rule["coef"] == dict(zip(["size", "depth"], estimator.coef_, strict=True))
+    assert rule["coef"] == dict(zip(estimator.predictor_names_, estimator.coef_, strict=True))
     for piece in (rule["equation"], rule["terms"][0]["condition"], held_out["statement"]):
         assert piece in text
     for name in ("error", "global_error", "global_error_all"):

@@ -120,7 +120,7 @@ def test_positions_cannot_fold_a_sample(usual_table):
 def test_a_panel_or_a_time_series_is_noticed_and_a_plain_table_is_not(usual_table):
     frame, target = usual_table()
     random, shop = np.random.default_rng(0), np.arange(400) % 25
-    estimator = ConditionalRegressor(condition="a > 0", folds=2)
+    estimator = ConditionalRegressor(condition="a > 0", regress_on=list(frame), folds=2)
     frame = frame.assign(shop=[f"s{each}" for each in shop], day=pd.date_range("2020", periods=400))
     assert estimator.fit(frame, target).notices_ == ()
     with pytest.warns(FitWarning, match="panel.*'shop'"):

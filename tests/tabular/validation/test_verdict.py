@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from experiments.honest_figures import KINDS, simulate
+from experiments.honest_figures import KINDS, NUMBERS, simulate
 from torch_clr import ConditionalRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
@@ -16,7 +16,9 @@ def test_wild_targets_elsewhere_do_not_hide_an_equation(kind):
 
 
 def test_a_missing_dummy_is_no_equation_of_its_own():
-    figures = ConditionalRegressor(0.3, folds=3).fit(*simulate(KINDS[5], 400, 0)).figures_
+    table = simulate(KINDS[5], 400, 0)
+    assert ConditionalRegressor(0.3, folds=3).fit(*table).figures_.verdict == "nothing"
+    figures = ConditionalRegressor(0.3, regress_on=NUMBERS, folds=3).fit(*table).figures_
     assert figures.error.high < figures.global_error.value
     assert (figures.verdict != "beats_global", figures.reason) == (True, "plain")
     assert figures.plain_error.value == pytest.approx(1, abs=0.2)
