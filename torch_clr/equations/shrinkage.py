@@ -17,7 +17,7 @@ from torch_clr.equations.protocol import predictions
 from torch_clr.equations.random_effects import Block, LevelEquations
 from torch_clr.losses import PenalisedFit, gram, quadratic_forms
 
-_FIRST_PENALTY = 0.1  # in rows
+_FIRST_PENALTY = 0.1  # in rows, for as many terms as rows
 _ROUNDING = 1e-12  # a variance below this share of the mean square is the rounding of the sums
 _FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
 _MOST_LEVEL_LEVERAGE = 0.9  # the leverages of several blocks are added up, which can overstate them
@@ -105,7 +105,9 @@ class Regression:
     def first_penalties(self) -> Penalties:
         """Return weak penalties on the terms, and those that the blocks have."""
         blocks = torch.stack([block.penalty for block in self.blocks]) if self.blocks else self.z.new_zeros(0)
-        return Penalties(_FIRST_PENALTY * self.variances, blocks)
+        # Where the rows are ample, even a weak penalty could hide the difference of two nearly equal columns.
+        crowding = _ratio((self.variances > 0).sum(-1, keepdim=True), self.rows).clamp(max=1)
+        return Penalties(_FIRST_PENALTY * crowding**4 * self.variances, blocks)
 
     def solved(self, penalties: Penalties) -> Solution:
         matrices, effects = self._matrices, penalties.blocks

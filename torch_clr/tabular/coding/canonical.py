@@ -26,8 +26,8 @@ class Canonical:
         Their cells are only those that may enter a condition, and `categorical` marks the categories among them.
     row_of : (N,)
         The canonical row into which each original row went.
-    columns : (C,)
-        The original index of each canonical column.
+    columns, predictors : (C,), (d,)
+        The original index of each canonical column and predictor.
     levels : dict
         For each original categorical column, the original code of each canonical one.
     """
@@ -36,6 +36,7 @@ class Canonical:
     categorical: np.ndarray
     row_of: np.ndarray
     columns: np.ndarray
+    predictors: np.ndarray
     levels: dict[int, np.ndarray]
 
     def restore(self, segment: Segment) -> Segment:
@@ -77,7 +78,7 @@ def canonical(
 
     order = _order_rows([merged.target, *merged.cells.T, *merged.predictors.T, *others, merged.offset, merged.weight])
     order = order[np.random.default_rng(seed).permutation(len(order))]
-    return Canonical(merged[order], categorical[columns], np.argsort(order)[group], columns, levels)
+    return Canonical(merged[order], categorical[columns], np.argsort(order)[group], columns, predictors, levels)
 
 
 def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:

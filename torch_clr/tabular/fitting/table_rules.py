@@ -89,8 +89,9 @@ class TableRules:
         counts = (job.train if job.counts is None else job.counts for job in jobs.values())
         shares = [np.bincount(sample.searched, sample.rows.weight * each) / totals for each in counts]
         weights, mus = table.rows.weight * np.array(shares), np.array([job.mu for job in jobs.values()])
-        rows = self._with_block_effects(table.rows, [job.train for job in jobs.values()], first)
-        plain = [*range(int((~self._derived).sum())), *range(len(self._derived), rows.predictors.shape[-1] + 1)]
+        rows = replace(table.rows, predictors=self._search_predictors([job.train for job in jobs.values()], first))
+        # The predictors that are not derived come first, and the intercept last.
+        plain = [*range(int((~self._derived).sum())), rows.predictors.shape[-1]]
         equation = given.fitter
         if equation is None:
             # The search only needs conditions, whose equations are fitted afterwards.
@@ -151,27 +152,29 @@ class TableRules:
             self._global_fits[key] = self.equations.of_segments(train[None])
         return self._global_fits[key]
 
-    def _with_block_effects(self, rows: CodedRows, trains: list[np.ndarray], first: np.ndarray) -> CodedRows:
-        """Return the canonical rows, with one more predictor for the levels that have no predictor of their own.
+    def _search_predictors(self, trains: list[np.ndarray], first: np.ndarray) -> np.ndarray:
+        """Return the canonical rows' predictors for searches on these training rows: (N, d), or else (B, N, d).
 
-        That predictor is the sum of those levels' effects in the global fit of each search's own training rows. A
-        search would otherwise spend its conditions on sets of levels. `first` are the rows' places in the sample.
+        A search gets only the bends that the global fit of its own training rows has chosen. One more predictor is the
+        sum of that fit's blocks, since the search would otherwise spend its conditions on sets of levels. `first` are
+        the canonical rows' places in the sample.
         """
-        if not self.training.blocks:
-            return rows
-        offered, cells, effects = set(self.schema.predictors), self.sample.rows.cells[first], {}
+        table, cells = self._table, self.sample.rows.cells[first]
+        if not (self.parameters.select or self.training.blocks):
+            return table.rows.predictors
+        offered, own = [self.schema.predictors[place] for place in table.predictors], {}
         for key, train in {each.tobytes(): each for each in trains}.items():
             fit = self._global_fit(train)
-            partial = {each.column for each in fit.predictors if each.is_indicator and each not in offered}
-            is_level = [each.is_indicator and each.column in partial for each in fit.predictors]
-            effects[key] = fit.terms(self.schema, cells, np.ones((1, len(cells)), bool))[:, is_level].sum(1)
-        if not np.any(list(effects.values())):
-            return rows
-        own = [
-            np.column_stack([rows.predictors, effects[each.tobytes()]])
-            for each in (trains if len(effects) > 1 else trains[:1])
-        ]
-        return replace(rows, predictors=np.array(own) if len(effects) > 1 else own[0])
+            in_blocks = {each.column for each in fit.predictors if each.is_indicator and each not in offered}
+            is_level = [each.is_indicator and each.column in in_blocks for each in fit.predictors]
+            effects = fit.terms(self.schema, cells, np.ones((1, len(cells)), bool))[:, is_level].sum(1)
+            is_wanted = np.array([each.transform != "bend" or each in fit.predictors for each in offered], bool)
+            own[key] = np.column_stack([table.rows.predictors * is_wanted, effects])
+        is_used = np.any([each.any(0) for each in own.values()], axis=0) | (
+            np.arange(len(offered) + 1) < (~self._derived).sum()
+        )
+        by_job = [own[each.tobytes()][:, is_used] for each in (trains if len(own) > 1 else trains[:1])]
+        return np.array(by_job) if len(own) > 1 else by_job[0]
 
     def _parsed(self, text: str, target: str) -> tuple[Term, ...]:
         schema, reason = self.schema, "was set aside, or is not among those that the condition may use"
