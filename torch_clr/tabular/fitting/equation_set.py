@@ -34,7 +34,7 @@ class EquationSet:
             has_range = np.array([not each.is_indicator for each in predictors], bool)
             limits[:, has_range] = fit.limits[..., :-1, :].numpy(force=True)[..., has_range, :]
         count = fit.values.shape[-1]
-        left = np.zeros(count, bool) if fit.set_aside is None else fit.set_aside.numpy().reshape(-1, count).any(0)
+        left = np.zeros(count, bool) if fit.set_aside is None else fit.set_aside.reshape(-1, count).any(0).numpy()
         return cls(tuple(predictors), weights[:, :-1], weights[:, -1], limits, left)
 
     def on(self, predictors: Sequence[Predictor]) -> "EquationSet":

@@ -139,8 +139,8 @@ def find_partitions(
         searched = np.flatnonzero(weight)[:_MAX_SEARCH_ROWS]
         own = replace(_problems(rows, place), weight=weight)[searched]
         x, y, z, mass = own.tensors()
-        offset, labels = as_tensor(own.offset), None if blocks is None else as_tensor(blocks[searched])
-        z, offset = (given.family.link(z) - offset, None) if given.family.is_quadratic else (z, offset)
+        added, labels = as_tensor(own.offset), None if blocks is None else as_tensor(blocks[searched])
+        z, offset = (given.family.link(z) - added, None) if given.family.is_quadratic else (z, added)
         found = found_conditions(columns, x, y, z, mass, offset, labels, given.family, most, least, given.random_state)
         segments = [Segment.unfitted(terms) for terms in (*(each.terms for each in found), ALWAYS)]
         lists.append(RuleList(segments, segments[:1], notices))

@@ -32,13 +32,13 @@ class TableEquations:
 
     def __init__(self, table: TrainingTable, rows: CodedRows, parameters: Parameters) -> None:
         self.table, self.rows, self.parameters, self.schema = table, rows, parameters, table.schema
-        self.own_fitter = parameters.fitter and Generalised(parameters.fitter, parameters.family)
+        self.own_fitter = None if parameters.fitter is None else Generalised(parameters.fitter, parameters.family)
         self._has_limits = parameters.select or bool(parameters.max_segments and parameters.fitter is None)
         self._has_limits &= not parameters.extrapolate
 
     def of_segments(self, masks: np.ndarray) -> EquationSet:
         """Return the equations of segments that share no row, given as (S, n) masks. They share what they can."""
-        train = masks.any(0)
+        train = np.logical_or.reduce(masks)
         rows, masks, predictors = self.rows[train], masks[:, train], self.schema.predictors
         offered = np.ones(len(predictors), bool)
         while True:
@@ -55,7 +55,7 @@ class TableEquations:
     def by_own_fitter(self, masks: np.ndarray) -> EquationSet:
         """Return the equations that the user's own fitter gives these (S, n) masks."""
         assert self.own_fitter is not None
-        train = masks.any(0)
+        train = np.logical_or.reduce(masks)
         fit = _fitted(self.own_fitter.shared(), self.rows[train], masks[:, train])
         return EquationSet.of(self.schema.predictors, fit)
 

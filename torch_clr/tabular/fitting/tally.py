@@ -130,6 +130,7 @@ class EntrySums:
             return sums
         response, curvature = family.working(linear, z, observed=True)
         if entry.plan is None:
+            assert entry.reach is not None
             is_usual = ((z - family.inverse(linear)).abs() <= entry.reach) | (not family.is_quadratic)
             refit_response, damping = (response - linear) * is_usual, curvature * is_usual
         else:

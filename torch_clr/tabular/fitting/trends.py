@@ -67,8 +67,8 @@ def with_trends(
     found = replace(found, limits=limits)
     if not (may_add and stops.any()):
         return found
-    slopes = np.zeros(len(names))
-    slopes[stops.any(0)] = _straight_slopes(found, schema, rows, masks, list(compress(names, stops.any(0))), family)
+    slopes, is_stopped = np.zeros(len(names)), stops.sum(0) > 0
+    slopes[is_stopped] = _straight_slopes(found, schema, rows, masks, list(compress(names, is_stopped)), family)
     for name, values, reach, coef in zip(names, cells.T, reaches, (slopes * stops).T, strict=True):
         if coef.any():
             ends = float(values.min()), float(values.max())

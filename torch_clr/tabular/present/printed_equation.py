@@ -116,11 +116,6 @@ def equation_text(model: Model, rule: Rule) -> str:
     return " ".join([_left_side(model, rule, allowed), *(_piece(model, *term, allowed) for term in terms)])
 
 
-def coefficient_text(model: Model, rule: Rule, place: int) -> str:
-    """Return one coefficient of a rule, with the digits that it has in the rule's equation."""
-    return rounded_text(rule.coef[place], _magnitude(model.predictors[place]), _allowed(model, rule))
-
-
 def has_ratio(predictor: Predictor) -> bool:
     """Whether the exponential of the predictor's coefficient is worth showing. A table has a ratio for each level."""
     return predictor.transform not in ("beyond", "effects")

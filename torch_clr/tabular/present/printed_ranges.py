@@ -10,11 +10,11 @@ import numpy as np
 from torch_clr.logic.named import name_text
 from torch_clr.logic.values import days
 from torch_clr.tabular.coding.kinds import Column
+from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present.figure_tables import Table
-from torch_clr.tabular.present.printed_equation import coefficient_text
 from torch_clr.tabular.present.wording import part_name, predictor_text, rounded_text
 
 # An end is rounded by at most this share of its range. In the table, which is read at a glance, by the second share.
@@ -106,7 +106,7 @@ def _lines(model: Model, rule: Rule) -> Iterator[list[str]]:
         column, trained, slope = model.column(name), "", ""
         if name in trends and (ends := model.predictors[trends[name]].ends):
             trained = _range_text(column, *ends, _COARSE)
-            slope = coefficient_text(model, rule, trends[name]) + " a day" * (column.kind == "date")
+            slope = number_text(rule.coef[trends[name]]) + " a day" * (column.kind == "date")
         yield [name_text(name), trained, slope, "", _fences_text(column) * column.has_outliers]
 
 
