@@ -13,6 +13,8 @@ from torch_clr.losses import solve
 
 PENALTY = 2.0  # the usual `Price.penalty`
 _COLLINEAR = 1e-9  # a column of which the chosen ones leave less than this share of the variance adds nothing
+# Columns that nearly coincide on one segment's rows may part on its next row, so there a term must have this much left.
+_COLLINEAR_IN_A_SEGMENT = 1e-3
 _GAIN = 1e-12  # a change must lower the loss by this share of the variance of z
 _TIES = 1e-9  # of columns that gain this nearly the same, the first is taken
 _STRIDE = 8  # steps between two looks at whether any problem still gains, since each look waits for the device
@@ -145,8 +147,9 @@ def chosen_slots(covariances: Covariances, price: Price, most: int, revisions: i
         The places of the terms, so that predictor j in the first scope is j + 1. An empty slot holds 0. The terms that
         a problem gets don't depend on the other problems of the batch.
     """
-    floors = _COLLINEAR * covariances.squares
-    floors[..., :: covariances.products.shape[-1]] = torch.inf  # the target is no candidate in any scope
+    floors, width = _COLLINEAR * covariances.squares, covariances.products.shape[-1]
+    floors[..., width:] += _COLLINEAR_IN_A_SEGMENT * covariances.variances[..., width:].clamp(min=0)
+    floors[..., ::width] = torch.inf  # the target is no candidate in any scope
     slots = _added(covariances, floors, price, min(most, floors.shape[-1] - 1))
     for _ in range(revisions if slots.shape[-1] > 1 else 0):
         slots, before = _revised(covariances, floors, price, slots), slots

@@ -21,6 +21,7 @@ def fenced(
     """Return numbers and dates with their fences, and the names of the columns that are endless.
 
     The typical values lie within the fences. A column whose far cells the target follows becomes endless too.
+    Only a table with a code or a mistyped cell gives a reason to doubt a new cell, so no other table gets fences.
 
     Parameters
     ----------
@@ -43,6 +44,8 @@ def fenced(
         is_followed = followed_columns(*map(as_tensor, given)).numpy()
         far = is_code | (tested & ~is_followed[:, None])
         endless |= {column.name for column in compress(columns, is_followed)}
+    if not far.any():
+        return list(columns), endless
     each = zip(columns, table.T, far, strict=True)
     return [_with_fences(column, cells, own, counts, column.name in endless) for column, cells, own in each], endless
 

@@ -33,7 +33,8 @@ def with_trends(
 
     A straight term goes on at its own slope. A bend's slope may rest on a few rows, and so may a slope that only a
     narrow segment has. Such terms stay at the end of their rows' range. Beyond the range of all rows, their column goes
-    on at its slope in a straight fit.
+    on at its slope in a straight fit. A curve may level off, so unless the column is endless that slope is no steeper
+    than the equation's own over the upper half of the rows.
 
     Parameters
     ----------
@@ -70,11 +71,21 @@ def with_trends(
     slopes, is_stopped = np.zeros(len(names)), stops.sum(0) > 0
     slopes[is_stopped] = _straight_slopes(found, schema, rows, masks, list(compress(names, is_stopped)), family)
     for name, values, reach, coef in zip(names, cells.T, reaches, (slopes * stops).T, strict=True):
+        if coef.any() and name not in endless:
+            chord = _chord(found, schema, name, np.array([np.median(values), values.max()]))
+            coef = coef.clip(chord.clip(max=0), chord.clip(min=0))
         if coef.any():
             ends = float(values.min()), float(values.max())
             found = found.plus([Predictor(name, transform="beyond", ends=ends)], coef[:, None])
             found.limits[:, -1] = -reach, reach
     return found
+
+
+def _chord(found: EquationSet, schema: Schema, name: str, ends: np.ndarray) -> np.ndarray:
+    """Return each equation's (S,) mean slope in one column between its two `ends`."""
+    places = [place for place, each in enumerate(found.predictors) if each.column == name and not each.is_indicator]
+    values = np.array([found.predictors[place].values(schema.column(name), ends) for place in places]).reshape(-1, 2)
+    return found.coef[:, places] @ np.diff(values)[:, 0] / (np.ptp(ends) or np.inf)
 
 
 def _widened(values: np.ndarray, within: np.ndarray) -> np.ndarray:
