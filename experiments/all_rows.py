@@ -75,7 +75,16 @@ def segmented(task: Task, max_segments: int = 6) -> Answer:
         model = clr.SegmentedRegressor(max_segments=max_segments, family=FAMILIES[task.table.kind])
         model.fit(frame[train], task.z[train], exposure=None if exposure is None else exposure[train])
         prediction = model.predict(frame, exposure=exposure)
-    return prediction, sum(int(np.count_nonzero(rule.coef)) for rule in model.rules_), len(model.rules_)
+    return prediction, terms_of(model), len(model.rules_)
+
+
+def terms_of(model: clr.SegmentedClassifier | clr.SegmentedRegressor) -> int:
+    """Count each shared slope once and each segment's own, but not the blocks of levels, nor the slopes beyond the range."""
+    slopes = zip(model.predictor_names_, np.array([rule.coef for rule in model.rules_]).T, strict=True)
+    columns = [label.split(" == ")[0] for label in model.predictor_names_ if " == " in label]
+    in_blocks = tuple(f"{name} == " for name in columns if columns.count(name) > 2)
+    others = ("beyond(", "effect(", "effect2(", "effect3(", *in_blocks)
+    return sum(len(set(coef[coef != 0])) for label, coef in slopes if not label.startswith(others))
 
 
 def cubist(task: Task) -> Answer:

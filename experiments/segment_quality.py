@@ -13,7 +13,7 @@ from experiments.table_protocol import Method, estimator, over_reference, print_
 
 OURS: dict[str, Method] = {
     "default": estimator,
-    "select": partial(estimator, select=True),
+    "straight lines": partial(estimator, select=False),
     "another seed": lambda task: estimator(replace(task, seed=task.seed + 1)),
 }
 

@@ -135,7 +135,10 @@ def test_one_step_by_sums_from_a_sample_is_near_the_fit_on_all_rows(family, inne
     response, factor = plan.response(y, z, offset)
     sums = gram(torch.cat([-response[:, None], y], 1), weight * factor)
     weights = plan.solve(TermLosses.from_sums(sums[None], (weight * factor).sum()[None]))[0]
-    np.testing.assert_allclose(weights, equation(y, z, weight, offset), atol=0.04 if inner.keeps_totals else 0.005)
+    # The sample chooses the predictors, and all the rows give their weights.
+    chosen = equation(*sample) != 0
+    expected = Generalised(LeastSquares(), family)(y * chosen, z, weight, offset)
+    np.testing.assert_allclose(weights, expected, atol=0.04 if inner.keeps_totals else 0.005)
 
 
 def test_a_fit_that_runs_out_of_steps_warns():

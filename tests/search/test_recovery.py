@@ -47,7 +47,9 @@ def test_another_seed_gives_nearly_the_same_rows():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(600, 5))
     z = x.sum(1) + np.exp(0.5 * x[:, :3].sum(1)) * rng.normal(size=600)
-    first, *others = (clr.ConditionalRegressor(0.4, random_state=seed).fit(x, z).covers(x) for seed in range(4))
+    first, *others = (
+        clr.ConditionalRegressor(0.4, select=False, random_state=seed).fit(x, z).covers(x) for seed in range(4)
+    )
     assert np.mean([jaccard(first, other) for other in others]) >= 0.85
 
 
@@ -59,7 +61,8 @@ def test_a_missing_value_code_among_the_covered_predictors_spoils_nothing(seed):
     x[x[:, 0].argsort()[-100], 1] = -999
     fitted = clr.ConditionalRegressor(0.4).fit(x, z)
     assert jaccard(fitted.covers(x), x[:, 0] > 0) > 0.95
-    np.testing.assert_allclose(fitted.coef_, [0, 2, 0], atol=0.05)
+    slopes = dict(zip(fitted.predictor_names_, fitted.coef_, strict=True))
+    assert slopes == pytest.approx(dict.fromkeys(slopes, 0) | {"x1": 2}, abs=0.05)
 
 
 def half_planes(rows, slope, kink=False):

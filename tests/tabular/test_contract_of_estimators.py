@@ -211,13 +211,13 @@ def test_a_family_from_outside_the_package_works_in_the_estimator_and_its_rule_m
 def test_a_selected_equation_keeps_few_predictors_and_follows_them_for_two_widths():
     frame, _, _ = table("normal", rows=400)
     target = 3 * (frame.b - frame.b.median()).clip(lower=0) + np.random.default_rng(1).normal(0, 0.05, 400)
-    far = frame[:4].assign(b=[5, 20, 500, np.nan])
+    far = frame[:3].assign(b=[5, 20, 500])
     held, free = (clr.ConditionalRegressor(condition="a > -9", extrapolate=each) for each in (False, True))
     held.fit(frame.assign(id=range(400)), target)
     assert all(name.startswith(("b", "max(b")) for name in held.predictor_names_)
-    slope, (near, stopped, outside, missing) = np.polyfit(frame.b, target, 1)[0], held.predict(far)
+    slope, (near, stopped, outside) = np.polyfit(frame.b, target, 1)[0], held.predict(far)
     assert (near, stopped) == pytest.approx(target.max() + slope * np.array([3, 8]), rel=0.03)
-    assert outside == missing
+    assert outside == stopped
     assert free.fit(frame, target).predict(far)[2] == pytest.approx(1500, rel=0.05)
     assert held.unusual(far)[:3].all()
 

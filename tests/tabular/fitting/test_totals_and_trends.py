@@ -29,7 +29,9 @@ def policies(family, rows=1500):
     frame = pd.DataFrame({"age": age, "power": random.uniform(-1, 1, rows), "urban": random.random(rows) < 0.5})
     frame = frame.assign(region=random.choice(list("nesw"), rows), agent=[f"agent {each}" for each in agent])
     frame["day"] = START + pd.to_timedelta(day, "D")
-    linear = np.abs(age - 50) / 15 + np.where(frame["urban"], 1, -1) * frame["power"].to_numpy() + day / 500
+    linear = (
+        np.maximum(age - 50, 0) / 10 + 0.3 + np.where(frame["urban"], 1, -1) * frame["power"].to_numpy() + day / 500
+    )
     linear += random.normal(0, 0.7, 40)[agent] + frame["region"].map("nesw".index).to_numpy() / 2 - 2.5
     frame.loc[::25, "age"] = 9999
     years = pd.Series(random.uniform(0.5, 3, rows), name="exposure")

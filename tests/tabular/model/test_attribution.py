@@ -42,7 +42,7 @@ def test_each_column_acts_through_its_own_role(planted_fit):
     for place, name in enumerate(explanation.names):
         if name not in estimator.model_.in_conditions:
             assert not explanation.through_condition[:, place].any()
-        if name not in estimator.predictor_names_:
+        if not any(name in label for label in estimator.predictor_names_):
             assert not explanation.through_coefficients[:, place].any()
     assert explanation.through_condition[:, explanation.names.index("city")].any()
 

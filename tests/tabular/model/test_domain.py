@@ -28,8 +28,8 @@ def test_a_wild_cell_is_unusual_and_widens_the_interval(usual_table, select):
     estimator = ConditionalRegressor(condition="a > 0", folds=3, select=select).fit(*usual_table())
     new = pd.DataFrame({"a": [1, 1, -1, 1], "b": [0.5, 1e6, 1e6, np.nan], "c": 0, "d": 0})
     assert (estimator.unusual(new)[:3].tolist(), estimator.covers(new)[:3].tolist()) == ([0, 1, 1], [1, 1, 0])
-    _, wild, _, missing = estimator.predict(new)
-    assert wild == pytest.approx(missing if select else 2e6, rel=0.02)
+    wild, cells = estimator.predict(new)[1], usual_table()[0]["b"]
+    assert wild == pytest.approx(2 * (cells.max() + 2 * np.ptp(cells)) if select else 2e6, rel=0.02)
     (low, high), (wild_low, wild_high), *_ = estimator.predict_interval(new)
     assert high - low < 0.5
     assert wild_high - wild_low > 1.9 * (high - low)

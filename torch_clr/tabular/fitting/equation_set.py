@@ -60,6 +60,14 @@ class EquationSet:
         own, design = masks.argmax(0), replace(schema, predictors=self.predictors).design(cells)
         return design.clip(self.limits[own, :, 0], self.limits[own, :, 1]) * self.coef[own]
 
+    def without_constants(self, schema: Schema, cells: np.ndarray, masks: np.ndarray, names: set[str]) -> "EquationSet":
+        """Return the equations with each indicator of these columns in the intercept, wherever its rows all agree."""
+        design = replace(schema, predictors=self.predictors).design(cells)
+        is_named = np.array([each.is_indicator and each.column in names for each in self.predictors], bool)
+        constants = self.coef * is_named * np.array([np.ptp(design[mask], axis=0) == 0 for mask in masks])
+        added = (constants * design[masks.argmax(1)]).sum(1)
+        return replace(self, coef=self.coef - constants, intercepts=self.intercepts + added)
+
     def segments(self, conditions: Sequence[tuple[Term, ...]]) -> list[Segment]:
         """Return each equation under its condition."""
         return [

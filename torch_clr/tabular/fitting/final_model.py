@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
+from torch import Tensor
 
+from torch_clr.families import Family
 from torch_clr.support.status import Status
 from torch_clr.tabular.coding.chunks import ChunkReader
 from torch_clr.tabular.coding.coded import CodedRows
@@ -19,6 +22,8 @@ from torch_clr.tabular.model.rules import Rule
 
 # Passes over a large table after the one that draws the sample.
 _PASSES = 3
+# A Newton step that moves the linear predictor by less than this, as a root mean square, needs no other after it.
+_SHORT_STEP = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +74,21 @@ class _Entries:
         end = 1 + len(self.rules) + len(self.rest)
         return [range(1), range(1, end), *(range(place, place + 1) for place in range(end, len(self.all)))]
 
+    def steps(self, tally: Tally, family: Family) -> list[Tensor | None]:
+        """Return how far each of `all` moves in its refit on the rows of this tally, or None if it stays."""
+        return [step for places in self.fitted_together for step in tally.steps(self.all, places, self.schema, family)]
+
+    def nearer(self, tally: Tally, family: Family) -> "_Entries | None":
+        """Return the entries after their Newton steps, if the rules' steps are too long for one step to be enough."""
+        steps = [None if entry.plan else step for entry, step in zip(self.all, self.steps(tally, family), strict=True)]
+        lengths = [tally.sums[at].length_of(step) for at in self.fitted_together[1] if (step := steps[at]) is not None]
+        if family.is_quadratic or max(lengths, default=0) <= _SHORT_STEP:
+            return None
+        moved = iter([each if step is None else each.moved(step) for each, step in zip(self.all, steps, strict=True)])
+        whole, groups = next(moved), (self.rules, self.rest, self.runners_up)
+        rules, rest, runners_up = (list(islice(moved, len(each))) for each in groups)
+        return replace(self, whole=whole, rules=rules, rest=rest, runners_up=runners_up)
+
     def chunks(self, rows: CodedRows | ChunkReader) -> Iterable[CodedRows]:
         if isinstance(rows, CodedRows):
             return [replace(rows, predictors=self.schema.design(rows.cells))]
@@ -86,7 +106,7 @@ def final_model(
     refit = isinstance(rows, ChunkReader) and bool(train.all())
     found, entries, tally = _counted(table, found, train, rows, mu, refit)
     schema, total, family = entries.schema, tally.sums[0].weight, parameters.family
-    steps = [step for places in entries.fitted_together for step in tally.steps(entries.all, places, schema, family)]
+    steps = entries.steps(tally, family)
     whole, *rules = (
         _with_domain(sums.rule(entry, step, schema, total), entry, entries, table)
         for entry, sums, step in zip(entries.all, tally.sums, steps, strict=True)
@@ -138,6 +158,10 @@ def _counted(
         in_sample = min(float(share @ entry.covers(entries.sample.cells)) for entry in entries.rules)
         margin = attempt**2 * float(np.sqrt(mu * (1 - mu) * (share @ share)))
         (found,) = table.rule_lists({0: Job(train, min(in_sample + shortfall + margin, 1))}).values()
+    for _ in range(_PASSES - attempt):
+        if (nearer := entries.nearer(tally, table.parameters.family)) is None:
+            break
+        entries, tally = nearer, Tally.of(nearer.all, nearer.chunks(rows), table.parameters.family)
     return found, entries, tally
 
 

@@ -111,7 +111,14 @@ class TableRules:
         masks = holds & (holds.cumsum(0) == 1) & train
         filled, overall = np.flatnonzero(masks.any(1)), self._global_fit(train)
         if self.equations.own_fitter is None:
-            parts = [(filled, overall if len(filled) == 1 else self.equations.of_segments(masks[filled]))]
+            shared = overall if len(filled) == 1 else self.equations.of_segments(masks[filled])
+            if self.parameters.select and not self.parameters.max_segments:
+                # A rule is read by itself, so it drops the shared terms that its own condition holds constant.
+                read = {
+                    self.schema.columns[each.column].name for one in conditions for term in one.terms for each in term
+                }
+                shared = shared.without_constants(self.schema, self.sample.rows.cells, masks[filled], read).used()
+            parts = [(filled, shared)]
         else:
             own, rest = np.split(filled, [np.searchsorted(filled, len(conditions))])
             fitters = (own, self.equations.by_own_fitter), (rest, self.equations.of_segments)

@@ -88,6 +88,13 @@ class Entry:
         coef = self.segment.coef
         return as_tensor(np.append(coef, self.segment.intercept + np.sum(coef * self.centre) - self.level))
 
+    def moved(self, step: Tensor) -> "Entry":
+        """Return the entry whose `weights` have taken this step."""
+        weights = self.weights + step
+        coef = weights[:-1].numpy() + 0.0
+        intercept = float(weights[-1]) + self.level - float(np.sum(coef * self.centre))
+        return replace(self, segment=replace(self.segment, coef=coef, intercept=intercept))
+
 
 @dataclass(frozen=True, eq=False)
 class EntrySums:
@@ -157,6 +164,11 @@ class EntrySums:
         assert self.hessian is not None
         return self.totals[2] + (self.gradient + self.hessian @ step / 2) @ step
 
+    def length_of(self, step: Tensor) -> float:
+        """Return how far a step moves the linear predictor, as a root mean square over the rows."""
+        assert self.local is not None
+        return float(step @ self.local.losses.matrices[0, 1:, 1:] @ step) ** 0.5
+
     def keeping_total(self, step: Tensor, family: Family) -> Tensor:
         """Return the step with the intercept moved so that the predictions add up to the observed total."""
         step, (exposure, observed, _) = step.clone(), self.totals
@@ -170,12 +182,9 @@ class EntrySums:
         """Return the entry's rule. With a `step`, its weights move that far, to the equation of all its rows."""
         segment, costs, totals = entry.segment, self.parts.mean_costs, self.totals.clone()
         if step is not None and self.local:
-            weights, losses = entry.weights + step, self.local.losses
+            segment, losses = entry.moved(step).segment, self.local.losses
             costs = costs + (losses.at(step) - losses.at(0 * step)) * self.local.mass / self.parts.mass
             totals[2] = self.predicted_total(step)
-            coef = weights[:-1].numpy() + 0.0
-            intercept = float(weights[-1]) + entry.level - float(np.sum(coef * entry.centre))
-            segment = replace(segment, coef=coef, intercept=intercept)
         parts = zip(
             self.parts.counts.tolist(), self.parts.mass.tolist(), costs.clamp(min=0).sqrt().tolist(), strict=True
         )

@@ -74,6 +74,11 @@ def with_trends(
         if coef.any() and name not in endless:
             chord = _chord(found, schema, name, np.array([np.median(values), values.max()]))
             coef = coef.clip(chord.clip(max=0), chord.clip(min=0))
+            # A straight term that is no steeper than that slope may as well go on by itself.
+            terms = np.array([each.column == name and not each.is_indicator for each in found.predictors], bool)
+            is_line = np.array([each == Predictor(name) for each in found.predictors], bool)
+            goes_on = (coef == chord) & (coef != 0) & ~found.coef[:, terms & ~is_line].any(1)
+            found.limits[np.ix_(goes_on, is_line)], coef = (values.min() - reach, values.max() + reach), coef * ~goes_on
         if coef.any():
             ends = float(values.min()), float(values.max())
             found = found.plus([Predictor(name, transform="beyond", ends=ends)], coef[:, None])
