@@ -79,7 +79,7 @@ def segmented(task: Task, max_segments: int = 6) -> Answer:
 
 
 def terms_of(model: clr.SegmentedClassifier | clr.SegmentedRegressor) -> int:
-    """Count each shared slope once and each segment's own, but not the blocks of levels, nor the slopes beyond the range."""
+    """Count each shared slope once and each segment's own, but no block of levels and no slope beyond the range."""
     slopes = zip(model.predictor_names_, np.array([rule.coef for rule in model.rules_]).T, strict=True)
     columns = [label.split(" == ")[0] for label in model.predictor_names_ if " == " in label]
     in_blocks = tuple(f"{name} == " for name in columns if columns.count(name) > 2)

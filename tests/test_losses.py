@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import torch_clr as clr
-from torch_clr.data.grouping import pattern_ids
+from torch_clr.rows.patterns import pattern_ids
 
 
 def random_rows(rows, attributes, seed=0, batch=()):

@@ -15,39 +15,39 @@ if TYPE_CHECKING:
     from torch_clr import stored as stored
     from torch_clr import tabular as tabular
     from torch_clr import theory as theory
-    from torch_clr.data.rows import Rows as Rows
-    from torch_clr.grouped import GroupedRegression as GroupedRegression
-    from torch_clr.grouped import GroupedResult as GroupedResult
+    from torch_clr.conditional_regression import ConditionalLinearRegression as ConditionalLinearRegression
     from torch_clr.layer import ConditionalLinear as ConditionalLinear
     from torch_clr.layer import LayerOutput as LayerOutput
-    from torch_clr.logic.columns import Columns as Columns
-    from torch_clr.logic.condition import Condition as Condition
-    from torch_clr.logic.splits import Split as Split
-    from torch_clr.logic.terms import Terms as Terms
-    from torch_clr.logic.thresholds import LearnableThresholds as LearnableThresholds
     from torch_clr.losses import TermLosses as TermLosses
-    from torch_clr.model.rule_model import RuleModel as RuleModel
-    from torch_clr.model.rule_model import RuleOutput as RuleOutput
-    from torch_clr.pipeline import ColumnSearch as ColumnSearch
-    from torch_clr.pipeline import ConditionalLinearRegression as ConditionalLinearRegression
-    from torch_clr.pipeline import PaperSearch as PaperSearch
-    from torch_clr.results import Candidate as Candidate
-    from torch_clr.results import Result as Result
-    from torch_clr.search.policy import SearchPolicy as SearchPolicy
-    from torch_clr.segmented import Segmentation as Segmentation
-    from torch_clr.segmented import SegmentedRegression as SegmentedRegression
-    from torch_clr.slices import Slice as Slice
-    from torch_clr.slices import find_slice as find_slice
-    from torch_clr.stages.cover import GreedyCover as GreedyCover
-    from torch_clr.stages.decomposition import PaddedDecomposition as PaddedDecomposition
-    from torch_clr.stages.list_regression import ListRegression as ListRegression
-    from torch_clr.stages.paper_cover import PaperCover as PaperCover
-    from torch_clr.stages.polishing import Polishing as Polishing
-    from torch_clr.stages.refit import Refit as Refit
-    from torch_clr.stages.reweighting import OutlierReweighting as OutlierReweighting
-    from torch_clr.stages.sdp import SoftRegressionSDP as SoftRegressionSDP
-    from torch_clr.stages.soft_cover import SoftCover as SoftCover
-    from torch_clr.stages.soft_regression import SoftRegression as SoftRegression
+    from torch_clr.paper.covers import GreedyCover as GreedyCover
+    from torch_clr.paper.covers import PaperCover as PaperCover
+    from torch_clr.paper.covers import SoftCover as SoftCover
+    from torch_clr.paper.decomposition import PaddedDecomposition as PaddedDecomposition
+    from torch_clr.paper.list_regression import ListRegression as ListRegression
+    from torch_clr.paper.paper_search import PaperSearch as PaperSearch
+    from torch_clr.paper.polishing import Polishing as Polishing
+    from torch_clr.paper.refit import Refit as Refit
+    from torch_clr.paper.results import Candidate as Candidate
+    from torch_clr.paper.results import Result as Result
+    from torch_clr.paper.reweighting import OutlierReweighting as OutlierReweighting
+    from torch_clr.paper.sdp import SoftRegressionSDP as SoftRegressionSDP
+    from torch_clr.paper.soft_regression import SoftRegression as SoftRegression
+    from torch_clr.rows.patterns import Rows as Rows
+    from torch_clr.rules.columns import Columns as Columns
+    from torch_clr.rules.condition import Condition as Condition
+    from torch_clr.rules.rule_model import RuleModel as RuleModel
+    from torch_clr.rules.rule_model import RuleOutput as RuleOutput
+    from torch_clr.rules.splits import Split as Split
+    from torch_clr.rules.terms import Terms as Terms
+    from torch_clr.rules.thresholds import LearnableThresholds as LearnableThresholds
+    from torch_clr.search.groups.grouped_regression import GroupedRegression as GroupedRegression
+    from torch_clr.search.groups.grouped_regression import GroupedResult as GroupedResult
+    from torch_clr.search.one_rule.column_search import ColumnSearch as ColumnSearch
+    from torch_clr.search.one_rule.policy import SearchPolicy as SearchPolicy
+    from torch_clr.search.segments.segmentation import Segmentation as Segmentation
+    from torch_clr.search.segments.segmented_regression import SegmentedRegression as SegmentedRegression
+    from torch_clr.search.slices import Slice as Slice
+    from torch_clr.search.slices import find_slice as find_slice
     from torch_clr.support.notices import FitWarning as FitWarning
     from torch_clr.support.status import Status as Status
     from torch_clr.tabular.estimators.conditional import ConditionalClassifier as ConditionalClassifier
@@ -60,46 +60,46 @@ __version__ = "0.4.0"
 
 _SUBPACKAGES = ("datasets", "equations", "explain", "families", "sketch", "solvers", "stored", "tabular", "theory")
 _HOMES = {
-    "Candidate": "results",
-    "ColumnSearch": "pipeline",
-    "Columns": "logic.columns",
-    "Condition": "logic.condition",
+    "Candidate": "paper.results",
+    "ColumnSearch": "search.one_rule.column_search",
+    "Columns": "rules.columns",
+    "Condition": "rules.condition",
     "ConditionalClassifier": "tabular.estimators.conditional",
     "ConditionalLinear": "layer",
-    "ConditionalLinearRegression": "pipeline",
+    "ConditionalLinearRegression": "conditional_regression",
     "ConditionalRegressor": "tabular.estimators.conditional",
     "FitWarning": "support.notices",
-    "GreedyCover": "stages.cover",
-    "GroupedRegression": "grouped",
-    "GroupedResult": "grouped",
+    "GreedyCover": "paper.covers",
+    "GroupedRegression": "search.groups.grouped_regression",
+    "GroupedResult": "search.groups.grouped_regression",
     "LayerOutput": "layer",
-    "LearnableThresholds": "logic.thresholds",
-    "ListRegression": "stages.list_regression",
-    "OutlierReweighting": "stages.reweighting",
-    "PaddedDecomposition": "stages.decomposition",
-    "PaperCover": "stages.paper_cover",
-    "PaperSearch": "pipeline",
-    "Polishing": "stages.polishing",
-    "Refit": "stages.refit",
-    "Result": "results",
-    "Rows": "data.rows",
-    "RuleModel": "model.rule_model",
-    "RuleOutput": "model.rule_model",
-    "SearchPolicy": "search.policy",
-    "Segmentation": "segmented",
-    "SegmentedRegression": "segmented",
+    "LearnableThresholds": "rules.thresholds",
+    "ListRegression": "paper.list_regression",
+    "OutlierReweighting": "paper.reweighting",
+    "PaddedDecomposition": "paper.decomposition",
+    "PaperCover": "paper.covers",
+    "PaperSearch": "paper.paper_search",
+    "Polishing": "paper.polishing",
+    "Refit": "paper.refit",
+    "Result": "paper.results",
+    "Rows": "rows.patterns",
+    "RuleModel": "rules.rule_model",
+    "RuleOutput": "rules.rule_model",
+    "SearchPolicy": "search.one_rule.policy",
+    "Segmentation": "search.segments.segmentation",
+    "SegmentedRegression": "search.segments.segmented_regression",
     "SegmentedClassifier": "tabular.estimators.every_row",
     "SegmentedRegressor": "tabular.estimators.every_row",
-    "Slice": "slices",
-    "SoftCover": "stages.soft_cover",
-    "SoftRegression": "stages.soft_regression",
-    "SoftRegressionSDP": "stages.sdp",
-    "Split": "logic.splits",
+    "Slice": "search.slices",
+    "SoftCover": "paper.covers",
+    "SoftRegression": "paper.soft_regression",
+    "SoftRegressionSDP": "paper.sdp",
+    "Split": "rules.splits",
     "Status": "support.status",
     "TableSearch": "tabular.fitting.table_search",
     "TermLosses": "losses",
-    "Terms": "logic.terms",
-    "find_slice": "slices",
+    "Terms": "rules.terms",
+    "find_slice": "search.slices",
 }
 __all__ = [*_HOMES, *_SUBPACKAGES]
 _old_names.install()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_clr.logic.condition import Condition
+from torch_clr.rules.condition import Condition
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_share
 

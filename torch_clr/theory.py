@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_clr.data.rows import Rows
-from torch_clr.logic.condition import Condition
-from torch_clr.logic.terms import Terms
+from torch_clr.rows.patterns import Rows
+from torch_clr.rules.condition import Condition
+from torch_clr.rules.terms import Terms
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive, require_share
 

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from torch_clr.explain import balancing, regression
+from torch_clr.explain import regression
 
 
 @pytest.mark.parametrize("d", [3, 4, 7])
@@ -15,7 +15,7 @@ def test_inner_products_match_the_matrices_written_out(d):
         return z, (matrices - matrices.mean(0)).reshape(len(z), -1)
 
     for (left, a), (right, b) in itertools.product(map(sets_and_matrices, range(1, d)), repeat=2):
-        np.testing.assert_allclose(balancing._inner_products(left, right), 6 * a @ b.T, atol=1e-9)
+        np.testing.assert_allclose(regression._inner_products(left, right), 6 * a @ b.T, atol=1e-9)
 
 
 @pytest.mark.parametrize(("d", "calls"), [(8, 100), (11, 300), (14, 3000), (80, 500)])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from torch_clr.explain import cubes
+from torch_clr.explain import rule_lists
 from torch_clr.explain import rule_lists as rules
 from torch_clr.explain.rule_lists import RuleRows, rule_list_shapley
 
@@ -60,7 +60,7 @@ def test_both_parts_match_brute_force(seed, d, term_rules, literals):
 def test_chunks_do_not_change_the_values(monkeypatch):
     model = random_model(0, 8, [0, 0, 1, 1], 4)
     whole = rule_list_shapley(*model)
-    monkeypatch.setattr(cubes, "_CHUNK_CELLS", 16)
+    monkeypatch.setattr(rule_lists, "_CHUNK_CELLS", 16)
     monkeypatch.setattr(rules, "_CHUNK_CELLS", 1)
     torch.testing.assert_close(rule_list_shapley(*model).values, whole.values, atol=1e-13, rtol=0)
 
@@ -81,7 +81,7 @@ def test_twelve_terms_among_thousands_of_columns():
 
 
 def test_too_many_cases_are_refused(monkeypatch):
-    monkeypatch.setattr(cubes, "MAX_CUBES", 2**8)
+    monkeypatch.setattr(rule_lists, "MAX_CUBES", 2**8)
     rule_list_shapley(*hardest_case(8, 30))
     with pytest.raises(ValueError, match=r"9 terms over 27 columns.*explain\.shapley"):
         rule_list_shapley(*hardest_case(9, 30))

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import torch_clr as clr
-from torch_clr.layer.margins import drawn_back
+from torch_clr.layer.revision import drawn_back
 
 pytestmark = pytest.mark.filterwarnings("error::torch_clr.FitWarning")
 COLUMNS = clr.Columns(["age", "shop", "idle"], categorical={"shop": "abcdef"})

@@ -11,10 +11,10 @@ import torch_clr as clr
 from experiments.counting import counted
 from tests.search.tables import COLUMNS, random_tensors
 from torch_clr import Condition, Split
-from torch_clr.logic.packed import PackedTerms
-from torch_clr.logic.ranked import Ranked
+from torch_clr.paper.list_regression import ListRegression
+from torch_clr.rules.packed import PackedTerms
+from torch_clr.search.bins import Ranked
 from torch_clr.search.condition_batch import ConditionBatch
-from torch_clr.stages.list_regression import ListRegression
 
 QUICK = clr.SearchPolicy(afresh=False, smoothing=False)
 

@@ -9,15 +9,14 @@ import torch
 
 import torch_clr as clr
 from tests.search.tables import COLUMNS, random_tensors
-from torch_clr.logic.bins import Bins
-from torch_clr.logic.ranked import Ranked
-from torch_clr.search import pairs
+from torch_clr.search.bins import Bins, Ranked
 from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.cover import local_search
 from torch_clr.search.cover_goal import HARD, CoverGoal
-from torch_clr.search.design import Design
 from torch_clr.search.edges import sharpened
-from torch_clr.search.forest import expected_errors
-from torch_clr.search.local import local_search
+from torch_clr.search.one_rule import pairs
+from torch_clr.search.one_rule.design import Design
+from torch_clr.search.one_rule.smoothing import expected_errors
 from torch_clr.search.problems import Problems, related_rows
 from torch_clr.support.records import map_tensors
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import torch_clr as clr
-from torch_clr.logic.parsing import parse_condition
+from torch_clr.rules.parsing import parse_condition
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.predictors import Predictor

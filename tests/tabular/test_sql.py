@@ -17,8 +17,8 @@ from sqlglot import exp
 
 from tests.tabular.handmade import expected, handmade, new_table, with_model
 from torch_clr import ConditionalRegressor, SegmentedClassifier, SegmentedRegressor
-from torch_clr.logic.parsing import parse_condition
-from torch_clr.tabular.model.named_settings import SCALES
+from torch_clr.rules.parsing import parse_condition
+from torch_clr.tabular.model.parameters import SCALES
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 

@@ -10,7 +10,7 @@ from torch_clr.cli.opening import exposure_column, find_column, model_chunks, op
 from torch_clr.cli.outputs import check_outputs, print_json
 from torch_clr.cli.reading.table import Table
 from torch_clr.cli.training_rows import is_given, tell_of_missing_targets
-from torch_clr.data.reservoir import Reservoir
+from torch_clr.rows.reservoir import Reservoir
 from torch_clr.support.files import REPORT_FILE
 from torch_clr.tabular.coding.spelling import TextKind
 from torch_clr.tabular.estimators.conditional import ConditionalRegressor

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from torch_clr import __version__
 from torch_clr.cli.flag_types import count, proportion, share, tolerance
-from torch_clr.cli.reading.flags import add_reading
+from torch_clr.cli.reading.options import add_reading
 
 _TABLE = "a CSV, Parquet, Excel, Stata, SPSS, SAS, ARFF, svmlight or JSON Lines file, or - for standard input"
 _EXPOSURE = "the exposure, if its name is not as in training"

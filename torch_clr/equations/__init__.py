@@ -5,10 +5,9 @@ from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.guarded import GuardedLeastSquares
 from torch_clr.equations.huber import Huber
 from torch_clr.equations.protocol import Equation, FitBySums
-from torch_clr.equations.quadratic import LeastSquares, Ridge
+from torch_clr.equations.quadratic import LeastSquares, Ridge, Sparse
 from torch_clr.equations.quantile import Quantile
 from torch_clr.equations.select import Select
-from torch_clr.equations.sparse import Sparse
 
 __all__ = [
     "Equation",

@@ -9,8 +9,7 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on
 from torch_clr.equations.outliers import Scatter, ends
 from torch_clr.equations.protocol import Equation, FitBySums, predictions
-from torch_clr.equations.quadratic import LeastSquares, mean_products
-from torch_clr.equations.sparse import Sparse
+from torch_clr.equations.quadratic import LeastSquares, Sparse, mean_products
 from torch_clr.losses import homogeneous, least_squares
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from torch_clr.logic.blocks import block_size
 from torch_clr.losses import TermLosses
 from torch_clr.stored.pickles import public
+from torch_clr.support.blocks import block_size
 
 _BLOCK = 2**20
 _HEAVIEST = 2.0  # a trimmed weight is at most this many times the mean weight

@@ -1,16 +1,21 @@
-"""Equations that need only the loss matrix of their rows: least squares and ridge regression."""
+"""Equations that need only the loss matrix of their rows: least squares and ridge regression.
 
+Least squares on a few predictors, chosen for each set of rows.
+"""
+
+import copy
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on
+from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on, restricted
 from torch_clr.equations.protocol import Equation, FitBySums, predictions
+from torch_clr.equations.subsets import Price, chosen_mask
 from torch_clr.losses import TermLosses, gram, least_squares, quadratic_forms, solve
 from torch_clr.stored.pickles import public
-from torch_clr.support.checks import require, require_positive
+from torch_clr.support.checks import require, require_count, require_positive
 
 _FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
 
@@ -138,3 +143,54 @@ def inverse_products(matrices: Tensor, centred: Centred, penalised: Tensor) -> T
     centring = (centring - centred.means[..., 1:, None] * column[..., None, :]) * (diagonal(curvature) > 0)[..., None]
     own = diagonal(matrices)[..., 1:]
     return centring.mT @ solve(curvature, centring) + torch.diag_embed(column / own.where(own > 0, 1))
+
+
+@public("torch_clr.equations")
+class Sparse(LeastSquares):
+    """Least squares on at most `max_predictors` columns besides the intercept. The other weights are exactly 0.
+
+    Columns are added one at a time, and then exchanged for as long as that lowers the error. That can stop short of
+    the best subset, which is NP-hard to find. Gradients hold the subset fixed.
+
+    Parameters
+    ----------
+    max_predictors : int
+    max_swaps : int
+        The most exchanges. 0 is plain forward selection.
+
+    Raises
+    ------
+    ValueError
+        If either argument is not a count.
+
+    Examples
+    --------
+    >>> import torch
+    >>> y = torch.randn(50, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    >>> weights = Sparse(2)(y, y[:, 1] - y[:, 4] + 0.01 * y[:, 0], torch.ones_like(y[:, 0]))
+    >>> weights.nonzero().flatten().tolist()
+    [1, 4]
+    """
+
+    def __init__(self, max_predictors: int, max_swaps: int = 20) -> None:
+        super().__init__()
+        require_count("max_predictors", max_predictors, least=0)
+        require_count("max_swaps", max_swaps, least=0)
+        self.max_predictors, self.max_swaps = int(max_predictors), int(max_swaps)
+
+    def penalised(self, covariances: Tensor, sizes: Tensor) -> Tensor:
+        dim = covariances.shape[-1] - 1
+        if self.max_predictors >= dim:
+            return covariances
+        return restricted(covariances, chosen_mask(covariances, Price(), self.max_predictors, self.max_swaps))
+
+    def rough(self) -> "Sparse":
+        forward_only = copy.copy(self)
+        forward_only.max_swaps = 0
+        return forward_only
+
+    def unknowns(self, dim: int) -> int:
+        return min(dim, self.max_predictors + 1)
+
+    def extra_repr(self) -> str:
+        return f"max_predictors={self.max_predictors}"

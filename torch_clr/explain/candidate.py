@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from torch_clr.explain.explanation import RuleExplanation, column_names
-from torch_clr.explain.rule_models import rule_model_shapley
-from torch_clr.logic.columns import Columns
-from torch_clr.logic.condition import Condition
-from torch_clr.model.rule_model import RuleModel
+from torch_clr.explain.rule_lists import rule_model_shapley
+from torch_clr.rules.columns import Columns
+from torch_clr.rules.condition import Condition
+from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.checks import require_tensor
 
 if TYPE_CHECKING:
-    from torch_clr.results import Candidate
+    from torch_clr.paper.results import Candidate
 
 
 def candidate_shapley(

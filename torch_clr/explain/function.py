@@ -13,7 +13,7 @@ from torch_clr.explain import methods, regression
 from torch_clr.explain.explanation import Explanation, column_names
 from torch_clr.explain.game import Game, labels, pieces, read_inputs
 from torch_clr.explain.methods import Plan, on_device
-from torch_clr.sketch.seeds import draw_seed
+from torch_clr.sketch.transforms import draw_seed
 from torch_clr.support.checks import require_count
 
 Method = Literal["leverage", "regression", "monte_carlo", "sample_reuse", "exact", "linear"]

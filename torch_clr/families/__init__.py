@@ -1,9 +1,7 @@
 """What a prediction is, and what it costs: the link and the deviance of each kind of target."""
 
-from torch_clr.families.classes import Binary, Multinomial
+from torch_clr.families.built_in import Binary, Gamma, LogNormal, Multinomial, Normal, Poisson, Tweedie
 from torch_clr.families.family import Family
-from torch_clr.families.gaussian import LogNormal, Normal
-from torch_clr.families.power_variance import Gamma, Poisson, Tweedie
 
 __all__ = ["Binary", "Family", "Gamma", "LogNormal", "Multinomial", "Normal", "Poisson", "Tweedie"]
 

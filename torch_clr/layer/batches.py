@@ -7,8 +7,8 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.nn.functional import pad
 
-from torch_clr.data.inputs import LARGEST_VALUE
 from torch_clr.families import Family
+from torch_clr.rows.inputs import LARGEST_VALUE
 from torch_clr.support.checks import require
 
 

@@ -9,26 +9,25 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from torch_clr.data.collectives import Ranks
+from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations.quadratic import LeastSquares, Ridge, is_quadratic
 from torch_clr.families import Family, Normal, family_of
 from torch_clr.layer.batches import Batch
-from torch_clr.layer.descent import balanced_error, collapse
-from torch_clr.layer.fitter import Fitter
+from torch_clr.layer.fitter import Fitter, balanced_error, collapse
 from torch_clr.layer.held_rule import HeldRule
 from torch_clr.layer.replay import RecentSteps, Step
 from torch_clr.layer.revision import Revision
 from torch_clr.layer.state import RecentRows, RunningFits, UsualRange
-from torch_clr.logic.columns import Columns
-from torch_clr.logic.condition import Condition, as_condition
-from torch_clr.logic.named import Disjunction
-from torch_clr.logic.packed import PackedTerms
-from torch_clr.logic.soft import column_spreads
-from torch_clr.model.exposure import MISSING_EXPOSURE
-from torch_clr.model.prediction import soft_or
-from torch_clr.model.rule_model import RuleModel
-from torch_clr.model.training_loss import coverage_charge
-from torch_clr.pipeline import ColumnSearch, ConditionalLinearRegression
+from torch_clr.rows.ranks import Ranks
+from torch_clr.rules.columns import Columns
+from torch_clr.rules.condition import Condition, as_condition
+from torch_clr.rules.named import Disjunction
+from torch_clr.rules.packed import PackedTerms
+from torch_clr.rules.prediction import MISSING_EXPOSURE, soft_or
+from torch_clr.rules.rule_model import RuleModel
+from torch_clr.rules.thresholds import column_spreads
+from torch_clr.rules.training_loss import coverage_charge
+from torch_clr.search.one_rule.column_search import ColumnSearch
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_count, require_positive, require_share, require_tensor
 from torch_clr.support.loading import ResizableModule

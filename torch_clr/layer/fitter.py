@@ -1,4 +1,7 @@
-"""How the layer fits and costs rows, for any family and any number of outputs."""
+"""How the layer fits and costs rows, for any family and any number of outputs.
+
+The loss that the layer hands to the optimiser.
+"""
 
 from dataclasses import dataclass
 
@@ -11,11 +14,15 @@ from torch_clr.equations.protocol import shares_of, weighted_mean
 from torch_clr.equations.quadratic import LeastSquares
 from torch_clr.families import Family
 from torch_clr.layer.batches import Batch
-from torch_clr.model.prediction import equation_values
+from torch_clr.rules.prediction import equation_values
 
 _LEAST_CURVATURE = 1e-5  # where a segment has one outcome only, this all but stops the intercept's drift
 _TOLERANCE = 3e-3  # on the root mean square of a step's moves
 _MAX_STEPS = 40
+_PRIOR_ROWS = 2  # rows with the running error that join a batch's own, so that a batch with few has a sound mean
+_SMALL_VARIANCE = 1e-2  # a direction of the features with less variance than this counts as collapsing
+_NO_VARIANCE = 1e-8
+_TINY = 1e-200
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,3 +98,29 @@ class Fitter:
         linear = equation_values(y, start.expand(len(mass), -1, -1)).mT.flatten(1)
         stopping = StoppingRule(share.expand(-1, *shape).flatten(1) / shape[0], _TOLERANCE)
         return irls(self.family, working, solve, linear, _MAX_STEPS, stopping)
+
+
+def balanced_error(costs: Tensor, mass: Tensor, running: Tensor, outside: float) -> Tensor:
+    """The weighted geometric mean of the errors on the covered rows and on all rows.
+
+    Its gradient is that of each error divided by its own value, so the large error of all rows can't drown the other.
+    `costs` and `mass` are (2, N), and `running` holds the (2,) running errors.
+    """
+    sizes = mass.sum(-1)
+    prior = sizes[1] * (_PRIOR_ROWS / max(mass.shape[1], 1)) + _TINY
+    errors = torch.linalg.vecdot(costs, mass).addcmul(prior, running) / (sizes + prior)
+    covered, everywhere = (errors + _TINY).log()
+    return covered.lerp(everywhere, outside).exp()
+
+
+def collapse(features: Tensor) -> Tensor:
+    """The mean of log(1 + 0.01 / variance) over the principal directions of (N, d) features.
+
+    Least squares doesn't mind features that shrink or merge. This does, and leaves well-spread ones alone.
+    """
+    centred = features - features.mean(0)
+    covariance = centred.mT @ centred / len(features)
+    rounding = 1e-12 * covariance.detach().diagonal()
+    floors = torch.stack([rounding + _SMALL_VARIANCE, rounding + _NO_VARIANCE])
+    wide, narrow = torch.linalg.slogdet(covariance + torch.diag_embed(floors)).logabsdet
+    return (wide - narrow) / features.shape[1]

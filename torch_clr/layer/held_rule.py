@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.layer.storage import ExactModule
-from torch_clr.logic.packed import PackedTerms
-from torch_clr.logic.simplify import Literal
-from torch_clr.model.byte_codes import decoded_terms, encoded_terms
+from torch_clr.layer.state import ExactModule
+from torch_clr.rules.packed import PackedTerms
+from torch_clr.rules.rule_gates import decoded_terms, encoded_terms
+from torch_clr.rules.simplify import Literal
 from torch_clr.support.notices import FitWarning
 
 _SLOTS = 16

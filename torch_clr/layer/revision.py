@@ -1,20 +1,26 @@
-"""The search among the remembered rows, and when the condition in use gives way to what it finds."""
+"""The search among the remembered rows, and when the condition in use gives way to what it finds.
+
+Spend a condition's spare coverage on a margin.
+"""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.layer.batches import Batch
 from torch_clr.layer.fitter import Fitter
-from torch_clr.layer.margins import drawn_back
-from torch_clr.logic.condition import Condition
-from torch_clr.pipeline import ConditionalLinearRegression
-from torch_clr.slices import find_slice
+from torch_clr.rules.condition import Condition
+from torch_clr.rules.cut_points import short_thresholds
+from torch_clr.rules.splits import Split
+from torch_clr.search.slices import find_slice
 
+_MARGINS = (0.012, 0.006, 0.003)  # shares of the rows, of which a threshold passes at least half
+_LEAST_VALUES = 4  # with fewer in the margin, a column has steps of its own, and the threshold is already exact
 _SHORTFALL = 3.0  # standard errors by which a condition may fall short of its coverage on the rows remembered
 # The challenger was chosen on the rows that judge it. Among equally good conditions, it then leads by up to about this
 # many standard errors. The search on real columns discounts such leads itself.
@@ -22,6 +28,35 @@ _LUCK_ON_BOOLEAN = 4.5
 _LUCK_ON_REAL = 1.5
 _ROUNDS = 3  # of fitting, and of covering the rows that cost least under that fit
 _MAX_TERMS = 4  # of such a cover, where the module's search has no limit
+
+
+def drawn_back(condition: Condition, x: Tensor, weight: Tensor, mu: float) -> Condition:
+    """The condition with its thresholds moved in by the widest margin that still covers `mu` of the (N,) `weight`.
+
+    A few thousand rows place the edge of a segment only to within a few rows, and each new row that it lets in by
+    mistake can cost as much as hundreds of the segment's own.
+    """
+    if condition.columns is None:
+        return condition
+    for margin in _MARGINS:
+        rows, dates = round(margin * len(x)), condition.columns.dates
+        terms = [[_moved(split, x, rows, split.column in dates) for split in term] for term in condition.terms]
+        narrower = Condition(terms, condition.columns)
+        if weight[narrower(x)].sum() >= mu * weight.sum():
+            return narrower
+    return condition
+
+
+def _moved(split: Split, x: Tensor, rows: int, is_date: bool) -> Split:
+    if split.operator not in ("<=", ">"):
+        return split
+    nearest = x[split.holds(x), split.column].sort(descending=split.operator == "<=").values[:rows]
+    if len(nearest.unique()) < _LEAST_VALUES:
+        return split
+    below, above = nearest[len(nearest) // 2 :].aminmax()
+    if below == above:
+        return split
+    return replace(split, value=short_thresholds(below, above, below.new_tensor(is_date).bool()).item())
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""The search for conditions on real columns, as batched tensor operations."""
+"""The searches on real columns, over shared bins and one cover."""

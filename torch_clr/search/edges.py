@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.logic.bins import picked
-from torch_clr.logic.blocks import summed_by
+from torch_clr.search.bins import picked
 from torch_clr.search.condition_batch import ConditionBatch
 from torch_clr.search.cover_goal import LEAST_GAIN, SHORTFALL, CoverGoal
 from torch_clr.search.problems import TIE, Problems, first_least
+from torch_clr.support.blocks import summed_by
 
 
 def sharpened(problems: Problems, goal: CoverGoal, conditions: ConditionBatch, going: Tensor) -> ConditionBatch:

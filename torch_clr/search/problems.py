@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.protocol import Equation, predictions
-from torch_clr.logic.bins import Bins
-from torch_clr.logic.blocks import summed_by
-from torch_clr.logic.ranked import Ranked
+from torch_clr.search.bins import Bins, Ranked
+from torch_clr.support.blocks import summed_by
 
 EXACT = 1e-7  # errors below this share of the target's spread all count as the same exact fit
 TIE = 1e-5  # logarithms this close differ by rounding, and the first of them wins

@@ -1,4 +1,7 @@
-"""The sampling matrix S and the subsampled randomised Hadamard transform SHD, applied without forming them."""
+"""The sampling matrix S and the subsampled randomised Hadamard transform SHD, applied without forming them.
+
+From a caller's generator to the integer seed of one call.
+"""
 
 import math
 
@@ -7,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.sketch.hadamard import apply_factors, floating, hadamard_factors, hadamard_signs, space
-from torch_clr.sketch.seeds import draw_seed
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 from torch_clr.support.transforming import tracked
@@ -15,6 +17,11 @@ from torch_clr.support.transforming import tracked
 # A CPU works on tiles that stay in its cache. An accelerator does better with few, large ones.
 _CPU_TILE_CELLS = 2**18
 _ACCELERATOR_TILE_CELLS = 2**26
+
+
+def draw_seed(generator: torch.Generator) -> int:
+    """Advance the generator by one draw, whatever the size of the batch."""
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
 
 class _Sketch(nn.Module):

@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.nn.functional import pad
 
-from torch_clr.logic.blocks import block_size
 from torch_clr.solvers.interface import SolverResult
-from torch_clr.solvers.problem import Problem, scaled
-from torch_clr.solvers.start import first_iterate
-from torch_clr.solvers.trust_region import best_inside
+from torch_clr.solvers.interior_point import first_iterate
+from torch_clr.solvers.problem import Problem, best_inside, scaled
 from torch_clr.stored.pickles import public
+from torch_clr.support.blocks import block_size
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.transforming import transformed, uncompiled
 

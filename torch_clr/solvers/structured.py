@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_clr.solvers.dense import dense_schur, dense_stepper
 from torch_clr.solvers.implicit import attached, has_derivatives
 from torch_clr.solvers.interface import SolverResult
 from torch_clr.solvers.interior_point import Stop, iterate
 from torch_clr.solvers.matrix_free import MatrixFreeStepper, matrix_free_schur
-from torch_clr.solvers.newton_system import Iterate, SchurMethod, Stepper
+from torch_clr.solvers.newton_system import Iterate, SchurMethod, Stepper, dense_schur, dense_stepper
 from torch_clr.solvers.problem import Problem, scaled
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive

@@ -4,8 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch_clr.tabular.auditing.table_slices import TableSlice as TableSlice
-    from torch_clr.tabular.auditing.table_slices import find_slice as find_slice
     from torch_clr.tabular.coding.coding import Coding as Coding
     from torch_clr.tabular.estimators.conditional import ConditionalClassifier as ConditionalClassifier
     from torch_clr.tabular.estimators.conditional import ConditionalRegressor as ConditionalRegressor
@@ -24,6 +22,8 @@ if TYPE_CHECKING:
     from torch_clr.tabular.present.plots import plot_waterfall as plot_waterfall
     from torch_clr.tabular.present.report import write_report as write_report
     from torch_clr.tabular.sql.query import Sql as Sql
+    from torch_clr.tabular.table_slices import TableSlice as TableSlice
+    from torch_clr.tabular.table_slices import find_slice as find_slice
     from torch_clr.tabular.validation.scoring import covered_score as covered_score
 
 _HOMES = {
@@ -38,9 +38,9 @@ _HOMES = {
     "SegmentedClassifier": "estimators.every_row",
     "SegmentedRegressor": "estimators.every_row",
     "Sql": "sql.query",
-    "TableSlice": "auditing.table_slices",
+    "TableSlice": "table_slices",
     "covered_score": "validation.scoring",
-    "find_slice": "auditing.table_slices",
+    "find_slice": "table_slices",
     "plot_calibration": "present.plots",
     "plot_coefficients": "present.plots",
     "plot_coverage_curve": "present.plots",

@@ -6,8 +6,8 @@ import pytest
 
 from torch_clr.cli.opening import opened
 from torch_clr.cli.reading import formats
-from torch_clr.cli.reading.flags import add_reading
 from torch_clr.cli.reading.layout import is_unnamed
+from torch_clr.cli.reading.options import add_reading
 
 _PARSER = ArgumentParser()
 add_reading(_PARSER)

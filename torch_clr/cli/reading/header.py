@@ -9,7 +9,7 @@ from statistics import median_high, mode
 import numpy as np
 
 from torch_clr.cli.reading.options import ReadOptions
-from torch_clr.logic.values import tidy
+from torch_clr.rules.values import tidy
 from torch_clr.tabular.coding.spelling import MARKERS
 
 _VALUE = re.compile(r"[-+−$€£]?[.,]?\d[-+\d.,:/eET%\s]*")

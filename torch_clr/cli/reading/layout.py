@@ -13,10 +13,10 @@ from torch_clr.cli.reading.body import Body, has_cells
 from torch_clr.cli.reading.delimited import Delimited, sniff_separator
 from torch_clr.cli.reading.header import Header
 from torch_clr.cli.reading.options import ReadOptions
-from torch_clr.cli.reading.value_labels import Labelled
+from torch_clr.cli.reading.typed import Labelled
 from torch_clr.cli.reading.weka import arff_table
 from torch_clr.cli.reading.workbooks import sheet_rows
-from torch_clr.logic.values import tidy
+from torch_clr.rules.values import tidy
 
 _NO_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 

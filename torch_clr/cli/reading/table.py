@@ -17,7 +17,7 @@ from torch_clr.cli.reading.formats import as_text
 from torch_clr.cli.reading.layout import Cells, is_unnamed
 from torch_clr.cli.reading.options import ReadOptions
 from torch_clr.cli.reading.workbooks import NO_VALUE
-from torch_clr.logic.values import tidy
+from torch_clr.rules.values import tidy
 from torch_clr.tabular.coding import spelling
 from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, TextKind
 

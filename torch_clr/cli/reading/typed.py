@@ -1,9 +1,12 @@
-"""The formats whose columns have types, but for ARFF. Parquet is read in chunks, and the others whole."""
+"""The formats whose columns have types, but for ARFF. Parquet is read in chunks, and the others whole.
+
+Columns of a Stata or SPSS file in which some values have labels, such as 1 for "agree".
+"""
 
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,8 +15,10 @@ from urllib.parse import unquote
 import pandas as pd
 import pyarrow as pa
 
+from torch_clr.cli.messages import notice
 from torch_clr.cli.reading.formats import HEAD_ROWS, as_text, chunk_rows, read_as, text_blocks, text_lines
-from torch_clr.tabular.coding.spelling import TEXT
+from torch_clr.cli.reading.options import flag
+from torch_clr.tabular.coding.spelling import MARKERS, TEXT, Spelling, trimmed
 
 # For each column that has them, the label of each value that has one.
 Labels = dict[str, dict[Any, str]]
@@ -21,6 +26,10 @@ Labels = dict[str, dict[Any, str]]
 _SVMLIGHT = re.compile(r"[-+.\deE]+(?:\s+qid:\d+)?(?:\s+\d+:[-+.\deE]+)*")
 _CLOCK = re.compile(r"\d\d?:[0-5]\d")
 _MOST_SPARSE_CELLS = 10**8
+# A column is one of numbers if no more than this share of its distinct values have a label.
+_LABELLED_SHARE = 0.75
+# "None" is how a count labels its 0.
+_MARKERS = frozenset(MARKERS) - {"none"}
 
 
 def parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
@@ -116,3 +125,28 @@ def _frame(batch: Any) -> pd.DataFrame:
     plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
     schema = pa.schema([field.with_type(plain.get(field.type, field.type)) for field in batch.schema])
     return batch.cast(schema).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+
+
+class Labelled:
+    """A column's `text`, in which labels take the place of the values that have them, and its numbers."""
+
+    def __init__(self, values: pd.Series, labels: Mapping[Any, str]) -> None:
+        self._values, self._labels = values, values.map(labels).astype(TEXT)
+        self.text = self._labels.fillna(as_text(values))
+
+    @property
+    def is_number(self) -> bool:
+        """Whether the labels only annotate a quantity, as those at the ends of a scale do."""
+        return self._values[self._labels.notna()].nunique() <= _LABELLED_SHARE * self._values.nunique()
+
+    def numbers(self, rows: pd.Index, name: str, missing: Collection[str]) -> pd.Series:
+        """The values of these rows. A label that is a number, or that marks a missing cell, overrules its value."""
+        values, labels = self._values.loc[rows].astype(float), trimmed(self._labels.loc[rows], markers=False)
+        values = values.mask(labels.isin(missing) | labels.str.lower().isin(_MARKERS))
+        spelled = Spelling("number").read(labels).where(values.notna())
+        # A code such as 99 for "refused" is no quantity, and only its owner can know.
+        if len(words := labels[values.notna() & spelled.isna()].dropna().drop_duplicates()):
+            listed = ", ".join(f"{values[row]:g} for {word!r}" for row, word in words[:5].items())
+            advice = f"if a label marks a missing cell, pass it as in {flag('missing', words.iloc[0])}"
+            notice(f"column {name!r} is read as numbers, with {listed}; {advice}")
+        return spelled.fillna(values)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torch_clr.logic.values import MICROSECONDS_A_DAY, Value, days, level_text, tidy, to_moment
+from torch_clr.rules.values import MICROSECONDS_A_DAY, Value, days, level_text, tidy, to_moment
 from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, has_zone, trimmed
 
 _WHOLE = re.compile(r"^(-?\d+)\.0+$")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torch_clr.logic.columns import Columns
-from torch_clr.logic.named import Disjunction
+from torch_clr.rules.columns import Columns
+from torch_clr.rules.named import Disjunction
 from torch_clr.stored.pickles import public
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding.chunks import Chunk

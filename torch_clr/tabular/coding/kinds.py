@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from torch_clr.logic.values import Value, days, iso_text, level_text, to_moment
+from torch_clr.rules.values import Value, days, iso_text, level_text, to_moment
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding import cells as reader

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torch_clr.logic.columns import Columns
+from torch_clr.rules.columns import Columns
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.quoting import unknown_column
 from torch_clr.tabular.coding.chunks import Chunk

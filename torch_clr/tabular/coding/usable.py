@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torch_clr.logic.columns import MAX_COLUMNS
+from torch_clr.rules.columns import MAX_COLUMNS
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.quoting import listing, unknown_column
 from torch_clr.tabular.coding.cells import as_text

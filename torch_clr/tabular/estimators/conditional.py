@@ -8,8 +8,8 @@ import numpy as np
 
 from torch_clr.equations import Equation
 from torch_clr.families import Family
-from torch_clr.logic.condition import Condition
-from torch_clr.logic.named import Disjunction
+from torch_clr.rules.condition import Condition
+from torch_clr.rules.named import Disjunction
 from torch_clr.stored.pickles import public
 from torch_clr.tabular.estimators.predicting import RuleClassifier, RuleRegressor
 from torch_clr.tabular.estimators.rule_estimator import RuleEstimator

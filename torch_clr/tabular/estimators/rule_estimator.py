@@ -12,18 +12,17 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from torch_clr.explain.explanation import RuleExplanation
-from torch_clr.logic.columns import Columns
-from torch_clr.logic.condition import Condition, as_condition
-from torch_clr.logic.named import Disjunction
-from torch_clr.logic.packed import columns_read
-from torch_clr.logic.parsing import mentioned_columns
-from torch_clr.model.rule_model import RuleModel
+from torch_clr.rules.columns import Columns
+from torch_clr.rules.condition import Condition, as_condition
+from torch_clr.rules.named import Disjunction
+from torch_clr.rules.packed import columns_read
+from torch_clr.rules.parsing import mentioned_columns
+from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.checks import require_count
 from torch_clr.support.notices import FitWarning
 from torch_clr.support.threads import few_threads
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader, Roles, Source
-from torch_clr.tabular.coding.frames import as_frame, has_names, target_name
-from torch_clr.tabular.coding.targets import TargetReader
+from torch_clr.tabular.coding.frames import TargetReader, as_frame, has_names, target_name
 from torch_clr.tabular.coding.usable import resolve_names
 from torch_clr.tabular.fitting.fit_plan import fit_model
 from torch_clr.tabular.fitting.rule_search import MIN_ROWS

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from torch_clr.logic.cut_points import short_thresholds
-from torch_clr.logic.splits import Split
+from torch_clr.rules.cut_points import short_thresholds
+from torch_clr.rules.splits import Split
 from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.coded_rule import Segment

@@ -22,11 +22,10 @@ from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.residuals import residuals
 from torch_clr.tabular.model.rules import Totals
 from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_out_of, with_boosting
-from torch_clr.tabular.validation.folding import Fold, Sample
+from torch_clr.tabular.validation.folding import Fold, Run, Sample, trial_of
 from torch_clr.tabular.validation.signs import family_notice, panel_notice, skew_notice
 from torch_clr.tabular.validation.stability import contrasts_of, stability_of
 from torch_clr.tabular.validation.tolerance import PATH, certify
-from torch_clr.tabular.validation.trial import Run, trial_of
 
 # A point of the curve runs only as many folds as it takes to hold out this many rows.
 _CURVE_ROWS = 1000

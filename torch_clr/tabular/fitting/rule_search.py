@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations import Equation
-from torch_clr.logic.columns import Columns
-from torch_clr.pipeline import ColumnSearch, ConditionalLinearRegression
-from torch_clr.results import Result
-from torch_clr.segmented.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
+from torch_clr.paper.results import Result
+from torch_clr.rules.columns import Columns
+from torch_clr.search.one_rule.column_search import ColumnSearch
+from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.status import Status
 from torch_clr.support.transforming import no_derivatives

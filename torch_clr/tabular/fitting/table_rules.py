@@ -7,12 +7,12 @@ from typing import TypeVar
 import numpy as np
 
 from torch_clr.equations import Generalised, default_equation
-from torch_clr.logic.packed import covered_rows
-from torch_clr.logic.parsing import parse_condition
+from torch_clr.rules.packed import covered_rows
+from torch_clr.rules.parsing import parse_condition
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.canonical import canonical
+from torch_clr.tabular.coding.chunks import Relations
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.coding.relations import Relations
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.fitting.date_thresholds import settle_thresholds
 from torch_clr.tabular.fitting.equation_set import EquationSet, aligned

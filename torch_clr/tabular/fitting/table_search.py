@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations import Huber, LeastSquares
-from torch_clr.logic.columns import Columns
-from torch_clr.pipeline import ConditionalLinearRegression
-from torch_clr.search.policy import SearchPolicy
+from torch_clr.rules.columns import Columns
+from torch_clr.search.one_rule.policy import SearchPolicy
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_count, require_finite
 from torch_clr.support.status import Status, warn_of_flags

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torch_clr.logic.named import Comparison, Conjunction, Disjunction
+from torch_clr.rules.named import Comparison, Conjunction, Disjunction
 from torch_clr.tabular.coding.cells import level_places
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, UNLISTED, Column

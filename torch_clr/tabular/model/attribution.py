@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from torch_clr.explain.explanation import RuleExplanation
-from torch_clr.explain.rule_models import rule_model_shapley
+from torch_clr.explain.rule_lists import rule_model_shapley
 from torch_clr.tabular.coding.coded import input_tensors
 from torch_clr.tabular.model.fitted import Model
 

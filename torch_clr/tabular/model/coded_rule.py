@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_clr.logic.condition import Condition
-from torch_clr.logic.packed import covered_rows
-from torch_clr.logic.splits import Split
-from torch_clr.model.prediction import own_values
-from torch_clr.model.rule_model import RuleModel
+from torch_clr.rules.condition import Condition
+from torch_clr.rules.packed import covered_rows
+from torch_clr.rules.prediction import own_values
+from torch_clr.rules.rule_model import RuleModel
+from torch_clr.rules.splits import Split
 from torch_clr.stored.pickles import stored_part
 from torch_clr.tabular.coding.coded import as_tensor, input_tensors
 

@@ -12,8 +12,7 @@ from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, Column
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.moments import quantile
-from torch_clr.tabular.model.residuals import working_rows
+from torch_clr.tabular.model.residuals import quantile, working_rows
 
 # The joint measures use this many predictors, those with the largest effects. Every predictor has a range.
 _JOINT = 64

@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 
 from torch_clr.families import Family
-from torch_clr.logic.values import Value
-from torch_clr.model.rule_model import RuleModel
+from torch_clr.rules.rule_model import RuleModel
+from torch_clr.rules.values import Value
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.objectives import Objective
 from torch_clr.tabular.coding.coding import Coding
+from torch_clr.tabular.coding.frames import TargetReader, read_exposure
 from torch_clr.tabular.coding.schema import Schema, columns_of
-from torch_clr.tabular.coding.targets import TargetReader, read_exposure
 from torch_clr.tabular.model.coded_rule import CEILING_FACTOR, Segment, applied, rule_model_of
 from torch_clr.tabular.model.domain import Domain
-from torch_clr.tabular.model.findings import Certificate, Contrast, Stability
-from torch_clr.tabular.model.measures import Figures
-from torch_clr.tabular.model.named_settings import SCALES, scale_of, with_objects
+from torch_clr.tabular.model.measures import Certificate, Contrast, Figures, Stability
+from torch_clr.tabular.model.parameters import SCALES, scale_of, with_objects
 from torch_clr.tabular.model.residuals import interval
 from torch_clr.tabular.model.rules import Rule, Totals
 

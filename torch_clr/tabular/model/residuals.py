@@ -1,4 +1,7 @@
-"""A family's view of coded rows. `linear` is always an equation's value without the exposure."""
+"""A family's view of coded rows. `linear` is always an equation's value without the exposure.
+
+Weighted moments and quantiles of arrays.
+"""
 
 from dataclasses import replace
 
@@ -8,6 +11,7 @@ import torch
 from torch_clr.equations import newton
 from torch_clr.equations.protocol import shares_of
 from torch_clr.families import Family
+from torch_clr.losses import gram
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 
 # A bound of a prediction interval is sought this far from the prediction on the link's scale, in this many halvings.
@@ -48,3 +52,22 @@ def interval(family: Family, value: np.ndarray, radius: np.ndarray) -> np.ndarra
     is_open = (bound - centre).abs() > _FARTHEST * (1 - 1e-9)
     bound = bound.where(~is_open, (bound - centre) * torch.inf)
     return family.inverse(bound).where(~most.isnan(), torch.nan).numpy()
+
+
+def quantile(values: np.ndarray, level: float, weight: np.ndarray) -> float:
+    """A weighted quantile that is one of the values. The allowance keeps a tie from turning on rounding."""
+    order = np.argsort(values)
+    reached = weight[order].cumsum()
+    return float(values[order[np.searchsorted(reached / reached[-1], level * (1 - 1e-12))]])
+
+
+def products(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The Gram matrix of (N, d) values under (N,) weights."""
+    return gram(torch.from_numpy(values * np.sqrt(weight)[:, None])).numpy()
+
+
+def covariance(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean (d,) and the covariance (d, d) of weighted rows. A constant column gets exactly 0."""
+    share, offsets = weight / weight.sum(), values - values[0]
+    mean = share @ offsets
+    return values[0] + mean, products(offsets - mean, share)

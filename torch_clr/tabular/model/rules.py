@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from torch_clr.logic.named import Disjunction
+from torch_clr.rules.named import Disjunction
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.coded_rule import Segment

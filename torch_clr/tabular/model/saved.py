@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_json
 
-from torch_clr.logic.named import Comparison
+from torch_clr.rules.named import Comparison
 from torch_clr.stored.plain_data import from_plain, to_plain, validated
 from torch_clr.stored.steps import VERSION, upgraded
 from torch_clr.support.files import MODEL_FILE, replacing
 from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.named_settings import check_storable, record_of
-from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.model.parameters import Parameters, check_storable, record_of
 from torch_clr.tabular.model.rules import Rule
 
 FORMAT = "torch-clr model"

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_clr.logic.condition import Condition
-from torch_clr.model.exposure import ExposedModule
-from torch_clr.model.gated_linear import GatedLinear
-from torch_clr.model.prediction import capped, equation_values, first_rule
-from torch_clr.model.rule_model import RuleModel
+from torch_clr.rules.condition import Condition
+from torch_clr.rules.gated_linear import GatedLinear
+from torch_clr.rules.prediction import ExposedModule, capped, equation_values, first_rule
+from torch_clr.rules.rule_model import RuleModel
 from torch_clr.stored.pickles import stored_part
 from torch_clr.tabular.coding.coding import Coding
 

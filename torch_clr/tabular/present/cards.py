@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from xml.etree.ElementTree import Element
 
-from torch_clr.logic.named import Conjunction, name_text, value_text
+from torch_clr.rules.named import Conjunction, name_text, value_text
 from torch_clr.tabular.coding.labels import number_text
-from torch_clr.tabular.model.findings import tolerance_text
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Estimate, Figures
+from torch_clr.tabular.model.measures import Estimate, Figures, tolerance_text
 from torch_clr.tabular.present import drawings, figure_tables, remarks, wording
 from torch_clr.tabular.present.disclosure import Disclosure
 from torch_clr.tabular.present.figure_tables import Part

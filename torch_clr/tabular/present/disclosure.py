@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from torch_clr.logic.named import Disjunction
-from torch_clr.logic.values import Value
+from torch_clr.rules.named import Disjunction
+from torch_clr.rules.values import Value
 from torch_clr.tabular.coding.predictors import Predictor
-from torch_clr.tabular.model.findings import Contrast
 from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import Contrast
 from torch_clr.tabular.model.named_labels import (
     Label,
     labels_of_condition,

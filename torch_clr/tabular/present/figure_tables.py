@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torch_clr.tabular.coding.labels import number_text
-from torch_clr.tabular.model.findings import tolerance_text
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Coefficient, Estimate, Figures, NewRowFigures, RuleFigures
+from torch_clr.tabular.model.measures import Coefficient, Estimate, Figures, NewRowFigures, RuleFigures, tolerance_text
 from torch_clr.tabular.model.rules import Rule, Totals
 from torch_clr.tabular.present import wording
 from torch_clr.tabular.present.wording import error_text, mean_text, share_with_range

@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from torch_clr.logic.named import value_text
+from torch_clr.rules.named import value_text
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.coded_rule import CEILING_FACTOR
-from torch_clr.tabular.model.findings import Stability
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Figures, NewRowFigures
+from torch_clr.tabular.model.measures import Figures, NewRowFigures, Stability
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import wording
 from torch_clr.tabular.present.figure_tables import parts_of, rivals_of

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_clr.logic.named import name_text, value_text
+from torch_clr.rules.named import name_text, value_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, NewRowFigures, RuleFigures
 from torch_clr.tabular.model.parameters import Parameters

@@ -6,19 +6,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torch_clr.logic.packed import covered_rows
+from torch_clr.rules.packed import covered_rows
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.model.coded_rule import applied
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
-from torch_clr.tabular.model.moments import quantile
-from torch_clr.tabular.model.residuals import residuals
-from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
-from torch_clr.tabular.validation.folding import Sample
+from torch_clr.tabular.model.residuals import quantile, residuals
+from torch_clr.tabular.validation.estimates import (
+    area_under_curve,
+    calibration,
+    conformal_radii,
+    error_estimate,
+    observed_rate,
+    rate_estimate,
+    share_estimate,
+)
+from torch_clr.tabular.validation.folding import Run, Sample, Trial, trial_of
 from torch_clr.tabular.validation.inference import measurable_places, refitted
 from torch_clr.tabular.validation.plain_fit import PlainDesign, PlainFit
-from torch_clr.tabular.validation.rates import area_under_curve, calibration, observed_rate, rate_estimate
-from torch_clr.tabular.validation.trial import Run, Trial, trial_of
 from torch_clr.tabular.validation.verdict import verdict
 
 # About this many of the held-out rows could have come from the wrong side of a threshold, where none did.

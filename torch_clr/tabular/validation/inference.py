@@ -16,8 +16,7 @@ from torch_clr.support.notices import reported_by_caller
 from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.measures import Coefficient
-from torch_clr.tabular.model.moments import covariance
-from torch_clr.tabular.model.residuals import constant_fit, working_rows
+from torch_clr.tabular.model.residuals import constant_fit, covariance, working_rows
 from torch_clr.tabular.validation.folding import Sample
 
 _ROUNDING = 1e-10

@@ -13,9 +13,8 @@ from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, HeldOut, NewRowFigures
 from torch_clr.tabular.validation.crossfit import figures_of, held_out_of
 from torch_clr.tabular.validation.estimates import share_estimate
-from torch_clr.tabular.validation.folding import Fold, Sample
+from torch_clr.tabular.validation.folding import Fold, Run, Sample, trial_of
 from torch_clr.tabular.validation.tolerance import is_within
-from torch_clr.tabular.validation.trial import Run, trial_of
 
 # The plain fit and the constant have to be fitted, so they are cross-validated on these rows, in this many folds.
 _FOLDS = 10

@@ -20,13 +20,12 @@ from torch_clr.equations.protocol import effective_rows, shares_of
 from torch_clr.equations.random_effects import Block, Category, first_blocks, revised_blocks
 from torch_clr.equations.shrinkage import Regression, Solution
 from torch_clr.families import Family
-from torch_clr.logic.blocks import added_at, summed_by
 from torch_clr.losses import gram
+from torch_clr.support.blocks import added_at, summed_by
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.moments import quantile
-from torch_clr.tabular.model.residuals import constant_fit
+from torch_clr.tabular.model.residuals import constant_fit, quantile
 
 # Beside the predictors, the design takes columns as long as it stays within both of these sizes.
 _MOST_COLUMNS, _MOST_CELLS = 600, 2 * 10**7

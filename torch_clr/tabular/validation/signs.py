@@ -8,7 +8,7 @@ from scipy.stats import rankdata
 
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.moments import quantile
+from torch_clr.tabular.model.residuals import quantile
 
 _LEAST_ROWS, _MOST_ROWS = 60, 1000
 # Residuals whose ranks correlate this much between related rows make random folds too hopeful.

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torch_clr.logic.named import Disjunction
-from torch_clr.logic.splits import Split
+from torch_clr.rules.named import Disjunction
+from torch_clr.rules.splits import Split
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.model.coded_rule import Segment
-from torch_clr.tabular.model.findings import Contrast, Stability, ThresholdRange
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.moments import quantile
+from torch_clr.tabular.model.measures import Contrast, Stability, ThresholdRange
+from torch_clr.tabular.model.residuals import quantile
 
 # The rows are stable from this mean Jaccard index on, and a column if this share of the resamples use it.
 _SAME_ROWS, _USUALLY = 0.75, 0.8

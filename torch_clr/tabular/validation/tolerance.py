@@ -11,11 +11,10 @@ import numpy as np
 from scipy.special import betaincinv
 
 from torch_clr.families import Family
-from torch_clr.tabular.model.findings import Certificate, PathPoint
+from torch_clr.tabular.model.measures import Certificate, PathPoint
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.validation.estimates import effective_draws
-from torch_clr.tabular.validation.folding import Sample
-from torch_clr.tabular.validation.trial import Run
+from torch_clr.tabular.validation.folding import Run, Sample
 
 PATH = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 

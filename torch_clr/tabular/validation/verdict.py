@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from torch_clr.tabular.model.measures import Reason, Verdict
-from torch_clr.tabular.model.moments import quantile
+from torch_clr.tabular.model.residuals import quantile
 from torch_clr.tabular.validation.estimates import Mean, effective_draws
-from torch_clr.tabular.validation.trial import Trial
+from torch_clr.tabular.validation.folding import Trial
 
 # A finding must lower the mean squared error by this share, however many rows vouch for it.
 _WORTHWHILE = 0.05

@@ -1,1 +1,0 @@
-"""The rows of a call: checked, summed by pattern, and read in passes over chunks and ranks."""

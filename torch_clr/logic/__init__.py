@@ -1,1 +1,0 @@
-"""Literals, terms and conditions over Boolean attributes or real columns."""

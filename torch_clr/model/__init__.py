@@ -1,1 +1,0 @@
-"""The one model that every search leads to, and the only code that turns rows into predictions."""

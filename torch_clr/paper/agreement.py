@@ -1,0 +1,115 @@
+"""Whether terms follow one rule or each their own, by the likelihood of a random-effects model.
+
+Term j has the weights w + δ_j, with δ_j normal, and noise of variance σ². The *ratio* ρ is the variance that δ_j adds
+to a prediction, over σ². At ρ = 0 the terms share w. The likelihood needs only the loss matrices, and it tells the two
+cases apart even where a term has fewer rows than predictors: residuals that come from δ_j are alike on like rows.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_clr.losses import TermLosses, homogeneous, least_squares
+from torch_clr.paper.polishing import cheapest, trimmed_loss
+from torch_clr.paper.whitening import Frame
+from torch_clr.support.constants import constant
+from torch_clr.support.records import map_tensors
+
+_RATIOS = (0.0, *(4.0**power for power in range(-1, 9)))
+_NEGLIGIBLE = 0.02  # differences between rules that make up this share of the pooled fit's loss don't count
+_EVIDENCE = 3.0  # the log of the likelihood ratio at which terms are taken to differ
+_REFITS = 4
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class RandomEffects:
+    """Each term's loss, diagonalised once so that any ρ costs no solve. δ_j is √ρ σ `axes`_j times a standard normal.
+
+    Attributes
+    ----------
+    totals : TermLosses
+        (B, m) matrices of the total loss over `sizes` rows.
+    axes : (B, m, d, d)
+    curvatures : (B, m, d)
+        Of the total loss along each axis.
+    slopes : (B, m, d, d + 1)
+        Half its gradient along the axes at w is `slopes @ [1, w]`.
+    """
+
+    totals: TermLosses
+    axes: Tensor
+    curvatures: Tensor
+    slopes: Tensor
+
+    @classmethod
+    def of(cls, matrices: Tensor, rows: Tensor, factor: Tensor) -> "RandomEffects":
+        """From matrices of the mean loss, the (B, m) `rows`, and a (B, d, d) root of δ's covariance at ρσ² = 1."""
+        totals = matrices * rows[..., None, None]
+        factor = factor[:, None]
+        curvatures, vectors = torch.linalg.eigh(factor.mT @ totals[..., 1:, 1:] @ factor)
+        axes = factor @ vectors
+        return cls(TermLosses(totals, rows), axes, curvatures.clamp(min=0), axes.mT @ totals[..., 1:, :])
+
+    def gradients(self, points: Tensor) -> Tensor:
+        """Half the gradient at each of (B, S, d) points: (B, m, S, d)."""
+        return (self.slopes.flatten(1, 2) @ homogeneous(points).mT).unflatten(1, self.curvatures.shape[1:]).mT
+
+    def residuals(self, points: Tensor, ratios: Tensor) -> Tensor:
+        """The quadratic form of the likelihood times σ², about each point and at (B, R) ratios: (B, S, R, m)."""
+        damping = ratios[:, None, None] / (1 + self.curvatures[..., None] * ratios[:, None, None])
+        explained = (self.gradients(points).square() @ damping).permute(0, 2, 3, 1)
+        return (self.totals.at_each(points)[:, :, None] - explained).clamp(min=0)
+
+    def log_determinants(self, ratios: Tensor) -> Tensor:
+        """Of the rows' covariance over σ²: (B, R, m)."""
+        return (self.curvatures[:, None] * ratios[..., None, None]).log1p().sum(-1)
+
+
+def isotropic(whitened: TermLosses) -> Tensor:
+    """The (B, d, d) `factor` for effects of one size in every direction."""
+    pooled = whitened.pooled()[:, 1:, 1:]
+    rank = pooled.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1)
+    return torch.eye(pooled.shape[1], dtype=rank.dtype, device=rank.device) * rank.rsqrt()[:, None, None]
+
+
+def explains(losses: TermLosses, good_mass: Tensor, points: Tensor) -> Tensor:
+    """Whether each of the (B, S, d) points explains its cheapest terms up to the (B,) `good_mass`.
+
+    It does unless it is off by more than the noise: either from where a few trimmed refits take it or, on clear
+    evidence, from rules of those terms' own.
+    """
+    losses, good_mass, points = map_tensors(Tensor.detach, (losses, good_mass, points))
+    floor = _ROUNDING**1.5 * losses.pooled()[:, :1, :1] + torch.finfo(torch.float64).tiny ** 0.5
+    frame = Frame.whitened(losses)
+    losses, points = frame.enter(losses), frame.coordinates(points)
+    kept = cheapest(losses, good_mass, points)
+    effects = RandomEffects.of(losses.matrices, _rows(losses), isotropic(losses))
+    ratios = constant(_RATIOS, points).expand(len(points), -1)
+    rows = (kept @ effects.totals.sizes[..., None]).clamp(min=1)
+    noise = (effects.residuals(points, ratios) @ kept[..., None])[..., 0] / rows + floor
+    likelihood = -(rows * noise.log() + kept @ effects.log_determinants(ratios).mT) / 2
+    negligible = _NEGLIGIBLE * losses.pooled()[:, :1, :1] + floor
+    close = (ratios[:, None] <= 1) | (ratios[:, None] * noise <= negligible)
+    agree = likelihood.where(close, -torch.inf).amax(-1) >= likelihood.amax(-1) - _EVIDENCE
+
+    loss = trimmed_loss(losses, good_mass, points)
+    for _ in range(_REFITS):
+        points = least_squares(losses.pooled(cheapest(losses, good_mass, points)))
+    refitted = trimmed_loss(losses, good_mass, points)
+    freedom = (1 - points.shape[-1] / rows[..., 0]).clamp(min=0)
+    return agree & ((loss * freedom <= 2 * refitted) | (loss - refitted <= negligible[..., 0]))
+
+
+def _rows(whitened: TermLosses) -> Tensor:
+    """Sizes are taken for counts of rows, except where a term is fitted exactly for lack of rows."""
+    matrices = whitened.matrices
+    rank = _rank(matrices[..., 1:, 1:])
+    exact = whitened.at(whitened.least_squares()) <= _ROUNDING * matrices[..., 0, 0]
+    few = exact & (rank < _rank(whitened.pooled()[:, None, 1:, 1:]))
+    return rank.where(few, whitened.sizes.maximum(rank)) * (whitened.sizes > 0)
+
+
+def _rank(matrices: Tensor) -> Tensor:
+    return torch.linalg.matrix_rank(matrices, rtol=_ROUNDING, hermitian=True).double()

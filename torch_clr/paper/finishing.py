@@ -1,0 +1,204 @@
+"""Turn candidates that were found on a sample or a sketch into exact figures on all the rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.equations.protocol import FitBySums
+from torch_clr.equations.quadratic import is_quadratic
+from torch_clr.losses import TermLosses
+from torch_clr.paper.covers import ROUNDING, cheapest_first, packed
+from torch_clr.paper.refit import Fits, together
+from torch_clr.rows.patterns import Rows
+from torch_clr.rows.source import Source
+from torch_clr.rules.terms import Terms
+from torch_clr.support.records import map_tensors
+
+Covers = Callable[[Rows], Tensor]
+_STANDARD_ERRORS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class RuleSums:
+    """What a pass over the rows adds up for each of K rules. `a + b` gives the sums of two chunks together.
+
+    Attributes
+    ----------
+    counts : (..., K) int64
+        The rule's rows whose weight is above 0.
+    mass, total : (..., K)
+        The weight of the rule's rows, and that of all rows.
+    products : (..., K, d + 1, d + 1) or None
+        The weighted sum of the outer products of `[-z, y]`.
+    fit_products, fit_mass, fit_counts : (..., K, d + 1, d + 1), (..., K), (..., K), or None
+        As `products`, `mass` and `counts`, for the response and the damped weights of a `FitBySums`.
+    costs : (..., K) or None
+        The weighted sum of the rows' costs.
+    """
+
+    counts: Tensor
+    mass: Tensor
+    total: Tensor
+    products: Tensor | None = None
+    fit_products: Tensor | None = None
+    fit_mass: Tensor | None = None
+    fit_counts: Tensor | None = None
+    costs: Tensor | None = None
+
+    def __add__(self, other: "RuleSums") -> "RuleSums":
+        return map_tensors(torch.add, self, other)
+
+    @property
+    def coverage(self) -> Tensor:
+        return self.mass / self.total
+
+    @property
+    def losses(self) -> TermLosses:
+        """The loss matrices of the rules' rows."""
+        assert self.products is not None
+        return TermLosses.from_sums(self.products, self.mass)
+
+    @property
+    def fit_losses(self) -> TermLosses:
+        """What `FitBySums.solve` takes."""
+        assert self.fit_products is not None
+        assert self.fit_mass is not None
+        return TermLosses.from_sums(self.fit_products, self.fit_mass)
+
+    @property
+    def mean_costs(self) -> Tensor:
+        assert self.costs is not None
+        return self.costs / self.mass.where(self.mass > 0, 1)
+
+
+def rule_sums(
+    y: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    masks: Tensor,
+    offset: Tensor | None = None,
+    *,
+    products: bool = True,
+    plan: FitBySums | None = None,
+    costs: Tensor | None = None,
+) -> RuleSums:
+    """One chunk's part in a pass over the rows of K rules. It is differentiable.
+
+    Parameters
+    ----------
+    y : (..., N, d) float64
+    z, weight, offset : (..., N) float64
+    masks : (..., K, N) bool
+        The rows of each rule.
+    products : bool
+        Whether to sum the loss matrices of `z` itself.
+    plan : FitBySums, optional
+        From `equation.by_sums` on a sample, for each of the K rules or for one. `plan.solve(sums.fit_losses)` is then
+        the fit on all rows.
+    costs : (..., K, N), optional
+        Each row's cost under each rule's equation.
+    """
+    rows, mass = Rows(masks.mT, weight, torch.cat([-z[..., None], y], -1)), masks * weight[..., None, :]
+    sizes = mass.sum(-1)
+    sums = RuleSums((mass > 0).sum(-1), sizes, weight.sum(-1, keepdim=True).expand_as(sizes))
+    if products:
+        sums = replace(sums, products=rows.losses_on(masks).sums())
+    if costs is not None:
+        sums = replace(sums, costs=(costs.where(masks, 0) * mass).sum(-1))
+    if plan is None:
+        return sums
+    response, factor = plan.response(*rows.shared_rows(), None if offset is None else offset[..., None, :])
+    # Far from its own rows a rule's working response may overflow.
+    response, factor = response.where(mass > 0, 0), factor.where(mass > 0, 0)
+    # Each rule has a response of its own, but all share the products of the predictors.
+    damped, shared = factor * mass, rows.losses_on(factor).sums()[..., 1:, 1:]
+    mixed, own = -(damped * response) @ y, (damped * response.square()).sum(-1, keepdim=True)
+    matrices = torch.cat([torch.cat([own, mixed], -1)[..., None, :], torch.cat([mixed[..., None], shared], -1)], -2)
+    return replace(sums, fit_products=matrices, fit_mass=damped.sum(-1), fit_counts=(damped > 0).sum(-1))
+
+
+def coverage_margin(sample: Rows, mu: Tensor) -> Tensor:
+    """How far a condition's share of the sample may fall from its share of all the rows.
+
+    The search asks for this much less than μ. Otherwise a condition that covers just enough would, half the time,
+    look short on the sample and be given a term too many.
+    """
+    mass = sample.mass.detach()
+    effective = mass.sum(-1).square() / mass.square().sum(-1)
+    return (_STANDARD_ERRORS * (mu * (1 - mu) / effective).sqrt()).minimum(mu / 2)
+
+
+@torch.no_grad()
+def topped_up(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits: Fits, margin: Tensor) -> Tensor:
+    """One pass: each condition's terms, with the fewest further ones that reach its target on all the rows."""
+    goal, covered = (fits.target[..., 0] + margin).clamp(max=1), terms.union(sample.x, fits.chosen)
+    reserve = cheapest_first(sample, terms, sample.costs(fits.weights), goal, allowed, covered=covered)
+    # The sample may lack rows that the coverage needs. The last term, which is always true, has them.
+    reserve = pad(reserve, (0, 1), value=len(terms) - 1)
+
+    def masses(rows: Rows) -> Tensor:
+        covered, steps = terms.union(rows.x, fits.chosen), []
+        for holds in terms.each(rows.x, reserve):
+            steps.append(covered.double() @ rows.mass[..., None])
+            covered |= holds
+        return torch.cat([*steps, covered.double() @ rows.mass[..., None]], -1)
+
+    before = source.total("measuring coverage", masses)
+    before, total = before[..., :-1], before[..., -1]
+    short = before < (total * fits.target * (1 - ROUNDING))[..., None]
+    return packed(torch.cat([fits.chosen, reserve.where(short, -1)], -1))
+
+
+def finish_sampled(source: Source, sample: Rows, terms: Terms, fits: Fits, refits: bool) -> tuple[Fits, bool]:
+    """The fits with the figures of all rows, and whether an equation had to be fitted on the sample instead.
+
+    Without `refits` their weights stay as they are.
+    """
+
+    def covers(rows: Rows) -> Tensor:
+        return terms.union(rows.x, fits.chosen)
+
+    weights, loss, _, coverage, on_sample = on_all_rows(source, sample, covers, None if refits else fits.weights)
+    return together(sample, terms, replace(fits, weights=weights, loss=loss, coverage=coverage)), on_sample
+
+
+def finish_sketched(source: Source, patterns: Rows, terms: Terms, fits: Fits) -> Fits:
+    """One pass for the exact loss of each sketched fit: the sketch's own estimate is biased low."""
+    loss = on_all_rows(source, patterns, lambda rows: terms.union(rows.x, fits.chosen), fits.weights)[1]
+    return replace(fits, loss=loss)
+
+
+def on_all_rows(
+    source: Source, sample: Rows, covers: Covers, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, bool]:
+    """Fit the `sample`'s equation on K conditions, unless `weights` are given, and measure it on all the rows.
+
+    `covers` gives the (..., K, N) rows of the conditions. Returns the weights, the mean costs, the limits, the
+    coverages, and whether the weights are only those of the sample. It takes one pass, or two if a fit by sums is not
+    quadratic.
+    """
+    equation, covered, on_sample = sample.equation, covers(sample), False
+    limits = sample.limits(covered)
+
+    def summed(purpose: str, products: bool = False, plan: FitBySums | None = None) -> RuleSums:
+        def measure(rows: Rows) -> RuleSums:
+            y, z, masks = rows.moments[..., 1:], -rows.moments[..., 0], covers(rows)
+            costs = None if weights is None else replace(rows, equation=equation).row_costs(weights, limits, masks)
+            return rule_sums(y, z, rows.mass, masks, rows.offset, products=products, plan=plan, costs=costs)
+
+        return source.total(purpose, measure)
+
+    if weights is None and is_quadratic(equation):
+        sums = summed("fitting", products=True)
+        weights = sample.solve(sums.losses)
+        return weights, sums.losses.at(weights).clamp(min=0), None, sums.coverage, False
+    if weights is None and equation is not None:
+        plan = equation.by_sums(*sample.shared_rows(), covered * sample.mass[..., None, :], **sample.shared_offset())
+        on_sample = plan is None
+        weights = sample.fit(covered)[0] if plan is None else plan.solve(summed("fitting", plan=plan).fit_losses)
+    assert weights is not None
+    sums = summed("measuring losses")
+    return weights, sums.mean_costs, limits, sums.coverage, on_sample

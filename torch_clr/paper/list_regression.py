@@ -1,0 +1,410 @@
+"""Algorithm 4: list regression."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from tqdm import tqdm
+
+from torch_clr.losses import TermLosses
+from torch_clr.paper.agreement import explains
+from torch_clr.paper.clusters import Clusters, final_list, vote
+from torch_clr.paper.decomposition import PaddedDecomposition
+from torch_clr.paper.polishing import trimmed_loss
+from torch_clr.paper.sdp import most_problems
+from torch_clr.paper.soft_regression import SoftRegression, SoftRegressionResult
+from torch_clr.paper.whitening import Frame, Spread
+from torch_clr.solvers import Solver
+from torch_clr.stored.pickles import public, stored_part
+from torch_clr.support.blocks import block_size
+from torch_clr.support.checks import require_count, require_positive, require_share
+from torch_clr.support.constants import constant
+from torch_clr.support.notices import reported_by_caller
+from torch_clr.support.records import map_tensors, take
+from torch_clr.support.status import Status, warn_of_flags
+from torch_clr.support.transforming import refuse_vmap, uncompiled
+
+# Clusters are solved in groups of about this many entries in their loss matrices, or as many as the solver admits.
+_GROUP_ENTRIES = 2**19
+_RETRIES = (2.0, 1.4, 0.6, 0.25)
+_ADVICE = {
+    Status.NOT_CONVERGED: "a solve of list regression did not converge: pass a solver with a larger max_steps",
+    Status.TRACE_BOUND_MISSED: "Algorithm 1 stopped above its bound on the trace: raise trace_factor",
+    Status.EMPTY_LIST: "list regression returned an empty list, since no group of terms as heavy as good_mass agrees "
+    "on one rule. Lower good_mass or raise final_radius; for terms with few rows, use Polishing",
+    Status.POOR_LIST: "no point of the list explains terms as heavy as good_mass to within their noise. "
+    "Lower good_mass, or pass the list to Polishing",
+}
+
+
+@stored_part
+@dataclass(frozen=True, eq=False)
+class Level:
+    """One level of Algorithm 4, each field with the batch's shape. All are 0 for a problem that had finished.
+
+    Attributes
+    ----------
+    radius
+        r at this level.
+    clusters
+        The distinct clusters that Algorithm 1 ran on.
+    solves
+        The SDPs that this took, counting each round of reweighting.
+    assigned
+        The terms that came out with an estimate.
+    """
+
+    radius: Tensor
+    clusters: Tensor
+    solves: Tensor
+    assigned: Tensor
+
+
+@stored_part
+@dataclass(frozen=True, eq=False)
+class RegressionList:
+    """What Algorithm 4 returns.
+
+    Attributes
+    ----------
+    points : (..., L, d)
+        The list, where the (..., L) mask `valid` holds, by rising loss on each point's cheapest terms up to μN.
+    term_weights : (..., m, d)
+        ŵ. A term outside the (..., m) mask `assigned` keeps the last estimate that it had.
+    final_radius : (...)
+        r_final. Radii are in whitened units, unless one of the constants was given.
+    converged, bound_met : (...) bool
+        Whether every solve converged, and whether every run of Algorithm 1 met its bound on the trace.
+    levels : tuple of Level
+        The first is the run on all terms. `clusters` and `solves` count the retries too.
+    explains : (...) bool
+        Whether some point fits terms of mass μN to within their noise. None if the list was not judged.
+    """
+
+    points: Tensor
+    valid: Tensor
+    term_weights: Tensor
+    assigned: Tensor
+    final_radius: Tensor
+    converged: Tensor
+    bound_met: Tensor
+    levels: tuple[Level, ...]
+    explains: Tensor | None = None
+
+    @property
+    def status(self) -> Tensor:
+        """(...) int64: `Status` flags, 0 if all went well."""
+        listed = self.valid.any(-1)
+        return (
+            ~self.converged * Status.NOT_CONVERGED.value
+            + ~self.bound_met * Status.TRACE_BOUND_MISSED.value
+            + ~listed * Status.EMPTY_LIST.value
+            + (listed & ~(listed if self.explains is None else self.explains)) * Status.POOR_LIST.value
+        )
+
+    @classmethod
+    def left_out(cls, fits: Tensor) -> "RegressionList":
+        """An empty list, for terms that keep their own (..., m, d) `fits`."""
+        none, zero = fits.new_zeros(fits.shape[:-1], dtype=torch.bool), fits.new_zeros(fits.shape[:-2])
+        return cls(fits[..., :0, :], none[..., :0], fits, none, zero, zero == 0, zero == 0, ())
+
+
+@dataclass(frozen=True, eq=False)
+class _Constants:
+    """For each problem: μN, μ′, r, r_final, ρ/τ, and λρ/r at any level, which is constant as S shrinks with r."""
+
+    good_mass: Tensor
+    share: Tensor
+    radius: Tensor
+    final_radius: Tensor
+    ratio: Tensor
+    penalty: Tensor
+
+
+@public("torch_clr")
+class ListRegression(nn.Module):
+    """A short list of linear rules, one of them near that of any large group of terms that agree (Algorithm 4).
+
+    Constants left at None come from the data, in whitened coordinates, so the columns' units don't matter. Once
+    `radius`, `final_radius` or `spectral_bound` is given, all three are in the user's units, about the origin 0.
+
+    Parameters
+    ----------
+    solver : "native", "cvxpylayers" or a Solver
+    radius, final_radius : float, optional
+        r and r_final.
+    spectral_bound : float or Tensor, optional
+        S at the first level. It shrinks with the radius. An `nn.Parameter` here can be learned.
+    good_terms : int
+        t, the number of terms that the condition is taken to have.
+    beta : float
+        β. Clusters and balls lighter than (1 - β)μN are skipped.
+    trace_factor : float
+        Algorithm 1 reweights while tr Y is above `trace_factor` · ρ²/μ′.
+    decompositions : int or "proof"
+        Padded decompositions at each level. "proof" draws 112 log(ℓ(ℓ + 1)/δ).
+    ratio : float or "proof", optional
+        ρ/τ in Algorithm 3: by default log(2/μ′), and 8 log(1/μ′) for "proof". Never below 2.
+    delta : float
+        δ, for `decompositions="proof"`.
+    max_levels : int
+        Without a `final_radius`, the radius is halved at most this often.
+    retries : sequence of float, or None
+        Where the list is empty or explains no terms of mass μN, it is made again, as one batch, with these multiples
+        of the estimated S. The list with the least loss is returned. A given `spectral_bound` is never changed.
+        With None, the list is not even judged.
+    soft_regression, decomposition : nn.Module, optional
+        Stand-ins for Algorithms 1 and 3. A `soft_regression` brings its own solver.
+    seed : int
+        Used when the call has no `generator`.
+    progress : bool
+        Show a bar if standard error is a terminal.
+    """
+
+    def __init__(
+        self,
+        solver: str | Solver = "native",
+        *,
+        radius: float | None = None,
+        final_radius: float | None = None,
+        spectral_bound: float | Tensor | None = None,
+        good_terms: int = 4,
+        beta: float = 0.025,
+        trace_factor: float = 6.0,
+        decompositions: int | Literal["proof"] = 10,
+        ratio: float | Literal["proof"] | None = None,
+        delta: float = 0.1,
+        max_levels: int = 5,
+        retries: Sequence[float] | None = _RETRIES,
+        soft_regression: nn.Module | None = None,
+        decomposition: nn.Module | None = None,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> None:
+        super().__init__()
+        bound = spectral_bound.item() if isinstance(spectral_bound, Tensor) else spectral_bound
+        numbers = {"radius": radius, "final_radius": final_radius, "spectral_bound": bound}
+        for name, value in {**numbers, "trace_factor": trace_factor, "ratio": ratio}.items():
+            if value is not None and (name, value) != ("ratio", "proof"):
+                require_positive(name, value)
+        if not isinstance(retries, Sequence | None):
+            raise ValueError(f"retries must be a sequence of multiples, or () for none, got {retries!r}")
+        for multiple in retries or ():
+            require_positive("each of retries", multiple)
+        require_count("good_terms", good_terms)
+        require_count("max_levels", max_levels)
+        require_count("decompositions", 1 if decompositions == "proof" else decompositions)
+        require_share("beta", beta)
+        require_share("delta", delta)
+        self.radius, self.final_radius, self.spectral_bound = radius, final_radius, spectral_bound
+        self.good_terms, self.beta, self.trace_factor = good_terms, beta, trace_factor
+        self.decompositions, self.ratio, self.delta, self.max_levels = decompositions, ratio, delta, max_levels
+        self.soft_regression = SoftRegression(solver) if soft_regression is None else soft_regression
+        self.decomposition = PaddedDecomposition() if decomposition is None else decomposition
+        self.retries, self.seed, self.progress = None if retries is None else tuple(retries), seed, progress
+
+    @uncompiled
+    def forward(
+        self, losses: TermLosses, good_mass: Tensor | float, *, generator: torch.Generator | None = None
+    ) -> RegressionList:
+        """Run on the terms of `losses`. `good_mass` is μN, the weight of the rows that a condition must cover.
+
+        Returns
+        -------
+        RegressionList
+            The listed `points`, the mask of the `valid` ones, and a `status` for each problem.
+
+        Raises
+        ------
+        ValueError
+            If a shape or a value is invalid, or a batch of programs is past the solver's limits.
+        """
+        refuse_vmap("ListRegression", losses.matrices, losses.sizes, good_mass, self.spectral_bound)
+        flat, mass, batch = losses.flattened(good_mass)
+        given = (self.radius, self.final_radius, self.spectral_bound)
+        frame = Frame.whitened(flat) if all(value is None for value in given) else Frame.identity(flat)
+        flat = frame.enter(flat)
+        constants = self._constants(flat, mass)
+        generator = generator or torch.Generator().manual_seed(self.seed)
+        same_draws = generator.clone_state()
+        with reported_by_caller():
+            found = self._descend(flat, constants, generator)
+            if self.spectral_bound is None and self.retries:
+                found = self._retry(found, flat, constants, same_draws)
+        found = replace(found, points=frame.leave(found.points), term_weights=frame.leave(found.term_weights))
+
+        def restore(values: Tensor) -> Tensor:
+            dtype = losses.matrices.dtype if values.is_floating_point() else None
+            return values.reshape(batch + values.shape[1:]).to(dtype)
+
+        found = map_tensors(restore, found)
+        warn_of_flags(found.status, _ADVICE)
+        return found
+
+    def _constants(self, losses: TermLosses, good_mass: Tensor) -> _Constants:
+        spread = Spread.of(losses)
+        duplicated = losses.sizes.sum(-1).maximum(good_mass)
+        share = good_mass / duplicated
+        one = torch.ones_like(share)
+        radius = spread.radius if self.radius is None else self.radius * one
+        slope = (
+            _estimated_slope(losses, spread, good_mass) if self.spectral_bound is None else self.spectral_bound / radius
+        )
+        if self.final_radius is None:
+            final_radius = spread.standard_error.minimum(radius).maximum(3 * radius / 2**self.max_levels)
+        else:
+            final_radius = self.final_radius * one
+        if self.ratio is None:
+            ratio = (2 / share).log()
+        else:
+            ratio = -8 * share.log() if isinstance(self.ratio, str) else self.ratio * one
+        penalty = (8 * share).sqrt() * duplicated * self.good_terms * slope
+        return _Constants(good_mass, share, radius, final_radius.detach(), ratio.clamp(min=2), penalty)
+
+    def _descend(self, losses: TermLosses, constants: _Constants, generator: torch.Generator) -> RegressionList:
+        """The levels, for a flat batch."""
+        radius, least_mass = constants.radius, (1 - self.beta) * constants.good_mass.detach()
+        first = self._soft_regression(losses, constants, radius, radius)
+        weights, assigned = first.weights, (losses.sizes > 0) & first.weights.isfinite().all(-1)
+        converged, bound_met = first.converged, first.bound_met
+        levels = [Level(radius.detach(), torch.ones_like(first.solves), first.solves, assigned.sum(-1))]
+        halvings = (2 * radius.detach() / constants.final_radius).log2().floor().long() + 1
+        shown = None if self.progress else True
+        for level in tqdm(
+            range(1, int(halvings.max()) + 1), "list regression", unit="level", leave=False, disable=shown
+        ):
+            going = level <= halvings
+            present = assigned & going[:, None]
+            labels = self.decomposition(
+                weights, 2 * radius, constants.ratio, self._draws(level), present=present, generator=generator
+            )
+            clusters = Clusters.of(labels, losses.sizes, least_mass)
+            solves, agreed = torch.zeros_like(halvings), torch.zeros_like(assigned)
+            if len(clusters):
+                proposals, solves, failed, missed = self._solve_clusters(losses, constants, clusters, weights, radius)
+                chosen, agreed = vote(proposals, (clusters.of_term >= 0).mT, radius / 3)
+                weights = chosen.where(agreed[..., None], weights)
+                converged, bound_met = converged & (failed == 0), bound_met & (missed == 0)
+            assigned = agreed.where(going[:, None], assigned)
+            counts = clusters.problem.bincount(minlength=len(going))
+            levels.append(Level(radius.detach() * going, counts, solves, agreed.sum(-1)))
+            radius = radius / 2
+        costs = trimmed_loss(*map_tensors(Tensor.detach, (losses, constants.good_mass, weights)))
+        places, valid = final_list(weights, costs, losses.sizes * assigned, constants.final_radius, least_mass)
+        points = take(weights, places)
+        good = None if self.retries is None else (explains(losses, constants.good_mass, points) & valid).any(-1)
+        return RegressionList(
+            points, valid, weights, assigned, constants.final_radius, converged, bound_met, tuple(levels), good
+        )
+
+    def _retry(
+        self, first: RegressionList, losses: TermLosses, constants: _Constants, generator: torch.Generator
+    ) -> RegressionList:
+        """Each problem's best list, of `first` and, where that is empty or poor, those at other values of λ."""
+        failed = first.status & (Status.EMPTY_LIST | Status.POOR_LIST).value != 0
+        (items,) = (failed & first.converged).nonzero(as_tuple=True)
+        if not len(items):
+            return first
+        problem = items.repeat(len(retries := self.retries or ()))
+        part, own = take((losses, constants), problem)
+        multiples = constant(retries, own.penalty).repeat_interleave(len(items))
+        runs = _joined(first, self._descend(part, replace(own, penalty=own.penalty * multiples), generator))
+        problem = torch.cat([torch.arange(len(failed), device=failed.device), problem])
+        loss = trimmed_loss(*take((losses, constants.good_mass), problem), runs.points[:, :1])[:, 0].detach()
+        order = loss.where(runs.valid[:, 0], torch.inf).argsort(stable=True)
+        order = order[(runs.status[order] != 0).argsort(stable=True)]
+        turn = torch.zeros_like(failed, dtype=order.dtype).scatter_reduce(
+            0, problem, order.argsort(), "amin", include_self=False
+        )
+        best = take(runs, order[turn])
+
+        def total(counts: Tensor) -> Tensor:
+            return torch.zeros_like(turn).index_add(0, problem, counts)
+
+        levels = zip(best.levels, runs.levels, strict=True)
+        counted = (replace(one, clusters=total(every.clusters), solves=total(every.solves)) for one, every in levels)
+        return replace(best, levels=tuple(counted))
+
+    def _solve_clusters(
+        self, losses: TermLosses, constants: _Constants, clusters: Clusters, weights: Tensor, radius: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Algorithm 1 on every cluster, about its mean.
+
+        Returns the (B, m, H, d) proposals, and each problem's count of solves, failures and missed bounds.
+        """
+        found = weights.new_zeros(len(clusters), *weights.shape[1:])
+        tallies = clusters.problem.new_zeros(3, len(weights))
+        for group, terms in clusters.groups(lambda width: self._group_size(width, weights)):
+            problem = clusters.problem[group]
+            index = (problem[:, None], terms)
+            sizes = losses.sizes[index] * clusters.members[group[:, None], terms]
+            center = (sizes[..., None] * weights[index]).sum(-2) / sizes.sum(-1, keepdim=True)
+            own, own_radius = take((constants, radius), problem)
+            part, ball = TermLosses(losses.matrices[index], sizes), 2 * own_radius * own.ratio
+            run = self._soft_regression(part, own, own_radius, ball, center, weights[index].detach())
+            found[group[:, None], terms] = run.weights
+            tallies.index_add_(1, problem, torch.stack([run.solves, ~run.converged, ~run.bound_met]))
+        return clusters.unpack(found), tallies[0], tallies[1], tallies[2]
+
+    def _group_size(self, terms: int, weights: Tensor) -> int:
+        dim = weights.shape[-1]
+        count = max(block_size(_GROUP_ENTRIES, weights.device) // (terms * (dim + 1) ** 2), 1)
+        for stage in self.soft_regression.modules():
+            if isinstance(stage, SoftRegression):
+                count = most_problems(stage.solver, count, terms, dim)
+        return count
+
+    def _soft_regression(
+        self,
+        losses: TermLosses,
+        constants: _Constants,
+        radius: Tensor,
+        ball: Tensor,
+        center: Tensor | None = None,
+        warm_start: Tensor | None = None,
+    ) -> SoftRegressionResult:
+        """Algorithm 1 in a ball of radius `ball`, at a level with radius `radius`."""
+        return self.soft_regression(
+            losses,
+            constants.penalty * radius / ball,
+            trace_bound=(self.trace_factor * ball.square() / constants.share).detach(),
+            good_mass=constants.good_mass,
+            center=center,
+            warm_start=warm_start,
+        )
+
+    def _draws(self, level: int) -> int:
+        if isinstance(self.decompositions, str):
+            return math.ceil(112 * math.log(level * (level + 1) / self.delta))
+        return self.decompositions
+
+
+def _estimated_slope(losses: TermLosses, spread: Spread, good_mass: Tensor) -> Tensor:
+    """S/r, from the typical eigenvalue s of a term's second moments less the pooled ones.
+
+    S is the norm of a matrix with a row for each of the n terms that make up μN, over √n. With independent rows of
+    length rs that is rs(1/√d + 1/√n). Lemma 1.4 also bounds every term's size by μN, which at the default t = 4
+    overstates λ fourfold for terms of like size.
+    """
+    sizes = losses.sizes
+    squares = sizes.square().sum(-1)
+    count = (good_mass * sizes.sum(-1) / squares.where(squares > 0, 1)).clamp(min=1)
+    return spread.covariance * ((losses.matrices.shape[-1] - 1) ** -0.5 + count.rsqrt()) / 4
+
+
+def _joined(first: RegressionList, second: RegressionList) -> RegressionList:
+    """Two flat batches as one. The second has no more levels than the first."""
+    length = max(first.valid.shape[1], second.valid.shape[1])
+    finished = map_tensors(torch.zeros_like, second.levels[0])
+    second = replace(second, levels=second.levels + (finished,) * (len(first.levels) - len(second.levels)))
+
+    def padded(one: RegressionList) -> RegressionList:
+        more = length - one.valid.shape[1]
+        points = torch.cat([one.points, one.points[:, :1].expand(-1, more, -1)], 1)
+        return replace(one, points=points, valid=pad(one.valid, (0, more)))
+
+    return map_tensors(lambda *parts: torch.cat(parts), padded(first), padded(second))

@@ -1,0 +1,341 @@
+"""The search on Boolean `x`: the paper's stages, wired together."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from torch_clr.equations.quadratic import is_quadratic
+from torch_clr.losses import TermLosses
+from torch_clr.paper.agreement import explains
+from torch_clr.paper.base_search import BETA, STARTS, Call, Search
+from torch_clr.paper.covers import Covering, GreedyCover, SoftCover
+from torch_clr.paper.finishing import coverage_margin, finish_sampled, finish_sketched, topped_up
+from torch_clr.paper.list_regression import RegressionList
+from torch_clr.paper.refit import Fits, Refit, fitted, together
+from torch_clr.paper.results import Result
+from torch_clr.paper.screening import own_fits, screened_terms, starting_points, usable_terms
+from torch_clr.paper.sdp import check_size
+from torch_clr.paper.soft_regression import SoftRegression
+from torch_clr.paper.warm_start import earlier_conditions
+from torch_clr.rows.inputs import Inputs
+from torch_clr.rows.patterns import PatternSums, Rows, single_rows
+from torch_clr.rows.source import Layout, Source
+from torch_clr.rules.terms import TERM_LIMIT, Terms
+from torch_clr.solvers import Solver
+from torch_clr.stored.pickles import public
+from torch_clr.support.checks import batch_shape, require_count, require_share
+from torch_clr.support.notices import reported_by_caller, warn_if_outermost
+from torch_clr.support.records import along, take
+from torch_clr.support.status import Status
+from torch_clr.support.threads import threads_for
+
+_STARTS_TIMES_TERMS = 2**16  # bounds the work of the covers
+_LEAST_STARTS = 16
+_RELAXED_ROUNDS = 2
+
+
+@public("torch_clr")
+class PaperSearch(Search):
+    """The paper's search on Boolean `x`: list regression on all terms, then a cover and a refit from each start.
+
+    Parameters
+    ----------
+    k : int
+        The most literals in a term.
+    solver : "native", "cvxpylayers" or a Solver
+        The back end of list regression.
+    max_terms : int, optional
+        The most terms in a condition. By default there is no limit.
+    list_regression, cover, refit : nn.Module, optional
+        Stand-ins for `ListRegression(solver)`, `GreedyCover()` and `Refit()`. `list_regression=False` leaves it out.
+    polishing : nn.Module, optional
+        Such as `Polishing()`. It sharpens the list and the terms' own fits, and its points are further starts.
+    temperature : float, optional
+        Turns on the relaxed mode, with `soft_cover = SoftCover(temperature)`. Then `x` may be soft, in [0, 1].
+    beta : float
+        β. Terms with less than βμN of the weight are deleted.
+    starts : sequence of "list", "term_weights", "term_fits"
+        Where covers start: Algorithm 4's list, its assigned ŵ, each term's own fit. Without the first two, list
+        regression is left out.
+    max_candidates : int
+        K, the length of the result's list.
+    max_list_terms : int
+        With more terms, list regression gets a screened subset. The cover still sees them all.
+    max_search_rows : int
+        Where the patterns of `x` are too many to keep, the search sees a sample of this many rows.
+    sketch : float, optional
+        Build the loss matrices from a Hadamard sketch with this share of the rows. It pays only for very wide `y`.
+    term_limit, memory_limit : int, float
+        A problem with more terms, or more GB of loss matrices, is refused.
+    progress : bool
+        Show bars if standard error is a terminal.
+    **constants
+        The paper's constants, passed to `ListRegression`: `radius`, `final_radius`, `spectral_bound` and others.
+
+    Raises
+    ------
+    ValueError
+        If a setting is out of its range, or would have no effect.
+    TypeError
+        If a keyword is neither a setting nor one of the constants.
+    """
+
+    _stored_settings = (*Search._stored_settings, "soft_cover")
+
+    def __init__(
+        self,
+        k: int = 2,
+        solver: str | Solver = "native",
+        *,
+        max_terms: int | None = None,
+        list_regression: nn.Module | bool | None = None,
+        polishing: nn.Module | None = None,
+        cover: nn.Module | None = None,
+        refit: nn.Module | None = None,
+        temperature: float | None = None,
+        beta: float = BETA,
+        starts: Sequence[str] = STARTS,
+        max_candidates: int = 20,
+        max_list_terms: int = 256,
+        max_search_rows: int = 2**15,
+        sketch: float | None = None,
+        term_limit: int = TERM_LIMIT,
+        memory_limit: float = 2.0,
+        progress: bool = True,
+        **constants: Any,
+    ) -> None:
+        super().__init__(k, max_candidates, max_search_rows, memory_limit, progress)
+        require_count("max_list_terms", max_list_terms)
+        require_count("term_limit", term_limit)
+        require_share("beta", beta)
+        require_share("sketch", 1 if sketch is None else sketch)
+        if cover is not None and max_terms is not None:
+            raise ValueError("with cover=, give it max_terms")
+        self._set_starts(starts, list_regression, {"solver": solver, **constants}, {"beta": beta, "progress": progress})
+        self.polishing = polishing
+        self.cover = GreedyCover(max_terms) if cover is None else cover
+        self.refit = Refit() if refit is None else refit
+        self.soft_cover = None if temperature is None else SoftCover(temperature)
+        self.max_terms, self.beta, self.sketch = max_terms, beta, sketch
+        self.max_list_terms, self.term_limit = max_list_terms, term_limit
+
+    def extra_repr(self) -> str:
+        return f"k={self.k}"
+
+    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Any) -> Inputs:
+        if others.get("blocks") is not None:
+            raise ValueError("blocks guide only the search on real columns: give the module columns=, or drop them")
+        return Inputs.of(x, y, z, weight, soft=self.soft_cover is not None, **others)
+
+    def _sums(self, call: Call) -> PatternSums:
+        return PatternSums(self.sketch, call.seed, wanted=is_quadratic(call.equation))
+
+    def _admit(self, layout: Layout, mu: Tensor) -> None:
+        terms = Terms.count(layout.attributes, self.k, self.term_limit)
+        problems = math.prod(batch_shape(data=layout.batch, mu=mu.shape))
+        gigabytes = 8e-9 * problems * terms * (layout.dim + 1) ** 2
+        if gigabytes > self.memory_limit:
+            raise ValueError(
+                f"the loss matrices of {terms:,} terms with d={layout.dim} need {gigabytes:.3g} GB for {problems:,} "
+                f"problem(s), past memory_limit={self.memory_limit:g}: lower k, split the batch or raise memory_limit"
+            )
+        for stage in self.list_regression.modules() if self.list_regression is not None and self.lists else ():
+            if isinstance(stage, SoftRegression):
+                check_size(stage.solver, problems, min(terms, self.max_list_terms), layout.dim)
+
+    def forward(self, source: Source, call: Call, soft: Inputs | None = None) -> Result:
+        """Return the result in float64. `soft` holds the rows of the relaxed mode, which `source` has hardened."""
+        layout = source.layout
+        terms = Terms.count(layout.attributes, self.k, self.term_limit)
+        numbers = source.count * (layout.attributes + layout.dim) + terms * layout.dim**3
+        with threads_for(math.prod(batch_shape(data=layout.batch, mu=call.mu.shape)) * numbers):
+            return self._search(source, call, soft)
+
+    def _search(self, source: Source, call: Call, soft: Inputs | None) -> Result:
+        batch = batch_shape(data=source.layout.batch, mu=call.mu.shape)
+        terms = Terms.up_to(source.layout.attributes, self.k, device=source.layout.device, term_limit=self.term_limit)
+        all_terms, mu = terms.with_always_true(), call.mu.to(source.layout.device).expand(batch)
+        earlier = None if call.start is None else earlier_conditions(call.start, source, all_terms, batch)
+
+        def prepared(rows: Rows) -> Rows:
+            return replace(rows.expand(batch), equation=call.equation, intercept=source.origin.intercept)
+
+        rows, searched = source.rows(self.max_search_rows, call.seed)
+        rows, soft_rows = prepared(rows), None if soft is None else prepared(single_rows(source.moved(soft)))
+        listed, usable, starts = self._starts(soft_rows or rows, terms, mu, torch.Generator().manual_seed(call.seed))
+        allowed = pad(usable, (0, 1), value=True)
+        status = ~listed.converged * Status.NOT_CONVERGED.value + ~listed.bound_met * Status.TRACE_BOUND_MISSED.value
+        status = status + (~listed.valid.any(-1) & self.lists) * Status.EMPTY_LIST.value
+
+        if searched == source.count:
+            fits = self._fits(rows, all_terms, starts, mu, allowed, earlier)
+            if self.sketch is not None and rows.grouped:
+                fits = finish_sketched(source, rows, all_terms, fits)
+        else:
+            fits, on_sample = self._sampled_fits(source, rows, all_terms, starts, mu, allowed, earlier)
+            status = status + on_sample * Status.FITTED_ON_SAMPLE.value
+        if (poor := listed.status & Status.POOR_LIST.value != 0).any():
+            status = status + (poor & ~self._mended(rows, terms, usable, fits, mu)) * Status.POOR_LIST.value
+        if self.sketch is not None and not rows.grouped:
+            cause = (
+                "the rows have too many patterns" if is_quadratic(rows.equation) else "this equation needs single rows"
+            )
+            warn_if_outermost(f"sketch was not used: {cause}, so they were not summed by pattern")
+
+        listed = replace(listed, points=source.restored(listed.points))
+        listed = replace(listed, term_weights=source.restored(listed.term_weights))
+
+        def result(fits: Fits, membership: Tensor | None = None) -> Result:
+            fits, membership = _ranked(fits, membership, self.max_candidates)
+            covered = all_terms.union(rows.x, fits.chosen) if membership is None else membership
+            return Result(
+                source.restored(fits.weights),
+                fits.loss,
+                fits.coverage,
+                fits.valid,
+                status + ~fits.reached[..., 0] * Status.COVERAGE_MISSED.value,
+                source.restored(fits.start),
+                fits.chosen,
+                all_terms,
+                listed,
+                searched,
+                membership,
+                limits=source.restored_limits((rows if membership is None else soft_rows or rows).limits(covered)),
+            )
+
+        if soft_rows is None:
+            return result(fits)
+        return replace(result(*self._relaxed(soft_rows, all_terms, allowed, fits, mu)), _hard=result(fits))
+
+    def _starts(
+        self, rows: Rows, terms: Terms, mu: Tensor, generator: torch.Generator
+    ) -> tuple[RegressionList, Tensor, tuple[Tensor, Tensor]]:
+        """List regression laid out over all terms, the mask of usable terms, and the starts with their mask."""
+        losses, good_mass = rows.losses(terms), mu * rows.mass.sum(-1)
+        usable = usable_terms(rows, terms, losses.sizes, self.beta * good_mass)
+        fits = rows.solve(losses)
+        own_loss = losses.at(fits).detach()
+        given = screened_terms(own_loss, usable, self.max_list_terms)
+        offered = usable | ~usable.any(-1, keepdim=True)
+        if not is_quadratic(rows.equation):
+            fits, own_loss, refitted = own_fits(rows, terms, given, fits, own_loss)
+            offered = offered & refitted
+        if self.lists:
+            listed = self._listed(TermLosses(losses.matrices, losses.sizes * usable), given, fits, good_mass, generator)
+        else:
+            listed = RegressionList.left_out(fits)
+        empty = ~listed.valid.any(-1, keepdim=True)
+        sources = [
+            (listed.points, listed.valid & ("list" in self.starts), torch.zeros_like(listed.points[..., 0])),
+            (listed.term_weights, listed.assigned & ("term_weights" in self.starts), own_loss),
+            (fits, offered & (empty | ("term_fits" in self.starts)), own_loss),
+        ]
+        if self.polishing is not None:
+            polished = self.polishing(
+                TermLosses(losses.matrices, losses.sizes * usable), good_mass, listed.points, listed.valid
+            )
+            sources.append((polished.points, polished.valid, polished.loss))
+        return listed, usable, starting_points(sources, max(_STARTS_TIMES_TERMS // len(terms), _LEAST_STARTS))
+
+    def _listed(
+        self, losses: TermLosses, given: Tensor, fits: Tensor, good_mass: Tensor, generator: torch.Generator
+    ) -> RegressionList:
+        """List regression on the terms `given`. The others, and any that it leaves unsolved, keep their own `fits`."""
+        assert self.list_regression is not None
+        some = take(losses, given)
+        with reported_by_caller():
+            listed = self.list_regression(some, good_mass, generator=generator)
+        own, solved = take(fits, given), (some.sizes > 0) & listed.term_weights.isfinite().all(-1)
+        estimates = listed.term_weights.where(solved[..., None], own)
+        return replace(
+            listed,
+            term_weights=fits.scatter(-2, along(given, own).expand_as(own), estimates),
+            assigned=torch.zeros_like(losses.sizes, dtype=torch.bool).scatter(-1, given, listed.assigned & solved),
+        )
+
+    def _mended(self, rows: Rows, terms: Terms, usable: Tensor, fits: Fits, mu: Tensor) -> Tensor:
+        """Whether some candidate's rule passes the test that the list failed."""
+        losses = rows.losses(terms)
+        flat, mass, batch = TermLosses(losses.matrices, losses.sizes * usable).flattened(mu * rows.mass.sum(-1))
+        passes = explains(flat, mass, fits.weights.reshape(len(mass), *fits.weights.shape[-2:]))
+        return (passes.view(*batch, -1) & fits.valid).any(-1)
+
+    def _fits(
+        self,
+        rows: Rows,
+        terms: Terms,
+        starts: tuple[Tensor, Tensor],
+        mu: Tensor,
+        allowed: Tensor,
+        earlier: tuple[Tensor, Tensor, Tensor | None] | None,
+    ) -> Fits:
+        points, valid = starts
+        if earlier is None:
+            return self.refit(self.cover, rows, terms, points, mu, allowed, valid=valid, keep=self.max_candidates)
+        chosen, real, weights = earlier
+        refitted = rows.roughly().fit(terms.union(rows.x, chosen))[0].detach()
+        weights = refitted if weights is None else weights
+        starts = torch.cat([weights, refitted, points], -2), torch.cat([real, real, valid], -1)
+        fits = self._fits(rows, terms, starts, mu, allowed, None)
+        # A cover of the user's own may have rules that the earlier conditions break.
+        if type(self.cover) is not GreedyCover:
+            return fits
+        real = real & ((chosen >= 0).sum(-1) <= (self.cover.max_terms or chosen.shape[-1]))
+        kept = fitted(
+            rows, terms, Covering(chosen, fits.target[..., 0]), weights, real, self._refits(rows, terms, fits)
+        )
+        return together(rows, terms, kept[0], fits)
+
+    def _sampled_fits(
+        self,
+        source: Source,
+        sample: Rows,
+        terms: Terms,
+        starts: tuple[Tensor, Tensor],
+        mu: Tensor,
+        allowed: Tensor,
+        earlier: tuple[Tensor, Tensor, Tensor | None] | None,
+    ) -> tuple[Fits, bool]:
+        def asking(share: Tensor) -> Fits:
+            fits = self._fits(sample, terms, starts, share, allowed, earlier)
+            return replace(fits, target=fits.target * (mu / share)[..., None])
+
+        margin = coverage_margin(sample, mu)
+        fits = asking(mu - margin)
+        refits = self._refits(sample, terms, fits)
+        if type(self.cover) is GreedyCover and self.cover.max_terms is None:
+            fits = replace(fits, chosen=topped_up(source, sample, terms, allowed, fits, margin))
+        else:
+            # Terms added here might break that cover's rules. So it also covers with rows to spare.
+            fits = together(sample, terms, fits, asking((mu + margin).clamp(max=1)))
+        return finish_sampled(source, sample, terms, fits, refits)
+
+    def _refits(self, rows: Rows, terms: Terms, fits: Fits) -> bool:
+        """Whether the refit stage gives each condition the equation's own fit, which may then be made on other rows."""
+        if type(self.refit) is Refit:
+            return self.refit.max_rounds > 0
+        own = rows.fit(terms.union(rows.x, fits.chosen))[0]
+        return torch.allclose(fits.weights, own, atol=0)
+
+    def _relaxed(self, rows: Rows, terms: Terms, allowed: Tensor, fits: Fits, mu: Tensor) -> tuple[Fits, Tensor]:
+        """From the hard fits, alternate the soft cover and a weighted fit, all on the tape."""
+        assert self.soft_cover is not None
+        weights = fits.weights
+        for _ in range(_RELAXED_ROUNDS):
+            membership = self.soft_cover(rows, terms, weights, mu, allowed)
+            weights, loss = rows.fit(membership)
+        return replace(fits, weights=weights, loss=loss, coverage=rows.share(membership)), membership
+
+
+def _ranked(fits: Fits, membership: Tensor | None, length: int) -> tuple[Fits, Tensor | None]:
+    """The best `length` fits, padded with the first. Fits that miss the coverage are kept only if all do."""
+    order = fits.ranking()[..., :length]
+    valid = take(fits.valid & (fits.reached | ~(fits.reached & fits.valid).any(-1, keepdim=True)), order)
+    valid = pad(valid, (0, length - order.shape[-1]))
+    fits, membership = take((fits, membership), pad(order, (0, length - order.shape[-1])).where(valid, order[..., :1]))
+    return replace(fits, valid=valid), membership

@@ -1,0 +1,200 @@
+"""What the pipeline returns, and its warnings."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_clr.families import Family, Normal
+from torch_clr.paper.list_regression import Level, RegressionList
+from torch_clr.rules.condition import Condition
+from torch_clr.rules.gated_linear import GatedLinear
+from torch_clr.rules.named import Disjunction
+from torch_clr.rules.rule_model import RuleModel
+from torch_clr.rules.terms import ColumnTerms, Terms
+from torch_clr.stored.pickles import public
+from torch_clr.support.checks import require_tensor
+from torch_clr.support.records import map_tensors
+from torch_clr.support.status import Status, warn_of_flags
+
+_ADVICE = {
+    Status.NOT_CONVERGED: "a soft-regression solve did not converge, so the starts may be poor: "
+    "pass a solver with a larger max_steps",
+    Status.TRACE_BOUND_MISSED: "Algorithm 1 stopped above its bound on the trace: raise trace_factor",
+    Status.EMPTY_LIST: "list regression returned an empty list, so the search went on from the per-term fits: "
+    "no group of terms that large agrees on one rule. Lower mu or raise final_radius",
+    Status.POOR_LIST: "no rule of Algorithm 4's list, and no candidate, explains terms with a share mu of the rows to "
+    "within their noise: lower mu, or pass polishing=Polishing()",
+    Status.COVERAGE_MISSED: "no condition reached the coverage mu: lower mu, or loosen the cover's settings",
+    Status.OVERFLOW: "a loss or a weight is not finite in the dtype of y and z: pass a wider one, or rescale them",
+    Status.FITTED_ON_SAMPLE: "this equation can't be fitted from sums, so the weights come from the rows that were "
+    "searched. The losses and coverages are those of all rows. To fit on more, raise max_search_rows",
+    Status.MU_RAISED: "mu was raised, since any equation would fit so few rows: raise mu, or drop predictors",
+    Status.SCREENED: "x or y is wide, so parts of the search kept to their most promising columns: to widen them, "
+    "raise max_columns, pair_work and max_start_predictors in policy",
+}
+
+
+@public("torch_clr")
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A condition and its linear rule.
+
+    Attributes
+    ----------
+    condition : Condition
+    weights : (d,)
+    loss, coverage : ()
+        The mean cost of the covered rows, by default their squared error, and their share of the rows' weight.
+    start : (d,)
+        The point that this candidate grew from.
+    family : Family
+        The weights are on the scale of its link.
+    limits : (d, 2) or None
+        The range within which the equation reads `y`, if it has one.
+    needs_exposure : bool
+        Whether the rule was fitted with an exposure. The modules that it makes then need one too.
+    """
+
+    condition: Condition
+    weights: Tensor
+    loss: Tensor
+    coverage: Tensor
+    start: Tensor
+    family: Family = field(default=Normal(), repr=False)
+    limits: Tensor | None = field(default=None, repr=False)
+    needs_exposure: bool = field(default=False, repr=False)
+
+    def to_rule_model(self) -> RuleModel:
+        """Return the rule as a `RuleModel`, with a copy of the weights. Its equation also predicts the other rows."""
+        limits = None if self.limits is None else self.limits.expand(2, -1, -1)
+        weights = self.weights.expand(2, -1)
+        return RuleModel([self.condition], weights, self.family, limits, needs_exposure=self.needs_exposure)
+
+    def to_module(self) -> GatedLinear:
+        """Return a module with a copy of the weights, which gives the prediction and the covered rows as a pair."""
+        return GatedLinear(self.condition, self.weights, self.family, self.limits, needs_exposure=self.needs_exposure)
+
+
+@public("torch_clr")
+@dataclass(frozen=True, eq=False)
+class Result:
+    """The list of candidates for each problem of a batch, best first.
+
+    K is `max_candidates`. A shorter list is padded with copies of its head, so every entry is finite.
+
+    Attributes
+    ----------
+    weights, starts : (..., K, d)
+    loss, coverage : (..., K)
+    valid : (..., K) bool
+        False for padding.
+    status : (...) int64
+        `Status` flags, 0 if all went well.
+    chosen : (..., K, T) int64
+        Each condition as indices into `terms`, padded with -1.
+    terms : Terms
+        All m terms, and last the one that is always true. On real columns, each problem has its own: the m that list
+        regression was offered, and then those of its conditions.
+    regression_list : RegressionList
+        What Algorithm 4 returned, laid out over all m terms. If it was left out, its list is empty.
+    searched_rows : int
+        The rows that the search saw: all of them, unless it had to take a sample.
+    membership : (..., K, N) or None
+        In the relaxed mode, how far each row belongs to each candidate.
+    family : Family
+    limits : (..., K, d, 2) or None
+    needs_exposure : bool
+        As in `Candidate`.
+    """
+
+    weights: Tensor
+    loss: Tensor
+    coverage: Tensor
+    valid: Tensor
+    status: Tensor
+    starts: Tensor = field(repr=False)
+    chosen: Tensor = field(repr=False)
+    terms: Terms | ColumnTerms = field(repr=False)
+    regression_list: RegressionList = field(repr=False)
+    searched_rows: int
+    membership: Tensor | None = field(default=None, repr=False)
+    _hard: "Result | None" = field(default=None, repr=False)
+    family: Family = field(default=Normal(), repr=False)
+    limits: Tensor | None = field(default=None, repr=False)
+    needs_exposure: bool = field(default=False, repr=False)
+
+    @property
+    def term_weights(self) -> Tensor:
+        """(..., m, d): list regression's ŵ. A term that it was not given has its own least-squares fit."""
+        return self.regression_list.term_weights
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return self.regression_list.levels
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """Return the list of one problem, best first. On a batch it raises a `ValueError`."""
+        conditions = self._conditions
+        limits = [None] * len(conditions) if self.limits is None else self.limits
+        weights, loss, coverage, starts = self.weights, self.loss, self.coverage, self.starts
+        return [
+            Candidate(each, weights[i], loss[i], coverage[i], starts[i], self.family, limits[i], self.needs_exposure)
+            for i, each in enumerate(conditions)
+        ]
+
+    @property
+    def best(self) -> Candidate:
+        """Return the head of `candidates`."""
+        return self.candidates[0]
+
+    def covers(self, x: Tensor) -> Tensor:
+        """Return the rows of every candidate of every problem: (..., N, n) to (..., K, N) bool."""
+        require_tensor("x", x)
+        self.terms.check(x)
+        batch = torch.broadcast_tensors(self.status, x.new_empty(x.shape[:-2]))[0].shape
+        return self.terms.union(x, self.chosen.expand(*batch, -1, -1) if isinstance(self.terms, Terms) else self.chosen)
+
+    def harden(self) -> "Result":
+        """Return the ordinary result for `x > 0.5`, with the same conditions. An ordinary result returns itself."""
+        return self._hard or self
+
+    def __getitem__(self, index: Any) -> "Result":
+        """One problem of a batch, or some."""
+        batch = self.status.shape
+        if not batch:
+            raise IndexError("this result holds one problem, not a batch: use .candidates or .best")
+        place = torch.arange(batch.numel(), device=self.status.device).view(batch)[index]
+        return map_tensors(lambda values: values.flatten(0, len(batch) - 1)[place], self)
+
+    @cached_property
+    def _conditions(self) -> list[Condition]:
+        if self.status.ndim:
+            raise ValueError(
+                f"best and candidates need one problem, but this is a batch of shape {tuple(self.status.shape)}: "
+                "use result[i].best, or the tensors result.weights and result.loss"
+            )
+        return [self.terms.condition(chosen) for chosen in self.chosen[self.valid].tolist()]
+
+
+Start = Result | Candidate | Condition | Disjunction | str
+
+
+def delivered(result: Result, dtype: torch.dtype, family: Family, needs_exposure: bool = False) -> Result:
+    """The result with its family, and with its real numbers in `dtype`. It is flagged where they don't fit."""
+    terms = result.terms  # their thresholds must not be rounded
+    result = map_tensors(lambda values: values.to(dtype) if values.is_floating_point() else values, result)
+    finite = (result.loss.isfinite() & result.weights.isfinite().all(-1)).all(-1)
+    status, hard = (
+        result.status | (~finite * Status.OVERFLOW.value),
+        result._hard and delivered(result._hard, dtype, family, needs_exposure),
+    )
+    return replace(result, status=status, terms=terms, _hard=hard, family=family, needs_exposure=needs_exposure)
+
+
+def warn_about(status: Tensor) -> None:
+    """One `FitWarning` for each flag that is set, with the batch items that have it."""
+    warn_of_flags(status, _ADVICE)

@@ -1,0 +1,1 @@
+"""The rows of a call: checked, sampled, and read in passes over chunks and ranks."""

@@ -1,0 +1,143 @@
+"""Check the tensors of one call, and give them the same number of batch dimensions."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_clr.support.blocks import block_size
+from torch_clr.support.checks import batch_shape, require, require_tensor
+from torch_clr.support.transforming import transformed
+
+LARGEST_VALUE = 1e50  # so that no product of a few values overflows float64
+_BLOCK_ELEMENTS = 2**19
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Rows as the user gave them: `x` (..., N, n), `y` (..., N, d), `z` (..., N) and `weight` (..., N) or None.
+
+    `x` is Boolean, or soft, in [0, 1], or `real`: any finite numbers, with NaN in its missing cells.
+    `offset` (..., N) is added to each row's linear predictor, and integer `labels` (..., N) mark related rows.
+    """
+
+    x: Tensor
+    y: Tensor
+    z: Tensor
+    weight: Tensor | None
+    real: bool = False
+    offset: Tensor | None = None
+    labels: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls,
+        x: Tensor,
+        y: Tensor,
+        z: Tensor,
+        weight: Tensor | None = None,
+        *,
+        soft: bool = False,
+        real: bool = False,
+        exposure: Tensor | None = None,
+        blocks: Tensor | None = None,
+    ) -> "Inputs":
+        """Check types and shapes, which costs nothing. `check_values` reads the data. `exposure` is only checked."""
+        named = {"x": (x, "N, n"), "y": (y, "N, d"), "z": (z, "N")}
+        optional = {"sample_weight": weight, "exposure": exposure, "blocks": blocks}
+        named |= {name: (tensor, "N") for name, tensor in optional.items() if tensor is not None}
+        leading = {}
+        for name, (tensor, axes) in named.items():
+            require_tensor(name, tensor)
+            row_axis = tensor.ndim - len(axes.split())
+            if row_axis < 0 or 0 in tensor.shape[:row_axis] or 0 in tensor.shape[row_axis + 1 :]:
+                raise ValueError(f"{name} must have shape (..., {axes}), got {tuple(tensor.shape)}")
+            if tensor.shape[row_axis] != x.shape[-2]:
+                raise ValueError(
+                    f"{name} must have shape (..., {axes}) with N = {x.shape[-2]} as in x, got {tuple(tensor.shape)}"
+                )
+            if tensor.device != x.device:
+                raise ValueError(f"{name} must be on the device of x, {x.device}, got {tensor.device}")
+            if tensor.is_complex():
+                raise ValueError(f"{name} must be real, got dtype {tensor.dtype}")
+            leading[name] = tensor.shape[:row_axis]
+        if not (real or x.dtype == torch.bool or (soft and x.is_floating_point())):
+            raise ValueError(
+                f"x must be Boolean, got dtype {x.dtype}: use x.bool(), pass columns= for real columns, "
+                "or set a temperature for soft x"
+            )
+        if blocks is not None and blocks.is_floating_point():
+            raise ValueError(f"blocks must be integers, got dtype {blocks.dtype}")
+        batch_shape(**leading)
+        return cls(x.detach() if real else x, y, z, weight, real, labels=blocks)
+
+    def __len__(self) -> int:
+        return self.z.shape[-1]
+
+    @property
+    def boolean(self) -> bool:
+        return self.x.dtype == torch.bool and not self.real
+
+    @property
+    def batch(self) -> torch.Size:
+        each_row = {name: values.shape[:-1] for name, values in self._each_row().items()}
+        return batch_shape(x=self.x.shape[:-2], y=self.y.shape[:-2], **each_row)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the outputs."""
+        dtype = torch.promote_types(self.y.dtype, self.z.dtype)
+        return dtype if dtype.is_floating_point else torch.float64
+
+    def check_values(self) -> None:
+        _require_between("y", self.y, -LARGEST_VALUE, LARGEST_VALUE, self.y.ndim - 2)
+        _require_between("z", self.z, -LARGEST_VALUE, LARGEST_VALUE, self.z.ndim - 1)
+        if self.real:
+            require(~self.x.isinf(), "x", self.x, "finite, or NaN for a missing cell", self.x.ndim - 2)
+        else:
+            _require_between("x", self.x, 0, 1, self.x.ndim - 2)
+        if self.weight is not None:
+            _require_between("sample_weight", self.weight, 0, LARGEST_VALUE, self.weight.ndim - 1)
+
+    def blocks(self) -> Iterator["Inputs"]:
+        """The rows in pieces of a size that suits their device. No rows give one empty piece."""
+        size = block_size(max(_BLOCK_ELEMENTS // (math.prod(self.batch) * self.y.shape[-1]), 2**14), self.y.device)
+        split = {"x": self.x.split(size, -2), "y": self.y.split(size, -2)}
+        split |= {name: values.split(size, -1) for name, values in self._each_row().items()}
+        for piece in zip(*split.values(), strict=True):
+            yield replace(self, **dict[str, Any](zip(split, piece, strict=True)))
+
+    def take(self, index: Tensor) -> "Inputs":
+        each_row: dict[str, Any] = {name: values[..., index] for name, values in self._each_row().items()}
+        return replace(self, x=self.x[..., index, :], y=self.y[..., index, :], **each_row)
+
+    def values(self) -> Tensor:
+        """The rows `[-z, y]` in float64, (..., N, d + 1). Their outer products sum to the paper's loss matrix."""
+        z, y = self.z.double().expand(*self.batch, -1), self.y.double().expand(*self.batch, -1, -1)
+        return torch.cat([-z[..., None], y], -1)
+
+    def mass(self) -> Tensor:
+        """The rows' weights in float64, (..., N)."""
+        weight = self.z.new_ones(len(self), dtype=torch.float64) if self.weight is None else self.weight.double()
+        return weight.expand(*self.batch, -1)
+
+    def _each_row(self) -> dict[str, Tensor]:
+        """The fields with one number for each row."""
+        return {
+            name: values for name in ("z", "weight", "offset", "labels") if (values := getattr(self, name)) is not None
+        }
+
+
+def _require_between(name: str, values: Tensor, low: float, high: float, batch_dims: int) -> None:
+    if values.dtype == torch.bool or not values.numel():
+        return
+    if not transformed(values):
+        # One pass, with no copy, settles the usual case. A NaN makes both extremes NaN.
+        least, most = torch.stack(values.detach().aminmax()).tolist()
+        if low <= least <= most <= high:
+            return
+    wide = values.detach().double()
+    require((wide >= low) & (wide <= high), name, values, f"finite and in [{low:g}, {high:g}]", batch_dims)

@@ -1,0 +1,282 @@
+"""Read a condition from text: the syntax that we print, and the usual ways to type it. The text is never run."""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, timedelta
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+from torch_clr.rules.columns import Columns
+from torch_clr.rules.named import Comparison, Conjunction, Disjunction
+from torch_clr.rules.values import Value, level_text, tidy, to_moment
+from torch_clr.support.quoting import listing, shortened, unknown_column
+
+MAX_TERMS, MAX_LITERALS, MAX_DEPTH = 200, 5000, 50
+
+_TOKEN = re.compile(
+    r"""(?P<name>`(?:[^`]|``)*+`)|(?P<text>'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
+    r"""|(?P<sign>[<>=!]=|<>|&&|\|\||[<>=≤≥≠&|(){}\[\],])|(?P<word>[^\s`'"<>=!≤≥≠&|(){}\[\],]+)|(?P<stray>\S)"""
+)
+_NUMBER = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?")
+_ALIASES = {"=": "==", "<>": "!=", "≠": "!=", "≤": "<=", "≥": ">=", "&": "and", "&&": "and", "|": "or", "||": "or"}
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+_BRACKETS = {"{": "}", "(": ")", "[": "]"}
+_SHOWN = 30
+
+# An OR of ANDs.
+_Terms = list[tuple[Comparison, ...]]
+
+
+def parse_condition(text: str, columns: Columns, barred: Mapping[str, str] | None = None) -> Disjunction:
+    """The condition that `text` spells, over `columns`. A ValueError points at what is wrong.
+
+    The result has only the operators that we print, and holds on exactly the rows that the text means: `age >= 40`
+    becomes `age > x` for the last x below 40, and prints as it was typed. `barred` maps the names of
+    other columns to the reason why the text may not use them.
+    """
+    if text.strip() in ("True", "False"):
+        return Disjunction((Conjunction(()),) * (text.strip() == "True"))
+    reader = _Reader(text, columns, barred or {})
+    terms = reader.disjunction(depth=0)
+    if reader.next.kind != "end":
+        reader.fail(reader.next, "this ) closes nothing" if reader.next.text == ")" else "expected 'and' or 'or'")
+    return Disjunction(tuple(map(Conjunction, terms)))
+
+
+def mentioned_columns(text: str, names: Sequence[str]) -> list[str]:
+    """Those of the `names` that `text` may mean, before their kinds are known. It never raises."""
+    words = {match[0].casefold() for match in _TOKEN.finditer(text)}
+    return [name for name in names if words & {each.casefold() for each in (name, _in_backticks(name), f'"{name}"')}]
+
+
+def _in_backticks(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+@dataclass(frozen=True)
+class _Token:
+    kind: str
+    text: str
+    start: int
+
+
+@dataclass(frozen=True)
+class _Column:
+    name: str
+    kind: str
+    levels: tuple[Value, ...]
+    zoned: bool
+
+    @classmethod
+    def of(cls, columns: Columns, name: str) -> "_Column":
+        place = columns.place(name)
+        levels = columns.labels.get(place, ())
+        # Codes that have no labels are written as numbers.
+        kind = "date" if place in columns.dates else "category" if levels else "number"
+        is_boolean = len(levels) == 2 and levels[0] is False and levels[1] is True
+        return cls(name, "boolean" if is_boolean else kind, levels, columns.dates.get(place, False))
+
+
+class _Reader:
+    """Recursive descent, with one method for each rule of the grammar."""
+
+    def __init__(self, text: str, columns: Columns, barred: Mapping[str, str]) -> None:
+        self.text, self.columns, self.barred = text, columns, barred
+        self.names = dict.fromkeys([*columns.names, *barred])
+        self._tokens = (_Token(str(match.lastgroup), match[0], match.start()) for match in _TOKEN.finditer(text))
+        self.next = _Token("start", "", 0)
+        self.take()
+
+    def take(self) -> _Token:
+        token, self.next = self.next, next(self._tokens, _Token("end", "", len(self.text)))
+        if self.next.kind == "stray":
+            self.fail(self.next, "'!' must be followed by '='" if self.next.text == "!" else "this quote is not closed")
+        return token
+
+    def accept(self, *keywords: str) -> str | None:
+        """Take the next token if it is one of these, in any of its spellings."""
+        keyword = _ALIASES.get(self.next.text, self.next.text.lower())
+        return keyword if keyword in keywords and self.take() else None
+
+    def expect(self, *keywords: str) -> str:
+        return self.accept(*keywords) or self.fail(self.next, f"expected {' or '.join(map(repr, keywords))}")
+
+    def fail(self, token: _Token, problem: str) -> NoReturn:
+        before, after = self.text[: token.start], self.text[token.start :]
+        before = "…" * (len(before) > _SHOWN) + before[-_SHOWN:]
+        place = shortened(f"{before}▶{after[:_SHOWN]}{'…' * (len(after) > _SHOWN)}", 3 * _SHOWN)
+        raise ValueError(f"cannot read the condition at character {token.start + 1} ({place}): {problem}")
+
+    def disjunction(self, depth: int) -> _Terms:
+        terms = self.conjunction(depth)
+        while self.accept("or"):
+            terms += self.conjunction(depth)
+            self._limit(len(terms), sum(map(len, terms)))
+        return terms
+
+    def conjunction(self, depth: int) -> _Terms:
+        terms = self.test(depth)
+        while self.accept("and"):
+            others = self.test(depth)
+            literals = len(others) * sum(map(len, terms)) + len(terms) * sum(map(len, others))
+            self._limit(len(terms) * len(others), literals)
+            terms = [term + other for term in terms for other in others]
+        return terms
+
+    def test(self, depth: int) -> _Terms:
+        if self.next.text == "(" and depth == MAX_DEPTH:
+            self.fail(self.next, f"more than {MAX_DEPTH} parentheses are open")
+        if self.accept("("):
+            terms = self.disjunction(depth + 1)
+            self.expect(")")
+            return terms
+        first = self._operand("a column")
+        word = first.text.lower()
+        if word == "always" and self.accept("true"):
+            return [()]
+        if first.text == "not" or (word == "not" and first.text not in self.names):
+            if (column := self._find(self.take())) is None or column.kind != "boolean":
+                self.fail(first, "'not' goes before a true-or-false column: write the opposite comparison instead")
+            return [(Comparison(column.name, "==", False),)]
+        if operator := self.accept(*_MIRRORED):
+            return [self._chain(first, operator)]
+        return self._phrase(self._column(first))
+
+    def _chain(self, first: _Token, operator: str) -> tuple[Comparison, ...]:
+        """`age > 40`, `40 < age` or `40 < age <= 75`."""
+        second = self._operand("a value")
+        if last := self.accept(*_MIRRORED):
+            column, third = self._column(second), self._operand("a value")
+            return self._compare(column, _MIRRORED[operator], first), self._compare(column, last, third)
+        if not self._find(first) and first.kind != "name" and (named := self._find(second)):
+            return (self._compare(named, _MIRRORED[operator], first),)
+        return (self._compare(self._column(first), operator, second),)
+
+    def _phrase(self, column: _Column) -> _Terms:
+        """What follows a column in words."""
+        if self.accept("is"):
+            negated = self.accept("not")
+            self.expect("missing", "null")
+            return [(Comparison(column.name, "not missing" if negated else "missing", None),)]
+        if self.accept("between"):
+            low = self._compare(column, ">=", self._operand("a value"))
+            self.expect("and")
+            return [(low, self._compare(column, "<=", self._operand("a value")))]
+        if keyword := self.accept("in", "not"):
+            if keyword == "not":
+                self.expect("in")
+            closing, read = _BRACKETS[self.expect(*_BRACKETS)], self._reader_of(column)
+            values = [read(self._operand("a value"))]
+            while self.expect(",", closing) == ",":
+                values.append(read(self._operand("a value")))
+            return [(Comparison(column.name, "in" if keyword == "in" else "not in", tuple(dict.fromkeys(values))),)]
+        if column.kind != "boolean":
+            self.fail(self.next, f"expected a test of {column.name!r}, such as > 3, == 'a', in {{…}} or is missing")
+        return [(Comparison(column.name, "==", True),)]
+
+    def _compare(self, column: _Column, operator: Any, token: _Token) -> Comparison:
+        if column.levels and operator not in ("==", "!="):
+            self.fail(token, f"the values of {column.name!r} have no order: use ==, != or in {{…}}")
+        below = operator in ("<", ">=")
+        value = self._reader_of(column, below)(token)
+        return Comparison(column.name, "<=" if operator == "<" else ">" if operator == ">=" else operator, value)
+
+    def _reader_of(self, column: _Column, below: bool = False) -> Callable[[_Token], Value]:
+        """A function from a token to a value of the column or, if `below`, to the last value before that."""
+        levels = {level_text(level): level for level in column.levels}
+
+        def read(token: _Token) -> Value:
+            if token.kind == "name":
+                self.fail(token, "a column can be compared with a value, but not with another column")
+            text = self._unquoted(token)
+            try:
+                if column.kind == "category":
+                    return _level(text, levels, column.name)
+                return _VALUES[column.kind](text, column, below)
+            except (ValueError, OverflowError) as error:
+                self.fail(token, str(error))
+
+        return read
+
+    def _operand(self, wanted: str) -> _Token:
+        if self.next.kind in ("sign", "end"):
+            self.fail(self.next, f"expected {wanted}")
+        return self.take()
+
+    def _unquoted(self, token: _Token) -> str:
+        if token.kind != "text":
+            return token.text[1:-1].replace("``", "`") if token.kind == "name" else token.text
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return str(ast.literal_eval(token.text))
+        except (SyntaxError, ValueError):
+            self.fail(token, r"this text can't be read: write a backslash as \\, and a line break as \n")
+
+    def _find(self, token: _Token) -> _Column | None:
+        """The column that a token names. Single quotes and numbers are values, whatever the columns are called."""
+        if token.text.startswith("'") or _NUMBER.fullmatch(token.text):
+            return None
+        name = self._unquoted(token)
+        found = [name] if name in self.names else [each for each in self.names if each.casefold() == name.casefold()]
+        return _Column.of(self.columns, found[0]) if len(found) == 1 and found[0] not in self.barred else None
+
+    def _column(self, token: _Token) -> _Column:
+        return self._find(token) or self._refuse_name(token)
+
+    def _refuse_name(self, token: _Token) -> NoReturn:
+        name = self._unquoted(token)
+        if name in self.barred:
+            problem = self.barred[name]
+        elif name in self.names:
+            problem = "to mean the column, put its name in backticks"
+        else:
+            problem = unknown_column(shortened(name, 80), self.columns.names)
+            if any(other.startswith(f"{name} ") for other in self.names):
+                problem += " A name of several words goes in backticks"
+        self.fail(token, problem)
+
+    def _limit(self, terms: int, literals: int) -> None:
+        if terms > MAX_TERMS or literals > MAX_LITERALS:
+            self.fail(self.next, f"as an OR of ANDs it has over {MAX_TERMS} terms or {MAX_LITERALS:,} comparisons")
+
+
+def _level(text: str, levels: dict[str, Value], name: str) -> Value:
+    for spelling in (text, text.removesuffix(".0"), tidy(text)):
+        if spelling in levels:
+            return levels[spelling]
+    text = shortened(text, 80)
+    nearest = get_close_matches(text, levels, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"it has {listing(list(levels))}"
+    raise ValueError(f"{name!r} has no category {text!r}; {hint}")
+
+
+def _number(text: str, column: _Column, below: bool) -> float:
+    number = float(text) if _NUMBER.fullmatch(text) else math.nan
+    number = math.nextafter(number, -math.inf) if below and math.isfinite(number) else number
+    if not math.isfinite(number):
+        raise ValueError(f"{column.name!r} holds numbers: expected one such as 12.5")
+    return number
+
+
+def _truth(text: str, column: _Column, _: bool) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise ValueError(f"{column.name!r} is true or false: expected True or False")
+    return text.lower() in ("true", "1")
+
+
+def _date(text: str, column: _Column, below: bool) -> str:
+    """As dates are printed: in UTC if the column has a time zone, which a time without one is then taken to be in."""
+    moment = to_moment(text)
+    if moment is None or (moment.tzinfo and not column.zoned):
+        zone = "" if column.zoned else " without a time zone"
+        raise ValueError(f"{column.name!r} holds dates{zone}: expected one such as '2024-03-31' or '2024-03-31 12:00'")
+    if column.zoned:
+        moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return str(moment - timedelta(microseconds=below)).removesuffix(" 00:00:00")
+
+
+_VALUES: dict[str, Callable[[str, _Column, bool], Value]] = {"number": _number, "boolean": _truth, "date": _date}

@@ -1,0 +1,103 @@
+"""From rows to predictions: which rule holds on each row, and what its equation gives there.
+
+A model that was fitted with an exposure predicts only with one.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.equations.outliers import clamped
+from torch_clr.families import Family
+from torch_clr.support.loading import ResizableModule
+
+MISSING_EXPOSURE = (
+    "the model was fitted with an exposure, so pass exposure= here too. With an exposure of 1, a prediction is a rate"
+)
+
+
+def first_rule(holds: Tensor) -> Tensor:
+    """From the (..., R, N) rows of R conditions to the (..., N) index of the first that holds, or R if none does."""
+    return (holds.cumsum(-2) == 0).sum(-2)
+
+
+def first_shares(holds: Tensor) -> Tensor:
+    """`first_rule` for soft conditions: how far each row belongs to each rule, and last to none. (..., N, R + 1)."""
+    holds = holds.mT
+    return pad(holds, (0, 1), value=1.0) * pad(1 - holds, (1, 0), value=1.0).cumprod(-1)
+
+
+def soft_or(terms: Tensor) -> Tensor:
+    """How far any of m soft terms holds, which is the dual of their product: (..., m, N) to (..., N)."""
+    return 1 - (1 - terms).prod(-2)
+
+
+def equation_values(y: Tensor, weights: Tensor, limits: Tensor | None = None) -> Tensor:
+    """One equation, (d,) or (d, T), on every row of `y` (..., N, d), which it reads within the (d, 2) `limits`."""
+    return _within(y, limits) @ weights.to(y.dtype)
+
+
+def own_values(y: Tensor, weights: Tensor, limits: Tensor | None, rule: Tensor) -> Tensor:
+    """On each row, the equation of its own `rule` (..., N) among the `weights`, (R + 1, d) or (R + 1, d, T).
+
+    The sum starts at the last column, which is a table's intercept, and then takes the others in order. With a matrix
+    product, a row's last digits would depend on the other rows and on the machine.
+    """
+    y = _within(y, None if limits is None else _of_rows(limits, rule))
+    if weights.ndim == 3:
+        return (y[..., None, :] @ _of_rows(weights.to(y.dtype), rule))[..., 0, :]
+    return (y * _of_rows(weights.to(y.dtype), rule)).roll(1, -1).cumsum(-1)[..., -1]
+
+
+def capped(values: Tensor, ceiling: Tensor | None) -> Tensor:
+    """The values of equations, none of them above the `ceiling` if there is one."""
+    return values if ceiling is None else values.minimum(ceiling.to(values.dtype))
+
+
+def _of_rows(by_rule: Tensor, rule: Tensor) -> Tensor:
+    return by_rule.index_select(0, rule.flatten()).view(*rule.shape, *by_rule.shape[1:])
+
+
+def _within(y: Tensor, limits: Tensor | None) -> Tensor:
+    return y if limits is None else clamped(y, *limits.to(y.dtype).unbind(-1))
+
+
+class ExposedModule(ResizableModule):
+    """A module that adds the exposure to the values of its equations, and knows whether it needs one.
+
+    Attributes
+    ----------
+    needs_exposure : bool
+        Whether a call without an exposure raises a `ValueError`. The `state_dict` keeps this flag. It is no buffer, so
+        that `torch.compile` and `torch.export` can read it.
+    """
+
+    family: Family
+    needs_exposure: bool = False
+
+    def _set_needs_exposure(self, needs_exposure: bool) -> None:
+        if needs_exposure and not self.family.takes_exposure:
+            raise ValueError(f"needs_exposure is for counts and amounts, and the {self.family.name} family takes none")
+        self.needs_exposure = bool(needs_exposure)
+
+    def _with_exposure(self, linear: Tensor, exposure: Tensor | None, has_outputs: bool = False) -> Tensor:
+        """Add the exposure (..., N) to values on the link's scale, which are (..., N, T) if `has_outputs`."""
+        if (offset := self.family.offset(exposure)) is None:
+            if self.needs_exposure:
+                raise ValueError(MISSING_EXPOSURE)
+            return linear
+        rows = linear.shape[-2 if has_outputs else -1] if linear.ndim else 1
+        if offset.ndim and offset.shape[-1] != rows:
+            raise ValueError(f"exposure must have shape (..., {rows}), got {tuple(offset.shape)}")
+        return linear + (offset[..., None] if has_outputs else offset).to(linear.dtype)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.family.takes_exposure:
+            destination[prefix + "needs_exposure"] = next(self.parameters()).new_tensor(float(self.needs_exposure))
+
+    def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
+        super()._adapt_to(state_dict, prefix)
+        if self.family.takes_exposure:
+            self.needs_exposure = bool(state_dict.pop(prefix + "needs_exposure", self.needs_exposure))

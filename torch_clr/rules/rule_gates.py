@@ -1,0 +1,168 @@
+"""The conditions of a list of rules as a module, whose thresholds can be learned.
+
+Exact values in buffers of floats, which neither a cast nor weight averaging changes.
+
+`.half()` would round a threshold, and `AveragedModel(use_buffers=True)` truncates integers and can't subtract Booleans.
+A byte is exact in every floating type, and rounding takes out the error in the average of a constant.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_clr.rules.columns import Columns
+from torch_clr.rules.condition import Condition
+from torch_clr.rules.packed import PackedTerms, Test, columns_read
+from torch_clr.rules.prediction import soft_or
+from torch_clr.rules.thresholds import column_spreads
+from torch_clr.support.checks import require_tensor
+from torch_clr.support.loading import ResizableModule
+
+_FIELDS = 4  # of a literal, before its operands
+# A learned threshold is rounded to this many digits of its column's standard deviation, so that it prints short.
+_DIGITS = 5
+
+
+def bytes_of(values: Tensor) -> Tensor:
+    """The (..., 8 n) bytes of (..., n) float64 or int64 values, as floats."""
+    return values.contiguous().view(torch.uint8).float()
+
+
+def values_of(codes: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """The inverse of `bytes_of`."""
+    return codes.round().to(torch.uint8).view(dtype)
+
+
+def encoded_terms(terms: PackedTerms) -> Tensor:
+    """The (m, k, bytes) codes of m terms of k literals."""
+    fields = torch.stack([terms.attribute, terms.value, terms.unused, terms.test], -1)
+    return bytes_of(torch.cat([fields, terms.operands.view(torch.int64)], -1))
+
+
+def decoded_terms(codes: Tensor) -> PackedTerms:
+    """The inverse of `encoded_terms`."""
+    attribute, value, unused, test = values_of(codes[..., : 8 * _FIELDS], torch.int64).unbind(-1)
+    return PackedTerms(attribute, value.bool(), unused.bool(), test, values_of(codes[..., 8 * _FIELDS :]))
+
+
+class RuleGates(ResizableModule):
+    """The m terms of R conditions.
+
+    Attributes
+    ----------
+    codes : (m, k, bytes)
+        The terms, as `encoded_terms` gives them.
+    members : (R, m)
+        1 for the terms of each condition, and otherwise 0.
+    shifts : (m, k) Parameter, or None until `soften`
+        How far each threshold has moved, in units of its column's entry in `spreads`.
+    spreads : (8 C,)
+        The columns' standard deviations when they were softened, as the bytes of float64 values.
+    """
+
+    codes: Tensor
+    members: Tensor
+    shifts: nn.Parameter | None
+    spreads: Tensor
+
+    def __init__(self, conditions: Sequence[Condition], columns: Columns | None, device: torch.device) -> None:
+        super().__init__()
+        known = [each.columns for each in conditions if each.columns is not None]
+        self.columns = columns or next((each for each in known if each.are_named), max(known, key=len, default=None))
+        if self.columns is not None:
+            conditions = [each.bound_to(self.columns) for each in conditions]
+        terms = [term for each in conditions for term in each.terms]
+        self.register_buffer("codes", encoded_terms(PackedTerms.of(terms, device)))
+        owners = [place for place, each in enumerate(conditions) for _ in each.terms]
+        places = torch.arange(len(conditions), device=device)
+        self.register_buffer("members", (places[:, None] == places.new_tensor(owners)).float())
+        self.register_parameter("shifts", None)
+        self.register_buffer("spreads", None)
+        self.width: float | None = None
+        self._least_columns = max(columns_read(terms), default=-1) + 1
+
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        terms = self._hard_terms()
+        return tuple(Condition(terms.literals(own.nonzero()[:, 0].tolist()), self.columns) for own in self.members)
+
+    def check(self, x: Tensor) -> None:
+        require_tensor("x", x)
+        if self.columns is not None and self.columns.are_named:
+            self.columns.check(x)
+        elif x.ndim < 2 or x.shape[-1] < self._least_columns:
+            raise ValueError(f"x must have shape (..., N, C) with C >= {self._least_columns}, got {tuple(x.shape)}")
+        elif self.columns is None and self._least_columns and x.dtype != torch.bool:
+            raise ValueError(f"x must be Boolean, as the conditions' attributes are, got dtype {x.dtype}")
+
+    def holds(self, x: Tensor) -> Tensor:
+        """The rows of each condition: (..., N, C) to (..., R, N) bool."""
+        return (self._hard_terms()(x)[..., None, :, :] & self.members.bool()[..., None]).any(-2)
+
+    def soft(self, x: Tensor) -> Tensor:
+        """How far each condition holds, (..., R, N)."""
+        assert self.width is not None
+        # The width follows the spread that the columns have now. Otherwise a network would escape it by scaling up.
+        scale = self.width * column_spreads(x.double(), values_of(self.spreads))
+        terms = decoded_terms(self.codes)
+        held = _moved(terms, self._thresholds(terms)).soft(x, scale)
+        return soft_or(held[..., None, :, :] * self.members.bool()[..., None])
+
+    def soften(self, x: Tensor, width: float, dtype: torch.dtype) -> None:
+        self.check(x)
+        if not x.is_floating_point():
+            raise ValueError(f"only conditions on real columns have thresholds to soften, but x has dtype {x.dtype}")
+        with torch.no_grad():
+            self.codes = encoded_terms(self._hard_terms())
+            self.spreads = bytes_of(column_spreads(x.double().flatten(0, -2)))
+            if self.shifts is None:
+                self.shifts = nn.Parameter(self.codes.new_zeros(self.codes.shape[:2], dtype=dtype))
+            self.shifts.zero_()
+        self.width = width
+
+    def _thresholds(self, terms: PackedTerms) -> Tensor:
+        assert self.shifts is not None
+        return terms.operands[..., 0] + values_of(self.spreads)[terms.attribute] * self.shifts
+
+    def _hard_terms(self) -> PackedTerms:
+        terms = decoded_terms(self.codes)
+        if self.shifts is None:
+            return terms
+        exponent = values_of(self.spreads)[terms.attribute].log10().floor() - _DIGITS + 1
+        unit, parts = (10 ** each.clamp(min=0) for each in (exponent, -exponent))
+        thresholds = self._thresholds(terms).detach()
+        return _moved(terms, ((thresholds * parts / unit).round() * unit / parts).where(self.shifts != 0, thresholds))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        # The width is no buffer, since `.half()` must not round it.
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.width is not None:
+            destination[prefix + "width"] = self.members.new_tensor(self.width, dtype=torch.float64)
+
+    def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Conditions load whatever their size, and the state of a softened model softens this one."""
+        device = self.members.device
+        for name in ("codes", "members", "spreads"):
+            if prefix + name in state_dict:
+                setattr(self, name, torch.empty_like(state_dict[prefix + name], device=device))
+        if prefix + "width" in state_dict and prefix + "shifts" in state_dict:
+            self.width, shifts = float(state_dict.pop(prefix + "width")), state_dict[prefix + "shifts"]
+            if self.shifts is None or self.shifts.shape != shifts.shape:
+                self.shifts = nn.Parameter(torch.empty_like(shifts, device=device))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        terms = decoded_terms(self.codes)
+        self._least_columns = max(terms.attribute[~terms.unused].tolist(), default=-1) + 1
+        # A `state_dict` has no names. These stay unless it is plainly for other columns.
+        has_flags = bool((terms.test[~terms.unused] == Test.FLAG.value).any())
+        if self.columns is not None and (has_flags or self._least_columns > len(self.columns)):
+            self.columns = None
+
+
+def _moved(terms: PackedTerms, thresholds: Tensor) -> PackedTerms:
+    is_threshold = terms.test[..., None] == Test.ABOVE.value
+    return replace(terms, operands=thresholds[..., None].where(is_threshold, terms.operands))

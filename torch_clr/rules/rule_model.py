@@ -1,0 +1,324 @@
+"""An ordered list of conditions, each with its equation, and one more equation for the other rows."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from torch_clr.families import Family, Normal, family_of
+from torch_clr.rules.columns import Columns
+from torch_clr.rules.condition import Condition, as_condition
+from torch_clr.rules.named import Disjunction
+from torch_clr.rules.prediction import ExposedModule, capped, equation_values, first_rule, first_shares, own_values
+from torch_clr.rules.rule_gates import RuleGates
+from torch_clr.rules.training_loss import covered_loss, row_costs, row_shares
+from torch_clr.stored.pickles import public
+from torch_clr.support.checks import require, require_finite, require_positive, require_share, require_tensor
+
+_PRINTED_WEIGHTS = 12
+
+
+@public("torch_clr")
+@dataclass(frozen=True, eq=False)
+class RuleOutput:
+    """What a `RuleModel` of R rules says of N rows.
+
+    Attributes
+    ----------
+    prediction, linear : (..., N), or (..., N, T) for T outputs
+        In the target's units, and on the link's scale. Both include the exposure.
+    rule : (..., N) int64
+        The first condition that holds, or R if none does. It is hard even where `membership` is soft.
+    membership : (..., N, R + 1)
+        How far each row belongs to each rule, and last to none. It sums to 1.
+    """
+
+    prediction: Tensor
+    linear: Tensor
+    rule: Tensor
+    membership: Tensor
+
+
+torch.export.register_dataclass(RuleOutput, serialized_type_name="torch_clr.RuleOutput")
+
+
+@public("torch_clr")
+class RuleModel(ExposedModule):
+    """The first condition that holds on a row picks its equation. It can be trained, compiled and exported.
+
+    Parameters
+    ----------
+    conditions : sequence of R Condition
+        They are bound to the same columns: `columns`, or else those of the first.
+    weights : (R + 1, d), or (R + 1, d, T) for T outputs or classes
+        The model holds a copy, as a parameter. The last equation is for the rows that no condition covers.
+    family : str or Family
+    limits : (R + 1, d, 2), optional
+        The least and the most that each equation reads in each column of `y`.
+    ceiling : float or () Tensor, optional
+        The most that any equation gives, on the link's scale and before the exposure.
+    columns : Columns, optional
+        Those of `x`. With them, a condition may be given as text.
+    predictor_names : sequence of d str, optional
+        For printing.
+    needs_exposure : bool
+        Whether the equations were fitted with an exposure, so that a call without one is refused.
+
+    Raises
+    ------
+    ValueError
+        If the shapes disagree, a weight is not finite, or a condition reads a column that is absent.
+
+    Examples
+    --------
+    >>> condition = Condition.parse("age > 40", ["age"])
+    >>> model = RuleModel([condition], torch.tensor([[2.0, 1.0], [0.0, 5.0]]), predictor_names=["dose", "intercept"])
+    >>> model
+    RuleModel(
+      if age > 40: z = 2 * dose + 1
+      otherwise: z = 5
+    )
+    >>> model(torch.tensor([[50.0], [30.0]]), torch.tensor([[3.0, 1.0], [3.0, 1.0]])).prediction.tolist()
+    [7.0, 5.0]
+    """
+
+    limits: Tensor | None
+    ceiling: Tensor | None
+
+    def __init__(
+        self,
+        conditions: Iterable[Condition | Disjunction | str],
+        weights: Tensor,
+        family: str | Family = "normal",
+        limits: Tensor | None = None,
+        *,
+        ceiling: float | Tensor | None = None,
+        columns: Columns | None = None,
+        predictor_names: Sequence[str] | None = None,
+        needs_exposure: bool = False,
+    ) -> None:
+        super().__init__()
+        if isinstance(conditions, Condition | Disjunction | str):
+            raise ValueError("conditions must be a list, even of one condition")
+        listed = [as_condition(each, columns) for each in conditions]
+        self.family = family_of(family)
+        self._set_needs_exposure(needs_exposure)
+        _check_equations(len(listed), weights, limits, self.family, predictor_names)
+        self.gates = RuleGates(listed, columns, weights.device)
+        self.weights = nn.Parameter(weights.detach().clone())
+        self.register_buffer("limits", None if limits is None else limits.detach().to(weights, copy=True))
+        if ceiling is not None and not math.isfinite(ceiling):
+            raise ValueError(f"ceiling must be a finite number or None, got {ceiling!r}")
+        self.register_buffer("ceiling", None if ceiling is None else weights.new_tensor(float(ceiling)))
+        self.predictor_names = None if predictor_names is None else tuple(predictor_names)
+
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        """The conditions in order, with the thresholds that they have now."""
+        return self.gates.conditions
+
+    @property
+    def columns(self) -> Columns | None:
+        """Those of `x`, or None if it is Boolean."""
+        return self.gates.columns
+
+    @property
+    def width(self) -> float | None:
+        """How soft the thresholds are, in standard deviations of their columns. It is None until `soften`."""
+        return self.gates.width
+
+    @width.setter
+    def width(self, width: float) -> None:
+        if self.width is None:
+            raise ValueError("only soft conditions have a width: call soften(x) first")
+        require_positive("width", width)
+        self.gates.width = float(width)
+
+    def soften(self, x: Tensor, width: float = 0.3) -> Self:
+        """Make the thresholds parameters, and the conditions soft in training mode. Make the optimiser after this.
+
+        Parameters
+        ----------
+        x : (..., N, C)
+            Typical rows. A threshold's parameter is in standard deviations of its column there.
+        width : float
+            In standard deviations of the columns of each later `x`. Lower it as training goes on.
+
+        Returns
+        -------
+        RuleModel
+            This model.
+
+        Raises
+        ------
+        ValueError
+            If `x` is not real or lacks a column, or if `width` is not positive.
+        """
+        require_positive("width", width)
+        self.gates.soften(x, float(width), self.weights.dtype)
+        return self
+
+    def forward(self, x: Tensor, y: Tensor, exposure: Tensor | None = None) -> RuleOutput:
+        """Predict the rows of `x` (..., N, C) and `y` (..., N, d), with an `exposure` (..., N) if the family has one.
+
+        Returns
+        -------
+        RuleOutput
+            With soft conditions, `linear` is the mean of the equations, weighted by `membership`.
+
+        Raises
+        ------
+        ValueError
+            If a shape is wrong, or an exposure is missing, not positive or not wanted.
+        """
+        rule, membership = self._assign(x, y)
+        if self._is_soft:
+            shares = membership.unbind(-1) if self.weights.ndim == 2 else membership[..., None, :].unbind(-1)
+            parts = [share * values for share, values in zip(shares, self._every_equation(y), strict=True)]
+            linear = sum(parts[1:], parts[0])
+        else:
+            linear = own_values(y, self.weights, self.limits, rule)
+        linear = self._finished(linear, exposure)
+        return RuleOutput(self.family.inverse(linear), linear, rule, membership)
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def loss(
+        self,
+        x: Tensor,
+        y: Tensor,
+        z: Tensor,
+        sample_weight: Tensor | None = None,
+        *,
+        exposure: Tensor | None = None,
+        mu: float | None = None,
+    ) -> Tensor:
+        """The mean deviance of all rows or, with `mu`, a loss for the covered rows alone.
+
+        With soft conditions, a row costs the mean of its costs under the equations, weighted by its membership.
+
+        Parameters
+        ----------
+        z : (..., N), or (..., N, T) for T outputs, whose costs are averaged
+        sample_weight : (..., N), optional
+        mu : float, optional
+            The loss is then the logarithm of the covered rows' mean cost, plus a charge for covering less than this
+            share. The logarithm keeps the balance between the two the same in any units.
+
+        Returns
+        -------
+        Tensor
+            One number for each problem of the batch, (...).
+
+        Raises
+        ------
+        ValueError
+            As a call does, and for a target that the family can't have or a negative weight.
+        """
+        rule, membership = self._assign(x, y)
+        shares = row_shares(sample_weight, membership)
+
+        def costs(linear: Tensor) -> Tensor:
+            return row_costs(self.family, self._finished(linear, exposure), z, self.weights.ndim == 3)
+
+        if self._is_soft:
+            cost = torch.stack([costs(values) for values in self._every_equation(y)], -1)
+        else:
+            cost = costs(own_values(y, self.weights, self.limits, rule))[..., None]
+        mass = shares[..., None] * membership
+        totals = (mass * cost.where(mass > 0, 0)).sum(-2)
+        if mu is None:
+            return totals.sum(-1)
+        require_share("mu", mu)
+        return covered_loss(
+            totals[..., :-1].sum(-1), mass[..., :-1].sum((-2, -1)), mu, self.width if self._is_soft else None
+        )
+
+    def __repr__(self) -> str:
+        if self.weights.is_meta:
+            return f"RuleModel({len(self.weights) - 1} rules on the meta device)"
+        target = self.family.link_text.format("z")
+        heads = [f"{'else if' if place else 'if'} {each}" for place, each in enumerate(self.conditions)]
+        heads.append("otherwise" if heads else "always")
+        lines = [f"{head}: {target} = {self._sum_text(own)}" for head, own in zip(heads, self.weights, strict=True)]
+        settings = [f"family={self.family.name!r}"] * (self.family != Normal())
+        settings += ["needs an exposure"] * self.needs_exposure
+        settings += ["y is read within limits"] * (self.limits is not None)
+        settings += [] if self.ceiling is None else [f"{target} is at most {self.ceiling:.4g}"]
+        settings += [] if self.width is None else [f"width={self.width:g}"]
+        return "\n  ".join(["RuleModel(", *lines, *([", ".join(settings)] if settings else [])]) + "\n)"
+
+    @property
+    def _is_soft(self) -> bool:
+        return self.training and self.gates.width is not None
+
+    def _assign(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's hard rule, and its membership."""
+        self.gates.check(x)
+        require_tensor("y", y)
+        if y.shape[-2:] != (x.shape[-2], self.weights.shape[1]) or not y.is_floating_point():
+            wanted = f"(..., {x.shape[-2]}, {self.weights.shape[1]})"
+            raise ValueError(f"y must be real, of shape {wanted} to match x and the weights, got {tuple(y.shape)}")
+        rule = first_rule(self.gates.holds(x))
+        rule = torch.broadcast_tensors(rule, y.detach()[..., 0])[0]
+        if self._is_soft:
+            return rule, first_shares(self.gates.soft(x)).to(y.dtype).expand(*rule.shape, -1)
+        return rule, (rule[..., None] == torch.arange(len(self.weights), device=rule.device)).to(y.dtype)
+
+    def _every_equation(self, y: Tensor) -> list[Tensor]:
+        limits = [None] * len(self.weights) if self.limits is None else self.limits.unbind()
+        return [equation_values(y, *own) for own in zip(self.weights.unbind(), limits, strict=True)]
+
+    def _finished(self, linear: Tensor, exposure: Tensor | None) -> Tensor:
+        """The values of equations, under the ceiling and with the exposure."""
+        return self._with_exposure(capped(linear, self.ceiling), exposure, self.weights.ndim == 3)
+
+    def _sum_text(self, weights: Tensor) -> str:
+        if weights.ndim == 2:
+            return f"[{', '.join(map(self._sum_text, weights.unbind(-1)))}]"
+        names = self.predictor_names or [f"y{place}" for place in range(len(weights))]
+        pairs = zip(
+            weights.tolist(), [f"({name})" if " == " in name or " is " in name else name for name in names], strict=True
+        )
+        parts = [f"{weight:.4g}" + ("" if name == "intercept" else f" * {name}") for weight, name in pairs if weight]
+        if len(parts) > _PRINTED_WEIGHTS:
+            parts[_PRINTED_WEIGHTS - 1 : -1] = ["…"]
+        return " + ".join(parts).replace("+ -", "- ") or "0"
+
+    def _stored_arguments(self) -> dict[str, Any]:
+        """A blank model of this shape, which the `state_dict` fills. Trained weights need not be finite."""
+        conditions, weights = [Condition([[]], self.columns)] * (len(self.weights) - 1), torch.zeros_like(self.weights)
+        return {"conditions": conditions, "weights": weights, "limits": None, "ceiling": None}
+
+    def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
+        super()._adapt_to(state_dict, prefix)
+        if self.limits is None and prefix + "limits" in state_dict:
+            self.limits = self.weights.new_empty(*self.weights.shape[:2], 2)
+        if self.ceiling is None and prefix + "ceiling" in state_dict:
+            self.ceiling = self.weights.new_empty(())
+
+
+def _check_equations(
+    rules: int, weights: Tensor, limits: Tensor | None, family: Family, names: Sequence[str] | None
+) -> None:
+    require_tensor("weights", weights)
+    ranks, shapes = ((3,), "") if family.has_classes else ((2, 3), f"({rules + 1}, d) or ")
+    if weights.ndim not in ranks or len(weights) != rules + 1 or not weights.numel() or not weights.is_floating_point():
+        raise ValueError(
+            f"weights must be real, of shape {shapes}({rules + 1}, d, T): an equation for each condition and one for "
+            f"the other rows. Got {weights.dtype} {tuple(weights.shape)}"
+        )
+    if names is not None and len(names) != weights.shape[1]:
+        raise ValueError(f"predictor_names must have {weights.shape[1]} names, got {len(names)}")
+    if limits is not None:
+        require_tensor("limits", limits)
+        if limits.shape != (*weights.shape[:2], 2):
+            raise ValueError(f"limits must have shape {(*weights.shape[:2], 2)}, got {tuple(limits.shape)}")
+    if not weights.is_meta:
+        require_finite("weights", weights)
+        if limits is not None:
+            require(limits[..., 0] <= limits[..., 1], "limits", limits[..., 0], "a lower and then an upper bound")

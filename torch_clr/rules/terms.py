@@ -1,0 +1,177 @@
+"""The terms that a condition may be built from, as one tensor."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import combinations, product
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.rules.columns import Columns
+from torch_clr.rules.condition import Condition
+from torch_clr.rules.packed import PackedTerms
+from torch_clr.stored.pickles import public, stored_part
+from torch_clr.support.blocks import map_blocks, sum_blocks
+from torch_clr.support.checks import require_count
+from torch_clr.support.records import take
+
+TERM_LIMIT = 200_000
+
+
+@public("torch_clr")
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """m conjunctions of at most k literals.
+
+    Every method takes Boolean `x`, or soft `x` in [0, 1], where a term's membership is the product of its literals.
+
+    Attributes
+    ----------
+    literals : (m, k) int64
+        `i + 1` stands for attribute i, `-(i + 1)` for its negation, and 0 for no literal.
+
+    Examples
+    --------
+    >>> terms = Terms.up_to(attributes=7, k=2)
+    >>> len(terms), str(terms.condition([0, 97]))
+    (98, 'x0 or (not x5 and not x6)')
+    """
+
+    literals: Tensor
+    shared_by_batch: ClassVar[bool] = True
+
+    @staticmethod
+    def count(attributes: int, k: int, term_limit: int = TERM_LIMIT) -> int:
+        """Return how many terms `up_to` would list. Past `term_limit` it raises a ValueError."""
+        require_count("attributes", attributes)
+        require_count("k", k)
+        count = sum(math.comb(attributes, size) * 2**size for size in range(1, min(k, attributes) + 1))
+        if count > term_limit:
+            raise ValueError(
+                f"k={k} over {attributes} attributes makes {count:,} terms, past term_limit={term_limit:,}: "
+                "lower k, drop attributes from x or raise term_limit"
+            )
+        return count
+
+    @classmethod
+    def up_to(
+        cls, attributes: int, k: int, *, device: torch.device | str | None = None, term_limit: int = TERM_LIMIT
+    ) -> "Terms":
+        """Return every conjunction of 1 to k literals on distinct attributes, shortest first. It raises as `count`."""
+        cls.count(attributes, k, term_limit)
+        k = min(k, attributes)
+        parts = []
+        for size in range(1, k + 1):
+            chosen = torch.tensor(list(combinations(range(1, attributes + 1), size)), device=device)
+            signs = torch.tensor(list(product((1, -1), repeat=size)), device=device)
+            parts.append(pad((chosen[:, None] * signs).flatten(0, 1), (0, k - size)))
+        return cls(torch.cat(parts))
+
+    def __len__(self) -> int:
+        return len(self.literals)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Return each row's membership of each term: (..., N, n) to (..., N, m), in the dtype of `x`."""
+        return self._membership(x.mT).mT
+
+    def check(self, x: Tensor) -> None:
+        """Raise a ValueError unless `x` is Boolean and has these attributes."""
+        attributes = int(self.literals.max())
+        if x.dtype != torch.bool or x.ndim < 2 or x.shape[-1] != attributes:
+            raise ValueError(f"x must be Boolean, of shape (..., N, {attributes}), got {x.dtype} {tuple(x.shape)}")
+
+    def with_always_true(self) -> "Terms":
+        """Return these terms and, last, the empty one. With it a cover can reach any coverage."""
+        return Terms(pad(self.literals, (0, 0, 0, 1)))
+
+    def condition(self, chosen: Iterable[int]) -> Condition:
+        """Return the OR of the terms with these indices. A negative index is padding."""
+        terms = self.literals[[index for index in chosen if index >= 0]].tolist()
+        return Condition([(abs(code) - 1, code > 0) for code in term if code] for term in terms)
+
+    def sums(self, x: Tensor, values: Tensor) -> Tensor:
+        """Return the sum of `values` over the rows of each term: (..., N, n) and (..., c, N) to (..., c, m)."""
+
+        def work(columns: Tensor, block: Tensor) -> Tensor:
+            return block @ self._membership(columns).to(block.dtype).mT
+
+        return sum_blocks(work, self._width(x), x.mT, values)
+
+    def mix(self, x: Tensor, gates: Tensor) -> Tensor:
+        """Return the sum of `gates` over the terms of each row: (..., N, n) and (..., c, m) to (..., c, N)."""
+
+        def work(columns: Tensor) -> Tensor:
+            return gates @ self._membership(columns).to(gates.dtype)
+
+        return torch.cat(list(map_blocks(work, self._width(x), x.mT)), -1)
+
+    def each(self, x: Tensor, chosen: Tensor) -> Iterator[Tensor]:
+        """For (..., K, T) indices, yield the (..., K, N) rows of one term of every condition, T times."""
+        table = _literal_table(x.mT)
+        # With the problems' tables stacked, a literal is one whole row to copy, which is far faster than a gather.
+        firsts = torch.arange(0, math.prod(table.shape[:-1]), table.shape[-2], device=x.device)
+        codes = self.literals[chosen] % table.shape[-2] + firsts.view(*table.shape[:-2], 1, 1, 1)
+        table = table.flatten(0, -2)
+        for term, used in zip(codes.unbind(-2), (chosen >= 0).unbind(-1), strict=True):
+            holds = used[..., None]
+            for literal in term.unbind(-1):
+                holds = holds * table.index_select(0, literal.flatten()).unflatten(0, literal.shape)
+            yield holds
+
+    def union(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """Return the (..., K, N) rows of K conditions, from `x` and their (..., K, T) indices, padded with -1."""
+        covered = x.new_zeros(*chosen.shape[:-1], x.shape[-2])
+        for holds in self.each(x, chosen):
+            covered |= holds
+        return covered
+
+    def _width(self, x: Tensor) -> int:
+        return len(self) * math.prod(x.shape[:-2])
+
+    def _membership(self, columns: Tensor) -> Tensor:
+        table = _literal_table(columns)
+        first, *others = (table.index_select(-2, codes) for codes in (self.literals % table.shape[-2]).unbind(-1))
+        return math.prod(others, start=first)
+
+
+@stored_part
+@dataclass(frozen=True, eq=False)
+class ColumnTerms:
+    """m terms on real columns. Each problem of a batch has its own."""
+
+    packed: PackedTerms
+    columns: Columns
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Return each row's membership of each term: (..., N, C) to (..., N, m) bool."""
+        self.check(x)
+        return self.packed(x).mT
+
+    def check(self, x: Tensor) -> None:
+        self.columns.check(x)
+
+    def condition(self, chosen: Iterable[int]) -> Condition:
+        """Return the OR of the terms with these indices. A negative index is padding."""
+        return Condition(self.packed.literals(chosen), self.columns)
+
+    def union(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """The rows of K conditions: (..., N, C) and (..., K, T) indices, padded with -1, to (..., K, N) bool."""
+        terms = take(self.packed, chosen.flatten(-2).clamp(min=0))
+
+        def work(columns: Tensor) -> Tensor:
+            return (terms(columns.mT).unflatten(-2, chosen.shape[-2:]) & (chosen >= 0)[..., None]).any(-2)
+
+        return torch.cat(list(map_blocks(work, terms.attribute.numel(), x.detach().mT)), -1)
+
+
+def _literal_table(columns: Tensor) -> Tensor:
+    """(..., n, N) attributes to (..., 2n + 1, N) literals, laid out so that a signed code indexes them."""
+    columns = columns.contiguous()
+    negated = ~columns if columns.dtype == torch.bool else 1 - columns
+    return torch.cat([torch.ones_like(columns[..., :1, :]), columns, negated.flip(-2)], -2)

@@ -1,0 +1,190 @@
+"""Literals on binned columns. One histogram gives the sums over the rows of all of them.
+
+Real columns as ranks. A search on these can't tell a column from any increasing function of it.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from torch_clr.support.blocks import summed_by
+
+# Each column's literals: always true; missing; then `<=` or `==` for each cut; then `>` or `!=` for each cut.
+ALWAYS, FIRST_CUT = 0, 2
+
+
+@dataclass(frozen=True, eq=False)
+class Ranked:
+    """C columns of N rows, for each of B problems. A row of weight 0 counts as missing, and so leaves no trace.
+
+    Attributes
+    ----------
+    rank : (B, C, N) int64
+        Each cell's place among the column's distinct values, or `missing`.
+    values : (B, C, N) float64
+        Those values, rising, and padded with infinity. `count` (B, C) is their number.
+    below : (B, C, N + 2) float64
+        For each rank, the share of the weight on lower ranks.
+    ordered : (B, C) bool
+        False for categories, and for a column with one value, on which only `==` says anything.
+    """
+
+    rank: Tensor
+    values: Tensor
+    count: Tensor
+    below: Tensor
+    ordered: Tensor
+
+    @classmethod
+    def of(cls, columns: Tensor, weight: Tensor, categorical: Tensor) -> "Ranked":
+        """From (B, C, N) cells, (B, N) weights and a (B, C) mask."""
+        rows = columns.shape[-1]
+        cells, order = columns.where(weight[:, None] > 0, torch.nan).nan_to_num(torch.inf).contiguous().sort(-1)
+        present = cells < torch.inf
+        first = pad(cells[..., 1:] > cells[..., :-1], (1, 0), value=True) & present
+        rank = (first.cumsum(-1) - 1).where(present, rows + 1)
+        values = cells.new_full((*cells.shape[:2], rows + 2), torch.inf).scatter_(-1, rank, cells)[..., :rows]
+        share = (weight / weight.sum(-1, keepdim=True))[:, None].expand_as(cells).gather(-1, order)
+        below = pad(summed_by(rank, share, rows + 2).cumsum(-1), (1, -1))
+        count = first.sum(-1)
+        return cls(torch.empty_like(rank).scatter_(-1, order, rank), values, count, below, ~categorical & (count > 1))
+
+    @property
+    def missing(self) -> int:
+        """The rank of a missing cell. The one before it is that of no row."""
+        return self.rank.shape[-1] + 1
+
+    @property
+    def levels(self) -> Tensor:
+        """(B, C): the number of categories, and 0 for an ordered column."""
+        return self.count * ~self.ordered
+
+    def cuts(self, bins: int) -> Tensor:
+        """(B, C, bins - 1) ranks: those that begin an ordered column's quantiles, or the heaviest categories."""
+        steps = torch.arange(1, bins, device=self.rank.device)
+        count, total = self.count[..., None], self.below[..., -1:]
+        # With equal weights, these are the "lower" quantiles.
+        last_row = 1 / (self.rank < self.missing).sum(-1, keepdim=True).clamp(min=1).double()
+        wanted = total * ((1 - last_row) * steps / bins + 1e-12)
+        quantiles = torch.searchsorted(self.below, wanted, right=True)
+        # A value that fills several quantiles needs a cut below it as well as above.
+        quantiles = quantiles - pad(quantiles[..., 1:] == quantiles[..., :-1], (1, 0)).long()
+        cuts = steps.where(count <= bins, quantiles)
+        if not self.ordered.all():
+            mass = pad(self.below.diff(dim=-1)[..., : int(self.levels.max())], (0, bins))
+            heaviest = mass.round(decimals=12).argsort(dim=-1, descending=True, stable=True)[..., : bins - 1]
+            cuts = cuts.where(self.ordered[..., None], heaviest)
+        return self.tidied(cuts)
+
+    def tidied(self, cuts: Tensor) -> Tensor:
+        """The (B, C, Q) `cuts` sorted, with `missing` in place of those that repeat or part nothing."""
+        cuts = cuts.sort(-1).values
+        new = pad(cuts[..., 1:] > cuts[..., :-1], (1, 0), value=True)
+        useful = new & (cuts >= self.ordered[..., None]) & (cuts < self.count[..., None])
+        return cuts.where(useful, self.missing).sort(-1).values
+
+
+@dataclass(frozen=True, eq=False)
+class Bins:
+    """C columns of Q bins and one for missing cells, each with L = 2Q literals, for R problems or runs.
+
+    Attributes
+    ----------
+    of_row : (R, C, N) int64
+    rows, firsts : (R, C N), (R, C (Q + 1)) int32
+        The rows in order of column and bin, and where each bin begins in that list.
+    code : (R, C, L, 4) int64
+        Each literal's column, and the ranks that it holds on: from `low` to below `high`, but for `hole`.
+    table : (R, C, Q + 1, L) float64
+        How far each literal holds on each bin. All 0 for the places of cuts that a column lacks.
+    """
+
+    of_row: Tensor
+    rows: Tensor
+    firsts: Tensor
+    code: Tensor
+    table: Tensor
+
+    @classmethod
+    def of(cls, ranked: Ranked, cuts: Tensor, column: Tensor | None = None) -> "Bins":
+        """From `Ranked.cuts`, or their like. `column` (R, C) numbers the columns if they are a choice among more."""
+        missing, ordered, last = ranked.missing, ranked.ordered[..., None], cuts.shape[-1]
+        place = torch.searchsorted(cuts, ranked.rank, right=True)
+        named = pad(cuts, (1, 0), value=-1).gather(-1, place) == ranked.rank
+        of_row = place.where(ordered, (place - 1).where(named, last)).where(ranked.rank < missing, last + 1)
+
+        zero, end = torch.zeros_like(cuts), torch.full_like(cuts, missing)
+        low = torch.cat([zero[..., :1], end[..., :1], zero.where(ordered, cuts), cuts.where(ordered, zero)], -1)
+        high = torch.cat([end[..., :1] + 1, end[..., :1] + 1, cuts + ~ordered, end], -1)
+        hole = pad(cuts.where(~ordered, -1), (FIRST_CUT + last, 0), value=-1)
+        count, has_missing = ranked.count[..., None], ranked.below[..., -1:] < 1 - 1e-12
+        exists = (cuts < missing) & ((count > 1) | has_missing)
+        exists = torch.cat(
+            [zero[..., :1] == 0, has_missing & (count > 0), exists, exists & (ordered | (count > 2))], -1
+        )
+        if column is None:
+            column = torch.arange(cuts.shape[1], device=cuts.device)
+        code = torch.stack([column[..., None].expand_as(low), low, high, hole], -1)
+
+        examples = pad(cuts, (1, 0)).where(ordered, pad(cuts, (0, 1), value=missing - 1))
+        table = in_range(pad(examples, (0, 1), value=missing)[..., None, :], code) & exists[..., None]
+        return cls(of_row, *bags(of_row, last + 2), code, table.mT.double().contiguous())
+
+    def sums(self, values: Tensor) -> Tensor:
+        """Sum values over the rows of every literal: (R, N, M) float32 to (R, C, M, L) float64."""
+        histogram = bag_sums(self.rows, self.firsts, values)
+        return histogram.view(*self.table.shape[:3], -1).mT.double() @ self.table
+
+    def holds(self, column: Tensor, literal: Tensor) -> Tensor:
+        """How far literals hold on the rows: (R, J) places in this table to (R, J, N) float32."""
+        run = torch.arange(len(column), device=column.device)[:, None]
+        return self.table[run, column, :, literal].float().gather(-1, picked(self.of_row, column))
+
+    def softened(self, ranked: Ranked, width: Tensor) -> tuple["Bins", Tensor]:
+        """With each threshold blurred over `width` (R,) of the weight; and the (R, C, Q + 1) middles of the bins."""
+        cuts = self.code[..., FIRST_CUT : self.code.shape[2] // 2 + 1, 2].clamp(max=ranked.missing)
+        edges = ranked.below.gather(-1, pad(pad(cuts, (1, 0)), (0, 2), value=ranked.missing))
+        middles = (edges[..., 1:] + edges[..., :-1]) / 2
+        under = torch.special.ndtr((edges[..., None, 1:-2] - middles[..., None]) / width[:, None, None, None])
+        table = torch.cat([self.table[..., :FIRST_CUT], under, 1 - under], -1) * (self.table.amax(-2, keepdim=True) > 0)
+        table[..., -1, :] = self.table[..., -1, :]
+        return replace(self, table=table.where(ranked.ordered[..., None, None], self.table)), middles
+
+    def beside(self, other: "Bins") -> "Bins":
+        """The columns of both."""
+        other = replace(other, firsts=other.firsts + self.rows.shape[1])
+        return Bins(*(torch.cat(pair, 1) for pair in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+def in_range(rank: Tensor, code: Tensor) -> Tensor:
+    """Whether literals (..., 4) hold on ranks (..., N)."""
+    _, low, high, hole = code[..., None].unbind(-2)
+    return (rank >= low) & (rank < high) & (rank != hole)
+
+
+def picked(columns: Tensor, index: Tensor) -> Tensor:
+    """(R, C, ...) at the (R, J) `index`. Copying whole rows is far faster than a gather."""
+    places = index.add(torch.arange(len(index), device=index.device).unsqueeze(1), alpha=columns.shape[1])
+    return columns.flatten(0, 1).index_select(0, places.flatten()).view(*index.shape, *columns.shape[2:])
+
+
+def bags(of_row: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `rows` and `firsts` of `Bins`, from (R, C, N) bins below `count`."""
+    runs, columns, rows = of_row.shape
+    # One flat sort of small integers is a radix sort on the CPU.
+    keys = (of_row + count * torch.arange(runs * columns, device=of_row.device).view(runs, columns, 1)).flatten()
+    keys, order = keys.to(torch.int16 if runs * columns * count < 2**15 else torch.int32).sort(stable=True)
+    firsts = torch.searchsorted(keys, torch.arange(runs * columns * count, dtype=keys.dtype, device=keys.device))
+    firsts = firsts.view(runs, -1)
+    return (order.int() % rows).view(runs, -1), (firsts - firsts[:, :1]).int()
+
+
+def bag_sums(rows: Tensor, firsts: Tensor, values: Tensor) -> Tensor:
+    """The histogram of (R, N, M) values. Each bin is summed in order, so a run's sums don't depend on the batch."""
+    if len(rows) > 1:
+        run = torch.arange(len(rows), dtype=torch.int32, device=rows.device)[:, None]
+        rows, firsts = rows + values.shape[1] * run, firsts + rows.shape[1] * run
+    flat = values.contiguous().view(-1, values.shape[-1])
+    return embedding_bag(rows.flatten(), flat, firsts.flatten(), mode="sum")

@@ -1,0 +1,1 @@
+"""The search for equations that groups of rows share."""

@@ -1,0 +1,332 @@
+"""The equations that groups of rows share."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from torch_clr.equations.intercept import Origin
+from torch_clr.losses import TermLosses, least_squares
+from torch_clr.paper.polishing import PolishedList, Polishing
+from torch_clr.paper.whitening import Frame, tame
+from torch_clr.search.groups.claims import Claims, Mixture, likeliest, members_of
+from torch_clr.search.groups.ties import tied_by_chance, with_copies_merged
+from torch_clr.stored.pickles import public, stored_part
+from torch_clr.support.blocks import summed_by
+from torch_clr.support.checks import (
+    batch_shape,
+    check_grouped_rows,
+    require,
+    require_count,
+    require_positive,
+    require_share,
+)
+from torch_clr.support.notices import reported_by_caller, warn_if_outermost
+from torch_clr.support.records import map_tensors, take
+from torch_clr.support.transforming import refuse_vmap, uncompiled
+
+_CANDIDATES = 6
+_ROWS_PER_PREDICTOR = 4  # the least that a trimmed fit keeps
+_ROUNDING = 1e-13  # of a loss, relative to the mean square of z
+_MOST_GAP_GIGABYTES = 0.25  # of a result, for labels that no row has
+
+
+@stored_part
+@dataclass(frozen=True, eq=False)
+class _Assigner:
+    """For a flat batch: the way from rows to the coordinates of the mixture, and the mixture."""
+
+    origin: Origin
+    frame: Frame
+    mixture: Mixture
+
+
+@public("torch_clr")
+@dataclass(frozen=True, eq=False)
+class GroupedResult:
+    """The shared equations of each problem of a batch, with the most rows first.
+
+    K is `max_equations`. Entries that are not `valid` are 0, and have no members.
+
+    Attributes
+    ----------
+    weights : (..., K, d)
+        Least squares on the rows of each equation's members.
+    members : (..., K, G) bool
+        A group is a member of at most one equation.
+    valid : (..., K) bool
+    loss, coverage : (..., K)
+        The mean squared error on the members' rows, and their share of the rows' weight.
+    probability : (..., K, G)
+        The chance that each group follows each equation. What is missing to 1 is the chance that it has its own.
+    """
+
+    weights: Tensor
+    members: Tensor = field(repr=False)
+    valid: Tensor
+    loss: Tensor
+    coverage: Tensor
+    probability: Tensor = field(repr=False)
+    _assigner: _Assigner = field(repr=False)
+
+    def probability_of(self, group: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None) -> Tensor:
+        """`probability` for new groups, numbered from 0, from any rows of theirs.
+
+        Returns
+        -------
+        (..., K, G′) Tensor
+
+        Raises
+        ------
+        ValueError
+            As `GroupedRegression` does, or if `y` has other columns than in the fit.
+        """
+        count = check_grouped_rows(group, y, z, sample_weight, None)
+        if y.shape[-1] != self.weights.shape[-1]:
+            raise ValueError(f"y must have the {self.weights.shape[-1]} columns of the fit, got {tuple(y.shape)}")
+        own = self.valid.shape[:-1]
+        batch = batch_shape(result=own, **_batches(group, y, z, sample_weight))
+        assigner = take(self._assigner, torch.arange(own.numel(), device=y.device).view(own).expand(batch).flatten())
+        group, y, z, weight = map_tensors(Tensor.detach, _flat(batch, group, y, z, sample_weight))
+        labels, group = _without_gaps(group, count, self.valid.shape[-1])
+        losses = TermLosses.of_groups(group, *assigner.origin.moved(y, z), weight, groups=len(labels))
+        counted = TermLosses(losses.matrices, _rows(group, with_copies_merged(group, y, z, weight), losses.sizes))
+        chances = _by_label(assigner.mixture.probabilities(assigner.frame.enter(counted)), labels, count)
+        return chances.reshape(batch + chances.shape[1:]).to(self.weights.dtype)
+
+    def assign(self, group: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None) -> Tensor:
+        """The equation that each new group most likely follows.
+
+        Returns
+        -------
+        (..., G′) int64 Tensor
+            -1 where having none is likelier.
+
+        Raises
+        ------
+        ValueError
+            As `probability_of` does.
+        """
+        return likeliest(self.probability_of(group, y, z, sample_weight))
+
+    def __getitem__(self, index: Any) -> "GroupedResult":
+        """Return one problem of a batch, or some. A result without a batch raises IndexError."""
+        batch = self.valid.shape[:-1]
+        if not batch:
+            raise IndexError("this result holds one problem, not a batch: index its weights or members")
+        place = torch.arange(batch.numel(), device=self.valid.device).view(batch)[index]
+        public = (self.weights, self.members, self.valid, self.loss, self.coverage, self.probability)
+        public = map_tensors(lambda values: values.flatten(0, len(batch) - 1)[place], public)
+        return GroupedResult(*public, take(self._assigner, place.flatten()))
+
+
+@public("torch_clr")
+class GroupedRegression(nn.Module):
+    """Find the distinct equations that a share μ of the rows follow, for rows in groups such as shops or patients.
+
+    Trimmed fits propose equations. One is claimed if its groups are far likelier to share it than to have equations of
+    their own, scattered as the other groups' are. A group may have fewer rows than there are predictors.
+
+    Parameters
+    ----------
+    mu : float or Tensor
+        The least share of the rows' weight that must follow an equation. A tensor's dimensions are batch dimensions.
+    max_equations : int
+        K.
+    tolerance : float
+        How far a member's own equation may be from the shared one: a root mean square of the difference of their
+        predictions, in standard deviations of the noise.
+    slack : float
+        An equation is still claimed if its members fall short of `mu` by this share of it: chance hides a few.
+    polishing : nn.Module, optional
+        A stand-in for `Polishing(6)`.
+    list_regression : nn.Module, optional
+        Such as `ListRegression()`. Its points are further starts. Its time is quadratic in the groups.
+
+    Examples
+    --------
+    >>> from torch_clr.datasets import planted_groups
+    >>> data = planted_groups(groups=100, rows=5, dim=8, shares=[0.3])
+    >>> found = GroupedRegression(mu=0.2)(data.group, data.y, data.z)
+    >>> int(found.valid.sum()), torch.equal(found.members[0], data.members[0])
+    (1, True)
+    """
+
+    def __init__(
+        self,
+        mu: float | Tensor,
+        max_equations: int = 10,
+        *,
+        tolerance: float = 0.5,
+        slack: float = 0.15,
+        polishing: nn.Module | None = None,
+        list_regression: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        require_share("mu", mu)
+        require_count("max_equations", max_equations)
+        require_positive("tolerance", tolerance)
+        if not 0 <= slack < 1:
+            raise ValueError(f"slack must be in [0, 1), got {slack!r}")
+        self.mu, self.max_equations, self.tolerance, self.slack = mu, max_equations, tolerance, slack
+        self.polishing = Polishing(_CANDIDATES) if polishing is None else polishing
+        self.list_regression, self._majority = list_regression, Polishing(1, term_starts=16)
+
+    @uncompiled
+    def forward(
+        self,
+        group: Tensor,
+        y: Tensor,
+        z: Tensor,
+        sample_weight: Tensor | None = None,
+        *,
+        mu: float | Tensor | None = None,
+    ) -> GroupedResult:
+        """Solve one problem, or a batch: leading dimensions broadcast.
+
+        With the members held fixed, `weights`, `loss` and `coverage` take gradients in `y`, `z` and `sample_weight`.
+
+        Parameters
+        ----------
+        group : (..., N) integer
+            Each row's group, from 0. G is the largest label plus 1.
+        y : (..., N, d)
+            No intercept is added: append a column of ones for one.
+        z, sample_weight : (..., N)
+            The weights' scale doesn't matter. A row of weight 0 is left out, and a row's copies are one observation.
+        mu : float or (...), optional
+            In place of the module's.
+
+        Returns
+        -------
+        GroupedResult
+
+        Raises
+        ------
+        ValueError
+            If a shape or a value is invalid, or the loss matrices or the gaps between labels need too much memory.
+        """
+        mu = self.mu if mu is None else mu
+        refuse_vmap("GroupedRegression", group, y, z, sample_weight, mu)
+        require_share("mu", mu)
+        count = check_grouped_rows(group, y, z, sample_weight, None)
+        share = torch.as_tensor(mu, dtype=torch.float64, device=y.device).detach()
+        batch = batch_shape(mu=share.shape, **_batches(group, y, z, sample_weight))
+        dtype = torch.promote_types(y.dtype, z.dtype)
+        dtype = dtype if dtype.is_floating_point else torch.float64
+        group, y, z, weight = _flat(batch, group, y, z, sample_weight)
+        total = weight.sum(-1)
+        require(total.view(batch) > 0, "the sum of sample_weight", total.view(batch), "positive", len(batch))
+
+        labels, group = _without_gaps(group, count, self.max_equations)
+        origin, share = Origin.of(y, z), share.expand(batch).flatten()
+        losses = TermLosses.of_groups(group, *origin.moved(y, z), weight / total[:, None], groups=len(labels))
+        fixed, y, z, weight = map_tensors(Tensor.detach, (losses, y, z, weight))
+        merged = with_copies_merged(group, y, z, weight)
+        rows = _rows(group, merged, fixed.sizes)
+        if (tied := tied_by_chance(group, z, merged > 0, fixed.sizes, share)).any():
+            warn_if_outermost(
+                f"z has so many ties that chance makes whole groups constant, so the {int(tied.sum()):,} groups with a "
+                "tied value were left out of the search: such a target needs more rows in each group, or a larger mu"
+            )
+        # Groups with outlying cells or ties sit out the search, and are assigned like new ones.
+        usual = tame(fixed, share) & ~tied
+        # If that leaves none, all are searched, for a share that no equation can reach.
+        none_left = ~(usual & (rows > 0)).any(1)
+        usual, share = usual | none_left[:, None], share.where(~none_left, torch.inf)
+        searched = TermLosses(fixed.matrices * usual[..., None, None], fixed.sizes * usual)
+        frame = Frame.whitened(searched)
+        mixture = self._claim(searched, rows * usual, origin, frame, share)
+        probability = mixture.probabilities(frame.enter(TermLosses(fixed.matrices, rows)))
+
+        members = members_of(probability)
+        valid, matrices = members.any(-1), losses.pooled(members.double())
+        weights = least_squares(matrices)
+        loss = TermLosses(matrices, valid).at(weights).clamp(min=0)
+        weights = origin.restored(weights.transpose(0, 1)).transpose(0, 1).where(valid[..., None], 0)
+        coverage = (members * losses.sizes[:, None]).sum(-1)
+        members, probability = (_by_label(values, labels, count) for values in (members, probability))
+
+        def restore(values: Tensor) -> Tensor:
+            return values.reshape(batch + values.shape[1:]).to(dtype if values.is_floating_point() else None)
+
+        public = map_tensors(restore, (weights, members, valid, loss, coverage, probability))
+        found = GroupedResult(*public, _Assigner(origin, frame, mixture))
+        if not (found.weights.isfinite().all() and found.loss.isfinite().all()):
+            message = f"a loss or a weight is not finite in {dtype}: pass y and z in a wider dtype, or rescale them"
+            warn_if_outermost(message)
+        return found
+
+    def extra_repr(self) -> str:
+        return f"mu={self.mu}, max_equations={self.max_equations}"
+
+    def _claim(self, losses: TermLosses, rows: Tensor, origin: Origin, frame: Frame, mu: Tensor) -> Mixture:
+        pooled = losses.pooled()
+        # With no equation one predicts the mean of z, or 0 if there is no intercept.
+        only_intercept = pad(origin.intercept, (1, 0), value=True)
+        constant = least_squares(pooled * (only_intercept[:, None] & only_intercept[..., None]))
+        claims = Claims(
+            frame.enter(TermLosses(losses.matrices, rows)),
+            losses.sizes,
+            least_mass=mu * (1 - self.slack) * (1 - torch.finfo(torch.float32).eps),
+            plain_loss=losses.at(constant[:, None]),
+            least_noise=_ROUNDING * pooled[:, 0, 0].where(pooled[:, 0, 0] > 0, 1),
+            tolerance=self.tolerance,
+        )
+        return claims.fit(partial(self._propose, mu, rows.sum(-1)), self.max_equations)
+
+    def _propose(self, mu: Tensor, rows: Tensor, left: TermLosses) -> PolishedList:
+        """Trimmed fits that keep μ, and half of what is left: to keep a few rows of a large equation overfits them."""
+        total, dim = left.sizes.sum(-1), left.matrices.shape[-1] - 1
+        total = total.where(total > 0, 1)
+        mass = mu.maximum(_ROWS_PER_PREDICTOR * dim / rows).minimum(total)
+        starts = []
+        if self.list_regression is not None:
+            with reported_by_caller():  # its list is only a source of starts, and may be empty
+                listed = self.list_regression(TermLosses(left.matrices, left.sizes * rows[:, None]), mass * rows)
+            starts = [listed.points, listed.valid]
+        lists = self.polishing(left, mass, *starts), self._majority(left, mass.maximum(total / 2))
+        return map_tensors(lambda *entries: torch.cat(entries, 1), *lists)
+
+
+def _batches(group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None) -> dict[str, tuple[int, ...]]:
+    shapes = {"group": group.shape[:-1], "y": y.shape[:-2], "z": z.shape[:-1]}
+    return {**shapes, "sample_weight": () if weight is None else weight.shape[:-1]}
+
+
+def _flat(
+    batch: torch.Size, group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The rows with one batch dimension, in int64 and float64."""
+    weight = torch.ones_like(z) if weight is None else weight
+    group, z, weight = (
+        each.expand(*batch, -1).reshape(batch.numel(), -1) for each in (group.long(), z.double(), weight.double())
+    )
+    return group, y.double().expand(*batch, -1, -1).reshape(*z.shape, -1), z, weight
+
+
+def _without_gaps(group: Tensor, count: int, equations: int) -> tuple[Tensor, Tensor]:
+    """The labels in use, and each row's place among them, so that the work doesn't grow with the largest label."""
+    labels, places = group.unique(return_inverse=True)
+    if (gigabytes := 8e-9 * len(group) * equations * (count - len(labels))) > _MOST_GAP_GIGABYTES:
+        raise ValueError(
+            f"group has {len(labels):,} labels up to {count - 1:,}, and a result with an entry for each would "
+            f"need {gigabytes:.3g} GB: number the groups without gaps, as group.unique(return_inverse=True)[1] does"
+        )
+    return labels, places
+
+
+def _by_label(values: Tensor, labels: Tensor, count: int) -> Tensor:
+    """(B, K, labels in use) to (B, K, count), with 0 in the gaps."""
+    return values.new_zeros(*values.shape[:2], count).index_copy(2, labels, values)
+
+
+def _rows(group: Tensor, weight: Tensor, like: Tensor) -> Tensor:
+    """Each group's effective count of rows, (Σw)²/Σw², which is the plain count for equal weights of any size."""
+    largest = torch.zeros_like(like).scatter_reduce(1, group, weight, "amax").detach()
+    weight = weight / largest.where(largest > 0, 1).gather(1, group)
+    first, second = (summed_by(group, power, like.shape[1]) for power in (weight, weight.square()))
+    return first.square() / second.clamp(min=1)

@@ -1,0 +1,219 @@
+"""A mixture for groups of rows: some follow shared equations, and the others each have their own.
+
+Every part is a random-effects model (see `agreement`) in which each group also has its own noise level, so that the
+likelihood is a Student t. All is in whitened coordinates, off the tape, for a flat batch of B problems of G groups.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torch_clr.losses import TermLosses, factored, least_squares, solve
+from torch_clr.paper.agreement import RandomEffects, isotropic
+from torch_clr.stored.pickles import stored_part
+from torch_clr.support.constants import constant
+from torch_clr.support.records import along, map_tensors, take
+
+# An equation has rungs, at these multiples of the ratio tolerance². Groups on the first two are its members. The others
+# take the groups that are near it but measurably different, which would otherwise pass for members with more noise.
+_RUNGS = (0.0, 1.0, 8.0, 64.0)
+_FIRST_SHARES = (0.94, 0.04, 0.01, 0.01)
+_MEMBER_RUNGS = 2
+# With few rows a near rung is hard to tell from more noise. Each step of EM discounts this many of a rung's groups.
+_DOUBTS, _LEAST_COUNT = (0.0, 0.0, 1.0, 1.0), 1e-3
+_BACKGROUND_RUNGS = tuple(16.0 * 4**power for power in range(10))
+# Degrees of freedom. Members have the lighter tails, so that a group that fits nothing is not one of them.
+_MEMBER_FREEDOM, _OTHER_FREEDOM = 8.0, 4.0
+_CENTER_ROUNDS, _SHAPE_ROUNDS, _NOISE_ROUNDS = 2, 3, 4
+_TINY = 1e-100
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """The data: `losses` whose sizes count rows, and their `effects` of one size in every direction."""
+
+    losses: TermLosses
+    effects: RandomEffects
+
+    @classmethod
+    def of(cls, losses: TermLosses, factor: Tensor) -> "Groups":
+        return cls(losses, RandomEffects.of(losses.matrices, losses.sizes, factor))
+
+
+@stored_part
+@dataclass(frozen=True, eq=False)
+class Background:
+    """Equations that scatter about a (B, d) `center`, with a (B, d, d) `factor`, at a (B,) `ratio` and `noise`."""
+
+    center: Tensor
+    factor: Tensor
+    ratio: Tensor
+    noise: Tensor
+
+    @classmethod
+    def fit(cls, groups: Groups, among: Tensor, tolerance: float, least_noise: Tensor) -> "Background":
+        """Fit the groups with the (B, G) weights `among`. They differ by at least four times the tolerance."""
+        losses, effects = groups.losses, groups.effects
+        rows, factor = losses.sizes, isotropic(losses)
+        among = among * (rows > 0)
+        center = least_squares(losses.pooled(among[:, None]))
+        ratios = tolerance**2 * constant(_BACKGROUND_RUNGS, center).expand(len(center), -1)
+        fits, likelihoods = [], []
+        for round_ in range(_CENTER_ROUNDS + _SHAPE_ROUNDS + 1):
+            residuals = effects.residuals(center, ratios)[:, 0]
+            noise = _noise(residuals, rows[:, None], among[:, None], least_noise[:, None])
+            densities = _log_t(residuals, effects.log_determinants(ratios), rows[:, None], noise, _OTHER_FREEDOM)
+            likelihood, best = (densities * among[:, None]).sum(-1).max(-1, keepdim=True)
+            residuals, ratio, noise = (each[:, 0] for each in take((residuals, ratios, noise), best))
+            fits.append(cls(center[:, 0], factor, ratio, noise))
+            likelihoods.append(likelihood[:, 0])
+            if round_ == _CENTER_ROUNDS + _SHAPE_ROUNDS:
+                break
+            weight = among * (_OTHER_FREEDOM + rows) / (_OTHER_FREEDOM * noise[:, None] + residuals)
+            center = _center(effects, ratio, weight)
+            if round_ >= _CENTER_ROUNDS:
+                factor = _factor(effects, replace(fits[-1], center=center[:, 0]), among, weight)
+                effects = RandomEffects.of(losses.matrices, rows, factor)
+        # A shape that doesn't pay for its entries, as in AIC, only hides the equations that it was fitted to.
+        shaped = likelihoods[-1] - likelihoods[_CENTER_ROUNDS] > factor.shape[1] * (factor.shape[1] + 1) / 2
+        return map_tensors(lambda ball, last: last.where(along(shaped, last), ball), fits[_CENTER_ROUNDS], fits[-1])
+
+    def log_densities(self, losses: TermLosses) -> Tensor:
+        """(B, G)."""
+        effects, ratios = RandomEffects.of(losses.matrices, losses.sizes, self.factor), self.ratio[:, None]
+        residuals = effects.residuals(self.center[:, None], ratios)[:, 0, 0]
+        return _log_t(residuals, effects.log_determinants(ratios)[:, 0], losses.sizes, self.noise, _OTHER_FREEDOM)
+
+    def surprise(self, points: Tensor, variance: Tensor) -> Tensor:
+        """Minus the log of the chance to draw each of (B, S, d) points, known to within the (B, S) `variance`.
+
+        A point far outside is charged as if drawn from a ball that reaches it.
+        """
+        spreads, axes = torch.linalg.eigh(self.factor @ self.factor.mT)
+        spreads = (spreads.clamp(min=0) * (self.ratio * self.noise)[:, None])[:, None] / variance[..., None]
+        squares = ((points - self.center[:, None]) @ axes).square() / variance[..., None]
+        ball = squares.mean(-1, keepdim=True).maximum(spreads.mean(-1, keepdim=True))
+        inside, outside = ((each.log1p() + squares / (1 + each)).sum(-1) / 2 for each in (spreads, ball))
+        return inside.minimum(outside)
+
+
+@stored_part
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """S equations: (B, S, d) `points`, (B, S) variances of the `noise`, and each rung's (B, S, R) share of groups."""
+
+    points: Tensor
+    noise: Tensor
+    shares: Tensor
+
+    @classmethod
+    def at(cls, points: Tensor, noise: Tensor, share: Tensor) -> "Shared":
+        return cls(points, noise, share[..., None] * constant(_FIRST_SHARES, points))
+
+    def posterior(self, groups: Groups, others: Tensor, tolerance: float, *, rivals: bool) -> "Posterior":
+        """Where each group belongs, given its (B, G) log density under the background.
+
+        `rivals` are S mixtures, each of one equation and the background. Otherwise all are in one mixture.
+        """
+        effects, rows = groups.effects, groups.losses.sizes[:, None, None]
+        ratios = tolerance**2 * constant(_RUNGS, self.points).expand(len(others), -1)
+        residuals = effects.residuals(self.points, ratios)
+        determinants = effects.log_determinants(ratios)[:, None]
+        joint = self.shares.log()[..., None] + _log_t(
+            residuals, determinants, rows, self.noise[..., None], _freedom(ratios)
+        )
+        together = (2,) if rivals else (1, 2)
+        rest = (1 - self.shares.sum(together, keepdim=True)).clamp(min=_TINY).log()[..., None] + others[:, None, None]
+        total = joint.logsumexp(together, keepdim=True).logaddexp(rest)
+        outside = (1 - self.shares[..., :_MEMBER_RUNGS].sum(-1, keepdim=True)).clamp(min=_TINY).log()
+        without = joint[:, :, _MEMBER_RUNGS:].logsumexp(2).logaddexp(rest[:, :, 0]) - outside
+        return Posterior((joint - total).exp(), residuals, total[:, :, 0] - others[:, None], total[:, :, 0] - without)
+
+    def improved(self, groups: Groups, posterior: "Posterior", among: Tensor, least_noise: Tensor) -> "Shared":
+        """One step of EM on the groups in the (B, G) mask `among`. Only members move a point."""
+        rows, freedom = groups.losses.sizes[:, None, None], _freedom(self.points)
+        chances = posterior.chances * among[:, None, None]
+        scaled = chances / (freedom + posterior.residuals / self.noise[..., None, None])
+        noise = (freedom * scaled * posterior.residuals).sum((2, 3)) / ((freedom * scaled * rows).sum((2, 3)) + _TINY)
+        pull = (scaled * (freedom + rows))[:, :, :_MEMBER_RUNGS].sum(2)
+        counts = chances.sum(-1)
+        counts = (
+            (counts - constant(_DOUBTS, counts)).maximum(_LEAST_COUNT * counts.sum(-1, keepdim=True)).minimum(counts)
+        )
+        shares = counts / (among.sum(-1) + 1)[:, None, None]
+        return Shared(least_squares(groups.losses.pooled(pull)), noise + least_noise[:, None], shares)
+
+    def scaled(self, factor: Tensor) -> "Shared":
+        return replace(self, shares=self.shares * factor[..., None])
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """Where each group belongs.
+
+    Attributes
+    ----------
+    chances, residuals : (B, S, R, G)
+        On each rung of each equation.
+    gains, member_gains : (B, S, G)
+        For rivals, the log of the likelihood ratio to the background alone, and to the mixture without its members.
+    """
+
+    chances: Tensor
+    residuals: Tensor
+    gains: Tensor
+    member_gains: Tensor
+
+    @property
+    def membership(self) -> Tensor:
+        """(B, S, G): the chance that a group follows each equation."""
+        return self.chances[:, :, :_MEMBER_RUNGS].sum(2)
+
+
+def _freedom(like: Tensor) -> Tensor:
+    return constant([[_MEMBER_FREEDOM if i < _MEMBER_RUNGS else _OTHER_FREEDOM] for i in range(len(_RUNGS))], like)
+
+
+def _log_t(residuals: Tensor, log_determinants: Tensor, rows: Tensor, noise: Tensor, freedom: Tensor | float) -> Tensor:
+    """The log density of each group's rows. `noise` lacks the last dimension, of the groups."""
+    freedom = freedom if isinstance(freedom, Tensor) else rows.new_full((), freedom)
+    scale, power = freedom * noise[..., None], (freedom + rows) / 2
+    normaliser = power.lgamma() - (freedom / 2).lgamma() - log_determinants / 2
+    return normaliser - rows / 2 * (math.pi * scale).log() - power * (residuals / scale).log1p()
+
+
+def _noise(residuals: Tensor, rows: Tensor, among: Tensor, least: Tensor) -> Tensor:
+    """The typical noise variance that is most likely for these residuals, by a fixed-point iteration."""
+    scaled = among
+    for _ in range(_NOISE_ROUNDS):
+        noise = ((scaled * residuals).sum(-1) / ((scaled * rows).sum(-1) + _TINY)).maximum(least)
+        scaled = among / (_OTHER_FREEDOM + residuals / noise[..., None])
+    return noise
+
+
+def _center(effects: RandomEffects, ratio: Tensor, weight: Tensor) -> Tensor:
+    """The (B, 1, d) generalised least squares of groups with the (B, G) `weight`."""
+    damping = ratio[:, None, None] / (1 + ratio[:, None, None] * effects.curvatures)
+    slopes = (effects.slopes * (damping * weight[..., None]).sqrt()[..., None]).flatten(1, 2)
+    lower = (effects.totals.matrices[..., 1:, :] * weight[..., None, None]).sum(1) - slopes[..., 1:].mT @ slopes
+    return solve(lower[..., 1:], -lower[..., :1]).mT
+
+
+def _factor(effects: RandomEffects, old: Background, among: Tensor, weight: Tensor) -> Tensor:
+    """The background's next factor, by a step of MacKay's fixed point, which is far quicker than EM for few rows.
+
+    Where the old shape is a ball, the new one is the scatter of the groups' estimated offsets over the number of groups
+    that see each direction. d more groups in both damp the step.
+    """
+    ratio, dim = old.ratio[:, None, None], old.center.shape[-1]
+    damping = ratio / (1 + ratio * effects.curvatures)
+    axes = factored(old.factor)(effects.axes.transpose(1, 2).flatten(2)).unflatten(2, effects.curvatures.shape[1:])
+    offsets = (axes * (damping * effects.gradients(old.center[:, None])[:, :, 0])[:, None]).sum(-1)
+    seen = (axes * (damping * effects.curvatures * among[..., None]).sqrt()[:, None]).flatten(2)
+    more = dim * torch.eye(dim, dtype=ratio.dtype, device=ratio.device)
+    counts, directions = torch.linalg.eigh(seen @ seen.mT + more)
+    scatter = torch.linalg.cholesky_ex((offsets * weight[:, None]) @ offsets.mT / ratio + more).L
+    factor = old.factor @ (directions * counts.rsqrt()[:, None]) @ directions.mT @ scatter
+    return factor * (torch.linalg.matrix_norm(old.factor) / torch.linalg.matrix_norm(factor))[:, None, None]

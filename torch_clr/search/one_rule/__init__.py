@@ -1,0 +1,1 @@
+"""The search for one rule, which covers a given share of the rows."""

@@ -1,0 +1,279 @@
+"""The search on real columns, between a source of rows and a `Result`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from tqdm import tqdm
+
+from torch_clr.equations.generalised import Generalised
+from torch_clr.equations.protocol import Equation
+from torch_clr.losses import TermLosses
+from torch_clr.paper.base_search import BETA, STARTS, Call, Search
+from torch_clr.paper.finishing import coverage_margin, on_all_rows
+from torch_clr.paper.list_regression import Level, RegressionList
+from torch_clr.paper.results import Result
+from torch_clr.paper.warm_start import earlier_terms
+from torch_clr.rows.inputs import Inputs
+from torch_clr.rows.patterns import Rows
+from torch_clr.rows.source import Layout, Source
+from torch_clr.rules.columns import MAX_COLUMNS, Columns
+from torch_clr.rules.packed import PackedTerms
+from torch_clr.rules.terms import ColumnTerms
+from torch_clr.search.cover_goal import SHORTFALL
+from torch_clr.search.one_rule.engine import STAGES, Engine, Found, Request
+from torch_clr.search.one_rule.least_error import LeastError
+from torch_clr.search.one_rule.most_gain import MostGain
+from torch_clr.search.one_rule.policy import SearchPolicy
+from torch_clr.solvers import Solver, StructuredSolver
+from torch_clr.stored.pickles import public
+from torch_clr.support.blocks import block_size
+from torch_clr.support.checks import batch_shape, require_count
+from torch_clr.support.notices import reported_by_caller
+from torch_clr.support.objectives import Objective, objective_of
+from torch_clr.support.records import map_tensors, take
+from torch_clr.support.status import Status, status_of
+from torch_clr.support.threads import threads_for
+from torch_clr.support.transforming import no_derivatives
+
+_STRATEGIES = {Objective.ERROR: LeastError, Objective.GAIN: MostGain}
+_GROUP = 2**22  # problems are searched in groups of about this many numbers for each run
+
+
+@public("torch_clr")
+class ColumnSearch(Search):
+    """The search on real columns. It chooses thresholds and sets of categories itself, and never lists all terms.
+
+    Parameters
+    ----------
+    columns : Columns or None
+        Describes `x`, which has NaN in missing cells and codes for categories. None stands for Boolean attributes.
+    k : int
+        The most literals in a term.
+    solver : "native", "cvxpylayers" or a Solver
+        The back end of list regression, if that runs.
+    max_terms : int
+        The most terms in a condition.
+    objective : "error" or "gain"
+        Look for the rows with the least mean cost, or for those that gain most from an equation of their own.
+    policy : SearchPolicy, optional
+        The tuning values of the search.
+    list_regression : bool or nn.Module, optional
+        True adds a start from the paper's list regression, and a module stands in for that. It costs time and seldom
+        helps, so by default it runs only if `solver`, `starts` or one of its constants is given.
+    beta : float
+        β, passed to `ListRegression`.
+    starts : sequence of "list", "term_weights", "term_fits"
+        Where covers start, besides the best pair of literals. Either of the first two runs list regression.
+    max_candidates : int
+        K, the length of the result's list.
+    max_search_rows : int
+        With more rows, the search sees a sample of this many. Equations and figures still come from all rows.
+    memory_limit : float
+        A problem whose fits need more GB is refused.
+    progress : bool
+        Show bars if standard error is a terminal.
+    **constants
+        The paper's constants, passed to `ListRegression`.
+
+    Raises
+    ------
+    ValueError
+        If a setting is out of its range, or would have no effect.
+    TypeError
+        If a keyword is neither a setting nor one of the constants.
+    """
+
+    max_terms: int
+
+    def __init__(
+        self,
+        columns: Columns | None,
+        k: int = 3,
+        solver: str | Solver = "native",
+        *,
+        max_terms: int = 4,
+        objective: str = "error",
+        policy: SearchPolicy | None = None,
+        list_regression: nn.Module | bool | None = None,
+        beta: float = BETA,
+        starts: Sequence[str] = STARTS,
+        max_candidates: int = 20,
+        max_search_rows: int = 2**15,
+        memory_limit: float = 2.0,
+        progress: bool = True,
+        **constants: Any,
+    ) -> None:
+        super().__init__(k, max_candidates, max_search_rows, memory_limit, progress)
+        for name, value, kind in (("columns", columns, Columns), ("policy", policy, SearchPolicy)):
+            if value is not None and not isinstance(value, kind):
+                raise ValueError(f"{name} must be an instance of clr.{kind.__name__}, got {value!r:.80}")
+        require_count("max_terms", max_terms)
+        self.columns, self.max_terms, self.objective = columns, max_terms, objective
+        self.policy, self.beta = SearchPolicy() if policy is None else policy, beta
+        # A start is refitted at once, so it needs few digits and few levels.
+        rough = {"max_levels": 3, "decompositions": 5, "retries": None}
+        defaults = {"solver": StructuredSolver(tolerance=0.1, differentiable=False), **rough}
+        given = {"solver": solver, **constants} | ({} if beta == BETA else {"beta": beta})
+        is_unasked = list_regression is None and given == {"solver": "native"} and starts is STARTS
+        self._set_starts(starts, list_regression, given, defaults)
+        if is_unasked:
+            self._drop_list_regression()
+
+    @property
+    def objective(self) -> Objective:
+        """What the search looks for. It equals its name, and a name may be assigned."""
+        return self._objective
+
+    @objective.setter
+    def objective(self, name: str) -> None:
+        self._objective = objective_of(name)
+
+    def extra_repr(self) -> str:
+        return f"k={self.k}, max_terms={self.max_terms}, objective={self.objective!r}"
+
+    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Any) -> Inputs:
+        inputs = Inputs.of(x, y, z, weight, real=self.columns is not None, **others)
+        if self.columns is not None:
+            self.columns.check(x)
+        return replace(inputs, real=True)
+
+    def _admit(self, layout: Layout, mu: Tensor) -> None:
+        if layout.attributes > MAX_COLUMNS:
+            raise ValueError(f"x has {layout.attributes:,} columns, and the limit is {MAX_COLUMNS:,}: drop some")
+        if (gigabytes := 8e-9 * 100 * layout.dim**2) > self.memory_limit:
+            raise ValueError(
+                f"the fits on d={layout.dim} predictors need about {gigabytes:.3g} GB, past "
+                f"memory_limit={self.memory_limit:g}: drop some, or raise memory_limit"
+            )
+
+    def forward(self, source: Source, call: Call) -> Result:
+        """Return the result in float64."""
+        assert call.equation is not None
+        batch = batch_shape(data=source.layout.batch, mu=call.mu.shape)
+        columns, start = self.columns or Columns.boolean(source.layout.attributes), call.start
+        rows, searched = source.rows(self.max_search_rows, call.seed)
+        rows = replace(rows.expand(batch), equation=call.equation, intercept=source.origin.intercept)
+        asked = call.mu.detach().to(rows.mass.device).expand(batch)
+        # With fewer rows than this, any equation would fit.
+        least = (call.equation.unknowns(source.layout.dim) + 2) / (rows.mass > 0).sum(-1).double()
+        mu, is_sample = asked.maximum(least).clamp(max=1), searched < source.count
+        margin = coverage_margin(rows, mu) if is_sample else torch.zeros_like(mu)
+        engine = self._engine(columns, call.equation, call.seed)
+        earlier = (None, None) if start is None else earlier_terms(start, columns, self.k, self.max_terms, mu)
+
+        with threads_for(mu.numel() * searched * (len(columns) + source.layout.dim)):
+            parts = list(self._searched(engine, rows, (mu, margin), earlier, fits=not is_sample))
+            found, *figures = map_tensors(lambda each: each.reshape(batch + each.shape[1:]), _joined(parts))
+            terms, on_sample = ColumnTerms(found.terms, columns), False
+            if is_sample:
+                *figures, on_sample = on_all_rows(source, rows, lambda some: terms.union(some.x, found.chosen))
+        weights, loss, limits, coverage = figures
+
+        reached = found.valid & (coverage >= mu[..., None] * (1 - 2 * SHORTFALL))
+        valid = reached.where(reached.any(-1, keepdim=True), found.valid)
+        valid, order = pad(valid, (0, max(self.max_candidates - valid.shape[-1], 0))).sort(descending=True, stable=True)
+        valid, order = valid[..., : self.max_candidates], order.where(valid, order[..., :1])[..., : self.max_candidates]
+        weights, loss, limits, coverage = take((weights, loss, limits, coverage), order)
+        starts, chosen = take((found.starts, found.chosen), order)
+        listed = replace(found.listed, points=source.restored(found.listed.points))
+        listed = replace(listed, term_weights=source.restored(listed.term_weights))
+        was_listed = engine.list_regression is not None and listed.assigned.shape[-1] > 0
+        flags: dict[Status, Tensor | bool] = {
+            Status.NOT_CONVERGED: ~listed.converged,
+            Status.TRACE_BOUND_MISSED: ~listed.bound_met,
+            Status.EMPTY_LIST: ~listed.valid.any(-1) & was_listed,
+            Status.COVERAGE_MISSED: ~reached.any(-1),
+            Status.FITTED_ON_SAMPLE: on_sample,
+            Status.MU_RAISED: mu > asked,
+            Status.SCREENED: engine.is_wide(searched, source.layout.dim),
+        }
+        status = status_of(flags, order[..., 0])
+        weights, starts, limits = source.restored(weights), source.restored(starts), source.restored_limits(limits)
+        return Result(weights, loss, coverage, valid, status, starts, chosen, terms, listed, searched, limits=limits)
+
+    def _engine(self, columns: Columns, equation: Equation, seed: int) -> Engine:
+        def listing(losses: TermLosses, good_mass: Tensor) -> RegressionList:
+            assert self.list_regression is not None
+            with reported_by_caller():
+                return self.list_regression(losses, good_mass, generator=torch.Generator().manual_seed(seed))
+
+        objective = _STRATEGIES[self.objective](equation, self.policy)
+        sizes = (self.k, self.max_terms, max(self.max_candidates, 3))
+        stages = ("term_fits" in self.starts, listing if self.lists else None)
+        return Engine(columns, equation, objective, self.policy, *sizes, *stages)
+
+    def _searched(
+        self,
+        engine: Engine,
+        rows: Rows,
+        shares: tuple[Tensor, Tensor],
+        earlier: tuple[PackedTerms | None, Tensor | None],
+        fits: bool,
+    ) -> Iterator[tuple]:
+        """For each group of problems: what was found and, with `fits`, its weights, losses, limits and coverages."""
+        batch, (count, width) = rows.mass.shape[:-1] or (1,), rows.moments.shape[-2:]
+        columns = min(len(engine.columns), self.policy.max_columns)
+        each = count * (100 + columns + len(engine.columns) // 8 + width * min(width, 32) // 8) + 16 * width**2
+        size = max(block_size(_GROUP, rows.mass.device) // each, 1)
+        hidden = None if self.progress else True
+        with tqdm(desc="searching", total=math.prod(batch) * STAGES, leave=False, delay=1, disable=hidden) as bar:
+            for group in torch.arange(math.prod(batch), device=rows.mass.device).split(size):
+                part = partial(_part, batch, group)
+                vectors: tuple[Any, ...] = (rows.mass, rows.intercept, rows.offset, rows.labels)
+                mass, *others = map_tensors(partial(part, trailing=1), vectors)
+                some = Rows(part(rows.x, 2), mass, part(rows.moments, 2), rows.equation, *others)
+                x, values = some.x, some.moments.detach()
+                given = map_tensors(lambda one, part=part: part(one, one.ndim - rows.mass.ndim + 1), (shares, earlier))
+                blocks = None if some.labels is None else some.labels.unique(return_inverse=True)[1].double()
+                request = Request(x, values[..., 1:], -values[..., 0], some.mass.detach(), *given[0], blocks, *given[1])
+                request = replace(request, offset=map_tensors(Tensor.detach, some.offset))
+                with no_derivatives():
+                    found = engine(request, partial(bar.update, len(group)))
+                found = map_tensors(torch.clone, found)
+                _refuse_negative_costs(some, found.starts)
+                if fits:
+                    covered = ColumnTerms(found.terms, engine.columns).union(x, found.chosen)
+                    yield found, *some.fit_with_limits(covered), some.share(covered)
+                else:
+                    yield (found,)
+
+
+def _refuse_negative_costs(rows: Rows, weights: Tensor) -> None:
+    """The search takes roots and logarithms of the costs, so it would silently return a poor condition."""
+    if rows.equation is None or type(rows.equation).costs in (Equation.costs, Generalised.costs):
+        return
+    if (least := float(rows.costs(weights).detach().min())) < -1e-9:
+        raise ValueError(
+            f"the search on real columns needs costs of at least 0, but {type(rows.equation).__name__}.costs gave "
+            f"{least:.3g}: add a constant to them"
+        )
+
+
+def _part(batch: tuple[int, ...], group: Tensor, values: Tensor, trailing: int) -> Tensor:
+    """The problems at the flat places `group`, without laying out the whole batch."""
+    strides = [math.prod(batch[place + 1 :]) for place in range(len(batch))]
+    index = tuple(group // stride % size for stride, size in zip(strides, batch, strict=True))
+    return values.expand(*batch, *values.shape[values.ndim - trailing :])[index]
+
+
+def _joined(parts: list[tuple]) -> tuple:
+    """The groups as one batch. Their sets of categories, their lists and their levels differ in length."""
+    if len(parts) == 1:
+        return parts[0]
+    size = max(found.terms.operands.shape[-1] for found, *_ in parts)
+    length = max(found.listed.valid.shape[-1] for found, *_ in parts)
+    depth = max(len(found.listed.levels) for found, *_ in parts)
+
+    def padded(found: Found) -> Found:
+        listed, more = found.listed, length - found.listed.valid.shape[-1]
+        finished: tuple[Level, ...] = map_tensors(torch.zeros_like, listed.levels[:1]) * (depth - len(listed.levels))
+        listed = replace(listed, points=pad(listed.points, (0, 0, 0, more)), valid=pad(listed.valid, (0, more)))
+        return replace(found, terms=found.terms.widened(size), listed=replace(listed, levels=listed.levels + finished))
+
+    return map_tensors(lambda *tensors: torch.cat(tensors), *((padded(found), *rest) for found, *rest in parts))

@@ -1,0 +1,129 @@
+"""The equations from which the covers start."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.losses import TermLosses, gram, homogeneous, least_squares
+from torch_clr.paper.list_regression import RegressionList
+from torch_clr.paper.polishing import Polishing
+from torch_clr.search.bins import picked
+from torch_clr.search.one_rule.design import Design
+from torch_clr.search.one_rule.pairs import OCTILES, Pairs
+from torch_clr.search.one_rule.policy import SearchPolicy
+from torch_clr.search.problems import Problems, distinct, first_least, ranking, some_rows
+from torch_clr.support.records import take
+
+_LIST_TERMS = 16  # the terms that list regression gets
+_SHORTLIST, _SHORTLIST_ROWS = 100, 1000  # varied terms are chosen among so many, by their overlap on so many rows
+_TRIMMED_ROWS, _TRIMMING_STEPS = 500, 4
+_GROUP_COLUMNS = 2  # the columns with the most categories, in which shared equations are looked for
+
+
+@dataclass(frozen=True, eq=False)
+class Starts:
+    """(B, S, D) `points` on the `Design`, with their mask; and list regression's answer, with its (B, m) `terms`."""
+
+    points: Tensor
+    valid: Tensor
+    terms: Tensor
+    listed: RegressionList
+
+    @classmethod
+    def none(cls, design: Design) -> "Starts":
+        """No start, and no list."""
+        points = design.values[:, :0, 1:]
+        return cls(points, points[..., 0].bool(), points[..., 0].long(), RegressionList.left_out(points))
+
+
+def find_starts(
+    problems: Problems,
+    design: Design,
+    pairs: Pairs,
+    ratings: Tensor,
+    policy: SearchPolicy,
+    own: bool,
+    list_regression: Callable[[TermLosses, Tensor], RegressionList] | None,
+) -> Starts:
+    """With `own`, fits on terms and on groups of rows; and the list of Algorithm 4, on some well-rated terms."""
+    starts, order = Starts.none(design), ranking(ratings)
+    sources, real = [(starts.points, starts.valid)], torch.ones_like(order[:, :1], dtype=torch.bool)
+    if own and policy.term_points:
+        places, valid = (
+            (order[:, :1], real)
+            if policy.term_points == 1
+            else _varied_terms(problems, pairs, order, policy.term_points)
+        )
+        sources.append((design.losses(problems.weight, pairs.rows(places, slice(None))).least_squares(), valid))
+    if own and policy.trimmed_terms:
+        sources.append((_trimmed_fit(problems, design, pairs, order, policy.trimmed_terms), real))
+    if own and policy.group_points:
+        sources.append(_group_fits(problems, design, policy.group_points))
+    if list_regression is not None:
+        places, valid = _varied_terms(problems, pairs, order, _LIST_TERMS)
+        losses = design.losses(problems.weight, pairs.rows(places, slice(None)) & valid[..., None])
+        listed = list_regression(losses, problems.needed.minimum(losses.sizes.sum(-1)))
+        # Its first equation, if the list has any.
+        sources.append((pad(listed.points, (0, 0, 0, 1))[:, :1], pad(listed.valid, (0, 1))[:, :1]))
+        starts = replace(starts, terms=places, listed=listed)
+    points, valid = (torch.cat(each, 1) for each in zip(*sources, strict=True))
+    return replace(starts, points=points, valid=valid)
+
+
+def _varied_terms(problems: Problems, pairs: Pairs, order: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The (B, count) places of good terms whose rows differ widely, and the mask of the real ones."""
+    # Ever wider steps down the ranking reach past the many variants of the best terms.
+    usable = pairs.error.isfinite().sum(-1, keepdim=True)
+    steps = torch.linspace(0, 1, _SHORTLIST, dtype=torch.float64, device=order.device)
+    shortlist = order.gather(1, (usable**steps + 1e-9).long() - 1)
+    some = some_rows(problems.weight.shape[1], _SHORTLIST_ROWS, order.device)
+    covered, weight = pairs.rows(shortlist, some), problems.weight[:, some]
+    places, real = distinct(covered, weight, shortlist >= 0, 0.5, count)
+    return shortlist.gather(1, places), real
+
+
+def _trimmed_fit(problems: Problems, design: Design, pairs: Pairs, order: Tensor, most: int) -> Tensor:
+    """Fit each of many terms on its rows with the smaller errors. Return the (B, 1, D) fit that suits μ of all rows.
+
+    If the condition needs three literals a term, no pair holds only its rows, and least squares on a pair is far off.
+    """
+    width, device = design.values.shape[-1], order.device
+    some = some_rows(problems.weight.shape[1], max(_TRIMMED_ROWS, 30 * width), device)
+    values, weight = design.values[:, some], problems.weight[:, some]
+    count = min(max(2**14 // width**2, 8), most)
+    places = torch.arange(count, device=device) * pairs.error.isfinite().sum(-1, keepdim=True) // count
+    covered = pairs.rows(order.gather(1, places), some) * weight[:, None]
+    total = covered.sum(-1, keepdim=True)
+
+    def under_mean(each: Tensor) -> Tensor:
+        return each * total <= (each * covered).sum(-1, keepdim=True) + 1e-9 * total
+
+    # A fit on all of a term's rows bends to the step between two equations, and trimming can't unbend it. Its rows
+    # with high targets, or with low ones, are more often of one kind.
+    kept = under_mean(values[:, None, :, 0]) ^ (torch.arange(count, device=device) % 2 == 0)[:, None]
+    for _ in range(_TRIMMING_STEPS + 1):
+        points = least_squares(gram(values[:, None], covered * kept))
+        errors = (homogeneous(points) @ values.mT).abs()
+        kept = under_mean(errors.sqrt())
+    errors = errors.where(weight[:, None] > 0, torch.inf).float().sort(-1).values
+    wanted = torch.arange(len(some), device=device) <= (problems.mu * (weight > 0).sum(-1) - 1)[:, None, None]
+    return take(points, first_least((errors.where(wanted, 0).double().sum(-1) + 1e-4).log())[:, None])
+
+
+def _group_fits(problems: Problems, design: Design, count: int) -> tuple[Tensor, Tensor]:
+    """The equations that many categories of one column share: (B, S, D) points, and their mask."""
+    ranked = problems.ranked
+    levels, column = (each[:, :_GROUP_COLUMNS] for each in ranked.levels.sort(dim=-1, descending=True, stable=True))
+    used = int((levels > OCTILES).any(0).sum())
+    if not used:
+        return design.values[:, :0, 1:], design.values[:, :0, 0].bool()
+    levels, rank = levels[:, :used], picked(ranked.rank, column[:, :used])
+    weight = problems.weight[:, None] * (rank < levels[..., None])
+    values, groups = design.values[:, None], int(levels.max())
+    losses = TermLosses.of_groups(rank.clamp(max=groups - 1), values[..., 1:], -values[..., 0], weight, groups=groups)
+    mass = problems.needed[:, None].minimum(weight.sum(-1) * (1 - 1e-9)).clamp(min=1e-9)
+    found = Polishing(max_points=count, term_starts=64, max_rounds=10)(losses, mass)
+    return found.points.flatten(1, 2), (found.valid & (levels > OCTILES)[..., None]).flatten(1)

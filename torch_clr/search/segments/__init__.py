@@ -1,0 +1,1 @@
+"""The search for segments that share out all the rows."""

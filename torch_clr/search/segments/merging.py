@@ -1,0 +1,171 @@
+"""Give leaves that one equation fits to one segment, and move the tests to where the segments' equations meet.
+
+Grow a second tree, which sorts the rows by the equation that fits them.
+
+A greedy first tree can waste splits before its leaves are pure, but its pure leaves reveal the equations. With those
+known, finding the conditions is classification, which is far easier.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_clr.search.segments.growth import Tree
+from torch_clr.search.segments.node_fits import GROSS_ERROR, TINY, Fits, Grouped, RowGroups, Standardised
+from torch_clr.search.segments.node_tests import RankedColumns
+from torch_clr.search.segments.split_search import RIDGE_ROWS, complexity, ridge_steps, scanned
+from torch_clr.support.records import along, map_tensors
+
+_LEAST_GAIN = 4.0  # in rows' worth of Gini impurity
+_SEGMENT_PRICE = 10.0  # dispersions that a segment must save, since its boundary was chosen from many
+
+
+def regrown(tree: Tree, cells: RankedColumns, shares: Tensor, max_leaves: int, least: float) -> Tree:
+    """A classification tree for (N, S) `shares`, the probability that each row follows each equation."""
+    tree = replace(tree, parents=[], tests=map_tensors(lambda values: values[:0], tree.tests))
+    newest, proposals = [0], {}
+    while len(tree.leaves) < max_leaves:
+        groups = RowGroups.of(members := tree.members(cells)[newest])
+        real, sizes = groups.real[..., None].double(), members.sum(-1)[:, None]
+        centred = (groups.take(shares) - groups.spread(members.double() @ shares / sizes)[:, None]) * real
+        information = (real / groups.spread(sizes)[:, None]).expand_as(centred)
+        scores = torch.cat([centred * information.sqrt(), information, real], -1).flatten(0, 1).float()
+        gain, _, first_bins = scanned(groups, scores, cells, least)
+        gain, column = gain.max(-1)
+        is_first = first_bins[torch.arange(len(newest), device=gain.device), column].gather(1, cells.bin[column])
+        sides = (torch.stack([is_first, ~is_first]) & members).double()
+        means = sides @ shares / sides.sum(-1, keepdim=True).clamp(min=1)
+        first, second = means.square().sum(-1, keepdim=True) - 2 * means @ shares.mT
+        tests, is_valid = cells.best_tests_on(column, members, first - second, torch.full_like(gain, 0.1), least)
+        for place, node in enumerate(newest):
+            test = map_tensors(lambda values, place=place: values[place, None], tests)
+            proposals[node] = (float(gain[place]) if is_valid[place] else 0.0, test)
+        node = max(proposals, key=lambda each: proposals[each][0])
+        best, test = proposals.pop(node)
+        if best < _LEAST_GAIN:
+            break
+        tests = map_tensors(lambda *both: torch.cat(both), tree.tests, test)
+        tree = replace(tree, parents=[*tree.parents, node], tests=tests)
+        newest = [2 * len(tree.parents) - 1, 2 * len(tree.parents)]
+    return tree
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """A tree, the leaves of each of S `segments`, and those segments' `fits`."""
+
+    tree: Tree
+    segments: list[list[int]]
+    fits: Fits
+
+    def members(self, cells: RankedColumns) -> Tensor:
+        """(S, N) bool."""
+        members = self.tree.members(cells)
+        return torch.stack([members[leaves].any(0) for leaves in self.segments])
+
+    def costs(self, rows: Standardised) -> Tensor:
+        """(S, N): each row's weighted deviance under each equation, capped so that an outlier can't drag a test."""
+        costs = rows.weight * rows.family.deviance(self.fits.weights @ rows.y.mT + rows.offset, rows.z)
+        return costs.minimum((2 * GROSS_ERROR) ** 2 * self.fits.dispersion.max())
+
+    def noise(self, cells: RankedColumns) -> Tensor:
+        """(N,): the dispersion in each row's segment."""
+        return self.fits.dispersion @ self.members(cells).double()
+
+
+def partitioned(tree: Tree, rows: Standardised, cells: RankedColumns, max_segments: int, least: float) -> Partition:
+    """Merge a grown tree's leaves into at most `max_segments` segments, or those of a second tree if it is better."""
+    root, fits = (map_tensors(lambda values, at=at: values[at], tree.fits) for at in ([0], tree.leaves))
+
+    def settled(found: Partition) -> Partition:
+        # Rows on the wrong side of a test would keep equal leaves apart, so the tests move before each merging.
+        for most in (len(found.segments), max_segments):
+            found = _retested(found, rows, cells, least)
+            parts = Grouped.of(rows, found.members(cells))
+            fits = parts.fitted(root.repeated(parts.groups.count), 1, found.fits.weights)
+            merged = _merged(parts, fits, root, most)
+            segments = [[leaf for part in each for leaf in found.segments[part]] for each in merged]
+            found = replace(found, segments=segments)
+            found = replace(found, fits=Grouped.of(rows, found.members(cells)).fitted(root.repeated(len(segments)), 3))
+        return _retested(found, rows, cells, least)
+
+    def rating(found: Partition) -> float:
+        """Akaike's criterion, with a segment's intercept and boundary as four more weights."""
+        cost = (found.costs(rows) * found.members(cells)).sum()
+        return float((cost + TINY).log() + 2 * (found.fits.freedom + 4).sum() / len(rows.z))
+
+    first = settled(Partition(tree, [[leaf] for leaf in tree.leaves], fits))
+    if len(first.segments) < 3:
+        return first
+    costs, dispersion = first.costs(rows), first.fits.dispersion[:, None]
+    # An equation that mixes two segments has a large variance, and so loses its rows to the pure ones.
+    costs = costs / dispersion + dispersion.log() if rows.family.is_quadratic else costs / dispersion.mean()
+    shares = (-costs / 2).softmax(0).mT
+    tree = regrown(tree, cells, shares, 2 * len(tree.leaves), least)
+    winners = (tree.members(cells)[tree.leaves].double() @ shares).argmax(-1)
+    if len(used := winners.unique()) < 2:
+        return first
+    segments = [[leaf for leaf, won in zip(tree.leaves, winners == each, strict=True) if won] for each in used]
+    second = settled(Partition(tree, segments, map_tensors(lambda values: values[used], first.fits)))
+    return min(first, second, key=rating)
+
+
+def _merged(leaves: Grouped, fits: Fits, root: Fits, max_segments: int) -> list[list[int]]:
+    """The parts of each segment. Pairs merge while there are too many, or while one is not worth keeping apart."""
+    matrices, curvature = leaves.matrices(fits.weights, root.weights.expand_as(fits.weights))
+    rows, dispersion = leaves.sizes.clone(), fits.dispersion.clone()
+    distance = (fits.weights - root.weights)[:, 1:].square().mean(0)
+    distance = distance + distance.mean() + 1e-12
+    segments = {leaf: [leaf] for leaf in range(len(rows))}
+    worth = dispersion.new_full((len(rows), len(rows)), torch.inf)
+    pairs = torch.combinations(torch.arange(len(rows), device=rows.device))
+    while len(segments) > 1:
+        ridge = RIDGE_ROWS * (curvature[pairs].sum(-1) / rows[pairs].sum(-1))[:, None] / root.relevance
+        # The smaller leaf's noise decides how far two fits differ by chance.
+        noise = (dispersion[pairs] * rows[pairs].flip(-1)).sum(-1) / rows[pairs].sum(-1)
+        worth[pairs[:, 0], pairs[:, 1]] = _worth(matrices[pairs], ridge, noise, distance)
+        kept, gone = divmod(int(worth.argmin()), len(worth))
+        if len(segments) <= max_segments and worth[kept, gone] > 0:
+            break
+        segments[kept] += segments.pop(gone)
+        dispersion[kept] = (dispersion * rows)[[kept, gone]].sum() / rows[[kept, gone]].sum()
+        for values in (matrices, curvature, rows):
+            values[kept] += values[gone]
+        worth[gone], worth[:, gone] = torch.inf, torch.inf
+        pairs = pairs.new_tensor([sorted((kept, other)) for other in segments if other != kept]).view(-1, 2)
+    return list(segments.values())
+
+
+def _retested(found: Partition, rows: Standardised, cells: RankedColumns, least: float) -> Partition:
+    """With each test at its best, given the other tests and the equations."""
+    tree, costs = found.tree, found.costs(rows)
+    below = {leaf: own for leaves, own in zip(found.segments, costs, strict=True) for leaf in leaves}
+    regrets: list[Tensor] = []
+    for split, holds in reversed(list(enumerate(cells.answers(tree.tests)))):
+        first, second = below[2 * split + 1], below[2 * split + 2]
+        below[tree.parents[split]] = first.where(holds, second)
+        regrets.insert(0, first - second)
+    members = tree.members(cells)[tree.parents]
+    noise = members.double() @ found.noise(cells) / members.sum(-1).clamp(min=1)
+    tests, is_valid = cells.best_tests_on(tree.tests.column, members, torch.stack(regrets), noise, least)
+    tests = map_tensors(lambda new, old: new.where(along(is_valid, new), old), tests, tree.tests)
+    return replace(found, tree=replace(tree, tests=tests))
+
+
+def _worth(pairs: Tensor, ridge: Tensor, noise: Tensor, distance: Tensor) -> Tensor:
+    """What two equations gain over one, less a charge for complexity, for (P, 2, d + 1, d + 1) loss matrices."""
+    # Both start from their joint fit, whose ridge must be weak where the noise is small beside the slopes' `distance`.
+    weak = (0.3 * noise[:, None] / distance).minimum(ridge) + 1e-9 * ridge
+    pairs = _moved(pairs, ridge_steps(pairs.sum(1), weak).coefficients[:, None])
+    apart, together = ridge_steps(pairs, ridge[:, None]), ridge_steps(pairs.sum(1), ridge)
+    charge = 2 * (complexity(apart).sum(-1) - complexity(together)) + _SEGMENT_PRICE
+    return (apart.gain().sum(-1) - together.gain() - noise * charge).nan_to_num(0, 0, 0)
+
+
+def _moved(matrices: Tensor, step: Tensor) -> Tensor:
+    """Return the loss matrices of the residuals that are left once the weights have taken this (..., d) `step`."""
+    identity = torch.eye(matrices.shape[-1], dtype=step.dtype, device=step.device)
+    change = identity + pad(step, (1, 0))[..., None] * identity[0]
+    return change.mT @ matrices @ change

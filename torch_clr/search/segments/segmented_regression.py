@@ -1,0 +1,300 @@
+"""The module that divides all rows among a few rules: it checks the arguments, and takes the problems in turn.
+
+Fit the segments of a batch of problems on all their rows, and measure them there.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from torch_clr.equations import Equation, Generalised
+from torch_clr.equations.defaults import shrunken_equation
+from torch_clr.families import Family, family_of
+from torch_clr.paper.finishing import on_all_rows
+from torch_clr.rows.inputs import Inputs
+from torch_clr.rows.patterns import PatternSums, Rows
+from torch_clr.rows.ranks import Ranks
+from torch_clr.rows.source import Chunks, Layout, Source, read_chunks
+from torch_clr.rules.columns import MAX_COLUMNS, Columns
+from torch_clr.rules.condition import Condition
+from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions, memberships
+from torch_clr.search.segments.segmentation import Segmentation
+from torch_clr.stored.pickles import public
+from torch_clr.support.checks import require_count, require_seed
+from torch_clr.support.records import map_tensors, take
+from torch_clr.support.status import Status, status_of, warn_of_flags
+from torch_clr.support.threads import threads_for
+from torch_clr.support.transforming import no_derivatives, uncompiled
+
+# The weights, limits, coverages and losses of `Segmentation`, and whether the weights are only those of the sample.
+Figures = tuple[Tensor, Tensor | None, Tensor, Tensor, bool]
+OwnRows = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
+MAX_PREDICTORS, MAX_SEGMENTS = 2000, 64
+_ADVICE = {
+    Status.OVERFLOW: "the loss or a weight is not finite in the dtype of y and z: pass a wider one, or rescale them",
+    Status.FITTED_ON_SAMPLE: "this equation can't be fitted from sums, so the weights come from the rows that were "
+    "searched. The loss and the coverages are those of all rows. To fit on more, raise max_search_rows",
+    Status.SCREENED: f"there are more than {MAX_SEARCH_PREDICTORS} predictors, so the search for conditions kept to "
+    "the most promising ones. The equations still draw on all of them",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Problems:
+    """A batch of problems, and the list of conditions of each, in the order of `places`."""
+
+    source: Source
+    sample: Rows
+    is_sample: bool
+    lists: list[tuple[Condition, ...]] = field(default_factory=list)
+
+    @property
+    def places(self) -> list[tuple[int, ...]]:
+        return list(product(*map(range, self.source.layout.batch)))
+
+    @property
+    def most_segments(self) -> int:
+        return max(map(len, self.lists)) + 1
+
+    def own_rows(self, rows: Rows, place: tuple[int, ...]) -> OwnRows:
+        """One problem's `x`, `y`, `z`, weights, offsets and labels, without its rows of weight 0."""
+        batch, counted = self.source.layout.batch, rows.mass[place].nonzero()[:, 0]
+        x, values = rows.x.expand(*batch, -1, -1)[place][counted], rows.moments[place][counted]
+        offset, labels = (
+            None if each is None else each.expand(*batch, -1)[place][counted] for each in (rows.offset, rows.labels)
+        )
+        return x, values[:, 1:], -values[:, 0], rows.mass[place][counted], offset, labels
+
+
+def fitted_segments(problems: Problems, equation: Equation) -> Figures:
+    """Fit every segment with the equation, which takes the rows as the source hands them out."""
+    source = problems.source
+    sample = replace(problems.sample, equation=equation, intercept=source.origin.intercept)
+    steps = torch.arange(problems.most_segments, device=sample.mass.device)
+    counts = steps.new_tensor([len(each) for each in problems.lists]).view(*source.layout.batch, 1)
+    is_real, own = steps <= counts, steps.minimum(counts)
+
+    def covers(rows: Rows) -> Tensor:
+        x, each = rows.x.expand(*source.layout.batch, -1, -1), zip(problems.lists, problems.places, strict=True)
+        covered = torch.stack([memberships(some, x[place])[own[place]] for some, place in each])
+        covered = covered.view(*own.shape, -1)
+        # A problem with fewer segments repeats its last, but segments that share an equation must not share rows.
+        return covered & is_real[..., None] if equation.shares_segments else covered
+
+    if problems.is_sample:
+        weights, losses, limits, coverage, on_sample = on_all_rows(source, sample, covers)
+    else:
+        weights, losses, limits = sample.fit_with_limits(covered := covers(sample))
+        coverage, on_sample = sample.share(covered), False
+    weights, limits = take((source.restored(weights), source.restored_limits(limits)), own)
+    return weights, limits, coverage * is_real, (coverage * is_real * losses).sum(-1), on_sample
+
+
+@public("torch_clr")
+class SegmentedRegression(nn.Module):
+    """Divide all rows among a few readable conditions, each with a short equation of its own.
+
+    Held-out rows decide how many segments there are, and one is a fine answer. By default the segments share one
+    equation, each adds only the terms in which it differs, and each keeps its total: see `clr.equations.Select`.
+
+    Parameters
+    ----------
+    columns : Columns
+        Describes `x`, which has NaN in missing cells and codes for categories.
+    max_segments : int
+        It counts the last segment, which has no condition.
+    family : str or Family
+    equation : Equation, optional
+        Fits the segments that were found, in place of the default. Then the next three settings don't apply.
+    select : bool
+        Whether the shared equation keeps only the predictors that earn their place.
+    max_predictors : int, optional
+        The most slopes in a segment's equation. The segments are then fitted apart.
+    extrapolate : bool
+        Whether an equation reads its predictors beyond the range that it was fitted on.
+    max_search_rows : int
+        With more rows, the conditions are found on a sample of this many. The equations are fitted on all.
+    seed : int
+        Makes each call a pure function of its inputs.
+    progress : bool
+        Show bars if standard error is a terminal.
+
+    Raises
+    ------
+    ValueError
+        If an argument is invalid, or would have no effect.
+
+    Examples
+    --------
+    >>> import torch
+    >>> age = torch.arange(200.0) // 2
+    >>> dose = torch.arange(200.0) % 7
+    >>> z = torch.where(age > 40, 2 * dose, 5 - dose)
+    >>> found = SegmentedRegression(Columns(["age"]))(age[:, None], torch.stack([dose, torch.ones(200)], -1), z)
+    >>> print(*found.conditions)
+    age <= 40
+    >>> (found.weights.round(decimals=3) + 0).tolist()
+    [[-1.0, 5.0], [2.0, 0.0]]
+    """
+
+    def __init__(
+        self,
+        columns: Columns,
+        max_segments: int = 6,
+        *,
+        family: str | Family = "normal",
+        equation: Equation | None = None,
+        select: bool = True,
+        max_predictors: int | None = None,
+        extrapolate: bool = False,
+        max_search_rows: int = 2**15,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(columns, Columns):
+            raise ValueError(f"columns must be an instance of clr.Columns, got {columns!r:.80}")
+        if len(columns) > MAX_COLUMNS:
+            raise ValueError(f"x has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}: drop some")
+        require_count("max_segments", max_segments)
+        if max_segments > MAX_SEGMENTS:
+            raise ValueError(f"max_segments must be at most {MAX_SEGMENTS}, got {max_segments}")
+        require_count("max_predictors", 1 if max_predictors is None else max_predictors)
+        require_count("max_search_rows", max_search_rows)
+        require_seed("seed", seed)
+        family = family_of(family)
+        if family.has_classes:
+            raise ValueError(f"a segment has one equation, which can't fit the {family.name} family")
+        if equation is not None:
+            if not isinstance(equation, Equation):
+                raise ValueError(f"equation must be an instance of clr.equations.Equation, got {equation!r:.80}")
+            if isinstance(equation, Generalised) and equation.family != family:
+                raise ValueError(f"equation has the family {equation.family!r}, but family is {family!r}")
+            if not select or max_predictors is not None or extrapolate:
+                raise ValueError("select, max_predictors and extrapolate set the default equation: drop equation")
+        self.columns, self.max_segments, self.family, self.equation = columns, int(max_segments), family, equation
+        self.select, self.max_predictors, self.extrapolate = bool(select), max_predictors, bool(extrapolate)
+        self.max_search_rows, self.seed, self.progress = max_search_rows, int(seed), progress
+
+    @uncompiled
+    def forward(
+        self,
+        x: Tensor,
+        y: Tensor,
+        z: Tensor,
+        sample_weight: Tensor | None = None,
+        *,
+        exposure: Tensor | None = None,
+        blocks: Tensor | None = None,
+    ) -> Segmentation:
+        """Solve one problem, or a batch: leading dimensions broadcast.
+
+        Parameters
+        ----------
+        x : (..., N, C)
+        y : (..., N, d)
+            No intercept is added: put in a column of ones for one.
+        z : (..., N)
+            In the target's own units.
+        sample_weight : (..., N), optional
+            Its unit doesn't matter, and a row of weight 0 leaves no trace.
+        exposure : (..., N), optional
+            For counts and amounts, what each row's prediction is proportional to, such as its years of cover.
+        blocks : (..., N) integer, optional
+            Labels of related rows, such as one shop's, which are held out together.
+
+        Returns
+        -------
+        Segmentation
+            Its weights and loss are differentiable in `y`, `z` and the rows' weights, with the conditions and the
+            choice of predictors held fixed. Each flag in its `status` gives a `FitWarning`.
+
+        Raises
+        ------
+        ValueError
+            If a tensor has the wrong shape, dtype or values, or `y` has more than 2,000 columns.
+        """
+        inputs = self._inputs(x, y, z, sample_weight, exposure, blocks)
+        return self._run(lambda: [inputs], is_streamed=False)
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    @uncompiled
+    def stream(self, chunks: Chunks | Callable[[], Chunks]) -> Segmentation:
+        """As `forward`, in at most five passes and in memory that doesn't grow with the rows.
+
+        `chunks` yields `(x, y, z)`, `(x, y, z, sample_weight)` or `(x, y, z, sample_weight, exposure)`, where
+        `sample_weight` may be None. It must be readable again: a `DataLoader`, a list, or a function that returns an
+        iterator.
+
+        Returns
+        -------
+        Segmentation
+
+        Raises
+        ------
+        ValueError
+            As `forward` does, and if the chunks can be read only once or differ between passes.
+        """
+        return self._run(lambda: read_chunks(chunks, self._inputs), is_streamed=True)
+
+    def extra_repr(self) -> str:
+        return f"max_segments={self.max_segments}, family={self.family!r}, seed={self.seed}"
+
+    def _inputs(
+        self,
+        x: Tensor,
+        y: Tensor,
+        z: Tensor,
+        weight: Tensor | None = None,
+        exposure: Tensor | None = None,
+        blocks: Tensor | None = None,
+    ) -> Inputs:
+        inputs = Inputs.of(x, y, z, weight, real=True, exposure=exposure, blocks=blocks)
+        self.columns.check(x)
+        return inputs if exposure is None else replace(inputs, offset=self.family.offset(exposure.double()))
+
+    def _run(self, read: Callable[[], Iterable[Inputs]], is_streamed: bool) -> Segmentation:
+        equation = self.equation
+        if equation is None:
+            equation = shrunken_equation(self.family, self.select, self.max_predictors, extrapolate=self.extrapolate)
+        # The source hands out link(z) for a quadratic family, and the plain equation fits that.
+        if self.family.is_quadratic == isinstance(equation, Generalised):
+            equation = equation.equation if isinstance(equation, Generalised) else Generalised(equation, self.family)
+        takes_offsets, shows_passes = equation.takes_offsets, self.progress and is_streamed
+        source = Source(read, _admit, Ranks(None), PatternSums(wanted=False), shows_passes, takes_offsets, self.family)
+        sample, searched = source.rows(self.max_search_rows, self.seed)
+        dim = source.layout.dim
+        least = 0 if self.equation is None else 2 * equation.unknowns(dim)
+
+        with threads_for(searched * (len(self.columns) + dim)):
+            problems = Problems(source, sample, is_sample=searched < source.count)
+            hidden = None if self.progress else True
+            for place in tqdm(problems.places, desc="segmenting", leave=False, delay=1, disable=hidden):
+                with no_derivatives():
+                    rows = map_tensors(Tensor.detach, problems.own_rows(sample, place))
+                    settings = self.family, self.max_segments, least, self.seed
+                    problems.lists.append(found_conditions(self.columns, *rows, *settings))
+            fits = fitted_segments(problems, equation.shared())
+
+        weights, limits, coverage, loss = map_tensors(lambda values: values.to(source.layout.dtype), fits[:4])
+        flags: dict[Status, Tensor | bool] = {
+            Status.OVERFLOW: ~(loss.isfinite() & weights.isfinite().all(-1).all(-1)),
+            Status.FITTED_ON_SAMPLE: fits[4],
+            Status.SCREENED: dim > MAX_SEARCH_PREDICTORS + 1 and self.max_segments > 1,
+        }
+        status = status_of(flags, loss)
+        warn_of_flags(status, _ADVICE)
+        lists, has_exposure = tuple(problems.lists), source.layout.has_exposure
+        return Segmentation(weights, limits, coverage, loss, status, self.family, self.columns, lists, has_exposure)
+
+
+def _admit(layout: Layout) -> None:
+    if layout.dim > MAX_PREDICTORS:
+        raise ValueError(f"y has {layout.dim:,} columns, and the limit is {MAX_PREDICTORS:,}: drop some")

@@ -1,1 +1,0 @@
-"""Where any model does worst on a table."""

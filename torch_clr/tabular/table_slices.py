@@ -1,0 +1,213 @@
+"""`find_slice` on a frame, with rows kept back to measure the slice."""
+
+import math
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_clr.rules.condition import Condition
+from torch_clr.search import slices
+from torch_clr.stored.pickles import public
+from torch_clr.support.checks import require, require_finite, require_seed, require_share
+from torch_clr.tabular.coding.coding import Coding
+from torch_clr.tabular.model.measures import Estimate
+from torch_clr.tabular.validation.estimates import UNKNOWN, Mean, share_estimate
+
+_LEVEL = 0.025  # of a one-sided test, to match an end of a 95% interval
+_PERMUTATIONS = 1999
+
+
+@public("torch_clr.tabular")
+@dataclass(frozen=True, eq=False)
+class TableSlice:
+    """A slice of a table, and what the held-out rows say of it. Printing it gives the findings in words.
+
+    Attributes
+    ----------
+    condition : Condition
+    mean, overall, coverage : float
+        On all rows: the slice's mean cost, everyone's mean cost, and the slice's share of the weight. Most of those
+        rows chose the slice, so `mean` overstates the difference.
+    held_out : Estimate
+        The slice's mean cost on the rows that were kept back, with its 95% interval. It is NaN if there are none.
+    held_out_rows : int
+        How many of those rows the slice has.
+    p_value : float
+        Of a one-sided permutation test, on the held-out rows, of the slice's mean against that of the others.
+    worst : bool
+        Whether the search was for the highest mean.
+    """
+
+    condition: Condition
+    mean: float
+    overall: float
+    coverage: float
+    held_out: Estimate
+    held_out_rows: int
+    p_value: float
+    worst: bool
+    _coding: Coding = field(repr=False)
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether the held-out rows show a difference: `p_value` is at most 0.025. Otherwise it could be chance."""
+        return self.p_value <= _LEVEL
+
+    def covers(self, frame: Any) -> np.ndarray:
+        """Return the (N,) mask of the frame's rows that are in the slice. A missing column raises a `ValueError`."""
+        return self.condition(self._coding.tensors(frame)[0]).numpy()
+
+    def __str__(self) -> str:
+        held_out = self.held_out
+        # Three digits of the interval's width or, without one, of the difference from the overall mean.
+        width = next((each for each in (held_out.high - held_out.low, abs(self.mean - self.overall)) if each > 0), 1)
+        form = f"z,.{max(2 - math.floor(math.log10(width)), 0)}f" if 1e-6 < width < 1e12 else ".3g"
+        lines = [
+            f"{'Highest' if self.worst else 'Lowest'} mean cost: {self.condition}",
+            f"It holds on {self.coverage:.1%} of the rows. The mean cost of all rows is {self.overall:{form}}.",
+        ]
+        if self.held_out_rows < 2:
+            lines.append(f"Its own is {self.mean:{form}}. Too few of its rows were held out to tell if that is chance.")
+            return "\n".join(lines)
+        lines.append(
+            f"On its {self.held_out_rows:,} held-out rows it is {held_out.value:{form}} "
+            f"(95% interval {held_out.low:{form}} to {held_out.high:{form}})."
+        )
+        verdict = "is unlikely to be" if self.is_confirmed else "could be"
+        p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.2g}"
+        return "\n".join([*lines, f"The difference {verdict} chance (one-sided {p_value})."])
+
+
+def find_slice(
+    frame: Any,
+    costs: Any,
+    mu: float = 0.1,
+    *,
+    confirm: float | None = 0.3,
+    worst: bool = True,
+    sample_weight: Any = None,
+    condition_on: Any = None,
+    k: int = 3,
+    max_terms: int = 4,
+    random_state: int = 0,
+) -> TableSlice:
+    """Find a readable condition, on at least a share `mu` of a table, where the mean cost is highest or lowest.
+
+    Parameters
+    ----------
+    frame : DataFrame or array
+        Its rows are taken to be independent.
+    costs : (N,) array
+        Any finite number for each row, in the frame's order, such as the loss of a model that was not trained on it.
+    mu : float
+        The share of all the rows' weight to cover.
+    confirm : float or None
+        The share of the rows whose costs are kept from the search, to measure the slice and test it.
+    worst : bool
+        False looks for the lowest mean.
+    sample_weight : (N,) array, optional
+    condition_on : names, optional
+        The columns that the condition may use. By default it is every usable one.
+    k, max_terms : int
+        The most literals in a term, and the most terms in the condition.
+    random_state : int
+        Chooses the held-out rows.
+
+    Returns
+    -------
+    TableSlice
+
+    Raises
+    ------
+    ValueError
+        If a cost or a weight is not finite, their number is not the frame's, no column is usable, or a setting is out
+        of its range.
+
+    Examples
+    --------
+    >>> from torch_clr.datasets import rentals
+    >>> flats = rentals(rows=600)
+    >>> found = find_slice(flats, flats.district == "campus", mu=0.1)
+    >>> print(found.condition, found.held_out.value, found.is_confirmed)
+    district == 'campus' 1.0 True
+    """
+    require_share("mu", mu)
+    require_seed("random_state", random_state)
+    if confirm is not None and not (isinstance(confirm, Real) and 0 < float(confirm) < 1):
+        raise ValueError(f"confirm must be a share in (0, 1), or None, got {confirm!r}")
+    coding = Coding.of(frame, condition_on=condition_on, regress_on=[])
+    x, random = coding.tensors(frame)[0], np.random.default_rng(random_state)
+    cost = _one_for_each_row("costs", costs, len(x))
+    weight = (
+        torch.ones_like(cost) if sample_weight is None else _one_for_each_row("sample_weight", sample_weight, len(x))
+    )
+    require(weight >= 0, "sample_weight", weight, "zero or more")
+    order = random.permutation(np.flatnonzero(weight.numpy() > 0))
+    kept_back, searched = map(np.sort, np.split(order, [int((confirm or 0) * len(order))]))
+    if not len(searched):
+        raise ValueError("the table has no rows whose weight is above zero")
+
+    settings: dict[str, Any] = {"columns": coding.columns, "worst": worst, "k": k, "max_terms": max_terms}
+    asked, step = float(mu), 1
+    while True:
+        found = slices.find_slice(
+            x[searched], cost[searched], asked, sample_weight=weight[searched], seed=random_state, **settings
+        )
+        condition = found.condition if asked < 1 else Condition([[]], coding.columns)
+        inside = condition(x)
+        coverage = float(weight[inside].sum() / weight.sum())
+        if coverage >= mu * (1 - 1e-9):
+            break
+        # Only the cells of the held-out rows have a say in this, so their costs stay unseen.
+        asked, step = min(max(float(found.coverage), asked) + step * (mu - coverage), 1.0), 2 * step
+
+    mean, overall = (float(cost @ each / each.sum()) for each in (weight * inside, weight))
+    values, weights, is_inside = (each.numpy()[kept_back] for each in (cost, weight, inside))
+    is_share = bool(((cost == 0) | (cost == 1)).all())
+    held_out = (share_estimate if is_share else _mean_estimate)(values[is_inside], weights[is_inside])
+    p_value = _p_value(values if worst else -values, weights, is_inside, random)
+    return TableSlice(condition, mean, overall, coverage, held_out, int(is_inside.sum()), p_value, worst, coding)
+
+
+def _one_for_each_row(name: str, values: Any, rows: int) -> torch.Tensor:
+    try:
+        given = values.detach().cpu().double() if isinstance(values, torch.Tensor) else np.array(values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be numbers: {error}") from None
+    if given.shape != (rows,):
+        raise ValueError(
+            f"{name} must have one number for each of the {rows:,} rows, got the shape {tuple(given.shape)}"
+        )
+    require_finite(name, numbers := torch.as_tensor(given))
+    return numbers
+
+
+def _mean_estimate(values: np.ndarray, weight: np.ndarray) -> Estimate:
+    """Student's interval. Costs are usually skewed, so the side of the long tail gets the Cornish–Fisher correction."""
+    if len(values) < 2:
+        return Estimate(float(values[0]), math.nan, math.nan) if len(values) else UNKNOWN
+    mean = Mean.of(values, weight)
+    if not mean.doubt:
+        return Estimate(mean.value, mean.value, mean.value)
+    reach, scores = mean.reach(0.975), weight / weight.sum() * (values - mean.value) / mean.doubt
+    shift = mean.doubt * float((scores**3).sum()) * (2 * 1.96**2 + 1) / 6
+    return Estimate(mean.value, mean.value - reach + min(shift, 0), mean.value + reach + max(shift, 0))
+
+
+def _p_value(values: np.ndarray, weight: np.ndarray, inside: np.ndarray, random: np.random.Generator) -> float:
+    """How often as many random rows have as high a Welch's t. It is exact for noise of any distribution."""
+    count = int(inside.sum())
+    if min(count, len(inside) - count) < 2 or not np.ptp(values):
+        return 1.0
+    values, weight = (values - values.mean()) / np.ptp(values), weight / weight.mean()
+    table = np.stack([weight, weight * values, weight**2, weight**2 * values, (weight * values) ** 2], 1)
+    drawn = (table[random.choice(len(table), count, replace=False, shuffle=False)].sum(0) for _ in range(_PERMUTATIONS))
+    sums = np.array([table[inside].sum(0), *drawn])
+    mass, total, squares, mixed, second = np.stack([sums, table.sum(0) - sums]).transpose(2, 0, 1)
+    means = total / mass
+    variances = (second - 2 * means * mixed + means**2 * squares) / mass**2
+    welch = (means[0] - means[1]) / np.sqrt(variances.sum(0).clip(min=1e-12 * values.var()))
+    return float(np.mean(welch >= welch[0] - 1e-6 * abs(welch[0])))
