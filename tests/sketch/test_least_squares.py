@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from torch_clr.sketch import SRHT, lstsq, preconditioned
+from torch_clr.sketch import SRHT, least_squares, lstsq
 from torch_clr.support.notices import FitWarning
 
 METHODS = ["precondition", "solve"]
@@ -96,7 +96,7 @@ def test_a_generator_draws_afresh():
 
 
 def test_an_unfinished_iteration_warns(monkeypatch):
-    monkeypatch.setattr(preconditioned, "_SPARE_STEPS", -8)
+    monkeypatch.setattr(least_squares, "_SPARE_STEPS", -8)
     with pytest.warns(FitWarning, match="raise sketch_rows"):
         lstsq(normal(900, 10), normal(900))
 

@@ -121,16 +121,6 @@ def huber_weights(residuals: Tensor, bound: Tensor) -> Tensor:
     return bound / residuals.abs().maximum(bound)
 
 
-def clamped(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Return `values.clamp(low, high)`, in which a value that equals a bound keeps its whole derivative.
-
-    A range that was read off the cells has a cell on each bound. `Tensor.clamp` may give half of that cell's
-    derivative to the bound, and that half is lost if the bound is detached.
-    """
-    bounded = values.clamp(low, high)
-    return values.where(bounded == values, bounded)
-
-
 def gathered(values: Tensor, places: Tensor, dim: int) -> Tensor:
     """`take_along_dim`, for tensors whose numbers of leading dimensions may differ."""
     ndim = max(values.ndim, places.ndim)

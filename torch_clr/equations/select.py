@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations.candidates import Candidates, with_a_row
-from torch_clr.equations.outliers import GAP, TARGET_GAP, clamped
+from torch_clr.equations.outliers import GAP, TARGET_GAP
 from torch_clr.equations.protocol import Equation, Fit, FitBySums, LevelEffects, predictions
 from torch_clr.equations.random_effects import Category
 from torch_clr.equations.selection import Selection, Selector
 from torch_clr.equations.subsets import PENALTY
 from torch_clr.losses import PenalisedFit, TermLosses
+from torch_clr.rules.prediction import clamped
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.equations.outliers import clamped
 from torch_clr.families import Family
 from torch_clr.support.loading import ResizableModule
 
@@ -53,6 +52,16 @@ def own_values(y: Tensor, weights: Tensor, limits: Tensor | None, rule: Tensor) 
 def capped(values: Tensor, ceiling: Tensor | None) -> Tensor:
     """The values of equations, none of them above the `ceiling` if there is one."""
     return values if ceiling is None else values.minimum(ceiling.to(values.dtype))
+
+
+def clamped(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Return `values.clamp(low, high)`, in which a value that equals a bound keeps its whole derivative.
+
+    A range that was read off the cells has a cell on each bound. `Tensor.clamp` may give half of that cell's
+    derivative to the bound, and that half is lost if the bound is detached.
+    """
+    bounded = values.clamp(low, high)
+    return values.where(bounded == values, bounded)
 
 
 def _of_rows(by_rule: Tensor, rule: Tensor) -> Tensor:
