@@ -159,15 +159,14 @@ class Selector:
         """
         categories = () if self.is_rough else self.categories
         blocks: Sequence[Block] = first_blocks(categories, given)
-        weight, kept, bound = given, ~rows.doubtful.any(-2), None
-        damping, precisions = torch.ones_like(given), torch.ones_like(rows.members[..., 0])
+        weight, kept, noise = given, ~rows.doubtful.any(-2), _Noise.unknown(rows)
         for remaining in reversed(range(1 if self.is_rough else _ROUNDS if reweights or categories else 2)):
-            factor = weight * damping * rows.of_rows(precisions)
-            slots = self._slots(rows, rows.mass(factor * kept), blocks, revises=not (remaining or self.is_rough))
+            factor = weight * noise.damping * rows.of_rows(noise.precisions)
+            slots = self._slots(rows, rows.mass(factor * kept), blocks, noise, not (remaining or self.is_rough))
             basis, kept = rows.basis(slots, limited=not self.extrapolate)
             kept = kept & ~rows.doubtful[..., 0, :] & (given > 0)
             columns, mass = basis.columns(rows.y, rows.members), rows.mass(factor * kept)
-            regression = Regression(columns, rows.z, mass, rows.members.shape[-2], blocks)
+            regression = Regression(columns, rows.z, mass, rows.members.shape[-2], blocks, noise.added_loss(rows, mass))
             solution = self._shrunk(regression, 0 if self.is_rough else _EARLY_UPDATES if remaining else _UPDATES)
             left_out = residuals = regression.residuals(solution)
             if categories:
@@ -178,16 +177,14 @@ class Selector:
             if not reweights:
                 left_out = regression.left_out(solution, residuals) if not (remaining or self.is_rough) else residuals
             elif remaining or self.is_rough:
-                bound, damping, precisions = _noise(
-                    rows, regression.left_out(solution, residuals), weight * kept, bound
-                )
+                noise = noise.updated(rows, regression.left_out(solution, residuals), weight * kept)
         if len(blocks) < len(regression.blocks):
             solution = self._shrunk(regression := replace(regression, blocks=blocks), _UPDATES)
-        estimate = Estimate(solution, residuals, left_out, torch.zeros_like(precisions))
-        weight = weight * kept * rows.of_rows(precisions)
-        return Selection(rows, slots, basis, regression, estimate, kept, weight, damping, precisions)
+        estimate = Estimate(solution, residuals, left_out, torch.zeros_like(noise.precisions))
+        weight = weight * kept * rows.of_rows(noise.precisions)
+        return Selection(rows, slots, basis, regression, estimate, kept, weight, noise.damping, noise.precisions)
 
-    def _slots(self, rows: Candidates, mass: Tensor, blocks: Sequence[Block], revises: bool) -> Tensor:
+    def _slots(self, rows: Candidates, mass: Tensor, blocks: Sequence[Block], noise: "_Noise", revises: bool) -> Tensor:
         """Return the places of the terms that are chosen on rows with this mass, as `Covariances` counts them."""
         dim, most = rows.y.shape[-1], self.max_predictors
         takes_all = not self.penalty and (most is None or most >= dim)
@@ -203,7 +200,7 @@ class Selector:
             count = (covariances.varies[..., 0, : dim + 1] & is_plain).sum(-1, keepdim=True).double()
             penalty = self.penalty or PENALTY
             surcharges = penalty * (is_local + ~is_plain).flatten().double()
-            price = Price(penalty=penalty, rows=rows.count.detach(), candidates=count, surcharges=surcharges)
+            price = Price(0.0, penalty, rows.count.detach(), count, surcharges, noise.added_loss(rows, mass))
         most = (_MAX_ROUGH_TERMS if self.is_rough else MAX_TERMS) if most is None else most
         if not takes_all:
             return chosen_slots(covariances, price, most, _REVISIONS * revises)
@@ -237,18 +234,41 @@ class Selector:
         return Estimate(solution, residuals - shift, left_out - shift, shifts)
 
 
-def _noise(rows: Candidates, residuals: Tensor, weight: Tensor, bound: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each segment's bound on undamped residuals, and the `damping` and `precisions` of a `Selection`.
+@dataclass(frozen=True, eq=False)
+class _Noise:
+    """What a round's residuals show of the noise, with the `damping` and the `precisions` of a `Selection`.
 
-    No residual counts for more than twice the last `bound`, so that outliers don't inflate the scale.
+    Attributes
+    ----------
+    bound : (..., S) or None
+        The residual beyond which a segment's rows are damped.
+    overstated : (..., S) or None
+        How far the variance that a precision stands for exceeds the segment's mean squared residual.
     """
-    sizes = residuals.abs() if bound is None else residuals.abs().minimum(2 * rows.of_rows(bound))
-    bound = _HUBER * NORMAL_RATIO * _steadied(rows, sizes + rows.floor, weight)
-    damping = huber_weights(residuals, rows.of_rows(bound) + 1e-100)
-    if rows.members.shape[-2] == 1:
-        return bound, damping, torch.ones_like(bound)
-    variances = _steadied(rows, damping * residuals.square() + rows.floor.square(), weight)
-    return bound, damping, variances.amax(-1, keepdim=True) / variances
+
+    damping: Tensor
+    precisions: Tensor
+    bound: Tensor | None = None
+    overstated: Tensor | None = None
+
+    @classmethod
+    def unknown(cls, rows: Candidates) -> "_Noise":
+        return cls(torch.ones_like(rows.trimmed), torch.ones_like(rows.members[..., 0]))
+
+    def updated(self, rows: Candidates, residuals: Tensor, weight: Tensor) -> "_Noise":
+        """Return the noise of rows with these residuals. None counts for more than twice the present bound."""
+        sizes = residuals.abs() if self.bound is None else residuals.abs().minimum(2 * rows.of_rows(self.bound))
+        bound = _HUBER * NORMAL_RATIO * _steadied(rows, sizes + rows.floor, weight)
+        damping = huber_weights(residuals, rows.of_rows(bound) + 1e-100)
+        if rows.members.shape[-2] == 1:
+            return _Noise(damping, self.precisions, bound)
+        variances = _steadied(rows, squares := damping * residuals.square() + rows.floor.square(), weight)
+        overstated = (variances - rows.segment_means(squares, weight)).clamp(min=0)
+        return _Noise(damping, variances.amax(-1, keepdim=True) / variances, bound, overstated)
+
+    def added_loss(self, rows: Candidates, mass: Tensor) -> Tensor | float:
+        """Return the (..., 1) loss that a segment without noise lacks, which would hide the other segments' noise."""
+        return 0.0 if self.overstated is None else (mass * rows.of_rows(self.overstated)).sum(-1, keepdim=True)
 
 
 def _steadied(rows: Candidates, values: Tensor, weight: Tensor) -> Tensor:

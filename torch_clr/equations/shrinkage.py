@@ -59,7 +59,7 @@ class Regression:
     """The regression of `z` (..., N) on `columns` (..., N, P) and on some blocks, with the rows' `mass` (..., N).
 
     The first `intercepts` columns share no rows, and are never penalised. The mass adds up to the number of rows that
-    the evidence is worth.
+    the evidence is worth. `added_loss` (..., 1) counts as a part of the loss, when the noise is estimated.
     """
 
     columns: Tensor
@@ -67,6 +67,7 @@ class Regression:
     mass: Tensor
     intercepts: int
     blocks: Sequence[Block] = ()
+    added_loss: Tensor | float = 0.0
 
     @cached_property
     def _values(self) -> Tensor:
@@ -134,7 +135,8 @@ class Regression:
         variances = self.variances.where(varies, 1)
         freedom = (1 - found.penalties.terms * diagonal(found.inverse)).clamp(min=0) * varies
         used = freedom.sum(-1, keepdim=True) + found.level_freedom.sum() + (self._intercept_sizes > 0).sum(-1, True)
-        noise = (found.loss.clamp(min=0) + 1e-15 * self._products[..., 0, :1] + _TINY) / (self.rows - used).clamp(min=1)
+        loss = found.loss.clamp(min=0) + self.added_loss + 1e-15 * self._products[..., 0, :1] + _TINY
+        noise = loss / (self.rows - used).clamp(min=1)
         squares, blocks = found.coefficients.square() * self.variances, found.penalties.blocks
         least = noise / (self.rows + 1)
         common = common_variance(squares, freedom, found.penalties.terms / variances, least)

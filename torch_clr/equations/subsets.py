@@ -102,6 +102,8 @@ class Price:
         The effective number of rows, and d. A `penalty` needs them.
     surcharges : (A D,) or None
         What each term must add to that F statistic.
+    added_loss : (..., 1) or float
+        Counts as a part of the loss that remains, when the F statistic estimates the noise.
     """
 
     least_gain: Tensor | float = 0.0
@@ -109,6 +111,7 @@ class Price:
     rows: Tensor | None = None
     candidates: Tensor | None = None
     surcharges: Tensor | None = None
+    added_loss: Tensor | float = 0.0
 
     def at(self, loss: Tensor, counts: Tensor, slots: Tensor) -> Tensor:
         """Return the price of the terms at (..., K) `slots`, each as the last of so many that leave this `loss`."""
@@ -117,7 +120,11 @@ class Price:
             return least + torch.zeros_like(slots, dtype=loss.dtype)
         statistic = self.penalty * (2 * self.candidates / counts.clamp(min=1)).log().clamp(min=2)
         statistic = statistic + (torch.zeros_like(slots) if self.surcharges is None else self.surcharges[slots])
-        return least + loss * (statistic / (self.rows - counts - 1).clamp(_GAIN, LARGE)).clamp(max=100).expm1()
+        return (
+            least
+            + (loss + self.added_loss)
+            * (statistic / (self.rows - counts - 1).clamp(_GAIN, LARGE)).clamp(max=100).expm1()
+        )
 
     @cached_property
     def handicaps(self) -> Tensor | None:

@@ -5,8 +5,10 @@ from dataclasses import replace
 from itertools import compress
 
 import numpy as np
+import torch
 
-from torch_clr.equations import Ridge
+from torch_clr.equations import LeastSquares, Ridge
+from torch_clr.equations.outliers import GAP
 from torch_clr.families import Family
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor, input_tensors
 from torch_clr.tabular.coding.predictors import Predictor
@@ -17,7 +19,9 @@ from torch_clr.tabular.model.residuals import working_rows
 WIDTHS = 2.0  # a column that is not endless goes on for this many widths of its range
 _LEAST_SPAN = 0.4  # a segment's own slope goes on only if its rows span this share of the column's range
 _MARGIN = 0.1  # any other term of a segment's own is read this share of its width beyond that segment's rows
-_RIDGE_ROWS = 5.0  # the straight fit's ridge, which keeps columns that move together from getting opposite slopes
+# The straight fit's ridge, times the share of the curves that it leaves unexplained. The ridge keeps columns that move
+# together from getting opposite slopes.
+_RIDGE_ROWS = 200.0
 
 
 def with_trends(
@@ -68,6 +72,7 @@ def with_trends(
     found = replace(found, limits=limits)
     if not (may_add and stops.any()):
         return found
+    columns = np.array([each.column if not each.is_indicator else None for each in found.predictors], object)
     slopes, is_stopped = np.zeros(len(names)), stops.sum(0) > 0
     slopes[is_stopped] = _straight_slopes(found, schema, rows, masks, list(compress(names, is_stopped)), family)
     for name, values, reach, coef in zip(names, cells.T, reaches, (slopes * stops).T, strict=True):
@@ -79,10 +84,26 @@ def with_trends(
             is_line = np.array([each == Predictor(name) for each in found.predictors], bool)
             goes_on = (coef == chord) & (coef != 0) & ~found.coef[:, terms & ~is_line].any(1)
             found.limits[np.ix_(goes_on, is_line)], coef = (values.min() - reach, values.max() + reach), coef * ~goes_on
+        if name in endless:
+            for segment in np.flatnonzero(coef * is_own[:, columns == name].any(1)):
+                found = _bridged(found, name, segment, coef[segment], values[masks[segment]], values)
         if coef.any():
             ends = float(values.min()), float(values.max())
             found = found.plus([Predictor(name, transform="beyond", ends=ends)], coef[:, None])
             found.limits[:, -1] = -reach, reach
+    return found
+
+
+def _bridged(
+    found: EquationSet, name: str, segment: int, slope: float, own: np.ndarray, values: np.ndarray
+) -> EquationSet:
+    """Return the equations with one segment going on at this slope, from its `own` cells out to any far `values`."""
+    for start, end, is_below in ((own.max(), values.max(), False), (values.min(), own.min(), True)):
+        if end - start > GAP * np.ptp(own):
+            bend, coef = Predictor(name, transform="bend", knot=float(start)), slope * np.eye(len(found.coef))[segment]
+            found = found.plus([bend], coef[:, None])
+            found.limits[segment, found.predictors.index(bend)] = 0, end - start
+            found = replace(found, intercepts=found.intercepts - coef * (end - start) * is_below)
     return found
 
 
@@ -116,4 +137,9 @@ def _straight_slopes(
     ).weight
     cells = replace(schema, predictors=tuple(map(Predictor, names))).design(rows.cells)
     y = input_tensors(cells[:, :0], cells)[1]
-    return Ridge(_RIDGE_ROWS)(y, as_tensor(values), as_tensor(curvature / curvature.mean())).numpy()[:-1]
+    z, weight = as_tensor(values), as_tensor(curvature / curvature.mean())
+    unexplained = weight @ (z - y @ LeastSquares()(y, z, weight)).square() / (weight @ (z - z.mean()).square() + 1e-300)
+    slopes = Ridge(_RIDGE_ROWS * float(unexplained) + 1e-9)(y, z, weight)
+    # The ridge only shares the trend out among the columns, so one more regression restores the trend's size.
+    size = LeastSquares()(torch.stack([y @ slopes, y[:, -1]], -1), z, weight)[0]
+    return (size * slopes[:-1]).numpy()
