@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from torch_clr.search.groups.grouped_regression import GroupedResult as GroupedResult
     from torch_clr.search.one_rule.column_search import ColumnSearch as ColumnSearch
     from torch_clr.search.one_rule.policy import SearchPolicy as SearchPolicy
-    from torch_clr.search.segments.segmentation import Segmentation as Segmentation
+    from torch_clr.search.segments.segmented_regression import Segmentation as Segmentation
     from torch_clr.search.segments.segmented_regression import SegmentedRegression as SegmentedRegression
     from torch_clr.search.slices import Slice as Slice
     from torch_clr.search.slices import find_slice as find_slice
@@ -86,7 +86,7 @@ _HOMES = {
     "RuleModel": "rules.rule_model",
     "RuleOutput": "rules.rule_model",
     "SearchPolicy": "search.one_rule.policy",
-    "Segmentation": "search.segments.segmentation",
+    "Segmentation": "search.segments.segmented_regression",
     "SegmentedRegression": "search.segments.segmented_regression",
     "SegmentedClassifier": "tabular.estimators.every_row",
     "SegmentedRegressor": "tabular.estimators.every_row",

@@ -1,4 +1,4 @@
-"""The module that users call: it checks the arguments, opens the data and hands it to the search."""
+"""`ConditionalLinearRegression`, which checks a call's arguments and hands the rows to a search for one rule."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -18,6 +18,7 @@ from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.ranks import Ranks
 from torch_clr.rows.source import Chunks, Source, read_chunks
 from torch_clr.search.one_rule.column_search import ColumnSearch
+from torch_clr.search.problems import share_in_float64
 from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_seed, require_share
@@ -141,7 +142,7 @@ class ConditionalLinearRegression(nn.Module):
         blocks : (..., N) integer, optional
             With `columns`, labels of related rows, such as one shop's. The search holds those out together.
         generator : torch.Generator, optional
-            Fresh draws, in place of the seed's.
+            The source of random numbers for this call, in place of the seed.
         process_group : ProcessGroup, optional
             Each rank passes its own rows, and all return the result for the rows together.
 
@@ -179,7 +180,7 @@ class ConditionalLinearRegression(nn.Module):
         generator: torch.Generator | None = None,
         process_group: "ProcessGroup | None" = None,
     ) -> Result:
-        """As `forward`, in a few passes and in memory that doesn't grow with the rows.
+        """Solve the problems of `forward` from chunks of rows, in a few passes and in memory that doesn't grow.
 
         `chunks` yields `(x, y, z)`, `(x, y, z, sample_weight)` or `(x, y, z, sample_weight, exposure)`, where
         `sample_weight` may be None. It must be readable again: a `DataLoader`, a list, or a function that returns an
@@ -211,11 +212,15 @@ class ConditionalLinearRegression(nn.Module):
         exposure: Tensor | None = None,
         blocks: Tensor | None = None,
     ) -> Inputs:
+        """Return one chunk of rows with its shapes checked, and with the exposure as an offset."""
         inputs = self.search._inputs(x, y, z, weight, exposure=exposure, blocks=blocks)
         return inputs if exposure is None else replace(inputs, offset=self.family.offset(exposure.double()))
 
     def _equation_on_link(self) -> Equation | None:
-        """What the search fits. For a quadratic family the rows already have `link(z)`, and the plain equation does."""
+        """Return the equation that the search fits, wrapped in `Generalised` if the family needs a GLM.
+
+        For a quadratic family, the rows that the search gets already have `link(z)` as their target.
+        """
         equation, family = self.equation, self.family
         if family.is_quadratic:
             return equation.equation if isinstance(equation, Generalised) else equation
@@ -236,6 +241,7 @@ class ConditionalLinearRegression(nn.Module):
         *soft: Inputs,
         streaming: bool = False,
     ) -> Result:
+        """Run the search on the chunks that `read` yields, and return its result in the inputs' dtype."""
         share = _agreed_share(self.mu if mu is None else mu, ranks)
         seed = self.seed
         if generator is not None:
@@ -263,7 +269,7 @@ def _search_with(settings: dict[str, Any]) -> Search:
 
 
 def _agreed_share(mu: float | Tensor, ranks: Ranks) -> Tensor:
-    """`mu` in float64, once every rank has checked it."""
+    """Return `mu` in float64, after checking that it is a valid share, and the same in every process."""
     refuse_vmap("the search", mu)
 
     def checked() -> Any:
@@ -273,8 +279,4 @@ def _agreed_share(mu: float | Tensor, ranks: Ranks) -> Tensor:
     first, *others = ranks.gather(checked)
     if any(other != first for other in others):
         raise ValueError(f"mu must be the same on every rank, got {[first, *others]}")
-    if not isinstance(mu, Tensor):
-        return torch.tensor(float(mu), dtype=torch.float64, device="cpu")
-    # In float32, 0.3 is a little over 0.3, and a condition on exactly that share would fall short of it.
-    inexact = mu.is_floating_point() and mu.dtype != torch.float64
-    return (mu.double() * (1 - torch.finfo(mu.dtype).eps / 2)).where(mu < 1, 1) if inexact else mu.double()
+    return share_in_float64(mu)

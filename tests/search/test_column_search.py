@@ -11,7 +11,7 @@ import torch_clr as clr
 from experiments.counting import counted
 from tests.search.tables import COLUMNS, jaccard, random_tensors
 from torch_clr.equations import Huber, LeastSquares, Quantile, Ridge, Sparse
-from torch_clr.search.one_rule import column_search
+from torch_clr.search import problems
 
 
 def module(mu=0.3, columns=COLUMNS, **options):
@@ -61,7 +61,7 @@ def test_caps_and_coverage_hold_on_any_table(seed):
 
 @pytest.mark.parametrize("group", [2**22, 2**16], ids=["one group", "several"])
 def test_each_item_of_a_batch_covers_the_rows_that_it_covers_alone(monkeypatch, group):
-    monkeypatch.setattr(column_search, "_GROUP", group)
+    monkeypatch.setattr(problems, "_GROUP", group)
     tables = [random_tensors(seed, rows=200, missing=0.05 * seed) for seed in range(2)]
     x, y, z, _ = (torch.stack(each)[:, None] for each in zip(*tables, strict=True))
     counts = torch.poisson(torch.ones(3, 200), torch.Generator().manual_seed(0))

@@ -9,15 +9,19 @@ import torch
 
 import torch_clr as clr
 from tests.search.tables import COLUMNS, random_tensors
+from torch_clr.rules.packed import PackedTerms
 from torch_clr.search.bins import Bins, Ranked
 from torch_clr.search.condition_batch import ConditionBatch
-from torch_clr.search.cover import local_search
-from torch_clr.search.cover_goal import HARD, CoverGoal
-from torch_clr.search.edges import sharpened
+from torch_clr.search.cover import HARD, CoverGoal, cover, sharpened
 from torch_clr.search.one_rule import pairs
 from torch_clr.search.one_rule.design import Design
+from torch_clr.search.one_rule.regressions import (
+    related_rows,
+)
 from torch_clr.search.one_rule.smoothing import expected_errors
-from torch_clr.search.problems import Problems, related_rows
+from torch_clr.search.problems import (
+    CoverProblems,
+)
 from torch_clr.support.records import map_tensors
 
 
@@ -25,7 +29,7 @@ def problems_of(x, y, z, weight, mu=0.3, bins=32):
     ranked = Ranked.of(x.T[None], weight[None], torch.tensor([COLUMNS.categorical]))
     one = torch.ones(1, dtype=torch.float64)
     binned = Bins.of(ranked, ranked.cuts(bins))
-    return Problems(ranked, binned, weight[None], mu * one, len(z) * one)
+    return CoverProblems(ranked, binned, weight[None], mu * one, len(z) * one)
 
 
 def conditions_of(conditions, ranked):
@@ -111,7 +115,7 @@ def test_local_search_ends_where_no_other_literal_is_better(seed, total):
 
     start = ConditionBatch.of_terms(torch.zeros(1, 1, 1, 4).long(), torch.zeros(1, 1, 1).bool(), problems.ranked, 2, 2)
     task = CoverGoal(cost[None, None], charge, [4.0, HARD], total)
-    conditions, reported = local_search(problems, task, start, torch.ones(1, 1).bool())
+    conditions, reported = cover(task, problems, start, torch.ones(1, 1).bool())
     found = conditions_of(conditions, problems.ranked)[0].terms
     assert value(found) <= reported.item() + 1e-5 < value([[]])
     literals = [each.terms[0] for each in every_literal(problems)[0]]
@@ -129,7 +133,7 @@ def test_a_condition_keeps_its_rows_on_ranks_and_back():
         [split(2, "missing")],
         [split(3, "not in", (1, 2, 9)), split(2, ">", 2)],
     ]
-    packed = map_tensors(lambda each: each[None], clr.logic.packed.PackedTerms.of(terms, x.device))
+    packed = map_tensors(lambda each: each[None], PackedTerms.of(terms, x.device))
     conditions = ConditionBatch.unpacked(packed, torch.ones(1, 4).bool(), ranked, weight[None])
     expected = clr.Condition(terms, COLUMNS)(x)
     assert torch.equal(conditions.rows(ranked)[0, 0], expected)
@@ -163,9 +167,9 @@ def test_sharpened_thresholds_are_the_best_of_all_training_values(total):
         return math.inf if mass < problems.needed else summed / problems.needed if total else (summed / mass).log()
 
     given = [[split(0, "<=", 1.0), split(1, ">", -1.0)], [split(3, "==", 2), split(1, "<=", 0.5)]]
-    packed = map_tensors(lambda each: each[None], clr.logic.packed.PackedTerms.of(given, x.device))
+    packed = map_tensors(lambda each: each[None], PackedTerms.of(given, x.device))
     start = ConditionBatch.unpacked(packed, torch.ones(1, 2).bool(), problems.ranked, weight[None])
-    moved = sharpened(problems, CoverGoal(cost[None, None], 0.1, total=total), start, torch.ones(1, 1).bool())
+    moved = sharpened(CoverGoal(cost[None, None], 0.1, total=total), problems, start, torch.ones(1, 1).bool())
     found = conditions_of(moved, problems.ranked)[0].terms
     assert value(found) < value(given) - 0.01
     for term in found:

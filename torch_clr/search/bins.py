@@ -1,6 +1,6 @@
-"""Literals on binned columns. One histogram gives the sums over the rows of all of them.
+"""Real columns as ranks and as bins, so that one histogram gives the sums over the rows of every literal.
 
-Real columns as ranks. A search on these can't tell a column from any increasing function of it.
+A search on ranks can't tell a column from any increasing function of it.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ ALWAYS, FIRST_CUT = 0, 2
 
 @dataclass(frozen=True, eq=False)
 class Ranked:
-    """C columns of N rows, for each of B problems. A row of weight 0 counts as missing, and so leaves no trace.
+    """The ranks of C columns of N rows, for each of B problems. A row of weight 0 counts as missing in every column.
 
     Attributes
     ----------
@@ -39,7 +39,7 @@ class Ranked:
 
     @classmethod
     def of(cls, columns: Tensor, weight: Tensor, categorical: Tensor) -> "Ranked":
-        """From (B, C, N) cells, (B, N) weights and a (B, C) mask."""
+        """Rank (B, C, N) cells, given the rows' (B, N) weights and the (B, C) mask of the categorical columns."""
         rows = columns.shape[-1]
         cells, order = columns.where(weight[:, None] > 0, torch.nan).nan_to_num(torch.inf).contiguous().sort(-1)
         present = cells < torch.inf
@@ -53,16 +53,16 @@ class Ranked:
 
     @property
     def missing(self) -> int:
-        """The rank of a missing cell. The one before it is that of no row."""
+        """The rank that marks a missing cell. The rank just below this one belongs to no row."""
         return self.rank.shape[-1] + 1
 
     @property
     def levels(self) -> Tensor:
-        """(B, C): the number of categories, and 0 for an ordered column."""
+        """The (B, C) number of categories in each column, which is 0 for an ordered column."""
         return self.count * ~self.ordered
 
     def cuts(self, bins: int) -> Tensor:
-        """(B, C, bins - 1) ranks: those that begin an ordered column's quantiles, or the heaviest categories."""
+        """Return each column's (B, C, bins - 1) cuts as ranks: its weighted quantiles, or its heaviest categories."""
         steps = torch.arange(1, bins, device=self.rank.device)
         count, total = self.count[..., None], self.below[..., -1:]
         # With equal weights, these are the "lower" quantiles.
@@ -79,7 +79,7 @@ class Ranked:
         return self.tidied(cuts)
 
     def tidied(self, cuts: Tensor) -> Tensor:
-        """The (B, C, Q) `cuts` sorted, with `missing` in place of those that repeat or part nothing."""
+        """Return the (B, C, Q) `cuts` sorted, with `missing` in place of each that repeats or separates no rows."""
         cuts = cuts.sort(-1).values
         new = pad(cuts[..., 1:] > cuts[..., :-1], (1, 0), value=True)
         useful = new & (cuts >= self.ordered[..., None]) & (cuts < self.count[..., None])
@@ -88,11 +88,12 @@ class Ranked:
 
 @dataclass(frozen=True, eq=False)
 class Bins:
-    """C columns of Q bins and one for missing cells, each with L = 2Q literals, for R problems or runs.
+    """C binned columns, each with Q bins, one more for missing cells, and L = 2Q literals, for R problems or runs.
 
     Attributes
     ----------
     of_row : (R, C, N) int64
+        Each cell's bin.
     rows, firsts : (R, C N), (R, C (Q + 1)) int32
         The rows in order of column and bin, and where each bin begins in that list.
     code : (R, C, L, 4) int64
@@ -108,8 +109,8 @@ class Bins:
     table: Tensor
 
     @classmethod
-    def of(cls, ranked: Ranked, cuts: Tensor, column: Tensor | None = None) -> "Bins":
-        """From `Ranked.cuts`, or their like. `column` (R, C) numbers the columns if they are a choice among more."""
+    def of(cls, ranked: Ranked, cuts: Tensor) -> "Bins":
+        """Bin the ranked columns at the (R, C, Q - 1) `cuts`, which are laid out as `Ranked.cuts` gives them."""
         missing, ordered, last = ranked.missing, ranked.ordered[..., None], cuts.shape[-1]
         place = torch.searchsorted(cuts, ranked.rank, right=True)
         named = pad(cuts, (1, 0), value=-1).gather(-1, place) == ranked.rank
@@ -124,8 +125,7 @@ class Bins:
         exists = torch.cat(
             [zero[..., :1] == 0, has_missing & (count > 0), exists, exists & (ordered | (count > 2))], -1
         )
-        if column is None:
-            column = torch.arange(cuts.shape[1], device=cuts.device)
+        column = torch.arange(cuts.shape[1], device=cuts.device)
         code = torch.stack([column[..., None].expand_as(low), low, high, hole], -1)
 
         examples = pad(cuts, (1, 0)).where(ordered, pad(cuts, (0, 1), value=missing - 1))
@@ -137,13 +137,12 @@ class Bins:
         histogram = bag_sums(self.rows, self.firsts, values)
         return histogram.view(*self.table.shape[:3], -1).mT.double() @ self.table
 
-    def holds(self, column: Tensor, literal: Tensor) -> Tensor:
-        """How far literals hold on the rows: (R, J) places in this table to (R, J, N) float32."""
-        run = torch.arange(len(column), device=column.device)[:, None]
-        return self.table[run, column, :, literal].float().gather(-1, picked(self.of_row, column))
-
     def softened(self, ranked: Ranked, width: Tensor) -> tuple["Bins", Tensor]:
-        """With each threshold blurred over `width` (R,) of the weight; and the (R, C, Q + 1) middles of the bins."""
+        """Return these bins with soft thresholds, and the (R, C, Q + 1) middle of each bin as a quantile.
+
+        Each threshold's step becomes a normal distribution function, whose standard deviation is the share `width` (R,)
+        of the rows' weight.
+        """
         cuts = self.code[..., FIRST_CUT : self.code.shape[2] // 2 + 1, 2].clamp(max=ranked.missing)
         edges = ranked.below.gather(-1, pad(pad(cuts, (1, 0)), (0, 2), value=ranked.missing))
         middles = (edges[..., 1:] + edges[..., :-1]) / 2
@@ -153,25 +152,25 @@ class Bins:
         return replace(self, table=table.where(ranked.ordered[..., None, None], self.table)), middles
 
     def beside(self, other: "Bins") -> "Bins":
-        """The columns of both."""
+        """Return bins that have these columns and then the columns of `other`."""
         other = replace(other, firsts=other.firsts + self.rows.shape[1])
         return Bins(*(torch.cat(pair, 1) for pair in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 def in_range(rank: Tensor, code: Tensor) -> Tensor:
-    """Whether literals (..., 4) hold on ranks (..., N)."""
+    """Return the (..., N) mask of the ranks on which literals hold, for (..., 4) literals as in `Bins.code`."""
     _, low, high, hole = code[..., None].unbind(-2)
     return (rank >= low) & (rank < high) & (rank != hole)
 
 
 def picked(columns: Tensor, index: Tensor) -> Tensor:
-    """(R, C, ...) at the (R, J) `index`. Copying whole rows is far faster than a gather."""
+    """Return the entries at the (R, J) `index` of (R, C, ...) `columns`. This is far faster than a gather."""
     places = index.add(torch.arange(len(index), device=index.device).unsqueeze(1), alpha=columns.shape[1])
     return columns.flatten(0, 1).index_select(0, places.flatten()).view(*index.shape, *columns.shape[2:])
 
 
 def bags(of_row: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The `rows` and `firsts` of `Bins`, from (R, C, N) bins below `count`."""
+    """Sort rows by their (R, C, N) bins, each below `count`, and return the `rows` and `firsts` of `Bins`."""
     runs, columns, rows = of_row.shape
     # One flat sort of small integers is a radix sort on the CPU.
     keys = (of_row + count * torch.arange(runs * columns, device=of_row.device).view(runs, columns, 1)).flatten()
@@ -182,7 +181,10 @@ def bags(of_row: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def bag_sums(rows: Tensor, firsts: Tensor, values: Tensor) -> Tensor:
-    """The histogram of (R, N, M) values. Each bin is summed in order, so a run's sums don't depend on the batch."""
+    """Return the sum of (R, N, M) values over each bin's rows, given the `rows` and `firsts` from `bags`.
+
+    Each bin is summed in order, so a run's sums don't depend on the rest of the batch.
+    """
     if len(rows) > 1:
         run = torch.arange(len(rows), dtype=torch.int32, device=rows.device)[:, None]
         rows, firsts = rows + values.shape[1] * run, firsts + rows.shape[1] * run

@@ -1,25 +1,75 @@
-"""A cover by local search: from each row's cost to a short DNF whose rows cost little."""
+"""Cover costs: given a cost for each row, find a short condition on enough rows whose mean cost is low.
+
+`cover` is a local search over conditions with thresholds on the grid of the bins, and `sharpened` then moves those
+thresholds to their exact best places. Neither knows where the costs come from: `find_slice` passes the user's, and the
+search for one rule passes the errors of an equation.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.search.bins import ALWAYS, picked
-from torch_clr.search.condition_batch import ConditionBatch, LiteralPool, with_sets
-from torch_clr.search.cover_goal import CoverGoal
-from torch_clr.search.edits import Editor, Runs, edit_table, phase_table
-from torch_clr.search.problems import Problems
+from torch_clr.search.category_sets import LiteralPool, with_sets
+from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.edits import LEAST_GAIN, CoverRuns, Editor, edit_table, phase_table
+from torch_clr.search.problems import SHORTFALL, TIE, CoverProblems, first_least
+from torch_clr.support.blocks import summed_by
 from torch_clr.support.constants import constant
-from torch_clr.support.records import map_tensors
+from torch_clr.support.records import map_tensors, take
 
+# How stiffly a phase penalises too small a coverage. From no condition at all, a loose first phase finds a pure term
+# before the coverage forces a mixed one. A hard phase treats the coverage as a constraint.
+LOOSE, STIFF, HARD = 0.5, 2.0, torch.inf
 _NEW_TERMS = 4  # the literals that a new term may begin with, besides those of the other terms
 _MAX_STEPS = 100
 
 
-def local_search(
-    problems: Problems, goal: CoverGoal, start: ConditionBatch, going: Tensor
+@dataclass(frozen=True, eq=False)
+class CoverGoal:
+    """The rows' costs, and what `cover` minimises: the log of the covered rows' mean cost, plus penalties.
+
+    Attributes
+    ----------
+    costs : (B, S, N) or (B, 1, N)
+    penalty : float
+        What a literal must save, in units of `CoverProblems.unit`. A set of categories pays its optimism besides.
+    phases : sequence of float
+        The search runs once for each, with this factor on the squared log of a shortfall in coverage. If the last is
+        `HARD`, it ends on a condition that reaches the coverage.
+    total : bool
+        Minimise the sum of the costs over the weight to be covered instead. Costs may then be negative.
+    least_gain : float
+        Once the coverage is reached, an edit must also save this many units.
+    bandwidth : (B,), optional
+        Smooth each threshold with a normal kernel, whose standard deviation is this share of the rows.
+    """
+
+    costs: Tensor
+    penalty: float
+    phases: Sequence[float] = (STIFF, HARD)
+    total: bool = False
+    least_gain: float = 0.0
+    bandwidth: Tensor | None = None
+
+    def value(self, problems: CoverProblems, conditions: ConditionBatch, covered: Tensor) -> Tensor:
+        """Return the (B, S) objective of conditions that hold on the rows `covered`, ignoring any lack of coverage."""
+        cost = problems.mass(self.costs * covered)
+        cost = cost / problems.needed[:, None] if self.total else (cost / problems.mass(covered)).log()
+        penalties = ((self.penalty + conditions.optimism) * conditions.used).sum((-2, -1))
+        return cost + penalties * problems.unit[:, None]
+
+
+def cover(
+    goal: CoverGoal, problems: CoverProblems, start: ConditionBatch, going: Tensor | None = None
 ) -> tuple[ConditionBatch, Tensor]:
-    """Make the best edit until none helps: change, add or drop a literal, or add or drop a term.
+    """Improve each of the (B, S) `start` conditions by local search, until no edit lowers the `goal`'s objective.
+
+    An edit changes, adds or drops a literal, or adds or drops a term. `going` (B, S) marks the conditions to improve,
+    which by default are all.
 
     One histogram rates an edit for every literal at once, so terms of any length are reached without being listed. A
     hard limit on the coverage would block most edits, since few keep the number of rows. So it starts as a penalty.
@@ -31,6 +81,7 @@ def local_search(
     values : (B, S)
         Their objectives, which are infinite outside that mask.
     """
+    going = torch.ones_like(start.active[..., 0]) if going is None else going
     values = goal.costs.new_full((going.numel(),), torch.inf)
     place = going.flatten().nonzero()[:, 0]
     if not len(place):
@@ -41,7 +92,7 @@ def local_search(
     pool, runs = _begin(problems, goal, start, first, place)
     phases = constant(phase_table(goal.phases), values)
     edits = constant(edit_table(terms, k, runs.literal.shape[1] - terms - 1), place)
-    editor = Editor(runs, goal, phases, edits)
+    editor = Editor(runs, phases, edits, goal.total, goal.least_gain)
     literal, active = runs.literal.clone(), runs.active.clone()
     for step in range(_MAX_STEPS + 1):
         possible, is_done = editor.possible_edits(), runs.phase == len(goal.phases)
@@ -56,17 +107,66 @@ def local_search(
                 break
             left = is_done.argsort(stable=True)[: len(is_done) - done]
             runs, possible = map_tensors(lambda each, left=left: each.index_select(0, left), (runs, possible))
-            editor = Editor(runs, goal, phases, edits)
+            editor = Editor(runs, phases, edits, goal.total, goal.least_gain)
         editor.step(possible, count)
     found = _decoded(pool, first, literal[:, :terms], active[:, :terms])
     found = map_tensors(lambda old, new: old.index_put((place,), new).unflatten(0, going.shape), everything, found)
     return found, values.view(going.shape)
 
 
+def best_cover(goal: CoverGoal, problems: CoverProblems, starts: ConditionBatch) -> ConditionBatch:
+    """Run `cover` from each of the (B, S) `starts`, and return each problem's (B, 1) best condition."""
+    found, values = cover(goal, problems, starts)
+    return take(found, first_least(values)[:, None])
+
+
+def sharpened(goal: CoverGoal, problems: CoverProblems, conditions: ConditionBatch, going: Tensor) -> ConditionBatch:
+    """Return the (B, 1) conditions with each threshold moved from the grid to the best of all ranks, one at a time.
+
+    The conditions must reach the coverage, and still do afterwards. Those outside the mask `going` stay as they are.
+    """
+    ranked, weight, needed = problems.ranked, problems.weight[:, None], problems.needed[:, None, None]
+    channels = torch.stack([goal.costs * weight, weight]) / needed
+    column, _, side, movable = conditions.thresholds(ranked)
+    rank, is_above = picked(ranked.rank, column), (side > 0)[..., None]
+    cuts = torch.arange(1, ranked.missing + 1, device=rank.device)
+    allowed = (cuts < ranked.count.gather(1, column)[..., None]) & (movable & going)[..., None]
+    problem, least_gain = torch.arange(len(rank), device=rank.device), LEAST_GAIN + goal.least_gain * problems.unit
+
+    def objective(cost: Tensor, mass: Tensor) -> Tensor:
+        return (cost if goal.total else (cost / mass).log()).where(mass >= 1 - SHORTFALL, torch.inf)
+
+    for _ in range(2 * column.shape[1]):
+        fails = ~conditions.literal_rows(ranked)[:, 0]
+        failures = fails.sum(2, keepdim=True, dtype=torch.int16)
+        active = conditions.active[:, 0, :, None, None]
+        in_term = (failures == 0) & active
+        in_others = in_term.sum(1, keepdim=True, dtype=torch.int16) > in_term
+        # A literal decides the rows on which the rest of its term holds, and no other term does.
+        decided = ((failures == fails) & active & ~in_others).flatten(1, 2)
+        below = summed_by(rank, channels * decided, ranked.missing + 1)[..., :-1].cumsum(-1)
+        others = (channels * in_others[:, :, 0]).sum(-1).repeat_interleave(fails.shape[2], -1)[..., None]
+        values = objective(*(others + (below[..., -1:] - below).where(is_above, below))).where(allowed, torch.inf)
+        literal = first_least(values.amin(-1))
+        values = values[problem, literal]
+        best = values.amin(-1, keepdim=True)
+        moves = best[:, 0] < objective(*(channels[:, :, 0] * in_term.any(1)[:, 0]).sum(-1)) - least_gain
+        if not moves.any():
+            break
+        # Rows that the literal doesn't decide leave a stretch of equally good ranks, and its middle is the safest.
+        ties = (values <= best + TIE / 100).cumsum(-1)
+        cut = cuts[(2 * ties >= ties[:, -1:]).max(-1).indices]
+        code = conditions.code.flatten(1, 3).clone()
+        place = (problem, literal, 2 - is_above[problem, literal, 0].long())
+        code[place] = cut.where(moves, code[place])
+        conditions = replace(conditions, code=code.view_as(conditions.code))
+    return conditions
+
+
 def _begin(
-    problems: Problems, goal: CoverGoal, start: ConditionBatch, first: ConditionBatch, place: Tensor
-) -> tuple[LiteralPool, Runs]:
-    """The literals that the runs at `place` may use, and their state at their `first` conditions."""
+    problems: CoverProblems, goal: CoverGoal, start: ConditionBatch, first: ConditionBatch, place: Tensor
+) -> tuple[LiteralPool, CoverRuns]:
+    """Return the literals that the runs at the flat indices `place` may use, and the runs' state at `first`."""
     count, terms, k = start.used.shape[1:]
     problem, bins, holds = place // count, problems.bins, start.literal_rows(problems.ranked).float()
     if goal.bandwidth is not None:
@@ -84,7 +184,7 @@ def _begin(
     spare = 1 + (min(_NEW_TERMS, pool.optimism.shape[1]) if k > 1 else 0)
     factors = pad(holds.flatten(0, 1)[place].flatten(1, 2), (0, 0, 0, spare * k + terms + 1), value=1)
     channels, needed = torch.stack([cost * weight, weight], -1), needed[:, None, None]
-    runs = Runs(
+    runs = CoverRuns(
         torch.arange(len(place), device=place.device),
         torch.zeros_like(place),
         unit,
@@ -103,8 +203,10 @@ def _begin(
     return pool, runs
 
 
-def _softened(holds: Tensor, conditions: ConditionBatch, problems: Problems, middles: Tensor, width: Tensor) -> Tensor:
-    """The rows of the conditions' literals, with their thresholds as soft as those of `Bins.softened`."""
+def _softened(
+    holds: Tensor, conditions: ConditionBatch, problems: CoverProblems, middles: Tensor, width: Tensor
+) -> Tensor:
+    """Return the rows' memberships in the conditions' literals, with thresholds as soft as in `Bins.softened`."""
     column, cut, side, is_threshold = conditions.thresholds(problems.ranked)
     edge = picked(problems.ranked.below, column).gather(-1, cut[..., None])
     by_bin = torch.special.ndtr((picked(middles, column) - edge) * (side / width[:, None])[..., None]).float()
@@ -114,7 +216,7 @@ def _softened(holds: Tensor, conditions: ConditionBatch, problems: Problems, mid
 
 
 def _decoded(pool: LiteralPool, first: ConditionBatch, literal: Tensor, active: Tensor) -> ConditionBatch:
-    """The conditions with these (R, T, k) literals, numbered as in `Runs`."""
+    """Return the conditions that have these (R, T, k) literals, which are numbered as in `CoverRuns.literal`."""
     places, size = literal.flatten(1), pool.optimism.shape[-1]
     code = picked(torch.cat([pool.bins.code.flatten(1, 2), first.code.flatten(1, 2)], 1), places)
     optimism = torch.cat([pool.optimism.flatten(1), first.optimism.flatten(1)], 1).gather(1, places)

@@ -1,4 +1,24 @@
-"""One step of the local search: rate every edit of many conditions at once, and make the best edit of each."""
+"""One step of the local search: rate every edit of many conditions at once, and make the best edit of each.
+
+This is the inner loop of `cover`. A step runs thousands of times on small tensors, where PyTorch's overhead for each
+operation outweighs the arithmetic, so the code is tuned to use few operations. The idea is as follows.
+
+1. An edit copies a term, opens one slot of the copy, and puts the copy in place of a term or beside the others.
+`edit_table` lists the E edits. Which literal fills the slot is left open.
+
+2. That literal matters only on the rows where the rest of its term holds and no other term does: the rows that it
+*decides*. Their mask is a product of k rows of `CoverRuns.factors`, which a step keeps up to date.
+
+3. The objective needs two sums over the covered rows, of the weighted cost and of the weight. Each is a sum over the
+other terms' rows, plus a sum over the decided rows on which the new literal holds.
+
+4. One histogram adds up the decided rows by bin, for all columns and edits. Its product with the table of which literal
+holds on which bin gives both sums for all E C L choices, in time of order E C (N + Q L).
+
+Three idioms recur. `embedding` copies whole rows by index and `embedding_bag` sums rows by bin, both much faster than
+`gather` and `index_add`. Runs are stacked along one flat dimension, so an index is shifted by the `first_*` offset of
+its run. Masks are floats, so that AND is a product and a soft threshold needs no code of its own.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,21 +28,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag, pad
 
-from torch_clr.search.cover_goal import HARD, LEAST_GAIN, SHORTFALL, CoverGoal
-from torch_clr.search.problems import TIE, first_least, ranking
+from torch_clr.search.problems import SHORTFALL, TIE, first_least, ranking
 
+LEAST_GAIN = 1e-4  # an edit that lowers the objective by less is not made
 _AIM = 1.03  # a penalised phase aims at this multiple of μ, since its optimum falls somewhat short
 _TINY = 2.0**-30  # stands for 0 in a product, so that a factor can be divided out again
 
 
 @dataclass(frozen=True, eq=False)
-class Runs:
-    """R runs of the search, each with U places for terms: the T of its condition, an empty one, and some new ones.
+class CoverRuns:
+    """The state of R runs of the local search. Each has U terms: the T of its condition, an empty one, and new ones.
+
+    A new term has one promising literal, and waits outside the condition for an edit to give it a second.
 
     Attributes
     ----------
     place, phase, unit : (R,)
-        Each run's place among all B S, its current phase, and its `Problems.unit`.
+        Each run's place among all B S, its current phase, and its `CoverProblems.unit`.
     literal : (R, U, k) int64
         0 for none. Below C L, a literal of the pool; from there on, one of the starting condition.
     active : (R, T + 1) bool
@@ -55,20 +77,21 @@ class Runs:
 
 
 def phase_table(phases: Sequence[float]) -> list[tuple[float, float, float, float]]:
-    """One row for each phase, and a last one, which allows no edit, for runs that have ended.
+    """Return the constants of each phase as a row, and a last row, which allows no edit, for runs that have ended.
 
     A row has the log of the coverage to aim at; a and b in the penalty a (s + b)² on a log shortfall s > 0; and the
     least gain of an edit. The hard penalty is at least 40, which is more than two logs of mean costs differ by.
     """
-    rows = [(math.log(1 - SHORTFALL), 2.5, 4.0) if each == HARD else (math.log(_AIM), each, 0.0) for each in phases]
+    hard = (math.log(1 - SHORTFALL), 2.5, 4.0)
+    rows = [hard if math.isinf(each) else (math.log(_AIM), each, 0.0) for each in phases]
     return [*((*row, LEAST_GAIN) for row in rows), (*rows[-1], math.inf)]
 
 
 def edit_table(terms: int, k: int, new_terms: int) -> list[list[int]]:
-    """An edit copies a term, puts any literal in one of its slots, and replaces a term with that, or adds it.
+    """List the edits. Each copies a term, puts a literal in one of its slots, and replaces a term with it or adds it.
 
     Each row has the term copied, the slot, the term replaced (the empty one for none), and the indices of the masks in
-    `Runs.factors` whose AND selects the rows on which the new literal matters. The first `terms` + 1 rows copy the
+    `CoverRuns.factors` whose AND selects the rows on which the new literal matters. The first `terms` + 1 rows copy the
     empty term, and stand for dropping a term and for no edit. The rest are in the order of `Editor.possible_edits`.
     """
     slots = [(term, slot) for term in range(terms) for slot in range(k)]
@@ -83,20 +106,27 @@ def edit_table(terms: int, k: int, new_terms: int) -> list[list[int]]:
 
 
 class Editor:
-    """Edits `runs` in place. A step is many small operations, so every view and index that it can reuse is kept."""
+    """Makes the steps of the local search, and changes `runs` in place.
 
-    def __init__(self, runs: Runs, goal: CoverGoal, phases: Tensor, edits: Tensor) -> None:
-        self.runs, self.goal, self.edits, self.value = runs, goal, edits, runs.unit
+    `phases` and `edits` are the tensors of `phase_table` and `edit_table`, and `total` and `least_gain` are as in
+    `CoverGoal`. After a step, `value` (R,) is each run's objective before that step's edit. All other attributes are
+    views and indices that would otherwise be made again in every step.
+    """
+
+    def __init__(self, runs: CoverRuns, phases: Tensor, edits: Tensor, total: bool, least_gain: float) -> None:
+        self.runs, self.edits, self.total, self.least_gain, self.value = runs, edits, total, least_gain, runs.unit
         (count, places, k), rows, device = runs.literal.shape, runs.factors.shape[-1], edits.device
         self.terms = terms = runs.active.shape[1] - 1
         self.columns, _, self.size = runs.table.shape[1:]
         self.phases = phases.float().T[..., None, None, None].contiguous()
+        # Where each run begins in the tensors that are flattened over the runs.
         self.run = torch.arange(count, device=device)
         self.each_run = run = self.run[:, None]
         self.first_factor = (run * runs.factors.shape[1])[..., None]
         self.first_literal, self.first_column = run * runs.by_bin.shape[1], run * self.columns
         self.rows = (runs.rows + rows * run.int()).flatten()
         self.firsts = (runs.firsts + runs.rows.shape[1] * run.int()).flatten()
+        # Views of the state: to write to one is to write to `runs`.
         self.holds = runs.factors[:, : places * k].unflatten(1, (places, k))
         self.own_holds, self.uncovered = self.holds[:, : terms + 1], runs.factors[:, places * k :]
         self.all_factors, self.by_bin = runs.factors.view(-1, rows), runs.by_bin.flatten(0, 1)
@@ -105,25 +135,31 @@ class Editor:
         self.own_active, self.active = runs.active[:, :terms, None], runs.active[..., None]
         self.channels = runs.narrow_channels[..., None]
         self.price = runs.price[:, : self.columns * self.size].float().view(count, self.columns, 1, -1)
+        # For each edit that writes a literal: the term that it replaces, and the factors of the rows that it decides.
         self.replaced, self.parts = edits[terms + 1 :, 2], edits[terms + 1 :, 3:]
         self.drops = torch.arange(terms + 1, device=device).expand(count, -1)
         self.new_terms = torch.arange(terms + 1, places, device=device).expand(count, -1)
         self.one = runs.factors.new_ones(())
 
     def possible_edits(self) -> Tensor:
-        """The (R, E) mask of the edits that make sense: a new literal goes in a term's first free slot."""
+        """Return the (R, E) mask of the edits that each run can make. A literal is added in the first free slot."""
         used = self.own_literals > 0
         free = (~used).cumsum(-1)
         has_room = ~self.own_active.all(1)
+        # A literal may be changed or added in place. Or a term of two or more is copied, with one of them changed.
         changes = (used | (free == 1)) & self.own_active
         additions = (used & (free[..., -1:] < used.shape[-1] - 1)).flatten(1) & has_room
         return torch.cat([has_room, changes.flatten(1), additions, has_room.expand_as(self.new_terms)], 1)
 
     def step(self, possible: Tensor, count: int) -> None:
-        """Make each run's best edit, of at most `count`, or else move the run to its next phase."""
+        """Make each run's best edit or, if none helps, move the run to its next phase.
+
+        `possible` is the mask from `possible_edits`, and no run has more than `count` possible edits.
+        """
         runs, terms, size = self.runs, self.terms, len(possible)
         *phase, least_gain = self.phases.index_select(1, runs.phase).unbind()
         # For each term: the rows that the other terms leave uncovered, and the sums and the penalties of those terms.
+        # The product over the other terms is the product over all of them, divided by the term's own factor.
         outside = torch.addcmul(self.one, self.own_holds.prod(2), self.active, value=-1).add_(_TINY)
         uncovered = self.uncovered.copy_(outside.prod(1, keepdim=True) / outside)
         others = (1 - uncovered).double().bmm(runs.channels).mT
@@ -141,16 +177,18 @@ class Editor:
         beginnings = self._beginnings(sums.select(3, 0))
         sums += others.gather(2, self.replaced[edit].unsqueeze(1).expand(-1, 2, -1)).view(size, 1, 2, -1, 1)
         scores = self._objective(sums.float(), *phase).add_(self.price)
+        # `parts` also indexes the prices: those of the copied term's other literals, and that of the other terms.
         by_edit = scores.amin(3).amin(1) + torch.cat([prices, other_prices], 1).take(parts).sum(-1)
 
         # Rate the condition without each term. Without the empty one, it is the condition as it is.
         dropped = self._objective(others.float().reshape(size, 1, 2, -1, 1), *phase).view(size, -1) + other_prices
         self.value = dropped.select(1, -1)
+        # The options are T drops, no edit, and the other edits. No edit gets a head start of the least gain.
         options = torch.cat([dropped, by_edit.where(possible, torch.inf)], 1)
         options.select(1, terms).sub_(least_gain.view(-1))
-        if self.goal.least_gain:
+        if self.least_gain:
             is_reached = others[:, 1, -1] >= 1 - SHORTFALL
-            options.select(1, terms).sub_((self.goal.least_gain * runs.unit).where(is_reached, 0))
+            options.select(1, terms).sub_((self.least_gain * runs.unit).where(is_reached, 0))
         choice = first_least(options)
         runs.phase.add_(choice == terms).clamp_(max=self.phases.shape[1] - 1)
         literal = first_least(scores[self.run, :, (choice - (terms + 1)).clamp_(min=0)].flatten(1))
@@ -158,9 +196,12 @@ class Editor:
         self._apply(self.edits[chosen], literal, choice > terms, beginnings)
 
     def _objective(self, sums: Tensor, log_aim: Tensor, stiffness: Tensor, jump: Tensor) -> Tensor:
-        """From (R, C, 2, E, L) sums of cost and of weight, which it overwrites, to (R, C, E, L) without the prices."""
+        """Return the (R, C, E, L) objective without the literals' prices, from (R, C, 2, E, L) sums of cost and weight.
+
+        It includes the phase's penalty on a lack of coverage, as `phase_table` describes. `sums` is overwritten.
+        """
         value, log_mass = sums.unbind(2)
-        if self.goal.total:
+        if self.total:
             log_mass.clamp_(min=1e-30).log_()
         else:
             sums.clamp_(min=1e-30).log_()
@@ -170,7 +211,9 @@ class Editor:
         return torch.addcmul(value, shortfall.mul_(shortfall), stiffness)
 
     def _beginnings(self, sums: Tensor) -> Tensor:
-        """The first literals of the next step's new terms: each column's that best parts off cheap uncovered rows.
+        """Choose the first literals of the next step's new terms: those that best separate cheap uncovered rows.
+
+        Each comes from another column, and is rated by a two-sample z statistic of the costs.
 
         `sums` (R, C, 2, L) are those of the first edit, which adds a term of one literal if there is room for one.
         """
@@ -183,7 +226,10 @@ class Editor:
         return literal.gather(1, column).add_(column, alpha=self.size)
 
     def _apply(self, edit: Tensor, literal: Tensor, writes: Tensor, beginnings: Tensor) -> None:
-        """Carry out each run's row of the edit table, with its `literal` if it `writes` one."""
+        """Carry out each run's `edit`, a row of `edit_table`, and restart the new terms from `beginnings`.
+
+        Where `writes` is true the edit's slot gets the `literal`. Elsewhere the edit drops a term, or changes nothing.
+        """
         runs, run = self.runs, self.run
         source, slot, replaced = edit.unbind(1)[:3]
         # A new term takes the first vacant place. So does the empty term that a run copies when it makes no edit.
@@ -191,6 +237,7 @@ class Editor:
         runs.literal[run, target] = runs.literal[run, source]
         self.holds[run, target] = self.holds[run, source]
         runs.active[run, target] = writes
+        # One assignment writes the edit's literal and the new terms' first literals, and one more writes their rows.
         literal = torch.cat([(literal * writes).unsqueeze(1), beginnings], 1)
         term = torch.cat([target.unsqueeze(1), self.new_terms], 1)
         slot = pad(slot.unsqueeze(1), (0, beginnings.shape[1]))

@@ -93,7 +93,7 @@ _ARGUMENTS = {
     "select": "max_predictors penalty extrapolate recentre plain",
     "served rules": "coding global_outside",
     "shared": "points noise shares",
-    "slice": "mean overall coverage status _result",
+    "slice": "mean overall coverage status",
     "soft cover": "temperature max_steps",
     "soft regression": "solver reweighting max_rounds",
     "soft regression result": "weights ellipsoid outlier_weights solves converged bound_met",
@@ -300,6 +300,12 @@ def _sketch(old: _Conversion) -> None:
     old.take_tensors("rows signs")
 
 
+def _slice(old: _Conversion) -> None:
+    """A slice held a regression's result, whose one candidate was the condition."""
+    result = _old(old.rest.pop("_result"))
+    old.arguments |= {"terms": result["terms"], "chosen": result["chosen"][..., 0, :]}
+
+
 def _rule_model(old: _Conversion) -> None:
     gates = _old(old.rest["gates"])
     state = old.take_tensors("gates weights limits ceiling")
@@ -349,6 +355,7 @@ _CONVERTERS: dict[str, Callable[[_Conversion], None]] = {
     "row sampling": _sketch,
     "rule model": _rule_model,
     "served rules": _served_rules,
+    "slice": _slice,
     "srht": _sketch,
     "table search": _table_search,
 }

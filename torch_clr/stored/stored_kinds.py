@@ -44,7 +44,7 @@ PARTS = {
     "sdp solution": "paper.sdp.SDPSolution",
     "segment": "tabular.model.coded_rule.Segment",
     "served rules": "tabular.model.served.ServedRules",
-    "shared": "search.groups.mixture.Shared",
+    "shared": "search.groups.mixture.SharedEquations",
     "soft regression result": "paper.soft_regression.SoftRegressionResult",
     "spelling": "tabular.coding.spelling.Spelling",
     "stability": "tabular.model.measures.Stability",

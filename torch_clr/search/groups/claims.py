@@ -1,4 +1,7 @@
-"""Decide which proposed equations are shared: one at a time, each against the groups that the earlier ones left."""
+"""Decide which proposed equations are shared: one at a time, each tested on the groups that earlier ones left.
+
+An equation that passes the test is *claimed*, and its members take no part in the later tests.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +13,7 @@ from torch.nn.functional import pad
 from torch_clr.losses import TermLosses, least_squares
 from torch_clr.paper.agreement import isotropic
 from torch_clr.paper.polishing import PolishedList
-from torch_clr.search.groups.mixture import Background, Groups, Shared
+from torch_clr.search.groups.mixture import Background, GroupLosses, SharedEquations
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.records import map_tensors, take
 
@@ -23,25 +26,28 @@ _TRACE = 1e-3  # the weight of members in the background, which then exists even
 @stored_part
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """The claimed equations and the background, for a flat batch.
+    """A fitted mixture for each of B problems: the shared equations, and the background of all other groups.
 
     Attributes
     ----------
     parts : (B, K, S) bool
         True at (k, s) if entry s of `shared` is equation k. Groups with one equation and unlike noise give two entries.
     factor : (B, d, d)
-        For effects of one size in every direction.
+        The covariance factor of isotropic random effects.
     """
 
-    shared: Shared
+    shared: SharedEquations
     parts: Tensor
     background: Background
     factor: Tensor
     tolerance: float
 
     def probabilities(self, losses: TermLosses) -> Tensor:
-        """The (B, K, G) chance that each group follows each equation, from whitened losses whose sizes count rows."""
-        groups, others = Groups.of(losses, self.factor), self.background.log_densities(losses)
+        """Return the (B, K, G) probability that each group follows each equation.
+
+        `losses` are the groups' whitened loss matrices, with sizes that count rows.
+        """
+        groups, others = GroupLosses.of(losses, self.factor), self.background.log_densities(losses)
         membership = self.shared.posterior(groups, others, self.tolerance, rivals=False).membership
         # The tolerance can excuse an outlying predictor, which would then decide the members' fit.
         membership = membership.where(losses.at_each(self.shared.points) <= _WORST * self.shared.noise[..., None], 0)
@@ -49,31 +55,31 @@ class Mixture:
 
 
 def likeliest(probabilities: Tensor) -> Tensor:
-    """(..., K, G) to each group's equation, or -1 if having none is likelier."""
+    """Return each group's (..., G) likeliest equation from (..., K, G) probabilities, or -1 if none is likelier."""
     best, equation = probabilities.max(-2)
     return equation.where(best > 1 - probabilities.sum(-2), -1)
 
 
 def members_of(probabilities: Tensor) -> Tensor:
-    """The (..., K, G) mask of `likeliest`."""
+    """Return the (..., K, G) mask that is true where an equation is a group's likeliest, and likelier than none."""
     equations = torch.arange(probabilities.shape[-2], device=probabilities.device)
     return likeliest(probabilities)[..., None, :] == equations[:, None]
 
 
 @dataclass(frozen=True, eq=False)
-class Claims:
-    """The search, for a flat batch.
+class MixtureSearch:
+    """Fits a `Mixture` to the groups of each of B problems, by claiming shared equations one at a time.
 
     Attributes
     ----------
     losses : TermLosses
-        Whitened, with sizes that count rows.
+        The groups' whitened loss matrices, with sizes that count rows.
     mass : (B, G)
         Each group's share of the weight.
     least_mass : (B,)
         What an equation's members must weigh.
-    plain_loss : (B, G)
-        Each group's loss with no equation at all, which an equation must beat.
+    null_loss : (B, G)
+        Each group's loss under the null model, with no slopes, which an equation must beat.
     least_noise : (B,)
         The variance below which a loss is rounding.
     """
@@ -81,16 +87,19 @@ class Claims:
     losses: TermLosses
     mass: Tensor
     least_mass: Tensor
-    plain_loss: Tensor
+    null_loss: Tensor
     least_noise: Tensor
     tolerance: float
 
     def fit(self, propose: Callable[[TermLosses], PolishedList], most: int) -> Mixture:
-        """At most `most` equations, the heaviest first. `propose` gets the groups that are left."""
+        """Return a mixture of at most `most` equations, the one with the most rows first.
+
+        `propose` gets the loss matrices of the groups that no equation has taken yet, and returns candidate equations.
+        """
         factor = isotropic(self.losses)
-        groups, present = Groups.of(self.losses, factor), self.losses.sizes > 0
+        groups, present = GroupLosses.of(self.losses, factor), self.losses.sizes > 0
         left, going = present, present.any(1)
-        found: list[Shared] = []
+        found: list[SharedEquations] = []
         while len(found) < most and going.any():
             proposed = propose(TermLosses(self.losses.matrices, self.mass * left))
             one, members, claimed = self._best(groups, left, proposed)
@@ -117,9 +126,11 @@ class Claims:
         parts = pad(take(parts & kept, order), (0, 0, 0, most - len(found)))
         return Mixture(shared, parts, background, factor, self.tolerance)
 
-    def _best(self, groups: Groups, left: Tensor, proposed: PolishedList) -> tuple[Shared, Tensor, Tensor]:
-        """The best equation for the groups that are `left`, its (B, G) members, and whether it is to be claimed."""
-        # Trimming only adds noise if all that are left agree, so their plain fit is a candidate too.
+    def _best(
+        self, groups: GroupLosses, left: Tensor, proposed: PolishedList
+    ) -> tuple[SharedEquations, Tensor, Tensor]:
+        """Return the best equation for the groups that are `left`, its (B, G) members, and whether to claim it."""
+        # Trimming only adds noise if all that are left agree, so their untrimmed fit is a candidate too.
         kept = torch.cat([proposed.kept, left[:, None].double()], 1)
         matrices = TermLosses(self.losses.matrices, self.mass).pooled(kept)
         points, valid = least_squares(matrices), pad(proposed.valid, (0, 1), value=True)
@@ -127,7 +138,7 @@ class Claims:
         count = left.sum(1, keepdim=True)
         background = Background.fit(groups, left.double(), self.tolerance, self.least_noise)
         others = background.log_densities(self.losses)
-        start = Shared.at(points, noise, kept.sum(-1) / (count + 1))
+        start = SharedEquations.at(points, noise, kept.sum(-1) / (count + 1))
         settled = self._settled(start, groups, others, left, _ROUNDS, rivals=True)
         # If all agree, the background is a near copy of them and EM trades groups with it. So that start stays too.
         shared = map_tensors(lambda moved, first: torch.cat([moved, first[:, -1:]], 1), settled, start)
@@ -144,28 +155,32 @@ class Claims:
         gain, member_gain = ((each * left[:, None]).sum(-1) for each in (posterior.gains, posterior.member_gains))
         evidence = (gain - price).minimum(member_gain - price / 2)
         loss = (mass * self.losses.at_each(shared.points)).sum(-1)
-        overall = (self.mass * self.plain_loss).sum(1, keepdim=True)
-        plain = (mass * self.plain_loss[:, None]).sum(-1).maximum(mass.sum(-1) * overall)
-        predicts = (rows > dim + 2) & (loss * rows ** (dim / rows) < plain)
+        overall = (self.mass * self.null_loss).sum(1, keepdim=True)
+        null = (mass * self.null_loss[:, None]).sum(-1).maximum(mass.sum(-1) * overall)
+        predicts = (rows > dim + 2) & (loss * rows ** (dim / rows) < null)
         passes = valid & (evidence > 0) & (mass.sum(-1) >= self.least_mass[:, None]) & predicts
         best = evidence.where(passes, -torch.inf).argmax(1, keepdim=True)
         return take(shared, best), take(members, best)[:, 0], passes.any(1)
 
-    def _background(self, groups: Groups, left: Tensor, shared: Shared) -> Background:
-        """Of the groups that are `left`, which are no quieter than the members of `shared`."""
-        quietest = shared.noise.where(shared.shares.any(-1), torch.inf).amin(1).nan_to_num(posinf=0)
-        return Background.fit(groups, left.double() + _TRACE, self.tolerance, quietest.maximum(self.least_noise))
+    def _background(self, groups: GroupLosses, left: Tensor, shared: SharedEquations) -> Background:
+        """Fit the background to the groups that are `left`, with no less noise than any of the `shared` equations."""
+        lowest = shared.noise.where(shared.shares.any(-1), torch.inf).amin(1).nan_to_num(posinf=0)
+        return Background.fit(groups, left.double() + _TRACE, self.tolerance, lowest.maximum(self.least_noise))
 
     def _settled(
-        self, shared: Shared, groups: Groups, others: Tensor, among: Tensor, rounds: int, *, rivals: bool
-    ) -> Shared:
+        self, shared: SharedEquations, groups: GroupLosses, others: Tensor, among: Tensor, rounds: int, *, rivals: bool
+    ) -> SharedEquations:
+        """Return the `shared` equations after `rounds` steps of EM on the groups `among`.
+
+        `others` (B, G) is each group's log density under the background, which stays fixed.
+        """
         for _ in range(rounds):
             posterior = shared.posterior(groups, others, self.tolerance, rivals=rivals)
             shared = shared.improved(groups, posterior, among, self.least_noise)
         return shared
 
-    def _merged(self, shared: Shared, membership: Tensor) -> Tensor:
-        """`Mixture.parts`: an entry joins the first that is within the tolerance, allowing for the fits' errors."""
+    def _merged(self, shared: SharedEquations, membership: Tensor) -> Tensor:
+        """Return `Mixture.parts`: each entry joins the first that is within the tolerance plus sampling error."""
         points, rows = shared.points, (membership * self.losses.sizes[:, None]).sum(-1)
         differences = points[:, :, None] - points[:, None]
         apart = ((differences @ self.losses.pooled()[:, None, 1:, 1:]) * differences).sum(-1)

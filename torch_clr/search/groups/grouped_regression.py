@@ -1,4 +1,4 @@
-"""The equations that groups of rows share."""
+"""`GroupedRegression` and its result: find the equations that groups of rows share, and assign new groups to them."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +12,7 @@ from torch_clr.equations.intercept import Origin
 from torch_clr.losses import TermLosses, least_squares
 from torch_clr.paper.polishing import PolishedList, Polishing
 from torch_clr.paper.whitening import Frame, tame
-from torch_clr.search.groups.claims import Claims, Mixture, likeliest, members_of
+from torch_clr.search.groups.claims import Mixture, MixtureSearch, likeliest, members_of
 from torch_clr.search.groups.ties import tied_by_chance, with_copies_merged
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.blocks import summed_by
@@ -37,7 +37,7 @@ _MOST_GAP_GIGABYTES = 0.25  # of a result, for labels that no row has
 @stored_part
 @dataclass(frozen=True, eq=False)
 class _Assigner:
-    """For a flat batch: the way from rows to the coordinates of the mixture, and the mixture."""
+    """What it takes to assign new groups: the centring and whitening of the rows, and the fitted mixture."""
 
     origin: Origin
     frame: Frame
@@ -73,7 +73,7 @@ class GroupedResult:
     _assigner: _Assigner = field(repr=False)
 
     def probability_of(self, group: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None) -> Tensor:
-        """`probability` for new groups, numbered from 0, from any rows of theirs.
+        """Return the probability that each new group follows each equation, from its rows. Groups count from 0.
 
         Returns
         -------
@@ -98,7 +98,7 @@ class GroupedResult:
         return chances.reshape(batch + chances.shape[1:]).to(self.weights.dtype)
 
     def assign(self, group: Tensor, y: Tensor, z: Tensor, sample_weight: Tensor | None = None) -> Tensor:
-        """The equation that each new group most likely follows.
+        """Return the number of the equation that each new group most likely follows.
 
         Returns
         -------
@@ -135,7 +135,7 @@ class GroupedRegression(nn.Module):
     mu : float or Tensor
         The least share of the rows' weight that must follow an equation. A tensor's dimensions are batch dimensions.
     max_equations : int
-        K.
+        The most equations to find, K.
     tolerance : float
         How far a member's own equation may be from the shared one: a root mean square of the difference of their
         predictions, in standard deviations of the noise.
@@ -264,22 +264,26 @@ class GroupedRegression(nn.Module):
         return f"mu={self.mu}, max_equations={self.max_equations}"
 
     def _claim(self, losses: TermLosses, rows: Tensor, origin: Origin, frame: Frame, mu: Tensor) -> Mixture:
+        """Fit the mixture of shared equations to the groups' loss matrices, whose effective sizes are `rows`."""
         pooled = losses.pooled()
         # With no equation one predicts the mean of z, or 0 if there is no intercept.
         only_intercept = pad(origin.intercept, (1, 0), value=True)
         constant = least_squares(pooled * (only_intercept[:, None] & only_intercept[..., None]))
-        claims = Claims(
+        claims = MixtureSearch(
             frame.enter(TermLosses(losses.matrices, rows)),
             losses.sizes,
             least_mass=mu * (1 - self.slack) * (1 - torch.finfo(torch.float32).eps),
-            plain_loss=losses.at(constant[:, None]),
+            null_loss=losses.at(constant[:, None]),
             least_noise=_ROUNDING * pooled[:, 0, 0].where(pooled[:, 0, 0] > 0, 1),
             tolerance=self.tolerance,
         )
         return claims.fit(partial(self._propose, mu, rows.sum(-1)), self.max_equations)
 
     def _propose(self, mu: Tensor, rows: Tensor, left: TermLosses) -> PolishedList:
-        """Trimmed fits that keep μ, and half of what is left: to keep a few rows of a large equation overfits them."""
+        """Propose equations for the groups that are `left`: trimmed fits that keep a share μ, and one that keeps half.
+
+        The last is there because a fit that keeps only a few rows of a large equation overfits them.
+        """
         total, dim = left.sizes.sum(-1), left.matrices.shape[-1] - 1
         total = total.where(total > 0, 1)
         mass = mu.maximum(_ROWS_PER_PREDICTOR * dim / rows).minimum(total)
@@ -293,6 +297,7 @@ class GroupedRegression(nn.Module):
 
 
 def _batches(group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None) -> dict[str, tuple[int, ...]]:
+    """Return the batch shape of each argument, by the argument's name."""
     shapes = {"group": group.shape[:-1], "y": y.shape[:-2], "z": z.shape[:-1]}
     return {**shapes, "sample_weight": () if weight is None else weight.shape[:-1]}
 
@@ -300,7 +305,7 @@ def _batches(group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None) -> dict
 def _flat(
     batch: torch.Size, group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The rows with one batch dimension, in int64 and float64."""
+    """Return the arguments broadcast to `batch` and flattened to one batch dimension, in int64 and float64."""
     weight = torch.ones_like(z) if weight is None else weight
     group, z, weight = (
         each.expand(*batch, -1).reshape(batch.numel(), -1) for each in (group.long(), z.double(), weight.double())
@@ -309,7 +314,7 @@ def _flat(
 
 
 def _without_gaps(group: Tensor, count: int, equations: int) -> tuple[Tensor, Tensor]:
-    """The labels in use, and each row's place among them, so that the work doesn't grow with the largest label."""
+    """Return the labels in use and each row's index among them, so that unused labels cost no work."""
     labels, places = group.unique(return_inverse=True)
     if (gigabytes := 8e-9 * len(group) * equations * (count - len(labels))) > _MOST_GAP_GIGABYTES:
         raise ValueError(
@@ -320,12 +325,12 @@ def _without_gaps(group: Tensor, count: int, equations: int) -> tuple[Tensor, Te
 
 
 def _by_label(values: Tensor, labels: Tensor, count: int) -> Tensor:
-    """(B, K, labels in use) to (B, K, count), with 0 in the gaps."""
+    """Spread (B, K, labels in use) values out to (B, K, count), with 0 for the labels that no row has."""
     return values.new_zeros(*values.shape[:2], count).index_copy(2, labels, values)
 
 
 def _rows(group: Tensor, weight: Tensor, like: Tensor) -> Tensor:
-    """Each group's effective count of rows, (Σw)²/Σw², which is the plain count for equal weights of any size."""
+    """Return each group's effective sample size, (Σw)²/Σw², in a tensor of the shape of `like`."""
     largest = torch.zeros_like(like).scatter_reduce(1, group, weight, "amax").detach()
     weight = weight / largest.where(largest > 0, 1).gather(1, group)
     first, second = (summed_by(group, power, like.shape[1]) for power in (weight, weight.square()))

@@ -1,7 +1,9 @@
-"""A mixture for groups of rows: some follow shared equations, and the others each have their own.
+"""A mixture model for groups of rows: some follow shared equations, and the others each have their own.
 
-Every part is a random-effects model (see `agreement`) in which each group also has its own noise level, so that the
-likelihood is a Student t. All is in whitened coordinates, off the tape, for a flat batch of B problems of G groups.
+Every component is a random-effects model (see `RandomEffects`) in which each group also has its own noise level, so
+that the likelihood is a Student t. A component's *ratio* is the variance of its random effects over that of the noise.
+A shared equation has several components, its *rungs*, with rising ratios. The *background* is the component of the
+groups that share nothing. All tensors are whitened and detached, for B problems of G groups.
 """
 
 import math
@@ -31,21 +33,26 @@ _TINY = 1e-100
 
 
 @dataclass(frozen=True, eq=False)
-class Groups:
-    """The data: `losses` whose sizes count rows, and their `effects` of one size in every direction."""
+class GroupLosses:
+    """The groups' loss matrices, whose sizes count rows, and their decomposition for isotropic random `effects`."""
 
     losses: TermLosses
     effects: RandomEffects
 
     @classmethod
-    def of(cls, losses: TermLosses, factor: Tensor) -> "Groups":
+    def of(cls, losses: TermLosses, factor: Tensor) -> "GroupLosses":
+        """Decompose the `losses` for random effects whose covariance has this (B, d, d) `factor`."""
         return cls(losses, RandomEffects.of(losses.matrices, losses.sizes, factor))
 
 
 @stored_part
 @dataclass(frozen=True, eq=False)
 class Background:
-    """Equations that scatter about a (B, d) `center`, with a (B, d, d) `factor`, at a (B,) `ratio` and `noise`."""
+    """The random-effects model of the groups that share no equation.
+
+    Their coefficients scatter about `center` (B, d), with the covariance `ratio` × `noise` × F Fᵀ. F is the (B, d, d)
+    `factor`, and `noise` (B,) is the typical variance of a residual.
+    """
 
     center: Tensor
     factor: Tensor
@@ -53,8 +60,8 @@ class Background:
     noise: Tensor
 
     @classmethod
-    def fit(cls, groups: Groups, among: Tensor, tolerance: float, least_noise: Tensor) -> "Background":
-        """Fit the groups with the (B, G) weights `among`. They differ by at least four times the tolerance."""
+    def fit(cls, groups: GroupLosses, among: Tensor, tolerance: float, least_noise: Tensor) -> "Background":
+        """Fit the background to groups with the (B, G) weights `among`, with a scatter of at least 4 tolerances."""
         losses, effects = groups.losses, groups.effects
         rows, factor = losses.sizes, isotropic(losses)
         among = among * (rows > 0)
@@ -81,15 +88,16 @@ class Background:
         return map_tensors(lambda ball, last: last.where(along(shaped, last), ball), fits[_CENTER_ROUNDS], fits[-1])
 
     def log_densities(self, losses: TermLosses) -> Tensor:
-        """(B, G)."""
+        """Return the (B, G) log density of each group's rows under the background."""
         effects, ratios = RandomEffects.of(losses.matrices, losses.sizes, self.factor), self.ratio[:, None]
         residuals = effects.residuals(self.center[:, None], ratios)[:, 0, 0]
         return _log_t(residuals, effects.log_determinants(ratios)[:, 0], losses.sizes, self.noise, _OTHER_FREEDOM)
 
     def surprise(self, points: Tensor, variance: Tensor) -> Tensor:
-        """Minus the log of the chance to draw each of (B, S, d) points, known to within the (B, S) `variance`.
+        """Return minus the log probability that the background yields each of (B, S, d) coefficient vectors.
 
-        A point far outside is charged as if drawn from a ball that reaches it.
+        Each vector is known to within the (B, S) `variance`. One that lies far outside the background is scored under
+        an isotropic normal that is wide enough to reach it.
         """
         spreads, axes = torch.linalg.eigh(self.factor @ self.factor.mT)
         spreads = (spreads.clamp(min=0) * (self.ratio * self.noise)[:, None])[:, None] / variance[..., None]
@@ -101,21 +109,26 @@ class Background:
 
 @stored_part
 @dataclass(frozen=True, eq=False)
-class Shared:
-    """S equations: (B, S, d) `points`, (B, S) variances of the `noise`, and each rung's (B, S, R) share of groups."""
+class SharedEquations:
+    """S equations that groups may share, for each of B problems.
+
+    `points` (B, S, d) are their coefficients, `noise` (B, S) their residual variances, and `shares` (B, S, R) the
+    mixing proportions of their R rungs.
+    """
 
     points: Tensor
     noise: Tensor
     shares: Tensor
 
     @classmethod
-    def at(cls, points: Tensor, noise: Tensor, share: Tensor) -> "Shared":
+    def at(cls, points: Tensor, noise: Tensor, share: Tensor) -> "SharedEquations":
+        """Return equations from which EM can start, each with its (B, S) `share` of groups mostly on the first rung."""
         return cls(points, noise, share[..., None] * constant(_FIRST_SHARES, points))
 
-    def posterior(self, groups: Groups, others: Tensor, tolerance: float, *, rivals: bool) -> "Posterior":
-        """Where each group belongs, given its (B, G) log density under the background.
+    def posterior(self, groups: GroupLosses, others: Tensor, tolerance: float, *, rivals: bool) -> "Posterior":
+        """Do EM's E step: return each group's posterior, given its (B, G) log density `others` under the background.
 
-        `rivals` are S mixtures, each of one equation and the background. Otherwise all are in one mixture.
+        With `rivals`, each equation forms a mixture of its own with the background. Otherwise all are in one mixture.
         """
         effects, rows = groups.effects, groups.losses.sizes[:, None, None]
         ratios = tolerance**2 * constant(_RUNGS, self.points).expand(len(others), -1)
@@ -131,8 +144,10 @@ class Shared:
         without = joint[:, :, _MEMBER_RUNGS:].logsumexp(2).logaddexp(rest[:, :, 0]) - outside
         return Posterior((joint - total).exp(), residuals, total[:, :, 0] - others[:, None], total[:, :, 0] - without)
 
-    def improved(self, groups: Groups, posterior: "Posterior", among: Tensor, least_noise: Tensor) -> "Shared":
-        """One step of EM on the groups in the (B, G) mask `among`. Only members move a point."""
+    def improved(
+        self, groups: GroupLosses, posterior: "Posterior", among: Tensor, least_noise: Tensor
+    ) -> "SharedEquations":
+        """Do EM's M step on the groups in the (B, G) mask `among`. Only an equation's members move its coefficients."""
         rows, freedom = groups.losses.sizes[:, None, None], _freedom(self.points)
         chances = posterior.chances * among[:, None, None]
         scaled = chances / (freedom + posterior.residuals / self.noise[..., None, None])
@@ -143,20 +158,21 @@ class Shared:
             (counts - constant(_DOUBTS, counts)).maximum(_LEAST_COUNT * counts.sum(-1, keepdim=True)).minimum(counts)
         )
         shares = counts / (among.sum(-1) + 1)[:, None, None]
-        return Shared(least_squares(groups.losses.pooled(pull)), noise + least_noise[:, None], shares)
+        return SharedEquations(least_squares(groups.losses.pooled(pull)), noise + least_noise[:, None], shares)
 
-    def scaled(self, factor: Tensor) -> "Shared":
+    def scaled(self, factor: Tensor) -> "SharedEquations":
+        """Return these equations with their mixing proportions multiplied by `factor`."""
         return replace(self, shares=self.shares * factor[..., None])
 
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """Where each group belongs.
+    """The posterior probability that each group belongs to each rung of each equation, with the likelihood ratios.
 
     Attributes
     ----------
     chances, residuals : (B, S, R, G)
-        On each rung of each equation.
+        Each group's posterior probability, and its generalised sum of squared residuals, on each rung.
     gains, member_gains : (B, S, G)
         For rivals, the log of the likelihood ratio to the background alone, and to the mixture without its members.
     """
@@ -168,16 +184,17 @@ class Posterior:
 
     @property
     def membership(self) -> Tensor:
-        """(B, S, G): the chance that a group follows each equation."""
+        """The (B, S, G) posterior probability that each group follows each equation."""
         return self.chances[:, :, :_MEMBER_RUNGS].sum(2)
 
 
 def _freedom(like: Tensor) -> Tensor:
+    """Return the (R, 1) degrees of freedom of each rung's Student t, in the dtype and on the device of `like`."""
     return constant([[_MEMBER_FREEDOM if i < _MEMBER_RUNGS else _OTHER_FREEDOM] for i in range(len(_RUNGS))], like)
 
 
 def _log_t(residuals: Tensor, log_determinants: Tensor, rows: Tensor, noise: Tensor, freedom: Tensor | float) -> Tensor:
-    """The log density of each group's rows. `noise` lacks the last dimension, of the groups."""
+    """Return the multivariate Student t log density of each group's rows. `noise` lacks the groups' dimension."""
     freedom = freedom if isinstance(freedom, Tensor) else rows.new_full((), freedom)
     scale, power = freedom * noise[..., None], (freedom + rows) / 2
     normaliser = power.lgamma() - (freedom / 2).lgamma() - log_determinants / 2
@@ -185,7 +202,7 @@ def _log_t(residuals: Tensor, log_determinants: Tensor, rows: Tensor, noise: Ten
 
 
 def _noise(residuals: Tensor, rows: Tensor, among: Tensor, least: Tensor) -> Tensor:
-    """The typical noise variance that is most likely for these residuals, by a fixed-point iteration."""
+    """Return the maximum likelihood scale of the Student t for these residual sums, by a fixed-point iteration."""
     scaled = among
     for _ in range(_NOISE_ROUNDS):
         noise = ((scaled * residuals).sum(-1) / ((scaled * rows).sum(-1) + _TINY)).maximum(least)
@@ -194,7 +211,7 @@ def _noise(residuals: Tensor, rows: Tensor, among: Tensor, least: Tensor) -> Ten
 
 
 def _center(effects: RandomEffects, ratio: Tensor, weight: Tensor) -> Tensor:
-    """The (B, 1, d) generalised least squares of groups with the (B, G) `weight`."""
+    """Return the (B, 1, d) generalised least-squares coefficients of all groups, which have the (B, G) `weight`."""
     damping = ratio[:, None, None] / (1 + ratio[:, None, None] * effects.curvatures)
     slopes = (effects.slopes * (damping * weight[..., None]).sqrt()[..., None]).flatten(1, 2)
     lower = (effects.totals.matrices[..., 1:, :] * weight[..., None, None]).sum(1) - slopes[..., 1:].mT @ slopes
@@ -202,7 +219,7 @@ def _center(effects: RandomEffects, ratio: Tensor, weight: Tensor) -> Tensor:
 
 
 def _factor(effects: RandomEffects, old: Background, among: Tensor, weight: Tensor) -> Tensor:
-    """The background's next factor, by a step of MacKay's fixed point, which is far quicker than EM for few rows.
+    """Update the background's covariance factor by MacKay's fixed point, which is far quicker than EM for few rows.
 
     Where the old shape is a ball, the new one is the scatter of the groups' estimated offsets over the number of groups
     that see each direction. d more groups in both damp the step.

@@ -1,6 +1,6 @@
-"""Exact ties among grouped rows, which a likelihood for continuous noise would take for overwhelming evidence.
+"""Handle exact ties among grouped rows, which a likelihood for continuous noise takes for overwhelming evidence.
 
-All is off the tape, for a flat batch: `group`, `z` and `weight` are (B, N), and `y` is (B, N, d).
+All tensors are detached: `group`, `z` and `weight` are (B, N), and `y` is (B, N, d).
 """
 
 import torch
@@ -12,7 +12,7 @@ _MOST_VALUES = 16  # the commonest values of the target that are examined
 
 
 def with_copies_merged(group: Tensor, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-    """The (B, N) weights once each row's copies have given theirs to it, so that they are one observation.
+    """Return the (B, N) sample weights with those of a row's copies added to its own, so that they count as one row.
 
     A repeated row is a copy if no other group has it. If one has, the values are coarse enough to recur by chance.
     """
@@ -31,7 +31,7 @@ def with_copies_merged(group: Tensor, y: Tensor, z: Tensor, weight: Tensor) -> T
 
 
 def tied_by_chance(group: Tensor, z: Tensor, counted: Tensor, mass: Tensor, least_mass: Tensor) -> Tensor:
-    """The (B, G) groups that have a value of the target so common that chance alone makes many groups all that value.
+    """Return the (B, G) mask of the groups with a target value so common that chance makes many groups constant.
 
     A binary target, a small count or an amount that is often 0 has such values, and a constant fits those groups
     exactly. `counted` (B, N) marks the observations, and `mass` (B, G) is each group's share. A value is passed over
@@ -62,5 +62,5 @@ def tied_by_chance(group: Tensor, z: Tensor, counted: Tensor, mass: Tensor, leas
 
 
 def _refined(labels: Tensor, values: Tensor) -> Tensor:
-    """Labels from 0 that are equal where both `labels` and `values` are."""
+    """Return new labels, from 0, that are equal exactly where both `labels` and `values` are equal."""
     return (labels * len(values) + values.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]

@@ -1,4 +1,4 @@
-"""The search on real columns, between a source of rows and a `Result`."""
+"""`ColumnSearch`: sample the rows, find candidate conditions on real columns, and fit each on all rows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,16 +23,17 @@ from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import Rows
 from torch_clr.rows.source import Layout, Source
 from torch_clr.rules.columns import MAX_COLUMNS, Columns
-from torch_clr.rules.packed import PackedTerms
 from torch_clr.rules.terms import ColumnTerms
-from torch_clr.search.cover_goal import SHORTFALL
-from torch_clr.search.one_rule.engine import STAGES, Engine, Found, Request
-from torch_clr.search.one_rule.least_error import LeastError
-from torch_clr.search.one_rule.most_gain import MostGain
+from torch_clr.search.one_rule.engine import STAGES, CandidateTerms, EarlierTerms, RuleFinder
 from torch_clr.search.one_rule.policy import SearchPolicy
+from torch_clr.search.one_rule.strategies import LeastError, MostGain
+from torch_clr.search.problems import (
+    SHORTFALL,
+    batch_groups,
+    part_of_batch,
+)
 from torch_clr.solvers import Solver, StructuredSolver
 from torch_clr.stored.pickles import public
-from torch_clr.support.blocks import block_size
 from torch_clr.support.checks import batch_shape, require_count
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.objectives import Objective, objective_of
@@ -42,7 +43,6 @@ from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives
 
 _STRATEGIES = {Objective.ERROR: LeastError, Objective.GAIN: MostGain}
-_GROUP = 2**22  # problems are searched in groups of about this many numbers for each run
 
 
 @public("torch_clr")
@@ -127,7 +127,7 @@ class ColumnSearch(Search):
 
     @property
     def objective(self) -> Objective:
-        """What the search looks for. It equals its name, and a name may be assigned."""
+        """What the search looks for: a string enum, "error" or "gain". Either string may be assigned."""
         return self._objective
 
     @objective.setter
@@ -138,12 +138,14 @@ class ColumnSearch(Search):
         return f"k={self.k}, max_terms={self.max_terms}, objective={self.objective!r}"
 
     def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Any) -> Inputs:
+        """Return one chunk of rows, with its shapes checked against the columns."""
         inputs = Inputs.of(x, y, z, weight, real=self.columns is not None, **others)
         if self.columns is not None:
             self.columns.check(x)
         return replace(inputs, real=True)
 
     def _admit(self, layout: Layout, mu: Tensor) -> None:
+        """Raise a ValueError if `x` has too many columns, or if the fits would need too much memory."""
         if layout.attributes > MAX_COLUMNS:
             raise ValueError(f"x has {layout.attributes:,} columns, and the limit is {MAX_COLUMNS:,}: drop some")
         if (gigabytes := 8e-9 * 100 * layout.dim**2) > self.memory_limit:
@@ -153,7 +155,7 @@ class ColumnSearch(Search):
             )
 
     def forward(self, source: Source, call: Call) -> Result:
-        """Return the result in float64."""
+        """Search the rows of `source`, and return each problem's fitted candidates in float64, best first."""
         assert call.equation is not None
         batch = batch_shape(data=source.layout.batch, mu=call.mu.shape)
         columns, start = self.columns or Columns.boolean(source.layout.attributes), call.start
@@ -165,7 +167,7 @@ class ColumnSearch(Search):
         mu, is_sample = asked.maximum(least).clamp(max=1), searched < source.count
         margin = coverage_margin(rows, mu) if is_sample else torch.zeros_like(mu)
         engine = self._engine(columns, call.equation, call.seed)
-        earlier = (None, None) if start is None else earlier_terms(start, columns, self.k, self.max_terms, mu)
+        earlier = None if start is None else earlier_terms(start, columns, self.k, self.max_terms, mu)
 
         with threads_for(mu.numel() * searched * (len(columns) + source.layout.dim)):
             parts = list(self._searched(engine, rows, (mu, margin), earlier, fits=not is_sample))
@@ -197,80 +199,76 @@ class ColumnSearch(Search):
         weights, starts, limits = source.restored(weights), source.restored(starts), source.restored_limits(limits)
         return Result(weights, loss, coverage, valid, status, starts, chosen, terms, listed, searched, limits=limits)
 
-    def _engine(self, columns: Columns, equation: Equation, seed: int) -> Engine:
+    def _engine(self, columns: Columns, equation: Equation, seed: int) -> RuleFinder:
+        """Return the `RuleFinder` for one call, with this search's current settings."""
+
         def listing(losses: TermLosses, good_mass: Tensor) -> RegressionList:
             assert self.list_regression is not None
             with reported_by_caller():
                 return self.list_regression(losses, good_mass, generator=torch.Generator().manual_seed(seed))
 
-        objective = _STRATEGIES[self.objective](equation, self.policy)
+        strategy = _STRATEGIES[self.objective](equation, self.policy)
         sizes = (self.k, self.max_terms, max(self.max_candidates, 3))
         stages = ("term_fits" in self.starts, listing if self.lists else None)
-        return Engine(columns, equation, objective, self.policy, *sizes, *stages)
+        return RuleFinder(columns, equation, strategy, self.policy, *sizes, *stages)
 
     def _searched(
         self,
-        engine: Engine,
+        engine: RuleFinder,
         rows: Rows,
         shares: tuple[Tensor, Tensor],
-        earlier: tuple[PackedTerms | None, Tensor | None],
+        earlier: EarlierTerms | None,
         fits: bool,
     ) -> Iterator[tuple]:
-        """For each group of problems: what was found and, with `fits`, its weights, losses, limits and coverages."""
+        """Search the batch a group of problems at a time, and yield a tuple for each group.
+
+        The tuple has the group's `CandidateTerms` and, with `fits`, their coefficients, losses, limits and coverages.
+        `shares` holds μ and its margin.
+        """
         batch, (count, width) = rows.mass.shape[:-1] or (1,), rows.moments.shape[-2:]
         columns = min(len(engine.columns), self.policy.max_columns)
         each = count * (100 + columns + len(engine.columns) // 8 + width * min(width, 32) // 8) + 16 * width**2
-        size = max(block_size(_GROUP, rows.mass.device) // each, 1)
         hidden = None if self.progress else True
         with tqdm(desc="searching", total=math.prod(batch) * STAGES, leave=False, delay=1, disable=hidden) as bar:
-            for group in torch.arange(math.prod(batch), device=rows.mass.device).split(size):
-                part = partial(_part, batch, group)
+            for group in batch_groups(batch, each, rows.mass.device):
+                part = partial(part_of_batch, batch, group)
                 vectors: tuple[Any, ...] = (rows.mass, rows.intercept, rows.offset, rows.labels)
                 mass, *others = map_tensors(partial(part, trailing=1), vectors)
                 some = Rows(part(rows.x, 2), mass, part(rows.moments, 2), rows.equation, *others)
-                x, values = some.x, some.moments.detach()
                 given = map_tensors(lambda one, part=part: part(one, one.ndim - rows.mass.ndim + 1), (shares, earlier))
                 blocks = None if some.labels is None else some.labels.unique(return_inverse=True)[1].double()
-                request = Request(x, values[..., 1:], -values[..., 0], some.mass.detach(), *given[0], blocks, *given[1])
-                request = replace(request, offset=map_tensors(Tensor.detach, some.offset))
+                detached = map_tensors(Tensor.detach, replace(some, equation=None, labels=blocks))
                 with no_derivatives():
-                    found = engine(request, partial(bar.update, len(group)))
+                    found = engine(detached, *given[0], given[1], partial(bar.update, len(group)))
                 found = map_tensors(torch.clone, found)
                 _refuse_negative_costs(some, found.starts)
                 if fits:
-                    covered = ColumnTerms(found.terms, engine.columns).union(x, found.chosen)
+                    covered = ColumnTerms(found.terms, engine.columns).union(some.x, found.chosen)
                     yield found, *some.fit_with_limits(covered), some.share(covered)
                 else:
                     yield (found,)
 
 
-def _refuse_negative_costs(rows: Rows, weights: Tensor) -> None:
-    """The search takes roots and logarithms of the costs, so it would silently return a poor condition."""
+def _refuse_negative_costs(rows: Rows, coefficients: Tensor) -> None:
+    """Raise a ValueError if a user's equation gives a negative cost, since the search takes roots and logarithms."""
     if rows.equation is None or type(rows.equation).costs in (Equation.costs, Generalised.costs):
         return
-    if (least := float(rows.costs(weights).detach().min())) < -1e-9:
+    if (least := float(rows.costs(coefficients).detach().min())) < -1e-9:
         raise ValueError(
             f"the search on real columns needs costs of at least 0, but {type(rows.equation).__name__}.costs gave "
             f"{least:.3g}: add a constant to them"
         )
 
 
-def _part(batch: tuple[int, ...], group: Tensor, values: Tensor, trailing: int) -> Tensor:
-    """The problems at the flat places `group`, without laying out the whole batch."""
-    strides = [math.prod(batch[place + 1 :]) for place in range(len(batch))]
-    index = tuple(group // stride % size for stride, size in zip(strides, batch, strict=True))
-    return values.expand(*batch, *values.shape[values.ndim - trailing :])[index]
-
-
 def _joined(parts: list[tuple]) -> tuple:
-    """The groups as one batch. Their sets of categories, their lists and their levels differ in length."""
+    """Concatenate the groups' results, after padding their sets of categories and their lists to one length."""
     if len(parts) == 1:
         return parts[0]
     size = max(found.terms.operands.shape[-1] for found, *_ in parts)
     length = max(found.listed.valid.shape[-1] for found, *_ in parts)
     depth = max(len(found.listed.levels) for found, *_ in parts)
 
-    def padded(found: Found) -> Found:
+    def padded(found: CandidateTerms) -> CandidateTerms:
         listed, more = found.listed, length - found.listed.valid.shape[-1]
         finished: tuple[Level, ...] = map_tensors(torch.zeros_like, listed.levels[:1]) * (depth - len(listed.levels))
         listed = replace(listed, points=pad(listed.points, (0, 0, 0, more)), valid=pad(listed.valid, (0, more)))

@@ -10,7 +10,9 @@ from torch_clr.equations.intercept import Origin
 from torch_clr.equations.protocol import Equation, predictions, shares_of
 from torch_clr.equations.scaling import Scaling
 from torch_clr.losses import PenalisedFit, TermLosses, gram, homogeneous, least_squares
-from torch_clr.search.problems import some_rows
+from torch_clr.search.problems import (
+    some_rows,
+)
 
 _FARTHEST = 4000.0  # in units of its column: a cell counts for no more, since sums are taken in float32
 _SAMPLE = 256  # the rows from which the origin comes
@@ -18,14 +20,16 @@ _SAMPLE = 256  # the rows from which the origin comes
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """Standardised rows with few predictors. For a family, their least squares is a Newton step from the overall fit.
+    """A standardised design matrix with few predictors, whose least squares stands in for the user's equation.
+
+    For a GLM, that least squares is one IRLS step from the fit on all rows.
 
     Attributes
     ----------
     values : (B, N, D + 1)
         `[-z, y]`. For a family, `z` is the working response, and each row is multiplied by the root of its curvature.
     basis : (B, d, D)
-        Maps weights on these predictors to weights on the user's.
+        Maps coefficients on these predictors to coefficients on the user's.
     spread : (B,)
         The unit of the target.
     residuals, deviance : (B, N)
@@ -41,7 +45,10 @@ class Design:
 
     @classmethod
     def of(cls, equation: Equation, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None, most: int) -> "Design":
-        """Keep at most `most` of the equation's plain predictors. One more column is what the others add to its fit."""
+        """Build the design from (B, N, d) `y` and (B, N) `z`, with at most `most` of the equation's `plain_predictors`.
+
+        If predictors are left out, one column holds their joint contribution to the fit on all rows.
+        """
         dim, deviance, curvature = y.shape[-1], None, None
         plain = list(equation.plain_predictors(dim))
         basis = torch.eye(dim, dtype=y.dtype, device=y.device).expand(len(y), -1, -1)
@@ -75,17 +82,17 @@ class Design:
         return cls(values, basis, origin, spread, residuals, deviance.where(weight > 0, 0))
 
     def losses(self, weight: Tensor, covered: Tensor) -> TermLosses:
-        """The loss matrices of (B, S, N) sets of rows."""
+        """Return the design's loss matrices on each of (B, S, N) sets of rows, given the (B, N) sample `weight`."""
         weight = covered * weight[:, None]
         return TermLosses.from_sums(gram(self.values[:, None], weight), weight.sum(-1))
 
     def restored(self, points: Tensor) -> Tensor:
-        """(B, S, D) weights as (B, S, d) weights on the user's own predictors."""
+        """Convert (B, S, D) coefficients on the design to (B, S, d) coefficients on the user's own predictors."""
         return self.origin.for_each().restored(points @ self.basis.mT)
 
 
 def _most_important(values: Tensor, weight: Tensor, intercept: Tensor, most: int) -> Tensor:
-    """A (B, D, most) basis: the intercept, the predictors with the largest ridge coefficients, and the others' sum."""
+    """Return a (B, D, most) basis: the intercept, the predictors with the largest ridge slopes, and the others' sum."""
     eye = torch.eye(values.shape[-1] - 1, dtype=values.dtype, device=values.device)
     fit = PenalisedFit(gram(values, weight), eye.diagonal()).coefficients
     kept = fit.abs().round(decimals=9).masked_fill(intercept, torch.inf).argsort(descending=True, stable=True)
@@ -93,5 +100,5 @@ def _most_important(values: Tensor, weight: Tensor, intercept: Tensor, most: int
 
 
 def _with_the_rest(choice: Tensor, fit: Tensor) -> Tensor:
-    """Add to a (B, d, j) choice of predictors one column, which is the part of the (B, d) `fit` on the others."""
+    """Append to a (B, d, j) choice of predictors one column: the part of the (B, d) `fit` on the other predictors."""
     return torch.cat([choice, (fit * (1 - choice.sum(-1)))[..., None]], -1)

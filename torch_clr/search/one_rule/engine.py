@@ -1,4 +1,4 @@
-"""The stages of the search on real columns, wired together."""
+"""The stages of the search for one rule, in the order in which they run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,72 +10,50 @@ from torch.nn.functional import pad
 from torch_clr.equations.protocol import Equation
 from torch_clr.losses import TermLosses
 from torch_clr.paper.list_regression import RegressionList
+from torch_clr.rows.patterns import Rows
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.packed import PackedTerms
 from torch_clr.search.bins import Bins, Ranked
 from torch_clr.search.condition_batch import ConditionBatch
-from torch_clr.search.cover import local_search
-from torch_clr.search.cover_goal import HARD, LOOSE, SHORTFALL, STIFF
+from torch_clr.search.cover import HARD, LOOSE, STIFF, cover
 from torch_clr.search.one_rule.design import Design
-from torch_clr.search.one_rule.pairs import Pairs, coarse_pairs, kept_columns, pair_columns, products
+from torch_clr.search.one_rule.pairs import PairFits, coarse_pairs, kept_columns, pair_columns, products
 from torch_clr.search.one_rule.policy import SearchPolicy
-from torch_clr.search.one_rule.starts import Starts, find_starts
-from torch_clr.search.one_rule.strategy import Fitted, Objective
-from torch_clr.search.problems import (
+from torch_clr.search.one_rule.regressions import (
     NEAR_COPY,
-    TIE,
-    Problems,
-    Regressions,
+    FittedConditions,
+    RegressionProblems,
     distinct,
+    related_rows,
+)
+from torch_clr.search.one_rule.starts import StartingFits, find_starts
+from torch_clr.search.one_rule.strategies import Strategy
+from torch_clr.search.problems import (
+    SHORTFALL,
+    TIE,
+    CoverProblems,
     first_least,
     ranking,
-    related_rows,
+    relative_weights,
 )
 from torch_clr.support.records import map_tensors, take
 
+EarlierTerms = tuple[PackedTerms, Tensor]  # the (B, T, k) terms of a condition, and the (B, T) mask of the real ones
 STAGES = 3  # how often a search reports its progress
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
-    """B problems, in float64: `x` (B, N, C), `y` (B, N, d), `z` and `weight` (B, N), and `mu` (B,).
-
-    Attributes
-    ----------
-    margin : (B,)
-        If the rows are a sample, how far a share of them may be from the share of all. Otherwise 0.
-    blocks : (B, N) or None
-        Labels of related rows.
-    earlier, earlier_active : (B, T, k) terms and their (B, T) mask, or None
-        A condition to start from.
-    offset : (B, N) or None
-        The log of each row's exposure, for an equation with a family.
-    """
-
-    x: Tensor
-    y: Tensor
-    z: Tensor
-    weight: Tensor
-    mu: Tensor
-    margin: Tensor
-    blocks: Tensor | None
-    earlier: PackedTerms | None
-    earlier_active: Tensor | None
-    offset: Tensor | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Found:
-    """K conditions for each of B problems, best first.
+class CandidateTerms:
+    """The K candidate conditions of each of B problems, best first, as terms on the user's own values.
 
     Attributes
     ----------
     terms : PackedTerms
-        Those that list regression was offered, and then those of the conditions.
+        The terms that list regression was offered, and then the terms of the conditions.
     chosen, valid : (B, K, T) int64, (B, K) bool
         The places of each condition's terms, padded with -1, and which conditions are real.
     starts : (B, K, d)
-        The weights from which the search for each began.
+        The coefficients from which the search for each began.
     """
 
     terms: PackedTerms
@@ -86,15 +64,17 @@ class Found:
 
 
 @dataclass(frozen=True, eq=False)
-class Engine:
-    """Rates all pairs of literals, finds starting equations, covers for each, and lets the objective choose.
+class RuleFinder:
+    """Finds the candidate conditions of a batch of problems. Every stage takes the whole batch.
 
-    Every stage takes the whole batch.
+    It fits every pair of literals, derives starting equations from those fits, and calls `cover` on each equation's
+    errors. The `strategy` then refines the covers and chooses among them. `own_starts` says whether starting equations
+    come from the terms' own fits, besides any from `list_regression`.
     """
 
     columns: Columns
     equation: Equation
-    objective: Objective
+    strategy: Strategy
     policy: SearchPolicy
     k: int
     max_terms: int
@@ -103,27 +83,44 @@ class Engine:
     list_regression: Callable[[TermLosses, Tensor], RegressionList] | None
 
     def is_wide(self, rows: int, dim: int) -> bool:
-        """Whether some columns or predictors must be left out of the search, or of its pairs."""
+        """Return whether the table is so wide that some stage must leave out columns or predictors."""
         plain = self.equation.plain_predictors(dim)
         return self._screens_columns(rows, dim) or len(plain) > self.policy.max_start_predictors
 
-    def __call__(self, request: Request, advance: Callable[[], object]) -> Found:
-        """Search every problem of the request. `advance` is called `STAGES` times, to report progress."""
-        weight, policy, objective = request.weight, self.policy, self.objective
-        weight = weight * ((weight > 0).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True))
-        design = Design.of(self.equation, request.y, request.z, weight, request.offset, policy.max_start_predictors)
-        summed = products(design.values, weight, design.residuals, design.deviance)
-        request = replace(request, weight=weight, mu=(request.mu + request.margin).clamp(max=1))
-        problems, source = self._problems(request, design, summed)
-        ranked, earlier = problems.ranked, _earlier(request, problems.ranked, source)
+    def __call__(
+        self, rows: Rows, mu: Tensor, margin: Tensor, earlier: EarlierTerms | None, advance: Callable[[], object]
+    ) -> CandidateTerms:
+        """Find the candidate conditions of B problems.
 
-        initial, starts, offered = [] if earlier is None else [earlier], Starts.none(design), []
+        Parameters
+        ----------
+        rows : Rows
+            Single rows, detached, with one batch dimension.
+        mu, margin : (B,)
+            The share to cover and, if the rows are a sample, how far a share of them may be from the share of all.
+        earlier : EarlierTerms or None
+            A condition to start from.
+        advance : callable
+            It is called `STAGES` times, to report progress.
+        """
+        weight, policy, strategy = relative_weights(rows.mass), self.policy, self.strategy
+        y, z = rows.moments[..., 1:], -rows.moments[..., 0]
+        design = Design.of(self.equation, y, z, weight, rows.offset, policy.max_start_predictors)
+        summed = products(design.values, weight, design.residuals, design.deviance)
+        mu = (mu + margin).clamp(max=1)
+        ranked, source = self._ranked(rows, weight, mu, summed, earlier)
+        blocks, size = related_rows(rows.labels, weight, design.deviance.clamp(min=0).sqrt())
+        regression = (self.equation.rough(), y, z, rows.offset, design.spread, blocks)
+        problems = RegressionProblems(ranked, Bins.of(ranked, ranked.cuts(policy.bins)), weight, mu, size, *regression)
+
+        initial = [] if earlier is None else [_on_searched_columns(earlier, problems, source)]
+        starts, offered = StartingFits.none(design), []
         if earlier is None or policy.afresh:
             most = pair_columns(weight.shape[1], design.values.shape[-1], policy)
             pairs = coarse_pairs(ranked, summed, self._least_share(problems.mu) * weight.sum(-1), self.k, most)
             best_pair = pairs.codes(self._best_pair(problems, pairs))
             initial.insert(0, ConditionBatch.of_terms(*best_pair, ranked, self.k, self.max_terms))
-            ratings = objective.rate(pairs)
+            ratings = strategy.rate(pairs)
             starts = find_starts(problems, design, pairs, ratings, policy, self.own_starts, self.list_regression)
             if starts.terms.shape[1]:
                 offered = [ConditionBatch.of_terms(*pairs.codes(starts.terms), ranked, self.k, 1)]
@@ -131,7 +128,7 @@ class Engine:
 
         fitted, optima = self._covers(problems, design, ConditionBatch.joined(*initial), starts)
         advance()
-        best = objective.best_conditions(problems, design, fitted, optima, 2 * request.margin)
+        best = strategy.best_conditions(problems, design, fitted, optima, 2 * margin)
         conditions, points, valid = self._candidates(problems, best, fitted, optima)
         advance()
 
@@ -143,46 +140,45 @@ class Engine:
         chosen = chosen.view(-1, self.max_terms).where(conditions.active, -1).gather(2, ranking(-sizes))
         listed = replace(starts.listed, points=design.restored(starts.listed.points))
         listed = replace(listed, term_weights=design.restored(listed.term_weights))
-        return Found(PackedTerms.joined(terms, 1), chosen, valid, design.restored(points), listed)
+        return CandidateTerms(PackedTerms.joined(terms, 1), chosen, valid, design.restored(points), listed)
 
     def _screens_columns(self, rows: int, dim: int) -> bool:
+        """Return whether there are too many columns to fit all pairs of their literals."""
         plain = len(self.equation.plain_predictors(dim))
         width = min(plain + (plain < dim), self.policy.max_start_predictors) + 1
         return len(self.columns) > (self.policy.max_columns if self.k == 1 else pair_columns(rows, width, self.policy))
 
     def _least_share(self, mu: Tensor) -> Tensor:
-        """Terms smaller than μ asks for are fitted too: one of them may be part of the condition."""
+        """Return the least share of the rows on which a term is fitted: below μ, as several terms may add up to μ."""
         return mu / min(self.max_terms, 3) * (1 - SHORTFALL)
 
-    def _problems(self, request: Request, design: Design, summed: Tensor) -> tuple[Regressions, Tensor]:
-        """The problems on the columns that are searched, and the (B, C) places of those in `x`."""
-        cells, weight = request.x.mT, request.weight
+    def _ranked(
+        self, rows: Rows, weight: Tensor, mu: Tensor, summed: Tensor, earlier: EarlierTerms | None
+    ) -> tuple[Ranked, Tensor]:
+        """Return the ranks of the columns that are searched, and the (B, C) indices of those columns in `x`."""
+        cells = rows.x.mT
         categorical = self.columns.mask(self.columns.labels, cells.device).expand(len(cells), -1)
         source = torch.arange(cells.shape[1], device=cells.device).expand(len(cells), -1)
-        if self._screens_columns(*request.y.shape[1:]):
+        if self._screens_columns(cells.shape[-1], rows.moments.shape[-1] - 1):
             required = torch.zeros_like(categorical)
-            if request.earlier is not None:
-                read = request.earlier.attribute.masked_fill(request.earlier.unused, -1)
+            if earlier is not None:
+                read = earlier[0].attribute.masked_fill(earlier[0].unused, -1)
                 required = (read.flatten(1)[..., None] == source[:, None]).any(1)
-            rated = (weight, summed, self._least_share(request.mu), self.objective.rate)
+            rated = (weight, summed, self._least_share(mu), self.strategy.rate)
             source = kept_columns(cells, categorical, *rated, required, self.policy.max_columns)
             cells, categorical = cells.take_along_dim(source[..., None], 1), categorical.gather(1, source)
-        ranked = Ranked.of(cells, weight, categorical)
-        blocks, rows = related_rows(request.blocks, weight, design.deviance.clamp(min=0).sqrt())
-        bins = Bins.of(ranked, ranked.cuts(self.policy.bins))
-        regression = (self.equation.rough(), request.y, request.z, request.offset, design.spread, blocks)
-        return Regressions(ranked, bins, weight, request.mu, rows, *regression), source
+        return Ranked.of(cells, weight, categorical), source
 
-    def _best_pair(self, problems: Problems, pairs: Pairs) -> Tensor:
-        """(B, 1): the best term that covers μ. Of equal ones, the largest."""
+    def _best_pair(self, problems: CoverProblems, pairs: PairFits) -> Tensor:
+        """Return the (B, 1) index of the best pair that covers μ by itself. Of equally good pairs, the largest wins."""
         large = pairs.mass >= problems.needed[:, None] * (1 - SHORTFALL)
-        rating = self.objective.rate_as_condition(pairs).where(large, torch.inf)
+        rating = self.strategy.rate_as_condition(pairs).where(large, torch.inf)
         return first_least((-pairs.mass).where(rating <= rating.amin(-1, keepdim=True) + TIE, torch.inf))[:, None]
 
     def _covers(
-        self, problems: Regressions, design: Design, initial: ConditionBatch, starts: Starts
-    ) -> tuple[Fitted, Fitted]:
-        """Cover for the errors of every starting equation, and refit. Return the initial conditions, and the covers.
+        self, problems: RegressionProblems, design: Design, initial: ConditionBatch, starts: StartingFits
+    ) -> tuple[FittedConditions, FittedConditions]:
+        """Run `cover` on every starting equation's errors, and refit. Return the initial conditions, and the covers.
 
         An initial condition starts from itself and its own least squares, and any other start from no condition.
         """
@@ -191,24 +187,24 @@ class Engine:
         valid = pad(starts.valid, (count, 0), value=True)
         blank = take(initial.always_true(), torch.zeros_like(starts.valid, dtype=torch.int64))
         errors = problems.errors_of(design.restored(points))
-        goal = self.objective.goal(problems, errors, pad(covered, (0, 0, 0, starts.valid.shape[1]), value=True))
+        goal = self.strategy.goal(problems, errors, pad(covered, (0, 0, 0, starts.valid.shape[1]), value=True))
         goal = replace(goal, phases=(LOOSE, STIFF, HARD))
-        conditions = local_search(problems, goal, ConditionBatch.joined(initial, blank), valid)[0]
+        conditions = cover(goal, problems, ConditionBatch.joined(initial, blank), valid)[0]
 
         conditions = ConditionBatch.joined(initial, conditions)
         covered = conditions.rows(problems.ranked)
         points, valid = torch.cat([points[:, :count], points], 1), pad(valid, (count, 0), value=True)
-        fitted = Fitted(conditions, covered, problems.held_out_errors(covered), points, valid)
-        value = self.objective.goal(problems, fitted.errors, covered).value(problems, conditions, covered)
+        fitted = FittedConditions(conditions, covered, problems.held_out_errors(covered), points, valid)
+        value = self.strategy.goal(problems, fitted.errors, covered).value(problems, conditions, covered)
         order = count + ranking(value.where(valid, torch.inf)[:, count:])
         return map_tensors(lambda each: each[:, :count], fitted), take(fitted, order)
 
     def _candidates(
-        self, problems: Problems, best: ConditionBatch, initial: Fitted, optima: Fitted
+        self, problems: CoverProblems, best: ConditionBatch, initial: FittedConditions, optima: FittedConditions
     ) -> tuple[ConditionBatch, Tensor, Tensor]:
-        """The result's conditions, the weights that their searches started from, and the mask of the real ones.
+        """Return the result's conditions, the coefficients that their searches began with, and the mask of real ones.
 
-        The objective's best come first, then the initial ones unless they repeat, then covers that are no near copies.
+        The strategy's best come first, then the initial ones unless they repeat, then covers that are no near copies.
         """
         conditions, first = ConditionBatch.joined(best, initial.conditions, optima.conditions), best.active.shape[1]
         covered = torch.cat([best.rows(problems.ranked), initial.covered, optima.covered], 1)
@@ -221,10 +217,9 @@ class Engine:
         return take(conditions, places), take(optima.starts, (places - ahead).clamp(min=0)), valid
 
 
-def _earlier(request: Request, ranked: Ranked, source: Tensor) -> ConditionBatch | None:
-    """The request's earlier condition, if any, on the columns that are searched."""
-    if request.earlier is None or request.earlier_active is None:
-        return None
-    is_kept, place = (request.earlier.attribute[..., None] == source[:, None, None]).max(-1)
-    terms = replace(request.earlier, attribute=place, unused=request.earlier.unused | ~is_kept)
-    return ConditionBatch.unpacked(terms, request.earlier_active, ranked, request.weight)
+def _on_searched_columns(earlier: EarlierTerms, problems: CoverProblems, source: Tensor) -> ConditionBatch:
+    """Return the caller's earlier condition, without its literals on columns that are not among the (B, C) `source`."""
+    terms, active = earlier
+    is_kept, place = (terms.attribute[..., None] == source[:, None, None]).max(-1)
+    terms = replace(terms, attribute=place, unused=terms.unused | ~is_kept)
+    return ConditionBatch.unpacked(terms, active, problems.ranked, problems.weight)

@@ -1,6 +1,6 @@
-"""Every term of one or two coarse literals, each with its own least-squares fit.
+"""Fit least squares on every term of one or two literals, with thresholds at the columns' octiles.
 
-Bound the work on a wide table: choose the columns for the search, and fewer for the pairs.
+These fits give the search its starts. On a wide table, the fits of single literals also choose the columns to search.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,10 @@ from torch.nn.functional import pad
 from torch_clr.losses import outer_products, unpacked
 from torch_clr.search.bins import ALWAYS, Bins, Ranked, bag_sums, bags, picked
 from torch_clr.search.one_rule.policy import SearchPolicy
-from torch_clr.search.problems import ranking, some_rows
+from torch_clr.search.problems import (
+    ranking,
+    some_rows,
+)
 from torch_clr.support.blocks import block_size
 from torch_clr.support.records import map_tensors
 
@@ -21,14 +24,13 @@ OCTILES = 8
 _BLOCK = 2**21  # elements of the Gram matrices that exist at once
 _LEADING = 3  # the entries of `products` before the outer product
 _RIDGE = 1e-6  # the sums are in float32
-_ROWS = 4096  # that rate the columns
-_BLOCK = 2**21
+_ROWS = 4096  # the most rows on which the columns of a wide table are rated
 _MANY_LEVELS = 4  # so many columns with more categories than octiles are kept, since no one literal shows their worth
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs:
-    """P terms of each problem. Their `error` (B, P) is a mean square, infinite for a term that is too small.
+class PairFits:
+    """The least-squares fits of P terms of one or two literals, for each of B problems.
 
     Attributes
     ----------
@@ -36,10 +38,12 @@ class Pairs:
         Numbered through all the columns of `bins`. The second may be the one that is always true.
     mass : (B, P)
         The weight of each term's rows.
+    error : (B, P)
+        The mean squared residual of each term's own fit. It is infinite for a term that is too small.
     overall, deviance : (B, P)
         The mean squared residual and the mean deviance, on those rows, of the fit on all rows.
     unknowns : int
-        Of each fit.
+        The number of coefficients in each fit.
     """
 
     bins: Bins
@@ -51,13 +55,13 @@ class Pairs:
     unknowns: int
 
     def codes(self, places: Tensor) -> tuple[Tensor, Tensor]:
-        """The (B, S, 2, 4) literals of the terms at (B, S) places, and the mask of those that say something."""
+        """Return the (B, S, 2, 4) literals of the terms at (B, S) indices, and the mask of those not always true."""
         literals = self.literals[places]
         code = picked(self.bins.code.flatten(1, 2), literals.flatten(1)).unflatten(1, (-1, 2))
         return code, literals % self.bins.code.shape[2] != ALWAYS
 
     def rows(self, places: Tensor, some: Tensor | slice) -> Tensor:
-        """(B, S) places to (B, S, n) bool, on `some` rows."""
+        """Return the (B, S, n) mask of the rows, among `some`, on which the terms at (B, S) indices hold."""
         literals, count = self.literals[places].flatten(1), self.bins.code.shape[2]
         by_bin = picked(self.bins.table.mT.flatten(1, 2) > 0, literals)
         first, second = (
@@ -77,15 +81,15 @@ def products(values: Tensor, weight: Tensor, residuals: Tensor, deviance: Tensor
     return torch.cat([leading, outer_products(columns, weight)], 1).mT.contiguous()
 
 
-def single_fits(bins: Bins, summed: Tensor, least_mass: Tensor) -> Pairs:
-    """Fit the rows of every literal."""
+def single_fits(bins: Bins, summed: Tensor, least_mass: Tensor) -> PairFits:
+    """Fit least squares on the rows of every literal that weighs at least `least_mass`. `summed` is from `products`."""
     count = bins.code.shape[1] * bins.code.shape[2]
     literals = pad(torch.arange(count, device=summed.device)[:, None], (0, 1), value=ALWAYS)
-    return Pairs(bins, literals, *_fits(bins.sums(summed).mT.flatten(1, 2), least_mass), _width(summed) - 1)
+    return PairFits(bins, literals, *_fits(bins.sums(summed).mT.flatten(1, 2), least_mass), _width(summed) - 1)
 
 
-def pair_fits(bins: Bins, summed: Tensor, least_mass: Tensor) -> Pairs:
-    """Fit every AND of two literals.
+def pair_fits(bins: Bins, summed: Tensor, least_mass: Tensor) -> PairFits:
+    """Fit least squares on every AND of two literals that weighs at least `least_mass`. `summed` is from `products`.
 
     Two columns cut the rows into cells. Each row is summed once, into its cell, and the cells add up to the terms.
     """
@@ -107,15 +111,16 @@ def pair_fits(bins: Bins, summed: Tensor, least_mass: Tensor) -> Pairs:
         named.append(torch.stack(both, -1).flatten(0, 2))
         parts.append(_fits(sums.flatten(1, 3), least_mass[:, None].where(new.flatten(), torch.inf)))
     mass, error, overall, deviance = (torch.cat(each, 1) for each in zip(*parts, strict=True))
-    return Pairs(bins, torch.cat(named), mass, error, overall, deviance, _width(summed) - 1)
+    return PairFits(bins, torch.cat(named), mass, error, overall, deviance, _width(summed) - 1)
 
 
 def _width(sums: Tensor) -> int:
+    """Return the size D + 1 of the loss matrices whose triangles are packed in these sums of `products`."""
     return int((2 * (sums.shape[-1] - _LEADING)) ** 0.5)
 
 
 def _fits(sums: Tensor, least_mass: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The four figures of `Pairs`, from (B, P, ·) sums of `products`."""
+    """Return the `mass`, `error`, `overall` and `deviance` of `PairFits`, from (B, P, ·) sums of `products`."""
     mass, width = sums[..., 0].clone(), _width(sums)
     large = (mass >= least_mass.view(len(mass), -1)).flatten().nonzero()[:, 0]
     error = torch.full_like(mass, torch.inf)
@@ -129,7 +134,7 @@ def _fits(sums: Tensor, least_mass: Tensor) -> tuple[Tensor, Tensor, Tensor, Ten
 
 
 def pair_columns(rows: int, width: int, policy: SearchPolicy) -> int:
-    """The most columns whose pairs fit in the policy's work."""
+    """Return the most columns whose pairs of literals can all be fitted within `policy.pair_work` operations."""
     sums, factorisations = rows * (width**2 + 400), (2 * OCTILES) ** 2 * 150 * (width**2 + 25)
     return min(max(int((2 * policy.pair_work / (sums + factorisations)) ** 0.5), 2), policy.max_columns // 2 + 1)
 
@@ -140,11 +145,14 @@ def kept_columns(
     weight: Tensor,
     summed: Tensor,
     least_share: Tensor,
-    rate: Callable[[Pairs], Tensor],
+    rate: Callable[[PairFits], Tensor],
     required: Tensor,
     most: int,
 ) -> Tensor:
-    """The places of `most` of the (B, C, N) columns, in order of their best literal. The `required` ones are kept."""
+    """Return the indices of the `most` (B, C, N) columns whose best single literals rate best, best first.
+
+    The `required` columns are always kept, and so are a few with many categories.
+    """
     some = some_rows(weight.shape[-1], _ROWS, weight.device)
     weight, summed = weight[:, some], summed[:, some]
     step = max(block_size(_BLOCK, weight.device) // (len(weight) * max(len(some), 2 * OCTILES * summed.shape[-1])), 1)
@@ -160,7 +168,7 @@ def kept_columns(
     return order.gather(1, claim.argsort(dim=-1, descending=True, stable=True)[:, :most].sort(-1).values)
 
 
-def coarse_pairs(ranked: Ranked, summed: Tensor, least_mass: Tensor, k: int, most: int) -> Pairs:
-    """The terms of the first `most` columns or, if k is 1, of all."""
+def coarse_pairs(ranked: Ranked, summed: Tensor, least_mass: Tensor, k: int, most: int) -> PairFits:
+    """Fit all pairs of literals on the first `most` columns or, if k is 1, the single literals of all columns."""
     few = ranked if k == 1 else map_tensors(lambda each: each[:, :most].contiguous(), ranked)
     return (single_fits if k == 1 else pair_fits)(Bins.of(few, few.cuts(OCTILES)), summed, least_mass)

@@ -1,17 +1,23 @@
-"""A regime is all the rows on which one equation holds. Widen a condition to one, and test its edge."""
+"""Widen a condition to its *regime*, all the rows on which its equation holds, and test the regime's edge."""
 
 import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from torch_clr.search.bins import picked
 from torch_clr.search.condition_batch import ConditionBatch
-from torch_clr.search.cover import local_search
-from torch_clr.search.cover_goal import HARD, CoverGoal
-from torch_clr.search.edges import depths
-from torch_clr.search.one_rule.strategy import Fitted
-from torch_clr.search.problems import Problems, Regressions, first_least
+from torch_clr.search.cover import HARD, CoverGoal, cover
+from torch_clr.search.one_rule.regressions import (
+    FittedConditions,
+    RegressionProblems,
+)
+from torch_clr.search.problems import (
+    CoverProblems,
+    first_least,
+)
 from torch_clr.support.records import take
 
 _BEYOND = 0.2  # the jump is measured on so many rows outside, as a share of those inside
@@ -20,11 +26,11 @@ _ODDS_RATIO = 5.0  # rates differ from place to place in any table, so only this
 _STAIRS, _FEW_ROWS = 3.0, 200  # the log odds of a slanted edge that a staircase adds, on up to so many rows
 
 
-def widened(problems: Regressions, found: Fitted, penalty: float) -> Fitted:
-    """Give each of (B, S) equations the most rows that fit it and the fewest that don't. Refit, and keep the best."""
+def widened(problems: RegressionProblems, found: FittedConditions, penalty: float) -> FittedConditions:
+    """Widen each of (B, S) conditions to the rows that fit its equation, refit, and return the (B, 1) best."""
     # With no coverage to reach at first, an impure term is dropped, and every term that is added is a pure one.
     goal = replace(misfit_goal(problems, found, penalty), phases=(0, HARD))
-    conditions = local_search(problems, goal, found.conditions, found.valid)[0]
+    conditions = cover(goal, problems, found.conditions, found.valid)[0]
     covered = conditions.rows(problems.ranked)
     errors = problems.held_out_errors(covered)
     score = CoverGoal(problems.capped(errors, covered), penalty).value(problems, conditions, covered)
@@ -32,16 +38,19 @@ def widened(problems: Regressions, found: Fitted, penalty: float) -> Fitted:
     return take(found, first_least(score.where(found.valid, torch.inf))[:, None])
 
 
-def misfit_goal(problems: Problems, found: Fitted, penalty: float) -> CoverGoal:
-    """Costs from -1, for an exact fit, to 2: negative where an error is more like those inside than outside."""
+def misfit_goal(problems: CoverProblems, found: FittedConditions, penalty: float) -> CoverGoal:
+    """Return a goal that rewards covering rows whose errors are like those inside the condition, and penalises others.
+
+    A row's cost runs from -1, for an exact fit, to 2.
+    """
     relative = found.errors / _tolerance(problems, found.errors, found.covered)
     return CoverGoal((relative.square() - 1).clamp(max=2), penalty, total=True)
 
 
-def jump_evidence(problems: Problems, regime: Fitted) -> Tensor:
-    """The (B, 1) z-score, on the log scale, for the errors just outside being over `_JUMP` times those inside."""
+def jump_evidence(problems: CoverProblems, regime: FittedConditions) -> Tensor:
+    """Return the (B, 1) z-score for the errors just outside a regime being over `_JUMP` times those inside."""
     inside, errors = regime.covered, regime.errors
-    distance = -depths(problems, regime.conditions)
+    distance = -_depths(problems, regime.conditions)
     nearest, order = distance.sort(-1)
     reached = (~inside * problems.weight[:, None]).gather(-1, order).cumsum(-1)
     last = (reached < _BEYOND * problems.mass(inside)[..., None]).sum(-1, keepdim=True).clamp(max=order.shape[-1] - 1)
@@ -56,13 +65,13 @@ def jump_evidence(problems: Problems, regime: Fitted) -> Tensor:
     return ((jump - math.log(_JUMP)) * count.sqrt()).nan_to_num(0)
 
 
-def leak_evidence(problems: Problems, conditions: ConditionBatch, errors: Tensor) -> Tensor:
-    """(B, 1): the log odds of rows of both kinds being mixed along the edges of (B, 1) conditions.
+def leak_evidence(problems: CoverProblems, conditions: ConditionBatch, errors: Tensor) -> Tensor:
+    """Return the (B, 1) log odds that rows which fit and rows which don't are mixed along each condition's edge.
 
     That is the sign of a slanted or curved edge, which thresholds can't follow. It adds two scan statistics: one for
     an excess of rows that fit just outside, and one for an excess of gross errors just inside.
     """
-    depth = depths(problems, conditions)
+    depth = _depths(problems, conditions)
     inside = depth > 0
     relative = errors / _tolerance(problems, errors, inside)
     distance, order = depth.abs().sort(dim=-1, stable=True)
@@ -83,8 +92,25 @@ def leak_evidence(problems: Problems, conditions: ConditionBatch, errors: Tensor
     return ratio.where(is_excess, 0).amax(-1).sum(-1, keepdim=True) - size.log() + prior
 
 
-def _has_stairs(problems: Problems, conditions: ConditionBatch) -> Tensor:
-    """(B, 1): whether two literals bound one column from the same side at different places, as a staircase does."""
+def _depths(problems: CoverProblems, conditions: ConditionBatch) -> Tensor:
+    """Return the (B, 1, N) signed distance of each row from the edge of (B, 1) conditions, positive inside.
+
+    The distance is the share of the rows that a threshold must pass for the row to change sides. It is infinite if only
+    a category or a missing cell could move the row.
+    """
+    ranked = problems.ranked
+    column, cut, _, is_threshold = conditions.thresholds(ranked)
+    rank, below = picked(ranked.rank, column), picked(ranked.below, column)
+    middles = (below + pad(below[..., 1:], (0, 1), value=1)) / 2
+    distance = (middles.gather(-1, rank) - below.gather(-1, cut[..., None])).abs()
+    distance = distance.where(is_threshold[..., None] & (rank < ranked.missing), torch.inf)
+    holds = conditions.literal_rows(ranked)
+    distance = distance.view_as(holds)
+    return distance.where(holds, -distance).amin(-2).where(conditions.active[..., None], -torch.inf).amax(-2)
+
+
+def _has_stairs(problems: CoverProblems, conditions: ConditionBatch) -> Tensor:
+    """Return the (B, 1) mask of the staircases: conditions that bound a column from one side at two thresholds."""
     column, cut, side, is_threshold = conditions.thresholds(problems.ranked)
     bound = ((column + 1) * side).where(is_threshold, 0)
     return (
@@ -95,13 +121,13 @@ def _has_stairs(problems: Problems, conditions: ConditionBatch) -> Tensor:
 
 
 def _log_likelihood(counts: Tensor) -> Tensor:
-    """The greatest log likelihood of a binomial sample with these (2, ...) counts."""
+    """Return the maximised log likelihood of a binomial sample with these (2, ...) counts."""
     total = counts.sum(0)
     return counts.xlogy(counts).sum(0) - total.xlogy(total)
 
 
-def _tolerance(problems: Problems, errors: Tensor, inside: Tensor) -> Tensor:
-    """(B, S, 1): the error that is as likely inside as outside, kept between 2 and 2.8 times the typical one inside.
+def _tolerance(problems: CoverProblems, errors: Tensor, inside: Tensor) -> Tensor:
+    """Return the (B, S, 1) error that is as likely inside as outside, kept within 2 to 2.8 typical errors inside.
 
     Two normal densities whose scales are r to 1 cross near √(π log r) times the lesser one's mean absolute value. A
     larger tolerance would take in a category whose equation is only nearly the same.

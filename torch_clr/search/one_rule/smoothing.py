@@ -1,6 +1,6 @@
-"""A cover for each row's expected cost. A cover for the observed costs overfits: it steers around single outliers.
+"""Cover each row's expected cost, since a cover of the observed costs overfits: it steers around single outliers.
 
-A boosted forest of soft trees, grown a level at a time on the histograms of the literals.
+The expected costs come from gradient boosting with soft trees, each grown a level at a time on the bins' histograms.
 """
 
 from dataclasses import replace
@@ -12,12 +12,17 @@ from torch.nn.functional import embedding, embedding_bag
 from torch_clr.losses import gram, quadratic_forms, solve
 from torch_clr.search.bins import Bins
 from torch_clr.search.condition_batch import ConditionBatch
-from torch_clr.search.cover import local_search
-from torch_clr.search.cover_goal import HARD, SHORTFALL, CoverGoal
+from torch_clr.search.cover import HARD, CoverGoal, best_cover, cover
 from torch_clr.search.one_rule.design import Design
-from torch_clr.search.one_rule.strategy import Fitted
-from torch_clr.search.problems import EXACT, Problems, first_least
-from torch_clr.support.records import take
+from torch_clr.search.one_rule.regressions import (
+    EXACT,
+    FittedConditions,
+)
+from torch_clr.search.problems import (
+    SHORTFALL,
+    CoverProblems,
+    first_least,
+)
 
 _TREES, _DEPTH, _RATE = 20, 3, 0.35
 _PRIOR_ROWS = 10.0  # each leaf is shrunk as if it had this many more rows that ask for no change
@@ -66,9 +71,14 @@ def expected_errors(bins: Bins, errors: Tensor, weight: Tensor) -> Tensor:
 
 
 def smoothed_cover(
-    problems: Problems, design: Design, fitted: Fitted, starts: ConditionBatch, degree: float, penalty: float
+    problems: CoverProblems,
+    design: Design,
+    fitted: FittedConditions,
+    starts: ConditionBatch,
+    degree: float,
+    penalty: float,
 ) -> ConditionBatch:
-    """The best (B, 1) cover, from any of the `starts`, for the expected cost of the (B, S) `fitted` equations.
+    """Return the best (B, 1) cover, from any of the `starts`, of the expected costs of the `fitted` equations.
 
     A cost is the power `degree` of an error. Each equation's errors flatter the rows that were chosen for it, so they
     are averaged. The first equation is the best, and those that fit its rows far worse are left out of the average.
@@ -88,16 +98,15 @@ def smoothed_cover(
     # With many rows the forest alone guards against chance, so the penalty falls faster than a standard error does.
     problems = replace(problems, rows=problems.rows * size.sqrt())
     goal = CoverGoal(costs[:, None], penalty * degree / 2, bandwidth=bandwidth)
-    found, values = local_search(problems, goal, starts, torch.ones_like(starts.active[..., 0]))
-    found = take(found, first_least(values)[:, None])
+    found = best_cover(goal, problems, starts)
     # With its thresholds hard again, it may fall a little short.
     is_short = problems.mass(found.rows(problems.ranked)) < problems.needed[:, None] * (1 - SHORTFALL)
     repair = replace(goal, phases=[HARD], least_gain=torch.inf, bandwidth=None)
-    return local_search(problems, repair, found, is_short)[0]
+    return cover(repair, problems, found, is_short)[0]
 
 
-def _leverages(problems: Problems, design: Design, covered: Tensor) -> Tensor:
-    """(B, S, N): at every row, the variance of a fit on the covered rows, as a multiple of the noise."""
+def _leverages(problems: CoverProblems, design: Design, covered: Tensor) -> Tensor:
+    """Return each row's (B, S, N) leverage: the variance there of a fit on the covered rows, over that of the noise."""
     predictors = design.values[:, None, :, 1:]
     matrices = gram(predictors, covered * problems.weight[:, None])
     eye = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device).expand_as(matrices)

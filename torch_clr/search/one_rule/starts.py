@@ -1,4 +1,4 @@
-"""The equations from which the covers start."""
+"""Find the starting equations, whose errors are the costs of the search's first covers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,9 +12,17 @@ from torch_clr.paper.list_regression import RegressionList
 from torch_clr.paper.polishing import Polishing
 from torch_clr.search.bins import picked
 from torch_clr.search.one_rule.design import Design
-from torch_clr.search.one_rule.pairs import OCTILES, Pairs
+from torch_clr.search.one_rule.pairs import OCTILES, PairFits
 from torch_clr.search.one_rule.policy import SearchPolicy
-from torch_clr.search.problems import Problems, distinct, first_least, ranking, some_rows
+from torch_clr.search.one_rule.regressions import (
+    distinct,
+)
+from torch_clr.search.problems import (
+    CoverProblems,
+    first_least,
+    ranking,
+    some_rows,
+)
 from torch_clr.support.records import take
 
 _LIST_TERMS = 16  # the terms that list regression gets
@@ -24,8 +32,12 @@ _GROUP_COLUMNS = 2  # the columns with the most categories, in which shared equa
 
 
 @dataclass(frozen=True, eq=False)
-class Starts:
-    """(B, S, D) `points` on the `Design`, with their mask; and list regression's answer, with its (B, m) `terms`."""
+class StartingFits:
+    """S starting equations for each of B problems.
+
+    `points` (B, S, D) are their coefficients on the `Design`, and `valid` (B, S) is false for padding. `listed` is the
+    answer of list regression, and `terms` (B, m) has the indices in `PairFits` of the terms that it was given.
+    """
 
     points: Tensor
     valid: Tensor
@@ -33,23 +45,27 @@ class Starts:
     listed: RegressionList
 
     @classmethod
-    def none(cls, design: Design) -> "Starts":
-        """No start, and no list."""
+    def none(cls, design: Design) -> "StartingFits":
+        """Return an empty set of starting equations, with an empty answer of list regression."""
         points = design.values[:, :0, 1:]
         return cls(points, points[..., 0].bool(), points[..., 0].long(), RegressionList.left_out(points))
 
 
 def find_starts(
-    problems: Problems,
+    problems: CoverProblems,
     design: Design,
-    pairs: Pairs,
+    pairs: PairFits,
     ratings: Tensor,
     policy: SearchPolicy,
     own: bool,
     list_regression: Callable[[TermLosses, Tensor], RegressionList] | None,
-) -> Starts:
-    """With `own`, fits on terms and on groups of rows; and the list of Algorithm 4, on some well-rated terms."""
-    starts, order = Starts.none(design), ranking(ratings)
+) -> StartingFits:
+    """Collect the starting equations, given the fits of all `pairs` and their `ratings`.
+
+    With `own`, they are the best terms' least squares, a trimmed fit, and equations that many categories share. With
+    `list_regression`, one more is the head of the list that the paper's Algorithm 4 finds on some well-rated terms.
+    """
+    starts, order = StartingFits.none(design), ranking(ratings)
     sources, real = [(starts.points, starts.valid)], torch.ones_like(order[:, :1], dtype=torch.bool)
     if own and policy.term_points:
         places, valid = (
@@ -73,8 +89,8 @@ def find_starts(
     return replace(starts, points=points, valid=valid)
 
 
-def _varied_terms(problems: Problems, pairs: Pairs, order: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The (B, count) places of good terms whose rows differ widely, and the mask of the real ones."""
+def _varied_terms(problems: CoverProblems, pairs: PairFits, order: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the (B, count) indices of well-rated terms whose rows overlap little, and the mask of the real ones."""
     # Ever wider steps down the ranking reach past the many variants of the best terms.
     usable = pairs.error.isfinite().sum(-1, keepdim=True)
     steps = torch.linspace(0, 1, _SHORTLIST, dtype=torch.float64, device=order.device)
@@ -85,8 +101,8 @@ def _varied_terms(problems: Problems, pairs: Pairs, order: Tensor, count: int) -
     return shortlist.gather(1, places), real
 
 
-def _trimmed_fit(problems: Problems, design: Design, pairs: Pairs, order: Tensor, most: int) -> Tensor:
-    """Fit each of many terms on its rows with the smaller errors. Return the (B, 1, D) fit that suits μ of all rows.
+def _trimmed_fit(problems: CoverProblems, design: Design, pairs: PairFits, order: Tensor, most: int) -> Tensor:
+    """Fit trimmed least squares on many terms, and return the (B, 1, D) fit with the least error on its best μ of rows.
 
     If the condition needs three literals a term, no pair holds only its rows, and least squares on a pair is far off.
     """
@@ -113,8 +129,8 @@ def _trimmed_fit(problems: Problems, design: Design, pairs: Pairs, order: Tensor
     return take(points, first_least((errors.where(wanted, 0).double().sum(-1) + 1e-4).log())[:, None])
 
 
-def _group_fits(problems: Problems, design: Design, count: int) -> tuple[Tensor, Tensor]:
-    """The equations that many categories of one column share: (B, S, D) points, and their mask."""
+def _group_fits(problems: CoverProblems, design: Design, count: int) -> tuple[Tensor, Tensor]:
+    """Return the (B, S, D) coefficients of equations that many categories of one column share, and their mask."""
     ranked = problems.ranked
     levels, column = (each[:, :_GROUP_COLUMNS] for each in ranked.levels.sort(dim=-1, descending=True, stable=True))
     used = int((levels > OCTILES).any(0).sum())

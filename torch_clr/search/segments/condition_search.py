@@ -1,4 +1,4 @@
-"""From one problem's rows to its list of conditions: grow a tree, merge its leaves, and write them out."""
+"""Find the conditions of one problem's segments: grow a tree, merge its leaves, and write them as a list."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from torch_clr.rules.condition import Condition
 from torch_clr.search.segments.growth import grown
 from torch_clr.search.segments.listing import Listing
 from torch_clr.search.segments.merging import partitioned
-from torch_clr.search.segments.node_fits import Grouped, Standardised, constant_fits
+from torch_clr.search.segments.node_fits import NodeRows, StandardRows, constant_fits
 from torch_clr.search.segments.node_tests import RankedColumns
 
 MAX_SEARCH_PREDICTORS = 200
@@ -35,7 +35,9 @@ def found_conditions(
     least: int,
     seed: int,
 ) -> tuple[Condition, ...]:
-    """Return at most `max_segments - 1` conditions. Each segment has about `least` rows or more.
+    """Return the ordered conditions of at most `max_segments` segments, each of about `least` rows or more.
+
+    The last segment takes the remaining rows and has no condition, so no conditions at all mean one segment.
 
     Every row has a positive weight, and `z` is on the link's scale if the family is quadratic. Rows with the same (N,)
     `labels` are held out together.
@@ -45,7 +47,7 @@ def found_conditions(
     if max_segments == 1 or folds == 1 or len(x) < 2 * least:
         return ()
     weight = trimmed_shares(shares_of(weight))
-    rows = _screened(Standardised.of(y, z, weight, offset, family))
+    rows = _screened(StandardRows.of(y, z, weight, offset, family))
     cells = RankedColumns.of(columns, x, rows.weight)
     tree = grown(rows, cells, block, folds, max_segments, least)
     if tree is None:
@@ -64,24 +66,24 @@ def found_conditions(
 
 
 def memberships(conditions: list[Condition] | tuple[Condition, ...], x: Tensor) -> Tensor:
-    """(R + 1, N) bool: the rows on which each condition is the first to hold, and those on which none does."""
+    """Return the (R + 1, N) mask of the rows on which each condition is the first to hold, and of the other rows."""
     holds = torch.stack([*(condition(x) for condition in conditions), x.new_ones(len(x), dtype=torch.bool)])
     return holds & (holds.cumsum(0) == 1)
 
 
 def _blocks(labels: Tensor | None, x: Tensor, seed: int) -> Tensor:
-    """(N,) int64: each row's set of related rows, numbered from 0 in random order."""
+    """Return each row's (N,) block, numbered from 0 in random order. Without `labels`, every row is a block."""
     block = torch.arange(len(x), device=x.device) if labels is None else labels.unique(return_inverse=True)[1]
     order = torch.randperm(int(block.max()) + 1, generator=torch.Generator().manual_seed(seed), device="cpu")
     return order.to(x.device)[block]
 
 
-def _screened(rows: Standardised) -> Standardised:
-    """The rows with the predictors that forward selection takes first, if there are too many to search with."""
+def _screened(rows: StandardRows) -> StandardRows:
+    """Return the rows with only the predictors that forward selection takes first, if there are too many to search."""
     if rows.y.shape[-1] <= MAX_SEARCH_PREDICTORS + 1:
         return rows
     everyone, is_first = rows.weight[None] > 0, torch.arange(rows.y.shape[-1], device=rows.y.device) == 0
-    constant = constant_fits(rows, everyone).weights
-    covariances = Centred.of(Grouped.of(rows, everyone).matrices(constant, constant)[0][0], is_first).matrices
+    constant = constant_fits(rows, everyone).coefficients
+    covariances = Centred.of(NodeRows.of(rows, everyone).matrices(constant, constant)[0][0], is_first).matrices
     chosen = chosen_mask(covariances, Price(), min(MAX_SEARCH_PREDICTORS // 2, len(rows.y) // 10 + 1))
     return replace(rows, y=rows.y[:, chosen | is_first])

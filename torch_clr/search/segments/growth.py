@@ -1,4 +1,7 @@
-"""Grow a tree on all the rows, and one without each fold, as one batch. The folds decide where it ends."""
+"""Grow a model tree, best split first, and choose its size by cross-validation.
+
+The tree on all rows and the tree without each fold grow together, as one batch.
+"""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -6,9 +9,16 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from torch_clr.search.segments.node_fits import GROSS_ERROR, NOISE_FLOOR, Fits, Grouped, Standardised, constant_fits
+from torch_clr.search.segments.node_fits import (
+    GROSS_ERROR,
+    NOISE_FLOOR,
+    NodeFits,
+    NodeRows,
+    StandardRows,
+    constant_fits,
+)
 from torch_clr.search.segments.node_tests import NodeTests, RankedColumns
-from torch_clr.search.segments.split_search import Proposals, best_splits
+from torch_clr.search.segments.split_search import SplitProposals, best_splits
 from torch_clr.support.blocks import summed_by
 from torch_clr.support.records import map_tensors
 
@@ -23,27 +33,28 @@ _PATIENCE = 3  # splits in a row that may fail to lower the held-out cost
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """K splits. Node 0 is the root, and split k makes the nodes 2k + 1, where its test holds, and 2k + 2.
+    """A binary tree of K splits. Node 0 is the root, and split k makes node 2k + 1, where its test holds, and 2k + 2.
 
     Attributes
     ----------
     parents : list of K int
         The node that each split divides.
     tests : NodeTests
-    fits : Fits
-        Of the nodes as they were grown.
+    fits : NodeFits
+        The equation of every node, as it was fitted while the tree grew.
     """
 
     parents: list[int]
     tests: NodeTests
-    fits: Fits
+    fits: NodeFits
 
     @property
     def leaves(self) -> list[int]:
+        """The numbers of the nodes that are not split, rising."""
         return [node for node in range(2 * len(self.parents) + 1) if node not in self.parents]
 
     def members(self, cells: RankedColumns) -> Tensor:
-        """(2K + 1, N) bool: the rows of every node."""
+        """Return the (2K + 1, N) mask of the rows in every node."""
         answers = cells.answers(self.tests)
         members = [answers.new_ones(answers.shape[-1])]
         for parent, holds in zip(self.parents, answers, strict=True):
@@ -52,22 +63,22 @@ class Tree:
 
 
 def grown(
-    rows: Standardised, cells: RankedColumns, block: Tensor, folds: int, max_segments: int, least: float
+    rows: StandardRows, cells: RankedColumns, block: Tensor, folds: int, max_segments: int, least: float
 ) -> Tree | None:
-    """The tree with the least held-out cost, or None if one equation does as well.
+    """Grow a tree to the size with the least penalised held-out cost. Return None if one equation does as well.
 
     `block` (N,) numbers the sets of related rows in random order, and each child has at least `least` rows.
     """
     fold, tree = block % folds, torch.arange(folds + 1, device=block.device)
     is_training = fold != tree[:, None]  # the last tree holds nothing out
     leaf = torch.zeros_like(is_training, dtype=torch.int64)
-    newest = Grouped.of(rows, is_training)
+    newest = NodeRows.of(rows, is_training)
     fits = newest.fitted(constant_fits(rows, is_training), 3 if rows.family.is_quadratic else 4)
     nodes, ranges = _appended(None, (fits, newest.groups.ranges(newest.rows.y)), len(tree))
-    dispersion, reach = fits.dispersion[-1], 4 * newest.huber_threshold(newest.linear(fits.weights))[-1]
-    costs = [_held_out_costs(rows, nodes.weights, ranges, fold, leaf, reach)]
+    dispersion, reach = fits.dispersion[-1], 4 * newest.huber_threshold(newest.linear(fits.coefficients))[-1]
+    costs = [_held_out_costs(rows, nodes.coefficients, ranges, fold, leaf, reach)]
     floor = NOISE_FLOOR * len(block)
-    proposals: Proposals | None = None
+    proposals: SplitProposals | None = None
     parents: list[int] = []
     best, charge, scores = 0, 0.0, [float((costs[0].sum() + floor).log())]
     while len(parents) + 1 < max_segments + _SPARE_LEAVES and len(parents) - best < _PATIENCE:
@@ -81,12 +92,12 @@ def grown(
         parents.append(int(node[-1]))
         leaf = (2 * len(parents) - holds.long()).where(is_inside, leaf)
         sides = torch.stack([holds, ~holds], 1) & (is_inside & is_training)[:, None]
-        newest = Grouped.of(rows, sides.flatten(0, 1))
+        newest = NodeRows.of(rows, sides.flatten(0, 1))
         parent = parent.repeated(2)
-        start = parent.weights + chosen.steps.flatten(0, 1) if rows.family.is_quadratic else None
+        start = parent.coefficients + chosen.steps.flatten(0, 1) if rows.family.is_quadratic else None
         fits = newest.fitted(parent, 2 if rows.family.is_quadratic else 3, start)
         nodes, ranges = _appended((nodes, ranges), (fits, newest.groups.ranges(newest.rows.y)), len(tree))
-        costs.append(_held_out_costs(rows, nodes.weights, ranges, fold, leaf, reach))
+        costs.append(_held_out_costs(rows, nodes.coefficients, ranges, fold, leaf, reach))
         charge += float(dispersion / (costs[0].sum() + floor))
         charge += _SPLIT_PRICE if len(parents) < max_segments else _SPARE_PRICE
         scores.append(float((costs[-1].sum() + floor).log()) + charge)
@@ -101,18 +112,18 @@ def grown(
 
 
 def _appended(nodes: Record | None, new: Record, trees: int) -> Record:
-    """Add the newest nodes, which come tree by tree, to tensors whose first two dimensions are trees and nodes."""
+    """Append the newest nodes, which come tree by tree, to a record whose first two dimensions are trees and nodes."""
     new = map_tensors(lambda values: values.unflatten(0, (trees, -1)), new)
     return new if nodes is None else map_tensors(lambda *both: torch.cat(both, 1), nodes, new)
 
 
 def _held_out_costs(
-    rows: Standardised, weights: Tensor, ranges: tuple[Tensor, Tensor], fold: Tensor, leaf: Tensor, reach: Tensor
+    rows: StandardRows, coefficients: Tensor, ranges: tuple[Tensor, Tensor], fold: Tensor, leaf: Tensor, reach: Tensor
 ) -> Tensor:
-    """(N,): each row's cost in the tree that never saw it. A squared error grows slowly past `reach`."""
-    node = fold * weights.shape[1] + leaf.gather(0, fold[None])[0]
-    weights, low, high = (each.flatten(0, 1).index_select(0, node) for each in (weights, *ranges))
-    costs = rows.family.deviance((rows.y.clamp(low, high) * weights).sum(-1) + rows.offset, rows.z)
+    """Return each row's (N,) cost in the tree that never saw it. Past a residual of `reach`, it is Huber's loss."""
+    node = fold * coefficients.shape[1] + leaf.gather(0, fold[None])[0]
+    coefficients, low, high = (each.flatten(0, 1).index_select(0, node) for each in (coefficients, *ranges))
+    costs = rows.family.deviance((rows.y.clamp(low, high) * coefficients).sum(-1) + rows.offset, rows.z)
     if rows.family.is_quadratic:
         costs = costs.minimum((GROSS_ERROR * reach).square())
         costs = costs - (costs.sqrt() - reach).clamp(min=0).square()

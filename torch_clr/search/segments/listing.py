@@ -17,7 +17,7 @@ _TOLERANCE = 4.0  # dispersions that the cost may rise for a literal or a term l
 
 @dataclass(frozen=True, eq=False)
 class Listing:
-    """The training rows, against which conditions are shortened.
+    """Writes a tree's segments as short conditions, dropping literals and terms that matter little on these rows.
 
     Attributes
     ----------
@@ -31,7 +31,7 @@ class Listing:
     _answers: dict[Split, Tensor] = field(default_factory=dict)
 
     def paths(self, parents: list[int], branches: list[tuple[list[Split], list[Split]]]) -> list[list[Term]]:
-        """The terms of every node of a tree. A branch that also takes the missing cells needs two."""
+        """Return the terms whose OR selects each node of a tree. A branch that also takes missing cells needs two."""
         terms: list[list[Term]] = [[()]]
         for parent, sides in zip(parents, branches, strict=True):
             for literals in sides:
@@ -40,7 +40,7 @@ class Listing:
         return terms
 
     def ordered(self, segments: list[list[Term]]) -> list[list[Term]]:
-        """The terms of each condition, from those of S segments that don't overlap. The shortest goes first."""
+        """Turn the terms of S disjoint segments into those of S - 1 ordered conditions, taking the shortest first."""
         owner = torch.stack([self.covered(terms) for terms in segments]).byte().argmax(0)
         # What a row loses in each segment. A gain is not counted, since that would fit the conditions to noise.
         losses = (self.costs - self.costs.gather(0, owner[None])).clamp(min=0)
@@ -58,7 +58,7 @@ class Listing:
         return conditions
 
     def holds(self, term: Term) -> Tensor:
-        """(N,) bool."""
+        """Return the (N,) mask of the rows on which all literals of the term hold."""
         rows = torch.ones_like(self.x[:, 0], dtype=torch.bool)
         for literal in term:
             if literal not in self._answers:
@@ -67,11 +67,14 @@ class Listing:
         return rows
 
     def covered(self, terms: list[Term]) -> Tensor:
-        """(N,) bool."""
+        """Return the (N,) mask of the rows on which any of the terms holds."""
         return torch.stack([~self.holds(()), *map(self.holds, terms)]).any(0)
 
     def _shortened(self, term: Term, is_open: Tensor, loss: Tensor) -> Term:
-        """The term without the literals that keep out only rows which would lose little in this segment."""
+        """Return the term without the literals that keep out only rows which would lose little in this segment.
+
+        `is_open` marks the rows that no earlier condition takes, and `loss` is each row's rise in cost in this segment.
+        """
         loss = loss * (is_open & ~self.holds(term))
         while len(term) > 1:
             fails = ~torch.stack([self._answers[literal] for literal in term])
@@ -83,7 +86,7 @@ class Listing:
         return term
 
     def _fewest(self, terms: list[Term], is_open: Tensor, loss: Tensor) -> list[Term]:
-        """The terms without those whose own rows would lose little in any other segment. The largest comes first."""
+        """Return the terms, largest first, without any whose own rows would lose little in every other segment."""
         terms = sorted(terms, key=lambda term: -int((self.holds(term) & is_open).sum()))
         for place in reversed(range(len(terms))):
             others = terms[:place] + terms[place + 1 :]
@@ -92,7 +95,7 @@ class Listing:
         return terms
 
     def _with_short_sets(self, term: Term, is_open: Tensor) -> Term:
-        """Each set of categories names those that it takes in or those that it leaves out, whichever are fewer."""
+        """Return the term with each set of categories written as "in" or as "not in", whichever names fewer."""
         for column in sorted({literal.column for literal in term if literal.codes}):
             others = tuple(literal for literal in term if literal.column != column)
             cells, is_inside = self.x[:, column], self.holds(term)
@@ -104,4 +107,5 @@ class Listing:
 
 
 def _length(terms: list[Term]) -> float:
+    """Return the length of a condition: its number of literals, plus a half for each term."""
     return sum(len(term) + 0.5 for term in terms)

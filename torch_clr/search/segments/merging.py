@@ -1,9 +1,8 @@
-"""Give leaves that one equation fits to one segment, and move the tests to where the segments' equations meet.
-
-Grow a second tree, which sorts the rows by the equation that fits them.
+"""Merge the leaves that one equation fits into one segment, and move the tree's tests to where equations meet.
 
 A greedy first tree can waste splits before its leaves are pure, but its pure leaves reveal the equations. With those
-known, finding the conditions is classification, which is far easier.
+known, finding the conditions is classification, which is far easier. So a second tree classifies the rows by the
+equation that fits them, and the better of the two trees is kept.
 """
 
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.search.segments.growth import Tree
-from torch_clr.search.segments.node_fits import GROSS_ERROR, TINY, Fits, Grouped, RowGroups, Standardised
+from torch_clr.search.segments.node_fits import GROSS_ERROR, TINY, NodeFits, NodeRows, RowTiles, StandardRows
 from torch_clr.search.segments.node_tests import RankedColumns
 from torch_clr.search.segments.split_search import RIDGE_ROWS, complexity, ridge_steps, scanned
 from torch_clr.support.records import along, map_tensors
@@ -23,11 +22,11 @@ _SEGMENT_PRICE = 10.0  # dispersions that a segment must save, since its boundar
 
 
 def regrown(tree: Tree, cells: RankedColumns, shares: Tensor, max_leaves: int, least: float) -> Tree:
-    """A classification tree for (N, S) `shares`, the probability that each row follows each equation."""
+    """Grow a classification tree for the (N, S) `shares`, each row's probability of following each of S equations."""
     tree = replace(tree, parents=[], tests=map_tensors(lambda values: values[:0], tree.tests))
     newest, proposals = [0], {}
     while len(tree.leaves) < max_leaves:
-        groups = RowGroups.of(members := tree.members(cells)[newest])
+        groups = RowTiles.of(members := tree.members(cells)[newest])
         real, sizes = groups.real[..., None].double(), members.sum(-1)[:, None]
         centred = (groups.take(shares) - groups.spread(members.double() @ shares / sizes)[:, None]) * real
         information = (real / groups.spread(sizes)[:, None]).expand_as(centred)
@@ -54,45 +53,46 @@ def regrown(tree: Tree, cells: RankedColumns, shares: Tensor, max_leaves: int, l
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """A tree, the leaves of each of S `segments`, and those segments' `fits`."""
+    """A tree whose leaves are grouped into S `segments`, with the `fits` of those segments' equations."""
 
     tree: Tree
     segments: list[list[int]]
-    fits: Fits
+    fits: NodeFits
 
     def members(self, cells: RankedColumns) -> Tensor:
-        """(S, N) bool."""
+        """Return the (S, N) mask of the rows in each segment."""
         members = self.tree.members(cells)
         return torch.stack([members[leaves].any(0) for leaves in self.segments])
 
-    def costs(self, rows: Standardised) -> Tensor:
-        """(S, N): each row's weighted deviance under each equation, capped so that an outlier can't drag a test."""
-        costs = rows.weight * rows.family.deviance(self.fits.weights @ rows.y.mT + rows.offset, rows.z)
+    def costs(self, rows: StandardRows) -> Tensor:
+        """Return each row's (S, N) weighted deviance under each equation, capped so that no outlier moves a test."""
+        costs = rows.weight * rows.family.deviance(self.fits.coefficients @ rows.y.mT + rows.offset, rows.z)
         return costs.minimum((2 * GROSS_ERROR) ** 2 * self.fits.dispersion.max())
 
     def noise(self, cells: RankedColumns) -> Tensor:
-        """(N,): the dispersion in each row's segment."""
+        """Return the (N,) dispersion of the segment that each row is in."""
         return self.fits.dispersion @ self.members(cells).double()
 
 
-def partitioned(tree: Tree, rows: Standardised, cells: RankedColumns, max_segments: int, least: float) -> Partition:
+def partitioned(tree: Tree, rows: StandardRows, cells: RankedColumns, max_segments: int, least: float) -> Partition:
     """Merge a grown tree's leaves into at most `max_segments` segments, or those of a second tree if it is better."""
     root, fits = (map_tensors(lambda values, at=at: values[at], tree.fits) for at in ([0], tree.leaves))
 
     def settled(found: Partition) -> Partition:
+        """Return the partition after two rounds of moving its tests, merging its segments and refitting."""
         # Rows on the wrong side of a test would keep equal leaves apart, so the tests move before each merging.
         for most in (len(found.segments), max_segments):
             found = _retested(found, rows, cells, least)
-            parts = Grouped.of(rows, found.members(cells))
-            fits = parts.fitted(root.repeated(parts.groups.count), 1, found.fits.weights)
+            parts = NodeRows.of(rows, found.members(cells))
+            fits = parts.fitted(root.repeated(parts.groups.count), 1, found.fits.coefficients)
             merged = _merged(parts, fits, root, most)
             segments = [[leaf for part in each for leaf in found.segments[part]] for each in merged]
             found = replace(found, segments=segments)
-            found = replace(found, fits=Grouped.of(rows, found.members(cells)).fitted(root.repeated(len(segments)), 3))
+            found = replace(found, fits=NodeRows.of(rows, found.members(cells)).fitted(root.repeated(len(segments)), 3))
         return _retested(found, rows, cells, least)
 
     def rating(found: Partition) -> float:
-        """Akaike's criterion, with a segment's intercept and boundary as four more weights."""
+        """Return Akaike's criterion, with a segment's intercept and boundary counted as four coefficients."""
         cost = (found.costs(rows) * found.members(cells)).sum()
         return float((cost + TINY).log() + 2 * (found.fits.freedom + 4).sum() / len(rows.z))
 
@@ -112,11 +112,14 @@ def partitioned(tree: Tree, rows: Standardised, cells: RankedColumns, max_segmen
     return min(first, second, key=rating)
 
 
-def _merged(leaves: Grouped, fits: Fits, root: Fits, max_segments: int) -> list[list[int]]:
-    """The parts of each segment. Pairs merge while there are too many, or while one is not worth keeping apart."""
-    matrices, curvature = leaves.matrices(fits.weights, root.weights.expand_as(fits.weights))
+def _merged(leaves: NodeRows, fits: NodeFits, root: NodeFits, max_segments: int) -> list[list[int]]:
+    """Merge groups of rows in pairs, the most alike first, and return the groups that make up each segment.
+
+    Merging goes on while there are over `max_segments`, or while some pair is not worth keeping apart.
+    """
+    matrices, curvature = leaves.matrices(fits.coefficients, root.coefficients.expand_as(fits.coefficients))
     rows, dispersion = leaves.sizes.clone(), fits.dispersion.clone()
-    distance = (fits.weights - root.weights)[:, 1:].square().mean(0)
+    distance = (fits.coefficients - root.coefficients)[:, 1:].square().mean(0)
     distance = distance + distance.mean() + 1e-12
     segments = {leaf: [leaf] for leaf in range(len(rows))}
     worth = dispersion.new_full((len(rows), len(rows)), torch.inf)
@@ -138,8 +141,8 @@ def _merged(leaves: Grouped, fits: Fits, root: Fits, max_segments: int) -> list[
     return list(segments.values())
 
 
-def _retested(found: Partition, rows: Standardised, cells: RankedColumns, least: float) -> Partition:
-    """With each test at its best, given the other tests and the equations."""
+def _retested(found: Partition, rows: StandardRows, cells: RankedColumns, least: float) -> Partition:
+    """Return the partition with each node's threshold or set at its best, given the other tests and the equations."""
     tree, costs = found.tree, found.costs(rows)
     below = {leaf: own for leaves, own in zip(found.segments, costs, strict=True) for leaf in leaves}
     regrets: list[Tensor] = []
@@ -155,7 +158,7 @@ def _retested(found: Partition, rows: Standardised, cells: RankedColumns, least:
 
 
 def _worth(pairs: Tensor, ridge: Tensor, noise: Tensor, distance: Tensor) -> Tensor:
-    """What two equations gain over one, less a charge for complexity, for (P, 2, d + 1, d + 1) loss matrices."""
+    """Return the cost that two equations save over one, less a penalty, for each of (P, 2) pairs of loss matrices."""
     # Both start from their joint fit, whose ridge must be weak where the noise is small beside the slopes' `distance`.
     weak = (0.3 * noise[:, None] / distance).minimum(ridge) + 1e-9 * ridge
     pairs = _moved(pairs, ridge_steps(pairs.sum(1), weak).coefficients[:, None])
@@ -165,7 +168,7 @@ def _worth(pairs: Tensor, ridge: Tensor, noise: Tensor, distance: Tensor) -> Ten
 
 
 def _moved(matrices: Tensor, step: Tensor) -> Tensor:
-    """Return the loss matrices of the residuals that are left once the weights have taken this (..., d) `step`."""
+    """Return the loss matrices of the residuals that are left once the coefficients have taken this (..., d) `step`."""
     identity = torch.eye(matrices.shape[-1], dtype=step.dtype, device=step.device)
     change = identity + pad(step, (1, 0))[..., None] * identity[0]
     return change.mT @ matrices @ change

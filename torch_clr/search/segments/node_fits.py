@@ -1,12 +1,11 @@
-"""Fit the nodes of a tree, each with its slopes shrunk towards those of a parent.
+"""Fit the nodes of a tree in one batch, each with its slopes shrunk towards those of its parent.
 
 A slope's distance from the parent's has a normal prior. Its variance is estimated from the rows, as in sparse Bayesian
-learning, but is pooled with that of the other slopes. So a few large differences go almost unshrunk, while many
-small ones get a common ridge.
+learning, but is pooled with that of the other slopes. So a few large differences go almost unshrunk, while many small
+ones get a common ridge.
 
-Many subsets of the rows, of different sizes, laid out so that one batched product serves them all.
-
-One problem's rows, in units that make a prior on the slopes meaningful.
+`StandardRows` puts the rows in units that make such a prior meaningful. `RowTiles` lays out nodes of different sizes so
+that one batched product serves them all, and `NodeRows` fits them.
 """
 
 from dataclasses import dataclass, replace
@@ -41,8 +40,8 @@ _PARENT_ROWS = 20.0  # the weight of the parent's dispersion in that of a genera
 
 
 @dataclass(frozen=True, eq=False)
-class RowGroups:
-    """G subsets of N rows, cut into T tiles of equal length. The work is that of the rows in them, not of G N rows.
+class RowTiles:
+    """G groups of rows, cut into T tiles of S rows, so that batched work grows with the groups' sizes and not with G N.
 
     Attributes
     ----------
@@ -58,8 +57,8 @@ class RowGroups:
     count: int
 
     @classmethod
-    def of(cls, members: Tensor) -> "RowGroups":
-        """From a (G, N) mask."""
+    def of(cls, members: Tensor) -> "RowTiles":
+        """Lay out the groups of rows that a (G, N) mask marks."""
         group, row = members.nonzero().unbind(-1)
         sizes, length = members.sum(-1), max(members.shape[-1] // 32, 32)
         tiles = (sizes + length - 1) // length
@@ -71,39 +70,39 @@ class RowGroups:
         return cls(rows.where(real, rows[:, :1]), real, owner, len(members))
 
     def take(self, values: Tensor) -> Tensor:
-        """The rows' values, tile by tile: (N, ...) to (T, S, ...)."""
+        """Gather the rows' values into the tiles: (N, ...) to (T, S, ...)."""
         return values.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
 
     def spread(self, values: Tensor) -> Tensor:
-        """Each tile's copy of its group's values: (G, ...) to (T, ...)."""
+        """Copy each group's values to each of its tiles: (G, ...) to (T, ...)."""
         return values.index_select(0, self.owner)
 
     def added(self, values: Tensor) -> Tensor:
-        """The sums over each group's tiles: (T, ...) to (G, ...)."""
+        """Sum values over each group's tiles: (T, ...) to (G, ...)."""
         return added_at(values.new_zeros(self.count, *values.shape[1:]), self.owner, values)
 
     def sums(self, values: Tensor) -> Tensor:
-        """The sums over each group's rows: (T, S) to (G,)."""
+        """Sum values over each group's rows: (T, S) to (G,)."""
         return self.added(values.sum(1))
 
     def grams(self, values: Tensor, weight: Tensor) -> Tensor:
-        """Each group's weighted sum of outer products: (T, S, w) and (T, S) to (G, w, w)."""
+        """Return each group's weighted Gram matrix: (T, S, w) values and (T, S) weights to (G, w, w)."""
         return self.added((values * weight[..., None]).mT @ values)
 
-    def products(self, values: Tensor, weights: Tensor) -> Tensor:
-        """Each row times its group's weights: (T, S, d) and (G, d) to (T, S)."""
-        return (self.spread(weights)[:, None] @ values.mT)[:, 0]
+    def products(self, values: Tensor, coefficients: Tensor) -> Tensor:
+        """Multiply each row by its group's coefficients: (T, S, d) and (G, d) to (T, S)."""
+        return (self.spread(coefficients)[:, None] @ values.mT)[:, 0]
 
     def ranges(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The least and the most in each group: (T, S, d) to two of (G, d). An empty group has zeros."""
+        """Return each group's (G, d) minimum and maximum of (T, S, d) values. An empty group has zeros."""
         owner, empty = self.owner[:, None].expand(-1, values.shape[-1]), values.new_zeros(self.count, values.shape[-1])
         least = empty.scatter_reduce(0, owner, values.amin(1), "amin", include_self=False)
         return least, empty.scatter_reduce(0, owner, values.amax(1), "amax", include_self=False)
 
 
 @dataclass(frozen=True, eq=False)
-class Standardised:
-    """N rows, all with a positive weight.
+class StandardRows:
+    """One problem's N rows, all of positive weight, with the predictors centred and scaled robustly.
 
     Attributes
     ----------
@@ -122,8 +121,8 @@ class Standardised:
     family: Family
 
     @classmethod
-    def of(cls, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None, family: Family) -> "Standardised":
-        """From rows with a positive weight. `z` is on the link's scale if the family is quadratic."""
+    def of(cls, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None, family: Family) -> "StandardRows":
+        """Standardise rows of positive weight. `z` must be on the link's scale if the family is quadratic."""
         origin, share = Origin.of(y, z), shares_of(weight)
         y, centred_z = origin.moved(y, z)
         scaling = Scaling.of(y, share)
@@ -141,12 +140,12 @@ class Standardised:
 
 
 @dataclass(frozen=True, eq=False)
-class Fits:
-    """G equations.
+class NodeFits:
+    """The fitted equations of G nodes, each with its noise and the prior that shrank its slopes.
 
     Attributes
     ----------
-    weights : (G, d)
+    coefficients : (G, d)
     variances : (G, d - 1)
         The prior variance of each slope's distance from the parent's.
     noise, unit : (G,)
@@ -157,7 +156,7 @@ class Fits:
         The effective number of slopes that the rows determine.
     """
 
-    weights: Tensor
+    coefficients: Tensor
     variances: Tensor
     noise: Tensor
     unit: Tensor
@@ -166,51 +165,51 @@ class Fits:
 
     @property
     def dispersion(self) -> Tensor:
-        """(G,): how far the total cost falls, on average, for each useless weight that is fitted."""
+        """The (G,) dispersion: how far the total cost falls, on average, for each useless coefficient."""
         return self.noise * self.unit
 
-    def repeated(self, count: int) -> "Fits":
-        """Each fit `count` times in a row, as the parent of so many groups."""
+    def repeated(self, count: int) -> "NodeFits":
+        """Return each fit `count` times in a row, to serve as the parent of so many nodes."""
         return map_tensors(lambda values: values.repeat_interleave(count, 0), self)
 
 
 @dataclass(frozen=True, eq=False)
-class Grouped:
-    """The rows of `Standardised`, gathered into the tiles of `groups`: `y` is (T, S, d), and the others are (T, S)."""
+class NodeRows:
+    """The rows of G nodes, gathered into the tiles of `groups`: `rows.y` is (T, S, d), and the rest are (T, S)."""
 
-    groups: RowGroups
-    rows: Standardised
+    groups: RowTiles
+    rows: StandardRows
 
     @classmethod
-    def of(cls, rows: Standardised, members: Tensor) -> "Grouped":
-        """From a (G, N) mask."""
-        groups = RowGroups.of(members)
+    def of(cls, rows: StandardRows, members: Tensor) -> "NodeRows":
+        """Gather the rows of the nodes that a (G, N) mask marks."""
+        groups = RowTiles.of(members)
         y, z, weight, offset = map(groups.take, (rows.y, rows.z, rows.weight, rows.offset))
-        return cls(groups, Standardised(y, z, weight * groups.real, offset, rows.family))
+        return cls(groups, StandardRows(y, z, weight * groups.real, offset, rows.family))
 
     def mean(self, values: Tensor) -> Tensor:
-        """Each group's weighted mean: (T, S) to (G,)."""
+        """Return each node's weighted mean of the values: (T, S) to (G,)."""
         return self.groups.sums(self.rows.weight * values) / self.groups.sums(self.rows.weight).clamp(min=TINY)
 
     @cached_property
     def sizes(self) -> Tensor:
-        """(G,): the effective number of rows."""
+        """The (G,) effective sample size of each node, (Σw)²/Σw²."""
         total, squares = self.groups.sums(self.rows.weight), self.groups.sums(self.rows.weight.square())
         return (total.square() / squares.clamp(min=TINY)).clamp(min=1)
 
-    def linear(self, weights: Tensor) -> Tensor:
+    def linear(self, coefficients: Tensor) -> Tensor:
         """Return the (T, S) linear predictor, without the offset."""
-        return self.groups.products(self.rows.y, weights)
+        return self.groups.products(self.rows.y, coefficients)
 
     def huber_threshold(self, linear: Tensor) -> Tensor:
-        """(G,): from the mean of the residuals' roots, which outliers sway little."""
+        """Return each node's (G,) Huber threshold, from a robust scale of its residuals at this linear predictor."""
         roots = ((self.rows.z - linear - self.rows.offset).square() + NOISE_FLOOR) ** 0.25
         # The second estimate counts no residual for more than a few times the first.
         roots = roots.minimum(2.5 * self.groups.spread(self.mean(roots))[:, None])
         return _HUBER / _ROOT_MEAN * self.mean(roots).square()
 
     def working(self, linear: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the (T, S) working response, and each row's weight times its curvature or its Huber weight."""
+        """Return IRLS's (T, S) working response and working weights. For the normal family they are Huber's weights."""
         rows = self.rows
         response, curvature = rows.family.working(linear + rows.offset, rows.z)
         response = response - rows.offset
@@ -223,50 +222,54 @@ class Grouped:
         """Return the (T, S, d + 1) rows `[-residual, y]`, whose products are a loss matrix."""
         return torch.cat([-residuals[..., None], self.rows.y], -1)
 
-    def matrices(self, weights: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the loss matrices of a Newton step from `weights`, and their (G,) total weight.
+    def matrices(self, coefficients: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the (G, d + 1, d + 1) loss matrices of an IRLS step from `coefficients`, and their (G,) total weight.
 
-        The (G, d + 1, d + 1) matrices are those of the distance from the weights `origin`.
+        Their least squares gives the new coefficients less those of `origin`.
         """
-        response, mass = self.working(self.linear(weights))
+        response, mass = self.working(self.linear(coefficients))
         return self.groups.grams(self.values(response - self.linear(origin)), mass), self.groups.sums(mass)
 
-    def fitted(self, parent: Fits, steps: int, start: Tensor | None = None) -> Fits:
-        """Newton steps, or rounds of Huber's reweighting, from the weights `start` or else from the parent's."""
-        family, inherited = self.rows.family, self.linear(parent.weights)
-        first = parent if start is None else replace(parent, weights=start)
+    def fitted(self, parent: NodeFits, steps: int, start: Tensor | None = None) -> NodeFits:
+        """Fit every node by `steps` rounds of IRLS, shrunk towards `parent`, starting at `start` or at the parent."""
+        family, inherited = self.rows.family, self.linear(parent.coefficients)
+        first = parent if start is None else replace(parent, coefficients=start)
 
-        def solve(response: Tensor, mass: Tensor, last: Fits | None) -> tuple[Fits, Tensor]:
+        def solve(response: Tensor, mass: Tensor, last: NodeFits | None) -> tuple[NodeFits, Tensor]:
+            """Solve one weighted least squares of IRLS, and return the fits with their linear predictor."""
             unit = self.groups.sums(mass).clamp(min=TINY) / self.sizes
             matrices = self.groups.grams(self.values(response - inherited), mass) / unit[:, None, None]
             last = last or _first_prior(matrices, self.sizes, first, parent)
             fits = _shrunk(matrices, self.sizes, replace(last, unit=unit), parent, family.is_quadratic)
-            return fits, self.linear(fits.weights)
+            return fits, self.linear(fits.coefficients)
 
         return irls(family, self.working, solve, inherited if start is None else self.linear(start), steps).fit
 
 
-def constant_fits(rows: Standardised, members: Tensor) -> Fits:
-    """Return the fits without slopes on the rows of a (G, N) mask, which are the parents of the first equations."""
+def constant_fits(rows: StandardRows, members: Tensor) -> NodeFits:
+    """Return the fits without slopes on the rows of a (G, N) mask, which serve as the parents of a tree's roots."""
     level = rows.z.median().expand(len(members), 1)
     if not rows.family.is_quadratic:
         offset = rows.offset if rows.family.takes_exposure else None
         level = constant_fit(rows.family, rows.z, shares_of(rows.weight * members), offset, members.sum(-1, True))
     ones, zeros = level.new_ones(len(level), rows.y.shape[-1] - 1), level.new_zeros(len(level))
-    return Fits(torch.cat([level, 0 * ones], -1), ones, zeros, zeros, ones, zeros)
+    return NodeFits(torch.cat([level, 0 * ones], -1), ones, zeros, zeros, ones, zeros)
 
 
-def _first_prior(matrices: Tensor, rows: Tensor, start: Fits, parent: Fits) -> Fits:
+def _first_prior(matrices: Tensor, rows: Tensor, start: NodeFits, parent: NodeFits) -> NodeFits:
     """Return `start` with the variance of its residuals, and a prior that admits its distance from the parent."""
-    distance = start.weights - parent.weights
+    distance = start.coefficients - parent.coefficients
     sums = matrices @ (point := homogeneous(distance))[..., None]
     squares = (point * sums[..., 0]).sum(-1) - sums[:, 1, 0].square() / matrices[:, 1, 1].clamp(min=TINY)
     noise = squares.clamp(min=0) / rows + NOISE_FLOOR
     return replace(start, noise=noise, variances=0.1 * noise[:, None] * parent.relevance + distance[:, 1:].square())
 
 
-def _shrunk(matrices: Tensor, rows: Tensor, last: Fits, parent: Fits, is_quadratic: bool) -> Fits:
-    """Fit loss matrices of the distance from the parent, in effective rows, and update the prior of the `last` fits."""
+def _shrunk(matrices: Tensor, rows: Tensor, last: NodeFits, parent: NodeFits, is_quadratic: bool) -> NodeFits:
+    """Return the nodes' empirical Bayes ridge fits, after a few updates of the noise and the prior of the `last` fits.
+
+    `matrices` are the loss matrices of the parent's residuals, scaled so that an effective row has weight 1.
+    """
     noise, variances, rows, relevance = last.noise[:, None], last.variances, rows[:, None], parent.relevance
     # A group that separates the classes has next to no residuals, which must not lift the shrinkage.
     lent = _PARENT_ROWS * (not is_quadratic) * (parent.unit[:, None] > 0)
@@ -280,6 +283,8 @@ def _shrunk(matrices: Tensor, rows: Tensor, last: Fits, parent: Fits, is_quadrat
         noise = (fit.loss().clamp(min=0)[:, None] + lent_loss) / (free + lent) + NOISE_FLOOR
         common = common_variance(squares / relevance, freedom, relevance / variances, _SMALL_VARIANCE * noise)
         variances = (squares + _POOLING * common * relevance) / (freedom + _POOLING)
-    weights = parent.weights + fit.coefficients
-    size = (weights[:, 1:].square() + noise * doubt).sqrt()
-    return Fits(weights, variances, noise[:, 0], last.unit, (1 + size / size.mean(-1, True)) / 2, freedom.sum(-1))
+    coefficients = parent.coefficients + fit.coefficients
+    size = (coefficients[:, 1:].square() + noise * doubt).sqrt()
+    return NodeFits(
+        coefficients, variances, noise[:, 0], last.unit, (1 + size / size.mean(-1, True)) / 2, freedom.sum(-1)
+    )

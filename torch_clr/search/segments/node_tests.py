@@ -1,4 +1,4 @@
-"""The test at a node of a tree, as a mask over the ranks of one column, and the best one for given costs."""
+"""The test at a node of a tree, held as a mask over one column's ranks, and the choice of the best test."""
 
 from dataclasses import dataclass
 from itertools import combinations
@@ -18,13 +18,13 @@ BINS = 24  # the scan for splits sees this many quantiles or categories of a col
 
 @dataclass(frozen=True, eq=False)
 class NodeTests:
-    """G tests. A row goes to the first child where its test holds, and otherwise to the second.
+    """The tests at G nodes. A row goes to a node's first child if the test holds on it, and otherwise to the second.
 
     Attributes
     ----------
     column : (G,) int64
     holds : (G, V) bool
-        On each rank of that column. The last stands for a missing cell.
+        Whether the test holds on each rank of its column. The last rank stands for a missing cell.
     cuts : (G, 2) int64
         On an ordered column, the lowest and the highest rank at which the second child could about as well begin.
     """
@@ -36,7 +36,7 @@ class NodeTests:
 
 @dataclass(frozen=True, eq=False)
 class RankedColumns:
-    """The C columns of N rows.
+    """The ranks and bins of one problem's C columns of N rows, on which a tree's tests are chosen and evaluated.
 
     Attributes
     ----------
@@ -55,23 +55,24 @@ class RankedColumns:
 
     @classmethod
     def of(cls, columns: Columns, x: Tensor, weight: Tensor) -> "RankedColumns":
+        """Rank and bin the columns of (N, C) `x`, whose rows have the (N,) sample `weight`."""
         ranked = Ranked.of(x.mT[None], weight[None], columns.mask(columns.labels, x.device)[None])
         most, bins = max(int(ranked.count.max()), 1), Bins.of(ranked, ranked.cuts(BINS)).of_row[0]
         return cls(columns, ranked.rank[0].clamp(max=most), bins, ranked.values[0, :, :most], ranked.ordered[0])
 
     @property
     def ranks(self) -> int:
-        """V."""
+        """The number of ranks, V: the most distinct values in any column, and one more for a missing cell."""
         return self.values.shape[-1] + 1
 
     def answers(self, tests: NodeTests) -> Tensor:
-        """(G, N) bool: the rows on which the tests hold."""
+        """Return the (G, N) mask of the rows on which each test holds."""
         return tests.holds.gather(1, self.rank[tests.column])
 
     def best_tests(
         self, column: Tensor, place: Tensor, regret: Tensor, counted: Tensor, dispersion: Tensor, least: float
     ) -> tuple[NodeTests, Tensor]:
-        """The best test of one `column` for each of G nodes, and whether it leaves `least` rows to each child.
+        """Return the best test of a given `column` at each of G nodes, and whether each child gets `least` rows.
 
         The next three arguments have one shape, with an entry for each row of each node. `place` is V times the
         node's number plus the row's rank, `regret` is its cost in the first child less that in the second, and
@@ -106,12 +107,12 @@ class RankedColumns:
     def best_tests_on(
         self, column: Tensor, members: Tensor, regret: Tensor, dispersion: Tensor, least: float
     ) -> tuple[NodeTests, Tensor]:
-        """As `best_tests`, for (G, N) masks of the nodes' rows and (G, N) regrets."""
+        """Return what `best_tests` does, from the (G, N) masks of the nodes' rows and their (G, N) regrets."""
         place = self.rank[column] + self.ranks * torch.arange(len(column), device=column.device)[:, None]
         return self.best_tests(column, place, regret.where(members, 0), members, dispersion, least)
 
     def branches(self, tests: NodeTests) -> list[tuple[list[Split], list[Split]]]:
-        """For each test and each of its children, literals on the user's cells, any one of which leads there."""
+        """Return, for both children of each test, the literals on the user's values whose OR leads to that child."""
         values = pad(self.values[tests.column], (1, 1), value=torch.inf)
         count = values.isfinite().sum(-1, keepdim=True)
         low, high = _shared(tests).clamp(min=1).minimum(count - 1).split(1, -1)
@@ -133,7 +134,7 @@ class RankedColumns:
 
 
 def _shared(tests: NodeTests) -> Tensor:
-    """The `cuts`, narrowed so that tests of one column get one threshold where their cuts overlap or nearly do."""
+    """Return the tests' `cuts`, narrowed so that tests of one column share a threshold if their cuts nearly overlap."""
     columns, cuts = tests.column.tolist(), tests.cuts.tolist()
     for first, second in 2 * list(combinations(range(len(cuts)), 2)):
         low, high = max(cuts[first][0], cuts[second][0]), min(cuts[first][1], cuts[second][1])

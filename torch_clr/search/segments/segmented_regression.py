@@ -1,12 +1,9 @@
-"""The module that divides all rows among a few rules: it checks the arguments, and takes the problems in turn.
-
-Fit the segments of a batch of problems on all their rows, and measure them there.
-"""
+"""`SegmentedRegression` and its result: find each problem's conditions in turn, and then fit all segments at once."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +19,8 @@ from torch_clr.rows.ranks import Ranks
 from torch_clr.rows.source import Chunks, Layout, Source, read_chunks
 from torch_clr.rules.columns import MAX_COLUMNS, Columns
 from torch_clr.rules.condition import Condition
+from torch_clr.rules.rule_model import RuleModel
 from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions, memberships
-from torch_clr.search.segments.segmentation import Segmentation
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_seed
 from torch_clr.support.records import map_tensors, take
@@ -44,55 +41,88 @@ _ADVICE = {
 }
 
 
+@public("torch_clr")
 @dataclass(frozen=True, eq=False)
-class Problems:
-    """A batch of problems, and the list of conditions of each, in the order of `places`."""
+class Segmentation:
+    """All rows, divided among S segments that each have an equation. `result[i]` takes problems from a batch.
 
-    source: Source
-    sample: Rows
-    is_sample: bool
-    lists: list[tuple[Condition, ...]] = field(default_factory=list)
+    In a batch S is the largest number of segments. A problem with fewer repeats its last equation, with no coverage.
+
+    Attributes
+    ----------
+    weights : (..., S, d)
+        On the scale of the family's link. They are differentiable in `y`, `z` and the rows' weights.
+    limits : (..., S, d, 2) or None
+        The range within which each equation reads `y`, or None if the equations extrapolate.
+    coverage : (..., S)
+        Each segment's share of the rows' weight.
+    loss : (...)
+        The mean cost of all rows: their squared error or deviance, unless the `equation` has other costs.
+    status : (...) int64
+        The `Status` flags.
+    family : Family
+    columns : Columns
+    needs_exposure : bool
+        Whether the equations were fitted with an exposure. The `RuleModel` then needs one too.
+    """
+
+    weights: Tensor
+    limits: Tensor | None
+    coverage: Tensor
+    loss: Tensor
+    status: Tensor
+    family: Family
+    columns: Columns
+    _lists: tuple[tuple[Condition, ...], ...] = field(repr=False)
+    needs_exposure: bool = field(default=False, repr=False)
 
     @property
-    def places(self) -> list[tuple[int, ...]]:
-        return list(product(*map(range, self.source.layout.batch)))
+    def conditions(self) -> tuple[Condition, ...]:
+        """The S - 1 conditions. A row takes the first that holds, or else the last segment. A batch raises."""
+        if self.status.ndim:
+            raise ValueError(
+                f"conditions belong to one problem, but this is a batch of shape {tuple(self.status.shape)}: "
+                "use result[i], or the tensors result.weights and result.loss"
+            )
+        return self._lists[0]
 
-    @property
-    def most_segments(self) -> int:
-        return max(map(len, self.lists)) + 1
+    def to_rule_model(self) -> RuleModel:
+        """Make the model that predicts with these rules.
 
-    def own_rows(self, rows: Rows, place: tuple[int, ...]) -> OwnRows:
-        """One problem's `x`, `y`, `z`, weights, offsets and labels, without its rows of weight 0."""
-        batch, counted = self.source.layout.batch, rows.mass[place].nonzero()[:, 0]
-        x, values = rows.x.expand(*batch, -1, -1)[place][counted], rows.moments[place][counted]
-        offset, labels = (
-            None if each is None else each.expand(*batch, -1)[place][counted] for each in (rows.offset, rows.labels)
+        Returns
+        -------
+        RuleModel
+            It holds a detached copy of the weights.
+
+        Raises
+        ------
+        ValueError
+            If this is a batch.
+        """
+        settings: dict[str, Any] = {"columns": self.columns, "needs_exposure": self.needs_exposure}
+        return RuleModel(self.conditions, self.weights, self.family, self.limits, **settings)
+
+    def __getitem__(self, index: Any) -> "Segmentation":
+        """Return one problem of a batch, or some."""
+        batch = self.status.shape
+        if not batch:
+            raise IndexError("this result holds one problem, not a batch: use .conditions and .weights")
+        place = torch.arange(batch.numel(), device=self.status.device).view(batch)[index]
+        lists = tuple(self._lists[each] for each in place.flatten().tolist())
+        count = max(map(len, lists), default=0) + 1
+
+        def each_segment(values: Tensor) -> Tensor:
+            return values.flatten(0, len(batch) - 1)[:, :count][place]
+
+        return replace(
+            self,
+            weights=each_segment(self.weights),
+            limits=None if self.limits is None else each_segment(self.limits),
+            coverage=each_segment(self.coverage),
+            loss=self.loss.flatten()[place],
+            status=self.status.flatten()[place],
+            _lists=lists,
         )
-        return x, values[:, 1:], -values[:, 0], rows.mass[place][counted], offset, labels
-
-
-def fitted_segments(problems: Problems, equation: Equation) -> Figures:
-    """Fit every segment with the equation, which takes the rows as the source hands them out."""
-    source = problems.source
-    sample = replace(problems.sample, equation=equation, intercept=source.origin.intercept)
-    steps = torch.arange(problems.most_segments, device=sample.mass.device)
-    counts = steps.new_tensor([len(each) for each in problems.lists]).view(*source.layout.batch, 1)
-    is_real, own = steps <= counts, steps.minimum(counts)
-
-    def covers(rows: Rows) -> Tensor:
-        x, each = rows.x.expand(*source.layout.batch, -1, -1), zip(problems.lists, problems.places, strict=True)
-        covered = torch.stack([memberships(some, x[place])[own[place]] for some, place in each])
-        covered = covered.view(*own.shape, -1)
-        # A problem with fewer segments repeats its last, but segments that share an equation must not share rows.
-        return covered & is_real[..., None] if equation.shares_segments else covered
-
-    if problems.is_sample:
-        weights, losses, limits, coverage, on_sample = on_all_rows(source, sample, covers)
-    else:
-        weights, losses, limits = sample.fit_with_limits(covered := covers(sample))
-        coverage, on_sample = sample.share(covered), False
-    weights, limits = take((source.restored(weights), source.restored_limits(limits)), own)
-    return weights, limits, coverage * is_real, (coverage * is_real * losses).sum(-1), on_sample
 
 
 @public("torch_clr")
@@ -110,7 +140,7 @@ class SegmentedRegression(nn.Module):
         It counts the last segment, which has no condition.
     family : str or Family
     equation : Equation, optional
-        Fits the segments that were found, in place of the default. Then the next three settings don't apply.
+        NodeFits the segments that were found, in place of the default. Then the next three settings don't apply.
     select : bool
         Whether the shared equation keeps only the predictors that earn their place.
     max_predictors : int, optional
@@ -227,7 +257,7 @@ class SegmentedRegression(nn.Module):
 
     @uncompiled
     def stream(self, chunks: Chunks | Callable[[], Chunks]) -> Segmentation:
-        """As `forward`, in at most five passes and in memory that doesn't grow with the rows.
+        """Solve the problems of `forward` from chunks of rows, in at most five passes and in memory that doesn't grow.
 
         `chunks` yields `(x, y, z)`, `(x, y, z, sample_weight)` or `(x, y, z, sample_weight, exposure)`, where
         `sample_weight` may be None. It must be readable again: a `DataLoader`, a list, or a function that returns an
@@ -256,15 +286,17 @@ class SegmentedRegression(nn.Module):
         exposure: Tensor | None = None,
         blocks: Tensor | None = None,
     ) -> Inputs:
+        """Return one chunk of rows with its shapes checked, and with the exposure as an offset."""
         inputs = Inputs.of(x, y, z, weight, real=True, exposure=exposure, blocks=blocks)
         self.columns.check(x)
         return inputs if exposure is None else replace(inputs, offset=self.family.offset(exposure.double()))
 
     def _run(self, read: Callable[[], Iterable[Inputs]], is_streamed: bool) -> Segmentation:
+        """Find the conditions on a sample of the chunks that `read` yields, and fit the segments on all rows."""
         equation = self.equation
         if equation is None:
             equation = shrunken_equation(self.family, self.select, self.max_predictors, extrapolate=self.extrapolate)
-        # The source hands out link(z) for a quadratic family, and the plain equation fits that.
+        # The source hands out link(z) for a quadratic family, and the equation itself fits that.
         if self.family.is_quadratic == isinstance(equation, Generalised):
             equation = equation.equation if isinstance(equation, Generalised) else Generalised(equation, self.family)
         takes_offsets, shows_passes = equation.takes_offsets, self.progress and is_streamed
@@ -274,14 +306,14 @@ class SegmentedRegression(nn.Module):
         least = 0 if self.equation is None else 2 * equation.unknowns(dim)
 
         with threads_for(searched * (len(self.columns) + dim)):
-            problems = Problems(source, sample, is_sample=searched < source.count)
+            lists = []
             hidden = None if self.progress else True
-            for place in tqdm(problems.places, desc="segmenting", leave=False, delay=1, disable=hidden):
+            for place in tqdm(_places(source.layout.batch), desc="segmenting", leave=False, delay=1, disable=hidden):
                 with no_derivatives():
-                    rows = map_tensors(Tensor.detach, problems.own_rows(sample, place))
+                    rows = map_tensors(Tensor.detach, _own_rows(sample, source.layout.batch, place))
                     settings = self.family, self.max_segments, least, self.seed
-                    problems.lists.append(found_conditions(self.columns, *rows, *settings))
-            fits = fitted_segments(problems, equation.shared())
+                    lists.append(found_conditions(self.columns, *rows, *settings))
+            fits = _fitted_segments(source, sample, lists, equation.shared())
 
         weights, limits, coverage, loss = map_tensors(lambda values: values.to(source.layout.dtype), fits[:4])
         flags: dict[Status, Tensor | bool] = {
@@ -291,10 +323,49 @@ class SegmentedRegression(nn.Module):
         }
         status = status_of(flags, loss)
         warn_of_flags(status, _ADVICE)
-        lists, has_exposure = tuple(problems.lists), source.layout.has_exposure
-        return Segmentation(weights, limits, coverage, loss, status, self.family, self.columns, lists, has_exposure)
+        described = self.family, self.columns, tuple(lists), source.layout.has_exposure
+        return Segmentation(weights, limits, coverage, loss, status, *described)
 
 
 def _admit(layout: Layout) -> None:
+    """Raise a ValueError if `y` has too many columns."""
     if layout.dim > MAX_PREDICTORS:
         raise ValueError(f"y has {layout.dim:,} columns, and the limit is {MAX_PREDICTORS:,}: drop some")
+
+
+def _own_rows(rows: Rows, batch: tuple[int, ...], place: tuple[int, ...]) -> OwnRows:
+    """Return the `x`, `y`, `z`, weights, offsets and labels of the problem at `place`, without rows of weight 0."""
+    counted = rows.mass[place].nonzero()[:, 0]
+    x, values = rows.x.expand(*batch, -1, -1)[place][counted], rows.moments[place][counted]
+    offset, labels = (
+        None if each is None else each.expand(*batch, -1)[place][counted] for each in (rows.offset, rows.labels)
+    )
+    return x, values[:, 1:], -values[:, 0], rows.mass[place][counted], offset, labels
+
+
+def _places(batch: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Return the index of every problem of a batch, in row-major order."""
+    return list(product(*map(range, batch)))
+
+
+def _fitted_segments(source: Source, sample: Rows, lists: list[tuple[Condition, ...]], equation: Equation) -> Figures:
+    """Fit every segment with the equation, which takes the rows as the source hands them out."""
+    sample = replace(sample, equation=equation, intercept=source.origin.intercept)
+    steps = torch.arange(max(map(len, lists)) + 1, device=sample.mass.device)
+    counts = steps.new_tensor([len(each) for each in lists]).view(*source.layout.batch, 1)
+    is_real, own = steps <= counts, steps.minimum(counts)
+
+    def covers(rows: Rows) -> Tensor:
+        x, each = rows.x.expand(*source.layout.batch, -1, -1), zip(lists, _places(source.layout.batch), strict=True)
+        covered = torch.stack([memberships(some, x[place])[own[place]] for some, place in each])
+        covered = covered.view(*own.shape, -1)
+        # A problem with fewer segments repeats its last, but segments that share an equation must not share rows.
+        return covered & is_real[..., None] if equation.shares_segments else covered
+
+    if sample.mass.shape[-1] < source.count:
+        weights, losses, limits, coverage, on_sample = on_all_rows(source, sample, covers)
+    else:
+        weights, losses, limits = sample.fit_with_limits(covered := covers(sample))
+        coverage, on_sample = sample.share(covered), False
+    weights, limits = take((source.restored(weights), source.restored_limits(limits)), own)
+    return weights, limits, coverage * is_real, (coverage * is_real * losses).sum(-1), on_sample
