@@ -35,6 +35,7 @@ class CoverGoal:
     Attributes
     ----------
     costs : (B, S, N) or (B, 1, N)
+        Each row's cost, for each of the S conditions or for all alike. Unless `total` is set, costs must be positive.
     penalty : float
         What a literal must save, in units of `CoverProblems.unit`. A set of categories pays its optimism besides.
     phases : sequence of float
@@ -77,9 +78,9 @@ def cover(
     Returns
     -------
     conditions : ConditionBatch
-        Those outside the (B, S) mask `going` are as in `start`.
+        The improved conditions. Outside the mask `going` they are as in `start`.
     values : (B, S)
-        Their objectives, which are infinite outside that mask.
+        The conditions' objectives, which are infinite outside that mask.
     """
     going = torch.ones_like(start.active[..., 0]) if going is None else going
     values = goal.costs.new_full((going.numel(),), torch.inf)

@@ -1,6 +1,6 @@
 """One step of the local search: rate every edit of many conditions at once, and make the best edit of each.
 
-This is the inner loop of `cover`. A step runs thousands of times on small tensors, where PyTorch's overhead for each
+This is the inner loop of `cover`. A fit takes many steps on small tensors, where PyTorch's overhead for each
 operation outweighs the arithmetic, so the code is tuned to use few operations. The idea is as follows.
 
 1. An edit copies a term, opens one slot of the copy, and puts the copy in place of a term or beside the others.

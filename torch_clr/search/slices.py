@@ -59,8 +59,8 @@ class Slice:
     Attributes
     ----------
     mean, overall : (...)
-        The weighted mean cost of the slice, and of all rows. Both are differentiable in the costs and the weights. The
-        slice was chosen for its mean, so on new rows that will be nearer the overall one.
+        The weighted mean cost of the slice, and of all rows. Both are differentiable in the costs and the sample
+        weights. The slice was chosen for its mean, so on new rows that will be nearer the overall one.
     coverage : (...)
         The slice's share of the rows' weight.
     status : (...) int64

@@ -54,7 +54,7 @@ class GroupedResult:
     Attributes
     ----------
     weights : (..., K, d)
-        Least squares on the rows of each equation's members.
+        Each equation's coefficients, by least squares on its members' rows.
     members : (..., K, G) bool
         A group is a member of at most one equation.
     valid : (..., K) bool
@@ -196,7 +196,8 @@ class GroupedRegression(nn.Module):
         y : (..., N, d)
             No intercept is added: append a column of ones for one.
         z, sample_weight : (..., N)
-            The weights' scale doesn't matter. A row of weight 0 is left out, and a row's copies are one observation.
+            The scale of `sample_weight` doesn't matter. A row of weight 0 is left out, and a row's copies are one
+            observation.
         mu : float or (...), optional
             In place of the module's.
 
@@ -244,16 +245,16 @@ class GroupedRegression(nn.Module):
 
         members = members_of(probability)
         valid, matrices = members.any(-1), losses.pooled(members.double())
-        weights = least_squares(matrices)
-        loss = TermLosses(matrices, valid).at(weights).clamp(min=0)
-        weights = origin.restored(weights.transpose(0, 1)).transpose(0, 1).where(valid[..., None], 0)
+        coefficients = least_squares(matrices)
+        loss = TermLosses(matrices, valid).at(coefficients).clamp(min=0)
+        coefficients = origin.restored(coefficients.transpose(0, 1)).transpose(0, 1).where(valid[..., None], 0)
         coverage = (members * losses.sizes[:, None]).sum(-1)
         members, probability = (_by_label(values, labels, count) for values in (members, probability))
 
         def restore(values: Tensor) -> Tensor:
             return values.reshape(batch + values.shape[1:]).to(dtype if values.is_floating_point() else None)
 
-        public = map_tensors(restore, (weights, members, valid, loss, coverage, probability))
+        public = map_tensors(restore, (coefficients, members, valid, loss, coverage, probability))
         found = GroupedResult(*public, _Assigner(origin, frame, mixture))
         if not (found.weights.isfinite().all() and found.loss.isfinite().all()):
             message = f"a loss or a weight is not finite in {dtype}: pass y and z in a wider dtype, or rescale them"

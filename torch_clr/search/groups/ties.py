@@ -49,14 +49,14 @@ def tied_by_chance(group: Tensor, z: Tensor, counted: Tensor, mass: Tensor, leas
     for rank in range(int(matters.sum(1).max())):
         value = levels.gather(1, place[:, rank, None])
         hits = summed_by(group, (counted & (z == value)).double(), count)
-        misses, constant_groups = rows - hits, (is_constant & (low == value)).sum(1)
+        others, constant_groups = rows - hits, (is_constant & (low == value)).sum(1)
         # The chance of the value is estimated from rows that have a different value beside them in their group, so
         # that groups which truly are constant don't raise it. One more row, at the overall rate, stands in for none.
         # The estimate is taken about two standard errors high, since a false claim is the worse mistake.
-        seen, unseen = (hits * (misses > 0)).sum(1), (misses * (misses > 1)).sum(1)
+        seen, unseen = (hits * (others > 0)).sum(1), (others * (others > 1)).sum(1)
         unseen, overall = (unseen - 3 * unseen.sqrt()).clamp(min=0), hits.sum(1) / rows.sum(1)
         chance = ((seen + overall) / (seen + unseen + 1))[:, None] ** rows
-        expected = (chance / (1 - chance)).where(misses > 0, 0).sum(1)
+        expected = (chance / (1 - chance)).where(others > 0, 0).sum(1)
         found |= (hits > 0) & (matters[:, rank] & (2 * expected >= constant_groups))[:, None]
     return found
 

@@ -175,13 +175,13 @@ class ColumnSearch(Search):
             terms, on_sample = ColumnTerms(found.terms, columns), False
             if is_sample:
                 *figures, on_sample = on_all_rows(source, rows, lambda some: terms.union(some.x, found.chosen))
-        weights, loss, limits, coverage = figures
+        coefficients, loss, limits, coverage = figures
 
         reached = found.valid & (coverage >= mu[..., None] * (1 - 2 * SHORTFALL))
         valid = reached.where(reached.any(-1, keepdim=True), found.valid)
         valid, order = pad(valid, (0, max(self.max_candidates - valid.shape[-1], 0))).sort(descending=True, stable=True)
         valid, order = valid[..., : self.max_candidates], order.where(valid, order[..., :1])[..., : self.max_candidates]
-        weights, loss, limits, coverage = take((weights, loss, limits, coverage), order)
+        coefficients, loss, limits, coverage = take((coefficients, loss, limits, coverage), order)
         starts, chosen = take((found.starts, found.chosen), order)
         listed = replace(found.listed, points=source.restored(found.listed.points))
         listed = replace(listed, term_weights=source.restored(listed.term_weights))
@@ -196,8 +196,11 @@ class ColumnSearch(Search):
             Status.SCREENED: engine.is_wide(searched, source.layout.dim),
         }
         status = status_of(flags, order[..., 0])
-        weights, starts, limits = source.restored(weights), source.restored(starts), source.restored_limits(limits)
-        return Result(weights, loss, coverage, valid, status, starts, chosen, terms, listed, searched, limits=limits)
+        coefficients, starts = source.restored(coefficients), source.restored(starts)
+        limits = source.restored_limits(limits)
+        return Result(
+            coefficients, loss, coverage, valid, status, starts, chosen, terms, listed, searched, limits=limits
+        )
 
     def _engine(self, columns: Columns, equation: Equation, seed: int) -> RuleFinder:
         """Return the `RuleFinder` for one call, with this search's current settings."""

@@ -28,7 +28,7 @@ from torch_clr.support.status import Status, status_of, warn_of_flags
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives, uncompiled
 
-# The weights, limits, coverages and losses of `Segmentation`, and whether the weights are only those of the sample.
+# The coefficients, limits, coverages and losses of `Segmentation`, and whether the fits saw only the sample.
 Figures = tuple[Tensor, Tensor | None, Tensor, Tensor, bool]
 OwnRows = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 MAX_PREDICTORS, MAX_SEGMENTS = 2000, 64
@@ -51,7 +51,8 @@ class Segmentation:
     Attributes
     ----------
     weights : (..., S, d)
-        On the scale of the family's link. They are differentiable in `y`, `z` and the rows' weights.
+        Each segment's coefficients, on the scale of the family's link. They are differentiable in `y`, `z` and the
+        sample weights.
     limits : (..., S, d, 2) or None
         The range within which each equation reads `y`, or None if the equations extrapolate.
     coverage : (..., S)
@@ -334,7 +335,7 @@ def _admit(layout: Layout) -> None:
 
 
 def _own_rows(rows: Rows, batch: tuple[int, ...], place: tuple[int, ...]) -> OwnRows:
-    """Return the `x`, `y`, `z`, weights, offsets and labels of the problem at `place`, without rows of weight 0."""
+    """Return one problem's `x`, `y`, `z`, sample weights, offsets and labels, without its rows of weight 0."""
     counted = rows.mass[place].nonzero()[:, 0]
     x, values = rows.x.expand(*batch, -1, -1)[place][counted], rows.moments[place][counted]
     offset, labels = (
@@ -363,9 +364,9 @@ def _fitted_segments(source: Source, sample: Rows, lists: list[tuple[Condition, 
         return covered & is_real[..., None] if equation.shares_segments else covered
 
     if sample.mass.shape[-1] < source.count:
-        weights, losses, limits, coverage, on_sample = on_all_rows(source, sample, covers)
+        coefficients, losses, limits, coverage, on_sample = on_all_rows(source, sample, covers)
     else:
-        weights, losses, limits = sample.fit_with_limits(covered := covers(sample))
+        coefficients, losses, limits = sample.fit_with_limits(covered := covers(sample))
         coverage, on_sample = sample.share(covered), False
-    weights, limits = take((source.restored(weights), source.restored_limits(limits)), own)
-    return weights, limits, coverage * is_real, (coverage * is_real * losses).sum(-1), on_sample
+    coefficients, limits = take((source.restored(coefficients), source.restored_limits(limits)), own)
+    return coefficients, limits, coverage * is_real, (coverage * is_real * losses).sum(-1), on_sample
