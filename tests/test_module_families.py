@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, TweedieRegressor
 import torch_clr as clr
 from tests.search.tables import jaccard
 from torch_clr.equations import Generalised, LeastSquares
-from torch_clr.paper.finishing import rule_sums
+from torch_clr.rows.refitting import rule_sums
 
 pytestmark = pytest.mark.filterwarnings("error::torch_clr.FitWarning")
 POWERS = {"poisson": 1, "gamma": 2, "tweedie": 1.5}

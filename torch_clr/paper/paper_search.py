@@ -13,8 +13,7 @@ from torch_clr.equations.quadratic import is_quadratic
 from torch_clr.losses import TermLosses
 from torch_clr.paper.agreement import explains
 from torch_clr.paper.base_search import BETA, STARTS, Call, Search
-from torch_clr.paper.covers import Covering, GreedyCover, SoftCover
-from torch_clr.paper.finishing import coverage_margin, finish_sampled, finish_sketched, topped_up
+from torch_clr.paper.covers import ROUNDING, Covering, GreedyCover, SoftCover, cheapest_first, packed
 from torch_clr.paper.list_regression import RegressionList
 from torch_clr.paper.refit import Fits, Refit, fitted, together
 from torch_clr.paper.results import Result
@@ -24,6 +23,7 @@ from torch_clr.paper.soft_regression import SoftRegression
 from torch_clr.paper.warm_start import earlier_conditions
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums, Rows, single_rows
+from torch_clr.rows.refitting import Covers, coverage_margin, on_all_rows
 from torch_clr.rows.source import Layout, Source
 from torch_clr.rules.terms import TERM_LIMIT, Terms
 from torch_clr.solvers import Solver
@@ -175,7 +175,8 @@ class PaperSearch(Search):
         if searched == source.count:
             fits = self._fits(rows, all_terms, starts, mu, allowed, earlier)
             if self.sketch is not None and rows.grouped:
-                fits = finish_sketched(source, rows, all_terms, fits)
+                # The sketch's own estimate of each loss is biased low.
+                fits = replace(fits, loss=on_all_rows(source, rows, _rows_of(all_terms, fits), fits.weights)[1])
         else:
             fits, on_sample = self._sampled_fits(source, rows, all_terms, starts, mu, allowed, earlier)
             status = status + on_sample * Status.FITTED_ON_SAMPLE.value
@@ -309,11 +310,14 @@ class PaperSearch(Search):
         fits = asking(mu - margin)
         refits = self._refits(sample, terms, fits)
         if type(self.cover) is GreedyCover and self.cover.max_terms is None:
-            fits = replace(fits, chosen=topped_up(source, sample, terms, allowed, fits, margin))
+            fits = replace(fits, chosen=_topped_up(source, sample, terms, allowed, fits, margin))
         else:
             # Terms added here might break that cover's rules. So it also covers with rows to spare.
             fits = together(sample, terms, fits, asking((mu + margin).clamp(max=1)))
-        return finish_sampled(source, sample, terms, fits, refits)
+        weights, loss, _, coverage, on_sample = on_all_rows(
+            source, sample, _rows_of(terms, fits), None if refits else fits.weights
+        )
+        return together(sample, terms, replace(fits, weights=weights, loss=loss, coverage=coverage)), on_sample
 
     def _refits(self, rows: Rows, terms: Terms, fits: Fits) -> bool:
         """Whether the refit stage gives each condition the equation's own fit, which may then be made on other rows."""
@@ -330,6 +334,32 @@ class PaperSearch(Search):
             membership = self.soft_cover(rows, terms, weights, mu, allowed)
             weights, loss = rows.fit(membership)
         return replace(fits, weights=weights, loss=loss, coverage=rows.share(membership)), membership
+
+
+def _rows_of(terms: Terms, fits: Fits) -> Covers:
+    """Return a function from a chunk of rows to the (..., K, N) mask of the rows that each fit's condition covers."""
+    return lambda rows: terms.union(rows.x, fits.chosen)
+
+
+@torch.no_grad()
+def _topped_up(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits: Fits, margin: Tensor) -> Tensor:
+    """One pass: each condition's terms, with the fewest further ones that reach its target on all the rows."""
+    goal, covered = (fits.target[..., 0] + margin).clamp(max=1), terms.union(sample.x, fits.chosen)
+    reserve = cheapest_first(sample, terms, sample.costs(fits.weights), goal, allowed, covered=covered)
+    # The sample may lack rows that the coverage needs. The last term, which is always true, has them.
+    reserve = pad(reserve, (0, 1), value=len(terms) - 1)
+
+    def masses(rows: Rows) -> Tensor:
+        covered, steps = terms.union(rows.x, fits.chosen), []
+        for holds in terms.each(rows.x, reserve):
+            steps.append(covered.double() @ rows.mass[..., None])
+            covered |= holds
+        return torch.cat([*steps, covered.double() @ rows.mass[..., None]], -1)
+
+    before = source.total("measuring coverage", masses)
+    before, total = before[..., :-1], before[..., -1]
+    short = before < (total * fits.target * (1 - ROUNDING))[..., None]
+    return packed(torch.cat([fits.chosen, reserve.where(short, -1)], -1))
 
 
 def _ranked(fits: Fits, membership: Tensor | None, length: int) -> tuple[Fits, Tensor | None]:

@@ -15,12 +15,12 @@ from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.protocol import Equation
 from torch_clr.losses import TermLosses
 from torch_clr.paper.base_search import BETA, STARTS, Call, Search
-from torch_clr.paper.finishing import coverage_margin, on_all_rows
 from torch_clr.paper.list_regression import Level, RegressionList
 from torch_clr.paper.results import Result
 from torch_clr.paper.warm_start import earlier_terms
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import Rows
+from torch_clr.rows.refitting import coverage_margin, on_all_rows
 from torch_clr.rows.source import Layout, Source
 from torch_clr.rules.columns import MAX_COLUMNS, Columns
 from torch_clr.rules.packed import PackedTerms

@@ -13,7 +13,7 @@ from torch_clr.equations import FitBySums, Generalised
 from torch_clr.equations.outliers import TARGET_GAP, outlying_targets
 from torch_clr.families import Family
 from torch_clr.losses import gram, least_squares
-from torch_clr.paper.finishing import RuleSums
+from torch_clr.rows.refitting import RuleSums
 from torch_clr.rules.named import Disjunction
 from torch_clr.rules.prediction import equation_values
 from torch_clr.support.records import map_tensors

@@ -1,20 +1,16 @@
-"""Turn candidates that were found on a sample or a sketch into exact figures on all the rows."""
+"""Refit and measure conditions on all the rows, after a search has found them on a sample or a sketch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torch_clr.equations.protocol import FitBySums
 from torch_clr.equations.quadratic import is_quadratic
 from torch_clr.losses import TermLosses
-from torch_clr.paper.covers import ROUNDING, cheapest_first, packed
-from torch_clr.paper.refit import Fits, together
 from torch_clr.rows.patterns import Rows
 from torch_clr.rows.source import Source
-from torch_clr.rules.terms import Terms
 from torch_clr.support.records import map_tensors
 
 Covers = Callable[[Rows], Tensor]
@@ -129,46 +125,6 @@ def coverage_margin(sample: Rows, mu: Tensor) -> Tensor:
     mass = sample.mass.detach()
     effective = mass.sum(-1).square() / mass.square().sum(-1)
     return (_STANDARD_ERRORS * (mu * (1 - mu) / effective).sqrt()).minimum(mu / 2)
-
-
-@torch.no_grad()
-def topped_up(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits: Fits, margin: Tensor) -> Tensor:
-    """One pass: each condition's terms, with the fewest further ones that reach its target on all the rows."""
-    goal, covered = (fits.target[..., 0] + margin).clamp(max=1), terms.union(sample.x, fits.chosen)
-    reserve = cheapest_first(sample, terms, sample.costs(fits.weights), goal, allowed, covered=covered)
-    # The sample may lack rows that the coverage needs. The last term, which is always true, has them.
-    reserve = pad(reserve, (0, 1), value=len(terms) - 1)
-
-    def masses(rows: Rows) -> Tensor:
-        covered, steps = terms.union(rows.x, fits.chosen), []
-        for holds in terms.each(rows.x, reserve):
-            steps.append(covered.double() @ rows.mass[..., None])
-            covered |= holds
-        return torch.cat([*steps, covered.double() @ rows.mass[..., None]], -1)
-
-    before = source.total("measuring coverage", masses)
-    before, total = before[..., :-1], before[..., -1]
-    short = before < (total * fits.target * (1 - ROUNDING))[..., None]
-    return packed(torch.cat([fits.chosen, reserve.where(short, -1)], -1))
-
-
-def finish_sampled(source: Source, sample: Rows, terms: Terms, fits: Fits, refits: bool) -> tuple[Fits, bool]:
-    """The fits with the figures of all rows, and whether an equation had to be fitted on the sample instead.
-
-    Without `refits` their weights stay as they are.
-    """
-
-    def covers(rows: Rows) -> Tensor:
-        return terms.union(rows.x, fits.chosen)
-
-    weights, loss, _, coverage, on_sample = on_all_rows(source, sample, covers, None if refits else fits.weights)
-    return together(sample, terms, replace(fits, weights=weights, loss=loss, coverage=coverage)), on_sample
-
-
-def finish_sketched(source: Source, patterns: Rows, terms: Terms, fits: Fits) -> Fits:
-    """One pass for the exact loss of each sketched fit: the sketch's own estimate is biased low."""
-    loss = on_all_rows(source, patterns, lambda rows: terms.union(rows.x, fits.chosen), fits.weights)[1]
-    return replace(fits, loss=loss)
 
 
 def on_all_rows(
