@@ -72,7 +72,9 @@ def planted(
     *,
     k: int = 2,
 ) -> PlantedProblem:
-    """The experiment of §4 of the paper, which has `noise=10`.
+    """Simulate the experiment of §4 of the paper: a linear equation on the rows of a random DNF.
+
+    The paper has `noise=10`.
 
     A random DNF of `n_terms` terms of `k` literals, none of them idle, holds on `ceil(mu * rows)` rows.
     `y` is uniform in [-1, 1], the weights and the other rows' `z` are uniform in [-10, 10], and `noise` is a
@@ -105,7 +107,7 @@ def planted_groups(
     noise: float = 0.3,
     seed: int = 0,
 ) -> PlantedGroups:
-    """Groups of `rows` rows each. Each of `shares` is the share of them that follow one equation.
+    """Simulate groups of `rows` rows each. Each of `shares` is the share of the groups that follow one equation.
 
     Every other group has an equation of its own. All have norm 3 and a random direction, `y` is standard normal, and
     `noise` is a standard deviation.
@@ -141,7 +143,7 @@ def planted_groups(
 
 
 def line(rows: int = 1000, noise: float = 0.1, seed: int = 0) -> PlantedProblem:
-    """A line of slope -1.5 on a quarter of the rows, in a cloud of others, with six attributes.
+    """Simulate a line of slope -1.5 on a quarter of the rows, in a cloud of other rows, with six attributes.
 
     Returns
     -------
@@ -159,7 +161,7 @@ def line(rows: int = 1000, noise: float = 0.1, seed: int = 0) -> PlantedProblem:
 
 
 def sine(rows: int = 1000, noise: float = 0.1, seed: int = 0) -> PlantedProblem:
-    """`z = sin(y)` on [-π, π], with the attributes `y > -π/2`, `y > 0` and `y > π/2`.
+    """Simulate `z = sin(y)` on [-π, π], with the attributes `y > -π/2`, `y > 0` and `y > π/2`.
 
     The condition is the middle half, and the weight is the slope of the best line there, 24/π³.
 
@@ -182,7 +184,7 @@ def sine(rows: int = 1000, noise: float = 0.1, seed: int = 0) -> PlantedProblem:
 
 
 def rentals(rows: int = 2000, seed: int = 0) -> "pd.DataFrame":
-    """A simulated table of flats, with numeric, text and Boolean columns and the target `rent`.
+    """Return a simulated table of flats, with numeric, text and Boolean columns and the target `rent`.
 
     Rent follows a tariff, `180 + 9.5 area + 40 rooms - 12 distance`, in buildings over 40 years old without a
     lift, and in the district "campus". That is about 43% of the rows. Elsewhere it is higher and far less regular.
@@ -221,7 +223,7 @@ def _check(rows: int, noise: float) -> None:
 
 
 def _random_condition(random: np.random.Generator, attributes: int, n_terms: int, k: int) -> Condition:
-    """A DNF that is false somewhere, and in which every term has rows of its own."""
+    """Return a DNF that is false somewhere, and in which every term has rows of its own."""
     if k > attributes:
         raise ValueError(f"k must be at most attributes={attributes}, got {k}")
     probe = torch.from_numpy(random.random((4096, attributes)) < 0.5)

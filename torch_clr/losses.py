@@ -102,7 +102,7 @@ class TermLosses:
         require(valid, "losses.sizes", self.sizes, "finite and not negative", self.sizes.ndim - 1)
 
     def at(self, weights: Tensor) -> Tensor:
-        """Return each term's mean loss at its own weights: (..., m, d) to (..., m)."""
+        """Return each term's mean loss at its own coefficients: (..., m, d) to (..., m)."""
         v = homogeneous(weights)
         return ((self.matrices @ v[..., None])[..., 0] * v).sum(-1)
 
@@ -119,7 +119,9 @@ class TermLosses:
         return means[..., 0, :, :] if shares is None else means
 
     def flattened(self, good_mass: Tensor | float, **shapes: torch.Size) -> tuple["TermLosses", Tensor, torch.Size]:
-        """Return the losses and the mass in float64 with one batch dimension, and their batch's shape with `shapes`.
+        """Return the losses and `good_mass` in float64 with one batch dimension, and the batch's original shape.
+
+        That shape is broadcast with any other `shapes`.
 
         Raises
         ------
@@ -138,7 +140,7 @@ class TermLosses:
         return flat, mass.expand(batch).reshape(-1), batch
 
     def least_squares(self) -> Tensor:
-        """Return each term's own best weights, (..., m, d)."""
+        """Return each term's own least-squares coefficients, (..., m, d)."""
         return least_squares(self.matrices)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -173,7 +175,7 @@ class TermLosses:
 
 
 def gram(values: Tensor, weight: Tensor | None = None) -> Tensor:
-    """The weighted sum of the rows' outer products: (..., N, w) and (..., N) to (..., w, w).
+    """Return the weighted sum of the rows' outer products: (..., N, w) and (..., N) to (..., w, w).
 
     Where the last batch dimension of `values` is 1, its rows serve all the weightings along that dimension at once.
     """
@@ -189,7 +191,10 @@ def gram(values: Tensor, weight: Tensor | None = None) -> Tensor:
 
 
 def quadratic_forms(values: Tensor, matrices: Tensor) -> Tensor:
-    """`v A v'` for each row v: (..., N, w) and symmetric (..., w, w) to (..., N). It shares rows as `gram` does."""
+    """Return `v A v'` for each row v: (..., N, w) values and symmetric (..., w, w) matrices to (..., N).
+
+    As in `gram`, a last batch dimension of 1 in `values` shares the rows among all the matrices.
+    """
     width, count = values.shape[-1], matrices.shape[-3] if matrices.ndim > 2 else 1
     if count < width / 2 or (values.ndim > 2 and values.shape[-3] > 1):
         return (values @ matrices * values).sum(-1)
@@ -204,7 +209,7 @@ def _block_rows(values: Tensor) -> int:
 
 
 def outer_products(columns: Tensor, weight: Tensor | None = None) -> Tensor:
-    """The upper triangle of each row's weighted outer product: (..., w, N) to (..., w(w + 1)/2, N)."""
+    """Return the upper triangle of each row's weighted outer product: (..., w, N) to (..., w(w + 1)/2, N)."""
     columns = columns.contiguous()
     i, j = torch.triu_indices(*2 * [columns.shape[-2]], device=columns.device)
     weighted = columns if weight is None else columns * weight[..., None, :]
@@ -212,25 +217,25 @@ def outer_products(columns: Tensor, weight: Tensor | None = None) -> Tensor:
 
 
 def unpacked(triangles: Tensor, width: int) -> Tensor:
-    """Sums of `outer_products` as symmetric matrices: (..., w(w + 1)/2) to (..., w, w)."""
+    """Return the symmetric matrices of the upper triangles from `outer_products`: (..., w(w + 1)/2) to (..., w, w)."""
     index = torch.arange(width, device=triangles.device)
     i, j = index.minimum(index[:, None]), index.maximum(index[:, None])
     place = (i * (2 * width - i - 1) // 2 + j).flatten()
     return triangles.gather(-1, place.expand(*triangles.shape[:-1], -1)).unflatten(-1, (width, width))
 
 
-def homogeneous(weights: Tensor) -> Tensor:
-    """w to [1, w]."""
-    return pad(weights, (1, 0), value=1.0)
+def homogeneous(coefficients: Tensor) -> Tensor:
+    """Return the coefficients w with a 1 in front, `[1, w]`, which is the vector that a loss matrix multiplies."""
+    return pad(coefficients, (1, 0), value=1.0)
 
 
 def least_squares(matrices: Tensor) -> Tensor:
-    """The w that minimises `[1, w] A [1, w]'`: (..., d + 1, d + 1) to (..., d)."""
+    """Return the w that minimises `[1, w] A [1, w]'`: (..., d + 1, d + 1) to (..., d)."""
     return PenalisedFit(matrices.double()).coefficients.to(matrices.dtype)
 
 
 def solve(curvature: Tensor, pull: Tensor) -> Tensor:
-    """Solve with (..., d, d) semidefinite matrices, for (..., d, r) right-hand sides."""
+    """Solve the linear systems of (..., d, d) semidefinite matrices, for (..., d, r) right-hand sides."""
     return _Factors(curvature).solved(pull)
 
 
@@ -257,12 +262,12 @@ class PenalisedFit:
         return self.matrices[..., 0, 0] + (self.coefficients * slope).sum(-1)
 
     def inverse(self) -> Tensor:
-        """Return the (..., d, d) inverse of the penalised products of the predictors."""
+        """Return the (..., d, d) inverse of the predictors' second moments plus the penalties."""
         factors = self._factors
         return factors.divided(torch.diag_embed(factors.scale.squeeze(-1) * factors.is_used)) * factors.scale
 
     def log_determinant(self) -> Tensor:
-        """Return the (...) logarithm of the determinant of those products."""
+        """Return the (...) log-determinant of the predictors' second moments plus the penalties."""
         pivots = self._factors.lu.diagonal(dim1=-2, dim2=-1) / self._factors.scale.squeeze(-1).square()
         return pivots.abs().where(self._factors.is_used, 1).log().sum(-1)
 
@@ -304,5 +309,8 @@ def whitening(curvature: Tensor, floor: float) -> Tensor:
 
 
 def factored(matrices: Tensor) -> Callable[[Tensor], Tensor]:
-    """A function that solves with these matrices. `torch.linalg.solve` has a wrong derivative of its forward mode."""
+    """Return a function that solves linear systems with these matrices, which are factored once.
+
+    It replaces `torch.linalg.solve`, whose forward mode has a wrong derivative.
+    """
     return partial(torch.linalg.lu_solve, *torch.linalg.lu_factor_ex(matrices)[:2])

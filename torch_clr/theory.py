@@ -48,7 +48,7 @@ class SpectralBounds:
     duplicated_share: float
 
     def covariance_limit(self, constant: float = 1.0) -> float:
-        """The largest S₀ that Theorem 2.3 admits: `constant` · κ√μ′ / (t log(2/μ′)).
+        """Return the largest S₀ that Theorem 2.3 admits: `constant` · κ√μ′ / (t log(2/μ′)).
 
         Returns
         -------
@@ -65,7 +65,7 @@ class SpectralBounds:
         return constant * self.convexity * math.sqrt(share) / (self.n_terms * math.log(2 / share))
 
     def theorem_holds(self, constant: float = 1.0) -> bool:
-        """Whether the losses are strongly convex, and S₀ is within `covariance_limit`.
+        """Return whether the losses are strongly convex and S₀ is within `covariance_limit`, as Theorem 2.3 asks.
 
         Returns
         -------
@@ -140,7 +140,7 @@ def list_regression_rows(
     delta: float = 0.1,
     constant: float = 0.5,
 ) -> int:
-    """The rows that Theorem 2.3 asks for: `constant` · σ² log(m/δ) / (βμ r_final²).
+    """Return the rows that Theorem 2.3 asks for: `constant` · σ² log(m/δ) / (βμ r_final²).
 
     The default constant is the one in the derivation of Lemma 1.2.
 
@@ -167,7 +167,7 @@ def list_regression_rows(
 def generalisation_gap(
     rows: int, dim: int, bound: float, delta: float = 0.1, *, terms: int = 1, n_terms: int = 1
 ) -> float:
-    """Lemma 3.3: how far the expected squared error may lie from that on `rows` covered rows.
+    """Return how far the expected squared error may lie from that on `rows` covered rows, by Lemma 3.3.
 
     It is 4b³/√N + b²√(2 log(4/δ′)/N), with b = `bound` · √d, where `bound` limits every entry of y and w, and z.
     δ′ is δ shared among all conditions of `n_terms` out of `terms`. No constant is hidden.
@@ -200,7 +200,7 @@ def sample_size(
     delta: float = 0.1,
     constant: float = 1.0,
 ) -> int:
-    """The rows that §3.3 asks for: `constant` · B⁶d³σ²L²t / (μγ³) · log(m^(t + 1)/δ).
+    """Return the rows that §3.3 asks for: `constant` · B⁶d³σ²L²t / (μγ³) · log(m^(t + 1)/δ).
 
     Returns
     -------
@@ -221,7 +221,7 @@ def sample_size(
 def cover_loss_bound(
     epsilon: float, rows: int, n_terms: int, mu: float, gamma: float = 0.1, constant: float = 1.0
 ) -> float:
-    """The loss that §3.3 promises where the best condition has `epsilon`: `constant` · t (log(μN) + 1)(γ + ε).
+    """Return the loss that §3.3 promises where the best condition has `epsilon`: `constant` · t (log(μN) + 1)(γ + ε).
 
     Returns
     -------

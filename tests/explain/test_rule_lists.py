@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from torch_clr.explain import rule_lists
-from torch_clr.explain import rule_lists as rules
 from torch_clr.explain.rule_lists import RuleRows, rule_list_shapley
 
 
@@ -60,8 +59,8 @@ def test_both_parts_match_brute_force(seed, d, term_rules, literals):
 def test_chunks_do_not_change_the_values(monkeypatch):
     model = random_model(0, 8, [0, 0, 1, 1], 4)
     whole = rule_list_shapley(*model)
-    monkeypatch.setattr(rule_lists, "_CHUNK_CELLS", 16)
-    monkeypatch.setattr(rules, "_CHUNK_CELLS", 1)
+    monkeypatch.setattr(rule_lists, "_CUBE_CHUNK_CELLS", 16)
+    monkeypatch.setattr(rule_lists, "_ROW_CHUNK_CELLS", 1)
     torch.testing.assert_close(rule_list_shapley(*model).values, whole.values, atol=1e-13, rtol=0)
 
 

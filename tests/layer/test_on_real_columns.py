@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import torch_clr as clr
-from torch_clr.layer.revision import drawn_back
+from torch_clr.layer.revision import with_margin
 
 pytestmark = pytest.mark.filterwarnings("error::torch_clr.FitWarning")
 COLUMNS = clr.Columns(["age", "shop", "idle"], categorical={"shop": "abcdef"})
@@ -90,5 +90,5 @@ def test_spare_coverage_becomes_a_margin_on_columns_without_steps(mu, moves):
     grid = torch.arange(1000.0).double()
     x = torch.stack([grid, grid % 10, grid.flip(0)], 1)
     condition = clr.Condition([[clr.Split(0, ">", 249), clr.Split(1, "<=", 4), clr.Split(2, "<=", 499.5)]])
-    found = drawn_back(condition, x, torch.ones(1000), mu)
+    found = with_margin(condition, x, torch.ones(1000), mu)
     assert str(found) == ("x0 > 260 and x1 <= 4 and x2 <= 490" if moves else str(condition))

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from torch_clr.logic.gated import GatedLinear
 
 import torch_clr as clr
 from experiments.counting import counted
 from tests.search.tables import COLUMNS, random_tensors
 from torch_clr import Condition, Split
 from torch_clr.paper.list_regression import ListRegression
+from torch_clr.rules.gated_linear import GatedLinear
 from torch_clr.rules.packed import PackedTerms
 from torch_clr.search.bins import Ranked
 from torch_clr.search.condition_batch import ConditionBatch

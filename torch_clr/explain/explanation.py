@@ -97,7 +97,7 @@ class RuleExplanation(Explanation[Array]):
 
 
 def column_names(names: Any, columns: int) -> tuple[str, ...]:
-    """The given names as text, or x0, x1 and so on."""
+    """Return the given names as text, or x0, x1 and so on."""
     if names is None:
         return tuple(f"x{column}" for column in range(columns))
     if len(names) != columns:

@@ -130,7 +130,10 @@ def _checked_budget(method: str, budget: int | None, d: int) -> int:
 
 
 def _play(game: Game, rows: Tensor, method: str, budget: int, seed: int) -> tuple[Tensor, Tensor, Tensor, int]:
-    """The (n, d) values and variances, v(∅) and v([d]) as (n, 2), and the most calls that a row took."""
+    """Estimate the Shapley values of n rows.
+
+    Returns the (n, d) values and variances, v(∅) and v([d]) as (n, 2), and the most calls that a row took.
+    """
     players = game.players(rows)
     counts = players.sum(1)
     # A column that does not play takes a spare last seat, which gets nothing.

@@ -22,7 +22,7 @@ class Game:
     batch_size: int
 
     def players(self, rows: Tensor) -> np.ndarray:
-        """(n, d): the columns that can matter. One that equals all baselines has the value zero, and costs no calls."""
+        """Return the (n, d) mask of the columns that can matter. A column equal to all baselines has the value zero."""
         if rows.requires_grad or self.background.requires_grad:
             # The value is zero there, but its derivative is not.
             return np.ones(rows.shape, bool)
@@ -32,7 +32,7 @@ class Game:
         return ((rows != first) | (self.background != first).any(0)).numpy(force=True)
 
     def worth(self, rows: Tensor, coalitions: Tensor, seats: Tensor) -> Tensor:
-        """(n, k) in float64: the mean of the function over the baselines, for (n, d) rows and (k, players) coalitions.
+        """Return the (n, k) float64 values v(S) of k coalitions for n rows: the function's mean over the baselines.
 
         `seats`, (n, d), says which player each column of each row is.
         """
@@ -52,7 +52,7 @@ class Game:
         return torch.cat(worth, 1).T / self.background.shape[0]
 
     def _sum(self, rows: Tensor, kept: Tensor) -> Tensor:
-        """(k, n) sums over the baselines, for (k, n, d) masks of the cells that the rows keep."""
+        """Return the function's (k, n) sums over the baselines, for (k, n, d) masks of the cells that the rows keep."""
         parts = pieces(self.background[:, None, None], self.batch_size)
         return reduce(torch.add, (self._call(torch.where(kept, rows, part)).sum(0) for part in parts))
 
@@ -68,7 +68,7 @@ class Game:
 
 
 def read_inputs(x: Any, baseline: Any) -> tuple[Tensor, Tensor]:
-    """The (..., d) rows and the (m, d) background, with one dtype and on the device of `x`."""
+    """Return the (..., d) rows and the (m, d) background, with one dtype and on the device of `x`."""
     own, other = labels(x), labels(baseline)
     if own and other and own != other:
         raise ValueError(f"x has the columns {own}, but baseline has {other}")
@@ -83,7 +83,7 @@ def read_inputs(x: Any, baseline: Any) -> tuple[Tensor, Tensor]:
 
 
 def labels(table: Any) -> list[Any] | None:
-    """The column names of a data frame, or of one of its rows."""
+    """Return the column names of a data frame, or of one of its rows."""
     if hasattr(table, "axes"):
         return list(table.axes[-1])
     return list(table.columns) if hasattr(table, "columns") else None

@@ -10,7 +10,9 @@ from torch import Tensor
 
 
 class Plan(NamedTuple):
-    """One method's draw for d >= 2 players. It does not depend on the function, so all rows share it.
+    """The coalitions that one method evaluates for d >= 2 players, and how it combines their values.
+
+    A plan does not depend on the function, so all rows share it.
 
     Attributes
     ----------
@@ -25,12 +27,15 @@ class Plan(NamedTuple):
 
 
 def linear(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """φ_i = w_i (x_i - b_i), which is what a linear function gains when column i alone changes."""
+    """Return the plan for a linear function: φ_i = w_i (x_i - b_i), the gain when column i alone changes."""
     return Plan(np.eye(d, dtype=bool), lambda gains, total: (gains, torch.zeros_like(gains)))
 
 
 def exact(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """The definition, with each v(S) once: times μ_{|S|-1} for the members of S, and -μ_{|S|} for the others. Any d."""
+    """Return the plan that evaluates every coalition S once, for any d.
+
+    By the definition, v(S) counts μ_{|S|-1} times for the members of S, and -μ_{|S|} times for the others.
+    """
     codes = np.arange(1, 2**d - 1, dtype="<u4")
     coalitions = np.unpackbits(codes[:, None].view(np.uint8), axis=1, count=d, bitorder="little").view(bool)
     mu = np.array([1 / (d * math.comb(d - 1, size)) for size in range(d)])
@@ -45,7 +50,7 @@ def exact(d: int, calls: int, rng: np.random.Generator) -> Plan:
 
 
 def monte_carlo(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """The mean of v(S ∪ i) - v(S), over sets S drawn with probability μ_S.
+    """Return the plan that averages v(S ∪ i) - v(S) over sets S that are sampled with probability μ_S.
 
     The players before i in a random order are such a set. So one order gives every player a sample, for d - 1 calls.
     """
@@ -64,7 +69,7 @@ def monte_carlo(d: int, calls: int, rng: np.random.Generator) -> Plan:
 
 
 def sample_reuse(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """The sum of `exact`, sampled, so that every call informs every player."""
+    """Return the plan that samples the terms of the exact sum, so that every call informs every player."""
     # These chances minimise the variance for gains of equal size.
     chances = (np.arange(1, d) * np.arange(d - 1, 0, -1)) ** -0.5
     chances /= chances.sum()
@@ -86,5 +91,5 @@ def sample_reuse(d: int, calls: int, rng: np.random.Generator) -> Plan:
 
 
 def on_device(array: np.ndarray, like: Tensor) -> Tensor:
-    """Plans are drawn in NumPy, so that a seed gives the same coalitions on every device."""
+    """Return a plan's NumPy array as a tensor. Plans use NumPy, so that a seed gives one sample on every device."""
     return torch.from_numpy(array).to(like.device)

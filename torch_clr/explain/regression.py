@@ -3,7 +3,7 @@
 Each coalition is evaluated with its complement. Their two rows of the projected matrix A = A'P differ only in sign,
 so a pair is one row, whose target is half the difference of the two values. That cancels all two-way interactions.
 
-Choose coalitions whose errors cancel.
+The sample is also balanced, so that the errors of its coalitions cancel.
 
 Write a coalition as z in {-1, 1}^d. The paired regression is exact up to two-way interactions, so most of its error
 comes from three-way ones, z_i z_j z_k. Let r(z) list what each leaves after its own Shapley fit, (z_i + z_j + z_k) / 3,
@@ -31,7 +31,7 @@ _TINY = 1e-9
 
 
 class Balancer:
-    """Builds one sample, a size at a time."""
+    """Builds a sample of coalitions, one size at a time, in which the errors from three-way interactions cancel."""
 
     def __init__(self, d: int) -> None:
         self._signs = np.zeros((0, d), np.float32)
@@ -41,7 +41,7 @@ class Balancer:
 
     @property
     def variance_ratio(self) -> float:
-        """The squared error left by three-way interactions, as a share of a plain sample's."""
+        """The squared error left by three-way interactions, as a share of that of a simple random sample."""
         # The floor stands for interactions of five or more players, which even a perfect balance does not remove.
         return float(np.clip(self._variance / self._unbalanced_variance, 0.1, 1)) if self._unbalanced_variance else 1.0
 
@@ -79,7 +79,10 @@ class Balancer:
 
 
 def _inner_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """The (l, r) inner products of the matrices a(z) r(z)', each less the mean of its size. `right` is of one size."""
+    """Return the (l, r) inner products of the matrices a(z) r(z)', each less the mean of its size.
+
+    `right` is of one size.
+    """
     d = left.shape[1]
     t, a, b = left @ right.T, left.sum(1, keepdims=True), float(right[0].sum())
     # 6 <r, r'> = t^3 + slope * t + offset, and <a, a'> is proportional to t - ab / d.
@@ -96,7 +99,7 @@ def _inner_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _size_mean(mean_sign: np.ndarray | float, d: int) -> np.ndarray | float:
-    """The mean of a(z) r(z)' over the sets of one size is a fixed matrix, times this."""
+    """Return the scalar that, times a fixed matrix, is the mean of a(z) r(z)' over the sets of one size."""
     square = mean_sign * mean_sign
     return d * (square - 1) * (d - 2 - 3 * d * square) / ((d - 1) * (d - 2))
 
@@ -113,7 +116,9 @@ class _Design(NamedTuple):
 
 
 def leverage(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """Sample by leverage score, 1 / C(d, |S|), which gives every size an equal share, and balance the sample.
+    """Return the plan that samples by leverage score, 1 / C(d, |S|), and balances the sample.
+
+    Every size of coalition gets an equal share.
 
     A balanced sample stays so when the players trade places. So there is one for each shape, which takes longer to
     find than to use, and chance only decides the places.
@@ -126,7 +131,7 @@ def leverage(d: int, calls: int, rng: np.random.Generator) -> Plan:
 
 
 def regression(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """Sample by the regression's own weights w_S, as Kernel SHAP does."""
+    """Return the plan that samples by the regression's own weights w_S, as Kernel SHAP does."""
     sizes = np.arange(1, d // 2 + 1)
     return _plan(_design(d, calls // 2, rng, 1 / (sizes * (d - sizes)), candidates=1), places=np.arange(d))
 
@@ -216,7 +221,7 @@ def _allot(pairs: int, shares: np.ndarray, populations: list[int]) -> list[int]:
 
 
 def _distinct_sets(d: int, size: int, count: int, population: int, rng: np.random.Generator) -> np.ndarray:
-    """(count, d) random sets of one size, no two of them equal or complementary."""
+    """Return (count, d) random sets of one size, no two of them equal or complementary."""
     if population <= 2 * count:
         # In this order the sets with player 0 come first, and at the middle size they are one of each pair.
         members = np.array(list(itertools.islice(itertools.combinations(range(d), size), population)))

@@ -1,17 +1,14 @@
-"""Exact Shapley values of a list of rules, each a DNF with a linear model, with a global linear model last.
+"""Exact Shapley values of a `RuleModel`, on the scale of its link.
 
-The model is a sum of games "this cube of coalitions, times a linear function", and each has a closed form. If every
-column is present with probability u, a cube with p columns in and q out has the mean u^p (1 - u)^q (fixed + u free),
-where `free` is what the other columns add to the linear function. A Shapley value is the derivative in one column's
-probability, integrated over u, and so a sum of beta functions.
-
-Write "this term is the first to hold" as a sum of cubes.
-
-A coalition takes some columns from a row and the rest from a baseline. A cube is the set of coalitions that contain
+A coalition takes some columns from a row and the rest from a baseline. A *cube* is the set of coalitions that contain
 certain columns and lack certain others. For one row and one baseline a term is a cube, or never holds: it needs the
-columns on which only the row satisfies it, and must lack those on which only the baseline does.
+columns on which only the row satisfies it, and must lack those on which only the baseline does. "This term is the first
+to hold" is then a signed sum of cubes.
 
-Exact Shapley values of a `RuleModel`, on the scale of its link.
+So the model is a sum of games "this cube, times a linear function", and each has a closed form. If every column is
+present with probability u, a cube with p columns in and q out has the mean u^p (1 - u)^q (fixed + u free), where `free`
+is what the other columns add to the linear function. A Shapley value is the derivative in one column's probability,
+integrated over u, and so a sum of beta functions.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,11 +24,14 @@ from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.checks import require_finite
 
 MAX_CUBES = 2**20
-_CHUNK_CELLS = 2**20
-_RULE_LISTS_CHUNK_CELLS = 2**22
+# Cubes and rows are worked on in chunks of about this many tensor elements.
+_CUBE_CHUNK_CELLS = 2**20
+_ROW_CHUNK_CELLS = 2**22
 
 
 class Cubes(NamedTuple):
+    """L sets of coalitions, each of which fixes some of the c columns, and is added or subtracted by its sign."""
+
     pair: Tensor  # (L,) the pair of a row and a baseline to which each cube belongs
     sides: Tensor  # (L, c) int8: 1 for a column in the coalition, -1 for one out of it, 0 for a free one
     sign: Tensor  # (L,) int8
@@ -59,7 +59,7 @@ def first_term_cubes(needs: Tensor, possible: Tensor) -> Iterator[tuple[int, Cub
     while stack:
         term, cubes = stack.pop()
         count = len(cubes.pair)
-        if count > 1 and count * columns > _CHUNK_CELLS:
+        if count > 1 and count * columns > _CUBE_CHUNK_CELLS:
             stack += [(term, cubes.take(slice(count // 2))), (term, cubes.take(slice(count // 2, None)))]
             continue
         made[term] += torch.bincount(cubes.pair, minlength=pairs)
@@ -76,7 +76,7 @@ def first_term_cubes(needs: Tensor, possible: Tensor) -> Iterator[tuple[int, Cub
 
 
 def _carve(cubes: Cubes, extra: Tensor) -> Cubes:
-    """What is left of each cube without its part that has the `extra` sides: one cube for each first side to fail."""
+    """Remove from each cube the part that has the `extra` sides. The rest is a cube for each side that fails first."""
     parent, failing = extra.nonzero(as_tuple=True)
     order = torch.arange(extra.shape[-1], device=extra.device)
     kept = (order < failing[:, None]).to(torch.int8) - (order == failing[:, None]).to(torch.int8)
@@ -85,7 +85,7 @@ def _carve(cubes: Cubes, extra: Tensor) -> Cubes:
 
 
 def _subtract(cubes: Cubes, extra: Tensor) -> Cubes:
-    """The same set as `_carve` gives, in at most two cubes: the whole, minus the part."""
+    """Remove the same part as `_carve` does, but write the rest as two signed cubes: the whole minus the part."""
     long = extra.count_nonzero(-1) > 2
     whole = cubes.take(long)
     part = Cubes(whole.pair, whole.sides + extra[long], -whole.sign)
@@ -105,7 +105,7 @@ def _require_within_limit(made: Tensor, terms: int, columns: int) -> None:
 
 
 class RuleRows(NamedTuple):
-    """Rows, as a list of R rules with t terms in all sees them.
+    """What n rows contribute to the terms and the equations of a list of R rules with t terms in all.
 
     Attributes
     ----------
@@ -150,7 +150,7 @@ def rule_list_shapley(
 
     baselines, weights = _merge_alike(reduced(*background))
     per_row = len(weights) * max(len(order) * len(gates), len(intercepts)) + origin.numel()
-    step = max(1, _RULE_LISTS_CHUNK_CELLS // per_row)
+    step = max(1, _ROW_CHUNK_CELLS // per_row)
     chunks = []
     for piece in zip(rows.satisfied.split(step), rows.contributions.split(step), strict=True):
         chunk = reduced(*piece)
@@ -172,7 +172,7 @@ def rule_list_shapley(
 
 
 def _merge_alike(background: RuleRows) -> tuple[RuleRows, Tensor]:
-    """Baselines that satisfy the same literals act as their mean does, with their share as its weight."""
+    """Replace the baselines that satisfy the same literals by their mean. Return the means and their shares."""
     satisfied, contributions = background
     # The constant column is there because `unique` refuses rows of no width.
     patterns = torch.cat([satisfied.flatten(1), satisfied.new_ones(len(satisfied), 1)], 1)
@@ -190,7 +190,10 @@ def _predict(rows: RuleRows, models: list[int], offsets: Tensor) -> Tensor:
 def _two_parts(
     rows: RuleRows, baselines: RuleRows, weights: Tensor, gates: Tensor, models: list[int], offsets: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The (n, d) values through the condition and through the coefficients. `gates` are the columns that terms read."""
+    """Return the (n, d) Shapley values that come through the conditions, and those through the coefficients.
+
+    `gates` are the columns that the terms read.
+    """
     (n, n_models, d), m = rows.contributions.shape, len(weights)
     if n == 0:
         return offsets.new_zeros(0, d), offsets.new_zeros(0, d)
@@ -223,7 +226,7 @@ def _two_parts(
 
 
 def _cube_values(sides: Tensor, weight: Tensor, start: Tensor, change: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-    """Both parts of the values of L cubes, (L, 2, c), and the share of its step that a free column earns, (L,).
+    """Return both parts of the Shapley values of L cubes, (L, 2, c), and a free column's share of its step, (L,).
 
     The linear function is `start` at the baseline and `start + change` at the row. `steps` are the c columns' parts of
     that change. A column that switches the model takes half of its own step on each side of the switch.

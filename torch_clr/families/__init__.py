@@ -9,7 +9,7 @@ BUILT_IN = {kind.name: kind for kind in (Normal, LogNormal, Binary, Multinomial,
 
 
 def family_of(family: str | Family) -> Family:
-    """The family that a name stands for, or the object itself. Anything else raises a ValueError."""
+    """Return the family that a name stands for, or the object itself. Anything else raises a ValueError."""
     if isinstance(family, Family):
         return family
     if not isinstance(family, str) or family not in BUILT_IN:

@@ -1,8 +1,8 @@
-"""Families that are least squares: on the target itself, and on its logarithm.
+"""The built-in families.
 
-Families whose target is a class: one of two, or one of several.
-
-Counts and amounts: families with a log link, whose variance is a power of the mean.
+`Normal` and `LogNormal` are least squares, on the target and on its logarithm. `Binary` and `Multinomial` predict
+classes. `Poisson`, `Gamma` and `Tweedie` predict counts and amounts, with a log link and a variance that is a power of
+the mean.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _LEAST_CURVATURE = 1e-10
 
 @public("torch_clr.families", weights_only=True)
 class Normal(Family):
-    """A plain number. A row costs its squared error."""
+    """The family of a real-valued target, with the identity link. A row costs its squared error."""
 
     name, link_text, inverse_sql = "normal", "{}", "x"
     error_name = "root mean squared error"
@@ -200,7 +200,7 @@ class Tweedie(_PowerVariance):
 
 
 def _exp(values: Tensor) -> Tensor:
-    """The exponential, continued as a line where its square would overflow, so that an outlier's cost stays finite."""
+    """Return the exponential, continued as a line where its square would overflow, to keep outliers' costs finite."""
     most = 300.0 if values.dtype == torch.float64 else 40.0
     within = values.clamp(max=most)
     return within.exp() * (1 + (values - within))

@@ -122,5 +122,5 @@ class Family:
 
 
 def times_own_log(values: Tensor) -> Tensor:
-    """v log v, which is 0 at 0 and has a finite derivative there."""
+    """Return v log v, defined as 0 at 0 and with a finite derivative there."""
     return values * values.where(values > 0, 1).log()

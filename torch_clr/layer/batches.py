@@ -8,13 +8,15 @@ from torch import distributed as dist
 from torch.nn.functional import pad
 
 from torch_clr.families import Family
-from torch_clr.rows.inputs import LARGEST_VALUE
-from torch_clr.support.checks import require
+from torch_clr.support.checks import LARGEST_VALUE, require
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Rows `[z, features, weight, offset, x]`. The last three fields say how many columns those parts have."""
+    """Training rows as one matrix, `[z, features, weight, offset, x]`.
+
+    `targets`, `dim` and `offsets` count the columns of `z`, of the features and of the offset.
+    """
 
     cells: Tensor
     targets: int
@@ -23,7 +25,7 @@ class Batch:
 
     @property
     def z(self) -> Tensor:
-        """(N, targets). Class labels take one column."""
+        """The (N, targets) target. Class labels take one column."""
         return self.cells[:, : self.targets]
 
     @property
@@ -32,7 +34,7 @@ class Batch:
 
     @property
     def values(self) -> Tensor:
-        """`[z, features]`."""
+        """The columns `[z, features]`."""
         return self.cells[:, : self.targets + self.dim]
 
     @property
@@ -54,7 +56,7 @@ class Batch:
         return self.targets + self.dim + 1 + self.offsets
 
     def joined(self, group: "dist.ProcessGroup", steps: Tensor) -> tuple["Batch", bool]:
-        """The rows of all ranks, in the ranks' order, and whether all of them have taken as many `steps`."""
+        """Return the rows of all ranks, in the ranks' order, and whether all of them have taken as many `steps`."""
         ranks, cells = dist.get_world_size(group), self.cells
         reports = [steps.new_zeros(2) for _ in range(ranks)]
         dist.all_gather(reports, pad(steps[None], (1, 0), value=len(cells)), group)
@@ -65,12 +67,15 @@ class Batch:
         return replace(self, cells=cells), len(set(counts)) == 1
 
     def looks_sound(self, family: Family) -> Tensor:
-        """A () mask that is true for the usual batch, without waiting for the device."""
+        """Return a () mask that is true if all values are plainly valid. This does not wait for the device."""
         sizes = self.cells[:, : self.leading].abs().sum() + self.x.abs().nansum()
         return (sizes <= LARGEST_VALUE) & ((self.weight[:, None] >= 0) & family.accepts(self.z)).all()
 
     def has_finite_features(self, family: Family) -> bool:
-        """Raise for bad data. Features are not data: they overflow now and then in mixed precision."""
+        """Return whether the features are finite. An invalid `z`, weight or `x` raises a ValueError.
+
+        Features don't raise, since they overflow now and then in mixed precision.
+        """
         z, weight = self.z.squeeze(1), self.weight
         require(z.abs() <= LARGEST_VALUE, "z", z, "finite")
         family.check(z)

@@ -1,4 +1,4 @@
-"""The layer itself: its arguments, and what a call does in each mode."""
+"""The layer `ConditionalLinear`: its settings, and what a call does in training mode and in eval mode."""
 
 import warnings
 from dataclasses import dataclass
@@ -9,25 +9,22 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from torch_clr.conditional_regression import ConditionalLinearRegression
-from torch_clr.equations.quadratic import LeastSquares, Ridge, is_quadratic
+from torch_clr.equations.quadratic import LeastSquares, Ridge
 from torch_clr.families import Family, Normal, family_of
 from torch_clr.layer.batches import Batch
-from torch_clr.layer.fitter import Fitter, balanced_error, collapse
+from torch_clr.layer.fitter import Fitter
 from torch_clr.layer.held_rule import HeldRule
 from torch_clr.layer.replay import RecentSteps, Step
-from torch_clr.layer.revision import Revision
+from torch_clr.layer.revision import Revision, make_searcher
 from torch_clr.layer.state import RecentRows, RunningFits, UsualRange
+from torch_clr.layer.step_loss import SOLVE_EVERY, StepLoss
 from torch_clr.rows.ranks import Ranks
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
 from torch_clr.rules.named import Disjunction
 from torch_clr.rules.packed import PackedTerms
-from torch_clr.rules.prediction import MISSING_EXPOSURE, soft_or
+from torch_clr.rules.prediction import MISSING_EXPOSURE
 from torch_clr.rules.rule_model import RuleModel
-from torch_clr.rules.thresholds import column_spreads
-from torch_clr.rules.training_loss import coverage_charge
-from torch_clr.search.one_rule.column_search import ColumnSearch
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_count, require_positive, require_share, require_tensor
 from torch_clr.support.loading import ResizableModule
@@ -35,7 +32,6 @@ from torch_clr.support.notices import FitWarning
 from torch_clr.support.records import map_tensors
 from torch_clr.support.transforming import transformed
 
-_SOLVE_EVERY = 4  # steps. The solve and the push against collapse cost as much as all else in a step
 _ROOM_FOR_TERMS = 8
 _ROOM_FOR_CODES = 32  # in a set, for a column whose categories are not listed
 
@@ -43,7 +39,7 @@ _ROOM_FOR_CODES = 32  # in a set, for a column whose categories are not listed
 @public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class LayerOutput:
-    """What `ConditionalLinear` returns.
+    """The predictions, the covered rows and the loss that a call of `ConditionalLinear` returns.
 
     Attributes
     ----------
@@ -111,7 +107,7 @@ class ConditionalLinear(ResizableModule):
     outside : float
         The weight in the loss of a second fit, on all rows. It keeps their features fit to be judged by a search.
     spread : float
-        The strength of the push against directions in which the features have a variance under 0.01.
+        The strength of the penalty on directions in which the features have a variance under 0.01.
     process_group : ProcessGroup or False, optional
         The ranks that pool their batches and keep one state: by default all, once `torch.distributed` is initialised.
         Each must then call the layer at every training step. False keeps this process to itself.
@@ -172,7 +168,9 @@ class ConditionalLinear(ResizableModule):
             if not isinstance(share, Real) or not 0 <= share <= 1:
                 raise ValueError(f"{name} must be a number from 0 to 1, got {share!r}")
         require_share("momentum", momentum)
-        self.searcher = _searcher(mu, self.columns, self.family, Ridge() if equation is None else equation, settings)
+        self.searcher = make_searcher(
+            mu, self.columns, self.family, Ridge() if equation is None else equation, settings
+        )
         self.in_features, self.out_features, self.mu, self.width = in_features, out_features, mu, width
         self.warmup, self.search_every, self.min_gain = warmup, search_every, min_gain
         self.outside, self.spread, self.process_group = outside, spread, process_group
@@ -196,7 +194,7 @@ class ConditionalLinear(ResizableModule):
 
     @property
     def condition(self) -> Condition:
-        """The rule in use. Assigning another refits the equation on the remembered rows that it covers.
+        """The condition in use. Assigning another refits the equation on the remembered rows that it covers.
 
         A condition on named columns is matched to the layer's by name. One that does not suit raises a `ValueError`.
         While a resumed layer is still replacing its rows, the equation is kept, with a `FitWarning`.
@@ -206,15 +204,19 @@ class ConditionalLinear(ResizableModule):
     @condition.setter
     def condition(self, condition: Condition | Disjunction | str) -> None:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
-            condition, recent, weights = self._suited(condition), self._batch(self.memory.rows()), self.rule.read()[1]
+            condition, recent, coefficients = (
+                self._suited(condition),
+                self._batch(self.memory.rows()),
+                self.rule.read()[1],
+            )
             terms = PackedTerms.of(condition.terms, self.steps.device)
             if self.memory.is_refilling:
                 _warn_of_lost_rows("the equation was not refitted for the new condition")
             elif len(recent.cells):
                 self.running.restart_covered(self._fitter, recent, terms(recent.x).any(0) * recent.weight)
                 self.running.solve(self._fitter)
-                weights = self.running.weights[0]
-            self.rule.replace(terms, weights)
+                coefficients = self.running.weights[0]
+            self.rule.replace(terms, coefficients)
 
     @property
     def width(self) -> float | None:
@@ -247,12 +249,12 @@ class ConditionalLinear(ResizableModule):
 
     @property
     def equation(self) -> LeastSquares:
-        """How the weights are solved from a loss matrix."""
+        """The fitter that solves the coefficients from a loss matrix."""
         return cast(LeastSquares, self.searcher.equation)
 
     @property
     def weights(self) -> Tensor:
-        """(in_features,), or (in_features, out_features), in float64.
+        """The features' coefficients in float64: (in_features,), or (in_features, out_features).
 
         On the scale of the family's link, the prediction is `features @ weights + intercept`.
         """
@@ -260,7 +262,7 @@ class ConditionalLinear(ResizableModule):
 
     @property
     def intercept(self) -> Tensor:
-        """(), or (out_features,), in float64."""
+        """The equation's intercept in float64: (), or (out_features,)."""
         return self._shaped(self.rule.read()[1])[-1]
 
     @property
@@ -310,8 +312,8 @@ class ConditionalLinear(ResizableModule):
             return self._train(x, features, z, sample_weight, offset)
         if self.training and torch.is_grad_enabled():
             raise ValueError("z is needed in training mode: pass it, or call .eval() to predict without labels")
-        terms, weights = self.rule.read()
-        linear, covered, loss = self._fitter.linear(weights, features.double(), offset), terms(x).any(-2), None
+        terms, coefficients = self.rule.read()
+        linear, covered, loss = self._fitter.linear(coefficients, features.double(), offset), terms(x).any(-2), None
         if z is not None:
             if not torch.compiler.is_compiling():
                 require(self.family.accepts(z) | z.isnan(), "z", z, self.family.requirement)
@@ -342,9 +344,8 @@ class ConditionalLinear(ResizableModule):
         revision = Revision(self.searcher, self._fitter, recent, self.running.weights[1], self.mu, self.min_gain)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
             # One rank decides, since a near tie may fall differently on other hardware.
-            found = ranks.gather(lambda: None if ranks.rank or is_refilling else revision.better_than(self.condition))[
-                0
-            ]
+            is_idle = ranks.rank or is_refilling
+            found = ranks.gather(lambda: None if is_idle else revision.better_than(self.condition))[0]
         if found is not None:
             self.condition = found
         return found is not None
@@ -357,9 +358,9 @@ class ConditionalLinear(ResizableModule):
         RuleModel
             Its equation for the other rows is the same, so it predicts as the layer does in eval mode.
         """
-        weights = torch.stack(2 * [self._shaped(self.rule.read()[1])])
+        coefficients = torch.stack(2 * [self._shaped(self.rule.read()[1])])
         return RuleModel(
-            [self.condition], weights, self.family, columns=self.columns, needs_exposure=self.needs_exposure
+            [self.condition], coefficients, self.family, columns=self.columns, needs_exposure=self.needs_exposure
         )
 
     def extra_repr(self) -> str:
@@ -374,6 +375,7 @@ class ConditionalLinear(ResizableModule):
     def _train(
         self, x: Tensor, features: Tensor, z: Tensor, weight: Tensor | None, offset: Tensor | None
     ) -> LayerOutput:
+        """Learn from a batch, unless a backward pass is repeating the call, and return its predictions and loss."""
         if transformed(x, features, z):
             raise NotImplementedError(
                 "torch.func can't pass through training mode, which updates the layer: call .eval(), or use backward()"
@@ -389,24 +391,16 @@ class ConditionalLinear(ResizableModule):
                 step, covered = self._learn(own, fitter, fingerprint, offset is not None)
         covered = step.terms(own.x).any(0) if covered is None else covered
 
-        linear = fitter.linear(step.weights, wide, offset)
-        membership = covered
-        if step.width is not None:
-            membership = soft_or(step.terms.soft(x, step.width * column_spreads(x.double())))
-        mass = torch.stack([membership * own.weight, own.weight])
-        loss = balanced_error(fitter.costs(linear, z), mass, step.errors, self.outside)
-        if step.width is not None:
-            coverage = (mass[0].sum() / mass[1].sum().clamp(min=1e-200)).where(mass[1].any(), 1)
-            loss = loss * (1 + coverage_charge(coverage, self.mu, step.width))
-        if step.pushes:
-            # This adds a gradient and no value, so that the loss stays an error that can be read and compared.
-            collapsed = collapse(wide)
-            loss = loss + _SOLVE_EVERY * self.spread * loss.detach() * (collapsed - collapsed.detach())
+        linear = fitter.linear(step.coefficients, wide, offset)
+        loss = StepLoss(self.mu, self.outside, self.spread)(step, fitter.costs(linear, z), covered, x, wide, own.weight)
         prediction = self._shaped(self.family.inverse(linear[0]).unflatten(0, shape)).to(features.dtype)
         return LayerOutput(prediction, covered.view(shape), loss.to(_loss_dtype(features)))
 
     def _learn(self, own: Batch, fitter: Fitter, fingerprint: Tensor, has_exposure: bool) -> tuple[Step, Tensor | None]:
-        """Update the state. Returns what the output depends on, and the covered rows if those are known already."""
+        """Update the state from a batch, after a search if one is due.
+
+        Returns the `Step` that the output depends on, and the covered rows if those are known already.
+        """
         batch, covered = self._pooled(own), None
         flags = [batch.looks_sound(self.family), self.memory.is_refilling, self.memory.overdue]
         steps, sound, is_refilling, is_overdue = torch.stack([self.steps, *flags]).tolist()
@@ -433,18 +427,20 @@ class ConditionalLinear(ResizableModule):
             self.memory.add(batch.cells)
             if has_exposure:
                 self.rule.needs_exposure.fill_(1)
-            if steps < _SOLVE_EVERY or steps % _SOLVE_EVERY == 0:
+            if steps < SOLVE_EVERY or steps % SOLVE_EVERY == 0:
                 self.running.solve(fitter)
-                self.rule.set_weights(self.running.weights[0])
+                self.rule.set_coefficients(self.running.weights[0])
         elif len(batch.cells):
             warnings.warn("some features are not finite, so the layer learned nothing from this batch", FitWarning, 2)
-        pushes = bool(self.spread and learns and steps % _SOLVE_EVERY == 0 and len(own.cells) > 1)
-        step = Step(fingerprint, terms, self.running.weights.clone(), self.running.errors.clone(), self.width, pushes)
+        penalises = bool(self.spread and learns and steps % SOLVE_EVERY == 0 and len(own.cells) > 1)
+        step = Step(
+            fingerprint, terms, self.running.weights.clone(), self.running.errors.clone(), self.width, penalises
+        )
         self._recent_steps.add(step)
         return step, covered
 
     def _pooled(self, own: Batch) -> Batch:
-        """The rows of all ranks. If only the first rank loaded a checkpoint, the others now take its state."""
+        """Return the rows of all ranks. If only rank 0 loaded a checkpoint, the other ranks now take its state."""
         if (group := self._group()) is None:
             return own
         batch, in_step = own.joined(group, self.steps)
@@ -473,17 +469,18 @@ class ConditionalLinear(ResizableModule):
 
     @property
     def _targets(self) -> int:
-        """The numbers in a row of `z`."""
+        """The number of columns of `z`."""
         return 1 if self.family.has_classes else self._outputs
 
     def _batch(self, cells: Tensor) -> Batch:
         return Batch(cells, self._targets, self.in_features, int(self.family.takes_exposure))
 
     def _shaped(self, values: Tensor) -> Tensor:
-        """Without the last dimension, that of the outputs, unless the layer has `out_features`."""
+        """Return `values` without their last dimension, that of the outputs, unless the layer has `out_features`."""
         return values[..., 0] if self.out_features is None else values
 
     def _suited(self, given: Condition | Disjunction | str) -> Condition:
+        """Return a condition in any form, bound to the layer's columns. One that does not suit raises a ValueError."""
         if isinstance(given, Condition) and any(given.terms) and (given.columns is None) != (self.columns is None):
             raise ValueError(f"condition must be on {'real columns' if self.columns else 'Boolean x'}, got {given}")
         try:
@@ -539,25 +536,6 @@ class ConditionalLinear(ResizableModule):
         first = self._first_condition if any(self._first_condition.terms) else None
         sizes = {"memory": len(self.memory.cells), "momentum": self.running.momentum}
         return {"condition": first, "search": self.searcher.search, "seed": self.searcher.seed, **sizes}
-
-
-def _searcher(
-    mu: float, columns: Columns | None, family: Family, equation: LeastSquares, settings: dict[str, Any]
-) -> ConditionalLinearRegression:
-    if not isinstance(equation, LeastSquares) or not is_quadratic(equation):
-        raise ValueError(
-            f"equation must be one that loss matrices can fit: LeastSquares, Ridge or Sparse, got {equation!r}"
-        )
-    if "search" not in settings:
-        settings = {"columns": columns, "progress": False, "list_regression": False, **settings}
-    if columns is not None and not family.is_quadratic and not family.has_classes:
-        settings = {"family": family, **settings}
-    searcher = ConditionalLinearRegression(mu, equation=equation, **settings)
-    if isinstance(searcher.search, ColumnSearch) and searcher.search.objective != "error":
-        raise ValueError(f"objective must be 'error', which the layer's loss lowers, got '{searcher.search.objective}'")
-    if searcher.search.columns != columns:
-        raise ValueError(f"search must be on the layer's columns, {columns}, got one on {searcher.search.columns}")
-    return searcher
 
 
 def _warn_of_lost_rows(consequence: str) -> None:

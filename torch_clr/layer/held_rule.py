@@ -21,13 +21,13 @@ _NEGLIGIBLE = 1e-100  # a moving average wears an old slot's factor down to deno
 
 
 class HeldRule(ExactModule):
-    """One condition and its weights, stored so that any average of past states reads as the newest condition.
+    """One condition and its coefficients, stored so that any average of past states reads as the newest condition.
 
     `AveragedModel(use_buffers=True)` averages every buffer, and the average of two conditions is no condition. So each
     new condition gets the next of several slots, the others are set to 0, and all in the slot is multiplied by a
     factor that is stored too. An average only rescales a slot, and dividing by its factor undoes that. It gives the
-    condition exactly, and the weights averaged over the steps on which that condition was in use. When the slots come
-    round again the factor grows so much that their earlier contents are lost in the rounding.
+    condition exactly, and the coefficients averaged over the steps on which that condition was in use. When the slots
+    come round again the factor grows so much that their earlier contents are lost in the rounding.
 
     Parameters
     ----------
@@ -35,7 +35,7 @@ class HeldRule(ExactModule):
         The terms, literals and members of a set that fit without a change of any buffer's shape. Such a change makes
         `torch.compile` start again, and stops weight averaging.
     shape : tuple of int
-        That of the weights.
+        The shape of the coefficients.
 
     Attributes
     ----------
@@ -45,7 +45,7 @@ class HeldRule(ExactModule):
         The bytes of the `PackedTerms`, which are exact in every floating type.
     coefficients : (slots, *shape)
     needs_exposure : ()
-        Above 0 once the weights have been fitted with an exposure. It is a buffer, so that an average takes it over.
+        Above 0 once the equation has been fitted with an exposure. It is a buffer, so that an average takes it over.
     """
 
     marks: Tensor
@@ -61,7 +61,7 @@ class HeldRule(ExactModule):
         self.register_buffer("needs_exposure", torch.zeros((), dtype=torch.float64))
 
     def read(self) -> tuple[PackedTerms, Tensor]:
-        """The terms of the newest condition and its weights, without waiting for the device."""
+        """Return the terms of the newest condition and its coefficients, without waiting for the device."""
         self.widen()
         slot = self._numbers().argmax(0, keepdim=True)
         factor = self.marks.index_select(0, slot)[0, 0]
@@ -69,30 +69,30 @@ class HeldRule(ExactModule):
         return terms, self.coefficients.index_select(0, slot)[0] / factor
 
     def literals(self) -> list[list[Literal]]:
-        """The terms of the newest condition, without the spare ones."""
+        """Return the terms of the newest condition, without the spare ones."""
         terms = self.read()[0]
         return terms.literals((~terms.operands[:, 0, 0].isnan()).nonzero()[:, 0].tolist())
 
-    def start(self, terms: PackedTerms, weights: Tensor) -> None:
+    def start(self, terms: PackedTerms, coefficients: Tensor) -> None:
         """Hold a first condition, whatever the buffers contain."""
-        self._write(terms, weights, 0)
+        self._write(terms, coefficients, 0)
         self.needs_exposure.zero_()
 
-    def replace(self, terms: PackedTerms, weights: Tensor) -> None:
-        """Hold another condition."""
+    def replace(self, terms: PackedTerms, coefficients: Tensor) -> None:
+        """Hold another condition and its coefficients, in the next slot."""
         count = int(self._numbers().max().round())
         if count == _CAPACITY:
             message = f"the layer's condition has changed {count} times, which is all that an average of its buffers"
             warnings.warn(f"{message} can follow: if you use use_buffers=True, begin a new average", FitWarning, 2)
-        self._write(terms, weights, count % _CAPACITY)
+        self._write(terms, coefficients, count % _CAPACITY)
 
-    def set_weights(self, weights: Tensor) -> None:
-        self.coefficients.copy_((self.marks[:, :1] * weights.flatten()).view_as(self.coefficients))
+    def set_coefficients(self, coefficients: Tensor) -> None:
+        self.coefficients.copy_((self.marks[:, :1] * coefficients.flatten()).view_as(self.coefficients))
 
     def widen(self, discard: bool = False) -> None:
-        """Undo a cast of the buffers in place, such as that of `FullyShardedDataParallel`.
+        """Make the buffers float64 again after a cast in place, such as that of `FullyShardedDataParallel`.
 
-        It raises `ValueError` if the cast lost the condition, unless all is about to be replaced, as `discard` says.
+        A cast that lost the condition raises a `ValueError`, unless `discard` says that all is about to be replaced.
         """
         if (dtype := self.marks.dtype) == torch.float64:
             return
@@ -111,14 +111,14 @@ class HeldRule(ExactModule):
         factors, numbered = self.marks.unbind(1)
         return numbered / factors.clamp(min=_NEGLIGIBLE)
 
-    def _write(self, terms: PackedTerms, weights: Tensor, earlier: int) -> None:
+    def _write(self, terms: PackedTerms, coefficients: Tensor, earlier: int) -> None:
         rounds, slot = divmod(earlier, _SLOTS)
         factor, codes = _GROWTH**rounds, encoded_terms(_padded(terms, self.room)).double()
         if self.codes.shape[1:] != codes.shape:
             self.codes = self.marks.new_empty(_SLOTS, *codes.shape)
         self.codes.zero_()[slot] = factor * codes
         self.marks.zero_()[slot] = self.marks.new_tensor([factor, factor * (earlier + 1)])
-        self.set_weights(weights)
+        self.set_coefficients(coefficients)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         self.widen(discard=True)
@@ -129,7 +129,7 @@ class HeldRule(ExactModule):
 
 
 def _padded(terms: PackedTerms, room: tuple[int, int, int]) -> PackedTerms:
-    """The terms, filled out with infinite operands, with unused literals, and with terms that no row meets."""
+    """Pad terms to the sizes in `room`, with infinite operands, unused literals, and terms that hold on no row."""
     count, literals, members = (max(each - size, 0) for each, size in zip(room, terms.operands.shape, strict=True))
 
     def filled(field: Tensor, in_literals: bool = False, in_terms: bool = False) -> Tensor:

@@ -1,4 +1,4 @@
-"""Activation checkpointing calls the layer again in the backward pass. That call must repeat the first one."""
+"""Let a training call be repeated exactly, since activation checkpointing calls the layer again going backward."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -20,18 +20,18 @@ class Step:
     ----------
     fingerprint : Tensor
         The sum of the absolute values in each column of the batch.
-    pushes : bool
-        Whether the gradient has the push against collapse.
+    penalises_collapse : bool
+        Whether the gradient has the penalty on features that collapse.
     replayed_in : int
         The backward pass that last repeated this step.
     """
 
     fingerprint: Tensor
     terms: PackedTerms
-    weights: Tensor
+    coefficients: Tensor
     errors: Tensor
     width: float | None
-    pushes: bool
+    penalises_collapse: bool
     replayed_in: int = -1
 
 
@@ -45,7 +45,7 @@ class RecentSteps:
         self._steps.appendleft(step)
 
     def repeated(self, fingerprint: Tensor) -> Step | None:
-        """In a backward pass, the step that this batch repeats. Otherwise None.
+        """Return the earlier step that this batch repeats, during a backward pass. At other times return None.
 
         Among calls with the same batch it takes the latest first, as the backward pass does.
         """

@@ -1,22 +1,24 @@
-"""The search among the remembered rows, and when the condition in use gives way to what it finds.
-
-Spend a condition's spare coverage on a margin.
-"""
+"""The layer's search among its remembered rows, and the test of whether to replace the condition in use."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.conditional_regression import ConditionalLinearRegression
+from torch_clr.equations.quadratic import LeastSquares, is_quadratic
+from torch_clr.families import Family
 from torch_clr.layer.batches import Batch
 from torch_clr.layer.fitter import Fitter
+from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.cut_points import short_thresholds
 from torch_clr.rules.splits import Split
+from torch_clr.search.one_rule.column_search import ColumnSearch
 from torch_clr.search.slices import find_slice
 
 _MARGINS = (0.012, 0.006, 0.003)  # shares of the rows, of which a threshold passes at least half
@@ -24,44 +26,38 @@ _LEAST_VALUES = 4  # with fewer in the margin, a column has steps of its own, an
 _SHORTFALL = 3.0  # standard errors by which a condition may fall short of its coverage on the rows remembered
 # The challenger was chosen on the rows that judge it. Among equally good conditions, it then leads by up to about this
 # many standard errors. The search on real columns discounts such leads itself.
-_LUCK_ON_BOOLEAN = 4.5
-_LUCK_ON_REAL = 1.5
+_SELECTION_BIAS_ON_BOOLEAN = 4.5
+_SELECTION_BIAS_ON_REAL = 1.5
 _ROUNDS = 3  # of fitting, and of covering the rows that cost least under that fit
 _MAX_TERMS = 4  # of such a cover, where the module's search has no limit
 
 
-def drawn_back(condition: Condition, x: Tensor, weight: Tensor, mu: float) -> Condition:
-    """The condition with its thresholds moved in by the widest margin that still covers `mu` of the (N,) `weight`.
-
-    A few thousand rows place the edge of a segment only to within a few rows, and each new row that it lets in by
-    mistake can cost as much as hundreds of the segment's own.
-    """
-    if condition.columns is None:
-        return condition
-    for margin in _MARGINS:
-        rows, dates = round(margin * len(x)), condition.columns.dates
-        terms = [[_moved(split, x, rows, split.column in dates) for split in term] for term in condition.terms]
-        narrower = Condition(terms, condition.columns)
-        if weight[narrower(x)].sum() >= mu * weight.sum():
-            return narrower
-    return condition
-
-
-def _moved(split: Split, x: Tensor, rows: int, is_date: bool) -> Split:
-    if split.operator not in ("<=", ">"):
-        return split
-    nearest = x[split.holds(x), split.column].sort(descending=split.operator == "<=").values[:rows]
-    if len(nearest.unique()) < _LEAST_VALUES:
-        return split
-    below, above = nearest[len(nearest) // 2 :].aminmax()
-    if below == above:
-        return split
-    return replace(split, value=short_thresholds(below, above, below.new_tensor(is_date).bool()).item())
+def make_searcher(
+    mu: float, columns: Columns | None, family: Family, equation: LeastSquares, settings: dict[str, Any]
+) -> ConditionalLinearRegression:
+    """Return the module that searches for a layer's condition. Settings that don't suit a layer raise a ValueError."""
+    if not isinstance(equation, LeastSquares) or not is_quadratic(equation):
+        raise ValueError(
+            f"equation must be one that loss matrices can fit: LeastSquares, Ridge or Sparse, got {equation!r}"
+        )
+    if "search" not in settings:
+        settings = {"columns": columns, "progress": False, "list_regression": False, **settings}
+    if columns is not None and not family.is_quadratic and not family.has_classes:
+        settings = {"family": family, **settings}
+    searcher = ConditionalLinearRegression(mu, equation=equation, **settings)
+    if isinstance(searcher.search, ColumnSearch) and searcher.search.objective != "error":
+        raise ValueError(f"objective must be 'error', which the layer's loss lowers, got '{searcher.search.objective}'")
+    if searcher.search.columns != columns:
+        raise ValueError(f"search must be on the layer's columns, {columns}, got one on {searcher.search.columns}")
+    return searcher
 
 
 @dataclass(frozen=True, eq=False)
 class Revision:
-    """Judges conditions on the `rows`, each by its own fit. Newton steps begin at the weights `start`."""
+    """One search for a better condition on the `rows`, which judges each condition by its own leave-one-out error.
+
+    IRLS begins at the coefficients `start`.
+    """
 
     searcher: ConditionalLinearRegression
     fitter: Fitter
@@ -79,21 +75,25 @@ class Revision:
         return self.rows.weight / self.rows.weight[self.rows.weight > 0].mean()
 
     def better_than(self, held: Condition) -> Condition | None:
-        """A condition that should replace `held`, if the search finds one."""
+        """Return a condition that should replace `held`, or None if the search finds none."""
         if not self.rows.weight.any():
             return None
-        proposed = [drawn_back(each, self.x, self.weight, self.mu) for each in self._proposals(held)]
+        proposed = [with_margin(each, self.x, self.weight, self.mu) for each in self._proposals(held)]
         conditions = list(dict.fromkeys([held, *proposed]))
         if len(conditions) == 1:
             return None
         mass = torch.stack([each(self.x) for each in conditions]) * self.weight
         errors = (self._costs(mass) * mass).sum(-1) / mass.sum(-1)
         best = 1 + int(errors[1:].nan_to_num(math.inf).argmin())
-        gives_way = not any(held.terms) or self._gives_way(mass[[0, best]], *errors[[0, best]])
-        return conditions[best] if gives_way else None
+        replaces = not any(held.terms) or self._should_replace(mass[[0, best]], *errors[[0, best]])
+        return conditions[best] if replaces else None
 
     def _proposals(self, held: Condition) -> Iterator[Condition]:
-        """The module's search, on one output, and covers of the cheapest rows for what that search can't judge."""
+        """Yield candidate conditions. The first comes from the module's search, if that supports the family.
+
+        That search handles one output. For several outputs or other families, fitting then alternates with covering the
+        rows of least cost.
+        """
         family, searcher, x, weight, rows = self.fitter.family, self.searcher, self.x, self.weight, self.rows
         if family.is_quadratic or searcher.family == family:
             y = pad(rows.features, (0, 1), value=1.0)
@@ -114,13 +114,17 @@ class Revision:
                 return
 
     def _worst_direction(self, y: Tensor, z: Tensor, mass: Tensor) -> Tensor:
-        """The (N,) combination of the outputs that errs most on the weighted rows. It is linear wherever they are."""
+        """Return the (N,) combination of the outputs with the largest residual variance on the weighted rows.
+
+        Wherever all outputs are linear in the features, so is this combination.
+        """
         if z.shape[1] == 1:
             return z[:, 0]
         residuals = z - y @ self.fitter.equation(y.expand(z.shape[1], -1, -1), z.mT, mass).mT
         return z @ torch.linalg.eigh((residuals.mT * mass) @ residuals).eigenvectors[:, -1]
 
     def _cheapest(self, costs: Tensor) -> Condition:
+        """Return the condition that covers a share `mu` of the rows with the least mean of these `costs`."""
         search = self.searcher.search
         columns, k, terms = search.columns, search.k, search.max_terms or _MAX_TERMS
         found = find_slice(
@@ -133,16 +137,49 @@ class Revision:
         return Condition([[(split.column, bool(split.holds(true))) for split in term] for term in found.terms])
 
     def _costs(self, mass: Tensor) -> Tensor:
-        """Each row's (K, N) cost under the fits with these (K, N) weights."""
+        """Return each row's (K, N) leave-one-out cost under the fits with the (K, N) row weights `mass`."""
         return self.fitter.left_out_costs(self.rows, mass, self.start).where(self.weight > 0, 0)
 
-    def _gives_way(self, mass: Tensor, old: Tensor, new: Tensor) -> bool:
-        """Whether the first of two conditions has lost its coverage, or the second is clearly better."""
+    def _should_replace(self, mass: Tensor, old: Tensor, new: Tensor) -> bool:
+        """Return whether the first of two conditions has lost its coverage, or the second is clearly better."""
         sizes, total = mass.sum(-1), self.weight.sum()
         standard_error = math.sqrt(self.mu * (1 - self.mu)) * self.weight.norm() / total
         if sizes[0] / total < (self.mu - _SHORTFALL * standard_error).clamp(min=self.mu / 2):
             return bool(sizes[1] > sizes[0])
         # A normal residual's square has a standard deviation of √2 times its mean. The shared rows cancel.
         noise = math.sqrt(2) * (mass[0] / sizes[0] - mass[1] / sizes[1]).norm()
-        luck = (_LUCK_ON_BOOLEAN if self.searcher.search.columns is None else _LUCK_ON_REAL) * noise
-        return bool(new < old * (-luck).exp().clamp(max=1 - self.min_gain))
+        bias = (_SELECTION_BIAS_ON_BOOLEAN if self.searcher.search.columns is None else _SELECTION_BIAS_ON_REAL) * noise
+        return bool(new < old * (-bias).exp().clamp(max=1 - self.min_gain))
+
+
+def with_margin(condition: Condition, x: Tensor, weight: Tensor, mu: float) -> Condition:
+    """Return the condition with its thresholds tightened by the widest margin that still covers the share `mu`.
+
+    A few thousand rows place the edge of a segment only to within a few rows, and each new row that it lets in by
+    mistake can cost as much as hundreds of the segment's own.
+    """
+    if condition.columns is None:
+        return condition
+    for margin in _MARGINS:
+        rows, dates = round(margin * len(x)), condition.columns.dates
+        terms = [[_moved(split, x, rows, split.column in dates) for split in term] for term in condition.terms]
+        narrower = Condition(terms, condition.columns)
+        if weight[narrower(x)].sum() >= mu * weight.sum():
+            return narrower
+    return condition
+
+
+def _moved(split: Split, x: Tensor, rows: int, is_date: bool) -> Split:
+    """Return a threshold moved inwards past at least half of the `rows` nearest to it.
+
+    Other splits stay as they are.
+    """
+    if split.operator not in ("<=", ">"):
+        return split
+    nearest = x[split.holds(x), split.column].sort(descending=split.operator == "<=").values[:rows]
+    if len(nearest.unique()) < _LEAST_VALUES:
+        return split
+    below, above = nearest[len(nearest) // 2 :].aminmax()
+    if below == above:
+        return split
+    return replace(split, value=short_thresholds(below, above, below.new_tensor(is_date).bool()).item())

@@ -1,6 +1,6 @@
 """What the layer remembers of its training: recent rows, running loss matrices and the usual range of a row.
 
-Two base classes that keep the layer's state safe from what training scripts do to a model's buffers.
+Two base classes keep that state safe from what training scripts do to a model's buffers.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,8 +15,9 @@ from torch_clr.layer.batches import Batch
 from torch_clr.layer.fitter import Fitter
 from torch_clr.losses import TermLosses, gram
 
-_ROWS_PER_WEIGHT = 16  # however small the batches, a running matrix stands for at least this many rows for each weight
-_MAX_RADII = 10.0  # a row further than this from the centre is outlying
+# However small the batches, a running matrix stands for at least this many rows for each coefficient.
+_ROWS_PER_COEFFICIENT = 16
+_OUTLIER_FACTOR = 10.0  # a row is an outlier if it is further from the centre than this many times the usual range
 _RANGE_DECAY = 0.99
 
 
@@ -87,7 +88,7 @@ class RecentRows(TrainingState):
 
     @property
     def is_refilling(self) -> Tensor:
-        """A () mask that is true until there are as many rows again as there were when they were lost."""
+        """A () mask that is true from loading a state without its rows until as many new rows have come."""
         return self.seen - self.lost < self.lost.clamp(max=len(self.cells))
 
     def add(self, rows: Tensor) -> None:
@@ -101,12 +102,13 @@ class RecentRows(TrainingState):
         self.steps.add_(1)
 
     def make_room(self, width: int) -> None:
+        """Set the number of columns that a row has, if that is not known yet. A width of 0 resets it."""
         if width != self.cells.shape[1] and 0 in (width, self.cells.shape[1]):
             with torch.inference_mode(False):
                 self.cells = self.cells.new_zeros(len(self.cells), width)
 
     def rows(self) -> Tensor:
-        """Oldest first."""
+        """Return the remembered rows in float64, oldest first."""
         seen, capacity = int(self.seen), len(self.cells)
         numbers = torch.arange(max(seen - capacity, int(self.lost)), seen, device=self.cells.device)
         return self.cells[numbers % capacity].view(torch.float64)
@@ -130,7 +132,7 @@ class RecentRows(TrainingState):
 
 
 class UsualRange(TrainingState):
-    """How far from a `centre` the recent targets and features have been.
+    """A running range of the targets and features about a `centre`, by which outlying rows are left out.
 
     One row that is far beyond this range would dominate the running loss matrices for hundreds of steps.
     """
@@ -145,18 +147,21 @@ class UsualRange(TrainingState):
         self.radius.copy_((values - self.centre).abs().sort(0).values[9 * len(values) // 10])
 
     def admits(self, rows: Batch) -> Tensor:
-        """The (N,) mask of the rows that aren't outlying. The range at most doubles, so a change is soon usual."""
+        """Return the (N,) mask of the rows that are no outliers, and update the range.
+
+        The range can double with each batch, so after a lasting change rows are soon admitted again.
+        """
         distances = (rows.values - self.centre).abs() * rows.weight.sign()[:, None]
         bound = self.radius.where(self.radius > 0, torch.inf)
         torch.maximum(_RANGE_DECAY * self.radius, distances.amax(0).minimum(2 * bound), out=self.radius)
-        return (distances <= _MAX_RADII * bound).all(1)
+        return (distances <= _OUTLIER_FACTOR * bound).all(1)
 
 
 class RunningFits(TrainingState):
     """Decaying loss matrices of the covered rows and of all rows, and what was last solved from them.
 
     In a quadratic family the T outputs share one matrix, of the rows `[link(z), features, 1]`. In any other, each
-    output has its own: that of a Newton step from the weights that were in use when a batch came.
+    output has its own: that of a Newton step from the coefficients that were in use when a batch came.
 
     Attributes
     ----------
@@ -179,7 +184,7 @@ class RunningFits(TrainingState):
         self.weights = self.origin.new_zeros(2, dim + 1, outputs)
 
     def start(self, fitter: Fitter, rows: Batch, mass: Tensor) -> None:
-        """Prepare for a first batch, with these (2, N) weights in each matrix."""
+        """Set the origin, and the starting point of IRLS, from a first batch with the (2, N) row weights `mass`."""
         is_quadratic = fitter.family.is_quadratic
         z = fitter.family.link(rows.z) if is_quadratic else torch.zeros_like(rows.z[:, :1])
         self.origin.copy_(torch.cat([z, rows.features], 1).sort(0).values[len(z) // 2])
@@ -187,17 +192,18 @@ class RunningFits(TrainingState):
             self.weights.copy_(fitter.converged(rows, mass[1:], self.weights[1]))
 
     def add(self, fitter: Fitter, rows: Batch, mass: Tensor) -> None:
-        """Take in a batch, with these (2, N) weights in each matrix."""
+        """Decay both matrices, and add a batch to them with the (2, N) row weights `mass`."""
         counts = mass.sign().sum(-1)
-        self._take(fitter, rows, mass, 1 - (counts / (_ROWS_PER_WEIGHT * (rows.dim + 1))).clamp(max=self.momentum))
+        self._take(fitter, rows, mass, 1 - (counts / (_ROWS_PER_COEFFICIENT * (rows.dim + 1))).clamp(max=self.momentum))
 
     def restart_covered(self, fitter: Fitter, rows: Batch, mass: Tensor) -> None:
-        """Replace the first matrix by that of these rows, with (N,) weights."""
+        """Replace the covered rows' matrix by that of these rows, with the (N,) row weights `mass`."""
         if not fitter.family.is_quadratic:
             self.weights[0] = fitter.converged(rows, mass[None], self.weights[1])[0]
         self._take(fitter, rows, pad(mass[None], (0, 0, 0, 1)), torch.arange(2, device=mass.device).double())
 
     def solve(self, fitter: Fitter) -> None:
+        """Solve both fits from the running matrices, and store them in `weights` and `errors`."""
         _, width, outputs = self.weights.shape
         if fitter.family.is_quadratic:
             places = torch.arange(outputs + width, device=self.sums.device)
@@ -209,15 +215,15 @@ class RunningFits(TrainingState):
         evidence = fitter.evidence(self.counts[:, None], totals / self.sizes.where(has_rows, 1)[:, None])
         # A loss matrix is of [-z, y]. These are of [z, y], so their fits are the negatives of ours.
         losses = TermLosses(TermLosses.from_sums(sums, totals).matrices, evidence)
-        weights = fitter.equation.from_losses(losses, torch.arange(width, device=sums.device) == width - 1)
-        errors = losses.at(weights).clamp(min=0).mean(-1) if fitter.family.is_quadratic else self.errors
-        weights[..., -1] -= self.origin[: 1 - width] + weights[..., :-1] @ self.origin[1 - width :]
+        coefficients = fitter.equation.from_losses(losses, torch.arange(width, device=sums.device) == width - 1)
+        errors = losses.at(coefficients).clamp(min=0).mean(-1) if fitter.family.is_quadratic else self.errors
+        coefficients[..., -1] -= self.origin[: 1 - width] + coefficients[..., :-1] @ self.origin[1 - width :]
         # Until a row is covered, the fit on all rows stands in.
-        self.weights.copy_(-weights.where(has_rows[:, None, None], weights[1]).mT)
+        self.weights.copy_(-coefficients.where(has_rows[:, None, None], coefficients[1]).mT)
         self.errors.copy_(errors.where(has_rows, errors[1]))
 
     def _take(self, fitter: Fitter, rows: Batch, mass: Tensor, kept: Tensor) -> None:
-        """Keep these (2,) shares of the matrices, and add the rows."""
+        """Scale the two matrices by the (2,) shares `kept`, and add the rows."""
         earlier = self.sizes * kept
         torch.add(earlier, mass.sum(-1), out=self.sizes)
         self.counts.mul_(kept).add_(mass.sign().sum(-1))

@@ -1,8 +1,9 @@
-"""Whether terms follow one rule or each their own, by the likelihood of a random-effects model.
+"""Test whether terms share one equation or each have their own, by the likelihood of a random-effects model.
 
-Term j has the weights w + δ_j, with δ_j normal, and noise of variance σ². The *ratio* ρ is the variance that δ_j adds
-to a prediction, over σ². At ρ = 0 the terms share w. The likelihood needs only the loss matrices, and it tells the two
-cases apart even where a term has fewer rows than predictors: residuals that come from δ_j are alike on like rows.
+Term j has the coefficients w + δ_j, with a normal random effect δ_j, and noise of variance σ². The *variance ratio* ρ
+is the variance that δ_j adds to a prediction, over σ². At ρ = 0 the terms share w. The likelihood needs only the loss
+matrices, and it tells the two cases apart even where a term has fewer rows than predictors: residuals that come from
+δ_j are alike on like rows.
 """
 
 from dataclasses import dataclass
@@ -25,7 +26,9 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True, eq=False)
 class RandomEffects:
-    """Each term's loss, diagonalised once so that any ρ costs no solve. δ_j is √ρ σ `axes`_j times a standard normal.
+    """Each term's loss matrix, diagonalised once so that the likelihood at any variance ratio ρ needs no solve.
+
+    The random effect δ_j is √ρ σ `axes`_j times a standard normal vector.
 
     Attributes
     ----------
@@ -33,9 +36,9 @@ class RandomEffects:
         (B, m) matrices of the total loss over `sizes` rows.
     axes : (B, m, d, d)
     curvatures : (B, m, d)
-        Of the total loss along each axis.
+        The curvature of the total loss along each axis.
     slopes : (B, m, d, d + 1)
-        Half its gradient along the axes at w is `slopes @ [1, w]`.
+        Half the gradient of the total loss along the axes at w is `slopes @ [1, w]`.
     """
 
     totals: TermLosses
@@ -45,7 +48,11 @@ class RandomEffects:
 
     @classmethod
     def of(cls, matrices: Tensor, rows: Tensor, factor: Tensor) -> "RandomEffects":
-        """From matrices of the mean loss, the (B, m) `rows`, and a (B, d, d) root of δ's covariance at ρσ² = 1."""
+        """Diagonalise the `matrices` of the terms' mean losses.
+
+        `rows` (B, m) counts each term's rows, and `factor` (B, d, d) is a square root of the covariance of δ at ρσ² =
+        1.
+        """
         totals = matrices * rows[..., None, None]
         factor = factor[:, None]
         curvatures, vectors = torch.linalg.eigh(factor.mT @ totals[..., 1:, 1:] @ factor)
@@ -53,32 +60,32 @@ class RandomEffects:
         return cls(TermLosses(totals, rows), axes, curvatures.clamp(min=0), axes.mT @ totals[..., 1:, :])
 
     def gradients(self, points: Tensor) -> Tensor:
-        """Half the gradient at each of (B, S, d) points: (B, m, S, d)."""
+        """Return half the gradient of each term's total loss along its axes: (B, S, d) points to (B, m, S, d)."""
         return (self.slopes.flatten(1, 2) @ homogeneous(points).mT).unflatten(1, self.curvatures.shape[1:]).mT
 
     def residuals(self, points: Tensor, ratios: Tensor) -> Tensor:
-        """The quadratic form of the likelihood times σ², about each point and at (B, R) ratios: (B, S, R, m)."""
+        """Return each term's generalised residual sum of squares, (B, S, R, m), at S points and R variance ratios."""
         damping = ratios[:, None, None] / (1 + self.curvatures[..., None] * ratios[:, None, None])
         explained = (self.gradients(points).square() @ damping).permute(0, 2, 3, 1)
         return (self.totals.at_each(points)[:, :, None] - explained).clamp(min=0)
 
     def log_determinants(self, ratios: Tensor) -> Tensor:
-        """Of the rows' covariance over σ²: (B, R, m)."""
+        """Return the log-determinant of the covariance of each term's rows over σ², (B, R, m), at R variance ratios."""
         return (self.curvatures[:, None] * ratios[..., None, None]).log1p().sum(-1)
 
 
 def isotropic(whitened: TermLosses) -> Tensor:
-    """The (B, d, d) `factor` for effects of one size in every direction."""
+    """Return the (B, d, d) `factor` of `RandomEffects.of` for random effects of one size in every direction."""
     pooled = whitened.pooled()[:, 1:, 1:]
     rank = pooled.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1)
     return torch.eye(pooled.shape[1], dtype=rank.dtype, device=rank.device) * rank.rsqrt()[:, None, None]
 
 
 def explains(losses: TermLosses, good_mass: Tensor, points: Tensor) -> Tensor:
-    """Whether each of the (B, S, d) points explains its cheapest terms up to the (B,) `good_mass`.
+    """Return whether each of the (B, S, d) points fits its cheapest terms, up to the (B,) `good_mass`, within noise.
 
-    It does unless it is off by more than the noise: either from where a few trimmed refits take it or, on clear
-    evidence, from rules of those terms' own.
+    A point fails if a few trimmed refits lower its loss by more than noise would, or if a likelihood ratio clearly
+    shows that those terms have equations of their own.
     """
     losses, good_mass, points = map_tensors(Tensor.detach, (losses, good_mass, points))
     floor = _ROUNDING**1.5 * losses.pooled()[:, :1, :1] + torch.finfo(torch.float64).tiny ** 0.5
@@ -103,7 +110,7 @@ def explains(losses: TermLosses, good_mass: Tensor, points: Tensor) -> Tensor:
 
 
 def _rows(whitened: TermLosses) -> Tensor:
-    """Sizes are taken for counts of rows, except where a term is fitted exactly for lack of rows."""
+    """Return each term's (B, m) number of rows: its size, or its rank if it has so few rows that its fit is exact."""
     matrices = whitened.matrices
     rank = _rank(matrices[..., 1:, 1:])
     exact = whitened.at(whitened.least_squares()) <= _ROUNDING * matrices[..., 0, 0]

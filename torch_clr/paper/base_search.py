@@ -1,4 +1,4 @@
-"""What the module asks of a search, and the settings that both searches have."""
+"""The base class of `PaperSearch` and `ColumnSearch`, with the settings that both have."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +25,10 @@ CONSTANTS = tuple(name for name in signature(ListRegression).parameters if name 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """What one call of the module gives its search, besides the rows. An `equation` of None is least squares."""
+    """What one call of `ConditionalLinearRegression` gives its search, besides the rows.
+
+    An `equation` of None means least squares.
+    """
 
     equation: Equation | None
     mu: Tensor
@@ -34,7 +37,10 @@ class Call:
 
 
 class Search(nn.Module):
-    """A search holds its settings and the stages that it runs. The module calls it as `search(source, call)`."""
+    """The base of the searches for one rule. A search holds its settings and the stages that it runs.
+
+    `ConditionalLinearRegression` calls it as `search(source, call)`.
+    """
 
     # Without columns, `x` is Boolean.
     columns: Columns | None = None
@@ -52,15 +58,15 @@ class Search(nn.Module):
         self.memory_limit, self.progress = memory_limit, progress
 
     def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Any) -> Inputs:
-        """One chunk of rows, with its types and shapes checked."""
+        """Return one chunk of rows, with its types and shapes checked."""
         raise NotImplementedError
 
     def _admit(self, layout: Layout, mu: Tensor) -> None:
-        """Raise if a problem of this layout is past a limit."""
+        """Raise a ValueError if a problem with these shapes is too large for the search's limits."""
         raise NotImplementedError
 
     def _sums(self, call: Call) -> PatternSums:
-        """Where the rows are summed by their pattern of `x`, if the search can use such sums."""
+        """Return the accumulator that sums the rows by their pattern of `x`. By default it is switched off."""
         return PatternSums(wanted=False)
 
     @property
@@ -69,14 +75,17 @@ class Search(nn.Module):
         return self.list_regression is not None and set(self.starts) != {"term_fits"}
 
     def _drop_list_regression(self) -> None:
-        """A module that is merely set to None would still be printed."""
+        """Remove the stage of list regression. A submodule that is merely set to None would still be printed."""
         del self.list_regression
         self.list_regression = None
 
     def _set_starts(
         self, starts: Sequence[str], stage: nn.Module | bool | None, given: dict[str, Any], defaults: dict[str, Any]
     ) -> None:
-        """Set `starts` and `list_regression`, which is `stage` or is built from the user's constants and `defaults`."""
+        """Check and set `starts` and `list_regression`.
+
+        The latter is the user's own `stage`, or else is built from the constants `given` and the `defaults`.
+        """
         refuse_unknown(type(self), given, CONSTANTS)
         if not starts or not set(starts) <= set(STARTS):
             raise ValueError(f"starts must be some of {STARTS}, got {starts!r}")

@@ -1,4 +1,7 @@
-"""The bookkeeping of Algorithm 4: distinct clusters, the vote among decompositions, and the final list."""
+"""Parts of Algorithm 4: the distinct clusters (step 2a), the vote among decompositions (2c), and the list (3).
+
+The steps are numbered in `list_regression.py`.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -29,7 +32,10 @@ class Clusters:
 
     @classmethod
     def of(cls, labels: Tensor, sizes: Tensor, least_mass: Tensor) -> "Clusters":
-        """From (B, H, m) `labels`, (B, m) `sizes` and the (B,) mass under which a cluster is skipped."""
+        """Collect the distinct clusters from the (B, H, m) `labels` that H decompositions gave the terms.
+
+        `sizes` (B, m) are the terms' weights. A cluster that weighs less than `least_mass` (B,) is left out.
+        """
         present, centre = labels >= 0, labels.clamp(min=0)
 
         def total(values: Tensor) -> Tensor:
@@ -37,21 +43,21 @@ class Clusters:
 
         mass = total(sizes.detach()[:, None])
         heavy = (mass >= least_mass[:, None, None]) & (mass > 0)
-        problem, draw, label = heavy.nonzero().unbind(-1)
+        problem, decomposition, label = heavy.nonzero().unbind(-1)
         fingerprints = total(fingerprint_keys(labels.shape[-1], labels.device))[heavy].unique(return_inverse=True)[1]
         distinct, ids = (problem * len(problem) + fingerprints).unique(return_inverse=True)
         one = torch.zeros_like(distinct).scatter(0, ids, torch.arange(len(ids), device=ids.device))
-        of_centre = torch.full_like(labels, -1).index_put((problem, draw, label), ids)
-        members = labels[problem[one], draw[one]] == label[one, None]
+        of_centre = torch.full_like(labels, -1).index_put((problem, decomposition, label), ids)
+        members = labels[problem[one], decomposition[one]] == label[one, None]
         return cls(problem[one], members, of_centre.gather(-1, centre).where(present, -1))
 
     def __len__(self) -> int:
         return len(self.problem)
 
     def groups(self, most: Callable[[int], int]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Clusters of like size, at most `most(W)` at a time where the largest has W terms.
+        """Yield the clusters in groups of like size, at most `most(W)` at a time where the largest has W terms.
 
-        Yields (G,) indices of clusters, and (G, W) indices of their terms, padded with other terms to one length.
+        A group is (G,) indices of clusters, and (G, W) indices of their terms, padded with other terms to one length.
         """
         counts, order = self.members.sum(-1).sort(descending=True, stable=True)
         widths, start = counts.tolist(), 0
@@ -60,16 +66,16 @@ class Clusters:
             yield group, true_first(self.members[group])
             start += len(group)
 
-    def unpack(self, weights: Tensor) -> Tensor:
-        """From each cluster's (C, m, d) `weights` to what each decomposition proposes for a term, (B, m, H, d)."""
+    def unpack(self, estimates: Tensor) -> Tensor:
+        """Return what each decomposition proposes for each term, (B, m, H, d), from the clusters' (C, m, d) fits."""
         cluster = self.of_term.mT.clamp(min=0)
-        return weights[cluster, torch.arange(cluster.shape[1], device=cluster.device)[:, None]]
+        return estimates[cluster, torch.arange(cluster.shape[1], device=cluster.device)[:, None]]
 
 
 def vote(proposals: Tensor, made: Tensor, tolerance: Tensor) -> tuple[Tensor, Tensor]:
-    """For each term, the proposal with which most others agree, and whether at least half of all H do.
+    """Return for each term the proposal that most others are close to, and whether at least half of all H are.
 
-    `proposals` is (B, m, H, d), `made` (B, m, H) and `tolerance` (B,).
+    `proposals` is (B, m, H, d), and `made` (B, m, H) marks those that exist. Close means within `tolerance` (B,).
     """
     close = distances(proposals, proposals) <= tolerance[:, None, None, None]
     votes, winner = ((close & made[..., None, :]).sum(-1) * made).max(-1)
@@ -79,10 +85,10 @@ def vote(proposals: Tensor, made: Tensor, tolerance: Tensor) -> tuple[Tensor, Te
 def final_list(
     points: Tensor, costs: Tensor, sizes: Tensor, final_radius: Tensor, least_mass: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A maximal set of points over 4 r_final apart whose balls of 2 r_final are heavy enough, cheapest first.
+    """Choose a maximal set of points over 4 r_final apart, each with terms of `least_mass` within 2 r_final.
 
-    `points` is (B, m, d), `costs` (B, m), and `sizes` (B, m) is 0 for unassigned terms. Returns (B, L) indices, and
-    which are real.
+    The (B, m, d) `points` are taken in the order of their `costs` (B, m). `sizes` (B, m) is 0 for unassigned terms.
+    Returns the (B, L) indices of the chosen points, and a mask that is false for padding.
     """
     apart = distances(points, points) / final_radius[:, None, None]
     mass = ((apart <= 2) * sizes.detach()[:, None]).sum(-1)

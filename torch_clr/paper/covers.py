@@ -1,8 +1,7 @@
-"""The default cover: from a linear rule to a condition on which it fits.
+"""Covers: from a linear equation to a condition on whose rows the equation fits.
 
-The greedy set cover of §3.2, as printed.
-
-A cover that is differentiable in the attributes and in the linear rule.
+`PaperCover` is the greedy set cover of §3.2, as printed. `GreedyCover` is the default, and needs no ε. `SoftCover` is
+differentiable in the attributes and in the equation.
 """
 
 from collections.abc import Callable
@@ -26,7 +25,7 @@ _TINY = 1e-100
 @stored_part
 @dataclass(frozen=True, eq=False)
 class Covering:
-    """A condition for each of K linear rules.
+    """The condition that a cover found for each of K linear equations.
 
     Attributes
     ----------
@@ -42,7 +41,7 @@ class Covering:
 
 @public("torch_clr")
 class GreedyCover(nn.Module):
-    """Add the term with the least mean loss on the rows that it would add, until the coverage is reached.
+    """Build a condition by adding the term with the least mean loss on its new rows, until a share μ is covered.
 
     Parameters
     ----------
@@ -62,7 +61,7 @@ class GreedyCover(nn.Module):
     def forward(
         self, rows: Rows, terms: Terms, weights: Tensor, mu: Tensor | float, allowed: Tensor | None = None
     ) -> Covering:
-        """Cover for (..., K, d) `weights`, with the terms that the (..., m) mask `allowed` lets in.
+        """Find a condition for each of the (..., K, d) `weights`, among the terms in the (..., m) mask `allowed`.
 
         Returns
         -------
@@ -80,82 +79,11 @@ class GreedyCover(nn.Module):
         return Covering(without_idle_terms(rows, terms, chosen), target)
 
 
-def cheapest_first(
-    rows: Rows,
-    terms: Terms,
-    costs: Tensor,
-    target: Tensor,
-    allowed: Tensor | None,
-    max_terms: int | None = None,
-    covered: Tensor | None = None,
-) -> Tensor:
-    """The greedy steps of `GreedyCover` for (..., K, P) `costs`, going on from the rows already `covered`."""
-    # Losses within the rounding of the sums tie, as all do on an exact fit.
-    noise = 1e-13 * rows.typical_square()[..., None, None]
-
-    def pick(open_rows: Tensor, missing: Tensor, step: int) -> Tensor:
-        sums = terms.sums(rows.x, torch.cat([rows.mass[..., None, :] * open_rows, costs * open_rows], -2))
-        added, cost = sums.chunk(2, -2)
-        eligible = added > 0 if allowed is None else (added > 0) & allowed[..., None, :]
-        if max_terms is not None:
-            eligible = eligible & (added * (max_terms - step) >= missing[..., None])
-        mean = (cost / added).where(eligible, torch.inf)
-        return largest(added, eligible & (mean <= mean.amin(-1, keepdim=True) * (1 + ROUNDING) + noise))
-
-    return greedy(rows, terms, pick, torch.zeros_like(costs, dtype=torch.bool) if covered is None else covered, target)
-
-
-def greedy(
-    rows: Rows, terms: Terms, pick: Callable[[Tensor, Tensor, int], Tensor], covered: Tensor, target: Tensor
-) -> Tensor:
-    """Add the terms that `pick(open rows, missing mass, step)` names, or -1, until the share `target` is covered."""
-    steps: list[Tensor] = []
-    total = rows.mass.sum(-1, keepdim=True)
-    while True:
-        missing = (target[..., None] * (1 - ROUNDING) - rows.share(covered)) * total
-        if steps and not ((missing > 0) & (steps[-1] >= 0)).any():
-            return torch.stack(steps, -1)
-        steps.append(pick(~covered, missing, len(steps)).where(missing > 0, -1))
-        covered = covered | terms.union(rows.x, steps[-1][..., None])
-
-
-def largest(added: Tensor, among: Tensor) -> Tensor:
-    """The first, and so the shortest, of the terms in the mask that add most rows. -1 if the mask is empty."""
-    most = added.where(among, 0).amax(-1, keepdim=True)
-    found, index = (among & (added >= most * (1 - ROUNDING))).max(-1)
-    return index.where(found, -1)
-
-
-def without_idle_terms(rows: Rows, terms: Terms, chosen: Tensor) -> Tensor:
-    """Remove, one after another, the terms whose rows the others cover."""
-    counts = sum(holds.int() for holds in terms.each(rows.x, chosen))
-    needed = []
-    for holds in terms.each(rows.x, chosen):
-        needed.append((holds & (counts == 1) & (rows.mass[..., None, :] > 0)).any(-1))
-        counts = counts - (holds & ~needed[-1][..., None]).int()
-    return packed(chosen.where(torch.stack(needed, -1), -1))
-
-
-def packed(chosen: Tensor) -> Tensor:
-    """Move the padding to the end, and drop what no condition needs."""
-    order = true_first(chosen >= 0)
-    return chosen.gather(-1, order) if order.shape[-1] else chosen[..., :1]
-
-
-def target_share(rows: Rows, mu: Tensor | float, slack: float = 0.0) -> Tensor:
-    require_share("mu", mu)
-    return torch.as_tensor(mu, dtype=torch.float64, device=rows.mass.device) * (1 - slack / 2)
-
-
-def check_slack(slack: float) -> float:
-    if not 0 <= slack < 1:
-        raise ValueError(f"slack must be in [0, 1), got {slack!r}")
-    return slack
-
-
 @public("torch_clr")
 class PaperCover(nn.Module):
-    """Among terms with a total loss of at most (1 + γ)μεN, add the one with most new rows, up to (1 - γ/2)μN.
+    """The cover of §3.2, which adds the term with most new rows until (1 - γ/2)μN rows are covered.
+
+    Only terms with a total loss of at most (1 + γ)μεN are eligible.
 
     Parameters
     ----------
@@ -175,7 +103,7 @@ class PaperCover(nn.Module):
     def forward(
         self, rows: Rows, terms: Terms, weights: Tensor, mu: Tensor | float, allowed: Tensor | None = None
     ) -> Covering:
-        """Cover for (..., K, d) `weights`, with the terms that the (..., m) mask `allowed` lets in.
+        """Find a condition for each of the (..., K, d) `weights`, among the terms in the (..., m) mask `allowed`.
 
         Returns
         -------
@@ -205,22 +133,9 @@ class PaperCover(nn.Module):
         return Covering(greedy(rows, terms, pick, torch.zeros_like(costs, dtype=torch.bool), target), target)
 
 
-def _least_bound(rows: Rows, terms: Terms, totals: Tensor, target: Tensor) -> Tensor:
-    """Bisect the (..., K, m) total losses for the least under which the terms together cover `target`."""
-    ordered = totals.sort(-1).values
-    low = torch.zeros_like(ordered[..., :1], dtype=torch.int64)
-    high = low + len(terms) - 1
-    for _ in range(len(terms).bit_length()):
-        middle = (low + high) // 2
-        reachable = terms.mix(rows.x, (totals <= ordered.gather(-1, middle)).double()) > 0
-        enough = (rows.share(reachable) >= target[..., None] * (1 - ROUNDING))[..., None]
-        low, high = torch.where(enough, low, (middle + 1).minimum(high)), middle.where(enough, high)
-    return ordered.gather(-1, high)
-
-
 @public("torch_clr")
 class SoftCover(nn.Module):
-    """The greedy cover with a weighted mean of the terms in place of each choice.
+    """A differentiable greedy cover, in which each step takes a weighted mean of the terms in place of one term.
 
     A step weights each term by `rows added × (their mean loss) ** (-1 / temperature)`. The last step is taken
     only in part, so the coverage is exactly μ. Below a temperature of 0.01 that part grows, and on Boolean `x`
@@ -243,7 +158,7 @@ class SoftCover(nn.Module):
     def forward(
         self, rows: Rows, terms: Terms, weights: Tensor, mu: Tensor | float, allowed: Tensor | None = None
     ) -> Tensor:
-        """Cover softly for (..., K, d) `weights`, with the terms that the (..., m) mask `allowed` lets in.
+        """Find soft memberships for each of the (..., K, d) `weights`, from the terms in the (..., m) mask `allowed`.
 
         Returns
         -------
@@ -277,3 +192,99 @@ class SoftCover(nn.Module):
             part = missing * max(1, _COLD / self.temperature) / rows.share(gain).clamp(min=_TINY)
             open_rows = open_rows - (part.clamp(max=1) * short)[..., None] * gain
         return 1 - open_rows
+
+
+def cheapest_first(
+    rows: Rows,
+    terms: Terms,
+    costs: Tensor,
+    target: Tensor,
+    allowed: Tensor | None,
+    max_terms: int | None = None,
+    covered: Tensor | None = None,
+) -> Tensor:
+    """Return the (..., K, T) terms that `GreedyCover` picks for (..., K, P) `costs`, beyond the rows `covered`."""
+    # Losses within the rounding of the sums tie, as all do on an exact fit.
+    noise = 1e-13 * rows.typical_square()[..., None, None]
+
+    def pick(open_rows: Tensor, missing: Tensor, step: int) -> Tensor:
+        sums = terms.sums(rows.x, torch.cat([rows.mass[..., None, :] * open_rows, costs * open_rows], -2))
+        added, cost = sums.chunk(2, -2)
+        eligible = added > 0 if allowed is None else (added > 0) & allowed[..., None, :]
+        if max_terms is not None:
+            eligible = eligible & (added * (max_terms - step) >= missing[..., None])
+        mean = (cost / added).where(eligible, torch.inf)
+        return largest(added, eligible & (mean <= mean.amin(-1, keepdim=True) * (1 + ROUNDING) + noise))
+
+    return greedy(rows, terms, pick, torch.zeros_like(costs, dtype=torch.bool) if covered is None else covered, target)
+
+
+def greedy(
+    rows: Rows, terms: Terms, pick: Callable[[Tensor, Tensor, int], Tensor], covered: Tensor, target: Tensor
+) -> Tensor:
+    """Add one term at a time until the share `target` is covered, and return the (..., K, T) indices of the terms.
+
+    `pick(uncovered rows, missing mass, step)` names each condition's next term, or -1 if it has none.
+    """
+    steps: list[Tensor] = []
+    total = rows.mass.sum(-1, keepdim=True)
+    while True:
+        missing = (target[..., None] * (1 - ROUNDING) - rows.share(covered)) * total
+        if steps and not ((missing > 0) & (steps[-1] >= 0)).any():
+            return torch.stack(steps, -1)
+        steps.append(pick(~covered, missing, len(steps)).where(missing > 0, -1))
+        covered = covered | terms.union(rows.x, steps[-1][..., None])
+
+
+def largest(added: Tensor, among: Tensor) -> Tensor:
+    """Return the index of the term in the mask `among` that adds most rows, or -1 if the mask is empty.
+
+    Of tied terms the first wins, which is the shortest.
+    """
+    most = added.where(among, 0).amax(-1, keepdim=True)
+    found, index = (among & (added >= most * (1 - ROUNDING))).max(-1)
+    return index.where(found, -1)
+
+
+def without_idle_terms(rows: Rows, terms: Terms, chosen: Tensor) -> Tensor:
+    """Return the `chosen` terms without those whose rows the others cover, which are removed one after another."""
+    counts = sum(holds.int() for holds in terms.each(rows.x, chosen))
+    needed = []
+    for holds in terms.each(rows.x, chosen):
+        needed.append((holds & (counts == 1) & (rows.mass[..., None, :] > 0)).any(-1))
+        counts = counts - (holds & ~needed[-1][..., None]).int()
+    return packed(chosen.where(torch.stack(needed, -1), -1))
+
+
+def packed(chosen: Tensor) -> Tensor:
+    """Return lists of terms with their padding of -1 moved to the end, and cut to the longest list."""
+    order = true_first(chosen >= 0)
+    return chosen.gather(-1, order) if order.shape[-1] else chosen[..., :1]
+
+
+def target_share(rows: Rows, mu: Tensor | float, slack: float = 0.0) -> Tensor:
+    """Return the coverage at which a cover stops, (1 - slack/2)μ."""
+    require_share("mu", mu)
+    return torch.as_tensor(mu, dtype=torch.float64, device=rows.mass.device) * (1 - slack / 2)
+
+
+def check_slack(slack: float) -> float:
+    if not 0 <= slack < 1:
+        raise ValueError(f"slack must be in [0, 1), got {slack!r}")
+    return slack
+
+
+def _least_bound(rows: Rows, terms: Terms, totals: Tensor, target: Tensor) -> Tensor:
+    """Return the least bound on a term's total loss at which the terms within it together cover `target`.
+
+    The bound is found by bisection of the (..., K, m) `totals`.
+    """
+    ordered = totals.sort(-1).values
+    low = torch.zeros_like(ordered[..., :1], dtype=torch.int64)
+    high = low + len(terms) - 1
+    for _ in range(len(terms).bit_length()):
+        middle = (low + high) // 2
+        reachable = terms.mix(rows.x, (totals <= ordered.gather(-1, middle)).double()) > 0
+        enough = (rows.share(reachable) >= target[..., None] * (1 - ROUNDING))[..., None]
+        low, high = torch.where(enough, low, (middle + 1).minimum(high)), middle.where(enough, high)
+    return ordered.gather(-1, high)

@@ -15,7 +15,7 @@ class PaddedDecomposition(nn.Module):
     Parameters
     ----------
     seed : int
-        Used when the call has no `generator`. All problems of a batch share the draws.
+        Used when the call has no `generator`. All problems of a batch share the random numbers.
 
     Examples
     --------
@@ -68,10 +68,10 @@ class PaddedDecomposition(nn.Module):
         require(padding >= 0, "padding", padding, "at least 0", padding.ndim)
         require(ratio >= 2, "ratio", ratio, "at least 2", ratio.ndim)
         source = generator or torch.Generator().manual_seed(self.seed)
-        draws = drawn(lambda: torch.rand(count, 1 + m, generator=source, dtype=torch.float64, device=source.device))
-        draws = draws.to(device)
-        radii = padding[..., None] * (2 + (ratio[..., None] - 2) * draws[:, 0])
-        turn = draws[:, 1:].float()
+        uniform = drawn(lambda: torch.rand(count, 1 + m, generator=source, dtype=torch.float64, device=source.device))
+        uniform = uniform.to(device)
+        radii = padding[..., None] * (2 + (ratio[..., None] - 2) * uniform[:, 0])
+        turn = uniform[:, 1:].float()
         apart = distances(points.double(), points.double())
         if present is not None:
             apart = apart.masked_fill(~(present[..., :, None] & present[..., None, :]), torch.inf)
@@ -82,5 +82,8 @@ class PaddedDecomposition(nn.Module):
 
 
 def distances(a: Tensor, b: Tensor) -> Tensor:
-    """Euclidean distances, by differences: the faster way loses those that are small next to the points' norms."""
+    """Return the Euclidean distances between all pairs of points.
+
+    They are computed from differences, since a matrix product loses distances that are small next to the norms.
+    """
     return torch.cdist(a.detach(), b.detach(), compute_mode="donot_use_mm_for_euclid_dist")

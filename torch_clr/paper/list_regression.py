@@ -1,4 +1,33 @@
-"""Algorithm 4: list regression."""
+"""Algorithm 4 of the paper: list regression.
+
+`ListRegression._run_levels` is the algorithm. The paper does not number its lines, so the steps are numbered here, and
+the comments in that method repeat the numbers.
+
+1. Run Algorithm 1 on all terms, about the origin and with the radius r. This gives each term i an estimate ŵ_i.
+2. Then, at each level ℓ = 1, 2, … at which r ≥ r_final/2:
+   a. Draw H padded decompositions of the assigned ŵ_i, with the padding τ = 2r (Algorithm 3, `decomposition.py`).
+   b. Run Algorithm 1 on each cluster T, about its mean and with the radius ρ (`soft_regression.py`). So decomposition h
+      proposes w̄_i(h) for term i.
+   c. Let ŵ_i be a proposal that is within r/3 of at least half of the H proposals. If there is none, term i becomes
+      unassigned (`clusters.vote`).
+   d. Halve r.
+3. List a maximal set of the ŵ_i that are more than 4 r_final apart, and have terms of weight (1 − β)μN within 2 r_final
+   (`clusters.final_list`). These are the paper's u_1, …, u_s.
+
+| paper       | here             | paper | here                  |
+|-------------|------------------|-------|-----------------------|
+| ŵ_i         | `estimates`      | μN    | `good_mass`           |
+| w̄_i(h)      | `proposals`      | μ′    | `share`               |
+| u_j         | `points`         | ρ     | `ball`                |
+| r           | `radius`         | ρ/τ   | `ratio`               |
+| r_final     | `final_radius`   | λ     | `trace_penalty`       |
+| H           | `decompositions` | S     | `spectral_bound`      |
+
+The paper copies a row for each term that holds on it. Here N′ = Σ|t_j| and μ′ = μN/N′ stand in for those copies.
+
+Three things go beyond the paper. `forward` whitens the coordinates, `_constants` estimates r, r_final and S from the
+data, and `_retry` runs the algorithm again with other values of S if `agreement.explains` finds the list poor.
+"""
 
 import math
 from collections.abc import Sequence
@@ -44,7 +73,7 @@ _ADVICE = {
 @stored_part
 @dataclass(frozen=True, eq=False)
 class Level:
-    """One level of Algorithm 4, each field with the batch's shape. All are 0 for a problem that had finished.
+    """Counts from one level of Algorithm 4. Each has the batch's shape, and is 0 for a problem that had finished.
 
     Attributes
     ----------
@@ -67,7 +96,7 @@ class Level:
 @stored_part
 @dataclass(frozen=True, eq=False)
 class RegressionList:
-    """What Algorithm 4 returns.
+    """The list of candidate equations that Algorithm 4 returns, with its estimate for each term.
 
     Attributes
     ----------
@@ -97,7 +126,7 @@ class RegressionList:
 
     @property
     def status(self) -> Tensor:
-        """(...) int64: `Status` flags, 0 if all went well."""
+        """The (...) int64 `Status` flags of each problem, 0 if all went well."""
         listed = self.valid.any(-1)
         return (
             ~self.converged * Status.NOT_CONVERGED.value
@@ -108,14 +137,17 @@ class RegressionList:
 
     @classmethod
     def left_out(cls, fits: Tensor) -> "RegressionList":
-        """An empty list, for terms that keep their own (..., m, d) `fits`."""
+        """Return the empty list of a search that skips Algorithm 4. The terms keep their own (..., m, d) `fits`."""
         none, zero = fits.new_zeros(fits.shape[:-1], dtype=torch.bool), fits.new_zeros(fits.shape[:-2])
         return cls(fits[..., :0, :], none[..., :0], fits, none, zero, zero == 0, zero == 0, ())
 
 
 @dataclass(frozen=True, eq=False)
 class _Constants:
-    """For each problem: μN, μ′, r, r_final, ρ/τ, and λρ/r at any level, which is constant as S shrinks with r."""
+    """The constants of Algorithm 4, each (B,): μN, μ′, the first r, r_final, ρ/τ, and `penalty`.
+
+    `penalty` is λρ/r. It is the same at every level, because S shrinks with r.
+    """
 
     good_mass: Tensor
     share: Tensor
@@ -127,7 +159,7 @@ class _Constants:
 
 @public("torch_clr")
 class ListRegression(nn.Module):
-    """A short list of linear rules, one of them near that of any large group of terms that agree (Algorithm 4).
+    """Find a short list of linear equations, one near that of any large group of terms that agree (Algorithm 4).
 
     Constants left at None come from the data, in whitened coordinates, so the columns' units don't matter. Once
     `radius`, `final_radius` or `spectral_bound` is given, all three are in the user's units, about the origin 0.
@@ -211,7 +243,7 @@ class ListRegression(nn.Module):
     def forward(
         self, losses: TermLosses, good_mass: Tensor | float, *, generator: torch.Generator | None = None
     ) -> RegressionList:
-        """Run on the terms of `losses`. `good_mass` is μN, the weight of the rows that a condition must cover.
+        """Run Algorithm 4 on the terms of `losses`. `good_mass` is μN, the weight that a condition must cover.
 
         Returns
         -------
@@ -230,11 +262,11 @@ class ListRegression(nn.Module):
         flat = frame.enter(flat)
         constants = self._constants(flat, mass)
         generator = generator or torch.Generator().manual_seed(self.seed)
-        same_draws = generator.clone_state()
+        replayed = generator.clone_state()
         with reported_by_caller():
-            found = self._descend(flat, constants, generator)
+            found = self._run_levels(flat, constants, generator)
             if self.spectral_bound is None and self.retries:
-                found = self._retry(found, flat, constants, same_draws)
+                found = self._retry(found, flat, constants, replayed)
         found = replace(found, points=frame.leave(found.points), term_weights=frame.leave(found.term_weights))
 
         def restore(values: Tensor) -> Tensor:
@@ -246,6 +278,7 @@ class ListRegression(nn.Module):
         return found
 
     def _constants(self, losses: TermLosses, good_mass: Tensor) -> _Constants:
+        """Return the constants that the user gave, and estimates from the data for the others."""
         spread = Spread.of(losses)
         duplicated = losses.sizes.sum(-1).maximum(good_mass)
         share = good_mass / duplicated
@@ -265,56 +298,71 @@ class ListRegression(nn.Module):
         penalty = (8 * share).sqrt() * duplicated * self.good_terms * slope
         return _Constants(good_mass, share, radius, final_radius.detach(), ratio.clamp(min=2), penalty)
 
-    def _descend(self, losses: TermLosses, constants: _Constants, generator: torch.Generator) -> RegressionList:
-        """The levels, for a flat batch."""
+    def _run_levels(self, losses: TermLosses, constants: _Constants, generator: torch.Generator) -> RegressionList:
+        """Run steps 1 to 3 of Algorithm 4 on a batch with one dimension. The module's docstring has the steps."""
         radius, least_mass = constants.radius, (1 - self.beta) * constants.good_mass.detach()
+
+        # Step 1.
         first = self._soft_regression(losses, constants, radius, radius)
-        weights, assigned = first.weights, (losses.sizes > 0) & first.weights.isfinite().all(-1)
+        estimates, assigned = first.weights, (losses.sizes > 0) & first.weights.isfinite().all(-1)
         converged, bound_met = first.converged, first.bound_met
         levels = [Level(radius.detach(), torch.ones_like(first.solves), first.solves, assigned.sum(-1))]
+
+        # Step 2. Each problem of the batch has its own number of levels.
         halvings = (2 * radius.detach() / constants.final_radius).log2().floor().long() + 1
-        shown = None if self.progress else True
-        for level in tqdm(
-            range(1, int(halvings.max()) + 1), "list regression", unit="level", leave=False, disable=shown
-        ):
-            going = level <= halvings
-            present = assigned & going[:, None]
+        numbers, hidden = range(1, int(halvings.max()) + 1), None if self.progress else True
+        for level in tqdm(numbers, "list regression", unit="level", leave=False, disable=hidden):
+            is_active = level <= halvings
+            # Step 2a. Equal clusters are solved only once, and those too light to hold the condition not at all.
+            present = assigned & is_active[:, None]
             labels = self.decomposition(
-                weights, 2 * radius, constants.ratio, self._draws(level), present=present, generator=generator
+                estimates,
+                2 * radius,
+                constants.ratio,
+                self._decomposition_count(level),
+                present=present,
+                generator=generator,
             )
             clusters = Clusters.of(labels, losses.sizes, least_mass)
             solves, agreed = torch.zeros_like(halvings), torch.zeros_like(assigned)
             if len(clusters):
-                proposals, solves, failed, missed = self._solve_clusters(losses, constants, clusters, weights, radius)
+                # Step 2b.
+                proposals, solves, failed, missed = self._solve_clusters(losses, constants, clusters, estimates, radius)
+                # Step 2c.
                 chosen, agreed = vote(proposals, (clusters.of_term >= 0).mT, radius / 3)
-                weights = chosen.where(agreed[..., None], weights)
+                estimates = chosen.where(agreed[..., None], estimates)
                 converged, bound_met = converged & (failed == 0), bound_met & (missed == 0)
-            assigned = agreed.where(going[:, None], assigned)
-            counts = clusters.problem.bincount(minlength=len(going))
-            levels.append(Level(radius.detach() * going, counts, solves, agreed.sum(-1)))
+            assigned = agreed.where(is_active[:, None], assigned)
+            counts = clusters.problem.bincount(minlength=len(is_active))
+            levels.append(Level(radius.detach() * is_active, counts, solves, agreed.sum(-1)))
+            # Step 2d.
             radius = radius / 2
-        costs = trimmed_loss(*map_tensors(Tensor.detach, (losses, constants.good_mass, weights)))
-        places, valid = final_list(weights, costs, losses.sizes * assigned, constants.final_radius, least_mass)
-        points = take(weights, places)
+
+        # Step 3. The greedy choice takes the points with the least trimmed loss first.
+        costs = trimmed_loss(*map_tensors(Tensor.detach, (losses, constants.good_mass, estimates)))
+        places, valid = final_list(estimates, costs, losses.sizes * assigned, constants.final_radius, least_mass)
+        points = take(estimates, places)
         good = None if self.retries is None else (explains(losses, constants.good_mass, points) & valid).any(-1)
         return RegressionList(
-            points, valid, weights, assigned, constants.final_radius, converged, bound_met, tuple(levels), good
+            points, valid, estimates, assigned, constants.final_radius, converged, bound_met, tuple(levels), good
         )
 
     def _retry(
         self, first: RegressionList, losses: TermLosses, constants: _Constants, generator: torch.Generator
     ) -> RegressionList:
-        """Each problem's best list, of `first` and, where that is empty or poor, those at other values of λ."""
+        """Run again with other multiples of λ where the `first` list is empty or poor, and return the best lists."""
         failed = first.status & (Status.EMPTY_LIST | Status.POOR_LIST).value != 0
         (items,) = (failed & first.converged).nonzero(as_tuple=True)
         if not len(items):
             return first
+        # Every failed problem runs at every multiple, in one batch. `problem` says which one each run belongs to.
         problem = items.repeat(len(retries := self.retries or ()))
         part, own = take((losses, constants), problem)
         multiples = constant(retries, own.penalty).repeat_interleave(len(items))
-        runs = _joined(first, self._descend(part, replace(own, penalty=own.penalty * multiples), generator))
+        runs = _joined(first, self._run_levels(part, replace(own, penalty=own.penalty * multiples), generator))
         problem = torch.cat([torch.arange(len(failed), device=failed.device), problem])
         loss = trimmed_loss(*take((losses, constants.good_mass), problem), runs.points[:, :1])[:, 0].detach()
+        # Rank the runs, those without a flag first and then by loss, and take each problem's best.
         order = loss.where(runs.valid[:, 0], torch.inf).argsort(stable=True)
         order = order[(runs.status[order] != 0).argsort(stable=True)]
         turn = torch.zeros_like(failed, dtype=order.dtype).scatter_reduce(
@@ -330,29 +378,31 @@ class ListRegression(nn.Module):
         return replace(best, levels=tuple(counted))
 
     def _solve_clusters(
-        self, losses: TermLosses, constants: _Constants, clusters: Clusters, weights: Tensor, radius: Tensor
+        self, losses: TermLosses, constants: _Constants, clusters: Clusters, estimates: Tensor, radius: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Algorithm 1 on every cluster, about its mean.
+        """Run Algorithm 1 on every cluster, about the mean of its terms' estimates (step 2b).
 
-        Returns the (B, m, H, d) proposals, and each problem's count of solves, failures and missed bounds.
+        Returns the (B, m, H, d) proposals, and each problem's counts of solves, of runs that did not converge, and of
+        runs that ended above the bound on the trace.
         """
-        found = weights.new_zeros(len(clusters), *weights.shape[1:])
-        tallies = clusters.problem.new_zeros(3, len(weights))
-        for group, terms in clusters.groups(lambda width: self._group_size(width, weights)):
+        found = estimates.new_zeros(len(clusters), *estimates.shape[1:])
+        tallies = clusters.problem.new_zeros(3, len(estimates))
+        for group, terms in clusters.groups(lambda width: self._group_size(width, estimates)):
             problem = clusters.problem[group]
             index = (problem[:, None], terms)
             sizes = losses.sizes[index] * clusters.members[group[:, None], terms]
-            center = (sizes[..., None] * weights[index]).sum(-2) / sizes.sum(-1, keepdim=True)
+            center = (sizes[..., None] * estimates[index]).sum(-2) / sizes.sum(-1, keepdim=True)
             own, own_radius = take((constants, radius), problem)
             part, ball = TermLosses(losses.matrices[index], sizes), 2 * own_radius * own.ratio
-            run = self._soft_regression(part, own, own_radius, ball, center, weights[index].detach())
+            run = self._soft_regression(part, own, own_radius, ball, center, estimates[index].detach())
             found[group[:, None], terms] = run.weights
             tallies.index_add_(1, problem, torch.stack([run.solves, ~run.converged, ~run.bound_met]))
         return clusters.unpack(found), tallies[0], tallies[1], tallies[2]
 
-    def _group_size(self, terms: int, weights: Tensor) -> int:
-        dim = weights.shape[-1]
-        count = max(block_size(_GROUP_ENTRIES, weights.device) // (terms * (dim + 1) ** 2), 1)
+    def _group_size(self, terms: int, estimates: Tensor) -> int:
+        """Return how many clusters of this many terms to solve in one batch."""
+        dim = estimates.shape[-1]
+        count = max(block_size(_GROUP_ENTRIES, estimates.device) // (terms * (dim + 1) ** 2), 1)
         for stage in self.soft_regression.modules():
             if isinstance(stage, SoftRegression):
                 count = most_problems(stage.solver, count, terms, dim)
@@ -367,7 +417,7 @@ class ListRegression(nn.Module):
         center: Tensor | None = None,
         warm_start: Tensor | None = None,
     ) -> SoftRegressionResult:
-        """Algorithm 1 in a ball of radius `ball`, at a level with radius `radius`."""
+        """Run Algorithm 1 with the λ and the trace bound for a `ball` of radius ρ, at a level whose r is `radius`."""
         return self.soft_regression(
             losses,
             constants.penalty * radius / ball,
@@ -377,14 +427,15 @@ class ListRegression(nn.Module):
             warm_start=warm_start,
         )
 
-    def _draws(self, level: int) -> int:
+    def _decomposition_count(self, level: int) -> int:
+        """Return H, the number of padded decompositions at this level."""
         if isinstance(self.decompositions, str):
             return math.ceil(112 * math.log(level * (level + 1) / self.delta))
         return self.decompositions
 
 
 def _estimated_slope(losses: TermLosses, spread: Spread, good_mass: Tensor) -> Tensor:
-    """S/r, from the typical eigenvalue s of a term's second moments less the pooled ones.
+    """Estimate S/r from the typical eigenvalue s of a term's second moments less the pooled ones.
 
     S is the norm of a matrix with a row for each of the n terms that make up μN, over √n. With independent rows of
     length rs that is rs(1/√d + 1/√n). Lemma 1.4 also bounds every term's size by μN, which at the default t = 4
@@ -397,7 +448,7 @@ def _estimated_slope(losses: TermLosses, spread: Spread, good_mass: Tensor) -> T
 
 
 def _joined(first: RegressionList, second: RegressionList) -> RegressionList:
-    """Two flat batches as one. The second has no more levels than the first."""
+    """Concatenate two batches of lists, padded to one length. The second has no more levels than the first."""
     length = max(first.valid.shape[1], second.valid.shape[1])
     finished = map_tensors(torch.zeros_like, second.levels[0])
     second = replace(second, levels=second.levels + (finished,) * (len(first.levels) - len(second.levels)))

@@ -17,7 +17,7 @@ from torch_clr.paper.covers import ROUNDING, Covering, GreedyCover, SoftCover, c
 from torch_clr.paper.list_regression import RegressionList
 from torch_clr.paper.refit import Fits, Refit, fitted, together
 from torch_clr.paper.results import Result
-from torch_clr.paper.screening import own_fits, screened_terms, starting_points, usable_terms
+from torch_clr.paper.screening import equation_fits, screened_terms, starting_points, usable_terms
 from torch_clr.paper.sdp import check_size
 from torch_clr.paper.soft_regression import SoftRegression
 from torch_clr.paper.warm_start import earlier_conditions
@@ -157,6 +157,7 @@ class PaperSearch(Search):
             return self._search(source, call, soft)
 
     def _search(self, source: Source, call: Call, soft: Inputs | None) -> Result:
+        """Run the stages in order: find starting equations, cover and refit from each, and rank the candidates."""
         batch = batch_shape(data=source.layout.batch, mu=call.mu.shape)
         terms = Terms.up_to(source.layout.attributes, self.k, device=source.layout.device, term_limit=self.term_limit)
         all_terms, mu = terms.with_always_true(), call.mu.to(source.layout.device).expand(batch)
@@ -216,7 +217,11 @@ class PaperSearch(Search):
     def _starts(
         self, rows: Rows, terms: Terms, mu: Tensor, generator: torch.Generator
     ) -> tuple[RegressionList, Tensor, tuple[Tensor, Tensor]]:
-        """List regression laid out over all terms, the mask of usable terms, and the starts with their mask."""
+        """Screen the terms, run list regression, and choose the equations that the covers start from.
+
+        Returns list regression's result laid out over all terms, the mask of the usable terms, and the starts with
+        their mask.
+        """
         losses, good_mass = rows.losses(terms), mu * rows.mass.sum(-1)
         usable = usable_terms(rows, terms, losses.sizes, self.beta * good_mass)
         fits = rows.solve(losses)
@@ -224,7 +229,7 @@ class PaperSearch(Search):
         given = screened_terms(own_loss, usable, self.max_list_terms)
         offered = usable | ~usable.any(-1, keepdim=True)
         if not is_quadratic(rows.equation):
-            fits, own_loss, refitted = own_fits(rows, terms, given, fits, own_loss)
+            fits, own_loss, refitted = equation_fits(rows, terms, given, fits, own_loss)
             offered = offered & refitted
         if self.lists:
             listed = self._listed(TermLosses(losses.matrices, losses.sizes * usable), given, fits, good_mass, generator)
@@ -246,7 +251,7 @@ class PaperSearch(Search):
     def _listed(
         self, losses: TermLosses, given: Tensor, fits: Tensor, good_mass: Tensor, generator: torch.Generator
     ) -> RegressionList:
-        """List regression on the terms `given`. The others, and any that it leaves unsolved, keep their own `fits`."""
+        """Run list regression on the terms `given`. The other terms, and any left unsolved, keep their own `fits`."""
         assert self.list_regression is not None
         some = take(losses, given)
         with reported_by_caller():
@@ -260,7 +265,7 @@ class PaperSearch(Search):
         )
 
     def _mended(self, rows: Rows, terms: Terms, usable: Tensor, fits: Fits, mu: Tensor) -> Tensor:
-        """Whether some candidate's rule passes the test that the list failed."""
+        """Return whether some candidate's equation passes `explains`, the test that Algorithm 4's list failed."""
         losses = rows.losses(terms)
         flat, mass, batch = TermLosses(losses.matrices, losses.sizes * usable).flattened(mu * rows.mass.sum(-1))
         passes = explains(flat, mass, fits.weights.reshape(len(mass), *fits.weights.shape[-2:]))
@@ -275,20 +280,21 @@ class PaperSearch(Search):
         allowed: Tensor,
         earlier: tuple[Tensor, Tensor, Tensor | None] | None,
     ) -> Fits:
+        """Cover and refit from each start. The `earlier` conditions of a warm start add starts, and compete too."""
         points, valid = starts
         if earlier is None:
             return self.refit(self.cover, rows, terms, points, mu, allowed, valid=valid, keep=self.max_candidates)
-        chosen, real, weights = earlier
+        chosen, real, coefficients = earlier
         refitted = rows.roughly().fit(terms.union(rows.x, chosen))[0].detach()
-        weights = refitted if weights is None else weights
-        starts = torch.cat([weights, refitted, points], -2), torch.cat([real, real, valid], -1)
+        coefficients = refitted if coefficients is None else coefficients
+        starts = torch.cat([coefficients, refitted, points], -2), torch.cat([real, real, valid], -1)
         fits = self._fits(rows, terms, starts, mu, allowed, None)
         # A cover of the user's own may have rules that the earlier conditions break.
         if type(self.cover) is not GreedyCover:
             return fits
         real = real & ((chosen >= 0).sum(-1) <= (self.cover.max_terms or chosen.shape[-1]))
         kept = fitted(
-            rows, terms, Covering(chosen, fits.target[..., 0]), weights, real, self._refits(rows, terms, fits)
+            rows, terms, Covering(chosen, fits.target[..., 0]), coefficients, real, self._refits(rows, terms, fits)
         )
         return together(rows, terms, kept[0], fits)
 
@@ -302,6 +308,11 @@ class PaperSearch(Search):
         allowed: Tensor,
         earlier: tuple[Tensor, Tensor, Tensor | None] | None,
     ) -> tuple[Fits, bool]:
+        """Cover and refit on a sample, then complete and measure the fits on all rows.
+
+        Also returns whether the coefficients could be fitted only on the sample.
+        """
+
         def asking(share: Tensor) -> Fits:
             fits = self._fits(sample, terms, starts, share, allowed, earlier)
             return replace(fits, target=fits.target * (mu / share)[..., None])
@@ -314,26 +325,32 @@ class PaperSearch(Search):
         else:
             # Terms added here might break that cover's rules. So it also covers with rows to spare.
             fits = together(sample, terms, fits, asking((mu + margin).clamp(max=1)))
-        weights, loss, _, coverage, on_sample = on_all_rows(
+        coefficients, loss, _, coverage, on_sample = on_all_rows(
             source, sample, _rows_of(terms, fits), None if refits else fits.weights
         )
-        return together(sample, terms, replace(fits, weights=weights, loss=loss, coverage=coverage)), on_sample
+        return together(sample, terms, replace(fits, weights=coefficients, loss=loss, coverage=coverage)), on_sample
 
     def _refits(self, rows: Rows, terms: Terms, fits: Fits) -> bool:
-        """Whether the refit stage gives each condition the equation's own fit, which may then be made on other rows."""
+        """Return whether the refit stage gives each condition the equation's own fit on its rows.
+
+        Only such a fit may be made again on other rows.
+        """
         if type(self.refit) is Refit:
             return self.refit.max_rounds > 0
         own = rows.fit(terms.union(rows.x, fits.chosen))[0]
         return torch.allclose(fits.weights, own, atol=0)
 
     def _relaxed(self, rows: Rows, terms: Terms, allowed: Tensor, fits: Fits, mu: Tensor) -> tuple[Fits, Tensor]:
-        """From the hard fits, alternate the soft cover and a weighted fit, all on the tape."""
+        """Alternate the soft cover and a weighted fit, differentiably, from the hard `fits`.
+
+        Returns the new fits and the rows' memberships.
+        """
         assert self.soft_cover is not None
-        weights = fits.weights
+        coefficients = fits.weights
         for _ in range(_RELAXED_ROUNDS):
-            membership = self.soft_cover(rows, terms, weights, mu, allowed)
-            weights, loss = rows.fit(membership)
-        return replace(fits, weights=weights, loss=loss, coverage=rows.share(membership)), membership
+            membership = self.soft_cover(rows, terms, coefficients, mu, allowed)
+            coefficients, loss = rows.fit(membership)
+        return replace(fits, weights=coefficients, loss=loss, coverage=rows.share(membership)), membership
 
 
 def _rows_of(terms: Terms, fits: Fits) -> Covers:
@@ -343,7 +360,10 @@ def _rows_of(terms: Terms, fits: Fits) -> Covers:
 
 @torch.no_grad()
 def _topped_up(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits: Fits, margin: Tensor) -> Tensor:
-    """One pass: each condition's terms, with the fewest further ones that reach its target on all the rows."""
+    """Return each condition's terms, with the fewest further terms that reach its target coverage on all rows.
+
+    It takes one pass over the rows.
+    """
     goal, covered = (fits.target[..., 0] + margin).clamp(max=1), terms.union(sample.x, fits.chosen)
     reserve = cheapest_first(sample, terms, sample.costs(fits.weights), goal, allowed, covered=covered)
     # The sample may lack rows that the coverage needs. The last term, which is always true, has them.
@@ -363,7 +383,7 @@ def _topped_up(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits
 
 
 def _ranked(fits: Fits, membership: Tensor | None, length: int) -> tuple[Fits, Tensor | None]:
-    """The best `length` fits, padded with the first. Fits that miss the coverage are kept only if all do."""
+    """Return the best `length` fits, padded with the first. Fits below the coverage are kept only if all are."""
     order = fits.ranking()[..., :length]
     valid = take(fits.valid & (fits.reached | ~(fits.reached & fits.valid).any(-1, keepdim=True)), order)
     valid = pad(valid, (0, length - order.shape[-1]))

@@ -1,4 +1,4 @@
-"""Trimmed refits on the loss matrices, which sharpen a list of rules or make one without the SDP."""
+"""Trimmed least squares on the loss matrices, which sharpens a list of equations or makes one without the SDP."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.losses import TermLosses, least_squares
-from torch_clr.paper.whitening import Frame, own_fits, tame
+from torch_clr.paper.whitening import Frame, ridge_fits, without_outliers
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import batch_shape, require_count, require_finite, require_tensor
 from torch_clr.support.distinct import true_first
@@ -22,7 +22,7 @@ _ROUNDING = 1e-10  # losses that differ by this share of the pooled one are equa
 @stored_part
 @dataclass(frozen=True, eq=False)
 class PolishedList:
-    """Distinct rules, each the least-squares fit of the terms on which it does best. The lowest loss comes first.
+    """Distinct equations, each the least-squares fit of the terms on which it does best. The lowest loss is first.
 
     Attributes
     ----------
@@ -42,7 +42,7 @@ class PolishedList:
 
 @public("torch_clr")
 class Polishing(nn.Module):
-    """From many starts, alternate between keeping the cheapest terms up to a mass and least squares on those.
+    """Run trimmed least squares from many starts: keep the terms of least loss up to a mass, refit, and repeat.
 
     No step raises the loss, nothing is random, and the time is linear in the terms. Gradients pass through the last
     fit, with the order of the terms held fixed.
@@ -116,7 +116,7 @@ class Polishing(nn.Module):
         starts = starts.detach().double().expand(*batch, -1, -1).reshape(len(mass), *starts.shape[-2:])
         valid = valid.expand(*batch, -1).reshape(starts.shape[:2])
 
-        usual = flat.sizes.detach() * tame(flat, mass.detach())
+        usual = flat.sizes.detach() * without_outliers(flat, mass.detach())
         frame = Frame.whitened(TermLosses(flat.matrices.detach(), usual))
         flat = frame.enter(flat)
         fixed = map_tensors(Tensor.detach, flat)
@@ -155,15 +155,16 @@ class Polishing(nn.Module):
         return starts, valid
 
     def _term_starts(self, losses: TermLosses) -> tuple[Tensor, Tensor]:
+        """Return the ridge fits of a fixed sample of the terms, favouring large ones, and the mask of real terms."""
         sizes = losses.sizes
         keys = (_GOLDEN * torch.arange(1, sizes.shape[1] + 1, dtype=sizes.dtype, device=sizes.device)).frac()
         sample = take(losses, (sizes / keys).argsort(dim=1, descending=True, stable=True)[:, : self.term_starts])
-        return own_fits(sample), sample.sizes > 0
+        return ridge_fits(sample), sample.sizes > 0
 
     def _descend(
         self, losses: TermLosses, mass: Tensor, points: Tensor, valid: Tensor, slack: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Where each start ends, and the loss matrix of what it keeps. Only those that still move are worked on."""
+        """Refit each start until it stops moving. Return the end points, and the loss matrices of their kept terms."""
         matrices = losses.matrices.new_zeros(*valid.shape, *losses.matrices.shape[-2:])
         moving, problem = valid, torch.arange(len(valid), device=valid.device)[:, None]
         most = (_STARTS_TIMES_TERMS // (losses.sizes > 0).sum(1, keepdim=True).clamp(min=1)).clamp(min=_LEAST_STARTS)
@@ -186,7 +187,7 @@ class Polishing(nn.Module):
         return points, matrices
 
     def _distinct(self, points: Tensor, matrices: Tensor, free: Tensor, slack: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, L) indices of the best rules that are no copies of better ones, and which of them are real."""
+        """Return the (B, L) indices of the best equations that are no copies of better ones, and their mask."""
         across = TermLosses(matrices, free).at_each(points).clamp(min=0)
         loss = across.diagonal(dim1=1, dim2=2)
         apart = across.mT > (self.separation * loss + slack)[..., None]
@@ -200,7 +201,10 @@ class Polishing(nn.Module):
 
 
 def cheapest(losses: TermLosses, mass: Tensor, points: Tensor) -> Tensor:
-    """The (B, S, m) share of each term that each of the (B, S, d) points keeps, cheapest first up to the (B,) mass."""
+    """Return the (B, S, m) share of each term that each of the (B, S, d) points keeps when trimming.
+
+    A point keeps the terms on which its mean loss is least, until they weigh `mass` (B,).
+    """
     sizes = losses.sizes
     present = sizes > 0
     costs = TermLosses(losses.matrices.detach(), sizes).at_each(points.detach()).where(present[:, None], torch.inf)
@@ -214,6 +218,6 @@ def cheapest(losses: TermLosses, mass: Tensor, points: Tensor) -> Tensor:
 
 
 def trimmed_loss(losses: TermLosses, mass: Tensor, points: Tensor) -> Tensor:
-    """The (B, S) mean loss of each point on the terms that it keeps."""
+    """Return the (B, S) mean loss of each point on the terms where that loss is least, up to the (B,) `mass`."""
     kept = cheapest(losses, mass, points) * losses.sizes[:, None]
     return ((kept * losses.at_each(points)).sum(-1) / mass[:, None]).clamp(min=0)

@@ -23,7 +23,7 @@ WORKING_ELEMENTS = 2**22
 @stored_part
 @dataclass(frozen=True, eq=False)
 class Fits:
-    """K conditions, each with its linear rule.
+    """K candidate conditions, each with the linear equation that was fitted on its rows.
 
     Attributes
     ----------
@@ -47,6 +47,7 @@ class Fits:
 
     @property
     def reached(self) -> Tensor:
+        """Whether each condition has its target coverage, to within rounding."""
         return self.coverage >= self.target * (1 - 2 * ROUNDING)
 
     def ranking(self) -> Tensor:
@@ -58,9 +59,9 @@ class Fits:
 
 @public("torch_clr")
 class Refit(nn.Module):
-    """From each start, alternate a cover with a fit on its rows, for as long as the loss falls.
+    """From each starting equation, alternate a cover with a fit on the covered rows, for as long as the loss falls.
 
-    The weights and losses are differentiable in the rows, with the conditions held fixed.
+    The coefficients and losses are differentiable in the rows, with the conditions held fixed.
 
     Parameters
     ----------
@@ -106,6 +107,7 @@ class Refit(nn.Module):
     def _descend(
         self, one_round: Callable[[Tensor, Tensor], tuple[Fits, Tensor]], starts: Tensor, valid: Tensor
     ) -> Fits:
+        """Repeat `one_round` of cover and fit from each start, until it no longer improves or meets another start."""
         best, fingerprints = one_round(starts, valid)
         active = valid = first_occurrences(fingerprints, valid)
         for _ in range(self.max_rounds - 1):
@@ -125,22 +127,25 @@ class Refit(nn.Module):
 def fitted(
     rows: Rows, terms: Terms, covering: Covering, starts: Tensor, valid: Tensor, refits: bool = True
 ) -> tuple[Fits, Tensor]:
-    """The rule on each condition's rows, or else its start, and a fingerprint of those rows."""
+    """Fit an equation on each condition's rows, and return the fits with a fingerprint of those rows.
+
+    Without `refits`, each start stays the equation and is only measured.
+    """
     covered = terms.union(rows.x, covering.chosen)
     fingerprints = rows.fingerprints(covered)
     if refits and not is_quadratic(rows.equation):
         # Such a fit reads every row, and many starts lead to the same rows.
         distinct = true_first(first_occurrences(fingerprints, torch.ones_like(valid)))
         twin = (fingerprints[..., None] == take(fingerprints, distinct)[..., None, :]).byte().argmax(-1)
-        weights, loss = take(rows.fit(take(covered, distinct)), twin)
+        coefficients, loss = take(rows.fit(take(covered, distinct)), twin)
     else:
-        weights, loss = rows.fit(covered, None if refits else starts)
+        coefficients, loss = rows.fit(covered, None if refits else starts)
     target = covering.target[..., None].expand_as(loss)
-    return Fits(weights, starts, loss, rows.share(covered), target, covering.chosen, valid), fingerprints
+    return Fits(coefficients, starts, loss, rows.share(covered), target, covering.chosen, valid), fingerprints
 
 
 def together(rows: Rows, terms: Terms, *lists: Fits) -> Fits:
-    """The fits of several lists as one. Of those with the same rows, only the first stays valid."""
+    """Concatenate several lists of fits. Of the fits with the same rows, only the first stays valid."""
     fits = _joined(lists, lists[0].valid.ndim - 1)
     return replace(fits, valid=first_occurrences(rows.fingerprints(terms.union(rows.x, fits.chosen)), fits.valid))
 

@@ -1,4 +1,4 @@
-"""What the pipeline returns, and its warnings."""
+"""What `ConditionalLinearRegression` returns, and the warnings for its statuses."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -40,7 +40,7 @@ _ADVICE = {
 @public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A condition and its linear rule.
+    """One candidate answer: a condition, and the linear equation that was fitted on its rows.
 
     Attributes
     ----------
@@ -51,7 +51,7 @@ class Candidate:
     start : (d,)
         The point that this candidate grew from.
     family : Family
-        The weights are on the scale of its link.
+        The coefficients, `weights`, are on the scale of its link.
     limits : (d, 2) or None
         The range within which the equation reads `y`, if it has one.
     needs_exposure : bool
@@ -70,8 +70,8 @@ class Candidate:
     def to_rule_model(self) -> RuleModel:
         """Return the rule as a `RuleModel`, with a copy of the weights. Its equation also predicts the other rows."""
         limits = None if self.limits is None else self.limits.expand(2, -1, -1)
-        weights = self.weights.expand(2, -1)
-        return RuleModel([self.condition], weights, self.family, limits, needs_exposure=self.needs_exposure)
+        coefficients = self.weights.expand(2, -1)
+        return RuleModel([self.condition], coefficients, self.family, limits, needs_exposure=self.needs_exposure)
 
     def to_module(self) -> GatedLinear:
         """Return a module with a copy of the weights, which gives the prediction and the covered rows as a pair."""
@@ -128,11 +128,12 @@ class Result:
 
     @property
     def term_weights(self) -> Tensor:
-        """(..., m, d): list regression's ŵ. A term that it was not given has its own least-squares fit."""
+        """List regression's (..., m, d) estimates ŵ. A term that it was not given has its own least-squares fit."""
         return self.regression_list.term_weights
 
     @property
     def levels(self) -> tuple[Level, ...]:
+        """The radius and the counts of each level of Algorithm 4."""
         return self.regression_list.levels
 
     @property
@@ -140,15 +141,17 @@ class Result:
         """Return the list of one problem, best first. On a batch it raises a `ValueError`."""
         conditions = self._conditions
         limits = [None] * len(conditions) if self.limits is None else self.limits
-        weights, loss, coverage, starts = self.weights, self.loss, self.coverage, self.starts
+        coefficients, loss, coverage, starts = self.weights, self.loss, self.coverage, self.starts
         return [
-            Candidate(each, weights[i], loss[i], coverage[i], starts[i], self.family, limits[i], self.needs_exposure)
+            Candidate(
+                each, coefficients[i], loss[i], coverage[i], starts[i], self.family, limits[i], self.needs_exposure
+            )
             for i, each in enumerate(conditions)
         ]
 
     @property
     def best(self) -> Candidate:
-        """Return the head of `candidates`."""
+        """The best candidate of one problem, which is the first of `candidates`."""
         return self.candidates[0]
 
     def covers(self, x: Tensor) -> Tensor:
@@ -163,7 +166,7 @@ class Result:
         return self._hard or self
 
     def __getitem__(self, index: Any) -> "Result":
-        """One problem of a batch, or some."""
+        """Return the result of one problem of a batch, or of several."""
         batch = self.status.shape
         if not batch:
             raise IndexError("this result holds one problem, not a batch: use .candidates or .best")
@@ -184,7 +187,10 @@ Start = Result | Candidate | Condition | Disjunction | str
 
 
 def delivered(result: Result, dtype: torch.dtype, family: Family, needs_exposure: bool = False) -> Result:
-    """The result with its family, and with its real numbers in `dtype`. It is flagged where they don't fit."""
+    """Return the result as the user gets it: with its family, and with its real numbers in `dtype`.
+
+    A problem whose numbers overflow in `dtype` gets `Status.OVERFLOW`.
+    """
     terms = result.terms  # their thresholds must not be rounded
     result = map_tensors(lambda values: values.to(dtype) if values.is_floating_point() else values, result)
     finite = (result.loss.isfinite() & result.weights.isfinite().all(-1)).all(-1)
@@ -196,5 +202,5 @@ def delivered(result: Result, dtype: torch.dtype, family: Family, needs_exposure
 
 
 def warn_about(status: Tensor) -> None:
-    """One `FitWarning` for each flag that is set, with the batch items that have it."""
+    """Issue one `FitWarning` for each flag that is set, naming the batch items that have it."""
     warn_of_flags(status, _ADVICE)

@@ -40,7 +40,9 @@ class Reweighting:
 
 @public("torch_clr")
 class OutlierReweighting(nn.Module):
-    """Scale each c_i by 1 − z_i/z_max, where z_i is what term i loses at its best average of the terms' weights.
+    """Down-weight the terms that no heavy average of the terms' coefficients fits (Algorithm 2).
+
+    Each outlier weight c_i is scaled by 1 − z_i/z_max, where z_i is the excess loss of term i at its best average.
 
     In that average term j counts for at most 2|t_j|/μN, so it must draw on terms that hold μN/2 rows together.
 
@@ -59,7 +61,7 @@ class OutlierReweighting(nn.Module):
     def forward(
         self, losses: TermLosses, weights: Tensor, outlier_weights: Tensor | None = None, *, good_mass: Tensor | float
     ) -> Reweighting:
-        """Update a batch of problems. Leading dimensions broadcast, and every argument takes gradients.
+        """Update the outlier weights of a batch. Leading dimensions broadcast, and all arguments take gradients.
 
         Parameters
         ----------

@@ -12,7 +12,10 @@ from torch_clr.support.records import along, take
 
 @torch.no_grad()
 def usable_terms(rows: Rows, terms: Terms, sizes: Tensor, least_size: Tensor) -> Tensor:
-    """The (..., m) mask of terms of at least `least_size`, with only the first of any that share their rows."""
+    """Return the (..., m) mask of the terms of at least `least_size`.
+
+    Of terms with equal rows, only the first counts.
+    """
     large = (sizes > 0) & (sizes >= least_size[..., None])
     if rows.x.dtype != torch.bool:
         return large
@@ -21,10 +24,10 @@ def usable_terms(rows: Rows, terms: Terms, sizes: Tensor, least_size: Tensor) ->
 
 @torch.no_grad()
 def screened_terms(own_loss: Tensor, usable: Tensor, count: int) -> Tensor:
-    """(..., count) indices of terms for list regression.
+    """Return the (..., count) indices of the terms that list regression is given.
 
-    Half are those that fit best by themselves. The others are spread evenly over the rest of that ranking, since
-    the terms of a good condition need not be among the quietest.
+    Half are the terms with the least loss under their own fit. The others are spread evenly over the rest of that
+    ranking, since the terms of a good condition need not be among the least noisy.
     """
     ranked = _ranked(own_loss, usable)
     if ranked.shape[-1] <= count:
@@ -35,20 +38,28 @@ def screened_terms(own_loss: Tensor, usable: Tensor, count: int) -> Tensor:
     return ranked.gather(-1, places).sort(-1).values
 
 
-def own_fits(rows: Rows, terms: Terms, given: Tensor, fits: Tensor, own_loss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`fits` and `own_loss`, with the rough fit of the rows' equation for the terms `given`, and the mask of those."""
+def equation_fits(
+    rows: Rows, terms: Terms, given: Tensor, fits: Tensor, own_loss: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Replace the least-squares `fits` and `own_loss` of the terms `given` by rough fits of the rows' equation.
+
+    Returns both, and the (..., m) mask of those terms.
+    """
     size = max(WORKING_ELEMENTS // rows.mass.numel(), 1)
     parts = [rows.roughly().fit(terms.union(rows.x > 0.5, some[..., None])) for some in given.split(size, -1)]
-    weights, loss = torch.cat([weights for weights, _ in parts], -2), torch.cat([loss for _, loss in parts], -1)
+    coefficients, loss = (
+        torch.cat([coefficients for coefficients, _ in parts], -2),
+        torch.cat([loss for _, loss in parts], -1),
+    )
     return (
-        fits.scatter(-2, along(given, weights).expand_as(weights), weights),
+        fits.scatter(-2, along(given, coefficients).expand_as(coefficients), coefficients),
         own_loss.scatter(-1, given, loss.detach()),
         torch.zeros_like(own_loss, dtype=torch.bool).scatter(-1, given, True),
     )
 
 
 def starting_points(sources: list[tuple[Tensor, Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:
-    """At most `count` points, and their mask, drawn evenly from the sources and kept in the sources' order.
+    """Return at most `count` points and their mask, taken from the sources in turn and kept in the sources' order.
 
     Each source is (..., S, d) points, their (..., S) mask, and a (..., S) cost by which the lowest go first.
     """

@@ -19,7 +19,7 @@ OUTLIER_FLOOR = 1e-8
 @stored_part
 @dataclass(frozen=True, eq=False)
 class SDPSolution:
-    """The answer to program (1).
+    """The solution of program (1), the soft-regression SDP.
 
     Attributes
     ----------
@@ -38,7 +38,9 @@ class SDPSolution:
 
 @public("torch_clr")
 class SoftRegressionSDP(nn.Module):
-    """Minimise Σ c_i |t_i| f_i(w_i) + λ tr Y subject to (w_i − o)(w_i − o)' ⪯ Y.
+    """Solve program (1): minimise Σ c_i |t_i| f_i(w_i) + λ tr Y subject to (w_i − o)(w_i − o)' ⪯ Y.
+
+    Each term i gets its own coefficients w_i, and the ellipsoid Y shrinks them all towards the centre o.
 
     Parameters
     ----------
@@ -116,6 +118,7 @@ class SoftRegressionSDP(nn.Module):
 
 
 def as_solver(solver: str | Solver) -> Solver:
+    """Return the back end that a name stands for, or the object itself. Anything else raises a ValueError."""
     if solver == "native":
         return StructuredSolver()
     if solver == "cvxpylayers":
@@ -126,13 +129,13 @@ def as_solver(solver: str | Solver) -> Solver:
 
 
 def check_size(solver: Solver, problems: int, terms: int, dim: int) -> None:
-    """Let a solver with limits refuse the batch before it is laid out in memory."""
+    """Raise a ValueError if the solver has limits and a batch of this size is past them."""
     if hasattr(solver, "check_size"):
         solver.check_size(problems, terms, dim)
 
 
 def most_problems(solver: Solver, problems: int, terms: int, dim: int) -> int:
-    """`problems`, halved until the solver takes a batch of that many. It may still refuse one."""
+    """Return `problems`, halved until the solver accepts a batch of that many. The solver may still refuse one."""
     while problems > 1:
         try:
             check_size(solver, problems, terms, dim)
@@ -150,7 +153,10 @@ def solve(
     center: Tensor | None,
     warm_start: Tensor | None,
 ) -> SDPSolution:
-    """Fold the sizes, outlier weights and centre into each term, and solve. Inputs are checked, flat and float64."""
+    """Solve program (1) for checked float64 inputs with one batch dimension.
+
+    The sizes, the outlier weights and the centre are first folded into each term's quadratic.
+    """
     live = losses.sizes > 0
     mass = torch.where(live, losses.sizes, 0)
     if outlier_weights is not None:

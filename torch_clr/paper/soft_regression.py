@@ -19,7 +19,7 @@ from torch_clr.support.transforming import refuse_vmap, uncompiled
 @stored_part
 @dataclass(frozen=True, eq=False)
 class SoftRegressionResult:
-    """What Algorithm 1 ends with.
+    """The last solution of program (1) in Algorithm 1, with the outlier weights that gave it.
 
     Attributes
     ----------
@@ -46,13 +46,13 @@ class SoftRegressionResult:
 
     @property
     def warm_start(self) -> Tensor:
-        """(..., m, d): a start for a similar problem, whatever its centre. Index and scatter it by term."""
+        """The (..., m, d) start for a similar problem, whatever its centre. Index and scatter it by term."""
         return self.weights.detach()
 
 
 @public("torch_clr")
 class SoftRegression(nn.Module):
-    """Alternate between program (1) and Algorithm 2 until tr Ŷ is within a bound.
+    """Algorithm 1: solve program (1), and down-weight outlying terms by Algorithm 2, until tr Ŷ is within a bound.
 
     Parameters
     ----------
@@ -83,7 +83,7 @@ class SoftRegression(nn.Module):
         center: Tensor | None = None,
         warm_start: Tensor | None = None,
     ) -> SoftRegressionResult:
-        """Run on a batch of problems, whose leading dimensions broadcast.
+        """Run Algorithm 1 on a batch of problems, whose leading dimensions broadcast.
 
         The result is differentiable in `losses`, `trace_penalty`, `good_mass` and `center`, through every round, with
         the number of rounds held fixed.
@@ -125,7 +125,7 @@ class SoftRegression(nn.Module):
         )
         refuse_vmap("SoftRegression", *inputs.tensors.values())
         check_size(self.solver, *inputs.size)
-        weights, ellipsoid, outlier_weights, solves, converged = self._rounds(inputs)
+        estimates, ellipsoid, outlier_weights, solves, converged = self._rounds(inputs)
         bound_met = _trace(ellipsoid) <= inputs["trace_bound"]
         warn_unless_converged(converged, inputs)
         if (converged & ~bound_met).any():
@@ -134,17 +134,18 @@ class SoftRegression(nn.Module):
                 "raise trace_bound, trace_penalty or max_rounds",
             )
         return SoftRegressionResult(
-            *map(inputs.output, (weights, ellipsoid, outlier_weights, solves, converged, bound_met))
+            *map(inputs.output, (estimates, ellipsoid, outlier_weights, solves, converged, bound_met))
         )
 
     def _rounds(self, inputs: TermInputs) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """Run the loop of Algorithm 1. Return ŵ, Ŷ, c, the count of solves, and whether all of them converged."""
         losses, penalty, bound = inputs.losses(), inputs["trace_penalty"], inputs["trace_bound"]
         center, good_mass = inputs.get("center"), inputs.get("good_mass")
         first = solve(self.solver, losses, penalty, None, center, inputs.get("warm_start"))
-        weights, ellipsoid, converged = first.weights, first.ellipsoid, first.converged
+        estimates, ellipsoid, converged = first.weights, first.ellipsoid, first.converged
         c, solves = torch.ones_like(losses.sizes), torch.ones_like(converged, dtype=torch.int64)
         if good_mass is None:
-            return weights, ellipsoid, c, solves, converged
+            return estimates, ellipsoid, c, solves, converged
         # Program (2) has no feasible point if the terms weigh less than μN/2 together.
         improvable = 2 * losses.sizes.sum(1) >= good_mass
         for _ in range(self.max_rounds - 1):
@@ -152,16 +153,16 @@ class SoftRegression(nn.Module):
             if not len(items):
                 break
             part = TermLosses(losses.matrices[items], losses.sizes[items])
-            update = self.reweighting(part, weights[items], c[items], good_mass=good_mass[items])
+            update = self.reweighting(part, estimates[items], c[items], good_mass=good_mass[items])
             origin = None if center is None else center[items]
-            again = solve(self.solver, part, penalty[items], update.outlier_weights, origin, weights[items])
+            again = solve(self.solver, part, penalty[items], update.outlier_weights, origin, estimates[items])
             improvable[items] = (update.outlier_weights != c[items]).any(1)
             solves[items] += 1
             c = c.index_copy(0, items, update.outlier_weights)
-            weights = weights.index_copy(0, items, again.weights)
+            estimates = estimates.index_copy(0, items, again.weights)
             ellipsoid = ellipsoid.index_copy(0, items, again.ellipsoid)
             converged = converged.index_copy(0, items, again.converged & update.converged)
-        return weights, ellipsoid, c, solves, converged
+        return estimates, ellipsoid, c, solves, converged
 
     def extra_repr(self) -> str:
         return f"solver={self.solver!r}, max_rounds={self.max_rounds}"

@@ -36,38 +36,41 @@ class TermInputs:
 
     @property
     def size(self) -> tuple[int, int, int]:
-        """The number of problems, m and d."""
+        """The numbers of problems, of terms and of predictors."""
         terms, order = self.tensors["matrices"].shape[-3:-1]
         return self.batch.numel(), terms, order - 1
 
     def losses(self) -> TermLosses:
-        """The losses with one batch dimension, symmetric, and convex to float64's precision."""
+        """Return the losses with one batch dimension, made symmetric and convex to float64's precision."""
         matrices, sizes = self.tensors["matrices"], self.tensors["sizes"]
         matrices = (matrices + matrices.mT) / 2
         matrices = sum(untracked(partial(_convex_repair, self.dtype), matrices), matrices)
         return TermLosses(self._flat(matrices, 3), self._flat(sizes, 1))
 
     def __getitem__(self, name: str) -> Tensor:
-        """An argument with one batch dimension."""
+        """Return the argument of this name, with one batch dimension."""
         return self._flat(self.tensors[name], len(_TRAILING[name]))
 
     def get(self, name: str) -> Tensor | None:
         return self[name] if name in self.tensors else None
 
     def output(self, tensor: Tensor) -> Tensor:
-        """Give a flat result the caller's batch shape and, if it is real, dtype."""
+        """Return a flat result in the caller's batch shape and, if it is floating point, in the caller's dtype."""
         tensor = tensor.reshape(self.batch + tensor.shape[1:])
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
     def name_items(self, chosen: Tensor) -> str:
-        """Words for the problems where the flat mask `chosen` holds, to end a warning's first clause with."""
+        """Return words for a warning, which count the problems in the flat mask `chosen` and name the first."""
         if not (batch := chosen.shape[:-1] + self.batch):
             return ""
         first = ", ".join(map(str, chosen.reshape(batch).nonzero()[0].tolist()))
         return f" in {int(chosen.sum())} of {chosen.numel()} problems (first: batch item {first})"
 
     def failures(self, converged: Tensor) -> str | None:
-        """`name_items` for the problems that didn't converge, under any transform. None if all did."""
+        """Return `name_items` of the problems that did not converge, or None if all did.
+
+        It works under `torch.func`.
+        """
         words = []
 
         def read(converged: Tensor) -> tuple[Tensor, ...]:
@@ -132,7 +135,10 @@ def _check_values(name: str, values: Tensor, batch_dims: int) -> None:
 
 
 def _convex_repair(dtype: torch.dtype, matrices: Tensor) -> tuple[Tensor, ...]:
-    """What to add, if anything, to remove the negative curvature that rounding leaves. More than that is an error."""
+    """Return the matrices to add to remove negative curvature that rounding left, or () if there is none.
+
+    More negative curvature than rounding in `dtype` explains raises a ValueError.
+    """
     H = matrices[..., 1:, 1:]
     scale = H.diagonal(0, -2, -1).abs().amax(-1)
     eye = torch.eye(H.shape[-1], dtype=H.dtype, device=H.device)

@@ -1,4 +1,4 @@
-"""An earlier answer, in the terms and the batch of a new call."""
+"""Convert a user's `start`, such as an earlier result, to the terms and the batch shape of a new call."""
 
 from itertools import product
 from typing import Any
@@ -20,26 +20,32 @@ from torch_clr.support.records import map_tensors
 def earlier_conditions(
     start: Start, source: Source, terms: Terms, batch: torch.Size
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The (..., K, T) indices into `terms`, their (..., K) mask, and the (..., K, d) weights if `start` has any."""
+    """Return the conditions of `start` on Boolean `x`, as (..., K, T) indices into `terms`.
+
+    With them come their (..., K) mask, and their (..., K, d) coefficients if `start` has any.
+    """
     _check_kind(start)
-    layout, weights = source.layout, None
+    layout, coefficients = source.layout, None
     if isinstance(start, Result):
-        chosen, valid, weights = _renumbered(start, terms), start.valid, start.weights
+        chosen, valid, coefficients = _renumbered(start, terms), start.valid, start.weights
     else:
         chosen = _indices(_on_attributes(start.condition if isinstance(start, Candidate) else start), terms)[None]
         valid = torch.ones_like(chosen[:, 0], dtype=torch.bool)
-        weights = start.weights[None] if isinstance(start, Candidate) else None
+        coefficients = start.weights[None] if isinstance(start, Candidate) else None
     _check_batch(valid.shape[:-1], batch)
-    if weights is not None:
-        if weights.shape[-1] != layout.dim:
-            raise ValueError(f"start has weights for {weights.shape[-1]} predictors, but y has {layout.dim}")
-        require_finite("start.weights", weights)
-        weights = source.adopted(weights.detach().to(layout.device, torch.float64)).expand(*batch, -1, -1)
-    return chosen.to(layout.device).expand(*batch, -1, -1), valid.to(layout.device).expand(*batch, -1), weights
+    if coefficients is not None:
+        if coefficients.shape[-1] != layout.dim:
+            raise ValueError(f"start has weights for {coefficients.shape[-1]} predictors, but y has {layout.dim}")
+        require_finite("start.weights", coefficients)
+        coefficients = source.adopted(coefficients.detach().to(layout.device, torch.float64)).expand(*batch, -1, -1)
+    return chosen.to(layout.device).expand(*batch, -1, -1), valid.to(layout.device).expand(*batch, -1), coefficients
 
 
 def earlier_terms(start: Start, columns: Columns, k: int, max_terms: int, like: Tensor) -> tuple[PackedTerms, Tensor]:
-    """The best condition of `start` on real columns, for a batch `like` this: (..., T, k) terms and their mask."""
+    """Return the best condition of `start` on real columns, as (..., T, k) terms and their mask.
+
+    They are expanded to the batch shape of `like`.
+    """
     _check_kind(start)
     if isinstance(start, Result):
         own = start.status.shape
@@ -62,7 +68,7 @@ def earlier_terms(start: Start, columns: Columns, k: int, max_terms: int, like: 
 
 
 def _on_columns(start: Condition | Disjunction | str, columns: Columns) -> tuple[tuple[Any, ...], ...]:
-    """The terms of a condition, bound to these columns. One that never holds gives the term that always does."""
+    """Return the terms of a condition, bound to these columns. A condition that never holds gives the empty term."""
     is_boolean = isinstance(start, Condition) and start.columns is None
     terms = as_condition(start, columns).terms
     if is_boolean and any(literal.column not in columns.labels for term in terms for literal in term):
@@ -71,7 +77,7 @@ def _on_columns(start: Condition | Disjunction | str, columns: Columns) -> tuple
 
 
 def _on_attributes(start: Condition | Disjunction | str) -> Condition:
-    """A condition on Boolean attributes. One on real columns qualifies if it reads only columns of False and True."""
+    """Return `start` as a condition on Boolean attributes. Real columns qualify only if they hold False and True."""
     condition = as_condition(start, None)
     if (columns := condition.columns) is None:
         return condition
@@ -94,7 +100,10 @@ def _check_batch(own: torch.Size, batch: torch.Size) -> None:
 
 
 def _renumbered(result: Result, terms: Terms) -> Tensor:
-    """Terms are listed shortest first, so a larger k changes only the index of the last, which is always true."""
+    """Return the conditions of an earlier `result` as indices into the new `terms`.
+
+    Terms are listed shortest first, so a larger k changes only the index of the last, which is always true.
+    """
     if not isinstance(result.terms, Terms):
         raise ValueError("start is a result on real columns, but x is Boolean")
     had, has = (int(each.literals.max()) for each in (result.terms, terms))

@@ -1,4 +1,4 @@
-"""The coordinates and the constants of Algorithm 4, from the data where the user gave none."""
+"""Whitened coordinates for Algorithm 4, and the statistics from which its constants are estimated."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,10 @@ _LEAST_SPREAD = 1e-3  # keeps λ positive when all terms have the same covarianc
 @stored_part
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """Coordinates v for the weights, with `w = origin + basis v`: (B, d) and upper triangular (B, d, d)."""
+    """Coordinates v for the coefficients, `w = origin + basis v`.
+
+    `origin` is (B, d), and `basis` is (B, d, d) and upper triangular.
+    """
 
     origin: Tensor
     basis: Tensor
@@ -29,27 +32,29 @@ class Frame:
 
     @classmethod
     def whitened(cls, losses: TermLosses) -> "Frame":
-        """The origin at the pooled fit, and distances that are root mean square differences of predictions."""
+        """Return the frame centred on the pooled fit, in which distance is the RMS difference of predictions."""
         pooled = losses.pooled()
         basis = whitening(pooled[:, 1:, 1:], _COLLINEAR)
         return cls(-(basis @ (basis.mT @ pooled[:, 1:, :1]))[..., 0], basis)
 
     def enter(self, losses: TermLosses) -> TermLosses:
+        """Return the loss matrices as functions of this frame's coordinates v."""
         columns = torch.nn.functional.pad(self.basis, (0, 0, 1, 0))
         change = torch.cat([homogeneous(self.origin)[..., None], columns], -1)[:, None]
         return TermLosses(change.mT @ losses.matrices @ change, losses.sizes)
 
     def coordinates(self, points: Tensor) -> Tensor:
-        """The inverse of `leave`."""
+        """Return the coordinates v of (B, S, d) coefficients w. This is the inverse of `leave`."""
         return torch.linalg.solve_triangular(self.basis, (points - self.origin[:, None]).mT, upper=True).mT
 
     def leave(self, points: Tensor) -> Tensor:
+        """Return the coefficients w of (B, S, d) coordinates v."""
         return self.origin[:, None] + points @ self.basis.mT
 
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """How far the terms differ, each as a (B,) tensor in the units of the losses' frame.
+    """Measures of how far the terms' own fits and covariances differ, each (B,) and in the units of the losses.
 
     Attributes
     ----------
@@ -72,7 +77,7 @@ class Spread:
         pooled = _weighted_mean(curvature, sizes)
         unit = pooled.diagonal(dim1=-2, dim2=-1).mean(-1)
         unit = unit.where(unit > 0, 1)
-        fits = own_fits(losses, unit[:, None, None])
+        fits = ridge_fits(losses, unit[:, None, None])
         farthest = (fits.square().sum(-1) * (sizes > 0)).amax(-1)
         variances = d * losses.at(fits).clamp(min=0) / sizes.where(sizes > 0, 1)
         deviations = (curvature - pooled[:, None]).square().sum((-2, -1)) / d
@@ -83,10 +88,11 @@ class Spread:
         )
 
 
-def tame(losses: TermLosses, good_mass: Tensor) -> Tensor:
-    """The (B, m) mask of terms without an outlying cell, which would set the frame and leave the others no digits.
+def without_outliers(losses: TermLosses, good_mass: Tensor) -> Tensor:
+    """Return the (B, m) mask of the terms that hold no gross outlier, which would dominate the whitening.
 
-    A column's mean square is outlying if it dwarfs that of all but the top terms, which weigh half of `good_mass`.
+    A term holds one if its mean square in some column dwarfs that of all terms but the top ones, which together weigh
+    half of `good_mass`.
     """
     squares = losses.matrices.detach().diagonal(dim1=2, dim2=3).mT
     ordered, order = squares.sort(dim=-1, descending=True, stable=True)
@@ -95,8 +101,11 @@ def tame(losses: TermLosses, good_mass: Tensor) -> Tensor:
     return ((squares <= _LARGEST_SQUARE * usual) | (usual == 0)).all(1)
 
 
-def own_fits(losses: TermLosses, unit: Tensor | float = 1.0) -> Tensor:
-    """Each term's fit, (B, m, d), at the origin in directions that its rows don't see. `unit` is a typical variance."""
+def ridge_fits(losses: TermLosses, unit: Tensor | float = 1.0) -> Tensor:
+    """Return each term's own (B, m, d) fit with a slight ridge, scaled by `unit`, a typical variance.
+
+    The fit is 0 in the directions in which the term's rows don't vary.
+    """
     return PenalisedFit(losses.matrices, _FIT_RIDGE * unit * torch.ones_like(losses.matrices[..., 0, 1:])).coefficients
 
 

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from torch_clr.support.blocks import block_size
-from torch_clr.support.checks import batch_shape, require, require_tensor
-from torch_clr.support.transforming import transformed
+from torch_clr.support.checks import LARGEST_VALUE, batch_shape, require, require_between, require_tensor
 
-LARGEST_VALUE = 1e50  # so that no product of a few values overflows float64
 _BLOCK_ELEMENTS = 2**19
 
 
@@ -45,7 +43,10 @@ class Inputs:
         exposure: Tensor | None = None,
         blocks: Tensor | None = None,
     ) -> "Inputs":
-        """Check types and shapes, which costs nothing. `check_values` reads the data. `exposure` is only checked."""
+        """Return the rows with their types and shapes checked. `exposure` is checked, but not kept.
+
+        This reads no data: `check_values` does that.
+        """
         named = {"x": (x, "N, n"), "y": (y, "N, d"), "z": (z, "N")}
         optional = {"sample_weight": weight, "exposure": exposure, "blocks": blocks}
         named |= {name: (tensor, "N") for name, tensor in optional.items() if tensor is not None}
@@ -93,17 +94,17 @@ class Inputs:
         return dtype if dtype.is_floating_point else torch.float64
 
     def check_values(self) -> None:
-        _require_between("y", self.y, -LARGEST_VALUE, LARGEST_VALUE, self.y.ndim - 2)
-        _require_between("z", self.z, -LARGEST_VALUE, LARGEST_VALUE, self.z.ndim - 1)
+        require_between("y", self.y, -LARGEST_VALUE, LARGEST_VALUE, self.y.ndim - 2)
+        require_between("z", self.z, -LARGEST_VALUE, LARGEST_VALUE, self.z.ndim - 1)
         if self.real:
             require(~self.x.isinf(), "x", self.x, "finite, or NaN for a missing cell", self.x.ndim - 2)
         else:
-            _require_between("x", self.x, 0, 1, self.x.ndim - 2)
+            require_between("x", self.x, 0, 1, self.x.ndim - 2)
         if self.weight is not None:
-            _require_between("sample_weight", self.weight, 0, LARGEST_VALUE, self.weight.ndim - 1)
+            require_between("sample_weight", self.weight, 0, LARGEST_VALUE, self.weight.ndim - 1)
 
     def blocks(self) -> Iterator["Inputs"]:
-        """The rows in pieces of a size that suits their device. No rows give one empty piece."""
+        """Yield the rows in pieces of a size that suits their device. No rows give one empty piece."""
         size = block_size(max(_BLOCK_ELEMENTS // (math.prod(self.batch) * self.y.shape[-1]), 2**14), self.y.device)
         split = {"x": self.x.split(size, -2), "y": self.y.split(size, -2)}
         split |= {name: values.split(size, -1) for name, values in self._each_row().items()}
@@ -115,29 +116,20 @@ class Inputs:
         return replace(self, x=self.x[..., index, :], y=self.y[..., index, :], **each_row)
 
     def values(self) -> Tensor:
-        """The rows `[-z, y]` in float64, (..., N, d + 1). Their outer products sum to the paper's loss matrix."""
+        """Return the rows `[-z, y]` in float64, (..., N, d + 1).
+
+        Their outer products sum to the paper's loss matrix.
+        """
         z, y = self.z.double().expand(*self.batch, -1), self.y.double().expand(*self.batch, -1, -1)
         return torch.cat([-z[..., None], y], -1)
 
     def mass(self) -> Tensor:
-        """The rows' weights in float64, (..., N)."""
+        """Return the rows' weights in float64, (..., N)."""
         weight = self.z.new_ones(len(self), dtype=torch.float64) if self.weight is None else self.weight.double()
         return weight.expand(*self.batch, -1)
 
     def _each_row(self) -> dict[str, Tensor]:
-        """The fields with one number for each row."""
+        """Return the fields that have one number for each row, by name."""
         return {
             name: values for name in ("z", "weight", "offset", "labels") if (values := getattr(self, name)) is not None
         }
-
-
-def _require_between(name: str, values: Tensor, low: float, high: float, batch_dims: int) -> None:
-    if values.dtype == torch.bool or not values.numel():
-        return
-    if not transformed(values):
-        # One pass, with no copy, settles the usual case. A NaN makes both extremes NaN.
-        least, most = torch.stack(values.detach().aminmax()).tolist()
-        if low <= least <= most <= high:
-            return
-    wide = values.detach().double()
-    require((wide >= low) & (wide <= high), name, values, f"finite and in [{low:g}, {high:g}]", batch_dims)

@@ -1,6 +1,6 @@
-"""The data as the stages see it: single rows, or rows summed by their pattern of `x`.
+"""The data as the searches see it: single rows, or rows summed by their pattern of Boolean `x`.
 
-Sum the rows' outer products by pattern of `x`, near the cost of reading them.
+A *pattern* is one distinct row of `x`. Summing the outer products by pattern costs little more than reading the rows.
 """
 
 import math
@@ -28,7 +28,7 @@ _WORD = 30  # attributes for each round of coding: a code and a pattern's number
 
 
 def pattern_ids(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct rows of Boolean (N, n) `x`, sorted, and the number of each row's pattern."""
+    """Return the distinct rows of Boolean (N, n) `x`, sorted, and the number of each row's pattern."""
     ids, count = x.new_zeros(len(x), dtype=torch.int64), 1
     for word in x.split(_WORD, -1):
         bits = word.shape[-1]
@@ -45,7 +45,9 @@ def pattern_ids(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def grouped_grams(rows: Inputs, ids: Tensor, groups: int, sketch_share: float | None = None, seed: int = 0) -> Tensor:
-    """Each group's weighted Gram matrix of `[-z, y]`, (groups, d + 1, d + 1). `ids` numbers the flattened batch's rows.
+    """Return each group's weighted Gram matrix of `[-z, y]`, (groups, d + 1, d + 1).
+
+    `ids` gives the group of each row of the flattened batch.
 
     Each group's rows are laid into tiles of one length, padded with zeros, so that one batched product does
     all the work. With `sketch_share`, a Hadamard sketch first shortens every tile to that share of its length.
@@ -66,7 +68,7 @@ def grouped_grams(rows: Inputs, ids: Tensor, groups: int, sketch_share: float | 
 
 
 def _padded_values(rows: Inputs) -> Tensor:
-    """`rows.values()`, flattened, with a last row of zeros, and with columns of zeros that fill the vector registers.
+    """Return `rows.values()`, flattened, with a last row of zeros and zero columns to fill the vector registers.
 
     Padding the result of that method would copy the rows twice, and slow the grouping by up to a tenth.
     """
@@ -80,7 +82,10 @@ def _padded_values(rows: Inputs) -> Tensor:
 
 
 def _tiles(ids: Tensor, groups: int, length: int) -> tuple[Tensor, Tensor]:
-    """The row for each place of each tile, with N for padding, and the group of each tile."""
+    """Lay the groups' rows into tiles of one `length`. Return the row at each place, and the group of each tile.
+
+    The row N stands for padding.
+    """
     counts = ids.bincount(minlength=groups)
     tiles = (counts + length - 1) // length
     padding = tiles * length - counts
@@ -94,7 +99,7 @@ def _tiles(ids: Tensor, groups: int, length: int) -> tuple[Tensor, Tensor]:
 @public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """P groups of rows, each with one value of `x`. Make them with `Rows.of`.
+    """The rows of a problem as P groups, each with one value of `x`. Make them with `Rows.of`.
 
     A condition can't tell the rows of a group apart, so their sums are all that the stages need.
 
@@ -107,7 +112,7 @@ class Rows:
     moments : (..., P, d + 1, d + 1) or (..., P, d + 1) float64
         The weighted sum of the outer products of `[-z, y]` or, where each group is one row, that row itself.
     equation : Equation or None
-        What `costs` and `fit` use. None is plain least squares. Groups need a quadratic one.
+        What `costs` and `fit` use. None is ordinary least squares. Groups need a quadratic one.
     intercept : (..., d) bool or None
         Marks the constant column of `y`, which the sums don't show.
     offset, labels : (..., P) or None
@@ -148,10 +153,14 @@ class Rows:
 
     @property
     def grouped(self) -> bool:
+        """Whether the rows are summed by pattern, and so are not held singly."""
         return self.moments.ndim == self.mass.ndim + 2
 
     def typical_square(self) -> Tensor:
-        """Return the (...) mean cost of predicting 0, which sets a loss's rounding. Wild rows barely raise it."""
+        """Return the (...) mean cost of predicting 0, which sets the rounding error of a loss.
+
+        It is capped at 100 times the median, so that outliers barely raise it.
+        """
         squares = self.costs(self.mass.new_zeros(*self.mass.shape[:-1], 1, self.moments.shape[-1] - 1))[..., 0, :]
         # `nanmedian` raises on CUDA in deterministic mode.
         ordered = (squares / self.mass).where(squares > 0, torch.inf).sort(-1).values
@@ -195,13 +204,16 @@ class Rows:
         return self.equation.fitted(*self.shared_rows(), mass, **self.shared_offset()).limits
 
     def fit(self, membership: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the (..., K, d) weights and (..., K) mean costs on (..., K, P) memberships. Given `weights` stay."""
+        """Fit the equation on each of the (..., K, P) memberships. Return the coefficients and the mean costs.
+
+        These are (..., K, d) and (..., K). If `weights` are given, they are only measured.
+        """
         return self.fit_with_limits(membership, weights)[:2]
 
     def fit_with_limits(
         self, membership: Tensor, weights: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return the weights and mean costs of `fit`, and then the `limits`."""
+        """Return the coefficients and the mean costs of `fit`, and then each fit's `limits`."""
         if self.equation is None or is_quadratic(self.equation):
             losses = self.losses_on(membership)
             weights = self.solve(losses) if weights is None else weights
@@ -216,13 +228,13 @@ class Rows:
         return weights, costs / sizes.where(sizes > 0, 1), limits
 
     def solve(self, losses: TermLosses) -> Tensor:
-        """Return the (..., K, d) weights of a quadratic equation, for K loss matrices of these rows."""
+        """Return the (..., K, d) coefficients of a quadratic equation, for K loss matrices of these rows."""
         if not isinstance(self.equation, LeastSquares) or self.intercept is None:
             return losses.least_squares()
         return self.equation.from_losses(losses, self.intercept[..., None, :])
 
     def shared_rows(self) -> tuple[Tensor, Tensor]:
-        """Return single rows as an equation takes them, for any weightings: (..., 1, P, d) and (..., 1, P)."""
+        """Return `y` (..., 1, P, d) and `z` (..., 1, P) of single rows, to broadcast against K weightings."""
         return self.moments[..., None, :, 1:], -self.moments[..., None, :, 0]
 
     def shared_offset(self) -> dict[str, Any]:
@@ -230,7 +242,7 @@ class Rows:
         return {} if self.offset is None else {"offset": self.offset[..., None, :]}
 
     def roughly(self) -> "Rows":
-        """Return these rows, with the cheaper form of their equation."""
+        """Return these rows with the faster, approximate form of their equation, which a search uses."""
         return self if self.equation is None else replace(self, equation=self.equation.rough())
 
     def share(self, membership: Tensor) -> Tensor:
@@ -271,12 +283,13 @@ class Rows:
 
 
 def single_rows(inputs: Inputs) -> Rows:
+    """Return the inputs as `Rows` in which each group is one row."""
     x = inputs.x if inputs.boolean else inputs.x.double()
     return Rows(x, inputs.mass(), inputs.values(), offset=inputs.offset, labels=inputs.labels)
 
 
 class PatternSums:
-    """Running sums by pattern. `rows` becomes None for good once the patterns are too many to keep."""
+    """Accumulates the rows' sums by pattern of `x`. `rows` becomes None for good once the patterns are too many."""
 
     def __init__(self, sketch_share: float | None = None, seed: int = 0, wanted: bool = True) -> None:
         self.rows: Rows | None = None
@@ -312,7 +325,7 @@ class PatternSums:
 
 
 def pattern_limit(width: int) -> int:
-    """The most patterns worth keeping: 4,096, or as many matrices of this width as fit in 256 MB."""
+    """Return the most patterns worth keeping: 4,096, or as many matrices of this width as fit in 256 MB."""
     return min(2**12, 2**25 // width**2)
 
 

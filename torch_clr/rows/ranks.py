@@ -14,7 +14,10 @@ Value = TypeVar("Value")
 
 
 class Ranks:
-    """NCCL sends objects through the current GPU. That is made the `device` of the rows, or else the group's own."""
+    """The processes of a `torch.distributed` group, or this process alone if the group is None.
+
+    NCCL sends objects through the current GPU, so that is set to the `device` of the rows, or else to the group's own.
+    """
 
     def __init__(self, group: "dist.ProcessGroup | None", device: torch.device | None = None) -> None:
         if group is not None and differentiating():
@@ -43,11 +46,12 @@ class Ranks:
         return [value for value, _ in outcomes]
 
     def sum(self, values: Tensor) -> Tensor:
+        """Return the sum of `values` over all ranks. It is differentiable."""
         return values if self.group is None else _AllReduce.apply(values, self.group)
 
 
 class _AllReduce(torch.autograd.Function):
-    """The backward pass sums over the ranks too. `DistributedDataParallel` averages, which cancels that."""
+    """A sum over the ranks whose backward pass sums too. `DistributedDataParallel` averages, which cancels that."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, group: "dist.ProcessGroup") -> Tensor:

@@ -30,7 +30,7 @@ class RuleSums:
     products : (..., K, d + 1, d + 1) or None
         The weighted sum of the outer products of `[-z, y]`.
     fit_products, fit_mass, fit_counts : (..., K, d + 1, d + 1), (..., K), (..., K), or None
-        As `products`, `mass` and `counts`, for the response and the damped weights of a `FitBySums`.
+        As `products`, `mass` and `counts`, for the working response and the IRLS weights of a `FitBySums`.
     costs : (..., K) or None
         The weighted sum of the rows' costs.
     """
@@ -59,7 +59,7 @@ class RuleSums:
 
     @property
     def fit_losses(self) -> TermLosses:
-        """What `FitBySums.solve` takes."""
+        """The loss matrices of the working response under the IRLS weights, which `FitBySums.solve` takes."""
         assert self.fit_products is not None
         assert self.fit_mass is not None
         return TermLosses.from_sums(self.fit_products, self.fit_mass)
@@ -81,7 +81,7 @@ def rule_sums(
     plan: FitBySums | None = None,
     costs: Tensor | None = None,
 ) -> RuleSums:
-    """One chunk's part in a pass over the rows of K rules. It is differentiable.
+    """Return one chunk's sums for each of K rules. The sums are differentiable, and add up over chunks.
 
     Parameters
     ----------
@@ -117,7 +117,7 @@ def rule_sums(
 
 
 def coverage_margin(sample: Rows, mu: Tensor) -> Tensor:
-    """How far a condition's share of the sample may fall from its share of all the rows.
+    """Return how far a condition's share of the sample may be from its share of all rows: 4 standard errors.
 
     The search asks for this much less than μ. Otherwise a condition that covers just enough would, half the time,
     look short on the sample and be given a term too many.
@@ -128,13 +128,15 @@ def coverage_margin(sample: Rows, mu: Tensor) -> Tensor:
 
 
 def on_all_rows(
-    source: Source, sample: Rows, covers: Covers, weights: Tensor | None = None
+    source: Source, sample: Rows, covers: Covers, coefficients: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor, bool]:
-    """Fit the `sample`'s equation on K conditions, unless `weights` are given, and measure it on all the rows.
+    """Fit the equation of `sample` on the rows of K conditions, and measure the fits on all rows of `source`.
 
-    `covers` gives the (..., K, N) rows of the conditions. Returns the weights, the mean costs, the limits, the
-    coverages, and whether the weights are only those of the sample. It takes one pass, or two if a fit by sums is not
-    quadratic.
+    `covers` gives the (..., K, N) rows of the conditions in a chunk. If `coefficients` are given, they are only
+    measured. The work takes one pass, or two for an equation that is not quadratic but can be fitted from sums.
+
+    Returns the coefficients, the mean costs, the limits, the coverages, and whether the coefficients could be fitted
+    only on the sample.
     """
     equation, covered, on_sample = sample.equation, covers(sample), False
     limits = sample.limits(covered)
@@ -142,19 +144,23 @@ def on_all_rows(
     def summed(purpose: str, products: bool = False, plan: FitBySums | None = None) -> RuleSums:
         def measure(rows: Rows) -> RuleSums:
             y, z, masks = rows.moments[..., 1:], -rows.moments[..., 0], covers(rows)
-            costs = None if weights is None else replace(rows, equation=equation).row_costs(weights, limits, masks)
+            costs = (
+                None
+                if coefficients is None
+                else replace(rows, equation=equation).row_costs(coefficients, limits, masks)
+            )
             return rule_sums(y, z, rows.mass, masks, rows.offset, products=products, plan=plan, costs=costs)
 
         return source.total(purpose, measure)
 
-    if weights is None and is_quadratic(equation):
+    if coefficients is None and is_quadratic(equation):
         sums = summed("fitting", products=True)
-        weights = sample.solve(sums.losses)
-        return weights, sums.losses.at(weights).clamp(min=0), None, sums.coverage, False
-    if weights is None and equation is not None:
+        coefficients = sample.solve(sums.losses)
+        return coefficients, sums.losses.at(coefficients).clamp(min=0), None, sums.coverage, False
+    if coefficients is None and equation is not None:
         plan = equation.by_sums(*sample.shared_rows(), covered * sample.mass[..., None, :], **sample.shared_offset())
         on_sample = plan is None
-        weights = sample.fit(covered)[0] if plan is None else plan.solve(summed("fitting", plan=plan).fit_losses)
-    assert weights is not None
+        coefficients = sample.fit(covered)[0] if plan is None else plan.solve(summed("fitting", plan=plan).fit_losses)
+    assert coefficients is not None
     sums = summed("measuring losses")
-    return weights, sums.mean_costs, limits, sums.coverage, on_sample
+    return coefficients, sums.mean_costs, limits, sums.coverage, on_sample

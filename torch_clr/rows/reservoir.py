@@ -1,4 +1,4 @@
-"""Draw an even sample from rows that come in pieces, in one pass and in memory that doesn't grow with them."""
+"""Sample uniformly from rows that come in pieces, in one pass and in memory that doesn't grow with the rows."""
 
 from collections.abc import Callable, Sized
 from typing import Generic, TypeVar
@@ -15,7 +15,9 @@ _OWN_STREAM = 0x5A3B1E
 
 
 class Reservoir(Generic[Piece]):
-    """Gives each row a random key, and keeps the `size` lowest. The draw does not depend on how the rows are cut up.
+    """A uniform sample of `size` rows from a stream: each row gets a random key, and the lowest keys are kept.
+
+    The sample does not depend on how the rows are cut into pieces.
 
     Parameters
     ----------
@@ -42,7 +44,7 @@ class Reservoir(Generic[Piece]):
             self.sample()
 
     def sample(self) -> Piece:
-        """The sample of the rows so far, in their order. At least one piece must have been added."""
+        """Return the sample of the rows so far, in their order. At least one piece must have been added."""
         keys = np.concatenate(self._keys)
         if len(keys) > self._size:
             self._cutoff = np.partition(keys, self._size)[self._size]
@@ -52,7 +54,7 @@ class Reservoir(Generic[Piece]):
 
 
 def sampled_numbers(count: int, size: int, seed: int) -> np.ndarray:
-    """The numbers, in order, of the rows that a `Reservoir` keeps out of `count`."""
+    """Return the numbers, in order, of the rows that a `Reservoir` keeps out of `count`."""
     reservoir = Reservoir[np.ndarray](size, seed, np.take, np.concatenate)
     for first in range(0, count, _NUMBERS_AT_ONCE):
         reservoir.add(np.arange(first, min(first + _NUMBERS_AT_ONCE, count)))

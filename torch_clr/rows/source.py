@@ -1,6 +1,6 @@
 """Passes over data that may come in chunks, and in shards on several ranks. Tensors in memory are one chunk.
 
-Find the intercept of data that comes in pieces, and any offsets that would swamp its sums of squares.
+The first pass also finds the intercept, and any large offsets that would swamp the sums of squares.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,7 +30,9 @@ Chunks = Iterable[Sequence[Any]]
 
 @dataclass(frozen=True, eq=False)
 class RowSummary:
-    """Enough of the rows to place an origin. `a + b` joins two. Rows of no weight, such as padding, don't count.
+    """A few rows and each predictor's range, which suffice to find the intercept and any large offsets.
+
+    `a + b` joins two summaries. Rows of no weight, such as padding, don't count.
 
     Attributes
     ----------
@@ -46,7 +48,7 @@ class RowSummary:
 
     @classmethod
     def of(cls, chunk: Inputs) -> "RowSummary":
-        """From a chunk with at least one row."""
+        """Return the summary of a chunk that has at least one row."""
         y, z, count = chunk.y.detach(), chunk.z.detach(), len(chunk)
         counted = None if chunk.weight is None else (chunk.weight > 0).expand(*chunk.batch, -1)[..., None]
         steps = torch.arange(min(count, _ROWS), device=y.device)
@@ -74,11 +76,11 @@ class RowSummary:
         return RowSummary(rows, self.least.minimum(other.least), self.most.maximum(other.most))
 
     def rules_out_an_intercept(self) -> bool:
-        """Then further rows can change nothing."""
+        """Return whether every predictor is known to vary, in which case further rows can't change `origin`."""
         return not (flat(self.least, self.most) | (self.least > self.most)).any()
 
     def origin(self) -> Origin:
-        """The intercept, with offsets of 0 for all but the columns that need one."""
+        """Return the intercept's column, and the offsets to subtract: a column's median if far from 0, else 0."""
         intercept = intercept_among(self.least, self.most)
         found = intercept.any(-1, keepdim=True)
         middle = _middle(self.rows)
@@ -98,7 +100,7 @@ def _middle(rows: Tensor) -> Tensor:
 
 
 def read_chunks(chunks: Chunks | Callable[[], Chunks], checked: Callable[..., Inputs]) -> Iterator[Inputs]:
-    """One pass over the argument of a module's `stream`."""
+    """Yield the checked chunks of one pass over the argument of a module's `stream`."""
     if isinstance(chunks, Iterator):
         raise ValueError("chunks is an iterator, which can be read only once: pass a function that returns it")
     for chunk in chunks() if callable(chunks) else chunks:
@@ -111,7 +113,7 @@ def read_chunks(chunks: Chunks | Callable[[], Chunks], checked: Callable[..., In
 
 @dataclass(frozen=True)
 class Layout:
-    """What all chunks on all ranks have in common."""
+    """The shapes, dtype and device that all chunks on all ranks have in common."""
 
     batch: tuple[int, ...]
     x_batch: tuple[int, ...]
@@ -140,10 +142,11 @@ class Layout:
 
 
 class Source:
-    """Reads the data once when it is made: it checks and counts the rows, and sums them by pattern.
+    """The rows of one call, which may be in chunks and on several ranks, and can be passed over again.
 
-    All the rows that it hands out are seen from `origin`, which takes out large offsets: `restored` puts them back
-    into the weights. If there are any, sums by pattern take a second pass.
+    The constructor reads the data once: it checks and counts the rows, and sums them by pattern. The rows that a source
+    hands out are centred: any large offsets in `origin` are subtracted, which takes a second pass for the sums by
+    pattern. `restored` converts coefficients back to the user's rows.
 
     Parameters
     ----------
@@ -196,23 +199,27 @@ class Source:
             self.patterns = self._merge(fresh.rows)
 
     def moved(self, rows: Inputs) -> Inputs:
+        """Return the user's rows as this source hands them out: with `link(z)` in a quadratic family, and centred."""
         rows = self._linked(rows)
         return moved(rows, self.origin) if self._moves else rows
 
-    def restored(self, weights: Tensor) -> Tensor:
-        """(..., K, d) weights for the user's rows, from those for the rows that this source hands out."""
-        return self.origin.for_each().restored(weights) if self._moves else weights
+    def restored(self, coefficients: Tensor) -> Tensor:
+        """Convert (..., K, d) coefficients for the centred rows that this source hands out to the user's rows."""
+        return self.origin.for_each().restored(coefficients) if self._moves else coefficients
 
     def restored_limits(self, limits: Tensor | None) -> Tensor | None:
-        """As `restored`, for the (..., K, d, 2) range within which each equation reads `y`."""
+        """Convert the (..., K, d, 2) ranges within which the equations read the centred `y` to the user's units."""
         return limits + self.origin.offsets[..., None, 1:, None] if self._moves and limits is not None else limits
 
-    def adopted(self, weights: Tensor) -> Tensor:
-        """The inverse of `restored`."""
-        return self.origin.for_each().adopted(weights) if self._moves else weights
+    def adopted(self, coefficients: Tensor) -> Tensor:
+        """Convert (..., K, d) coefficients for the user's rows to the centred rows.
+
+        This is the inverse of `restored`.
+        """
+        return self.origin.for_each().adopted(coefficients) if self._moves else coefficients
 
     def rows(self, most: int, seed: int) -> tuple[Rows, int]:
-        """The rows for the search, and how many they stand for: all by pattern, or else at most `most` singly."""
+        """Return the rows to search, and how many they stand for: all, summed by pattern, or a sample of `most`."""
         if self.patterns is None:
             rows, count = self._sample(min(most, self.count), seed), min(most, self.count)
         else:
@@ -222,7 +229,7 @@ class Source:
         return rows, count
 
     def total(self, purpose: str, measure: Callable[[Rows], Record]) -> Record:
-        """One pass: the sum of `measure` over all the rows. It gives a tensor, or a record of tensors."""
+        """Return the sum of `measure` over all rows, in one pass. `measure` gives a tensor, or a record of tensors."""
         running: list[Record] = []
 
         def add(chunk: Inputs, _: int) -> None:
@@ -242,6 +249,10 @@ class Source:
     def _survey(
         self, admit: Callable[[Layout], None], sums: PatternSums
     ) -> tuple[int, Layout | None, RowSummary | None]:
+        """Make the first pass, which checks the chunks and fills `sums`.
+
+        Return this rank's count, layout and summary.
+        """
         count, layout, summary = 0, None, None
         for chunk in self._chunks("summing", None):
             refuse_vmap("the search", chunk.x, chunk.y, chunk.z, chunk.weight)
@@ -261,7 +272,7 @@ class Source:
         return count, layout, summary if self._ranks.group is None else map_tensors(Tensor.cpu, summary)
 
     def _merge(self, own: Rows | None) -> Rows | None:
-        """Lay each rank's sums over the patterns of all ranks, and add them up."""
+        """Return the sums by pattern of all ranks together, or None if the patterns are too many to keep."""
         if self._ranks.group is None:
             return own
         everyone = self._ranks.gather(lambda: None if own is None else own.x.cpu())
@@ -278,7 +289,7 @@ class Source:
         return Rows(patterns, total[..., 0], total[..., 1:].unflatten(-1, own.moments.shape[-2:]).contiguous())
 
     def _sample(self, size: int, seed: int) -> Rows:
-        """An even sample, in the rows' order, that is the same whatever the chunks and the ranks."""
+        """Return a uniform sample, in the rows' order, that does not depend on the chunks or the ranks."""
         wanted = torch.from_numpy(sampled_numbers(self.count, size, seed))
         # Filled in place: pieces kept between the chunks would fragment the heap, which would then grow with the rows.
         layout, has_offset = self.layout, self.layout.has_exposure and not self._family.is_quadratic
@@ -305,7 +316,7 @@ class Source:
         return Rows(x if layout.real else x.bool(), flat[..., 0], values, offset=offset, labels=labels)
 
     def _visit(self, purpose: str, visit: Callable[[Inputs, int], None]) -> None:
-        """A later pass. `visit` gets each chunk and the number, over all ranks, of its first row."""
+        """Make a further pass. `visit` gets each chunk and the number, over all ranks, of its first row."""
 
         def own_pass() -> None:
             count = 0

@@ -66,7 +66,7 @@ class Columns:
 
     @property
     def are_named(self) -> bool:
-        """False for x0, x1 and so on, which stand for positions."""
+        """Whether the columns have names of their own. The names x0, x1 and so on only stand for positions."""
         return any(name != f"x{place}" for place, name in enumerate(self.names))
 
     def place(self, name: str) -> int:
@@ -133,7 +133,10 @@ class Columns:
         return {"categorical": self.labels}
 
     def _by_place(self, argument: str, given: Any) -> dict[int, Any]:
-        """A mapping with places for its keys. Names, indices and masks map to None."""
+        """Return the constructor's `argument` as a mapping from column indices.
+
+        Without a mapping, the values are None.
+        """
         if not isinstance(given, Mapping):
             given = dict.fromkeys(() if given is None else self._listed(argument, given))
         return {self._place(key, argument): value for key, value in given.items()}

@@ -20,7 +20,7 @@ from torch_clr.support.checks import require_tensor
 @public("torch_clr", weights_only=True)
 @dataclass(frozen=True, init=False)
 class Condition:
-    """An OR of terms, each an AND of literals. It is simplified when made, so `terms` may be shorter than given.
+    """An OR of terms, each an AND of literals. A condition is simplified when made, so `terms` may be shorter.
 
     Parameters
     ----------
@@ -81,14 +81,14 @@ class Condition:
         return cls(parse_condition(text, columns).coded(columns), columns)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Return the rows on which it holds: (..., N, n), Boolean or real as its literals are, to (..., N) bool."""
+        """Return the rows on which the condition holds: (..., N, n), Boolean or real, to (..., N) bool."""
         require_tensor("x", x)
         if self.columns is None and x.dtype != torch.bool:
             raise ValueError(f"x must be Boolean, got dtype {x.dtype}")
         return covered_rows(self.terms, x)
 
     def on_array(self, coded: Any) -> Any:
-        """Return what a call does, from a NumPy array of real columns to another."""
+        """Return the rows on which the condition holds, as a NumPy mask, for a NumPy array of real columns."""
         return covered_rows(self.terms, coded)
 
     def bound_to(self, columns: Columns) -> "Condition":
@@ -120,7 +120,10 @@ class Condition:
         return Condition([map(bound, term) for term in self.terms], columns)
 
     def _goes_by_name(self, columns: Columns) -> bool:
-        """Some of an array's columns, such as x0 and x2, have names, by which they are found among all of them."""
+        """Return whether the condition's columns are matched to `columns` by name, and not by position.
+
+        A subset of an array's columns, such as x0 and x2, counts as named, and is found by name among all of them.
+        """
         assert self.columns is not None
         own, others = set(self.columns.names), set(columns.names)
         return (self.columns.are_named and (columns.are_named or own <= others)) or (
@@ -128,7 +131,7 @@ class Condition:
         )
 
     def named(self, names: Sequence[str] | None = None) -> Disjunction:
-        """Return its view with names, categories and dates. A condition on Boolean attributes raises a ValueError."""
+        """Return the condition's view with names, categories and dates. Boolean attributes raise a ValueError."""
         if self.columns is None:
             raise ValueError("only a condition on real columns has a named form: use format(names)")
         view = Disjunction.of(self.terms, self.columns, names or ())
@@ -150,7 +153,7 @@ class Condition:
 
 
 def as_condition(condition: Condition | Disjunction | str, columns: Columns | None) -> Condition:
-    """Any form of a condition as one for an `x` of these `columns`. With None, it stays on its own columns."""
+    """Return a condition in any form as a `Condition` on these `columns`, or on its own if they are None."""
     if isinstance(condition, Disjunction):
         if (own := condition.columns or columns) is None:
             raise ValueError(f"`{condition}` does not know the columns of x: give them, or use condition.on(columns)")

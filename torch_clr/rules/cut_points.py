@@ -1,4 +1,4 @@
-"""Thresholds that a reader can apply by hand."""
+"""Choose short, round thresholds that a reader can apply by hand."""
 
 import torch
 from torch import Tensor
@@ -8,11 +8,11 @@ _MICROSECONDS = (86_400e6, 3600e6, 60e6, 1e6, 1e3, 1.0)
 
 
 def short_thresholds(below: Tensor, above: Tensor, is_date: Tensor) -> Tensor:
-    """The shortest decimal t with below < t < above, and of those the nearest to the middle.
+    """Return the shortest decimal t with below < t < above, and of those the nearest to the middle.
 
-    It keeps clear of both, so that cells stay on their side if they are rounded to float32 or computed as `0.1 * k`.
-    Between two whole numbers, which have no rounding error, it may be `below` itself, as in `age > 40`. So it may for
-    days since 1970, where it is a whole day, or else a whole hour, minute or second.
+    The threshold keeps clear of both, so that cells stay on their side if they are rounded to float32 or computed as
+    `0.1 * k`. Between two whole numbers, which have no rounding error, it may be `below` itself, as in `age > 40`. The
+    same holds for days since 1970, where the threshold is a whole day, or else a whole hour, minute or second.
     """
     below, above, is_date = below[..., None], above[..., None], is_date[..., None]
     middle, gap = below / 2 + above / 2, above / 2 - below / 2

@@ -1,4 +1,4 @@
-"""A condition in its user's own words: as it is printed and saved."""
+"""The named view of a condition, with column names, category labels and dates, as it is printed and saved."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,20 +19,20 @@ _LISTED = 6
 
 
 def name_text(name: str) -> str:
-    """A column's name, in backticks unless it is one word."""
+    """Return a column's name, in backticks unless it is one word."""
     is_word = name.isidentifier() and name not in ("and", "or", "is", "in", "not", "missing", "True", "False")
     return name if is_word else "`" + name.replace("`", "``") + "`"
 
 
 def value_text(value: Value | tuple[Value, ...] | None) -> str:
-    """The shortest text that reads back as the same value. Text is in quotes, and a set in braces."""
+    """Return the shortest text that reads back as the same value. Text is in quotes, and a set in braces."""
     return f"{{{', '.join(map(value_text, value))}}}" if isinstance(value, tuple) else repr(value).removesuffix(".0")
 
 
 @stored_part
 @dataclass(frozen=True)
 class Comparison:
-    """One literal. No comparison holds on a missing cell, but for the operator `missing`.
+    """One literal, by the name of its column. Only the operator `missing` holds on a missing cell.
 
     The value of `in` and `not in` is a tuple of categories, and that of `missing` and `not missing` is None.
     """
@@ -46,7 +46,10 @@ class Comparison:
         return f"{name_text(self.column)} {f'is {operator}' if value is None else f'{operator} {value_text(value)}'}"
 
     def written(self) -> tuple[str, Value | tuple[Value, ...] | None]:
-        """The operator and the value. A threshold just below a round one is that one, with `<` or `>=`."""
+        """Return the operator and the value to print.
+
+        A threshold just below a round number prints as `<` or `>=` it.
+        """
         if self.operator in ("<=", ">"):
             above: Value | None = None
             if isinstance(self.value, float):
@@ -58,7 +61,10 @@ class Comparison:
         return self.operator, self.value
 
     def coded(self, columns: Columns) -> Split:
-        """The same test of `columns`, found by name and by label. An absent column raises a ValueError."""
+        """Return this literal as a `Split` on `columns`, matched by name and label.
+
+        An absent column is a ValueError.
+        """
         place = columns.place(self.column)
         if self.value is None:
             return Split(place, self.operator)
@@ -70,7 +76,7 @@ class Comparison:
         return Split.of_set(place, frozenset(codes), self.operator in ("==", "in"))
 
     def brief(self) -> str:
-        """As `str`, with a long set cut short."""
+        """Return the literal as text, with a long set of categories cut short."""
         if not isinstance(self.value, tuple) or len(self.value) <= _LISTED + 1:
             return str(self)
         return f"{str(replace(self, value=self.value[:_LISTED]))[:-1]}, … {len(self.value) - _LISTED:,} more}}"
@@ -87,7 +93,10 @@ class Conjunction:
         return " and ".join(self.phrases()) or "always true"
 
     def phrases(self, brief: bool = False) -> list[str]:
-        """The literals as text, with a lower and an upper bound on one column as a range. `brief` cuts long sets."""
+        """Return the literals as text, with a lower and an upper bound on one column as a range.
+
+        `brief` cuts long sets.
+        """
         lower = {literal.column: literal for literal in self.literals if literal.operator == ">"}
         upper = {literal.column: literal for literal in self.literals if literal.operator == "<="}
         phrases = []
@@ -112,7 +121,7 @@ class Disjunction:
 
     @classmethod
     def of(cls, terms: Iterable[Iterable[Split]], columns: Columns, names: Sequence[str] = ()) -> "Disjunction":
-        """Return the terms as they are, with `names` in place of the columns' own."""
+        """Return the named view of these terms, without simplifying. `names` replace the columns' own."""
 
         def comparison(split: Split) -> Comparison:
             name = (names or columns.names)[split.column]
@@ -131,11 +140,11 @@ class Disjunction:
         return attached
 
     def coded(self, columns: Columns) -> tuple[tuple[Split, ...], ...]:
-        """Return the terms as they are, over `columns`. An absent column raises a ValueError."""
+        """Return the terms as `Split`s on `columns`, without simplifying. An absent column raises a ValueError."""
         return tuple(tuple(literal.coded(columns) for literal in term.literals) for term in self.terms)
 
     def __call__(self, x: Any) -> Any:
-        """Return the mask of the rows on which it holds: a tensor for a tensor `x`, and otherwise a NumPy array.
+        """Return the rows on which the condition holds: a tensor for a tensor `x`, and otherwise a NumPy array.
 
         An estimator's condition takes a frame, or the `x` that its `coding_` makes of one.
         """
@@ -151,7 +160,7 @@ class Disjunction:
 
     @property
     def names(self) -> set[str]:
-        """The columns that it reads."""
+        """The names of the columns that the condition reads."""
         return {literal.column for term in self.terms for literal in term.literals}
 
     def __str__(self) -> str:

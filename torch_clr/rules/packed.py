@@ -1,4 +1,4 @@
-"""Terms of any literals as tensors: the form in which conditions are evaluated."""
+"""Terms as tensors, so that many conditions are evaluated at once, on any device and in a compiled graph."""
 
 import enum
 import math
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.rules.simplify import Literal
-from torch_clr.rules.splits import Split
+from torch_clr.rules.splits import Split, literals_hold
 from torch_clr.rules.thresholds import soft_above
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.checks import batch_shape
@@ -20,7 +20,7 @@ from torch_clr.support.records import map_tensors
 
 
 class Test(enum.IntEnum):
-    """What a literal asks of its cell."""
+    """The kind of question that a literal asks of its cell."""
 
     FLAG = 0  # is it true?
     ABOVE = 1  # is it above the operand?
@@ -31,7 +31,7 @@ class Test(enum.IntEnum):
 @stored_part
 @dataclass(frozen=True, eq=False)
 class PackedTerms:
-    """m terms of at most k literals, for each problem of a batch.
+    """A batch of m terms of at most k literals each, as padded tensors. A call returns the rows of each term.
 
     Attributes
     ----------
@@ -51,6 +51,7 @@ class PackedTerms:
 
     @staticmethod
     def of(terms: Sequence[Sequence[Literal]], device: torch.device, k: int = 0) -> "PackedTerms":
+        """Pack terms into tensors, padded to the longest term or to `k` literals."""
         k = max([k, *map(len, terms)])
         places = [_fields(term[i] if i < len(term) else None) for term in terms for i in range(k)]
         size = max([1, *(len(operands) for *_, operands in places)])
@@ -66,22 +67,22 @@ class PackedTerms:
         return map_tensors(lambda *tensors: torch.cat(tensors, dim), *(part.widened(size) for part in parts))
 
     def widened(self, size: int) -> "PackedTerms":
-        """With room for `size` operands."""
+        """Return the same terms with room for `size` operands in each literal."""
         return replace(self, operands=pad(self.operands, (0, size - self.operands.shape[-1]), value=math.inf))
 
     def __len__(self) -> int:
         return self.attribute.shape[-2]
 
     def __bool__(self) -> bool:
-        """Always true. The compiler of torch 2.11 asks this before the fields are set, when there is no length yet."""
+        """Return True. The compiler of torch 2.11 asks this before the fields are set, when there is no length yet."""
         return True
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Each term's rows: (..., N, n) to (..., m, N) bool."""
+        """Return each term's rows: (..., N, n) to (..., m, N) bool."""
         return self._holds(self._cells(x.detach())).unflatten(-2, self.attribute.shape[-2:]).all(-2)
 
     def soft(self, x: Tensor, scale: Tensor) -> Tensor:
-        """How far each term holds, (..., m, N) float64: the product of its literals.
+        """Return how far each term holds on each row, from 0 to 1, as the product of its literals: (..., m, N) float64.
 
         Each threshold is soft over the (..., n) `scale` of its column, and gradients reach `x`, `scale` and the
         operands. Tests of categories, and any test of a missing cell, stay hard.
@@ -94,7 +95,7 @@ class PackedTerms:
         return holds.unflatten(-2, self.attribute.shape[-2:]).prod(-2)
 
     def _cells(self, x: Tensor) -> Tensor:
-        """The (..., m k, N) float64 cells that the literals read."""
+        """Return the (..., m k, N) float64 cells that the literals read."""
         attribute, columns = self.attribute.flatten(-2), x.mT
         if attribute.ndim == 1:
             return columns.index_select(-2, attribute).double()
@@ -103,18 +104,12 @@ class PackedTerms:
 
     def _holds(self, cells: Tensor) -> Tensor:
         test, operands = self.test.flatten(-2)[..., None], self.operands.detach().flatten(-3, -2)
-        nearest = operands
-        if operands.shape[-1] > 1:
-            operands = operands.expand(*cells.shape[:-1], -1).contiguous()
-            place = torch.searchsorted(operands, cells.contiguous()).clamp(max=operands.shape[-1] - 1)
-            nearest = operands.gather(-1, place)
-        is_above = test == Test.ABOVE.value
-        answer = (is_above & (cells > operands[..., :1])) | (~is_above & (cells == nearest))
-        holds = torch.where(cells.isnan(), test == Test.MISSING.value, answer == self.value.flatten(-2)[..., None])
+        wanted = self.value.flatten(-2)[..., None]
+        holds = literals_hold(cells, operands, test == Test.ABOVE.value, test == Test.MISSING.value, wanted)
         return holds | self.unused.flatten(-2)[..., None]
 
     def literals(self, chosen: Iterable[int]) -> list[list[Literal]]:
-        """The terms with these indices, of one problem. A negative index is padding."""
+        """Return the literals of the terms with these indices, for one problem. A negative index is padding."""
         places = [index for index in chosen if index >= 0]
         fields = (self.attribute, self.value, self.unused, self.test, self.operands)
         terms = zip(*(each[places].tolist() for each in fields), strict=True)
@@ -122,7 +117,7 @@ class PackedTerms:
 
 
 def _fields(literal: Literal | None) -> tuple[Any, ...]:
-    """A literal's attribute, value, unused, test and operands."""
+    """Return a literal's entries in `PackedTerms`: attribute, value, unused, test and operands. None is padding."""
     if literal is None:
         return 0, False, True, Test.FLAG, []
     if not isinstance(literal, Split):
@@ -145,7 +140,7 @@ def _literal(attribute: int, value: bool, _: bool, test: int, operands: list[flo
 
 
 def covered_rows(terms: Sequence[Sequence[Literal]], x: Any) -> Any:
-    """The rows on which any of the terms holds: (..., N, n) to (..., N) bool, as tensors or as NumPy arrays."""
+    """Return the rows on which any of the terms holds: (..., N, n) to (..., N) bool, as tensors or as NumPy arrays."""
     if not isinstance(x, Tensor):
         shareable = np.require(x if x.flags.forc else x.copy(), np.float64, "W")
         return covered_rows(terms, torch.from_numpy(shareable)).numpy()
@@ -156,5 +151,5 @@ def covered_rows(terms: Sequence[Sequence[Literal]], x: Any) -> Any:
 
 
 def columns_read(terms: Iterable[Iterable[Literal]]) -> list[int]:
-    """The column of each literal."""
+    """Return the column of each literal."""
     return [literal.column if isinstance(literal, Split) else literal[0] for term in terms for literal in term]

@@ -32,7 +32,7 @@ _Terms = list[tuple[Comparison, ...]]
 
 
 def parse_condition(text: str, columns: Columns, barred: Mapping[str, str] | None = None) -> Disjunction:
-    """The condition that `text` spells, over `columns`. A ValueError points at what is wrong.
+    """Return the condition that `text` spells, over `columns`. A ValueError points at what is wrong.
 
     The result has only the operators that we print, and holds on exactly the rows that the text means: `age >= 40`
     becomes `age > x` for the last x below 40, and prints as it was typed. `barred` maps the names of
@@ -48,7 +48,7 @@ def parse_condition(text: str, columns: Columns, barred: Mapping[str, str] | Non
 
 
 def mentioned_columns(text: str, names: Sequence[str]) -> list[str]:
-    """Those of the `names` that `text` may mean, before their kinds are known. It never raises."""
+    """Return the `names` that `text` may refer to, before the columns' kinds are known. This never raises."""
     words = {match[0].casefold() for match in _TOKEN.finditer(text)}
     return [name for name in names if words & {each.casefold() for each in (name, _in_backticks(name), f'"{name}"')}]
 
@@ -82,7 +82,7 @@ class _Column:
 
 
 class _Reader:
-    """Recursive descent, with one method for each rule of the grammar."""
+    """A recursive-descent parser of conditions, with one method for each rule of the grammar."""
 
     def __init__(self, text: str, columns: Columns, barred: Mapping[str, str]) -> None:
         self.text, self.columns, self.barred = text, columns, barred
@@ -98,7 +98,7 @@ class _Reader:
         return token
 
     def accept(self, *keywords: str) -> str | None:
-        """Take the next token if it is one of these, in any of its spellings."""
+        """Take and return the next token if it is one of these keywords, in any of its spellings. Else return None."""
         keyword = _ALIASES.get(self.next.text, self.next.text.lower())
         return keyword if keyword in keywords and self.take() else None
 
@@ -147,7 +147,7 @@ class _Reader:
         return self._phrase(self._column(first))
 
     def _chain(self, first: _Token, operator: str) -> tuple[Comparison, ...]:
-        """`age > 40`, `40 < age` or `40 < age <= 75`."""
+        """Parse the rest of a comparison such as `age > 40`, `40 < age` or `40 < age <= 75`."""
         second = self._operand("a value")
         if last := self.accept(*_MIRRORED):
             column, third = self._column(second), self._operand("a value")
@@ -157,7 +157,7 @@ class _Reader:
         return (self._compare(self._column(first), operator, second),)
 
     def _phrase(self, column: _Column) -> _Terms:
-        """What follows a column in words."""
+        """Parse the test in words that follows a column: `is missing`, `between`, `in`, or nothing for a Boolean."""
         if self.accept("is"):
             negated = self.accept("not")
             self.expect("missing", "null")
@@ -186,7 +186,7 @@ class _Reader:
         return Comparison(column.name, "<=" if operator == "<" else ">" if operator == ">=" else operator, value)
 
     def _reader_of(self, column: _Column, below: bool = False) -> Callable[[_Token], Value]:
-        """A function from a token to a value of the column or, if `below`, to the last value before that."""
+        """Return a function from a token to a value of the column or, if `below`, to the last value before that."""
         levels = {level_text(level): level for level in column.levels}
 
         def read(token: _Token) -> Value:
@@ -217,7 +217,10 @@ class _Reader:
             self.fail(token, r"this text can't be read: write a backslash as \\, and a line break as \n")
 
     def _find(self, token: _Token) -> _Column | None:
-        """The column that a token names. Single quotes and numbers are values, whatever the columns are called."""
+        """Return the column that a token names.
+
+        Single quotes and numbers are values, whatever the columns are called.
+        """
         if token.text.startswith("'") or _NUMBER.fullmatch(token.text):
             return None
         name = self._unquoted(token)
@@ -269,7 +272,7 @@ def _truth(text: str, column: _Column, _: bool) -> bool:
 
 
 def _date(text: str, column: _Column, below: bool) -> str:
-    """As dates are printed: in UTC if the column has a time zone, which a time without one is then taken to be in."""
+    """Return a date as conditions print it. If the column has a time zone that is UTC, which is also the default."""
     moment = to_moment(text)
     if moment is None or (moment.tzinfo and not column.zoned):
         zone = "" if column.zoned else " without a time zone"

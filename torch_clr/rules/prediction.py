@@ -1,6 +1,6 @@
-"""From rows to predictions: which rule holds on each row, and what its equation gives there.
+"""The steps from rows to predictions: which rule holds on each row, and what its equation gives there.
 
-A model that was fitted with an exposure predicts only with one.
+`RuleModel` puts them together. `GatedLinear` and the layer, which serve one equation, call the same functions.
 """
 
 from typing import Any
@@ -17,40 +17,44 @@ MISSING_EXPOSURE = (
 
 
 def first_rule(holds: Tensor) -> Tensor:
-    """From the (..., R, N) rows of R conditions to the (..., N) index of the first that holds, or R if none does."""
+    """Return each row's first condition that holds, or R if none does: (..., R, N) bool to (..., N) indices."""
     return (holds.cumsum(-2) == 0).sum(-2)
 
 
 def first_shares(holds: Tensor) -> Tensor:
-    """`first_rule` for soft conditions: how far each row belongs to each rule, and last to none. (..., N, R + 1)."""
+    """Return how far each row belongs to each of R soft rules in order, and last to none: (..., N, R + 1)."""
     holds = holds.mT
     return pad(holds, (0, 1), value=1.0) * pad(1 - holds, (1, 0), value=1.0).cumprod(-1)
 
 
 def soft_or(terms: Tensor) -> Tensor:
-    """How far any of m soft terms holds, which is the dual of their product: (..., m, N) to (..., N)."""
+    """Return the soft OR of m terms, 1 − Π(1 − term): (..., m, N) to (..., N)."""
     return 1 - (1 - terms).prod(-2)
 
 
-def equation_values(y: Tensor, weights: Tensor, limits: Tensor | None = None) -> Tensor:
-    """One equation, (d,) or (d, T), on every row of `y` (..., N, d), which it reads within the (d, 2) `limits`."""
-    return _within(y, limits) @ weights.to(y.dtype)
+def equation_values(y: Tensor, coefficients: Tensor, limits: Tensor | None = None) -> Tensor:
+    """Return one equation's value on every row of `y` (..., N, d), after clamping `y` to the (d, 2) `limits`.
+
+    The `coefficients` are (d,), or (d, T) for T outputs.
+    """
+    return _within(y, limits) @ coefficients.to(y.dtype)
 
 
-def own_values(y: Tensor, weights: Tensor, limits: Tensor | None, rule: Tensor) -> Tensor:
-    """On each row, the equation of its own `rule` (..., N) among the `weights`, (R + 1, d) or (R + 1, d, T).
+def own_values(y: Tensor, coefficients: Tensor, limits: Tensor | None, rule: Tensor) -> Tensor:
+    """Return each row's value under the equation of its own `rule` (..., N).
 
-    The sum starts at the last column, which is a table's intercept, and then takes the others in order. With a matrix
-    product, a row's last digits would depend on the other rows and on the machine.
+    The `coefficients` are (R + 1, d) or (R + 1, d, T). The sum starts at the last column, which is a table's intercept,
+    and then takes the others in order. With a matrix product, a row's last digits would depend on the other rows and on
+    the machine.
     """
     y = _within(y, None if limits is None else _of_rows(limits, rule))
-    if weights.ndim == 3:
-        return (y[..., None, :] @ _of_rows(weights.to(y.dtype), rule))[..., 0, :]
-    return (y * _of_rows(weights.to(y.dtype), rule)).roll(1, -1).cumsum(-1)[..., -1]
+    if coefficients.ndim == 3:
+        return (y[..., None, :] @ _of_rows(coefficients.to(y.dtype), rule))[..., 0, :]
+    return (y * _of_rows(coefficients.to(y.dtype), rule)).roll(1, -1).cumsum(-1)[..., -1]
 
 
 def capped(values: Tensor, ceiling: Tensor | None) -> Tensor:
-    """The values of equations, none of them above the `ceiling` if there is one."""
+    """Return the values of equations, lowered to the `ceiling` where they exceed it. None means no ceiling."""
     return values if ceiling is None else values.minimum(ceiling.to(values.dtype))
 
 
@@ -73,7 +77,7 @@ def _within(y: Tensor, limits: Tensor | None) -> Tensor:
 
 
 class ExposedModule(ResizableModule):
-    """A module that adds the exposure to the values of its equations, and knows whether it needs one.
+    """The base of the modules that predict, which adds the logarithm of an exposure to their linear predictors.
 
     Attributes
     ----------

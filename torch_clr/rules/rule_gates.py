@@ -1,7 +1,6 @@
 """The conditions of a list of rules as a module, whose thresholds can be learned.
 
-Exact values in buffers of floats, which neither a cast nor weight averaging changes.
-
+The terms are held as bytes in floating-point buffers, so that neither a cast nor weight averaging changes them.
 `.half()` would round a threshold, and `AveragedModel(use_buffers=True)` truncates integers and can't subtract Booleans.
 A byte is exact in every floating type, and rounding takes out the error in the average of a constant.
 """
@@ -27,29 +26,29 @@ _DIGITS = 5
 
 
 def bytes_of(values: Tensor) -> Tensor:
-    """The (..., 8 n) bytes of (..., n) float64 or int64 values, as floats."""
+    """Return the (..., 8 n) bytes of (..., n) float64 or int64 values, as floats."""
     return values.contiguous().view(torch.uint8).float()
 
 
 def values_of(codes: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    """The inverse of `bytes_of`."""
+    """Return the float64 or int64 values whose bytes `bytes_of` gave."""
     return codes.round().to(torch.uint8).view(dtype)
 
 
 def encoded_terms(terms: PackedTerms) -> Tensor:
-    """The (m, k, bytes) codes of m terms of k literals."""
+    """Return m terms of k literals as one (m, k, bytes) tensor of floats, each of which holds a byte."""
     fields = torch.stack([terms.attribute, terms.value, terms.unused, terms.test], -1)
     return bytes_of(torch.cat([fields, terms.operands.view(torch.int64)], -1))
 
 
 def decoded_terms(codes: Tensor) -> PackedTerms:
-    """The inverse of `encoded_terms`."""
+    """Return the terms whose bytes `encoded_terms` gave."""
     attribute, value, unused, test = values_of(codes[..., : 8 * _FIELDS], torch.int64).unbind(-1)
     return PackedTerms(attribute, value.bool(), unused.bool(), test, values_of(codes[..., 8 * _FIELDS :]))
 
 
 class RuleGates(ResizableModule):
-    """The m terms of R conditions.
+    """The module that holds the m terms of R conditions, and finds the rows on which each condition holds.
 
     Attributes
     ----------
@@ -99,11 +98,11 @@ class RuleGates(ResizableModule):
             raise ValueError(f"x must be Boolean, as the conditions' attributes are, got dtype {x.dtype}")
 
     def holds(self, x: Tensor) -> Tensor:
-        """The rows of each condition: (..., N, C) to (..., R, N) bool."""
+        """Return the rows of each condition: (..., N, C) to (..., R, N) bool."""
         return (self._hard_terms()(x)[..., None, :, :] & self.members.bool()[..., None]).any(-2)
 
     def soft(self, x: Tensor) -> Tensor:
-        """How far each condition holds, (..., R, N)."""
+        """Return how far each condition holds on each row, from 0 to 1, with soft thresholds: (..., R, N)."""
         assert self.width is not None
         # The width follows the spread that the columns have now. Otherwise a network would escape it by scaling up.
         scale = self.width * column_spreads(x.double(), values_of(self.spreads))
@@ -112,6 +111,7 @@ class RuleGates(ResizableModule):
         return soft_or(held[..., None, :, :] * self.members.bool()[..., None])
 
     def soften(self, x: Tensor, width: float, dtype: torch.dtype) -> None:
+        """Make the thresholds learnable, in units of the standard deviations of the columns of `x`."""
         self.check(x)
         if not x.is_floating_point():
             raise ValueError(f"only conditions on real columns have thresholds to soften, but x has dtype {x.dtype}")
@@ -128,6 +128,7 @@ class RuleGates(ResizableModule):
         return terms.operands[..., 0] + values_of(self.spreads)[terms.attribute] * self.shifts
 
     def _hard_terms(self) -> PackedTerms:
+        """Return the terms, with each learned threshold rounded to a few digits."""
         terms = decoded_terms(self.codes)
         if self.shifts is None:
             return terms
@@ -143,7 +144,7 @@ class RuleGates(ResizableModule):
             destination[prefix + "width"] = self.members.new_tensor(self.width, dtype=torch.float64)
 
     def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """Conditions load whatever their size, and the state of a softened model softens this one."""
+        """Resize the buffers for a `state_dict` of any conditions. The state of a softened model softens this one."""
         device = self.members.device
         for name in ("codes", "members", "spreads"):
             if prefix + name in state_dict:

@@ -24,7 +24,7 @@ _PRINTED_WEIGHTS = 12
 @public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class RuleOutput:
-    """What a `RuleModel` of R rules says of N rows.
+    """The predictions of a `RuleModel` of R rules on N rows, and the rule that each row falls under.
 
     Attributes
     ----------
@@ -47,7 +47,9 @@ torch.export.register_dataclass(RuleOutput, serialized_type_name="torch_clr.Rule
 
 @public("torch_clr")
 class RuleModel(ExposedModule):
-    """The first condition that holds on a row picks its equation. It can be trained, compiled and exported.
+    """A list of rules, in which the first condition that holds on a row picks its equation.
+
+    The model can be trained, compiled and exported.
 
     Parameters
     ----------
@@ -61,7 +63,7 @@ class RuleModel(ExposedModule):
     ceiling : float or () Tensor, optional
         The most that any equation gives, on the link's scale and before the exposure.
     columns : Columns, optional
-        Those of `x`. With them, a condition may be given as text.
+        The columns of `x`. With them, a condition may be given as text.
     predictor_names : sequence of d str, optional
         For printing.
     needs_exposure : bool
@@ -122,7 +124,7 @@ class RuleModel(ExposedModule):
 
     @property
     def columns(self) -> Columns | None:
-        """Those of `x`, or None if it is Boolean."""
+        """The columns of `x`, or None if `x` is Boolean."""
         return self.gates.columns
 
     @property
@@ -197,7 +199,7 @@ class RuleModel(ExposedModule):
         exposure: Tensor | None = None,
         mu: float | None = None,
     ) -> Tensor:
-        """The mean deviance of all rows or, with `mu`, a loss for the covered rows alone.
+        """Return the mean deviance of all rows or, with `mu`, a loss for the covered rows alone.
 
         With soft conditions, a row costs the mean of its costs under the equations, weighted by its membership.
 
@@ -257,7 +259,7 @@ class RuleModel(ExposedModule):
         return self.training and self.gates.width is not None
 
     def _assign(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's hard rule, and its membership."""
+        """Check the rows. Return each row's hard rule, and its membership of every rule, which may be soft."""
         self.gates.check(x)
         require_tensor("y", y)
         if y.shape[-2:] != (x.shape[-2], self.weights.shape[1]) or not y.is_floating_point():
@@ -274,15 +276,17 @@ class RuleModel(ExposedModule):
         return [equation_values(y, *own) for own in zip(self.weights.unbind(), limits, strict=True)]
 
     def _finished(self, linear: Tensor, exposure: Tensor | None) -> Tensor:
-        """The values of equations, under the ceiling and with the exposure."""
+        """Return the linear predictors, capped at the ceiling and with the logarithm of the exposure added."""
         return self._with_exposure(capped(linear, self.ceiling), exposure, self.weights.ndim == 3)
 
-    def _sum_text(self, weights: Tensor) -> str:
-        if weights.ndim == 2:
-            return f"[{', '.join(map(self._sum_text, weights.unbind(-1)))}]"
-        names = self.predictor_names or [f"y{place}" for place in range(len(weights))]
+    def _sum_text(self, coefficients: Tensor) -> str:
+        if coefficients.ndim == 2:
+            return f"[{', '.join(map(self._sum_text, coefficients.unbind(-1)))}]"
+        names = self.predictor_names or [f"y{place}" for place in range(len(coefficients))]
         pairs = zip(
-            weights.tolist(), [f"({name})" if " == " in name or " is " in name else name for name in names], strict=True
+            coefficients.tolist(),
+            [f"({name})" if " == " in name or " is " in name else name for name in names],
+            strict=True,
         )
         parts = [f"{weight:.4g}" + ("" if name == "intercept" else f" * {name}") for weight, name in pairs if weight]
         if len(parts) > _PRINTED_WEIGHTS:
@@ -290,9 +294,15 @@ class RuleModel(ExposedModule):
         return " + ".join(parts).replace("+ -", "- ") or "0"
 
     def _stored_arguments(self) -> dict[str, Any]:
-        """A blank model of this shape, which the `state_dict` fills. Trained weights need not be finite."""
-        conditions, weights = [Condition([[]], self.columns)] * (len(self.weights) - 1), torch.zeros_like(self.weights)
-        return {"conditions": conditions, "weights": weights, "limits": None, "ceiling": None}
+        """Return the arguments of a blank model of this shape, which a pickle's `state_dict` then fills.
+
+        The real coefficients can't be arguments, since after training they need not be finite.
+        """
+        conditions, coefficients = (
+            [Condition([[]], self.columns)] * (len(self.weights) - 1),
+            torch.zeros_like(self.weights),
+        )
+        return {"conditions": conditions, "weights": coefficients, "limits": None, "ceiling": None}
 
     def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
         super()._adapt_to(state_dict, prefix)
@@ -303,22 +313,27 @@ class RuleModel(ExposedModule):
 
 
 def _check_equations(
-    rules: int, weights: Tensor, limits: Tensor | None, family: Family, names: Sequence[str] | None
+    rules: int, coefficients: Tensor, limits: Tensor | None, family: Family, names: Sequence[str] | None
 ) -> None:
-    require_tensor("weights", weights)
+    require_tensor("weights", coefficients)
     ranks, shapes = ((3,), "") if family.has_classes else ((2, 3), f"({rules + 1}, d) or ")
-    if weights.ndim not in ranks or len(weights) != rules + 1 or not weights.numel() or not weights.is_floating_point():
+    if (
+        coefficients.ndim not in ranks
+        or len(coefficients) != rules + 1
+        or not coefficients.numel()
+        or not coefficients.is_floating_point()
+    ):
         raise ValueError(
             f"weights must be real, of shape {shapes}({rules + 1}, d, T): an equation for each condition and one for "
-            f"the other rows. Got {weights.dtype} {tuple(weights.shape)}"
+            f"the other rows. Got {coefficients.dtype} {tuple(coefficients.shape)}"
         )
-    if names is not None and len(names) != weights.shape[1]:
-        raise ValueError(f"predictor_names must have {weights.shape[1]} names, got {len(names)}")
+    if names is not None and len(names) != coefficients.shape[1]:
+        raise ValueError(f"predictor_names must have {coefficients.shape[1]} names, got {len(names)}")
     if limits is not None:
         require_tensor("limits", limits)
-        if limits.shape != (*weights.shape[:2], 2):
-            raise ValueError(f"limits must have shape {(*weights.shape[:2], 2)}, got {tuple(limits.shape)}")
-    if not weights.is_meta:
-        require_finite("weights", weights)
+        if limits.shape != (*coefficients.shape[:2], 2):
+            raise ValueError(f"limits must have shape {(*coefficients.shape[:2], 2)}, got {tuple(limits.shape)}")
+    if not coefficients.is_meta:
+        require_finite("weights", coefficients)
         if limits is not None:
             require(limits[..., 0] <= limits[..., 1], "limits", limits[..., 0], "a lower and then an upper bound")

@@ -23,7 +23,7 @@ def simplified(terms: Iterable[Iterable[Literal]]) -> list[_Term]:
 
 
 def _tightened(literals: Iterable[Literal]) -> _Term | None:
-    """A term with one literal where it had several that one can stand for. None if it can never hold."""
+    """Return a term with its literals on each column merged where possible, or None if it can never hold."""
     term: set[Literal] = set()
     splits: dict[int, list[Split]] = {}
     for literal in literals:
@@ -44,7 +44,7 @@ def _tightened(literals: Iterable[Literal]) -> _Term | None:
 
 
 def _beside(short: _Term, long: _Term) -> _Term:
-    """What `long` may become in an OR with `short`. Where that is `short` itself, it adds nothing."""
+    """Return the term `long`, simplified given that it is in an OR with `short`. If it is redundant, return `short`."""
     extra = [literal for literal in short if not any(_implies(mine, literal) for mine in long)]
     if not extra:
         return short
@@ -64,7 +64,10 @@ def _implies(first: Literal, second: Literal) -> bool:
 
 
 def _opposite(literal: Literal) -> Literal | None:
-    """A comparison has none, for it fails on a missing cell, and so does its negation."""
+    """Return the literal that holds exactly where this one fails, or None if there is none.
+
+    A comparison has none, for it fails on a missing cell, and so does its negation.
+    """
     if not isinstance(literal, Split):
         return literal[0], not literal[1]
     if literal.operator in ("missing", "not missing"):

@@ -1,4 +1,4 @@
-"""One literal on a real column, and what follows from it."""
+"""One literal on a real column, how two such literals merge, and the code that evaluates every literal."""
 
 import math
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
+from torch import Tensor
 
 from torch_clr.stored.pickles import public
 
@@ -44,7 +45,7 @@ class Split:
 
     @classmethod
     def of_set(cls, column: int, codes: frozenset[float], inside: bool) -> "Split":
-        """Return the shortest way to say that a cell is among the `codes`, or is not."""
+        """Return the simplest split that says that a cell is among the `codes` or, unless `inside`, is not."""
         if not codes and not inside:
             return cls(column, "not missing")
         if len(codes) == 1:
@@ -53,7 +54,7 @@ class Split:
 
     @property
     def codes(self) -> frozenset[float] | None:
-        """The categories that it names, or None if it is no test of categories."""
+        """The categories that the split names, or None if it is no test of categories."""
         if self.operator in ("<=", ">", "missing"):
             return None
         if self.operator == "not missing":
@@ -62,19 +63,19 @@ class Split:
 
     @property
     def affirms(self) -> bool:
-        """False for the operators that negate another: `<=`, `!=`, `not in` and `not missing`."""
+        """Whether the operator is positive. `<=`, `!=`, `not in` and `not missing` each negate another."""
         return self.operator not in ("<=", "!=", "not in", "not missing")
 
     def holds(self, coded: Any) -> Any:
-        """Return the mask of the rows of an (N, C) array or tensor on which it holds, as the same kind of object."""
+        """Return the rows of an (N, C) array or tensor on which the split holds, as a mask of the same kind."""
         column = coded[..., self.column]
-        cells = column.detach().double() if isinstance(column, torch.Tensor) else torch.tensor(column).double()
-        if self.operator == "missing":
-            mask = cells.isnan()
-        else:
-            answer = cells > self.value if self.codes is None else torch.isin(cells, cells.new_tensor([*self.codes]))
-            mask = (answer == self.affirms) & ~cells.isnan()
-        return mask if isinstance(column, torch.Tensor) else mask.numpy()
+        cells = column.detach().double() if isinstance(column, Tensor) else torch.tensor(column).double()
+        is_threshold = self.operator in ("<=", ">")
+        # No cell equals NaN, so NaN stands for an empty set of categories.
+        operands = cells.new_tensor([self.value] if is_threshold else sorted(self.codes or [math.nan]))
+        flags = cells.new_tensor([is_threshold, self.operator == "missing", self.affirms], dtype=torch.bool)
+        mask = literals_hold(cells.reshape(-1), operands, *flags).view(cells.shape)
+        return mask if isinstance(column, Tensor) else mask.numpy()
 
     def both(self, other: "Split") -> "Split | None":
         """Return one split that holds where both do, or None if there is none."""
@@ -102,3 +103,21 @@ class Split:
         if self.affirms == other.affirms:
             return Split.of_set(self.column, mine | its if self.affirms else mine & its, self.affirms)
         return Split.of_set(self.column, its - mine if self.affirms else mine - its, False)
+
+
+def literals_hold(
+    cells: Tensor, operands: Tensor, is_threshold: Tensor, asks_missing: Tensor, wanted: Tensor
+) -> Tensor:
+    """Return the (..., N) mask of the `cells` on which each literal holds. Every form of a condition ends here.
+
+    A literal asks whether a cell is above its first operand if `is_threshold`, and otherwise whether the cell is among
+    its sorted (..., S) `operands`. It holds if the answer is the one `wanted`. On a missing cell, only a literal that
+    `asks_missing` holds. The three masks are (..., 1).
+    """
+    nearest = operands
+    if operands.shape[-1] > 1:
+        operands = operands.expand(*cells.shape[:-1], -1).contiguous()
+        place = torch.searchsorted(operands, cells.contiguous()).clamp(max=operands.shape[-1] - 1)
+        nearest = operands.gather(-1, place)
+    answer = (is_threshold & (cells > operands[..., :1])) | (~is_threshold & (cells == nearest))
+    return torch.where(cells.isnan(), asks_missing, answer == wanted)

@@ -24,7 +24,7 @@ TERM_LIMIT = 200_000
 @public("torch_clr")
 @dataclass(frozen=True, eq=False)
 class Terms:
-    """m conjunctions of at most k literals.
+    """A table of m terms on Boolean attributes, each an AND of at most k literals.
 
     Every method takes Boolean `x`, or soft `x` in [0, 1], where a term's membership is the product of its literals.
 
@@ -45,7 +45,7 @@ class Terms:
 
     @staticmethod
     def count(attributes: int, k: int, term_limit: int = TERM_LIMIT) -> int:
-        """Return how many terms `up_to` would list. Past `term_limit` it raises a ValueError."""
+        """Return how many terms `up_to` would list. More than `term_limit` raise a ValueError."""
         require_count("attributes", attributes)
         require_count("k", k)
         count = sum(math.comb(attributes, size) * 2**size for size in range(1, min(k, attributes) + 1))
@@ -60,7 +60,10 @@ class Terms:
     def up_to(
         cls, attributes: int, k: int, *, device: torch.device | str | None = None, term_limit: int = TERM_LIMIT
     ) -> "Terms":
-        """Return every conjunction of 1 to k literals on distinct attributes, shortest first. It raises as `count`."""
+        """Return every conjunction of 1 to k literals on distinct attributes, shortest first.
+
+        More than `term_limit` terms raise a ValueError.
+        """
         cls.count(attributes, k, term_limit)
         k = min(k, attributes)
         parts = []
@@ -84,7 +87,7 @@ class Terms:
             raise ValueError(f"x must be Boolean, of shape (..., N, {attributes}), got {x.dtype} {tuple(x.shape)}")
 
     def with_always_true(self) -> "Terms":
-        """Return these terms and, last, the empty one. With it a cover can reach any coverage."""
+        """Return these terms and, last, the empty term, which lets a cover reach any coverage."""
         return Terms(pad(self.literals, (0, 0, 0, 1)))
 
     def condition(self, chosen: Iterable[int]) -> Condition:
@@ -109,7 +112,7 @@ class Terms:
         return torch.cat(list(map_blocks(work, self._width(x), x.mT)), -1)
 
     def each(self, x: Tensor, chosen: Tensor) -> Iterator[Tensor]:
-        """For (..., K, T) indices, yield the (..., K, N) rows of one term of every condition, T times."""
+        """Yield, for each of the T places of the (..., K, T) term indices, the (..., K, N) rows of the term there."""
         table = _literal_table(x.mT)
         # With the problems' tables stacked, a literal is one whole row to copy, which is far faster than a gather.
         firsts = torch.arange(0, math.prod(table.shape[:-1]), table.shape[-2], device=x.device)
@@ -140,7 +143,7 @@ class Terms:
 @stored_part
 @dataclass(frozen=True, eq=False)
 class ColumnTerms:
-    """m terms on real columns. Each problem of a batch has its own."""
+    """A table of m terms on real columns. Each problem of a batch has its own."""
 
     packed: PackedTerms
     columns: Columns
@@ -161,7 +164,7 @@ class ColumnTerms:
         return Condition(self.packed.literals(chosen), self.columns)
 
     def union(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """The rows of K conditions: (..., N, C) and (..., K, T) indices, padded with -1, to (..., K, N) bool."""
+        """Return the rows of K conditions: (..., N, C) and (..., K, T) indices, padded with -1, to (..., K, N) bool."""
         terms = take(self.packed, chosen.flatten(-2).clamp(min=0))
 
         def work(columns: Tensor) -> Tensor:
@@ -171,7 +174,10 @@ class ColumnTerms:
 
 
 def _literal_table(columns: Tensor) -> Tensor:
-    """(..., n, N) attributes to (..., 2n + 1, N) literals, laid out so that a signed code indexes them."""
+    """Return every literal's value on every row: (..., n, N) attributes to (..., 2n + 1, N).
+
+    Row 0 is always true, and a signed code of `Terms.literals` indexes its own row.
+    """
     columns = columns.contiguous()
     negated = ~columns if columns.dtype == torch.bool else 1 - columns
     return torch.cat([torch.ones_like(columns[..., :1, :]), columns, negated.flip(-2)], -2)

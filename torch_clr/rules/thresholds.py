@@ -1,7 +1,4 @@
-"""Soft threshold attributes whose cut points learn by gradient.
-
-Soft literals: how far a threshold holds, as a number that gradients pass through.
-"""
+"""Soft thresholds, which hold to a degree that gradients pass through, and a module that learns their cut points."""
 
 from typing import Any
 
@@ -14,12 +11,12 @@ from torch_clr.support.loading import ResizableModule
 
 
 def soft_above(cells: Tensor, threshold: Tensor, scale: Tensor | float) -> Tensor:
-    """How far `cells > threshold` holds, from 0 to 1. It tends to the hard literal as `scale` falls."""
+    """Return how far `cells > threshold` holds, from 0 to 1. The sigmoid tends to a step as `scale` falls."""
     return torch.sigmoid((cells - threshold) / scale)
 
 
 def column_spreads(x: Tensor, otherwise: Tensor | float = 1.0) -> Tensor:
-    """The (..., C) standard deviations of the cells of `x` (..., N, C) that are not missing.
+    """Return the (..., C) standard deviations of the cells of `x` (..., N, C) that are not missing.
 
     A column that does not vary gets `otherwise`. No missing cell reaches a gradient.
     """
@@ -102,7 +99,7 @@ class LearnableThresholds(ResizableModule):
         self.softness = float(state_dict.pop(prefix + "softness", self.softness))
 
     def _stored_arguments(self) -> dict[str, Any]:
-        """Only the sizes count here, since the `state_dict` has the values."""
+        """Return blank arguments of the right sizes for a pickle, since the `state_dict` has the values."""
         count, cuts = self.standard_cuts.shape
         return {"columns": torch.zeros(1, count, device="cpu"), "cuts": cuts}
 

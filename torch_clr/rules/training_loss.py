@@ -1,4 +1,4 @@
-"""What rows cost under a model, and the charge for covering too few."""
+"""The parts of a model's training loss: the rows' deviances, and the penalty for covering too few rows."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,10 @@ _FULL_CHARGE_WIDTH = 0.1
 
 
 def row_costs(family: Family, linear: Tensor, z: Tensor, has_outputs: bool) -> Tensor:
-    """Each row's deviance, (..., N). With `has_outputs`, `linear` is (..., N, T), and the outputs are averaged."""
+    """Return each row's deviance, (..., N).
+
+    With `has_outputs`, `linear` is (..., N, T), and the outputs are averaged.
+    """
     require_tensor("z", z)
     is_averaged = has_outputs and not family.has_classes
     wanted = linear.shape[-2:] if is_averaged else linear.shape[-2:-1] if has_outputs else linear.shape[-1:]
@@ -28,7 +31,7 @@ def row_costs(family: Family, linear: Tensor, z: Tensor, has_outputs: bool) -> T
 
 
 def row_shares(weight: Tensor | None, membership: Tensor) -> Tensor:
-    """Each row's share of the weight, (..., N), for rows with this (..., N, R + 1) membership."""
+    """Return each row's share of the weight, (..., N), for rows with this (..., N, R + 1) membership."""
     rows = membership.shape[-2]
     if weight is None:
         return membership.new_ones(rows) / rows
@@ -42,7 +45,10 @@ def row_shares(weight: Tensor | None, membership: Tensor) -> Tensor:
 
 
 def covered_loss(total_cost: Tensor, coverage: Tensor, mu: float, width: float | None) -> Tensor:
-    """The loss of SelectiveNet (Geifman and El-Yaniv 2019), with a logarithm. It is infinite if no row is covered."""
+    """Return the logarithm of the covered rows' mean cost, plus the penalty for covering less than `mu`.
+
+    This is the loss of SelectiveNet (Geifman and El-Yaniv 2019), with a logarithm. It is infinite if no row is covered.
+    """
     tiny = torch.finfo(coverage.dtype).tiny ** 0.5
     mean = (total_cost / coverage.clamp(min=tiny)).clamp(min=tiny)
     loss = mean.log() + coverage_charge(coverage, mu, width)
@@ -50,7 +56,10 @@ def covered_loss(total_cost: Tensor, coverage: Tensor, mu: float, width: float |
 
 
 def coverage_charge(coverage: Tensor, mu: float, width: float | None) -> Tensor:
-    """What covering less than `mu` adds to the logarithm of a cost, with thresholds of this `width` or hard ones."""
+    """Return the penalty for covering less than `mu`, on the scale of a cost's logarithm.
+
+    `width` is that of the soft thresholds, or None for hard ones.
+    """
     shortfall = (1 - coverage / mu).clamp(min=0)
     strength = 1.0 if width is None else min(1.0, _FULL_CHARGE_WIDTH / width)
     return strength * shortfall * (_LINEAR_CHARGE + _QUADRATIC_CHARGE * shortfall)

@@ -14,7 +14,7 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 
 
 def to_moment(cell: Any) -> datetime | None:
-    """The time that a cell holds, or spells in ISO 8601; or None."""
+    """Return the time that a cell holds, or spells in ISO 8601; or None."""
     if isinstance(cell, np.datetime64):
         cell = cell.astype("datetime64[us]").item()
     text = cell.isoformat() if isinstance(cell, date) else str(cell).strip()
@@ -25,13 +25,13 @@ def to_moment(cell: Any) -> datetime | None:
 
 
 def days(moment: datetime) -> float:
-    """Days since 1970, in UTC if the time has a zone."""
+    """Return a time as days since 1970, in UTC if the time has a zone."""
     origin = EPOCH if moment.tzinfo is None else EPOCH.replace(tzinfo=UTC)
     return float((moment - origin) // timedelta(microseconds=1)) / MICROSECONDS_A_DAY
 
 
 def iso_text(day: float, zoned: bool) -> str:
-    """Days since 1970 as ISO 8601 text."""
+    """Return days since 1970 as ISO 8601 text."""
     try:
         moment = EPOCH + timedelta(days=day)
     except OverflowError:
@@ -40,10 +40,10 @@ def iso_text(day: float, zoned: bool) -> str:
 
 
 def level_text(cell: Any) -> str:
-    """What identifies a category. The code 3 stays the same when a blank cell turns its column into floats."""
+    """Return the text that identifies a category. 3.0 gives "3", since a blank cell turns a column into floats."""
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
 def tidy(text: str) -> str:
-    """A name or a category without the differences that no one can see."""
+    """Return a name or a category without invisible differences: Unicode forms, no-break spaces and outer spaces."""
     return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()

@@ -47,7 +47,7 @@ def fwht(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def hadamard_factors(n: int, like: Tensor) -> list[Tensor]:
-    """Small matrices of ±1 whose Kronecker product is √n H."""
+    """Return small matrices of ±1 whose Kronecker product is √n H."""
     bits = n.bit_length() - 1
     count = -(-bits // _BLOCK_BITS)
     index = torch.arange(2**_BLOCK_BITS, device=like.device)
@@ -57,7 +57,7 @@ def hadamard_factors(n: int, like: Tensor) -> list[Tensor]:
 
 
 def hadamard_signs(rows: Tensor, columns: Tensor, bits: int) -> Tensor:
-    """Entries of √n H, for indices below 2^bits: -1 where the row and the column share an odd number of bits."""
+    """Return entries of √n H, for indices below 2^bits: -1 where row and column share an odd number of bits."""
     shared = rows & columns
     for step in range(max(bits - 1, 0).bit_length()):
         shared = shared ^ (shared >> 2**step)
@@ -85,11 +85,11 @@ def apply_factors(x: Tensor, factors: list[Tensor], scratch: Tensor | None = Non
 
 
 def space(scratch: Tensor | None, row: int, *shape: int) -> Tensor | None:
-    """The start of a row of `scratch`, in the given shape."""
+    """Return the start of a row of `scratch`, in the given shape."""
     return None if scratch is None else scratch[row, : math.prod(shape)].view(shape)
 
 
 def floating(name: str, x: Tensor) -> Tensor:
-    """The tensor itself, or in the default floating type if it holds integers."""
+    """Return the tensor itself, or in the default floating type if it holds integers."""
     require_tensor(name, x)
     return x if x.is_floating_point() or x.is_complex() else x.to(torch.get_default_dtype())

@@ -1,7 +1,4 @@
-"""Least squares by sketching.
-
-Least squares to full accuracy, given a preconditioner, with its implicit gradient.
-"""
+"""Least squares by sketching: approximately from the sketch alone, or exactly with the sketch as a preconditioner."""
 
 import warnings
 from typing import Any, Literal
@@ -24,7 +21,10 @@ _LOST_RANK = 8
 
 
 class PreconditionedSolve(torch.autograd.Function):
-    """x = A⁺b, from `start`. `scaled` is a matrix P for which AP is well conditioned, and `basis` spans A's rows."""
+    """Solves x = A⁺b iteratively from `start`, with an implicit gradient.
+
+    `scaled` is a matrix P for which AP is well conditioned, and `basis` spans A's rows.
+    """
 
     @staticmethod
     def forward(ctx: Any, A: Tensor, b: Tensor, scaled: Tensor, basis: Tensor, start: Tensor) -> Tensor:
@@ -50,7 +50,10 @@ class PreconditionedSolve(torch.autograd.Function):
 
 
 def _solve_normal(A: Tensor, P: Tensor, target: Tensor) -> Tensor:
-    """(A'A)⁺ target, by conjugate gradients on P'A'AP, which are the iterates of LSQR. Each column stops by itself."""
+    """Return (A'A)⁺ target, by conjugate gradients on P'A'AP, whose iterates are those of LSQR.
+
+    Each column stops by itself.
+    """
     residual = P.mT @ target
     scale = residual.abs().amax(-2, keepdim=True).clamp(min=torch.finfo(A.dtype).tiny)
     residual = direction = residual / scale
@@ -74,7 +77,10 @@ def _solve_normal(A: Tensor, P: Tensor, target: Tensor) -> Tensor:
 
 
 def _transposed_product(A: Tensor, residual: Tensor) -> Tensor:
-    """A' residual, summed by blocks. The rounding of one long sum would reach x times the condition number squared."""
+    """Return A' residual, summed by blocks.
+
+    The rounding error of one long sum would reach x multiplied by the square of the condition number.
+    """
     block = max(_SUM_BLOCK, residual.shape[-1])
     whole = A.shape[-2] // block * block
     left, right = (part[..., :whole, :].unflatten(-2, (whole // block, block)) for part in (residual, A))
@@ -190,7 +196,10 @@ def _solve(A: Tensor, b: Tensor, method: str, m: int, rcond: float, seed: int) -
 
 
 def _require_finite(name: str, whole: Tensor, sketched: Tensor) -> None:
-    """Every row reaches every row of the sketch, so the large matrix is searched only if the small one is at fault."""
+    """Raise a ValueError if the matrix `whole` is not finite.
+
+    Every row reaches every row of the sketch, so the large matrix is searched only if the small one is at fault.
+    """
     if not sketched.isfinite().all():
         require_finite(name, whole.squeeze(-1) if name == "b" else whole, whole.ndim - 2)
         raise ValueError(f"{name} is too large to sketch in {whole.dtype}; scale it down")

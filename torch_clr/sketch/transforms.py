@@ -1,7 +1,4 @@
-"""The sampling matrix S and the subsampled randomised Hadamard transform SHD, applied without forming them.
-
-From a caller's generator to the integer seed of one call.
-"""
+"""The sampling matrix S and the subsampled randomised Hadamard transform SHD, applied without forming them."""
 
 import math
 
@@ -20,7 +17,7 @@ _ACCELERATOR_TILE_CELLS = 2**26
 
 
 def draw_seed(generator: torch.Generator) -> int:
-    """Advance the generator by one draw, whatever the size of the batch."""
+    """Return an integer seed for one call. The generator advances by one number, whatever the size of the batch."""
     return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
 

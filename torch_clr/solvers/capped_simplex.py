@@ -20,14 +20,14 @@ BLOCK = 2**21
 
 
 class _Programs(NamedTuple):
-    """Minimise w'Qw/2 + b'w at (w, 1) = X'u, for Q (B, n, d, d), b (B, n, d) and X (B, m, d+1)."""
+    """A batch of programs: minimise w'Qw/2 + b'w at (w, 1) = X'u, for Q (B, n, d, d), b (B, n, d), X (B, m, d+1)."""
 
     Q: Tensor
     b: Tensor
     X: Tensor
 
     def conditions(self, u: Tensor, nu: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The Lagrangian (B, n, 1), and its slopes in u (B, n, m) and in the total's multiplier ν (B, n, 1)."""
+        """Return the Lagrangian (B, n, 1), and its slopes in u (B, n, m) and in the total's multiplier ν (B, n, 1)."""
         moments = u @ self.X
         w, surplus = moments[..., :-1], moments[..., -1:] - 1
         gradient = apply(self.Q, w) + self.b
@@ -100,7 +100,7 @@ def _minimise(programs: _Programs, max_steps: int) -> tuple[Tensor, Tensor]:
 
 
 def _iterate(programs: _Programs, max_steps: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Mehrotra's method. Returns each program's best u and ν, the barrier's curvature there, and the gap."""
+    """Run Mehrotra's method. Return each program's best u and ν, the barrier's curvature there, and the gap."""
     caps = programs.X[:, None, :, -1]
     total = caps.sum(2, keepdim=True)
     # Each bound's barrier counts as its cap does, so padding has no effect on the path.
@@ -130,7 +130,10 @@ def _iterate(programs: _Programs, max_steps: int) -> tuple[Tensor, Tensor, Tenso
 def _advance(
     system: _NewtonSystem, room: Tensor, price: Tensor, nu: Tensor, slope: Tensor, surplus: Tensor, omega: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One step. `room` (2, B, n, m) is the distance to the lower and upper bounds, and `price` their multipliers."""
+    """Take one predictor-corrector step.
+
+    `room` (2, B, n, m) is the distance to the lower and upper bounds, and `price` holds their multipliers.
+    """
 
     def direction(target: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         push = target / room

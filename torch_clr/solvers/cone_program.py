@@ -21,7 +21,7 @@ _lock = threading.RLock()
 
 
 def device_for(tensor: Tensor) -> torch.device:
-    """Where Moreau can solve for this tensor: on its own device if that is a GPU and the CUDA build is installed."""
+    """Return the device on which Moreau solves: the tensor's GPU if the CUDA build is installed, else the CPU."""
     return tensor.device if tensor.is_cuda and moreau.device_available("cuda") else torch.device("cpu")
 
 
@@ -63,7 +63,7 @@ class _Layer(torch.autograd.Function):
 
 @contextmanager
 def _using_moreau(device: torch.device) -> Iterator[None]:
-    """Moreau makes its tensors on the default device and on the current GPU, so both are set here."""
+    """Set the default device and the current GPU inside the block, since Moreau makes its tensors there."""
     gpu = device.index if device.type == "cuda" else -1
     with _lock, torch.device("cpu"), torch.cuda.device(gpu), warnings.catch_warnings():
         warnings.filterwarnings("ignore", _ADVICE)
@@ -72,7 +72,9 @@ def _using_moreau(device: torch.device) -> Iterator[None]:
 
 @lru_cache(maxsize=16)
 def _compiled(m: int, d: int, tolerance: float, max_steps: int, device: torch.device) -> Any:
-    """One layer for each shape and setting. The cache is here because a module that held a layer could not be copied.
+    """Return the cvxpylayers layer for this shape and these settings, built once.
+
+    The cache is here because a module that held a layer could not be copied.
 
     Moreau reads its settings once, at the layer's first solve, and ignores any that come with a later call.
     """

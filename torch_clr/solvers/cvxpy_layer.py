@@ -144,7 +144,7 @@ def _import_cone_program() -> ModuleType:
 
 
 def _balanced_units(problem: Problem) -> tuple[Tensor, Tensor]:
-    """A unit of length and a factor on the objective, (B, 1, 1), in which the cones and their duals are alike in size.
+    """Return a unit of length and a factor on the objective, each (B, 1, 1), that balance cones and their duals.
 
     Moreau regularises the system that it differentiates, which in other units can make a gradient 10% wrong or more.
     Measured against the native solver, it does best with tr Y near 2 and λ near a quarter, while H stays near 1.

@@ -7,7 +7,7 @@ MOST_MATRICES = 2**14
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """`torch.linalg.eigh` of (B, d, d)."""
+    """Return `torch.linalg.eigh` of (B, d, d) matrices, computed in chunks if B is large."""
     if len(matrices) <= MOST_MATRICES:
         return torch.linalg.eigh(matrices)
     values, vectors = zip(*map(torch.linalg.eigh, matrices.split(MOST_MATRICES)), strict=True)
@@ -15,7 +15,7 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def eigvalsh(matrices: Tensor) -> Tensor:
-    """`torch.linalg.eigvalsh` of (B, d, d)."""
+    """Return `torch.linalg.eigvalsh` of (B, d, d) matrices, computed in chunks if B is large."""
     if len(matrices) <= MOST_MATRICES:
         return torch.linalg.eigvalsh(matrices)
     return torch.cat([torch.linalg.eigvalsh(some) for some in matrices.split(MOST_MATRICES)])

@@ -16,14 +16,17 @@ _SAFE_PENALTY = 1e-12
 
 
 def attached(problem: Problem, offsets: Tensor, point: Iterate, method: SchurMethod) -> tuple[Tensor, Tensor]:
-    """v and Y at the solution `point`, with their derivatives in the problem's data."""
+    """Return v and Y at the solution `point`, differentiable in the problem's data."""
     L, tau = untracked_batch(_longest_first, point.L, point.Z)
     solution = offsets, point.L @ point.L.mT, L, point.alpha
     return _ImplicitSolution.apply(*problem, *solution, tau, point.alpha * point.s, method)[:2]
 
 
 def has_derivatives(problem: Problem, point: Iterate, method: SchurMethod) -> Tensor:
-    """(B,): whether the system that `attached` stands on can be solved. It is tried only where that is in doubt."""
+    """Return the (B,) mask of the problems whose linear system for derivatives can be solved.
+
+    The system is tried only where that is in doubt.
+    """
     safe = problem.lam > _SAFE_PENALTY
     if safe.all():
         return safe
@@ -109,7 +112,10 @@ class _Linearised:
 
 
 class _RefuseOuterTangent(torch.autograd.Function):
-    """PyTorch doesn't differentiate a `jvp` rule in forward mode, and would take the missing derivative for zero."""
+    """Raises if forward mode is applied twice.
+
+    PyTorch doesn't differentiate a `jvp` rule in forward mode, and would take the missing derivative for zero.
+    """
 
     generate_vmap_rule = True
 
@@ -119,7 +125,7 @@ class _RefuseOuterTangent(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        """The output is never used."""
+        """Save nothing, since the output is never used."""
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
@@ -129,5 +135,5 @@ class _RefuseOuterTangent(torch.autograd.Function):
 
 
 def _lower(matrix: Tensor) -> Tensor:
-    """The lower triangle, with half the diagonal."""
+    """Return the lower triangle, with half the diagonal."""
     return (matrix.tril() + matrix.tril(-1)) / 2

@@ -1,6 +1,6 @@
-"""Mehrotra's predictor and corrector on the central path of `newton.py`.
+"""The interior-point iteration: Mehrotra's predictor and corrector on the central path of `newton_system.py`.
 
-The first iterate, built from a guess at the offsets.
+The first iterate is built from a guess at the offsets v, which is a warm start or each term's ridge fit.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ WARM_STEPS = 40
 
 
 def first_iterate(problem: Problem, warm_start: Tensor | None) -> Iterate:
-    """Start from `warm_start` (B, m, d) in the problems that it nearly solves, and from ridge fits in the rest."""
+    """Return the first iterate: from `warm_start` (B, m, d) if that nearly solves a problem, else from ridge fits."""
     if warm_start is None:
         return _around(problem, _ridge_fits(problem), least_depth=1.0)[0]
     warm, misfit = _around(problem, warm_start * (problem.share > 0).unsqueeze(2), least_depth=0.01)
@@ -32,7 +32,7 @@ def first_iterate(problem: Problem, warm_start: Tensor | None) -> Iterate:
 
 
 def _ridge_fits(problem: Problem) -> Tensor:
-    """Each term's fit if it paid alone for a few times its share of the trace."""
+    """Return each term's ridge fit, whose penalty is three times the term's share of the trace penalty λ."""
     H, g, lam, _ = problem
     omega = problem.barrier_weights()
     ridge = omega * (3 * lam[:, None] / omega.sum(1, keepdim=True) + 1e-10)
@@ -42,7 +42,7 @@ def _ridge_fits(problem: Problem) -> Tensor:
 
 
 def _around(problem: Problem, v: Tensor, least_depth: float) -> tuple[Iterate, Tensor]:
-    """An iterate near the offsets v, and how far they are from optimal (B,), as a relative gap.
+    """Return an iterate near the offsets v, and how far they are from optimal (B,), as a relative gap.
 
     At the optimum v determines the rest: with y_i = g_i − H_i v_i, α_i = y_i'v_i = ‖L'y_i‖ and λY² = Σ α_i v_i v_i'.
     The worse these agree, the deeper inside the cones the iterate is put.
@@ -106,7 +106,10 @@ def iterate(
 
 
 def _follow_path(problem: Problem, point: Iterate, method: Stepper, stop: Stop) -> tuple[Iterate, Tensor, Tensor]:
-    """A problem leaves the batch when it ends, and no step depends on another problem."""
+    """Step along the central path until every problem stops. Return the iterates, the offsets and `converged`.
+
+    A problem leaves the batch when it ends, and no step depends on another problem.
+    """
     omega, max_steps = problem.barrier_weights(), stop.max_steps
     # Off the path, a problem ends as soon as it is accepted.
     tolerance = stop.tolerance if stop.on_path else stop.tolerance / ACCEPTED
@@ -159,7 +162,10 @@ def _measure(point: Iterate, response: Response, omega: Tensor, tolerance: float
 
 
 def _on_path(point: Iterate, G: Tensor, progress: _Progress) -> Tensor:
-    """Whether each iterate is at the goal's point of the central path. A small gap alone gives wrong gradients."""
+    """Return whether each iterate is at the goal's point of the central path.
+
+    A small gap alone gives wrong gradients.
+    """
     _, Z, alpha, s = point
     omega, norm2, _, residual, goal = progress
     off_Z = (Z - torch.diag_embed(goal.expand(-1, Z.shape[1]))).flatten(1)
@@ -203,7 +209,7 @@ def _advance(point: Iterate, response: Response, progress: _Progress, method: St
 
 
 def _fastest_fall(delta: Tensor, dZ: Tensor, Z: Tensor, *rates: Tensor) -> Tensor:
-    """(B, 1): one over the step length at which Y, Z or a quantity with one of the relative `rates` reaches zero."""
+    """Return (B, 1) the inverse of the step length at which Y, Z or a quantity with these relative `rates` hits 0."""
     root = torch.linalg.cholesky_ex(Z)[0]
     half = torch.linalg.solve_triangular(root, dZ, upper=False)
     relative = torch.stack([delta, torch.linalg.solve_triangular(root, half.mT, upper=False)], 1)

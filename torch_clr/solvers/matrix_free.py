@@ -48,12 +48,14 @@ class MatrixFreeStepper:
 
 
 def matrix_free_schur(N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]:
-    """The `SchurMethod` for derivatives: it solves to the end, and can be differentiated."""
+    """Return a function that solves the Newton system to full accuracy and differentiably, for derivatives."""
     return partial(_Solution.apply, N, p, Z)
 
 
 class _Operator(NamedTuple):
-    """Δ ↦ sym(ZΔ + Σ N_i Δ p_i p_i') in a basis Q that parts Y's range from its null space, which differ by a factor τ.
+    """The map Δ ↦ sym(ZΔ + Σ N_i Δ p_i p_i'), in a basis Q that parts Y's range from its null space.
+
+    The scales of the two differ by a factor τ.
 
     It holds N_i Q, Q'p_i, Q'ZQ, Q, and its own diagonal, which is the preconditioner.
     """
@@ -79,7 +81,7 @@ class _Operator(NamedTuple):
 
 
 class _Run:
-    """Preconditioned conjugate gradients. Only the symmetric part of `rhs` counts."""
+    """One run of preconditioned conjugate gradients. Only the symmetric part of `rhs` counts."""
 
     def __init__(self, operator: _Operator, rhs: Tensor, tolerance: float) -> None:
         self.operator, self.residual = operator, sym(operator.Q.mT @ rhs @ operator.Q)
@@ -91,7 +93,7 @@ class _Run:
         return self.energy > self.goal
 
     def advance(self, allowed: Tensor | bool = True) -> Tensor:
-        """One iteration. Returns which problems took it, (B, 1, 1)."""
+        """Take one iteration, and return the (B, 1, 1) mask of the problems that took it."""
         going, direction = self.going() & allowed, self.direction
         image = self.operator(direction)
         step = torch.where(going, self.energy / _inner(direction, image), 0)
@@ -117,7 +119,7 @@ def _to_the_end(N: Tensor, p: Tensor, Z: Tensor, rhs: Tensor) -> tuple[Tensor]:
 
 
 class _Solution(torch.autograd.Function):
-    """Δ, whose derivative is one more solve, not a tape of the iterations."""
+    """The solve for Δ as an autograd function, whose derivative is one more solve and keeps no iteration."""
 
     generate_vmap_rule = True
 

@@ -5,7 +5,7 @@ K_i = L'H_i L + α_i I. Everything here is in the frame where Y = I, so a step i
 
     ‖p_i‖² + s_i = 1,    α_i s_i = τ ω_i,    G := λL'L − Σ α_i p_i p_i' = Z = τI.
 
-Solve the Newton system by Cholesky, as a matrix of order n = d(d+1)/2.
+`DenseSchur` solves the Newton system by Cholesky, as a matrix of order n = d(d+1)/2.
 """
 
 from collections.abc import Callable
@@ -39,12 +39,12 @@ def sym(matrix: Tensor) -> Tensor:
 
 
 def apply(matrices: Tensor, vectors: Tensor) -> Tensor:
-    """(..., d, d) times (..., d)."""
+    """Return the products of (..., d, d) matrices with (..., d) vectors."""
     return (matrices @ vectors.unsqueeze(-1)).squeeze(-1)
 
 
 class Iterate(NamedTuple):
-    """L and Z (B, d, d), α and s (B, m)."""
+    """A point of the interior-point method: L and Z (B, d, d), and the multipliers α and slacks s (B, m)."""
 
     L: Tensor
     Z: Tensor
@@ -53,7 +53,7 @@ class Iterate(NamedTuple):
 
 
 class Response(NamedTuple):
-    """The terms' closed-form answer to L and α.
+    """What follows in closed form from L and α: each term's offset p, and the factors behind it.
 
     It holds L'HL, L'g, a root R of K⁻¹ = R'R, p, G, and whether every K of a problem is definite.
     """
@@ -67,7 +67,7 @@ class Response(NamedTuple):
 
 
 def divide(R: Tensor, vectors: Tensor) -> Tensor:
-    """K⁻¹ times (B, m, d). Two products with R lose half as many digits as one with K⁻¹."""
+    """Return K⁻¹ times (B, m, d) vectors. Two products with R lose half as many digits as one with K⁻¹."""
     R = R.flatten(0, 1)
     return R.mT.bmm(R.bmm(vectors.reshape(len(R), -1, 1))).view_as(vectors)
 
@@ -106,18 +106,24 @@ class NewtonSystem:
         self.solve_schur = method(N, p, Z)
 
     def solve(self, rhs_Y: Tensor, rhs_alpha: Tensor) -> tuple[Tensor, Tensor]:
-        """Δ (B, d, d) and dα (B, m). Only the symmetric part of `rhs_Y` counts."""
+        """Return the step Δ (B, d, d) and dα (B, m). Only the symmetric part of `rhs_Y` counts."""
         delta = self.solve_schur(torch.baddbmm(rhs_Y, self.p.mT, self.r_over_D * rhs_alpha.unsqueeze(2), alpha=-1))
         return delta, torch.addcdiv((self.p.bmm(delta) * self.r_over_D).sum(2), rhs_alpha, self.D)
 
 
 def dense_schur(N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]:
-    """The `SchurMethod` for derivatives. It keeps no tensor, since one made under a transform is of no use outside."""
+    """Return a function that solves the Newton system by Cholesky, differentiably.
+
+    No table is cached, since a tensor that is made under a transform is of no use outside it.
+    """
     return DenseSchur(p.shape[2], p.device)(N, p, Z)
 
 
 def dense_stepper(d: int, device: torch.device) -> "DenseSchur":
-    """For inference mode. A small d's tables are kept, since they take as long to make as a third of a step."""
+    """Return the Cholesky `Stepper` for d predictors, for use in inference mode.
+
+    The tables for a small d are cached, since they take as long to make as a third of a step.
+    """
     return _cached(d, device) if d <= _LARGEST_CACHED else DenseSchur(d, device)
 
 
@@ -158,7 +164,7 @@ class DenseSchur:
         return bool(flag)
 
     def keep(self, index: Tensor) -> None:
-        """Nothing is held for a problem."""
+        """Do nothing, since this stepper holds no state for a problem."""
 
     def _pack(self, matrix: Tensor) -> Tensor:
         return matrix.flatten(1).index_select(1, self.packed)

@@ -1,7 +1,4 @@
-"""The SDP's data in units where it is well scaled, as both back ends need it.
-
-Each term's best point inside a given ellipsoid.
-"""
+"""The SDP's data in well-scaled units, and each term's best point inside a given ellipsoid."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +15,7 @@ BISECTIONS = 60
 
 
 class Problem(NamedTuple):
-    """H (B, m, d, d), g (B, m, d), λ (B,), and each term's size (B, m) beside the largest term's."""
+    """A batch of SDPs: H (B, m, d, d), g (B, m, d), λ (B,), and each term's size (B, m) relative to the largest."""
 
     H: Tensor
     g: Tensor
@@ -26,17 +23,17 @@ class Problem(NamedTuple):
     share: Tensor
 
     def barrier_weights(self) -> Tensor:
-        """ω (B, m). Weighting each barrier by its term's size solves a light term as accurately as a heavy one."""
+        """Return the (B, m) weights ω of the barriers, by size, so that light terms are solved as well as heavy."""
         return self.share.clamp(min=1e-14)
 
     def detached_unless(self, keep: Tensor) -> "Problem":
-        """The same values, but no gradient, not even a NaN, reaches the problems outside `keep` (B,)."""
+        """Return the same problems, with no gradient, not even a NaN, reaching those outside `keep` (B,)."""
         return Problem(*(detached_unless(keep, tensor) for tensor in self))
 
 
 @dataclass(frozen=True, eq=False)
 class Units:
-    """How to take answers back to the caller's units."""
+    """The scale factors that take a solution back to the caller's units."""
 
     length: Tensor
     finite: Tensor

@@ -14,17 +14,20 @@ _ACCELERATOR_FACTOR = 16
 
 
 def block_size(on_cpu: int, device: torch.device) -> int:
-    """A size that keeps a CPU in its cache, enlarged for other devices, which pay for each block that they launch."""
+    """Return the size of a block of work: `on_cpu`, which suits a CPU's cache, or more on other devices.
+
+    Those pay for each block that they launch.
+    """
     return on_cpu if device.type == "cpu" else _ACCELERATOR_FACTOR * on_cpu
 
 
 def added_at(total: Tensor, index: Tensor, values: Tensor) -> Tensor:
-    """`total.index_add(0, index, values)`, in a fixed order of summation, which on CUDA only `index_put` has."""
+    """Return `total.index_add(0, index, values)` in a fixed order of summation, which on CUDA needs `index_put`."""
     return total.index_add(0, index, values) if total.is_cpu else total.index_put((index,), values, accumulate=True)
 
 
 def summed_by(label: Tensor, values: Tensor, count: int) -> Tensor:
-    """The (..., count) sums of (..., N) `values` by their `label`: `scatter_add`, in a fixed order."""
+    """Return the (..., count) sums of (..., N) `values` by their `label`: `scatter_add`, in a fixed order."""
     label, values = torch.broadcast_tensors(label, values)
     batch = label.shape[:-1]
     if values.is_cpu:
@@ -49,6 +52,6 @@ def map_blocks(work: Callable[..., Tensor], width: int, *tensors: Tensor) -> Ite
 
 
 def sum_blocks(work: Callable[..., Tensor], width: int, *tensors: Tensor) -> Tensor:
-    """The sum of `map_blocks`."""
+    """Return the sum of `work` over blocks of the rows. The arguments are those of `map_blocks`."""
     parts = map_blocks(work, width, *tensors)
     return sum(parts, next(parts))

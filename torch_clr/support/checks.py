@@ -1,7 +1,4 @@
-"""Argument checks. Each error names the argument and the value.
-
-Check rows that come with a group's label.
-"""
+"""Checks of arguments. Each error names the argument and the value."""
 
 import math
 from numbers import Integral, Real
@@ -11,7 +8,7 @@ from torch import Tensor
 
 from torch_clr.support.transforming import transformed, untracked
 
-_LARGEST_VALUE = 1e50  # so that no product of a few values overflows float64
+LARGEST_VALUE = 1e50  # so that no product of a few values overflows float64
 _MOST_GIGABYTES = 4.0
 
 
@@ -35,6 +32,19 @@ def require(valid: Tensor, name: str, values: Tensor, must_be: str, batch_dims: 
 
 def require_finite(name: str, values: Tensor, batch_dims: int = 0) -> None:
     require(values.isfinite(), name, values, "finite", batch_dims)
+
+
+def require_between(name: str, values: Tensor, low: float, high: float, batch_dims: int) -> None:
+    """Raise a ValueError for the first of the `values` that is NaN, or is outside [low, high]."""
+    if values.dtype == torch.bool or not values.numel():
+        return
+    if not transformed(values):
+        # One pass, with no copy, settles the usual case. A NaN makes both extremes NaN.
+        least, most = torch.stack(values.detach().aminmax()).tolist()
+        if low <= least <= most <= high:
+            return
+    wide = values.detach().double()
+    require((wide >= low) & (wide <= high), name, values, f"finite and in [{low:g}, {high:g}]", batch_dims)
 
 
 def require_tensor(name: str, value: object) -> None:
@@ -76,7 +86,10 @@ def batch_shape(**shapes: tuple[int, ...]) -> torch.Size:
 
 
 def check_grouped_rows(group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, groups: int | None) -> int:
-    """Raise ValueError unless the shapes and values are right and the loss matrices fit. Returns the groups' count."""
+    """Check the shapes and values of rows with group labels, and return the number of groups.
+
+    A ValueError is also raised if the groups' loss matrices would not fit in memory.
+    """
     require_tensor("y", y)
     if y.ndim < 2 or not y.numel() or y.is_complex():
         raise ValueError(f"y must be real, of shape (..., N, d) and not empty, got {y.dtype} {tuple(y.shape)}")
@@ -104,14 +117,8 @@ def check_grouped_rows(group: Tensor, y: Tensor, z: Tensor, weight: Tensor | Non
             f"{batch.numel():,} problem(s), past the limit of {_MOST_GIGABYTES:g}: number the groups without gaps, "
             "as group.unique(return_inverse=True)[1] does, or split the batch"
         )
-    _require_between("y", y, -_LARGEST_VALUE, y.ndim - 2)
-    _require_between("z", z, -_LARGEST_VALUE, z.ndim - 1)
+    require_between("y", y, -LARGEST_VALUE, LARGEST_VALUE, y.ndim - 2)
+    require_between("z", z, -LARGEST_VALUE, LARGEST_VALUE, z.ndim - 1)
     if weight is not None:
-        _require_between("sample_weight", weight, 0, weight.ndim - 1)
+        require_between("sample_weight", weight, 0, LARGEST_VALUE, weight.ndim - 1)
     return groups
-
-
-def _require_between(name: str, values: Tensor, low: float, batch_dims: int) -> None:
-    wide = values.detach().double()
-    within = (wide >= low) & (wide <= _LARGEST_VALUE)
-    require(within, name, values, f"finite and in [{low:g}, {_LARGEST_VALUE:g}]", batch_dims)

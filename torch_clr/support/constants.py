@@ -7,5 +7,5 @@ from torch import Tensor
 
 
 def constant(values: Sequence[object], like: Tensor) -> Tensor:
-    """`like.new_tensor(values)`, except that the copy to a GPU does not wait for the work that is queued there."""
+    """Return `like.new_tensor(values)`, without making the copy to a GPU wait for the work that is queued there."""
     return torch.tensor(values, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)

@@ -23,7 +23,7 @@ class FileKind:
 
     @classmethod
     def with_signature(cls, name: str, pattern: bytes) -> "FileKind":
-        """Return the kind of the files whose first and last bytes, joined, match the regular expression."""
+        """Return a kind that matches a file if its first and last bytes, joined, match the regular expression."""
         return cls(name, lambda path: re.match(pattern, _ends_of(path), re.DOTALL) is not None)
 
 

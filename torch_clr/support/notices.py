@@ -1,4 +1,4 @@
-"""The one warning category of the package, which stage raises it, and the error that knows the arguments it names."""
+"""The package's warning category, the choice of which stage warns, and an error that names arguments."""
 
 import sys
 import warnings
@@ -13,7 +13,7 @@ _nested = ContextVar("nested", default=False)
 
 
 class FitWarning(UserWarning):
-    """A result was returned, but a solve did not converge, a target was missed or a fallback was taken."""
+    """A result was returned, but a solve did not converge, a target was not reached or a fallback was taken."""
 
     __module__ = "torch_clr"
     # The command line shows only the first of the warnings that have the same subject.
@@ -35,7 +35,10 @@ def reported_by_caller() -> Iterator[None]:
 
 
 def warn_if_outermost(message: str) -> None:
-    """Warn at the user's own line. The frames between differ with hooks, and with whether the compiler is loaded."""
+    """Issue a `FitWarning` at the user's own line, unless the call is inside `reported_by_caller`.
+
+    The frames are counted, since their number differs with hooks, and with whether the compiler is loaded.
+    """
     if not _nested.get():
         packages = (frame.f_globals.get("__name__", "").split(".")[0] for frame, _ in walk_stack(sys._getframe()))
         inner = sum(1 for _ in takewhile(("torch", "torch_clr").__contains__, packages))

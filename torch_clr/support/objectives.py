@@ -1,10 +1,10 @@
-"""What a search for one rule looks for."""
+"""The names of the objectives that a search for one rule can have."""
 
 from enum import StrEnum
 
 
 class Objective(StrEnum):
-    """An objective. It equals its name, and is stored as that.
+    """The name of a built-in objective, "error" or "gain". A member equals its name, and is stored as that.
 
     Attributes
     ----------
@@ -31,7 +31,7 @@ class Objective(StrEnum):
 
 
 def objective_of(name: object) -> Objective:
-    """The objective of this name. Any other value raises a `ValueError`."""
+    """Return the objective of this name. Any other value raises a `ValueError`."""
     for objective in Objective:
         if isinstance(name, str) and name == objective:
             return objective

@@ -1,4 +1,4 @@
-"""Users' names and text within a message."""
+"""Quote users' names and text within a message."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -7,20 +7,23 @@ _LISTED = 12
 
 
 def shortened(text: str, width: int) -> str:
-    """One line of at most `width` characters. Long names often differ only at one end, so both are kept."""
+    """Return `text` as one line of at most `width` characters.
+
+    The middle is cut out, since long names often differ only at one end.
+    """
     text = "".join(character if character.isprintable() else " " for character in text)
     tail = (width - 1) // 2
     return text if len(text) <= width else f"{text[: width - 1 - tail]}…{text[-tail:]}"
 
 
 def listing(names: Sequence[str]) -> str:
-    """Quote the first few names, and count the rest."""
+    """Return the first few names in quotes, with a count of the rest."""
     rest = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
     return ", ".join(map(repr, names[:_LISTED])) + rest
 
 
 def unknown_column(name: object, names: Iterable[object], role: str = "column") -> str:
-    """Say that `name` is not among `names`, and suggest the nearest."""
+    """Return a message that `name` is not among `names`, which suggests the nearest."""
     known = [str(other) for other in names]
     folded = {other.casefold(): other for other in known}
     nearest = get_close_matches(str(name).casefold(), folded, n=1)

@@ -29,7 +29,7 @@ def map_tensors(change: Callable[..., Tensor], record: Record, *others: Record) 
 
 
 def take(record: Record, index: Tensor) -> Record:
-    """The entries at the (..., J) `index` of the dimension that follows the batch, in every tensor."""
+    """Return `record` with every tensor gathered at the (..., J) `index`, along the dimension after the batch."""
 
     def gather(values: Tensor) -> Tensor:
         return values.take_along_dim(along(index, values), index.ndim - 1)
@@ -38,5 +38,5 @@ def take(record: Record, index: Tensor) -> Record:
 
 
 def along(leading: Tensor, values: Tensor) -> Tensor:
-    """`leading`, with dimensions of size 1 added so that it broadcasts against the first ones of `values`."""
+    """Return `leading` with trailing dimensions of size 1, so that it lines up with the first ones of `values`."""
     return leading.reshape(leading.shape + (1,) * (values.ndim - leading.ndim))

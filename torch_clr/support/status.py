@@ -27,7 +27,10 @@ class Status(enum.IntFlag):
 
 
 def status_of(flags: Mapping[Status, Tensor | bool], like: Tensor) -> Tensor:
-    """Each problem's flags as one integer, with the shape and the device of `like`. A bool stands for the batch."""
+    """Return each problem's flags as one integer, with the shape and the device of `like`.
+
+    A flag's bool applies to the whole batch.
+    """
     status = torch.zeros_like(like, dtype=torch.int64)
     for flag, is_set in flags.items():
         status = status + is_set * flag.value
@@ -35,7 +38,7 @@ def status_of(flags: Mapping[Status, Tensor | bool], like: Tensor) -> Tensor:
 
 
 def warn_of_flags(status: Tensor, advice: Mapping[Status, str]) -> None:
-    """One warning for each flag in `advice` that some problem has, which names the first few such problems."""
+    """Warn once for each flag in `advice` that some problem has, and name the first few such problems."""
     status = status.cpu()
     for flag, words in advice.items():
         if places := (status & flag.value).nonzero().tolist():

@@ -18,7 +18,7 @@ _thread_pools = cache(ThreadpoolController)
 
 @contextmanager
 def threads_for(numbers: int) -> Iterator[None]:
-    """Hold torch to one thread unless the work reads this many numbers, and then put the user's setting back.
+    """Hold torch to one thread inside the block, unless the work reads so many `numbers` that threads pay.
 
     On small operations more threads gain nothing. They spin between them, which slows other programs many times over.
     """
@@ -39,7 +39,7 @@ def threads_for(numbers: int) -> Iterator[None]:
 
 @contextmanager
 def few_threads(numbers: int) -> Iterator[None]:
-    """As `threads_for`, and hold NumPy's and SciPy's BLAS to one thread, since their work here is always small.
+    """Limit torch's threads as `threads_for` does, and hold NumPy's and SciPy's BLAS to one thread.
 
     The BLAS limit belongs to the whole process. So the first call to begin sets it, and the last to end lifts it.
     A BLAS that uses OpenMP, such as MKL, has a limit for each thread and is left to torch's setting.
@@ -60,6 +60,6 @@ def few_threads(numbers: int) -> Iterator[None]:
 
 
 def hand_over(pools: ThreadpoolController) -> None:
-    """Let any thread change the limits. threadpoolctl reserves OpenBLAS to one thread until that leaves a `with`."""
+    """Let any thread change the BLAS limits. threadpoolctl reserves OpenBLAS to one thread until it leaves a `with`."""
     with pools.limit(limits=None):
         pass

@@ -16,26 +16,29 @@ Work = Callable[..., tuple[Tensor, ...]]
 
 
 def transformed(*tensors: Tensor) -> bool:
-    """Whether a transform of `torch.func` wraps any of the tensors."""
+    """Return whether a transform of `torch.func` wraps any of the tensors."""
     if torch.compiler.is_compiling():
         return False
     return any(torch.func.debug_unwrap(tensor, recurse=False) is not tensor for tensor in tensors)
 
 
 def differentiating() -> bool:
-    """Whether `torch.func` is taking a derivative: it then wraps every new tensor."""
+    """Return whether `torch.func` is taking a derivative, in which case it wraps every new tensor."""
     return transformed(torch.empty(0, device="cpu"))
 
 
 def tracked(*tensors: Tensor) -> bool:
-    """Whether a derivative in any of the tensors may be asked for. `requires_grad` misses forward mode and `vmap`."""
+    """Return whether a derivative in any of the tensors may be asked for.
+
+    `requires_grad` misses forward mode and `vmap`.
+    """
     if transformed(*tensors) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return True
     return any(unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
 def untracked(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """Run `work` on the bare values, outside of every transform. It must read no other tensor.
+    """Run `work` on the tensors' bare values, outside of every transform. `work` must read no other tensor.
 
     Each enclosing `vmap` puts its dimension in front of every argument, and expects it in front of every result.
     """
@@ -44,7 +47,7 @@ def untracked(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def untracked_batch(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """`untracked`, for arguments and results with one batch dimension in front. `vmap` makes it longer."""
+    """Run `work` as `untracked` does, on tensors with one batch dimension, into which any `vmap` is folded."""
     ndim = tensors[0].ndim
 
     def flat(*values: Tensor) -> tuple[Tensor, ...]:
@@ -58,7 +61,10 @@ def untracked_batch(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 @contextmanager
 def no_derivatives() -> Iterator[None]:
-    """Inference mode, where an operation costs least, or the nearest that `torch.func` allows. Clone what comes out."""
+    """Enter inference mode, where operations cost least, or the nearest mode that `torch.func` allows.
+
+    Clone any tensor that leaves the block.
+    """
     if differentiating():
         with torch.no_grad(), _set_fwd_grad_enabled(False):
             yield
@@ -68,7 +74,7 @@ def no_derivatives() -> Iterator[None]:
 
 
 def drawn(draw: Callable[[], Tensor]) -> Tensor:
-    """Random numbers that a whole batch shares, drawn outside of the `vmap` in `jacfwd`, which would refuse them."""
+    """Return the random numbers of `draw()`, which runs outside of the `vmap` in `jacfwd`, since that refuses them."""
     return _Untracked.apply(lambda: (draw(),))[0] if differentiating() else draw()
 
 
@@ -80,7 +86,10 @@ def refuse_vmap(what: str, *values: object) -> None:
 
 
 def uncompiled(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
-    """`torch.compiler.disable`, without the second that it takes to load the compiler where nothing is compiled."""
+    """Decorate a function as `torch.compiler.disable` does, but load the compiler only if something is compiled.
+
+    Loading it takes a second.
+    """
     reason = (
         f"{function.__qualname__} takes steps that depend on the data, so it can't be part of one graph: compile "
         "without fullgraph=True, or serve the rule with result.best.to_module()"
@@ -119,7 +128,7 @@ class _Untracked(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        """The values are detached, so no derivative is ever asked for."""
+        """Save nothing: the values are detached, so no derivative is ever asked for."""
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], work: Work, *values: Tensor) -> tuple[Any, Any]:

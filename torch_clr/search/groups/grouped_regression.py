@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import Origin
 from torch_clr.losses import TermLosses, least_squares
 from torch_clr.paper.polishing import PolishedList, Polishing
-from torch_clr.paper.whitening import Frame, tame
+from torch_clr.paper.whitening import Frame, without_outliers
 from torch_clr.search.groups.claims import Claims, Mixture, likeliest, members_of
 from torch_clr.search.groups.ties import tied_by_chance, with_copies_merged
 from torch_clr.stored.pickles import public, stored_part
@@ -233,7 +233,7 @@ class GroupedRegression(nn.Module):
                 "tied value were left out of the search: such a target needs more rows in each group, or a larger mu"
             )
         # Groups with outlying cells or ties sit out the search, and are assigned like new ones.
-        usual = tame(fixed, share) & ~tied
+        usual = without_outliers(fixed, share) & ~tied
         # If that leaves none, all are searched, for a share that no equation can reach.
         none_left = ~(usual & (rows > 0)).any(1)
         usual, share = usual | none_left[:, None], share.where(~none_left, torch.inf)

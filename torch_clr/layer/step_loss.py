@@ -1,0 +1,75 @@
+"""The loss that the layer hands to the optimiser in training mode."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_clr.layer.replay import Step
+from torch_clr.rules.prediction import soft_or
+from torch_clr.rules.thresholds import column_spreads
+from torch_clr.rules.training_loss import coverage_charge
+
+SOLVE_EVERY = 4  # steps. The solve and the penalty on collapse cost as much as all else in a step
+_PRIOR_ROWS = 2  # rows with the running error that join a batch's own, so that a batch with few has a sound mean
+_SMALL_VARIANCE = 1e-2  # a direction of the features with less variance than this counts as collapsing
+_NO_VARIANCE = 1e-8
+_TINY = 1e-200
+
+
+@dataclass(frozen=True)
+class StepLoss:
+    """The training loss of a `ConditionalLinear` with these settings.
+
+    The loss is the error of the covered rows, balanced against the error of all rows. With soft thresholds it grows if
+    less than `mu` is covered. Every few steps its gradient also has a penalty on features that collapse.
+    """
+
+    mu: float
+    outside: float
+    spread: float
+
+    def __call__(
+        self, step: Step, costs: Tensor, covered: Tensor, x: Tensor, features: Tensor, sample_weight: Tensor
+    ) -> Tensor:
+        """Return the loss of N rows, from their (2, N) `costs` under the fits on the covered rows and on all rows."""
+        membership = covered
+        if step.width is not None:
+            membership = soft_or(step.terms.soft(x, step.width * column_spreads(x.double())))
+        mass = torch.stack([membership * sample_weight, sample_weight])
+        loss = _balanced_error(costs, mass, step.errors, self.outside)
+        if step.width is not None:
+            coverage = (mass[0].sum() / mass[1].sum().clamp(min=_TINY)).where(mass[1].any(), 1)
+            loss = loss * (1 + coverage_charge(coverage, self.mu, step.width))
+        if step.penalises_collapse:
+            # This adds a gradient and no value, so that the loss stays an error that can be read and compared.
+            collapsed = _collapse(features)
+            loss = loss + SOLVE_EVERY * self.spread * loss.detach() * (collapsed - collapsed.detach())
+        return loss
+
+
+def _balanced_error(costs: Tensor, mass: Tensor, running: Tensor, outside: float) -> Tensor:
+    """Return the weighted geometric mean of the errors on the covered rows and on all rows.
+
+    Its gradient is that of each error divided by its own value, so the large error of all rows can't drown the other.
+    `costs` and `mass` are (2, N), and `running` holds the (2,) running errors.
+    """
+    sizes = mass.sum(-1)
+    prior = sizes[1] * (_PRIOR_ROWS / max(mass.shape[1], 1)) + _TINY
+    errors = torch.linalg.vecdot(costs, mass).addcmul(prior, running) / (sizes + prior)
+    covered, everywhere = (errors + _TINY).log()
+    return covered.lerp(everywhere, outside).exp()
+
+
+def _collapse(features: Tensor) -> Tensor:
+    """Return the mean of log(1 + 0.01 / variance) over the principal directions of (N, d) features.
+
+    Least squares is indifferent to features that shrink or become collinear. This penalises them, and is near 0 for
+    features that are well spread.
+    """
+    centred = features - features.mean(0)
+    covariance = centred.mT @ centred / len(features)
+    rounding = 1e-12 * covariance.detach().diagonal()
+    floors = torch.stack([rounding + _SMALL_VARIANCE, rounding + _NO_VARIANCE])
+    wide, narrow = torch.linalg.slogdet(covariance + torch.diag_embed(floors)).logabsdet
+    return (wide - narrow) / features.shape[1]
