@@ -110,3 +110,13 @@ def test_a_served_module_loads_any_other_and_keeps_its_thresholds_in_half_precis
         assert torch.equal(module(x, torch.ones(36, 1).half())[1], condition(x))
     exported = torch.export.export(module.float(), (x, torch.ones(36, 1))).module()
     assert torch.equal(exported(x, torch.ones(36, 1))[1], condition(x))
+
+
+def test_one_split_holds_as_it_reads_on_tensors_and_arrays():
+    rng, x = random.Random(2), torch.tensor(CELLS)
+    for split in {split for _ in range(100) for term in random_terms(rng) for split in term}:
+        expected = [holds_by_hand(split, row) for row in CELLS]
+        assert split.holds(x).tolist() == split.holds(x.numpy()).tolist() == expected
+        assert split.holds(x.view(6, 6, 2)).flatten().tolist() == expected
+    assert torch.equal(clr.Split(0, "not missing").holds(x), ~x[:, 0].isnan())
+    assert not clr.Split(0, "in", ()).holds(x).any()
