@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_clr.paper.finishing import coverage_margin
-from torch_clr.rows.inputs import LARGEST_VALUE
 from torch_clr.rows.patterns import Rows
+from torch_clr.rows.refitting import coverage_margin
 from torch_clr.rows.reservoir import sampled_numbers
 from torch_clr.rules.columns import MAX_COLUMNS, Columns
 from torch_clr.rules.condition import Condition
@@ -29,7 +28,15 @@ from torch_clr.search.problems import (
     share_in_float64,
 )
 from torch_clr.stored.pickles import public
-from torch_clr.support.checks import batch_shape, require, require_count, require_seed, require_share, require_tensor
+from torch_clr.support.checks import (
+    LARGEST_VALUE,
+    batch_shape,
+    require,
+    require_count,
+    require_seed,
+    require_share,
+    require_tensor,
+)
 from torch_clr.support.records import map_tensors, take
 from torch_clr.support.status import Status, status_of, warn_of_flags
 from torch_clr.support.threads import threads_for
