@@ -1,4 +1,4 @@
-"""The rows that a selecting equation is offered, and the few terms that it makes of their columns."""
+"""The weighted rows and candidate predictors that `Select` works on, and the design of the chosen terms."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -99,7 +99,7 @@ class Candidates:
 
     @classmethod
     def of(cls, y: Tensor, z: Tensor, weight: Tensor) -> "Candidates":
-        """From the (..., S, N) weights of segments that share no row. Every outlying cell is doubtful."""
+        """Centre the rows and find their outlying cells, given the (..., S, N) weights of disjoint segments."""
         columns, z, weight = with_a_row(y.mT.double()), with_a_row(z.double()), with_a_row(weight)
         share, members = shares_of(weight.sum(-2)), (weight > 0).double()
         trimmed, batch = trimmed_shares(share), batch_shape(y=columns.shape[:-2], z=z.shape[:-1])
@@ -121,19 +121,19 @@ class Candidates:
 
     @cached_property
     def scopes(self) -> Tensor:
-        """(A, S): all the segments together, and then each by itself if there are several."""
+        """Return the (A, S) sets of segments in which a term may hold: all together, then each alone if S > 1."""
         own = torch.eye(count := self.members.shape[-2], dtype=self.z.dtype, device=self.z.device)
         return own if count == 1 else pad(own, (0, 0, 1, 0), value=1.0)
 
     @cached_property
     def intercept_slots(self) -> Tensor:
-        """(..., S): the places of the segments' intercepts among the terms, or 0 if `y` has no intercept."""
+        """Return the (..., S) places of the segments' intercepts among the terms, or 0 if `y` has no intercept."""
         found, place = self.intercept.max(-1, keepdim=True)
         scopes = torch.arange(len(self.scopes), device=place.device)[-self.members.shape[-2] :]
         return (scopes * self.stacked.shape[-2] + place + 1) * found
 
     def trusting(self, trusts_all: bool) -> "Candidates":
-        """Return these rows, with no doubt about the target, nor about the outlying cells that the target follows."""
+        """Return these rows with fewer cells taken for mistakes: no target, and no cell that the target follows."""
         doubtful = self.outlying[..., 1:, :] & (not trusts_all)
         if doubtful.any():
             followed = followed_columns(self.stacked[..., 1:, :], doubtful, self.stacked[..., 0, :], self.trimmed)
@@ -186,7 +186,7 @@ class Candidates:
 
     @cached_property
     def limits(self) -> Tensor:
-        """(..., d, 2): the range of each column on the rows that have a weight, without its doubtful cells."""
+        """Return each column's (..., d, 2) range on the weighted rows, without the cells taken for mistakes."""
         return torch.cat(ends(self.y.mT, self.doubtful[..., 1:, :] | (self.share <= 0).unsqueeze(-2)), -1)
 
     def equations(self, basis: Basis, coefficients: Tensor) -> Tensor:
@@ -196,5 +196,5 @@ class Candidates:
 
 
 def with_a_row(values: Tensor) -> Tensor:
-    """Return (..., N) values, or one 0 in the place of none."""
+    """Return the (..., N) values as they are, or a single 0 if N is 0, so that reductions have a row."""
     return values if values.shape[-1] else pad(values, (0, 1))

@@ -17,7 +17,7 @@ def default_equation(
     extrapolate: bool = False,
     plain: Sequence[int] | None = None,
 ) -> Equation:
-    """The default equation for a family. It is not yet wrapped in `Generalised`.
+    """Return the default equation for a family, not yet wrapped in `Generalised`.
 
     Parameters
     ----------

@@ -122,7 +122,7 @@ class Generalised(Equation):
         return fit.result.weights, _plus(fit.result.values + bounded(self.family, change) * (weight > 0), offset)
 
     def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
-        """What each row costs, given its linear predictor with the offset in it.
+        """Return each row's cost, given its linear predictor with the offset in it.
 
         Returns
         -------
@@ -144,7 +144,7 @@ class Generalised(Equation):
         return rough
 
     def shared(self) -> "Generalised":
-        """Return the fit of the shared form of `equation`."""
+        """Return this fit for segments that may share terms, as `Equation.shared` describes."""
         return Generalised(self.equation.shared(), self.family, tolerance=self.tolerance, max_steps=self.max_steps)
 
     def unknowns(self, dim: int) -> int:
@@ -295,7 +295,7 @@ class _Prior:
 
 @dataclass(frozen=True, eq=False)
 class _Fit:
-    """The `result` is the last Newton step, `stepped`, with the intercept moved to keep the total.
+    """A finished fit. Its `result` is the last Newton step, `stepped`, with the intercept moved to keep the total.
 
     That step called `equation` on the `response`, with the rows' weights times their curvature as `mass`.
     """
@@ -317,5 +317,5 @@ def _less(linear: Tensor, offset: Tensor | None) -> Tensor:
 
 
 def _mean_or(values: Tensor, share: Tensor, otherwise: Tensor | float) -> Tensor:
-    """The (..., 1) weighted mean, or `otherwise` where no row has a weight."""
+    """Return the (..., 1) weighted mean, or `otherwise` where no row has a weight."""
     return weighted_mean(values, share).where(share.any(-1, keepdim=True), otherwise)

@@ -106,7 +106,7 @@ class GuardedLeastSquares(Equation):
 
 @dataclass(frozen=True, eq=False)
 class Guards:
-    """What `GuardedLeastSquares` has learned from some rows, as seen from their `origin`.
+    """The tests for outlying rows and nearly collinear columns that `GuardedLeastSquares` has learned from rows.
 
     Attributes
     ----------
@@ -192,7 +192,10 @@ def _numbers(y: Tensor, weight: Tensor) -> Tensor:
 
 
 def _sound_directions(covariances: Tensor, rows: Tensor, enough: Tensor) -> tuple[Tensor, Tensor]:
-    """The `projection` and `thin` of `Guards`, from the covariances of `[-z, y]` on so many rows."""
+    """Return the projection that removes nearly constant combinations of predictors, and those combinations.
+
+    They come from the covariances of `[-z, y]` on the given number of rows.
+    """
     total, variances = covariances[..., :1, 0], diagonal(covariances)[..., 1:]
     varies = variances > 0
     scale = variances.where(varies, 1).rsqrt()[..., None]

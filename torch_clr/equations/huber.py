@@ -90,7 +90,7 @@ class Huber(Equation):
         return weights * rows.share.any(-1, keepdim=True), z - left_out[..., : y.shape[-2]]
 
     def rough(self) -> "Huber":
-        """Return one with a single round of reweighting and no shrinkage."""
+        """Return a copy with a single round of reweighting and no shrinkage."""
         return Huber(self.delta, scale=self.scale, reach=self.reach, shrink=False, recentre=self.recentre, rounds=1)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
@@ -119,7 +119,7 @@ class Huber(Equation):
         return f"delta={self.delta}"
 
     def _reweighted(self, rows: "_Rows") -> tuple["_WeightedFit", Tensor, Tensor]:
-        """Return the fit after all rounds, the standard deviation of its residuals, and the most pull of a far row."""
+        """Return the fit after all rounds, the residuals' standard deviation, and the bound on a row's influence."""
         # Several outlying rows would hide each other in the first fit, so they start without a weight.
         share = trusted = rows.share if self.reach is None else rows.share * ~rows.outlying
         for remaining in reversed(range(self.rounds)):
@@ -146,7 +146,7 @@ class Huber(Equation):
         return (limit / distances.maximum(limit)).maximum(huber_weights(residuals, 2 * bound)).square()
 
     def _influence(self, rows: "_Rows", fit: "_WeightedFit", scale: Tensor) -> tuple[Tensor, Tensor]:
-        """The most that one far row may pull at the fit, and the (..., N) factor on its weight that allows so much.
+        """Return the bound on a far row's influence, and the (..., N) factors on the weights that keep that bound.
 
         Far rows keep a bounded influence, because they show that a slope doesn't hold that far out, and some new rows
         will be far too.
@@ -261,19 +261,19 @@ class _Rows:
 
 
 def _with_intercept(y: Tensor, intercept: Tensor) -> Tensor:
-    """Return the `columns` of `_Rows`."""
+    """Return `y` with the intercept's column moved to a new first place, which holds zeros if there is none."""
     column = intercept.unsqueeze(-2)
     return torch.cat([y @ column.mT, y * (1 - column)], -1)
 
 
 def _farness(rows: _Rows, distances: Tensor) -> Tensor:
-    """0 for a row within twice the usual squared distance, and rising to 1 beyond it."""
+    """Return 0 for a row within twice the usual squared Mahalanobis distance, rising to 1 for farther rows."""
     usual = 2 * (rows.intercept.shape[-1] + 2)
     return 1 - usual / distances.clamp(min=usual)
 
 
 def _pull(distances: Tensor, residuals: Tensor) -> Tensor:
-    """A row's distance times its residual, which is in proportion to how far it moves the fit."""
+    """Return each row's influence on the fit: its Mahalanobis distance times its residual."""
     return distances.clamp(min=1).sqrt() * residuals
 
 

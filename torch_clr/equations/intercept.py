@@ -1,4 +1,4 @@
-"""Find the column that acts as the intercept, and move the origin of the others by means of it."""
+"""Find the constant column that acts as the intercept, and centre the other columns by means of that column."""
 
 from dataclasses import dataclass
 
@@ -39,7 +39,7 @@ class Origin:
 
     @classmethod
     def of(cls, y: Tensor, z: Tensor) -> "Origin":
-        """The origin at a typical row of `y` (..., N, d) and `z` (..., N), which outlying cells don't move."""
+        """Return the origin at about the medians of `y` (..., N, d) and `z` (..., N), which outliers don't move."""
         y, z = y.detach(), z.detach()
         if not y.shape[-2]:
             y, z = pad(y, (0, 0, 0, 1)), pad(z, (0, 1))
@@ -51,24 +51,24 @@ class Origin:
         return cls(intercept, (middle_y * intercept).sum(-1).where(found[..., 0], 1), offsets * found)
 
     def ones(self, y: Tensor) -> Tensor:
-        """y_c / c, (..., N)."""
+        """Return the (..., N) intercept's column divided by its usual value, which is 1 on an ordinary row."""
         return (y @ self.intercept[..., None].double())[..., 0] / self.level[..., None]
 
     def moved(self, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The float64 rows as seen from this origin."""
+        """Return `y` and `z` in float64, centred at this origin."""
         ones = self.ones(y := y.double())
         return y - ones[..., None] * self.offsets[..., None, 1:], z - ones * self.offsets[..., :1]
 
     def for_each(self) -> "Origin":
-        """This origin, for weights with one more dimension before their last: (..., K, d)."""
+        """Return this origin in a shape that broadcasts to (..., K, d) coefficients."""
         return Origin(self.intercept[..., None, :], self.level[..., None], self.offsets[..., None, :])
 
     def restored(self, weights: Tensor) -> Tensor:
-        """The (..., d) weights for the rows as they were given, from those for the moved rows."""
+        """Return the (..., d) coefficients for the rows as they were given, from those for the centred rows."""
         return weights + self._shift(weights)
 
     def adopted(self, weights: Tensor) -> Tensor:
-        """The inverse of `restored`."""
+        """Return the (..., d) coefficients for the centred rows, from those for the rows as they were given."""
         return weights - self._shift(weights)
 
     def _shift(self, weights: Tensor) -> Tensor:
@@ -104,23 +104,23 @@ class Centred:
         return cls(restricted(covariances, varies[..., 1:]), means, intercept)
 
     def weights(self, slopes: Tensor) -> Tensor:
-        """The (..., d) `slopes`, with the intercept that makes the mean residual 0."""
+        """Return the (..., d) `slopes`, with the intercept that makes the mean residual 0."""
         return slopes - self.intercept * (homogeneous(slopes) * self.means).sum(-1, keepdim=True)
 
 
 def flat(least: Tensor, most: Tensor) -> Tensor:
-    """Which columns, from their ranges, are constant or nearly so, and not 0."""
+    """Return the mask of the columns whose ranges show them to be nearly constant, and not 0."""
     return _spread(least, most) <= _FLAT
 
 
 def intercept_among(least: Tensor, most: Tensor) -> Tensor:
-    """From the columns' (..., d) ranges, the mask of the flattest one, or the first of equals, if it is `flat`."""
+    """Return the (..., d) mask of the most nearly constant column, given the columns' ranges, if that one is `flat`."""
     spread = _spread(least, most)
     return first_of((spread <= _FLAT) & (spread == spread.amin(-1, keepdim=True)))
 
 
 def intercept_on(y: Tensor, weight: Tensor, everywhere: Tensor) -> Tensor:
-    """The (..., d) mask `everywhere`, or, where it is empty, a column that is constant on the weighted rows alone."""
+    """Return the intercept's (..., d) mask: `everywhere`, or else a column that is constant on the weighted rows."""
     y, weight = y.detach().double(), weight.detach().double()
     powers = torch.cat([y, y.square()], -1)
     shared = y.ndim > 2 and y.shape[-3] == 1 and weight.ndim > 1
@@ -131,7 +131,7 @@ def intercept_on(y: Tensor, weight: Tensor, everywhere: Tensor) -> Tensor:
 
 
 def restricted(matrices: Tensor, kept: Tensor) -> Tensor:
-    """Loss matrices with zeros for all but the (..., d) predictors `kept`. The solve gives the others exactly 0."""
+    """Return the loss matrices with zeros for all but the (..., d) predictors `kept`. The others get no slope."""
     kept = pad(kept, (1, 0), value=True)
     return matrices * (kept[..., :, None] & kept[..., None, :])
 

@@ -45,7 +45,7 @@ class Ranges:
 
     @classmethod
     def of(cls, columns: Tensor, share: Tensor, gap: float = GAP) -> "Ranges":
-        """From `columns` (..., d, N) and the rows' shares of the weight (..., N), with N > 0. It has no gradient."""
+        """Measure `columns` (..., d, N) without gradients, given the (..., N) shares of the weight of N > 0 rows."""
         columns, share = columns.detach(), share.detach()
         # The small shift keeps rounding from deciding between two rows of equal weight.
         first = 0.5 / _SAMPLE + 1e-9
@@ -122,7 +122,7 @@ def huber_weights(residuals: Tensor, bound: Tensor) -> Tensor:
 
 
 def gathered(values: Tensor, places: Tensor, dim: int) -> Tensor:
-    """`take_along_dim`, for tensors whose numbers of leading dimensions may differ."""
+    """Return the `values` at these `places` along `dim`, where the two may have unequal numbers of dimensions."""
     ndim = max(values.ndim, places.ndim)
     values, places = (each[(None,) * (ndim - each.ndim)] if each.ndim < ndim else each for each in (values, places))
     pairs = enumerate(zip(values.shape, places.shape, strict=True))
@@ -143,7 +143,8 @@ class Scatter:
     Attributes
     ----------
     centre, whitening : (..., 1, d), (..., d, d)
-        Those of the rows that are not far. A row's distance is the length of `(row - centre) @ whitening`.
+        The mean and the whitening matrix of the rows that are not far.
+        A row's distance is the length of `(row - centre) @ whitening`.
     radius : (..., 1)
         The distance beyond which a new row is far.
     far : (..., N) bool
@@ -156,7 +157,7 @@ class Scatter:
 
     @classmethod
     def of(cls, values: Tensor, weight: Tensor, spread: Tensor | float = 1.0) -> "Scatter":
-        """From (..., N, d) `values` with (..., N) weights, without gradients. A constant column has the unit `spread`.
+        """Measure (..., N, d) `values` with (..., N) weights, without gradients. A constant column's unit is `spread`.
 
         Far rows are trimmed and the rest measured again, since the farthest hide the next.
         """
@@ -184,7 +185,7 @@ class Scatter:
 
 
 def _quantile(values: Tensor, level: float, weight: Tensor) -> Tensor:
-    """The (..., 1) weighted quantile that is one of the values. The allowance keeps a tie from turning on rounding."""
+    """Return the (..., 1) weighted quantile that is one of the values. Rounding does not decide a tie."""
     ordered, order = values.sort(-1)
     below = shares_of(weight).expand_as(values).gather(-1, order).cumsum(-1) < level * (1 - 1e-12)
     return ordered.gather(-1, below.sum(-1, keepdim=True).clamp(max=values.shape[-1] - 1))

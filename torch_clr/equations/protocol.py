@@ -1,4 +1,4 @@
-"""What the searches ask of an equation."""
+"""The interface through which a search fits given rows, and the weighted sums that all equations use."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class LevelEffects:
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """All that an equation gives for some weighted rows.
+    """The coefficients that an equation finds on some weighted rows, with the fitted values and the limits.
 
     Attributes
     ----------
@@ -68,7 +68,7 @@ class FitBySums:
     working: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]] | None = None
 
     def response(self, y: Tensor, z: Tensor, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """What to sum for these rows: the matrix is that of `[-response, y]`, with their weights times the factor.
+        """Return the response whose loss matrix with `y` the fit needs, and a factor on each row's weight.
 
         Returns
         -------
@@ -119,7 +119,7 @@ class Equation(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define forward(y, z, weight)")
 
     def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
-        """What each row costs, where `prediction` is `y @ weights`.
+        """Return each row's cost, where `prediction` is `y @ weights`.
 
         Returns
         -------
@@ -152,7 +152,7 @@ class Equation(nn.Module):
         return fit.weights, fit.values
 
     def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
-        """The range within which the fit on these rows reads each predictor. A cell beyond it counts as its end.
+        """Return the range to which the fit on these rows clamps each predictor.
 
         Returns
         -------
@@ -162,7 +162,7 @@ class Equation(nn.Module):
         return None
 
     def rough(self) -> "Equation":
-        """An approximation for the early rounds of a search.
+        """Return a cheaper approximation of this equation, for the early rounds of a search.
 
         Returns
         -------
@@ -180,7 +180,7 @@ class Equation(nn.Module):
         return self
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> "Equation":
-        """Make the discrete choices, such as a subset of the predictors, on the working response `z` of a Newton step.
+        """Fix the discrete choices, such as a subset of the predictors, on the working response `z` of a Newton step.
 
         An equation that tunes a ridge on standardised slopes takes at least `least_ridge` (..., 1) times their number.
 
@@ -192,7 +192,7 @@ class Equation(nn.Module):
         return self
 
     def unknowns(self, dim: int) -> int:
-        """Count the weights that a fit on few rows needs, given `dim` predictors.
+        """Return how many coefficients a fit on few rows estimates, which bounds how few rows a rule may cover.
 
         Returns
         -------
@@ -222,7 +222,7 @@ class Equation(nn.Module):
 
 
 def predictions(y: Tensor, weights: Tensor, limits: Tensor | None = None) -> Tensor:
-    """(..., N, d) and (..., d) to (..., N). Rows that many equations share are copied only to apply their `limits`."""
+    """Return the (..., N) products of the rows `y` (..., N, d), clamped to any `limits`, and (..., d) coefficients."""
     if limits is not None:
         low, high = limits.unsqueeze(-3).unbind(-1)
         blocks = in_blocks(-2, max(low.numel() * y.shape[-2], y.numel()), y)
@@ -239,12 +239,12 @@ def in_blocks(dim: int, elements: int, *tensors: Tensor) -> Iterable[tuple[Tenso
 
 
 def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
-    """The results for the blocks of `in_blocks`, as one tensor."""
+    """Return the results for the blocks of `in_blocks` as one tensor."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 def shares_of(weight: Tensor) -> Tensor:
-    """The (..., N) weights in float64, scaled to sum to 1 unless they are all 0."""
+    """Return the (..., N) weights in float64, scaled to sum to 1 unless they are all 0."""
     total = (weight := weight.double()).sum(-1, keepdim=True)
     return weight / (total + (total == 0))
 
@@ -255,12 +255,12 @@ def trimmed_shares(share: Tensor) -> Tensor:
 
 
 def effective_rows(share: Tensor) -> Tensor:
-    """(..., 1): how many rows of equal weight would tell as much as rows with these (..., N) shares. At least 1."""
+    """Return Kish's effective sample size (..., 1) of rows with these (..., N) shares of the weight, at least 1."""
     squares = share.square().sum(-1, keepdim=True)
     return (squares + (squares == 0)).reciprocal()
 
 
 def weighted_mean(values: Tensor, weight: Tensor) -> Tensor:
-    """The (..., 1) mean of (..., N) values. It is 0 if no row has a weight."""
+    """Return the (..., 1) weighted mean of (..., N) values, or 0 if no row has a weight."""
     total = weight.sum(-1, keepdim=True)
     return (values * weight).sum(-1, keepdim=True) / (total + (total == 0))

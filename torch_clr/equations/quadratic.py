@@ -1,7 +1,4 @@
-"""Equations that need only the loss matrix of their rows: least squares and ridge regression.
-
-Least squares on a few predictors, chosen for each set of rows.
-"""
+"""Equations that need only the loss matrix of their rows: least squares, ridge and best-subset regression."""
 
 import copy
 from functools import partial
@@ -123,21 +120,21 @@ class Ridge(LeastSquares):
 
 
 def is_quadratic(equation: Equation | None) -> bool:
-    """Whether loss matrices give both the fit and its costs. None stands for plain least squares."""
+    """Return whether loss matrices give both an equation's fit and its costs. None stands for least squares."""
     if equation is None:
         return True
     return type(equation).forward is LeastSquares.forward and type(equation).costs is Equation.costs
 
 
 def mean_products(y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss matrix and the size of each weighting of the rows. Rows that the weightings share are not copied."""
+    """Return the loss matrix and the total weight for each weighting of the rows, without copying shared rows."""
     sums = gram(torch.cat([-z[..., None], y], -1), weight.double())
     sizes = weight.double().sum(-1).expand(sums.shape[:-2])
     return sums / sizes.where(sizes > 0, 1)[..., None, None], sizes
 
 
 def inverse_products(matrices: Tensor, centred: Centred, penalised: Tensor) -> Tensor:
-    """The (..., d, d) inverse of the penalised mean products of `y`, put together from its centred part."""
+    """Return the (..., d, d) inverse of the penalised mean products of `y`, built from their centred part."""
     curvature, column = penalised[..., 1:, 1:], centred.intercept.double()
     centring = torch.eye(column.shape[-1], dtype=column.dtype, device=column.device)
     centring = (centring - centred.means[..., 1:, None] * column[..., None, :]) * (diagonal(curvature) > 0)[..., None]

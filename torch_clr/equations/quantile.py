@@ -88,7 +88,7 @@ class Quantile(Equation):
         return f"quantile={self.quantile:g}"
 
     def _minimise(self, y: Tensor, z: Tensor, share: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
-        """Mehrotra's predictor and corrector on the linear program: the weights, and the rows' weights in a last step.
+        """Solve the linear program by Mehrotra's method. Return the coefficients, and the last step's row weights.
 
         A residual is split as `above - below`, both positive. The dual has an `a` in (0, 1) for each row, with
         Σ share (a − 1 + τ) y = 0, and the gap is the mean of `a × below + (1 − a) × above`.

@@ -26,7 +26,7 @@ _LADDER = (-12, 12, 13)  # the first and the last power of 2 among the penalties
 
 @dataclass(frozen=True, eq=False)
 class Category:
-    """A column that is offered as a block.
+    """A categorical column that may enter an equation as a block: one shrunken effect for each level.
 
     Attributes
     ----------
@@ -155,7 +155,7 @@ class PenalisedLevels:
 
     @cached_property
     def variances(self) -> Tensor:
-        """(L,): the diagonal of the whole inverse."""
+        """Return the (L,) diagonal of the inverse of the levels' penalised matrix."""
         first = 1 / self.pivots[:, 0] + (self.coupling @ self.inverse * self.coupling).sum(-1)
         return torch.cat([first, diagonal(self.inverse)])
 

@@ -25,7 +25,7 @@ class Scaling:
 
     @classmethod
     def of(cls, values: Tensor, share: Tensor) -> "Scaling":
-        """From the (..., N, w) `values` and the rows' (..., N) shares of the weight."""
+        """Measure the columns of the (..., N, w) `values`, given the rows' (..., N) shares of the weight."""
         values, share = values.detach(), share.detach().unsqueeze(-2)
         ignored = Ranges.of(values.mT, share[..., 0, :], WIDE_GAP).outlying | (share <= 0)
         low, high = (end.mT for end in ends(values.mT, ignored))

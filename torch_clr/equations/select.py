@@ -111,11 +111,11 @@ class Select(Equation):
         return None if self.extrapolate else Candidates.of(y, y[..., 0], weight.unsqueeze(-2)).limits
 
     def rough(self) -> "Select":
-        """Return one that chooses once, doubts every outlying cell and always lowers the weight of large residuals."""
+        """Return a copy that selects once, leaves out every outlying cell and always damps large residuals."""
         return self._with(_is_rough=True)
 
     def shared(self) -> "Select":
-        """Return one that fits one equation to all segments, and adds only what differs in each.
+        """Return a copy that fits one equation to all segments, and adds only what differs in each.
 
         The candidates are each column on all rows, and each column within one segment. A cap on the slopes holds for
         each segment, so with `max_predictors` the segments are fitted apart.
@@ -123,7 +123,7 @@ class Select(Equation):
         return self._with(shares_segments=self.max_predictors is None)
 
     def on_table(self, categories: Sequence[Category]) -> "Select":
-        """Return one for a single table whose cells have been checked, with these categories offered as blocks."""
+        """Return a copy for a single table whose cells have been checked, with these categories offered as blocks."""
         return self._with(_trusts_cells=True, _categories=categories)
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
@@ -158,11 +158,11 @@ class Select(Equation):
         return Selector(*settings, self._categories, self._is_rough)
 
     def _pooled(self, values: Tensor) -> Tensor:
-        """Return a call's values summed over the dimension of the segments, if the call has that dimension."""
+        """Return the values summed over the segments, if this equation is called with a dimension for segments."""
         return values.sum(-2) if self.shares_segments else values
 
     def _for_call(self, values: Tensor) -> Tensor:
-        """Return values that all segments have in common, in the shape of a call's `z`."""
+        """Return values that all segments have in common, with a dimension of size 1 for any segments."""
         return values.unsqueeze(-2) if self.shares_segments else values
 
     def _weights(self, found: Selection) -> Tensor:
@@ -204,7 +204,7 @@ class Select(Equation):
             return by_segment if self.shares_segments else by_segment[..., 0, :]
 
         def working(y: Tensor, z: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor]:
-            """The sums hold the cells as they are, so the response makes up for the part beyond the limits."""
+            """Return the response plus the effect of the cells beyond the limits, since the sums clamp no cell."""
             response = z if self.extrapolate else z + predictions(y - clamped(y.double(), low, high), weights)
             return response, torch.ones_like(response)
 

@@ -57,7 +57,7 @@ class Selection:
     Attributes
     ----------
     regression : Regression
-        That of the last round, with the blocks that earned their place.
+        The regression of the last round, with the blocks that earned their place.
     kept : (..., N) bool
         The rows that are fitted.
     weight, damping : (..., N)
@@ -185,7 +185,7 @@ class Selector:
         return Selection(rows, slots, basis, regression, estimate, kept, weight, noise.damping, noise.precisions)
 
     def _slots(self, rows: Candidates, mass: Tensor, blocks: Sequence[Block], noise: "_Noise", revises: bool) -> Tensor:
-        """Return the places of the terms that are chosen on rows with this mass, as `Covariances` counts them."""
+        """Select terms on rows with these weights, and return the terms' places as `Covariances` numbers them."""
         dim, most = rows.y.shape[-1], self.max_predictors
         takes_all = not self.penalty and (most is None or most >= dim)
         every = torch.arange(1, dim + 1, device=mass.device) * ~rows.intercept
@@ -236,7 +236,7 @@ class Selector:
 
 @dataclass(frozen=True, eq=False)
 class _Noise:
-    """What a round's residuals show of the noise, with the `damping` and the `precisions` of a `Selection`.
+    """The noise as one round's residuals show it: Huber's weight for each row, and each segment's precision.
 
     Attributes
     ----------
@@ -256,7 +256,7 @@ class _Noise:
         return cls(torch.ones_like(rows.trimmed), torch.ones_like(rows.members[..., 0]))
 
     def updated(self, rows: Candidates, residuals: Tensor, weight: Tensor) -> "_Noise":
-        """Return the noise of rows with these residuals. None counts for more than twice the present bound."""
+        """Estimate the noise again from these residuals, each clipped at twice the present bound."""
         sizes = residuals.abs() if self.bound is None else residuals.abs().minimum(2 * rows.of_rows(self.bound))
         bound = _HUBER * NORMAL_RATIO * _steadied(rows, sizes + rows.floor, weight)
         damping = huber_weights(residuals, rows.of_rows(bound) + 1e-100)
@@ -267,7 +267,10 @@ class _Noise:
         return _Noise(damping, variances.amax(-1, keepdim=True) / variances, bound, overstated)
 
     def added_loss(self, rows: Candidates, mass: Tensor) -> Tensor | float:
-        """Return the (..., 1) loss that a segment without noise lacks, which would hide the other segments' noise."""
+        """Return the (..., 1) squared error that the segments' estimated variances imply beyond their residuals.
+
+        Without that term, a segment that fits exactly would make the other segments' noise seem too small.
+        """
         return 0.0 if self.overstated is None else (mass * rows.of_rows(self.overstated)).sum(-1, keepdim=True)
 
 

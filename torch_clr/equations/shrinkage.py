@@ -84,19 +84,19 @@ class Regression:
 
     @cached_property
     def rows(self) -> Tensor:
-        """(..., 1): the total mass."""
+        """Return the (..., 1) sum of the rows' weights, which is the effective number of rows."""
         return self.mass.sum(-1, keepdim=True)
 
     @cached_property
     def variances(self) -> Tensor:
-        """(..., P): each column's variance about the intercepts, which is exactly 0 for a constant column."""
+        """Return each column's (..., P) variance about the intercepts, which is exactly 0 for a constant column."""
         squares, cross = diagonal(self._products)[..., 1:], self._products[..., 1 : self.intercepts + 1, 1:]
         left = squares - _ratio(cross.square(), squares[..., : self.intercepts, None]).sum(-2)
         return _ratio(left.where(left > _ROUNDING * squares, 0), self.rows)
 
     @cached_property
     def kept_columns(self) -> Tensor:
-        """(..., P + 1): the target, the intercepts and the columns that vary."""
+        """Return the (..., P + 1) mask of the target, the intercepts and the columns that vary."""
         return pad(self.variances[..., self.intercepts :] > 0, (self.intercepts + 1, 0), value=True)
 
     @cached_property
@@ -104,7 +104,7 @@ class Regression:
         return self._products * (self.kept_columns.unsqueeze(-1) & self.kept_columns.unsqueeze(-2))
 
     def first_penalties(self) -> Penalties:
-        """Return weak penalties on the terms, and those that the blocks have."""
+        """Return the starting penalties: weak ones on the terms, and each block's present one."""
         blocks = torch.stack([block.penalty for block in self.blocks]) if self.blocks else self.z.new_zeros(0)
         # Where the rows are ample, even a weak penalty could hide the difference of two nearly equal columns.
         crowding = _ratio((self.variances > 0).sum(-1, keepdim=True), self.rows).clamp(max=1)

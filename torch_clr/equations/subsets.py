@@ -49,17 +49,17 @@ class Covariances:
 
     @cached_property
     def squares(self) -> Tensor:
-        """(..., 1, A D): each term's sum of squares, before any of it is explained."""
+        """Return each term's (..., 1, A D) sum of squares, before any of it is explained."""
         return (self.scopes @ diagonal(self.products)).flatten(-2).unsqueeze(-2)
 
     @cached_property
     def variances(self) -> Tensor:
-        """(..., 1, A D): the diagonal of the covariances."""
+        """Return the (..., 1, A D) diagonal of the covariances."""
         return self.squares if self.explained is None else self.squares - torch.mul(*self.explained).sum(-2, True)
 
     @property
     def varies(self) -> Tensor:
-        """(..., 1, A D) bool: the terms that are not wholly explained."""
+        """Return the (..., 1, A D) mask of the terms that are not wholly explained."""
         return self.variances > _COLLINEAR * self.squares
 
     def rows(self, places: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ class Covariances:
 
 @dataclass(frozen=True, eq=False)
 class Price:
-    """How far a term must lower the loss to earn its place. The two parts add.
+    """The drop in squared error that a term must bring to be selected: a fixed part plus an F-test's part.
 
     Attributes
     ----------
@@ -128,7 +128,7 @@ class Price:
 
     @cached_property
     def handicaps(self) -> Tensor | None:
-        """(..., 1, A D): the surcharges as shares of the loss."""
+        """Return the (..., 1, A D) extra prices of derived and per-segment terms, as shares of the loss."""
         if self.surcharges is None or self.rows is None:
             return None
         return self.surcharges / self.rows.clamp(max=LARGE).unsqueeze(-1)
