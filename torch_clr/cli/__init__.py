@@ -28,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")
     try:
         with _notices_shown(), _unwinding_on_termination():
-            import_module(f"{__name__}.{arguments.command}").run(arguments)
+            module = "fit" if arguments.command == "segment" else arguments.command
+            import_module(f"{__name__}.{module}").run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes once more as it exits, and would complain then.
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _notices_shown() -> Iterator[None]:
-    """Show warnings as notices: once for each text, or for each `subject` that a warning has."""
+    """Within the block, print each warning as a notice: once for each text, or for each `subject` that it has."""
     shown: set[object] = set()
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
@@ -63,7 +64,10 @@ def _notices_shown() -> Iterator[None]:
 
 @contextmanager
 def _unwinding_on_termination() -> Iterator[None]:
-    """SIGTERM would end the process at once, and leave its temporary files. Only the main thread gets signals."""
+    """Within the block, turn SIGTERM into `SystemExit`, so that temporary files are removed.
+
+    Only the main thread gets signals, so in any other this does nothing.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""`torch-clr demo`."""
+"""`torch-clr demo`, which runs `fit` on a simulated table of rents."""
 
 import filecmp
 import sys
@@ -8,7 +8,6 @@ from pathlib import Path
 
 from torch_clr import datasets
 from torch_clr.cli import fit
-from torch_clr.cli.fitting_command import fit_outputs
 from torch_clr.cli.outputs import check_outputs, check_suffix, write_table
 from torch_clr.cli.parser import build_parser
 from torch_clr.support.files import FileKind
@@ -23,8 +22,9 @@ $ torch-clr fit {{}} {" ".join(_FLAGS)}
 
 
 def run(arguments: Namespace) -> None:
+    """Write the simulated table to a file, and fit a rule to that file."""
     check_suffix("--data", arguments.data, (".csv", ".tsv", ".parquet"))
-    check_outputs({"--data": (arguments.data, _DEMO_FILE), **fit_outputs(arguments)})
+    check_outputs({"--data": (arguments.data, _DEMO_FILE), **fit.fit_outputs(arguments)})
     print(_INTRODUCTION.format(arguments.data or "rentals.csv"), file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         path = arguments.data or str(Path(folder, "rentals.csv"))
@@ -38,7 +38,7 @@ def _write_rentals(path: str) -> None:
 
 
 def _holds_rentals(path: Path) -> bool:
-    """Whether the file is the demo's table, unchanged. The same columns may well hold rows of the user's own."""
+    """Return whether the file is the demo's table, unchanged. The same columns may hold the user's own rows."""
     with tempfile.TemporaryDirectory() as folder:
         _write_rentals(fresh := str(Path(folder, path.name)))
         return filecmp.cmp(fresh, path, shallow=False)

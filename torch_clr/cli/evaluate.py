@@ -1,4 +1,4 @@
-"""`torch-clr evaluate`."""
+"""`torch-clr evaluate`, which measures a saved model on new rows."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch_clr.tabular.model.fitted import Model
 
 
 def run(arguments: Namespace) -> None:
+    """Measure a saved model on the rows that have a target, print the figures, and write any report."""
     check_outputs({"--report": (arguments.report, REPORT_FILE)}, [arguments.model, arguments.table])
     estimator = ConditionalRegressor.load(arguments.model)
     model, (within, is_percentage) = estimator.model_, arguments.within or (None, False)
@@ -43,13 +44,13 @@ def run(arguments: Namespace) -> None:
 
 
 def _kind_of_target(model: Model) -> TextKind:
-    """A classifier that was fitted in Python may have Booleans or numbers for labels."""
+    """Return how to read the target's column. A classifier fitted in Python may have Boolean or numeric labels."""
     types = set(map(type, model.classes or ()))
     return "text" if str in types else "boolean" if types == {bool} else "number"
 
 
 def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace) -> pd.DataFrame:
-    """The rows that have a target, or a sample of them."""
+    """Return the rows that have a target, or a random sample of them if there are more than --sample-rows."""
     extra: dict[str, TextKind] = {}
     roles: list[tuple[str, str | None, TextKind | None]] = [
         ("--group", arguments.group, "text"),

@@ -1,4 +1,4 @@
-"""`torch-clr explain`."""
+"""`torch-clr explain`, which splits a saved model's predictions into Shapley values."""
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -21,6 +21,7 @@ _VALUES_FILE = table_kind("a table that torch-clr explain wrote", lambda names: 
 
 
 def run(arguments: Namespace) -> None:
+    """Write the Shapley values of every row, or print and plot those of the row that --row names."""
     check_table_output(arguments.out, arguments.json)
     check_suffix("--plot", arguments.plot, (".png", ".svg", ".pdf"))
     outputs = {"--out": (arguments.out, _VALUES_FILE), "--plot": (arguments.plot, PLOT_FILE)}
@@ -57,7 +58,7 @@ def _pieces(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 
 def _long_form(estimator: ConditionalRegressor, frame: pd.DataFrame) -> pd.DataFrame:
-    """One row for each cell that the model reads. The other columns' values are zero."""
+    """Return the Shapley values with one line for each row and each column that the model reads."""
     explanation, needed = estimator.explain(frame), estimator.model_.needed
     places = [explanation.names.index(name) for name in needed]
     parts = explanation.values, explanation.through_condition, explanation.through_coefficients
@@ -71,6 +72,7 @@ def _long_form(estimator: ConditionalRegressor, frame: pd.DataFrame) -> pd.DataF
 
 
 def _as_text(estimator: ConditionalRegressor, row: pd.DataFrame) -> str:
+    """Return one row's prediction and Shapley values as a sentence and an aligned table."""
     explanation, segment = estimator.explain(row)[0], estimator.segment_of(row)[0]
     own = f"{'segment' if estimator.model_.covers_all else 'rule'} {segment + 1}"
     source = "the equation for the other rows" if segment < 0 else "the rule" if len(estimator.rules_) == 1 else own

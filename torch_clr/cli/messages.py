@@ -17,20 +17,22 @@ _FLAGS = {
 
 
 def flag_of(argument: str) -> str:
+    """Return the command-line flag that stands for an estimator's argument, such as "--seed" for "random_state"."""
     return _FLAGS.get(argument) or "--" + argument.replace("_", "-")
 
 
 def text_of(message: object) -> str:
+    """Return the text of an error or a warning, with flags in place of the estimator's arguments that it names."""
     return message.spelled(flag_of) if isinstance(message, ArgumentError) else str(message)
 
 
 def notice(text: str) -> None:
-    """`main` prints each distinct one to standard error, with those of the estimator."""
+    """Issue a warning, which `main` prints to standard error once, as it does the estimator's warnings."""
     warnings.warn(text, FitWarning, stacklevel=2)
 
 
 def tell(label: str, message: object) -> None:
-    """Write one line to standard error."""
+    """Write the message to standard error as one line, after a `label` such as "error"."""
     from tqdm import tqdm
 
     # Unlike print, this does not tear a progress bar.

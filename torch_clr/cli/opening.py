@@ -39,7 +39,7 @@ _BARE_DATE = re.compile(r"%[dmy][-/.]%[dm][-/.]%[dyY]")
 
 @contextmanager
 def opened(arguments: Namespace, model: "Model | None" = None) -> Iterator[Table]:
-    """Open the command's table. An error in the block is about its content, and so begins with its name."""
+    """Open the command's table. A ValueError that is raised in the block gets the file's name as a prefix."""
     given = {field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}
     if len(given["names"]) == 1:
         given["names"] = given["names"][0].split(",")
@@ -62,7 +62,10 @@ def opened(arguments: Namespace, model: "Model | None" = None) -> Iterator[Table
 
 
 def find_column(name: str, table: Table, role: str, taken: Collection[str] = ()) -> str:
-    """The table's spelling of a name, in any letter case. Columns that are `taken` don't stand in for another."""
+    """Return the table's own spelling of a column's name, ignoring letter case, or raise a ValueError.
+
+    A column in `taken` matches only its exact name. `role` says in the error what the column is for.
+    """
     others = [other for other in table.names if other not in taken]
     found = [other for other in others if other.casefold() == tidy(name).casefold()]
     if tidy(name) in table.names:
@@ -80,7 +83,7 @@ def find_column(name: str, table: Table, role: str, taken: Collection[str] = ())
 def model_chunks(
     table: Table, model: "Model", extra: Mapping[str, TextKind] | None = None, every: bool = False
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Pairs of a chunk's cells and the frame that the model reads, in which each column has the model's kind.
+    """Return an iterator of pairs: a chunk's cells as in the file, and the frame of values that the model reads.
 
     The frame also has the `extra` columns, and with `every` all of the model's that the table has, needed or not.
     The first chunk is read at once, so that the table knows its decimal mark.
@@ -109,19 +112,19 @@ def model_chunks(
 
 
 def exposure_column(arguments: Namespace, model: "Model") -> str | None:
-    """The column of new rows that holds their exposure, if the model needs one."""
+    """Return the name of the new rows' exposure column: the one given by --exposure, or else the model's, if any."""
     if model.exposure == "" and not arguments.exposure:
         raise ValueError("the model was fitted with an exposure that had no name: give its column with --exposure")
     return arguments.exposure or model.exposure
 
 
 def reading_of(table: Table) -> dict[str, Any]:
-    """How the training file was read, for the saved model: the flags that are not at their defaults."""
+    """Return the reading options that are not at their defaults, which the saved model keeps for later files."""
     return TypeAdapter(ReadOptions).dump_python(table.reading(), mode="json", exclude_defaults=True)
 
 
 def _mentioned(arguments: Namespace) -> list[str]:
-    """Every text of the command that may name a column, those in the backticks of a condition included."""
+    """Return every text of the command that may name a column, including the names within a condition."""
     values = chain.from_iterable(value if isinstance(value, list) else [value] for value in vars(arguments).values())
     texts = [value for value in values if isinstance(value, str)]
     return [*texts, *(name for text in texts for name in re.split(r"[\s`()<>=!]+", text) + text.split("`"))]
@@ -129,7 +132,10 @@ def _mentioned(arguments: Namespace) -> list[str]:
 
 @contextmanager
 def _on_disk(source: str) -> Iterator[Path]:
-    """A path, or standard input for '-'. A pipe is copied to a temporary file, since it is read more than once."""
+    """Yield a path to the source, where "-" is standard input.
+
+    A pipe is copied to a temporary file, since a table is read more than once.
+    """
     if source != "-" and (Path(source).is_file() or Path(source).is_dir()):
         yield Path(source).absolute()
         return
@@ -142,7 +148,7 @@ def _on_disk(source: str) -> Iterator[Path]:
 
 
 def _like_training(path: Path, given: ReadOptions, model: "Model", mentioned: list[str]) -> Table:
-    """The file under the first of the attempts that gives the model's columns."""
+    """Return the file as a table, read with the first options from `_attempts` that give the model's columns."""
     try:
         trained = TypeAdapter(ReadOptions).validate_python(model.reading or {})
     except ValidationError as error:
@@ -169,7 +175,10 @@ def _like_training(path: Path, given: ReadOptions, model: "Model", mentioned: li
 
 
 def _attempts(given: ReadOptions, trained: ReadOptions, target: str) -> list[ReadOptions]:
-    """The file by itself, then with more and more of the training file's layout. The flags that were given hold."""
+    """Return the reading options to try in turn: the user's own, then with more of the training file's layout.
+
+    A flag that the user gave holds in every attempt.
+    """
     # The order of day and month and the decimal mark only settle doubts, so that the file's own prevail.
     patterns = tuple(pattern for pattern in trained.date_format if not _BARE_DATE.fullmatch(pattern))
     own = replace(
@@ -194,7 +203,7 @@ def _attempts(given: ReadOptions, trained: ReadOptions, target: str) -> list[Rea
 
 
 def _sources(table: Table, model: "Model", every: bool = False) -> dict[str, str]:
-    """The table's name for each column that the model reads. A model of an array takes them by position."""
+    """Return the table's name for each column that the model reads. A model of an array matches them by position."""
     present = {name.casefold() for name in table.names}
     optional = [column.name for column in model.columns if every and tidy(column.name).casefold() in present]
     if not model.named and len(table.names) == len(model.names) and set(table.names) != set(model.names):
@@ -205,7 +214,10 @@ def _sources(table: Table, model: "Model", every: bool = False) -> dict[str, str
 
 
 def _as_trained(values: pd.Series, column: "Column") -> pd.Series:
-    """Undo what a file does to a model's column: its times are in UTC, and its categories of numbers are text."""
+    """Return a file's column in the form that it had in training.
+
+    A file gives times in UTC, and gives categories that were numbers as text.
+    """
     if column.kind == "date":
         return values.dt.tz_localize(None).dt.tz_localize("UTC" if column.zoned else None)
     by_number = {level: str(level) for level in column.levels if not isinstance(level, str)}

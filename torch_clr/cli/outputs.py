@@ -70,16 +70,18 @@ def check_outputs(outputs: Mapping[str, tuple[str | None, FileKind]], inputs: Se
 
 
 def check_suffix(flag: str, name: str | None, suffixes: Sequence[str]) -> None:
+    """Raise a ValueError if the file name given to `flag` does not end in one of the `suffixes`."""
     if name is not None and Path(name).suffix.lower() not in suffixes:
         raise ValueError(f"{flag} {name}: the name must end in one of {', '.join(suffixes)}")
 
 
 def check_table_output(out: str | None, as_json: bool) -> None:
+    """Raise a ValueError if the name given to --out is not that of a format in which tables are written."""
     check_suffix("--out", out, (".json",) if as_json else (".csv", ".tsv", ".txt", ".parquet", ".json"))
 
 
 def fresh_names(wanted: list[str], taken: Iterable[str]) -> list[str]:
-    """The names for new columns. If any is taken, all get one number, so that they are seen to belong together."""
+    """Return names for new columns: the `wanted` ones or, if any is taken, all of them with one number added."""
     folded = {name.casefold() for name in taken}
     choices = chain([wanted], ([f"{name}_{number}" for name in wanted] for number in count(2)))
     names = next(names for names in choices if folded.isdisjoint(names))
@@ -134,7 +136,10 @@ def _as_texts(frame: pd.DataFrame, decimal: str) -> pa.Table:
 
 
 def _lines(table: pa.Table, sep: str) -> str:
-    """Arrow's writer is the quickest, but it can only quote all text or none. It refuses a cell that needs quotes."""
+    """Return the table as CSV lines, written by Arrow unless a cell needs quotes.
+
+    Arrow's writer is the quickest, but it can only quote all text or none.
+    """
     with suppress(ValueError), io.BytesIO() as buffer:
         write_csv(table, buffer, WriteOptions(include_header=False, delimiter=sep, quoting_style="none"))
         return buffer.getvalue().decode()
@@ -144,7 +149,7 @@ def _lines(table: pa.Table, sep: str) -> str:
 
 
 def _cell_texts(cells: pd.Series, decimal: str) -> pa.Array:
-    """A column as the text that `DataFrame.to_csv` would write, made several times as fast."""
+    """Return a column as the text that `DataFrame.to_csv` would write, several times as fast."""
     if cells.dtype.kind == "b":
         return pc.if_else(pa.array(cells), "True", "False")
     if cells.dtype.kind in "iu":
@@ -168,7 +173,7 @@ def _for_spreadsheets(text: pd.Series) -> pd.Series:
 
 
 def _write_json(chunks: Iterable[pd.DataFrame], file: IO[str]) -> None:
-    """An array with one object to a line. pandas' own writer would round the floats."""
+    """Write the rows as a JSON array with one object to a line. pandas' own writer would round the floats."""
     lead = "\n"
     file.write("[")
     for chunk in map(_distinct_columns, chunks):
@@ -189,12 +194,12 @@ def _write_parquet(chunks: Iterator[pd.DataFrame], path: Path) -> None:
 
 
 def _distinct_columns(chunk: pd.DataFrame) -> pd.DataFrame:
-    """Separators at the end of each line leave several empty columns without a name."""
+    """Return the chunk without repeated column names, which separators at the end of each line leave."""
     return chunk.loc[:, ~chunk.columns.duplicated()]
 
 
 def _column_names(path: Path) -> list[str] | None:
-    """The names in a table as `write_table` writes one, or None for an empty JSON array, which has nothing to lose.
+    """Return the column names of a file that `write_table` may have written, or None for an empty JSON array.
 
     A text file may have any separator, so the words of its header stand for the names.
     """
@@ -215,5 +220,5 @@ def _same_file(path: Path, other: Path) -> bool:
 
 
 def _is_standard_input(path: Path) -> bool:
-    """Whether the shell redirected this file into the command."""
+    """Return whether the shell redirected this file into the command."""
     return path.exists() and os.path.samestat(path.stat(), os.fstat(0))

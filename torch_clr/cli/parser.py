@@ -1,11 +1,11 @@
-"""The subcommands and their flags."""
+"""The subcommands, their flags, and the parsers of the flags' values. This module imports no heavy library."""
 
 import argparse
-from typing import NoReturn
+import math
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
 
 from torch_clr import __version__
-from torch_clr.cli.flag_types import count, proportion, share, tolerance
-from torch_clr.cli.reading.options import add_reading
 
 _TABLE = "a CSV, Parquet, Excel, Stata, SPSS, SAS, ARFF, svmlight or JSON Lines file, or - for standard input"
 _EXPOSURE = "the exposure, if its name is not as in training"
@@ -18,6 +18,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of the whole command line, with a subparser for each subcommand."""
     parser = _Parser(
         prog="torch-clr",
         description="Find a readable condition on a table's rows, and a linear model that fits well where it holds.",
@@ -45,7 +46,9 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 
 def _fit(parser: argparse.ArgumentParser) -> None:
     question, held_out, search = _add_fitting(parser)
-    question.add_argument("--mu", type=share(1), default=0.5, help="the least share of the rows to cover (default 0.5)")
+    question.add_argument(
+        "--mu", type=_share(1), default=0.5, help="the least share of the rows to cover (default 0.5)"
+    )
     text = "look for the rows with the least error, or for those that gain most from their own equation (default error)"
     question.add_argument("--objective", choices=["error", "gain"], default="error", help=text)
     text = "choose a few terms among the numbers, categories, logarithms and bends (default), or fit straight lines"
@@ -53,15 +56,15 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     text = "predict the other rows by an equation that keeps their total, or by one for all rows (default rest)"
     question.add_argument("--outside", choices=["rest", "global"], default="rest", help=text)
     text = "in place of --mu: the widest rule that predicts this closely, such as 500, or 10%%, which implies --log"
-    question.add_argument("--within", type=tolerance, metavar="AMOUNT", help=text)
+    question.add_argument("--within", type=_tolerance, metavar="AMOUNT", help=text)
     text = "the share of new rows that must be so close"
-    question.add_argument("--reliability", type=proportion, metavar="SHARE", help=text)
+    question.add_argument("--reliability", type=_proportion, metavar="SHARE", help=text)
     text = "of the certificate for --within (default 0.95)"
-    question.add_argument("--confidence", type=proportion, default=0.95, metavar="SHARE", help=text)
+    question.add_argument("--confidence", type=_proportion, default=0.95, metavar="SHARE", help=text)
     text = 'your own condition, such as "age > 40", in place of the search'
     question.add_argument("--where", metavar="CONDITION", help=text)
     text = "repeat the search on this many resamples, to see how stable the rule is"
-    held_out.add_argument("--resamples", type=count(2), metavar="N", help=text)
+    held_out.add_argument("--resamples", type=_count(2), metavar="N", help=text)
     _add_count(search, "--k", 1, 3, "the most literals in a term")
     _add_count(search, "--max-terms", 1, 4, "the most terms in a condition")
     _add_count(search, "--segments", 1, 1, "the most rules: each is fitted to the rows that those before it leave")
@@ -78,7 +81,7 @@ def _segment(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsContainer, ...]:
-    """The flags that `fit` and `segment` share. Returns the groups for the question, the figures and the search."""
+    """Add the flags that `fit` and `segment` share, and return the groups for the question, figures and search."""
     parser.add_argument("table", metavar="TABLE", help=_TABLE)
     parser.add_argument(
         "--target", required=True, metavar="COLUMN", help="the column to predict: numbers, or two labels"
@@ -104,7 +107,7 @@ def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsCont
         "--family", choices=families, help="the kind of target (default normal, or binary for labels)"
     )
     question.add_argument("--log", action="store_true", help="fit the target's logarithm, so that errors are relative")
-    question.add_argument("--max-predictors", type=count(0), metavar="N", help="the most slopes in an equation")
+    question.add_argument("--max-predictors", type=_count(0), metavar="N", help="the most slopes in an equation")
     text = "let every term go on at its own slope beyond the training range, and without end"
     question.add_argument("--extrapolate", action="store_true", help=text)
     text = "how an equation is fitted, in place of the default fit"
@@ -114,7 +117,7 @@ def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsCont
     _add_relations(held_out)
     _add_count(held_out, "--folds", 2, 5, "the folds of the held-out figures; each repeats the search")
     text = "keep this share of the rows back from the search, and test the final model on them"
-    held_out.add_argument("--confirm", type=proportion, metavar="SHARE", help=text)
+    held_out.add_argument("--confirm", type=_proportion, metavar="SHARE", help=text)
     held_out.add_argument("--quick", action="store_true", help="search once: no held-out figures, verdict or intervals")
 
     search = parser.add_argument_group("the search")
@@ -125,13 +128,13 @@ def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsCont
 
 
 def _add_count(parser: argparse._ActionsContainer, flag: str, least: int, default: int, text: str) -> None:
-    parser.add_argument(flag, type=count(least), default=default, metavar="N", help=f"{text} (default {default})")
+    parser.add_argument(flag, type=_count(least), default=default, metavar="N", help=f"{text} (default {default})")
 
 
 def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("table", metavar="TABLE", help=_TABLE)
-    parser.add_argument("--level", type=share(0.99), default=0.9, help="the level of the intervals (default 0.9)")
+    parser.add_argument("--level", type=_share(0.99), default=0.9, help="the level of the intervals (default 0.9)")
     parser.add_argument("--exposure", metavar="COLUMN", help=_EXPOSURE)
     _add_table_outputs(parser)
     add_reading(parser)
@@ -146,17 +149,18 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
     parser.add_argument("--exposure", metavar="COLUMN", help=_EXPOSURE)
     _add_relations(parser)
-    parser.add_argument("--level", type=share(0.99), default=0.9, help="the level of the intervals (default 0.9)")
+    parser.add_argument("--level", type=_share(0.99), default=0.9, help="the level of the intervals (default 0.9)")
     text = "also count the rows that are predicted this closely: 500, or 10%% for a model fitted with --log"
-    parser.add_argument("--within", type=tolerance, metavar="AMOUNT", help=text)
+    parser.add_argument("--within", type=_tolerance, metavar="AMOUNT", help=text)
     text = "a longer table is measured on a sample of this size (default 200000)"
-    parser.add_argument("--sample-rows", type=count(100), default=200_000, metavar="N", help=text)
+    parser.add_argument("--sample-rows", type=_count(100), default=200_000, metavar="N", help=text)
     parser.add_argument("--report", metavar="FILE", help="write a report, as one HTML page")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     add_reading(parser)
 
 
 def _add_relations(parser: argparse._ActionsContainer) -> None:
+    """Add --group and --time, which say how the rows depend on each other."""
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--group", metavar="COLUMN", help="rows that share this column's value are not independent")
     either.add_argument("--time", metavar="COLUMN", help="the rows are ordered by this column of dates or numbers")
@@ -174,7 +178,7 @@ def _show(parser: argparse.ArgumentParser) -> None:
 def _explain(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("table", metavar="TABLE", help=_TABLE)
-    parser.add_argument("--row", type=count(1), metavar="N", help="explain one row; the first below the header is 1")
+    parser.add_argument("--row", type=_count(1), metavar="N", help="explain one row; the first below the header is 1")
     parser.add_argument("--plot", metavar="FILE", help="draw that row's waterfall, as .png, .svg or .pdf")
     _add_table_outputs(parser)
     add_reading(parser)
@@ -189,3 +193,71 @@ def _add_fit_outputs(parser: argparse.ArgumentParser) -> None:
 def _add_table_outputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", help="write a .csv, .tsv, .parquet or .json file instead of printing")
     parser.add_argument("--json", action="store_true", help="print JSON instead of CSV")
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how to read a table: one for each field of `ReadOptions`."""
+    add = parser.add_argument_group("reading the table (a file that can be read only one way needs none)").add_argument
+    add("--sep", type=_separator, metavar="CHAR", help="between cells, such as ';', tab or space")
+    add("--decimal", metavar="CHAR", help="the decimal mark")
+    add("--thousands", metavar="CHAR", help="between thousands, such as ',' or ' '")
+    add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252, gb18030 or utf-16 (default utf-8)")
+    add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the first with the target)")
+    add("--names", nargs="+", default=[], metavar="NAME", help="the names of the columns, for a file without a header")
+    add("--skip-rows", type=_count(0), default=0, metavar="N", help="lines to skip above the header")
+    add("--skip-footer", type=_count(0), metavar="N", help="rows to drop at the end, not counting empty ones")
+    add("--short-rows", action="store_true", help="accept rows that end early: their last cells are missing")
+    for flag, metavar, text in [
+        ("--missing", "TEXT", "a marker of missing cells, such as '-' or -999"),
+        ("--unit", "TEXT", "a symbol to drop beside numbers, such as kg; K=1000 also multiplies them"),
+        ("--date-format", "PATTERN", "how dates are written, such as %%d/%%m/%%Y"),
+    ]:
+        add(flag, action="append", default=[], metavar=metavar, help=f"{text}; may be repeated")
+
+
+def _separator(text: str) -> str:
+    return {"tab": "\t", r"\t": "\t", "space": " "}.get(text, text)
+
+
+def _share(most: float) -> Callable[[str], float]:
+    """Return a parser of a number that is above 0 and at most `most`."""
+
+    def parse_share(text: str) -> float:
+        if not 0 < float(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be a share in (0, {most}], got {text}")
+        return float(text)
+
+    return parse_share
+
+
+def _count(least: int) -> Callable[[str], int]:
+    """Return a parser of an integer that is at least `least`."""
+
+    def parse_count(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be an integer of at least {least}, got {text!r}")
+        return int(text)
+
+    return parse_count
+
+
+def _proportion(text: str) -> float:
+    """Parse a share strictly between 0 and 1, which may be written as a percentage."""
+    value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 < value < 1:
+        raise argparse.ArgumentTypeError(f"must be above 0 and below 1, such as 0.8 or 80%, got {text}")
+    return value
+
+
+class Tolerance(NamedTuple):
+    """The value of --within: an amount in the target's units or, if `is_percentage`, a share such as 0.1 for 10%."""
+
+    amount: float
+    is_percentage: bool
+
+
+def _tolerance(text: str) -> Tolerance:
+    amount = float(text.removesuffix("%"))
+    if not 0 < amount < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a positive amount or percentage, such as 500 or 10%, got {text}")
+    return Tolerance(amount / 100, True) if text.endswith("%") else Tolerance(amount, False)

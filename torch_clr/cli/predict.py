@@ -15,7 +15,10 @@ from torch_clr.tabular.model.fitted import Model
 
 
 def _has_predictions(names: list[str]) -> bool:
-    """Whether the columns end as those of this command do. A column that the user has added to them is not lost."""
+    """Return whether a table's last columns are those that `predict` adds.
+
+    A table to which the user has added a column fails this test, and so is not overwritten.
+    """
     plain = [re.sub(r"_\d+$", "", name) for name in names]
     return plain[-1:] == ["unusual"] and {"prediction", "covered"} <= set(plain)
 
@@ -24,6 +27,7 @@ PREDICTIONS_FILE = table_kind("a table that torch-clr predict wrote", _has_predi
 
 
 def run(arguments: Namespace) -> None:
+    """Write the table with a saved model's predictions as new columns, chunk by chunk."""
     check_table_output(arguments.out, arguments.json)
     check_outputs({"--out": (arguments.out, PREDICTIONS_FILE)}, [arguments.model, arguments.table])
     parameters, model = saved.load(arguments.model)
@@ -47,6 +51,7 @@ def run(arguments: Namespace) -> None:
 def _predictions(
     model: Model, frame: pd.DataFrame, exposure: str | None, level: float, predicts_outside: bool
 ) -> dict[str, Any]:
+    """Return the columns that `predict` adds to one chunk, under their names."""
     rows = model.read(frame, exposure and frame[exposure])
     covered = rows.rule >= 0
     columns: dict[str, Any] = {"prediction": np.where(covered | predicts_outside, model.in_units(rows.value), np.nan)}

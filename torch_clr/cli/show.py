@@ -9,6 +9,7 @@ from torch_clr.tabular.present.summary import summary_dict, summary_text
 
 
 def run(arguments: Namespace) -> None:
+    """Print a saved model as a summary, as JSON or as SQL."""
     if arguments.dialect and not arguments.sql:
         raise ValueError("--dialect goes with --sql")
     parameters, model = saved.load(arguments.model)

@@ -19,7 +19,10 @@ _MOST_LABELS = 20
 
 
 def is_given(target: pd.Series, labels: Collection[object]) -> pd.Series:
-    """The rows that have a target. Among labels, a marker such as NA is missing unless it is one of the `labels`."""
+    """Return a mask of the rows that have a target.
+
+    If the target holds `labels`, a marker such as NA counts as missing unless it is one of them.
+    """
     if not labels:
         return target.notna()
     markers = [cell for cell in target.dropna().unique() if str(cell).lower() in MARKERS and cell not in labels]
@@ -35,7 +38,10 @@ def tell_of_missing_targets(target: str, read: int, kept: int) -> None:
 
 
 class TrainingRows:
-    """The rows with a target, in chunks that can be read again. The first pass leaves a `sample` for the report."""
+    """A file's rows that have a target, as chunks that can be iterated more than once.
+
+    The first pass keeps a random `sample` of them for the report.
+    """
 
     def __init__(self, table: Table, arguments: Namespace) -> None:
         self.table = table
@@ -75,7 +81,7 @@ class TrainingRows:
             self.sample, self._is_first_pass = reservoir.sample(), False
 
     def _labels(self, arguments: Namespace) -> list[str]:
-        """Those of the first chunk, if the target holds labels and not numbers."""
+        """Return the target's distinct labels in the first chunk, or an empty list if the target holds numbers."""
         if self.target in self.chosen["number"] or arguments.family not in (None, "binary"):
             return []
         is_text = self.target in self.chosen["text"]
@@ -88,13 +94,13 @@ class TrainingRows:
         numbers = pd.to_numeric(words, errors="coerce")
         # The binary family takes 0 and 1 as they are, and two other codes, such as 1 and 2, as labels.
         are_codes = arguments.family and len(words) == 2 and not numbers.between(0, 1).all()
-        # `fit` has always taken a column that is stored as true and false for the numbers 1 and 0.
+        # `fit` takes a column that is stored as true and false for the numbers 1 and 0.
         is_stored = cells[self.target].dtype.kind == "b" and arguments.command == "fit" and not arguments.family
         are_numbers = is_stored or kind == "number" or len(found) > _MOST_LABELS or numbers.notna().any()
         return [] if are_numbers and not (is_text or are_codes) else list(words if len(words) > 1 else found)
 
     def _used_names(self, where: str) -> list[str]:
-        """The columns to read. One that the fit cannot use is not parsed, so a stray cell in it does no harm."""
+        """Return the names of the columns to read. Others are not parsed, so a stray cell in them does no harm."""
         asked = {self.target, self.weight, self.group, self.time, self.exposure}
         asked.update(self.chosen["condition_on"], self.chosen["regress_on"])
         if self.chosen["condition_on"] and self.chosen["regress_on"]:
@@ -107,6 +113,7 @@ class TrainingRows:
         return [name for name in self.table.names if name in usable | asked]
 
     def _refuse_conflicts(self) -> None:
+        """Raise a ValueError if one column is given to two flags that exclude each other."""
         given = self.chosen | {
             key: [getattr(self, key)] if getattr(self, key) else []
             for key in ("target", "weight", "group", "time", "exposure")

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from torch_clr.cli.opening import opened
+from torch_clr.cli.parser import add_reading
 from torch_clr.cli.reading import formats
 from torch_clr.cli.reading.layout import is_unnamed
-from torch_clr.cli.reading.options import add_reading
 
 _PARSER = ArgumentParser()
 add_reading(_PARSER)

@@ -1,1 +1,1 @@
-"""Read tables as people save them: the clean file's result, or one line with the cause and the flag that settles it."""
+"""Readers of the tables that people save. A doubtful file is refused, with the cause and the flag that settles it."""

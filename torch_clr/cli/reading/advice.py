@@ -24,7 +24,10 @@ _NONE_FIT = {
 
 
 def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOptions, free: bool) -> ValueError:
-    """The error for cells that are not of their column's kind. A `free` column could be read as text instead."""
+    """Return the error for the `failed` cells, which are not of their column's kind, with a flag that may help.
+
+    If `free`, the error also offers to read the column as text.
+    """
     unbound, values, _ = spelling.fitting(text, Hints(unit=options.unit).spellings(kind))
     if kind != "boolean" and values.count() == text.count():
         advice = f"pass {_flags(unbound, failed)}"
@@ -42,11 +45,12 @@ def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOpti
 
 
 def doubt(doubtful: pd.Series, spellings: list[Spelling], free: bool) -> ValueError:
+    """Return the error for cells that several `spellings` read differently, with the flag that chooses each."""
     return _error(doubtful, f"is ambiguous: pass {_flags(spellings, doubtful)}", free)
 
 
 def explain_text(text: pd.Series, options: ReadOptions) -> None:
-    """Give notice of a column of text that its owner may have meant otherwise."""
+    """Give notice if a column that is read as text may be meant as numbers, or has two spellings of one label."""
     seen, problem = text.dropna().drop_duplicates(), ""
     numbers = spelling.fitting(seen, options.spellings("number"))[1].notna()
     names = seen.map(tidy).drop_duplicates()
@@ -66,7 +70,7 @@ def explain_text(text: pd.Series, options: ReadOptions) -> None:
 
 
 def warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
-    """Two stray quotation marks in a column make one cell of all between them, and leave a well-formed table."""
+    """Give notice of a cell that seems to hold whole rows, as two stray quotation marks in a column would cause."""
     for _, cells in chunk.items():
         long = cells[cells.str.contains("\n", regex=False)] if spelling.may_hold(cells, "\n") else {}
         if rows := [row for row, cell in long.items() if cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n")]:
@@ -74,12 +78,13 @@ def warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
             notice(f"{_place(cells[rows])} {problem}")
 
 
-class Totals:
-    """Running sums of the number columns, which recognise a row of totals in any language."""
+class RunningTotals:
+    """Running sums of the number columns, by which a last row of totals is recognised in any language."""
 
     sums: np.ndarray | int = 0
 
     def add(self, cells: pd.DataFrame, values: pd.DataFrame, check: bool) -> None:
+        """Add a chunk to the sums. If `check`, raise a ValueError if the chunk's last row looks like totals."""
         numbers = values.select_dtypes(float).to_numpy()
         signs = np.count_nonzero(numbers > 0, axis=0), (numbers < 0).any(axis=0)
         self.sums += np.stack([numbers.sum(axis=0, where=np.isfinite(numbers)), *signs])
@@ -108,7 +113,7 @@ def _place(cells: pd.Series) -> str:
 
 
 def _flags(spellings: list[Spelling], cells: pd.Series) -> str:
-    """The flag that chooses each spelling. A date's pattern is written as the first of the cells is."""
+    """Return the flags that choose between the spellings, with a date's pattern written as the first cell is."""
     if spellings[0].kind == "number":
         return " or ".join(flag("decimal", each.decimal) for each in spellings)
     shape = re.match(r"\d+([-/.]) ?\d+\W ?(\d+)", cells.iloc[0])
@@ -117,7 +122,7 @@ def _flags(spellings: list[Spelling], cells: pd.Series) -> str:
 
 
 def _unit_flags(text: pd.Series, options: ReadOptions) -> str:
-    """The flags that make nearly every cell a number by naming a few units, if there are such."""
+    """Return advice to pass the --unit flags that make nearly every cell a number, or "" if no few units do."""
     for pattern, (units, marks) in _NEGATIVES.items():
         if text.str.fullmatch(pattern, na=False).any() and _are_numbers(text, (*options.unit, *units)):
             return " ".join(flag("unit", unit) for unit in units) + f" if {marks} a negative number"
@@ -134,6 +139,6 @@ def _unit_flags(text: pd.Series, options: ReadOptions) -> str:
 
 
 def _are_numbers(text: pd.Series, units: tuple[str, ...]) -> bool:
-    """Whether nearly every cell is a number with these units, and with any currency that the column has."""
+    """Return whether nine in ten cells are numbers, given these units and any currency that the column has."""
     spellings = Hints(unit=units).spellings("number", spelling.currencies(text.dropna())[:1])
     return bool(spelling.fitting(text, spellings)[1].count() >= 0.9 * text.count())

@@ -26,12 +26,15 @@ _SEARCHED_ROWS = 100_000
 
 
 def has_cells(row: Row) -> bool:
-    """A row of long dashes is a line under the header, and one of short dashes has missing cells."""
+    """Return whether a row holds data, and is neither blank nor a ruled line. Short dashes count as missing cells."""
     return bool("".join(row).strip(_BLANK)) or 0 < max(map(len, map(str.strip, ["", *row]))) < 3
 
 
 class Body:
-    """Chunks of text with a column for each name. The last may be empty. Each call of `rows` reads the file anew."""
+    """The rows below the header, as chunks of text with a column for each name.
+
+    The last chunk may be empty. Each call of `rows` must read the file anew.
+    """
 
     def __init__(
         self, rows: Callable[[], Iterator[Row]], header: Header, names: list[str], options: ReadOptions, is_sheet: bool
@@ -57,7 +60,7 @@ class Body:
         yield _frame(held)
 
     def refuse_second_table(self) -> None:
-        """Raise if another header comes, which would explain a row that does not fit."""
+        """Raise a ValueError if a second header follows, which would explain a row that does not fit."""
         number, last_values, follows_gap = 0, 0, False
         for row in islice(self._below_header(), _SEARCHED_ROWS):
             if not self._is_row(row):
@@ -76,7 +79,7 @@ class Body:
 
     @cached_property
     def _kept(self) -> int:
-        """The number of rows above the footer. It takes a reading of the file."""
+        """The number of rows above the footer. Counting them takes one pass over the file."""
         footer, count = self._options.skip_footer or 0, 0
         last: deque[Row] = deque(maxlen=footer)
         for part in self._parts():
@@ -101,7 +104,7 @@ class Body:
             yield list(filter(self._is_row, part)) if isinstance(part, list) else part
 
     def _is_row(self, row: Row) -> bool:
-        """Whether the row is neither empty nor a comment. Where the first column holds text, `# 1` may be a cell."""
+        """Return whether the row is neither empty nor a comment. In a first column of text, `# 1` may be a cell."""
         if not has_cells(row):
             return False
         if self._is_sheet or not _COMMENT.match(row[0]):
@@ -109,7 +112,7 @@ class Body:
         return len(row) == self._count and (0 not in self._header.numeric or self._header.has_values(["", *row[1:]]))
 
     def _is_regular(self, table: pa.Table) -> bool:
-        """Whether every row is sure to pass `_is_row` and `_checked`, so that none has to be looked at."""
+        """Return whether every row is sure to pass `_is_row` and `_checked`, so that no row needs its own check."""
         columns = table.columns
         if not self._fewest <= len(columns) <= self._header.widest:
             return False
@@ -126,7 +129,7 @@ class Body:
         return False
 
     def _table(self, part: pa.Table | list[Row], above: int) -> pa.Table:
-        """A part with one column for each name. There are `above` rows before it."""
+        """Return a block of rows as a table with one column for each name. `above` counts the rows before it."""
         if isinstance(part, list):
             rows = (self._checked(row, number) for number, row in enumerate(part, above + 1))
             cells = pa.array(list(chain.from_iterable(rows)), pa.large_string())
@@ -137,7 +140,7 @@ class Body:
         return pa.table(columns, list(map(str, range(self._count))))
 
     def _checked(self, row: Row, number: int) -> Row:
-        """The row with a cell for each name. One that lost or gained a cell has the others under the wrong names."""
+        """Return the row with one cell for each name, or raise a ValueError if it has lost or gained a cell."""
         is_long = len(row) > self._header.widest or (not self._options.names and "".join(row[self._count :]).strip())
         if is_long or (len(row) < self._fewest and not self._options.short_rows):
             self.refuse_second_table()

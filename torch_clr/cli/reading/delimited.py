@@ -20,7 +20,10 @@ _ALIGNED = re.compile(r"\d\.? {2,}-?\d")
 
 
 def sniff_separator(path: Path, options: ReadOptions, wanted: Collection[str]) -> str:
-    """The separator, among those that leave one of the `wanted` names whole. A space stands for any run of blanks."""
+    """Return the likeliest separator, preferring those that leave a `wanted` column name whole.
+
+    A space stands for any run of blanks.
+    """
     usual = "\t" if {".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes} else ","
     head = islice(formats.text_lines(path, options.encoding), options.skip_rows, formats.HEAD_ROWS)
     lines = [line[:20_000] for line in head if line.strip()]
@@ -41,7 +44,7 @@ def sniff_separator(path: Path, options: ReadOptions, wanted: Collection[str]) -
 
 
 class Delimited:
-    """One reading of a file, from its first line that is not skipped."""
+    """An iterator over the rows of a delimited text file, from its first line that is not skipped."""
 
     def __init__(self, path: Path, options: ReadOptions, sep: str) -> None:
         self._blocks, self._sep = formats.text_blocks(path, options.encoding), sep
@@ -66,7 +69,11 @@ class Delimited:
         return row
 
     def parts(self, width: int, accepts: Callable[[pa.Table], bool]) -> Iterator[pa.Table | list[Row]]:
-        """The remaining rows in blocks: a table if all have `width` cells and it `accepts` that, or else a list."""
+        """Yield the remaining rows in blocks.
+
+        A block is an Arrow table if its rows all have `width` cells and `accepts` passes it, and otherwise a list of
+        rows.
+        """
         while True:
             rows = []
             while self._waiting:
@@ -90,7 +97,7 @@ class Delimited:
             self._waiting.extend(formats.lines_of(block))
 
     def _table(self, block: str, width: int) -> pa.Table | None:
-        """The block as columns of text, where Arrow gives the same cells as `csv` would."""
+        """Return the block as columns of text, or None if Arrow might parse it differently from Python's `csv`."""
         if len(block) > formats.LONGEST_CELL or block.startswith("\ufeff") or (self._sep == " " and '"' in block):
             return None
         block = _single_spaced(block) if self._sep == " " else block
@@ -125,7 +132,7 @@ class Delimited:
 
 
 def _single_spaced(block: str) -> str:
-    """Aligned columns with one space between their cells, and none at the ends of a line."""
+    """Return text in aligned columns with one space between the cells, and none at the ends of a line."""
     block = block.replace("\t", " ").replace("\r", "\n")
     while "  " in block:
         block = block.replace("  ", " ")

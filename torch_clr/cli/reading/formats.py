@@ -25,7 +25,7 @@ _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 13, 1 << 20
 
 
 def suffix_of(path: Path) -> str:
-    """The ending that names the format, before any that names a compression. A folder is one of Parquet files."""
+    """Return the suffix that names the file's format, ignoring any such as ".gz". A folder counts as Parquet."""
     if path.is_dir():
         return PARQUET[0]
     is_compressed = infer_compression(path, "infer") and path.suffix.lower() not in NOT_READ
@@ -33,10 +33,12 @@ def suffix_of(path: Path) -> str:
 
 
 def chunk_rows(columns: int) -> int:
+    """Return the number of rows in a chunk of a table that has this many columns."""
     return max(CHUNK_CELLS // max(columns, 10), 1)
 
 
 def as_text(cells: pd.Series) -> pd.Series:
+    """Return a column of any dtype as text."""
     if cells.dtype == TEXT:
         return cells
     if cells.dtype.kind == "f" and cells.dtype.itemsize < 8:
@@ -49,7 +51,7 @@ def as_text(cells: pd.Series) -> pd.Series:
 
 
 def cell_text(cell: Any, point: str = ".") -> str:
-    """A typed cell as a text file would have it. A duration or a time of day becomes seconds."""
+    """Return a typed cell as a text file would have it. A duration or a time of day becomes seconds."""
     if isinstance(cell, time) and not cell.tzinfo:
         cell = datetime.combine(datetime.min, cell) - datetime.min
     if isinstance(cell, timedelta):
@@ -62,7 +64,7 @@ def cell_text(cell: Any, point: str = ".") -> str:
 
 
 def text_blocks(path: Path, encoding: str) -> Iterator[str]:
-    """A text file, which may be compressed, in blocks of whole lines and without a byte-order mark."""
+    """Yield a text file, which may be compressed, in blocks of whole lines and without a byte-order mark."""
     try:
         with read_as("what its name says"), get_handle(path, "r", encoding=encoding, compression="infer") as opened:
             file, size = opened.handle, _FIRST_BLOCK
@@ -81,7 +83,7 @@ def text_blocks(path: Path, encoding: str) -> Iterator[str]:
 
 
 def lines_of(block: str) -> list[str]:
-    """Unlike `str.splitlines`, this splits only at line feeds and carriage returns."""
+    """Return the lines of a block. Unlike `str.splitlines`, split only at line feeds and carriage returns."""
     return io.StringIO(block, newline="").readlines()
 
 
@@ -91,7 +93,7 @@ def text_lines(path: Path, encoding: str) -> Iterator[str]:
 
 @contextmanager
 def read_as(form: str) -> Iterator[None]:
-    """Each library has errors of its own for a damaged file."""
+    """Within the block, turn any library's error into a ValueError that says the file is not a valid `form`."""
     try:
         yield
     except ImportError as error:

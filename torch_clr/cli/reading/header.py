@@ -18,7 +18,7 @@ _MOST_DESCRIPTIONS = 3
 
 
 class Header:
-    """What the first rows show.
+    """The column names and the layout of a table, as inferred from the first rows of its file.
 
     Parameters
     ----------
@@ -83,12 +83,12 @@ class Header:
         self.names += [""] * (min(len(options.names), self.widest) - len(self.names))
 
     def has_values(self, row: list[str]) -> bool:
-        """Whether the row has numbers or dates where the others do."""
+        """Return whether the row has numbers or dates in the columns where the other rows do."""
         cells = self._numeric_cells(row)
         return sum(bool(_VALUE.fullmatch(cell)) for cell in cells) > (0 if self._options.names else len(cells) / 2)
 
     def is_another(self, row: list[str], follows_gap: bool) -> bool:
-        """Whether the row is a second table's header: this one again, or different words after an empty line."""
+        """Return whether the row is a second table's header: this header again, or words after an empty line."""
         if list(filter(None, map(str.strip, row))) == list(filter(None, self._row)):
             return True
         cells = [cell for cell in self._numeric_cells(row) if cell not in self._options.missing]
@@ -99,21 +99,24 @@ class Header:
         return [cell for cell in cells if cell.lower() not in ("", *MARKERS)]
 
     def _describes(self, row: list[str]) -> bool:
-        """Whether the row has units or questions. A lone stray cell, or a word that recurs, may mark a gap."""
+        """Return whether a row under the header holds units or notes, and not data.
+
+        A lone stray word, or a word that recurs in other rows, may mark a missing cell instead.
+        """
         cells = [cell for cell in self._numeric_cells(row) if cell not in self._options.missing]
         if len(cells) < 2 or any(map(_VALUE.fullmatch, cells)) or not any(map(_WORD.match, cells)):
             return False
         return sum(not set(cells).isdisjoint(self._numeric_cells(other)) for other in self._rows[self.start :]) == 1
 
     def _uncommented(self, row: list[str], mentioned: Collection[str]) -> list[str]:
-        """NumPy and others write the header as a comment. In "# of rooms", the sign is part of the name."""
+        """Return the header without the "#" that NumPy puts before it. In "# of rooms" the sign is kept."""
         if row[0] == "#" and len(row) > self.usual:
             return row[1:]
         name = re.sub(r"^#+(?: (?!of )|(?=[^\W\d]))", "", row[0])
         return [row[0] if tidy(row[0]).casefold() in mentioned or name in row else name, *row[1:]]
 
     def _place(self, wanted: Collection[str]) -> tuple[int, bool]:
-        """The index of the header and True, or that of the first row of values and False."""
+        """Return the index of the header row and True or, if there is none, that of the first data row and False."""
         rows, width = self._rows, self.usual
 
         def fullness(place: int) -> tuple[bool, int]:

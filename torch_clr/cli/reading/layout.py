@@ -22,12 +22,12 @@ _NO_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
 def is_unnamed(name: str) -> bool:
-    """Whether this is no name, or the one that pandas gives to a saved index."""
+    """Return whether a column's name is empty, or is one that pandas gives to a saved index."""
     return bool(_NO_NAME.fullmatch(name))
 
 
 class Cells:
-    """A file's cells under their names, in chunks that can be read again. No chunk is empty, but an only one.
+    """A file's cells under their names, in chunks that can be read again. Only an empty file gives an empty chunk.
 
     Cells are text, untrimmed, except in the formats that have types. Empty rows are dropped, and the index numbers the
     other rows from 1.
@@ -89,7 +89,7 @@ class Cells:
         return typed.parquet_chunks(self.path) if self._whole is None else iter([self._whole])
 
     def _read_whole(self, suffix: str) -> tuple[pd.DataFrame | None, typed.Labels]:
-        """The table, if its format is one that is read whole, and the labels of its values."""
+        """Return the table and its value labels if the format is read all at once, and otherwise None and no labels."""
         path, options = self.path, self.options
         if suffix in (".dta", ".sav", ".zsav"):
             return (typed.stata_table if suffix == ".dta" else typed.spss_table)(path)
@@ -105,7 +105,7 @@ class Cells:
         return None, {}
 
     def _labelled(self, frame: pd.DataFrame, labels: typed.Labels) -> pd.DataFrame:
-        """The frame with labels in place of the values that have them."""
+        """Return the frame with labels in place of the values that have them."""
         frame = frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
         for stored, name in zip(self._stored_names, self.names, strict=True):
             if stored in labels:
@@ -135,7 +135,7 @@ class Cells:
         self.body = Body(rows, header, self.names, options, self.is_sheet)
 
     def _names(self, header: list[str]) -> list[str]:
-        """The names, told apart as pandas does it: the second `note` is `note.1`."""
+        """Return the column names, with repeats numbered as pandas does it: the second `note` is `note.1`."""
         if (given := self.options.names) and len(given) != len(header):
             raise ValueError(f"--names gives {len(given)} names, but the table has {len(header)} columns")
         names = [tidy(name) for name in given or header]

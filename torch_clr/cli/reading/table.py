@@ -25,7 +25,7 @@ _STORED: dict[str, TextKind] = {**dict.fromkeys("iufm", "number"), "M": "date", 
 
 
 class Table:
-    """One file. Memory does not grow with the rows of a CSV or Parquet file.
+    """One file as named columns of typed values. Memory does not grow with the rows of a CSV or Parquet file.
 
     Each column starts with all the spellings that the flags leave open, and loses those that its cells rule out. What
     doubt is left is settled by the other columns, or else by `like`: how a model's training file was read. `wanted`
@@ -43,7 +43,7 @@ class Table:
         self.options, self.cells, self._like = options, Cells(path, options, wanted, mentioned), like
         self.names, self.sep = self.cells.names, options.sep or self.cells.sep.replace(" ", ",")
         self._head = next(iter(self.cells))
-        # Those that hold something. A separator at the end of each line leaves a nameless column that does not.
+        # The nameless columns that hold something. A separator at the end of each line leaves one that does not.
         self.unnamed = [name for name, cells in self._head.items() if is_unnamed(name) and as_text(cells).ne("").any()]
         self._open: dict[str, list[Spelling]] = {}
         # The columns that --text could make categories of.
@@ -58,7 +58,7 @@ class Table:
         return self._way("number") or "."
 
     def infer_kinds(self, names: Iterable[str]) -> dict[str, TextKind]:
-        """Each column's kind, from the first chunk in which it has a value. An empty column counts as numbers."""
+        """Return each column's kind, judged on the first chunk in which it has a value. An empty column is numeric."""
         kinds = {name: _stored_kind(self._head[name]) for name in names}
         kinds |= {name: "number" for name, column in self.cells.labelled.items() if name in kinds and column.is_number}
         self._zoned |= {name for name, kind in kinds.items() if kind == "date" and _has_stored_zone(self._head[name])}
@@ -76,8 +76,8 @@ class Table:
         return {name: kind or "number" for name, kind in kinds.items()}
 
     def chunks(self, kinds: Mapping[str, TextKind]) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-        """Pairs of a chunk's cells as they stand in the file, and the values of the columns in `kinds`."""
-        totals, end = advice.Totals(), pd.DataFrame()
+        """Yield for each chunk its cells as they stand in the file, and the parsed values of the columns in `kinds`."""
+        totals, end = advice.RunningTotals(), pd.DataFrame()
         for cells, following in pairwise(chain(self.cells, [end])):
             values = self._values(cells, kinds)
             if self.options.skip_footer is None and not self._has_been_checked:
@@ -89,7 +89,7 @@ class Table:
         self._has_been_checked = True
 
     def reading(self) -> ReadOptions:
-        """The flags, given or found, under which the file was read."""
+        """Return the options under which the file was read, whether the user gave them or they were detected."""
         return replace(
             self.options,
             sep=self.cells.sep if self.cells.is_csv else None,
@@ -121,7 +121,10 @@ class Table:
         return frame.mask(frame.isin({name: list(markers) for name in frame.select_dtypes(float)}))
 
     def _unspelled(self, cells: pd.Series, kind: TextKind) -> pd.Series | None:
-        """The values of a column whose spelling needs no thought: one of categories, typed cells or bare numbers."""
+        """Return a column's values if they can be read only one way, and otherwise None.
+
+        That is so for categories, for cells that the file stores with a type, and for bare numbers.
+        """
         name = str(cells.name)
         if kind == "text":
             return _categories(as_text(cells), self.options.missing)
@@ -146,7 +149,10 @@ class Table:
         return text
 
     def _narrow(self, text: pd.Series, kind: TextKind) -> tuple[pd.Series, pd.Series]:
-        """Keep the spellings that suit this text too. Return its values, and the cells that are still in doubt."""
+        """Drop the column's candidate spellings that this text rules out.
+
+        Return the parsed values, and the cells that the remaining spellings would read differently.
+        """
         if (name := str(text.name)) not in self._open or self._open[name][0].kind != kind:
             # Another unit than in training would need a conversion.
             self._open[name] = self.options.spellings(kind, () if self._like else spelling.shared_units(text))
@@ -154,7 +160,10 @@ class Table:
         return values, doubtful
 
     def _settle(self, name: str, doubtful: pd.Series) -> Spelling:
-        """Choose by the later rows, the other columns, the training file or the usual way, in that order."""
+        """Return the spelling for a column's ambiguous cells, or raise a ValueError.
+
+        The later rows decide first, then the other columns, then the training file, and last the usual decimal point.
+        """
         kind, like = self._open[name][0].kind, self._like or ReadOptions()
         is_usual = spelling.has_bare_points(doubtful, self._open[name]) and self.cells.sep != ";"
         for chunk in () if is_usual else self.cells:
@@ -173,12 +182,12 @@ class Table:
         raise advice.doubt(doubtful, self._open[name], name in self._free)
 
     def _way(self, kind: TextKind) -> str | None:
-        """The decimal mark, or the order of a date, on which the columns that show one agree."""
+        """Return the decimal mark, or the order of day and month, on which the columns agree, or else None."""
         ways = {best[0].way for best in self._open.values() if len(best) == 1 and best[0].kind == kind}
         return ways.pop() if len(ways) == 1 else None
 
     def _tell(self) -> None:
-        """Say what was found without a flag. The command line shows the same line only once."""
+        """Give notice of the reading choices that were detected without a flag."""
         found = self.cells.remarks + ["decimal commas"] * (self.point == "," and not self.options.decimal)
         for name, (first, *_) in self._open.items():
             for symbol, factor in (spelling.unit_factor(unit) for unit in first.units if unit not in self.options.unit):
@@ -200,7 +209,7 @@ def _has_stored_zone(cells: pd.Series) -> bool:
 
 
 def _categories(text: pd.Series, missing: tuple[str, ...]) -> pd.Series:
-    """The cells as labels, with the dtype that keeps "1" and "2" from being taken for numbers after all."""
+    """Return the cells as a categorical column, so that labels such as "1" are not later taken for numbers."""
     places, written = text.factorize()
     labels = spelling.trimmed(pd.Series(written), missing, markers=False)
     if not pc.all(pc.string_is_ascii(pa.array(labels.array)), min_count=0).as_py():
@@ -210,7 +219,7 @@ def _categories(text: pd.Series, missing: tuple[str, ...]) -> pd.Series:
 
 
 def _truths(text: pd.Series) -> pd.Series | None:
-    """The cells as Booleans, if each is empty or is a truth value as it stands."""
+    """Return the cells as Booleans, or None if any cell is neither empty nor a word for true or false."""
     places, written = text.factorize()
     if any(cell and cell.lower() not in TRUTHS for cell in written):
         return None

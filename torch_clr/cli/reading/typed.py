@@ -1,7 +1,4 @@
-"""The formats whose columns have types, but for ARFF. Parquet is read in chunks, and the others whole.
-
-Columns of a Stata or SPSS file in which some values have labels, such as 1 for "agree".
-"""
+"""Readers of Parquet, Stata, SPSS, SAS, JSON Lines and svmlight files. Only Parquet is read in chunks."""
 
 import io
 import json
@@ -33,7 +30,7 @@ _MARKERS = frozenset(MARKERS) - {"none"}
 
 
 def parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
-    """A file, or a folder of them, in which a subfolder named key=value adds a column. There is a chunk at least."""
+    """Yield at least one chunk of a Parquet file or a folder of them. A subfolder named key=value adds a column."""
     import pyarrow.dataset
     import pyarrow.parquet as pq
 
@@ -52,6 +49,7 @@ def parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
 
 
 def stata_table(path: Path) -> tuple[pd.DataFrame, Labels]:
+    """Return the table of a Stata file, and the labels of its values."""
     with read_as("a Stata file"), pd.read_stata(path, convert_categoricals=False, iterator=True) as reader:
         frame, sets = reader.read(), reader.value_labels()
         # pandas has no public record of which set of labels a column uses, and refuses to apply a label twice.
@@ -59,6 +57,7 @@ def stata_table(path: Path) -> tuple[pd.DataFrame, Labels]:
 
 
 def spss_table(path: Path) -> tuple[pd.DataFrame, Labels]:
+    """Return the table of an SPSS file, and the labels of its values."""
     with read_as("an SPSS file"):
         from pyreadstat import read_sav
 
@@ -75,7 +74,7 @@ def sas_table(path: Path, encoding: str) -> pd.DataFrame:
 
 
 def json_table(path: Path, encoding: str) -> pd.DataFrame:
-    """pandas' own reader would round the floats, and take some numbers for dates."""
+    """Return the table of a JSON Lines file. pandas' own reader would round floats, and take numbers for dates."""
     records = []
     for number, line in enumerate(text_lines(path, encoding), 1):
         if line.strip():
@@ -89,14 +88,14 @@ def json_table(path: Path, encoding: str) -> pd.DataFrame:
 
 
 def is_svmlight(path: Path, encoding: str) -> bool:
-    """Whether the first lines are each a number and then pairs such as 3:0.5, not all of which are times of day."""
+    """Return whether the first lines are each a number and then pairs such as 3:0.5, which are not all clock times."""
     lines = [line.partition("#")[0].strip() for line in islice(text_lines(path, encoding), HEAD_ROWS)]
     pairs = (pair for line in lines for pair in line.split()[1:])
     return all(_SVMLIGHT.fullmatch(line) for line in lines if line) and not all(map(_CLOCK.fullmatch, pairs))
 
 
 def svmlight_table(path: Path, encoding: str, mentioned: Collection[str]) -> pd.DataFrame:
-    """The target is column1, and feature j is column j + 1. A feature 0 is column0, so that it shifts no other.
+    """Return an svmlight file as a dense table: the target is column1, feature j is column j + 1, and 0 is column0.
 
     A feature that no row has is 0, and so every `mentioned` column is there.
     """
@@ -116,7 +115,7 @@ def svmlight_table(path: Path, encoding: str, mentioned: Collection[str]) -> pd.
 
 
 def with_text(frame: pd.DataFrame) -> pd.DataFrame:
-    """The frame with text in place of Python's objects."""
+    """Return the frame with its columns of Python objects converted to text."""
     return frame.assign(**{name: as_text(cells) for name, cells in frame.items() if cells.dtype == object})
 
 
@@ -128,7 +127,10 @@ def _frame(batch: Any) -> pd.DataFrame:
 
 
 class Labelled:
-    """A column's `text`, in which labels take the place of the values that have them, and its numbers."""
+    """A Stata or SPSS column in which some values have labels, such as "agree" for 1.
+
+    Its `text` has the labels in place of those values.
+    """
 
     def __init__(self, values: pd.Series, labels: Mapping[Any, str]) -> None:
         self._values, self._labels = values, values.map(labels).astype(TEXT)
@@ -136,11 +138,11 @@ class Labelled:
 
     @property
     def is_number(self) -> bool:
-        """Whether the labels only annotate a quantity, as those at the ends of a scale do."""
+        """Whether the column is a quantity whose labels only annotate some values, such as the ends of a scale."""
         return self._values[self._labels.notna()].nunique() <= _LABELLED_SHARE * self._values.nunique()
 
     def numbers(self, rows: pd.Index, name: str, missing: Collection[str]) -> pd.Series:
-        """The values of these rows. A label that is a number, or that marks a missing cell, overrules its value."""
+        """Return these rows as numbers. A label that is a number, or that marks a missing cell, overrules its value."""
         values, labels = self._values.loc[rows].astype(float), trimmed(self._labels.loc[rows], markers=False)
         values = values.mask(labels.isin(missing) | labels.str.lower().isin(_MARKERS))
         spelled = Spelling("number").read(labels).where(values.notna())

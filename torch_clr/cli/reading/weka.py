@@ -19,7 +19,7 @@ _JAVA_FIELDS |= dict.fromkeys(["Z", "X", "XX", "XXX"], "%z")
 
 
 def arff_table(path: Path, encoding: str) -> pd.DataFrame:
-    """The whole table. Nominal attributes become categories."""
+    """Return the whole table of an ARFF file. Nominal attributes become categories."""
     import arff
 
     lines, rows = [line.strip() for line in text_lines(path, encoding)], []
@@ -47,7 +47,10 @@ def arff_table(path: Path, encoding: str) -> pd.DataFrame:
 
 
 def _strict(line: str) -> str:
-    """A line as the library takes it. It knows no dates, cuts integers, and is strict about quotes and commas."""
+    """Return a line in the form that the `arff` library needs.
+
+    That library knows no dates, truncates integers, and is strict about quotes and commas.
+    """
     if line.lower().startswith("@relation"):
         return "@relation table"
     if declared := _ATTRIBUTE.match(line):
@@ -64,6 +67,6 @@ def _quoted(cells: str) -> str:
 
 
 def _strptime_pattern(java: str) -> str:
-    """ARFF gives the pattern of its dates as Java does."""
+    """Return the `strptime` pattern for a date pattern in Java's notation, which ARFF uses."""
     pattern = java[1:-1].replace("\\'", "'") if java[:1] in ("'", '"') else java
     return re.sub(r"'([^']*)'|([A-Za-z])\2*", lambda field: field[1] or _JAVA_FIELDS.get(field[0], field[0]), pattern)

@@ -16,7 +16,7 @@ NO_VALUE = "#NO VALUE"
 
 
 def sheet_rows(path: Path, options: ReadOptions, wanted: Collection[str]) -> list[list[str]]:
-    """One sheet with every cell as text: by default, the first that has a `wanted` name. It cannot be read in parts."""
+    """Return all rows of one sheet as text. Without --sheet, that is the first sheet with a `wanted` name."""
     with path.open("rb") as file:
         # The first bytes tell, since a workbook in the old format may hold a zip archive further on.
         engine = "openpyxl" if file.read(2) == b"PK" else "calamine"
@@ -42,7 +42,7 @@ def sheet_rows(path: Path, options: ReadOptions, wanted: Collection[str]) -> lis
 
 
 def _mark_formulas(rows: list[list[str]], path: Path, values: Any) -> None:
-    """A program that writes formulas does not work them out, and they would pass for empty cells."""
+    """Write `NO_VALUE` into the cells whose formulas have no stored result, which would otherwise look empty."""
     from openpyxl import load_workbook
 
     with path.open("rb") as file, closing(load_workbook(file, read_only=True)) as book:
@@ -54,7 +54,7 @@ def _mark_formulas(rows: list[list[str]], path: Path, values: Any) -> None:
 
 
 def _fill_merged(rows: list[list[str]], path: Path, name: str) -> None:
-    """Repeat a merged cell in each row that it spans, unless the row is empty. Across columns it is a title."""
+    """Repeat a merged cell's text in each row that it spans, except empty rows. It is not repeated across columns."""
     from python_calamine import CalamineWorkbook
 
     with path.open("rb") as file:
