@@ -1,4 +1,5 @@
 import base64
+import re
 from html.parser import HTMLParser
 from itertools import pairwise
 from xml.etree import ElementTree
@@ -65,6 +66,25 @@ def test_the_page_stands_alone_and_keeps_names_as_text(estimator, table, tmp_pat
     assert f"actual {TARGET}" in predictions
     assert SIZE in coefficients
     assert SIDE in importance
+
+
+@pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
+@pytest.mark.parametrize(
+    "unfitted",
+    [
+        clr.ConditionalRegressor(condition="age > 0", outside="nan"),
+        clr.ConditionalRegressor(0.3, objective="gain", confirm=0.3),
+        clr.SegmentedRegressor(folds=2),
+    ],
+    ids=["untested", "confirmed", "segments"],
+)
+def test_the_page_has_every_figure_of_the_summary(unfitted, table, tmp_path):
+    frame, target = table
+    fitted = unfitted.fit(frame.assign(age=frame["age"].mask(frame.index < 7)), target)
+    write_report(fitted, tmp_path / "r.html")
+    figures, text = re.findall(r"\d+\.\d+%?", fitted.summary()), Page(tmp_path / "r.html").text
+    assert len(figures) > 5
+    assert [figure for figure in [*figures, "Rows with a missing cell"] if figure not in text] == []
 
 
 def test_a_loaded_model_has_a_report(estimator, tmp_path):

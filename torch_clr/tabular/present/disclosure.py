@@ -29,16 +29,19 @@ class Disclosure:
         return cls(model, frozenset(used_labels(model)))
 
     def allows(self, column: str, value: Value | None) -> bool:
-        """Whether this value of the column may be shown."""
+        """Return whether this value of the column may be shown."""
         return value is None or self._allows_all({(column, self.model.column(column).code(value))})
 
     def allows_condition(self, condition: Disjunction) -> bool:
+        """Return whether every label that the condition names may be shown."""
         return self._allows_all(labels_of_condition(self.model, condition))
 
     def allows_equation(self, rule: Rule) -> bool:
+        """Return whether every label that the rule's equation names may be shown."""
         return self._allows_all(labels_of_equation(self.model, rule))
 
     def allows_predictor(self, predictor: Predictor) -> bool:
+        """Return whether every label that the predictor names may be shown."""
         return self._allows_all(labels_of_predictor(self.model, predictor))
 
     @property
@@ -47,5 +50,5 @@ class Disclosure:
         return [each for each in self.model.contrasts if self.allows(each.column, each.level)]
 
     def _allows_all(self, labels: set[Label]) -> bool:
-        """Numbers, dates and Booleans name no one, and may always be shown."""
+        """Return whether all the labels may be shown. Numbers, dates and Booleans name no one, and always may."""
         return all(self.model.column(name).kind != "category" for name, _ in labels - self.used)

@@ -1,11 +1,14 @@
-"""What the plots of a fitted model draw."""
+"""The drawings of a fitted model that the public plots and the report use, and the look that all plots share."""
 
+from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from torch_clr.support.quoting import shortened
 from torch_clr.tabular.coding.labels import number_text
@@ -13,21 +16,17 @@ from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, CurvePoint, Figures, HeldOut
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present import wording
+from torch_clr.tabular.present.document import Plot
 from torch_clr.tabular.present.figure_tables import parts_of
-from torch_clr.tabular.present.plot_style import (
-    AS_TEXT,
-    GLOBAL_COLOUR,
-    INK,
-    label_rows,
-    rule_colour,
-    shorten_ticks,
-    styled,
-    with_diagonal,
-    with_legend,
-)
 from torch_clr.tabular.present.printed_equation import has_ratio, ratio_text
 
-_MOST_GROUPS = 15
+_RULE_COLOURS = ("#1f66c1", "#d9730d", "#12866f", "#9c4dcc", "#c4375a", "#7a6a12")
+GLOBAL_COLOUR, INK, _LINE_COLOUR = "#8a93a0", "#333a45", "#d9dde3"
+# The ticks within each decade, for an axis that spans more than so many decades.
+_LOG_TICKS: list[tuple[float, Sequence[float]]] = [(2, (1,)), (0.6, (1, 2, 5)), (0.35, (1, 1.5, 2, 3, 5, 7))]
+# Without these, a name with two dollar signs is typeset as mathematics.
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+MOST_SLOPES, _MOST_GROUPS = 12, 15
 _BESIDE: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
 # Points of the curve share a label if they are within this share of both axes.
 _CLOSE = 0.07
@@ -36,7 +35,7 @@ _WIDE_SPAN = 30
 
 
 def compared_fits(model: Model) -> list[tuple[str, str, Rule]]:
-    """The name, the colour and the equation of each rule, of the other rows if they have one, and of all rows."""
+    """Return the name, colour and equation of each rule, of the other rows if they have one, and of the global fit."""
     names = [wording.part_name(model, at).removeprefix("the ") for at in range(len(model.rules))]
     fits = [(names[at], rule_colour(at), rule) for at, rule in enumerate(model.rules)]
     fits += [("other rows", INK, model.rest)] if model.rest else []
@@ -45,18 +44,33 @@ def compared_fits(model: Model) -> list[tuple[str, str, Rule]]:
     return [*fits, ("one equation" if model.covers_all else "global fit", GLOBAL_COLOUR, model.global_fit)]
 
 
-def effects_of(model: Model) -> tuple[np.ndarray, np.ndarray]:
-    """Each compared fit's slopes times the predictors' spreads, and the places of those in use, the largest first.
+def standardised_slopes(model: Model) -> tuple[np.ndarray, np.ndarray]:
+    """Return the compared fits' slopes times the predictors' standard deviations, and the order of the predictors.
 
-    A trend beyond the training range has no spread, and so is never among those places.
+    The order lists the indices of those with a nonzero product, the largest first.
     """
     spreads = np.array([predictor.spread for predictor in model.predictors])
     effects = np.array([fit.coef for _, _, fit in compared_fits(model)]) * spreads
     return effects, np.argsort(-np.abs(effects).max(axis=0), kind="stable")[: effects.any(axis=0).sum()]
 
 
+def slopes_plot(model: Model) -> Plot | None:
+    """Return the plot of the largest slopes, or None if no equation has a slope."""
+    slopes, order = standardised_slopes(model)
+    if not len(order):
+        return None
+    caption = "The slopes on one scale. Each bar is a slope times its predictor's standard deviation in all rows."
+    if len(order) > MOST_SLOPES:
+        caption += f" These are the largest {MOST_SLOPES} of {len(order)}."
+    draw, rows = partial(draw_slopes, model, MOST_SLOPES), min(len(order), MOST_SLOPES)
+    if model.covers_all:
+        return Plot(draw, caption, 1.35 + 0.27 * rows, min(4.2 + 1.2 * len(slopes), 9.4))
+    return Plot(draw, caption, 1.3 + (0.1 + 0.1 * len(slopes)) * rows)
+
+
 def draw_slopes(model: Model, top: int, ax: Axes | None) -> Axes:
-    fits, (effects, order), ax = compared_fits(model), effects_of(model), styled(ax, "x")
+    """Draw the `top` standardised slopes: as grouped bars for rules, and in a column of bars for each segment."""
+    fits, (effects, order), ax = compared_fits(model), standardised_slopes(model), styled(ax, "x")
     order = order[:top]
     rows, effects = np.arange(len(order)), effects[:, order]
     label_rows(ax, [shortened(model.label(model.predictors[place]), 24) for place in order])
@@ -65,7 +79,7 @@ def draw_slopes(model: Model, top: int, ax: Axes | None) -> Axes:
         for index, (effect, (label, colour, _)) in enumerate(zip(effects, fits, strict=True)):
             ax.barh(rows - 0.38 + (index + 0.5) * height, effect, height, color=colour, label=label)
         ax.axvline(0, color=GLOBAL_COLOUR, linewidth=0.8)
-        ax.set_xlabel(f"effect on {shortened(wording.target_text(model), 24)}\nof one standard deviation", **AS_TEXT)
+        ax.set_xlabel(f"effect on {shortened(wording.target_text(model), 24)}\nof one standard deviation", **_AS_TEXT)
         return with_legend(ax, columns=2)
     # Each segment has a zero line of its own, and all share one scale. A label stands on the side without a bar.
     step = 2.1 * (np.abs(effects).max(initial=0) or 1)
@@ -85,12 +99,12 @@ def draw_slopes(model: Model, top: int, ax: Axes | None) -> Axes:
 
 
 def can_group(rows: HeldOut) -> bool:
-    """Whether `draw_predictions` has a group to draw."""
+    """Return whether the covered or the uncovered rows are enough for one point of `draw_predictions`."""
     return bool(max(rows.covered.sum(), (~rows.covered).sum()) >= LEAST_GROUP_ROWS)
 
 
 def draw_predictions(model: Model, rows: HeldOut, ax: Axes | None) -> Axes:
-    """Draw groups of rows with similar predictions, and never a single row, since a plot is often handed on."""
+    """Draw actual against predicted means in groups of rows. No single row is drawn, since plots are handed on."""
     if not can_group(rows):
         raise ValueError(
             f"the plot shows groups of rows, and needs at least {LEAST_GROUP_ROWS} inside or outside the rules"
@@ -103,14 +117,14 @@ def draw_predictions(model: Model, rows: HeldOut, ax: Axes | None) -> Axes:
             ax.vlines(predicted, low, high, color=colour, linewidth=2.5, alpha=0.45)
             ax.plot(predicted, actual, "o", markersize=4.5, color=colour, label=label)
             drawn.extend(groups.ravel())
-    with_diagonal(ax, np.array([min(drawn), max(drawn)]), is_logarithmic)
-    ax.set_xlabel(f"predicted {shortened(model.target, 30)}", **AS_TEXT)
-    ax.set_ylabel(f"actual {shortened(model.target, 30)}", **AS_TEXT)
+    _draw_diagonal(ax, np.array([min(drawn), max(drawn)]), is_logarithmic)
+    ax.set_xlabel(f"predicted {shortened(model.target, 30)}", **_AS_TEXT)
+    ax.set_ylabel(f"actual {shortened(model.target, 30)}", **_AS_TEXT)
     return ax if model.covers_all else with_legend(ax)
 
 
 def _grouped(rows: HeldOut, is_logarithmic: bool) -> np.ndarray:
-    """(4, G): each group's mean prediction, its mean target, and that mean less and plus the errors' spread."""
+    """Return (4, G): each group's mean prediction, its mean target, and that mean ± the residuals' deviation."""
     values = np.log([rows.predicted, rows.actual]) if is_logarithmic else np.array([rows.predicted, rows.actual])
     count, figures = min(len(rows.actual) // LEAST_GROUP_ROWS, _MOST_GROUPS), []
     for group in np.array_split(rows.predicted.argsort(kind="stable"), count):
@@ -122,24 +136,25 @@ def _grouped(rows: HeldOut, is_logarithmic: bool) -> np.ndarray:
 
 
 def draw_calibration(model: Model, figures: Figures, ax: Axes | None) -> Axes:
+    """Draw the observed against the predicted mean of each calibration group, with 95% intervals."""
     ax, points = styled(ax, "both"), figures.calibration
     predicted = np.array([point.predicted for point in points])
     observed, low, high = np.array([[each.observed.value, each.observed.low, each.observed.high] for each in points]).T
     ax.plot(predicted, observed, "o", markersize=5, color=rule_colour(0))
     ax.vlines(predicted, low, high, color=rule_colour(0), linewidth=1)
     ends = np.array([np.min([predicted, observed]), np.max([predicted, observed])])
-    with_diagonal(
+    _draw_diagonal(
         ax, ends, np.min([ends[0], *low]) > 0 and ends[1] > _WIDE_SPAN * ends[0] and not model.family.has_events
     )
     for axis, side in ((ax.xaxis, "predicted"), (ax.yaxis, "observed")):
-        axis.set_label_text(f"{side} {_mean_label(model)}", **AS_TEXT)
+        axis.set_label_text(f"{side} {_mean_label(model)}", **_AS_TEXT)
         if model.family.has_events:
             axis.set_major_formatter(PercentFormatter(1))
     return ax
 
 
 def draw_means(model: Model, figures: Figures | None, ax: Axes | None) -> Axes:
-    """Each part's observed mean or rate as a bar, with its 95% interval if it is held out, and the predicted one."""
+    """Draw each part's observed mean as a bar, with a 95% interval if it is held out, and its predicted mean."""
     ax, parts = styled(ax, "x"), parts_of(model, figures)
     rows, (observed, predicted) = np.arange(len(parts)), np.array([part.means for part in parts]).T
     ax.barh(rows, observed, 0.5, color=[rule_colour(part.index) for part in parts], alpha=0.45, label="observed")
@@ -148,13 +163,14 @@ def draw_means(model: Model, figures: Figures | None, ax: Axes | None) -> Axes:
             ax.hlines(row, rate.low, rate.high, color=INK, linewidth=1)
     ax.plot(predicted, rows, "D", markersize=6, color=INK, label="predicted")
     label_rows(ax, [part.name for part in parts])
-    ax.set_xlabel(_mean_label(model), **AS_TEXT)
+    ax.set_xlabel(_mean_label(model), **_AS_TEXT)
     if model.family.has_events:
         ax.xaxis.set_major_formatter(PercentFormatter(1))
     return with_legend(ax)
 
 
 def draw_curve(model: Model, figures: Figures, ax: Axes | None) -> Axes:
+    """Draw the held-out errors of the rule and of the global fit against the coverage, with 95% bands."""
     ax, points = styled(ax, "both"), sorted(figures.curve, key=lambda point: point.coverage.value)
     coverage = [point.coverage.value for point in points]
     for errors, label, colour in [
@@ -175,12 +191,13 @@ def draw_curve(model: Model, figures: Figures, ax: Axes | None) -> Axes:
     if model.family.has_relative_errors:
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     else:
-        shorten_ticks(ax.yaxis)
-    ax.set_ylabel(f"held-out {wording.error_noun(model)} in {shortened(model.target, 24)}", **AS_TEXT)
+        _shorten_ticks(ax.yaxis)
+    ax.set_ylabel(f"held-out {wording.error_noun(model)} in {shortened(model.target, 24)}", **_AS_TEXT)
     return with_legend(ax)
 
 
 def _close_groups(points: list[CurvePoint]) -> list[list[CurvePoint]]:
+    """Return the curve's points in runs of neighbours that are close enough to share one label."""
     spots = np.array([[point.coverage.value, point.error.value] for point in points])
     gaps = np.abs(np.diff(spots, axis=0)) / [1, np.nanmax(spots[:, 1]) or 1]
     starts = [0, *(np.flatnonzero((gaps > _CLOSE).any(axis=1)) + 1), len(points)]
@@ -189,3 +206,66 @@ def _close_groups(points: list[CurvePoint]) -> list[list[CurvePoint]]:
 
 def _mean_label(model: Model) -> str:
     return f"{wording.mean_noun(model)} of " * (model.exposure is None) + shortened(wording.outcome_text(model), 24)
+
+
+def rule_colour(index: int) -> str:
+    """Return the colour of the rule with this index, or the grey of the uncovered rows for -1."""
+    return _RULE_COLOURS[index % len(_RULE_COLOURS)] if index >= 0 else GLOBAL_COLOUR
+
+
+def styled(ax: Axes | None, grid: Any) -> Axes:
+    """Return the axes in the shared style, with grid lines on the axis `grid`. If `ax` is None, make a new figure."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(layout="constrained").add_subplot()
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.spines[["left", "bottom"]].set_color(GLOBAL_COLOUR)
+    ax.grid(axis=grid, color=_LINE_COLOUR, linewidth=0.6)
+    ax.set_axisbelow(True)
+    ax.tick_params(length=0, pad=5)
+    ax.locator_params(axis="x", nbins=5)
+    _shorten_ticks(ax.xaxis)
+    return ax
+
+
+def _shorten_ticks(axis: Axis) -> None:
+    """Write 150000 as 150k, in one unit for all the ticks."""
+
+    def label(value: float, _: int | None) -> str:
+        ends = np.abs(axis.get_view_interval())
+        size = abs(value) if axis.get_scale() == "log" else ends.max()
+        unit, suffix = next(
+            each for each in [(1e9, "bn"), (1e6, "M"), (1e3, "k"), (1, "")] if each[0] == 1 or size >= max(each[0], 1e4)
+        )
+        return "0" if abs(value) < 1e-12 * size else f"{value / unit:.10g}{suffix}".replace("-", "−")
+
+    axis.set_major_formatter(FuncFormatter(label))
+
+
+def label_rows(ax: Axes, labels: list[str]) -> None:
+    """Label the rows of a horizontal bar chart, from the top down."""
+    ax.set_yticks(range(len(labels)), labels, **_AS_TEXT)
+    ax.set_ylim(max(len(labels), 1) - 0.4, -0.6)
+    ax.spines["left"].set_visible(False)
+
+
+def with_legend(ax: Axes, columns: int = 3) -> Axes:
+    """Add a legend above the axes, and return the axes."""
+    spacing: dict[str, Any] = {"borderpad": 0, "columnspacing": 1, "handlelength": 1.2, "handletextpad": 0.5}
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, frameon=False, **spacing)
+    return ax
+
+
+def _draw_diagonal(ax: Axes, ends: np.ndarray, is_logarithmic: bool = False) -> None:
+    """Draw the line on which both axes are equal, between two `ends`."""
+    ax.plot(ends, ends, color=INK, linewidth=0.7, linestyle=(0, (4, 3)))
+    if is_logarithmic:
+        ax.set(xscale="log", yscale="log")
+    for axis in (ax.xaxis, ax.yaxis):
+        if is_logarithmic:
+            decades = np.log10(ends[1] / max(ends[0], 1e-300))
+            steps = next((steps for span, steps in _LOG_TICKS if decades > span), range(1, 10))
+            axis.set_major_locator(LogLocator(subs=steps))
+            axis.set_minor_formatter(NullFormatter())
+        _shorten_ticks(axis)

@@ -1,4 +1,4 @@
-"""What `evaluate` returns."""
+"""The result of an estimator's `evaluate`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +29,6 @@ class Evaluation(NewRowFigures):
         return evaluation_text(self.model, self)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the same, as values that `json.dumps` takes."""
+        """Return the figures, the verdict and the coefficients as values that `json.dumps` takes."""
         names = ("level", "intervals_held", "within", "share_within", "unusual")
         return figures_dict(self.model, self) | json_values({name: getattr(self, name) for name in names})

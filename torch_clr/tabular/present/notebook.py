@@ -3,16 +3,15 @@
 from functools import partial
 from typing import Any
 
-from torch_clr.tabular.present import cards, drawings
-from torch_clr.tabular.present.markup import html_of, picture, tag
+from torch_clr.tabular.present import drawings
+from torch_clr.tabular.present.document import Plot
+from torch_clr.tabular.present.html_writer import as_notebook_cell
 
 
 def notebook_html(estimator: Any) -> str:
-    """The summary, and a picture of the slopes or, if there are none, of the means."""
+    """Return what a notebook shows of an estimator: its summary, and a plot of its slopes or else of its means."""
     if not hasattr(estimator, "model_"):
-        return html_of(tag("pre", repr(estimator)))
+        return as_notebook_cell(repr(estimator))
     model = estimator.model_
-    plot = cards.slopes_picture(model)
-    if plot is None:
-        plot = picture(partial(drawings.draw_means, model, model.figures), "The observed and the predicted means.", 2.4)
-    return html_of(tag("div", tag("pre", f"{estimator!r}\n\n{estimator.summary()}"), plot))
+    means = Plot(partial(drawings.draw_means, model, model.figures), "The observed and the predicted means.", 2.4)
+    return as_notebook_cell(f"{estimator!r}\n\n{estimator.summary()}", drawings.slopes_plot(model) or means)

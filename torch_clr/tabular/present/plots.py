@@ -13,7 +13,7 @@ from torch_clr.tabular.coding.labels import cell_text, number_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.present import drawings
-from torch_clr.tabular.present.plot_style import GLOBAL_COLOUR, INK, label_rows, styled, with_legend
+from torch_clr.tabular.present.drawings import GLOBAL_COLOUR, INK, label_rows, styled, with_legend
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
@@ -23,7 +23,7 @@ _NO_ROWS = "pass both X and y, or neither if the estimator was just fitted with 
 
 
 def plot_coefficients(estimator: "RuleEstimator", *, ax: Axes | None = None, top: int = 12) -> Axes:
-    """Each rule's slopes beside those of one equation for all rows, for the `top` predictors by their effect.
+    """Plot each rule's slopes beside those of one equation for all rows, for the `top` predictors by their effect.
 
     A bar is a slope times its predictor's standard deviation, so that all are on the scale of the equations. A model
     of every row has a column of bars for each segment, labelled with the slopes or with their odds or rate ratios.
@@ -44,7 +44,7 @@ def plot_coefficients(estimator: "RuleEstimator", *, ax: Axes | None = None, top
 def plot_predictions(
     estimator: "RuleEstimator", X: Any = None, y: Any = None, *, ax: Axes | None = None, exposure: Any = None
 ) -> Axes:
-    """Actual against predicted values, inside the rules and outside. For a yes/no target it is `plot_calibration`.
+    """Plot actual against predicted values, inside the rules and outside. A yes/no target gets `plot_calibration`.
 
     Each point is the mean of ten or more rows with similar predictions, and its bar reaches one standard deviation of
     their errors each way. No single row is drawn.
@@ -80,7 +80,7 @@ def predicted_rows(model: Model, X: Any, y: Any, exposure: Any) -> HeldOut:
 def plot_calibration(
     estimator: "RuleEstimator", X: Any = None, y: Any = None, *, ax: Axes | None = None, exposure: Any = None
 ) -> Axes:
-    """The observed mean or rate against the predicted one, in up to ten groups of rows, with 95% intervals.
+    """Plot the observed mean or rate against the predicted one, in up to ten groups of rows, with 95% intervals.
 
     The rows are `X` and `y` if they are given, and otherwise the held-out ones of a fit with `folds` or `confirm`.
 
@@ -102,7 +102,7 @@ def plot_calibration(
 
 
 def plot_coverage_curve(estimator: "RuleEstimator", *, ax: Axes | None = None) -> Axes:
-    """The held-out error against the coverage, with 95% bands. Each point is labelled with its `mu`.
+    """Plot the held-out error against the coverage, with 95% bands. Each point is labelled with its `mu`.
 
     Returns
     -------
@@ -122,7 +122,7 @@ def plot_coverage_curve(estimator: "RuleEstimator", *, ax: Axes | None = None) -
 
 
 def plot_importance(explanation: Explanation, *, ax: Axes | None = None, top: int = 10) -> Axes:
-    """The mean size of each column's Shapley value over many rows, for the `top` columns.
+    """Plot the mean size of each column's Shapley value over many rows, for the `top` columns.
 
     Returns
     -------
@@ -149,7 +149,7 @@ def plot_importance(explanation: Explanation, *, ax: Axes | None = None, top: in
 
 
 def plot_waterfall(explanation: Explanation, cells: Any = None, *, ax: Axes | None = None, top: int = 10) -> Axes:
-    """The steps from the base value to the prediction of one row, as in `estimator.explain(X)[0]`.
+    """Plot the steps from the base value to the prediction of one row, as in `estimator.explain(X)[0]`.
 
     `cells` labels the steps with the row's own values, as in `X.iloc[0]`. Columns past the `top` share one step.
 
@@ -191,12 +191,12 @@ def _parts(explanation: Explanation) -> dict[str, np.ndarray]:
 
 
 def _largest(sizes: np.ndarray) -> np.ndarray:
-    """The places of the sizes that are more than rounding, largest first."""
+    """Return the indices of the sizes that are more than rounding error, the largest first."""
     return np.argsort(-sizes, kind="stable")[: (sizes > 1e-12 * sizes.max(initial=0)).sum()]
 
 
 def _draw_steps(ax: Axes, starts: np.ndarray, parts: dict[str, list[float]]) -> None:
-    """One bar for each step, from row 1 on. Its parts may pull opposite ways, so they share the row's height."""
+    """Draw a bar for each step of a waterfall. A step's parts may have opposite signs, so they share its height."""
     steps = np.array(list(parts.values()))
     visible = np.abs(steps) > 1e-12 * np.abs(steps).max(initial=0)
     heights = 0.66 * visible / visible.sum(axis=0).clip(min=1)

@@ -15,7 +15,7 @@ from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present.wording import outcome_text, predictor_text, rounded_text
 
 # Rounding one printed number moves no training row's prediction by more than this share of the target's spread, nor,
-# since one wild target inflates that, by more than the second share of the rule's own error.
+# since an outlier inflates that spread, by more than the second share of the rule's own error.
 _OF_SPREAD, _OF_ERROR = 1e-5, 1e-3
 _LARGEST_LOG_RATIO = 25.0
 # More levels of one column than this are printed as a table.
@@ -66,7 +66,7 @@ class PrintedEquation:
 
 @dataclass(frozen=True)
 class PrintedModel:
-    """A model's equations as the summary and the report show them. `printed_ranges.py` tells of their trends.
+    """A model's equations as the summary and the report show them, without the trends of `printed_ranges.py`.
 
     Attributes
     ----------
@@ -117,12 +117,15 @@ def equation_text(model: Model, rule: Rule) -> str:
 
 
 def has_ratio(predictor: Predictor) -> bool:
-    """Whether the exponential of the predictor's coefficient is worth showing. A table has a ratio for each level."""
+    """Return whether the predictor's coefficient is shown as an odds or rate ratio.
+
+    A trend beyond the training range is not, and a table of effects has a ratio for each level instead.
+    """
     return predictor.transform not in ("beyond", "effects")
 
 
 def ratio_text(slope: float) -> str:
-    """The exponential of a slope, with enough digits to tell it from 1."""
+    """Return the exponential of a slope, with enough digits to tell it from 1."""
     if not abs(slope) < _LARGEST_LOG_RATIO:
         return f"exp({slope:.3g})"
     digits = 3 if abs(slope) >= 0.1 or not slope else min(2 - math.floor(math.log10(abs(slope))), 12)
@@ -130,7 +133,7 @@ def ratio_text(slope: float) -> str:
 
 
 class _Printer:
-    """Prints a model's equations in order, so that each table of effects has one name and is shown once."""
+    """The printer of a model's equations in order, which gives each table of effects one name and shows it once."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -201,6 +204,7 @@ def _is_shorter_as_change(model: Model, rule: Rule, base: Rule) -> bool:
 
 
 def _allowed(model: Model, rule: Rule) -> float:
+    """Return how far the rounding of one printed number may move a prediction of this rule."""
     effects = [abs(coef) * predictor.largest for predictor, coef in zip(model.predictors, rule.coef, strict=True)]
     rounding = 1e-13 * max([abs(rule.intercept), *effects])
     return min(_OF_SPREAD * model.target_spread, max(_OF_ERROR * rule.error, rounding) if rule.rows else math.inf)
@@ -212,7 +216,7 @@ def _magnitude(predictor: Predictor) -> float:
 
 
 def _terms(model: Model, coef: Sequence[float], allowed: float, with_trends: bool = False) -> list[Term]:
-    """Return the predictors that have an effect, with their coefficients."""
+    """Return the predictors whose terms can move a prediction by more than `allowed`, with their coefficients."""
     return [
         (each, slope)
         for each, slope in zip(model.predictors, coef, strict=True)

@@ -14,7 +14,6 @@ from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.present.figure_tables import Table
 from torch_clr.tabular.present.wording import part_name, predictor_text, rounded_text
 
 # An end is rounded by at most this share of its range. In the table, which is read at a glance, by the second share.
@@ -35,7 +34,7 @@ _OTHER_LIMITS = (
 Limited = list[tuple[Predictor, tuple[float, float]]]
 
 
-def range_table(model: Model) -> Table | None:
+def range_table(model: Model) -> tuple[list[str], list[list[str]]] | None:
     """Return one table of the trends and of the fences that training cells lay outside, or None if it would be empty.
 
     A column has one line if the equations that read it agree, and otherwise a line for each way in which they read it.
@@ -76,12 +75,12 @@ def range_notes(model: Model, rule: Rule) -> list[tuple[str, list[str]]]:
 
 
 def _have_trends(model: Model, predictors: Iterable[Predictor]) -> bool:
-    """Whether any of these predictors goes on beyond its training range, up to the fences if it has any."""
+    """Return whether any of the predictors has a trend beyond its training range, or a column with outlier fences."""
     return any(each.ends or model.column(each.column).fences != (None, None) for each in predictors)
 
 
 def _has_common_ranges(model: Model) -> bool:
-    """Whether the ranges are told once for all equations, and not under each."""
+    """Return whether the ranges are printed once for all equations, and not under each."""
     are_shared = len(model.rules) > 1 and len({rule.limits for rule in _predicting_fits(model).values()}) == 1
     return are_shared or _have_trends(model, model.predictors)
 
@@ -120,7 +119,10 @@ def _limited_by_column(model: Model, rule: Rule) -> dict[str, Limited]:
 
 
 def _held_within(model: Model, name: str, limited: Limited, share: float) -> dict[str, str]:
-    """Return one range for a column, in its own units, unless the limits of its predictors stand for different ones."""
+    """Return the range to which a column is clamped, as text under the column's name.
+
+    If its predictors' limits stand for different ranges, return one for each predictor.
+    """
     column = model.column(name)
     cells = np.array([np.add(np.exp(ends) if each.transform == "log" else ends, each.knot) for each, ends in limited])
     if limited and _are_limits_of(column, whole := (cells.min(), cells.max()), limited):
@@ -133,7 +135,7 @@ def _held_within(model: Model, name: str, limited: Limited, share: float) -> dic
 
 
 def _are_limits_of(column: Column, ends: tuple[float, float], limited: Limited) -> bool:
-    """Whether holding the column within these ends is the same as holding each predictor within its limits."""
+    """Return whether clamping the column to these ends is the same as clamping each predictor to its limits."""
     unfenced, cells = replace(column, fences=(None, None)), np.array(ends)
     return all(np.allclose(each.values(unfenced, cells), limits, rtol=1e-9, atol=0) for each, limits in limited)
 

@@ -1,4 +1,4 @@
-"""Whole sentences about a model. Each is given only where it is true."""
+"""Whole sentences about a model. A function that returns a list returns only those that are true of the model."""
 
 import math
 from dataclasses import dataclass
@@ -7,21 +7,19 @@ from torch_clr.rules.named import value_text
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.coded_rule import CEILING_FACTOR
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Figures, NewRowFigures, Stability
+from torch_clr.tabular.model.measures import Figures
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import wording
-from torch_clr.tabular.present.figure_tables import parts_of, rivals_of
-from torch_clr.tabular.present.printed_equation import PrintedEquation
+from torch_clr.tabular.present.figure_tables import parts_of
 from torch_clr.tabular.present.printed_ranges import range_notes
 
 SEEN_ROWS = "Warning: these are the rows that the model was fitted on, so every figure and the verdict flatter it."
-FIRST_THAT_HOLDS = "A row belongs to the first segment whose condition it meets."
 # A predicted total is said to be off if it misses by this share.
 _TOTAL_MISSED = 0.02
 
 
 def target_remarks(model: Model) -> list[str]:
-    """Which label is the event, and what the exposure is."""
+    """Return a sentence that names a classifier's event or the model's exposure, if it has either."""
     if model.classes is not None:
         other = value_text(model.classes[0])
         return [f"The event is {wording.outcome_text(model, quoted=True)}, and the other label is {other}."]
@@ -32,14 +30,14 @@ def target_remarks(model: Model) -> list[str]:
 
 
 def verdict_text(model: Model, figures: Figures) -> str:
-    """A certified tolerance is a finding, whether or not the rule also beats one equation."""
+    """Return the verdict in words. If a tolerance was certified, the verdict never says that nothing was found."""
     if model.certificate is None or not model.certificate.certified:
         return figures.statement
     return figures.statement.replace("Nothing was found", "The rule may not be needed")
 
 
 def readability_cost(model: Model, figures: Figures) -> list[str]:
-    """How a model of every row compares with gradient boosting."""
+    """Return a sentence that compares the model's held-out error with gradient boosting's, if that was measured."""
     if figures.boosted_error is None:
         return []
     own, boosted = (float(wording.shown_errors(model, each.value)) for each in (figures.error, figures.boosted_error))
@@ -52,7 +50,7 @@ def readability_cost(model: Model, figures: Figures) -> list[str]:
 
 
 def caveats(model: Model, figures: Figures) -> list[str]:
-    """Why figures that are otherwise held out may still flatter the rule."""
+    """Return a sentence on why the held-out figures may still be optimistic, if there is such a reason."""
     if not model.searched and figures.source != "new":
         return ["The condition was given. If it was chosen by looking at these rows, the figures flatter it."]
     if figures.source == "confirm" and model.certificate is not None and len(model.certificate.path) > 1:
@@ -60,25 +58,8 @@ def caveats(model: Model, figures: Figures) -> list[str]:
     return []
 
 
-def rival_definitions(model: Model, figures: Figures) -> list[str]:
-    """What the models are that the figures compare with."""
-    ridge = "on every column, categories included" + ", that resists outliers" * model.family.is_quadratic
-    if model.covers_all:
-        meanings = {
-            "one equation": "One equation is the same kind of fit, but never split into segments.",
-            "ridge regression": f"The ridge regression is one {ridge}.",
-        }
-        texts = [meanings[name] for name, _, _ in rivals_of(model, figures) if name in meanings]
-    else:
-        best = f" The best single equation is that or, if it is closer, a ridge regression {ridge}."
-        texts = ["The global fit is one equation for all rows." + best * (figures.plain_error is not None)]
-    if isinstance(figures, NewRowFigures) and not model.covers_all:
-        texts.append("An unusual row is unlike those that its equation was fitted on.")
-    return texts + ["AUC is the area under the ROC curve."] * (figures.auc is not None)
-
-
 def part_definitions(model: Model, figures: Figures | None) -> list[str]:
-    """How to read the table of the parts."""
+    """Return the sentences that explain the bias and the intervals in the table of the parts."""
     if figures is None:
         return []
     noun, parts = wording.mean_noun(model), parts_of(model, figures)
@@ -89,13 +70,8 @@ def part_definitions(model: Model, figures: Figures | None) -> list[str]:
     return texts
 
 
-def rest_source(model: Model, equation: PrintedEquation) -> str:
-    """Return what predicts the rows that no rule covers, where they have an equation and it is printed like this."""
-    return f"the equation of {wording.part_name(model, 0)}" if equation.is_change else "an equation of their own"
-
-
 def equation_definitions(model: Model) -> list[str]:
-    """How to read what is printed under the equations."""
+    """Return the sentences that explain the equations' ratios, their ranges and the ceiling on predictions."""
     fits, texts = (*model.rules, model.fallback), []
     if (name := model.family.ratio_name) is not None and any(any(fit.coef) for fit in fits):
         texts.append(f"Each {name} is the exponential of a slope: the factor for one more unit of its predictor.")
@@ -114,7 +90,7 @@ def equation_definitions(model: Model) -> list[str]:
 
 @dataclass(frozen=True)
 class TrainingTotals:
-    """The sums of the target and of its predictions on the training rows that get one, and the `weight` of those."""
+    """The sums of the target and of its predictions over the predicted training rows, and those rows' `weight`."""
 
     observed: float
     predicted: float
@@ -122,7 +98,10 @@ class TrainingTotals:
 
     @classmethod
     def of(cls, model: Model, everywhere: bool) -> "TrainingTotals | None":
-        """Return the totals of a model, or None if the model does not hold them."""
+        """Return the totals over all rows if `everywhere`, or else over the covered ones.
+
+        Return None if the model does not hold them.
+        """
         parts = [part for part in parts_of(model, None) if everywhere or part.index >= 0]
         sums = [(each.observed, each.predicted, each.exposure) for part in parts if (each := part.totals) is not None]
         is_whole = len(sums) == len(parts) and (not everywhere or sum(part.share for part in parts) > 1 - 1e-9)
@@ -130,6 +109,7 @@ class TrainingTotals:
 
     @property
     def miss(self) -> float:
+        """The predicted total less the observed total, as a share of the observed total."""
         return (self.predicted - self.observed) / abs(self.observed) if self.observed else 0.0
 
 
@@ -151,10 +131,3 @@ def advice(model: Model, parameters: Parameters) -> list[str]:
     if model.family.has_relative_errors:
         text += ' The log scale predicts medians. For means, use family="gamma" (--family gamma) in its place.'
     return [text]
-
-
-def stability_text(stability: Stability) -> str:
-    return (
-        f"Over {len(stability.conditions)} resamples, the covered rows overlap the rule's by {stability.overlap:.0%} "
-        "(Jaccard index)."
-    )

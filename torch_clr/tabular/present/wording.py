@@ -20,7 +20,10 @@ LEVEL = 0.9
 
 
 def outcome_text(model: Model, quoted: bool = False) -> str:
-    """What is predicted: the target, its event, or its rate. `quoted` writes the names as a condition does."""
+    """Return the name of what is predicted: the target, its event or its rate.
+
+    If `quoted`, columns' names are quoted as in a condition.
+    """
     name = name_text if quoted else str
     if model.classes is not None:
         return f"{name(model.target)} == {value_text(model.classes[1])}"
@@ -28,11 +31,12 @@ def outcome_text(model: Model, quoted: bool = False) -> str:
 
 
 def target_text(model: Model) -> str:
-    """What the equations give."""
+    """Return the left side of the equations: the outcome under the family's link, such as "log(rent)"."""
     return model.family.link_text.format(outcome_text(model))
 
 
 def part_name(model: Model, index: int) -> str:
+    """Return what the text calls the rule with this index, such as "the rule", "rule 2" or "segment 2"."""
     if model.covers_all:
         return f"segment {index + 1}" if len(model.rules) > 1 else "all rows"
     return "the rule" if len(model.rules) == 1 else f"rule {index + 1}"
@@ -53,7 +57,7 @@ def predictor_text(model: Model, predictor: Predictor) -> str:
 
 
 def rounded_text(number: float, multiplier: float, allowed: float) -> str:
-    """Return the fewest digits that keep `number * multiplier` within `allowed`. A column near 1e9 needs many."""
+    """Return the number as text, rounded as far as changes `number * multiplier` by no more than `allowed`."""
     shortened = (float(f"{number:.{digits}g}") for digits in range(3, 18))
     return value_text(next((short for short in shortened if abs(short - number) * multiplier <= allowed), number))
 
@@ -63,10 +67,12 @@ def sentence_case(text: str) -> str:
 
 
 def error_noun(model: Model) -> str:
+    """Return "error" for a family that is fitted by least squares, and "deviance" for any other."""
     return "error" if model.family.is_quadratic else "deviance"
 
 
 def error_definition(model: Model) -> str:
+    """Return the sentence, without its full stop, that says how the model's errors are measured."""
     family = model.family
     if not family.is_quadratic:
         return f"The error is the {family.error_name}, and lower is better"
@@ -76,7 +82,11 @@ def error_definition(model: Model) -> str:
 
 
 def shown_errors(model: Model, errors: np.ndarray | float) -> np.ndarray:
-    """Roots of mean deviances as they are shown: a share, a root mean square, or the mean deviance itself."""
+    """Convert roots of mean deviances to the scale on which errors are shown.
+
+    That is a relative error in the lognormal family, a root mean square under least squares, and otherwise the mean
+    deviance.
+    """
     with np.errstate(over="ignore"):
         if model.family.has_relative_errors:
             return np.expm1(errors)
@@ -84,6 +94,7 @@ def shown_errors(model: Model, errors: np.ndarray | float) -> np.ndarray:
 
 
 def error_text(model: Model, error: float) -> str:
+    """Return the root of a mean deviance as text, on the scale of `shown_errors`."""
     shown = float(shown_errors(model, error))
     if not (model.family.has_relative_errors and math.isfinite(error)):
         return number_text(shown)
@@ -93,15 +104,23 @@ def error_text(model: Model, error: float) -> str:
 
 
 def error_range(model: Model, error: Estimate) -> str:
+    """Return an error's confidence interval as text, such as "1.2 to 1.5"."""
     return f"{error_text(model, error.low)} to {error_text(model, error.high)}"
 
 
 def error_with_range(model: Model, error: Estimate) -> str:
+    """Return an error with its confidence interval in brackets, or `UNKNOWN`."""
     return f"{error_text(model, error.value)} ({error_range(model, error)})" if math.isfinite(error.value) else UNKNOWN
 
 
 def share_with_range(share: Estimate) -> str:
+    """Return a share as a percentage with its confidence interval in brackets, or `UNKNOWN`."""
     return f"{share.value:.1%} ({share.low:.1%} to {share.high:.1%})" if math.isfinite(share.value) else UNKNOWN
+
+
+def auc_text(auc: float | None) -> str:
+    """Return an area under the ROC curve with three decimals, "unknown" if it is NaN, and nothing if it is None."""
+    return "" if auc is None else f"{auc:.3f}" if auc >= 0 else "unknown"
 
 
 def mean_noun(model: Model) -> str:
@@ -109,7 +128,7 @@ def mean_noun(model: Model) -> str:
 
 
 def mean_text(model: Model, mean: float | None, signed: bool = False) -> str:
-    """A mean of the target or of its predictions. That of an event is a percentage."""
+    """Return a mean of the target or of its predictions as text. The rate of an event is a percentage."""
     if mean is None or not math.isfinite(mean):
         return "unknown"
     if model.family.has_events:
@@ -118,7 +137,10 @@ def mean_text(model: Model, mean: float | None, signed: bool = False) -> str:
 
 
 def interval_text(model: Model, index: int) -> str:
-    """The prediction interval of a rule. If its width depends on the prediction, it is that of the mean prediction."""
+    """Return a rule's 90% prediction interval as text.
+
+    If the width depends on the prediction, the interval is the one around the rule's mean prediction.
+    """
     radius = math.inf if model.figures is None else model.figures.rules[index].radius(LEVEL)
     if not math.isfinite(radius):
         return UNKNOWN
@@ -134,7 +156,7 @@ def interval_text(model: Model, index: int) -> str:
 
 
 def basis_text(model: Model, figures: Figures) -> str:
-    """Which rows the figures come from."""
+    """Return a phrase that names the rows that the figures were measured on, such as "400 new rows"."""
     rows = "row" if figures.rows == 1 else "rows"
     if figures.source == "new":
         clusters = "" if figures.split == "at random" else f", clustered {figures.split}"
@@ -149,7 +171,10 @@ def basis_text(model: Model, figures: Figures) -> str:
 
 
 def were_seen(model: Model, figures: Figures) -> bool:
-    """Whether an evaluation is of the training table itself: it has as many rows, and the global fit errs as much."""
+    """Return whether an evaluation seems to be of the training table itself.
+
+    The signs are the same number of rows, and the same error of the global fit.
+    """
     if figures.source != "new":
         return False
     rows, squares = model.rows, model.rows * model.global_fit.error**2
@@ -159,12 +184,12 @@ def were_seen(model: Model, figures: Figures) -> bool:
 
 
 def quantity_text(value: Value | None) -> str:
-    """A cell or a threshold. Four digits go without a comma, since they may be a year."""
+    """Return a cell or a threshold as text. A number of four digits has no comma, since it may be a year."""
     if not isinstance(value, float):
         return "unknown" if value is None else str(value)
     return number_text(value).replace(",", "") if abs(value) < 1e4 else number_text(value)
 
 
 def has_no_link(model: Model) -> bool:
-    """Whether the equations give the target itself."""
+    """Return whether the link is the identity, so that the equations give the target itself."""
     return model.family.link_text == "{}"

@@ -1,4 +1,4 @@
-"""What each engine needs said in its own SQL, since a translation would lose digits or characters."""
+"""The SQL that each database engine needs in its own form, since a translation would lose digits or characters."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch_clr.tabular.coding.spelling import BLANKS
 
 @dataclass(frozen=True)
 class Dialect:
-    """Templates in which `@` stands for the argument.
+    """One engine's SQL templates, in which `@` stands for the argument, and its limits.
 
     Attributes
     ----------
@@ -19,10 +19,18 @@ class Dialect:
         The time since 1970 of either, and its unit.
     seconds : str, optional
         The length of a duration, where there is such a type.
+    number, text : str
+        A cell cast to a number in double precision, and to text.
     exact : str
         Text in a form that is compared character by character.
     constant : str
         A number in double precision.
+    greatest, least : str
+        The names of the functions that give the larger and the smaller of two numbers.
+    bits : tuple of str
+        The literals for false and true in a column of bits, if the engine has such columns.
+    substitutes : bool
+        Whether the engine replaces `${name}` by a variable, even within quotes.
     folds_names : bool
         Whether quoted names that differ only in letter case are the same column.
     lookup : str, optional
@@ -52,6 +60,7 @@ class Dialect:
 
 
 def _by_pattern(blank: str = r"[\t-\r\x1c-\x1f\x85\p{Z}]", flags: str = "", backslash: str = "\\\\") -> str:
+    """Return a template for `Dialect.label` that trims white space with regular expressions."""
     spaced = rf"REGEXP_REPLACE(@, '\xa0', ' '{flags})"
     return f"REGEXP_REPLACE({spaced}, '^{blank}+|{blank}+$', ''{flags})".replace("\\", backslash)
 

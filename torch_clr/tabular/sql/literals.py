@@ -19,6 +19,7 @@ _OPERATORS = {"==": "=", "!=": "<>"}
 
 
 def quoted(name: str, dialect: str) -> str:
+    """Return a column's or a table's name as a quoted identifier of the dialect."""
     if DIALECTS[dialect].substitutes and "${" in name:
         raise ValueError(f"{dialect} would take part of the name {name!r} for a variable: rename it")
     # SQLite takes a name in double quotes for a string if no column has it, and a name in backticks never.
@@ -26,11 +27,13 @@ def quoted(name: str, dialect: str) -> str:
 
 
 class LiteralWriter:
+    """The writer of a model's columns, constants and single comparisons in one dialect of SQL."""
+
     def __init__(self, model: Model, dialect: str) -> None:
         self.model, self.name, self.dialect = model, dialect, DIALECTS[dialect]
 
     def holds(self, literal: Comparison) -> str:
-        """A test that is true where the literal holds, and false or NULL elsewhere."""
+        """Return a test that is true where the comparison holds, and false or NULL elsewhere."""
         column = self.model.column(literal.column)
         operator, written = literal.written()
         if written is None:
@@ -44,12 +47,13 @@ class LiteralWriter:
         return f"{cell} {'IN' if affirms else 'NOT IN'} ({', '.join(operands)})"
 
     def is_missing(self, column: Column) -> str:
+        """Return a test that is true where Python takes the column's cell for missing."""
         if column.kind == "boolean":
             return f"NOT COALESCE({self._is_truth(column, [True, False])}, FALSE)"
         return f"{self.cell(column)} IS NULL"
 
     def cell(self, column: Column) -> str:
-        """The column in a form that can be compared, which is NULL where Python takes the cell for missing."""
+        """Return the column as an expression that can be compared, and is NULL where Python sees a missing cell."""
         dialect, cell = self.dialect, self.column_name(column.name)
         if column.spelling is not None:
             raise ValueError(
@@ -75,6 +79,7 @@ class LiteralWriter:
         return f"NULLIF({filled(dialect.exact, cell)}, '')"
 
     def column_name(self, name: str) -> str:
+        """Return a column's quoted name, or raise a ValueError if the engine can't tell it from another."""
         others = {*self.model.names, self.model.target} - {name} if self.dialect.folds_names else ()
         if twins := sorted(other for other in others if other.lower() == name.lower()):
             raise ValueError(
@@ -84,12 +89,19 @@ class LiteralWriter:
         return quoted(name, self.name)
 
     def constant(self, number: float) -> str:
-        """Without an exponent, most engines would read a decimal of fixed width, whose products overflow."""
+        """Return a number as a literal in double precision.
+
+        It always has an exponent, since most engines would otherwise read a decimal of fixed width, whose products
+        overflow.
+        """
         text = repr(float(number))
         return filled(self.dialect.constant, text if "e" in text else f"{text.removesuffix('.0')}e0")
 
     def operands(self, column: Column, values: Sequence[Value]) -> list[list[str]]:
-        """Return each value in every form that `cell` may give it, but for the forms that are other levels."""
+        """Return for each value the literals that `cell` may equal where the column has that value.
+
+        A form that is itself another level of the column is left out.
+        """
         if column.kind == "number":
             return [[self.constant(float(value))] for value in values]
         if column.kind == "date":
@@ -101,7 +113,10 @@ class LiteralWriter:
         return [self._text_forms(column, value, texts) for value in values]
 
     def _is_truth(self, column: Column, truths: Sequence[bool]) -> str:
-        """Through text, since Booleans are stored as such, as 0 and 1, as bits and as words."""
+        """Return a test of whether a Boolean column has one of the `truths`.
+
+        The test compares text, since Booleans are stored as such, as 0 and 1, as bits and as words.
+        """
         words = [self._text(word) for word, truth in TRUTHS.items() if bool(truth) in truths]
         words += [bit for truth, bit in enumerate(self.dialect.bits) if bool(truth) in truths]
         return f"{self.cell(column)} IN ({', '.join(words)})" if words else "FALSE"
@@ -137,10 +152,12 @@ class LiteralWriter:
 
 
 def filled(template: str, argument: str) -> str:
+    """Return a dialect's template with the argument in place of each `@`."""
     return template.replace("@", argument)
 
 
 def _has_numbers(column: Column) -> bool:
+    """Return whether all the column's levels are numbers that double precision holds exactly."""
     return bool(column.levels) and all(
         type(level) is float or (type(level) is int and abs(level) <= 2**53) for level in column.levels
     )

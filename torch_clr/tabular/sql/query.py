@@ -27,7 +27,7 @@ _LARGEST_EXPONENT = 700.0
 @public("torch_clr.tabular")
 @dataclass(frozen=True)
 class Sql:
-    """Expressions over the table's columns that match `covers` and `predict`. The condition is never NULL.
+    """Two SQL expressions over the table's columns, which match `covers` and `predict`. The condition is never NULL.
 
     A classifier's prediction is the probability of its event.
     """
@@ -37,6 +37,7 @@ class Sql:
 
 
 def to_sql(model: Model, global_outside: bool, dialect: str = "sqlite") -> Sql:
+    """Return the model as SQL. Unless `global_outside`, the prediction is NULL on a row that no rule covers."""
     if dialect not in DIALECTS:
         raise ArgumentError("{dialect} must be one of {all}, got {got!r}", all=", ".join(DIALECTS), got=dialect)
     if model.family.inverse_sql is None:
@@ -60,6 +61,8 @@ def to_sql(model: Model, global_outside: bool, dialect: str = "sqlite") -> Sql:
 
 
 class _Writer(LiteralWriter):
+    """The writer of a model's conditions and equations in one dialect of SQL."""
+
     def condition(self, condition: Condition) -> str:
         terms = [_joined(" AND ", [*map(self.holds, term.literals)] or ["TRUE"]) for term in condition.named().terms]
         return _joined(" OR ", [f"({term})" for term in terms] if len(terms) > 1 else terms or ["FALSE"])
@@ -93,7 +96,7 @@ class _Writer(LiteralWriter):
         return _joined(" + ", [_first_case(conditions, [_joined(" + ", pieces) for pieces in sums]), *tables])
 
     def _value(self, predictor: Predictor) -> str:
-        """Return what `Predictor.values` gives."""
+        """Return the expression for a predictor, which equals what `Predictor.values` computes."""
         column = self.model.column(predictor.column)
         if predictor.transform == "effects":
             return self._effect(column, predictor.effects)
@@ -135,6 +138,7 @@ class _Writer(LiteralWriter):
         return f"({_joined(' + ', [f'CASE {cell} {part} ELSE 0 END' for part in parts])})"
 
     def _within(self, value: str, low: float, high: float) -> str:
+        """Return the expression clamped to the range from `low` to `high`, either of which may be infinite."""
         value = f"{self.dialect.greatest}({value}, {self.constant(low)})" if math.isfinite(low) else value
         return f"{self.dialect.least}({value}, {self.constant(high)})" if math.isfinite(high) else value
 
@@ -152,6 +156,7 @@ def _first_case(conditions: Sequence[str], values: Sequence[str]) -> str:
 
 
 def _joined(operator: str, parts: Sequence[str]) -> str:
+    """Return the parts joined by the operator, in bracketed groups if one chain would be too long."""
     if len(parts) <= _CHAIN:
         return operator.join(parts)
     chains = (operator.join(parts[start : start + _CHAIN]) for start in range(0, len(parts), _CHAIN))

@@ -1,0 +1,395 @@
+"""The one description of a fitted model, from which the summary, an evaluation's summary and the report are written.
+
+`Description` has the sections that every model gives. `RuleDescription` adds those of rules that cover a share of the
+rows, and `SegmentDescription` those of segments that cover every row.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import Estimate, Figures
+from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.model.rules import Rule
+from torch_clr.tabular.present import figure_tables, remarks, sections, wording
+from torch_clr.tabular.present.document import (
+    Block,
+    ConditionBlock,
+    Detail,
+    Document,
+    Paragraph,
+    ScoreTable,
+    Section,
+    TextTable,
+    Tile,
+    remark,
+)
+from torch_clr.tabular.present.printed_equation import PrintedEquation, PrintedModel
+from torch_clr.tabular.present.printed_ranges import range_notes
+from torch_clr.tabular.present.wording import auc_text, error_text, error_with_range, sentence_case, share_with_range
+
+_LISTED_TESTS = 5
+# The summary only counts the terms of a global fit that has more characters than this, or about five lines.
+_LONGEST_GLOBAL_FIT = 440
+# The ridge regression is listed beside segments if its error is below this share of theirs and of one equation's.
+_CLEARLY_LOWER = 0.99
+
+
+def description_of(model: Model, figures: Figures | None) -> "Description":
+    """Return the description of a model with these held-out figures or, if they are None, with its training errors."""
+    return (SegmentDescription if model.covers_all else RuleDescription)(model, figures)
+
+
+class Description(ABC):
+    """The builder of the documents about one model and one set of figures.
+
+    Attributes
+    ----------
+    subject : str
+        What the text calls the model.
+    unusual_label : str
+        The label of the share of new rows that are unlike the training rows.
+    """
+
+    subject: str
+    unusual_label: str
+
+    def __init__(self, model: Model, figures: Figures | None) -> None:
+        self.model, self.figures, self.noun = model, figures, wording.error_noun(model)
+
+    def of_fit(self, parameters: Parameters) -> Document:
+        """Return the whole document: the rules with their equations, the figures, the verdict and the notes."""
+        model = self.model
+        rules = [*self._equations(PrintedModel.of(model), parameters.predicts_outside), sections.ranges(model)]
+        further = [*self._findings(), sections.notes(model, parameters, self.figures), sections.missing_cells(model)]
+        return Document(self._preface(), rules, self._scores(), self._verdict(), further)
+
+    def of_evaluation(self) -> Document:
+        """Return the shorter document of an evaluation: the conditions, the figures, and every refitted coefficient."""
+        conditions = [self._evaluated_condition(index) for index in range(len(self.model.rules))]
+        tests = sections.coefficient_tests(self.model, self.figures, limit=None)
+        return Document(self._preface(), conditions, self._scores(), self._verdict(), tests)
+
+    @abstractmethod
+    def title(self) -> str:
+        """Return the title of the report."""
+
+    @abstractmethod
+    def question(self, parameters: Parameters) -> str:
+        """Return what the search was asked to find, for the line under the title. It may be empty."""
+
+    @abstractmethod
+    def _equations(self, printed: PrintedModel, predicts_outside: bool) -> list[Section]:
+        """Return the sections that give each condition and equation, and that say how to read them."""
+
+    @abstractmethod
+    def _condition(self, index: int, size: str = "") -> Section:
+        """Return a section that holds one rule's condition, with `size` in its opening line."""
+
+    @abstractmethod
+    def _training_scores(self) -> list[tuple[str, str]]:
+        """Return the labelled figures of the training rows."""
+
+    @abstractmethod
+    def _held_out_scores(self, figures: Figures) -> tuple[ScoreTable, list[str]]:
+        """Return the held-out figures, and the sentences that define the models that they compare with."""
+
+    @abstractmethod
+    def _parts(self) -> list[Section]:
+        """Return the section with a table of each rule's rows, means and error, if the model needs one."""
+
+    @abstractmethod
+    def _findings(self) -> list[Section]:
+        """Return the sections that follow the verdict in the summary, such as tests of the coefficients."""
+
+    def _verdict_style(self, figures: Figures) -> str:
+        return figures.verdict
+
+    def _alerts(self) -> list[Paragraph]:
+        """Return what outranks the verdict: a warning that the new rows are the training rows, or a certificate."""
+        if self.figures is not None and self.figures.source == "new":
+            were_seen = wording.were_seen(self.model, self.figures)
+            return [Paragraph(remarks.SEEN_ROWS, "verdict nothing")] if were_seen else []
+        if (certificate := self.model.certificate) is None:
+            return []
+        return [Paragraph(certificate.statement, f"verdict {'certified' if certificate.certified else 'uncertified'}")]
+
+    def _preface(self) -> list[Paragraph]:
+        return [*self._alerts(), remark(*remarks.target_remarks(self.model))]
+
+    def _verdict(self) -> Block:
+        if (figures := self.figures) is None:
+            cause = f"the {self.subject} was not tested on held-out rows, and its training figures flatter it"
+            return Detail([Paragraph(f"No verdict: {cause}.", "verdict")])
+        text = " ".join([remarks.verdict_text(self.model, figures), *remarks.readability_cost(self.model, figures)])
+        return Paragraph(text, "verdict" if self._alerts() else f"verdict {self._verdict_style(figures)}")
+
+    def _scores(self) -> list[Section]:
+        model, figures, definition = self.model, self.figures, wording.error_definition(self.model)
+        if figures is None:
+            rows = self._training_scores()
+            scores = ScoreTable(rows, [Tile(sentence_case(label), value) for label, value in rows])
+            basis = remark(f"On the training rows, which flatter the {self.subject}. {definition}:")
+            return [Section([basis, scores]), *self._parts()]
+        scores, definitions = self._held_out_scores(figures)
+        scores = replace(scores, rows=[*scores.rows, *figure_tables.new_row_shares(model, figures, self.unusual_label)])
+        if figures.auc is not None:
+            definitions.append("AUC is the area under the ROC curve.")
+        basis = remark(f"On {wording.basis_text(model, figures)}, with 95% intervals. {definition}:")
+        caveats = remark(*remarks.caveats(model, figures))
+        return [Section([basis, scores, remark(*definitions), caveats]), *self._parts()]
+
+    def _evaluated_condition(self, index: int) -> Section:
+        section = self._condition(index)
+        if self.figures is None or len(self.model.rules[index].terms) < 2:
+            return section
+        errors = ", ".join(error_text(self.model, error) for error in self.figures.rules[index].term_errors)
+        return replace(section, blocks=[*section.blocks, Paragraph(f"the {self.noun} of each term is {errors}")])
+
+    def _rule(self, index: int, equation: PrintedEquation, share_label: str = "") -> Section:
+        """Return the section that holds one rule's condition and its equation."""
+        model, rule = self.model, self.model.rules[index]
+        size = f"{rule.rows:,} of {model.rows:,} rows, {share_label}{rule.coverage:.1%}"
+        section = self._condition(index, f" ({size})")
+        lead = f"the fit is the shared equation{_ending(equation)}" if equation.is_change else "the fit is"
+        blocks = [*section.blocks, remark(lead), self._with_ranges(equation, rule)]
+        title = sentence_case(wording.part_name(model, index))
+        return replace(section, blocks=blocks, title=title, subtitle=size, part=index)
+
+    def _with_ranges(self, equation: PrintedEquation, rule: Rule) -> PrintedEquation:
+        return replace(equation, notes=[*equation.notes, *range_notes(self.model, rule)])
+
+    def _error_tile(self, label: str, error: Estimate, auc: float | None = None, is_own: bool = False) -> Tile:
+        details = [wording.error_range(self.model, error), *([] if auc is None else [f"AUC {auc_text(auc)}"])]
+        return Tile(label, error_text(self.model, error.value), details, is_own)
+
+    def _labelled_errors(self, errors: dict[str, float]) -> list[tuple[str, str]]:
+        return [(f"{self.noun} {label}", error_text(self.model, error)) for label, error in errors.items()]
+
+
+class RuleDescription(Description):
+    """The description of rules that cover a share of the rows, and leave the other rows to another equation."""
+
+    subject = "rule"
+    unusual_label = "unusual, among the covered rows"
+
+    def title(self) -> str:
+        return f"{'A rule' if len(self.model.rules) == 1 else 'Rules'} for {self.model.target}"
+
+    def question(self, parameters: Parameters) -> str:
+        if not self.model.searched:
+            return "a given condition"
+        mu = self.model.certificate.mu if self.model.certificate else parameters.mu
+        return f"{self.model.objective.question}, on at least μ = {mu:g} of the rows"
+
+    def _equations(self, printed: PrintedModel, predicts_outside: bool) -> list[Section]:
+        model = self.model
+        rules = [self._rule(index, equation, "coverage ") for index, equation in enumerate(printed.parts[:-1])]
+        rules = [replace(each, blocks=[*each.blocks, *self._interval(index)]) for index, each in enumerate(rules)]
+        # If the search looked for a different equation, the tests are its answer, and stand beside the rules.
+        tests = self._tests() if model.objective.compares_equations else []
+        other_rows = self._other_rows(printed.parts[-1], predicts_outside)
+        definitions: list[Block] = [remark(*remarks.equation_definitions(model))]
+        if any(len(rule.terms) > 1 for rule in model.rules):
+            overlap = "A row may meet several lines of a condition, so their counts can add up to more than the rule's."
+            definitions.append(Detail([remark(overlap)]))
+        return [*rules, *tests, other_rows, Section(definitions)]
+
+    def _condition(self, index: int, size: str = "") -> Section:
+        block = ConditionBlock(_where(index), self.model.rules[index].condition, self._term_figures(index))
+        return Section([block], opening=block.lead + size)
+
+    def _term_figures(self, index: int) -> TextTable:
+        """Return the rows and the errors of each term of a rule, and then those of the whole rule."""
+        model, figures, rule = self.model, self.figures, self.model.rules[index]
+        header = ["Training rows", f"Training {self.noun}"]
+        rows = [[f"{term.rows:,}", error_text(model, term.error)] for term in rule.terms]
+        rows.append([f"{rule.rows:,}", error_text(model, rule.error)])
+        if figures is not None:
+            header.append(
+                f"{self.noun.title()} on the new rows" if figures.source == "new" else f"Held-out {self.noun}"
+            )
+            # A search that chose the terms has seen the rows of every fold.
+            is_fair, held_out = figures.source != "folds" or not model.searched, figures.rules[index]
+            errors = [error_text(model, error) if is_fair else "" for error in held_out.term_errors]
+            for row, error in zip(rows, [*errors, error_text(model, held_out.error.value)], strict=True):
+                row.append(error)
+        return TextTable(header, rows if len(rule.terms) > 1 else rows[-1:])
+
+    def _interval(self, index: int) -> list[Block]:
+        """Return a sentence for the report on a rule's prediction interval, unless the table of the parts has it."""
+        if not self.model.family.is_quadratic or (reach := wording.interval_text(self.model, index)) == wording.UNKNOWN:
+            return []
+        return [Detail([remark(f"About nine in ten new rows that it covers fall within {reach} of the prediction.")])]
+
+    def _other_rows(self, equation: PrintedEquation, predicts_outside: bool) -> Section:
+        """Return the section with the uncovered rows' own equation or, if they have none, with the global fit."""
+        model, equation = self.model, self._with_ranges(equation, self.model.fallback)
+        size = f"{max(1 - sum(rule.coverage for rule in model.rules), 0):.1%} of the training rows"
+        if model.rest is not None:
+            base = f"the equation of {wording.part_name(model, 0)}{_ending(equation)}"
+            source = base if equation.is_change else "an equation of their own:"
+            return Section(
+                [remark(f"Elsewhere ({model.rest.rows:,} rows), {source}"), equation], "Other rows", size, part=-1
+            )
+        is_used = predicts_outside and all(term.literals for rule in model.rules for term in rule.condition.terms)
+        lead = f"{'Elsewhere' if is_used else 'For comparison'}, the global fit (one equation for all rows)"
+        blocks: list[Block] = [remark(f"{lead}:"), equation]
+        if len(" ".join(equation.pieces)) > _LONGEST_GLOBAL_FIT:
+            slopes = zip(model.predictors, model.global_fit.coef, strict=True)
+            count = sum(bool(slope) and each.transform != "beyond" for each, slope in slopes)
+            blocks = [remark(f"{lead}, with {count} predictors."), Detail([equation], fold="The equation")]
+        return Section(blocks, "Other rows", size, part=-1) if is_used else Section(blocks, "The global fit", part=-1)
+
+    def _training_scores(self) -> list[tuple[str, str]]:
+        model = self.model
+        errors = {f"of {wording.part_name(model, at)} on its rows": rule.error for at, rule in enumerate(model.rules)}
+        errors |= {"on the uncovered rows": model.rest.error} if model.rest else {}
+        errors["of the global fit on all rows"] = model.global_fit.error
+        return [("coverage", f"{sum(rule.coverage for rule in model.rules):.1%}"), *self._labelled_errors(errors)]
+
+    def _held_out_scores(self, figures: Figures) -> tuple[ScoreTable, list[str]]:
+        model, rest, share = self.model, figures.rest, figures.coverage
+        errors = {
+            "on the covered rows": figures.error,
+            "of the global fit on those rows": figures.global_error,
+            "of the best single equation on those rows": figures.plain_error,
+            "of a constant on those rows": figures.constant_error,
+            f"on the uncovered rows ({'own equation' if model.rest else 'global fit'})": rest and rest.error,
+            "on all rows, covered or not": rest and figures.error_all,
+            "of the global fit on all rows": figures.global_error_all,
+        }
+        rows = [("coverage", share_with_range(share))]
+        rows += [(f"{self.noun} {label}", error_with_range(model, each)) for label, each in errors.items() if each]
+        tiles = [
+            Tile("Coverage", f"{share.value:.1%}", [f"{share.low:.1%} to {share.high:.1%}"]),
+            self._error_tile(f"{self.noun.title()}, covered rows", figures.error, is_own=True),
+            self._error_tile("Best single equation there", figures.plain_error or figures.global_error),
+        ]
+        if rest is not None:
+            tiles.append(self._error_tile(f"{self.noun.title()}, uncovered rows", rest.error))
+        if figures.auc is not None:
+            own, overall = auc_text(figures.auc), auc_text(figures.global_auc)
+            rows.append(("AUC on all rows", f"{own}, and the global fit's {overall}"))
+            tiles.append(Tile("AUC, all rows", own))
+        definitions = ["The global fit is one equation for all rows."]
+        if figures.plain_error is not None:
+            ridge = _ridge_text(model)
+            definitions.append(f"The best single equation is that or, if it is closer, a ridge regression {ridge}.")
+        if figures.source == "new":
+            definitions.append("An unusual row is unlike those that its equation was fitted on.")
+        if model.family.is_quadratic:
+            rows += self._scores_by_rule(figures)
+        return ScoreTable(rows, tiles), definitions
+
+    def _scores_by_rule(self, figures: Figures) -> list[tuple[str, str]]:
+        """Return each rule's own labelled figures, for a model that has no table of the parts."""
+        rows = []
+        for index, rule in enumerate(figures.rules):
+            label = f"rule {index + 1}: " if len(figures.rules) > 1 else ""
+            if label:
+                rows.append((f"{label}coverage", share_with_range(rule.coverage)))
+                rows.append((f"{label}error", error_with_range(self.model, rule.error)))
+            if figures.source != "new":
+                interval = wording.interval_text(self.model, index)
+                rows.append((f"{label}{wording.LEVEL:.0%} prediction interval", interval))
+        return rows
+
+    def _parts(self) -> list[Section]:
+        if self.model.family.is_quadratic:
+            return []
+        return [sections.parts(self.model, self.figures, "The rule and the other rows")]
+
+    def _findings(self) -> list[Section]:
+        model, is_confirmed = self.model, self.figures is not None and self.figures.source == "confirm"
+        tests = [] if model.objective.compares_equations else self._tests()
+        tests = tests if is_confirmed else [*map(_for_report_only, tests)]
+        return [*tests, sections.contrasts(model), sections.stability(model), sections.certified_path(model)]
+
+    def _tests(self) -> list[Section]:
+        return sections.coefficient_tests(self.model, self.figures, _LISTED_TESTS)
+
+
+class SegmentDescription(Description):
+    """The description of segments, which between them cover every row."""
+
+    subject = "model"
+    unusual_label = "unusual (unlike the training rows)"
+
+    def title(self) -> str:
+        count = len(self.model.rules)
+        return f"{'One equation' if count == 1 else f'{count} segments'} for {self.model.target}"
+
+    def question(self, parameters: Parameters) -> str:
+        return ""
+
+    def _equations(self, printed: PrintedModel, predicts_outside: bool) -> list[Section]:
+        found = [self._rule(index, equation) for index, equation in enumerate(printed.parts)]
+        if printed.shared is not None:
+            title, opening = "The equation that all segments share", "All segments share the equation"
+            found.insert(0, Section([printed.shared], title, opening=opening))
+        order = "A row belongs to the first segment whose condition it meets." if len(self.model.rules) > 2 else ""
+        return [*found, Section([remark(order, *remarks.equation_definitions(self.model))])]
+
+    def _condition(self, index: int, size: str = "") -> Section:
+        rules, name = self.model.rules, f"Segment {index + 1}{size}"
+        if len(rules) == 1:
+            return Section([], opening=f"On all {self.model.rows:,} rows" if size else "")
+        if index == len(rules) - 1:
+            return Section([Detail([Paragraph("On all other rows")])], opening=f"{name}: on all other rows")
+        block = ConditionBlock(_where(index), rules[index].condition)
+        return Section([block], opening=f"{name}: {block.lead.lower()}")
+
+    def _training_scores(self) -> list[tuple[str, str]]:
+        rules = self.model.rules
+        errors = {"of this model": math.sqrt(sum(rule.coverage * rule.error**2 for rule in rules if rule.rows))}
+        if len(rules) > 1:
+            errors["of one equation for all rows"] = self.model.global_fit.error
+        return self._labelled_errors(errors)
+
+    def _held_out_scores(self, figures: Figures) -> tuple[ScoreTable, list[str]]:
+        compared, definitions = [("this model", figures.error, figures.auc)], []
+        if len(self.model.rules) > 1 or not math.isclose(figures.error.value, figures.global_error_all.value):
+            compared.append(("one equation", figures.global_error_all, figures.global_auc))
+            definitions.append("One equation is the same kind of fit, but never split into segments.")
+        # The ridge regression is listed only where it bears on the verdict.
+        ridge, least = figures.plain_error, min(figures.error.value, figures.global_error.value)
+        if ridge is not None and (ridge.value < _CLEARLY_LOWER * least or figures.reason == "plain"):
+            compared.append(("ridge regression", ridge, None))
+            definitions.append(f"The ridge regression is one {_ridge_text(self.model)}.")
+        if figures.boosted_error is not None:
+            compared.append(("gradient boosting", figures.boosted_error, figures.boosted_auc))
+        rows, tiles = [], []
+        for place, (name, error, auc) in enumerate(compared):
+            suffix = "" if auc is None else f", AUC {auc_text(auc)}"
+            rows.append((f"{self.noun} of {name}", error_with_range(self.model, error) + suffix))
+            tiles.append(self._error_tile(f"{self.noun.title()}, {name}", error, auc, is_own=place == 0))
+        return ScoreTable(rows, tiles), definitions
+
+    def _parts(self) -> list[Section]:
+        return [sections.parts(self.model, self.figures, "At a glance")]
+
+    def _findings(self) -> list[Section]:
+        return [*map(_for_report_only, sections.coefficient_tests(self.model, self.figures, _LISTED_TESTS))]
+
+    def _verdict_style(self, figures: Figures) -> str:
+        """Return the style of the verdict. One equation is as good an answer as several, so it is shown as neutral."""
+        return "neutral" if figures.verdict == "nothing" else figures.verdict
+
+
+def _where(index: int) -> str:
+    return "Otherwise, where" if index else "Where"
+
+
+def _ending(change: PrintedEquation) -> str:
+    """Return the end of a sentence that names an equation, and that stands above a change of that equation."""
+    return ", plus" if change.pieces else "."
+
+
+def _ridge_text(model: Model) -> str:
+    return "on every column, categories included" + (", that resists outliers" if model.family.is_quadratic else "")
+
+
+def _for_report_only(section: Section) -> Section:
+    return replace(section, blocks=[Detail(section.blocks)], opening="")

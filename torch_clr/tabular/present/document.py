@@ -1,0 +1,141 @@
+"""The document that describes a fitted model: sections, which are made of a few kinds of block.
+
+`description.py` builds a document, and `text_writer.py` and `html_writer.py` write it. No string here is markup.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch_clr.rules.named import Disjunction
+from torch_clr.tabular.present.printed_equation import PrintedEquation
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    """Running text. `style` names its classes in `report.css`, such as "muted" for a remark."""
+
+    text: str
+    style: str = ""
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """A table whose cells are text.
+
+    Attributes
+    ----------
+    header : sequence of str
+        The titles of the columns. It is empty if the table needs none.
+    limit : int, optional
+        How many rows are shown at first. Plain text counts the other rows, and a page has them behind a fold.
+    parts : sequence of int
+        If each row is about one rule, the rules' indices, which give the rows their colours on a page.
+    """
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    limit: int | None = None
+    parts: Sequence[int] = ()
+
+    @property
+    def first_rows(self) -> Sequence[Sequence[str]]:
+        """The rows that are shown at first. A single row past the limit is shown too, and not counted."""
+        return self.rows if self.limit is None or len(self.rows) <= self.limit + 1 else self.rows[: self.limit]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One headline figure of a page, with smaller lines under it. `is_own` marks the error of the model itself."""
+
+    label: str
+    value: str
+    details: Sequence[str] = ()
+    is_own: bool = False
+
+
+@dataclass(frozen=True)
+class ScoreTable:
+    """Labelled figures. Plain text lists the `rows`. A page shows the `tiles`, and has the rows behind a fold."""
+
+    rows: Sequence[tuple[str, str]]
+    tiles: Sequence[Tile]
+
+
+@dataclass(frozen=True)
+class ConditionBlock:
+    """A rule's condition, with a line for each term.
+
+    A page puts `lead`, such as "Where", before the condition, and the rows of `term_figures` beside the terms. With
+    several terms, that table has a last row for the whole rule.
+    """
+
+    lead: str
+    condition: Disjunction
+    term_figures: TextTable | None = None
+
+
+@dataclass(frozen=True)
+class Plot:
+    """The picture that `draw(ax=...)` draws, with its size in inches. Plain text leaves it out."""
+
+    draw: Callable[..., object]
+    caption: str
+    height: float = 3.7
+    width: float = 4.8
+
+
+@dataclass(frozen=True)
+class Detail:
+    """Blocks that only a page shows: behind a fold if `fold` gives it a title, and in two columns if `paired`."""
+
+    blocks: Sequence["Block"]
+    fold: str = ""
+    paired: bool = False
+
+
+Block = Paragraph | ConditionBlock | PrintedEquation | TextTable | ScoreTable | Plot | Detail
+
+
+@dataclass(frozen=True)
+class Section:
+    """Blocks that belong together. A page draws a section that has a title as a card.
+
+    Attributes
+    ----------
+    title, subtitle : str
+        The heading on a page.
+    opening : str
+        The line that stands for that heading in plain text, if the blocks need one.
+    part : int, optional
+        The index of the rule that the section is about, or -1 for the uncovered rows. It gives the card its colour.
+    """
+
+    blocks: Sequence[Block]
+    title: str = ""
+    subtitle: str = ""
+    opening: str = ""
+    part: int | None = None
+
+
+@dataclass(frozen=True)
+class Document:
+    """All that is said of a model. Plain text leads with the `rules`, and a page with the `verdict` and the `scores`.
+
+    Attributes
+    ----------
+    preface : sequence of Paragraph
+        What must be read first, such as a certificate or a warning.
+    rules, scores, further : sequence of Section
+        The conditions with their equations; the errors; and all that follows both.
+    """
+
+    preface: Sequence[Paragraph]
+    rules: Sequence[Section]
+    scores: Sequence[Section]
+    verdict: Block
+    further: Sequence[Section]
+
+
+def remark(*sentences: str) -> Paragraph:
+    """Return the sentences as one paragraph, which a page sets in small type. The writers skip an empty paragraph."""
+    return Paragraph(" ".join(filter(None, sentences)), "muted")

@@ -1,0 +1,186 @@
+"""The writer of a document as HTML. It builds a tree of elements, so that no user's text can turn into markup."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+from typing import Any
+from xml.etree.ElementTree import Element, tostring
+
+from matplotlib import style
+from matplotlib.figure import Figure
+
+from torch_clr.rules.named import Conjunction
+from torch_clr.tabular.present.document import (
+    Block,
+    ConditionBlock,
+    Detail,
+    Document,
+    Paragraph,
+    Plot,
+    ScoreTable,
+    Section,
+    TextTable,
+    Tile,
+)
+from torch_clr.tabular.present.drawings import rule_colour
+from torch_clr.tabular.present.printed_equation import EffectTable, PrintedEquation
+from torch_clr.tabular.present.wording import sentence_case
+
+Content = Element | str | None
+
+# Text stays text in the SVG, so the browser's fonts draw any script. The salt makes equal reports equal files.
+_PLOT_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "torch-clr", "font.size": 10.5}
+_PIXELS_AN_INCH = 104
+
+
+def as_page(document: Document, title: str, subtitle: str) -> str:
+    """Return the document as a whole HTML page, which has no script and loads no other file."""
+    head = _tag(
+        "head",
+        _tag("meta", charset="utf-8"),
+        Element("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        _tag("title", title),
+        _tag("style", files("torch_clr.tabular.present").joinpath("report.css").read_text(encoding="utf-8")),
+    )
+    header = _tag("header", _tag("h1", title), _tag("p.muted", subtitle))
+    sections = [Section([*document.preface, document.verdict]), *document.scores, *document.rules, *document.further]
+    root = _tag("html", head, _tag("body", _tag("main", header, *map(_section, sections))), lang="en")
+    return f"<!doctype html>\n{tostring(root, encoding='unicode', method='html')}\n"
+
+
+def as_notebook_cell(text: str, plot: Plot | None = None) -> str:
+    """Return the HTML of preformatted text with a plot under it."""
+    cell = _tag("div", _tag("pre", text), None if plot is None else _figure(plot))
+    return tostring(cell, encoding="unicode", method="html")
+
+
+def _section(section: Section) -> Element | None:
+    if not (content := _elements(section.blocks)):
+        return None
+    if not section.title:
+        return _tag("div.bare", *content)
+    title = _tag("h2", section.title, " ", _tag("span.muted", section.subtitle))
+    if section.part is None:
+        return _tag("section", title, *content)
+    return _tag("section.rule", title, *content, style=_accent(section.part))
+
+
+def _elements(blocks: Iterable[Block]) -> list[Element]:
+    return [element for block in blocks for element in _block(block)]
+
+
+def _block(block: Block) -> list[Element]:
+    match block:
+        case Paragraph():
+            return [_tag(f"p.{block.style}", block.text)] if block.text else []
+        case ConditionBlock():
+            return _condition(block)
+        case PrintedEquation():
+            return _equation(block)
+        case TextTable():
+            return _folded_table(block)
+        case ScoreTable():
+            listing = _fold("All the figures", _table(["Figure", "Value"], block.rows))
+            return [_tag("dl.tiles", *map(_tile, block.tiles)), listing]
+        case Plot():
+            return [_figure(block)]
+        case Detail(paired=True):
+            return [_tag("div.pair", *(_tag("div", *_block(each)) for each in block.blocks))]
+        case Detail():
+            return [_fold(block.fold, *_elements(block.blocks))] if block.fold else _elements(block.blocks)
+
+
+def _condition(block: ConditionBlock) -> list[Element]:
+    terms = [_term(term, place) for place, term in enumerate(block.condition.terms)]
+    if (figures := block.term_figures) is None:
+        terms[0].text = f"{block.lead} "
+        return terms
+    labels: list[Content] = [*terms, "The whole rule"]
+    rows = [[label, *cells] for label, cells in zip(labels, figures.rows, strict=False)]
+    return [_table([block.lead, *figures.header], rows)]
+
+
+def _term(term: Conjunction, place: int) -> Element:
+    """Return one term of a condition as a line. A long set of levels is shortened, and opens on a click."""
+    content: list[Content] = [_tag("b", "or ") if place else None]
+    phrases = zip(term.phrases() or ["always true"], term.phrases(brief=True) or ["always true"], strict=True)
+    for index, (whole, brief) in enumerate(phrases):
+        phrase = _tag("code", whole)
+        content += [
+            " and " if index else None,
+            phrase if brief == whole else _tag("details.set", _tag("summary", _tag("code", brief)), phrase),
+        ]
+    return _tag("div.term", *content)
+
+
+def _equation(equation: PrintedEquation) -> list[Element]:
+    line = _tag("p.equation", *(item for piece in equation.pieces for item in (_tag("span", piece), " ")))
+    notes = [_tag("p.muted", f"{sentence_case(label)}: {', '.join(items)}.") for label, items in equation.notes]
+    return [*([line] if equation.pieces else []), *notes, *map(_effects, equation.tables)]
+
+
+def _effects(effects: EffectTable) -> Element:
+    """Return a whole table of effects, behind a fold."""
+    rows = effects.rows
+    title = f"{effects.header[1]}: {len(rows):,} level{'s' * (len(rows) > 1)}, from {rows[-1][1]} to {rows[0][1]}"
+    remark = _tag("p.muted", effects.remark)
+    return _tag("details.effects", _tag("summary", title), _table(effects.header, rows), remark)
+
+
+def _folded_table(table: TextTable) -> list[Element]:
+    """Return a table of the first rows and, behind a fold, a table of any others."""
+    rows: list[list[Content]] = [[*row] for row in table.rows]
+    for place, part in enumerate(table.parts):
+        rows[place][0] = _tag("span", _tag("span.swatch", style=_accent(part)), sentence_case(table.rows[place][0]))
+    shown = len(table.first_rows)
+    first, others = _table(table.header, rows[:shown]), rows[shown:]
+    return [first, _fold(f"{len(others)} more", _table(table.header, others))] if others else [first]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Content]]) -> Element:
+    head = _tag("thead", _tag("tr", *(_tag("th", title, scope="col") for title in header))) if header else None
+    body = _tag("tbody", *(_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows))
+    return _tag("div.scroll", _tag("table", head, body))
+
+
+def _tile(tile: Tile) -> Element:
+    details = (_tag("dd.muted", text) for text in tile.details)
+    return _tag("div.own" if tile.is_own else "div", _tag("dt", tile.label), _tag("dd.value", tile.value), *details)
+
+
+def _figure(plot: Plot) -> Element:
+    """Draw a plot, and return it as an embedded SVG image with its caption."""
+    svg = io.BytesIO()
+    with style.context(["default", _PLOT_STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        figure = Figure((plot.width, plot.height), layout="constrained")
+        plot.draw(ax=figure.subplots())
+        figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
+    source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    image = _tag("img", src=source, alt=plot.caption.partition(". ")[0], style="width: 100%")
+    width = f"max-width: {plot.width * _PIXELS_AN_INCH:.0f}px"
+    return _tag("figure", image, _tag("figcaption", plot.caption), style=width)
+
+
+def _fold(title: str, *content: Content) -> Element:
+    return _tag("details", _tag("summary", title), *content)
+
+
+def _accent(part: int) -> str:
+    return f"--accent: {rule_colour(part)}"
+
+
+def _tag(name: str, *content: Content, **attributes: str) -> Element:
+    """Return an element whose `name` may carry classes, as in "p.muted". Content that is None is left out."""
+    name, _, classes = name.partition(".")
+    element = Element(name, attributes | ({"class": classes} if classes else {}))
+    for item in content:
+        if isinstance(item, Element):
+            element.append(item)
+        elif item is not None and len(element):
+            element[-1].tail = (element[-1].tail or "") + item
+        elif item is not None:
+            element.text = (element.text or "") + item
+    return element

@@ -1,0 +1,161 @@
+"""The sections of a model's description that stand alone. One that has nothing to say has no blocks."""
+
+from torch_clr.rules.named import name_text, value_text
+from torch_clr.tabular.coding import labels
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import Figures, tolerance_text
+from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.present import figure_tables, remarks, wording
+from torch_clr.tabular.present.disclosure import Disclosure
+from torch_clr.tabular.present.document import Block, Detail, Paragraph, Section, TextTable, remark
+from torch_clr.tabular.present.printed_ranges import range_definitions, range_table
+from torch_clr.tabular.present.wording import quantity_text, sentence_case
+
+_LISTED = 5
+
+
+def parts(model: Model, figures: Figures | None, title: str) -> Section:
+    """Return the section with each rule's share of the rows, its observed and predicted mean, and its error."""
+    basis = "On the training rows." if figures is None else f"On {wording.basis_text(model, figures)}."
+    table = figure_tables.part_table(model, figures)
+    return Section([Detail([remark(basis)]), table, remark(*remarks.part_definitions(model, figures))], title)
+
+
+def ranges(model: Model) -> Section:
+    """Return the section on the columns' training ranges, and on what the equations do beyond them."""
+    title, definitions = "Ranges of the columns", remark(*range_definitions(model))
+    if (table := range_table(model)) is None:
+        return Section([definitions], title)
+    return Section([TextTable(*table), definitions], title, opening=f"{title}:")
+
+
+def coefficient_tests(model: Model, figures: Figures | None, limit: int | None) -> list[Section]:
+    """Return a section for each rule that compares its coefficients with the other rows', in up to `limit` lines.
+
+    Without rows to test them on, the gaps are shown only if the search set out to make them large.
+    """
+    found = []
+    for index, rule in enumerate(model.rules):
+        name, is_alone = wording.part_name(model, index), len(model.rules) == 1
+        title = "What differs" if is_alone else f"What differs in {name}"
+        if figures is not None and figures.rules[index].coefficients:
+            method = "Least squares" if model.family.is_quadratic else "Maximum likelihood"
+            lead = f"{method} on the {'same' if figures.source == 'new' else 'held-out'} rows:"
+            table = figure_tables.coefficient_table(model, figures, index, limit)
+            finding = figure_tables.differing_text(model, figures, index)
+            basis = f"The rows are {wording.basis_text(model, figures)}, and the standard errors are robust."
+            after: list[Block] = [Paragraph(finding, "lead"), Detail([remark(basis)])]
+            title = title if finding else "The coefficients, refitted"
+        elif model.objective.compares_equations:
+            lead = "The slopes that differ most, untested. To test them, keep rows back with confirm (--confirm):"
+            table = figure_tables.difference_table(model, rule, limit)
+            after = [Detail([remark("The search chose these rows to make the gaps large.")])] if model.searched else []
+        else:
+            continue
+        if table.rows:
+            found.append(Section([remark("" if is_alone else f"{sentence_case(name)}:", lead), table, *after], title))
+    return found
+
+
+def contrasts(model: Model) -> Section:
+    """Return the report's section on the columns in which the covered rows differ most from the other rows."""
+    rows = []
+    # The first contrast is the target's median, which says little of events and counts.
+    for each in Disclosure.of(model).contrasts[0 if model.family.is_quadratic else 1 :]:
+        if each.level is None:
+            rows.append([f"{each.column}, median", quantity_text(each.covered), quantity_text(each.rest)])
+        else:
+            label = f"{name_text(each.column)} == {value_text(each.level)}"
+            rows.append([label, f"{each.covered:.0%}", f"{each.rest:.0%}"])
+    table = TextTable(["Column", "Covered rows", "The rest"], rows)
+    basis = remark("On the training rows, for the columns in which they differ most.")
+    return Section([Detail([table, basis])] if rows else [], "The covered rows and the rest")
+
+
+def stability(model: Model) -> Section:
+    """Return the section on how often resamples of the table give the same rows, columns and thresholds."""
+    if (found := model.stability) is None:
+        return Section([])
+    columns = [
+        [f"{name} (in the rule)" if name in model.in_conditions else name, f"{share:.0%}"]
+        for name, share in found.columns.items()
+    ]
+    thresholds = [
+        [
+            f"{name_text(each.column)} {each.operator} {value_text(each.value)}",
+            f"{each.share:.0%}",
+            "" if each.low is None else f"{quantity_text(each.low)} to {quantity_text(each.high)}",
+        ]
+        for each in found.thresholds
+    ]
+    tables = [TextTable(["Column in the condition", "Resamples"], columns, _LISTED)]
+    if thresholds:
+        tables.append(TextTable(["Threshold", "Resamples", "Middle 90%"], thresholds, _LISTED))
+    overlap = (
+        f"Over {len(found.conditions)} resamples, the covered rows overlap the rule's by {found.overlap:.0%} "
+        f"(Jaccard index). {found.statement}"
+    )
+    shares = remark(
+        f"Of the table's rows, {found.usually:.0%} are covered by at least 80% of the resamples, "
+        f"{found.sometimes:.0%} now and then, and the rest seldom."
+    )
+    blocks: list[Block] = [Paragraph(overlap), Detail([shares, Detail(tables, paired=True)])]
+    return Section(blocks, "Would another sample give this rule?")
+
+
+def certified_path(model: Model) -> Section:
+    """Return the report's section on the rules that were tested against a tolerance, if there were several."""
+    if (certificate := model.certificate) is None or len(certificate.path) < 2:
+        return Section([])
+    header = ["μ", "Coverage", f"Within {tolerance_text(certificate.within, certificate.relative)}", "Certified"]
+    rows = [
+        [
+            f"{point.mu:g} (this rule)" if point.mu == certificate.mu else f"{point.mu:g}",
+            f"{point.coverage:.1%}",
+            f"{point.reached:.1%}" if point.reached >= 0 else "unknown",
+            "yes" if point.certified else "no",
+        ]
+        for point in certificate.path
+    ]
+    basis = remark("On the rows kept back. A narrow rule can fail because it covers too few of them.")
+    return Section([Detail([TextTable(header, rows), basis])], "The rules that were tested")
+
+
+def notes(model: Model, parameters: Parameters, figures: Figures | None) -> Section:
+    """Return the section with any advice and, for the report, the fit's notices and how the figures were made."""
+    # A certificate that failed is a notice too, and already heads the page of the fit's own figures.
+    shown = model.certificate and figures is model.figures and model.certificate.statement
+    texts = [notice for notice in model.notices if notice != shown]
+    if figures is not None and figures.source == "folds":
+        repeated = "the whole search" if model.searched else "the fit of the equation"
+        texts.append(
+            f"For the held-out figures, {repeated} was repeated without each fold, and tested on that fold. The "
+            "equations above are fitted on all rows."
+        )
+        if model.searched and figures.plain_error:
+            texts[-1] += " The intervals allow for how far the folds' rules differ from the final ones."
+    if model.family.has_relative_errors:
+        texts.append("The equations give the logarithm, so a prediction is a median and not a mean.")
+    return Section([remark(*remarks.advice(model, parameters)), Detail([*map(remark, texts)])], "Notes")
+
+
+def missing_cells(model: Model) -> Section:
+    """Return the section that counts the missing cells, and says which value the equations put in their place."""
+    if not model.incomplete_rows:
+        return Section([])
+    disclosure, regressors = Disclosure.of(model), {each.column for each in model.predictors if not each.effects}
+    counts, rows = {column.name: column.missing for column in model.columns if column.missing}, []
+    for column in [model.column(name) for name in counts if name in model.needed][:_LISTED]:
+        is_shown = disclosure.allows(column.name, column.typical)
+        typical = value_text(column.typical) if is_shown else "the commonest category"
+        imputed = f"; counts as {typical} in the equations" if column.name in regressors else ""
+        rows.append([name_text(column.name), f"{column.missing:,} missing{imputed}"])
+    lead = f"Rows with a missing cell: {model.incomplete_rows:,}"
+    blocks: list[Block] = [Paragraph(f"{lead}, but in no column that the model reads.")]
+    if rows:
+        blocks = [Paragraph(f"{lead}. No comparison holds on such a cell."), TextTable([], rows)]
+    if 0 < len(rows) < len(counts):
+        blocks.append(remark(f"Cells are missing in {len(counts) - len(rows)} more of the columns."))
+    if len(rows) < len(counts):
+        blocks.append(Detail([remark(labels.missing_cells(model.incomplete_rows, counts))]))
+    return Section(blocks, "Missing cells")
