@@ -10,9 +10,9 @@ import pytest
 
 from tests.tabular.handmade import with_model
 from torch_clr import Split
+from torch_clr.rules.packed import covered_rows
 from torch_clr.tabular import ConditionalRegressor, SegmentedRegressor
-from torch_clr.tabular.fitting import rule_search
-from torch_clr.tabular.model.coded_rule import Segment
+from torch_clr.tabular.fitting import run_searches
 
 AWKWARD_NAMES = {"size": 'size "m²" <= 3', "city": "owner's city", "flag": "and", "day": "a`b", "depth": 7}
 
@@ -34,13 +34,12 @@ def _mixed_table(rows=300, seed=0):
     return frame, own.where(inside, 4 * frame["depth"] + random.normal(0, 3, rows)).rename("price"), inside
 
 
-def _least_squares_segment(terms, cells, predictors, target, weight):
-    rows = Segment(terms, np.empty(0), 0.0).covers(cells)
+def _least_squares_error(terms, cells, predictors, target, weight):
+    rows = covered_rows(terms, cells)
     centre, root = predictors[rows].mean(0), np.sqrt(weight[rows])
     design = np.column_stack([np.ones(rows.sum()), predictors[rows] - centre]) * root[:, None]
     fit = np.linalg.lstsq(design, target[rows] * root)[0]
-    error = np.sum((design @ fit - target[rows] * root) ** 2) / weight[rows].sum()
-    return error, Segment(terms, fit[1:], float(fit[0] - centre @ fit[1:]))
+    return np.sum((design @ fit - target[rows] * root) ** 2) / weight[rows].sum()
 
 
 def _single_literal_search(cells, categorical, predictors, target, weight, *, mu, **_):
@@ -52,11 +51,9 @@ def _single_literal_search(cells, categorical, predictors, target, weight, *, mu
         else:
             cuts = np.unique(np.quantile(values, np.arange(1, 8) / 8, method="lower"))
             terms += [(Split(column, operator, cut),) for cut in cuts for operator in ("<=", ">")]
-    terms = [
-        term for term in terms if weight[Segment((term,), None, 0).covers(cells)].sum() >= mu * weight.sum() - 1e-9
-    ]
-    fits = [_least_squares_segment((term,), cells, predictors, target, weight) for term in terms]
-    return [segment for _, segment in sorted(fits, key=lambda fit: fit[0])]
+    terms = [term for term in terms if weight[covered_rows((term,), cells)].sum() >= mu * weight.sum() - 1e-9]
+    conditions = [(term,) for term in terms]
+    return sorted(conditions, key=lambda each: _least_squares_error(each, cells, predictors, target, weight))
 
 
 def _every_operator_search(cells, categorical, predictors, target, weight, **_):
@@ -71,7 +68,7 @@ def _every_operator_search(cells, categorical, predictors, target, weight, **_):
             terms.append(tuple(Split(column, "!=", level) for level in present[1:]))
         else:
             terms.append((Split(column, "==", present[0]), Split((column + 1) % cells.shape[1], "missing")))
-    return [_least_squares_segment(tuple(terms), cells, predictors, target, weight)[1]]
+    return [tuple(terms)]
 
 
 @pytest.fixture(scope="session")
@@ -82,13 +79,13 @@ def mixed_table():
 def _replace_search(patch, search):
     """Put a search of one problem, on the rows that it weighs, in the place of the module."""
 
-    def find_segments(rows, categorical, settings, weights, mus, blocks):
+    def find_candidates(rows, categorical, settings, weights, mus, blocks):
         designs = np.broadcast_to(rows.predictors, (len(weights), *rows.predictors.shape[-2:]))
         problems = zip(designs, weights, mus, strict=True)
         parts = ((replace(rows, predictors=own)[weight > 0], weight[weight > 0], mu) for own, weight, mu in problems)
         return [(search(r.cells, categorical, r.predictors, r.target, w, mu=mu), []) for r, w, mu in parts]
 
-    patch.setattr(rule_search, "find_segments", find_segments)
+    patch.setattr(run_searches, "find_candidates", find_candidates)
 
 
 @pytest.fixture

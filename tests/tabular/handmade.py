@@ -14,7 +14,9 @@ from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.model.coded_rule import applied
 from torch_clr.tabular.model.domain import Domain
+from torch_clr.tabular.model.rules import as_rule_model
 
 MARKUP = "<script>l'x</script>"
 START = 19723.0  # 2024-01-01
@@ -135,9 +137,9 @@ def handmade(shops=50, one_rule=False):
         coef = tuple(changes.get(place, each) for place, each in enumerate(shared))
         made = replace(base.model_.global_fit, condition=parse_condition(text, schema.all_columns), limits=limits)
         made = replace(made, coef=coef, intercept=intercept, error=0.5)
-        segment = made.segment(schema)
-        own = rows[free & segment.covers(rows.cells)]
-        domain = Domain.of(own, segment.values(own.predictors), segment.coef, schema, base.model_.family, True)
+        own = rows[free & made.condition.on(schema.all_columns)(rows.cells)]
+        linear = applied(as_rule_model([made], schema), own.cells, own.predictors)[1]
+        domain = Domain.of(own, linear, np.array(coef), schema, base.model_.family, True)
         return replace(made, domain=domain, rows=len(own), coverage=len(own) / len(rows))
 
     is_old, is_small, every = rows.cells[:, 1] > 60, rows.cells[:, 0] <= 50, np.ones(len(rows), bool)

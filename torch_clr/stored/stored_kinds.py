@@ -42,7 +42,7 @@ PARTS = {
     "rule figures": "tabular.model.measures.RuleFigures",
     "schema": "tabular.coding.schema.Schema",
     "sdp solution": "paper.sdp.SDPSolution",
-    "segment": "tabular.model.coded_rule.Segment",
+    "segment": "tabular.fitting.table_search.Segment",
     "served rules": "tabular.model.served.ServedRules",
     "shared": "search.groups.mixture.Shared",
     "soft regression result": "paper.soft_regression.SoftRegressionResult",

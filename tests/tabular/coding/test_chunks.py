@@ -8,7 +8,6 @@ from sklearn.base import clone
 from sklearn.linear_model import LinearRegression
 
 from torch_clr import ConditionalRegressor, FitWarning, Split
-from torch_clr.tabular.model.coded_rule import Segment
 
 
 class Chunks:
@@ -72,7 +71,7 @@ def test_the_equation_of_a_long_table_is_a_mean_that_leaves_out_only_far_targets
 
 def search_that_covers(share):
     def search(cells, categorical, predictors, target, weight, *, mu, **_):
-        return [Segment(((Split(0, "<=", np.quantile(cells, share(mu), method="higher")),),), np.zeros(1), 0.0)]
+        return [((Split(0, "<=", np.quantile(cells, share(mu), method="higher")),),)]
 
     return search
 

@@ -86,7 +86,7 @@ def test_every_form_of_the_model_agrees_on_kept_dropped_new_and_missing_labels(f
 
 
 def test_taking_out_labels_changes_no_prediction(fitted, monkeypatch):
-    monkeypatch.setattr("torch_clr.tabular.fitting.fit_plan.with_used_labels", lambda model, rows: model)
+    monkeypatch.setattr("torch_clr.tabular.fitting.fit_model.with_used_labels", lambda model, rows: model)
     frame = FRAME.drop(columns="office")
     whole = type(fitted)(**fitted.get_params()).fit(frame, SPEND)
     assert b"secret" in pickle.dumps(whole)

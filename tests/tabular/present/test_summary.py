@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 
 from torch_clr import ConditionalRegressor, Split
-from torch_clr.tabular.model.coded_rule import Segment
 
 
 def check_by_hand(estimator, frame, by_hand):
@@ -72,7 +71,7 @@ def test_a_long_set_is_wrapped_and_still_parses():
 
 
 def fit_with_threshold(replace_search, cells, threshold):
-    segment = Segment(((Split(0, "<=", threshold),),), np.empty(0), 0.0)
+    segment = ((Split(0, "<=", threshold),),)
     replace_search(lambda *_, **__: [segment])
     frame = pd.DataFrame({"c": cells}).loc[[0, 1] * 15]
     return ConditionalRegressor(regress_on=[]).fit(frame, np.arange(30.0)), frame

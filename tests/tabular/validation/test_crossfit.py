@@ -7,8 +7,7 @@ from scipy.stats import binomtest
 
 from experiments.honest_figures import KINDS, Config, run_trial
 from torch_clr import ConditionalRegressor, FitWarning, Split
-from torch_clr.tabular.fitting import rule_search
-from torch_clr.tabular.model.coded_rule import Segment
+from torch_clr.tabular.fitting import run_searches
 from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
 
 SMALL = Config(tables=1, rows=400, fresh_rows=3000, mu=0.3, folds=3, confirm=0.25, level=0.9, seed=0)
@@ -31,13 +30,13 @@ def test_an_exact_global_fit_is_no_finding():
 
 
 def test_each_row_is_predicted_by_a_search_that_never_saw_it(monkeypatch):
-    seen, search = [], rule_search.find_segments
+    seen, search = [], run_searches.find_candidates
 
     def spy(rows, categorical, settings, weights, *others):
         seen.extend(set(rows.target[weight > 0]) for weight in weights)
         return search(rows, categorical, settings, weights, *others)
 
-    monkeypatch.setattr(rule_search, "find_segments", spy)
+    monkeypatch.setattr(run_searches, "find_candidates", spy)
     frame, target = table("beats_global", 0, 90)
     held_out = ConditionalRegressor(0.35, folds=3).fit(frame, target).held_out_
     final, *folds = seen
@@ -76,7 +75,7 @@ def test_prediction_intervals_are_for_covered_rows(planted_fit):
 
 def test_the_figures_hold_for_the_final_rule_where_the_folds_find_wider_ones(replace_search):
     def search(cells, categorical, predictors, target, weight, **_):
-        return [Segment(((Split(0, "<=", 0.34 if len(target) == 600 else 0.5),),), np.zeros(0), 0.0)]
+        return [((Split(0, "<=", 0.34 if len(target) == 600 else 0.5),),)]
 
     replace_search(search)
     x = np.linspace(0, 1, 600)[:, None]
@@ -94,8 +93,8 @@ def test_terms_that_the_search_chose_get_no_held_out_error(planted_fit):
 
 
 def test_all_searches_of_a_fit_are_one_batch(monkeypatch):
-    sizes, search = [], rule_search.find_segments
-    monkeypatch.setattr(rule_search, "find_segments", lambda *given: sizes.append(len(given[3])) or search(*given))
+    sizes, search = [], run_searches.find_candidates
+    monkeypatch.setattr(run_searches, "find_candidates", lambda *given: sizes.append(len(given[3])) or search(*given))
     ConditionalRegressor(0.35, folds=3, curve=[0.6], resamples=4).fit(*table("beats_global", 0, 90))
     assert sizes == [1 + 3 + 3 + 4]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from torch_clr.rules.splits import Split
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.model.coded_rule import Segment
+from torch_clr.tabular.model.coded_rule import CodedCondition
 
 # Sort keys are rounded to this many decimals, so that the order of a sum can't break a tie.
 _DECIMALS = 9
@@ -39,8 +39,8 @@ class Canonical:
     predictors: np.ndarray
     levels: dict[int, np.ndarray]
 
-    def restore(self, segment: Segment) -> Segment:
-        """Restate the condition of a segment of the canonical table as one on the original."""
+    def restore(self, condition: CodedCondition) -> CodedCondition:
+        """Return a condition on the canonical table as one on the original table."""
 
         def original(split: Split) -> Split:
             column = int(self.columns[split.column])
@@ -48,8 +48,7 @@ class Canonical:
                 return Split(column, split.operator, self.levels[column][np.array(split.value, int)].tolist())
             return replace(split, column=column)
 
-        terms = tuple(tuple(map(original, term)) for term in segment.terms)
-        return replace(segment, terms=terms)
+        return tuple(tuple(map(original, term)) for term in condition)
 
 
 def canonical(

@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from torch_clr.explain.explanation import RuleExplanation
+from torch_clr.explain.rule_lists import rule_model_shapley
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
 from torch_clr.rules.named import Disjunction
@@ -22,12 +23,12 @@ from torch_clr.support.checks import require_count
 from torch_clr.support.notices import FitWarning
 from torch_clr.support.threads import few_threads
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader, Roles, Source
+from torch_clr.tabular.coding.coded import input_tensors
 from torch_clr.tabular.coding.frames import TargetReader, as_frame, has_names, target_name
 from torch_clr.tabular.coding.usable import resolve_names
-from torch_clr.tabular.fitting.fit_plan import fit_model
-from torch_clr.tabular.fitting.rule_search import MIN_ROWS
+from torch_clr.tabular.fitting.fit_model import fit_model
+from torch_clr.tabular.fitting.run_searches import MIN_ROWS
 from torch_clr.tabular.model import saved
-from torch_clr.tabular.model.attribution import explain_rows
 from torch_clr.tabular.model.fitted import Model, check_level
 from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.model.parameters import Parameters, check_tolerance, is_splitter
@@ -204,7 +205,16 @@ class RuleEstimator(BaseEstimator):
         `baseline` is a table of one row or many. The default is the typical training row, which has each column's
         median or commonest category.
         """
-        return explain_rows(self._fitted(), X, baseline)
+        model = self._fitted()
+        if baseline is None:
+            background = np.array([[column.code(column.typical) for column in model.columns]])
+        else:
+            background = model.code(model.align(baseline), model.needed)
+        coded = model.code(model.align(X), model.needed)
+        rows, baselines = (input_tensors(cells, model.design(cells)) for cells in (coded, background))
+        place = {name: place for place, name in enumerate(model.names)}
+        players = [place[column.name] for column in model.columns], [place[each.column] for each in model.predictors]
+        return rule_model_shapley(model.rule_model, rows, baselines, players, model.names).numpy()
 
     def equation(self, rule: Rule | None = None) -> str:
         """Return the equation of a rule, by default the first, with enough digits to reproduce `predict`."""

@@ -1,4 +1,4 @@
-"""Several equations of a table, on a common list of predictors."""
+"""The arrays of several equations while they are being fitted, and the `RuleModel` that they then make."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torch_clr.equations.protocol import Fit
+from torch_clr.families import Family
+from torch_clr.rules.rule_model import RuleModel
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.coded_rule import Segment, Term
+from torch_clr.tabular.model.coded_rule import CodedCondition, rule_model_of
 
 
 @dataclass(frozen=True, eq=False)
 class EquationSet:
-    """S equations on d `predictors`: their (S, d) `coef`, their (S,) `intercepts` and their (S, d, 2) `limits`.
+    """S equations on d `predictors`, with their (S, d) `coef`, their (S,) `intercepts` and their (S, d, 2) `limits`.
 
-    `set_aside` marks the fitted rows that were left out as mistakes.
+    `set_aside` marks the fitted rows that were left out as outliers.
     """
 
     predictors: tuple[Predictor, ...]
@@ -28,14 +30,14 @@ class EquationSet:
     @classmethod
     def of(cls, predictors: Sequence[Predictor], fit: Fit) -> "EquationSet":
         """Return the equations of a fit on these predictors and a column of ones."""
-        weights = fit.weights.numpy(force=True) + 0.0
-        limits = np.full((len(weights), len(predictors), 2), [-np.inf, np.inf])
+        coefficients = fit.weights.numpy(force=True) + 0.0
+        limits = np.full((len(coefficients), len(predictors), 2), [-np.inf, np.inf])
         if fit.limits is not None:
             has_range = np.array([not each.is_indicator for each in predictors], bool)
             limits[:, has_range] = fit.limits[..., :-1, :].numpy(force=True)[..., has_range, :]
         count = fit.values.shape[-1]
         left = np.zeros(count, bool) if fit.set_aside is None else fit.set_aside.reshape(-1, count).any(0).numpy()
-        return cls(tuple(predictors), weights[:, :-1], weights[:, -1], limits, left)
+        return cls(tuple(predictors), coefficients[:, :-1], coefficients[:, -1], limits, left)
 
     def on(self, predictors: Sequence[Predictor]) -> "EquationSet":
         """Return the same equations on other predictors, which include all that have a coefficient."""
@@ -68,12 +70,17 @@ class EquationSet:
         added = (constants * design[masks.argmax(1)]).sum(1)
         return replace(self, coef=self.coef - constants, intercepts=self.intercepts + added)
 
-    def segments(self, conditions: Sequence[tuple[Term, ...]]) -> list[Segment]:
-        """Return each equation under its condition."""
-        return [
-            Segment(terms, coef, float(intercept), limits if np.isfinite(limits).any() else None)
-            for terms, coef, intercept, limits in zip(conditions, self.coef, self.intercepts, self.limits, strict=True)
-        ]
+    def __getitem__(self, places: Sequence[int] | np.ndarray) -> "EquationSet":
+        """Return a copy of the equations at these places, which may repeat."""
+        return replace(self, coef=self.coef[places], intercepts=self.intercepts[places], limits=self.limits[places])
+
+    def __setitem__(self, places: Sequence[int] | np.ndarray, other: "EquationSet") -> None:
+        """Put other equations, on the same predictors, at these places."""
+        self.coef[places], self.intercepts[places], self.limits[places] = other.coef, other.intercepts, other.limits
+
+    def rule_model(self, conditions: Sequence[CodedCondition], family: Family) -> RuleModel:
+        """Return the model of S - 1 conditions, in which the last equation is for the rows that none covers."""
+        return rule_model_of(conditions, self.coef, self.intercepts, self.limits, family=family)
 
 
 def aligned(schema: Schema, sets: Sequence[EquationSet]) -> tuple[Schema, list[EquationSet]]:
@@ -86,7 +93,7 @@ def aligned(schema: Schema, sets: Sequence[EquationSet]) -> tuple[Schema, list[E
     by_level = {each.column for each in predictors if each.level is not None and each not in rank}
 
     def position(each: Predictor) -> tuple[float, ...]:
-        """The levels of a block stand together, after the other terms."""
+        """Return a sort key by which a column's random effects stand together, after the other terms."""
         if each.level is not None and each.column in by_level:
             return len(rank), schema.place(each.column), schema.column(each.column).code(each.level)
         return (rank.get(each, len(rank) + 1),)

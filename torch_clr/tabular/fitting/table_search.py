@@ -1,6 +1,7 @@
-"""The module on NumPy arrays, with a switch for each stage."""
+"""`TableSearch`: the search for one rule on NumPy arrays, with a switch for each stage."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,16 @@ from torch import nn
 
 from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations import Huber, LeastSquares
+from torch_clr.paper.results import Candidate
 from torch_clr.rules.columns import Columns
+from torch_clr.rules.packed import covered_rows
 from torch_clr.search.one_rule.policy import SearchPolicy
-from torch_clr.stored.pickles import public
+from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require, require_count, require_finite
 from torch_clr.support.status import Status, warn_of_flags
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.fitting.rule_search import NOTICES, SCREENED, called, segments_of
-from torch_clr.tabular.model.coded_rule import Segment
+from torch_clr.tabular.fitting.run_searches import NOTICES, SCREENED, called
+from torch_clr.tabular.model.coded_rule import CodedCondition
 
 SOURCES = ("list", "term_fits", "trimmed_fits")
 _ADVICE = NOTICES | {
@@ -26,9 +29,24 @@ _ADVICE = NOTICES | {
 }
 
 
+@stored_part
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A result of `TableSearch`: an OR of `terms`, and its rows' equation, with any (d, 2) `limits` on `y`."""
+
+    terms: CodedCondition
+    coef: np.ndarray
+    intercept: float
+    limits: np.ndarray | None = None
+
+    def covers(self, coded: np.ndarray) -> np.ndarray:
+        """Return the (N,) mask of the rows of the (N, C) cells on which the condition holds."""
+        return covered_rows(self.terms, coded)
+
+
 @public("torch_clr")
 class TableSearch(nn.Module):
-    """`ConditionalLinearRegression` on real columns, for arrays. It adds the intercept.
+    """Run `ConditionalLinearRegression` on arrays of real columns, with an intercept added.
 
     Parameters
     ----------
@@ -116,7 +134,7 @@ class TableSearch(nn.Module):
             cells, categorical = np.zeros((len(z), 1)), ()
         result = called(self._module(Columns(cells.shape[1], categorical)), CodedRows(cells, y, z, weight), weight)
         warn_of_flags(result.status, _ADVICE)
-        return segments_of(result)
+        return [_segment(each) for each in result.candidates]
 
     def _module(self, columns: Columns) -> ConditionalLinearRegression:
         return ConditionalLinearRegression(
@@ -132,6 +150,12 @@ class TableSearch(nn.Module):
             max_candidates=10,
             progress=self.progress,
         )
+
+
+def _segment(candidate: Candidate) -> Segment:
+    coefficients = candidate.weights.numpy(force=True) + 0.0
+    limits = None if candidate.limits is None else candidate.limits[:-1].numpy(force=True)
+    return Segment(candidate.condition.terms, coefficients[:-1], float(coefficients[-1]), limits)
 
 
 def _checked(cells: Any, y: Any, z: Any, sample_weight: Any) -> tuple[np.ndarray, ...]:

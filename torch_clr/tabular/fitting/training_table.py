@@ -1,4 +1,4 @@
-"""A training table as numbers, with the predictors that an estimator's arguments offer to its equations."""
+"""Code a training table as numbers, choose the predictors to offer to its equations, and merge its repeated rows."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.rules.parsing import mentioned_columns
-from torch_clr.tabular.coding.chunks import Chunk
+from torch_clr.tabular.coding.canonical import canonical
+from torch_clr.tabular.coding.chunks import Chunk, Relations
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.evidence import Evidence
 from torch_clr.tabular.coding.fences import fenced
@@ -15,20 +16,22 @@ from torch_clr.tabular.coding.predictors import MOST_LEVELS, candidate_predictor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.coding.usable import UsableTable, column_notices
 from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.validation.folding import Sample
 
+_NAMED_ROWS = 10  # the most outliers that a notice lists
 _ROWS_FOR_EACH_VALUE = 3  # whole numbers are also offered as levels if they repeat this often on average
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingTable:
-    """The coded `rows`, whose predictors are the candidates of the `schema`.
+    """A training table as coded `rows`, whose predictors are the candidates that the `schema` lists.
 
     Attributes
     ----------
     conditional : (C,) bool
         The columns that may enter a condition.
     blocks : tuple of str
-        The names of the columns that are offered as blocks of levels.
+        The names of the columns whose levels are offered as random effects.
     endless : set of str
         The names of the columns whose trends go on without end.
     row_numbers : (N,)
@@ -78,6 +81,52 @@ class TrainingTable:
             row_numbers=np.asarray(index if pd.api.types.is_integer_dtype(index) else range(len(index))),
             notices=usable.notices,
         )
+
+
+class DistinctRows:
+    """The independent rows of a training `table`, as the folds and the searches see them.
+
+    Attributes
+    ----------
+    sample : Sample
+        The distinct rows, on the table's own columns. Folds and equations use them.
+    canonical : Canonical
+        The same rows with their columns in an order that their content decides. The searches use them.
+    is_derived : (d,) bool
+        The predictors that are a level or a transform of a column.
+    """
+
+    def __init__(self, table: TrainingTable, relations: Relations, parameters: Parameters) -> None:
+        self.table, self._parameters, schema = table, parameters, table.schema
+        categorical = np.array([column.categorical for column in schema.columns], bool)
+        self.is_derived = np.array([(each.transform or each.level) is not None for each in schema.predictors], bool)
+        # A row of frequencies is spelled out, so that the folds and the searches see the rows that it stands for.
+        pieces, rows, seed = table.evidence.pieces, table.rows, parameters.random_state
+        self._source, copies = np.repeat(np.arange(len(rows)), pieces), table.evidence.original
+        if len(self._source) > len(rows):
+            rows = replace(rows, weight=rows.weight / pieces)[self._source]
+            relations, copies = relations[self._source], np.arange(len(rows))
+        self.canonical = canonical(rows, copies, categorical, table.conditional, seed, self.is_derived)
+        sample = Sample.of(rows, self.canonical.row_of, relations, seed, parameters.family)
+        self._spelled_out, self._sampled_as = rows, sample.row_of
+        self.sample = replace(sample, row_of=sample.row_of[pieces.cumsum() - pieces])
+
+    def table_rows(self, train: np.ndarray) -> CodedRows:
+        """Return the table's own rows that went into the sample's rows `train`."""
+        return self.table.rows if train.all() else self._spelled_out[train[self._sampled_as]]
+
+    def outlier_notices(self, places: np.ndarray) -> list[str]:
+        """Return a notice that names the table's rows behind the sample's rows at these places, which are outliers."""
+        rows = self.table.row_numbers[np.unique(self._source[np.isin(self._sampled_as, places)])].tolist()
+        if not rows:
+            return []
+        named = ", ".join(map(str, rows[:_NAMED_ROWS])) + f" and {len(rows) - _NAMED_ROWS:,} more" * (
+            len(rows) > _NAMED_ROWS
+        )
+        what = "a target" if self._parameters.select else "a target or a predictor"
+        return [
+            f"Left out of the equations, for {what} far from all others: {'row' if len(rows) == 1 else 'rows'} {named}."
+        ]
 
 
 def _with_fences(usable: UsableTable, chunk: Chunk, parameters: Parameters) -> UsableTable:

@@ -16,12 +16,12 @@ from torch_clr.support.objectives import Objective
 from torch_clr.tabular.coding.coding import Coding
 from torch_clr.tabular.coding.frames import TargetReader, read_exposure
 from torch_clr.tabular.coding.schema import Schema, columns_of
-from torch_clr.tabular.model.coded_rule import CEILING_FACTOR, Segment, applied, rule_model_of
+from torch_clr.tabular.model.coded_rule import CEILING_FACTOR, CodedCondition, applied
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Certificate, Contrast, Figures, Stability
 from torch_clr.tabular.model.parameters import SCALES, scale_of, with_objects
 from torch_clr.tabular.model.residuals import interval
-from torch_clr.tabular.model.rules import Rule, Totals
+from torch_clr.tabular.model.rules import Rule, Totals, as_rule_model
 
 
 def check_level(level: float) -> None:
@@ -115,15 +115,20 @@ class Model(Schema):
         used |= {self.predictors[place].column for place in places}
         return tuple(name for name in self.names if name in used)
 
-    def segments(self) -> list[Segment]:
-        """The rules over the coded table, with the fallback last."""
-        return [rule.segment(self) for rule in (*self.rules, self.fallback)]
+    @property
+    def conditions(self) -> list[CodedCondition]:
+        """The condition of each rule on the coded table, with its terms as they are printed."""
+        return [rule.condition.coded(self.all_columns) for rule in self.rules]
 
     @cached_property
     def rule_model(self) -> RuleModel:
-        """What predicts, on the coded table. It has a condition for each of `rules`."""
-        model = rule_model_of(self.segments(), family=self.family, ceiling=self.ceiling, columns=self.all_columns)
-        return model.requires_grad_(False)
+        """The module that makes every prediction, from the coded table. It has a condition for each of `rules`."""
+        return as_rule_model([*self.rules, self.fallback], self, family=self.family, ceiling=self.ceiling)
+
+    @property
+    def global_model(self) -> RuleModel:
+        """The module that predicts every row by the global fit."""
+        return as_rule_model([self.global_fit], self, family=self.family, ceiling=self.ceiling)
 
     def coding(self, conditional: Collection[str]) -> Coding:
         """The coding whose `x` has these columns, and those that the rules and the other candidates read."""

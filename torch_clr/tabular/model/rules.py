@@ -1,13 +1,16 @@
-"""Rules in the table's own names and units."""
+"""`Rule`, the view of a fitted rule that users read: in the table's own names and units, with its training figures."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from torch_clr.rules.named import Disjunction
+from torch_clr.rules.rule_model import RuleModel
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.coded_rule import Segment
+from torch_clr.tabular.model.coded_rule import rule_model_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Measure
 
@@ -79,9 +82,13 @@ class Rule:
     limits: Limits | None = field(default=None, repr=False)
     totals: Totals | None = field(default=None, repr=False)
 
-    def segment(self, schema: Schema) -> Segment:
-        """Return the rule over the coded table of a model."""
-        limits = np.array([each or (-np.inf, np.inf) for each in self.limits]) if self.limits else None
-        return Segment(
-            self.condition.coded(schema.all_columns), np.array(self.coef, np.float64), self.intercept, limits
-        )
+
+def as_rule_model(rules: Sequence[Rule], schema: Schema, **settings: Any) -> RuleModel:
+    """Return the model that predicts by these rules. The last takes all other rows, whatever its condition."""
+    limits = np.full((len(rules), len(schema.predictors), 2), [-np.inf, np.inf])
+    for own, rule in zip(limits, rules, strict=True):
+        if rule.limits:
+            own[:] = [each or (-np.inf, np.inf) for each in rule.limits]
+    coef, intercepts = np.array([rule.coef for rule in rules], float), np.array([rule.intercept for rule in rules])
+    conditions = [rule.condition.coded(schema.all_columns) for rule in rules[:-1]]
+    return rule_model_of(conditions, coef, intercepts, limits, columns=schema.all_columns, **settings)

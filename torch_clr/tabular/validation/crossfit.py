@@ -8,7 +8,7 @@ import numpy as np
 
 from torch_clr.rules.packed import covered_rows
 from torch_clr.tabular.coding.chunks import Chunk
-from torch_clr.tabular.model.coded_rule import applied
+from torch_clr.tabular.model.coded_rule import applied, single_equation
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
 from torch_clr.tabular.model.residuals import quantile, residuals
@@ -71,7 +71,7 @@ class _FoldDifference:
 
 def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source, final: Run | None = None) -> Figures:
     """The figures of the model's rules. `final` is their own run, if each fold had a search of its own."""
-    trial, segments = trial_of(sample, runs), model.segments()[:-1]
+    trial, conditions = trial_of(sample, runs), model.conditions
     plain, chance_gain = _plain_residuals(model, sample, runs)
 
     def difference_of(rules: Sequence[int]) -> _FoldDifference:
@@ -82,13 +82,13 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
     def rule_figures(index: int) -> RuleFigures:
         """The index -1 stands for the rows that no rule covers."""
         inside = trial[trial.rule == index]
-        term_errors = [math.nan] * len(segments[index].terms) if index >= 0 else []
+        term_errors = [math.nan] * len(conditions[index]) if index >= 0 else []
         coefficients: tuple[Coefficient, ...] = ()
         if final is None and index >= 0:
-            holding = (inside[covered_rows([term], sample.rows.cells)[inside.row]] for term in segments[index].terms)
+            holding = (inside[covered_rows([term], sample.rows.cells)[inside.row]] for term in conditions[index])
             term_errors = [error_estimate(part.own, part.weight).value for part in holding]
             tested, covered = (np.isin(np.arange(len(sample.rows)), part.row) for part in (trial, inside))
-            places = measurable_places(model, segments[index].coef, sample.rows.predictors[covered])
+            places = measurable_places(model, np.array(model.rules[index].coef), sample.rows.predictors[covered])
             coefficients = refitted(sample, covered, tested & ~covered, places, model.labels)
         radii = conformal_radii(inside.own, inside.weight, inside.draw) if index >= 0 and not has_events else ()
         coverage, error, global_error = _estimates(trial, trial.rule == index, difference_of([index]))
@@ -104,13 +104,13 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
             bias=rate_estimate(inside.predicted - inside.actual, inside),
         )
 
-    difference, inside = difference_of(range(len(segments))), trial[trial.covered]
+    difference, inside = difference_of(range(len(conditions))), trial[trial.covered]
     coverage, error, global_error = _estimates(trial, trial.covered, difference)
     plain_error = error_estimate(plain[trial.covered], inside.weight, inside.draw, difference.variance)
     has_slopes = any(any(rule.coef) for rule in (*model.rules, model.global_fit))
     needs_slopes = has_slopes and not (model.objective.compares_equations or model.covers_all)
     judged, reason = verdict(trial, plain, chance_gain, needs_slopes, model.family.is_quadratic)
-    rules = tuple(map(rule_figures, range(len(segments))))
+    rules = tuple(map(rule_figures, range(len(conditions))))
     if (
         judged != "beats_global"
         and reason is None
@@ -183,13 +183,13 @@ def _deviances_beyond(model: Model, sample: Sample) -> list[float]:
     """For each rule with a threshold, the mean deviance of its equation on the rows beyond it, but for the wildest."""
     rows, squares = sample.rows, []
     match = applied(model.rule_model, rows.cells, rows.predictors)[0]
-    for index, segment in enumerate(model.segments()[:-1]):
+    for index, condition in enumerate(model.conditions):
         outside = rows[match != index]
-        has_threshold = any(split.operator in ("<=", ">") for term in segment.terms for split in term)
+        has_threshold = any(split.operator in ("<=", ">") for term in condition for split in term)
         if model.covers_all or not (len(outside) and has_threshold):
             squares.append(0.0)
             continue
-        linear = segment.values(outside.predictors)
+        linear = applied(single_equation(model.rule_model, index), outside.cells, outside.predictors)[1]
         misses = np.abs(residuals(model.family, outside, linear))
         misses = misses.clip(max=quantile(misses, 0.99, outside.weight))
         squares.append(float(np.average(misses**2, weights=outside.weight)))

@@ -10,10 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from torch_clr.families import Family
+from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.chunks import TEST, TRAIN, Relations
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.model.coded_rule import Segment, applied, rule_model_of
+from torch_clr.tabular.model.coded_rule import applied
 from torch_clr.tabular.model.residuals import constant_fit, residuals
 
 # Neighbours in time are alike, so a run of them is one draw. With fewer runs than the least, each row is one.
@@ -200,20 +201,14 @@ class Run:
 
     @classmethod
     def of(
-        cls,
-        sample: Sample,
-        fold: Fold,
-        segments: Sequence[Segment],
-        overall: Segment,
-        final: np.ndarray | None = None,
-        ceiling: float | None = None,
+        cls, sample: Sample, fold: Fold, model: RuleModel, global_model: RuleModel, final: np.ndarray | None = None
     ) -> "Run":
-        """`segments` end in the equation for the other rows. `final` matches rows to other, final rules."""
+        """Return the run of a fold's two models. `final` (n,) is each row's rule in the final model, if another."""
         rows = sample.rows
-        match, linear = applied(rule_model_of(segments, ceiling=ceiling), rows.cells, rows.predictors)
-        everywhere = overall.values(rows.predictors).clip(max=np.inf if ceiling is None else ceiling)
+        match, linear = applied(model, rows.cells, rows.predictors)
+        everywhere = applied(global_model, rows.cells, rows.predictors)[1]
         constant, rule = everywhere.copy(), match.copy()
-        for index in range(len(segments) - 1):
+        for index in range(len(model.weights) - 1):
             if (seen := fold.train & (match == index)).any():
                 constant[match == index] = constant_fit(sample.family, rows[seen])
             if final is not None:

@@ -36,8 +36,8 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     sample = Sample.of(rows, table.row_of, chunk.relations, 0, model.family)
     everywhere = np.ones(len(sample.rows), bool)
     folds = replace(sample, time=None).folds(_FOLDS, everywhere) or [Fold(everywhere, everywhere)]
-    segments, overall = model.segments(), model.global_fit.segment(model)
-    runs = [Run.of(sample, fold, segments, overall, ceiling=model.ceiling) for fold in folds]
+    models = model.rule_model, model.global_model
+    runs = [Run.of(sample, fold, *models) for fold in folds]
     trial = trial_of(sample, runs)
     inside = trial[trial.covered]
     located = model.locate(sample.rows.cells[inside.row], inside.exposure)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from torch_clr.rules.named import Disjunction
+from torch_clr.rules.packed import covered_rows
 from torch_clr.rules.splits import Split
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.model.coded_rule import Segment
+from torch_clr.tabular.model.coded_rule import CodedCondition
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Contrast, Stability, ThresholdRange
 from torch_clr.tabular.model.residuals import quantile
@@ -19,9 +20,9 @@ _SAME_ROWS, _USUALLY = 0.75, 0.8
 _CONTRASTS, _LEAST_GAP = 6, 0.05
 
 
-def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[Segment]], split: str) -> Stability:
-    final, *others = (_union(segments) for segments in (model.segments()[:-1], *resampled))
-    in_final, covered = final.covers(rows.cells), np.array([other.covers(rows.cells) for other in others])
+def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[CodedCondition]], split: str) -> Stability:
+    final, *others = (_union(conditions) for conditions in (model.conditions, *resampled))
+    in_final, covered = covered_rows(final, rows.cells), np.array([covered_rows(other, rows.cells) for other in others])
     overlap = float(np.mean((covered & in_final) @ rows.weight / ((covered | in_final) @ rows.weight)))
     uses = Counter(place for other in others for place in sorted({split.column for split in _splits(other)}))
     uses.update({split.column: 0 for split in _splits(final)})
@@ -37,7 +38,7 @@ def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[Seg
         thresholds=tuple(_range_of(bound, others, model) for bound in bounds),
         usually=float(share @ (often >= _USUALLY)),
         sometimes=float(share @ ((often < _USUALLY) & (often > 1 - _USUALLY + 1e-9))),
-        conditions=tuple(Disjunction.of(other.terms, model.all_columns) for other in others),
+        conditions=tuple(Disjunction.of(other, model.all_columns) for other in others),
     )
 
 
@@ -70,15 +71,15 @@ def contrasts_of(model: Model, rows: CodedRows, covered: np.ndarray) -> tuple[Co
     return Contrast(model.target, None, middle, other), *(contrast for _, contrast in found[:_CONTRASTS])
 
 
-def _union(segments: Sequence[Segment]) -> Segment:
-    return Segment.unfitted(tuple(term for segment in segments for term in segment.terms))
+def _union(conditions: Sequence[CodedCondition]) -> CodedCondition:
+    return tuple(term for condition in conditions for term in condition)
 
 
-def _splits(segment: Segment) -> list[Split]:
-    return list(dict.fromkeys(split for term in segment.terms for split in term))
+def _splits(condition: CodedCondition) -> list[Split]:
+    return list(dict.fromkeys(split for term in condition for split in term))
 
 
-def _range_of(bound: Split, others: Sequence[Segment], model: Model) -> ThresholdRange:
+def _range_of(bound: Split, others: Sequence[CodedCondition], model: Model) -> ThresholdRange:
     """Of a resample's bounds on the same side of the same column, the nearest counts."""
     column, value, nearest = model.columns[bound.column], np.array(bound.value).item(), []
     for other in others:

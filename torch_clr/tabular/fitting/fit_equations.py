@@ -1,4 +1,4 @@
-"""Fit the equations of given segments of a table, and restate them as predictors of the table's own columns."""
+"""Fit an equation under each of some given conditions, which gives a `RuleModel` over the table's predictors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,17 +9,19 @@ from torch_clr.equations import Generalised, Select
 from torch_clr.equations.defaults import shrunken_equation
 from torch_clr.equations.protocol import Fit, LevelEffects
 from torch_clr.equations.random_effects import Category
+from torch_clr.rules.packed import columns_read, covered_rows
+from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.transforming import no_derivatives
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.predictors import LEAST_ROWS, MOST_LEVELS, Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.fitting.equation_set import EquationSet
+from torch_clr.tabular.fitting.equation_set import EquationSet, aligned
 from torch_clr.tabular.fitting.rounding import resting_on_rounding
 from torch_clr.tabular.fitting.straightening import Straightening
 from torch_clr.tabular.fitting.training_table import TrainingTable
 from torch_clr.tabular.fitting.trends import with_trends
-from torch_clr.tabular.model.coded_rule import Segment
+from torch_clr.tabular.model.coded_rule import CodedCondition
 from torch_clr.tabular.model.parameters import Parameters
 
 _BATCH_CELLS = 2**22
@@ -27,7 +29,28 @@ _BATCH_CELLS = 2**22
 _PRICE_OF_FEW, _PRICE_OF_MANY = 3.0, 7.0
 
 
-class TableEquations:
+@dataclass(frozen=True, eq=False)
+class FittedRules:
+    """The outcome of a fit on some rows, over the predictors of the `schema`.
+
+    Attributes
+    ----------
+    model : RuleModel
+        The rules. The rows that none covers have an equation of their own if `has_rest`, and otherwise the global fit.
+    global_model : RuleModel
+        The global fit, which is one equation for all rows.
+    outliers : (n,) bool
+        The training rows that the rules' equations leave out.
+    """
+
+    schema: Schema
+    model: RuleModel
+    global_model: RuleModel
+    has_rest: bool
+    outliers: np.ndarray
+
+
+class EquationFitter:
     """Fits equations to parts of the `rows` of a training table, as the estimator's arguments ask."""
 
     def __init__(self, table: TrainingTable, rows: CodedRows, parameters: Parameters) -> None:
@@ -35,9 +58,55 @@ class TableEquations:
         self.own_fitter = None if parameters.fitter is None else Generalised(parameters.fitter, parameters.family)
         self._has_limits = parameters.select or bool(parameters.max_segments and parameters.fitter is None)
         self._has_limits &= not parameters.extrapolate
+        self._global_fits: dict[bytes, EquationSet] = {}
 
-    def of_segments(self, masks: np.ndarray) -> EquationSet:
-        """Return the equations of segments that share no row, given as (S, n) masks. They share what they can."""
+    def fit(self, conditions: Sequence[CodedCondition], train: np.ndarray) -> FittedRules:
+        """Return the model of these conditions, fitted on the rows `train`. The first that holds takes a row."""
+        given, holds = self.parameters, np.array([*(covered_rows(each, self.rows.cells) for each in conditions), train])
+        masks = holds & (holds.cumsum(0) == 1) & train
+        filled, overall = np.flatnonzero(masks.any(1)), self.global_fit(train)
+        if self.own_fitter is None:
+            shared = overall if len(filled) == 1 else self._by_default(masks[filled])
+            if given.select and not given.max_segments:
+                # A rule is read by itself, so it drops the shared terms that its own condition holds constant.
+                read = {self.schema.columns[place].name for each in conditions for place in columns_read(each)}
+                shared = shared.without_constants(self.schema, self.rows.cells, masks[filled], read).used()
+            parts = [(filled, shared)]
+        else:
+            own, rest = np.split(filled, [np.searchsorted(filled, len(conditions))])
+            fitters = (own, self._by_own_fitter), (rest, self._by_default)
+            parts = [(places, fit(masks[places])) for places, fit in fitters if len(places)]
+        schema, (*sets, overall) = aligned(self.schema, [*(each for _, each in parts), overall])
+        # A condition that holds on none of a fold's rows falls back on the fit of all of them.
+        equations, outliers = overall[[0] * len(masks)], np.zeros(len(train), bool)
+        for (places, _), found in zip(parts, sets, strict=True):
+            equations[places], outliers[masks[places].any(0)] = found, found.set_aside
+        if not (has_rest := given.outside == "rest" and bool(masks[-1].any())):
+            equations[[-1]] = overall
+        models = equations.rule_model(conditions, given.family), overall.rule_model([], given.family)
+        return FittedRules(schema, *models, has_rest, outliers[train])
+
+    def global_fit(self, train: np.ndarray) -> EquationSet:
+        """Return the one equation of all the rows `train`. The search and the fit both ask for it, so it is kept."""
+        if (key := train.tobytes()) not in self._global_fits:
+            self._global_fits[key] = self._by_default(train[None])
+        return self._global_fits[key]
+
+    def runners_up(self, conditions: Sequence[CodedCondition], schema: Schema, rows: CodedRows) -> list[RuleModel]:
+        """Return for each condition a model of one equation, fitted on its rows alone and on a model's predictors."""
+        equation = self.own_fitter or Generalised(
+            self._default(schema.predictors).on_table(()).rough(), self.parameters.family
+        )
+        step, models = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1), []
+        for start in range(0, len(conditions), step):
+            some = conditions[start : start + step]
+            fit = _fitted(equation, rows, np.array([covered_rows(each, rows.cells) for each in some]))
+            found = EquationSet.of(schema.predictors, fit)
+            models += [found[[place]].rule_model([], self.parameters.family) for place in range(len(some))]
+        return models
+
+    def _by_default(self, masks: np.ndarray) -> EquationSet:
+        """Return the default equations of disjoint segments, given as (S, n) masks. They share the terms they can."""
         train = np.logical_or.reduce(masks)
         rows, masks, predictors = self.rows[train], masks[:, train], self.schema.predictors
         offered = np.ones(len(predictors), bool)
@@ -52,26 +121,15 @@ class TableEquations:
         may_add = self.parameters.max_predictors is None
         return with_trends(found, self.schema, rows, masks, self.table.endless, self.parameters.family, may_add)
 
-    def by_own_fitter(self, masks: np.ndarray) -> EquationSet:
+    def _by_own_fitter(self, masks: np.ndarray) -> EquationSet:
         """Return the equations that the user's own fitter gives these (S, n) masks."""
         assert self.own_fitter is not None
         train = np.logical_or.reduce(masks)
         fit = _fitted(self.own_fitter.shared(), self.rows[train], masks[:, train])
         return EquationSet.of(self.schema.predictors, fit)
 
-    def runners_up(self, conditions: Sequence[Segment], schema: Schema, rows: CodedRows) -> list[Segment]:
-        """Return each condition with an equation of its own rows alone, on the predictors of a fitted model."""
-        equation = self.own_fitter or Generalised(
-            self._default(schema.predictors).on_table(()).rough(), self.parameters.family
-        )
-        step, segments = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1), []
-        for start in range(0, len(conditions), step):
-            some = conditions[start : start + step]
-            fit = _fitted(equation, rows, np.array([each.covers(rows.cells) for each in some]))
-            segments += EquationSet.of(schema.predictors, fit).segments([each.terms for each in some])
-        return segments
-
     def _default(self, predictors: Sequence[Predictor]) -> Select:
+        """Return the default fitter for these predictors, as the estimator's arguments set it."""
         given = self.parameters
         is_plain = [each.transform is None and len(self.schema.column(each.column).levels) <= 2 for each in predictors]
         plain = [*np.flatnonzero(is_plain), len(predictors)]
@@ -79,6 +137,7 @@ class TableEquations:
         return shrunken_equation(*settings, extrapolate=not self._has_limits, plain=plain)
 
     def _selected(self, rows: CodedRows, masks: np.ndarray, offered: np.ndarray) -> EquationSet:
+        """Return the default equations of the (S, n) masks, from the `offered` predictors and random effects."""
         predictors = [each for each, is_offered in zip(self.schema.predictors, offered, strict=True) if is_offered]
         rows = rows if offered.all() else replace(rows, predictors=rows.predictors[:, offered])
         blocks = [block for name in self.table.blocks if (block := _Levels.of(name, self.schema, rows)) is not None]
@@ -96,7 +155,7 @@ class TableEquations:
 
 @dataclass(frozen=True, eq=False)
 class _Levels:
-    """The levels of a column that can have effects, by their `codes`, and the `category` that is offered of them."""
+    """The `codes` of a column's levels that can have random effects, and the `category` that offers them to a fit."""
 
     name: str
     schema: Schema
@@ -105,7 +164,7 @@ class _Levels:
 
     @classmethod
     def of(cls, name: str, schema: Schema, rows: CodedRows) -> "_Levels | None":
-        """Return the levels of two or more of these rows, or None if there are no such levels."""
+        """Return the column's levels that have enough of these rows for an effect, or None if none has."""
         column = schema.column(name)
         cells = column.within_fences(rows.cells[:, schema.place(name)])
         codes, sizes = np.unique(cells[~np.isnan(cells)], return_counts=True)
@@ -119,7 +178,7 @@ class _Levels:
         return cls(name, schema, codes, Category(as_tensor(places), len(codes), price, not column.categorical))
 
     def terms(self, block: LevelEffects, segments: int) -> tuple[list[Predictor], np.ndarray]:
-        """Return the predictors that stand for a fitted block, and their coefficients in each segment."""
+        """Return the predictors that stand for a column's random effects, and their coefficients in each segment."""
         column, effects = self.schema.column(self.name), block.effects.numpy()
         levels = [column.decode(code) if column.categorical else int(code) for code in self.codes]
         holds = np.ones(segments) if block.segment is None else np.eye(segments)[block.segment]
@@ -131,6 +190,7 @@ class _Levels:
 
 @no_derivatives()
 def _fitted(equation: Generalised, rows: CodedRows, masks: np.ndarray) -> Fit:
+    """Return the fit of the equation to the rows of each of the (S, n) masks."""
     _, y, z, weight = rows.tensors()
     offset = None if rows.exposure is None else as_tensor(rows.offset)[None]
     with reported_by_caller():

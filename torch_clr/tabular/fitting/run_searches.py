@@ -1,4 +1,4 @@
-"""The modules' searches on coded rows: for an ordered list of rules, or for segments that share out all rows."""
+"""Run the modules' searches on canonical rows: for an ordered list of rules, or for segments of all rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,15 +9,15 @@ from tqdm import tqdm
 
 from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations import Equation
-from torch_clr.paper.results import Result
 from torch_clr.rules.columns import Columns
+from torch_clr.rules.packed import covered_rows
 from torch_clr.search.one_rule.column_search import ColumnSearch
 from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.status import Status
 from torch_clr.support.transforming import no_derivatives
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
-from torch_clr.tabular.model.coded_rule import ALWAYS, Segment
+from torch_clr.tabular.model.coded_rule import ALWAYS, CodedCondition
 from torch_clr.tabular.model.parameters import Parameters
 
 MIN_ROWS = 20
@@ -28,7 +28,7 @@ SCREENED = (
     "The table is wide, so the search screened its columns, and may have missed a rule that shows only in a pair "
     "of them."
 )
-# The module's own warnings name settings that its shells lack.
+# The module's own warnings name settings that the estimators lack.
 NOTICES = {
     Status.NOT_CONVERGED: "List regression did not converge, so the search relied on its other starts.",
     Status.TRACE_BOUND_MISSED: "List regression stopped short of its bound, so its starts may have been poor.",
@@ -50,11 +50,11 @@ class Settings:
 
 
 @dataclass(frozen=True, eq=False)
-class RuleList:
-    """The conditions of the `segments` in order, those of the candidates for first place, and what went wrong."""
+class FoundConditions:
+    """A search's result: the rules' `conditions` in order, the `candidates` for the first, and any `notices`."""
 
-    segments: list[Segment]
-    candidates: list[Segment]
+    conditions: list[CodedCondition]
+    candidates: list[CodedCondition]
     notices: list[str]
 
 
@@ -65,13 +65,13 @@ def find_rule_lists(
     weights: np.ndarray,
     mus: np.ndarray,
     blocks: np.ndarray | None = None,
-) -> list[RuleList]:
-    """Search canonical rows for each of (B, N) `weights` and (B,) `mus`, as one batch, and then the rows that are left.
+) -> list[FoundConditions]:
+    """Return an ordered list of conditions for each of (B, N) `weights` and (B,) `mus`, searched as one batch.
 
-    A weight of 0 leaves a row out. Each segment takes `mu` of the whole table. `blocks` (N,) labels related rows.
-    The rows' predictors are (N, d), or (B, N, d).
+    Each further condition is sought on the rows that are left, and covers `mu` of the whole table. A weight of 0 leaves
+    a row out. `blocks` (N,) labels related rows. The rows' predictors are (N, d), or (B, N, d).
     """
-    lists = [RuleList([], [], []) for _ in weights]
+    lists = [FoundConditions([], [], []) for _ in weights]
     wanted, left = mus * weights.sum(1), np.array(weights, np.float64)
     going = list(range(len(lists)))
     for number in range(settings.parameters.n_segments):
@@ -80,24 +80,24 @@ def find_rule_lists(
         if not going:
             break
         shares = np.minimum(wanted[going] / left[going].sum(1), 1.0)
-        found = find_segments(_problems(rows, going), categorical, settings, left[going], shares, blocks)
+        found = find_candidates(_problems(rows, going), categorical, settings, left[going], shares, blocks)
         for place, (candidates, notices) in zip(going, found, strict=True):
-            lists[place].segments.append(candidates[0])
+            lists[place].conditions.append(candidates[0])
             lists[place].candidates.extend([] if number else candidates)
             lists[place].notices.extend(notice for notice in notices if notice not in lists[place].notices)
-            left[place, candidates[0].covers(rows.cells)] = 0
+            left[place, covered_rows(candidates[0], rows.cells)] = 0
     return lists
 
 
-def find_segments(
+def find_candidates(
     rows: CodedRows,
     categorical: np.ndarray,
     settings: Settings,
     weights: np.ndarray,
     mus: np.ndarray,
     blocks: np.ndarray | None,
-) -> list[tuple[list[Segment], list[str]]]:
-    """One call of the module: each problem's candidates and notices."""
+) -> list[tuple[list[CodedCondition], list[str]]]:
+    """Return each problem's candidate conditions, best first, and its notices, from one search for one rule."""
     given = settings.parameters
     search = ColumnSearch(
         Columns(len(categorical), categorical),
@@ -113,8 +113,9 @@ def find_segments(
     )
     result = called(module, rows, weights, mu=mus, blocks=blocks)
     sampled = f"The search saw a sample of {result.searched_rows:,} rows. The coverage and the equation come from all."
+    common = [sampled] * (result.searched_rows < len(rows))
     return [
-        (segments_of(result[place]), _notices(status) + [sampled] * (result.searched_rows < len(rows)))
+        ([each.condition.terms for each in result[place].candidates], _notices(status) + common)
         for place, status in enumerate(result.status.tolist())
     ]
 
@@ -127,8 +128,8 @@ def find_partitions(
     weights: np.ndarray,
     mus: np.ndarray,
     blocks: np.ndarray | None = None,
-) -> list[RuleList]:
-    """As `find_rule_lists`, for segments that share out all rows. The last of each list always holds."""
+) -> list[FoundConditions]:
+    """Return, for each of (B, N) `weights`, conditions that share out all rows. The last of each list always holds."""
     given, dim, lists = settings.parameters, rows.predictors.shape[-1] + 1, []
     columns, most = Columns(len(categorical) or 1, categorical), given.max_segments or 1
     least = 0 if given.fitter is None else 2 * given.fitter.unknowns(dim)
@@ -143,8 +144,8 @@ def find_partitions(
         added, labels = as_tensor(own.offset), None if blocks is None else as_tensor(blocks[searched])
         z, offset = (given.family.link(z) - added, None) if given.family.is_quadratic else (z, added)
         found = found_conditions(columns, x, y, z, mass, offset, labels, given.family, most, least, given.random_state)
-        segments = [Segment.unfitted(terms) for terms in (*(each.terms for each in found), ALWAYS)]
-        lists.append(RuleList(segments, segments[:1], notices))
+        conditions = [*(each.terms for each in found), ALWAYS]
+        lists.append(FoundConditions(conditions, conditions[:1], notices))
     return lists
 
 
@@ -155,30 +156,25 @@ def _problems(rows: CodedRows, places: int | list[int]) -> CodedRows:
 
 @no_derivatives()
 def called(module: Callable[..., Any], rows: CodedRows, weights: np.ndarray, **options: np.ndarray | None) -> Any:
-    """Call a module on the rows under these weights. `options` are further arguments of its call."""
+    """Return a module's result on the rows with these sample weights. `options` are further arguments."""
     options["exposure"] = rows.exposure
     given = {name: as_tensor(values) for name, values in options.items() if values is not None}
     with reported_by_caller():
         return module(*rows.tensors()[:3], as_tensor(weights), **given)
 
 
-def segments_of(result: Result) -> list[Segment]:
-    """The candidates of one problem that `called` posed."""
-    return [Segment.of(each.condition.terms, each.weights, each.limits) for each in result.candidates]
-
-
 def _notices(status: int) -> list[str]:
     return [text for flag, text in NOTICES.items() if status & flag]
 
 
-def _ends(found: RuleList, rows: CodedRows, left: np.ndarray, wanted: float, settings: Settings) -> bool:
-    """Whether the rows `left` allow no further search. If so, the list gets its notice, and one segment at least."""
+def _ends(found: FoundConditions, rows: CodedRows, left: np.ndarray, wanted: float, settings: Settings) -> bool:
+    """Return whether too few rows are `left` to search. If so, `found` gains a notice and has a condition."""
     count, least = int((left > 0).sum()), max(MIN_ROWS, settings.equation.unknowns(rows.predictors.shape[-1] + 1) + 2)
     if count >= least and rows.cells.shape[1] and left.sum() >= wanted * (1 - ROUNDING):
         return False
-    if found.segments:
+    if found.conditions:
         found.notices.append(
-            f"Found {len(found.segments)} of the {settings.parameters.n_segments} segments: too few rows are left for "
+            f"Found {len(found.conditions)} of the {settings.parameters.n_segments} segments: too few rows are left for "
             "another that covers mu of the table. A smaller mu leaves more."
         )
         return True
@@ -186,6 +182,6 @@ def _ends(found: RuleList, rows: CodedRows, left: np.ndarray, wanted: float, set
     found.notices.append(
         f"{too_few if count < least else 'No column can enter the condition'}, so the condition is always true."
     )
-    found.segments.append(Segment.unfitted(ALWAYS))
-    found.candidates.extend(found.segments)
+    found.conditions.append(ALWAYS)
+    found.candidates.extend(found.conditions)
     return True

@@ -1,4 +1,7 @@
-"""From a table to a model with its figures. The final search, the folds, the curve and the resamples are one batch."""
+"""Fit a table from start to end: plan its searches, run them, build the model, and measure it on held-out rows.
+
+The final search, the folds, the curve and the resamples are searched as one batch.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -10,12 +13,13 @@ import numpy as np
 from torch_clr.families import Normal
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.fitting.final_model import final_model
-from torch_clr.tabular.fitting.rule_search import RuleList
-from torch_clr.tabular.fitting.table_rules import Job, TableRules
-from torch_clr.tabular.fitting.training_table import TrainingTable
+from torch_clr.tabular.fitting.count_rules import counted_model
+from torch_clr.tabular.fitting.find_conditions import ConditionFinder, Job
+from torch_clr.tabular.fitting.fit_equations import EquationFitter
+from torch_clr.tabular.fitting.run_searches import FoundConditions
+from torch_clr.tabular.fitting.training_table import DistinctRows, TrainingTable
 from torch_clr.tabular.fitting.used_labels import with_used_labels
-from torch_clr.tabular.model.coded_rule import Segment
+from torch_clr.tabular.model.coded_rule import CodedCondition
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import CurvePoint, HeldOut
 from torch_clr.tabular.model.parameters import Parameters
@@ -39,17 +43,17 @@ Key = tuple[str, float, int]
 
 @dataclass(frozen=True, eq=False)
 class _Plan:
-    """The searches of one fit. The final ones see the rows `last.train`, and `last.test` marks those kept back."""
+    """The searches of one fit. The final model's see the rows `last.train`, and `last.test` marks those kept back."""
 
-    table: TableRules
+    finder: ConditionFinder
     last: Fold
     folds: list[Fold]
     resamples: int
     notices: list[str]
 
     @classmethod
-    def of(cls, table: TableRules) -> "_Plan":
-        sample, parameters = table.sample, table.parameters
+    def of(cls, finder: ConditionFinder) -> "_Plan":
+        sample, parameters = finder.sample, finder.parameters
         share, count = parameters.kept_back, parameters.folds
         kept = sample.kept_back(share) if share else np.zeros(len(sample.rows), bool)
         # Rows that are kept back give the figures, which leaves only the curve to the folds.
@@ -70,17 +74,17 @@ class _Plan:
         if resamples and len(np.unique(sample.draw[~kept])) < _LEAST_RESAMPLED:
             resamples = 0
             notices.append(f"No stability figures: the table has too few {units} to resample.")
-        return cls(table, Fold(~kept, kept), folds, resamples, notices)
+        return cls(finder, Fold(~kept, kept), folds, resamples, notices)
 
     @property
     def mus(self) -> Sequence[float]:
-        parameters = self.table.parameters
+        parameters = self.finder.parameters
         return PATH if parameters.within and parameters.condition is None else [parameters.mu]
 
     @cached_property
     def folds_at(self) -> dict[float, int]:
-        """How many folds are searched at each mu."""
-        parameters = self.table.parameters
+        """The number of folds that are searched at each mu."""
+        parameters = self.finder.parameters
         if not self.folds:
             return {}
         few = min(math.ceil(_CURVE_ROWS / np.mean([fold.test.sum() for fold in self.folds])), len(self.folds))
@@ -88,26 +92,28 @@ class _Plan:
         return counts if self.last.test.any() else counts | {parameters.mu: len(self.folds)}
 
     def jobs(self) -> dict[Key, Job]:
+        """Return every search that can be run at once, with the final model's first."""
         jobs = {("final", mu, 0): Job(self.last.train, mu) for mu in self.mus}
         for mu, count in self.folds_at.items():
             jobs |= {("fold", mu, place): Job(fold.train, mu) for place, fold in enumerate(self.folds[:count])}
         return jobs | (self.resample_jobs(self.mus[0]) if len(self.mus) == 1 else {})
 
     def resample_jobs(self, mu: float) -> dict[Key, Job]:
-        drawn = self.table.sample.resamples(self.resamples, self.last.train, self.table.parameters.random_state)
+        drawn = self.finder.sample.resamples(self.resamples, self.last.train, self.finder.parameters.random_state)
         return {("resample", mu, place): Job(self.last.train, mu, counts) for place, counts in enumerate(drawn)}
 
-    def runs(self, found: dict[Key, RuleList], mu: float, final: Run) -> list[Run]:
+    def runs(self, found: dict[Key, FoundConditions], mu: float, final: Run) -> list[Run]:
+        """Return the run of each fold that was searched at this mu."""
         folds = enumerate(self.folds[: self.folds_at[mu]])
-        runs = [self.run(fold, found["fold", mu, place].segments, final.rule) for place, fold in folds]
+        runs = [self.run(fold, found["fold", mu, place].conditions, final.rule) for place, fold in folds]
         # A fold may cut all the rows into other segments. Each row is then credited to its final segment.
-        return [replace(run, rule=final.rule) for run in runs] if self.table.parameters.max_segments else runs
+        return [replace(run, rule=final.rule) for run in runs] if self.finder.parameters.max_segments else runs
 
-    def run(self, fold: Fold, conditions: list[Segment], final: np.ndarray | None = None) -> Run:
-        """Return the run of these conditions, with the equations of the fold's training rows."""
-        sample, fitted = self.table.sample, self.table.fitted(conditions, fold.train)
+    def run(self, fold: Fold, conditions: list[CodedCondition], final: np.ndarray | None = None) -> Run:
+        """Fit these conditions on the fold's training rows, and return that model's predictions for all rows."""
+        sample, fitted = self.finder.sample, self.finder.fitter.fit(conditions, fold.train)
         sample = replace(sample, rows=replace(sample.rows, predictors=fitted.schema.design(sample.rows.cells)))
-        return Run.of(sample, fold, [*fitted.rules, fitted.rest or fitted.overall], fitted.overall, final)
+        return Run.of(sample, fold, fitted.model, fitted.global_model, final)
 
 
 def fit_model(
@@ -119,28 +125,30 @@ def fit_model(
     source: ChunkReader | None = None,
     not_in_conditions: Collection[str] = (),
 ) -> tuple[Model, HeldOut | None]:
-    """Fit `rows`, which are the whole table or else a sample of `source`."""
+    """Return the fitted model and any held-out predictions. `rows` are the whole table, or a sample of `source`."""
     if rows.frame.shape[1] == 0:
         raise ValueError("the table has no columns besides the target")
     if len(rows) == 0:
         raise ValueError("the table has no rows whose weight is above zero")
     training = TrainingTable.of(rows, named, parameters, not_in_conditions)
-    table = TableRules(training, rows.relations, target, parameters, progress)
-    plan, sample = _Plan.of(table), table.sample
-    found, train = table.rule_lists(plan.jobs()), plan.last.train
+    distinct = DistinctRows(training, rows.relations, parameters)
+    sample = distinct.sample
+    finder = ConditionFinder(distinct, EquationFitter(training, sample.rows, parameters), target, progress)
+    plan = _Plan.of(finder)
+    found, train = finder.find(plan.jobs()), plan.last.train
 
     mu, certificate = plan.mus[0], None
     if parameters.within:
-        path = [plan.run(plan.last, table.settled(found["final", each, 0].segments)) for each in plan.mus]
+        path = [plan.run(plan.last, found["final", each, 0].conditions) for each in plan.mus]
         place, certificate = certify(sample, path, plan.mus, parameters)
         mu = plan.mus[place]
         if plan.resamples:
-            found |= table.rule_lists(plan.resample_jobs(mu))
-    model = final_model(table, found["final", mu, 0], train, source or table.rows_among(train), target)
+            found |= finder.find(plan.resample_jobs(mu))
+    model = counted_model(finder, found["final", mu, 0], train, source or distinct.table_rows(train), target)
 
     # From here on, the rows have the predictors that the model kept.
     sample = replace(sample, rows=replace(sample.rows, predictors=model.design(sample.rows.cells)))
-    final = Run.of(sample, plan.last, model.segments(), model.global_fit.segment(model))
+    final = Run.of(sample, plan.last, model.rule_model, model.global_model)
     notices = [*training.notices, *model.notices, *plan.notices]
     if certificate and not certificate.certified:
         notices.append(certificate.statement)
@@ -149,7 +157,7 @@ def fit_model(
         notices += family_notice(sample.rows) + (skew_notice(sample.rows) if seeks_least_error else [])
     if sample.split == "at random" and (plan.folds or plan.last.test.any()):
         notices += panel_notice(sample.rows, model, residuals(model.family, sample.rows, final.global_linear))
-    resampled = [table.settled(each.segments) for key, each in found.items() if key[0] == "resample"]
+    resampled = [each.conditions for key, each in found.items() if key[0] == "resample"]
     model = replace(
         model,
         notices=tuple(notices),
@@ -166,7 +174,7 @@ def fit_model(
 
 
 def _uncovered(model: Model, rows: CodedRows, left: np.ndarray, linear: np.ndarray) -> Totals | None:
-    """Where `rows` are a sample, their sums are scaled to the whole table."""
+    """Return the totals of the rows `left` uncovered. If `rows` are a sample, they are scaled to the whole table."""
     if not left.any() or model.global_fit.totals is None:
         return None
     exposure = np.exp(rows.offset)
@@ -175,10 +183,10 @@ def _uncovered(model: Model, rows: CodedRows, left: np.ndarray, linear: np.ndarr
 
 
 def _measured(
-    model: Model, sample: Sample, plan: _Plan, found: dict[Key, RuleList], final: Run
+    model: Model, sample: Sample, plan: _Plan, found: dict[Key, FoundConditions], final: Run
 ) -> tuple[Model, list[Run]]:
-    """The model with its figures, and the runs that they come from."""
-    parameters = plan.table.parameters
+    """Return the model with its held-out figures, and the folds' runs that they come from."""
+    parameters = plan.finder.parameters
     runs_at = {mu: plan.runs(found, mu, final) for mu in plan.folds_at}
     if plan.last.test.any():
         runs = [final]
