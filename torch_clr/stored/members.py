@@ -1,4 +1,4 @@
-"""The members of an object or of its state, wherever PyTorch keeps them."""
+"""List the members of an object or of its state, wherever PyTorch keeps them."""
 
 from functools import cache
 from typing import Any

@@ -145,7 +145,7 @@ def old_paths(name: str) -> list[str]:
 
 
 class _Finder(MetaPathFinder):
-    """Lets each old module be imported, and gives it the old names that it lacks, whether or not its file exists."""
+    """An import hook that lets each old module be imported with its old names, whether or not its file exists."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _MODULES:
@@ -163,7 +163,7 @@ class _Loader(Loader):
         self.real = real
 
     def __getattr__(self, name: str) -> Any:
-        """Tools that find a module without importing it ask its loader for the source."""
+        """Pass any other attribute on to the real loader, which tools ask for a module's source."""
         return getattr(vars(self).get("real"), name)
 
     def exec_module(self, module: ModuleType) -> None:

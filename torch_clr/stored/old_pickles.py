@@ -152,11 +152,11 @@ class _Conversion:
     others: Data = field(default_factory=dict)
 
     def take(self, names: str) -> Data:
-        """Take out those of the named members that the state has. A key has no leading underscore."""
+        """Remove and return those of the named members that the state has, under keys without a leading underscore."""
         return {name.lstrip("_"): self.rest.pop(name) for name in names.split() if name in self.rest}
 
     def take_tensors(self, names: str) -> Data:
-        """Take out members, and keep their tensors as the `state_dict`."""
+        """Remove the named members from the state, and put their tensors in the `state_dict`."""
         self.others["state_dict"] = _tensors(self.take(names))
         return self.others["state_dict"]
 
@@ -182,14 +182,14 @@ def converted(kind: str, thing: Any, state: Data) -> Data:
 
 
 def finish(kind: str, thing: Any) -> None:
-    """Give a converted object what the rest of its pickle will ask of it."""
+    """Give a converted object the attributes that the rest of its old pickle will read while it loads."""
     if kind == "coding":
         # The conditions of release 0.3 held this method by its name. `_plain` only follows it back to the coding.
         vars(thing)["_x"] = thing.tensors
 
 
 def _old(thing: Any) -> Data:
-    """The members that an object had in its pickle."""
+    """Return the members that an object had in its pickle."""
     return members(_CONVERTED[id(thing)][1] if id(thing) in _CONVERTED else thing)
 
 
@@ -200,14 +200,14 @@ def _is_record(kind: str) -> bool:
 
 
 def _name_of(value: Any) -> Any:
-    """The name of an objective, which release 0.3 pickled as a member of an enumeration. Other values stay."""
+    """Return the name of an objective, which release 0.3 pickled as a member of an enumeration. Other values stay."""
     if isinstance(value, InertRecord) and hasattr(value, "arguments"):
         return value.arguments[0]
     return value.value if isinstance(value, StrEnum) else value
 
 
 def _plain(value: Any) -> Any:
-    """An old record of a table's model as plain data. Its attributes were the keys of its release's JSON format."""
+    """Return an old record of a table's model as plain data, under the keys of its release's JSON format."""
     value = _name_of(value)
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
@@ -220,7 +220,7 @@ def _plain(value: Any) -> Any:
 
 
 def _tensors(parts: Data, prefix: str = "") -> dict[str, Tensor]:
-    """The tensors among old members and within their modules, under the keys that their `state_dict` had."""
+    """Return the tensors among old members and within their modules, under the keys that their `state_dict` had."""
     found = {}
     for name, value in parts.items():
         if isinstance(value, Tensor):
@@ -235,7 +235,7 @@ def _public() -> Any:
 
 
 def _blank_rules(count: int, columns: Any) -> list[Any]:
-    """Conditions that a `state_dict` will replace."""
+    """Return `count` conditions that always hold, as places for a `state_dict` to fill."""
     return [_public().Condition([[]], columns)] * count
 
 
@@ -254,7 +254,7 @@ def _search(old: _Conversion) -> None:
 
 
 def _regression(old: _Conversion) -> None:
-    """Until release 0.2 the module itself held the settings and the stages of both searches."""
+    """Convert a module. Until release 0.2 it held the settings and the stages of both searches itself."""
     if "search" in old.arguments:
         return
     shared, settings = old.take(_SEARCH), old.take(" ".join(_SEARCH_SETTINGS))
@@ -273,7 +273,7 @@ def _regression(old: _Conversion) -> None:
 
 
 def _table_search(old: _Conversion) -> None:
-    """Release 0.1 kept its switches in stages of its own."""
+    """Convert a `TableSearch`. Release 0.1 kept its switches in stages of its own."""
     if "policy" in old.rest:
         old.others["settings"] = old.take("policy")
         return
@@ -317,7 +317,7 @@ def _gated_linear(old: _Conversion) -> None:
 
 
 def _served_rules(old: _Conversion) -> None:
-    """Release 0.2 had a scale in place of the family."""
+    """Convert the module of `to_module()`. Release 0.2 had a scale in place of the family."""
     count, named = len(_old(old.rest["rules"])), old.take("family scale")
     family = named.get("family", "lognormal" if named.get("scale") == "log" else "normal")
     state = old.take_tensors("rules global_weights limits ceiling")

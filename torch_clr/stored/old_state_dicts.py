@@ -22,7 +22,7 @@ def upgrade_state_dict(kind: str, module: Any, state_dict: State, prefix: str) -
 
 
 def _regression(state: State, module: Any) -> None:
-    """Until release 0.3, a search's stages were named as the module's own. Those that never ran were stored too."""
+    """Move the keys of a search's stages, which were the module's own until release 0.3, and drop unused ones."""
     for key in [key for key in state if key.split(".")[0] in _STAGES and not hasattr(module, key.split(".")[0])]:
         value = state.pop(key)
         if getattr(module.search, key.split(".")[0], None) is not None:
@@ -30,14 +30,14 @@ def _regression(state: State, module: Any) -> None:
 
 
 def _gated_linear(state: State, module: Any) -> None:
-    """Release 0.1 had Boolean attributes only, and stored no tests."""
+    """Add the tests and the operands, which release 0.1 did not store since it had Boolean attributes only."""
     if "attribute" in state and "test" not in state:
         state["test"] = torch.zeros_like(state["attribute"])
         state["operands"] = torch.ones_like(state["attribute"][..., None], dtype=torch.float64).view(torch.int64)
 
 
 def _layer(state: State, module: Any) -> None:
-    """Until release 0.3, no remembered row was left out, no search waited, and no exposure was asked for."""
+    """Add an older layer's missing entries: no row was left out, no search waited, and no exposure was needed."""
     if {"gate.operands", "running.weights", "steps"} <= state.keys():
         _layer_with_gate(state)
     if (seen := state.get("memory.seen")) is not None:
@@ -47,7 +47,7 @@ def _layer(state: State, module: Any) -> None:
 
 
 def _layer_with_gate(state: State) -> None:
-    """In release 0.2 a layer had one output, and kept its condition in a `gate` of integers."""
+    """Convert a layer of release 0.2, which had one output and kept its condition in a `gate` of integers."""
 
     def in_first_slot(values: Tensor) -> Tensor:
         return torch.cat([values[None], values.new_zeros(_SLOTS - 1, *values.shape)]).double()

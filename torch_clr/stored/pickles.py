@@ -70,6 +70,7 @@ def stored_part(owner: Named) -> Named:
 
 
 def _give_form(owner: Any, kind: str) -> None:
+    """Give a class the methods by which it is pickled, copied and, if it is a module, loaded from older keys."""
     _KINDS[owner] = kind
     owner.__getstate__, owner.__setstate__ = _get_state, _set_state
     owner.__copy__, owner.__deepcopy__ = _copy, _deep_copy
@@ -87,7 +88,7 @@ def _give_form(owner: Any, kind: str) -> None:
 
 
 def _owner_of(thing: Any) -> Any:
-    """The nearest of our classes among those that `thing` is an instance of."""
+    """Return the nearest of our classes among those that `thing` is an instance of."""
     return next(each for each in type(thing).__mro__ if each in _KINDS)
 
 
@@ -98,6 +99,7 @@ def _reduce_part(self: Any, protocol: int) -> Any:
 
 
 def _get_state(self: Any) -> dict[str, Any]:
+    """Return the state that a pickle holds of an object, in the form that the top of this file describes."""
     from torch_clr.stored.plain_data import RECORDS, arguments_of, to_plain  # pydantic loads only once it is needed
 
     owner = _owner_of(self)
@@ -133,6 +135,7 @@ def _get_state(self: Any) -> dict[str, Any]:
 
 
 def _set_state(self: Any, state: dict[str, Any]) -> None:
+    """Fill an empty object from the state in a pickle of any release."""
     from torch_clr.stored.plain_data import RECORDS, from_plain
 
     owner = _owner_of(self)
@@ -194,7 +197,7 @@ def _restore_module(module: nn.Module, stored: dict[str, Any], given: dict[str, 
 
 
 def _added(thing: Any, ours: dict[str, str]) -> dict[str, Any]:
-    """The members of `thing` that our class does not make, laid out as in `vars`. `ours` is as `homes` gives it."""
+    """Return the members of `thing` that are not among `ours`, which `homes` gives, laid out as in `vars`."""
     added: dict[str, Any] = {}
     values = members(thing)
     for name, home in homes(thing).items():
@@ -204,7 +207,7 @@ def _added(thing: Any, ours: dict[str, str]) -> dict[str, Any]:
 
 
 def _hooks(module: nn.Module) -> dict[str, Any]:
-    """The hooks of a module, and whatever else PyTorch keeps on it that differs from a new module's."""
+    """Return the hooks of a module, and whatever else PyTorch keeps on it that differs from a new module's."""
     fresh = {name: value for name, value in vars(nn.Module()).items() if name not in (*CONTAINERS, "training")}
     return {name: vars(module)[name] for name, value in fresh.items() if vars(module).get(name, value) != value}
 

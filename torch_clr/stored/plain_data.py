@@ -75,7 +75,7 @@ def from_plain(kind: str, data: Any) -> dict[str, Any]:
 
 
 def validated(content: dict[str, Any]) -> json_schema.FitData:
-    """Check the content of a file of the current version against the schema. A `ValueError` names the first fault."""
+    """Return a current file's content, checked against the schema. A `ValueError` names the first fault."""
     try:
         return _validator().validate_json(json.dumps(content))
     except ValidationError as error:
@@ -90,14 +90,14 @@ def _validator() -> TypeAdapter[json_schema.FitData]:
 
 @cache
 def _parameters(owner: type) -> dict[str, str]:
-    """The names of a constructor's parameters, each under its key, which has no leading underscore."""
+    """Return the names of a constructor's parameters, each under its key, which has no leading underscore."""
     parameters = signature(owner).parameters
     return {name.lstrip("_"): name for name, each in parameters.items() if not each.kind.name.startswith("VAR")}
 
 
 @cache
 def _inner_kinds(kind: str) -> dict[str, str | None]:
-    """For each key of a record, the kind of the records that it holds, or None if it holds plain values."""
+    """Return, for each key of a record, the kind of the records that it holds, or None if it holds plain values."""
 
     def kind_in(hint: Any) -> str | None:
         return _KINDS[hint] if hint in list(_KINDS) else next(filter(None, map(kind_in, get_args(hint))), None)

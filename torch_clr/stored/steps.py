@@ -79,7 +79,7 @@ def _to_version_2(kind: str, data: Data) -> Data:
 
 
 def _to_version_3(kind: str, data: Data) -> Data:
-    """A family took the place of the scale."""
+    """Return the data with the keys of version 3, in which a family took the place of the scale."""
     data = _ADDED_IN_3.get(kind, {}) | data
     if kind in ("model", "parameters") and data.get("scale") in ("linear", "log"):
         family = {"name": "lognormal" if data.pop("scale") == "log" else "normal"}
@@ -102,7 +102,7 @@ def upgraded(kind: str, data: Any, version: int) -> Any:
 
 
 def _stepped(step: Callable[[str, Data], Data], kind: str, data: Any) -> Any:
-    """Apply a step to the records within a record, and then to that record."""
+    """Return a record after a step, which is applied first to the records within it."""
     if isinstance(data, list | tuple):
         return tuple(_stepped(step, kind, each) for each in data)
     if not isinstance(data, dict):

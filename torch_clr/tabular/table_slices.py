@@ -1,4 +1,4 @@
-"""`find_slice` on a frame, with rows kept back to measure the slice."""
+"""Find the slice of a frame with the highest or lowest mean cost, and measure it on rows that were kept back."""
 
 import math
 from dataclasses import dataclass, field
@@ -186,19 +186,19 @@ def _one_for_each_row(name: str, values: Any, rows: int) -> torch.Tensor:
 
 
 def _mean_estimate(values: np.ndarray, weight: np.ndarray) -> Estimate:
-    """Student's interval. Costs are usually skewed, so the side of the long tail gets the Cornish–Fisher correction."""
+    """Return the mean with Student's interval, widened by the Cornish–Fisher correction on the side of the skew."""
     if len(values) < 2:
         return Estimate(float(values[0]), math.nan, math.nan) if len(values) else UNKNOWN
     mean = Mean.of(values, weight)
-    if not mean.doubt:
+    if not mean.standard_error:
         return Estimate(mean.value, mean.value, mean.value)
-    reach, scores = mean.reach(0.975), weight / weight.sum() * (values - mean.value) / mean.doubt
-    shift = mean.doubt * float((scores**3).sum()) * (2 * 1.96**2 + 1) / 6
-    return Estimate(mean.value, mean.value - reach + min(shift, 0), mean.value + reach + max(shift, 0))
+    margin, scores = mean.margin(0.975), weight / weight.sum() * (values - mean.value) / mean.standard_error
+    shift = mean.standard_error * float((scores**3).sum()) * (2 * 1.96**2 + 1) / 6
+    return Estimate(mean.value, mean.value - margin + min(shift, 0), mean.value + margin + max(shift, 0))
 
 
 def _p_value(values: np.ndarray, weight: np.ndarray, inside: np.ndarray, random: np.random.Generator) -> float:
-    """How often as many random rows have as high a Welch's t. It is exact for noise of any distribution."""
+    """Return the one-sided permutation p-value of Welch's t between the rows `inside` and the others."""
     count = int(inside.sum())
     if min(count, len(inside) - count) < 2 or not np.ptp(values):
         return 1.0

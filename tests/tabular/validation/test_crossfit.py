@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 from experiments.honest_figures import KINDS, Config, run_trial
 from torch_clr import ConditionalRegressor, FitWarning, Split
 from torch_clr.tabular.fitting import run_searches
-from torch_clr.tabular.validation.estimates import conformal_radii, error_estimate, share_estimate
+from torch_clr.tabular.validation.estimates import conformal_quantiles, error_estimate, share_estimate
 
 SMALL = Config(tables=1, rows=400, fresh_rows=3000, mu=0.3, folds=3, confirm=0.25, level=0.9, seed=0)
 
@@ -123,7 +123,7 @@ def test_estimates_against_references():
     share = share_estimate(np.arange(40) < 7, np.full(40, 3.0))
     assert (share.low, share.high) == pytest.approx(tuple(wilson), rel=1e-3)
     # With n residuals, the radius at level p is the ceil(p (n + 1))-th smallest.
-    radii = conformal_radii(-np.arange(1.0, 20), np.ones(19))
+    radii = conformal_quantiles(-np.arange(1.0, 20), np.ones(19))
     assert (radii[89], radii[90], len(radii)) == (18, 19, 95)
     errors = (error_estimate(sample, np.ones(200)) for sample in np.random.default_rng(0).normal(0, 2, (400, 200)))
     assert 0.92 <= np.mean([error.low <= 2 <= error.high for error in errors]) <= 0.98

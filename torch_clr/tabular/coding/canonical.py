@@ -18,7 +18,7 @@ _DECIMALS = 9
 
 @dataclass(frozen=True, eq=False)
 class Canonical:
-    """Distinct rows in canonical order, and the way back.
+    """A table's distinct rows in canonical order, with the maps back to its original rows, columns and levels.
 
     Attributes
     ----------
@@ -54,7 +54,7 @@ class Canonical:
 def canonical(
     rows: CodedRows, group: np.ndarray, categorical: np.ndarray, conditional: np.ndarray, seed: int, derived: np.ndarray
 ) -> Canonical:
-    """Merge the rows of each (N,) `group` of copies, and order the levels, the columns and the rows.
+    """Return the canonical table: each (N,) `group` of copies is merged, and levels, columns and rows are sorted.
 
     The first two masks are (C,). The predictors in the mask `derived` stay behind the others.
     """
@@ -81,7 +81,7 @@ def canonical(
 
 
 def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """Mean 0 and variance 1, with 0 in missing cells."""
+    """Return the values with a weighted mean of 0 and a variance of 1, and with 0 in missing cells."""
     present = ~np.isnan(values)
     offsets = np.where(present, values - np.nanmin(values), 0)
     offsets = np.where(present, offsets - share @ offsets / share[present].sum(), 0)
@@ -89,7 +89,7 @@ def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:
 
 
 def _order_levels(cells: np.ndarray, target: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Number the levels by their mean target: the new cells, and the old code of each new one."""
+    """Return the cells with their levels renumbered by mean target, and the old code of each new one."""
     present = ~np.isnan(cells)
     codes, level = np.unique(cells[present], return_inverse=True)
     mass, mean, square = (np.bincount(level, (share * target**power)[present]) for power in range(3))
@@ -100,7 +100,7 @@ def _order_levels(cells: np.ndarray, target: np.ndarray, share: np.ndarray) -> t
 
 
 def _order_columns(table: np.ndarray, target: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """Sort by the strength of the correlation with the target, and then by higher moments."""
+    """Return the order of the columns by their correlation with the target, with ties broken by higher moments."""
     keys = np.zeros((3, table.shape[1]))
     for place, cells in enumerate(np.ascontiguousarray(table.T)):
         values = _standardised(cells, share)
@@ -109,7 +109,7 @@ def _order_columns(table: np.ndarray, target: np.ndarray, share: np.ndarray) -> 
 
 
 def _order_rows(keys: list[np.ndarray]) -> np.ndarray:
-    """Sort by the first key, then by the second and so on, but only until no ties are left."""
+    """Return the order of the rows by the first key, then by the second and so on, until no ties are left."""
     rank = np.zeros(len(keys[0]), np.int64)
     for key in keys:
         rank = np.unique(rank * len(rank) + np.unique(key, return_inverse=True)[1], return_inverse=True)[1]

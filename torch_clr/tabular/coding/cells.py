@@ -1,4 +1,4 @@
-"""Read the cells of one column as numbers. A missing cell is NaN, and any other that won't do is an error."""
+"""Read the cells of one column as numbers. A missing cell is NaN, and a cell of the wrong kind is an error."""
 
 import math
 import re
@@ -20,7 +20,7 @@ _NUMBERS = (float, np.floating, bool, np.bool_, Decimal, Fraction)
 
 
 def refuse(cells: pd.Series, bad: np.ndarray, reason: str) -> None:
-    """Raise for the first of the cells that are `bad`, if any is."""
+    """Raise a `ValueError` that names the first of the cells that are `bad`, if any is, with the `reason`."""
     if not bad.any():
         return
     first, others = int(bad.argmax()), int(bad.sum()) - 1
@@ -30,12 +30,12 @@ def refuse(cells: pd.Series, bad: np.ndarray, reason: str) -> None:
 
 
 def plain(cell: Any) -> Any:
-    """A NumPy number as the Python one."""
+    """Return a NumPy scalar as the Python value that it stands for, and any other cell as it is."""
     return cell.item() if isinstance(cell, np.number | np.bool_ | np.str_) else cell
 
 
 def distinct(cells: pd.Series) -> tuple[np.ndarray, list[Any]]:
-    """Each cell's place among the distinct values, or -1 if it is missing; and those values."""
+    """Return each cell's place among the distinct values (-1 if it is missing), and the list of those values."""
     try:
         places, values = pd.factorize(cells)
     except TypeError:
@@ -50,7 +50,7 @@ def distinct(cells: pd.Series) -> tuple[np.ndarray, list[Any]]:
 
 
 def label_of(cell: Any) -> Value:
-    """A cell's category, as a value that JSON and SQL can hold. That of a blank cell is empty text.
+    """Return a cell's category, as a value that JSON and SQL can hold. A blank cell gives empty text.
 
     Text loses what no one can see, and a float is the number that it prints as, whatever its precision.
     """
@@ -61,11 +61,13 @@ def label_of(cell: Any) -> Value:
 
 
 def as_text(values: list[Any], markers: bool = True) -> pd.Series:
-    """Distinct values as trimmed text, which is missing where it is blank or marks a missing cell."""
+    """Return values as trimmed text. A blank is missing, and with `markers` so is a word such as "n/a"."""
     return trimmed(pd.Series([str(value) for value in values], dtype=TEXT), markers=markers)
 
 
 def read_numbers(cells: pd.Series, advice: str = "", spelling: Spelling | None = None) -> np.ndarray:
+    """Return the cells as float64. A cell that is not a number raises a `ValueError` that ends in the `advice`."""
+
     def numbers(values: list[Any], text: pd.Series) -> list[float]:
         spelled = (spelling or Spelling("number")).read(text).tolist()
         return [float(cell) if isinstance(cell, _NUMBERS) else read for cell, read in zip(values, spelled, strict=True)]
@@ -82,19 +84,20 @@ def read_numbers(cells: pd.Series, advice: str = "", spelling: Spelling | None =
 
 
 def read_booleans(cells: pd.Series) -> np.ndarray:
+    """Return the cells as 1, 0 or NaN. A cell that is neither true nor false raises a `ValueError`."""
     if cells.dtype.kind == "b":
         return cells.to_numpy(np.float64, na_value=np.nan)
     return _read_each(cells, lambda _, text: text.str.lower().map(TRUTHS), "which is neither true nor false")
 
 
 def read_levels(cells: pd.Series, levels: tuple[Value, ...]) -> np.ndarray:
-    """The place of each cell in `levels`, or -1. A blank cell is missing."""
+    """Return the place of each cell in `levels`: -1 if it has none, and NaN if it is missing or blank."""
     places, values = distinct(cells)
     return np.array([*level_places(values, levels), math.nan])[places]
 
 
 def level_places(values: list[Any], levels: tuple[Value, ...]) -> list[float]:
-    """The place in `levels` of each value: -1 if it has none, and NaN if it is blank.
+    """Return the place in `levels` of each value: -1 if it has none, and NaN if it is blank.
 
     A value takes the level that is written as it is, or else that of its label. The first rule is for loaded
     models, whose levels may be padded. The text 3.0 stands for the level 3, and a float for its float32.
@@ -115,7 +118,7 @@ def level_places(values: list[Any], levels: tuple[Value, ...]) -> list[float]:
 
 
 def _other_texts(level: Value) -> list[str]:
-    """Text without its padding; or a float as it prints after it was widened from float32, and before."""
+    """Return other spellings of a level: text without its padding, or a float at the precision of a float32."""
     if isinstance(level, str) and _LONG_DECIMAL.fullmatch(level):
         level = float(level)
     if isinstance(level, str):
@@ -127,7 +130,7 @@ def _other_texts(level: Value) -> list[str]:
 
 
 def read_dates(cells: pd.Series, zoned: bool, advice: str = "", spelling: Spelling | None = None) -> np.ndarray:
-    """Days since 1970, to the microsecond. Times with and without a zone can't be compared, so they must not mix."""
+    """Return the cells as days since 1970, to the microsecond. Times with and without a zone must not mix."""
     if cells.dtype.kind == "M":
         moments = pd.DatetimeIndex(cells)
         if (moments.tz is not None) == zoned:
@@ -147,7 +150,7 @@ def read_dates(cells: pd.Series, zoned: bool, advice: str = "", spelling: Spelli
 
 
 def _read_each(cells: pd.Series, read: Callable[[list[Any], pd.Series], Any], reason: str) -> np.ndarray:
-    """Apply `read` to the distinct values and their text. It gives NaN for those that won't do."""
+    """Return the cells as numbers, by calling `read` on the distinct values. A NaN from `read` is an error."""
     places, values = distinct(cells)
     text = as_text(values)
     # Missing cells have the place -1, and so take the last entry.

@@ -1,7 +1,4 @@
-"""Read a table that comes as chunks, more than once, without holding it.
-
-What the user says about how rows are related: their groups, their times, or a splitter's folds.
-"""
+"""The rows of a table as the user gave them, with their groups or times, and a reader of tables that come in chunks."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -25,7 +22,7 @@ Source = Callable[[], Iterable[Any]] | Iterable[Any]
 
 @dataclass(frozen=True, eq=False)
 class Relations:
-    """Each row's group or time, and the (N, B) `roles` that the `splitter` of this name gives it in B folds."""
+    """How rows are related: each row's group or time, and its (N, B) `roles` in the B folds of a named `splitter`."""
 
     groups: pd.Series | None = None
     time: pd.Series | None = None
@@ -56,7 +53,7 @@ class Relations:
         return Relations(groups, time, None if self.roles is None else self.roles[rows], self.splitter)
 
     def with_splitter(self, splitter: Any, frame: pd.DataFrame, target: np.ndarray) -> "Relations":
-        """Run a scikit-learn splitter, or read a list of (train, test) pairs of positions."""
+        """Return the relations with the folds of a scikit-learn splitter, or of a list of (train, test) positions."""
         from sklearn.model_selection import check_cv
 
         if self.time is not None:
@@ -78,6 +75,7 @@ class Relations:
         return None if self.groups is None else pd.factorize(self.groups)[0]
 
     def time_ranks(self) -> np.ndarray | None:
+        """Return the rank of each row's time among the distinct times, or None if the rows have no time."""
         if self.time is None:
             return None
         column, coded = infer_column(self.time, np.ones(len(self.time)))
@@ -90,7 +88,7 @@ class Relations:
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """Rows of positive weight: their columns, their target, their weights and relations, and any exposure."""
+    """A table's rows of positive weight, not yet coded, with their target, weights, relations and any exposure."""
 
     frame: pd.DataFrame
     target: np.ndarray
@@ -131,7 +129,10 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Roles:
-    """The names of the columns that have a role. The rules may use the groups and the exposure if they are `named`."""
+    """The names of the columns for the target, weight and so on.
+
+    Rules may use groups or an exposure only if `named`.
+    """
 
     target: str
     sample_weight: str | None = None
@@ -157,7 +158,7 @@ class Roles:
 
 
 class ChunkReader:
-    """Passes over a source, each with its progress bar. `rows` counts the rows of positive weight."""
+    """Reads a source of frames as `Chunk`s, once for each iteration. `rows` counts the rows of positive weight."""
 
     def __init__(self, source: Source, roles: Roles, targets: TargetReader, progress: bool) -> None:
         if (
@@ -176,7 +177,10 @@ class ChunkReader:
         self.passes = 0
 
     def sample(self, size: int, seed: int) -> Chunk:
-        """Draw `size` rows evenly and keep their order. The draw does not depend on how the rows are cut up."""
+        """Return a uniform sample of `size` rows, in their order.
+
+        It does not depend on how the rows are cut into chunks.
+        """
         reservoir = Reservoir(size, seed, Chunk.__getitem__, _joined)
         for chunk in self:
             reservoir.add(chunk)

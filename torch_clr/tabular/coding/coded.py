@@ -1,4 +1,4 @@
-"""Rows, coded as numbers."""
+"""A table's rows as arrays of numbers, and those arrays as the tensors that the modules take."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class CodedRows:
-    """The coded table (N, C), its predictors (N, d), the target (N,), positive weights (N,) and any exposure (N,)."""
+    """N rows as numbers: coded `cells` (N, C), `predictors` (N, d), the target, positive weights and any exposure."""
 
     cells: np.ndarray
     predictors: np.ndarray
@@ -25,28 +25,28 @@ class CodedRows:
 
     @property
     def offset(self) -> np.ndarray:
-        """What the exposure adds to an equation's value, which is 0 without one."""
+        """The logarithm of each row's exposure, which is added to its linear predictor. It is 0 without an exposure."""
         return np.zeros(len(self)) if self.exposure is None else np.log(self.exposure)
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """`x`, `y`, `z` and the weights, as the modules take them."""
+        """Return `x`, `y`, `z` and the sample weights, as the modules take them."""
         return *input_tensors(self.cells, self.predictors), as_tensor(self.target), as_tensor(self.weight)
 
 
 def as_tensor(values: np.ndarray) -> Tensor:
-    """A copy, since pandas hands out arrays that torch may not share."""
+    """Return a tensor that is a copy of the array, since pandas hands out arrays that torch may not share."""
     return torch.from_numpy(np.array(values, order="C"))
 
 
 def input_tensors(cells: np.ndarray, predictors: np.ndarray) -> tuple[Tensor, Tensor]:
-    """`x`, which has one empty column if there are no cells, and `y`, which ends in a column of ones."""
+    """Return `x`, which has one empty column if there are no cells, and `y`, which ends in a column of ones."""
     y = np.ones((*predictors.shape[:-1], predictors.shape[-1] + 1))
     y[..., :-1] = predictors
     return as_tensor(cells if cells.shape[1] else np.full((len(cells), 1), np.nan)), torch.from_numpy(y)
 
 
 def distinct_rows(cells: np.ndarray, *others: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """One row out of each group of rows with the same cells and the same (N,) `others`, and every row's group."""
+    """Return the index of one row in each group of equal rows, and each row's group. `others` are further columns."""
     # Rows are compared as bytes, so -0.0 and the many spellings of NaN must go first.
     table = np.column_stack([cells, *(each for each in others if each is not None)])
     table = np.nan_to_num(table + 0.0, copy=False, nan=np.inf)

@@ -1,4 +1,4 @@
-"""From a frame to the tensors of the module."""
+"""`Coding`, which turns a frame into the tensors `x` and `y` that the modules take."""
 
 import warnings
 from collections.abc import Collection
@@ -28,7 +28,7 @@ class Coding:
     Attributes
     ----------
     columns : Columns
-        Those of `x`.
+        The columns of `x`.
     notices : tuple of str
         What was set aside or converted.
 

@@ -1,4 +1,4 @@
-"""How much evidence each row of a table is: rows may be copies, equal by chance, or frequencies of many rows."""
+"""Count the independent rows of a table, whose rows may be copies, equal by chance, or frequencies of many rows."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ _MOST_ROWS = 2**16
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """The independent rows that N rows of a table amount to.
+    """Which of a table's N rows are copies of each other, and how many independent rows each stands for.
 
     Attributes
     ----------
@@ -31,7 +31,7 @@ class Evidence:
     def of(
         cls, cells: np.ndarray, target: np.ndarray, weight: np.ndarray, exposure: np.ndarray | None, all_labels: bool
     ) -> "Evidence":
-        """Judge the rows by their (N, C) coded cells, which are `all_labels` if every column is a category.
+        """Return the evidence of rows with these (N, C) coded cells. `all_labels` says that every column is a category.
 
         Equal rows are copies only if chance can't explain them. Whole weights on distinct rows are frequencies if
         chance explains the equal rows that they would stand for. Any other weight says how much one row matters.
@@ -48,7 +48,7 @@ class Evidence:
 
     @property
     def counts(self) -> np.ndarray:
-        """(N,): each row's part in the number of independent rows."""
+        """The (N,) number of independent rows that each row counts for. Copies share one between them."""
         return self.pieces / np.bincount(self.original)[self.original]
 
 

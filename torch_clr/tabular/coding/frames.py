@@ -1,7 +1,4 @@
-"""Bring the user's table, target and weights into one form.
-
-Read a target and its exposure as numbers that their family can have.
-"""
+"""Check the user's table, target, weights and exposure, and read them as a pandas frame and arrays of numbers."""
 
 import warnings
 from dataclasses import dataclass
@@ -19,11 +16,12 @@ from torch_clr.tabular.coding.coded import as_tensor
 
 
 def has_names(table: Any) -> bool:
+    """Return whether the table is a frame, whose columns have names, and not an array."""
     return isinstance(table, pd.DataFrame) or hasattr(type(table), "columns")
 
 
 def as_frame(table: Any) -> pd.DataFrame:
-    """A pandas frame whose column names are distinct strings. An array's columns are called x0, x1 and so on."""
+    """Return the table as a pandas frame with distinct strings for names. An array's columns are x0, x1 and so on."""
     if not has_names(table) and type(table) is not dict:
         # scikit-learn takes a second to import, and a frame does not need it.
         from sklearn.utils import check_array
@@ -50,7 +48,7 @@ def target_name(target: Any) -> str:
 
 
 def read_target(target: Any, rows: pd.Index) -> np.ndarray:
-    """The target as (N,) finite numbers."""
+    """Return the target as (N,) finite numbers."""
     if target is None:
         raise ValueError("fit requires y to be passed, but the target y is None")
     vector = target
@@ -66,7 +64,7 @@ def read_target(target: Any, rows: pd.Index) -> np.ndarray:
 
 
 def read_weight(weight: Any, rows: pd.Index) -> np.ndarray:
-    """The weights as (N,) numbers that are finite and not negative."""
+    """Return the weights as (N,) numbers that are finite and not negative."""
     if weight is None:
         return np.ones(len(rows))
     cells = read_series(np.full(len(rows), weight) if np.isscalar(weight) else weight, "sample_weight", rows)
@@ -81,7 +79,7 @@ def _shaped(vector: Any) -> Any:
 
 
 def read_series(vector: Any, name: str, rows: pd.Index) -> pd.Series:
-    """Match `vector` with the table's rows by position, as scikit-learn does."""
+    """Return `vector` as a series on the table's index, matched with the rows by position as scikit-learn does."""
     vector = _shaped(vector)
     if vector.shape != (len(rows),):
         raise ValueError(f"{name} must have one value for each of the {len(rows)} rows, got shape {vector.shape}")
@@ -102,7 +100,7 @@ class TargetReader:
     classes: list[Any] | None = None
 
     def read(self, target: Any, rows: pd.Index, counted: np.ndarray) -> np.ndarray:
-        """The (N,) target. It must suit the family on the rows in the mask `counted`."""
+        """Return the (N,) target. It must suit the family on the rows in the mask `counted`."""
         if self.classes is not None and target is not None:
             return self._codes(target, rows, self.classes)
         values = read_target(target, rows)
@@ -112,7 +110,7 @@ class TargetReader:
         return values
 
     def in_sorted_order(self, codes: np.ndarray) -> np.ndarray:
-        """Once every label has been met: sort the classes, so that the event is the later, and recode these rows."""
+        """Sort `classes`, so that the event is the later label, and return the codes in that order. Call it last."""
         if self.classes is None or not len(codes):
             return codes
         if len(np.unique(codes)) < 2:
@@ -153,7 +151,7 @@ class TargetReader:
 def read_exposure(
     exposure: Any, rows: pd.Index, family: Family, counted: np.ndarray | bool = True
 ) -> np.ndarray | None:
-    """The (N,) exposures, or None. One number stands for every row's."""
+    """Return the (N,) positive exposures, or None if none is given. A single number is every row's exposure."""
     if exposure is None:
         return None
     if not family.takes_exposure:

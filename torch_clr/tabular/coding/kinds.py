@@ -1,4 +1,4 @@
-"""What kind of column this is, and how its cells are coded as numbers."""
+"""Infer whether a column holds numbers, Booleans, categories or dates, and code its cells as numbers."""
 
 import warnings
 from collections.abc import Sequence
@@ -74,7 +74,7 @@ class Column:
         return self.kind in ("boolean", "category")
 
     def read(self, cells: pd.Series, advice: str = "") -> np.ndarray:
-        """The cells as (N,) float64: NaN if missing, a date as days since 1970, a category as its place or -1."""
+        """Return the (N,) cells as floats: NaN if missing, a date in days since 1970, a category as its code."""
         if self.kind == "number":
             return reader.read_numbers(cells, advice, self.spelling)
         if self.kind == "date":
@@ -109,7 +109,7 @@ class Column:
             warnings.warn(notice, stacklevel=2)
 
     def decode(self, code: float) -> Value:
-        """One coded cell in the user's terms. A date is ISO 8601 text."""
+        """Return the value that one coded cell stands for. A date is ISO 8601 text."""
         if self.kind == "date":
             return iso_text(code, self.zoned)
         if self.kind == "category":
@@ -117,7 +117,7 @@ class Column:
         return bool(code) if self.kind == "boolean" else float(code)
 
     def code(self, value: Value) -> float:
-        """The inverse of `decode`."""
+        """Return the number that codes a value of this column, as the inverse of `decode`."""
         if (
             self.kind == "category"
             and (level := value if value in self.levels else reader.label_of(value)) in self.levels
@@ -144,7 +144,7 @@ def with_levels_of(column: Column, cells: pd.Series) -> Column:
 
 
 def infer_column(cells: pd.Series, weight: np.ndarray) -> tuple[Column, np.ndarray]:
-    """Describe a column, and code it."""
+    """Return the `Column` that describes these cells, and the cells coded as numbers."""
     column = _describe(cells)
     coded = column.read(cells, _ADVICE)
     if np.isnan(coded).all():
@@ -162,7 +162,7 @@ def typical_code(coded: np.ndarray, weight: np.ndarray, is_categorical: bool = F
 
 
 def conversion(column: Column, cells: pd.Series) -> str | None:
-    """How the cells were read, if their owner might not expect it."""
+    """Return a remark on how the cells were read, or None if they were read as their owner would expect."""
     held, spelling = pd.api.types.infer_dtype(cells), column.spelling or Spelling("number")
     if held == "timedelta64":
         return "a duration is read as seconds"
@@ -200,7 +200,7 @@ def _levels(values: list[Any]) -> tuple[Value, ...]:
 
 
 def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Column | None:
-    """Recognise Booleans, numbers and dates that are held as text or as objects, by the rule for a file's columns."""
+    """Return the column of Booleans, numbers or dates that text or objects spell, or None if they are categories."""
     name = str(cells.name)
     if pd.api.types.infer_dtype(values) in ("date", "datetime"):
         return Column(name, "date", zoned=_are_zoned(reader.as_text(values)))

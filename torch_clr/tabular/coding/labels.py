@@ -1,4 +1,4 @@
-"""Numbers and cells as short text, for messages, plots and reports."""
+"""Write numbers and cells as short text, for messages, plots and reports."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import pandas as pd
 
 
 def number_text(number: Any, signed: bool = False) -> str:
-    """Four significant digits, and all those before the point."""
+    """Return a number as text with four significant digits, or with all of its digits before the point."""
     if not math.isfinite(number):
         return "unknown"
     sign = "+" if signed else ""
@@ -22,7 +22,7 @@ def cell_text(cell: Any) -> str:
 
 
 def missing_cells(rows: int, counts: Mapping[str, int]) -> str:
-    """Say how many rows have a missing cell, in which columns, and what becomes of it."""
+    """Return a notice of how many rows have a missing cell, in which columns, and how such a cell is treated."""
     places = ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
     return (
         f"Rows with a missing cell: {rows:,}, in {places}. No comparison holds on such a cell, and in an equation it "

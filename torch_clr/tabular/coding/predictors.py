@@ -29,7 +29,7 @@ _ROWS_TO_PICK, _SHARE_TO_PICK = 10, 0.02
 @stored_part
 @dataclass(frozen=True)
 class Predictor:
-    """One column of an equation.
+    """One predictor of an equation: a column of the table, one of its levels, or a transform of it.
 
     Attributes
     ----------
@@ -100,6 +100,7 @@ class Predictor:
         return np.log(cells) if self.transform == "log" else cells
 
     def measured(self, values: np.ndarray, weight: np.ndarray) -> "Predictor":
+        """Return the predictor with the `spread` and the `largest` magnitude of these weighted values."""
         variance = np.average((values - np.average(values, weights=weight)) ** 2, weights=weight)
         return replace(self, spread=float(np.sqrt(variance)), largest=float(np.abs(values).max()))
 
@@ -161,6 +162,7 @@ def _levels(column: Column, cells: np.ndarray, counts: np.ndarray, least: float)
 
 
 def _curves(column: Column, cells: np.ndarray, weight: np.ndarray) -> list[Predictor]:
+    """Return the candidates that let a column's effect curve: bends at its quartiles, and its logarithm if skewed."""
     if len(np.unique(cells)) < _LEAST_VALUES:
         return []
     name, least, most = column.name, cells.min(), cells.max()

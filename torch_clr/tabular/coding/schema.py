@@ -21,7 +21,7 @@ from torch_clr.tabular.coding.predictors import Predictor
 @stored_part
 @dataclass(frozen=True)
 class Schema:
-    """How a table becomes numbers.
+    """The columns of a training table and the predictors that are made of them, by which any table is coded.
 
     Attributes
     ----------
@@ -30,7 +30,7 @@ class Schema:
     named : bool
         Whether the table had names of its own. If not, columns are matched by position.
     columns : tuple of Column
-        Those that were not set aside. They are the columns of the coded table.
+        The columns that were not set aside, which are those of the coded table.
     """
 
     names: tuple[str, ...]
@@ -40,11 +40,11 @@ class Schema:
 
     @cached_property
     def all_columns(self) -> Columns:
-        """Those of the coded table, as conditions know them."""
+        """The columns of the coded table, as the `Columns` that a condition refers to."""
         return columns_of(self.columns)
 
     def place(self, name: str) -> int:
-        """The index of a column in the coded table."""
+        """Return the index of a column in the coded table."""
         return self.all_columns.place(name)
 
     def column(self, name: str) -> Column:
@@ -62,7 +62,7 @@ class Schema:
         return [self.label(each) for each in self.predictors]
 
     def align(self, table: Any) -> pd.DataFrame:
-        """Give the columns of a new table the names that they had in training."""
+        """Return a new table as a frame whose columns have the names that they had in training."""
         frame = as_frame(table)
         if has_names(table) and (self.named or set(frame.columns) == set(self.names)):
             return frame
@@ -73,7 +73,7 @@ class Schema:
         return frame.set_axis(self.names, axis=1)
 
     def code(self, frame: pd.DataFrame, needed: Collection[str] | None = None) -> np.ndarray:
-        """The coded table (N, C). Columns that are not `needed` are not read, and stay NaN."""
+        """Return the coded table (N, C). Columns that are not `needed` are not read, and stay NaN."""
         coded = np.full((len(frame), len(self.columns)), np.nan, order="F")
         for place, column in enumerate(self.columns):
             if needed is None or column.name in needed:
@@ -86,7 +86,7 @@ class Schema:
         return coded
 
     def design(self, coded: np.ndarray) -> np.ndarray:
-        """The predictors (N, d) of a coded table, with missing cells filled."""
+        """Return the predictors (N, d) of a coded table, with missing cells filled."""
         design = np.empty((len(coded), len(self.predictors)), order="F")
         for index, predictor in enumerate(self.predictors):
             place = self.place(predictor.column)
@@ -94,12 +94,12 @@ class Schema:
         return design
 
     def coded_rows(self, coded: np.ndarray, chunk: Chunk) -> CodedRows:
-        """The rows of a chunk whose frame is already `coded`."""
+        """Return a chunk as `CodedRows`, given the cells of its frame already `coded`."""
         return CodedRows(coded, self.design(coded), chunk.target, chunk.weight, chunk.exposure)
 
 
 def columns_of(columns: Sequence[Column]) -> Columns:
-    """A table's columns as the modules know them. No columns at all are one that is always missing."""
+    """Return a table's columns as the `Columns` of the modules. An empty list gives one column, always missing."""
     levels = {
         each.name: each.levels if each.kind == "category" else (False, True) for each in columns if each.categorical
     }

@@ -65,11 +65,11 @@ class Spelling:
 
     @property
     def way(self) -> str:
-        """What sets it apart from the other spellings of its kind."""
+        """The decimal mark or the order of a date, which sets this spelling apart from the others of its kind."""
         return self.decimal if self.kind == "number" else self.order
 
     def read(self, text: pd.Series) -> pd.Series:
-        """Trimmed text as floats, times in UTC or Booleans, which are missing where a cell does not fit."""
+        """Return trimmed text as floats, times in UTC or Booleans, which are missing where a cell does not fit."""
         if self.kind == "boolean":
             return text.str.lower().map(TRUTHS).astype("boolean")
         if self.kind == "date":
@@ -82,7 +82,10 @@ class Spelling:
         return pd.Series(np.where(np.isfinite(values), values, np.nan), text.index, name=text.name)
 
     def _numbers(self, text: pa.Array) -> np.ndarray:
-        """Arrow's parser gives the nearest float, and pandas' own may miss it by one bit."""
+        """Return the text as floats.
+
+        Arrow parses it, since pandas' own parser may miss the nearest float by one bit.
+        """
         if self.decimal == "." or not pc.any(pc.match_substring(text, ".")).as_py():
             # The usual column, of bare numbers, is read ten times faster so.
             bare = text if self.decimal == "." else pc.replace_substring(text, self.decimal, ".")
@@ -110,6 +113,7 @@ class Spelling:
         return values
 
     def _dates(self, text: pd.Series) -> pd.Series:
+        """Return the text as times in UTC, with NaT where a cell is not a date in this spelling."""
         found = pd.Series(pd.NaT, index=text.index, name=text.name, dtype="datetime64[us]")
         for pattern in self.patterns:
             found = found.fillna(_times(text, pattern))
@@ -143,7 +147,7 @@ class Hints:
     date_format: tuple[str, ...] = ()
 
     def spellings(self, kind: TextKind, found: Sequence[str] = ()) -> list[Spelling]:
-        """Those that the hints leave open. The units that were `found` in a column yield to those of the hints."""
+        """Return the spellings of a kind that the hints allow. Their units override those `found` in the column."""
         if kind == "number":
             given = dict(map(unit_factor, self.unit))
             units = (*self.unit, *(unit for unit in found if unit_factor(unit)[0] not in given))
@@ -160,7 +164,7 @@ class Hints:
 
 
 def trimmed(text: pd.Series, missing: Sequence[str] = (), markers: bool = True) -> pd.Series:
-    """Text without the spaces around it. Blank cells are missing, and so are those in `missing` and the `MARKERS`."""
+    """Return text without the spaces around it. Blanks, the cells in `missing` and any `MARKERS` become missing."""
     cells = pc.utf8_trim_whitespace(_arrow(text))
     absent = pc.is_in(cells, pa.array(["", *missing]))
     absent = pc.or_(absent, pc.is_in(pc.ascii_lower(cells), pa.array(MARKERS))) if markers else absent
@@ -168,7 +172,7 @@ def trimmed(text: pd.Series, missing: Sequence[str] = (), markers: bool = True) 
 
 
 def judge(text: pd.Series, hints: Hints) -> list[Spelling]:
-    """The spellings, all of one kind, that best suit trimmed text with its markers. An empty column has none.
+    """Return the spellings, all of one kind, that best suit a column of trimmed text. An empty column has none.
 
     A few cells that don't fit leave the kind as it is: they are to be reported, and not to become categories. The
     exception is a short scale of answers, such as 9, 10, 11, 12 and "other".
@@ -201,7 +205,7 @@ def judge(text: pd.Series, hints: Hints) -> list[Spelling]:
 
 
 def fitting(text: pd.Series, spellings: list[Spelling]) -> tuple[list[Spelling], pd.Series, pd.Series]:
-    """The spellings under which most cells fit, the values under the first, and the cells on which they disagree."""
+    """Return the spellings that fit most cells, the values under the first, and the cells on which they disagree."""
     read = {spelling: spelling.read(text) for spelling in spellings}
     counts = {spelling: values.count() for spelling, values in read.items()}
     best = [spelling for spelling in read if counts[spelling] == max(counts.values())]
@@ -212,24 +216,24 @@ def fitting(text: pd.Series, spellings: list[Spelling]) -> tuple[list[Spelling],
 
 
 def has_bare_points(doubtful: pd.Series, spellings: list[Spelling]) -> bool:
-    """Whether all the doubt is over numbers like 1.234, which are decimals unless something speaks against it."""
+    """Return whether the only ambiguous cells are numbers like 1.234, which are read as decimals by default."""
     return spellings[0].kind == "number" and not doubtful.str.contains(",", regex=False).any()
 
 
 def codes(text: pd.Series) -> pd.Series:
-    """Of distinct cells, those with a leading zero, if the cells are few or all digits: postcodes and their like."""
+    """Return the distinct cells that have a leading zero, as postcodes do, if the cells are few or all digits."""
     may_be_codes = len(text) <= FEW_VALUES or pc.all(pc.ascii_is_decimal(_arrow(text))).as_py()
     return text[text.str.fullmatch(r"0\d+")] if may_be_codes else text.iloc[:0]
 
 
 def unit_factor(unit: str) -> tuple[str, float]:
-    """The symbol and the factor of a unit such as `K=1000`. Without one, the factor is 1."""
+    """Return the symbol and the factor of a unit such as `K=1000`. Without one, the factor is 1."""
     scaled = re.fullmatch(r"(.+)=(-?\d*\.?\d+(?:[eE][-+]?\d+)?)", unit)
     return (scaled[1], float(scaled[2])) if scaled else (unit, 1.0)
 
 
 def units(text: pd.Series) -> list[str]:
-    """The symbols that stand beside the numbers, as in '12 kg' or '$12'."""
+    """Return the symbols that stand beside the numbers, as in '12 kg' or '$12'."""
     return list(text.str.extract(_UNIT).melt()["value"].dropna().unique())
 
 
@@ -238,7 +242,7 @@ def currencies(text: pd.Series) -> list[str]:
 
 
 def shared_units(text: pd.Series, few: int = 0) -> list[str]:
-    """A column's one currency, the unit of its every cell, or its suffixes for thousands and millions.
+    """Return a column's one currency, the unit that all its cells have, or its suffixes for thousands and millions.
 
     No more than `few` values with a word are categories. A lone K or M may be a unit, so it is not taken to multiply.
     """
@@ -257,7 +261,7 @@ def shared_units(text: pd.Series, few: int = 0) -> list[str]:
 
 
 def bare_numbers(cells: pd.Series, spellings: list[Spelling]) -> np.ndarray | None:
-    """The values of untrimmed text, if each cell is empty or is a number that all the spellings read as it stands."""
+    """Return untrimmed text as floats if every cell is empty or a bare number in all the spellings, or else None."""
     text = _arrow(cells)
     if any(each.decimal != "." for each in spellings) and may_hold(cells, "."):
         return None
@@ -268,7 +272,7 @@ def bare_numbers(cells: pd.Series, spellings: list[Spelling]) -> np.ndarray | No
 
 
 def may_hold(text: pd.Series, character: str) -> bool:
-    """False only if no cell has the character. One search of the column's bytes is much quicker than one per cell."""
+    """Return False only if no cell has the character. It searches the column's bytes once, which is quick."""
     cells = _arrow(text)
     return any(character.encode() in bytes(part.buffers()[2] or b"") for part in getattr(cells, "chunks", [cells]))
 
@@ -278,12 +282,12 @@ def has_zone(text: pd.Series) -> pd.Series:
 
 
 def _arrow(text: pd.Series) -> pa.Array:
-    """On a wide table, pandas' own methods for text would take ten times as long as Arrow's."""
+    """Return the text as an Arrow array. On a wide table, pandas' own methods would take ten times as long."""
     return pa.array(text.array if text.dtype == TEXT else text.astype(TEXT).array)
 
 
 def _parsed(text: pa.Array, kind: pa.DataType) -> np.ndarray | None:
-    """Bare numbers or ISO 8601 times as Arrow parses them, or None unless every cell is one."""
+    """Return bare numbers or ISO 8601 times as Arrow parses them, or None if any cell is not one."""
     try:
         # Arrow is slow to fail, since it words an error for every cell.
         text[:20].cast(kind)

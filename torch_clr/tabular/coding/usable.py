@@ -54,7 +54,7 @@ class UsableTable:
 
     @classmethod
     def of(cls, chunk: Chunk, condition_on: Names, regress_on: Names, mentioned: Iterable[str] = ()) -> "UsableTable":
-        """Code the columns that are not set aside. A column that is `mentioned` in a condition counts as chosen."""
+        """Return the usable columns of a chunk, coded. A column that is `mentioned` in a condition counts as chosen."""
         names = list(chunk.frame.columns)
         conditions = resolve_names(condition_on, "condition_on", names)
         regressors = resolve_names(regress_on, "regress_on", names)
@@ -101,6 +101,7 @@ class UsableTable:
 
 
 def named_columns(names: Any) -> Names:
+    """Return an argument that lists columns as a tuple of names and positions, or None."""
     if names is None:
         return None
     entries = [names] if isinstance(names, str) or not isinstance(names, Iterable) else names
@@ -110,7 +111,7 @@ def named_columns(names: Any) -> Names:
 
 
 def resolve_names(wanted: tuple[int | str, ...] | None, argument: str, names: list[str]) -> list[str] | None:
-    """The names that an argument lists. An integer is a position, unless the table has integers for names."""
+    """Return the names that an argument lists. An integer is a position, unless the table has integers for names."""
     if wanted is None:
         return None
     positions = {} if any(name.isdigit() for name in names) else dict[int | str, str](enumerate(names))
@@ -163,7 +164,7 @@ def _uninformative(cells: np.ndarray) -> str | None:
 
 
 def _identifying(column: Column, cells: np.ndarray, pieces: np.ndarray, target: np.ndarray | None) -> str | None:
-    """Say why a column seems to name its rows and not to measure them. Each row stands for so many `pieces`."""
+    """Return why a column seems to be an identifier, or None. Each row stands for `pieces` independent rows."""
     present = ~np.isnan(cells)
     cells, pieces = cells[present], pieces[present]
     if len(cells) < _ROWS_TO_JUDGE or column.kind not in ("category", "number"):

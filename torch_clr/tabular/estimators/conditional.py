@@ -1,4 +1,4 @@
-"""The estimators of one rule: where does an equation fit, or differ?"""
+"""The estimators of one rule, which find the rows where an equation fits well or differs from the other rows'."""
 
 import copy
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What a regressor predicts, and what a classifier does."""
+"""The methods by which a regressor and a classifier predict."""
 
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from torch_clr.tabular.model.parameters import Parameters
 
 
 class RuleRegressor(RegressorMixin, RuleEstimator):
-    """An estimator of numbers, counts or amounts."""
+    """The base of the estimators that predict numbers, counts or amounts."""
 
     def predict(self, X: Any, *, exposure: Any = None) -> np.ndarray:
         """Return the prediction for each row, (N,), in the target's units. The columns of a frame are matched by name.
@@ -45,7 +45,7 @@ class RuleRegressor(RegressorMixin, RuleEstimator):
 
 
 class RuleClassifier(ClassifierMixin, RuleEstimator):
-    """An estimator of two labels. `classes_` holds them in sorted order, and the second is the event."""
+    """The base of the estimators of two labels. `classes_` holds them in sorted order, and the second is the event."""
 
     _FIXED = {"family": "binary"}  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""What the four estimators share: fitting, measuring, explaining and saving."""
+"""The base of the four estimators, with their methods to fit, measure, explain and save."""
 
 import os
 import warnings
@@ -40,8 +40,10 @@ from torch_clr.tabular.validation.new_rows import measure_new_rows
 
 
 class RuleEstimator(BaseEstimator):
-    """The base of the estimators. Its methods raise `NotFittedError` before a fit, and a `ValueError` for a table that
-    lacks a column which the model reads, or has a cell of the wrong kind.
+    """The base class of the four estimators.
+
+    Its methods raise `NotFittedError` before a fit, and a `ValueError` for a table that lacks a column which the model
+    reads, or has a cell of the wrong kind.
 
     Attributes
     ----------
@@ -181,7 +183,7 @@ class RuleEstimator(BaseEstimator):
         groups, time : (N,), optional
             They cluster the standard errors and the intervals.
         level : float
-            That of the prediction intervals to check.
+            The level of the prediction intervals to check.
         within : float, optional
             A tolerance to check, by default the model's own.
 
@@ -290,7 +292,7 @@ class RuleEstimator(BaseEstimator):
         return estimator._adopt(parameters, model, None)
 
     def _stored_fit(self) -> dict[str, Any] | None:
-        """What a pickle holds of the fit. It is made to be handed on, so it has no held-out rows."""
+        """Return the part of the fit that a pickle holds. A pickle is handed on, so it has no held-out rows."""
         return {"parameters": self._parameters, "model": self.model_} if hasattr(self, "model_") else None
 
     def _restore_fit(self, parameters: Parameters, model: Model, held_out: HeldOut | None = None) -> None:
@@ -312,7 +314,7 @@ class RuleEstimator(BaseEstimator):
 
     @property
     def _parameters_now(self) -> Parameters:
-        """Those of the fit, but for `outside`, which may be changed after it."""
+        """The parameters of the fit, with the current value of `outside`, which may be changed after the fit."""
         return replace(self._parameters, outside=getattr(self, "outside", "global"))
 
     @property
@@ -340,6 +342,10 @@ class RuleEstimator(BaseEstimator):
         rest: ChunkReader | None,
         not_in_conditions: Collection[str] = (),
     ) -> Self:
+        """Fit the rows that `fit` or `fit_chunks` has read, and warn of the notices.
+
+        `rest` reads all rows of a sample.
+        """
         rows = replace(rows, target=targets.in_sorted_order(rows.target))
         if rows.relations.roles is not None:
             parameters = replace(parameters, folds=max(rows.relations.roles.shape[1], 2))
@@ -354,6 +360,7 @@ class RuleEstimator(BaseEstimator):
         return self
 
     def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:
+        """Set the fitted attributes from a model, after a fit or a load, and return the estimator."""
         self._parameters, self.model_, self.held_out_ = parameters, model, held_out
         conditional = resolve_names(parameters.condition_on, "condition_on", list(model.names))
         self.coding_ = model.coding(model.names if conditional is None else conditional)
@@ -368,11 +375,12 @@ class RuleEstimator(BaseEstimator):
         return self
 
     def _callable(self, rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
+        """Return the rules with conditions that can be called on a frame."""
         return tuple(replace(rule, condition=self.coding_.attach(rule.condition)) for rule in rules)
 
 
 def _condition_text(condition: Condition | Disjunction, names: list[str], named: bool) -> str:
-    """A condition on a table with these columns. Where either has no names, columns go by position."""
+    """Return a condition as text over these column names. If either side has no names, columns go by position."""
     if isinstance(condition, Disjunction) and condition.names <= set(names):
         return str(condition)
     own = as_condition(condition, None) if condition.columns is not None else condition

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torch_clr.equations import Generalised
 from torch_clr.families import Family
 from torch_clr.support.status import Status
 from torch_clr.tabular.coding.chunks import ChunkReader
@@ -63,7 +64,8 @@ class _FinalFit:
         if refit:
             # The user's own fitter serves the rules. The global fit and the other rows have the default equation.
             own = [fitter.own_fitter]
-            fitters = [[None], own * len(found.conditions) + [None] * fitted.has_rest, *[own] * len(others)]
+            default: list[Generalised | None] = [None]
+            fitters = [default, own * len(found.conditions) + default * fitted.has_rest, *[own] * len(others)]
             models = [model.planned(each, sample) for model, each in zip(models, fitters, strict=True)]
         return cls(schema, sample, fitted.outliers, models)
 

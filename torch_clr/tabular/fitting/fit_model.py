@@ -66,12 +66,14 @@ class _Plan:
                 folds, notices = [], [f"No held-out figures: the table has too few {units} for {count} folds."]
             else:
                 notices = [f"The table allows only {len(folds)} of the {count} folds {sample.split}."]
-        if sample.split == "by group" and any(np.isin(sample.draw[f.test], sample.draw[f.train]).any() for f in folds):
+        if sample.split == "by group" and any(
+            np.isin(sample.cluster[f.test], sample.cluster[f.train]).any() for f in folds
+        ):
             notices.append(
                 f"The folds from {sample.splitter} split groups between training and testing, which flatters the "
                 "figures for new groups. To hold out whole groups, give folds as a number."
             )
-        if resamples and len(np.unique(sample.draw[~kept])) < _LEAST_RESAMPLED:
+        if resamples and len(np.unique(sample.cluster[~kept])) < _LEAST_RESAMPLED:
             resamples = 0
             notices.append(f"No stability figures: the table has too few {units} to resample.")
         return cls(finder, Fold(~kept, kept), folds, resamples, notices)

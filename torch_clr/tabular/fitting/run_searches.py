@@ -168,14 +168,14 @@ def _notices(status: int) -> list[str]:
 
 
 def _ends(found: FoundConditions, rows: CodedRows, left: np.ndarray, wanted: float, settings: Settings) -> bool:
-    """Return whether too few rows are `left` to search. If so, `found` gains a notice and has a condition."""
+    """Return whether too few rows are `left` to search. If so, give `found` a notice, and a condition if none."""
     count, least = int((left > 0).sum()), max(MIN_ROWS, settings.equation.unknowns(rows.predictors.shape[-1] + 1) + 2)
     if count >= least and rows.cells.shape[1] and left.sum() >= wanted * (1 - ROUNDING):
         return False
     if found.conditions:
         found.notices.append(
-            f"Found {len(found.conditions)} of the {settings.parameters.n_segments} segments: too few rows are left for "
-            "another that covers mu of the table. A smaller mu leaves more."
+            f"Found {len(found.conditions)} of the {settings.parameters.n_segments} segments: too few rows are left "
+            "for another that covers mu of the table. A smaller mu leaves more."
         )
         return True
     too_few = f"A search needs {least} distinct rows and the table has {count}"

@@ -19,7 +19,7 @@ _OVERHANG = 0.02
 
 @dataclass(frozen=True)
 class _StraightBend:
-    """The predictor at `place`, which in one `part` is 0 or, if it `rises`, the predictor at `line` less the `knot`."""
+    """A bend at `place` that in one `part` is 0 or, if it `rises`, the predictor at `line` less the `knot`."""
 
     part: int
     place: int
@@ -30,14 +30,14 @@ class _StraightBend:
 
 @dataclass(frozen=True, eq=False)
 class Straightening:
-    """The (N, d) `design` to fit, in which the `bends` are straight."""
+    """An (N, d) `design` in which some `bends` have been made straight, and the way back from its coefficients."""
 
     design: np.ndarray
     bends: list[_StraightBend]
 
     @classmethod
     def of(cls, predictors: Sequence[Predictor], design: np.ndarray, masks: np.ndarray) -> "Straightening":
-        """Straighten the (N, d) values of these predictors, in the parts that the (S, N) masks mark."""
+        """Return the design with each bend made straight in each part, of (S, N) `masks`, on one side of it."""
         lines = {each.column: place for place, each in enumerate(predictors) if each == Predictor(each.column)}
         design, bends = design.copy(), []
         for place, bend in enumerate(predictors):

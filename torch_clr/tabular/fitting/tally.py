@@ -1,6 +1,6 @@
 """Count and measure the rows of a model's rules, in one pass over chunks that can also refit the equations.
 
-The pass adds up `rule_sums`, as the modules do on a stream. The user's own fitter is refitted by its `FitBySums`. A
+The pass adds up `RuleSums`, as the modules do on a stream. The user's own fitter is refitted by its `FitBySums`. A
 default equation keeps the terms that it selected on the sample, and takes a Newton step on all rows.
 """
 
@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from torch_clr.equations import FitBySums, Generalised
 from torch_clr.equations.outliers import TARGET_GAP, outlying_targets
 from torch_clr.families import Family
-from torch_clr.losses import least_squares
+from torch_clr.losses import gram, least_squares
 from torch_clr.paper.finishing import RuleSums, rule_sums
 from torch_clr.rules.named import Disjunction
 from torch_clr.rules.prediction import equation_values
@@ -171,11 +171,12 @@ class TalliedModel:
         if not refit.is_planned:
             return EquationSums(parts, totals)
         response, curvature = family.working(linear, z, observed=True)
-        working = rule_sums(y, response - linear, weight * curvature, holds)
-        if refit.max_residual is None:
-            solved_from = rule_sums(y, z, weight, holds[:1], offset, products=False, plan=refit.by_sums)
-        elif family.is_quadratic and not (is_usual := (z - predicted).abs() <= refit.max_residual).all():
-            solved_from = rule_sums(y, (response - linear) * is_usual, weight * curvature * is_usual, holds[:1])
+        working = _loss_sums(y, response - linear, holds * (weight * curvature))
+        if refit.by_sums is not None:
+            response, factor = refit.by_sums.response(y, z, offset)
+            solved_from = _loss_sums(y, response, (weight * factor)[None])
+        elif family.is_quadratic and not (is_usual := (z - predicted).abs() <= (refit.max_residual or 0)).all():
+            solved_from = _loss_sums(y, (response - linear) * is_usual, (weight * curvature * is_usual)[None])
         else:
             solved_from = map_tensors(lambda each: each[:1], working)
         first, second = _derivatives(family, linear)
@@ -198,8 +199,8 @@ class TalliedModel:
         """Return how far each refitted equation's centred coefficients move, by the equation's place."""
         steps = self.newton_steps(sums, schema)
         for place, (refit, each) in enumerate(zip(self.refits, sums, strict=True)):
-            if refit.by_sums is not None and each.refit is not None and each.refit.fit_counts:
-                steps[place] = refit.by_sums.solve(each.refit.fit_losses).flatten() - self._centred_coefficients(place)
+            if refit.by_sums is not None and each.refit is not None and each.refit.counts:
+                steps[place] = refit.by_sums.solve(each.refit.losses).flatten() - self._centred_coefficients(place)
         return steps
 
     def moved(self, steps: dict[int, Tensor]) -> "TalliedModel":
@@ -276,6 +277,17 @@ class Tally:
             total = part if total is None else map_tensors(torch.add, total, part)
         assert total is not None
         return total
+
+
+def _loss_sums(y: Tensor, response: Tensor, mass: Tensor) -> RuleSums:
+    """Return the sums for the loss matrices of a response on `y`, under each of a few (K, N) weightings of the rows.
+
+    `rule_sums` forms each row's outer product, which pays for many rules that share a response. For one equation, a
+    Gram matrix for each weighting is several times quicker.
+    """
+    sizes, values = mass.sum(-1), torch.cat([-response[None], y.T]).T
+    counts = torch.tensor([np.count_nonzero(each) for each in mass.numpy() > 0])
+    return RuleSums(counts, sizes, sizes[:1].expand_as(sizes), torch.stack([gram(values, each) for each in mass]))
 
 
 def _shared_steps(coefficients: Tensor, sums: list[EquationSums], schema: Schema) -> Tensor:

@@ -166,6 +166,7 @@ def _needed_to_read(column: Column, kept: set[Label]) -> set[Label]:
 
 
 def _narrowed(column: Column, kept: set[Label], unlisted: float) -> Column:
+    """Return the column with only the `kept` labels. `unlisted` is the share of the weight that has another label."""
     if column.kind != "category":
         return column
     levels = tuple(level for code, level in enumerate(column.levels) if (column.name, code) in kept)
@@ -174,6 +175,7 @@ def _narrowed(column: Column, kept: set[Label], unlisted: float) -> Column:
 
 
 def _recoded(codes: list[int], before: Column, after: Column) -> tuple[int, ...]:
+    """Return the codes that some levels of the column `before` have in the column `after`."""
     return tuple(map(int, after.codes([before.decode(code) for code in codes])))
 
 

@@ -1,4 +1,4 @@
-"""Where an equation was fitted, and how far outside of that a row lies."""
+"""Record the range of the rows that an equation was fitted on, and measure how far outside it a new row lies."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -30,18 +30,19 @@ _UNSEEN = 2.0
 @stored_part
 @dataclass(frozen=True)
 class Domain:
-    """The rows that a rule was fitted on, as bounds that nearly all of them keep.
+    """Bounds that nearly all of a rule's training rows keep. A new row beyond them is unusual.
 
     Attributes
     ----------
     places : tuple of int
         The predictors that are watched, by falling effect.
     low, high : tuple of float
-        The range of each, with a margin.
+        The range of each watched predictor, with a margin.
     centre, whitening : (m,), (m, m)
-        Of the first m of them. A row's Mahalanobis distance is the length of `(row - centre) @ whitening`.
+        The mean and the whitening matrix of the first m of them.
+        A row's Mahalanobis distance is the length of `(row - centre) @ whitening`.
     distance : float
-        The most that it may be.
+        The largest usual Mahalanobis distance.
     sway : float
         The most that one cell may move the prediction by differing from what the row's other cells suggest.
     levels : dict, optional
@@ -67,7 +68,7 @@ class Domain:
     def of(
         cls, rows: CodedRows, linear: np.ndarray, coef: np.ndarray, schema: Schema, family: Family, is_sparse: bool
     ) -> "Domain | None":
-        """From the distinct rows of a rule, and its equation's values there. None if they are too few to tell."""
+        """Return the domain of a rule's distinct rows and its linear predictor there, or None for too few rows."""
         if len(rows) < 3:
             return None
         steps = working_rows(family, rows, linear)
@@ -75,8 +76,8 @@ class Domain:
         seen = steps.target if family.is_quadratic else np.quantile(linear, [0.001, 0.999], method="nearest")
         margin = max(np.ptp(seen) / 2, 1e-9 * np.abs(seen).max() if family.is_quadratic else 1.0)
         some = np.arange(min(len(rows), _MOST_ROWS))
-        misses = np.abs(steps.target - linear)[some]
-        bounds = cls._of_numbers(rows[some], misses, coef, schema.predictors, is_sparse)
+        residuals = np.abs(steps.target - linear)[some]
+        bounds = cls._of_numbers(rows[some], residuals, coef, schema.predictors, is_sparse)
         values = float(seen.min() - margin), float(seen.max() + margin)
         return replace(bounds, levels=_known_levels(rows, schema), values=values, special=_special_values(rows, schema))
 
@@ -89,6 +90,7 @@ class Domain:
         predictors: tuple[Predictor, ...],
         is_sparse: bool,
     ) -> "Domain":
+        """Return the bounds on the numeric predictors: a range for each, and leave-one-out bounds on them jointly."""
         spread = np.array([predictor.spread or 1.0 for predictor in predictors])
         watched = np.array([not each.is_indicator and each.transform != "beyond" for each in predictors], bool)
         if is_sparse:
@@ -205,7 +207,7 @@ def _is_outside_fences(column: Column, cells: np.ndarray) -> np.ndarray:
 
 
 def _oddness_of_trends(design: np.ndarray, coef: np.ndarray, schema: Schema) -> np.ndarray:
-    """Allow a trend half the width of the training range. A bend or a logarithm would hide how far out a cell lies."""
+    """Return how far each row lies beyond the training range of its trends, where half a width counts as 1."""
     oddness = np.zeros(len(design))
     for place in np.flatnonzero(coef):
         if (ends := schema.predictors[place].ends) is not None:
@@ -215,7 +217,10 @@ def _oddness_of_trends(design: np.ndarray, coef: np.ndarray, schema: Schema) -> 
 
 
 def _measures(offsets: np.ndarray, whitening: np.ndarray, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's distance and sway. A cell's residual on the other cells is (P x)_j / P_jj, for the precision P."""
+    """Return each row's Mahalanobis distance, and its `sway` as `Domain` defines it.
+
+    With the precision matrix P, the residual of a cell on the row's other cells is (P x)_j / P_jj.
+    """
     # Unlike a matrix product, this gives a row the same last digits whatever other rows come with it.
     white = np.einsum("ni,ij->nj", np.ascontiguousarray(offsets), whitening)
     surprise = np.einsum("nj,ij->ni", white, whitening) / np.square(whitening).sum(1).clip(min=np.finfo(float).tiny)

@@ -1,4 +1,4 @@
-"""Everything that a fit leaves behind."""
+"""`Model`, the description of a fitted estimator that is saved, printed and applied to new tables."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def check_level(level: float) -> None:
 @stored_part
 @dataclass(frozen=True)
 class Model(Schema):
-    """A schema, and the rules over it.
+    """A fitted model: a table's schema, the rules over it and their figures. Its `rule_model` makes the predictions.
 
     Attributes
     ----------
@@ -131,30 +131,33 @@ class Model(Schema):
         return as_rule_model([self.global_fit], self, family=self.family, ceiling=self.ceiling)
 
     def coding(self, conditional: Collection[str]) -> Coding:
-        """The coding whose `x` has these columns, and those that the rules and the other candidates read."""
+        """Return the coding whose `x` has the `conditional` columns, and any that the rules or the candidates read."""
         read = {*conditional, *self.in_conditions}.union(*(rule.condition.names for rule in self.candidates))
         columns = [column for column in self.columns if column.name in read] or self.columns[:1]
         return Coding(Schema(self.names, self.named, self.columns, self.predictors), columns_of(columns))
 
     def target_reader(self) -> TargetReader:
-        """What reads the targets of new rows."""
+        """Return a reader for the targets of new rows, which knows the model's family and classes."""
         return TargetReader(self.family, None if self.classes is None else list(self.classes))
 
     def match(self, table: Any) -> np.ndarray:
-        """The index of the rule that covers each row, or -1."""
+        """Return the index of the rule that covers each row, or -1."""
         return self.locate(self.code(self.align(table), self.in_conditions)).rule
 
     def apply(self, table: Any, exposure: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's rule, as `match` gives it, and its prediction in the target's units."""
+        """Return each row's rule (-1 if none holds), and its prediction in the target's units."""
         rows = self.read(table, exposure)
         return rows.rule, self.in_units(rows.value)
 
     def in_units(self, values: np.ndarray) -> np.ndarray:
-        """From the scale of the equations to the target's units."""
+        """Return values on the link's scale as predictions in the target's units."""
         return self.family.inverse_of_array(values)
 
     def read(self, table: Any, exposure: Any = None) -> "Located":
-        """Code the rows of a table and apply the rules. A model that was fitted with an exposure needs one."""
+        """Return a table's rows, coded and with the rules applied.
+
+        A model that was fitted with an exposure needs one.
+        """
         frame = self.align(table)
         self.check_exposure(exposure)
         return self.locate(self.code(frame, self.needed), read_exposure(exposure, frame.index, self.family))
@@ -165,13 +168,13 @@ class Model(Schema):
             raise ArgumentError(template)
 
     def locate(self, cells: np.ndarray, exposure: np.ndarray | None = None) -> "Located":
-        """Apply the rules to a coded table."""
+        """Return the rows of a coded table with the rules applied."""
         design = self.design(cells)
         rule, linear = applied(self.rule_model, cells, design)
         return Located(cells, design, rule, linear, linear if exposure is None else linear + np.log(exposure))
 
     def oddness(self, rows: "Located") -> np.ndarray:
-        """How far each row lies outside the `Domain` of the equation that predicts it: above 1 it is unusual."""
+        """Return how far each row lies outside the `Domain` of its equation, in multiples of what is usual."""
         oddness = np.zeros(len(rows.rule))
         for index, rule in [*enumerate(self.rules), (-1, self.fallback)]:
             domain, own = rule.domain or Domain.of_magnitudes(self.predictors), rows.rule == index
@@ -181,7 +184,7 @@ class Model(Schema):
         return oddness if self.ceiling is None else oddness.clip(min=CEILING_FACTOR * (rows.linear >= self.ceiling))
 
     def bounds(self, rows: "Located", level: float) -> np.ndarray:
-        """Prediction intervals (N, 2) in the target's units. An unusual row's is wider by its oddness."""
+        """Return (N, 2) prediction intervals in the target's units. An unusual row's is wider by its `oddness`."""
         if self.family.has_events:
             raise ValueError(f"a target of the {self.family.name} family is 0 or 1, so it has no prediction intervals")
         if self.figures is None:
@@ -197,7 +200,7 @@ class Model(Schema):
 
 @dataclass(frozen=True, eq=False)
 class Located:
-    """Rows under a model: their coded `cells` (N, C), their predictors (N, d), and each one's `rule` or -1.
+    """Rows that a model was applied to: their coded `cells` (N, C), predictors (N, d), and each one's `rule` or -1.
 
     `linear` (N,) is the value of its equation, and `value` is that with the exposure.
     """

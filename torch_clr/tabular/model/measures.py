@@ -1,9 +1,7 @@
-"""How a model does on rows that its search never saw.
+"""The records of a model's held-out figures, its stability and its certified tolerance.
 
 Every error is the root of a mean deviance. For a plain number that is the root mean squared error, in the target's
 units, and in the lognormal family it is that of the natural logarithm.
-
-What a fit records beside its held-out figures: stability, a certified tolerance, and who the covered rows are.
 """
 
 import math
@@ -84,7 +82,7 @@ class Estimate:
 @stored_part
 @dataclass(frozen=True)
 class CurvePoint:
-    """What a search with this `mu` achieves. `global_error` is that of the global fit on the covered rows."""
+    """The held-out coverage and error of a search with this `mu`, and the global fit's error on the covered rows."""
 
     mu: float
     coverage: Estimate
@@ -141,7 +139,8 @@ class RuleFigures:
         The error on those of the rule's held-out rows on which each term holds. They are NaN if the search that chose
         the terms saw those rows.
     radii : tuple of float
-        Half the width of the prediction interval at the levels 1%, 2% and so on, as far as the rows can vouch for.
+        The conformal quantiles of the absolute residuals at 1%, 2% and so on, as far as the rows can vouch for. Each
+        is half the width of a prediction interval.
     coefficients : tuple of Coefficient
         The intercept and then the slopes. Empty if the search saw the rows.
     observed, predicted, bias : Estimate, float, Estimate
@@ -160,7 +159,7 @@ class RuleFigures:
     bias: Estimate | None = None
 
     def radius(self, level: float) -> float:
-        """Half the width of the prediction interval, at `level` rounded up to a whole percent."""
+        """Return half the width of the prediction interval, at `level` rounded up to a whole percent."""
         percent = max(math.ceil(level * 100 - 1e-9), 1)
         return self.radii[percent - 1] if percent <= len(self.radii) else math.inf
 
@@ -193,7 +192,7 @@ class Figures:
     split : str
         How they were told apart, such as "at random", "by group" or "by time".
     rest : RuleFigures, optional
-        Those of the rows that no rule covers, under the equation that predicts them. None if there are none.
+        The figures of the rows that no rule covers, under the equation that predicts them. None if there are none.
     error_all : Estimate
         The model's error on all rows, covered or not.
     boosted_error : Estimate, optional
@@ -250,7 +249,7 @@ class Figures:
 
     @property
     def coefficients(self) -> tuple[Coefficient, ...]:
-        """Those of the first rule."""
+        """The refitted coefficients of the first rule."""
         return self.rules[0].coefficients
 
 
@@ -296,6 +295,7 @@ class HeldOut:
 
 
 def tolerance_text(within: float, relative: bool) -> str:
+    """Return a tolerance as text, which is a percentage if it is `relative`."""
     return f"{100 * within:g}%" if relative else f"{within:,.12g}"
 
 
@@ -315,7 +315,7 @@ class ThresholdRange:
 @stored_part
 @dataclass(frozen=True)
 class Stability:
-    """What the search finds on resamples of the table.
+    """How far the rules that the search finds on bootstrap resamples agree with the final rule.
 
     Attributes
     ----------
@@ -410,7 +410,7 @@ class Certificate:
 @stored_part
 @dataclass(frozen=True)
 class Contrast:
-    """A column on the covered rows and on the rest: its median, or if `level` is given, the share with that level."""
+    """One column, compared between the covered rows and the rest: by its median, or by the share that has `level`."""
 
     column: str
     level: Value | None

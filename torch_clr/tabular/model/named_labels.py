@@ -1,4 +1,4 @@
-"""Which labels a rule names: those in its condition, and those that its equation gives an effect."""
+"""List the labels that a rule names: those in its condition, and those to which its equation gives an effect."""
 
 from collections.abc import Iterable
 

@@ -1,7 +1,4 @@
-"""The estimator's arguments, checked and in plain types.
-
-Families and fitters as a saved model holds them: by a name and their settings.
-"""
+"""An estimator's arguments, checked and in plain types, and the form in which a saved model holds them."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -32,6 +29,7 @@ _FITTERS: dict[str, Any] = {
 
 
 def scale_of(family: Family) -> str:
+    """Return the value of the argument `scale` that goes with a family: "log" for the lognormal, or else "linear"."""
     return next((scale for scale, each in SCALES.items() if each == family), "linear")
 
 
@@ -109,7 +107,7 @@ class Parameters:
 
     @classmethod
     def checked(cls, arguments: dict[str, Any]) -> "Parameters":
-        """Check the result of `get_params`."""
+        """Return the parameters for the result of an estimator's `get_params`, or raise a `ValueError`."""
         given = cls().arguments() | arguments
         require_share("mu", given["mu"])
         for name in ("k", "max_terms", "n_segments"):
@@ -157,7 +155,7 @@ class Parameters:
         return parameters
 
     def arguments(self) -> dict[str, Any]:
-        """The way back to the estimators' arguments."""
+        """Return the parameters as keyword arguments of an estimator."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
         scale = scale_of(self.family)
@@ -217,7 +215,10 @@ def _family(family: Any, scale: str) -> Family:
 
 
 def check_tolerance(within: Any, family: Family) -> None:
-    """An amount that is taken for a share would be met by every prediction."""
+    """Raise an error if `within` does not suit the family.
+
+    A relative tolerance above 1 is surely meant as an amount.
+    """
     if _between("within", within, math.inf) and family.has_events:
         raise ArgumentError("{within} is a tolerance for numbers, and not for the {name} family", name=family.name)
     if within and family.has_relative_errors and within > 1:
@@ -228,7 +229,7 @@ def check_tolerance(within: Any, family: Family) -> None:
 
 
 def is_splitter(folds: Any) -> bool:
-    """Whether `folds` is a scikit-learn splitter, or a list of (train, test) positions."""
+    """Return whether `folds` is a scikit-learn splitter, or a list of (train, test) positions."""
     return not isinstance(folds, str | bytes) and (hasattr(folds, "split") or isinstance(folds, Iterable))
 
 

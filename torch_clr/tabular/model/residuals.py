@@ -1,6 +1,6 @@
-"""A family's view of coded rows. `linear` is always an equation's value without the exposure.
+"""Deviance residuals, IRLS working rows and weighted statistics of coded rows.
 
-Weighted moments and quantiles of arrays.
+`linear` is always the linear predictor without the exposure.
 """
 
 from dataclasses import replace
@@ -19,20 +19,23 @@ _FARTHEST, _HALVINGS = 64.0, 48
 
 
 def residuals(family: Family, rows: CodedRows, linear: np.ndarray | float) -> np.ndarray:
-    """The deviance residuals, positive where the prediction is too high. Their mean square is the mean deviance."""
+    """Return the deviance residuals, positive where the prediction is too high.
+
+    Their mean square is the mean deviance.
+    """
     value, target = as_tensor(linear + rows.offset), as_tensor(rows.target)
     gap = value - family.link(target)
     return (gap if family.is_quadratic else gap.sign() * family.deviance(value, target).clamp(min=0).sqrt()).numpy()
 
 
 def working_rows(family: Family, rows: CodedRows, linear: np.ndarray) -> CodedRows:
-    """The rows whose weighted least squares is a step of Fisher scoring from `linear`."""
+    """Return the rows with the IRLS working response and weights at `linear`, for a step of Fisher scoring."""
     response, curvature = family.working(as_tensor(linear + rows.offset), as_tensor(rows.target))
     return replace(rows, target=response.numpy() - rows.offset, weight=rows.weight * curvature.numpy(), exposure=None)
 
 
 def constant_fit(family: Family, rows: CodedRows) -> float:
-    """The one value that predicts these rows best. If all have the same outcome, it expects a little of the other."""
+    """Return the constant, on the link's scale, that fits the rows best. It is finite even if all outcomes agree."""
     if family.is_quadratic:
         return float(np.average(family.link(as_tensor(rows.target)).numpy(), weights=rows.weight))
     z, share = as_tensor(rows.target), shares_of(as_tensor(rows.weight))
@@ -41,7 +44,10 @@ def constant_fit(family: Family, rows: CodedRows) -> float:
 
 
 def interval(family: Family, value: np.ndarray, radius: np.ndarray) -> np.ndarray:
-    """The (N, 2) least and greatest targets whose residuals are within `radius`. `value` includes the exposure."""
+    """Return the (N, 2) least and greatest targets whose residuals are within `radius`.
+
+    `value` includes the exposure.
+    """
     if family.is_quadratic:
         return family.inverse_of_array(np.column_stack([value - radius, value + radius]))
     centre, most = as_tensor(value)[:, None], as_tensor(radius)[:, None].square()
@@ -55,19 +61,19 @@ def interval(family: Family, value: np.ndarray, radius: np.ndarray) -> np.ndarra
 
 
 def quantile(values: np.ndarray, level: float, weight: np.ndarray) -> float:
-    """A weighted quantile that is one of the values. The allowance keeps a tie from turning on rounding."""
+    """Return a weighted quantile that is one of the values. A tie does not turn on rounding."""
     order = np.argsort(values)
     reached = weight[order].cumsum()
     return float(values[order[np.searchsorted(reached / reached[-1], level * (1 - 1e-12))]])
 
 
 def products(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """The Gram matrix of (N, d) values under (N,) weights."""
+    """Return the Gram matrix of (N, d) values under (N,) weights."""
     return gram(torch.from_numpy(values * np.sqrt(weight)[:, None])).numpy()
 
 
 def covariance(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean (d,) and the covariance (d, d) of weighted rows. A constant column gets exactly 0."""
+    """Return the mean (d,) and the covariance (d, d) of weighted rows. A constant column gets exactly 0."""
     share, offsets = weight / weight.sum(), values - values[0]
     mean = share @ offsets
     return values[0] + mean, products(offsets - mean, share)

@@ -20,7 +20,7 @@ Limits = tuple[tuple[float, float] | None, ...]
 @stored_part
 @dataclass(frozen=True)
 class TermFit:
-    """The training rows of a rule on which one of its terms holds. Terms may share rows."""
+    """The count, coverage and error of the training rows on which one term of a rule holds. Terms may share rows."""
 
     rows: int
     coverage: float

@@ -1,4 +1,4 @@
-"""Models as JSON files. docs/saved-models.md describes the format, and `stored/json_schema.py` defines it."""
+"""Save and load models as JSON files, in the format that `stored/json_schema.py` defines."""
 
 import hashlib
 import json
@@ -25,11 +25,12 @@ FORMAT = "torch-clr model"
 
 
 def json_values(record: Any) -> Any:
-    """Dataclasses and tuples as dictionaries and lists, with None for a number that is not finite."""
+    """Return dataclasses and tuples as dictionaries and lists, with None for a number that is not finite."""
     return json.loads(to_json(record, inf_nan_mode="null"))
 
 
 def save(path: str | os.PathLike[str], parameters: Parameters, model: Model) -> None:
+    """Write the parameters and the model as JSON with a checksum. An existing file is replaced only by a whole one."""
     check_storable(model.family, parameters.fitter, model.classes)
     fit = to_plain("fit", {"parameters": parameters, "model": model}, for_json=True)
     content = json.loads(json.dumps(fit, default=_as_json), parse_constant=lambda _: None)
@@ -39,6 +40,7 @@ def save(path: str | os.PathLike[str], parameters: Parameters, model: Model) -> 
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Parameters, Model]:
+    """Return the parameters and the model in a saved file. A file that is damaged or too new raises a `ValueError`."""
     try:
         document = json.loads(Path(path).read_bytes(), parse_int=_whole_number)
     except OverflowError as error:
@@ -86,7 +88,7 @@ def _read(document: dict[str, Any]) -> tuple[Parameters, Model]:
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    """A hash that survives reformatting: of spaces, of the order of keys, and of 3.0 as 3."""
+    """Return a hash of the content that is blind to spaces, to the order of keys, and to 3.0 written as 3."""
 
     def number(text: str) -> float:
         return float(text) + 0.0
@@ -96,7 +98,7 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 def _flaws(model: Model) -> Iterator[str]:
-    """Parts that have the right types and yet don't fit together. An unknown column or value raises by itself."""
+    """Yield each way in which a loaded model's parts do not fit together. An unknown column or value raises instead."""
     names = [column.name for column in model.columns]
     if len(set(model.names)) < len(model.names) or len(set(names)) < len(names) or not set(names) <= set(model.names):
         yield "the names of its columns repeat or disagree"
@@ -187,6 +189,7 @@ def _has_sound_domain(rule: Rule, names: list[str]) -> bool:
 
 
 def _sound(literal: Comparison, model: Model) -> bool:
+    """Return whether a literal's operator suits its value and its column."""
     is_set, is_category = literal.operator in ("in", "not in"), model.column(literal.column).categorical
     if literal.operator.endswith("missing") or literal.value is None:
         return literal.operator.endswith("missing") and literal.value is None

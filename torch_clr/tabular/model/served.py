@@ -58,7 +58,7 @@ class ServedRules(ExposedModule):
         return f"family={self.family.name!r}"
 
     def _stored_arguments(self) -> dict[str, Any]:
-        """A blank model of this shape, which the `state_dict` fills."""
+        """Return the arguments of a blank module of this shape, which the `state_dict` fills."""
         conditions = [Condition([[]], self.coding.columns)] * len(self.rules)
         weights = torch.zeros_like(self.global_weights).expand(len(self.rules) + 1, -1)
         settings: dict[str, Any] = {"ceiling": self.ceiling, "needs_exposure": self.needs_exposure}

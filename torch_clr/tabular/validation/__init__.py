@@ -1,1 +1,1 @@
-"""How a rule does on rows that its search never saw."""
+"""Measure a model on rows that its search never saw: folds, confidence intervals, baselines and the verdict."""

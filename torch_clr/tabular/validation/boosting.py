@@ -1,4 +1,4 @@
-"""Gradient boosting in the same folds: what a model that need not be readable achieves."""
+"""Fit gradient boosting in the same folds, to show what a model that need not be readable achieves."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _LEAST_ROWS, _LEAST_EVENTS = 40, 10
 
 
 def boosted_values(sample: Sample, schema: Schema, folds: Sequence[Fold]) -> np.ndarray | None:
-    """Its values on the link's scale, without the exposure, for each fold's test rows. None if it can't be fitted."""
+    """Return gradient boosting's linear predictor for each fold's test rows, or None if it can't be fitted."""
     rows, family, values = sample.rows, sample.family, []
     is_category = np.array([0 < len(column.levels) < _MOST_LEVELS for column in schema.columns], bool)
     exposure, target = np.exp(rows.offset), rows.target

@@ -1,4 +1,4 @@
-"""The figures of a list of rules, from the runs of some folds."""
+"""Work out the held-out figures of a model from the predictions of its folds."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from torch_clr.tabular.model.residuals import quantile, residuals
 from torch_clr.tabular.validation.estimates import (
     area_under_curve,
     calibration,
-    conformal_radii,
+    conformal_quantiles,
     error_estimate,
     observed_rate,
     rate_estimate,
@@ -23,7 +23,7 @@ from torch_clr.tabular.validation.estimates import (
 )
 from torch_clr.tabular.validation.folding import Run, Sample, Trial, trial_of
 from torch_clr.tabular.validation.inference import measurable_places, refitted
-from torch_clr.tabular.validation.plain_fit import PlainDesign, PlainFit
+from torch_clr.tabular.validation.ridge_baseline import BaselineDesign, RidgeBaseline
 from torch_clr.tabular.validation.verdict import verdict
 
 # About this many of the held-out rows could have come from the wrong side of a threshold, where none did.
@@ -70,9 +70,9 @@ class _FoldDifference:
 
 
 def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source, final: Run | None = None) -> Figures:
-    """The figures of the model's rules. `final` is their own run, if each fold had a search of its own."""
+    """Return the model's held-out `Figures`. `final` is the model's own run, given if each fold had its own search."""
     trial, conditions = trial_of(sample, runs), model.conditions
-    plain, chance_gain = _plain_residuals(model, sample, runs)
+    baseline, chance_gain = _baseline_residuals(model, sample, runs)
 
     def difference_of(rules: Sequence[int]) -> _FoldDifference:
         return _FoldDifference() if final is None else _FoldDifference.of(sample, runs, final, rules)
@@ -80,7 +80,7 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
     beyond, has_events = _deviances_beyond(model, sample), model.family.has_events
 
     def rule_figures(index: int) -> RuleFigures:
-        """The index -1 stands for the rows that no rule covers."""
+        """Return the figures of the rule with this index, or with -1 those of the rows that no rule covers."""
         inside = trial[trial.rule == index]
         term_errors = [math.nan] * len(conditions[index]) if index >= 0 else []
         coefficients: tuple[Coefficient, ...] = ()
@@ -90,7 +90,7 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
             tested, covered = (np.isin(np.arange(len(sample.rows)), part.row) for part in (trial, inside))
             places = measurable_places(model, np.array(model.rules[index].coef), sample.rows.predictors[covered])
             coefficients = refitted(sample, covered, tested & ~covered, places, model.labels)
-        radii = conformal_radii(inside.own, inside.weight, inside.draw) if index >= 0 and not has_events else ()
+        radii = conformal_quantiles(inside.own, inside.weight, inside.cluster) if index >= 0 and not has_events else ()
         coverage, error, global_error = _estimates(trial, trial.rule == index, difference_of([index]))
         return RuleFigures(
             coverage,
@@ -106,10 +106,10 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
 
     difference, inside = difference_of(range(len(conditions))), trial[trial.covered]
     coverage, error, global_error = _estimates(trial, trial.covered, difference)
-    plain_error = error_estimate(plain[trial.covered], inside.weight, inside.draw, difference.variance)
+    plain_error = error_estimate(baseline[trial.covered], inside.weight, inside.cluster, difference.variance)
     has_slopes = any(any(rule.coef) for rule in (*model.rules, model.global_fit))
     needs_slopes = has_slopes and not (model.objective.compares_equations or model.covers_all)
-    judged, reason = verdict(trial, plain, chance_gain, needs_slopes, model.family.is_quadratic)
+    judged, reason = verdict(trial, baseline, chance_gain, needs_slopes, model.family.is_quadratic)
     rules = tuple(map(rule_figures, range(len(conditions))))
     if (
         judged != "beats_global"
@@ -124,17 +124,17 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
         coverage=coverage,
         error=_with_misplaced_rows(error, inside, max(beyond)),
         global_error=global_error,
-        global_error_all=error_estimate(trial.overall, trial.weight, trial.draw),
+        global_error_all=error_estimate(trial.overall, trial.weight, trial.cluster),
         rules=rules,
         curve=(),
         plain_error=plain_error if plain_error.value < global_error.value else global_error,
-        constant_error=error_estimate(inside.constant, inside.weight, inside.draw, difference.variance),
+        constant_error=error_estimate(inside.constant, inside.weight, inside.cluster, difference.variance),
         reason=reason,
         source=source,
         split=f"from {sample.splitter}" if sample.splitter and source == "folds" else sample.split,
         rest=None if trial.covered.all() else rule_figures(-1),
         covers_all=model.covers_all,
-        error_all=error_estimate(trial.own, trial.weight, trial.draw),
+        error_all=error_estimate(trial.own, trial.weight, trial.cluster),
         auc=area_under_curve(trial, trial.linear) if has_events else None,
         global_auc=area_under_curve(trial, trial.global_predicted) if has_events else None,
         calibration=calibration(trial, has_events),
@@ -142,26 +142,26 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
 
 
 def curve_point(mu: float, trial: Trial) -> CurvePoint:
-    """At `mu` = 1 it is the global fit on all rows."""
+    """Return the held-out coverage and errors at one `mu`. At 1 they are those of the global fit on all rows."""
     if mu == 1:
         trial = replace(trial, rule=np.zeros_like(trial.rule), own=trial.overall)
     return CurvePoint(mu, *_estimates(trial, trial.covered, _FoldDifference()))
 
 
 def with_boosting(figures: Figures, model: Model, sample: Sample, runs: Sequence[Run]) -> Figures:
-    """The figures with those of gradient boosting in the same folds."""
+    """Return the figures with the error and the AUC of gradient boosting in the same folds."""
     from torch_clr.tabular.validation.boosting import boosted_values
 
     if (linear := boosted_values(sample, model, [run.fold for run in runs])) is None:
         return figures
     trial = trial_of(sample, runs)
-    error = error_estimate(residuals(model.family, sample.rows[trial.row], linear), trial.weight, trial.draw)
+    error = error_estimate(residuals(model.family, sample.rows[trial.row], linear), trial.weight, trial.cluster)
     auc = area_under_curve(trial, linear) if model.family.has_events else None
     return replace(figures, boosted_error=error, boosted_auc=auc)
 
 
 def held_out_of(sample: Sample, trial: Trial, table: Chunk) -> HeldOut:
-    """The predictions for the rows of the `table` that the sample was made of. Each has its last test."""
+    """Return the held-out predictions in the order of the `table`'s rows. A row tested twice has its last test."""
     entry = np.full(len(sample.rows), -1)
     entry[trial.row] = np.arange(len(trial.row))
     rows = np.flatnonzero(entry[sample.row_of] >= 0)
@@ -170,17 +170,17 @@ def held_out_of(sample: Sample, trial: Trial, table: Chunk) -> HeldOut:
 
 
 def _estimates(trial: Trial, mask: np.ndarray, difference: _FoldDifference) -> tuple[Estimate, Estimate, Estimate]:
-    """The coverage of `mask`, the error there, and the global fit's."""
+    """Return the coverage of the rows in `mask`, the model's error on them, and the global fit's error on them."""
     inside = trial[mask]
     return (
-        share_estimate(mask, trial.weight, trial.draw, difference.coverage, difference.disagreement),
-        error_estimate(inside.own, inside.weight, inside.draw, difference.variance),
-        error_estimate(inside.overall, inside.weight, inside.draw, difference.variance),
+        share_estimate(mask, trial.weight, trial.cluster, difference.coverage, difference.disagreement),
+        error_estimate(inside.own, inside.weight, inside.cluster, difference.variance),
+        error_estimate(inside.overall, inside.weight, inside.cluster, difference.variance),
     )
 
 
 def _deviances_beyond(model: Model, sample: Sample) -> list[float]:
-    """For each rule with a threshold, the mean deviance of its equation on the rows beyond it, but for the wildest."""
+    """Return the winsorised mean deviance of each rule's equation outside the rule, or 0 if it has no threshold."""
     rows, squares = sample.rows, []
     match = applied(model.rule_model, rows.cells, rows.predictors)[0]
     for index, condition in enumerate(model.conditions):
@@ -190,14 +190,14 @@ def _deviances_beyond(model: Model, sample: Sample) -> list[float]:
             squares.append(0.0)
             continue
         linear = applied(single_equation(model.rule_model, index), outside.cells, outside.predictors)[1]
-        misses = np.abs(residuals(model.family, outside, linear))
-        misses = misses.clip(max=quantile(misses, 0.99, outside.weight))
-        squares.append(float(np.average(misses**2, weights=outside.weight)))
+        sizes = np.abs(residuals(model.family, outside, linear))
+        sizes = sizes.clip(max=quantile(sizes, 0.99, outside.weight))
+        squares.append(float(np.average(sizes**2, weights=outside.weight)))
     return squares
 
 
 def _with_misplaced_rows(error: Estimate, inside: Trial, deviance_beyond: float) -> Estimate:
-    """Raise the upper end by what a few rows from beyond a threshold would add.
+    """Return the error with the upper end of its interval raised by a few rows from beyond a threshold.
 
     A threshold stands in a gap between two training rows, and the true edge may be anywhere in that gap. New rows from
     its far side are so rare that the held-out ones often include none, and they can err far more than the rest.
@@ -206,13 +206,13 @@ def _with_misplaced_rows(error: Estimate, inside: Trial, deviance_beyond: float)
     return replace(error, high=math.sqrt(error.high**2 + added))
 
 
-def _plain_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tuple[np.ndarray, float]:
-    """Those of the plain fit on the trial's rows, and what a rule could gain on it by chance."""
+def _baseline_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tuple[np.ndarray, float]:
+    """Return the ridge baseline's held-out residuals, and how much a rule could gain on that baseline by chance."""
     rows, family, found, gains = sample.rows, sample.family, [], []
     first = {model.place(name) for name in model.in_conditions}
-    design = PlainDesign.of(rows, model, first, residuals(family, rows, runs[0].global_linear))
+    design = BaselineDesign.of(rows, model, first, residuals(family, rows, runs[0].global_linear))
     for run in runs:
-        fit = PlainFit.of(design, rows, run.fold.train, sample.draw, family)
+        fit = RidgeBaseline.of(design, rows, run.fold.train, sample.cluster, family)
         found.append(residuals(family, rows, fit.predicted)[run.fold.test])
         gains.append(fit.chance_gain(rows.weight * (run.rule >= 0) * design.ordinary))
     return np.concatenate(found), float(np.mean(gains))

@@ -1,7 +1,4 @@
-"""Which rows belong together, and so how a table is cut into folds, kept back and resampled.
-
-Predict the test rows of some folds by the rules and by their plain alternatives.
-"""
+"""Cut a table into folds, kept-back rows and resamples of whole clusters, and collect the folds' predictions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +14,7 @@ from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.model.coded_rule import applied
 from torch_clr.tabular.model.residuals import constant_fit, residuals
 
-# Neighbours in time are alike, so a run of them is one draw. With fewer runs than the least, each row is one.
+# Neighbours in time are alike, so a run of them is one cluster. With fewer runs than the least, each row is one.
 _TIME_BLOCKS, _LEAST_TIME_BLOCKS = 60, 30
 # Folds by time test this share of the rows, the latest, so that even the first fold has most of the table to fit.
 _TIME_TESTED = 0.5
@@ -27,7 +24,7 @@ _MOST_FOLDED_ROWS = 10**8
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """Two (n,) masks of a sample's rows."""
+    """The (n,) masks of the sample's rows that one fold trains on and tests on."""
 
     train: np.ndarray
     test: np.ndarray
@@ -45,7 +42,7 @@ class Sample:
         The row into which each of the table's went.
     searched : (n,)
         Each row's place in the canonical table that the search is given.
-    draw : (n,)
+    cluster : (n,)
         Rows with one label are not independent: they are copies, or share a group or a stretch of time.
     blocks, time : (n,), optional
         The labels of the rows that the search's own choices must hold out together, and the rank of each row's time.
@@ -58,7 +55,7 @@ class Sample:
     rows: CodedRows
     row_of: np.ndarray
     searched: np.ndarray
-    draw: np.ndarray
+    cluster: np.ndarray
     family: Family
     blocks: np.ndarray | None = None
     time: np.ndarray | None = None
@@ -77,8 +74,8 @@ class Sample:
         searched = canonical_row[first]
         sample = cls(replace(rows[first], weight=np.bincount(row_of, rows.weight)), row_of, searched, searched, family)
         if group is not None:
-            draw = _shuffled(group[first], seed)
-            sample = replace(sample, draw=draw, blocks=draw, split="by group")
+            cluster = _shuffled(group[first], seed)
+            sample = replace(sample, cluster=cluster, blocks=cluster, split="by group")
         elif time is not None:
             sample = sample._in_time(time[first])
         if roles is None:
@@ -92,11 +89,11 @@ class Sample:
 
     @cached_property
     def is_clustered(self) -> bool:
-        return len(np.unique(self.draw)) < len(self.draw)
+        return len(np.unique(self.cluster)) < len(self.cluster)
 
     def kept_back(self, share: float) -> np.ndarray:
-        """The mask of about this share of the weight: the latest rows if there is a time, and else whole draws."""
-        order = self.draw if self.time is None else self.time.max() - self.time
+        """Return the mask of about this share of the weight: the latest rows if timed, or else whole clusters."""
+        order = self.cluster if self.time is None else self.time.max() - self.time
         mass = np.bincount(order, self.rows.weight)
         count = max(int(np.abs(mass.cumsum() - share * mass.sum()).argmin()) + 1, 1)
         if count >= len(mass):
@@ -108,7 +105,7 @@ class Sample:
         return order < count
 
     def folds(self, count: int, among: np.ndarray) -> list[Fold]:
-        """Folds of the rows in the mask `among`. There are fewer than `count` if it lacks the groups or times."""
+        """Return `count` folds of the rows in the mask `among`, or fewer if those rows lack the groups or the times."""
         if min(count, len(among)) * len(among) > _MOST_FOLDED_ROWS:
             template = "{count:,} {folds} of {rows:,} rows are too many: the limit on their product is {most:,}"
             raise ArgumentError(template, count=count, rows=len(among), most=_MOST_FOLDED_ROWS)
@@ -122,37 +119,38 @@ class Sample:
                 for fold in np.unique(stretch[among & (stretch >= 0)])
             ]
         else:
-            part = self.draw % count
+            part = self.cluster % count
             folds = [Fold(among & (part != fold), among & (part == fold)) for fold in np.unique(part[among])]
         return [fold for fold in folds if fold.train.any() and fold.test.any()]
 
     def resamples(self, count: int, among: np.ndarray, seed: int) -> list[np.ndarray]:
-        """How often each row is drawn, (n,) for each resample. Whole draws are taken, with replacement."""
-        labels, random = np.unique(self.draw[among]), np.random.default_rng([seed, 2])
+        """Return, for each of `count` cluster bootstrap resamples, the (n,) number of times that each row is drawn."""
+        labels, random = np.unique(self.cluster[among]), np.random.default_rng([seed, 2])
         picks = (random.choice(labels, len(labels)) for _ in range(count))
-        return [np.bincount(pick, minlength=self.draw.max() + 1)[self.draw] * among for pick in picks]
+        return [np.bincount(pick, minlength=self.cluster.max() + 1)[self.cluster] * among for pick in picks]
 
     def _in_time(self, time: np.ndarray) -> "Sample":
+        """Return the sample with these times, in which each stretch of time is a cluster if there are enough."""
         stretch = np.ceil(_position(time, self.rows.weight) * _TIME_BLOCKS - 1e-9)
         blocks = np.unique(stretch, return_inverse=True)[1]
-        draw = blocks if blocks.max() >= _LEAST_TIME_BLOCKS - 1 else self.draw
-        return replace(self, draw=draw, blocks=blocks, time=time, split="by time")
+        cluster = blocks if blocks.max() >= _LEAST_TIME_BLOCKS - 1 else self.cluster
+        return replace(self, cluster=cluster, blocks=blocks, time=time, split="by time")
 
 
 def _position(time: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """The share of the weight that is no later than each row."""
+    """Return the share of the weight that is no later than each row."""
     return (np.bincount(time, weight).cumsum() / weight.sum())[time]
 
 
 def _shuffled(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Number the labels at random, in a way that depends on where each first occurs and not on what it is."""
+    """Return the labels renumbered at random, by where each first occurs and not by what it is."""
     _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
     return np.random.default_rng([seed, 1]).permutation(len(first))[first.argsort().argsort()][inverse]
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One entry for each test row of each fold.
+    """The held-out predictions of all folds, with one entry for each test row of each fold.
 
     Attributes
     ----------
@@ -171,7 +169,7 @@ class Trial:
     row: np.ndarray
     rule: np.ndarray
     weight: np.ndarray
-    draw: np.ndarray
+    cluster: np.ndarray
     exposure: np.ndarray
     actual: np.ndarray
     predicted: np.ndarray
@@ -191,7 +189,11 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One fold's rules on the whole sample: the final rule that each row is credited to, and the fitted values."""
+    """One fold's predictions for every row of the sample.
+
+    `rule` is the final rule that each row is credited to, or -1. The other three are linear predictors: of the fold's
+    model, of its global fit, and of a constant for each rule.
+    """
 
     fold: Fold
     rule: np.ndarray
@@ -219,6 +221,7 @@ class Run:
 
 
 def trial_of(sample: Sample, runs: Sequence[Run]) -> Trial:
+    """Return the predictions and the residuals of the runs on their test rows."""
     row = np.concatenate([np.flatnonzero(run.fold.test) for run in runs])
     rule, *values = (
         np.concatenate([getattr(run, name)[run.fold.test] for run in runs])
@@ -226,6 +229,6 @@ def trial_of(sample: Sample, runs: Sequence[Run]) -> Trial:
     )
     rows, family = sample.rows[row], sample.family
     predicted, global_predicted = (family.inverse_of_array(each + rows.offset) for each in values[:2])
-    given = row, rule, rows.weight, sample.draw[row], np.exp(rows.offset), rows.target
+    given = row, rule, rows.weight, sample.cluster[row], np.exp(rows.offset), rows.target
     own, overall, constant = (residuals(family, rows, each) for each in values)
     return Trial(*given, predicted, global_predicted, values[0] + rows.offset, own, overall, constant)

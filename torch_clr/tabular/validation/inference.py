@@ -1,6 +1,6 @@
 """Maximum likelihood on rows that had no part in choosing the rule, with sandwich standard errors.
 
-They are HC3 for independent rows. For rows in groups they are clustered, with the usual small-sample factor.
+The errors are HC3 for independent rows. For rows in groups they are clustered, with the usual small-sample factor.
 Those run small with a few dozen groups or fewer, so a claim that a coefficient differs must also pass a jackknife.
 """
 
@@ -26,9 +26,9 @@ _CERTAIN = 1e-5
 
 @dataclass(frozen=True, eq=False)
 class _Regression:
-    """The (1 + d,) coefficients, NaN where the rows can't tell, and the degrees of freedom.
+    """An unpenalised fit: its (1 + d,) coefficients, NaN where not identified, and their degrees of freedom.
 
-    `influences` (G, 1 + d) are each draw's part of the sandwich, and `shifts` what leaving the draw out would change.
+    `influences` (G, 1 + d) are each cluster's part of the sandwich, and `shifts` the changes from leaving it out.
     """
 
     coef: np.ndarray
@@ -39,8 +39,8 @@ class _Regression:
     @classmethod
     def of(cls, sample: Sample, mask: np.ndarray, places: np.ndarray) -> "_Regression":
         rows, size = sample.rows[mask], len(places) + 1
-        influences = np.zeros((sample.draw.max() + 1, size))
-        if len(rows) < 3 or (draws := len(np.unique(sample.draw[mask]))) < 2:
+        influences = np.zeros((sample.cluster.max() + 1, size))
+        if len(rows) < 3 or (clusters := len(np.unique(sample.cluster[mask]))) < 2:
             return cls(np.full(size, np.nan), influences, influences, 1.0)
         # At the maximum, the estimate is the weighted least squares of the working response.
         rows = replace(rows, predictors=rows.predictors[:, places])
@@ -74,12 +74,14 @@ class _Regression:
         shifts = influences
         if sample.is_clustered:
             shifts = np.zeros_like(influences)
-            np.add.at(shifts, sample.draw[mask], solver * _left_out(residual, white, share, sample.draw[mask])[:, None])
-            factor = math.sqrt(draws / (draws - 1) * (len(rows) - 1) / max(len(rows) - rank, 1))
-            residual, freedom = residual * factor, draws - 1
+            np.add.at(
+                shifts, sample.cluster[mask], solver * _left_out(residual, white, share, sample.cluster[mask])[:, None]
+            )
+            factor = math.sqrt(clusters / (clusters - 1) * (len(rows) - 1) / max(len(rows) - rank, 1))
+            residual, freedom = residual * factor, clusters - 1
         else:
             residual, freedom = residual / free.clip(min=1e-8), max(len(rows) - rank, 1)
-        np.add.at(influences, sample.draw[mask], solver * residual[:, None])
+        np.add.at(influences, sample.cluster[mask], solver * residual[:, None])
         return cls(np.where(is_unknown, np.nan, coef), influences, shifts, freedom)
 
     @property
@@ -105,7 +107,7 @@ def measurable_places(schema: Schema, coef: np.ndarray, design: np.ndarray) -> n
 def refitted(
     sample: Sample, inside: np.ndarray, outside: np.ndarray, places: np.ndarray, labels: Sequence[str]
 ) -> tuple[Coefficient, ...]:
-    """The intercept and the slopes of the predictors at `places`, on two masks of rows, with the tests between them."""
+    """Return the coefficients at `places`, refitted on the rows `inside` and `outside`, and tests between them."""
     here, there = _Regression.of(sample, inside, places), _Regression.of(sample, outside, places)
     margin = stdtrit(here.freedom, 0.975) * here.standard_errors
 
@@ -124,22 +126,22 @@ def refitted(
     return tuple(Coefficient(name, *numbers, is_different) for name, numbers, is_different in lines)  # type: ignore[call-arg]
 
 
-def _left_out(residual: np.ndarray, white: np.ndarray, share: np.ndarray, draw: np.ndarray) -> np.ndarray:
-    """Each row's residual under the fit without its draw: (I - H)⁻¹ r, for that draw's block H of the hat matrix."""
+def _left_out(residual: np.ndarray, white: np.ndarray, share: np.ndarray, cluster: np.ndarray) -> np.ndarray:
+    """Return each row's residual under the fit without its cluster: (I - H)⁻¹ r, for its block H of the hat matrix."""
     root = np.sqrt(share)
     basis, scaled = np.column_stack([root, white * root[:, None]]), residual * root
-    order, counts = np.argsort(draw, kind="stable"), np.bincount(draw)[draw]
+    order, counts = np.argsort(cluster, kind="stable"), np.bincount(cluster)[cluster]
     for count in np.unique(counts):
         members = order[counts[order] == count].reshape(-1, count)
         axes, sizes, _ = np.linalg.svd(basis[members], full_matrices=False)
-        # In a direction that only this draw spans, the residual is zero and stays so.
+        # In a direction that only this cluster spans, the residual is zero and stays so.
         growth = np.divide(sizes**2, 1 - sizes**2, out=np.zeros_like(sizes), where=1 - sizes**2 > 1e-8)
         scaled[members] += np.einsum("gik,gk->gi", axes, growth * np.einsum("gi,gik->gk", scaled[members], axes))
     return scaled / root
 
 
 def _holm(p_values: np.ndarray, level: float) -> np.ndarray:
-    """Which tests reject. Those without a p-value are not counted."""
+    """Return the mask of the tests that Holm's procedure rejects. Tests without a p-value are not counted."""
     order = np.argsort(p_values)[: np.isfinite(p_values).sum()]
     rejects = np.zeros(len(p_values), bool)
     rejects[order] = np.logical_and.accumulate(p_values[order] * np.arange(len(order), 0, -1) <= level)

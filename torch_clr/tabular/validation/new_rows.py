@@ -1,4 +1,4 @@
-"""A fitted model on new labelled rows."""
+"""Measure a fitted model on new labelled rows."""
 
 from dataclasses import replace
 
@@ -16,11 +16,12 @@ from torch_clr.tabular.validation.estimates import share_estimate
 from torch_clr.tabular.validation.folding import Fold, Run, Sample, trial_of
 from torch_clr.tabular.validation.tolerance import is_within
 
-# The plain fit and the constant have to be fitted, so they are cross-validated on these rows, in this many folds.
+# The ridge baseline and the constant have to be fitted, so they are cross-validated on these rows, in this many folds.
 _FOLDS = 10
 
 
 def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | None) -> tuple[NewRowFigures, HeldOut]:
+    """Return the model's figures and predictions on these rows, checking intervals at `level` and any tolerance."""
     if not len(chunk):
         raise ValueError("the table has no rows whose weight is above zero")
     cells = model.code(chunk.frame, {*model.needed, *chunk.frame.columns})
@@ -43,7 +44,7 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     located = model.locate(sample.rows.cells[inside.row], inside.exposure)
 
     def share(holds: np.ndarray) -> Estimate:
-        return share_estimate(holds, inside.weight, inside.draw)
+        return share_estimate(holds, inside.weight, inside.cluster)
 
     held = None
     if model.figures is not None and not model.family.has_events:
@@ -63,7 +64,7 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
 
 
 def _with_unlisted_levels(model: Model, frame: pd.DataFrame) -> Model:
-    """Take from the new rows the labels that the model did not keep, so that the plain fit can use every column."""
+    """Return the model with the new rows' labels that it did not keep, so that the baseline can use every column."""
     columns = (
         with_levels_of(each, frame[each.name]) if each.unlisted and each.name in frame else each
         for each in model.columns

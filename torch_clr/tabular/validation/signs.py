@@ -22,7 +22,7 @@ _BY_GROUP, _BY_TIME = _REMEDY.format("new units", "groups (--group)"), _REMEDY.f
 
 
 def family_notice(rows: CodedRows) -> list[str]:
-    """Say so if a target that is fitted as a plain number looks like an event, a count or a cost."""
+    """Return a notice, in a list, if a target that is fitted as a plain number looks like an event, count or cost."""
     target, zeros = rows.target, np.average(rows.target == 0, weights=rows.weight)
     if len(rows) < _LEAST_ROWS or target.min() != 0 or zeros == 1:
         return []
@@ -43,7 +43,7 @@ def family_notice(rows: CodedRows) -> list[str]:
 
 
 def skew_notice(rows: CodedRows) -> list[str]:
-    """Suggest the log scale if the upper tail is over twice as long as the lower, and the logarithm's is not."""
+    """Return a notice, in a list, that suggests the log scale if the target is skewed and its logarithm is not."""
     if len(rows) < _LEAST_ROWS or rows.target.min() <= 0:
         return []
     points = np.quantile(rows.target, [0.05, 0.5, 0.95], method="inverted_cdf", weights=rows.weight)
@@ -57,7 +57,7 @@ def skew_notice(rows: CodedRows) -> list[str]:
 
 
 def panel_notice(rows: CodedRows, model: Model, residual: np.ndarray) -> list[str]:
-    """Say so if the global fit's residuals are alike within a unit, on rows close in time, or on near copies."""
+    """Return a notice, in a list, if the global fit's residuals are alike within a unit, in time or on near copies."""
     if len(rows) < _LEAST_ROWS or np.ptp(residual) <= 1e-7 * model.target_spread:
         return []
     for column, cells in zip(model.columns, rows.cells.T, strict=True):
@@ -78,13 +78,13 @@ def panel_notice(rows: CodedRows, model: Model, residual: np.ndarray) -> list[st
 
 
 def _lists_units(model: Model, name: str) -> bool:
-    """Whether every term names its values of this column. The rules then cover no new unit, and promise it nothing."""
+    """Return whether every term names its values of this column, so that the rules cover no new unit."""
     terms = (term for rule in model.rules for term in rule.condition.terms)
     return all(any(each.column == name and each.operator in ("==", "in") for each in term.literals) for term in terms)
 
 
 def _has_near_copies(values: np.ndarray, residual: np.ndarray) -> bool:
-    """Whether each row's nearest neighbour is far nearer than a smooth cloud of any dimension above 1 would put it."""
+    """Return whether rows have neighbours far nearer than a smooth cloud's, and with similar residuals."""
     ranks = rankdata(values[:, :50], axis=0)
     ranks = ranks[:, [len(np.unique(column)) > 10 for column in ranks.T]]
     if ranks.shape[1] < 2:
@@ -98,5 +98,6 @@ def _has_near_copies(values: np.ndarray, residual: np.ndarray) -> bool:
 
 
 def _correlation(residual: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
+    """Return the rank correlation of the residuals between the rows `first` and their partners `second`."""
     ranks = rankdata(residual) - (len(residual) + 1) / 2
     return float(np.mean(ranks[first] * ranks[second]) / (np.mean(ranks**2) or 1))

@@ -21,6 +21,7 @@ _CONTRASTS, _LEAST_GAP = 6, 0.05
 
 
 def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[CodedCondition]], split: str) -> Stability:
+    """Return how far the conditions of the resamples agree with the model's, in their rows, columns and thresholds."""
     final, *others = (_union(conditions) for conditions in (model.conditions, *resampled))
     in_final, covered = covered_rows(final, rows.cells), np.array([covered_rows(other, rows.cells) for other in others])
     overlap = float(np.mean((covered & in_final) @ rows.weight / ((covered | in_final) @ rows.weight)))
@@ -43,7 +44,7 @@ def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[Cod
 
 
 def contrasts_of(model: Model, rows: CodedRows, covered: np.ndarray) -> tuple[Contrast, ...]:
-    """The target, and then the columns whose distributions differ most, by their largest gap in any share.
+    """Return how the covered rows differ from the rest: in the target, and then in the columns that differ most.
 
     A number is shown by its medians or, if those are equal, as a category is: by the value whose share differs most.
     """
@@ -80,7 +81,7 @@ def _splits(condition: CodedCondition) -> list[Split]:
 
 
 def _range_of(bound: Split, others: Sequence[CodedCondition], model: Model) -> ThresholdRange:
-    """Of a resample's bounds on the same side of the same column, the nearest counts."""
+    """Return where the resamples put a threshold. Each gives its nearest on the same side of the same column."""
     column, value, nearest = model.columns[bound.column], np.array(bound.value).item(), []
     for other in others:
         alike = [

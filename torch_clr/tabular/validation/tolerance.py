@@ -13,21 +13,24 @@ from scipy.special import betaincinv
 from torch_clr.families import Family
 from torch_clr.tabular.model.measures import Certificate, PathPoint
 from torch_clr.tabular.model.parameters import Parameters
-from torch_clr.tabular.validation.estimates import effective_draws
+from torch_clr.tabular.validation.estimates import effective_sample_size
 from torch_clr.tabular.validation.folding import Run, Sample
 
 PATH = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
 
 def is_within(predicted: np.ndarray, actual: np.ndarray, within: float, family: Family) -> np.ndarray:
-    """Where errors are relative, the tolerance is a share of the actual value."""
+    """Return the mask of the predictions within the tolerance, a share of the target if errors are relative."""
     return np.abs(predicted - actual) <= within * (actual if family.has_relative_errors else 1)
 
 
 def certify(
     sample: Sample, runs: Sequence[Run], mus: Sequence[float], parameters: Parameters
 ) -> tuple[int, Certificate]:
-    """The place of the run to keep: the widest that is certified, or else the one with the highest lower bound."""
+    """Return the place of the run to keep, and its certificate.
+
+    That run is the widest that is certified, or else the one with the highest lower bound.
+    """
     within, reliability, risk = parameters.within or 0.0, parameters.reliability or 0.0, 1 - parameters.confidence
     weight, fold = sample.rows.weight, runs[0].fold
     family, covered = sample.family, [run.rule >= 0 for run in runs]
@@ -41,8 +44,8 @@ def certify(
         tested = covered[place] & fold.test
         if not (reached := share(close[place], tested)) > 0:
             return 0.0
-        draws = effective_draws(close[place][tested] * 1.0, weight[tested], sample.draw[tested])
-        return float(betaincinv(reached * draws, max(1 - reached, 0) * draws + 1, risk))
+        count = effective_sample_size(close[place][tested] * 1.0, weight[tested], sample.cluster[tested])
+        return float(betaincinv(reached * count, max(1 - reached, 0) * count + 1, risk))
 
     # Values of mu that give one rule are one test. Nothing here looks at a kept-back target.
     distinct = {mask.tobytes(): place for place, mask in enumerate(covered)}.values()

@@ -1,6 +1,6 @@
 """Judge rules against simpler models on the same held-out rows.
 
-Those are the global fit, the plain fit (a robust ridge regression on every column) and a constant for each rule.
+Those are the global fit, the ridge baseline (a robust regression on every column) and a constant for each rule.
 """
 
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from torch_clr.tabular.model.measures import Reason, Verdict
 from torch_clr.tabular.model.residuals import quantile
-from torch_clr.tabular.validation.estimates import Mean, effective_draws
+from torch_clr.tabular.validation.estimates import Mean, effective_sample_size
 from torch_clr.tabular.validation.folding import Trial
 
 # A finding must lower the mean squared error by this share, however many rows vouch for it.
@@ -21,14 +21,14 @@ _WORTHWHILE_DEVIANCE = 0.01
 _VISIBLE = 0.8
 # Errors are capped at this quantile, so that a few outliers decide nothing.
 _CAP = 0.98
-# Rows that are quiet by chance attract the search in every fold, which can double the variance. This is about 2%.
+# Rows with little noise by chance attract the search in every fold, which can double the variance. This is about 2%.
 _Z_QUIETER = 3.0
-_ROWS_TO_CLAIM, _DRAWS_TO_CLAIM = 10, 4
+_ROWS_TO_CLAIM, _CLUSTERS_TO_CLAIM = 10, 4
 
 
 @dataclass(frozen=True)
 class _Contest:
-    """The rule against one alternative: the ratios of their mean squares, as they are and capped, and the test."""
+    """A rule against one alternative: the ratios of their mean squared residuals, raw and capped, and who won."""
 
     ratio: float
     capped_ratio: float
@@ -36,34 +36,37 @@ class _Contest:
 
     @classmethod
     def of(cls, inside: Trial, other: np.ndarray, is_quadratic: bool, chance_gain: float = 0.0) -> "_Contest":
-        """Deviances are compared as they are: capping them, or taking their roots, would favour overconfidence."""
+        """Return the contest with the `other` residuals.
+
+        Deviances are not capped, which would favour overconfidence.
+        """
         errors = np.abs([inside.own, other])
         capped = errors.clip(max=is_quadratic * quantile(errors.max(0), _CAP, inside.weight) or np.inf)
         costs, worthwhile = (capped, _WORTHWHILE) if is_quadratic else (errors**2, _WORTHWHILE_DEVIANCE)
         (own, rival), (capped_own, capped_rival) = (
             np.average(each**2, axis=1, weights=inside.weight).clip(min=1e-300) for each in (errors, capped)
         )
-        gain = Mean.of(costs[1] - costs[0], inside.weight, inside.draw)
+        gain = Mean.of(costs[1] - costs[0], inside.weight, inside.cluster)
         is_enough = capped_rival - capped_own > max(worthwhile * capped_rival, chance_gain)
         with np.errstate(over="ignore"):
-            return cls(own / rival, capped_own / capped_rival, gain.value > gain.reach(0.99) and is_enough)
+            return cls(own / rival, capped_own / capped_rival, gain.value > gain.margin(0.99) and is_enough)
 
 
 def verdict(
-    trial: Trial, plain: np.ndarray, chance_gain: float, needs_slopes: bool, is_quadratic: bool = True
+    trial: Trial, baseline: np.ndarray, chance_gain: float, needs_slopes: bool, is_quadratic: bool = True
 ) -> tuple[Verdict, Reason | None]:
-    """The verdict, and why it is not a better one.
+    """Return the verdict on the rules, and the reason why it is not a better one.
 
     Parameters
     ----------
-    plain : (m,)
-        The residuals of the plain fit.
+    baseline : (m,)
+        The residuals of the ridge baseline.
     chance_gain : float
         What the rule could gain in mean squared error from that fit's sampling noise alone.
     needs_slopes : bool
         Whether the rule must also beat a constant.
     is_quadratic : bool
-        That of the family.
+        Whether the family's deviance is a squared error.
     """
     inside, overall = trial[trial.covered], math.sqrt(np.average(trial.overall**2, weights=trial.weight))
     if overall <= 1e-7 * np.std(trial.linear) + 1e-14 * np.abs(trial.linear).max():
@@ -72,12 +75,12 @@ def verdict(
     if not _is_enough(inside):
         return "nothing", "too_few_rows"
     against_global = _Contest.of(inside, inside.overall, is_quadratic)
-    against_plain = _Contest.of(inside, plain[trial.covered], is_quadratic, chance_gain)
+    against_baseline = _Contest.of(inside, baseline[trial.covered], is_quadratic, chance_gain)
     against_constant = _Contest.of(inside, inside.constant, is_quadratic)
     worthwhile = _WORTHWHILE if is_quadratic else _WORTHWHILE_DEVIANCE
     is_flat = needs_slopes and min(against_constant.ratio, against_constant.capped_ratio) > 1 - 2 * worthwhile
-    is_won, worst = against_global.is_won and against_plain.is_won, max(against_global.ratio, against_plain.ratio)
-    is_quieter = _is_enough(trial[~trial.covered]) and _is_quieter(trial, plain)
+    is_won, worst = against_global.is_won and against_baseline.is_won, max(against_global.ratio, against_baseline.ratio)
+    is_quieter = _is_enough(trial[~trial.covered]) and _is_quieter(trial, baseline)
     if is_flat and (is_won or is_quieter or against_global.ratio < _VISIBLE):
         return "quieter" if is_won or is_quieter else "nothing", "constant"
     if is_won and worst < 1:
@@ -88,24 +91,25 @@ def verdict(
     if worst < _VISIBLE:
         return lesser, "unproven"
     is_closer = against_global.ratio < (1 - worthwhile if against_global.is_won else _VISIBLE)
-    return lesser, "plain" if is_closer and against_plain.ratio > against_global.ratio else None
+    return lesser, "plain" if is_closer and against_baseline.ratio > against_global.ratio else None
 
 
 def _is_enough(side: Trial) -> bool:
-    return len(np.unique(side.row)) >= _ROWS_TO_CLAIM and len(np.unique(side.draw)) >= _DRAWS_TO_CLAIM
+    return len(np.unique(side.row)) >= _ROWS_TO_CLAIM and len(np.unique(side.cluster)) >= _CLUSTERS_TO_CLAIM
 
 
-def _is_quieter(trial: Trial, plain: np.ndarray) -> bool:
-    """Compare the plain fit's absolute errors inside and outside, and the rule's with those on all rows.
+def _is_quieter(trial: Trial, baseline: np.ndarray) -> bool:
+    """Return whether the covered rows are less noisy than the rest, judged by the baseline's absolute residuals.
 
-    The variance is pooled: rows that happen to miss the tail would otherwise look both quiet and certain.
+    The rule's error must also be lower than the global fit's on all rows. The variance is pooled: rows that happen to
+    lack large errors would otherwise look both less noisy and certain.
     """
     weight, sides = trial.weight, (trial.covered, ~trial.covered)
-    errors = np.abs(plain).clip(max=quantile(np.abs(plain), _CAP, weight))
+    errors = np.abs(baseline).clip(max=quantile(np.abs(baseline), _CAP, weight))
     here, there = (np.average(errors[side], weights=weight[side]) for side in sides)
     variance = np.average((errors - np.average(errors, weights=weight)) ** 2, weights=weight)
-    draws = (effective_draws(errors[side], weight[side], trial.draw[side]) for side in sides)
-    doubt = math.sqrt(variance * sum(1 / count for count in draws))
+    sizes = (effective_sample_size(errors[side], weight[side], trial.cluster[side]) for side in sides)
+    standard_error = math.sqrt(variance * sum(1 / count for count in sizes))
     own = np.average(trial.own[trial.covered] ** 2, weights=weight[trial.covered])
     is_worthwhile = own < (1 - _WORTHWHILE) * np.average(trial.overall**2, weights=weight)
-    return bool(is_worthwhile and there - here > _Z_QUIETER * doubt)
+    return bool(is_worthwhile and there - here > _Z_QUIETER * standard_error)

@@ -1,8 +1,8 @@
-"""The plain alternative to a rule: one additive equation for all rows, which may use every column.
+"""The baseline that a rule must beat: one additive equation for all rows, which may use every column.
 
-It is a ridge regression on the numbers and the missing cells, with a block of effects for each category. The rows set
-its penalties. Rows with an outlying cell are left out, and where the cost is a squared error, residuals are clipped as
-in Huber's fit.
+It is a ridge regression on the numbers and the missing cells, with random effects for each category. Its penalties are
+estimated from the rows. Rows with an outlying cell are left out, and where the cost is a squared error, residuals are
+clipped as in Huber's fit. The public figures call it "plain", as in `Figures.plain_error`.
 """
 
 from collections.abc import Collection
@@ -36,9 +36,11 @@ _STEPS, _POOLING = 6, 1.0  # each step also updates the penalties, as in `Regres
 
 
 @dataclass(frozen=True, eq=False)
-class PlainDesign:
-    """A sample's (n, p) `columns`, with the intercept first, its `blocks`, and the (n,) mask of the `ordinary` rows,
-    which have no outlying cell.
+class BaselineDesign:
+    """The design of the ridge baseline for a sample.
+
+    It has (n, p) `columns` with the intercept first, `blocks` of random effects, and the (n,) mask of the `ordinary`
+    rows, which have no outlying cell.
     """
 
     columns: Tensor
@@ -46,8 +48,11 @@ class PlainDesign:
     ordinary: np.ndarray
 
     @classmethod
-    def of(cls, rows: CodedRows, schema: Schema, first: Collection[int], residual: np.ndarray) -> "PlainDesign":
-        """If not all columns fit, those at the places `first` go first. `residual` is that of the global fit."""
+    def of(cls, rows: CodedRows, schema: Schema, first: Collection[int], residual: np.ndarray) -> "BaselineDesign":
+        """Return the design. If there are too many columns, those at the places `first` are kept first.
+
+        `residual` is the global fit's residual on each row.
+        """
         # A table of effects was fitted on all rows, so a fold's fit takes the category's own levels in its place.
         numbers = [at for at, each in enumerate(schema.predictors) if not each.is_indicator and each.ends is None]
         as_numbers = {schema.predictors[at].column for at in numbers}
@@ -78,8 +83,8 @@ class PlainDesign:
 
 
 @dataclass(frozen=True, eq=False)
-class PlainFit:
-    """The (n,) `predicted` values on the link's scale, and what tells their sampling noise.
+class RidgeBaseline:
+    """The ridge baseline of one fold: its (n,) `predicted` values on the link's scale, and their sampling noise.
 
     Attributes
     ----------
@@ -92,14 +97,17 @@ class PlainFit:
     """
 
     predicted: np.ndarray
-    plain: PlainDesign
+    design: BaselineDesign
     curvature: Tensor
     noise: Tensor
     level_noise: list[Tensor]
 
     @classmethod
-    def of(cls, plain: PlainDesign, rows: CodedRows, train: np.ndarray, draw: np.ndarray, family: Family) -> "PlainFit":
-        train = train & plain.ordinary if (train & plain.ordinary).sum() > train.sum() / 2 else train
+    def of(
+        cls, design: BaselineDesign, rows: CodedRows, train: np.ndarray, cluster: np.ndarray, family: Family
+    ) -> "RidgeBaseline":
+        """Return the baseline that IRLS fits on the rows `train`. The rows of one `cluster` may err together."""
+        train = train & design.ordinary if (train & design.ordinary).sum() > train.sum() / 2 else train
         z, offset, mass = as_tensor(rows.target), as_tensor(rows.offset), _mass(as_tensor(rows.weight * train))
         start = constant_fit(family, rows[train])
         if family.is_quadratic:
@@ -114,22 +122,24 @@ class PlainFit:
             return linear + residuals, curvature
 
         def solve(response: Tensor, curvature: Tensor, last: _Step | None) -> tuple[_Step, Tensor]:
-            regression = Regression(plain.columns, response, shares_of(mass * curvature) * mass.sum(), 1, plain.blocks)
+            regression = Regression(
+                design.columns, response, shares_of(mass * curvature) * mass.sum(), 1, design.blocks
+            )
             penalties = regression.first_penalties() if last is None else last[0].updated(last[1], _POOLING)
             solution = regression.solved(penalties)
             return (regression, solution), response - regression.residuals(solution)
 
         last = irls(family, working, solve, torch.zeros_like(z), _STEPS)
-        return cls(last.linear.numpy() + start, plain, last.curvature, *_sandwich(*last.fit, draw))
+        return cls(last.linear.numpy() + start, design, last.curvature, *_sandwich(*last.fit, cluster))
 
     def chance_gain(self, weight: np.ndarray) -> float:
-        """The squared error that this fit's sampling noise adds on rows with these weights, at its 99th percentile.
+        """Return the 99th percentile of the squared error that sampling noise adds to this fit, on these weighted rows.
 
-        A fit on quiet rows wins this much even if one equation holds everywhere, for it is spared the noise of the
-        rest. The quadratic form of the noise is taken as a scaled chi-square (Satterthwaite).
+        A fit on rows with little noise wins this much even if one equation holds everywhere, for it is spared the noise
+        of the rest. The quadratic form of the noise is taken as a scaled chi-square (Satterthwaite).
         """
         share = (shares_of(as_tensor(weight)) * self.curvature).where(as_tensor(weight > 0), 0)
-        form, blocks = gram(self.plain.columns, share) @ self.noise, self.plain.blocks
+        form, blocks = gram(self.design.columns, share) @ self.noise, self.design.blocks
         by_level = (summed_by(b.codes, share, b.levels) * own for b, own in zip(blocks, self.level_noise, strict=True))
         levels = torch.cat([share[:0], *by_level])
         if not (expected := form.trace() + levels.sum()) > 0:
@@ -142,28 +152,28 @@ _Step = tuple[Regression, Solution]
 
 
 def _mass(weight: Tensor) -> Tensor:
-    """Return the weights, scaled to add up to the number of rows that their evidence is worth."""
+    """Return the sample weights, scaled to add up to the effective number of rows."""
     return shares_of(weight) * effective_rows(shares_of(weight))
 
 
 def _earns_a_place(category: Category, residuals: Tensor, mass: Tensor) -> bool:
-    """Whether the category's levels differ in the ranks of the residuals."""
+    """Return whether the category's levels differ in the ranks of the residuals."""
     ranks = residuals.argsort(stable=True).argsort().double()
     ranks = ranks - shares_of(mass) @ ranks
     return bool(revised_blocks([category], (), (), ranks, mass, (mass >= 0)[None], may_enter=True))
 
 
-def _sandwich(regression: Regression, solution: Solution, draw: np.ndarray) -> tuple[Tensor, list[Tensor]]:
-    """Return the `noise` and the `level_noise` of `PlainFit`. Rows with the same `draw` may err together."""
+def _sandwich(regression: Regression, solution: Solution, cluster: np.ndarray) -> tuple[Tensor, list[Tensor]]:
+    """Return the `noise` and the `level_noise` of `RidgeBaseline`. Rows with the same `cluster` may err together."""
     residuals, mass = regression.residuals(solution), regression.mass
     # A residual understates a row's error, and its leave-one-out residual overstates it.
     pulls = mass * (residuals * regression.left_out(solution, residuals)).abs().sqrt() * residuals.sign()
-    draws = as_tensor(draw).unique(return_inverse=True)[1]
-    count, level_noise = int(draws.max()) + 1, []
+    clusters = as_tensor(cluster).unique(return_inverse=True)[1]
+    count, level_noise = int(clusters.max()) + 1, []
     for block, penalty in zip(regression.blocks, solution.penalties.blocks, strict=True):
-        cells, cell = (block.codes * count + draws).unique(return_inverse=True)
+        cells, cell = (block.codes * count + clusters).unique(return_inverse=True)
         squares = summed_by(cells // count, summed_by(cell, pulls, len(cells)).square(), block.levels)
         level_noise.append(squares / (summed_by(block.codes, mass, block.levels) + penalty).square())
     inverse = replace(regression, blocks=()).solved(solution.penalties).inverse
-    by_draw = added_at(pulls.new_zeros(count, len(inverse)), draws, regression.columns * pulls[:, None])
-    return inverse @ gram(by_draw) @ inverse, level_noise
+    by_cluster = added_at(pulls.new_zeros(count, len(inverse)), clusters, regression.columns * pulls[:, None])
+    return inverse @ gram(by_cluster) @ inverse, level_noise

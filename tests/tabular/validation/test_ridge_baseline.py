@@ -10,7 +10,7 @@ import torch_clr as clr
 from torch_clr.families import family_of
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.predictors import Predictor
-from torch_clr.tabular.validation.plain_fit import PlainDesign, PlainFit
+from torch_clr.tabular.validation.ridge_baseline import BaselineDesign, RidgeBaseline
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -19,8 +19,10 @@ def fitted(frame, target, family="normal", predictors=(), train=None):
     schema = replace(clr.tabular.Coding.of(frame).schema, predictors=predictors)
     cells, everyone = schema.code(frame), np.ones(len(frame), bool)
     rows = CodedRows(cells, schema.design(cells), np.asarray(target, float), 1.0 * everyone)
-    design = PlainDesign.of(rows, schema, (), rows.target - rows.target.mean())
-    return PlainFit.of(design, rows, everyone if train is None else train, np.arange(len(frame)), family_of(family))
+    design = BaselineDesign.of(rows, schema, (), rows.target - rows.target.mean())
+    return RidgeBaseline.of(
+        design, rows, everyone if train is None else train, np.arange(len(frame)), family_of(family)
+    )
 
 
 @pytest.mark.parametrize(("family", "peer"), [("normal", sm.families.Gaussian()), ("poisson", sm.families.Poisson())])
