@@ -99,3 +99,9 @@ def test_scripts_use_public_names_only(folder):
         public |= {f"torch_clr.{name}.{each}" for each in getattr(getattr(clr, name), "__all__", ())}
     for path in (ROOT / folder).glob("*.py"):
         assert {name for name in imported(path) if name.split(".")[0] == "torch_clr"} <= public, path
+
+
+def test_no_two_classes_share_a_name():
+    sources = ((ROOT / "torch_clr" / path).read_text(encoding="utf-8") for path in FILES)
+    names = Counter(name for source in sources for name in re.findall(r"(?m)^class (\w+)", source))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -91,7 +91,7 @@ class GuardedLeastSquares(Equation):
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
         # A working response follows the last fit wherever that goes, so its residual can't clear a remote row.
-        return _Held(replace(self.guards(y, z, weight), trimmed=None))
+        return _HeldGuards(replace(self.guards(y, z, weight), trimmed=None))
 
     def unknowns(self, dim: int) -> int:
         return dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
@@ -170,7 +170,7 @@ class Guards:
         return centred.weights((self.projection @ slopes[..., None])[..., 0])
 
 
-class _Held(Equation):
+class _HeldGuards(Equation):
     """Least squares under guards that no longer change."""
 
     def __init__(self, guards: Guards) -> None:

@@ -130,7 +130,7 @@ class Select(Equation):
         steps = with_a_row(self._pooled(curvature)), self._pooled(least_ridge)
         found = self._selector().for_newton_steps(self._rows(y, z, weight), *steps)
         total = with_a_row(self._pooled(weight * curvature))
-        return _Held(self, found, found.regression.mass / total.where(total > 0, 1))
+        return _HeldSelection(self, found, found.regression.mass / total.where(total > 0, 1))
 
     def unknowns(self, dim: int) -> int:
         most = dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
@@ -218,7 +218,7 @@ class Select(Equation):
         return FitBySums(solve, damping, working)
 
 
-class _Held(Equation):
+class _HeldSelection(Equation):
     """The terms and the penalties that `Select` has `found`, for further Newton steps on the same rows.
 
     A row's mass is its weight in a call times its `factor` (..., N).

@@ -38,7 +38,7 @@ _LINK_PENALTY = 0.5
 
 
 @dataclass(frozen=True, eq=False)
-class Estimate:
+class FittedTerms:
     """A `solution`, with its (..., N) residuals in the fit and as if each row had been left out of the fit.
 
     The (..., S) `shifts` are added to the segments' intercepts, and the residuals allow for them.
@@ -70,7 +70,7 @@ class Selection:
     slots: Tensor
     basis: Basis
     regression: Regression
-    estimate: Estimate
+    estimate: FittedTerms
     kept: Tensor
     weight: Tensor
     damping: Tensor
@@ -89,7 +89,7 @@ class Selection:
         residuals = regression.residuals(solution := regression.solved(self.estimate.solution.penalties))
         left_out = regression.left_out(solution, residuals) if leaves_out else residuals
         return replace(
-            self, regression=regression, estimate=Estimate(solution, residuals, left_out, self.estimate.shifts)
+            self, regression=regression, estimate=FittedTerms(solution, residuals, left_out, self.estimate.shifts)
         )
 
 
@@ -180,7 +180,7 @@ class Selector:
                 noise = noise.updated(rows, regression.left_out(solution, residuals), weight * kept)
         if len(blocks) < len(regression.blocks):
             solution = self._shrunk(regression := replace(regression, blocks=blocks), _UPDATES)
-        estimate = Estimate(solution, residuals, left_out, torch.zeros_like(noise.precisions))
+        estimate = FittedTerms(solution, residuals, left_out, torch.zeros_like(noise.precisions))
         weight = weight * kept * rows.of_rows(noise.precisions)
         return Selection(rows, slots, basis, regression, estimate, kept, weight, noise.damping, noise.precisions)
 
@@ -217,7 +217,7 @@ class Selector:
     def _updated(self, regression: Regression, solution: Solution) -> Penalties:
         return regression.updated(solution, _POOLING if self.penalty else _POOLING_OF_ALL)
 
-    def _estimate(self, found: Selection, weight: Tensor) -> Estimate:
+    def _estimate(self, found: Selection, weight: Tensor) -> FittedTerms:
         """Return the estimate of the chosen terms under other weights, with the penalties updated once more."""
         regression = replace(found.regression, mass=found.rows.mass(weight))
         if self.is_rough:
@@ -226,12 +226,12 @@ class Selector:
             penalties = self._updated(regression, regression.solved(found.estimate.solution.penalties))
         return self._centred(found, regression, regression.solved(penalties))
 
-    def _centred(self, found: Selection, regression: Regression, solution: Solution) -> Estimate:
+    def _centred(self, found: Selection, regression: Regression, solution: Solution) -> FittedTerms:
         """Return the estimate with each segment's intercept moved so that the segment keeps its total."""
         rows, residuals = found.rows, regression.residuals(solution)
         shifts = rows.segment_means(residuals, rows.share * found.kept) * (rows.intercept_slots > 0) * self.recentre
         left_out, shift = regression.left_out(solution, residuals), rows.of_rows(shifts)
-        return Estimate(solution, residuals - shift, left_out - shift, shifts)
+        return FittedTerms(solution, residuals - shift, left_out - shift, shifts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -283,7 +283,7 @@ def _steadied(rows: Candidates, values: Tensor, weight: Tensor) -> Tensor:
     return overall * (rows.segment_means(values, weight) / overall + _LEAST_NOISE) ** (sizes / (sizes + _LENT_ROWS))
 
 
-def _better(holder: Estimate, rival: Estimate, weight: Tensor, margin: float) -> Estimate:
+def _better(holder: FittedTerms, rival: FittedTerms, weight: Tensor, margin: float) -> FittedTerms:
     """Return the rival where its leave-one-out squared error is lower by `margin` standard errors, else the holder."""
     own, other = (weight.detach() * each.left_out.detach().square() for each in (holder, rival))
     doubt = margin * (own - other).square().sum(-1, keepdim=True).sqrt() + 1e-9 * own.sum(-1, keepdim=True)

@@ -34,7 +34,7 @@ _INTERCEPT_STEPS = 8  # that move an intercept until the predictions add up to t
 
 
 @dataclass(frozen=True, eq=False)
-class Refit:
+class RefitPlan:
     """How one equation is refitted on all rows. With the defaults, the equation is only measured.
 
     Attributes
@@ -123,19 +123,19 @@ class EquationSums:
 
 @dataclass(frozen=True, eq=False)
 class TalliedModel:
-    """A `model` in a pass over all rows, with a condition and a `Refit` for each equation that is to be counted.
+    """A `model` in a pass over all rows, with a condition and a `RefitPlan` for each equation that is to be counted.
 
     The model's last equation is counted only if `conditions` ends in an extra one that always holds.
     """
 
     model: RuleModel
     conditions: Sequence[CodedCondition]
-    refits: Sequence[Refit]
+    refits: Sequence[RefitPlan]
 
     @classmethod
     def of(cls, model: RuleModel, conditions: Sequence[CodedCondition]) -> "TalliedModel":
         """Return the model with no refit planned."""
-        return cls(model, conditions, [Refit()] * len(conditions))
+        return cls(model, conditions, [RefitPlan()] * len(conditions))
 
     def covers(self, place: int, cells: np.ndarray) -> np.ndarray:
         """Return the (N,) mask of the rows that the equation at this place predicts."""
@@ -148,10 +148,10 @@ class TalliedModel:
         for place, fitter in enumerate(fitters):
             if not len(own := np.flatnonzero(self.covers(place, sample.cells))):
                 continue
-            refit = Refit()
+            refit = RefitPlan()
             if fitter is None or fitter.equation.takes_offsets:
                 centre, coefficients = np.median(sample.predictors[own], axis=0), self.model.weights[place].numpy()
-                refit = Refit(centre, float(coefficients[-1] + coefficients[:-1] @ centre))
+                refit = RefitPlan(centre, float(coefficients[-1] + coefficients[:-1] @ centre))
             if fitter is None:
                 refits[place] = replace(refit, max_residual=TARGET_GAP * float(usual.max() - usual.min()))
             else:
@@ -239,7 +239,7 @@ class TalliedModel:
             mask &= ~rows_of(term)
         return np.vstack([mask, terms & mask]) if len(terms) > 1 else mask[None]
 
-    def _tensors(self, place: int, refit: Refit, rows: CodedRows, own: np.ndarray) -> tuple[Tensor, ...]:
+    def _tensors(self, place: int, refit: RefitPlan, rows: CodedRows, own: np.ndarray) -> tuple[Tensor, ...]:
         """Return the centred `y` within an equation's limits, `z`, the weight and the offset of the rows `own`."""
         # With few predictors, arithmetic is several times quicker on an array that is stored column by column.
         y = np.ones((len(own), rows.predictors.shape[1] + 1), order="F")

@@ -85,7 +85,7 @@ def with_trends(
             goes_on = (coef == chord) & (coef != 0) & ~found.coef[:, terms & ~is_line].any(1)
             found.limits[np.ix_(goes_on, is_line)], coef = (values.min() - reach, values.max() + reach), coef * ~goes_on
         if name in endless:
-            for segment in np.flatnonzero(coef * is_own[:, columns == name].any(1)):
+            for segment in np.flatnonzero(coef * is_own[:, columns == name].any(1)).tolist():
                 found = _bridged(found, name, segment, coef[segment], values[masks[segment]], values)
         if coef.any():
             ends = float(values.min()), float(values.max())

@@ -84,6 +84,10 @@ class _Regression:
         np.add.at(influences, sample.cluster[mask], solver * residual[:, None])
         return cls(np.where(is_unknown, np.nan, coef), influences, shifts, freedom)
 
+    def leading(self, count: int) -> "_Regression":
+        """Return the part of this fit that concerns its first `count` coefficients."""
+        return _Regression(self.coef[:count], self.influences[:, :count], self.shifts[:, :count], self.freedom)
+
     @property
     def standard_errors(self) -> np.ndarray:
         return np.where(np.isnan(self.coef), np.nan, np.linalg.norm(self.influences, axis=0))
@@ -107,8 +111,15 @@ def measurable_places(schema: Schema, coef: np.ndarray, design: np.ndarray) -> n
 def refitted(
     sample: Sample, inside: np.ndarray, outside: np.ndarray, places: np.ndarray, labels: Sequence[str]
 ) -> tuple[Coefficient, ...]:
-    """Return the coefficients at `places`, refitted on the rows `inside` and `outside`, and tests between them."""
-    here, there = _Regression.of(sample, inside, places), _Regression.of(sample, outside, places)
+    """Return the coefficients at `places`, refitted on the rows `inside` and `outside`, and tests between them.
+
+    The fit outside controls for the predictors that are 0 on all rows inside, such as a level that the condition
+    excludes. Without those controls, their effects would bias the slopes outside, which would then seem to differ.
+    """
+    here, design = _Regression.of(sample, inside, places), sample.rows.predictors
+    is_control = ~design[inside].any(0) & (design[outside] != design[outside][:1]).any(0) & bool(len(places))
+    controls = np.setdiff1d(np.flatnonzero(is_control), places)
+    there = _Regression.of(sample, outside, np.concatenate([places, controls])).leading(1 + len(places))
     margin = stdtrit(here.freedom, 0.975) * here.standard_errors
 
     def tested(influences: np.ndarray) -> np.ndarray:
