@@ -190,7 +190,7 @@ class Candidates:
         return torch.cat(ends(self.y.mT, self.doubtful[..., 1:, :] | (self.share <= 0).unsqueeze(-2)), -1)
 
     def equations(self, basis: Basis, coefficients: Tensor) -> Tensor:
-        """Return each segment's (..., S, d) coefficients for `y` and `z` as they were given, or 0 without any row."""
+        """Return each segment's (..., S, d) coefficients in the original units, or 0 for an empty segment."""
         whole = basis.by_segment(coefficients, self.y.shape[-1]) + (self.intercept * self.origin).unsqueeze(-2)
         return whole * self.members.any(-1, keepdim=True)
 

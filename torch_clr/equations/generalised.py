@@ -134,7 +134,7 @@ class Generalised(Equation):
         return self.family.deviance(prediction, z)
 
     def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
-        """Return the limits of `equation`."""
+        """Return the range to which the inner equation clamps each predictor, or None."""
         return self.equation.limits(y, weight)
 
     def rough(self) -> "Generalised":

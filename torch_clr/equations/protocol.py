@@ -68,7 +68,7 @@ class FitBySums:
     working: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]] | None = None
 
     def response(self, y: Tensor, z: Tensor, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the response whose loss matrix with `y` the fit needs, and a factor on each row's weight.
+        """Return the working response (by default `z`) and the factor that multiplies each row's weight.
 
         Returns
         -------

@@ -78,7 +78,7 @@ class Family:
         return linear
 
     def inverse_of_array(self, linear: np.ndarray) -> np.ndarray:
-        """Return `inverse` of a NumPy array."""
+        """Return the inverse link of a NumPy array of linear predictors."""
         return self.inverse(torch.from_numpy(np.array(linear, np.float64))).numpy()
 
     def accepts(self, z: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class Batch:
 
     @property
     def values(self) -> Tensor:
-        """The columns `[z, features]`."""
+        """Return the columns of the target and then of the features."""
         return self.cells[:, : self.targets + self.dim]
 
     @property
@@ -52,7 +52,7 @@ class Batch:
 
     @property
     def leading(self) -> int:
-        """The number of columns before `x`."""
+        """Return the number of columns that come before those of the condition."""
         return self.targets + self.dim + 1 + self.offsets
 
     def joined(self, group: "dist.ProcessGroup", steps: Tensor) -> tuple["Batch", bool]:

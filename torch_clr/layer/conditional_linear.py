@@ -469,7 +469,7 @@ class ConditionalLinear(ResizableModule):
 
     @property
     def _targets(self) -> int:
-        """The number of columns of `z`."""
+        """Return the number of columns of the target."""
         return 1 if self.family.has_classes else self._outputs
 
     def _batch(self, cells: Tensor) -> Batch:

@@ -40,7 +40,7 @@ class PaddedDecomposition(nn.Module):
         present: Tensor | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Draw `count` partitions.
+        """Draw `count` random partitions of the points into clusters.
 
         Parameters
         ----------

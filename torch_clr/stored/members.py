@@ -21,7 +21,7 @@ def homes(thing: Any) -> dict[str, str]:
 
 
 def members(thing: Any) -> dict[str, Any]:
-    """Return the value of each member that `homes` finds."""
+    """Return an object's attributes by name, including a module's parameters, buffers and submodules."""
     state = thing if isinstance(thing, dict) else vars(thing)
     return {name: state[home][name] if home else state[name] for name, home in homes(state).items()}
 

@@ -130,7 +130,7 @@ def _trimmed_fit(problems: CoverProblems, design: Design, pairs: PairFits, order
 
 
 def _group_fits(problems: CoverProblems, design: Design, count: int) -> tuple[Tensor, Tensor]:
-    """Return the (B, S, D) coefficients of equations that many categories of one column share, and their mask."""
+    """Return (B, S, D) starting equations that each fit many levels of a column, and which are valid."""
     ranked = problems.ranked
     levels, column = (each[:, :_GROUP_COLUMNS] for each in ranked.levels.sort(dim=-1, descending=True, stable=True))
     used = int((levels > OCTILES).any(0).sum())

@@ -58,7 +58,7 @@ class EquationSet:
         return whole
 
     def terms(self, schema: Schema, cells: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        """Return the (N, d) values of the terms on coded rows, each row's under the equation of its (S, N) mask."""
+        """Return the (N, d) clamped predictors times the coefficients of each row's segment, given (S, N) masks."""
         own, design = masks.argmax(0), replace(schema, predictors=self.predictors).design(cells)
         return design.clip(self.limits[own, :, 0], self.limits[own, :, 1]) * self.coef[own]
 

@@ -1,6 +1,6 @@
 """Fit a table from start to end: plan its searches, run them, build the model, and measure it on held-out rows.
 
-The final search, the folds, the curve and the resamples are searched as one batch.
+The final search, the folds, the curve and the resamples are planned together, and one rule's are searched as a batch.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Run the modules' searches on canonical rows: for an ordered list of rules, or for segments of all rows."""
+"""Run the searches on canonical rows: for an ordered list of rules, or for segments of all rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -129,7 +129,10 @@ def find_partitions(
     mus: np.ndarray,
     blocks: np.ndarray | None = None,
 ) -> list[FoundConditions]:
-    """Return, for each of (B, N) `weights`, conditions that share out all rows. The last of each list always holds."""
+    """Return, for each of the (B, N) `weights` in turn, an ordered list of conditions that partitions the rows.
+
+    The last condition of each list always holds. A search sees a sample of a long table, and segments need no `mus`.
+    """
     given, dim, lists = settings.parameters, rows.predictors.shape[-1] + 1, []
     columns, most = Columns(len(categorical) or 1, categorical), given.max_segments or 1
     least = 0 if given.fitter is None else 2 * given.fitter.unknowns(dim)

@@ -94,7 +94,7 @@ def shown_errors(model: Model, errors: np.ndarray | float) -> np.ndarray:
 
 
 def error_text(model: Model, error: float) -> str:
-    """Return the root of a mean deviance as text, on the scale of `shown_errors`."""
+    """Format a root mean deviance as a percentage (lognormal), an RMSE (least squares) or a mean deviance."""
     shown = float(shown_errors(model, error))
     if not (model.family.has_relative_errors and math.isfinite(error)):
         return number_text(shown)

@@ -36,7 +36,7 @@ class _Contest:
 
     @classmethod
     def of(cls, inside: Trial, other: np.ndarray, is_quadratic: bool, chance_gain: float = 0.0) -> "_Contest":
-        """Return the contest with the `other` residuals.
+        """Compare the rules' residuals with the `other` residuals, which a rival model leaves on the same rows.
 
         Deviances are not capped, which would favour overconfidence.
         """
