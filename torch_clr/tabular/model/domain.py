@@ -176,7 +176,9 @@ class Domain:
 
 
 def _known_levels(rows: CodedRows, schema: Schema) -> dict[str, tuple[int, ...]]:
-    """Return, for each column that enters by level, the codes in these rows or in its table of effects. A table of effects knows its levels from all rows, and not only from one rule's."""
+    """Return, for each column that enters by level, the codes in these rows or in its table of effects.
+
+    A table of effects knows its levels from all rows, and not only from one rule's."""
     listed: dict[str, list[float]] = {}
     for each in schema.predictors:
         if each.level is not None or each.effects:
