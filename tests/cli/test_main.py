@@ -150,5 +150,5 @@ def test_the_manual_names_every_flag_and_no_other(cli):
     helps = "".join(
         cli(command, "--help").out for command in ("demo", "fit", "segment", "predict", "evaluate", "show", "explain")
     )
-    flags = re.compile(r"(?m)(?<=[ `])--[a-z]+(?:-[a-z]+)*(?=[ `,])")
+    flags = re.compile(r"(?m)(?<=[ `])--[a-z]+(?:-[a-z]+)*(?=[ `,\n])")
     assert set(flags.findall(manual)) == set(flags.findall(helps))

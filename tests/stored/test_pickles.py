@@ -89,7 +89,8 @@ def test_no_pickle_has_an_internal_name():
     found = [each for module in modules for each in vars(import_module(module)).values() if inspect.isclass(each)]
     inner = {each.__name__ for each in found if each.__module__.startswith("torch_clr")}
     assert strings & {*modules, *inner} == set()
-    assert {text for text in strings if text.startswith("_")} <= {"_parameters"}  # those of a user's own fitter
+    # The bytes of an array are a string too. A user's own fitter keeps its `_parameters`.
+    assert {text for text in strings if text.startswith("_") and text.isidentifier()} <= {"_parameters"}
 
 
 def test_every_kind_has_a_class_that_is_stored_under_it():

@@ -63,7 +63,7 @@ class Description(ABC):
         model = self.model
         rules = [*self._equations(PrintedModel.of(model), parameters.predicts_outside), sections.ranges(model)]
         further = [*self._findings(), sections.notes(model, parameters, self.figures), sections.missing_cells(model)]
-        return Document(self._preface(), rules, self._scores(), self._verdict(), further)
+        return Document(self._preface(), rules, self._scores(), self._verdict(), further, self._answer())
 
     def of_evaluation(self) -> Document:
         """Return the shorter document of an evaluation: the conditions, the figures, and every refitted coefficient."""
@@ -102,6 +102,10 @@ class Description(ABC):
     @abstractmethod
     def _findings(self) -> list[Section]:
         """Return the sections that follow the verdict in the summary, such as tests of the coefficients."""
+
+    def _answer(self) -> list[Section]:
+        """Return the sections that answer the search's question better than the errors do, if there are any."""
+        return []
 
     def _verdict_style(self, figures: Figures) -> str:
         return figures.verdict
@@ -187,14 +191,15 @@ class RuleDescription(Description):
         model = self.model
         rules = [self._rule(index, equation, "coverage ") for index, equation in enumerate(printed.parts[:-1])]
         rules = [replace(each, blocks=[*each.blocks, *self._interval(index)]) for index, each in enumerate(rules)]
-        # If the search looked for a different equation, the tests are its answer, and stand beside the rules.
-        tests = self._tests() if model.objective.compares_equations else []
         other_rows = self._other_rows(printed.parts[-1], predicts_outside)
         definitions: list[Block] = [remark(*remarks.equation_definitions(model))]
         if any(len(rule.terms) > 1 for rule in model.rules):
             overlap = "A row may meet several lines of a condition, so their counts can add up to more than the rule's."
             definitions.append(Detail([remark(overlap)]))
-        return [*rules, *tests, other_rows, Section(definitions)]
+        return [*rules, other_rows, Section(definitions)]
+
+    def _answer(self) -> list[Section]:
+        return self._tests() if self.model.objective.compares_equations else []
 
     def _condition(self, index: int, size: str = "") -> Section:
         block = ConditionBlock(_where(index), self.model.rules[index].condition, self._term_figures(index))

@@ -127,6 +127,8 @@ class Document:
         What must be read first, such as a certificate or a warning.
     rules, scores, further : sequence of Section
         The conditions with their equations; the errors; and all that follows both.
+    answer : sequence of Section
+        The tests of the slopes, if the search looked for a different equation. They come straight after what leads.
     """
 
     preface: Sequence[Paragraph]
@@ -134,6 +136,7 @@ class Document:
     scores: Sequence[Section]
     verdict: Block
     further: Sequence[Section]
+    answer: Sequence[Section] = ()
 
 
 def remark(*sentences: str) -> Paragraph:

@@ -45,7 +45,8 @@ def as_page(document: Document, title: str, subtitle: str) -> str:
         _tag("style", files("torch_clr.tabular.present").joinpath("report.css").read_text(encoding="utf-8")),
     )
     header = _tag("header", _tag("h1", title), _tag("p.muted", subtitle))
-    sections = [Section([*document.preface, document.verdict]), *document.scores, *document.rules, *document.further]
+    verdict = Section([*document.preface, document.verdict])
+    sections = [verdict, *document.answer, *document.scores, *document.rules, *document.further]
     root = _tag("html", head, _tag("body", _tag("main", header, *map(_section, sections))), lang="en")
     return f"<!doctype html>\n{tostring(root, encoding='unicode', method='html')}\n"
 

@@ -27,7 +27,14 @@ _UNBROKEN = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`|[^,])+
 def as_plain_text(document: Document) -> str:
     """Return the document as text with a blank line between sections, and without its plots and details."""
     preface = (Section([paragraph]) for paragraph in document.preface)
-    sections = [*preface, *document.rules, *document.scores, Section([document.verdict]), *document.further]
+    sections = [
+        *preface,
+        *document.rules,
+        *document.answer,
+        *document.scores,
+        Section([document.verdict]),
+        *document.further,
+    ]
     texts = ([section.opening, *(line for block in section.blocks for line in _lines(block))] for section in sections)
     return "\n\n".join("\n".join(lines).strip("\n") for lines in texts if any(lines))
 
