@@ -16,7 +16,7 @@ KINDS = (
     "pure noise",
     "planted",
     "only the noise level differs",
-    "planted, one wild target outside",
+    "planted, one extreme target outside",
     "planted, lognormal targets outside",
     "one additive equation with a category",
 )

@@ -39,7 +39,7 @@ def counts(frame: pd.DataFrame, target: pd.Series, seed: int, config: Config) ->
         new = frame[~train & estimator.covers(frame)]
         copies = [
             new.assign(**{name: typo(new[name].to_numpy(float))})
-            for name in estimator.predictor_names_
+            for name in frame.select_dtypes("number")
             for typo in TYPOS
         ]
         mistyped = pd.concat(copies)
