@@ -34,6 +34,7 @@ class Config:
     confirm: float
     level: float
     seed: int
+    select: bool = True
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,9 @@ def simulate(kind: str, rows: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]
 def run_trial(kind: str, seed: int, config: Config, confirm: bool = False) -> Trial:
     frame, target = simulate(kind, config.rows + config.fresh_rows, seed)
     share = config.confirm if confirm else None
-    estimator = clr.ConditionalRegressor(config.mu, folds=config.folds, confirm=share, random_state=seed)
+    estimator = clr.ConditionalRegressor(
+        config.mu, folds=config.folds, confirm=share, select=config.select, random_state=seed
+    )
     with warnings.catch_warnings(action="ignore", category=clr.FitWarning):
         figures = estimator.fit(frame[: config.rows], target[: config.rows]).figures_
     if figures is None:

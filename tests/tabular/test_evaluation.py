@@ -132,6 +132,6 @@ def test_confirm_evaluates_the_final_rule_on_rows_that_it_never_saw(usual_table)
 
 
 def test_with_confirm_the_intervals_of_the_slopes_hold():
-    config = Config(tables=1, rows=600, fresh_rows=5000, mu=0.3, folds=2, confirm=0.3, level=0.9, seed=0)
+    config = Config(tables=1, rows=600, fresh_rows=5000, mu=0.3, folds=2, confirm=0.3, level=0.9, seed=0, select=False)
     held = [each for kind in KINDS[:3] for each in run_trial(kind, 0, config, confirm=True).slopes_held]
     assert sum(held) >= 13
