@@ -59,7 +59,7 @@ def with_trends(
     for place, (name, values) in enumerate(zip(names, cells.T, strict=True)):
         low, high = values.min(), values.max()
         reaches.append(reach := np.inf if name in endless else WIDTHS * (high - low))
-        terms = np.array([each.column == name and not each.is_indicator for each in found.predictors], bool)
+        terms = _numeric_terms(found, name)
         curves = terms & np.array([each.transform is not None for each in found.predictors], bool)
         for segment, mask in enumerate(masks):
             has_own, coef = is_own[segment, terms].any(), found.coef[segment]
@@ -80,7 +80,7 @@ def with_trends(
             chord = _chord(found, schema, name, np.array([np.median(values), values.max()]))
             coef = coef.clip(chord.clip(max=0), chord.clip(min=0))
             # A straight term that is no steeper than that slope may as well go on by itself.
-            terms = np.array([each.column == name and not each.is_indicator for each in found.predictors], bool)
+            terms = _numeric_terms(found, name)
             is_line = np.array([each == Predictor(name) for each in found.predictors], bool)
             goes_on = (coef == chord) & (coef != 0) & ~found.coef[:, terms & ~is_line].any(1)
             found.limits[np.ix_(goes_on, is_line)], coef = (values.min() - reach, values.max() + reach), coef * ~goes_on
@@ -92,6 +92,11 @@ def with_trends(
             found = found.plus([Predictor(name, transform="beyond", ends=ends)], coef[:, None])
             found.limits[:, -1] = -reach, reach
     return found
+
+
+def _numeric_terms(found: EquationSet, name: str) -> np.ndarray:
+    """Return the (d,) mask of the predictors that read this column as a number, and not by its levels."""
+    return np.array([each.column == name and not each.is_indicator for each in found.predictors], bool)
 
 
 def _bridged(
@@ -109,7 +114,7 @@ def _bridged(
 
 def _chord(found: EquationSet, schema: Schema, name: str, ends: np.ndarray) -> np.ndarray:
     """Return each equation's (S,) mean slope in one column between its two `ends`."""
-    places = [place for place, each in enumerate(found.predictors) if each.column == name and not each.is_indicator]
+    places = np.flatnonzero(_numeric_terms(found, name))
     values = np.array([found.predictors[place].values(schema.column(name), ends) for place in places]).reshape(-1, 2)
     return found.coef[:, places] @ np.diff(values)[:, 0] / (np.ptp(ends) or np.inf)
 
