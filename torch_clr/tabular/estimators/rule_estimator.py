@@ -34,7 +34,8 @@ from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.model.parameters import Parameters, check_tolerance, is_splitter
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present.evaluation import Evaluation
-from torch_clr.tabular.present.summary import equation_text, summary_dict, summary_text
+from torch_clr.tabular.present.printed_equation import equation_text
+from torch_clr.tabular.present.summary import summary_dict, summary_text
 from torch_clr.tabular.sql.query import Sql, to_sql
 from torch_clr.tabular.validation.new_rows import measure_new_rows
 
