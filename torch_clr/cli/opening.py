@@ -19,7 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
 from torch_clr.cli.messages import flag_of, notice, text_of
-from torch_clr.cli.reading.options import ReadOptions
+from torch_clr.cli.reading.formats import ReadOptions
 from torch_clr.cli.reading.table import Table
 from torch_clr.rules.values import tidy
 from torch_clr.support.quoting import unknown_column

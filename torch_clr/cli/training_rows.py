@@ -8,8 +8,7 @@ import pandas as pd
 
 from torch_clr.cli.messages import flag_of, notice
 from torch_clr.cli.opening import find_column
-from torch_clr.cli.reading.layout import is_unnamed
-from torch_clr.cli.reading.table import Table
+from torch_clr.cli.reading.table import Table, is_unnamed
 from torch_clr.rows.reservoir import Reservoir
 from torch_clr.tabular.coding.spelling import MARKERS, TextKind
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch_clr.tabular.coding.coding import Coding as Coding
+    from torch_clr.tabular.coding.schema import Coding as Coding
     from torch_clr.tabular.estimators.conditional import ConditionalClassifier as ConditionalClassifier
     from torch_clr.tabular.estimators.conditional import ConditionalRegressor as ConditionalRegressor
     from torch_clr.tabular.estimators.every_row import SegmentedClassifier as SegmentedClassifier
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch_clr.tabular.validation.scoring import covered_score as covered_score
 
 _HOMES = {
-    "Coding": "coding.coding",
+    "Coding": "coding.schema",
     "ConditionalClassifier": "estimators.conditional",
     "ConditionalRegressor": "estimators.conditional",
     "Estimate": "model.measures",

@@ -12,7 +12,7 @@ from torch_clr.rules.condition import Condition
 from torch_clr.search import slices
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_finite, require_seed, require_share
-from torch_clr.tabular.coding.coding import Coding
+from torch_clr.tabular.coding.schema import Coding
 from torch_clr.tabular.model.measures import Estimate
 from torch_clr.tabular.validation.estimates import UNKNOWN, Mean, share_estimate
 

@@ -7,7 +7,7 @@ import pytest
 
 from torch_clr.cli.reading import formats
 from torch_clr.cli.reading.delimited import Delimited
-from torch_clr.cli.reading.options import ReadOptions
+from torch_clr.cli.reading.formats import ReadOptions
 
 ODD_CELLS = [
     "",

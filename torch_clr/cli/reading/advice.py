@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.cli.messages import notice
-from torch_clr.cli.reading.options import ReadOptions, flag
+from torch_clr.cli.reading.formats import ReadOptions, flag
 from torch_clr.rules.values import tidy
 from torch_clr.tabular.coding import spelling
 from torch_clr.tabular.coding.spelling import MAGNITUDES, Hints, Spelling, TextKind

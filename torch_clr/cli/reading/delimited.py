@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from torch_clr.cli.reading import formats
-from torch_clr.cli.reading.options import ReadOptions
+from torch_clr.cli.reading.formats import ReadOptions
 
 Row = list[str]
 

@@ -22,9 +22,17 @@ from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.checks import require_count
 from torch_clr.support.notices import FitWarning
 from torch_clr.support.threads import few_threads
-from torch_clr.tabular.coding.chunks import Chunk, ChunkReader, Roles, Source
+from torch_clr.tabular.coding.chunks import (
+    Chunk,
+    ChunkReader,
+    Roles,
+    Source,
+    TargetReader,
+    as_frame,
+    has_names,
+    target_name,
+)
 from torch_clr.tabular.coding.coded import input_tensors
-from torch_clr.tabular.coding.frames import TargetReader, as_frame, has_names, target_name
 from torch_clr.tabular.coding.usable import resolve_names
 from torch_clr.tabular.fitting.fit_model import fit_model
 from torch_clr.tabular.fitting.run_searches import MIN_ROWS

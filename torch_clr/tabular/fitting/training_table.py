@@ -9,12 +9,10 @@ import pandas as pd
 from torch_clr.rules.parsing import mentioned_columns
 from torch_clr.tabular.coding.canonical import canonical
 from torch_clr.tabular.coding.chunks import Chunk, Relations
-from torch_clr.tabular.coding.coded import CodedRows, as_tensor
-from torch_clr.tabular.coding.evidence import Evidence
-from torch_clr.tabular.coding.fences import fenced
+from torch_clr.tabular.coding.coded import CodedRows, Evidence, as_tensor
 from torch_clr.tabular.coding.predictors import MOST_LEVELS, candidate_predictors, plain_predictors
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.coding.usable import UsableTable, column_notices
+from torch_clr.tabular.coding.usable import UsableTable, column_notices, fenced
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.validation.folding import Sample
 

@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torch_clr.rules.named import Comparison, Conjunction, Disjunction
-from torch_clr.tabular.coding.cells import level_places
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, UNLISTED, Column
+from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, UNLISTED, Column, level_places
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.named_labels import (
     Label,

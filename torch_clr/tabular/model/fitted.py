@@ -13,9 +13,8 @@ from torch_clr.rules.values import Value
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.objectives import Objective
-from torch_clr.tabular.coding.coding import Coding
-from torch_clr.tabular.coding.frames import TargetReader, read_exposure
-from torch_clr.tabular.coding.schema import Schema, columns_of
+from torch_clr.tabular.coding.chunks import TargetReader, read_exposure
+from torch_clr.tabular.coding.schema import Coding, Schema, columns_of
 from torch_clr.tabular.model.coded_rule import CEILING_FACTOR, CodedCondition, applied
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Certificate, Contrast, Figures, Stability

@@ -10,7 +10,7 @@ from torch_clr.rules.gated_linear import GatedLinear
 from torch_clr.rules.prediction import ExposedModule, capped, equation_values, first_rule
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.stored.pickles import stored_part
-from torch_clr.tabular.coding.coding import Coding
+from torch_clr.tabular.coding.schema import Coding
 
 
 @stored_part

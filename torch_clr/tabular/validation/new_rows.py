@@ -7,7 +7,7 @@ import pandas as pd
 
 from torch_clr.tabular.coding.canonical import canonical
 from torch_clr.tabular.coding.chunks import Chunk
-from torch_clr.tabular.coding.evidence import Evidence
+from torch_clr.tabular.coding.coded import Evidence
 from torch_clr.tabular.coding.kinds import with_levels_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, HeldOut, NewRowFigures

@@ -9,8 +9,8 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_share
+from torch_clr.tabular.coding.chunks import read_weight
 from torch_clr.tabular.coding.coded import as_tensor
-from torch_clr.tabular.coding.frames import read_weight
 
 
 @public("torch_clr.tabular")
