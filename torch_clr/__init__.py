@@ -40,10 +40,10 @@ if TYPE_CHECKING:
     from torch_clr.rules.splits import Split as Split
     from torch_clr.rules.terms import Terms as Terms
     from torch_clr.rules.thresholds import LearnableThresholds as LearnableThresholds
-    from torch_clr.search.groups.grouped_regression import GroupedRegression as GroupedRegression
-    from torch_clr.search.groups.grouped_regression import GroupedResult as GroupedResult
+    from torch_clr.search.groups import GroupedRegression as GroupedRegression
+    from torch_clr.search.groups import GroupedResult as GroupedResult
     from torch_clr.search.one_rule.column_search import ColumnSearch as ColumnSearch
-    from torch_clr.search.one_rule.policy import SearchPolicy as SearchPolicy
+    from torch_clr.search.one_rule.regressions import SearchPolicy as SearchPolicy
     from torch_clr.search.segments.segmented_regression import Segmentation as Segmentation
     from torch_clr.search.segments.segmented_regression import SegmentedRegression as SegmentedRegression
     from torch_clr.search.slices import Slice as Slice
@@ -70,8 +70,8 @@ _HOMES = {
     "ConditionalRegressor": "tabular.estimators.conditional",
     "FitWarning": "support.notices",
     "GreedyCover": "paper.covers",
-    "GroupedRegression": "search.groups.grouped_regression",
-    "GroupedResult": "search.groups.grouped_regression",
+    "GroupedRegression": "search.groups",
+    "GroupedResult": "search.groups",
     "LayerOutput": "layer",
     "LearnableThresholds": "rules.thresholds",
     "ListRegression": "paper.list_regression",
@@ -85,7 +85,7 @@ _HOMES = {
     "Rows": "rows.patterns",
     "RuleModel": "rules.rule_model",
     "RuleOutput": "rules.rule_model",
-    "SearchPolicy": "search.one_rule.policy",
+    "SearchPolicy": "search.one_rule.regressions",
     "Segmentation": "search.segments.segmented_regression",
     "SegmentedRegression": "search.segments.segmented_regression",
     "SegmentedClassifier": "tabular.estimators.every_row",

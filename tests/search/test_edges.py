@@ -13,8 +13,7 @@ from torch_clr import Condition, Split
 from torch_clr.paper.list_regression import ListRegression
 from torch_clr.rules.gated_linear import GatedLinear
 from torch_clr.rules.packed import PackedTerms
-from torch_clr.search.bins import Ranked
-from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.bins import ConditionBatch, Ranked
 
 QUICK = clr.SearchPolicy(afresh=False, smoothing=False)
 

@@ -10,15 +10,14 @@ import torch
 import torch_clr as clr
 from tests.search.tables import COLUMNS, random_tensors
 from torch_clr.rules.packed import PackedTerms
-from torch_clr.search.bins import Bins, Ranked
-from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.bins import Bins, ConditionBatch, Ranked
 from torch_clr.search.cover import HARD, CoverGoal, cover, sharpened
-from torch_clr.search.one_rule import pairs
-from torch_clr.search.one_rule.design import Design
+from torch_clr.search.one_rule import starts
+from torch_clr.search.one_rule.refinement import expected_errors
 from torch_clr.search.one_rule.regressions import (
+    Design,
     related_rows,
 )
-from torch_clr.search.one_rule.smoothing import expected_errors
 from torch_clr.search.problems import (
     CoverProblems,
 )
@@ -77,11 +76,11 @@ def test_a_weight_moves_the_cuts_as_repeated_rows_do_and_a_weight_of_0_as_no_row
 
 @pytest.mark.parametrize(("seed", "block"), [(0, 2**21), (1, 500)])
 def test_every_pair_has_the_error_of_least_squares_on_its_rows(monkeypatch, seed, block):
-    monkeypatch.setattr(pairs, "_BLOCK", block)
+    monkeypatch.setattr(starts, "_BLOCK", block)
     x, y, z, weight = random_tensors(seed, missing=0.1, weighted=True)
     problems = problems_of(x, y, z, weight, bins=8)
-    summed = pairs.products(torch.cat([-z[:, None], y], 1)[None], weight[None], z[None], z[None].abs())
-    found = pairs.pair_fits(problems.bins, summed, problems.needed)
+    summed = starts.products(torch.cat([-z[:, None], y], 1)[None], weight[None], z[None], z[None].abs())
+    found = starts.pair_fits(problems.bins, summed, problems.needed)
     places = found.error[0].isfinite().nonzero()[:, 0]
     covered = found.rows(places[None], slice(None))[0]
     single = [each(x) for each in every_literal(problems)[0]]

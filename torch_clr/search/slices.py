@@ -14,8 +14,7 @@ from torch_clr.rules.columns import MAX_COLUMNS, Columns
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.packed import PackedTerms
 from torch_clr.rules.terms import ColumnTerms
-from torch_clr.search.bins import Bins, Ranked
-from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.bins import Bins, ConditionBatch, Ranked
 from torch_clr.search.cover import HARD, LOOSE, STIFF, CoverGoal, best_cover, cover, sharpened
 from torch_clr.search.problems import (
     SHORTFALL,

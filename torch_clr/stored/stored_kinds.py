@@ -11,8 +11,8 @@ from typing import Any
 
 # The class of each kind that has no public name. When a class is moved or renamed, only its path changes here.
 PARTS = {
-    "assigner": "search.groups.grouped_regression._Assigner",
-    "background": "search.groups.mixture.Background",
+    "assigner": "search.groups._Assigner",
+    "background": "search.mixture.Background",
     "calibration point": "tabular.model.measures.CalibrationPoint",
     "certificate": "tabular.model.measures.Certificate",
     "coefficient": "tabular.model.measures.Coefficient",
@@ -29,7 +29,7 @@ PARTS = {
     "frame": "paper.whitening.Frame",
     "gated linear": "rules.gated_linear.GatedLinear",
     "level": "paper.list_regression.Level",
-    "mixture": "search.groups.claims.Mixture",
+    "mixture": "search.mixture.Mixture",
     "model": "tabular.model.fitted.Model",
     "origin": "equations.intercept.Origin",
     "packed terms": "rules.packed.PackedTerms",
@@ -44,7 +44,7 @@ PARTS = {
     "sdp solution": "paper.sdp.SDPSolution",
     "segment": "tabular.fitting.table_search.Segment",
     "served rules": "tabular.model.served.ServedRules",
-    "shared": "search.groups.mixture.SharedEquations",
+    "shared": "search.mixture.SharedEquations",
     "soft regression result": "paper.soft_regression.SoftRegressionResult",
     "spelling": "tabular.coding.spelling.Spelling",
     "stability": "tabular.model.measures.Stability",

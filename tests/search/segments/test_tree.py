@@ -9,13 +9,10 @@ import torch
 import torch_clr as clr
 from torch_clr.families import Normal
 from torch_clr.rules.condition import Condition
-from torch_clr.search.segments.condition_search import memberships
-from torch_clr.search.segments.growth import Tree, grown
-from torch_clr.search.segments.listing import Listing
-from torch_clr.search.segments.merging import partitioned, regrown
+from torch_clr.search.segments.condition_search import Listing, memberships
 from torch_clr.search.segments.node_fits import NodeRows, RowTiles, StandardRows, constant_fits
-from torch_clr.search.segments.node_tests import NodeTests, RankedColumns
-from torch_clr.search.segments.split_search import scanned
+from torch_clr.search.segments.split_search import NodeTests, RankedColumns, scanned
+from torch_clr.search.segments.tree import Tree, grown, partitioned, regrown
 from torch_clr.support.records import map_tensors
 
 COLUMNS = clr.Columns(["a", "b", "kind"], categorical={"kind": list("pqrs")})

@@ -25,13 +25,9 @@ from torch_clr.rows.source import Layout, Source
 from torch_clr.rules.columns import MAX_COLUMNS, Columns
 from torch_clr.rules.terms import ColumnTerms
 from torch_clr.search.one_rule.engine import STAGES, CandidateTerms, EarlierTerms, RuleFinder
-from torch_clr.search.one_rule.policy import SearchPolicy
+from torch_clr.search.one_rule.regressions import SearchPolicy
 from torch_clr.search.one_rule.strategies import LeastError, MostGain
-from torch_clr.search.problems import (
-    SHORTFALL,
-    batch_groups,
-    part_of_batch,
-)
+from torch_clr.search.problems import SHORTFALL, batch_groups, part_of_batch
 from torch_clr.solvers import Solver, StructuredSolver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require_count

@@ -13,29 +13,28 @@ from torch_clr.paper.list_regression import RegressionList
 from torch_clr.rows.patterns import Rows
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.packed import PackedTerms
-from torch_clr.search.bins import Bins, Ranked
-from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.bins import Bins, ConditionBatch, Ranked
 from torch_clr.search.cover import HARD, LOOSE, STIFF, cover
-from torch_clr.search.one_rule.design import Design
-from torch_clr.search.one_rule.pairs import PairFits, coarse_pairs, kept_columns, pair_columns, products
-from torch_clr.search.one_rule.policy import SearchPolicy
 from torch_clr.search.one_rule.regressions import (
     NEAR_COPY,
+    Design,
     FittedConditions,
     RegressionProblems,
+    SearchPolicy,
     distinct,
     related_rows,
 )
-from torch_clr.search.one_rule.starts import StartingFits, find_starts
-from torch_clr.search.one_rule.strategies import Strategy
-from torch_clr.search.problems import (
-    SHORTFALL,
-    TIE,
-    CoverProblems,
-    first_least,
-    ranking,
-    relative_weights,
+from torch_clr.search.one_rule.starts import (
+    PairFits,
+    StartingFits,
+    coarse_pairs,
+    find_starts,
+    kept_columns,
+    pair_columns,
+    products,
 )
+from torch_clr.search.one_rule.strategies import Strategy
+from torch_clr.search.problems import SHORTFALL, TIE, CoverProblems, first_least, ranking, relative_weights
 from torch_clr.support.records import map_tensors, take
 
 EarlierTerms = tuple[PackedTerms, Tensor]  # the (B, T, k) terms of a condition, and the (B, T) mask of the real ones

@@ -8,24 +8,19 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations.protocol import Equation
-from torch_clr.search.condition_batch import ConditionBatch
+from torch_clr.search.bins import ConditionBatch
 from torch_clr.search.cover import HARD, LOOSE, STIFF, CoverGoal, cover, sharpened
-from torch_clr.search.one_rule.design import Design
-from torch_clr.search.one_rule.pairs import PairFits
-from torch_clr.search.one_rule.policy import SearchPolicy
-from torch_clr.search.one_rule.regimes import jump_evidence, leak_evidence, misfit_goal, widened
+from torch_clr.search.one_rule.refinement import jump_evidence, leak_evidence, misfit_goal, smoothed_cover, widened
 from torch_clr.search.one_rule.regressions import (
     NEAR_COPY,
+    Design,
     FittedConditions,
     RegressionProblems,
+    SearchPolicy,
     distinct,
 )
-from torch_clr.search.one_rule.smoothing import smoothed_cover
-from torch_clr.search.problems import (
-    OUTLIER,
-    TIE,
-    first_least,
-)
+from torch_clr.search.one_rule.starts import PairFits
+from torch_clr.search.problems import OUTLIER, TIE, first_least
 from torch_clr.support.records import map_tensors, take
 
 _SURE_JUMP = 3.0  # the standard errors of a jump in the error that make a widened condition a regime
