@@ -13,7 +13,7 @@ from tests.solvers.problems import draws, losses_of, regular, with_outliers
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.ranks import Ranks
 from torch_clr.solvers import StructuredSolver
-from torch_clr.support.blocks import added_at, map_blocks, summed_by
+from torch_clr.support.tensors import added_at, map_blocks, summed_by
 
 
 def test_the_counter_sees_each_kind_of_wait():

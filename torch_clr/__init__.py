@@ -35,9 +35,9 @@ if TYPE_CHECKING:
     from torch_clr.rows.patterns import Rows as Rows
     from torch_clr.rules.columns import Columns as Columns
     from torch_clr.rules.condition import Condition as Condition
+    from torch_clr.rules.literals import Split as Split
     from torch_clr.rules.rule_model import RuleModel as RuleModel
     from torch_clr.rules.rule_model import RuleOutput as RuleOutput
-    from torch_clr.rules.splits import Split as Split
     from torch_clr.rules.terms import Terms as Terms
     from torch_clr.rules.thresholds import LearnableThresholds as LearnableThresholds
     from torch_clr.search.groups import GroupedRegression as GroupedRegression
@@ -94,7 +94,7 @@ _HOMES = {
     "SoftCover": "paper.covers",
     "SoftRegression": "paper.soft_regression",
     "SoftRegressionSDP": "paper.sdp",
-    "Split": "rules.splits",
+    "Split": "rules.literals",
     "Status": "support.status",
     "TableSearch": "tabular.fitting.table_search",
     "TermLosses": "losses",

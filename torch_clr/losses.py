@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.stored.pickles import public
-from torch_clr.support.blocks import added_at, block_size
 from torch_clr.support.checks import batch_shape, check_grouped_rows, require, require_finite, require_tensor
 from torch_clr.support.files import LOSSES_FILE, replacing
+from torch_clr.support.tensors import added_at, block_size
 from torch_clr.support.transforming import uncompiled
 
 FORMAT_VERSION = 1

@@ -193,8 +193,8 @@ def test_each_argument_of_the_loss_matrices_maps_alone(x, mapped):
 
 
 def test_rows_in_several_blocks(monkeypatch):
-    monkeypatch.setattr("torch_clr.support.blocks.BLOCK_ELEMENTS", 1)
-    monkeypatch.setattr("torch_clr.support.blocks._LEAST_ROWS", 50)
+    monkeypatch.setattr("torch_clr.support.tensors.BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr("torch_clr.support.tensors._LEAST_ROWS", 50)
     f = total(lambda t: clr.Rows.of(SOFT, *rows(t)).losses(TERMS).matrices)
     assert_close(grad(f)(POINT), functional.jacobian(f, POINT))
 

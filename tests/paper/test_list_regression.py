@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_clr as clr
-from torch_clr.support.records import map_tensors
+from torch_clr.support.tensors import map_tensors
 
 
 def losses_at(points, size=100.0):

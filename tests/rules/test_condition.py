@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_clr as clr
-from torch_clr.rules.gated_linear import GatedLinear
+from torch_clr.rules.rule_model import GatedLinear
 
 CUBE = torch.tensor(list(itertools.product([False, True], repeat=4)))
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from torch_clr.rules.cut_points import short_thresholds
+from torch_clr.rules.thresholds import short_thresholds
 
 
 def short(below, above, is_date=False):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_clr as clr
-from torch_clr.support import blocks
+from torch_clr.support import tensors
 
 
 def brute_force(x, k):
@@ -22,7 +22,7 @@ def brute_force(x, k):
 @pytest.mark.parametrize("k", [1, 2, 3, 6])
 @pytest.mark.parametrize("soft", [False, True])
 def test_membership_and_blocked_products(k, soft, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(tensors, "BLOCK_ELEMENTS", 1)
     generator = torch.Generator().manual_seed(k)
     x = torch.rand(700, 4, generator=generator, dtype=torch.float64)
     x = x if soft else x > 0.5
@@ -36,7 +36,7 @@ def test_membership_and_blocked_products(k, soft, monkeypatch):
 
 
 def test_gradients_through_recomputed_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(tensors, "BLOCK_ELEMENTS", 1)
     x = torch.rand(600, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64, requires_grad=True)
     values = x.detach().T.cos()
     (found,) = torch.autograd.grad(clr.Terms.up_to(3, 2).sums(x, values).square().sum(), x)

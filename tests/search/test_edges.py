@@ -11,8 +11,8 @@ from experiments.counting import counted
 from tests.search.tables import COLUMNS, random_tensors
 from torch_clr import Condition, Split
 from torch_clr.paper.list_regression import ListRegression
-from torch_clr.rules.gated_linear import GatedLinear
-from torch_clr.rules.packed import PackedTerms
+from torch_clr.rules.literals import PackedTerms
+from torch_clr.rules.rule_model import GatedLinear
 from torch_clr.search.bins import ConditionBatch, Ranked
 
 QUICK = clr.SearchPolicy(afresh=False, smoothing=False)

@@ -9,7 +9,7 @@ import torch
 
 import torch_clr as clr
 from tests.search.tables import COLUMNS, random_tensors
-from torch_clr.rules.packed import PackedTerms
+from torch_clr.rules.literals import PackedTerms
 from torch_clr.search.bins import Bins, ConditionBatch, Ranked
 from torch_clr.search.cover import HARD, CoverGoal, cover, sharpened
 from torch_clr.search.one_rule import starts
@@ -21,7 +21,7 @@ from torch_clr.search.one_rule.regressions import (
 from torch_clr.search.problems import (
     CoverProblems,
 )
-from torch_clr.support.records import map_tensors
+from torch_clr.support.tensors import map_tensors
 
 
 def problems_of(x, y, z, weight, mu=0.3, bins=32):

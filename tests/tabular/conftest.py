@@ -10,7 +10,7 @@ import pytest
 
 from tests.tabular.handmade import with_model
 from torch_clr import Split
-from torch_clr.rules.packed import covered_rows
+from torch_clr.rules.literals import covered_rows
 from torch_clr.tabular import ConditionalRegressor, SegmentedRegressor
 from torch_clr.tabular.fitting import run_searches
 

@@ -21,8 +21,8 @@ from tqdm import tqdm
 from torch_clr.cli.messages import flag_of, notice, text_of
 from torch_clr.cli.reading.formats import ReadOptions
 from torch_clr.cli.reading.table import Table
-from torch_clr.rules.values import tidy
-from torch_clr.support.quoting import unknown_column
+from torch_clr.rules.columns import tidy
+from torch_clr.support.notices import unknown_column
 from torch_clr.tabular.coding.labels import missing_cells
 from torch_clr.tabular.coding.spelling import TextKind
 

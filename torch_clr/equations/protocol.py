@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torch_clr.losses import TermLosses
 from torch_clr.stored.pickles import public
-from torch_clr.support.blocks import block_size
+from torch_clr.support.tensors import block_size
 
 _BLOCK = 2**20
 _HEAVIEST = 2.0  # a trimmed weight is at most this many times the mean weight

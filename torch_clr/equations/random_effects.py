@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import diagonal
 from torch_clr.equations.subsets import LARGE
 from torch_clr.losses import solve
-from torch_clr.support.blocks import added_at, summed_by
+from torch_clr.support.tensors import added_at, summed_by
 
 MAX_CROSSED_LEVELS = 1000  # of all blocks but the largest, only this many of the commonest levels get an effect
 _MOST_CELLS = 3 * 10**7  # in the table that crosses those levels with all levels

@@ -20,7 +20,7 @@ from torch_clr.equations.random_effects import (
 )
 from torch_clr.equations.shrinkage import Penalties, Regression, Solution
 from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
-from torch_clr.support.records import map_tensors
+from torch_clr.support.tensors import map_tensors
 
 MAX_TERMS, _MAX_ROUGH_TERMS = 120, 24
 _ROUNDS = 3  # of choosing terms and reweighting rows

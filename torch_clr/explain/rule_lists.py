@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.explain.explanation import RuleExplanation, column_names
-from torch_clr.rules.packed import columns_read, covered_rows
+from torch_clr.rules.literals import columns_read, covered_rows
 from torch_clr.rules.prediction import first_rule
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.checks import require_finite

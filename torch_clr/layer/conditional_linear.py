@@ -21,15 +21,15 @@ from torch_clr.layer.step_loss import SOLVE_EVERY, StepLoss
 from torch_clr.rows.ranks import Ranks
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
+from torch_clr.rules.literals import PackedTerms
 from torch_clr.rules.named import Disjunction
-from torch_clr.rules.packed import PackedTerms
 from torch_clr.rules.prediction import MISSING_EXPOSURE
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_count, require_positive, require_share, require_tensor
 from torch_clr.support.loading import ResizableModule
 from torch_clr.support.notices import FitWarning
-from torch_clr.support.records import map_tensors
+from torch_clr.support.tensors import map_tensors
 from torch_clr.support.transforming import transformed
 
 _ROOM_FOR_TERMS = 8

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.layer.state import ExactModule
-from torch_clr.rules.packed import PackedTerms
+from torch_clr.rules.literals import Literal, PackedTerms
 from torch_clr.rules.rule_gates import decoded_terms, encoded_terms
-from torch_clr.rules.simplify import Literal
 from torch_clr.support.notices import FitWarning
 
 _SLOTS = 16

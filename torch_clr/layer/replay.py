@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_clr.rules.packed import PackedTerms
+from torch_clr.rules.literals import PackedTerms
 
 _REMEMBERED = 64  # training calls
 _TOLERANCE = 1e-3  # kernels that are not deterministic give a recomputed batch slightly other features

@@ -16,8 +16,8 @@ from torch_clr.layer.batches import Batch
 from torch_clr.layer.fitter import Fitter
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition
-from torch_clr.rules.cut_points import short_thresholds
-from torch_clr.rules.splits import Split
+from torch_clr.rules.literals import Split
+from torch_clr.rules.thresholds import short_thresholds
 from torch_clr.search.one_rule.column_search import ColumnSearch
 from torch_clr.search.slices import find_slice
 

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_clr.layer.replay import Step
-from torch_clr.rules.prediction import soft_or
+from torch_clr.rules.prediction import coverage_charge, soft_or
 from torch_clr.rules.thresholds import column_spreads
-from torch_clr.rules.training_loss import coverage_charge
 
 SOLVE_EVERY = 4  # steps. The solve and the penalty on collapse cost as much as all else in a step
 _PRIOR_ROWS = 2  # rows with the running error that join a batch's own, so that a batch with few has a sound mean

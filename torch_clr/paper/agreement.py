@@ -14,8 +14,7 @@ from torch import Tensor
 from torch_clr.losses import TermLosses, homogeneous, least_squares
 from torch_clr.paper.polishing import cheapest, trimmed_loss
 from torch_clr.paper.whitening import Frame
-from torch_clr.support.constants import constant
-from torch_clr.support.records import map_tensors
+from torch_clr.support.tensors import constant, map_tensors
 
 _RATIOS = (0.0, *(4.0**power for power in range(-1, 9)))
 _NEGLIGIBLE = 0.02  # differences between rules that make up this share of the pooled fit's loss don't count

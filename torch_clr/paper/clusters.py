@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.paper.decomposition import distances
-from torch_clr.support.blocks import summed_by
-from torch_clr.support.distinct import fingerprint_keys, true_first
+from torch_clr.support.tensors import fingerprint_keys, summed_by, true_first
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from torch_clr.rows.patterns import Rows
 from torch_clr.rules.terms import Terms
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require_count, require_positive, require_share
-from torch_clr.support.distinct import true_first
+from torch_clr.support.tensors import true_first
 
 ROUNDING = 1e-10  # shares and losses this close count as equal
 _COLD = 0.01  # below this temperature the last term opens further than the coverage needs, and in the end fully

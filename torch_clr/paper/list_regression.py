@@ -49,12 +49,10 @@ from torch_clr.paper.soft_regression import SoftRegression, SoftRegressionResult
 from torch_clr.paper.whitening import Frame, Spread
 from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public, stored_part
-from torch_clr.support.blocks import block_size
 from torch_clr.support.checks import require_count, require_positive, require_share
-from torch_clr.support.constants import constant
 from torch_clr.support.notices import reported_by_caller
-from torch_clr.support.records import map_tensors, take
 from torch_clr.support.status import Status, warn_of_flags
+from torch_clr.support.tensors import block_size, constant, map_tensors, take
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 # Clusters are solved in groups of about this many entries in their loss matrices, or as many as the solver admits.

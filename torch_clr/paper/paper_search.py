@@ -30,8 +30,8 @@ from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require_count, require_share
 from torch_clr.support.notices import reported_by_caller, warn_if_outermost
-from torch_clr.support.records import along, take
 from torch_clr.support.status import Status
+from torch_clr.support.tensors import along, take
 from torch_clr.support.threads import threads_for
 
 _STARTS_TIMES_TERMS = 2**16  # bounds the work of the covers

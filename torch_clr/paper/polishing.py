@@ -9,8 +9,7 @@ from torch_clr.losses import TermLosses, least_squares
 from torch_clr.paper.whitening import Frame, ridge_fits, without_outliers
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import batch_shape, require_count, require_finite, require_tensor
-from torch_clr.support.distinct import true_first
-from torch_clr.support.records import map_tensors, take
+from torch_clr.support.tensors import map_tensors, take, true_first
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 _GOLDEN = 0.6180339887498949  # its multiples spread evenly over any regular pattern of terms

@@ -13,8 +13,7 @@ from torch_clr.rows.patterns import Rows
 from torch_clr.rules.terms import Terms
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require_count
-from torch_clr.support.distinct import first_occurrences, true_first
-from torch_clr.support.records import Record, along, map_tensors, take
+from torch_clr.support.tensors import Record, along, first_occurrences, map_tensors, take, true_first
 
 Cover = Callable[[Rows, Terms, Tensor, Tensor | float, Tensor | None], Covering]
 WORKING_ELEMENTS = 2**22

@@ -10,14 +10,13 @@ from torch import Tensor
 from torch_clr.families import Family, Normal
 from torch_clr.paper.list_regression import Level, RegressionList
 from torch_clr.rules.condition import Condition
-from torch_clr.rules.gated_linear import GatedLinear
 from torch_clr.rules.named import Disjunction
-from torch_clr.rules.rule_model import RuleModel
+from torch_clr.rules.rule_model import GatedLinear, RuleModel
 from torch_clr.rules.terms import ColumnTerms, Terms
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_tensor
-from torch_clr.support.records import map_tensors
 from torch_clr.support.status import Status, warn_of_flags
+from torch_clr.support.tensors import map_tensors
 
 _ADVICE = {
     Status.NOT_CONVERGED: "a soft-regression solve did not converge, so the starts may be poor: "

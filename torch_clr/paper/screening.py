@@ -6,8 +6,7 @@ from torch import Tensor
 from torch_clr.paper.refit import WORKING_ELEMENTS
 from torch_clr.rows.patterns import Rows
 from torch_clr.rules.terms import Terms
-from torch_clr.support.distinct import first_occurrences, true_first
-from torch_clr.support.records import along, take
+from torch_clr.support.tensors import along, first_occurrences, take, true_first
 
 
 @torch.no_grad()

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_clr.support.blocks import block_size
 from torch_clr.support.checks import LARGEST_VALUE, batch_shape, require, require_between, require_tensor
+from torch_clr.support.tensors import block_size
 
 _BLOCK_ELEMENTS = 2**19
 

@@ -20,8 +20,7 @@ from torch_clr.losses import TermLosses, gram, homogeneous, outer_products, unpa
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rules.terms import Terms
 from torch_clr.stored.pickles import public
-from torch_clr.support.blocks import added_at, sum_blocks
-from torch_clr.support.distinct import fingerprint_keys
+from torch_clr.support.tensors import added_at, fingerprint_keys, sum_blocks
 from torch_clr.support.transforming import transformed, uncompiled
 
 _WORD = 30  # attributes for each round of coding: a code and a pattern's number fit one int64

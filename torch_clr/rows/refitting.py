@@ -11,7 +11,7 @@ from torch_clr.equations.quadratic import is_quadratic
 from torch_clr.losses import TermLosses
 from torch_clr.rows.patterns import Rows
 from torch_clr.rows.source import Source
-from torch_clr.support.records import map_tensors
+from torch_clr.support.tensors import map_tensors
 
 Covers = Callable[[Rows], Tensor]
 _STANDARD_ERRORS = 4

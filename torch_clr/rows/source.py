@@ -20,7 +20,7 @@ from torch_clr.rows.patterns import PatternSums, Rows, pattern_ids, pattern_limi
 from torch_clr.rows.ranks import Ranks
 from torch_clr.rows.reservoir import sampled_numbers
 from torch_clr.support.checks import require
-from torch_clr.support.records import Record, map_tensors, take
+from torch_clr.support.tensors import Record, map_tensors, take
 from torch_clr.support.transforming import refuse_vmap
 
 _LARGE = 1e3  # an offset of this many typical deviations costs a loss six of its sixteen digits

@@ -1,18 +1,25 @@
-"""What the columns of a real `x` are called, and what their numbers stand for."""
+"""What the columns of a real `x` are called, and what their numbers stand for: categories and dates."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, date, datetime, timedelta
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torch_clr.rules.values import Value, days, iso_text, level_text, to_moment
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
-from torch_clr.support.quoting import unknown_column
+from torch_clr.support.notices import unknown_column
 
 MAX_COLUMNS = 10_000  # that a search takes
+Value = bool | int | float | str
+EPOCH = datetime(1970, 1, 1)
+MICROSECONDS_A_DAY = 86_400_000_000
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 
 
 @public("torch_clr", weights_only=True)
@@ -156,3 +163,39 @@ class Columns:
         if key not in self._places:
             raise ValueError(f"{argument} has {key!r}, which is not the name or index of one of {len(self)} columns")
         return self._places[key]
+
+
+def to_moment(cell: Any) -> datetime | None:
+    """Return the time that a cell holds, or spells in ISO 8601; or None."""
+    if isinstance(cell, np.datetime64):
+        cell = cell.astype("datetime64[us]").item()
+    text = cell.isoformat() if isinstance(cell, date) else str(cell).strip()
+    try:
+        return datetime.fromisoformat(text) if _ISO_DATE.fullmatch(text) else None
+    except ValueError:
+        return None
+
+
+def days(moment: datetime) -> float:
+    """Return a time as days since 1970, in UTC if the time has a zone."""
+    origin = EPOCH if moment.tzinfo is None else EPOCH.replace(tzinfo=UTC)
+    return float((moment - origin) // timedelta(microseconds=1)) / MICROSECONDS_A_DAY
+
+
+def iso_text(day: float, zoned: bool) -> str:
+    """Return days since 1970 as ISO 8601 text."""
+    try:
+        moment = EPOCH + timedelta(days=day)
+    except OverflowError:
+        raise ValueError(f"a column in dates must hold days since 1970, in the years 1 to 9999, got {day!r}") from None
+    return f"{moment}+00:00" if zoned else str(moment).removesuffix(" 00:00:00")
+
+
+def level_text(cell: Any) -> str:
+    """Return the text that identifies a category. 3.0 gives "3", since a blank cell turns a column into floats."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def tidy(text: str) -> str:
+    """Return a name or a category without invisible differences: Unicode forms, no-break spaces and outer spaces."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from torch_clr.rules.columns import Columns
+from torch_clr.rules.literals import Literal, Split, columns_read, covered_rows, simplified
 from torch_clr.rules.named import Disjunction
-from torch_clr.rules.packed import columns_read, covered_rows
 from torch_clr.rules.parsing import parse_condition
-from torch_clr.rules.simplify import Literal, simplified
-from torch_clr.rules.splits import Split
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_tensor
 

@@ -9,10 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from torch_clr.rules.columns import Columns
-from torch_clr.rules.packed import covered_rows
-from torch_clr.rules.splits import Operator, Split
-from torch_clr.rules.values import Value
+from torch_clr.rules.columns import Columns, Value
+from torch_clr.rules.literals import Operator, Split, covered_rows
 from torch_clr.stored.pickles import stored_part
 
 _LISTED = 6

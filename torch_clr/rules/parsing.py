@@ -10,10 +10,9 @@ from datetime import UTC, timedelta
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
-from torch_clr.rules.columns import Columns
+from torch_clr.rules.columns import Columns, Value, level_text, tidy, to_moment
 from torch_clr.rules.named import Comparison, Conjunction, Disjunction
-from torch_clr.rules.values import Value, level_text, tidy, to_moment
-from torch_clr.support.quoting import listing, shortened, unknown_column
+from torch_clr.support.notices import listing, shortened, unknown_column
 
 MAX_TERMS, MAX_LITERALS, MAX_DEPTH = 200, 5000, 50
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition
-from torch_clr.rules.packed import PackedTerms, Test, columns_read
+from torch_clr.rules.literals import PackedTerms, Test, columns_read
 from torch_clr.rules.prediction import soft_or
 from torch_clr.rules.thresholds import column_spreads
 from torch_clr.support.checks import require_tensor

@@ -12,11 +12,10 @@ from torch.nn.functional import pad
 
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition
-from torch_clr.rules.packed import PackedTerms
+from torch_clr.rules.literals import PackedTerms
 from torch_clr.stored.pickles import public, stored_part
-from torch_clr.support.blocks import map_blocks, sum_blocks
 from torch_clr.support.checks import require_count
-from torch_clr.support.records import take
+from torch_clr.support.tensors import map_blocks, sum_blocks, take
 
 TERM_LIMIT = 200_000
 

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from torch_clr.rules.cut_points import short_thresholds
-from torch_clr.rules.packed import PackedTerms, Test
-from torch_clr.support.blocks import summed_by
-from torch_clr.support.records import map_tensors
+from torch_clr.rules.literals import PackedTerms, Test
+from torch_clr.rules.thresholds import short_thresholds
+from torch_clr.support.tensors import map_tensors, summed_by
 
 # Each column's literals: always true; missing; then `<=` or `==` for each cut; then `>` or `!=` for each cut.
 ALWAYS, FIRST_CUT = 0, 2

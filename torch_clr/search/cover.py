@@ -15,9 +15,7 @@ from torch.nn.functional import pad
 from torch_clr.search.bins import ALWAYS, FIRST_CUT, Bins, ConditionBatch, bags, picked
 from torch_clr.search.edits import LEAST_GAIN, CoverRuns, Editor, edit_table, phase_table
 from torch_clr.search.problems import FEW_LEVELS, SHORTFALL, TIE, CoverProblems, first_least
-from torch_clr.support.blocks import summed_by
-from torch_clr.support.constants import constant
-from torch_clr.support.records import map_tensors, take
+from torch_clr.support.tensors import constant, map_tensors, summed_by, take
 
 # How stiffly a phase penalises too small a coverage. From no condition at all, a loose first phase finds a pure term
 # before the coverage forces a mixed one. A hard phase treats the coverage as a constraint.

@@ -18,7 +18,6 @@ from torch_clr.paper.polishing import PolishedList, Polishing
 from torch_clr.paper.whitening import Frame, without_outliers
 from torch_clr.search.mixture import Mixture, MixtureSearch, likeliest, members_of
 from torch_clr.stored.pickles import public, stored_part
-from torch_clr.support.blocks import summed_by
 from torch_clr.support.checks import (
     batch_shape,
     check_grouped_rows,
@@ -28,7 +27,7 @@ from torch_clr.support.checks import (
     require_share,
 )
 from torch_clr.support.notices import reported_by_caller, warn_if_outermost
-from torch_clr.support.records import map_tensors, take
+from torch_clr.support.tensors import map_tensors, summed_by, take
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 _CANDIDATES = 6

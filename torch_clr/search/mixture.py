@@ -21,8 +21,7 @@ from torch_clr.losses import TermLosses, factored, least_squares, solve
 from torch_clr.paper.agreement import RandomEffects, isotropic
 from torch_clr.paper.polishing import PolishedList
 from torch_clr.stored.pickles import stored_part
-from torch_clr.support.constants import constant
-from torch_clr.support.records import along, map_tensors, take
+from torch_clr.support.tensors import along, constant, map_tensors, take
 
 # An equation has rungs, at these multiples of the ratio tolerance². Groups on the first two are its members. The others
 # take the groups that are near it but measurably different, which would otherwise pass for members with more noise.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.search.bins import Bins, Ranked
-from torch_clr.support.blocks import block_size
+from torch_clr.support.tensors import block_size
 
 SHORTFALL = 1e-6  # the sums are in float32, so a coverage this close to μ counts as reached
 TIE = 1e-5  # logarithms this close differ by rounding, and the first of them wins

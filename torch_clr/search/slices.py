@@ -12,7 +12,7 @@ from torch_clr.rows.refitting import coverage_margin
 from torch_clr.rows.reservoir import sampled_numbers
 from torch_clr.rules.columns import MAX_COLUMNS, Columns
 from torch_clr.rules.condition import Condition
-from torch_clr.rules.packed import PackedTerms
+from torch_clr.rules.literals import PackedTerms
 from torch_clr.rules.terms import ColumnTerms
 from torch_clr.search.bins import Bins, ConditionBatch, Ranked
 from torch_clr.search.cover import HARD, LOOSE, STIFF, CoverGoal, best_cover, cover, sharpened
@@ -36,8 +36,8 @@ from torch_clr.support.checks import (
     require_share,
     require_tensor,
 )
-from torch_clr.support.records import map_tensors, take
 from torch_clr.support.status import Status, status_of, warn_of_flags
+from torch_clr.support.tensors import map_tensors, take
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives, refuse_vmap, uncompiled
 

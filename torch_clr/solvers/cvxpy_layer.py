@@ -13,8 +13,8 @@ from torch_clr.solvers.interface import SolverResult
 from torch_clr.solvers.interior_point import first_iterate
 from torch_clr.solvers.problem import Problem, best_inside, scaled
 from torch_clr.stored.pickles import public
-from torch_clr.support.blocks import block_size
 from torch_clr.support.checks import require_count, require_positive
+from torch_clr.support.tensors import block_size
 from torch_clr.support.transforming import transformed, uncompiled
 
 # Moreau's tolerance is on the whole objective, so it places a term loosely that is this much smaller than the largest.

@@ -1,15 +1,20 @@
-"""The package's warning category, the choice of which stage warns, and an error that names arguments."""
+"""What the package tells its user: its warnings, errors that name arguments, and quoted names.
+
+This file does not import torch, so that the command line starts quickly.
+"""
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from difflib import get_close_matches
 from itertools import takewhile
 from string import Formatter
 from traceback import walk_stack
 
 _nested = ContextVar("nested", default=False)
+_LISTED = 12
 
 
 class FitWarning(UserWarning):
@@ -70,3 +75,28 @@ class ArgumentError(ValueError):
 
     def __str__(self) -> str:
         return self.spelled(str)
+
+
+def shortened(text: str, width: int) -> str:
+    """Return `text` as one line of at most `width` characters.
+
+    The middle is cut out, since long names often differ only at one end.
+    """
+    text = "".join(character if character.isprintable() else " " for character in text)
+    tail = (width - 1) // 2
+    return text if len(text) <= width else f"{text[: width - 1 - tail]}…{text[-tail:]}"
+
+
+def listing(names: Sequence[str]) -> str:
+    """Return the first few names in quotes, with a count of the rest."""
+    rest = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return ", ".join(map(repr, names[:_LISTED])) + rest
+
+
+def unknown_column(name: object, names: Iterable[object], role: str = "column") -> str:
+    """Return a message that `name` is not among `names`, which suggests the nearest."""
+    known = [str(other) for other in names]
+    folded = {other.casefold(): other for other in known}
+    nearest = get_close_matches(str(name).casefold(), folded, n=1)
+    hint = f"did you mean {folded[nearest[0]]!r}?" if nearest else f"the columns are {listing(known)}"
+    return f"{role} {str(name)!r} is not in the table; {hint}"

@@ -13,7 +13,7 @@ from torch_clr.search.segments.condition_search import Listing, memberships
 from torch_clr.search.segments.node_fits import NodeRows, RowTiles, StandardRows, constant_fits
 from torch_clr.search.segments.split_search import NodeTests, RankedColumns, scanned
 from torch_clr.search.segments.tree import Tree, grown, partitioned, regrown
-from torch_clr.support.records import map_tensors
+from torch_clr.support.tensors import map_tensors
 
 COLUMNS = clr.Columns(["a", "b", "kind"], categorical={"kind": list("pqrs")})
 ROWS, LEAST = 400, 15

@@ -7,7 +7,7 @@ import pandas as pd
 
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading.formats import ReadOptions, flag
-from torch_clr.rules.values import tidy
+from torch_clr.rules.columns import tidy
 from torch_clr.tabular.coding import spelling
 from torch_clr.tabular.coding.spelling import MAGNITUDES, Hints, Spelling, TextKind
 

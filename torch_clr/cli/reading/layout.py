@@ -17,7 +17,7 @@ from torch_clr.cli.reading import formats
 from torch_clr.cli.reading.advice import TOTAL
 from torch_clr.cli.reading.delimited import Delimited, Row
 from torch_clr.cli.reading.formats import ReadOptions
-from torch_clr.rules.values import tidy
+from torch_clr.rules.columns import tidy
 from torch_clr.tabular.coding.spelling import MARKERS, TEXT
 
 _VALUE = re.compile(r"[-+−$€£]?[.,]?\d[-+\d.,:/eET%\s]*")

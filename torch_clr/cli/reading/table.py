@@ -18,7 +18,7 @@ from torch_clr.cli.reading.delimited import Delimited, sniff_separator
 from torch_clr.cli.reading.formats import ReadOptions, as_text
 from torch_clr.cli.reading.layout import Body, Header, has_cells
 from torch_clr.cli.reading.typed import NO_VALUE, Labelled, arff_table, sheet_rows
-from torch_clr.rules.values import tidy
+from torch_clr.rules.columns import tidy
 from torch_clr.tabular.coding import spelling
 from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, TextKind
 

@@ -33,8 +33,8 @@ from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require_count
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.objectives import Objective, objective_of
-from torch_clr.support.records import map_tensors, take
 from torch_clr.support.status import Status, status_of
+from torch_clr.support.tensors import map_tensors, take
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives
 

@@ -12,7 +12,7 @@ from torch_clr.losses import TermLosses
 from torch_clr.paper.list_regression import RegressionList
 from torch_clr.rows.patterns import Rows
 from torch_clr.rules.columns import Columns
-from torch_clr.rules.packed import PackedTerms
+from torch_clr.rules.literals import PackedTerms
 from torch_clr.search.bins import Bins, ConditionBatch, Ranked
 from torch_clr.search.cover import HARD, LOOSE, STIFF, cover
 from torch_clr.search.one_rule.regressions import (
@@ -35,7 +35,7 @@ from torch_clr.search.one_rule.starts import (
 )
 from torch_clr.search.one_rule.strategies import Strategy
 from torch_clr.search.problems import SHORTFALL, TIE, CoverProblems, first_least, ranking, relative_weights
-from torch_clr.support.records import map_tensors, take
+from torch_clr.support.tensors import map_tensors, take
 
 EarlierTerms = tuple[PackedTerms, Tensor]  # the (B, T, k) terms of a condition, and the (B, T) mask of the real ones
 STAGES = 3  # how often a search reports its progress

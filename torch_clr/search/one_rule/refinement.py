@@ -19,7 +19,7 @@ from torch_clr.search.bins import Bins, ConditionBatch, picked
 from torch_clr.search.cover import HARD, CoverGoal, best_cover, cover
 from torch_clr.search.one_rule.regressions import EXACT, Design, FittedConditions, RegressionProblems
 from torch_clr.search.problems import SHORTFALL, CoverProblems, first_least
-from torch_clr.support.records import take
+from torch_clr.support.tensors import take
 
 _TREES, _DEPTH, _RATE = 20, 3, 0.35
 _PRIOR_ROWS = 10.0  # each leaf is shrunk as if it had this many more rows that ask for no change

@@ -18,8 +18,8 @@ from torch_clr.losses import PenalisedFit, TermLosses, gram, homogeneous, least_
 from torch_clr.search.bins import ConditionBatch, Ranked
 from torch_clr.search.problems import CoverProblems, effective_rows, some_rows
 from torch_clr.stored.pickles import public
-from torch_clr.support.blocks import summed_by
 from torch_clr.support.checks import require_count, require_positive
+from torch_clr.support.tensors import summed_by
 
 _LEAST_COUNTS = {"bins": 8, "max_columns": 2, "max_start_predictors": 2}
 

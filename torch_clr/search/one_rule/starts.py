@@ -17,8 +17,7 @@ from torch_clr.paper.polishing import Polishing
 from torch_clr.search.bins import ALWAYS, Bins, Ranked, bag_sums, bags, picked
 from torch_clr.search.one_rule.regressions import Design, SearchPolicy, distinct
 from torch_clr.search.problems import CoverProblems, first_least, ranking, some_rows
-from torch_clr.support.blocks import block_size
-from torch_clr.support.records import map_tensors, take
+from torch_clr.support.tensors import block_size, map_tensors, take
 
 OCTILES = 8
 _BLOCK = 2**21  # elements of the Gram matrices that exist at once

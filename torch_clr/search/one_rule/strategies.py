@@ -21,7 +21,7 @@ from torch_clr.search.one_rule.regressions import (
 )
 from torch_clr.search.one_rule.starts import PairFits
 from torch_clr.search.problems import OUTLIER, TIE, first_least
-from torch_clr.support.records import map_tensors, take
+from torch_clr.support.tensors import map_tensors, take
 
 _SURE_JUMP = 3.0  # the standard errors of a jump in the error that make a widened condition a regime
 _SURE_LEAK = 1.0  # the log odds from which a regime's edge counts as slanted

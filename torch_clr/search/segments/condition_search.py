@@ -15,7 +15,7 @@ from torch_clr.equations.subsets import Price, chosen_mask
 from torch_clr.families import Family
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition
-from torch_clr.rules.splits import Split
+from torch_clr.rules.literals import Split
 from torch_clr.search.segments.node_fits import NodeRows, StandardRows, constant_fits
 from torch_clr.search.segments.split_search import RankedColumns
 from torch_clr.search.segments.tree import grown, partitioned

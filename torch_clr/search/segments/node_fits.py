@@ -23,8 +23,7 @@ from torch_clr.equations.scaling import Scaling
 from torch_clr.equations.shrinkage import common_variance
 from torch_clr.families import Family, Normal
 from torch_clr.losses import PenalisedFit, homogeneous
-from torch_clr.support.blocks import added_at
-from torch_clr.support.records import map_tensors
+from torch_clr.support.tensors import added_at, map_tensors
 
 TINY = 1e-300  # stands in for the sum over an empty group, as a divisor
 NOISE_FLOOR = 1e-12  # a smaller variance of the standardised residuals is rounding

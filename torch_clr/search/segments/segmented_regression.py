@@ -23,8 +23,8 @@ from torch_clr.rules.rule_model import RuleModel
 from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions, memberships
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_seed
-from torch_clr.support.records import map_tensors, take
 from torch_clr.support.status import Status, status_of, warn_of_flags
+from torch_clr.support.tensors import map_tensors, take
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives, uncompiled
 

@@ -25,11 +25,11 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import diagonal
 from torch_clr.losses import PenalisedFit, homogeneous, whitening
 from torch_clr.rules.columns import Columns
-from torch_clr.rules.cut_points import short_thresholds
-from torch_clr.rules.splits import Split
+from torch_clr.rules.literals import Split
+from torch_clr.rules.thresholds import short_thresholds
 from torch_clr.search.bins import Bins, Ranked, bag_sums, bags
 from torch_clr.search.segments.node_fits import NodeFits, NodeRows, RowTiles
-from torch_clr.support.blocks import summed_by
+from torch_clr.support.tensors import summed_by
 
 BINS = 24  # the scan for splits sees this many quantiles or categories of a column, and its missing cells
 

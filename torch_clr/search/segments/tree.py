@@ -36,8 +36,7 @@ from torch_clr.search.segments.split_search import (
     ridge_steps,
     scanned,
 )
-from torch_clr.support.blocks import summed_by
-from torch_clr.support.records import along, map_tensors
+from torch_clr.support.tensors import along, map_tensors, summed_by
 
 Record = TypeVar("Record")
 _SPARE_LEAVES = 10  # beyond `max_segments`, since a segment may take several

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torch_clr.rules.splits import Split
+from torch_clr.rules.literals import Split
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.model.coded_rule import CodedCondition
 

@@ -14,9 +14,8 @@ import pandas as pd
 
 from torch_clr.families import Family
 from torch_clr.rows.reservoir import Reservoir
-from torch_clr.rules.values import level_text
-from torch_clr.support.notices import ArgumentError
-from torch_clr.support.quoting import listing, unknown_column
+from torch_clr.rules.columns import level_text
+from torch_clr.support.notices import ArgumentError, listing, unknown_column
 from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.coding.kinds import distinct, infer_column, label_of, plain, read_numbers, refuse
 

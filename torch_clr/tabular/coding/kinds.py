@@ -16,7 +16,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from torch_clr.rules.values import MICROSECONDS_A_DAY, Value, days, iso_text, level_text, tidy, to_moment
+from torch_clr.rules.columns import MICROSECONDS_A_DAY, Value, days, iso_text, level_text, tidy, to_moment
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding.spelling import (

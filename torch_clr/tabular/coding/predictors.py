@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from torch_clr.rules.columns import Value
 from torch_clr.rules.named import value_text
-from torch_clr.rules.values import Value
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.kinds import Column

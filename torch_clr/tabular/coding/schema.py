@@ -13,8 +13,7 @@ from torch import Tensor
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.named import Disjunction
 from torch_clr.stored.pickles import public, stored_part
-from torch_clr.support.notices import FitWarning
-from torch_clr.support.quoting import unknown_column
+from torch_clr.support.notices import FitWarning, unknown_column
 from torch_clr.tabular.coding.chunks import Chunk, as_frame, has_names
 from torch_clr.tabular.coding.coded import CodedRows, input_tensors
 from torch_clr.tabular.coding.kinds import Column

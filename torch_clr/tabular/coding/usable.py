@@ -12,8 +12,7 @@ import pandas as pd
 
 from torch_clr.equations.outliers import WIDE_GAP, Ranges, followed_columns
 from torch_clr.rules.columns import MAX_COLUMNS
-from torch_clr.support.notices import ArgumentError
-from torch_clr.support.quoting import listing, unknown_column
+from torch_clr.support.notices import ArgumentError, listing, unknown_column
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import Evidence, as_tensor
 from torch_clr.tabular.coding.kinds import Column, as_text, conversion, infer_column, typical_code

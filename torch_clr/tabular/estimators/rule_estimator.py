@@ -15,8 +15,8 @@ from torch_clr.explain.explanation import RuleExplanation
 from torch_clr.explain.rule_lists import rule_model_shapley
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
+from torch_clr.rules.literals import columns_read
 from torch_clr.rules.named import Disjunction
-from torch_clr.rules.packed import columns_read
 from torch_clr.rules.parsing import mentioned_columns
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.checks import require_count

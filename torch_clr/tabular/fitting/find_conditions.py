@@ -7,10 +7,9 @@ from typing import TypeVar
 import numpy as np
 
 from torch_clr.equations import Generalised, default_equation
-from torch_clr.rules.cut_points import short_thresholds
-from torch_clr.rules.packed import covered_rows
+from torch_clr.rules.literals import Split, covered_rows
 from torch_clr.rules.parsing import parse_condition
-from torch_clr.rules.splits import Split
+from torch_clr.rules.thresholds import short_thresholds
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.fitting.fit_equations import EquationFitter

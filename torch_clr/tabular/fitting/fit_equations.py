@@ -9,7 +9,7 @@ from torch_clr.equations import Generalised, Select
 from torch_clr.equations.defaults import shrunken_equation
 from torch_clr.equations.protocol import Fit, LevelEffects
 from torch_clr.equations.random_effects import Category
-from torch_clr.rules.packed import columns_read, covered_rows
+from torch_clr.rules.literals import columns_read, covered_rows
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.transforming import no_derivatives

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations import Equation
 from torch_clr.rules.columns import Columns
-from torch_clr.rules.packed import covered_rows
+from torch_clr.rules.literals import covered_rows
 from torch_clr.search.one_rule.column_search import ColumnSearch
 from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
 from torch_clr.support.notices import reported_by_caller

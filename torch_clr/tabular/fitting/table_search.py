@@ -12,7 +12,7 @@ from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations import Huber, LeastSquares
 from torch_clr.paper.results import Candidate
 from torch_clr.rules.columns import Columns
-from torch_clr.rules.packed import covered_rows
+from torch_clr.rules.literals import covered_rows
 from torch_clr.search.one_rule.regressions import SearchPolicy
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require, require_count, require_finite

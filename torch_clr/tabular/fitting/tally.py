@@ -21,7 +21,7 @@ from torch_clr.rows.refitting import RuleSums, rule_sums
 from torch_clr.rules.named import Disjunction
 from torch_clr.rules.prediction import equation_values
 from torch_clr.rules.rule_model import RuleModel
-from torch_clr.support.records import map_tensors
+from torch_clr.support.tensors import map_tensors
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.coded_rule import CodedCondition, Term

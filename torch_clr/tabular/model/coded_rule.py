@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from torch_clr.rules.condition import Condition
+from torch_clr.rules.literals import Split
 from torch_clr.rules.rule_model import RuleModel
-from torch_clr.rules.splits import Split
 from torch_clr.tabular.coding.coded import input_tensors
 
 # A condition on a coded table, as it was found or written: an OR of terms, each an AND of splits. A `Condition` would

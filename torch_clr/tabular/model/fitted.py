@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from torch_clr.families import Family
+from torch_clr.rules.columns import Value
 from torch_clr.rules.rule_model import RuleModel
-from torch_clr.rules.values import Value
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.objectives import Objective

@@ -10,8 +10,8 @@ from typing import Literal
 
 import numpy as np
 
+from torch_clr.rules.columns import Value
 from torch_clr.rules.named import Disjunction
-from torch_clr.rules.values import Value
 from torch_clr.stored.pickles import public, stored_part
 
 # A number that is NaN if there were no rows to measure it on.

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from torch_clr.rules.columns import Value
 from torch_clr.rules.named import Comparison, Disjunction
-from torch_clr.rules.values import Value
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.fitted import Model

@@ -11,9 +11,9 @@ import numpy as np
 from torch_clr import equations
 from torch_clr.equations import Equation
 from torch_clr.families import BUILT_IN, Family, LogNormal, Normal, family_of
+from torch_clr.rules.columns import Value
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.named import Disjunction
-from torch_clr.rules.values import Value
 from torch_clr.stored.pickles import stored_part
 from torch_clr.stored.plain_data import arguments_of
 from torch_clr.support.checks import require_count, require_seed, require_share

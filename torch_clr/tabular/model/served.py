@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.rules.condition import Condition
-from torch_clr.rules.gated_linear import GatedLinear
 from torch_clr.rules.prediction import ExposedModule, capped, equation_values, first_rule
-from torch_clr.rules.rule_model import RuleModel
+from torch_clr.rules.rule_model import GatedLinear, RuleModel
 from torch_clr.stored.pickles import stored_part
 from torch_clr.tabular.coding.schema import Coding
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch_clr.rules.columns import Value
 from torch_clr.rules.named import Disjunction
-from torch_clr.rules.values import Value
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Contrast

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from torch_clr.support.quoting import shortened
+from torch_clr.support.notices import shortened
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, CurvePoint, Figures, HeldOut

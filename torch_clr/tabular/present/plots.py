@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from torch_clr.explain.explanation import Explanation, RuleExplanation
 from torch_clr.support.checks import require_count
-from torch_clr.support.quoting import shortened
+from torch_clr.support.notices import shortened
 from torch_clr.tabular.coding.labels import cell_text, number_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import HeldOut

@@ -7,8 +7,8 @@ from datetime import datetime
 
 import numpy as np
 
+from torch_clr.rules.columns import days
 from torch_clr.rules.named import name_text
-from torch_clr.rules.values import days
 from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.coding.predictors import Predictor

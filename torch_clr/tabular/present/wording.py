@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from torch_clr.rules.columns import Value
 from torch_clr.rules.named import name_text, value_text
-from torch_clr.rules.values import Value
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model

@@ -8,8 +8,8 @@ from datetime import datetime
 import numpy as np
 from sqlglot import ErrorLevel, exp
 
+from torch_clr.rules.columns import Value, level_text, tidy
 from torch_clr.rules.named import Comparison
-from torch_clr.rules.values import Value, level_text, tidy
 from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.spelling import TRUTHS
 from torch_clr.tabular.model.fitted import Model

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch_clr.rules.columns import Value
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.named import Comparison
-from torch_clr.rules.values import Value
 from torch_clr.stored.pickles import public
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.kinds import Column

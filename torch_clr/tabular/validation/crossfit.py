@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torch_clr.rules.packed import covered_rows
+from torch_clr.rules.literals import covered_rows
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.model.coded_rule import applied, single_equation
 from torch_clr.tabular.model.fitted import Model

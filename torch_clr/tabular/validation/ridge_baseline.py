@@ -21,7 +21,7 @@ from torch_clr.equations.random_effects import Block, Category, first_blocks, re
 from torch_clr.equations.shrinkage import Regression, Solution
 from torch_clr.families import Family
 from torch_clr.losses import gram
-from torch_clr.support.blocks import added_at, summed_by
+from torch_clr.support.tensors import added_at, summed_by
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from torch_clr.rules.literals import Split, covered_rows
 from torch_clr.rules.named import Disjunction
-from torch_clr.rules.packed import covered_rows
-from torch_clr.rules.splits import Split
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.model.coded_rule import CodedCondition
 from torch_clr.tabular.model.fitted import Model
