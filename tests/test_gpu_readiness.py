@@ -63,7 +63,7 @@ def test_eigenproblems_come_in_chunks(monkeypatch, max_dense_dim):
     losses.matrices.requires_grad_()
     layer = clr.SoftRegressionSDP(StructuredSolver(max_dense_dim=max_dense_dim))
     expected = layer(losses, 0.3).weights
-    monkeypatch.setattr("torch_clr.solvers.eigen.MOST_MATRICES", 2)
+    monkeypatch.setattr("torch_clr.solvers.problem.MOST_MATRICES", 2)
     for name in ("eigh", "eigvalsh"):
         real = getattr(torch.linalg, name)
         monkeypatch.setattr(torch.linalg, name, lambda a, real=real: sizes.append(a.shape[:-2].numel()) or real(a))

@@ -24,14 +24,11 @@ if TYPE_CHECKING:
     from torch_clr.paper.covers import SoftCover as SoftCover
     from torch_clr.paper.decomposition import PaddedDecomposition as PaddedDecomposition
     from torch_clr.paper.list_regression import ListRegression as ListRegression
-    from torch_clr.paper.paper_search import PaperSearch as PaperSearch
     from torch_clr.paper.polishing import Polishing as Polishing
     from torch_clr.paper.refit import Refit as Refit
-    from torch_clr.paper.results import Candidate as Candidate
-    from torch_clr.paper.results import Result as Result
-    from torch_clr.paper.reweighting import OutlierReweighting as OutlierReweighting
-    from torch_clr.paper.sdp import SoftRegressionSDP as SoftRegressionSDP
+    from torch_clr.paper.soft_regression import OutlierReweighting as OutlierReweighting
     from torch_clr.paper.soft_regression import SoftRegression as SoftRegression
+    from torch_clr.paper.soft_regression import SoftRegressionSDP as SoftRegressionSDP
     from torch_clr.rows.patterns import Rows as Rows
     from torch_clr.rules.columns import Columns as Columns
     from torch_clr.rules.condition import Condition as Condition
@@ -44,6 +41,9 @@ if TYPE_CHECKING:
     from torch_clr.search.groups import GroupedResult as GroupedResult
     from torch_clr.search.one_rule.column_search import ColumnSearch as ColumnSearch
     from torch_clr.search.one_rule.regressions import SearchPolicy as SearchPolicy
+    from torch_clr.search.paper_search import PaperSearch as PaperSearch
+    from torch_clr.search.results import Candidate as Candidate
+    from torch_clr.search.results import Result as Result
     from torch_clr.search.segments.segmented_regression import Segmentation as Segmentation
     from torch_clr.search.segments.segmented_regression import SegmentedRegression as SegmentedRegression
     from torch_clr.search.slices import Slice as Slice
@@ -60,7 +60,7 @@ __version__ = "0.4.0"
 
 _SUBPACKAGES = ("datasets", "equations", "explain", "families", "sketch", "solvers", "stored", "tabular", "theory")
 _HOMES = {
-    "Candidate": "paper.results",
+    "Candidate": "search.results",
     "ColumnSearch": "search.one_rule.column_search",
     "Columns": "rules.columns",
     "Condition": "rules.condition",
@@ -75,13 +75,13 @@ _HOMES = {
     "LayerOutput": "layer",
     "LearnableThresholds": "rules.thresholds",
     "ListRegression": "paper.list_regression",
-    "OutlierReweighting": "paper.reweighting",
+    "OutlierReweighting": "paper.soft_regression",
     "PaddedDecomposition": "paper.decomposition",
     "PaperCover": "paper.covers",
-    "PaperSearch": "paper.paper_search",
+    "PaperSearch": "search.paper_search",
     "Polishing": "paper.polishing",
-    "Refit": "paper.refit",
-    "Result": "paper.results",
+    "Refit": "paper.covers",
+    "Result": "search.results",
     "Rows": "rows.patterns",
     "RuleModel": "rules.rule_model",
     "RuleOutput": "rules.rule_model",
@@ -93,7 +93,7 @@ _HOMES = {
     "Slice": "search.slices",
     "SoftCover": "paper.covers",
     "SoftRegression": "paper.soft_regression",
-    "SoftRegressionSDP": "paper.sdp",
+    "SoftRegressionSDP": "paper.soft_regression",
     "Split": "rules.literals",
     "Status": "support.status",
     "TableSearch": "tabular.fitting.table_search",

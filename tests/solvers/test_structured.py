@@ -120,7 +120,7 @@ def test_a_stalled_warm_start_is_solved_again_from_cold(monkeypatch):
     penalty, solver = H.new_ones(3), StructuredSolver()
     cold = solver(H, g, penalty)
     # Six steps are enough from the answer, and too few from the middle problem's useless guess.
-    monkeypatch.setattr("torch_clr.solvers.interior_point.WARM_STEPS", 6)
+    monkeypatch.setattr("torch_clr.solvers.structured.WARM_STEPS", 6)
     warm = solver(H, g, penalty, cold.offsets * H.new_tensor([1, -1, 1])[:, None, None])
     assert not StructuredSolver(max_steps=6)(H, g, penalty).converged.any()
     assert warm.converged.all()

@@ -9,10 +9,10 @@ the comments in that method repeat the numbers.
    b. Run Algorithm 1 on each cluster T, about its mean and with the radius ρ (`soft_regression.py`). So decomposition h
       proposes w̄_i(h) for term i.
    c. Let ŵ_i be a proposal that is within r/3 of at least half of the H proposals. If there is none, term i becomes
-      unassigned (`clusters.vote`).
+      unassigned (`decomposition.vote`).
    d. Halve r.
 3. List a maximal set of the ŵ_i that are more than 4 r_final apart, and have terms of weight (1 − β)μN within 2 r_final
-   (`clusters.final_list`). These are the paper's u_1, …, u_s.
+   (`decomposition.final_list`). These are the paper's u_1, …, u_s.
 
 | paper       | here             | paper | here                  |
 |-------------|------------------|-------|-----------------------|
@@ -26,7 +26,7 @@ the comments in that method repeat the numbers.
 The paper copies a row for each term that holds on it. Here N′ = Σ|t_j| and μ′ = μN/N′ stand in for those copies.
 
 Three things go beyond the paper. `forward` whitens the coordinates, `_constants` estimates r, r_final and S from the
-data, and `_retry` runs the algorithm again with other values of S if `agreement.explains` finds the list poor.
+data, and `_retry` runs the algorithm again with other values of S if `polishing.explains` finds the list poor.
 """
 
 import math
@@ -41,11 +41,9 @@ from tqdm import tqdm
 
 from torch_clr.losses import TermLosses
 from torch_clr.paper.agreement import explains
-from torch_clr.paper.clusters import Clusters, final_list, vote
-from torch_clr.paper.decomposition import PaddedDecomposition
+from torch_clr.paper.decomposition import Clusters, PaddedDecomposition, final_list, vote
 from torch_clr.paper.polishing import trimmed_loss
-from torch_clr.paper.sdp import most_problems
-from torch_clr.paper.soft_regression import SoftRegression, SoftRegressionResult
+from torch_clr.paper.soft_regression import SoftRegression, SoftRegressionResult, most_problems
 from torch_clr.paper.whitening import Frame, Spread
 from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public, stored_part

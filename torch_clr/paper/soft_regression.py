@@ -1,4 +1,8 @@
-"""Algorithm 1 of the paper: solve the SDP, and down-weight outlying terms until the ellipsoid is small."""
+"""Soft regression: program (1), Algorithm 2, and Algorithm 1, which alternates between the two.
+
+Program (1) gives each term its own coefficients, all within one ellipsoid. Algorithm 2 down-weights the terms that no
+average of the others fits. Algorithm 1 repeats both until the ellipsoid is small.
+"""
 
 from dataclasses import dataclass
 
@@ -6,14 +10,279 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.losses import TermLosses
-from torch_clr.paper.reweighting import OutlierReweighting
-from torch_clr.paper.sdp import as_solver, check_size, solve, warn_unless_converged
 from torch_clr.paper.term_inputs import TermInputs, read_inputs
-from torch_clr.solvers import Solver
+from torch_clr.solvers import CvxpyLayersSolver, Solver, StructuredSolver
+from torch_clr.solvers.capped_simplex import minimise_over_averages
 from torch_clr.stored.pickles import public, stored_part
-from torch_clr.support.checks import require_count
+from torch_clr.support.checks import require, require_count
 from torch_clr.support.notices import warn_if_outermost
 from torch_clr.support.transforming import refuse_vmap, uncompiled
+
+# A term with c = 0 has no determined weights. With this floor it gets their limit: its best point in the ellipsoid.
+OUTLIER_FLOOR = 1e-8
+# Excess losses this close to the largest one, relative to it, tie with it: their terms are all removed.
+TIE = 1e-7
+
+
+@stored_part
+@dataclass(frozen=True, eq=False)
+class SDPSolution:
+    """The solution of program (1), the soft-regression SDP.
+
+    Attributes
+    ----------
+    weights : Tensor (..., m, d)
+        Each term's ŵ_i. A term of size 0 gets the centre.
+    ellipsoid : Tensor (..., d, d)
+        Ŷ, which holds every ŵ_i − o.
+    converged : Tensor (...) bool
+        Where False, the values are finite but not optimal, and pass no gradient through the solve.
+    """
+
+    weights: Tensor
+    ellipsoid: Tensor
+    converged: Tensor
+
+
+@public("torch_clr")
+class SoftRegressionSDP(nn.Module):
+    """Solve program (1): minimise Σ c_i |t_i| f_i(w_i) + λ tr Y subject to (w_i − o)(w_i − o)' ⪯ Y.
+
+    Each term i gets its own coefficients w_i, and the ellipsoid Y shrinks them all towards the centre o.
+
+    Parameters
+    ----------
+    solver : "native", "cvxpylayers" or a `torch_clr.solvers.Solver`
+
+    Examples
+    --------
+    One term with loss (w − 2)² and λ = 1 settles halfway between its own fit and the centre:
+
+    >>> losses = TermLosses(torch.tensor([[[4.0, -2.0], [-2.0, 1.0]]]), torch.ones(1))
+    >>> SoftRegressionSDP()(losses, 1.0).weights
+    tensor([[1.]])
+    """
+
+    def __init__(self, solver: str | Solver = "native") -> None:
+        super().__init__()
+        self.solver = as_solver(solver)
+
+    @uncompiled
+    def forward(
+        self,
+        losses: TermLosses,
+        trace_penalty: Tensor | float,
+        outlier_weights: Tensor | None = None,
+        center: Tensor | None = None,
+        *,
+        warm_start: Tensor | None = None,
+    ) -> SDPSolution:
+        """Solve a batch of programs. Leading dimensions broadcast, and all but `warm_start` take gradients.
+
+        Parameters
+        ----------
+        losses : TermLosses
+            Matrices (..., m, d+1, d+1) and sizes |t_i| (..., m). A term of size 0 is padding.
+        trace_penalty : float or Tensor (...)
+            λ > 0.
+        outlier_weights : Tensor (..., m), optional
+            c_i ≥ 0; ones by default.
+        center : Tensor (..., d), optional
+            o; the origin by default.
+        warm_start : Tensor (..., m, d), optional
+            The `weights` of a similar problem. It changes the number of steps, not the answer.
+
+        Returns
+        -------
+        SDPSolution
+            Each term's `weights` (..., m, d), the `ellipsoid` Y (..., d, d), and `converged` (...).
+
+        Raises
+        ------
+        ValueError
+            If a shape or a value is invalid, or the batch is past the solver's limits.
+        """
+        inputs = read_inputs(
+            losses,
+            {"trace_penalty": trace_penalty},
+            outlier_weights=outlier_weights,
+            center=center,
+            warm_start=warm_start,
+        )
+        check_size(self.solver, *inputs.size)
+        solution = solve(
+            self.solver,
+            inputs.losses(),
+            inputs["trace_penalty"],
+            inputs.get("outlier_weights"),
+            inputs.get("center"),
+            inputs.get("warm_start"),
+        )
+        warn_unless_converged(solution.converged, inputs)
+        return SDPSolution(*map(inputs.output, (solution.weights, solution.ellipsoid, solution.converged)))
+
+    def extra_repr(self) -> str:
+        return f"solver={self.solver!r}"
+
+
+def as_solver(solver: str | Solver) -> Solver:
+    """Return the back end that a name stands for, or the object itself. Anything else raises a ValueError."""
+    if solver == "native":
+        return StructuredSolver()
+    if solver == "cvxpylayers":
+        return CvxpyLayersSolver()
+    if isinstance(solver, str | type) or not callable(solver):
+        raise ValueError(f'solver must be "native", "cvxpylayers" or a Solver object, got {solver!r}')
+    return solver
+
+
+def check_size(solver: Solver, problems: int, terms: int, dim: int) -> None:
+    """Raise a ValueError if the solver has limits and a batch of this size is past them."""
+    if hasattr(solver, "check_size"):
+        solver.check_size(problems, terms, dim)
+
+
+def most_problems(solver: Solver, problems: int, terms: int, dim: int) -> int:
+    """Return `problems`, halved until the solver accepts a batch of that many. The solver may still refuse one."""
+    while problems > 1:
+        try:
+            check_size(solver, problems, terms, dim)
+            break
+        except ValueError:
+            problems //= 2
+    return problems
+
+
+def solve(
+    solver: Solver,
+    losses: TermLosses,
+    trace_penalty: Tensor,
+    outlier_weights: Tensor | None,
+    center: Tensor | None,
+    warm_start: Tensor | None,
+) -> SDPSolution:
+    """Solve program (1) for checked float64 inputs with one batch dimension.
+
+    The sizes, the outlier weights and the centre are first folded into each term's quadratic.
+    """
+    live = losses.sizes > 0
+    mass = torch.where(live, losses.sizes, 0)
+    if outlier_weights is not None:
+        largest = (outlier_weights.detach() * live).amax(1, keepdim=True)
+        mass = mass * outlier_weights.maximum(OUTLIER_FLOOR * torch.where(largest > 0, largest, 1))
+    H, g = losses.matrices[..., 1:, 1:], -losses.matrices[..., 1:, 0]
+    origin = g.new_zeros(()) if center is None else center[:, None]
+    if center is not None:
+        g = g - (H @ origin[..., None])[..., 0]
+    if not len(g):
+        return SDPSolution(g, H[:, 0], live[:, 0])
+    guess = None if warm_start is None else (warm_start - origin).detach()
+    result = solver(mass[..., None, None] * H, mass[..., None] * g, trace_penalty, guess)
+    return SDPSolution(torch.where(live[..., None], result.offsets, 0) + origin, result.ellipsoid, result.converged)
+
+
+def warn_unless_converged(converged: Tensor, inputs: TermInputs) -> None:
+    if (items := inputs.failures(converged)) is not None:
+        warn_if_outermost(
+            f"soft regression did not converge{items}: put the predictors on one scale, "
+            "or pass a solver with a larger max_steps or tolerance",
+        )
+
+
+@stored_part
+@dataclass(frozen=True, eq=False)
+class Reweighting:
+    """One update of the outlier weights.
+
+    Attributes
+    ----------
+    outlier_weights : Tensor (..., m)
+        The new c_i.
+    excess_losses : Tensor (..., m)
+        z_i = f_i(w̃_i) − f_i(ŵ_i), where w̃_i solves program (2). It is 0 for a term of size 0.
+    converged : Tensor (...) bool
+        Whether a duality gap certifies all m programs. Where False, the weights are returned unchanged.
+    """
+
+    outlier_weights: Tensor
+    excess_losses: Tensor
+    converged: Tensor
+
+
+@public("torch_clr")
+class OutlierReweighting(nn.Module):
+    """Down-weight the terms that no heavy average of the terms' coefficients fits (Algorithm 2).
+
+    Each outlier weight c_i is scaled by 1 − z_i/z_max, where z_i is the excess loss of term i at its best average.
+
+    In that average term j counts for at most 2|t_j|/μN, so it must draw on terms that hold μN/2 rows together.
+
+    Parameters
+    ----------
+    max_steps : int
+        Interior-point steps, after which a problem is reported as not converged.
+    """
+
+    def __init__(self, *, max_steps: int = 60) -> None:
+        super().__init__()
+        require_count("max_steps", max_steps)
+        self.max_steps = max_steps
+
+    @uncompiled
+    def forward(
+        self, losses: TermLosses, weights: Tensor, outlier_weights: Tensor | None = None, *, good_mass: Tensor | float
+    ) -> Reweighting:
+        """Update the outlier weights of a batch. Leading dimensions broadcast, and all arguments take gradients.
+
+        Parameters
+        ----------
+        losses : TermLosses
+            Matrices (..., m, d+1, d+1) and sizes |t_i| (..., m). A term of size 0 is padding.
+        weights : Tensor (..., m, d)
+            ŵ, from program (1).
+        outlier_weights : Tensor (..., m), optional
+            c_i ≥ 0; ones by default.
+        good_mass : float or Tensor (...)
+            μN, in the units of the sizes, and at most twice their sum.
+
+        Returns
+        -------
+        Reweighting
+            The new `outlier_weights` (..., m), and whether each problem's programs converged.
+
+        Raises
+        ------
+        ValueError
+            If a shape or a value is invalid, or `good_mass` is more than the terms weigh.
+        """
+        inputs = read_inputs(losses, {"weights": weights, "good_mass": good_mass}, outlier_weights=outlier_weights)
+        losses, weights, good_mass = inputs.losses(), inputs["weights"], inputs["good_mass"]
+        feasible = (good_mass <= 2 * losses.sizes.sum(1)).view(inputs.batch)
+        require(feasible, "good_mass", good_mass.view(inputs.batch), "at most twice the total size", feasible.ndim)
+        c = torch.ones_like(losses.sizes) if outlier_weights is None else inputs["outlier_weights"]
+
+        live = losses.sizes > 0
+        H = losses.matrices[..., 1:, 1:]
+        slopes = 2 * (losses.matrices[..., 1:, 0] + (H @ weights[..., None])[..., 0])
+        caps = torch.where(live, 2 * losses.sizes / good_mass[:, None], 0)
+        excess, error, certified = minimise_over_averages(H, slopes, weights, caps, self.max_steps)
+        excess, converged = torch.where(live, excess, 0), (certified | ~live).all(1)
+        if (items := inputs.failures(converged)) is not None:
+            message = f"outlier reweighting did not converge{items}: raise its max_steps"
+            warn_if_outermost(message)
+
+        # An excess within the error of either program is noise, which dividing by z_max would magnify.
+        precision = max(1e-8, torch.finfo(inputs.dtype).eps)
+        noise = error + precision * (losses.at(weights).abs() + slopes.norm(dim=2) * weights.norm(dim=2))
+        z = torch.where((c > 0) & (excess > noise) & converged[:, None], excess, 0)
+        z_max = z.amax(1, keepdim=True)
+        kept = 1 - z / torch.where(z_max > 0, z_max, 1)
+        # A term under the SDP's floor is already gone. Left above zero, it would set z_max and waste a round.
+        removed = (kept < TIE) | (c * kept < OUTLIER_FLOOR * (c * live).amax(1, keepdim=True))
+        return Reweighting(*map(inputs.output, (torch.where(removed & (z > 0), 0, c * kept), excess, converged)))
+
+    def extra_repr(self) -> str:
+        return f"max_steps={self.max_steps}"
 
 
 @stored_part

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.losses import TermLosses
-from torch_clr.solvers.eigen import eigh
+from torch_clr.solvers.problem import eigh
 from torch_clr.support.checks import batch_shape, require, require_finite
 from torch_clr.support.transforming import untracked
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.nn.functional import pad
 
-from torch_clr.solvers.interface import SolverResult
-from torch_clr.solvers.interior_point import first_iterate
-from torch_clr.solvers.problem import Problem, best_inside, scaled
+from torch_clr.solvers.problem import Problem, SolverResult, scaled
+from torch_clr.solvers.structured import first_iterate
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.tensors import block_size
@@ -23,6 +22,7 @@ LIGHT_SHARE = 1e-3
 _ROUNDING = 1e-10
 # Moreau keeps a dense block of order (d + 1)(d + 2)/2 for each term of each problem, at about 200 bytes an entry.
 _MOST_BLOCK_ENTRIES = 2**21
+_BISECTIONS = 60
 
 
 @public("torch_clr.solvers")
@@ -110,7 +110,7 @@ class CvxpyLayersSolver:
         light = (share > 0) & (share < LIGHT_SHARE) & converged[:, None]
         for item in light.any(1).nonzero().view(-1).tolist():
             terms = light[item]
-            offsets[item, terms] = best_inside(H[item, terms], g[item, terms], ellipsoid[item].clone())
+            offsets[item, terms] = _best_inside(H[item, terms], g[item, terms], ellipsoid[item].clone())
         return units.restore(*(tensor.to(pulls.device) for tensor in (offsets, ellipsoid, converged)))
 
     def _solve(self, problem: Problem, size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -161,3 +161,30 @@ def _padded_size(terms: int) -> int:
     """Round up to four significant bits: at most an eighth more terms, and few enough sizes for the cache to hit."""
     step = 1 << max(0, terms.bit_length() - 4)
     return -(-terms // step) * step
+
+
+def _best_inside(H: Tensor, g: Tensor, Y: Tensor) -> Tensor:
+    """Minimise v'H_i v − 2g_i'v subject to vv' ⪯ Y, for H (m, d, d), g (m, d) and Y (d, d), which may be singular.
+
+    The answer is v = Yu with u = (HY + αI)⁻¹g, at the least α for which u'Yu ≤ 1. It has first derivatives.
+    """
+    eye = torch.eye(len(Y), dtype=Y.dtype, device=Y.device)
+    with torch.no_grad():
+        values, vectors = torch.linalg.eigh(Y)
+        L = vectors * values.clamp(min=0).sqrt()
+        curvatures, axes = torch.linalg.eigh(L.mT @ H @ L)
+        curvatures, pulls = curvatures.clamp(min=0), ((g @ L)[:, None] @ axes)[:, 0]
+        alpha = pulls.norm(dim=1, keepdim=True) + curvatures[:, -1:] + torch.finfo(Y.dtype).tiny
+        low = least = 1e-10 * alpha
+        for _ in range(_BISECTIONS):
+            middle = low.sqrt() * alpha.sqrt()
+            outside = (pulls / (curvatures + middle)).norm(dim=1, keepdim=True) > 1
+            low, alpha = torch.where(outside, middle, low), torch.where(outside, alpha, middle)
+        decline = 2 * (pulls**2 / (curvatures + alpha) ** 3).sum(1, keepdim=True)
+        decline = torch.where(low > least, decline, torch.inf)
+    HY = H @ (Y + (L @ L.mT - Y).detach())
+    u = torch.linalg.solve(HY + alpha[..., None] * eye, g)
+    reach = (u @ Y * u).sum(1, keepdim=True)
+    # A Newton step of length zero, which gives α its derivative where the constraint binds.
+    alpha = alpha + (reach - reach.detach()) / decline
+    return torch.linalg.solve(HY + alpha[..., None] * eye, g) @ (Y + (L @ L.mT - Y).detach())

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_clr.solvers.eigen import eigh
 from torch_clr.solvers.newton_system import Iterate, NewtonSystem, SchurMethod, apply, divide, respond, sym
-from torch_clr.solvers.problem import Problem
+from torch_clr.solvers.problem import Problem, eigh
 from torch_clr.support.transforming import untracked_batch
 
 REFINEMENTS = 2

@@ -1,17 +1,65 @@
-"""The SDP's data in well-scaled units, and each term's best point inside a given ellipsoid."""
+"""What the stages ask of a back end, and what both back ends share: the SDP's data in well-scaled units."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from torch_clr.solvers.interface import SolverResult
+from torch_clr.stored.pickles import public
 
 # H's diagonal is raised by this share, a little over its rounding error. Along a duplicated column that error is all
 # the curvature there is, and if it is negative it can outweigh λ.
 RIDGE = 4e-15
-BISECTIONS = 60
+MOST_MATRICES = 2**14  # cuSOLVER refuses the eigenproblems of more than about 32,000 matrices in a call
+
+
+@public("torch_clr.solvers")
+@dataclass(frozen=True, eq=False)
+class SolverResult:
+    """A back end's answer to a batch of problems.
+
+    Attributes
+    ----------
+    offsets : Tensor (B, m, d)
+        Each term's v_i, its weights less the centre.
+    ellipsoid : Tensor (B, d, d)
+        Y.
+    converged : Tensor (B,) bool
+        False where the problem went unsolved. Its values must still be finite.
+    """
+
+    offsets: Tensor
+    ellipsoid: Tensor
+    converged: Tensor
+
+
+@runtime_checkable
+class Solver(Protocol):
+    """Any callable that minimises Σ (v_i' H_i v_i − 2 g_i' v_i) + λ tr Y subject to v_i v_i' ⪯ Y.
+
+    Parameters
+    ----------
+    hessians : Tensor (B, m, d, d) float64
+        H, symmetric and positive semidefinite. A term with H = 0 and g = 0 is padding.
+    pulls : Tensor (B, m, d) float64
+        g.
+    trace_penalty : Tensor (B,) float64
+        λ > 0.
+    warm_start : Tensor (B, m, d) float64, or None
+        A guess at the offsets v, which a solver is free to ignore.
+    """
+
+    def __call__(
+        self, hessians: Tensor, pulls: Tensor, trace_penalty: Tensor, warm_start: Tensor | None = None, /
+    ) -> SolverResult:
+        """Solve a batch of programs.
+
+        Returns
+        -------
+        SolverResult
+            A problem that goes unsolved is marked in `converged`, and does not raise.
+        """
 
 
 class Problem(NamedTuple):
@@ -83,28 +131,16 @@ def scaled(H: Tensor, g: Tensor, lam: Tensor) -> tuple[Problem, Units]:
     return problem, Units(length, finite, posed)
 
 
-def best_inside(H: Tensor, g: Tensor, Y: Tensor) -> Tensor:
-    """Minimise v'H_i v − 2g_i'v subject to vv' ⪯ Y, for H (m, d, d), g (m, d) and Y (d, d), which may be singular.
+def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `torch.linalg.eigh` of (B, d, d) matrices, computed in chunks if B is large."""
+    if len(matrices) <= MOST_MATRICES:
+        return torch.linalg.eigh(matrices)
+    values, vectors = zip(*map(torch.linalg.eigh, matrices.split(MOST_MATRICES)), strict=True)
+    return torch.cat(values), torch.cat(vectors)
 
-    The answer is v = Yu with u = (HY + αI)⁻¹g, at the least α for which u'Yu ≤ 1. It has first derivatives.
-    """
-    eye = torch.eye(len(Y), dtype=Y.dtype, device=Y.device)
-    with torch.no_grad():
-        values, vectors = torch.linalg.eigh(Y)
-        L = vectors * values.clamp(min=0).sqrt()
-        curvatures, axes = torch.linalg.eigh(L.mT @ H @ L)
-        curvatures, pulls = curvatures.clamp(min=0), ((g @ L)[:, None] @ axes)[:, 0]
-        alpha = pulls.norm(dim=1, keepdim=True) + curvatures[:, -1:] + torch.finfo(Y.dtype).tiny
-        low = least = 1e-10 * alpha
-        for _ in range(BISECTIONS):
-            middle = low.sqrt() * alpha.sqrt()
-            outside = (pulls / (curvatures + middle)).norm(dim=1, keepdim=True) > 1
-            low, alpha = torch.where(outside, middle, low), torch.where(outside, alpha, middle)
-        decline = 2 * (pulls**2 / (curvatures + alpha) ** 3).sum(1, keepdim=True)
-        decline = torch.where(low > least, decline, torch.inf)
-    HY = H @ (Y + (L @ L.mT - Y).detach())
-    u = torch.linalg.solve(HY + alpha[..., None] * eye, g)
-    reach = (u @ Y * u).sum(1, keepdim=True)
-    # A Newton step of length zero, which gives α its derivative where the constraint binds.
-    alpha = alpha + (reach - reach.detach()) / decline
-    return torch.linalg.solve(HY + alpha[..., None] * eye, g) @ (Y + (L @ L.mT - Y).detach())
+
+def eigvalsh(matrices: Tensor) -> Tensor:
+    """Return `torch.linalg.eigvalsh` of (B, d, d) matrices, computed in chunks if B is large."""
+    if len(matrices) <= MOST_MATRICES:
+        return torch.linalg.eigvalsh(matrices)
+    return torch.cat([torch.linalg.eigvalsh(some) for some in matrices.split(MOST_MATRICES)])

@@ -1,19 +1,40 @@
-"""The default back end: a batched interior-point method that uses the structure of the SDP."""
+"""The default back end: a batched interior-point method that uses the structure of the SDP.
 
+It follows the central path of `newton_system.py` with Mehrotra's predictor and corrector. The first iterate is built
+from a guess at the offsets v, which is a warm start or each term's ridge fit.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_clr.solvers.implicit import attached, has_derivatives
-from torch_clr.solvers.interface import SolverResult
-from torch_clr.solvers.interior_point import Stop, iterate
-from torch_clr.solvers.matrix_free import MatrixFreeStepper, matrix_free_schur
-from torch_clr.solvers.newton_system import Iterate, SchurMethod, Stepper, dense_schur, dense_stepper
-from torch_clr.solvers.problem import Problem, scaled
+from torch_clr.solvers.newton_system import (
+    Iterate,
+    MatrixFreeStepper,
+    NewtonSystem,
+    Response,
+    SchurMethod,
+    Stepper,
+    apply,
+    dense_schur,
+    dense_stepper,
+    matrix_free_schur,
+    respond,
+    sym,
+)
+from torch_clr.solvers.problem import Problem, SolverResult, eigh, eigvalsh, scaled
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.transforming import tracked, uncompiled, untracked_batch
+
+# A problem within ACCEPTED times its goal is solved. If rounding keeps it off the path, it stops after PATIENCE steps.
+ACCEPTED, PATIENCE = 100, 10
+# A warm start that needs more steps than this has stalled.
+WARM_STEPS = 40
 
 
 @public("torch_clr.solvers")
@@ -115,3 +136,202 @@ class StructuredSolver:
     def _stepper(self, problem: Problem) -> Stepper:
         (problems, _, dim), device = problem.g.shape, problem.g.device
         return dense_stepper(dim, device) if dim <= self.max_dense_dim else MatrixFreeStepper(problems, device)
+
+
+def first_iterate(problem: Problem, warm_start: Tensor | None) -> Iterate:
+    """Return the first iterate: from `warm_start` (B, m, d) if that nearly solves a problem, else from ridge fits."""
+    if warm_start is None:
+        return _around(problem, _ridge_fits(problem), least_depth=1.0)[0]
+    warm, misfit = _around(problem, warm_start * (problem.share > 0).unsqueeze(2), least_depth=0.01)
+    useful = misfit < 1
+    if useful.all():
+        return warm
+    cold = _around(problem, _ridge_fits(problem), least_depth=1.0)[0]
+    return Iterate(*(w.where(useful.view(-1, *[1] * (w.ndim - 1)), c) for w, c in zip(warm, cold, strict=True)))
+
+
+def _ridge_fits(problem: Problem) -> Tensor:
+    """Return each term's ridge fit, whose penalty is three times the term's share of the trace penalty λ."""
+    H, g, lam, _ = problem
+    omega = problem.barrier_weights()
+    ridge = omega * (3 * lam[:, None] / omega.sum(1, keepdim=True) + 1e-10)
+    factor = torch.linalg.cholesky_ex(H + torch.diag_embed(ridge.unsqueeze(2).expand_as(g)))[0]
+    half = torch.linalg.solve_triangular(factor, g.unsqueeze(3), upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True).squeeze(3)
+
+
+def _around(problem: Problem, v: Tensor, least_depth: float) -> tuple[Iterate, Tensor]:
+    """Return an iterate near the offsets v, and how far they are from optimal (B,), as a relative gap.
+
+    At the optimum v determines the rest: with y_i = g_i − H_i v_i, α_i = y_i'v_i = ‖L'y_i‖ and λY² = Σ α_i v_i v_i'.
+    The worse these agree, the deeper inside the cones the iterate is put.
+    """
+    H, g, lam, _ = problem
+    d, lam, omega = g.shape[2], lam[:, None], problem.barrier_weights()
+    y = g - apply(H, v)
+    work = (y * v).sum(2)
+    squares, axes = eigh(((work.abs() / lam).unsqueeze(2) * v).mT.bmm(v).nan_to_num_(0, 0, 0))
+    # Longest axis first. Triangular updates then keep L's small columns accurate as Y loses rank.
+    lengths, axes = squares.flip(1).clamp_(min=0).sqrt_(), axes.flip(2)
+    turned = y.bmm(axes).square_()
+    cost, total = lam * lengths.sum(1, keepdim=True), work.sum(1, keepdim=True)
+    support = turned.bmm(lengths.unsqueeze(2)).sqrt_().sum(1)
+    misfit = ((support - total).abs() + (cost - total).abs()) / cost.minimum(total.abs())
+    depth = (misfit / 2).clamp(least_depth, 1)
+    lengths = lengths + 0.1 * depth * lengths.mean(1, keepdim=True)
+    tau = depth * cost / (omega.sum(1, keepdim=True) + d)
+    alpha = turned.bmm(lengths.unsqueeze(2)).sqrt_().squeeze(2) + tau * omega
+    Z = torch.diag_embed(tau.expand(-1, d))
+    return Iterate(axes * lengths.sqrt().unsqueeze(1), Z, alpha, tau * omega / alpha), misfit.squeeze(1)
+
+
+class Stop(NamedTuple):
+    """When to stop: at this relative gap, after this many steps, and whether only on the path, as derivatives need."""
+
+    tolerance: float
+    max_steps: int
+    on_path: bool
+
+
+class _Progress(NamedTuple):
+    """ω and ‖p_i‖² (B, m); and the gap, the infeasibility and the gap to end at (B, 1), each on the scale of τ."""
+
+    omega: Tensor
+    norm2: Tensor
+    gap: Tensor
+    residual: Tensor
+    goal: Tensor
+
+
+_Batch = TypeVar("_Batch", Iterate, Problem, Response, _Progress)
+
+
+def iterate(
+    problem: Problem, warm_start: Tensor | None, stepper: Callable[[Problem], Stepper], stop: Stop
+) -> tuple[Iterate, Tensor, Tensor]:
+    """Return each problem's last iterate, its offsets v (B, m, d), and whether it converged (B,).
+
+    A problem that fails from `warm_start` is solved again without it.
+    """
+    budget = stop if warm_start is None else stop._replace(max_steps=min(stop.max_steps, WARM_STEPS))
+    first = first_iterate(problem, warm_start)
+    point, offsets, converged = _follow_path(problem, first, stepper(problem), budget)
+    if warm_start is not None and not converged.all():
+        failed = (~converged).nonzero().view(-1)
+        cold, *rest = iterate(_take(problem, failed), None, stepper, stop)
+        for store, tensor in zip((*point, offsets, converged), (*cold, *rest), strict=True):
+            store.index_copy_(0, failed, tensor)
+    return point, offsets, converged
+
+
+def _follow_path(problem: Problem, point: Iterate, method: Stepper, stop: Stop) -> tuple[Iterate, Tensor, Tensor]:
+    """Step along the central path until every problem stops. Return the iterates, the offsets and `converged`.
+
+    A problem leaves the batch when it ends, and no step depends on another problem.
+    """
+    omega, max_steps = problem.barrier_weights(), stop.max_steps
+    # Off the path, a problem ends as soon as it is accepted.
+    tolerance = stop.tolerance if stop.on_path else stop.tolerance / ACCEPTED
+    final, offsets = Iterate(*map(torch.empty_like, point)), torch.empty_like(problem.g)
+    converged = torch.zeros_like(problem.lam, dtype=torch.bool)
+    places = torch.arange(len(converged), device=converged.device)
+    steps_near = torch.zeros_like(places)
+    for step in range(max_steps + 1):
+        response = respond(problem, point.L, point.alpha)
+        progress = _measure(point, response, omega, tolerance)
+        error = ((progress.gap + progress.residual) / progress.goal).view(-1).where(response.definite, torch.nan)
+        if step == max_steps or not method.read((error >= ACCEPTED).all()):
+            solved = error < ACCEPTED
+            ended = solved
+            if stop.on_path:
+                steps_near += solved
+                ended = _on_path(point, response.G, progress) | (solved & (steps_near > PATIENCE))
+            ended = ended | error.isnan() | (step == max_steps)
+            if ended.any():
+                # Pulling each p into the unit ball makes even an unsolved problem's answer feasible.
+                p = response.p / progress.norm2.clamp(min=1).sqrt().unsqueeze(2)
+                for store, tensor in zip((*final, offsets, converged), (*point, p @ point.L.mT, solved), strict=True):
+                    store.index_copy_(0, places, tensor)
+                keep = (~ended).nonzero().view(-1)
+                if not len(keep):
+                    break
+                problem, point, response = _take(problem, keep), _take(point, keep), _take(response, keep)
+                progress, omega, places, steps_near = _take(progress, keep), omega[keep], places[keep], steps_near[keep]
+                method.keep(keep)
+        point = _advance(point, response, progress, method)
+    return final, offsets, converged
+
+
+def _take(batch: _Batch, keep: Tensor) -> _Batch:
+    return type(batch)(*(tensor.index_select(0, keep) for tensor in batch))
+
+
+def _measure(point: Iterate, response: Response, omega: Tensor, tolerance: float) -> _Progress:
+    _, Z, alpha, s = point
+    p = response.p
+    norm2 = (p * p).sum(2)
+    # Σα is λ tr Y at the optimum. The objective's part keeps the goal above rounding when λ is tiny.
+    size = torch.add(alpha, (response.g * p).sum(2), alpha=1e-3)
+    by_term = torch.stack([alpha * s, (norm2 + s).sub_(1).abs_().mul_(alpha), size, omega]).sum(2, keepdim=True)
+    products, violation, size, order = by_term.unbind()
+    order = order + p.shape[2]
+    gap = products + Z.diagonal(0, 1, 2).sum(1, keepdim=True)
+    residual = violation + torch.linalg.vector_norm((response.G - Z).flatten(1), dim=1, keepdim=True)
+    return _Progress(omega, norm2, gap / order, residual / order, tolerance * size / order)
+
+
+def _on_path(point: Iterate, G: Tensor, progress: _Progress) -> Tensor:
+    """Return whether each iterate is at the goal's point of the central path.
+
+    A small gap alone gives wrong gradients.
+    """
+    _, Z, alpha, s = point
+    omega, norm2, _, residual, goal = progress
+    off_Z = (Z - torch.diag_embed(goal.expand(-1, Z.shape[1]))).flatten(1)
+    weighted = alpha / omega
+    # Each deviation over its allowance. A tighter one costs a step, and makes gradients no more accurate.
+    centring = torch.cat([weighted * s - goal, off_Z, (G - Z).flatten(1)], 1) / 0.02
+    # The infeasibilities get more room, since rounding sets a floor under them.
+    return torch.cat([centring, residual / 0.1, weighted * (norm2 + s - 1) / 2], 1).abs_().amax(1) < goal.view(-1)
+
+
+def _advance(point: Iterate, response: Response, progress: _Progress, method: Stepper) -> Iterate:
+    L, Z, alpha, s = point
+    omega, norm2, gap, residual, goal = progress
+    eye = torch.eye(L.shape[2], dtype=L.dtype, device=L.device)
+    system = NewtonSystem(response, alpha, s, Z, method)
+    # A point outside the ellipsoid is pulled in as in a trust-region solve, where 1/‖p‖ is nearly linear in α.
+    excess = torch.where(norm2 > 1, norm2.sqrt().sub_(1).mul_(norm2).mul_(2), norm2 - 1)
+
+    # The predictor aims at τ = 0, so s and Z change at the rate −1 − (the rate of α and Y). Its length only sets
+    # the next τ, for which Δ's diagonal does as well as its eigenvalues.
+    delta, d_alpha = system.solve(-response.G, excess)
+    rate = d_alpha / alpha
+    t = torch.cat([rate, delta.diagonal(0, 1, 2)], 1).add_(0.5).abs_().amax(1, keepdim=True).add_(0.5)
+    t = t.clamp_(min=1).reciprocal_()
+    tau = torch.maximum((1 - t) ** 3 * gap, torch.minimum(0.1 * residual, gap)).maximum(goal)
+
+    # The corrector adds the predictor's second-order terms, except in the last steps, which only centre.
+    t = t * (gap > 5 * goal)
+    target_Z = delta.bmm(sym(torch.baddbmm(Z, delta, Z))).mul_(t.unsqueeze(2)).addcmul_(tau.unsqueeze(2), eye)
+    target_s = torch.addcmul(tau * omega / alpha, t * s, rate.addcmul(rate, rate))
+    delta, d_alpha = system.solve(target_Z - response.G, excess + target_s)
+    dZ = sym(torch.baddbmm(target_Z - Z, delta, Z, alpha=-1))
+    rate = d_alpha / alpha
+    ds = torch.addcmul(target_s - s, s, rate, value=-1)
+
+    margin = (1 - tau / gap).clamp_(0.95, 0.999)
+    t = margin / _fastest_fall(delta, dZ, Z, rate, ds / s).maximum(margin)
+    C = torch.linalg.cholesky_ex(torch.addcmul(eye, t.unsqueeze(2), delta))[0]
+    Z = C.mT.bmm(torch.addcmul(Z, t.unsqueeze(2), dZ)).bmm(C)
+    return Iterate(L.bmm(C), Z, torch.addcmul(alpha, t, d_alpha), torch.addcmul(s, t, ds))
+
+
+def _fastest_fall(delta: Tensor, dZ: Tensor, Z: Tensor, *rates: Tensor) -> Tensor:
+    """Return (B, 1) the inverse of the step length at which Y, Z or a quantity with these relative `rates` hits 0."""
+    root = torch.linalg.cholesky_ex(Z)[0]
+    half = torch.linalg.solve_triangular(root, dZ, upper=False)
+    relative = torch.stack([delta, torch.linalg.solve_triangular(root, half.mT, upper=False)], 1)
+    # One NaN would make eigvalsh raise for the whole batch.
+    eigenvalues = eigvalsh(relative.nan_to_num_(0, 0, 0).flatten(0, 1))
+    return torch.cat([eigenvalues.view(len(Z), -1), *rates], 1).amin(1, keepdim=True).neg_()

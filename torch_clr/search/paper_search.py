@@ -1,4 +1,8 @@
-"""The search on Boolean `x`: the paper's stages, wired together."""
+"""`PaperSearch`, which runs the stages of `paper/` in order on Boolean `x`.
+
+It deletes small terms (§1.1.2), runs Algorithm 4 on the loss matrices of the others, covers rows with the terms that
+each listed equation fits (§3.2), and refits.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,26 +16,24 @@ from torch.nn.functional import pad
 from torch_clr.equations.quadratic import is_quadratic
 from torch_clr.losses import TermLosses
 from torch_clr.paper.agreement import explains
-from torch_clr.paper.base_search import BETA, STARTS, Call, Search
 from torch_clr.paper.covers import ROUNDING, Covering, GreedyCover, SoftCover, cheapest_first, packed
 from torch_clr.paper.list_regression import RegressionList
-from torch_clr.paper.refit import Fits, Refit, fitted, together
-from torch_clr.paper.results import Result
-from torch_clr.paper.screening import equation_fits, screened_terms, starting_points, usable_terms
-from torch_clr.paper.sdp import check_size
-from torch_clr.paper.soft_regression import SoftRegression
+from torch_clr.paper.refit import WORKING_ELEMENTS, Fits, Refit, fitted, together
+from torch_clr.paper.soft_regression import SoftRegression, check_size
 from torch_clr.paper.warm_start import earlier_conditions
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums, Rows, single_rows
 from torch_clr.rows.refitting import Covers, coverage_margin, on_all_rows
 from torch_clr.rows.source import Layout, Source
 from torch_clr.rules.terms import TERM_LIMIT, Terms
+from torch_clr.search.base_search import BETA, STARTS, Call, Search
+from torch_clr.search.results import Result
 from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require_count, require_share
 from torch_clr.support.notices import reported_by_caller, warn_if_outermost
 from torch_clr.support.status import Status
-from torch_clr.support.tensors import along, take
+from torch_clr.support.tensors import along, first_occurrences, take, true_first
 from torch_clr.support.threads import threads_for
 
 _STARTS_TIMES_TERMS = 2**16  # bounds the work of the covers
@@ -389,3 +391,67 @@ def _ranked(fits: Fits, membership: Tensor | None, length: int) -> tuple[Fits, T
     valid = pad(valid, (0, length - order.shape[-1]))
     fits, membership = take((fits, membership), pad(order, (0, length - order.shape[-1])).where(valid, order[..., :1]))
     return replace(fits, valid=valid), membership
+
+
+@torch.no_grad()
+def usable_terms(rows: Rows, terms: Terms, sizes: Tensor, least_size: Tensor) -> Tensor:
+    """Return the (..., m) mask of the terms of at least `least_size`.
+
+    Of terms with equal rows, only the first counts.
+    """
+    large = (sizes > 0) & (sizes >= least_size[..., None])
+    if rows.x.dtype != torch.bool:
+        return large
+    return first_occurrences(terms.sums(rows.x, rows.keys()[..., None, :])[..., 0, :], large)
+
+
+@torch.no_grad()
+def screened_terms(own_loss: Tensor, usable: Tensor, count: int) -> Tensor:
+    """Return the (..., count) indices of the terms that list regression is given.
+
+    Half are the terms with the least loss under their own fit. The others are spread evenly over the rest of that
+    ranking, since the terms of a good condition need not be among the least noisy.
+    """
+    ranked = _order_by(own_loss, usable)
+    if ranked.shape[-1] <= count:
+        return ranked.sort(-1).values
+    places, half = torch.arange(count, device=ranked.device), count // 2
+    rest = usable.sum(-1, keepdim=True).clamp(min=count) - half
+    places = places.where(places < half, half + (places - half) * rest // (count - half))
+    return ranked.gather(-1, places).sort(-1).values
+
+
+def equation_fits(
+    rows: Rows, terms: Terms, given: Tensor, fits: Tensor, own_loss: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Replace the least-squares `fits` and `own_loss` of the terms `given` by rough fits of the rows' equation.
+
+    Returns both, and the (..., m) mask of those terms.
+    """
+    size = max(WORKING_ELEMENTS // rows.mass.numel(), 1)
+    parts = [rows.roughly().fit(terms.union(rows.x > 0.5, some[..., None])) for some in given.split(size, -1)]
+    coefficients, loss = (
+        torch.cat([coefficients for coefficients, _ in parts], -2),
+        torch.cat([loss for _, loss in parts], -1),
+    )
+    return (
+        fits.scatter(-2, along(given, coefficients).expand_as(coefficients), coefficients),
+        own_loss.scatter(-1, given, loss.detach()),
+        torch.zeros_like(own_loss, dtype=torch.bool).scatter(-1, given, True),
+    )
+
+
+def starting_points(sources: list[tuple[Tensor, Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:
+    """Return at most `count` points and their mask, taken from the sources in turn and kept in the sources' order.
+
+    Each source is (..., S, d) points, their (..., S) mask, and a (..., S) cost by which the lowest go first.
+    """
+    points = torch.cat([points for points, _, _ in sources], -2)
+    valid = torch.cat([mask for _, mask, _ in sources], -1)
+    turn = torch.cat([_order_by(cost, mask).argsort(-1) for _, mask, cost in sources], -1)
+    valid = valid & (_order_by(turn.double(), valid).argsort(-1) < count)
+    return take((points, valid), true_first(valid))
+
+
+def _order_by(cost: Tensor, among: Tensor) -> Tensor:
+    return cost.detach().where(among, torch.inf).argsort(dim=-1, stable=True)
