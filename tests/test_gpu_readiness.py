@@ -11,7 +11,7 @@ import torch_clr as clr
 from experiments.counting import counted
 from tests.solvers.problems import draws, losses_of, regular, with_outliers
 from torch_clr.rows.inputs import Inputs
-from torch_clr.rows.ranks import Ranks
+from torch_clr.rows.source import Ranks
 from torch_clr.solvers import StructuredSolver
 from torch_clr.support.tensors import added_at, map_blocks, summed_by
 
@@ -112,7 +112,7 @@ def test_objects_are_gathered_through_the_ranks_own_gpu(monkeypatch, rows, bound
         seen.extend(current)
 
     alone = SimpleNamespace(get_rank=lambda _: 0, get_world_size=lambda _: 1, all_gather_object=all_gather_object)
-    monkeypatch.setattr("torch_clr.rows.ranks.dist", alone)
+    monkeypatch.setattr("torch_clr.rows.source.dist", alone)
     monkeypatch.setattr(torch.cuda, "device", using)
     ranks = Ranks(SimpleNamespace(bound_device_id=bound and torch.device(bound)), rows and torch.device(rows))
     assert ranks.gather(lambda: 7) == [7]

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch_clr.equations import Equation, Generalised, default_equation
 from torch_clr.families import Family, Normal, family_of
 from torch_clr.rows.inputs import Inputs
-from torch_clr.rows.ranks import Ranks
-from torch_clr.rows.source import Chunks, Source, read_chunks
+from torch_clr.rows.source import Chunks, Ranks, Source, read_chunks
 from torch_clr.search.base_search import CONSTANTS, Call, Search, refuse_unknown
 from torch_clr.search.one_rule.column_search import ColumnSearch
 from torch_clr.search.paper_search import PaperSearch

@@ -5,8 +5,7 @@ import torch
 
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums
-from torch_clr.rows.ranks import Ranks
-from torch_clr.rows.source import Source
+from torch_clr.rows.source import Ranks, Source
 
 
 def real_source(x, step):

@@ -12,7 +12,7 @@ from tests.tabular.handmade import with_model
 from torch_clr import Split
 from torch_clr.rules.literals import covered_rows
 from torch_clr.tabular import ConditionalRegressor, SegmentedRegressor
-from torch_clr.tabular.fitting import run_searches
+from torch_clr.tabular.fitting import find_conditions
 
 AWKWARD_NAMES = {"size": 'size "m²" <= 3', "city": "owner's city", "flag": "and", "day": "a`b", "depth": 7}
 
@@ -85,7 +85,7 @@ def _replace_search(patch, search):
         parts = ((replace(rows, predictors=own)[weight > 0], weight[weight > 0], mu) for own, weight, mu in problems)
         return [(search(r.cells, categorical, r.predictors, r.target, w, mu=mu), []) for r, w, mu in parts]
 
-    patch.setattr(run_searches, "find_candidates", find_candidates)
+    patch.setattr(find_conditions, "find_candidates", find_candidates)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from torch_clr.layer.replay import RecentSteps, Step
 from torch_clr.layer.revision import Revision, make_searcher
 from torch_clr.layer.state import RecentRows, RunningFits, UsualRange
 from torch_clr.layer.step_loss import SOLVE_EVERY, StepLoss
-from torch_clr.rows.ranks import Ranks
+from torch_clr.rows.source import Ranks
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
 from torch_clr.rules.literals import PackedTerms

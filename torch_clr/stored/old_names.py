@@ -123,7 +123,7 @@ _NAMES = {
     "tabular.sql": "Sql",
     "tabular.sql.query": "Sql",
     "tabular.table_search": "TableSearch",
-    "tabular.validation.scoring": "covered_score",
+    "tabular.validation.new_rows": "covered_score",
     "theory": "SpectralBounds",
 }
 # Python imports the packages above a module first.

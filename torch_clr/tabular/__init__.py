@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torch_clr.tabular.sql.query import Sql as Sql
     from torch_clr.tabular.table_slices import TableSlice as TableSlice
     from torch_clr.tabular.table_slices import find_slice as find_slice
-    from torch_clr.tabular.validation.scoring import covered_score as covered_score
+    from torch_clr.tabular.validation.new_rows import covered_score as covered_score
 
 _HOMES = {
     "Coding": "coding.schema",

@@ -7,13 +7,13 @@ from sklearn.model_selection import GroupKFold, KFold, PredefinedSplit, ShuffleS
 
 from experiments.related_rows import held, simulate
 from torch_clr import ConditionalRegressor, FitWarning
-from torch_clr.tabular.fitting import run_searches
+from torch_clr.tabular.fitting import find_conditions
 
 
 @pytest.fixture
 def searched(quick_search, monkeypatch):
     """Fit a table whose target numbers its rows. Gives the estimator, the rows of each search, and their blocks."""
-    seen, search = [], run_searches.find_candidates
+    seen, search = [], find_conditions.find_candidates
 
     def spy(rows, categorical, settings, weights, mus, blocks):
         order = np.argsort(rows.target)
@@ -24,7 +24,7 @@ def searched(quick_search, monkeypatch):
         x = np.random.default_rng(0).normal(size=(120, 2))
         return ConditionalRegressor(**arguments).fit(x, np.arange(120.0), **(related or {})), *seen
 
-    monkeypatch.setattr(run_searches, "find_candidates", spy)
+    monkeypatch.setattr(find_conditions, "find_candidates", spy)
     return fit
 
 

@@ -14,9 +14,8 @@ from torch_clr.equations.defaults import shrunken_equation
 from torch_clr.families import Family, family_of
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums, Rows
-from torch_clr.rows.ranks import Ranks
 from torch_clr.rows.refitting import on_all_rows
-from torch_clr.rows.source import Chunks, Layout, Source, read_chunks
+from torch_clr.rows.source import Chunks, Layout, Ranks, Source, read_chunks
 from torch_clr.rules.columns import MAX_COLUMNS, Columns
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.rule_model import RuleModel

@@ -34,8 +34,8 @@ from torch_clr.tabular.coding.chunks import (
 )
 from torch_clr.tabular.coding.coded import input_tensors
 from torch_clr.tabular.coding.usable import resolve_names
+from torch_clr.tabular.fitting.find_conditions import MIN_ROWS
 from torch_clr.tabular.fitting.fit_model import fit_model
-from torch_clr.tabular.fitting.run_searches import MIN_ROWS
 from torch_clr.tabular.model import saved
 from torch_clr.tabular.model.fitted import Model, check_level
 from torch_clr.tabular.model.measures import HeldOut

@@ -11,9 +11,8 @@ from torch_clr.support.status import Status
 from torch_clr.tabular.coding.chunks import ChunkReader
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.fitting.find_conditions import ConditionFinder, Job
+from torch_clr.tabular.fitting.find_conditions import NOTICES, ROUNDING, ConditionFinder, FoundConditions, Job
 from torch_clr.tabular.fitting.fit_equations import EquationFitter
-from torch_clr.tabular.fitting.run_searches import NOTICES, ROUNDING, FoundConditions
 from torch_clr.tabular.fitting.tally import TalliedModel, Tally
 from torch_clr.tabular.model.coded_rule import ALWAYS, applied, single_equation
 from torch_clr.tabular.model.domain import Domain

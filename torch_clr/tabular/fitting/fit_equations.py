@@ -16,17 +16,21 @@ from torch_clr.support.transforming import no_derivatives
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.predictors import LEAST_ROWS, MOST_LEVELS, Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.fitting.equation_set import EquationSet, aligned
-from torch_clr.tabular.fitting.rounding import resting_on_rounding
-from torch_clr.tabular.fitting.straightening import Straightening
+from torch_clr.tabular.fitting.equation_set import EquationSet, aligned, with_trends
 from torch_clr.tabular.fitting.training_table import TrainingTable
-from torch_clr.tabular.fitting.trends import with_trends
 from torch_clr.tabular.model.coded_rule import CodedCondition
 from torch_clr.tabular.model.parameters import Parameters
 
 _BATCH_CELLS = 2**22
 # The `Category.price` of a few labels, and that of many labels or of whole numbers, which chance fits more often.
 _PRICE_OF_FEW, _PRICE_OF_MANY = 3.0, 7.0
+# A part lies on one side of a knot if it reaches past the knot by less than this, as a root mean square over its rows
+# and in standard deviations of its cells.
+_OVERHANG = 0.02
+_MOST_DECIMALS = 6
+# In standard deviations of the fitted values: how large a column's terms must be to be cancelled by another column's,
+# and how far the column's rounding may then move a prediction.
+_CANCELLED, _MOST_MOVE = 2.0, 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,3 +199,74 @@ def _fitted(equation: Generalised, rows: CodedRows, masks: np.ndarray) -> Fit:
     offset = None if rows.exposure is None else as_tensor(rows.offset)[None]
     with reported_by_caller():
         return equation.fitted(y[None], z[None], as_tensor(masks) * weight, offset)
+
+
+@dataclass(frozen=True)
+class _StraightBend:
+    """A bend at `place` that in one `part` is 0 or, if it `rises`, the predictor at `line` less the `knot`."""
+
+    part: int
+    place: int
+    line: int
+    knot: float
+    rises: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Straightening:
+    """An (N, d) `design` in which some `bends` have been made straight, and the way back from its coefficients.
+
+    The parts of a table share their terms, so a bend at the edge of a rule could otherwise stand in for the rule's own
+    slope. That equation would be harder to read, and would not go on at that slope beyond the training range.
+    """
+
+    design: np.ndarray
+    bends: list[_StraightBend]
+
+    @classmethod
+    def of(cls, predictors: Sequence[Predictor], design: np.ndarray, masks: np.ndarray) -> "Straightening":
+        """Return the design with each bend made straight in each part, of (S, N) `masks`, on one side of it."""
+        lines = {each.column: place for place, each in enumerate(predictors) if each == Predictor(each.column)}
+        design, bends = design.copy(), []
+        for place, bend in enumerate(predictors):
+            for part, mask in enumerate(masks if bend.transform == "bend" else ()):
+                offsets = design[mask, lines[bend.column]] - bend.knot
+                below, above = (np.mean(each**2) ** 0.5 for each in (offsets.clip(max=0), offsets.clip(min=0)))
+                if min(below, above) <= _OVERHANG * offsets.std():
+                    design[mask, place] = offsets * (below < above)
+                    bends.append(_StraightBend(part, place, lines[bend.column], bend.knot, below < above))
+        return cls(design, bends)
+
+    def restated(self, found: EquationSet) -> EquationSet:
+        """Return equations that were fitted to `design` as equations on the predictors' own values."""
+        coef, intercepts = found.coef.copy(), found.intercepts.copy()
+        for bend in self.bends:
+            slope, coef[bend.part, bend.place] = coef[bend.part, bend.place] * bend.rises, 0.0
+            coef[bend.part, bend.line] += slope
+            intercepts[bend.part] -= slope * bend.knot
+        return replace(found, coef=coef, intercepts=intercepts)
+
+
+def resting_on_rounding(found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray) -> str | None:
+    """Return the name of the column whose rounding moves the predictions most, if that is too far.
+
+    Two columns may be one quantity, of which one is rounded. Huge opposite slopes on the two then fit the target with
+    the rounding errors, and the prediction changes when the column is recorded with more digits.
+    """
+    terms, moves = found.terms(schema, rows.cells, masks), {}
+    spread = np.std(terms.sum(1) + found.intercepts[masks.argmax(0)])
+    for name in dict.fromkeys(each.column for each in found.predictors if not each.is_indicator):
+        own, place = [each.column == name for each in found.predictors], schema.place(name)
+        if terms[:, own].sum(1).std() > _CANCELLED * spread and (unit := _last_digit(rows.cells[:, place])):
+            # A rounding error is spread evenly over one unit.
+            moved = rows.cells + unit / 12**0.5 * (np.arange(rows.cells.shape[1]) == place)
+            moves[name] = np.sqrt(np.mean((found.terms(schema, moved, masks) - terms).sum(1) ** 2))
+    worst = max(moves, key=moves.__getitem__, default=None)
+    return worst if worst is not None and moves[worst] > _MOST_MOVE * spread else None
+
+
+def _last_digit(cells: np.ndarray) -> float | None:
+    """Return the unit of the cells' last decimal, or None for whole numbers and for cells that were not rounded."""
+    cells = cells[~np.isnan(cells)]
+    decimals = next((each for each in range(_MOST_DECIMALS + 1) if (cells == cells.round(each)).all()), 0)
+    return 10.0**-decimals if decimals else None

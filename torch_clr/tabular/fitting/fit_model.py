@@ -14,9 +14,8 @@ from torch_clr.families import Normal
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.fitting.count_rules import counted_model
-from torch_clr.tabular.fitting.find_conditions import ConditionFinder, Job
+from torch_clr.tabular.fitting.find_conditions import ConditionFinder, FoundConditions, Job
 from torch_clr.tabular.fitting.fit_equations import EquationFitter
-from torch_clr.tabular.fitting.run_searches import FoundConditions
 from torch_clr.tabular.fitting.training_table import DistinctRows, TrainingTable
 from torch_clr.tabular.fitting.used_labels import with_used_labels
 from torch_clr.tabular.model.coded_rule import CodedCondition
@@ -26,10 +25,15 @@ from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.residuals import residuals
 from torch_clr.tabular.model.rules import Totals
 from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_out_of, with_boosting
+from torch_clr.tabular.validation.diagnostics import (
+    contrasts_of,
+    family_notice,
+    panel_notice,
+    skew_notice,
+    stability_of,
+)
 from torch_clr.tabular.validation.folding import Fold, Run, Sample, trial_of
-from torch_clr.tabular.validation.signs import family_notice, panel_notice, skew_notice
-from torch_clr.tabular.validation.stability import contrasts_of, stability_of
-from torch_clr.tabular.validation.tolerance import PATH, certify
+from torch_clr.tabular.validation.verdict import PATH, certify
 
 # A point of the curve runs only as many folds as it takes to hold out this many rows.
 _CURVE_ROWS = 1000

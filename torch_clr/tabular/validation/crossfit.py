@@ -1,13 +1,17 @@
-"""Work out the held-out figures of a model from the predictions of its folds."""
+"""Work out the held-out figures of a model from the predictions of its folds, beside those of gradient boosting."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from torch_clr.rules.literals import covered_rows
 from torch_clr.tabular.coding.chunks import Chunk
+from torch_clr.tabular.coding.coded import as_tensor
+from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.coded_rule import applied, single_equation
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
@@ -21,13 +25,17 @@ from torch_clr.tabular.validation.estimates import (
     rate_estimate,
     share_estimate,
 )
-from torch_clr.tabular.validation.folding import Run, Sample, Trial, trial_of
+from torch_clr.tabular.validation.folding import Fold, Run, Sample, Trial, trial_of
 from torch_clr.tabular.validation.inference import measurable_places, refitted
 from torch_clr.tabular.validation.ridge_baseline import BaselineDesign, RidgeBaseline
 from torch_clr.tabular.validation.verdict import verdict
 
 # About this many of the held-out rows could have come from the wrong side of a threshold, where none did.
 _MISPLACED_ROWS = 2
+_MOST_LEVELS = 255  # that scikit-learn takes as categories
+_MOST_TREES = 500
+# With fewer rows, or fewer of the rarer outcome, too few can be set aside to stop early on.
+_LEAST_ROWS, _LEAST_EVENTS = 40, 10
 
 
 @dataclass(frozen=True)
@@ -150,8 +158,6 @@ def curve_point(mu: float, trial: Trial) -> CurvePoint:
 
 def with_boosting(figures: Figures, model: Model, sample: Sample, runs: Sequence[Run]) -> Figures:
     """Return the figures with the error and the AUC of gradient boosting in the same folds."""
-    from torch_clr.tabular.validation.boosting import boosted_values
-
     if (linear := boosted_values(sample, model, [run.fold for run in runs])) is None:
         return figures
     trial = trial_of(sample, runs)
@@ -216,3 +222,36 @@ def _baseline_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tu
         found.append(residuals(family, rows, fit.predicted)[run.fold.test])
         gains.append(fit.chance_gain(rows.weight * (run.rule >= 0) * design.ordinary))
     return np.concatenate(found), float(np.mean(gains))
+
+
+def boosted_values(sample: Sample, schema: Schema, folds: Sequence[Fold]) -> np.ndarray | None:
+    """Return gradient boosting's linear predictor for each fold's test rows, or None if it can't be fitted."""
+    # This import is slow, and most fits never need it.
+    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+    rows, family, values = sample.rows, sample.family, []
+    is_category = np.array([0 < len(column.levels) < _MOST_LEVELS for column in schema.columns], bool)
+    exposure, target = np.exp(rows.offset), rows.target
+    settings: dict[str, Any] = {"max_iter": _MOST_TREES, "early_stopping": True, "random_state": 0}
+    for fold in folds:
+        train = fold.train
+        has_cells = ~np.isnan(rows.cells[train]).all(0)
+        rarer = np.count_nonzero(target[train] != np.median(target[train]))
+        if train.sum() < _LEAST_ROWS or rarer < _LEAST_EVENTS or not has_cells.any():
+            return None
+        cells, weight = rows.cells[:, has_cells], (rows.weight * exposure)[train]
+        settings["categorical_features"] = is_category[has_cells]
+        if family.has_events and np.isin(target, (0, 1)).all():
+            booster, wanted = HistGradientBoostingClassifier(**settings), target
+        elif family.takes_exposure:
+            # The Poisson loss estimates the mean of any target that is not negative.
+            booster, wanted = HistGradientBoostingRegressor(loss="poisson", **settings), target / exposure
+        elif family.is_quadratic:
+            booster, wanted = HistGradientBoostingRegressor(**settings), family.link(as_tensor(target)).numpy()
+        else:
+            return None
+        with threadpool_limits(1, "openmp"):
+            booster.fit(cells[train], wanted[train], weight / weight.mean())
+            predicted = getattr(booster, "decision_function", booster.predict)(cells[fold.test])
+        values.append(np.log(predicted) if family.takes_exposure else predicted)
+    return np.concatenate(values)

@@ -1,15 +1,29 @@
-"""Signs that a table wants other arguments: another family, or folds that keep related rows together."""
+"""Describe a fit beyond its errors.
+
+The resamples tell how stable its rules are, and the contrasts how the covered rows differ from the rest. The notices
+report signs that the table wants other arguments: another family, or folds that keep related rows together.
+"""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 
+from torch_clr.rules.literals import Split, covered_rows
+from torch_clr.rules.named import Disjunction
 from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.model.coded_rule import CodedCondition
 from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import Contrast, Stability, ThresholdRange
 from torch_clr.tabular.model.residuals import quantile
 
+# The rows are stable from this mean Jaccard index on, and a column if this share of the resamples use it.
+_SAME_ROWS, _USUALLY = 0.75, 0.8
+# So many columns are compared, of those in which some share of the rows differs by this much.
+_CONTRASTS, _LEAST_GAP = 6, 0.05
 _LEAST_ROWS, _MOST_ROWS = 60, 1000
 # Residuals whose ranks correlate this much between related rows make random folds too hopeful.
 _ALIKE = 0.5
@@ -19,6 +33,79 @@ _UNITS = "id|nr|no|unit|firm|company|subject|patient|person|store|shop|site|scho
 _UNIT = re.compile(rf"(?i:(^|[\W_])({_UNITS})$)|[a-z]I[dD]$")
 _REMEDY = "Random folds then flatter the figures and the intervals for {}: pass {}."
 _BY_GROUP, _BY_TIME = _REMEDY.format("new units", "groups (--group)"), _REMEDY.format("later rows", "time (--time)")
+
+
+def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[CodedCondition]], split: str) -> Stability:
+    """Return how far the conditions of the resamples agree with the model's, in their rows, columns and thresholds."""
+    final, *others = (_union(conditions) for conditions in (model.conditions, *resampled))
+    in_final, covered = covered_rows(final, rows.cells), np.array([covered_rows(other, rows.cells) for other in others])
+    overlap = float(np.mean((covered & in_final) @ rows.weight / ((covered | in_final) @ rows.weight)))
+    uses = Counter(place for other in others for place in sorted({split.column for split in _splits(other)}))
+    uses.update({split.column: 0 for split in _splits(final)})
+    columns = {model.columns[place].name: count / len(others) for place, count in uses.most_common()}
+    has_same_columns = all(columns[name] >= _USUALLY for name in model.in_conditions)
+    often, share = covered.mean(0), rows.weight / rows.weight.sum()
+    bounds = [split for split in _splits(final) if split.operator in ("<=", ">")]
+    return Stability(
+        split=split,
+        trust="neither" if overlap < _SAME_ROWS else "rule" if has_same_columns else "rows",
+        overlap=overlap,
+        columns=columns,
+        thresholds=tuple(_range_of(bound, others, model) for bound in bounds),
+        usually=float(share @ (often >= _USUALLY)),
+        sometimes=float(share @ ((often < _USUALLY) & (often > 1 - _USUALLY + 1e-9))),
+        conditions=tuple(Disjunction.of(other, model.all_columns) for other in others),
+    )
+
+
+def contrasts_of(model: Model, rows: CodedRows, covered: np.ndarray) -> tuple[Contrast, ...]:
+    """Return how the covered rows differ from the rest: in the target, and then in the columns that differ most.
+
+    A number is shown by its medians or, if those are equal, as a category is: by the value whose share differs most.
+    """
+    if covered.all() or not covered.any():
+        return ()
+    sides = [rows.weight * side / (rows.weight @ side) for side in (covered, ~covered)]
+    found = []
+    for column, cells in zip(model.columns, rows.cells.T, strict=True):
+        present = ~np.isnan(cells)
+        if not (present[covered].any() and present[~covered].any()):
+            continue
+        values, index = np.unique(cells[present], return_inverse=True)
+        gaps = np.bincount(index, (sides[0] - sides[1])[present])
+        middle, other = (quantile(cells[present], 0.5, side[present]) for side in sides)
+        if column.categorical or middle == other:
+            code = values[np.abs(gaps).round(9).argmax()]
+            here, there = (float(side @ (cells == code)) for side in sides)
+            contrast = Contrast(column.name, column.decode(code), here, there)
+        else:
+            gaps, contrast = gaps.cumsum(), Contrast(column.name, None, column.decode(middle), column.decode(other))
+        if (gap := np.abs(gaps).max().round(9)) >= _LEAST_GAP:
+            found.append((gap, contrast))
+    middle, other = (quantile(rows.target, 0.5, side) for side in sides)
+    found.sort(key=lambda each: -each[0])
+    return Contrast(model.target, None, middle, other), *(contrast for _, contrast in found[:_CONTRASTS])
+
+
+def _union(conditions: Sequence[CodedCondition]) -> CodedCondition:
+    return tuple(term for condition in conditions for term in condition)
+
+
+def _splits(condition: CodedCondition) -> list[Split]:
+    return list(dict.fromkeys(split for term in condition for split in term))
+
+
+def _range_of(bound: Split, others: Sequence[CodedCondition], model: Model) -> ThresholdRange:
+    """Return where the resamples put a threshold. Each gives its nearest on the same side of the same column."""
+    column, value, nearest = model.columns[bound.column], np.array(bound.value).item(), []
+    for other in others:
+        alike = [
+            each.value for each in _splits(other) if (each.column, each.operator) == (bound.column, bound.operator)
+        ]
+        if alike:
+            nearest.append(alike[np.abs(np.array(alike) - value).argmin()])
+    low, high = map(column.decode, np.quantile(nearest, [0.05, 0.95], method="nearest")) if nearest else (None, None)
+    return ThresholdRange(column.name, bound.operator, column.decode(value), len(nearest) / len(others), low, high)
 
 
 def family_notice(rows: CodedRows) -> list[str]:
