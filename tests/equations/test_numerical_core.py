@@ -6,9 +6,8 @@ import statsmodels.api as sm
 import torch
 from scipy.spatial.distance import cdist
 
-from torch_clr.equations.newton import StoppingRule, constant_fit, irls
-from torch_clr.equations.outliers import Scatter, huber_weights
-from torch_clr.equations.scaling import Scaling
+from torch_clr.equations.generalised import StoppingRule, constant_fit, irls
+from torch_clr.equations.outliers import Scaling, Scatter, huber_weights
 from torch_clr.families import family_of
 from torch_clr.losses import PenalisedFit, gram, whitening
 

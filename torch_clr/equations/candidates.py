@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import first_of, intercept_among
 from torch_clr.equations.outliers import Ranges, ends, followed_columns, gathered
 from torch_clr.equations.protocol import effective_rows, in_blocks, predictions, shares_of, trimmed_shares
-from torch_clr.equations.random_effects import Block, LevelEquations
+from torch_clr.equations.shrinkage import Block, LevelEquations
 from torch_clr.equations.subsets import Covariances
 from torch_clr.rules.prediction import clamped
 from torch_clr.support.checks import batch_shape

@@ -1,4 +1,4 @@
-"""Tell outlying cells from long tails, and decide from the target whether an outlying cell is real."""
+"""Tell outlying cells and rows from long tails, and decide from the target whether an outlying cell is real."""
 
 from dataclasses import dataclass
 
@@ -189,3 +189,29 @@ def _quantile(values: Tensor, level: float, weight: Tensor) -> Tensor:
     ordered, order = values.sort(-1)
     below = shares_of(weight).expand_as(values).gather(-1, order).cumsum(-1) < level * (1 - 1e-12)
     return ordered.gather(-1, below.sum(-1, keepdim=True).clamp(max=values.shape[-1] - 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """The range and the unit of w columns, as (..., 1, w) each. They have no gradient.
+
+    Attributes
+    ----------
+    low, high : Tensor
+        The least and the greatest weighted cell that is not outlying past doubt.
+    unit : Tensor
+        The root mean square of the cells, each read within that range. It is 1 for a column of zeros.
+    """
+
+    low: Tensor
+    high: Tensor
+    unit: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor, share: Tensor) -> "Scaling":
+        """Measure the columns of the (..., N, w) `values`, given the rows' (..., N) shares of the weight."""
+        values, share = values.detach(), share.detach().unsqueeze(-2)
+        ignored = Ranges.of(values.mT, share[..., 0, :], WIDE_GAP).outlying | (share <= 0)
+        low, high = (end.mT for end in ends(values.mT, ignored))
+        unit = (share @ values.clamp(low, high).square()).sqrt()
+        return cls(low, high, unit.where(unit > 0, 1))

@@ -1,6 +1,7 @@
-"""Equations that need only the loss matrix of their rows: least squares, ridge and best-subset regression."""
+"""Equations that need only the loss matrix of their rows: least squares, ridge, best-subset and guarded regression."""
 
 import copy
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -8,13 +9,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on, restricted
+from torch_clr.equations.outliers import Scatter, ends
 from torch_clr.equations.protocol import Equation, FitBySums, predictions
 from torch_clr.equations.subsets import Price, chosen_mask
-from torch_clr.losses import TermLosses, gram, least_squares, quadratic_forms, solve
+from torch_clr.losses import TermLosses, gram, homogeneous, least_squares, quadratic_forms, solve
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_count, require_positive
 
 _FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
+_THIN = 1e-3  # a combination of standardised predictors with less variance than this is nearly constant
+_EVIDENT = 4.0  # standard errors that show the target to depend on one, as it may on the difference of two times
+# A row is outlying if the fit of the other rows misses it by this many times their error, and it lies this many times
+# as far out as the nearest far row could. Nearer ones are usually a column's own long tail, as new rows will have too.
+_OUTLYING_RESIDUAL, _OUTLYING_DISTANCE = 10.0, 3.0
+_ROWS_EACH = 3  # with fewer rows for each predictor, no row can be told from the rest, and any columns look collinear
 
 
 @public("torch_clr.equations")
@@ -191,3 +199,191 @@ class Sparse(LeastSquares):
 
     def extra_repr(self) -> str:
         return f"max_predictors={self.max_predictors}"
+
+
+@public("torch_clr.equations")
+class GuardedLeastSquares(Equation):
+    """Least squares that leaves out outlying rows, and gives no slope to a nearly constant combination of columns.
+
+    A row is outlying if its numbers lie very far from those of the others, and their fit misses it badly. A nearly
+    constant combination keeps its slope if the target evidently depends on it. On rows with neither, this is
+    `LeastSquares`. Gradients hold the guards fixed. Inside `Generalised`, every row that lies so far out is left out.
+
+    Parameters
+    ----------
+    max_predictors : int, optional
+        The most slopes, which are chosen as in `Sparse`. That keeps one of several collinear columns by itself.
+
+    Raises
+    ------
+    ValueError
+        If `max_predictors` is not a count.
+
+    Examples
+    --------
+    >>> y = torch.stack([torch.ones(50), torch.arange(50.0)], -1).double()
+    >>> z, y[7, 1] = 3 + 2 * y[:, 1], -9999
+    >>> GuardedLeastSquares()(y, z, torch.ones(50).double()).round(decimals=6).tolist()
+    [3.0, 2.0]
+    """
+
+    degree = 2.0
+    takes_offsets = True
+
+    def __init__(self, max_predictors: int | None = None) -> None:
+        super().__init__()
+        if max_predictors is not None:
+            require_count("max_predictors", max_predictors, least=0)
+        self.max_predictors = max_predictors
+
+    def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+        return self.guards(y, z, weight).fit(y, z, weight).to(y.dtype)
+
+    def guards(self, y: Tensor, z: Tensor, weight: Tensor) -> "Guards":
+        """Learn from these rows what to guard against.
+
+        Returns
+        -------
+        Guards
+            Their method `wild` marks the outlying rows, `collinear` lists the collinear predictors, and `fit` fits
+            these rows or others.
+        """
+        y, z, weight = y.detach(), z.detach(), weight.detach().double()
+        if not y.shape[-2]:
+            y, z, weight = pad(y, (0, 0, 0, 1)), pad(z, (0, 1)), pad(weight, (0, 1))
+        origin = Origin.of(y, z)
+        intercept = intercept_on(y, weight, origin.intercept)
+        y, z = origin.moved(y, z)
+        enough = (weight > 0).sum(-1, keepdim=True) >= _ROWS_EACH * y.shape[-1]
+        numbers = _numbers(y, weight) & enough[..., None]
+        far = (scatter := Scatter.of(y * numbers, weight)).far
+        matrices, sizes = mean_products(y, z, weight * ~far)
+        covariances = Centred.of(matrices, intercept).matrices
+        projection, thin = _sound_directions(covariances, ((weight > 0) & ~far).sum(-1, keepdim=True), enough)
+        solver = LeastSquares() if self.max_predictors is None else Sparse(self.max_predictors)
+        guards = Guards(solver, origin, intercept, numbers, scatter, projection, thin)
+        guards = guards if self.max_predictors is None else replace(guards, projection=None)
+        trimmed = guards.solve(matrices, sizes)
+        errors = homogeneous(trimmed)[..., None, :]
+        loss = (errors @ matrices @ errors.mT)[..., 0].maximum(1e-12 * matrices[..., :1, 0])
+        return replace(guards, trimmed=trimmed, max_residual=_OUTLYING_RESIDUAL * loss.sqrt())
+
+    def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
+        # A working response follows the last fit wherever that goes, so its residual can't clear a remote row.
+        return _HeldGuards(replace(self.guards(y, z, weight), trimmed=None))
+
+    def unknowns(self, dim: int) -> int:
+        return dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
+
+    def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
+        """Return a plan for all the rows, with the guards of this sample of them. It leaves out the outlying rows."""
+        return self.guards(y, z, weight).by_sums()
+
+    def extra_repr(self) -> str:
+        return "" if self.max_predictors is None else f"max_predictors={self.max_predictors}"
+
+
+@dataclass(frozen=True, eq=False)
+class Guards:
+    """The tests for outlying rows and nearly collinear columns that `GuardedLeastSquares` has learned from rows.
+
+    Attributes
+    ----------
+    numbers : (..., 1, d) bool
+        The columns in which `scatter` measures a row's distance.
+    projection : (..., d, d) or None
+        Removes from any slopes the part that the rows can't tell.
+    thin : (..., d, d)
+        Projects the standardised predictors on their nearly constant combinations.
+    trimmed, max_residual : (..., d), (..., 1), or None
+        The fit without the far rows, and the largest residual from it that a remote row may have.
+    """
+
+    solver: LeastSquares
+    origin: Origin
+    intercept: Tensor
+    numbers: Tensor
+    scatter: Scatter
+    projection: Tensor | None
+    thin: Tensor
+    trimmed: Tensor | None = None
+    max_residual: Tensor | None = None
+
+    def wild(self, y: Tensor, z: Tensor) -> Tensor:
+        """Return the (..., N) mask of the outlying rows, which the fit leaves out."""
+        y, z = self.origin.moved(y.detach(), z.detach())
+        remote = self.scatter.distances(y * self.numbers) > _OUTLYING_DISTANCE * self.scatter.radius
+        if self.trimmed is None or self.max_residual is None:
+            return remote
+        return remote & ((z - predictions(y, self.trimmed)).abs() > self.max_residual)
+
+    def collinear(self) -> list[list[int]]:
+        """Return the sets of columns of `y` that are nearly collinear, for a single problem."""
+        # Two predictors belong together if they meet in the thin directions, however those happen to be rotated.
+        meet = self.thin.reshape(self.thin.shape[-2:]).abs() > 2 * _THIN
+        meet = meet & diagonal(meet) & diagonal(meet)[:, None]
+        for _ in range(len(meet).bit_length()):
+            meet = meet.double() @ meet.double() > 0
+        sets = {tuple(row.nonzero()[:, 0].tolist()) for row in meet[diagonal(meet)]}
+        return [list(places) for places in sorted(sets)]
+
+    def fit(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+        """Return the (..., d) weights of these rows, under these guards."""
+        origin = Origin.of(y, z)
+        matrices, sizes = mean_products(*origin.moved(y, z), weight * ~self.wild(y, z))
+        return origin.restored(self.solve(matrices, sizes)) * (sizes > 0)[..., None]
+
+    def by_sums(self) -> FitBySums:
+        """Return the same fit, for rows that come in chunks."""
+        return FitBySums(
+            lambda losses: self.solve(losses.matrices, losses.sizes), lambda y, z: 1.0 - self.wild(y, z).double()
+        )
+
+    def solve(self, matrices: Tensor, sizes: Tensor) -> Tensor:
+        """Return the (..., d) weights for the loss matrices of rows that are not outlying."""
+        if self.projection is None:
+            return self.solver.from_means(matrices, sizes, self.intercept)
+        centred, lift = Centred.of(matrices, self.intercept), pad(self.projection, (1, 0, 1, 0))
+        lift[..., 0, 0] = 1
+        slopes = least_squares(lift.mT @ centred.matrices @ lift)
+        return centred.weights((self.projection @ slopes[..., None])[..., 0])
+
+
+class _HeldGuards(Equation):
+    """Least squares under guards that no longer change."""
+
+    def __init__(self, guards: Guards) -> None:
+        super().__init__()
+        self.guards = guards
+
+    def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+        return self.guards.fit(y, z, weight)
+
+    def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
+        return self.guards.by_sums()
+
+
+def _numbers(y: Tensor, weight: Tensor) -> Tensor:
+    """Return the (..., 1, d) mask of the columns with over two values. A rare category is not an outlying cell."""
+    is_absent = (weight <= 0).unsqueeze(-2)
+    least, most = ends(y.mT, is_absent)
+    return ((y.mT > least) & (y.mT < most) & ~is_absent).any(-1).unsqueeze(-2)
+
+
+def _sound_directions(covariances: Tensor, rows: Tensor, enough: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the projection that removes nearly constant combinations of predictors, and those combinations.
+
+    They come from the covariances of `[-z, y]` on the given number of rows.
+    """
+    total, variances = covariances[..., :1, 0], diagonal(covariances)[..., 1:]
+    varies = variances > 0
+    scale = variances.where(varies, 1).rsqrt()[..., None]
+    variances, axes = torch.linalg.eigh(covariances[..., 1:, 1:] * scale * scale.mT + torch.diag_embed(1.0 * ~varies))
+    axes, thin = axes * varies[..., None], (variances < _THIN) & enough
+    explained = (covariances[..., :1, 1:] * scale.mT @ axes)[..., 0, :].square()
+    explained = explained / variances.where(variances > 1e-12, torch.inf)
+    freedom = (rows - varies.sum(-1, keepdim=True) - 1).clamp(min=1)
+    noise = (total - explained.sum(-1, keepdim=True)).maximum(1e-12 * total) / freedom
+    dropped = axes * (thin & (explained <= _EVIDENT**2 * noise))[..., None, :]
+    projection = torch.diag_embed(torch.ones_like(variances)) - dropped @ dropped.mT * scale / scale.mT
+    return projection, axes * thin[..., None, :] @ axes.mT

@@ -10,15 +10,17 @@ from torch.nn.functional import pad
 from torch_clr.equations.candidates import Basis, Candidates
 from torch_clr.equations.outliers import NORMAL_RATIO, huber_weights, outlying_targets
 from torch_clr.equations.protocol import predictions, weighted_mean
-from torch_clr.equations.random_effects import (
+from torch_clr.equations.shrinkage import (
     Block,
     Category,
+    Penalties,
+    Regression,
+    Solution,
     first_blocks,
     revised_blocks,
     unexplained_factor,
     with_penalties,
 )
-from torch_clr.equations.shrinkage import Penalties, Regression, Solution
 from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
 from torch_clr.support.tensors import map_tensors
 

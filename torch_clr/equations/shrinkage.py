@@ -2,11 +2,16 @@
 
 Each coefficient has a normal prior, whose variance maximises the marginal likelihood, as in sparse Bayesian learning
 (Tipping 2001). So a clear effect goes almost unshrunk, and a doubtful one fades. Every step is differentiable.
+
+A block holds one effect for each level of a category, and its effects are shrunk together as random effects are. It is
+given by each row's level and not by indicator columns, so it may have any number of levels. Blocks belong to a single
+problem, and have no batch dimensions.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -14,14 +19,224 @@ from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import diagonal
 from torch_clr.equations.protocol import predictions
-from torch_clr.equations.random_effects import Block, LevelEquations
-from torch_clr.losses import PenalisedFit, gram, quadratic_forms
+from torch_clr.equations.subsets import LARGE
+from torch_clr.losses import PenalisedFit, gram, quadratic_forms, solve
+from torch_clr.support.tensors import added_at, summed_by
 
+MAX_CROSSED_LEVELS = 1000  # of all blocks but the largest, only this many of the commonest levels get an effect
+_MOST_CELLS = 3 * 10**7  # in the table that crosses those levels with all levels
+_SEGMENT_SURCHARGE = 4.0  # what a block adds to its price if it holds in one segment only
+_LADDER = (-12, 12, 13)  # the first and the last power of 2 among the penalties that a block is rated at
 _FIRST_PENALTY = 0.1  # in rows, for as many terms as rows
 _ROUNDING = 1e-12  # a variance below this share of the mean square is the rounding of the sums
 _FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
 _MOST_LEVEL_LEVERAGE = 0.9  # the leverages of several blocks are added up, which can overstate them
 _TINY = 1e-200
+
+
+@dataclass(frozen=True, eq=False)
+class Category:
+    """A categorical column that may enter an equation as a block: one shrunken effect for each level.
+
+    Attributes
+    ----------
+    codes : (N,) int64
+        Each row's level, from 0. A row with the code `levels` gets no effect.
+    levels : int
+    price : float
+        How far the block must raise twice the marginal log-likelihood to earn its place.
+    is_number : bool
+        Whether the column is also offered as a number. The block then takes only what the number's terms leave.
+    """
+
+    codes: Tensor
+    levels: int
+    price: float
+    is_number: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The effects of the category at `place` among those offered, within one `scope` as `Covariances` counts them.
+
+    `codes` (N,) are the category's, but for the rows outside the scope. The `penalty` is in rows.
+    """
+
+    place: int
+    scope: int
+    codes: Tensor
+    levels: int
+    penalty: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class LevelEquations:
+    """The normal equations of some blocks' effects, on rows with the (N,) `mass`.
+
+    The largest block comes first. Its levels share no rows, so it is eliminated without forming its matrix.
+
+    Attributes
+    ----------
+    codes : (B, N) int64
+        Each row's level in each block, among all L levels. L itself stands for no level.
+    places : tuple of int64 tensors
+        For each block, where its levels are among the L.
+    owner, sizes : (L,) int64, (L,)
+        Each level's block, and the mass of its rows.
+    crossed : (R, L)
+        The mass that each of the R levels outside the first block shares with each level.
+    """
+
+    mass: Tensor
+    codes: Tensor
+    places: tuple[Tensor, ...]
+    owner: Tensor
+    sizes: Tensor
+    crossed: Tensor
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block], mass: Tensor) -> "LevelEquations":
+        """Return the equations of blocks that are sorted by falling number of levels."""
+        counts, first = [block.levels for block in blocks], blocks[0].levels
+        sizes = torch.cat([summed_by(block.codes, mass, block.levels + 1)[:-1] for block in blocks])
+        most = min(MAX_CROSSED_LEVELS, _MOST_CELLS // len(sizes))
+        commonest = first + sizes[first:].argsort(descending=True, stable=True)[:most]
+        kept = torch.cat([torch.arange(first, device=mass.device), commonest.sort().values])
+        total, rest = len(kept), len(kept) - first
+        renumbered = torch.full_like(sizes, total, dtype=torch.int64)
+        renumbered[kept] = torch.arange(total, device=mass.device)
+        places = renumbered.tensor_split(list(accumulate(counts[:-1])))
+        codes = torch.stack(
+            [pad(own, (0, 1), value=total)[each.codes] for own, each in zip(places, blocks, strict=True)]
+        )
+        crossed = mass.new_zeros((rest + 1) * (total + 1))
+        for own in codes[1:]:
+            crossed = added_at(crossed, ((own - first) * (total + 1) + codes).flatten(), mass.repeat(len(codes)))
+        owner = torch.repeat_interleave(kept.new_tensor(counts))[kept]
+        return cls(mass, codes, places, owner, sizes[kept], crossed.view(rest + 1, total + 1)[:-1, :-1])
+
+    def sums(self, values: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Return the (L, w) weighted sums by level of the (n, w) `values` of these rows."""
+        total, weighted = values.new_zeros(len(self.sizes) + 1, values.shape[-1]), values * self.mass[rows, None]
+        for codes in self.codes[:, rows]:
+            total = added_at(total, codes, weighted)
+        return total[:-1]
+
+    def of_rows(self, by_level: Tensor) -> Tensor:
+        """Return the (B, N) values that each row has in each block, from the (L,) values of the levels."""
+        return pad(by_level, (0, 1))[self.codes]
+
+    def by_block(self, by_level: Tensor) -> Tensor:
+        """Return the (B,) sums of (L,) values over each block's levels."""
+        return summed_by(self.owner, by_level, len(self.codes))
+
+    def penalised(self, penalties: Tensor) -> "PenalisedLevels":
+        """Return these equations with the (B,) penalties of the blocks."""
+        first, ridge = len(self.sizes) - len(self.crossed), penalties[self.owner]
+        pivots = (self.sizes + ridge)[:first, None]
+        coupling = self.crossed[:, :first].mT / pivots
+        rest = self.crossed[:, first:] + torch.diag_embed(ridge[first:]) - self.crossed[:, :first] @ coupling
+        return PenalisedLevels(pivots, coupling, solve(rest, torch.diag_embed(torch.ones_like(ridge[first:]))))
+
+
+@dataclass(frozen=True, eq=False)
+class PenalisedLevels:
+    """The inverse of the levels' penalised matrix, in the parts that eliminating the first block's F levels leaves.
+
+    Attributes
+    ----------
+    pivots : (F, 1)
+        The diagonal of the first block.
+    coupling : (F, R)
+        The first block's products with the other levels, over the pivots.
+    inverse : (R, R)
+        The inverse of the Schur complement.
+    """
+
+    pivots: Tensor
+    coupling: Tensor
+    inverse: Tensor
+
+    def solved(self, sums: Tensor) -> Tensor:
+        """Return the (L, w) effects that fit columns with these (L, w) sums by level."""
+        first, rest = sums.tensor_split([len(self.pivots)])
+        rest = self.inverse @ (rest - self.coupling.mT @ first)
+        return torch.cat([first / self.pivots - self.coupling @ rest, rest])
+
+    @cached_property
+    def variances(self) -> Tensor:
+        """Return the (L,) diagonal of the inverse of the levels' penalised matrix."""
+        first = 1 / self.pivots[:, 0] + (self.coupling @ self.inverse * self.coupling).sum(-1)
+        return torch.cat([first, diagonal(self.inverse)])
+
+
+def first_blocks(categories: Sequence[Category], like: Tensor) -> list[Block]:
+    """Return the blocks that a fit starts with: every category that is no number, on all rows, hardly shrunk."""
+    offered = [(place, each) for place, each in enumerate(categories) if not each.is_number]
+    return _sorted([Block(place, 0, each.codes, each.levels, like.new_ones(())) for place, each in offered])
+
+
+@torch.no_grad()
+def revised_blocks(
+    categories: Sequence[Category],
+    blocks: Sequence[Block],
+    effects: Sequence[Tensor],
+    residuals: Tensor,
+    mass: Tensor,
+    inside: Tensor,
+    may_enter: bool,
+) -> list[Block]:
+    """Return the blocks that earn their place, given a fit with their `effects`, and the best that could join them.
+
+    `residuals` and `mass` are (N,), and `inside` (A, N) marks the rows of each scope.
+    """
+    scale, kept = max(float(mass.sum()) / LARGE, 1), []
+    surcharges = _SEGMENT_SURCHARGE * (torch.arange(len(inside), device=mass.device) > 0)
+    for block, own in zip(blocks, effects, strict=True):
+        evidence, _ = _evidence(block.codes[None], block.levels, residuals + pad(own, (0, 1))[block.codes], mass)
+        if evidence > scale * (categories[block.place].price + surcharges[block.scope]):
+            kept.append(block)
+    for place, category in enumerate(categories if may_enter else ()):
+        codes = category.codes.where(inside, category.levels)
+        evidence, penalties = _evidence(codes, category.levels, residuals, mass)
+        surplus = evidence - scale * (category.price + surcharges)
+        surplus[[block.scope for block in blocks if block.place == place]] = 0
+        if surplus[scope := int(surplus.argmax())] > 0:
+            kept.append(Block(place, scope, codes[scope], category.levels, penalties[scope]))
+    return _sorted(kept)
+
+
+def unexplained_factor(categories: Sequence[Category], blocks: Sequence[Block], inside: Tensor) -> Tensor | float:
+    """Return the (N,) factor on the weight of the rows whose level gets no effect, as a level of one row doesn't.
+
+    Such a row's residual includes its unknown effect, so its variance is that of the noise and of the block together.
+    """
+    lacks = ((categories[each.place].codes == each.levels) & inside[each.scope] for each in blocks)
+    return 1 / (1 + sum(rows / block.penalty for rows, block in zip(lacks, blocks, strict=True)))
+
+
+def with_penalties(blocks: Sequence[Block], penalties: Tensor) -> list[Block]:
+    return [replace(block, penalty=penalty) for block, penalty in zip(blocks, penalties, strict=True)]
+
+
+def _evidence(codes: Tensor, levels: int, residuals: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+    """Return how far each of A blocks raises twice the marginal log-likelihood of the residuals, and its best penalty.
+
+    `codes` is (A, N). Each block is rated by itself, as the one-way model with random effects.
+    """
+    pulls, loss = mass * residuals, mass @ residuals.square() + 1e-300
+    sizes, sums, squares = (summed_by(codes, each, levels + 1)[:, :-1, None] for each in (mass, pulls, pulls.square()))
+    # Only the agreement between a level's rows is evidence, so each row's own square counts as a usual row's would.
+    agreement = sums.square() - squares + sizes * loss / mass.sum()
+    penalties = torch.logspace(*_LADDER, base=2, dtype=mass.dtype, device=mass.device)
+    explained = (agreement / (sizes + penalties)).sum(1) / loss
+    evidence = -mass.sum() * (1 - explained).clamp(min=1 / mass.sum()).log() - (sizes / penalties).log1p().sum(1)
+    evidence, best = evidence.max(-1)
+    return evidence, penalties[best]
+
+
+def _sorted(blocks: list[Block]) -> list[Block]:
+    return sorted(blocks, key=lambda block: -block.levels)
 
 
 @dataclass(frozen=True, eq=False)

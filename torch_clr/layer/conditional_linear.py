@@ -11,13 +11,10 @@ from torch import distributed as dist
 
 from torch_clr.equations.quadratic import LeastSquares, Ridge
 from torch_clr.families import Family, Normal, family_of
-from torch_clr.layer.batches import Batch
-from torch_clr.layer.fitter import Fitter
-from torch_clr.layer.held_rule import HeldRule
-from torch_clr.layer.replay import RecentSteps, Step
+from torch_clr.layer.fitter import Batch, Fitter
 from torch_clr.layer.revision import Revision, make_searcher
-from torch_clr.layer.state import RecentRows, RunningFits, UsualRange
-from torch_clr.layer.step_loss import SOLVE_EVERY, StepLoss
+from torch_clr.layer.state import HeldRule, RecentRows, RunningFits, UsualRange
+from torch_clr.layer.training_step import SOLVE_EVERY, RecentSteps, Step, StepLoss
 from torch_clr.rows.source import Ranks
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition

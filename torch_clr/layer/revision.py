@@ -12,8 +12,7 @@ from torch.nn.functional import pad
 from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations.quadratic import LeastSquares, is_quadratic
 from torch_clr.families import Family
-from torch_clr.layer.batches import Batch
-from torch_clr.layer.fitter import Fitter
+from torch_clr.layer.fitter import Batch, Fitter
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.literals import Split

@@ -179,6 +179,8 @@ class _Loader(Loader):
             return (name != "Objective" and class_of(in_words(name))) or InertRecord
 
         vars(module).setdefault("__getattr__", find)
+        if any(name.startswith(f"{module.__name__}.") for name in _MODULES):
+            vars(module).setdefault("__path__", [])  # a package that has become one file still leads to its old modules
 
 
 def install() -> None:

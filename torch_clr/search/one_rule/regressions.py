@@ -12,8 +12,8 @@ from torch import Tensor
 
 from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.intercept import Origin
+from torch_clr.equations.outliers import Scaling
 from torch_clr.equations.protocol import Equation, predictions, shares_of
-from torch_clr.equations.scaling import Scaling
 from torch_clr.losses import PenalisedFit, TermLosses, gram, homogeneous, least_squares
 from torch_clr.search.bins import ConditionBatch, Ranked
 from torch_clr.search.problems import CoverProblems, effective_rows, some_rows

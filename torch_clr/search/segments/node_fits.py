@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torch_clr.equations.generalised import constant_fit, irls
 from torch_clr.equations.intercept import Origin, diagonal, flat
-from torch_clr.equations.newton import constant_fit, irls
-from torch_clr.equations.outliers import MAX_RESIDUAL, huber_weights
+from torch_clr.equations.outliers import MAX_RESIDUAL, Scaling, huber_weights
 from torch_clr.equations.protocol import shares_of
-from torch_clr.equations.scaling import Scaling
 from torch_clr.equations.shrinkage import common_variance
 from torch_clr.families import Family, Normal
 from torch_clr.losses import PenalisedFit, homogeneous

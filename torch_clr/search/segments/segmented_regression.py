@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from torch_clr.equations import Equation, Generalised
-from torch_clr.equations.defaults import shrunken_equation
+from torch_clr.equations.select import shrunken_equation
 from torch_clr.families import Family, family_of
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums, Rows

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torch_clr.equations import Generalised, Select
-from torch_clr.equations.defaults import shrunken_equation
 from torch_clr.equations.protocol import Fit, LevelEffects
-from torch_clr.equations.random_effects import Category
+from torch_clr.equations.select import shrunken_equation
+from torch_clr.equations.shrinkage import Category
 from torch_clr.rules.literals import columns_read, covered_rows
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.notices import reported_by_caller

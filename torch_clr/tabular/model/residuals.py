@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from torch_clr.equations import newton
+from torch_clr.equations import generalised
 from torch_clr.equations.protocol import shares_of
 from torch_clr.families import Family
 from torch_clr.losses import gram
@@ -40,7 +40,7 @@ def constant_fit(family: Family, rows: CodedRows) -> float:
         return float(np.average(family.link(as_tensor(rows.target)).numpy(), weights=rows.weight))
     z, share = as_tensor(rows.target), shares_of(as_tensor(rows.weight))
     offset = None if rows.exposure is None else as_tensor(rows.offset)
-    return float(newton.constant_fit(family, z, share, offset, z.new_tensor(len(rows))))
+    return float(generalised.constant_fit(family, z, share, offset, z.new_tensor(len(rows))))
 
 
 def interval(family: Family, value: np.ndarray, radius: np.ndarray) -> np.ndarray:

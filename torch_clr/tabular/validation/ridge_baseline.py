@@ -13,12 +13,11 @@ import torch
 from scipy.special import chdtri
 from torch import Tensor
 
+from torch_clr.equations.generalised import irls
 from torch_clr.equations.intercept import Origin
-from torch_clr.equations.newton import irls
 from torch_clr.equations.outliers import WIDE_GAP, Ranges, huber_weights
 from torch_clr.equations.protocol import effective_rows, shares_of
-from torch_clr.equations.random_effects import Block, Category, first_blocks, revised_blocks
-from torch_clr.equations.shrinkage import Regression, Solution
+from torch_clr.equations.shrinkage import Block, Category, Regression, Solution, first_blocks, revised_blocks
 from torch_clr.families import Family
 from torch_clr.losses import gram
 from torch_clr.support.tensors import added_at, summed_by
