@@ -1,9 +1,9 @@
 """Conditional linear regression: a readable condition, and a linear model that fits where it holds."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch_clr.stored import old_names as _old_names
+from torch_clr.support.public_names import load_on_first_use as _load_on_first_use
 
 if TYPE_CHECKING:
     from torch_clr import datasets as datasets
@@ -58,61 +58,5 @@ if TYPE_CHECKING:
 
 __version__ = "0.4.0"
 
-_SUBPACKAGES = ("datasets", "equations", "explain", "families", "sketch", "solvers", "stored", "tabular", "theory")
-_HOMES = {
-    "Candidate": "search.results",
-    "ColumnSearch": "search.one_rule.column_search",
-    "Columns": "rules.columns",
-    "Condition": "rules.condition",
-    "ConditionalClassifier": "tabular.estimators.conditional",
-    "ConditionalLinear": "layer",
-    "ConditionalLinearRegression": "conditional_regression",
-    "ConditionalRegressor": "tabular.estimators.conditional",
-    "FitWarning": "support.notices",
-    "GreedyCover": "paper.covers",
-    "GroupedRegression": "search.groups",
-    "GroupedResult": "search.groups",
-    "LayerOutput": "layer",
-    "LearnableThresholds": "rules.thresholds",
-    "ListRegression": "paper.list_regression",
-    "OutlierReweighting": "paper.soft_regression",
-    "PaddedDecomposition": "paper.decomposition",
-    "PaperCover": "paper.covers",
-    "PaperSearch": "search.paper_search",
-    "Polishing": "paper.polishing",
-    "Refit": "paper.covers",
-    "Result": "search.results",
-    "Rows": "rows.patterns",
-    "RuleModel": "rules.rule_model",
-    "RuleOutput": "rules.rule_model",
-    "SearchPolicy": "search.one_rule.regressions",
-    "Segmentation": "search.segments.segmented_regression",
-    "SegmentedRegression": "search.segments.segmented_regression",
-    "SegmentedClassifier": "tabular.estimators.every_row",
-    "SegmentedRegressor": "tabular.estimators.every_row",
-    "Slice": "search.slices",
-    "SoftCover": "paper.covers",
-    "SoftRegression": "paper.soft_regression",
-    "SoftRegressionSDP": "paper.soft_regression",
-    "Split": "rules.literals",
-    "Status": "support.status",
-    "TableSearch": "tabular.fitting.table_search",
-    "TermLosses": "losses",
-    "Terms": "rules.terms",
-    "find_slice": "search.slices",
-}
-__all__ = [*_HOMES, *_SUBPACKAGES]
+__all__, __getattr__, __dir__ = _load_on_first_use(__name__)
 _old_names.install()
-
-
-def __getattr__(name: str) -> Any:
-    """Load a public name on first use, so that each user pays only for the libraries that they need."""
-    if name in _SUBPACKAGES:
-        return import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)

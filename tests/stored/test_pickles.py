@@ -7,6 +7,8 @@ import io
 import pickle
 import pickletools
 import pkgutil
+import subprocess
+import sys
 import threading
 from functools import cache
 from importlib import import_module
@@ -24,8 +26,8 @@ import torch_clr as clr
 from tests.released import pin_families as pin
 from tests.released import pin_kinds
 from tests.released.test_stored_kinds import assert_as_released
+from torch_clr.stored import CLASSES, class_of
 from torch_clr.stored.plain_data import RECORDS
-from torch_clr.stored.stored_kinds import PARTS, class_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 
@@ -94,9 +96,16 @@ def test_no_pickle_has_an_internal_name():
 
 
 def test_every_kind_has_a_class_that_is_stored_under_it():
-    for kind in PARTS:
-        assert hasattr(class_of(kind), "__deepcopy__"), kind
     assert [kind for kind in RECORDS if class_of(kind) is None] == ["fit"]
+    for module in pkgutil.walk_packages(clr.__path__, "torch_clr."):
+        if "__main__" not in module.name:
+            import_module(module.name)
+    # A program that has imported nothing finds each class too, and needs no pandas for those of tensors.
+    program = (
+        "import sys; from torch_clr.stored import class_of; assert class_of('gated linear') and class_of('origin')"
+    )
+    program += "; assert 'pandas' not in sys.modules; assert all(map(class_of, sys.argv[1:]))"
+    subprocess.run([sys.executable, "-c", program, *CLASSES], check=True)
 
 
 @pytest.mark.parametrize("duplicate", [again, copy.deepcopy, copy.copy])

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from torch_clr.stored.stored_kinds import class_of, in_words
+from torch_clr.stored import class_of, kind_of
 
 # Each module of those releases, and the names in it that a pickle can hold.
 _NAMES = {
@@ -170,13 +170,16 @@ class _Loader(Loader):
         if self.real is not None and module.__spec__ is not None:
             module.__loader__ = module.__spec__.loader = self.real
             self.real.exec_module(module)
+        if any(path.startswith(f"{module.__name__}.") for path in _MODULES):
+            # An old package may be a single file today, and Python looks for submodules only where there is a path.
+            vars(module).setdefault("__path__", [])
         names = _NAMES.get(module.__name__.removeprefix("torch_clr."), "").split()
 
         def find(name: str) -> Any:
             if name not in names:
                 raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
             # A public class `Objective` would not be the enumeration that these pickles name.
-            return (name != "Objective" and class_of(in_words(name))) or InertRecord
+            return (name != "Objective" and class_of(kind_of(name))) or InertRecord
 
         vars(module).setdefault("__getattr__", find)
         if any(name.startswith(f"{module.__name__}.") for name in _MODULES):

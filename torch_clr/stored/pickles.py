@@ -25,12 +25,12 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from torch_clr.stored import CLASSES, Part, kind_of
 from torch_clr.stored.members import CONTAINERS, homes, members
 from torch_clr.stored.old_names import old_paths
 from torch_clr.stored.old_pickles import converted, finish
 from torch_clr.stored.old_state_dicts import upgrade_state_dict
 from torch_clr.stored.steps import VERSION, upgraded
-from torch_clr.stored.stored_kinds import PARTS, Part, in_words
 
 Named = TypeVar("Named")
 
@@ -46,7 +46,8 @@ def public(home: str, *, weights_only: bool = False) -> Callable[[Named], Named]
 
     def decorate(thing: Any) -> Any:
         if isinstance(thing, type) and not issubclass(thing, Enum):
-            _give_form(thing, in_words(thing.__name__))
+            _give_form(thing)
+        CLASSES[kind_of(thing.__name__)] = thing
         # The examples in a docstring run in the module that has its source: see conftest.py.
         thing._source_module = thing.__module__
         thing.__module__ = home
@@ -58,20 +59,17 @@ def public(home: str, *, weights_only: bool = False) -> Callable[[Named], Named]
 
 
 def stored_part(owner: Named) -> Named:
-    """Decorate a class that has no public name, so that pickles name its kind in `stored_kinds.PARTS`."""
+    """Decorate a class that has no public name, so that pickles name its kind."""
     own: Any = owner
-    path = f"{own.__module__}.{own.__name__}".removeprefix("torch_clr.")
-    kinds = [kind for kind, each in PARTS.items() if each == path]
-    if not kinds:
-        raise LookupError(f"no kind in torch_clr.stored.stored_kinds.PARTS has the path {path!r}")
-    _give_form(own, kinds[0])
+    _give_form(own)
     own.__reduce_ex__ = _reduce_part
     return owner
 
 
-def _give_form(owner: Any, kind: str) -> None:
+def _give_form(owner: Any) -> None:
     """Give a class the methods by which it is pickled, copied and, if it is a module, loaded from older keys."""
-    _KINDS[owner] = kind
+    kind = _KINDS[owner] = kind_of(owner.__name__)
+    CLASSES[kind] = owner
     owner.__getstate__, owner.__setstate__ = _get_state, _set_state
     owner.__copy__, owner.__deepcopy__ = _copy, _deep_copy
     if issubclass(owner, nn.Module):

@@ -18,11 +18,10 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from torch_clr.stored import json_schema
-from torch_clr.stored.stored_kinds import class_of, in_words
+from torch_clr.stored import class_of, json_schema, kind_of
 
 RECORDS = {
-    in_words(name.removesuffix("Data")): each for name, each in vars(json_schema).items() if name.endswith("Data")
+    kind_of(name.removesuffix("Data")): each for name, each in vars(json_schema).items() if name.endswith("Data")
 }
 _KINDS = {record: kind for kind, record in RECORDS.items()}
 

@@ -8,7 +8,7 @@ Data of the wrong shape passes through, so that validation can name the fault.
 from collections.abc import Callable
 from typing import Any
 
-from torch_clr.stored.stored_kinds import in_words
+from torch_clr.stored import kind_of
 
 VERSION = 4
 
@@ -110,5 +110,5 @@ def _stepped(step: Callable[[str, Data], Data], kind: str, data: Any) -> Any:
     within = {key: _stepped(step, inner, data[key]) for key, inner in WITHIN.get(kind, {}).items() if key in data}
     if kind == "parameters" and isinstance(fitter := data.get("fitter"), dict):
         # A file holds a fitter as the name of its class and its arguments.
-        within["fitter"] = step(in_words(str(fitter.get("name"))), fitter)
+        within["fitter"] = step(kind_of(str(fitter.get("name"))), fitter)
     return step(kind, data | within)

@@ -1,7 +1,8 @@
 """Conditional linear regression on tables: the scikit-learn estimators, and the results that they return."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from torch_clr.support.public_names import load_on_first_use as _load_on_first_use
 
 if TYPE_CHECKING:
     from torch_clr.tabular.coding.schema import Coding as Coding
@@ -26,38 +27,4 @@ if TYPE_CHECKING:
     from torch_clr.tabular.table_slices import find_slice as find_slice
     from torch_clr.tabular.validation.new_rows import covered_score as covered_score
 
-_HOMES = {
-    "Coding": "coding.schema",
-    "ConditionalClassifier": "estimators.conditional",
-    "ConditionalRegressor": "estimators.conditional",
-    "Estimate": "model.measures",
-    "Evaluation": "present.evaluation",
-    "Figures": "model.measures",
-    "HeldOut": "model.measures",
-    "Rule": "model.rules",
-    "SegmentedClassifier": "estimators.every_row",
-    "SegmentedRegressor": "estimators.every_row",
-    "Sql": "sql.query",
-    "TableSlice": "table_slices",
-    "covered_score": "validation.scoring",
-    "find_slice": "table_slices",
-    "plot_calibration": "present.plots",
-    "plot_coefficients": "present.plots",
-    "plot_coverage_curve": "present.plots",
-    "plot_importance": "present.plots",
-    "plot_predictions": "present.plots",
-    "plot_waterfall": "present.plots",
-    "write_report": "present.report",
-}
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    """Load a public name on first use, so that the light modules here can be imported without torch."""
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)
+__all__, __getattr__, __dir__ = _load_on_first_use(__name__)
