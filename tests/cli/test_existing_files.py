@@ -30,7 +30,7 @@ COMMANDS = [
 def run(cli, fitted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The demo's own fit is slow, and comes after its table is written.
-    monkeypatch.setattr("torch_clr.cli.demo._FLAGS", ["--target", "rent", "--quick", "--where", "age > 40"])
+    monkeypatch.setattr("torch_clr.cli.fit_commands._FLAGS", ["--target", "rent", "--quick", "--where", "age > 40"])
     files = {"TABLE": fitted.table, "MODEL": fitted.model}
     return lambda command: cli(*(files.get(word, word) for word in command.split()))
 

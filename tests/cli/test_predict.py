@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import torch_clr as clr
+from torch_clr.cli.model_commands import PREDICTIONS_FILE
 from torch_clr.cli.outputs import write_table
-from torch_clr.cli.predict import PREDICTIONS_FILE
 
 ADDED = ["prediction", "prediction_low", "prediction_high", "covered"]
 
@@ -173,7 +173,7 @@ def test_a_model_of_an_array_takes_columns_by_position(cli, shops, tmp_path):
 
 
 def test_explain_adds_up_to_each_prediction(cli, fitted, estimator, shops, small_chunks, monkeypatch):
-    monkeypatch.setattr("torch_clr.cli.explain._CELLS_AT_ONCE", 100)
+    monkeypatch.setattr("torch_clr.cli.model_commands._CELLS_AT_ONCE", 100)
     result = cli("explain", fitted.model, fitted.table).frame()
     by_row = result.groupby("row")
     np.testing.assert_allclose(by_row["shapley"].sum() + by_row["base_value"].first(), estimator.predict(shops))

@@ -28,8 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")
     try:
         with _notices_shown(), _unwinding_on_termination():
-            module = "fit" if arguments.command == "segment" else arguments.command
-            import_module(f"{__name__}.{module}").run(arguments)
+            module = "fit_commands" if arguments.command in ("demo", "fit", "segment") else "model_commands"
+            getattr(import_module(f"{__name__}.{module}"), arguments.command)(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes once more as it exits, and would complain then.

@@ -24,7 +24,7 @@ from torch_clr.cli.reading.table import Table
 from torch_clr.rules.columns import tidy
 from torch_clr.support.notices import unknown_column
 from torch_clr.tabular.coding.labels import missing_cells
-from torch_clr.tabular.coding.spelling import TextKind
+from torch_clr.tabular.coding.spelling import MARKERS, TextKind
 
 if TYPE_CHECKING:
     from torch_clr.tabular.coding.kinds import Column
@@ -116,6 +116,25 @@ def exposure_column(arguments: Namespace, model: "Model") -> str | None:
     if model.exposure == "" and not arguments.exposure:
         raise ValueError("the model was fitted with an exposure that had no name: give its column with --exposure")
     return arguments.exposure or model.exposure
+
+
+def is_given(target: pd.Series, labels: Collection[object]) -> pd.Series:
+    """Return a mask of the rows that have a target.
+
+    If the target holds `labels`, a marker such as NA counts as missing unless it is one of them.
+    """
+    if not labels:
+        return target.notna()
+    markers = [cell for cell in target.dropna().unique() if str(cell).lower() in MARKERS and cell not in labels]
+    return target.notna() & ~target.isin(markers)
+
+
+def tell_of_missing_targets(target: str, read: int, kept: int) -> None:
+    """Say how many of the rows that were read have no target, and raise a ValueError if none has one."""
+    if not kept:
+        raise ValueError(f"the target {target!r} is missing in every row" if read else "there are no rows")
+    if kept < read:
+        notice(f"left out {read - kept:,} of {read:,} rows, in which the target {target!r} is missing")
 
 
 def reading_of(table: Table) -> dict[str, Any]:

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from torch_clr.tabular.model.measures import Figures as Figures
     from torch_clr.tabular.model.measures import HeldOut as HeldOut
     from torch_clr.tabular.model.rules import Rule as Rule
-    from torch_clr.tabular.present.evaluation import Evaluation as Evaluation
     from torch_clr.tabular.present.plots import plot_calibration as plot_calibration
     from torch_clr.tabular.present.plots import plot_coefficients as plot_coefficients
     from torch_clr.tabular.present.plots import plot_coverage_curve as plot_coverage_curve
@@ -22,7 +21,8 @@ if TYPE_CHECKING:
     from torch_clr.tabular.present.plots import plot_predictions as plot_predictions
     from torch_clr.tabular.present.plots import plot_waterfall as plot_waterfall
     from torch_clr.tabular.present.report import write_report as write_report
-    from torch_clr.tabular.sql.query import Sql as Sql
+    from torch_clr.tabular.present.summary import Evaluation as Evaluation
+    from torch_clr.tabular.sql import Sql as Sql
     from torch_clr.tabular.table_slices import TableSlice as TableSlice
     from torch_clr.tabular.table_slices import find_slice as find_slice
     from torch_clr.tabular.validation.new_rows import covered_score as covered_score

@@ -41,10 +41,9 @@ from torch_clr.tabular.model.fitted import Model, check_level
 from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.model.parameters import Parameters, check_tolerance, is_splitter
 from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.present.evaluation import Evaluation
 from torch_clr.tabular.present.printed_equation import equation_text
-from torch_clr.tabular.present.summary import summary_dict, summary_text
-from torch_clr.tabular.sql.query import Sql, to_sql
+from torch_clr.tabular.present.summary import Evaluation, summary_dict, summary_text
+from torch_clr.tabular.sql import Sql, to_sql
 from torch_clr.tabular.validation.new_rows import measure_new_rows
 
 
@@ -314,7 +313,7 @@ class RuleEstimator(BaseEstimator):
 
     def _repr_html_(self) -> str:
         """In a notebook, show the rules once there are any."""
-        from torch_clr.tabular.present.notebook import notebook_html
+        from torch_clr.tabular.present.report import notebook_html
 
         return notebook_html(self)
 

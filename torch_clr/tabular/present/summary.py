@@ -1,19 +1,20 @@
 """A fitted model, and an evaluation of it, as plain text and as plain values."""
 
 import math
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from torch_clr.stored.pickles import public
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Figures, NewRowFigures, RuleFigures
+from torch_clr.tabular.model.measures import Figures, HeldOut, NewRowFigures, RuleFigures
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.model.saved import json_values
 from torch_clr.tabular.present import remarks
 from torch_clr.tabular.present.description import description_of
 from torch_clr.tabular.present.disclosure import Disclosure
+from torch_clr.tabular.present.document import as_plain_text
 from torch_clr.tabular.present.printed_equation import equation_text, has_ratio, shared_rule
-from torch_clr.tabular.present.text_writer import as_plain_text
 
 
 def summary_text(model: Model, parameters: Parameters) -> str:
@@ -106,3 +107,27 @@ def figures_dict(model: Model, figures: Figures) -> dict[str, Any]:
         "rest": figures.rest and describe(figures.rest),
         "statement": remarks.verdict_text(model, figures),
     }
+
+
+@public("torch_clr.tabular")
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(NewRowFigures):
+    """The figures of a model on new rows. Its `coefficients` are refitted there, with standard errors.
+
+    Attributes
+    ----------
+    held_out : HeldOut
+        The predictions.
+    """
+
+    held_out: HeldOut = field(repr=False, compare=False)
+    model: Model = field(repr=False, compare=False)
+
+    def summary(self) -> str:
+        """Return the rules, their figures on these rows, the verdict and the coefficients, as plain text."""
+        return evaluation_text(self.model, self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the figures, the verdict and the coefficients as values that `json.dumps` takes."""
+        names = ("level", "intervals_held", "within", "share_within", "unusual")
+        return figures_dict(self.model, self) | json_values({name: getattr(self, name) for name in names})

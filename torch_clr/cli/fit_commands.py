@@ -1,0 +1,240 @@
+"""The subcommands that fit a model: `fit`, `segment` and `demo`. torch loads only once the table has been checked."""
+
+import filecmp
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from torch_clr.cli.messages import flag_of, notice
+from torch_clr.cli.opening import find_column, is_given, opened, reading_of, tell_of_missing_targets
+from torch_clr.cli.outputs import check_outputs, check_suffix, print_json, write_table
+from torch_clr.cli.parser import build_parser
+from torch_clr.cli.reading.table import Table, is_unnamed
+from torch_clr.rows.reservoir import Reservoir
+from torch_clr.support.files import MODEL_FILE, REPORT_FILE, FileKind
+from torch_clr.support.objectives import objective_of
+from torch_clr.tabular.coding.spelling import MARKERS, TextKind
+
+
+def _fit_outputs(arguments: Namespace) -> dict[str, tuple[str | None, FileKind]]:
+    """Return the files that a fit is asked to write, as `check_outputs` takes them."""
+    return {"--out": (arguments.out, MODEL_FILE), "--report": (arguments.report, REPORT_FILE)}
+
+
+def fit(arguments: Namespace) -> None:
+    """Find a rule in a table, and write the model, the report and the summary."""
+    within, is_percentage = arguments.within or (None, False)
+    asks_for_error = not (arguments.where or within or objective_of(arguments.objective).compares_equations)
+    settings = {
+        "mu": arguments.mu,
+        "k": arguments.k,
+        "max_terms": arguments.max_terms,
+        "n_segments": arguments.segments,
+        "outside": arguments.outside,
+        "curve": bool(arguments.report) and asks_for_error and not arguments.quick,
+        "resamples": arguments.resamples,
+        "objective": arguments.objective,
+        "select": arguments.select,
+        "condition": arguments.where,
+        "solver": arguments.solver,
+    }
+    for_numbers: dict[str, object] = {"scale": "log"} if is_percentage else {}
+    if within or arguments.reliability:
+        for_numbers |= {"within": within, "reliability": arguments.reliability, "confidence": arguments.confidence}
+    _fit_and_report(arguments, ("ConditionalRegressor", "ConditionalClassifier"), settings, for_numbers)
+
+
+def segment(arguments: Namespace) -> None:
+    """Split a table's rows into segments, and write the model, the report and the summary."""
+    settings = {"max_segments": arguments.max_segments, "select": not arguments.all_predictors}
+    _fit_and_report(arguments, ("SegmentedRegressor", "SegmentedClassifier"), settings, {})
+
+
+def _fit_and_report(
+    arguments: Namespace, kinds: tuple[str, str], settings: dict[str, Any], for_numbers: dict[str, Any]
+) -> None:
+    """Read the table, fit an estimator, and write the outputs.
+
+    `kinds` names a regressor and a classifier, and the target decides between them. Both take `settings`, and only the
+    regressor takes the settings `for_numbers`.
+    """
+    check_outputs(_fit_outputs(arguments), [arguments.table])
+    for_numbers = for_numbers | ({"scale": "log"} if arguments.log else {})
+    with opened(arguments) as table:
+        rows = TrainingRows(table, arguments)
+        if rows.labels and for_numbers:
+            raise ValueError(f"the target {rows.target!r} holds labels, and {flag_of(max(for_numbers))} is for numbers")
+        # Loading torch takes seconds, and most mistakes have been reported by now.
+        from torch_clr import equations
+        from torch_clr.tabular import estimators
+
+        fitters = {"least-squares": equations.LeastSquares, "ridge": equations.Ridge, "median": equations.Quantile}
+        estimator = getattr(estimators, kinds[bool(rows.labels)])(
+            condition_on=rows.chosen["condition_on"] or None,
+            regress_on=rows.chosen["regress_on"] or None,
+            folds=None if arguments.quick else arguments.folds,
+            confirm=arguments.confirm,
+            extrapolate=arguments.extrapolate,
+            fitter=arguments.fitter and fitters[arguments.fitter](),
+            max_predictors=arguments.max_predictors,
+            progress=sys.stderr.isatty(),
+            random_state=arguments.seed,
+            **settings,
+            **({} if rows.labels else {"family": arguments.family, **for_numbers}),
+        )
+        roles = {"sample_weight": rows.weight, "groups": rows.group, "time": rows.time, "exposure": rows.exposure}
+        estimator.fit_chunks(rows, rows.target, sample_rows=arguments.sample_rows, **roles)
+        estimator.model_ = replace(estimator.model_, reading=reading_of(table))
+    # The files come first, so that a closed pipe does not lose the fit.
+    if arguments.out:
+        estimator.save(arguments.out)
+    if arguments.report:
+        from torch_clr.tabular.present.report import write_report
+
+        source, sample = None if arguments.table == "-" else Path(arguments.table).name, rows.sample
+        exposure = {"exposure": sample[rows.exposure]} if rows.exposure else {}
+        write_report(estimator, arguments.report, sample, sample[rows.target], source=source, **exposure)
+    if not arguments.json:
+        print(estimator.summary())
+        return
+    if rows.labels:
+        notice(f"the event is {rows.target} = {estimator.model_.classes[1]!r}")
+    print_json(estimator.to_dict())
+
+
+_REPORT_ROWS = 2000
+# A target with more kinds of text than this is taken for numbers that are badly written, and not for labels.
+_MOST_LABELS = 20
+
+
+class TrainingRows:
+    """A file's rows that have a target, as chunks that can be iterated more than once.
+
+    The first pass keeps a random `sample` of them for the report.
+    """
+
+    def __init__(self, table: Table, arguments: Namespace) -> None:
+        self.table = table
+        self.target = find_column(arguments.target, table, "--target")
+        self.weight, self.group, self.time, self.exposure = (
+            None if (name := getattr(arguments, key)) is None else find_column(name, table, flag_of(key))
+            for key in ("weight", "group", "time", "exposure")
+        )
+        self.chosen = {
+            key: [find_column(name, table, flag_of(key)) for name in getattr(arguments, key)]
+            for key in ("condition_on", "regress_on", "ignore", "text", "number")
+        }
+        self._refuse_conflicts()
+        forced: dict[str, TextKind] = dict.fromkeys(self.chosen["text"], "text")
+        self.labels = self._labels(arguments)
+        forced |= dict.fromkeys(filter(None, [*self.chosen["number"], self.weight, self.exposure]), "number")
+        forced[self.target] = "text" if self.labels else "number"
+        names = self._used_names(getattr(arguments, "where", None) or "")
+        if self.group is not None and self.group not in self.chosen["regress_on"]:
+            forced.setdefault(self.group, "text")
+        inferred = table.infer_kinds(name for name in names if name not in forced)
+        self.kinds = {name: forced.get(name) or inferred[name] for name in names}
+        self.sample = pd.DataFrame()
+        self._is_first_pass = True
+
+    def __iter__(self) -> Iterator[pd.DataFrame]:
+        reservoir, read, kept = Reservoir[pd.DataFrame](_REPORT_ROWS, 0, pd.DataFrame.take, pd.concat), 0, 0
+        for _, values in self.table.chunks(self.kinds):
+            has_target = is_given(values[self.target], self.labels)
+            rows = values if has_target.all() else values[has_target]
+            read, kept = read + len(values), kept + len(rows)
+            if self._is_first_pass and len(rows):
+                reservoir.add(rows)
+            yield rows
+        if self._is_first_pass:
+            tell_of_missing_targets(self.target, read, kept)
+            self.sample, self._is_first_pass = reservoir.sample(), False
+
+    def _labels(self, arguments: Namespace) -> list[str]:
+        """Return the target's distinct labels in the first chunk, or an empty list if the target holds numbers."""
+        if self.target in self.chosen["number"] or arguments.family not in (None, "binary"):
+            return []
+        is_text = self.target in self.chosen["text"]
+        kind = "text" if is_text else self.table.infer_kinds([self.target])[self.target]
+        if kind not in ("text", "boolean") and not arguments.family:
+            return []
+        cells, values = next(iter(self.table.chunks({self.target: "text"})))
+        found = pd.Series(values[self.target].dropna().unique(), dtype=object)
+        words = found[~found.str.lower().isin(MARKERS)]
+        numbers = pd.to_numeric(words, errors="coerce")
+        # The binary family takes 0 and 1 as they are, and two other codes, such as 1 and 2, as labels.
+        are_codes = arguments.family and len(words) == 2 and not numbers.between(0, 1).all()
+        # `fit` takes a column that is stored as true and false for the numbers 1 and 0.
+        is_stored = cells[self.target].dtype.kind == "b" and arguments.command == "fit" and not arguments.family
+        are_numbers = is_stored or kind == "number" or len(found) > _MOST_LABELS or numbers.notna().any()
+        return [] if are_numbers and not (is_text or are_codes) else list(words if len(words) > 1 else found)
+
+    def _used_names(self, where: str) -> list[str]:
+        """Return the names of the columns to read. Others are not parsed, so a stray cell in them does no harm."""
+        asked = {self.target, self.weight, self.group, self.time, self.exposure}
+        asked.update(self.chosen["condition_on"], self.chosen["regress_on"])
+        if self.chosen["condition_on"] and self.chosen["regress_on"]:
+            asked |= {name for name in self.table.names if name and name.replace("`", "``") in where}
+            return [name for name in self.table.names if name in asked]
+        if count := len(set(self.table.unnamed) - asked):
+            columns = "the column without a name, as an index" if count == 1 else f"{count} columns without a name"
+            notice(f"left out {columns}; to use {'it' if count == 1 else 'one'}, give it a name")
+        usable = {name for name in self.table.names if not is_unnamed(name)} - set(self.chosen["ignore"])
+        return [name for name in self.table.names if name in usable | asked]
+
+    def _refuse_conflicts(self) -> None:
+        """Raise a ValueError if one column is given to two flags that exclude each other."""
+        given = self.chosen | {
+            key: [getattr(self, key)] if getattr(self, key) else []
+            for key in ("target", "weight", "group", "time", "exposure")
+        }
+        pairs = [("text", "number"), *product(("text", "target", "ignore"), ("exposure", "weight"))]
+        pairs += [("ignore", "target"), ("target", "group"), ("target", "time")]
+        pairs += product(("target", "weight", "ignore"), ("condition_on", "regress_on"))
+        for first, second in pairs:
+            if both := set(given[first]) & set(given[second]):
+                raise ValueError(f"column {min(both)!r} is given to both {flag_of(first)} and {flag_of(second)}")
+
+
+_FLAGS = ["--target", "rent", "--mu", "0.4"]
+_INTRODUCTION = f"""\
+The table is simulated. Rents follow the tariff 180 + 9.5 * area + 40 * rooms - 12 * distance on the campus,
+and in buildings over 40 years old without a lift. Elsewhere they are irregular. The search is told none of this.
+
+$ torch-clr fit {{}} {" ".join(_FLAGS)}
+"""
+
+
+def demo(arguments: Namespace) -> None:
+    """Write the simulated table to a file, and fit a rule to that file."""
+    check_suffix("--data", arguments.data, (".csv", ".tsv", ".parquet"))
+    check_outputs({"--data": (arguments.data, _DEMO_FILE), **_fit_outputs(arguments)})
+    print(_INTRODUCTION.format(arguments.data or "rentals.csv"), file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        path = arguments.data or str(Path(folder, "rentals.csv"))
+        _write_rentals(path)
+        defaults = build_parser().parse_args(["fit", *_FLAGS, "--", path])
+        fit(Namespace(**vars(defaults) | vars(arguments) | {"command": "fit"}))
+
+
+def _write_rentals(path: str) -> None:
+    from torch_clr import datasets
+
+    write_table(iter([datasets.rentals()]), path, _DEMO_FILE)
+
+
+def _holds_rentals(path: Path) -> bool:
+    """Return whether the file is the demo's table, unchanged. The same columns may hold the user's own rows."""
+    with tempfile.TemporaryDirectory() as folder:
+        _write_rentals(fresh := str(Path(folder, path.name)))
+        return filecmp.cmp(fresh, path, shallow=False)
+
+
+_DEMO_FILE = FileKind("the demo's table", _holds_rentals)

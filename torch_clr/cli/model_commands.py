@@ -1,0 +1,262 @@
+"""The subcommands that use a saved model: `show`, `predict`, `evaluate` and `explain`.
+
+The first two read the model without its estimator, which would load scikit-learn.
+"""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from torch_clr.cli.messages import notice
+from torch_clr.cli.opening import exposure_column, find_column, is_given, model_chunks, opened, tell_of_missing_targets
+from torch_clr.cli.outputs import (
+    check_outputs,
+    check_suffix,
+    check_table_output,
+    fresh_names,
+    print_json,
+    table_kind,
+    write_table,
+)
+from torch_clr.cli.reading.table import Table
+from torch_clr.rows.reservoir import Reservoir
+from torch_clr.support.files import PLOT_FILE, REPORT_FILE, replacing
+from torch_clr.tabular.coding.labels import cell_text, number_text
+from torch_clr.tabular.coding.spelling import TextKind
+from torch_clr.tabular.model import saved
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.present.summary import summary_dict, summary_text
+from torch_clr.tabular.present.wording import target_text
+
+if TYPE_CHECKING:
+    from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
+
+
+def show(arguments: Namespace) -> None:
+    """Print a saved model as a summary, as JSON or as SQL."""
+    if arguments.dialect and not arguments.sql:
+        raise ValueError("--dialect goes with --sql")
+    parameters, model = saved.load(arguments.model)
+    if not arguments.sql:
+        if arguments.json:
+            print_json(summary_dict(model, parameters))
+        else:
+            print(summary_text(model, parameters))
+        return
+    from torch_clr.tabular.sql import quoted, to_sql
+
+    dialect = arguments.dialect or "sqlite"
+    sql = to_sql(model, parameters.predicts_outside, dialect)
+    if arguments.json:
+        print_json(asdict(sql))
+        return
+    prediction, covered = fresh_names(["prediction", "covered"], [*model.names, model.target])
+    source = ".".join(quoted(part, dialect) for part in arguments.source.split("."))
+    print(f"SELECT *,\n{sql.prediction} AS {prediction},\n{sql.condition} AS {covered}\nFROM {source};")
+
+
+def _has_predictions(names: list[str]) -> bool:
+    """Return whether a table's last columns are those that `predict` adds.
+
+    A table to which the user has added a column fails this test, and so is not overwritten.
+    """
+    plain = [re.sub(r"_\d+$", "", name) for name in names]
+    return plain[-1:] == ["unusual"] and {"prediction", "covered"} <= set(plain)
+
+
+PREDICTIONS_FILE = table_kind("a table that torch-clr predict wrote", _has_predictions)
+
+
+def predict(arguments: Namespace) -> None:
+    """Write the table with a saved model's predictions as new columns, chunk by chunk."""
+    check_table_output(arguments.out, arguments.json)
+    check_outputs({"--out": (arguments.out, PREDICTIONS_FILE)}, [arguments.model, arguments.table])
+    parameters, model = saved.load(arguments.model)
+    if model.figures is None and not model.family.has_events:
+        notice("the intervals are empty, as the model has no held-out figures: fit without --quick")
+    exposure = exposure_column(arguments, model)
+    with opened(arguments, model) as table:
+
+        def with_predictions(cells: pd.DataFrame, frame: pd.DataFrame) -> pd.DataFrame:
+            columns = _predictions(model, frame, exposure, arguments.level, parameters.predicts_outside)
+            names = fresh_names(list(columns)[:-1], table.names) + fresh_names(list(columns)[-1:], table.names)
+            return pd.concat(
+                [cells, pd.DataFrame(dict(zip(names, columns.values(), strict=True)), frame.index)], axis=1
+            )
+
+        chunks = model_chunks(table, model, {exposure: "number"} if exposure else None)
+        predicted = (with_predictions(*each) for each in chunks)
+        write_table(predicted, arguments.out, PREDICTIONS_FILE, arguments.json, table.sep, table.point)
+
+
+def _predictions(
+    model: Model, frame: pd.DataFrame, exposure: str | None, level: float, predicts_outside: bool
+) -> dict[str, Any]:
+    """Return the columns that `predict` adds to one chunk, under their names."""
+    rows = model.read(frame, exposure and frame[exposure])
+    covered = rows.rule >= 0
+    columns: dict[str, Any] = {"prediction": np.where(covered | predicts_outside, model.in_units(rows.value), np.nan)}
+    if model.classes is not None:
+        columns["label"] = np.array(model.classes, object)[(rows.value > 0).astype(int)]
+    if not model.family.has_events:
+        bounds = np.full((len(frame), 2), np.nan) if model.figures is None else model.bounds(rows, level)
+        columns |= {"prediction_low": bounds[:, 0], "prediction_high": bounds[:, 1]}
+    columns["covered"] = covered
+    if len(model.rules) > 1 or model.covers_all:
+        columns["segment"] = pd.Series(rows.rule + 1, frame.index, "Int64").where(covered)
+    return columns | {"unusual": model.oddness(rows) > 1}
+
+
+def evaluate(arguments: Namespace) -> None:
+    """Measure a saved model on the rows that have a target, print the figures, and write any report."""
+    check_outputs({"--report": (arguments.report, REPORT_FILE)}, [arguments.model, arguments.table])
+    estimator = _load_estimator(arguments.model)
+    model, (within, is_percentage) = estimator.model_, arguments.within or (None, False)
+    if is_percentage and not model.family.has_relative_errors:
+        raise ValueError(f"--within is an amount of {model.target} here: a percentage needs a model fitted with --log")
+    target = arguments.actual or model.target
+    arguments.exposure = exposure_column(arguments, model)
+    with opened(arguments, model) as table:
+        rows = _labelled_rows(table, model, target, arguments)
+        roles = {"sample_weight": arguments.weight, "groups": arguments.group, "time": arguments.time}
+        given = {role: rows[name] for role, name in (roles | {"exposure": arguments.exposure}).items() if name}
+        frame = rows[list(model.names)]
+        evaluation = estimator.evaluate(frame, rows[target], level=arguments.level, within=within, **given)
+    if arguments.report:
+        from torch_clr.tabular.present.report import write_report
+
+        source = None if arguments.table == "-" else Path(arguments.table).name
+        write_report(estimator, arguments.report, frame, source=source, evaluation=evaluation)
+    if arguments.json:
+        print_json(evaluation.to_dict())
+    else:
+        print(evaluation.summary())
+
+
+def _load_estimator(path: str) -> "RuleEstimator":
+    from torch_clr.tabular.estimators.conditional import ConditionalRegressor
+
+    return ConditionalRegressor.load(path)
+
+
+def _kind_of_target(model: Model) -> TextKind:
+    """Return how to read the target's column. A classifier fitted in Python may have Boolean or numeric labels."""
+    types = set(map(type, model.classes or ()))
+    return "text" if str in types else "boolean" if types == {bool} else "number"
+
+
+def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace) -> pd.DataFrame:
+    """Return the rows that have a target, or a random sample of them if there are more than --sample-rows."""
+    extra: dict[str, TextKind] = {}
+    roles: list[tuple[str, str | None, TextKind | None]] = [
+        ("--group", arguments.group, "text"),
+        ("--time", arguments.time, None),
+        ("--weight", arguments.weight, "number"),
+        ("--exposure", arguments.exposure, "number"),
+        ("the target", target, _kind_of_target(model)),
+    ]
+    for role, name, kind in roles:
+        if name is not None:
+            spelled = find_column(name, table, role)
+            extra[name] = kind or table.infer_kinds([spelled])[spelled]
+    reservoir, read, kept = Reservoir(arguments.sample_rows, 0, pd.DataFrame.take, pd.concat), 0, 0
+    for _, frame in model_chunks(table, model, extra, every=True):
+        labelled = frame[is_given(frame[target], model.classes or ())]
+        read, kept = read + len(frame), kept + len(labelled)
+        reservoir.add(labelled)
+    tell_of_missing_targets(target, read, kept)
+    if kept > arguments.sample_rows:
+        notice(f"measured on a sample of {arguments.sample_rows:,} of the {kept:,} rows: see --sample-rows")
+    return reservoir.sample()
+
+
+# Each cell becomes a row of the output, and the exact values take memory for each term besides.
+_CELLS_AT_ONCE = 100_000
+_PARTS = ["shapley", "through_condition", "through_coefficients"]
+_COLUMNS = ["row", "column", *_PARTS, "base_value", "prediction"]
+_VALUES_FILE = table_kind("a table that torch-clr explain wrote", lambda names: names == _COLUMNS)
+
+
+def explain(arguments: Namespace) -> None:
+    """Write the Shapley values of every row, or print and plot those of the row that --row names."""
+    check_table_output(arguments.out, arguments.json)
+    check_suffix("--plot", arguments.plot, (".png", ".svg", ".pdf"))
+    outputs = {"--out": (arguments.out, _VALUES_FILE), "--plot": (arguments.plot, PLOT_FILE)}
+    check_outputs(outputs, [arguments.model, arguments.table])
+    if arguments.plot and arguments.row is None:
+        raise ValueError("--plot draws one row: choose it with --row, such as --row 1")
+    estimator = _load_estimator(arguments.model)
+    with opened(arguments, estimator.model_) as table:
+        frames: Iterator[pd.DataFrame] = (frame for _, frame in model_chunks(table, estimator.model_))
+        if arguments.row is not None:
+            row = _find_row(frames, arguments.row)
+            if arguments.plot:
+                _save_waterfall(estimator, row, arguments.plot)
+            if not (arguments.out or arguments.json):
+                print(_as_text(estimator, row))
+                return
+            frames = iter([row])
+        chunks = (_long_form(estimator, piece) for frame in frames for piece in _pieces(frame))
+        write_table(chunks, arguments.out, _VALUES_FILE, arguments.json, table.sep, table.point)
+
+
+def _find_row(frames: Iterable[pd.DataFrame], number: int) -> pd.DataFrame:
+    rows = 0
+    for frame in frames:
+        rows += len(frame)
+        if number <= rows:
+            return frame.loc[[number]]
+    raise ValueError(f"--row {number} is past the end: the table has {rows:,} rows")
+
+
+def _pieces(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    step = max(_CELLS_AT_ONCE // frame.shape[1], 1)
+    return (frame.iloc[start : start + step] for start in range(0, max(len(frame), 1), step))
+
+
+def _long_form(estimator: "RuleEstimator", frame: pd.DataFrame) -> pd.DataFrame:
+    """Return the Shapley values with one line for each row and each column that the model reads."""
+    explanation, needed = estimator.explain(frame), estimator.model_.needed
+    places = [explanation.names.index(name) for name in needed]
+    parts = explanation.values, explanation.through_condition, explanation.through_coefficients
+    columns = [
+        np.repeat(frame.index.to_numpy(), len(needed)),
+        pd.array(needed * len(frame), "string"),
+        *(part[:, places].ravel() for part in parts),
+        *(np.repeat(each, len(needed)) for each in (explanation.base_value, explanation.prediction)),
+    ]
+    return pd.DataFrame(dict(zip(_COLUMNS, columns, strict=True)))
+
+
+def _as_text(estimator: "RuleEstimator", row: pd.DataFrame) -> str:
+    """Return one row's prediction and Shapley values as a sentence and an aligned table."""
+    explanation, segment = estimator.explain(row)[0], estimator.segment_of(row)[0]
+    own = f"{'segment' if estimator.model_.covers_all else 'rule'} {segment + 1}"
+    source = "the equation for the other rows" if segment < 0 else "the rule" if len(estimator.rules_) == 1 else own
+    table = [["column", "cell", *_PARTS]]
+    for _, name, *parts, _, _ in _long_form(estimator, row).sort_values("shapley", key=abs, ascending=False).to_numpy():
+        table.append([name, cell_text(row[name].iloc[0]), *(number_text(part, signed=True) for part in parts)])
+    widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
+    lines = ["  ".join(map("{:{}{}}".format, line, "<<>>>", widths)) for line in table]
+    heading = (
+        f"Row {row.index[0]}: {source} predicts {target_text(estimator.model_)} = "
+        f"{number_text(explanation.prediction)}, against {number_text(explanation.base_value)} for the typical row."
+    )
+    return "\n".join([heading, "", *lines])
+
+
+def _save_waterfall(estimator: "RuleEstimator", row: pd.DataFrame, name: str) -> None:
+    from matplotlib.figure import Figure
+
+    from torch_clr.tabular.present.plots import plot_waterfall
+
+    figure = Figure((7, 4.5), layout="constrained")
+    plot_waterfall(estimator.explain(row)[0], row.iloc[0], ax=figure.subplots())
+    with replacing(name, PLOT_FILE) as path:
+        figure.savefig(path, dpi=150)
