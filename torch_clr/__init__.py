@@ -24,8 +24,11 @@ if TYPE_CHECKING:
     from torch_clr.paper.covers import SoftCover as SoftCover
     from torch_clr.paper.decomposition import PaddedDecomposition as PaddedDecomposition
     from torch_clr.paper.list_regression import ListRegression as ListRegression
+    from torch_clr.paper.paper_search import PaperSearch as PaperSearch
     from torch_clr.paper.polishing import Polishing as Polishing
     from torch_clr.paper.refit import Refit as Refit
+    from torch_clr.paper.results import Candidate as Candidate
+    from torch_clr.paper.results import Result as Result
     from torch_clr.paper.soft_regression import OutlierReweighting as OutlierReweighting
     from torch_clr.paper.soft_regression import SoftRegression as SoftRegression
     from torch_clr.paper.soft_regression import SoftRegressionSDP as SoftRegressionSDP
@@ -41,9 +44,6 @@ if TYPE_CHECKING:
     from torch_clr.search.groups import GroupedResult as GroupedResult
     from torch_clr.search.one_rule.column_search import ColumnSearch as ColumnSearch
     from torch_clr.search.one_rule.regressions import SearchPolicy as SearchPolicy
-    from torch_clr.search.paper_search import PaperSearch as PaperSearch
-    from torch_clr.search.results import Candidate as Candidate
-    from torch_clr.search.results import Result as Result
     from torch_clr.search.segments.segmented_regression import Segmentation as Segmentation
     from torch_clr.search.segments.segmented_regression import SegmentedRegression as SegmentedRegression
     from torch_clr.search.slices import Slice as Slice

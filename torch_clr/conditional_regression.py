@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from torch_clr.equations import Equation, Generalised, default_equation
 from torch_clr.families import Family, Normal, family_of
+from torch_clr.paper.base_search import CONSTANTS, Call, Search, refuse_unknown
+from torch_clr.paper.paper_search import PaperSearch
+from torch_clr.paper.results import Result, Start, delivered, warn_about
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.source import Chunks, Ranks, Source, read_chunks
-from torch_clr.search.base_search import CONSTANTS, Call, Search, refuse_unknown
 from torch_clr.search.one_rule.column_search import ColumnSearch
-from torch_clr.search.paper_search import PaperSearch
 from torch_clr.search.problems import share_in_float64
-from torch_clr.search.results import Result, Start, delivered, warn_about
 from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_seed, require_share

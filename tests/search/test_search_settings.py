@@ -7,8 +7,8 @@ import torch
 
 import torch_clr as clr
 from tests.search.test_column_search import usual
+from torch_clr.paper.paper_search import PaperSearch
 from torch_clr.search.one_rule.column_search import ColumnSearch
-from torch_clr.search.paper_search import PaperSearch
 
 pytestmark = pytest.mark.filterwarnings("error::torch_clr.FitWarning")
 Module, COLUMNS = clr.ConditionalLinearRegression, clr.Columns(4)

@@ -14,7 +14,7 @@ from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.checks import require_tensor
 
 if TYPE_CHECKING:
-    from torch_clr.search.results import Candidate
+    from torch_clr.paper.results import Candidate
 
 
 def candidate_shapley(

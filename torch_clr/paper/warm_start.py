@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_clr.paper.results import Candidate, Result, Start
 from torch_clr.rows.source import Source
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
 from torch_clr.rules.literals import PackedTerms
 from torch_clr.rules.named import Disjunction
 from torch_clr.rules.terms import Terms
-from torch_clr.search.results import Candidate, Result, Start
 from torch_clr.support.checks import require_finite
 from torch_clr.support.tensors import map_tensors
 

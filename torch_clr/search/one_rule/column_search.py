@@ -14,7 +14,9 @@ from tqdm import tqdm
 from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.protocol import Equation
 from torch_clr.losses import TermLosses
+from torch_clr.paper.base_search import BETA, STARTS, Call, Search
 from torch_clr.paper.list_regression import Level, RegressionList
+from torch_clr.paper.results import Result
 from torch_clr.paper.warm_start import earlier_terms
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import Rows
@@ -22,12 +24,10 @@ from torch_clr.rows.refitting import coverage_margin, on_all_rows
 from torch_clr.rows.source import Layout, Source
 from torch_clr.rules.columns import MAX_COLUMNS, Columns
 from torch_clr.rules.terms import ColumnTerms
-from torch_clr.search.base_search import BETA, STARTS, Call, Search
 from torch_clr.search.one_rule.engine import STAGES, CandidateTerms, EarlierTerms, RuleFinder
 from torch_clr.search.one_rule.regressions import SearchPolicy
 from torch_clr.search.one_rule.strategies import LeastError, MostGain
 from torch_clr.search.problems import SHORTFALL, batch_groups, part_of_batch
-from torch_clr.search.results import Result
 from torch_clr.solvers import Solver, StructuredSolver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require_count

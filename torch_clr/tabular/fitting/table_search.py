@@ -10,10 +10,10 @@ from torch import nn
 
 from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations import Huber, LeastSquares
+from torch_clr.paper.results import Candidate
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.literals import covered_rows
 from torch_clr.search.one_rule.regressions import SearchPolicy
-from torch_clr.search.results import Candidate
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require, require_count, require_finite
 from torch_clr.support.status import Status, warn_of_flags

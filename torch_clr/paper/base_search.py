@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from torch_clr.equations.protocol import Equation
 from torch_clr.paper.list_regression import ListRegression
+from torch_clr.paper.results import Start
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums
 from torch_clr.rows.source import Layout
 from torch_clr.rules.columns import Columns
-from torch_clr.search.results import Start
 from torch_clr.support.checks import require_count, require_positive
 
 STARTS = ("list", "term_weights", "term_fits")

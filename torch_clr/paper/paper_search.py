@@ -16,9 +16,11 @@ from torch.nn.functional import pad
 from torch_clr.equations.quadratic import is_quadratic
 from torch_clr.losses import TermLosses
 from torch_clr.paper.agreement import explains
+from torch_clr.paper.base_search import BETA, STARTS, Call, Search
 from torch_clr.paper.covers import ROUNDING, Covering, GreedyCover, SoftCover, cheapest_first, packed
 from torch_clr.paper.list_regression import RegressionList
 from torch_clr.paper.refit import WORKING_ELEMENTS, Fits, Refit, fitted, together
+from torch_clr.paper.results import Result
 from torch_clr.paper.soft_regression import SoftRegression, check_size
 from torch_clr.paper.warm_start import earlier_conditions
 from torch_clr.rows.inputs import Inputs
@@ -26,8 +28,6 @@ from torch_clr.rows.patterns import PatternSums, Rows, single_rows
 from torch_clr.rows.refitting import Covers, coverage_margin, on_all_rows
 from torch_clr.rows.source import Layout, Source
 from torch_clr.rules.terms import TERM_LIMIT, Terms
-from torch_clr.search.base_search import BETA, STARTS, Call, Search
-from torch_clr.search.results import Result
 from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require_count, require_share
