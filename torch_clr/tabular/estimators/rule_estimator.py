@@ -313,7 +313,7 @@ class RuleEstimator(BaseEstimator):
 
     def _repr_html_(self) -> str:
         """In a notebook, show the rules once there are any."""
-        from torch_clr.tabular.present.report import notebook_html
+        from torch_clr.tabular.present.notebook import notebook_html
 
         return notebook_html(self)
 

@@ -15,7 +15,7 @@ from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS
 from torch_clr.tabular.present import drawings, plots, wording
 from torch_clr.tabular.present.description import description_of
 from torch_clr.tabular.present.document import Detail, Paragraph, Plot, Section, TextTable
-from torch_clr.tabular.present.html_writer import as_notebook_cell, as_page
+from torch_clr.tabular.present.html_writer import as_page
 from torch_clr.tabular.present.summary import Evaluation
 from torch_clr.tabular.present.wording import sentence_case
 
@@ -72,15 +72,6 @@ def write_report(
     text = as_page(document, description.title(), " · ".join(filter(None, [*facts, f"torch-clr {__version__}"])))
     with replacing(path, REPORT_FILE) as temporary:
         temporary.write_text(text, encoding="utf-8")
-
-
-def notebook_html(estimator: Any) -> str:
-    """Return what a notebook shows of an estimator: its summary, and a plot of its slopes or else of its means."""
-    if not hasattr(estimator, "model_"):
-        return as_notebook_cell(repr(estimator))
-    model = estimator.model_
-    means = Plot(partial(drawings.draw_means, model, model.figures), "The observed and the predicted means.", 2.4)
-    return as_notebook_cell(f"{estimator!r}\n\n{estimator.summary()}", drawings.slopes_plot(model) or means)
 
 
 def _slopes(model: Model) -> Section:
