@@ -14,7 +14,7 @@ import torch
 
 from tests.released import pin_families as pin
 from tests.released import pin_kinds
-from tests.released.test_stored_kinds import REFITTED, assert_as_released
+from tests.released.test_stored_kinds import REFITTED, assert_as_released, assert_same_but_for_the_processor
 from torch_clr.stored.old_names import InertRecord
 
 RELEASE = Path(__file__).parent / "bc82e17"
@@ -53,7 +53,7 @@ def test_a_stored_estimator_answers_as_it_did(name, tmp_path):
         answers = pin.estimator_answers(estimator, has_exposure)
         assert type(estimator) is type(new)
         assert_as_released(answers, released)
-        assert json.dumps(answers["predict"].tolist()) == json.dumps(released["items"]["predict"])  # to the last bit
+        assert_same_but_for_the_processor(answers["predict"].tolist(), released["items"]["predict"])
         assert all([estimator.summary(), json.dumps(estimator.to_dict())])
 
 

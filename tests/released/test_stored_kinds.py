@@ -6,6 +6,7 @@ import json
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -53,6 +54,11 @@ def assert_as_released(thing, released, path="it"):
             assert thing == released, path
 
 
+def assert_same_but_for_the_processor(values, released):
+    """Processors round `exp` differently: on another one, a release misses its own answers by a last bit."""
+    np.testing.assert_allclose(np.array(values, float), np.array(released, float), rtol=1e-15)
+
+
 @pytest.mark.parametrize("name", [name for name in ANSWERS if " " not in name])
 def test_a_pickled_object_does_what_it_did(name):
     use, released = pin_kinds.USES.get(name, lambda each: each), ANSWERS[name]
@@ -74,7 +80,7 @@ def test_a_stored_estimator_of_each_kind_answers_as_it_did(name, form, tmp_path)
     for estimator in (stored, load(tmp_path / "again.json")):
         answers = pin_kinds.estimator_answers(estimator)
         assert_as_released(answers, released)
-        assert json.dumps(answers["predict"].tolist()) == json.dumps(released["items"]["predict"])  # to the last bit
+        assert_same_but_for_the_processor(answers["predict"].tolist(), released["items"]["predict"])
     assert all([stored.equation(), stored.summary(), json.dumps(stored.to_dict())])
     assert stored.to_sql().prediction
     settings = {key: value for key, value in pin_kinds.ESTIMATORS[name].items() if key != "regress_on"}
@@ -89,7 +95,9 @@ def test_a_pickled_estimator_that_was_never_fitted_fits_as_a_new_one():
 @pytest.mark.parametrize("name", pin_kinds.COMMANDS)
 def test_a_model_of_the_command_line_predicts_from_its_training_file(name):
     table, model = RELEASE / "tables" / name, RELEASE / "tables" / f"{name}.json"
-    assert pin_kinds.command_answers(model, table) == ANSWERS[f"command {name}"]["items"]
+    answers = pin_kinds.command_answers(model, table)
+    for column, released in ANSWERS[f"command {name}"]["items"].items():
+        assert_same_but_for_the_processor(answers[column], released)
     assert json.loads(pin_kinds.command("evaluate", model, table, "--json", *pin_kinds.COMMANDS[name][0]))
 
 

@@ -124,6 +124,7 @@ _NAMES = {
     "tabular.sql.query": "Sql",
     "tabular.table_search": "TableSearch",
     "tabular.validation.new_rows": "covered_score",
+    "tabular.validation.scoring": "covered_score",
     "theory": "SpectralBounds",
 }
 # Python imports the packages above a module first.
@@ -182,8 +183,6 @@ class _Loader(Loader):
             return (name != "Objective" and class_of(kind_of(name))) or InertRecord
 
         vars(module).setdefault("__getattr__", find)
-        if any(name.startswith(f"{module.__name__}.") for name in _MODULES):
-            vars(module).setdefault("__path__", [])  # a package that has become one file still leads to its old modules
 
 
 def install() -> None:
