@@ -6,7 +6,6 @@ import json
 import pickle
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
@@ -56,7 +55,9 @@ def assert_as_released(thing, released, path="it"):
 
 def assert_same_but_for_the_processor(values, released):
     """Processors round `exp` differently: on another one, a release misses its own answers by a last bit."""
-    np.testing.assert_allclose(np.array(values, float), np.array(released, float), rtol=1e-15)
+    assert values == [
+        pytest.approx(each, rel=1e-15, abs=0, nan_ok=True) if isinstance(each, float) else each for each in released
+    ]
 
 
 @pytest.mark.parametrize("name", [name for name in ANSWERS if " " not in name])
