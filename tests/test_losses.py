@@ -108,7 +108,7 @@ def test_losses_of_groups_are_each_groups_weighted_mean_loss():
         ({"z": torch.zeros(3)}, "N = 4"),
         ({"z": torch.tensor([[0.0] * 4, [0, 0, torch.nan, 0]])}, "batch item 1"),
         ({"sample_weight": -torch.ones(4)}, "sample_weight"),
-        ({"y": torch.zeros(4)}, "y must be real, of shape"),
+        ({"y": torch.zeros(4)}, "y must have shape"),
     ],
 )
 def test_bad_grouped_rows(change, message):

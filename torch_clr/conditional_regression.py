@@ -15,7 +15,7 @@ from torch_clr.paper.base_search import CONSTANTS, Call, Search, refuse_unknown
 from torch_clr.paper.paper_search import PaperSearch
 from torch_clr.paper.results import Result, Start, delivered, warn_about
 from torch_clr.rows.inputs import Inputs
-from torch_clr.rows.source import Chunks, Ranks, Source, read_chunks
+from torch_clr.rows.source import Chunks, Ranks, Source, read_chunks, source_equation
 from torch_clr.search.one_rule.column_search import ColumnSearch
 from torch_clr.search.problems import share_in_float64
 from torch_clr.solvers import Solver
@@ -157,7 +157,7 @@ class ConditionalLinearRegression(nn.Module):
             If a tensor has the wrong shape, dtype or values, or the problem is past one of the search's limits.
         """
         ranks = Ranks(process_group, x.device if isinstance(x, Tensor) else None)
-        read = partial(self._inputs, x, y, z, sample_weight, exposure, blocks)
+        read = partial(self._inputs, x, y, z, sample_weight, exposure, blocks=blocks)
         if getattr(self.search, "soft_cover", None) is None:
             return self._run(lambda: [read()], mu, start, generator, ranks)
         if process_group is not None:
@@ -203,32 +203,20 @@ class ConditionalLinearRegression(nn.Module):
         return f"mu={self.mu}, seed={self.seed}" + f", family={self.family!r}" * (self.family != Normal())
 
     def _inputs(
-        self,
-        x: Tensor,
-        y: Tensor,
-        z: Tensor,
-        weight: Tensor | None = None,
-        exposure: Tensor | None = None,
-        blocks: Tensor | None = None,
+        self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None = None, exposure: Tensor | None = None, **more: Any
     ) -> Inputs:
-        """Return one chunk of rows with its shapes checked, and with the exposure as an offset."""
-        inputs = self.search._inputs(x, y, z, weight, exposure=exposure, blocks=blocks)
-        return inputs if exposure is None else replace(inputs, offset=self.family.offset(exposure.double()))
+        """Return one chunk of rows with its shapes checked."""
+        return self.search._inputs(x, y, z, weight, family=self.family, exposure=exposure, **more)
 
     def _equation_on_link(self) -> Equation | None:
-        """Return the equation that the search fits, wrapped in `Generalised` if the family needs a GLM.
-
-        For a quadratic family, the rows that the search gets already have `link(z)` as their target.
-        """
+        """Return the equation that the search fits, after checking that the search can serve the family."""
         equation, family = self.equation, self.family
-        if family.is_quadratic:
-            return equation.equation if isinstance(equation, Generalised) else equation
-        if equation is None or not isinstance(self.search, ColumnSearch):
+        if not family.is_quadratic and (equation is None or not isinstance(self.search, ColumnSearch)):
             raise ValueError(
                 f"the paper's search needs squared errors, and can't fit the {family.name} family: "
                 "pass search=clr.ColumnSearch(columns), with None for the columns of a Boolean x"
             )
-        return equation if isinstance(equation, Generalised) else Generalised(equation, family)
+        return None if equation is None else source_equation(equation, family)
 
     def _run(
         self,

@@ -105,7 +105,7 @@ def test_a_wide_table_is_screened_and_a_long_one_sampled():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x, costs: clr.find_slice(x, costs[:9]), r"x and costs must have shapes .* \(9,\)"),
+        (lambda x, costs: clr.find_slice(x, costs[:9]), r"costs must have shape .* as in x, got \(9,\)"),
         (lambda x, costs: clr.find_slice(x, costs.numpy()), "costs must be a torch.Tensor"),
         (lambda x, costs: clr.find_slice(x, costs.index_fill(0, torch.tensor(3), math.nan)), r"costs\[3\] is nan"),
         (lambda x, costs: clr.find_slice(x, costs, 0), r"mu must be in \(0, 1\]"),

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_clr.support.checks import LARGEST_VALUE, batch_shape, require, require_between, require_tensor
+from torch_clr.families import Family
+from torch_clr.rules.columns import Columns
+from torch_clr.support.checks import LARGEST_VALUE, batch_of_rows, batch_shape, require, require_between
 from torch_clr.support.tensors import block_size
 
 _BLOCK_ELEMENTS = 2**19
@@ -40,31 +42,19 @@ class Inputs:
         *,
         soft: bool = False,
         real: bool = False,
+        columns: Columns | None = None,
+        family: Family | None = None,
         exposure: Tensor | None = None,
         blocks: Tensor | None = None,
     ) -> "Inputs":
-        """Return the rows with their types and shapes checked. `exposure` is checked, but not kept.
+        """Return the rows with their types and shapes checked. `check_values` is what reads them.
 
-        This reads no data: `check_values` does that.
+        With `columns`, `x` is real. The `family` turns the exposure into an offset.
         """
-        named = {"x": (x, "N, n"), "y": (y, "N, d"), "z": (z, "N")}
-        optional = {"sample_weight": weight, "exposure": exposure, "blocks": blocks}
-        named |= {name: (tensor, "N") for name, tensor in optional.items() if tensor is not None}
-        leading = {}
-        for name, (tensor, axes) in named.items():
-            require_tensor(name, tensor)
-            row_axis = tensor.ndim - len(axes.split())
-            if row_axis < 0 or 0 in tensor.shape[:row_axis] or 0 in tensor.shape[row_axis + 1 :]:
-                raise ValueError(f"{name} must have shape (..., {axes}), got {tuple(tensor.shape)}")
-            if tensor.shape[row_axis] != x.shape[-2]:
-                raise ValueError(
-                    f"{name} must have shape (..., {axes}) with N = {x.shape[-2]} as in x, got {tuple(tensor.shape)}"
-                )
-            if tensor.device != x.device:
-                raise ValueError(f"{name} must be on the device of x, {x.device}, got {tensor.device}")
-            if tensor.is_complex():
-                raise ValueError(f"{name} must be real, got dtype {tensor.dtype}")
-            leading[name] = tensor.shape[:row_axis]
+        batch_of_rows({"x": x, "y": y}, {"z": z, "sample_weight": weight, "exposure": exposure, "blocks": blocks})
+        if columns is not None:
+            columns.check(x)
+            real = True
         if not (real or x.dtype == torch.bool or (soft and x.is_floating_point())):
             raise ValueError(
                 f"x must be Boolean, got dtype {x.dtype}: use x.bool(), pass columns= for real columns, "
@@ -72,8 +62,8 @@ class Inputs:
             )
         if blocks is not None and blocks.is_floating_point():
             raise ValueError(f"blocks must be integers, got dtype {blocks.dtype}")
-        batch_shape(**leading)
-        return cls(x.detach() if real else x, y, z, weight, real, labels=blocks)
+        offset = None if family is None or exposure is None else family.offset(exposure.double())
+        return cls(x.detach() if real else x, y, z, weight, real, offset, blocks)
 
     def __len__(self) -> int:
         return self.z.shape[-1]

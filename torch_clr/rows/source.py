@@ -15,6 +15,7 @@ from torch import distributed as dist
 from torch.nn.functional import pad
 from tqdm import tqdm
 
+from torch_clr.equations import Equation, Generalised
 from torch_clr.equations.intercept import Origin, flat, intercept_among
 from torch_clr.families import Family, Normal
 from torch_clr.rows.inputs import Inputs
@@ -144,13 +145,15 @@ class RowSummary:
         return Origin(intercept, level, middle.where(large & found & ~pad(intercept, (1, 0)), 0))
 
 
-def moved(rows: Inputs, origin: Origin) -> Inputs:
-    y, z = origin.moved(rows.y, rows.z)
-    return replace(rows, y=y, z=z)
-
-
 def _middle(rows: Tensor) -> Tensor:
     return rows.nanquantile(0.5, -2, interpolation="lower")
+
+
+def source_equation(equation: Equation, family: Family) -> Equation:
+    """Return the `equation` for the rows of a `Source`: those have `link(z)` in a quadratic family."""
+    if family.is_quadratic:
+        return equation.equation if isinstance(equation, Generalised) else equation
+    return equation if isinstance(equation, Generalised) else Generalised(equation, family)
 
 
 def read_chunks(chunks: Chunks | Callable[[], Chunks], checked: Callable[..., Inputs]) -> Iterator[Inputs]:
@@ -175,9 +178,9 @@ class Layout:
     dim: int
     dtype: torch.dtype = field(compare=False)
     device: torch.device = field(compare=False)
-    real: bool = field(default=False, repr=False)
-    has_exposure: bool = False
-    has_blocks: bool = False
+    real: bool = field(repr=False)
+    has_exposure: bool
+    has_blocks: bool
 
     @classmethod
     def of(cls, chunk: Inputs) -> "Layout":
@@ -244,18 +247,14 @@ class Source:
         self._moves = takes_offsets and bool(self.origin.offsets.any())
         self.patterns = self._merge(sums.rows)
         if self._moves and self.patterns is not None:
-
-            def add(chunk: Inputs, _: int) -> None:
-                for block in chunk.blocks():
-                    fresh.add(self.moved(block))
-
-            self._visit("centring", add)
+            self._visit_blocks("centring", fresh.add)
             self.patterns = self._merge(fresh.rows)
 
     def moved(self, rows: Inputs) -> Inputs:
         """Return the user's rows as this source hands them out: with `link(z)` in a quadratic family, and centred."""
         rows = self._linked(rows)
-        return moved(rows, self.origin) if self._moves else rows
+        y, z = self.origin.moved(rows.y, rows.z) if self._moves else (rows.y, rows.z)
+        return replace(rows, y=y, z=z)
 
     def restored(self, coefficients: Tensor) -> Tensor:
         """Convert (..., K, d) coefficients for the centred rows that this source hands out to the user's rows."""
@@ -286,12 +285,11 @@ class Source:
         """Return the sum of `measure` over all rows, in one pass. `measure` gives a tensor, or a record of tensors."""
         running: list[Record] = []
 
-        def add(chunk: Inputs, _: int) -> None:
-            for block in chunk.blocks():
-                part = measure(single_rows(self.moved(block)))
-                running[:] = [map_tensors(torch.add, running[0], part) if running else part]
+        def add(block: Inputs) -> None:
+            part = measure(single_rows(block))
+            running[:] = [map_tensors(torch.add, running[0], part) if running else part]
 
-        self._visit(purpose, add)
+        self._visit_blocks(purpose, add)
         return map_tensors(self._ranks.sum, running[0])
 
     def _linked(self, rows: Inputs) -> Inputs:
@@ -369,7 +367,11 @@ class Source:
         offset, values = flat[..., -1] if has_offset else None, flat[..., 1 : layout.dim + 2]
         return Rows(x if layout.real else x.bool(), flat[..., 0], values, offset=offset, labels=labels)
 
-    def _visit(self, purpose: str, visit: Callable[[Inputs, int], None]) -> None:
+    def _visit_blocks(self, purpose: str, visit: Callable[[Inputs], None]) -> None:
+        """Make a further pass, in which `visit` gets the centred rows a block at a time."""
+        self._visit(purpose, lambda chunk, _: [visit(self.moved(block)) for block in chunk.blocks()])
+
+    def _visit(self, purpose: str, visit: Callable[[Inputs, int], object]) -> None:
         """Make a further pass. `visit` gets each chunk and the number, over all ranks, of its first row."""
 
         def own_pass() -> None:

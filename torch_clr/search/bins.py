@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
+from torch_clr.rules.columns import Columns
 from torch_clr.rules.literals import PackedTerms, Test
 from torch_clr.rules.thresholds import short_thresholds
 from torch_clr.support.tensors import map_tensors, summed_by
@@ -54,6 +55,12 @@ class Ranked:
         below = pad(summed_by(rank, share, rows + 2).cumsum(-1), (1, -1))
         count = first.sum(-1)
         return cls(torch.empty_like(rank).scatter_(-1, order, rank), values, count, below, ~categorical & (count > 1))
+
+    @classmethod
+    def among(cls, x: Tensor, weight: Tensor, columns: Columns, source: Tensor) -> "Ranked":
+        """Rank the columns of (B, N, C) `x` that have the (B, J) indices `source`."""
+        cells = x.mT.take_along_dim(source[..., None], 1)
+        return cls.of(cells, weight, columns.mask(columns.labels, x.device)[source])
 
     @property
     def missing(self) -> int:

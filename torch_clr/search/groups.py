@@ -19,6 +19,7 @@ from torch_clr.paper.whitening import Frame, without_outliers
 from torch_clr.search.mixture import Mixture, MixtureSearch, likeliest, members_of
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import (
+    batch_of_rows,
     batch_shape,
     check_grouped_rows,
     require,
@@ -27,7 +28,7 @@ from torch_clr.support.checks import (
     require_share,
 )
 from torch_clr.support.notices import reported_by_caller, warn_if_outermost
-from torch_clr.support.tensors import map_tensors, summed_by, take
+from torch_clr.support.tensors import map_tensors, places_in_batch, summed_by, take
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 _CANDIDATES = 6
@@ -92,9 +93,9 @@ class GroupedResult:
         if y.shape[-1] != self.weights.shape[-1]:
             raise ValueError(f"y must have the {self.weights.shape[-1]} columns of the fit, got {tuple(y.shape)}")
         own = self.valid.shape[:-1]
-        batch = batch_shape(result=own, **_batches(group, y, z, sample_weight))
+        batch, *flat = _flat(group, y, z, sample_weight, result=own)
+        group, y, z, weight = map(Tensor.detach, flat)
         assigner = take(self._assigner, torch.arange(own.numel(), device=y.device).view(own).expand(batch).flatten())
-        group, y, z, weight = map_tensors(Tensor.detach, _flat(batch, group, y, z, sample_weight))
         labels, group = _without_gaps(group, count, self.valid.shape[-1])
         losses = TermLosses.of_groups(group, *assigner.origin.moved(y, z), weight, groups=len(labels))
         counted = TermLosses(losses.matrices, _rows(group, with_copies_merged(group, y, z, weight), losses.sizes))
@@ -118,12 +119,9 @@ class GroupedResult:
 
     def __getitem__(self, index: Any) -> "GroupedResult":
         """Return one problem of a batch, or some. A result without a batch raises IndexError."""
-        batch = self.valid.shape[:-1]
-        if not batch:
-            raise IndexError("this result holds one problem, not a batch: index its weights or members")
-        place = torch.arange(batch.numel(), device=self.valid.device).view(batch)[index]
+        place = places_in_batch(self.valid[..., 0], index, "index its weights or members")
         public = (self.weights, self.members, self.valid, self.loss, self.coverage, self.probability)
-        public = map_tensors(lambda values: values.flatten(0, len(batch) - 1)[place], public)
+        public = map_tensors(lambda values: values.flatten(0, self.valid.ndim - 2)[place], public)
         return GroupedResult(*public, take(self._assigner, place.flatten()))
 
 
@@ -219,10 +217,9 @@ class GroupedRegression(nn.Module):
         require_share("mu", mu)
         count = check_grouped_rows(group, y, z, sample_weight, None)
         share = torch.as_tensor(mu, dtype=torch.float64, device=y.device).detach()
-        batch = batch_shape(mu=share.shape, **_batches(group, y, z, sample_weight))
         dtype = torch.promote_types(y.dtype, z.dtype)
         dtype = dtype if dtype.is_floating_point else torch.float64
-        group, y, z, weight = _flat(batch, group, y, z, sample_weight)
+        batch, group, y, z, weight = _flat(group, y, z, sample_weight, mu=share.shape)
         total = weight.sum(-1)
         require(total.view(batch) > 0, "the sum of sample_weight", total.view(batch), "positive", len(batch))
 
@@ -301,21 +298,16 @@ class GroupedRegression(nn.Module):
         return map_tensors(lambda *entries: torch.cat(entries, 1), *lists)
 
 
-def _batches(group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None) -> dict[str, tuple[int, ...]]:
-    """Return the batch shape of each argument, by the argument's name."""
-    shapes = {"group": group.shape[:-1], "y": y.shape[:-2], "z": z.shape[:-1]}
-    return {**shapes, "sample_weight": () if weight is None else weight.shape[:-1]}
-
-
 def _flat(
-    batch: torch.Size, group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the arguments broadcast to `batch` and flattened to one batch dimension, in int64 and float64."""
+    group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **other: torch.Size
+) -> tuple[torch.Size, Tensor, Tensor, Tensor, Tensor]:
+    """Return the batch of the arguments and of the `other` shape, and then each with that batch as one dimension."""
+    batch = batch_shape(data=batch_of_rows({"y": y}, {"group": group, "z": z, "sample_weight": weight}), **other)
     weight = torch.ones_like(z) if weight is None else weight
     group, z, weight = (
         each.expand(*batch, -1).reshape(batch.numel(), -1) for each in (group.long(), z.double(), weight.double())
     )
-    return group, y.double().expand(*batch, -1, -1).reshape(*z.shape, -1), z, weight
+    return batch, group, y.double().expand(*batch, -1, -1).reshape(*z.shape, -1), z, weight
 
 
 def _without_gaps(group: Tensor, count: int, equations: int) -> tuple[Tensor, Tensor]:

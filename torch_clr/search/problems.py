@@ -1,14 +1,18 @@
 """The binned tables that a cover is searched on, and the small tools that the searches share."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_clr.rows.patterns import Rows
+from torch_clr.rules.columns import MAX_COLUMNS, Columns
 from torch_clr.search.bins import Bins, Ranked
-from torch_clr.support.tensors import block_size
+from torch_clr.support.tensors import Record, block_size, map_tensors
 
 SHORTFALL = 1e-6  # the sums are in float32, so a coverage this close to μ counts as reached
 TIE = 1e-5  # logarithms this close differ by rounding, and the first of them wins
@@ -91,6 +95,14 @@ def relative_weights(weight: Tensor) -> Tensor:
     return weight * ((weight > 0).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True))
 
 
+def require_columns(columns: object) -> None:
+    """Raise a ValueError unless `columns` is a `Columns` with no more columns than a search takes."""
+    if not isinstance(columns, Columns):
+        raise ValueError(f"columns must be an instance of clr.Columns, got {columns!r:.80}")
+    if len(columns) > MAX_COLUMNS:
+        raise ValueError(f"x has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}: drop some")
+
+
 def effective_rows(weight: Tensor) -> Tensor:
     """Return Kish's (B,) effective sample size, (Σw)²/Σw², of (B, N) sample weights."""
     return weight.sum(-1).square() / weight.square().sum(-1)
@@ -105,16 +117,19 @@ def share_in_float64(mu: float | Tensor) -> Tensor:
     return (mu.double() * (1 - torch.finfo(mu.dtype).eps / 2)).where(mu < 1, 1) if inexact else mu.double()
 
 
-def batch_groups(batch: tuple[int, ...], numbers: int, device: torch.device) -> tuple[Tensor, ...]:
-    """Split a batch's flat indices into groups that bound the memory, if one problem needs so many `numbers`."""
-    return torch.arange(math.prod(batch), device=device).split(max(block_size(_GROUP, device) // numbers, 1))
+def batch_groups(rows: Rows, numbers: int, others: Record) -> Iterator[tuple[Rows, Record]]:
+    """Yield a batch in groups of problems that bound the memory, if one problem needs so many `numbers`.
 
-
-def part_of_batch(batch: tuple[int, ...], group: Tensor, values: Tensor, trailing: int) -> Tensor:
-    """Return the problems at the flat indices `group` of a broadcast batch, without copying the whole batch.
-
-    The last `trailing` dimensions of `values` belong to one problem.
+    A group has one batch dimension, in its `rows` and in the tensors of `others`, which have the batch of `rows.mass`.
     """
-    strides = [math.prod(batch[place + 1 :]) for place in range(len(batch))]
-    index = tuple(group // stride % size for stride, size in zip(strides, batch, strict=True))
-    return values.expand(*batch, *values.shape[values.ndim - trailing :])[index]
+    batch, device = rows.mass.shape[:-1] or (1,), rows.mass.device
+
+    def part(group: Tensor, trailing: int, values: Tensor) -> Tensor:
+        """Return some problems of a broadcast batch without copying it all. Each has the `trailing` dimensions."""
+        return values.expand(*batch, *values.shape[values.ndim - trailing :])[torch.unravel_index(group, batch)]
+
+    for group in torch.arange(math.prod(batch), device=device).split(max(block_size(_GROUP, device) // numbers, 1)):
+        vectors: tuple[Any, ...] = (rows.mass, rows.intercept, rows.offset, rows.labels)
+        mass, *rest = map_tensors(partial(part, group, 1), vectors)
+        some = Rows(part(group, 2, rows.x), mass, part(group, 2, rows.moments), rows.equation, *rest)
+        yield some, map_tensors(lambda each, at=group: part(at, each.ndim - rows.mass.ndim + 1, each), others)

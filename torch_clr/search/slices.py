@@ -1,7 +1,6 @@
 """`find_slice` on tensors: a readable condition whose rows have the highest or lowest mean of given costs."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch_clr.rows.patterns import Rows
 from torch_clr.rows.refitting import coverage_margin
 from torch_clr.rows.reservoir import sampled_numbers
-from torch_clr.rules.columns import MAX_COLUMNS, Columns
+from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.literals import PackedTerms
 from torch_clr.rules.terms import ColumnTerms
@@ -21,23 +20,25 @@ from torch_clr.search.problems import (
     CoverProblems,
     batch_groups,
     effective_rows,
-    part_of_batch,
     ranking,
     relative_weights,
+    require_columns,
     share_in_float64,
 )
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import (
     LARGEST_VALUE,
+    batch_of_rows,
     batch_shape,
     require,
+    require_between,
     require_count,
     require_seed,
     require_share,
     require_tensor,
 )
 from torch_clr.support.status import Status, status_of, warn_of_flags
-from torch_clr.support.tensors import map_tensors, take
+from torch_clr.support.tensors import map_tensors, places_in_batch, take
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives, refuse_vmap, uncompiled
 
@@ -95,9 +96,7 @@ class Slice:
 
     def __getitem__(self, index: Any) -> "Slice":
         """Return one problem of a batch, or some."""
-        if not self.status.ndim:
-            raise IndexError("this slice is for one problem, not a batch: use .condition")
-        place = torch.arange(self.status.numel(), device=self.status.device).view(self.status.shape)[index]
+        place = places_in_batch(self.status, index, "use .condition")
         return map_tensors(lambda values: values.flatten(0, self.status.ndim - 1)[place], self)
 
 
@@ -154,7 +153,10 @@ def find_slice(
     age > 175 1.0 0.12
     """
     batch = _checked_batch(x, costs, sample_weight, mu)
-    columns = _checked_columns(x, columns)
+    if columns is None:
+        columns = Columns.boolean(x.shape[-1]) if x.dtype == torch.bool else Columns(x.shape[-1])
+    require_columns(columns)
+    columns.check(x)
     if worst not in (True, False):
         raise ValueError(f"worst must be True or False, got {worst!r}")
     require_count("k", k)
@@ -189,68 +191,42 @@ def find_slice(
 
 def _checked_batch(x: Tensor, costs: Tensor, sample_weight: Tensor | None, mu: float | Tensor) -> tuple[int, ...]:
     """Check the tensors that `find_slice` was given, and return the shape of their batch."""
-    require_tensor("x", x)
+    batch = batch_of_rows({"x": x}, {"costs": costs, "sample_weight": sample_weight})
+    require_count("the number of rows", x.shape[-2])
     refuse_vmap("the search", x, costs, sample_weight, mu)
     require_share("mu", mu)
-    shapes = {"x": x.shape[:-2], "mu": mu.shape if isinstance(mu, Tensor) else ()}
-    each_row = {"costs": costs} | ({} if sample_weight is None else {"sample_weight": sample_weight})
-    for name, values in each_row.items():
-        require_tensor(name, values)
-        if x.ndim < 2 or values.shape[-1:] != x.shape[-2:-1] or not x.numel() or not values.numel():
-            got = f"{tuple(x.shape)} and {tuple(values.shape)}"
-            raise ValueError(f"x and {name} must have shapes (..., N, C) and (..., N), with no size of 0, got {got}")
-        if values.is_complex() or values.device != x.device:
-            raise ValueError(f"{name} must be real and on the device of x, got {values.dtype} on {values.device}")
-        shapes[name] = values.shape[:-1]
-    wide = costs.detach().double()
-    require(wide.abs() <= LARGEST_VALUE, "costs", wide, f"finite and at most {LARGEST_VALUE:g} in size", costs.ndim - 1)
+    require_between("costs", costs, -LARGEST_VALUE, LARGEST_VALUE, costs.ndim - 1)
     if sample_weight is not None:
-        wide = sample_weight.detach().double()
-        is_valid = (wide >= 0) & (wide <= LARGEST_VALUE)
-        require(is_valid, "sample_weight", wide, f"finite and in [0, {LARGEST_VALUE:g}]", wide.ndim - 1)
-    if x.is_complex():
-        raise ValueError(f"x must be real, got dtype {x.dtype}")
+        require_between("sample_weight", sample_weight, 0, LARGEST_VALUE, sample_weight.ndim - 1)
     require(~x.isinf(), "x", x, "finite, or NaN for a missing cell", x.ndim - 2)
-    return tuple(batch_shape(**shapes))
-
-
-def _checked_columns(x: Tensor, columns: Columns | None) -> Columns:
-    """Return the `columns`, or by default numeric or Boolean ones, once `x` has been checked against them."""
-    if x.shape[-1] > MAX_COLUMNS:
-        raise ValueError(f"x has {x.shape[-1]:,} columns, and the limit is {MAX_COLUMNS:,}: drop some")
-    if columns is None:
-        return Columns.boolean(x.shape[-1]) if x.dtype == torch.bool else Columns(x.shape[-1])
-    if not isinstance(columns, Columns):
-        raise ValueError(f"columns must be an instance of clr.Columns, got {columns!r:.80}")
-    columns.check(x)
-    return columns
+    return batch_shape(data=batch, mu=mu.shape if isinstance(mu, Tensor) else ())
 
 
 def _searched_in_groups(rows: Rows, mu: Tensor, columns: Columns, k: int, max_terms: int) -> tuple[ColumnTerms, Tensor]:
     """Run `_searched` on a batch of the shape of `mu`, a group of problems at a time. `rows.moments` has the costs."""
-    batch, count, parts = tuple(mu.shape) or (1,), rows.mass.shape[-1], []
+    rows, count = replace(rows, mass=rows.mass.expand(*mu.shape, -1)), rows.mass.shape[-1]
     numbers = count * (100 + min(len(columns), MOST_COLUMNS) + len(columns) // 8)
     with threads_for(mu.numel() * count * (len(columns) + 1)), no_derivatives():
-        for group in batch_groups(batch, numbers, mu.device):
-            part = partial(part_of_batch, batch, group)
-            data = part(rows.x, 2).double(), part(rows.moments[..., 0], 1), part(rows.mass, 1), part(mu, 0)
-            parts.append(_searched(*data, columns, k, max_terms))
+        parts = [_searched(*group, columns, k, max_terms) for group in batch_groups(rows, numbers, mu)]
     # Joined outside `no_derivatives`, the results are ordinary tensors.
     found = PackedTerms.joined([terms for terms, _ in parts], 0), torch.cat([chosen for _, chosen in parts])
     terms, chosen = map_tensors(lambda each: each.reshape(mu.shape + each.shape[1:]), found)
     return ColumnTerms(terms, columns), chosen
 
 
-def _searched(
-    x: Tensor, costs: Tensor, weight: Tensor, mu: Tensor, columns: Columns, k: int, max_terms: int
-) -> tuple[PackedTerms, Tensor]:
-    """Find the condition with the highest mean cost in each of B problems, from (B, N, C) cells and (B, N) costs.
+def _searched(sample: Rows, mu: Tensor, columns: Columns, k: int, max_terms: int) -> tuple[PackedTerms, Tensor]:
+    """Find the condition with the highest mean cost in each of B problems. `sample.moments` has the costs.
 
     Returns the (B, T) terms, and the (B, T) indices of the real ones by falling mean cost, padded with -1.
     """
-    weight = relative_weights(weight)
-    rows, scores = effective_rows(weight), _standardised(costs, weight, _TRIMMED * mu)
-    ranked, source = _ranked(x.mT, columns, weight, scores)
+    x, weight = sample.x.double(), relative_weights(sample.mass)
+    rows, scores = effective_rows(weight), _standardised(sample.moments[..., 0], weight, _TRIMMED * mu)
+    source = torch.arange(len(columns), device=x.device).expand(len(x), -1)
+    if len(columns) > MOST_COLUMNS:
+        each = (Ranked.among(x, weight, columns, some) for some in source.split(MOST_COLUMNS, 1))
+        contrasts = [_contrasts(Bins.of(ranked, ranked.cuts(_BINS)), weight, scores).amax(-1) for ranked in each]
+        source = ranking(-torch.cat(contrasts, 1))[:, :MOST_COLUMNS].sort(-1).values
+    ranked = Ranked.among(x, weight, columns, source)
     problems = CoverProblems(ranked, Bins.of(ranked, ranked.cuts(_BINS)), weight, mu, rows * _SCALE**2)
     costs = 1 - scores.clamp(-_SCALE / 2, _SCALE / 2)[:, None] / _SCALE
     goal = CoverGoal(costs, _PENALTY, [LOOSE / _SCALE, STIFF / _SCALE, HARD])
@@ -260,19 +236,6 @@ def _searched(
     terms = found.packed(ranked, source, columns.mask(columns.dates, weight.device)[source])
     order = ranking(-problems.mean(scores[:, None], found.term_rows(ranked)[:, 0]).nan_to_num(-_SCALE))
     return terms, order.where(found.active[:, 0].gather(1, order), -1)
-
-
-def _ranked(cells: Tensor, columns: Columns, weight: Tensor, scores: Tensor) -> tuple[Ranked, Tensor]:
-    """Return the ranks of the (B, C, N) cells' columns, or of the best `MOST_COLUMNS`, and those columns' indices."""
-    categorical = columns.mask(columns.labels, cells.device).expand(len(cells), -1)
-    source = torch.arange(cells.shape[1], device=cells.device).expand(len(cells), -1)
-    if cells.shape[1] > MOST_COLUMNS:
-        blocks = zip(cells.split(MOST_COLUMNS, 1), categorical.split(MOST_COLUMNS, 1), strict=True)
-        each = (Ranked.of(block, weight, kinds) for block, kinds in blocks)
-        contrasts = [_contrasts(Bins.of(ranked, ranked.cuts(_BINS)), weight, scores).amax(-1) for ranked in each]
-        source = ranking(-torch.cat(contrasts, 1))[:, :MOST_COLUMNS].sort(-1).values
-        cells, categorical = cells.take_along_dim(source[..., None], 1), categorical.gather(1, source)
-    return Ranked.of(cells, weight, categorical), source
 
 
 def _starts(problems: CoverProblems, scores: Tensor, k: int, max_terms: int) -> ConditionBatch:

@@ -85,25 +85,35 @@ def batch_shape(**shapes: tuple[int, ...]) -> torch.Size:
         raise ValueError(f"batch dimensions do not broadcast: {found}") from None
 
 
+def batch_of_rows(tables: dict[str, Tensor], vectors: dict[str, Tensor | None]) -> torch.Size:
+    """Check the shapes of the `tables` x and y and of (..., N) `vectors` on the same rows. Return the batch's shape.
+
+    The keys are the arguments' names, and a vector that is None was not given. No values are read.
+    """
+    first, leading = next(iter(tables)), {}
+    for name, tensor in (tables | {name: each for name, each in vectors.items() if each is not None}).items():
+        require_tensor(name, tensor)
+        shape, axes = tuple(tensor.shape), {"x": "N, n", "y": "N, d"}[name] if name in tables else "N"
+        axis = len(shape) - len(axes.split())
+        if axis < 0 or 0 in shape[:axis] + shape[axis + 1 :]:
+            raise ValueError(f"{name} must have shape (..., {axes}), got {shape}")
+        if shape[axis] != (rows := tables[first].shape[-2]):
+            raise ValueError(f"{name} must have shape (..., {axes}) with N = {rows} as in {first}, got {shape}")
+        if tensor.is_complex():
+            raise ValueError(f"{name} must be real, got dtype {tensor.dtype}")
+        if tensor.device != tables[first].device:
+            raise ValueError(f"{name} must be on the device of {first}, {tables[first].device}, got {tensor.device}")
+        leading[name] = shape[:axis]
+    return batch_shape(**leading)
+
+
 def check_grouped_rows(group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, groups: int | None) -> int:
     """Check the shapes and values of rows with group labels, and return the number of groups.
 
     A ValueError is also raised if the groups' loss matrices would not fit in memory.
     """
-    require_tensor("y", y)
-    if y.ndim < 2 or not y.numel() or y.is_complex():
-        raise ValueError(f"y must be real, of shape (..., N, d) and not empty, got {y.dtype} {tuple(y.shape)}")
-    named = {"group": group, "z": z} | ({} if weight is None else {"sample_weight": weight})
-    for name, tensor in named.items():
-        require_tensor(name, tensor)
-        if tensor.shape[-1:] != y.shape[-2:-1] or not tensor.numel() or tensor.is_complex():
-            raise ValueError(
-                f"{name} must be real, of shape (..., N) with N = {y.shape[-2]} as in y, "
-                f"got {tensor.dtype} {tuple(tensor.shape)}"
-            )
-        if tensor.device != y.device:
-            raise ValueError(f"{name} must be on the device of y, {y.device}, got {tensor.device}")
-    batch = batch_shape(y=y.shape[:-2], **{name: tensor.shape[:-1] for name, tensor in named.items()})
+    batch = batch_of_rows({"y": y}, {"group": group, "z": z, "sample_weight": weight})
+    require_count("the number of rows", y.shape[-2])
     if group.is_floating_point():
         raise ValueError(f"group must hold integer labels, got dtype {group.dtype}")
     labels = group.long()

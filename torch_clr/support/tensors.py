@@ -118,6 +118,13 @@ def take(record: Record, index: Tensor) -> Record:
     return map_tensors(gather, record)
 
 
+def places_in_batch(like: Tensor, index: Any, advice: str) -> Tensor:
+    """Return the flat numbers of the problems that `index` takes from a batch with the shape of `like`."""
+    if not like.ndim:
+        raise IndexError(f"this result holds one problem, not a batch: {advice}")
+    return torch.arange(like.numel(), device=like.device).view(like.shape)[index]
+
+
 def along(leading: Tensor, values: Tensor) -> Tensor:
     """Return `leading` with trailing dimensions of size 1, so that it lines up with the first ones of `values`."""
     return leading.reshape(leading.shape + (1,) * (values.ndim - leading.ndim))

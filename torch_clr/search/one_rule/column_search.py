@@ -22,12 +22,12 @@ from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import Rows
 from torch_clr.rows.refitting import coverage_margin, on_all_rows
 from torch_clr.rows.source import Layout, Source
-from torch_clr.rules.columns import MAX_COLUMNS, Columns
+from torch_clr.rules.columns import Columns
 from torch_clr.rules.terms import ColumnTerms
 from torch_clr.search.one_rule.engine import STAGES, CandidateTerms, EarlierTerms, RuleFinder
 from torch_clr.search.one_rule.regressions import SearchPolicy
 from torch_clr.search.one_rule.strategies import LeastError, MostGain
-from torch_clr.search.problems import SHORTFALL, batch_groups, part_of_batch
+from torch_clr.search.problems import SHORTFALL, batch_groups, require_columns
 from torch_clr.solvers import Solver, StructuredSolver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require_count
@@ -135,15 +135,11 @@ class ColumnSearch(Search):
 
     def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Any) -> Inputs:
         """Return one chunk of rows, with its shapes checked against the columns."""
-        inputs = Inputs.of(x, y, z, weight, real=self.columns is not None, **others)
-        if self.columns is not None:
-            self.columns.check(x)
-        return replace(inputs, real=True)
+        return replace(Inputs.of(x, y, z, weight, columns=self.columns, **others), real=True)
 
     def _admit(self, layout: Layout, mu: Tensor) -> None:
         """Raise a ValueError if `x` has too many columns, or if the fits would need too much memory."""
-        if layout.attributes > MAX_COLUMNS:
-            raise ValueError(f"x has {layout.attributes:,} columns, and the limit is {MAX_COLUMNS:,}: drop some")
+        require_columns(self.columns or Columns.boolean(layout.attributes))
         if (gigabytes := 8e-9 * 100 * layout.dim**2) > self.memory_limit:
             raise ValueError(
                 f"the fits on d={layout.dim} predictors need about {gigabytes:.3g} GB, past "
@@ -224,21 +220,16 @@ class ColumnSearch(Search):
         The tuple has the group's `CandidateTerms` and, with `fits`, their coefficients, losses, limits and coverages.
         `shares` holds μ and its margin.
         """
-        batch, (count, width) = rows.mass.shape[:-1] or (1,), rows.moments.shape[-2:]
+        batch, (count, width) = rows.mass.shape[:-1], rows.moments.shape[-2:]
         columns = min(len(engine.columns), self.policy.max_columns)
         each = count * (100 + columns + len(engine.columns) // 8 + width * min(width, 32) // 8) + 16 * width**2
         hidden = None if self.progress else True
         with tqdm(desc="searching", total=math.prod(batch) * STAGES, leave=False, delay=1, disable=hidden) as bar:
-            for group in batch_groups(batch, each, rows.mass.device):
-                part = partial(part_of_batch, batch, group)
-                vectors: tuple[Any, ...] = (rows.mass, rows.intercept, rows.offset, rows.labels)
-                mass, *others = map_tensors(partial(part, trailing=1), vectors)
-                some = Rows(part(rows.x, 2), mass, part(rows.moments, 2), rows.equation, *others)
-                given = map_tensors(lambda one, part=part: part(one, one.ndim - rows.mass.ndim + 1), (shares, earlier))
+            for some, given in batch_groups(rows, each, (*shares, earlier)):
                 blocks = None if some.labels is None else some.labels.unique(return_inverse=True)[1].double()
                 detached = map_tensors(Tensor.detach, replace(some, equation=None, labels=blocks))
                 with no_derivatives():
-                    found = engine(detached, *given[0], given[1], partial(bar.update, len(group)))
+                    found = engine(detached, *given, partial(bar.update, len(some.mass)))
                 found = map_tensors(torch.clone, found)
                 _refuse_negative_costs(some, found.starts)
                 if fits:

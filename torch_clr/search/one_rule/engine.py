@@ -155,18 +155,15 @@ class RuleFinder:
         self, rows: Rows, weight: Tensor, mu: Tensor, summed: Tensor, earlier: EarlierTerms | None
     ) -> tuple[Ranked, Tensor]:
         """Return the ranks of the columns that are searched, and the (B, C) indices of those columns in `x`."""
-        cells = rows.x.mT
-        categorical = self.columns.mask(self.columns.labels, cells.device).expand(len(cells), -1)
-        source = torch.arange(cells.shape[1], device=cells.device).expand(len(cells), -1)
-        if self._screens_columns(cells.shape[-1], rows.moments.shape[-1] - 1):
-            required = torch.zeros_like(categorical)
+        source = torch.arange(len(self.columns), device=weight.device).expand(len(weight), -1)
+        if self._screens_columns(weight.shape[-1], rows.moments.shape[-1] - 1):
+            required = source < 0
             if earlier is not None:
                 read = earlier[0].attribute.masked_fill(earlier[0].unused, -1)
                 required = (read.flatten(1)[..., None] == source[:, None]).any(1)
             rated = (weight, summed, self._least_share(mu), self.strategy.rate)
-            source = kept_columns(cells, categorical, *rated, required, self.policy.max_columns)
-            cells, categorical = cells.take_along_dim(source[..., None], 1), categorical.gather(1, source)
-        return Ranked.of(cells, weight, categorical), source
+            source = kept_columns(rows.x, self.columns, *rated, required, self.policy.max_columns)
+        return Ranked.among(rows.x, weight, self.columns, source), source
 
     def _best_pair(self, problems: CoverProblems, pairs: PairFits) -> Tensor:
         """Return the (B, 1) index of the best pair that covers μ by itself. Of equally good pairs, the largest wins."""

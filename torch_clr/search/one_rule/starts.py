@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from torch_clr.losses import TermLosses, gram, homogeneous, least_squares, outer_products, unpacked
 from torch_clr.paper.list_regression import RegressionList
 from torch_clr.paper.polishing import Polishing
+from torch_clr.rules.columns import Columns
 from torch_clr.search.bins import ALWAYS, Bins, Ranked, bag_sums, bags, picked
 from torch_clr.search.one_rule.regressions import Design, SearchPolicy, distinct
 from torch_clr.search.problems import CoverProblems, first_least, ranking, some_rows
@@ -144,8 +145,8 @@ def pair_columns(rows: int, width: int, policy: SearchPolicy) -> int:
 
 
 def kept_columns(
-    columns: Tensor,
-    categorical: Tensor,
+    x: Tensor,
+    columns: Columns,
     weight: Tensor,
     summed: Tensor,
     least_share: Tensor,
@@ -153,18 +154,18 @@ def kept_columns(
     required: Tensor,
     most: int,
 ) -> Tensor:
-    """Return the indices of the `most` (B, C, N) columns whose best single literals rate best, best first.
+    """Return the indices of the `most` columns of (B, N, C) `x` whose best single literals rate best, best first.
 
     The `required` columns are always kept, and so are a few with many categories.
     """
     some = some_rows(weight.shape[-1], _ROWS, weight.device)
-    weight, summed = weight[:, some], summed[:, some]
+    x, weight, summed = x[:, some], weight[:, some], summed[:, some]
     step = max(block_size(_BLOCK, weight.device) // (len(weight) * max(len(some), 2 * OCTILES * summed.shape[-1])), 1)
     best, levels = [], []
-    for cells, kinds in zip(columns.split(step, 1), categorical.split(step, 1), strict=True):
-        ranked = Ranked.of(cells[..., some], weight, kinds)
+    for source in torch.arange(len(columns), device=x.device).expand(len(x), -1).split(step, 1):
+        ranked = Ranked.among(x, weight, columns, source)
         singles = single_fits(Bins.of(ranked, ranked.cuts(OCTILES)), summed, least_share * weight.sum(-1))
-        best.append(rate(singles).unflatten(1, (cells.shape[1], -1))[..., ALWAYS + 1 :].amin(-1))
+        best.append(rate(singles).unflatten(1, (source.shape[1], -1))[..., ALWAYS + 1 :].amin(-1))
         levels.append(ranked.levels)
     order, counts = ranking(torch.cat(best, 1)), torch.cat(levels, 1)
     turn = counts.argsort(dim=-1, descending=True, stable=True).argsort(-1)

@@ -15,15 +15,16 @@ from torch_clr.families import Family, family_of
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums, Rows
 from torch_clr.rows.refitting import on_all_rows
-from torch_clr.rows.source import Chunks, Layout, Ranks, Source, read_chunks
-from torch_clr.rules.columns import MAX_COLUMNS, Columns
+from torch_clr.rows.source import Chunks, Layout, Ranks, Source, read_chunks, source_equation
+from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.rule_model import RuleModel
+from torch_clr.search.problems import require_columns
 from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions, memberships
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_seed
 from torch_clr.support.status import Status, status_of, warn_of_flags
-from torch_clr.support.tensors import map_tensors, take
+from torch_clr.support.tensors import map_tensors, places_in_batch, take
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives, uncompiled
 
@@ -104,15 +105,12 @@ class Segmentation:
 
     def __getitem__(self, index: Any) -> "Segmentation":
         """Return one problem of a batch, or some."""
-        batch = self.status.shape
-        if not batch:
-            raise IndexError("this result holds one problem, not a batch: use .conditions and .weights")
-        place = torch.arange(batch.numel(), device=self.status.device).view(batch)[index]
+        place = places_in_batch(self.status, index, "use .conditions and .weights")
         lists = tuple(self._lists[each] for each in place.flatten().tolist())
         count = max(map(len, lists), default=0) + 1
 
         def each_segment(values: Tensor) -> Tensor:
-            return values.flatten(0, len(batch) - 1)[:, :count][place]
+            return values.flatten(0, self.status.ndim - 1)[:, :count][place]
 
         return replace(
             self,
@@ -140,7 +138,7 @@ class SegmentedRegression(nn.Module):
         It counts the last segment, which has no condition.
     family : str or Family
     equation : Equation, optional
-        NodeFits the segments that were found, in place of the default. Then the next three settings don't apply.
+        Fits the segments that were found, in place of the default. Then the next three settings don't apply.
     select : bool
         Whether the shared equation keeps only the predictors that earn their place.
     max_predictors : int, optional
@@ -187,10 +185,7 @@ class SegmentedRegression(nn.Module):
         progress: bool = True,
     ) -> None:
         super().__init__()
-        if not isinstance(columns, Columns):
-            raise ValueError(f"columns must be an instance of clr.Columns, got {columns!r:.80}")
-        if len(columns) > MAX_COLUMNS:
-            raise ValueError(f"x has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}: drop some")
+        require_columns(columns)
         require_count("max_segments", max_segments)
         if max_segments > MAX_SEGMENTS:
             raise ValueError(f"max_segments must be at most {MAX_SEGMENTS}, got {max_segments}")
@@ -249,7 +244,7 @@ class SegmentedRegression(nn.Module):
         ValueError
             If a tensor has the wrong shape, dtype or values, or `y` has more than 2,000 columns.
         """
-        inputs = self._inputs(x, y, z, sample_weight, exposure, blocks)
+        inputs = self._inputs(x, y, z, sample_weight, exposure, blocks=blocks)
         return self._run(lambda: [inputs], is_streamed=False)
 
     if TYPE_CHECKING:
@@ -278,27 +273,17 @@ class SegmentedRegression(nn.Module):
         return f"max_segments={self.max_segments}, family={self.family!r}, seed={self.seed}"
 
     def _inputs(
-        self,
-        x: Tensor,
-        y: Tensor,
-        z: Tensor,
-        weight: Tensor | None = None,
-        exposure: Tensor | None = None,
-        blocks: Tensor | None = None,
+        self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None = None, exposure: Tensor | None = None, **more: Any
     ) -> Inputs:
-        """Return one chunk of rows with its shapes checked, and with the exposure as an offset."""
-        inputs = Inputs.of(x, y, z, weight, real=True, exposure=exposure, blocks=blocks)
-        self.columns.check(x)
-        return inputs if exposure is None else replace(inputs, offset=self.family.offset(exposure.double()))
+        """Return one chunk of rows with its shapes checked."""
+        return Inputs.of(x, y, z, weight, columns=self.columns, family=self.family, exposure=exposure, **more)
 
     def _run(self, read: Callable[[], Iterable[Inputs]], is_streamed: bool) -> Segmentation:
         """Find the conditions on a sample of the chunks that `read` yields, and fit the segments on all rows."""
         equation = self.equation
         if equation is None:
             equation = shrunken_equation(self.family, self.select, self.max_predictors, extrapolate=self.extrapolate)
-        # The source hands out link(z) for a quadratic family, and the equation itself fits that.
-        if self.family.is_quadratic == isinstance(equation, Generalised):
-            equation = equation.equation if isinstance(equation, Generalised) else Generalised(equation, self.family)
+        equation = source_equation(equation, self.family)
         takes_offsets, shows_passes = equation.takes_offsets, self.progress and is_streamed
         source = Source(read, _admit, Ranks(None), PatternSums(wanted=False), shows_passes, takes_offsets, self.family)
         sample, searched = source.rows(self.max_search_rows, self.seed)
