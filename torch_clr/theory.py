@@ -154,13 +154,8 @@ def list_regression_rows(
     ValueError
         If a number is outside its range.
     """
-    _check(
-        {"noise": noise, "final_radius": final_radius, "constant": constant},
-        {"terms": terms},
-        mu=mu,
-        beta=beta,
-        delta=delta,
-    )
+    positive = {"noise": noise, "final_radius": final_radius, "constant": constant}
+    _check(positive, {"terms": terms}, mu=mu, beta=beta, delta=delta)
     return math.ceil(constant * noise**2 * math.log(terms / delta) / (beta * mu * final_radius**2))
 
 
@@ -233,12 +228,8 @@ def cover_loss_bound(
     ValueError
         If a number is outside its range.
     """
-    _check(
-        {"epsilon + gamma": epsilon + gamma, "constant": constant},
-        {"rows": rows, "n_terms": n_terms},
-        mu=mu,
-        gamma=gamma,
-    )
+    positive = {"epsilon + gamma": epsilon + gamma, "constant": constant}
+    _check(positive, {"rows": rows, "n_terms": n_terms}, mu=mu, gamma=gamma)
     return constant * n_terms * (math.log(max(mu * rows, 1)) + 1) * (gamma + epsilon)
 
 

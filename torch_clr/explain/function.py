@@ -101,14 +101,9 @@ def shapley(
     dtype = rows.dtype if rows.is_floating_point() else torch.float64
     if method == "linear":
         _require_additive(values, ends, dtype)
-    explanation = Explanation(
-        values=values.to(dtype).contiguous().view(*batch, d),
-        standard_errors=variances.sqrt().to(dtype).view(*batch, d),
-        base_value=ends[:, 0].to(dtype).reshape(batch),
-        prediction=ends[:, 1].to(dtype).reshape(batch),
-        calls=calls,
-        names=names,
-    )
+    values, errors = (each.to(dtype).contiguous().view(*batch, d) for each in (values, variances.sqrt()))
+    base_value, prediction = (each.to(dtype).reshape(batch) for each in ends.unbind(1))
+    explanation = Explanation(values, errors, base_value, prediction, calls, names)
     return explanation.numpy() if game.takes_numpy else explanation
 
 

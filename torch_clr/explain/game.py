@@ -26,8 +26,6 @@ class Game:
         if rows.requires_grad or self.background.requires_grad:
             # The value is zero there, but its derivative is not.
             return np.ones(rows.shape, bool)
-        if len(self.background) == 1:
-            return (rows != self.background).numpy(force=True)
         first = self.background[0]
         return ((rows != first) | (self.background != first).any(0)).numpy(force=True)
 
@@ -39,20 +37,15 @@ class Game:
         baselines = min(self.background.shape[0], self.batch_size)
         sets = min(coalitions.shape[0], self.batch_size // baselines)
         step = self.batch_size // (baselines * sets)
-        worth = []
-        for own, seat in zip(pieces(rows, step), pieces(seats, step), strict=True):
-            worth.append(
-                torch.cat(
-                    [
-                        self._sum(own, part.index_select(1, seat.flatten()).unflatten(1, seat.shape))
-                        for part in pieces(coalitions, sets)
-                    ]
-                )
-            )
+        worth = [
+            torch.cat([self._sum(own, part, seat) for part in pieces(coalitions, sets)])
+            for own, seat in zip(pieces(rows, step), pieces(seats, step), strict=True)
+        ]
         return torch.cat(worth, 1).T / self.background.shape[0]
 
-    def _sum(self, rows: Tensor, kept: Tensor) -> Tensor:
-        """Return the function's (k, n) sums over the baselines, for (k, n, d) masks of the cells that the rows keep."""
+    def _sum(self, rows: Tensor, coalitions: Tensor, seats: Tensor) -> Tensor:
+        """Return the function's (k, n) sums over the baselines, where the rows keep the cells of each coalition."""
+        kept = coalitions.index_select(1, seats.flatten()).unflatten(1, seats.shape)
         parts = pieces(self.background[:, None, None], self.batch_size)
         return reduce(torch.add, (self._call(torch.where(kept, rows, part)).sum(0) for part in parts))
 

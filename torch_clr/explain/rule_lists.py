@@ -63,7 +63,11 @@ def first_term_cubes(needs: Tensor, possible: Tensor) -> Iterator[tuple[int, Cub
             stack += [(term, cubes.take(slice(count // 2))), (term, cubes.take(slice(count // 2, None)))]
             continue
         made[term] += torch.bincount(cubes.pair, minlength=pairs)
-        _require_within_limit(made[term], terms, columns)
+        if made[term].max() > MAX_CUBES:
+            raise ValueError(
+                f"the conditions have {terms} terms over {columns} columns, and split one row into more than "
+                f"{MAX_CUBES:,} cases, the limit for exact values; estimate them with explain.shapley instead"
+            )
         if term == terms:
             yield term, cubes
             continue
@@ -94,14 +98,6 @@ def _subtract(cubes: Cubes, extra: Tensor) -> Cubes:
 
 def _join(*groups: Cubes) -> Cubes:
     return Cubes(*(torch.cat(parts) for parts in zip(*groups, strict=True)))
-
-
-def _require_within_limit(made: Tensor, terms: int, columns: int) -> None:
-    if made.max() > MAX_CUBES:
-        raise ValueError(
-            f"the conditions have {terms} terms over {columns} columns, and split one row into more than "
-            f"{MAX_CUBES:,} cases, the limit for exact values; estimate them with explain.shapley instead"
-        )
 
 
 class RuleRows(NamedTuple):
@@ -151,14 +147,13 @@ def rule_list_shapley(
     baselines, weights = _merge_alike(reduced(*background))
     per_row = len(weights) * max(len(order) * len(gates), len(intercepts)) + origin.numel()
     step = max(1, _ROW_CHUNK_CELLS // per_row)
-    chunks = []
-    for piece in zip(rows.satisfied.split(step), rows.contributions.split(step), strict=True):
-        chunk = reduced(*piece)
-        chunks.append(
-            (*_two_parts(chunk, baselines, weights, gates, models, offsets), _predict(chunk, models, offsets))
-        )
+    chunks = (reduced(*each) for each in zip(rows.satisfied.split(step), rows.contributions.split(step), strict=True))
+    found = [
+        (*_two_parts(each, baselines, weights, gates, models, offsets), _predict(each, models, offsets))
+        for each in chunks
+    ]
     dtype = rows.contributions.dtype
-    condition, coefficients, prediction = (torch.cat(parts).to(dtype) for parts in zip(*chunks, strict=True))
+    condition, coefficients, prediction = (torch.cat(parts).to(dtype) for parts in zip(*found, strict=True))
     return RuleExplanation(
         values=condition + coefficients,
         standard_errors=torch.zeros_like(condition),

@@ -25,7 +25,7 @@ from torch_clr.tabular.present.document import (
     Tile,
     remark,
 )
-from torch_clr.tabular.present.printed_equation import PrintedEquation, PrintedModel
+from torch_clr.tabular.present.printed_equation import PrintedEquation, printed_equations
 from torch_clr.tabular.present.printed_ranges import range_notes
 from torch_clr.tabular.present.wording import auc_text, error_text, error_with_range, sentence_case, share_with_range
 
@@ -50,20 +50,29 @@ class Description(ABC):
         What the text calls the model.
     unusual_label : str
         The label of the share of new rows that are unlike the training rows.
+    style_of_nothing : str
+        The style of the verdict that one equation does as well.
     """
 
     subject: str
     unusual_label: str
+    style_of_nothing: str
 
     def __init__(self, model: Model, figures: Figures | None) -> None:
         self.model, self.figures, self.noun = model, figures, wording.error_noun(model)
 
     def of_fit(self, parameters: Parameters) -> Document:
         """Return the whole document: the rules with their equations, the figures, the verdict and the notes."""
-        model = self.model
-        rules = [*self._equations(PrintedModel.of(model), parameters.predicts_outside), sections.ranges(model)]
-        further = [*self._findings(), sections.notes(model, parameters, self.figures), sections.missing_cells(model)]
-        return Document(self._preface(), rules, self._scores(), self._verdict(), further, self._answer())
+        model, figures = self.model, self.figures
+        rules = [*self._equations(parameters.predicts_outside), sections.ranges(model)]
+        answer, findings = sections.coefficient_tests(model, figures, _LISTED_TESTS), []
+        if not model.objective.compares_equations:
+            is_confirmed = figures is not None and figures.source == "confirm" and not model.covers_all
+            answer, findings = [], answer if is_confirmed else [*map(_for_report_only, answer)]
+        if not model.covers_all:
+            findings += [sections.contrasts(model), sections.stability(model), sections.certified_path(model)]
+        further = [*findings, sections.notes(model, parameters, figures), sections.missing_cells(model)]
+        return Document(self._preface(), rules, self._scores(), self._verdict(), further, answer)
 
     def of_evaluation(self) -> Document:
         """Return the shorter document of an evaluation: the conditions, the figures, and every refitted coefficient."""
@@ -72,15 +81,7 @@ class Description(ABC):
         return Document(self._preface(), conditions, self._scores(), self._verdict(), tests)
 
     @abstractmethod
-    def title(self) -> str:
-        """Return the title of the report."""
-
-    @abstractmethod
-    def question(self, parameters: Parameters) -> str:
-        """Return what the search was asked to find, for the line under the title. It may be empty."""
-
-    @abstractmethod
-    def _equations(self, printed: PrintedModel, predicts_outside: bool) -> list[Section]:
+    def _equations(self, predicts_outside: bool) -> list[Section]:
         """Return the sections that give each condition and equation, and that say how to read them."""
 
     @abstractmethod
@@ -94,21 +95,6 @@ class Description(ABC):
     @abstractmethod
     def _held_out_scores(self, figures: Figures) -> tuple[ScoreTable, list[str]]:
         """Return the held-out figures, and the sentences that define the models that they compare with."""
-
-    @abstractmethod
-    def _parts(self) -> list[Section]:
-        """Return the section with a table of each rule's rows, means and error, if the model needs one."""
-
-    @abstractmethod
-    def _findings(self) -> list[Section]:
-        """Return the sections that follow the verdict in the summary, such as tests of the coefficients."""
-
-    def _answer(self) -> list[Section]:
-        """Return the sections that answer the search's question better than the errors do, if there are any."""
-        return []
-
-    def _verdict_style(self, figures: Figures) -> str:
-        return figures.verdict
 
     def _alerts(self) -> list[Paragraph]:
         """Return what outranks the verdict: a warning that the new rows are the training rows, or a certificate."""
@@ -127,22 +113,25 @@ class Description(ABC):
             cause = f"the {self.subject} was not tested on held-out rows, and its training figures flatter it"
             return Detail([Paragraph(f"No verdict: {cause}.", "verdict")])
         text = " ".join([remarks.verdict_text(self.model, figures), *remarks.readability_cost(self.model, figures)])
-        return Paragraph(text, "verdict" if self._alerts() else f"verdict {self._verdict_style(figures)}")
+        style = self.style_of_nothing if figures.verdict == "nothing" else figures.verdict
+        return Paragraph(text, "verdict" if self._alerts() else f"verdict {style}")
 
     def _scores(self) -> list[Section]:
         model, figures, definition = self.model, self.figures, wording.error_definition(self.model)
+        title = "At a glance" if model.covers_all else "The rule and the other rows"
+        parts = [sections.parts(model, figures, title)] if model.covers_all or not model.family.is_quadratic else []
         if figures is None:
             rows = self._training_scores()
             scores = ScoreTable(rows, [Tile(sentence_case(label), value) for label, value in rows])
             basis = remark(f"On the training rows, which flatter the {self.subject}. {definition}:")
-            return [Section([basis, scores]), *self._parts()]
+            return [Section([basis, scores]), *parts]
         scores, definitions = self._held_out_scores(figures)
         scores = replace(scores, rows=[*scores.rows, *figure_tables.new_row_shares(model, figures, self.unusual_label)])
         if figures.auc is not None:
             definitions.append("AUC is the area under the ROC curve.")
         basis = remark(f"On {wording.basis_text(model, figures)}, with 95% intervals. {definition}:")
         caveats = remark(*remarks.caveats(model, figures))
-        return [Section([basis, scores, remark(*definitions), caveats]), *self._parts()]
+        return [Section([basis, scores, remark(*definitions), caveats]), *parts]
 
     def _evaluated_condition(self, index: int) -> Section:
         section = self._condition(index)
@@ -177,29 +166,16 @@ class RuleDescription(Description):
 
     subject = "rule"
     unusual_label = "unusual, among the covered rows"
+    style_of_nothing = "nothing"
 
-    def title(self) -> str:
-        return f"{'A rule' if len(self.model.rules) == 1 else 'Rules'} for {self.model.target}"
-
-    def question(self, parameters: Parameters) -> str:
-        if not self.model.searched:
-            return "a given condition"
-        mu = self.model.certificate.mu if self.model.certificate else parameters.mu
-        return f"{self.model.objective.question}, on at least μ = {mu:g} of the rows"
-
-    def _equations(self, printed: PrintedModel, predicts_outside: bool) -> list[Section]:
-        model = self.model
-        rules = [self._rule(index, equation, "coverage ") for index, equation in enumerate(printed.parts[:-1])]
-        rules = [replace(each, blocks=[*each.blocks, *self._interval(index)]) for index, each in enumerate(rules)]
-        other_rows = self._other_rows(printed.parts[-1], predicts_outside)
+    def _equations(self, predicts_outside: bool) -> list[Section]:
+        model, (*equations, last) = self.model, printed_equations(self.model)[1]
+        rules = [self._rule(index, equation, "coverage ") for index, equation in enumerate(equations)]
         definitions: list[Block] = [remark(*remarks.equation_definitions(model))]
         if any(len(rule.terms) > 1 for rule in model.rules):
             overlap = "A row may meet several lines of a condition, so their counts can add up to more than the rule's."
             definitions.append(Detail([remark(overlap)]))
-        return [*rules, other_rows, Section(definitions)]
-
-    def _answer(self) -> list[Section]:
-        return self._tests() if self.model.objective.compares_equations else []
+        return [*rules, self._other_rows(last, predicts_outside), Section(definitions)]
 
     def _condition(self, index: int, size: str = "") -> Section:
         block = ConditionBlock(_where(index), self.model.rules[index].condition, self._term_figures(index))
@@ -221,12 +197,6 @@ class RuleDescription(Description):
             for row, error in zip(rows, [*errors, error_text(model, held_out.error.value)], strict=True):
                 row.append(error)
         return TextTable(header, rows if len(rule.terms) > 1 else rows[-1:])
-
-    def _interval(self, index: int) -> list[Block]:
-        """Return a sentence for the report on a rule's prediction interval, unless the table of the parts has it."""
-        if not self.model.family.is_quadratic or (reach := wording.interval_text(self.model, index)) == wording.UNKNOWN:
-            return []
-        return [Detail([remark(f"About nine in ten new rows that it covers fall within {reach} of the prediction.")])]
 
     def _other_rows(self, equation: PrintedEquation, predicts_outside: bool) -> Section:
         """Return the section with the uncovered rows' own equation or, if they have none, with the global fit."""
@@ -301,39 +271,21 @@ class RuleDescription(Description):
                 rows.append((f"{label}{wording.LEVEL:.0%} prediction interval", interval))
         return rows
 
-    def _parts(self) -> list[Section]:
-        if self.model.family.is_quadratic:
-            return []
-        return [sections.parts(self.model, self.figures, "The rule and the other rows")]
-
-    def _findings(self) -> list[Section]:
-        model, is_confirmed = self.model, self.figures is not None and self.figures.source == "confirm"
-        tests = [] if model.objective.compares_equations else self._tests()
-        tests = tests if is_confirmed else [*map(_for_report_only, tests)]
-        return [*tests, sections.contrasts(model), sections.stability(model), sections.certified_path(model)]
-
-    def _tests(self) -> list[Section]:
-        return sections.coefficient_tests(self.model, self.figures, _LISTED_TESTS)
-
 
 class SegmentDescription(Description):
     """The description of segments, which between them cover every row."""
 
     subject = "model"
     unusual_label = "unusual (unlike the training rows)"
+    # One equation is as good an answer as several.
+    style_of_nothing = "neutral"
 
-    def title(self) -> str:
-        count = len(self.model.rules)
-        return f"{'One equation' if count == 1 else f'{count} segments'} for {self.model.target}"
-
-    def question(self, parameters: Parameters) -> str:
-        return ""
-
-    def _equations(self, printed: PrintedModel, predicts_outside: bool) -> list[Section]:
-        found = [self._rule(index, equation) for index, equation in enumerate(printed.parts)]
-        if printed.shared is not None:
+    def _equations(self, predicts_outside: bool) -> list[Section]:
+        shared, equations = printed_equations(self.model)
+        found = [self._rule(index, equation) for index, equation in enumerate(equations)]
+        if shared is not None:
             title, opening = "The equation that all segments share", "All segments share the equation"
-            found.insert(0, Section([printed.shared], title, opening=opening))
+            found.insert(0, Section([shared], title, opening=opening))
         order = "A row belongs to the first segment whose condition it meets." if len(self.model.rules) > 2 else ""
         return [*found, Section([remark(order, *remarks.equation_definitions(self.model))])]
 
@@ -371,16 +323,6 @@ class SegmentDescription(Description):
             rows.append((f"{self.noun} of {name}", error_with_range(self.model, error) + suffix))
             tiles.append(self._error_tile(f"{self.noun.title()}, {name}", error, auc, is_own=place == 0))
         return ScoreTable(rows, tiles), definitions
-
-    def _parts(self) -> list[Section]:
-        return [sections.parts(self.model, self.figures, "At a glance")]
-
-    def _findings(self) -> list[Section]:
-        return [*map(_for_report_only, sections.coefficient_tests(self.model, self.figures, _LISTED_TESTS))]
-
-    def _verdict_style(self, figures: Figures) -> str:
-        """Return the style of the verdict. One equation is as good an answer as several, so it is shown as neutral."""
-        return "neutral" if figures.verdict == "nothing" else figures.verdict
 
 
 def _where(index: int) -> str:

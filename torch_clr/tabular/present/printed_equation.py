@@ -64,33 +64,19 @@ class PrintedEquation:
     is_change: bool
 
 
-@dataclass(frozen=True)
-class PrintedModel:
-    """A model's equations as the summary and the report show them, without the trends of `printed_ranges.py`.
+def printed_equations(model: Model) -> tuple[PrintedEquation | None, list[PrintedEquation]]:
+    """Return the equation that the segments share, if there is one, and each rule's as it is printed.
 
-    Attributes
-    ----------
-    shared : PrintedEquation, optional
-        The equation that the segments share, if there is one.
-    parts : list of PrintedEquation
-        One for each rule and, unless the rules cover all rows, a last one for the other rows. A segment's may be a
-        change of the shared equation, and the other rows' a change of the first rule's.
+    Unless the rules cover all rows, the list ends with the equation of the other rows. A segment's may be a change of
+    the shared equation, and the other rows' a change of the first rule's.
     """
-
-    shared: PrintedEquation | None
-    parts: list[PrintedEquation]
-
-    @classmethod
-    def of(cls, model: Model) -> "PrintedModel":
-        printer = _Printer(model)
-        if (shared := shared_rule(model)) is not None:
-            return cls(printer.whole(shared), [printer.change(rule, shared) for rule in model.rules])
-        parts = [printer.whole(rule) for rule in model.rules]
-        if model.rest is not None and _is_shorter_as_change(model, model.rest, model.rules[0]):
-            parts.append(printer.change(model.rest, model.rules[0]))
-        elif not model.covers_all:
-            parts.append(printer.whole(model.fallback))
-        return cls(None, parts)
+    printer = _Printer(model)
+    if (shared := shared_rule(model)) is not None:
+        return printer.printed(shared), [printer.printed(rule, shared) for rule in model.rules]
+    parts = [printer.printed(rule) for rule in model.rules]
+    is_change = model.rest is not None and _is_shorter_as_change(model, model.rest, model.rules[0])
+    rest = [] if model.covers_all else [printer.printed(model.fallback, model.rules[0] if is_change else None)]
+    return None, parts + rest
 
 
 def shared_rule(model: Model) -> Rule | None:
@@ -140,17 +126,14 @@ class _Printer:
         self.shown: set[str] = set()
         self.blocks: dict[tuple[Term, ...], Predictor] = {}
 
-    def whole(self, rule: Rule) -> PrintedEquation:
-        allowed = _allowed(self.model, rule)
-        return self._printed([_left_side(self.model, rule, allowed)], rule.coef, allowed, is_change=False)
-
-    def change(self, rule: Rule, base: Rule) -> PrintedEquation:
-        allowed, shift = _allowed(self.model, rule), rule.intercept - base.intercept
-        lead = [rounded_text(shift, 1.0, allowed)] * (abs(shift) > allowed)
-        return self._printed(lead, np.subtract(rule.coef, base.coef).tolist(), allowed, is_change=True)
-
-    def _printed(self, lead: list[str], coef: Sequence[float], allowed: float, is_change: bool) -> PrintedEquation:
-        model, terms = self.model, self._with_blocks(_terms(self.model, coef, allowed))
+    def printed(self, rule: Rule, base: Rule | None = None) -> PrintedEquation:
+        """Return a rule's whole equation or, with a `base`, what the rule adds to that equation."""
+        model, allowed, is_change = self.model, _allowed(self.model, rule), base is not None
+        lead, coef = [_left_side(model, rule, allowed)], rule.coef
+        if base is not None:
+            shift, coef = rule.intercept - base.intercept, np.subtract(rule.coef, base.coef).tolist()
+            lead = [rounded_text(shift, 1.0, allowed)] * (abs(shift) > allowed)
+        terms = self._with_blocks(_terms(model, coef, allowed))
         tables = [self._table(each, allowed) for each, _ in terms if each.effects and each.label not in self.shown]
         self.shown.update(each.label for each, _ in terms if each.effects)
         ratios = [f"{ratio_text(slope)} for {predictor_text(model, each)}" for each, slope in terms if has_ratio(each)]

@@ -1,7 +1,7 @@
 """Whole sentences about a model. A function that returns a list returns only those that are true of the model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple
 
 from torch_clr.rules.named import value_text
 from torch_clr.tabular.coding.labels import number_text
@@ -9,6 +9,7 @@ from torch_clr.tabular.model.coded_rule import CEILING_FACTOR
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures
 from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.model.rules import Totals
 from torch_clr.tabular.present import wording
 from torch_clr.tabular.present.figure_tables import parts_of
 from torch_clr.tabular.present.printed_ranges import range_notes
@@ -58,18 +59,6 @@ def caveats(model: Model, figures: Figures) -> list[str]:
     return []
 
 
-def part_definitions(model: Model, figures: Figures | None) -> list[str]:
-    """Return the sentences that explain the bias and the intervals in the table of the parts."""
-    if figures is None:
-        return []
-    noun, parts = wording.mean_noun(model), parts_of(model, figures)
-    star = ", and * marks one that is clearly not zero" * any(part.is_biased for part in parts)
-    texts = [f"The bias is the predicted {noun} less the observed one{star}."]
-    if model.figures is not None and not (model.family.is_quadratic or model.family.has_events):
-        texts.append(f"An interval for {model.target} widens with the prediction, and is shown around the mean one.")
-    return texts
-
-
 def equation_definitions(model: Model) -> list[str]:
     """Return the sentences that explain the equations' ratios, their ranges and the ceiling on predictions."""
     fits, texts = (*model.rules, model.fallback), []
@@ -88,44 +77,28 @@ def equation_definitions(model: Model) -> list[str]:
     return texts
 
 
-@dataclass(frozen=True)
-class TrainingTotals:
-    """The sums of the target and of its predictions over the predicted training rows, and those rows' `weight`."""
-
-    observed: float
-    predicted: float
-    weight: float
-
-    @classmethod
-    def of(cls, model: Model, everywhere: bool) -> "TrainingTotals | None":
-        """Return the totals over all rows if `everywhere`, or else over the covered ones.
-
-        Return None if the model does not hold them.
-        """
-        parts = [part for part in parts_of(model, None) if everywhere or part.index >= 0]
-        sums = [(each.observed, each.predicted, each.exposure) for part in parts if (each := part.totals) is not None]
-        is_whole = len(sums) == len(parts) and (not everywhere or sum(part.share for part in parts) > 1 - 1e-9)
-        return cls(*map(math.fsum, zip(*sums, strict=True))) if is_whole else None
-
-    @property
-    def miss(self) -> float:
-        """The predicted total less the observed total, as a share of the observed total."""
-        return (self.predicted - self.observed) / abs(self.observed) if self.observed else 0.0
+def training_totals(model: Model, everywhere: bool) -> Totals | None:
+    """Return the sums over all training rows if `everywhere`, or else over the covered ones, if they are known."""
+    parts = [part for part in parts_of(model, None) if everywhere or part.index >= 0]
+    sums = [astuple(part.totals) for part in parts if part.totals is not None]
+    is_whole = len(sums) == len(parts) and (not everywhere or sum(part.share for part in parts) > 1 - 1e-9)
+    return Totals(*map(math.fsum, zip(*sums, strict=True))) if is_whole else None
 
 
 def advice(model: Model, parameters: Parameters) -> list[str]:
     """Return a remark on the total of the predictions, if that total misses the observed one."""
     everywhere = parameters.predicts_outside
-    totals = TrainingTotals.of(model, everywhere)
-    if totals is None or not abs(totals.miss) > _TOTAL_MISSED:
+    totals = training_totals(model, everywhere)
+    miss = (totals.predicted - totals.observed) / abs(totals.observed) if totals and totals.observed else 0.0
+    if totals is None or not abs(miss) > _TOTAL_MISSED:
         return []
     # The total of a target that is centred on zero means nothing, and any share of it is large.
     chance = 2 * model.target_spread / math.sqrt(model.rows)
-    if wording.has_no_link(model) and abs(totals.observed / totals.weight) <= chance:
+    if wording.has_no_link(model) and abs(totals.observed_rate) <= chance:
         return []
     text = (
         f"On the {'' if everywhere else 'covered '}training rows the predictions add up to "
-        f"{number_text(totals.predicted)}, which is {abs(totals.miss):.1%} {'above' if totals.miss > 0 else 'below'} "
+        f"{number_text(totals.predicted)}, which is {abs(miss):.1%} {'above' if miss > 0 else 'below'} "
         f"the total of {model.target}, {number_text(totals.observed)}."
     )
     if model.family.has_relative_errors:

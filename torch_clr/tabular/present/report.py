@@ -12,6 +12,7 @@ from torch_clr.support.files import REPORT_FILE, check_replaceable, replacing
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS
+from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import drawings, plots, wording
 from torch_clr.tabular.present.description import description_of
 from torch_clr.tabular.present.document import Detail, Paragraph, Plot, Section, TextTable
@@ -64,14 +65,23 @@ def write_report(
     if evaluation is not None and [rule.coef for rule in evaluation.model.rules] != [rule.coef for rule in model.rules]:
         raise ValueError("the evaluation is of another model")
     parameters = estimator._parameters_now
-    description = description_of(model, evaluation or model.figures)
-    document = description.of_fit(parameters)
+    document = description_of(model, evaluation or model.figures).of_fit(parameters)
     pictures = [_accuracy(estimator, evaluation, X, y, exposure), _slopes(model), _shapley(estimator, X)]
     document = replace(document, further=[*pictures, *document.further])
-    facts = [source, f"fitted on {model.rows:,} rows", f"{model.family.name} family", description.question(parameters)]
-    text = as_page(document, description.title(), " · ".join(filter(None, [*facts, f"torch-clr {__version__}"])))
+    title, question = _heading(model, parameters)
+    facts = [source, f"fitted on {model.rows:,} rows", f"{model.family.name} family", question]
+    text = as_page(document, title, " · ".join(filter(None, [*facts, f"torch-clr {__version__}"])))
     with replacing(path, REPORT_FILE) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def _heading(model: Model, parameters: Parameters) -> tuple[str, str]:
+    """Return the report's title, and what the search was asked to find, which may be empty."""
+    count, mu = len(model.rules), (model.certificate or parameters).mu
+    if model.covers_all:
+        return f"{'One equation' if count == 1 else f'{count} segments'} for {model.target}", ""
+    asked = f"{model.objective.question}, on at least μ = {mu:g} of the rows" if model.searched else "a given condition"
+    return f"{'A rule' if count == 1 else 'Rules'} for {model.target}", asked
 
 
 def _slopes(model: Model) -> Section:

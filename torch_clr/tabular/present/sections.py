@@ -8,6 +8,7 @@ from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import figure_tables, remarks, wording
 from torch_clr.tabular.present.disclosure import Disclosure
 from torch_clr.tabular.present.document import Block, Detail, Paragraph, Section, TextTable, remark
+from torch_clr.tabular.present.figure_tables import parts_of
 from torch_clr.tabular.present.printed_ranges import range_definitions, range_table
 from torch_clr.tabular.present.wording import quantity_text, sentence_case
 
@@ -16,9 +17,14 @@ _LISTED = 5
 
 def parts(model: Model, figures: Figures | None, title: str) -> Section:
     """Return the section with each rule's share of the rows, its observed and predicted mean, and its error."""
-    basis = "On the training rows." if figures is None else f"On {wording.basis_text(model, figures)}."
-    table = figure_tables.part_table(model, figures)
-    return Section([Detail([remark(basis)]), table, remark(*remarks.part_definitions(model, figures))], title)
+    table, noun = figure_tables.part_table(model, figures), wording.mean_noun(model)
+    if figures is None:
+        return Section([Detail([remark("On the training rows.")]), table], title)
+    star = ", and * marks one that is clearly not zero" * any(each.is_biased for each in parts_of(model, figures))
+    definitions = [f"The bias is the predicted {noun} less the observed one{star}."]
+    if model.figures is not None and not (model.family.is_quadratic or model.family.has_events):
+        definitions += [f"An interval for {model.target} widens with the prediction, and is shown around the mean one."]
+    return Section([Detail([remark(f"On {wording.basis_text(model, figures)}.")]), table, remark(*definitions)], title)
 
 
 def ranges(model: Model) -> Section:
@@ -61,7 +67,7 @@ def contrasts(model: Model) -> Section:
     """Return the report's section on the columns in which the covered rows differ most from the other rows."""
     rows = []
     # The first contrast is the target's median, which says little of events and counts.
-    for each in Disclosure.of(model).contrasts[0 if model.family.is_quadratic else 1 :]:
+    for each in Disclosure(model).contrasts[0 if model.family.is_quadratic else 1 :]:
         if each.level is None:
             rows.append([f"{each.column}, median", quantity_text(each.covered), quantity_text(each.rest)])
         else:
@@ -143,10 +149,10 @@ def missing_cells(model: Model) -> Section:
     """Return the section that counts the missing cells, and says which value the equations put in their place."""
     if not model.incomplete_rows:
         return Section([])
-    disclosure, regressors = Disclosure.of(model), {each.column for each in model.predictors if not each.effects}
+    disclosure, regressors = Disclosure(model), {each.column for each in model.predictors if not each.effects}
     counts, rows = {column.name: column.missing for column in model.columns if column.missing}, []
     for column in [model.column(name) for name in counts if name in model.needed][:_LISTED]:
-        is_shown = disclosure.allows(column.name, column.typical)
+        is_shown = disclosure.allows_value(column.name, column.typical)
         typical = value_text(column.typical) if is_shown else "the commonest category"
         imputed = f"; counts as {typical} in the equations" if column.name in regressors else ""
         rows.append([name_text(column.name), f"{column.missing:,} missing{imputed}"])

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from torch_clr.rules.named import Disjunction
 from torch_clr.stored.pickles import public
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, HeldOut, NewRowFigures, RuleFigures
+from torch_clr.tabular.model.named_labels import labels_of_condition, labels_of_equation, labels_of_predictor
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.model.saved import json_values
@@ -22,38 +24,41 @@ def summary_text(model: Model, parameters: Parameters) -> str:
     return as_plain_text(description_of(model, model.figures).of_fit(parameters))
 
 
-def evaluation_text(model: Model, evaluation: NewRowFigures) -> str:
-    """Return the text of an evaluation's `summary()`."""
-    return as_plain_text(description_of(model, evaluation).of_evaluation())
-
-
 def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
     """Return the model as plain values. A text that would name a label that the model doesn't use is None."""
-    disclosure = Disclosure.of(model)
-    shown = {at: model.label(each) for at, each in enumerate(model.predictors) if disclosure.allows_predictor(each)}
-    predictors, shared = [model.predictors[at] for at in shown], shared_rule(model)
+    disclosure, shared, stability, certificate = (
+        Disclosure(model),
+        shared_rule(model),
+        model.stability,
+        model.certificate,
+    )
+    places = [at for at, each in enumerate(model.predictors) if disclosure.allows(labels_of_predictor(model, each))]
+    predictors = [model.predictors[at] for at in places]
+    shown = dict(zip(places, map(model.label, predictors), strict=True))
+
+    def text(condition: Disjunction, part: object = None) -> str | None:
+        return (
+            str(condition if part is None else part)
+            if disclosure.allows(labels_of_condition(model, condition))
+            else None
+        )
 
     def describe(rule: Rule) -> dict[str, Any]:
         terms = zip(rule.condition.terms, rule.terms, strict=True)
         values, slopes = json_values(replace(rule, domain=None)), {label: rule.coef[at] for at, label in shown.items()}
-        has_text, limits = disclosure.allows_condition(rule.condition), values["limits"]
-        del values["domain"]
+        limits, _ = values["limits"], values.pop("domain")
         with_ratio = (label for at, label in shown.items() if slopes[label] and has_ratio(model.predictors[at]))
         ratios = {label: math.exp(min(slopes[label], 700)) for label in with_ratio}
         return values | {
-            "condition": str(rule.condition) if has_text else None,
-            "equation": equation_text(model, rule) if disclosure.allows_equation(rule) else None,
+            "condition": text(rule.condition),
+            "equation": equation_text(model, rule) if disclosure.allows(labels_of_equation(model, rule)) else None,
             "coef": slopes,
             "ratios": ratios if model.family.ratio_name else None,
             "limits": {label: limits[at] for at, label in shown.items() if limits and limits[at]},
-            "terms": [{"condition": str(term) if has_text else None, **json_values(fit)} for term, fit in terms],
+            "terms": [{"condition": text(rule.condition, term), **json_values(fit)} for term, fit in terms],
         }
 
-    stability, certificate = model.stability, model.certificate
-    conditions = stability and [
-        str(each) if disclosure.allows_condition(each) else None for each in stability.conditions
-    ]
-    totals = remarks.TrainingTotals.of(model, parameters.predicts_outside)
+    totals = remarks.training_totals(model, parameters.predicts_outside)
     return {
         "target": model.target,
         "mu": None if model.covers_all or not model.searched else certificate.mu if certificate else parameters.mu,
@@ -67,7 +72,8 @@ def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
         "incomplete_rows": model.incomplete_rows,
         "missing": {column.name: column.missing for column in model.columns if column.missing},
         "typical": {
-            each.name: each.typical if disclosure.allows(each.name, each.typical) else None for each in model.columns
+            each.name: each.typical if disclosure.allows_value(each.name, each.typical) else None
+            for each in model.columns
         },
         "fences": {each.name: list(each.fences) for each in model.columns if each.fences != (None, None)},
         "training_ranges": {each.column: list(each.ends) for each in predictors if each.ends},
@@ -84,7 +90,8 @@ def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
         "totals": totals and json_values({"observed": totals.observed, "predicted": totals.predicted}),
         "held_out": model.figures and figures_dict(model, model.figures),
         "stability": stability
-        and json_values(stability) | {"statement": stability.statement, "conditions": conditions},
+        and json_values(stability)
+        | {"statement": stability.statement, "conditions": [*map(text, stability.conditions)]},
         "certificate": certificate and json_values(certificate) | {"statement": certificate.statement},
         "contrasts": json_values(disclosure.contrasts),
         "candidates": [describe(rule) for rule in model.candidates],
@@ -125,7 +132,7 @@ class Evaluation(NewRowFigures):
 
     def summary(self) -> str:
         """Return the rules, their figures on these rows, the verdict and the coefficients, as plain text."""
-        return evaluation_text(self.model, self)
+        return as_plain_text(description_of(self.model, self).of_evaluation())
 
     def to_dict(self) -> dict[str, Any]:
         """Return the figures, the verdict and the coefficients as values that `json.dumps` takes."""
