@@ -67,7 +67,7 @@ def test_splits_hold_as_they_read_and_simplifying_keeps_their_rows():
         terms = random_terms(rng)
         expected = [any(all(holds_by_hand(split, row) for split in term) for term in terms) for row in CELLS]
         condition = clr.Condition(terms, clr.Columns(2, categorical=[1]))
-        assert condition(x).tolist() == condition.on_array(x.numpy()).tolist() == expected
+        assert condition(x).tolist() == condition.named()(x.numpy()).tolist() == expected
         assert sum(map(len, condition.terms)) <= sum(map(len, terms))
         assert clr.Condition(condition.terms, condition.columns) == condition
 

@@ -57,7 +57,7 @@ MEANINGS = {
 @pytest.mark.parametrize("text", MEANINGS)
 def test_typed_text_means_what_it_does_in_pandas(text):
     condition = Condition.parse(text, COLUMNS)
-    covered = condition.on_array(SCHEMA.code(FRAME))
+    covered = condition.named()(SCHEMA.code(FRAME))
     assert covered.tolist() == MEANINGS[text].tolist()
     assert Condition.parse(str(condition), COLUMNS) == condition
 

@@ -1,6 +1,8 @@
 """The layer `ConditionalLinear`: its settings, and what a call does in training mode and in eval mode."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -9,12 +11,12 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from torch_clr.equations.quadratic import LeastSquares, Ridge
+from torch_clr.equations.quadratic import LeastSquares
 from torch_clr.families import Family, Normal, family_of
-from torch_clr.layer.fitter import Batch, Fitter
+from torch_clr.layer.fitter import Batch, Fitter, cells_of_all_ranks
 from torch_clr.layer.revision import Revision, make_searcher
 from torch_clr.layer.state import HeldRule, RecentRows, RunningFits, UsualRange
-from torch_clr.layer.training_step import SOLVE_EVERY, RecentSteps, Step, StepLoss
+from torch_clr.layer.training_step import SOLVE_EVERY, RecentSteps, Step, soft_membership, step_loss
 from torch_clr.rows.source import Ranks
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
@@ -165,29 +167,29 @@ class ConditionalLinear(ResizableModule):
             if not isinstance(share, Real) or not 0 <= share <= 1:
                 raise ValueError(f"{name} must be a number from 0 to 1, got {share!r}")
         require_share("momentum", momentum)
-        self.searcher = make_searcher(
-            mu, self.columns, self.family, Ridge() if equation is None else equation, settings
-        )
+        self.searcher = make_searcher(mu, self.columns, self.family, equation, settings)
         self.in_features, self.out_features, self.mu, self.width = in_features, out_features, mu, width
         self.warmup, self.search_every, self.min_gain = warmup, search_every, min_gain
         self.outside, self.spread, self.process_group = outside, spread, process_group
         labels = {} if self.columns is None else self.columns.labels
         codes = max((len(each) or _ROOM_FOR_CODES for each in labels.values()), default=1)
         search = self.searcher.search
-        self._make_state((search.max_terms or _ROOM_FOR_TERMS, search.k, codes), memory, momentum)
+        self.rule = HeldRule((search.max_terms or _ROOM_FOR_TERMS, search.k, codes), (in_features + 1, self._outputs))
+        self.memory = RecentRows(memory)
+        self.running = RunningFits(in_features, self._outputs, momentum, self.family.is_quadratic)
+        self.usual, self._recent_steps = UsualRange(self._targets + in_features), RecentSteps()
         self.store_rows = store_rows
-        self.memory.make_room(0 if attributes is None else self._batch(self.memory.cells).leading + attributes)
-        if condition is not None:
-            self._first_condition = self._suited(condition)
+        self.memory.make_room(0 if attributes is None else self._leading + attributes)
+        self._first_condition = self._suited(Condition([[]]) if condition is None else condition)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Forget all training, and go back to the first condition. Call this after `to_empty`."""
         self.rule.widen(discard=True)
-        for values in self._training_state():
+        for values in (*self._training_state(), self.rule.needs_exposure):
             values.zero_()
         terms = PackedTerms.of(self._first_condition.terms, self.steps.device)
-        self.rule.start(terms, self.running.weights[0])
+        self.rule.replace(terms, self.running.weights[0], is_first=True)
 
     @property
     def condition(self) -> Condition:
@@ -200,16 +202,13 @@ class ConditionalLinear(ResizableModule):
 
     @condition.setter
     def condition(self, condition: Condition | Disjunction | str) -> None:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
-            condition, recent, coefficients = (
-                self._suited(condition),
-                self._batch(self.memory.rows()),
-                self.rule.read()[1],
-            )
-            terms = PackedTerms.of(condition.terms, self.steps.device)
+        with self._in_full_precision():
+            terms = PackedTerms.of(self._suited(condition).terms, self.steps.device)
+            coefficients, rows = self.rule.read()[1], self.memory.rows()
             if self.memory.is_refilling:
                 _warn_of_lost_rows("the equation was not refitted for the new condition")
-            elif len(recent.cells):
+            elif len(rows):
+                recent = self._batch(rows)
                 self.running.restart_covered(self._fitter, recent, terms(recent.x).any(0) * recent.weight)
                 self.running.solve(self._fitter)
                 coefficients = self.running.weights[0]
@@ -337,12 +336,15 @@ class ConditionalLinear(ResizableModule):
         """
         if is_refilling := bool(self.memory.is_refilling):
             _warn_of_lost_rows("there was no search")
-        ranks, recent = Ranks(self._group(), self.steps.device), self._batch(self.memory.rows())
-        revision = Revision(self.searcher, self._fitter, recent, self.running.weights[1], self.mu, self.min_gain)
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
+        ranks, rows = Ranks(self._group(), self.steps.device), self.memory.rows()
+
+        def revised() -> Condition | None:
+            revision = Revision(self.searcher, self._fitter, self._batch(rows), self.running.weights[1], self.mu)
+            return revision.better_than(self.condition, self.min_gain)
+
+        with self._in_full_precision():
             # One rank decides, since a near tie may fall differently on other hardware.
-            is_idle = ranks.rank or is_refilling
-            found = ranks.gather(lambda: None if is_idle else revision.better_than(self.condition))[0]
+            found = ranks.gather(lambda: None if ranks.rank or is_refilling or not len(rows) else revised())[0]
         if found is not None:
             self.condition = found
         return found is not None
@@ -385,20 +387,21 @@ class ConditionalLinear(ResizableModule):
         fingerprint, covered = own.cells.abs().nansum(0), None
         if (step := self._recent_steps.repeated(fingerprint)) is None:
             with torch.no_grad():
-                step, covered = self._learn(own, fitter, fingerprint, offset is not None)
+                step, covered = self._learn(own, fingerprint, offset is not None)
         covered = step.terms(own.x).any(0) if covered is None else covered
 
         linear = fitter.linear(step.coefficients, wide, offset)
-        loss = StepLoss(self.mu, self.outside, self.spread)(step, fitter.costs(linear, z), covered, x, wide, own.weight)
+        mass = torch.stack([soft_membership(step, x, covered) * own.weight, own.weight])
+        loss = step_loss(step, fitter.costs(linear, z), mass, wide, self.mu, self.outside, self.spread)
         prediction = self._shaped(self.family.inverse(linear[0]).unflatten(0, shape)).to(features.dtype)
         return LayerOutput(prediction, covered.view(shape), loss.to(_loss_dtype(features)))
 
-    def _learn(self, own: Batch, fitter: Fitter, fingerprint: Tensor, has_exposure: bool) -> tuple[Step, Tensor | None]:
+    def _learn(self, own: Batch, fingerprint: Tensor, has_exposure: bool) -> tuple[Step, Tensor | None]:
         """Update the state from a batch, after a search if one is due.
 
         Returns the `Step` that the output depends on, and the covered rows if those are known already.
         """
-        batch, covered = self._pooled(own), None
+        fitter, batch, covered = self._fitter, self._pooled(own), None
         flags = [batch.looks_sound(self.family), self.memory.is_refilling, self.memory.overdue]
         steps, sound, is_refilling, is_overdue = torch.stack([self.steps, *flags]).tolist()
         learns = len(batch.cells) > 0 and (sound or batch.has_finite_features(self.family))
@@ -430,9 +433,8 @@ class ConditionalLinear(ResizableModule):
         elif len(batch.cells):
             warnings.warn("some features are not finite, so the layer learned nothing from this batch", FitWarning, 2)
         penalises = bool(self.spread and learns and steps % SOLVE_EVERY == 0 and len(own.cells) > 1)
-        step = Step(
-            fingerprint, terms, self.running.weights.clone(), self.running.errors.clone(), self.width, penalises
-        )
+        fits = self.running
+        step = Step(fingerprint, terms, fits.weights.clone(), fits.errors.clone(), self.width, penalises)
         self._recent_steps.add(step)
         return step, covered
 
@@ -440,18 +442,12 @@ class ConditionalLinear(ResizableModule):
         """Return the rows of all ranks. If only rank 0 loaded a checkpoint, the other ranks now take its state."""
         if (group := self._group()) is None:
             return own
-        batch, in_step = own.joined(group, self.steps)
+        cells, in_step = cells_of_all_ranks(own.cells, self.steps, group)
         if not in_step:
             self.memory.make_room(own.cells.shape[1])
             for values in self._training_state():
                 dist.broadcast(values, dist.get_global_rank(group, 0), group)
-        return batch
-
-    def _make_state(self, room: tuple[int, int, int], memory: int, momentum: float) -> None:
-        self.rule, self.memory = HeldRule(room, (self.in_features + 1, self._outputs)), RecentRows(memory)
-        self.running = RunningFits(self.in_features, self._outputs, momentum, self.family.is_quadratic)
-        self.usual, self._recent_steps = UsualRange(self._targets + self.in_features), RecentSteps()
-        self._first_condition = Condition([[]], self.columns)
+        return self._batch(cells)
 
     def _training_state(self) -> list[Tensor]:
         return [values for part in (self.memory, self.running, self.usual) for values in part.tensors().values()]
@@ -470,7 +466,18 @@ class ConditionalLinear(ResizableModule):
         return 1 if self.family.has_classes else self._outputs
 
     def _batch(self, cells: Tensor) -> Batch:
-        return Batch(cells, self._targets, self.in_features, int(self.family.takes_exposure))
+        return Batch(cells, self._targets, self.in_features, self.family.takes_exposure)
+
+    @property
+    def _leading(self) -> int:
+        """Return the number of columns of a `Batch` that come before those of `x`."""
+        return self._targets + self.in_features + 1 + self.family.takes_exposure
+
+    @contextmanager
+    def _in_full_precision(self) -> Iterator[None]:
+        """Leave the caller's autocast and inference mode, and record no gradients."""
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
+            yield
 
     def _shaped(self, values: Tensor) -> Tensor:
         """Return `values` without their last dimension, that of the outputs, unless the layer has `out_features`."""
@@ -482,12 +489,8 @@ class ConditionalLinear(ResizableModule):
             raise ValueError(f"condition must be on {'real columns' if self.columns else 'Boolean x'}, got {given}")
         try:
             condition = as_condition(given, self.columns)
-            if (
-                self.columns is None
-                and any(condition.terms)
-                and (attributes := self._batch(self.memory.cells).x.shape[1])
-            ):
-                condition(torch.zeros(0, attributes, dtype=torch.bool, device="cpu"))
+            if self.columns is None and any(condition.terms) and (width := self.memory.cells.shape[1]):
+                condition(torch.zeros(0, width - self._leading, dtype=torch.bool, device="cpu"))
         except ValueError as error:
             raise ValueError(f"condition {given} does not suit this layer: {error}") from None
         if not condition.terms or (self.columns is None and any(condition.terms) and condition.columns is not None):
@@ -511,7 +514,7 @@ class ConditionalLinear(ResizableModule):
         if self.columns is None and x.dtype != torch.bool:
             raise ValueError(f"x must be Boolean, got dtype {x.dtype}: for real columns, give the layer a clr.Columns")
         rows, stored, device = tuple(features.shape[:-1]), self.memory.cells.shape[1], self.rule.marks.device
-        attributes = (stored - self._batch(x).leading,) if stored else x.shape[-1:]
+        attributes = (stored - self._leading,) if stored else x.shape[-1:]
         outputs = () if self.out_features is None or self.family.has_classes else (self.out_features,)
         given = {"x": (x, attributes), "z": (z, outputs), "sample_weight": (weight, ()), "exposure": (exposure, ())}
         for name, (values, trailing) in given.items():

@@ -1,6 +1,6 @@
 """How the layer fits its equations to batches of rows, for any family and any number of outputs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,64 +19,27 @@ _TOLERANCE = 3e-3  # on the root mean square of a step's moves
 _MAX_STEPS = 40
 
 
-@dataclass(frozen=True, eq=False)
 class Batch:
-    """Training rows as one matrix, `[z, features, weight, offset, x]`.
+    """Training rows as one matrix of `cells`, `[z, features, weight, offset, x]`, and views of its parts.
 
-    `targets`, `dim` and `offsets` count the columns of `z`, of the features and of the offset.
+    Attributes
+    ----------
+    z : (N, targets)
+        Class labels take one column.
+    offset : (N, 1) or None
+        The logarithm of the exposure, if the family takes one.
+    values : (N, targets + dim)
+        The columns of the target and then of the features.
     """
 
-    cells: Tensor
-    targets: int
-    dim: int
-    offsets: int
-
-    @property
-    def z(self) -> Tensor:
-        """The (N, targets) target. Class labels take one column."""
-        return self.cells[:, : self.targets]
-
-    @property
-    def features(self) -> Tensor:
-        return self.cells[:, self.targets : self.targets + self.dim]
-
-    @property
-    def values(self) -> Tensor:
-        """Return the columns of the target and then of the features."""
-        return self.cells[:, : self.targets + self.dim]
-
-    @property
-    def weight(self) -> Tensor:
-        return self.cells[:, self.targets + self.dim]
-
-    @property
-    def offset(self) -> Tensor | None:
-        """The (N, 1) logarithm of the exposure, if the family takes one."""
-        return self.cells[:, self.targets + self.dim + 1, None] if self.offsets else None
-
-    @property
-    def x(self) -> Tensor:
-        return self.cells[:, self.leading :]
-
-    @property
-    def leading(self) -> int:
-        """Return the number of columns that come before those of the condition."""
-        return self.targets + self.dim + 1 + self.offsets
-
-    def joined(self, group: "dist.ProcessGroup", steps: Tensor) -> tuple["Batch", bool]:
-        """Return the rows of all ranks, in the ranks' order, and whether all of them have taken as many `steps`."""
-        ranks, cells = dist.get_world_size(group), self.cells
-        reports = [steps.new_zeros(2) for _ in range(ranks)]
-        dist.all_gather(reports, pad(steps[None], (1, 0), value=len(cells)), group)
-        sizes, counts = torch.stack(reports, 1).tolist()
-        parts = [cells.new_empty(max(*sizes, 1), cells.shape[1]) for _ in range(ranks)]
-        dist.all_gather(parts, pad(cells, (0, 0, 0, len(parts[0]) - len(cells))), group)
-        cells = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
-        return replace(self, cells=cells), len(set(counts)) == 1
+    def __init__(self, cells: Tensor, targets: int, dim: int, has_offset: bool) -> None:
+        self.cells, self.values, self._leading = cells, cells[:, : targets + dim], targets + dim + 1 + has_offset
+        self.z, self.features, self.weight = cells[:, :targets], self.values[:, targets:], cells[:, targets + dim]
+        self.offset, self.x = cells[:, self._leading - 1, None] if has_offset else None, cells[:, self._leading :]
 
     def looks_sound(self, family: Family) -> Tensor:
         """Return a () mask that is true if all values are plainly valid. This does not wait for the device."""
-        sizes = self.cells[:, : self.leading].abs().sum() + self.x.abs().nansum()
+        sizes = self.cells[:, : self._leading].abs().sum() + self.x.abs().nansum()
         return (sizes <= LARGEST_VALUE) & ((self.weight[:, None] >= 0) & family.accepts(self.z)).all()
 
     def has_finite_features(self, family: Family) -> bool:
@@ -90,6 +53,16 @@ class Batch:
         require((weight >= 0) & (weight <= LARGEST_VALUE), "sample_weight", weight, "finite and not negative")
         require(~self.x.isinf(), "x", self.x, "finite, or NaN for a missing cell")
         return bool((self.features.abs() <= LARGEST_VALUE).all())
+
+
+def cells_of_all_ranks(cells: Tensor, steps: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, bool]:
+    """Return the rows of all ranks, in the ranks' order, and whether all of them have taken as many `steps`."""
+    reports = [steps.new_zeros(2) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(reports, pad(steps[None], (1, 0), value=len(cells)), group)
+    sizes, counts = torch.stack(reports, 1).tolist()
+    parts = [cells.new_empty(max(*sizes, 1), cells.shape[1]) for _ in sizes]
+    dist.all_gather(parts, pad(cells, (0, 0, 0, len(parts[0]) - len(cells))), group)
+    return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)]), len(set(counts)) == 1
 
 
 @dataclass(frozen=True, eq=False)

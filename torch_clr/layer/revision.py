@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.conditional_regression import ConditionalLinearRegression
-from torch_clr.equations.quadratic import LeastSquares, is_quadratic
+from torch_clr.equations.quadratic import LeastSquares, Ridge, is_quadratic
 from torch_clr.families import Family
 from torch_clr.layer.fitter import Batch, Fitter
 from torch_clr.rules.columns import Columns
@@ -32,9 +32,10 @@ _MAX_TERMS = 4  # of such a cover, where the module's search has no limit
 
 
 def make_searcher(
-    mu: float, columns: Columns | None, family: Family, equation: LeastSquares, settings: dict[str, Any]
+    mu: float, columns: Columns | None, family: Family, equation: LeastSquares | None, settings: dict[str, Any]
 ) -> ConditionalLinearRegression:
     """Return the module that searches for a layer's condition. Settings that don't suit a layer raise a ValueError."""
+    equation = Ridge() if equation is None else equation
     if not isinstance(equation, LeastSquares) or not is_quadratic(equation):
         raise ValueError(
             f"equation must be one that loss matrices can fit: LeastSquares, Ridge or Sparse, got {equation!r}"
@@ -63,7 +64,6 @@ class Revision:
     rows: Batch
     start: Tensor
     mu: float
-    min_gain: float
 
     @property
     def x(self) -> Tensor:
@@ -73,7 +73,7 @@ class Revision:
     def weight(self) -> Tensor:
         return self.rows.weight / self.rows.weight[self.rows.weight > 0].mean()
 
-    def better_than(self, held: Condition) -> Condition | None:
+    def better_than(self, held: Condition, min_gain: float) -> Condition | None:
         """Return a condition that should replace `held`, or None if the search finds none."""
         if not self.rows.weight.any():
             return None
@@ -84,7 +84,7 @@ class Revision:
         mass = torch.stack([each(self.x) for each in conditions]) * self.weight
         errors = (self._costs(mass) * mass).sum(-1) / mass.sum(-1)
         best = 1 + int(errors[1:].nan_to_num(math.inf).argmin())
-        replaces = not any(held.terms) or self._should_replace(mass[[0, best]], *errors[[0, best]])
+        replaces = not any(held.terms) or self._should_replace(mass[[0, best]], errors[0], errors[best], min_gain)
         return conditions[best] if replaces else None
 
     def _proposals(self, held: Condition) -> Iterator[Condition]:
@@ -103,7 +103,7 @@ class Revision:
             fits = 0 < max(map(len, held.terms)) <= k and len(held.terms) <= max_terms
             held = searcher(x, y, z, weight, exposure=exposure, start=held if fits else None).best.condition
             yield held
-            if rows.targets == 1:
+            if rows.z.shape[1] == 1:
                 return
         for _ in range(_ROUNDS):
             costs = self._costs((held(x) * weight if weight[held(x)].any() else weight)[None])[0]
@@ -139,7 +139,7 @@ class Revision:
         """Return each row's (K, N) leave-one-out cost under the fits with the (K, N) row weights `mass`."""
         return self.fitter.left_out_costs(self.rows, mass, self.start).where(self.weight > 0, 0)
 
-    def _should_replace(self, mass: Tensor, old: Tensor, new: Tensor) -> bool:
+    def _should_replace(self, mass: Tensor, old: Tensor, new: Tensor, min_gain: float) -> bool:
         """Return whether the first of two conditions has lost its coverage, or the second is clearly better."""
         sizes, total = mass.sum(-1), self.weight.sum()
         standard_error = math.sqrt(self.mu * (1 - self.mu)) * self.weight.norm() / total
@@ -148,7 +148,7 @@ class Revision:
         # A normal residual's square has a standard deviation of √2 times its mean. The shared rows cancel.
         noise = math.sqrt(2) * (mass[0] / sizes[0] - mass[1] / sizes[1]).norm()
         bias = (_SELECTION_BIAS_ON_BOOLEAN if self.searcher.search.columns is None else _SELECTION_BIAS_ON_REAL) * noise
-        return bool(new < old * (-bias).exp().clamp(max=1 - self.min_gain))
+        return bool(new < old * (-bias).exp().clamp(max=1 - min_gain))
 
 
 def with_margin(condition: Condition, x: Tensor, weight: Tensor, mu: float) -> Condition:

@@ -75,7 +75,7 @@ class TrainingState(ExactModule):
 class RecentRows(TrainingState):
     """The last `capacity` rows, as the bits of their float64 values, and the counts of rows and of steps.
 
-    The first rows set their width, unless `make_room` has.
+    The first rows set their width, unless `make_room` has set it.
 
     Attributes
     ----------
@@ -202,7 +202,9 @@ class RunningFits(TrainingState):
     def add(self, fitter: Fitter, rows: Batch, mass: Tensor) -> None:
         """Decay both matrices, and add a batch to them with the (2, N) row weights `mass`."""
         counts = mass.sign().sum(-1)
-        self._take(fitter, rows, mass, 1 - (counts / (_ROWS_PER_COEFFICIENT * (rows.dim + 1))).clamp(max=self.momentum))
+        self._take(
+            fitter, rows, mass, 1 - (counts / (_ROWS_PER_COEFFICIENT * self.weights.shape[1])).clamp(max=self.momentum)
+        )
 
     def restart_covered(self, fitter: Fitter, rows: Batch, mass: Tensor) -> None:
         """Replace the covered rows' matrix by that of these rows, with the (N,) row weights `mass`."""
@@ -302,18 +304,20 @@ class HeldRule(ExactModule):
         terms = self.read()[0]
         return terms.literals((~terms.operands[:, 0, 0].isnan()).nonzero()[:, 0].tolist())
 
-    def start(self, terms: PackedTerms, coefficients: Tensor) -> None:
-        """Hold a first condition, whatever the buffers contain."""
-        self._write(terms, coefficients, 0)
-        self.needs_exposure.zero_()
-
-    def replace(self, terms: PackedTerms, coefficients: Tensor) -> None:
-        """Hold another condition and its coefficients, in the next slot."""
-        count = int(self._numbers().max().round())
-        if count == _CAPACITY:
-            message = f"the layer's condition has changed {count} times, which is all that an average of its buffers"
+    def replace(self, terms: PackedTerms, coefficients: Tensor, is_first: bool = False) -> None:
+        """Hold another condition and its coefficients in the next slot, or a first one whatever the buffers contain."""
+        earlier = 0 if is_first else int(self._numbers().max().round())
+        if earlier == _CAPACITY:
+            message = f"the layer's condition has changed {earlier} times, which is all that an average of its buffers"
             warnings.warn(f"{message} can follow: if you use use_buffers=True, begin a new average", FitWarning, 2)
-        self._write(terms, coefficients, count % _CAPACITY)
+            earlier = 0
+        rounds, slot = divmod(earlier, _SLOTS)
+        factor, codes = _GROWTH**rounds, encoded_terms(_padded(terms, self.room)).double()
+        if self.codes.shape[1:] != codes.shape:
+            self.codes = self.marks.new_empty(_SLOTS, *codes.shape)
+        self.codes.zero_()[slot] = factor * codes
+        self.marks.zero_()[slot] = self.marks.new_tensor([factor, factor * (earlier + 1)])
+        self.set_coefficients(coefficients)
 
     def set_coefficients(self, coefficients: Tensor) -> None:
         self.coefficients.copy_((self.marks[:, :1] * coefficients.flatten()).view_as(self.coefficients))
@@ -339,15 +343,6 @@ class HeldRule(ExactModule):
     def _numbers(self) -> Tensor:
         factors, numbered = self.marks.unbind(1)
         return numbered / factors.clamp(min=_NEGLIGIBLE)
-
-    def _write(self, terms: PackedTerms, coefficients: Tensor, earlier: int) -> None:
-        rounds, slot = divmod(earlier, _SLOTS)
-        factor, codes = _GROWTH**rounds, encoded_terms(_padded(terms, self.room)).double()
-        if self.codes.shape[1:] != codes.shape:
-            self.codes = self.marks.new_empty(_SLOTS, *codes.shape)
-        self.codes.zero_()[slot] = factor * codes
-        self.marks.zero_()[slot] = self.marks.new_tensor([factor, factor * (earlier + 1)])
-        self.set_coefficients(coefficients)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         self.widen(discard=True)

@@ -78,35 +78,28 @@ def _gap(first: Tensor, second: Tensor) -> float:
     return float(((first - second).abs() / (first + second)).nan_to_num(0).max())
 
 
-@dataclass(frozen=True)
-class StepLoss:
-    """The training loss of a `ConditionalLinear` with these settings.
+def soft_membership(step: Step, x: Tensor, covered: Tensor) -> Tensor:
+    """Return how far the step's condition holds on each row. Without a width that is the mask `covered`."""
+    return covered if step.width is None else soft_or(step.terms.soft(x, step.width * column_spreads(x.double())))
+
+
+def step_loss(
+    step: Step, costs: Tensor, mass: Tensor, features: Tensor, mu: float, outside: float, spread: float
+) -> Tensor:
+    """Return the training loss, from the (2, N) `costs` and `mass` of the fits on the covered rows and on all rows.
 
     The loss is the error of the covered rows, balanced against the error of all rows. With soft thresholds it grows if
     less than `mu` is covered. Every few steps its gradient also has a penalty on features that collapse.
     """
-
-    mu: float
-    outside: float
-    spread: float
-
-    def __call__(
-        self, step: Step, costs: Tensor, covered: Tensor, x: Tensor, features: Tensor, sample_weight: Tensor
-    ) -> Tensor:
-        """Return the loss of N rows, from their (2, N) `costs` under the fits on the covered rows and on all rows."""
-        membership = covered
-        if step.width is not None:
-            membership = soft_or(step.terms.soft(x, step.width * column_spreads(x.double())))
-        mass = torch.stack([membership * sample_weight, sample_weight])
-        loss = _balanced_error(costs, mass, step.errors, self.outside)
-        if step.width is not None:
-            coverage = (mass[0].sum() / mass[1].sum().clamp(min=_TINY)).where(mass[1].any(), 1)
-            loss = loss * (1 + coverage_charge(coverage, self.mu, step.width))
-        if step.penalises_collapse:
-            # This adds a gradient and no value, so that the loss stays an error that can be read and compared.
-            collapsed = _collapse(features)
-            loss = loss + SOLVE_EVERY * self.spread * loss.detach() * (collapsed - collapsed.detach())
-        return loss
+    loss = _balanced_error(costs, mass, step.errors, outside)
+    if step.width is not None:
+        coverage = (mass[0].sum() / mass[1].sum().clamp(min=_TINY)).where(mass[1].any(), 1)
+        loss = loss * (1 + coverage_charge(coverage, mu, step.width))
+    if step.penalises_collapse:
+        # This adds a gradient and no value, so that the loss stays an error that can be read and compared.
+        collapsed = _collapse(features)
+        loss = loss + SOLVE_EVERY * spread * loss.detach() * (collapsed - collapsed.detach())
+    return loss
 
 
 def _balanced_error(costs: Tensor, mass: Tensor, running: Tensor, outside: float) -> Tensor:

@@ -85,10 +85,6 @@ class Condition:
             raise ValueError(f"x must be Boolean, got dtype {x.dtype}")
         return covered_rows(self.terms, x)
 
-    def on_array(self, coded: Any) -> Any:
-        """Return the rows on which the condition holds, as a NumPy mask, for a NumPy array of real columns."""
-        return covered_rows(self.terms, coded)
-
     def bound_to(self, columns: Columns) -> "Condition":
         """Return the same condition for an `x` of other columns.
 

@@ -76,14 +76,7 @@ class Split:
 
     def holds(self, coded: Any) -> Any:
         """Return the rows of an (N, C) array or tensor on which the split holds, as a mask of the same kind."""
-        column = coded[..., self.column]
-        cells = column.detach().double() if isinstance(column, Tensor) else torch.tensor(column).double()
-        is_threshold = self.operator in ("<=", ">")
-        # No cell equals NaN, so NaN stands for an empty set of categories.
-        operands = cells.new_tensor([self.value] if is_threshold else sorted(self.codes or [math.nan]))
-        flags = cells.new_tensor([is_threshold, self.operator == "missing", self.affirms], dtype=torch.bool)
-        mask = literals_hold(cells.reshape(-1), operands, *flags).view(cells.shape)
-        return mask if isinstance(column, Tensor) else mask.numpy()
+        return covered_rows([[replace(self, column=0)]], coded[..., self.column, None])
 
     def both(self, other: "Split") -> "Split | None":
         """Return one split that holds where both do, or None if there is none."""
@@ -116,24 +109,6 @@ class Split:
 # The index of a Boolean attribute and the value that it must have, or a test of a real column.
 Literal = tuple[int, bool] | Split
 _Term = frozenset[Literal]
-
-
-def literals_hold(
-    cells: Tensor, operands: Tensor, is_threshold: Tensor, asks_missing: Tensor, wanted: Tensor
-) -> Tensor:
-    """Return the (..., N) mask of the `cells` on which each literal holds. Every form of a condition ends here.
-
-    A literal asks whether a cell is above its first operand if `is_threshold`, and otherwise whether the cell is among
-    its sorted (..., S) `operands`. It holds if the answer is the one `wanted`. On a missing cell, only a literal that
-    `asks_missing` holds. The three masks are (..., 1).
-    """
-    nearest = operands
-    if operands.shape[-1] > 1:
-        operands = operands.expand(*cells.shape[:-1], -1).contiguous()
-        place = torch.searchsorted(operands, cells.contiguous()).clamp(max=operands.shape[-1] - 1)
-        nearest = operands.gather(-1, place)
-    answer = (is_threshold & (cells > operands[..., :1])) | (~is_threshold & (cells == nearest))
-    return torch.where(cells.isnan(), asks_missing, answer == wanted)
 
 
 def simplified(terms: Iterable[Iterable[Literal]]) -> list[_Term]:
@@ -285,10 +260,19 @@ class PackedTerms:
         return columns.take_along_dim(attribute.expand(*columns.shape[:-2], -1)[..., None], -2).double()
 
     def _holds(self, cells: Tensor) -> Tensor:
-        test, operands = self.test.flatten(-2)[..., None], self.operands.detach().flatten(-3, -2)
-        wanted = self.value.flatten(-2)[..., None]
-        holds = literals_hold(cells, operands, test == Test.ABOVE.value, test == Test.MISSING.value, wanted)
-        return holds | self.unused.flatten(-2)[..., None]
+        """Return the (..., m k, N) mask of the `cells` on which each literal holds.
+
+        Every form of a condition is evaluated here. On a missing cell, only a test for missing cells holds.
+        """
+        test, wanted, unused = (each.flatten(-2)[..., None] for each in (self.test, self.value, self.unused))
+        nearest = operands = self.operands.detach().flatten(-3, -2)
+        if operands.shape[-1] > 1:
+            operands = operands.expand(*cells.shape[:-1], -1).contiguous()
+            place = torch.searchsorted(operands, cells.contiguous()).clamp(max=operands.shape[-1] - 1)
+            nearest = operands.gather(-1, place)
+        is_threshold = test == Test.ABOVE.value
+        answer = (is_threshold & (cells > operands[..., :1])) | (~is_threshold & (cells == nearest))
+        return torch.where(cells.isnan(), test == Test.MISSING.value, answer == wanted) | unused
 
     def literals(self, chosen: Iterable[int]) -> list[list[Literal]]:
         """Return the literals of the terms with these indices, for one problem. A negative index is padding."""

@@ -19,7 +19,11 @@ _LISTED = 6
 def name_text(name: str) -> str:
     """Return a column's name, in backticks unless it is one word."""
     is_word = name.isidentifier() and name not in ("and", "or", "is", "in", "not", "missing", "True", "False")
-    return name if is_word else "`" + name.replace("`", "``") + "`"
+    return name if is_word else in_backticks(name)
+
+
+def in_backticks(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
 
 
 def value_text(value: Value | tuple[Value, ...] | None) -> str:

@@ -11,7 +11,7 @@ from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from torch_clr.rules.columns import Columns, Value, level_text, tidy, to_moment
-from torch_clr.rules.named import Comparison, Conjunction, Disjunction
+from torch_clr.rules.named import Comparison, Conjunction, Disjunction, in_backticks
 from torch_clr.support.notices import listing, shortened, unknown_column
 
 MAX_TERMS, MAX_LITERALS, MAX_DEPTH = 200, 5000, 50
@@ -49,11 +49,7 @@ def parse_condition(text: str, columns: Columns, barred: Mapping[str, str] | Non
 def mentioned_columns(text: str, names: Sequence[str]) -> list[str]:
     """Return the `names` that `text` may refer to, before the columns' kinds are known. This never raises."""
     words = {match[0].casefold() for match in _TOKEN.finditer(text)}
-    return [name for name in names if words & {each.casefold() for each in (name, _in_backticks(name), f'"{name}"')}]
-
-
-def _in_backticks(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
+    return [name for name in names if words & {each.casefold() for each in (name, in_backticks(name), f'"{name}"')}]
 
 
 @dataclass(frozen=True)

@@ -154,17 +154,6 @@ def row_shares(weight: Tensor | None, membership: Tensor) -> Tensor:
     return weight / weight.sum(-1, keepdim=True)
 
 
-def covered_loss(total_cost: Tensor, coverage: Tensor, mu: float, width: float | None) -> Tensor:
-    """Return the logarithm of the covered rows' mean cost, plus the penalty for covering less than `mu`.
-
-    This is the loss of SelectiveNet (Geifman and El-Yaniv 2019), with a logarithm. It is infinite if no row is covered.
-    """
-    tiny = torch.finfo(coverage.dtype).tiny ** 0.5
-    mean = (total_cost / coverage.clamp(min=tiny)).clamp(min=tiny)
-    loss = mean.log() + coverage_charge(coverage, mu, width)
-    return loss.where(coverage > 0, torch.inf)
-
-
 def coverage_charge(coverage: Tensor, mu: float, width: float | None) -> Tensor:
     """Return the penalty for covering less than `mu`, on the scale of a cost's logarithm.
 

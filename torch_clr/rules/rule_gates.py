@@ -158,10 +158,13 @@ class RuleGates(ResizableModule):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         terms = decoded_terms(self.codes)
         self._least_columns = max(terms.attribute[~terms.unused].tolist(), default=-1) + 1
-        # A `state_dict` has no names. These stay unless it is plainly for other columns.
-        has_flags = bool((terms.test[~terms.unused] == Test.FLAG.value).any())
-        if self.columns is not None and (has_flags or self._least_columns > len(self.columns)):
-            self.columns = None
+        self.columns = columns_if_suited(self.columns, terms)
+
+
+def columns_if_suited(columns: Columns | None, terms: PackedTerms) -> Columns | None:
+    """Return `columns`, or None if the terms of a `state_dict`, which has no names, are plainly about other columns."""
+    is_foreign = (terms.test == Test.FLAG.value) | (terms.attribute >= len(columns or ()))
+    return None if (is_foreign & ~terms.unused).any() else columns
 
 
 def _moved(terms: PackedTerms, thresholds: Tensor) -> PackedTerms:

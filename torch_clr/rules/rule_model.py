@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch_clr.families import Family, Normal, family_of
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
-from torch_clr.rules.literals import PackedTerms, Test
+from torch_clr.rules.literals import PackedTerms
 from torch_clr.rules.named import Disjunction
 from torch_clr.rules.prediction import (
     ExposedModule,
     capped,
-    covered_loss,
+    coverage_charge,
     equation_values,
     first_rule,
     first_shares,
@@ -24,12 +24,11 @@ from torch_clr.rules.prediction import (
     row_costs,
     row_shares,
 )
-from torch_clr.rules.rule_gates import RuleGates
+from torch_clr.rules.rule_gates import RuleGates, columns_if_suited
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require, require_finite, require_positive, require_share, require_tensor
 
 _PRINTED_WEIGHTS = 12
-_TERM_BUFFERS = ("attribute", "value", "unused", "test", "operands")
 
 
 @public("torch_clr")
@@ -220,7 +219,8 @@ class RuleModel(ExposedModule):
         sample_weight : (..., N), optional
         mu : float, optional
             The loss is then the logarithm of the covered rows' mean cost, plus a charge for covering less than this
-            share. The logarithm keeps the balance between the two the same in any units.
+            share. The logarithm keeps the balance between the two the same in any units. It is infinite if no row is
+            covered.
 
         Returns
         -------
@@ -247,9 +247,11 @@ class RuleModel(ExposedModule):
         if mu is None:
             return totals.sum(-1)
         require_share("mu", mu)
-        return covered_loss(
-            totals[..., :-1].sum(-1), mass[..., :-1].sum((-2, -1)), mu, self.width if self._is_soft else None
-        )
+        # This is the loss of SelectiveNet (Geifman and El-Yaniv 2019), with a logarithm.
+        coverage, tiny = mass[..., :-1].sum((-2, -1)), torch.finfo(mass.dtype).tiny ** 0.5
+        mean = (totals[..., :-1].sum(-1) / coverage.clamp(min=tiny)).clamp(min=tiny)
+        loss = mean.log() + coverage_charge(coverage, mu, self.width if self._is_soft else None)
+        return loss.where(coverage > 0, torch.inf)
 
     def __repr__(self) -> str:
         if self.weights.is_meta:
@@ -294,11 +296,8 @@ class RuleModel(ExposedModule):
         if coefficients.ndim == 2:
             return f"[{', '.join(map(self._sum_text, coefficients.unbind(-1)))}]"
         names = self.predictor_names or [f"y{place}" for place in range(len(coefficients))]
-        pairs = zip(
-            coefficients.tolist(),
-            [f"({name})" if " == " in name or " is " in name else name for name in names],
-            strict=True,
-        )
+        names = [f"({name})" if " == " in name or " is " in name else name for name in names]
+        pairs = zip(coefficients.tolist(), names, strict=True)
         parts = [f"{weight:.4g}" + ("" if name == "intercept" else f" * {name}") for weight, name in pairs if weight]
         if len(parts) > _PRINTED_WEIGHTS:
             parts[_PRINTED_WEIGHTS - 1 : -1] = ["…"]
@@ -309,11 +308,8 @@ class RuleModel(ExposedModule):
 
         The real coefficients can't be arguments, since after training they need not be finite.
         """
-        conditions, coefficients = (
-            [Condition([[]], self.columns)] * (len(self.weights) - 1),
-            torch.zeros_like(self.weights),
-        )
-        return {"conditions": conditions, "weights": coefficients, "limits": None, "ceiling": None}
+        conditions = [Condition([[]], self.columns)] * (len(self.weights) - 1)
+        return {"conditions": conditions, "weights": torch.zeros_like(self.weights), "limits": None, "ceiling": None}
 
     def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
         super()._adapt_to(state_dict, prefix)
@@ -328,12 +324,8 @@ def _check_equations(
 ) -> None:
     require_tensor("weights", coefficients)
     ranks, shapes = ((3,), "") if family.has_classes else ((2, 3), f"({rules + 1}, d) or ")
-    if (
-        coefficients.ndim not in ranks
-        or len(coefficients) != rules + 1
-        or not coefficients.numel()
-        or not coefficients.is_floating_point()
-    ):
+    has_shape = coefficients.ndim in ranks and len(coefficients) == rules + 1 and coefficients.numel() > 0
+    if not has_shape or not coefficients.is_floating_point():
         raise ValueError(
             f"weights must be real, of shape {shapes}({rules + 1}, d, T): an equation for each condition and one for "
             f"the other rows. Got {coefficients.dtype} {tuple(coefficients.shape)}"
@@ -427,16 +419,13 @@ class GatedLinear(ExposedModule):
 
     def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
         super()._adapt_to(state_dict, prefix)
-        for name in _TERM_BUFFERS:
+        for name in PackedTerms.__dataclass_fields__:
             if prefix + name in state_dict:
                 self.register_buffer(name, self.get_buffer(name).new_empty(state_dict[prefix + name].shape))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-        if self.columns is not None:
-            # A `state_dict` has no names. The columns stay unless the loaded terms can't be about them.
-            foreign = (self.test == Test.FLAG.value) | (self.attribute >= len(self.columns))
-            self.columns = None if (foreign & ~self.unused).any() else self.columns
+        self.columns = columns_if_suited(self.columns, self._terms())
 
     def _stored_arguments(self) -> dict[str, Any]:
         """Return a blank condition for a pickle's arguments, since the `state_dict` holds the real terms."""
