@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.stored.pickles import public
-from torch_clr.support.checks import batch_shape, check_grouped_rows, require, require_finite, require_tensor
+from torch_clr.support.checks import check_grouped_rows, require, require_finite, require_tensor
 from torch_clr.support.files import LOSSES_FILE, replacing
 from torch_clr.support.tensors import added_at, block_size
 from torch_clr.support.transforming import uncompiled
@@ -117,27 +117,6 @@ class TermLosses:
         total = mass.sum(-1, keepdim=True)
         means = (mass @ self.matrices.flatten(-2) / total.where(total > 0, 1)).unflatten(-1, self.matrices.shape[-2:])
         return means[..., 0, :, :] if shares is None else means
-
-    def flattened(self, good_mass: Tensor | float, **shapes: torch.Size) -> tuple["TermLosses", Tensor, torch.Size]:
-        """Return the losses and `good_mass` in float64 with one batch dimension, and the batch's original shape.
-
-        That shape is broadcast with any other `shapes`.
-
-        Raises
-        ------
-        ValueError
-            If a value is not finite, the mass is not positive, or the batch dimensions don't broadcast.
-        """
-        self.check_values()
-        matrices, sizes = self.matrices.double(), self.sizes.double()
-        if matrices.shape[-1] < 2 or matrices.shape[-3] < 1:
-            raise ValueError(f"losses must have a term and a predictor, got matrices of shape {tuple(matrices.shape)}")
-        mass = torch.as_tensor(good_mass, dtype=torch.float64, device=sizes.device)
-        require((mass > 0) & mass.isfinite(), "good_mass", mass, "positive and finite", mass.ndim)
-        batch = batch_shape(matrices=matrices.shape[:-3], sizes=sizes.shape[:-1], good_mass=mass.shape, **shapes)
-        matrices = matrices.expand(*batch, -1, -1, -1).reshape(-1, *matrices.shape[-3:])
-        flat = TermLosses(matrices, sizes.expand(*batch, -1).reshape(-1, sizes.shape[-1]))
-        return flat, mass.expand(batch).reshape(-1), batch
 
     def least_squares(self) -> Tensor:
         """Return each term's own least-squares coefficients, (..., m, d)."""

@@ -1,6 +1,5 @@
 """An equation that chooses its own predictors, and the equation that is used when the user names none."""
 
-import copy
 from collections.abc import Sequence
 from numbers import Real
 
@@ -23,7 +22,7 @@ from torch_clr.support.checks import require_count
 
 
 @public("torch_clr.equations")
-class Select(Equation):
+class Select(Selector):
     """A shrunken regression on the few predictors that earn their place. The other weights are exactly 0.
 
     Predictors are added one at a time, for as long as each lowers the estimated error on new rows by more than the best
@@ -67,14 +66,7 @@ class Select(Equation):
     degree = 2.0
     takes_offsets = True
     keeps_totals = True
-    max_predictors: int | None
-    penalty: float
-    extrapolate: bool
-    recentre: bool
-    plain: tuple[int, ...] | None
-    _is_rough = False
     _trusts_cells = False
-    _categories: Sequence[Category] = ()
 
     def __init__(
         self,
@@ -95,14 +87,14 @@ class Select(Equation):
         self.plain = None if plain is None else tuple(map(int, plain))
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        return self._weights(self._selector().fit(self._rows(y, z, weight))).to(y.dtype)
+        return self._weights(self._selection(self._rows(y, z, weight))).to(y.dtype)
 
     def fitted(self, y: Tensor, z: Tensor, weight: Tensor) -> Fit:
-        return self._fit_of(self._selector().fit(self._rows(y, z, weight)), z)
+        return self._fit_of(self._selection(self._rows(y, z, weight)), z)
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Return the weights, and each row's prediction from the others, with the subset and the limits as they are."""
-        found = self._selector().fit(self._rows(y, z, weight))
+        found = self._selection(self._rows(y, z, weight))
         return self._weights(found), z - self._for_call(found.estimate.left_out[..., : y.shape[-2]])
 
     def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
@@ -130,7 +122,7 @@ class Select(Equation):
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
         steps = with_a_row(self._pooled(curvature)), self._pooled(least_ridge)
-        found = self._selector().for_newton_steps(self._rows(y, z, weight), *steps)
+        found = self._for_newton_steps(self._rows(y, z, weight), *steps)
         total = with_a_row(self._pooled(weight * curvature))
         return _HeldSelection(self, found, found.regression.mass / total.where(total > 0, 1))
 
@@ -144,20 +136,11 @@ class Select(Equation):
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
         """Return a plan for one more fit on all the rows, with the choices that are made on this sample."""
-        return self._plan(self._selector().fit(self._rows(y, z, weight)), weight, trusts_targets=False)
+        return self._plan(self._selection(self._rows(y, z, weight)), weight, trusts_targets=False)
 
     def extra_repr(self) -> str:
         defaults = {"max_predictors": None, "penalty": PENALTY, "extrapolate": False, "recentre": True}
         return ", ".join(f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name])
-
-    def _with(self, **changes: object) -> "Select":
-        changed = copy.copy(self)
-        vars(changed).update(changes)
-        return changed
-
-    def _selector(self) -> Selector:
-        settings = self.max_predictors, self.penalty, self.extrapolate, self.recentre, self.plain
-        return Selector(*settings, self._categories, self._is_rough)
 
     def _pooled(self, values: Tensor) -> Tensor:
         """Return the values summed over the segments, if this equation is called with a dimension for segments."""
@@ -213,9 +196,8 @@ class Select(Equation):
         def damping(y: Tensor, z: Tensor) -> Tensor:
             is_far = ((y - y.clamp(low, high)).abs() > GAP * (high - low)) & (high > low)
             is_usual = predictions(is_far.double(), (weights != 0).double()) == 0
-            return 1.0 * (
-                is_usual if trusts_targets else is_usual & ((z - predictions(y.double(), weights)).abs() <= reach)
-            )
+            is_near = trusts_targets or (z - predictions(y.double(), weights)).abs() <= reach
+            return 1.0 * (is_usual & is_near)
 
         return FitBySums(solve, damping, working)
 

@@ -1,7 +1,9 @@
 """The method behind `Select`: choose terms and blocks, shrink them, and weigh the rows by what their residuals show."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch.nn.functional import pad
 
 from torch_clr.equations.candidates import Basis, Candidates
 from torch_clr.equations.outliers import NORMAL_RATIO, huber_weights, outlying_targets
-from torch_clr.equations.protocol import predictions, weighted_mean
+from torch_clr.equations.protocol import Equation, predictions, weighted_mean
 from torch_clr.equations.shrinkage import (
     Block,
     Category,
@@ -90,26 +92,29 @@ class Selection:
         regression = replace(self.regression, z=z, mass=mass)
         residuals = regression.residuals(solution := regression.solved(self.estimate.solution.penalties))
         left_out = regression.left_out(solution, residuals) if leaves_out else residuals
-        return replace(
-            self, regression=regression, estimate=FittedTerms(solution, residuals, left_out, self.estimate.shifts)
-        )
+        estimate = FittedTerms(solution, residuals, left_out, self.estimate.shifts)
+        return replace(self, regression=regression, estimate=estimate)
 
 
-@dataclass(frozen=True, eq=False)
-class Selector:
-    """The settings of a selection, as `Select` describes them. The `categories` are offered as blocks."""
+class Selector(Equation):
+    """The base class of `Select`, which holds its method. The `_categories` are offered as blocks."""
 
     max_predictors: int | None
     penalty: float
     extrapolate: bool
     recentre: bool
-    plain: Sequence[int] | None
-    categories: Sequence[Category]
-    is_rough: bool
+    plain: tuple[int, ...] | None
+    _categories: Sequence[Category] = ()
+    _is_rough = False
 
-    def fit(self, rows: Candidates) -> Selection:
+    def _with(self, **changes: object) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def _selection(self, rows: Candidates) -> Selection:
         """Choose the terms, and then fit them with the rows' weights that predict best."""
-        if self.is_rough:
+        if self._is_rough:
             found = self._chosen(rows, rows.trimmed, reweights=True)
             return replace(found, estimate=self._estimate(found, found.weight * found.damping))
         found = self._chosen(rows, self._without_outlying_targets(rows), reweights=True)
@@ -120,26 +125,25 @@ class Selector:
             best = _better(best, self._estimate(found, full), full, _EVIDENT)
         return replace(found, estimate=best)
 
-    def for_newton_steps(self, rows: Candidates, curvature: Tensor, least_ridge: Tensor) -> Selection:
+    def _for_newton_steps(self, rows: Candidates, curvature: Tensor, least_ridge: Tensor) -> Selection:
         """Choose the terms and their penalties on a working response, as `Equation.held` asks. No row is damped."""
         weight = rows.trimmed * curvature
-        if not self.is_rough:
+        if not self._is_rough:
             # Counts often vary more where they are large, and those rows decide the slopes: the evidence is then less.
-            first = replace(self, is_rough=True)._chosen(rows, weight, reweights=False)
+            first = self._with(_is_rough=True)._chosen(rows, weight, reweights=False)
             pearson = curvature * first.estimate.residuals.square() * first.kept
             usual = weighted_mean(pearson, rows.trimmed)
-            rows = replace(
-                rows, count=rows.count / (weighted_mean(pearson, weight) / (usual + (usual == 0))).clamp(min=1)
-            )
-        penalty = self.penalty * (1 if self.is_rough else _LINK_PENALTY)
-        found = replace(self, penalty=penalty)._chosen(rows, weight, reweights=False)
+            dispersion = weighted_mean(pearson, weight) / (usual + (usual == 0))
+            rows = replace(rows, count=rows.count / dispersion.clamp(min=1))
+        penalty = self.penalty * (1 if self._is_rough else _LINK_PENALTY)
+        found = self._with(penalty=penalty)._chosen(rows, weight, reweights=False)
         # The curvature vanishes as slopes run off, in a category with no events or in all rows if the classes can be
         # separated. The least penalty must not follow the curvature.
         solution, blocks = found.estimate.solution, len(found.regression.blocks)
         variances = replace(found.regression, mass=rows.mass(rows.trimmed * found.kept)).variances
         least = least_ridge * rows.count * ((variances > 0).sum(-1, keepdim=True) + blocks)
         # A rough choice is made at the constant fit, whose residuals would overstate the noise.
-        noise = solution.loss.clamp(min=0) / rows.count * (not self.is_rough)
+        noise = solution.loss.clamp(min=0) / rows.count * (not self._is_rough)
         terms = solution.penalties.terms + _LINK_PRECISION * noise * variances
         of_blocks = solution.penalties.blocks.maximum(least) if blocks else solution.penalties.blocks
         solution = replace(solution, penalties=Penalties(terms.maximum(least * variances), of_blocks))
@@ -159,17 +163,17 @@ class Selector:
         With `reweights`, each round's residuals give the next round its damping and its segments' precisions. The first
         round leaves out the rows with any doubtful cell, and the others only those with one in a chosen term.
         """
-        categories = () if self.is_rough else self.categories
+        categories = () if self._is_rough else self._categories
         blocks: Sequence[Block] = first_blocks(categories, given)
         weight, kept, noise = given, ~rows.doubtful.any(-2), _Noise.unknown(rows)
-        for remaining in reversed(range(1 if self.is_rough else _ROUNDS if reweights or categories else 2)):
+        for remaining in reversed(range(1 if self._is_rough else _ROUNDS if reweights or categories else 2)):
             factor = weight * noise.damping * rows.of_rows(noise.precisions)
-            slots = self._slots(rows, rows.mass(factor * kept), blocks, noise, not (remaining or self.is_rough))
+            slots = self._slots(rows, rows.mass(factor * kept), blocks, noise, not (remaining or self._is_rough))
             basis, kept = rows.basis(slots, limited=not self.extrapolate)
             kept = kept & ~rows.doubtful[..., 0, :] & (given > 0)
             columns, mass = basis.columns(rows.y, rows.members), rows.mass(factor * kept)
             regression = Regression(columns, rows.z, mass, rows.members.shape[-2], blocks, noise.added_loss(rows, mass))
-            solution = self._shrunk(regression, 0 if self.is_rough else _EARLY_UPDATES if remaining else _UPDATES)
+            solution = self._shrunk(regression, 0 if self._is_rough else _EARLY_UPDATES if remaining else _UPDATES)
             left_out = residuals = regression.residuals(solution)
             if categories:
                 inside, rated = rows.scopes @ rows.members > 0, with_penalties(blocks, solution.penalties.blocks)
@@ -177,8 +181,8 @@ class Selector:
                 blocks = revised_blocks(categories, rated, effects, residuals, mass, inside, may_enter=remaining > 0)
                 weight = given * unexplained_factor(categories, blocks, inside)
             if not reweights:
-                left_out = regression.left_out(solution, residuals) if not (remaining or self.is_rough) else residuals
-            elif remaining or self.is_rough:
+                left_out = regression.left_out(solution, residuals) if not (remaining or self._is_rough) else residuals
+            elif remaining or self._is_rough:
                 noise = noise.updated(rows, regression.left_out(solution, residuals), weight * kept)
         if len(blocks) < len(regression.blocks):
             solution = self._shrunk(regression := replace(regression, blocks=blocks), _UPDATES)
@@ -203,7 +207,7 @@ class Selector:
             penalty = self.penalty or PENALTY
             surcharges = penalty * (is_local + ~is_plain).flatten().double()
             price = Price(0.0, penalty, rows.count.detach(), count, surcharges, noise.added_loss(rows, mass))
-        most = (_MAX_ROUGH_TERMS if self.is_rough else MAX_TERMS) if most is None else most
+        most = (_MAX_ROUGH_TERMS if self._is_rough else MAX_TERMS) if most is None else most
         if not takes_all:
             return chosen_slots(covariances, price, most, _REVISIONS * revises)
         # Every column is in the shared equation, and only the differences must earn their place.
@@ -222,7 +226,7 @@ class Selector:
     def _estimate(self, found: Selection, weight: Tensor) -> FittedTerms:
         """Return the estimate of the chosen terms under other weights, with the penalties updated once more."""
         regression = replace(found.regression, mass=found.rows.mass(weight))
-        if self.is_rough:
+        if self._is_rough:
             penalties = self._updated(found.regression, found.estimate.solution)
         else:
             penalties = self._updated(regression, regression.solved(found.estimate.solution.penalties))

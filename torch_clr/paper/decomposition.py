@@ -175,11 +175,19 @@ def final_list(
     """
     apart = distances(points, points) / final_radius[:, None, None]
     mass = ((apart <= 2) * sizes.detach()[:, None]).sum(-1)
-    free = (sizes > 0) & (mass >= least_mass[:, None])
+    return spaced_points(costs, apart > 4, (sizes > 0) & (mass >= least_mass[:, None]))
+
+
+def spaced_points(costs: Tensor, is_apart: Tensor, free: Tensor, count: int = 0) -> tuple[Tensor, Tensor]:
+    """Take the cheapest of the (B, m) `free` points, and then again of those that are apart from all taken so far.
+
+    `is_apart` is (B, m, m). Returns the (B, L) indices of the points, and a mask that is false for padding. L is
+    `count`, or by default the most that any problem has.
+    """
     picks: list[Tensor] = []
     valid = []
-    while not picks or free.any():
+    while len(picks) < count if count else not picks or free.any():
         picks.append(costs.where(free, torch.inf).argmin(-1))
         valid.append(free.any(-1))
-        free = free & (apart.take_along_dim(picks[-1][:, None, None], 1)[:, 0] > 4)
+        free = free & is_apart.take_along_dim(picks[-1][:, None, None], 1)[:, 0]
     return torch.stack(picks, -1), torch.stack(valid, -1)

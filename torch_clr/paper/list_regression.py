@@ -26,7 +26,7 @@ the comments in that method repeat the numbers.
 The paper copies a row for each term that holds on it. Here N′ = Σ|t_j| and μ′ = μN/N′ stand in for those copies.
 
 Three things go beyond the paper. `forward` whitens the coordinates, `_constants` estimates r, r_final and S from the
-data, and `_retry` runs the algorithm again with other values of S if `polishing.explains` finds the list poor.
+data, and `_retry` runs the algorithm again with other values of S if `agreement.explains` finds the list poor.
 """
 
 import math
@@ -44,7 +44,8 @@ from torch_clr.paper.agreement import explains
 from torch_clr.paper.decomposition import Clusters, PaddedDecomposition, final_list, vote
 from torch_clr.paper.polishing import trimmed_loss
 from torch_clr.paper.soft_regression import SoftRegression, SoftRegressionResult, most_problems
-from torch_clr.paper.whitening import Frame, Spread
+from torch_clr.paper.term_inputs import TermInputs
+from torch_clr.paper.whitening import Frame, spread_of
 from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require_count, require_positive, require_share
@@ -252,11 +253,11 @@ class ListRegression(nn.Module):
             If a shape or a value is invalid, or a batch of programs is past the solver's limits.
         """
         refuse_vmap("ListRegression", losses.matrices, losses.sizes, good_mass, self.spectral_bound)
-        flat, mass, batch = losses.flattened(good_mass)
-        given = (self.radius, self.final_radius, self.spectral_bound)
+        inputs = TermInputs(losses, good_mass=good_mass)
+        flat, given = inputs.losses(), (self.radius, self.final_radius, self.spectral_bound)
         frame = Frame.whitened(flat) if all(value is None for value in given) else Frame.identity(flat)
         flat = frame.enter(flat)
-        constants = self._constants(flat, mass)
+        constants = self._constants(flat, inputs["good_mass"])
         generator = generator or torch.Generator().manual_seed(self.seed)
         replayed = generator.clone_state()
         with reported_by_caller():
@@ -264,33 +265,21 @@ class ListRegression(nn.Module):
             if self.spectral_bound is None and self.retries:
                 found = self._retry(found, flat, constants, replayed)
         found = replace(found, points=frame.leave(found.points), term_weights=frame.leave(found.term_weights))
-
-        def restore(values: Tensor) -> Tensor:
-            dtype = losses.matrices.dtype if values.is_floating_point() else None
-            return values.reshape(batch + values.shape[1:]).to(dtype)
-
-        found = map_tensors(restore, found)
+        found = inputs.output(found)
         warn_of_flags(found.status, _ADVICE)
         return found
 
     def _constants(self, losses: TermLosses, good_mass: Tensor) -> _Constants:
         """Return the constants that the user gave, and estimates from the data for the others."""
-        spread = Spread.of(losses)
+        radius, standard_error, covariance = spread_of(losses)
         duplicated = losses.sizes.sum(-1).maximum(good_mass)
-        share = good_mass / duplicated
-        one = torch.ones_like(share)
-        radius = spread.radius if self.radius is None else self.radius * one
-        slope = (
-            _estimated_slope(losses, spread, good_mass) if self.spectral_bound is None else self.spectral_bound / radius
-        )
-        if self.final_radius is None:
-            final_radius = spread.standard_error.minimum(radius).maximum(3 * radius / 2**self.max_levels)
-        else:
-            final_radius = self.final_radius * one
-        if self.ratio is None:
-            ratio = (2 / share).log()
-        else:
-            ratio = -8 * share.log() if isinstance(self.ratio, str) else self.ratio * one
+        share, one = good_mass / duplicated, torch.ones_like(radius)
+        radius = radius if self.radius is None else self.radius * one
+        bound = self.spectral_bound
+        slope = _estimated_slope(losses, covariance, good_mass) if bound is None else bound / radius
+        final_radius = standard_error.minimum(radius).maximum(3 * radius / 2**self.max_levels)
+        final_radius = final_radius if self.final_radius is None else self.final_radius * one
+        ratio = -8 * share.log() if isinstance(self.ratio, str) else (self.ratio or (2 / share).log()) * one
         penalty = (8 * share).sqrt() * duplicated * self.good_terms * slope
         return _Constants(good_mass, share, radius, final_radius.detach(), ratio.clamp(min=2), penalty)
 
@@ -310,15 +299,9 @@ class ListRegression(nn.Module):
         for level in tqdm(numbers, "list regression", unit="level", leave=False, disable=hidden):
             is_active = level <= halvings
             # Step 2a. Equal clusters are solved only once, and those too light to hold the condition not at all.
-            present = assigned & is_active[:, None]
-            labels = self.decomposition(
-                estimates,
-                2 * radius,
-                constants.ratio,
-                self._decomposition_count(level),
-                present=present,
-                generator=generator,
-            )
+            present, count = assigned & is_active[:, None], self._decomposition_count(level)
+            padding, ratio = 2 * radius, constants.ratio
+            labels = self.decomposition(estimates, padding, ratio, count, present=present, generator=generator)
             clusters = Clusters.of(labels, losses.sizes, least_mass)
             solves, agreed = torch.zeros_like(halvings), torch.zeros_like(assigned)
             if len(clusters):
@@ -430,8 +413,8 @@ class ListRegression(nn.Module):
         return self.decompositions
 
 
-def _estimated_slope(losses: TermLosses, spread: Spread, good_mass: Tensor) -> Tensor:
-    """Estimate S/r from the typical eigenvalue s of a term's second moments less the pooled ones.
+def _estimated_slope(losses: TermLosses, covariance: Tensor, good_mass: Tensor) -> Tensor:
+    """Estimate S/r from the `covariance` s of `spread_of`.
 
     S is the norm of a matrix with a row for each of the n terms that make up μN, over √n. With independent rows of
     length rs that is rs(1/√d + 1/√n). Lemma 1.4 also bounds every term's size by μN, which at the default t = 4
@@ -440,7 +423,7 @@ def _estimated_slope(losses: TermLosses, spread: Spread, good_mass: Tensor) -> T
     sizes = losses.sizes
     squares = sizes.square().sum(-1)
     count = (good_mass * sizes.sum(-1) / squares.where(squares > 0, 1)).clamp(min=1)
-    return spread.covariance * ((losses.matrices.shape[-1] - 1) ** -0.5 + count.rsqrt()) / 4
+    return covariance * ((losses.matrices.shape[-1] - 1) ** -0.5 + count.rsqrt()) / 4
 
 
 def _joined(first: RegressionList, second: RegressionList) -> RegressionList:

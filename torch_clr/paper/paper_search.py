@@ -5,8 +5,9 @@ each listed equation fits (§3.2), and refits.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ from torch_clr.paper.list_regression import RegressionList
 from torch_clr.paper.refit import WORKING_ELEMENTS, Fits, Refit, fitted, together
 from torch_clr.paper.results import Result
 from torch_clr.paper.soft_regression import SoftRegression, check_size
-from torch_clr.paper.warm_start import earlier_conditions
+from torch_clr.paper.term_inputs import TermInputs
+from torch_clr.paper.warm_start import Earlier, earlier_conditions
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums, Rows, single_rows
 from torch_clr.rows.refitting import Covers, coverage_margin, on_all_rows
@@ -171,24 +173,22 @@ class PaperSearch(Search):
         rows, searched = source.rows(self.max_search_rows, call.seed)
         rows, soft_rows = prepared(rows), None if soft is None else prepared(single_rows(source.moved(soft)))
         listed, usable, starts = self._starts(soft_rows or rows, terms, mu, torch.Generator().manual_seed(call.seed))
-        allowed = pad(usable, (0, 1), value=True)
-        status = ~listed.converged * Status.NOT_CONVERGED.value + ~listed.bound_met * Status.TRACE_BOUND_MISSED.value
-        status = status + (~listed.valid.any(-1) & self.lists) * Status.EMPTY_LIST.value
+        allowed, status = pad(usable, (0, 1), value=True), listed.status * self.lists
 
+        fits_covering = partial(self._fits, rows, all_terms, starts, allowed, earlier)
         if searched == source.count:
-            fits = self._fits(rows, all_terms, starts, mu, allowed, earlier)
+            fits = fits_covering(mu)
             if self.sketch is not None and rows.grouped:
                 # The sketch's own estimate of each loss is biased low.
                 fits = replace(fits, loss=on_all_rows(source, rows, _rows_of(all_terms, fits), fits.weights)[1])
         else:
-            fits, on_sample = self._sampled_fits(source, rows, all_terms, starts, mu, allowed, earlier)
+            fits, on_sample = self._sampled_fits(source, rows, all_terms, mu, allowed, fits_covering)
             status = status + on_sample * Status.FITTED_ON_SAMPLE.value
-        if (poor := listed.status & Status.POOR_LIST.value != 0).any():
-            status = status + (poor & ~self._mended(rows, terms, usable, fits, mu)) * Status.POOR_LIST.value
+        if (poor := status & Status.POOR_LIST.value).any():
+            status = status - poor * _mends_the_list(rows, terms, usable, fits, mu)
         if self.sketch is not None and not rows.grouped:
-            cause = (
-                "the rows have too many patterns" if is_quadratic(rows.equation) else "this equation needs single rows"
-            )
+            is_summable = is_quadratic(rows.equation)
+            cause = "the rows have too many patterns" if is_summable else "this equation needs single rows"
             warn_if_outermost(f"sketch was not used: {cause}, so they were not summed by pattern")
 
         listed = replace(listed, points=source.restored(listed.points))
@@ -233,10 +233,10 @@ class PaperSearch(Search):
         if not is_quadratic(rows.equation):
             fits, own_loss, refitted = equation_fits(rows, terms, given, fits, own_loss)
             offered = offered & refitted
-        if self.lists:
-            listed = self._listed(TermLosses(losses.matrices, losses.sizes * usable), given, fits, good_mass, generator)
-        else:
-            listed = RegressionList.left_out(fits)
+        losses = TermLosses(losses.matrices, losses.sizes * usable)
+        listed = (
+            self._listed(losses, given, fits, good_mass, generator) if self.lists else RegressionList.left_out(fits)
+        )
         empty = ~listed.valid.any(-1, keepdim=True)
         sources = [
             (listed.points, listed.valid & ("list" in self.starts), torch.zeros_like(listed.points[..., 0])),
@@ -244,9 +244,7 @@ class PaperSearch(Search):
             (fits, offered & (empty | ("term_fits" in self.starts)), own_loss),
         ]
         if self.polishing is not None:
-            polished = self.polishing(
-                TermLosses(losses.matrices, losses.sizes * usable), good_mass, listed.points, listed.valid
-            )
+            polished = self.polishing(losses, good_mass, listed.points, listed.valid)
             sources.append((polished.points, polished.valid, polished.loss))
         return listed, usable, starting_points(sources, max(_STARTS_TIMES_TERMS // len(terms), _LEAST_STARTS))
 
@@ -266,21 +264,14 @@ class PaperSearch(Search):
             assigned=torch.zeros_like(losses.sizes, dtype=torch.bool).scatter(-1, given, listed.assigned & solved),
         )
 
-    def _mended(self, rows: Rows, terms: Terms, usable: Tensor, fits: Fits, mu: Tensor) -> Tensor:
-        """Return whether some candidate's equation passes `explains`, the test that Algorithm 4's list failed."""
-        losses = rows.losses(terms)
-        flat, mass, batch = TermLosses(losses.matrices, losses.sizes * usable).flattened(mu * rows.mass.sum(-1))
-        passes = explains(flat, mass, fits.weights.reshape(len(mass), *fits.weights.shape[-2:]))
-        return (passes.view(*batch, -1) & fits.valid).any(-1)
-
     def _fits(
         self,
         rows: Rows,
         terms: Terms,
         starts: tuple[Tensor, Tensor],
-        mu: Tensor,
         allowed: Tensor,
-        earlier: tuple[Tensor, Tensor, Tensor | None] | None,
+        earlier: Earlier | None,
+        mu: Tensor,
     ) -> Fits:
         """Cover and refit from each start. The `earlier` conditions of a warm start add starts, and compete too."""
         points, valid = starts
@@ -290,33 +281,31 @@ class PaperSearch(Search):
         refitted = rows.roughly().fit(terms.union(rows.x, chosen))[0].detach()
         coefficients = refitted if coefficients is None else coefficients
         starts = torch.cat([coefficients, refitted, points], -2), torch.cat([real, real, valid], -1)
-        fits = self._fits(rows, terms, starts, mu, allowed, None)
+        fits = self._fits(rows, terms, starts, allowed, None, mu)
         # A cover of the user's own may have rules that the earlier conditions break.
         if type(self.cover) is not GreedyCover:
             return fits
         real = real & ((chosen >= 0).sum(-1) <= (self.cover.max_terms or chosen.shape[-1]))
-        kept = fitted(
-            rows, terms, Covering(chosen, fits.target[..., 0]), coefficients, real, self._refits(rows, terms, fits)
-        )
-        return together(rows, terms, kept[0], fits)
+        covering, refits = Covering(chosen, fits.target[..., 0]), self._refits(rows, terms, fits)
+        return together(rows, terms, fitted(rows, terms, covering, coefficients, real, refits)[0], fits)
 
     def _sampled_fits(
         self,
         source: Source,
         sample: Rows,
         terms: Terms,
-        starts: tuple[Tensor, Tensor],
         mu: Tensor,
         allowed: Tensor,
-        earlier: tuple[Tensor, Tensor, Tensor | None] | None,
+        covering: Callable[[Tensor], Fits],
     ) -> tuple[Fits, bool]:
         """Cover and refit on a sample, then complete and measure the fits on all rows.
 
-        Also returns whether the coefficients could be fitted only on the sample.
+        `covering` gives the fits that cover a share of the sample. Also returns whether the coefficients
+        could be fitted only on the sample.
         """
 
         def asking(share: Tensor) -> Fits:
-            fits = self._fits(sample, terms, starts, share, allowed, earlier)
+            fits = covering(share)
             return replace(fits, target=fits.target * (mu / share)[..., None])
 
         margin = coverage_margin(sample, mu)
@@ -353,6 +342,14 @@ class PaperSearch(Search):
             membership = self.soft_cover(rows, terms, coefficients, mu, allowed)
             coefficients, loss = rows.fit(membership)
         return replace(fits, weights=coefficients, loss=loss, coverage=rows.share(membership)), membership
+
+
+def _mends_the_list(rows: Rows, terms: Terms, usable: Tensor, fits: Fits, mu: Tensor) -> Tensor:
+    """Return whether some candidate's equation passes `explains`, the test that Algorithm 4's list failed."""
+    losses = rows.losses(terms)
+    losses = TermLosses(losses.matrices, losses.sizes * usable)
+    inputs = TermInputs(losses, good_mass=mu * rows.mass.sum(-1), starts=fits.weights)
+    return (inputs.output(explains(inputs.losses(), inputs["good_mass"], inputs["starts"])) & fits.valid).any(-1)
 
 
 def _rows_of(terms: Terms, fits: Fits) -> Covers:
@@ -430,10 +427,7 @@ def equation_fits(
     """
     size = max(WORKING_ELEMENTS // rows.mass.numel(), 1)
     parts = [rows.roughly().fit(terms.union(rows.x > 0.5, some[..., None])) for some in given.split(size, -1)]
-    coefficients, loss = (
-        torch.cat([coefficients for coefficients, _ in parts], -2),
-        torch.cat([loss for _, loss in parts], -1),
-    )
+    coefficients, loss = (torch.cat(each, own_loss.ndim - 1) for each in zip(*parts, strict=True))
     return (
         fits.scatter(-2, along(given, coefficients).expand_as(coefficients), coefficients),
         own_loss.scatter(-1, given, loss.detach()),

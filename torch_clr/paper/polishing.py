@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.losses import TermLosses, least_squares
+from torch_clr.paper.decomposition import spaced_points
+from torch_clr.paper.term_inputs import TermInputs
 from torch_clr.paper.whitening import Frame, ridge_fits, without_outliers
 from torch_clr.stored.pickles import public, stored_part
-from torch_clr.support.checks import batch_shape, require_count, require_finite, require_tensor
+from torch_clr.support.checks import require_count, require_finite
 from torch_clr.support.tensors import map_tensors, take, true_first
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
@@ -109,11 +111,16 @@ class Polishing(nn.Module):
             If a shape or a value is invalid.
         """
         refuse_vmap("Polishing", losses.matrices, losses.sizes, good_mass, starts, valid)
-        dtype = losses.matrices.dtype
-        starts, valid = self._checked_starts(losses, starts, valid)
-        flat, mass, batch = losses.flattened(good_mass, starts=starts.shape[:-2], valid=valid.shape[:-1])
-        starts = starts.detach().double().expand(*batch, -1, -1).reshape(len(mass), *starts.shape[-2:])
-        valid = valid.expand(*batch, -1).reshape(starts.shape[:2])
+        starts = losses.matrices.new_zeros(0, losses.matrices.shape[-1] - 1) if starts is None else starts
+        inputs = TermInputs(losses, good_mass=good_mass, starts=starts, valid=valid)
+        flat, mass, starts = inputs.losses(), inputs["good_mass"], inputs["starts"].detach()
+        if not starts.shape[1] + self.term_starts:
+            raise ValueError("with term_starts=0, starts must hold a point")
+        if valid is not None and (valid.dtype != torch.bool or valid.shape[-1] != starts.shape[1]):
+            wanted = f"Boolean, of shape (..., {starts.shape[1]})"
+            raise ValueError(f"valid must be {wanted}, got {valid.dtype} {tuple(valid.shape)}")
+        valid = torch.ones_like(starts[..., 0], dtype=torch.bool) if valid is None else inputs["valid"] > 0
+        require_finite("starts", inputs.output(starts.where(valid[..., None], 0)), len(inputs.batch))
 
         usual = flat.sizes.detach() * without_outliers(flat, mass.detach())
         frame = Frame.whitened(TermLosses(flat.matrices.detach(), usual))
@@ -129,29 +136,11 @@ class Polishing(nn.Module):
         kept = cheapest(flat, mass, take(points, places))
         matrices = flat.pooled(kept)
         points = least_squares(matrices)
-        found = PolishedList(frame.leave(points), valid, TermLosses(matrices, valid).at(points).clamp(min=0), kept)
-        return map_tensors(lambda t: t.reshape(batch + t.shape[1:]).to(dtype if t.is_floating_point() else None), found)
+        loss = TermLosses(matrices, valid).at(points).clamp(min=0)
+        return inputs.output(PolishedList(frame.leave(points), valid, loss, kept))
 
     def extra_repr(self) -> str:
         return f"max_points={self.max_points}, term_starts={self.term_starts}"
-
-    def _checked_starts(self, losses: TermLosses, starts: Tensor | None, valid: Tensor | None) -> tuple[Tensor, Tensor]:
-        dim = losses.matrices.shape[-1] - 1
-        starts = losses.matrices.new_zeros(0, dim) if starts is None else starts
-        require_tensor("starts", starts)
-        if starts.ndim < 2 or starts.shape[-1] != dim:
-            raise ValueError(f"starts must have shape (..., S, {dim}), got {tuple(starts.shape)}")
-        if not starts.shape[-2] + self.term_starts:
-            raise ValueError("with term_starts=0, starts must hold a point")
-        valid = starts.new_ones(starts.shape[-2], dtype=torch.bool) if valid is None else valid
-        require_tensor("valid", valid)
-        if valid.dtype != torch.bool or valid.shape[-1:] != starts.shape[-2:-1]:
-            raise ValueError(
-                f"valid must be Boolean, of shape (..., {starts.shape[-2]}), got {valid.dtype} {tuple(valid.shape)}"
-            )
-        batch = batch_shape(starts=starts.shape[:-2], valid=valid.shape[:-1])
-        require_finite("starts", starts.where(valid[..., None], 0), len(batch))
-        return starts, valid
 
     def _term_starts(self, losses: TermLosses) -> tuple[Tensor, Tensor]:
         """Return the ridge fits of a fixed sample of the terms, favouring large ones, and the mask of real terms."""
@@ -189,14 +178,9 @@ class Polishing(nn.Module):
         """Return the (B, L) indices of the best equations that are no copies of better ones, and their mask."""
         across = TermLosses(matrices, free).at_each(points).clamp(min=0)
         loss = across.diagonal(dim1=1, dim2=2)
-        apart = across.mT > (self.separation * loss + slack)[..., None]
-        places, valid = [], []
-        for _ in range(self.max_points):
-            places.append(loss.where(free, torch.inf).argmin(1))
-            valid.append(free.any(1))
-            free = free & apart.take_along_dim(places[-1][:, None, None], 1)[:, 0]
-        real = torch.stack(valid, 1)
-        return torch.stack(places, 1).where(real, places[0][:, None]), real
+        is_apart = across.mT > (self.separation * loss + slack)[..., None]
+        places, valid = spaced_points(loss, is_apart, free, self.max_points)
+        return places.where(valid, places[:, :1]), valid
 
 
 def cheapest(losses: TermLosses, mass: Tensor, points: Tensor) -> Tensor:

@@ -193,10 +193,8 @@ def delivered(result: Result, dtype: torch.dtype, family: Family, needs_exposure
     terms = result.terms  # their thresholds must not be rounded
     result = map_tensors(lambda values: values.to(dtype) if values.is_floating_point() else values, result)
     finite = (result.loss.isfinite() & result.weights.isfinite().all(-1)).all(-1)
-    status, hard = (
-        result.status | (~finite * Status.OVERFLOW.value),
-        result._hard and delivered(result._hard, dtype, family, needs_exposure),
-    )
+    status = result.status | (~finite * Status.OVERFLOW.value)
+    hard = result._hard and delivered(result._hard, dtype, family, needs_exposure)
     return replace(result, status=status, terms=terms, _hard=hard, family=family, needs_exposure=needs_exposure)
 
 

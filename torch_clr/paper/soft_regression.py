@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from torch_clr.losses import TermLosses
-from torch_clr.paper.term_inputs import TermInputs, read_inputs
+from torch_clr.paper.term_inputs import TermInputs
 from torch_clr.solvers import CvxpyLayersSolver, Solver, StructuredSolver
 from torch_clr.solvers.capped_simplex import minimise_over_averages
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require, require_count
-from torch_clr.support.notices import warn_if_outermost
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 # A term with c = 0 has no determined weights. With this floor it gets their limit: its best point in the ellipsoid.
 OUTLIER_FLOOR = 1e-8
 # Excess losses this close to the largest one, relative to it, tie with it: their terms are all removed.
 TIE = 1e-7
+_UNSOLVED = "put the predictors on one scale, or pass a solver with a larger max_steps or tolerance"
 
 
 @stored_part
@@ -102,24 +102,14 @@ class SoftRegressionSDP(nn.Module):
         ValueError
             If a shape or a value is invalid, or the batch is past the solver's limits.
         """
-        inputs = read_inputs(
-            losses,
-            {"trace_penalty": trace_penalty},
-            outlier_weights=outlier_weights,
-            center=center,
-            warm_start=warm_start,
+        inputs = TermInputs(
+            losses, trace_penalty=trace_penalty, outlier_weights=outlier_weights, center=center, warm_start=warm_start
         )
         check_size(self.solver, *inputs.size)
-        solution = solve(
-            self.solver,
-            inputs.losses(),
-            inputs["trace_penalty"],
-            inputs.get("outlier_weights"),
-            inputs.get("center"),
-            inputs.get("warm_start"),
-        )
-        warn_unless_converged(solution.converged, inputs)
-        return SDPSolution(*map(inputs.output, (solution.weights, solution.ellipsoid, solution.converged)))
+        optional = map(inputs.get, ("outlier_weights", "center", "warm_start"))
+        solution = solve(self.solver, inputs.losses(convex=True), inputs["trace_penalty"], *optional)
+        inputs.warn_of(~solution.converged, "soft regression did not converge", _UNSOLVED)
+        return inputs.output(solution)
 
     def extra_repr(self) -> str:
         return f"solver={self.solver!r}"
@@ -179,14 +169,6 @@ def solve(
     guess = None if warm_start is None else (warm_start - origin).detach()
     result = solver(mass[..., None, None] * H, mass[..., None] * g, trace_penalty, guess)
     return SDPSolution(torch.where(live[..., None], result.offsets, 0) + origin, result.ellipsoid, result.converged)
-
-
-def warn_unless_converged(converged: Tensor, inputs: TermInputs) -> None:
-    if (items := inputs.failures(converged)) is not None:
-        warn_if_outermost(
-            f"soft regression did not converge{items}: put the predictors on one scale, "
-            "or pass a solver with a larger max_steps or tolerance",
-        )
 
 
 @stored_part
@@ -255,8 +237,9 @@ class OutlierReweighting(nn.Module):
         ValueError
             If a shape or a value is invalid, or `good_mass` is more than the terms weigh.
         """
-        inputs = read_inputs(losses, {"weights": weights, "good_mass": good_mass}, outlier_weights=outlier_weights)
-        losses, weights, good_mass = inputs.losses(), inputs["weights"], inputs["good_mass"]
+        inputs = TermInputs(losses, weights=weights, good_mass=good_mass, outlier_weights=outlier_weights)
+        dtype = losses.matrices.dtype
+        losses, weights, good_mass = inputs.losses(convex=True), inputs["weights"], inputs["good_mass"]
         feasible = (good_mass <= 2 * losses.sizes.sum(1)).view(inputs.batch)
         require(feasible, "good_mass", good_mass.view(inputs.batch), "at most twice the total size", feasible.ndim)
         c = torch.ones_like(losses.sizes) if outlier_weights is None else inputs["outlier_weights"]
@@ -267,19 +250,17 @@ class OutlierReweighting(nn.Module):
         caps = torch.where(live, 2 * losses.sizes / good_mass[:, None], 0)
         excess, error, certified = minimise_over_averages(H, slopes, weights, caps, self.max_steps)
         excess, converged = torch.where(live, excess, 0), (certified | ~live).all(1)
-        if (items := inputs.failures(converged)) is not None:
-            message = f"outlier reweighting did not converge{items}: raise its max_steps"
-            warn_if_outermost(message)
+        inputs.warn_of(~converged, "outlier reweighting did not converge", "raise its max_steps")
 
         # An excess within the error of either program is noise, which dividing by z_max would magnify.
-        precision = max(1e-8, torch.finfo(inputs.dtype).eps)
+        precision = max(1e-8, torch.finfo(dtype).eps)
         noise = error + precision * (losses.at(weights).abs() + slopes.norm(dim=2) * weights.norm(dim=2))
         z = torch.where((c > 0) & (excess > noise) & converged[:, None], excess, 0)
         z_max = z.amax(1, keepdim=True)
         kept = 1 - z / torch.where(z_max > 0, z_max, 1)
         # A term under the SDP's floor is already gone. Left above zero, it would set z_max and waste a round.
         removed = (kept < TIE) | (c * kept < OUTLIER_FLOOR * (c * live).amax(1, keepdim=True))
-        return Reweighting(*map(inputs.output, (torch.where(removed & (z > 0), 0, c * kept), excess, converged)))
+        return inputs.output(Reweighting(torch.where(removed & (z > 0), 0, c * kept), excess, converged))
 
     def extra_repr(self) -> str:
         return f"max_steps={self.max_steps}"
@@ -385,38 +366,27 @@ class SoftRegression(nn.Module):
         """
         if trace_bound is not None and good_mass is None:
             raise ValueError("good_mass must be given with trace_bound, got None")
-        inputs = read_inputs(
-            losses,
-            {"trace_penalty": trace_penalty, "trace_bound": torch.inf if trace_bound is None else trace_bound},
-            good_mass=good_mass,
-            center=center,
-            warm_start=warm_start,
-        )
-        refuse_vmap("SoftRegression", *inputs.tensors.values())
+        given = {"trace_bound": trace_bound, "good_mass": good_mass, "center": center, "warm_start": warm_start}
+        given = {name: value for name, value in given.items() if value is not None}
+        inputs = TermInputs(losses, trace_penalty=trace_penalty, **given)
+        refuse_vmap("SoftRegression", losses.matrices, losses.sizes, trace_penalty, *given.values())
         check_size(self.solver, *inputs.size)
-        estimates, ellipsoid, outlier_weights, solves, converged = self._rounds(inputs)
-        bound_met = _trace(ellipsoid) <= inputs["trace_bound"]
-        warn_unless_converged(converged, inputs)
-        if (converged & ~bound_met).any():
-            warn_if_outermost(
-                f"the ellipsoid stayed above trace_bound{inputs.name_items(converged & ~bound_met)}: "
-                "raise trace_bound, trace_penalty or max_rounds",
-            )
-        return SoftRegressionResult(
-            *map(inputs.output, (estimates, ellipsoid, outlier_weights, solves, converged, bound_met))
-        )
+        result = self._rounds(inputs)
+        inputs.warn_of(~result.converged, "soft regression did not converge", _UNSOLVED)
+        advice = "raise trace_bound, trace_penalty or max_rounds"
+        inputs.warn_of(result.converged & ~result.bound_met, "the ellipsoid stayed above trace_bound", advice)
+        return inputs.output(result)
 
-    def _rounds(self, inputs: TermInputs) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """Run the loop of Algorithm 1. Return ŵ, Ŷ, c, the count of solves, and whether all of them converged."""
-        losses, penalty, bound = inputs.losses(), inputs["trace_penalty"], inputs["trace_bound"]
-        center, good_mass = inputs.get("center"), inputs.get("good_mass")
+    def _rounds(self, inputs: TermInputs) -> SoftRegressionResult:
+        """Run the loop of Algorithm 1, on a batch with one dimension."""
+        losses, penalty, center = inputs.losses(convex=True), inputs["trace_penalty"], inputs.get("center")
         first = solve(self.solver, losses, penalty, None, center, inputs.get("warm_start"))
         estimates, ellipsoid, converged = first.weights, first.ellipsoid, first.converged
         c, solves = torch.ones_like(losses.sizes), torch.ones_like(converged, dtype=torch.int64)
-        if good_mass is None:
-            return estimates, ellipsoid, c, solves, converged
+        if (bound := inputs.get("trace_bound")) is None:
+            return SoftRegressionResult(estimates, ellipsoid, c, solves, converged, _trace(ellipsoid) <= torch.inf)
         # Program (2) has no feasible point if the terms weigh less than μN/2 together.
-        improvable = 2 * losses.sizes.sum(1) >= good_mass
+        improvable = 2 * losses.sizes.sum(1) >= (good_mass := inputs["good_mass"])
         for _ in range(self.max_rounds - 1):
             (items,) = (improvable & converged & (_trace(ellipsoid) > bound)).nonzero(as_tuple=True)
             if not len(items):
@@ -431,7 +401,7 @@ class SoftRegression(nn.Module):
             estimates = estimates.index_copy(0, items, again.weights)
             ellipsoid = ellipsoid.index_copy(0, items, again.ellipsoid)
             converged = converged.index_copy(0, items, again.converged & update.converged)
-        return estimates, ellipsoid, c, solves, converged
+        return SoftRegressionResult(estimates, ellipsoid, c, solves, converged, _trace(ellipsoid) <= bound)
 
     def extra_repr(self) -> str:
         return f"solver={self.solver!r}, max_rounds={self.max_rounds}"

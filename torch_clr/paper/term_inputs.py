@@ -1,6 +1,5 @@
-"""Check and flatten the arguments that the SDP, Algorithm 1 and Algorithm 2 share."""
+"""Check the arguments of a stage that works on loss matrices, and give them one batch dimension."""
 
-from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 
@@ -10,128 +9,104 @@ from torch import Tensor
 from torch_clr.losses import TermLosses
 from torch_clr.solvers.problem import eigh
 from torch_clr.support.checks import batch_shape, require, require_finite
+from torch_clr.support.notices import warn_if_outermost
+from torch_clr.support.tensors import Record, map_tensors
 from torch_clr.support.transforming import untracked
 
-Argument = Tensor | float | None
-
-# The trailing dimensions of each argument. Those before them are batch dimensions.
-_TRAILING = {
-    "trace_penalty": "",
-    "trace_bound": "",
-    "good_mass": "",
-    "outlier_weights": "m",
-    "center": "d",
-    "weights": "md",
-    "warm_start": "md",
-}
+# The trailing dimensions of the arguments that have any. Those before them are batch dimensions.
+_TRAILING = {"outlier_weights": "m", "center": "d", "weights": "md", "warm_start": "md", "starts": "Sd", "valid": "S"}
+_OPTIONAL = ("outlier_weights", "center", "warm_start", "valid")
 
 
-@dataclass(frozen=True, eq=False)
 class TermInputs:
-    """Checked arguments in float64, and the batch shape and dtype that the outputs should have."""
+    """A stage's `losses` and named arguments, whose leading dimensions broadcast to `batch`.
 
-    tensors: dict[str, Tensor]
-    batch: torch.Size
-    dtype: torch.dtype
+    The constructor checks them, and raises a ValueError that names any invalid one. Nothing is expanded until it is
+    read, so a stage can first refuse a `size` that is too large.
+    """
 
-    @property
-    def size(self) -> tuple[int, int, int]:
-        """The numbers of problems, of terms and of predictors."""
-        terms, order = self.tensors["matrices"].shape[-3:-1]
-        return self.batch.numel(), terms, order - 1
+    def __init__(self, losses: TermLosses, **arguments: Tensor | float | None) -> None:
+        if not isinstance(losses, TermLosses):
+            raise ValueError(f"losses must be a TermLosses, got {type(losses).__name__}")
+        matrices, terms, dim = losses.matrices, losses.matrices.shape[-3], losses.matrices.shape[-1] - 1
+        if not terms or dim < 1:
+            raise ValueError(f"losses must have a term and a predictor, got matrices of shape {tuple(matrices.shape)}")
+        if not matrices.is_floating_point():
+            raise ValueError(f"losses.matrices must be floating point, got {matrices.dtype}")
+        losses.check_values()
+        self._losses, self._tensors = losses, {}
+        shapes = {"losses.matrices": matrices.shape[:-3], "losses.sizes": losses.sizes.shape[:-1]}
+        for name, value in arguments.items():
+            if value is not None or name not in _OPTIONAL:
+                trailing = [{"m": terms, "d": dim}.get(axis, axis) for axis in _TRAILING.get(name, "")]
+                self._tensors[name] = tensor = _checked(name, value, trailing, matrices.device)
+                shapes[name] = tensor.shape[: tensor.ndim - len(trailing)]
+        self.batch = batch_shape(**shapes)
+        self.size = self.batch.numel(), terms, dim
 
-    def losses(self) -> TermLosses:
-        """Return the losses with one batch dimension, made symmetric and convex to float64's precision."""
-        matrices, sizes = self.tensors["matrices"], self.tensors["sizes"]
-        matrices = (matrices + matrices.mT) / 2
-        matrices = sum(untracked(partial(_convex_repair, self.dtype), matrices), matrices)
-        return TermLosses(self._flat(matrices, 3), self._flat(sizes, 1))
+    def losses(self, convex: bool = False) -> TermLosses:
+        """Return the losses in float64 with one batch dimension. With `convex`, undo what rounding did to them."""
+        matrices = self._losses.matrices.double()
+        if convex:
+            matrices = (matrices + matrices.mT) / 2
+            matrices = sum(untracked(partial(_convex_repair, self._losses.matrices.dtype), matrices), matrices)
+        return TermLosses(self._flat(matrices, 3), self._flat(self._losses.sizes.double(), 1))
 
     def __getitem__(self, name: str) -> Tensor:
-        """Return the argument of this name, with one batch dimension."""
-        return self._flat(self.tensors[name], len(_TRAILING[name]))
+        """Return the argument of this name, in float64 and with one batch dimension."""
+        return self._flat(self._tensors[name], len(_TRAILING.get(name, "")))
 
     def get(self, name: str) -> Tensor | None:
-        return self[name] if name in self.tensors else None
+        return self[name] if name in self._tensors else None
 
-    def output(self, tensor: Tensor) -> Tensor:
-        """Return a flat result in the caller's batch shape and, if it is floating point, in the caller's dtype."""
-        tensor = tensor.reshape(self.batch + tensor.shape[1:])
-        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+    def output(self, result: Record) -> Record:
+        """Return a flat result in the caller's batch shape, with its real numbers in the caller's dtype."""
 
-    def name_items(self, chosen: Tensor) -> str:
-        """Return words for a warning, which count the problems in the flat mask `chosen` and name the first."""
-        if not (batch := chosen.shape[:-1] + self.batch):
-            return ""
-        first = ", ".join(map(str, chosen.reshape(batch).nonzero()[0].tolist()))
-        return f" in {int(chosen.sum())} of {chosen.numel()} problems (first: batch item {first})"
+        def restored(values: Tensor) -> Tensor:
+            dtype = self._losses.matrices.dtype if values.is_floating_point() else None
+            return values.reshape(self.batch + values.shape[1:]).to(dtype)
 
-    def failures(self, converged: Tensor) -> str | None:
-        """Return `name_items` of the problems that did not converge, or None if all did.
+        return map_tensors(restored, result)
 
-        It works under `torch.func`.
-        """
-        words = []
+    def warn_of(self, failed: Tensor, trouble: str, advice: str) -> None:
+        """Warn if any problem is in the flat mask `failed`, and name the first. This works under `torch.func`."""
 
-        def read(converged: Tensor) -> tuple[Tensor, ...]:
-            words.append(None if converged.all() else self.name_items(~converged))
+        def warn(failed: Tensor) -> tuple[Tensor, ...]:
+            if places := failed.reshape(failed.shape[:-1] + self.batch).nonzero().tolist():
+                first = ", ".join(map(str, places[0]))
+                items = f" in {len(places)} of {failed.numel()} problems (first: batch item {first})" if first else ""
+                warn_if_outermost(f"{trouble}{items}: {advice}")
             return ()
 
-        untracked(read, converged)
-        return words[0]
+        untracked(warn, failed)
 
     def _flat(self, tensor: Tensor, trailing: int) -> Tensor:
         shape = tensor.shape[tensor.ndim - trailing :]
         return tensor.expand(self.batch + shape).reshape(self.batch.numel(), *shape)
 
 
-def read_inputs(losses: TermLosses, required: dict[str, Argument], **optional: Argument) -> TermInputs:
-    """Check `losses` and the named arguments, whose leading dimensions must broadcast. Nothing is expanded yet."""
-    _check_losses(losses)
-    matrices, sizes = losses.matrices, losses.sizes
-    tensors = {"matrices": matrices.double(), "sizes": sizes.double()}
-    shapes = {"losses.matrices": matrices.shape[:-3], "losses.sizes": sizes.shape[:-1]}
-    extents = {"m": matrices.shape[-3], "d": matrices.shape[-1] - 1}
-    for name, value in (required | {name: value for name, value in optional.items() if value is not None}).items():
-        trailing = tuple(extents[axis] for axis in _TRAILING[name])
-        tensors[name] = tensor = _as_tensor(name, value, trailing, matrices.device)
-        shapes[name] = tensor.shape[: tensor.ndim - len(trailing)]
-        _check_values(name, tensor, len(shapes[name]))
-    return TermInputs(tensors, batch_shape(**shapes), matrices.dtype)
-
-
-def _check_losses(losses: TermLosses) -> None:
-    if not isinstance(losses, TermLosses):
-        raise ValueError(f"losses must be a TermLosses, got {type(losses).__name__}")
-    matrices = losses.matrices
-    if matrices.shape[-1] < 2 or matrices.shape[-3] < 1:
-        raise ValueError(f"losses must have a term and a predictor, got matrices of shape {tuple(matrices.shape)}")
-    if not matrices.is_floating_point():
-        raise ValueError(f"losses.matrices must be floating point, got {matrices.dtype}")
-    losses.check_values()
-
-
-def _as_tensor(name: str, value: object, trailing: tuple[int, ...], device: torch.device) -> Tensor:
+def _checked(name: str, value: object, trailing: list[int | str], device: torch.device) -> Tensor:
+    """Return an argument as a float64 tensor. A letter among the `trailing` sizes stands for any size."""
     if not trailing and isinstance(value, Real):
-        return torch.full((), float(value), dtype=torch.float64, device=device)
+        value = torch.full((), float(value), dtype=torch.float64, device=device)
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} must be a {'' if trailing else 'number or a '}tensor, got {type(value).__name__}")
-    if value.shape[value.ndim - len(trailing) :] != trailing:
+    batch_dims = value.ndim - len(trailing)
+    pairs = zip(value.shape[batch_dims:], trailing, strict=True)
+    if batch_dims < 0 or any(size != wanted for size, wanted in pairs if isinstance(wanted, int)):
         raise ValueError(f"{name} must have shape (..., {', '.join(map(str, trailing))}), got {tuple(value.shape)}")
     if value.ndim and value.device != device:
         raise ValueError(f"{name} must be on the device of the losses, {device}, but is on {value.device}")
-    return value.to(device, torch.float64)
-
-
-def _check_values(name: str, values: Tensor, batch_dims: int) -> None:
+    value = value.to(device, torch.float64)
     if name == "trace_bound":
-        require(values > 0, name, values, "positive", batch_dims)
+        require(value > 0, name, value, "positive", batch_dims)
     elif name in ("trace_penalty", "good_mass"):
-        require(values.isfinite() & (values > 0), name, values, "positive and finite", batch_dims)
+        require(value.isfinite() & (value > 0), name, value, "positive and finite", batch_dims)
     elif name == "outlier_weights":
-        require(values.isfinite() & (values >= 0), name, values, "finite and at least 0", batch_dims)
-    else:
-        require_finite(name, values, batch_dims)
+        require(value.isfinite() & (value >= 0), name, value, "finite and at least 0", batch_dims)
+    elif name != "starts":  # those that are not `valid` may hold anything
+        require_finite(name, value, batch_dims)
+    return value
 
 
 def _convex_repair(dtype: torch.dtype, matrices: Tensor) -> tuple[Tensor, ...]:

@@ -16,10 +16,10 @@ from torch_clr.rules.terms import Terms
 from torch_clr.support.checks import require_finite
 from torch_clr.support.tensors import map_tensors
 
+Earlier = tuple[Tensor, Tensor, Tensor | None]
 
-def earlier_conditions(
-    start: Start, source: Source, terms: Terms, batch: torch.Size
-) -> tuple[Tensor, Tensor, Tensor | None]:
+
+def earlier_conditions(start: Start, source: Source, terms: Terms, batch: torch.Size) -> Earlier:
     """Return the conditions of `start` on Boolean `x`, as (..., K, T) indices into `terms`.
 
     With them come their (..., K) mask, and their (..., K, d) coefficients if `start` has any.
@@ -50,8 +50,7 @@ def earlier_terms(start: Start, columns: Columns, k: int, max_terms: int, like: 
     if isinstance(start, Result):
         own = start.status.shape
         problems = [start[place] for place in product(*map(range, own))] if own else [start]
-        given = [each.terms.condition(each.chosen[0].tolist()) for each in problems]
-        listed = [_on_columns(each, columns) for each in given]
+        listed = [_on_columns(each.terms.condition(each.chosen[0].tolist()), columns) for each in problems]
     else:
         own, listed = torch.Size(), [_on_columns(start.condition if isinstance(start, Candidate) else start, columns)]
     _check_batch(own, like.shape)

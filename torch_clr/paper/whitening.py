@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_clr.equations.intercept import diagonal
+from torch_clr.equations.protocol import weighted_mean
 from torch_clr.losses import PenalisedFit, TermLosses, homogeneous, whitening
 from torch_clr.stored.pickles import stored_part
 
@@ -52,40 +54,27 @@ class Frame:
         return self.origin[:, None] + points @ self.basis.mT
 
 
-@dataclass(frozen=True, eq=False)
-class Spread:
-    """Measures of how far the terms' own fits and covariances differ, each (B,) and in the units of the losses.
+def spread_of(losses: TermLosses) -> tuple[Tensor, Tensor, Tensor]:
+    """Measure how far the terms' own fits and covariances differ, in the units of the losses.
 
-    Attributes
-    ----------
-    radius
+    Returns
+    -------
+    radius : (B,)
         The distance from the origin of the farthest per-term fit.
-    standard_error
+    standard_error : (B,)
         The typical standard error of those fits, as a distance.
-    covariance
+    covariance : (B,)
         The typical eigenvalue of a term's second moments less the pooled ones: an estimate of S₀.
     """
-
-    radius: Tensor
-    standard_error: Tensor
-    covariance: Tensor
-
-    @classmethod
-    def of(cls, losses: TermLosses) -> "Spread":
-        curvature, sizes = losses.matrices[..., 1:, 1:], losses.sizes
-        d = curvature.shape[-1]
-        pooled = _weighted_mean(curvature, sizes)
-        unit = pooled.diagonal(dim1=-2, dim2=-1).mean(-1)
-        unit = unit.where(unit > 0, 1)
-        fits = ridge_fits(losses, unit[:, None, None])
-        farthest = (fits.square().sum(-1) * (sizes > 0)).amax(-1)
-        variances = d * losses.at(fits).clamp(min=0) / sizes.where(sizes > 0, 1)
-        deviations = (curvature - pooled[:, None]).square().sum((-2, -1)) / d
-        return cls(
-            radius=farthest.where(farthest > 1e-100, 1).sqrt(),
-            standard_error=(_weighted_mean(variances, sizes) / unit).detach().sqrt(),
-            covariance=(_weighted_mean(deviations, sizes) + (_LEAST_SPREAD * unit).square()).sqrt(),
-        )
+    curvature, sizes, pooled = losses.matrices[..., 1:, 1:], losses.sizes, losses.pooled()[:, 1:, 1:]
+    d, unit = curvature.shape[-1], diagonal(pooled).mean(-1, keepdim=True)
+    unit = unit.where(unit > 0, 1)
+    fits = ridge_fits(losses, unit[..., None])
+    farthest = (fits.square().sum(-1) * (sizes > 0)).amax(-1)
+    variance = weighted_mean(d * losses.at(fits).clamp(min=0) / sizes.where(sizes > 0, 1), sizes) / unit
+    deviation = weighted_mean((curvature - pooled[:, None]).square().sum((-2, -1)) / d, sizes)
+    covariance = (deviation + (_LEAST_SPREAD * unit).square()).sqrt()
+    return farthest.where(farthest > 1e-100, 1).sqrt(), variance.detach().sqrt()[:, 0], covariance[:, 0]
 
 
 def without_outliers(losses: TermLosses, good_mass: Tensor) -> Tensor:
@@ -107,8 +96,3 @@ def ridge_fits(losses: TermLosses, unit: Tensor | float = 1.0) -> Tensor:
     The fit is 0 in the directions in which the term's rows don't vary.
     """
     return PenalisedFit(losses.matrices, _FIT_RIDGE * unit * torch.ones_like(losses.matrices[..., 0, 1:])).coefficients
-
-
-def _weighted_mean(values: Tensor, sizes: Tensor) -> Tensor:
-    total = sizes.sum(-1, keepdim=True)
-    return torch.einsum("bm,bm...->b...", sizes / total.where(total > 0, 1), values)
