@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import first_of, intercept_among
 from torch_clr.equations.outliers import Ranges, ends, followed_columns, gathered
-from torch_clr.equations.protocol import effective_rows, in_blocks, predictions, shares_of, trimmed_shares
+from torch_clr.equations.protocol import effective_rows, in_blocks, predictions, shares_of, trimmed_shares, with_a_row
 from torch_clr.equations.shrinkage import Block, LevelEquations
 from torch_clr.equations.subsets import Covariances
 from torch_clr.rules.prediction import clamped
@@ -115,9 +115,8 @@ class Candidates:
         floor = _ROUNDING * (z.abs().sqrt() * share).detach().sum(-1, keepdim=True).square() + 1e-100
         is_moved = pad(~intercept, (1, 0), value=True) & intercept.any(-1, keepdim=True)
         cells = stacked, ranges.centre * is_moved.unsqueeze(-1), ranges.outlying, ranges.outlying
-        return cls(
-            columns.mT, z, share, trimmed, members, *cells, intercept, effective_rows(trimmed), level, origin, floor
-        )
+        count = effective_rows(trimmed)
+        return cls(columns.mT, z, share, trimmed, members, *cells, intercept, count, level, origin, floor)
 
     @cached_property
     def scopes(self) -> Tensor:
@@ -193,8 +192,3 @@ class Candidates:
         """Return each segment's (..., S, d) coefficients in the original units, or 0 for an empty segment."""
         whole = basis.by_segment(coefficients, self.y.shape[-1]) + (self.intercept * self.origin).unsqueeze(-2)
         return whole * self.members.any(-1, keepdim=True)
-
-
-def with_a_row(values: Tensor) -> Tensor:
-    """Return the (..., N) values as they are, or a single 0 if N is 0, so that reductions have a row."""
-    return values if values.shape[-1] else pad(values, (0, 1))

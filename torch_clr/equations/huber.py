@@ -6,10 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.equations.candidates import with_a_row
 from torch_clr.equations.intercept import Origin, intercept_on, restricted
 from torch_clr.equations.outliers import MAX_RESIDUAL, NORMAL_RATIO, Ranges, huber_weights, outlying_targets
-from torch_clr.equations.protocol import Equation, FitBySums, effective_rows, predictions, shares_of, weighted_mean
+from torch_clr.equations.protocol import (
+    Equation,
+    FitBySums,
+    effective_rows,
+    predictions,
+    shares_of,
+    weighted_mean,
+    with_a_row,
+)
 from torch_clr.equations.shrinkage import Regression, Solution
 from torch_clr.losses import PenalisedFit, TermLosses, quadratic_forms
 from torch_clr.stored.pickles import public
@@ -91,7 +98,7 @@ class Huber(Equation):
 
     def rough(self) -> "Huber":
         """Return a copy with a single round of reweighting and no shrinkage."""
-        return Huber(self.delta, scale=self.scale, reach=self.reach, shrink=False, recentre=self.recentre, rounds=1)
+        return self._with(shrink=False, rounds=1)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
         """Return a plan for one more round of reweighting on all the rows, from the fit on this sample of them."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torch_clr.equations.protocol import with_a_row
 from torch_clr.losses import homogeneous
 from torch_clr.stored.pickles import stored_part
 
@@ -40,9 +41,7 @@ class Origin:
     @classmethod
     def of(cls, y: Tensor, z: Tensor) -> "Origin":
         """Return the origin at about the medians of `y` (..., N, d) and `z` (..., N), which outliers don't move."""
-        y, z = y.detach(), z.detach()
-        if not y.shape[-2]:
-            y, z = pad(y, (0, 0, 0, 1)), pad(z, (0, 1))
+        y, z = with_a_row(y.detach().mT).mT, with_a_row(z.detach())
         intercept = intercept_among(y.amin(-2).double(), y.amax(-2).double())
         stride = max(y.shape[-2] // _TYPICAL_ROWS, 1)
         middle_y, middle_z = _middle(y[..., ::stride, :].mT).double(), _middle(z[..., ::stride]).double()

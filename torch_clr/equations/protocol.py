@@ -1,7 +1,9 @@
 """The interface through which a search fits given rows, and the weighted sums that all equations use."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -219,6 +221,17 @@ class Equation(nn.Module):
             None if the fit can't be made from sums.
         """
         return None
+
+    def _with(self, **changes: object) -> Self:
+        """Return a shallow copy with other values for some attributes."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+
+def with_a_row(values: Tensor) -> Tensor:
+    """Return the (..., N) values as they are, or a single 0 if N is 0, so that reductions have a row."""
+    return values if values.shape[-1] else nn.functional.pad(values, (0, 1))
 
 
 def predictions(y: Tensor, weights: Tensor, limits: Tensor | None = None) -> Tensor:

@@ -1,6 +1,5 @@
 """Equations that need only the loss matrix of their rows: least squares, ridge, best-subset and guarded regression."""
 
-import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +9,7 @@ from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on, restricted
 from torch_clr.equations.outliers import Scatter, ends
-from torch_clr.equations.protocol import Equation, FitBySums, predictions
+from torch_clr.equations.protocol import Equation, FitBySums, predictions, with_a_row
 from torch_clr.equations.subsets import Price, chosen_mask
 from torch_clr.losses import TermLosses, gram, homogeneous, least_squares, quadratic_forms, solve
 from torch_clr.stored.pickles import public
@@ -190,9 +189,7 @@ class Sparse(LeastSquares):
         return restricted(covariances, chosen_mask(covariances, Price(), self.max_predictors, self.max_swaps))
 
     def rough(self) -> "Sparse":
-        forward_only = copy.copy(self)
-        forward_only.max_swaps = 0
-        return forward_only
+        return self._with(max_swaps=0)
 
     def unknowns(self, dim: int) -> int:
         return min(dim, self.max_predictors + 1)
@@ -229,6 +226,7 @@ class GuardedLeastSquares(Equation):
 
     degree = 2.0
     takes_offsets = True
+    _held: "Guards | None" = None
 
     def __init__(self, max_predictors: int | None = None) -> None:
         super().__init__()
@@ -248,9 +246,9 @@ class GuardedLeastSquares(Equation):
             Their method `wild` marks the outlying rows, `collinear` lists the collinear predictors, and `fit` fits
             these rows or others.
         """
-        y, z, weight = y.detach(), z.detach(), weight.detach().double()
-        if not y.shape[-2]:
-            y, z, weight = pad(y, (0, 0, 0, 1)), pad(z, (0, 1)), pad(weight, (0, 1))
+        if self._held is not None:
+            return self._held
+        y, z, weight = with_a_row(y.detach().mT).mT, with_a_row(z.detach()), with_a_row(weight.detach().double())
         origin = Origin.of(y, z)
         intercept = intercept_on(y, weight, origin.intercept)
         y, z = origin.moved(y, z)
@@ -270,14 +268,17 @@ class GuardedLeastSquares(Equation):
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
         # A working response follows the last fit wherever that goes, so its residual can't clear a remote row.
-        return _HeldGuards(replace(self.guards(y, z, weight), trimmed=None))
+        return self._with(_held=replace(self.guards(y, z, weight), trimmed=None))
 
     def unknowns(self, dim: int) -> int:
         return dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
         """Return a plan for all the rows, with the guards of this sample of them. It leaves out the outlying rows."""
-        return self.guards(y, z, weight).by_sums()
+        guards = self.guards(y, z, weight)
+        return FitBySums(
+            lambda sums: guards.solve(sums.matrices, sums.sizes), lambda y, z: 1.0 - guards.wild(y, z).double()
+        )
 
     def extra_repr(self) -> str:
         return "" if self.max_predictors is None else f"max_predictors={self.max_predictors}"
@@ -333,12 +334,6 @@ class Guards:
         matrices, sizes = mean_products(*origin.moved(y, z), weight * ~self.wild(y, z))
         return origin.restored(self.solve(matrices, sizes)) * (sizes > 0)[..., None]
 
-    def by_sums(self) -> FitBySums:
-        """Return the same fit, for rows that come in chunks."""
-        return FitBySums(
-            lambda losses: self.solve(losses.matrices, losses.sizes), lambda y, z: 1.0 - self.wild(y, z).double()
-        )
-
     def solve(self, matrices: Tensor, sizes: Tensor) -> Tensor:
         """Return the (..., d) weights for the loss matrices of rows that are not outlying."""
         if self.projection is None:
@@ -347,20 +342,6 @@ class Guards:
         lift[..., 0, 0] = 1
         slopes = least_squares(lift.mT @ centred.matrices @ lift)
         return centred.weights((self.projection @ slopes[..., None])[..., 0])
-
-
-class _HeldGuards(Equation):
-    """Least squares under guards that no longer change."""
-
-    def __init__(self, guards: Guards) -> None:
-        super().__init__()
-        self.guards = guards
-
-    def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        return self.guards.fit(y, z, weight)
-
-    def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        return self.guards.by_sums()
 
 
 def _numbers(y: Tensor, weight: Tensor) -> Tensor:

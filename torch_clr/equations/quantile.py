@@ -1,6 +1,5 @@
 """Quantile regression, by an interior-point method whose steps are weighted least squares."""
 
-import copy
 import warnings
 from numbers import Real
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on
-from torch_clr.equations.protocol import Equation, predictions
+from torch_clr.equations.protocol import Equation, predictions, shares_of
 from torch_clr.losses import gram, solve
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
@@ -64,25 +63,21 @@ class Quantile(Equation):
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         origin, dtype, weight = Origin.of(y, z), y.dtype, weight.detach().double()
         intercept = intercept_on(y, weight, origin.intercept)
-        y, z = origin.moved(y, z)
-        sizes = weight.sum(-1, keepdim=True)
-        share = weight / sizes.where(sizes > 0, 1)
+        (y, z), share = origin.moved(y, z), shares_of(weight)
         centred = Centred.of(gram(torch.cat([-z[..., None], y], -1).detach(), share), intercept)
         live = intercept | (diagonal(centred.matrices)[..., 1:] > 0)
         weights, stiffness = self._minimise(y.detach(), z.detach(), share, live)
         # Only the rows that the fit passes through are stiff. This step has the value 0, and their derivative.
         residuals = z - predictions(y, weights)
         step = _step(_curvature(y.detach(), stiffness, live), y.detach(), stiffness * (residuals - residuals.detach()))
-        return (origin.restored(weights + step) * (sizes > 0)).to(dtype)
+        return (origin.restored(weights + step) * share.any(-1, keepdim=True)).to(dtype)
 
     def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
         residuals = z - prediction
         return torch.maximum(self.quantile * residuals, (self.quantile - 1) * residuals)
 
     def rough(self) -> "Quantile":
-        loose = copy.copy(self)
-        loose.tolerance = max(self.tolerance, _ROUGH_TOLERANCE)
-        return loose
+        return self._with(tolerance=max(self.tolerance, _ROUGH_TOLERANCE))
 
     def extra_repr(self) -> str:
         return f"quantile={self.quantile:g}"
@@ -131,10 +126,8 @@ class Quantile(Equation):
             moves = unsolved & counted
             weights = (weights + primal * step).where(unsolved, weights)
             a, b = (a + dual * da).where(moves, a), (b - dual * da).where(moves, b)
-            below, above = (
-                (below + primal * d_below).where(moves, below),
-                (above + primal * d_above).where(moves, above),
-            )
+            below = (below + primal * d_below).where(moves, below)
+            above = (above + primal * d_above).where(moves, above)
         else:
             message = f"a quantile fit did not converge in max_steps={self.max_steps}: raise that, or its tolerance"
             warnings.warn(message, FitWarning, stacklevel=2)

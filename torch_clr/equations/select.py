@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.equations.candidates import Candidates, with_a_row
+from torch_clr.equations.candidates import Candidates
 from torch_clr.equations.huber import Huber
 from torch_clr.equations.outliers import GAP, TARGET_GAP
-from torch_clr.equations.protocol import Equation, Fit, FitBySums, LevelEffects, predictions
+from torch_clr.equations.protocol import Equation, Fit, FitBySums, LevelEffects, predictions, with_a_row
 from torch_clr.equations.selection import Selection, Selector
 from torch_clr.equations.shrinkage import Category
 from torch_clr.equations.subsets import PENALTY
@@ -67,6 +67,8 @@ class Select(Selector):
     takes_offsets = True
     keeps_totals = True
     _trusts_cells = False
+    # The selection that further Newton steps keep, and the (..., N) factor that turns a row's weight into its mass.
+    _held: tuple[Selection, Tensor] | None = None
 
     def __init__(
         self,
@@ -87,14 +89,21 @@ class Select(Selector):
         self.plain = None if plain is None else tuple(map(int, plain))
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        return self._weights(self._selection(self._rows(y, z, weight))).to(y.dtype)
+        return self._weights(self._found(y, z, weight)).to(y.dtype)
 
     def fitted(self, y: Tensor, z: Tensor, weight: Tensor) -> Fit:
-        return self._fit_of(self._selection(self._rows(y, z, weight)), z)
+        found = self._found(y, z, weight)
+        rows, count, limits = found.rows, z.shape[-1], None if self.extrapolate else found.rows.limits
+        if self.shares_segments and limits is not None:
+            limits = limits.unsqueeze(-3).expand(*rows.members.shape[:-1], -1, -1)
+        blocks = zip(found.regression.blocks, found.regression.effects(found.estimate.solution), strict=True)
+        effects = tuple(LevelEffects(each.place, each.scope - 1 if each.scope else None, own) for each, own in blocks)
+        values = z - self._for_call(found.estimate.residuals[..., :count])
+        return Fit(self._weights(found), values, limits, effects, (~found.kept & (rows.share > 0))[..., :count])
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Return the weights, and each row's prediction from the others, with the subset and the limits as they are."""
-        found = self._selection(self._rows(y, z, weight))
+        found = self._found(y, z, weight, leaves_out=True)
         return self._weights(found), z - self._for_call(found.estimate.left_out[..., : y.shape[-2]])
 
     def limits(self, y: Tensor, weight: Tensor) -> Tensor | None:
@@ -124,7 +133,7 @@ class Select(Selector):
         steps = with_a_row(self._pooled(curvature)), self._pooled(least_ridge)
         found = self._for_newton_steps(self._rows(y, z, weight), *steps)
         total = with_a_row(self._pooled(weight * curvature))
-        return _HeldSelection(self, found, found.regression.mass / total.where(total > 0, 1))
+        return self._with(_held=(found, found.regression.mass / total.where(total > 0, 1)))
 
     def unknowns(self, dim: int) -> int:
         most = dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
@@ -135,44 +144,12 @@ class Select(Selector):
         return range(dim) if self.plain is None else self.plain
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        """Return a plan for one more fit on all the rows, with the choices that are made on this sample."""
-        return self._plan(self._selection(self._rows(y, z, weight)), weight, trusts_targets=False)
-
-    def extra_repr(self) -> str:
-        defaults = {"max_predictors": None, "penalty": PENALTY, "extrapolate": False, "recentre": True}
-        return ", ".join(f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name])
-
-    def _pooled(self, values: Tensor) -> Tensor:
-        """Return the values summed over the segments, if this equation is called with a dimension for segments."""
-        return values.sum(-2) if self.shares_segments else values
-
-    def _for_call(self, values: Tensor) -> Tensor:
-        """Return values that all segments have in common, with a dimension of size 1 for any segments."""
-        return values.unsqueeze(-2) if self.shares_segments else values
-
-    def _weights(self, found: Selection) -> Tensor:
-        return found.equations() if self.shares_segments else found.equations()[..., 0, :]
-
-    def _rows(self, y: Tensor, z: Tensor, weight: Tensor) -> Candidates:
-        given = (y[..., 0, :, :], z[..., 0, :], weight) if self.shares_segments else (y, z, weight.unsqueeze(-2))
-        rows = Candidates.of(*given)
-        return rows if self._is_rough and not self._trusts_cells else rows.trusting(self._trusts_cells)
-
-    def _fit_of(self, found: Selection, z: Tensor) -> Fit:
-        rows, count, limits = found.rows, z.shape[-1], None if self.extrapolate else found.rows.limits
-        if self.shares_segments and limits is not None:
-            limits = limits.unsqueeze(-3).expand(*rows.members.shape[:-1], -1, -1)
-        blocks = zip(found.regression.blocks, found.regression.effects(found.estimate.solution), strict=True)
-        effects = tuple(LevelEffects(each.place, each.scope - 1 if each.scope else None, own) for each, own in blocks)
-        values = z - self._for_call(found.estimate.residuals[..., :count])
-        return Fit(self._weights(found), values, limits, effects, (~found.kept & (rows.share > 0))[..., :count])
-
-    def _plan(self, found: Selection, weight: Tensor, trusts_targets: bool) -> FitBySums:
-        """Return the plan that fits the chosen terms to loss matrices, in the unit of the sample's `weight`.
+        """Return a plan for one more fit on all the rows, with the choices that are made on this sample.
 
         So many rows need no damped residuals. The sums leave out only the rows that are outlying beside the sample.
         """
-        rows, basis, dim, weights = found.rows, found.basis, found.rows.y.shape[-1], self._weights(found)
+        found = self._found(y, z, weight)
+        rows, basis, dim, weights = found.rows, found.basis, y.shape[-1], self._weights(found)
         lift = pad(basis.lift(dim).unsqueeze(-3) * basis.scopes.mT.unsqueeze(-1), (1, 0, 1, 0))
         lift[..., 0, 0] = 1
         lift = lift * found.regression.kept_columns[..., None, :, None]
@@ -196,35 +173,37 @@ class Select(Selector):
         def damping(y: Tensor, z: Tensor) -> Tensor:
             is_far = ((y - y.clamp(low, high)).abs() > GAP * (high - low)) & (high > low)
             is_usual = predictions(is_far.double(), (weights != 0).double()) == 0
-            is_near = trusts_targets or (z - predictions(y.double(), weights)).abs() <= reach
+            is_near = self._held is not None or (z - predictions(y.double(), weights)).abs() <= reach
             return 1.0 * (is_usual & is_near)
 
         return FitBySums(solve, damping, working)
 
+    def extra_repr(self) -> str:
+        defaults = {"max_predictors": None, "penalty": PENALTY, "extrapolate": False, "recentre": True}
+        return ", ".join(f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name])
 
-class _HeldSelection(Equation):
-    """The terms and the penalties that `Select` has `found`, for further Newton steps on the same rows.
+    def _pooled(self, values: Tensor) -> Tensor:
+        """Return the values summed over the segments, if this equation is called with a dimension for segments."""
+        return values.sum(-2) if self.shares_segments else values
 
-    A row's mass is its weight in a call times its `factor` (..., N).
-    """
+    def _for_call(self, values: Tensor) -> Tensor:
+        """Return values that all segments have in common, with a dimension of size 1 for any segments."""
+        return values.unsqueeze(-2) if self.shares_segments else values
 
-    def __init__(self, select: Select, found: Selection, factor: Tensor) -> None:
-        super().__init__()
-        self.select, self.found, self.factor = select, found, factor
+    def _weights(self, found: Selection) -> Tensor:
+        return found.equations() if self.shares_segments else found.equations()[..., 0, :]
 
-    def fitted(self, y: Tensor, z: Tensor, weight: Tensor) -> Fit:
-        return self.select._fit_of(self._refitted(z, weight), z)
+    def _rows(self, y: Tensor, z: Tensor, weight: Tensor) -> Candidates:
+        given = (y[..., 0, :, :], z[..., 0, :], weight) if self.shares_segments else (y, z, weight.unsqueeze(-2))
+        rows = Candidates.of(*given)
+        return rows if self._is_rough and not self._trusts_cells else rows.trusting(self._trusts_cells)
 
-    def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        found = self._refitted(z, weight, leaves_out=True)
-        return self.select._weights(found), z - self.select._for_call(found.estimate.left_out[..., : y.shape[-2]])
-
-    def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
-        return self.select._plan(self._refitted(z, weight), weight, trusts_targets=True)
-
-    def _refitted(self, z: Tensor, weight: Tensor, leaves_out: bool = False) -> Selection:
-        z, weight = (with_a_row(self.select._pooled(each)) for each in (z, weight))
-        return self.found.refitted(z, weight * self.factor, leaves_out)
+    def _found(self, y: Tensor, z: Tensor, weight: Tensor, leaves_out: bool = False) -> Selection:
+        """Select and fit terms for these rows, or only fit them again if the selection is held."""
+        if self._held is None:
+            return self._selection(self._rows(y, z, weight))
+        found, factor = self._held
+        return found.refitted(with_a_row(self._pooled(z)), with_a_row(self._pooled(weight)) * factor, leaves_out)
 
 
 def default_equation(

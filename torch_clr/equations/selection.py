@@ -1,9 +1,7 @@
 """The method behind `Select`: choose terms and blocks, shrink them, and weigh the rows by what their residuals show."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -106,11 +104,6 @@ class Selector(Equation):
     plain: tuple[int, ...] | None
     _categories: Sequence[Category] = ()
     _is_rough = False
-
-    def _with(self, **changes: object) -> Self:
-        changed = copy.copy(self)
-        vars(changed).update(changes)
-        return changed
 
     def _selection(self, rows: Candidates) -> Selection:
         """Choose the terms, and then fit them with the rows' weights that predict best."""
