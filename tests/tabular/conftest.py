@@ -12,7 +12,7 @@ from tests.tabular.handmade import with_model
 from torch_clr import Split
 from torch_clr.rules.literals import covered_rows
 from torch_clr.tabular import ConditionalRegressor, SegmentedRegressor
-from torch_clr.tabular.fitting import find_conditions
+from torch_clr.tabular.fitting.find_conditions import ConditionFinder, FoundConditions
 
 AWKWARD_NAMES = {"size": 'size "m²" <= 3', "city": "owner's city", "flag": "and", "day": "a`b", "depth": 7}
 
@@ -79,13 +79,14 @@ def mixed_table():
 def _replace_search(patch, search):
     """Put a search of one problem, on the rows that it weighs, in the place of the module."""
 
-    def find_candidates(rows, categorical, settings, weights, mus, blocks):
+    def first_rules(finder, rows, weights, mus):
         designs = np.broadcast_to(rows.predictors, (len(weights), *rows.predictors.shape[-2:]))
         problems = zip(designs, weights, mus, strict=True)
         parts = ((replace(rows, predictors=own)[weight > 0], weight[weight > 0], mu) for own, weight, mu in problems)
-        return [(search(r.cells, categorical, r.predictors, r.target, w, mu=mu), []) for r, w, mu in parts]
+        found = [search(r.cells, finder.categorical, r.predictors, r.target, w, mu=mu) for r, w, mu in parts]
+        return [FoundConditions(each[:1], list(each), []) for each in found]
 
-    patch.setattr(find_conditions, "find_candidates", find_candidates)
+    patch.setattr(ConditionFinder, "first_rules", first_rules)
 
 
 @pytest.fixture

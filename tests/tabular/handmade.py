@@ -14,9 +14,8 @@ from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.coded_rule import applied
 from torch_clr.tabular.model.domain import Domain
-from torch_clr.tabular.model.rules import as_rule_model
+from torch_clr.tabular.model.rules import applied, as_rule_model
 
 MARKUP = "<script>l'x</script>"
 START = 19723.0  # 2024-01-01

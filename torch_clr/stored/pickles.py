@@ -103,7 +103,7 @@ def _get_state(self: Any) -> dict[str, Any]:
     owner = _owner_of(self)
     kind = _KINDS[owner]
     arguments = to_plain(kind, self) if kind in RECORDS else arguments_of(owner, self)
-    if is_dataclass(owner):
+    if is_dataclass(owner) and not hasattr(owner, "_stored_fit"):
         added = {} if type(self) is owner else _added(self, dict.fromkeys(owner.__dataclass_fields__, ""))
         return added | {"torch_clr": {"version": VERSION, "arguments": arguments}}
 

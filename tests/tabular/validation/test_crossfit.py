@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 
 from experiments.honest_figures import KINDS, Config, run_trial
 from torch_clr import ConditionalRegressor, FitWarning, Split
-from torch_clr.tabular.fitting import find_conditions
+from torch_clr.tabular.fitting.find_conditions import ConditionFinder
 from torch_clr.tabular.validation.estimates import conformal_quantiles, error_estimate, share_estimate
 
 SMALL = Config(tables=1, rows=400, fresh_rows=3000, mu=0.3, folds=3, confirm=0.25, level=0.9, seed=0)
@@ -30,13 +30,13 @@ def test_an_exact_global_fit_is_no_finding():
 
 
 def test_each_row_is_predicted_by_a_search_that_never_saw_it(monkeypatch):
-    seen, search = [], find_conditions.find_candidates
+    seen, search = [], ConditionFinder.first_rules
 
-    def spy(rows, categorical, settings, weights, *others):
+    def spy(finder, rows, weights, *others):
         seen.extend(set(rows.target[weight > 0]) for weight in weights)
-        return search(rows, categorical, settings, weights, *others)
+        return search(finder, rows, weights, *others)
 
-    monkeypatch.setattr(find_conditions, "find_candidates", spy)
+    monkeypatch.setattr(ConditionFinder, "first_rules", spy)
     frame, target = table("beats_global", 0, 90)
     held_out = ConditionalRegressor(0.35, folds=3).fit(frame, target).held_out_
     final, *folds = seen
@@ -93,10 +93,8 @@ def test_terms_that_the_search_chose_get_no_held_out_error(planted_fit):
 
 
 def test_all_searches_of_a_fit_are_one_batch(monkeypatch):
-    sizes, search = [], find_conditions.find_candidates
-    monkeypatch.setattr(
-        find_conditions, "find_candidates", lambda *given: sizes.append(len(given[3])) or search(*given)
-    )
+    sizes, search = [], ConditionFinder.first_rules
+    monkeypatch.setattr(ConditionFinder, "first_rules", lambda *given: sizes.append(len(given[2])) or search(*given))
     ConditionalRegressor(0.35, folds=3, curve=[0.6], resamples=4).fit(*table("beats_global", 0, 90))
     assert sizes == [1 + 3 + 3 + 4]
 

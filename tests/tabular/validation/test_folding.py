@@ -7,24 +7,24 @@ from sklearn.model_selection import GroupKFold, KFold, PredefinedSplit, ShuffleS
 
 from experiments.related_rows import held, simulate
 from torch_clr import ConditionalRegressor, FitWarning
-from torch_clr.tabular.fitting import find_conditions
+from torch_clr.tabular.fitting.find_conditions import ConditionFinder
 
 
 @pytest.fixture
 def searched(quick_search, monkeypatch):
     """Fit a table whose target numbers its rows. Gives the estimator, the rows of each search, and their blocks."""
-    seen, search = [], find_conditions.find_candidates
+    seen, search = [], ConditionFinder.first_rules
 
-    def spy(rows, categorical, settings, weights, mus, blocks):
+    def spy(finder, rows, weights, mus):
         order = np.argsort(rows.target)
-        seen[:] = weights[:, order], None if blocks is None else blocks[order]
-        return search(rows, categorical, settings, weights, mus, blocks)
+        seen[:] = weights[:, order], None if finder.blocks is None else finder.blocks[order]
+        return search(finder, rows, weights, mus)
 
     def fit(related=None, **arguments):
         x = np.random.default_rng(0).normal(size=(120, 2))
         return ConditionalRegressor(**arguments).fit(x, np.arange(120.0), **(related or {})), *seen
 
-    monkeypatch.setattr(find_conditions, "find_candidates", spy)
+    monkeypatch.setattr(ConditionFinder, "first_rules", spy)
     return fit
 
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torch_clr.rules.literals import Split
-from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.model.coded_rule import CodedCondition
+from torch_clr.tabular.coding.coded import CodedCondition, CodedRows
 
 # Sort keys are rounded to this many decimals, so that the order of a sum can't break a tie.
 _DECIMALS = 9

@@ -1,4 +1,8 @@
-"""A table's rows as arrays of numbers: their tensors, and how many independent rows they stand for."""
+"""A table's rows as arrays of numbers: their tensors, and how many independent rows they stand for.
+
+The coded table is a float64 matrix with one column per column of the user's. A number is itself, a date is days since
+1970, a category is the index of its level (-1 if unseen), and a missing cell is NaN.
+"""
 
 from dataclasses import dataclass
 
@@ -6,6 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_clr.rules.literals import Split
+
+# A condition on a coded table, as it was found or written: an OR of terms, each an AND of splits. A `Condition` would
+# simplify it, and the figures of a rule refer to its terms as they are printed.
+Term = tuple[Split, ...]
+CodedCondition = tuple[Term, ...]
+ALWAYS: CodedCondition = ((),)
 # Chance explains equal rows unless they make this many times as many pairs as independent columns would.
 _BEYOND_CHANCE = 10.0
 # Frequencies are spelled out as at most about this many rows, each of which then stands for several.

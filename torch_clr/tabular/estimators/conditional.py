@@ -1,13 +1,11 @@
 """The estimators of one rule, which find the rows where an equation fits well or differs from the other rows'."""
 
 import copy
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from torch_clr.equations import Equation
-from torch_clr.families import Family
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.named import Disjunction
 from torch_clr.stored.pickles import public
@@ -19,6 +17,7 @@ from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.served import ServedRules
 
 
+@dataclass(eq=False, repr=False)
 class OneRuleEstimator(RuleEstimator):
     """An estimator whose rules cover a share of the rows.
 
@@ -32,7 +31,17 @@ class OneRuleEstimator(RuleEstimator):
         None without `resamples`, and without `within`.
     """
 
-    outside: str
+    mu: float = 0.5
+    _: KW_ONLY
+    k: int = 3
+    max_terms: int = 4
+    n_segments: int = 1
+    outside: Literal["global", "rest", "nan"] = "rest"
+    curve: bool | list[float] = False
+    resamples: int | None = None
+    objective: Literal["error", "gain"] = "error"
+    condition: str | Condition | Disjunction | None = None
+    solver: str = "native"
 
     def cover_frequency(self, X: Any) -> np.ndarray:
         """Return the share of the resamples whose rule covers each row, (N,). Without `resamples` it raises."""
@@ -56,7 +65,7 @@ class OneRuleEstimator(RuleEstimator):
         chosen = replace(model, rules=(model.candidates[index],), rest=None, uncovered=None, contrasts=())
         chosen, other = replace(chosen, figures=None, stability=None, certificate=None), copy.copy(self)
         other.outside = "global" if self._predicts_outside else "nan"
-        return other._adopt(replace(self._parameters, outside=other.outside), chosen, None)  # type: ignore[arg-type]
+        return other._adopt(replace(self._parameters, outside=other.outside), chosen, None)
 
     def to_module(self) -> ServedRules:
         """Return a module for which `module(*module.coding.tensors(X))` gives the predictions and `covers`.
@@ -83,6 +92,7 @@ class OneRuleEstimator(RuleEstimator):
 
 
 @public("torch_clr")
+@dataclass(eq=False, repr=False, kw_only=True)
 class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False)):
     """Find a readable condition that covers `mu` of a table, and the linear model that fits well there.
 
@@ -145,63 +155,13 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False))
     (array([False,  True]), 'x0', array([2.]))
     """
 
-    def __init__(
-        self,
-        mu: float = 0.5,
-        *,
-        condition_on: Any = None,
-        regress_on: Any = None,
-        k: int = 3,
-        max_terms: int = 4,
-        n_segments: int = 1,
-        outside: Literal["global", "rest", "nan"] = "rest",
-        folds: Any = None,
-        curve: bool | list[float] = False,
-        confirm: float | None = None,
-        resamples: int | None = None,
-        family: str | Family | None = None,
-        scale: Literal["linear", "log"] = "linear",
-        objective: Literal["error", "gain"] = "error",
-        select: bool = True,
-        extrapolate: bool = False,
-        fitter: Equation | None = None,
-        max_predictors: int | None = None,
-        within: float | None = None,
-        reliability: float | None = None,
-        confidence: float = 0.95,
-        condition: str | Condition | Disjunction | None = None,
-        solver: str = "native",
-        progress: bool = False,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.mu = mu
-        self.condition_on = condition_on
-        self.regress_on = regress_on
-        self.k = k
-        self.max_terms = max_terms
-        self.n_segments = n_segments
-        self.outside = outside
-        self.folds = folds
-        self.curve = curve
-        self.confirm = confirm
-        self.resamples = resamples
-        self.family = family
-        self.scale = scale
-        self.objective = objective
-        self.select = select
-        self.extrapolate = extrapolate
-        self.fitter = fitter
-        self.max_predictors = max_predictors
-        self.within = within
-        self.reliability = reliability
-        self.confidence = confidence
-        self.condition = condition
-        self.solver = solver
-        self.progress = progress
-        self.random_state = random_state
+    within: float | None = None
+    reliability: float | None = None
+    confidence: float = 0.95
 
 
 @public("torch_clr")
+@dataclass(eq=False, repr=False)
 class ConditionalClassifier(OneRuleEstimator, RuleClassifier, kind=(False, True)):
     """Find a readable condition that covers `mu` of a table, and a logistic regression for its rows.
 
@@ -217,51 +177,6 @@ class ConditionalClassifier(OneRuleEstimator, RuleClassifier, kind=(False, True)
     >>> ConditionalClassifier(mu=0.4).fit(x, labels).predict([[0.5]]).tolist()
     ['stays']
     """
-
-    def __init__(
-        self,
-        mu: float = 0.5,
-        *,
-        condition_on: Any = None,
-        regress_on: Any = None,
-        k: int = 3,
-        max_terms: int = 4,
-        n_segments: int = 1,
-        outside: Literal["global", "rest"] = "rest",
-        folds: Any = None,
-        curve: bool | list[float] = False,
-        confirm: float | None = None,
-        resamples: int | None = None,
-        objective: Literal["error", "gain"] = "error",
-        select: bool = True,
-        extrapolate: bool = False,
-        fitter: Equation | None = None,
-        max_predictors: int | None = None,
-        condition: str | Condition | Disjunction | None = None,
-        solver: str = "native",
-        progress: bool = False,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.mu = mu
-        self.condition_on = condition_on
-        self.regress_on = regress_on
-        self.k = k
-        self.max_terms = max_terms
-        self.n_segments = n_segments
-        self.outside = outside
-        self.folds = folds
-        self.curve = curve
-        self.confirm = confirm
-        self.resamples = resamples
-        self.objective = objective
-        self.select = select
-        self.extrapolate = extrapolate
-        self.fitter = fitter
-        self.max_predictors = max_predictors
-        self.condition = condition
-        self.solver = solver
-        self.progress = progress
-        self.random_state = random_state
 
     def _checked(self) -> Parameters:
         if self.outside == "nan":

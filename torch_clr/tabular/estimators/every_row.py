@@ -1,11 +1,7 @@
 """The estimators of every row: a few readable segments, each with an equation of its own."""
 
-from typing import Any, Literal
+from dataclasses import dataclass
 
-import numpy as np
-
-from torch_clr.equations import Equation
-from torch_clr.families import Family
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
 from torch_clr.tabular.estimators.predicting import RuleClassifier, RuleRegressor
@@ -13,10 +9,11 @@ from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
 from torch_clr.tabular.model.parameters import Parameters
 
 
+@dataclass(eq=False, repr=False)
 class EveryRowEstimator(RuleEstimator):
     """An estimator whose `rules_` share out all rows. The last of them always holds."""
 
-    max_segments: int
+    max_segments: int = 6
 
     def _checked(self) -> Parameters:
         require_count("max_segments", self.max_segments)
@@ -24,6 +21,7 @@ class EveryRowEstimator(RuleEstimator):
 
 
 @public("torch_clr")
+@dataclass(eq=False, repr=False)
 class SegmentedRegressor(EveryRowEstimator, RuleRegressor, kind=(True, False)):
     """Split all the rows of a table among a few readable conditions, each with a short equation of its own.
 
@@ -50,68 +48,11 @@ class SegmentedRegressor(EveryRowEstimator, RuleRegressor, kind=(True, False)):
     (2, array([ 2., -1.]))
     """
 
-    def __init__(
-        self,
-        max_segments: int = 6,
-        *,
-        condition_on: Any = None,
-        regress_on: Any = None,
-        folds: Any = None,
-        confirm: float | None = None,
-        family: str | Family | None = None,
-        scale: Literal["linear", "log"] = "linear",
-        select: bool = True,
-        extrapolate: bool = False,
-        fitter: Equation | None = None,
-        max_predictors: int | None = None,
-        progress: bool = False,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.max_segments = max_segments
-        self.condition_on = condition_on
-        self.regress_on = regress_on
-        self.folds = folds
-        self.confirm = confirm
-        self.family = family
-        self.scale = scale
-        self.select = select
-        self.extrapolate = extrapolate
-        self.fitter = fitter
-        self.max_predictors = max_predictors
-        self.progress = progress
-        self.random_state = random_state
-
 
 @public("torch_clr")
+@dataclass(eq=False, repr=False)
 class SegmentedClassifier(EveryRowEstimator, RuleClassifier, kind=(True, True)):
     """Split all the rows of a table among a few readable conditions, each with a short logistic regression.
 
     The target has two labels of any type. The arguments are those of `SegmentedRegressor`.
     """
-
-    def __init__(
-        self,
-        max_segments: int = 6,
-        *,
-        condition_on: Any = None,
-        regress_on: Any = None,
-        folds: Any = None,
-        confirm: float | None = None,
-        select: bool = True,
-        extrapolate: bool = False,
-        fitter: Equation | None = None,
-        max_predictors: int | None = None,
-        progress: bool = False,
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.max_segments = max_segments
-        self.condition_on = condition_on
-        self.regress_on = regress_on
-        self.folds = folds
-        self.confirm = confirm
-        self.select = select
-        self.extrapolate = extrapolate
-        self.fitter = fitter
-        self.max_predictors = max_predictors
-        self.progress = progress
-        self.random_state = random_state

@@ -1,19 +1,25 @@
 """The methods by which a regressor and a classifier predict."""
 
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
+from torch_clr.families import Family
 from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.model.parameters import Parameters
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class RuleRegressor(RegressorMixin, RuleEstimator):
     """The base of the estimators that predict numbers, counts or amounts."""
+
+    family: str | Family | None = None
+    scale: Literal["linear", "log"] = "linear"
 
     def predict(self, X: Any, *, exposure: Any = None) -> np.ndarray:
         """Return the prediction for each row, (N,), in the target's units. The columns of a frame are matched by name.

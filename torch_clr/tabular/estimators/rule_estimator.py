@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from inspect import signature
 from typing import Any, ClassVar, Self
 
@@ -11,6 +11,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
+from torch_clr.equations import Equation
 from torch_clr.explain.explanation import RuleExplanation
 from torch_clr.explain.rule_lists import rule_model_shapley
 from torch_clr.rules.columns import Columns
@@ -47,8 +48,9 @@ from torch_clr.tabular.sql import Sql, to_sql
 from torch_clr.tabular.validation.new_rows import measure_new_rows
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class RuleEstimator(BaseEstimator):
-    """The base class of the four estimators.
+    """The base class of the four estimators. Each class is a dataclass whose fields are the arguments that it adds.
 
     Its methods raise `NotFittedError` before a fit, and a `ValueError` for a table that lacks a column which the model
     reads, or has a cell of the wrong kind.
@@ -73,8 +75,17 @@ class RuleEstimator(BaseEstimator):
     _KINDS: ClassVar[dict[tuple[bool, bool], type["RuleEstimator"]]] = {}
     # Arguments that the class fixes.
     _FIXED: ClassVar[dict[str, Any]] = {}
-    folds: Any
-    progress: bool
+
+    condition_on: Any = None
+    regress_on: Any = None
+    folds: Any = None
+    confirm: float | None = None
+    select: bool = True
+    extrapolate: bool = False
+    fitter: Equation | None = None
+    max_predictors: int | None = None
+    progress: bool = False
+    random_state: int | np.random.RandomState | None = 0
 
     def __init_subclass__(cls, kind: tuple[bool, bool] | None = None, **others: Any) -> None:
         super().__init_subclass__(**others)
@@ -165,7 +176,8 @@ class RuleEstimator(BaseEstimator):
 
     def segment_of(self, X: Any) -> np.ndarray:
         """Return the index in `rules_` of the first rule that holds on each row, or -1: (N,) int."""
-        return self._fitted().match(X)
+        model = self._fitted()
+        return model.locate(model.code(model.align(X), model.in_conditions)).rule
 
     def unusual(self, X: Any) -> np.ndarray:
         """Return whether each row, or its prediction, is unlike those that its equation was fitted on: (N,) bool."""
@@ -275,8 +287,7 @@ class RuleEstimator(BaseEstimator):
         ValueError
             For a family, a fitter or a label that JSON can't hold. Such an estimator can still be pickled.
         """
-        model = self._fitted()
-        saved.save(path, self._parameters_now, model)
+        saved.save(path, model=self._fitted(), parameters=self._parameters_now)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

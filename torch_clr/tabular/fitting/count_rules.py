@@ -1,25 +1,23 @@
 """Fit the final conditions, count and measure their rules on all of a table's rows, and describe them as a `Model`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
+import torch
 
-from torch_clr.equations import Generalised
-from torch_clr.families import Family
 from torch_clr.support.status import Status
+from torch_clr.support.tensors import map_tensors
 from torch_clr.tabular.coding.chunks import ChunkReader
-from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.coding.coded import ALWAYS, CodedCondition, CodedRows, as_tensor
+from torch_clr.tabular.fitting.equation_set import EquationSet
 from torch_clr.tabular.fitting.find_conditions import NOTICES, ROUNDING, ConditionFinder, FoundConditions, Job
 from torch_clr.tabular.fitting.fit_equations import EquationFitter
-from torch_clr.tabular.fitting.tally import TalliedModel, Tally
-from torch_clr.tabular.model.coded_rule import ALWAYS, applied, single_equation
+from torch_clr.tabular.fitting.tally import EquationSums, TalliedEquation, newton_steps, term_rows
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.residuals import constant_fit, residuals
-from torch_clr.tabular.model.rules import Rule
+from torch_clr.tabular.model.rules import Rule, applied, as_rule_model
 
 # Passes over a large table after the one that draws the sample.
 _PASSES = 3
@@ -27,77 +25,81 @@ _PASSES = 3
 _SHORT_STEP = 0.1
 
 
-@dataclass(frozen=True, eq=False)
 class _FinalFit:
-    """Every equation of the final model, over the `schema` of the predictors that any of them uses.
+    """Every equation of the final model, fitted on the sample's rows `train`, and then counted on all rows.
+
+    With `refit`, the passes that count the equations also refit them.
 
     Attributes
     ----------
-    sample, outliers : CodedRows, (n,) bool
-        The rows that the equations were fitted on, and those of them which the rules' equations leave out.
-    models : list of TalliedModel
+    schema, sample, outliers : Schema, CodedRows, (n,) bool
+        The predictors that any equation uses, the rows of the fit, and the rows that the rules' equations leave out.
+    lists : list of list of TalliedEquation
         The global fit; the rules, with any equation for the other rows; and then each runner-up for the first rule.
+    sums, missing : nested tuples of EquationSums, (C + 1,) array
+        The sums of the last pass, and its count of the missing cells in each column and of the rows that have any.
     """
 
-    schema: Schema
-    sample: CodedRows
-    outliers: np.ndarray
-    models: list[TalliedModel]
+    def __init__(self, fitter: EquationFitter, found: FoundConditions, train: np.ndarray, refit: bool) -> None:
+        schema, equations, has_rest = fitter.fit(found.conditions, train)
+        self.sample = sample = replace(fitter.rows[train], predictors=schema.design(fitter.rows.cells[train]))
+        pairs = zip(schema.predictors, sample.predictors.T, strict=True)
+        self.schema = replace(schema, predictors=tuple(each.measured(values, sample.weight) for each, values in pairs))
+        self.outliers, self.parameters = equations.set_aside, fitter.parameters
 
-    @classmethod
-    def of(cls, fitter: EquationFitter, found: FoundConditions, train: np.ndarray, refit: bool) -> "_FinalFit":
-        """Return the fit on the rows `train`. With `refit`, its equations are to be refitted on the whole table."""
-        fitted, sample = fitter.fit(found.conditions, train), fitter.rows[train]
-        sample = replace(sample, predictors=fitted.schema.design(sample.cells))
-        pairs = zip(fitted.schema.predictors, sample.predictors.T, strict=True)
-        schema = replace(
-            fitted.schema, predictors=tuple(each.measured(values, sample.weight) for each, values in pairs)
+        def tallied(fit: EquationSet, conditions: list[CodedCondition], own: int) -> Iterator[TalliedEquation]:
+            """Yield the equation of each condition. The user's own fitter, if there is one, serves the first `own`."""
+            for at, condition in enumerate(conditions):
+                coefficients, earlier = as_tensor(np.append(fit.coef[at], fit.intercepts[at])), sum(conditions[:at], ())
+                equation = TalliedEquation(condition, earlier, coefficients, fit.limits[at], fitter.parameters.family)
+                yield equation.planned(fitter.own_fitter if at < own else None, sample) if refit else equation
+
+        runners_up = zip(
+            fitter.runners_up(found.candidates[1:], self.schema, sample), found.candidates[1:], strict=True
         )
-        others = found.candidates[1:]
-        runners_up = zip(fitter.runners_up(others, schema, sample), others, strict=True)
-        models = [
-            TalliedModel.of(fitted.global_model, [ALWAYS]),
-            TalliedModel.of(fitted.model, found.conditions + [ALWAYS] * fitted.has_rest),
-            *(TalliedModel.of(model, [condition]) for model, condition in runners_up),
+        self.lists = [
+            [*tallied(equations[-1:], [ALWAYS], 0)],
+            [*tallied(equations, found.conditions + [ALWAYS] * has_rest, len(found.conditions))],
+            *([*tallied(fit, [condition], 1)] for fit, condition in runners_up),
         ]
-        if refit:
-            # The user's own fitter serves the rules. The global fit and the other rows have the default equation.
-            own = [fitter.own_fitter]
-            default: list[Generalised | None] = [None]
-            fitters = [default, own * len(found.conditions) + default * fitted.has_rest, *[own] * len(others)]
-            models = [model.planned(each, sample) for model, each in zip(models, fitters, strict=True)]
-        return cls(schema, sample, fitted.outliers, models)
 
-    def tally(self, rows: CodedRows | ChunkReader) -> Tally:
-        """Return the tally of one pass over these rows."""
-        schema = self.schema
+    @torch.no_grad()
+    def count(self, rows: CodedRows | ChunkReader) -> None:
+        """Set `sums` and `missing` by one pass over these rows."""
+        schema, self.missing = self.schema, np.zeros(len(self.schema.columns) + 1, int)
         if isinstance(rows, CodedRows):
-            return Tally.of(self.models, [replace(rows, predictors=schema.design(rows.cells))])
-        return Tally.of(self.models, (schema.coded_rows(schema.code(chunk.frame), chunk) for chunk in rows))
+            chunks = iter([replace(rows, predictors=schema.design(rows.cells))])
+        else:
+            chunks = (schema.coded_rows(schema.code(chunk.frame), chunk) for chunk in rows)
+        self.sums: tuple[tuple[EquationSums, ...], ...] = ()
+        for chunk in chunks:
+            is_missing, rows_of = np.isnan(chunk.cells), term_rows(chunk.cells)
+            sums = tuple(tuple(each.sums(chunk, rows_of) for each in equations) for equations in self.lists)
+            self.sums = map_tensors(torch.add, self.sums, sums) if self.sums else sums
+            self.missing += [*is_missing.sum(0), is_missing.any(1).sum()]
 
-    def after_long_steps(self, tally: Tally, family: Family) -> "_FinalFit | None":
-        """Return the fit after its Newton steps, or None if the rules' steps are so short that they are the last."""
-        if family.is_quadratic:
-            return None
-        steps = [model.newton_steps(sums, self.schema) for model, sums in zip(self.models, tally.sums, strict=True)]
-        if max((tally.sums[1][place].length_of(step) for place, step in steps[1].items()), default=0) <= _SHORT_STEP:
-            return None
-        return replace(self, models=[model.moved(each) for model, each in zip(self.models, steps, strict=True)])
+    def takes_long_steps(self) -> bool:
+        """Take the Newton steps and return True, unless the rules' steps are so short that they are the last."""
+        steps = [newton_steps(*each, self.schema) for each in zip(self.lists, self.sums, strict=True)]
+        if all(self.sums[1][place].length_of(step) <= _SHORT_STEP for place, step in steps[1].items()):
+            return False
+        for equations, own in zip(self.lists, steps, strict=True):
+            for place, step in own.items():
+                equations[place] = replace(equations[place], coefficients=equations[place].coefficients + step)
+        return True
 
-    def rules(self, tally: Tally, parameters: Parameters) -> Iterator[list[Rule]]:
-        """Yield the rules of each of `models`, after any refit, with their training figures and their domains."""
-        is_sparse, total = parameters.select or parameters.max_predictors is not None, tally.sums[0][0].weight
-        for before, sums in zip(self.models, tally.sums, strict=True):
-            steps, rules = before.steps(sums, self.schema), []
-            after = before.moved(steps)
-            for place, each in enumerate(sums):
-                rule = after.rule(place, each.figures(steps.get(place), total), self.schema)
-                rows = self.sample[after.covers(place, self.sample.cells)]
-                equation = single_equation(after.model, place) if len(after.model.weights) > 1 else after.model
-                linear = applied(equation, rows.cells[:, :0], rows.predictors)[1]
-                domain = Domain.of(rows, linear, np.array(rule.coef), self.schema, parameters.family, is_sparse)
-                rules.append(replace(rule, domain=domain))
-            yield rules
+    def rules(self, place: int) -> Iterator[Rule]:
+        """Yield the rules of one of `lists`, after any refit, with their training figures and their domains."""
+        schema, given, sums = self.schema, self.parameters, self.sums[place]
+        steps, is_sparse = (
+            newton_steps(self.lists[place], sums, schema),
+            given.select or given.max_predictors is not None,
+        )
+        for at, equation in enumerate(self.lists[place]):
+            rule = equation.rule(sums[at], steps.get(at), self.sums[0][0].weight, schema)
+            rows = self.sample[equation.covers(self.sample.cells)]
+            linear = applied(as_rule_model([rule], schema), rows.cells, rows.predictors)[1]
+            yield replace(rule, domain=Domain.of(rows, linear, np.array(rule.coef), schema, given.family, is_sparse))
 
 
 def counted_model(
@@ -109,19 +111,19 @@ def counted_model(
     mu = 0.0 if parameters.condition is not None or parameters.within or parameters.max_segments else parameters.mu
     # Rows that were kept back must stay unseen, so then the model keeps the sample's equations.
     refit = isinstance(rows, ChunkReader) and bool(train.all())
-    found, fit, tally = _passes(finder, found, train, rows, mu, refit)
+    found, fit = _passes(finder, found, train, rows, mu, refit)
     schema, family, count = fit.schema, parameters.family, len(found.conditions)
-    (whole,), rules, *runners_up = fit.rules(tally, parameters)
+    (whole,), rules, *runners_up = ([*fit.rules(place)] for place in range(len(fit.lists)))
     listed = rules[:count]
 
-    notices = [*found.notices, *finder.rows.outlier_notices(np.flatnonzero(train)[fit.outliers])]
+    notices = [*found.notices, *finder.table.outlier_notices(fit.outliers)]
     if (least := min(rule.coverage for rule in listed)) < mu - ROUNDING:
         notices.append(f"A rule covers {least:.2%} of the rows, short of mu = {mu}.")
-    if refit and not fit.models[1].refits[0].is_planned:
+    if refit and not fit.lists[1][0].is_refitted:
         notices.append(NOTICES[Status.FITTED_ON_SAMPLE])
     sample = fit.sample
     spread = np.average(residuals(family, sample, constant_fit(family, sample)) ** 2, weights=sample.weight) ** 0.5
-    missing = zip(schema.columns, tally.missing.tolist(), strict=True)
+    missing = zip(schema.columns, fit.missing[:-1].tolist(), strict=True)
     return Model(
         names=schema.names,
         named=schema.named,
@@ -130,7 +132,7 @@ def counted_model(
         target=target,
         target_spread=float(spread) if family.is_quadratic else 1.0,
         rows=whole.rows,
-        incomplete_rows=int(tally.incomplete_rows),
+        incomplete_rows=int(fit.missing[-1]),
         rules=tuple(listed),
         global_fit=whole,
         candidates=(listed[0], *(rule for (rule,) in runners_up if rule.coverage >= mu - ROUNDING)),
@@ -151,24 +153,25 @@ def _passes(
     rows: CodedRows | ChunkReader,
     mu: float,
     refit: bool,
-) -> tuple[FoundConditions, _FinalFit, Tally]:
-    """Return the final conditions, their fit and its tally, after as many passes over `rows` as are needed.
+) -> tuple[FoundConditions, _FinalFit]:
+    """Return the final conditions and their counted fit, after as many passes over `rows` as are needed.
 
     If the rows are more than the sample and a rule covers less than `mu` of them, the search is run again for a larger
     share. Any passes that are left go to further Newton steps.
     """
     for attempt in range(1, _PASSES + 1):
-        fit = _FinalFit.of(finder.fitter, found, train, refit)
-        tally, places = fit.tally(rows), range(len(found.conditions))
-        shortfall = mu - min(tally.sums[1][place].weight for place in places) / tally.sums[0][0].weight
+        fit = _FinalFit(finder.fitter, found, train, refit)
+        fit.count(rows)
+        places = range(len(found.conditions))
+        shortfall = mu - min(fit.sums[1][place].weight for place in places) / fit.sums[0][0].weight
         if shortfall <= ROUNDING or attempt == _PASSES or isinstance(rows, CodedRows):
             break
         share = fit.sample.weight / fit.sample.weight.sum()
-        in_sample = min(float(share @ fit.models[1].covers(place, fit.sample.cells)) for place in places)
+        in_sample = min(float(share @ fit.lists[1][place].covers(fit.sample.cells)) for place in places)
         margin = attempt**2 * float(np.sqrt(mu * (1 - mu) * (share @ share)))
         (found,) = finder.find({0: Job(train, min(in_sample + shortfall + margin, 1))}).values()
     for _ in range(_PASSES - attempt):
-        if (nearer := fit.after_long_steps(tally, finder.parameters.family)) is None:
+        if finder.parameters.family.is_quadratic or not fit.takes_long_steps():
             break
-        fit, tally = nearer, nearer.tally(rows)
-    return found, fit, tally
+        fit.count(rows)
+    return found, fit

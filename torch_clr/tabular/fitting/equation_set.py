@@ -13,11 +13,11 @@ from torch_clr.equations.outliers import GAP
 from torch_clr.equations.protocol import Fit
 from torch_clr.families import Family
 from torch_clr.rules.rule_model import RuleModel
-from torch_clr.tabular.coding.coded import CodedRows, as_tensor, input_tensors
+from torch_clr.tabular.coding.coded import CodedCondition, CodedRows, as_tensor, input_tensors
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.coded_rule import CodedCondition, rule_model_of
 from torch_clr.tabular.model.residuals import working_rows
+from torch_clr.tabular.model.rules import rule_model_of
 
 WIDTHS = 2.0  # a column that is not endless goes on for this many widths of its range
 _LEAST_SPAN = 0.4  # a segment's own slope goes on only if its rows span this share of the column's range
@@ -83,8 +83,8 @@ class EquationSet:
         added = (constants * design[masks.argmax(1)]).sum(1)
         return replace(self, coef=self.coef - constants, intercepts=self.intercepts + added)
 
-    def __getitem__(self, places: Sequence[int] | np.ndarray) -> "EquationSet":
-        """Return a copy of the equations at these places, which may repeat."""
+    def __getitem__(self, places: Sequence[int] | np.ndarray | slice) -> "EquationSet":
+        """Return the equations at these places, which may repeat."""
         return replace(self, coef=self.coef[places], intercepts=self.intercepts[places], limits=self.limits[places])
 
     def __setitem__(self, places: Sequence[int] | np.ndarray, other: "EquationSet") -> None:

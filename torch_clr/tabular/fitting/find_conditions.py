@@ -18,11 +18,9 @@ from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, fo
 from torch_clr.support.notices import ArgumentError, reported_by_caller
 from torch_clr.support.status import Status
 from torch_clr.support.transforming import no_derivatives
-from torch_clr.tabular.coding.coded import CodedRows, as_tensor
+from torch_clr.tabular.coding.coded import ALWAYS, CodedCondition, CodedRows, as_tensor
 from torch_clr.tabular.fitting.fit_equations import EquationFitter
-from torch_clr.tabular.fitting.training_table import DistinctRows
-from torch_clr.tabular.model.coded_rule import ALWAYS, CodedCondition
-from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.fitting.training_table import TrainingTable
 
 MIN_ROWS = 20
 ROUNDING = 1e-9  # a share of the weight may fall this far short of mu through rounding alone
@@ -45,15 +43,6 @@ NOTICES = {
 Key = TypeVar("Key", bound=Hashable)
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The estimator's arguments, with the `equation` by which the search for one rule costs the rows."""
-
-    parameters: Parameters
-    equation: Equation
-    progress: bool = False
-
-
 @dataclass(frozen=True, eq=False)
 class FoundConditions:
     """A search's result: the rules' `conditions` in order, the `candidates` for the first, and any `notices`."""
@@ -61,138 +50,6 @@ class FoundConditions:
     conditions: list[CodedCondition]
     candidates: list[CodedCondition]
     notices: list[str]
-
-
-def find_rule_lists(
-    rows: CodedRows,
-    categorical: np.ndarray,
-    settings: Settings,
-    weights: np.ndarray,
-    mus: np.ndarray,
-    blocks: np.ndarray | None = None,
-) -> list[FoundConditions]:
-    """Return an ordered list of conditions for each of (B, N) `weights` and (B,) `mus`, searched as one batch.
-
-    Each further condition is sought on the rows that are left, and covers `mu` of the whole table. A weight of 0 leaves
-    a row out. `blocks` (N,) labels related rows. The rows' predictors are (N, d), or (B, N, d).
-    """
-    lists = [FoundConditions([], [], []) for _ in weights]
-    wanted, left = mus * weights.sum(1), np.array(weights, np.float64)
-    going = list(range(len(lists)))
-    for number in range(settings.parameters.n_segments):
-        for place in [place for place in going if _ends(lists[place], rows, left[place], wanted[place], settings)]:
-            going.remove(place)
-        if not going:
-            break
-        shares = np.minimum(wanted[going] / left[going].sum(1), 1.0)
-        found = find_candidates(_problems(rows, going), categorical, settings, left[going], shares, blocks)
-        for place, (candidates, notices) in zip(going, found, strict=True):
-            lists[place].conditions.append(candidates[0])
-            lists[place].candidates.extend([] if number else candidates)
-            lists[place].notices.extend(notice for notice in notices if notice not in lists[place].notices)
-            left[place, covered_rows(candidates[0], rows.cells)] = 0
-    return lists
-
-
-def find_candidates(
-    rows: CodedRows,
-    categorical: np.ndarray,
-    settings: Settings,
-    weights: np.ndarray,
-    mus: np.ndarray,
-    blocks: np.ndarray | None,
-) -> list[tuple[list[CodedCondition], list[str]]]:
-    """Return each problem's candidate conditions, best first, and its notices, from one search for one rule."""
-    given = settings.parameters
-    search = ColumnSearch(
-        Columns(len(categorical), categorical),
-        given.k,
-        given.solver,
-        max_terms=given.max_terms,
-        objective=given.objective,
-        max_candidates=_MAX_CANDIDATES,
-        progress=settings.progress,
-    )
-    module = ConditionalLinearRegression(
-        1.0, seed=given.random_state, search=search, family=given.family, equation=settings.equation
-    )
-    result = called(module, rows, weights, mu=mus, blocks=blocks)
-    sampled = f"The search saw a sample of {result.searched_rows:,} rows. The coverage and the equation come from all."
-    common = [sampled] * (result.searched_rows < len(rows))
-    return [
-        ([each.condition.terms for each in result[place].candidates], _notices(status) + common)
-        for place, status in enumerate(result.status.tolist())
-    ]
-
-
-@no_derivatives()
-def find_partitions(
-    rows: CodedRows,
-    categorical: np.ndarray,
-    settings: Settings,
-    weights: np.ndarray,
-    mus: np.ndarray,
-    blocks: np.ndarray | None = None,
-) -> list[FoundConditions]:
-    """Return, for each of the (B, N) `weights` in turn, an ordered list of conditions that partitions the rows.
-
-    The last condition of each list always holds. A search sees a sample of a long table, and segments need no `mus`.
-    """
-    given, dim, lists = settings.parameters, rows.predictors.shape[-1] + 1, []
-    columns, most = Columns(len(categorical) or 1, categorical), given.max_segments or 1
-    least = 0 if given.fitter is None else 2 * given.fitter.unknowns(dim)
-    notices = _notices(Status.SCREENED) * (dim > MAX_SEARCH_PREDICTORS + 1 and most > 1)
-    for place, weight in enumerate(
-        tqdm(weights, desc="segmenting", leave=False, delay=1, disable=not settings.progress)
-    ):
-        # The rows are in random order, so the first of them are a sample.
-        searched = np.flatnonzero(weight)[:_MAX_SEARCH_ROWS]
-        own = replace(_problems(rows, place), weight=weight)[searched]
-        x, y, z, mass = own.tensors()
-        added, labels = as_tensor(own.offset), None if blocks is None else as_tensor(blocks[searched])
-        z, offset = (given.family.link(z) - added, None) if given.family.is_quadratic else (z, added)
-        found = found_conditions(columns, x, y, z, mass, offset, labels, given.family, most, least, given.random_state)
-        conditions = [*(each.terms for each in found), ALWAYS]
-        lists.append(FoundConditions(conditions, conditions[:1], notices))
-    return lists
-
-
-def _problems(rows: CodedRows, places: int | list[int]) -> CodedRows:
-    """Return the rows as some problems of the batch see them, if each problem has predictors of its own."""
-    return replace(rows, predictors=rows.predictors[places]) if rows.predictors.ndim == 3 else rows
-
-
-@no_derivatives()
-def called(module: Callable[..., Any], rows: CodedRows, weights: np.ndarray, **options: np.ndarray | None) -> Any:
-    """Return a module's result on the rows with these sample weights. `options` are further arguments."""
-    options["exposure"] = rows.exposure
-    given = {name: as_tensor(values) for name, values in options.items() if values is not None}
-    with reported_by_caller():
-        return module(*rows.tensors()[:3], as_tensor(weights), **given)
-
-
-def _notices(status: int) -> list[str]:
-    return [text for flag, text in NOTICES.items() if status & flag]
-
-
-def _ends(found: FoundConditions, rows: CodedRows, left: np.ndarray, wanted: float, settings: Settings) -> bool:
-    """Return whether too few rows are `left` to search. If so, give `found` a notice, and a condition if none."""
-    count, least = int((left > 0).sum()), max(MIN_ROWS, settings.equation.unknowns(rows.predictors.shape[-1] + 1) + 2)
-    if count >= least and rows.cells.shape[1] and left.sum() >= wanted * (1 - ROUNDING):
-        return False
-    if found.conditions:
-        found.notices.append(
-            f"Found {len(found.conditions)} of the {settings.parameters.n_segments} segments: too few rows are left "
-            "for another that covers mu of the table. A smaller mu leaves more."
-        )
-        return True
-    too_few = f"A search needs {least} distinct rows and the table has {count}"
-    found.notices.append(
-        f"{too_few if count < least else 'No column can enter the condition'}, so the condition is always true."
-    )
-    found.conditions.append(ALWAYS)
-    found.candidates.extend(found.conditions)
-    return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,47 +62,125 @@ class Job:
 
 
 class ConditionFinder:
-    """Finds conditions on parts of a table's `sample`, and states them on the table's own columns."""
+    """Finds conditions on parts of a table's sample, and states them on the table's own columns.
 
-    def __init__(self, rows: DistinctRows, fitter: EquationFitter, target: str, progress: bool) -> None:
-        self.rows, self.sample, self.fitter, self._progress = rows, rows.sample, fitter, progress
-        self.schema, self.parameters = fitter.schema, fitter.parameters
-        text = self.parameters.condition
-        self._own_terms = None if text is None else self._parsed(text, target)
+    The searches see the table's canonical rows, as a batch of B problems: each has (N,) weights, of which 0 leaves a
+    row out, a `mu`, and perhaps predictors of its own. `blocks` (N,) labels the canonical rows that are related.
+    """
+
+    def __init__(self, table: TrainingTable, target: str, progress: bool) -> None:
+        self.table, self.sample, self.schema, self.parameters = table, table.sample, table.schema, table.parameters
+        self.fitter, self.categorical, self._progress = EquationFitter(table), table.canonical.categorical, progress
+        self._in_sample = np.unique(self.sample.searched, return_index=True)[1]
+        self.blocks = None if self.sample.blocks is None else self.sample.blocks[self._in_sample]
+        self._own_terms = None if (text := self.parameters.condition) is None else self._parsed(text, target)
 
     def find(self, jobs: Mapping[Key, Job]) -> dict[Key, FoundConditions]:
         """Return the conditions for each job, over the table's own columns. The first job is the final model's."""
         if self._own_terms is not None:
             return dict.fromkeys(jobs, self._own(self._own_terms, next(iter(jobs.values())).train))
-        table, sample, given = self.rows.canonical, self.sample, self.parameters
-        first, totals = (
-            np.unique(sample.searched, return_index=True)[1],
-            np.bincount(sample.searched, sample.rows.weight),
-        )
+        rows, searched, weight = self.table.canonical.rows, self.sample.searched, self.sample.rows.weight
         counts = (job.train if job.counts is None else job.counts for job in jobs.values())
-        shares = [np.bincount(sample.searched, sample.rows.weight * each) / totals for each in counts]
-        weights, mus = table.rows.weight * np.array(shares), np.array([job.mu for job in jobs.values()])
-        rows = replace(table.rows, predictors=self._search_predictors([job.train for job in jobs.values()], first))
-        # The predictors that are not derived come first, and the intercept last.
-        plain = [*range(int((~self.rows.is_derived).sum())), rows.predictors.shape[-1]]
-        equation = given.fitter
-        if equation is None:
-            # The search only needs conditions, whose equations are fitted afterwards.
-            default = default_equation(given.family, given.select, given.max_predictors, extrapolate=True, plain=plain)
-            equation = Generalised(default, given.family).rough()
-        find = find_partitions if given.max_segments else find_rule_lists
-        blocks = None if sample.blocks is None else sample.blocks[first]
-        lists = find(rows, table.categorical, Settings(given, equation, self._progress), weights, mus, blocks)
-        return {
-            key: FoundConditions(
-                [*map(self._restored, found.conditions)], [*map(self._restored, found.candidates)], found.notices
+        weights = rows.weight * (
+            np.array([np.bincount(searched, weight * each) for each in counts]) / np.bincount(searched, weight)
+        )
+        rows = replace(rows, predictors=self._search_predictors([job.train for job in jobs.values()]))
+        if self.parameters.max_segments:
+            bar = tqdm(weights, desc="segmenting", leave=False, delay=1, disable=not self._progress)
+            lists = [self._partition(replace(_problems(rows, at), weight=each)) for at, each in enumerate(bar)]
+        else:
+            lists = self._rule_lists(rows, weights, np.array([job.mu for job in jobs.values()]))
+        for found in lists:
+            found.conditions[:] = map(self._restored, found.conditions)
+            found.candidates[:] = map(self._restored, found.candidates)
+        return dict(zip(jobs, lists, strict=True))
+
+    def first_rules(self, rows: CodedRows, weights: np.ndarray, mus: np.ndarray) -> list[FoundConditions]:
+        """Return each problem's best condition, with the other candidates, from one batch of searches for one rule."""
+        given, columns = self.parameters, Columns(len(self.categorical), self.categorical)
+        settings: dict[str, Any] = {"max_terms": given.max_terms, "objective": given.objective}
+        search = ColumnSearch(
+            columns, given.k, given.solver, max_candidates=_MAX_CANDIDATES, progress=self._progress, **settings
+        )
+        module = ConditionalLinearRegression(
+            1.0, seed=given.random_state, search=search, family=given.family, equation=self._equation(rows)
+        )
+        result = called(module, rows, weights, mu=mus, blocks=self.blocks)
+        sampled = (
+            f"The search saw a sample of {result.searched_rows:,} rows. The coverage and the equation come from all."
+        )
+        lists = [[each.condition.terms for each in result[place].candidates] for place in range(len(weights))]
+        return [
+            FoundConditions(each[:1], each, _notices(status) + [sampled] * (result.searched_rows < len(rows)))
+            for each, status in zip(lists, result.status.tolist(), strict=True)
+        ]
+
+    def _rule_lists(self, rows: CodedRows, weights: np.ndarray, mus: np.ndarray) -> list[FoundConditions]:
+        """Return each problem's ordered conditions. Each is sought on the rows left, and covers `mu` of the table."""
+        lists = [FoundConditions([], [], []) for _ in weights]
+        wanted, left, going = mus * weights.sum(1), weights.copy(), list(range(len(lists)))
+        for number in range(self.parameters.n_segments):
+            if not (going := [at for at in going if not self._ends(lists[at], rows, left[at], wanted[at])]):
+                break
+            shares = np.minimum(wanted[going] / left[going].sum(1), 1.0)
+            for place, found in zip(going, self.first_rules(_problems(rows, going), left[going], shares), strict=True):
+                lists[place].conditions.extend(found.conditions)
+                lists[place].candidates.extend([] if number else found.candidates)
+                lists[place].notices.extend(found.notices)
+                left[place, covered_rows(found.conditions[0], rows.cells)] = 0
+        return lists
+
+    def _ends(self, found: FoundConditions, rows: CodedRows, left: np.ndarray, wanted: float) -> bool:
+        """Return whether too few rows are `left` to search. If so, give `found` a notice, and a condition if none."""
+        count = int((left > 0).sum())
+        least = max(MIN_ROWS, self._equation(rows).unknowns(rows.predictors.shape[-1] + 1) + 2)
+        if count >= least and rows.cells.shape[1] and left.sum() >= wanted * (1 - ROUNDING):
+            return False
+        if found.conditions:
+            found.notices.append(
+                f"Found {len(found.conditions)} of the {self.parameters.n_segments} segments: too few rows are left "
+                "for another that covers mu of the table. A smaller mu leaves more."
             )
-            for key, found in zip(jobs, lists, strict=True)
-        }
+            return True
+        too_few = f"A search needs {least} distinct rows and the table has {count}"
+        found.notices.append(
+            f"{too_few if count < least else 'No column can enter the condition'}, so the condition is always true."
+        )
+        found.conditions.append(ALWAYS)
+        found.candidates.append(ALWAYS)
+        return True
+
+    @no_derivatives()
+    def _partition(self, rows: CodedRows) -> FoundConditions:
+        """Return an ordered list of conditions that partitions one problem's rows. The last always holds."""
+        given, dim = self.parameters, rows.predictors.shape[-1] + 1
+        columns, most = Columns(len(self.categorical) or 1, self.categorical), given.max_segments or 1
+        least = 0 if given.fitter is None else 2 * given.fitter.unknowns(dim)
+        # The rows are in random order, so the first of them are a sample.
+        searched = np.flatnonzero(rows.weight)[:_MAX_SEARCH_ROWS]
+        x, y, z, mass = rows[searched].tensors()
+        added, labels = (
+            as_tensor(rows.offset[searched]),
+            None if self.blocks is None else as_tensor(self.blocks[searched]),
+        )
+        z, offset = (given.family.link(z) - added, None) if given.family.is_quadratic else (z, added)
+        found = found_conditions(columns, x, y, z, mass, offset, labels, given.family, most, least, given.random_state)
+        conditions = [*(each.terms for each in found), ALWAYS]
+        is_screened = dim > MAX_SEARCH_PREDICTORS + 1 and most > 1
+        return FoundConditions(conditions, conditions[:1], _notices(Status.SCREENED) * is_screened)
+
+    def _equation(self, rows: CodedRows) -> Equation:
+        """Return the equation by which the search for one rule costs rows. The final ones are fitted afterwards."""
+        if (given := self.parameters).fitter is not None:
+            return given.fitter
+        # The predictors that are not derived come first, and the intercept last.
+        plain = [*range(int((~self.table.is_derived).sum())), rows.predictors.shape[-1]]
+        default = default_equation(given.family, given.select, given.max_predictors, extrapolate=True, plain=plain)
+        return Generalised(default, given.family).rough()
 
     def _restored(self, condition: CodedCondition) -> CodedCondition:
         """Return a condition on the canonical table as one on the table's own columns, with short dates."""
-        return tuple(tuple(map(self._with_short_date, term)) for term in self.rows.canonical.restore(condition))
+        return tuple(tuple(map(self._with_short_date, term)) for term in self.table.canonical.restore(condition))
 
     def _with_short_date(self, split: Split) -> Split:
         """Move a threshold on a date, within its gap between two training cells, to a whole day, hour or minute."""
@@ -258,15 +193,14 @@ class ConditionFinder:
             return split
         return replace(split, value=short_thresholds(as_tensor(below), as_tensor(above), as_tensor(np.array(True))))
 
-    def _search_predictors(self, trains: list[np.ndarray], first: np.ndarray) -> np.ndarray:
+    def _search_predictors(self, trains: list[np.ndarray]) -> np.ndarray:
         """Return the canonical rows' predictors for searches on these training rows: (N, d), or else (B, N, d).
 
         A search gets only the bends that the global fit of its own training rows has chosen. One more predictor is the
         sum of that fit's random effects, since the search would otherwise spend its conditions on sets of levels.
-        `first` are the canonical rows' places in the sample.
         """
-        table, cells = self.rows.canonical, self.sample.rows.cells[first]
-        if not (self.parameters.select or self.rows.table.blocks):
+        table, cells = self.table.canonical, self.sample.rows.cells[self._in_sample]
+        if not (self.parameters.select or self.table.blocks):
             return table.rows.predictors
         offered, own = [self.schema.predictors[place] for place in table.predictors], {}
         for key, train in {each.tobytes(): each for each in trains}.items():
@@ -276,9 +210,8 @@ class ConditionFinder:
             effects = fit.terms(self.schema, cells, np.ones((1, len(cells)), bool))[:, is_level].sum(1)
             is_wanted = np.array([each.transform != "bend" or each in fit.predictors for each in offered], bool)
             own[key] = np.column_stack([table.rows.predictors * is_wanted, effects])
-        is_used = np.any([each.any(0) for each in own.values()], axis=0) | (
-            np.arange(len(offered) + 1) < (~self.rows.is_derived).sum()
-        )
+        is_used = np.any([each.any(0) for each in own.values()], axis=0)
+        is_used[: (~self.table.is_derived).sum()] = True
         by_job = [own[each.tobytes()][:, is_used] for each in (trains if len(own) > 1 else trains[:1])]
         return np.array(by_job) if len(own) > 1 else by_job[0]
 
@@ -299,3 +232,21 @@ class ConditionFinder:
         if fitter is not None and count < 2 * (unknowns := fitter.unknowns(len(self.schema.predictors) + 1)):
             notices = [f"The condition holds on only {count} distinct rows, for an equation with {unknowns} unknowns."]
         return FoundConditions([terms], [terms], notices)
+
+
+@no_derivatives()
+def called(module: Callable[..., Any], rows: CodedRows, weights: np.ndarray, **options: np.ndarray | None) -> Any:
+    """Return a module's result on the rows with these sample weights. `options` are further arguments."""
+    options["exposure"] = rows.exposure
+    given = {name: as_tensor(values) for name, values in options.items() if values is not None}
+    with reported_by_caller():
+        return module(*rows.tensors()[:3], as_tensor(weights), **given)
+
+
+def _notices(status: int) -> list[str]:
+    return [text for flag, text in NOTICES.items() if status & flag]
+
+
+def _problems(rows: CodedRows, places: int | list[int]) -> CodedRows:
+    """Return the rows as some problems of the batch see them, if each problem has predictors of its own."""
+    return replace(rows, predictors=rows.predictors[places]) if rows.predictors.ndim == 3 else rows

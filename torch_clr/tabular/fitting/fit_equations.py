@@ -1,4 +1,4 @@
-"""Fit an equation under each of some given conditions, which gives a `RuleModel` over the table's predictors."""
+"""Fit an equation under each of some given conditions, on the predictors that a training table offers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +10,13 @@ from torch_clr.equations.protocol import Fit, LevelEffects
 from torch_clr.equations.select import shrunken_equation
 from torch_clr.equations.shrinkage import Category
 from torch_clr.rules.literals import columns_read, covered_rows
-from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.transforming import no_derivatives
-from torch_clr.tabular.coding.coded import CodedRows, as_tensor
+from torch_clr.tabular.coding.coded import CodedCondition, CodedRows, as_tensor
 from torch_clr.tabular.coding.predictors import LEAST_ROWS, MOST_LEVELS, Predictor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.fitting.equation_set import EquationSet, aligned, with_trends
 from torch_clr.tabular.fitting.training_table import TrainingTable
-from torch_clr.tabular.model.coded_rule import CodedCondition
-from torch_clr.tabular.model.parameters import Parameters
 
 _BATCH_CELLS = 2**22
 # The `Category.price` of a few labels, and that of many labels or of whole numbers, which chance fits more often.
@@ -33,39 +30,23 @@ _MOST_DECIMALS = 6
 _CANCELLED, _MOST_MOVE = 2.0, 0.05
 
 
-@dataclass(frozen=True, eq=False)
-class FittedRules:
-    """The outcome of a fit on some rows, over the predictors of the `schema`.
-
-    Attributes
-    ----------
-    model : RuleModel
-        The rules. The rows that none covers have an equation of their own if `has_rest`, and otherwise the global fit.
-    global_model : RuleModel
-        The global fit, which is one equation for all rows.
-    outliers : (n,) bool
-        The training rows that the rules' equations leave out.
-    """
-
-    schema: Schema
-    model: RuleModel
-    global_model: RuleModel
-    has_rest: bool
-    outliers: np.ndarray
-
-
 class EquationFitter:
-    """Fits equations to parts of the `rows` of a training table, as the estimator's arguments ask."""
+    """Fits equations to parts of the sample of a training table, as the estimator's arguments ask."""
 
-    def __init__(self, table: TrainingTable, rows: CodedRows, parameters: Parameters) -> None:
-        self.table, self.rows, self.parameters, self.schema = table, rows, parameters, table.schema
+    def __init__(self, table: TrainingTable) -> None:
+        self.table, self.rows, self.schema = table, table.sample.rows, table.schema
+        self.parameters = parameters = table.parameters
         self.own_fitter = None if parameters.fitter is None else Generalised(parameters.fitter, parameters.family)
         self._has_limits = parameters.select or bool(parameters.max_segments and parameters.fitter is None)
         self._has_limits &= not parameters.extrapolate
         self._global_fits: dict[bytes, EquationSet] = {}
 
-    def fit(self, conditions: Sequence[CodedCondition], train: np.ndarray) -> FittedRules:
-        """Return the model of these conditions, fitted on the rows `train`. The first that holds takes a row."""
+    def fit(self, conditions: Sequence[CodedCondition], train: np.ndarray) -> tuple[Schema, EquationSet, bool]:
+        """Fit R conditions on the rows `train`. The first condition that holds takes a row.
+
+        Returns the schema of the predictors in use; R + 2 equations, which are those of the rules, that of the other
+        rows and the global fit; and whether the other rows have an equation of their own, and not the global fit again.
+        """
         given, holds = self.parameters, np.array([*(covered_rows(each, self.rows.cells) for each in conditions), train])
         masks = holds & (holds.cumsum(0) == 1) & train
         filled, overall = np.flatnonzero(masks.any(1)), self.global_fit(train)
@@ -82,13 +63,12 @@ class EquationFitter:
             parts = [(places, fit(masks[places])) for places, fit in fitters if len(places)]
         schema, (*sets, overall) = aligned(self.schema, [*(each for _, each in parts), overall])
         # A condition that holds on none of a fold's rows falls back on the fit of all of them.
-        equations, outliers = overall[[0] * len(masks)], np.zeros(len(train), bool)
+        equations, outliers = overall[[0] * (len(masks) + 1)], np.zeros(len(train), bool)
         for (places, _), found in zip(parts, sets, strict=True):
             equations[places], outliers[masks[places].any(0)] = found, found.set_aside
         if not (has_rest := given.outside == "rest" and bool(masks[-1].any())):
-            equations[[-1]] = overall
-        models = equations.rule_model(conditions, given.family), overall.rule_model([], given.family)
-        return FittedRules(schema, *models, has_rest, outliers[train])
+            equations[[-2]] = overall
+        return schema, replace(equations, set_aside=outliers), has_rest
 
     def global_fit(self, train: np.ndarray) -> EquationSet:
         """Return the one equation of all the rows `train`. The search and the fit both ask for it, so it is kept."""
@@ -96,18 +76,18 @@ class EquationFitter:
             self._global_fits[key] = self._by_default(train[None])
         return self._global_fits[key]
 
-    def runners_up(self, conditions: Sequence[CodedCondition], schema: Schema, rows: CodedRows) -> list[RuleModel]:
-        """Return for each condition a model of one equation, fitted on its rows alone and on a model's predictors."""
+    def runners_up(self, conditions: Sequence[CodedCondition], schema: Schema, rows: CodedRows) -> list[EquationSet]:
+        """Return for each condition a set of one equation, fitted on its rows alone and on a model's predictors."""
         equation = self.own_fitter or Generalised(
             self._default(schema.predictors).on_table(()).rough(), self.parameters.family
         )
-        step, models = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1), []
+        step, sets = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1), []
         for start in range(0, len(conditions), step):
             some = conditions[start : start + step]
             fit = _fitted(equation, rows, np.array([covered_rows(each, rows.cells) for each in some]))
             found = EquationSet.of(schema.predictors, fit)
-            models += [found[[place]].rule_model([], self.parameters.family) for place in range(len(some))]
-        return models
+            sets += [found[[place]] for place in range(len(some))]
+        return sets
 
     def _by_default(self, masks: np.ndarray) -> EquationSet:
         """Return the default equations of disjoint segments, given as (S, n) masks. They share the terms they can."""
@@ -128,9 +108,10 @@ class EquationFitter:
     def _by_own_fitter(self, masks: np.ndarray) -> EquationSet:
         """Return the equations that the user's own fitter gives these (S, n) masks."""
         assert self.own_fitter is not None
-        train = np.logical_or.reduce(masks)
-        fit = _fitted(self.own_fitter.shared(), self.rows[train], masks[:, train])
-        return EquationSet.of(self.schema.predictors, fit)
+        train = masks.any(0)
+        return EquationSet.of(
+            self.schema.predictors, _fitted(self.own_fitter.shared(), self.rows[train], masks[:, train])
+        )
 
     def _default(self, predictors: Sequence[Predictor]) -> Select:
         """Return the default fitter for these predictors, as the estimator's arguments set it."""

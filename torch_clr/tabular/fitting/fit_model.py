@@ -4,21 +4,18 @@ The final search, the folds, the curve and the resamples are planned together, a
 """
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
 from torch_clr.families import Normal
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
-from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.coded import CodedCondition, CodedRows
 from torch_clr.tabular.fitting.count_rules import counted_model
 from torch_clr.tabular.fitting.find_conditions import ConditionFinder, FoundConditions, Job
-from torch_clr.tabular.fitting.fit_equations import EquationFitter
-from torch_clr.tabular.fitting.training_table import DistinctRows, TrainingTable
+from torch_clr.tabular.fitting.training_table import TrainingTable
 from torch_clr.tabular.fitting.used_labels import with_used_labels
-from torch_clr.tabular.model.coded_rule import CodedCondition
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import CurvePoint, HeldOut
 from torch_clr.tabular.model.parameters import Parameters
@@ -45,18 +42,19 @@ _UNITS = {"at random": "distinct rows", "by group": "groups", "by time": "times"
 Key = tuple[str, float, int]
 
 
-@dataclass(frozen=True, eq=False)
 class _Plan:
-    """The searches of one fit. The final model's see the rows `last.train`, and `last.test` marks those kept back."""
+    """The searches of one fit.
 
-    finder: ConditionFinder
-    last: Fold
-    folds: list[Fold]
-    resamples: int
-    notices: list[str]
+    Attributes
+    ----------
+    last : Fold
+        The final model's searches, one for each of `mus`, see the rows `last.train`. The others are kept back.
+    folds, folds_at : list of Fold, dict
+        The folds, and how many of them are searched at each mu.
+    """
 
-    @classmethod
-    def of(cls, finder: ConditionFinder) -> "_Plan":
+    def __init__(self, finder: ConditionFinder) -> None:
+        self.finder, self.sample, self.parameters = finder, finder.sample, finder.parameters
         sample, parameters = finder.sample, finder.parameters
         share, count = parameters.kept_back, parameters.folds
         kept = sample.kept_back(share) if share else np.zeros(len(sample.rows), bool)
@@ -80,22 +78,13 @@ class _Plan:
         if resamples and len(np.unique(sample.cluster[~kept])) < _LEAST_RESAMPLED:
             resamples = 0
             notices.append(f"No stability figures: the table has too few {units} to resample.")
-        return cls(finder, Fold(~kept, kept), folds, resamples, notices)
-
-    @property
-    def mus(self) -> Sequence[float]:
-        parameters = self.finder.parameters
-        return PATH if parameters.within and parameters.condition is None else [parameters.mu]
-
-    @cached_property
-    def folds_at(self) -> dict[float, int]:
-        """The number of folds that are searched at each mu."""
-        parameters = self.finder.parameters
-        if not self.folds:
-            return {}
-        few = min(math.ceil(_CURVE_ROWS / np.mean([fold.test.sum() for fold in self.folds])), len(self.folds))
-        counts = dict.fromkeys(sorted({*parameters.curve_coverages, parameters.mu} - {1.0}), few)
-        return counts if self.last.test.any() else counts | {parameters.mu: len(self.folds)}
+        self.last, self.folds, self.resamples, self.notices = Fold(~kept, kept), folds, resamples, notices
+        self.mus = PATH if parameters.within and parameters.condition is None else (parameters.mu,)
+        self.folds_at: dict[float, int] = {}
+        if folds:
+            few = min(math.ceil(_CURVE_ROWS / np.mean([fold.test.sum() for fold in folds])), len(folds))
+            self.folds_at = dict.fromkeys(sorted({*parameters.curve_coverages, parameters.mu} - {1.0}), few)
+            self.folds_at |= {} if share else {parameters.mu: len(folds)}
 
     def jobs(self) -> dict[Key, Job]:
         """Return every search that can be run at once, with the final model's first."""
@@ -105,7 +94,7 @@ class _Plan:
         return jobs | (self.resample_jobs(self.mus[0]) if len(self.mus) == 1 else {})
 
     def resample_jobs(self, mu: float) -> dict[Key, Job]:
-        drawn = self.finder.sample.resamples(self.resamples, self.last.train, self.finder.parameters.random_state)
+        drawn = self.sample.resamples(self.resamples, self.last.train, self.parameters.random_state)
         return {("resample", mu, place): Job(self.last.train, mu, counts) for place, counts in enumerate(drawn)}
 
     def runs(self, found: dict[Key, FoundConditions], mu: float, final: Run) -> list[Run]:
@@ -113,13 +102,14 @@ class _Plan:
         folds = enumerate(self.folds[: self.folds_at[mu]])
         runs = [self.run(fold, found["fold", mu, place].conditions, final.rule) for place, fold in folds]
         # A fold may cut all the rows into other segments. Each row is then credited to its final segment.
-        return [replace(run, rule=final.rule) for run in runs] if self.finder.parameters.max_segments else runs
+        return [replace(run, rule=final.rule) for run in runs] if self.parameters.max_segments else runs
 
     def run(self, fold: Fold, conditions: list[CodedCondition], final: np.ndarray | None = None) -> Run:
         """Fit these conditions on the fold's training rows, and return that model's predictions for all rows."""
-        sample, fitted = self.finder.sample, self.finder.fitter.fit(conditions, fold.train)
-        sample = replace(sample, rows=replace(sample.rows, predictors=fitted.schema.design(sample.rows.cells)))
-        return Run.of(sample, fold, fitted.model, fitted.global_model, final)
+        schema, equations, _ = self.finder.fitter.fit(conditions, fold.train)
+        family = self.sample.family
+        models = equations[:-1].rule_model(conditions, family), equations[-1:].rule_model([], family)
+        return Run.of(self.sample.under(schema), fold, *models, final)
 
 
 def fit_model(
@@ -136,11 +126,9 @@ def fit_model(
         raise ValueError("the table has no columns besides the target")
     if len(rows) == 0:
         raise ValueError("the table has no rows whose weight is above zero")
-    training = TrainingTable.of(rows, named, parameters, not_in_conditions)
-    distinct = DistinctRows(training, rows.relations, parameters)
-    sample = distinct.sample
-    finder = ConditionFinder(distinct, EquationFitter(training, sample.rows, parameters), target, progress)
-    plan = _Plan.of(finder)
+    training = TrainingTable(rows, named, parameters, not_in_conditions)
+    sample, finder = training.sample, ConditionFinder(training, target, progress)
+    plan = _Plan(finder)
     found, train = finder.find(plan.jobs()), plan.last.train
 
     mu, certificate = plan.mus[0], None
@@ -150,10 +138,10 @@ def fit_model(
         mu = plan.mus[place]
         if plan.resamples:
             found |= finder.find(plan.resample_jobs(mu))
-    model = counted_model(finder, found["final", mu, 0], train, source or distinct.table_rows(train), target)
+    model = counted_model(finder, found["final", mu, 0], train, source or training.table_rows(train), target)
 
     # From here on, the rows have the predictors that the model kept.
-    sample = replace(sample, rows=replace(sample.rows, predictors=model.design(sample.rows.cells)))
+    sample = sample.under(model)
     final = Run.of(sample, plan.last, model.rule_model, model.global_model)
     notices = [*training.notices, *model.notices, *plan.notices]
     if certificate and not certificate.certified:
@@ -192,7 +180,7 @@ def _measured(
     model: Model, sample: Sample, plan: _Plan, found: dict[Key, FoundConditions], final: Run
 ) -> tuple[Model, list[Run]]:
     """Return the model with its held-out figures, and the folds' runs that they come from."""
-    parameters = plan.finder.parameters
+    parameters = plan.parameters
     runs_at = {mu: plan.runs(found, mu, final) for mu in plan.folds_at}
     if plan.last.test.any():
         runs = [final]

@@ -17,9 +17,8 @@ from torch_clr.search.one_rule.regressions import SearchPolicy
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require, require_count, require_finite
 from torch_clr.support.status import Status, warn_of_flags
-from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.coded import CodedCondition, CodedRows
 from torch_clr.tabular.fitting.find_conditions import NOTICES, SCREENED, called
-from torch_clr.tabular.model.coded_rule import CodedCondition
 
 SOURCES = ("list", "term_fits", "trimmed_fits")
 _ADVICE = NOTICES | {

@@ -1,16 +1,16 @@
 """Code a training table as numbers, choose the predictors to offer to its equations, and merge its repeated rows."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from torch_clr.rules.parsing import mentioned_columns
 from torch_clr.tabular.coding.canonical import canonical
-from torch_clr.tabular.coding.chunks import Chunk, Relations
-from torch_clr.tabular.coding.coded import CodedRows, Evidence, as_tensor
-from torch_clr.tabular.coding.predictors import MOST_LEVELS, candidate_predictors, plain_predictors
+from torch_clr.tabular.coding.chunks import Chunk
+from torch_clr.tabular.coding.coded import CodedRows, as_tensor
+from torch_clr.tabular.coding.predictors import MOST_LEVELS, Predictor, candidate_predictors, plain_predictors
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.coding.usable import UsableTable, column_notices, fenced
 from torch_clr.tabular.model.parameters import Parameters
@@ -20,111 +20,80 @@ _NAMED_ROWS = 10  # the most outliers that a notice lists
 _ROWS_FOR_EACH_VALUE = 3  # whole numbers are also offered as levels if they repeat this often on average
 
 
-@dataclass(frozen=True, eq=False)
 class TrainingTable:
-    """A training table as coded `rows`, whose predictors are the candidates that the `schema` lists.
+    """A training table as numbers: its own rows, and its independent rows as the folds and the searches see them.
 
     Attributes
     ----------
-    conditional : (C,) bool
-        The columns that may enter a condition.
-    blocks : tuple of str
-        The names of the columns whose levels are offered as random effects.
-    endless : set of str
-        The names of the columns whose trends go on without end.
-    row_numbers : (N,)
-        What a notice calls each row: its label if the labels are integers, and otherwise its position.
-    """
-
-    schema: Schema
-    rows: CodedRows
-    evidence: Evidence
-    conditional: np.ndarray
-    blocks: tuple[str, ...]
-    endless: set[str]
-    row_numbers: np.ndarray
-    notices: tuple[str, ...]
-
-    @classmethod
-    def of(
-        cls, chunk: Chunk, named: bool, parameters: Parameters, not_in_conditions: Collection[str]
-    ) -> "TrainingTable":
-        mentioned = mentioned_columns(parameters.condition or "", list(chunk.frame.columns))
-        usable = UsableTable.of(chunk, parameters.condition_on, parameters.regress_on, mentioned)
-        usable = replace(usable, endless=usable.endless | set(not_in_conditions))
-        usable = _with_fences(usable, chunk, parameters) if parameters.select else usable
-        (columns, cells), counts = usable.part(usable.regressors), usable.evidence.counts
-        takes_blocks = parameters.fitter is None and parameters.max_predictors is None
-        if parameters.select:
-            predictors = candidate_predictors(columns, cells, counts)
-            blocks = [
-                each.name
-                for each, own in zip(columns, cells.T, strict=True)
-                if _repeats(each.within_fences(own), counts, each.kind)
-            ]
-        else:
-            blocks = [each.name for each in columns if len(each.levels) > MOST_LEVELS]
-            spelled_out = set(usable.regressors if parameters.regress_on else ()) - set(blocks * takes_blocks)
-            predictors = plain_predictors(columns, cells, counts, spelled_out)
-        schema, index = Schema(usable.names, named, usable.columns, predictors), chunk.frame.index
-        return cls(
-            schema=schema,
-            rows=schema.coded_rows(usable.cells, chunk),
-            evidence=usable.evidence,
-            conditional=np.array(
-                [each.name in usable.conditional - {*not_in_conditions} for each in usable.columns], bool
-            ),
-            blocks=tuple(blocks * takes_blocks),
-            endless=usable.endless,
-            row_numbers=np.asarray(index if pd.api.types.is_integer_dtype(index) else range(len(index))),
-            notices=usable.notices,
-        )
-
-
-class DistinctRows:
-    """The independent rows of a training `table`, as the folds and the searches see them.
-
-    Attributes
-    ----------
+    schema, rows : Schema, CodedRows
+        The table's own rows. Their predictors are the candidates that the equations may choose from.
     sample : Sample
         The distinct rows, on the table's own columns. Folds and equations use them.
     canonical : Canonical
         The same rows with their columns in an order that their content decides. The searches use them.
     is_derived : (d,) bool
         The predictors that are a level or a transform of a column.
+    blocks : list of str
+        The names of the columns whose levels are offered as random effects.
+    endless : set of str
+        The names of the columns whose trends go on without end.
     """
 
-    def __init__(self, table: TrainingTable, relations: Relations, parameters: Parameters) -> None:
-        self.table, self._parameters, schema = table, parameters, table.schema
-        categorical = np.array([column.categorical for column in schema.columns], bool)
-        self.is_derived = np.array([(each.transform or each.level) is not None for each in schema.predictors], bool)
+    def __init__(self, chunk: Chunk, named: bool, parameters: Parameters, not_in_conditions: Collection[str]) -> None:
+        mentioned = mentioned_columns(parameters.condition or "", list(chunk.frame.columns))
+        usable = UsableTable.of(chunk, parameters.condition_on, parameters.regress_on, mentioned)
+        usable = replace(usable, endless=usable.endless | set(not_in_conditions))
+        usable = _with_fences(usable, chunk, parameters) if parameters.select else usable
+        predictors, self.blocks = _offered(usable, parameters)
+        self.parameters, self.endless, self.notices = parameters, usable.endless, usable.notices
+        self.schema, self._index = Schema(usable.names, named, usable.columns, predictors), chunk.frame.index
+        self.rows = rows = self.schema.coded_rows(usable.cells, chunk)
+        self.is_derived = np.array([(each.transform or each.level) is not None for each in predictors], bool)
+
         # A row of frequencies is spelled out, so that the folds and the searches see the rows that it stands for.
-        pieces, rows, seed = table.evidence.pieces, table.rows, parameters.random_state
-        self._source, copies = np.repeat(np.arange(len(rows)), pieces), table.evidence.original
+        pieces, copies, relations = usable.evidence.pieces, usable.evidence.original, chunk.relations
+        self._source, seed = np.repeat(np.arange(len(rows)), pieces), parameters.random_state
         if len(self._source) > len(rows):
             rows = replace(rows, weight=rows.weight / pieces)[self._source]
             relations, copies = relations[self._source], np.arange(len(rows))
-        self.canonical = canonical(rows, copies, categorical, table.conditional, seed, self.is_derived)
+        categorical = np.array([column.categorical for column in usable.columns], bool)
+        conditional = np.isin([each.name for each in usable.columns], [*usable.conditional - {*not_in_conditions}])
+        self.canonical = canonical(rows, copies, categorical, conditional, seed, self.is_derived)
         sample = Sample.of(rows, self.canonical.row_of, relations, seed, parameters.family)
         self._spelled_out, self._sampled_as = rows, sample.row_of
         self.sample = replace(sample, row_of=sample.row_of[pieces.cumsum() - pieces])
 
     def table_rows(self, train: np.ndarray) -> CodedRows:
         """Return the table's own rows that went into the sample's rows `train`."""
-        return self.table.rows if train.all() else self._spelled_out[train[self._sampled_as]]
+        return self.rows if train.all() else self._spelled_out[train[self._sampled_as]]
 
-    def outlier_notices(self, places: np.ndarray) -> list[str]:
-        """Return a notice that names the table's rows behind the sample's rows at these places, which are outliers."""
-        rows = self.table.row_numbers[np.unique(self._source[np.isin(self._sampled_as, places)])].tolist()
-        if not rows:
+    def outlier_notices(self, outliers: np.ndarray) -> list[str]:
+        """Return a notice that names the table's rows behind the sample's rows in the mask `outliers`.
+
+        A row is named by its label if the labels are integers, and otherwise by its position.
+        """
+        rows = np.unique(self._source[outliers[self._sampled_as]])
+        if not len(rows := self._index[rows] if pd.api.types.is_integer_dtype(self._index) else rows):
             return []
-        named = ", ".join(map(str, rows[:_NAMED_ROWS])) + f" and {len(rows) - _NAMED_ROWS:,} more" * (
-            len(rows) > _NAMED_ROWS
-        )
-        what = "a target" if self._parameters.select else "a target or a predictor"
+        more = len(rows) - _NAMED_ROWS
+        named = ", ".join(map(str, rows[:_NAMED_ROWS])) + f" and {more:,} more" * (more > 0)
+        what = "a target" if self.parameters.select else "a target or a predictor"
         return [
             f"Left out of the equations, for {what} far from all others: {'row' if len(rows) == 1 else 'rows'} {named}."
         ]
+
+
+def _offered(usable: UsableTable, parameters: Parameters) -> tuple[tuple[Predictor, ...], list[str]]:
+    """Return the predictors on offer, and the names of the columns whose levels are offered as random effects."""
+    (columns, cells), counts = usable.part(usable.regressors), usable.evidence.counts
+    takes_blocks = parameters.fitter is None and parameters.max_predictors is None
+    if parameters.select:
+        pairs = zip(columns, cells.T, strict=True)
+        blocks = [each.name for each, own in pairs if _repeats(each.within_fences(own), counts, each.kind)]
+        return candidate_predictors(columns, cells, counts), blocks * takes_blocks
+    blocks = [each.name for each in columns if len(each.levels) > MOST_LEVELS] * takes_blocks
+    spelled_out = set(usable.regressors if parameters.regress_on else ()) - set(blocks)
+    return plain_predictors(columns, cells, counts, spelled_out), blocks
 
 
 def _with_fences(usable: UsableTable, chunk: Chunk, parameters: Parameters) -> UsableTable:

@@ -14,13 +14,15 @@ from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.objectives import Objective
 from torch_clr.tabular.coding.chunks import TargetReader, read_exposure
+from torch_clr.tabular.coding.coded import CodedCondition
 from torch_clr.tabular.coding.schema import Coding, Schema, columns_of
-from torch_clr.tabular.model.coded_rule import CEILING_FACTOR, CodedCondition, applied
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Certificate, Contrast, Figures, Stability
 from torch_clr.tabular.model.parameters import SCALES, scale_of, with_objects
 from torch_clr.tabular.model.residuals import interval
-from torch_clr.tabular.model.rules import Rule, Totals, as_rule_model
+from torch_clr.tabular.model.rules import Rule, Totals, applied, as_rule_model
+
+CEILING_FACTOR = 1.5  # a ceiling is this multiple of the largest training target
 
 
 def check_level(level: float) -> None:
@@ -138,10 +140,6 @@ class Model(Schema):
     def target_reader(self) -> TargetReader:
         """Return a reader for the targets of new rows, which knows the model's family and classes."""
         return TargetReader(self.family, None if self.classes is None else list(self.classes))
-
-    def match(self, table: Any) -> np.ndarray:
-        """Return the index of the rule that covers each row, or -1."""
-        return self.locate(self.code(self.align(table), self.in_conditions)).rule
 
     def apply(self, table: Any, exposure: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's rule (-1 if none holds), and its prediction in the target's units."""

@@ -68,6 +68,9 @@ DEFAULT_CURVE = (0.1, 0.25, 0.5, 0.75)
 MAX_RESAMPLES = 1000
 # The share of the rows that certifies a tolerance, unless `confirm` says otherwise.
 _CERTIFYING = 1 / 3
+# The least value of each whole number, and the upper end of each open range that starts at 0.
+_COUNTS = {"k": 1, "max_terms": 1, "n_segments": 1, "max_segments": 1, "folds": 2, "resamples": 2, "max_predictors": 0}
+_UPPER_BOUNDS = {"confirm": 1, "within": math.inf, "reliability": 1, "confidence": 1}
 _CHOICES = {"outside": ("global", "rest", "nan"), "solver": ("native", "cvxpylayers"), "scale": tuple(SCALES)}
 
 
@@ -109,9 +112,14 @@ class Parameters:
     def checked(cls, arguments: dict[str, Any]) -> "Parameters":
         """Return the parameters for the result of an estimator's `get_params`, or raise a `ValueError`."""
         given = cls().arguments() | arguments
+        given["folds"] = 2 if is_splitter(given["folds"]) else given["folds"]
         require_share("mu", given["mu"])
-        for name in ("k", "max_terms", "n_segments"):
-            require_count(name, given[name])
+        for name, least in _COUNTS.items():
+            if given[name] is not None or getattr(cls, name) is not None:
+                require_count(name, given[name], least=least)
+                given[name] = int(given[name])
+        for name, most in _UPPER_BOUNDS.items():
+            given[name] = _between(name, given[name], most)
         for name, choices in _CHOICES.items():
             if given[name] not in choices:
                 raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {given[name]!r}")
@@ -122,34 +130,21 @@ class Parameters:
             raise ValueError(f'condition must be text, such as "age > 40", or a Condition, got {given["condition"]!r}')
         if not isinstance(given["fitter"], Equation | None):
             raise ValueError(f"fitter must be an instance of clr.equations.Equation, got {given['fitter']!r}")
-        max_segments = _count("max_segments", given["max_segments"], least=1)
-        parameters = cls(
-            mu=float(given["mu"]),
-            condition_on=named_columns(given["condition_on"]),
-            regress_on=named_columns(given["regress_on"]),
-            k=int(given["k"]),
-            max_terms=int(given["max_terms"]),
-            n_segments=int(given["n_segments"]),
-            outside=given["outside"],
-            folds=2 if is_splitter(given["folds"]) else _count("folds", given["folds"], least=2),
-            curve=_curve(given["curve"], given["folds"]),
-            solver=given["solver"],
-            random_state=_seed(given["random_state"]),
-            confirm=_between("confirm", given["confirm"], 1),
-            resamples=_count("resamples", given["resamples"], least=2),
-            family=_family(given["family"], given["scale"]),
-            objective=objective_of(given["objective"]),
-            max_predictors=_count("max_predictors", given["max_predictors"], least=0),
-            within=_between("within", given["within"], math.inf),
-            reliability=_between("reliability", given["reliability"], 1),
-            confidence=_between("confidence", given["confidence"], 1) or cls.confidence,
-            condition=None if given["condition"] is None else str(given["condition"]),
+        given |= {
+            "mu": float(given["mu"]),
+            "condition_on": named_columns(given["condition_on"]),
+            "regress_on": named_columns(given["regress_on"]),
+            "curve": _curve(given["curve"], given["folds"]),
+            "random_state": _seed(given["random_state"]),
+            "family": _family(given["family"], given["scale"]),
+            "objective": objective_of(given["objective"]),
+            "confidence": given["confidence"] or cls.confidence,
+            "condition": None if given["condition"] is None else str(given["condition"]),
             # The estimators select by default, so a fitter takes the place of the selection.
-            select=bool(given["select"]) and given["fitter"] is None,
-            extrapolate=bool(given["extrapolate"]),
-            fitter=given["fitter"],
-            max_segments=max_segments,
-        )
+            "select": bool(given["select"]) and given["fitter"] is None,
+            "extrapolate": bool(given["extrapolate"]),
+        }
+        parameters = cls(**{field.name: given[field.name] for field in fields(cls)})
         parameters._refuse_conflicts()
         check_tolerance(parameters.within, parameters.family)
         return parameters
@@ -231,13 +226,6 @@ def check_tolerance(within: Any, family: Family) -> None:
 def is_splitter(folds: Any) -> bool:
     """Return whether `folds` is a scikit-learn splitter, or a list of (train, test) positions."""
     return not isinstance(folds, str | bytes) and (hasattr(folds, "split") or isinstance(folds, Iterable))
-
-
-def _count(name: str, value: Any, least: int) -> int | None:
-    if value is None:
-        return None
-    require_count(name, value, least=least)
-    return int(value)
 
 
 def _between(name: str, value: Any, most: float) -> float | None:

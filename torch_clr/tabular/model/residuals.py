@@ -11,7 +11,6 @@ import torch
 from torch_clr.equations import generalised
 from torch_clr.equations.protocol import shares_of
 from torch_clr.families import Family
-from torch_clr.losses import gram
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 
 # A bound of a prediction interval is sought this far from the prediction on the link's scale, in this many halvings.
@@ -65,15 +64,3 @@ def quantile(values: np.ndarray, level: float, weight: np.ndarray) -> float:
     order = np.argsort(values)
     reached = weight[order].cumsum()
     return float(values[order[np.searchsorted(reached / reached[-1], level * (1 - 1e-12))]])
-
-
-def products(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Return the Gram matrix of (N, d) values under (N,) weights."""
-    return gram(torch.from_numpy(values * np.sqrt(weight)[:, None])).numpy()
-
-
-def covariance(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean (d,) and the covariance (d, d) of weighted rows. A constant column gets exactly 0."""
-    share, offsets = weight / weight.sum(), values - values[0]
-    mean = share @ offsets
-    return values[0] + mean, products(offsets - mean, share)

@@ -1,20 +1,23 @@
-"""`Rule`, the view of a fitted rule that users read: in the table's own names and units, with its training figures."""
+"""`Rule`, a fitted rule in the table's own names and units, and the `RuleModel` that predicts by a list of rules."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
+from torch_clr.rules.condition import Condition
 from torch_clr.rules.named import Disjunction
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.stored.pickles import public, stored_part
+from torch_clr.tabular.coding.coded import CodedCondition, input_tensors
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.coded_rule import rule_model_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Measure
 
 Limits = tuple[tuple[float, float] | None, ...]
+_BLOCK_CELLS = 2**20
 
 
 @stored_part
@@ -92,3 +95,29 @@ def as_rule_model(rules: Sequence[Rule], schema: Schema, **settings: Any) -> Rul
     coef, intercepts = np.array([rule.coef for rule in rules], float), np.array([rule.intercept for rule in rules])
     conditions = [rule.condition.coded(schema.all_columns) for rule in rules[:-1]]
     return rule_model_of(conditions, coef, intercepts, limits, columns=schema.all_columns, **settings)
+
+
+def rule_model_of(
+    conditions: Sequence[CodedCondition], coef: np.ndarray, intercepts: np.ndarray, limits: np.ndarray, **settings: Any
+) -> RuleModel:
+    """Return the model of R conditions and R + 1 equations, of which the last is for the rows that none covers.
+
+    `coef` is (R + 1, d), `intercepts` (R + 1,) and `limits` (R + 1, d, 2). The `settings` go to `RuleModel`.
+    """
+    limits = np.concatenate([limits, np.full((len(limits), 1, 2), [-np.inf, np.inf])], 1)
+    return RuleModel(
+        [Condition(each, settings.get("columns")) for each in conditions],
+        torch.from_numpy(np.column_stack([coef, intercepts])),
+        limits=torch.from_numpy(limits) if np.isfinite(limits).any() else None,
+        **settings,
+    ).requires_grad_(False)
+
+
+@torch.no_grad()
+def applied(model: RuleModel, cells: np.ndarray, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's rule, or -1 if none holds, and its linear predictor without the exposure. Both are (N,)."""
+    step = max(_BLOCK_CELLS // (cells.shape[1] + predictors.shape[1] + 1), 1)
+    blocks = (slice(start, start + step) for start in range(0, max(len(cells), 1), step))
+    outputs = (model(*input_tensors(cells[block], predictors[block])) for block in blocks)
+    rule, linear = (torch.cat(each).numpy() for each in zip(*((out.rule, out.linear) for out in outputs), strict=True))
+    return np.where(rule < len(model.weights) - 1, rule, -1), linear

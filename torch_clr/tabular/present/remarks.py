@@ -5,8 +5,7 @@ from dataclasses import astuple
 
 from torch_clr.rules.named import value_text
 from torch_clr.tabular.coding.labels import number_text
-from torch_clr.tabular.model.coded_rule import CEILING_FACTOR
-from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.fitted import CEILING_FACTOR, Model
 from torch_clr.tabular.model.measures import Figures
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Totals

@@ -12,10 +12,10 @@ from torch_clr.rules.literals import covered_rows
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.coded_rule import applied, single_equation
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
 from torch_clr.tabular.model.residuals import quantile, residuals
+from torch_clr.tabular.model.rules import applied, as_rule_model
 from torch_clr.tabular.validation.estimates import (
     area_under_curve,
     calibration,
@@ -195,7 +195,7 @@ def _deviances_beyond(model: Model, sample: Sample) -> list[float]:
         if model.covers_all or not (len(outside) and has_threshold):
             squares.append(0.0)
             continue
-        linear = applied(single_equation(model.rule_model, index), outside.cells, outside.predictors)[1]
+        linear = applied(as_rule_model([model.rules[index]], model), outside.cells, outside.predictors)[1]
         sizes = np.abs(residuals(model.family, outside, linear))
         sizes = sizes.clip(max=quantile(sizes, 0.99, outside.weight))
         squares.append(float(np.average(sizes**2, weights=outside.weight)))

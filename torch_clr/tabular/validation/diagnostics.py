@@ -14,8 +14,7 @@ from scipy.stats import rankdata
 
 from torch_clr.rules.literals import Split, covered_rows
 from torch_clr.rules.named import Disjunction
-from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.model.coded_rule import CodedCondition
+from torch_clr.tabular.coding.coded import CodedCondition, CodedRows
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Contrast, Stability, ThresholdRange
 from torch_clr.tabular.model.residuals import quantile

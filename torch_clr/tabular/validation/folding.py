@@ -11,8 +11,9 @@ from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.chunks import TEST, TRAIN, Relations
 from torch_clr.tabular.coding.coded import CodedRows
-from torch_clr.tabular.model.coded_rule import applied
+from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.residuals import constant_fit, residuals
+from torch_clr.tabular.model.rules import applied
 
 # Neighbours in time are alike, so a run of them is one cluster. With fewer runs than the least, each row is one.
 _TIME_BLOCKS, _LEAST_TIME_BLOCKS = 60, 30
@@ -90,6 +91,10 @@ class Sample:
     @cached_property
     def is_clustered(self) -> bool:
         return len(np.unique(self.cluster)) < len(self.cluster)
+
+    def under(self, schema: Schema) -> "Sample":
+        """Return the sample with the predictors of another schema."""
+        return replace(self, rows=replace(self.rows, predictors=schema.design(self.rows.cells)))
 
     def kept_back(self, share: float) -> np.ndarray:
         """Return the mask of about this share of the weight: the latest rows if timed, or else whole clusters."""

@@ -16,7 +16,7 @@ from torch_clr.support.notices import reported_by_caller
 from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.measures import Coefficient
-from torch_clr.tabular.model.residuals import constant_fit, covariance, working_rows
+from torch_clr.tabular.model.residuals import constant_fit, working_rows
 from torch_clr.tabular.validation.folding import Sample
 
 _ROUNDING = 1e-10
@@ -37,41 +37,44 @@ class _Regression:
     freedom: float
 
     @classmethod
-    def of(cls, sample: Sample, mask: np.ndarray, places: np.ndarray) -> "_Regression":
+    def of(cls, sample: Sample, mask: np.ndarray, places: np.ndarray, controls: np.ndarray) -> "_Regression":
+        """Return the intercept and the slopes at `places` on the rows in `mask`, adjusted for the `controls`."""
         rows, size = sample.rows[mask], len(places) + 1
         influences = np.zeros((sample.cluster.max() + 1, size))
         if len(rows) < 3 or (clusters := len(np.unique(sample.cluster[mask]))) < 2:
             return cls(np.full(size, np.nan), influences, influences, 1.0)
         # At the maximum, the estimate is the weighted least squares of the working response.
-        rows = replace(rows, predictors=rows.predictors[:, places])
+        rows = replace(rows, predictors=rows.predictors[:, [*places, *controls]])
         _, y, z, weight = rows.tensors()
         with reported_by_caller():
             fit = Generalised(LeastSquares(), sample.family)(y, z, weight, as_tensor(rows.offset))
         usual = working_rows(sample.family, rows, np.full(len(rows), constant_fit(sample.family, rows))).weight
         rows = working_rows(sample.family, rows, (y @ fit).numpy())
-        values, share = rows.predictors, rows.weight / rows.weight.sum()
-        mean, matrix = covariance(values, share)
+        # Measured from its first cell, a constant column has a variance of exactly 0.
+        offsets, share = rows.predictors - rows.predictors[0], rows.weight / rows.weight.sum()
+        mean, centred = rows.predictors[0] + share @ offsets, offsets - share @ offsets
+        matrix = (centred.T * share) @ centred
         scale = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
         variances, axes = np.linalg.eigh(matrix / scale / scale[:, None])
         kept = variances > _ROUNDING
         root = axes[:, kept] / np.sqrt(variances[kept]) / scale[:, None]
-        white = (values - mean) @ root
+        white = centred @ root
         slopes = white @ root.T
         # Row i moves the coefficients by its line of this matrix, times its target.
         solver = np.column_stack([1 - slopes @ mean, slopes]) * share[:, None]
         level = share @ rows.target
-        coef = (rows.target - level) @ solver + level * (np.arange(size) == 0)
-        residual = rows.target - level - (values - mean) @ coef[1:]
+        coef = (rows.target - level) @ solver + level * (np.arange(len(mean) + 1) == 0)
+        residual = rows.target - level - centred @ coef[1:]
         free, rank = 1 - share * (1 + np.square(white).sum(1)), int(kept.sum()) + 1
 
-        directions = np.vstack([mean / scale, np.eye(size - 1)])
+        directions = np.vstack([mean / scale, np.eye(len(mean))])
         is_unknown = np.linalg.norm(directions @ axes[:, ~kept], axis=1) > 1e-4 * np.linalg.norm(directions, axis=1)
         # A row that the fit must pass through has no residual to tell its noise by.
         is_unknown |= np.abs(solver[free < 1e-8]).sum(0) > 1e-6 * np.abs(solver).sum(0)
         # Where a predictor separates the outcomes, its coefficient has no finite estimate.
         is_unknown |= np.abs(solver[rows.weight < _CERTAIN * usual]).sum(0) > 0.01 * np.abs(solver).sum(0)
         is_unknown |= not sample.family.is_quadratic and np.ptp(z.numpy()) == 0
-        shifts = influences
+        shifts, solver = influences, solver[:, :size]
         if sample.is_clustered:
             shifts = np.zeros_like(influences)
             np.add.at(
@@ -82,11 +85,7 @@ class _Regression:
         else:
             residual, freedom = residual / free.clip(min=1e-8), max(len(rows) - rank, 1)
         np.add.at(influences, sample.cluster[mask], solver * residual[:, None])
-        return cls(np.where(is_unknown, np.nan, coef), influences, shifts, freedom)
-
-    def leading(self, count: int) -> "_Regression":
-        """Return the part of this fit that concerns its first `count` coefficients."""
-        return _Regression(self.coef[:count], self.influences[:, :count], self.shifts[:, :count], self.freedom)
+        return cls(np.where(is_unknown, np.nan, coef)[:size], influences, shifts, freedom)
 
     @property
     def standard_errors(self) -> np.ndarray:
@@ -116,10 +115,10 @@ def refitted(
     The fit outside controls for the predictors that are 0 on all rows inside, such as a level that the condition
     excludes. Without those controls, their effects would bias the slopes outside, which would then seem to differ.
     """
-    here, design = _Regression.of(sample, inside, places), sample.rows.predictors
+    here, design = _Regression.of(sample, inside, places, places[:0]), sample.rows.predictors
     is_control = ~design[inside].any(0) & (design[outside] != design[outside][:1]).any(0) & bool(len(places))
     controls = np.setdiff1d(np.flatnonzero(is_control), places)
-    there = _Regression.of(sample, outside, np.concatenate([places, controls])).leading(1 + len(places))
+    there = _Regression.of(sample, outside, places, controls)
     margin = stdtrit(here.freedom, 0.975) * here.standard_errors
 
     def tested(influences: np.ndarray) -> np.ndarray:
