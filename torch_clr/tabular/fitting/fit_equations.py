@@ -108,7 +108,7 @@ class EquationFitter:
     def _by_own_fitter(self, masks: np.ndarray) -> EquationSet:
         """Return the equations that the user's own fitter gives these (S, n) masks."""
         assert self.own_fitter is not None
-        train = masks.any(0)
+        train = np.logical_or.reduce(masks)
         return EquationSet.of(
             self.schema.predictors, _fitted(self.own_fitter.shared(), self.rows[train], masks[:, train])
         )

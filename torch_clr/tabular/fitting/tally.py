@@ -20,10 +20,9 @@ from torch_clr.losses import gram, least_squares
 from torch_clr.rows.refitting import RuleSums, rule_sums
 from torch_clr.rules.named import Disjunction
 from torch_clr.support.tensors import map_tensors
-from torch_clr.tabular.coding.coded import CodedCondition, CodedRows, as_tensor
+from torch_clr.tabular.coding.coded import CodedCondition, CodedRows, Term, as_tensor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.rules import Rule, TermFit, Totals
-from torch_clr.tabular.present.printed_equation import Term
 
 # A function that gives the (N,) mask of the rows on which a term holds.
 TermRows = Callable[[Term], np.ndarray]
@@ -186,7 +185,7 @@ class TalliedEquation:
     def _masks(self, rows_of: TermRows) -> np.ndarray:
         """Return the mask of the equation's rows and, if its condition has several terms, a mask for each term."""
         terms = np.array([rows_of(term) for term in self.condition])
-        mask = terms.any(0)
+        mask = np.logical_or.reduce(terms)
         for term in self.earlier:
             mask &= ~rows_of(term)
         return np.vstack([mask, terms & mask]) if len(terms) > 1 else mask[None]
