@@ -21,7 +21,7 @@ from torch_clr.search.problems import share_in_float64
 from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_seed, require_share
-from torch_clr.support.objectives import Objective, objective_of
+from torch_clr.support.objective_names import ObjectiveName, objective_of
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 if TYPE_CHECKING:
@@ -246,7 +246,7 @@ class ConditionalLinearRegression(nn.Module):
 
 def _search_with(settings: dict[str, Any]) -> Search:
     """Return the search that these settings ask for."""
-    if "columns" in settings or objective_of(settings.get("objective", "error")) != Objective.ERROR:
+    if "columns" in settings or objective_of(settings.get("objective", "error")) != ObjectiveName.ERROR:
         if foreign := sorted(settings.keys() & _OF_PAPER - _OF_COLUMNS):
             raise ValueError(f"{foreign[0]} is for the paper's search, and can't be set with columns or this objective")
         return ColumnSearch(**dict[str, Any](columns=None) | settings)

@@ -19,7 +19,7 @@ from torch_clr.cli.parser import build_parser
 from torch_clr.cli.reading.table import Table, is_unnamed
 from torch_clr.rows.reservoir import Reservoir
 from torch_clr.support.files import MODEL_FILE, REPORT_FILE, FileKind
-from torch_clr.support.objectives import objective_of
+from torch_clr.support.objective_names import objective_of
 from torch_clr.tabular.coding.spelling import MARKERS, TextKind
 
 

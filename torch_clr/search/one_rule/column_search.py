@@ -32,13 +32,13 @@ from torch_clr.solvers import Solver, StructuredSolver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_shape, require_count
 from torch_clr.support.notices import reported_by_caller
-from torch_clr.support.objectives import Objective, objective_of
+from torch_clr.support.objective_names import ObjectiveName, objective_of
 from torch_clr.support.status import Status, status_of
 from torch_clr.support.tensors import map_tensors, take
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives
 
-_STRATEGIES = {Objective.ERROR: LeastError, Objective.GAIN: MostGain}
+_STRATEGIES = {ObjectiveName.ERROR: LeastError, ObjectiveName.GAIN: MostGain}
 
 
 @public("torch_clr")
@@ -122,7 +122,7 @@ class ColumnSearch(Search):
             self._drop_list_regression()
 
     @property
-    def objective(self) -> Objective:
+    def objective(self) -> ObjectiveName:
         """What the search looks for: a string enum, "error" or "gain". Either string may be assigned."""
         return self._objective
 

@@ -12,7 +12,7 @@ from torch_clr.rules.columns import Value
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import ArgumentError
-from torch_clr.support.objectives import Objective
+from torch_clr.support.objective_names import ObjectiveName
 from torch_clr.tabular.coding.chunks import TargetReader, read_exposure
 from torch_clr.tabular.coding.coded import CodedCondition
 from torch_clr.tabular.coding.schema import Coding, Schema, columns_of
@@ -46,7 +46,7 @@ class Model(Schema):
     candidates : tuple of Rule
         The candidates for the first rule, best first.
     family : Family
-    objective : Objective
+    objective : ObjectiveName
         What the search looked for.
     searched : bool
         False if the condition was given.
@@ -78,7 +78,7 @@ class Model(Schema):
     figures: Figures | None
     notices: tuple[str, ...]
     family: Family = SCALES["linear"]
-    objective: Objective = Objective.ERROR
+    objective: ObjectiveName = ObjectiveName.ERROR
     searched: bool = True
     stability: Stability | None = None
     certificate: Certificate | None = None

@@ -18,7 +18,7 @@ from torch_clr.stored.pickles import stored_part
 from torch_clr.stored.plain_data import arguments_of
 from torch_clr.support.checks import require_count, require_seed, require_share
 from torch_clr.support.notices import ArgumentError
-from torch_clr.support.objectives import Objective, objective_of
+from torch_clr.support.objective_names import ObjectiveName, objective_of
 from torch_clr.tabular.coding.usable import Names, named_columns
 
 # The argument `scale` is a way to name one of two families.
@@ -97,7 +97,7 @@ class Parameters:
     confirm: float | None = None
     resamples: int | None = None
     family: Family = SCALES["linear"]
-    objective: Objective = Objective.ERROR
+    objective: ObjectiveName = ObjectiveName.ERROR
     max_predictors: int | None = None
     within: float | None = None
     reliability: float | None = None

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 
-class Objective(StrEnum):
+class ObjectiveName(StrEnum):
     """The name of a built-in objective, "error" or "gain". A member equals its name, and is stored as that.
 
     Attributes
@@ -21,7 +21,7 @@ class Objective(StrEnum):
     ERROR = "error", False, "where the error is least"
     GAIN = "gain", True, "where the equation differs"
 
-    def __new__(cls, name: str, compares_equations: bool, question: str) -> "Objective":
+    def __new__(cls, name: str, compares_equations: bool, question: str) -> "ObjectiveName":
         member = str.__new__(cls, name)
         member._value_, member.compares_equations, member.question = name, compares_equations, question
         return member
@@ -30,9 +30,9 @@ class Objective(StrEnum):
         return repr(self.value)
 
 
-def objective_of(name: object) -> Objective:
+def objective_of(name: object) -> ObjectiveName:
     """Return the objective of this name. Any other value raises a `ValueError`."""
-    for objective in Objective:
+    for objective in ObjectiveName:
         if isinstance(name, str) and name == objective:
             return objective
-    raise ValueError(f"objective must be {' or '.join(map(repr, Objective))}, got {name!r}")
+    raise ValueError(f"objective must be {' or '.join(map(repr, ObjectiveName))}, got {name!r}")
