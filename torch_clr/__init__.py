@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from torch_clr.search.groups import GroupedRegression as GroupedRegression
     from torch_clr.search.groups import GroupedResult as GroupedResult
     from torch_clr.search.one_rule.column_search import ColumnSearch as ColumnSearch
+    from torch_clr.search.one_rule.objectives import Objective as Objective
+    from torch_clr.search.one_rule.objectives import RuleFit as RuleFit
     from torch_clr.search.one_rule.regressions import SearchPolicy as SearchPolicy
     from torch_clr.search.segments.segmented_regression import Segmentation as Segmentation
     from torch_clr.search.segments.segmented_regression import SegmentedRegression as SegmentedRegression

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torch_clr.equations import Equation, Generalised, default_equation
 from torch_clr.families import Family, Normal, family_of
-from torch_clr.paper.base_search import CONSTANTS, Call, Search, refuse_unknown
+from torch_clr.paper.base_search import CONSTANTS, Call, RowData, Search, refuse_unknown
 from torch_clr.paper.paper_search import PaperSearch
 from torch_clr.paper.results import Result, Start, delivered, warn_about
 from torch_clr.rows.inputs import Inputs
@@ -21,7 +21,6 @@ from torch_clr.search.problems import share_in_float64
 from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_seed, require_share
-from torch_clr.support.objective_names import ObjectiveName, objective_of
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ class ConditionalLinearRegression(nn.Module):
         `clr.families`. The weights are on its link's scale. With the first two a row's cost is the equation's, on that
         scale. With the others it is the deviance, and the search must be a `ColumnSearch`.
     k, solver, **settings
-        A short way to write `search=`. With `columns`, or the objective "gain", they are the settings of a
+        A short way to write `search=`. With `columns`, or an objective other than "error", they are the settings of a
         `ColumnSearch`, and otherwise those of a `PaperSearch`. Read and set them on the search, as in `model.search.k`.
 
     Raises
@@ -119,6 +118,7 @@ class ConditionalLinearRegression(nn.Module):
         start: Start | None = None,
         exposure: Tensor | None = None,
         blocks: Tensor | None = None,
+        row_data: RowData | None = None,
         generator: torch.Generator | None = None,
         process_group: "ProcessGroup | None" = None,
     ) -> Result:
@@ -140,6 +140,8 @@ class ConditionalLinearRegression(nn.Module):
             For counts and amounts, what each row's prediction is proportional to, such as its years of cover.
         blocks : (..., N) integer, optional
             With `columns`, labels of related rows, such as one shop's. The search holds those out together.
+        row_data : dict of (..., N), optional
+            The further values for each row that the search's `Objective` names, such as a treatment.
         generator : torch.Generator, optional
             The source of random numbers for this call, in place of the seed.
         process_group : ProcessGroup, optional
@@ -157,7 +159,7 @@ class ConditionalLinearRegression(nn.Module):
             If a tensor has the wrong shape, dtype or values, or the problem is past one of the search's limits.
         """
         ranks = Ranks(process_group, x.device if isinstance(x, Tensor) else None)
-        read = partial(self._inputs, x, y, z, sample_weight, exposure, blocks=blocks)
+        read = partial(self._inputs, x, y, z, sample_weight, exposure, row_data, blocks=blocks)
         if getattr(self.search, "soft_cover", None) is None:
             return self._run(lambda: [read()], mu, start, generator, ranks)
         if process_group is not None:
@@ -181,15 +183,15 @@ class ConditionalLinearRegression(nn.Module):
     ) -> Result:
         """Solve the problems of `forward` from chunks of rows, in a few passes and in memory that doesn't grow.
 
-        `chunks` yields `(x, y, z)`, `(x, y, z, sample_weight)` or `(x, y, z, sample_weight, exposure)`, where
-        `sample_weight` may be None. It must be readable again: a `DataLoader`, a list, or a function that returns an
+        `chunks` yields `(x, y, z)`, followed by as many of `sample_weight`, `exposure` and `row_data` as are needed, of
+        which any may be None. It must be readable again: a `DataLoader`, a list, or a function that returns an
         iterator. It returns and raises as `forward` does.
         """
 
         def read() -> Iterator[Inputs]:
             if getattr(self.search, "soft_cover", None) is not None:
                 raise ValueError("the relaxed mode needs all rows in memory: drop temperature, or call the module")
-            yield from read_chunks(chunks, self._inputs)
+            yield from read_chunks(chunks, self._inputs, "row_data")
 
         return self._run(read, mu, start, generator, Ranks(process_group), streaming=True)
 
@@ -203,10 +205,17 @@ class ConditionalLinearRegression(nn.Module):
         return f"mu={self.mu}, seed={self.seed}" + f", family={self.family!r}" * (self.family != Normal())
 
     def _inputs(
-        self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None = None, exposure: Tensor | None = None, **more: Any
+        self,
+        x: Tensor,
+        y: Tensor,
+        z: Tensor,
+        weight: Tensor | None = None,
+        exposure: Tensor | None = None,
+        row_data: RowData | None = None,
+        **more: Any,
     ) -> Inputs:
         """Return one chunk of rows with its shapes checked."""
-        return self.search._inputs(x, y, z, weight, family=self.family, exposure=exposure, **more)
+        return self.search._inputs(x, y, z, weight, family=self.family, exposure=exposure, row_data=row_data, **more)
 
     def _equation_on_link(self) -> Equation | None:
         """Return the equation that the search fits, after checking that the search can serve the family."""
@@ -234,7 +243,7 @@ class ConditionalLinearRegression(nn.Module):
         if generator is not None:
             seed = ranks.gather(lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device)))[0]
         search, call = self.search, Call(self._equation_on_link(), share, seed, start)
-        takes_offsets = call.equation is None or call.equation.takes_offsets
+        takes_offsets = search._takes_offsets and (call.equation is None or call.equation.takes_offsets)
         admit = partial(search._admit, mu=share)
         source = Source(
             read, admit, ranks, search._sums(call), search.progress and streaming, takes_offsets, self.family
@@ -246,7 +255,7 @@ class ConditionalLinearRegression(nn.Module):
 
 def _search_with(settings: dict[str, Any]) -> Search:
     """Return the search that these settings ask for."""
-    if "columns" in settings or objective_of(settings.get("objective", "error")) != ObjectiveName.ERROR:
+    if "columns" in settings or settings.get("objective", "error") != "error":
         if foreign := sorted(settings.keys() & _OF_PAPER - _OF_COLUMNS):
             raise ValueError(f"{foreign[0]} is for the paper's search, and can't be set with columns or this objective")
         return ColumnSearch(**dict[str, Any](columns=None) | settings)

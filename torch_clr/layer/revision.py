@@ -46,7 +46,7 @@ def make_searcher(
         settings = {"family": family, **settings}
     searcher = ConditionalLinearRegression(mu, equation=equation, **settings)
     if isinstance(searcher.search, ColumnSearch) and searcher.search.objective != "error":
-        raise ValueError(f"objective must be 'error', which the layer's loss lowers, got '{searcher.search.objective}'")
+        raise ValueError(f"objective must be 'error', which the layer's loss lowers, got {searcher.search.objective!r}")
     if searcher.search.columns != columns:
         raise ValueError(f"search must be on the layer's columns, {columns}, got one on {searcher.search.columns}")
     return searcher

@@ -1,6 +1,6 @@
 """The base class of `PaperSearch` and `ColumnSearch`, with the settings that both have."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from inspect import signature
@@ -19,6 +19,7 @@ from torch_clr.support.checks import require_count, require_positive
 
 STARTS = ("list", "term_weights", "term_fits")
 BETA = 0.025
+RowData = Mapping[str, Tensor]
 # The seed of a call comes from the module, so a seed for list regression would do nothing.
 CONSTANTS = tuple(name for name in signature(ListRegression).parameters if name != "seed")
 
@@ -68,6 +69,11 @@ class Search(nn.Module):
     def _sums(self, call: Call) -> PatternSums:
         """Return the accumulator that sums the rows by their pattern of `x`. By default it is switched off."""
         return PatternSums(wanted=False)
+
+    @property
+    def _takes_offsets(self) -> bool:
+        """Whether large offsets may be taken out of `y` and `z`. An objective of the user's needs their true values."""
+        return True
 
     @property
     def lists(self) -> bool:

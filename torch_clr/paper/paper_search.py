@@ -134,6 +134,8 @@ class PaperSearch(Search):
     def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Any) -> Inputs:
         if others.get("blocks") is not None:
             raise ValueError("blocks guide only the search on real columns: give the module columns=, or drop them")
+        if others.pop("row_data", None) is not None:
+            raise ValueError("row_data is for a clr.Objective: give the module objective=, or drop it")
         return Inputs.of(x, y, z, weight, soft=self.soft_cover is not None, **others)
 
     def _sums(self, call: Call) -> PatternSums:

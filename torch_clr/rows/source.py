@@ -156,14 +156,18 @@ def source_equation(equation: Equation, family: Family) -> Equation:
     return equation if isinstance(equation, Generalised) else Generalised(equation, family)
 
 
-def read_chunks(chunks: Chunks | Callable[[], Chunks], checked: Callable[..., Inputs]) -> Iterator[Inputs]:
-    """Yield the checked chunks of one pass over the argument of a module's `stream`."""
+def read_chunks(chunks: Chunks | Callable[[], Chunks], checked: Callable[..., Inputs], *more: str) -> Iterator[Inputs]:
+    """Yield the checked chunks of one pass over the argument of a module's `stream`.
+
+    `more` names what else a chunk may hold for this module, after the sample weights and the exposure.
+    """
+    optional = ["sample_weight", "exposure", *more]
     if isinstance(chunks, Iterator):
         raise ValueError("chunks is an iterator, which can be read only once: pass a function that returns it")
     for chunk in chunks() if callable(chunks) else chunks:
-        if not isinstance(chunk, Sequence) or len(chunk) not in (3, 4, 5):
+        if not isinstance(chunk, Sequence) or not 3 <= len(chunk) <= 3 + len(optional):
             raise ValueError(
-                f"chunks must yield (x, y, z), and then perhaps sample_weight and exposure, got {chunk!r:.80}"
+                f"chunks must yield (x, y, z), and then perhaps {' and '.join(optional)}, got {chunk!r:.80}"
             )
         yield checked(*chunk)
 

@@ -33,7 +33,7 @@ class CoverGoal:
     costs : (B, S, N) or (B, 1, N)
         Each row's cost, for each of the S conditions or for all alike. Unless `total` is set, costs must be positive.
     penalty : float
-        What a literal must save, in units of `CoverProblems.unit`. A set of categories pays its optimism besides.
+        What a literal must save, in multiples of `unit`. A set of categories pays its optimism besides.
     phases : sequence of float
         The search runs once for each, with this factor on the squared log of a shortfall in coverage. If the last is
         `HARD`, it ends on a condition that reaches the coverage.
@@ -43,6 +43,8 @@ class CoverGoal:
         Once the coverage is reached, an edit must also save this many units.
     bandwidth : (B,), optional
         Smooth each threshold with a normal kernel, whose standard deviation is this share of the rows.
+    spread : float
+        About the standard deviation of the costs over their mean. The penalties and the phases are multiplied by it.
     """
 
     costs: Tensor
@@ -51,13 +53,18 @@ class CoverGoal:
     total: bool = False
     least_gain: float = 0.0
     bandwidth: Tensor | None = None
+    spread: float = 1.0
+
+    def unit(self, problems: CoverProblems) -> Tensor:
+        """Return the (B,) unit of the penalties, which is about one standard error of the objective."""
+        return self.spread * problems.unit
 
     def value(self, problems: CoverProblems, conditions: ConditionBatch, covered: Tensor) -> Tensor:
         """Return the (B, S) objective of conditions that hold on the rows `covered`, ignoring any lack of coverage."""
         cost = problems.mass(self.costs * covered)
         cost = cost / problems.needed[:, None] if self.total else (cost / problems.mass(covered)).log()
         penalties = ((self.penalty + conditions.optimism) * conditions.used).sum((-2, -1))
-        return cost + penalties * problems.unit[:, None]
+        return cost + penalties * self.unit(problems)[:, None]
 
 
 def cover(
@@ -87,7 +94,7 @@ def cover(
     everything = map_tensors(lambda each: each.flatten(0, 1), start)
     first = map_tensors(lambda each: each[place], everything)
     pool, runs = _begin(problems, goal, start, first, place)
-    phases = constant(phase_table(goal.phases), values)
+    phases = constant(phase_table([goal.spread * each for each in goal.phases]), values)
     edits = constant(edit_table(terms, k, runs.literal.shape[1] - terms - 1), place)
     editor = Editor(runs, phases, edits, goal.total, goal.least_gain)
     literal, active = runs.literal.clone(), runs.active.clone()
@@ -128,7 +135,10 @@ def sharpened(goal: CoverGoal, problems: CoverProblems, conditions: ConditionBat
     rank, is_above = picked(ranked.rank, column), (side > 0)[..., None]
     cuts = torch.arange(1, ranked.missing + 1, device=rank.device)
     allowed = (cuts < ranked.count.gather(1, column)[..., None]) & (movable & going)[..., None]
-    problem, least_gain = torch.arange(len(rank), device=rank.device), LEAST_GAIN + goal.least_gain * problems.unit
+    problem, least_gain = (
+        torch.arange(len(rank), device=rank.device),
+        LEAST_GAIN + goal.least_gain * goal.unit(problems),
+    )
 
     def objective(cost: Tensor, mass: Tensor) -> Tensor:
         return (cost if goal.total else (cost / mass).log()).where(mass >= 1 - SHORTFALL, torch.inf)
@@ -242,7 +252,7 @@ def _begin(
         bins, middles = bins.softened(problems.ranked, goal.bandwidth)
         holds = _softened(holds, start, problems, middles, goal.bandwidth)
     cost = goal.costs.expand(-1, count, -1).flatten(0, 1)[place]
-    weight, needed, unit = problems.weight[problem], problems.needed[problem], problems.unit[problem]
+    weight, needed, unit = problems.weight[problem], problems.needed[problem], goal.unit(problems)[problem]
     pool = with_sets(map_tensors(lambda each: each.index_select(0, problem), bins), problems, problem, cost)
 
     price = (goal.penalty + pool.optimism) * unit[:, None, None]

@@ -44,7 +44,7 @@ class CoverRuns:
     Attributes
     ----------
     place, phase, unit : (R,)
-        Each run's place among all B S, its current phase, and its `CoverProblems.unit`.
+        Each run's place among all B S, its current phase, and its `CoverGoal.unit`.
     literal : (R, U, k) int64
         0 for none. Below C L, a literal of the pool; from there on, one of the starting condition.
     active : (R, T + 1) bool

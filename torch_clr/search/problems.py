@@ -63,15 +63,20 @@ class CoverProblems:
         return self.mass(values.where(covered, 0)) / self.mass(covered)
 
     def typical(self, errors: Tensor, covered: Tensor) -> Tensor:
-        """Return the (B, S, 1) winsorised mean of the errors on the covered rows, which outliers can't move far."""
-        share = covered * self.weight[:, None]
-        share = share / share.sum(-1, keepdim=True)
-        robust = (errors.sqrt() * share).sum(-1, keepdim=True).square()
-        return (errors.minimum(OUTLIER * robust) * share).sum(-1, keepdim=True)
+        """Return the (B, S, 1) `typical_error` of the covered rows."""
+        return typical_error(errors, covered * self.weight[:, None])
 
-    def capped(self, errors: Tensor, covered: Tensor) -> Tensor:
-        """Return the (B, S, N) errors, capped at a multiple of the typical one to limit the pull of outliers."""
-        return errors.minimum(_WORST * self.typical(errors, covered))
+
+def typical_error(errors: Tensor, weight: Tensor) -> Tensor:
+    """Return the (..., 1) winsorised mean of (..., N) errors with these weights, which outliers can't move far."""
+    share = weight / weight.sum(-1, keepdim=True)
+    robust = (errors.sqrt() * share).sum(-1, keepdim=True).square()
+    return (errors.minimum(OUTLIER * robust) * share).sum(-1, keepdim=True)
+
+
+def capped_errors(errors: Tensor, weight: Tensor) -> Tensor:
+    """Return the (..., N) errors, capped at a multiple of the typical one to limit the pull of outliers."""
+    return errors.minimum(_WORST * typical_error(errors, weight))
 
 
 def first_least(values: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ MOST_COLUMNS = 64
 _MOST_ROWS, _LEAST_ROWS = 2**15, 3  # the most rows that are searched, and the fewest in a slice
 _BINS, _STARTS = 32, 3
 _TRIMMED = 0.01  # costs are winsorised at this share of the slice's rows, so that no one row decides the condition
-# The cover minimises the log of a mean. For costs of 1 - score / _SCALE, that is nearly linear in the mean score.
+# The cover minimises the log of a mean. For costs of 1 + score / _SCALE, that is nearly linear in the mean score.
 _SCALE = 16.0
 # In standard errors of the slice's mean: what a literal must gain, and what moving a threshold off the grid must.
 _PENALTY, _LEAST_MOVE = 0.35, 0.1
@@ -220,18 +220,17 @@ def _searched(sample: Rows, mu: Tensor, columns: Columns, k: int, max_terms: int
     Returns the (B, T) terms, and the (B, T) indices of the real ones by falling mean cost, padded with -1.
     """
     x, weight = sample.x.double(), relative_weights(sample.mass)
-    rows, scores = effective_rows(weight), _standardised(sample.moments[..., 0], weight, _TRIMMED * mu)
+    rows, scores = effective_rows(weight), standardised(sample.moments[..., 0], weight, mu)
     source = torch.arange(len(columns), device=x.device).expand(len(x), -1)
     if len(columns) > MOST_COLUMNS:
         each = (Ranked.among(x, weight, columns, some) for some in source.split(MOST_COLUMNS, 1))
         contrasts = [_contrasts(Bins.of(ranked, ranked.cuts(_BINS)), weight, scores).amax(-1) for ranked in each]
         source = ranking(-torch.cat(contrasts, 1))[:, :MOST_COLUMNS].sort(-1).values
     ranked = Ranked.among(x, weight, columns, source)
-    problems = CoverProblems(ranked, Bins.of(ranked, ranked.cuts(_BINS)), weight, mu, rows * _SCALE**2)
-    costs = 1 - scores.clamp(-_SCALE / 2, _SCALE / 2)[:, None] / _SCALE
-    goal = CoverGoal(costs, _PENALTY, [LOOSE / _SCALE, STIFF / _SCALE, HARD])
-    found = best_cover(goal, problems, _starts(problems, scores, k, max_terms))
-    found = _refined(replace(problems, rows=rows), costs, found)
+    problems = CoverProblems(ranked, Bins.of(ranked, ranked.cuts(_BINS)), weight, mu, rows)
+    goal = least_mean_goal(-scores[:, None])
+    found = best_cover(replace(goal, phases=(LOOSE, STIFF, HARD)), problems, _starts(problems, scores, k, max_terms))
+    found = whole_region(problems, goal.costs, found)
 
     terms = found.packed(ranked, source, columns.mask(columns.dates, weight.device)[source])
     order = ranking(-problems.mean(scores[:, None], found.term_rows(ranked)[:, 0]).nan_to_num(-_SCALE))
@@ -248,10 +247,16 @@ def _starts(problems: CoverProblems, scores: Tensor, k: int, max_terms: int) -> 
     return ConditionBatch.of_terms(code, (literal > 0)[..., None], problems.ranked, k, max_terms)
 
 
-def _refined(problems: CoverProblems, costs: Tensor, found: ConditionBatch) -> ConditionBatch:
+def least_mean_goal(scores: Tensor) -> CoverGoal:
+    """Return the goal of the least mean of (B, S, N) scores, which have a mean of 0 and a variance of 1."""
+    return CoverGoal(1 + scores.clamp(-_SCALE / 2, _SCALE / 2) / _SCALE, _PENALTY, spread=1 / _SCALE)
+
+
+def whole_region(problems: CoverProblems, costs: Tensor, found: ConditionBatch) -> ConditionBatch:
     """Return the (B, 1) conditions with exact thresholds, or the whole regions around them if those are about as good.
 
     Where a region of equal costs is larger than μ, the best condition is a part of it that was chosen for its noise.
+    The `costs` are those of `least_mean_goal`.
     """
     ranked, going = problems.ranked, torch.ones_like(found.active[..., 0])
     inside = found.rows(ranked)
@@ -276,9 +281,9 @@ def _refined(problems: CoverProblems, costs: Tensor, found: ConditionBatch) -> C
     return take(ConditionBatch.joined(found, whole), is_as_good.long())
 
 
-def _standardised(costs: Tensor, weight: Tensor, trimmed: Tensor) -> Tensor:
-    """Return the (B, N) costs with mean 0 and variance 1, after winsorising a share `trimmed` (B,) at each end."""
-    share = weight / weight.sum(-1, keepdim=True)
+def standardised(costs: Tensor, weight: Tensor, mu: Tensor) -> Tensor:
+    """Return the (B, N) costs with mean 0 and variance 1, after winsorising a small part of the share `mu` (B,)."""
+    share, trimmed = weight / weight.sum(-1, keepdim=True), _TRIMMED * mu
     ordered, order = costs.sort(-1)
     levels = torch.stack([trimmed, 1 - trimmed], -1) * (1 - 1e-9)
     low, high = ordered.gather(1, torch.searchsorted(share.gather(1, order).cumsum(-1), levels))[..., None].unbind(1)

@@ -35,4 +35,5 @@ def objective_of(name: object) -> ObjectiveName:
     for objective in ObjectiveName:
         if isinstance(name, str) and name == objective:
             return objective
-    raise ValueError(f"objective must be {' or '.join(map(repr, ObjectiveName))}, got {name!r}")
+    hint = "" if isinstance(name, str) else ". An objective of your own goes to clr.ColumnSearch"
+    raise ValueError(f"objective must be {' or '.join(map(repr, ObjectiveName))}, got {name!r}{hint}")

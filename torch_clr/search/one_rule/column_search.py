@@ -1,7 +1,7 @@
 """`ColumnSearch`: sample the rows, find candidate conditions on real columns, and fit each on all rows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from tqdm import tqdm
 from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.protocol import Equation
 from torch_clr.losses import TermLosses
-from torch_clr.paper.base_search import BETA, STARTS, Call, Search
+from torch_clr.paper.base_search import BETA, STARTS, Call, RowData, Search
 from torch_clr.paper.list_regression import Level, RegressionList
 from torch_clr.paper.results import Result
 from torch_clr.paper.warm_start import earlier_terms
@@ -24,21 +24,19 @@ from torch_clr.rows.refitting import coverage_margin, on_all_rows
 from torch_clr.rows.source import Layout, Source
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.terms import ColumnTerms
-from torch_clr.search.one_rule.engine import STAGES, CandidateTerms, EarlierTerms, RuleFinder
+from torch_clr.search.one_rule.engine import STAGES, CandidateTerms, EarlierTerms, RuleFinder, row_data_of
+from torch_clr.search.one_rule.objectives import Objective
 from torch_clr.search.one_rule.regressions import SearchPolicy
-from torch_clr.search.one_rule.strategies import LeastError, MostGain
 from torch_clr.search.problems import SHORTFALL, batch_groups, require_columns
 from torch_clr.solvers import Solver, StructuredSolver
 from torch_clr.stored.pickles import public
-from torch_clr.support.checks import batch_shape, require_count
+from torch_clr.support.checks import batch_of_rows, batch_shape, require, require_count
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.objective_names import ObjectiveName, objective_of
 from torch_clr.support.status import Status, status_of
 from torch_clr.support.tensors import map_tensors, take
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives
-
-_STRATEGIES = {ObjectiveName.ERROR: LeastError, ObjectiveName.GAIN: MostGain}
 
 
 @public("torch_clr")
@@ -55,8 +53,9 @@ class ColumnSearch(Search):
         The back end of list regression, if that runs.
     max_terms : int
         The most terms in a condition.
-    objective : "error" or "gain"
-        Look for the rows with the least mean cost, or for those that gain most from an equation of their own.
+    objective : "error", "gain" or Objective
+        Look for the rows with the least mean cost, for those that gain most from an equation of their own, or for
+        those that cost least by an objective of your own. The last takes no `starts` and no list regression.
     policy : SearchPolicy, optional
         The tuning values of the search.
     list_regression : bool or nn.Module, optional
@@ -94,7 +93,7 @@ class ColumnSearch(Search):
         solver: str | Solver = "native",
         *,
         max_terms: int = 4,
-        objective: str = "error",
+        objective: str | Objective = "error",
         policy: SearchPolicy | None = None,
         list_regression: nn.Module | bool | None = None,
         beta: float = BETA,
@@ -120,26 +119,60 @@ class ColumnSearch(Search):
         self._set_starts(starts, list_regression, given, defaults)
         if is_unasked:
             self._drop_list_regression()
+        if isinstance(objective, Objective) and self.lists:
+            raise ValueError(
+                "list regression would have no effect, since an Objective starts from its own best literals"
+            )
 
     @property
-    def objective(self) -> ObjectiveName:
-        """What the search looks for: a string enum, "error" or "gain". Either string may be assigned."""
+    def objective(self) -> Objective | ObjectiveName:
+        """What the search looks for: an `Objective`, or a string enum that equals "error" or "gain"."""
         return self._objective
 
     @objective.setter
-    def objective(self, name: str) -> None:
-        self._objective = objective_of(name)
+    def objective(self, given: str | Objective) -> None:
+        if not isinstance(given, str | Objective):
+            raise ValueError(f"objective must be 'error' or 'gain', or an instance of clr.Objective, got {given!r:.80}")
+        if isinstance(given, Objective) and isinstance(given.row_data, str):
+            raise ValueError(f"the objective's row_data must be a tuple of names, such as ({given.row_data!r},)")
+        self._objective = given if isinstance(given, Objective) else objective_of(given)
 
     def extra_repr(self) -> str:
         return f"k={self.k}, max_terms={self.max_terms}, objective={self.objective!r}"
 
-    def _inputs(self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **others: Any) -> Inputs:
-        """Return one chunk of rows, with its shapes checked against the columns."""
-        return replace(Inputs.of(x, y, z, weight, columns=self.columns, **others), real=True)
+    def _inputs(
+        self, x: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, row_data: RowData | None = None, **others: Any
+    ) -> Inputs:
+        """Return one chunk of rows, with its shapes checked against the columns.
+
+        The row data become the last columns of `x`, and so follow their rows through samples, chunks and ranks.
+        """
+        inputs, names = Inputs.of(x, y, z, weight, columns=self.columns, **others), row_data_of(self.objective)
+        if not isinstance(row_data, Mapping | None) or set(row_data or ()) != set(names):
+            wanted = f"a dict with the keys {list(names)}" if names else "left out"
+            found = f"the keys {list(row_data)}" if isinstance(row_data, Mapping) else type(row_data).__name__
+            raise ValueError(f"for the objective {self.objective!r}, row_data must be {wanted}, got {found}")
+        if not row_data:
+            return replace(inputs, real=True)
+        data = {f"row_data[{name!r}]": row_data[name] for name in names}
+        batch = batch_of_rows({"x": x}, dict(data))
+        for name, values in data.items():
+            require(~values.isinf(), name, values, "finite, or NaN for a missing value", values.ndim - 1)
+        parts = [x, *(values[..., None] for values in data.values())]
+        return replace(
+            inputs, x=torch.cat([each.detach().double().expand(*batch, -1, -1) for each in parts], -1), real=True
+        )
+
+    @property
+    def _takes_offsets(self) -> bool:
+        return not isinstance(self.objective, Objective)
+
+    def _columns_of(self, layout: Layout) -> Columns:
+        return self.columns or Columns.boolean(layout.attributes - len(row_data_of(self.objective)))
 
     def _admit(self, layout: Layout, mu: Tensor) -> None:
         """Raise a ValueError if `x` has too many columns, or if the fits would need too much memory."""
-        require_columns(self.columns or Columns.boolean(layout.attributes))
+        require_columns(self._columns_of(layout))
         if (gigabytes := 8e-9 * 100 * layout.dim**2) > self.memory_limit:
             raise ValueError(
                 f"the fits on d={layout.dim} predictors need about {gigabytes:.3g} GB, past "
@@ -150,7 +183,7 @@ class ColumnSearch(Search):
         """Search the rows of `source`, and return each problem's fitted candidates in float64, best first."""
         assert call.equation is not None
         batch = batch_shape(data=source.layout.batch, mu=call.mu.shape)
-        columns, start = self.columns or Columns.boolean(source.layout.attributes), call.start
+        columns, start = self._columns_of(source.layout), call.start
         rows, searched = source.rows(self.max_search_rows, call.seed)
         rows = replace(rows.expand(batch), equation=call.equation, intercept=source.origin.intercept)
         asked = call.mu.detach().to(rows.mass.device).expand(batch)
@@ -202,10 +235,9 @@ class ColumnSearch(Search):
             with reported_by_caller():
                 return self.list_regression(losses, good_mass, generator=torch.Generator().manual_seed(seed))
 
-        strategy = _STRATEGIES[self.objective](equation, self.policy)
         sizes = (self.k, self.max_terms, max(self.max_candidates, 3))
         stages = ("term_fits" in self.starts, listing if self.lists else None)
-        return RuleFinder(columns, equation, strategy, self.policy, *sizes, *stages)
+        return RuleFinder(columns, equation, self.objective, self.policy, *sizes, *stages)
 
     def _searched(
         self,

@@ -15,17 +15,16 @@ from torch_clr.rules.columns import Columns
 from torch_clr.rules.literals import PackedTerms
 from torch_clr.search.bins import Bins, ConditionBatch, Ranked
 from torch_clr.search.cover import HARD, LOOSE, STIFF, cover
+from torch_clr.search.one_rule.objectives import Objective, Regressions
 from torch_clr.search.one_rule.regressions import (
     NEAR_COPY,
     Design,
     FittedConditions,
-    RegressionProblems,
     SearchPolicy,
     distinct,
     related_rows,
 )
 from torch_clr.search.one_rule.starts import (
-    PairFits,
     StartingFits,
     coarse_pairs,
     find_starts,
@@ -34,7 +33,8 @@ from torch_clr.search.one_rule.starts import (
     products,
 )
 from torch_clr.search.one_rule.strategies import Strategy
-from torch_clr.search.problems import SHORTFALL, TIE, CoverProblems, first_least, ranking, relative_weights
+from torch_clr.search.problems import SHORTFALL, CoverProblems, ranking, relative_weights
+from torch_clr.support.objective_names import ObjectiveName
 from torch_clr.support.tensors import map_tensors, take
 
 EarlierTerms = tuple[PackedTerms, Tensor]  # the (B, T, k) terms of a condition, and the (B, T) mask of the real ones
@@ -67,13 +67,13 @@ class RuleFinder:
     """Finds the candidate conditions of a batch of problems. Every stage takes the whole batch.
 
     It fits every pair of literals, derives starting equations from those fits, and calls `cover` on each equation's
-    errors. The `strategy` then refines the covers and chooses among them. `own_starts` says whether starting equations
-    come from the terms' own fits, besides any from `list_regression`.
+    errors. The objective's `Strategy` then refines the covers and chooses among them. `own_starts` says whether
+    starting equations come from the terms' own fits, besides any from `list_regression`.
     """
 
     columns: Columns
     equation: Equation
-    strategy: Strategy
+    objective: Objective | ObjectiveName
     policy: SearchPolicy
     k: int
     max_terms: int
@@ -94,7 +94,7 @@ class RuleFinder:
         Parameters
         ----------
         rows : Rows
-            Single rows, detached, with one batch dimension.
+            Single rows, detached, with one batch dimension. The objective's row data are the last columns of `x`.
         mu, margin : (B,)
             The share to cover and, if the rows are a sample, how far a share of them may be from the share of all.
         earlier : EarlierTerms or None
@@ -102,30 +102,34 @@ class RuleFinder:
         advance : callable
             It is called `STAGES` times, to report progress.
         """
-        weight, policy, strategy = relative_weights(rows.mass), self.policy, self.strategy
+        weight, policy = relative_weights(rows.mass), self.policy
         y, z = rows.moments[..., 1:], -rows.moments[..., 0]
         design = Design.of(self.equation, y, z, weight, rows.offset, policy.max_start_predictors)
         summed = products(design.values, weight, design.residuals, design.deviance)
         mu = (mu + margin).clamp(max=1)
-        ranked, source = self._ranked(rows, weight, mu, summed, earlier)
         blocks, size = related_rows(rows.labels, weight, design.deviance.clamp(min=0).sqrt())
-        regression = (self.equation.rough(), y, z, rows.offset, design.spread, blocks)
-        problems = RegressionProblems(ranked, Bins.of(ranked, ranked.cuts(policy.bins)), weight, mu, size, *regression)
+        data = dict(zip(row_data_of(self.objective), rows.x[..., len(self.columns) :].unbind(-1), strict=True))
+        regressions = Regressions(y, z, weight, rows.offset, blocks, data, self.equation.rough(), design.spread)
+        strategy = Strategy.of(self.objective, regressions, policy)
+        ranked, source = self._ranked(strategy, rows.x[..., : len(self.columns)], mu, summed, earlier)
+        problems = CoverProblems(ranked, Bins.of(ranked, ranked.cuts(policy.bins)), weight, mu, size)
 
         initial = [] if earlier is None else [_on_searched_columns(earlier, problems, source)]
         starts, offered = StartingFits.none(design), []
         if earlier is None or policy.afresh:
             most = pair_columns(weight.shape[1], design.values.shape[-1], policy)
-            pairs = coarse_pairs(ranked, summed, self._least_share(problems.mu) * weight.sum(-1), self.k, most)
-            best_pair = pairs.codes(self._best_pair(problems, pairs))
-            initial.insert(0, ConditionBatch.of_terms(*best_pair, ranked, self.k, self.max_terms))
+            least = self._least_share(problems.mu) * weight.sum(-1)
+            pairs = coarse_pairs(ranked, summed, least, self.k if strategy.rates_pairs else 1, most)
             ratings = strategy.rate(pairs)
-            starts = find_starts(problems, design, pairs, ratings, policy, self.own_starts, self.list_regression)
+            first = pairs.codes(strategy.first_terms(problems, pairs, ratings))
+            initial.insert(0, ConditionBatch.of_terms(*first, ranked, self.k, self.max_terms))
+            if strategy.rates_pairs:
+                starts = find_starts(problems, design, pairs, ratings, policy, self.own_starts, self.list_regression)
             if starts.terms.shape[1]:
                 offered = [ConditionBatch.of_terms(*pairs.codes(starts.terms), ranked, self.k, 1)]
         advance()
 
-        fitted, optima = self._covers(problems, design, ConditionBatch.joined(*initial), starts)
+        fitted, optima = self._covers(strategy, problems, design, ConditionBatch.joined(*initial), starts)
         advance()
         best = strategy.best_conditions(problems, design, fitted, optima, 2 * margin)
         conditions, points, valid = self._candidates(problems, best, fitted, optima)
@@ -145,34 +149,30 @@ class RuleFinder:
         """Return whether there are too many columns to fit all pairs of their literals."""
         plain = len(self.equation.plain_predictors(dim))
         width = min(plain + (plain < dim), self.policy.max_start_predictors) + 1
-        return len(self.columns) > (self.policy.max_columns if self.k == 1 else pair_columns(rows, width, self.policy))
+        has_pairs = self.k > 1 and not isinstance(self.objective, Objective)
+        return len(self.columns) > (pair_columns(rows, width, self.policy) if has_pairs else self.policy.max_columns)
 
     def _least_share(self, mu: Tensor) -> Tensor:
         """Return the least share of the rows on which a term is fitted: below μ, as several terms may add up to μ."""
         return mu / min(self.max_terms, 3) * (1 - SHORTFALL)
 
     def _ranked(
-        self, rows: Rows, weight: Tensor, mu: Tensor, summed: Tensor, earlier: EarlierTerms | None
+        self, strategy: Strategy, x: Tensor, mu: Tensor, summed: Tensor, earlier: EarlierTerms | None
     ) -> tuple[Ranked, Tensor]:
         """Return the ranks of the columns that are searched, and the (B, C) indices of those columns in `x`."""
+        weight = strategy.rows.weight
         source = torch.arange(len(self.columns), device=weight.device).expand(len(weight), -1)
-        if self._screens_columns(weight.shape[-1], rows.moments.shape[-1] - 1):
+        if self._screens_columns(weight.shape[-1], strategy.rows.y.shape[-1]):
             required = source < 0
             if earlier is not None:
                 read = earlier[0].attribute.masked_fill(earlier[0].unused, -1)
                 required = (read.flatten(1)[..., None] == source[:, None]).any(1)
-            rated = (weight, summed, self._least_share(mu), self.strategy.rate)
-            source = kept_columns(rows.x, self.columns, *rated, required, self.policy.max_columns)
-        return Ranked.among(rows.x, weight, self.columns, source), source
-
-    def _best_pair(self, problems: CoverProblems, pairs: PairFits) -> Tensor:
-        """Return the (B, 1) index of the best pair that covers μ by itself. Of equally good pairs, the largest wins."""
-        large = pairs.mass >= problems.needed[:, None] * (1 - SHORTFALL)
-        rating = self.strategy.rate_as_condition(pairs).where(large, torch.inf)
-        return first_least((-pairs.mass).where(rating <= rating.amin(-1, keepdim=True) + TIE, torch.inf))[:, None]
+            rated = (weight, summed, self._least_share(mu), strategy.rate)
+            source = kept_columns(x, self.columns, *rated, required, self.policy.max_columns)
+        return Ranked.among(x, weight, self.columns, source), source
 
     def _covers(
-        self, problems: RegressionProblems, design: Design, initial: ConditionBatch, starts: StartingFits
+        self, strategy: Strategy, problems: CoverProblems, design: Design, initial: ConditionBatch, starts: StartingFits
     ) -> tuple[FittedConditions, FittedConditions]:
         """Run `cover` on every starting equation's errors, and refit. Return the initial conditions, and the covers.
 
@@ -182,16 +182,15 @@ class RuleFinder:
         points = torch.cat([design.losses(problems.weight, covered).least_squares(), starts.points], 1)
         valid = pad(starts.valid, (count, 0), value=True)
         blank = take(initial.always_true(), torch.zeros_like(starts.valid, dtype=torch.int64))
-        errors = problems.errors_of(design.restored(points))
-        goal = self.strategy.goal(problems, errors, pad(covered, (0, 0, 0, starts.valid.shape[1]), value=True))
-        goal = replace(goal, phases=(LOOSE, STIFF, HARD))
+        fit = strategy.rows.under(design.restored(points), pad(covered, (0, 0, 0, starts.valid.shape[1]), value=True))
+        goal = replace(strategy.goal(problems, fit), phases=(LOOSE, STIFF, HARD))
         conditions = cover(goal, problems, ConditionBatch.joined(initial, blank), valid)[0]
 
         conditions = ConditionBatch.joined(initial, conditions)
         covered = conditions.rows(problems.ranked)
         points, valid = torch.cat([points[:, :count], points], 1), pad(valid, (count, 0), value=True)
-        fitted = FittedConditions(conditions, covered, problems.held_out_errors(covered), points, valid)
-        value = self.strategy.goal(problems, fitted.errors, covered).value(problems, conditions, covered)
+        fitted = FittedConditions(conditions, strategy.rows.fitted(covered), points, valid)
+        value = strategy.goal(problems, fitted.fit).value(problems, conditions, covered)
         order = count + ranking(value.where(valid, torch.inf)[:, count:])
         return map_tensors(lambda each: each[:, :count], fitted), take(fitted, order)
 
@@ -203,7 +202,7 @@ class RuleFinder:
         The strategy's best come first, then the initial ones unless they repeat, then covers that are no near copies.
         """
         conditions, first = ConditionBatch.joined(best, initial.conditions, optima.conditions), best.active.shape[1]
-        covered = torch.cat([best.rows(problems.ranked), initial.covered, optima.covered], 1)
+        covered = torch.cat([best.rows(problems.ranked), initial.fit.covered, optima.fit.covered], 1)
         ahead, place = first + initial.valid.shape[1], torch.arange(covered.shape[1], device=covered.device)
         # One of the best that is short of μ on a sample may yet reach it on all rows.
         reaches = (problems.mass(covered) >= problems.needed[:, None] * (1 - SHORTFALL)) | (place < first)
@@ -211,6 +210,11 @@ class RuleFinder:
         among = pad(optima.valid, (ahead, 0), value=True) & reaches
         places, valid = distinct(covered, problems.weight, among, overlap, min(self.max_candidates, ahead + 2))
         return take(conditions, places), take(optima.starts, (places - ahead).clamp(min=0)), valid
+
+
+def row_data_of(objective: Objective | ObjectiveName) -> tuple[str, ...]:
+    """Return the names of the further values that the objective needs for each row."""
+    return tuple(objective.row_data) if isinstance(objective, Objective) else ()
 
 
 def _on_searched_columns(earlier: EarlierTerms, problems: CoverProblems, source: Tensor) -> ConditionBatch:

@@ -17,7 +17,8 @@ from torch.nn.functional import embedding, embedding_bag, pad
 from torch_clr.losses import gram, quadratic_forms, solve
 from torch_clr.search.bins import Bins, ConditionBatch, picked
 from torch_clr.search.cover import HARD, CoverGoal, best_cover, cover
-from torch_clr.search.one_rule.regressions import EXACT, Design, FittedConditions, RegressionProblems
+from torch_clr.search.one_rule.objectives import EXACT, LeastError, Regressions
+from torch_clr.search.one_rule.regressions import Design, FittedConditions
 from torch_clr.search.problems import SHORTFALL, CoverProblems, first_least
 from torch_clr.support.tensors import take
 
@@ -85,7 +86,7 @@ def smoothed_cover(
     A cost is the power `degree` of an error. Each equation's errors flatter the rows that were chosen for it, so they
     are averaged. The first equation is the best, and those that fit its rows far worse are left out of the average.
     """
-    covered, errors = fitted.covered, problems.capped(fitted.errors, fitted.covered)
+    covered, errors = fitted.fit.covered, LeastError().costs(fitted.fit)
     on_best = problems.mean(errors, covered[:, :1])
     agrees = fitted.valid & (on_best <= _OTHER_REGIME * on_best[:, :1])
     share = agrees / agrees.sum(1, keepdim=True).double()
@@ -116,15 +117,14 @@ def _leverages(problems: CoverProblems, design: Design, covered: Tensor) -> Tens
     return quadratic_forms(predictors, solve(matrices + 0.1 * eye, eye)).clamp(min=0)
 
 
-def widened(problems: RegressionProblems, found: FittedConditions, penalty: float) -> FittedConditions:
+def widened(problems: CoverProblems, rows: Regressions, found: FittedConditions, penalty: float) -> FittedConditions:
     """Widen each of (B, S) conditions to the rows that fit its equation, refit, and return the (B, 1) best."""
     # With no coverage to reach at first, an impure term is dropped, and every term that is added is a pure one.
     goal = replace(misfit_goal(problems, found, penalty), phases=(0, HARD))
     conditions = cover(goal, problems, found.conditions, found.valid)[0]
-    covered = conditions.rows(problems.ranked)
-    errors = problems.held_out_errors(covered)
-    score = CoverGoal(problems.capped(errors, covered), penalty).value(problems, conditions, covered)
-    found = replace(found, conditions=conditions, covered=covered, errors=errors)
+    fit = rows.fitted(conditions.rows(problems.ranked))
+    score = CoverGoal(LeastError().costs(fit), penalty).value(problems, conditions, fit.covered)
+    found = replace(found, conditions=conditions, fit=fit)
     return take(found, first_least(score.where(found.valid, torch.inf))[:, None])
 
 
@@ -133,13 +133,13 @@ def misfit_goal(problems: CoverProblems, found: FittedConditions, penalty: float
 
     A row's cost runs from -1, for an exact fit, to 2.
     """
-    relative = found.errors / _tolerance(problems, found.errors, found.covered)
+    relative = found.fit.errors / _tolerance(problems, found.fit.errors, found.fit.covered)
     return CoverGoal((relative.square() - 1).clamp(max=2), penalty, total=True)
 
 
 def jump_evidence(problems: CoverProblems, regime: FittedConditions) -> Tensor:
     """Return the (B, 1) z-score for the errors just outside a regime being over `_JUMP` times those inside."""
-    inside, errors = regime.covered, regime.errors
+    inside, errors = regime.fit.covered, regime.fit.errors
     distance = -_depths(problems, regime.conditions)
     nearest, order = distance.sort(-1)
     reached = (~inside * problems.weight[:, None]).gather(-1, order).cumsum(-1)

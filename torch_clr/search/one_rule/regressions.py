@@ -1,11 +1,10 @@
 """What every stage of the search for one rule is given.
 
 `SearchPolicy` has the settings. `Design` is the least-squares problem on which pairs of literals are rated and starting
-equations are found. `RegressionProblems` fits the user's equation on any rows, and returns held-out errors.
+equations are found.
 """
 
 from dataclasses import dataclass, fields
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,7 +15,8 @@ from torch_clr.equations.outliers import Scaling
 from torch_clr.equations.protocol import Equation, predictions, shares_of
 from torch_clr.losses import PenalisedFit, TermLosses, gram, homogeneous, least_squares
 from torch_clr.search.bins import ConditionBatch, Ranked
-from torch_clr.search.problems import CoverProblems, effective_rows, some_rows
+from torch_clr.search.one_rule.objectives import RuleFit
+from torch_clr.search.problems import effective_rows, some_rows
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.tensors import summed_by
@@ -26,9 +26,7 @@ _LEAST_COUNTS = {"bins": 8, "max_columns": 2, "max_start_predictors": 2}
 _FARTHEST = 4000.0  # in units of its column: a cell counts for no more, since sums are taken in float32
 _SAMPLE = 256  # the rows from which the origin comes
 
-EXACT = 1e-7  # errors below this share of the target's spread all count as the same exact fit
 NEAR_COPY = 0.8  # the Jaccard index of the rows of two conditions from which only the better one is kept
-_BLOCK_FOLDS = 4  # the folds in which blocks of related rows are held out
 
 
 @public("torch_clr")
@@ -183,61 +181,11 @@ def _with_the_rest(choice: Tensor, fit: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class RegressionProblems(CoverProblems):
-    """`CoverProblems` in which a row's cost comes from fitting the `equation` to `z` (B, N) on `y` (B, N, d).
-
-    A row's error is the root of its cost, such as an absolute residual or the root of a deviance, over `spread` (B,).
-
-    Attributes
-    ----------
-    offset : (B, N) or None
-        Added to every prediction, on the scale of the family's link.
-    blocks : (B, N) int64 or None
-        Rows with one label are related, and are held out together.
-    """
-
-    equation: Equation
-    y: Tensor
-    z: Tensor
-    offset: Tensor | None
-    spread: Tensor
-    blocks: Tensor | None
-
-    @cached_property
-    def overall_errors(self) -> Tensor:
-        """The (B, 1, N) held-out errors of one equation for all rows."""
-        return self.held_out_errors(torch.ones_like(self.z[:, None], dtype=torch.bool))
-
-    def held_out_errors(self, covered: Tensor) -> Tensor:
-        """Fit each of (B, S, N) sets of rows, and return every row's error as if the fit had not seen that row."""
-        y, z, weight = self.y[:, None], self.z[:, None], covered * self.weight[:, None]
-        offset = {} if self.offset is None else {"offset": self.offset[:, None]}
-        if self.blocks is None:
-            return self._errors(self.equation.left_out(y, z, weight, **offset)[1])
-        fold = (self.blocks % _BLOCK_FOLDS)[:, None, None]
-        seen = fold != torch.arange(_BLOCK_FOLDS, device=fold.device)[:, None]
-        each = self.equation.left_out(y, z, (weight[:, :, None] * seen).flatten(1, 2), **offset)[1]
-        return self._errors(each.unflatten(1, (-1, _BLOCK_FOLDS)).take_along_dim(fold, 2)[:, :, 0])
-
-    def errors_of(self, coefficients: Tensor) -> Tensor:
-        """Return every row's (B, S, N) error under each of S equations with these (B, S, d) coefficients."""
-        linear = predictions(self.y[:, None], coefficients)
-        return self._errors(linear if self.offset is None else linear + self.offset[:, None])
-
-    def _errors(self, prediction: Tensor) -> Tensor:
-        """Return the errors of (B, S, N) linear predictors, clamped so that their sums stay finite and positive."""
-        roots = self.equation.costs(prediction, self.z[:, None]).clamp(min=0) ** (1 / self.equation.degree)
-        return (roots / self.spread[:, None, None]).nan_to_num(1 / EXACT).clamp(EXACT, 1 / EXACT)
-
-
-@dataclass(frozen=True, eq=False)
 class FittedConditions:
-    """S conditions for each of B problems, with the held-out errors of an equation fitted on each one's rows.
+    """S conditions for each of B problems, with the `fit` of an equation on each one's rows.
 
     Attributes
     ----------
-    covered, errors : (B, S, N)
-        The rows on which each holds, and every row's held-out error under its equation.
     starts : (B, S, D)
         The coefficients on the `Design` from which the search for it began.
     valid : (B, S) bool
@@ -245,8 +193,7 @@ class FittedConditions:
     """
 
     conditions: ConditionBatch
-    covered: Tensor
-    errors: Tensor
+    fit: RuleFit
     starts: Tensor
     valid: Tensor
 

@@ -24,7 +24,7 @@ OCTILES = 8
 _BLOCK = 2**21  # elements of the Gram matrices that exist at once
 _LEADING = 3  # the entries of `products` before the outer product
 _RIDGE = 1e-6  # the sums are in float32
-_ROWS = 4096  # the most rows on which the columns of a wide table are rated
+RATED_ROWS = 4096  # the most rows on which single literals are rated, to choose among the columns
 _MANY_LEVELS = 4  # so many columns with more categories than octiles are kept, since no one literal shows their worth
 
 _LIST_TERMS = 16  # the terms that list regression gets
@@ -158,7 +158,7 @@ def kept_columns(
 
     The `required` columns are always kept, and so are a few with many categories.
     """
-    some = some_rows(weight.shape[-1], _ROWS, weight.device)
+    some = some_rows(weight.shape[-1], RATED_ROWS, weight.device)
     x, weight, summed = x[:, some], weight[:, some], summed[:, some]
     step = max(block_size(_BLOCK, weight.device) // (len(weight) * max(len(some), 2 * OCTILES * summed.shape[-1])), 1)
     best, levels = [], []
