@@ -15,7 +15,7 @@ from torch_clr.paper.base_search import CONSTANTS, Call, RowData, Search, refuse
 from torch_clr.paper.paper_search import PaperSearch
 from torch_clr.paper.results import Result, Start, delivered, warn_about
 from torch_clr.rows.inputs import Inputs
-from torch_clr.rows.source import Chunks, Ranks, Source, read_chunks, source_equation
+from torch_clr.rows.source import Chunks, Ranks, Source, own_cost, read_chunks, source_equation
 from torch_clr.search.one_rule.column_search import ColumnSearch
 from torch_clr.search.problems import share_in_float64
 from torch_clr.solvers import Solver
@@ -248,7 +248,8 @@ class ConditionalLinearRegression(nn.Module):
         source = Source(
             read, admit, ranks, search._sums(call), search.progress and streaming, takes_offsets, self.family
         )
-        result = delivered(search(source, call, *soft), source.layout.dtype, self.family, source.layout.has_exposure)
+        layout, cost = source.layout, own_cost(self.equation, self.family)
+        result = delivered(search(source, call, *soft), layout.dtype, self.family, layout.has_exposure, cost)
         warn_about(result.status)
         return result
 

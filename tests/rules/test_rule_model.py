@@ -67,7 +67,7 @@ def test_several_outputs_and_classes_and_batches():
 
 def test_soft_conditions_pass_exact_gradients_past_missing_cells_and_tend_to_the_hard_ones():
     x, y, z = rows(15)
-    model = model_of().soften(x)
+    model = model_of().soften(x, learned_columns=["age"], keep_zeros=False)
     present = ~x.isnan() & torch.tensor([True, True, False])
 
     def outputs(cells, shifts, weights):
@@ -82,6 +82,29 @@ def test_soft_conditions_pass_exact_gradients_past_missing_cells_and_tend_to_the
     assert model.gates.shifts.grad.count_nonzero() == 3
     model.width = 1e-7
     torch.testing.assert_close(model(x, y).membership, copy.deepcopy(model).eval()(x, y).membership)
+
+
+def test_only_a_learned_column_makes_a_row_depend_on_its_batch():
+    x, y, _ = rows()
+    fixed, learned = model_of().soften(x), model_of().soften(x.clone().requires_grad_())
+    assert torch.equal(fixed(x, y).membership[:5], fixed(x[:5], y[:5]).membership)
+    assert not torch.allclose(learned(x, y).membership[:5], learned(x[:5], y[:5]).membership)
+    # A network gains no sharper edge by scaling its score up.
+    score = clr.RuleModel(["age > 0"], torch.ones(2, 2), columns=COLUMNS).soften(x, learned_columns=["age"])
+    torch.testing.assert_close(score(100 * x, y).membership, score(x, y).membership)
+    with pytest.raises(ValueError, match="learned_columns has 'height'"):
+        model_of().soften(x, learned_columns=["height"])
+
+
+@pytest.mark.parametrize("keep_zeros", [True, False])
+def test_training_keeps_the_zero_coefficients_unless_asked_otherwise(keep_zeros):
+    x, y, z = rows()
+    model = pickle.loads(pickle.dumps(model_of().soften(x, keep_zeros=keep_zeros)))
+    before, optimiser = model.weights.detach().clone(), torch.optim.AdamW(model.parameters())
+    for is_training in (True, False):
+        model.train(is_training).loss(x, y, z).backward()
+        optimiser.step()
+    assert torch.equal(model.weights == before, (before == 0) & keep_zeros)
 
 
 def test_learned_thresholds_are_printed_applied_and_stored():

@@ -141,5 +141,5 @@ def test_what_would_have_no_effect_is_refused():
         module(TreatmentHelps(), list_regression=True)
     with pytest.raises(ValueError, match="row_data is for"):
         clr.ConditionalLinearRegression(0.5)(x > 0.5, y, z, row_data={"treated": treated})
-    with pytest.raises(ValueError, match="goes to clr.ColumnSearch"):
+    with pytest.raises(ValueError, match="objective of your own goes to"):
         clr.ConditionalRegressor(objective=TreatmentHelps()).fit(x.numpy(), z.numpy())

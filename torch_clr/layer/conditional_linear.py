@@ -29,7 +29,7 @@ from torch_clr.support.checks import require, require_count, require_positive, r
 from torch_clr.support.loading import ResizableModule
 from torch_clr.support.notices import FitWarning
 from torch_clr.support.tensors import map_tensors
-from torch_clr.support.transforming import transformed
+from torch_clr.support.transforming import no_autocast, transformed
 
 _ROOM_FOR_TERMS = 8
 _ROOM_FOR_CODES = 32  # in a set, for a column whose categories are not listed
@@ -476,7 +476,7 @@ class ConditionalLinear(ResizableModule):
     @contextmanager
     def _in_full_precision(self) -> Iterator[None]:
         """Leave the caller's autocast and inference mode, and record no gradients."""
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.steps.device.type, enabled=False):
+        with torch.inference_mode(False), torch.no_grad(), no_autocast():
             yield
 
     def _shaped(self, values: Tensor) -> Tensor:

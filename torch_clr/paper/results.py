@@ -11,6 +11,7 @@ from torch_clr.families import Family, Normal
 from torch_clr.paper.list_regression import Level, RegressionList
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.named import Disjunction
+from torch_clr.rules.prediction import Cost, batch_predictions
 from torch_clr.rules.rule_model import GatedLinear, RuleModel
 from torch_clr.rules.terms import ColumnTerms, Terms
 from torch_clr.stored.pickles import public
@@ -55,6 +56,8 @@ class Candidate:
         The range within which the equation reads `y`, if it has one.
     needs_exposure : bool
         Whether the rule was fitted with an exposure. The modules that it makes then need one too.
+    cost : callable or None
+        The equation's `costs`, if those are not squared errors or deviances.
     """
 
     condition: Condition
@@ -65,12 +68,15 @@ class Candidate:
     family: Family = field(default=Normal(), repr=False)
     limits: Tensor | None = field(default=None, repr=False)
     needs_exposure: bool = field(default=False, repr=False)
+    cost: Cost | None = field(default=None, repr=False)
 
     def to_rule_model(self) -> RuleModel:
         """Return the rule as a `RuleModel`, with a copy of the weights. Its equation also predicts the other rows."""
         limits = None if self.limits is None else self.limits.expand(2, -1, -1)
         coefficients = self.weights.expand(2, -1)
-        return RuleModel([self.condition], coefficients, self.family, limits, needs_exposure=self.needs_exposure)
+        return RuleModel(
+            [self.condition], coefficients, self.family, limits, needs_exposure=self.needs_exposure, cost=self.cost
+        )
 
     def to_module(self) -> GatedLinear:
         """Return a module with a copy of the weights, which gives the prediction and the covered rows as a pair."""
@@ -105,7 +111,7 @@ class Result:
         In the relaxed mode, how far each row belongs to each candidate.
     family : Family
     limits : (..., K, d, 2) or None
-    needs_exposure : bool
+    needs_exposure, cost : bool, callable or None
         As in `Candidate`.
     """
 
@@ -124,6 +130,7 @@ class Result:
     family: Family = field(default=Normal(), repr=False)
     limits: Tensor | None = field(default=None, repr=False)
     needs_exposure: bool = field(default=False, repr=False)
+    cost: Cost | None = field(default=None, repr=False)
 
     @property
     def term_weights(self) -> Tensor:
@@ -143,7 +150,15 @@ class Result:
         coefficients, loss, coverage, starts = self.weights, self.loss, self.coverage, self.starts
         return [
             Candidate(
-                each, coefficients[i], loss[i], coverage[i], starts[i], self.family, limits[i], self.needs_exposure
+                each,
+                coefficients[i],
+                loss[i],
+                coverage[i],
+                starts[i],
+                self.family,
+                limits[i],
+                self.needs_exposure,
+                self.cost,
             )
             for i, each in enumerate(conditions)
         ]
@@ -159,6 +174,31 @@ class Result:
         self.terms.check(x)
         batch = torch.broadcast_tensors(self.status, x.new_empty(x.shape[:-2]))[0].shape
         return self.terms.union(x, self.chosen.expand(*batch, -1, -1) if isinstance(self.terms, Terms) else self.chosen)
+
+    def predict(self, x: Tensor, y: Tensor, exposure: Tensor | None = None) -> Tensor:
+        """Predict new rows with each problem's best candidate. Leading dimensions broadcast against the result's batch.
+
+        Parameters
+        ----------
+        x : (..., N, n)
+        y : (..., N, d)
+        exposure : (..., N), optional
+
+        Returns
+        -------
+        (..., N) Tensor
+            In the target's own units, and differentiable in `y` and in all that `weights` are. Every row gets the
+            candidate's equation, which is meant for the rows in `covers(x)[..., 0, :]`.
+
+        Raises
+        ------
+        ValueError
+            If a shape is wrong, or an exposure is missing, not positive or not wanted.
+        """
+        require_tensor("x", x)
+        self.terms.check(x if self.membership is None else x > 0.5)
+        rule = x.new_zeros(x.shape[:-1], dtype=torch.int64)
+        return batch_predictions(self.family, self.weights, self.limits, rule, y, exposure, self.needs_exposure)
 
     def harden(self) -> "Result":
         """Return the ordinary result for `x > 0.5`, with the same conditions. An ordinary result returns itself."""
@@ -185,7 +225,7 @@ class Result:
 Start = Result | Candidate | Condition | Disjunction | str
 
 
-def delivered(result: Result, dtype: torch.dtype, family: Family, needs_exposure: bool = False) -> Result:
+def delivered(result: Result, dtype: torch.dtype, family: Family, needs_exposure: bool, cost: Cost | None) -> Result:
     """Return the result as the user gets it: with its family, and with its real numbers in `dtype`.
 
     A problem whose numbers overflow in `dtype` gets `Status.OVERFLOW`.
@@ -194,8 +234,10 @@ def delivered(result: Result, dtype: torch.dtype, family: Family, needs_exposure
     result = map_tensors(lambda values: values.to(dtype) if values.is_floating_point() else values, result)
     finite = (result.loss.isfinite() & result.weights.isfinite().all(-1)).all(-1)
     status = result.status | (~finite * Status.OVERFLOW.value)
-    hard = result._hard and delivered(result._hard, dtype, family, needs_exposure)
-    return replace(result, status=status, terms=terms, _hard=hard, family=family, needs_exposure=needs_exposure)
+    hard = result._hard and delivered(result._hard, dtype, family, needs_exposure, cost)
+    return replace(
+        result, status=status, terms=terms, _hard=hard, family=family, needs_exposure=needs_exposure, cost=cost
+    )
 
 
 def warn_about(status: Tensor) -> None:

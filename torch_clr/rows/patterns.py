@@ -20,10 +20,12 @@ from torch_clr.losses import TermLosses, gram, homogeneous, outer_products, unpa
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rules.terms import Terms
 from torch_clr.stored.pickles import public
-from torch_clr.support.tensors import added_at, fingerprint_keys, sum_blocks
-from torch_clr.support.transforming import transformed, uncompiled
+from torch_clr.support.tensors import added_at, fingerprint_keys, map_tensors, sum_blocks
+from torch_clr.support.transforming import tracked, transformed, uncompiled
 
 _WORD = 30  # attributes for each round of coding: a code and a pattern's number fit one int64
+_ALMOST_NOTHING = 1e-12  # of the largest weight
+_SAFE_LINEAR = 100.0  # no deviance overflows within this distance of 0 on the link's scale
 
 
 def pattern_ids(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,7 +191,7 @@ class Rows:
         linear = linear if self.offset is None else linear + self.offset[..., None, :]
         if wanted is not None and isinstance(self.equation, Generalised):
             # A deviance may overflow on a row that the fit never saw, and even 0 times that is NaN.
-            linear = linear.where(wanted * self.mass[..., None, :] > 0, 0)
+            linear = linear.where((wanted > 0) & ((self.mass[..., None, :] > 0) | (linear.abs() < _SAFE_LINEAR)), 0)
         return self.equation.costs(linear, z)
 
     def limits(self, membership: Tensor) -> Tensor | None:
@@ -217,6 +219,21 @@ class Rows:
             losses = self.losses_on(membership)
             weights = self.solve(losses) if weights is None else weights
             return weights, losses.at(weights).clamp(min=0), None
+        if not tracked(self.mass) or not (is_left_out := self.mass == 0).any():
+            return self._fit_by_rows(membership, weights)
+        fit = replace(self, mass=self.mass * ~is_left_out)._fit_by_rows(membership, weights)
+        # An equation leaves out the rows of weight 0, and with them their derivatives. A fit in which they weigh almost
+        # nothing has those. Less the same fit with those weights held fixed, it adds no value and no other derivative.
+        rows = map_tensors(Tensor.detach, self)
+        light = rows.mass + is_left_out * _ALMOST_NOTHING * rows.mass.amax(-1, keepdim=True)
+        moving, fixed = (
+            replace(rows, mass=mass)._fit_by_rows(membership, None if weights is None else weights.detach())
+            for mass in (light + self.mass * is_left_out, light)
+        )
+        coefficients, costs = (fit[place] + (moving[place] - fixed[place]).nan_to_num(0) for place in range(2))
+        return coefficients, costs, fit[2]
+
+    def _fit_by_rows(self, membership: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         mass = membership * self.mass[..., None, :]
         if weights is None:
             fit = self.equation.fitted(*self.shared_rows(), mass, **self.shared_offset())

@@ -11,6 +11,7 @@ from torch_clr.equations.quadratic import is_quadratic
 from torch_clr.losses import TermLosses
 from torch_clr.rows.patterns import Rows
 from torch_clr.rows.source import Source
+from torch_clr.support.checks import LARGEST_VALUE
 from torch_clr.support.tensors import map_tensors
 
 Covers = Callable[[Rows], Tensor]
@@ -107,8 +108,9 @@ def rule_sums(
     if plan is None:
         return sums
     response, factor = plan.response(*rows.shared_rows(), None if offset is None else offset[..., None, :])
-    # Far from its own rows a rule's working response may overflow.
-    response, factor = response.where(mass > 0, 0), factor.where(mass > 0, 0)
+    # Far from its own rows a rule's working response may overflow. A row of weight 0 stays in, for its derivative.
+    is_counted = (mass > 0) | (masks & (response.abs() + factor < LARGEST_VALUE))
+    response, factor = response.where(is_counted, 0), factor.where(is_counted, 0)
     # Each rule has a response of its own, but all share the products of the predictors.
     damped, shared = factor * mass, rows.losses_on(factor).sums()[..., 1:, 1:]
     mixed, own = -(damped * response) @ y, (damped * response.square()).sum(-1, keepdim=True)

@@ -21,6 +21,7 @@ from torch_clr.families import Family, Normal
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums, Rows, pattern_ids, pattern_limit, single_rows
 from torch_clr.rows.reservoir import sampled_numbers
+from torch_clr.rules.prediction import Cost
 from torch_clr.support.checks import require
 from torch_clr.support.tensors import Record, map_tensors, take
 from torch_clr.support.transforming import differentiating, refuse_vmap
@@ -154,6 +155,14 @@ def source_equation(equation: Equation, family: Family) -> Equation:
     if family.is_quadratic:
         return equation.equation if isinstance(equation, Generalised) else equation
     return equation if isinstance(equation, Generalised) else Generalised(equation, family)
+
+
+def own_cost(equation: Equation | None, family: Family) -> Cost | None:
+    """Return an equation's cost function for a `RuleModel`, or None if a row costs its deviance in the family."""
+    if equation is None or not family.is_quadratic:
+        return None
+    equation = source_equation(equation, family)
+    return None if type(equation).costs is Equation.costs else equation.costs
 
 
 def read_chunks(chunks: Chunks | Callable[[], Chunks], checked: Callable[..., Inputs], *more: str) -> Iterator[Inputs]:

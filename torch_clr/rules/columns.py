@@ -56,7 +56,7 @@ class Columns:
         if not self.names or len(self._places) < len(self.names):
             repeated = [name for place, name in enumerate(self.names) if self._places[name] != place]
             raise ValueError(f"names must be one or more distinct names, got {repeated[:1] * 2}")
-        labelled, dated = self._by_place("categorical", categorical), self._by_place("dates", dates)
+        labelled, dated = self.by_place("categorical", categorical), self.by_place("dates", dates)
         self.labels = {place: () if labels is None else tuple(labels) for place, labels in labelled.items()}
         self.dates = {place: bool(zoned) for place, zoned in dated.items()}
         if both := self.labels.keys() & self.dates.keys():
@@ -139,10 +139,10 @@ class Columns:
     def _stored_arguments(self) -> dict[str, Any]:
         return {"categorical": self.labels}
 
-    def _by_place(self, argument: str, given: Any) -> dict[int, Any]:
-        """Return the constructor's `argument` as a mapping from column indices.
+    def by_place(self, argument: str, given: Any) -> dict[int, Any]:
+        """Return an `argument` that lists columns, by names, indices or a mask, as a mapping from their indices.
 
-        Without a mapping, the values are None.
+        The values are None, unless the argument is itself a mapping. An unknown column raises a ValueError.
         """
         if not isinstance(given, Mapping):
             given = dict.fromkeys(() if given is None else self._listed(argument, given))

@@ -3,6 +3,7 @@
 The layer, which serves one equation, calls the same functions.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.families import Family
-from torch_clr.support.checks import require, require_tensor
+from torch_clr.support.checks import batch_of_rows, batch_shape, require, require_tensor
 from torch_clr.support.loading import ResizableModule
+from torch_clr.support.transforming import no_autocast
 
+# Each row's cost, from its linear predictor and its target on the link's scale, as in `Equation.costs`.
+Cost = Callable[[Tensor, Tensor], Tensor]
 MISSING_EXPOSURE = (
     "the model was fitted with an exposure, so pass exposure= here too. With an exposure of 1, a prediction is a rate"
 )
@@ -46,7 +50,8 @@ def equation_values(y: Tensor, coefficients: Tensor, limits: Tensor | None = Non
 
     The `coefficients` are (d,), or (d, T) for T outputs.
     """
-    return _within(y, limits) @ coefficients.to(y.dtype)
+    with no_autocast():
+        return _within(y, limits) @ coefficients.to(y.dtype)
 
 
 def own_values(y: Tensor, coefficients: Tensor, limits: Tensor | None, rule: Tensor) -> Tensor:
@@ -58,8 +63,37 @@ def own_values(y: Tensor, coefficients: Tensor, limits: Tensor | None, rule: Ten
     """
     y = _within(y, None if limits is None else _of_rows(limits, rule))
     if coefficients.ndim == 3:
-        return (y[..., None, :] @ _of_rows(coefficients.to(y.dtype), rule))[..., 0, :]
+        with no_autocast():
+            return (y[..., None, :] @ _of_rows(coefficients.to(y.dtype), rule))[..., 0, :]
     return (y * _of_rows(coefficients.to(y.dtype), rule)).roll(1, -1).cumsum(-1)[..., -1]
+
+
+def batch_predictions(
+    family: Family,
+    coefficients: Tensor,
+    limits: Tensor | None,
+    rule: Tensor,
+    y: Tensor,
+    exposure: Tensor | None,
+    needs_exposure: bool,
+) -> Tensor:
+    """Return the (..., N) predictions of a batch of problems, each with R equations. Leading dimensions broadcast.
+
+    The `coefficients` are (..., R, d), the `limits` (..., R, d, 2), and `rule` (..., N) has each row's equation.
+    """
+    *batch, rules, dim = coefficients.shape
+    batch_shape(result=tuple(batch), rows=batch_of_rows({"y": y}, {"x": rule, "exposure": exposure}))
+    if y.shape[-1] != dim:
+        raise ValueError(f"y must have the {dim} columns of the fit, got the shape {tuple(y.shape)}")
+    if (offset := family.offset(exposure)) is None and needs_exposure:
+        raise ValueError(MISSING_EXPOSURE)
+    first = torch.arange(0, coefficients.numel() // dim, rules, device=rule.device).view(*batch, 1)
+    y, limits = (
+        y.to(torch.promote_types(y.dtype, coefficients.dtype)),
+        None if limits is None else limits.reshape(-1, dim, 2),
+    )
+    linear = own_values(y, coefficients.reshape(-1, dim), limits, first + rule)
+    return family.inverse(linear if offset is None else linear + offset.to(linear.dtype))
 
 
 def capped(values: Tensor, ceiling: Tensor | None) -> Tensor:
@@ -125,8 +159,8 @@ class ExposedModule(ResizableModule):
             self.needs_exposure = bool(state_dict.pop(prefix + "needs_exposure", self.needs_exposure))
 
 
-def row_costs(family: Family, linear: Tensor, z: Tensor, has_outputs: bool) -> Tensor:
-    """Return each row's deviance, (..., N).
+def row_costs(family: Family, linear: Tensor, z: Tensor, has_outputs: bool, cost: Cost | None) -> Tensor:
+    """Return each row's `cost`, or else its deviance, (..., N).
 
     With `has_outputs`, `linear` is (..., N, T), and the outputs are averaged.
     """
@@ -136,7 +170,8 @@ def row_costs(family: Family, linear: Tensor, z: Tensor, has_outputs: bool) -> T
     if z.shape[-len(wanted) :] != wanted or (z.ndim > 1 and z.shape[-1] == 1 != wanted[-1]):
         raise ValueError(f"z must have shape (..., {', '.join(map(str, wanted))}), got {tuple(z.shape)}")
     family.check(z, z.ndim - len(wanted))
-    costs = family.deviance(linear, z if family.has_classes else z.to(linear.dtype))
+    z = z if family.has_classes else z.to(linear.dtype)
+    costs = family.deviance(linear, z) if cost is None else cost(linear, family.link(z))
     return costs.mean(-1) if is_averaged else costs
 
 

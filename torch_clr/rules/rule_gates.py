@@ -60,12 +60,15 @@ class RuleGates(ResizableModule):
         How far each threshold has moved, in units of its column's entry in `spreads`.
     spreads : (8 C,)
         The columns' standard deviations when they were softened, as the bytes of float64 values.
+    learned : (C,)
+        1 for the columns whose width follows their spread in each batch, and otherwise 0.
     """
 
     codes: Tensor
     members: Tensor
     shifts: nn.Parameter | None
     spreads: Tensor
+    learned: Tensor
 
     def __init__(self, conditions: Sequence[Condition], columns: Columns | None, device: torch.device) -> None:
         super().__init__()
@@ -80,6 +83,7 @@ class RuleGates(ResizableModule):
         self.register_buffer("members", (places[:, None] == places.new_tensor(owners)).float())
         self.register_parameter("shifts", None)
         self.register_buffer("spreads", None)
+        self.register_buffer("learned", None)
         self.width: float | None = None
         self._least_columns = max(columns_read(terms), default=-1) + 1
 
@@ -104,17 +108,21 @@ class RuleGates(ResizableModule):
     def soft(self, x: Tensor) -> Tensor:
         """Return how far each condition holds on each row, from 0 to 1, with soft thresholds: (..., R, N)."""
         assert self.width is not None
-        # The width follows the spread that the columns have now. Otherwise a network would escape it by scaling up.
-        scale = self.width * column_spreads(x.double(), values_of(self.spreads))
+        fixed = values_of(self.spreads)
+        scale = self.width * column_spreads(x.double(), fixed).where(self.learned > 0, fixed)
         terms = decoded_terms(self.codes)
         held = _moved(terms, self._thresholds(terms)).soft(x, scale)
         return soft_or(held[..., None, :, :] * self.members.bool()[..., None])
 
-    def soften(self, x: Tensor, width: float, dtype: torch.dtype) -> None:
+    def soften(self, x: Tensor, width: float, dtype: torch.dtype, learned_columns: Any) -> None:
         """Make the thresholds learnable, in units of the standard deviations of the columns of `x`."""
         self.check(x)
         if not x.is_floating_point():
             raise ValueError(f"only conditions on real columns have thresholds to soften, but x has dtype {x.dtype}")
+        columns = self.columns if self.columns is not None and self.columns.are_named else Columns(x.shape[-1])
+        if learned_columns is None:
+            learned_columns = [x.requires_grad] * len(columns)
+        self.learned = columns.mask(columns.by_place("learned_columns", learned_columns), x.device).float()
         with torch.no_grad():
             self.codes = encoded_terms(self._hard_terms())
             self.spreads = bytes_of(column_spreads(x.double().flatten(0, -2)))
@@ -146,7 +154,7 @@ class RuleGates(ResizableModule):
     def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Resize the buffers for a `state_dict` of any conditions. The state of a softened model softens this one."""
         device = self.members.device
-        for name in ("codes", "members", "spreads"):
+        for name in ("codes", "members", "spreads", "learned"):
             if prefix + name in state_dict:
                 setattr(self, name, torch.empty_like(state_dict[prefix + name], device=device))
         if prefix + "width" in state_dict and prefix + "shifts" in state_dict:

@@ -14,6 +14,7 @@ from torch_clr.rules.condition import Condition, as_condition
 from torch_clr.rules.literals import PackedTerms
 from torch_clr.rules.named import Disjunction
 from torch_clr.rules.prediction import (
+    Cost,
     ExposedModule,
     capped,
     coverage_charge,
@@ -78,6 +79,9 @@ class RuleModel(ExposedModule):
         For printing.
     needs_exposure : bool
         Whether the equations were fitted with an exposure, so that a call without one is refused.
+    cost : callable, optional
+        What `loss` charges for a row in place of the squared error, such as `Quantile(0.9).costs`. It takes the
+        prediction and the target, both on the link's scale. A model that comes from a fit has its equation's.
 
     Raises
     ------
@@ -99,6 +103,7 @@ class RuleModel(ExposedModule):
 
     limits: Tensor | None
     ceiling: Tensor | None
+    trainable: Tensor | None
 
     def __init__(
         self,
@@ -111,12 +116,15 @@ class RuleModel(ExposedModule):
         columns: Columns | None = None,
         predictor_names: Sequence[str] | None = None,
         needs_exposure: bool = False,
+        cost: Cost | None = None,
     ) -> None:
         super().__init__()
         if isinstance(conditions, Condition | Disjunction | str):
             raise ValueError("conditions must be a list, even of one condition")
         listed = [as_condition(each, columns) for each in conditions]
-        self.family = family_of(family)
+        self.family, self.cost = family_of(family), cost
+        if cost is not None and not (callable(cost) and self.family.is_quadratic):
+            raise ValueError(f"cost must be a function, and is for the normal and lognormal families, got {cost!r:.80}")
         self._set_needs_exposure(needs_exposure)
         _check_equations(len(listed), weights, limits, self.family, predictor_names)
         self.gates = RuleGates(listed, columns, weights.device)
@@ -125,6 +133,7 @@ class RuleModel(ExposedModule):
         if ceiling is not None and not math.isfinite(ceiling):
             raise ValueError(f"ceiling must be a finite number or None, got {ceiling!r}")
         self.register_buffer("ceiling", None if ceiling is None else weights.new_tensor(float(ceiling)))
+        self.register_buffer("trainable", None)
         self.predictor_names = None if predictor_names is None else tuple(predictor_names)
 
     @property
@@ -149,7 +158,7 @@ class RuleModel(ExposedModule):
         require_positive("width", width)
         self.gates.width = float(width)
 
-    def soften(self, x: Tensor, width: float = 0.3) -> Self:
+    def soften(self, x: Tensor, width: float = 0.3, *, learned_columns: Any = None, keep_zeros: bool = True) -> Self:
         """Make the thresholds parameters, and the conditions soft in training mode. Make the optimiser after this.
 
         Parameters
@@ -157,7 +166,14 @@ class RuleModel(ExposedModule):
         x : (..., N, C)
             Typical rows. A threshold's parameter is in standard deviations of its column there.
         width : float
-            In standard deviations of the columns of each later `x`. Lower it as training goes on.
+            In those standard deviations too. Lower it as training goes on.
+        learned_columns : names, indices or a mask, optional
+            The columns that a network computes. Their widths follow their standard deviations in each batch, so that
+            the network can't escape the width by scaling up. By default they are all columns if `x` requires a
+            gradient, and otherwise none, so that no row depends on its batch.
+        keep_zeros : bool
+            Whether the coefficients that are 0 get no gradient, so that short equations stay short. An equation that is
+            all 0 is taken for a blank start, and trains in full.
 
         Returns
         -------
@@ -170,7 +186,9 @@ class RuleModel(ExposedModule):
             If `x` is not real or lacks a column, or if `width` is not positive.
         """
         require_positive("width", width)
-        self.gates.soften(x, float(width), self.weights.dtype)
+        self.gates.soften(x, float(width), self.weights.dtype, learned_columns)
+        is_used = self.weights.detach() != 0
+        self.trainable = (is_used | ~is_used.any(1, keepdim=True) | (not keep_zeros)).to(self.weights.dtype)
         return self
 
     def forward(self, x: Tensor, y: Tensor, exposure: Tensor | None = None) -> RuleOutput:
@@ -192,7 +210,7 @@ class RuleModel(ExposedModule):
             parts = [share * values for share, values in zip(shares, self._every_equation(y), strict=True)]
             linear = sum(parts[1:], parts[0])
         else:
-            linear = own_values(y, self.weights, self.limits, rule)
+            linear = own_values(y, self._coefficients, self.limits, rule)
         linear = self._finished(linear, exposure)
         return RuleOutput(self.family.inverse(linear), linear, rule, membership)
 
@@ -209,9 +227,10 @@ class RuleModel(ExposedModule):
         exposure: Tensor | None = None,
         mu: float | None = None,
     ) -> Tensor:
-        """Return the mean deviance of all rows or, with `mu`, a loss for the covered rows alone.
+        """Return the mean cost of all rows or, with `mu`, a loss for the covered rows alone.
 
-        With soft conditions, a row costs the mean of its costs under the equations, weighted by its membership.
+        A row's cost is its deviance, unless the model has a `cost`. With soft conditions, a row costs the mean of its
+        costs under the equations, weighted by its membership.
 
         Parameters
         ----------
@@ -236,12 +255,12 @@ class RuleModel(ExposedModule):
         shares = row_shares(sample_weight, membership)
 
         def costs(linear: Tensor) -> Tensor:
-            return row_costs(self.family, self._finished(linear, exposure), z, self.weights.ndim == 3)
+            return row_costs(self.family, self._finished(linear, exposure), z, self.weights.ndim == 3, self.cost)
 
         if self._is_soft:
             cost = torch.stack([costs(values) for values in self._every_equation(y)], -1)
         else:
-            cost = costs(own_values(y, self.weights, self.limits, rule))[..., None]
+            cost = costs(own_values(y, self._coefficients, self.limits, rule))[..., None]
         mass = shares[..., None] * membership
         totals = (mass * cost.where(mass > 0, 0)).sum(-2)
         if mu is None:
@@ -271,6 +290,11 @@ class RuleModel(ExposedModule):
     def _is_soft(self) -> bool:
         return self.training and self.gates.width is not None
 
+    @property
+    def _coefficients(self) -> Tensor:
+        """Return the weights, with no gradient for the zeros that `soften` keeps."""
+        return self.weights if self.trainable is None else self.weights.where(self.trainable > 0, self.weights.detach())
+
     def _assign(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Check the rows. Return each row's hard rule, and its membership of every rule, which may be soft."""
         self.gates.check(x)
@@ -286,7 +310,7 @@ class RuleModel(ExposedModule):
 
     def _every_equation(self, y: Tensor) -> list[Tensor]:
         limits = [None] * len(self.weights) if self.limits is None else self.limits.unbind()
-        return [equation_values(y, *own) for own in zip(self.weights.unbind(), limits, strict=True)]
+        return [equation_values(y, *own) for own in zip(self._coefficients.unbind(), limits, strict=True)]
 
     def _finished(self, linear: Tensor, exposure: Tensor | None) -> Tensor:
         """Return the linear predictors, capped at the ceiling and with the logarithm of the exposure added."""
@@ -317,6 +341,8 @@ class RuleModel(ExposedModule):
             self.limits = self.weights.new_empty(*self.weights.shape[:2], 2)
         if self.ceiling is None and prefix + "ceiling" in state_dict:
             self.ceiling = self.weights.new_empty(())
+        if self.trainable is None and prefix + "trainable" in state_dict:
+            self.trainable = self.weights.new_empty(self.weights.shape)
 
 
 def _check_equations(

@@ -36,6 +36,13 @@ def _gated_linear(state: State, module: Any) -> None:
         state["operands"] = torch.ones_like(state["attribute"][..., None], dtype=torch.float64).view(torch.int64)
 
 
+def _rule_model(state: State, module: Any) -> None:
+    """Add what softening meant until release 0.3: every width followed its batch, and every coefficient trained."""
+    if {"gates.spreads", "weights"} <= state.keys():
+        state.setdefault("gates.learned", torch.ones_like(state["gates.spreads"][::8]))
+        state.setdefault("trainable", torch.ones_like(state["weights"]))
+
+
 def _layer(state: State, module: Any) -> None:
     """Add an older layer's missing entries: no row was left out, no search waited, and no exposure was needed."""
     if {"gate.operands", "running.weights", "steps"} <= state.keys():
@@ -66,4 +73,5 @@ _CONVERTERS: dict[str, Callable[[State, Any], None]] = {
     "conditional linear regression": _regression,
     "gated linear": _gated_linear,
     "conditional linear": _layer,
+    "rule model": _rule_model,
 }

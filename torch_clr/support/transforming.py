@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -60,16 +60,26 @@ def untracked_batch(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 @contextmanager
+def no_autocast() -> Iterator[None]:
+    """Leave the caller's autocast, which would take float32 products in half precision."""
+    with ExitStack() as stack:
+        for device in ("cpu", "cuda", "mps", "xpu"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+@contextmanager
 def no_derivatives() -> Iterator[None]:
-    """Enter inference mode, where operations cost least, or the nearest mode that `torch.func` allows.
+    """Enter inference mode, where operations cost least, or the nearest mode that `torch.func` allows. Autocast is off.
 
     Clone any tensor that leaves the block.
     """
     if differentiating():
-        with torch.no_grad(), _set_fwd_grad_enabled(False):
+        with torch.no_grad(), _set_fwd_grad_enabled(False), no_autocast():
             yield
     else:
-        with torch.inference_mode():
+        with torch.inference_mode(), no_autocast():
             yield
 
 
