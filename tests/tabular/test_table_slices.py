@@ -57,7 +57,7 @@ def test_the_p_value_is_that_of_an_exact_permutation_test():
         return (first.mean(axis) - second.mean(axis)) / np.sqrt(spread)
 
     exact = stats.permutation_test((values[inside], values[~inside]), welch, alternative="greater").pvalue
-    assert _p_value(values, np.ones(14), inside, random) == pytest.approx(exact, abs=0.03)
+    assert _p_value(values, np.ones(14), inside, np.arange(14), random) == pytest.approx(exact, abs=0.03)
 
 
 def test_the_interval_holds_the_mean_of_skewed_costs():
@@ -81,3 +81,17 @@ def test_the_interval_holds_the_mean_of_skewed_costs():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         clr.tabular.find_slice(FLATS, **{"costs": COSTS} | arguments)
+
+
+@pytest.mark.parametrize("kind", ["copies", "stamped", "jittered", "groups"])
+def test_related_rows_confirm_no_slice_of_noise_and_a_real_one_all_the_same(kind):
+    rows, confirmed = np.repeat(np.arange(200), 5), 0
+    for random in map(np.random.default_rng, range(5)):
+        cells, costs = random.normal(size=(200, 4))[rows], random.exponential(size=200)[rows]
+        if kind == "stamped":
+            cells = np.column_stack([cells, random.random(1000)])
+        cells = cells + {"jittered": 0.01, "groups": 0.2}.get(kind, 0) * random.normal(size=cells.shape)
+        settings = {"k": 2, "max_terms": 2, "groups": rows if kind == "groups" else None}
+        confirmed += clr.tabular.find_slice(cells, costs, **settings).is_confirmed
+    assert confirmed <= 1
+    assert clr.tabular.find_slice(cells, costs + 4 * (cells[:, 0] > 0.7), **settings).is_confirmed

@@ -6,15 +6,19 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from torch_clr.rules.condition import Condition
 from torch_clr.search import slices
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_finite, require_seed, require_share
+from torch_clr.tabular.coding.chunks import Relations
+from torch_clr.tabular.coding.coded import Evidence
 from torch_clr.tabular.coding.schema import Coding
 from torch_clr.tabular.model.measures import Estimate
 from torch_clr.tabular.validation.estimates import UNKNOWN, Mean, share_estimate
+from torch_clr.tabular.validation.related import near_copies
 
 _LEVEL = 0.025  # of a one-sided test, to match an end of a 95% interval
 _PERMUTATIONS = 1999
@@ -89,6 +93,7 @@ def find_slice(
     confirm: float | None = 0.3,
     worst: bool = True,
     sample_weight: Any = None,
+    groups: Any = None,
     condition_on: Any = None,
     k: int = 3,
     max_terms: int = 4,
@@ -99,7 +104,7 @@ def find_slice(
     Parameters
     ----------
     frame : DataFrame or array
-        Its rows are taken to be independent.
+        Copies and near copies of a row are kept back together, and count as one observation.
     costs : (N,) array
         Any finite number for each row, in the frame's order, such as the loss of a model that was not trained on it.
     mu : float
@@ -109,6 +114,8 @@ def find_slice(
     worst : bool
         False looks for the lowest mean.
     sample_weight : (N,) array, optional
+    groups : (N,) array, optional
+        Labels of other related rows, such as each row's customer. A group is treated as copies are.
     condition_on : names, optional
         The columns that the condition may use. By default it is every usable one.
     k, max_terms : int
@@ -145,8 +152,8 @@ def find_slice(
         torch.ones_like(cost) if sample_weight is None else _one_for_each_row("sample_weight", sample_weight, len(x))
     )
     require(weight >= 0, "sample_weight", weight, "zero or more")
-    order = random.permutation(np.flatnonzero(weight.numpy() > 0))
-    kept_back, searched = map(np.sort, np.split(order, [int((confirm or 0) * len(order))]))
+    cluster = clusters_of(coding, frame, cost.numpy(), groups)
+    kept_back, searched = split_by_cluster(cluster, weight.numpy() > 0, confirm or 0, random)
     if not len(searched):
         raise ValueError("the table has no rows whose weight is above zero")
 
@@ -166,10 +173,38 @@ def find_slice(
 
     mean, overall = (float(cost @ each / each.sum()) for each in (weight * inside, weight))
     values, weights, is_inside = (each.numpy()[kept_back] for each in (cost, weight, inside))
+    cluster = cluster[kept_back]
     is_share = bool(((cost == 0) | (cost == 1)).all())
-    held_out = (share_estimate if is_share else _mean_estimate)(values[is_inside], weights[is_inside])
-    p_value = _p_value(values if worst else -values, weights, is_inside, random)
+    held_out = (share_estimate if is_share else _mean_estimate)(
+        values[is_inside], weights[is_inside], cluster[is_inside]
+    )
+    p_value = _p_value(values if worst else -values, weights, is_inside, cluster, random)
     return TableSlice(condition, mean, overall, coverage, held_out, int(is_inside.sum()), p_value, worst, coding)
+
+
+def clusters_of(coding: Coding, frame: Any, values: np.ndarray, groups: Any = None) -> np.ndarray:
+    """Return (N,) labels from 0 that related rows share: their `groups` if given, or else their copies and near copies.
+
+    `values` are what is measured on each row, such as its cost. Rows with other values are no copies.
+    """
+    if (given := Relations.read(pd.RangeIndex(len(values)), groups, None).group_codes()) is not None:
+        return given
+    schema = coding.schema
+    cells = schema.code(schema.align(frame))
+    if (copies := near_copies(cells, values)) is not None:
+        return copies
+    return Evidence.of(
+        cells, values, np.ones(len(values)), None, all(each.categorical for each in schema.columns)
+    ).original
+
+
+def split_by_cluster(
+    cluster: np.ndarray, counted: np.ndarray, share: float, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the places of the `counted` rows in a random `share` of the clusters, and those of the other rows."""
+    order = random.permutation(np.unique(cluster[counted]))
+    is_kept = np.isin(cluster, order[: int(share * len(order))])
+    return np.flatnonzero(counted & is_kept), np.flatnonzero(counted & ~is_kept)
 
 
 def _one_for_each_row(name: str, values: Any, rows: int) -> torch.Tensor:
@@ -185,8 +220,9 @@ def _one_for_each_row(name: str, values: Any, rows: int) -> torch.Tensor:
     return numbers
 
 
-def _mean_estimate(values: np.ndarray, weight: np.ndarray) -> Estimate:
+def _mean_estimate(values: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None) -> Estimate:
     """Return the mean with Student's interval, widened by the Cornish–Fisher correction on the side of the skew."""
+    values, weight = (values, weight) if cluster is None else _cluster_means(values, weight, cluster)
     if len(values) < 2:
         return Estimate(float(values[0]), math.nan, math.nan) if len(values) else UNKNOWN
     mean = Mean.of(values, weight)
@@ -197,8 +233,22 @@ def _mean_estimate(values: np.ndarray, weight: np.ndarray) -> Estimate:
     return Estimate(mean.value, mean.value - margin + min(shift, 0), mean.value + margin + max(shift, 0))
 
 
-def _p_value(values: np.ndarray, weight: np.ndarray, inside: np.ndarray, random: np.random.Generator) -> float:
-    """Return the one-sided permutation p-value of Welch's t between the rows `inside` and the others."""
+def _cluster_means(values: np.ndarray, weight: np.ndarray, cluster: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each cluster's weighted mean and its weight."""
+    _, first, place = np.unique(cluster, return_index=True, return_inverse=True)
+    mass = np.bincount(place, weight)
+    return values[first] + np.bincount(place, weight * (values - values[first][place])) / mass, mass
+
+
+def _p_value(
+    values: np.ndarray, weight: np.ndarray, inside: np.ndarray, cluster: np.ndarray, random: np.random.Generator
+) -> float:
+    """Return the one-sided permutation p-value of Welch's t between the rows `inside` and the others.
+
+    A cluster's rows on one side move together. If a cluster has rows on both sides, the test is conservative.
+    """
+    parts = 2 * cluster + inside
+    (values, weight), inside = _cluster_means(values, weight, parts), np.unique(parts) % 2 == 1
     count = int(inside.sum())
     if min(count, len(inside) - count) < 2 or not np.ptp(values):
         return 1.0

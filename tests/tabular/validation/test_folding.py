@@ -28,12 +28,11 @@ def searched(quick_search, monkeypatch):
     return fit
 
 
-def test_intervals_hold_new_units_of_a_panel_only_with_folds_by_group():
+def test_intervals_hold_new_units_of_a_panel_with_groups_or_near_copies():
     tables = [simulate(540, 12, seed) for seed in range(3)]
     by_group = np.mean([held(x, z, unit < 40, groups=unit)[0] for x, z, unit in tables])
-    at_random, _, noticed = held(*tables[0][:2], tables[0][2] < 40)
-    assert by_group >= 0.85 > at_random
-    assert noticed
+    at_random = held(*tables[0][:2], tables[0][2] < 40)[0]
+    assert min(by_group, at_random) >= 0.85
 
 
 @pytest.mark.parametrize("arguments", [{"folds": 4}, {"folds": GroupKFold(3)}, {"confirm": 0.25}, {"resamples": 3}])

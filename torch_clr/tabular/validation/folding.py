@@ -14,9 +14,10 @@ from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.residuals import constant_fit, residuals
 from torch_clr.tabular.model.rules import applied
+from torch_clr.tabular.validation.related import near_copies
 
-# Neighbours in time are alike, so a run of them is one cluster. With fewer runs than the least, each row is one.
-_TIME_BLOCKS, _LEAST_TIME_BLOCKS = 60, 30
+# Neighbours in time are alike, so the rows are cut into this many stretches, or into their periods if those are fewer.
+_TIME_BLOCKS = 60
 # Folds by time test this share of the rows, the latest, so that even the first fold has most of the table to fit.
 _TIME_TESTED = 0.5
 # Each fold holds a few numbers for every row.
@@ -44,7 +45,7 @@ class Sample:
     searched : (n,)
         Each row's place in the canonical table that the search is given.
     cluster : (n,)
-        Rows with one label are not independent: they are copies, or share a group or a stretch of time.
+        Rows with one label are not independent: they are near copies, or share a group or a stretch of time.
     blocks, time : (n,), optional
         The labels of the rows that the search's own choices must hold out together, and the rank of each row's time.
     split : str
@@ -75,22 +76,28 @@ class Sample:
         searched = canonical_row[first]
         sample = cls(replace(rows[first], weight=np.bincount(row_of, rows.weight)), row_of, searched, searched, family)
         if group is not None:
-            cluster = _shuffled(group[first], seed)
-            sample = replace(sample, cluster=cluster, blocks=cluster, split="by group")
+            sample = replace(sample.grouped(group[first], seed), split="by group")
         elif time is not None:
             sample = sample._in_time(time[first])
+        elif (copies := near_copies(sample.rows.cells, sample.rows.target)) is not None:
+            sample = sample.grouped(copies, seed)
         if roles is None:
             return sample
         folds = [Fold(role == TRAIN, role == TEST) for role in roles[first].T]
         if group is None and all(first[fold.train].max() < first[fold.test].min() for fold in folds):
             sample = sample._in_time(first)
-        elif group is None:
+        elif sample.blocks is None:
             sample = replace(sample, blocks=(roles[first] == TEST).argmax(1))
         return replace(sample, listed=folds, splitter=relations.splitter)
 
     @cached_property
     def is_clustered(self) -> bool:
         return len(np.unique(self.cluster)) < len(self.cluster)
+
+    def grouped(self, labels: np.ndarray, seed: int) -> "Sample":
+        """Return the sample in which the rows that share one of these (n,) labels are held out together."""
+        cluster = _shuffled(labels, seed)
+        return replace(self, cluster=cluster, blocks=cluster)
 
     def under(self, schema: Schema) -> "Sample":
         """Return the sample with the predictors of another schema."""
@@ -135,10 +142,10 @@ class Sample:
         return [np.bincount(pick, minlength=self.cluster.max() + 1)[self.cluster] * among for pick in picks]
 
     def _in_time(self, time: np.ndarray) -> "Sample":
-        """Return the sample with these times, in which each stretch of time is a cluster if there are enough."""
+        """Return the sample with these times, in which each stretch of time is a cluster if there are several."""
         stretch = np.ceil(_position(time, self.rows.weight) * _TIME_BLOCKS - 1e-9)
         blocks = np.unique(stretch, return_inverse=True)[1]
-        cluster = blocks if blocks.max() >= _LEAST_TIME_BLOCKS - 1 else self.cluster
+        cluster = blocks if blocks.any() else self.cluster
         return replace(self, cluster=cluster, blocks=blocks, time=time, split="by time")
 
 
