@@ -76,8 +76,8 @@ def planted(
 
     The paper has `noise=10`.
 
-    A random DNF of `n_terms` terms of `k` literals, none of them idle, holds on `ceil(mu * rows)` rows.
-    `y` is uniform in [-1, 1], the weights and the other rows' `z` are uniform in [-10, 10], and `noise` is a
+    A random DNF of `n_terms` terms of `k` literals, each with rows that no other covers, holds on `ceil(mu * rows)`
+    rows. `y` is uniform in [-1, 1], the weights and the other rows' `z` are uniform in [-10, 10], and `noise` is a
     standard deviation. The condition and the weights don't depend on `rows`, `mu` or `noise`.
 
     Returns

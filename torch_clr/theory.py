@@ -142,7 +142,7 @@ def list_regression_rows(
 ) -> int:
     """Return the rows that Theorem 2.3 asks for: `constant` · σ² log(m/δ) / (βμ r_final²).
 
-    The default constant is the one in the derivation of Lemma 1.2.
+    σ is `noise`, and m is the number of `terms`. The default constant is the one in the derivation of Lemma 1.2.
 
     Returns
     -------
@@ -164,8 +164,8 @@ def generalisation_gap(
 ) -> float:
     """Return how far the expected squared error may lie from that on `rows` covered rows, by Lemma 3.3.
 
-    It is 4b³/√N + b²√(2 log(4/δ′)/N), with b = `bound` · √d, where `bound` limits every entry of y and w, and z.
-    δ′ is δ shared among all conditions of `n_terms` out of `terms`. No constant is hidden.
+    It is 4b³/√N + b²√(2 log(4/δ′)/N), with N = `rows` and b = `bound` · √`dim`, where `bound` limits every entry of y
+    and w, and z. δ′ is δ shared among all conditions of `n_terms` out of `terms`. No constant is hidden.
 
     Returns
     -------
@@ -197,6 +197,8 @@ def sample_size(
 ) -> int:
     """Return the rows that §3.3 asks for: `constant` · B⁶d³σ²L²t / (μγ³) · log(m^(t + 1)/δ).
 
+    B is `bound`, d is `dim`, σ is `noise` and L is `lipschitz`. The condition has t = `n_terms` of the m `terms`.
+
     Returns
     -------
     int
@@ -216,7 +218,9 @@ def sample_size(
 def cover_loss_bound(
     epsilon: float, rows: int, n_terms: int, mu: float, gamma: float = 0.1, constant: float = 1.0
 ) -> float:
-    """Return the loss that §3.3 promises where the best condition has `epsilon`: `constant` · t (log(μN) + 1)(γ + ε).
+    """Return the loss that §3.3 promises for the cover: `constant` · t (log(μN) + 1)(γ + ε).
+
+    ε = `epsilon` is the loss of the best condition, which has t = `n_terms` terms, and N is the number of `rows`.
 
     Returns
     -------

@@ -41,7 +41,7 @@ class Explanation(Generic[Array]):
     names: tuple[str, ...]
 
     def __getitem__(self, rows: Any) -> Self:
-        """Select along the first dimension of rows."""
+        """Return the explanation of the selected `rows`. An explanation of a single row raises an IndexError."""
         if self.values.ndim == 1:
             raise IndexError("this explanation is of one row; index its values instead")
         return self._mapped(lambda array: array[rows])

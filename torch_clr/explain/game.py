@@ -22,7 +22,10 @@ class Game:
     batch_size: int
 
     def players(self, rows: Tensor) -> np.ndarray:
-        """Return the (n, d) mask of the columns that can matter. A column equal to all baselines has the value zero."""
+        """Return the (n, d) mask of the cells of `rows` that can have a Shapley value other than zero.
+
+        A cell that equals every baseline's is left out, unless gradients are needed.
+        """
         if rows.requires_grad or self.background.requires_grad:
             # The value is zero there, but its derivative is not.
             return np.ones(rows.shape, bool)
@@ -32,7 +35,7 @@ class Game:
     def worth(self, rows: Tensor, coalitions: Tensor, seats: Tensor) -> Tensor:
         """Return the (n, k) float64 values v(S) of k coalitions for n rows: the function's mean over the baselines.
 
-        `seats`, (n, d), says which player each column of each row is.
+        `coalitions` is a (k, players) mask, and `seats` (n, d) gives the index of the player for each cell of `rows`.
         """
         baselines = min(self.background.shape[0], self.batch_size)
         sets = min(coalitions.shape[0], self.batch_size // baselines)
@@ -92,6 +95,6 @@ def as_tensor(name: str, value: Any) -> Tensor:
 
 
 def pieces(array: Array, size: int) -> list[Array]:
-    """Split along the first dimension."""
+    """Return `array` as a list of slices along its first dimension, each of at most `size` entries."""
     length = array.shape[0]
     return [array] if length <= size else [array[start : start + size] for start in range(0, length, size)]

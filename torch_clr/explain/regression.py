@@ -46,7 +46,10 @@ class Balancer:
         return float(np.clip(self._variance / self._unbalanced_variance, 0.1, 1)) if self._unbalanced_variance else 1.0
 
     def choose(self, pool: np.ndarray, count: int, weight: float, unseen: float) -> np.ndarray:
-        """Pick `count` sets from a (candidates, d) pool of one size. `unseen` is the share of that size left out."""
+        """Return `count` coalitions from the (candidates, d) `pool` of one size, and add them to the balanced sample.
+
+        `weight` is each one's weight in the regression, and `unseen` the share of all sets of that size left unsampled.
+        """
         width = _BATCH * -(-len(pool) // count)
         chosen = []
         for done in range(0, count, _BATCH):
@@ -79,9 +82,10 @@ class Balancer:
 
 
 def _inner_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Return the (l, r) inner products of the matrices a(z) r(z)', each less the mean of its size.
+    """Return the (l, r) inner products of the errors that coalitions get from three-way interactions.
 
-    `right` is of one size.
+    `left` (l, d) and `right` (r, d) hold coalitions as signs z, and those of `right` have one size. An error is the
+    matrix a(z) r(z)' of the module's docstring, less its mean over the coalitions of its size.
     """
     d = left.shape[1]
     t, a, b = left @ right.T, left.sum(1, keepdims=True), float(right[0].sum())
@@ -99,13 +103,17 @@ def _inner_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _size_mean(mean_sign: np.ndarray | float, d: int) -> np.ndarray | float:
-    """Return the scalar that, times a fixed matrix, is the mean of a(z) r(z)' over the sets of one size."""
+    """Return the factor by which the mean error from three-way interactions depends on a coalition's size.
+
+    For s of the `d` players, `mean_sign` is (2s - d) / d. The mean over all coalitions of that size is this factor
+    times a matrix that is the same for every size.
+    """
     square = mean_sign * mean_sign
     return d * (square - 1) * (d - 2 - 3 * d * square) / ((d - 1) * (d - 2))
 
 
 class _Design(NamedTuple):
-    """A regression on p pairs, solved for any targets."""
+    """The Shapley regression on p pairs of a coalition and its complement, solved in advance for any function."""
 
     coalitions: np.ndarray  # (2p, d): the smaller sets, then their complements
     even_split: np.ndarray  # (p,) the targets if every player had the value 1 / d
@@ -184,9 +192,9 @@ def _design(d: int, pairs: int, rng: np.random.Generator, size_shares: np.ndarra
 def _draw(
     d: int, pairs: int, rng: np.random.Generator, size_shares: np.ndarray, candidates: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-    """Draw the smaller set of each pair, without replacement.
+    """Sample `pairs` pairs of a coalition and its complement, without replacement, and keep the smaller of each.
 
-    Returns the sets, their weights w_S / p_S, their chances 1 - p_S of being left out, and the balancer's gain.
+    Returns the sets, their weights w_S / p_S, their chances 1 - p_S of being left out, and `Balancer.variance_ratio`.
     """
     sizes = range(1, d // 2 + 1)
     # Both sets of a pair of the middle size have that size, so there are half as many such pairs.
@@ -209,7 +217,7 @@ def _draw(
 
 
 def _allot(pairs: int, shares: np.ndarray, populations: list[int]) -> list[int]:
-    """Divide the pairs among the sizes by their shares. A size passes on what it cannot use."""
+    """Return how many of the `pairs` each size of coalition gets: in proportion to `shares`, up to its `populations`."""
     quotas = [0] * len(shares)
     left = shares.sum()
     by_room = sorted(range(len(shares)), key=lambda size: min(populations[size], 2**62) / shares[size])

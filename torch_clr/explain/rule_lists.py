@@ -41,14 +41,11 @@ class Cubes(NamedTuple):
 
 
 def first_term_cubes(needs: Tensor, possible: Tensor) -> Iterator[tuple[int, Cubes]]:
-    """Yield, in bounded chunks, each term with the cubes on which it is the first to hold. Term t stands for none.
+    """Yield (term's index, `Cubes`): the coalitions on which that term is the first to hold, in bounded chunks.
 
-    Parameters
-    ----------
-    needs : (t, pairs, c) int8
-        Each term as the sides of a cube.
-    possible : (t, pairs) bool
-        Whether the term holds on any coalition.
+    The index t stands for no term. `needs` (t, pairs, c) gives each term as `Cubes.sides`, for each pair of a row and a
+    baseline. `possible` (t, pairs) says whether the term holds on any coalition. More than `MAX_CUBES` cubes for one
+    pair raise a ValueError.
     """
     terms, pairs, columns = needs.shape
     # Disjoint cubes number at most 2^c. Inclusion-exclusion at most doubles them with each term.
@@ -80,7 +77,10 @@ def first_term_cubes(needs: Tensor, possible: Tensor) -> Iterator[tuple[int, Cub
 
 
 def _carve(cubes: Cubes, extra: Tensor) -> Cubes:
-    """Remove from each cube the part that has the `extra` sides. The rest is a cube for each side that fails first."""
+    """Return disjoint cubes that make up `cubes` without the coalitions that also meet the (L, c) sides `extra`.
+
+    There is one cube for each of those sides, in which that side is the first to fail.
+    """
     parent, failing = extra.nonzero(as_tuple=True)
     order = torch.arange(extra.shape[-1], device=extra.device)
     kept = (order < failing[:, None]).to(torch.int8) - (order == failing[:, None]).to(torch.int8)
@@ -89,7 +89,10 @@ def _carve(cubes: Cubes, extra: Tensor) -> Cubes:
 
 
 def _subtract(cubes: Cubes, extra: Tensor) -> Cubes:
-    """Remove the same part as `_carve` does, but write the rest as two signed cubes: the whole minus the part."""
+    """Return the same coalitions as `_carve`, in fewer cubes.
+
+    Where `extra` fixes more than two columns, they are two signed cubes: the whole, minus the part that meets `extra`.
+    """
     long = extra.count_nonzero(-1) > 2
     whole = cubes.take(long)
     part = Cubes(whole.pair, whole.sides + extra[long], -whole.sign)
@@ -122,7 +125,7 @@ def rule_list_shapley(
     intercepts: Tensor,
     names: Sequence[str] | None = None,
 ) -> RuleExplanation[Tensor]:
-    """Explain `rows`, by the mean over the baselines in `background`. The first rule that holds predicts.
+    """Return the exact Shapley values of `rows`, averaged over `background`. The first rule that holds predicts.
 
     Parameters
     ----------
@@ -248,7 +251,7 @@ def rule_model_shapley(
     names: Sequence[str],
     weights: Tensor | None = None,
 ) -> RuleExplanation[Tensor]:
-    """Explain `rows` against `background`, each a pair `(x, y)`.
+    """Return the exact Shapley values of the `model` at `rows` against `background`, each a pair `(x, y)`.
 
     `players` gives the player, among the `names`, of each column of `x` and of `y`. Further columns of `y` belong to
     no player, and must be ones. `weights` stand in for the model's own, so that gradients can reach them.

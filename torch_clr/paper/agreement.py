@@ -47,10 +47,10 @@ class RandomEffects:
 
     @classmethod
     def of(cls, matrices: Tensor, rows: Tensor, factor: Tensor) -> "RandomEffects":
-        """Diagonalise the `matrices` of the terms' mean losses.
+        """Diagonalise the (B, m, d + 1, d + 1) `matrices` of the terms' mean losses.
 
-        `rows` (B, m) counts each term's rows, and `factor` (B, d, d) is a square root of the covariance of δ at ρσ² =
-        1.
+        `rows` (B, m) counts each term's rows. `factor` (B, d, d) is a square root of the covariance of a term's random
+        effect δ, apart from the scale ρσ².
         """
         totals = matrices * rows[..., None, None]
         factor = factor[:, None]
@@ -81,10 +81,11 @@ def isotropic(whitened: TermLosses) -> Tensor:
 
 
 def explains(losses: TermLosses, good_mass: Tensor, points: Tensor) -> Tensor:
-    """Return whether each of the (B, S, d) points fits its cheapest terms, up to the (B,) `good_mass`, within noise.
+    """Return the (B, S) mask of the (B, S, d) `points`, or coefficients, that fit some terms to within noise.
 
-    A point fails if a few trimmed refits lower its loss by more than noise would, or if a likelihood ratio clearly
-    shows that those terms have equations of their own.
+    Each point is judged on the terms where its loss is least, up to a total weight of `good_mass` (B,). It fails if a
+    few trimmed refits lower its loss by more than noise would, or if a likelihood ratio clearly shows that those terms
+    have equations of their own.
     """
     losses, good_mass, points = map_tensors(Tensor.detach, (losses, good_mass, points))
     floor = _ROUNDING**1.5 * losses.pooled()[:, :1, :1] + torch.finfo(torch.float64).tiny ** 0.5
@@ -109,7 +110,10 @@ def explains(losses: TermLosses, good_mass: Tensor, points: Tensor) -> Tensor:
 
 
 def _rows(whitened: TermLosses) -> Tensor:
-    """Return each term's (B, m) number of rows: its size, or its rank if it has so few rows that its fit is exact."""
+    """Return each term's (B, m) number of rows: its size, but at least the rank of its predictors.
+
+    A term with so few rows that its own fit is exact gets that rank.
+    """
     matrices = whitened.matrices
     rank = _rank(matrices[..., 1:, 1:])
     exact = whitened.at(whitened.least_squares()) <= _ROUNDING * matrices[..., 0, 0]

@@ -72,7 +72,7 @@ class Search(nn.Module):
 
     @property
     def _takes_offsets(self) -> bool:
-        """Whether large offsets may be taken out of `y` and `z`. An objective of the user's needs their true values."""
+        """Whether `y` and `z` may be centred for accuracy. An objective of the user's needs their true values."""
         return True
 
     @property
@@ -118,7 +118,7 @@ class Search(nn.Module):
 
 
 def refuse_unknown(owner: type, given: dict[str, Any], others: Sequence[str]) -> None:
-    """Raise the `TypeError` of an unexpected keyword, for a constructor that passes `others` on to a stage."""
+    """Raise a `TypeError` if a keyword in `given` is neither an argument of the class `owner` nor among `others`."""
     known = [*signature(owner).parameters, *others]
     for name in given.keys() - set(known):
         hint = "".join(f". Did you mean {close!r}?" for close in get_close_matches(name, known, 1))

@@ -203,7 +203,12 @@ def cheapest_first(
     max_terms: int | None = None,
     covered: Tensor | None = None,
 ) -> Tensor:
-    """Return the (..., K, T) terms that `GreedyCover` picks for (..., K, P) `costs`, beyond the rows `covered`."""
+    """Return the (..., K, T) indices of the terms of K greedy covers, padded with -1.
+
+    Each step adds the `allowed` term whose new rows have the least mean cost, until the share `target` is covered.
+    `costs` (..., K, P) is the total cost of each of P groups of rows. The groups in the mask `covered` count as covered
+    from the start.
+    """
     # Losses within the rounding of the sums tie, as all do on an exact fit.
     noise = 1e-13 * rows.typical_square()[..., None, None]
 
@@ -237,7 +242,7 @@ def greedy(
 
 
 def largest(added: Tensor, among: Tensor) -> Tensor:
-    """Return the index of the term in the mask `among` that adds most rows, or -1 if the mask is empty.
+    """Return the index of the term in the mask `among` with the most `added` weight, or -1 if the mask is empty.
 
     Of tied terms the first wins, which is the shortest.
     """
@@ -257,13 +262,13 @@ def without_idle_terms(rows: Rows, terms: Terms, chosen: Tensor) -> Tensor:
 
 
 def packed(chosen: Tensor) -> Tensor:
-    """Return lists of terms with their padding of -1 moved to the end, and cut to the longest list."""
+    """Return (..., T) indices of terms with their padding of -1 moved to the end, and cut to the longest list."""
     order = true_first(chosen >= 0)
     return chosen.gather(-1, order) if order.shape[-1] else chosen[..., :1]
 
 
 def target_share(rows: Rows, mu: Tensor | float, slack: float = 0.0) -> Tensor:
-    """Return the coverage at which a cover stops, (1 - slack/2)μ."""
+    """Return the coverage at which a cover stops, (1 - slack/2)μ. A `mu` outside (0, 1] raises a ValueError."""
     require_share("mu", mu)
     return torch.as_tensor(mu, dtype=torch.float64, device=rows.mass.device) * (1 - slack / 2)
 

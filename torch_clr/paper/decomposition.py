@@ -99,7 +99,7 @@ def distances(a: Tensor, b: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Clusters:
-    """The C distinct clusters that are heavy enough, from H decompositions of each of B problems.
+    """The C distinct clusters of terms that reach a least weight, from H decompositions of each of B problems.
 
     Attributes
     ----------
@@ -156,7 +156,7 @@ class Clusters:
 
 
 def vote(proposals: Tensor, made: Tensor, tolerance: Tensor) -> tuple[Tensor, Tensor]:
-    """Return for each term the proposal that most others are close to, and whether at least half of all H are.
+    """Return each term's (B, m, d) proposal with the most close ones, and the (B, m) mask of those with H/2 or more.
 
     `proposals` is (B, m, H, d), and `made` (B, m, H) marks those that exist. Close means within `tolerance` (B,).
     """
@@ -168,10 +168,10 @@ def vote(proposals: Tensor, made: Tensor, tolerance: Tensor) -> tuple[Tensor, Te
 def final_list(
     points: Tensor, costs: Tensor, sizes: Tensor, final_radius: Tensor, least_mass: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Choose a maximal set of points over 4 r_final apart, each with terms of `least_mass` within 2 r_final.
+    """Choose a maximal set of points over 4 `final_radius` apart, each with `least_mass` within 2 `final_radius`.
 
-    The (B, m, d) `points` are taken in the order of their `costs` (B, m). `sizes` (B, m) is 0 for unassigned terms.
-    Returns the (B, L) indices of the chosen points, and a mask that is false for padding.
+    The (B, m, d) `points` are taken in the order of their `costs` (B, m). `sizes` (B, m) are their terms' weights, with
+    0 for unassigned terms. Returns the (B, L) indices of the chosen points, and a mask that is false for padding.
     """
     apart = distances(points, points) / final_radius[:, None, None]
     mass = ((apart <= 2) * sizes.detach()[:, None]).sum(-1)
@@ -179,7 +179,7 @@ def final_list(
 
 
 def spaced_points(costs: Tensor, is_apart: Tensor, free: Tensor, count: int = 0) -> tuple[Tensor, Tensor]:
-    """Take the cheapest of the (B, m) `free` points, and then again of those that are apart from all taken so far.
+    """Choose points greedily: the `free` one of least `costs` (B, m), then the least that is apart from it, and so on.
 
     `is_apart` is (B, m, m). Returns the (B, L) indices of the points, and a mask that is false for padding. L is
     `count`, or by default the most that any problem has.

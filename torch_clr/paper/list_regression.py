@@ -329,7 +329,11 @@ class ListRegression(nn.Module):
     def _retry(
         self, first: RegressionList, losses: TermLosses, constants: _Constants, generator: torch.Generator
     ) -> RegressionList:
-        """Run again with other multiples of λ where the `first` list is empty or poor, and return the best lists."""
+        """Return each problem's best list, after further runs where the `first` list is empty or poor.
+
+        The runs multiply λ, and so S, by each of `retries`. A problem whose first run did not converge is not run
+        again.
+        """
         failed = first.status & (Status.EMPTY_LIST | Status.POOR_LIST).value != 0
         (items,) = (failed & first.converged).nonzero(as_tuple=True)
         if not len(items):
@@ -379,7 +383,7 @@ class ListRegression(nn.Module):
         return clusters.unpack(found), tallies[0], tallies[1], tallies[2]
 
     def _group_size(self, terms: int, estimates: Tensor) -> int:
-        """Return how many clusters of this many terms to solve in one batch."""
+        """Return how many clusters, each with this number of `terms`, to solve in one batch."""
         dim = estimates.shape[-1]
         count = max(block_size(_GROUP_ENTRIES, estimates.device) // (terms * (dim + 1) ** 2), 1)
         for stage in self.soft_regression.modules():
@@ -414,7 +418,7 @@ class ListRegression(nn.Module):
 
 
 def _estimated_slope(losses: TermLosses, covariance: Tensor, good_mass: Tensor) -> Tensor:
-    """Estimate S/r from the `covariance` s of `spread_of`.
+    """Return the (B,) default S/r, the spectral bound over the radius, from the `covariance` s of `spread_of`.
 
     S is the norm of a matrix with a row for each of the n terms that make up μN, over √n. With independent rows of
     length rs that is rs(1/√d + 1/√n). Lemma 1.4 also bounds every term's size by μN, which at the default t = 4

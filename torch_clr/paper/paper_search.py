@@ -155,7 +155,10 @@ class PaperSearch(Search):
                 check_size(stage.solver, problems, min(terms, self.max_list_terms), layout.dim)
 
     def forward(self, source: Source, call: Call, soft: Inputs | None = None) -> Result:
-        """Return the result in float64. `soft` holds the rows of the relaxed mode, which `source` has hardened."""
+        """Run the search on the rows of `source`, and return its `Result` in float64.
+
+        In the relaxed mode, `soft` holds the rows with `x` in [0, 1], and `source` holds them with `x` made Boolean.
+        """
         layout = source.layout
         terms = Terms.count(layout.attributes, self.k, self.term_limit)
         numbers = source.count * (layout.attributes + layout.dim) + terms * layout.dim**3
@@ -253,7 +256,10 @@ class PaperSearch(Search):
     def _listed(
         self, losses: TermLosses, given: Tensor, fits: Tensor, good_mass: Tensor, generator: torch.Generator
     ) -> RegressionList:
-        """Run list regression on the terms `given`. The other terms, and any left unsolved, keep their own `fits`."""
+        """Return list regression's result on the terms at the indices `given`, laid out over all terms.
+
+        The other terms, and any left unsolved, keep their own `fits`.
+        """
         assert self.list_regression is not None
         some = take(losses, given)
         with reported_by_caller():
@@ -275,7 +281,10 @@ class PaperSearch(Search):
         earlier: Earlier | None,
         mu: Tensor,
     ) -> Fits:
-        """Cover and refit from each start. The `earlier` conditions of a warm start add starts, and compete too."""
+        """Return the fits of a cover and a refit from each of the `starts`, which are coefficients with their mask.
+
+        The `earlier` conditions of a warm start add starts. With a `GreedyCover` they also compete as they are.
+        """
         points, valid = starts
         if earlier is None:
             return self.refit(self.cover, rows, terms, points, mu, allowed, valid=valid, keep=self.max_candidates)
@@ -361,9 +370,9 @@ def _rows_of(terms: Terms, fits: Fits) -> Covers:
 
 @torch.no_grad()
 def _topped_up(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits: Fits, margin: Tensor) -> Tensor:
-    """Return each condition's terms, with the fewest further terms that reach its target coverage on all rows.
+    """Return the (..., K, T) indices of each condition's terms, with more added until it reaches its target.
 
-    It takes one pass over the rows.
+    The further terms are chosen greedily on the `sample`, and the coverage is measured in one pass over all rows.
     """
     goal, covered = (fits.target[..., 0] + margin).clamp(max=1), terms.union(sample.x, fits.chosen)
     reserve = cheapest_first(sample, terms, sample.costs(fits.weights), goal, allowed, covered=covered)
@@ -384,7 +393,10 @@ def _topped_up(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits
 
 
 def _ranked(fits: Fits, membership: Tensor | None, length: int) -> tuple[Fits, Tensor | None]:
-    """Return the best `length` fits, padded with the first. Fits below the coverage are kept only if all are."""
+    """Return the best `length` fits, padded with the first, and their `membership` in the same order.
+
+    Fits below the target coverage are kept only if no fit reaches it.
+    """
     order = fits.ranking()[..., :length]
     valid = take(fits.valid & (fits.reached | ~(fits.reached & fits.valid).any(-1, keepdim=True)), order)
     valid = pad(valid, (0, length - order.shape[-1]))
@@ -394,9 +406,10 @@ def _ranked(fits: Fits, membership: Tensor | None, length: int) -> tuple[Fits, T
 
 @torch.no_grad()
 def usable_terms(rows: Rows, terms: Terms, sizes: Tensor, least_size: Tensor) -> Tensor:
-    """Return the (..., m) mask of the terms of at least `least_size`.
+    """Return the (..., m) mask of the terms whose `sizes` are positive and at least `least_size`.
 
-    Of terms with equal rows, only the first counts.
+    A size is the total weight of a term's rows. If `x` is Boolean, only the first of several terms with the same rows
+    is kept.
     """
     large = (sizes > 0) & (sizes >= least_size[..., None])
     if rows.x.dtype != torch.bool:
@@ -406,10 +419,10 @@ def usable_terms(rows: Rows, terms: Terms, sizes: Tensor, least_size: Tensor) ->
 
 @torch.no_grad()
 def screened_terms(own_loss: Tensor, usable: Tensor, count: int) -> Tensor:
-    """Return the (..., count) indices of the terms that list regression is given.
+    """Return the sorted indices of the terms that list regression is given: all, or `count` if there are more.
 
-    Half are the terms with the least loss under their own fit. The others are spread evenly over the rest of that
-    ranking, since the terms of a good condition need not be among the least noisy.
+    Half are the `usable` terms with the least `own_loss`, the loss of a term's own fit. The others are spread evenly
+    over the rest of that ranking, since the terms of a good condition need not be among the least noisy.
     """
     ranked = _order_by(own_loss, usable)
     if ranked.shape[-1] <= count:
@@ -423,9 +436,9 @@ def screened_terms(own_loss: Tensor, usable: Tensor, count: int) -> Tensor:
 def equation_fits(
     rows: Rows, terms: Terms, given: Tensor, fits: Tensor, own_loss: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Replace the least-squares `fits` and `own_loss` of the terms `given` by rough fits of the rows' equation.
+    """Refit the terms at the indices `given` by a quick form of `rows.equation`, in place of least squares.
 
-    Returns both, and the (..., m) mask of those terms.
+    Returns copies of the (..., m, d) `fits` and the (..., m) `own_loss` with those terms replaced, and their mask.
     """
     size = max(WORKING_ELEMENTS // rows.mass.numel(), 1)
     parts = [rows.roughly().fit(terms.union(rows.x > 0.5, some[..., None])) for some in given.split(size, -1)]

@@ -152,7 +152,10 @@ class Polishing(nn.Module):
     def _descend(
         self, losses: TermLosses, mass: Tensor, points: Tensor, valid: Tensor, slack: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Refit each start until it stops moving. Return the end points, and the loss matrices of their kept terms."""
+        """Repeat trimming and refitting from each of the `points`, until its gain is within `slack` or the rounds end.
+
+        Returns the (B, S, d) end points, and the pooled loss matrices of the terms that each one kept.
+        """
         matrices = losses.matrices.new_zeros(*valid.shape, *losses.matrices.shape[-2:])
         moving, problem = valid, torch.arange(len(valid), device=valid.device)[:, None]
         most = (_STARTS_TIMES_TERMS // (losses.sizes > 0).sum(1, keepdim=True).clamp(min=1)).clamp(min=_LEAST_STARTS)
@@ -184,7 +187,7 @@ class Polishing(nn.Module):
 
 
 def cheapest(losses: TermLosses, mass: Tensor, points: Tensor) -> Tensor:
-    """Return the (B, S, m) share of each term that each of the (B, S, d) points keeps when trimming.
+    """Return the (B, S, m) share of each term that trimming keeps, for each of the (B, S, d) coefficients `points`.
 
     A point keeps the terms on which its mean loss is least, until they weigh `mass` (B,).
     """

@@ -50,7 +50,10 @@ class Fits:
         return self.coverage >= self.target * (1 - 2 * ROUNDING)
 
     def ranking(self) -> Tensor:
-        """Return the order of the list: fits that reach the coverage, by loss; then the others, by coverage."""
+        """Return the (..., K) indices of the fits, best first.
+
+        Those that reach the coverage are ranked by loss, and the others follow by coverage. Invalid fits are last.
+        """
         order = self.loss.where(self.reached, -self.coverage).argsort(dim=-1, stable=True)
         tier = 2 * ~self.valid + ~self.reached
         return order.gather(-1, tier.gather(-1, order).argsort(dim=-1, stable=True))
@@ -106,7 +109,7 @@ class Refit(nn.Module):
     def _descend(
         self, one_round: Callable[[Tensor, Tensor], tuple[Fits, Tensor]], starts: Tensor, valid: Tensor
     ) -> Fits:
-        """Repeat `one_round` of cover and fit from each start, until it no longer improves or meets another start."""
+        """Return each start's best fit, from repeating `one_round` until it stops improving or has another's rows."""
         best, fingerprints = one_round(starts, valid)
         active = valid = first_occurrences(fingerprints, valid)
         for _ in range(self.max_rounds - 1):
@@ -126,7 +129,7 @@ class Refit(nn.Module):
 def fitted(
     rows: Rows, terms: Terms, covering: Covering, starts: Tensor, valid: Tensor, refits: bool = True
 ) -> tuple[Fits, Tensor]:
-    """Fit an equation on each condition's rows, and return the fits with a fingerprint of those rows.
+    """Fit an equation on each condition's rows. Return the `Fits`, and a (..., K) hash of each one's set of rows.
 
     Without `refits`, each start stays the equation and is only measured.
     """

@@ -133,7 +133,7 @@ def check_size(solver: Solver, problems: int, terms: int, dim: int) -> None:
 
 
 def most_problems(solver: Solver, problems: int, terms: int, dim: int) -> int:
-    """Return `problems`, halved until the solver accepts a batch of that many. The solver may still refuse one."""
+    """Return the number `problems`, halved until the solver accepts a batch of that size, but at least 1."""
     while problems > 1:
         try:
             check_size(solver, problems, terms, dim)

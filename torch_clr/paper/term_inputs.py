@@ -45,7 +45,11 @@ class TermInputs:
         self.size = self.batch.numel(), terms, dim
 
     def losses(self, convex: bool = False) -> TermLosses:
-        """Return the losses in float64 with one batch dimension. With `convex`, undo what rounding did to them."""
+        """Return the losses in float64, with one batch dimension.
+
+        With `convex`, the matrices are made symmetric and positive semidefinite. More negative curvature than rounding
+        explains raises a ValueError.
+        """
         matrices = self._losses.matrices.double()
         if convex:
             matrices = (matrices + matrices.mT) / 2

@@ -42,9 +42,9 @@ def earlier_conditions(start: Start, source: Source, terms: Terms, batch: torch.
 
 
 def earlier_terms(start: Start, columns: Columns, k: int, max_terms: int, like: Tensor) -> tuple[PackedTerms, Tensor]:
-    """Return the best condition of `start` on real columns, as (..., T, k) terms and their mask.
+    """Return the best condition of `start` on real columns, as (..., max_terms, k) literals and a mask of its terms.
 
-    They are expanded to the batch shape of `like`.
+    The batch shape is the shape of `like`. A condition past `max_terms` or `k` raises a ValueError.
     """
     _check_kind(start)
     if isinstance(start, Result):

@@ -78,7 +78,7 @@ def spread_of(losses: TermLosses) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def without_outliers(losses: TermLosses, good_mass: Tensor) -> Tensor:
-    """Return the (B, m) mask of the terms that hold no gross outlier, which would dominate the whitening.
+    """Return the (B, m) mask of the terms without a gross outlier, which would dominate the whitening.
 
     A term holds one if its mean square in some column dwarfs that of all terms but the top ones, which together weigh
     half of `good_mass`.
@@ -91,7 +91,7 @@ def without_outliers(losses: TermLosses, good_mass: Tensor) -> Tensor:
 
 
 def ridge_fits(losses: TermLosses, unit: Tensor | float = 1.0) -> Tensor:
-    """Return each term's own (B, m, d) fit with a slight ridge, scaled by `unit`, a typical variance.
+    """Return each term's own (B, m, d) coefficients, with a slight ridge penalty in units of the variance `unit`.
 
     The fit is 0 in the directions in which the term's rows don't vary.
     """

@@ -47,7 +47,7 @@ def fwht(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def hadamard_factors(n: int, like: Tensor) -> list[Tensor]:
-    """Return small matrices of ±1 whose Kronecker product is √n H."""
+    """Return small matrices of ±1 whose Kronecker product is the Hadamard matrix of order `n`, in `like`'s dtype."""
     bits = n.bit_length() - 1
     count = -(-bits // _BLOCK_BITS)
     index = torch.arange(2**_BLOCK_BITS, device=like.device)
@@ -57,7 +57,10 @@ def hadamard_factors(n: int, like: Tensor) -> list[Tensor]:
 
 
 def hadamard_signs(rows: Tensor, columns: Tensor, bits: int) -> Tensor:
-    """Return entries of √n H, for indices below 2^bits: -1 where row and column share an odd number of bits."""
+    """Return the ±1 entries of the Hadamard matrix at the indices `rows` and `columns`, which are below 2^`bits`.
+
+    An entry is -1 where the two indices share an odd number of bits.
+    """
     shared = rows & columns
     for step in range(max(bits - 1, 0).bit_length()):
         shared = shared ^ (shared >> 2**step)
@@ -85,7 +88,7 @@ def apply_factors(x: Tensor, factors: list[Tensor], scratch: Tensor | None = Non
 
 
 def space(scratch: Tensor | None, row: int, *shape: int) -> Tensor | None:
-    """Return the start of a row of `scratch`, in the given shape."""
+    """Return a view of this `shape` on the start of a `row` of the buffer `scratch`, or None without a buffer."""
     return None if scratch is None else scratch[row, : math.prod(shape)].view(shape)
 
 

@@ -196,7 +196,7 @@ def _solve(A: Tensor, b: Tensor, method: str, m: int, rcond: float, seed: int) -
 
 
 def _require_finite(name: str, whole: Tensor, sketched: Tensor) -> None:
-    """Raise a ValueError if the matrix `whole` is not finite.
+    """Raise a ValueError if the matrix `whole` is not finite, or if its sketch, `sketched`, has overflowed.
 
     Every row reaches every row of the sketch, so the large matrix is searched only if the small one is at fault.
     """

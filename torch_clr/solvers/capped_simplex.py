@@ -27,7 +27,11 @@ class _Programs(NamedTuple):
     X: Tensor
 
     def conditions(self, u: Tensor, nu: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the Lagrangian (B, n, 1), and its slopes in u (B, n, m) and in the total's multiplier ν (B, n, 1)."""
+        """Return the Lagrangian (B, n, 1) at `u` and the multiplier `nu`, and its gradients in both.
+
+        The gradient in `u` is (B, n, m). The one in `nu`, (B, n, 1), is how far the average's weights sum to more than
+        1.
+        """
         moments = u @ self.X
         w, surplus = moments[..., :-1], moments[..., -1:] - 1
         gradient = apply(self.Q, w) + self.b
@@ -130,7 +134,7 @@ def _iterate(programs: _Programs, max_steps: int) -> tuple[Tensor, Tensor, Tenso
 def _advance(
     system: _NewtonSystem, room: Tensor, price: Tensor, nu: Tensor, slope: Tensor, surplus: Tensor, omega: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Take one predictor-corrector step.
+    """Take one predictor-corrector step, and return the new `room`, `price` and `nu`.
 
     `room` (2, B, n, m) is the distance to the lower and upper bounds, and `price` holds their multipliers.
     """

@@ -26,9 +26,10 @@ def device_for(tensor: Tensor) -> torch.device:
 
 
 def solve(H: Tensor, g: Tensor, lam: Tensor, tolerance: float, max_steps: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For H (B, m, d, d), g (B, m, d) and λ (B,), return v, Y and whether each problem was solved.
+    """Solve B programs: minimise Σ (v_i'H_i v_i − 2 g_i'v_i) + λ tr Y subject to v_i v_i' ⪯ Y.
 
-    A problem that was not solved passes no gradient.
+    `H` is (B, m, d, d), `g` (B, m, d) and `lam` (B,). Returns v (B, m, d), Y (B, d, d) and the (B,) mask of the solved
+    problems. A problem that was not solved passes no gradient.
     """
     # The layer reads only the upper triangle of H, and would give all of the gradient to that.
     return _Layer.apply((H + H.mT) / 2, g, lam, tolerance, max_steps)

@@ -114,7 +114,7 @@ class CvxpyLayersSolver:
         return units.restore(*(tensor.to(pulls.device) for tensor in (offsets, ellipsoid, converged)))
 
     def _solve(self, problem: Problem, size: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Solve problems of at most `size` terms, apart from their padding, with the layer for that many."""
+        """Return the offsets v, Y and `converged` of problems that have at most `size` terms besides padding."""
         (_, terms, dim), extra = problem.g.shape, max(0, size - problem.g.shape[1])
         live = pad(problem.share > 0, (0, extra))
         order = live.argsort(dim=1, descending=True, stable=True)[:, :size, None]
@@ -158,7 +158,10 @@ def _balanced_units(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def _padded_size(terms: int) -> int:
-    """Round up to four significant bits: at most an eighth more terms, and few enough sizes for the cache to hit."""
+    """Return the number of `terms` rounded up to four significant bits, which adds at most an eighth.
+
+    So few sizes remain that the cache of compiled layers usually has the one needed.
+    """
     step = 1 << max(0, terms.bit_length() - 4)
     return -(-terms // step) * step
 

@@ -15,7 +15,7 @@ _SAFE_PENALTY = 1e-12
 
 
 def attached(problem: Problem, offsets: Tensor, point: Iterate, method: SchurMethod) -> tuple[Tensor, Tensor]:
-    """Return v and Y at the solution `point`, differentiable in the problem's data."""
+    """Return the solved `offsets` v and the ellipsoid Y of `point`, made differentiable in the `problem`'s data."""
     L, tau = untracked_batch(_longest_first, point.L, point.Z)
     solution = offsets, point.L @ point.L.mT, L, point.alpha
     return _ImplicitSolution.apply(*problem, *solution, tau, point.alpha * point.s, method)[:2]
@@ -87,7 +87,7 @@ class _ImplicitSolution(torch.autograd.Function):
 
 
 class _Linearised:
-    """The Newton system at a solution."""
+    """The Newton system of the SDP's optimality conditions at a solution, from which derivatives are solved."""
 
     def __init__(self, method: SchurMethod, *saved: Tensor) -> None:
         *data, self.L, self.alpha, tau, products = saved
@@ -97,9 +97,10 @@ class _Linearised:
         self.system = NewtonSystem(response, self.alpha, products / self.alpha, self.Z, method)
 
     def solve(self, rhs_Y: Tensor, rhs_alpha: Tensor, adjoint: bool) -> tuple[Tensor, Tensor]:
-        """Solve with the exact Jacobian, which has 2G·lower(Δ) where the Newton system has ZΔ, or with its adjoint.
+        """Return the step Δ (B, d, d) and dα (B, m) under the exact Jacobian, or under its `adjoint`.
 
-        The two agree on the central path. Near it, each refinement multiplies the error by the distance from the path.
+        That Jacobian has 2G·lower(Δ) where the Newton system has ZΔ. The two agree on the central path. Near it, each
+        refinement multiplies the error by the distance from the path.
         """
         G, Z = self.G, self.Z
         near = torch.linalg.matrix_norm(G - Z, keepdim=True) < Z[:, :1, :1] / 2

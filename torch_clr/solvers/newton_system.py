@@ -33,15 +33,15 @@ FIRST_ITERATIONS = 12
 
 
 class Stepper(Protocol):
-    """A `SchurMethod` for the steps of one batch. It may learn from each step, but has no wait of its own."""
+    """A solver of the Newton systems of one batch. It may learn from each step, and waits for a GPU only in `read`."""
 
     def __call__(self, N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]: ...
 
     def read(self, flag: Tensor) -> bool:
-        """Bring `flag` to the host before a step, and in the same wait whatever that step needs to know."""
+        """Return the Boolean tensor `flag` as a bool. In the same wait for the device, fetch what the next step needs."""
 
     def keep(self, index: Tensor) -> None:
-        """Go on with these problems only."""
+        """Drop the state of every problem of the batch but those at `index`."""
 
 
 def sym(matrix: Tensor) -> Tensor:
@@ -77,7 +77,10 @@ class Response(NamedTuple):
 
 
 def divide(R: Tensor, vectors: Tensor) -> Tensor:
-    """Return K⁻¹ times (B, m, d) vectors. Two products with R lose half as many digits as one with K⁻¹."""
+    """Return K⁻¹ times the (B, m, d) `vectors`, given the (B, m, d, d) roots `R` with K⁻¹ = R'R.
+
+    Two products with R lose half as many digits as one with K⁻¹.
+    """
     R = R.flatten(0, 1)
     return R.mT.bmm(R.bmm(vectors.reshape(len(R), -1, 1))).view_as(vectors)
 
@@ -184,7 +187,11 @@ _cached = lru_cache(DenseSchur)
 
 
 class MatrixFreeStepper:
-    """A `Stepper` that allows each problem a few more iterations than its last step took, or thrice as many."""
+    """A `Stepper` that solves by conjugate gradients, without forming the matrix.
+
+    Each problem may take a few more iterations than its last solve did, or three times as many if that one did not
+    finish.
+    """
 
     def __init__(self, problems: int, device: torch.device) -> None:
         self.allowed, self.longest = torch.full((problems, 1, 1), FIRST_ITERATIONS, device=device), FIRST_ITERATIONS

@@ -88,7 +88,7 @@ class Units:
     posed: Tensor
 
     def restore(self, offsets: Tensor, ellipsoid: Tensor, converged: Tensor) -> SolverResult:
-        """Undo the scaling. Unsolved problems get finite values and no gradient."""
+        """Return the solution as a `SolverResult` in the caller's units. Unsolved ones are finite, with no gradient."""
         length = torch.where(self.posed, self.length, 0)[:, None, None]
         offsets, ellipsoid = offsets * length, ellipsoid * length * length
         finite = self.finite & (offsets.sum((1, 2)) + ellipsoid.sum((1, 2))).isfinite()
@@ -105,7 +105,7 @@ def detached_unless(keep: Tensor, tensor: Tensor) -> Tensor:
 
 
 def scaled(H: Tensor, g: Tensor, lam: Tensor) -> tuple[Problem, Units]:
-    """Rescale each problem so that its stiffest term and its offsets are of order one.
+    """Return the SDPs rescaled so that the largest H_i and the solution are of order one, and the `Units` used.
 
     Padding has no say in the units. A problem with non-finite data, or with g = 0, whose answer is zero, is replaced
     by a harmless one, so that the back ends meet neither.

@@ -161,7 +161,7 @@ def _ridge_fits(problem: Problem) -> Tensor:
 
 
 def _around(problem: Problem, v: Tensor, least_depth: float) -> tuple[Iterate, Tensor]:
-    """Return an iterate near the offsets v, and how far they are from optimal (B,), as a relative gap.
+    """Return an iterate near the (B, m, d) offsets `v`, and their (B,) distance from optimal, as a relative gap.
 
     At the optimum v determines the rest: with y_i = g_i − H_i v_i, α_i = y_i'v_i = ‖L'y_i‖ and λY² = Σ α_i v_i v_i'.
     The worse these agree, the deeper inside the cones the iterate is put.
@@ -328,7 +328,10 @@ def _advance(point: Iterate, response: Response, progress: _Progress, method: St
 
 
 def _fastest_fall(delta: Tensor, dZ: Tensor, Z: Tensor, *rates: Tensor) -> Tensor:
-    """Return (B, 1) the inverse of the step length at which Y, Z or a quantity with these relative `rates` hits 0."""
+    """Return the (B, 1) inverse of the longest step that keeps Y and Z positive definite, and other values positive.
+
+    `delta` is the relative change of Y, `dZ` the change of Z, and `rates` the (B, m) relative changes of the others.
+    """
     root = torch.linalg.cholesky_ex(Z)[0]
     half = torch.linalg.solve_triangular(root, dZ, upper=False)
     relative = torch.stack([delta, torch.linalg.solve_triangular(root, half.mT, upper=False)], 1)

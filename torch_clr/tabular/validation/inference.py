@@ -93,10 +93,10 @@ class _Regression:
 
 
 def measurable_places(schema: Schema, coef: np.ndarray, design: np.ndarray) -> np.ndarray:
-    """Return the places of an equation's predictors whose slopes can be measured on rows with this (n, d) design.
+    """Return the indices of the predictors whose slopes can be measured on rows with this (n, d) `design`.
 
-    A trend beyond the training range has none. The levels of a block add up to the intercept, so the level that is
-    commonest on these rows becomes the reference of the others.
+    It leaves out those whose `coef` is zero, and trends beyond the training range. Where a category's levels include
+    its typical one, they add up to the intercept, so the commonest on these rows is left out as the reference.
     """
     used = {place: each for place, each in enumerate(schema.predictors) if coef[place] and each.transform != "beyond"}
     by_level = {place: each for place, each in used.items() if each.level is not None}
