@@ -51,7 +51,7 @@ class TermLosses:
 
     @classmethod
     def from_sums(cls, sums: Tensor, sizes: Tensor) -> "TermLosses":
-        """Return the losses whose matrices of the total loss are `sums`."""
+        """Return the mean losses of terms with these `sizes`, from `sums`, the matrices of their total loss."""
         return cls(sums / sizes.where(sizes > 0, 1)[..., None, None], sizes)
 
     @classmethod
@@ -112,7 +112,10 @@ class TermLosses:
         return (v[..., None] * v[..., None, :]).flatten(-2) @ self.matrices.flatten(-2).mT
 
     def pooled(self, shares: Tensor | None = None) -> Tensor:
-        """Return the loss matrix of all terms together, or (..., S, d + 1, d + 1) for (..., S, m) shares of each."""
+        """Return the (..., d + 1, d + 1) matrix of the mean loss of all terms together, weighted by their sizes.
+
+        With (..., S, m) `shares`, return S such matrices, each of which counts that share of every term.
+        """
         mass = self.sizes[..., None, :] if shares is None else shares * self.sizes[..., None, :]
         total = mass.sum(-1, keepdim=True)
         means = (mass @ self.matrices.flatten(-2) / total.where(total > 0, 1)).unflatten(-1, self.matrices.shape[-2:])
@@ -214,7 +217,7 @@ def least_squares(matrices: Tensor) -> Tensor:
 
 
 def solve(curvature: Tensor, pull: Tensor) -> Tensor:
-    """Solve the linear systems of (..., d, d) semidefinite matrices, for (..., d, r) right-hand sides."""
+    """Return the (..., d, r) solutions X of `curvature @ X = pull`, for (..., d, d) semidefinite matrices."""
     return _Factors(curvature).solved(pull)
 
 

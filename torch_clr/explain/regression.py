@@ -126,10 +126,8 @@ class _Design(NamedTuple):
 def leverage(d: int, calls: int, rng: np.random.Generator) -> Plan:
     """Return the plan that samples by leverage score, 1 / C(d, |S|), and balances the sample.
 
-    Every size of coalition gets an equal share.
-
-    A balanced sample stays so when the players trade places. So there is one for each shape, which takes longer to
-    find than to use, and chance only decides the places.
+    Every size of coalition gets an equal share of the `calls`. A balanced sample is slow to find, and stays balanced
+    when the players are permuted. So there is one for each `d` and `calls`, and `rng` only permutes the players.
     """
     if calls * d <= _MAX_KEPT_CELLS:
         design = _kept_design(d, calls // 2, candidates=6)
@@ -217,7 +215,7 @@ def _draw(
 
 
 def _allot(pairs: int, shares: np.ndarray, populations: list[int]) -> list[int]:
-    """Return how many of the `pairs` each size of coalition gets: in proportion to `shares`, up to its `populations`."""
+    """Return how many `pairs` each size of coalition gets: in proportion to `shares`, up to its `populations`."""
     quotas = [0] * len(shares)
     left = shares.sum()
     by_room = sorted(range(len(shares)), key=lambda size: min(populations[size], 2**62) / shares[size])

@@ -83,7 +83,7 @@ class Columns:
         return self._places[name]
 
     def encode(self, column: int, values: Iterable[Value]) -> list[float]:
-        """Return the numbers that `decode` turns into these values, without the categories that the column lacks.
+        """Return the numbers that code these `values` of a `column`. Unknown categories are left out.
 
         Raises
         ------
@@ -108,7 +108,7 @@ class Columns:
         return [number(value) for value in values]
 
     def decode(self, column: int, code: float) -> Value:
-        """Return a number of this column in the user's terms. A date is ISO 8601 text."""
+        """Return the value that `code` stands for in a `column`: a category's label, an ISO 8601 date, or itself."""
         if column in self.dates:
             return iso_text(code, self.dates[column])
         labels = self.labels.get(column, ())

@@ -68,7 +68,7 @@ class Condition:
 
     @classmethod
     def parse(cls, text: str, columns: Columns | Sequence[str]) -> "Condition":
-        """Return the condition that `text` spells, as conditions are printed or as people type them. It is never run.
+        """Return the `Condition` that `text` states, as printed or as people type it. No text is run as code.
 
         Raises
         ------
@@ -125,7 +125,10 @@ class Condition:
         )
 
     def named(self, names: Sequence[str] | None = None) -> Disjunction:
-        """Return the condition's view with names, categories and dates. Boolean attributes raise a ValueError."""
+        """Return the condition as a `Disjunction`, which has column names, category labels and dates.
+
+        `names` replace the columns' own. A condition on Boolean attributes raises a ValueError.
+        """
         if self.columns is None:
             raise ValueError("only a condition on real columns has a named form: use format(names)")
         view = Disjunction.of(self.terms, self.columns, names or ())

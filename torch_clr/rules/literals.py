@@ -62,7 +62,7 @@ class Split:
 
     @property
     def codes(self) -> frozenset[float] | None:
-        """The categories that the split names, or None if it is no test of categories."""
+        """The codes of the categories that the split names: none for `not missing`, and None if it is no such test."""
         if self.operator in ("<=", ">", "missing"):
             return None
         if self.operator == "not missing":
@@ -71,7 +71,7 @@ class Split:
 
     @property
     def affirms(self) -> bool:
-        """Whether the operator is positive. `<=`, `!=`, `not in` and `not missing` each negate another."""
+        """Whether the operator is one of `>`, `==`, `in` and `missing`, of which the other four are negations."""
         return self.operator not in ("<=", "!=", "not in", "not missing")
 
     def holds(self, coded: Any) -> Any:
@@ -112,7 +112,10 @@ _Term = frozenset[Literal]
 
 
 def simplified(terms: Iterable[Iterable[Literal]]) -> list[_Term]:
-    """Merge literals and terms until none merge. The terms keep their order."""
+    """Return an equivalent OR of terms, as sets of literals, in order and with all possible merges made.
+
+    Terms that can never hold, and terms that another contains, are dropped.
+    """
     kept = list(dict.fromkeys(term for term in map(_tightened, terms) if term is not None))
     while True:
         for short, long in permutations(kept, 2):

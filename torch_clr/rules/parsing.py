@@ -31,7 +31,7 @@ _Terms = list[tuple[Comparison, ...]]
 
 
 def parse_condition(text: str, columns: Columns, barred: Mapping[str, str] | None = None) -> Disjunction:
-    """Return the condition that `text` spells, over `columns`. A ValueError points at what is wrong.
+    """Parse `text` as a condition on `columns`, and return it as a `Disjunction`. Bad text raises a ValueError.
 
     The result has only the operators that we print, and holds on exactly the rows that the text means: `age >= 40`
     becomes `age > x` for the last x below 40, and prints as it was typed. `barred` maps the names of
@@ -212,7 +212,7 @@ class _Reader:
             self.fail(token, r"this text can't be read: write a backslash as \\, and a line break as \n")
 
     def _find(self, token: _Token) -> _Column | None:
-        """Return the column that a token names.
+        """Return the column that a token names, or None if it names none that the condition may use.
 
         Single quotes and numbers are values, whatever the columns are called.
         """
@@ -267,7 +267,10 @@ def _truth(text: str, column: _Column, _: bool) -> bool:
 
 
 def _date(text: str, column: _Column, below: bool) -> str:
-    """Return a date as conditions print it. If the column has a time zone that is UTC, which is also the default."""
+    """Return the date in `text` as conditions print it or, if `below`, the microsecond before it.
+
+    For a column with a time zone the result is in UTC, which is also assumed where `text` has no zone.
+    """
     moment = to_moment(text)
     if moment is None or (moment.tzinfo and not column.zoned):
         zone = "" if column.zoned else " without a time zone"

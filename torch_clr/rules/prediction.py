@@ -138,7 +138,7 @@ class ExposedModule(ResizableModule):
         self.needs_exposure = bool(needs_exposure)
 
     def _with_exposure(self, linear: Tensor, exposure: Tensor | None, has_outputs: bool = False) -> Tensor:
-        """Add the exposure (..., N) to values on the link's scale, which are (..., N, T) if `has_outputs`."""
+        """Return `linear` plus the logarithm of any `exposure` (..., N). With `has_outputs`, it is (..., N, T)."""
         if (offset := self.family.offset(exposure)) is None:
             if self.needs_exposure:
                 raise ValueError(MISSING_EXPOSURE)
@@ -176,7 +176,7 @@ def row_costs(family: Family, linear: Tensor, z: Tensor, has_outputs: bool, cost
 
 
 def row_shares(weight: Tensor | None, membership: Tensor) -> Tensor:
-    """Return each row's share of the weight, (..., N), for rows with this (..., N, R + 1) membership."""
+    """Return each row's (..., N) share of the total `weight`. `membership` (..., N, R + 1) gives N and the dtype."""
     rows = membership.shape[-2]
     if weight is None:
         return membership.new_ones(rows) / rows

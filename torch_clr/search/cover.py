@@ -188,7 +188,7 @@ class LiteralPool:
 
 
 def with_sets(bins: Bins, problems: CoverProblems, problem: Tensor, cost: Tensor) -> LiteralPool:
-    """Return the literals of the `bins` and the sets of each column's cheapest categories, for R runs' (R, N) costs.
+    """Return a `LiteralPool` for R runs: the `bins`' literals, and sets of the categories of least `cost` (R, N).
 
     A column's categories are sorted by their mean cost, and the sets on offer are the cheapest one, the cheapest two,
     and so on. That makes the column an ordered one, for these costs.
@@ -245,7 +245,10 @@ def with_sets(bins: Bins, problems: CoverProblems, problem: Tensor, cost: Tensor
 def _begin(
     problems: CoverProblems, goal: CoverGoal, start: ConditionBatch, first: ConditionBatch, place: Tensor
 ) -> tuple[LiteralPool, CoverRuns]:
-    """Return the literals that the runs at the flat indices `place` may use, and the runs' state at `first`."""
+    """Return the `LiteralPool` and the initial `CoverRuns` of the local search.
+
+    There is one run for each of the (B, S) `start` conditions at the flat indices `place`. `first` holds just those.
+    """
     count, terms, k = start.used.shape[1:]
     problem, bins, holds = place // count, problems.bins, start.literal_rows(problems.ranked).float()
     if goal.bandwidth is not None:
@@ -285,7 +288,7 @@ def _begin(
 def _softened(
     holds: Tensor, conditions: ConditionBatch, problems: CoverProblems, middles: Tensor, width: Tensor
 ) -> Tensor:
-    """Return the rows' memberships in the conditions' literals, with thresholds as soft as in `Bins.softened`."""
+    """Return `holds`, the rows of the conditions' literals, with each threshold smoothed as in `Bins.softened`."""
     column, cut, side, is_threshold = conditions.thresholds(problems.ranked)
     edge = picked(problems.ranked.below, column).gather(-1, cut[..., None])
     by_bin = torch.special.ndtr((picked(middles, column) - edge) * (side / width[:, None])[..., None]).float()

@@ -39,7 +39,8 @@ _TINY = 2.0**-30  # stands for 0 in a product, so that a factor can be divided o
 class CoverRuns:
     """The state of R runs of the local search. Each has U terms: the T of its condition, an empty one, and new ones.
 
-    A new term has one promising literal, and waits outside the condition for an edit to give it a second.
+    A term has k slots for literals. There are N rows, C columns, and L literals and Q bins for each column. A new term
+    has one promising literal, and waits outside the condition for an edit to give it a second.
 
     Attributes
     ----------
@@ -88,9 +89,10 @@ def phase_table(phases: Sequence[float]) -> list[tuple[float, float, float, floa
 
 
 def edit_table(terms: int, k: int, new_terms: int) -> list[list[int]]:
-    """List the edits. Each copies a term, puts a literal in one of its slots, and replaces a term with it or adds it.
+    """Return one row of integers for each edit of a condition of at most `terms` terms with `k` literals each.
 
-    Each row has the term copied, the slot, the term replaced (the empty one for none), and the indices of the masks in
+    An edit copies a term, puts a literal in one of its slots, and replaces a term with the copy or adds it. Its row has
+    the term copied, the slot, the term replaced (the empty one for none), and the indices of the masks in
     `CoverRuns.factors` whose AND selects the rows on which the new literal matters. The first `terms` + 1 rows copy the
     empty term, and stand for dropping a term and for no edit. The rest are in the order of `Editor.possible_edits`.
     """
@@ -142,7 +144,7 @@ class Editor:
         self.one = runs.factors.new_ones(())
 
     def possible_edits(self) -> Tensor:
-        """Return the (R, E) mask of the edits that each run can make. A literal is added in the first free slot."""
+        """Return the (R, E) mask of the edits that each of R runs can make. A new literal takes the first free slot."""
         used = self.own_literals > 0
         free = (~used).cumsum(-1)
         has_room = ~self.own_active.all(1)
@@ -196,9 +198,11 @@ class Editor:
         self._apply(self.edits[chosen], literal, choice > terms, beginnings)
 
     def _objective(self, sums: Tensor, log_aim: Tensor, stiffness: Tensor, jump: Tensor) -> Tensor:
-        """Return the (R, C, E, L) objective without the literals' prices, from (R, C, 2, E, L) sums of cost and weight.
+        """Return the objective of every edit with every literal, as (runs, columns, edits, literals).
 
-        It includes the phase's penalty on a lack of coverage, as `phase_table` describes. `sums` is overwritten.
+        `sums` is (runs, columns, 2, edits, literals): the covered cost and weight. The result lacks the literals'
+        prices, but includes the phase's penalty on a lack of coverage, as `phase_table` describes. `sums` is
+        overwritten.
         """
         value, log_mass = sums.unbind(2)
         if self.total:
@@ -211,11 +215,11 @@ class Editor:
         return torch.addcmul(value, shortfall.mul_(shortfall), stiffness)
 
     def _beginnings(self, sums: Tensor) -> Tensor:
-        """Choose the first literals of the next step's new terms: those that best separate cheap uncovered rows.
+        """Return the (runs, new terms) indices of the literals with which the next step's new terms begin.
 
-        Each comes from another column, and is rated by a two-sample z statistic of the costs.
-
-        `sums` (R, C, 2, L) are those of the first edit, which adds a term of one literal if there is room for one.
+        They are the literals that best pick out cheap rows among the uncovered, by a two-sample z statistic, and each
+        is on another column. `sums` (runs, columns, 2, literals) has the cost and the weight of each literal's
+        uncovered rows.
         """
         cost, mass = sums.unbind(2)
         all_cost, all_mass = sums[:, :1, :, :1].unbind(2)
@@ -226,7 +230,7 @@ class Editor:
         return literal.gather(1, column).add_(column, alpha=self.size)
 
     def _apply(self, edit: Tensor, literal: Tensor, writes: Tensor, beginnings: Tensor) -> None:
-        """Carry out each run's `edit`, a row of `edit_table`, and restart the new terms from `beginnings`.
+        """Make each run's `edit`, a row of `edit_table`, and give its new terms the first literals `beginnings`.
 
         Where `writes` is true the edit's slot gets the `literal`. Elsewhere the edit drops a term, or changes nothing.
         """

@@ -38,7 +38,7 @@ class Stepper(Protocol):
     def __call__(self, N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]: ...
 
     def read(self, flag: Tensor) -> bool:
-        """Return the Boolean tensor `flag` as a bool. In the same wait for the device, fetch what the next step needs."""
+        """Return the tensor `flag` as a bool. In the same wait for the device, fetch what the next step needs."""
 
     def keep(self, index: Tensor) -> None:
         """Drop the state of every problem of the batch but those at `index`."""

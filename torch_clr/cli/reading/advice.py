@@ -26,7 +26,7 @@ _NONE_FIT = {
 def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOptions, free: bool) -> ValueError:
     """Return the error for the `failed` cells, which are not of their column's kind, with a flag that may help.
 
-    If `free`, the error also offers to read the column as text.
+    `text` is the whole column. If `free`, the error also offers to read the column as text.
     """
     unbound, values, _ = spelling.fitting(text, Hints(unit=options.unit).spellings(kind))
     if kind != "boolean" and values.count() == text.count():
@@ -50,7 +50,7 @@ def doubt(doubtful: pd.Series, spellings: list[Spelling], free: bool) -> ValueEr
 
 
 def explain_text(text: pd.Series, options: ReadOptions) -> None:
-    """Give notice if a column that is read as text may be meant as numbers, or has two spellings of one label."""
+    """Warn if a column that is read as text may be meant as numbers, or has two spellings of one label."""
     seen, problem = text.dropna().drop_duplicates(), ""
     numbers = spelling.fitting(seen, options.spellings("number"))[1].notna()
     names = seen.map(tidy).drop_duplicates()
@@ -70,7 +70,7 @@ def explain_text(text: pd.Series, options: ReadOptions) -> None:
 
 
 def warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
-    """Give notice of a cell that seems to hold whole rows, as two stray quotation marks in a column would cause."""
+    """Warn of a cell that seems to hold whole rows, as two stray quotation marks in a column would cause."""
     for _, cells in chunk.items():
         long = cells[cells.str.contains("\n", regex=False)] if spelling.may_hold(cells, "\n") else {}
         if rows := [row for row, cell in long.items() if cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n")]:
@@ -84,7 +84,11 @@ class RunningTotals:
     sums: np.ndarray | int = 0
 
     def add(self, cells: pd.DataFrame, values: pd.DataFrame, check: bool) -> None:
-        """Add a chunk to the sums. If `check`, raise a ValueError if the chunk's last row looks like totals."""
+        """Add the number columns of a chunk's parsed `values` to the sums. `cells` is that chunk as in the file.
+
+        If `check`, raise a ValueError if the last row looks like totals: one of its numbers is the sum of the column
+        above, or one of its cells is a label such as "Total" that the column has nowhere else in the chunk.
+        """
         numbers = values.select_dtypes(float).to_numpy()
         signs = np.count_nonzero(numbers > 0, axis=0), (numbers < 0).any(axis=0)
         self.sums += np.stack([numbers.sum(axis=0, where=np.isfinite(numbers)), *signs])
@@ -113,7 +117,10 @@ def _place(cells: pd.Series) -> str:
 
 
 def _flags(spellings: list[Spelling], cells: pd.Series) -> str:
-    """Return the flags that choose between the spellings, with a date's pattern written as the first cell is."""
+    """Return text with the command-line flag that chooses each of the `spellings`, joined by "or".
+
+    A date's pattern is written as the first of the `cells` is.
+    """
     if spellings[0].kind == "number":
         return " or ".join(flag("decimal", each.decimal) for each in spellings)
     shape = re.match(r"\d+([-/.]) ?\d+\W ?(\d+)", cells.iloc[0])

@@ -20,7 +20,7 @@ _ALIGNED = re.compile(r"\d\.? {2,}-?\d")
 
 
 def sniff_separator(path: Path, options: ReadOptions, wanted: Collection[str]) -> str:
-    """Return the likeliest separator, preferring those that leave a `wanted` column name whole.
+    """Return the file's likeliest separator, preferring any that yields a cell with a `wanted` column name.
 
     A space stands for any run of blanks.
     """

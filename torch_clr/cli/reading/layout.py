@@ -96,7 +96,10 @@ class Header:
         self.names += [""] * (min(len(options.names), self.widest) - len(self.names))
 
     def has_values(self, row: list[str]) -> bool:
-        """Return whether the row has numbers or dates in the columns where the other rows do."""
+        """Return whether most of the row's filled cells in the `numeric` columns are numbers or dates.
+
+        If the user has given the columns' names, one such cell is enough.
+        """
         cells = self._numeric_cells(row)
         return sum(bool(_VALUE.fullmatch(cell)) for cell in cells) > (0 if self._options.names else len(cells) / 2)
 
@@ -237,7 +240,7 @@ class Body:
             yield list(filter(self._is_row, part)) if isinstance(part, list) else part
 
     def _is_row(self, row: Row) -> bool:
-        """Return whether the row is neither empty nor a comment. In a first column of text, `# 1` may be a cell."""
+        """Return whether the row is neither blank nor a comment. A row of full width that starts with # may be data."""
         if not has_cells(row):
             return False
         if self._is_sheet or not _COMMENT.match(row[0]):

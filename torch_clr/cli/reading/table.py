@@ -111,7 +111,7 @@ class Cells:
         return None, {}
 
     def _labelled(self, frame: pd.DataFrame, labels: typed.Labels) -> pd.DataFrame:
-        """Return the frame with labels in place of the values that have them."""
+        """Return the frame with labels in place of the values that have them, and record those in `labelled`."""
         frame = frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
         for stored, name in zip(self._stored_names, self.names, strict=True):
             if stored in labels:
@@ -121,7 +121,7 @@ class Cells:
         return typed.with_text(frame)
 
     def _open_rows(self) -> None:
-        """Find the header of a text file or a sheet."""
+        """Find the separator and the header of a text file or a sheet, and set `names`, `body` and `remarks`."""
         path, options, self.is_csv = self.path, self.options, not self.is_sheet
         if self.is_csv and not options.sep:
             self.sep = sniff_separator(path, options, self._wanted)
@@ -141,7 +141,10 @@ class Cells:
         self.body = Body(rows, header, self.names, options, self.is_sheet)
 
     def _names(self, header: list[str]) -> list[str]:
-        """Return the column names, with repeats numbered as pandas does it: the second `note` is `note.1`."""
+        """Return the names from --names or else the `header`, with repeats numbered as in pandas: `note`, `note.1`.
+
+        A repeat of a wanted name raises a ValueError, unless its numbered name is mentioned too.
+        """
         if (given := self.options.names) and len(given) != len(header):
             raise ValueError(f"--names gives {len(given)} names, but the table has {len(header)} columns")
         names = [tidy(name) for name in given or header]
@@ -193,7 +196,11 @@ class Table:
         return self._way("number") or "."
 
     def infer_kinds(self, names: Iterable[str]) -> dict[str, TextKind]:
-        """Return each column's kind, judged on the first chunk in which it has a value. An empty column is numeric."""
+        """Return each column's kind, judged on the first chunk in which it has a value. An empty column is numeric.
+
+        It also notes each column's possible spellings and any time zone, and warns of text that may be meant as
+        numbers.
+        """
         kinds = {name: _stored_kind(self._head[name]) for name in names}
         kinds |= {name: "number" for name, column in self.cells.labelled.items() if name in kinds and column.is_number}
         self._zoned |= {name for name, kind in kinds.items() if kind == "date" and _has_stored_zone(self._head[name])}
@@ -256,7 +263,7 @@ class Table:
         return frame.mask(frame.isin({name: list(markers) for name in frame.select_dtypes(float)}))
 
     def _unspelled(self, cells: pd.Series, kind: TextKind) -> pd.Series | None:
-        """Return a column's values if they can be read only one way, and otherwise None.
+        """Return a column's values if no choice of decimal mark or date order can affect them, and otherwise None.
 
         That is so for categories, for cells that the file stores with a type, and for bare numbers.
         """
@@ -322,7 +329,7 @@ class Table:
         return ways.pop() if len(ways) == 1 else None
 
     def _tell(self) -> None:
-        """Give notice of the reading choices that were detected without a flag."""
+        """Warn of how the file is read, where that was detected and not set by a flag."""
         found = self.cells.remarks + ["decimal commas"] * (self.point == "," and not self.options.decimal)
         for name, (first, *_) in self._open.items():
             for symbol, factor in (spelling.unit_factor(unit) for unit in first.units if unit not in self.options.unit):

@@ -166,7 +166,10 @@ class Labelled:
         return self._values[self._labels.notna()].nunique() <= _LABELLED_SHARE * self._values.nunique()
 
     def numbers(self, rows: pd.Index, name: str, missing: Collection[str]) -> pd.Series:
-        """Return these rows as numbers. A label that is a number, or that marks a missing cell, overrules its value."""
+        """Return the `rows` as numbers. A label that is a number, or that marks a missing cell, overrules its value.
+
+        Values with any other label are kept, with a warning that calls the column `name`.
+        """
         values, labels = self._values.loc[rows].astype(float), trimmed(self._labels.loc[rows], markers=False)
         values = values.mask(labels.isin(missing) | labels.str.lower().isin(_MARKERS))
         spelled = Spelling("number").read(labels).where(values.notna())
@@ -233,7 +236,10 @@ def _strptime_pattern(java: str) -> str:
 
 
 def sheet_rows(path: Path, options: ReadOptions, wanted: Collection[str]) -> list[list[str]]:
-    """Return all rows of one sheet as text. Without --sheet, that is the first sheet with a `wanted` name."""
+    """Return the rows of one sheet of a workbook as text, after any that the `options` skip.
+
+    Without --sheet, it is the first sheet that has a `wanted` column name near its top, or else the first of all.
+    """
     with path.open("rb") as file:
         # The first bytes tell, since a workbook in the old format may hold a zip archive further on.
         engine = "openpyxl" if file.read(2) == b"PK" else "calamine"

@@ -17,7 +17,7 @@ _DECIMALS = 9
 
 @dataclass(frozen=True, eq=False)
 class Canonical:
-    """A table's distinct rows in canonical order, with the maps back to its original rows, columns and levels.
+    """A table's distinct rows in an order that depends only on its content, with the maps back to the original.
 
     Attributes
     ----------
@@ -53,9 +53,11 @@ class Canonical:
 def canonical(
     rows: CodedRows, group: np.ndarray, categorical: np.ndarray, conditional: np.ndarray, seed: int, derived: np.ndarray
 ) -> Canonical:
-    """Return the canonical table: each (N,) `group` of copies is merged, and levels, columns and rows are sorted.
+    """Return the table with its copies merged, and its levels, columns and rows in an order that its content decides.
 
-    The first two masks are (C,). The predictors in the mask `derived` stay behind the others.
+    Rows with the same `group` (N,) are merged, and the rows are sorted and then shuffled by `seed`. The (C,) masks mark
+    the `categorical` columns, and the `conditional` ones, which may enter a condition and alone are kept. The
+    predictors in the mask `derived` come after the others.
     """
     _, first, group = np.unique(group, return_index=True, return_inverse=True)
     weight = np.bincount(group, rows.weight)

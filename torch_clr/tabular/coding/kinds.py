@@ -112,7 +112,10 @@ class Column:
         return np.where(is_outside, np.nan, coded)
 
     def warn_of_new(self, cells: pd.Series, coded: np.ndarray) -> None:
-        """Warn of the first cell that is not spelled as any of the training categories is."""
+        """Warn of one cell whose category training did not have, unless such cells were common in training too.
+
+        `coded` is the result of `read` on the `cells`.
+        """
         if self.kind != "category" or not self.levels or self.unlisted > OFTEN_UNLISTED:
             return
         places, values = distinct(cells)
@@ -157,7 +160,7 @@ class Column:
 
 
 def with_levels_of(column: Column, cells: pd.Series) -> Column:
-    """Return the column with the other categories of these cells after its own levels, which keep their codes."""
+    """Return the column with the new categories in `cells` added after its own levels, which keep their codes."""
     unknown = cells[column.read(cells) < 0]
     return replace(column, levels=(*column.levels, *_levels(distinct(unknown)[1])))
 
@@ -219,7 +222,10 @@ def _levels(values: list[Any]) -> tuple[Value, ...]:
 
 
 def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Column | None:
-    """Return the column of Booleans, numbers or dates that text or objects spell, or None if they are categories."""
+    """Return a `Column` of Booleans, numbers or dates if the text or objects in `cells` spell those, or else None.
+
+    `places` and `values` are from `distinct`. Numbers whose decimal mark is ambiguous raise a ValueError.
+    """
     name = str(cells.name)
     if pd.api.types.infer_dtype(values) in ("date", "datetime"):
         return Column(name, "date", zoned=_are_zoned(as_text(values)))
@@ -262,7 +268,7 @@ def plain(cell: Any) -> Any:
 
 
 def distinct(cells: pd.Series) -> tuple[np.ndarray, list[Any]]:
-    """Return each cell's place among the distinct values (-1 if it is missing), and the list of those values."""
+    """Return each cell's index among the distinct values (-1 if it is missing), and the list of those values."""
     try:
         places, values = pd.factorize(cells)
     except TypeError:
@@ -279,7 +285,7 @@ def distinct(cells: pd.Series) -> tuple[np.ndarray, list[Any]]:
 def label_of(cell: Any) -> Value:
     """Return a cell's category, as a value that JSON and SQL can hold. A blank cell gives empty text.
 
-    Text loses what no one can see, and a float is the number that it prints as, whatever its precision.
+    Text is trimmed and its Unicode normalised, and a float is the number that it prints as, whatever its precision.
     """
     cell = float(str(cell)) if isinstance(cell, np.floating) else plain(cell)
     if isinstance(cell, float) and math.isfinite(cell):
@@ -318,16 +324,16 @@ def read_booleans(cells: pd.Series) -> np.ndarray:
 
 
 def read_levels(cells: pd.Series, levels: tuple[Value, ...]) -> np.ndarray:
-    """Return the place of each cell in `levels`: -1 if it has none, and NaN if it is missing or blank."""
+    """Return the index of each cell in `levels`: -1 if it has none, and NaN if it is missing or blank."""
     places, values = distinct(cells)
     return np.array([*level_places(values, levels), math.nan])[places]
 
 
 def level_places(values: list[Any], levels: tuple[Value, ...]) -> list[float]:
-    """Return the place in `levels` of each value: -1 if it has none, and NaN if it is blank.
+    """Return the index in `levels` of each value: -1 if it has none, and NaN if it is blank.
 
-    A value takes the level that is written as it is, or else that of its label. The first rule is for loaded
-    models, whose levels may be padded. The text 3.0 stands for the level 3, and a float for its float32.
+    A value is matched first as it is written, since a loaded model's levels may be padded, and then by `label_of`. The
+    text 3.0 matches the level 3, and a float matches its float32.
     """
     known = {level_text(level): float(place) for place, level in enumerate(levels)}
     for place, level in enumerate(levels):
@@ -377,7 +383,10 @@ def read_dates(cells: pd.Series, zoned: bool, advice: str = "", spelling: Spelli
 
 
 def _read_each(cells: pd.Series, read: Callable[[list[Any], pd.Series], Any], reason: str) -> np.ndarray:
-    """Return the cells as numbers, by calling `read` on the distinct values. A NaN from `read` is an error."""
+    """Return the cells as numbers, by calling `read` on the distinct values and their trimmed text.
+
+    A missing cell gives NaN. Any other cell for which `read` gives NaN raises a ValueError with the `reason`.
+    """
     places, values = distinct(cells)
     text = as_text(values)
     # Missing cells have the place -1, and so take the last entry.

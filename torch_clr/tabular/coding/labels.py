@@ -22,7 +22,10 @@ def cell_text(cell: Any) -> str:
 
 
 def missing_cells(rows: int, counts: Mapping[str, int]) -> str:
-    """Return a notice of how many rows have a missing cell, in which columns, and how such a cell is treated."""
+    """Return the text of a notice about missing cells, which also says how the model treats them.
+
+    `rows` is the number of rows that have one, and `counts` maps each column's name to its number of missing cells.
+    """
     places = ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
     return (
         f"Rows with a missing cell: {rows:,}, in {places}. No comparison holds on such a cell, and in an equation it "

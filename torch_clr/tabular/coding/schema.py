@@ -54,7 +54,7 @@ class Schema:
         return self.columns[self.place(name)]
 
     def label(self, predictor: Predictor) -> str:
-        """Return a predictor's label, in which the knot of a date is a date."""
+        """Return a predictor's label as text. A hinge on a column of dates shows its knot as a date."""
         if predictor.transform == "bend" and (column := self.column(predictor.column)).kind == "date":
             return f"max({column.name} - {column.decode(predictor.knot)}, 0)"
         return predictor.label
@@ -65,7 +65,7 @@ class Schema:
         return [self.label(each) for each in self.predictors]
 
     def align(self, table: Any) -> pd.DataFrame:
-        """Return a new table as a frame whose columns have the names that they had in training."""
+        """Return `table` as a frame. If its columns are matched by position, they get their names from training."""
         frame = as_frame(table)
         if has_names(table) and (self.named or set(frame.columns) == set(self.names)):
             return frame
@@ -76,7 +76,10 @@ class Schema:
         return frame.set_axis(self.names, axis=1)
 
     def code(self, frame: pd.DataFrame, needed: Collection[str] | None = None) -> np.ndarray:
-        """Return the coded table (N, C). Columns that are not `needed` are not read, and stay NaN."""
+        """Return the frame coded as (N, C) numbers. An absent column raises a ValueError.
+
+        With `needed`, only the columns of those names are read, the others stay NaN, and new categories give a warning.
+        """
         coded = np.full((len(frame), len(self.columns)), np.nan, order="F")
         for place, column in enumerate(self.columns):
             if needed is None or column.name in needed:

@@ -65,7 +65,7 @@ class Spelling:
 
     @property
     def way(self) -> str:
-        """The decimal mark or the order of a date, which sets this spelling apart from the others of its kind."""
+        """The decimal mark of a spelling of numbers, or the order of day, month and year of one of dates."""
         return self.decimal if self.kind == "number" else self.order
 
     def read(self, text: pd.Series) -> pd.Series:
@@ -147,7 +147,7 @@ class Hints:
     date_format: tuple[str, ...] = ()
 
     def spellings(self, kind: TextKind, found: Sequence[str] = ()) -> list[Spelling]:
-        """Return the spellings of a kind that the hints allow. Their units override those `found` in the column."""
+        """Return the spellings of a `kind` that the hints allow. Given units override those `found` in the column."""
         if kind == "number":
             given = dict(map(unit_factor, self.unit))
             units = (*self.unit, *(unit for unit in found if unit_factor(unit)[0] not in given))
@@ -221,7 +221,10 @@ def has_bare_points(doubtful: pd.Series, spellings: list[Spelling]) -> bool:
 
 
 def codes(text: pd.Series) -> pd.Series:
-    """Return the distinct cells that have a leading zero, as postcodes do, if the cells are few or all digits."""
+    """Return the cells of `text` that are digits with a leading zero, as postcodes are.
+
+    There are none unless `text` has few cells, or all of its cells are digits.
+    """
     may_be_codes = len(text) <= FEW_VALUES or pc.all(pc.ascii_is_decimal(_arrow(text))).as_py()
     return text[text.str.fullmatch(r"0\d+")] if may_be_codes else text.iloc[:0]
 
@@ -242,9 +245,10 @@ def currencies(text: pd.Series) -> list[str]:
 
 
 def shared_units(text: pd.Series, few: int = 0) -> list[str]:
-    """Return a column's one currency, the unit that all its cells have, or its suffixes for thousands and millions.
+    """Return the units of a column of numbers: its one currency, a unit on every cell, or suffixes such as K and M.
 
-    No more than `few` values with a word are categories. A lone K or M may be a unit, so it is not taken to multiply.
+    If `text` has at most `few` cells, words beside its numbers are taken for parts of categories. A lone K or M may be
+    a unit, so it is not taken to multiply.
     """
     if not pc.any(pc.match_substring_regex(_arrow(text), "[^-+.,0-9]")).as_py():
         return []
