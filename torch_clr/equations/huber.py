@@ -68,6 +68,7 @@ class Huber(Equation):
 
     degree = 2.0
     takes_offsets = True
+    keeps_predictors = True
 
     def __init__(
         self,

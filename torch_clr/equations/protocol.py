@@ -99,12 +99,15 @@ class Equation(nn.Module):
         the predictions off 0 and 1. Otherwise it finds the maximum-likelihood fit, as far as this equation does.
     shares_segments : bool
         Whether the last batch dimension of `weight` holds segments that are fitted together. See `shared`.
+    keeps_predictors : bool
+        Whether every predictor that varies gets a coefficient. See `constrained`.
     """
 
     degree: float = 1.0
     takes_offsets: bool = False
     keeps_totals: bool = False
     shares_segments: bool = False
+    keeps_predictors: bool = False
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         """Fit `y` (..., N, d) to `z` (..., N), with the rows' `weight` (..., N).
@@ -179,6 +182,31 @@ class Equation(nn.Module):
         That equation is called with `y` (..., 1, N, d), `z` (..., 1, N) and `weight` (..., S, N), and gives each
         segment's whole equation. By default it is this equation, which fits each segment by itself.
         """
+        return self
+
+    def constrained(self, signs: Sequence[int], required: Sequence[int]) -> "Equation":
+        """Return this equation with constraints on its coefficients. The estimators' constraints come through here.
+
+        Parameters
+        ----------
+        signs : sequence of d int
+            1 for a column of `y` whose coefficient must not be negative, -1 if it must not be positive, and else 0.
+        required : sequence of int
+            The columns of `y` that no selection may leave out.
+
+        Returns
+        -------
+        Equation
+
+        Raises
+        ------
+        ValueError
+            If the equation can't keep the constraints. By default it keeps no sign.
+        """
+        if any(signs):
+            raise ValueError(f"{type(self).__name__} can't keep the sign of a coefficient, as Select can")
+        if len(required) and not self.keeps_predictors:
+            raise ValueError(f"{type(self).__name__} may leave out a required predictor, as Select does not")
         return self
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> "Equation":

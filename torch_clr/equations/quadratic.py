@@ -43,6 +43,7 @@ class LeastSquares(Equation):
 
     degree = 2.0
     takes_offsets = True
+    keeps_predictors = True
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         origin = Origin.of(y, z)
@@ -176,6 +177,8 @@ class Sparse(LeastSquares):
     [1, 4]
     """
 
+    keeps_predictors = False
+
     def __init__(self, max_predictors: int, max_swaps: int = 20) -> None:
         super().__init__()
         require_count("max_predictors", max_predictors, least=0)
@@ -232,7 +235,7 @@ class GuardedLeastSquares(Equation):
         super().__init__()
         if max_predictors is not None:
             require_count("max_predictors", max_predictors, least=0)
-        self.max_predictors = max_predictors
+        self.max_predictors, self.keeps_predictors = max_predictors, max_predictors is None
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         return self.guards(y, z, weight).fit(y, z, weight).to(y.dtype)

@@ -48,6 +48,7 @@ class Quantile(Equation):
 
     degree = 1.0
     takes_offsets = True
+    keeps_predictors = True
     quantile: float
     tolerance: float
     max_steps: int

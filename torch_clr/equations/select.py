@@ -12,10 +12,10 @@ from torch_clr.equations.huber import Huber
 from torch_clr.equations.outliers import GAP, TARGET_GAP
 from torch_clr.equations.protocol import Equation, Fit, FitBySums, LevelEffects, predictions, with_a_row
 from torch_clr.equations.selection import Selection, Selector
-from torch_clr.equations.shrinkage import Category
+from torch_clr.equations.shrinkage import Category, signed_fit
 from torch_clr.equations.subsets import PENALTY
 from torch_clr.families import Family, family_of
-from torch_clr.losses import PenalisedFit, TermLosses
+from torch_clr.losses import TermLosses
 from torch_clr.rules.prediction import clamped
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
@@ -48,11 +48,16 @@ class Select(Selector):
         The columns of `y` that hold the intercept and the table's own numbers, if the others are derived from them or
         mark categories. The others must gain a little more to enter. A search rates its first guesses on these columns
         alone, which is faster.
+    signs : sequence of d int, optional
+        1 for a column of `y` whose coefficient must not be negative, -1 if it must not be positive, and 0 for a free
+        column, as the intercept's must be. The signs hold in every segment.
+    required : sequence of int
+        The columns of `y` that are in every equation, hardly shrunk. They count towards `max_predictors`.
 
     Raises
     ------
     ValueError
-        If `max_predictors` is not a count, or `penalty` is negative or not finite.
+        If `max_predictors` is not a count, `penalty` is negative or not finite, or a constraint is invalid.
 
     Examples
     --------
@@ -78,6 +83,8 @@ class Select(Selector):
         extrapolate: bool = False,
         recentre: bool = True,
         plain: Sequence[int] | None = None,
+        signs: Sequence[int] | None = None,
+        required: Sequence[int] = (),
     ) -> None:
         super().__init__()
         if max_predictors is not None:
@@ -87,6 +94,7 @@ class Select(Selector):
         self.max_predictors = None if max_predictors is None else int(max_predictors)
         self.penalty, self.extrapolate, self.recentre = float(penalty), extrapolate, recentre
         self.plain = None if plain is None else tuple(map(int, plain))
+        self._constrain(signs, required)
 
     def forward(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         return self._weights(self._found(y, z, weight)).to(y.dtype)
@@ -125,6 +133,12 @@ class Select(Selector):
         """
         return self._with(shares_segments=self.max_predictors is None)
 
+    def constrained(self, signs: Sequence[int], required: Sequence[int]) -> "Select":
+        """Return a copy with these `signs` and `required` columns, in place of any that this equation has."""
+        changed = self._with()
+        changed._constrain(signs, required)
+        return changed
+
     def on_table(self, categories: Sequence[Category]) -> "Select":
         """Return a copy for a single table whose cells have been checked, with these categories offered as blocks."""
         return self._with(_trusts_cells=True, _categories=categories)
@@ -161,7 +175,8 @@ class Select(Selector):
 
         def solve(losses: TermLosses) -> Tensor:
             sums = losses.sums() if self.shares_segments else losses.sums().unsqueeze(-3)
-            fit = PenalisedFit((lift @ sums @ lift.mT * units).sum(-3), found.estimate.solution.penalties.terms)
+            matrices = (lift @ sums @ lift.mT * units).sum(-3)
+            fit = signed_fit(matrices, found.estimate.solution.penalties.terms, found.regression.signs)
             by_segment = basis.by_segment(fit.coefficients, dim)
             return by_segment if self.shares_segments else by_segment[..., 0, :]
 
@@ -179,8 +194,24 @@ class Select(Selector):
         return FitBySums(solve, damping, working)
 
     def extra_repr(self) -> str:
-        defaults = {"max_predictors": None, "penalty": PENALTY, "extrapolate": False, "recentre": True}
+        defaults: dict[str, object] = {
+            "max_predictors": None,
+            "penalty": PENALTY,
+            "extrapolate": False,
+            "recentre": True,
+        }
+        defaults |= {"signs": None, "required": ()}
         return ", ".join(f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name])
+
+    def _constrain(self, signs: Sequence[int] | None, required: Sequence[int]) -> None:
+        if signs is not None and any(sign not in (-1, 0, 1) for sign in signs):
+            raise ValueError(f"each of signs must be 1, -1 or 0, got {signs!r}")
+        for place in required:
+            require_count("each of required", place, least=0)
+        self.signs = tuple(map(int, signs)) if signs is not None and any(signs) else None
+        self.required = tuple(sorted(set(map(int, required))))
+        if self.max_predictors is not None and (count := len(self.required)) > self.max_predictors:
+            raise ValueError(f"{count} predictors are required, but max_predictors is {self.max_predictors}")
 
     def _pooled(self, values: Tensor) -> Tensor:
         """Return the values summed over the segments, if this equation is called with a dimension for segments."""
@@ -194,6 +225,9 @@ class Select(Selector):
         return found.equations() if self.shares_segments else found.equations()[..., 0, :]
 
     def _rows(self, y: Tensor, z: Tensor, weight: Tensor) -> Candidates:
+        dim = y.shape[-1]
+        if (self.signs and len(self.signs) != dim) or max(self.required, default=0) >= dim:
+            raise ValueError(f"y has {dim} columns, which does not suit signs={self.signs} or required={self.required}")
         given = (y[..., 0, :, :], z[..., 0, :], weight) if self.shares_segments else (y, z, weight.unsqueeze(-2))
         rows = Candidates.of(*given)
         return rows if self._is_rough and not self._trusts_cells else rows.trusting(self._trusts_cells)

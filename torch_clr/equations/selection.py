@@ -102,6 +102,8 @@ class Selector(Equation):
     extrapolate: bool
     recentre: bool
     plain: tuple[int, ...] | None
+    signs: tuple[int, ...] | None
+    required: tuple[int, ...]
     _categories: Sequence[Category] = ()
     _is_rough = False
 
@@ -165,7 +167,8 @@ class Selector(Equation):
             basis, kept = rows.basis(slots, limited=not self.extrapolate)
             kept = kept & ~rows.doubtful[..., 0, :] & (given > 0)
             columns, mass = basis.columns(rows.y, rows.members), rows.mass(factor * kept)
-            regression = Regression(columns, rows.z, mass, rows.members.shape[-2], blocks, noise.added_loss(rows, mass))
+            others = blocks, noise.added_loss(rows, mass), *self._constraints(basis)
+            regression = Regression(columns, rows.z, mass, rows.members.shape[-2], *others)
             solution = self._shrunk(regression, 0 if self._is_rough else _EARLY_UPDATES if remaining else _UPDATES)
             left_out = residuals = regression.residuals(solution)
             if categories:
@@ -190,6 +193,8 @@ class Selector(Equation):
         every = torch.arange(1, dim + 1, device=mass.device) * ~rows.intercept
         if takes_all and len(rows.scopes) == 1:
             return every
+        # These columns are in the shared equation, and only the other terms must earn their place.
+        given = every if takes_all else every[..., list(self.required)]
         covariances, price = rows.covariances(mass, blocks), Price()
         if self.penalty or takes_all:
             # A derived column pays one more penalty, and so does a term that holds in one segment only.
@@ -200,12 +205,19 @@ class Selector(Equation):
             penalty = self.penalty or PENALTY
             surcharges = penalty * (is_local + ~is_plain).flatten().double()
             price = Price(0.0, penalty, rows.count.detach(), count, surcharges, noise.added_loss(rows, mass))
-        most = (_MAX_ROUGH_TERMS if self._is_rough else MAX_TERMS) if most is None else most
-        if not takes_all:
+        if self.signs is not None:
+            price = replace(price, signs=mass.new_tensor([0, *self.signs]).repeat(len(rows.scopes)))
+        most = (_MAX_ROUGH_TERMS if self._is_rough else MAX_TERMS) if most is None else most - len(self.required)
+        if not given.shape[-1]:
             return chosen_slots(covariances, price, most, _REVISIONS * revises)
-        # Every column is in the shared equation, and only the differences must earn their place.
-        slots = chosen_slots(covariances.given(every), price, most, _REVISIONS * revises)
-        return torch.cat([every.expand(*slots.shape[:-1], -1), slots], -1)
+        slots = chosen_slots(covariances.given(given), price, most, _REVISIONS * revises)
+        return torch.cat([given.expand(*slots.shape[:-1], -1), slots], -1)
+
+    def _constraints(self, basis: Basis) -> tuple[Tensor | None, Tensor | None]:
+        """Return the (..., P) signs that the terms must keep, and the mask of the required terms, or None for each."""
+        places, is_shared = basis.places[..., 0], basis.scopes.all(-1)
+        signs = None if self.signs is None else basis.scopes.new_tensor(self.signs)[places]
+        return signs, torch.isin(places, places.new_tensor(self.required)) & is_shared if self.required else None
 
     def _shrunk(self, regression: Regression, updates: int) -> Solution:
         solution = regression.solved(regression.first_penalties())

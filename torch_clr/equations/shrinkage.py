@@ -11,16 +11,16 @@ problem, and have no batch dimensions.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, count
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.equations.intercept import diagonal
+from torch_clr.equations.intercept import diagonal, restricted
 from torch_clr.equations.protocol import predictions
 from torch_clr.equations.subsets import LARGE
-from torch_clr.losses import PenalisedFit, gram, quadratic_forms, solve
+from torch_clr.losses import PenalisedFit, gram, homogeneous, quadratic_forms, solve
 from torch_clr.support.tensors import added_at, summed_by
 
 MAX_CROSSED_LEVELS = 1000  # of all blocks but the largest, only this many of the commonest levels get an effect
@@ -28,6 +28,8 @@ _MOST_CELLS = 3 * 10**7  # in the table that crosses those levels with all level
 _SEGMENT_SURCHARGE = 4.0  # what a block adds to its price if it holds in one segment only
 _LADDER = (-12, 12, 13)  # the first and the last power of 2 among the penalties that a block is rated at
 _FIRST_PENALTY = 0.1  # in rows, for as many terms as rows
+_REQUIRED_PENALTY = 0.1  # in rows
+_EXCHANGES = 10  # rounds in which a coefficient that was held at 0 for its sign may be freed again
 _ROUNDING = 1e-12  # a variance below this share of the mean square is the rounding of the sums
 _FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
 _MOST_LEVEL_LEVERAGE = 0.9  # the leverages of several blocks are added up, which can overstate them
@@ -47,12 +49,15 @@ class Category:
         How far the block must raise twice the marginal log-likelihood to earn its place.
     is_number : bool
         Whether the column is also offered as a number. The block then takes only what the number's terms leave.
+    is_required : bool
+        Whether the block on all rows stays, whatever its evidence.
     """
 
     codes: Tensor
     levels: int
     price: float
     is_number: bool = False
+    is_required: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,7 +199,8 @@ def revised_blocks(
     surcharges = _SEGMENT_SURCHARGE * (torch.arange(len(inside), device=mass.device) > 0)
     for block, own in zip(blocks, effects, strict=True):
         evidence, _ = _evidence(block.codes[None], block.levels, residuals + pad(own, (0, 1))[block.codes], mass)
-        if evidence > scale * (categories[block.place].price + surcharges[block.scope]):
+        category = categories[block.place]
+        if (category.is_required and not block.scope) or evidence > scale * (category.price + surcharges[block.scope]):
             kept.append(block)
     for place, category in enumerate(categories if may_enter else ()):
         codes = category.codes.where(inside, category.levels)
@@ -275,6 +281,7 @@ class Regression:
 
     The first `intercepts` columns share no rows, and are never penalised. The mass adds up to the number of rows that
     the evidence is worth. `added_loss` (..., 1) counts as a part of the loss, when the noise is estimated.
+    The coefficients keep any (..., P) `signs`, and those in the (..., P) mask `required` are hardly shrunk.
     """
 
     columns: Tensor
@@ -283,6 +290,8 @@ class Regression:
     intercepts: int
     blocks: Sequence[Block] = ()
     added_loss: Tensor | float = 0.0
+    signs: Tensor | None = None
+    required: Tensor | None = None
 
     @cached_property
     def _values(self) -> Tensor:
@@ -332,7 +341,7 @@ class Regression:
             penalised = levels.penalised(penalties.blocks)
             by_level = penalised.solved(sums)
             matrices = matrices - sums.mT @ by_level
-        fit = PenalisedFit(matrices, penalties.terms)
+        fit = signed_fit(matrices, penalties.terms, self.signs)
         coefficients, inverse, loss = fit.coefficients, fit.inverse(), fit.loss().unsqueeze(-1)
         if not self.blocks:
             return Solution(penalties, coefficients, effects, inverse, loss, effects)
@@ -346,9 +355,9 @@ class Regression:
         `pooling` is the weight of the terms' common prior variance in each term's own, where the term's own estimate
         has a weight of at most 1.
         """
-        varies = self.variances > 0
+        varies, doubts = self.variances > 0, diagonal(found.inverse)
         variances = self.variances.where(varies, 1)
-        freedom = (1 - found.penalties.terms * diagonal(found.inverse)).clamp(min=0) * varies
+        freedom = (1 - found.penalties.terms * doubts).clamp(min=0) * (varies & (doubts != 0))
         used = freedom.sum(-1, keepdim=True) + found.level_freedom.sum() + (self._intercept_sizes > 0).sum(-1, True)
         loss = found.loss.clamp(min=0) + self.added_loss + 1e-15 * self._products[..., 0, :1] + _TINY
         noise = loss / (self.rows - used).clamp(min=1)
@@ -360,7 +369,8 @@ class Regression:
             block_freedom, block_squares = levels.by_block(found.level_freedom), levels.by_block(found.effects.square())
             blocks = noise * (block_freedom.clamp(min=0) + 1e-3) / (block_squares + 1e-3 * least)
         prior = (squares + pooling * common).where(varies, 1) / (freedom + pooling)
-        return Penalties(noise * self.variances / prior, blocks)
+        in_rows = noise / prior if self.required is None else (noise / prior).where(~self.required, _REQUIRED_PENALTY)
+        return Penalties(in_rows * self.variances, blocks)
 
     def residuals(self, found: Solution) -> Tensor:
         """Return the (..., N) residuals, also of the rows without mass."""
@@ -388,6 +398,27 @@ class Regression:
     @cached_property
     def _intercept_sizes(self) -> Tensor:
         return diagonal(self._products)[..., 1 : self.intercepts + 1]
+
+
+def signed_fit(matrices: Tensor, penalties: Tensor, signs: Tensor | None) -> PenalisedFit:
+    """Return the ridge fit of loss matrices whose coefficients keep the (..., P) `signs`, by an active-set method.
+
+    Each round holds at 0 the coefficients of the wrong sign, and frees those that the loss pulls the right way. That
+    nearly always ends at the optimum in a few rounds. It could cycle, so later rounds free none, and the signs are
+    kept in any case. Gradients hold the active set fixed.
+    """
+    fit = PenalisedFit(matrices, penalties)
+    if signs is None:
+        return fit
+    is_held = torch.zeros_like(fit.coefficients, dtype=torch.bool)
+    for round_ in count():
+        slopes = predictions(matrices[..., 1:, :], homogeneous(fit.coefficients))
+        stays = is_held & ((slopes * signs >= 0) | (round_ >= _EXCHANGES))
+        is_held, before = stays | (fit.coefficients * signs < 0), is_held
+        if torch.equal(is_held, before):
+            break
+        fit = PenalisedFit(restricted(matrices, ~is_held), penalties * ~is_held)
+    return fit
 
 
 def common_variance(squares: Tensor, freedom: Tensor, precisions: Tensor, least: Tensor) -> Tensor:

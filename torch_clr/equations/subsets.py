@@ -104,6 +104,8 @@ class Price:
         What each term must add to that F statistic.
     added_loss : (..., 1) or float
         Counts as a part of the loss that remains, when the F statistic estimates the noise.
+    signs : (A D,) or None
+        A term gains nothing if its coefficient would have the opposite of this sign.
     """
 
     least_gain: Tensor | float = 0.0
@@ -112,6 +114,7 @@ class Price:
     candidates: Tensor | None = None
     surcharges: Tensor | None = None
     added_loss: Tensor | float = 0.0
+    signs: Tensor | None = None
 
     def at(self, loss: Tensor, counts: Tensor, slots: Tensor) -> Tensor:
         """Return the price of the terms at (..., K) `slots`, each as the last of so many that leave this `loss`."""
@@ -185,6 +188,8 @@ def _added(covariances: Covariances, floors: Tensor, price: Price, most: int) ->
     while True:
         for step in range(len(places), min(len(places) + _STRIDE, most)):
             variances = left.where(left > floors, torch.inf)
+            if price.signs is not None:
+                variances = variances.where(pull * price.signs >= 0, torch.inf)
             gains = pull * pull / variances * preference
             if price.handicaps is not None:
                 gains.addcmul_(price.handicaps, loss, value=-1)
@@ -217,7 +222,8 @@ def _revised(covariances: Covariances, floors: Tensor, price: Price, slots: Tens
     # Dropping a term gives back to z, and to every other term, the part that it alone explained.
     freed = explained * inverse.where(used, 1).rsqrt()[..., None]
     pull, left = pull + freed[..., :1] * freed, left + freed.square()
-    gains = (pull.square() / left).where(left > floors, -torch.inf)
+    is_allowed = left > floors if price.signs is None else (left > floors) & (pull * price.signs >= 0)
+    gains = (pull.square() / left).where(is_allowed, -torch.inf)
     if price.handicaps is not None:
         gains = gains + (gathered(price.handicaps, slots[..., None], -1) - price.handicaps) * loss[..., None]
     gains = torch.cat([saved, gains[..., 1:]], -1) - freed[..., :1].square() * (1 + _TIES)
