@@ -227,10 +227,22 @@ class Generalised(Equation):
         if self.family.is_quadratic:
             weights, linear = self.equation.left_out(y, _less(self.family.link(z), offset), weight)
             return weights, _plus(linear, offset)
+        fit, linear = self.fitted_and_left_out(y, z, weight, offset)
+        return fit.weights, _plus(linear, offset)
+
+    def fitted_and_left_out(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> tuple[Fit, Tensor]:
+        """Do the work of `fitted` and of `left_out` at once, for a family that is not quadratic.
+
+        Returns
+        -------
+        fit : Fit
+        linear : (..., N)
+            Without the offset.
+        """
         fit = self._fit(y, z, weight, offset)
         # One step can't tell how far a fit without an influential row would move, so its estimate is bounded.
         change = fit.equation.left_out(y, fit.response, fit.mass)[1] - fit.stepped.values
-        return fit.result.weights, _plus(fit.result.values + bounded(self.family, change) * (weight > 0), offset)
+        return fit.result, fit.result.values + bounded(self.family, change) * (weight > 0)
 
     def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
         """Return each row's cost, given its linear predictor with the offset in it.
