@@ -306,6 +306,8 @@ class ParametersData:
     extrapolate: bool
     fitter: Named | None
     max_segments: Whole | None
+    monotonic_cst: tuple[tuple[str, Literal[-1, 1]], ...] | None
+    require: tuple[str, ...] | None
 
 
 @with_config(ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))

@@ -68,6 +68,7 @@ _ADDED_IN_3: dict[str, Data] = {
     "rule figures": {"observed": None, "predicted": None, "bias": None},
 }
 _ADDED_IN_4: dict[str, Data] = {
+    "parameters": {"monotonic_cst": None, "require": None},
     "domain": {"special": None},
     "column": {"unlisted": 0.0, "fences": (None, None), "has_outliers": False},
     "predictor": {"ends": None, "effects": (), "number": 1},

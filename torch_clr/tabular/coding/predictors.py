@@ -17,6 +17,7 @@ from torch_clr.tabular.coding.kinds import Column
 MAX_PREDICTORS = 1000
 # A column is offered with bends if it has this many distinct values, and as a logarithm if it is also this skewed.
 _LEAST_VALUES, _SKEWED = 8, 1.0
+_FINE_KNOTS = (0.03, 0.1, 0.375, 0.625, 0.9, 0.97)  # the quantiles that a finer curve bends at, besides the quartiles
 # A category with more levels than this gets a table of effects, and not a predictor for each level.
 MOST_LEVELS = 30
 # A level needs this many rows to have an effect, and so does the state of being missing.
@@ -129,11 +130,14 @@ def plain_predictors(
     return tuple(predictors)
 
 
-def candidate_predictors(columns: Sequence[Column], table: np.ndarray, counts: np.ndarray) -> tuple[Predictor, ...]:
+def candidate_predictors(
+    columns: Sequence[Column], table: np.ndarray, counts: np.ndarray, finer: Collection[str] = ()
+) -> tuple[Predictor, ...]:
     """Return what an equation may choose among, given the (N, C) coded `table` and how much evidence each row is.
 
     The numbers and the columns of two values come first. Common levels, indicators of missing cells, logarithms of
-    skewed columns and bends at the quartiles follow, as far as the limit on the number of predictors allows.
+    skewed columns and bends at the quartiles follow, as far as the limit on the number of predictors allows. The
+    `finer` columns get more bends, since neither conditions nor random effects will shape their curves.
     """
     is_plain = [len(each.levels) <= 2 for each in columns]
     least = max(_ROWS_TO_PICK, _SHARE_TO_PICK * counts.sum())
@@ -146,7 +150,7 @@ def candidate_predictors(columns: Sequence[Column], table: np.ndarray, counts: n
         if len(column.levels) > 2:
             derived += _levels(column, cells, counts, least)
         elif not column.categorical:
-            derived += _curves(column, cells[~missing], counts[~missing])
+            derived += _curves(column, cells[~missing], counts[~missing], column.name in finer)
     if len(plain) + len(derived) > counts.sum():
         # With more candidates than rows, some bends fit the noise, and hide the slopes of the columns themselves.
         derived = [each for each in derived if each.transform != "bend"]
@@ -161,15 +165,16 @@ def _levels(column: Column, cells: np.ndarray, counts: np.ndarray, least: float)
     return [Predictor(column.name, level) for level in levels if level != column.typical]
 
 
-def _curves(column: Column, cells: np.ndarray, weight: np.ndarray) -> list[Predictor]:
+def _curves(column: Column, cells: np.ndarray, weight: np.ndarray, is_fine: bool) -> list[Predictor]:
     """Return the candidates that let a column's effect curve: bends at its quartiles, and its logarithm if skewed."""
-    if len(np.unique(cells)) < _LEAST_VALUES:
-        return []
+    if len(values := np.unique(cells)) < _LEAST_VALUES:
+        return [Predictor(column.name, transform="bend", knot=knot) for knot in values[1:-1].tolist() if is_fine]
     name, least, most = column.name, cells.min(), cells.max()
     quartiles = np.quantile(cells, [0.25, 0.5, 0.75], method="inverted_cdf", weights=weight)
+    fine = np.quantile(cells, _FINE_KNOTS, method="inverted_cdf", weights=weight) if is_fine else ()
     # A knot keeps two digits of the distance between the quartiles, so that it is short.
     decimals = 1 - int(np.floor(np.log10(quartiles[2] - quartiles[0] or most - least)))
-    knots = sorted({round(float(each), decimals) + 0.0 for each in quartiles})
+    knots = sorted({round(float(each), decimals) + 0.0 for each in (*quartiles, *fine)})
     curves = [Predictor(name, transform="bend", knot=knot) for knot in knots if least < knot < most]
     offsets = (cells - np.average(cells, weights=weight)) / (most - least)
     skewness = np.average(offsets**3, weights=weight) / np.average(offsets**2, weights=weight) ** 1.5

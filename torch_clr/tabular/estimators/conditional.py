@@ -104,6 +104,11 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False))
         The columns that the condition may use. The default is all usable ones.
     regress_on : list of column names, optional
         The columns of the linear model. The default is all usable ones.
+    monotonic_cst : dict from column names to 1, -1 or 0, or a list with one for each column, optional
+        The prediction never falls (1) or never rises (-1) as the column grows, on any row and beyond the training
+        range. Such a column is a number, a date, a Boolean or an ordered category, and stays out of the conditions.
+    require : list of column names, optional
+        The columns that are in every equation, however weak the evidence for them.
     k, max_terms : int
         The condition is an OR of at most `max_terms` terms, each an AND of at most `k` literals.
     n_segments : int

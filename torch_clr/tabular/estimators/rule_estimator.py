@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from inspect import signature
 from typing import Any, ClassVar, Self
@@ -34,7 +34,7 @@ from torch_clr.tabular.coding.chunks import (
     target_name,
 )
 from torch_clr.tabular.coding.coded import input_tensors
-from torch_clr.tabular.coding.usable import resolve_names
+from torch_clr.tabular.coding.usable import named_columns, resolve_names
 from torch_clr.tabular.fitting.find_conditions import MIN_ROWS
 from torch_clr.tabular.fitting.fit_model import fit_model
 from torch_clr.tabular.model import saved
@@ -78,6 +78,8 @@ class RuleEstimator(BaseEstimator):
 
     condition_on: Any = None
     regress_on: Any = None
+    monotonic_cst: Any = None
+    require: Any = None
     folds: Any = None
     confirm: float | None = None
     select: bool = True
@@ -159,15 +161,17 @@ class RuleEstimator(BaseEstimator):
         if is_splitter(self.folds) and not hasattr(self.folds, "split"):
             raise ValueError("fit_chunks folds a sample, so folds must be a number or a splitter, and not positions")
         weight, *apart = (None if name is None else str(name) for name in (sample_weight, groups, time, exposure))
-        named = [*(parameters.condition_on or ()), *(parameters.regress_on or ())]
-        named += mentioned_columns(parameters.condition or "", [name for name in apart if name])
+        chosen = [*(parameters.condition_on or ()), *(parameters.regress_on or ())]
+        chosen += mentioned_columns(parameters.condition or "", [name for name in apart if name])
+        monotonic = self.monotonic_cst if isinstance(self.monotonic_cst, Mapping) else ()
+        named = [*chosen, *monotonic, *(named_columns(self.require) or ())]
         targets, (groups, time, exposure) = self._target_reader(parameters), apart
         reader = ChunkReader(source, Roles(str(target), weight, groups, time, exposure, named), targets, self.progress)
         rows = reader.sample(sample_rows, parameters.random_state)
         if is_splitter(self.folds):
             rows = replace(rows, relations=rows.relations.with_splitter(self.folds, rows.frame, rows.target))
         rest = None if len(rows) == reader.rows else reader
-        barred = () if time is None or time in named else (time,)
+        barred = () if time is None or time in chosen else (time,)
         return self._fit(rows, targets, True, str(target), exposure, parameters, rest, barred)
 
     def covers(self, X: Any) -> np.ndarray:
@@ -366,6 +370,7 @@ class RuleEstimator(BaseEstimator):
         `rest` reads all rows of a sample.
         """
         rows = replace(rows, target=targets.in_sorted_order(rows.target))
+        parameters = parameters.with_constraints(self.monotonic_cst, self.require, list(rows.frame.columns))
         if rows.relations.roles is not None:
             parameters = replace(parameters, folds=max(rows.relations.roles.shape[1], 2))
         if isinstance(condition := getattr(self, "condition", None), Condition | Disjunction):

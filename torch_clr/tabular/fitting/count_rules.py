@@ -46,13 +46,17 @@ class _FinalFit:
         pairs = zip(schema.predictors, sample.predictors.T, strict=True)
         self.schema = replace(schema, predictors=tuple(each.measured(values, sample.weight) for each, values in pairs))
         self.outliers, self.parameters = equations.set_aside, fitter.parameters
+        # A step on all rows could turn a monotonic column's slope the wrong way.
+        self._held = fitter.constraints.signs
 
         def tallied(fit: EquationSet, conditions: list[CodedCondition], own: int) -> Iterator[TalliedEquation]:
             """Yield the equation of each condition. The user's own fitter, if there is one, serves the first `own`."""
             for at, condition in enumerate(conditions):
                 coefficients, earlier = as_tensor(np.append(fit.coef[at], fit.intercepts[at])), sum(conditions[:at], ())
                 equation = TalliedEquation(condition, earlier, coefficients, fit.limits[at], fitter.parameters.family)
-                yield equation.planned(fitter.own_fitter if at < own else None, sample) if refit else equation
+                is_own = at < own and fitter.parameters.fitter is not None
+                can_refit = fitter.refitter is not None if is_own else not fitter.parameters.family.has_classes
+                yield equation.planned(fitter.refitter if is_own else None, sample) if refit and can_refit else equation
 
         runners_up = zip(
             fitter.runners_up(found.candidates[1:], self.schema, sample), found.candidates[1:], strict=True
@@ -80,7 +84,7 @@ class _FinalFit:
 
     def takes_long_steps(self) -> bool:
         """Take the Newton steps and return True, unless the rules' steps are so short that they are the last."""
-        steps = [newton_steps(*each, self.schema) for each in zip(self.lists, self.sums, strict=True)]
+        steps = [newton_steps(*each, self.schema, self._held) for each in zip(self.lists, self.sums, strict=True)]
         if all(self.sums[1][place].length_of(step) <= _SHORT_STEP for place, step in steps[1].items()):
             return False
         for equations, own in zip(self.lists, steps, strict=True):
@@ -91,10 +95,8 @@ class _FinalFit:
     def rules(self, place: int) -> Iterator[Rule]:
         """Yield the rules of one of `lists`, after any refit, with their training figures and their domains."""
         schema, given, sums = self.schema, self.parameters, self.sums[place]
-        steps, is_sparse = (
-            newton_steps(self.lists[place], sums, schema),
-            given.select or given.max_predictors is not None,
-        )
+        steps = newton_steps(self.lists[place], sums, schema, self._held)
+        is_sparse = given.select or given.max_predictors is not None
         for at, equation in enumerate(self.lists[place]):
             rule = equation.rule(sums[at], steps.get(at), self.sums[0][0].weight, schema)
             rows = self.sample[equation.covers(self.sample.cells)]
@@ -116,7 +118,11 @@ def counted_model(
     (whole,), rules, *runners_up = ([*fit.rules(place)] for place in range(len(fit.lists)))
     listed = rules[:count]
 
-    notices = [*found.notices, *finder.table.outlier_notices(fit.outliers)]
+    notices = [
+        *found.notices,
+        *finder.table.outlier_notices(fit.outliers),
+        *finder.table.constraints.notices(rules, schema),
+    ]
     if (least := min(rule.coverage for rule in listed)) < mu - ROUNDING:
         notices.append(f"A rule covers {least:.2%} of the rows, short of mu = {mu}.")
     if refit and not fit.lists[1][0].is_refitted:

@@ -16,6 +16,7 @@ from torch_clr.rules.rule_model import RuleModel
 from torch_clr.tabular.coding.coded import CodedCondition, CodedRows, as_tensor, input_tensors
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.fitting.constraints import Constraints
 from torch_clr.tabular.model.residuals import working_rows
 from torch_clr.tabular.model.rules import rule_model_of
 
@@ -31,6 +32,7 @@ _RIDGE_ROWS = 200.0
 class EquationSet:
     """S equations on d `predictors`, with their (S, d) `coef`, their (S,) `intercepts` and their (S, d, 2) `limits`.
 
+    With T classes, `coef` and `intercepts` have a last dimension for them.
     `set_aside` marks the fitted rows that were left out as outliers.
     """
 
@@ -41,28 +43,44 @@ class EquationSet:
     set_aside: np.ndarray
 
     @classmethod
-    def of(cls, predictors: Sequence[Predictor], fit: Fit) -> "EquationSet":
-        """Return the equations of a fit on these predictors and a column of ones."""
-        coefficients = fit.weights.numpy(force=True) + 0.0
-        limits = np.full((len(coefficients), len(predictors), 2), [-np.inf, np.inf])
+    def of(cls, predictors: Sequence[Predictor], fit: Fit, lift: np.ndarray | None = None) -> "EquationSet":
+        """Return the equations of a fit on these predictors, or on their product with `lift`, and a column of ones."""
+        coefficients = fit.weights.numpy(force=True)
+        coef = coefficients[:, :-1] if lift is None else coefficients[:, :-1] @ lift.T
+        limits = np.full((*coef.shape, 2), [-np.inf, np.inf])
         if fit.limits is not None:
-            has_range = np.array([not each.is_indicator for each in predictors], bool)
-            limits[:, has_range] = fit.limits[..., :-1, :].numpy(force=True)[..., has_range, :]
+            has_range = np.flatnonzero([not each.is_indicator for each in predictors])
+            limits[:, has_range] = fit.limits.numpy(force=True)[..., has_range, :]
         count = fit.values.shape[-1]
         left = np.zeros(count, bool) if fit.set_aside is None else fit.set_aside.reshape(-1, count).any(0).numpy()
-        return cls(tuple(predictors), coefficients[:, :-1], coefficients[:, -1], limits, left)
+        return cls(tuple(predictors), coef + 0.0, coefficients[:, -1] + 0.0, limits, left)
+
+    @classmethod
+    def stacked(cls, sets: Sequence["EquationSet"]) -> "EquationSet":
+        """Return the equations of several classes, from a set for each. The classes share the narrowest limits."""
+        predictors = tuple(dict.fromkeys(predictor for each in sets for predictor in each.predictors))
+        parts = zip(
+            *((own.coef, own.intercepts, own.limits) for own in (each.on(predictors) for each in sets)), strict=True
+        )
+        coef, intercepts, limits = (np.stack(each, -1) for each in parts)
+        limits = np.stack([limits[..., 0, :].max(-1), limits[..., 1, :].min(-1)], -1)
+        return cls(predictors, coef, intercepts, limits, sets[0].set_aside)
+
+    def magnitudes(self) -> "EquationSet":
+        """Return one-output equations with a slope wherever any class has one. Segments share a slope if all do."""
+        return replace(self, coef=np.abs(np.atleast_3d(self.coef)).sum(-1), intercepts=np.zeros(len(self.coef)))
 
     def on(self, predictors: Sequence[Predictor]) -> "EquationSet":
         """Return the same equations on other predictors, which include all that have a coefficient."""
         own = {predictor: place for place, predictor in enumerate(self.predictors)}
         places, count = [own.get(each, len(own)) for each in predictors], len(self.coef)
-        coef = np.column_stack([self.coef, np.zeros(count)])[:, places]
+        coef = np.concatenate([self.coef, np.zeros_like(self.intercepts)[:, None]], 1)[:, places]
         limits = np.concatenate([self.limits, np.full((count, 1, 2), [-np.inf, np.inf])], 1)[:, places]
         return replace(self, predictors=tuple(predictors), coef=coef, limits=limits)
 
     def used(self) -> "EquationSet":
         """Return the equations without the predictors that have no coefficient."""
-        return self.on([self.predictors[place] for place in np.flatnonzero(self.coef.any(0))])
+        return self.on([self.predictors[place] for place in np.flatnonzero(self.magnitudes().coef.any(0))])
 
     def plus(self, predictors: Sequence[Predictor], coef: np.ndarray) -> "EquationSet":
         """Return the equations with these (S, k) coefficients added."""
@@ -73,7 +91,7 @@ class EquationSet:
     def terms(self, schema: Schema, cells: np.ndarray, masks: np.ndarray) -> np.ndarray:
         """Return the (N, d) clamped predictors times the coefficients of each row's segment, given (S, N) masks."""
         own, design = masks.argmax(0), replace(schema, predictors=self.predictors).design(cells)
-        return design.clip(self.limits[own, :, 0], self.limits[own, :, 1]) * self.coef[own]
+        return (design.clip(self.limits[own, :, 0], self.limits[own, :, 1]).T * self.coef[own].T).T
 
     def without_constants(self, schema: Schema, cells: np.ndarray, masks: np.ndarray, names: set[str]) -> "EquationSet":
         """Return the equations with each indicator of these columns in the intercept, wherever its rows all agree."""
@@ -129,6 +147,7 @@ def with_trends(
     endless: Collection[str],
     family: Family,
     may_add: bool,
+    constraints: Constraints,
 ) -> EquationSet:
     """Return equations that were fitted within the range of all rows, with what each does away from its own rows.
 
@@ -145,8 +164,10 @@ def with_trends(
         Those that go on without end.
     may_add : bool
         Whether an equation may get the further predictors that a straight fit's slopes need.
+    constraints : Constraints
+        All terms of a monotonic column stop at the same cells, and that column goes on only in its own direction.
     """
-    offered = {each.column for each in schema.predictors if each == Predictor(each.column)}
+    offered = {each.column for each in schema.predictors if each == Predictor(each.column)} - set(constraints.trusted)
     used = {each.column for each in found.used().predictors if each.transform != "missing"}
     names = [name for name in schema.names if name in offered and (name in used or name in endless)]
     cells = replace(schema, predictors=tuple(map(Predictor, names))).design(rows.cells)
@@ -164,7 +185,7 @@ def with_trends(
             stops[segment, place] = coef[curves].any() or (is_narrow and (has_own or not coef[terms].any()))
             if not stops[segment, place]:
                 limits[segment, terms & ~curves] = low - reach, high + reach
-            elif has_own:
+            elif has_own and name not in constraints.signs:
                 limits[segment, terms] = _widened(design[mask][:, terms], limits[segment, terms])
     found = replace(found, limits=limits)
     if not (may_add and stops.any()):
@@ -173,6 +194,7 @@ def with_trends(
     slopes, is_stopped = np.zeros(len(names)), stops.sum(0) > 0
     slopes[is_stopped] = _straight_slopes(found, schema, rows, masks, list(compress(names, is_stopped)), family)
     for name, values, reach, coef in zip(names, cells.T, reaches, (slopes * stops).T, strict=True):
+        coef = coef * (coef * constraints.signs.get(name, 0) >= 0)
         if coef.any() and name not in endless:
             chord = _chord(found, schema, name, np.array([np.median(values), values.max()]))
             coef = coef.clip(chord.clip(max=0), chord.clip(min=0))
@@ -181,7 +203,7 @@ def with_trends(
             is_line = np.array([each == Predictor(name) for each in found.predictors], bool)
             goes_on = (coef == chord) & (coef != 0) & ~found.coef[:, terms & ~is_line].any(1)
             found.limits[np.ix_(goes_on, is_line)], coef = (values.min() - reach, values.max() + reach), coef * ~goes_on
-        if name in endless:
+        if name in endless and name not in constraints.signs:
             for segment in np.flatnonzero(coef * is_own[:, columns == name].any(1)).tolist():
                 found = _bridged(found, name, segment, coef[segment], values[masks[segment]], values)
         if coef.any():

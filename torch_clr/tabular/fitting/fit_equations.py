@@ -1,12 +1,13 @@
 """Fit an equation under each of some given conditions, on the predictors that a training table offers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torch_clr.equations import Generalised, Select
-from torch_clr.equations.protocol import Fit, LevelEffects
+from torch_clr.equations import Equation, Generalised, Select
+from torch_clr.equations.classes import class_fits
+from torch_clr.equations.protocol import LevelEffects
 from torch_clr.equations.select import shrunken_equation
 from torch_clr.equations.shrinkage import Category
 from torch_clr.rules.literals import columns_read, covered_rows
@@ -35,11 +36,14 @@ class EquationFitter:
 
     def __init__(self, table: TrainingTable) -> None:
         self.table, self.rows, self.schema = table, table.sample.rows, table.schema
-        self.parameters = parameters = table.parameters
-        self.own_fitter = None if parameters.fitter is None else Generalised(parameters.fitter, parameters.family)
+        self.parameters, self.constraints = (parameters := table.parameters), table.constraints
         self._has_limits = parameters.select or bool(parameters.max_segments and parameters.fitter is None)
         self._has_limits &= not parameters.extrapolate
         self._global_fits: dict[bytes, EquationSet] = {}
+        # The user's own fitter as it refits on all rows, which it can't if constraints have changed that fitter.
+        self.refitter = None
+        if (own := parameters.fitter) is not None and self._constrained(own, self.schema.predictors)[0] is own:
+            self.refitter = None if parameters.family.has_classes else Generalised(own, parameters.family)
 
     def fit(self, conditions: Sequence[CodedCondition], train: np.ndarray) -> tuple[Schema, EquationSet, bool]:
         """Fit R conditions on the rows `train`. The first condition that holds takes a row.
@@ -50,11 +54,12 @@ class EquationFitter:
         given, holds = self.parameters, np.array([*(covered_rows(each, self.rows.cells) for each in conditions), train])
         masks = holds & (holds.cumsum(0) == 1) & train
         filled, overall = np.flatnonzero(masks.any(1)), self.global_fit(train)
-        if self.own_fitter is None:
+        if given.fitter is None:
             shared = overall if len(filled) == 1 else self._by_default(masks[filled])
             if given.select and not given.max_segments:
                 # A rule is read by itself, so it drops the shared terms that its own condition holds constant.
                 read = {self.schema.columns[place].name for each in conditions for place in columns_read(each)}
+                read -= set(self.constraints.required)
                 shared = shared.without_constants(self.schema, self.rows.cells, masks[filled], read).used()
             parts = [(filled, shared)]
         else:
@@ -78,14 +83,13 @@ class EquationFitter:
 
     def runners_up(self, conditions: Sequence[CodedCondition], schema: Schema, rows: CodedRows) -> list[EquationSet]:
         """Return for each condition a set of one equation, fitted on its rows alone and on a model's predictors."""
-        equation = self.own_fitter or Generalised(
-            self._default(schema.predictors).on_table(()).rough(), self.parameters.family
-        )
+        equation = self.parameters.fitter or self._default(schema.predictors).on_table(()).rough()
+        rows = self.constraints.as_fitted(rows, schema) if self._has_limits else rows
         step, sets = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1), []
         for start in range(0, len(conditions), step):
             some = conditions[start : start + step]
-            fit = _fitted(equation, rows, np.array([covered_rows(each, rows.cells) for each in some]))
-            found = EquationSet.of(schema.predictors, fit)
+            masks = np.array([covered_rows(each, rows.cells) for each in some])
+            found = self._fitted(equation, schema.predictors, rows, masks)
             sets += [found[[place]] for place in range(len(some))]
         return sets
 
@@ -93,49 +97,79 @@ class EquationFitter:
         """Return the default equations of disjoint segments, given as (S, n) masks. They share the terms they can."""
         train = np.logical_or.reduce(masks)
         rows, masks, predictors = self.rows[train], masks[:, train], self.schema.predictors
-        offered = np.ones(len(predictors), bool)
+        rows = self.constraints.as_fitted(rows, self.schema) if self._has_limits else rows
+        offered, given = np.ones(len(predictors), bool), self.parameters
         while True:
             found = self._selected(rows, masks, offered)
-            name = resting_on_rounding(found, self.schema, rows, masks) if self.parameters.select else None
+            may_drop = given.select and not given.family.has_classes
+            name = resting_on_rounding(found, self.schema, rows, masks, self.constraints.required) if may_drop else None
             if name is None:
                 break
             offered &= [each.column != name for each in predictors]
         if not self._has_limits:
             return found
-        may_add = self.parameters.max_predictors is None
-        return with_trends(found, self.schema, rows, masks, self.table.endless, self.parameters.family, may_add)
+        table = self.schema, rows, masks, self.table.endless, given.family
+        if given.family.has_classes:
+            # The classes share their limits, so a term goes on only if it may in all of them.
+            return replace(found, limits=with_trends(found.magnitudes(), *table, False, self.constraints).limits)
+        return with_trends(found, *table, given.max_predictors is None, self.constraints)
 
     def _by_own_fitter(self, masks: np.ndarray) -> EquationSet:
         """Return the equations that the user's own fitter gives these (S, n) masks."""
-        assert self.own_fitter is not None
+        assert self.parameters.fitter is not None
         train = np.logical_or.reduce(masks)
-        return EquationSet.of(
-            self.schema.predictors, _fitted(self.own_fitter.shared(), self.rows[train], masks[:, train])
-        )
+        return self._fitted(self.parameters.fitter.shared(), self.schema.predictors, self.rows[train], masks[:, train])
 
     def _default(self, predictors: Sequence[Predictor]) -> Select:
         """Return the default fitter for these predictors, as the estimator's arguments set it."""
         given = self.parameters
         is_plain = [each.transform is None and len(self.schema.column(each.column).levels) <= 2 for each in predictors]
-        plain = [*np.flatnonzero(is_plain), len(predictors)]
         settings = given.family, given.select, given.max_predictors
-        return shrunken_equation(*settings, extrapolate=not self._has_limits, plain=plain)
+        return shrunken_equation(*settings, extrapolate=not self._has_limits, plain=np.flatnonzero(is_plain).tolist())
 
     def _selected(self, rows: CodedRows, masks: np.ndarray, offered: np.ndarray) -> EquationSet:
         """Return the default equations of the (S, n) masks, from the `offered` predictors and random effects."""
         predictors = [each for each, is_offered in zip(self.schema.predictors, offered, strict=True) if is_offered]
         rows = rows if offered.all() else replace(rows, predictors=rows.predictors[:, offered])
-        blocks = [block for name in self.table.blocks if (block := _Levels.of(name, self.schema, rows)) is not None]
-        equation = self._default(predictors).shared()
+        levels = (_Levels.of(name, self.schema, rows, name in self.constraints.required) for name in self.table.blocks)
+        equation, blocks = self._default(predictors).shared(), [each for each in levels if each is not None]
         if self.parameters.select or blocks:
             equation = equation.on_table([block.category for block in blocks])
         # Segments print the equation that they share, so there a shared bend is the shorter form.
-        straight = Straightening.of(predictors, rows.predictors, masks[: 0 if self.parameters.max_segments else None])
-        fit = _fitted(Generalised(equation, self.parameters.family), replace(rows, predictors=straight.design), masks)
-        found = straight.restated(EquationSet.of(predictors, fit))
-        for each in fit.blocks:
-            found = found.plus(*blocks[each.place].terms(each, len(masks)))
-        return found.used() if self.parameters.select else found
+        parts = masks[: 0 if self.parameters.max_segments else None]
+        straight = Straightening.of(predictors, rows.predictors, parts, self.constraints.signs)
+        found = self._fitted(equation, predictors, replace(rows, predictors=straight.design), masks, blocks)
+        return straight.restated(found).used() if self.parameters.select else straight.restated(found)
+
+    def _constrained(self, equation: Equation, predictors: Sequence[Predictor]) -> tuple[Equation, np.ndarray | None]:
+        return self.constraints.constrained(
+            equation, predictors, self.schema, self.parameters.max_predictors is not None
+        )
+
+    @no_derivatives()
+    def _fitted(
+        self,
+        equation: Equation,
+        predictors: Sequence[Predictor],
+        rows: CodedRows,
+        masks: np.ndarray,
+        blocks: Sequence["_Levels"] = (),
+    ) -> EquationSet:
+        """Return the equation's fit to each of the (S, n) masks, in the family and under the constraints."""
+        (equation, lift), family = self._constrained(equation, predictors), self.parameters.family
+        _, y, z, weight = (rows if lift is None else replace(rows, predictors=rows.predictors @ lift)).tensors()
+        given = y[None], z[None], as_tensor(masks) * weight
+        with reported_by_caller():
+            if family.has_classes:
+                fits = class_fits(equation, *given, self.table.classes)
+            else:
+                offset = None if rows.exposure is None else as_tensor(rows.offset)[None]
+                fits = [Generalised(equation, family).fitted(*given, offset)]
+        sets = [EquationSet.of(predictors, fit, lift) for fit in fits]
+        for place, fit in enumerate(fits):
+            for each in fit.blocks:
+                sets[place] = sets[place].plus(*blocks[each.place].terms(each, len(masks)))
+        return EquationSet.stacked(sets) if family.has_classes else sets[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +182,7 @@ class _Levels:
     category: Category
 
     @classmethod
-    def of(cls, name: str, schema: Schema, rows: CodedRows) -> "_Levels | None":
+    def of(cls, name: str, schema: Schema, rows: CodedRows, is_required: bool) -> "_Levels | None":
         """Return the column's levels that have enough of these rows for an effect, or None if none has."""
         column = schema.column(name)
         cells = column.within_fences(rows.cells[:, schema.place(name)])
@@ -160,7 +194,10 @@ class _Levels:
         cells = np.nan_to_num(cells, nan=column.code(column.typical)) if is_few else cells
         places = np.where(np.isin(cells, codes), np.searchsorted(codes, cells), len(codes))
         price = _PRICE_OF_FEW if len(column.levels) <= MOST_LEVELS and column.categorical else _PRICE_OF_MANY
-        return cls(name, schema, codes, Category(as_tensor(places), len(codes), price, not column.categorical))
+        category = Category(
+            as_tensor(places), len(codes), price, not column.categorical, is_required and column.categorical
+        )
+        return cls(name, schema, codes, category)
 
     def terms(self, block: LevelEffects, segments: int) -> tuple[list[Predictor], np.ndarray]:
         """Return the predictors that stand for a column's random effects, and their coefficients in each segment."""
@@ -171,15 +208,6 @@ class _Levels:
             return [Predictor(self.name, level) for level in levels], np.outer(holds, effects)
         table = tuple((level, effect) for level, effect in zip(levels, effects.tolist(), strict=True) if effect)
         return [Predictor(self.name, transform="effects", effects=table)], holds[:, None] * bool(table)
-
-
-@no_derivatives()
-def _fitted(equation: Generalised, rows: CodedRows, masks: np.ndarray) -> Fit:
-    """Return the fit of the equation to the rows of each of the (S, n) masks."""
-    _, y, z, weight = rows.tensors()
-    offset = None if rows.exposure is None else as_tensor(rows.offset)[None]
-    with reported_by_caller():
-        return equation.fitted(y[None], z[None], as_tensor(masks) * weight, offset)
 
 
 @dataclass(frozen=True)
@@ -205,12 +233,17 @@ class Straightening:
     bends: list[_StraightBend]
 
     @classmethod
-    def of(cls, predictors: Sequence[Predictor], design: np.ndarray, masks: np.ndarray) -> "Straightening":
-        """Return the design with each bend made straight in each part, of (S, N) `masks`, on one side of it."""
+    def of(
+        cls, predictors: Sequence[Predictor], design: np.ndarray, masks: np.ndarray, monotonic: Collection[str]
+    ) -> "Straightening":
+        """Return the design with each bend made straight in each part, of (S, N) `masks`, on one side of it.
+
+        The bends of the `monotonic` columns stay as they are, since the constraints are on those very pieces.
+        """
         lines = {each.column: place for place, each in enumerate(predictors) if each == Predictor(each.column)}
         design, bends = design.copy(), []
         for place, bend in enumerate(predictors):
-            for part, mask in enumerate(masks if bend.transform == "bend" else ()):
+            for part, mask in enumerate(masks if bend.transform == "bend" and bend.column not in monotonic else ()):
                 offsets = design[mask, lines[bend.column]] - bend.knot
                 below, above = (np.mean(each**2) ** 0.5 for each in (offsets.clip(max=0), offsets.clip(min=0)))
                 if min(below, above) <= _OVERHANG * offsets.std():
@@ -228,15 +261,20 @@ class Straightening:
         return replace(found, coef=coef, intercepts=intercepts)
 
 
-def resting_on_rounding(found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray) -> str | None:
+def resting_on_rounding(
+    found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray, kept: Collection[str]
+) -> str | None:
     """Return the name of the column whose rounding moves the predictions most, if that is too far.
 
     Two columns may be one quantity, of which one is rounded. Huge opposite slopes on the two then fit the target with
-    the rounding errors, and the prediction changes when the column is recorded with more digits.
+    the rounding errors, and the prediction changes when the column is recorded with more digits. The
+    `kept` columns are never named.
     """
     terms, moves = found.terms(schema, rows.cells, masks), {}
     spread = np.std(terms.sum(1) + found.intercepts[masks.argmax(0)])
-    for name in dict.fromkeys(each.column for each in found.predictors if not each.is_indicator):
+    for name in dict.fromkeys(
+        each.column for each in found.predictors if not each.is_indicator and each.column not in kept
+    ):
         own, place = [each.column == name for each in found.predictors], schema.place(name)
         if terms[:, own].sum(1).std() > _CANCELLED * spread and (unit := _last_digit(rows.cells[:, place])):
             # A rounding error is spread evenly over one unit.

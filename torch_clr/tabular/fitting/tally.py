@@ -4,7 +4,7 @@ The pass adds up `RuleSums`, as the modules do on a stream. The user's own fitte
 default equation keeps the terms that it selected on the sample, and takes a Newton step on all rows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -203,15 +203,18 @@ class TalliedEquation:
 
 
 def newton_steps(
-    equations: Sequence[TalliedEquation], sums: Sequence[EquationSums], schema: Schema
+    equations: Sequence[TalliedEquation], sums: Sequence[EquationSums], schema: Schema, held: Collection[str]
 ) -> dict[int, Tensor]:
-    """Return the Newton step of each default equation of one list of rules, by the equation's place."""
+    """Return the Newton step of each default equation of one list of rules, by the equation's place.
+
+    The slopes of the `held` columns stay as they are.
+    """
     places = [at for at, each in enumerate(sums) if equations[at].by_sums is None and each.refit and each.refit.counts]
     if not places:
         return {}
-    steps = _shared_steps(
-        torch.stack([equations[at].coefficients for at in places]), [sums[at] for at in places], schema
-    )
+    is_free = [each.transform not in ("beyond", "effects") and each.column not in held for each in schema.predictors]
+    coefficients = torch.stack([equations[at].coefficients for at in places])
+    steps = _shared_steps(coefficients, [sums[at] for at in places], schema, is_free)
     return {at: sums[at].keeping_total(step, equations[at].family) for at, step in zip(places, steps, strict=True)}
 
 
@@ -226,14 +229,13 @@ def _loss_sums(y: Tensor, response: Tensor, mass: Tensor) -> RuleSums:
     return RuleSums(counts, sizes, sizes[:1].expand_as(sizes), torch.stack([gram(values, each) for each in mass]))
 
 
-def _shared_steps(coefficients: Tensor, sums: list[EquationSums], schema: Schema) -> Tensor:
+def _shared_steps(coefficients: Tensor, sums: list[EquationSums], schema: Schema, is_free: list[bool]) -> Tensor:
     """Return the (S, d + 1) Newton step of S equations, in which a slope stays shared if it was, and 0 if it was.
 
     The free parameters are each distinct slope of each predictor, and each intercept. `lift` maps them to the
     equations' coefficients, so the step is the least squares of the lifted loss matrices. Each equation's rows weigh by
     the inverse of its residual variance. One row's worth of ridge holds a rare level where it is.
     """
-    is_free = [each.transform not in ("beyond", "effects") for each in schema.predictors]
     slopes, own = coefficients[:, :-1] * coefficients.new_tensor(is_free), torch.eye(len(sums), dtype=torch.bool)
     terms = [(place, each == value) for place, each in enumerate(slopes.T) for value in each[each != 0].unique()]
     lift = coefficients.new_zeros(len(terms) + len(own), *coefficients.shape)

@@ -13,6 +13,7 @@ from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.predictors import MOST_LEVELS, Predictor, candidate_predictors, plain_predictors
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.coding.usable import UsableTable, column_notices, fenced
+from torch_clr.tabular.fitting.constraints import Constraints
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.validation.folding import Sample
 
@@ -37,17 +38,24 @@ class TrainingTable:
         The names of the columns whose levels are offered as random effects.
     endless : set of str
         The names of the columns whose trends go on without end.
+    constraints : Constraints
+    classes : int
+        The number of classes in the multinomial family, and otherwise 0.
     """
 
     def __init__(self, chunk: Chunk, named: bool, parameters: Parameters, not_in_conditions: Collection[str]) -> None:
         mentioned = mentioned_columns(parameters.condition or "", list(chunk.frame.columns))
-        usable = UsableTable.of(chunk, parameters.condition_on, parameters.regress_on, mentioned)
+        constraints = Constraints.of(parameters, list(chunk.frame.columns), mentioned)
+        chosen = [*mentioned, *constraints.names]
+        usable = UsableTable.of(chunk, parameters.condition_on, parameters.regress_on, chosen)
         usable = replace(usable, endless=usable.endless | set(not_in_conditions))
         usable = _with_fences(usable, chunk, parameters) if parameters.select else usable
-        predictors, self.blocks = _offered(usable, parameters)
+        self.constraints, usable = constraints.on_table(usable, chunk.frame)
+        predictors, self.blocks = constraints.offered(*_offered(usable, parameters), usable.columns)
         self.parameters, self.endless, self.notices = parameters, usable.endless, usable.notices
         self.schema, self._index = Schema(usable.names, named, usable.columns, predictors), chunk.frame.index
         self.rows = rows = self.schema.coded_rows(usable.cells, chunk)
+        self.classes = int(rows.target.max()) + 1 if parameters.family.has_classes else 0
         self.is_derived = np.array([(each.transform or each.level) is not None for each in predictors], bool)
 
         # A row of frequencies is spelled out, so that the folds and the searches see the rows that it stands for.
@@ -90,7 +98,7 @@ def _offered(usable: UsableTable, parameters: Parameters) -> tuple[tuple[Predict
     if parameters.select:
         pairs = zip(columns, cells.T, strict=True)
         blocks = [each.name for each, own in pairs if _repeats(each.within_fences(own), counts, each.kind)]
-        return candidate_predictors(columns, cells, counts), blocks * takes_blocks
+        return candidate_predictors(columns, cells, counts, dict(parameters.monotonic_cst or ())), blocks * takes_blocks
     blocks = [each.name for each in columns if len(each.levels) > MOST_LEVELS] * takes_blocks
     spelled_out = set(usable.regressors if parameters.regress_on else ()) - set(blocks)
     return plain_predictors(columns, cells, counts, spelled_out), blocks
@@ -107,7 +115,11 @@ def _with_fences(usable: UsableTable, chunk: Chunk, parameters: Parameters) -> U
     endless = regressors if parameters.extrapolate else usable.endless
     columns, endless = fenced(columns, cells, response, usable.evidence.counts, endless)
     reason = "the target does not follow those far cells, so they count as missing in the equations"
-    far = {each.name: reason for each in columns if each.has_outliers}
+    far = {
+        each.name: reason
+        for each in columns
+        if each.has_outliers and each.name not in dict(parameters.monotonic_cst or ())
+    }
     by_name = {column.name: column for column in columns}
     return replace(
         usable,

@@ -1,8 +1,8 @@
 """An estimator's arguments, checked and in plain types, and the form in which a saved model holds them."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from torch_clr.stored.plain_data import arguments_of
 from torch_clr.support.checks import require_count, require_seed, require_share
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.objective_names import ObjectiveName, objective_of
-from torch_clr.tabular.coding.usable import Names, named_columns
+from torch_clr.tabular.coding.usable import Names, named_columns, resolve_names
 
 # The argument `scale` is a way to name one of two families.
 SCALES: dict[str, Family] = {"linear": Normal(), "log": LogNormal()}
@@ -80,7 +80,7 @@ class Parameters:
     """The arguments of an estimator that bear on its result. Those that it lacks have their defaults.
 
     `random_state` is the seed that was used, and `folds` a number even where a splitter made them. `max_segments` is
-    None unless the model is one of every row.
+    None unless the model is one of every row. `with_constraints` sets the constraints, once the columns are known.
     """
 
     mu: float = 1.0
@@ -107,6 +107,8 @@ class Parameters:
     extrapolate: bool = False
     fitter: Equation | None = None
     max_segments: int | None = None
+    monotonic_cst: tuple[tuple[str, int], ...] | None = None
+    require: tuple[str, ...] | None = None
 
     @classmethod
     def checked(cls, arguments: dict[str, Any]) -> "Parameters":
@@ -143,11 +145,39 @@ class Parameters:
             # The estimators select by default, so a fitter takes the place of the selection.
             "select": bool(given["select"]) and given["fitter"] is None,
             "extrapolate": bool(given["extrapolate"]),
+            "monotonic_cst": None,
+            "require": None,
         }
         parameters = cls(**{field.name: given[field.name] for field in fields(cls)})
         parameters._refuse_conflicts()
         check_tolerance(parameters.within, parameters.family)
         return parameters
+
+    def with_constraints(self, monotonic_cst: Any, require: Any, names: list[str]) -> "Parameters":
+        """Return the parameters with these arguments checked, and stated on the `names` of a table's columns."""
+        if monotonic_cst is None or isinstance(monotonic_cst, Mapping):
+            given = monotonic_cst or {}
+        elif hasattr(monotonic_cst, "to_dict") and not hasattr(monotonic_cst.index, "step"):
+            given = monotonic_cst.to_dict()  # a series that is labelled by the columns
+        elif np.shape(monotonic_cst) == (len(names),):
+            given = dict(zip(names, monotonic_cst, strict=True))
+        else:
+            template = (
+                "{monotonic_cst} must be a dict from columns to 1, -1 or 0, or list one for each of {count} columns"
+            )
+            raise ArgumentError(template, count=len(names))
+        signs = {}
+        for key, sign in given.items():
+            (name,) = resolve_names(named_columns([key]), "monotonic_cst", names) or ()
+            if not isinstance(sign, Real) or sign not in (-1, 0, 1):
+                template = "{monotonic_cst} must be 1 (increasing), -1 (decreasing) or 0, but is {sign!r} for {name!r}"
+                raise ArgumentError(template, sign=sign, name=name)
+            signs[name] = round(float(sign))
+        if any(signs.values()) and self.family.has_classes:
+            raise ArgumentError("{monotonic_cst} needs a target with a direction: a number, or two labels and no more")
+        required = tuple(resolve_names(named_columns(require), "require", names) or ())
+        pairs = tuple((name, sign) for name, sign in signs.items() if sign)
+        return replace(self, monotonic_cst=pairs or None, require=required or None)
 
     def arguments(self) -> dict[str, Any]:
         """Return the parameters as keyword arguments of an estimator."""
@@ -156,6 +186,7 @@ class Parameters:
         scale = scale_of(self.family)
         names = {kind(): name for name, kind in BUILT_IN.items()} | {SCALES[scale]: None}
         family = names.get(self.family, self.family)
+        values["monotonic_cst"] = self.monotonic_cst and dict(self.monotonic_cst)
         return values | {"scale": scale, "family": family, "objective": self.objective.value}
 
     @property

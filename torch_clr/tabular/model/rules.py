@@ -85,6 +85,12 @@ class Rule:
     limits: Limits | None = field(default=None, repr=False)
     totals: Totals | None = field(default=None, repr=False)
 
+    @property
+    def slopes(self) -> np.ndarray:
+        """Each predictor's coefficient, (d,). Of several classes, it is the coefficient with the largest magnitude."""
+        coef = np.array(self.coef, float, ndmin=2)
+        return coef[np.abs(coef).argmax(0), np.arange(coef.shape[1])]
+
 
 def as_rule_model(rules: Sequence[Rule], schema: Schema, **settings: Any) -> RuleModel:
     """Return the model that predicts by these rules. The last takes all other rows, whatever its condition."""

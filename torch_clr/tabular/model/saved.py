@@ -78,6 +78,8 @@ def _read(document: dict[str, Any]) -> tuple[Parameters, Model]:
         raise ValueError(f"version must be a whole number from 1, got {version!r:.40}")
     fit = from_plain("fit", validated(upgraded("fit", content, version)))
     parameters, model = Parameters.checked(fit["parameters"].arguments()), fit["model"]
+    signs, required = fit["parameters"].monotonic_cst, fit["parameters"].require
+    parameters = parameters.with_constraints(dict(signs or ()), required, list(model.names))
     if flaw := next(_flaws(model), None):
         raise ValueError(flaw)
     if document.get("checksum", "") not in (None, _checksum(content)):

@@ -1,0 +1,180 @@
+"""Keep the estimators' `monotonic_cst` and `require`, from the columns of a table down to an equation's coefficients.
+
+A monotonic column stays out of the conditions, so a row's equation does not change with that column. Within each
+equation, the column's curve is a sum of pieces that each only rise, and every piece's coefficient keeps the column's
+sign. The result is restated on the usual lines, bends and levels, so a constrained model is an ordinary one.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from torch_clr.equations import Equation
+from torch_clr.support.notices import ArgumentError
+from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.kinds import Column, label_of
+from torch_clr.tabular.coding.predictors import MAX_PREDICTORS, Predictor
+from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.coding.usable import UsableTable, column_notices, resolve_names
+from torch_clr.tabular.model.parameters import Parameters
+from torch_clr.tabular.model.rules import Rule
+
+
+@dataclass(frozen=True, eq=False)
+class Constraints:
+    """The direction of each monotonic column, as its entry in `signs`, and the names of the `required` columns.
+
+    `trusted` has the range of the ordinary cells of each monotonic column that also has far ones. To count a far cell
+    as missing would break the constraint, so an equation reads that cell as the nearer end of this range.
+    """
+
+    signs: dict[str, int]
+    required: tuple[str, ...]
+    trusted: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, parameters: Parameters, names: list[str], in_condition: Collection[str]) -> "Constraints":
+        """Return the constraints on a table with these names. `in_condition` are those in the user's own condition."""
+        constraints = cls(dict(parameters.monotonic_cst or ()), parameters.require or ())
+        regressors = resolve_names(parameters.regress_on, "regress_on", names)
+        conditional = resolve_names(parameters.condition_on, "condition_on", names) or ()
+        for name in constraints.names:
+            argument = "{monotonic_cst}" if name in constraints.signs else "{require}"
+            if regressors is not None and name not in regressors:
+                raise ArgumentError(f"{{name!r}} is in {argument}, so it must be in {{regress_on}} too", name=name)
+            if name in constraints.signs and (name in conditional or name in in_condition):
+                other = "{condition_on}" if name in conditional else "{condition}"
+                reason = "a prediction could jump the wrong way where a condition on it ends"
+                raise ArgumentError(f"{{name!r}} is in {argument}, so it can't be in {other}: {reason}", name=name)
+        return constraints
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.signs, *self.required]))
+
+    def on_table(self, usable: UsableTable, frame: pd.DataFrame) -> tuple["Constraints", UsableTable]:
+        """Return the constraints and the table, whose monotonic columns get an order, no fences and no conditions."""
+        columns, cells, trusted = list(usable.columns), usable.cells, {}
+        for place, column in enumerate(usable.columns):
+            if column.name not in self.signs:
+                continue
+            if column.kind == "category":
+                cells = cells.copy(order="K")
+                columns[place] = _in_declared_order(column, frame[column.name].dtype)
+                cells[:, place] = columns[place].read(frame[column.name])
+                continue
+            if column.has_outliers:
+                within = column.within_fences(cells[:, place])
+                trusted[column.name] = float(np.nanmin(within)), float(np.nanmax(within))
+            columns[place] = replace(column, fences=(None, None), has_outliers=False)
+        usable = replace(usable, columns=tuple(columns), cells=cells, conditional=usable.conditional - set(self.signs))
+        return replace(self, trusted=trusted), usable
+
+    def offered(
+        self, predictors: Sequence[Predictor], blocks: list[str], columns: Sequence[Column]
+    ) -> tuple[tuple[Predictor, ...], list[str]]:
+        """Return the predictors and the blocks on offer, with a predictor for every level of a monotonic category."""
+        ordered = [each for each in columns if each.name in self.signs and each.kind == "category"]
+        levels = [Predictor(each.name, level) for each in ordered for level in each.levels if level != each.typical]
+        predictors = tuple(dict.fromkeys([*predictors, *levels]))
+        blocks = [name for name in blocks if name not in self.signs]
+        for name in self.required:
+            if name not in blocks and not any(each.column == name and not each.transform for each in predictors):
+                reason = "it does not vary, or has only levels that are too rare or too many for these settings"
+                raise ArgumentError("{require}: {name!r} can't enter an equation: {why}", name=name, why=reason)
+        return predictors, blocks
+
+    def as_fitted(self, rows: CodedRows, schema: Schema) -> CodedRows:
+        """Return the rows with the far cells of the monotonic columns at the ends of their `trusted` ranges."""
+        if not self.trusted:
+            return rows
+        cells = rows.cells.copy()
+        for name, ends in self.trusted.items():
+            cells[:, schema.place(name)] = cells[:, schema.place(name)].clip(*ends)
+        return replace(rows, cells=cells, predictors=schema.design(cells))
+
+    def constrained(
+        self, equation: Equation, predictors: Sequence[Predictor], schema: Schema, is_capped: bool
+    ) -> tuple[Equation, np.ndarray | None]:
+        """Return the constrained equation, and the (d, D) matrix from the predictors to the columns that it is for.
+
+        The first d columns are the predictors themselves, but for an ordered category's levels, which give way to
+        steps. None stands for no change. If the slopes are capped, a curve gets no piece that takes two of them.
+        """
+        if not self.names:
+            return equation, None
+        is_monotonic = [each.column in self.signs and each.transform != "missing" for each in predictors]
+        names = [each.column for each in predictors]
+        signs = [self.signs[name] if own else 0 for name, own in zip(names, is_monotonic, strict=True)]
+        is_required = [each.column in self.required and not each.transform for each in predictors]
+        lift, pieces = np.eye(len(predictors)), []
+        for name in sorted(self.signs.keys() & set(names)):
+            is_ordered = (column := schema.column(name)).kind == "category"
+            if is_ordered:
+                lift[:, [each.column == name and each.level is not None for each in predictors]] = 0
+            own = _steps(column, predictors) if is_ordered else [] if is_capped else _ramps(name, predictors)
+            pieces += own
+            signs += [self.signs[name]] * len(own)
+            is_required += [is_ordered and name in self.required] * len(own)
+        lift = np.column_stack([lift, *pieces])
+        try:
+            equation = equation.constrained([*signs, 0], np.flatnonzero(lift.any(0) & is_required).tolist())
+        except ValueError as error:
+            argument = "{monotonic_cst}" if any(signs) else "{require}"
+            other = "{max_predictors}" if is_capped else "{fitter}"
+            raise ArgumentError(f"{argument} conflicts with {other}: {{error}}", error=error) from None
+        return equation, lift if pieces else None
+
+    def notices(self, rules: Sequence[Rule], schema: Schema) -> list[str]:
+        """Return the notices of far cells, and of the required columns that have no effect under some of the rules."""
+        far = "they are read as the nearer end of the other cells' range, which keeps the prediction monotonic"
+        idle = {}
+        for name in self.required:
+            own = np.array([each.column == name for each in schema.predictors], bool)
+            if not all(rule.slopes[own].any() for rule in rules):
+                cause = "its effect would go the wrong way, or " * (name in self.signs)
+                idle[name] = f"{cause}it does not vary on that equation's rows"
+        found = column_notices("Found outliers in", dict.fromkeys(self.trusted, far))
+        return found + column_notices("An equation has a coefficient of 0 for the required", idle)
+
+
+def _in_declared_order(column: Column, dtype: object) -> Column:
+    """Return an ordered category with all its declared levels, in their order. An unseen one still has a place."""
+    if not (isinstance(dtype, pd.CategoricalDtype) and dtype.ordered):
+        template = (
+            "{monotonic_cst}: the categories of {name!r} have no order. Code them as numbers, or give the column an "
+            "order with pd.Categorical(cells, categories, ordered=True)"
+        )
+        raise ArgumentError(template, name=column.name)
+    if (count := len(dtype.categories)) > MAX_PREDICTORS:
+        template = "{monotonic_cst}: {name!r} has {count:,} categories, and the limit is {most:,}. Code them as numbers"
+        raise ArgumentError(template, name=column.name, count=count, most=MAX_PREDICTORS)
+    return replace(
+        column, levels=tuple(dict.fromkeys(label for label in map(label_of, dtype.categories) if label != ""))
+    )
+
+
+def _ramps(name: str, predictors: Sequence[Predictor]) -> list[np.ndarray]:
+    """Return the pieces of a number's curve that rise from the start or from one knot, and stop at a later knot."""
+    knots = {
+        each.knot if each.transform else -np.inf: place
+        for place, each in enumerate(predictors)
+        if each.column == name and each.level is None and each.transform in (None, "bend")
+    }
+    places = np.arange(len(predictors))
+    return [1.0 * (places == knots[low]) - (places == knots[high]) for low, high in combinations(sorted(knots), 2)]
+
+
+def _steps(column: Column, predictors: Sequence[Predictor]) -> list[np.ndarray]:
+    """Return a step up between each two neighbouring levels, which leaves the typical level at 0.
+
+    A step needs a predictor for every level that it moves.
+    """
+    base, count = column.code(column.typical), len(column.levels)
+    is_own = [each.column == column.name and each.level is not None for each in predictors]
+    codes = np.array([column.code(each.level) if own else np.nan for each, own in zip(predictors, is_own, strict=True)])
+    steps = [(1.0 * (codes >= at), count - at) if at > base else (-1.0 * (codes < at), at) for at in range(1, count)]
+    return [step for step, moved in steps if np.count_nonzero(step) == moved]
