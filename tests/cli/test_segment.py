@@ -63,6 +63,7 @@ def test_the_binary_family_takes_two_codes_as_labels_and_0_and_1_as_they_are(cli
             "--where",
             "age > 0",
             "--quick",
+            *["--event", 2] * first,
             "--out",
             tmp_path / "m.json",
         ]
@@ -86,5 +87,49 @@ def test_the_labels_of_a_fit_in_python_are_recognised_in_a_file(cli, policies, t
 
 def test_a_third_label_is_named_and_a_count_gets_a_hint(cli, policies, tmp_path):
     policies.assign(left=policies["left"].mask(policies.index == 40, "Maybe")).to_csv(tmp_path / "t.csv", index=False)
-    assert "row 41 holds 'Maybe', a third label" in cli("segment", tmp_path / "t.csv", "--target", "left").err
+    assert "row 41 holds 'Maybe', a third label" in cli("fit", tmp_path / "t.csv", "--target", "left").err
     assert "--family poisson" in cli("segment", tmp_path / "t.csv", "--target", "claims", "--quick").err
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "flags", "event"),
+    [
+        ("Yes", "no", [], "Yes"),
+        ("TRUE", "false", [], "TRUE"),
+        ("1", "2", ["--family", "binary"], "1"),
+        ("stayed", "left", [], "left"),
+        ("active", "lapsed", [], "lapsed"),
+        ("Yes", "no", ["--event", "NO"], "no"),
+        ("0", "1", ["--event", "0"], "0"),
+    ],
+)
+def test_the_event_is_the_chosen_label_or_a_yes_or_else_the_rarer(cli, policies, tmp_path, common, rare, flags, event):
+    table, model, labels = tmp_path / "t.csv", tmp_path / "m.json", np.where(policies["age"] > 0.8, rare, common)
+    policies[["age"]].assign(state=labels).to_csv(table, index=False)
+    assert cli("segment", table, "--target", "state", "--quick", "--out", model, *flags).status == 0
+    predicted = cli("predict", model, table).frame(dtype={"label": str})
+    assert (predicted["label"] == labels).mean() > 0.95
+    assert ((predicted["prediction"] > 0.5) == (predicted["label"] == event)).all()
+    assert predicted["prediction"].equals(predicted[f"probability_{event}"])
+
+
+def test_constraints_have_flags_and_are_saved(cli, policies, tmp_path):
+    table, model = tmp_path / "t.csv", tmp_path / "m.json"
+    policies.drop(columns="left").to_csv(table, index=False)
+    command = ["segment", table, "--target", "claims", "--quick"]
+    assert (
+        cli(*command, "--increasing", "years", "--decreasing", "age", "--require", "town", "--out", model).status == 0
+    )
+    estimator = clr.SegmentedRegressor.load(model)
+    assert (estimator.monotonic_cst, estimator.require) == ({"years": 1, "age": -1}, ["town"])
+    assert (estimator.predict(policies.assign(age=policies["age"] + 1)) <= estimator.predict(policies) + 1e-9).all()
+    for flags, message in [
+        (["--increasing", "agee"], "did you mean 'age'"),
+        (["--increasing", "age", "--decreasing", "age"], "both --increasing and --decreasing"),
+        (["--require", "age", "--ignore", "age"], "both --ignore and --require"),
+        (["--require", "age", "--regress-on", "town"], "is in --require, so it must be in --regress-on too"),
+        (["--increasing", "age", "--fitter", "ridge"], "--increasing or --decreasing conflicts with --fitter"),
+        (["--increasing", "town"], "have no order"),
+        (["--event", "1"], "holds numbers"),
+    ]:
+        assert message in cli(*command, *flags).err

@@ -19,6 +19,7 @@ from torch_clr.cli.parser import build_parser
 from torch_clr.cli.reading.table import Table, is_unnamed
 from torch_clr.rows.reservoir import Reservoir
 from torch_clr.support.files import MODEL_FILE, REPORT_FILE, FileKind
+from torch_clr.support.notices import listing
 from torch_clr.support.objective_names import objective_of
 from torch_clr.tabular.coding.spelling import MARKERS, TextKind
 
@@ -71,14 +72,21 @@ def _fit_and_report(
         rows = TrainingRows(table, arguments)
         if rows.labels and for_numbers:
             raise ValueError(f"the target {rows.target!r} holds labels, and {flag_of(max(for_numbers))} is for numbers")
+        if arguments.event and not rows.labels:
+            raise ValueError(f"--event chooses between two labels, and the target {rows.target!r} holds numbers")
+        if arguments.family == "binary" and len(rows.labels) > 2:
+            raise ValueError(f"--family binary needs two labels, and the target has {listing(rows.labels)}")
         # Loading torch takes seconds, and most mistakes have been reported by now.
         from torch_clr import equations
         from torch_clr.tabular import estimators
+        from torch_clr.tabular.coding.chunks import USUAL_EVENT
 
         fitters = {"least-squares": equations.LeastSquares, "ridge": equations.Ridge, "median": equations.Quantile}
         estimator = getattr(estimators, kinds[bool(rows.labels)])(
             condition_on=rows.chosen["condition_on"] or None,
             regress_on=rows.chosen["regress_on"] or None,
+            monotonic_cst=dict.fromkeys(rows.chosen["increasing"], 1) | dict.fromkeys(rows.chosen["decreasing"], -1),
+            require=rows.chosen["require"] or None,
             folds=None if arguments.quick else arguments.folds,
             confirm=arguments.confirm,
             extrapolate=arguments.extrapolate,
@@ -87,7 +95,11 @@ def _fit_and_report(
             progress=sys.stderr.isatty(),
             random_state=arguments.seed,
             **settings,
-            **({} if rows.labels else {"family": arguments.family, **for_numbers}),
+            **(
+                {"event": arguments.event or USUAL_EVENT}
+                if rows.labels
+                else {"family": arguments.family, **for_numbers}
+            ),
         )
         roles = {"sample_weight": rows.weight, "groups": rows.group, "time": rows.time, "exposure": rows.exposure}
         estimator.fit_chunks(rows, rows.target, sample_rows=arguments.sample_rows, **roles)
@@ -104,13 +116,14 @@ def _fit_and_report(
     if not arguments.json:
         print(estimator.summary())
         return
-    if rows.labels:
+    if rows.labels and estimator.model_.family.has_events:
         notice(f"the event is {rows.target} = {estimator.model_.classes[1]!r}")
     print_json(estimator.to_dict())
 
 
 _REPORT_ROWS = 2000
-# A target with more kinds of text than this is taken for numbers that are badly written, and not for labels.
+_CONSTRAINTS = ("increasing", "decreasing", "require")
+# A target with more kinds of text than this, some with digits, is taken for numbers that are badly written.
 _MOST_LABELS = 20
 
 
@@ -129,7 +142,7 @@ class TrainingRows:
         )
         self.chosen = {
             key: [find_column(name, table, flag_of(key)) for name in getattr(arguments, key)]
-            for key in ("condition_on", "regress_on", "ignore", "text", "number")
+            for key in ("condition_on", "regress_on", "ignore", "text", "number", *_CONSTRAINTS)
         }
         self._refuse_conflicts()
         forced: dict[str, TextKind] = dict.fromkeys(self.chosen["text"], "text")
@@ -159,27 +172,32 @@ class TrainingRows:
 
     def _labels(self, arguments: Namespace) -> list[str]:
         """Return the target's distinct labels in the first chunk, or an empty list if the target holds numbers."""
-        if self.target in self.chosen["number"] or arguments.family not in (None, "binary"):
+        if self.target in self.chosen["number"] or arguments.family not in (None, "binary", "multinomial"):
             return []
-        is_text = self.target in self.chosen["text"]
+        is_text = self.target in self.chosen["text"] or arguments.family == "multinomial"
         kind = "text" if is_text else self.table.infer_kinds([self.target])[self.target]
-        if kind not in ("text", "boolean") and not arguments.family:
+        if kind not in ("text", "boolean") and not (arguments.family or arguments.event):
             return []
         cells, values = next(iter(self.table.chunks({self.target: "text"})))
         found = pd.Series(values[self.target].dropna().unique(), dtype=object)
         words = found[~found.str.lower().isin(MARKERS)]
         numbers = pd.to_numeric(words, errors="coerce")
         # The binary family takes 0 and 1 as they are, and two other codes, such as 1 and 2, as labels.
-        are_codes = arguments.family and len(words) == 2 and not numbers.between(0, 1).all()
+        are_codes = len(words) == 2 and (arguments.event or (arguments.family and not numbers.between(0, 1).all()))
         # `fit` takes a column that is stored as true and false for the numbers 1 and 0.
         is_stored = cells[self.target].dtype.kind == "b" and arguments.command == "fit" and not arguments.family
-        are_numbers = is_stored or kind == "number" or len(found) > _MOST_LABELS or numbers.notna().any()
+        are_numbers = (
+            is_stored
+            or kind == "number"
+            or numbers.notna().any()
+            or (len(found) > _MOST_LABELS and words.str.contains(r"\d").any())
+        )
         return [] if are_numbers and not (is_text or are_codes) else list(words if len(words) > 1 else found)
 
     def _used_names(self, where: str) -> list[str]:
         """Return the names of the columns to read. Others are not parsed, so a stray cell in them does no harm."""
         asked = {self.target, self.weight, self.group, self.time, self.exposure}
-        asked.update(self.chosen["condition_on"], self.chosen["regress_on"])
+        asked.update(*(self.chosen[key] for key in ("condition_on", "regress_on", *_CONSTRAINTS)))
         if self.chosen["condition_on"] and self.chosen["regress_on"]:
             asked |= {name for name in self.table.names if name and name.replace("`", "``") in where}
             return [name for name in self.table.names if name in asked]
@@ -197,7 +215,8 @@ class TrainingRows:
         }
         pairs = [("text", "number"), *product(("text", "target", "ignore"), ("exposure", "weight"))]
         pairs += [("ignore", "target"), ("target", "group"), ("target", "time")]
-        pairs += product(("target", "weight", "ignore"), ("condition_on", "regress_on"))
+        pairs += product(("target", "weight", "ignore"), ("condition_on", "regress_on", *_CONSTRAINTS))
+        pairs += [("increasing", "decreasing")]
         for first, second in pairs:
             if both := set(given[first]) & set(given[second]):
                 raise ValueError(f"column {min(both)!r} is given to both {flag_of(first)} and {flag_of(second)}")

@@ -9,6 +9,7 @@ from torch_clr.support.notices import ArgumentError, FitWarning
 _FLAGS = {
     "condition": "--where",
     "groups": "--group",
+    "monotonic_cst": "--increasing or --decreasing",
     "n_segments": "--segments",
     "random_state": "--seed",
     "sample_weight": "--weight",

@@ -78,7 +78,7 @@ def predict(arguments: Namespace) -> None:
     check_table_output(arguments.out, arguments.json)
     check_outputs({"--out": (arguments.out, PREDICTIONS_FILE)}, [arguments.model, arguments.table])
     parameters, model = saved.load(arguments.model)
-    if model.figures is None and not model.family.has_events:
+    if model.figures is None and _has_intervals(model):
         notice("the intervals are empty, as the model has no held-out figures: fit without --quick")
     exposure = exposure_column(arguments, model)
     with opened(arguments, model) as table:
@@ -95,16 +95,25 @@ def predict(arguments: Namespace) -> None:
         write_table(predicted, arguments.out, PREDICTIONS_FILE, arguments.json, table.sep, table.point)
 
 
+def _has_intervals(model: Model) -> bool:
+    return not (model.family.has_events or model.family.has_classes)
+
+
 def _predictions(
     model: Model, frame: pd.DataFrame, exposure: str | None, level: float, predicts_outside: bool
 ) -> dict[str, Any]:
     """Return the columns that `predict` adds to one chunk, under their names."""
     rows = model.read(frame, exposure and frame[exposure])
     covered = rows.rule >= 0
-    columns: dict[str, Any] = {"prediction": np.where(covered | predicts_outside, model.in_units(rows.value), np.nan)}
+    columns: dict[str, Any] = {}
+    if not model.family.has_classes:
+        columns["prediction"] = np.where(covered | predicts_outside, model.in_units(rows.value), np.nan)
     if model.classes is not None:
-        columns["label"] = np.array(model.classes, object)[(rows.value > 0).astype(int)]
-    if not model.family.has_events:
+        labels = np.array(model.classes, object)[model.likeliest(rows.value)]
+        columns = {"prediction": labels} | columns | {"label": labels}
+        probabilities = zip(model.classes, model.probabilities(rows.value).T, strict=True)
+        columns |= {f"probability_{label}": each for label, each in probabilities}
+    if _has_intervals(model):
         bounds = np.full((len(frame), 2), np.nan) if model.figures is None else model.bounds(rows, level)
         columns |= {"prediction_low": bounds[:, 0], "prediction_high": bounds[:, 1]}
     columns["covered"] = covered

@@ -84,9 +84,9 @@ def fresh_names(wanted: list[str], taken: Iterable[str]) -> list[str]:
     """Return names for new columns: the `wanted` ones or, if any is taken, all of them with one number added."""
     folded = {name.casefold() for name in taken}
     choices = chain([wanted], ([f"{name}_{number}" for name in wanted] for number in count(2)))
-    names = next(names for names in choices if folded.isdisjoint(names))
+    names = next(names for names in choices if folded.isdisjoint(map(str.casefold, names)))
     if names != wanted:
-        clash = min(folded.intersection(wanted))
+        clash = min(folded.intersection(map(str.casefold, wanted)))
         notice(f"the table has a column {clash!r}, so the new ones are {', '.join(names)}")
     return names
 

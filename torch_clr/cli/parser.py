@@ -83,15 +83,16 @@ def _segment(parser: argparse.ArgumentParser) -> None:
 def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsContainer, ...]:
     """Add the flags that `fit` and `segment` share, and return the groups for the question, figures and search."""
     parser.add_argument("table", metavar="TABLE", help=_TABLE)
-    parser.add_argument(
-        "--target", required=True, metavar="COLUMN", help="the column to predict: numbers, or two labels"
-    )
+    parser.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict: numbers or labels")
     _add_fit_outputs(parser)
 
     columns = parser.add_argument_group("columns")
     for flag, text in [
         ("--condition-on", "the columns that a condition may use (default: all)"),
         ("--regress-on", "the columns of the equations (default: all usable ones)"),
+        ("--increasing", "the prediction never falls as one of these columns grows"),
+        ("--decreasing", "the prediction never rises as one of these columns grows"),
+        ("--require", "these columns are in every equation"),
         ("--ignore", "columns to leave out"),
         ("--text", "read these columns as categories"),
         ("--number", "read these columns as numbers"),
@@ -102,10 +103,12 @@ def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsCont
     columns.add_argument("--exposure", metavar="COLUMN", help=text)
 
     question = parser.add_argument_group("the question")
-    families = ["normal", "lognormal", "binary", "poisson", "gamma", "tweedie"]
+    families = ["normal", "lognormal", "binary", "multinomial", "poisson", "gamma", "tweedie"]
     question.add_argument(
-        "--family", choices=families, help="the kind of target (default normal, or binary for labels)"
+        "--family", choices=families, help="the kind of target (default normal; for labels, binary or multinomial)"
     )
+    text = "of two labels, the one to predict the probability of (default: yes, true or 1, or else the rarer)"
+    question.add_argument("--event", metavar="LABEL", help=text)
     question.add_argument("--log", action="store_true", help="fit the target's logarithm, so that errors are relative")
     question.add_argument("--max-predictors", type=_count(0), metavar="N", help="the most slopes in an equation")
     text = "let every term go on at its own slope beyond the training range, and without end"

@@ -117,8 +117,8 @@ class TotalsData:
 @dataclass
 class RuleData:
     condition: DisjunctionData
-    coef: tuple[float, ...]
-    intercept: float
+    coef: tuple[float, ...] | tuple[tuple[float, ...], ...]
+    intercept: float | tuple[float, ...]
     rows: Whole
     coverage: float
     error: Measure
@@ -126,6 +126,7 @@ class RuleData:
     domain: DomainData | None
     limits: tuple[tuple[float, float] | None, ...] | None
     totals: TotalsData | None
+    class_totals: tuple[TotalsData, ...]
 
 
 @dataclass
@@ -200,6 +201,7 @@ class FiguresData:
     calibration: tuple[CalibrationPointData, ...]
     covers_all: bool
     max_segments: Whole | None
+    accuracy: EstimateData | None
 
 
 @dataclass
@@ -274,7 +276,7 @@ class ModelData(SchemaData):
     rest: RuleData | None
     uncovered: TotalsData | None
     covers_all: bool
-    classes: tuple[Cell, Cell] | None
+    classes: tuple[Cell, ...] | None
     exposure: str | None
     # The ceiling is a logarithm, whose exponential must be a float.
     ceiling: Annotated[float, Field(le=math.log(sys.float_info.max))] | None

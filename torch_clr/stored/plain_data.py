@@ -79,7 +79,9 @@ def validated(content: dict[str, Any]) -> json_schema.FitData:
         return _validator().validate_json(json.dumps(content))
     except ValidationError as error:
         first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        # Where a key may have one of several types, the path also names the type that was tried.
+        path = ".".join(str(part) for part in first["loc"] if not str(part).startswith("tuple["))
+        raise ValueError(f"{path}: {first['msg']}") from None
 
 
 @cache

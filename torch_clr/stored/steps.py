@@ -19,7 +19,7 @@ _ERRORS = dict.fromkeys(("coverage", "error", "global_error"), "estimate")
 _SCHEMA = {"columns": "column", "predictors": "predictor"}
 _FIGURES = _ERRORS | {"rules": "rule figures", "rest": "rule figures", "curve": "curve point"}
 _FIGURES |= dict.fromkeys(
-    ("global_error_all", "plain_error", "constant_error", "error_all", "boosted_error"), "estimate"
+    ("global_error_all", "plain_error", "constant_error", "error_all", "boosted_error", "accuracy"), "estimate"
 )
 _FIGURES |= {"calibration": "calibration point"}
 WITHIN = {
@@ -30,7 +30,8 @@ WITHIN = {
     | {"contrasts": "contrast", "uncovered": "totals"},
     "schema": _SCHEMA,
     "column": {"spelling": "spelling"},
-    "rule": {"condition": "disjunction", "terms": "term fit", "domain": "domain", "totals": "totals"},
+    "rule": {"condition": "disjunction", "terms": "term fit", "domain": "domain"}
+    | dict.fromkeys(("totals", "class_totals"), "totals"),
     "disjunction": {"terms": "conjunction"},
     "conjunction": {"literals": "comparison"},
     "figures": _FIGURES,
@@ -68,6 +69,9 @@ _ADDED_IN_3: dict[str, Data] = {
     "rule figures": {"observed": None, "predicted": None, "bias": None},
 }
 _ADDED_IN_4: dict[str, Data] = {
+    "rule": {"class_totals": ()},
+    "figures": {"accuracy": None},
+    "evaluation": {"accuracy": None},
     "parameters": {"monotonic_cst": None, "require": None},
     "domain": {"special": None},
     "column": {"unlisted": 0.0, "fences": (None, None), "has_outliers": False},

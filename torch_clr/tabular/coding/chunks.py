@@ -21,6 +21,9 @@ from torch_clr.tabular.coding.kinds import distinct, infer_column, label_of, pla
 
 TRAIN, TEST = 1, 2
 MAX_FOLDS = 1000
+MAX_CLASSES = 20
+# As the choice of the event, this stands for yes, true or 1 in any letter case, and otherwise for the rarer label.
+USUAL_EVENT = object()
 Source = Callable[[], Iterable[Any]] | Iterable[Any]
 
 
@@ -66,8 +69,8 @@ def read_target(target: Any, rows: pd.Index) -> np.ndarray:
 
         vector = column_or_1d(target, warn=True)
     cells = read_series(vector, "y", rows).rename(target_name(target))
-    has_labels = cells.dtype.kind not in "biuf" and len(distinct(cells)[1]) == 2
-    values = read_numbers(cells, ". For two labels, use SegmentedClassifier or ConditionalClassifier" * has_labels)
+    has_labels = cells.dtype.kind not in "biuf" and 2 <= len(distinct(cells)[1]) <= MAX_CLASSES
+    values = read_numbers(cells, ". For labels, use SegmentedClassifier or ConditionalClassifier" * has_labels)
     refuse(cells, np.isnan(values), "but the target must not be missing: drop such rows first")
     return values
 
@@ -103,10 +106,16 @@ class TargetReader:
     ----------
     classes : list, optional
         For a classifier, the labels that have been met. Each is coded as its place here.
+    most : int
+        The most labels.
+    event : optional
+        The event among two labels. By default it is the later in sorted order.
     """
 
     family: Family
     classes: list[Any] | None = None
+    most: int = 2
+    event: Any = None
 
     def read(self, target: Any, rows: pd.Index, counted: np.ndarray) -> np.ndarray:
         """Return the (N,) target. It must suit the family on the rows in the mask `counted`."""
@@ -118,19 +127,37 @@ class TargetReader:
         refuse(cells, ~family.accepts(as_tensor(values)).numpy() & counted, reason)
         return values
 
-    def in_sorted_order(self, codes: np.ndarray) -> np.ndarray:
-        """Sort `classes`, so that the event is the later label, and return the codes in that order. Call it last."""
+    def in_final_order(self, codes: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """Sort `classes`, but with the event last, and return the codes in that order. Call it after the first pass."""
         if self.classes is None or not len(codes):
             return codes
         if len(np.unique(codes)) < 2:
             raise ValueError(
                 f"a classifier needs two labels, but every row is of one class: {self.classes[int(codes[0])]!r}"
             )
-        first, second = ((isinstance(label, str), label) for label in self.classes)
-        if first < second:
-            return codes
-        self.classes.reverse()
-        return 1 - codes
+        labels, codes = self.classes, codes.astype(int)
+        order = sorted(range(len(labels)), key=lambda place: (isinstance(labels[place], str), labels[place]))
+        if self._event_among([labels[place] for place in order], np.bincount(codes, weight, len(labels))[order]) == 0:
+            order.reverse()
+        self.classes, self.most = [labels[place] for place in order], len(labels)
+        return np.argsort(order)[codes].astype(np.float64)
+
+    def _event_among(self, labels: list[Any], totals: np.ndarray) -> int | None:
+        """Return the event's place among sorted labels with these total weights, or None if none is asked for."""
+        if self.event is None or (self.event is USUAL_EVENT and len(labels) > 2):
+            return None
+        texts = [level_text(label_of(label)) for label in labels]
+        folded = [text.casefold().removesuffix(".0") for text in texts]
+        if self.event is USUAL_EVENT:
+            places = [place for place, text in enumerate(folded) if text in ("yes", "true", "1")]
+            return places[0] if len(places) == 1 else int(totals[1] <= totals[0])
+        wanted = level_text(label_of(self.event))
+        if len(labels) > 2:
+            raise ArgumentError("{event} chooses between two labels, and the target has {count}", count=len(labels))
+        if wanted not in texts and wanted.casefold() not in folded:
+            template = "{event} must be one of the target's labels, {first!r} or {second!r}, got {got!r}"
+            raise ArgumentError(template, first=labels[0], second=labels[1], got=self.event)
+        return texts.index(wanted) if wanted in texts else folded.index(wanted.casefold())
 
     def _codes(self, target: Any, rows: pd.Index, classes: list[Any]) -> np.ndarray:
         vector = target if hasattr(target, "shape") else np.array(target, object if isinstance(target, list) else None)
@@ -148,13 +175,24 @@ class TargetReader:
         for place in np.argsort(-np.bincount(places), kind="stable"):
             if texts[place] in known:
                 continue
-            if len(classes) == 2:
-                is_continuous = any(isinstance(each, float) and not each.is_integer() for each in labels)
-                cause = "Unknown label type: continuous" if is_continuous else "Only binary classification is supported"
-                refuse(cells, places == place, f"a third label besides {classes[0]!r} and {classes[1]!r}. {cause}.")
+            if len(classes) >= 2 and any(isinstance(each, float) and not each.is_integer() for each in labels):
+                refuse(cells, places == place, "but so many labels can't be fractions. Unknown label type: continuous.")
+            if len(classes) == self.most:
+                refuse(cells, places == place, _one_label_too_many(classes))
             classes.append(plain(labels[place]))
             known.append(texts[place])
         return np.array([known.index(text) for text in texts], np.float64)[places]
+
+
+def _one_label_too_many(classes: list[Any]) -> str:
+    if len(classes) == 2:
+        return (
+            f"a third label besides {classes[0]!r} and {classes[1]!r}. Only binary classification is supported here. "
+            "For several classes, fit a SegmentedClassifier (torch-clr segment)."
+        )
+    if len(classes) == MAX_CLASSES:
+        return f"a further label, and the limit is {MAX_CLASSES} classes: merge the rare ones."
+    return f"which is none of the model's classes, {listing(classes)}."
 
 
 def read_exposure(

@@ -44,6 +44,10 @@ class CodedRows:
         """The logarithm of each row's exposure, which is added to its linear predictor. It is 0 without an exposure."""
         return np.zeros(len(self)) if self.exposure is None else np.log(self.exposure)
 
+    def with_offset(self, linear: np.ndarray) -> np.ndarray:
+        """Return linear predictors, which are (N, T) for T classes, with the offset added."""
+        return linear if self.exposure is None else linear + self.offset
+
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return `x`, `y`, `z` and the sample weights, as the modules take them."""
         return *input_tensors(self.cells, self.predictors), as_tensor(self.target), as_tensor(self.weight)

@@ -172,7 +172,7 @@ class ConditionalClassifier(OneRuleEstimator, RuleClassifier, kind=(False, True)
 
     The target has two labels of any type. The arguments are those of `ConditionalRegressor` that make sense for them.
     The rows with the least error are those where the label is nearly certain. To find those where the equation
-    differs, use `objective="gain"`.
+    differs, use `objective="gain"`. `event` chooses the event, as in `SegmentedClassifier`.
 
     Examples
     --------

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count
+from torch_clr.tabular.coding.chunks import MAX_CLASSES
 from torch_clr.tabular.estimators.predicting import RuleClassifier, RuleRegressor
 from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
 from torch_clr.tabular.model.parameters import Parameters
@@ -54,5 +55,22 @@ class SegmentedRegressor(EveryRowEstimator, RuleRegressor, kind=(True, False)):
 class SegmentedClassifier(EveryRowEstimator, RuleClassifier, kind=(True, True)):
     """Split all the rows of a table among a few readable conditions, each with a short logistic regression.
 
-    The target has two labels of any type. The arguments are those of `SegmentedRegressor`.
+    The target has from 2 to 20 labels of any type. With more than two, all classes share one set of segments, each
+    class has an equation for its score, and the softmax of the scores gives the probabilities. The arguments that are
+    not listed here are those of `SegmentedRegressor`.
+
+    Parameters
+    ----------
+    event : label, optional
+        Of two labels, the one whose log-odds the equations give. By default it is the later in sorted order.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.linspace(0, 3, 90, endpoint=False)[:, None]
+    >>> estimator = SegmentedClassifier().fit(x, np.repeat(["low", "middle", "high"], 30))
+    >>> estimator.predict([[0.5], [1.5], [2.5]]).tolist(), estimator.predict_proba(x).shape
+    (['low', 'middle', 'high'], (90, 3))
     """
+
+    _MOST_CLASSES = MAX_CLASSES

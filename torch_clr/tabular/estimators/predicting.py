@@ -1,13 +1,14 @@
 """The methods by which a regressor and a classifier predict."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
 from torch_clr.families import Family
+from torch_clr.tabular.coding.chunks import TargetReader
 from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import HeldOut
@@ -50,29 +51,36 @@ class RuleRegressor(RegressorMixin, RuleEstimator):
         return model.bounds(model.read(X, exposure), level)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class RuleClassifier(ClassifierMixin, RuleEstimator):
-    """The base of the estimators of two labels. `classes_` holds them in sorted order, and the second is the event."""
+    """The base of the estimators of labels. `classes_` holds them in sorted order, but with any `event` second."""
 
+    # A target with more than two labels turns this family into the multinomial.
     _FIXED = {"family": "binary"}  # noqa: RUF012
+    _MOST_CLASSES: ClassVar[int] = 2
+
+    event: Any = None
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Return the log-odds of the event, (N,)."""
+        """Return the log-odds of the event, (N,), or the score of each of T classes, (N, T)."""
         return self._fitted().read(X).value
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Return the probability of each of `classes_`, (N, 2)."""
-        log_odds = self.decision_function(X)
-        return self.model_.in_units(np.column_stack([-log_odds, log_odds]))
+        """Return the probability of each of `classes_`, (N, T)."""
+        return self._fitted().probabilities(self.decision_function(X))
 
     def predict(self, X: Any) -> np.ndarray:
-        """Return the more probable label of each row, (N,)."""
-        is_event = self.decision_function(X) > 0
-        return self.classes_[is_event.astype(int)]
+        """Return the most probable label of each row, (N,)."""
+        places = self._fitted().likeliest(self.decision_function(X))
+        return self.classes_[places]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
+        tags.classifier_tags.multi_class = self._MOST_CLASSES > 2
         return tags
+
+    def _target_reader(self, parameters: Parameters) -> TargetReader:
+        return TargetReader(parameters.family, [], self._MOST_CLASSES, self.event)
 
     def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:
         labels = model.classes or ()

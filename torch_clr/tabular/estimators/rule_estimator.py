@@ -8,12 +8,13 @@ from inspect import signature
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, is_classifier
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from torch_clr.equations import Equation
 from torch_clr.explain.explanation import RuleExplanation
 from torch_clr.explain.rule_lists import rule_model_shapley
+from torch_clr.families import Multinomial
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
 from torch_clr.rules.literals import columns_read
@@ -312,6 +313,9 @@ class RuleEstimator(BaseEstimator):
         kind = cls if issubclass(cls, kind) else kind
         taken = signature(kind).parameters
         estimator = kind(**{name: value for name, value in parameters.arguments().items() if name in taken})
+        if model.classes and len(model.classes) == 2:
+            first, second = ((isinstance(label, str), label) for label in model.classes)
+            estimator.event = None if first < second else model.classes[1]
         return estimator._adopt(parameters, model, None)
 
     def _stored_fit(self) -> dict[str, Any] | None:
@@ -352,7 +356,7 @@ class RuleEstimator(BaseEstimator):
         return Parameters.checked(self.get_params(deep=False) | self._FIXED)
 
     def _target_reader(self, parameters: Parameters) -> TargetReader:
-        return TargetReader(parameters.family, [] if is_classifier(self) else None)
+        return TargetReader(parameters.family)
 
     def _fit(
         self,
@@ -369,16 +373,19 @@ class RuleEstimator(BaseEstimator):
 
         `rest` reads all rows of a sample.
         """
-        rows = replace(rows, target=targets.in_sorted_order(rows.target))
+        rows = replace(rows, target=targets.in_final_order(rows.target, rows.weight))
+        classes = None if targets.classes is None else tuple(targets.classes)
+        parameters = replace(parameters, family=Multinomial()) if len(classes or ()) > 2 else parameters
         parameters = parameters.with_constraints(self.monotonic_cst, self.require, list(rows.frame.columns))
         if rows.relations.roles is not None:
             parameters = replace(parameters, folds=max(rows.relations.roles.shape[1], 2))
         if isinstance(condition := getattr(self, "condition", None), Condition | Disjunction):
             parameters = replace(parameters, condition=_condition_text(condition, list(rows.frame.columns), named))
         with few_threads(rows.frame.size * rows.frame.shape[1]):
-            model, held_out = fit_model(rows, named, target, parameters, self.progress, rest, not_in_conditions)
-        classes = None if targets.classes is None else (targets.classes[0], targets.classes[1])
-        self._adopt(parameters, replace(model, classes=classes, exposure=exposure), held_out)
+            model, held_out = fit_model(
+                rows, named, target, parameters, self.progress, rest, not_in_conditions, classes
+            )
+        self._adopt(parameters, replace(model, exposure=exposure), held_out)
         for notice in self.notices_:
             warnings.warn(notice, FitWarning, stacklevel=3)
         return self

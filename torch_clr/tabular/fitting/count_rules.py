@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from torch_clr.families import Binary
 from torch_clr.support.status import Status
 from torch_clr.support.tensors import map_tensors
 from torch_clr.tabular.coding.chunks import ChunkReader
@@ -16,7 +17,7 @@ from torch_clr.tabular.fitting.fit_equations import EquationFitter
 from torch_clr.tabular.fitting.tally import EquationSums, TalliedEquation, newton_steps, term_rows
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.residuals import constant_fit, residuals
+from torch_clr.tabular.model.residuals import constant_fit, leading_log_odds, residuals
 from torch_clr.tabular.model.rules import Rule, applied, as_rule_model
 
 # Passes over a large table after the one that draws the sample.
@@ -52,7 +53,10 @@ class _FinalFit:
         def tallied(fit: EquationSet, conditions: list[CodedCondition], own: int) -> Iterator[TalliedEquation]:
             """Yield the equation of each condition. The user's own fitter, if there is one, serves the first `own`."""
             for at, condition in enumerate(conditions):
-                coefficients, earlier = as_tensor(np.append(fit.coef[at], fit.intercepts[at])), sum(conditions[:at], ())
+                coefficients, earlier = (
+                    as_tensor(np.concatenate([fit.coef[at], fit.intercepts[[at]]])),
+                    sum(conditions[:at], ()),
+                )
                 equation = TalliedEquation(condition, earlier, coefficients, fit.limits[at], fitter.parameters.family)
                 is_own = at < own and fitter.parameters.fitter is not None
                 can_refit = fitter.refitter is not None if is_own else not fitter.parameters.family.has_classes
@@ -101,7 +105,12 @@ class _FinalFit:
             rule = equation.rule(sums[at], steps.get(at), self.sums[0][0].weight, schema)
             rows = self.sample[equation.covers(self.sample.cells)]
             linear = applied(as_rule_model([rule], schema), rows.cells, rows.predictors)[1]
-            yield replace(rule, domain=Domain.of(rows, linear, np.array(rule.coef), schema, given.family, is_sparse))
+            family = given.family
+            if family.has_classes:
+                # The domain is that of one event: that the most probable class is the right one.
+                rows = replace(rows, target=1.0 * (linear.argmax(1) == rows.target))
+                linear, family = leading_log_odds(linear), Binary()
+            yield replace(rule, domain=Domain.of(rows, linear, rule.slopes, schema, family, is_sparse))
 
 
 def counted_model(
@@ -127,8 +136,9 @@ def counted_model(
         notices.append(f"A rule covers {least:.2%} of the rows, short of mu = {mu}.")
     if refit and not fit.lists[1][0].is_refitted:
         notices.append(NOTICES[Status.FITTED_ON_SAMPLE])
-    sample = fit.sample
-    spread = np.average(residuals(family, sample, constant_fit(family, sample)) ** 2, weights=sample.weight) ** 0.5
+    sample, spread = fit.sample, 1.0
+    if family.is_quadratic:
+        spread = np.average(residuals(family, sample, constant_fit(family, sample)) ** 2, weights=sample.weight) ** 0.5
     missing = zip(schema.columns, fit.missing[:-1].tolist(), strict=True)
     return Model(
         names=schema.names,
@@ -136,7 +146,7 @@ def counted_model(
         columns=tuple(replace(column, missing=count) for column, count in missing),
         predictors=schema.predictors,
         target=target,
-        target_spread=float(spread) if family.is_quadratic else 1.0,
+        target_spread=float(spread),
         rows=whole.rows,
         incomplete_rows=int(fit.missing[-1]),
         rules=tuple(listed),
@@ -149,6 +159,7 @@ def counted_model(
         searched=parameters.condition is None,
         rest=rules[count] if len(rules) > count else None,
         covers_all=bool(parameters.max_segments),
+        classes=finder.table.classes,
     )
 
 

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations import Equation, Generalised, default_equation
+from torch_clr.families import Binary
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.literals import Split, covered_rows
 from torch_clr.rules.parsing import parse_condition
@@ -163,6 +164,9 @@ class ConditionFinder:
             as_tensor(rows.offset[searched]),
             None if self.blocks is None else as_tensor(self.blocks[searched]),
         )
+        if given.family.has_classes:
+            # The tree takes one response, which is the rarest class against the others.
+            given, z = replace(given, family=Binary()), (z == z.long().bincount().argmin()).double()
         z, offset = (given.family.link(z) - added, None) if given.family.is_quadratic else (z, added)
         found = found_conditions(columns, x, y, z, mass, offset, labels, given.family, most, least, given.random_state)
         conditions = [*(each.terms for each in found), ALWAYS]

@@ -161,7 +161,7 @@ class EquationFitter:
         given = y[None], z[None], as_tensor(masks) * weight
         with reported_by_caller():
             if family.has_classes:
-                fits = class_fits(equation, *given, self.table.classes)
+                fits = class_fits(equation, *given, len(self.table.classes or ()))
             else:
                 offset = None if rows.exposure is None else as_tensor(rows.offset)[None]
                 fits = [Generalised(equation, family).fitted(*given, offset)]

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from torch_clr.families import Normal
+from torch_clr.rules.columns import Value
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
 from torch_clr.tabular.coding.coded import CodedCondition, CodedRows
 from torch_clr.tabular.fitting.count_rules import counted_model
@@ -120,13 +121,14 @@ def fit_model(
     progress: bool,
     source: ChunkReader | None = None,
     not_in_conditions: Collection[str] = (),
+    classes: tuple[Value, ...] | None = None,
 ) -> tuple[Model, HeldOut | None]:
     """Return the fitted model and any held-out predictions. `rows` are the whole table, or a sample of `source`."""
     if rows.frame.shape[1] == 0:
         raise ValueError("the table has no columns besides the target")
     if len(rows) == 0:
         raise ValueError("the table has no rows whose weight is above zero")
-    training = TrainingTable(rows, named, parameters, not_in_conditions)
+    training = TrainingTable(rows, named, parameters, not_in_conditions, classes)
     sample, finder = training.sample, ConditionFinder(training, target, progress)
     plan = _Plan(finder)
     found, train = finder.find(plan.jobs()), plan.last.train

@@ -22,7 +22,7 @@ from torch_clr.rules.named import Disjunction
 from torch_clr.support.tensors import map_tensors
 from torch_clr.tabular.coding.coded import CodedCondition, CodedRows, Term, as_tensor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.rules import Rule, TermFit, Totals
+from torch_clr.tabular.model.rules import Rule, TermFit, Totals, as_tuples
 
 # A function that gives the (N,) mask of the rows on which a term holds.
 TermRows = Callable[[Term], np.ndarray]
@@ -38,7 +38,7 @@ class EquationSums:
     ----------
     parts : RuleSums
         The counts and the deviances of those rows, and then of the rows on which each term holds.
-    totals : (3,)
+    totals : (3,), or (3, T) for T classes
         The weighted sums of the exposure, the target and the prediction.
     working : RuleSums
         The loss matrices of the IRLS working residuals, for the same parts. They give the deviance of any nearby
@@ -88,6 +88,7 @@ class TalliedEquation:
     Attributes
     ----------
     coefficients, limits : (d + 1,), (d, 2)
+        With T classes the coefficients are (d + 1, T), and the equation is only measured.
     centre, level : (d,), float
         The coefficients are for predictors that are centred at `centre`, and `level` is added to their value. That
         keeps the digits of a column that sits far from zero.
@@ -135,11 +136,12 @@ class TalliedEquation:
         family, masks = self.family, self._masks(rows_of)
         own = np.flatnonzero(masks[0])
         holds, (y, z, weight, offset) = as_tensor(masks.take(own, axis=1)), self._tensors(rows, own)
-        linear = y @ self.coefficients + offset
+        linear = y @ self.coefficients + (0 if family.has_classes else offset)
         predicted = family.inverse(linear)
         parts = rule_sums(y[:, :0], z, weight, holds, products=False, costs=family.deviance(linear, z)[None])
         exposure = weight.sum() if rows.exposure is None else weight @ as_tensor(rows.exposure[own])
-        totals = torch.stack([exposure, weight @ z, weight @ predicted])
+        observed = (z[:, None] == torch.arange(linear.shape[-1])).double() if family.has_classes else z
+        totals = torch.stack(torch.broadcast_tensors(exposure, weight @ observed, weight @ predicted))
         if not self.is_refitted:
             return EquationSums(parts, totals)
         response, curvature = family.working(linear, z, observed=True)
@@ -167,19 +169,21 @@ class TalliedEquation:
         whole, *terms = (
             TermFit(rows, min(mass / total_weight, 1.0), error if rows else np.nan) for rows, mass, error in figures
         )
-        *coef, intercept = own.tolist()
+        coef, intercept = own[:-1].numpy().T, own[-1].numpy()
+        slopes, by_output = np.atleast_2d(coef).any(0), [Totals(*each) for each in totals.view(3, -1).T.tolist()]
         limits = tuple(
             (low, high) if slope and not predictor.is_indicator and np.isfinite(high - low) else None
-            for (low, high), slope, predictor in zip(self.limits.tolist(), coef, schema.predictors, strict=True)
+            for (low, high), slope, predictor in zip(self.limits.tolist(), slopes, schema.predictors, strict=True)
         )
         return Rule(
             Disjunction.of(self.condition, schema.all_columns),
-            tuple(coef),
-            intercept + self.level - float(np.sum(np.array(coef) * self.centre)),
+            as_tuples(coef),
+            as_tuples(intercept + self.level - np.sum(coef * self.centre, -1)),
             **vars(whole),
             terms=tuple(terms) or (whole,),
             limits=limits if any(limits) else None,
-            totals=Totals(*totals.tolist()),
+            totals=None if self.family.has_classes else by_output[0],
+            class_totals=tuple(by_output) if self.family.has_classes else (),
         )
 
     def _masks(self, rows_of: TermRows) -> np.ndarray:

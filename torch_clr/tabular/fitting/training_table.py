@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from torch_clr.rules.columns import Value
 from torch_clr.rules.parsing import mentioned_columns
+from torch_clr.support.notices import listing
 from torch_clr.tabular.coding.canonical import canonical
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
@@ -17,6 +19,7 @@ from torch_clr.tabular.fitting.constraints import Constraints
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.validation.folding import Sample
 
+_ROWS_OF_A_CLASS = 5
 _NAMED_ROWS = 10  # the most outliers that a notice lists
 _ROWS_FOR_EACH_VALUE = 3  # whole numbers are also offered as levels if they repeat this often on average
 
@@ -39,11 +42,18 @@ class TrainingTable:
     endless : set of str
         The names of the columns whose trends go on without end.
     constraints : Constraints
-    classes : int
-        The number of classes in the multinomial family, and otherwise 0.
+    classes : tuple or None
+        A classifier's labels. The target holds their places.
     """
 
-    def __init__(self, chunk: Chunk, named: bool, parameters: Parameters, not_in_conditions: Collection[str]) -> None:
+    def __init__(
+        self,
+        chunk: Chunk,
+        named: bool,
+        parameters: Parameters,
+        not_in_conditions: Collection[str],
+        classes: tuple[Value, ...] | None = None,
+    ) -> None:
         mentioned = mentioned_columns(parameters.condition or "", list(chunk.frame.columns))
         constraints = Constraints.of(parameters, list(chunk.frame.columns), mentioned)
         chosen = [*mentioned, *constraints.names]
@@ -53,9 +63,13 @@ class TrainingTable:
         self.constraints, usable = constraints.on_table(usable, chunk.frame)
         predictors, self.blocks = constraints.offered(*_offered(usable, parameters), usable.columns)
         self.parameters, self.endless, self.notices = parameters, usable.endless, usable.notices
+        self.classes = classes
+        if classes is not None and parameters.family.has_classes:
+            self.notices += _rare_classes(
+                classes, np.bincount(chunk.target.astype(int), usable.evidence.pieces, len(classes))
+            )
         self.schema, self._index = Schema(usable.names, named, usable.columns, predictors), chunk.frame.index
         self.rows = rows = self.schema.coded_rows(usable.cells, chunk)
-        self.classes = int(rows.target.max()) + 1 if parameters.family.has_classes else 0
         self.is_derived = np.array([(each.transform or each.level) is not None for each in predictors], bool)
 
         # A row of frequencies is spelled out, so that the folds and the searches see the rows that it stands for.
@@ -91,6 +105,13 @@ class TrainingTable:
         ]
 
 
+def _rare_classes(classes: tuple[Value, ...], rows: np.ndarray) -> tuple[str, ...]:
+    """Return a notice of the classes that have too few `rows` to learn, as a mistyped label would."""
+    if not (rare := [str(label) for label, count in zip(classes, rows, strict=True) if count < _ROWS_OF_A_CLASS]):
+        return ()
+    return (f"A class has fewer than {_ROWS_OF_A_CLASS} rows: {listing(rare)}. If a label is mistyped, correct it.",)
+
+
 def _offered(usable: UsableTable, parameters: Parameters) -> tuple[tuple[Predictor, ...], list[str]]:
     """Return the predictors on offer, and the names of the columns whose levels are offered as random effects."""
     (columns, cells), counts = usable.part(usable.regressors), usable.evidence.counts
@@ -112,6 +133,9 @@ def _with_fences(usable: UsableTable, chunk: Chunk, parameters: Parameters) -> U
     )
     family, rates = parameters.family, chunk.target if chunk.exposure is None else chunk.target / chunk.exposure
     response = family.link(as_tensor(rates)).numpy() if family.is_quadratic else rates
+    if family.has_classes:
+        # Labels have no scale, so far cells are judged by the commonest class alone.
+        response = 1.0 * (chunk.target == np.bincount(chunk.target.astype(int)).argmax())
     endless = regressors if parameters.extrapolate else usable.endless
     columns, endless = fenced(columns, cells, response, usable.evidence.counts, endless)
     reason = "the target does not follow those far cells, so they count as missing in the equations"

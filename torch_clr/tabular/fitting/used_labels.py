@@ -22,7 +22,7 @@ from torch_clr.tabular.model.named_labels import (
     used_labels,
     values_of,
 )
-from torch_clr.tabular.model.rules import Rule
+from torch_clr.tabular.model.rules import Rule, as_tuples
 
 # A label is common if it has this many rows, or if it has several rows with this share of the weight. Otherwise it is
 # rare, and could point to a person.
@@ -47,7 +47,7 @@ def with_used_labels(model: Model, rows: CodedRows) -> Model:
 
     unlisted = {name: each.share_outside(kept) for name, each in counts.items()}
     columns = {each.name: _narrowed(each, kept, unlisted.get(each.name, 0.0)) for each in model.columns}
-    is_used = np.any([rule.coef for rule in rules], axis=0)
+    is_used = np.any([rule.slopes for rule in rules], axis=0)
     places = [
         place
         for place, each in enumerate(model.predictors)
@@ -182,4 +182,4 @@ def _on_predictors(rule: Rule, places: list[int]) -> Rule:
     """Return the rule for the predictors at these places, which include all that it uses or watches."""
     limits = rule.limits and tuple(rule.limits[place] for place in places)
     domain = rule.domain and replace(rule.domain, places=tuple(map(places.index, rule.domain.places)))
-    return replace(rule, coef=tuple(rule.coef[place] for place in places), limits=limits, domain=domain)
+    return replace(rule, coef=as_tuples(np.array(rule.coef)[..., places]), limits=limits, domain=domain)

@@ -1,7 +1,7 @@
 """`Model`, the description of a fitted estimator that is saved, printed and applied to new tables."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch_clr.tabular.coding.schema import Coding, Schema, columns_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Certificate, Contrast, Figures, Stability
 from torch_clr.tabular.model.parameters import SCALES, scale_of, with_objects
-from torch_clr.tabular.model.residuals import interval
+from torch_clr.tabular.model.residuals import interval, leading_log_odds
 from torch_clr.tabular.model.rules import Rule, Totals, applied, as_rule_model
 
 CEILING_FACTOR = 1.5  # a ceiling is this multiple of the largest training target
@@ -61,7 +61,7 @@ class Model(Schema):
     covers_all : bool
         Whether the rules are segments that share out all the rows. The last of them then always holds.
     classes : tuple, optional
-        A classifier's two labels. The second is the event.
+        A classifier's labels. Of two, the second is the event. With more, the family is the multinomial.
     exposure : str, optional
         The name of the exposure, if the fit had one. It is empty if the exposure had no name.
     ceiling : float, optional
@@ -87,7 +87,7 @@ class Model(Schema):
     rest: Rule | None = None
     uncovered: Totals | None = None
     covers_all: bool = False
-    classes: tuple[Value, Value] | None = None
+    classes: tuple[Value, ...] | None = None
     exposure: str | None = None
     ceiling: float | None = None
 
@@ -110,7 +110,7 @@ class Model(Schema):
     def needed(self) -> tuple[str, ...]:
         """The names of the columns that a prediction reads, or that tell whether a row is unusual."""
         rules, used = (*self.rules, self.fallback), self.in_conditions
-        places = {place for rule in rules for place in np.flatnonzero(rule.coef).tolist()}
+        places = {place for rule in rules for place in np.flatnonzero(rule.slopes).tolist()}
         for domain in filter(None, (rule.domain for rule in rules)):
             places, used = places | set(domain.places), used | set(domain.levels or ())
         used |= {self.predictors[place].column for place in places}
@@ -131,6 +131,25 @@ class Model(Schema):
         """The module that predicts every row by the global fit."""
         return as_rule_model([self.global_fit], self, family=self.family, ceiling=self.ceiling)
 
+    @cached_property
+    def scores(self) -> tuple["Model", ...]:
+        """For each of several classes, the model of that class's score alone. Their softmax gives the probabilities."""
+        return tuple(map(self.of_class, range(len(self.classes or ()) * self.family.has_classes)))
+
+    def of_class(self, place: int) -> "Model":
+        """Return a model of one output, which is the score of the class at this place in `classes`."""
+        assert self.classes is not None
+        return replace(
+            self,
+            target=self.family.link_text.format(self.classes[place]),
+            rules=tuple(rule.of_class(place) for rule in self.rules),
+            global_fit=self.global_fit.of_class(place),
+            candidates=tuple(rule.of_class(place) for rule in self.candidates),
+            figures=None,
+            family=SCALES["linear"],
+            classes=None,
+        )
+
     def coding(self, conditional: Collection[str]) -> Coding:
         """Return the coding whose `x` has the `conditional` columns, and any that the rules or the candidates read."""
         read = {*conditional, *self.in_conditions}.union(*(rule.condition.names for rule in self.candidates))
@@ -139,7 +158,7 @@ class Model(Schema):
 
     def target_reader(self) -> TargetReader:
         """Return a reader for the targets of new rows, which knows the model's family and classes."""
-        return TargetReader(self.family, None if self.classes is None else list(self.classes))
+        return TargetReader(self.family, None if self.classes is None else list(self.classes), len(self.classes or ()))
 
     def apply(self, table: Any, exposure: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's rule (-1 if none holds), and its prediction in the target's units."""
@@ -149,6 +168,14 @@ class Model(Schema):
     def in_units(self, values: np.ndarray) -> np.ndarray:
         """Return values on the link's scale as predictions in the target's units."""
         return self.family.inverse_of_array(values)
+
+    def probabilities(self, values: np.ndarray) -> np.ndarray:
+        """Return the (N, T) probabilities of `classes`, from the (N,) log-odds of the event or from (N, T) scores."""
+        return self.in_units(values if self.family.has_classes else np.column_stack([-values, values]))
+
+    def likeliest(self, values: np.ndarray) -> np.ndarray:
+        """Return the place in `classes` of each row's most probable label, from the same values."""
+        return values.argmax(1) if self.family.has_classes else (values > 0).astype(int)
 
     def read(self, table: Any, exposure: Any = None) -> "Located":
         """Return a table's rows, coded and with the rules applied.
@@ -173,17 +200,18 @@ class Model(Schema):
     def oddness(self, rows: "Located") -> np.ndarray:
         """Return how far each row lies outside the `Domain` of its equation, in multiples of what is usual."""
         oddness = np.zeros(len(rows.rule))
+        linear = leading_log_odds(rows.linear) if self.family.has_classes else rows.linear
         for index, rule in [*enumerate(self.rules), (-1, self.fallback)]:
             domain, own = rule.domain or Domain.of_magnitudes(self.predictors), rows.rule == index
             oddness[own] = domain.oddness(
-                rows.cells[own], rows.design[own], rows.linear[own], np.array(rule.coef), self, self.needed
+                rows.cells[own], rows.design[own], linear[own], rule.slopes, self, self.needed
             )
         return oddness if self.ceiling is None else oddness.clip(min=CEILING_FACTOR * (rows.linear >= self.ceiling))
 
     def bounds(self, rows: "Located", level: float) -> np.ndarray:
         """Return (N, 2) prediction intervals in the target's units. An unusual row's is wider by its `oddness`."""
-        if self.family.has_events:
-            raise ValueError(f"a target of the {self.family.name} family is 0 or 1, so it has no prediction intervals")
+        if self.family.has_events or self.family.has_classes:
+            raise ValueError(f"a target of the {self.family.name} family is a label, so it has no prediction intervals")
         if self.figures is None:
             raise ValueError("prediction intervals come from held-out rows: fit with folds, such as folds=5")
         check_level(level)
@@ -199,7 +227,7 @@ class Model(Schema):
 class Located:
     """Rows that a model was applied to: their coded `cells` (N, C), predictors (N, d), and each one's `rule` or -1.
 
-    `linear` (N,) is the value of its equation, and `value` is that with the exposure.
+    `linear` (N,) is the value of its equation, and `value` is that with the exposure. With T classes both are (N, T).
     """
 
     cells: np.ndarray

@@ -205,6 +205,8 @@ class Figures:
         Whether the rules are segments that share out all the rows.
     max_segments : int, optional
         The most that the fit could have kept. None in an evaluation.
+    accuracy : Estimate, optional
+        With several classes, the share of the rows whose most probable class is the right one.
     """
 
     folds: int
@@ -230,6 +232,7 @@ class Figures:
     calibration: tuple[CalibrationPoint, ...] = ()
     covers_all: bool = False
     max_segments: int | None = None
+    accuracy: Estimate | None = None
 
     @property
     def statement(self) -> str:
@@ -280,7 +283,8 @@ class HeldOut:
     """The held-out predictions, each (N,) and in the target's units, in the order of the table's rows.
 
     Where a row is not `covered`, `predicted` is that of the equation for the other rows. `row` is each one's
-    position among the rows of positive weight: folds by time and `confirm` don't hold out every row.
+    position among the rows of positive weight: folds by time and `confirm` don't hold out every row. With T
+    classes, the predictions are (N, T) probabilities, and `actual` is a place in `classes_`.
     """
 
     actual: np.ndarray

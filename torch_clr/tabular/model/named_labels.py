@@ -29,7 +29,9 @@ def labels_of_rules(schema: Schema, rules: Iterable[Rule]) -> set[Label]:
 
 def labels_of_equation(schema: Schema, rule: Rule) -> set[Label]:
     """Return the labels of the predictors whose coefficients are not zero."""
-    return set().union(*(labels_of_predictor(schema, schema.predictors[place]) for place in np.flatnonzero(rule.coef)))
+    return set().union(
+        *(labels_of_predictor(schema, schema.predictors[place]) for place in np.flatnonzero(rule.slopes))
+    )
 
 
 def labels_of_predictor(schema: Schema, predictor: Predictor) -> set[Label]:

@@ -236,7 +236,7 @@ def _family(family: Any, scale: str) -> Family:
         template = "{scale} asks for the {implied} family, which conflicts with {family} {name}: give only one"
         raise ArgumentError(template, implied=SCALES[scale].name, name=repr(chosen.name))
     if chosen.has_classes:
-        raise ValueError(f"the estimators have one output, so the {chosen.name} family needs a RuleModel or the layer")
+        raise ValueError(f"a regressor has one output, so the {chosen.name} family needs a SegmentedClassifier")
     return chosen
 
 
@@ -245,7 +245,7 @@ def check_tolerance(within: Any, family: Family) -> None:
 
     A relative tolerance above 1 is surely meant as an amount.
     """
-    if _between("within", within, math.inf) and family.has_events:
+    if _between("within", within, math.inf) and (family.has_events or family.has_classes):
         raise ArgumentError("{within} is a tolerance for numbers, and not for the {name} family", name=family.name)
     if within and family.has_relative_errors and within > 1:
         template = (

@@ -20,9 +20,11 @@ _FARTHEST, _HALVINGS = 64.0, 48
 def residuals(family: Family, rows: CodedRows, linear: np.ndarray | float) -> np.ndarray:
     """Return the deviance residuals, positive where the prediction is too high.
 
-    Their mean square is the mean deviance.
+    Their mean square is the mean deviance. Those of several classes have no sign.
     """
-    value, target = as_tensor(linear + rows.offset), as_tensor(rows.target)
+    value, target = as_tensor(rows.with_offset(np.asarray(linear))), as_tensor(rows.target)
+    if family.has_classes:
+        return family.deviance(value, target).clamp(min=0).sqrt().numpy()
     gap = value - family.link(target)
     return (gap if family.is_quadratic else gap.sign() * family.deviance(value, target).clamp(min=0).sqrt()).numpy()
 
@@ -40,6 +42,16 @@ def constant_fit(family: Family, rows: CodedRows) -> float:
     z, share = as_tensor(rows.target), shares_of(as_tensor(rows.weight))
     offset = None if rows.exposure is None else as_tensor(rows.offset)
     return float(generalised.constant_fit(family, z, share, offset, z.new_tensor(len(rows))))
+
+
+def class_constants(rows: CodedRows, classes: int) -> np.ndarray:
+    """Return the (T,) scores that predict each class's share of the rows, with half a row of each class added."""
+    return np.log(np.bincount(rows.target.astype(int), rows.weight / rows.weight.mean(), classes) + 0.5)
+
+
+def leading_log_odds(scores: np.ndarray) -> np.ndarray:
+    """Return the (N,) log-odds of each row's most probable class against the next, from (N, T) scores."""
+    return np.diff(np.sort(scores, 1)[:, -2:])[:, 0]
 
 
 def interval(family: Family, value: np.ndarray, radius: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """`Rule`, a fitted rule in the table's own names and units, and the `RuleModel` that predicts by a list of rules."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,8 @@ class Rule:
     Attributes
     ----------
     coef : tuple of float
-        One coefficient for each of the estimator's `predictor_names_`, on the scale of the family's link.
+        One coefficient for each of the estimator's `predictor_names_`, on the scale of the family's link. With
+        T classes there are T such tuples, and `intercept` is a tuple of T numbers.
     rows, coverage : int, float
         The number of rows that the rule covers and no earlier rule does, and their share of the weight.
     error : float
@@ -72,11 +73,13 @@ class Rule:
         For each predictor, the range within which the equation reads it, or None if it reads any value.
     totals : Totals, optional
         The sums of the exposure, the target and the prediction. A loaded model may lack them.
+    class_totals : tuple of Totals
+        With several classes, these take the place of `totals`. There is one for each class.
     """
 
     condition: Disjunction
-    coef: tuple[float, ...]
-    intercept: float
+    coef: tuple[Any, ...]
+    intercept: Any
     rows: int
     coverage: float
     error: Measure
@@ -84,12 +87,24 @@ class Rule:
     domain: Domain | None = field(default=None, repr=False)
     limits: Limits | None = field(default=None, repr=False)
     totals: Totals | None = field(default=None, repr=False)
+    class_totals: tuple[Totals, ...] = field(default=(), repr=False)
+
+    def of_class(self, place: int) -> "Rule":
+        """Return the rule with only one of its classes' equations, which gives that class's score."""
+        coef, totals = self.coef[place], self.class_totals[place]
+        limits = self.limits and tuple(own if slope else None for own, slope in zip(self.limits, coef, strict=True))
+        return replace(self, coef=coef, intercept=self.intercept[place], limits=limits, totals=totals, class_totals=())
 
     @property
     def slopes(self) -> np.ndarray:
         """Each predictor's coefficient, (d,). Of several classes, it is the coefficient with the largest magnitude."""
         coef = np.array(self.coef, float, ndmin=2)
         return coef[np.abs(coef).argmax(0), np.arange(coef.shape[1])]
+
+
+def as_tuples(values: np.ndarray) -> Any:
+    """Return an array as a `Rule` holds it: as a float, or as nested tuples of floats."""
+    return tuple(map(as_tuples, values)) if values.ndim else float(values)
 
 
 def as_rule_model(rules: Sequence[Rule], schema: Schema, **settings: Any) -> RuleModel:
@@ -99,6 +114,7 @@ def as_rule_model(rules: Sequence[Rule], schema: Schema, **settings: Any) -> Rul
         if rule.limits:
             own[:] = [each or (-np.inf, np.inf) for each in rule.limits]
     coef, intercepts = np.array([rule.coef for rule in rules], float), np.array([rule.intercept for rule in rules])
+    coef = np.moveaxis(coef, 1, -1)
     conditions = [rule.condition.coded(schema.all_columns) for rule in rules[:-1]]
     return rule_model_of(conditions, coef, intercepts, limits, columns=schema.all_columns, **settings)
 
@@ -108,12 +124,13 @@ def rule_model_of(
 ) -> RuleModel:
     """Return the model of R conditions and R + 1 equations, of which the last is for the rows that none covers.
 
-    `coef` is (R + 1, d), `intercepts` (R + 1,) and `limits` (R + 1, d, 2). The `settings` go to `RuleModel`.
+    `coef` is (R + 1, d), `intercepts` (R + 1,) and `limits` (R + 1, d, 2). With T classes, the first two have a last
+    dimension for them. The `settings` go to `RuleModel`.
     """
     limits = np.concatenate([limits, np.full((len(limits), 1, 2), [-np.inf, np.inf])], 1)
     return RuleModel(
         [Condition(each, settings.get("columns")) for each in conditions],
-        torch.from_numpy(np.column_stack([coef, intercepts])),
+        torch.from_numpy(np.concatenate([coef, intercepts[:, None]], 1)),
         limits=torch.from_numpy(limits) if np.isfinite(limits).any() else None,
         **settings,
     ).requires_grad_(False)
@@ -121,7 +138,10 @@ def rule_model_of(
 
 @torch.no_grad()
 def applied(model: RuleModel, cells: np.ndarray, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's rule, or -1 if none holds, and its linear predictor without the exposure. Both are (N,)."""
+    """Return each row's rule, or -1 if none holds, and its linear predictor without the exposure. Both are (N,).
+
+    With T classes, the linear predictor is (N, T).
+    """
     step = max(_BLOCK_CELLS // (cells.shape[1] + predictors.shape[1] + 1), 1)
     blocks = (slice(start, start + step) for start in range(0, max(len(cells), 1), step))
     outputs = (model(*input_tensors(cells[block], predictors[block])) for block in blocks)

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,11 @@ def _read(document: dict[str, Any]) -> tuple[Parameters, Model]:
     if type(version := document.get("version")) is not int or version < 1:
         raise ValueError(f"version must be a whole number from 1, got {version!r:.40}")
     fit = from_plain("fit", validated(upgraded("fit", content, version)))
-    parameters, model = Parameters.checked(fit["parameters"].arguments()), fit["model"]
+    model, arguments = fit["model"], fit["parameters"].arguments()
+    if model.family.has_classes:
+        parameters = replace(Parameters.checked(arguments | {"family": "binary"}), family=model.family)
+    else:
+        parameters = Parameters.checked(arguments)
     signs, required = fit["parameters"].monotonic_cst, fit["parameters"].require
     parameters = parameters.with_constraints(dict(signs or ()), required, list(model.names))
     if flaw := next(_flaws(model), None):
@@ -124,11 +129,14 @@ def _flaws(model: Model) -> Iterator[str]:
     every_rule = (*model.rules, model.global_fit, *model.candidates, *filter(None, [model.rest]))
     for rule in every_rule:
         if rule.limits is not None and (
-            len(rule.limits) != len(rule.coef) or any(low > high for low, high in filter(None, rule.limits))
+            len(rule.limits) != len(model.predictors) or any(low > high for low, high in filter(None, rule.limits))
         ):
             yield "the limits of a rule do not suit its predictors"
-        if len(rule.coef) != len(model.predictors):
-            yield f"a rule has {len(rule.coef)} coefficients for {len(model.predictors)} predictors"
+        each = (len(model.classes or ()),) if model.family.has_classes else ()
+        if (np.shape(rule.intercept), len(rule.class_totals)) != (each, sum(each)):
+            yield "a rule does not have one intercept for each of its outputs"
+        if (shape := np.array(rule.coef, object).shape) != (*each, len(model.predictors)):
+            yield f"a rule has {' by '.join(map(str, shape))} coefficients for {len(model.predictors)} predictors"
         if not 0 < len(rule.condition.terms) == len(rule.terms):
             yield f"a rule has {len(rule.condition.terms)} terms, and figures for {len(rule.terms)}"
         if not _has_sound_domain(rule, names):
@@ -140,8 +148,10 @@ def _flaws(model: Model) -> Iterator[str]:
                 yield f"the literal {literal.column!r} {literal.operator} {literal.value!r} makes no sense"
     if model.covers_all and model.rules[-1].condition.names:
         yield "its last segment does not always hold"
-    if model.classes is not None and not model.family.has_events:
+    if (count := len(model.classes or ())) and not (model.family.has_events or model.family.has_classes):
         yield "it has classes, but its family has none"
+    if (count > 2) != model.family.has_classes or count == 1 or (count > 2 and not model.covers_all):
+        yield "its classes do not suit its family"
     if model.stability and not (resampled and all(condition.terms for condition in resampled)):
         yield "its stability comes from no resample"
     if model.figures is not None:
@@ -183,7 +193,7 @@ def _has_sound_domain(rule: Rule, names: list[str]) -> bool:
     size = len(domain.centre)
     return (
         size <= len(domain.places) == len(domain.low) == len(domain.high)
-        and set(domain.places) <= set(range(len(rule.coef)))
+        and set(domain.places) <= set(range(len(rule.slopes)))
         and [len(row) for row in domain.whitening] == [size] * size
         and domain.distance > 0
         and {*(domain.levels or ()), *(domain.special or ())} <= set(names)

@@ -16,6 +16,7 @@ from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
 from torch_clr.tabular.model.residuals import quantile, residuals
 from torch_clr.tabular.model.rules import applied, as_rule_model
+from torch_clr.tabular.validation.class_figures import class_figures
 from torch_clr.tabular.validation.estimates import (
     area_under_curve,
     calibration,
@@ -79,6 +80,8 @@ class _FoldDifference:
 
 def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source, final: Run | None = None) -> Figures:
     """Return the model's held-out `Figures`. `final` is the model's own run, given if each fold had its own search."""
+    if model.family.has_classes:
+        return class_figures(model, sample, runs, source)
     trial, conditions = trial_of(sample, runs), model.conditions
     baseline, chance_gain = _baseline_residuals(model, sample, runs)
 

@@ -12,7 +12,7 @@ from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.chunks import TEST, TRAIN, Relations
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.residuals import constant_fit, residuals
+from torch_clr.tabular.model.residuals import class_constants, constant_fit, residuals
 from torch_clr.tabular.model.rules import applied
 from torch_clr.tabular.validation.related import near_copies
 
@@ -224,7 +224,11 @@ class Run:
         constant, rule = everywhere.copy(), match.copy()
         for index in range(len(model.weights) - 1):
             if (seen := fold.train & (match == index)).any():
-                constant[match == index] = constant_fit(sample.family, rows[seen])
+                constant[match == index] = (
+                    class_constants(rows[seen], linear.shape[1])
+                    if sample.family.has_classes
+                    else constant_fit(sample.family, rows[seen])
+                )
             if final is not None:
                 # A fold may find the same segments in another order.
                 shared = seen & (final >= 0)
@@ -240,7 +244,7 @@ def trial_of(sample: Sample, runs: Sequence[Run]) -> Trial:
         for name in ("rule", "linear", "global_linear", "constant")
     )
     rows, family = sample.rows[row], sample.family
-    predicted, global_predicted = (family.inverse_of_array(each + rows.offset) for each in values[:2])
+    predicted, global_predicted = (family.inverse_of_array(rows.with_offset(each)) for each in values[:2])
     given = row, rule, rows.weight, sample.cluster[row], np.exp(rows.offset), rows.target
     own, overall, constant = (residuals(family, rows, each) for each in values)
-    return Trial(*given, predicted, global_predicted, values[0] + rows.offset, own, overall, constant)
+    return Trial(*given, predicted, global_predicted, rows.with_offset(values[0]), own, overall, constant)

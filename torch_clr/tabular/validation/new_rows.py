@@ -46,13 +46,13 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     runs = [Run.of(sample, fold, *models) for fold in folds]
     trial = trial_of(sample, runs)
     inside = trial[trial.covered]
-    located = model.locate(sample.rows.cells[inside.row], inside.exposure)
+    located = model.locate(sample.rows.cells[inside.row], None if chunk.exposure is None else inside.exposure)
 
     def share(holds: np.ndarray) -> Estimate:
         return share_estimate(holds, inside.weight, inside.cluster)
 
     held = None
-    if model.figures is not None and not model.family.has_events:
+    if model.figures is not None and not (model.family.has_events or model.family.has_classes):
         low, high = model.bounds(located, level).T
         held = share((low <= inside.actual) & (inside.actual <= high))
     figures = NewRowFigures(
