@@ -132,7 +132,11 @@ class Candidates:
         return (scopes * self.stacked.shape[-2] + place + 1) * found
 
     def trusting(self, trusts_all: bool) -> "Candidates":
-        """Return these rows with fewer cells taken for mistakes: no target, and no cell that the target follows."""
+        """Return a copy whose `doubtful` cells, which are taken for mistakes, exclude those that seem to be real.
+
+        No target is doubtful, nor the outlying cells of a column that the target follows. With `trusts_all`, no cell
+        is.
+        """
         doubtful = self.outlying[..., 1:, :] & (not trusts_all)
         if doubtful.any():
             followed = followed_columns(self.stacked[..., 1:, :], doubtful, self.stacked[..., 0, :], self.trimmed)
@@ -140,7 +144,7 @@ class Candidates:
         return replace(self, doubtful=pad(doubtful, (0, 0, 1, 0)))
 
     def mass(self, weight: Tensor) -> Tensor:
-        """Return the (..., N) weights, scaled to add up to the number of rows that the evidence is worth."""
+        """Return the (..., N) `weight`, scaled to add up to `count`, the effective sample size."""
         return shares_of(weight) * self.count
 
     def segment_means(self, values: Tensor, weight: Tensor) -> Tensor:
@@ -149,7 +153,7 @@ class Candidates:
         return predictions(self.members, values * weight) / (sizes + (sizes == 0))
 
     def of_rows(self, by_segment: Tensor) -> Tensor:
-        """Return each row's own among the segments' (..., S) values, in a shape that broadcasts to (..., N)."""
+        """Return each row's value among the segments' (..., S) values, in a shape that broadcasts to (..., N)."""
         return by_segment if by_segment.shape[-1] == 1 else predictions(self.members.mT, by_segment)
 
     @torch.no_grad()
@@ -173,7 +177,11 @@ class Candidates:
         return covariances.given(self.intercept_slots)
 
     def basis(self, slots: Tensor, limited: bool) -> tuple[Basis, Tensor]:
-        """Return the terms at these (..., K) places, and the mask of the rows with no doubtful cell in them."""
+        """Return the `Basis` of the intercepts and the terms at `slots`, and the mask of the rows fit to use.
+
+        Those rows have no doubtful cell in the terms. `slots` (..., K) numbers the terms as `Covariances` does. If
+        `limited`, each term is clamped to its range on these rows.
+        """
         slots = torch.cat([self.intercept_slots.expand(*slots.shape[:-1], -1), slots], -1).unsqueeze(-1)
         width, used = self.stacked.shape[-2], slots > 0
         places, scopes = slots % width, self.scopes[slots[..., 0] // width] * used

@@ -20,7 +20,7 @@ _TYPICAL_ROWS = 33
 @stored_part
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """A change of variables, y_j − o_j y_c / c and z − z₀ y_c / c, where column c is the intercept.
+    """A centring of the rows, y_j − o_j y_c / c and z − z₀ y_c / c, where y_c is the intercept's column.
 
     It is linear, so it is exact on any row, even one on which that column has another value.
 
@@ -59,7 +59,7 @@ class Origin:
         return y - ones[..., None] * self.offsets[..., None, 1:], z - ones * self.offsets[..., :1]
 
     def for_each(self) -> "Origin":
-        """Return this origin in a shape that broadcasts to (..., K, d) coefficients."""
+        """Return this origin with one more batch dimension, so that it serves K equations, (..., K, d)."""
         return Origin(self.intercept[..., None, :], self.level[..., None], self.offsets[..., None, :])
 
     def restored(self, weights: Tensor) -> Tensor:
@@ -108,18 +108,25 @@ class Centred:
 
 
 def flat(least: Tensor, most: Tensor) -> Tensor:
-    """Return the mask of the columns whose ranges show them to be nearly constant, and not 0."""
+    """Return the mask of the columns that are nearly constant and not 0, from their `least` and `most` values."""
     return _spread(least, most) <= _FLAT
 
 
 def intercept_among(least: Tensor, most: Tensor) -> Tensor:
-    """Return the (..., d) mask of the most nearly constant column, given the columns' ranges, if that one is `flat`."""
+    """Return the (..., d) mask of the most nearly constant column, or of none if that column is not `flat`.
+
+    `least` and `most` are the columns' (..., d) minima and maxima.
+    """
     spread = _spread(least, most)
     return first_of((spread <= _FLAT) & (spread == spread.amin(-1, keepdim=True)))
 
 
 def intercept_on(y: Tensor, weight: Tensor, everywhere: Tensor) -> Tensor:
-    """Return the intercept's (..., d) mask: `everywhere`, or else a column that is constant on the weighted rows."""
+    """Return the (..., d) mask of the intercept's column in `y`.
+
+    That is `everywhere`, the mask of a column that is constant on all rows. If it is empty, it is the first column that
+    is constant and not 0 on the rows of positive `weight`.
+    """
     y, weight = y.detach().double(), weight.detach().double()
     powers = torch.cat([y, y.square()], -1)
     shared = y.ndim > 2 and y.shape[-3] == 1 and weight.ndim > 1

@@ -45,7 +45,10 @@ class Ranges:
 
     @classmethod
     def of(cls, columns: Tensor, share: Tensor, gap: float = GAP) -> "Ranges":
-        """Measure `columns` (..., d, N) without gradients, given the (..., N) shares of the weight of N > 0 rows."""
+        """Return the `Ranges` of `columns` (..., d, N), given the (..., N) `share` of each of N > 0 rows.
+
+        A cell is outlying if it is over `gap` times as far from the median as any ordinary cell. No gradient passes.
+        """
         columns, share = columns.detach(), share.detach()
         # The small shift keeps rounding from deciding between two rows of equal weight.
         first = 0.5 / _SAMPLE + 1e-9
@@ -78,7 +81,8 @@ def ends(columns: Tensor, ignored: Tensor) -> tuple[Tensor, Tensor]:
 def outlying_targets(z: Tensor, share: Tensor) -> Tensor:
     """Return the (..., N) mask of the targets that a wide gap parts from all others.
 
-    They are few, or else one repeated value such as a code. Many large values that differ are a part of the mean.
+    The mask is empty unless those targets are few, or are one repeated value such as a code. Many large values that
+    differ belong to the mean. `share` is each row's share of the weight.
     """
     outlying = Ranges.of(z.unsqueeze(-2), share, TARGET_GAP).outlying
     low, high = ends(z.detach().unsqueeze(-2), ~outlying)
@@ -157,9 +161,9 @@ class Scatter:
 
     @classmethod
     def of(cls, values: Tensor, weight: Tensor, spread: Tensor | float = 1.0) -> "Scatter":
-        """Measure (..., N, d) `values` with (..., N) weights, without gradients. A constant column's unit is `spread`.
+        """Return the `Scatter` of (..., N, d) `values` with (..., N) weights. A constant column's unit is `spread`.
 
-        Far rows are trimmed and the rest measured again, since the farthest hide the next.
+        Far rows are trimmed and the rest measured again, since the farthest hide the next. No gradient passes.
         """
         values, weight = values.detach(), weight.detach()
         far = torch.zeros_like(values[..., 0], dtype=torch.bool)
@@ -180,7 +184,7 @@ class Scatter:
         return cls(centre, whitening, (_FAR * usual).sqrt(), far)
 
     def distances(self, values: Tensor) -> Tensor:
-        """Return the (..., N) distances of these rows."""
+        """Return the (..., N) Mahalanobis distances of the rows `values` (..., N, d) from the centre."""
         return ((values - self.centre) @ self.whitening).norm(dim=-1)
 
 

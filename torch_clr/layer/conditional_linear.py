@@ -326,7 +326,7 @@ class ConditionalLinear(ResizableModule):
         __call__ = forward
 
     def search(self) -> bool:
-        """Search the remembered rows now, from the condition in use.
+        """Search the remembered rows now. A clearly better condition replaces the one in use, and is refitted.
 
         Returns
         -------
@@ -439,7 +439,10 @@ class ConditionalLinear(ResizableModule):
         return step, covered
 
     def _pooled(self, own: Batch) -> Batch:
-        """Return the rows of all ranks. If only rank 0 loaded a checkpoint, the other ranks now take its state."""
+        """Return this rank's batch `own` joined with those of the other ranks, if there are any.
+
+        If the ranks' counts of steps differ, as when only rank 0 loaded a checkpoint, all take rank 0's training state.
+        """
         if (group := self._group()) is None:
             return own
         cells, in_step = cells_of_all_ranks(own.cells, self.steps, group)

@@ -38,7 +38,7 @@ class Batch:
         self.offset, self.x = cells[:, self._leading - 1, None] if has_offset else None, cells[:, self._leading :]
 
     def looks_sound(self, family: Family) -> Tensor:
-        """Return a () mask that is true if all values are plainly valid. This does not wait for the device."""
+        """Return a Boolean scalar tensor: true if a quick test finds all values valid. It does not wait for a GPU."""
         sizes = self.cells[:, : self._leading].abs().sum() + self.x.abs().nansum()
         return (sizes <= LARGEST_VALUE) & ((self.weight[:, None] >= 0) & family.accepts(self.z)).all()
 
@@ -100,8 +100,9 @@ class Fitter:
     def evidence(self, counts: Tensor, mean_curvature: Tensor) -> Tensor:
         """Return the sample size against which a ridge penalty is weighed.
 
-        That is the number of rows, so that the units of `z` and of the rows' weights don't matter. A probability has no
-        units. There the mean IRLS weight counts too, which keeps the coefficients small if the classes separate.
+        That is `counts`, the number of rows, so that the units of `z` and of the rows' weights don't matter. A
+        probability has no units. For one, `counts` is multiplied by `mean_curvature`, the mean IRLS weight, which keeps
+        the coefficients small if the classes separate.
         """
         is_probability = self.family.has_events or self.family.has_classes
         return counts * mean_curvature if is_probability else counts.expand_as(mean_curvature)

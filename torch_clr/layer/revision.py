@@ -140,7 +140,11 @@ class Revision:
         return self.fitter.left_out_costs(self.rows, mass, self.start).where(self.weight > 0, 0)
 
     def _should_replace(self, mass: Tensor, old: Tensor, new: Tensor, min_gain: float) -> bool:
-        """Return whether the first of two conditions has lost its coverage, or the second is clearly better."""
+        """Return whether the second of two conditions, whose rows have the (2, N) weights `mass`, should take over.
+
+        If the first has lost its coverage, the second need only cover more. Otherwise its error `new` must be below the
+        first's, `old`, by the share `min_gain` and by more than chance.
+        """
         sizes, total = mass.sum(-1), self.weight.sum()
         standard_error = math.sqrt(self.mu * (1 - self.mu)) * self.weight.norm() / total
         if sizes[0] / total < (self.mu - _SHORTFALL * standard_error).clamp(min=self.mu / 2):
@@ -169,9 +173,9 @@ def with_margin(condition: Condition, x: Tensor, weight: Tensor, mu: float) -> C
 
 
 def _moved(split: Split, x: Tensor, rows: int, is_date: bool) -> Split:
-    """Return a threshold moved inwards past at least half of the `rows` nearest to it.
+    """Return the `split` with its threshold tightened past at least half of the nearest `rows` rows of `x`.
 
-    Other splits stay as they are.
+    A split that is no threshold, or whose nearest rows have few distinct values, is returned as it is.
     """
     if split.operator not in ("<=", ">"):
         return split

@@ -150,7 +150,7 @@ class UsualRange(TrainingState):
         self.centre, self.radius = (torch.zeros(width, dtype=torch.float64) for _ in range(2))
 
     def start(self, values: Tensor) -> None:
-        """Take the range of a first batch, without its outermost tenth."""
+        """Set `centre` to the median of a first batch's (N, columns) `values`, and `radius` to hold 90% of them."""
         self.centre.copy_(values.sort(0).values[len(values) // 2])
         self.radius.copy_((values - self.centre).abs().sort(0).values[9 * len(values) // 10])
 
@@ -200,7 +200,7 @@ class RunningFits(TrainingState):
             self.weights.copy_(fitter.converged(rows, mass[1:], self.weights[1]))
 
     def add(self, fitter: Fitter, rows: Batch, mass: Tensor) -> None:
-        """Decay both matrices, and add a batch to them with the (2, N) row weights `mass`."""
+        """Decay the loss matrices of the covered rows and of all rows, and add `rows` with (2, N) weights `mass`."""
         counts = mass.sign().sum(-1)
         self._take(
             fitter, rows, mass, 1 - (counts / (_ROWS_PER_COEFFICIENT * self.weights.shape[1])).clamp(max=self.momentum)
@@ -233,7 +233,7 @@ class RunningFits(TrainingState):
         self.errors.copy_(errors.where(has_rows, errors[1]))
 
     def _take(self, fitter: Fitter, rows: Batch, mass: Tensor, kept: Tensor) -> None:
-        """Scale the two matrices by the (2,) shares `kept`, and add the rows."""
+        """Scale the running sums by the (2,) shares `kept`, and add the `rows` with the (2, N) weights `mass`."""
         earlier = self.sizes * kept
         torch.add(earlier, mass.sum(-1), out=self.sizes)
         self.counts.mul_(kept).add_(mass.sign().sum(-1))
@@ -300,12 +300,15 @@ class HeldRule(ExactModule):
         return terms, self.coefficients.index_select(0, slot)[0] / factor
 
     def literals(self) -> list[list[Literal]]:
-        """Return the terms of the newest condition, without the spare ones."""
+        """Return the newest condition as a list of terms, each a list of literals, without the padding."""
         terms = self.read()[0]
         return terms.literals((~terms.operands[:, 0, 0].isnan()).nonzero()[:, 0].tolist())
 
     def replace(self, terms: PackedTerms, coefficients: Tensor, is_first: bool = False) -> None:
-        """Hold another condition and its coefficients in the next slot, or a first one whatever the buffers contain."""
+        """Store a new condition's `terms` and `coefficients` in the next slot, and clear the other slots.
+
+        With `is_first`, the count of conditions starts again, whatever the buffers contain.
+        """
         earlier = 0 if is_first else int(self._numbers().max().round())
         if earlier == _CAPACITY:
             message = f"the layer's condition has changed {earlier} times, which is all that an average of its buffers"

@@ -88,8 +88,9 @@ def step_loss(
 ) -> Tensor:
     """Return the training loss, from the (2, N) `costs` and `mass` of the fits on the covered rows and on all rows.
 
-    The loss is the error of the covered rows, balanced against the error of all rows. With soft thresholds it grows if
-    less than `mu` is covered. Every few steps its gradient also has a penalty on features that collapse.
+    The loss is a geometric mean of the covered rows' error and of all rows' error, which has the weight `outside`. With
+    soft thresholds it grows if less than `mu` is covered. Every few steps its gradient also has a penalty, of strength
+    `spread`, on `features` that lose their variance.
     """
     loss = _balanced_error(costs, mass, step.errors, outside)
     if step.width is not None:

@@ -115,7 +115,10 @@ class RuleGates(ResizableModule):
         return soft_or(held[..., None, :, :] * self.members.bool()[..., None])
 
     def soften(self, x: Tensor, width: float, dtype: torch.dtype, learned_columns: Any) -> None:
-        """Make the thresholds learnable, in units of the standard deviations of the columns of `x`."""
+        """Make the thresholds learnable, and soft over `width` standard deviations of the columns of `x`.
+
+        The new parameter has this `dtype`. `learned_columns` is as in `RuleModel.soften`.
+        """
         self.check(x)
         if not x.is_floating_point():
             raise ValueError(f"only conditions on real columns have thresholds to soften, but x has dtype {x.dtype}")

@@ -296,7 +296,7 @@ class RuleModel(ExposedModule):
         return self.weights if self.trainable is None else self.weights.where(self.trainable > 0, self.weights.detach())
 
     def _assign(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Check the rows. Return each row's hard rule, and its membership of every rule, which may be soft."""
+        """Check `x` and `y`. Return each row's (..., N) first rule that holds, and its (..., N, R + 1) membership."""
         self.gates.check(x)
         require_tensor("y", y)
         if y.shape[-2:] != (x.shape[-2], self.weights.shape[1]) or not y.is_floating_point():

@@ -103,7 +103,10 @@ class Terms:
         return sum_blocks(work, self._width(x), x.mT, values)
 
     def mix(self, x: Tensor, gates: Tensor) -> Tensor:
-        """Return the sum of `gates` over the terms of each row: (..., N, n) and (..., c, m) to (..., c, N)."""
+        """Return for each row the sum of `gates` over the terms that hold on it, as (..., c, N).
+
+        `x` is (..., N, n), and `gates` (..., c, m) has c numbers for each term.
+        """
 
         def work(columns: Tensor) -> Tensor:
             return gates @ self._membership(columns).to(gates.dtype)
@@ -111,7 +114,10 @@ class Terms:
         return torch.cat(list(map_blocks(work, self._width(x), x.mT)), -1)
 
     def each(self, x: Tensor, chosen: Tensor) -> Iterator[Tensor]:
-        """Yield, for each of the T places of the (..., K, T) term indices, the (..., K, N) rows of the term there."""
+        """Yield T times a (..., K, N) mask: the rows of the next term of each of K conditions.
+
+        `chosen` (..., K, T) holds the indices of the conditions' terms. The padding -1 holds on no row.
+        """
         table = _literal_table(x.mT)
         # With the problems' tables stacked, a literal is one whole row to copy, which is far faster than a gather.
         firsts = torch.arange(0, math.prod(table.shape[:-1]), table.shape[-2], device=x.device)

@@ -14,11 +14,12 @@ _MICROSECONDS = (86_400e6, 3600e6, 60e6, 1e6, 1e3, 1.0)
 
 
 def short_thresholds(below: Tensor, above: Tensor, is_date: Tensor) -> Tensor:
-    """Return the shortest decimal t with below < t < above, and of those the nearest to the middle.
+    """Return a threshold between each `below` and `above`: the shortest decimal, and the nearest to the middle.
 
     The threshold keeps clear of both, so that cells stay on their side if they are rounded to float32 or computed as
     `0.1 * k`. Between two whole numbers, which have no rounding error, it may be `below` itself, as in `age > 40`. The
-    same holds for days since 1970, where the threshold is a whole day, or else a whole hour, minute or second.
+    same holds where `is_date` marks days since 1970. There the threshold is a whole day, or else a whole hour, minute
+    or second.
     """
     below, above, is_date = below[..., None], above[..., None], is_date[..., None]
     middle, gap = below / 2 + above / 2, above / 2 - below / 2

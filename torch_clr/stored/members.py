@@ -9,9 +9,10 @@ CONTAINERS = ("_parameters", "_buffers", "_modules")
 
 
 def homes(thing: Any) -> dict[str, str]:
-    """Return for each member the container that holds it, or "" for a plain attribute.
+    """Return a mapping from each member's name to its container, such as "_buffers", or "" for a plain attribute.
 
-    `thing` is an object, or a dictionary that is laid out as its `vars`. What every module has does not count.
+    `thing` is an object, or a dictionary that is laid out as its `vars`. The attributes that every `nn.Module` has are
+    left out.
     """
     state = thing if isinstance(thing, dict) else vars(thing)
     # An estimator may have an attribute `_parameters` too.

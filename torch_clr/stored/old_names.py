@@ -186,5 +186,5 @@ class _Loader(Loader):
 
 
 def install() -> None:
-    """Put the finder before the others, so that it also sees the old modules whose files still exist."""
+    """Install the import hook for old pickles' names, first in `sys.meta_path` so that it sees existing files too."""
     sys.meta_path.insert(0, _Finder())

@@ -162,7 +162,10 @@ class _Conversion:
 
 
 def converted(kind: str, thing: Any, state: Data) -> Data:
-    """Return the old `state` of `thing`, an empty object of this `kind`, in the current form."""
+    """Return a `state` from a pickle of releases 0.1 to 0.3 in today's form, for the empty `thing` of this `kind`.
+
+    The old state is also remembered while `thing` lives, for the converters of the objects that hold it.
+    """
     _CONVERTED[id(thing)] = kind, state
     weakref.finalize(thing, _CONVERTED.pop, id(thing), None)
     if _is_record(kind):
@@ -254,7 +257,7 @@ def _search(old: _Conversion) -> None:
 
 
 def _regression(old: _Conversion) -> None:
-    """Convert a module. Until release 0.2 it held the settings and the stages of both searches itself."""
+    """Convert an old `ConditionalLinearRegression`, which until release 0.2 held its search's settings itself."""
     if "search" in old.arguments:
         return
     shared, settings = old.take(_SEARCH), old.take(" ".join(_SEARCH_SETTINGS))
@@ -301,7 +304,7 @@ def _sketch(old: _Conversion) -> None:
 
 
 def _slice(old: _Conversion) -> None:
-    """A slice held a regression's result, whose one candidate was the condition."""
+    """Convert an old `Slice`, which held a regression's result whose one candidate was the condition."""
     result = _old(old.rest.pop("_result"))
     old.arguments |= {"terms": result["terms"], "chosen": result["chosen"][..., 0, :]}
 

@@ -162,7 +162,10 @@ def _set_state(self: Any, state: dict[str, Any]) -> None:
 
 
 def _new(owner: type, arguments: dict[str, Any], settings: dict[str, Any]) -> Any:
-    """Build an instance of our own class, so that no code of a subclass runs on a half-built object."""
+    """Return an instance of `owner`, built from the `arguments` and then assigned the attributes in `settings`.
+
+    `owner` is the package's own class, so that no code of a user's subclass runs on a half-built object.
+    """
     from torch_clr.stored.plain_data import built
 
     if not issubclass(owner, nn.Module):
@@ -178,7 +181,10 @@ def _new(owner: type, arguments: dict[str, Any], settings: dict[str, Any]) -> An
 
 
 def _restore_module(module: nn.Module, stored: dict[str, Any], given: dict[str, Any]) -> None:
-    """Load the mode and the tensors. The tensors themselves are taken, since an optimiser may share them."""
+    """Load the training mode and the `state_dict` in `stored` into `module`, whose arguments were `given`.
+
+    The tensors are not copied, since an optimiser may share them.
+    """
     passed = {each for value in given.values() if isinstance(value, nn.Module) for each in value.modules()}
     for each in set(module.modules()) - passed:
         each.training = stored["training"]
@@ -220,7 +226,10 @@ def _deep_copy(self: Any, memo: dict[int, Any]) -> Any:
 
 
 def _copied(original: Any, copied: Any, duplicate: Callable[[Any], Any]) -> Any:
-    """Fill an empty copy. A subclass that says how it is pickled is copied in that way, as any class is."""
+    """Fill the empty object `copied` with `duplicate` of the state of `original`, and return it.
+
+    A subclass that defines its own pickling is copied by that.
+    """
     has_own_form = (type(original).__getstate__, type(original).__setstate__) != (_get_state, _set_state)
     if has_own_form and not (isinstance(original, nn.Module) and is_parametrized(original)):
         copied.__setstate__(duplicate(original.__getstate__()))

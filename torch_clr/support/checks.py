@@ -13,7 +13,10 @@ _MOST_GIGABYTES = 4.0
 
 
 def require(valid: Tensor, name: str, values: Tensor, must_be: str, batch_dims: int = 0) -> None:
-    """Raise for the first entry of `values` that is not `valid`, with its place and its batch item."""
+    """Raise a ValueError that `name` `must_be` something, if any entry of the mask `valid` is false.
+
+    The message gives the first such entry of `values` and its index, whose first `batch_dims` numbers are a batch item.
+    """
     ndim = valid.ndim
 
     def check(valid: Tensor, values: Tensor) -> tuple[Tensor, ...]:
@@ -77,7 +80,7 @@ def require_share(name: str, value: object) -> None:
 
 
 def batch_shape(**shapes: tuple[int, ...]) -> torch.Size:
-    """Broadcast the leading dimensions of the named arguments."""
+    """Return the shape to which the `shapes` broadcast, or raise a ValueError that names them."""
     try:
         return torch.broadcast_tensors(*(torch.empty(shape, device="meta") for shape in shapes.values()))[0].shape
     except RuntimeError:

@@ -27,10 +27,10 @@ class FitWarning(UserWarning):
 
 @contextmanager
 def reported_by_caller() -> Iterator[None]:
-    """Silence `warn_if_outermost` in the stages called inside, whose results carry the same facts as flags.
+    """Within the block, silence `warn_if_outermost`, since the caller reports the results' status flags itself.
 
-    Their batch items are the caller's clusters or folds, and their settings are out of the user's reach. Unlike a
-    filter on warnings, this holds for the current thread alone.
+    The inner stages' batch items are the caller's clusters or folds, and their settings are out of the user's reach.
+    Unlike a filter on warnings, this holds for the current thread alone.
     """
     token = _nested.set(True)
     try:

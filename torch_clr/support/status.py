@@ -27,9 +27,9 @@ class Status(enum.IntFlag):
 
 
 def status_of(flags: Mapping[Status, Tensor | bool], like: Tensor) -> Tensor:
-    """Return each problem's flags as one integer, with the shape and the device of `like`.
+    """Return an int64 tensor of the shape of `like`, with each of the `flags` set where its mask is true.
 
-    A flag's bool applies to the whole batch.
+    A plain bool applies to the whole batch.
     """
     status = torch.zeros_like(like, dtype=torch.int64)
     for flag, is_set in flags.items():

@@ -17,9 +17,9 @@ Record = TypeVar("Record")
 
 
 def block_size(on_cpu: int, device: torch.device) -> int:
-    """Return the size of a block of work: `on_cpu`, which suits a CPU's cache, or more on other devices.
+    """Return the size of a block of work: `on_cpu`, which suits a CPU's cache, or a multiple on another `device`.
 
-    Those pay for each block that they launch.
+    A GPU pays a fixed cost for each block, so it does better with fewer.
     """
     return on_cpu if device.type == "cpu" else _ACCELERATOR_FACTOR * on_cpu
 
@@ -110,7 +110,10 @@ def map_tensors(change: Callable[..., Tensor], record: Record, *others: Record) 
 
 
 def take(record: Record, index: Tensor) -> Record:
-    """Return `record` with every tensor gathered at the (..., J) `index`, along the dimension after the batch."""
+    """Return `record`, a tensor or a nest of them, with each tensor gathered at the (..., J) `index`.
+
+    The leading dimensions of `index` are the batch, and the gather is along the next dimension.
+    """
 
     def gather(values: Tensor) -> Tensor:
         return values.take_along_dim(along(index, values), index.ndim - 1)

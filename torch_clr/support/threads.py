@@ -18,7 +18,7 @@ _thread_pools = cache(ThreadpoolController)
 
 @contextmanager
 def threads_for(numbers: int) -> Iterator[None]:
-    """Hold torch to one thread inside the block, unless the work reads so many `numbers` that threads pay.
+    """Hold torch to one thread inside the block, unless `numbers`, the count of values to be read, is large.
 
     On small operations more threads gain nothing. They spin between them, which slows other programs many times over.
     """

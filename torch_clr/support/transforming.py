@@ -89,7 +89,7 @@ def drawn(draw: Callable[[], Tensor]) -> Tensor:
 
 
 def refuse_vmap(what: str, *values: object) -> None:
-    """Raise if `vmap` maps over any of the values that are tensors."""
+    """Raise a NotImplementedError that names the stage `what`, if `vmap` maps over any tensor among the `values`."""
     for value in values:
         if isinstance(value, Tensor) and transformed(value):
             untracked(functools.partial(_require_unmapped, what, value.ndim), value)
