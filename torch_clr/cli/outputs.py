@@ -35,7 +35,7 @@ _LONGEST_HEADER = 1 << 22
 
 
 def table_kind(name: str, has_header: Callable[[list[str]], bool]) -> FileKind:
-    """Return the kind of the tables that `write_table` writes and whose columns' names pass the test `has_header`."""
+    """Return a `FileKind`, which recognises the files of `write_table` whose column names pass `has_header`."""
 
     def matches(path: Path) -> bool:
         try:
@@ -48,9 +48,9 @@ def table_kind(name: str, has_header: Callable[[list[str]], bool]) -> FileKind:
 
 
 def check_outputs(outputs: Mapping[str, tuple[str | None, FileKind]], inputs: Sequence[str] = ()) -> None:
-    """Refuse an output that cannot be written, or that would replace a file of the command or of another kind.
+    """Raise an error if an output is unwritable, or would replace an input, another output or a foreign file.
 
-    `outputs` has the file's name and its kind under each flag.
+    `outputs` maps each flag to its file's name, or None, and the kind of file that it may replace.
     """
     taken = [Path(name) for name in inputs if name != "-"]
     for flag, (name, kind) in outputs.items():
@@ -81,7 +81,7 @@ def check_table_output(out: str | None, as_json: bool) -> None:
 
 
 def fresh_names(wanted: list[str], taken: Iterable[str]) -> list[str]:
-    """Return names for new columns: the `wanted` ones or, if any is taken, all of them with one number added."""
+    """Return names for new columns: the `wanted` ones or, with a warning if any is `taken`, all with one suffix."""
     folded = {name.casefold() for name in taken}
     choices = chain([wanted], ([f"{name}_{number}" for name in wanted] for number in count(2)))
     names = next(names for names in choices if folded.isdisjoint(map(str.casefold, names)))
@@ -165,7 +165,7 @@ def _cell_texts(cells: pd.Series, decimal: str) -> pa.Array:
 
 
 def _for_spreadsheets(text: pd.Series) -> pd.Series:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    """Return the column with an apostrophe before any text that a spreadsheet would run as a formula."""
     suspect = text.str.match(_FORMULA, na=False)
     if not suspect.any():
         return text
@@ -194,7 +194,7 @@ def _write_parquet(chunks: Iterator[pd.DataFrame], path: Path) -> None:
 
 
 def _distinct_columns(chunk: pd.DataFrame) -> pd.DataFrame:
-    """Return the chunk without repeated column names, which separators at the end of each line leave."""
+    """Return the chunk with only the first column of each name. Separators at the ends of lines leave repeats."""
     return chunk.loc[:, ~chunk.columns.duplicated()]
 
 

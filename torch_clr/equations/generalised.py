@@ -72,7 +72,10 @@ class StoppingRule:
         self.rate, self.last_move = share.new_ones(()), share.new_zeros(())
 
     def shortened(self, move: Tensor, curvature: Tensor) -> Tensor:
-        """Return the part of the (..., N) move to take. Steps are halved whenever they swing back and forth."""
+        """Return the part of the (..., N) `move` of the linear predictor to take, and update the rule's state.
+
+        A problem's steps are halved whenever they swing back and forth, and are 0 after it has met the rule.
+        """
         metric = (self.share * (curvature - CERTAIN).clamp(min=0) * move).detach()
         length, along = ((metric * each).sum(-1, keepdim=True) for each in (move.detach(), self.last_move))
         rate = self.rate.where((along >= 0) | (along < -2 * length), self.rate / 2)
@@ -92,7 +95,9 @@ def irls(
     steps: int,
     stopping: StoppingRule | None = None,
 ) -> LastStep[Fitted]:
-    """Take Newton steps from the (..., N) linear predictor. Gradients pass through all of them.
+    """Run iteratively reweighted least squares from the (..., N) predictor `linear`, and return its `LastStep`.
+
+    Gradients pass through all the steps.
 
     Parameters
     ----------
@@ -124,14 +129,15 @@ def max_move(family: Family) -> float:
 
 
 def bounded(family: Family, move: Tensor) -> Tensor:
-    """Return a change of the linear predictor, cut off where one Newton step can no longer be trusted."""
+    """Return the change `move` of a linear predictor, clamped to ±`max_move(family)`."""
     return move.clamp(-max_move(family), max_move(family))
 
 
 def constant_fit(family: Family, z: Tensor, share: Tensor, offset: Tensor | None, rows: Tensor) -> Tensor:
     """Return the (..., 1) linear predictor, without the offset, of the fit that has no slopes and keeps the total.
 
-    If all the (..., 1) `rows` have the same outcome, the fit expects half a row of the other, and so is finite.
+    `rows` (..., 1) is the effective sample size. If every `z` is at a bound, such as 0 claims, the fit expects about
+    half a row of another outcome, and so is finite.
     """
     mean = weighted_mean(z, share)
     neutral = family.inverse(torch.zeros_like(mean))
@@ -308,7 +314,11 @@ class Generalised(Equation):
         return f"family={self.family!r}"
 
     def _fit(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> "_Fit":
-        """Take a few steps with rough choices, such as of the predictors. Then choose again, and converge."""
+        """Return the `_Fit` of IRLS: a few steps with rough choices of predictors, then new choices, to convergence.
+
+        The `rough` form stops after the first steps. If the equation `keeps_totals`, the intercept is then moved to do
+        so.
+        """
         family, y, z, weight = self.family, y.double(), z.double(), weight.double()
         offset = None if offset is None else offset.double()
         pooled = weight.sum(-2, keepdim=True) if self.shares_segments else weight
@@ -377,9 +387,9 @@ class Generalised(Equation):
 
 @dataclass(frozen=True, eq=False)
 class _Prior:
-    """The constant fit of some rows, and the `strength` with which targets are drawn towards it. All are (..., 1).
+    """The fit without slopes, and the `strength` with which targets are shrunk towards it. All are (..., 1).
 
-    Only a target that the link can't reach is drawn, such as a count of 0 or a certain event. That acts like a few
+    Only a target that the link can't reach is shrunk, such as a count of 0 or a certain event. That acts like a few
     added rows which follow the constant fit, and gives the likelihood a maximum.
 
     Attributes

@@ -147,7 +147,10 @@ class Huber(Equation):
         return rows.fit(share.maximum(rows.share * influence), self.shrink), scale, max_pull
 
     def _nearness(self, rows: "_Rows", distances: Tensor, residuals: Tensor, bound: Tensor) -> Tensor:
-        """Return a factor on each row's weight, which is below 1 for a far row that the others predict badly."""
+        """Return a (..., N) factor on the weights: below 1 where both a row's distance and its residual are large.
+
+        `distances` are squared Mahalanobis distances, and a residual is large beyond twice the `bound`.
+        """
         if self.reach is None:
             return torch.ones_like(distances)
         limit = self.reach * rows.usual_distance
@@ -168,7 +171,11 @@ class Huber(Equation):
         return most, farness * huber_weights(pull, most)
 
     def _final(self, rows: "_Rows", fit: "_WeightedFit") -> tuple[Tensor, Tensor]:
-        """Return the coefficients that keep the total, and each row's leave-one-out residual under them."""
+        """Return the (..., d + 1) final coefficients of `rows.columns`, and the rows' leave-one-out residuals.
+
+        With `shrink` and `reach`, slopes that predict worse than a constant are cut back. With `recentre`, the
+        intercept is moved so that the predicted total is the observed one.
+        """
         coefficients, residuals, left_out = fit.solution.coefficients, fit.residuals, fit.left_out
         share, has_intercept = rows.share * rows.in_total, rows.intercept.sum(-1, keepdim=True)
         if self.shrink and self.reach is not None:
@@ -206,7 +213,7 @@ class _WeightedFit:
 
 @dataclass(frozen=True, eq=False)
 class _Rows:
-    """The rows as seen from their `origin`, and each one's `share` of the weight.
+    """The rows of a Huber fit, centred at their `origin`, with each one's `share` of the weight.
 
     Attributes
     ----------
@@ -275,13 +282,13 @@ def _with_intercept(y: Tensor, intercept: Tensor) -> Tensor:
 
 
 def _farness(rows: _Rows, distances: Tensor) -> Tensor:
-    """Return 0 for a row within twice the usual squared Mahalanobis distance, rising to 1 for farther rows."""
+    """Return 0 for each of the squared Mahalanobis `distances` within twice the usual one, rising to 1 beyond."""
     usual = 2 * (rows.intercept.shape[-1] + 2)
     return 1 - usual / distances.clamp(min=usual)
 
 
 def _pull(distances: Tensor, residuals: Tensor) -> Tensor:
-    """Return each row's influence on the fit: its Mahalanobis distance times its residual."""
+    """Return each row's influence on the fit: the root of its squared distance, at least 1, times its residual."""
     return distances.clamp(min=1).sqrt() * residuals
 
 

@@ -210,9 +210,10 @@ class Equation(nn.Module):
         return self
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> "Equation":
-        """Fix the discrete choices, such as a subset of the predictors, on the working response `z` of a Newton step.
+        """Return this equation with its discrete choices, such as the subset of predictors, fixed for an IRLS loop.
 
-        An equation that tunes a ridge on standardised slopes takes at least `least_ridge` (..., 1) times their number.
+        The choices are made on the working response `z` of one step, with the rows' `weight` and IRLS `curvature`. An
+        equation that tunes a ridge on standardised slopes takes at least `least_ridge` (..., 1) times their number.
 
         Returns
         -------
@@ -231,7 +232,7 @@ class Equation(nn.Module):
         return dim
 
     def plain_predictors(self, dim: int) -> Sequence[int]:
-        """Say which of `dim` predictors a search should rate its first guesses on.
+        """Return the indices of the untransformed predictors among `dim`, on which a search rates its first guesses.
 
         Returns
         -------
@@ -241,7 +242,7 @@ class Equation(nn.Module):
         return range(dim)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums | None:
-        """Plan a fit on far more rows, of which these are a sample.
+        """Return a `FitBySums`, which fits a far larger table in one pass, given these rows as a sample of it.
 
         Returns
         -------
@@ -274,7 +275,10 @@ def predictions(y: Tensor, weights: Tensor, limits: Tensor | None = None) -> Ten
 
 
 def in_blocks(dim: int, elements: int, *tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
-    """Split the tensors along `dim`, so that work which would make so many `elements` at once takes bounded memory."""
+    """Return tuples of matching pieces of the `tensors`, split along `dim` to bound the memory of some work.
+
+    `elements` is the number of elements that the work would need for the whole tensors.
+    """
     count = -(-elements // block_size(_BLOCK, tensors[0].device))
     return [tensors] if count <= 1 else zip(*(each.chunk(count, dim) for each in tensors), strict=True)
 
@@ -291,7 +295,10 @@ def shares_of(weight: Tensor) -> Tensor:
 
 
 def trimmed_shares(share: Tensor) -> Tensor:
-    """Return the (..., N) shares with the largest trimmed, so that a few heavy rows don't outweigh all the evidence."""
+    """Return the (..., N) shares of the weight, capped at twice their mean and scaled to sum to 1 again.
+
+    So a few heavy rows don't outweigh all the others.
+    """
     return shares_of(share.minimum(_HEAVIEST / (share > 0).sum(-1, keepdim=True).clamp(min=1).to(share.dtype)))
 
 

@@ -52,7 +52,9 @@ class LeastSquares(Equation):
         return (origin.restored(weights) * (sizes > 0)[..., None]).to(y.dtype)
 
     def penalised(self, covariances: Tensor, sizes: Tensor) -> Tensor:
-        """Return the matrices whose least squares are the slopes, from those of `[-z, y]` about their means.
+        """Return the `covariances` of `[-z, y]` with this equation's penalty added. Least squares adds none.
+
+        The slopes are the least-squares solution of the result.
 
         `covariances` is (..., d + 1, d + 1), and `sizes` (...) is the total weight of the rows.
         """
@@ -348,16 +350,21 @@ class Guards:
 
 
 def _numbers(y: Tensor, weight: Tensor) -> Tensor:
-    """Return the (..., 1, d) mask of the columns with over two values. A rare category is not an outlying cell."""
+    """Return the (..., 1, d) mask of the columns with over two distinct values on the rows of positive `weight`.
+
+    Only those can have outlying cells, since a rare category is no outlier.
+    """
     is_absent = (weight <= 0).unsqueeze(-2)
     least, most = ends(y.mT, is_absent)
     return ((y.mT > least) & (y.mT < most) & ~is_absent).any(-1).unsqueeze(-2)
 
 
 def _sound_directions(covariances: Tensor, rows: Tensor, enough: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the projection that removes nearly constant combinations of predictors, and those combinations.
+    """Return `Guards.projection` and `Guards.thin`, both (..., d, d), which deal with near collinearity.
 
-    They come from the covariances of `[-z, y]` on the given number of rows.
+    The first removes from any slopes the nearly constant combinations of predictors on which the target does not
+    evidently depend. The second projects on all such combinations. `covariances` are those of `[-z, y]` on a number of
+    `rows`. Where `enough` is false, the rows are too few to tell, and no combination counts.
     """
     total, variances = covariances[..., :1, 0], diagonal(covariances)[..., 1:]
     varies = variances > 0

@@ -20,7 +20,7 @@ _ROUNDING = 1e-13  # of a residual, as a share of z
 
 @public("torch_clr.equations")
 class Quantile(Equation):
-    """The weights that put a share `quantile` of the rows below the prediction. A row costs its pinball loss.
+    """Quantile regression: a share `quantile` of the rows lies below the prediction. The cost is the pinball loss.
 
     The intercept is found as in `LeastSquares`. The fit passes through d of the rows, and its first derivatives in
     `y` and `z` are those of the plane through them. Sums can't make this fit, so it is made on the rows searched.
@@ -140,6 +140,9 @@ def _curvature(y: Tensor, weight: Tensor, live: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _step(curvature: tuple[Tensor, Tensor], y: Tensor, pulls: Tensor) -> Tensor:
-    """Solve for the live columns' weights, given each row's weight times its target."""
+    """Return the (..., d) weighted least-squares coefficients, given `pulls`, each row's weight times its target.
+
+    `curvature` is the weighted Gram matrix of `y`, with the mask of the columns in use. The others get 0.
+    """
     matrices, live = curvature
     return solve(matrices, (predictions(y.mT, pulls) * live)[..., None])[..., 0]

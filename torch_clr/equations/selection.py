@@ -145,7 +145,11 @@ class Selector(Equation):
         return replace(found, estimate=replace(found.estimate, solution=solution))
 
     def _without_outlying_targets(self, rows: Candidates) -> Tensor:
-        """Return the trimmed weights, with 0 for an outlying target that no far cell and no other row explains."""
+        """Return `rows.trimmed`, the rows' weights, with 0 for each outlying target that seems to be a mistake.
+
+        A target is kept if its row has an outlying cell that is taken to be real, or if the other rows predict it
+        roughly.
+        """
         has_far_cell = (rows.outlying & ~rows.doubtful)[..., 1:, :].any(-2)
         if not (is_suspect := outlying_targets(rows.z, rows.trimmed) & ~has_far_cell).any():
             return rows.trimmed
@@ -187,7 +191,10 @@ class Selector(Equation):
         return Selection(rows, slots, basis, regression, estimate, kept, weight, noise.damping, noise.precisions)
 
     def _slots(self, rows: Candidates, mass: Tensor, blocks: Sequence[Block], noise: "_Noise", revises: bool) -> Tensor:
-        """Select terms on rows with these weights, and return the terms' places as `Covariances` numbers them."""
+        """Select terms on rows with the weights `mass`, and return their indices as `Covariances` numbers them.
+
+        With `revises`, a chosen term may also be dropped or exchanged.
+        """
         dim, most = rows.y.shape[-1], self.max_predictors
         takes_all = not self.penalty and (most is None or most >= dim)
         every = torch.arange(1, dim + 1, device=mass.device) * ~rows.intercept
@@ -286,7 +293,7 @@ class _Noise:
 
 
 def _steadied(rows: Candidates, values: Tensor, weight: Tensor) -> Tensor:
-    """Return the (..., S) means of positive values in each segment, drawn towards the mean of all rows."""
+    """Return the (..., S) weighted mean of the positive `values` in each segment, shrunk towards that of all rows."""
     overall = weighted_mean(values, weight) + 1e-200
     if rows.members.shape[-2] == 1:
         return overall
@@ -295,7 +302,7 @@ def _steadied(rows: Candidates, values: Tensor, weight: Tensor) -> Tensor:
 
 
 def _better(holder: FittedTerms, rival: FittedTerms, weight: Tensor, margin: float) -> FittedTerms:
-    """Return the rival where its leave-one-out squared error is lower by `margin` standard errors, else the holder."""
+    """Return the fit `rival` where its leave-one-out error is lower by `margin` standard errors, else `holder`."""
     own, other = (weight.detach() * each.left_out.detach().square() for each in (holder, rival))
     doubt = margin * (own - other).square().sum(-1, keepdim=True).sqrt() + 1e-9 * own.sum(-1, keepdim=True)
     wins = (own - other).sum(-1, keepdim=True) > doubt

@@ -62,9 +62,10 @@ class Category:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """The effects of the category at `place` among those offered, within one `scope` as `Covariances` counts them.
+    """The random effects of one categorical column, the one at index `place` among those offered.
 
-    `codes` (N,) are the category's, but for the rows outside the scope. The `penalty` is in rows.
+    `scope` is 0 for all rows, or s + 1 for segment s alone. `codes` (N,) are the rows' levels, with `levels` for a row
+    that gets no effect. The ridge `penalty` is in units of rows.
     """
 
     place: int
@@ -128,7 +129,7 @@ class LevelEquations:
         return total[:-1]
 
     def of_rows(self, by_level: Tensor) -> Tensor:
-        """Return the (B, N) values that each row has in each block, from the (L,) values of the levels."""
+        """Return the (blocks, N) value of each row's level in each block, from the (L,) values of all levels."""
         return pad(by_level, (0, 1))[self.codes]
 
     def by_block(self, by_level: Tensor) -> Tensor:
@@ -176,7 +177,10 @@ class PenalisedLevels:
 
 
 def first_blocks(categories: Sequence[Category], like: Tensor) -> list[Block]:
-    """Return the blocks that a fit starts with: every category that is no number, on all rows, hardly shrunk."""
+    """Return the blocks that a fit starts with: one on all rows for each category that is not also a number.
+
+    Each has a penalty of one row, with the dtype and device of `like`.
+    """
     offered = [(place, each) for place, each in enumerate(categories) if not each.is_number]
     return _sorted([Block(place, 0, each.codes, each.levels, like.new_ones(())) for place, each in offered])
 
@@ -191,7 +195,9 @@ def revised_blocks(
     inside: Tensor,
     may_enter: bool,
 ) -> list[Block]:
-    """Return the blocks that earn their place, given a fit with their `effects`, and the best that could join them.
+    """Return the `blocks` that are required, or whose `effects` raise the marginal likelihood by their price.
+
+    With `may_enter`, each category may also add one block, in the scope where it most exceeds its price.
 
     `residuals` and `mass` are (N,), and `inside` (A, N) marks the rows of each scope.
     """
@@ -213,7 +219,7 @@ def revised_blocks(
 
 
 def unexplained_factor(categories: Sequence[Category], blocks: Sequence[Block], inside: Tensor) -> Tensor | float:
-    """Return the (N,) factor on the weight of the rows whose level gets no effect, as a level of one row doesn't.
+    """Return a (N,) factor on the rows' weights, below 1 where a row's level is too rare to get an effect.
 
     Such a row's residual includes its unknown effect, so its variance is that of the noise and of the block together.
     """
@@ -392,7 +398,7 @@ class Regression:
         return (residuals / free.clamp(min=_FORCED)).where(free > _FORCED, self.z)
 
     def effects(self, found: Solution) -> list[Tensor]:
-        """Return the effects of each block's own levels."""
+        """Return a list with the effects in the solution `found` for each block, one for each of its levels."""
         return [pad(found.effects, (0, 1))[places] for places in self._levels[0].places] if self.blocks else []
 
     @cached_property

@@ -63,7 +63,7 @@ class Covariances:
         return self.variances > _COLLINEAR * self.squares
 
     def rows(self, places: Tensor) -> Tensor:
-        """Return the (..., K, A D) rows of the covariances at (..., K, 1) places."""
+        """Return the (..., K, A D) covariances of the terms at the (..., K, 1) indices `places` with all terms."""
         if len(self.scopes) == 1:
             rows = gathered(self.products[..., 0, :, :], places, -2)
         else:
@@ -117,7 +117,10 @@ class Price:
     signs: Tensor | None = None
 
     def at(self, loss: Tensor, counts: Tensor, slots: Tensor) -> Tensor:
-        """Return the price of the terms at (..., K) `slots`, each as the last of so many that leave this `loss`."""
+        """Return the drop in squared error that each term at the (..., K) `slots` must bring to be selected.
+
+        Each is priced as the last of `counts` chosen terms, which together leave the squared error `loss`.
+        """
         least = self.least_gain.unsqueeze(-1) if isinstance(self.least_gain, Tensor) else self.least_gain
         if self.rows is None or self.candidates is None:
             return least + torch.zeros_like(slots, dtype=loss.dtype)
@@ -139,7 +142,7 @@ class Price:
 
 @torch.no_grad()
 def chosen_slots(covariances: Covariances, price: Price, most: int, revisions: int = 0) -> Tensor:
-    """Select forwards, for as long as a term gains its `price`, alone or together with the next one.
+    """Return the indices of terms chosen by forward selection, while each gains its `price`, alone or with the next.
 
     Parameters
     ----------
@@ -175,7 +178,10 @@ def chosen_mask(covariances: Tensor, price: Price, most: int, revisions: int = 0
 
 
 def _added(covariances: Covariances, floors: Tensor, price: Price, most: int) -> Tensor:
-    """Select forwards. Each step takes the term that gains most, and adds its row to a Cholesky factor."""
+    """Return the (..., K) indices of at most `most` terms chosen by forward selection, with 0 for an empty slot.
+
+    Each step takes the term that gains most, among those whose unexplained variance is above their `floors`.
+    """
     left = covariances.variances.clone()
     if not most:
         return left[..., 0, :0].long()

@@ -44,7 +44,9 @@ def built(owner: Any, arguments: dict[str, Any]) -> Any:
 
 
 def to_plain(kind: str, thing: Any, for_json: bool = False) -> dict[str, Any]:
-    """Return an object as the data of its record. For the kind "fit", which has no class, `thing` is a dictionary.
+    """Return `thing` as a nested dictionary with the keys that `json_schema.py` has for its `kind`.
+
+    For the kind "fit", which has no class, `thing` is a dictionary already.
 
     Arguments that the record lacks, such as the columns that a condition is attached to, are left out `for_json`.
     """
@@ -60,7 +62,7 @@ def to_plain(kind: str, thing: Any, for_json: bool = False) -> dict[str, Any]:
 
 
 def from_plain(kind: str, data: Any) -> dict[str, Any]:
-    """Return the arguments that a record's data stands for, with an object for each record within."""
+    """Return the constructor's arguments for the stored `data` of a `kind`, with nested records built as objects."""
 
     def live(own: str | None, value: Any) -> Any:
         if own is None or value is None:

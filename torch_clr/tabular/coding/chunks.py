@@ -76,7 +76,7 @@ def read_target(target: Any, rows: pd.Index) -> np.ndarray:
 
 
 def read_weight(weight: Any, rows: pd.Index) -> np.ndarray:
-    """Return the weights as (N,) numbers that are finite and not negative."""
+    """Return the weights as (N,) numbers that are finite and not negative. None gives ones."""
     if weight is None:
         return np.ones(len(rows))
     cells = read_series(np.full(len(rows), weight) if np.isscalar(weight) else weight, "sample_weight", rows)
@@ -118,7 +118,11 @@ class TargetReader:
     event: Any = None
 
     def read(self, target: Any, rows: pd.Index, counted: np.ndarray) -> np.ndarray:
-        """Return the (N,) target. It must suit the family on the rows in the mask `counted`."""
+        """Return the (N,) `target` as numbers, or raise a ValueError that names a bad cell by the index `rows`.
+
+        For a classifier, each label is coded as its index in `classes`, to which new labels are appended, up to `most`.
+        Otherwise the values must suit the family, on the rows in the mask `counted`. No cell may be missing.
+        """
         if self.classes is not None and target is not None:
             return self._codes(target, rows, self.classes)
         values = read_target(target, rows)
@@ -128,7 +132,12 @@ class TargetReader:
         return values
 
     def in_final_order(self, codes: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """Sort `classes`, but with the event last, and return the codes in that order. Call it after the first pass."""
+        """Sort `classes`, with any event last, and return the `codes` renumbered to match. Call it after the first
+        pass.
+
+        No new label is accepted afterwards. `weight` tells which label is the rarer. Codes of only one class raise a
+        ValueError, and the target of a regressor is returned as it is.
+        """
         if self.classes is None or not len(codes):
             return codes
         if len(np.unique(codes)) < 2:
@@ -198,7 +207,10 @@ def _one_label_too_many(classes: list[Any]) -> str:
 def read_exposure(
     exposure: Any, rows: pd.Index, family: Family, counted: np.ndarray | bool = True
 ) -> np.ndarray | None:
-    """Return the (N,) positive exposures, or None if none is given. A single number is every row's exposure."""
+    """Return the (N,) exposures, or None if none is given. A single number is every row's exposure.
+
+    They must be positive on the rows in the mask `counted`, and the `family` must be one that takes an exposure.
+    """
     if exposure is None:
         return None
     if not family.takes_exposure:
@@ -215,7 +227,10 @@ def read_exposure(
 
 @dataclass(frozen=True, eq=False)
 class Relations:
-    """How rows are related: each row's group or time, and its (N, B) `roles` in the B folds of a named `splitter`."""
+    """How rows are related: each row's group or time, and its `roles` in the folds of a named `splitter`.
+
+    `roles` is (N, folds), and holds `TRAIN`, `TEST`, or 0 for a row that a fold leaves out.
+    """
 
     groups: pd.Series | None = None
     time: pd.Series | None = None
@@ -324,7 +339,7 @@ class Chunk:
 class Roles:
     """The names of the columns for the target, weight and so on.
 
-    Rules may use groups or an exposure only if `named`.
+    The columns of the groups and the exposure are kept from the rules, unless they are among those `named`.
     """
 
     target: str

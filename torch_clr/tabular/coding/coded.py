@@ -66,7 +66,10 @@ def input_tensors(cells: np.ndarray, predictors: np.ndarray) -> tuple[Tensor, Te
 
 
 def distinct_rows(cells: np.ndarray, *others: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the index of one row in each group of equal rows, and each row's group. `others` are further columns."""
+    """Return the index of the first row of each group of equal rows, and each row's group.
+
+    `others` are further columns that must be equal too.
+    """
     # Rows are compared as bytes, so -0.0 and the many spellings of NaN must go first.
     table = np.column_stack([cells, *(each for each in others if each is not None)])
     table = np.nan_to_num(table + 0.0, copy=False, nan=np.inf)
@@ -94,7 +97,7 @@ class Evidence:
     def of(
         cls, cells: np.ndarray, target: np.ndarray, weight: np.ndarray, exposure: np.ndarray | None, all_labels: bool
     ) -> "Evidence":
-        """Return the evidence of rows with these (N, C) coded cells. `all_labels` says that every column is a category.
+        """Return the `Evidence` of rows with these (N, C) coded `cells`. `all_labels` says that all are categories.
 
         Equal rows are copies only if chance can't explain them. Whole weights on distinct rows are frequencies if
         chance explains the equal rows that they would stand for. Any other weight says how much one row matters.
@@ -116,7 +119,10 @@ class Evidence:
 
 
 def _are_equal_by_chance(cells: np.ndarray, target: np.ndarray, counts: np.ndarray, all_labels: bool) -> bool:
-    """Return whether independent draws could repeat distinct rows so many times, given how few values they have."""
+    """Return whether independent draws could give these distinct rows `counts` times each, given their values.
+
+    `all_labels` says that every column is a category.
+    """
     counts = counts.astype(np.float64)
     share, pattern = counts / counts.sum(), distinct_rows(cells, np.zeros(len(cells)))[1]
 

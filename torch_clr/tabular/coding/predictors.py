@@ -84,7 +84,10 @@ class Predictor:
         return f"log({moved})" if self.transform == "log" else f"max({moved}, 0)"
 
     def values(self, column: Column, cells: np.ndarray) -> np.ndarray:
-        """Return the predictor's values for the coded cells of its column. A missing cell counts as the typical one."""
+        """Return the predictor's (N,) values for the coded `cells` of its `column`.
+
+        A cell that is missing or outside the fences counts as the typical one, except under "missing" and "effects".
+        """
         cells = column.within_fences(cells)
         if self.transform == "missing":
             return np.isnan(cells)
@@ -109,10 +112,11 @@ class Predictor:
 def plain_predictors(
     columns: Sequence[Column], table: np.ndarray, counts: np.ndarray, named: Collection[str] = ()
 ) -> tuple[Predictor, ...]:
-    """Return each column as it is, given the (N, C) coded `table` and how much evidence each row is.
+    """Return the untransformed predictors of the columns, whose coded cells are the (N, C) `table`.
 
-    A category gives a predictor for each level but its commonest, which is the intercept's. Unless the user has `named`
-    the category, a level of one row gives none, and nor does a category of many levels.
+    `counts` (N,) is the number of independent rows that each row stands for. A category gives a predictor for each
+    level but its commonest, which is the intercept's. Unless the user has `named` the category, a level of one row
+    gives none, and nor does a category of many levels.
     """
     predictors = []
     for column, cells in zip(columns, table.T, strict=True):
@@ -133,11 +137,12 @@ def plain_predictors(
 def candidate_predictors(
     columns: Sequence[Column], table: np.ndarray, counts: np.ndarray, finer: Collection[str] = ()
 ) -> tuple[Predictor, ...]:
-    """Return what an equation may choose among, given the (N, C) coded `table` and how much evidence each row is.
+    """Return the predictors that an equation may choose among, for columns with the (N, C) coded `table`.
 
-    The numbers and the columns of two values come first. Common levels, indicators of missing cells, logarithms of
-    skewed columns and bends at the quartiles follow, as far as the limit on the number of predictors allows. The
-    `finer` columns get more bends, since neither conditions nor random effects will shape their curves.
+    `counts` (N,) is the number of independent rows that each row stands for. The numbers and the columns of two values
+    come first. Common levels, indicators of missing cells, logarithms of skewed columns and bends at the quartiles
+    follow, as far as the limit on the number of predictors allows. The `finer` columns get more bends, since neither
+    conditions nor random effects will shape their curves.
     """
     is_plain = [len(each.levels) <= 2 for each in columns]
     least = max(_ROWS_TO_PICK, _SHARE_TO_PICK * counts.sum())
@@ -158,7 +163,7 @@ def candidate_predictors(
 
 
 def _levels(column: Column, cells: np.ndarray, counts: np.ndarray, least: float) -> list[Predictor]:
-    """Return a predictor for each level that has at least this many rows, but for the commonest level."""
+    """Return an indicator for each level whose rows' `counts` add up to `least` or more, except the commonest."""
     present = ~np.isnan(cells)
     rows = np.bincount(cells[present].astype(int), counts[present], len(column.levels))
     levels = compress(column.levels, rows >= least * (1 - 1e-9))
@@ -166,7 +171,11 @@ def _levels(column: Column, cells: np.ndarray, counts: np.ndarray, least: float)
 
 
 def _curves(column: Column, cells: np.ndarray, weight: np.ndarray, is_fine: bool) -> list[Predictor]:
-    """Return the candidates that let a column's effect curve: bends at its quartiles, and its logarithm if skewed."""
+    """Return predictors that let a column's effect curve: hinges at its quartiles, and its logarithm if skewed.
+
+    A column with few distinct values gets none. With `is_fine` there are more hinges, and such a column gets one at
+    each inner value.
+    """
     if len(values := np.unique(cells)) < _LEAST_VALUES:
         return [Predictor(column.name, transform="bend", knot=knot) for knot in values[1:-1].tolist() if is_fine]
     name, least, most = column.name, cells.min(), cells.max()
