@@ -132,11 +132,10 @@ class TargetReader:
         return values
 
     def in_final_order(self, codes: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """Sort `classes`, with any event last, and return the `codes` renumbered to match. Call it after the first
-        pass.
+        """Sort `classes`, with any event last, and return the `codes` renumbered to match.
 
-        No new label is accepted afterwards. `weight` tells which label is the rarer. Codes of only one class raise a
-        ValueError, and the target of a regressor is returned as it is.
+        Call it after the first pass, since no new label is accepted afterwards. `weight` tells which label is the
+        rarer. Codes of only one class raise a ValueError, and the target of a regressor is returned as it is.
         """
         if self.classes is None or not len(codes):
             return codes
