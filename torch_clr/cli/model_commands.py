@@ -26,23 +26,45 @@ from torch_clr.cli.outputs import (
 )
 from torch_clr.cli.reading.table import Table
 from torch_clr.rows.reservoir import Reservoir
+from torch_clr.rules.named import value_text
 from torch_clr.support.files import PLOT_FILE, REPORT_FILE, replacing
 from torch_clr.tabular.coding.labels import cell_text, number_text
 from torch_clr.tabular.coding.spelling import TextKind
+from torch_clr.tabular.effects import effects_frame
 from torch_clr.tabular.model import saved
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.present.summary import summary_dict, summary_text
 from torch_clr.tabular.present.wording import target_text
 
 if TYPE_CHECKING:
+    from torch_clr.explain import Explanation
     from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
 
 
+_EFFECTS_FILE = table_kind(
+    "a table that torch-clr show --effects wrote",
+    lambda names: (
+        [name for name in names if name not in ("class", "factor")] == ["segment", "column", "value", "effect"]
+    ),
+)
+
+
 def show(arguments: Namespace) -> None:
-    """Print a saved model as a summary, as JSON or as SQL."""
+    """Print a saved model as a summary, as JSON or as SQL, or write its effects."""
     if arguments.dialect and not arguments.sql:
         raise ValueError("--dialect goes with --sql")
+    if arguments.effects and (arguments.sql or arguments.json):
+        raise ValueError(
+            "--effects writes a file in the format that its name says, so it takes neither --sql nor --json"
+        )
+    check_suffix("--effects", arguments.effects, (".csv", ".tsv", ".parquet", ".json"))
+    check_outputs({"--effects": (arguments.effects, _EFFECTS_FILE)}, [arguments.model])
     parameters, model = saved.load(arguments.model)
+    if arguments.effects:
+        effects = effects_frame(model, parameters.predicts_outside)
+        values = [value_text(each) if isinstance(each, float) else str(each) for each in effects["value"]]
+        write_table(iter([effects.assign(value=values)]), arguments.effects, _EFFECTS_FILE)
+        return
     if not arguments.sql:
         if arguments.json:
             print_json(summary_dict(model, parameters))
@@ -54,11 +76,17 @@ def show(arguments: Namespace) -> None:
     dialect = arguments.dialect or "sqlite"
     sql = to_sql(model, parameters.predicts_outside, dialect)
     if arguments.json:
-        print_json(asdict(sql))
+        print_json({key: value for key, value in asdict(sql).items() if value})
         return
-    prediction, covered = fresh_names(["prediction", "covered"], [*model.names, model.target])
+    columns = {"prediction": sql.prediction, "covered": sql.condition}
+    columns |= {
+        f"probability_{label}": each for label, each in zip(model.classes or (), sql.probabilities, strict=False)
+    }
+    names = fresh_names(list(columns), [*model.names, model.target])
+    # Only a name that has a class's label in it needs quotes.
+    names[2:] = [quoted(name, dialect) for name in names[2:]]
     source = ".".join(quoted(part, dialect) for part in arguments.source.split("."))
-    print(f"SELECT *,\n{sql.prediction} AS {prediction},\n{sql.condition} AS {covered}\nFROM {source};")
+    print("SELECT *", *map("{} AS {}".format, columns.values(), names), sep=",\n", end=f"\nFROM {source};\n")
 
 
 def _has_predictions(names: list[str]) -> bool:
@@ -189,7 +217,9 @@ def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace
 _CELLS_AT_ONCE = 100_000
 _PARTS = ["shapley", "through_condition", "through_coefficients"]
 _COLUMNS = ["row", "column", *_PARTS, "base_value", "prediction"]
-_VALUES_FILE = table_kind("a table that torch-clr explain wrote", lambda names: names == _COLUMNS)
+_VALUES_FILE = table_kind(
+    "a table that torch-clr explain wrote", lambda names: names in (_COLUMNS, [*_COLUMNS, "class"])
+)
 
 
 def explain(arguments: Namespace) -> None:
@@ -201,17 +231,18 @@ def explain(arguments: Namespace) -> None:
     if arguments.plot and arguments.row is None:
         raise ValueError("--plot draws one row: choose it with --row, such as --row 1")
     estimator = _load_estimator(arguments.model)
+    label = {str(each): each for each in estimator.model_.classes or ()}.get(arguments.label, arguments.label)
     with opened(arguments, estimator.model_) as table:
         frames: Iterator[pd.DataFrame] = (frame for _, frame in model_chunks(table, estimator.model_))
         if arguments.row is not None:
             row = _find_row(frames, arguments.row)
             if arguments.plot:
-                _save_waterfall(estimator, row, arguments.plot)
+                _save_waterfall(estimator.explain(row, label=label)[0], row, arguments.plot)
             if not (arguments.out or arguments.json):
-                print(_as_text(estimator, row))
+                print(_as_text(estimator, row, label))
                 return
             frames = iter([row])
-        chunks = (_long_form(estimator, piece) for frame in frames for piece in _pieces(frame))
+        chunks = (_long_form(estimator, piece, label) for frame in frames for piece in _pieces(frame))
         write_table(chunks, arguments.out, _VALUES_FILE, arguments.json, table.sep, table.point)
 
 
@@ -229,9 +260,10 @@ def _pieces(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
     return (frame.iloc[start : start + step] for start in range(0, max(len(frame), 1), step))
 
 
-def _long_form(estimator: "RuleEstimator", frame: pd.DataFrame) -> pd.DataFrame:
+def _long_form(estimator: "RuleEstimator", frame: pd.DataFrame, label: Any) -> pd.DataFrame:
     """Return the Shapley values with one line for each row and each column that the model reads."""
-    explanation, needed = estimator.explain(frame), estimator.model_.needed
+    model = estimator.model_
+    explanation, needed = estimator.explain(frame, label=label), model.needed
     places = [explanation.names.index(name) for name in needed]
     parts = explanation.values, explanation.through_condition, explanation.through_coefficients
     columns = [
@@ -240,32 +272,41 @@ def _long_form(estimator: "RuleEstimator", frame: pd.DataFrame) -> pd.DataFrame:
         *(part[:, places].ravel() for part in parts),
         *(np.repeat(each, len(needed)) for each in (explanation.base_value, explanation.prediction)),
     ]
-    return pd.DataFrame(dict(zip(_COLUMNS, columns, strict=True)))
+    table = pd.DataFrame(dict(zip(_COLUMNS, columns, strict=True)))
+    if model.scores:
+        likeliest = np.array(model.classes, object)[model.likeliest(model.read(frame).value)]
+        table["class"] = np.repeat(likeliest, len(needed)) if label is None else label
+    return table
 
 
-def _as_text(estimator: "RuleEstimator", row: pd.DataFrame) -> str:
+def _as_text(estimator: "RuleEstimator", row: pd.DataFrame, label: Any) -> str:
     """Return one row's prediction and Shapley values as a sentence and an aligned table."""
-    explanation, segment = estimator.explain(row)[0], estimator.segment_of(row)[0]
+    model, lines_of_row = (
+        estimator.model_,
+        _long_form(estimator, row, label).sort_values("shapley", key=abs, ascending=False),
+    )
+    explanation, segment = estimator.explain(row, label=label)[0], estimator.segment_of(row)[0]
+    target = model.family.link_text.format(*lines_of_row["class"][:1], "") if model.scores else target_text(model)
     own = f"{'segment' if estimator.model_.covers_all else 'rule'} {segment + 1}"
     source = "the equation for the other rows" if segment < 0 else "the rule" if len(estimator.rules_) == 1 else own
     table = [["column", "cell", *_PARTS]]
-    for _, name, *parts, _, _ in _long_form(estimator, row).sort_values("shapley", key=abs, ascending=False).to_numpy():
+    for name, *parts in lines_of_row[["column", *_PARTS]].to_numpy():
         table.append([name, cell_text(row[name].iloc[0]), *(number_text(part, signed=True) for part in parts)])
     widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
     lines = ["  ".join(map("{:{}{}}".format, line, "<<>>>", widths)) for line in table]
     heading = (
-        f"Row {row.index[0]}: {source} predicts {target_text(estimator.model_)} = "
+        f"Row {row.index[0]}: {source} predicts {target} = "
         f"{number_text(explanation.prediction)}, against {number_text(explanation.base_value)} for the typical row."
     )
     return "\n".join([heading, "", *lines])
 
 
-def _save_waterfall(estimator: "RuleEstimator", row: pd.DataFrame, name: str) -> None:
+def _save_waterfall(explanation: "Explanation", row: pd.DataFrame, name: str) -> None:
     from matplotlib.figure import Figure
 
     from torch_clr.tabular.present.plots import plot_waterfall
 
     figure = Figure((7, 4.5), layout="constrained")
-    plot_waterfall(estimator.explain(row)[0], row.iloc[0], ax=figure.subplots())
+    plot_waterfall(explanation, row.iloc[0], ax=figure.subplots())
     with replacing(name, PLOT_FILE) as path:
         figure.savefig(path, dpi=150)

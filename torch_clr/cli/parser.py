@@ -32,7 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("segment", "split all the rows of a table into segments, each with its own equation", _segment),
         ("predict", "add a saved model's predictions to a table", _predict),
         ("evaluate", "measure a saved model on new rows that have the target", _evaluate),
-        ("show", "print a saved model, in words or as SQL", _show),
+        ("show", "print a saved model, in words or as SQL, or write its effects", _show),
         ("explain", "split predictions into each column's Shapley value", _explain),
     ]:
         add_flags(commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}."))
@@ -175,6 +175,7 @@ def _show(parser: argparse.ArgumentParser) -> None:
     dialects = ["sqlite", "duckdb", "postgres", "mysql", "spark", "bigquery", "snowflake"]
     parser.add_argument("--dialect", choices=dialects, help="of that query (default sqlite)")
     parser.add_argument("--from", dest="source", default="data", metavar="NAME", help="that table (default data)")
+    parser.add_argument("--effects", metavar="FILE", help="write each column's effects, or the rating table, as a .csv")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -182,6 +183,7 @@ def _explain(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("table", metavar="TABLE", help=_TABLE)
     parser.add_argument("--row", type=_count(1), metavar="N", help="explain one row; the first below the header is 1")
+    parser.add_argument("--label", help="of several classes, the one to explain (default: each row's most probable)")
     parser.add_argument("--plot", metavar="FILE", help="draw that row's waterfall, as .png, .svg or .pdf")
     _add_table_outputs(parser)
     add_reading(parser)

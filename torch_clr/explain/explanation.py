@@ -10,6 +10,8 @@ from torch import Tensor
 from torch_clr.stored.pickles import public
 
 Array = TypeVar("Array", Tensor, np.ndarray)
+# The fields of an explanation that have no dimension of rows.
+_SHARED = ("calls", "names")
 
 
 @public("torch_clr.explain")
@@ -75,7 +77,7 @@ class Explanation(Generic[Array]):
         )
 
     def _mapped(self, change: Callable[[Any], Any]) -> Self:
-        arrays = {name: change(value) for name, value in vars(self).items() if name not in ("calls", "names")}
+        arrays = {name: change(value) for name, value in vars(self).items() if name not in _SHARED}
         return replace(self, **arrays)
 
 
@@ -94,6 +96,13 @@ class RuleExplanation(Explanation[Array]):
 
     through_condition: Array
     through_coefficients: Array
+
+
+def highest(first: RuleExplanation[np.ndarray], second: RuleExplanation[np.ndarray]) -> RuleExplanation[np.ndarray]:
+    """Return for each of N rows the explanation with the higher prediction. The first wins a tie."""
+    is_second, arrays = second.prediction > first.prediction, vars(second).items()
+    chosen = {name: np.where(is_second, own.T, getattr(first, name).T).T for name, own in arrays if name not in _SHARED}
+    return replace(first, **chosen)
 
 
 def column_names(names: Any, columns: int) -> tuple[str, ...]:

@@ -148,6 +148,24 @@ class CurvePointData:
 class CalibrationPointData:
     predicted: Measure
     observed: EstimateData
+    event: Cell | None
+
+
+@dataclass
+class BandData:
+    column: str
+    label: str
+    share: float
+    predicted: Measure
+    observed: EstimateData
+    event: Cell | None
+
+
+@dataclass
+class DistributionData:
+    column: str
+    cells: tuple[float | None, ...]
+    shares: tuple[tuple[float, ...], ...]
 
 
 @dataclass
@@ -199,6 +217,7 @@ class FiguresData:
     global_auc: Measure | None
     boosted_auc: Measure | None
     calibration: tuple[CalibrationPointData, ...]
+    by_column: tuple[BandData, ...]
     covers_all: bool
     max_segments: Whole | None
     accuracy: EstimateData | None
@@ -275,6 +294,7 @@ class ModelData(SchemaData):
     reading: dict[str, JsonValue] | None
     rest: RuleData | None
     uncovered: TotalsData | None
+    distributions: tuple[DistributionData, ...]
     covers_all: bool
     classes: tuple[Cell, ...] | None
     exposure: str | None

@@ -21,13 +21,13 @@ _FIGURES = _ERRORS | {"rules": "rule figures", "rest": "rule figures", "curve": 
 _FIGURES |= dict.fromkeys(
     ("global_error_all", "plain_error", "constant_error", "error_all", "boosted_error", "accuracy"), "estimate"
 )
-_FIGURES |= {"calibration": "calibration point"}
+_FIGURES |= {"calibration": "calibration point", "by_column": "band"}
 WITHIN = {
     "fit": {"parameters": "parameters", "model": "model"},
     "model": _SCHEMA
     | dict.fromkeys(("rules", "global_fit", "candidates", "rest"), "rule")
     | {"figures": "figures", "stability": "stability", "certificate": "certificate"}
-    | {"contrasts": "contrast", "uncovered": "totals"},
+    | {"contrasts": "contrast", "uncovered": "totals", "distributions": "distribution"},
     "schema": _SCHEMA,
     "column": {"spelling": "spelling"},
     "rule": {"condition": "disjunction", "terms": "term fit", "domain": "domain"}
@@ -41,6 +41,7 @@ WITHIN = {
     "rule figures": _ERRORS | {"coefficients": "coefficient", "observed": "estimate", "bias": "estimate"},
     "curve point": _ERRORS,
     "calibration point": {"observed": "estimate"},
+    "band": {"observed": "estimate"},
     "stability": {"thresholds": "threshold range", "conditions": "disjunction"},
     "certificate": {"path": "path point"},
 }
@@ -69,9 +70,11 @@ _ADDED_IN_3: dict[str, Data] = {
     "rule figures": {"observed": None, "predicted": None, "bias": None},
 }
 _ADDED_IN_4: dict[str, Data] = {
+    "model": {"distributions": ()},
+    "calibration point": {"event": None},
     "rule": {"class_totals": ()},
-    "figures": {"accuracy": None},
-    "evaluation": {"accuracy": None},
+    "figures": {"accuracy": None, "by_column": ()},
+    "evaluation": {"accuracy": None, "by_column": ()},
     "parameters": {"monotonic_cst": None, "require": None},
     "domain": {"special": None},
     "column": {"unlisted": 0.0, "fences": (None, None), "has_outliers": False},

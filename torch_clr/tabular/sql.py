@@ -318,37 +318,44 @@ _LARGEST_EXPONENT = 700.0
 @public("torch_clr.tabular")
 @dataclass(frozen=True)
 class Sql:
-    """Two SQL expressions over the table's columns, which match `covers` and `predict`. The condition is never NULL.
+    """SQL expressions over the table's columns, which match `covers` and `predict`. The condition is never NULL.
 
-    A classifier's prediction is the probability of its event.
+    A classifier's prediction is the probability of its event. With three or more classes, it is the most probable
+    label, and `probabilities` has an expression for each of `classes_`.
     """
 
     condition: str
     prediction: str
+    probabilities: tuple[str, ...] = ()
 
 
 def to_sql(model: Model, global_outside: bool, dialect: str = "sqlite") -> Sql:
     """Return the model as SQL. Unless `global_outside`, the prediction is NULL on a row that no rule covers."""
     if dialect not in DIALECTS:
         raise ArgumentError("{dialect} must be one of {all}, got {got!r}", all=", ".join(DIALECTS), got=dialect)
-    if model.family.inverse_sql is None:
+    if model.family.inverse_sql is None and not model.scores:
         raise ValueError(f"the {model.family.name} family has no inverse_sql, so it can't be written as SQL")
     if model.exposure == "":
         raise ValueError("SQL needs the name of the exposure's column: fit with a named one, as in table['years']")
     writer = _QueryWriter(model, dialect)
     conditions = [writer.condition(each) for each in model.rule_model.conditions]
     covered = "TRUE" if model.covers_all else f"COALESCE({_joined(' OR ', conditions)}, FALSE)"
-    if global_outside and not model.covers_all:
+    probabilities: list[str] = []
+    if model.scores:
+        prediction, *probabilities = writer.classes(conditions[:-1])
+    elif global_outside and not model.covers_all:
         prediction = writer.prediction(conditions)
     else:
         prediction = writer.prediction(conditions[:-1])
         prediction = prediction if model.covers_all else f"CASE WHEN {covered} THEN {prediction} END"
-    if (longest := writer.dialect.longest) is not None and len(prediction) > longest:
+    if (longest := writer.dialect.longest) is not None and (
+        length := len("".join([prediction, *probabilities]))
+    ) > longest:
         raise ValueError(
-            f"the prediction has {len(prediction):,} characters, and a query in {dialect} may have {longest:,}: "
+            f"the prediction has {length:,} characters, and a query in {dialect} may have {longest:,}: "
             "leave the categories with the most levels out of the equations, and fit again"
         )
-    return Sql(covered, prediction)
+    return Sql(covered, prediction, tuple(probabilities))
 
 
 class _QueryWriter(_LiteralWriter):
@@ -366,6 +373,22 @@ class _QueryWriter(_LiteralWriter):
         total = self._within(total, -bound, bound if model.ceiling is None else min(bound, model.ceiling))
         prediction = re.sub(r"\bx\b", lambda _: total, inverse)
         return f"{prediction} * {self.cell(Column(model.exposure, 'number'))}" if model.exposure else prediction
+
+    def classes(self, conditions: Sequence[str]) -> list[str]:
+        """Return the label whose score is the first of the greatest, and then the probability of each class."""
+        labels = self.model.classes or ()
+        scores = [f"({_QueryWriter(each, self.name)._linear(conditions)})" for each in self.model.scores]
+        are_numbers = all(type(label) in (int, float) for label in labels)
+        written = map(repr, labels) if are_numbers else (self._text(str(label)) for label in labels)
+        cases = "".join(f"\nWHEN {score} THEN {label}" for score, label in zip(scores, written, strict=True))
+        found = [f"CASE {self.dialect.greatest}({', '.join(scores)}){cases}\nEND"]
+        for place, own in enumerate(scores):
+            others = scores[:place] + scores[place + 1 :]
+            odds = (
+                f"EXP({self._within(f'{other} - {own}', -_LARGEST_EXPONENT, _LARGEST_EXPONENT)})" for other in others
+            )
+            found.append(f"1 / (1 + {' + '.join(odds)})")
+        return found
 
     def _linear(self, conditions: Sequence[str]) -> str:
         """Return the value of each row's equation. A table of effects is long, so it stands once, after the cases."""

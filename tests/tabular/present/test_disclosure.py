@@ -71,11 +71,14 @@ def test_no_plot_of_a_report_draws_single_rows(members, tmp_path, monkeypatch, f
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
     write_report(clr.ConditionalRegressor(condition="age > 50", folds=folds).fit(*members), tmp_path / "r", *members)
     axes = [ax for figure in figures for ax in figure.axes]
-    points = [line.get_xydata() for ax in axes for line in ax.lines]
-    points += [each.get_offsets() for ax in axes for each in ax.collections]
-    drawn = np.concatenate(points)
-    assert 10 < len(drawn) < len(frame) / 5
-    assert not np.isin(drawn, [target, frame["age"], frame["dose"]]).any()
+    points = [
+        [*(line.get_xydata() for line in ax.lines), *(each.get_offsets() for each in ax.collections)] for ax in axes
+    ]
+    plots = [np.concatenate(each) for each in points if each]
+    assert 10 < max(map(len, plots)) < len(frame) / 5
+    # A curve passes through its base, which is the column's median.
+    bases = [frame[name].quantile(0.5, "lower") for name in ("age", "dose")]
+    assert set(np.intersect1d(np.concatenate(plots), [target, frame["age"], frame["dose"]])) <= set(bases)
     assert not [label for ax in axes for label in ax.get_yticklabels() if " = " in label.get_text()]
 
 

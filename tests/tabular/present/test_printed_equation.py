@@ -41,7 +41,6 @@ def test_segments_that_share_no_term_have_whole_equations():
     assert estimator.summary().count("sales = ") == 3
     assert "share" not in estimator.summary()
     assert estimator.to_dict()["shared"] is None
-    assert re.findall(r"area \(segment \d\) +20 to 120 +(0\.\d\d)", estimator.summary()) == ["0.25", "0.28", "0.32"]
 
 
 def test_one_rule_is_whole_and_the_other_rows_have_what_differs():
@@ -69,23 +68,19 @@ def test_the_summary_lists_the_extreme_effects_and_the_dictionary_has_all():
     assert (values["fences"]["month"], values["training_ranges"]["area"]) == ([None, 50], [20, 120])
 
 
-def test_ranges_are_printed_once_with_what_happens_beyond_them():
+def test_the_summary_has_each_columns_extremes_and_says_where_the_equations_stop():
     text = words(handmade().summary())
-    table = "area 20 to 120 0.25 age below -500 or above 500 day 2024-01-01 to 2024-12-31 0.01 a day Beyond"
-    assert text.count(f"Column Training range Slope beyond Missing if {table}") == 1
-    assert "in a straight line" in text
-    assert "very far out counts as missing" in text
-    assert not re.search(r"ranges:|beyond\(|is above|extrapolate", text)
+    assert "month 5 -0.75 at 2 +1 at 9" in text
+    assert "stop following a number. The table of effects() (show --effects)" in text
+    assert not re.search(r"ranges:|beyond\(|is above", text)
     assert handmade().to_dict()["rules"][0]["limits"]["age"] == [-100, 200]
 
 
-def test_ratios_are_those_of_the_slopes_and_of_each_level():
+def test_a_column_of_several_terms_has_a_whole_factor_and_no_ratio():
     estimator = with_model(handmade(), family=clr.families.Poisson())
-    text = words(estimator.summary())
-    assert f"rate ratios are multiplied by: {np.exp(0.2):.3g} for age" in text
-    assert f"month effect(month) rate ratio 9 2.25 {np.exp(2.25):.3g}" in text
-    assert not re.search("for effect|for beyond", text)
-    assert not {"effect(shop)", "beyond(area)"} & set(estimator.to_dict()["rules"][0]["ratios"])
+    assert f"month 5 ×{np.exp(-0.75):.4g} at 2 ×{np.exp(1):.4g} at 9" in words(estimator.summary())
+    assert "ratio" not in estimator.summary()
+    assert estimator.to_dict()["rules"][0]["ratios"] == {}
 
 
 @pytest.mark.parametrize("one_rule", [False, True])
@@ -95,9 +90,10 @@ def test_the_report_has_every_level_as_text_and_no_trend_among_the_slopes(one_ru
     write_report(estimator, tmp_path / "report.html", frame, evaluation=evaluation)
     page = Page(tmp_path / "report.html")
     assert "script" not in page.tags
+    assert "secret shop" not in page.text + str(page.plot_texts())
     assert [name for name in shop_effects(50) if repr(name) not in page.text] == []
     assert page.text.count("sales = ") == 1
-    assert "Ranges of the columns" in page.text
+    assert "What each column does" in page.text
     assert "<script>" not in estimator._repr_html_()
     assert MARKUP in estimator.summary()
     labels = [

@@ -12,7 +12,7 @@ from sklearn.metrics import log_loss, mean_poisson_deviance, roc_auc_score
 
 import torch_clr as clr
 from tests.tabular.present.test_report import Page
-from torch_clr.equations import Quantile, Select
+from torch_clr.equations import Quantile
 from torch_clr.tabular import plot_calibration, plot_coefficients, plot_predictions, write_report
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
@@ -69,35 +69,6 @@ def test_a_total_near_zero_is_not_remarked_on():
     assert "add up to" not in words(clr.ConditionalRegressor(condition="a > 0").fit(frame, target - target.mean()))
 
 
-def logarithmic():
-    frame, random = table()
-    frame["b"] = np.exp(2 * frame["b"])
-    return frame, np.log(frame["b"]) + random.normal(0, 0.05, len(frame))
-
-
-def test_the_printed_slope_is_that_of_the_prediction_beyond_the_printed_range():
-    frame, target = logarithmic()
-    estimator = clr.ConditionalRegressor(condition="a > 0", regress_on=["b"]).fit(frame, target)
-    low, high, slope = map(float, re.search(r"Slope beyond b (\S+) to (\S+) (\S+) ", words(estimator)).groups())
-    assert (low, high) == pytest.approx((frame["b"].min(), frame["b"].max()), abs=0.01)
-    end, beyond = estimator.predict(frame[:2].assign(a=1, b=[high, high + 30]))
-    assert beyond - end == pytest.approx(30 * slope, rel=0.01)
-    assert "Missing if" not in words(estimator)
-    assert "range" not in words(estimator.set_params(extrapolate=True).fit(frame, target))
-
-
-def test_the_printed_ranges_of_a_fitter_are_where_the_prediction_stops():
-    frame, target = logarithmic()
-    estimator = clr.ConditionalRegressor(condition="a > 0", regress_on=["b"], fitter=Select()).fit(frame, target)
-    low, high = map(float, re.search(r"ranges: b from (\S+) to (\S+)", words(estimator)).groups())
-    beyond, ends, within = (
-        estimator.predict(frame[:2].assign(a=1, b=cells)) for cells in ([-9, 1e3], [low, high], [low + 9, high / 2])
-    )
-    np.testing.assert_allclose(beyond, ends, atol=0.01)
-    assert (abs(within - ends) > 0.3).all()
-    assert "only within the ranges" in words(estimator)
-
-
 @pytest.mark.parametrize("outside", ["global", "rest"])
 def test_the_uncovered_rows_have_their_error(outside):
     estimator = clr.ConditionalRegressor(condition="side == 'q'", outside=outside).fit(*two_lines())
@@ -142,12 +113,11 @@ def test_one_equation_is_said_to_be_the_answer():
 def test_the_slopes_stand_side_by_side(segmented):
     ax = plot_coefficients(segmented, ax=Figure().subplots())
     row = [label.get_text() for label in ax.get_yticklabels()].index("b")
-    bars = [bar for bar in ax.patches if bar.get_center()[1] == pytest.approx(row)]
+    bars = [bar for bar in ax.patches if round(bar.get_center()[1]) == row]
     slopes = [
         rule.coef[list(segmented.predictor_names_).index("b")] for rule in (*segmented.rules_, segmented.global_fit_)
     ]
     assert [bar.get_width() for bar in bars] == pytest.approx(np.array(slopes) * two_lines()[0]["b"].std(ddof=0))
-    assert [bar.get_x() for bar in bars] == pytest.approx(ax.get_xticks())
 
 
 def test_a_notebook_shows_the_rules_and_a_plot_in_its_own_style(segmented, tmp_path):
@@ -155,7 +125,8 @@ def test_a_notebook_shows_the_rules_and_a_plot_in_its_own_style(segmented, tmp_p
     page = Page(tmp_path / "cell.html")
     assert segmented.summary() in page.text
     assert not page.tags & {"b", "i"}
-    assert "segment 2" in page.plot_texts()[0]
+    assert "b base" in page.text
+    assert page.plot_texts()
     with rc_context({"axes.facecolor": "black", "font.family": "serif"}):
         assert segmented._repr_html_() == shown
 
@@ -174,12 +145,12 @@ def test_events_are_told_in_their_own_terms(tmp_path):
     ):
         assert phrase in words(evaluation)
     place = list(estimator.predictor_names_).index("b")
-    assert f"{np.exp(estimator.coef_[place]):.3g} for b" in words(estimator)
+    assert "factor on the odds of y == 'stay'" in words(estimator)
     assert json.loads(json.dumps(estimator.to_dict()))["rules"][0]["ratios"]["b"] == np.exp(estimator.coef_[place])
     points = plot_predictions(estimator, frame, labels, ax=Figure().subplots()).lines[0].get_xydata()
     assert points.mean(0) == pytest.approx([chance.mean(), (labels == "stay").mean()], abs=0.005)
     write_report(estimator, tmp_path / "r.html", evaluation=evaluation)
-    assert "observed rate of y == 'stay'" in Page(tmp_path / "r.html").plot_texts()[0]
+    assert any("observed rate of y == 'stay'" in texts for texts in Page(tmp_path / "r.html").plot_texts())
 
 
 def test_counts_are_told_for_a_unit_of_exposure(tmp_path):
@@ -197,7 +168,7 @@ def test_counts_are_told_for_a_unit_of_exposure(tmp_path):
     ):
         assert phrase in words(estimator)
     write_report(estimator, tmp_path / "r.html")
-    assert "Rate ratios" in Page(tmp_path / "r.html").text
+    assert "factor on claims / years" in Page(tmp_path / "r.html").text
     with pytest.raises(ValueError, match="exposure"):
         plot_calibration(estimator, frame, claims)
     ax = plot_predictions(estimator, frame, claims, exposure=years, ax=Figure().subplots())

@@ -45,6 +45,9 @@ class Page(HTMLParser):
         self.tags.add(tag)
         self.links += [value for name, value in attributes if name in ("src", "href")]
 
+    def handle_endtag(self, tag):
+        self.text += " " * (tag == "td")
+
     def handle_data(self, data):
         self.text += data
 
@@ -62,9 +65,10 @@ def test_the_page_stands_alone_and_keeps_names_as_text(estimator, table, tmp_pat
     for text in (estimator.figures_.statement, str(estimator.condition_), estimator.equation(), TARGET, "<u>.csv"):
         assert text in page.text
     assert f"{estimator.figures_.error.value:.4g}" in page.text
-    predictions, _curve, coefficients, importance = page.plot_texts()
+    *_, predictions, _curve, importance = page.plot_texts()
     assert f"actual {TARGET}" in predictions
-    assert SIZE in coefficients
+    assert f"{SIZE} base" in page.text
+    assert LEVEL in [text for plot in page.plot_texts() for text in plot]
     assert SIDE in importance
 
 
@@ -90,7 +94,9 @@ def test_the_page_has_every_figure_of_the_summary(unfitted, table, tmp_path):
 def test_a_loaded_model_has_a_report(estimator, tmp_path):
     estimator.save(tmp_path / "m.json")
     write_report(clr.ConditionalRegressor.load(tmp_path / "m.json"), tmp_path / "r.html")
-    assert len(Page(tmp_path / "r.html").links) == 2
+    write_report(estimator, tmp_path / "own.html")
+    # Only the plot of the held-out predictions needs the fit itself.
+    assert Page(tmp_path / "r.html").links == [*(links := Page(tmp_path / "own.html").links)[:-2], links[-1]]
 
 
 def test_many_predictors_are_all_listed(tmp_path, quick_search):
@@ -99,7 +105,7 @@ def test_many_predictors_are_all_listed(tmp_path, quick_search):
     write_report(estimator, tmp_path / "r.html")
     page = Page(tmp_path / "r.html")
     assert "No verdict" in page.text
-    assert all(f"x{place}{coef:.4g}" in page.text for place, coef in enumerate(estimator.coef_))
+    assert all(f"x{place} base" in page.text for place in range(20))
 
 
 @pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")

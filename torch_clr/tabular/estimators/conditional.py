@@ -62,7 +62,9 @@ class OneRuleEstimator(RuleEstimator):
         model = self._fitted()
         if not -len(model.candidates) <= index < len(model.candidates):
             raise IndexError(f"there are {len(model.candidates)} candidates, counted from 0, got {index}")
-        chosen = replace(model, rules=(model.candidates[index],), rest=None, uncovered=None, contrasts=())
+        chosen = replace(
+            model, rules=(model.candidates[index],), rest=None, uncovered=None, contrasts=(), distributions=()
+        )
         chosen, other = replace(chosen, figures=None, stability=None, certificate=None), copy.copy(self)
         other.outside = "global" if self._predicts_outside else "nan"
         return other._adopt(replace(self._parameters, outside=other.outside), chosen, None)
@@ -80,7 +82,7 @@ class OneRuleEstimator(RuleEstimator):
             raise ValueError(f"the fit had outside={self._parameters.outside!r}: fit again for 'rest'")
         if self.outside != "global" or model.rest is None:
             return model
-        figures = model.figures and replace(model.figures, rest=None, error_all=None)
+        figures = model.figures and replace(model.figures, rest=None, error_all=None, calibration=(), by_column=())
         return replace(model, rest=None, uncovered=None, figures=figures)
 
     def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:

@@ -4,15 +4,17 @@ import os
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from inspect import signature
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from torch_clr.equations import Equation
-from torch_clr.explain.explanation import RuleExplanation
+from torch_clr.explain.explanation import RuleExplanation, highest
 from torch_clr.explain.rule_lists import rule_model_shapley
 from torch_clr.families import Multinomial
 from torch_clr.rules.columns import Columns
@@ -22,7 +24,7 @@ from torch_clr.rules.named import Disjunction
 from torch_clr.rules.parsing import mentioned_columns
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.checks import require_count
-from torch_clr.support.notices import FitWarning
+from torch_clr.support.notices import ArgumentError, FitWarning
 from torch_clr.support.threads import few_threads
 from torch_clr.tabular.coding.chunks import (
     Chunk,
@@ -36,6 +38,7 @@ from torch_clr.tabular.coding.chunks import (
 )
 from torch_clr.tabular.coding.coded import input_tensors
 from torch_clr.tabular.coding.usable import named_columns, resolve_names
+from torch_clr.tabular.effects import effects_frame
 from torch_clr.tabular.fitting.find_conditions import MIN_ROWS
 from torch_clr.tabular.fitting.fit_model import fit_model
 from torch_clr.tabular.model import saved
@@ -225,14 +228,23 @@ class RuleEstimator(BaseEstimator):
             figures, held_out = measure_new_rows(model, rows, level, within or self._parameters.within)
         return Evaluation(**vars(figures), held_out=held_out, model=model)
 
-    def explain(self, X: Any, baseline: Any = None) -> RuleExplanation[np.ndarray]:
+    def explain(self, X: Any, baseline: Any = None, *, label: Any = None) -> RuleExplanation[np.ndarray]:
         """Return exact Shapley values (N, C), split into the condition's part and the coefficients'.
 
         They are on the scale of the equations, such as the logarithm or the log-odds, and for an exposure of 1.
         `baseline` is a table of one row or many. The default is the typical training row, which has each column's
-        median or commonest category.
+        median or commonest category. With several classes, they explain the score of the class `label`, or by default
+        that of each row's most probable class.
+
+        Raises
+        ------
+        ValueError
+            If `label` is not one of three or more classes.
         """
         model = self._fitted()
+        if label is not None and not (model.scores and label in (model.classes or ())):
+            known = f"one of {model.classes}" if model.scores else "left out, unless there are three or more classes"
+            raise ArgumentError("{label} must be {known}, got {got!r}", known=known, got=label)
         if baseline is None:
             background = np.array([[column.code(column.typical) for column in model.columns]])
         else:
@@ -241,10 +253,37 @@ class RuleEstimator(BaseEstimator):
         rows, baselines = (input_tensors(cells, model.design(cells)) for cells in (coded, background))
         place = {name: place for place, name in enumerate(model.names)}
         players = [place[column.name] for column in model.columns], [place[each.column] for each in model.predictors]
-        return rule_model_shapley(model.rule_model, rows, baselines, players, model.names).numpy()
+        outputs = model.scores or [model]
+        outputs = outputs if label is None else [outputs[(model.classes or ()).index(label)]]
+        found = (rule_model_shapley(each.rule_model, rows, baselines, players, model.names).numpy() for each in outputs)
+        return reduce(highest, found)
+
+    def effects(self, X: Any = None) -> pd.DataFrame:
+        """Return each column's whole effect in each segment. Under a log or logit link, this is a rating table.
+
+        On the scale of the equations, a row's prediction is its segment's "(base)" plus the effect of each of its
+        cells. A category is listed at every level, and a number at the values between which to interpolate.
+
+        Parameters
+        ----------
+        X : table, optional
+            Each number is also listed at every value that it has here, so that these rows need no interpolation.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns `segment`, `column`, `value` and `effect` and, under such a link, `factor`, which is the
+            exponential of the effect. Segments are numbered as in the summary, so a row's is `segment_of(X) + 1`.
+            The value of "(base)" names the cells at which the effects are 0. With several classes, a first column
+            `class` says whose score an effect is on.
+        """
+        return effects_frame(self._fitted(), self._predicts_outside, X)
 
     def equation(self, rule: Rule | None = None) -> str:
-        """Return the equation of a rule, by default the first, with enough digits to reproduce `predict`."""
+        """Return the equation of a rule, by default the first, with enough digits to reproduce `predict`.
+
+        With several classes there is a line for the score of each.
+        """
         return equation_text(self._fitted(), rule or self.rules_[0])
 
     def summary(self) -> str:

@@ -22,6 +22,7 @@ from torch_clr.tabular.model.measures import CurvePoint, HeldOut
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.residuals import residuals
 from torch_clr.tabular.model.rules import Totals
+from torch_clr.tabular.validation.by_column import with_bands, with_distributions
 from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_out_of, with_boosting
 from torch_clr.tabular.validation.diagnostics import (
     contrasts_of,
@@ -162,11 +163,15 @@ def fit_model(
         stability=stability_of(model, sample.rows[train], resampled, sample.split) if resampled else None,
         contrasts=contrasts_of(model, sample.rows[train], final.rule[train] >= 0),
     )
-    held_out = None
+    trial = None
     if plan.last.test.any() or plan.folds:
         model, runs = _measured(model, sample, plan, found, final)
-        held_out = held_out_of(sample, trial_of(sample, runs), rows)
-    return with_used_labels(model, training.rows), held_out
+        trial = trial_of(sample, runs)
+    kept = with_distributions(with_used_labels(model, training.rows), model, sample.rows[train], final.rule[train])
+    if trial is None or kept.figures is None:
+        return kept, None
+    figures = with_bands(kept.figures, kept, model, sample.rows, trial)
+    return replace(kept, figures=figures), held_out_of(sample, trial, rows)
 
 
 def _uncovered(model: Model, rows: CodedRows, left: np.ndarray, linear: np.ndarray) -> Totals | None:

@@ -17,7 +17,7 @@ from torch_clr.tabular.coding.chunks import TargetReader, read_exposure
 from torch_clr.tabular.coding.coded import CodedCondition
 from torch_clr.tabular.coding.schema import Coding, Schema, columns_of
 from torch_clr.tabular.model.domain import Domain
-from torch_clr.tabular.model.measures import Certificate, Contrast, Figures, Stability
+from torch_clr.tabular.model.measures import Certificate, Contrast, Distribution, Figures, Stability
 from torch_clr.tabular.model.parameters import SCALES, scale_of, with_objects
 from torch_clr.tabular.model.residuals import interval, leading_log_odds
 from torch_clr.tabular.model.rules import Rule, Totals, applied, as_rule_model
@@ -66,6 +66,8 @@ class Model(Schema):
         The name of the exposure, if the fit had one. It is empty if the exposure had no name.
     ceiling : float, optional
         The most that any equation gives, on the link's scale and before the exposure.
+    distributions : tuple of Distribution
+        The histograms of the columns that the equations read. A loaded model may lack them.
     """
 
     target: str
@@ -90,6 +92,7 @@ class Model(Schema):
     classes: tuple[Value, ...] | None = None
     exposure: str | None = None
     ceiling: float | None = None
+    distributions: tuple[Distribution, ...] = ()
 
     @property
     def scale(self) -> str:

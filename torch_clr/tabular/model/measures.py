@@ -93,10 +93,49 @@ class CurvePoint:
 @stored_part
 @dataclass(frozen=True)
 class CalibrationPoint:
-    """The mean prediction and the mean target of rows with like predictions, for each unit of exposure."""
+    """The mean prediction and the mean target of rows with like predictions, for each unit of exposure.
+
+    With several classes, they are the predicted and the observed share of the class `event`.
+    """
 
     predicted: Measure
     observed: Estimate
+    event: Value | None = None
+
+
+@stored_part
+@dataclass(frozen=True)
+class Band:
+    """The mean prediction and the mean target of the rows in one range, or at one level, of a column.
+
+    `label` names that range or level, and `share` is the rows' share of the weight. With several classes, the means
+    are the shares of the class `event`.
+    """
+
+    column: str
+    label: str
+    share: float
+    predicted: Measure
+    observed: Estimate
+    event: Value | None = None
+
+
+@stored_part
+@dataclass(frozen=True)
+class Distribution:
+    """Where the training rows lie in one column.
+
+    Attributes
+    ----------
+    cells : tuple of float or None
+        The coded centres of a histogram's bins, or the codes of the commonest levels. None stands for a missing cell.
+    shares : tuple of tuple of float
+        For each rule, and last for the rows that none covers, its share of all the weight at each of the `cells`.
+    """
+
+    column: str
+    cells: tuple[float | None, ...]
+    shares: tuple[tuple[float, ...], ...]
 
 
 @stored_part
@@ -201,6 +240,8 @@ class Figures:
         For a yes/no target, the area under the ROC curve on all rows: of the model, the global fit and the boosting.
     calibration : tuple of CalibrationPoint
         All rows, in groups of rising prediction.
+    by_column : tuple of Band
+        All rows, in bands of the values of each of up to 24 columns.
     covers_all : bool
         Whether the rules are segments that share out all the rows.
     max_segments : int, optional
@@ -232,6 +273,7 @@ class Figures:
     calibration: tuple[CalibrationPoint, ...] = ()
     covers_all: bool = False
     max_segments: int | None = None
+    by_column: tuple[Band, ...] = ()
     accuracy: Estimate | None = None
 
     @property

@@ -8,10 +8,10 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
+from torch_clr.tabular.effects import effects_of, has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures
 from torch_clr.tabular.model.parameters import Parameters
-from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present import figure_tables, remarks, sections, wording
 from torch_clr.tabular.present.document import (
     Block,
@@ -26,7 +26,6 @@ from torch_clr.tabular.present.document import (
     remark,
 )
 from torch_clr.tabular.present.printed_equation import PrintedEquation, printed_equations
-from torch_clr.tabular.present.printed_ranges import range_notes
 from torch_clr.tabular.present.wording import auc_text, error_text, error_with_range, sentence_case, share_with_range
 
 _LISTED_TESTS = 5
@@ -64,7 +63,10 @@ class Description(ABC):
     def of_fit(self, parameters: Parameters) -> Document:
         """Return the whole document: the rules with their equations, the figures, the verdict and the notes."""
         model, figures = self.model, self.figures
-        rules = [*self._equations(parameters.predicts_outside), sections.ranges(model)]
+        rules, effects = self._equations(parameters.predicts_outside), effects_of(model, parameters.predicts_outside)[0]
+        # Where each column has one term and there is no link, the equations tell the effects.
+        is_plain = not has_factors(model) and all(len(each.predictors) == 1 for each in effects.columns)
+        ranges = [] if is_plain else [sections.effect_ranges(effects)]
         answer, findings = sections.coefficient_tests(model, figures, _LISTED_TESTS), []
         if not model.objective.compares_equations:
             is_confirmed = figures is not None and figures.source == "confirm" and not model.covers_all
@@ -72,7 +74,7 @@ class Description(ABC):
         if not model.covers_all:
             findings += [sections.contrasts(model), sections.stability(model), sections.certified_path(model)]
         further = [*findings, sections.notes(model, parameters, figures), sections.missing_cells(model)]
-        return Document(self._preface(), rules, self._scores(), self._verdict(), further, answer)
+        return Document(self._preface(), rules, self._scores(), self._verdict(), further, answer, ranges)
 
     def of_evaluation(self) -> Document:
         """Return the shorter document of an evaluation: the conditions, the figures, and every refitted coefficient."""
@@ -146,12 +148,9 @@ class Description(ABC):
         size = f"{rule.rows:,} of {model.rows:,} rows, {share_label}{rule.coverage:.1%}"
         section = self._condition(index, f" ({size})")
         lead = f"the fit is the shared equation{_ending(equation)}" if equation.is_change else "the fit is"
-        blocks = [*section.blocks, remark(lead), self._with_ranges(equation, rule)]
+        blocks = [*section.blocks, remark(lead), equation]
         title = sentence_case(wording.part_name(model, index))
         return replace(section, blocks=blocks, title=title, subtitle=size, part=index)
-
-    def _with_ranges(self, equation: PrintedEquation, rule: Rule) -> PrintedEquation:
-        return replace(equation, notes=[*equation.notes, *range_notes(self.model, rule)])
 
     def _error_tile(self, label: str, error: Estimate, auc: float | None = None, is_own: bool = False) -> Tile:
         details = [wording.error_range(self.model, error), *([] if auc is None else [f"AUC {auc_text(auc)}"])]
@@ -200,7 +199,7 @@ class RuleDescription(Description):
 
     def _other_rows(self, equation: PrintedEquation, predicts_outside: bool) -> Section:
         """Return the section with the uncovered rows' own equation or, if they have none, with the global fit."""
-        model, equation = self.model, self._with_ranges(equation, self.model.fallback)
+        model = self.model
         size = f"{max(1 - sum(rule.coverage for rule in model.rules), 0):.1%} of the training rows"
         if model.rest is not None:
             base = f"the equation of {wording.part_name(model, 0)}{_ending(equation)}"

@@ -34,12 +34,15 @@ class TextTable:
         How many rows are shown at first. Plain text counts the other rows, and a page has them behind a fold.
     parts : sequence of int
         If each row is about one rule, the rules' indices, which give the rows their colours on a page.
+    words : int
+        How many of the first columns hold words, which a page aligns on the left and may wrap.
     """
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     limit: int | None = None
     parts: Sequence[int] = ()
+    words: int = 1
 
     @property
     def first_rows(self) -> Sequence[Sequence[str]]:
@@ -80,21 +83,29 @@ class ConditionBlock:
 
 @dataclass(frozen=True)
 class Plot:
-    """The picture that `draw(ax=...)` draws, with its size in inches. Plain text leaves it out."""
+    """The picture that `draw(ax=...)` draws, with its size in inches. Plain text leaves it out.
+
+    The caption stands under the picture or, if there is a title, after that title.
+    """
 
     draw: Callable[..., object]
     caption: str
     height: float = 3.7
     width: float = 4.8
+    title: str = ""
 
 
 @dataclass(frozen=True)
 class Detail:
-    """Blocks that only a page shows: behind a fold if `fold` gives it a title, and in two columns if `paired`."""
+    """Blocks that only a page shows: behind a fold if `fold` gives it a title, and in two columns if `paired`.
+
+    If they are `tiled`, a row has as many as fit.
+    """
 
     blocks: Sequence["Block"]
     fold: str = ""
     paired: bool = False
+    tiled: bool = False
 
 
 Block = Paragraph | ConditionBlock | PrintedEquation | TextTable | ScoreTable | Plot | Detail
@@ -123,7 +134,9 @@ class Section:
 
 @dataclass(frozen=True)
 class Document:
-    """All that is said of a model. Plain text leads with the `rules`, and a page with the `verdict` and the `scores`.
+    """All that is said of a model. Plain text leads with the `rules`.
+
+    A page leads with the `verdict`, the first section of the `scores` and the `effects`.
 
     Attributes
     ----------
@@ -133,6 +146,8 @@ class Document:
         The conditions with their equations; the errors; and all that follows both.
     answer : sequence of Section
         The tests of the slopes, if the search looked for a different equation. They come straight after what leads.
+    effects : sequence of Section
+        What each column does to the prediction.
     """
 
     preface: Sequence[Paragraph]
@@ -141,6 +156,7 @@ class Document:
     verdict: Block
     further: Sequence[Section]
     answer: Sequence[Section] = ()
+    effects: Sequence[Section] = ()
 
 
 def remark(*sentences: str) -> Paragraph:
@@ -157,14 +173,8 @@ _UNBROKEN = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`|[^,])+
 def as_plain_text(document: Document) -> str:
     """Return the document as text with a blank line between sections, and without its plots and details."""
     preface = (Section([paragraph]) for paragraph in document.preface)
-    sections = [
-        *preface,
-        *document.rules,
-        *document.answer,
-        *document.scores,
-        Section([document.verdict]),
-        *document.further,
-    ]
+    sections = [*preface, *document.rules, *document.effects, *document.answer, *document.scores]
+    sections += [Section([document.verdict]), *document.further]
     texts = ([section.opening, *(line for block in section.blocks for line in _lines(block))] for section in sections)
     return "\n\n".join("\n".join(lines).strip("\n") for lines in texts if any(lines))
 
@@ -196,8 +206,6 @@ def _condition_lines(condition: Disjunction) -> list[str]:
 
 def _equation_lines(equation: PrintedEquation) -> list[str]:
     lines = _filled(equation.pieces) if equation.pieces else []
-    for label, items in equation.notes:
-        lines += _filled([f"{label}:", *(f"{item}," for item in items[:-1]), items[-1]])
     return lines + [line for table in equation.tables for line in ("", *_effect_lines(table))]
 
 

@@ -1,101 +1,29 @@
 """The drawings of a fitted model that the public plots and the report use, and the look that all plots share."""
 
-from collections.abc import Sequence
-from functools import partial
+import textwrap
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, PercentFormatter
 
 from torch_clr.support.notices import shortened
-from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, CurvePoint, Figures, HeldOut
-from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present import wording
-from torch_clr.tabular.present.document import Plot
-from torch_clr.tabular.present.figure_tables import parts_of
-from torch_clr.tabular.present.printed_equation import has_ratio, ratio_text
 
 _RULE_COLOURS = ("#1f66c1", "#d9730d", "#12866f", "#9c4dcc", "#c4375a", "#7a6a12")
 GLOBAL_COLOUR, INK, _LINE_COLOUR = "#8a93a0", "#333a45", "#d9dde3"
-# The ticks within each decade, for an axis that spans more than so many decades.
-_LOG_TICKS: list[tuple[float, Sequence[float]]] = [(2, (1,)), (0.6, (1, 2, 5)), (0.35, (1, 1.5, 2, 3, 5, 7))]
 # Without these, a name with two dollar signs is typeset as mathematics.
-_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
-MOST_SLOPES, _MOST_GROUPS = 12, 15
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MOST_GROUPS = 15
 _BESIDE: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
 # Points of the curve share a label if they are within this share of both axes.
 _CLOSE = 0.07
 # Positive values that span more than this factor are plotted on a logarithmic scale.
 _WIDE_SPAN = 30
-
-
-def compared_fits(model: Model) -> list[tuple[str, str, Rule]]:
-    """Return the name, colour and equation of each rule, of the other rows if they have one, and of the global fit."""
-    names = [wording.part_name(model, at).removeprefix("the ") for at in range(len(model.rules))]
-    fits = [(names[at], rule_colour(at), rule) for at, rule in enumerate(model.rules)]
-    fits += [("other rows", INK, model.rest)] if model.rest else []
-    if model.covers_all and len(fits) == 1:
-        return fits
-    return [*fits, ("one equation" if model.covers_all else "global fit", GLOBAL_COLOUR, model.global_fit)]
-
-
-def standardised_slopes(model: Model) -> tuple[np.ndarray, np.ndarray]:
-    """Return the compared fits' slopes times the predictors' standard deviations, and the order of the predictors.
-
-    The order lists the indices of those with a nonzero product, the largest first.
-    """
-    spreads = np.array([predictor.spread for predictor in model.predictors])
-    effects = np.array([fit.coef for _, _, fit in compared_fits(model)]) * spreads
-    return effects, np.argsort(-np.abs(effects).max(axis=0), kind="stable")[: effects.any(axis=0).sum()]
-
-
-def slopes_plot(model: Model) -> Plot | None:
-    """Return the plot of the largest slopes, or None if no equation has a slope."""
-    slopes, order = standardised_slopes(model)
-    if not len(order):
-        return None
-    caption = "The slopes on one scale. Each bar is a slope times its predictor's standard deviation in all rows."
-    if len(order) > MOST_SLOPES:
-        caption += f" These are the largest {MOST_SLOPES} of {len(order)}."
-    draw, rows = partial(draw_slopes, model, MOST_SLOPES), min(len(order), MOST_SLOPES)
-    if model.covers_all:
-        return Plot(draw, caption, 1.35 + 0.27 * rows, min(4.2 + 1.2 * len(slopes), 9.4))
-    return Plot(draw, caption, 1.3 + (0.1 + 0.1 * len(slopes)) * rows)
-
-
-def draw_slopes(model: Model, top: int, ax: Axes | None) -> Axes:
-    """Draw the `top` standardised slopes: as grouped bars for rules, and in a column of bars for each segment."""
-    fits, (effects, order), ax = compared_fits(model), standardised_slopes(model), styled(ax, "x")
-    order = order[:top]
-    rows, effects = np.arange(len(order)), effects[:, order]
-    label_rows(ax, [shortened(model.label(model.predictors[place]), 24) for place in order])
-    if not model.covers_all:
-        height = 0.76 / len(fits)
-        for index, (effect, (label, colour, _)) in enumerate(zip(effects, fits, strict=True)):
-            ax.barh(rows - 0.38 + (index + 0.5) * height, effect, height, color=colour, label=label)
-        ax.axvline(0, color=GLOBAL_COLOUR, linewidth=0.8)
-        ax.set_xlabel(f"effect on {shortened(wording.target_text(model), 24)}\nof one standard deviation", **_AS_TEXT)
-        return with_legend(ax, columns=2)
-    # Each segment has a zero line of its own, and all share one scale. A label stands on the side without a bar.
-    step = 2.1 * (np.abs(effects).max(initial=0) or 1)
-    for index, (effect, (_, colour, fit)) in enumerate(zip(effects, fits, strict=True)):
-        ax.barh(rows, effect, 0.66, index * step, color=colour)
-        for row in np.flatnonzero(effect * [has_ratio(model.predictors[place]) for place in order]):
-            slope = fit.coef[order[row]]
-            text = ratio_text(slope) if model.family.ratio_name else number_text(float(f"{slope:.3g}"))
-            side, shift = ("right", -3) if slope > 0 else ("left", 3)
-            ax.annotate(text, (index * step, row), (shift, 0), ha=side, va="center", **_BESIDE)
-    labels = [label.replace(" ", "\n") if len(fits) > 4 else label for label, _, _ in fits]
-    ax.set_xticks(step * np.arange(len(fits)), labels)
-    ax.tick_params(axis="x", labeltop=True, labelbottom=False)
-    ax.set_xlim(-step / 2, step * (len(fits) - 0.5))
-    ax.set_xlabel(f"bars: effect of one standard deviation\nnumbers: {model.family.ratio_name or 'slope'}s")
-    return ax
 
 
 def can_group(rows: HeldOut) -> bool:
@@ -118,8 +46,8 @@ def draw_predictions(model: Model, rows: HeldOut, ax: Axes | None) -> Axes:
             ax.plot(predicted, actual, "o", markersize=4.5, color=colour, label=label)
             drawn.extend(groups.ravel())
     _draw_diagonal(ax, np.array([min(drawn), max(drawn)]), is_logarithmic)
-    ax.set_xlabel(f"predicted {shortened(model.target, 30)}", **_AS_TEXT)
-    ax.set_ylabel(f"actual {shortened(model.target, 30)}", **_AS_TEXT)
+    ax.set_xlabel(f"predicted {shortened(model.target, 30)}", **AS_TEXT)
+    ax.set_ylabel(f"actual {shortened(model.target, 30)}", **AS_TEXT)
     return ax if model.covers_all else with_legend(ax)
 
 
@@ -147,26 +75,10 @@ def draw_calibration(model: Model, figures: Figures, ax: Axes | None) -> Axes:
         ax, ends, np.min([ends[0], *low]) > 0 and ends[1] > _WIDE_SPAN * ends[0] and not model.family.has_events
     )
     for axis, side in ((ax.xaxis, "predicted"), (ax.yaxis, "observed")):
-        axis.set_label_text(f"{side} {_mean_label(model)}", **_AS_TEXT)
+        axis.set_label_text(f"{side} {mean_label(model)}", **AS_TEXT)
         if model.family.has_events:
             axis.set_major_formatter(PercentFormatter(1))
     return ax
-
-
-def draw_means(model: Model, figures: Figures | None, ax: Axes | None) -> Axes:
-    """Draw each part's observed mean as a bar, with a 95% interval if it is held out, and its predicted mean."""
-    ax, parts = styled(ax, "x"), parts_of(model, figures)
-    rows, (observed, predicted) = np.arange(len(parts)), np.array([part.means for part in parts]).T
-    ax.barh(rows, observed, 0.5, color=[rule_colour(part.index) for part in parts], alpha=0.45, label="observed")
-    for row, part in enumerate(parts):
-        if part.held_out is not None and (rate := part.held_out.observed) is not None:
-            ax.hlines(row, rate.low, rate.high, color=INK, linewidth=1)
-    ax.plot(predicted, rows, "D", markersize=6, color=INK, label="predicted")
-    label_rows(ax, [part.name for part in parts])
-    ax.set_xlabel(_mean_label(model), **_AS_TEXT)
-    if model.family.has_events:
-        ax.xaxis.set_major_formatter(PercentFormatter(1))
-    return with_legend(ax)
 
 
 def draw_curve(model: Model, figures: Figures, ax: Axes | None) -> Axes:
@@ -191,8 +103,8 @@ def draw_curve(model: Model, figures: Figures, ax: Axes | None) -> Axes:
     if model.family.has_relative_errors:
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     else:
-        _shorten_ticks(ax.yaxis)
-    ax.set_ylabel(f"held-out {wording.error_noun(model)} in {shortened(model.target, 24)}", **_AS_TEXT)
+        shorten_ticks(ax.yaxis)
+    ax.set_ylabel(f"held-out {wording.error_noun(model)} in {shortened(model.target, 24)}", **AS_TEXT)
     return with_legend(ax)
 
 
@@ -204,7 +116,8 @@ def _close_groups(points: list[CurvePoint]) -> list[list[CurvePoint]]:
     return [points[start:stop] for start, stop in pairwise(starts)]
 
 
-def _mean_label(model: Model) -> str:
+def mean_label(model: Model) -> str:
+    """Return the label of an axis that has means of the target, or its rates."""
     return f"{wording.mean_noun(model)} of " * (model.exposure is None) + shortened(wording.outcome_text(model), 24)
 
 
@@ -225,11 +138,11 @@ def styled(ax: Axes | None, grid: Any) -> Axes:
     ax.set_axisbelow(True)
     ax.tick_params(length=0, pad=5)
     ax.locator_params(axis="x", nbins=5)
-    _shorten_ticks(ax.xaxis)
+    shorten_ticks(ax.xaxis)
     return ax
 
 
-def _shorten_ticks(axis: Axis) -> None:
+def shorten_ticks(axis: Axis) -> None:
     """Write 150000 as 150k, in one unit for all the ticks."""
 
     def label(value: float, _: int | None) -> str:
@@ -244,8 +157,8 @@ def _shorten_ticks(axis: Axis) -> None:
 
 
 def label_rows(ax: Axes, labels: list[str]) -> None:
-    """Label the rows of a horizontal bar chart, from the top down."""
-    ax.set_yticks(range(len(labels)), labels, **_AS_TEXT)
+    """Label the rows of a horizontal bar chart, from the top down. A long label is wrapped."""
+    ax.set_yticks(range(len(labels)), [textwrap.fill(shortened(each, 64), 32) for each in labels], **AS_TEXT)
     ax.set_ylim(max(len(labels), 1) - 0.4, -0.6)
     ax.spines["left"].set_visible(False)
 
@@ -257,15 +170,22 @@ def with_legend(ax: Axes, columns: int = 3) -> Axes:
     return ax
 
 
+def round_factors(low: float, high: float) -> np.ndarray:
+    """Return a few round numbers from `low` to `high`, for the marks of a logarithmic axis."""
+    if (decades := np.log10(high) - np.log10(low)) < 0.7:
+        ticks = np.array(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]).tick_values(low, high))
+    else:
+        steps = (1, 2, 5) if decades < 1.8 else (1, 3) if decades < 3 else (1,)
+        ticks = np.array(LogLocator(subs=steps, numticks=7).tick_values(low, high))
+    return ticks[(ticks >= low) & (ticks <= high)]
+
+
 def _draw_diagonal(ax: Axes, ends: np.ndarray, is_logarithmic: bool = False) -> None:
     """Draw the line on which both axes are equal, between two `ends`."""
     ax.plot(ends, ends, color=INK, linewidth=0.7, linestyle=(0, (4, 3)))
     if is_logarithmic:
         ax.set(xscale="log", yscale="log")
-    for axis in (ax.xaxis, ax.yaxis):
-        if is_logarithmic:
-            decades = np.log10(ends[1] / max(ends[0], 1e-300))
-            steps = next((steps for span, steps in _LOG_TICKS if decades > span), range(1, 10))
-            axis.set_major_locator(LogLocator(subs=steps))
-            axis.set_minor_formatter(NullFormatter())
-        _shorten_ticks(axis)
+        ax.set(xticks=round_factors(*ax.get_xlim()), yticks=round_factors(*ax.get_ylim()))
+        ax.minorticks_off()
+    shorten_ticks(ax.xaxis)
+    shorten_ticks(ax.yaxis)

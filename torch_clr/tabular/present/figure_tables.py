@@ -57,7 +57,11 @@ def parts_of(model: Model, figures: Figures | None) -> list[ModelPart]:
     totals = model.rest.totals if model.rest else model.uncovered
     if (figures.rest if figures else totals) is not None:
         share = max(1 - sum(part.share for part in parts), 0)
-        parts.append(ModelPart(-1, "other rows", model.fallback, share, totals, figures.rest if figures else None))
+        parts.append(
+            ModelPart(
+                -1, wording.part_name(model, -1), model.fallback, share, totals, figures.rest if figures else None
+            )
+        )
     return parts
 
 

@@ -46,15 +46,16 @@ def as_page(document: Document, title: str, subtitle: str) -> str:
     )
     header = _tag("header", _tag("h1", title), _tag("p.muted", subtitle))
     verdict = Section([*document.preface, document.verdict])
-    sections = [verdict, *document.answer, *document.scores, *document.rules, *document.further]
+    sections = [verdict, *document.answer, *document.scores[:1], *document.effects, *document.rules]
+    sections += [*document.scores[1:], *document.further]
     root = _tag("html", head, _tag("body", _tag("main", header, *map(_section, sections))), lang="en")
     return f"<!doctype html>\n{tostring(root, encoding='unicode', method='html')}\n"
 
 
-def as_notebook_cell(text: str, plot: Plot | None = None) -> str:
-    """Return the HTML of preformatted text with a plot under it."""
-    cell = _tag("div", _tag("pre", text), None if plot is None else _figure(plot))
-    return tostring(cell, encoding="unicode", method="html")
+def as_notebook_cell(text: str, plots: Sequence[Plot] = ()) -> str:
+    """Return the HTML of preformatted text with plots under it."""
+    row = _tag("div", *map(_figure, plots), style="display: flex; flex-wrap: wrap")
+    return tostring(_tag("div", _tag("pre", text), row), encoding="unicode", method="html")
 
 
 def _section(section: Section) -> Element | None:
@@ -87,8 +88,12 @@ def _block(block: Block) -> list[Element]:
             return [_tag("dl.tiles", *map(_tile, block.tiles)), listing]
         case Plot():
             return [_figure(block)]
-        case Detail(paired=True):
-            return [_tag("div.pair", *(_tag("div", *_block(each)) for each in block.blocks))]
+        case Detail(paired=True) | Detail(tiled=True):
+            return [
+                _tag(
+                    "div.pair" if block.paired else "div.tiled", *(_tag("div", *_block(each)) for each in block.blocks)
+                )
+            ]
         case Detail():
             return [_fold(block.fold, *_elements(block.blocks))] if block.fold else _elements(block.blocks)
 
@@ -118,8 +123,7 @@ def _term(term: Conjunction, place: int) -> Element:
 
 def _equation(equation: PrintedEquation) -> list[Element]:
     line = _tag("p.equation", *(item for piece in equation.pieces for item in (_tag("span", piece), " ")))
-    notes = [_tag("p.muted", f"{sentence_case(label)}: {', '.join(items)}.") for label, items in equation.notes]
-    return [*([line] if equation.pieces else []), *notes, *map(_effects, equation.tables)]
+    return [*([line] if equation.pieces else []), *map(_effects, equation.tables)]
 
 
 def _effects(effects: EffectTable) -> Element:
@@ -136,14 +140,18 @@ def _folded_table(table: TextTable) -> list[Element]:
     for place, part in enumerate(table.parts):
         rows[place][0] = _tag("span", _tag("span.swatch", style=_accent(part)), sentence_case(table.rows[place][0]))
     shown = len(table.first_rows)
-    first, others = _table(table.header, rows[:shown]), rows[shown:]
-    return [first, _fold(f"{len(others)} more", _table(table.header, others))] if others else [first]
+    first, others = _table(table.header, rows[:shown], table.words), rows[shown:]
+    return [first, _fold(f"{len(others)} more", _table(table.header, others, table.words))] if others else [first]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[Content]]) -> Element:
-    head = _tag("thead", _tag("tr", *(_tag("th", title, scope="col") for title in header))) if header else None
-    body = _tag("tbody", *(_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows))
-    return _tag("div.scroll", _tag("table", head, body))
+def _table(header: Sequence[str], rows: Iterable[Sequence[Content]], words: int = 1) -> Element:
+    def line(name: str, cells: Sequence[Content], **attributes: str) -> Element:
+        return _tag(
+            "tr", *(_tag(name + ".words" * (0 < at < words), each, **attributes) for at, each in enumerate(cells))
+        )
+
+    head = _tag("thead", line("th", header, scope="col")) if header else None
+    return _tag("div.scroll", _tag("table", head, _tag("tbody", *(line("td", row) for row in rows))))
 
 
 def _tile(tile: Tile) -> Element:
@@ -160,8 +168,10 @@ def _figure(plot: Plot) -> Element:
         plot.draw(ax=figure.subplots())
         figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-    image = _tag("img", src=source, alt=plot.caption.partition(". ")[0], style="width: 100%")
+    image = _tag("img", src=source, alt=plot.title or plot.caption.partition(". ")[0], style="width: 100%")
     width = f"max-width: {plot.width * _PIXELS_AN_INCH:.0f}px"
+    if plot.title:
+        return _tag("figure", _tag("h3", plot.title, " ", _tag("span.muted", plot.caption)), image, style=width)
     return _tag("figure", image, _tag("figcaption", plot.caption), style=width)
 
 

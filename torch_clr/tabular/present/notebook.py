@@ -1,17 +1,17 @@
 """An estimator as a notebook shows it."""
 
-from functools import partial
 from typing import Any
 
-from torch_clr.tabular.present import drawings
-from torch_clr.tabular.present.document import Plot
+from torch_clr.tabular.effects import effects_of
+from torch_clr.tabular.present.column_sections import effect_plots
 from torch_clr.tabular.present.html_writer import as_notebook_cell
+
+_PLOTTED_COLUMNS = 3
 
 
 def notebook_html(estimator: Any) -> str:
-    """Return what a notebook shows of an estimator: its summary, and a plot of its slopes or else of its means."""
+    """Return what a notebook shows of an estimator: its summary, and plots of its largest effects."""
     if not hasattr(estimator, "model_"):
         return as_notebook_cell(repr(estimator))
-    model = estimator.model_
-    means = Plot(partial(drawings.draw_means, model, model.figures), "The observed and the predicted means.", 2.4)
-    return as_notebook_cell(f"{estimator!r}\n\n{estimator.summary()}", drawings.slopes_plot(model) or means)
+    plots = effect_plots(effects_of(estimator.model_, estimator._predicts_outside)[0], _PLOTTED_COLUMNS)
+    return as_notebook_cell(f"{estimator!r}\n\n{estimator.summary()}", plots)

@@ -1,32 +1,83 @@
 """Pictures of a fitted estimator. Each draws on `ax`, or on a new figure, and returns the axes."""
 
+import math
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from torch_clr.explain.explanation import Explanation, RuleExplanation
 from torch_clr.support.checks import require_count
 from torch_clr.support.notices import shortened
 from torch_clr.tabular.coding.labels import cell_text, number_text
+from torch_clr.tabular.effects import effects_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.present import drawings
-from torch_clr.tabular.present.drawings import GLOBAL_COLOUR, INK, label_rows, styled, with_legend
+from torch_clr.tabular.present.column_plots import draw_effect
+from torch_clr.tabular.present.drawings import AS_TEXT, GLOBAL_COLOUR, INK, label_rows, rule_colour, styled, with_legend
+from torch_clr.tabular.present.wording import part_name
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
 
 _PART_COLOURS = {"through the condition": "#e0a030", "through the coefficients": "#27496d"}
+_PLOTTED_COLUMNS = 12
 _NO_ROWS = "pass both X and y, or neither if the estimator was just fitted with folds, such as folds=5"
+
+
+def plot_effects(estimator: "RuleEstimator", columns: Sequence[Any] | None = None, *, ax: Any = None) -> Figure:
+    """Plot each column's whole effect, with a curve for each segment and the distribution of the rows beneath.
+
+    Under a log or logit link the effects are marked as factors. `estimator.effects()` has them as numbers.
+
+    Parameters
+    ----------
+    columns : list of column names, optional
+        By default the twelve columns with the largest effects, or as many as there are axes.
+    ax : Axes or array of Axes, optional
+        One for each column. By default they are made on a new figure.
+
+    Returns
+    -------
+    Figure
+
+    Raises
+    ------
+    ValueError
+        If no equation reads one of the columns, or there are fewer axes than columns.
+    """
+    model = estimator._fitted()
+    effects = {each.column.name: each for each in effects_of(model, estimator._predicts_outside)[0].columns}
+    axes = None if ax is None else np.ravel(ax)
+    names = list(effects)[: _PLOTTED_COLUMNS if axes is None else len(axes)]
+    names = names if columns is None else [columns] if isinstance(columns, str) else [*map(str, columns)]
+    if not names or (unread := [name for name in names if name not in effects]):
+        which = f"the column {unread[0]!r}" if names else "any column"
+        raise ValueError(f"no equation reads {which}, so there is no effect to plot")
+    if axes is None:
+        from matplotlib import pyplot
+
+        across, down = min(len(names), 3), math.ceil(len(names) / 3)
+        figure = pyplot.figure(figsize=(3.6 * across, 2.9 * down), layout="constrained")
+        axes = np.array([figure.add_subplot(down, across, place + 1) for place in range(len(names))])
+    if len(axes) < len(names):
+        raise ValueError(f"ax must have one Axes for each of the {len(names)} columns, got {len(axes)}")
+    for name, own in zip(names, axes, strict=False):
+        draw_effect(effects[name], own).set_title(textwrap.fill(name, 32), loc="left", **AS_TEXT)
+        if len(own.get_legend_handles_labels()[1]) > 1:
+            own.legend(fontsize="small", frameon=False)
+    return axes[0].get_figure(root=True)
 
 
 def plot_coefficients(estimator: "RuleEstimator", *, ax: Axes | None = None, top: int = 12) -> Axes:
     """Plot each rule's slopes beside those of one equation for all rows, for the `top` predictors by their effect.
 
-    A bar is a slope times its predictor's standard deviation, so that all are on the scale of the equations. A model
-    of every row has a column of bars for each segment, labelled with the slopes or with their odds or rate ratios.
+    A bar is a slope times its predictor's standard deviation. A column may have several terms, of which no single one
+    tells what the column does: `plot_effects` shows their sum.
 
     Returns
     -------
@@ -38,7 +89,17 @@ def plot_coefficients(estimator: "RuleEstimator", *, ax: Axes | None = None, top
         If `top` is not a count.
     """
     require_count("top", top)
-    return drawings.draw_slopes(estimator._fitted(), top, ax)
+    model, ax = estimator._fitted(), styled(ax, "x")
+    fits = [(part_name(model, at), rule_colour(at), rule) for at, rule in enumerate(model.rules)]
+    fits += [*[("other rows", INK, model.rest)] * bool(model.rest), ("global fit", GLOBAL_COLOUR, model.global_fit)]
+    slopes = np.array([fit.coef for *_, fit in fits]) * [each.spread for each in model.predictors]
+    order, height = _largest(np.abs(slopes).max(0))[:top], 0.76 / len(fits)
+    for place, (label, colour, _) in enumerate(fits):
+        rows = np.arange(len(order)) - 0.38 + (place + 0.5) * height
+        ax.barh(rows, slopes[place, order], height, color=colour, label=label)
+    label_rows(ax, [model.label(model.predictors[place]) for place in order])
+    ax.set_xlabel("slope times standard deviation")
+    return with_legend(ax, columns=2)
 
 
 def plot_predictions(
@@ -143,7 +204,7 @@ def plot_importance(explanation: Explanation, *, ax: Axes | None = None, top: in
     for label, size in sizes.items():
         ax.barh(range(len(order)), size[order], 0.66, left, color=_PART_COLOURS.get(label), label=label)
         left = left + size[order]
-    label_rows(ax, [shortened(explanation.names[place], 24) for place in order])
+    label_rows(ax, [explanation.names[place] for place in order])
     ax.set_xlabel("mean size of the Shapley value")
     return with_legend(ax, columns=1)
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torch_clr.rules.named import name_text, value_text
-from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.rules import Rule
@@ -17,7 +16,6 @@ from torch_clr.tabular.present.wording import outcome_text, predictor_text, roun
 # Rounding one printed number moves no training row's prediction by more than this share of the target's spread, nor,
 # since an outlier inflates that spread, by more than the second share of the rule's own error.
 _OF_SPREAD, _OF_ERROR = 1e-5, 1e-3
-_LARGEST_LOG_RATIO = 25.0
 # More levels of one column than this are printed as a table.
 _MOST_LEVEL_TERMS = 5
 
@@ -31,7 +29,7 @@ class EffectTable:
     Attributes
     ----------
     header, rows : list of str, list of list of str
-        The level, its effect and, where the family has one, its ratio.
+        The level and its effect.
     effects : (L,) array
         The effect in each row, as a number.
     remark : str
@@ -52,14 +50,11 @@ class PrintedEquation:
     ----------
     pieces : list of str
         The left side with the intercept, and then one piece for each term. A change has no left side, and may be empty.
-    notes : list of (str, list of str)
-        The label and the items of each note that is printed under the equation.
     tables : list of EffectTable
         The tables that no earlier equation has.
     """
 
     pieces: list[str]
-    notes: list[tuple[str, list[str]]]
     tables: list[EffectTable]
     is_change: bool
 
@@ -97,25 +92,11 @@ def shared_rule(model: Model) -> Rule | None:
 
 def equation_text(model: Model, rule: Rule) -> str:
     """Return the whole equation of a rule, with a term for each level and for each trend beyond the training range."""
+    if model.scores:
+        return "\n".join(equation_text(score, rule.of_class(place)) for place, score in enumerate(model.scores))
     allowed = _allowed(model, rule)
     terms = _terms(model, rule.coef, allowed, with_trends=True)
     return " ".join([_left_side(model, rule, allowed), *(_piece(model, *term, allowed) for term in terms)])
-
-
-def has_ratio(predictor: Predictor) -> bool:
-    """Return whether the predictor's coefficient is shown as an odds or rate ratio.
-
-    A trend beyond the training range is not, and a table of effects has a ratio for each level instead.
-    """
-    return predictor.transform not in ("beyond", "effects")
-
-
-def ratio_text(slope: float) -> str:
-    """Return the exponential of a slope, with enough digits to tell it from 1."""
-    if not abs(slope) < _LARGEST_LOG_RATIO:
-        return f"exp({slope:.3g})"
-    digits = 3 if abs(slope) >= 0.1 or not slope else min(2 - math.floor(math.log10(abs(slope))), 12)
-    return number_text(math.exp(slope)) if slope > 6 else f"{math.exp(slope):.{digits}g}"
 
 
 class _Printer:
@@ -136,12 +117,9 @@ class _Printer:
         terms = self._with_blocks(_terms(model, coef, allowed))
         tables = [self._table(each, allowed) for each, _ in terms if each.effects and each.label not in self.shown]
         self.shown.update(each.label for each, _ in terms if each.effects)
-        ratios = [f"{ratio_text(slope)} for {predictor_text(model, each)}" for each, slope in terms if has_ratio(each)]
-        label = f"{model.family.ratio_name}s" + " are multiplied by" * is_change
-        notes = [(label, ratios)] if model.family.ratio_name and ratios else []
         pieces = lead + [_piece(model, *term, allowed) for term in terms]
         pieces[:1] = [piece.removeprefix("+ ") for piece in pieces[:1]]
-        return PrintedEquation(pieces, notes, tables, is_change)
+        return PrintedEquation(pieces, tables, is_change)
 
     def _with_blocks(self, terms: list[Term]) -> list[Term]:
         """Return the terms with a table of effects in place of each column's levels, where those are many."""
@@ -162,12 +140,9 @@ class _Printer:
         return self.blocks[levels]
 
     def _table(self, predictor: Predictor, allowed: float) -> EffectTable:
-        entries, ratio_name = sorted(predictor.effects, key=lambda entry: -entry[1]), self.model.family.ratio_name
-        header = [name_text(predictor.column), predictor_text(self.model, predictor), *filter(None, [ratio_name])]
-        rows = [
-            [value_text(level), rounded_text(effect, 1.0, allowed), *[ratio_text(effect)] * bool(ratio_name)]
-            for level, effect in entries
-        ]
+        entries = sorted(predictor.effects, key=lambda entry: -entry[1])
+        header = [name_text(predictor.column), predictor_text(self.model, predictor)]
+        rows = [[value_text(level), rounded_text(effect, 1.0, allowed)] for level, effect in entries]
         # In a block of level predictors, a missing cell counts as the typical level.
         others = "Any other level" if predictor in self.blocks.values() else "Any other level, or a missing cell,"
         return EffectTable(header, rows, np.array([effect for _, effect in entries]), f"{others} has the effect 0.")

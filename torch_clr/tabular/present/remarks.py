@@ -11,7 +11,6 @@ from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Totals
 from torch_clr.tabular.present import wording
 from torch_clr.tabular.present.figure_tables import parts_of
-from torch_clr.tabular.present.printed_ranges import range_notes
 
 SEEN_ROWS = "Warning: these are the rows that the model was fitted on, so every figure and the verdict flatter it."
 # A predicted total is said to be off if it misses by this share.
@@ -59,20 +58,17 @@ def caveats(model: Model, figures: Figures) -> list[str]:
 
 
 def equation_definitions(model: Model) -> list[str]:
-    """Return the sentences that explain the equations' ratios, their ranges and the ceiling on predictions."""
+    """Return the sentences that say where the printed equations stop holding: beyond their limits, and at a ceiling."""
     fits, texts = (*model.rules, model.fallback), []
-    if (name := model.family.ratio_name) is not None and any(any(fit.coef) for fit in fits):
-        texts.append(f"Each {name} is the exponential of a slope: the factor for one more unit of its predictor.")
-    if has_own_ranges := any(range_notes(model, fit) for fit in fits):
+    if any(coef and limits for fit in fits for coef, limits in zip(fit.coef, fit.limits or (), strict=False)):
         texts.append(
-            "An equation reads its predictors only within the ranges under it: a value beyond counts as the nearer end."
+            "Away from its training rows, an equation may go on at another slope or stop following a number. The "
+            "table of effects() (show --effects) has each column's whole curve."
         )
     if model.ceiling is not None:
         noun = "prediction" if model.exposure is None else "predicted rate"
         most = number_text(math.exp(model.ceiling))
         texts.append(f"No {noun} is above {most}, which is {CEILING_FACTOR:g} times the largest on a training row.")
-    if model.ceiling is not None or has_own_ranges:
-        texts.append("To lift such limits, use extrapolate=True (--extrapolate).")
     return texts
 
 

@@ -9,16 +9,16 @@ import numpy as np
 
 from torch_clr import __version__
 from torch_clr.support.files import REPORT_FILE, check_replaceable, replacing
-from torch_clr.tabular.coding.labels import number_text
+from torch_clr.tabular.effects import effects_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import drawings, plots, wording
+from torch_clr.tabular.present.column_sections import actual_section, effects_section
 from torch_clr.tabular.present.description import description_of
-from torch_clr.tabular.present.document import Detail, Paragraph, Plot, Section, TextTable
+from torch_clr.tabular.present.document import Detail, Paragraph, Plot, Section
 from torch_clr.tabular.present.html_writer import as_page
 from torch_clr.tabular.present.summary import Evaluation
-from torch_clr.tabular.present.wording import sentence_case
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
@@ -36,9 +36,9 @@ def write_report(
     evaluation: Evaluation | None = None,
     exposure: Any = None,
 ) -> None:
-    """Write the verdict, the rules, the plots and the Shapley values. What the fit did not measure is left out.
+    """Write the verdict, each column's effect, the rules, and actual against expected, as one HTML page.
 
-    The page is made to be handed on: its plots show groups of rows, and it names no row.
+    What the fit did not measure is left out. The page is made to be handed on: it shows and names no single row.
 
     Parameters
     ----------
@@ -65,9 +65,16 @@ def write_report(
     if evaluation is not None and [rule.coef for rule in evaluation.model.rules] != [rule.coef for rule in model.rules]:
         raise ValueError("the evaluation is of another model")
     parameters = estimator._parameters_now
-    document = description_of(model, evaluation or model.figures).of_fit(parameters)
-    pictures = [_accuracy(estimator, evaluation, X, y, exposure), _slopes(model), _shapley(estimator, X)]
-    document = replace(document, further=[*pictures, *document.further])
+    figures, effects = evaluation or model.figures, effects_of(model, parameters.predicts_outside)[0]
+    document = description_of(model, figures).of_fit(parameters)
+    pictures = [
+        actual_section(model, figures),
+        _accuracy(estimator, evaluation, X, y, exposure),
+        _shapley(estimator, X),
+    ]
+    document = replace(
+        document, effects=[effects_section(effects, document.effects)], further=[*pictures, *document.further]
+    )
     title, question = _heading(model, parameters)
     facts = [source, f"fitted on {model.rows:,} rows", f"{model.family.name} family", question]
     text = as_page(document, title, " · ".join(filter(None, [*facts, f"torch-clr {__version__}"])))
@@ -84,21 +91,6 @@ def _heading(model: Model, parameters: Parameters) -> tuple[str, str]:
     return f"{'A rule' if count == 1 else 'Rules'} for {model.target}", asked
 
 
-def _slopes(model: Model) -> Section:
-    """Return the section that sets the equations' coefficients side by side, in a table and in a plot."""
-    names, _, fits = zip(*drawings.compared_fits(model), strict=True)
-    rows = [["(intercept)", *(number_text(fit.intercept) for fit in fits)]]
-    for place in drawings.standardised_slopes(model)[1]:
-        slopes = (number_text(fit.coef[place]) if fit.coef[place] else "" for fit in fits)
-        rows.append([model.label(model.predictors[place]), *slopes])
-    table = TextTable(["Predictor", *map(sentence_case, names)], rows, drawings.MOST_SLOPES + 1)
-    if (plot := drawings.slopes_plot(model)) is None:
-        return Section([table], "Coefficients")
-    if plot.width > Plot.width or len(fits) > 3:
-        return Section([plot, Detail([replace(table, limit=None)], fold="All the coefficients")], "Coefficients")
-    return Section([Detail([table, plot], paired=True)], "Coefficients")
-
-
 def _accuracy(estimator: "RuleEstimator", evaluation: Evaluation | None, X: Any, y: Any, exposure: Any) -> Section:
     """Return the section of plots that compare the predictions with what was observed."""
     model, pictures = estimator.model_, []
@@ -108,22 +100,14 @@ def _accuracy(estimator: "RuleEstimator", evaluation: Evaluation | None, X: Any,
         "Actual against predicted values, on {}. Each point is the mean of a group of rows with similar predictions, "
         "and its bar reaches one standard deviation of their errors each way."
     )
-    noun, has_rows = wording.mean_noun(model), X is not None and y is not None and len(y) >= LEAST_GROUP_ROWS
-    groups = (
-        "Calibration, on {}. Each point is a group of rows with similar predictions, and the 95% interval of what was "
-        "observed there should reach the dashed line."
-    )
+    has_rows = X is not None and y is not None and len(y) >= LEAST_GROUP_ROWS
     if model.family.is_quadratic and (held_out is not None or has_rows):
         drawn, basis = (plots.predicted_rows(model, X, y, exposure), seen) if held_out is None else (held_out, rows)
         if drawings.can_group(drawn):
             pictures.append(Plot(partial(drawings.draw_predictions, model, drawn), spread.format(basis)))
-    if figures is not None and figures.calibration and (model.covers_all or not model.family.is_quadratic):
-        pictures.append(Plot(partial(drawings.draw_calibration, model, figures), groups.format(rows)))
-    elif has_rows and not model.family.is_quadratic:
-        pictures.append(Plot(partial(plots.plot_calibration, estimator, X, y, exposure=exposure), groups.format(seen)))
-    if figures is not None and not model.family.is_quadratic and (len(model.rules) > 1 or figures.rest):
-        caption = f"The observed {noun}s with their 95% intervals, and the predicted ones, on {rows}."
-        pictures.append(Plot(partial(drawings.draw_means, model, figures), caption))
+    if has_rows and not (model.family.is_quadratic or (figures and figures.calibration)):
+        caption = f"Calibration, on {seen}. Each point is a group of rows with similar predictions."
+        pictures.append(Plot(partial(plots.plot_calibration, estimator, X, y, exposure=exposure), caption))
     if figures is not None and figures.curve:
         caption = (
             f"Held-out {wording.error_noun(model)} against coverage. Each point is a search that had to cover at least "
@@ -155,4 +139,4 @@ def _shapley(estimator: "RuleEstimator", X: Any) -> Section:
     if scale != estimator.model_.target:
         text += f" The values are on the scale of {scale}."
     plot = Plot(partial(plots.plot_importance, explanation), overall, height, 6.4)
-    return Section([Paragraph(text), plot], "What each column does")
+    return Section([Paragraph(text), plot], "Shapley values")

@@ -2,6 +2,7 @@
 
 from torch_clr.rules.named import name_text, value_text
 from torch_clr.tabular.coding import labels
+from torch_clr.tabular.effects import Effects, has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, tolerance_text
 from torch_clr.tabular.model.parameters import Parameters
@@ -9,10 +10,9 @@ from torch_clr.tabular.present import figure_tables, remarks, wording
 from torch_clr.tabular.present.disclosure import Disclosure
 from torch_clr.tabular.present.document import Block, Detail, Paragraph, Section, TextTable, remark
 from torch_clr.tabular.present.figure_tables import parts_of
-from torch_clr.tabular.present.printed_ranges import range_definitions, range_table
 from torch_clr.tabular.present.wording import quantity_text, sentence_case
 
-_LISTED = 5
+_LISTED, _LISTED_COLUMNS = 5, 12
 
 
 def parts(model: Model, figures: Figures | None, title: str) -> Section:
@@ -27,12 +27,20 @@ def parts(model: Model, figures: Figures | None, title: str) -> Section:
     return Section([Detail([remark(f"On {wording.basis_text(model, figures)}.")]), table, remark(*definitions)], title)
 
 
-def ranges(model: Model) -> Section:
-    """Return the section on the columns' training ranges, and on what the equations do beyond them."""
-    title, definitions = "Ranges of the columns", remark(*range_definitions(model))
-    if (table := range_table(model)) is None:
-        return Section([definitions], title)
-    return Section([TextTable(*table), definitions], title, opening=f"{title}:")
+def effect_ranges(effects: Effects) -> Section:
+    """Return the section with each column's lowest and highest effect, where the training rows lie."""
+    model, rows = effects.model, []
+    for effect in effects.columns:
+        points = [(0.0, effect.base)]
+        for place in range(len(effects.parts)):
+            points += zip(effect.at(cells := effect.occupied(place))[place], cells, strict=True)
+        ends = (find(points, key=lambda point: round(point[0], 12)) for find in (min, max))
+        texts = [f"{wording.effect_text(model, value)} at {effect.text(cell)}" for value, cell in ends]
+        rows.append([name_text(effect.column.name), effect.text(effect.base), *texts])
+    noun = wording.factor_noun(model) if has_factors(model) else f"effect on {wording.target_text(model)}"
+    lead = f"Each column's whole {noun}, against its base{', in any segment' * (len(effects.parts) > 1)}:"
+    table = TextTable(["Column", "Base", "Lowest", "Highest"], rows, _LISTED_COLUMNS, words=4)
+    return Section([remark(lead), table] if rows else [])
 
 
 def coefficient_tests(model: Model, figures: Figures | None, limit: int | None) -> list[Section]:

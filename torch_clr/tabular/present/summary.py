@@ -1,6 +1,7 @@
 """A fitted model, and an evaluation of it, as plain text and as plain values."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch_clr.tabular.present import remarks
 from torch_clr.tabular.present.description import description_of
 from torch_clr.tabular.present.disclosure import Disclosure
 from torch_clr.tabular.present.document import as_plain_text
-from torch_clr.tabular.present.printed_equation import equation_text, has_ratio, shared_rule
+from torch_clr.tabular.present.printed_equation import equation_text, shared_rule
 
 
 def summary_text(model: Model, parameters: Parameters) -> str:
@@ -47,8 +48,12 @@ def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
         terms = zip(rule.condition.terms, rule.terms, strict=True)
         values, slopes = json_values(replace(rule, domain=None)), {label: rule.coef[at] for at, label in shown.items()}
         limits, _ = values["limits"], values.pop("domain")
-        with_ratio = (label for at, label in shown.items() if slopes[label] and has_ratio(model.predictors[at]))
-        ratios = {label: math.exp(min(slopes[label], 700)) for label in with_ratio}
+        # The exponential of one slope means nothing if the column has further terms.
+        terms_of = Counter(each.column for each, coef in zip(model.predictors, rule.coef, strict=True) if coef)
+        lone = (
+            at for at, each in zip(places, predictors, strict=True) if terms_of[each.column] == 1 and not each.transform
+        )
+        ratios = {shown[at]: math.exp(min(rule.coef[at], 700)) for at in lone if rule.coef[at]}
         return values | {
             "condition": text(rule.condition),
             "equation": equation_text(model, rule) if disclosure.allows(labels_of_equation(model, rule)) else None,

@@ -9,11 +9,13 @@ from torch_clr.rules.columns import Value
 from torch_clr.rules.named import name_text, value_text
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.coding.predictors import Predictor
+from torch_clr.tabular.effects import has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures
 from torch_clr.tabular.model.residuals import interval
 
 _MOST_PERCENT = 1_000_000
+_LARGEST_LOG_FACTOR = 25.0
 UNKNOWN = "unknown (too few rows)"
 # The level of the prediction intervals that are printed.
 LEVEL = 0.9
@@ -36,7 +38,12 @@ def target_text(model: Model) -> str:
 
 
 def part_name(model: Model, index: int) -> str:
-    """Return what the text calls the rule with this index, such as "the rule", "rule 2" or "segment 2"."""
+    """Return what the text calls the rule with this index, such as "the rule", "rule 2" or "segment 2".
+
+    The index -1 stands for the rows that no rule covers.
+    """
+    if index < 0:
+        return "other rows"
     if model.covers_all:
         return f"segment {index + 1}" if len(model.rules) > 1 else "all rows"
     return "the rule" if len(model.rules) == 1 else f"rule {index + 1}"
@@ -60,6 +67,18 @@ def rounded_text(number: float, multiplier: float, allowed: float) -> str:
     """Return the number as text, rounded as far as changes `number * multiplier` by no more than `allowed`."""
     shortened = (float(f"{number:.{digits}g}") for digits in range(3, 18))
     return value_text(next((short for short in shortened if abs(short - number) * multiplier <= allowed), number))
+
+
+def factor_noun(model: Model) -> str:
+    """Return the phrase for what a factor multiplies, such as "factor on the odds of y == 1"."""
+    return f"factor on {'the odds of ' * model.family.has_events}{outcome_text(model)}"
+
+
+def effect_text(model: Model, effect: float) -> str:
+    """Return an effect as a factor, such as "×1.25", if the link has factors, and otherwise with its sign."""
+    if not has_factors(model):
+        return number_text(effect, signed=True)
+    return f"×{number_text(math.exp(effect))}" if abs(effect) < _LARGEST_LOG_FACTOR else f"×exp({effect:.3g})"
 
 
 def sentence_case(text: str) -> str:

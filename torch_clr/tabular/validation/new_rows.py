@@ -16,6 +16,7 @@ from torch_clr.tabular.coding.coded import Evidence, as_tensor
 from torch_clr.tabular.coding.kinds import with_levels_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, HeldOut, NewRowFigures
+from torch_clr.tabular.validation.by_column import with_bands
 from torch_clr.tabular.validation.crossfit import figures_of, held_out_of
 from torch_clr.tabular.validation.estimates import share_estimate
 from torch_clr.tabular.validation.folding import Fold, Run, Sample, trial_of
@@ -30,7 +31,7 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     if not len(chunk):
         raise ValueError("the table has no rows whose weight is above zero")
     cells = model.code(chunk.frame, {*model.needed, *chunk.frame.columns})
-    model = _with_unlisted_levels(model, chunk.frame)
+    kept, model = model, _with_unlisted_levels(model, chunk.frame)
     for place, column in enumerate(model.columns):
         if column.unlisted and column.name in chunk.frame:
             cells[:, place] = column.read(chunk.frame[column.name])
@@ -56,7 +57,7 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
         low, high = model.bounds(located, level).T
         held = share((low <= inside.actual) & (inside.actual <= high))
     figures = NewRowFigures(
-        **vars(figures_of(model, sample, runs, "new")),
+        **vars(with_bands(figures_of(model, sample, runs, "new"), kept, model, sample.rows, trial)),
         level=level,
         intervals_held=held,
         within=within,

@@ -1,0 +1,174 @@
+"""Figures of a model by the values of each column: where the training rows lie, and actual against expected.
+
+Both are saved with the model, so they tell of groups of rows, at round values and by the labels that the model uses.
+"""
+
+import math
+from dataclasses import replace
+from itertools import pairwise, product
+
+import numpy as np
+
+from torch_clr.rules.columns import Value
+from torch_clr.rules.named import value_text
+from torch_clr.tabular.coding.coded import CodedRows
+from torch_clr.tabular.coding.kinds import Column, level_places
+from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.effects import Effects, effects_of
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, Band, Distribution, Estimate, Figures
+from torch_clr.tabular.validation.estimates import calibration, observed_rate, rate_estimate
+from torch_clr.tabular.validation.folding import Trial
+
+# A number's histogram has up to about this many bins, and leaves out this share of the rows at each end.
+_BINS, _TAIL = 30, 0.005
+_MOST_LEVELS = 30
+# The rows come in random order, and the histograms are of this many.
+_MOST_ROWS = 20_000
+# Actual is set against expected in this many columns, each cut into this many bands of about this many rows or more.
+_MOST_COLUMNS, _MOST_BANDS, _ROWS_A_BAND = 24, 10, 30
+
+
+def with_distributions(model: Model, schema: Schema, rows: CodedRows, rule: np.ndarray) -> Model:
+    """Return the model with a `Distribution` of each column that its equations read.
+
+    The training `rows` are coded by the `schema`, and `rule` has the index of each one's rule, or -1.
+    """
+    weight, rule, effects, found = rows.weight[:_MOST_ROWS], rule[:_MOST_ROWS], effects_of(model), []
+    for column in map(model.column, _by_size(effects)):
+        cells = _recoded(effects[0], column, schema, rows.cells[:_MOST_ROWS])
+        if column.categorical:
+            values = _commonest(cells, weight, _MOST_LEVELS)
+        else:
+            cells, values = _binned(cells, weight, column.code(column.typical))
+        places = np.where(np.isnan(cells), len(values), _places(values, cells))
+        shares = np.zeros((len(model.rules) + 1, len(values) + 2))
+        np.add.at(shares, (rule, places), weight / weight.sum())
+        listed: list[float | None] = [*values.tolist(), *[None] * bool(np.isnan(cells).any())]
+        found.append(
+            Distribution(column.name, tuple(listed), tuple(map(tuple, shares[:, : len(listed)].round(4).tolist())))
+        )
+    return replace(model, distributions=tuple(found))
+
+
+def with_bands(figures: Figures, model: Model, schema: Schema, rows: CodedRows, trial: Trial) -> Figures:
+    """Return the figures with the trial's actual and expected means by column. The `schema` coded the `rows`.
+
+    The columns with the largest effects come first. Unused columns follow, since they may show what the model lacks.
+    Each of several classes is measured as an event, and so gets a calibration too.
+    """
+    trials: dict[Value | None, Trial] = {None: trial}
+    if model.scores:
+        classes = enumerate(model.classes or ())
+        trials = {
+            label: replace(trial, actual=1.0 * (trial.actual == at), predicted=trial.predicted[:, at])
+            for at, label in classes
+        }
+        points = (replace(point, event=label) for label, own in trials.items() for point in calibration(own, True))
+        figures = replace(figures, calibration=tuple(points))
+    effects, bands = effects_of(model), []
+    names = [*_by_size(effects), *sorted(model.in_conditions)]
+    names += [each.name for each in model.columns if each.kind != "category"]
+    for name in list(dict.fromkeys(names))[:_MOST_COLUMNS]:
+        column = model.column(name)
+        cells = _recoded(effects[0], column, schema, rows.cells)[trial.row]
+        if column.categorical:
+            codes = [code for code in _commonest(cells, trial.weight, _MOST_BANDS) if code >= 0]
+            groups = [(str(column.decode(code)), cells == code) for code in codes]
+            groups = [(label, mask) for label, mask in groups if mask.sum() >= LEAST_GROUP_ROWS]
+            groups.append(("(other)", ~np.any([np.isnan(cells), *(mask for _, mask in groups)], axis=0)))
+        else:
+            groups = list(_intervals(column, cells, trial.weight).items())
+        groups.append(("(missing)", np.isnan(cells)))
+        groups = [(label, mask) for label, mask in groups if mask.sum() >= LEAST_GROUP_ROWS]
+        for (event, own), (label, mask) in product(trials.items(), groups if len(groups) > 1 else ()):
+            share = float(np.average(mask, weights=trial.weight))
+            bands.append(
+                Band(name, label, share, *_means(own, mask, model.family.has_events or event is not None), event)
+            )
+    return replace(figures, by_column=tuple(bands))
+
+
+def _by_size(effects: list[Effects]) -> list[str]:
+    """Return the names of the columns that have an effect, the largest first."""
+    columns = sorted((each for own in effects for each in own.columns), key=lambda each: -each.size())
+    return list(dict.fromkeys(each.column.name for each in columns))
+
+
+def _means(trial: Trial, mask: np.ndarray, has_events: bool) -> tuple[float, Estimate]:
+    """Return the mean prediction and target in the mask. The interval is that of the errors, which vary less."""
+    part = trial[mask]
+    predicted = rate_estimate(part.predicted, part).value
+    if has_events:
+        return predicted, observed_rate(part, True)
+    gap, least = rate_estimate(part.actual - part.predicted, part), 0.0 if trial.actual.min() >= 0 else -math.inf
+    return predicted, Estimate(*(max(predicted + each, least) for each in (gap.value, gap.low, gap.high)))
+
+
+def _recoded(effects: Effects, column: Column, schema: Schema, table: np.ndarray) -> np.ndarray:
+    """Return the column's cells from a table that the `schema` coded. A level that may not be named becomes -1."""
+    cells = column.within_fences(table[:, schema.place(column.name)])
+    if column.kind != "category":
+        return cells
+    codes = np.array(level_places(list(schema.column(column.name).levels), column.levels))
+    codes = np.where(np.isin(codes, effects.named_levels(column.name)), codes, -1)
+    return np.append(codes, [np.nan, -1])[np.nan_to_num(cells, nan=-2).astype(int)]
+
+
+def _commonest(cells: np.ndarray, weight: np.ndarray, count: int) -> np.ndarray:
+    """Return the codes of the `count` commonest levels, in the order of the levels."""
+    codes, places = np.unique(cells[~np.isnan(cells)], return_inverse=True)
+    mass = np.bincount(places, weight[~np.isnan(cells)]) / weight.sum()
+    return np.sort(codes[np.argsort(-mass.round(9), kind="stable")[:count]])
+
+
+def _places(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Return the place of each cell among the rising `values`, or -1."""
+    return np.where(np.isin(cells, values), np.searchsorted(values, cells), -1)
+
+
+def _quantiles(cells: np.ndarray, weight: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    present = ~np.isnan(cells)
+    return np.quantile(cells[present], levels * (1 - 1e-12), method="inverted_cdf", weights=weight[present])
+
+
+def _binned(cells: np.ndarray, weight: np.ndarray, typical: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the cells rounded to a multiple of one round step, and the multiples that span nearly all of them."""
+    if np.isnan(cells).all():
+        return cells, np.array([typical])
+    low, high = _quantiles(cells, weight, np.array([_TAIL, 1 - _TAIL]))
+    low, high = (low, high) if low < high else (np.nanmin(cells), np.nanmax(cells))
+    is_whole = not np.nansum(cells % 1)
+    least = max((high - low) / _BINS, float(is_whole)) or 1.0
+    decimals = -math.floor(math.log10(least))
+    step = next(step for each in (1, 2, 5, 10) if (step := each * 10.0**-decimals) >= least * (1 - 1e-9))
+    multiples = np.arange(np.floor(low / step + 0.5), high / step + 0.5 + 1e-9)
+    return (np.floor(cells / step + 0.5) * step).round(decimals), (multiples * step).round(decimals)
+
+
+def _intervals(column: Column, cells: np.ndarray, weight: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the label and the mask of each band of a number or a date. The bands have about equal weight."""
+    present = np.sort(cells[~np.isnan(cells)])
+    count = min(len(present) // _ROWS_A_BAND, _MOST_BANDS)
+    if count < 2 or present[0] == present[-1]:
+        return {"(present)": ~np.isnan(cells)}
+    edges = _quantiles(cells, weight, np.arange(1, count) / count)
+    decimals = 1 - math.floor(math.log10(np.ptp(edges) or np.ptp(present)))
+    # If most rows have the highest value, the band below them ends at the next value.
+    edges = np.unique(np.round(edges.clip(max=present[present < present[-1]][-1]), decimals))
+    ends, start = [-math.inf], 0
+    for edge, stop in zip(edges, np.searchsorted(present, edges, side="right"), strict=True):
+        if min(stop - start, len(present) - stop) >= LEAST_GROUP_ROWS:
+            ends, start = [*ends, float(edge)], stop
+    if len(ends) == 1:
+        return {"(present)": ~np.isnan(cells)}
+
+    def text(cell: float) -> str:
+        return str(column.decode(cell)) if column.kind == "date" else value_text(float(cell) + 0.0)
+
+    bands = {}
+    for low, high in pairwise([*ends, math.inf]):
+        own = cells[mask := (cells > low) & (cells <= high)]
+        label = f"> {text(low)}" if high == math.inf else f"≤ {text(high)}" if low == -math.inf else ""
+        bands[text(own[0]) if np.ptp(own) == 0 else label or f"({text(low)}, {text(high)}]"] = mask
+    return bands
