@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from torch_clr.tabular.sql import Sql as Sql
     from torch_clr.tabular.table_slices import TableSlice as TableSlice
     from torch_clr.tabular.table_slices import find_slice as find_slice
+    from torch_clr.tabular.treatment.subgroup import TableEffect as TableEffect
+    from torch_clr.tabular.treatment.subgroup import find_effect as find_effect
     from torch_clr.tabular.validation.new_rows import covered_score as covered_score
 
 __all__, __getattr__, __dir__ = _load_on_first_use(__name__)

@@ -1,7 +1,7 @@
 """Find the slice of a frame with the highest or lowest mean cost, and measure it on rows that were kept back."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -12,15 +12,16 @@ import torch
 from torch_clr.rules.condition import Condition
 from torch_clr.search import slices
 from torch_clr.stored.pickles import public
-from torch_clr.support.checks import require, require_finite, require_seed, require_share
+from torch_clr.support.checks import require, require_count, require_finite, require_seed, require_share
 from torch_clr.tabular.coding.chunks import Relations
 from torch_clr.tabular.coding.coded import Evidence
 from torch_clr.tabular.coding.schema import Coding
 from torch_clr.tabular.model.measures import Estimate
+from torch_clr.tabular.present.findings import Finding, figure_format, p_text
 from torch_clr.tabular.validation.estimates import UNKNOWN, Mean, share_estimate
 from torch_clr.tabular.validation.related import near_copies
 
-_LEVEL = 0.025  # of a one-sided test, to match an end of a 95% interval
+LEVEL = 0.025  # of a one-sided test, to match an end of a 95% interval
 _PERMUTATIONS = 1999
 
 
@@ -58,7 +59,7 @@ class TableSlice:
     @property
     def is_confirmed(self) -> bool:
         """Whether the held-out rows show a difference: `p_value` is at most 0.025. Otherwise it could be chance."""
-        return self.p_value <= _LEVEL
+        return self.p_value <= LEVEL
 
     def covers(self, frame: Any) -> np.ndarray:
         """Return the (N,) mask of the frame's rows that are in the slice. A missing column raises a `ValueError`."""
@@ -81,8 +82,24 @@ class TableSlice:
             f"(95% interval {held_out.low:{form}} to {held_out.high:{form}})."
         )
         verdict = "is unlikely to be" if self.is_confirmed else "could be"
-        p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.2g}"
-        return "\n".join([*lines, f"The difference {verdict} chance (one-sided {p_value})."])
+        return "\n".join([*lines, f"The difference {verdict} chance ({p_text(self.p_value)})."])
+
+    def _finding(self, name: str) -> Finding:
+        """Describe the slice for a report, given the `name` of the costs."""
+        side = "Highest" if self.worst else "Lowest"
+        return Finding(
+            title=f"Where {name} is {side.lower()}",
+            subject="",
+            lead=f"{side} mean cost",
+            condition=self.condition.named(),
+            coverage=self.coverage,
+            held_out_rows=self.held_out_rows,
+            measure="mean cost",
+            estimates={"the slice": self.held_out, "all rows": replace(UNKNOWN, value=self.overall)},
+            form=figure_format(self.held_out),
+            verdict=str(self).splitlines()[-1],
+            is_confirmed=self.is_confirmed,
+        )
 
 
 def find_slice(
@@ -143,8 +160,9 @@ def find_slice(
     """
     require_share("mu", mu)
     require_seed("random_state", random_state)
-    if confirm is not None and not (isinstance(confirm, Real) and 0 < float(confirm) < 1):
-        raise ValueError(f"confirm must be a share in (0, 1), or None, got {confirm!r}")
+    require_count("k", k)
+    require_count("max_terms", max_terms)
+    require_confirm(confirm)
     coding = Coding.of(frame, condition_on=condition_on, regress_on=[])
     x, random = coding.tensors(frame)[0], np.random.default_rng(random_state)
     cost = _one_for_each_row("costs", costs, len(x))
@@ -158,19 +176,9 @@ def find_slice(
         raise ValueError("the table has no rows whose weight is above zero")
 
     settings: dict[str, Any] = {"columns": coding.columns, "worst": worst, "k": k, "max_terms": max_terms}
-    asked, step = float(mu), 1
-    while True:
-        found = slices.find_slice(
-            x[searched], cost[searched], asked, sample_weight=weight[searched], seed=random_state, **settings
-        )
-        condition = found.condition if asked < 1 else Condition([[]], coding.columns)
-        inside = condition(x)
-        coverage = float(weight[inside].sum() / weight.sum())
-        if coverage >= mu * (1 - 1e-9):
-            break
-        # Only the cells of the held-out rows have a say in this, so their costs stay unseen.
-        asked, step = min(max(float(found.coverage), asked) + step * (mu - coverage), 1.0), 2 * step
-
+    condition = covering_condition(x, cost, weight, searched, mu, seed=random_state, **settings)
+    inside = condition(x)
+    coverage = float(weight[inside].sum() / weight.sum())
     mean, overall = (float(cost @ each / each.sum()) for each in (weight * inside, weight))
     values, weights, is_inside = (each.numpy()[kept_back] for each in (cost, weight, inside))
     cluster = cluster[kept_back]
@@ -180,6 +188,26 @@ def find_slice(
     )
     p_value = _p_value(values if worst else -values, weights, is_inside, cluster, random)
     return TableSlice(condition, mean, overall, coverage, held_out, int(is_inside.sum()), p_value, worst, coding)
+
+
+def require_confirm(confirm: object) -> None:
+    if confirm is not None and not (isinstance(confirm, Real) and 0 < float(confirm) < 1):
+        raise ValueError(f"confirm must be a share in (0, 1), or None, got {confirm!r}")
+
+
+def covering_condition(
+    x: torch.Tensor, cost: torch.Tensor, weight: torch.Tensor, searched: np.ndarray, mu: float, **settings: Any
+) -> Condition:
+    """Return the slice of the rows at the places `searched`, widened until it covers `mu` of all rows' weight."""
+    asked, step = float(mu), 1
+    while asked < 1:
+        found = slices.find_slice(x[searched], cost[searched], asked, sample_weight=weight[searched], **settings)
+        coverage = float(weight[found.condition(x)].sum() / weight.sum())
+        if coverage >= mu * (1 - 1e-9):
+            return found.condition
+        # Only the cells of the held-out rows have a say in this, so their costs stay unseen.
+        asked, step = max(float(found.coverage), asked) + step * (mu - coverage), 2 * step
+    return Condition([[]], settings["columns"])
 
 
 def clusters_of(coding: Coding, frame: Any, values: np.ndarray, groups: Any = None) -> np.ndarray:

@@ -1,0 +1,198 @@
+"""Estimate a treatment's effect on each row, and on sets of rows, by augmented inverse probability weighting (AIPW).
+
+The outcome and the chance of treatment are predicted by the estimators of every row. No row is predicted by a model
+that has seen it, and no model sees a row that is kept back.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtr
+
+from torch_clr.support.notices import FitWarning, listing
+from torch_clr.tabular.estimators.every_row import SegmentedClassifier, SegmentedRegressor
+from torch_clr.tabular.model.measures import Estimate
+from torch_clr.tabular.treatment.study import MOST_WITHOUT_OVERLAP, RARE, Study
+from torch_clr.tabular.validation.estimates import Mean
+
+_FOLDS = 3
+_LEAST_EVENTS = 5  # with fewer events in a fold, or fewer other rows, its model is their share
+_ROUNDING = 1e-9  # of the outcome's standard deviation: no standard error is smaller
+_EXPLAINED_ROWS = 500
+
+
+@dataclass(frozen=True, eq=False)
+class Contrast:
+    """An estimated effect, and each cluster's part in its error: the (G,) totals of the influence function.
+
+    `unseen` is a further variance, for the events that a small arm may lack by chance.
+    """
+
+    value: float
+    influence: np.ndarray
+    unseen: float
+
+    def __sub__(self, other: "Contrast") -> "Contrast":
+        return Contrast(self.value - other.value, self.influence - other.influence, self.unseen + other.unseen)
+
+    def estimate(self) -> Estimate:
+        """Return the effect with its 95% interval, which is NaN if an arm has too few rows."""
+        margin = self._mean().margin(0.975)
+        return Estimate(self.value, self.value - margin, self.value + margin)
+
+    def p_value(self, sign: int) -> float:
+        """Return the one-sided p-value for an effect of this `sign`."""
+        mean = self._mean()
+        return (
+            1.0
+            if math.isnan(mean.standard_error)
+            else float(stdtr(mean.freedom, -sign * self.value / mean.standard_error))
+        )
+
+    def _mean(self) -> Mean:
+        parts = self.influence[self.influence != 0]
+        mean = Mean.of(len(parts) * parts, np.ones(len(parts))) if len(parts) > 1 else Mean(0.0, 0.0, 1.0)
+        return Mean(self.value, math.sqrt(mean.standard_error**2 + self.unseen), mean.freedom)
+
+
+@dataclass(frozen=True, eq=False)
+class RowEffects:
+    """The held-out predictions for the rows of a `study`.
+
+    Attributes
+    ----------
+    modelled : (N,)
+        The effect according to the model of the outcome.
+    residual : (N,)
+        The outcome, less its prediction for the arm that the row is in.
+    inverse_chance : (N,)
+        1 over the row's chance of the arm that it is in.
+    """
+
+    study: Study
+    modelled: np.ndarray
+    residual: np.ndarray
+    inverse_chance: np.ndarray
+
+    @classmethod
+    def of(cls, study: Study, searched: np.ndarray, seed: int) -> "RowEffects":
+        """Cross-fit on the rows at the places `searched`. Too little overlap raises a ValueError."""
+        labels = np.random.default_rng([seed, 1]).permutation(np.unique(study.cluster[searched]))
+        fold = np.full(study.cluster.max() + 1, -1)
+        fold[labels] = np.arange(len(labels)) % _FOLDS
+        fold, frame = fold[study.cluster], study.frame
+        chance = _estimated_chances(study, fold, seed) if study.chance is None else study.chance
+
+        name = "treated" + "_" * max(map(len, frame.columns))
+        both = [frame.assign(**{name: arm}) for arm in (0.0, 1.0)]
+        models = _fold_models(
+            study, frame.assign(**{name: 1.0 * study.treated}), study.outcome, study.has_events, fold, seed
+        )
+        control, treated = _held_out(list(models), both, fold)
+        residual = study.outcome - np.where(study.treated, treated, control)
+        return cls(study, treated - control, residual, 1 / np.where(study.treated, chance, 1 - chance))
+
+    def scores(self, searched: np.ndarray, seed: int) -> np.ndarray:
+        """Return the (N,) effects that the search compares, which are 0 outside the places `searched`.
+
+        Each is the row's AIPW score, with its noise scaled down where that is expected to be larger than on average.
+        Otherwise the noisiest rows would decide the condition.
+        """
+        study, scores = self.study, np.zeros(len(self.residual))
+        noise, weight = (
+            ((2 * study.treated - 1) * self.inverse_chance * self.residual)[searched],
+            study.weight[searched],
+        )
+        noise = noise - np.average(noise, weights=weight)
+        frame, usual = study.frame.iloc[searched], np.average(np.abs(noise), weights=weight)
+        if usual > 0:
+            with warnings.catch_warnings(action="ignore", category=FitWarning):
+                expected = SegmentedRegressor(1, random_state=seed).fit(frame, np.abs(noise), weight).predict(frame)
+            noise = noise * usual / expected.clip(min=usual)
+        scores[searched] = self.modelled[searched] + noise
+        return scores
+
+    def contrast(self, rows: np.ndarray) -> Contrast:
+        """Return the mean effect on the rows of this (N,) mask. Within each arm, the weights are scaled to sum to 1."""
+        study = self.study
+        arms = [rows & study.treated, rows & ~study.treated]
+        if min(len(np.unique(study.cluster[arm])) for arm in arms) < 2:
+            return Contrast(math.nan, np.zeros(study.cluster.max() + 1), math.nan)
+        share = study.weight * rows / study.weight[rows].sum()
+        value = float(share @ self.modelled)
+        influence = np.bincount(study.cluster, share * (self.modelled - value))
+        unseen = (_ROUNDING * study.outcome.std()) ** 2
+        for sign, arm in zip((1, -1), arms, strict=True):
+            share = study.weight * self.inverse_chance * arm
+            share /= share.sum()
+            mean, sizes = float(share @ self.residual), np.bincount(study.cluster, share)
+            # A cluster's residuals are smaller for having helped to set the arm's mean.
+            influence += (
+                sign * np.bincount(study.cluster, share * (self.residual - mean)) / np.sqrt(1 - sizes.clip(max=0.99))
+            )
+            # As in Agresti and Caffo's interval, each arm counts as if it had one more event.
+            value, unseen = value + sign * mean, unseen + study.has_events * float(share @ share) ** 2
+        return Contrast(value, influence, unseen)
+
+
+@dataclass(frozen=True)
+class _Predictor:
+    """A fitted estimator, or else a constant."""
+
+    estimator: Any
+    constant: float
+
+    def __call__(self, frame: pd.DataFrame) -> np.ndarray:
+        if self.estimator is None:
+            return np.full(len(frame), self.constant)
+        with warnings.catch_warnings(action="ignore", category=FitWarning):
+            is_classifier = isinstance(self.estimator, SegmentedClassifier)
+            return self.estimator.predict_proba(frame)[:, 1] if is_classifier else self.estimator.predict(frame)
+
+
+def _fold_models(
+    study: Study, frame: pd.DataFrame, target: np.ndarray, has_events: bool, fold: np.ndarray, seed: int
+) -> Iterator[_Predictor]:
+    """Yield a model of the `target` for each fold, fitted on the other folds. Rows that are kept back have fold -1."""
+    is_clustered = len(np.unique(study.cluster)) < len(study.cluster)
+    for number in range(_FOLDS):
+        train = (fold >= 0) & (fold != number)
+        values, weight, estimator = target[train], study.weight[train], None
+        if np.ptp(values) and not (has_events and min(values.sum(), (1 - values).sum()) < _LEAST_EVENTS):
+            estimator = (SegmentedClassifier if has_events else SegmentedRegressor)(random_state=seed)
+            with warnings.catch_warnings(action="ignore", category=FitWarning):
+                estimator.fit(frame[train], values, weight, groups=study.cluster[train] if is_clustered else None)
+        yield _Predictor(estimator, float(np.average(values, weights=weight)))
+
+
+def _held_out(models: list[_Predictor], frames: list[pd.DataFrame], fold: np.ndarray) -> np.ndarray:
+    """Return the (len(frames), N) predictions of each row by its fold's model, or by all models if it is kept back."""
+    predictions = np.zeros((len(frames), len(fold)))
+    for number, model in enumerate(models):
+        rows = (fold == number) | (fold < 0)
+        predictions[:, rows] += [model(frame[rows]) for frame in frames]
+    return predictions / np.where(fold < 0, len(models), 1)
+
+
+def _estimated_chances(study: Study, fold: np.ndarray, seed: int) -> np.ndarray:
+    """Return each row's chance of treatment, kept away from 0 and 1. Too little overlap raises a ValueError."""
+    models = list(_fold_models(study, study.frame, 1.0 * study.treated, True, fold, seed))
+    (chance,) = _held_out(models, [study.frame], fold)
+    lacking, usual = np.average(study.lacks_overlap(chance), weights=study.weight), study.treated_share
+    if lacking > MOST_WITHOUT_OVERLAP:
+        estimator = next((model.estimator for model in models if model.estimator is not None), None)
+        columns = ""
+        if estimator is not None:
+            with warnings.catch_warnings(action="ignore", category=FitWarning):
+                sizes = np.abs(estimator.explain(study.frame.iloc[:_EXPLAINED_ROWS]).values).mean(0)
+            columns = f", mostly by {listing(list(study.frame.columns[sizes >= sizes.max() / 3]))}"
+        raise ValueError(
+            f"there is too little overlap: the treatment of {lacking:.0%} of the rows is almost certain{columns}. Keep "
+            "the rows that could have had either arm, or leave out a column that was measured after the treatment"
+        )
+    return chance.clip(RARE * usual / 2, 1 - RARE * (1 - usual) / 2)
