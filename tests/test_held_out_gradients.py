@@ -83,6 +83,13 @@ def test_a_model_keeps_the_cost_of_its_equation(module):
 
 
 @both_modules
+def test_a_learned_penalty_that_steps_past_zero_stays_a_penalty(module):
+    learned = module(equation=Ridge(torch.nn.Parameter(torch.tensor(1.0))))
+    learned.equation.alpha.data.fill_(-100.0)
+    torch.testing.assert_close(learned(*two_lines()).weights, module(equation=Ridge(100.0))(*two_lines()).weights)
+
+
+@both_modules
 def test_autocast_changes_no_result(module):
     x, y, z = (each.float() for each in two_lines())
 

@@ -9,6 +9,7 @@ from torch_clr import __version__
 
 _TABLE = "a CSV, Parquet, Excel, Stata, SPSS, SAS, ARFF, svmlight or JSON Lines file, or - for standard input"
 _EXPOSURE = "the exposure, if its name is not as in training"
+_GROUP = "rows that share this column's value are not independent"
 _MODEL = "a model saved by fit --out or segment --out"
 
 
@@ -30,6 +31,8 @@ def build_parser() -> argparse.ArgumentParser:
         ("demo", "fit a simulated table of rents", _demo),
         ("fit", "find a rule in a table", _fit),
         ("segment", "split all the rows of a table into segments, each with its own equation", _segment),
+        ("slice", "find the rows on which a column of costs is highest", _slice),
+        ("effect", "find the rows on which a treatment works best", _effect),
         ("predict", "add a saved model's predictions to a table", _predict),
         ("evaluate", "measure a saved model on new rows that have the target", _evaluate),
         ("show", "print a saved model, in words or as SQL, or write its effects", _show),
@@ -65,8 +68,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     question.add_argument("--where", metavar="CONDITION", help=text)
     text = "repeat the search on this many resamples, to see how stable the rule is"
     held_out.add_argument("--resamples", type=_count(2), metavar="N", help=text)
-    _add_count(search, "--k", 1, 3, "the most literals in a term")
-    _add_count(search, "--max-terms", 1, 4, "the most terms in a condition")
+    _add_condition_sizes(search)
     _add_count(search, "--segments", 1, 1, "the most rules: each is fitted to the rows that those before it leave")
     search.add_argument("--solver", choices=["native", "cvxpylayers"], default="native", help="the SDP back end")
     add_reading(parser)
@@ -86,19 +88,13 @@ def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsCont
     parser.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict: numbers or labels")
     _add_fit_outputs(parser)
 
-    columns = parser.add_argument_group("columns")
-    for flag, text in [
-        ("--condition-on", "the columns that a condition may use (default: all)"),
+    columns = _add_columns(
+        parser,
         ("--regress-on", "the columns of the equations (default: all usable ones)"),
         ("--increasing", "the prediction never falls as one of these columns grows"),
         ("--decreasing", "the prediction never rises as one of these columns grows"),
         ("--require", "these columns are in every equation"),
-        ("--ignore", "columns to leave out"),
-        ("--text", "read these columns as categories"),
-        ("--number", "read these columns as numbers"),
-    ]:
-        columns.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLUMN", help=text)
-    columns.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
+    )
     text = "for counts and amounts, a column that each prediction is proportional to, such as years of cover"
     columns.add_argument("--exposure", metavar="COLUMN", help=text)
 
@@ -128,6 +124,61 @@ def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsCont
     _add_count(search, "--sample-rows", 100, 50_000, text)
     _add_count(search, "--seed", 0, 0, "the same seed gives the same model")
     return question, held_out, search
+
+
+def _slice(parser: argparse.ArgumentParser) -> None:
+    text = "a number for each row, such as the loss of a model that was not trained on it"
+    parser.add_argument("--cost", dest="target", required=True, metavar="COLUMN", help=text)
+    _add_slicing(parser, 0.1, "look for the lowest mean cost")
+
+
+def _effect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", required=True, metavar="COLUMN", help="the outcome: numbers, or two labels")
+    parser.add_argument("--treatment", required=True, metavar="COLUMN", help="a column of two values")
+    text = "the value that is the treatment (default: the one that is not a word such as control, or else the later)"
+    parser.add_argument("--treated", metavar="LABEL", help=text)
+    parser.add_argument("--event", metavar="LABEL", help="the label of the outcome to count (default: chosen likewise)")
+    text = "the chance of treatment, such as 0.5, or a column of chances (default: estimated from the other columns)"
+    parser.add_argument("--propensity", type=_chance, metavar="CHANCE", help=text)
+    _add_slicing(parser, 0.2, "look for the smallest effect, as when a low outcome is good")
+
+
+def _add_slicing(parser: argparse.ArgumentParser, mu: float, lowest: str) -> None:
+    """Add the flags that `slice` and `effect` share, with the default of --mu and the help of --lowest."""
+    parser.add_argument("table", metavar="TABLE", help=_TABLE)
+    parser.add_argument("--mu", type=_share(1), default=mu, help=f"the least share of the rows to cover (default {mu})")
+    parser.add_argument("--lowest", action="store_true", help=lowest)
+    text = "keep this share of the rows back from the search, and test the condition on them (default 0.3)"
+    parser.add_argument("--confirm", type=_proportion, default=0.3, metavar="SHARE", help=text)
+    parser.add_argument("--report", metavar="FILE", help="write a report, as one HTML page")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    columns = _add_columns(parser)
+    columns.add_argument("--group", metavar="COLUMN", help=_GROUP)
+    search = parser.add_argument_group("the search")
+    _add_condition_sizes(search)
+    _add_count(search, "--sample-rows", 100, 200_000, "of a longer table, a sample of this size is used")
+    _add_count(search, "--seed", 0, 0, "the same seed gives the same result")
+    add_reading(parser)
+
+
+def _add_columns(parser: argparse.ArgumentParser, *more: tuple[str, str]) -> argparse._ActionsContainer:
+    """Add and return the group of flags that give columns a role. `more` has further flags that list columns."""
+    columns = parser.add_argument_group("columns")
+    for flag, text in [
+        ("--condition-on", "the columns that a condition may use (default: all)"),
+        *more,
+        ("--ignore", "columns to leave out"),
+        ("--text", "read these columns as categories"),
+        ("--number", "read these columns as numbers"),
+    ]:
+        columns.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLUMN", help=text)
+    columns.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
+    return columns
+
+
+def _add_condition_sizes(parser: argparse._ActionsContainer) -> None:
+    _add_count(parser, "--k", 1, 3, "the most literals in a term")
+    _add_count(parser, "--max-terms", 1, 4, "the most terms in a condition")
 
 
 def _add_count(parser: argparse._ActionsContainer, flag: str, least: int, default: int, text: str) -> None:
@@ -165,7 +216,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
 def _add_relations(parser: argparse._ActionsContainer) -> None:
     """Add --group and --time, which say how the rows depend on each other."""
     either = parser.add_mutually_exclusive_group()
-    either.add_argument("--group", metavar="COLUMN", help="rows that share this column's value are not independent")
+    either.add_argument("--group", metavar="COLUMN", help=_GROUP)
     either.add_argument("--time", metavar="COLUMN", help="the rows are ordered by this column of dates or numbers")
 
 
@@ -252,6 +303,14 @@ def _proportion(text: str) -> float:
     if not 0 < value < 1:
         raise argparse.ArgumentTypeError(f"must be above 0 and below 1, such as 0.8 or 80%, got {text}")
     return value
+
+
+def _chance(text: str) -> float | str:
+    """Parse a chance, or else return the text as the name of a column."""
+    try:
+        return _proportion(text)
+    except ValueError:
+        return text
 
 
 class Tolerance(NamedTuple):

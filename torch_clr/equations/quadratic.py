@@ -104,6 +104,7 @@ class Ridge(LeastSquares):
     ----------
     alpha : float or Tensor
         α, in rows: a fit on that many rows has its slopes about halved. An `nn.Parameter` can be learned.
+        Its absolute value counts, so a step of the optimiser past 0 leaves the penalty positive.
 
     Raises
     ------
@@ -122,7 +123,7 @@ class Ridge(LeastSquares):
         self.alpha = alpha
 
     def penalised(self, covariances: Tensor, sizes: Tensor) -> Tensor:
-        ridge = self.alpha * diagonal(covariances)[..., 1:] / sizes.where(sizes > 0, 1)[..., None]
+        ridge = abs(self.alpha) * diagonal(covariances)[..., 1:] / sizes.where(sizes > 0, 1)[..., None]
         return covariances + torch.diag_embed(pad(ridge, (1, 0)))
 
     def extra_repr(self) -> str:

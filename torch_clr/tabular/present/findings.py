@@ -17,7 +17,7 @@ class Finding:
     Attributes
     ----------
     title, subject, lead, measure : str
-        The heading of a page, a sentence on what was measured, the words before the condition, and the name of the figures.
+        A page's heading, a sentence on what was measured, the words before the condition, and the figures' name.
     estimates : mapping
         The `measure` on each set of rows, which is printed in the format `form`. A figure may lack its interval.
     """

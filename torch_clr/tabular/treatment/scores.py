@@ -27,7 +27,7 @@ _EXPLAINED_ROWS = 500
 
 
 @dataclass(frozen=True, eq=False)
-class Contrast:
+class MeanEffect:
     """An estimated effect, and each cluster's part in its error: the (G,) totals of the influence function.
 
     `unseen` is a further variance, for the events that a small arm may lack by chance.
@@ -37,8 +37,8 @@ class Contrast:
     influence: np.ndarray
     unseen: float
 
-    def __sub__(self, other: "Contrast") -> "Contrast":
-        return Contrast(self.value - other.value, self.influence - other.influence, self.unseen + other.unseen)
+    def __sub__(self, other: "MeanEffect") -> "MeanEffect":
+        return MeanEffect(self.value - other.value, self.influence - other.influence, self.unseen + other.unseen)
 
     def estimate(self) -> Estimate:
         """Return the effect with its 95% interval, which is NaN if an arm has too few rows."""
@@ -117,12 +117,12 @@ class RowEffects:
         scores[searched] = self.modelled[searched] + noise
         return scores
 
-    def contrast(self, rows: np.ndarray) -> Contrast:
+    def mean_on(self, rows: np.ndarray) -> MeanEffect:
         """Return the mean effect on the rows of this (N,) mask. Within each arm, the weights are scaled to sum to 1."""
         study = self.study
         arms = [rows & study.treated, rows & ~study.treated]
         if min(len(np.unique(study.cluster[arm])) for arm in arms) < 2:
-            return Contrast(math.nan, np.zeros(study.cluster.max() + 1), math.nan)
+            return MeanEffect(math.nan, np.zeros(study.cluster.max() + 1), math.nan)
         share = study.weight * rows / study.weight[rows].sum()
         value = float(share @ self.modelled)
         influence = np.bincount(study.cluster, share * (self.modelled - value))
@@ -137,7 +137,7 @@ class RowEffects:
             )
             # As in Agresti and Caffo's interval, each arm counts as if it had one more event.
             value, unseen = value + sign * mean, unseen + study.has_events * float(share @ share) ** 2
-        return Contrast(value, influence, unseen)
+        return MeanEffect(value, influence, unseen)
 
 
 @dataclass(frozen=True)

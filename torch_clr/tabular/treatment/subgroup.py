@@ -207,11 +207,11 @@ def find_effect(
     scores = sign * effects.scores(searched, random_state)
     condition, inside = _best_condition(study, scores, searched, mu, k, max_terms, random_state)
     is_kept = np.isin(np.arange(len(inside)), kept_back)
-    within, without = effects.contrast(is_kept & inside), effects.contrast(is_kept & ~inside)
+    within, without = effects.mean_on(is_kept & inside), effects.mean_on(is_kept & ~inside)
     return TableEffect(
         condition,
         float(np.average(inside, weights=study.weight)),
-        *(each.estimate() for each in (within, without, within - without, effects.contrast(everyone))),
+        *(each.estimate() for each in (within, without, within - without, effects.mean_on(everyone))),
         (within - without).p_value(sign),
         int((is_kept & inside).sum()),
         bool(largest),
