@@ -155,3 +155,15 @@ def test_the_report_marks_a_column_that_new_rows_follow_otherwise(priced, tmp_pa
     east = next(each for each in evaluation.by_column if each.label == "east")
     assert east.observed.low < 1.3 * east.predicted < east.observed.high
     assert f"{east.predicted:.4g} {east.observed.value / east.predicted:.2f} *" in text
+
+
+def test_the_summary_names_the_constraints_and_the_effects_keep_them():
+    frame, linear, random = policies(rows=400)
+    estimator = clr.SegmentedRegressor(2, monotonic_cst={"age": -1}, require=["noise"])
+    estimator.fit(frame, linear + random.normal(0, 0.1, len(frame)))
+    assert "never rises as age goes up. Required in every equation: noise." in " ".join(estimator.summary().split())
+    assert estimator.to_dict()["monotonic_cst"] == {"age": -1}
+    effects = estimator.effects()
+    assert "noise" in set(effects["column"])
+    for _, lines in effects[(effects["column"] == "age") & (effects["value"].map(type) == float)].groupby("segment"):
+        assert (np.diff(lines["effect"]) <= 1e-12).all()

@@ -27,7 +27,7 @@ def draw_effect(effect: ColumnEffect, ax: Axes) -> Axes:
     if is_number:
         present = cells[~np.isnan(cells)]
         width = np.ptp(present) / (len(present) - 1) if len(present) > 1 else 1.0
-        spots = np.nan_to_num(cells, nan=present[-1] + max(np.ptp(present) / 4, width))
+        spots = np.nan_to_num(cells, nan=present[-1] + max(np.ptp(present) / 3, width))
     else:
         kept = np.sort(np.argsort(-shares.sum(0) - (cells == effect.base), kind="stable")[:MOST_PLOTTED_LEVELS])
         kept = kept[np.argsort(~(cells[kept] >= 0), kind="stable")]
@@ -59,13 +59,16 @@ def draw_effect(effect: ColumnEffect, ax: Axes) -> Axes:
 
 def draw_bands(model: Model, bands: Sequence[Band], ax: Axes) -> Axes:
     """Draw the actual means of a column's bands with 95% intervals, the expected means, and the rows' shares."""
-    ax, spots = styled(ax, "y"), np.arange(len(bands), dtype=float)
-    actual, low, high = np.array([[each.observed.value, each.observed.low, each.observed.high] for each in bands]).T
-    ax.plot(spots, [each.predicted for each in bands], "_", markersize=15, markeredgewidth=2, color=rule_colour(1))
-    ax.plot(spots, actual, "o", markersize=4, color=INK)
-    ax.vlines(spots, low, high, color=INK, linewidth=0.9)
+    ax, events = styled(ax, "y"), list(drawings.by_event(bands))
+    bands = bands[: len(bands) // len(events)]
+    spots = np.arange(len(bands), dtype=float)
+    for _, colour, (expected, actual, low, high) in events:
+        dashes, dots = (colour, colour) if model.scores else (rule_colour(1), INK)
+        ax.plot(spots, expected, "_", markersize=15, markeredgewidth=2, color=dashes)
+        ax.plot(spots, actual, "o", markersize=4, color=dots)
+        ax.vlines(spots, low, high, color=dots, linewidth=0.9)
     _draw_strip(ax, spots, np.array([[each.share for each in bands]]), 0.75, [GLOBAL_COLOUR], as_factors=False)
-    if model.family.has_events:
+    if wording.predicts_shares(model):
         ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.10g}%")
     _mark_groups(ax, [each.label for each in bands])
     return ax

@@ -1,13 +1,15 @@
 """The one description of a fitted model, from which the summary, an evaluation's summary and the report are written.
 
 `Description` has the sections that every model gives. `RuleDescription` adds those of rules that cover a share of the
-rows, and `SegmentDescription` those of segments that cover every row.
+rows, and `SegmentDescription` those of segments that cover every row. `ClassDescription` has an equation for each of
+several classes.
 """
 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
+from torch_clr.rules.named import value_text
 from torch_clr.tabular.effects import effects_of, has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures
@@ -37,7 +39,8 @@ _CLEARLY_LOWER = 0.99
 
 def description_of(model: Model, figures: Figures | None) -> "Description":
     """Return the description of a model with these held-out figures or, if they are None, with its training errors."""
-    return (SegmentDescription if model.covers_all else RuleDescription)(model, figures)
+    kind = ClassDescription if model.scores else SegmentDescription if model.covers_all else RuleDescription
+    return kind(model, figures)
 
 
 class Description(ABC):
@@ -63,10 +66,10 @@ class Description(ABC):
     def of_fit(self, parameters: Parameters) -> Document:
         """Return the whole document: the rules with their equations, the figures, the verdict and the notes."""
         model, figures = self.model, self.figures
-        rules, effects = self._equations(parameters.predicts_outside), effects_of(model, parameters.predicts_outside)[0]
+        rules, effects = self._equations(parameters.predicts_outside), effects_of(model, parameters.predicts_outside)
         # Where each column has one term and there is no link, the equations tell the effects.
-        is_plain = not has_factors(model) and all(len(each.predictors) == 1 for each in effects.columns)
-        ranges = [] if is_plain else [sections.effect_ranges(effects)]
+        is_plain = not has_factors(model) and all(len(each.predictors) == 1 for each in effects[0].columns)
+        ranges = [] if is_plain else [sections.effect_ranges(model, effects)]
         answer, findings = sections.coefficient_tests(model, figures, _LISTED_TESTS), []
         if not model.objective.compares_equations:
             is_confirmed = figures is not None and figures.source == "confirm" and not model.covers_all
@@ -74,7 +77,8 @@ class Description(ABC):
         if not model.covers_all:
             findings += [sections.contrasts(model), sections.stability(model), sections.certified_path(model)]
         further = [*findings, sections.notes(model, parameters, figures), sections.missing_cells(model)]
-        return Document(self._preface(), rules, self._scores(), self._verdict(), further, answer, ranges)
+        preface = [*self._preface(), remark(*remarks.constraints(parameters))]
+        return Document(preface, rules, self._scores(), self._verdict(), further, answer, ranges)
 
     def of_evaluation(self) -> Document:
         """Return the shorter document of an evaluation: the conditions, the figures, and every refitted coefficient."""
@@ -142,13 +146,15 @@ class Description(ABC):
         errors = ", ".join(error_text(self.model, error) for error in self.figures.rules[index].term_errors)
         return replace(section, blocks=[*section.blocks, Paragraph(f"the {self.noun} of each term is {errors}")])
 
-    def _rule(self, index: int, equation: PrintedEquation, share_label: str = "") -> Section:
-        """Return the section that holds one rule's condition and its equation."""
+    def _rule(self, index: int, equation: PrintedEquation | None, share_label: str = "") -> Section:
+        """Return the section that holds one rule's condition and, if it is given, its equation."""
         model, rule = self.model, self.model.rules[index]
         size = f"{rule.rows:,} of {model.rows:,} rows, {share_label}{rule.coverage:.1%}"
         section = self._condition(index, f" ({size})")
-        lead = f"the fit is the shared equation{_ending(equation)}" if equation.is_change else "the fit is"
-        blocks = [*section.blocks, remark(lead), equation]
+        blocks = list(section.blocks)
+        if equation is not None:
+            lead = f"the fit is the shared equation{_ending(equation)}" if equation.is_change else "the fit is"
+            blocks += [remark(lead), equation]
         title = sentence_case(wording.part_name(model, index))
         return replace(section, blocks=blocks, title=title, subtitle=size, part=index)
 
@@ -280,13 +286,15 @@ class SegmentDescription(Description):
     style_of_nothing = "neutral"
 
     def _equations(self, predicts_outside: bool) -> list[Section]:
-        shared, equations = printed_equations(self.model)
-        found = [self._rule(index, equation) for index, equation in enumerate(equations)]
-        if shared is not None:
-            title, opening = "The equation that all segments share", "All segments share the equation"
-            found.insert(0, Section([shared], title, opening=opening))
         order = "A row belongs to the first segment whose condition it meets." if len(self.model.rules) > 2 else ""
-        return [*found, Section([remark(order, *remarks.equation_definitions(self.model))])]
+        return [*self._segments(), Section([remark(order, *remarks.equation_definitions(self.model))])]
+
+    def _segments(self) -> list[Section]:
+        """Return the sections with the shared equation, if there is one, and with each segment."""
+        shared, equations = printed_equations(self.model)
+        title, opening = "The equation that all segments share", "All segments share the equation"
+        found = [self._rule(index, equation) for index, equation in enumerate(equations)]
+        return found if shared is None else [Section([shared], title, opening=opening), *found]
 
     def _condition(self, index: int, size: str = "") -> Section:
         rules, name = self.model.rules, f"Segment {index + 1}{size}"
@@ -322,6 +330,31 @@ class SegmentDescription(Description):
             rows.append((f"{self.noun} of {name}", error_with_range(self.model, error) + suffix))
             tiles.append(self._error_tile(f"{self.noun.title()}, {name}", error, auc, is_own=place == 0))
         return ScoreTable(rows, tiles), definitions
+
+
+class ClassDescription(SegmentDescription):
+    """The description of segments in which each of several classes has an equation, which gives its score."""
+
+    def _segments(self) -> list[Section]:
+        """Return a section with each segment's condition, and then one with the equations of each class."""
+        model = self.model
+        found = [self._rule(index, None) for index in range(len(model.rules)) if len(model.rules) > 1]
+        for label, score in zip(model.classes or (), model.scores, strict=True):
+            shared, equations = printed_equations(score)
+            blocks: list[Block] = [] if shared is None else [shared]
+            for index, equation in enumerate(equations):
+                lead = f"Segment {index + 1} adds" if equation.is_change else f"In segment {index + 1}"
+                blocks += [remark(lead * (len(equations) > 1)), equation] * bool(equation.pieces)
+            title = f"The score of {value_text(label)}"
+            found.append(Section(blocks, title, opening=f"{title}:"))
+        return found
+
+    def _held_out_scores(self, figures: Figures) -> tuple[ScoreTable, list[str]]:
+        scores, definitions = super()._held_out_scores(figures)
+        if (share := figures.accuracy) is not None:
+            tile = Tile("Accuracy", f"{share.value:.1%}", [f"{share.low:.1%} to {share.high:.1%}"])
+            scores = ScoreTable([*scores.rows, ("accuracy", share_with_range(share))], [*scores.tiles, tile])
+        return scores, [*definitions, "The deviance is twice the log loss."]
 
 
 def _where(index: int) -> str:

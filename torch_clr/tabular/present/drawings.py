@@ -1,20 +1,24 @@
 """The drawings of a fitted model that the public plots and the report use, and the look that all plots share."""
 
 import textwrap
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, PercentFormatter
 
 from torch_clr.support.notices import shortened
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, CurvePoint, Figures, HeldOut
+from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, Band, CalibrationPoint, CurvePoint, Figures, HeldOut
 from torch_clr.tabular.present import wording
 
 _RULE_COLOURS = ("#1f66c1", "#d9730d", "#12866f", "#9c4dcc", "#c4375a", "#7a6a12")
+_CLASS_COLOURS = colormaps["tab20"](np.r_[0:20:2, 1:20:2])
 GLOBAL_COLOUR, INK, _LINE_COLOUR = "#8a93a0", "#333a45", "#d9dde3"
 # Without these, a name with two dollar signs is typeset as mathematics.
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -24,6 +28,8 @@ _BESIDE: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
 _CLOSE = 0.07
 # Positive values that span more than this factor are plotted on a logarithmic scale.
 _WIDE_SPAN = 30
+
+Point = CalibrationPoint | Band
 
 
 def can_group(rows: HeldOut) -> bool:
@@ -63,22 +69,31 @@ def _grouped(rows: HeldOut, is_logarithmic: bool) -> np.ndarray:
     return np.exp(figures).T if is_logarithmic else np.transpose(figures)
 
 
+def by_event(points: Sequence[Point]) -> Iterator[tuple[str, Any, np.ndarray]]:
+    """Yield the label, the colour and the figures of each class's points, or of all the points if they have no class.
+
+    The figures are (4, n): the predicted mean, the observed mean, and the two ends of its interval.
+    """
+    for place, (event, own) in enumerate(groupby(points, lambda point: point.event)):
+        colour = rule_colour(0) if event is None else _CLASS_COLOURS[place % len(_CLASS_COLOURS)]
+        yield str(event), colour, np.array([[each.predicted, *astuple(each.observed)] for each in own]).T
+
+
 def draw_calibration(model: Model, figures: Figures, ax: Axes | None) -> Axes:
     """Draw the observed against the predicted mean of each calibration group, with 95% intervals."""
-    ax, points = styled(ax, "both"), figures.calibration
-    predicted = np.array([point.predicted for point in points])
-    observed, low, high = np.array([[each.observed.value, each.observed.low, each.observed.high] for each in points]).T
-    ax.plot(predicted, observed, "o", markersize=5, color=rule_colour(0))
-    ax.vlines(predicted, low, high, color=rule_colour(0), linewidth=1)
-    ends = np.array([np.min([predicted, observed]), np.max([predicted, observed])])
-    _draw_diagonal(
-        ax, ends, np.min([ends[0], *low]) > 0 and ends[1] > _WIDE_SPAN * ends[0] and not model.family.has_events
-    )
+    ax, are_shares, drawn = styled(ax, "both"), wording.predicts_shares(model), list(by_event(figures.calibration))
+    for label, colour, (predicted, observed, low, high) in drawn:
+        # Matplotlib leaves a label out of the legend if it starts with an underscore.
+        ax.plot(predicted, observed, "o", markersize=5, color=colour, label=" " + shortened(label, 20))
+        ax.vlines(predicted, low, high, color=colour, linewidth=1)
+    values = np.hstack([each for *_, each in drawn])
+    ends = np.array([values[:2].min(), values[:2].max()])
+    _draw_diagonal(ax, ends, values.min() > 0 and ends[1] > _WIDE_SPAN * ends[0] and not are_shares)
     for axis, side in ((ax.xaxis, "predicted"), (ax.yaxis, "observed")):
-        axis.set_label_text(f"{side} {mean_label(model)}", **AS_TEXT)
-        if model.family.has_events:
+        axis.set_label_text(f"{side} {_mean_label(model)}", **AS_TEXT)
+        if are_shares:
             axis.set_major_formatter(PercentFormatter(1))
-    return ax
+    return with_legend(ax, 3 if max(len(label) for label, *_ in drawn) < 12 else 2) if model.scores else ax
 
 
 def draw_curve(model: Model, figures: Figures, ax: Axes | None) -> Axes:
@@ -116,7 +131,7 @@ def _close_groups(points: list[CurvePoint]) -> list[list[CurvePoint]]:
     return [points[start:stop] for start, stop in pairwise(starts)]
 
 
-def mean_label(model: Model) -> str:
+def _mean_label(model: Model) -> str:
     """Return the label of an axis that has means of the target, or its rates."""
     return f"{wording.mean_noun(model)} of " * (model.exposure is None) + shortened(wording.outcome_text(model), 24)
 
@@ -166,7 +181,8 @@ def label_rows(ax: Axes, labels: list[str]) -> None:
 def with_legend(ax: Axes, columns: int = 3) -> Axes:
     """Add a legend above the axes, and return the axes."""
     spacing: dict[str, Any] = {"borderpad": 0, "columnspacing": 1, "handlelength": 1.2, "handletextpad": 0.5}
-    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, frameon=False, **spacing)
+    for text in ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, frameon=False, **spacing).texts:
+        text.set(**AS_TEXT)
     return ax
 
 

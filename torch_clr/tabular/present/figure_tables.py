@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torch_clr.rules.named import value_text
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, Figures, NewRowFigures, RuleFigures, tolerance_text
@@ -81,6 +82,18 @@ def part_table(model: Model, figures: Figures | None) -> TextTable:
         rows.append(row + [wording.interval_text(model, part.index) if part.index >= 0 else ""] * has_intervals)
     header += [f"{wording.LEVEL:.0%} prediction interval"] * has_intervals
     return TextTable(header, rows, parts=[part.index for part in parts])
+
+
+def class_table(model: Model, figures: Figures | None) -> TextTable:
+    """Return a table with a column for each segment: its share of the rows, its error, and its training classes."""
+    parts = parts_of(model, figures)
+    shares = [part.held_out.coverage.value if part.held_out else part.share for part in parts]
+    errors = [part.held_out.error.value if part.held_out else part.fit.error for part in parts]
+    rows = [["rows", *(f"{each:.1%}" for each in shares)], ["deviance", *(error_text(model, each) for each in errors)]]
+    for place, label in enumerate(model.classes or ()):
+        rates = (mean_text(model, rule.class_totals[place].observed_rate) for rule in model.rules)
+        rows.append([f"{value_text(label)} in training", *rates])
+    return TextTable(["", *(wording.sentence_case(part.name) for part in parts)], rows)
 
 
 def new_row_shares(model: Model, figures: Figures, unusual_label: str) -> list[tuple[str, str]]:

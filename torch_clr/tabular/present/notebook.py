@@ -13,5 +13,6 @@ def notebook_html(estimator: Any) -> str:
     """Return what a notebook shows of an estimator: its summary, and plots of its largest effects."""
     if not hasattr(estimator, "model_"):
         return as_notebook_cell(repr(estimator))
-    plots = effect_plots(effects_of(estimator.model_, estimator._predicts_outside)[0], _PLOTTED_COLUMNS)
+    outputs = effects_of(estimator.model_, estimator._predicts_outside)
+    plots = effect_plots(outputs[0], _PLOTTED_COLUMNS) if len(outputs) == 1 else []
     return as_notebook_cell(f"{estimator!r}\n\n{estimator.summary()}", plots)

@@ -19,7 +19,7 @@ from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.present import drawings
 from torch_clr.tabular.present.column_plots import draw_effect
 from torch_clr.tabular.present.drawings import AS_TEXT, GLOBAL_COLOUR, INK, label_rows, rule_colour, styled, with_legend
-from torch_clr.tabular.present.wording import part_name
+from torch_clr.tabular.present.wording import part_name, predicts_shares
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
@@ -33,6 +33,7 @@ def plot_effects(estimator: "RuleEstimator", columns: Sequence[Any] | None = Non
     """Plot each column's whole effect, with a curve for each segment and the distribution of the rows beneath.
 
     Under a log or logit link the effects are marked as factors. `estimator.effects()` has them as numbers.
+    With several classes, a column has a plot for each score that it moves.
 
     Parameters
     ----------
@@ -51,23 +52,28 @@ def plot_effects(estimator: "RuleEstimator", columns: Sequence[Any] | None = Non
         If no equation reads one of the columns, or there are fewer axes than columns.
     """
     model = estimator._fitted()
-    effects = {each.column.name: each for each in effects_of(model, estimator._predicts_outside)[0].columns}
-    axes = None if ax is None else np.ravel(ax)
-    names = list(effects)[: _PLOTTED_COLUMNS if axes is None else len(axes)]
-    names = names if columns is None else [columns] if isinstance(columns, str) else [*map(str, columns)]
-    if not names or (unread := [name for name in names if name not in effects]):
-        which = f"the column {unread[0]!r}" if names else "any column"
-        raise ValueError(f"no equation reads {which}, so there is no effect to plot")
+    outputs, axes = effects_of(model, estimator._predicts_outside), None if ax is None else np.ravel(ax)
+    effects = sorted((each for own in outputs for each in own.columns), key=lambda each: -each.size())
+    if columns is None:
+        effects = effects[: _PLOTTED_COLUMNS if axes is None else len(axes)]
+    else:
+        names = [columns] if isinstance(columns, str) else [*map(str, columns)]
+        if unread := set(names) - {each.column.name for each in effects}:
+            raise ValueError(f"no equation reads the column {min(unread)!r}, so it has no effect to plot")
+        effects = [each for name in names for each in effects if each.column.name == name]
+    if not effects:
+        raise ValueError("there is no effect to plot: no equation reads a column")
     if axes is None:
         from matplotlib import pyplot
 
-        across, down = min(len(names), 3), math.ceil(len(names) / 3)
+        across, down = min(len(effects), 3), math.ceil(len(effects) / 3)
         figure = pyplot.figure(figsize=(3.6 * across, 2.9 * down), layout="constrained")
-        axes = np.array([figure.add_subplot(down, across, place + 1) for place in range(len(names))])
-    if len(axes) < len(names):
-        raise ValueError(f"ax must have one Axes for each of the {len(names)} columns, got {len(axes)}")
-    for name, own in zip(names, axes, strict=False):
-        draw_effect(effects[name], own).set_title(textwrap.fill(name, 32), loc="left", **AS_TEXT)
+        axes = np.array([figure.add_subplot(down, across, place + 1) for place in range(len(effects))])
+    if len(axes) < len(effects):
+        raise ValueError(f"ax must have one Axes for each of the {len(effects)} plots, got {len(axes)}")
+    for effect, own in zip(effects, axes, strict=False):
+        title = effect.column.name + f", on {effect.model.target}" * bool(model.scores)
+        draw_effect(effect, own).set_title(textwrap.fill(title, 32), loc="left", **AS_TEXT)
         if len(own.get_legend_handles_labels()[1]) > 1:
             own.legend(fontsize="small", frameon=False)
     return axes[0].get_figure(root=True)
@@ -86,10 +92,12 @@ def plot_coefficients(estimator: "RuleEstimator", *, ax: Axes | None = None, top
     Raises
     ------
     ValueError
-        If `top` is not a count.
+        If `top` is not a count, or the model has several classes.
     """
     require_count("top", top)
-    model, ax = estimator._fitted(), styled(ax, "x")
+    if (model := estimator._fitted()).scores:
+        raise ValueError("plot_coefficients does not draw a model of several classes: use plot_effects")
+    ax = styled(ax, "x")
     fits = [(part_name(model, at), rule_colour(at), rule) for at, rule in enumerate(model.rules)]
     fits += [*[("other rows", INK, model.rest)] * bool(model.rest), ("global fit", GLOBAL_COLOUR, model.global_fit)]
     slopes = np.array([fit.coef for *_, fit in fits]) * [each.spread for each in model.predictors]
@@ -105,7 +113,7 @@ def plot_coefficients(estimator: "RuleEstimator", *, ax: Axes | None = None, top
 def plot_predictions(
     estimator: "RuleEstimator", X: Any = None, y: Any = None, *, ax: Axes | None = None, exposure: Any = None
 ) -> Axes:
-    """Plot actual against predicted values, inside the rules and outside. A yes/no target gets `plot_calibration`.
+    """Plot actual against predicted values, inside the rules and outside. A target of labels gets `plot_calibration`.
 
     Each point is the mean of ten or more rows with similar predictions, and its bar reaches one standard deviation of
     their errors each way. No single row is drawn.
@@ -122,7 +130,7 @@ def plot_predictions(
         If there are too few rows for a group, or if the fit had an exposure and `X` comes without one.
     """
     model = estimator._fitted()
-    if model.family.has_events:
+    if predicts_shares(model):
         return plot_calibration(estimator, X, y, ax=ax, exposure=exposure)
     if X is not None and y is not None:
         return drawings.draw_predictions(model, predicted_rows(model, X, y, exposure), ax)

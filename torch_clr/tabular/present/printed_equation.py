@@ -80,7 +80,7 @@ def shared_rule(model: Model) -> Rule | None:
     Each coefficient is the value that most segments have, or 0 if no two agree. The intercept is the last segment's,
     unless several agree on another.
     """
-    if not model.covers_all:
+    if not model.covers_all or model.scores:
         return None
     coef = tuple(_commonest(values, 0.0) for values in zip(*(rule.coef for rule in model.rules), strict=True))
     intercept = _commonest([rule.intercept for rule in model.rules], model.rules[-1].intercept)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import astuple
 
-from torch_clr.rules.named import value_text
+from torch_clr.rules.named import name_text, value_text
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.fitted import CEILING_FACTOR, Model
 from torch_clr.tabular.model.measures import Figures
@@ -18,7 +18,13 @@ _TOTAL_MISSED = 0.02
 
 
 def target_remarks(model: Model) -> list[str]:
-    """Return a sentence that names a classifier's event or the model's exposure, if it has either."""
+    """Return the sentences that name a classifier's classes or event, or the model's exposure, if it has any."""
+    if model.scores:
+        return [
+            f"The classes of {model.target} are {', '.join(map(value_text, model.classes or ()))}. Each has a score, "
+            "and its probability is proportional to the exponential of that score. So only the differences between "
+            "the scores matter."
+        ]
     if model.classes is not None:
         other = value_text(model.classes[0])
         return [f"The event is {wording.outcome_text(model, quoted=True)}, and the other label is {other}."]
@@ -26,6 +32,17 @@ def target_remarks(model: Model) -> list[str]:
         lead = f"The exposure is {model.exposure}" if model.exposure else "The fit had an exposure"
         return [f"{lead}: a rate is {model.target} for each unit of it."]
     return []
+
+
+def constraints(parameters: Parameters) -> list[str]:
+    """Return a sentence for each kind of constraint that the fit kept."""
+    texts = []
+    for sign, verb in ((1, "falls"), (-1, "rises")):
+        if names := [name_text(name) for name, own in parameters.monotonic_cst or () if own == sign]:
+            texts.append(f"By constraint, the prediction never {verb} as {' or '.join(names)} goes up.")
+    if parameters.require:
+        texts.append(f"Required in every equation: {', '.join(map(name_text, parameters.require))}.")
+    return texts
 
 
 def verdict_text(model: Model, figures: Figures) -> str:
@@ -60,7 +77,7 @@ def caveats(model: Model, figures: Figures) -> list[str]:
 def equation_definitions(model: Model) -> list[str]:
     """Return the sentences that say where the printed equations stop holding: beyond their limits, and at a ceiling."""
     fits, texts = (*model.rules, model.fallback), []
-    if any(coef and limits for fit in fits for coef, limits in zip(fit.coef, fit.limits or (), strict=False)):
+    if any(coef and limits for fit in fits for coef, limits in zip(fit.slopes, fit.limits or (), strict=False)):
         texts.append(
             "Away from its training rows, an equation may go on at another slope or stop following a number. The "
             "table of effects() (show --effects) has each column's whole curve."

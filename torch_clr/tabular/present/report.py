@@ -14,7 +14,7 @@ from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import drawings, plots, wording
-from torch_clr.tabular.present.column_sections import actual_section, effects_section
+from torch_clr.tabular.present.column_sections import actual_section, effect_sections
 from torch_clr.tabular.present.description import description_of
 from torch_clr.tabular.present.document import Detail, Paragraph, Plot, Section
 from torch_clr.tabular.present.html_writer import as_page
@@ -65,7 +65,7 @@ def write_report(
     if evaluation is not None and [rule.coef for rule in evaluation.model.rules] != [rule.coef for rule in model.rules]:
         raise ValueError("the evaluation is of another model")
     parameters = estimator._parameters_now
-    figures, effects = evaluation or model.figures, effects_of(model, parameters.predicts_outside)[0]
+    figures, effects = evaluation or model.figures, effects_of(model, parameters.predicts_outside)
     document = description_of(model, figures).of_fit(parameters)
     pictures = [
         actual_section(model, figures),
@@ -73,7 +73,7 @@ def write_report(
         _shapley(estimator, X),
     ]
     document = replace(
-        document, effects=[effects_section(effects, document.effects)], further=[*pictures, *document.further]
+        document, effects=effect_sections(effects, document.effects), further=[*pictures, *document.further]
     )
     title, question = _heading(model, parameters)
     facts = [source, f"fitted on {model.rows:,} rows", f"{model.family.name} family", question]
@@ -136,7 +136,9 @@ def _shapley(estimator: "RuleEstimator", X: Any) -> Section:
         "which has each column's median or commonest category. A column acts through the condition when it changes "
         "which equation applies, and through the coefficients when it is a predictor in that equation."
     )
-    if scale != estimator.model_.target:
+    if estimator.model_.scores:
+        text += " Each row's values are those of the score of its most probable class."
+    elif scale != estimator.model_.target:
         text += f" The values are on the scale of {scale}."
     plot = Plot(partial(plots.plot_importance, explanation), overall, height, 6.4)
     return Section([Paragraph(text), plot], "Shapley values")

@@ -2,7 +2,7 @@
 
 from torch_clr.rules.named import name_text, value_text
 from torch_clr.tabular.coding import labels
-from torch_clr.tabular.effects import Effects, has_factors
+from torch_clr.tabular.effects import Effects
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, tolerance_text
 from torch_clr.tabular.model.parameters import Parameters
@@ -17,29 +17,35 @@ _LISTED, _LISTED_COLUMNS = 5, 12
 
 def parts(model: Model, figures: Figures | None, title: str) -> Section:
     """Return the section with each rule's share of the rows, its observed and predicted mean, and its error."""
-    table, noun = figure_tables.part_table(model, figures), wording.mean_noun(model)
-    if figures is None:
-        return Section([Detail([remark("On the training rows.")]), table], title)
+    table = (figure_tables.class_table if model.scores else figure_tables.part_table)(model, figures)
+    basis = Detail([remark(f"On {wording.basis_text(model, figures) if figures else 'the training rows'}.")])
+    if figures is None or model.scores:
+        return Section([basis, table], title)
+    noun = wording.mean_noun(model)
     star = ", and * marks one that is clearly not zero" * any(each.is_biased for each in parts_of(model, figures))
     definitions = [f"The bias is the predicted {noun} less the observed one{star}."]
     if model.figures is not None and not (model.family.is_quadratic or model.family.has_events):
         definitions += [f"An interval for {model.target} widens with the prediction, and is shown around the mean one."]
-    return Section([Detail([remark(f"On {wording.basis_text(model, figures)}.")]), table, remark(*definitions)], title)
+    return Section([basis, table, remark(*definitions)], title)
 
 
-def effect_ranges(effects: Effects) -> Section:
+def effect_ranges(model: Model, outputs: list[Effects]) -> Section:
     """Return the section with each column's lowest and highest effect, where the training rows lie."""
-    model, rows = effects.model, []
-    for effect in effects.columns:
-        points = [(0.0, effect.base)]
-        for place in range(len(effects.parts)):
-            points += zip(effect.at(cells := effect.occupied(place))[place], cells, strict=True)
-        ends = (find(points, key=lambda point: round(point[0], 12)) for find in (min, max))
-        texts = [f"{wording.effect_text(model, value)} at {effect.text(cell)}" for value, cell in ends]
-        rows.append([name_text(effect.column.name), effect.text(effect.base), *texts])
-    noun = wording.factor_noun(model) if has_factors(model) else f"effect on {wording.target_text(model)}"
-    lead = f"Each column's whole {noun}, against its base{', in any segment' * (len(effects.parts) > 1)}:"
-    table = TextTable(["Column", "Base", "Lowest", "Highest"], rows, _LISTED_COLUMNS, words=4)
+    rows: list[tuple[float, list[str]]] = []
+    for effects in outputs:
+        for effect in effects.columns:
+            points = [(0.0, effect.base)]
+            for place in range(len(effects.parts)):
+                cells = effect.occupied(place)
+                points += zip(effect.at(cells)[place].tolist(), cells, strict=True)
+            ends = (find(points, key=lambda point: round(point[0], 12)) for find in (min, max))
+            texts = [f"{wording.effect_text(effects.model, value)} at {effect.text(cell)}" for value, cell in ends]
+            name = name_text(effect.column.name) + f", on {effects.model.target}" * bool(model.scores)
+            rows.append((effect.size(), [name, effect.text(effect.base), *texts]))
+    noun = "effect on a score" if model.scores else wording.effect_noun(model)
+    lead = f"Each column's whole {noun}, against its base{', in any segment' * (len(outputs[0].parts) > 1)}:"
+    ordered = [row for _, row in sorted(rows, key=lambda each: -each[0])]
+    table = TextTable(["Column", "Base", "Lowest", "Highest"], ordered, _LISTED_COLUMNS, words=4)
     return Section([remark(lead), table] if rows else [])
 
 

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+import numpy as np
+
 from torch_clr.rules.named import Disjunction
 from torch_clr.stored.pickles import public
 from torch_clr.tabular.model.fitted import Model
@@ -27,38 +29,25 @@ def summary_text(model: Model, parameters: Parameters) -> str:
 
 def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
     """Return the model as plain values. A text that would name a label that the model doesn't use is None."""
-    disclosure, shared, stability, certificate = (
-        Disclosure(model),
-        shared_rule(model),
-        model.stability,
-        model.certificate,
-    )
+    disclosure, shared = Disclosure(model), shared_rule(model)
+    stability, certificate = model.stability, model.certificate
     places = [at for at, each in enumerate(model.predictors) if disclosure.allows(labels_of_predictor(model, each))]
     predictors = [model.predictors[at] for at in places]
     shown = dict(zip(places, map(model.label, predictors), strict=True))
 
     def text(condition: Disjunction, part: object = None) -> str | None:
-        return (
-            str(condition if part is None else part)
-            if disclosure.allows(labels_of_condition(model, condition))
-            else None
-        )
+        is_shown = disclosure.allows(labels_of_condition(model, condition))
+        return str(condition if part is None else part) if is_shown else None
 
     def describe(rule: Rule) -> dict[str, Any]:
-        terms = zip(rule.condition.terms, rule.terms, strict=True)
-        values, slopes = json_values(replace(rule, domain=None)), {label: rule.coef[at] for at, label in shown.items()}
+        terms, coef = zip(rule.condition.terms, rule.terms, strict=True), np.transpose(rule.coef).tolist()
+        values = json_values(replace(rule, domain=None))
         limits, _ = values["limits"], values.pop("domain")
-        # The exponential of one slope means nothing if the column has further terms.
-        terms_of = Counter(each.column for each, coef in zip(model.predictors, rule.coef, strict=True) if coef)
-        lone = (
-            at for at, each in zip(places, predictors, strict=True) if terms_of[each.column] == 1 and not each.transform
-        )
-        ratios = {shown[at]: math.exp(min(rule.coef[at], 700)) for at in lone if rule.coef[at]}
         return values | {
             "condition": text(rule.condition),
             "equation": equation_text(model, rule) if disclosure.allows(labels_of_equation(model, rule)) else None,
-            "coef": slopes,
-            "ratios": ratios if model.family.ratio_name else None,
+            "coef": {label: coef[at] for at, label in shown.items()},
+            "ratios": _ratios(model, rule, shown) if model.family.ratio_name else None,
             "limits": {label: limits[at] for at, label in shown.items() if limits and limits[at]},
             "terms": [{"condition": text(rule.condition, term), **json_values(fit)} for term, fit in terms],
         }
@@ -69,7 +58,10 @@ def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
         "mu": None if model.covers_all or not model.searched else certificate.mu if certificate else parameters.mu,
         "scale": model.scale,
         "family": model.family.name,
-        "event": model.classes and model.classes[1],
+        "event": None if model.scores else model.classes and model.classes[1],
+        "classes": model.classes and list(model.classes),
+        "monotonic_cst": dict(parameters.monotonic_cst or ()),
+        "require": list(parameters.require or ()),
         "exposure": model.exposure,
         "objective": model.objective.value,
         "covers_all": model.covers_all,
@@ -103,6 +95,14 @@ def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
         "advice": remarks.advice(model, parameters),
         "notices": list(model.notices),
     }
+
+
+def _ratios(model: Model, rule: Rule, labels: dict[int, str]) -> dict[str, float]:
+    """Return the exponential of each slope that is its column's only term. Any other slope's would mislead."""
+    used = {at: model.predictors[at] for at in np.flatnonzero(rule.coef).tolist()}
+    counts = Counter(each.column for each in used.values())
+    lone = (at for at, each in used.items() if counts[each.column] == 1 and not each.transform and at in labels)
+    return {labels[at]: math.exp(min(rule.coef[at], 700)) for at in lone}
 
 
 def figures_dict(model: Model, figures: Figures) -> dict[str, Any]:

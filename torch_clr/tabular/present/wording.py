@@ -27,7 +27,7 @@ def outcome_text(model: Model, quoted: bool = False) -> str:
     If `quoted`, columns' names are quoted as in a condition.
     """
     name = name_text if quoted else str
-    if model.classes is not None:
+    if model.classes is not None and not model.scores:
         return f"{name(model.target)} == {value_text(model.classes[1])}"
     return name(model.target) + ("" if model.exposure is None else f" / {name(model.exposure or 'exposure')}")
 
@@ -69,8 +69,10 @@ def rounded_text(number: float, multiplier: float, allowed: float) -> str:
     return value_text(next((short for short in shortened if abs(short - number) * multiplier <= allowed), number))
 
 
-def factor_noun(model: Model) -> str:
-    """Return the phrase for what a factor multiplies, such as "factor on the odds of y == 1"."""
+def effect_noun(model: Model) -> str:
+    """Return the phrase for a column's effect, such as "effect on rent" or "factor on the odds of y == 1"."""
+    if not has_factors(model):
+        return f"effect on {target_text(model)}"
     return f"factor on {'the odds of ' * model.family.has_events}{outcome_text(model)}"
 
 
@@ -142,15 +144,20 @@ def auc_text(auc: float | None) -> str:
     return "" if auc is None else f"{auc:.3f}" if auc >= 0 else "unknown"
 
 
+def predicts_shares(model: Model) -> bool:
+    """Return whether the predictions are probabilities, whose means are shown as percentages."""
+    return model.family.has_events or model.family.has_classes
+
+
 def mean_noun(model: Model) -> str:
-    return "rate" if model.family.has_events or model.exposure is not None else "mean"
+    return "rate" if predicts_shares(model) or model.exposure is not None else "mean"
 
 
 def mean_text(model: Model, mean: float | None, signed: bool = False) -> str:
     """Return a mean of the target or of its predictions as text. The rate of an event is a percentage."""
     if mean is None or not math.isfinite(mean):
         return "unknown"
-    if model.family.has_events:
+    if predicts_shares(model):
         return format(mean, "+" * signed + (".2%" if 0 < abs(mean) < 0.01 and not signed else ".1%"))
     return number_text(mean, signed)
 
