@@ -10,8 +10,7 @@ from experiments.rating_tables import added_up
 from tests.tabular.handmade import expected, handmade, new_table, with_model
 from tests.tabular.present.test_report import Page
 from torch_clr.cli import main
-from torch_clr.tabular import write_report
-from torch_clr.tabular.present.plots import plot_effects
+from torch_clr.tabular import plot_effects, write_report
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 
@@ -165,5 +164,7 @@ def test_the_summary_names_the_constraints_and_the_effects_keep_them():
     assert estimator.to_dict()["monotonic_cst"] == {"age": -1}
     effects = estimator.effects()
     assert "noise" in set(effects["column"])
-    for _, lines in effects[(effects["column"] == "age") & (effects["value"].map(type) == float)].groupby("segment"):
+    for _, lines in effects[(effects["column"] == "age") & effects["value"].map(pd.api.types.is_number)].groupby(
+        "segment"
+    ):
         assert (np.diff(lines["effect"]) <= 1e-12).all()

@@ -152,7 +152,7 @@ def notes(model: Model, parameters: Parameters, figures: Figures | None) -> Sect
             f"For the held-out figures, {repeated} was repeated without each fold, and tested on that fold. The "
             "equations above are fitted on all rows."
         )
-        if model.searched and figures.plain_error:
+        if model.searched and figures.plain_error and not model.scores:
             texts[-1] += " The intervals allow for how far the folds' rules differ from the final ones."
     if model.family.has_relative_errors:
         texts.append("The equations give the logarithm, so a prediction is a median and not a mean.")

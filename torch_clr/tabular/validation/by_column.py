@@ -152,10 +152,14 @@ def _intervals(column: Column, cells: np.ndarray, weight: np.ndarray) -> dict[st
     count = min(len(present) // _ROWS_A_BAND, _MOST_BANDS)
     if count < 2 or present[0] == present[-1]:
         return {"(present)": ~np.isnan(cells)}
-    edges = _quantiles(cells, weight, np.arange(1, count) / count)
-    decimals = 1 - math.floor(math.log10(np.ptp(edges) or np.ptp(present)))
     # If most rows have the highest value, the band below them ends at the next value.
-    edges = np.unique(np.round(edges.clip(max=present[present < present[-1]][-1]), decimals))
+    edges = np.unique(
+        _quantiles(cells, weight, np.arange(1, count) / count).clip(max=present[present < present[-1]][-1])
+    )
+    # An edge is rounded by a small part of the distance to its neighbours.
+    gaps = np.diff(edges, prepend=edges[0] - np.ptp(present), append=edges[-1] + np.ptp(present))
+    decimals = np.ceil(-np.log10(np.minimum(gaps[:-1], gaps[1:]) / 3) - 1e-9).astype(int)
+    edges = np.array(list(map(round, edges.tolist(), decimals.tolist())))
     ends, start = [-math.inf], 0
     for edge, stop in zip(edges, np.searchsorted(present, edges, side="right"), strict=True):
         if min(stop - start, len(present) - stop) >= LEAST_GROUP_ROWS:
