@@ -42,7 +42,7 @@ def draw_effect(effect: ColumnEffect, ax: Axes) -> Axes:
         part = effect.parts[place]
         colour, name = (INK, None) if is_shared else (rule_colour(part), wording.part_name(effect.model, part))
         # A curve that repeats an earlier one is dashed, and points stand side by side, so that none is hidden.
-        line, dashes = own[~np.isnan(own) & is_number], "-" if twins[place] == place else (2 * place, (2, 4))
+        line, dashes = own[~np.isnan(own) & is_number], "-" if twins[place] == place else (2 * place, (3, 3))
         marker = "." if len(line) == 1 or len(effect.single_values) else ""
         ax.plot(line, effect.at(line)[place], color=colour, label=name, linewidth=1.8, linestyle=dashes, marker=marker)
         is_point = (np.isnan(cells) & np.isnan(own).any()) | (np.isin(cells, own) & (not is_number))
