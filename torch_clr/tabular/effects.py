@@ -15,6 +15,7 @@ import pandas as pd
 
 from torch_clr.rules.columns import days
 from torch_clr.rules.named import name_text, value_text
+from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.named_labels import Label, used_labels
 
@@ -237,6 +238,12 @@ class ColumnEffect:
         """Return a coded cell as it is printed: a level in quotes, and a number to about five digits of its range."""
         if math.isnan(cell) or (self.column.categorical and cell < 0):
             return self.value(cell)
-        if not self.column.categorical and (spanned := self.distribution[0]).size > 1:
-            cell = round(cell, 4 - math.floor(math.log10(np.nanmax(spanned) - np.nanmin(spanned) or 1))) + 0.0
-        return self.value(cell)[:19] if self.column.kind == "date" else value_text(self.value(cell))
+        if self.column.kind == "number" and (spanned := self.distribution[0]).size > 1:
+            cell = round(cell, 4 - math.floor(math.log10(np.nanmax(spanned) - np.nanmin(spanned) or 1)))
+        return coded_text(self.column, cell)
+
+
+def coded_text(column: Column, cell: float) -> str:
+    """Return a coded cell as text. A date is given to the second, in UTC if it has a zone, and without midnight."""
+    value = column.decode(float(cell) + 0.0)
+    return str(value)[:19].removesuffix(" 00:00:00") if column.kind == "date" else value_text(value)

@@ -1,7 +1,8 @@
 """The small plots of single columns: each one's effect, and actual against expected in bands of its values."""
 
-import textwrap
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,8 +18,9 @@ from torch_clr.tabular.present.drawings import AS_TEXT, GLOBAL_COLOUR, INK, rule
 MOST_PLOTTED_LEVELS = 14
 # The distribution of the rows takes this share of a plot's height.
 _STRIP = 0.17
-# Labels are slanted if all of them together are longer than this.
-_LEVEL_WIDTH = 30
+# This many characters fit side by side under a plot. Longer labels of groups are slanted, or else stand upright.
+_AXIS_CHARACTERS, _LONGEST_SLANTED, _LONGEST_LABEL = 30, 18, 80
+_INCHES_A_CHARACTER = 0.062
 
 
 def draw_effect(effect: ColumnEffect, ax: Axes) -> Axes:
@@ -102,23 +104,33 @@ def _draw_strip(
 def _mark_numbers(ax: Axes, effect: ColumnEffect, present: np.ndarray, missing: np.ndarray) -> None:
     """Mark the horizontal axis with round numbers or dates, and with the place of the missing cells if there is one."""
     if effect.column.kind == "date":
-        ticks = np.unique(np.linspace(present[0], present[-1], 6)[1 :: 3 if len(missing) else 2])
-        is_long = np.ptp(present) > len(ticks)
-        labels = [
-            effect.text(round(tick))[:10] if is_long else effect.text(tick)[:19].replace(" ", "\n") for tick in ticks
-        ]
+        ticks = present[len(present) // 8 :: math.ceil(len(present) / 3)]
+        labels = [effect.text(tick).replace(" ", "\n") for tick in ticks]
     else:
-        ticks = np.array(
-            MaxNLocator(5, steps=[1, 2, 5, 10], integer=not (present % 1).any()).tick_values(present[0], present[-1])
-        )
+        locator = MaxNLocator(5, steps=[1, 2, 5, 10], integer=not (present % 1).any())
+        ticks = np.array(locator.tick_values(present[0], present[-1]))
         ticks = ticks[(ticks >= ax.get_xlim()[0]) & (ticks <= present[-1])]
         labels = ax.xaxis.get_major_formatter().format_ticks(ticks.tolist())
+    # The missing cells take a quarter of the axis.
+    needed = len(labels) * max((len(line) for each in labels for line in each.splitlines()), default=0)
+    step = max(math.ceil(needed * (1 + len(missing) / 3) / _AXIS_CHARACTERS), 1)
+    ticks, labels = ticks[::step], labels[::step]
     ax.set_xticks([*ticks, *missing], [*labels, *["missing"] * len(missing)])
 
 
 def _mark_groups(ax: Axes, labels: Sequence[str]) -> None:
-    """Label the groups along the horizontal axis. Long labels are wrapped and slanted."""
-    labels = [textwrap.fill(shortened(each, 48), 24) for each in labels]
-    is_long = len(labels) * (1 + max(map(len, labels))) > _LEVEL_WIDTH
-    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "fontsize": "small"} if is_long else {}
-    ax.set_xticks(range(len(labels)), labels, **slant, **AS_TEXT)
+    """Label the groups along the horizontal axis."""
+    labels = [shortened(" ".join(each.split()), _LONGEST_LABEL) for each in labels]
+    longest = max(map(len, labels))
+    style: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "fontsize": "small"}
+    if longest > _LONGEST_SLANTED:
+        style = {"rotation": 90, "fontsize": "small"}
+    ax.set_xticks(
+        range(len(labels)), labels, **(style if len(labels) * (1 + longest) > _AXIS_CHARACTERS else {}), **AS_TEXT
+    )
+
+
+def extra_height(ax: Axes) -> float:
+    """Return the inches that a small plot needs for slanted or upright labels, beyond its usual height."""
+    heights = [len(each.get_text()) * math.sin(math.radians(each.get_rotation())) for each in ax.get_xticklabels()]
+    return _INCHES_A_CHARACTER * max(heights, default=0)

@@ -1,18 +1,19 @@
 """The report's sections with a small plot for each column: the effects, and actual against expected."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.effects import ColumnEffect, Effects, has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Band, CalibrationPoint, Figures
 from torch_clr.tabular.present import drawings, wording
-from torch_clr.tabular.present.column_plots import MOST_PLOTTED_LEVELS, draw_bands, draw_effect
+from torch_clr.tabular.present.column_plots import MOST_PLOTTED_LEVELS, draw_bands, draw_effect, extra_height
 from torch_clr.tabular.present.document import Block, Detail, Paragraph, Plot, Section, TextTable, remark
 from torch_clr.tabular.present.wording import effect_text, mean_text, sentence_case
 
@@ -22,6 +23,11 @@ _TABLED_VALUES = 8
 _HEIGHT, _WIDTH = 2.6, 3.3
 
 
+def _small_plot(draw: Callable[[Axes], Axes], title: str, caption: str = "") -> Plot:
+    """Return one column's plot, which grows to hold long labels."""
+    return Plot(lambda ax: ax.figure.set_figheight(_HEIGHT + extra_height(draw(ax))), caption, _HEIGHT, _WIDTH, title)
+
+
 def effect_plots(effects: Effects, count: int) -> list[Plot]:
     """Return a small plot for each of the `count` columns with the largest effects."""
     plots = []
@@ -29,7 +35,7 @@ def effect_plots(effects: Effects, count: int) -> list[Plot]:
         levels = len(each.levels)
         caption = f"base {each.text(each.base)}"
         caption += f", and the commonest of {levels:,} levels" * (levels > MOST_PLOTTED_LEVELS)
-        plots.append(Plot(partial(draw_effect, each), caption, _HEIGHT, _WIDTH, each.column.name))
+        plots.append(_small_plot(partial(draw_effect, each), each.column.name, caption))
     return plots
 
 
@@ -130,7 +136,7 @@ def actual_section(model: Model, figures: Figures | None) -> Section:
     ]
     if figures.by_column:
         columns = groupby(figures.by_column, lambda band: band.column)
-        plots = [Plot(partial(draw_bands, model, [*bands]), "", _HEIGHT, _WIDTH, name) for name, bands in columns]
+        plots = [_small_plot(partial(draw_bands, model, [*bands]), name) for name, bands in columns]
         rows = [[each.column, each.label, f"{each.share:.1%}", *_compared(model, each)] for each in figures.by_column]
         text = f"By column. The dots are the actual {noun}s, the dashes the expected ones, and the bars the rows."
         table = TextTable(["Column", "Values", "Rows", *header], rows, words=2)

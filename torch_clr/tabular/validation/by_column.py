@@ -5,16 +5,16 @@ Both are saved with the model, so they tell of groups of rows, at round values a
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, product
 
 import numpy as np
 
 from torch_clr.rules.columns import Value
-from torch_clr.rules.named import value_text
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.kinds import Column, level_places
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.effects import Effects, effects_of
+from torch_clr.tabular.effects import Effects, coded_text, effects_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, Band, Distribution, Estimate, Figures
 from torch_clr.tabular.validation.estimates import calibration, observed_rate, rate_estimate
@@ -166,10 +166,7 @@ def _intervals(column: Column, cells: np.ndarray, weight: np.ndarray) -> dict[st
             ends, start = [*ends, float(edge)], stop
     if len(ends) == 1:
         return {"(present)": ~np.isnan(cells)}
-
-    def text(cell: float) -> str:
-        return str(column.decode(cell)) if column.kind == "date" else value_text(float(cell) + 0.0)
-
+    text = partial(coded_text, column)
     bands = {}
     for low, high in pairwise([*ends, math.inf]):
         own = cells[mask := (cells > low) & (cells <= high)]
