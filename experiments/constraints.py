@@ -20,7 +20,7 @@ _ERRORS = {"real": mean_squared_error, "binary": log_loss, "count": mean_poisson
 
 @dataclass(frozen=True)
 class Config:
-    """Tables of each of `kinds` are cut to `max_rows`. The grid has `grid_points` values for each of `grid_rows` rows."""
+    """Tables of each of `kinds` are cut to `max_rows`. The grid is `grid_points` values on `grid_rows` rows."""
 
     kinds: list[str]
     seeds: list[int]

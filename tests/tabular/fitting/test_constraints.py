@@ -131,6 +131,16 @@ def test_required_columns_are_in_every_equation(estimator):
         assert {"idle", "shop"} <= used
 
 
+@pytest.mark.parametrize("arguments", [{}, {"max_predictors": 5}, {"fitter": LeastSquares()}])
+def test_a_required_column_that_decides_the_segments_is_still_in_their_equations(arguments):
+    frame, signal = table()
+    estimator = clr.SegmentedRegressor(2, require=["region"], **arguments).fit(frame, signal)
+    own = [each.column == "region" for each in estimator.model_.predictors]
+    assert estimator.rules_[0].condition.names == {"region"}
+    assert all(rule.slopes[own].any() for rule in estimator.rules_)
+    np.testing.assert_allclose((signal - estimator.predict(frame)).groupby(frame["region"]).mean(), 0, atol=1e-9)
+
+
 def test_a_required_column_is_hardly_shrunk_and_would_otherwise_be_dropped():
     frame, _ = table()
     frame, target = frame[["load", "idle"]], frame["load"] + np.random.default_rng(1).normal(size=len(frame))

@@ -101,6 +101,17 @@ class EquationSet:
         added = (constants * design[masks.argmax(1)]).sum(1)
         return replace(self, coef=self.coef - constants, intercepts=self.intercepts + added)
 
+    def borrow(self, place: int, other: "EquationSet", schema: Schema, name: str, cells: np.ndarray) -> None:
+        """Give the equation at `place` the terms of one `other` equation in a column, if its rows can't tell them.
+
+        That is so where the column is constant in the rows' coded `cells`. Their predictions stay as they are.
+        """
+        own, values = np.array([each.column == name for each in self.predictors], bool), cells[:, schema.place(name)]
+        if self.coef[place, own].any() or len(np.unique(values)) > 1:
+            return
+        self.coef[place, own], self.limits[place, own] = other.coef[0, own], other.limits[0, own]
+        self.intercepts[place] -= other.terms(schema, cells[:1], np.ones((1, 1), bool))[0, own].sum(0)
+
     def __getitem__(self, places: Sequence[int] | np.ndarray | slice) -> "EquationSet":
         """Return the equations at these places, which may repeat."""
         return replace(self, coef=self.coef[places], intercepts=self.intercepts[places], limits=self.limits[places])
