@@ -130,6 +130,23 @@ def test_constraints_have_flags_and_are_saved(cli, policies, tmp_path):
         (["--require", "age", "--regress-on", "town"], "is in --require, so it must be in --regress-on too"),
         (["--increasing", "age", "--fitter", "ridge"], "--increasing or --decreasing conflicts with --fitter"),
         (["--increasing", "town"], "have no order"),
+        (["--increasing", "town", "--order", "town", "Graz", "Wien"], "but lacks 'Linz'"),
+        (["--order", "town", "Graz", "Linz"], "has no effect"),
         (["--event", "1"], "holds numbers"),
     ]:
         assert message in cli(*command, *flags).err
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_a_category_takes_its_order_from_a_flag_or_from_the_file(cli, policies, tmp_path, name):
+    table, model, levels = tmp_path / name, tmp_path / "m.json", ["low", "unseen", "middle", "high"]
+    band = pd.cut(policies["age"], [-9, -1, 1, 9], labels=["low", "middle", "high"]).cat.set_categories(levels)
+    frame = pd.DataFrame({"band": band, "left": policies["left"], "cost": (policies["age"] + 0.3).abs()})
+    frame.to_csv(table, index=False) if name == "t.csv" else frame.to_parquet(table)
+    flags = ["--increasing", "band", "--decreasing", "left", *["--order", "band", *levels] * (name == "t.csv")]
+    assert cli("segment", table, "--target", "cost", "--quick", "--out", model, *flags).status == 0
+    grid = pd.DataFrame({"band": np.repeat(levels, 2), "left": ["Yes", "No"] * 4})
+    predicted = clr.SegmentedRegressor.load(model).predict(grid).reshape(4, 2)
+    assert (np.diff(predicted, axis=0) >= 0).all()
+    assert (np.diff(predicted, axis=1) >= 0).all()
+    assert predicted[-1, 0] > predicted[0, 0] + 0.5

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from torch_clr.cli.messages import flag_of, notice
 from torch_clr.cli.opening import find_column, is_given, opened, reading_of, tell_of_missing_targets
@@ -146,7 +147,8 @@ class TrainingRows:
         }
         self._refuse_conflicts()
         forced: dict[str, TextKind] = dict.fromkeys(self.chosen["text"], "text")
-        self.labels = self._labels(arguments)
+        self.labels, self.orders = self._labels(arguments), self._orders(arguments)
+        forced |= dict.fromkeys(self.orders, "text")
         forced |= dict.fromkeys(filter(None, [*self.chosen["number"], self.weight, self.exposure]), "number")
         forced[self.target] = "text" if self.labels else "number"
         names = self._used_names(getattr(arguments, "where", None) or "")
@@ -162,6 +164,7 @@ class TrainingRows:
         for _, values in self.table.chunks(self.kinds):
             has_target = is_given(values[self.target], self.labels)
             rows = values if has_target.all() else values[has_target]
+            rows = rows.assign(**{name: _in_order(rows[name], levels) for name, levels in self.orders.items()})
             read, kept = read + len(values), kept + len(rows)
             if self._is_first_pass and len(rows):
                 reservoir.add(rows)
@@ -194,6 +197,21 @@ class TrainingRows:
         )
         return [] if are_numbers and not (is_text or are_codes) else list(words if len(words) > 1 else found)
 
+    def _orders(self, arguments: Namespace) -> dict[str, list[str]]:
+        """Return the levels of the monotonic categories in their order, as --order or else a Parquet file has them."""
+        orders = {find_column(name, self.table, "--order"): levels for name, *levels in arguments.order}
+        monotonic = {*self.chosen["increasing"], *self.chosen["decreasing"]}
+        for name, levels in orders.items():
+            if name not in monotonic:
+                raise ValueError(f"--order has no effect, unless {name!r} is given to --increasing or --decreasing")
+            if len(set(levels)) < max(len(levels), 2):
+                raise ValueError(f"--order needs two or more different categories after {name!r}")
+        for name in monotonic - orders.keys() - {*self.chosen["number"]}:
+            cells = next(iter(self.table.chunks({name: "text"})))[0][name]
+            if getattr(getattr(cells.dtype, "pyarrow_dtype", None), "ordered", False):
+                orders[name] = [str(level).strip() for level in pa.array(cells).dictionary.to_pylist()]
+        return orders
+
     def _used_names(self, where: str) -> list[str]:
         """Return the names of the columns to read. Others are not parsed, so a stray cell in them does no harm."""
         asked = {self.target, self.weight, self.group, self.time, self.exposure}
@@ -220,6 +238,13 @@ class TrainingRows:
         for first, second in pairs:
             if both := set(given[first]) & set(given[second]):
                 raise ValueError(f"column {min(both)!r} is given to both {flag_of(first)} and {flag_of(second)}")
+
+
+def _in_order(cells: pd.Series, levels: list[str]) -> pd.Series:
+    """Return a column of categories as an ordered one with these levels, which must include all that occur."""
+    if unlisted := sorted(set(cells.dropna()) - set(levels)):
+        raise ValueError(f"--order must list every category of {cells.name!r}, but lacks {listing(unlisted)}")
+    return cells.cat.set_categories(levels, ordered=True)
 
 
 _FLAGS = ["--target", "rent", "--mu", "0.4"]

@@ -172,6 +172,8 @@ def _add_columns(parser: argparse.ArgumentParser, *more: tuple[str, str]) -> arg
         ("--number", "read these columns as numbers"),
     ]:
         columns.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLUMN", help=text)
+    text = "for --increasing and --decreasing, a column and then its categories from the lowest; may be repeated"
+    columns.add_argument("--order", nargs="+", action="append", default=[], metavar=("COLUMN", "LEVEL"), help=text)
     columns.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
     return columns
 

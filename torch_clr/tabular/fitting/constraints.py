@@ -142,11 +142,17 @@ class Constraints:
 
 
 def _in_declared_order(column: Column, dtype: object) -> Column:
-    """Return an ordered category with all its declared levels, in their order. An unseen one still has a place."""
+    """Return an ordered category with all its declared levels, in their order. An unseen one still has a place.
+
+    A no and a yes need no declared order.
+    """
     if not (isinstance(dtype, pd.CategoricalDtype) and dtype.ordered):
+        answers = sorted(column.levels, key=lambda level: str(level).casefold())
+        if [str(each).casefold() for each in answers] in (["no", "yes"], ["n", "y"], ["false", "true"], ["0", "1"]):
+            return replace(column, levels=tuple(answers))
         template = (
-            "{monotonic_cst}: the categories of {name!r} have no order. Code them as numbers, or give the column an "
-            "order with pd.Categorical(cells, categories, ordered=True)"
+            "{monotonic_cst}: the categories of {name!r} have no order. Give them one, with "
+            "pd.Categorical(cells, categories, ordered=True) (--order)"
         )
         raise ArgumentError(template, name=column.name)
     if (count := len(dtype.categories)) > MAX_PREDICTORS:
