@@ -130,14 +130,22 @@ def recovery(config: Config) -> None:
     )
 
 
+def normal_scores(values: np.ndarray | pd.Series) -> np.ndarray:
+    return ndtri((pd.Series(values).rank().to_numpy() - 0.5) / len(values))
+
+
 def trial(table: Table, design: str, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The outcome, the treatment and each row's true effect. The words of the `design` say how they are made.
 
-    A confounded treatment is likelier where a boosted model expects a high outcome, which is the worst case for bias.
+    A "confounded" treatment depends on the two columns that tell most about the target, smoothly on one and by a step
+    on the other. A "boosted" one follows a boosted model's prediction of the target: the worst case for bias.
     """
     inside, error = planted(table, random)
-    level = ndtri((pd.Series(table.predicted).rank().to_numpy() - 0.5) / len(inside))
-    treated = random.random(len(inside)) < expit(level * ("confounded" in design))
+    level, columns = normal_scores(table.predicted), pd.get_dummies(table.frame).astype(float)
+    telling = columns.rank().corrwith(pd.Series(level, columns.index)).abs().nlargest(2).index
+    first, second = (normal_scores(columns[name]) for name in telling)
+    odds = 0.8 * first + np.sign(second) / 2 if "confounded" in design else level * ("boosted" in design)
+    treated = random.random(len(inside)) < expit(odds)
     if "events" in design:
         effect = 0.05 + 0.15 * inside * ("planted" in design)
         return random.random(len(inside)) < 0.05 + 0.4 * expit(2 * level - 1) + treated * effect, treated, effect
@@ -151,14 +159,14 @@ def intervals(config: Config) -> None:
         tables(config.least_rows, config.trial_rows), config.trial_seeds, config.designs
     ):
         outcome, treated, effect = trial(table, design, np.random.default_rng([seed, len(records)]))
-        propensity = None if "confounded" in design else 0.5
+        propensity = 0.5 if "coin" in design else None
         found = clr.tabular.find_effect(table.frame, outcome, treated, MU, propensity=propensity, random_state=seed)
         rows = found.covers(table.frame)
         inside, outside = effect[rows].mean(), effect[~rows].mean() if not rows.all() else np.nan
         truths = zip([found.inside, found.outside, found.difference], [inside, outside, inside - outside], strict=True)
         holds = [each.low <= truth <= each.high for each, truth in [*truths, (found.overall, effect.mean())]]
         records.append((design, found.is_confirmed, *holds))
-    results = pd.DataFrame(records, columns=["design", "confirmed", "inside", "outside", "difference", "all rows"])
+    results = pd.DataFrame(records, columns=["design", "confirmed", "inside", "outside", "difference", "overall"])
     parts = [*results.groupby("design", sort=False), ("all", results)]
     print_table(
         ["design", "trials", *results.columns[1:]],

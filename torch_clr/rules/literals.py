@@ -76,7 +76,12 @@ class Split:
 
     def holds(self, coded: Any) -> Any:
         """Return the rows of an (N, C) array or tensor on which the split holds, as a mask of the same kind."""
-        return covered_rows([[replace(self, column=0)]], coded[..., self.column, None])
+        cells = coded[..., self.column]
+        cells = cells.detach().double() if isinstance(cells, Tensor) else np.asarray(cells, np.float64)
+        # Searches ask this of many single splits, for which `PackedTerms` would take ten times as long.
+        if self.operator in ("<=", ">"):
+            return cells > self.value if self.affirms else cells <= self.value
+        return covered_rows([[replace(self, column=0)]], cells[..., None])
 
     def both(self, other: "Split") -> "Split | None":
         """Return one split that holds where both do, or None if there is none."""

@@ -131,7 +131,9 @@ def batch_groups(rows: Rows, numbers: int, others: Record) -> Iterator[tuple[Row
 
     def part(group: Tensor, trailing: int, values: Tensor) -> Tensor:
         """Return some problems of a broadcast batch without copying it all. Each has the `trailing` dimensions."""
-        return values.expand(*batch, *values.shape[values.ndim - trailing :])[torch.unravel_index(group, batch)]
+        # `torch.unravel_index` would take over a second to import SymPy.
+        index = tuple(group // math.prod(batch[place + 1 :]) % size for place, size in enumerate(batch))
+        return values.expand(*batch, *values.shape[values.ndim - trailing :])[index]
 
     for group in torch.arange(math.prod(batch), device=device).split(max(block_size(_GROUP, device) // numbers, 1)):
         vectors: tuple[Any, ...] = (rows.mass, rows.intercept, rows.offset, rows.labels)

@@ -96,6 +96,7 @@ class TableSlice:
             held_out_rows=self.held_out_rows,
             measure="mean cost",
             estimates={"the slice": self.held_out, "all rows": replace(UNKNOWN, value=self.overall)},
+            basis="The slice's mean comes",
             form=figure_format(self.held_out),
             verdict=str(self).splitlines()[-1],
             is_confirmed=self.is_confirmed,

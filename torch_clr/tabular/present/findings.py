@@ -20,6 +20,8 @@ class Finding:
         A page's heading, a sentence on what was measured, the words before the condition, and the figures' name.
     estimates : mapping
         The `measure` on each set of rows, which is printed in the format `form`. A figure may lack its interval.
+    basis : str
+        The start of a sentence that says which figures come from the held-out rows.
     """
 
     title: str
@@ -30,6 +32,7 @@ class Finding:
     held_out_rows: int
     measure: str
     estimates: Mapping[str, Estimate]
+    basis: str
     form: str
     verdict: str
     is_confirmed: bool
@@ -40,8 +43,7 @@ class Finding:
         rule = Section([ConditionBlock("Where", self.condition)], self.lead, share, f"{self.lead}, {share}:", part=0)
         rows = [[name, self._text(each.value), self._range(each)] for name, each in self._known.items()]
         basis = (
-            f"The last figure is from all rows. The others are from rows that had no part in the search, and the "
-            f"condition holds on {self.held_out_rows:,} of those."
+            f"{self.basis} from rows that had no part in the search, {self.held_out_rows:,} of them in the condition."
         )
         plot = Plot(self._draw, f"The {self.measure}, with 95% intervals.", 0.9 + 0.45 * len(rows), 6.4)
         blocks = [TextTable(["", self.measure, "95% interval"], rows), remark(basis * (len(rows) > 1)), plot]

@@ -41,7 +41,8 @@ class TableEffect:
         The effect where the condition holds, the effect elsewhere, and the first less the second. They come from the
         rows that were kept back, with 95% intervals, and are NaN where those hold too few rows of one arm.
     overall : Estimate
-        The mean effect on all rows.
+        The mean effect, inside and outside together. With known chances of treatment it comes from all rows, and
+        otherwise from those kept back, since a narrower interval would be swamped by the models' errors.
     p_value : float
         Of a one-sided test of the difference, on the rows that were kept back.
     held_out_rows : int
@@ -90,13 +91,16 @@ class TableEffect:
         elif self.is_confirmed:
             verdict = f"The effect is {side} there, and that is unlikely to be chance ({p_text(self.p_value)})."
         elif math.isnan(difference.value):
-            verdict = f"Too few rows were held out to tell if the effect is {side} there. On all rows it is {even}."
+            verdict = f"Too few rows were held out to tell if the effect is {side} there. Overall it is {even}."
         else:
             verdict = (
                 f"No difference is confirmed ({p_text(self.p_value)}), so the condition could be chance. The effect "
                 f"may be even, at {even}."
             )
-        estimates = {"inside": inside, "outside": self.outside, "difference": difference, "all rows": overall}
+        estimates = {"inside": inside, "outside": self.outside, "difference": difference, "overall": overall}
+        basis = (
+            "The figures come" if self.is_observational else "The overall effect comes from all rows. The others come"
+        )
         caveats = [
             "The condition is valid only if its columns were measured before the treatment.",
             "The chances of treatment were estimated, so the effects are right only if the table holds every "
@@ -111,6 +115,7 @@ class TableEffect:
             held_out_rows=self.held_out_rows,
             measure="effect",
             estimates=estimates,
+            basis=basis,
             form=form,
             verdict=verdict,
             is_confirmed=self.is_confirmed,
@@ -207,11 +212,12 @@ def find_effect(
     scores = sign * effects.scores(searched, random_state)
     condition, inside = _best_condition(study, scores, searched, mu, k, max_terms, random_state)
     is_kept = np.isin(np.arange(len(inside)), kept_back)
+    overall = effects.mean_on(is_kept if study.chance is None and is_kept.any() else everyone)
     within, without = effects.mean_on(is_kept & inside), effects.mean_on(is_kept & ~inside)
     return TableEffect(
         condition,
         float(np.average(inside, weights=study.weight)),
-        *(each.estimate() for each in (within, without, within - without, effects.mean_on(everyone))),
+        *(each.estimate() for each in (within, without, within - without, overall)),
         (within - without).p_value(sign),
         int((is_kept & inside).sum()),
         bool(largest),
