@@ -89,6 +89,13 @@ class Ranked:
             cuts = cuts.where(self.ordered[..., None], heaviest)
         return self.tidied(cuts)
 
+    def binned(self, cuts: Tensor) -> Tensor:
+        """Return each cell's (B, C, N) bin among those that the (B, C, Q - 1) `cuts` make, or Q if it is missing."""
+        place, last = torch.searchsorted(cuts, self.rank, right=True), cuts.shape[-1]
+        named = pad(cuts, (1, 0), value=-1).gather(-1, place) == self.rank
+        of_row = place.where(self.ordered[..., None], (place - 1).where(named, last))
+        return of_row.where(self.rank < self.missing, last + 1)
+
     def tidied(self, cuts: Tensor) -> Tensor:
         """Return the (B, C, Q) `cuts` sorted, with `missing` in place of each that repeats or separates no rows."""
         cuts = cuts.sort(-1).values
@@ -122,11 +129,7 @@ class Bins:
     @classmethod
     def of(cls, ranked: Ranked, cuts: Tensor) -> "Bins":
         """Bin the ranked columns at the (R, C, Q - 1) `cuts`, which are laid out as `Ranked.cuts` gives them."""
-        missing, ordered, last = ranked.missing, ranked.ordered[..., None], cuts.shape[-1]
-        place = torch.searchsorted(cuts, ranked.rank, right=True)
-        named = pad(cuts, (1, 0), value=-1).gather(-1, place) == ranked.rank
-        of_row = place.where(ordered, (place - 1).where(named, last)).where(ranked.rank < missing, last + 1)
-
+        missing, ordered, last, of_row = ranked.missing, ranked.ordered[..., None], cuts.shape[-1], ranked.binned(cuts)
         zero, end = torch.zeros_like(cuts), torch.full_like(cuts, missing)
         low = torch.cat([zero[..., :1], end[..., :1], zero.where(ordered, cuts), cuts.where(ordered, zero)], -1)
         high = torch.cat([end[..., :1] + 1, end[..., :1] + 1, cuts + ~ordered, end], -1)

@@ -162,6 +162,78 @@ def test_a_batch_equals_its_problems_without_their_rows_of_weight_zero():
         batch.to_rule_model()
 
 
+@pytest.mark.parametrize("family", ["normal", "poisson"])
+def test_each_problem_of_a_mixed_batch_gets_what_it_would_alone(family):
+    tables = [table(400, seed) for seed in range(6)]
+    x, y, errors = (torch.stack(each) for each in zip(*tables, strict=True))
+    x[1, ::5, 0], y[2, :, 1] = torch.nan, 3.0
+    linear = y[..., 0] * (x[..., 0] > 0) - y[..., 1] * (x[..., 3] < 2) * (torch.arange(6) % 2)[:, None]
+    linear[4] = 0
+    z = linear + 0.2 * errors if family == "normal" else drawn(family, 1 + linear / 2, 0)
+    weight = 1.0 * (torch.arange(400) < torch.tensor([400, 400, 250, 333, 400, 20])[:, None])
+    model, shops = clr.SegmentedRegression(COLUMNS, family=family), torch.arange(400) % 97
+    batch = model(x, y, z, weight, blocks=shops)
+    assert len({len(batch[place].conditions) for place in range(6)}) >= 3
+    for place, kept in enumerate(weight > 0):
+        alone = model(x[place, kept], y[place, kept], z[place, kept], blocks=shops[kept])
+        assert batch[place].conditions == alone.conditions
+        torch.testing.assert_close(batch.predict(x[0], y[0])[place], alone.to_rule_model()(x[0], y[0]).prediction)
+
+
+def test_given_conditions_skip_the_search_and_an_empty_segment_takes_the_fit_of_all_rows():
+    x, y, z = two_segments()
+    model = clr.SegmentedRegression(COLUMNS, equation=LeastSquares())
+    found = model(x, y, torch.stack([z, -z]), conditions=["b > 0", "a > 100"])
+    for weights, rows in zip(found.weights[0], (x[:, 1] > 0, slice(None), x[:, 1] <= 0), strict=True):
+        torch.testing.assert_close(weights, torch.linalg.lstsq(y[rows], z[rows]).solution)
+    assert found.coverage[1, 1] == 0
+    searched = SEGMENTED(x, y, z)
+    torch.testing.assert_close(SEGMENTED(x, y, z, conditions=searched.conditions).weights, searched.weights)
+    torch.testing.assert_close(
+        SEGMENTED(x, y, z, conditions=["a > 100"]).weights.diff(dim=0), torch.zeros(1, 4).double()
+    )
+    with pytest.raises(ValueError, match="must be a list"):
+        model(x, y, z, conditions="b > 0")
+
+
+def test_a_held_out_loss_has_gradients_in_the_weights_the_features_and_a_penalty():
+    (x, y, z), (new_x, new_y, new_z) = two_segments(60), two_segments(30, seed=1)
+
+    def loss(weight, mixing, penalty):
+        model = clr.SegmentedRegression(COLUMNS, equation=clr.equations.Ridge(penalty))
+        found = model(x, y * mixing, z, weight, conditions=["a > 0.5"])
+        return (found.predict(new_x, new_y * mixing) - new_z).square().mean(-1)
+
+    inputs = 1 + x[:, 1:3].mT.square(), torch.ones(4).double(), torch.tensor(0.3).double()
+    assert torch.autograd.gradcheck(loss, [each.requires_grad_() for each in inputs], fast_mode=True)
+
+
+def test_predict_takes_an_exposure_and_refuses_bad_rows():
+    x, y, z = two_segments()
+    years = 1 + x[:, 2].abs()
+    found = clr.SegmentedRegression(COLUMNS, family="poisson")(x, y, drawn("poisson", z / 2, 0), exposure=years)
+    torch.testing.assert_close(found.predict(x, y, years), found.to_rule_model()(x, y, years).prediction)
+    assert found.predict(x.expand(2, 3, -1, -1), y, years).shape == (2, 3, 300)
+    for rows, message in (((x, y), "fitted with an exposure"), ((x, y[:, :2], years), "the 4 columns of the fit")):
+        with pytest.raises(ValueError, match=message):
+            found.predict(*rows)
+
+
+def test_a_quantile_finds_a_segment_that_differs_only_in_its_spread():
+    x, y, errors = table(1500, 8)
+    z = y[:, 0] + errors * torch.where(inside := x[:, 1] > 0.3, 3.0, 1.0)
+    assert not SEGMENTED(x, y, z).conditions
+    assert jaccard(clr.SegmentedRegression(COLUMNS, equation=Quantile(0.9))(x, y, z), x, inside) > 0.9
+
+
+def test_autocast_changes_nothing():
+    rows = [each.float() for each in two_segments(noise=1.0)]
+    with torch.autocast("cpu", torch.bfloat16):
+        cast = SEGMENTED(*rows)
+    assert cast.conditions == SEGMENTED(*rows).conditions
+    assert torch.equal(cast.weights, SEGMENTED(*rows).weights)
+
+
 def test_blocks_keep_a_groups_own_level_from_making_segments():
     x, y, errors = table(600, 6)
     shop = torch.arange(600) % 30

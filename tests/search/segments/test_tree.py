@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ import torch
 import torch_clr as clr
 from torch_clr.families import Normal
 from torch_clr.rules.condition import Condition
-from torch_clr.search.segments.condition_search import Listing, memberships
-from torch_clr.search.segments.node_fits import NodeRows, RowTiles, StandardRows, constant_fits
-from torch_clr.search.segments.split_search import NodeTests, RankedColumns, scanned
-from torch_clr.search.segments.tree import Tree, grown, partitioned, regrown
-from torch_clr.support.tensors import map_tensors
+from torch_clr.search.segments.listing import branches, memberships, ordered, with_short_thresholds, written
+from torch_clr.search.segments.node_fits import NodeFits, NodeRows, RowTiles, StandardRows
+from torch_clr.search.segments.node_tests import NodeTests, RankedColumns
+from torch_clr.search.segments.partition import Merging, Partition
+from torch_clr.search.segments.split_search import scanned
+from torch_clr.search.segments.tree import Growth, Splits, Trees, grown
 
 COLUMNS = clr.Columns(["a", "b", "kind"], categorical={"kind": list("pqrs")})
 ROWS, LEAST = 400, 15
@@ -26,14 +28,22 @@ def table(seed, missing=0.0):
     x = torch.stack([torch.randint(size, (ROWS,), generator=generator) for size in (10, 10, 4)], -1).double()
     x[torch.rand(x.shape, generator=generator) < missing] = math.nan
     y = torch.randn(ROWS, 3, generator=generator, dtype=torch.float64).index_fill(1, torch.tensor(2), 1)
-    return x, y, RankedColumns.of(COLUMNS, x, y[:, 2]), generator
+    return x, y, RankedColumns.of(COLUMNS, x[None], y[None, :, 2]), generator
 
 
 def planted(y, label, generator):
     """Each label has its own equation, with little noise."""
     equations = torch.tensor([[2, 0, 1], [-2, 1, 0], [0, -3, -1], [1, 3, 2]]).double()
     z = (y * equations[label.long()]).sum(-1) + 0.02 * torch.randn(ROWS, generator=generator)
-    return z, StandardRows.of(y, z, y[:, 2], None, Normal())
+    return z, standard(y, z)
+
+
+def standard(y, z):
+    return StandardRows.of(y[None], z[None], y[None, :, 2], None, Normal(), None)
+
+
+def growth(max_segments):
+    return Growth(torch.arange(ROWS)[None], *torch.tensor([[5], [3], [LEAST]]), max_segments)
 
 
 def every_split(x, inside):
@@ -53,25 +63,35 @@ def as_sets(parts):
     return {frozenset(part.nonzero()[:, 0].tolist()) for part in parts}
 
 
-def tree_of(splits, cells, rows=None):
-    """A tree from (parent, column, ranks of the first child), with each node fitted if there are `rows`."""
-    parents, columns, ranks = zip(*splits, strict=True)
+def tree_of(splits, cells, rows):
+    """A tree from (node, column, ranks of the first child). Split j has the children 2j and 2j + 1."""
+    nodes, columns, ranks = zip(*splits, strict=True)
     holds = torch.tensor([[rank in each for rank in range(cells.ranks)] for each in ranks])
-    tests = NodeTests(torch.tensor(columns), holds, holds[:, :-1].sum(-1, keepdim=True).expand(-1, 2))
-    if rows is None:
-        return Tree(list(parents), tests, None)
-    members = Tree(list(parents), tests, None).members(cells)
-    return Tree(list(parents), tests, NodeRows.of(rows, members).fitted(constant_fits(rows, members), 3))
+    seen = torch.stack([cells.rank[column].bincount(minlength=cells.ranks) > 0 for column in columns])
+    tests = NodeTests(torch.tensor(columns), holds, seen, holds[:, :-1].sum(-1, keepdim=True).expand(-1, 2))
+    tiles, zeros = RowTiles.of(torch.arange(ROWS), torch.zeros(ROWS), 1), torch.zeros(len(nodes)).long()
+    root = NodeRows.of(rows, tiles, tiles.real).fitted(constant := NodeFits.constant(rows), constant.coefficients, 3)
+    members, answers = {-1: torch.ones(ROWS).bool()}, holds.gather(1, cells.rank[tests.column].long())
+    for split, node in enumerate(nodes):
+        members |= {2 * split: members[node] & answers[split], 2 * split + 1: members[node] & ~answers[split]}
+    own = [torch.linalg.pinv(rows.y[0, each]) @ rows.z[0, each] for each in list(members.values())[1:]]
+    made = Splits(zeros, zeros - 1, torch.tensor(nodes), zeros, tests, torch.stack(own).view(len(nodes), 2, 1, -1))
+    return Trees(made, zeros[:, None] == 0, torch.zeros(1, 1), root, torch.tensor([100.0]))
+
+
+def parts_of(found, cells):
+    segment = found.segment[0, found.leaves(cells)[0]]
+    return as_sets(segment == each for each in segment.unique())
 
 
 @SEEDS
 def test_the_scan_finds_the_cut_with_the_largest_score_statistic(seed):
     x, y, cells, generator = table(seed)
     leaves = torch.stack([x[:, 2] < 2, x[:, 2] >= 2])
-    tiles, score = RowTiles.of(leaves), y[:, :2] + (x[:, :2] > 3)
+    tiles, score = RowTiles.of(torch.arange(ROWS), leaves[1], 2), y[:, :2] + (x[:, :2] > 3)
     information = torch.rand(ROWS, 2, generator=generator).double() / ROWS
     terms = tiles.take(torch.cat([score, information, y[:, 2:]], -1)) * tiles.real[..., None]
-    rating, _, first_bins = scanned(tiles, terms.flatten(0, 1).float(), cells, LEAST)
+    rating, _, first_bins = scanned(tiles, terms.float(), cells, torch.tensor([LEAST] * 2))
 
     def statistic(first, inside):
         ridge = 1 - information[inside].sum(0) + 1e-3
@@ -83,7 +103,7 @@ def test_the_scan_finds_the_cut_with_the_largest_score_statistic(seed):
         allowed = [cut for cut in cuts if min((cut & inside).sum(), (~cut & inside).sum()) >= LEAST]
         best = max(statistic(cut, inside) for cut in allowed)
         assert rating[leaf, column].item() == pytest.approx(best, rel=1e-4)
-        assert statistic(first_bins[leaf, column][cells.bin[column]], inside) == pytest.approx(best)
+        assert statistic(first_bins[leaf, column][cells.bin[column].long()], inside) == pytest.approx(best)
 
 
 @SEEDS
@@ -98,10 +118,11 @@ def test_a_node_gets_the_test_with_the_least_regret(seed, column):
         sides = [cell < value for value in range(11)]
     sides += [side | cell.isnan() for side in sides]
     best = min(regret[side].sum() for side in sides if LEAST <= side.sum() <= ROWS - LEAST)
-    everyone, sharp = torch.ones(1, ROWS).bool(), torch.tensor([1e-6])
-    tests, is_valid = cells.best_tests_on(torch.tensor([column]), everyone, regret[None], sharp, LEAST)
+    columns, least = torch.tensor([[column], [LEAST]])
+    place = cells.places(columns, torch.tensor([0]), torch.arange(ROWS))
+    tests, is_valid = cells.best_tests(columns, place, 1000 * regret, torch.ones_like(regret), least)
     assert is_valid.item()
-    torch.testing.assert_close(regret[cells.answers(tests)[0]].sum(), best)
+    torch.testing.assert_close(regret[tests.holds.take(place)].sum(), best)
 
 
 @SEEDS
@@ -116,14 +137,30 @@ def test_the_tree_has_the_best_leaves_of_all_trees_with_two_splits(seed):
         for first in every_split(x, side)
     ]
     best = min(trees, key=lambda leaves: squared_error(y, z, leaves))
-    tree = grown(rows, cells, torch.arange(ROWS), 5, 3, LEAST)
-    assert as_sets(tree.members(cells)[tree.leaves]) == as_sets(best)
+    assert parts_of(Partition.of(grown(rows, cells, growth(3)), ROWS), cells) == as_sets(best)
+
+
+def test_looking_ahead_finds_the_tree_that_the_best_single_split_misses():
+    a, b, noise, chance = torch.rand(4, ROWS, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    is_high = (a > 0.35) ^ (b > 0.35)
+    # The last column is a poor guide to the target, but alone it is a better one than either true column.
+    x, ones = torch.stack([a, b, 1.0 * (is_high ^ (chance < 0.25))], -1)[None], torch.ones(1, ROWS).double()
+    rows = StandardRows.of(ones[..., None], (is_high + 0.05 * noise)[None], ones, None, Normal(), None)
+    cells = RankedColumns.of(clr.Columns(3), x, ones)
+
+    def columns(rivals):
+        trees = grown(rows, cells, replace(growth(4), rivals=torch.tensor([rivals])))
+        return trees.splits.tests.column[trees.kept[:, 0]].tolist()
+
+    assert columns(1)[0] == 2
+    assert columns(3) in ([0, 1, 1], [1, 0, 0])
 
 
 @SEEDS
 def test_no_tree_grows_where_one_equation_holds(seed):
     _, y, cells, generator = table(seed)
-    assert grown(planted(y, torch.zeros(ROWS), generator)[1], cells, torch.arange(ROWS), 5, 6, LEAST) is None
+    trees = grown(planted(y, torch.zeros(ROWS), generator)[1], cells, growth(6))
+    assert trees is None or not trees.kept.any()
 
 
 @SEEDS
@@ -136,8 +173,8 @@ def test_leaves_merge_into_the_best_of_all_groupings(seed, equations, max_segmen
     groupings = [[label == each for each in label.unique()] for label in labellings]
     best = min(groupings, key=lambda parts: ROWS * math.log(squared_error(y, z, parts)) + 30 * len(parts))
     # The last test starts one rank away from the true edge.
-    tree = tree_of([(0, 0, range(5)), (1, 1, range(5)), (2, 1, range(6))], cells, rows)
-    assert as_sets(partitioned(tree, rows, cells, max_segments, LEAST).members(cells)) == as_sets(best)
+    tree = tree_of([(-1, 0, range(5)), (0, 1, range(5)), (1, 1, range(6))], cells, rows)
+    assert parts_of(Merging(rows, cells, tree, growth(max_segments)).partition(), cells) == as_sets(best)
 
 
 @SEEDS
@@ -145,83 +182,69 @@ def test_past_max_segments_the_two_most_alike_leaves_merge(seed):
     x, y, cells, generator = table(seed)
     leaves = [x[:, 0] <= 2, (x[:, 0] > 2) & (x[:, 0] <= 6), x[:, 0] > 6]
     z = planted(y, leaves[1], generator)[0] + 0.5 * y[:, 0] * leaves[2]
-    rows = StandardRows.of(y, z, y[:, 2], None, Normal())
+    rows = standard(y, z)
     best = min(([leaf, ~leaf] for leaf in leaves), key=lambda parts: squared_error(y, z, parts))
-    tree = tree_of([(0, 0, range(3)), (2, 0, range(7))], cells, rows)
-    assert as_sets(partitioned(tree, rows, cells, 3, LEAST).members(cells)) == as_sets(leaves)
-    assert as_sets(partitioned(tree, rows, cells, 2, LEAST).members(cells)) == as_sets(best)
+    tree = tree_of([(-1, 0, range(3)), (1, 0, range(7))], cells, rows)
+    assert parts_of(Merging(rows, cells, tree, growth(3)).partition(), cells) == as_sets(leaves)
+    assert parts_of(Merging(rows, cells, tree, growth(2)).partition(), cells) == as_sets(best)
+
+
+def listed(found, cells, costs):
+    """The terms of each condition, given each row's cost in each leaf."""
+    found, thresholds = with_short_thresholds(found, cells)
+    paths, turn = ordered(found, found.answers(cells), costs[None].double(), torch.ones(1, ROWS).bool())
+    return written(paths, turn, branches(found, cells, thresholds))[0]
+
+
+def five_leaves(seed, missing):
+    """A tree in which missing cells take the first branch of one test and the second of the others."""
+    x, y, cells, _ = table(seed, missing)
+    splits = [(-1, 0, range(4 + seed)), (0, 1, range(6)), (1, 1, {0, 1, 2, cells.ranks - 1}), (5, 2, {0, 3})]
+    return x, splits, cells, Partition.of(tree_of(splits, cells, standard(y, y[:, 0])), ROWS)
 
 
 @SEEDS
-def test_the_second_tree_begins_with_the_split_of_least_gini_impurity(seed):
-    x, _, cells, _ = table(seed)
-    label = torch.where(x[:, seed % 2] <= 4, 0, 1 + (x[:, 2] == 0))
-    shares = torch.eye(3).double()[label]
-
-    def impurity(first):
-        return sum((shares[side] - shares[side].mean(0)).square().sum() for side in (first, ~first))
-
-    best = min(every_split(x, torch.ones(ROWS).bool()), key=impurity)
-    tree = regrown(tree_of([(0, 0, range(1))], cells), cells, shares, 8, LEAST)
-    members = tree.members(cells)
-    assert as_sets(members[1:3]) == as_sets([best, ~best])
-    assert as_sets(members[tree.leaves]) == as_sets(shares.T.bool())
-
-
-def listed_tree(seed, missing):
-    """A tree of five leaves, in which missing cells take the first branch of one test and the second of the others."""
-    x, _, cells, _ = table(seed, missing)
-    splits = [(0, 0, range(4 + seed)), (1, 2, {0, 3}), (2, 1, {0, 1, 2, cells.ranks - 1}), (6, 0, range(8))]
-    tree = tree_of(splits, cells)
-    return x, tree, tree.members(cells), cells.branches(tree.tests)
-
-
-@SEEDS
-def test_each_node_holds_the_rows_that_walk_to_it_and_its_terms_select_them(seed):
-    x, tree, members, branches = listed_tree(seed, missing=0.15)
-    walked = torch.zeros_like(members)
-    for row, cells in enumerate(x.tolist()):
-        walked[node := 0, row] = True
-        while node in tree.parents:
-            split = tree.parents.index(node)
-            test = map_tensors(lambda values, split=split: values[split], tree.tests)
-            rank = -1 if math.isnan(cells[test.column]) else int(cells[test.column])
-            walked[node := 2 * split + (1 if test.holds[rank] else 2), row] = True
-    assert torch.equal(members, walked)
-    paths = Listing(x, torch.zeros(1, ROWS)).paths(tree.parents, branches)
-    assert torch.equal(torch.stack([Condition(terms, COLUMNS)(x) for terms in paths]), walked)
+def test_each_leaf_holds_the_rows_that_walk_to_it_and_its_terms_select_them(seed):
+    x, splits, cells, found = five_leaves(seed, missing=0.15)
+    walked, nodes = [], [node for node, *_ in splits]
+    for row in x.tolist():
+        node = -1
+        while node in nodes:
+            _, column, ranks = splits[split := nodes.index(node)]
+            node = 2 * split + ((cells.ranks - 1 if math.isnan(row[column]) else int(row[column])) not in ranks)
+        walked.append(node)
+    walked = as_sets(torch.tensor(walked) == node for node in set(walked))
+    assert parts_of(found, cells) == walked
+    (terms,) = written(found.paths, found.segment, branches(found, cells, with_short_thresholds(found, cells)[1]))
+    assert as_sets(Condition(each, COLUMNS)(x) for each in terms) == walked
 
 
 @SEEDS
 @pytest.mark.parametrize("missing", [0.0, 0.15])
 def test_the_list_gives_every_row_its_segment_and_has_nothing_to_spare(seed, missing):
-    x, tree, members, branches = listed_tree(seed, missing)
-    leaves = [[3, 8], [4], [5, 7]]
-    segments = torch.stack([members[each].any(0) for each in leaves])
-    listing = Listing(x, 100.0 * ~segments)
-    paths = listing.paths(tree.parents, branches)
-    found = listing.ordered([[term for leaf in each for term in paths[leaf]] for each in leaves])
+    x, _, cells, found = five_leaves(seed, missing)
+    found = replace(found, segment=torch.tensor([[0, 1, 2, 2, 0]]))
+    conditions = listed(found, cells, 100.0 * (found.segment.mT != found.segment[0, found.leaves(cells)]))
 
     def assigned(conditions):
-        return as_sets(memberships([Condition(terms, COLUMNS) for terms in conditions], x))
+        return as_sets(memberships([conditions], COLUMNS, x[None])[0])
 
-    assert assigned(found) == as_sets(segments)
-    for place, terms in enumerate(found):
+    assert assigned(conditions) == (segments := parts_of(found, cells))
+    for place, terms in enumerate(conditions):
         for term in terms:
             others = [each for each in terms if each != term]
             shorter = [[*others, term[:slot] + term[slot + 1 :]] for slot in range(len(term))]
             for fewer in filter(None, [others, *shorter]):
-                assert assigned([*found[:place], fewer, *found[place + 1 :]]) != as_sets(segments)
+                assert assigned([*conditions[:place], fewer, *conditions[place + 1 :]]) != segments
 
 
 def test_a_literal_goes_if_the_rows_that_it_keeps_out_fit_about_as_well():
-    x, _, cells, _ = table(0)
-    tree = tree_of([(0, 0, range(5)), (1, 1, range(9))], cells)
-    members, lengths = tree.members(cells), []
-    for total in (3.0, 5.0):  # what the rows of node 4 would lose in the first segment, beside a tolerance of 4
-        costs = torch.stack([100.0 * members[2] + total * members[4] / members[4].sum(), 100.0 * members[3]])
-        listing = Listing(x, costs)
-        paths = listing.paths(tree.parents, cells.branches(tree.tests))
-        (terms,) = listing.ordered([paths[3], paths[2] + paths[4]])
+    _, y, cells, _ = table(0)
+    found = Partition.of(tree_of([(-1, 0, range(5)), (0, 1, range(9))], cells, standard(y, y[:, 0])), ROWS)
+    found, lengths = replace(found, segment=torch.tensor([[0, 1, 0]])), []
+    beyond, inside, edge = found.leaves(cells) == torch.arange(3)[:, None]
+    for total in (3.0, 5.0):  # what the rows of the edge would lose in the inner segment, beside a tolerance of 4
+        costs = torch.stack([100.0 * inside, 100.0 * beyond + total * edge / edge.sum(), 100.0 * inside])
+        (terms,) = listed(found, cells, costs)
         lengths.append(sum(map(len, terms)))
     assert lengths == [1, 2]

@@ -1,191 +1,162 @@
-"""Find the conditions of one problem's segments: grow a tree, merge its leaves, and write them as a list.
+"""Find the conditions of the segments of a batch of problems: grow trees, merge their leaves, and list the segments."""
 
-A row takes the first condition that holds, so a condition need not exclude the rows of those before it, and the last
-segment needs none.
-"""
-
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from tqdm import tqdm
 
-from torch_clr.equations.intercept import Centred
-from torch_clr.equations.protocol import shares_of, trimmed_shares
-from torch_clr.equations.subsets import Price, chosen_mask
+from torch_clr.equations.intercept import diagonal
 from torch_clr.families import Family
+from torch_clr.losses import gram
+from torch_clr.rows.patterns import Rows
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition
-from torch_clr.rules.literals import Split
-from torch_clr.search.segments.node_fits import NodeRows, StandardRows, constant_fits
-from torch_clr.search.segments.split_search import RankedColumns
-from torch_clr.search.segments.tree import grown, partitioned
+from torch_clr.search.bins import Ranked, bag_sums, bags
+from torch_clr.search.problems import batch_groups
+from torch_clr.search.segments.listing import branches, memberships, ordered, rows_of, with_short_thresholds, written
+from torch_clr.search.segments.node_fits import NodeFits, StandardRows
+from torch_clr.search.segments.node_tests import BINS, RankedColumns
+from torch_clr.search.segments.partition import Merging
+from torch_clr.search.segments.tree import Growth, grown
+from torch_clr.support.tensors import take
 
 MAX_SEARCH_PREDICTORS = 200
-_MANY_ROWS = 2000  # from here on, fewer folds judge a tree well enough
+_MOST_PREDICTORS = 32  # in the equations of a tree's nodes
 _LEAST_ROWS, _LEAST_SHARE = 15, 0.01  # of a leaf
-
-Term = tuple[Split, ...]
-_TOLERANCE = 4.0  # dispersions that the cost may rise for a literal or a term less
+_FOLDS = {0: 5, 2000: 3, 10_000: 2}  # from so many rows on, so many folds judge a tree well enough
+_RIVALS, _MOST_WORK = 3, 3e6  # a tree looks ahead if its rows × columns × predictors are no more
 
 
 def found_conditions(
-    columns: Columns,
-    x: Tensor,
-    y: Tensor,
-    z: Tensor,
-    weight: Tensor,
-    offset: Tensor | None,
-    labels: Tensor | None,
-    family: Family,
-    max_segments: int,
-    least: int,
-    seed: int,
-) -> tuple[Condition, ...]:
-    """Return the ordered conditions of at most `max_segments` segments, each of about `least` rows or more.
+    columns: Columns, rows: Rows, family: Family, max_segments: int, seed: int, progress: bool
+) -> list[tuple[Condition, ...]]:
+    """Return, for each problem of a batch in turn, the ordered conditions of at most `max_segments` segments.
 
     The last segment takes the remaining rows and has no condition, so no conditions at all mean one segment.
 
-    Every row has a positive weight, and `z` is on the link's scale if the family is quadratic. Rows with the same (N,)
-    `labels` are held out together.
+    The target of the `rows` is on the link's scale if the family is quadratic. Rows with the same `labels` are held out
+    together. If the rows have an `equation`, the trees use its costs, and leave it enough rows.
     """
-    least, block = max(least, _LEAST_ROWS, int(_LEAST_SHARE * len(x))), _blocks(labels, x, seed)
-    folds = min(5 if len(x) < _MANY_ROWS else 3, int(block.max()) + 1)
-    if max_segments == 1 or folds == 1 or len(x) < 2 * least:
-        return ()
-    weight = trimmed_shares(shares_of(weight))
-    rows = _screened(StandardRows.of(y, z, weight, offset, family))
-    cells = RankedColumns.of(columns, x, rows.weight)
-    tree = grown(rows, cells, block, folds, max_segments, least)
-    if tree is None:
-        return ()
-    found = partitioned(tree, rows, cells, max_segments, least)
-    if len(found.segments) == 1:
-        return ()
-    listing = Listing(x, found.costs(rows) / found.noise(cells))
-    paths = listing.paths(found.tree.parents, cells.branches(found.tree.tests))
-    terms = listing.ordered([[term for leaf in segment for term in paths[leaf]] for segment in found.segments])
-    conditions = [Condition(each, columns) for each in terms]
-    # Shortening the conditions may have left a segment too few rows.
-    while conditions and (sizes := memberships(conditions, x).sum(-1)).min() < least / 2:
-        del conditions[min(int(sizes.argmin()), len(conditions) - 1)]
-    return tuple(conditions)
+    count, (length, dim) = rows.mass.shape[:-1].numel(), rows.moments.shape[-2:]
+    if max_segments == 1:
+        return [()] * count
+    numbers = length * (len(columns) + dim + 20 * min(dim, _MOST_PREDICTORS))
+    lists: list[tuple[Condition, ...]] = []
+    with tqdm(desc="segmenting", total=count, leave=False, delay=1, disable=None if progress else True) as bar:
+        for some, _ in batch_groups(rows, numbers, None):
+            lists += _searched(columns, some, family, max_segments, seed)
+            bar.update(len(some.mass))
+    return lists
 
 
-def memberships(conditions: list[Condition] | tuple[Condition, ...], x: Tensor) -> Tensor:
-    """Return the (R + 1, N) mask of the rows on which each condition is the first to hold, and of the other rows."""
-    holds = torch.stack([*(condition(x) for condition in conditions), x.new_ones(len(x), dtype=torch.bool)])
-    return holds & (holds.cumsum(0) == 1)
+def _searched(
+    columns: Columns, given: Rows, family: Family, max_segments: int, seed: int
+) -> list[tuple[Condition, ...]]:
+    """Do the work of `found_conditions` on rows with one batch dimension."""
+    y, z, equation = given.moments[..., 1:], -given.moments[..., 0], given.equation
+    rows = StandardRows.of(y, z, given.mass, given.offset, family, equation)
+    weight, lists = rows.weight[..., 0], [()] * len(z)
+    cells = RankedColumns.of(columns, given.x, given.mass)
+    rows = _screened(rows, cells)
+
+    size, block = (weight > 0).sum(-1), _blocks(given.labels, weight, seed)
+    least = max(_LEAST_ROWS, 0 if equation is None else 2 * equation.unknowns(y.shape[-1]))
+    least_rows, folds = (_LEAST_SHARE * size).long().clamp(min=least), block.amax(-1) + 1
+    for start, most in _FOLDS.items():
+        folds = folds.where(size < start, folds.clamp(max=most))
+    work = size * len(columns) * rows.y.any(1).sum(-1) * rows.z.shape[-1]
+    rivals = torch.where(work <= _MOST_WORK, _RIVALS, 1)
+    growth = Growth(block, folds * ((folds > 1) & (size >= 2 * least_rows)), rivals, least_rows, max_segments)
+    trees = grown(rows, cells, growth) if growth.folds.any() else None
+    if trees is None or (found := (merging := Merging(rows, cells, trees, growth)).partition()) is None:
+        return lists
+
+    found, thresholds = with_short_thresholds(found, cells)
+    noise = found.dispersion.gather(1, found.segment).gather(1, found.leaves(cells))
+    x, is_counted = given.x[found.problems], weight[found.problems] > 0
+    costs = merging.costs(found) / noise[:, None]
+    paths, turn = ordered(found, found.answers(cells), costs, is_counted)
+    drafts = written(paths, turn, branches(found, cells, thresholds))
+    # A term for missing cells may hold on no row, and shortening the conditions may have left a segment too few rows.
+    single = [[[term] for terms in each for term in terms] for each in drafts]
+    for each, is_used in zip(drafts, (rows_of(single, columns, x) & is_counted[:, None]).any(-1).tolist(), strict=True):
+        flags = iter(is_used)
+        each[:] = [[term for term in terms if next(flags)] for terms in each]
+    while True:
+        sizes = (memberships(drafts, columns, x) & is_counted[:, None]).sum(-1) / least_rows[found.problems, None]
+        shares = (own[: len(each) + 1] for each, own in zip(drafts, sizes.tolist(), strict=True))
+        small = [(each, own.index(min(own))) for each, own in zip(drafts, shares, strict=True) if min(own) < 0.5]
+        if not small:
+            break
+        for each, place in small:
+            del each[min(place, len(each) - 1)]
+    for problem, each in zip(found.problems.tolist(), drafts, strict=True):
+        lists[problem] = tuple(Condition(terms, columns) for terms in each)
+    return lists
 
 
-def _blocks(labels: Tensor | None, x: Tensor, seed: int) -> Tensor:
-    """Return each row's (N,) block, numbered from 0 in random order. Without `labels`, every row is a block."""
-    block = torch.arange(len(x), device=x.device) if labels is None else labels.unique(return_inverse=True)[1]
-    order = torch.randperm(int(block.max()) + 1, generator=torch.Generator().manual_seed(seed), device="cpu")
-    return order.to(x.device)[block]
+def _blocks(labels: Tensor | None, weight: Tensor, seed: int) -> Tensor:
+    """Return each row's (B, N) block, numbered from 0 in random order. Without `labels`, every row is a block.
 
-
-def _screened(rows: StandardRows) -> StandardRows:
-    """Return the rows with only the predictors that forward selection takes first, if there are too many to search."""
-    if rows.y.shape[-1] <= MAX_SEARCH_PREDICTORS + 1:
-        return rows
-    everyone, is_first = rows.weight[None] > 0, torch.arange(rows.y.shape[-1], device=rows.y.device) == 0
-    constant = constant_fits(rows, everyone).coefficients
-    covariances = Centred.of(NodeRows.of(rows, everyone).matrices(constant, constant)[0][0], is_first).matrices
-    chosen = chosen_mask(covariances, Price(), min(MAX_SEARCH_PREDICTORS // 2, len(rows.y) // 10 + 1))
-    return replace(rows, y=rows.y[:, chosen | is_first])
-
-
-@dataclass(frozen=True, eq=False)
-class Listing:
-    """Writes a tree's segments as short conditions, dropping literals and terms that matter little on these rows.
-
-    Attributes
-    ----------
-    x : (N, C)
-    costs : (S, N)
-        Each row's cost under each segment's equation, in units of the noise.
+    The rows of weight 0 have no say in the others' numbers, and are given block 0.
     """
-
-    x: Tensor
-    costs: Tensor
-    _answers: dict[Split, Tensor] = field(default_factory=dict)
-
-    def paths(self, parents: list[int], branches: list[tuple[list[Split], list[Split]]]) -> list[list[Term]]:
-        """Return the terms whose OR selects each node of a tree. A branch that also takes missing cells needs two."""
-        terms: list[list[Term]] = [[()]]
-        for parent, sides in zip(parents, branches, strict=True):
-            for literals in sides:
-                longer = [(*term, literal) for term in terms[parent] for literal in literals]
-                terms.append([term for term in longer if self.holds(term).any()])
-        return terms
-
-    def ordered(self, segments: list[list[Term]]) -> list[list[Term]]:
-        """Turn the terms of S disjoint segments into those of S - 1 ordered conditions, taking the shortest first."""
-        owner = torch.stack([self.covered(terms) for terms in segments]).byte().argmax(0)
-        # What a row loses in each segment. A gain is not counted, since that would fit the conditions to noise.
-        losses = (self.costs - self.costs.gather(0, owner[None])).clamp(min=0)
-        remaining, is_open, conditions = dict(enumerate(segments)), self.holds(()), []
-        while len(remaining) > 1:
-            drafts = {}
-            for segment, terms in remaining.items():
-                elsewhere = losses[[other for other in remaining if other != segment]].amax(0)
-                terms = [self._shortened(term, is_open, losses[segment]) for term in terms]
-                drafts[segment] = self._fewest(terms, is_open, elsewhere * (owner == segment))
-            first = min(drafts, key=lambda segment: _length(drafts[segment]))
-            conditions.append([self._with_short_sets(term, is_open) for term in drafts[first]])
-            is_open = is_open & ~self.covered(drafts[first])
-            del remaining[first]
-        return conditions
-
-    def holds(self, term: Term) -> Tensor:
-        """Return the (N,) mask of the rows on which all literals of the term hold."""
-        rows = torch.ones_like(self.x[:, 0], dtype=torch.bool)
-        for literal in term:
-            if literal not in self._answers:
-                self._answers[literal] = literal.holds(self.x)
-            rows = rows & self._answers[literal]
-        return rows
-
-    def covered(self, terms: list[Term]) -> Tensor:
-        """Return the (N,) mask of the rows on which any of the terms holds."""
-        return torch.stack([~self.holds(()), *map(self.holds, terms)]).any(0)
-
-    def _shortened(self, term: Term, is_open: Tensor, loss: Tensor) -> Term:
-        """Return the term without the literals that keep out only rows which would lose little in this segment.
-
-        `is_open` marks the rows that no earlier condition takes, and `loss` is each row's rise in cost in this segment.
-        """
-        loss = loss * (is_open & ~self.holds(term))
-        while len(term) > 1:
-            fails = ~torch.stack([self._answers[literal] for literal in term])
-            count = fails.sum(0)
-            lost, place = (((count == 1) & fails).to(loss.dtype) @ loss + loss @ (count == 0).to(loss.dtype)).min(0)
-            if lost > _TOLERANCE:
-                break
-            term = term[: int(place)] + term[int(place) + 1 :]
-        return term
-
-    def _fewest(self, terms: list[Term], is_open: Tensor, loss: Tensor) -> list[Term]:
-        """Return the terms, largest first, without any whose own rows would lose little in every other segment."""
-        terms = sorted(terms, key=lambda term: -int((self.holds(term) & is_open).sum()))
-        for place in reversed(range(len(terms))):
-            others = terms[:place] + terms[place + 1 :]
-            if others and loss[is_open & ~self.covered(others)].sum() <= _TOLERANCE:
-                terms = others
-        return terms
-
-    def _with_short_sets(self, term: Term, is_open: Tensor) -> Term:
-        """Return the term with each set of categories written as "in" or as "not in", whichever names fewer."""
-        for column in sorted({literal.column for literal in term if literal.codes}):
-            others = tuple(literal for literal in term if literal.column != column)
-            cells, is_inside = self.x[:, column], self.holds(term)
-            is_tested = is_open & self.holds(others) & ~cells.isnan()
-            inside, outside = (frozenset(cells[is_tested & side].unique().tolist()) for side in (is_inside, ~is_inside))
-            affirms = len(inside) <= len(outside) or not outside
-            term = (*others, Split.of_set(column, inside if affirms else outside, affirms))
-        return term
+    block = (weight > 0).cumsum(-1) - 1
+    if labels is not None:
+        cells = labels.unique(return_inverse=True)[1].double()[:, None]
+        block = Ranked.of(cells, weight, torch.ones_like(cells[..., 0], dtype=torch.bool)).rank[:, 0]
+    block, place = block.where(weight > 0, 0), torch.arange(weight.shape[1], device=weight.device)
+    keys = torch.rand(len(place), generator=torch.Generator().manual_seed(seed), dtype=torch.float64, device="cpu")
+    order = keys.to(place.device).where(place <= block.amax(-1, keepdim=True), 1).argsort(dim=-1, stable=True)
+    return order.gather(1, block).where(weight > 0, 0)
 
 
-def _length(terms: list[Term]) -> float:
-    """Return the length of a condition: its number of literals, plus a half for each term."""
-    return sum(len(term) + 0.5 for term in terms)
+def _screened(rows: StandardRows, cells: RankedColumns) -> StandardRows:
+    """Return the rows without the predictors that are all zeros, and with a bounded number of the others.
+
+    Of too many, those are kept that have the largest slopes in one equation for all rows, or whose slopes vary most
+    between the bins of some column. One more predictor is the others' joint part in that equation.
+    """
+    is_used = rows.y[..., 1:].any(1)
+    count = is_used.sum(-1, keepdim=True)
+    order, rest = (~is_used).argsort(dim=-1, stable=True), rows.y[..., :0]
+    most = max(int(count.max()), 1)
+    if most > _MOST_PREDICTORS:
+        level = NodeFits.constant(rows).coefficients[:, None, :, 0]
+        response, curvature = rows.family.working(level + rows.offset, rows.z)
+        weight = (rows.weight * curvature).mean(-1)
+        weight, targets = (
+            weight / weight.mean(-1, keepdim=True) * (weight > 0).double().mean(-1, True),
+            response - rows.offset,
+        )
+        products = gram(rows.y, weight) + torch.diag_embed(pad(count.double().expand_as(order), (1, 0), value=1e-9))
+        slopes = torch.linalg.solve_ex(products, rows.y.mT @ (targets * weight[..., None])).result
+        residuals = (targets - rows.y @ slopes) * weight[..., None]
+        size = slopes.square().sum(-1)[:, 1:] * diagonal(products)[:, 1:]
+        variation = sum(_variation(rows.y[..., 1:] * each[..., None], weight, cells) for each in residuals.unbind(-1))
+        turn = torch.stack([size, variation]).float().argsort(dim=-1, descending=True, stable=True).argsort(-1).amin(0)
+        order = turn.where(is_used, is_used.shape[1]).argsort(dim=-1, stable=True)
+        most = _MOST_PREDICTORS
+        others = slopes.scatter(1, pad(order[:, :most] + 1, (1, 0))[..., None].expand(-1, -1, slopes.shape[-1]), 0)
+        rest = rows.y @ others
+        rest = rest / ((rest.square() * rows.weight).sum(1, True) / rows.weight.sum(1, True)).sqrt().clamp(min=1e-100)
+        # With few rows, that part would be mostly fitted noise.
+        rest = rest * ((weight > 0).sum(-1, keepdim=True) >= 5 * count)[..., None]
+    kept = pad(order[:, :most].sort().values + 1, (1, 0))
+    return replace(rows, y=torch.cat([take(rows.y.mT, kept).mT, rest], -1).contiguous())
+
+
+def _variation(scores: Tensor, weight: Tensor, cells: RankedColumns) -> Tensor:
+    """Return how far the (B, N, d) scores of each slope differ between the bins of a column, at the most, as (B, d).
+
+    The figure is a χ² statistic less its degrees of freedom.
+    """
+    scores = scores / scores.square().sum(1, keepdim=True).sqrt().clamp(min=1e-100)
+    values = torch.cat([scores, (weight / weight.sum(-1, keepdim=True))[..., None]], -1).float()
+    best = []
+    for bins in cells.bin.view(len(cells.bin), *weight.shape).transpose(0, 1).split(16, 1):
+        sums = bag_sums(*bags(bins.long(), BINS + 1), values).view(*bins.shape[:2], BINS + 1, -1)
+        share = sums[..., -1:]
+        best.append((sums[..., :-1].square() / share.clamp(min=1e-30) - 1.0 * (share > 0)).sum(2).amax(1))
+    return torch.stack(best).amax(0).double()

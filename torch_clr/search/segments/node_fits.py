@@ -1,4 +1,4 @@
-"""Fit the nodes of a tree in one batch, each with its slopes shrunk towards those of its parent.
+"""Fit the nodes of many trees in one batch, each with its slopes shrunk towards those of its parent.
 
 A slope's distance from the parent's has a normal prior. Its variance is estimated from the rows, as in sparse Bayesian
 learning, but is pooled with that of the other slopes. So a few large differences go almost unshrunk, while many small
@@ -8,6 +8,7 @@ ones get a common ridge.
 that one batched product serves them all, and `NodeRows` fits them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,24 +17,23 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations.generalised import constant_fit, irls
-from torch_clr.equations.intercept import Origin, diagonal, flat
-from torch_clr.equations.outliers import MAX_RESIDUAL, Scaling, huber_weights
-from torch_clr.equations.protocol import shares_of
+from torch_clr.equations.intercept import diagonal, flat
+from torch_clr.equations.outliers import WIDE_GAP, Ranges, ends, huber_weights, outlying_targets
+from torch_clr.equations.protocol import Equation, shares_of, trimmed_shares
 from torch_clr.equations.shrinkage import common_variance
-from torch_clr.families import Family, Normal
-from torch_clr.losses import PenalisedFit, homogeneous
+from torch_clr.families import Binary, Family, Normal
 from torch_clr.support.tensors import added_at, map_tensors
 
 TINY = 1e-300  # stands in for the sum over an empty group, as a divisor
 NOISE_FLOOR = 1e-12  # a smaller variance of the standardised residuals is rounding
 # On a log or logit scale, slopes are seldom far from their parent's: this bounds the prior variance by its inverse.
-LINK_PRECISION = 10.0
-_ROOT_MEAN = 0.676  # the squared mean of the root of |r|, for a standard normal r
-_HUBER = 1.5  # standard deviations: a row with a larger residual weighs less
-GROSS_ERROR = MAX_RESIDUAL / _HUBER  # times the Huber threshold: a residual past this is taken for a mistake
+_LINK_PRECISION = 10.0
+HUBER = 2.0  # root mean squares: a row with a larger residual weighs less
+_WINSORISINGS = 2
+_SMOOTHING = 0.5  # root mean squares of the residuals over which an equation's own cost is differentiated
 _POOLING = 1.0  # the weight of the common prior variance in each slope's own, where its estimate has at most 1
 _SMALL_VARIANCE = 0.003  # of the noise: what the common variance tends to where the rows show no distance
-_PRIOR_UPDATES = 3  # in each Newton step
+_PRIOR_UPDATES = 2  # in each Newton step
 _PARENT_ROWS = 20.0  # the weight of the parent's dispersion in that of a generalised linear fit
 
 
@@ -55,21 +55,21 @@ class RowTiles:
     count: int
 
     @classmethod
-    def of(cls, members: Tensor) -> "RowTiles":
-        """Lay out the groups of rows that a (G, N) mask marks."""
-        group, row = members.nonzero().unbind(-1)
-        sizes, length = members.sum(-1), max(members.shape[-1] // 32, 32)
-        tiles = (sizes + length - 1) // length
+    def of(cls, rows: Tensor, group: Tensor, count: int) -> "RowTiles":
+        """Lay out the (E,) `rows`, of which each belongs to a `group` below `count`. A row may occur in several."""
+        group, order = group.int().sort(stable=True)
+        starts = torch.searchsorted(group, torch.arange(count + 1, dtype=group.dtype, device=group.device))
+        length = min(max(len(rows) // (3 * count), 8), 256)
+        tiles = (starts.diff() + length - 1) // length
         owner = torch.repeat_interleave(tiles)
-        shift = (tiles.cumsum(0) - tiles) * length - (sizes.cumsum(0) - sizes)
-        rows = row.new_full((len(owner) * length,), -1)
-        rows[torch.arange(len(row), device=row.device) + shift[group]] = row
-        real = (rows := rows.view(-1, length)) >= 0
-        return cls(rows.where(real, rows[:, :1]), real, owner, len(members))
+        first = (starts[:-1] - (tiles.cumsum(0) - tiles) * length)[owner]
+        place = first[:, None] + torch.arange(len(owner) * length, device=rows.device).view(-1, length)
+        real = place < starts[owner + 1, None]
+        return cls(rows[order].take(place.where(real, place[:, :1])), real, owner, count)
 
     def take(self, values: Tensor) -> Tensor:
-        """Gather the rows' values into the tiles: (N, ...) to (T, S, ...)."""
-        return values.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+        """Gather the rows' values into the tiles: (R, ...) to (T, S, ...)."""
+        return values.index_select(0, self.rows.view(-1)).view(*self.rows.shape, *values.shape[1:])
 
     def spread(self, values: Tensor) -> Tensor:
         """Copy each group's values to each of its tiles: (G, ...) to (T, ...)."""
@@ -80,77 +80,134 @@ class RowTiles:
         return added_at(values.new_zeros(self.count, *values.shape[1:]), self.owner, values)
 
     def sums(self, values: Tensor) -> Tensor:
-        """Sum values over each group's rows: (T, S) to (G,)."""
-        return self.added(values.sum(1))
+        """Sum values over each group's rows: (T, ..., S) to (G, ..., 1)."""
+        return self.added(values.sum(-1, keepdim=True))
 
     def grams(self, values: Tensor, weight: Tensor) -> Tensor:
-        """Return each group's weighted Gram matrix: (T, S, w) values and (T, S) weights to (G, w, w)."""
-        return self.added((values * weight[..., None]).mT @ values)
-
-    def products(self, values: Tensor, coefficients: Tensor) -> Tensor:
-        """Multiply each row by its group's coefficients: (T, S, d) and (G, d) to (T, S)."""
-        return (self.spread(coefficients)[:, None] @ values.mT)[:, 0]
-
-    def ranges(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each group's (G, d) minimum and maximum of (T, S, d) values. An empty group has zeros."""
-        owner, empty = self.owner[:, None].expand(-1, values.shape[-1]), values.new_zeros(self.count, values.shape[-1])
-        least = empty.scatter_reduce(0, owner, values.amin(1), "amin", include_self=False)
-        return least, empty.scatter_reduce(0, owner, values.amax(1), "amax", include_self=False)
+        """Return each group's weighted Gram matrix: (T, ..., S, w) values and (T, ..., S) weights to (G, ..., w, w)."""
+        return self.added((values * weight.unsqueeze(-1)).mT @ values)
 
 
 @dataclass(frozen=True, eq=False)
 class StandardRows:
-    """One problem's N rows, all of positive weight, with the predictors centred and scaled robustly.
+    """The N rows of each of B problems, with the predictors centred and scaled robustly, and with K responses.
+
+    K is 1 but for classes, which are each fitted against the rest. The shapes are given as `of` returns them.
 
     Attributes
     ----------
-    y : (N, d) float64
-        The intercept, or zeros if there is none, and then the predictors that vary. An outlying cell is read as the
-        nearer end of its column's range.
-    z, weight, offset : (N,) float64
+    y : (B, N, d) float64
+        The intercept, or zeros if there is none, and then the predictors. Those that don't vary are zeros. An outlying
+        cell is read as the nearer end of its column's range.
+    z : (B, N, K)
+    weight, offset : (B, N, 1)
+    units : (B, N, 2)
+        The origin and the unit that restore `z`, if `costs` needs them.
     family : Family
         A quadratic family has become the normal one, with `z` on the scale of its link.
+    costs : callable or None
+        The equation's own `costs`, if they are no deviance.
     """
 
     y: Tensor
     z: Tensor
     weight: Tensor
     offset: Tensor
+    units: Tensor | None
     family: Family
+    costs: Callable[[Tensor, Tensor], Tensor] | None
 
     @classmethod
-    def of(cls, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None, family: Family) -> "StandardRows":
-        """Standardise rows of positive weight. `z` must be on the link's scale if the family is quadratic."""
-        origin, share = Origin.of(y, z), shares_of(weight)
-        y, centred_z = origin.moved(y, z)
-        scaling = Scaling.of(y, share)
-        low, high = scaling.low[0], scaling.high[0]
-        y, width = y.clamp(low, high), high - low
-        # An indicator has a natural unit. Its standard deviation would leave a rare category almost unshrunk.
-        is_indicator = ((y - low).minimum(high - y) <= 1e-4 * width).all(0)
-        is_used = (width > 1e-12 * origin.offsets[1:].abs()) & ~flat(low, high) & ~origin.intercept
-        slopes = (y / (width / 2).where(is_indicator, scaling.unit[0]))[:, is_used]
+    def of(
+        cls, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None, family: Family, equation: Equation | None
+    ) -> "StandardRows":
+        """Standardise (B, N, d) `y` and (B, N) `z`, which must be on the link's scale if the family is quadratic."""
+        share = trimmed_shares(shares_of(weight))
         if family.is_quadratic:
-            spread = (share @ centred_z.abs().sqrt()).square()
-            z, family = centred_z / spread.where(spread > 0, 1), Normal()
-        offset = torch.zeros_like(z) if offset is None else offset
-        return cls(torch.cat([origin.ones(y)[:, None], slopes], -1), z, weight / weight.mean(), offset, family)
+            share = shares_of(share * ~outlying_targets(z, share))
+        cells, is_absent = torch.cat([z[:, None], y.mT], 1), (share <= 0)[:, None]
+        ranges = Ranges.of(cells, share, WIDE_GAP)
+        low, high = ends(cells, ranges.outlying | is_absent)
+        is_constant = flat(low, high) | (high - low <= 1e-12 * high.abs())
+        has_intercept = flat(low, high)[:, 1:].any(1, keepdim=True)
+        centre = ranges.centre * has_intercept
+        cells, width = cells.clamp_(low, high), high - low
+        # An indicator has a natural unit. Its standard deviation would leave a rare category almost unshrunk.
+        is_indicator = (((cells - low).minimum(high - cells) <= 1e-4 * width) | is_absent).all(-1, keepdim=True)
+        unit = (width / 2).where(is_indicator, (cells.sub_(centre).square() @ share[..., None]).sqrt())
+        cells = cells.mul_(unit.reciprocal().where(~is_constant, 0))
+        cells[:, :1] = has_intercept
+        z, units, costs = z[..., None], None, None
+        if family.has_classes:
+            z, family = (z == torch.arange(int(z.max()) + 1, device=z.device)).double(), Binary()
+        elif family.is_quadratic:
+            spread = (share[:, None] @ (z - centre[:, :1]).abs().sqrt()).square()
+            spread = spread.where(spread > 0, 1)
+            z, family = ((z - centre[:, :1]) / spread).where(~is_absent.mT, 0), Normal()
+            if equation is not None and type(equation).costs is not Equation.costs:
+                units, costs = torch.cat([centre[:, :1], spread], -1).expand(*share.shape, 2), equation.costs
+        offset = torch.zeros_like(share) if offset is None else offset
+        weight = share * (share > 0).sum(-1, keepdim=True)
+        return cls(cells.mT, z, weight[..., None], offset[..., None], units, family, costs)
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether the cost is the squared error, in which large residuals are damped."""
+        return self.family.is_quadratic and self.costs is None
+
+
+@dataclass(frozen=True, eq=False)
+class RidgeSteps:
+    """The ridge regressions of residuals on predictors, from (..., d + 1, d + 1) Gram matrices of `[y, residual]`.
+
+    The first predictor is the intercept, which is free. With the residual last, one Cholesky `factor` gives the loss
+    and the determinant without any solve, and that is all that most candidate splits need.
+    """
+
+    factor: Tensor
+    ridge: Tensor
+
+    @classmethod
+    def of(cls, matrices: Tensor, ridge: Tensor) -> "RidgeSteps":
+        """Factor the matrices with this positive (..., d - 1) `ridge` on the slopes."""
+        # The small constant stands in for a missing intercept, and for the loss of an exact fit.
+        penalised = matrices + torch.diag_embed(pad(ridge, (1, 1)) + 1e-12 * diagonal(matrices) + 1e-30)
+        return cls(torch.linalg.cholesky_ex(penalised.mT).L, ridge)
+
+    def loss(self) -> Tensor:
+        """Return the (...) sum of the squared residuals that remain, plus the ridge penalty."""
+        return self.factor[..., -1, -1].square()
+
+    def complexity(self) -> Tensor:
+        """Return the slopes' Occam penalty: half the log-determinant of their posterior over their prior precision."""
+        return (diagonal(self.factor)[..., 1:-1] * self.ridge.rsqrt()).log().sum(-1)
+
+    def coefficients(self) -> Tensor:
+        """Return the (..., d) coefficients."""
+        lower, pull = self.factor[..., :-1, :-1], self.factor[..., -1:, :-1]
+        return torch.linalg.solve_triangular(lower, pull, upper=False, left=False).squeeze(-2)
+
+    def whitening(self) -> Tensor:
+        """Return the (..., d, d) inverse of the factor of the predictors' penalised Gram matrix."""
+        lower = self.factor[..., :-1, :-1]
+        eye = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+        return torch.linalg.solve_triangular(lower, eye, upper=False)
 
 
 @dataclass(frozen=True, eq=False)
 class NodeFits:
-    """The fitted equations of G nodes, each with its noise and the prior that shrank its slopes.
+    """The fitted equations of G nodes for K responses, each with its noise and the prior that shrank its slopes.
 
     Attributes
     ----------
-    coefficients : (G, d)
-    variances : (G, d - 1)
+    coefficients : (G, K, d)
+    variances : (G, K, d - 1)
         The prior variance of each slope's distance from the parent's.
-    noise, unit : (G,)
+    noise, unit : (G, K, 1)
         The variance of a working residual, and the weight times curvature of one effective row.
-    relevance : (G, d - 1)
+    relevance : (G, K, d - 1)
         About 1 on average, and larger for larger slopes. The prior variances of a child are proportional to it.
-    freedom : (G,)
+    freedom : (G, K, 1)
         The effective number of slopes that the rows determine.
     """
 
@@ -161,128 +218,144 @@ class NodeFits:
     relevance: Tensor
     freedom: Tensor
 
+    @staticmethod
+    def constant(rows: StandardRows) -> "NodeFits":
+        """Return each problem's fit without slopes, which serves as the parent of its roots."""
+        level = torch.zeros_like(rows.z[:, :1].mT)
+        if not rows.family.is_quadratic:
+            offset, weight = rows.offset.mT if rows.family.takes_exposure else None, rows.weight.mT
+            level = constant_fit(rows.family, rows.z.mT, shares_of(weight), offset, weight.sum(-1, keepdim=True))
+        ones, zeros = torch.ones_like(level).expand(-1, -1, rows.y.shape[-1] - 1), torch.zeros_like(level)
+        return NodeFits(pad(level, (0, ones.shape[-1])), ones, zeros, zeros, ones, zeros)
+
     @property
     def dispersion(self) -> Tensor:
         """The (G,) dispersion: how far the total cost falls, on average, for each useless coefficient."""
-        return self.noise * self.unit
+        return (self.noise * self.unit).mean((1, 2)) + TINY
 
-    def repeated(self, count: int) -> "NodeFits":
-        """Return each fit `count` times in a row, to serve as the parent of so many nodes."""
-        return map_tensors(lambda values: values.repeat_interleave(count, 0), self)
+    def __getitem__(self, nodes: Tensor) -> "NodeFits":
+        return map_tensors(lambda values: values.index_select(0, nodes), self)
 
 
 @dataclass(frozen=True, eq=False)
 class NodeRows:
-    """The rows of G nodes, gathered into the tiles of `groups`: `rows.y` is (T, S, d), and the rest are (T, S)."""
+    """The rows of G nodes, in `tiles`. `rows.y` is (T, S, d), and the other tensors of `rows` are (T, ·, S)."""
 
-    groups: RowTiles
+    tiles: RowTiles
     rows: StandardRows
 
     @classmethod
-    def of(cls, rows: StandardRows, members: Tensor) -> "NodeRows":
-        """Gather the rows of the nodes that a (G, N) mask marks."""
-        groups = RowTiles.of(members)
-        y, z, weight, offset = map(groups.take, (rows.y, rows.z, rows.weight, rows.offset))
-        return cls(groups, StandardRows(y, z, weight * groups.real, offset, rows.family))
+    def of(cls, rows: StandardRows, tiles: RowTiles, is_fitted: Tensor) -> "NodeRows":
+        """Gather the rows, which are numbered through all problems. Only those in the (T, S) mask keep a weight."""
+        rows = map_tensors(lambda values: tiles.take(values.flatten(0, 1)).mT, rows)
+        return cls(tiles, replace(rows, y=rows.y.mT, weight=rows.weight * is_fitted[:, None]))
 
-    def mean(self, values: Tensor) -> Tensor:
-        """Return each node's weighted mean of the values: (T, S) to (G,)."""
-        return self.groups.sums(self.rows.weight * values) / self.groups.sums(self.rows.weight).clamp(min=TINY)
+    @cached_property
+    def mass(self) -> Tensor:
+        """The (G, 1, 1) total weight of each node."""
+        return self.tiles.sums(self.rows.weight) + TINY
 
     @cached_property
     def sizes(self) -> Tensor:
-        """The (G,) effective sample size of each node, (Σw)²/Σw²."""
-        total, squares = self.groups.sums(self.rows.weight), self.groups.sums(self.rows.weight.square())
-        return (total.square() / squares.clamp(min=TINY)).clamp(min=1)
+        """The (G, 1, 1) effective sample size of each node, (Σw)²/Σw²."""
+        return (self.mass.square() / (self.tiles.sums(self.rows.weight.square()) + TINY)).clamp(min=1)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Return the weighted mean of (T, K, S) values in each tile's node, as (T, K, 1)."""
+        return self.tiles.spread(self.tiles.sums(self.rows.weight * values) / self.mass)
 
     def linear(self, coefficients: Tensor) -> Tensor:
-        """Return the (T, S) linear predictor, without the offset."""
-        return self.groups.products(self.rows.y, coefficients)
+        """Return the (T, K, S) linear predictor, without the offset."""
+        return self.tiles.spread(coefficients) @ self.rows.y.mT
 
-    def huber_threshold(self, linear: Tensor) -> Tensor:
-        """Return each node's (G,) Huber threshold, from a robust scale of its residuals at this linear predictor."""
-        roots = ((self.rows.z - linear - self.rows.offset).square() + NOISE_FLOOR) ** 0.25
-        # The second estimate counts no residual for more than a few times the first.
-        roots = roots.minimum(2.5 * self.groups.spread(self.mean(roots))[:, None])
-        return _HUBER / _ROOT_MEAN * self.mean(roots).square()
+    def scale(self, residuals: Tensor) -> Tensor:
+        """Return the (T, K, 1) winsorised root mean square of the residuals in each tile's node.
+
+        A few wild rows barely count. A tenth of the rows still count for much however far off they are, since they may
+        be a segment that has yet to be found.
+        """
+        squares = residuals.square() + NOISE_FLOOR
+        for _ in range(_WINSORISINGS):
+            squares = squares.minimum(HUBER**2 * self.mean(squares))
+        return (self.mean(squares) + NOISE_FLOOR).sqrt()
 
     def working(self, linear: Tensor) -> tuple[Tensor, Tensor]:
-        """Return IRLS's (T, S) working response and working weights. For the normal family they are Huber's weights."""
+        """Return IRLS's (T, K, S) working response and working weights, for a Newton step on the rows' costs."""
         rows = self.rows
-        response, curvature = rows.family.working(linear + rows.offset, rows.z)
-        response = response - rows.offset
-        if rows.family.is_quadratic:
-            residuals, bound = response - linear, self.groups.spread(self.huber_threshold(linear))[:, None]
-            curvature = huber_weights(residuals, bound) * huber_weights(residuals, GROSS_ERROR * bound)
-        return response, rows.weight * curvature
+        if not rows.family.is_quadratic:
+            response, curvature = rows.family.working(linear + rows.offset, rows.z)
+            return response - rows.offset, rows.weight * curvature
+        scale = self.scale(residuals := rows.z - linear)
+        if rows.is_robust:
+            return rows.z, rows.weight * huber_weights(residuals, HUBER * scale)
+        # Fisher scoring on differences of the cost, which need not be smooth. The node's rows share one curvature.
+        step = _SMOOTHING * scale
+        below, at, above = (row_costs(rows, linear + each) for each in (-step, 0, step))
+        slope = (below - above) / (4 * step)
+        curvature = self.mean(below - 2 * at + above) / (2 * step.square())
+        curvature = curvature.maximum(self.mean(slope.abs()) / (HUBER * scale)) + TINY
+        return linear + slope / curvature, rows.weight * curvature
 
     def values(self, residuals: Tensor) -> Tensor:
-        """Return the (T, S, d + 1) rows `[-residual, y]`, whose products are a loss matrix."""
-        return torch.cat([-residuals[..., None], self.rows.y], -1)
+        """Return the (T, K, S, d + 1) rows `[y, residual]`."""
+        return torch.cat([self.rows.y[:, None].expand(*residuals.shape, -1), residuals.unsqueeze(-1)], -1)
 
-    def matrices(self, coefficients: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the (G, d + 1, d + 1) loss matrices of an IRLS step from `coefficients`, and their (G,) total weight.
-
-        Their least squares gives the new coefficients less those of `origin`.
-        """
-        response, mass = self.working(self.linear(coefficients))
-        return self.groups.grams(self.values(response - self.linear(origin)), mass), self.groups.sums(mass)
-
-    def fitted(self, parent: NodeFits, steps: int, start: Tensor | None = None) -> NodeFits:
-        """Fit every node by `steps` rounds of IRLS, shrunk towards `parent`, starting at `start` or at the parent."""
+    def fitted(self, parent: NodeFits, start: Tensor, steps: int) -> NodeFits:
+        """Fit every node by `steps` rounds of IRLS from the coefficients `start`, shrunk towards its `parent`."""
         family, inherited = self.rows.family, self.linear(parent.coefficients)
-        first = parent if start is None else replace(parent, coefficients=start)
 
         def solve(response: Tensor, mass: Tensor, last: NodeFits | None) -> tuple[NodeFits, Tensor]:
             """Solve one weighted least squares of IRLS, and return the fits with their linear predictor."""
-            unit = self.groups.sums(mass).clamp(min=TINY) / self.sizes
-            matrices = self.groups.grams(self.values(response - inherited), mass) / unit[:, None, None]
-            last = last or _first_prior(matrices, self.sizes, first, parent)
+            unit = (self.tiles.sums(mass) + TINY) / self.sizes
+            matrices = self.tiles.grams(self.values(response - inherited), mass / self.tiles.spread(unit))
+            last = last or _first_prior(matrices, self.sizes, start, parent)
             fits = _shrunk(matrices, self.sizes, replace(last, unit=unit), parent, family.is_quadratic)
             return fits, self.linear(fits.coefficients)
 
-        return irls(family, self.working, solve, inherited if start is None else self.linear(start), steps).fit
+        return irls(family, self.working, solve, self.linear(start), steps).fit
 
 
-def constant_fits(rows: StandardRows, members: Tensor) -> NodeFits:
-    """Return the fits without slopes on the rows of a (G, N) mask, which serve as the parents of a tree's roots."""
-    level = rows.z.median().expand(len(members), 1)
-    if not rows.family.is_quadratic:
-        offset = rows.offset if rows.family.takes_exposure else None
-        level = constant_fit(rows.family, rows.z, shares_of(rows.weight * members), offset, members.sum(-1, True))
-    ones, zeros = level.new_ones(len(level), rows.y.shape[-1] - 1), level.new_zeros(len(level))
-    return NodeFits(torch.cat([level, 0 * ones], -1), ones, zeros, zeros, ones, zeros)
+def row_costs(rows: StandardRows, linear: Tensor, reach: Tensor | None = None) -> Tensor:
+    """Return the costs at a (·, K, n) linear predictor, for rows that are laid out likewise and without their weights.
+
+    Past a residual of `reach`, a squared error goes on as Huber's loss.
+    """
+    if rows.costs is not None and rows.units is not None:
+        origin, unit = rows.units.chunk(2, -2)
+        return rows.costs(*torch.broadcast_tensors(origin + unit * linear, origin + unit * rows.z))
+    costs = rows.family.deviance(linear + rows.offset, rows.z)
+    return costs - (costs.sqrt() - reach).clamp(min=0).square() if rows.is_robust and reach is not None else costs
 
 
-def _first_prior(matrices: Tensor, rows: Tensor, start: NodeFits, parent: NodeFits) -> NodeFits:
-    """Return `start` with the variance of its residuals, and a prior that admits its distance from the parent."""
-    distance = start.coefficients - parent.coefficients
-    sums = matrices @ (point := homogeneous(distance))[..., None]
-    squares = (point * sums[..., 0]).sum(-1) - sums[:, 1, 0].square() / matrices[:, 1, 1].clamp(min=TINY)
+def _first_prior(matrices: Tensor, rows: Tensor, start: Tensor, parent: NodeFits) -> NodeFits:
+    """Return the fits at `start`, with the residuals' variance and a prior that admits the distance from the parent."""
+    point = pad(start - parent.coefficients, (0, 1), value=-1.0)
+    sums = (matrices * point.unsqueeze(-2)).sum(-1)
+    squares = (point * sums).sum(-1, keepdim=True) - sums[..., :1].square() / (matrices[..., 0, :1] + TINY)
     noise = squares.clamp(min=0) / rows + NOISE_FLOOR
-    return replace(start, noise=noise, variances=0.1 * noise[:, None] * parent.relevance + distance[:, 1:].square())
+    return replace(parent, noise=noise, variances=0.1 * noise * parent.relevance + point[..., 1:-1].square())
 
 
 def _shrunk(matrices: Tensor, rows: Tensor, last: NodeFits, parent: NodeFits, is_quadratic: bool) -> NodeFits:
     """Return the nodes' empirical Bayes ridge fits, after a few updates of the noise and the prior of the `last` fits.
 
-    `matrices` are the loss matrices of the parent's residuals, scaled so that an effective row has weight 1.
+    `matrices` are those of the parent's residuals, scaled so that an effective row has weight 1.
     """
-    noise, variances, rows, relevance = last.noise[:, None], last.variances, rows[:, None], parent.relevance
+    noise, variances, relevance = last.noise, last.variances, parent.relevance
+    is_used = diagonal(matrices)[..., 1:-1] > 0
     # A group that separates the classes has next to no residuals, which must not lift the shrinkage.
-    lent = _PARENT_ROWS * (not is_quadratic) * (parent.unit[:, None] > 0)
-    lent_loss = lent * (parent.dispersion / last.unit)[:, None]
+    lent = 0 if is_quadratic else _PARENT_ROWS * (parent.unit > 0)
+    lent_loss = 0 if is_quadratic else lent * parent.noise * parent.unit / last.unit
     for _ in range(_PRIOR_UPDATES):
-        ridge = noise * (1 / variances + (0 if is_quadratic else LINK_PRECISION)) + 1e-9 * rows
-        fit = PenalisedFit(matrices, pad(ridge, (1, 0)))
-        doubt, squares = diagonal(fit.inverse())[:, 1:], fit.coefficients[:, 1:].square()
-        freedom = (1 - ridge * doubt).clamp(min=0)
-        free = (rows - 1 - freedom.sum(-1, keepdim=True)).clamp(min=1)
-        noise = (fit.loss().clamp(min=0)[:, None] + lent_loss) / (free + lent) + NOISE_FLOOR
-        common = common_variance(squares / relevance, freedom, relevance / variances, _SMALL_VARIANCE * noise)
+        ridge = noise * (variances.reciprocal() + _LINK_PRECISION * (not is_quadratic)) + 1e-9 * rows
+        fit = RidgeSteps.of(matrices, ridge)
+        step, doubt = fit.coefficients(), fit.whitening().square().sum(-2)[..., 1:]
+        squares, freedom = step[..., 1:].square(), (1 - ridge * doubt).clamp(min=0)
+        loss = (fit.loss().unsqueeze(-1) - (ridge * squares).sum(-1, keepdim=True)).clamp(min=0)
+        noise = (loss + lent_loss) / ((rows - 1 - freedom.sum(-1, keepdim=True)).clamp(min=1) + lent) + NOISE_FLOOR
+        common = common_variance(squares / relevance, freedom, is_used * relevance / variances, _SMALL_VARIANCE * noise)
         variances = (squares + _POOLING * common * relevance) / (freedom + _POOLING)
-    coefficients = parent.coefficients + fit.coefficients
-    size = (coefficients[:, 1:].square() + noise * doubt).sqrt()
-    return NodeFits(
-        coefficients, variances, noise[:, 0], last.unit, (1 + size / size.mean(-1, True)) / 2, freedom.sum(-1)
-    )
+    coefficients = parent.coefficients + step
+    size = (coefficients[..., 1:].square() + noise * doubt).sqrt() * is_used
+    relative = size * is_used.sum(-1, keepdim=True) / (size.sum(-1, keepdim=True) + TINY)
+    return NodeFits(coefficients, variances, noise, last.unit, (1 + relative) / 2, freedom.sum(-1, keepdim=True))

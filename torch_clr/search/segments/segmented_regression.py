@@ -1,13 +1,12 @@
-"""`SegmentedRegression` and its result: find each problem's conditions in turn, and then fit all segments at once."""
+"""`SegmentedRegression` and its result: find the conditions of a batch of problems, and then fit their segments."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from torch_clr.equations import Equation, Generalised
 from torch_clr.equations.select import shrunken_equation
@@ -17,20 +16,21 @@ from torch_clr.rows.patterns import PatternSums, Rows
 from torch_clr.rows.refitting import on_all_rows
 from torch_clr.rows.source import Chunks, Layout, Ranks, Source, read_chunks, source_equation
 from torch_clr.rules.columns import Columns
-from torch_clr.rules.condition import Condition
+from torch_clr.rules.condition import Condition, as_condition
+from torch_clr.rules.prediction import MISSING_EXPOSURE, own_values
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.search.problems import require_columns
-from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions, memberships
+from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
+from torch_clr.search.segments.listing import memberships
 from torch_clr.stored.pickles import public
-from torch_clr.support.checks import require_count, require_seed
+from torch_clr.support.checks import batch_of_rows, batch_shape, require_count, require_seed
 from torch_clr.support.status import Status, status_of, warn_of_flags
-from torch_clr.support.tensors import map_tensors, places_in_batch, take
+from torch_clr.support.tensors import along, map_tensors, places_in_batch, take
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives, uncompiled
 
 # The coefficients, limits, coverages and losses of `Segmentation`, and whether the fits saw only the sample.
 Figures = tuple[Tensor, Tensor | None, Tensor, Tensor, bool]
-OwnRows = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 MAX_PREDICTORS, MAX_SEGMENTS = 2000, 64
 _ADVICE = {
     Status.OVERFLOW: "the loss or a weight is not finite in the dtype of y and z: pass a wider one, or rescale them",
@@ -86,6 +86,39 @@ class Segmentation:
                 "use result[i], or the tensors result.weights and result.loss"
             )
         return self._lists[0]
+
+    def predict(self, x: Tensor, y: Tensor, exposure: Tensor | None = None) -> Tensor:
+        """Predict new rows with each problem's segments. Leading dimensions broadcast against the result's batch.
+
+        Parameters
+        ----------
+        x : (..., N, C)
+        y : (..., N, d)
+        exposure : (..., N), optional
+
+        Returns
+        -------
+        (..., N) Tensor
+            In the target's own units. It is differentiable in `y`, and in all that `weights` are.
+
+        Raises
+        ------
+        ValueError
+            If a shape is wrong, or an exposure is missing, not positive or not wanted.
+        """
+        batch = batch_shape(result=self.status.shape, rows=batch_of_rows({"x": x, "y": y}, {"exposure": exposure}))
+        self.columns.check(x)
+        if y.shape[-1] != (dim := self.weights.shape[-1]):
+            raise ValueError(f"y must have the {dim} columns of the fit, got {tuple(y.shape)}")
+        if (offset := self.family.offset(exposure)) is None and self.needs_exposure:
+            raise ValueError(MISSING_EXPOSURE)
+        problem = torch.arange(self.status.numel(), device=x.device).view(self.status.shape).expand(batch)
+        lists = [self._lists[each] for each in problem.flatten().tolist()]
+        rule = _members(lists, self.columns, x, batch).max(-2).indices + self.weights.shape[-2] * problem[..., None]
+        y = y.to(torch.promote_types(y.dtype, self.weights.dtype))
+        limits = None if self.limits is None else self.limits.reshape(-1, dim, 2)
+        linear = own_values(y, self.weights.reshape(-1, dim), limits, rule)
+        return self.family.inverse(linear if offset is None else linear + offset.to(linear.dtype))
 
     def to_rule_model(self) -> RuleModel:
         """Make the model that predicts with these rules.
@@ -216,6 +249,7 @@ class SegmentedRegression(nn.Module):
         *,
         exposure: Tensor | None = None,
         blocks: Tensor | None = None,
+        conditions: Sequence[Condition | str] | None = None,
     ) -> Segmentation:
         """Solve one problem, or a batch: leading dimensions broadcast.
 
@@ -232,6 +266,9 @@ class SegmentedRegression(nn.Module):
             For counts and amounts, what each row's prediction is proportional to, such as its years of cover.
         blocks : (..., N) integer, optional
             Labels of related rows, such as one shop's, which are held out together.
+        conditions : sequence of Condition or text, optional
+            Skip the search, and fit every problem under these conditions, such as an earlier result's. The last segment
+            has none. A segment that gets none of the rows takes the equation of all rows.
 
         Returns
         -------
@@ -245,7 +282,15 @@ class SegmentedRegression(nn.Module):
             If a tensor has the wrong shape, dtype or values, or `y` has more than 2,000 columns.
         """
         inputs = self._inputs(x, y, z, sample_weight, exposure, blocks=blocks)
-        return self._run(lambda: [inputs], is_streamed=False)
+        if conditions is not None:
+            if isinstance(conditions, str) or not isinstance(conditions, Sequence) or len(conditions) >= MAX_SEGMENTS:
+                raise ValueError(
+                    f"conditions must be a list of under {MAX_SEGMENTS} conditions, got {conditions!r:.80}"
+                )
+            if blocks is not None:
+                raise ValueError("blocks would have no effect beside conditions=, since they guide only the search")
+            conditions = tuple(as_condition(each, self.columns) for each in conditions)
+        return self._run(lambda: [inputs], is_streamed=False, given=conditions)
 
     if TYPE_CHECKING:
         __call__ = forward
@@ -278,8 +323,8 @@ class SegmentedRegression(nn.Module):
         """Return one chunk of rows with its shapes checked."""
         return Inputs.of(x, y, z, weight, columns=self.columns, family=self.family, exposure=exposure, **more)
 
-    def _run(self, read: Callable[[], Iterable[Inputs]], is_streamed: bool) -> Segmentation:
-        """Find the conditions on a sample of the chunks that `read` yields, and fit the segments on all rows."""
+    def _run(self, read: Callable[[], Iterable[Inputs]], is_streamed: bool, given: Any = None) -> Segmentation:
+        """Find conditions on a sample of the chunks that `read` yields, unless some are `given`, and fit all rows."""
         equation = self.equation
         if equation is None:
             equation = shrunken_equation(self.family, self.select, self.max_predictors, extrapolate=self.extrapolate)
@@ -287,24 +332,24 @@ class SegmentedRegression(nn.Module):
         takes_offsets, shows_passes = equation.takes_offsets, self.progress and is_streamed
         source = Source(read, _admit, Ranks(None), PatternSums(wanted=False), shows_passes, takes_offsets, self.family)
         sample, searched = source.rows(self.max_search_rows, self.seed)
-        dim = source.layout.dim
-        least = 0 if self.equation is None else 2 * equation.unknowns(dim)
+        dim, count = source.layout.dim, math.prod(source.layout.batch)
 
-        with threads_for(searched * (len(self.columns) + dim)):
-            lists = []
-            hidden = None if self.progress else True
-            for place in tqdm(_places(source.layout.batch), desc="segmenting", leave=False, delay=1, disable=hidden):
+        with threads_for(count * searched * (len(self.columns) + dim)):
+            lists = [given] * count
+            if given is None:
                 with no_derivatives():
-                    rows = map_tensors(Tensor.detach, _own_rows(sample, source.layout.batch, place))
-                    settings = self.family, self.max_segments, least, self.seed
-                    lists.append(found_conditions(self.columns, *rows, *settings))
-            fits = _fitted_segments(source, sample, lists, equation.shared())
+                    rows = map_tensors(Tensor.detach, sample)
+                    rows = rows if self.equation is None else replace(rows, equation=equation)
+                    lists = found_conditions(
+                        self.columns, rows, self.family, self.max_segments, self.seed, self.progress
+                    )
+            fits = _fitted_segments(source, sample, lists, self.columns, equation.shared())
 
         weights, limits, coverage, loss = map_tensors(lambda values: values.to(source.layout.dtype), fits[:4])
         flags: dict[Status, Tensor | bool] = {
             Status.OVERFLOW: ~(loss.isfinite() & weights.isfinite().all(-1).all(-1)),
             Status.FITTED_ON_SAMPLE: fits[4],
-            Status.SCREENED: dim > MAX_SEARCH_PREDICTORS + 1 and self.max_segments > 1,
+            Status.SCREENED: dim > MAX_SEARCH_PREDICTORS + 1 and self.max_segments > 1 and given is None,
         }
         status = status_of(flags, loss)
         warn_of_flags(status, _ADVICE)
@@ -318,22 +363,16 @@ def _admit(layout: Layout) -> None:
         raise ValueError(f"y has {layout.dim:,} columns, and the limit is {MAX_PREDICTORS:,}: drop some")
 
 
-def _own_rows(rows: Rows, batch: tuple[int, ...], place: tuple[int, ...]) -> OwnRows:
-    """Return one problem's `x`, `y`, `z`, sample weights, offsets and labels, without its rows of weight 0."""
-    counted = rows.mass[place].nonzero()[:, 0]
-    x, values = rows.x.expand(*batch, -1, -1)[place][counted], rows.moments[place][counted]
-    offset, labels = (
-        None if each is None else each.expand(*batch, -1)[place][counted] for each in (rows.offset, rows.labels)
-    )
-    return x, values[:, 1:], -values[:, 0], rows.mass[place][counted], offset, labels
+def _members(lists: list[tuple[Condition, ...]], columns: Columns, x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """Return the (..., S, N) rows of `x` in each segment, given the conditions of each problem of the `batch`."""
+    x = x[None] if x.ndim == 2 else x.expand(*batch, -1, -1).flatten(0, -3)
+    members = memberships([[each.terms for each in some] for some in lists], columns, x)
+    return members.view(*batch, *members.shape[1:])
 
 
-def _places(batch: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Return the index of every problem of a batch, in row-major order."""
-    return list(product(*map(range, batch)))
-
-
-def _fitted_segments(source: Source, sample: Rows, lists: list[tuple[Condition, ...]], equation: Equation) -> Figures:
+def _fitted_segments(
+    source: Source, sample: Rows, lists: list[tuple[Condition, ...]], columns: Columns, equation: Equation
+) -> Figures:
     """Fit every segment with the equation, which takes the rows as the source hands them out."""
     sample = replace(sample, equation=equation, intercept=source.origin.intercept)
     steps = torch.arange(max(map(len, lists)) + 1, device=sample.mass.device)
@@ -341,16 +380,19 @@ def _fitted_segments(source: Source, sample: Rows, lists: list[tuple[Condition, 
     is_real, own = steps <= counts, steps.minimum(counts)
 
     def covers(rows: Rows) -> Tensor:
-        x, each = rows.x.expand(*source.layout.batch, -1, -1), zip(lists, _places(source.layout.batch), strict=True)
-        covered = torch.stack([memberships(some, x[place])[own[place]] for some, place in each])
-        covered = covered.view(*own.shape, -1)
+        covered = _members(lists, columns, rows.x, source.layout.batch)
         # A problem with fewer segments repeats its last, but segments that share an equation must not share rows.
-        return covered & is_real[..., None] if equation.shares_segments else covered
+        return covered if equation.shares_segments else take(covered, own)
 
     if sample.mass.shape[-1] < source.count:
         coefficients, losses, limits, coverage, on_sample = on_all_rows(source, sample, covers)
     else:
         coefficients, losses, limits = sample.fit_with_limits(covered := covers(sample))
         coverage, on_sample = sample.share(covered), False
+    if (is_empty := is_real & (sample.share(covers(sample)) == 0)).any():
+        overall = sample.fit_with_limits(torch.ones_like(sample.mass[..., None, :], dtype=torch.bool))[::2]
+        coefficients, limits = map_tensors(
+            lambda each, other: other.where(along(is_empty, each), each), (coefficients, limits), overall
+        )
     coefficients, limits = take((source.restored(coefficients), source.restored_limits(limits)), own)
     return coefficients, limits, coverage * is_real, (coverage * is_real * losses).sum(-1), on_sample

@@ -1,287 +1,172 @@
-"""Find the split of each leaf that lowers the cost most, if each child takes one ridge Newton step from the leaf.
+"""Find the splits of each node that lower the cost most, if each child takes one ridge Newton step from the node.
 
 To rate every cut exactly would take a d × d solve for each. So the search has three stages.
 
 1. The *scan* rates every cut of every column by a score test of whether the coefficients differ between the children,
-much as model-based recursive partitioning does. With the predictors whitened in the leaf, it takes each child's
+much as model-based recursive partitioning does. With the predictors whitened in the node, it takes each child's
 information matrix to be diagonal. A child's gain is then Σ score² / (information + ridge) over the predictors. Both
 parts are sums over rows, so one histogram by bin and its cumulative sum give them for all cuts. Categories are first
 put in an order, and then cut like numbers.
 
-2. The best cuts of the few best columns are rated exactly, from their children's loss matrices. Each pays a penalty for
-its further slopes, and for the number of cuts that it was chosen from.
+2. The best cuts of the few best columns, the *finalists*, are rated exactly from their children's Gram matrices. Each
+pays a penalty for its further slopes, and for the number of cuts that it was chosen from.
 
-3. The winner's threshold leaves the grid of the bins, for the rank at which its two equations meet.
+3. The threshold of a split that is made leaves the grid of the bins, for the rank at which its two equations meet.
 """
 
 import math
 from dataclasses import dataclass
-from itertools import combinations
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import diagonal
-from torch_clr.losses import PenalisedFit, homogeneous, whitening
-from torch_clr.rules.columns import Columns
-from torch_clr.rules.literals import Split
-from torch_clr.rules.thresholds import short_thresholds
-from torch_clr.search.bins import Bins, Ranked, bag_sums, bags
-from torch_clr.search.segments.node_fits import NodeFits, NodeRows, RowTiles
-from torch_clr.support.tensors import summed_by
+from torch_clr.search.bins import bag_sums, bags
+from torch_clr.search.segments.node_fits import TINY, NodeFits, NodeRows, RidgeSteps, RowTiles
+from torch_clr.search.segments.node_tests import BINS, NodeTests, RankedColumns
+from torch_clr.support.tensors import block_size
 
-BINS = 24  # the scan for splits sees this many quantiles or categories of a column, and its missing cells
-
-RIDGE_ROWS = 10.0  # while splits are compared, a child's slopes are held to its parent's as if by this many rows
+_RIDGE_ROWS = 5.0  # while splits are compared, a child's slopes are held to its parent's as if by this many rows
+_LEAST_VARIANCE = 0.1  # of a standardised predictor in a node, for that ridge
 _FINALISTS = 4
-_SCANNED_TOGETHER = 64  # columns, which bounds the memory of the histogram
+_BLOCK = 2**20  # about the most numbers in the histogram of the columns that are scanned together
 
 
 @dataclass(frozen=True, eq=False)
-class NodeTests:
-    """The tests at G nodes. A row goes to a node's first child if the test holds on it, and otherwise to the second.
+class Finalists:
+    """The F best splits of each of G nodes, each on another column, with the best first.
 
     Attributes
     ----------
-    column : (G,) int64
-    holds : (G, V) bool
-        Whether the test holds on each rank of its column. The last rank stands for a missing cell.
-    cuts : (G, 2) int64
-        On an ordered column, the lowest and the highest rank at which the second child could about as well begin.
+    column : (G, F) int64
+    gain : (G, F)
+        The fall in the cost, less a charge for complexity. It is -inf where there is no split.
+    children : RidgeSteps
+        The (G, F, 2, K) regressions of the node's residuals in its children.
+    values, mass : (T, K, S, d + 1), (T, K, S)
+        The rows `[y, residual]` of those regressions, and their weights over the node's dispersion.
     """
 
     column: Tensor
-    holds: Tensor
-    cuts: Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class RankedColumns:
-    """The ranks and bins of one problem's C columns of N rows, on which a tree's tests are chosen and evaluated.
-
-    Attributes
-    ----------
-    rank, bin : (C, N) int64
-        A missing cell has the rank V - 1 and the bin `BINS`.
-    values : (C, V - 1) float64
-        The distinct values, padded with infinity.
-    ordered : (C,) bool
-    """
-
-    columns: Columns
-    rank: Tensor
-    bin: Tensor
+    gain: Tensor
+    children: RidgeSteps
     values: Tensor
-    ordered: Tensor
+    mass: Tensor
 
     @classmethod
-    def of(cls, columns: Columns, x: Tensor, weight: Tensor) -> "RankedColumns":
-        """Rank and bin the columns of (N, C) `x`, whose rows have the (N,) sample `weight`."""
-        ranked = Ranked.of(x.mT[None], weight[None], columns.mask(columns.labels, x.device)[None])
-        most, bins = max(int(ranked.count.max()), 1), Bins.of(ranked, ranked.cuts(BINS)).of_row[0]
-        return cls(columns, ranked.rank[0].clamp(max=most), bins, ranked.values[0, :, :most], ranked.ordered[0])
+    def of(cls, nodes: NodeRows, fits: NodeFits, cells: RankedColumns, least: Tensor) -> "Finalists":
+        """Propose splits that leave at least (G,) `least` rows to each child."""
+        tiles, dispersion = nodes.tiles, fits.dispersion[:, None]
+        response, mass = nodes.working(linear := nodes.linear(fits.coefficients))
+        values, mass = nodes.values(response - linear), mass / tiles.spread(dispersion[..., None])
+        total = tiles.grams(values, mass)
+        unsplit = RidgeSteps.of(total, ridge := split_ridge(total, nodes.sizes, fits.relevance))
 
-    @property
-    def ranks(self) -> int:
-        """The number of ranks, V: the most distinct values in any column, and one more for a missing cell."""
-        return self.values.shape[-1] + 1
+        rating, choices, first_bins = scanned(tiles, _scores(nodes, values, mass, unsplit), cells, least)
+        column = (choices - rating).argsort(dim=-1, stable=True)[:, :_FINALISTS].sort().values
+        node = torch.arange(tiles.count, device=column.device)[:, None]
+        binned = cells.bin.take(tiles.spread(column)[..., None] * cells.bin.shape[1] + tiles.rows[:, None])
+        is_first = tiles.spread(first_bins[node, column]).gather(-1, binned.long())
+        first = torch.stack([tiles.grams(values, mass * each) for each in is_first.split(1, 1)], 1)
+        children = RidgeSteps.of(torch.stack([first, total[:, None] - first], 2), ridge[:, None, None])
+        gain = penalised_loss(unsplit).sum(-1, keepdim=True) - penalised_loss(children).sum((2, 3))
+        gain = (gain - choices.gather(1, column)).where(rating.gather(1, column).isfinite(), -torch.inf)
+        gain = gain.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        # Of two columns that make the same split, the first wins whatever the rounding.
+        order = gain.float().argsort(dim=-1, descending=True, stable=True)
+        children = RidgeSteps(children.factor[node, order], children.ridge)
+        return cls(column.gather(1, order), gain.gather(1, order) * dispersion, children, values, mass)
 
-    def answers(self, tests: NodeTests) -> Tensor:
-        """Return the (G, N) mask of the rows on which each test holds."""
-        return tests.holds.gather(1, self.rank[tests.column])
+    def made(
+        self, nodes: NodeRows, cells: RankedColumns, node: Tensor, place: Tensor, least: Tensor
+    ) -> tuple[NodeTests, Tensor, Tensor, RowTiles]:
+        """Make J splits: the finalists at the (J,) `place` of each `node`, with their thresholds at the best ranks.
 
-    def best_tests(
-        self, column: Tensor, place: Tensor, regret: Tensor, counted: Tensor, dispersion: Tensor, least: float
-    ) -> tuple[NodeTests, Tensor]:
-        """Return the best test of a given `column` at each of G nodes, and whether each child gets `least` rows.
-
-        The next three arguments have one shape, with an entry for each row of each node. `place` is V times the
-        node's number plus the row's rank, `regret` is its cost in the first child less that in the second, and
-        `counted` is false for padding.
+        Returns their tests, the (J,) mask of those that leave enough rows to each child, the (2J, K, d) steps from
+        the nodes' coefficients to the children's, and the children's rows. Split j has the children 2j and 2j + 1.
         """
-        values = torch.stack([regret.double().flatten(), counted.double().flatten()])
-        regret, size = summed_by(place.flatten(), values, len(column) * self.ranks).view(2, len(column), -1)
-        total, rank = size.sum(-1, keepdim=True), torch.arange(self.ranks, device=column.device)
-
-        # Each threshold is tried with the missing cells in the second child, and then in the first.
-        cost, below = (pad(each[:, None, :-1].cumsum(-1), (1, 0)) for each in (regret, size))
-        cost = torch.cat([cost, cost + regret[:, None, -1:]], 1)
-        below = torch.cat([below, below + size[:, None, -1:]], 1)
-        cost = cost.where((below >= least) & (total[:, None] - below >= least), torch.inf)
-        takes_missing = cost[:, 1].amin(-1, keepdim=True) < cost[:, 0].amin(-1, keepdim=True)
-        # The median of the threshold's posterior is exact at a sharp edge, and steadier than the minimum at a soft one.
-        posterior = (cost[:, 1].where(takes_missing, cost[:, 0]) / (-2 * dispersion[:, None])).softmax(-1)
-        running, peak = posterior.cumsum(-1), posterior.amax(-1, keepdim=True)
-        # The plausible cuts are the central ones, and all that tie with the best, as in a gap between the node's rows.
-        is_plausible = ((running >= 0.2) & (running - posterior <= 0.8)) | (posterior >= 0.99 * peak)
-        low, high = rank.where(is_plausible, self.ranks).amin(-1), rank.where(is_plausible, 0).amax(-1)
-        middle = (running < 0.5).sum(-1)
-        thresholded = (rank < middle[:, None]) | ((rank == self.ranks - 1) & takes_missing)
-
-        # A category to which it makes no difference goes with the larger child.
-        is_larger = (size * (regret < 0)).sum(-1, keepdim=True) > (size * (regret > 0)).sum(-1, keepdim=True)
-        holds = thresholded.where(self.ordered[column, None], (regret < 0) | ((regret == 0) & is_larger))
-        first = (size * holds).sum(-1)
-        tests = NodeTests(column, holds, torch.stack([low, high], -1))
-        return tests, (first >= least) & (total[:, 0] - first >= least)
-
-    def best_tests_on(
-        self, column: Tensor, members: Tensor, regret: Tensor, dispersion: Tensor, least: float
-    ) -> tuple[NodeTests, Tensor]:
-        """Return what `best_tests` does, from the (G, N) masks of the nodes' rows and their (G, N) regrets."""
-        place = self.rank[column] + self.ranks * torch.arange(len(column), device=column.device)[:, None]
-        return self.best_tests(column, place, regret.where(members, 0), members, dispersion, least)
-
-    def branches(self, tests: NodeTests) -> list[tuple[list[Split], list[Split]]]:
-        """Return, for both children of each test, the literals on the user's values whose OR leads to that child."""
-        values = pad(self.values[tests.column], (1, 1), value=torch.inf)
-        count = values.isfinite().sum(-1, keepdim=True)
-        low, high = _shared(tests).clamp(min=1).minimum(count - 1).split(1, -1)
-        is_date = self.columns.mask(self.columns.dates, values.device)[tests.column]
-        thresholds = short_thresholds(values.gather(1, low)[:, 0], values.gather(1, high + 1)[:, 0], is_date)
-        branches = []
-        for node, (column, threshold) in enumerate(zip(tests.column.tolist(), thresholds.tolist(), strict=True)):
-            holds, cells = tests.holds[node], self.values[column]
-            sides = [cells[mask[:-1] & cells.isfinite()].tolist() for mask in (holds, ~holds)]
-            if not all(sides):
-                literals = [[Split(column, "not missing")] if side else [] for side in sides]
-            elif column in self.columns.labels:
-                literals = [[Split.of_set(column, frozenset(side), True)] for side in sides]
-            else:
-                literals = [[Split(column, "<=", threshold)], [Split(column, ">", threshold)]]
-            literals[0 if holds[-1] else 1].append(Split(column, "missing"))
-            branches.append((literals[0], literals[1]))
-        return branches
+        tiles, column = nodes.tiles, self.column[node, place]
+        number = torch.full_like(self.column, -1).index_put_((node, place), torch.arange(len(node), device=node.device))
+        tile, rival = (tiles.spread(number) >= 0).nonzero().unbind(1)
+        split, rows = number[tiles.owner[tile], rival], tiles.rows[tile]
+        steps = RidgeSteps(self.children.factor[node, place], self.children.ridge).coefficients()
+        errors = (pad(steps, (0, 1), value=-1.0).transpose(1, 2)[split] @ self.values[tile].mT).square()
+        regret = ((errors[:, :, 0] - errors[:, :, 1]) * self.mass[tile]).sum(1)
+        lookup = cells.places(column, split[:, None], rows)
+        tests, is_valid = cells.best_tests(column, lookup, regret, nodes.rows.weight[tile, 0] > 0, least[node])
+        child = 2 * split[:, None] + ~tests.holds.take(lookup)
+        real = (tiles.real[tile] & is_valid[split, None]).flatten().nonzero()[:, 0]
+        return tests, is_valid, steps.flatten(0, 1), RowTiles.of(rows.take(real), child.take(real), 2 * len(node))
 
 
-def _shared(tests: NodeTests) -> Tensor:
-    """Return the tests' `cuts`, narrowed so that tests of one column share a threshold if their cuts nearly overlap."""
-    columns, cuts = tests.column.tolist(), tests.cuts.tolist()
-    for first, second in 2 * list(combinations(range(len(cuts)), 2)):
-        low, high = max(cuts[first][0], cuts[second][0]), min(cuts[first][1], cuts[second][1])
-        slack = min(cuts[first][1] - cuts[first][0], cuts[second][1] - cuts[second][0]) / 2 + 1
-        if columns[first] == columns[second] and low <= high + slack:
-            cuts[first] = cuts[second] = sorted((low, high))
-    return tests.cuts.new_tensor(cuts)
+def split_ridge(matrices: Tensor, rows: Tensor, relevance: Tensor) -> Tensor:
+    """Return the (..., d - 1) ridge that holds the slopes of a part of some `rows` to the slopes of all of them.
 
-
-def ridge_steps(matrices: Tensor, ridge: Tensor) -> PenalisedFit:
-    """Return the ridge regressions of the residuals, for loss matrices whose first predictor is the free intercept."""
-    return PenalisedFit(matrices, pad(ridge, (1, 0)))
-
-
-def complexity(steps: PenalisedFit) -> Tensor:
-    """Return the slopes' Occam penalty: half the log-determinant of their posterior over their prior precision."""
-    assert steps.penalties is not None
-    mass = steps.matrices[..., 1, 1]
-    return (steps.log_determinant() - mass.where(mass > 0, 1).log() - steps.penalties[..., 1:].log().sum(-1)) / 2
-
-
-@dataclass(frozen=True, eq=False)
-class SplitProposals:
-    """The best split of each of G leaves: its test, its gain, and the change that it makes to the coefficients.
-
-    Attributes
-    ----------
-    gain : (G,)
-        The fall in the cost, less a charge for complexity. It is -inf where there is no split.
-    steps : (G, 2, d)
-        From the leaf's coefficients to those of its children.
+    It follows each predictor's variance on these rows, which may be far below its variance on the whole table.
     """
-
-    tests: NodeTests
-    gain: Tensor
-    steps: Tensor
-
-
-def best_splits(leaves: NodeRows, fits: NodeFits, cells: RankedColumns, least: float) -> SplitProposals:
-    """Propose a split of each leaf that leaves at least `least` rows to each child."""
-    groups, leaf = leaves.groups, torch.arange(len(fits.unit), device=fits.unit.device)
-    response, curvature = leaves.working(linear := leaves.linear(fits.coefficients))
-    values = leaves.values(response - linear).float()
-    curvature, noise = (curvature / groups.spread(fits.unit)[:, None]).float(), fits.noise.float()
-    total = groups.grams(values, curvature)
-    # The second part keeps the matrices definite in float32.
-    ridge = (RIDGE_ROWS / fits.relevance).float() + 1e-5 * diagonal(total)[:, 2:]
-    unsplit = ridge_steps(total, ridge)
-
-    # Stage 1: scan all columns, and keep the finalists.
-    rating, choices, first_bins = scanned(groups, _scores(groups, values, curvature, unsplit), cells, least)
-    charge = noise[:, None] * choices
-    rating, column = (rating - charge).topk(min(_FINALISTS, len(cells.bin)))
-
-    def children(first: Tensor) -> Tensor:
-        """Return the (G, 2) loss matrices of the rows in the (T, S) mask `first`, and of each leaf's other rows."""
-        own = groups.grams(values, curvature * first)
-        return torch.stack([own, total - own], 1)
-
-    # Stage 2: rate the finalists' cuts exactly.
-    binned = cells.bin[groups.spread(column)[..., None], groups.rows[:, None]]
-    firsts = groups.spread(first_bins[leaf[:, None], column]).gather(-1, binned)
-    split = ridge_steps(torch.stack([children(first) for first in firsts.unbind(1)], 1), ridge[:, None, None])
-    gain = split.gain().sum(-1) - unsplit.gain()[:, None] - charge.gather(1, column)
-    gain = gain - noise[:, None] * (complexity(split).sum(-1) - complexity(unsplit)[:, None])
-    gain, best = gain.where(rating.isfinite() & gain.isfinite(), -torch.inf).max(-1)
-
-    # Stage 3: move the threshold to where the two equations meet, refit them, and move it once more.
-    column, steps = column[leaf, best], split.coefficients[leaf, best]
-    place = cells.rank[groups.spread(column)[:, None], groups.rows] + cells.ranks * groups.owner[:, None]
-    for remaining in reversed(range(2)):
-        first, second = (groups.spread(homogeneous(steps)) @ values.mT).square().unbind(1)
-        tests, is_valid = cells.best_tests(column, place, curvature * (first - second), groups.real, noise, least)
-        if remaining:
-            steps = ridge_steps(children(tests.holds.flatten()[place]), ridge[:, None]).coefficients
-    return SplitProposals(tests, (gain * fits.unit).where(is_valid, -torch.inf), steps.double().nan_to_num(0, 0, 0))
+    mass = matrices[..., 0, :1]
+    squares = diagonal(matrices)[..., 1:-1]
+    variances = squares - matrices[..., 0, 1:-1].square() / (mass + TINY)
+    return _RIDGE_ROWS * (variances + _LEAST_VARIANCE * mass + 1e-6 * squares) / (rows * relevance) + 1e-100
 
 
-def _scores(groups: RowTiles, values: Tensor, curvature: Tensor, unsplit: PenalisedFit) -> Tensor:
-    """Return the (T S, 2 d + 1) terms that the scan sums: each row's scores, its information, and a count of 1.
+def penalised_loss(steps: RidgeSteps) -> Tensor:
+    """Return the loss that the steps leave, plus the charge for their slopes. The loss must be in dispersions."""
+    return steps.loss() + steps.complexity()
+
+
+def _scores(nodes: NodeRows, values: Tensor, mass: Tensor, unsplit: RidgeSteps) -> Tensor:
+    """Return the (T, S, 2 K d + 1) terms that the scan sums: each row's scores, its information, and a count of 1.
 
     A score is a whitened predictor times the residual and the working weight, and the information is that predictor's
-    weighted square. The count is 0 for padding.
+    weighted square. All are 0 for a row without weight.
     """
-    assert unsplit.penalties is not None
-    products = unsplit.matrices[:, 1:, 1:] + torch.diag_embed(unsplit.penalties)
-    whitened = values[..., 1:] @ groups.spread(whitening(products, 1e-7))
-    residual = groups.products(values, -homogeneous(unsplit.coefficients))
-    weighted = whitened * curvature[..., None]
-    return torch.cat([weighted * residual[..., None], weighted * whitened, groups.real[..., None]], -1).flatten(0, 1)
+    lower = unsplit.factor
+    eye = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+    whitening = torch.linalg.solve_triangular(lower, eye, upper=False)
+    whitening[..., -1, :] *= lower[..., -1, -1:]
+    whitened = ((values @ nodes.tiles.spread(whitening).mT) * mass.sqrt().unsqueeze(-1)).float().transpose(1, 2)
+    predictors, counted = whitened[..., :-1], (nodes.rows.weight > 0).mT
+    return torch.cat([(predictors * whitened[..., -1:]).flatten(2), predictors.square().flatten(2), counted], -1)
 
 
-def scanned(groups: RowTiles, scores: Tensor, cells: RankedColumns, least: float) -> tuple[Tensor, ...]:
-    """Find the best cut of each of C columns in each of G leaves, by the score test in this module's docstring.
+def scanned(tiles: RowTiles, scores: Tensor, cells: RankedColumns, least: Tensor) -> tuple[Tensor, ...]:
+    """Find the best cut of each of C columns in each of G nodes, by the score test in this module's docstring.
 
-    `scores` is laid out as `_scores` returns it, and a cut must leave `least` rows to each child. Returns the cuts' (G,
-    C) ratings, the (G, C) log of the number of cuts that each was chosen from, and the (G, C, bins) mask of the bins in
-    the first child.
+    `scores` is laid out as `_scores` returns it, and a cut must leave (G,) `least` rows to each child. Returns the
+    cuts' (G, C) ratings, the (G, C) log of the number of cuts that each was chosen from, and the (G, C, bins) mask of
+    the bins in the first child.
     """
-    chunks = zip(cells.bin.split(_SCANNED_TOGETHER), cells.ordered.split(_SCANNED_TOGETHER), strict=True)
-    scans = [_scan(groups, scores, *chunk, least) for chunk in chunks]
+    counted = scores[..., -1].flatten().nonzero()[:, 0]
+    rows, node = tiles.rows.take(counted), tiles.owner[counted // tiles.rows.shape[1]].int()
+    scores, width = scores.flatten(0, 1).index_select(0, counted), BINS + 1
+    step = block_size(_BLOCK, rows.device) // max(tiles.count * width * scores.shape[-1], len(rows)) + 1
+    scans = []
+    for bins, ordered in zip(cells.bin.split(step), cells.ordered.split(step), strict=True):
+        histogram = bag_sums(
+            *bags((bins.index_select(1, rows) + width * node)[None], tiles.count * width), scores[None]
+        )
+        scans.append(_best_cuts(histogram.view(len(bins), tiles.count, width, -1), ordered, least[:, None]))
     return tuple(torch.cat(each).transpose(0, 1) for each in zip(*scans, strict=True))
 
 
-def _scan(groups: RowTiles, scores: Tensor, bins: Tensor, ordered: Tensor, least: float) -> tuple[Tensor, ...]:
-    """Do the work of `scanned` for a few columns with these (C, N) `bins`. The results have the columns first."""
-    dim, width = scores.shape[-1] // 2, BINS + 1
-    # One histogram, of shape (C, G, bins, 2 d + 1), sums the rows' terms by column, leaf and bin.
-    keys = bins.index_select(1, groups.rows.flatten()) + width * groups.owner.repeat_interleave(groups.rows.shape[1])
-    histogram = bag_sums(*bags(keys[None], groups.count * width), scores[None]).view(len(bins), groups.count, width, -1)
-    position = torch.arange(width, device=bins.device).repeat(len(bins), groups.count, 1)
+def _best_cuts(histogram: Tensor, ordered: Tensor, least: Tensor) -> tuple[Tensor, ...]:
+    """Do the work of `scanned` on a (C, G, bins, ·) histogram of the scores. The results have the columns first."""
+    dim, width = histogram.shape[-1] // 2, histogram.shape[-2]
+    position = torch.arange(width, device=ordered.device).repeat(*histogram.shape[:2], 1)
     if len(unordered := (~ordered).nonzero()[:, 0]):
         categories = histogram[unordered]
         order = _category_order(categories[..., :dim], categories[..., -1:])
         histogram[unordered], position[unordered] = categories.take_along_dim(order[..., None], -2), order.argsort(-1)
-    # Cut j sends the first j + 1 bins to the first child. After whitening, a leaf's information and its ridge add up
-    # to 1 in each direction, so the ridge is what the information lacks of 1.
-    running = histogram.cumsum(-2)
-    total, first = running[..., -1:, :], running[..., :-1, :]
-    second, ridge = total - first, (1 - total[..., dim:-1]).clamp(min=0) + 1e-3
-    rating = first[..., :dim].square() / (first[..., dim:-1] + ridge)
-    rating = (rating + second[..., :dim].square() / (second[..., dim:-1] + ridge)).sum(-1)
+    # Cut j sends the first j + 1 bins to the first child. After whitening, a node's information and its ridge add up
+    # to 1 in each direction, so a child's information and ridge are what the other child's information lacks of 1.
+    first = histogram.new_ones(width, width).tril() @ histogram
+    second = first[..., -1:, :] - first
+    rating = first[..., :dim].square().div_(1.001 - second[..., dim:-1])
+    rating = rating.addcdiv_(second[..., :dim].square(), 1.001 - first[..., dim:-1]).sum(-1)
     is_filled = histogram[..., -1] > 0
-    is_valid = (first[..., -1] >= least) & (second[..., -1] >= least) & is_filled[..., :-1]
-    rating, cut = rating.where(is_valid, -torch.inf).max(-1)
+    rating, cut = rating.where((first[..., -1].minimum(second[..., -1]) >= least) & is_filled, -torch.inf).max(-1)
     # An ordered column offers one cut in each gap between its bins, and categories about 2 ** (gaps - 1) subsets.
     gaps = (is_filled.sum(-1) - 1).clamp(min=1).to(rating.dtype)
     return rating, gaps.log().where(ordered[:, None], (gaps - 1) * math.log(2)), position <= cut[..., None]

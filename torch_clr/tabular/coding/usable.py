@@ -28,6 +28,7 @@ _OVERRIDE = "Name a column in condition_on or regress_on (--condition-on, --regr
 Names = tuple[int | str, ...] | None
 
 # A fence stands at least this many times the width of the middle 80% of the cells away from their median.
+_COMMON = 0.1  # the share of the rows from which far cells on both sides are no codes
 _WIDTHS = 10.0
 _LEAST_VALUES = 4  # with fewer distinct values, none of them can be told to lie apart
 
@@ -242,7 +243,9 @@ def _far_cells(cells: np.ndarray, counts: np.ndarray) -> np.ndarray:
         shares[1, [0, -1]] = 1e-9
     ranges = Ranges.of(as_tensor(values)[None], as_tensor(shares / shares.sum(1, keepdims=True)), WIDE_GAP)
     far[present] = ranges.outlying.any(0)[0].numpy()[places]
-    return far
+    # One code may be common. But if many rows lie far out on both sides, the column is merely sparse in its values.
+    sides = (counts[far & side].sum() for side in (cells < values[len(values) // 2], cells > values[len(values) // 2]))
+    return far & (not far.any() or min(sides) < _COMMON * counts.sum())
 
 
 def _codes(offsets: np.ndarray, far: np.ndarray) -> np.ndarray:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
-from tqdm import tqdm
 
 from torch_clr.conditional_regression import ConditionalLinearRegression
 from torch_clr.equations import Equation, Generalised, default_equation
-from torch_clr.families import Binary
+from torch_clr.rows.inputs import Inputs
+from torch_clr.rows.patterns import single_rows
+from torch_clr.rows.source import source_equation
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.literals import Split, covered_rows
 from torch_clr.rules.parsing import parse_condition
@@ -87,8 +88,7 @@ class ConditionFinder:
         )
         rows = replace(rows, predictors=self._search_predictors([job.train for job in jobs.values()]))
         if self.parameters.max_segments:
-            bar = tqdm(weights, desc="segmenting", leave=False, delay=1, disable=not self._progress)
-            lists = [self._partition(replace(_problems(rows, at), weight=each)) for at, each in enumerate(bar)]
+            lists = self._partitions(rows, weights)
         else:
             lists = self._rule_lists(rows, weights, np.array([job.mu for job in jobs.values()]))
         for found in lists:
@@ -152,26 +152,23 @@ class ConditionFinder:
         return True
 
     @no_derivatives()
-    def _partition(self, rows: CodedRows) -> FoundConditions:
-        """Return an ordered list of conditions that partitions one problem's rows. The last always holds."""
-        given, dim = self.parameters, rows.predictors.shape[-1] + 1
-        columns, most = Columns(len(self.categorical) or 1, self.categorical), given.max_segments or 1
-        least = 0 if given.fitter is None else 2 * given.fitter.unknowns(dim)
+    def _partitions(self, rows: CodedRows, weights: np.ndarray) -> list[FoundConditions]:
+        """Return each problem's ordered conditions that partition its rows. The last always holds."""
+        given, family, most = self.parameters, self.parameters.family, self.parameters.max_segments or 1
         # The rows are in random order, so the first of them are a sample.
-        searched = np.flatnonzero(rows.weight)[:_MAX_SEARCH_ROWS]
-        x, y, z, mass = rows[searched].tensors()
-        added, labels = (
-            as_tensor(rows.offset[searched]),
-            None if self.blocks is None else as_tensor(self.blocks[searched]),
-        )
-        if given.family.has_classes:
-            # The tree takes one response, which is the rarest class against the others.
-            given, z = replace(given, family=Binary()), (z == z.long().bincount().argmin()).double()
-        z, offset = (given.family.link(z) - added, None) if given.family.is_quadratic else (z, added)
-        found = found_conditions(columns, x, y, z, mass, offset, labels, given.family, most, least, given.random_state)
-        conditions = [*(each.terms for each in found), ALWAYS]
-        is_screened = dim > MAX_SEARCH_PREDICTORS + 1 and most > 1
-        return FoundConditions(conditions, conditions[:1], _notices(Status.SCREENED) * is_screened)
+        weights = weights * ((weights > 0).cumsum(1) <= _MAX_SEARCH_ROWS)
+        searched = slice(np.flatnonzero(weights.any(0))[-1] + 1)
+        x, y, z, _ = rows.tensors()
+        added, labels = as_tensor(rows.offset), None if self.blocks is None else as_tensor(self.blocks)
+        z, offset = (family.link(z) - added, None) if family.is_quadratic else (z, added)
+        inputs = Inputs(x, y, z, as_tensor(weights), True, offset, labels).take(searched)
+        equation = None if given.fitter is None else source_equation(given.fitter, family)
+        problems = replace(single_rows(inputs), equation=equation)
+        columns = Columns(len(self.categorical) or 1, self.categorical)
+        lists = found_conditions(columns, problems, family, most, given.random_state, self._progress)
+        notices = _notices(Status.SCREENED) * (y.shape[-1] > MAX_SEARCH_PREDICTORS + 1 and most > 1)
+        lists = [[*(each.terms for each in found), ALWAYS] for found in lists]
+        return [FoundConditions(conditions, conditions[:1], notices) for conditions in lists]
 
     def _equation(self, rows: CodedRows) -> Equation:
         """Return the equation by which the search for one rule costs rows. The final ones are fitted afterwards."""

@@ -279,7 +279,9 @@ def resting_on_rounding(
         each.column for each in found.predictors if not each.is_indicator and each.column not in kept
     ):
         own, place = [each.column == name for each in found.predictors], schema.place(name)
-        if terms[:, own].sum(1).std() > _CANCELLED * spread and (unit := _last_digit(rows.cells[:, place])):
+        effect = terms[:, own].sum(1)
+        effect -= (masks @ effect / masks.sum(1)) @ masks  # the rest is cancelled by the segments' intercepts
+        if effect.std() > _CANCELLED * spread and (unit := _last_digit(rows.cells[:, place])):
             # A rounding error is spread evenly over one unit.
             moved = rows.cells + unit / 12**0.5 * (np.arange(rows.cells.shape[1]) == place)
             moves[name] = np.sqrt(np.mean((found.terms(schema, moved, masks) - terms).sum(1) ** 2))
@@ -291,4 +293,4 @@ def _last_digit(cells: np.ndarray) -> float | None:
     """Return the unit of the cells' last decimal, or None for whole numbers and for cells that were not rounded."""
     cells = cells[~np.isnan(cells)]
     decimals = next((each for each in range(_MOST_DECIMALS + 1) if (cells == cells.round(each)).all()), 0)
-    return 10.0**-decimals if decimals else None
+    return 10.0**-decimals if decimals and len(np.unique(cells)) > 2 else None
