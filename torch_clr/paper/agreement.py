@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_clr.losses import TermLosses, homogeneous, least_squares
 from torch_clr.paper.polishing import cheapest, trimmed_loss
 from torch_clr.paper.whitening import Frame
+from torch_clr.solvers.problem import eigh, eigvalsh
 from torch_clr.support.tensors import constant, map_tensors
 
 _RATIOS = (0.0, *(4.0**power for power in range(-1, 9)))
@@ -54,7 +55,7 @@ class RandomEffects:
         """
         totals = matrices * rows[..., None, None]
         factor = factor[:, None]
-        curvatures, vectors = torch.linalg.eigh(factor.mT @ totals[..., 1:, 1:] @ factor)
+        curvatures, vectors = eigh(factor.mT @ totals[..., 1:, 1:] @ factor)
         axes = factor @ vectors
         return cls(TermLosses(totals, rows), axes, curvatures.clamp(min=0), axes.mT @ totals[..., 1:, :])
 
@@ -122,4 +123,5 @@ def _rows(whitened: TermLosses) -> Tensor:
 
 
 def _rank(matrices: Tensor) -> Tensor:
-    return torch.linalg.matrix_rank(matrices, rtol=_ROUNDING, hermitian=True).double()
+    sizes = eigvalsh(matrices).abs()
+    return (sizes > _ROUNDING * sizes.amax(-1, keepdim=True)).sum(-1).double()

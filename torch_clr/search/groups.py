@@ -4,6 +4,7 @@ This file prepares the rows, and `mixture.py` has the model. Exact ties need car
 noise takes them for overwhelming evidence. In shapes, B counts problems, G groups and K equations.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -36,6 +37,7 @@ _ROWS_PER_PREDICTOR = 4  # the least that a trimmed fit keeps
 _ROUNDING = 1e-13  # of a loss, relative to the mean square of z
 _MOST_GAP_GIGABYTES = 0.25  # of a result, for labels that no row has
 
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 _MOST_VALUES = 16  # the commonest values of the target that are examined
 
 
@@ -241,7 +243,13 @@ class GroupedRegression(nn.Module):
         usual, share = usual | none_left[:, None], share.where(~none_left, torch.inf)
         searched = TermLosses(fixed.matrices * usual[..., None, None], fixed.sizes * usual)
         frame = Frame.whitened(searched)
-        mixture = self._claim(searched, rows * usual, origin, frame, share)
+
+        def shuffled(among: Tensor) -> TermLosses:
+            counted = weight * among.gather(1, group)
+            dealt = _dealt_anew(group, counted > 0)
+            return frame.enter(TermLosses.of_groups(dealt, *origin.moved(y, z), counted, groups=len(labels)))
+
+        mixture = self._claim(searched, rows * usual, origin, frame, share, shuffled)
         probability = mixture.probabilities(frame.enter(TermLosses(fixed.matrices, rows)))
 
         members = members_of(probability)
@@ -265,17 +273,26 @@ class GroupedRegression(nn.Module):
     def extra_repr(self) -> str:
         return f"mu={self.mu}, max_equations={self.max_equations}"
 
-    def _claim(self, losses: TermLosses, rows: Tensor, origin: Origin, frame: Frame, mu: Tensor) -> Mixture:
+    def _claim(
+        self,
+        losses: TermLosses,
+        rows: Tensor,
+        origin: Origin,
+        frame: Frame,
+        mu: Tensor,
+        shuffled: Callable[[Tensor], TermLosses],
+    ) -> Mixture:
         """Fit the mixture of shared equations to the groups' loss matrices, whose effective sizes are `rows`."""
         pooled = losses.pooled()
         # With no equation one predicts the mean of z, or 0 if there is no intercept.
-        only_intercept = pad(origin.intercept, (1, 0), value=True)
-        constant = least_squares(pooled * (only_intercept[:, None] & only_intercept[..., None]))
+        target = pad(torch.zeros_like(origin.intercept), (1, 0), value=True)
+        flat = torch.stack([target, pad(origin.intercept, (1, 0))], 1)[:, None].double()
         claims = MixtureSearch(
             frame.enter(TermLosses(losses.matrices, rows)),
             losses.sizes,
             least_mass=mu * (1 - self.slack) * (1 - torch.finfo(torch.float32).eps),
-            null_loss=losses.at(constant[:, None]),
+            flat=TermLosses(flat @ losses.matrices @ flat.mT, losses.sizes),
+            shuffled=shuffled,
             least_noise=_ROUNDING * pooled[:, 0, 0].where(pooled[:, 0, 0] > 0, 1),
             tolerance=self.tolerance,
         )
@@ -324,6 +341,13 @@ def _without_gaps(group: Tensor, count: int, equations: int) -> tuple[Tensor, Te
 def _by_label(values: Tensor, labels: Tensor, count: int) -> Tensor:
     """Spread (B, K, labels in use) values out to (B, K, count), with 0 for the labels that no row has."""
     return values.new_zeros(*values.shape[:2], count).index_copy(2, labels, values)
+
+
+def _dealt_anew(group: Tensor, counted: Tensor) -> Tensor:
+    """Return the (B, N) labels with those of the `counted` rows shuffled, by a Weyl sequence that needs no seed."""
+    keys = (counted.cumsum(1).double().square() * _GOLDEN_RATIO).frac().where(counted, 1)
+    places = counted.byte().argsort(dim=1, descending=True, stable=True)
+    return group.scatter(1, places, group.gather(1, keys.argsort(dim=1, stable=True)))
 
 
 def _rows(group: Tensor, weight: Tensor, like: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from torch.nn.functional import pad
 from torch_clr.losses import TermLosses, factored, least_squares, solve
 from torch_clr.paper.agreement import RandomEffects, isotropic
 from torch_clr.paper.polishing import PolishedList
+from torch_clr.solvers.problem import eigh
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.tensors import along, constant, map_tensors, take
 
@@ -38,6 +39,10 @@ _TINY = 1e-100
 
 _ROUNDS, _LATER_ROUNDS = 15, 8  # of EM
 _DOUBT = 2.0  # the log likelihood ratio that it takes to refute one equation for all groups
+# The log likelihood ratios by which an equation's members must outnumber a smooth cloud's: always, and if in doubt.
+_STANDS_OUT, _CLEARLY = 3.0, 8.5
+_BEYOND_SHUFFLED = 3.0  # a constant must fit this many times as many real groups as groups of shuffled rows
+_MOST_MEMBERS = 0.9  # the quantile of the members' distances from an equation that counts as their edge
 _WORST = 100.0  # a member's loss is at most this many times the typical noise
 _TRACE = 1e-3  # the weight of members in the background, which then exists even if all groups are members
 
@@ -109,7 +114,7 @@ class Background:
         Each vector is known to within the (B, S) `variance`. One that lies far outside the background is scored under
         an isotropic normal that is wide enough to reach it.
         """
-        spreads, axes = torch.linalg.eigh(self.factor @ self.factor.mT)
+        spreads, axes = eigh(self.factor @ self.factor.mT)
         spreads = (spreads.clamp(min=0) * (self.ratio * self.noise)[:, None])[:, None] / variance[..., None]
         squares = ((points - self.center[:, None]) @ axes).square() / variance[..., None]
         ball = squares.mean(-1, keepdim=True).maximum(spreads.mean(-1, keepdim=True))
@@ -240,7 +245,7 @@ def _factor(effects: RandomEffects, old: Background, among: Tensor, weight: Tens
     offsets = (axes * (damping * effects.gradients(old.center[:, None])[:, :, 0])[:, None]).sum(-1)
     seen = (axes * (damping * effects.curvatures * among[..., None]).sqrt()[:, None]).flatten(2)
     more = dim * torch.eye(dim, dtype=ratio.dtype, device=ratio.device)
-    counts, directions = torch.linalg.eigh(seen @ seen.mT + more)
+    counts, directions = eigh(seen @ seen.mT + more)
     scatter = torch.linalg.cholesky_ex((offsets * weight[:, None]) @ offsets.mT / ratio + more).L
     factor = old.factor @ (directions * counts.rsqrt()[:, None]) @ directions.mT @ scatter
     return factor * (torch.linalg.matrix_norm(old.factor) / torch.linalg.matrix_norm(factor))[:, None, None]
@@ -277,6 +282,12 @@ class Mixture:
         return (self.parts.double() @ membership).clamp(max=1) * (losses.sizes > 0)[:, None]
 
 
+def _edge(distances: Tensor, members: Tensor) -> Tensor:
+    """Return the (B, S, 1) distance within which nearly all the (B, S, G) `members` lie."""
+    place = (_MOST_MEMBERS * members.sum(-1, keepdim=True)).ceil().long().clamp(min=1) - 1
+    return distances.where(members, torch.inf).sort().values.gather(-1, place)
+
+
 def likeliest(probabilities: Tensor) -> Tensor:
     """Return each group's (..., G) likeliest equation from (..., K, G) probabilities, or -1 if none is likelier."""
     best, equation = probabilities.max(-2)
@@ -301,17 +312,20 @@ class MixtureSearch:
         Each group's share of the weight.
     least_mass : (B,)
         What an equation's members must weigh.
-    null_loss : (B, G)
-        Each group's loss under the null model, with no slopes, which an equation must beat.
+    flat : TermLosses
+        The groups' (B, G, 2, 2) loss matrices for an equation without slopes, whose sizes are `mass`.
     least_noise : (B,)
         The variance below which a loss is rounding.
+    shuffled : callable
+        From a (B, G) mask to the whitened loss matrices of those groups, after their rows were dealt out anew.
     """
 
     losses: TermLosses
     mass: Tensor
     least_mass: Tensor
-    null_loss: Tensor
+    flat: TermLosses
     least_noise: Tensor
+    shuffled: Callable[[Tensor], TermLosses]
     tolerance: float
 
     def fit(self, propose: Callable[[TermLosses], PolishedList], most: int) -> Mixture:
@@ -377,13 +391,56 @@ class MixtureSearch:
         # The other rungs make a second background, which can gain where the first fits badly. Members must gain too.
         gain, member_gain = ((each * left[:, None]).sum(-1) for each in (posterior.gains, posterior.member_gains))
         evidence = (gain - price).minimum(member_gain - price / 2)
-        loss = (mass * self.losses.at_each(shared.points)).sum(-1)
-        overall = (self.mass * self.null_loss).sum(1, keepdim=True)
-        null = (mass * self.null_loss[:, None]).sum(-1).maximum(mass.sum(-1) * overall)
-        predicts = (rows > dim + 2) & (loss * rows ** (dim / rows) < null)
+        # The cost is the members' total loss, with BIC's charge for the coefficients.
+        cost = (mass * self.losses.at_each(shared.points)).sum(-1) * rows ** (dim / rows)
+        null_loss = self.flat.at(least_squares(self.flat.pooled())[:, None])
+        overall = (self.mass * null_loss).sum(1, keepdim=True)
+        predicts = (rows > dim + 2) & (cost < (mass * null_loss[:, None]).sum(-1).maximum(mass.sum(-1) * overall))
         passes = valid & (evidence > 0) & (mass.sum(-1) >= self.least_mass[:, None]) & predicts
+        flat = TermLosses(self.flat.pooled(members.double()), valid)
+        has_slopes = cost * rows ** (2 * dim / rows) < flat.at(flat.least_squares()) * mass.sum(-1)
+        prominence = self._prominence(shared.points, members, left)
+        # Other stretches that beat the background without standing out show that the cloud is not normal.
+        is_stretch = valid & (evidence > 0) & (prominence < _CLEARLY) & members.any(-1)
+        is_apart = 4 * members.double() @ members.double().mT < members.sum(-1)[:, None]
+        is_doubtful = (is_apart & is_stretch[:, None]).any(-1) | ~has_slopes
+        # The test is waived as the members become the majority, since too few others are then left to tell.
+        waiver = (2 - 4 * members.sum(-1) / count.clamp(min=1)).clamp(0, 1)
+        passes &= prominence >= torch.where(is_doubtful, _CLEARLY, _STANDS_OUT) * waiver
+        if (passes & ~has_slopes).any():
+            passes &= has_slopes | self._beats_shuffled(shared.points, members, left)
         best = evidence.where(passes, -torch.inf).argmax(1, keepdim=True)
         return take(shared, best), take(members, best)[:, 0], passes.any(1)
+
+    def _prominence(self, points: Tensor, members: Tensor, left: Tensor) -> Tensor:
+        """Return how clearly each of the (B, S, d) points has more groups near it than a smooth cloud would.
+
+        The background is normal, so a denser stretch of another cloud could pass for an equation. But even if that
+        cloud is only a curve, a share of at most r / R of the groups within the distance R lie within r. This is the log
+        likelihood ratio of a binomial test of that share, with r at the members' edge and the best R among the nearest
+        quarter of the other groups.
+        """
+        # A group's distance is what its own equation would gain on the point, so its noise has little part in it.
+        gains = self.losses.at_each(points) - self.losses.at(self.losses.least_squares())[:, None]
+        distances = gains.maximum(self.least_noise[:, None, None]).sqrt().where(left[:, None], torch.inf)
+        edge, count = _edge(distances, members), left.sum(1)[:, None, None].double()
+        inside, distances = (distances <= edge).sum(-1, keepdim=True).double(), distances.sort().values
+        within = torch.arange(1, left.shape[1] + 1).to(distances)
+        share, most = inside / within, edge / distances
+        surprise = within * (share.xlogy(share / most) + (1 - share).xlogy((1 - share) / (1 - most)))
+        counts = (within > inside) & (4 * (within - inside - 1) <= count - inside) & (within <= count) & (share > most)
+        return surprise.where(counts, 0).amax(-1)
+
+    def _beats_shuffled(self, points: Tensor, members: Tensor, left: Tensor) -> Tensor:
+        """Return whether each point fits far more groups as well as its members than it does once rows are shuffled.
+
+        In skewed or heavy-tailed noise, the groups that happen to lack a large value all lie close to one constant.
+        """
+        real, shuffled = (
+            each.at_each(points).where(left[:, None], torch.inf) for each in (self.losses, self.shuffled(left))
+        )
+        edge = _edge(real, members).maximum(self.least_noise[:, None, None])
+        return (real <= edge).sum(-1) >= _BEYOND_SHUFFLED * ((shuffled <= edge).sum(-1) + 1)
 
     def _background(self, groups: GroupLosses, left: Tensor, shared: SharedEquations) -> Background:
         """Fit the background to the groups that are `left`, with no less noise than any of the `shared` equations."""

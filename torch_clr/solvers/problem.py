@@ -132,15 +132,16 @@ def scaled(H: Tensor, g: Tensor, lam: Tensor) -> tuple[Problem, Units]:
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `torch.linalg.eigh` of (B, d, d) matrices, computed in chunks if B is large."""
-    if len(matrices) <= MOST_MATRICES:
+    """Return `torch.linalg.eigh` of (..., d, d) matrices, computed in chunks if they are many."""
+    if matrices.shape[:-2].numel() <= MOST_MATRICES:
         return torch.linalg.eigh(matrices)
-    values, vectors = zip(*map(torch.linalg.eigh, matrices.split(MOST_MATRICES)), strict=True)
-    return torch.cat(values), torch.cat(vectors)
+    values, vectors = zip(*map(torch.linalg.eigh, matrices.flatten(0, -3).split(MOST_MATRICES)), strict=True)
+    return torch.cat(values).view(matrices.shape[:-1]), torch.cat(vectors).reshape(matrices.shape)
 
 
 def eigvalsh(matrices: Tensor) -> Tensor:
-    """Return `torch.linalg.eigvalsh` of (B, d, d) matrices, computed in chunks if B is large."""
-    if len(matrices) <= MOST_MATRICES:
+    """Return `torch.linalg.eigvalsh` of (..., d, d) matrices, computed in chunks if they are many."""
+    if matrices.shape[:-2].numel() <= MOST_MATRICES:
         return torch.linalg.eigvalsh(matrices)
-    return torch.cat([torch.linalg.eigvalsh(some) for some in matrices.split(MOST_MATRICES)])
+    chunks = matrices.flatten(0, -3).split(MOST_MATRICES)
+    return torch.cat([torch.linalg.eigvalsh(some) for some in chunks]).view(matrices.shape[:-1])
