@@ -149,4 +149,6 @@ def handmade(shops=50, one_rule=False):
     rules = (first,) if one_rule else (first, rule(CONDITIONS[1], 8.0, {2: 0.3}, ~is_old), last)
     fits = {"rules": rules, "global_fit": rule(CONDITIONS[2], 11.0, {}, every), "rest": last if one_rule else None}
     parts = {name: getattr(schema, name) for name in ("names", "columns", "predictors")}
-    return with_model(base, **parts, **fits, candidates=(first,), contrasts=(), notices=(), distributions=())
+    return with_model(
+        base, **parts, **fits, candidates=(first,), contrasts=(), notices=(), profiles=(), distributions=()
+    )

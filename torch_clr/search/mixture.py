@@ -416,16 +416,16 @@ class MixtureSearch:
         """Return how clearly each of the (B, S, d) points has more groups near it than a smooth cloud would.
 
         The background is normal, so a denser stretch of another cloud could pass for an equation. But even if that
-        cloud is only a curve, a share of at most r / R of the groups within the distance R lie within r. This is the log
-        likelihood ratio of a binomial test of that share, with r at the members' edge and the best R among the nearest
-        quarter of the other groups.
+        cloud is only a curve, a share of at most r / R of the groups within the distance R lie within r. The result is
+        the log likelihood ratio of a binomial test of that share, with r at the members' edge and with the best R
+        among the nearest quarter of the other groups.
         """
         # A group's distance is what its own equation would gain on the point, so its noise has little part in it.
         gains = self.losses.at_each(points) - self.losses.at(self.losses.least_squares())[:, None]
         distances = gains.maximum(self.least_noise[:, None, None]).sqrt().where(left[:, None], torch.inf)
         edge, count = _edge(distances, members), left.sum(1)[:, None, None].double()
         inside, distances = (distances <= edge).sum(-1, keepdim=True).double(), distances.sort().values
-        within = torch.arange(1, left.shape[1] + 1).to(distances)
+        within = torch.arange(1, left.shape[1] + 1, dtype=distances.dtype, device=distances.device)
         share, most = inside / within, edge / distances
         surprise = within * (share.xlogy(share / most) + (1 - share).xlogy((1 - share) / (1 - most)))
         counts = (within > inside) & (4 * (within - inside - 1) <= count - inside) & (within <= count) & (share > most)

@@ -105,6 +105,7 @@ class DomainData:
     levels: dict[str, tuple[Whole, ...]] | None
     values: tuple[float, float] | None
     special: dict[str, tuple[float, ...]] | None
+    constant: float | None
 
 
 @dataclass
@@ -220,6 +221,10 @@ class FiguresData:
     by_column: tuple[BandData, ...]
     covers_all: bool
     max_segments: Whole | None
+    constant_error_all: EstimateData | None
+    units: str | None
+    new_unit_error: EstimateData | None
+    exposure_scale: tuple[float, float] | None
     accuracy: EstimateData | None
 
 
@@ -275,6 +280,18 @@ class ContrastData:
 
 
 @dataclass
+class ColumnProfileData:
+    column: str
+    mean: float
+    spread: float
+    ends: tuple[float, float] | None
+    missing: tuple[float, ...]
+    new: tuple[float, ...]
+    slope: float
+    doubts: tuple[float, float]
+
+
+@dataclass
 class ModelData(SchemaData):
     target: str
     target_spread: float
@@ -300,6 +317,7 @@ class ModelData(SchemaData):
     exposure: str | None
     # The ceiling is a logarithm, whose exponential must be a float.
     ceiling: Annotated[float, Field(le=math.log(sys.float_info.max))] | None
+    profiles: tuple[ColumnProfileData, ...]
 
 
 @dataclass
@@ -342,6 +360,24 @@ class FitData:
 
 
 @dataclass
+class PeriodData:
+    first: Cell
+    last: Cell
+    rows: Whole
+    error: EstimateData
+    bias: EstimateData
+
+
+@dataclass
+class ColumnShiftData:
+    column: str
+    measure: Literal["mean", "commonest", "missing"]
+    before: float
+    now: float
+    size: float
+
+
+@dataclass
 class EvaluationData(FiguresData):
     """Only pickles hold an evaluation."""
 
@@ -350,5 +386,10 @@ class EvaluationData(FiguresData):
     within: float | None
     share_within: EstimateData | None
     unusual: EstimateData
+    refit_error: EstimateData | None
+    refit_helps: bool
+    has_worsened: bool
+    periods: tuple[PeriodData, ...]
+    shifts: tuple[ColumnShiftData, ...]
     held_out: Any
     model: ModelData

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch_clr.tabular.present.plots import plot_coverage_curve as plot_coverage_curve
     from torch_clr.tabular.present.plots import plot_effects as plot_effects
     from torch_clr.tabular.present.plots import plot_importance as plot_importance
+    from torch_clr.tabular.present.plots import plot_periods as plot_periods
     from torch_clr.tabular.present.plots import plot_predictions as plot_predictions
     from torch_clr.tabular.present.plots import plot_waterfall as plot_waterfall
     from torch_clr.tabular.present.report import write_report as write_report

@@ -122,8 +122,8 @@ def test_a_panel_or_a_time_series_is_noticed_and_a_plain_table_is_not(usual_tabl
     estimator = ConditionalRegressor(condition="a > 0", regress_on=list(frame), folds=2)
     frame = frame.assign(shop=[f"s{each}" for each in shop], day=pd.date_range("2020", periods=400))
     assert estimator.fit(frame, target).notices_ == ()
-    with pytest.warns(FitWarning, match="panel.*'shop'"):
-        estimator.fit(frame, target + 9 * random.normal(size=25)[shop])
+    assert estimator.figures_.units is None
+    assert estimator.fit(frame, target + 9 * random.normal(size=25)[shop]).figures_.units == "shop"
     listed = ConditionalRegressor(condition="shop in {'s1', 's2', 's3'}", folds=2)
     assert listed.fit(frame, target + 9 * random.normal(size=25)[shop]).notices_ == ()
     with pytest.warns(FitWarning, match="time series.*'day'"):

@@ -27,15 +27,18 @@ from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_
 from torch_clr.tabular.validation.diagnostics import (
     contrasts_of,
     family_notice,
-    panel_notice,
+    series_notice,
     skew_notice,
     stability_of,
 )
 from torch_clr.tabular.validation.folding import Fold, Run, Sample, trial_of
+from torch_clr.tabular.validation.related import unit_column
 from torch_clr.tabular.validation.verdict import PATH, certify
+from torch_clr.tabular.validation.widening import with_intervals, with_new_units, with_profiles
 
 # A point of the curve runs only as many folds as it takes to hold out this many rows.
 _CURVE_ROWS = 1000
+_UNIT_FOLDS = 5  # the most folds that hold out whole units of a panel
 # Resamples of fewer rows, groups or stretches of time than this are much the same table, and so look stable.
 _LEAST_RESAMPLED = 5
 _UNITS = {"at random": "distinct rows", "by group": "groups", "by time": "times"}
@@ -77,6 +80,10 @@ class _Plan:
                 f"The folds from {sample.splitter} split groups between training and testing, which flatters the "
                 "figures for new groups. To hold out whole groups, give folds as a number."
             )
+        if folds and sample.split == "at random" and sample.listed is None and sample.blocks is not None:
+            notices.append(
+                f"Near copies were held out together: the table has {sample.cluster.max() + 1:,} independent rows."
+            )
         if resamples and len(np.unique(sample.cluster[~kept])) < _LEAST_RESAMPLED:
             resamples = 0
             notices.append(f"No stability figures: the table has too few {units} to resample.")
@@ -99,10 +106,9 @@ class _Plan:
         drawn = self.sample.resamples(self.resamples, self.last.train, self.parameters.random_state)
         return {("resample", mu, place): Job(self.last.train, mu, counts) for place, counts in enumerate(drawn)}
 
-    def runs(self, found: dict[Key, FoundConditions], mu: float, final: Run) -> list[Run]:
-        """Return the run of each fold that was searched at this mu."""
-        folds = enumerate(self.folds[: self.folds_at[mu]])
-        runs = [self.run(fold, found["fold", mu, place].conditions, final.rule) for place, fold in folds]
+    def runs(self, found: dict[Key, FoundConditions], folds: list[Fold], mu: float, final: Run) -> list[Run]:
+        """Return the run of each of these folds, whose conditions were `found` at this mu."""
+        runs = [self.run(fold, found["fold", mu, at].conditions, final.rule) for at, fold in enumerate(folds)]
         # A fold may cut all the rows into other segments. Each row is then credited to its final segment.
         return [replace(run, rule=final.rule) for run in runs] if self.parameters.max_segments else runs
 
@@ -153,7 +159,7 @@ def fit_model(
         seeks_least_error = not (parameters.objective.compares_equations or model.covers_all)
         notices += family_notice(sample.rows) + (skew_notice(sample.rows) if seeks_least_error else [])
     if sample.split == "at random" and (plan.folds or plan.last.test.any()):
-        notices += panel_notice(sample.rows, model, residuals(model.family, sample.rows, final.global_linear))
+        notices += series_notice(sample.rows, model, residuals(model.family, sample.rows, final.global_linear))
     resampled = [each.conditions for key, each in found.items() if key[0] == "resample"]
     model = replace(
         model,
@@ -163,9 +169,10 @@ def fit_model(
         stability=stability_of(model, sample.rows[train], resampled, sample.split) if resampled else None,
         contrasts=contrasts_of(model, sample.rows[train], final.rule[train] >= 0),
     )
-    trial = None
+    model, trial = with_profiles(model, sample.rows[train]), None
     if plan.last.test.any() or plan.folds:
         model, runs = _measured(model, sample, plan, found, final)
+        model = _with_units(with_intervals(model, sample, runs), sample, plan, mu, final)
         trial = trial_of(sample, runs)
     kept = with_distributions(with_used_labels(model, training.rows), model, sample.rows[train], final.rule[train])
     if trial is None or kept.figures is None:
@@ -188,7 +195,7 @@ def _measured(
 ) -> tuple[Model, list[Run]]:
     """Return the model with its held-out figures, and the folds' runs that they come from."""
     parameters = plan.parameters
-    runs_at = {mu: plan.runs(found, mu, final) for mu in plan.folds_at}
+    runs_at = {mu: plan.runs(found, plan.folds[:count], mu, final) for mu, count in plan.folds_at.items()}
     if plan.last.test.any():
         runs = [final]
         figures = figures_of(model, sample, runs, "confirm")
@@ -204,3 +211,17 @@ def _measured(
             points[parameters.mu] = CurvePoint(parameters.mu, figures.coverage, figures.error, figures.global_error)
         figures = replace(figures, curve=tuple(point for _, point in sorted(points.items())))
     return replace(model, figures=figures), runs
+
+
+def _with_units(model: Model, sample: Sample, plan: _Plan, mu: float, final: Run) -> Model:
+    """Return the model with figures for new units too, from folds of whole units, if its rows are a panel."""
+    train, parameters = plan.last.train, plan.parameters
+    if sample.split == "by group" or (name := unit_column(model, sample.rows[train])) is None:
+        return model
+    units = replace(sample, time=None, listed=None).grouped(
+        sample.rows.cells[:, model.place(name)], parameters.random_state
+    )
+    folds = units.folds(min(parameters.folds or _UNIT_FOLDS, _UNIT_FOLDS), train)
+    jobs = {("fold", mu, at): Job(fold.train, mu) for at, fold in enumerate(folds)}
+    found = plan.finder.find(jobs) if model.searched else dict.fromkeys(jobs, FoundConditions(model.conditions, [], []))
+    return with_new_units(model, units, name, plan.runs(found, folds, mu, final))

@@ -12,7 +12,7 @@ from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, Column
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.residuals import quantile, working_rows
+from torch_clr.tabular.model.residuals import constant_fit, quantile, working_rows
 
 # The joint measures use this many predictors, those with the largest effects. Every predictor has a range.
 _JOINT = 64
@@ -51,6 +51,8 @@ class Domain:
         The range of the equation's plausible values.
     special : dict, optional
         For each column that has any, the values outside its fences that the rows often had, such as 999.
+    constant : float, optional
+        The constant, on the link's scale, that fitted the rows best.
     """
 
     places: tuple[int, ...]
@@ -63,6 +65,7 @@ class Domain:
     levels: dict[str, tuple[int, ...]] | None = None
     values: tuple[float, float] | None = None
     special: dict[str, tuple[float, ...]] | None = None
+    constant: float | None = None
 
     @classmethod
     def of(
@@ -79,7 +82,8 @@ class Domain:
         residuals = np.abs(steps.target - linear)[some]
         bounds = cls._of_numbers(rows[some], residuals, coef, schema.predictors, is_sparse)
         values = float(seen.min() - margin), float(seen.max() + margin)
-        return replace(bounds, levels=_known_levels(rows, schema), values=values, special=_special_values(rows, schema))
+        levels, special = _known_levels(rows, schema), _special_values(rows, schema)
+        return replace(bounds, levels=levels, values=values, special=special, constant=constant_fit(family, rows))
 
     @classmethod
     def _of_numbers(

@@ -1,6 +1,7 @@
 """`Model`, the description of a fitted estimator that is saved, printed and applied to new tables."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,14 +16,17 @@ from torch_clr.support.notices import ArgumentError
 from torch_clr.support.objective_names import ObjectiveName
 from torch_clr.tabular.coding.chunks import TargetReader, read_exposure
 from torch_clr.tabular.coding.coded import CodedCondition
+from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED
 from torch_clr.tabular.coding.schema import Coding, Schema, columns_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Certificate, Contrast, Distribution, Figures, Stability
 from torch_clr.tabular.model.parameters import SCALES, scale_of, with_objects
-from torch_clr.tabular.model.residuals import interval, leading_log_odds
+from torch_clr.tabular.model.profiles import ColumnProfile, is_new
+from torch_clr.tabular.model.residuals import curvature, interval, leading_log_odds
 from torch_clr.tabular.model.rules import Rule, Totals, applied, as_rule_model
 
 CEILING_FACTOR = 1.5  # a ceiling is this multiple of the largest training target
+_CLEARLY_WIDER = 1.5  # a row is unusual if what it lacks makes its 90% interval this many times as wide
 
 
 def check_level(level: float) -> None:
@@ -68,6 +72,8 @@ class Model(Schema):
         The most that any equation gives, on the link's scale and before the exposure.
     distributions : tuple of Distribution
         The histograms of the columns that the equations read. A loaded model may lack them.
+    profiles : tuple of ColumnProfile
+        One for each column that the predictions read. A loaded model may lack them.
     """
 
     target: str
@@ -93,6 +99,7 @@ class Model(Schema):
     exposure: str | None = None
     ceiling: float | None = None
     distributions: tuple[Distribution, ...] = ()
+    profiles: tuple[ColumnProfile, ...] = ()
 
     @property
     def scale(self) -> str:
@@ -153,6 +160,22 @@ class Model(Schema):
             classes=None,
         )
 
+    @cached_property
+    def readers(self) -> dict[str, np.ndarray]:
+        """For each column that predictions read, whether those of each rule's rows do, and last of the other rows."""
+        readers: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self.rules) + 1, bool))
+        for index, rule in enumerate((*self.rules, self.fallback)):
+            for name in rule.condition.names:
+                readers[name][index:] = True
+            for place in np.flatnonzero(rule.slopes):
+                readers[self.predictors[place].column][index] = True
+        return dict(readers)
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether the model gives prediction intervals: it has held-out figures, and its target is no label."""
+        return self.figures is not None and not (self.family.has_events or self.family.has_classes)
+
     def coding(self, conditional: Collection[str]) -> Coding:
         """Return the coding whose `x` has the `conditional` columns, and any that the rules or the candidates read."""
         read = {*conditional, *self.in_conditions}.union(*(rule.condition.names for rule in self.candidates))
@@ -201,6 +224,45 @@ class Model(Schema):
         return Located(cells, design, rule, linear, linear if exposure is None else linear + np.log(exposure))
 
     def oddness(self, rows: "Located") -> np.ndarray:
+        """Return how unlike the training rows each row is. Above 1 the row is unusual.
+
+        A row is so if it lies outside its equation's `Domain`, if it lacks a cell or a known level that the training
+        rows seldom lacked, or if what it lacks clearly widens its interval.
+        """
+        lacks = np.zeros(len(rows.rule), bool)
+        for profile, cells, is_read in self._profiled(rows):
+            column = self.column(profile.column)
+            lacks |= is_read & np.isnan(cells) & (column.missing <= OFTEN_UNLISTED * self.rows)
+            lacks |= is_read & (cells < 0) & (column.categorical and column.unlisted <= OFTEN_UNLISTED)
+        if self.profiles and self.has_intervals:
+            radius = self.radii(rows.rule, rows.value - rows.linear, 0.9)
+            lacks |= np.hypot(radius, self._widening(rows, 0.9)[0]) > _CLEARLY_WIDER * radius
+        return np.maximum(self._outside_domain(rows), 2.0 * lacks)
+
+    def radii(self, rule: np.ndarray, offset: np.ndarray, level: float) -> np.ndarray:
+        """Return the largest residual within an ordinary row's interval, from its rule and its log exposure."""
+        assert self.figures is not None
+        radii = np.array([*(each.radius(level) for each in self.figures.rules), np.nan])
+        return radii[rule] * self.figures.scale_at(np.exp(offset))
+
+    def _profiled(self, rows: "Located") -> Iterator[tuple[ColumnProfile, np.ndarray, np.ndarray]]:
+        """Yield each profile with its column's cells, and the mask of the rows whose predictions read those."""
+        for profile in self.profiles:
+            if profile.column in self.readers:
+                yield profile, rows.cells[:, self.place(profile.column)], self.readers[profile.column][rows.rule]
+
+    def _widening(self, rows: "Located", level: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's widening on the scale of the residuals, and whether the row lacks a cell or a level.
+
+        The columns' widenings add up in full, since their errors may well go together.
+        """
+        total, lacks = np.zeros(len(rows.rule)), np.zeros(len(rows.rule), bool)
+        for profile, cells, is_read in self._profiled(rows):
+            total += np.where(is_read, profile.widening(self, cells, level), 0)
+            lacks |= is_read & (np.isnan(cells) | is_new(self, profile.column, cells))
+        return np.where(total == 0, 0, total * np.sqrt(curvature(self.family, rows.value))), lacks
+
+    def _outside_domain(self, rows: "Located") -> np.ndarray:
         """Return how far each row lies outside the `Domain` of its equation, in multiples of what is usual."""
         oddness = np.zeros(len(rows.rule))
         linear = leading_log_odds(rows.linear) if self.family.has_classes else rows.linear
@@ -212,14 +274,16 @@ class Model(Schema):
         return oddness if self.ceiling is None else oddness.clip(min=CEILING_FACTOR * (rows.linear >= self.ceiling))
 
     def bounds(self, rows: "Located", level: float) -> np.ndarray:
-        """Return (N, 2) prediction intervals in the target's units. An unusual row's is wider by its `oddness`."""
+        """Return (N, 2) prediction intervals in the target's units, which are NaN where they can't be told."""
         if self.family.has_events or self.family.has_classes:
             raise ValueError(f"a target of the {self.family.name} family is a label, so it has no prediction intervals")
         if self.figures is None:
             raise ValueError("prediction intervals come from held-out rows: fit with folds, such as folds=5")
         check_level(level)
-        radius = np.array([*(rule.radius(level) for rule in self.figures.rules), np.nan])[rows.rule]
-        return interval(self.family, rows.value, radius * self.oddness(rows).clip(min=1))
+        radius, (widening, lacks) = self.radii(rows.rule, rows.value - rows.linear, level), self._widening(rows, level)
+        # The stand-in for what a row lacks may look odd beside its other cells, and the widening has allowed for that.
+        times = np.where(lacks, 1, self._outside_domain(rows).clip(min=1))
+        return interval(self.family, rows.value, np.maximum(np.hypot(radius, widening), radius * times))
 
     @classmethod
     def _from_stored(cls, arguments: dict[str, Any]) -> "Model":

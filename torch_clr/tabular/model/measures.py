@@ -37,7 +37,7 @@ _OF_A_RULE: dict[str, str] = {
     "other rows put into that equation, could explain it.",
     "slopes": "Some coefficients differ from the other rows', but the rule is not clearly closer than one equation for "
     "all rows.",
-    "too_few_rows": "No finding either way: too few held-out rows, or groups, are covered to judge the rule.",
+    "too_few_rows": "No finding either way: too few held-out rows, groups or periods are covered to judge the rule.",
     "nothing, worse": "Nothing was found: on the rule's own held-out rows, one equation for all rows does better.",
     "plain, worse": "The rule is closer than the global fit, but one equation for all rows does better, once it may "
     "use every column and resists outliers.",
@@ -52,10 +52,19 @@ _OF_SEGMENTS: dict[str, str] = {
     "gain.",
     "unproven": "The segments' error is lower than that of one equation for all rows, but chance could explain it.",
     "slopes": "Some slopes differ between the segments, but one equation for all rows predicts about as well.",
-    "too_few_rows": "No finding either way: there are too few held-out rows, or groups, to judge the model.",
+    "too_few_rows": "No finding either way: there are too few held-out rows, groups or periods to judge the model.",
     "nothing, worse": "One equation for all rows does better than the segments.",
     "plain, worse": "A ridge regression on every column does better than the segments.",
     "slopes, worse": "Some slopes differ between the segments, but one equation for all rows does better.",
+}
+# By whether the error has risen since training, and whether a refit helps.
+_DRIFT = {
+    (True, True): "The rows have drifted, so refit the model: its error has risen since training, and a refit on these "
+    "rows does clearly better. ",
+    (False, True): "It is time to refit the model: a refit on these rows does clearly better. ",
+    (True, False): "These rows are harder to predict than the training rows were: the error has risen, and fitting "
+    "them anew does not clearly lower it. ",
+    (False, False): "",
 }
 _ONE_SEGMENT = "One equation is the right answer: no split of the rows was found that predicts better."
 _ONE_SEGMENT_BY_CHANCE = "The fit kept one equation, but on parts of the table it found segments that predict better."
@@ -223,7 +232,8 @@ class Figures:
         By rising `mu`. Empty unless it was asked for.
     plain_error, constant_error : Estimate
         On the covered rows: the lower of the errors of the global fit and of a robust ridge regression on every
-        column, and the error of one constant for each rule. A loaded model may lack them.
+        column, and the error of one constant for each rule. In an evaluation of rows that have drifted, the
+        first is the global fit's. A loaded model may lack them.
     reason : str, optional
         Why a rule that looks better than the global fit does not get "beats_global".
     source : {"folds", "confirm", "new"}
@@ -246,6 +256,13 @@ class Figures:
         Whether the rules are segments that share out all the rows.
     max_segments : int, optional
         The most that the fit could have kept. None in an evaluation.
+    constant_error_all : Estimate, optional
+        The error of one constant on all rows.
+    units, new_unit_error : str, Estimate, optional
+        The column that tells the units of a panel, and the counterpart of `error` for units that the fit has not seen.
+        All the other figures are then for new rows of known units.
+    exposure_scale : (float, float), optional
+        The exposure for which the rules' `radii` hold, and the power of the exposure by which they grow.
     accuracy : Estimate, optional
         With several classes, the share of the rows whose most probable class is the right one.
     """
@@ -273,6 +290,16 @@ class Figures:
     calibration: tuple[CalibrationPoint, ...] = ()
     covers_all: bool = False
     max_segments: int | None = None
+    constant_error_all: Estimate | None = None
+    units: str | None = None
+    new_unit_error: Estimate | None = None
+    exposure_scale: tuple[float, float] | None = None
+
+    def scale_at(self, exposure: np.ndarray) -> np.ndarray:
+        """Return the factor on the rules' `radii` at each of these exposures."""
+        usual, power = self.exposure_scale or (1.0, 0.0)
+        return (exposure / usual) ** power
+
     by_column: tuple[Band, ...] = ()
     accuracy: Estimate | None = None
 
@@ -298,6 +325,33 @@ class Figures:
         return self.rules[0].coefficients
 
 
+@stored_part
+@dataclass(frozen=True)
+class Period:
+    """The error and the mean prediction less the mean target, on the covered rows from the time `first` to `last`."""
+
+    first: Value
+    last: Value
+    rows: int
+    error: Estimate
+    bias: Estimate
+
+
+@stored_part
+@dataclass(frozen=True)
+class ColumnShift:
+    """How a column has moved since training, and the `size` of that move in standard deviations of its cells.
+
+    The `measure` is its mean, the share of the level that was commonest in training, or the share of missing cells.
+    """
+
+    column: str
+    measure: Literal["mean", "commonest", "missing"]
+    before: float
+    now: float
+    size: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class NewRowFigures(Figures):
     """The `Figures` of a model on new rows, with the shares that only such rows can tell.
@@ -310,6 +364,14 @@ class NewRowFigures(Figures):
         The share of the covered rows that were predicted to within this tolerance. None without one.
     unusual : Estimate
         The share of the covered rows that are unusual.
+    refit_error, refit_helps : Estimate, bool
+        The error on the covered rows after a refit on these rows, by cross-validation, and whether it is clearly lower.
+    has_worsened : bool
+        Whether the error is clearly above the model's own held-out error at training.
+    periods : tuple of Period
+        With `time`, the figures of up to 12 periods.
+    shifts : tuple of ColumnShift
+        The columns that have moved most since training, of those that the model reads.
     """
 
     level: float
@@ -317,6 +379,16 @@ class NewRowFigures(Figures):
     within: float | None
     share_within: Estimate | None
     unusual: Estimate
+    refit_error: Estimate | None = None
+    refit_helps: bool = False
+    has_worsened: bool = False
+    periods: tuple[Period, ...] = ()
+    shifts: tuple[ColumnShift, ...] = ()
+
+    @property
+    def statement(self) -> str:
+        """Whether the rows have drifted, and then the verdict and its reason, in words."""
+        return _DRIFT[self.has_worsened, self.refit_helps] + super().statement
 
 
 @public("torch_clr.tabular")

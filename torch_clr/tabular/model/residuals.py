@@ -35,6 +35,12 @@ def working_rows(family: Family, rows: CodedRows, linear: np.ndarray) -> CodedRo
     return replace(rows, target=response.numpy() - rows.offset, weight=rows.weight * curvature.numpy(), exposure=None)
 
 
+def curvature(family: Family, value: np.ndarray) -> np.ndarray:
+    """Return the deviance that a small error costs for each unit of its square, at a `value` on the link's scale."""
+    linear = as_tensor(value)
+    return family.working(linear, family.inverse(linear))[1].numpy().clip(min=1e-300)
+
+
 def constant_fit(family: Family, rows: CodedRows) -> float:
     """Return the constant, on the link's scale, that fits the rows best. It is finite even if all outcomes agree."""
     if family.is_quadratic:

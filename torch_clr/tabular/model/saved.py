@@ -20,6 +20,7 @@ from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.parameters import Parameters, check_storable, record_of
+from torch_clr.tabular.model.profiles import LEVELS
 from torch_clr.tabular.model.rules import Rule
 
 FORMAT = "torch-clr model"
@@ -159,7 +160,14 @@ def _flaws(model: Model) -> Iterator[str]:
             yield f"the distribution of the column {each.column!r} does not suit its levels or its rules"
     if model.stability and not (resampled and all(condition.terms for condition in resampled)):
         yield "its stability comes from no resample"
+    for profile in model.profiles:
+        model.column(profile.column)
+        has_levels = {len(profile.missing), len(profile.new)} <= {0, len(LEVELS)}
+        if not has_levels or (profile.ends is not None and profile.ends[0] >= profile.ends[1]):
+            yield f"the profile of the column {profile.column!r} makes no sense"
     if model.figures is not None:
+        if model.figures.exposure_scale is not None and model.figures.exposure_scale[0] <= 0:
+            yield "the usual exposure is not above zero"
         if [len(rule.term_errors) for rule in model.figures.rules] != [len(rule.terms) for rule in model.rules]:
             yield "its held-out figures are not those of its rules"
         if any([0, *rule.radii] != sorted([0, *rule.radii]) for rule in model.figures.rules):

@@ -7,12 +7,13 @@ several classes.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch_clr.rules.named import value_text
 from torch_clr.tabular.effects import effects_of, has_factors
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Estimate, Figures
+from torch_clr.tabular.model.measures import Estimate, Figures, NewRowFigures
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import figure_tables, remarks, sections, wording
 from torch_clr.tabular.present.document import (
@@ -76,7 +77,12 @@ class Description(ABC):
             answer, findings = [], answer if is_confirmed else [*map(_for_report_only, answer)]
         if not model.covers_all:
             findings += [sections.contrasts(model), sections.stability(model), sections.certified_path(model)]
-        further = [*findings, sections.notes(model, parameters, figures), sections.missing_cells(model)]
+        further = [
+            *sections.drift(model, figures),
+            *findings,
+            sections.notes(model, parameters, figures),
+            sections.missing_cells(model),
+        ]
         preface = [*self._preface(), remark(*remarks.constraints(parameters))]
         return Document(preface, rules, self._scores(), self._verdict(), further, answer, ranges)
 
@@ -84,7 +90,13 @@ class Description(ABC):
         """Return the shorter document of an evaluation: the conditions, the figures, and every refitted coefficient."""
         conditions = [self._evaluated_condition(index) for index in range(len(self.model.rules))]
         tests = sections.coefficient_tests(self.model, self.figures, limit=None)
-        return Document(self._preface(), conditions, self._scores(), self._verdict(), tests)
+        return Document(
+            self._preface(),
+            conditions,
+            self._scores(),
+            self._verdict(),
+            [*sections.drift(self.model, self.figures), *tests],
+        )
 
     @abstractmethod
     def _equations(self, predicts_outside: bool) -> list[Section]:
@@ -120,6 +132,9 @@ class Description(ABC):
             return Detail([Paragraph(f"No verdict: {cause}.", "verdict")])
         text = " ".join([remarks.verdict_text(self.model, figures), *remarks.readability_cost(self.model, figures)])
         style = self.style_of_nothing if figures.verdict == "nothing" else figures.verdict
+        style = (
+            "nothing" if isinstance(figures, NewRowFigures) and (figures.refit_helps or figures.has_worsened) else style
+        )
         return Paragraph(text, "verdict" if self._alerts() else f"verdict {style}")
 
     def _scores(self) -> list[Section]:
@@ -132,12 +147,43 @@ class Description(ABC):
             basis = remark(f"On the training rows, which flatter the {self.subject}. {definition}:")
             return [Section([basis, scores]), *parts]
         scores, definitions = self._held_out_scores(figures)
+        for label, error, definition_of_error in self._further_errors(figures):
+            rows = [*scores.rows, (f"{self.noun} {label}", error_with_range(model, error))]
+            scores = ScoreTable(rows, [*scores.tiles, self._error_tile(f"{self.noun.title()} {label}", error)])
+            definitions.append(definition_of_error)
         scores = replace(scores, rows=[*scores.rows, *figure_tables.new_row_shares(model, figures, self.unusual_label)])
+        if (
+            figures.source == "new"
+            and any("ridge" in each for each in definitions)
+            and figures.plain_error != figures.global_error
+        ):
+            definitions.append(
+                "That ridge regression is cross-validated on these rows, which are like the training rows."
+            )
         if figures.auc is not None:
             definitions.append("AUC is the area under the ROC curve.")
         basis = remark(f"On {wording.basis_text(model, figures)}, with 95% intervals. {definition}:")
         caveats = remark(*remarks.caveats(model, figures))
         return [Section([basis, scores, remark(*definitions), caveats]), *parts]
+
+    def _further_errors(self, figures: Figures) -> Iterator[tuple[str, Estimate, str]]:
+        """Yield the errors for new units, at training and after a refit, each with its label and its definition."""
+        if figures.new_unit_error is not None:
+            definition = (
+                f"The rows are a panel, in which {figures.units} names the units. New units were measured by holding "
+                "out whole units, and the other figures are for new rows of known units."
+            )
+            yield "for new units", figures.new_unit_error, definition
+        if not isinstance(figures, NewRowFigures):
+            return
+        if self.model.figures is not None:
+            yield "held out at training", self.model.figures.error, ""
+        if figures.refit_error is not None and (figures.refit_helps or figures.has_worsened):
+            yield (
+                "after a refit",
+                figures.refit_error,
+                "The refit is cross-validated on these rows, which no other model here has seen.",
+            )
 
     def _evaluated_condition(self, index: int) -> Section:
         section = self._condition(index)
@@ -239,6 +285,7 @@ class RuleDescription(Description):
             f"on the uncovered rows ({'own equation' if model.rest else 'global fit'})": rest and rest.error,
             "on all rows, covered or not": rest and figures.error_all,
             "of the global fit on all rows": figures.global_error_all,
+            "of a constant on all rows": figures.constant_error_all,
         }
         rows = [("coverage", share_with_range(share))]
         rows += [(f"{self.noun} {label}", error_with_range(model, each)) for label, each in errors.items() if each]
@@ -324,6 +371,8 @@ class SegmentDescription(Description):
             definitions.append(f"The ridge regression is one {_ridge_text(self.model)}.")
         if figures.boosted_error is not None:
             compared.append(("gradient boosting", figures.boosted_error, figures.boosted_auc))
+        if figures.constant_error_all is not None:
+            compared.append(("a constant", figures.constant_error_all, None))
         rows, tiles = [], []
         for place, (name, error, auc) in enumerate(compared):
             suffix = "" if auc is None else f", AUC {auc_text(auc)}"

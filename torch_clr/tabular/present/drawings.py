@@ -14,7 +14,15 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, PercentFor
 
 from torch_clr.support.notices import shortened
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, Band, CalibrationPoint, CurvePoint, Figures, HeldOut
+from torch_clr.tabular.model.measures import (
+    LEAST_GROUP_ROWS,
+    Band,
+    CalibrationPoint,
+    CurvePoint,
+    Figures,
+    HeldOut,
+    NewRowFigures,
+)
 from torch_clr.tabular.present import wording
 
 _RULE_COLOURS = ("#1f66c1", "#d9730d", "#12866f", "#9c4dcc", "#c4375a", "#7a6a12")
@@ -94,6 +102,32 @@ def draw_calibration(model: Model, figures: Figures, ax: Axes | None) -> Axes:
         if are_shares:
             axis.set_major_formatter(PercentFormatter(1))
     return with_legend(ax, 3 if max(len(label) for label, *_ in drawn) < 12 else 2) if model.scores else ax
+
+
+def draw_periods(model: Model, figures: NewRowFigures, ax: Axes | None) -> Axes:
+    """Draw each period's error with its 95% interval, the held-out error at training, and each period's bias."""
+    ax, periods, noun = styled(ax, "y"), figures.periods, wording.error_noun(model)
+    places = np.arange(len(periods))
+    values, low, high = wording.shown_errors(model, np.array([astuple(each.error) for each in periods]).T)
+    ax.plot(places, values, "o-", markersize=4, color=rule_colour(0), label=noun)
+    ax.vlines(places, low, high.clip(max=3 * values.max()), color=rule_colour(0), linewidth=1)
+    if model.figures is not None:
+        then = float(wording.shown_errors(model, model.figures.error.value))
+        ax.axhline(then, color=rule_colour(0), linewidth=0.9, linestyle=(0, (4, 3)), label="at training")
+    # A bias is in the target's units, so it shares the axis only with an error that is in those units too.
+    scale = ax if wording.has_no_link(model) else ax.twinx()
+    bars = scale.bar(places, [each.bias.value for each in periods], 0.5, color=rule_colour(1), alpha=0.35, label="bias")
+    scale.axhline(0, color=GLOBAL_COLOUR, linewidth=0.8)
+    ax.set_xticks(places, [wording.quantity_text(each.first) for each in periods], rotation=45, ha="right", **AS_TEXT)
+    ax.set_xlabel("start of the period")
+    ax.set_ylabel(f"{noun}{' and bias' * (scale is ax)} in {shortened(model.target, 24)}", **AS_TEXT)
+    if scale is not ax:
+        scale.set_ylabel("bias (bars)", color=bars[0].get_facecolor()[:3])
+        scale.spines["top"].set_visible(False)
+        ax.set_ylim(bottom=0)
+    if model.family.has_relative_errors:
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    return with_legend(ax)
 
 
 def draw_curve(model: Model, figures: Figures, ax: Axes | None) -> Axes:

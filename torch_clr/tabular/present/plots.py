@@ -23,6 +23,7 @@ from torch_clr.tabular.present.wording import part_name, predicts_shares
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
+    from torch_clr.tabular.present.summary import Evaluation
 
 _PART_COLOURS = {"through the condition": "#e0a030", "through the coefficients": "#27496d"}
 _PLOTTED_COLUMNS = 12
@@ -188,6 +189,23 @@ def plot_coverage_curve(estimator: "RuleEstimator", *, ax: Axes | None = None) -
     if model.figures is None or not model.figures.curve:
         raise ValueError("the curve is measured during the fit: pass folds and curve, such as folds=5, curve=True")
     return drawings.draw_curve(model, model.figures, ax)
+
+
+def plot_periods(evaluation: "Evaluation", *, ax: Axes | None = None) -> Axes:
+    """Plot the error and the bias of an evaluation in each period, beside the held-out error at training.
+
+    Returns
+    -------
+    Axes
+
+    Raises
+    ------
+    ValueError
+        Unless the evaluation had `time`.
+    """
+    if not evaluation.periods:
+        raise ValueError("the evaluation has no periods: pass time to evaluate, such as time=table['month']")
+    return drawings.draw_periods(evaluation.model, evaluation, ax)
 
 
 def plot_importance(explanation: Explanation, *, ax: Axes | None = None, top: int = 10) -> Axes:

@@ -108,6 +108,9 @@ def _accuracy(estimator: "RuleEstimator", evaluation: Evaluation | None, X: Any,
     if has_rows and not (model.family.is_quadratic or (figures and figures.calibration)):
         caption = f"Calibration, on {seen}. Each point is a group of rows with similar predictions."
         pictures.append(Plot(partial(plots.plot_calibration, estimator, X, y, exposure=exposure), caption))
+    if evaluation is not None and len(evaluation.periods) > 1:
+        caption = f"The {wording.error_noun(model)} in each period, with its 95% interval, and the bias as bars."
+        pictures.insert(0, Plot(partial(plots.plot_periods, evaluation), caption))
     if figures is not None and figures.curve:
         caption = (
             f"Held-out {wording.error_noun(model)} against coverage. Each point is a search that had to cover at least "

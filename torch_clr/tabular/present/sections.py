@@ -4,7 +4,7 @@ from torch_clr.rules.named import name_text, value_text
 from torch_clr.tabular.coding import labels
 from torch_clr.tabular.effects import Effects
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Figures, tolerance_text
+from torch_clr.tabular.model.measures import Figures, NewRowFigures, tolerance_text
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import figure_tables, remarks, wording
 from torch_clr.tabular.present.disclosure import Disclosure
@@ -75,6 +75,37 @@ def coefficient_tests(model: Model, figures: Figures | None, limit: int | None) 
         if table.rows:
             found.append(Section([remark("" if is_alone else f"{sentence_case(name)}:", lead), table, *after], title))
     return found
+
+
+def drift(model: Model, figures: Figures | None) -> list[Section]:
+    """Return an evaluation's sections on the error in each period, and on the columns that have moved most."""
+    if not isinstance(figures, NewRowFigures):
+        return []
+    periods = [
+        [
+            wording.period_text(each),
+            f"{each.rows:,}",
+            wording.error_with_range(model, each.error),
+            wording.mean_text(model, each.bias.value, signed=True) + " *" * (each.bias.low * each.bias.high > 0),
+        ]
+        for each in figures.periods
+    ]
+    table = TextTable(["Period", "Rows", wording.error_noun(model).title(), "Bias"], periods)
+    bias = (
+        f"The bias is the predicted {wording.mean_noun(model)} less the observed one. A * marks one that is not zero."
+    )
+    shifts = []
+    for each in figures.shifts:
+        label = {"mean": "mean", "commonest": "share of the commonest level", "missing": "share missing"}[each.measure]
+        values = (
+            quantity_text(value) if each.measure == "mean" else f"{value:.0%}" for value in (each.before, each.now)
+        )
+        shifts.append([f"{each.column}, {label}", *values, f"{each.size:+.1f}"])
+    moved = TextTable(["Column", "In training", "Now", "Standard deviations"], shifts)
+    return [
+        *[Section([table, remark(bias)], "By period", opening="By period:")] * (len(periods) > 1),
+        *[Section([moved], "The columns that moved most", opening="The columns that moved most:")] * bool(shifts),
+    ]
 
 
 def contrasts(model: Model) -> Section:

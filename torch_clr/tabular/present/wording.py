@@ -11,7 +11,7 @@ from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.effects import has_factors
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Estimate, Figures
+from torch_clr.tabular.model.measures import Estimate, Figures, Period
 from torch_clr.tabular.model.residuals import interval
 
 _MOST_PERCENT = 1_000_000
@@ -214,6 +214,11 @@ def quantity_text(value: Value | None) -> str:
     if not isinstance(value, float):
         return "unknown" if value is None else str(value)
     return number_text(value).replace(",", "") if abs(value) < 1e4 else number_text(value)
+
+
+def period_text(period: Period) -> str:
+    """Return a period's time, or its first and last time."""
+    return " to ".join(dict.fromkeys(map(quantity_text, (period.first, period.last))))
 
 
 def has_no_link(model: Model) -> bool:

@@ -36,6 +36,7 @@ def class_figures(model: Model, sample: Sample, runs: Sequence[Run], source: Sou
         curve=(),
         plain_error=overall,
         constant_error=constant,
+        constant_error_all=error_estimate(trial.null, trial.weight, trial.cluster),
         reason=reason,
         source=source,
         split=f"from {sample.splitter}" if sample.splitter and source == "folds" else sample.split,

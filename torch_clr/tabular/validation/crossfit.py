@@ -3,19 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from torch_clr.rules.literals import covered_rows
 from torch_clr.tabular.coding.chunks import Chunk
-from torch_clr.tabular.coding.coded import as_tensor
-from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, CurvePoint, Estimate, Figures, HeldOut, RuleFigures, Source
 from torch_clr.tabular.model.residuals import quantile, residuals
 from torch_clr.tabular.model.rules import applied, as_rule_model
+from torch_clr.tabular.validation.boosting import boosted_values
 from torch_clr.tabular.validation.class_figures import class_figures
 from torch_clr.tabular.validation.estimates import (
     area_under_curve,
@@ -26,17 +23,13 @@ from torch_clr.tabular.validation.estimates import (
     rate_estimate,
     share_estimate,
 )
-from torch_clr.tabular.validation.folding import Fold, Run, Sample, Trial, trial_of
+from torch_clr.tabular.validation.folding import Run, Sample, Trial, trial_of
 from torch_clr.tabular.validation.inference import measurable_places, refitted
 from torch_clr.tabular.validation.ridge_baseline import BaselineDesign, RidgeBaseline
 from torch_clr.tabular.validation.verdict import verdict
 
 # About this many of the held-out rows could have come from the wrong side of a threshold, where none did.
 _MISPLACED_ROWS = 2
-_MOST_LEVELS = 255  # that scikit-learn takes as categories
-_MOST_TREES = 500
-# With fewer rows, or fewer of the rarer outcome, too few can be set aside to stop early on.
-_LEAST_ROWS, _LEAST_EVENTS = 40, 10
 
 
 @dataclass(frozen=True)
@@ -78,12 +71,22 @@ class _FoldDifference:
         return cls(*np.average(differences, axis=0, weights=[weight @ run.fold.test for run in runs]).tolist())
 
 
-def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source, final: Run | None = None) -> Figures:
-    """Return the model's held-out `Figures`. `final` is the model's own run, given if each fold had its own search."""
+def figures_of(
+    model: Model,
+    sample: Sample,
+    runs: Sequence[Run],
+    source: Source,
+    final: Run | None = None,
+    ridge: tuple[np.ndarray, float] | None = None,
+) -> Figures:
+    """Return the model's held-out `Figures`.
+
+    `final` is the model's own run, given if each fold had its own search. `ridge` stands in for `baseline_residuals`.
+    """
     if model.family.has_classes:
         return class_figures(model, sample, runs, source)
     trial, conditions = trial_of(sample, runs), model.conditions
-    baseline, chance_gain = _baseline_residuals(model, sample, runs)
+    baseline, chance_gain = ridge or baseline_residuals(model, sample, runs)
 
     def difference_of(rules: Sequence[int]) -> _FoldDifference:
         return _FoldDifference() if final is None else _FoldDifference.of(sample, runs, final, rules)
@@ -140,6 +143,7 @@ def figures_of(model: Model, sample: Sample, runs: Sequence[Run], source: Source
         curve=(),
         plain_error=plain_error if plain_error.value < global_error.value else global_error,
         constant_error=error_estimate(inside.constant, inside.weight, inside.cluster, difference.variance),
+        constant_error_all=error_estimate(trial.null, trial.weight, trial.cluster),
         reason=reason,
         source=source,
         split=f"from {sample.splitter}" if sample.splitter and source == "folds" else sample.split,
@@ -215,7 +219,7 @@ def _with_misplaced_rows(error: Estimate, inside: Trial, deviance_beyond: float)
     return replace(error, high=math.sqrt(error.high**2 + added))
 
 
-def _baseline_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tuple[np.ndarray, float]:
+def baseline_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tuple[np.ndarray, float]:
     """Return the ridge baseline's held-out residuals, and how much a rule could gain on that baseline by chance."""
     rows, family, found, gains = sample.rows, sample.family, [], []
     first = {model.place(name) for name in model.in_conditions}
@@ -225,36 +229,3 @@ def _baseline_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tu
         found.append(residuals(family, rows, fit.predicted)[run.fold.test])
         gains.append(fit.chance_gain(rows.weight * (run.rule >= 0) * design.ordinary))
     return np.concatenate(found), float(np.mean(gains))
-
-
-def boosted_values(sample: Sample, schema: Schema, folds: Sequence[Fold]) -> np.ndarray | None:
-    """Return gradient boosting's linear predictor for each fold's test rows, or None if it can't be fitted."""
-    # This import is slow, and most fits never need it.
-    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-
-    rows, family, values = sample.rows, sample.family, []
-    is_category = np.array([0 < len(column.levels) < _MOST_LEVELS for column in schema.columns], bool)
-    exposure, target = np.exp(rows.offset), rows.target
-    settings: dict[str, Any] = {"max_iter": _MOST_TREES, "early_stopping": True, "random_state": 0}
-    for fold in folds:
-        train = fold.train
-        has_cells = ~np.isnan(rows.cells[train]).all(0)
-        rarer = np.count_nonzero(target[train] != np.median(target[train]))
-        if train.sum() < _LEAST_ROWS or rarer < _LEAST_EVENTS or not has_cells.any():
-            return None
-        cells, weight = rows.cells[:, has_cells], (rows.weight * exposure)[train]
-        settings["categorical_features"] = is_category[has_cells]
-        if family.has_events and np.isin(target, (0, 1)).all():
-            booster, wanted = HistGradientBoostingClassifier(**settings), target
-        elif family.takes_exposure:
-            # The Poisson loss estimates the mean of any target that is not negative.
-            booster, wanted = HistGradientBoostingRegressor(loss="poisson", **settings), target / exposure
-        elif family.is_quadratic:
-            booster, wanted = HistGradientBoostingRegressor(**settings), family.link(as_tensor(target)).numpy()
-        else:
-            return None
-        with threadpool_limits(1, "openmp"):
-            booster.fit(cells[train], wanted[train], weight / weight.mean())
-            predicted = getattr(booster, "decision_function", booster.predict)(cells[fold.test])
-        values.append(np.log(predicted) if family.takes_exposure else predicted)
-    return np.concatenate(values)

@@ -1,15 +1,13 @@
 """Describe a fit beyond its errors.
 
 The resamples tell how stable its rules are, and the contrasts how the covered rows differ from the rest. The notices
-report signs that the table wants other arguments: another family, or folds that keep related rows together.
+report signs that the table wants other arguments: another family, or folds by time.
 """
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 
 from torch_clr.rules.literals import Split, covered_rows
@@ -23,15 +21,11 @@ from torch_clr.tabular.model.residuals import quantile
 _SAME_ROWS, _USUALLY = 0.75, 0.8
 # So many columns are compared, of those in which some share of the rows differs by this much.
 _CONTRASTS, _LEAST_GAP = 6, 0.05
-_LEAST_ROWS, _MOST_ROWS = 60, 1000
-# Residuals whose ranks correlate this much between related rows make random folds too hopeful.
+_LEAST_ROWS = 60
+# Residuals whose ranks correlate this much between neighbours in time make random folds too hopeful.
 _ALIKE = 0.5
 # A count is usually no larger than this, and has the first share of zeros at least. A cost has the second.
 _SMALL_COUNT, _FEW_ZEROS, _MANY_ZEROS = 20, 0.05, 0.1
-_UNITS = "id|nr|no|unit|firm|company|subject|patient|person|store|shop|site|school|state|county|country"
-_UNIT = re.compile(rf"(?i:(^|[\W_])({_UNITS})$)|[a-z]I[dD]$")
-_REMEDY = "Random folds then flatter the figures and the intervals for {}: pass {}."
-_BY_GROUP, _BY_TIME = _REMEDY.format("new units", "groups (--group)"), _REMEDY.format("later rows", "time (--time)")
 
 
 def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[CodedCondition]], split: str) -> Stability:
@@ -142,48 +136,17 @@ def skew_notice(rows: CodedRows) -> list[str]:
     ]
 
 
-def panel_notice(rows: CodedRows, model: Model, residual: np.ndarray) -> list[str]:
-    """Return a notice, in a list, if the global fit's residuals are alike within a unit, in time or on near copies."""
+def series_notice(rows: CodedRows, model: Model, residual: np.ndarray) -> list[str]:
+    """Return a notice, in a list, if the global fit's residuals are alike on rows that are close in a date."""
     if len(rows) < _LEAST_ROWS or np.ptp(residual) <= 1e-7 * model.target_spread:
         return []
-    for column, cells in zip(model.columns, rows.cells.T, strict=True):
-        if _lists_units(model, column.name):
-            continue
-        is_unit = (column.kind == "category" or _UNIT.search(column.name)) and len(np.unique(cells)) >= 10
-        if is_unit or column.kind == "date":
-            # The rows come in random order, so a stable sort pairs each with a random one of its unit.
-            order = np.argsort(cells, kind="stable")[: np.isfinite(cells).sum()]
-            paired = (cells[order[1:]] == cells[order[:-1]]) | (not is_unit)
-            if paired.sum() > len(rows) / 2 and _correlation(residual, order[1:][paired], order[:-1][paired]) > _ALIKE:
-                kind, related = ("a panel", "share a value of") if is_unit else ("a time series", "are close in")
-                sign = f"This looks like {kind}: rows that {related} {column.name!r} have similar residuals."
-                return [f"{sign} {_BY_GROUP if is_unit else _BY_TIME}"]
-    if _has_near_copies(rows.predictors[:_MOST_ROWS], residual[:_MOST_ROWS]):
-        return [f"This looks like a panel: most rows have near copies, with similar residuals. {_BY_GROUP}"]
-    return []
-
-
-def _lists_units(model: Model, name: str) -> bool:
-    """Return whether every term names its values of this column, so that the rules cover no new unit."""
-    terms = (term for rule in model.rules for term in rule.condition.terms)
-    return all(any(each.column == name and each.operator in ("==", "in") for each in term.literals) for term in terms)
-
-
-def _has_near_copies(values: np.ndarray, residual: np.ndarray) -> bool:
-    """Return whether rows have neighbours far nearer than a smooth cloud's, and with similar residuals."""
-    ranks = rankdata(values[:, :50], axis=0)
-    ranks = ranks[:, [len(np.unique(column)) > 10 for column in ranks.T]]
-    if ranks.shape[1] < 2:
-        return False
-    distances = cdist(ranks, ranks)
-    np.fill_diagonal(distances, np.inf)
-    rank = min(40, len(ranks) // 4)
-    ratio = distances.min(1) / np.partition(distances, rank, axis=1)[:, rank].clip(min=1)
-    is_tight = np.median(ratio) < 0.6 / np.sqrt(rank)
-    return bool(is_tight and _correlation(residual, np.arange(len(ranks)), distances.argmin(1)) > _ALIKE)
-
-
-def _correlation(residual: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
-    """Return the rank correlation of the residuals between the rows `first` and their partners `second`."""
     ranks = rankdata(residual) - (len(residual) + 1) / 2
-    return float(np.mean(ranks[first] * ranks[second]) / (np.mean(ranks**2) or 1))
+    for column, cells in zip(model.columns, rows.cells.T, strict=True):
+        if column.kind == "date" and (count := np.isfinite(cells).sum()) > len(rows) / 2:
+            ordered = ranks[np.argsort(cells, kind="stable")[:count]]
+            if np.mean(ordered[1:] * ordered[:-1]) > _ALIKE * np.mean(ranks**2):
+                return [
+                    f"This looks like a time series: rows that are close in {column.name!r} have similar residuals. "
+                    "The figures are for dates among the training rows'. For later rows, pass time (--time)."
+                ]
+    return []

@@ -131,18 +131,24 @@ def calibration(trial: Trial, has_events: bool) -> tuple[CalibrationPoint, ...]:
     """Return the mean prediction and target in up to ten groups of about equal weight, by rising prediction."""
     count = min(max(len(trial.row) // _ROWS_A_GROUP, 1), _MOST_GROUPS)
     rates = trial.predicted / trial.exposure
-    edges = np.quantile(rates, np.arange(1, count) / count, method="inverted_cdf", weights=trial.weight)
-    # Ties and uneven weights can leave a group so small that its mean gives a row away. It joins a neighbour.
-    kept, start = [], 0
-    for edge, stop in zip(edges, np.searchsorted(np.sort(rates), edges, side="right"), strict=True):
-        if min(stop - start, len(rates) - stop) >= LEAST_GROUP_ROWS:
-            kept.append(edge)
-            start = stop
-    group = np.searchsorted(kept, rates)
+    group = bands_of(rates, trial.weight, count)
     parts = (trial[group == each] for each in np.unique(group))
     return tuple(
         CalibrationPoint(rate_estimate(part.predicted, part).value, observed_rate(part, has_events)) for part in parts
     )
+
+
+def bands_of(values: np.ndarray, weight: np.ndarray, edges: np.ndarray | int) -> np.ndarray:
+    """Return each row's band, given the bands' upper `edges`, or a number of bands of about equal weight."""
+    if isinstance(edges, int):
+        edges = np.quantile(values, np.arange(1, edges) / edges, method="inverted_cdf", weights=weight)
+    # Ties and uneven weights can leave a band so small that its mean gives a row away. It joins a neighbour.
+    kept, start = [], 0
+    for edge, stop in zip(edges, np.searchsorted(np.sort(values), edges, side="right"), strict=True):
+        if min(stop - start, len(values) - stop) >= LEAST_GROUP_ROWS:
+            kept.append(edge)
+            start = stop
+    return np.searchsorted(kept, values)
 
 
 def area_under_curve(trial: Trial, scores: np.ndarray) -> float:

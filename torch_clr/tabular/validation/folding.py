@@ -17,7 +17,7 @@ from torch_clr.tabular.model.rules import applied
 from torch_clr.tabular.validation.related import near_copies
 
 # Neighbours in time are alike, so the rows are cut into this many stretches, or into their periods if those are fewer.
-_TIME_BLOCKS = 60
+_TIME_BLOCKS, _FEW_PERIODS = 60, 30
 # Folds by time test this share of the rows, the latest, so that even the first fold has most of the table to fit.
 _TIME_TESTED = 0.5
 # Each fold holds a few numbers for every row.
@@ -94,6 +94,10 @@ class Sample:
     def is_clustered(self) -> bool:
         return len(np.unique(self.cluster)) < len(self.cluster)
 
+    @property
+    def has_few_periods(self) -> bool:
+        return self.time is not None and self.cluster.max() + 1 < _FEW_PERIODS
+
     def grouped(self, labels: np.ndarray, seed: int) -> "Sample":
         """Return the sample in which the rows that share one of these (n,) labels are held out together."""
         cluster = _shuffled(labels, seed)
@@ -149,6 +153,11 @@ class Sample:
         return replace(self, cluster=cluster, blocks=blocks, time=time, split="by time")
 
 
+def rises_with(cells: np.ndarray, time: np.ndarray) -> bool:
+    """Return whether a column's cells never fall from one time to the next, as those of the time's own column."""
+    return bool((np.diff(cells[np.lexsort((cells, time))]) >= 0).all())
+
+
 def _position(time: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """Return the share of the weight that is no later than each row."""
     return (np.bincount(time, weight).cumsum() / weight.sum())[time]
@@ -174,8 +183,8 @@ class Trial:
         In the target's units.
     linear : (m,)
         The prediction on the link's scale.
-    own, overall, constant : (m,)
-        The deviance residuals of the model, of the global fit, and of a constant for each rule.
+    own, overall, constant, null : (m,)
+        The deviance residuals of the model, of the global fit, of a constant for each rule, and of one for all rows.
     """
 
     row: np.ndarray
@@ -190,6 +199,7 @@ class Trial:
     own: np.ndarray
     overall: np.ndarray
     constant: np.ndarray
+    null: np.ndarray
 
     def __getitem__(self, rows: np.ndarray) -> "Trial":
         return Trial(**{name: values[rows] for name, values in vars(self).items()})
@@ -203,8 +213,8 @@ class Trial:
 class Run:
     """One fold's predictions for every row of the sample.
 
-    `rule` is the final rule that each row is credited to, or -1. The other three are linear predictors: of the fold's
-    model, of its global fit, and of a constant for each rule.
+    `rule` is the final rule that each row is credited to, or -1. The other four are linear predictors: of the fold's
+    model, of its global fit, of a constant for each rule, and of one constant for all rows.
     """
 
     fold: Fold
@@ -212,6 +222,7 @@ class Run:
     linear: np.ndarray
     global_linear: np.ndarray
     constant: np.ndarray
+    null: np.ndarray
 
     @classmethod
     def of(
@@ -222,18 +233,21 @@ class Run:
         match, linear = applied(model, rows.cells, rows.predictors)
         everywhere = applied(global_model, rows.cells, rows.predictors)[1]
         constant, rule = everywhere.copy(), match.copy()
+
+        def constant_of(mask: np.ndarray) -> np.ndarray | float:
+            family = sample.family
+            return (
+                class_constants(rows[mask], linear.shape[1]) if family.has_classes else constant_fit(family, rows[mask])
+            )
+
         for index in range(len(model.weights) - 1):
             if (seen := fold.train & (match == index)).any():
-                constant[match == index] = (
-                    class_constants(rows[seen], linear.shape[1])
-                    if sample.family.has_classes
-                    else constant_fit(sample.family, rows[seen])
-                )
+                constant[match == index] = constant_of(seen)
             if final is not None:
                 # A fold may find the same segments in another order.
                 shared = seen & (final >= 0)
                 rule[match == index] = np.bincount(final[shared], rows.weight[shared], minlength=1).argmax()
-        return cls(fold, rule, linear, everywhere, constant)
+        return cls(fold, rule, linear, everywhere, constant, np.broadcast_to(constant_of(fold.train), linear.shape))
 
 
 def trial_of(sample: Sample, runs: Sequence[Run]) -> Trial:
@@ -241,10 +255,10 @@ def trial_of(sample: Sample, runs: Sequence[Run]) -> Trial:
     row = np.concatenate([np.flatnonzero(run.fold.test) for run in runs])
     rule, *values = (
         np.concatenate([getattr(run, name)[run.fold.test] for run in runs])
-        for name in ("rule", "linear", "global_linear", "constant")
+        for name in ("rule", "linear", "global_linear", "constant", "null")
     )
     rows, family = sample.rows[row], sample.family
     predicted, global_predicted = (family.inverse_of_array(rows.with_offset(each)) for each in values[:2])
     given = row, rule, rows.weight, sample.cluster[row], np.exp(rows.offset), rows.target
-    own, overall, constant = (residuals(family, rows, each) for each in values)
-    return Trial(*given, predicted, global_predicted, rows.with_offset(values[0]), own, overall, constant)
+    errors = (residuals(family, rows, each) for each in values)
+    return Trial(*given, predicted, global_predicted, rows.with_offset(values[0]), *errors)

@@ -22,6 +22,7 @@ from torch_clr.tabular.validation.folding import Sample
 _ROUNDING = 1e-10
 # A row with less than this share of the usual curvature is predicted with certainty.
 _CERTAIN = 1e-5
+_LEAST_ROWS = 5  # that must bear on a slope, for a standard error and a test
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,11 +86,20 @@ class _Regression:
         else:
             residual, freedom = residual / free.clip(min=1e-8), max(len(rows) - rank, 1)
         np.add.at(influences, sample.cluster[mask], solver * residual[:, None])
+        # A level, or the far side of a bend, that only a few rows have can't tell its own noise.
+        is_rare = [
+            _others_than_commonest(each) < min(_LEAST_ROWS, len(rows) // 4) for each in rows.predictors.T[: size - 1]
+        ]
+        influences[:, np.flatnonzero(is_rare) + 1] = np.nan
         return cls(np.where(is_unknown, np.nan, coef)[:size], influences, shifts, freedom)
 
     @property
     def standard_errors(self) -> np.ndarray:
         return np.where(np.isnan(self.coef), np.nan, np.linalg.norm(self.influences, axis=0))
+
+
+def _others_than_commonest(values: np.ndarray) -> int:
+    return len(values) - int(np.unique(values, return_counts=True)[1].max())
 
 
 def measurable_places(schema: Schema, coef: np.ndarray, design: np.ndarray) -> np.ndarray:

@@ -15,15 +15,17 @@ from torch_clr.tabular.coding.chunks import Chunk, read_weight
 from torch_clr.tabular.coding.coded import Evidence, as_tensor
 from torch_clr.tabular.coding.kinds import with_levels_of
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Estimate, HeldOut, NewRowFigures
+from torch_clr.tabular.model.measures import Estimate, Figures, HeldOut, NewRowFigures
 from torch_clr.tabular.validation.by_column import with_bands
-from torch_clr.tabular.validation.crossfit import figures_of, held_out_of
-from torch_clr.tabular.validation.estimates import share_estimate
-from torch_clr.tabular.validation.folding import Fold, Run, Sample, trial_of
-from torch_clr.tabular.validation.verdict import is_within
+from torch_clr.tabular.validation.crossfit import baseline_residuals, figures_of, held_out_of
+from torch_clr.tabular.validation.drift import periods_of, refit_residuals, shifts_of
+from torch_clr.tabular.validation.estimates import error_estimate, share_estimate
+from torch_clr.tabular.validation.folding import Fold, Run, Sample, Trial, trial_of
+from torch_clr.tabular.validation.verdict import does_better, is_within
 
-# The ridge baseline and the constant have to be fitted, so they are cross-validated on these rows, in this many folds.
+# The ridge baseline and the refit are fitted on the new rows, so they are cross-validated there, in this many folds.
 _FOLDS = 10
+_VISIBLY_HIGHER = 1.1  # an error has worsened only if it has grown by this factor
 
 
 def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | None) -> tuple[NewRowFigures, HeldOut]:
@@ -44,29 +46,71 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     everywhere = np.ones(len(sample.rows), bool)
     folds = replace(sample, time=None).folds(_FOLDS, everywhere) or [Fold(everywhere, everywhere)]
     models = model.rule_model, model.global_model
-    runs = [Run.of(sample, fold, *models) for fold in folds]
+    runs = [_with_training_constants(model, Run.of(sample, fold, *models)) for fold in folds]
     trial = trial_of(sample, runs)
     inside = trial[trial.covered]
-    located = model.locate(sample.rows.cells[inside.row], None if chunk.exposure is None else inside.exposure)
+    # The intervals must see a label that the model did not keep as a new one.
+    counts = [len(each.levels) if each.kind == "category" else np.inf for each in kept.columns]
+    cells = np.where(sample.rows.cells >= counts, -1, sample.rows.cells)
+    located = kept.locate(cells[inside.row], None if chunk.exposure is None else inside.exposure)
 
     def share(holds: np.ndarray) -> Estimate:
         return share_estimate(holds, inside.weight, inside.cluster)
 
     held = None
-    if model.figures is not None and not (model.family.has_events or model.family.has_classes):
-        low, high = model.bounds(located, level).T
-        held = share((low <= inside.actual) & (inside.actual <= high))
+    if model.has_intervals:
+        low, high = kept.bounds(located, level).T
+        holds, given = (low <= inside.actual) & (inside.actual <= high), ~np.isnan(low)
+        held = share_estimate(holds[given], inside.weight[given], inside.cluster[given])
+    measured, drift = _figures_and_drift(model, sample, runs, trial)
+    time = chunk.relations.time
     figures = NewRowFigures(
-        **vars(with_bands(figures_of(model, sample, runs, "new"), kept, model, sample.rows, trial)),
+        **vars(with_bands(measured, kept, model, sample.rows, trial)),
+        **drift,
         level=level,
         intervals_held=held,
         within=within,
         share_within=None
         if within is None
         else share(is_within(inside.predicted, inside.actual, within, model.family)),
-        unusual=share(model.oddness(located) > 1),
+        unusual=share(kept.oddness(located) > 1),
+        periods=() if time is None else periods_of(sample, inside, time),
+        shifts=shifts_of(kept, replace(sample.rows, cells=cells), sample.time),
     )
     return figures, held_out_of(sample, trial, chunk)
+
+
+def _figures_and_drift(model: Model, sample: Sample, runs: list[Run], trial: Trial) -> tuple[Figures, dict[str, Any]]:
+    """Return the figures, and the fields of `NewRowFigures` that tell of drift.
+
+    A model does not hold the ridge baseline, which reads labels that the model must not keep. So a ridge that is fitted
+    on the new rows stands in for it, but only if those rows are like the training rows. Otherwise that ridge would know
+    what no model could have known at training, and the global fit takes its place.
+    """
+    inside, then = trial[trial.covered], model.figures and model.figures.error
+    error = error_estimate(inside.own, inside.weight, inside.cluster)
+    has_worsened = bool(then and error.low > then.high and error.value > _VISIBLY_HIGHER * then.value)
+    if model.family.has_classes:
+        return figures_of(model, sample, runs, "new"), {"has_worsened": has_worsened}
+    (ridge, chance_gain), is_quadratic = baseline_residuals(model, sample, runs), model.family.is_quadratic
+    refits = [refit_residuals(model, sample, runs)[trial.covered], *[ridge[trial.covered]] * has_worsened]
+    refit_helps = any(does_better(inside, each, is_quadratic) for each in refits)
+    errors = (error_estimate(each, inside.weight, inside.cluster) for each in refits)
+    drift = {
+        "has_worsened": has_worsened,
+        "refit_helps": refit_helps,
+        "refit_error": min(errors, key=lambda each: each.value),
+    }
+    peer = trial.overall if has_worsened or refit_helps else ridge
+    return figures_of(model, sample, runs, "new", ridge=(peer, chance_gain)), drift
+
+
+def _with_training_constants(model: Model, run: Run) -> Run:
+    """Return the run with the constants of the training rows, where the model knows those, and not of the new rows."""
+    constants = np.array([rule.domain and rule.domain.constant for rule in (*model.rules, model.global_fit)], float)
+    if model.family.has_classes or np.isnan(constants).any():
+        return run
+    return replace(run, constant=constants[run.rule], null=np.full(len(run.rule), constants[-1]))
 
 
 def _with_unlisted_levels(model: Model, frame: pd.DataFrame) -> Model:

@@ -1,5 +1,6 @@
 """Find the rows of a table that are not independent, although no `groups` say so: near copies, and a panel's units."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +10,12 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 from scipy.stats import rankdata
 
-from torch_clr.tabular.coding.coded import distinct_rows
+from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
+from torch_clr.tabular.coding.kinds import Column
+from torch_clr.tabular.coding.predictors import MOST_LEVELS
+from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.residuals import residuals
+from torch_clr.tabular.model.rules import applied
 
 # Near copies leave at least this many originals, and the ranks of their targets have this intraclass correlation.
 _LEAST_ORIGINALS, _SAME_TARGET = 20, 0.95
@@ -19,6 +25,12 @@ _MOST_STAMPS = 3
 # A row's jittered copies are this many times nearer than the next row, in a few of the columns that have many values.
 _GAP, _MOST_COLUMNS, _MANY_VALUES = 3.0, 8, 20
 _MOST_COPIES, _PROBES = 24, 100
+# A panel has this many units. Its residuals have this intraclass correlation, by this many standard errors.
+_LEAST_UNITS, _LEAST_CORRELATION, _STANDARD_ERRORS = 10, 0.15, 4.0
+_ROUGH = 0.4  # neighbouring codes of units differ at least this much, as a share of what unrelated ones do
+_UNITS = "id|nr|no|unit|firm|company|subject|patient|person|store|shop|site|school|state|county|country"
+_UNIT = re.compile(rf"(?i:(^|[\W_])({_UNITS})$)|[a-z]I[dD]$")
+_PERIOD = re.compile(r"(?i)(^|[\W_])(year|yr|quarter|month|week|day|date|hour|time|period|wave|age)s?($|[\W_])")
 
 
 def near_copies(cells: np.ndarray, target: np.ndarray) -> np.ndarray | None:
@@ -89,3 +101,51 @@ def _equal_but_for_jitter(cells: np.ndarray) -> Iterator[np.ndarray]:
     if len(np.unique(links(probes)[0])) > len(probes) * (_LEAST_SHARE + 3 / _GAP**width):
         pairs = links(np.arange(count))
         yield connected_components(coo_array((np.ones(len(pairs[0])), pairs), (count, count)), directed=False)[1]
+
+
+def unit_column(model: Model, rows: CodedRows) -> str | None:
+    """Return the name of the column that tells the units of a panel, such as its shops or its patients, if one does.
+
+    The rows of a unit share a good part of what the global fit leaves without the units' own effects. An ordinary
+    predictor may do so too, so the column must also look like a list of units, as `_names_units` tells.
+    """
+    linear = applied(model.global_model, rows.cells, rows.predictors)[1]
+    best, found = _LEAST_CORRELATION, None
+    for place, column in enumerate(model.columns):
+        present = ~np.isnan(rows.cells[:, place])
+        values, labels = np.unique(rows.cells[present, place], return_inverse=True)
+        is_whole = column.kind == "number" and (values == values.round()).all()
+        if not (is_whole or column.kind == "category") or not _LEAST_UNITS <= len(values) <= present.sum() / 2:
+            continue
+        by_level = [each.column == column.name and each.is_indicator for each in model.predictors]
+        effects = rows.predictors[:, by_level] @ np.array(model.global_fit.coef).T[by_level]
+        ranks = rankdata(residuals(model.family, rows, linear - effects)[present])
+        means = np.bincount(labels, ranks) / np.bincount(labels)
+        # A number whose neighbouring values have like effects is a quantity with a curve.
+        if is_whole and np.square(np.diff(means)).mean() < _ROUGH * 2 * means.var():
+            continue
+        correlation = intraclass_correlation(ranks, labels)
+        is_clear = correlation > max(best, _STANDARD_ERRORS * np.sqrt(2 * len(values)) / (len(ranks) - len(values)))
+        if is_clear and _names_units(column, labels, np.delete(rows.cells[present], place, 1)):
+            best, found = correlation, column.name
+    return found
+
+
+def _names_units(column: Column, labels: np.ndarray, others: np.ndarray) -> bool:
+    """Return whether a column with these (n,) `labels` looks like a list of units, beside the `others` columns.
+
+    The signs are its name, a long list of labels, or another column, such as the year, that tells each unit's rows
+    apart.
+    """
+    if _PERIOD.search(column.name):
+        return False
+    if _UNIT.search(column.name) or len(column.levels) > MOST_LEVELS:
+        return True
+    pairs = np.bincount(labels) @ (np.bincount(labels) - 1) / 2
+    for cells in others.T:
+        codes = pd.factorize(cells, use_na_sentinel=False)[0]
+        by_chance = pairs * (np.bincount(codes) @ (np.bincount(codes) - 1)) / len(codes) ** 2
+        repeats = len(codes) - len(np.unique(labels * len(codes) + codes))
+        if _BEYOND_CHANCE * (repeats + 1) < min(by_chance, len(codes)):
+            return True
+    return False

@@ -75,7 +75,12 @@ class BaselineDesign:
                 columns.append(Predictor(column.name).values(column, cells))
             if (missing := Predictor(column.name, transform="missing").values(column, cells)).any():
                 columns.append(missing)
-        values = as_tensor(np.array(columns, np.float64).T)
+        return cls.on(columns, categories, rows.weight)
+
+    @classmethod
+    def on(cls, columns: list[np.ndarray], categories: list[Category], weight: np.ndarray) -> "BaselineDesign":
+        """Return the design of these (n,) columns, of which the first is the intercept, and of these categories."""
+        values, mass = as_tensor(np.array(columns, np.float64).T), _mass(as_tensor(weight))
         values = Origin.of(values, mass).moved(values, mass)[0]
         outlying = Ranges.of(values.mT, shares_of(mass), WIDE_GAP).outlying.any(0)
         return cls(values, first_blocks(categories, mass), ~outlying.numpy())
@@ -103,14 +108,27 @@ class RidgeBaseline:
 
     @classmethod
     def of(
-        cls, design: BaselineDesign, rows: CodedRows, train: np.ndarray, cluster: np.ndarray, family: Family
+        cls,
+        design: BaselineDesign,
+        rows: CodedRows,
+        train: np.ndarray,
+        cluster: np.ndarray,
+        family: Family,
+        prior: np.ndarray | None = None,
     ) -> "RidgeBaseline":
-        """Return the baseline that IRLS fits on the rows `train`. The rows of one `cluster` may err together."""
+        """Return the baseline that IRLS fits on the rows `train`. The rows of one `cluster` may err together.
+
+        With the (n,) `prior` predictions of another model, the fit is a correction to those.
+        """
         train = train & design.ordinary if (train & design.ordinary).sum() > train.sum() / 2 else train
         z, offset, mass = as_tensor(rows.target), as_tensor(rows.offset), _mass(as_tensor(rows.weight * train))
-        start = constant_fit(family, rows[train])
+        start = as_tensor(
+            np.full(len(rows), 0.0 if family.is_quadratic else constant_fit(family, rows[train]))
+            if prior is None
+            else prior
+        )
         if family.is_quadratic:
-            start = quantile(family.link(z).numpy()[train], 0.5, rows.weight[train])
+            start += quantile((family.link(z) - start).numpy()[train], 0.5, rows.weight[train])
 
         def working(linear: Tensor) -> tuple[Tensor, Tensor]:
             """Return the working response as a distance from the start, as `linear` is, and the curvature."""
@@ -129,7 +147,7 @@ class RidgeBaseline:
             return (regression, solution), response - regression.residuals(solution)
 
         last = irls(family, working, solve, torch.zeros_like(z), _STEPS)
-        return cls(last.linear.numpy() + start, design, last.curvature, *_sandwich(*last.fit, cluster))
+        return cls((last.linear + start).numpy(), design, last.curvature, *_sandwich(*last.fit, cluster))
 
     def chance_gain(self, weight: np.ndarray) -> float:
         """Return the 99th percentile of the squared error that sampling noise adds to this fit, on these weighted rows.

@@ -6,7 +6,7 @@ regression on every column) and a constant for each rule. `certify` finds the wi
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import betaincinv
@@ -98,6 +98,14 @@ def verdict(
         return lesser, "unproven"
     is_closer = against_global.ratio < (1 - worthwhile if against_global.is_won else _VISIBLE)
     return lesser, "plain" if is_closer and against_baseline.ratio > against_global.ratio else None
+
+
+def does_better(inside: Trial, other: np.ndarray, is_quadratic: bool) -> bool:
+    """Return whether the `other` residuals on the trial's rows are clearly, and visibly, smaller than the model's."""
+    if len(np.unique(inside.row)) < _ROWS_TO_CLAIM:
+        return False
+    contest = _Contest.of(replace(inside, own=other, cluster=inside.row), inside.own, is_quadratic)
+    return contest.is_won and contest.ratio < 1 - 2 * (_WORTHWHILE if is_quadratic else _WORTHWHILE_DEVIANCE)
 
 
 def _is_enough(side: Trial) -> bool:

@@ -1,0 +1,73 @@
+"""What a model knows of each column that it reads: where its training cells lay, and what it costs to lack one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from torch_clr.stored.pickles import stored_part
+from torch_clr.tabular.coding.schema import Schema
+
+# The levels of the prediction intervals at which a widening is measured. Other levels are interpolated.
+LEVELS = (0.5, 0.8, 0.9, 0.95, 0.99)
+# This many widths beyond its training range, a trend is as likely to have stopped as to go on.
+_TRUSTED_WIDTHS = 2.0
+
+
+@stored_part
+@dataclass(frozen=True)
+class ColumnProfile:
+    """The training cells of one column, and how far a prediction interval widens for a row that is unlike them.
+
+    A *widening* is a distance on the link's scale. It adds to the radius of an interval as independent errors add.
+
+    Attributes
+    ----------
+    mean, spread : float
+        The mean and the standard deviation of the cells or, for a category, of being the commonest level.
+    ends : (float, float), optional
+        The range of a number or a date, rounded outwards.
+    missing, new : tuple of float
+        The widening at each of `LEVELS` for a missing cell, and for a new level. They are empty if they are unknown.
+    slope : float
+        The column's effect over the width of its range.
+    doubts : (float, float)
+        The standard error of that effect, for each width below the range and for each width above it.
+    """
+
+    column: str
+    mean: float
+    spread: float
+    ends: tuple[float, float] | None = None
+    missing: tuple[float, ...] = ()
+    new: tuple[float, ...] = ()
+    slope: float = 0.0
+    doubts: tuple[float, float] = (0.0, 0.0)
+
+    def widening(self, schema: Schema, cells: np.ndarray, level: float) -> np.ndarray:
+        """Return the (N,) widening for the column's coded cells. It is NaN where it can't be told."""
+        cells, widening = schema.column(self.column).within_fences(cells), np.zeros(len(cells))
+        if self.ends is not None:
+            widths = (cells - cells.clip(*self.ends)) / (self.ends[1] - self.ends[0])
+            doubt = np.abs(widths) * np.where(widths < 0, *self.doubts)
+            doubt += abs(self.slope) * (np.abs(widths) - _TRUSTED_WIDTHS).clip(min=0)
+            widening = ndtri((1 + level) / 2) * doubt
+        missing, new = (
+            np.interp(level, (0, *LEVELS), (0, *each)) if each else np.nan for each in (self.missing, self.new)
+        )
+        return np.where(np.isnan(cells), missing, widening + np.where(is_new(schema, self.column, cells), new, 0))
+
+
+def listed_codes(schema: Schema, name: str) -> list[float]:
+    """Return the codes of a column's levels that have a predictor of their own, or a line in a table of effects."""
+    own = [each for each in schema.predictors if each.column == name]
+    levels = [each.level for each in own if each.level is not None]
+    return schema.column(name).codes(levels + [level for each in own for level, _ in each.effects])
+
+
+def is_new(schema: Schema, name: str, cells: np.ndarray) -> np.ndarray:
+    """Return the mask of the cells with a level that the model doesn't know, if it reads the column by its levels."""
+    if schema.column(name).categorical:
+        return cells < 0
+    known = listed_codes(schema, name)
+    return ~(np.isin(cells, known) | np.isnan(cells)) & bool(known)

@@ -1,0 +1,73 @@
+"""The peer that can't be read: gradient boosting with a small step and early stopping, in a model's own folds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from torch_clr.tabular.coding.coded import as_tensor
+from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.validation.folding import Fold, Sample
+
+_MOST_LEVELS = 255  # that scikit-learn takes as categories
+_SETTINGS = {
+    "learning_rate": 0.06,
+    "max_iter": 1000,
+    "early_stopping": True,
+    "n_iter_no_change": 15,
+    "min_samples_leaf": 10,
+    "l2_regularization": 5.0,
+    "max_features": 0.6,
+    "tol": 1e-12,
+    "random_state": 0,
+}
+_FEWEST_LEAVES, _MOST_LEAVES = 8, 31  # between these, a tree has a third of the root of the number of rows
+_WATCHED = 6  # one in this many of the training rows tells when to stop
+# With fewer rows, or fewer of the rarer outcome, too few can be set aside to stop early on.
+_LEAST_ROWS, _LEAST_EVENTS = 32, 8
+
+
+def boosted_values(sample: Sample, schema: Schema, folds: Sequence[Fold]) -> np.ndarray | None:
+    """Return gradient boosting's linear predictor for each fold's test rows, or None if it can't be fitted."""
+    # This import is slow, and most fits never need it.
+    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+    rows, family, values = sample.rows, sample.family, []
+    is_category = np.array([0 < len(column.levels) < _MOST_LEVELS for column in schema.columns], bool)
+    exposure, target = np.exp(rows.offset), rows.target
+    has_labels = family.has_classes or (family.has_events and np.isin(target, (0, 1)).all())
+    if not (has_labels or family.takes_exposure or family.is_quadratic):
+        return None
+    wanted = family.link(as_tensor(target)).numpy() if family.is_quadratic else target / exposure
+    weight = rows.weight * exposure / np.mean(rows.weight * exposure)
+    for fold in folds:
+        watched = _watched(sample, fold.train)
+        fitted = fold.train & ~watched
+        has_cells = ~np.isnan(rows.cells[fitted]).all(0)
+        rarer = np.count_nonzero(target[fitted] != np.median(target[fitted]))
+        lacks_label = has_labels and not np.isin(target, target[fitted]).all()
+        if fitted.sum() < _LEAST_ROWS or rarer < _LEAST_EVENTS or lacks_label or not has_cells.any():
+            return None
+        leaves = int(np.clip(fitted.sum() ** 0.5 / 3, _FEWEST_LEAVES, _MOST_LEAVES))
+        settings: dict[str, Any] = _SETTINGS | {
+            "categorical_features": is_category[has_cells],
+            "max_leaf_nodes": leaves,
+        }
+        # The Poisson loss estimates the mean of any target that is not negative. Its penalty is in the target's units.
+        scale = float(np.average(wanted[fitted], weights=weight[fitted])) if family.takes_exposure else 1.0
+        settings |= {"loss": "poisson"} if family.takes_exposure else {}
+        booster = (HistGradientBoostingClassifier if has_labels else HistGradientBoostingRegressor)(**settings)
+        cells, z = rows.cells[:, has_cells], wanted / scale
+        stop = {"X_val": cells[watched], "y_val": z[watched], "sample_weight_val": weight[watched]}
+        with threadpool_limits(1, "openmp"):
+            booster.fit(cells[fitted], z[fitted], weight[fitted], **stop)
+            predicted = getattr(booster, "decision_function", booster.predict)(cells[fold.test])
+        values.append(np.log(predicted * scale) if family.takes_exposure else predicted)
+    return np.concatenate(values)
+
+
+def _watched(sample: Sample, train: np.ndarray) -> np.ndarray:
+    """Return the mask of the training rows that tell when to stop: whole clusters, if there are enough of those."""
+    labels = sample.cluster if len(np.unique(sample.cluster[train])) >= 2 * _WATCHED else np.arange(len(train))
+    return train & np.isin(labels, np.unique(labels[train])[::_WATCHED])
