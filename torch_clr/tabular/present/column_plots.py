@@ -1,6 +1,7 @@
 """The small plots of single columns: each one's effect, and actual against expected in bands of its values."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ MOST_PLOTTED_LEVELS = 14
 # The distribution of the rows takes this share of a plot's height.
 _STRIP = 0.17
 # This many characters fit side by side under a plot. Longer labels of groups are slanted, or else stand upright.
-_AXIS_CHARACTERS, _LONGEST_SLANTED, _LONGEST_LABEL = 30, 18, 80
+_AXIS_CHARACTERS, _LONGEST_SLANTED, _LONGEST_LABEL, _MOST_LINES = 30, 18, 80, 3
 _INCHES_A_CHARACTER = 0.062
 
 
@@ -45,7 +46,7 @@ def draw_effect(effect: ColumnEffect, ax: Axes) -> Axes:
         colour, name = (INK, None) if is_shared else (rule_colour(part), wording.part_name(effect.model, part))
         # A curve that repeats an earlier one is dashed, and points stand side by side, so that none is hidden.
         line, dashes = own[~np.isnan(own) & is_number], "-" if twins[place] == place else (2 * place, (3, 3))
-        marker = "." if len(line) == 1 or len(effect.single_values) else ""
+        marker = "." if len(line) == 1 or len(cells) == 2 or len(effect.single_values) else ""
         ax.plot(line, effect.at(line)[place], color=colour, label=name, linewidth=1.8, linestyle=dashes, marker=marker)
         is_point = (np.isnan(cells) & np.isnan(own).any()) | (np.isin(cells, own) & (not is_number))
         shift = (place - (len(curves) - 1) / 2) * width / max(len(curves), 4)
@@ -119,15 +120,18 @@ def _mark_numbers(ax: Axes, effect: ColumnEffect, present: np.ndarray, missing: 
 
 
 def _mark_groups(ax: Axes, labels: Sequence[str]) -> None:
-    """Label the groups along the horizontal axis."""
-    labels = [shortened(" ".join(each.split()), _LONGEST_LABEL) for each in labels]
-    longest = max(map(len, labels))
-    style: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "fontsize": "small"}
-    if longest > _LONGEST_SLANTED:
-        style = {"rotation": 90, "fontsize": "small"}
-    ax.set_xticks(
-        range(len(labels)), labels, **(style if len(labels) * (1 + longest) > _AXIS_CHARACTERS else {}), **AS_TEXT
+    """Label the groups along the horizontal axis: in a few level lines if they fit, and otherwise turned."""
+    labels, room = (
+        [shortened(" ".join(each.split()), _LONGEST_LABEL) for each in labels],
+        _AXIS_CHARACTERS // len(labels),
     )
+    wrapped = [textwrap.wrap(each, room + 2, break_long_words=False) for each in labels]
+    style: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    if all(len(lines) <= _MOST_LINES and max(map(len, lines), default=0) <= room + 2 * (room > 5) for lines in wrapped):
+        labels, style = ["\n".join(lines) for lines in wrapped], {}
+    elif max(map(len, labels)) > _LONGEST_SLANTED:
+        style = {"rotation": 90}
+    ax.set_xticks(range(len(labels)), labels, fontsize="small", **style, **AS_TEXT)
 
 
 def extra_height(ax: Axes) -> float:
