@@ -17,7 +17,7 @@ from torch_clr.tabular.effects import effects_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import HeldOut
 from torch_clr.tabular.present import drawings
-from torch_clr.tabular.present.column_plots import draw_effect
+from torch_clr.tabular.present.column_plots import draw_effect, extra_height
 from torch_clr.tabular.present.drawings import AS_TEXT, GLOBAL_COLOUR, INK, label_rows, rule_colour, styled, with_legend
 from torch_clr.tabular.present.wording import part_name, predicts_shares
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from torch_clr.tabular.present.summary import Evaluation
 
 _PART_COLOURS = {"through the condition": "#e0a030", "through the coefficients": "#27496d"}
-_PLOTTED_COLUMNS = 12
+_PLOTTED_COLUMNS, _PLOT_HEIGHT = 12, 2.9
 _NO_ROWS = "pass both X and y, or neither if the estimator was just fitted with folds, such as folds=5"
 
 
@@ -68,7 +68,7 @@ def plot_effects(estimator: "RuleEstimator", columns: Sequence[Any] | None = Non
         from matplotlib import pyplot
 
         across, down = min(len(effects), 3), math.ceil(len(effects) / 3)
-        figure = pyplot.figure(figsize=(3.6 * across, 2.9 * down), layout="constrained")
+        figure = pyplot.figure(figsize=(3.6 * across, _PLOT_HEIGHT * down), layout="constrained")
         axes = np.array([figure.add_subplot(down, across, place + 1) for place in range(len(effects))])
     if len(axes) < len(effects):
         raise ValueError(f"ax must have one Axes for each of the {len(effects)} plots, got {len(axes)}")
@@ -77,6 +77,8 @@ def plot_effects(estimator: "RuleEstimator", columns: Sequence[Any] | None = Non
         draw_effect(effect, own).set_title(textwrap.fill(title, 32), loc="left", **AS_TEXT)
         if len(own.get_legend_handles_labels()[1]) > 1:
             own.legend(fontsize="small", frameon=False)
+    if ax is None:
+        figure.set_figheight(down * (_PLOT_HEIGHT + max(map(extra_height, axes))))
     return axes[0].get_figure(root=True)
 
 

@@ -101,11 +101,13 @@ def _accuracy(estimator: "RuleEstimator", evaluation: Evaluation | None, X: Any,
         "and its bar reaches one standard deviation of their errors each way."
     )
     has_rows = X is not None and y is not None and len(y) >= LEAST_GROUP_ROWS
-    if model.family.is_quadratic and (held_out is not None or has_rows):
+    # Segments have no uncovered rows to set apart, so their deciles of actual against expected say the same.
+    has_deciles = figures is not None and bool(figures.calibration)
+    if model.family.is_quadratic and (held_out is not None or has_rows) and not (model.covers_all and has_deciles):
         drawn, basis = (plots.predicted_rows(model, X, y, exposure), seen) if held_out is None else (held_out, rows)
         if drawings.can_group(drawn):
             pictures.append(Plot(partial(drawings.draw_predictions, model, drawn), spread.format(basis)))
-    if has_rows and not (model.family.is_quadratic or (figures and figures.calibration)):
+    if has_rows and not (model.family.is_quadratic or has_deciles):
         caption = f"Calibration, on {seen}. Each point is a group of rows with similar predictions."
         pictures.append(Plot(partial(plots.plot_calibration, estimator, X, y, exposure=exposure), caption))
     if evaluation is not None and len(evaluation.periods) > 1:

@@ -1,6 +1,7 @@
 """The sections of a model's description that stand alone. One that has nothing to say has no blocks."""
 
 from torch_clr.rules.named import name_text, value_text
+from torch_clr.support.notices import shortened
 from torch_clr.tabular.coding import labels
 from torch_clr.tabular.effects import Effects
 from torch_clr.tabular.model.fitted import Model
@@ -12,7 +13,7 @@ from torch_clr.tabular.present.document import Block, Detail, Paragraph, Section
 from torch_clr.tabular.present.figure_tables import parts_of
 from torch_clr.tabular.present.wording import quantity_text, sentence_case
 
-_LISTED, _LISTED_COLUMNS = 5, 12
+_LISTED, _LISTED_COLUMNS, _LONGEST_VALUE = 5, 12, 24
 
 
 def parts(model: Model, figures: Figures | None, title: str) -> Section:
@@ -39,9 +40,10 @@ def effect_ranges(model: Model, outputs: list[Effects]) -> Section:
                 cells = effect.occupied(place)
                 points += zip(effect.at(cells)[place].tolist(), cells, strict=True)
             ends = (find(points, key=lambda point: round(point[0], 12)) for find in (min, max))
-            texts = [f"{wording.effect_text(effects.model, value)} at {effect.text(cell)}" for value, cell in ends]
+            pairs = ((wording.effect_text(effects.model, value), effect.text(cell)) for value, cell in ends)
+            texts = [f"{value} at {shortened(cell, _LONGEST_VALUE)}" for value, cell in pairs]
             name = name_text(effect.column.name) + f", on {effects.model.target}" * bool(model.scores)
-            rows.append((effect.size(), [name, effect.text(effect.base), *texts]))
+            rows.append((effect.size(), [name, shortened(effect.text(effect.base), _LONGEST_VALUE), *texts]))
     noun = "effect on a score" if model.scores else wording.effect_noun(model)
     lead = f"Each column's whole {noun}, against its base{', in any segment' * (len(outputs[0].parts) > 1)}:"
     ordered = [row for _, row in sorted(rows, key=lambda each: -each[0])]
