@@ -58,7 +58,11 @@ class UsableTable:
 
     @classmethod
     def of(cls, chunk: Chunk, condition_on: Names, regress_on: Names, mentioned: Iterable[str] = ()) -> "UsableTable":
-        """Return the usable columns of a chunk, coded. A column that is `mentioned` in a condition counts as chosen."""
+        """Return the chunk's usable columns, coded, with notices of those that were set aside or converted.
+
+        A column in `condition_on` or `regress_on`, or `mentioned` in the user's condition, is set aside only if it is
+        constant or empty.
+        """
         names = list(chunk.frame.columns)
         conditions = resolve_names(condition_on, "condition_on", names)
         regressors = resolve_names(regress_on, "regress_on", names)
@@ -197,10 +201,11 @@ def _numbers_sorted_rows(cells: np.ndarray, target: np.ndarray) -> bool:
 def fenced(
     columns: Sequence[Column], table: np.ndarray, response: np.ndarray, counts: np.ndarray, endless: Collection[str]
 ) -> tuple[list[Column], set[str]]:
-    """Return numbers and dates with their fences, and the names of the columns that are endless.
+    """Return the `columns` with fences set against stray cells, and the names of those whose trends are `endless`.
 
-    The typical values lie within the fences. A column whose far cells the target follows becomes endless too.
-    Only a table with a code or a mistyped cell gives a reason to doubt a new cell, so no other table gets fences.
+    In an equation, a cell outside the fences of its column counts as missing. A column whose far cells the target
+    follows becomes endless too. Only a table with a code or a mistyped cell gives a reason to doubt a new cell, so no
+    other table gets fences.
 
     Parameters
     ----------
@@ -232,7 +237,8 @@ def fenced(
 def _far_cells(cells: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Return the (N,) mask of the cells that are outlying among the rows, or among the column's distinct values.
 
-    The second test finds a code however many rows have that code.
+    The second test finds a code however many rows have that code. The mask is empty if many rows lie far out on both
+    sides.
     """
     present, far = ~np.isnan(cells), np.zeros(len(cells), bool)
     values, places = np.unique(cells[present], return_inverse=True)
@@ -249,7 +255,11 @@ def _far_cells(cells: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def _codes(offsets: np.ndarray, far: np.ndarray) -> np.ndarray:
-    """Return the (N,) mask of the far cells that are one repeated value, on their side of the typical value."""
+    """Return the (N,) mask of the `far` cells that look like a code, such as 9999.
+
+    Those are the far cells on one side of the typical value, if they are several and equal. `offsets` are the cells
+    less that value.
+    """
     sides = far & (offsets < 0), far & (offsets > 0)
     return np.any([side & (side.sum() > 1 and np.ptp(offsets[side]) == 0) for side in sides], axis=0)
 
