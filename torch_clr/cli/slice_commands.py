@@ -61,8 +61,8 @@ def effect(arguments: Namespace) -> None:
 def _rows(arguments: Namespace, needed: dict[str, str]) -> Iterator[tuple[pd.DataFrame, list[str], dict[str, Any]]]:
     """Yield the table's rows, its own names for the `needed` columns, and the settings that both commands have.
 
-    `needed` maps flags to columns, and a row that lacks one of those cells is left out. The settings have the columns
-    of the weights and of the groups by name.
+    `needed` maps flags to columns, and a row that lacks one of those cells or its group is left out. The settings
+    have the columns of the weights and of the groups by name.
     """
     check_outputs({"--report": (arguments.report, REPORT_FILE)}, [arguments.table])
     with opened(arguments) as table:
@@ -79,7 +79,8 @@ def _rows(arguments: Namespace, needed: dict[str, str]) -> Iterator[tuple[pd.Dat
         settings |= {"random_state": arguments.seed, "condition_on": found["--condition-on"] or None}
         settings |= {key: found[flag_of(key)][0] for key in ("sample_weight", "groups") if flag_of(key) in found}
         names = [found[flag][0] for flag in needed]
-        yield _sample(table, _kinds(table, arguments, flags), names, arguments), names, settings
+        complete = [*names, *found.get("--group", [])]
+        yield _sample(table, _kinds(table, arguments, flags), complete, arguments), names, settings
 
 
 def _kinds(table: Table, arguments: Namespace, flags: dict[str, str]) -> dict[str, TextKind]:
