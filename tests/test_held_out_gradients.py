@@ -58,20 +58,22 @@ def test_a_held_out_loss_has_the_gradient_of_finite_differences(is_boolean):
     assert torch.autograd.gradcheck(held_out, inputs)
 
 
-@pytest.mark.parametrize("module", [MODULES["one rule"]])
+@both_modules
 @pytest.mark.parametrize("settings", [{"equation": Huber()}, {"equation": Select()}, {"family": "poisson"}], ids=str)
 def test_a_row_of_weight_zero_has_the_gradient_of_one_just_above(module, settings):
     x, y, z = two_lines(family=settings.get("family", "normal"))
     slopes = []
     for least in (0, 1e-10):
         weight = torch.ones_like(z).index_fill(0, torch.arange(6), least).requires_grad_()
-        result = module(**settings)(x, y, z, weight)
+        # The search counts the rows that have any weight, so the segments are held fixed.
+        fixed = {"conditions": ["a > 0.5"]} if module is MODULES["segments"] else {}
+        result = module(**settings)(x, y, z, weight, **fixed)
         slopes.append(torch.autograd.grad(result.weights[0, 0] + result.loss.flatten()[0], weight)[0])
     assert slopes[1][:6].abs().max() > 1e-4
     torch.testing.assert_close(*slopes, rtol=0.02, atol=2e-5)
 
 
-@pytest.mark.parametrize("module", [MODULES["one rule"]])
+@both_modules
 def test_a_model_keeps_the_cost_of_its_equation(module):
     x, y, z = two_lines()
     result = pickle.loads(pickle.dumps(module(equation=Quantile(0.9))(x, y, z)))
@@ -80,6 +82,13 @@ def test_a_model_keeps_the_cost_of_its_equation(module):
     torch.testing.assert_close(
         model.loss(x, y, z), torch.where(residuals > 0, 0.9 * residuals, -0.1 * residuals).mean()
     )
+
+
+def test_an_estimators_model_keeps_the_cost_of_its_fitter():
+    _, y, z = two_lines()
+    estimator = clr.SegmentedRegressor(1, fitter=Quantile(0.5), scale="log").fit(y[:, :1].numpy(), z.exp().numpy())
+    model, rows = estimator.to_rule_model(), estimator.coding_.tensors(y[:, :1].numpy())
+    torch.testing.assert_close(model.loss(*rows, z.exp()), (z - model(*rows).linear).abs().mean() / 2)
 
 
 @both_modules

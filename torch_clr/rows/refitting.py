@@ -129,6 +129,15 @@ def coverage_margin(sample: Rows, mu: Tensor) -> Tensor:
     return (_STANDARD_ERRORS * (mu * (1 - mu) / effective).sqrt()).minimum(mu / 2)
 
 
+def share_of_all_rows(source: Source, covers: Covers) -> Tensor:
+    """Return the (..., K) coverages of K conditions, from one pass. `covers` gives their rows in a chunk."""
+
+    def measure(rows: Rows) -> RuleSums:
+        return rule_sums(rows.moments[..., 1:], -rows.moments[..., 0], rows.mass, covers(rows), products=False)
+
+    return source.total("measuring", measure).coverage
+
+
 def on_all_rows(
     source: Source, sample: Rows, covers: Covers, coefficients: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor, bool]:

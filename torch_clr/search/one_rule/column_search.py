@@ -20,7 +20,7 @@ from torch_clr.paper.results import Result
 from torch_clr.paper.warm_start import earlier_terms
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import Rows
-from torch_clr.rows.refitting import coverage_margin, on_all_rows
+from torch_clr.rows.refitting import coverage_margin, on_all_rows, share_of_all_rows
 from torch_clr.rows.source import Layout, Source
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.terms import ColumnTerms
@@ -85,6 +85,8 @@ class ColumnSearch(Search):
     """
 
     max_terms: int
+    # The estimators fit equations of their own. They switch this off, and read only the conditions and the statuses.
+    _fits_candidates = True
 
     def __init__(
         self,
@@ -195,11 +197,20 @@ class ColumnSearch(Search):
         earlier = None if start is None else earlier_terms(start, columns, self.k, self.max_terms, mu)
 
         with threads_for(mu.numel() * searched * (len(columns) + source.layout.dim)):
-            parts = list(self._searched(engine, rows, (mu, margin), earlier, fits=not is_sample))
+            parts = list(
+                self._searched(engine, rows, (mu, margin), earlier, fits=self._fits_candidates and not is_sample)
+            )
             found, *figures = map_tensors(lambda each: each.reshape(batch + each.shape[1:]), _joined(parts))
             terms, on_sample = ColumnTerms(found.terms, columns), False
-            if is_sample:
-                *figures, on_sample = on_all_rows(source, rows, lambda some: terms.union(some.x, found.chosen))
+
+            def covers(some: Rows) -> Tensor:
+                return terms.union(some.x, found.chosen)
+
+            if not self._fits_candidates:
+                shares = share_of_all_rows(source, covers) if is_sample else rows.share(covers(rows))
+                figures = [found.starts, torch.zeros_like(shares), None, shares]
+            elif is_sample:
+                *figures, on_sample = on_all_rows(source, rows, covers)
         coefficients, loss, limits, coverage = figures
 
         reached = found.valid & (coverage >= mu[..., None] * (1 - 2 * SHORTFALL))

@@ -14,10 +14,10 @@ from torch_clr.families import Family, family_of
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums, Rows
 from torch_clr.rows.refitting import on_all_rows
-from torch_clr.rows.source import Chunks, Layout, Ranks, Source, read_chunks, source_equation
+from torch_clr.rows.source import Chunks, Layout, Ranks, Source, own_cost, read_chunks, source_equation
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
-from torch_clr.rules.prediction import MISSING_EXPOSURE, own_values
+from torch_clr.rules.prediction import Cost, batch_predictions
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.search.problems import require_columns
 from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
@@ -65,6 +65,8 @@ class Segmentation:
     columns : Columns
     needs_exposure : bool
         Whether the equations were fitted with an exposure. The `RuleModel` then needs one too.
+    cost : callable or None
+        The equation's `costs`, if those are not squared errors or deviances.
     """
 
     weights: Tensor
@@ -76,6 +78,7 @@ class Segmentation:
     columns: Columns
     _lists: tuple[tuple[Condition, ...], ...] = field(repr=False)
     needs_exposure: bool = field(default=False, repr=False)
+    cost: Cost | None = field(default=None, repr=False)
 
     @property
     def conditions(self) -> tuple[Condition, ...]:
@@ -108,17 +111,10 @@ class Segmentation:
         """
         batch = batch_shape(result=self.status.shape, rows=batch_of_rows({"x": x, "y": y}, {"exposure": exposure}))
         self.columns.check(x)
-        if y.shape[-1] != (dim := self.weights.shape[-1]):
-            raise ValueError(f"y must have the {dim} columns of the fit, got {tuple(y.shape)}")
-        if (offset := self.family.offset(exposure)) is None and self.needs_exposure:
-            raise ValueError(MISSING_EXPOSURE)
         problem = torch.arange(self.status.numel(), device=x.device).view(self.status.shape).expand(batch)
         lists = [self._lists[each] for each in problem.flatten().tolist()]
-        rule = _members(lists, self.columns, x, batch).max(-2).indices + self.weights.shape[-2] * problem[..., None]
-        y = y.to(torch.promote_types(y.dtype, self.weights.dtype))
-        limits = None if self.limits is None else self.limits.reshape(-1, dim, 2)
-        linear = own_values(y, self.weights.reshape(-1, dim), limits, rule)
-        return self.family.inverse(linear if offset is None else linear + offset.to(linear.dtype))
+        rule = _members(lists, self.columns, x, batch).max(-2).indices
+        return batch_predictions(self.family, self.weights, self.limits, rule, y, exposure, self.needs_exposure)
 
     def to_rule_model(self) -> RuleModel:
         """Make the model that predicts with these rules.
@@ -133,7 +129,7 @@ class Segmentation:
         ValueError
             If this is a batch.
         """
-        settings: dict[str, Any] = {"columns": self.columns, "needs_exposure": self.needs_exposure}
+        settings: dict[str, Any] = {"columns": self.columns, "needs_exposure": self.needs_exposure, "cost": self.cost}
         return RuleModel(self.conditions, self.weights, self.family, self.limits, **settings)
 
     def __getitem__(self, index: Any) -> "Segmentation":
@@ -354,7 +350,7 @@ class SegmentedRegression(nn.Module):
         status = status_of(flags, loss)
         warn_of_flags(status, _ADVICE)
         described = self.family, self.columns, tuple(lists), source.layout.has_exposure
-        return Segmentation(weights, limits, coverage, loss, status, *described)
+        return Segmentation(weights, limits, coverage, loss, status, *described, own_cost(equation, self.family))
 
 
 def _admit(layout: Layout) -> None:

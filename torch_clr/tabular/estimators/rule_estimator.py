@@ -17,6 +17,7 @@ from torch_clr.equations import Equation
 from torch_clr.explain.explanation import RuleExplanation, highest
 from torch_clr.explain.rule_lists import rule_model_shapley
 from torch_clr.families import Multinomial
+from torch_clr.rows.source import own_cost
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.condition import Condition, as_condition
 from torch_clr.rules.literals import columns_read
@@ -321,6 +322,7 @@ class RuleEstimator(BaseEstimator):
         limits = None if own.limits is None else own.limits[: count + 1]
         settings: dict[str, Any] = {"columns": coding.columns, "predictor_names": coding.predictor_names}
         settings |= {"ceiling": model.ceiling, "needs_exposure": model.exposure is not None}
+        settings["cost"] = own_cost(self._parameters.fitter, model.family)
         return RuleModel(conditions, own.weights[: count + 1], model.family, limits, **settings)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -103,6 +103,7 @@ class ConditionFinder:
         search = ColumnSearch(
             columns, given.k, given.solver, max_candidates=_MAX_CANDIDATES, progress=self._progress, **settings
         )
+        search._fits_candidates = False
         module = ConditionalLinearRegression(
             1.0, seed=given.random_state, search=search, family=given.family, equation=self._equation(rows)
         )

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from torch_clr.rules.columns import level_text
+from torch_clr.rules.named import value_text
 from torch_clr.search.slices import find_slice
 from torch_clr.support.notices import ArgumentError, FitWarning, listing, reported_by_caller, unknown_column
 from torch_clr.tabular.coding.chunks import Relations, as_frame, has_names, read_series, read_weight
@@ -68,16 +69,18 @@ class Study:
         if has_names(table):
             # Values that were taken from the frame leave their column behind, which must not enter a condition.
             names += [name for name, column in frame.items() if _tell_the_same(column, outcome)]
-            names += [treatment.name] * (treatment.name in frame and _tell_the_same(frame[treatment.name], treatment))
+            own = (cells[role] for role in ("treatment", "groups") if role in cells)
+            names += [each.name for each in own if each.name in frame and _tell_the_same(frame[each.name], each)]
         weight = read_weight(cells.get("sample_weight"), frame.index)
         frame, cells = frame.drop(columns=names)[weight > 0], {role: each[weight > 0] for role, each in cells.items()}
 
         is_treated, label, other = two_valued(cells["treatment"], "treated", treated)
-        treatment_text = f"{treatment.name} == {label!r}, against {other!r}"
+        treatment_text = f"{treatment.name} == {value_text(label)}, against {value_text(other)}"
         values, outcome_text = _outcome(cells["outcome"], event)
         coding = Coding.of(frame if has_names(table) else frame.to_numpy(), condition_on=condition_on, regress_on=[])
         groups = Relations.read(frame.index, cells.get("groups"), None).groups
-        cluster = clusters_of(coding, frame, values, groups)
+        # Copies have one outcome and one treatment.
+        cluster = clusters_of(coding, frame, values + 2 * np.ptp(values) * is_treated, groups)
         if (least := min(len(np.unique(cluster[arm])) for arm in (is_treated, ~is_treated))) < LEAST_ROWS:
             unit = "rows" if groups is None else "groups"
             raise ValueError(
@@ -199,7 +202,7 @@ def _outcome(cells: pd.Series, event: Any) -> tuple[np.ndarray, str]:
         raise ValueError(f"the outcome {cells.name!r} must vary, but has one value or none")
     if event is not None or (cells.dtype.kind not in "biufm" and cells.nunique() == 2):
         is_event, label, _ = two_valued(cells, "event", event)
-        return is_event.astype(float), f"{cells.name} == {label!r}"
+        return is_event.astype(float), f"{cells.name} == {value_text(label)}"
     values = read_numbers(cells, ". An outcome is a number, or has two labels")
     refuse(cells, np.isnan(values), "but the outcome must not be missing: drop such rows first")
     return values, str(cells.name)

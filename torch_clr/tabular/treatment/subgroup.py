@@ -108,7 +108,7 @@ class TableEffect:
         ]
         return Finding(
             title="For whom the treatment works",
-            subject=f"The effect on {self.outcome} of {self.treatment}.",
+            subject=f"Outcome: {self.outcome}. Treatment: {self.treatment}.",
             lead=f"{'Largest' if self.largest else 'Smallest'} effect",
             condition=self.condition.named(),
             coverage=self.coverage,
