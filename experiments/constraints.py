@@ -53,7 +53,7 @@ def predicted(model: Any, frame: pd.DataFrame) -> np.ndarray:
 
 
 def broken_share(model: Any, frame: pd.DataFrame, constraint: dict[str, int], config: Config) -> float:
-    """The share of the rows whose prediction moves the wrong way by more than rounding, anywhere on the grid.
+    """The share of the rows whose prediction moves the wrong way at all, anywhere on the grid.
 
     Half of the grid lies within the column's range, and the other half reaches 1,000 widths beyond each end.
     """
@@ -65,7 +65,7 @@ def broken_share(model: Any, frame: pd.DataFrame, constraint: dict[str, int], co
     swept = rows.loc[rows.index.repeat(len(grid))].assign(**{name: np.tile(grid, len(rows))})
     curves = sign * predicted(model, swept).reshape(len(rows), -1)
     with np.errstate(invalid="ignore"):
-        return float((np.diff(curves) < -1e-9 * np.abs(curves[:, 1:])).any(1).mean())
+        return float((np.diff(curves) < 0).any(1).mean())
 
 
 def measured(table: corpus.Table, seed: int, config: Config) -> list[float] | None:

@@ -41,7 +41,7 @@ def curves(estimator, frame, name, values):
 
 def assert_rises(values):
     assert np.isfinite(values).all()
-    assert (np.diff(values, axis=0) >= -1e-9 * (1 + np.abs(values[1:]))).all()
+    assert (np.diff(values, axis=0) >= 0).all()
 
 
 def target_for(estimator, signal):

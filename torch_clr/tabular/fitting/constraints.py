@@ -22,6 +22,10 @@ from torch_clr.tabular.coding.usable import UsableTable, column_notices, resolve
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Rule
 
+# Past its end, a piece is the difference of two growing terms. It keeps this share of its slope there, since their
+# rounding errors would make an exactly flat curve wobble both ways.
+_LEFTOVER = 1e-8
+
 
 @dataclass(frozen=True, eq=False)
 class Constraints:
@@ -171,7 +175,8 @@ def _ramps(name: str, predictors: Sequence[Predictor]) -> list[np.ndarray]:
         if each.column == name and each.level is None and each.transform in (None, "bend")
     }
     places = np.arange(len(predictors))
-    return [1.0 * (places == knots[low]) - (places == knots[high]) for low, high in combinations(sorted(knots), 2)]
+    pairs = combinations(sorted(knots), 2)
+    return [(1 + _LEFTOVER) * (places == knots[low]) - (places == knots[high]) for low, high in pairs]
 
 
 def _steps(column: Column, predictors: Sequence[Predictor]) -> list[np.ndarray]:
