@@ -150,3 +150,20 @@ def test_a_category_takes_its_order_from_a_flag_or_from_the_file(cli, policies, 
     assert (np.diff(predicted, axis=0) >= 0).all()
     assert (np.diff(predicted, axis=1) >= 0).all()
     assert predicted[-1, 0] > predicted[0, 0] + 0.5
+
+
+def test_several_classes_go_from_a_file_through_every_command(cli, policies, tmp_path):
+    table, model, labels = tmp_path / "t.csv", tmp_path / "m.json", policies["claims"].clip(upper=2)
+    policies[["age", "town"]].assign(band=labels.map({0: "none", 1: "one", 2: "more"})).to_csv(table, index=False)
+    fitted = cli("segment", table, "--target", "band", "--folds", 2, "--out", model, "--report", tmp_path / "r.html")
+    assert (fitted.status, fitted.out) == (0, cli("show", model).out)
+    estimator, predicted = clr.SegmentedClassifier.load(model), cli("predict", model, table).frame(dtype={"label": str})
+    assert predicted["label"].tolist() == predicted["prediction"].tolist() == estimator.predict(policies).tolist()
+    names = ["probability_more", "probability_none", "probability_one"]
+    np.testing.assert_allclose(predicted[names], estimator.predict_proba(policies))
+    accuracy = json.loads(cli("evaluate", model, table, "--json").out)["accuracy"]["value"]
+    assert accuracy == pytest.approx((predicted["label"] == predicted["band"]).mean())
+    assert "binary needs two labels" in cli("segment", table, "--target", "band", "--family", "binary").err
+    policies[["age"]].assign(band=labels).to_csv(table, index=False)
+    assert cli("segment", table, "--target", "band", "--family", "multinomial", "--quick", "--out", model).status == 0
+    assert clr.SegmentedClassifier.load(model).classes_.tolist() == ["0", "1", "2"]

@@ -61,6 +61,7 @@ def test_the_figures_are_those_of_the_held_out_probabilities_and_of_new_rows(fit
     assert figures.verdict == "beats_global"
     assert figures.error.value**2 / 2 == pytest.approx(log_loss(held_out.actual, held_out.predicted))
     assert figures.error.value < figures.global_error.value < figures.constant_error.value
+    assert figures.boosted_error.value < figures.global_error.value
     frame, labels, _ = table(seed=2)
     new = fitted.evaluate(frame, labels)
     assert new.error.value**2 / 2 == pytest.approx(log_loss(labels, fitted.predict_proba(frame)))

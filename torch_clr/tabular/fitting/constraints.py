@@ -83,7 +83,8 @@ class Constraints:
         """Return the predictors and the blocks on offer, with a predictor for every level of a monotonic category."""
         ordered = [each for each in columns if each.name in self.signs and each.kind == "category"]
         levels = [Predictor(each.name, level) for each in ordered for level in each.levels if level != each.typical]
-        predictors = tuple(dict.fromkeys([*predictors, *levels]))
+        # The levels stand together, so that equal effects are also added up with the same rounding.
+        predictors = (*(each for each in predictors if each not in levels), *levels)
         blocks = [name for name in blocks if name not in self.signs]
         for name in self.required:
             if name not in blocks and not any(each.column == name and not each.transform for each in predictors):
