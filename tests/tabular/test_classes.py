@@ -42,6 +42,13 @@ def test_the_classes_share_the_planted_segments_and_nearly_reach_the_true_log_lo
     assert fitted.unusual(frame.assign(c=100.0)).all()
 
 
+def test_classes_that_lie_in_a_row_need_no_segments():
+    random = np.random.default_rng(0)
+    labels = np.arange(150) % 3
+    frame = pd.DataFrame({"a": 4 * labels + random.normal(size=150), "b": random.normal(size=150)})
+    assert len(clr.SegmentedClassifier().fit(frame, labels).rules_) == 1
+
+
 def test_every_class_keeps_its_total_in_every_segment(fitted):
     frame, labels, _ = table()
     for place, rule in enumerate(fitted.rules_):

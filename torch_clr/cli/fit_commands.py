@@ -185,6 +185,9 @@ class TrainingRows:
         found = pd.Series(values[self.target].dropna().unique(), dtype=object)
         words = found[~found.str.lower().isin(MARKERS)]
         numbers = pd.to_numeric(words, errors="coerce")
+        if numbers.isna().all() and not words.str.lower().isin(("yes", "no", "true", "false")).any():
+            # Beside other words, "none" is a class, as in "none", "some" and "many".
+            words = found[found.isin(words) | (found.str.lower() == "none")]
         # The binary family takes 0 and 1 as they are, and two other codes, such as 1 and 2, as labels.
         are_codes = len(words) == 2 and (arguments.event or (arguments.family and not numbers.between(0, 1).all()))
         # `fit` takes a column that is stored as true and false for the numbers 1 and 0.

@@ -94,6 +94,9 @@ class ConditionFinder:
         for found in lists:
             found.conditions[:] = map(self._restored, found.conditions)
             found.candidates[:] = map(self._restored, found.candidates)
+        for found, job in zip(lists, jobs.values(), strict=True):
+            if self.parameters.family.has_classes and not self.fitter.parts_classes(found.conditions, job.train):
+                found.conditions[:] = found.candidates[:] = [ALWAYS]
         return dict(zip(jobs, lists, strict=True))
 
     def first_rules(self, rows: CodedRows, weights: np.ndarray, mus: np.ndarray) -> list[FoundConditions]:
@@ -163,7 +166,7 @@ class ConditionFinder:
         added, labels = as_tensor(rows.offset), None if self.blocks is None else as_tensor(self.blocks)
         z, offset = (family.link(z) - added, None) if family.is_quadratic else (z, added)
         inputs = Inputs(x, y, z, as_tensor(weights), True, offset, labels).take(searched)
-        equation = None if given.fitter is None else source_equation(given.fitter, family)
+        equation = None if given.fitter is None or family.has_classes else source_equation(given.fitter, family)
         problems = replace(single_rows(inputs), equation=equation)
         columns = Columns(len(self.categorical) or 1, self.categorical)
         lists = found_conditions(columns, problems, family, most, given.random_state, self._progress)

@@ -19,6 +19,8 @@ from torch_clr.tabular.coding.predictors import LEAST_ROWS, MOST_LEVELS, Predict
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.fitting.equation_set import EquationSet, aligned, with_trends
 from torch_clr.tabular.fitting.training_table import TrainingTable
+from torch_clr.tabular.model.residuals import residuals
+from torch_clr.tabular.model.rules import applied
 
 _BATCH_CELLS = 2**22
 # The `Category.price` of a few labels, and that of many labels or of whole numbers, which chance fits more often.
@@ -40,7 +42,7 @@ class EquationFitter:
         self.parameters, self.constraints = (parameters := table.parameters), table.constraints
         self._has_limits = parameters.select or bool(parameters.max_segments and parameters.fitter is None)
         self._has_limits &= not parameters.extrapolate
-        self._global_fits: dict[bytes, EquationSet] = {}
+        self._default_fits: dict[bytes, EquationSet] = {}
         # The user's own fitter as it refits on all rows, which it can't if constraints have changed that fitter.
         self.refitter = None
         if (own := parameters.fitter) is not None and self._constrained(own, self.schema.predictors)[0] is own:
@@ -79,10 +81,26 @@ class EquationFitter:
         return schema, replace(equations, set_aside=outliers), has_rest
 
     def global_fit(self, train: np.ndarray) -> EquationSet:
-        """Return the one equation of all the rows `train`. The search and the fit both ask for it, so it is kept."""
-        if (key := train.tobytes()) not in self._global_fits:
-            self._global_fits[key] = self._by_default(train[None])
-        return self._global_fits[key]
+        """Return the one equation of all the rows `train`."""
+        return self._by_default(train[None])
+
+    def parts_classes(self, conditions: Sequence[CodedCondition], train: np.ndarray) -> bool:
+        """Return whether segments fit several classes better than the global fit does, by more than their price.
+
+        The tree sets each class against all others, and may split only because a class lies between two others. One
+        multinomial regression needs no split for that. A segment pays for its intercepts, and for the choice of its
+        condition among those that the rows and the columns allow.
+        """
+        if len(conditions) == 1:
+            return False
+        schema, equations, _ = self.fit(conditions, train)
+        rows, family = self.rows[train], self.parameters.family
+        models = equations[:-1].rule_model(conditions, family), equations[-1:].rule_model([], family)
+        design = schema.design(rows.cells)
+        own, overall = (residuals(family, rows, applied(each, rows.cells, design)[1]) ** 2 for each in models)
+        count = rows.weight.sum() ** 2 / (rows.weight @ rows.weight)
+        price = 2 * (equations.intercepts.shape[1] - 1 + np.log(count * rows.cells.shape[1]))
+        return bool(count * np.average(overall - own, weights=rows.weight) > (len(conditions) - 1) * price)
 
     def runners_up(self, conditions: Sequence[CodedCondition], schema: Schema, rows: CodedRows) -> list[EquationSet]:
         """Return for each condition a set of one equation, fitted on its rows alone and on a model's predictors."""
@@ -97,7 +115,16 @@ class EquationFitter:
         return sets
 
     def _by_default(self, masks: np.ndarray) -> EquationSet:
-        """Return the default equations of disjoint segments, given as (S, n) masks. They share the terms they can."""
+        """Return the default equations of disjoint segments, given as (S, n) masks. They share the terms they can.
+
+        The search and the final fit ask for some of the same equations, so those are kept.
+        """
+        if (key := np.packbits(masks).tobytes()) not in self._default_fits:
+            self._default_fits[key] = self._with_limits(masks)
+        return self._default_fits[key]
+
+    def _with_limits(self, masks: np.ndarray) -> EquationSet:
+        """Select and fit the default equations, and decide how far beyond the rows each term goes on."""
         train = np.logical_or.reduce(masks)
         rows, masks, predictors = self.rows[train], masks[:, train], self.schema.predictors
         rows = self.constraints.as_fitted(rows, self.schema) if self._has_limits else rows
