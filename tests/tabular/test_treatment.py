@@ -9,7 +9,7 @@ from scipy.special import expit
 
 import torch_clr as clr
 from torch_clr.tabular.treatment.scores import RowEffects
-from torch_clr.tabular.treatment.study import Study
+from torch_clr.tabular.treatment.study import Study, two_valued
 
 
 def study(rows=1500, confounding=0.0, extra=2.0, seed=0):
@@ -87,13 +87,29 @@ def test_labels_arrays_weights_and_columns_that_were_left_in_the_frame():
     assert (found.outcome, found.treatment) == ("bought == 'Bought'", "arm == 'Coupon', against 'control'")
     assert found.condition.named().names == {"age", "region"}
     assert holds(found.difference, 0.7)
-    other = clr.tabular.find_effect(table[100:], "bought", "arm", propensity=0.5, treated="CONTROL", event="did not")
-    assert holds(other.difference, 0.7)
     cells = np.c_[frame.age, frame.income]
     bare = clr.tabular.find_effect(cells, frame.spend.to_numpy(), frame.offer.to_numpy(), propensity=0.5, confirm=None)
     assert cells[bare.covers(cells), 0].min() > -0.2
     assert np.isnan(bare.difference.value)
     assert not bare.is_confirmed
+
+
+@pytest.mark.parametrize(
+    ("labels", "chosen", "expected"),
+    [
+        ([False, True], None, True),
+        ([2, 1], None, 2),
+        (["Yes", "no"], None, "Yes"),
+        (["drug", "placebo"], None, "drug"),
+        (["E-Mail", "No E-Mail"], None, "E-Mail"),
+        (["A", "B"], None, "B"),
+        (["A", "B"], "a", "A"),
+        ([0.0, 1.0], "0", 0),
+    ],
+)
+def test_which_label_is_the_treatment(labels, chosen, expected):
+    mask, label, _ = two_valued(pd.Series(labels), "treated", chosen)
+    assert (label, mask.tolist()) == (expected, [each == expected for each in labels])
 
 
 @pytest.mark.parametrize(
@@ -114,6 +130,7 @@ def test_labels_arrays_weights_and_columns_that_were_left_in_the_frame():
         (lambda f: f.assign(offer=f.index < 5), {}, "at least 20 distinct rows, but one has 5"),
         (lambda f: f, {"groups": "region"}, "at least 20 distinct groups, but one has 2"),
         (lambda f: f.assign(spend=f.spend.where(f.index != 7)), {}, "row 7 holds nan"),
+        (lambda f: f, {"confirm": 0.99}, "only 8 rows or groups are left to search"),
         (lambda f: f, {"treated": "maybe"}, "treated must be one of False, True"),
         (lambda f: f, {"groups": "regio"}, "did you mean 'region'"),
         (lambda f: f, {"sample_weight": "spend"}, "given for two roles"),

@@ -57,7 +57,10 @@ class MeanEffect:
     def _mean(self) -> Mean:
         parts = self.influence[self.influence != 0]
         mean = Mean.of(len(parts) * parts, np.ones(len(parts))) if len(parts) > 1 else Mean(0.0, 0.0, 1.0)
-        return Mean(self.value, math.sqrt(mean.standard_error**2 + self.unseen), mean.freedom)
+        # Satterthwaite's degrees of freedom, for a sum of an estimated variance and a known one.
+        variance = mean.standard_error**2 + self.unseen
+        estimated = max(mean.standard_error**2 / variance, 1e-3)
+        return Mean(self.value, math.sqrt(variance), mean.freedom / estimated**2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,10 +107,8 @@ class RowEffects:
         Otherwise the noisiest rows would decide the condition.
         """
         study, scores = self.study, np.zeros(len(self.residual))
-        noise, weight = (
-            ((2 * study.treated - 1) * self.inverse_chance * self.residual)[searched],
-            study.weight[searched],
-        )
+        noise = ((2 * study.treated - 1) * self.inverse_chance * self.residual)[searched]
+        weight = study.weight[searched]
         noise = noise - np.average(noise, weights=weight)
         frame, usual = study.frame.iloc[searched], np.average(np.abs(noise), weights=weight)
         if usual > 0:
@@ -132,9 +133,8 @@ class RowEffects:
             share /= share.sum()
             mean, sizes = float(share @ self.residual), np.bincount(study.cluster, share)
             # A cluster's residuals are smaller for having helped to set the arm's mean.
-            influence += (
-                sign * np.bincount(study.cluster, share * (self.residual - mean)) / np.sqrt(1 - sizes.clip(max=0.99))
-            )
+            correction = 1 / np.sqrt(1 - sizes.clip(max=0.99))
+            influence += sign * correction * np.bincount(study.cluster, share * (self.residual - mean))
             # As in Agresti and Caffo's interval, each arm counts as if it had one more event.
             value, unseen = value + sign * mean, unseen + study.has_events * float(share @ share) ** 2
         return MeanEffect(value, influence, unseen)

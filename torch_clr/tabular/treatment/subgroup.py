@@ -11,14 +11,14 @@ import torch
 from torch_clr.rules.condition import Condition
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_seed, require_share
-from torch_clr.support.notices import reported_by_caller
+from torch_clr.support.notices import ArgumentError, reported_by_caller
 from torch_clr.tabular.coding.schema import Coding
 from torch_clr.tabular.model.measures import Estimate
 from torch_clr.tabular.present.document import as_plain_text
 from torch_clr.tabular.present.findings import Finding, figure_format, p_text
 from torch_clr.tabular.table_slices import LEVEL, covering_condition, require_confirm, split_by_cluster
 from torch_clr.tabular.treatment.scores import RowEffects
-from torch_clr.tabular.treatment.study import Study
+from torch_clr.tabular.treatment.study import LEAST_ROWS, Study
 
 _WIDER = (1.0, 1.25, 1.56)  # the candidates cover at least these multiples of mu
 _ALLOWANCE = 3.0  # standard errors by which a candidate's mean may fall short of the best one's, which was selected
@@ -207,6 +207,9 @@ def find_effect(
     study.check_assignment(random_state)
     everyone, random = np.ones(len(study.weight), bool), np.random.default_rng(random_state)
     kept_back, searched = split_by_cluster(study.cluster, everyone, confirm or 0, random)
+    if (count := len(np.unique(study.cluster[searched]))) < LEAST_ROWS:
+        template = "only {count} rows or groups are left to search, and {least} are needed: lower {confirm}"
+        raise ArgumentError(template, count=count, least=LEAST_ROWS)
     effects, sign = RowEffects.of(study, searched, random_state), 1 if largest else -1
 
     scores = sign * effects.scores(searched, random_state)
