@@ -101,7 +101,7 @@ class Inputs:
         for piece in zip(*split.values(), strict=True):
             yield replace(self, **dict[str, Any](zip(split, piece, strict=True)))
 
-    def take(self, index: Tensor | slice) -> "Inputs":
+    def take(self, index: Tensor) -> "Inputs":
         each_row: dict[str, Any] = {name: values[..., index] for name, values in self._each_row().items()}
         return replace(self, x=self.x[..., index, :], y=self.y[..., index, :], **each_row)
 

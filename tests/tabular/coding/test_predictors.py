@@ -5,6 +5,8 @@ import pandas as pd
 import pytest
 
 import torch_clr as clr
+from torch_clr.tabular.coding import predictors
+from torch_clr.tabular.fitting import training_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 
@@ -54,3 +56,21 @@ def test_bends_are_offered_only_if_the_rows_outnumber_the_candidates(rows, has_b
     names = clr.tabular.Coding.of(frame, select=True).predictor_names
     assert set(frame) <= set(names)
     assert any(name.startswith("max(") for name in names) == has_bends
+
+
+def test_a_large_table_keeps_the_curves_that_matter(monkeypatch):
+    monkeypatch.setattr(predictors, "_FEW_VALUES", 2000)
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(1000, 12))).add_prefix("c")
+    z = 20 * frame.iloc[:, :6].sum(axis=1) + frame.c9.abs() + 0.3 * random.normal(size=1000)
+    fitted = clr.SegmentedRegressor(1).fit(frame, z)
+    assert {name.split("(")[1].split()[0].strip(",") for name in fitted.predictor_names_ if "max(" in name} == {"c9"}
+    assert np.std(fitted.predict(frame) - z) < 0.32
+
+
+def test_a_table_past_the_limit_is_refused_with_a_way_out(monkeypatch):
+    monkeypatch.setattr(training_table, "_MOST_CELLS", 3000)
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(1000, 3)), columns=["a", "b", "z"])
+    with pytest.raises(ValueError, match=r"past the limit of 3,000 values.* of 100$"):
+        clr.SegmentedRegressor().fit(frame[["a", "b"]], frame.z)
+    assert clr.SegmentedRegressor().fit_chunks([frame], "z", sample_rows=100).model_.rows == 1000

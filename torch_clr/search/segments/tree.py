@@ -127,20 +127,25 @@ def grown(rows: StandardRows, cells: RankedColumns, growth: Growth) -> Trees | N
     reach = _REACH * roots.noise[:, 0, 0].sqrt()
     costs = held_out_costs(is_held)
     overall = costs.view(count, -1).sum(1) + roots.dispersion
-    finalists = Finalists.of(nodes, fits, cells, growth.least[problem])
+    finalists = None
     number, is_alive = torch.full_like(problem, -1), growth.folds[problem] > 0
     levels: list[Splits] = []
     idle, lowest = torch.zeros_like(overall), overall
     savings: list[tuple[Tensor, Tensor]] = []  # for each level: each row's split, and the held-out cost that it saves
     depth = (growth.max_segments - 1).bit_length() + _SPARE_LEVELS
     for level in range(depth):
+        if not (is_alive := is_alive & (idle < _PATIENCE)[problem]).any():
+            break
+        finalists = finalists or Finalists.of(nodes, fits, cells, growth.least[problem])
         # A node is split if that gains enough. The folds' trees stop when the tree on all rows does.
         floor = _SPLIT_PRICE * costs.view(count, -1).sum(1)[problem] + _LEAST_GAIN * fits.dispersion
-        is_alive = is_alive & (finalists.gain[:, 0] > floor) & (idle < _PATIENCE)[problem]
+        is_alive = is_alive & (finalists.gain[:, 0] > floor)
         is_alive &= summed_by(problem, (is_alive & (fold < 0)).double(), count)[problem] > 0
         rivals = growth.rivals[problem, None] if level + 1 < depth and level < _LOOKING_LEVELS else 1
         is_tried = torch.arange(finalists.gain.shape[1], device=device) < rivals
-        is_tried = is_tried & is_alive[:, None] & (finalists.gain > _RIVAL_GAIN * finalists.gain[:, :1])
+        is_tried = (
+            is_tried & is_alive[:, None] & (finalists.gain > floor.maximum(_RIVAL_GAIN * finalists.gain[:, 0])[:, None])
+        )
         node, place = is_tried.nonzero().unbind(1)
         if not len(node):
             break
@@ -149,9 +154,9 @@ def grown(rows: StandardRows, cells: RankedColumns, growth: Growth) -> Trees | N
         both = node.repeat_interleave(2, output_size=2 * len(node))
         problem, fold, parent = problem[both], fold[both], fits[both]
         nodes, fits, is_held = fitted(parent, parent.coefficients + moves, steps)
-        finalists = Finalists.of(nodes, fits, cells, growth.least[problem])
+        finalists = Finalists.of(nodes, fits, cells, growth.least[problem]) if place.any() else None
 
-        ahead = finalists.gain[:, 0].clamp(min=0).view(-1, 2).sum(1)
+        ahead = 0 if finalists is None else finalists.gain[:, 0].clamp(min=0).view(-1, 2).sum(1)
         outlook[node, place] = (gain + ahead).where(is_valid, -torch.inf)
         wins = is_valid & (outlook.float().argmax(1)[node] == place)
         splits = Splits(problem[::2], fold[::2], number[node], gain, tests, fits.coefficients.unflatten(0, (-1, 2)))

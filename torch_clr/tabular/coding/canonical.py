@@ -23,6 +23,7 @@ class Canonical:
     ----------
     rows : CodedRows
         Their cells are only those that may enter a condition, and `categorical` marks the categories among them.
+        They hold no predictors, since the searches take only some of those.
     row_of : (N,)
         The canonical row into which each original row went.
     columns, predictors : (C,), (d,)
@@ -73,19 +74,18 @@ def canonical(
     columns = columns[_order_columns(cells[:, columns], target, share)]
     predictors = _order_columns(merged.predictors, target, share)
     predictors = predictors[np.argsort(derived[predictors], kind="stable")]
-    others = cells[:, ~conditional].T
-    merged = replace(merged, cells=cells[:, columns], predictors=merged.predictors[:, predictors])
-
-    order = _order_rows([merged.target, *merged.cells.T, *merged.predictors.T, *others, merged.offset, merged.weight])
+    keys = [*(cells[:, at] for at in columns), *(merged.predictors[:, at] for at in predictors)]
+    order = _order_rows([merged.target, *keys, *cells[:, ~conditional].T, merged.offset, merged.weight])
     order = order[np.random.default_rng(seed).permutation(len(order))]
+    merged = replace(merged, cells=cells[:, columns], predictors=cells[:, :0].copy())
     return Canonical(merged[order], categorical[columns], np.argsort(order)[group], columns, predictors, levels)
 
 
 def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:
     """Return the values with a weighted mean of 0 and a variance of 1, and with 0 in missing cells."""
     present = ~np.isnan(values)
-    offsets = np.where(present, values - np.nanmin(values), 0)
-    offsets = np.where(present, offsets - share @ offsets / share[present].sum(), 0)
+    offsets = np.where(present, values - np.fmin.reduce(values), 0)
+    offsets -= present * (share @ offsets / (share @ present))
     return offsets / (np.sqrt(share @ offsets**2) or 1.0)
 
 
@@ -103,8 +103,8 @@ def _order_levels(cells: np.ndarray, target: np.ndarray, share: np.ndarray) -> t
 def _order_columns(table: np.ndarray, target: np.ndarray, share: np.ndarray) -> np.ndarray:
     """Return the order of the columns by their correlation with the target, with ties broken by higher moments."""
     keys = np.zeros((3, table.shape[1]))
-    for place, cells in enumerate(np.ascontiguousarray(table.T)):
-        values = _standardised(cells, share)
+    for place, cells in enumerate(table.T):
+        values = _standardised(np.ascontiguousarray(cells), share)
         keys[:, place] = share @ (values**2) ** 2, share @ (values * target**2), share @ (values * target)
     return np.lexsort(-np.abs(keys).round(_DECIMALS))
 

@@ -37,6 +37,9 @@ class CodedRows:
         return len(self.target)
 
     def __getitem__(self, rows: np.ndarray) -> "CodedRows":
+        """Return some of the rows. A mask that takes all of them makes no copy."""
+        if rows.dtype == bool and rows.all():
+            return self
         return CodedRows(**{name: values[rows] for name, values in vars(self).items() if values is not None})
 
     @property
@@ -72,10 +75,16 @@ def distinct_rows(cells: np.ndarray, *others: np.ndarray | None) -> tuple[np.nda
     """
     # Rows are compared as bytes, so -0.0 and the many spellings of NaN must go first.
     table = np.column_stack([cells, *(each for each in others if each is not None)])
-    table = np.nan_to_num(table + 0.0, copy=False, nan=np.inf)
+    table = np.add(table, 0.0, out=table) if table.dtype == np.float64 else table + 0.0
+    table[np.isnan(table)] = np.inf
     records = np.ascontiguousarray(table).view(f"V{table.itemsize * table.shape[1]}")[:, 0]
-    _, first, group = np.unique(records, return_index=True, return_inverse=True)
-    return first, group
+    # `np.unique` would make three more copies of the table.
+    order, is_new = records.argsort(kind="stable"), np.arange(len(table)) == 0
+    for column in table.T:
+        is_new[1:] |= (cells := column[order])[1:] != cells[:-1]
+        if is_new.all():
+            break
+    return order[is_new], (is_new.cumsum() - 1)[order.argsort()]
 
 
 @dataclass(frozen=True, eq=False)

@@ -177,6 +177,8 @@ def infer_column(cells: pd.Series, weight: np.ndarray) -> tuple[Column, np.ndarr
 def typical_code(coded: np.ndarray, weight: np.ndarray, is_categorical: bool = False) -> float:
     """Return the weighted median of the cells that are not missing, or the commonest of their categories."""
     present = ~np.isnan(coded)
+    if not (is_categorical or np.ptp(weight)):
+        return np.quantile(coded[present], 0.5, method="lower")
     values, places = np.unique(coded[present], return_inverse=True)
     mass = np.bincount(places, weight[present])
     # The allowance keeps a tie from turning on the scale of the weights.

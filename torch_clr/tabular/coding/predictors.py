@@ -15,6 +15,10 @@ from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.kinds import Column
 
 MAX_PREDICTORS = 1000
+# Levels and curves may take up so many values. Those with clear evidence, in standard errors, may take up many, and
+# always have room for so many predictors.
+_FEW_VALUES, _MANY_VALUES, _LEAST_ROOM, _CLEAR = 2**20, 2**24, 100, 4.0
+_SCREENED_ROWS = 2**14
 # A column is offered with bends if it has this many distinct values, and as a logarithm if it is also this skewed.
 _LEAST_VALUES, _SKEWED = 8, 1.0
 _FINE_KNOTS = (0.03, 0.1, 0.375, 0.625, 0.9, 0.97)  # the quantiles that a finer curve bends at, besides the quartiles
@@ -141,7 +145,7 @@ def candidate_predictors(
 
     `counts` (N,) is the number of independent rows that each row stands for. The numbers and the columns of two values
     come first. Common levels, indicators of missing cells, logarithms of skewed columns and bends at the quartiles
-    follow, as far as the limit on the number of predictors allows. The `finer` columns get more bends, since neither
+    follow. The `finer` columns get more bends, since neither
     conditions nor random effects will shape their curves.
     """
     is_plain = [len(each.levels) <= 2 for each in columns]
@@ -159,7 +163,50 @@ def candidate_predictors(
     if len(plain) + len(derived) > counts.sum():
         # With more candidates than rows, some bends fit the noise, and hide the slopes of the columns themselves.
         derived = [each for each in derived if each.transform != "bend"]
-    return (*plain, *derived)[:MAX_PREDICTORS]
+    return (*plain, *derived)
+
+
+def promising(
+    candidates: Sequence[Predictor], columns: Sequence[Column], table: np.ndarray, z: np.ndarray, named: Collection[str]
+) -> tuple[Predictor, ...]:
+    """Return the `candidates` that a fit has room for, given the (N, C) coded `table` and (N, K) responses `z`.
+
+    A large table keeps the levels and the curves only of the `named` columns, and of those in which they explain most
+    of what straight lines leave.
+    """
+    by_name = {column.name: (column, cells) for column, cells in zip(columns, table.T, strict=True)}
+    derived: dict[str, list[Predictor]] = {}
+    for each in candidates:
+        if each.transform or len(by_name[each.column][0].levels) > 2:
+            derived.setdefault(each.column, []).append(each)
+    count = sum(map(len, derived.values()))
+    if count * len(table) <= _FEW_VALUES and len(candidates) <= MAX_PREDICTORS:
+        return tuple(candidates)
+    rows = np.random.default_rng(0).permutation(np.lexsort(z.T))[:_SCREENED_ROWS]
+
+    def explained(predictors: Sequence[Predictor], targets: np.ndarray) -> np.ndarray:
+        """Return the part of the centred targets that a weak ridge regression on these predictors fits."""
+        design = np.zeros((len(predictors), len(rows)))
+        for values, each in zip(design, predictors, strict=True):
+            values[:] = each.values(by_name[each.column][0], by_name[each.column][1][rows])
+            values[:] = (values - values.mean()) / (values.std() or 1)
+        return np.linalg.solve(design @ design.T + 0.01 * np.eye(len(design)), design @ targets).T.dot(design).T
+
+    plain = [each for each in candidates if each not in derived.get(each.column, ())]
+    residuals = z[rows].clip(*np.quantile(z[rows], [0.001, 0.999], axis=0))
+    residuals -= residuals.mean(0)
+    residuals -= explained(plain, residuals)
+    evidence = {}
+    for name, own in derived.items():
+        gain = np.square(explained([*own, *(each for each in plain if each.column == name)], residuals)).sum()
+        statistic = gain / (residuals.var(0).sum() or 1)
+        evidence[name] = np.inf if name in named else (statistic - len(own)) / np.sqrt(2 * len(own))
+    kept: list[Predictor] = []
+    for name in sorted(derived, key=evidence.__getitem__, reverse=True):
+        room = max(_MANY_VALUES / len(table), _LEAST_ROOM) if evidence[name] > _CLEAR else _FEW_VALUES / len(table)
+        if name in named or len(kept) + len(derived[name]) <= min(room, MAX_PREDICTORS - len(plain)):
+            kept += derived[name]
+    return tuple(filter({*plain, *kept}.__contains__, candidates))
 
 
 def _levels(column: Column, cells: np.ndarray, counts: np.ndarray, least: float) -> list[Predictor]:
@@ -179,14 +226,14 @@ def _curves(column: Column, cells: np.ndarray, weight: np.ndarray, is_fine: bool
     if len(values := np.unique(cells)) < _LEAST_VALUES:
         return [Predictor(column.name, transform="bend", knot=knot) for knot in values[1:-1].tolist() if is_fine]
     name, least, most = column.name, cells.min(), cells.max()
-    quartiles = np.quantile(cells, [0.25, 0.5, 0.75], method="inverted_cdf", weights=weight)
-    fine = np.quantile(cells, _FINE_KNOTS, method="inverted_cdf", weights=weight) if is_fine else ()
+    uneven = weight if np.ptp(weight) else None  # without weights, a quantile needs no sort
+    points = np.quantile(cells, [0.25, 0.5, 0.75, *_FINE_KNOTS * is_fine], method="inverted_cdf", weights=uneven)
     # A knot keeps two digits of the distance between the quartiles, so that it is short.
-    decimals = 1 - int(np.floor(np.log10(quartiles[2] - quartiles[0] or most - least)))
-    knots = sorted({round(float(each), decimals) + 0.0 for each in (*quartiles, *fine)})
+    decimals = 1 - int(np.floor(np.log10(points[2] - points[0] or most - least)))
+    knots = sorted({round(float(each), decimals) + 0.0 for each in points})
     curves = [Predictor(name, transform="bend", knot=knot) for knot in knots if least < knot < most]
     offsets = (cells - np.average(cells, weights=weight)) / (most - least)
-    skewness = np.average(offsets**3, weights=weight) / np.average(offsets**2, weights=weight) ** 1.5
+    skewness = np.average(offsets**2 * offsets, weights=weight) / np.average(offsets**2, weights=weight) ** 1.5
     if column.kind == "number" and least >= 0 and skewness > _SKEWED:
         knot = 0.0 if least > 0 else -1.0
         curves.insert(0, Predictor(name, transform="log", knot=knot, floor=float(least - knot) / 100))

@@ -17,7 +17,7 @@ from torch_clr.support.notices import FitWarning, unknown_column
 from torch_clr.tabular.coding.chunks import Chunk, as_frame, has_names
 from torch_clr.tabular.coding.coded import CodedRows, input_tensors
 from torch_clr.tabular.coding.kinds import Column
-from torch_clr.tabular.coding.predictors import Predictor, candidate_predictors, plain_predictors
+from torch_clr.tabular.coding.predictors import MAX_PREDICTORS, Predictor, candidate_predictors, plain_predictors
 from torch_clr.tabular.coding.usable import UsableTable, named_columns
 
 
@@ -174,7 +174,9 @@ class Coding:
             warnings.warn(notice, FitWarning, stacklevel=2)
         numbers = [each.name for each in usable.columns if each.kind == "number"]
         sources = *usable.part(usable.regressors if select or regress_on is not None else numbers), rows.weight
-        predictors = candidate_predictors(*sources) if select else plain_predictors(*sources, usable.regressors)
+        predictors = (
+            candidate_predictors(*sources)[:MAX_PREDICTORS] if select else plain_predictors(*sources, usable.regressors)
+        )
         return cls(
             Schema(usable.names, has_names(frame), usable.columns, predictors), columns_of(columns), usable.notices
         )

@@ -20,14 +20,15 @@ from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, fo
 from torch_clr.support.notices import ArgumentError, reported_by_caller
 from torch_clr.support.status import Status
 from torch_clr.support.transforming import no_derivatives
-from torch_clr.tabular.coding.coded import ALWAYS, CodedCondition, CodedRows, as_tensor
+from torch_clr.tabular.coding.coded import ALWAYS, CodedCondition, CodedRows, as_tensor, input_tensors
 from torch_clr.tabular.fitting.fit_equations import EquationFitter
 from torch_clr.tabular.fitting.training_table import TrainingTable
 
 MIN_ROWS = 20
 ROUNDING = 1e-9  # a share of the weight may fall this far short of mu through rounding alone
 _MAX_CANDIDATES = 10
-_MAX_SEARCH_ROWS = 2**15
+_MAX_SEARCH_ROWS, _MANY_COLUMNS = 2**15, 64  # with more columns, the search for segments sees half as many rows
+_BATCH_CELLS = 2**23  # about the most predictors' values in one batch of searches
 SCREENED = (
     "The table is wide, so the search screened its columns, and may have missed a rule that shows only in a pair "
     "of them."
@@ -86,11 +87,14 @@ class ConditionFinder:
         weights = rows.weight * (
             np.array([np.bincount(searched, weight * each) for each in counts]) / np.bincount(searched, weight)
         )
-        rows = replace(rows, predictors=self._search_predictors([job.train for job in jobs.values()]))
-        if self.parameters.max_segments:
-            lists = self._partitions(rows, weights)
-        else:
-            lists = self._rule_lists(rows, weights, np.array([job.mu for job in jobs.values()]))
+        trains, mus, lists = [job.train for job in jobs.values()], np.array([job.mu for job in jobs.values()]), []
+        step = _BATCH_CELLS // (self.sample.rows.predictors.size + 1) + 1
+        for some in (slice(start, start + step) for start in range(0, len(jobs), step)):
+            own = replace(rows, predictors=self._search_predictors(trains[some]))
+            if self.parameters.max_segments:
+                lists += self._partitions(own, weights[some])
+            else:
+                lists += self._rule_lists(own, weights[some], mus[some])
         for found in lists:
             found.conditions[:] = map(self._restored, found.conditions)
             found.candidates[:] = map(self._restored, found.candidates)
@@ -160,17 +164,19 @@ class ConditionFinder:
         """Return each problem's ordered conditions that partition its rows. The last always holds."""
         given, family, most = self.parameters, self.parameters.family, self.parameters.max_segments or 1
         # The rows are in random order, so the first of them are a sample.
-        weights = weights * ((weights > 0).cumsum(1) <= _MAX_SEARCH_ROWS)
-        searched = slice(np.flatnonzero(weights.any(0))[-1] + 1)
-        x, y, z, _ = rows.tensors()
-        added, labels = as_tensor(rows.offset), None if self.blocks is None else as_tensor(self.blocks)
+        size = _MAX_SEARCH_ROWS // (1 if len(self.categorical) <= _MANY_COLUMNS else 2)
+        weights = weights * ((weights > 0).cumsum(1) <= size)
+        count = np.flatnonzero(weights.any(0))[-1] + 1
+        (x, y), z = input_tensors(rows.cells[:count], rows.predictors[..., :count, :]), as_tensor(rows.target[:count])
+        added, labels = as_tensor(rows.offset[:count]), None if self.blocks is None else as_tensor(self.blocks[:count])
         z, offset = (family.link(z) - added, None) if family.is_quadratic else (z, added)
-        inputs = Inputs(x, y, z, as_tensor(weights), True, offset, labels).take(searched)
+        inputs = Inputs(x, y, z, as_tensor(weights[:, :count]), True, offset, labels)
         equation = None if given.fitter is None or family.has_classes else source_equation(given.fitter, family)
-        problems = replace(single_rows(inputs), equation=equation)
+        problems, dim = replace(single_rows(inputs), equation=equation), y.shape[-1]
+        del y, inputs  # a large table has no room for a second copy
         columns = Columns(len(self.categorical) or 1, self.categorical)
         lists = found_conditions(columns, problems, family, most, given.random_state, self._progress)
-        notices = _notices(Status.SCREENED) * (y.shape[-1] > MAX_SEARCH_PREDICTORS + 1 and most > 1)
+        notices = _notices(Status.SCREENED) * (dim > MAX_SEARCH_PREDICTORS + 1 and most > 1)
         lists = [[*(each.terms for each in found), ALWAYS] for found in lists]
         return [FoundConditions(conditions, conditions[:1], notices) for conditions in lists]
 
@@ -204,21 +210,25 @@ class ConditionFinder:
         A search gets only the bends that the global fit of its own training rows has chosen. One more predictor is the
         sum of that fit's random effects, since the search would otherwise spend its conditions on sets of levels.
         """
-        table, cells = self.table.canonical, self.sample.rows.cells[self._in_sample]
+        order, rows = self.table.canonical.predictors, self.sample.rows
         if not (self.parameters.select or self.table.blocks):
-            return table.rows.predictors
-        offered, own = [self.schema.predictors[place] for place in table.predictors], {}
+            return rows.predictors[np.ix_(self._in_sample, order)]
+        offered, everyone, own = [self.schema.predictors[place] for place in order], np.ones((1, len(rows)), bool), {}
         for key, train in {each.tobytes(): each for each in trains}.items():
             fit = self.fitter.global_fit(train)
             in_blocks = {each.column for each in fit.predictors if each.is_indicator and each not in offered}
             is_level = [each.is_indicator and each.column in in_blocks for each in fit.predictors]
-            effects = fit.terms(self.schema, cells, np.ones((1, len(cells)), bool))[:, is_level].sum(1)
-            is_wanted = np.array([each.transform != "bend" or each in fit.predictors for each in offered], bool)
-            own[key] = np.column_stack([table.rows.predictors * is_wanted, effects])
-        is_used = np.any([each.any(0) for each in own.values()], axis=0)
-        is_used[: (~self.table.is_derived).sum()] = True
-        by_job = [own[each.tobytes()][:, is_used] for each in (trains if len(own) > 1 else trains[:1])]
-        return np.array(by_job) if len(own) > 1 else by_job[0]
+            effects = fit.terms(self.schema, rows.cells, everyone)[:, is_level].sum(1)[self._in_sample]
+            own[key] = [each.transform != "bend" or each in fit.predictors for each in offered], effects
+        is_used = np.any([is_wanted for is_wanted, _ in own.values()], axis=0)
+        has_effects = any(effects.any() for _, effects in own.values())
+        by_job = [own[each.tobytes()] for each in (trains if len(own) > 1 else trains[:1])]
+        predictors = np.empty((len(by_job), len(self._in_sample), is_used.sum() + has_effects))
+        for values, (is_wanted, effects) in zip(predictors, by_job, strict=True):
+            values[:, : is_used.sum()] = rows.predictors[np.ix_(self._in_sample, order[is_used])]
+            values[:, : is_used.sum()] *= np.array(is_wanted, bool)[is_used]
+            values[:, is_used.sum() :] = effects[:, None]
+        return predictors if len(own) > 1 else predictors[0]
 
     def _parsed(self, text: str, target: str) -> CodedCondition:
         """Return the user's own condition, which may read only the usable columns."""

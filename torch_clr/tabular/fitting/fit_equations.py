@@ -187,7 +187,8 @@ class EquationFitter:
     ) -> EquationSet:
         """Return the equation's fit to each of the (S, n) masks, in the family and under the constraints."""
         (equation, lift), family = self._constrained(equation, predictors), self.parameters.family
-        _, y, z, weight = (rows if lift is None else replace(rows, predictors=rows.predictors @ lift)).tensors()
+        design = rows.predictors if lift is None else rows.predictors @ lift
+        _, y, z, weight = replace(rows, cells=rows.cells[:, :0], predictors=design).tensors()
         given = y[None], z[None], as_tensor(masks) * weight
         with reported_by_caller():
             if family.has_classes:
@@ -271,7 +272,7 @@ class Straightening:
         The bends of the `monotonic` columns stay as they are, since the constraints are on those very pieces.
         """
         lines = {each.column: place for place, each in enumerate(predictors) if each == Predictor(each.column)}
-        design, bends = design.copy(), []
+        design, bends = design.copy() if len(masks) else design, []
         for place, bend in enumerate(predictors):
             for part, mask in enumerate(masks if bend.transform == "bend" and bend.column not in monotonic else ()):
                 offsets = design[mask, lines[bend.column]] - bend.knot

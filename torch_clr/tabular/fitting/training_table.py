@@ -12,13 +12,20 @@ from torch_clr.support.notices import listing
 from torch_clr.tabular.coding.canonical import canonical
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
-from torch_clr.tabular.coding.predictors import MOST_LEVELS, Predictor, candidate_predictors, plain_predictors
+from torch_clr.tabular.coding.predictors import (
+    MOST_LEVELS,
+    Predictor,
+    candidate_predictors,
+    plain_predictors,
+    promising,
+)
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.coding.usable import UsableTable, column_notices, fenced
 from torch_clr.tabular.fitting.constraints import Constraints
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.validation.folding import Sample
 
+_MOST_CELLS = 10**8  # rows times columns and predictors, with which a fit stays within 8 GB
 _ROWS_OF_A_CLASS = 5
 _NAMED_ROWS = 10  # the most outliers that a notice lists
 _ROWS_FOR_EACH_VALUE = 3  # whole numbers are also offered as levels if they repeat this often on average
@@ -30,7 +37,7 @@ class TrainingTable:
     Attributes
     ----------
     schema, rows : Schema, CodedRows
-        The table's own rows. Their predictors are the candidates that the equations may choose from.
+        The table's own rows, without predictors. The schema has the candidates that the equations may choose from.
     sample : Sample
         The distinct rows, on the table's own columns. Folds and equations use them.
     canonical : Canonical
@@ -54,6 +61,7 @@ class TrainingTable:
         not_in_conditions: Collection[str],
         classes: tuple[Value, ...] | None = None,
     ) -> None:
+        _require_room(*chunk.frame.shape)
         mentioned = mentioned_columns(parameters.condition or "", list(chunk.frame.columns))
         constraints = Constraints.of(parameters, list(chunk.frame.columns), mentioned)
         chosen = [*mentioned, *constraints.names]
@@ -61,7 +69,9 @@ class TrainingTable:
         usable = replace(usable, endless=usable.endless | set(not_in_conditions))
         usable = _with_fences(usable, chunk, parameters) if parameters.select else usable
         self.constraints, usable = constraints.on_table(usable, chunk.frame)
-        predictors, self.blocks = constraints.offered(*_offered(usable, parameters), usable.columns)
+        predictors, self.blocks = constraints.offered(
+            *_offered(usable, chunk, parameters, constraints.names), usable.columns
+        )
         self.parameters, self.endless, self.notices = parameters, usable.endless, usable.notices
         self.classes = classes
         if classes is not None and parameters.family.has_classes:
@@ -69,7 +79,9 @@ class TrainingTable:
                 classes, np.bincount(chunk.target.astype(int), usable.evidence.pieces, len(classes))
             )
         self.schema, self._index = Schema(usable.names, named, usable.columns, predictors), chunk.frame.index
-        self.rows = rows = self.schema.coded_rows(usable.cells, chunk)
+        _require_room(len(chunk), len(usable.columns) + len(predictors))
+        rows = self.schema.coded_rows(usable.cells, chunk)
+        self.rows = replace(rows, predictors=np.empty((len(rows), 0)))
         self.is_derived = np.array([(each.transform or each.level) is not None for each in predictors], bool)
 
         # A row of frequencies is spelled out, so that the folds and the searches see the rows that it stands for.
@@ -82,7 +94,7 @@ class TrainingTable:
         conditional = np.isin([each.name for each in usable.columns], [*usable.conditional - {*not_in_conditions}])
         self.canonical = canonical(rows, copies, categorical, conditional, seed, self.is_derived)
         sample = Sample.of(rows, self.canonical.row_of, relations, seed, parameters.family)
-        self._spelled_out, self._sampled_as = rows, sample.row_of
+        self._spelled_out, self._sampled_as = replace(rows, predictors=np.empty((len(rows), 0))), sample.row_of
         self.sample = replace(sample, row_of=sample.row_of[pieces.cumsum() - pieces])
 
     def table_rows(self, train: np.ndarray) -> CodedRows:
@@ -112,14 +124,34 @@ def _rare_classes(classes: tuple[Value, ...], rows: np.ndarray) -> tuple[str, ..
     return (f"A class has fewer than {_ROWS_OF_A_CLASS} rows: {listing(rare)}. If a label is mistyped, correct it.",)
 
 
-def _offered(usable: UsableTable, parameters: Parameters) -> tuple[tuple[Predictor, ...], list[str]]:
+def _require_room(rows: int, width: int) -> None:
+    """Raise a ValueError if so many rows of so many columns and predictors are too large to fit at once."""
+    if rows * width > _MOST_CELLS:
+        raise ValueError(
+            f"{rows:,} rows of {width:,} columns and predictors are past the limit of {_MOST_CELLS:,} values for one "
+            f"fit: drop columns, or give fit_chunks a sample_rows (--sample-rows) of {_MOST_CELLS // (3 * width):,}"
+        )
+
+
+def _responses(chunk: Chunk, parameters: Parameters) -> np.ndarray:
+    """Return the target as (N, K) numbers that a line could fit. Classes give one for each, the commonest first."""
+    family, rates = parameters.family, chunk.target if chunk.exposure is None else chunk.target / chunk.exposure
+    if family.has_classes:
+        return 1.0 * (rates[:, None] == np.argsort(-np.bincount(rates.astype(int)), kind="stable"))
+    return (family.link(as_tensor(rates)).numpy() if family.is_quadratic else rates)[:, None]
+
+
+def _offered(
+    usable: UsableTable, chunk: Chunk, parameters: Parameters, named: Collection[str]
+) -> tuple[tuple[Predictor, ...], list[str]]:
     """Return the predictors on offer, and the names of the columns whose levels are offered as random effects."""
     (columns, cells), counts = usable.part(usable.regressors), usable.evidence.counts
     takes_blocks = parameters.fitter is None and parameters.max_predictors is None
     if parameters.select:
         pairs = zip(columns, cells.T, strict=True)
         blocks = [each.name for each, own in pairs if _repeats(each.within_fences(own), counts, each.kind)]
-        return candidate_predictors(columns, cells, counts, dict(parameters.monotonic_cst or ())), blocks * takes_blocks
+        candidates = candidate_predictors(columns, cells, counts, dict(parameters.monotonic_cst or ()))
+        return promising(candidates, columns, cells, _responses(chunk, parameters), named), blocks * takes_blocks
     blocks = [each.name for each in columns if len(each.levels) > MOST_LEVELS] * takes_blocks
     spelled_out = set(usable.regressors if parameters.regress_on else ()) - set(blocks)
     return plain_predictors(columns, cells, counts, spelled_out), blocks
@@ -131,11 +163,8 @@ def _with_fences(usable: UsableTable, chunk: Chunk, parameters: Parameters) -> U
     columns, cells = usable.part(
         each.name for each in usable.columns if each.name in regressors and not each.categorical
     )
-    family, rates = parameters.family, chunk.target if chunk.exposure is None else chunk.target / chunk.exposure
-    response = family.link(as_tensor(rates)).numpy() if family.is_quadratic else rates
-    if family.has_classes:
-        # Labels have no scale, so far cells are judged by the commonest class alone.
-        response = 1.0 * (chunk.target == np.bincount(chunk.target.astype(int)).argmax())
+    # Labels have no scale, so far cells are judged by the commonest class alone.
+    response = _responses(chunk, parameters)[:, 0]
     endless = regressors if parameters.extrapolate else usable.endless
     columns, endless = fenced(columns, cells, response, usable.evidence.counts, endless)
     reason = "the target does not follow those far cells, so they count as missing in the equations"

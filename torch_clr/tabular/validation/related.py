@@ -44,7 +44,7 @@ def near_copies(cells: np.ndarray, target: np.ndarray) -> np.ndarray | None:
     if len(first) <= _LEAST_ORIGINALS or not cells.shape[1]:
         return None
     cells, ranks, best = cells[first], rankdata(target[first]), np.arange(len(first))
-    codes = np.array([pd.factorize(column, use_na_sentinel=False)[0] for column in cells.T])
+    codes = np.array([pd.factorize(column, use_na_sentinel=False)[0].astype(np.int32) for column in cells.T])
     order = np.argsort(-codes.max(1), kind="stable")
     varied = order[codes.max(1)[order] >= _MANY_VALUES][:_MOST_COLUMNS]
     for labels in (*_equal_but_for_stamps(codes[order]), *_equal_but_for_jitter(cells[:, varied])):
