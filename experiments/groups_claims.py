@@ -2,13 +2,26 @@
 
 import time
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 
+import numpy as np
 import torch
 
 import torch_clr as clr
 from experiments.config import from_command_line
 from experiments.measure import one_thread, print_table
+
+NOISES = {
+    "normal": lambda random, size: random.normal(size=size),
+    "lognormal": lambda random, size: random.lognormal(0, 2, size),
+    "Student's t₂": lambda random, size: random.standard_t(2, size),
+}
+CLOUDS = {
+    "all zero": lambda normal: 0 * normal,
+    "normal": lambda normal: 1.5 * normal,
+    "sphere": lambda normal: 3 * normal / np.linalg.norm(normal, axis=-1, keepdims=True),
+    "lognormal": np.exp,
+}
 
 
 @dataclass(frozen=True)
@@ -17,6 +30,7 @@ class Config:
     first_seed: int
     cases: list[tuple[int, int, int, list[float], float]]
     timed_groups: list[int]
+    shapes: list[tuple[int, int, int]]
 
 
 def trial(groups: int, rows: int, dim: int, shares: list[float], mu: float, seed: int) -> tuple[bool, bool, int, int]:
@@ -34,6 +48,19 @@ def trial(groups: int, rows: int, dim: int, shares: list[float], mu: float, seed
     return int(found.valid.sum()) == len(shares), close, missed, added
 
 
+def claims(shape: tuple[int, int, int], cloud: str, noise: str, share: float, trials: int) -> int:
+    """The trials with a claim or, if a `share` of the groups follow one equation, with a claim of those groups."""
+    (groups, rows, dim), random = shape, np.random.default_rng(0)
+    group, planted = np.arange(groups).repeat(rows), np.arange(groups) < share * groups
+    own = CLOUDS[cloud](random.normal(size=(trials, groups, dim)))
+    own[:, planted] = own[:, :1]
+    y = np.concatenate([random.normal(size=(trials, len(group), dim - 1)), np.ones((trials, len(group), 1))], -1)
+    z = (y * own[:, group]).sum(-1) + 0.3 * NOISES[noise](random, y.shape[:2])
+    found = clr.GroupedRegression(0.1)(*map(torch.from_numpy, (group, y, z)))
+    is_right = 2 * found.members[..., planted].sum(-1) > found.members.sum(-1)
+    return int((is_right if share else found.valid).any(1).sum())
+
+
 def seconds(groups: int, seed: int) -> float:
     data = clr.datasets.planted_groups(groups, rows=4, seed=seed)
     began = time.process_time()
@@ -49,6 +76,17 @@ def main(config: Config) -> None:
     print(f"Of {config.trials} trials:\n")
     results = ["right count", "within twice the least error", "members missed", "members added"]
     print_table(["groups", "rows", "d", "shares", "mu", *results], table)
+    counts = []
+    for cloud, noise in product(CLOUDS, NOISES):
+        shares = (0.0,) if cloud == "all zero" else (0.0, 0.25)
+        found = [
+            " / ".join(str(claims(shape, cloud, noise, share, config.trials)) for share in shares)
+            for shape in config.shapes
+        ]
+        counts.append([cloud, noise, *found])
+    print_table(
+        ["own equations", "noise", *("{} groups of {} rows, d = {}".format(*each) for each in config.shapes)], counts
+    )
     times = [sorted(seconds(groups, seed) for seed in seeds[:3])[len(seeds[:3]) // 2] for groups in config.timed_groups]
     ratios = ["", *(later / earlier for earlier, later in pairwise(times))]
     print_table(["groups", "CPU seconds", "over the row above"], zip(config.timed_groups, times, ratios, strict=True))

@@ -213,3 +213,23 @@ def test_gaps_between_labels_change_nothing_and_huge_ones_are_refused():
     for call in (module, plain.assign):
         with pytest.raises(ValueError, match=r"40 labels up to 7,800,000.*without gaps"):
             call(SMALL.group * 200_000, SMALL.y, SMALL.z)
+
+
+@pytest.mark.parametrize("kind", ["skewed noise", "Cauchy noise", "a circle", "a skewed cloud"])
+def test_nothing_is_claimed_whatever_the_noise_and_the_cloud(kind):
+    generator, group = torch.Generator().manual_seed(0), torch.arange(100).repeat_interleave(6)
+    y, noise, own = (torch.randn(4, *shape, generator=generator).double() for shape in ((600, 2), (600,), (100, 2)))
+    y[..., 1] = y[..., 1] if kind == "a circle" else 1
+    own = 3 * own / own.norm(dim=-1, keepdim=True) if kind == "a circle" else own.square()
+    z = {"skewed noise": (2 * noise).exp(), "Cauchy noise": noise / noise.flip(1).roll(7, 1)}
+    found = clr.GroupedRegression(0.1)(group, y, z.get(kind, (y * own[:, group]).sum(-1) + 0.3 * noise))
+    assert not found.valid.any()
+
+
+def test_no_eigenproblem_has_more_matrices_than_cusolver_takes(monkeypatch):
+    sizes, eigh = [], torch.linalg.eigh
+    monkeypatch.setattr("torch_clr.solvers.problem.MOST_MATRICES", 16)
+    monkeypatch.setattr(torch.linalg, "eigh", lambda each: sizes.append(each.shape[:-2].numel()) or eigh(each))
+    data = clr.datasets.planted_groups(groups=60, rows=6, dim=4)
+    assert torch.equal(clr.GroupedRegression(0.2)(data.group, data.y, data.z).members[0], data.members[0])
+    assert max(sizes) == 16

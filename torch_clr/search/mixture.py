@@ -41,6 +41,7 @@ _ROUNDS, _LATER_ROUNDS = 15, 8  # of EM
 _DOUBT = 2.0  # the log likelihood ratio that it takes to refute one equation for all groups
 # The log likelihood ratios by which an equation's members must outnumber a smooth cloud's: always, and if in doubt.
 _STANDS_OUT, _CLEARLY = 3.0, 8.5
+_FEW_GROUPS = 80
 _BEYOND_SHUFFLED = 3.0  # a constant must fit this many times as many real groups as groups of shuffled rows
 _MOST_MEMBERS = 0.9  # the quantile of the members' distances from an equation that counts as their edge
 _WORST = 100.0  # a member's loss is at most this many times the typical noise
@@ -400,13 +401,16 @@ class MixtureSearch:
         flat = TermLosses(self.flat.pooled(members.double()), valid)
         has_slopes = cost * rows ** (2 * dim / rows) < flat.at(flat.least_squares()) * mass.sum(-1)
         prominence = self._prominence(shared.points, members, left)
-        # Other stretches that beat the background without standing out show that the cloud is not normal.
+        # Other stretches that beat the background without standing out show that the cloud is not normal. A
+        # constant is in doubt too.
         is_stretch = valid & (evidence > 0) & (prominence < _CLEARLY) & members.any(-1)
         is_apart = 4 * members.double() @ members.double().mT < members.sum(-1)[:, None]
         is_doubtful = (is_apart & is_stretch[:, None]).any(-1) | ~has_slopes
         # The test is waived as the members become the majority, since too few others are then left to tell.
         waiver = (2 - 4 * members.sum(-1) / count.clamp(min=1)).clamp(0, 1)
-        passes &= prominence >= torch.where(is_doubtful, _CLEARLY, _STANDS_OUT) * waiver
+        # In a plane a cloud is easily a curve, and a few groups can't show that by other stretches.
+        least = _STANDS_OUT * (1 + ((count < _FEW_GROUPS) & (dim <= 2)))
+        passes &= prominence >= least.where(~is_doubtful, _CLEARLY) * waiver
         if (passes & ~has_slopes).any():
             passes &= has_slopes | self._beats_shuffled(shared.points, members, left)
         best = evidence.where(passes, -torch.inf).argmax(1, keepdim=True)

@@ -225,6 +225,7 @@ class FiguresData:
     units: str | None
     new_unit_error: EstimateData | None
     exposure_scale: tuple[float, float] | None
+    exposure_levels: tuple[tuple[float, ...], ...]
     accuracy: EstimateData | None
 
 

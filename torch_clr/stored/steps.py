@@ -70,7 +70,7 @@ _ADDED_IN_3: dict[str, Data] = {
     "rule figures": {"observed": None, "predicted": None, "bias": None},
 }
 _FIGURES_IN_4 = dict.fromkeys(("accuracy", "constant_error_all", "units", "new_unit_error", "exposure_scale"))
-_FIGURES_IN_4 |= {"by_column": ()}
+_FIGURES_IN_4 |= {"by_column": (), "exposure_levels": ()}
 _ADDED_IN_4: dict[str, Data] = {
     "model": {"distributions": (), "profiles": ()},
     "calibration point": {"event": None},

@@ -27,18 +27,17 @@ from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_
 from torch_clr.tabular.validation.diagnostics import (
     contrasts_of,
     family_notice,
-    series_notice,
     skew_notice,
     stability_of,
 )
 from torch_clr.tabular.validation.folding import Fold, Run, Sample, trial_of
-from torch_clr.tabular.validation.related import unit_column
+from torch_clr.tabular.validation.related import series_column, unit_column
 from torch_clr.tabular.validation.verdict import PATH, certify
-from torch_clr.tabular.validation.widening import with_intervals, with_new_units, with_profiles
+from torch_clr.tabular.validation.widening import with_intervals, with_later_rows, with_new_units, with_profiles
 
 # A point of the curve runs only as many folds as it takes to hold out this many rows.
 _CURVE_ROWS = 1000
-_UNIT_FOLDS = 5  # the most folds that hold out whole units of a panel
+_FURTHER_FOLDS = 5  # the most folds that hold out whole units of a panel, or the later rows of a series
 # Resamples of fewer rows, groups or stretches of time than this are much the same table, and so look stable.
 _LEAST_RESAMPLED = 5
 _UNITS = {"at random": "distinct rows", "by group": "groups", "by time": "times"}
@@ -158,8 +157,6 @@ def fit_model(
     if parameters.family == Normal() and model.searched:
         seeks_least_error = not (parameters.objective.compares_equations or model.covers_all)
         notices += family_notice(sample.rows) + (skew_notice(sample.rows) if seeks_least_error else [])
-    if sample.split == "at random" and (plan.folds or plan.last.test.any()):
-        notices += series_notice(sample.rows, model, residuals(model.family, sample.rows, final.global_linear))
     resampled = [each.conditions for key, each in found.items() if key[0] == "resample"]
     model = replace(
         model,
@@ -172,7 +169,7 @@ def fit_model(
     model, trial = with_profiles(model, sample.rows[train]), None
     if plan.last.test.any() or plan.folds:
         model, runs = _measured(model, sample, plan, found, final)
-        model = _with_units(with_intervals(model, sample, runs), sample, plan, mu, final)
+        model = _with_related_rows(with_intervals(model, sample, runs), sample, plan, mu, final)
         trial = trial_of(sample, runs)
     kept = with_distributions(with_used_labels(model, training.rows), model, sample.rows[train], final.rule[train])
     if trial is None or kept.figures is None:
@@ -213,15 +210,28 @@ def _measured(
     return replace(model, figures=figures), runs
 
 
-def _with_units(model: Model, sample: Sample, plan: _Plan, mu: float, final: Run) -> Model:
-    """Return the model with figures for new units too, from folds of whole units, if its rows are a panel."""
-    train, parameters = plan.last.train, plan.parameters
-    if sample.split == "by group" or (name := unit_column(model, sample.rows[train])) is None:
-        return model
-    units = replace(sample, time=None, listed=None).grouped(
-        sample.rows.cells[:, model.place(name)], parameters.random_state
-    )
-    folds = units.folds(min(parameters.folds or _UNIT_FOLDS, _UNIT_FOLDS), train)
-    jobs = {("fold", mu, at): Job(fold.train, mu) for at, fold in enumerate(folds)}
-    found = plan.finder.find(jobs) if model.searched else dict.fromkeys(jobs, FoundConditions(model.conditions, [], []))
-    return with_new_units(model, units, name, plan.runs(found, folds, mu, final))
+def _with_related_rows(model: Model, sample: Sample, plan: _Plan, mu: float, final: Run) -> Model:
+    """Return the model measured on new units too if its rows are a panel, and on later rows if they are a series."""
+    train, parameters, cells = plan.last.train, plan.parameters, sample.rows.cells
+    plain = replace(sample, time=None, listed=None)
+
+    def runs_of(related: Sample) -> list[Run]:
+        folds = related.folds(min(parameters.folds or _FURTHER_FOLDS, _FURTHER_FOLDS), train)
+        jobs = {("fold", mu, at): Job(fold.train, mu) for at, fold in enumerate(folds)}
+        given = dict.fromkeys(jobs, FoundConditions(model.conditions, [], []))
+        return plan.runs(plan.finder.find(jobs) if model.searched and jobs else given, folds, mu, final)
+
+    if sample.split != "by group" and (name := unit_column(model, sample.rows[train])) is not None:
+        units = plain.grouped(cells[:, model.place(name)], parameters.random_state)
+        model = with_new_units(model, units, name, runs_of(units))
+    residual = residuals(model.family, sample.rows, final.global_linear)
+    if sample.split == "at random" and (name := series_column(model, sample.rows, residual)) is not None:
+        if model.has_intervals and name in model.readers:
+            series = plain.in_time(np.unique(cells[:, model.place(name)], return_inverse=True)[1])
+            model = with_later_rows(model, series, runs_of(series))
+        notice = (
+            f"This looks like a time series: rows that are close in {name!r} have similar residuals. The figures are "
+            "for dates among the training rows'. For the figures of later rows, pass time (--time)."
+        )
+        model = replace(model, notices=(*model.notices, notice))
+    return model

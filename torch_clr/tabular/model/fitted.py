@@ -21,7 +21,7 @@ from torch_clr.tabular.coding.schema import Coding, Schema, columns_of
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.measures import Certificate, Contrast, Distribution, Figures, Stability
 from torch_clr.tabular.model.parameters import SCALES, scale_of, with_objects
-from torch_clr.tabular.model.profiles import ColumnProfile, is_new
+from torch_clr.tabular.model.profiles import LEVELS, ColumnProfile, is_new
 from torch_clr.tabular.model.residuals import curvature, interval, leading_log_odds
 from torch_clr.tabular.model.rules import Rule, Totals, applied, as_rule_model
 
@@ -242,8 +242,14 @@ class Model(Schema):
     def radii(self, rule: np.ndarray, offset: np.ndarray, level: float) -> np.ndarray:
         """Return the largest residual within an ordinary row's interval, from its rule and its log exposure."""
         assert self.figures is not None
-        radii = np.array([*(each.radius(level) for each in self.figures.rules), np.nan])
-        return radii[rule] * self.figures.scale_at(np.exp(offset))
+        figures, levels = self.figures, np.full(len(rule), level)
+        if figures.exposure_levels:
+            needed = [np.interp(level, (0, *LEVELS), (0, *each[1:])) for each in figures.exposure_levels]
+            levels = np.interp(offset, [each[0] for each in figures.exposure_levels], needed)
+        levels, places = np.unique(np.ceil(levels * 100 - 1e-9) / 100, return_inverse=True)
+        # A band may need a level that the rule's rows can't vouch for. It then gets the highest that they can.
+        radii = [[each.radius(min(own, max(level, len(each.radii) / 100))) for own in levels] for each in figures.rules]
+        return np.array([*radii, [np.nan] * len(levels)])[rule, places] * figures.scale_at(np.exp(offset))
 
     def _profiled(self, rows: "Located") -> Iterator[tuple[ColumnProfile, np.ndarray, np.ndarray]]:
         """Yield each profile with its column's cells, and the mask of the rows whose predictions read those."""

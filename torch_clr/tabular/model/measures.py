@@ -263,6 +263,9 @@ class Figures:
         All the other figures are then for new rows of known units.
     exposure_scale : (float, float), optional
         The exposure for which the rules' `radii` hold, and the power of the exposure by which they grow.
+    exposure_levels : tuple of tuple of float
+        For each band of exposures, their mean logarithm, and then the levels of the `radii` that hold 50, 80, 90, 95
+        and 99% of its rows.
     accuracy : Estimate, optional
         With several classes, the share of the rows whose most probable class is the right one.
     """
@@ -294,6 +297,7 @@ class Figures:
     units: str | None = None
     new_unit_error: Estimate | None = None
     exposure_scale: tuple[float, float] | None = None
+    exposure_levels: tuple[tuple[float, ...], ...] = ()
 
     def scale_at(self, exposure: np.ndarray) -> np.ndarray:
         """Return the factor on the rules' `radii` at each of these exposures."""
@@ -388,6 +392,8 @@ class NewRowFigures(Figures):
     @property
     def statement(self) -> str:
         """Whether the rows have drifted, and then the verdict and its reason, in words."""
+        if self.has_worsened and self.refit_error is None:
+            return f"The error has risen since training, so it may help to refit the model. {super().statement}"
         return _DRIFT[self.has_worsened, self.refit_helps] + super().statement
 
 

@@ -28,7 +28,8 @@ class ColumnProfile:
     ends : (float, float), optional
         The range of a number or a date, rounded outwards.
     missing, new : tuple of float
-        The widening at each of `LEVELS` for a missing cell, and for a new level. They are empty if they are unknown.
+        The widening at each of `LEVELS` for a missing cell, and for a new level or, in a time series, a later
+        date. They are empty if they are unknown.
     slope : float
         The column's effect over the width of its range.
     doubts : (float, float)
@@ -55,7 +56,9 @@ class ColumnProfile:
         missing, new = (
             np.interp(level, (0, *LEVELS), (0, *each)) if each else np.nan for each in (self.missing, self.new)
         )
-        return np.where(np.isnan(cells), missing, widening + np.where(is_new(schema, self.column, cells), new, 0))
+        is_later = self.ends is not None and bool(self.new) and cells > self.ends[1]
+        widening = widening + np.where(is_new(schema, self.column, cells) | is_later, new, 0)
+        return np.where(np.isnan(cells), missing, widening)
 
 
 def listed_codes(schema: Schema, name: str) -> list[float]:

@@ -168,6 +168,8 @@ def _flaws(model: Model) -> Iterator[str]:
     if model.figures is not None:
         if model.figures.exposure_scale is not None and model.figures.exposure_scale[0] <= 0:
             yield "the usual exposure is not above zero"
+        if any(len(each) != 1 + len(LEVELS) for each in model.figures.exposure_levels):
+            yield "a band of exposures lacks its levels"
         if [len(rule.term_errors) for rule in model.figures.rules] != [len(rule.terms) for rule in model.rules]:
             yield "its held-out figures are not those of its rules"
         if any([0, *rule.radii] != sorted([0, *rule.radii]) for rule in model.figures.rules):

@@ -1,14 +1,13 @@
 """Describe a fit beyond its errors.
 
 The resamples tell how stable its rules are, and the contrasts how the covered rows differ from the rest. The notices
-report signs that the table wants other arguments: another family, or folds by time.
+report signs that the table wants other arguments: another family, or the log scale.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import rankdata
 
 from torch_clr.rules.literals import Split, covered_rows
 from torch_clr.rules.named import Disjunction
@@ -22,8 +21,6 @@ _SAME_ROWS, _USUALLY = 0.75, 0.8
 # So many columns are compared, of those in which some share of the rows differs by this much.
 _CONTRASTS, _LEAST_GAP = 6, 0.05
 _LEAST_ROWS = 60
-# Residuals whose ranks correlate this much between neighbours in time make random folds too hopeful.
-_ALIKE = 0.5
 # A count is usually no larger than this, and has the first share of zeros at least. A cost has the second.
 _SMALL_COUNT, _FEW_ZEROS, _MANY_ZEROS = 20, 0.05, 0.1
 
@@ -134,19 +131,3 @@ def skew_notice(rows: CodedRows) -> list[str]:
         "The target is positive and skewed, so the least error may just pick its small values. "
         'For relative errors, use scale="log" (--log).'
     ]
-
-
-def series_notice(rows: CodedRows, model: Model, residual: np.ndarray) -> list[str]:
-    """Return a notice, in a list, if the global fit's residuals are alike on rows that are close in a date."""
-    if len(rows) < _LEAST_ROWS or np.ptp(residual) <= 1e-7 * model.target_spread:
-        return []
-    ranks = rankdata(residual) - (len(residual) + 1) / 2
-    for column, cells in zip(model.columns, rows.cells.T, strict=True):
-        if column.kind == "date" and (count := np.isfinite(cells).sum()) > len(rows) / 2:
-            ordered = ranks[np.argsort(cells, kind="stable")[:count]]
-            if np.mean(ordered[1:] * ordered[:-1]) > _ALIKE * np.mean(ranks**2):
-                return [
-                    f"This looks like a time series: rows that are close in {column.name!r} have similar residuals. "
-                    "The figures are for dates among the training rows'. For later rows, pass time (--time)."
-                ]
-    return []

@@ -78,14 +78,14 @@ class Sample:
         if group is not None:
             sample = replace(sample.grouped(group[first], seed), split="by group")
         elif time is not None:
-            sample = sample._in_time(time[first])
+            sample = sample.in_time(time[first])
         elif (copies := near_copies(sample.rows.cells, sample.rows.target)) is not None:
             sample = sample.grouped(copies, seed)
         if roles is None:
             return sample
         folds = [Fold(role == TRAIN, role == TEST) for role in roles[first].T]
         if group is None and all(first[fold.train].max() < first[fold.test].min() for fold in folds):
-            sample = sample._in_time(first)
+            sample = sample.in_time(first)
         elif sample.blocks is None:
             sample = replace(sample, blocks=(roles[first] == TEST).argmax(1))
         return replace(sample, listed=folds, splitter=relations.splitter)
@@ -145,7 +145,7 @@ class Sample:
         picks = (random.choice(labels, len(labels)) for _ in range(count))
         return [np.bincount(pick, minlength=self.cluster.max() + 1)[self.cluster] * among for pick in picks]
 
-    def _in_time(self, time: np.ndarray) -> "Sample":
+    def in_time(self, time: np.ndarray) -> "Sample":
         """Return the sample with these times, in which each stretch of time is a cluster if there are several."""
         stretch = np.ceil(_position(time, self.rows.weight) * _TIME_BLOCKS - 1e-9)
         blocks = np.unique(stretch, return_inverse=True)[1]

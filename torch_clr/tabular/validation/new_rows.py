@@ -16,6 +16,7 @@ from torch_clr.tabular.coding.coded import Evidence, as_tensor
 from torch_clr.tabular.coding.kinds import with_levels_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures, HeldOut, NewRowFigures
+from torch_clr.tabular.model.profiles import is_new
 from torch_clr.tabular.validation.by_column import with_bands
 from torch_clr.tabular.validation.crossfit import baseline_residuals, figures_of, held_out_of
 from torch_clr.tabular.validation.drift import periods_of, refit_residuals, shifts_of
@@ -62,7 +63,7 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
         low, high = kept.bounds(located, level).T
         holds, given = (low <= inside.actual) & (inside.actual <= high), ~np.isnan(low)
         held = share_estimate(holds[given], inside.weight[given], inside.cluster[given])
-    measured, drift = _figures_and_drift(model, sample, runs, trial)
+    measured, drift = _figures_and_drift(model, sample, runs, trial, _error_at_training(kept, cells))
     time = chunk.relations.time
     figures = NewRowFigures(
         **vars(with_bands(measured, kept, model, sample.rows, trial)),
@@ -80,14 +81,16 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     return figures, held_out_of(sample, trial, chunk)
 
 
-def _figures_and_drift(model: Model, sample: Sample, runs: list[Run], trial: Trial) -> tuple[Figures, dict[str, Any]]:
-    """Return the figures, and the fields of `NewRowFigures` that tell of drift.
+def _figures_and_drift(
+    model: Model, sample: Sample, runs: list[Run], trial: Trial, then: Estimate | None
+) -> tuple[Figures, dict[str, Any]]:
+    """Return the figures, and the fields of `NewRowFigures` that tell of drift from the held-out error `then`.
 
     A model does not hold the ridge baseline, which reads labels that the model must not keep. So a ridge that is fitted
     on the new rows stands in for it, but only if those rows are like the training rows. Otherwise that ridge would know
     what no model could have known at training, and the global fit takes its place.
     """
-    inside, then = trial[trial.covered], model.figures and model.figures.error
+    inside = trial[trial.covered]
     error = error_estimate(inside.own, inside.weight, inside.cluster)
     has_worsened = bool(then and error.low > then.high and error.value > _VISIBLY_HIGHER * then.value)
     if model.family.has_classes:
@@ -103,6 +106,14 @@ def _figures_and_drift(model: Model, sample: Sample, runs: list[Run], trial: Tri
     }
     peer = trial.overall if has_worsened or refit_helps else ridge
     return figures_of(model, sample, runs, "new", ridge=(peer, chance_gain)), drift
+
+
+def _error_at_training(model: Model, cells: np.ndarray) -> Estimate | None:
+    """Return the model's held-out error on rows like these: that for new units, if most of these rows have one."""
+    if (figures := model.figures) is None or figures.units is None:
+        return figures and figures.error
+    are_new = is_new(model, figures.units, cells[:, model.place(figures.units)]).mean() > 0.5
+    return figures.new_unit_error if are_new else figures.error
 
 
 def _with_training_constants(model: Model, run: Run) -> Run:

@@ -1,4 +1,4 @@
-"""Find the rows of a table that are not independent, although no `groups` say so: near copies, and a panel's units."""
+"""Find the rows of a table that are not independent, although no `groups` say so: near copies, panels and series."""
 
 import re
 from collections.abc import Iterator
@@ -28,9 +28,11 @@ _MOST_COPIES, _PROBES = 24, 100
 # A panel has this many units. Its residuals have this intraclass correlation, by this many standard errors.
 _LEAST_UNITS, _LEAST_CORRELATION, _STANDARD_ERRORS = 10, 0.15, 4.0
 _ROUGH = 0.4  # neighbouring codes of units differ at least this much, as a share of what unrelated ones do
+_UNEVEN = 0.75  # labels whose numbers of rows have this coefficient of variation, as those of cities do, are no units
 _UNITS = "id|nr|no|unit|firm|company|subject|patient|person|store|shop|site|school|state|county|country"
 _UNIT = re.compile(rf"(?i:(^|[\W_])({_UNITS})$)|[a-z]I[dD]$")
 _PERIOD = re.compile(r"(?i)(^|[\W_])(year|yr|quarter|month|week|day|date|hour|time|period|wave|age)s?($|[\W_])")
+_ALIKE, _LEAST_DATES = 0.5, 30  # the rank correlation of residuals between neighbours in a time series, and its length
 
 
 def near_copies(cells: np.ndarray, target: np.ndarray) -> np.ndarray | None:
@@ -134,14 +136,15 @@ def unit_column(model: Model, rows: CodedRows) -> str | None:
 def _names_units(column: Column, labels: np.ndarray, others: np.ndarray) -> bool:
     """Return whether a column with these (n,) `labels` looks like a list of units, beside the `others` columns.
 
-    The signs are its name, a long list of labels, or another column, such as the year, that tells each unit's rows
-    apart.
+    The signs are its name, a long list of labels of like size, or another column, such as the year, that tells each
+    unit's rows apart.
     """
     if _PERIOD.search(column.name):
         return False
-    if _UNIT.search(column.name) or len(column.levels) > MOST_LEVELS:
+    sizes = np.bincount(labels)
+    if _UNIT.search(column.name) or (len(column.levels) > MOST_LEVELS and sizes.std() < _UNEVEN * sizes.mean()):
         return True
-    pairs = np.bincount(labels) @ (np.bincount(labels) - 1) / 2
+    pairs = sizes @ (sizes - 1) / 2
     for cells in others.T:
         codes = pd.factorize(cells, use_na_sentinel=False)[0]
         by_chance = pairs * (np.bincount(codes) @ (np.bincount(codes) - 1)) / len(codes) ** 2
@@ -149,3 +152,16 @@ def _names_units(column: Column, labels: np.ndarray, others: np.ndarray) -> bool
         if _BEYOND_CHANCE * (repeats + 1) < min(by_chance, len(codes)):
             return True
     return False
+
+
+def series_column(model: Model, rows: CodedRows, residual: np.ndarray) -> str | None:
+    """Return the name of a complete column of dates along which the global fit's residuals are alike, if one is."""
+    if np.ptp(residual) <= 1e-7 * model.target_spread:
+        return None
+    ranks = rankdata(residual) - (len(residual) + 1) / 2
+    for column, cells in zip(model.columns, rows.cells.T, strict=True):
+        if column.kind == "date" and not np.isnan(cells).any() and len(np.unique(cells)) >= _LEAST_DATES:
+            ordered = ranks[np.argsort(cells, kind="stable")]
+            if np.mean(ordered[1:] * ordered[:-1]) > _ALIKE * np.mean(ranks**2):
+                return column.name
+    return None

@@ -16,7 +16,7 @@ from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.profiles import LEVELS, ColumnProfile, listed_codes
 from torch_clr.tabular.model.residuals import curvature, quantile, residuals, working_rows
 from torch_clr.tabular.model.rules import applied
-from torch_clr.tabular.validation.estimates import conformal_quantiles, effective_sample_size, error_estimate
+from torch_clr.tabular.validation.estimates import bands_of, conformal_quantiles, effective_sample_size, error_estimate
 from torch_clr.tabular.validation.folding import Run, Sample, Trial, rises_with, trial_of
 
 _LEAST_ROWS, _ENOUGH_ROWS = 5, 20  # to measure a widening at all, and to prefer the rows that lack a cell by themselves
@@ -24,6 +24,7 @@ _LEAST_ROWS, _ENOUGH_ROWS = 5, 20  # to measure a widening at all, and to prefer
 _BUDGET, _FEWEST_BLANKED, _MOST_BLANKED = 10**8, 200, 5000
 # A slope may change this many times as much beyond the training range as it does within that range.
 _GROWTH = 2.0
+_ROWS_A_BAND, _MOST_BANDS = 100, 8  # of the exposure
 _POWERS = np.linspace(-1, 1, 41)
 _LEVELS = np.array(LEVELS)
 
@@ -39,7 +40,7 @@ def with_profiles(model: Model, rows: CodedRows) -> Model:
         values = values == column.code(column.typical) if column.categorical else values
         mean, ends = float(np.average(values, weights=weight)), None
         if not column.categorical and np.ptp(values):
-            step = 10 ** (np.floor(np.log10(np.ptp(values))) - 1)
+            step = 10 ** (np.floor(np.log10(np.ptp(values))) - 2)
             ends = float(np.floor(values.min() / step) * step), float(np.ceil(values.max() / step) * step)
         profiles.append(
             ColumnProfile(column.name, mean, float(np.average((values - mean) ** 2, weights=weight) ** 0.5), ends)
@@ -57,8 +58,10 @@ def with_intervals(model: Model, sample: Sample, runs: Sequence[Run]) -> Model:
     if sample.rows.exposure is not None and len(inside.row):
         model = replace(model, figures=replace(model.figures, exposure_scale=_exposure_scale(inside)))
     model = _with_radii(model, sample, runs, inside)
+    if sample.rows.exposure is not None and len(inside.row) >= 2 * _ROWS_A_BAND:
+        model = _with_exposure_levels(model, inside)
     held_out = _HeldOut(model, sample, runs, inside)
-    return replace(model, profiles=tuple(map(held_out.measured, model.profiles)))
+    return with_later_rows(replace(model, profiles=tuple(map(held_out.measured, model.profiles))), sample, runs)
 
 
 def with_new_units(model: Model, sample: Sample, name: str, runs: Sequence[Run]) -> Model:
@@ -83,6 +86,43 @@ def with_new_units(model: Model, sample: Sample, name: str, runs: Sequence[Run])
     return replace(model, profiles=tuple(profiles))
 
 
+def with_later_rows(model: Model, sample: Sample, runs: Sequence[Run]) -> Model:
+    """Return the model with the doubt above the range of each column that rises with the sample's time, if it has one.
+
+    Each of the `runs` predicts all the rows after its own, which shows how the errors grow with the distance in time.
+    If the radii come from random folds, any later time also counts as a new level.
+    """
+
+    is_series, at = model.figures is not None and model.figures.split == "at random", LEVELS.index(0.9)
+
+    def measured(profile: ColumnProfile) -> ColumnProfile:
+        cells, doubts, weights = sample.rows.cells[:, model.place(profile.column)], [], []
+        if sample.time is None or profile.ends is None or not rises_with(cells, sample.time):
+            return profile
+        if is_series:
+            trial = trial_of(sample, runs)
+            inside = trial[trial.covered]
+            profile = replace(
+                profile,
+                new=_widening(_excess(model, sample.rows[inside.row], inside.rule, inside.linear), inside.weight),
+            )
+        for run in runs:
+            widths = (cells - cells[run.fold.train].max()) / (profile.ends[1] - profile.ends[0])
+            rows = sample.rows[later := (widths > 0) & (run.rule >= 0)]
+            excess = _excess(model, rows, run.rule[later], run.linear[later] + rows.offset)
+            doubts.extend(
+                (excess[at] - (profile.new[at] if is_series and profile.new else 0)).clip(min=0)
+                / widths[later]
+                / ndtri(0.95)
+            )
+            weights.extend(rows.weight * widths[later])
+        if not doubts:
+            return profile
+        return replace(profile, doubts=(profile.doubts[0], quantile(np.array(doubts), 0.9, np.array(weights))))
+
+    return replace(model, profiles=tuple(map(measured, model.profiles)))
+
+
 def _exposure_scale(inside: Trial) -> tuple[float, float]:
     """Return `Figures.exposure_scale`, with the power that gives the quantiles the least pinball loss."""
     usual, sizes = float(np.average(inside.exposure, weights=inside.weight)), np.abs(inside.own)
@@ -96,6 +136,24 @@ def _exposure_scale(inside: Trial) -> tuple[float, float]:
         )
 
     return usual, float(min(sorted(_POWERS, key=abs), key=loss).round(2))
+
+
+def _with_exposure_levels(model: Model, inside: Trial) -> Model:
+    """Return the model with `Figures.exposure_levels`. They mend what a power of the exposure can't follow."""
+    figures, ranks, points = model.figures, np.zeros(len(inside.row)), []
+    assert figures is not None
+    for index, rule in enumerate(figures.rules):
+        own = inside[inside.rule == index]
+        ranks[inside.rule == index] = (
+            np.searchsorted(rule.radii, np.abs(own.own) / figures.scale_at(own.exposure)) + 1
+        ) / 100
+    band = bands_of(inside.exposure, inside.weight, min(len(ranks) // _ROWS_A_BAND, _MOST_BANDS))
+    for mask in (band == each for each in np.unique(band)):
+        centre = float(np.average(np.log(inside.exposure[mask]), weights=inside.weight[mask]))
+        points.append(
+            (centre, *(min(quantile(ranks[mask], level, inside.weight[mask]), LEVELS[-1]) for level in LEVELS))
+        )
+    return replace(model, figures=replace(figures, exposure_levels=tuple(points)))
 
 
 def _with_radii(model: Model, sample: Sample, runs: Sequence[Run], inside: Trial) -> Model:
@@ -215,27 +273,7 @@ class _HeldOut:
         for half in (place <= middle, place >= middle):
             own, error = _line(place[half], partial[half], steps.weight[half])
             doubts.append(_GROWTH * float(np.hypot(own - slope, error)))
-        if (later := self._later_doubt(profile)) is not None:
-            doubts[1] = later
         return replace(profile, slope=slope, doubts=(doubts[0], doubts[1]))
-
-    def _later_doubt(self, profile: ColumnProfile) -> float | None:
-        """Return the doubt above the range of the column that gives the rows' time, or None for any other column.
-
-        Each fold predicts all the rows after its own, which shows how the errors grow with the distance in time.
-        """
-        sample, cells = self.sample, self.sample.rows.cells[:, self.model.place(profile.column)]
-        if sample.time is None or profile.ends is None or not rises_with(cells, sample.time):
-            return None
-        doubts, weights = [], []
-        for run in self.runs:
-            widths = (cells - cells[run.fold.train].max()) / (profile.ends[1] - profile.ends[0])
-            rows = sample.rows[later := (widths > 0) & (run.rule >= 0)]
-            excess = _excess(self.model, rows, run.rule[later], run.linear[later] + rows.offset)
-            doubts.append(excess[LEVELS.index(0.9)] / widths[later] / ndtri(0.95))
-            weights.append(rows.weight * widths[later])
-        weight = np.concatenate(weights)
-        return quantile(np.concatenate(doubts), 0.9, weight) if len(weight) else None
 
 
 def _line(x: np.ndarray, z: np.ndarray, weight: np.ndarray) -> tuple[float, float]:
