@@ -34,7 +34,8 @@ def effect_plots(effects: Effects, count: int) -> list[Plot]:
     for each in effects.columns[:count]:
         levels = len(each.levels)
         caption = f"base {each.text(each.base)}"
-        caption += f", and the commonest of {levels:,} levels" * (levels > MOST_PLOTTED_LEVELS)
+        caption += ", also in a condition" * (each.column.name in effects.model.in_conditions)
+        caption += f", the commonest of {levels:,} levels" * (levels > MOST_PLOTTED_LEVELS)
         plots.append(_small_plot(partial(draw_effect, each), each.column.name, caption))
     return plots
 
@@ -60,7 +61,7 @@ def _effect_blocks(effects: Effects, most: int) -> list[Block]:
     use = "Multiply a row's base by its factors." if has_factors(model) else "Add a row's effects to its base."
     lead = f"Each plot is a column's whole {wording.effect_noun(model)}. {use}"
     bars = "The bars show where the training rows lie." * bool(model.distributions)
-    colours = "A black curve is the same in every segment." * (len(effects.parts) > 1)
+    colours = "An effect holds within a segment, and a black curve is the same in all." * (len(effects.parts) > 1)
     others = f"The {count - most} smallest effects are only in the table." * (count > most)
     header = ["Column", "Value", *(sentence_case(wording.part_name(model, part)) for part in effects.parts)]
     table = TextTable(header, [row for each in effects.columns for row in _effect_rows(each)], words=2)

@@ -45,7 +45,7 @@ def effect_ranges(model: Model, outputs: list[Effects]) -> Section:
             name = name_text(effect.column.name) + f", on {effects.model.target}" * bool(model.scores)
             rows.append((effect.size(), [name, shortened(effect.text(effect.base), _LONGEST_VALUE), *texts]))
     noun = "effect on a score" if model.scores else wording.effect_noun(model)
-    lead = f"Each column's whole {noun}, against its base{', in any segment' * (len(outputs[0].parts) > 1)}:"
+    lead = f"Each column's whole {noun}, against its base{', within any segment' * (len(outputs[0].parts) > 1)}:"
     ordered = [row for _, row in sorted(rows, key=lambda each: -each[0])]
     table = TextTable(["Column", "Base", "Lowest", "Highest"], ordered, _LISTED_COLUMNS, words=4)
     return Section([remark(lead), table] if rows else [])
