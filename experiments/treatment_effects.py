@@ -71,8 +71,9 @@ def planted(table: Table, random: np.random.Generator) -> tuple[np.ndarray, floa
                 cells.to_numpy() <= cut for cut in np.unique(np.quantile(cells, [0.25, 0.5, 0.75], method="lower"))
             ]
     literals = np.unique(np.concatenate([tests, np.logical_not(tests), np.ones((1, len(table.frame)), bool)]), axis=0)
-    while not 0.2 < (inside := literals[random.choice(len(literals), 2, replace=False)].all(0)).mean() < 0.35:
-        pass
+    inside = np.zeros(len(table.frame), bool)
+    while not 0.2 < inside.mean() < 0.35:
+        inside = np.logical_and(*literals[random.choice(len(literals), 2, replace=False)])
     return inside, 2 * (table.target - table.predicted).std() / np.sqrt(len(inside) * inside.var())
 
 
@@ -111,7 +112,7 @@ METHODS = {"find_effect": ours, "tree": tree, "econml": tree_interpreter}
 
 
 def recovery(config: Config) -> None:
-    records = []
+    records: list[tuple] = []
     for table, seed in product(tables(config.least_rows, config.rows), config.seeds):
         random = np.random.default_rng([seed, len(records)])
         (inside, error), treated = planted(table, random), random.random(len(table.target)) < 0.5
@@ -154,7 +155,7 @@ def trial(table: Table, design: str, random: np.random.Generator) -> tuple[np.nd
 
 
 def intervals(config: Config) -> None:
-    records = []
+    records: list[tuple] = []
     for table, seed, design in product(
         tables(config.least_rows, config.trial_rows), config.trial_seeds, config.designs
     ):

@@ -230,10 +230,13 @@ class Rows:
             replace(rows, mass=mass)._fit_by_rows(membership, None if weights is None else weights.detach())
             for mass in (light + self.mass * is_left_out, light)
         )
-        coefficients, costs = (fit[place] + (moving[place] - fixed[place]).nan_to_num(0) for place in range(2))
+        coefficients, costs = (
+            own + (a - b).nan_to_num(0) for own, a, b in zip(fit[:2], moving[:2], fixed[:2], strict=True)
+        )
         return coefficients, costs, fit[2]
 
     def _fit_by_rows(self, membership: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        assert self.equation is not None
         mass = membership * self.mass[..., None, :]
         if weights is None:
             fit = self.equation.fitted(*self.shared_rows(), mass, **self.shared_offset())

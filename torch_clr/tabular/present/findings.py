@@ -46,7 +46,7 @@ class Finding:
             f"{self.basis} from rows that had no part in the search, {self.held_out_rows:,} of them in the condition."
         )
         plot = Plot(self._draw, f"The {self.measure}, with 95% intervals.", 0.9 + 0.45 * len(rows), 6.4)
-        blocks = [TextTable(["", self.measure, "95% interval"], rows), remark(basis * (len(rows) > 1)), plot]
+        blocks = TextTable(["", self.measure, "95% interval"], rows), remark(basis * (len(rows) > 1)), plot
         verdict = Paragraph(self.verdict, "verdict " + ("beats_global" if self.is_confirmed else "quieter"))
         figures, caveats = Section(blocks, "The figures"), Section([remark(*self.caveats)])
         return Document([Paragraph(self.subject)], [rule, figures], [], verdict, [caveats])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -218,16 +219,19 @@ def find_effect(
     overall = effects.mean_on(is_kept if study.chance is None and is_kept.any() else everyone)
     within, without = effects.mean_on(is_kept & inside), effects.mean_on(is_kept & ~inside)
     return TableEffect(
-        condition,
-        float(np.average(inside, weights=study.weight)),
-        *(each.estimate() for each in (within, without, within - without, overall)),
-        (within - without).p_value(sign),
-        int((is_kept & inside).sum()),
-        bool(largest),
-        study.outcome_text,
-        study.treatment_text,
-        study.chance is None,
-        study.coding,
+        condition=condition,
+        coverage=float(np.average(inside, weights=study.weight)),
+        inside=within.estimate(),
+        outside=without.estimate(),
+        difference=(within - without).estimate(),
+        overall=overall.estimate(),
+        p_value=(within - without).p_value(sign),
+        held_out_rows=int((is_kept & inside).sum()),
+        largest=bool(largest),
+        outcome=study.outcome_text,
+        treatment=study.treatment_text,
+        is_observational=study.chance is None,
+        _coding=study.coding,
     )
 
 
@@ -241,13 +245,13 @@ def _best_condition(
     after each literal has paid what the best of all literals would gain by chance.
     """
     columns, x = study.coding.columns, study.coding.tensors(study.frame)[0]
-    rows = x, torch.tensor(scores), torch.tensor(study.weight), searched
-    shapes = dict.fromkeys([(k, max_terms), (min(k, 2), 1)])
-    settings = [{"k": length, "max_terms": terms, "columns": columns, "seed": seed} for length, terms in shapes]
-    conditions = [covering_condition(*rows, mu, **settings[0])]
+    search = partial(
+        covering_condition, x, torch.tensor(scores), torch.tensor(study.weight), searched, columns=columns, seed=seed
+    )
+    conditions = [search(mu, k=k, max_terms=max_terms)]
+    _, *others = product(dict.fromkeys([(k, max_terms), (min(k, 2), 1)]), _WIDER)
     with reported_by_caller():
-        others = list(product(settings, _WIDER))[1:]
-        conditions += [covering_condition(*rows, min(factor * mu, 1.0), **each) for each, factor in others]
+        conditions += [search(factor * mu, k=length, max_terms=terms) for (length, terms), factor in others]
     holds = np.array([each(x).numpy() for each in conditions])
 
     weight, cluster = study.weight[searched] / study.weight[searched].sum(), study.cluster[searched]
