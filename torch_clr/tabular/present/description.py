@@ -77,12 +77,7 @@ class Description(ABC):
             answer, findings = [], answer if is_confirmed else [*map(_for_report_only, answer)]
         if not model.covers_all:
             findings += [sections.contrasts(model), sections.stability(model), sections.certified_path(model)]
-        further = [
-            *sections.drift(model, figures),
-            *findings,
-            sections.notes(model, parameters, figures),
-            sections.missing_cells(model),
-        ]
+        further = [*findings, sections.notes(model, parameters, figures), sections.missing_cells(model)]
         preface = [*self._preface(), remark(*remarks.constraints(parameters))]
         return Document(preface, rules, self._scores(), self._verdict(), further, answer, ranges)
 

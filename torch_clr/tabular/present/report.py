@@ -13,7 +13,7 @@ from torch_clr.tabular.effects import effects_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS
 from torch_clr.tabular.model.parameters import Parameters
-from torch_clr.tabular.present import drawings, plots, wording
+from torch_clr.tabular.present import drawings, plots, sections, wording
 from torch_clr.tabular.present.column_sections import actual_section, effect_sections
 from torch_clr.tabular.present.description import description_of
 from torch_clr.tabular.present.document import Detail, Paragraph, Plot, Section
@@ -73,7 +73,9 @@ def write_report(
         _shapley(estimator, X),
     ]
     document = replace(
-        document, effects=effect_sections(effects, document.effects), further=[*pictures, *document.further]
+        document,
+        effects=[*_drift(model, evaluation), *effect_sections(effects, document.effects)],
+        further=[*pictures, *document.further],
     )
     title, question = _heading(model, parameters)
     facts = [source, f"fitted on {model.rows:,} rows", f"{model.family.name} family", question]
@@ -89,6 +91,17 @@ def _heading(model: Model, parameters: Parameters) -> tuple[str, str]:
         return f"{'One equation' if count == 1 else f'{count} segments'} for {model.target}", ""
     asked = f"{model.objective.question}, on at least μ = {mu:g} of the rows" if model.searched else "a given condition"
     return f"{'A rule' if count == 1 else 'Rules'} for {model.target}", asked
+
+
+def _drift(model: Model, evaluation: Evaluation | None) -> list[Section]:
+    """Return an evaluation's sections on drift, with a plot beside the table of the periods."""
+    found = sections.drift(model, evaluation)
+    if evaluation is not None and len(evaluation.periods) > 1:
+        caption = f"The {wording.error_noun(model)} in each period, with its 95% interval, and the bias as bars."
+        table, *remarks = found[0].blocks
+        plot = Plot(partial(plots.plot_periods, evaluation), caption)
+        found[0] = replace(found[0], blocks=[Detail([plot, table], paired=True), *remarks])
+    return found
 
 
 def _accuracy(estimator: "RuleEstimator", evaluation: Evaluation | None, X: Any, y: Any, exposure: Any) -> Section:
@@ -110,9 +123,6 @@ def _accuracy(estimator: "RuleEstimator", evaluation: Evaluation | None, X: Any,
     if has_rows and not (model.family.is_quadratic or has_deciles):
         caption = f"Calibration, on {seen}. Each point is a group of rows with similar predictions."
         pictures.append(Plot(partial(plots.plot_calibration, estimator, X, y, exposure=exposure), caption))
-    if evaluation is not None and len(evaluation.periods) > 1:
-        caption = f"The {wording.error_noun(model)} in each period, with its 95% interval, and the bias as bars."
-        pictures.insert(0, Plot(partial(plots.plot_periods, evaluation), caption))
     if figures is not None and figures.curve:
         caption = (
             f"Held-out {wording.error_noun(model)} against coverage. Each point is a search that had to cover at least "
