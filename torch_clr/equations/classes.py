@@ -11,11 +11,12 @@ from torch import Tensor
 
 from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.protocol import Equation, Fit, effective_rows, shares_of, trimmed_shares
+from torch_clr.equations.select import Select
 from torch_clr.families import Binary
 
 _SELECTING_ROUNDS = 2  # an equation that selects would choose again in every round, and gains nothing after these
 _MAX_ROUNDS, _TOLERANCE = 200, 1e-6  # for any other equation, until no probability moves by more than this
-_PRIOR_ROWS = 0.5  # rows that are spread over the classes, which keeps separated or absent classes at finite scores
+_PRIOR_ROWS = 0.4  # rows that are spread over the classes, which keeps separated or absent classes at finite scores
 _SCALES = (0.5, 4.0, 43)  # the least, the greatest and the number of the factors on the scores that are tried
 _SHIFTS = 50  # rounds of iterative proportional fitting
 
@@ -32,6 +33,7 @@ def class_fits(equation: Equation, y: Tensor, z: Tensor, weight: Tensor, classes
     weight : (S, N)
         The weights of segments that share out the rows.
     """
+    equation = equation.for_class_scores() if isinstance(equation, Select) else equation
     binary, members = Generalised(equation, Binary()), (weight > 0).double()
     outcomes = (z == torch.arange(classes, device=z.device)[:, None]).double()
     scores, left_out, fits = torch.zeros_like(outcomes), torch.zeros_like(outcomes), {}

@@ -143,6 +143,13 @@ class Select(Selector):
         """Return a copy for a single table whose cells have been checked, with these categories offered as blocks."""
         return self._with(_trusts_cells=True, _categories=categories)
 
+    def for_class_scores(self) -> "Select":
+        """Return a copy for the score of one of several classes, which takes terms more readily and shrinks them less.
+
+        The evidence for a column is split among the classes, and one factor on all scores later corrects their size.
+        """
+        return self._with(penalty=self.penalty / 2, _link_precision=0.3 * self._link_precision)
+
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
         steps = with_a_row(self._pooled(curvature)), self._pooled(least_ridge)
         found = self._for_newton_steps(self._rows(y, z, weight), *steps)

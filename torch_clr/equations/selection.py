@@ -106,6 +106,7 @@ class Selector(Equation):
     required: tuple[int, ...]
     _categories: Sequence[Category] = ()
     _is_rough = False
+    _link_precision = _LINK_PRECISION
 
     def _selection(self, rows: Candidates) -> Selection:
         """Choose the terms, and then fit them with the rows' weights that predict best."""
@@ -139,7 +140,7 @@ class Selector(Equation):
         least = least_ridge * rows.count * ((variances > 0).sum(-1, keepdim=True) + blocks)
         # A rough choice is made at the constant fit, whose residuals would overstate the noise.
         noise = solution.loss.clamp(min=0) / rows.count * (not self._is_rough)
-        terms = solution.penalties.terms + _LINK_PRECISION * noise * variances
+        terms = solution.penalties.terms + self._link_precision * noise * variances
         of_blocks = solution.penalties.blocks.maximum(least) if blocks else solution.penalties.blocks
         solution = replace(solution, penalties=Penalties(terms.maximum(least * variances), of_blocks))
         return replace(found, estimate=replace(found.estimate, solution=solution))
