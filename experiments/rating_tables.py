@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,7 @@ class Config:
     max_rows: int = 2000
 
 
-def as_number(value: object, is_date: bool) -> float:
+def as_number(value: Any, is_date: bool) -> float:
     """Return a cell or a listed value as a number, which for a date is in days."""
     return (pd.Timestamp(value) - pd.Timestamp(0)) / pd.Timedelta(days=1) if is_date else float(value)
 
@@ -32,8 +33,9 @@ def looked_up(lines: pd.DataFrame, cells: pd.Series) -> np.ndarray:
     """Return the effect of each cell, from the lines of one column in one segment."""
     effects, is_date = dict(zip(lines["value"], lines["effect"], strict=True)), cells.dtype.kind == "M"
     if cells.dtype.kind not in "fiM":
-        found = [effects.get(cell.strip() if isinstance(cell, str) else cell, effects.get("(other)")) for cell in cells]
-        return np.where(cells.isna(), effects["(missing)"], found)
+        levels = (cell.strip() if isinstance(cell, str) else cell for cell in cells)
+        listed = [effects.get(level, effects.get("(other)", np.nan)) for level in levels]
+        return np.where(cells.isna(), effects["(missing)"], listed)
     knots = {as_number(value, is_date): effect for value, effect in effects.items() if str(value)[0] != "("}
     numbers, unit = np.array([as_number(cell, is_date) for cell in cells]), "day" if is_date else "unit"
     found = np.interp(numbers, list(knots), list(knots.values()))
@@ -53,7 +55,7 @@ def added_up(effects: pd.DataFrame, frame: pd.DataFrame, segments: np.ndarray) -
     return total
 
 
-def gaps(table: corpus.Table) -> tuple[int, float, float]:
+def gaps(table: corpus.Table) -> tuple[float, ...]:
     """Return the lines of a default model's table, and the largest gap of `effects()` and of `effects(X)`."""
     frame, target, train = table.frame, table.target, corpus.training_half(len(table.frame), 0)
     if table.kind == "binary":

@@ -152,7 +152,8 @@ class ColumnEffect:
             own = [each for each in self.model.predictors if each.column == self.column.name and not each.is_indicator]
             reach = 2 * max([0.0, *(each.spread for each in own)])
             ends = next((each.ends for each in own if each.ends), (self.base - reach, self.base + reach))
-            cells = np.linspace(*np.sort([*ends, *self.single_values])[[0, -1]], 21)
+            known = [*ends, *self.single_values]
+            cells = np.linspace(min(known), max(known), 21)
             cells = np.unique(cells.round() if len(self.single_values) else cells)
         return cells, np.zeros((len(self.parts), len(cells)))
 

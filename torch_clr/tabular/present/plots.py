@@ -102,7 +102,8 @@ def plot_coefficients(estimator: "RuleEstimator", *, ax: Axes | None = None, top
         raise ValueError("plot_coefficients does not draw a model of several classes: use plot_effects")
     ax = styled(ax, "x")
     fits = [(part_name(model, at), rule_colour(at), rule) for at, rule in enumerate(model.rules)]
-    fits += [*[("other rows", INK, model.rest)] * bool(model.rest), ("global fit", GLOBAL_COLOUR, model.global_fit)]
+    fits += [("other rows", INK, model.rest)] if model.rest else []
+    fits.append(("global fit", GLOBAL_COLOUR, model.global_fit))
     slopes = np.array([fit.coef for *_, fit in fits]) * [each.spread for each in model.predictors]
     order, height = _largest(np.abs(slopes).max(0))[:top], 0.76 / len(fits)
     for place, (label, colour, _) in enumerate(fits):
