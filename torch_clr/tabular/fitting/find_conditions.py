@@ -219,15 +219,16 @@ class ConditionFinder:
             in_blocks = {each.column for each in fit.predictors if each.is_indicator and each not in offered}
             is_level = [each.is_indicator and each.column in in_blocks for each in fit.predictors]
             effects = fit.terms(self.schema, rows.cells, everyone)[:, is_level].sum(1)[self._in_sample]
+            effects = effects.reshape(len(effects), -1)  # with several classes, a column for each
             own[key] = [each.transform != "bend" or each in fit.predictors for each in offered], effects
         is_used = np.any([is_wanted for is_wanted, _ in own.values()], axis=0)
-        has_effects = any(effects.any() for _, effects in own.values())
+        added = max(effects.shape[1] * effects.any() for _, effects in own.values())
         by_job = [own[each.tobytes()] for each in (trains if len(own) > 1 else trains[:1])]
-        predictors = np.empty((len(by_job), len(self._in_sample), is_used.sum() + has_effects))
+        predictors = np.empty((len(by_job), len(self._in_sample), is_used.sum() + added))
         for values, (is_wanted, effects) in zip(predictors, by_job, strict=True):
             values[:, : is_used.sum()] = rows.predictors[np.ix_(self._in_sample, order[is_used])]
             values[:, : is_used.sum()] *= np.array(is_wanted, bool)[is_used]
-            values[:, is_used.sum() :] = effects[:, None]
+            values[:, is_used.sum() :] = effects[:, :added]
         return predictors if len(own) > 1 else predictors[0]
 
     def _parsed(self, text: str, target: str) -> CodedCondition:

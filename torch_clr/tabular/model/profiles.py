@@ -1,9 +1,9 @@
 """What a model knows of each column that it reads: where its training cells lay, and what it costs to lack one."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import ndtri
 
 from torch_clr.stored.pickles import stored_part
 from torch_clr.tabular.coding.schema import Schema
@@ -52,7 +52,7 @@ class ColumnProfile:
             widths = (cells - cells.clip(*self.ends)) / (self.ends[1] - self.ends[0])
             doubt = np.abs(widths) * np.where(widths < 0, *self.doubts)
             doubt += abs(self.slope) * (np.abs(widths) - _TRUSTED_WIDTHS).clip(min=0)
-            widening = ndtri((1 + level) / 2) * doubt
+            widening = NormalDist().inv_cdf((1 + level) / 2) * doubt
         missing, new = (
             np.interp(level, (0, *LEVELS), (0, *each)) if each else np.nan for each in (self.missing, self.new)
         )
