@@ -59,7 +59,8 @@ def made():
         "models": [fitted["one_lognormal"].model_, fitted["one_lognormal"].model_.contrasts, pin.rule_models()],
         "layers": [pin_kinds.train(layer, *rows()) for layer, rows in pin.layers().values()],
         "searches": [search for search, _ in pin.searches().values()],
-        "bases": [clr.equations.Equation(), clr.families.Family(), clr.FitWarning("late")],
+        "bases": [clr.equations.Equation(), clr.families.Family(), clr.FitWarning("late"), clr.Objective()],
+        "effect": clr.tabular.find_effect(frame, targets["amounts"], np.arange(len(frame)) % 2, propensity=0.5),
         "spelled": clr.tabular.Coding.of(spelled),
         "stage results": [
             soft,
@@ -81,10 +82,11 @@ def test_no_pickle_has_an_internal_name():
     names, strings = opcodes(made())
     ours = {name for name in names if name.startswith("torch_clr")}
     assert ours <= PUBLIC.keys()
-    # A protocol has no instances, and a `FitBySums` holds closures.
+    # A protocol has no instances, a `FitBySums` holds closures, and a `RuleFit` is a view into a running search.
     classes = {each for each in PUBLIC.values() if inspect.isclass(each)} - {
         clr.solvers.Solver,
         clr.equations.FitBySums,
+        clr.RuleFit,
     }
     assert classes - {PUBLIC[name] for name in ours} == set()
     modules = [each.name for each in pkgutil.walk_packages(clr.__path__, "torch_clr.") if "__main__" not in each.name]

@@ -21,13 +21,14 @@ _FIGURES = _ERRORS | {"rules": "rule figures", "rest": "rule figures", "curve": 
 _FIGURES |= dict.fromkeys(
     ("global_error_all", "plain_error", "constant_error", "error_all", "boosted_error", "accuracy"), "estimate"
 )
+_FIGURES |= dict.fromkeys(("constant_error_all", "new_unit_error"), "estimate")
 _FIGURES |= {"calibration": "calibration point", "by_column": "band"}
 WITHIN = {
     "fit": {"parameters": "parameters", "model": "model"},
     "model": _SCHEMA
     | dict.fromkeys(("rules", "global_fit", "candidates", "rest"), "rule")
     | {"figures": "figures", "stability": "stability", "certificate": "certificate"}
-    | {"contrasts": "contrast", "uncovered": "totals", "distributions": "distribution"},
+    | {"contrasts": "contrast", "uncovered": "totals", "distributions": "distribution", "profiles": "column profile"},
     "schema": _SCHEMA,
     "column": {"spelling": "spelling"},
     "rule": {"condition": "disjunction", "terms": "term fit", "domain": "domain"}
@@ -36,8 +37,9 @@ WITHIN = {
     "conjunction": {"literals": "comparison"},
     "figures": _FIGURES,
     "evaluation": _FIGURES
-    | dict.fromkeys(("intervals_held", "share_within", "unusual"), "estimate")
-    | {"model": "model"},
+    | dict.fromkeys(("intervals_held", "share_within", "unusual", "refit_error"), "estimate")
+    | {"model": "model", "periods": "period", "shifts": "column shift"},
+    "period": dict.fromkeys(("error", "bias"), "estimate"),
     "rule figures": _ERRORS | {"coefficients": "coefficient", "observed": "estimate", "bias": "estimate"},
     "curve point": _ERRORS,
     "calibration point": {"observed": "estimate"},
