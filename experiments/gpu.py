@@ -26,6 +26,7 @@ class Config:
     solves: list[int]
     pipelines: list[int]
     columns: list[int]
+    segments: list[int]
 
 
 def solves(count: int, device: str) -> Job:
@@ -55,6 +56,18 @@ def columns(count: int, device: str) -> Job:
     return lambda: model(*tensors).weights[:, 0].cpu()
 
 
+def segments(count: int, device: str) -> Job:
+    """Separate problems of 400 rows with 8 real columns and d = 4, each of which has three segments."""
+    generator = torch.Generator().manual_seed(0)
+    problems = [torch.randn(400, 13, generator=generator, dtype=torch.float64) for _ in range(count)]
+    x, y, noise = torch.stack(problems).split([8, 4, 1], -1)
+    slope = torch.where(x[..., 0] > 0, 2.0, torch.where(x[..., 1] > 0.3, -1.0, 0.5))
+    z = y.sum(-1) + slope * y[..., 0] + 0.3 * noise[..., 0]
+    x, y, z = (tensor.to(device) for tensor in (x, y, z))
+    model = clr.SegmentedRegression(clr.Columns(8), progress=False)
+    return lambda: model(x, y, z).predict(x, y).cpu()
+
+
 def compare(config: Config, make: Callable[[int, str], Job], count: int) -> list[object]:
     """Each job ends by copying its answer to the CPU, which waits for the device."""
     jobs = list(map(partial(make, count), ("cpu", config.device)))
@@ -71,7 +84,8 @@ def main(config: Config) -> None:
         raise SystemExit('PyTorch sees no CUDA device: install a CUDA build, or set device = "cpu" in the config')
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else config.device
     print(f"{name} against the CPU on {torch.get_num_threads()} thread(s), PyTorch {torch.__version__}\n")
-    cases = [(make, count) for make in (solves, pipelines, columns) for count in getattr(config, make.__name__)]
+    makers = solves, pipelines, columns, segments
+    cases = [(make, count) for make in makers for count in getattr(config, make.__name__)]
     print_table(
         ["job", "batch", "operations", "host waits", "CPU s", "device s", "times faster", "relative difference"],
         [compare(config, *case) for case in cases],

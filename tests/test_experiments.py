@@ -107,6 +107,6 @@ def test_recovery(run):
 
 
 def test_the_gpu_benchmark_on_the_cpu(run):
-    rows = run("gpu", device="cpu", repeats=1, solves=[2], pipelines=[1], columns=[2])
-    assert [(row[0], row[-1]) for row in rows] == [("solves", "0"), ("pipelines", "0"), ("columns", "0")]
+    rows = run("gpu", device="cpu", repeats=1, solves=[2], pipelines=[1], columns=[2], segments=[2])
+    assert [(row[0], row[-1]) for row in rows] == [(job, "0") for job in ("solves", "pipelines", "columns", "segments")]
     assert all(int(row[2]) > int(row[3]) > 0 for row in rows)
