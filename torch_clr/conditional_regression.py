@@ -218,7 +218,10 @@ class ConditionalLinearRegression(nn.Module):
         return self.search._inputs(x, y, z, weight, family=self.family, exposure=exposure, row_data=row_data, **more)
 
     def _equation_on_link(self) -> Equation | None:
-        """Return the equation that the search fits, after checking that the search can serve the family."""
+        """Return the equation that the search fits, or None for least squares.
+
+        A family that the search can't fit raises a ValueError.
+        """
         equation, family = self.equation, self.family
         if not family.is_quadratic and (equation is None or not isinstance(self.search, ColumnSearch)):
             raise ValueError(
@@ -237,7 +240,11 @@ class ConditionalLinearRegression(nn.Module):
         *soft: Inputs,
         streaming: bool = False,
     ) -> Result:
-        """Run the search on the chunks that `read` yields, and return its result in the inputs' dtype."""
+        """Run the search on the chunks that `read` yields, and return its result in the inputs' dtype.
+
+        `soft` is empty unless the search has a temperature. Then it holds the rows with their soft `x`, which `read`
+        yields rounded. Each flag in the result's status gives a warning.
+        """
         share = _agreed_share(self.mu if mu is None else mu, ranks)
         seed = self.seed
         if generator is not None:

@@ -81,7 +81,7 @@ class Family:
     inverse_sql: ClassVar[str | None] = None
 
     def link(self, z: Tensor) -> Tensor:
-        """Return values in the target's units on the scale of the equations."""
+        """Return the link function of `z`, which takes values from the target's units to the scale of the equations."""
         return z
 
     def inverse(self, linear: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ class Family:
         return torch.ones_like(z, dtype=torch.bool)
 
     def deviance(self, linear: Tensor, z: Tensor) -> Tensor:
-        """Return each row's cost, which is 0 for a perfect prediction."""
+        """Return each row's deviance for the linear predictor `linear` and the target `z`. A perfect fit gives 0."""
         return (linear - self.link(z)).square()
 
     def working(self, linear: Tensor, z: Tensor, observed: bool = False) -> tuple[Tensor, Tensor]:
@@ -109,7 +109,10 @@ class Family:
         return response, torch.ones_like(response)
 
     def check(self, z: Tensor, batch_dims: int = 0) -> None:
-        """Raise a ValueError that names the first target that this family can't have."""
+        """Raise a ValueError that names the first target that this family can't have.
+
+        The first `batch_dims` dimensions of `z` count problems, and not rows. Under `torch.compile` nothing is checked.
+        """
         if not torch.compiler.is_compiling():
             require(z.isfinite() & self.accepts(z), "z", z, f"{self.requirement} in the {self.name} family", batch_dims)
 
@@ -225,6 +228,7 @@ class Multinomial(Family):
 
 
 def _indicators(linear: Tensor, z: Tensor) -> Tensor:
+    """Return the (..., N, T) one-hot mask of the labels `z`, for as many classes as `linear` has."""
     classes = linear.shape[-1]
     if not torch.compiler.is_compiling():
         require(z < classes, "z", z, f"a class label from 0 to {classes - 1}")
@@ -232,12 +236,15 @@ def _indicators(linear: Tensor, z: Tensor) -> Tensor:
 
 
 def _newton_step(linear: Tensor, probability: Tensor, outcome: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the working response and the IRLS weight p(1 − p) of a logistic model, for `outcome`s from 0 to 1."""
     curvature = (probability * (1 - probability)).clamp(min=_LEAST_CURVATURE)
     response = linear + (outcome - probability) / curvature
     return response, curvature.expand_as(response)
 
 
 class _PowerVariance(Family):
+    """The base of the families with a log link, whose variance is proportional to the mean to this `power`."""
+
     is_quadratic, takes_exposure, has_log_link = False, True, True
     link_text, inverse_sql = "log({})", "EXP(x)"
     requirement = "zero or more"

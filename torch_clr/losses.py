@@ -97,6 +97,7 @@ class TermLosses:
         return TermLosses.from_sums(self.sums() + other.sums(), self.sizes + other.sizes)
 
     def check_values(self) -> None:
+        """Raise a ValueError unless the matrices are finite, and the sizes are finite and not negative."""
         require_finite("losses.matrices", self.matrices, self.matrices.ndim - 3)
         valid = self.sizes.isfinite() & (self.sizes >= 0)
         require(valid, "losses.sizes", self.sizes, "finite and not negative", self.sizes.ndim - 1)
@@ -107,7 +108,7 @@ class TermLosses:
         return ((self.matrices @ v[..., None])[..., 0] * v).sum(-1)
 
     def at_each(self, points: Tensor) -> Tensor:
-        """Return every term's mean loss at each of some points: (..., S, d) to (..., S, m)."""
+        """Return every term's mean loss at each of S vectors of coefficients, `points`: (..., S, d) to (..., S, m)."""
         v = homogeneous(points)
         return (v[..., None] * v[..., None, :]).flatten(-2) @ self.matrices.flatten(-2).mT
 
@@ -187,6 +188,7 @@ def quadratic_forms(values: Tensor, matrices: Tensor) -> Tensor:
 
 
 def _block_rows(values: Tensor) -> int:
+    """Return how many rows of `values` (..., N, w) have their outer products formed at once."""
     return max(block_size(_PRODUCTS, values.device) // values.shape[-1] ** 2, 256)
 
 
@@ -217,7 +219,10 @@ def least_squares(matrices: Tensor) -> Tensor:
 
 
 def solve(curvature: Tensor, pull: Tensor) -> Tensor:
-    """Return the (..., d, r) solutions X of `curvature @ X = pull`, for (..., d, d) semidefinite matrices."""
+    """Return the (..., d, r) solutions X of `curvature @ X = pull`, for (..., d, d) semidefinite matrices.
+
+    A singular matrix raises no error: a tiny ridge keeps its solution finite.
+    """
     return _Factors(curvature).solved(pull)
 
 
@@ -271,17 +276,19 @@ class _Factors:
         self.lu, self._order, _ = torch.linalg.lu_factor_ex(scaled.mT)
 
     def divided(self, scaled_pull: Tensor) -> Tensor:
+        """Return the solutions for the scaled matrices with their ridge, for right-hand sides already scaled."""
         return torch.linalg.lu_solve(self.lu, self._order, scaled_pull)
 
     def solved(self, pull: Tensor) -> Tensor:
+        """Return the (..., d, r) solutions for the original matrices and the right-hand sides `pull`."""
         first = self.divided(pull * self.scale)
         return (first.add(self.divided(first), alpha=RIDGE) if first.dtype == torch.float64 else first) * self.scale
 
 
 def whitening(curvature: Tensor, floor: float) -> Tensor:
-    """Return an upper triangular W for which `W' C W` is the identity, for (..., d, d) semidefinite matrices C.
+    """Return an upper triangular W for which `W' C W` is about the identity, for (..., d, d) semidefinite C.
 
-    A direction with less than the share `floor` of its columns' squares counts as having that much.
+    C is `curvature`. Its diagonal is first raised by the share `floor` of itself, so that W is finite for a singular C.
     """
     diagonal = curvature.diagonal(dim1=-2, dim2=-1)[..., None]
     scale = diagonal.where(diagonal > 0, 1).rsqrt()

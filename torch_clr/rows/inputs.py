@@ -47,9 +47,10 @@ class Inputs:
         exposure: Tensor | None = None,
         blocks: Tensor | None = None,
     ) -> "Inputs":
-        """Return the rows with their types and shapes checked. `check_values` is what reads them.
+        """Return the rows with their types and shapes checked. Their values are left to `check_values`.
 
-        With `columns`, `x` is real. The `family` turns the exposure into an offset.
+        `x` must be Boolean, unless `soft` allows floats from 0 to 1, or `real` or `columns` allows real columns. The
+        `family` turns the `exposure` into the offset, and `blocks` become the `labels`.
         """
         batch_of_rows({"x": x, "y": y}, {"z": z, "sample_weight": weight, "exposure": exposure, "blocks": blocks})
         if columns is not None:
@@ -84,6 +85,7 @@ class Inputs:
         return dtype if dtype.is_floating_point else torch.float64
 
     def check_values(self) -> None:
+        """Raise a ValueError that names the first value that is out of range, or is NaN outside a real `x`."""
         require_between("y", self.y, -LARGEST_VALUE, LARGEST_VALUE, self.y.ndim - 2)
         require_between("z", self.z, -LARGEST_VALUE, LARGEST_VALUE, self.z.ndim - 1)
         if self.real:
@@ -102,6 +104,7 @@ class Inputs:
             yield replace(self, **dict[str, Any](zip(split, piece, strict=True)))
 
     def take(self, index: Tensor) -> "Inputs":
+        """Return the rows at the positions `index`, which are the same for every problem of the batch."""
         each_row: dict[str, Any] = {name: values[..., index] for name, values in self._each_row().items()}
         return replace(self, x=self.x[..., index, :], y=self.y[..., index, :], **each_row)
 

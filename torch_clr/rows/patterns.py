@@ -29,7 +29,7 @@ _SAFE_LINEAR = 100.0  # no deviance overflows within this distance of 0 on the l
 
 
 def pattern_ids(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the distinct rows of Boolean (N, n) `x`, sorted, and the number of each row's pattern."""
+    """Return the distinct rows of Boolean (N, n) `x`, in a fixed order, and each row's (N,) index among them."""
     ids, count = x.new_zeros(len(x), dtype=torch.int64), 1
     for word in x.split(_WORD, -1):
         bits = word.shape[-1]
@@ -83,9 +83,9 @@ def _padded_values(rows: Inputs) -> Tensor:
 
 
 def _tiles(ids: Tensor, groups: int, length: int) -> tuple[Tensor, Tensor]:
-    """Lay the groups' rows into tiles of one `length`. Return the row at each place, and the group of each tile.
+    """Lay each group's rows into tiles of one `length`, where `ids` (N,) gives each row's group.
 
-    The row N stands for padding.
+    Return the index of the row at each position of the tiles, flattened and with N for padding, and each tile's group.
     """
     counts = ids.bincount(minlength=groups)
     tiles = (counts + length - 1) // length
@@ -158,7 +158,7 @@ class Rows:
         return self.moments.ndim == self.mass.ndim + 2
 
     def typical_square(self) -> Tensor:
-        """Return the (...) mean cost of predicting 0, which sets the rounding error of a loss.
+        """Return the (...) mean cost of predicting 0, which is the scale of the rounding error in a loss.
 
         It is capped at 100 times the median, so that outliers barely raise it.
         """
@@ -174,15 +174,16 @@ class Rows:
         return replace(self, mass=self.mass.expand(*batch, -1), moments=self.moments.expand(*batch, *own))
 
     def costs(self, weights: Tensor) -> Tensor:
-        """Return the total cost of K linear rules on each group: (..., K, d) to (..., K, P)."""
+        """Return the weighted total cost on each group of K vectors of coefficients: (..., K, d) to (..., K, P)."""
         if not self.grouped:
             return self.row_costs(weights) * self.mass[..., None, :]
         return (_outer(homogeneous(weights.double())).flatten(-2) @ self.moments.flatten(-2).mT).clamp(min=0)
 
     def row_costs(self, weights: Tensor, limits: Tensor | None = None, wanted: Tensor | None = None) -> Tensor:
-        """Return the (..., K, P) cost of each single row, without its weight. The rules read `y` within their `limits`.
+        """Return the (..., K, P) unweighted cost of each row under K vectors of coefficients, `weights` (..., K, d).
 
-        Only the costs of the (..., K, P) memberships `wanted` need be right.
+        The rows must not be grouped. An equation that is not quadratic reads `y` clamped to its (..., K, d, 2)
+        `limits`. If (..., K, P) memberships `wanted` are given, the costs where those are 0 may be wrong.
         """
         if self.equation is None or is_quadratic(self.equation):
             return (homogeneous(weights.double()) @ self.moments.mT).square()
@@ -195,7 +196,10 @@ class Rows:
         return self.equation.costs(linear, z)
 
     def limits(self, membership: Tensor) -> Tensor | None:
-        """Return the (..., K, d, 2) `Equation.limits` of the fits on (..., K, P) memberships, or None."""
+        """Return the (..., K, d, 2) ranges to which the fits on (..., K, P) memberships clamp the predictors.
+
+        The result is None if the equation clamps nothing. Otherwise finding the ranges takes a fit.
+        """
         if self.equation is None or is_quadratic(self.equation):
             return None
         # An equation may judge outlying cells by the target, so only its fit knows its limits.
@@ -207,14 +211,15 @@ class Rows:
     def fit(self, membership: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Fit the equation on each of the (..., K, P) memberships. Return the coefficients and the mean costs.
 
-        These are (..., K, d) and (..., K). If `weights` are given, they are only measured.
+        These are (..., K, d) and (..., K). Coefficients that are given as `weights` are returned as they are, with
+        their mean costs.
         """
         return self.fit_with_limits(membership, weights)[:2]
 
     def fit_with_limits(
         self, membership: Tensor, weights: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return the coefficients and the mean costs of `fit`, and then each fit's `limits`."""
+        """Return the coefficients and the mean costs as `fit` does, and then the ranges or None as `limits` does."""
         if self.equation is None or is_quadratic(self.equation):
             losses = self.losses_on(membership)
             weights = self.solve(losses) if weights is None else weights
@@ -236,6 +241,7 @@ class Rows:
         return coefficients, costs, fit[2]
 
     def _fit_by_rows(self, membership: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return what `fit_with_limits` does, for an equation that needs single rows and not their sums."""
         assert self.equation is not None
         mass = membership * self.mass[..., None, :]
         if weights is None:
@@ -257,7 +263,7 @@ class Rows:
         return self.moments[..., None, :, 1:], -self.moments[..., None, :, 0]
 
     def shared_offset(self) -> dict[str, Any]:
-        """Return the keyword `offset` that goes with `shared_rows`, if there is one. Only `Generalised` takes it."""
+        """Return the keyword arguments that go with `shared_rows`: the (..., 1, P) `offset`, or none without one."""
         return {} if self.offset is None else {"offset": self.offset[..., None, :]}
 
     def roughly(self) -> "Rows":
@@ -269,11 +275,14 @@ class Rows:
         return (membership.double() @ self.mass[..., None])[..., 0] / self.mass.sum(-1, keepdim=True)
 
     def keys(self) -> Tensor:
-        """Return (..., P) numbers whose sum over a set of groups identifies its rows. Rows of no weight don't count."""
+        """Return a pseudo-random number for each group, (..., P), whose sum over a set of groups is a hash of the set.
+
+        A group of weight 0 gets 0.
+        """
         return fingerprint_keys(self.mass.shape[-1], self.mass.device) * (self.mass > 0)
 
     def fingerprints(self, covered: Tensor) -> Tensor:
-        """Return a number for each of K sets, equal only for sets with the same rows: (..., K, P) bool to (..., K)."""
+        """Return a (..., K) hash of each of K masks `covered` (..., K, P), which ignores the groups of weight 0."""
         return (covered.double() @ self.keys()[..., None])[..., 0]
 
     @uncompiled
@@ -286,6 +295,11 @@ class Rows:
         return self._losses(lambda block, values: values @ block.double().mT, membership)
 
     def _losses(self, add_up: Callable[[Tensor, Tensor], Tensor], sets: Tensor) -> TermLosses:
+        """Return the loss matrices of some sets of groups, summed a block of groups at a time.
+
+        The last dimension of `sets` runs over the groups. `add_up` takes a block of `sets` and (..., c, block) values,
+        and returns each set's sums of those values, (..., c, sets).
+        """
         width = self.moments.shape[-1]
         i, j = torch.triu_indices(width, width, device=self.mass.device)
 
@@ -308,7 +322,11 @@ def single_rows(inputs: Inputs) -> Rows:
 
 
 class PatternSums:
-    """Accumulates the rows' sums by pattern of `x`. `rows` becomes None for good once the patterns are too many."""
+    """Accumulates the rows' sums by pattern of `x`. `rows` becomes None for good once the patterns are too many.
+
+    With `sketch_share`, the sums come from a Hadamard sketch that keeps this share of the rows. If `wanted` is False,
+    or `x` is not Boolean, nothing is summed and `rows` is None.
+    """
 
     def __init__(self, sketch_share: float | None = None, seed: int = 0, wanted: bool = True) -> None:
         self.rows: Rows | None = None
@@ -324,6 +342,7 @@ class PatternSums:
             self.rows = None
 
     def _add_block(self, block: Inputs) -> None:
+        """Add a block's sums to `rows` or, if that would make too many patterns, only set `too_many`."""
         known = block.x.new_zeros(0, block.x.shape[-1]) if self.rows is None else self.rows.x
         patterns, ids = pattern_ids(torch.cat([known, block.x.flatten(0, -2)]))
         batch, count, width = block.batch, len(patterns), block.y.shape[-1] + 1
@@ -344,7 +363,7 @@ class PatternSums:
 
 
 def pattern_limit(width: int) -> int:
-    """Return the most patterns worth keeping: 4,096, or as many matrices of this width as fit in 256 MB."""
+    """Return the most patterns worth keeping: 4,096, or fewer if their matrices of this width would exceed 256 MB."""
     return min(2**12, 2**25 // width**2)
 
 

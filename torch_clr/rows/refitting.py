@@ -25,7 +25,7 @@ class RuleSums:
     Attributes
     ----------
     counts : (..., K) int64
-        The rule's rows whose weight is above 0.
+        The number of the rule's rows whose weight is above 0.
     mass, total : (..., K)
         The weight of the rule's rows, and that of all rows.
     products : (..., K, d + 1, d + 1) or None
@@ -119,10 +119,10 @@ def rule_sums(
 
 
 def coverage_margin(sample: Rows, mu: Tensor) -> Tensor:
-    """Return how far a condition's share of the sample may be from its share of all rows: 4 standard errors.
+    """Return how far a condition's share of the sample may be from its share of all rows.
 
-    The search asks for this much less than μ. Otherwise a condition that covers just enough would, half the time,
-    look short on the sample and be given a term too many.
+    The margin is 4 standard errors of a share μ, and at most μ/2. The search asks for this much less than μ. Otherwise
+    a condition that covers just enough would, half the time, look short on the sample and be given a term too many.
     """
     mass = sample.mass.detach()
     effective = mass.sum(-1).square() / mass.square().sum(-1)
@@ -130,7 +130,10 @@ def coverage_margin(sample: Rows, mu: Tensor) -> Tensor:
 
 
 def share_of_all_rows(source: Source, covers: Covers) -> Tensor:
-    """Return the (..., K) coverages of K conditions, from one pass. `covers` gives their rows in a chunk."""
+    """Return the (..., K) share of all rows' weight that each of K conditions covers, from one pass.
+
+    `covers` gives the (..., K, N) mask of the conditions' rows in a chunk.
+    """
 
     def measure(rows: Rows) -> RuleSums:
         return rule_sums(rows.moments[..., 1:], -rows.moments[..., 0], rows.mass, covers(rows), products=False)
@@ -143,11 +146,11 @@ def on_all_rows(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor, bool]:
     """Fit the equation of `sample` on the rows of K conditions, and measure the fits on all rows of `source`.
 
-    `covers` gives the (..., K, N) rows of the conditions in a chunk. If `coefficients` are given, they are only
+    `covers` gives the (..., K, N) mask of the conditions' rows in a chunk. If `coefficients` are given, they are only
     measured. The work takes one pass, or two for an equation that is not quadratic but can be fitted from sums.
 
-    Returns the coefficients, the mean costs, the limits, the coverages, and whether the coefficients could be fitted
-    only on the sample.
+    Returns the (..., K, d) coefficients, the (..., K) mean costs, the (..., K, d, 2) limits or None, the (..., K)
+    coverages, and whether the coefficients had to be fitted on the sample because the equation can't use sums.
     """
     equation, covered, on_sample = sample.equation, covers(sample), False
     limits = sample.limits(covered)

@@ -22,9 +22,9 @@ class Reservoir(Generic[Piece]):
     Parameters
     ----------
     pick : callable
-        The rows of a piece at an array of positions.
+        Takes a piece and an array of positions, and returns those rows as a piece.
     join : callable
-        A list of pieces as one.
+        Concatenates a list of pieces.
     """
 
     def __init__(
@@ -44,7 +44,10 @@ class Reservoir(Generic[Piece]):
             self.sample()
 
     def sample(self) -> Piece:
-        """Return the sample of the rows so far, in their order. At least one piece must have been added."""
+        """Return the sample of the rows so far, in their order, and drop the other rows that are held.
+
+        At least one piece must have been added. More may be added afterwards.
+        """
         keys = np.concatenate(self._keys)
         if len(keys) > self._size:
             self._cutoff = np.partition(keys, self._size)[self._size]
@@ -54,7 +57,7 @@ class Reservoir(Generic[Piece]):
 
 
 def sampled_numbers(count: int, size: int, seed: int) -> np.ndarray:
-    """Return the numbers, in order, of the rows that a `Reservoir` keeps out of `count`."""
+    """Return the sorted indices of the at most `size` rows that a `Reservoir` keeps out of `count` rows."""
     reservoir = Reservoir[np.ndarray](size, seed, np.take, np.concatenate)
     for first in range(0, count, _NUMBERS_AT_ONCE):
         reservoir.add(np.arange(first, min(first + _NUMBERS_AT_ONCE, count)))

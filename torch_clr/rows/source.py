@@ -47,7 +47,10 @@ class Ranks:
         self._gpu = next((each for each in devices if each is not None and each.type == "cuda"), None)
 
     def gather(self, work: Callable[[], Value]) -> list[Value]:
-        """Run `work` and return every rank's value. If it fails on one, all raise, so that none is left waiting."""
+        """Run `work` on this rank, and return a list of every rank's value.
+
+        If `work` fails on one rank, all ranks raise, so that none is left waiting.
+        """
         if self.group is None:
             return [work()]
         value, failure = None, None
@@ -136,7 +139,11 @@ class RowSummary:
         return not (flat(self.least, self.most) | (self.least > self.most)).any()
 
     def origin(self) -> Origin:
-        """Return the intercept's column, and the offsets to subtract: a column's median if far from 0, else 0."""
+        """Return the `Origin` that centres the rows: the intercept's column, and an offset for `z` and each predictor.
+
+        An offset is the column's median if that is far from 0 for the column's spread, and otherwise 0. Without an
+        intercept all offsets are 0.
+        """
         intercept = intercept_among(self.least, self.most)
         found = intercept.any(-1, keepdim=True)
         middle = _middle(self.rows)
@@ -147,11 +154,16 @@ class RowSummary:
 
 
 def _middle(rows: Tensor) -> Tensor:
+    """Return the lower median of each column of `rows` (..., R, c), ignoring NaN."""
     return rows.nanquantile(0.5, -2, interpolation="lower")
 
 
 def source_equation(equation: Equation, family: Family) -> Equation:
-    """Return the `equation` for the rows of a `Source`: those have `link(z)` in a quadratic family."""
+    """Return the `equation` in the form that fits the rows that a `Source` hands out.
+
+    In a quadratic family those rows have `link(z)` already, so a `Generalised` wrapper is taken off. In any other
+    family the equation is wrapped in `Generalised`, unless it is one.
+    """
     if family.is_quadratic:
         return equation.equation if isinstance(equation, Generalised) else equation
     return equation if isinstance(equation, Generalised) else Generalised(equation, family)
@@ -166,9 +178,10 @@ def own_cost(equation: Equation | None, family: Family) -> Cost | None:
 
 
 def read_chunks(chunks: Chunks | Callable[[], Chunks], checked: Callable[..., Inputs], *more: str) -> Iterator[Inputs]:
-    """Yield the checked chunks of one pass over the argument of a module's `stream`.
+    """Yield the chunks of one pass over the argument of a module's `stream`, each as `checked(*chunk)` returns it.
 
-    `more` names what else a chunk may hold for this module, after the sample weights and the exposure.
+    `more` names what else a chunk may hold for this module, after the sample weights and the exposure. An iterator, or
+    a chunk of the wrong length, raises a ValueError.
     """
     optional = ["sample_weight", "exposure", *more]
     if isinstance(chunks, Iterator):
@@ -183,7 +196,11 @@ def read_chunks(chunks: Chunks | Callable[[], Chunks], checked: Callable[..., In
 
 @dataclass(frozen=True)
 class Layout:
-    """The shapes, dtype and device that all chunks on all ranks have in common."""
+    """The shapes, dtype and device that all chunks on all ranks have in common.
+
+    `batch` is the shape of the batch, and `x_batch` that of `x` alone. `attributes` and `dim` count the columns of `x`
+    and of `y`, and `real` says whether `x` holds real columns.
+    """
 
     batch: tuple[int, ...]
     x_batch: tuple[int, ...]
@@ -202,6 +219,7 @@ class Layout:
         return cls(tuple(chunk.batch), tuple(x.shape[:-2]), x.shape[-1], dim, chunk.dtype, x.device, *flags)
 
     def no_rows(self) -> Inputs:
+        """Return an empty chunk of this layout, for a rank that has no rows."""
         x = torch.zeros(*self.x_batch, 0, self.attributes, dtype=torch.bool, device=self.device)
         y = x.new_zeros(*self.batch, 0, self.dim, dtype=self.dtype)
         return Inputs(x, y, y[..., 0], None, self.real)
@@ -224,8 +242,10 @@ class Source:
         Starts a pass over this rank's chunks.
     admit : callable
         Raises if a problem of this layout is past a limit.
+    sums : PatternSums
+        An empty accumulator, which the first pass fills.
     takes_offsets : bool
-        False leaves the offsets in the rows.
+        Whether the rows may be centred. False leaves the offsets in the rows.
     family : Family, optional
         It checks `z`. If it is quadratic, the rows that are handed out have `link(z)`.
     """
@@ -285,7 +305,11 @@ class Source:
         return self.origin.for_each().adopted(coefficients) if self._moves else coefficients
 
     def rows(self, most: int, seed: int) -> tuple[Rows, int]:
-        """Return the rows to search, and how many they stand for: all, summed by pattern, or a sample of `most`."""
+        """Return the `Rows` to search, and the number of original rows in them.
+
+        They are all rows, summed by pattern, if those sums were kept. Otherwise they are a uniform sample of at most
+        `most` rows. A total weight of 0 raises a ValueError.
+        """
         if self.patterns is None:
             rows, count = self._sample(min(most, self.count), seed), min(most, self.count)
         else:
@@ -295,7 +319,10 @@ class Source:
         return rows, count
 
     def total(self, purpose: str, measure: Callable[[Rows], Record]) -> Record:
-        """Return the sum of `measure` over all rows, in one pass. `measure` gives a tensor, or a record of tensors."""
+        """Return the sum of `measure` over all rows, in one pass. `measure` gives a tensor, or a record of tensors.
+
+        `measure` gets the centred rows a block at a time, and `purpose` labels the progress bar.
+        """
         running: list[Record] = []
 
         def add(block: Inputs) -> None:
@@ -306,6 +333,7 @@ class Source:
         return map_tensors(self._ranks.sum, running[0])
 
     def _linked(self, rows: Inputs) -> Inputs:
+        """Return the rows with `link(z)` less the offset as their target in a quadratic family, else unchanged."""
         if not self._family.is_quadratic:
             return rows
         z = self._family.link(rows.z.double())
@@ -316,7 +344,8 @@ class Source:
     ) -> tuple[int, Layout | None, RowSummary | None]:
         """Make the first pass, which checks the chunks and fills `sums`.
 
-        Return this rank's count, layout and summary.
+        Return this rank's number of rows, its layout, which is None without a chunk, and its summary, which is None
+        without a row.
         """
         count, layout, summary = 0, None, None
         for chunk in self._chunks("summing", None):
@@ -400,6 +429,7 @@ class Source:
         self._ranks.gather(own_pass)
 
     def _chunks(self, purpose: str, count: int | None) -> Iterator[Inputs]:
+        """Yield this rank's chunks for one pass, under a progress bar of `count` rows that is labelled `purpose`."""
         self._passes += 1
         label, hidden = f"pass {self._passes}, {purpose}", None if self._progress else True
         with tqdm(desc=label, total=count, unit="row", unit_scale=True, leave=False, disable=hidden) as bar:

@@ -69,6 +69,7 @@ class Columns:
 
     @property
     def categorical(self) -> tuple[bool, ...]:
+        """Whether each column holds the codes of categories."""
         return tuple(place in self.labels for place in range(len(self)))
 
     @property
@@ -140,15 +141,17 @@ class Columns:
         return {"categorical": self.labels}
 
     def by_place(self, argument: str, given: Any) -> dict[int, Any]:
-        """Return an `argument` that lists columns, by names, indices or a mask, as a mapping from their indices.
+        """Return the columns that `given` lists, by names, indices or a mask, as a mapping from their indices.
 
-        The values are None, unless the argument is itself a mapping. An unknown column raises a ValueError.
+        The values are None, unless `given` is itself a mapping. An unknown column raises a ValueError, in which
+        `argument` is the name of the user's argument.
         """
         if not isinstance(given, Mapping):
             given = dict.fromkeys(() if given is None else self._listed(argument, given))
         return {self._place(key, argument): value for key, value in given.items()}
 
     def _listed(self, argument: str, given: Any) -> Sequence[Any]:
+        """Return `given` as a list of names or indices. One name makes a list of one, and a mask gives indices."""
         given = given.tolist() if hasattr(given, "tolist") else given
         entries = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
         if not entries or not all(isinstance(entry, bool) for entry in entries):
@@ -158,6 +161,7 @@ class Columns:
         return [place for place, entry in enumerate(entries) if entry]
 
     def _place(self, key: Any, argument: str) -> int:
+        """Return the index of the column that `key`, a name or an index, stands for. Errors name the `argument`."""
         if isinstance(key, Integral) and -len(self) <= int(key) < len(self):
             return int(key) % len(self)
         if key not in self._places:
@@ -183,7 +187,7 @@ def days(moment: datetime) -> float:
 
 
 def iso_text(day: float, zoned: bool) -> str:
-    """Return days since 1970 as ISO 8601 text."""
+    """Return `day`, in days since 1970, as ISO 8601 text: in UTC if `zoned`, and else with no time at midnight."""
     try:
         moment = EPOCH + timedelta(days=day)
     except OverflowError:

@@ -79,7 +79,7 @@ class Condition:
         return cls(parse_condition(text, columns).coded(columns), columns)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Return the rows on which the condition holds: (..., N, n), Boolean or real, to (..., N) bool."""
+        """Return the (..., N) mask of the rows of `x` (..., N, n), Boolean or real, on which the condition holds."""
         require_tensor("x", x)
         if self.columns is None and x.dtype != torch.bool:
             raise ValueError(f"x must be Boolean, got dtype {x.dtype}")

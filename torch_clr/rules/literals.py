@@ -53,7 +53,7 @@ class Split:
 
     @classmethod
     def of_set(cls, column: int, codes: frozenset[float], inside: bool) -> "Split":
-        """Return the simplest split that says that a cell is among the `codes` or, unless `inside`, is not."""
+        """Return the simplest split that holds where a cell is among the `codes`, or is not if `inside` is False."""
         if not codes and not inside:
             return cls(column, "not missing")
         if len(codes) == 1:
@@ -62,7 +62,10 @@ class Split:
 
     @property
     def codes(self) -> frozenset[float] | None:
-        """The codes of the categories that the split names: none for `not missing`, and None if it is no such test."""
+        """The codes of the categories that the split names.
+
+        The set is empty for `not missing`. For a threshold and for `missing` the result is None.
+        """
         if self.operator in ("<=", ">", "missing"):
             return None
         if self.operator == "not missing":
@@ -75,7 +78,10 @@ class Split:
         return self.operator not in ("<=", "!=", "not in", "not missing")
 
     def holds(self, coded: Any) -> Any:
-        """Return the rows of an (N, C) array or tensor on which the split holds, as a mask of the same kind."""
+        """Return the (N,) mask of the rows of `coded` (N, C) on which the split holds.
+
+        `coded` has numbers for categories and NaN in missing cells. An array gives an array, and a tensor a tensor.
+        """
         cells = coded[..., self.column]
         cells = cells.detach().double() if isinstance(cells, Tensor) else np.asarray(cells, np.float64)
         # Searches ask this of many single splits, for which `PackedTerms` would take ten times as long.
@@ -84,7 +90,7 @@ class Split:
         return covered_rows([[replace(self, column=0)]], cells[..., None])
 
     def both(self, other: "Split") -> "Split | None":
-        """Return one split that holds where both do, or None if there is none."""
+        """Return the AND of this split and `other` as one split, or None if they can't be merged."""
         if self.column != other.column:
             return None
         mine, its = self.codes, other.codes
@@ -99,7 +105,10 @@ class Split:
         return Split.of_set(self.column, mine - its if self.affirms else its - mine, True)
 
     def either(self, other: "Split") -> "Split | None":
-        """Return one split that holds where either does, or None if there is none."""
+        """Return the OR of this split and `other` as one split, or None if they can't be merged.
+
+        Of thresholds, only a `<=` here and a `>` in `other` that together cover every number are merged.
+        """
         if self.column != other.column:
             return None
         mine, its = self.codes, other.codes
@@ -117,9 +126,9 @@ _Term = frozenset[Literal]
 
 
 def simplified(terms: Iterable[Iterable[Literal]]) -> list[_Term]:
-    """Return an equivalent OR of terms, as sets of literals, in order and with all possible merges made.
+    """Return an equivalent OR of terms, as sets of literals, in the given order and with no two left to merge.
 
-    Terms that can never hold, and terms that another contains, are dropped.
+    Terms that can never hold are dropped, and so is a term that implies another term.
     """
     kept = list(dict.fromkeys(term for term in map(_tightened, terms) if term is not None))
     while True:
@@ -169,6 +178,7 @@ def _beside(short: _Term, long: _Term) -> _Term:
 
 
 def _implies(first: Literal, second: Literal) -> bool:
+    """Return whether `second` holds on every row on which `first` does."""
     return first == second or (isinstance(first, Split) and isinstance(second, Split) and first.both(second) == first)
 
 
@@ -196,16 +206,16 @@ class Test(enum.IntEnum):
 @stored_part
 @dataclass(frozen=True, eq=False)
 class PackedTerms:
-    """A batch of m terms of at most k literals each, as padded tensors. A call returns the rows of each term.
+    """A batch of m terms of at most k literals each, as padded tensors. A call gives a mask of each term's rows.
 
     Attributes
     ----------
     attribute, test : (..., m, k) int64
         The column that each literal reads, and its `Test`.
     value, unused : (..., m, k) bool
-        The answer that the test must give, and whether the place is empty.
+        The answer that the test must give, and whether the entry is padding and no literal.
     operands : (..., m, k, S) float64
-        Sorted, and padded with infinity.
+        Each literal's threshold or category codes, sorted and padded with infinity.
     """
 
     attribute: Tensor
@@ -228,6 +238,7 @@ class PackedTerms:
 
     @staticmethod
     def joined(parts: Sequence["PackedTerms"], dim: int) -> "PackedTerms":
+        """Return the `parts` concatenated along the dimension `dim`, with their operands padded to one size."""
         size = max(part.operands.shape[-1] for part in parts)
         return map_tensors(lambda *tensors: torch.cat(tensors, dim), *(part.widened(size) for part in parts))
 
@@ -243,7 +254,7 @@ class PackedTerms:
         return True
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Return each term's rows: (..., N, n) to (..., m, N) bool."""
+        """Return the (..., m, N) mask of the rows of `x` (..., N, n) on which each term holds."""
         return self._holds(self._cells(x.detach())).unflatten(-2, self.attribute.shape[-2:]).all(-2)
 
     def soft(self, x: Tensor, scale: Tensor) -> Tensor:
@@ -260,7 +271,7 @@ class PackedTerms:
         return holds.unflatten(-2, self.attribute.shape[-2:]).prod(-2)
 
     def _cells(self, x: Tensor) -> Tensor:
-        """Return the (..., m k, N) float64 cells that the literals read."""
+        """Return the column of `x` (..., N, n) that each of the m·k literals reads, as (..., m·k, N) float64."""
         attribute, columns = self.attribute.flatten(-2), x.mT
         if attribute.ndim == 1:
             return columns.index_select(-2, attribute).double()
@@ -268,9 +279,10 @@ class PackedTerms:
         return columns.take_along_dim(attribute.expand(*columns.shape[:-2], -1)[..., None], -2).double()
 
     def _holds(self, cells: Tensor) -> Tensor:
-        """Return the (..., m k, N) mask of the `cells` on which each literal holds.
+        """Return the (..., m·k, N) mask of the rows on which each of the m·k literals holds.
 
-        Every form of a condition is evaluated here. On a missing cell, only a test for missing cells holds.
+        `cells` has that shape too: it holds each literal's own column, as `_cells` returns it. On a missing cell, only
+        a test for missing cells holds. Padding holds on every row.
         """
         test, wanted, unused = (each.flatten(-2)[..., None] for each in (self.test, self.value, self.unused))
         nearest = operands = self.operands.detach().flatten(-3, -2)
@@ -304,6 +316,7 @@ def _fields(literal: Literal | None) -> tuple[Any, ...]:
 
 
 def _literal(attribute: int, value: bool, _: bool, test: int, operands: list[float]) -> Literal:
+    """Return the literal that has these entries in `PackedTerms`. This is the inverse of `_fields`."""
     if test == Test.FLAG:
         return attribute, value
     if test == Test.MISSING:
@@ -314,7 +327,10 @@ def _literal(attribute: int, value: bool, _: bool, test: int, operands: list[flo
 
 
 def covered_rows(terms: Sequence[Sequence[Literal]], x: Any) -> Any:
-    """Return the rows on which any of the terms holds: (..., N, n) to (..., N) bool, as tensors or as NumPy arrays."""
+    """Return the (..., N) mask of the rows of `x` (..., N, n) on which any of the terms holds.
+
+    A tensor gives a tensor, and a NumPy array an array. Too few columns raise a ValueError.
+    """
     if not isinstance(x, Tensor):
         shareable = np.require(x if x.flags.forc else x.copy(), np.float64, "W")
         return covered_rows(terms, torch.from_numpy(shareable)).numpy()
@@ -325,5 +341,5 @@ def covered_rows(terms: Sequence[Sequence[Literal]], x: Any) -> Any:
 
 
 def columns_read(terms: Iterable[Iterable[Literal]]) -> list[int]:
-    """Return the column of each literal."""
+    """Return the index of the column that each literal reads, as one flat list with repeats."""
     return [literal.column if isinstance(literal, Split) else literal[0] for term in terms for literal in term]

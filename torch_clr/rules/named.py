@@ -17,7 +17,7 @@ _LISTED = 6
 
 
 def name_text(name: str) -> str:
-    """Return a column's name, in backticks unless it is one word."""
+    """Return a column's name as a condition prints it: in backticks, unless it is an identifier and no keyword."""
     is_word = name.isidentifier() and name not in ("and", "or", "is", "in", "not", "missing", "True", "False")
     return name if is_word else in_backticks(name)
 
@@ -50,7 +50,8 @@ class Comparison:
     def written(self) -> tuple[str, Value | tuple[Value, ...] | None]:
         """Return the operator and the value to print.
 
-        A threshold just below a round number prints as `<` or `>=` it.
+        `age < 40` is held as `<=` the last float below 40. Such a threshold comes back here as `<` or `>=` the round
+        number or date.
         """
         if self.operator in ("<=", ">"):
             above: Value | None = None
@@ -65,7 +66,7 @@ class Comparison:
     def coded(self, columns: Columns) -> Split:
         """Return this literal as a `Split` on `columns`, matched by name and label.
 
-        An absent column is a ValueError.
+        Categories that `columns` lacks are left out. An absent column, or one of another kind, raises a ValueError.
         """
         place = columns.place(self.column)
         if self.value is None:
@@ -95,9 +96,9 @@ class Conjunction:
         return " and ".join(self.phrases()) or "always true"
 
     def phrases(self, brief: bool = False) -> list[str]:
-        """Return the literals as text, with a lower and an upper bound on one column as a range.
+        """Return one text for each literal, except that a lower and an upper bound on a column make one range.
 
-        `brief` cuts long sets.
+        With `brief`, a long set of categories is cut short.
         """
         lower = {literal.column: literal for literal in self.literals if literal.operator == ">"}
         upper = {literal.column: literal for literal in self.literals if literal.operator == "<="}
@@ -136,7 +137,10 @@ class Disjunction:
         return cls(tuple(Conjunction(tuple(map(comparison, term))) for term in terms))
 
     def on(self, columns: Columns, coding: Any = None) -> "Disjunction":
-        """Return a copy that can be called on an `x` of these `columns`, and with a `Coding` also on a frame."""
+        """Return a copy that can be called on an `x` of these `columns`.
+
+        With a table's `coding`, which turns a frame into that `x`, the copy can be called on a frame too.
+        """
         attached = replace(self)
         vars(attached).update(columns=columns, _coding=coding)
         return attached
@@ -146,7 +150,7 @@ class Disjunction:
         return tuple(tuple(literal.coded(columns) for literal in term.literals) for term in self.terms)
 
     def __call__(self, x: Any) -> Any:
-        """Return the rows on which the condition holds: a tensor for a tensor `x`, and otherwise a NumPy array.
+        """Return the mask of the rows on which the condition holds: a tensor for a tensor, else a NumPy array.
 
         An estimator's condition takes a frame, or the `x` that its `coding_` makes of one.
         """

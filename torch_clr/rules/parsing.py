@@ -54,6 +54,8 @@ def mentioned_columns(text: str, names: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class _Token:
+    """A piece of the text that begins at character `start`. Its `kind` is a group of `_TOKEN`, "start" or "end"."""
+
     kind: str
     text: str
     start: int
@@ -61,6 +63,12 @@ class _Token:
 
 @dataclass(frozen=True)
 class _Column:
+    """What the parser knows of a column.
+
+    `kind` is "number", "category", "boolean" or "date". `levels` are the categories' labels, and `zoned` says whether
+    dates have a time zone.
+    """
+
     name: str
     kind: str
     levels: tuple[Value, ...]
@@ -87,26 +95,30 @@ class _Reader:
         self.take()
 
     def take(self) -> _Token:
+        """Return the token `next`, and move on by one. A stray character after that token raises a ValueError."""
         token, self.next = self.next, next(self._tokens, _Token("end", "", len(self.text)))
         if self.next.kind == "stray":
             self.fail(self.next, "'!' must be followed by '='" if self.next.text == "!" else "this quote is not closed")
         return token
 
     def accept(self, *keywords: str) -> str | None:
-        """Take and return the next token if it is one of these keywords, in any of its spellings. Else return None."""
+        """Consume the next token if it is one of these keywords or an alias, and return the keyword, or else None."""
         keyword = _ALIASES.get(self.next.text, self.next.text.lower())
         return keyword if keyword in keywords and self.take() else None
 
     def expect(self, *keywords: str) -> str:
+        """Consume the next token and return it as one of these keywords. Any other token raises a ValueError."""
         return self.accept(*keywords) or self.fail(self.next, f"expected {' or '.join(map(repr, keywords))}")
 
     def fail(self, token: _Token, problem: str) -> NoReturn:
+        """Raise a ValueError that states the `problem` and shows where the `token` is in the text."""
         before, after = self.text[: token.start], self.text[token.start :]
         before = "…" * (len(before) > _SHOWN) + before[-_SHOWN:]
         place = shortened(f"{before}▶{after[:_SHOWN]}{'…' * (len(after) > _SHOWN)}", 3 * _SHOWN)
         raise ValueError(f"cannot read the condition at character {token.start + 1} ({place}): {problem}")
 
     def disjunction(self, depth: int) -> _Terms:
+        """Parse tests joined by `and` and `or`, inside `depth` open parentheses, and return an OR of ANDs."""
         terms = self.conjunction(depth)
         while self.accept("or"):
             terms += self.conjunction(depth)
@@ -114,6 +126,7 @@ class _Reader:
         return terms
 
     def conjunction(self, depth: int) -> _Terms:
+        """Parse tests joined by `and`, inside `depth` open parentheses, and multiply them out to an OR of ANDs."""
         terms = self.test(depth)
         while self.accept("and"):
             others = self.test(depth)
@@ -123,6 +136,7 @@ class _Reader:
         return terms
 
     def test(self, depth: int) -> _Terms:
+        """Parse one test of a column, or one condition in parentheses, and return it as an OR of ANDs."""
         if self.next.text == "(" and depth == MAX_DEPTH:
             self.fail(self.next, f"more than {MAX_DEPTH} parentheses are open")
         if self.accept("("):
@@ -142,7 +156,10 @@ class _Reader:
         return self._phrase(self._column(first))
 
     def _chain(self, first: _Token, operator: str) -> tuple[Comparison, ...]:
-        """Parse the rest of a comparison such as `age > 40`, `40 < age` or `40 < age <= 75`."""
+        """Parse the rest of a comparison such as `age > 40`, `40 < age` or `40 < age <= 75`.
+
+        `first` and `operator` have been consumed already. The result has one comparison, or two for a range.
+        """
         second = self._operand("a value")
         if last := self.accept(*_MIRRORED):
             column, third = self._column(second), self._operand("a value")
@@ -174,6 +191,10 @@ class _Reader:
         return [(Comparison(column.name, "==", True),)]
 
     def _compare(self, column: _Column, operator: Any, token: _Token) -> Comparison:
+        """Return the comparison of a `column` with the value in `token`.
+
+        `<` and `>=` become `<=` and `>` the last value before that one.
+        """
         if column.levels and operator not in ("==", "!="):
             self.fail(token, f"the values of {column.name!r} have no order: use ==, != or in {{…}}")
         below = operator in ("<", ">=")
@@ -198,6 +219,7 @@ class _Reader:
         return read
 
     def _operand(self, wanted: str) -> _Token:
+        """Consume and return the next token, which must be a name or a value. The error says what was `wanted`."""
         if self.next.kind in ("sign", "end"):
             self.fail(self.next, f"expected {wanted}")
         return self.take()
@@ -223,6 +245,7 @@ class _Reader:
         return _Column.of(self.columns, found[0]) if len(found) == 1 and found[0] not in self.barred else None
 
     def _column(self, token: _Token) -> _Column:
+        """Return the column that a token names, or raise a ValueError that says why it can't be used."""
         return self._find(token) or self._refuse_name(token)
 
     def _refuse_name(self, token: _Token) -> NoReturn:
@@ -238,11 +261,16 @@ class _Reader:
         self.fail(token, problem)
 
     def _limit(self, terms: int, literals: int) -> None:
+        """Raise a ValueError if a condition with so many `terms` and `literals` is too large."""
         if terms > MAX_TERMS or literals > MAX_LITERALS:
             self.fail(self.next, f"as an OR of ANDs it has over {MAX_TERMS} terms or {MAX_LITERALS:,} comparisons")
 
 
 def _level(text: str, levels: dict[str, Value], name: str) -> Value:
+    """Return the category that `text` spells, from `levels`, which maps each category's text to its label.
+
+    An unknown category raises a ValueError about the column `name`.
+    """
     for spelling in (text, text.removesuffix(".0"), tidy(text)):
         if spelling in levels:
             return levels[spelling]
@@ -253,6 +281,7 @@ def _level(text: str, levels: dict[str, Value], name: str) -> Value:
 
 
 def _number(text: str, column: _Column, below: bool) -> float:
+    """Return the finite number in `text` or, if `below`, the last float before it. Other text raises a ValueError."""
     number = float(text) if _NUMBER.fullmatch(text) else math.nan
     number = math.nextafter(number, -math.inf) if below and math.isfinite(number) else number
     if not math.isfinite(number):

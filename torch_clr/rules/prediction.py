@@ -35,7 +35,11 @@ def first_rule(holds: Tensor) -> Tensor:
 
 
 def first_shares(holds: Tensor) -> Tensor:
-    """Return how far each row belongs to each of R soft rules in order, and last to none: (..., N, R + 1)."""
+    """Return how far each row belongs to each of R soft rules in order, and last to none: (..., N, R + 1).
+
+    `holds` (..., R, N) says how far each rule's condition holds, from 0 to 1. A rule gets that share of what the
+    earlier rules have left, so a row's shares sum to 1.
+    """
     holds = holds.mT
     return pad(holds, (0, 1), value=1.0) * pad(1 - holds, (1, 0), value=1.0).cumprod(-1)
 
@@ -79,7 +83,8 @@ def batch_predictions(
 ) -> Tensor:
     """Return the (..., N) predictions of a batch of problems, each with R equations. Leading dimensions broadcast.
 
-    The `coefficients` are (..., R, d), the `limits` (..., R, d, 2), and `rule` (..., N) has each row's equation.
+    The `coefficients` are (..., R, d), the `limits` (..., R, d, 2), and `rule` (..., N) has each row's equation. The
+    predictions are in the target's units. With `needs_exposure`, an `exposure` of None raises a ValueError.
     """
     *batch, rules, dim = coefficients.shape
     batch_shape(result=tuple(batch), rows=batch_of_rows({"y": y}, {"x": rule, "exposure": exposure}))
@@ -112,10 +117,12 @@ def clamped(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 
 def _of_rows(by_rule: Tensor, rule: Tensor) -> Tensor:
+    """Return each row's entry of `by_rule`, whose first dimension the rows' (..., N) `rule` indexes."""
     return by_rule.index_select(0, rule.flatten()).view(*rule.shape, *by_rule.shape[1:])
 
 
 def _within(y: Tensor, limits: Tensor | None) -> Tensor:
+    """Return `y` clamped to the (..., d, 2) `limits`, or unchanged if those are None."""
     return y if limits is None else clamped(y, *limits.to(y.dtype).unbind(-1))
 
 
@@ -138,7 +145,11 @@ class ExposedModule(ResizableModule):
         self.needs_exposure = bool(needs_exposure)
 
     def _with_exposure(self, linear: Tensor, exposure: Tensor | None, has_outputs: bool = False) -> Tensor:
-        """Return `linear` plus the logarithm of any `exposure` (..., N). With `has_outputs`, it is (..., N, T)."""
+        """Return the linear predictors `linear` plus the logarithm of the (..., N) `exposure`, if there is one.
+
+        `linear` is (..., N), or (..., N, T) with `has_outputs`. An exposure that is needed but missing, or that the
+        family doesn't take, raises a ValueError.
+        """
         if (offset := self.family.offset(exposure)) is None:
             if self.needs_exposure:
                 raise ValueError(MISSING_EXPOSURE)
@@ -160,9 +171,10 @@ class ExposedModule(ResizableModule):
 
 
 def row_costs(family: Family, linear: Tensor, z: Tensor, has_outputs: bool, cost: Cost | None) -> Tensor:
-    """Return each row's `cost`, or else its deviance, (..., N).
+    """Return the (..., N) cost of each row's linear predictor for its target `z`: `cost`, or else the deviance.
 
-    With `has_outputs`, `linear` is (..., N, T), and the outputs are averaged.
+    With `has_outputs`, `linear` is (..., N, T). The costs of T outputs are averaged, while T classes give one deviance.
+    A `z` of the wrong shape, or one that the family can't have, raises a ValueError.
     """
     require_tensor("z", z)
     is_averaged = has_outputs and not family.has_classes

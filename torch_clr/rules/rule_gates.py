@@ -102,7 +102,7 @@ class RuleGates(ResizableModule):
             raise ValueError(f"x must be Boolean, as the conditions' attributes are, got dtype {x.dtype}")
 
     def holds(self, x: Tensor) -> Tensor:
-        """Return the rows of each condition: (..., N, C) to (..., R, N) bool."""
+        """Return the (..., R, N) mask of the rows of `x` (..., N, C) on which each condition holds."""
         return (self._hard_terms()(x)[..., None, :, :] & self.members.bool()[..., None]).any(-2)
 
     def soft(self, x: Tensor) -> Tensor:
@@ -135,6 +135,7 @@ class RuleGates(ResizableModule):
         self.width = width
 
     def _thresholds(self, terms: PackedTerms) -> Tensor:
+        """Return the (m, k) thresholds of the stored `terms` plus their learned shifts, in the columns' units."""
         assert self.shifts is not None
         return terms.operands[..., 0] + values_of(self.spreads)[terms.attribute] * self.shifts
 
@@ -173,11 +174,16 @@ class RuleGates(ResizableModule):
 
 
 def columns_if_suited(columns: Columns | None, terms: PackedTerms) -> Columns | None:
-    """Return `columns`, or None if the terms of a `state_dict`, which has no names, are plainly about other columns."""
+    """Return `columns` if the `terms` could be about them, and otherwise None.
+
+    The terms come from a `state_dict`, which has no names. They don't suit the columns if a literal tests a Boolean
+    attribute, or reads a column past the last.
+    """
     is_foreign = (terms.test == Test.FLAG.value) | (terms.attribute >= len(columns or ()))
     return None if (is_foreign & ~terms.unused).any() else columns
 
 
 def _moved(terms: PackedTerms, thresholds: Tensor) -> PackedTerms:
+    """Return a copy of the `terms` with these (m, k) `thresholds`. Literals of other kinds stay as they are."""
     is_threshold = terms.test[..., None] == Test.ABOVE.value
     return replace(terms, operands=thresholds[..., None].where(is_threshold, terms.operands))

@@ -309,6 +309,7 @@ class RuleModel(ExposedModule):
         return rule, (rule[..., None] == torch.arange(len(self.weights), device=rule.device)).to(y.dtype)
 
     def _every_equation(self, y: Tensor) -> list[Tensor]:
+        """Return a list of the R + 1 equations' values on all rows, before the ceiling and the exposure."""
         limits = [None] * len(self.weights) if self.limits is None else self.limits.unbind()
         return [equation_values(y, *own) for own in zip(self._coefficients.unbind(), limits, strict=True)]
 
@@ -317,6 +318,7 @@ class RuleModel(ExposedModule):
         return self._with_exposure(capped(linear, self.ceiling), exposure, self.weights.ndim == 3)
 
     def _sum_text(self, coefficients: Tensor) -> str:
+        """Return one equation's right-hand side as text, without its zero terms and cut short if it is long."""
         if coefficients.ndim == 2:
             return f"[{', '.join(map(self._sum_text, coefficients.unbind(-1)))}]"
         names = self.predictor_names or [f"y{place}" for place in range(len(coefficients))]
@@ -417,7 +419,7 @@ class GatedLinear(ExposedModule):
         self._hold(as_condition(condition, None), self.attribute.device)
 
     def covers(self, x: Tensor) -> Tensor:
-        """Return the rows on which the condition holds: (..., N, n) to (..., N) bool."""
+        """Return the (..., N) mask of the rows of `x` (..., N, n) on which the condition holds."""
         if self.columns is not None and x.shape[-1] != len(self.columns):
             raise ValueError(f"x must have shape (..., N, {len(self.columns)}) to match columns, got {tuple(x.shape)}")
         return self._terms()(x.unsqueeze(0) if x.ndim == 1 else x).any(-2).reshape(x.shape[:-1])
@@ -436,9 +438,11 @@ class GatedLinear(ExposedModule):
         return str(self.condition)
 
     def _terms(self) -> PackedTerms:
+        """Return the condition's terms, rebuilt from the buffers."""
         return PackedTerms(self.attribute, self.value, self.unused, self.test, self.operands.view(torch.float64))
 
     def _hold(self, condition: Condition, device: torch.device) -> None:
+        """Store the `condition` in this module, in place of any other: its terms as buffers, and its columns."""
         self.columns = condition.columns
         for name, values in vars(PackedTerms.of(condition.terms, device)).items():
             self.register_buffer(name, values.view(torch.int64) if name == "operands" else values)

@@ -114,7 +114,7 @@ class Terms:
         return torch.cat(list(map_blocks(work, self._width(x), x.mT)), -1)
 
     def each(self, x: Tensor, chosen: Tensor) -> Iterator[Tensor]:
-        """Yield T times a (..., K, N) mask: the rows of the next term of each of K conditions.
+        """Yield T masks (..., K, N), of which the t-th marks the rows on which each of K conditions' t-th term holds.
 
         `chosen` (..., K, T) holds the indices of the conditions' terms. The padding -1 holds on no row.
         """
@@ -130,16 +130,21 @@ class Terms:
             yield holds
 
     def union(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """Return the (..., K, N) rows of K conditions, from `x` and their (..., K, T) indices, padded with -1."""
+        """Return the (..., K, N) mask of the rows of Boolean `x` on which each of K conditions holds.
+
+        `chosen` (..., K, T) holds the indices of the conditions' terms, padded with -1.
+        """
         covered = x.new_zeros(*chosen.shape[:-1], x.shape[-2])
         for holds in self.each(x, chosen):
             covered |= holds
         return covered
 
     def _width(self, x: Tensor) -> int:
+        """Return how many memberships one row has, over all terms and problems. This sets the size of a block."""
         return len(self) * math.prod(x.shape[:-2])
 
     def _membership(self, columns: Tensor) -> Tensor:
+        """Return the (..., m, N) memberships of the terms, from `columns` (..., n, N), the transpose of `x`."""
         table = _literal_table(columns)
         first, *others = (table.index_select(-2, codes) for codes in (self.literals % table.shape[-2]).unbind(-1))
         return math.prod(others, start=first)
@@ -169,7 +174,10 @@ class ColumnTerms:
         return Condition(self.packed.literals(chosen), self.columns)
 
     def union(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """Return the rows of K conditions: (..., N, C) and (..., K, T) indices, padded with -1, to (..., K, N) bool."""
+        """Return the (..., K, N) mask of the rows of `x` (..., N, C) on which each of K conditions holds.
+
+        `chosen` (..., K, T) holds the indices of the conditions' terms, padded with -1.
+        """
         terms = take(self.packed, chosen.flatten(-2).clamp(min=0))
 
         def work(columns: Tensor) -> Tensor:

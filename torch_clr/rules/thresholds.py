@@ -48,9 +48,9 @@ def soft_above(cells: Tensor, threshold: Tensor, scale: Tensor | float) -> Tenso
 
 
 def column_spreads(x: Tensor, otherwise: Tensor | float = 1.0) -> Tensor:
-    """Return the (..., C) standard deviations of the cells of `x` (..., N, C) that are not missing.
+    """Return the (..., C) standard deviations of the columns of `x` (..., N, C), without their missing cells.
 
-    A column that does not vary gets `otherwise`. No missing cell reaches a gradient.
+    A column that does not vary gets the value `otherwise`. Missing cells put no NaN into the gradient.
     """
     present = x.isfinite()
     cells, count = x.where(present, 0), present.sum(-2, keepdim=True).clamp(min=1)
@@ -62,7 +62,7 @@ def column_spreads(x: Tensor, otherwise: Tensor | float = 1.0) -> Tensor:
 
 @public("torch_clr")
 class LearnableThresholds(ResizableModule):
-    """Turn real columns into the soft attributes `column > cut`, for the relaxed mode of the pipeline.
+    """Turn real columns into soft attributes `column > cut`, whose cuts a `PaperSearch` with a temperature trains.
 
     Parameters
     ----------
@@ -119,7 +119,7 @@ class LearnableThresholds(ResizableModule):
         return (self._cells(columns) > self.cuts).flatten(-2)
 
     def names(self, columns: list[str]) -> list[str]:
-        """Return a name for each attribute, for `Condition.format`."""
+        """Return a name such as "age > 40" for each attribute, from the names of the `columns`."""
         return [f"{name} > {cut:.6g}" for name, cuts in zip(columns, self.cuts.tolist(), strict=True) for cut in cuts]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -136,6 +136,7 @@ class LearnableThresholds(ResizableModule):
         return {"columns": torch.zeros(1, count, device="cpu"), "cuts": cuts}
 
     def _cells(self, columns: Tensor) -> Tensor:
+        """Check the shape of `columns`, and return them as (..., N, c, 1) to broadcast against the cuts."""
         if columns.shape[-1] != len(self.scale):
             raise ValueError(f"columns must have shape (..., N, {len(self.scale)}), got {tuple(columns.shape)}")
         return columns[..., None]
