@@ -41,7 +41,7 @@ class Basis:
     ends: tuple[Tensor, Tensor] | None = None
 
     def cells(self, y: Tensor) -> Tensor:
-        """Return these columns of `y` (..., N, d) as they are, as (..., P, N)."""
+        """Return each term's column of `y` (..., N, d) as (..., P, N), without clamping, centring or scopes."""
         return gathered(y.mT, self.places, -2).double()
 
     def columns(self, y: Tensor, members: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class Candidates:
 
     @cached_property
     def intercept_slots(self) -> Tensor:
-        """Return the (..., S) places of the segments' intercepts among the terms, or 0 if `y` has no intercept."""
+        """Return the (..., S) indices of the segments' intercepts in `Covariances`, or 0 if `y` has no intercept."""
         found, place = self.intercept.max(-1, keepdim=True)
         scopes = torch.arange(len(self.scopes), device=place.device)[-self.members.shape[-2] :]
         return (scopes * self.stacked.shape[-2] + place + 1) * found
@@ -158,7 +158,10 @@ class Candidates:
 
     @torch.no_grad()
     def covariances(self, mass: Tensor, blocks: Sequence[Block]) -> Covariances:
-        """Return the covariances of all candidate terms, given the intercepts and these blocks."""
+        """Return the covariances of all candidate terms, given the intercepts and these blocks.
+
+        They are partial sums of products, not means, on rows with the (..., N) weights `mass`.
+        """
         mass, products, sums = mass.detach(), [], []
         levels = LevelEquations.of(blocks, mass) if blocks else None
         for members in self.members.unbind(-2):
@@ -177,10 +180,10 @@ class Candidates:
         return covariances.given(self.intercept_slots)
 
     def basis(self, slots: Tensor, limited: bool) -> tuple[Basis, Tensor]:
-        """Return the `Basis` of the intercepts and the terms at `slots`, and the mask of the rows fit to use.
+        """Return the `Basis` of the intercepts and the terms at `slots`, and the (..., N) mask of the usable rows.
 
-        Those rows have no doubtful cell in the terms. `slots` (..., K) numbers the terms as `Covariances` does. If
-        `limited`, each term is clamped to its range on these rows.
+        A row is usable if it has no `doubtful` cell in these terms. `slots` (..., K) numbers the terms as `Covariances`
+        does. If `limited`, each term is clamped to the range of its weighted cells that are not doubtful.
         """
         slots = torch.cat([self.intercept_slots.expand(*slots.shape[:-1], -1), slots], -1).unsqueeze(-1)
         width, used = self.stacked.shape[-2], slots > 0
@@ -197,6 +200,9 @@ class Candidates:
         return torch.cat(ends(self.y.mT, self.doubtful[..., 1:, :] | (self.share <= 0).unsqueeze(-2)), -1)
 
     def equations(self, basis: Basis, coefficients: Tensor) -> Tensor:
-        """Return each segment's (..., S, d) coefficients in the original units, or 0 for an empty segment."""
+        """Return each segment's (..., S, d) coefficients on `y`, from the (..., P) `coefficients` of the `basis`.
+
+        The centring is undone, and a segment without rows gets zeros.
+        """
         whole = basis.by_segment(coefficients, self.y.shape[-1]) + (self.intercept * self.origin).unsqueeze(-2)
         return whole * self.members.any(-1, keepdim=True)

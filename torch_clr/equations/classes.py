@@ -63,9 +63,10 @@ def class_fits(equation: Equation, y: Tensor, z: Tensor, weight: Tensor, classes
 
 
 def _best_scale(left_out: Tensor, targets: Tensor, share: Tensor) -> Tensor:
-    """Return the factor on all (T, N) scores with the least leave-one-out deviance.
+    """Return the one factor on the (T, N) leave-one-out scores `left_out` that gives the least deviance.
 
-    Each class is shrunk by itself, which together leaves well separated classes far less certain than they should be.
+    `targets` (T, N) are the smoothed indicators of the classes, and `share` (N,) weighs the rows. The factor is needed
+    since each class is shrunk by itself, which leaves well separated classes far less certain than they should be.
     """
     least, most, count = _SCALES
     scales = least * (most / least) ** torch.linspace(0, 1, count, dtype=share.dtype, device=share.device)
@@ -76,7 +77,11 @@ def _best_scale(left_out: Tensor, targets: Tensor, share: Tensor) -> Tensor:
 
 
 def _shifts_to_totals(scores: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
-    """Return what each of the (T, N) scores must add in each segment, (T, S), so that every class keeps its total."""
+    """Return the (T, S) shifts of the (T, N) `scores` in each segment that make the classes' totals right.
+
+    With them, each class's predicted total in a segment equals that of its (T, N) `targets`. `weight` (S, N) has each
+    segment's rows.
+    """
     members, totals = (weight > 0).double(), targets @ weight.mT
     shifts = torch.zeros_like(totals)
     for _ in range(_SHIFTS):

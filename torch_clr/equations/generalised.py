@@ -75,6 +75,7 @@ class StoppingRule:
         """Return the part of the (..., N) `move` of the linear predictor to take, and update the rule's state.
 
         A problem's steps are halved whenever they swing back and forth, and are 0 after it has met the rule.
+        `curvature` holds the rows' IRLS weights.
         """
         metric = (self.share * (curvature - CERTAIN).clamp(min=0) * move).detach()
         length, along = ((metric * each).sum(-1, keepdim=True) for each in (move.detach(), self.last_move))
@@ -84,6 +85,7 @@ class StoppingRule:
         return rate * move
 
     def is_met(self) -> bool:
+        """Return whether every problem of the batch has stopped."""
         return not self.rate.any()
 
 
@@ -316,8 +318,8 @@ class Generalised(Equation):
     def _fit(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> "_Fit":
         """Return the `_Fit` of IRLS: a few steps with rough choices of predictors, then new choices, to convergence.
 
-        The `rough` form stops after the first steps. If the equation `keeps_totals`, the intercept is then moved to do
-        so.
+        The `rough` form stops after the first steps. If the equation `keeps_totals`, the intercept is then moved so
+        that the predicted total is the observed one. A fit that does not converge warns.
         """
         family, y, z, weight = self.family, y.double(), z.double(), weight.double()
         offset = None if offset is None else offset.double()
@@ -372,9 +374,10 @@ class Generalised(Equation):
         return _Fit(result, stepped, equation, last.response, weight * last.curvature, prior)
 
     def _shift_to_total(self, linear: Tensor, z: Tensor, share: Tensor, prior: "_Prior") -> Tensor:
-        """Return what the linear predictor must add so that the rows with these shares keep their total, as (..., 1).
+        """Return the (..., 1) constant to add to `linear` so that the mean prediction is the mean of `z`.
 
-        No shift can match rows that all have one outcome, so they get none.
+        Both means weigh the rows by `share`. Rows whose outcomes are all at one bound, such as no events, can't be
+        matched, and get 0.
         """
         family, observed = self.family, _mean_or(z, share, prior.mean)
         can_match = family.link(observed.detach()).isfinite()
@@ -413,6 +416,7 @@ class _Prior:
 
     @classmethod
     def of(cls, family: Family, z: Tensor, share: Tensor, offset: Tensor | None, rows: float) -> "_Prior":
+        """Return the prior for targets `z` with these shares of the weight. It is worth so many added `rows`."""
         count = effective_rows(trimmed_shares(share))
         constant = constant_fit(family, z, share, offset, count)
         is_one_sided = ~family.link(weighted_mean(z, share).detach()).isfinite()
@@ -422,6 +426,7 @@ class _Prior:
         return cls(family, constant, mean, curvature, (rows / (count + rows)).masked_fill(is_one_sided, 1), count)
 
     def target(self, z: Tensor, offset: Tensor | None) -> Tensor:
+        """Return `z`, with each value that the link can't reach moved towards the constant fit's prediction."""
         strength = self.strength * self.family.link(z.detach()).isinf()
         return z + strength * (self.family.inverse(_plus(self.constant, offset)) - z)
 

@@ -127,7 +127,10 @@ class Huber(Equation):
         return f"delta={self.delta}"
 
     def _reweighted(self, rows: "_Rows") -> tuple["_WeightedFit", Tensor, Tensor]:
-        """Return the fit after all rounds, the residuals' standard deviation, and the bound on a row's influence."""
+        """Return the fit after all rounds, the residuals' standard deviation, and the bound on a far row's influence.
+
+        The last two are (..., 1). Influence is as `_pull` measures it.
+        """
         # Several outlying rows would hide each other in the first fit, so they start without a weight.
         share = trusted = rows.share if self.reach is None else rows.share * ~rows.outlying
         for remaining in reversed(range(self.rounds)):
@@ -260,6 +263,7 @@ class _Rows:
         return cls(columns, z, share, origin, intercept, outlying.any(-2), in_total, unit, count, usual_distance, floor)
 
     def fit(self, share: Tensor, shrinks: bool = False) -> _WeightedFit:
+        """Return the least-squares fit with these (..., N) shares of the weight, with tuned ridges if `shrinks`."""
         regression = Regression(self.columns, self.z, shares_of(share) * self.count, 1)
         penalties = regression.first_penalties()
         solution = regression.solved(penalties if shrinks else replace(penalties, terms=0 * penalties.terms))
@@ -276,13 +280,16 @@ class _Rows:
 
 
 def _with_intercept(y: Tensor, intercept: Tensor) -> Tensor:
-    """Return `y` with the intercept's column moved to a new first place, which holds zeros if there is none."""
+    """Return `y` (..., N, d) with a new first column: the intercept's, whose old place is zeroed, or else zeros."""
     column = intercept.unsqueeze(-2)
     return torch.cat([y @ column.mT, y * (1 - column)], -1)
 
 
 def _farness(rows: _Rows, distances: Tensor) -> Tensor:
-    """Return 0 for each of the squared Mahalanobis `distances` within twice the usual one, rising to 1 beyond."""
+    """Return how far out each row lies, from 0 to 1, given its squared Mahalanobis distance from the others.
+
+    The result is 0 up to twice the usual distance, 2 (d + 2), and tends to 1 beyond.
+    """
     usual = 2 * (rows.intercept.shape[-1] + 2)
     return 1 - usual / distances.clamp(min=usual)
 
@@ -293,9 +300,10 @@ def _pull(distances: Tensor, residuals: Tensor) -> Tensor:
 
 
 def _borne_out(values: Tensor, z: Tensor, share: Tensor) -> Tensor:
-    """Return the (..., 1) factor on centred `values` that brings their squared error below that of a constant.
+    """Return the (..., 1) factor, from 0 to 1, on centred fitted `values` that makes them no worse than a constant.
 
-    The factor is 1 if the values beat a constant as they are, and falls from there without a jump.
+    They are compared by their squared error for the centred target `z`, with the rows weighted by `share`. The factor
+    is 1 if the values beat a constant as they are, and falls from there without a jump.
     """
     cross, squares = weighted_mean(values * z, share), weighted_mean(values.square(), share)
     is_worse = 2 * cross < squares

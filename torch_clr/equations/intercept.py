@@ -71,6 +71,7 @@ class Origin:
         return weights - self._shift(weights)
 
     def _shift(self, weights: Tensor) -> Tensor:
+        """Return what undoing the centring adds to the (..., d) coefficients, which is 0 but for the intercept's."""
         gap = self.offsets[..., 0] - (self.offsets[..., 1:] * weights).sum(-1)
         return self.intercept * (gap / self.level)[..., None]
 
@@ -103,7 +104,7 @@ class Centred:
         return cls(restricted(covariances, varies[..., 1:]), means, intercept)
 
     def weights(self, slopes: Tensor) -> Tensor:
-        """Return the (..., d) `slopes`, with the intercept that makes the mean residual 0."""
+        """Return the (..., d) coefficients: the `slopes`, with the intercept set so that the mean residual is 0."""
         return slopes - self.intercept * (homogeneous(slopes) * self.means).sum(-1, keepdim=True)
 
 
@@ -147,12 +148,15 @@ def diagonal(matrices: Tensor) -> Tensor:
 
 
 def _spread(least: Tensor, most: Tensor) -> Tensor:
+    """Return each column's range over its largest absolute value, or 1 for a column of zeros."""
     return ((most - least) / most.abs().maximum(least.abs())).nan_to_num(1)
 
 
 def _middle(values: Tensor) -> Tensor:
+    """Return the upper median along the last dimension."""
     return values.sort(-1).values[..., values.shape[-1] // 2]
 
 
 def first_of(mask: Tensor) -> Tensor:
+    """Return a mask that keeps only the first true entry along the last dimension of `mask`."""
     return mask & (mask.cumsum(-1) == 1)

@@ -90,7 +90,7 @@ class Equation(nn.Module):
     ----------
     degree : float
         The power of the residual that a cost grows with. The search on real columns averages this root of the costs,
-        which one outlier sways less.
+        which one outlier moves less.
     takes_offsets : bool
         Whether adding a constant to `z` or to a predictor only moves the intercept. Then large offsets are taken out
         before the fit, and put back after it.
@@ -303,7 +303,7 @@ def trimmed_shares(share: Tensor) -> Tensor:
 
 
 def effective_rows(share: Tensor) -> Tensor:
-    """Return Kish's effective sample size (..., 1) of rows with these (..., N) shares of the weight, at least 1."""
+    """Return Kish's effective sample size (..., 1) of rows with these (..., N) shares, or 1 if all are 0."""
     squares = share.square().sum(-1, keepdim=True)
     return (squares + (squares == 0)).reciprocal()
 

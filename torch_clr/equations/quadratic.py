@@ -61,11 +61,11 @@ class LeastSquares(Equation):
         return covariances
 
     def from_losses(self, losses: TermLosses, intercept: Tensor) -> Tensor:
-        """Return the (..., d) weights for each loss matrix. `intercept` (..., d) marks any constant column."""
+        """Return the (..., d) coefficients for each loss matrix. `intercept` (..., d) marks any constant column."""
         return self.from_means(losses.matrices, losses.sizes, intercept)
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the weights, and each row's prediction from the other rows, with the penalty held as it is.
+        """Return the coefficients, and each row's prediction from the other rows, with the penalty held as it is.
 
         A row that alone decides a coefficient can't be predicted, and gets a typical value of `z`.
         """
@@ -89,7 +89,7 @@ class LeastSquares(Equation):
         return FitBySums(partial(self.from_losses, intercept=intercept_on(y, weight, Origin.of(y, z).intercept)))
 
     def from_means(self, matrices: Tensor, sizes: Tensor, intercept: Tensor) -> Tensor:
-        """Return the weights of `from_losses`, for (..., d + 1, d + 1) matrices and (...) sizes as plain tensors."""
+        """Return what `from_losses` does, given the (..., d + 1, d + 1) loss matrices and their (...) sizes."""
         centred = Centred.of(matrices, intercept)
         return centred.weights(least_squares(self.penalised(centred.matrices, sizes)))
 
@@ -145,7 +145,11 @@ def mean_products(y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]
 
 
 def inverse_products(matrices: Tensor, centred: Centred, penalised: Tensor) -> Tensor:
-    """Return the (..., d, d) inverse of the penalised mean products of `y`, built from their centred part."""
+    """Return the (..., d, d) inverse of the penalised mean products of `y`, from which leverages follow.
+
+    `matrices` are the loss matrices, `centred` is their centred form, and `penalised` is that form's covariances with
+    the penalty added.
+    """
     curvature, column = penalised[..., 1:, 1:], centred.intercept.double()
     centring = torch.eye(column.shape[-1], dtype=column.dtype, device=column.device)
     centring = (centring - centred.means[..., 1:, None] * column[..., None, :]) * (diagonal(curvature) > 0)[..., None]
@@ -303,7 +307,8 @@ class Guards:
     thin : (..., d, d)
         Projects the standardised predictors on their nearly constant combinations.
     trimmed, max_residual : (..., d), (..., 1), or None
-        The fit without the far rows, and the largest residual from it that a remote row may have.
+        The coefficients without the far rows, and the largest residual from those that a very far row may have. If they
+        are None, every very far row is outlying.
     """
 
     solver: LeastSquares
@@ -335,13 +340,13 @@ class Guards:
         return [list(places) for places in sorted(sets)]
 
     def fit(self, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        """Return the (..., d) weights of these rows, under these guards."""
+        """Return the (..., d) least-squares coefficients of these rows under these guards, without outlying rows."""
         origin = Origin.of(y, z)
         matrices, sizes = mean_products(*origin.moved(y, z), weight * ~self.wild(y, z))
         return origin.restored(self.solve(matrices, sizes)) * (sizes > 0)[..., None]
 
     def solve(self, matrices: Tensor, sizes: Tensor) -> Tensor:
-        """Return the (..., d) weights for the loss matrices of rows that are not outlying."""
+        """Return the (..., d) coefficients for the loss matrices of rows that are not outlying, and their `sizes`."""
         if self.projection is None:
             return self.solver.from_means(matrices, sizes, self.intercept)
         centred, lift = Centred.of(matrices, self.intercept), pad(self.projection, (1, 0, 1, 0))

@@ -86,8 +86,9 @@ class Quantile(Equation):
     def _minimise(self, y: Tensor, z: Tensor, share: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
         """Solve the linear program by Mehrotra's method. Return the coefficients, and the last step's row weights.
 
-        A residual is split as `above - below`, both positive. The dual has an `a` in (0, 1) for each row, with
-        Σ share (a − 1 + τ) y = 0, and the gap is the mean of `a × below + (1 − a) × above`.
+        A residual is split as `above - below`, both positive. The dual has an `a` in (0, 1) for each row, with Σ share
+        (a − 1 + τ) y = 0, and the gap is the mean of `a × below + (1 − a) × above`. Only the columns in the (..., d)
+        mask `live` get a coefficient. Running out of steps warns.
         """
 
         def mean(values: Tensor) -> Tensor:
@@ -136,6 +137,7 @@ class Quantile(Equation):
 
 
 def _curvature(y: Tensor, weight: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weighted Gram matrix of `y`, with zeros outside the columns in the mask `live`, and that mask."""
     return gram(y, weight) * (live[..., :, None] & live[..., None, :]), live
 
 

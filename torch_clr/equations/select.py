@@ -110,7 +110,7 @@ class Select(Selector):
         return Fit(self._weights(found), values, limits, effects, (~found.kept & (rows.share > 0))[..., :count])
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the weights, and each row's prediction from the others, with the subset and the limits as they are."""
+        """Return the coefficients, and each row's prediction from the others, with the subset and the limits fixed."""
         found = self._found(y, z, weight, leaves_out=True)
         return self._weights(found), z - self._for_call(found.estimate.left_out[..., : y.shape[-2]])
 
@@ -140,7 +140,10 @@ class Select(Selector):
         return changed
 
     def on_table(self, categories: Sequence[Category]) -> "Select":
-        """Return a copy for a single table whose cells have been checked, with these categories offered as blocks."""
+        """Return a copy for a single table, which offers these `categories` as blocks of random effects.
+
+        The table's cells have been checked already, so the copy takes no outlying cell for a mistake.
+        """
         return self._with(_trusts_cells=True, _categories=categories)
 
     def for_class_scores(self) -> "Select":
@@ -211,6 +214,7 @@ class Select(Selector):
         return ", ".join(f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name])
 
     def _constrain(self, signs: Sequence[int] | None, required: Sequence[int]) -> None:
+        """Check the `signs` and the `required` columns, and set them on this equation in place."""
         if signs is not None and any(sign not in (-1, 0, 1) for sign in signs):
             raise ValueError(f"each of signs must be 1, -1 or 0, got {signs!r}")
         for place in required:
@@ -225,13 +229,15 @@ class Select(Selector):
         return values.sum(-2) if self.shares_segments else values
 
     def _for_call(self, values: Tensor) -> Tensor:
-        """Return values that all segments have in common, with a dimension of size 1 for any segments."""
+        """Return (..., n) values that all segments have in common: as (..., 1, n) if segments share, else as given."""
         return values.unsqueeze(-2) if self.shares_segments else values
 
     def _weights(self, found: Selection) -> Tensor:
+        """Return the coefficients of the selection `found`: (..., S, d) if segments share, and else (..., d)."""
         return found.equations() if self.shares_segments else found.equations()[..., 0, :]
 
     def _rows(self, y: Tensor, z: Tensor, weight: Tensor) -> Candidates:
+        """Return the rows as `Candidates`, with their doubtful cells marked. Constraints that don't suit `y` raise."""
         dim = y.shape[-1]
         if (self.signs and len(self.signs) != dim) or max(self.required, default=0) >= dim:
             raise ValueError(f"y has {dim} columns, which does not suit signs={self.signs} or required={self.required}")
@@ -240,7 +246,10 @@ class Select(Selector):
         return rows if self._is_rough and not self._trusts_cells else rows.trusting(self._trusts_cells)
 
     def _found(self, y: Tensor, z: Tensor, weight: Tensor, leaves_out: bool = False) -> Selection:
-        """Select and fit terms for these rows, or only fit them again if the selection is held."""
+        """Select and fit terms for these rows, or only fit them again if the selection is held.
+
+        A held selection works out its leave-one-out residuals only with `leaves_out`.
+        """
         if self._held is None:
             return self._selection(self._rows(y, z, weight))
         found, factor = self._held
@@ -287,6 +296,9 @@ def default_equation(
 def shrunken_equation(
     family: Family, select: bool, max_predictors: int | None, *, extrapolate: bool, plain: Sequence[int] | None = None
 ) -> Select:
-    """Return the equation that segments and tables get by default, which can share its terms and take blocks."""
+    """Return the equation that segments and tables get by default, which can share its terms and take blocks.
+
+    It is a `Select`. Unless `select` is set, a predictor needs no evidence to enter.
+    """
     recentre = not family.has_relative_errors  # a prediction is then a median
     return Select(max_predictors, penalty=PENALTY * select, extrapolate=extrapolate, recentre=recentre, plain=plain)

@@ -54,7 +54,7 @@ class FittedTerms:
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """The terms that were chosen for some `rows`, by their `slots` and as a `basis`, and an `estimate` of them.
+    """The terms that were chosen for some `rows`, as indices (`slots`) and as a `basis`, and their fit, `estimate`.
 
     Attributes
     ----------
@@ -85,7 +85,11 @@ class Selection:
         return self.rows.equations(self.basis, moved)
 
     def refitted(self, z: Tensor, mass: Tensor, leaves_out: bool) -> "Selection":
-        """Return the same terms under the same penalties, fitted to another (..., N) target and mass of the rows."""
+        """Return the same terms under the same penalties, fitted to another (..., N) target and mass of the rows.
+
+        Unless `leaves_out` is set, the leave-one-out residuals are not worked out, and the ordinary ones stand for
+        them.
+        """
         z = z - self.rows.origin * predictions(self.rows.y, self.rows.intercept.double())
         regression = replace(self.regression, z=z, mass=mass)
         residuals = regression.residuals(solution := regression.solved(self.estimate.solution.penalties))
@@ -122,7 +126,10 @@ class Selector(Equation):
         return replace(found, estimate=best)
 
     def _for_newton_steps(self, rows: Candidates, curvature: Tensor, least_ridge: Tensor) -> Selection:
-        """Choose the terms and their penalties on a working response, as `Equation.held` asks. No row is damped."""
+        """Return the terms and the penalties to hold during IRLS, chosen on a working response. No row is damped.
+
+        `curvature` (..., N) holds the IRLS weights, and `least_ridge` is as in `Equation.held`.
+        """
         weight = rows.trimmed * curvature
         if not self._is_rough:
             # Counts often vary more where they are large, and those rows decide the slopes: the evidence is then less.
@@ -158,10 +165,10 @@ class Selector(Equation):
         return rows.trimmed * ~(is_suspect & (missed.abs() > rows.z.abs() / 2))
 
     def _chosen(self, rows: Candidates, given: Tensor, reweights: bool) -> Selection:
-        """Choose terms and blocks in a few rounds, on rows with the `given` weights.
+        """Choose terms and blocks in a few rounds, on rows with the (..., N) weights `given`, and fit them.
 
-        With `reweights`, each round's residuals give the next round its damping and its segments' precisions. The first
-        round leaves out the rows with any doubtful cell, and the others only those with one in a chosen term.
+        With `reweights`, each round's residuals give the next round its Huber weights and its segments' precisions. The
+        first round leaves out the rows with any doubtful cell, and the others only those with one in a chosen term.
         """
         categories = () if self._is_rough else self._categories
         blocks: Sequence[Block] = first_blocks(categories, given)
@@ -194,7 +201,8 @@ class Selector(Equation):
     def _slots(self, rows: Candidates, mass: Tensor, blocks: Sequence[Block], noise: "_Noise", revises: bool) -> Tensor:
         """Select terms on rows with the weights `mass`, and return their indices as `Covariances` numbers them.
 
-        With `revises`, a chosen term may also be dropped or exchanged.
+        The indices are (..., K), with 0 for an empty slot. A term is rated by what it adds to the `blocks`. With
+        `revises`, a chosen term may also be dropped or exchanged.
         """
         dim, most = rows.y.shape[-1], self.max_predictors
         takes_all = not self.penalty and (most is None or most >= dim)
@@ -228,12 +236,14 @@ class Selector(Equation):
         return signs, torch.isin(places, places.new_tensor(self.required)) & is_shared if self.required else None
 
     def _shrunk(self, regression: Regression, updates: int) -> Solution:
+        """Return the regression's solution after so many `updates` of its penalties from their starting values."""
         solution = regression.solved(regression.first_penalties())
         for _ in range(updates):
             solution = regression.solved(self._updated(regression, solution))
         return solution
 
     def _updated(self, regression: Regression, solution: Solution) -> Penalties:
+        """Return the penalties after one fixed-point update from this `solution`."""
         return regression.updated(solution, _POOLING if self.penalty else _POOLING_OF_ALL)
 
     def _estimate(self, found: Selection, weight: Tensor) -> FittedTerms:
@@ -246,7 +256,10 @@ class Selector(Equation):
         return self._centred(found, regression, regression.solved(penalties))
 
     def _centred(self, found: Selection, regression: Regression, solution: Solution) -> FittedTerms:
-        """Return the estimate with each segment's intercept moved so that the segment keeps its total."""
+        """Return the `solution` with its residuals and, if `recentre` is set, a shift for each segment's intercept.
+
+        The shift makes the segment's predicted total equal its observed one.
+        """
         rows, residuals = found.rows, regression.residuals(solution)
         shifts = rows.segment_means(residuals, rows.share * found.kept) * (rows.intercept_slots > 0) * self.recentre
         left_out, shift = regression.left_out(solution, residuals), rows.of_rows(shifts)
@@ -272,10 +285,11 @@ class _Noise:
 
     @classmethod
     def unknown(cls, rows: Candidates) -> "_Noise":
+        """Return the noise before any fit: no row is damped, and all segments are equally precise."""
         return cls(torch.ones_like(rows.trimmed), torch.ones_like(rows.members[..., 0]))
 
     def updated(self, rows: Candidates, residuals: Tensor, weight: Tensor) -> "_Noise":
-        """Estimate the noise again from these residuals, each clipped at twice the present bound."""
+        """Return the noise that these residuals show. For the new bound, each is clipped at twice the present one."""
         sizes = residuals.abs() if self.bound is None else residuals.abs().minimum(2 * rows.of_rows(self.bound))
         bound = _HUBER * NORMAL_RATIO * _steadied(rows, sizes + rows.floor, weight)
         damping = huber_weights(residuals, rows.of_rows(bound) + 1e-100)
@@ -303,7 +317,10 @@ def _steadied(rows: Candidates, values: Tensor, weight: Tensor) -> Tensor:
 
 
 def _better(holder: FittedTerms, rival: FittedTerms, weight: Tensor, margin: float) -> FittedTerms:
-    """Return the fit `rival` where its leave-one-out error is lower by `margin` standard errors, else `holder`."""
+    """Return the fit `rival` in each problem where it predicts clearly better, and otherwise the fit `holder`.
+
+    Its weighted leave-one-out squared error must be lower by `margin` standard errors.
+    """
     own, other = (weight.detach() * each.left_out.detach().square() for each in (holder, rival))
     doubt = margin * (own - other).square().sum(-1, keepdim=True).sqrt() + 1e-9 * own.sum(-1, keepdim=True)
     wins = (own - other).sum(-1, keepdim=True) > doubt

@@ -137,7 +137,7 @@ class LevelEquations:
         return summed_by(self.owner, by_level, len(self.codes))
 
     def penalised(self, penalties: Tensor) -> "PenalisedLevels":
-        """Return these equations with the (B,) penalties of the blocks."""
+        """Return the factored inverse of these equations' matrix, with the blocks' (B,) ridge `penalties` added."""
         first, ridge = len(self.sizes) - len(self.crossed), penalties[self.owner]
         pivots = (self.sizes + ridge)[:first, None]
         coupling = self.crossed[:, :first].mT / pivots
@@ -222,6 +222,7 @@ def unexplained_factor(categories: Sequence[Category], blocks: Sequence[Block], 
     """Return a (N,) factor on the rows' weights, below 1 where a row's level is too rare to get an effect.
 
     Such a row's residual includes its unknown effect, so its variance is that of the noise and of the block together.
+    `inside` (A, N) marks the rows of each scope. Without blocks the result is the number 1.
     """
     lacks = ((categories[each.place].codes == each.levels) & inside[each.scope] for each in blocks)
     return 1 / (1 + sum(rows / block.penalty for rows, block in zip(lacks, blocks, strict=True)))
@@ -234,7 +235,8 @@ def with_penalties(blocks: Sequence[Block], penalties: Tensor) -> list[Block]:
 def _evidence(codes: Tensor, levels: int, residuals: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
     """Return how far each of A blocks raises twice the marginal log-likelihood of the residuals, and its best penalty.
 
-    `codes` is (A, N). Each block is rated by itself, as the one-way model with random effects.
+    Both are (A,). `codes` (A, N) has each row's level in each block, with `levels` for none. Each block is rated by
+    itself, as the one-way model with random effects.
     """
     pulls, loss = mass * residuals, mass @ residuals.square() + 1e-300
     sizes, sums, squares = (summed_by(codes, each, levels + 1)[:, :-1, None] for each in (mass, pulls, pulls.square()))
@@ -248,6 +250,7 @@ def _evidence(codes: Tensor, levels: int, residuals: Tensor, mass: Tensor) -> tu
 
 
 def _sorted(blocks: list[Block]) -> list[Block]:
+    """Return the blocks by falling number of levels, as `LevelEquations` needs them."""
     return sorted(blocks, key=lambda block: -block.levels)
 
 
@@ -301,14 +304,17 @@ class Regression:
 
     @cached_property
     def _values(self) -> Tensor:
+        """Return the (..., N, P + 1) rows `[-z, columns]`."""
         return torch.cat([-self.z.expand(self.columns.shape[:-1]).unsqueeze(-1), self.columns], -1)
 
     @cached_property
     def _products(self) -> Tensor:
+        """Return the weighted sums of the products of `[-z, columns]`, (..., P + 1, P + 1)."""
         return gram(self._values, self.mass)
 
     @cached_property
     def _levels(self) -> tuple[LevelEquations, Tensor]:
+        """Return the blocks' normal equations, and the (L, P + 1) weighted sums of `[-z, columns]` by level."""
         levels = LevelEquations.of(self.blocks, self.mass)
         return levels, levels.sums(self._values) * self.kept_columns
 
@@ -331,6 +337,7 @@ class Regression:
 
     @cached_property
     def _matrices(self) -> Tensor:
+        """Return `_products` with zeros for the columns that don't vary, which then get the coefficient 0."""
         return self._products * (self.kept_columns.unsqueeze(-1) & self.kept_columns.unsqueeze(-2))
 
     def first_penalties(self) -> Penalties:
@@ -341,6 +348,7 @@ class Regression:
         return Penalties(_FIRST_PENALTY * crowding**4 * self.variances, blocks)
 
     def solved(self, penalties: Penalties) -> Solution:
+        """Return the ridge solution for the columns and the blocks together, under these `penalties`."""
         matrices, effects = self._matrices, penalties.blocks
         if self.blocks:
             levels, sums = self._levels
@@ -403,6 +411,7 @@ class Regression:
 
     @cached_property
     def _intercept_sizes(self) -> Tensor:
+        """Return each intercept column's weighted sum of squares, which is 0 if its segment has no rows."""
         return diagonal(self._products)[..., 1 : self.intercepts + 1]
 
 
@@ -438,5 +447,8 @@ def common_variance(squares: Tensor, freedom: Tensor, precisions: Tensor, least:
 
 
 def _ratio(part: Tensor, whole: Tensor) -> Tensor:
-    """Divide by a sum that may be empty. Adding a tiny number instead would overflow the second derivatives."""
+    """Return `part / whole`, or `part` itself where `whole` is 0.
+
+    Adding a tiny number to `whole` instead would overflow the second derivatives.
+    """
     return part / (whole + (whole == 0))

@@ -73,7 +73,10 @@ class Ranked:
         return self.count * ~self.ordered
 
     def cuts(self, bins: int) -> Tensor:
-        """Return each column's (B, C, bins - 1) cuts as ranks: its weighted quantiles, or its heaviest categories."""
+        """Return each column's (B, C, bins - 1) cuts as ranks: its weighted quantiles, or its heaviest categories.
+
+        A cut of an ordered column is the first rank of a bin. A column with fewer cuts is padded with `missing`.
+        """
         steps = torch.arange(1, bins, device=self.rank.device)
         count, total = self.count[..., None], self.below[..., -1:]
         # With equal weights, these are the "lower" quantiles.
@@ -90,14 +93,17 @@ class Ranked:
         return self.tidied(cuts)
 
     def binned(self, cuts: Tensor) -> Tensor:
-        """Return each cell's (B, C, N) bin among those that the (B, C, Q - 1) `cuts` make, or Q if it is missing."""
+        """Return each cell's (B, C, N) bin among those that the (B, C, Q - 1) `cuts` make, or Q if it is missing.
+
+        Each category among the cuts has a bin of its own, and all other categories share the bin Q - 1.
+        """
         place, last = torch.searchsorted(cuts, self.rank, right=True), cuts.shape[-1]
         named = pad(cuts, (1, 0), value=-1).gather(-1, place) == self.rank
         of_row = place.where(self.ordered[..., None], (place - 1).where(named, last))
         return of_row.where(self.rank < self.missing, last + 1)
 
     def tidied(self, cuts: Tensor) -> Tensor:
-        """Return the (B, C, Q) `cuts` sorted, with `missing` in place of each that repeats or separates no rows."""
+        """Return the (B, C, Q) `cuts` sorted, less those that repeat or separate no rows, padded with `missing`."""
         cuts = cuts.sort(-1).values
         new = pad(cuts[..., 1:] > cuts[..., :-1], (1, 0), value=True)
         useful = new & (cuts >= self.ordered[..., None]) & (cuts < self.count[..., None])
@@ -152,7 +158,7 @@ class Bins:
         return histogram.view(*self.table.shape[:3], -1).mT.double() @ self.table
 
     def softened(self, ranked: Ranked, width: Tensor) -> tuple["Bins", Tensor]:
-        """Return these bins with soft thresholds, and the (R, C, Q + 1) middle of each bin as a quantile.
+        """Return these bins with soft thresholds, and the (R, C, Q + 1) middle of each bin as a quantile level.
 
         Each threshold's step becomes a normal distribution function, whose standard deviation is the share `width` (R,)
         of the rows' weight.
@@ -178,13 +184,17 @@ def in_range(rank: Tensor, code: Tensor) -> Tensor:
 
 
 def picked(columns: Tensor, index: Tensor) -> Tensor:
-    """Return the entries at the (R, J) `index` of (R, C, ...) `columns`. This is far faster than a gather."""
+    """Return `columns[r, index[r, j]]` as (R, J, ...), for (R, C, ...) `columns`. This is far faster than a gather."""
     places = index.add(torch.arange(len(index), device=index.device).unsqueeze(1), alpha=columns.shape[1])
     return columns.flatten(0, 1).index_select(0, places.flatten()).view(*index.shape, *columns.shape[2:])
 
 
 def bags(of_row: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Sort rows by their (R, C, N) bins, each below `count`, and return the `rows` and `firsts` of `Bins`."""
+    """Sort the rows by their (R, C, N) bins `of_row`, of which each column has `count`.
+
+    Return the (R, C N) indices of the rows in order of column and bin, and the (R, C count) position at which each bin
+    begins in that list. These are the `rows` and `firsts` of `Bins`.
+    """
     runs, columns, rows = of_row.shape
     # One flat sort of small integers is a radix sort on the CPU.
     keys = (of_row + count * torch.arange(runs * columns, device=of_row.device).view(runs, columns, 1)).flatten()
@@ -195,7 +205,7 @@ def bags(of_row: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def bag_sums(rows: Tensor, firsts: Tensor, values: Tensor) -> Tensor:
-    """Return the sum of (R, N, M) values over each bin's rows, given the `rows` and `firsts` from `bags`.
+    """Return the (R C bins, M) sums of (R, N, M) values over each bin's rows, from the `rows` and `firsts` of `bags`.
 
     Each bin is summed in order, so a run's sums don't depend on the rest of the batch.
     """
@@ -230,8 +240,9 @@ class ConditionBatch:
 
     @staticmethod
     def of_terms(code: Tensor, used: Tensor, ranked: Ranked, k: int, max_terms: int) -> "ConditionBatch":
-        """Return conditions of one term each, from (B, S, j, 4) literals and the mask of the `used` ones.
+        """Return (B, S) conditions of one term each, with room for `max_terms` terms of `k` literals.
 
+        `code` (B, S, j, 4) has each term's literals as in `Bins.code`, and `used` (B, S, j) marks the real ones.
         Literals past the k-th must be unused.
         """
         room = (0, k - used.shape[-1], 0, max_terms - 1)
@@ -247,10 +258,12 @@ class ConditionBatch:
 
     @staticmethod
     def unpacked(terms: PackedTerms, active: Tensor, ranked: Ranked, weight: Tensor) -> "ConditionBatch":
-        """Translate one (B, T, k) condition for each problem from the user's values to ranks: the inverse of `packed`.
+        """Translate each problem's (B, T, k) `terms` from the user's values to ranks, as a (B, 1) batch.
 
-        On an ordered column a literal becomes the one threshold that keeps all its rows, and goes if that parts none.
-        A term with no weight goes too, and a condition that is left with none is always true.
+        This is the inverse of `packed`. `active` (B, T) marks the real terms, and `weight` (B, N) weighs the rows. On
+        an ordered column a literal becomes the one threshold that keeps all its rows, and is dropped if that threshold
+        separates no rows. A term whose rows have no weight is dropped too, and a condition with no term left is always
+        true.
         """
         missing, column = ranked.missing, terms.attribute
         values, count, ordered = (
@@ -280,6 +293,7 @@ class ConditionBatch:
         )
 
     def __getitem__(self, runs: slice) -> "ConditionBatch":
+        """Return a slice of the S conditions, for every problem."""
         return map_tensors(lambda each: each[:, runs], self)
 
     def always_true(self) -> "ConditionBatch":
@@ -316,7 +330,8 @@ class ConditionBatch:
     def packed(self, ranked: Ranked, source: Tensor, is_date: Tensor) -> PackedTerms:
         """Translate all S T terms of each problem from ranks to the user's values, with short, round thresholds.
 
-        `source` (B, C) has the index in `x` of each ranked column, and `is_date` (B, C) marks the dates.
+        `source` (B, C) has the index in `x` of each ranked column, and `is_date` (B, C) marks the dates. The terms that
+        are not `active` are translated too.
         """
         column, low, high, hole = (each.flatten(1) for each in self.code.unbind(-1))
         problem, last = torch.arange(len(column), device=column.device)[:, None], ranked.missing - 2

@@ -282,7 +282,11 @@ class GroupedRegression(nn.Module):
         mu: Tensor,
         shuffled: Callable[[Tensor], TermLosses],
     ) -> Mixture:
-        """Fit the mixture of shared equations to the groups' loss matrices, whose effective sizes are `rows`."""
+        """Return the mixture of shared equations that fits the groups' `losses`, whose sizes are shares of the weight.
+
+        `rows` (B, G) are the groups' effective sample sizes, `origin` marks the intercept, and `frame` whitens the
+        losses. An equation needs about the share `mu` (B,). `shuffled` is as in `MixtureSearch`.
+        """
         pooled = losses.pooled()
         # With no equation one predicts the mean of z, or 0 if there is no intercept.
         target = pad(torch.zeros_like(origin.intercept), (1, 0), value=True)
@@ -299,9 +303,11 @@ class GroupedRegression(nn.Module):
         return claims.fit(partial(self._propose, mu, rows.sum(-1)), self.max_equations)
 
     def _propose(self, mu: Tensor, rows: Tensor, left: TermLosses) -> PolishedList:
-        """Propose equations for the groups that are `left`: trimmed fits that keep a share μ, and one that keeps half.
+        """Return candidate equations: trimmed fits that keep a share `mu` of all weight, and one that keeps half.
 
-        The last is there because a fit that keeps only a few rows of a large equation overfits them.
+        `left` has the losses of the groups that no equation has taken yet, and the half is of those. `rows` (B,) is the
+        effective size of the whole sample. The last fit is there because a fit that keeps only a few rows of a large
+        equation overfits them.
         """
         total, dim = left.sizes.sum(-1), left.matrices.shape[-1] - 1
         total = total.where(total > 0, 1)
@@ -318,7 +324,10 @@ class GroupedRegression(nn.Module):
 def _flat(
     group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, **other: torch.Size
 ) -> tuple[torch.Size, Tensor, Tensor, Tensor, Tensor]:
-    """Return the batch of the arguments and of the `other` shape, and then each with that batch as one dimension."""
+    """Return the batch shape, and then `group`, `y`, `z` and the weights with that batch flattened to one dimension.
+
+    The batch broadcasts the arguments' own with the `other` shapes. A `weight` of None becomes ones.
+    """
     batch = batch_shape(data=batch_of_rows({"y": y}, {"group": group, "z": z, "sample_weight": weight}), **other)
     weight = torch.ones_like(z) if weight is None else weight
     group, z, weight = (
@@ -328,7 +337,11 @@ def _flat(
 
 
 def _without_gaps(group: Tensor, count: int, equations: int) -> tuple[Tensor, Tensor]:
-    """Return the labels in use and each row's index among them, so that unused labels cost no work."""
+    """Return the labels in use and each row's index among them, so that unused labels cost no work.
+
+    A ValueError is raised if a result for `count` labels and so many `equations` would waste too much memory on the
+    unused ones.
+    """
     labels, places = group.unique(return_inverse=True)
     if (gigabytes := 8e-9 * len(group) * equations * (count - len(labels))) > _MOST_GAP_GIGABYTES:
         raise ValueError(
@@ -351,7 +364,7 @@ def _dealt_anew(group: Tensor, counted: Tensor) -> Tensor:
 
 
 def _rows(group: Tensor, weight: Tensor, like: Tensor) -> Tensor:
-    """Return each group's effective sample size, (Σw)²/Σw², in a tensor of the shape of `like`."""
+    """Return each group's effective sample size, (Σw)²/Σw², from (B, N) labels and weights. `like` is (B, G)."""
     largest = torch.zeros_like(like).scatter_reduce(1, group, weight, "amax").detach()
     weight = weight / largest.where(largest > 0, 1).gather(1, group)
     first, second = (summed_by(group, power, like.shape[1]) for power in (weight, weight.square()))
@@ -359,7 +372,7 @@ def _rows(group: Tensor, weight: Tensor, like: Tensor) -> Tensor:
 
 
 def with_copies_merged(group: Tensor, y: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-    """Return the (B, N) sample weights with those of a row's copies added to its own, so that they count as one row.
+    """Return the (B, N) sample weights with those of a row's copies moved to the first, and 0 for the others.
 
     A repeated row is a copy if no other group has it. If one has, the values are coarse enough to recur by chance.
     """

@@ -77,7 +77,11 @@ class Background:
 
     @classmethod
     def fit(cls, groups: GroupLosses, among: Tensor, tolerance: float, least_noise: Tensor) -> "Background":
-        """Fit the background to groups with the (B, G) weights `among`, with a scatter of at least 4 tolerances."""
+        """Fit the background to the groups, which have the (B, G) weights `among`.
+
+        The groups' own equations are taken to scatter by at least 4 `tolerance` standard deviations of the noise, and
+        the noise's variance is at least `least_noise` (B,).
+        """
         losses, effects = groups.losses, groups.effects
         rows, factor = losses.sizes, isotropic(losses)
         among = among * (rows > 0)
@@ -129,7 +133,7 @@ class SharedEquations:
     """S equations that groups may share, for each of B problems.
 
     `points` (B, S, d) are their coefficients, `noise` (B, S) their residual variances, and `shares` (B, S, R) the
-    mixing proportions of their R rungs.
+    mixing proportions of their R rungs: the components of one equation, whose random effects have rising variances.
     """
 
     points: Tensor
@@ -138,7 +142,11 @@ class SharedEquations:
 
     @classmethod
     def at(cls, points: Tensor, noise: Tensor, share: Tensor) -> "SharedEquations":
-        """Return equations from which EM can start, each with its (B, S) `share` of groups mostly on the first rung."""
+        """Return equations from which EM can start, with the coefficients `points` and the variances `noise`.
+
+        Each equation's (B, S) `share` of the groups is put mostly on its first rung, the component without random
+        effects.
+        """
         return cls(points, noise, share[..., None] * constant(_FIRST_SHARES, points))
 
     def posterior(self, groups: GroupLosses, others: Tensor, tolerance: float, *, rivals: bool) -> "Posterior":
@@ -163,7 +171,10 @@ class SharedEquations:
     def improved(
         self, groups: GroupLosses, posterior: "Posterior", among: Tensor, least_noise: Tensor
     ) -> "SharedEquations":
-        """Do EM's M step on the groups in the (B, G) mask `among`. Only an equation's members move its coefficients."""
+        """Return the equations after EM's M step on the groups in the (B, G) mask `among`.
+
+        Only an equation's members move its coefficients. `least_noise` (B,) is added to every residual variance.
+        """
         rows, freedom = groups.losses.sizes[:, None, None], _freedom(self.points)
         chances = posterior.chances * among[:, None, None]
         scaled = chances / (freedom + posterior.residuals / self.noise[..., None, None])
@@ -210,7 +221,12 @@ def _freedom(like: Tensor) -> Tensor:
 
 
 def _log_t(residuals: Tensor, log_determinants: Tensor, rows: Tensor, noise: Tensor, freedom: Tensor | float) -> Tensor:
-    """Return the multivariate Student t log density of each group's rows. `noise` lacks the groups' dimension."""
+    """Return the multivariate Student t log density of each group's rows.
+
+    A group has so many `rows`, the generalised sum of squares `residuals`, and a covariance whose log-determinant, in
+    units of the noise, is in `log_determinants`. `noise` is the squared scale, and lacks the groups' dimension.
+    `freedom` is the degrees of freedom.
+    """
     freedom = freedom if isinstance(freedom, Tensor) else rows.new_full((), freedom)
     scale, power = freedom * noise[..., None], (freedom + rows) / 2
     normaliser = power.lgamma() - (freedom / 2).lgamma() - log_determinants / 2
@@ -218,7 +234,10 @@ def _log_t(residuals: Tensor, log_determinants: Tensor, rows: Tensor, noise: Ten
 
 
 def _noise(residuals: Tensor, rows: Tensor, among: Tensor, least: Tensor) -> Tensor:
-    """Return the maximum likelihood scale of the Student t for these residual sums, by a fixed-point iteration."""
+    """Return the maximum likelihood squared scale of the background's Student t, which is at least `least`.
+
+    Along the last dimension the groups have the sums of squares `residuals`, so many `rows`, and the weights `among`.
+    """
     scaled = among
     for _ in range(_NOISE_ROUNDS):
         noise = ((scaled * residuals).sum(-1) / ((scaled * rows).sum(-1) + _TINY)).maximum(least)
@@ -227,7 +246,10 @@ def _noise(residuals: Tensor, rows: Tensor, among: Tensor, least: Tensor) -> Ten
 
 
 def _center(effects: RandomEffects, ratio: Tensor, weight: Tensor) -> Tensor:
-    """Return the (B, 1, d) generalised least-squares coefficients of all groups, which have the (B, G) `weight`."""
+    """Return the (B, 1, d) generalised least-squares coefficients of all groups, which have the (B, G) `weight`.
+
+    `ratio` (B,) is the variance of the random effects over that of the noise.
+    """
     damping = ratio[:, None, None] / (1 + ratio[:, None, None] * effects.curvatures)
     slopes = (effects.slopes * (damping * weight[..., None]).sqrt()[..., None]).flatten(1, 2)
     lower = (effects.totals.matrices[..., 1:, :] * weight[..., None, None]).sum(1) - slopes[..., 1:].mT @ slopes
@@ -235,10 +257,11 @@ def _center(effects: RandomEffects, ratio: Tensor, weight: Tensor) -> Tensor:
 
 
 def _factor(effects: RandomEffects, old: Background, among: Tensor, weight: Tensor) -> Tensor:
-    """Update the background's covariance factor by MacKay's fixed point, which is far quicker than EM for few rows.
+    """Return the background's next (B, d, d) covariance factor, of the `old` one's norm, by MacKay's fixed point.
 
-    Where the old shape is a ball, the new one is the scatter of the groups' estimated offsets over the number of groups
-    that see each direction. d more groups in both damp the step.
+    That is far quicker than EM for few rows. `among` (B, G) weighs the groups, and `weight` is `among` times their
+    Student t weights over the noise. Where the old covariance is isotropic, the new one is the scatter of the groups'
+    estimated offsets over the number of groups that inform each direction. d more groups in both damp the step.
     """
     ratio, dim = old.ratio[:, None, None], old.center.shape[-1]
     damping = ratio / (1 + ratio * effects.curvatures)
@@ -284,19 +307,22 @@ class Mixture:
 
 
 def _edge(distances: Tensor, members: Tensor) -> Tensor:
-    """Return the (B, S, 1) distance within which nearly all the (B, S, G) `members` lie."""
+    """Return the (B, S, 1) 90th percentile of the `distances` of the groups in the (B, S, G) mask `members`."""
     place = (_MOST_MEMBERS * members.sum(-1, keepdim=True)).ceil().long().clamp(min=1) - 1
     return distances.where(members, torch.inf).sort().values.gather(-1, place)
 
 
 def likeliest(probabilities: Tensor) -> Tensor:
-    """Return each group's (..., G) likeliest equation from (..., K, G) probabilities, or -1 if none is likelier."""
+    """Return each group's (..., G) likeliest equation from (..., K, G) probabilities.
+
+    The result is -1 where following no equation is at least as likely.
+    """
     best, equation = probabilities.max(-2)
     return equation.where(best > 1 - probabilities.sum(-2), -1)
 
 
 def members_of(probabilities: Tensor) -> Tensor:
-    """Return the (..., K, G) mask that is true where an equation is a group's likeliest, and likelier than none."""
+    """Return the (..., K, G) mask of each group's likeliest equation, unless following none is as likely."""
     equations = torch.arange(probabilities.shape[-2], device=probabilities.device)
     return likeliest(probabilities)[..., None, :] == equations[:, None]
 
@@ -312,7 +338,7 @@ class MixtureSearch:
     mass : (B, G)
         Each group's share of the weight.
     least_mass : (B,)
-        What an equation's members must weigh.
+        The least share of the weight that an equation's members must have.
     flat : TermLosses
         The groups' (B, G, 2, 2) loss matrices for an equation without slopes, whose sizes are `mass`.
     least_noise : (B,)
@@ -367,7 +393,11 @@ class MixtureSearch:
     def _best(
         self, groups: GroupLosses, left: Tensor, proposed: PolishedList
     ) -> tuple[SharedEquations, Tensor, Tensor]:
-        """Return the best equation for the groups that are `left`, its (B, G) members, and whether to claim it."""
+        """Test the `proposed` equations on the groups in the (B, G) mask `left`, and return each problem's best.
+
+        Return that (B, 1) equation, the (B, G) mask of the groups that follow it, and the (B,) mask of the problems in
+        which it passed the tests. In the other problems the equation is arbitrary.
+        """
         # Trimming only adds noise if all that are left agree, so their untrimmed fit is a candidate too.
         kept = torch.cat([proposed.kept, left[:, None].double()], 1)
         matrices = TermLosses(self.losses.matrices, self.mass).pooled(kept)
@@ -417,12 +447,13 @@ class MixtureSearch:
         return take(shared, best), take(members, best)[:, 0], passes.any(1)
 
     def _prominence(self, points: Tensor, members: Tensor, left: Tensor) -> Tensor:
-        """Return how clearly each of the (B, S, d) points has more groups near it than a smooth cloud would.
+        """Return how clearly each of the (B, S, d) equations `points` has more groups near it than chance would put.
 
-        The background is normal, so a denser stretch of another cloud could pass for an equation. But even if that
-        cloud is only a curve, a share of at most r / R of the groups within the distance R lie within r. The result is
-        the log likelihood ratio of a binomial test of that share, with r at the members' edge and with the best R
-        among the nearest quarter of the other groups.
+        `members` (B, S, G) marks each equation's groups, and `left` (B, G) those that count. The background is normal,
+        so a dense stretch of another smooth distribution could pass for an equation. But even if that distribution lies
+        on a curve, a share of at most r / R of the groups within the distance R lie within r. The (B, S) result is the
+        log likelihood ratio of a binomial test of that share, with r at the members' `_edge` and with the best R among
+        the nearest quarter of the other groups.
         """
         # A group's distance is what its own equation would gain on the point, so its noise has little part in it.
         gains = self.losses.at_each(points) - self.losses.at(self.losses.least_squares())[:, None]
@@ -436,9 +467,11 @@ class MixtureSearch:
         return surprise.where(counts, 0).amax(-1)
 
     def _beats_shuffled(self, points: Tensor, members: Tensor, left: Tensor) -> Tensor:
-        """Return whether each point fits far more groups as well as its members than it does once rows are shuffled.
+        """Return the (B, S) mask of the equations `points` that fit far more real groups than groups of shuffled rows.
 
-        In skewed or heavy-tailed noise, the groups that happen to lack a large value all lie close to one constant.
+        An equation fits a group in the mask `left` if the loss there is as low as on most of its `members`. The test is
+        needed since, in skewed or heavy-tailed noise, the groups that happen to lack a large value all lie close to one
+        constant.
         """
         real, shuffled = (
             each.at_each(points).where(left[:, None], torch.inf) for each in (self.losses, self.shuffled(left))
@@ -447,7 +480,7 @@ class MixtureSearch:
         return (real <= edge).sum(-1) >= _BEYOND_SHUFFLED * ((shuffled <= edge).sum(-1) + 1)
 
     def _background(self, groups: GroupLosses, left: Tensor, shared: SharedEquations) -> Background:
-        """Fit the background to the groups that are `left`, with no less noise than any of the `shared` equations."""
+        """Fit the background to the groups in the mask `left`, with no less noise than the least among `shared`."""
         lowest = shared.noise.where(shared.shares.any(-1), torch.inf).amin(1).nan_to_num(posinf=0)
         return Background.fit(groups, left.double() + _TRACE, self.tolerance, lowest.maximum(self.least_noise))
 
@@ -464,7 +497,11 @@ class MixtureSearch:
         return shared
 
     def _merged(self, shared: SharedEquations, membership: Tensor) -> Tensor:
-        """Return `Mixture.parts`: each entry joins the first that is within the tolerance plus sampling error."""
+        """Return the (B, S, S) mask `Mixture.parts`, which says which of the `shared` entries are one equation.
+
+        Each entry joins the first whose predictions differ from its own by no more than the tolerance plus sampling
+        error. `membership` (B, S, G) gives each entry's groups.
+        """
         points, rows = shared.points, (membership * self.losses.sizes[:, None]).sum(-1)
         differences = points[:, :, None] - points[:, None]
         apart = ((differences @ self.losses.pooled()[:, None, 1:, 1:]) * differences).sum(-1)

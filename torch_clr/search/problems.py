@@ -50,7 +50,11 @@ class CoverProblems:
 
     @cached_property
     def set_sizes(self) -> list[int]:
-        """The most columns with sets of categories in any problem, and 1 plus the most categories in a column."""
+        """Two sizes for the tensors that hold sets of categories, each the largest over the problems.
+
+        The first counts the columns with more than `FEW_LEVELS` categories, since only those need sets. The second is 1
+        plus the most categories in any one column.
+        """
         levels = self.ranked.levels
         return torch.stack([(levels > FEW_LEVELS).sum(-1).max(), levels.max() + 1]).tolist()
 
@@ -63,12 +67,15 @@ class CoverProblems:
         return self.mass(values.where(covered, 0)) / self.mass(covered)
 
     def typical(self, errors: Tensor, covered: Tensor) -> Tensor:
-        """Return the (B, S, 1) `typical_error` of the covered rows."""
+        """Return the (B, S, 1) winsorised mean of the (B, S, N) `errors` on the covered rows: see `typical_error`."""
         return typical_error(errors, covered * self.weight[:, None])
 
 
 def typical_error(errors: Tensor, weight: Tensor) -> Tensor:
-    """Return the (..., 1) winsorised mean of (..., N) errors with these weights, which outliers can't move far."""
+    """Return the (..., 1) winsorised mean of (..., N) errors with these weights, which outliers can't move far.
+
+    The errors must not be negative. They are capped at `OUTLIER` times the square of their mean square root.
+    """
     share = weight / weight.sum(-1, keepdim=True)
     robust = (errors.sqrt() * share).sum(-1, keepdim=True).square()
     return (errors.minimum(OUTLIER * robust) * share).sum(-1, keepdim=True)
@@ -114,7 +121,7 @@ def effective_rows(weight: Tensor) -> Tensor:
 
 
 def share_in_float64(mu: float | Tensor) -> Tensor:
-    """Return `mu` as a float64 tensor, lowered by the rounding error of its own dtype."""
+    """Return `mu` as a float64 tensor. A share below 1 in a narrower float is lowered by its rounding error."""
     if not isinstance(mu, Tensor):
         return torch.tensor(float(mu), dtype=torch.float64, device="cpu")
     # In float32, 0.3 is a little over 0.3, and a condition on exactly that share would fall short of it.
@@ -123,9 +130,10 @@ def share_in_float64(mu: float | Tensor) -> Tensor:
 
 
 def batch_groups(rows: Rows, numbers: int, others: Record) -> Iterator[tuple[Rows, Record]]:
-    """Yield a batch in groups of problems that bound the memory, if one problem needs so many `numbers`.
+    """Yield the `rows` and `others` of a batch a few problems at a time, so as to bound the memory.
 
-    A group has one batch dimension, in its `rows` and in the tensors of `others`, which have the batch of `rows.mass`.
+    `numbers` is about how many numbers one problem needs. `others` holds further tensors with the batch of `rows.mass`.
+    All that is yielded has one batch dimension.
     """
     batch, device = rows.mass.shape[:-1] or (1,), rows.mass.device
 

@@ -89,7 +89,7 @@ class Slice:
         return self._terms.condition(self._chosen.tolist())
 
     def covers(self, x: Tensor) -> Tensor:
-        """Return the rows of each problem's slice: (..., N, C) to (..., N) bool."""
+        """Return the (..., N) mask of the rows of `x` (..., N, C) that are in each problem's slice."""
         require_tensor("x", x)
         self._terms.check(x)
         return self._terms.union(x, self._chosen[..., None, :])[..., 0, :]
@@ -203,7 +203,11 @@ def _checked_batch(x: Tensor, costs: Tensor, sample_weight: Tensor | None, mu: f
 
 
 def _searched_in_groups(rows: Rows, mu: Tensor, columns: Columns, k: int, max_terms: int) -> tuple[ColumnTerms, Tensor]:
-    """Run `_searched` on a batch of the shape of `mu`, a group of problems at a time. `rows.moments` has the costs."""
+    """Find the condition with the highest mean cost in each problem of a batch, which has the shape of `mu`.
+
+    `rows.moments` has the costs. Return the terms and their indices as `_searched` does, which gets a few problems at a
+    time.
+    """
     rows, count = replace(rows, mass=rows.mass.expand(*mu.shape, -1)), rows.mass.shape[-1]
     numbers = count * (100 + min(len(columns), MOST_COLUMNS) + len(columns) // 8)
     with threads_for(mu.numel() * count * (len(columns) + 1)), no_derivatives():
@@ -217,7 +221,8 @@ def _searched_in_groups(rows: Rows, mu: Tensor, columns: Columns, k: int, max_te
 def _searched(sample: Rows, mu: Tensor, columns: Columns, k: int, max_terms: int) -> tuple[PackedTerms, Tensor]:
     """Find the condition with the highest mean cost in each of B problems. `sample.moments` has the costs.
 
-    Returns the (B, T) terms, and the (B, T) indices of the real ones by falling mean cost, padded with -1.
+    Returns the (B, T) terms, and the (B, T) indices of those that are in the condition, by falling mean cost and padded
+    with -1.
     """
     x, weight = sample.x.double(), relative_weights(sample.mass)
     rows, scores = effective_rows(weight), standardised(sample.moments[..., 0], weight, mu)
@@ -238,7 +243,10 @@ def _searched(sample: Rows, mu: Tensor, columns: Columns, k: int, max_terms: int
 
 
 def _starts(problems: CoverProblems, scores: Tensor, k: int, max_terms: int) -> ConditionBatch:
-    """Return the conditions that the covers start from: the best literal of each of the few best columns."""
+    """Return the conditions that the covers start from: the best literal of each of the few best columns.
+
+    The best literal is the one whose rows have the highest mean of the (B, N) `scores`, by a z statistic.
+    """
     contrast, literal = _contrasts(problems.bins, problems.weight, scores).max(-1)
     column = ranking(-contrast)[:, :_STARTS]
     problem = torch.arange(len(column), device=column.device)[:, None]
@@ -248,15 +256,20 @@ def _starts(problems: CoverProblems, scores: Tensor, k: int, max_terms: int) -> 
 
 
 def least_mean_goal(scores: Tensor) -> CoverGoal:
-    """Return the goal of the least mean of (B, S, N) scores, which have a mean of 0 and a variance of 1."""
+    """Return the `CoverGoal` that seeks the rows with the lowest mean of the standardised (B, S, N) `scores`.
+
+    The scores have a mean of 0 and a variance of 1. They become positive costs near 1, whose log mean is nearly linear
+    in the mean score.
+    """
     return CoverGoal(1 + scores.clamp(-_SCALE / 2, _SCALE / 2) / _SCALE, _PENALTY, spread=1 / _SCALE)
 
 
 def whole_region(problems: CoverProblems, costs: Tensor, found: ConditionBatch) -> ConditionBatch:
-    """Return the (B, 1) conditions with exact thresholds, or the whole regions around them if those are about as good.
+    """Return the (B, 1) conditions `found` with their thresholds refined, and widened where that costs little.
 
-    Where a region of equal costs is larger than μ, the best condition is a part of it that was chosen for its noise.
-    The `costs` are those of `least_mean_goal`.
+    Where a region of equally low costs is larger than μ, the best condition is a part of it that was chosen for its
+    noise. So the condition on the whole region is returned instead, if its mean cost is about as low. The `costs` (B,
+    1, N) are those of `least_mean_goal`.
     """
     ranked, going = problems.ranked, torch.ones_like(found.active[..., 0])
     inside = found.rows(ranked)
@@ -282,7 +295,10 @@ def whole_region(problems: CoverProblems, costs: Tensor, found: ConditionBatch) 
 
 
 def standardised(costs: Tensor, weight: Tensor, mu: Tensor) -> Tensor:
-    """Return the (B, N) costs with mean 0 and variance 1, after winsorising a small part of the share `mu` (B,)."""
+    """Return the (B, N) costs, winsorised and then standardised to a weighted mean of 0 and a variance of 1.
+
+    The share that is winsorised in each tail is 1% of `mu` (B,). Costs that are all equal give zeros.
+    """
     share, trimmed = weight / weight.sum(-1, keepdim=True), _TRIMMED * mu
     ordered, order = costs.sort(-1)
     levels = torch.stack([trimmed, 1 - trimmed], -1) * (1 - 1e-9)

@@ -167,9 +167,11 @@ class ColumnSearch(Search):
 
     @property
     def _takes_offsets(self) -> bool:
+        """Whether the source may centre the rows. A user's `Objective` must see them as they were given."""
         return not isinstance(self.objective, Objective)
 
     def _columns_of(self, layout: Layout) -> Columns:
+        """Return the search's `columns` or, if those are None, Boolean ones for an `x` of this `layout`."""
         return self.columns or Columns.boolean(layout.attributes - len(row_data_of(self.objective)))
 
     def _admit(self, layout: Layout, mu: Tensor) -> None:
@@ -261,7 +263,7 @@ class ColumnSearch(Search):
         """Search the batch a group of problems at a time, and yield a tuple for each group.
 
         The tuple has the group's `CandidateTerms` and, with `fits`, their coefficients, losses, limits and coverages.
-        `shares` holds μ and its margin.
+        `shares` holds μ and the margin for its sampling error, and `earlier` is a condition to start from.
         """
         batch, (count, width) = rows.mass.shape[:-1], rows.moments.shape[-2:]
         columns = min(len(engine.columns), self.policy.max_columns)
@@ -294,7 +296,10 @@ def _refuse_negative_costs(rows: Rows, coefficients: Tensor) -> None:
 
 
 def _joined(parts: list[tuple]) -> tuple:
-    """Concatenate the groups' results, after padding their sets of categories and their lists to one length."""
+    """Concatenate the groups' results, after padding their sets of categories and their lists to one length.
+
+    The `parts` are the tuples that `ColumnSearch._searched` yields.
+    """
     if len(parts) == 1:
         return parts[0]
     size = max(found.terms.operands.shape[-1] for found, *_ in parts)

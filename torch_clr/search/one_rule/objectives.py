@@ -155,7 +155,11 @@ class Regressions:
         return self.fitted(torch.ones_like(self.z[:, None], dtype=torch.bool))
 
     def fitted(self, covered: Tensor) -> RuleFit:
-        """Fit each of (B, S, N) sets of rows, and predict every row as if the fit had not seen that row."""
+        """Fit the equation on each of the (B, S, N) masks `covered`, and predict every row out of sample.
+
+        A covered row is predicted as if it had been left out. With `blocks`, whole blocks are held out in four folds,
+        and the coefficients are the mean of the folds'.
+        """
         y, z, weight = self.y[:, None], self.z[:, None], covered * self.weight[:, None]
         offset = {} if self.offset is None else {"offset": self.offset[:, None]}
         if self.blocks is None:
@@ -167,7 +171,7 @@ class Regressions:
         return self._described(covered, coefficients.mean(2), linear.take_along_dim(fold, 2)[:, :, 0])
 
     def under(self, coefficients: Tensor, covered: Tensor) -> RuleFit:
-        """Describe the equations with these (B, S, d) coefficients, which stand for the rows `covered`."""
+        """Return the `RuleFit` of given (B, S, d) coefficients, without fitting. `covered` stands as their rows."""
         linear = predictions(self.y[:, None], coefficients)
         return self._described(covered, coefficients, linear if self.offset is None else linear + self.offset[:, None])
 
@@ -178,6 +182,7 @@ class Regressions:
         return replace(self, row_data={name: values[:, some] for name, values in self.row_data.items()}, **kept)
 
     def _described(self, covered: Tensor, coefficients: Tensor, linear: Tensor) -> RuleFit:
+        """Return the `RuleFit` of these fits, with each row's error worked out from its prediction `linear`."""
         roots = self.equation.costs(linear, self.z[:, None]).clamp(min=0) ** (1 / self.equation.degree)
         # The bounds keep the sums of the errors finite and positive.
         errors = (roots / self.spread[:, None, None]).nan_to_num(1 / EXACT).clamp(EXACT, 1 / EXACT)
@@ -188,7 +193,7 @@ class LeastError(Objective):
     """The objective "error": the rows on which an equation of their own has the least error."""
 
     def costs(self, fit: RuleFit) -> Tensor:
-        """Return each row's error, since outliers sway a mean error less than a mean square."""
+        """Return each row's error, capped for outliers, which move a mean error less than a mean square."""
         return capped_errors(fit.errors, fit.covered * fit.sample_weight)
 
 

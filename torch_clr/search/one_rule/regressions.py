@@ -168,7 +168,11 @@ class Design:
 
 
 def _most_important(values: Tensor, weight: Tensor, intercept: Tensor, most: int) -> Tensor:
-    """Return a (B, D, most) basis: the intercept, the predictors with the largest ridge slopes, and the others' sum."""
+    """Return a (B, D, most) matrix that reduces the D predictors in `values`, which holds `[-z, y]`, to `most`.
+
+    Its columns pick the `intercept` and the predictors with the largest ridge coefficients. The last column is the
+    other predictors' joint part in that ridge fit.
+    """
     eye = torch.eye(values.shape[-1] - 1, dtype=values.dtype, device=values.device)
     fit = PenalisedFit(gram(values, weight), eye.diagonal()).coefficients
     kept = fit.abs().round(decimals=9).masked_fill(intercept, torch.inf).argsort(descending=True, stable=True)
@@ -176,7 +180,10 @@ def _most_important(values: Tensor, weight: Tensor, intercept: Tensor, most: int
 
 
 def _with_the_rest(choice: Tensor, fit: Tensor) -> Tensor:
-    """Append to a (B, d, j) choice of predictors one column: the part of the (B, d) `fit` on the other predictors."""
+    """Return the (B, d, j) one-hot `choice` of predictors with one more column.
+
+    That column holds the (B, d) coefficients `fit`, with 0 for the chosen predictors.
+    """
     return torch.cat([choice, (fit * (1 - choice.sum(-1)))[..., None]], -1)
 
 
@@ -187,7 +194,7 @@ class FittedConditions:
     Attributes
     ----------
     starts : (B, S, D)
-        The coefficients on the `Design` from which the search for it began.
+        The coefficients on the `Design` from which the search for each condition began.
     valid : (B, S) bool
         False for a place that only pads the batch.
     """
@@ -201,7 +208,8 @@ class FittedConditions:
 def related_rows(labels: Tensor | None, weight: Tensor, residuals: Tensor) -> tuple[Tensor | None, Tensor]:
     """Return each row's (B, N) block of related rows, or None without `labels`, and the (B,) effective sample size.
 
-    That size is divided by the design effect: it falls where the `residuals` within a block are correlated.
+    With `labels`, that size is divided by the design effect: it falls where the sizes of the absolute `residuals` are
+    correlated within a block.
     """
     rows = effective_rows(weight)
     if labels is None:

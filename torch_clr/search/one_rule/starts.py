@@ -60,7 +60,10 @@ class PairFits:
     unknowns: int
 
     def codes(self, places: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the (B, S, 2, 4) literals of the terms at (B, S) indices, and the mask of those not always true."""
+        """Return the literals of the terms at the (B, S) indices `places`, as (B, S, 2, 4) entries of `Bins.code`.
+
+        The second result is the (B, S, 2) mask of the real literals: all but the one that is always true.
+        """
         literals = self.literals[places]
         code = picked(self.bins.code.flatten(1, 2), literals.flatten(1)).unflatten(1, (-1, 2))
         return code, literals % self.bins.code.shape[2] != ALWAYS
@@ -76,9 +79,10 @@ class PairFits:
 
 
 def products(values: Tensor, weight: Tensor, residuals: Tensor, deviance: Tensor) -> Tensor:
-    """Return the (B, N, ·) figures that are summed over a term's rows.
+    """Return the (B, N, ·) float32 figures of each row that are summed over a term's rows to fit the term.
 
-    They are a row's weight, and that weight times its squared residual, its deviance and its outer product.
+    They are the row's weight, and that weight times its squared residual, its deviance and the upper triangle of its
+    outer product. `values`, `residuals` and `deviance` are those of the `Design`.
     """
     # With the target last, its error is the last pivot of a Cholesky factor.
     columns, weight = values.roll(-1, -1).mT.float(), weight.float()
@@ -125,7 +129,10 @@ def _width(sums: Tensor) -> int:
 
 
 def _fits(sums: Tensor, least_mass: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the `mass`, `error`, `overall` and `deviance` of `PairFits`, from (B, P, ·) sums of `products`."""
+    """Return the `mass`, `error`, `overall` and `deviance` of `PairFits`, from (B, P, ·) sums of `products`.
+
+    A term whose mass is below `least_mass` is not fitted, and gets an infinite error.
+    """
     mass, width = sums[..., 0].clone(), _width(sums)
     large = (mass >= least_mass.view(len(mass), -1)).flatten().nonzero()[:, 0]
     error = torch.full_like(mass, torch.inf)
@@ -139,7 +146,11 @@ def _fits(sums: Tensor, least_mass: Tensor) -> tuple[Tensor, Tensor, Tensor, Ten
 
 
 def pair_columns(rows: int, width: int, policy: SearchPolicy) -> int:
-    """Return the most columns whose pairs of literals can all be fitted within `policy.pair_work` operations."""
+    """Return the most columns whose pairs of literals can all be fitted within `policy.pair_work` operations.
+
+    The design has so many `rows`, and `width` columns with the target. The result is at least 2, and at most about half
+    of `policy.max_columns`.
+    """
     sums, factorisations = rows * (width**2 + 400), (2 * OCTILES) ** 2 * 150 * (width**2 + 25)
     return min(max(int((2 * policy.pair_work / (sums + factorisations)) ** 0.5), 2), policy.max_columns // 2 + 1)
 
@@ -156,7 +167,9 @@ def kept_columns(
 ) -> Tensor:
     """Return the indices of the `most` columns of (B, N, C) `x` whose best single literals rate best, best first.
 
-    The `required` columns are always kept, and so are a few with many categories.
+    `rate` gives each literal's rating, of which lower is better, from its fit on the sums `summed` of `products`. A
+    literal must cover the share `least_share` (B,). The columns in the (B, C) mask `required` are always kept, and so
+    are a few with many categories.
     """
     some = some_rows(weight.shape[-1], RATED_ROWS, weight.device)
     x, weight, summed = x[:, some], weight[:, some], summed[:, some]
@@ -174,7 +187,11 @@ def kept_columns(
 
 
 def coarse_pairs(ranked: Ranked, summed: Tensor, least_mass: Tensor, k: int, most: int) -> PairFits:
-    """Fit all pairs of literals on the first `most` columns or, if k is 1, the single literals of all columns."""
+    """Fit all pairs of literals on the first `most` columns or, if k is 1, the single literals of all columns.
+
+    The thresholds are at the octiles. `summed` is from `products`, and a term that weighs less than `least_mass` is not
+    fitted.
+    """
     few = ranked if k == 1 else map_tensors(lambda each: each[:, :most].contiguous(), ranked)
     return (single_fits if k == 1 else pair_fits)(Bins.of(few, few.cuts(OCTILES)), summed, least_mass)
 
@@ -238,7 +255,10 @@ def find_starts(
 
 
 def _varied_terms(problems: CoverProblems, pairs: PairFits, order: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return the (B, count) indices of well-rated terms whose rows overlap little, and the mask of the real ones."""
+    """Return the (B, count) indices of well-rated terms whose rows overlap little, and the mask of the real ones.
+
+    `order` (B, P) lists the indices of the `pairs`, best first.
+    """
     # Ever wider steps down the ranking reach past the many variants of the best terms.
     usable = pairs.error.isfinite().sum(-1, keepdim=True)
     steps = torch.linspace(0, 1, _SHORTLIST, dtype=torch.float64, device=order.device)
@@ -250,9 +270,11 @@ def _varied_terms(problems: CoverProblems, pairs: PairFits, order: Tensor, count
 
 
 def _trimmed_fit(problems: CoverProblems, design: Design, pairs: PairFits, order: Tensor, most: int) -> Tensor:
-    """Fit trimmed least squares on many terms, and return the (B, 1, D) fit with the least error on its best μ of rows.
+    """Fit trimmed least squares on many terms, and return the (B, 1, D) fit with the least error on its best rows.
 
-    If the condition needs three literals a term, no pair holds only its rows, and least squares on a pair is far off.
+    The terms, at most `most`, are spread evenly over the ranking `order` of the `pairs`. A fit's best rows are the
+    share μ of all rows that it fits best. If the condition needs three literals a term, no pair holds only its rows,
+    and least squares on a pair is far off.
     """
     width, device = design.values.shape[-1], order.device
     some = some_rows(problems.weight.shape[1], max(_TRIMMED_ROWS, 30 * width), device)
@@ -278,7 +300,11 @@ def _trimmed_fit(problems: CoverProblems, design: Design, pairs: PairFits, order
 
 
 def _group_fits(problems: CoverProblems, design: Design, count: int) -> tuple[Tensor, Tensor]:
-    """Return (B, S, D) starting equations that each fit many levels of a column, and which are valid."""
+    """Return (B, S, D) starting equations that each fit many categories of a column, and the mask of real ones.
+
+    Each of the two columns with the most categories gives up to `count` equations. If no column has more than eight
+    categories, S is 0.
+    """
     ranked = problems.ranked
     levels, column = (each[:, :_GROUP_COLUMNS] for each in ranked.levels.sort(dim=-1, descending=True, stable=True))
     used = int((levels > OCTILES).any(0).sum())

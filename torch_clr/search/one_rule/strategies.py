@@ -47,6 +47,7 @@ class Strategy:
 
     @staticmethod
     def of(objective: Objective | ObjectiveName, rows: Regressions, policy: SearchPolicy) -> "Strategy":
+        """Return the strategy that suits the `objective`: the general one for a user's, or else a built-in one."""
         if isinstance(objective, Objective):
             return Strategy(objective, rows, policy)
         if objective.compares_equations:
@@ -54,7 +55,10 @@ class Strategy:
         return ErrorStrategy(LeastError(), rows, policy)
 
     def rate(self, pairs: PairFits) -> Tensor:
-        """Rate each of the (B, P) terms as one part of a condition, by how far its rows' costs lie below the usual."""
+        """Return a (B, P) rating of each term, by how far its rows' costs under its own fit lie below the usual.
+
+        Lower is better. A term that is too small is rated infinite.
+        """
         device, problems = pairs.mass.device, len(pairs.mass)
         rows = self.rows.of_rows(some_rows(self.rows.z.shape[1], RATED_ROWS, device))
         some, weight = some_rows(pairs.bins.of_row.shape[-1], RATED_ROWS, device), rows.weight[:, None]
@@ -73,7 +77,7 @@ class Strategy:
         return ratings.where(is_rated, torch.inf)
 
     def first_terms(self, problems: CoverProblems, pairs: PairFits, ratings: Tensor) -> Tensor:
-        """Return the (B, S) indices of the terms that are the initial conditions: two literals of each best column.
+        """Return the (B, S) indices of the terms that are the initial conditions: two literals of each top column.
 
         Where some rows differ from the rest, the rest differ from them. So a column's second literal is its best among
         those that share no row with its first.
@@ -104,7 +108,7 @@ class Strategy:
         optima: FittedConditions,
         slack: Tensor,
     ) -> ConditionBatch:
-        """Choose the conditions that head the result.
+        """Return the conditions that head the result: here the (B, 1) best, after further fits and covers in turn.
 
         Parameters
         ----------
@@ -158,7 +162,7 @@ class ErrorStrategy(PairStrategy):
     """The strategy for `LeastError`."""
 
     def rate(self, pairs: PairFits) -> Tensor:
-        """Rate each term by the log of Akaike's final prediction error, plus a standard error."""
+        """Return each term's (B, P) log of Akaike's final prediction error, plus about one standard error of that."""
         rows, unknowns = pairs.mass.clamp(min=1e-3), pairs.unknowns
         inflation = (rows + unknowns) / (rows - unknowns).clamp(min=1e-3)
         return _log_mean_cost(pairs) + inflation.log() + 2 * rows.rsqrt()
@@ -177,7 +181,10 @@ class ErrorStrategy(PairStrategy):
         optima: FittedConditions,
         slack: Tensor,
     ) -> ConditionBatch:
-        """Return (B, 2) conditions, the better first: the cover of the smoothed costs, and a whole regime if any."""
+        """Return (B, 2) conditions, the better first: the cover of the smoothed costs, and a whole regime if any.
+
+        A regime is a condition widened to all the rows on which its equation holds. Without one, the cover comes twice.
+        """
         best, degree = optima.conditions[:1], self.rows.equation.degree
         if self.policy.smoothing:
             fitted = map_tensors(lambda *both: torch.cat(both, 1), optima, initial)
@@ -218,7 +225,10 @@ class ErrorStrategy(PairStrategy):
 
 
 def _log_mean_cost(pairs: PairFits) -> Tensor:
-    """Return each term's log mean cost, taking its fit to lower the deviance as it lowers the squared error."""
+    """Return each term's (B, P) log mean cost under its own fit.
+
+    For a GLM this is an estimate: the fit is taken to lower the deviance by the same factor as the squared error.
+    """
     return (pairs.error * (pairs.deviance / pairs.overall).nan_to_num(1, 1).clamp(min=TIE)).log()
 
 
@@ -226,7 +236,7 @@ class GainStrategy(PairStrategy):
     """The strategy for `MostGain`."""
 
     def rate(self, pairs: PairFits) -> Tensor:
-        """Rate each term by how its own fit changes its total squared error, as Mallows's Cp estimates it."""
+        """Return each term's (B, P) change in total squared error from the global fit to its own, by Mallows's Cp."""
         return pairs.error * (pairs.mass + 2 * pairs.unknowns) - (pairs.overall * pairs.mass).nan_to_num(0)
 
     def goal(self, problems: CoverProblems, fit: RuleFit) -> CoverGoal:
