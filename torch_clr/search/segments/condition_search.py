@@ -54,7 +54,7 @@ def found_conditions(
 def _searched(
     columns: Columns, given: Rows, family: Family, max_segments: int, seed: int
 ) -> list[tuple[Condition, ...]]:
-    """Do the work of `found_conditions` on rows with one batch dimension."""
+    """Return each problem's ordered conditions, as `found_conditions` does, for rows with one batch dimension."""
     y, z, equation = given.moments[..., 1:], -given.moments[..., 0], given.equation
     rows = StandardRows.of(y, z, given.mass, given.offset, family, equation)
     weight, lists = rows.weight[..., 0], [()] * len(z)
@@ -116,7 +116,7 @@ def _screened(rows: StandardRows, cells: RankedColumns) -> StandardRows:
     """Return the rows without the predictors that are all zeros, and with a bounded number of the others.
 
     Of too many, those are kept that have the largest slopes in one equation for all rows, or whose slopes vary most
-    between the bins of some column. One more predictor is the others' joint part in that equation.
+    between the bins of some column of `cells`. One more predictor is then the others' joint part in that equation.
     """
     is_used = rows.y[..., 1:].any(1)
     count = is_used.sum(-1, keepdim=True)
@@ -148,9 +148,10 @@ def _screened(rows: StandardRows, cells: RankedColumns) -> StandardRows:
 
 
 def _variation(scores: Tensor, weight: Tensor, cells: RankedColumns) -> Tensor:
-    """Return how far the (B, N, d) scores of each slope differ between the bins of a column, at the most, as (B, d).
+    """Return a (B, d) measure of how much each slope varies with the columns of `cells`.
 
-    The figure is a χ² statistic less its degrees of freedom.
+    `scores` (B, N, d) are each row's predictors times its weighted residual. The measure is a χ² statistic for their
+    sums by bin, less its degrees of freedom, in the column where that is largest.
     """
     scores = scores / scores.square().sum(1, keepdim=True).sqrt().clamp(min=1e-100)
     values = torch.cat([scores, (weight / weight.sum(-1, keepdim=True))[..., None]], -1).float()

@@ -25,7 +25,7 @@ _TOLERANCE = 4.0  # dispersions that the cost may rise for a literal or a term l
 
 
 def rows_of(lists: Sequence[Sequence[Sequence[Term]]], columns: Columns, x: Tensor) -> Tensor:
-    """Return the (B, R, N) rows of (B or 1, N, C) `x` on which each condition of B lists holds.
+    """Return the (B, R, N) mask of the rows of (B or 1, N, C) `x` on which each condition of B lists holds.
 
     A condition is given by its terms. R is the length of the longest list, and a place past a list's end holds on none.
     """
@@ -55,7 +55,10 @@ def memberships(lists: Sequence[Sequence[Sequence[Term]]], columns: Columns, x: 
 
 
 def with_short_thresholds(found: Partition, cells: RankedColumns) -> tuple[Partition, Tensor]:
-    """Return the partition with each threshold at a short decimal among its plausible cuts, and the (B J,) decimals."""
+    """Return the partition with each threshold at a short decimal among its plausible cuts, and the (B J,) decimals.
+
+    A test that is no threshold has NaN for its decimal.
+    """
     tests, size = found.tests, found.paths.shape[-1]
     columns, cuts, is_real = tests.column.tolist(), tests.cuts.tolist(), found.paths.any(1).flatten().tolist()
     for start in range(0, len(cuts), size):
@@ -79,7 +82,11 @@ def with_short_thresholds(found: Partition, cells: RankedColumns) -> tuple[Parti
 
 
 def branches(found: Partition, cells: RankedColumns, thresholds: Tensor) -> list[dict[int, list[Split]]]:
-    """Return, for the sides 1 and -1 of each test, the literals on the user's values whose OR leads to that side."""
+    """Return, for the sides 1 and -1 of each test, the literals on the user's values whose OR leads to that side.
+
+    The list has a dict for each of the B J tests. Side 1 is where the test holds, and `thresholds` come from
+    `with_short_thresholds`.
+    """
     tests = found.tests
     sets: list[dict[int, set[float]]] = [{1: set(), -1: set()} for _ in range(len(thresholds))]
     split, rank = (tests.seen[:, :-1] & ~cells.ordered[tests.column, None]).nonzero().unbind(1)
@@ -152,7 +159,11 @@ def ordered(found: Partition, answers: Tensor, costs: Tensor, is_open: Tensor) -
 
 
 def _shortened(paths: Tensor, answers: Tensor, losses: Tensor) -> Tensor:
-    """Return the paths without the tests that keep out only rows whose (B, L, N) `losses` in the leaf are small."""
+    """Return the (B, L, J) `paths` without the tests that matter little. Each path keeps at least one test.
+
+    A test is dropped if the rows that would then enter the leaf have small (B, L, N) `losses` there in total. `answers`
+    come from `Partition.answers`.
+    """
     losses = losses.where((failed := failures(paths, answers)) > 0, 0)
     while True:
         beside = losses.where(failed == 1, 0)
@@ -167,9 +178,10 @@ def _shortened(paths: Tensor, answers: Tensor, losses: Tensor) -> Tensor:
 
 
 def _fewest(covers: Tensor, losses: Tensor, is_alike: Tensor, is_kept: Tensor) -> Tensor:
-    """Return the (B, L) mask of the terms that a condition needs, given the (B, L, N) rows that each term `covers`.
+    """Return the (B, L) mask of the terms that their conditions need, among those in the mask `is_kept`.
 
-    The smallest terms go first, while the `losses` of the segment's rows that no term covers any more stay small.
+    `covers` (B, L, N) marks each term's rows, and `is_alike` (B, L, L) the pairs of terms of one segment. The smallest
+    terms go first, while the `losses` of the segment's rows that no term covers any more stay small.
     """
     alike, size = (
         is_alike.double(),
@@ -186,7 +198,11 @@ def _fewest(covers: Tensor, losses: Tensor, is_alike: Tensor, is_kept: Tensor) -
 
 
 def written(paths: Tensor, turn: Tensor, sides: list[dict[int, list[Split]]]) -> list[list[list[Term]]]:
-    """Return the terms of each problem's conditions. A branch that also takes missing cells doubles a term."""
+    """Return for each problem its ordered conditions, each as a list of terms of `Split`s.
+
+    `paths` and `turn` come from `ordered`, and `sides` from `branches`. A branch that also takes missing cells doubles
+    a term.
+    """
     lists = []
     for problem, (own_paths, turns) in enumerate(zip(paths.long().tolist(), turn.tolist(), strict=True)):
         conditions: list[list[Term]] = [[] for _ in range(max(turns) + 1)]

@@ -246,7 +246,10 @@ class NodeRows:
 
     @classmethod
     def of(cls, rows: StandardRows, tiles: RowTiles, is_fitted: Tensor) -> "NodeRows":
-        """Gather the rows, which are numbered through all problems. Only those in the (T, S) mask keep a weight."""
+        """Gather into `tiles` the rows, which are numbered through all problems.
+
+        Only the rows in the (T, S) mask `is_fitted` keep their weight.
+        """
         rows = map_tensors(lambda values: tiles.take(values.flatten(0, 1)).mT, rows)
         return cls(tiles, replace(rows, y=rows.y.mT, weight=rows.weight * is_fitted[:, None]))
 
@@ -271,7 +274,7 @@ class NodeRows:
     def scale(self, residuals: Tensor) -> Tensor:
         """Return the (T, K, 1) winsorised root mean square of the residuals in each tile's node.
 
-        A few wild rows barely count. A tenth of the rows still count for much however far off they are, since they may
+        A few outliers barely count. A tenth of the rows still count for much however far off they are, since they may
         be a segment that has yet to be found.
         """
         squares = residuals.square() + NOISE_FLOOR
@@ -301,7 +304,10 @@ class NodeRows:
         return torch.cat([self.rows.y[:, None].expand(*residuals.shape, -1), residuals.unsqueeze(-1)], -1)
 
     def fitted(self, parent: NodeFits, start: Tensor, steps: int) -> NodeFits:
-        """Fit every node by `steps` rounds of IRLS from the coefficients `start`, shrunk towards its `parent`."""
+        """Return every node's fit after `steps` rounds of IRLS from the coefficients `start`.
+
+        Each node's slopes are shrunk towards those of its entry in `parent`.
+        """
         family, inherited = self.rows.family, self.linear(parent.coefficients)
 
         def solve(response: Tensor, mass: Tensor, last: NodeFits | None) -> tuple[NodeFits, Tensor]:
@@ -316,9 +322,10 @@ class NodeRows:
 
 
 def row_costs(rows: StandardRows, linear: Tensor, reach: Tensor | None = None) -> Tensor:
-    """Return the costs at a (·, K, n) linear predictor, for rows that are laid out likewise and without their weights.
+    """Return each row's unweighted cost at the (·, K, n) linear predictor `linear`, which lacks the offset.
 
-    Past a residual of `reach`, a squared error goes on as Huber's loss.
+    The tensors of `rows` must have their n rows last, as in `NodeRows`. Past a residual of `reach`, a squared error
+    goes on linearly, as Huber's loss does.
     """
     if rows.costs is not None and rows.units is not None:
         origin, unit = rows.units.chunk(2, -2)
@@ -328,7 +335,11 @@ def row_costs(rows: StandardRows, linear: Tensor, reach: Tensor | None = None) -
 
 
 def _first_prior(matrices: Tensor, rows: Tensor, start: Tensor, parent: NodeFits) -> NodeFits:
-    """Return the fits at `start`, with the residuals' variance and a prior that admits the distance from the parent."""
+    """Return the `parent`'s fits with a first noise variance and first prior variances for each child.
+
+    The noise is that of the residuals at the coefficients `start`, and the prior is wide enough for their distance from
+    the parent's. `matrices` and `rows` are as in `_shrunk`.
+    """
     point = pad(start - parent.coefficients, (0, 1), value=-1.0)
     sums = (matrices * point.unsqueeze(-2)).sum(-1)
     squares = (point * sums).sum(-1, keepdim=True) - sums[..., :1].square() / (matrices[..., 0, :1] + TINY)
@@ -339,7 +350,8 @@ def _first_prior(matrices: Tensor, rows: Tensor, start: Tensor, parent: NodeFits
 def _shrunk(matrices: Tensor, rows: Tensor, last: NodeFits, parent: NodeFits, is_quadratic: bool) -> NodeFits:
     """Return the nodes' empirical Bayes ridge fits, after a few updates of the noise and the prior of the `last` fits.
 
-    `matrices` are those of the parent's residuals, scaled so that an effective row has weight 1.
+    `matrices` are the Gram matrices of `[y, the parent's residual]`, scaled so that an effective row has weight 1.
+    `rows` are the nodes' effective sample sizes.
     """
     noise, variances, relevance = last.noise, last.variances, parent.relevance
     is_used = diagonal(matrices)[..., 1:-1] > 0

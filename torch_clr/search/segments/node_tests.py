@@ -72,7 +72,11 @@ class RankedColumns:
         return self.values.shape[-1] + 1
 
     def places(self, column: Tensor, node: Tensor, rows: Tensor) -> Tensor:
-        """Return where these `rows` of these nodes find their answers in the flattened `holds` of the tests."""
+        """Return the index of each row's answer in the flattened `NodeTests.holds`.
+
+        `column` (G,) is each node's tested column. `node` and `rows` broadcast, and pair a node with a row's number
+        among all B N rows.
+        """
         return self.rank.take(column[node] * self.rank.shape[1] + rows) + self.ranks * node
 
     def best_tests(

@@ -82,7 +82,10 @@ class Segmentation:
 
     @property
     def conditions(self) -> tuple[Condition, ...]:
-        """The S - 1 conditions. A row takes the first that holds, or else the last segment. A batch raises."""
+        """The S - 1 conditions. A row takes the first that holds, or else the last segment.
+
+        On a batch this raises a `ValueError`, so index that first.
+        """
         if self.status.ndim:
             raise ValueError(
                 f"conditions belong to one problem, but this is a batch of shape {tuple(self.status.shape)}: "
@@ -360,7 +363,7 @@ def _admit(layout: Layout) -> None:
 
 
 def _members(lists: list[tuple[Condition, ...]], columns: Columns, x: Tensor, batch: tuple[int, ...]) -> Tensor:
-    """Return the (..., S, N) rows of `x` in each segment, given the conditions of each problem of the `batch`."""
+    """Return the (..., S, N) mask of the rows of `x` in each segment, from each problem's conditions in `lists`."""
     x = x[None] if x.ndim == 2 else x.expand(*batch, -1, -1).flatten(0, -3)
     members = memberships([[each.terms for each in some] for some in lists], columns, x)
     return members.view(*batch, *members.shape[1:])
@@ -369,7 +372,12 @@ def _members(lists: list[tuple[Condition, ...]], columns: Columns, x: Tensor, ba
 def _fitted_segments(
     source: Source, sample: Rows, lists: list[tuple[Condition, ...]], columns: Columns, equation: Equation
 ) -> Figures:
-    """Fit every segment with the equation, which takes the rows as the source hands them out."""
+    """Fit the `equation` on the segments that each problem's conditions in `lists` make, using all rows of `source`.
+
+    Return the (..., S, d) coefficients and the limits or None, both in the user's units; the (..., S) coverages; the
+    (...) mean cost; and whether the coefficients could be fitted only on the `sample`. A segment with no row in the
+    sample gets the equation of the whole sample.
+    """
     sample = replace(sample, equation=equation, intercept=source.origin.intercept)
     steps = torch.arange(max(map(len, lists)) + 1, device=sample.mass.device)
     counts = steps.new_tensor([len(each) for each in lists]).view(*source.layout.batch, 1)
