@@ -34,7 +34,10 @@ def has_factors(model: Model) -> bool:
 
 
 def effects_of(model: Model, predicts_outside: bool = True) -> list["Effects"]:
-    """Return the model's effects or, if it has several classes, those on the score of each class."""
+    """Return a list of one `Effects` or, if the model has several classes, of one for each class's score.
+
+    With `predicts_outside`, the equation of the rows that no rule covers is included.
+    """
     used = used_labels(model)
     return [Effects(each, predicts_outside, used) for each in model.scores or [model]]
 
@@ -61,7 +64,7 @@ class Effects:
     parts : list of S int
         The index of each equation's rule, or -1 for the rows that no rule covers.
     bases : (S,) array
-        The value of each equation on the base row.
+        The value of each equation on the base row, which has each column's median or commonest level.
     columns : list of ColumnEffect
         The columns that an equation reads, by falling size of their effect.
     """
@@ -91,7 +94,11 @@ class Effects:
         return codes if is_whole or column.kind == "boolean" else codes[is_used]
 
     def lines(self, coded: np.ndarray) -> Iterator[tuple[int, str, Any, float]]:
-        """Yield the segment, column, value and effect of each line of the table, which covers these `coded` rows."""
+        """Yield the segment, column, value and effect of each line of an estimator's `effects()` table.
+
+        Segments count from 1, and 0 is for the uncovered rows. Each number is also listed at its values in the (N, C)
+        `coded` table.
+        """
         model = self.model
         base = ", ".join(f"{name_text(each.column.name)} = {each.text(each.typical)}" for each in self.columns)
         for place, part in enumerate(self.parts):
@@ -104,7 +111,9 @@ class Effects:
 
 
 class ColumnEffect:
-    """The effect of one `column`, from the model's predictors at these `places`. Cells are coded.
+    """The effect of one `column` in each of S equations: the sum of its terms, less that sum at its `base`.
+
+    `places` are the indices of the column's predictors in the model. The methods take and give coded cells.
 
     Attributes
     ----------
@@ -127,21 +136,21 @@ class ColumnEffect:
         self.single_values = np.unique([] if self.column.categorical else self.column.codes(levels))
 
     def terms(self, cells: np.ndarray) -> np.ndarray:
-        """Return the sum of the column's terms at n cells: (S, n)."""
+        """Return the (S, n) sums of the column's terms in each of the S equations, at n coded cells."""
         values = np.array([each.values(self.column, cells) for each in self.predictors], float)
         return np.einsum("skn,sk->sn", values.clip(self.limits[..., :1], self.limits[..., 1:]), self.coef)
 
     def at(self, cells: np.ndarray) -> np.ndarray:
-        """Return the effect of n cells, which is 0 at the base: (S, n)."""
+        """Return the (S, n) effects in each of the S equations, at n coded cells. The effect is 0 at `base`."""
         terms = self.terms(np.append(cells, self.base))
         return terms[:, :-1] - terms[:, -1:]
 
     @cached_property
     def distribution(self) -> tuple[np.ndarray, np.ndarray]:
-        """The n cells that span the training rows, and the (S, n) share of those rows in each segment near each.
+        """The column's histogram in training: n coded cells, and each segment's (S, n) share of the weight at each.
 
-        A loaded model may lack that record. Its shares are then 0, and its cells are the levels or lie within
-        two standard deviations of the base.
+        The cells are the centres of bins, or levels, and NaN stands for missing cells. A loaded model may lack that
+        record. Its shares are then 0, and its cells are the levels or lie within two standard deviations of the base.
         """
         for each in self.model.distributions:
             if each.column == self.column.name:
@@ -165,7 +174,10 @@ class ColumnEffect:
         return math.hypot(*(np.sqrt(shares / shares.sum()) * centred).flat)
 
     def knots(self, place: int) -> np.ndarray:
-        """Return the rising values of a number between which its effect is straight, in the equation at this place."""
+        """Return the rising values of a number between which its effect is linear, in the equation `parts[place]`.
+
+        For a logarithm, the values are so close together that straight lines follow the curve.
+        """
         column, spanned = self.column, self.distribution[0]
         found = [self.base, np.nanmin(spanned), np.nanmax(spanned), *np.add.outer(self.single_values, [-1, 0, 1]).flat]
         scale = _TOLERANCE * min(self.model.target_spread, 1 if has_factors(self.model) else math.inf)
@@ -187,7 +199,11 @@ class ColumnEffect:
         return np.unique(np.clip(knots, *column.fences).clip(*_CALENDAR if column.kind == "date" else (None, None)))
 
     def occupied(self, place: int) -> np.ndarray:
-        """Return the cells that show the effect where the equation at this place has training rows."""
+        """Return the coded cells at which to draw the effect in the equation `parts[place]`, where that has rows.
+
+        They are levels, or a number's knots within the range of that equation's training rows. NaN is among them if any
+        of those rows has a missing cell.
+        """
         cells, shares = self.distribution
         is_missing, own = np.isnan(cells), (shares[place] > 0) | (not shares.any())
         if self.column.categorical:
@@ -204,9 +220,10 @@ class ColumnEffect:
         return np.append(found, cells[own & is_missing])
 
     def lines(self, place: int, given: np.ndarray) -> Iterator[tuple[Any, float]]:
-        """Yield the values that tell the whole effect in the equation at this place, each with its effect.
+        """Yield the (value, effect) pairs that describe the whole effect in the equation `parts[place]`.
 
-        A number is also listed at the `given` cells.
+        The values are a category's levels, or a number's knots and the `given` cells. Lines with names in brackets
+        follow: for the slope beyond each end, for the cells outside the fences, and for a missing cell.
         """
         column = self.column
         if column.categorical:

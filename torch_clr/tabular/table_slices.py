@@ -199,7 +199,11 @@ def require_confirm(confirm: object) -> None:
 def covering_condition(
     x: torch.Tensor, cost: torch.Tensor, weight: torch.Tensor, searched: np.ndarray, mu: float, **settings: Any
 ) -> Condition:
-    """Return the slice of the rows at the places `searched`, widened until it covers `mu` of all rows' weight."""
+    """Return the condition of the best slice among the rows at the indices `searched`.
+
+    The search is repeated for a larger share until the condition covers `mu` of the weight of all rows. If none does,
+    the condition always holds. The `settings`, which must include `columns`, go to `slices.find_slice`.
+    """
     asked, step = float(mu), 1
     while asked < 1:
         found = slices.find_slice(x[searched], cost[searched], asked, sample_weight=weight[searched], **settings)
@@ -230,7 +234,10 @@ def clusters_of(coding: Coding, frame: Any, values: np.ndarray, groups: Any = No
 def split_by_cluster(
     cluster: np.ndarray, counted: np.ndarray, share: float, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the places of the `counted` rows in a random `share` of the clusters, and those of the other rows."""
+    """Split the rows in the mask `counted`, and return the indices of those to keep back and of those to search.
+
+    A random `share` of the clusters is kept back.
+    """
     order = random.permutation(np.unique(cluster[counted]))
     is_kept = np.isin(cluster, order[: int(share * len(order))])
     return np.flatnonzero(counted & is_kept), np.flatnonzero(counted & ~is_kept)
@@ -250,7 +257,10 @@ def _one_for_each_row(name: str, values: Any, rows: int) -> torch.Tensor:
 
 
 def _mean_estimate(values: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None) -> Estimate:
-    """Return the mean with Student's interval, widened by the Cornish–Fisher correction on the side of the skew."""
+    """Return the weighted mean with Student's 95% interval, widened towards the skew by the Cornish–Fisher term.
+
+    Each `cluster` is one observation. With fewer than two, the ends of the interval are NaN.
+    """
     values, weight = (values, weight) if cluster is None else _cluster_means(values, weight, cluster)
     if len(values) < 2:
         return Estimate(float(values[0]), math.nan, math.nan) if len(values) else UNKNOWN
@@ -272,9 +282,10 @@ def _cluster_means(values: np.ndarray, weight: np.ndarray, cluster: np.ndarray) 
 def _p_value(
     values: np.ndarray, weight: np.ndarray, inside: np.ndarray, cluster: np.ndarray, random: np.random.Generator
 ) -> float:
-    """Return the one-sided permutation p-value of Welch's t between the rows `inside` and the others.
+    """Return the permutation p-value, by Welch's t, for a higher mean in the mask `inside` than on the other rows.
 
-    A cluster's rows on one side move together. If a cluster has rows on both sides, the test is conservative.
+    A cluster's rows on one side move together. If a cluster has rows on both sides, the test is conservative. The
+    result is 1 if either side has fewer than two clusters.
     """
     parts = 2 * cluster + inside
     (values, weight), inside = _cluster_means(values, weight, parts), np.unique(parts) % 2 == 1

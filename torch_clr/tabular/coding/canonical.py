@@ -22,8 +22,8 @@ class Canonical:
     Attributes
     ----------
     rows : CodedRows
-        Their cells are only those that may enter a condition, and `categorical` marks the categories among them.
-        They hold no predictors, since the searches take only some of those.
+        The distinct rows, with only the columns that may enter a condition. The mask `categorical` marks the categories
+        among those columns. The rows hold no predictors, since the searches take only some of those.
     row_of : (N,)
         The canonical row into which each original row went.
     columns, predictors : (C,), (d,)
@@ -82,7 +82,7 @@ def canonical(
 
 
 def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """Return the values with a weighted mean of 0 and a variance of 1, and with 0 in missing cells."""
+    """Return the values with a mean of 0 and a variance of 1 under the weights `share`, and 0 in missing cells."""
     present = ~np.isnan(values)
     offsets = np.where(present, values - np.fmin.reduce(values), 0)
     offsets -= present * (share @ offsets / (share @ present))
@@ -90,7 +90,10 @@ def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:
 
 
 def _order_levels(cells: np.ndarray, target: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the cells with their levels renumbered by mean target, and the old code of each new one."""
+    """Return a column's (N,) codes with the levels renumbered by mean target, and the old code of each new one.
+
+    `share` is each row's share of the weight. Missing cells stay NaN.
+    """
     present = ~np.isnan(cells)
     codes, level = np.unique(cells[present], return_inverse=True)
     mass, mean, square = (np.bincount(level, (share * target**power)[present]) for power in range(3))
@@ -101,7 +104,10 @@ def _order_levels(cells: np.ndarray, target: np.ndarray, share: np.ndarray) -> t
 
 
 def _order_columns(table: np.ndarray, target: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """Return the order of the columns by their correlation with the target, with ties broken by higher moments."""
+    """Return the indices of the (N, C) table's columns, by falling absolute correlation with the target.
+
+    The `target` is standardised, and `share` is each row's share of the weight. Higher moments break ties.
+    """
     keys = np.zeros((3, table.shape[1]))
     for place, cells in enumerate(table.T):
         values = _standardised(np.ascontiguousarray(cells), share)

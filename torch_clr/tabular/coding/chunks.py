@@ -55,12 +55,13 @@ def as_frame(table: Any) -> pd.DataFrame:
 
 
 def target_name(target: Any) -> str:
+    """Return the name of a series or of a frame's first column, or "y" if the target has no name."""
     name = target.columns[0] if hasattr(type(target), "columns") else getattr(target, "name", None)
     return "y" if name is None or name == "" else str(name)
 
 
 def read_target(target: Any, rows: pd.Index) -> np.ndarray:
-    """Return the target as (N,) finite numbers."""
+    """Return the target as (N,) finite numbers, or raise a ValueError. `rows` is the index of the table."""
     if target is None:
         raise ValueError("fit requires y to be passed, but the target y is None")
     vector = target
@@ -76,7 +77,10 @@ def read_target(target: Any, rows: pd.Index) -> np.ndarray:
 
 
 def read_weight(weight: Any, rows: pd.Index) -> np.ndarray:
-    """Return the weights as (N,) numbers that are finite and not negative. None gives ones."""
+    """Return the sample weights as (N,) numbers that are finite and not negative, or raise a ValueError.
+
+    `rows` is the index of the table. A single number is every row's weight, and None gives ones.
+    """
     if weight is None:
         return np.ones(len(rows))
     cells = read_series(np.full(len(rows), weight) if np.isscalar(weight) else weight, "sample_weight", rows)
@@ -91,7 +95,10 @@ def _shaped(vector: Any) -> Any:
 
 
 def read_series(vector: Any, name: str, rows: pd.Index) -> pd.Series:
-    """Return `vector` as a series on the table's index, matched with the rows by position as scikit-learn does."""
+    """Return `vector` as a series called `name` on the table's index `rows`.
+
+    Values are matched with rows by position, as in scikit-learn. A vector of another length raises a ValueError.
+    """
     vector = _shaped(vector)
     if vector.shape != (len(rows),):
         raise ValueError(f"{name} must have one value for each of the {len(rows)} rows, got shape {vector.shape}")
@@ -107,7 +114,7 @@ class TargetReader:
     classes : list, optional
         For a classifier, the labels that have been met. Each is coded as its place here.
     most : int
-        The most labels.
+        The largest number of labels that is accepted.
     event : optional
         The event among two labels. By default it is the later in sorted order.
     """
@@ -151,7 +158,10 @@ class TargetReader:
         return np.argsort(order)[codes].astype(np.float64)
 
     def _event_among(self, labels: list[Any], totals: np.ndarray) -> int | None:
-        """Return the event's place among sorted labels with these total weights, or None if none is asked for."""
+        """Return the index of the event among the sorted `labels`, whose total weights are `totals`.
+
+        The result is None if no event is asked for, or if the usual event is asked for among more than two labels.
+        """
         if self.event is None or (self.event is USUAL_EVENT and len(labels) > 2):
             return None
         texts = [level_text(label_of(label)) for label in labels]
@@ -168,6 +178,7 @@ class TargetReader:
         return texts.index(wanted) if wanted in texts else folded.index(wanted.casefold())
 
     def _codes(self, target: Any, rows: pd.Index, classes: list[Any]) -> np.ndarray:
+        """Return each label's (N,) index in `classes`, to which new labels are appended in place."""
         vector = target if hasattr(target, "shape") else np.array(target, object if isinstance(target, list) else None)
         if vector.shape[1:] == (1,):
             from sklearn.exceptions import DataConversionWarning
@@ -193,6 +204,7 @@ class TargetReader:
 
 
 def _one_label_too_many(classes: list[Any]) -> str:
+    """Return the end of the error message for a label that does not fit in beside the known `classes`."""
     if len(classes) == 2:
         return (
             f"a third label besides {classes[0]!r} and {classes[1]!r}. Only binary classification is supported here. "
@@ -209,6 +221,8 @@ def read_exposure(
     """Return the (N,) exposures, or None if none is given. A single number is every row's exposure.
 
     They must be positive on the rows in the mask `counted`, and the `family` must be one that takes an exposure.
+
+    `rows` is the index of the table.
     """
     if exposure is None:
         return None
@@ -238,6 +252,7 @@ class Relations:
 
     @classmethod
     def read(cls, rows: pd.Index, groups: Any, time: Any) -> "Relations":
+        """Return the relations that the user's `groups` or `time` give to a table with the index `rows`."""
         if groups is not None and time is not None:
             raise ArgumentError("give {groups} or {time}, and not both: new rows come from new groups or later times")
 
@@ -252,6 +267,7 @@ class Relations:
 
     @classmethod
     def joined(cls, parts: list["Relations"]) -> "Relations":
+        """Return the groups and the times of several chunks, end to end. The folds of a splitter are dropped."""
         groups, time = ([getattr(part, name) for part in parts] for name in ("groups", "time"))
         return cls(None if groups[0] is None else pd.concat(groups), None if time[0] is None else pd.concat(time))
 
@@ -315,6 +331,10 @@ class Chunk:
         exposure: Any = None,
         splitter: Any = None,
     ) -> "Chunk":
+        """Check the user's vectors against the frame, and return the chunk without its rows of weight 0.
+
+        `targets` reads the `target`, and remembers any new labels. A `splitter` gives the folds.
+        """
         # `fit_chunks` and the command line take these as names, so a user may well try one in place of a vector.
         for role, name in {"groups": groups, "time": time, "sample_weight": weight}.items():
             if isinstance(name, str):
@@ -336,9 +356,10 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Roles:
-    """The names of the columns for the target, weight and so on.
+    """The names of the columns that hold the target, the sample weight, the groups, the time and the exposure.
 
-    The columns of the groups and the exposure are kept from the rules, unless they are among those `named`.
+    Conditions and equations may not use the columns of the groups and the exposure, unless those columns are in
+    `named`, which lists the columns that the user has asked for by name.
     """
 
     target: str
@@ -349,6 +370,7 @@ class Roles:
     named: Collection[object] = ()
 
     def read(self, frame: pd.DataFrame, targets: TargetReader) -> Chunk:
+        """Return a frame as a `Chunk`, with the target and the other vectors taken from their columns."""
         roles = {
             "the target": self.target,
             "sample_weight": self.sample_weight,
@@ -365,7 +387,10 @@ class Roles:
 
 
 class ChunkReader:
-    """Reads a source of frames as `Chunk`s, once for each iteration. `rows` counts the rows of positive weight."""
+    """Reads a source of frames as `Chunk`s. Each iteration is one pass over the whole source.
+
+    `rows` is the number of rows of positive weight, or None until a pass has ended.
+    """
 
     def __init__(self, source: Source, roles: Roles, targets: TargetReader, progress: bool) -> None:
         if (
@@ -384,9 +409,9 @@ class ChunkReader:
         self.passes = 0
 
     def sample(self, size: int, seed: int) -> Chunk:
-        """Return a uniform sample of `size` rows, in their order.
+        """Read the whole source once, and return a uniform sample of at most `size` rows, in their original order.
 
-        It does not depend on how the rows are cut into chunks.
+        The sample does not depend on how the rows are cut into chunks.
         """
         reservoir = Reservoir(size, seed, Chunk.__getitem__, _joined)
         for chunk in self:
@@ -418,6 +443,7 @@ class ChunkReader:
         self.rows = kept
 
     def _split(self, frame: pd.DataFrame) -> Chunk:
+        """Return a frame as a `Chunk`. The first frame sets `self.names`, and later ones must have those columns."""
         self.names = self.names or list(frame.columns)
         if odd := sorted(set(self.names) ^ set(frame.columns)):
             raise ValueError(f"every chunk must have the same columns, but some lack {listing(odd)}")

@@ -48,7 +48,7 @@ class CodedRows:
         return np.zeros(len(self)) if self.exposure is None else np.log(self.exposure)
 
     def with_offset(self, linear: np.ndarray) -> np.ndarray:
-        """Return linear predictors, which are (N, T) for T classes, with the offset added."""
+        """Return the (N,) linear predictors plus `offset`. Without an exposure, any array is returned as it is."""
         return linear if self.exposure is None else linear + self.offset
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -62,16 +62,19 @@ def as_tensor(values: np.ndarray) -> Tensor:
 
 
 def input_tensors(cells: np.ndarray, predictors: np.ndarray) -> tuple[Tensor, Tensor]:
-    """Return `x`, which has one empty column if there are no cells, and `y`, which ends in a column of ones."""
+    """Return the tensors `x`, a copy of the (N, C) `cells`, and `y`, the `predictors` and then a column of ones.
+
+    If C is 0, then `x` has one column of NaN.
+    """
     y = np.ones((*predictors.shape[:-1], predictors.shape[-1] + 1))
     y[..., :-1] = predictors
     return as_tensor(cells if cells.shape[1] else np.full((len(cells), 1), np.nan)), torch.from_numpy(y)
 
 
 def distinct_rows(cells: np.ndarray, *others: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the index of the first row of each group of equal rows, and each row's group.
+    """Return the index of the first row of each group of equal rows, and the (N,) number of each row's group.
 
-    `others` are further columns that must be equal too.
+    `others` are further columns that must be equal too. Missing cells count as equal to each other.
     """
     # Rows are compared as bytes, so -0.0 and the many spellings of NaN must go first.
     table = np.column_stack([cells, *(each for each in others if each is not None)])
@@ -106,10 +109,11 @@ class Evidence:
     def of(
         cls, cells: np.ndarray, target: np.ndarray, weight: np.ndarray, exposure: np.ndarray | None, all_labels: bool
     ) -> "Evidence":
-        """Return the `Evidence` of rows with these (N, C) coded `cells`. `all_labels` says that all are categories.
+        """Return the `Evidence` of rows with these (N, C) coded `cells`.
 
         Equal rows are copies only if chance can't explain them. Whole weights on distinct rows are frequencies if
         chance explains the equal rows that they would stand for. Any other weight says how much one row matters.
+        `all_labels` says that every column is a category.
         """
         cells = cells if exposure is None else np.column_stack([cells, exposure])
         first, group = distinct_rows(cells, target)
@@ -128,9 +132,10 @@ class Evidence:
 
 
 def _are_equal_by_chance(cells: np.ndarray, target: np.ndarray, counts: np.ndarray, all_labels: bool) -> bool:
-    """Return whether independent draws could give these distinct rows `counts` times each, given their values.
+    """Return whether chance can explain how often the rows of a table repeat.
 
-    `all_labels` says that every column is a category.
+    `cells` and `target` hold the distinct rows, and each occurs `counts` times. The share of equal pairs of rows is
+    compared with the share that independent rows would give. `all_labels` says that every column is a category.
     """
     counts = counts.astype(np.float64)
     share, pattern = counts / counts.sum(), distinct_rows(cells, np.zeros(len(cells)))[1]

@@ -96,7 +96,11 @@ class Column:
         return self.kind in ("boolean", "category")
 
     def read(self, cells: pd.Series, advice: str = "") -> np.ndarray:
-        """Return the (N,) cells as floats: NaN if missing, a date in days since 1970, a category as its code."""
+        """Return the (N,) cells as floats: NaN if missing, a date in days since 1970, a category as its code.
+
+        An unknown category gives -1. A cell of the wrong kind raises a ValueError, to which `advice` is added for a
+        number or a date.
+        """
         if self.kind == "number":
             return read_numbers(cells, advice, self.spelling)
         if self.kind == "date":
@@ -142,7 +146,7 @@ class Column:
         return bool(code) if self.kind == "boolean" else float(code)
 
     def code(self, value: Value) -> float:
-        """Return the number that codes a value of this column, as the inverse of `decode`."""
+        """Return the number that codes a value, as the inverse of `decode`. An unknown value raises a ValueError."""
         if self.kind == "category" and (level := value if value in self.levels else label_of(value)) in self.levels:
             return float([level_text(each) for each in self.levels].index(level_text(level)))
         if self.kind == "category" and value == self.typical == UNLISTED:
@@ -166,7 +170,10 @@ def with_levels_of(column: Column, cells: pd.Series) -> Column:
 
 
 def infer_column(cells: pd.Series, weight: np.ndarray) -> tuple[Column, np.ndarray]:
-    """Return the `Column` that describes these cells, and the cells coded as numbers."""
+    """Return the `Column` that describes these cells, and the (N,) cells coded as numbers.
+
+    The sample weights `weight` decide the column's typical value.
+    """
     column = _describe(cells)
     coded = column.read(cells, _ADVICE)
     if np.isnan(coded).all():
@@ -175,7 +182,7 @@ def infer_column(cells: pd.Series, weight: np.ndarray) -> tuple[Column, np.ndarr
 
 
 def typical_code(coded: np.ndarray, weight: np.ndarray, is_categorical: bool = False) -> float:
-    """Return the weighted median of the cells that are not missing, or the commonest of their categories."""
+    """Return the weighted median of the coded cells that are not NaN or, if `is_categorical`, their weighted mode."""
     present = ~np.isnan(coded)
     if not (is_categorical or np.ptp(weight)):
         return np.quantile(coded[present], 0.5, method="lower")
@@ -205,6 +212,7 @@ def conversion(column: Column, cells: pd.Series) -> str | None:
 
 
 def _describe(cells: pd.Series) -> Column:
+    """Return the `Column` with the name, the kind and the levels of these cells, but without its typical value."""
     name = str(cells.name)
     if cells.dtype.kind == "b":
         return Column(name, "boolean")
@@ -219,6 +227,7 @@ def _describe(cells: pd.Series) -> Column:
 
 
 def _levels(values: list[Any]) -> tuple[Value, ...]:
+    """Return the distinct labels of the values, sorted by their text. Blank values are left out."""
     levels = {level_text(label): label for label in map(label_of, values) if label != ""}
     return tuple(levels[text] for text in sorted(levels))
 
@@ -251,11 +260,12 @@ def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Colum
 
 
 def _are_zoned(text: pd.Series) -> bool:
+    """Return whether most of these dates, which are given as text, have a time zone."""
     return bool(2 * has_zone(text).sum() > text.count())
 
 
 def refuse(cells: pd.Series, bad: np.ndarray, reason: str) -> None:
-    """Raise a `ValueError` that names the first of the cells that are `bad`, if any is, with the `reason`."""
+    """Raise a `ValueError` that names the first cell in the mask `bad` and gives the `reason`, if any cell is bad."""
     if not bad.any():
         return
     first, others = int(bad.argmax()), int(bad.sum()) - 1
@@ -301,7 +311,10 @@ def as_text(values: list[Any], markers: bool = True) -> pd.Series:
 
 
 def read_numbers(cells: pd.Series, advice: str = "", spelling: Spelling | None = None) -> np.ndarray:
-    """Return the cells as float64. A cell that is not a number raises a `ValueError` that ends in the `advice`."""
+    """Return the cells as float64, with NaN in missing ones. Text is read by the `spelling`, and a duration as seconds.
+
+    A cell that is not a number raises a `ValueError` that ends in the `advice`. An infinite or huge one raises too.
+    """
 
     def numbers(values: list[Any], text: pd.Series) -> list[float]:
         spelled = (spelling or Spelling("number")).read(text).tolist()
@@ -365,7 +378,11 @@ def _other_texts(level: Value) -> list[str]:
 
 
 def read_dates(cells: pd.Series, zoned: bool, advice: str = "", spelling: Spelling | None = None) -> np.ndarray:
-    """Return the cells as days since 1970, to the microsecond. Times with and without a zone must not mix."""
+    """Return the cells as days since 1970, to the microsecond, with NaN in missing ones.
+
+    Every cell must have a time zone if `zoned` is true, and none may otherwise. Text is read by the `spelling`. A cell
+    that is no such date raises a ValueError that ends in the `advice`.
+    """
     if cells.dtype.kind == "M":
         moments = pd.DatetimeIndex(cells)
         if (moments.tz is not None) == zoned:

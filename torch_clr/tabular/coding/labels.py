@@ -8,7 +8,10 @@ import pandas as pd
 
 
 def number_text(number: Any, signed: bool = False) -> str:
-    """Return a number as text with four significant digits, or with all of its digits before the point."""
+    """Return a number as text with four significant digits, or as a whole number from 1,000 up to 10¹².
+
+    NaN and infinity give "unknown". With `signed`, a positive number gets a plus sign.
+    """
     if not math.isfinite(number):
         return "unknown"
     sign = "+" if signed else ""

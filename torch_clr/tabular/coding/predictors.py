@@ -41,7 +41,7 @@ class Predictor:
     level : Value, optional
         If it is given, the predictor is 1 where the column has that level, and 0 elsewhere.
     spread, largest : float
-        Its standard deviation on the training rows, and its largest magnitude there.
+        The predictor's standard deviation on the training rows, and its largest magnitude there.
     transform : {"bend", "log", "missing", "beyond", "effects"}, optional
         A bend is `max(cell - knot, floor)`, with a floor of 0, and a log is the natural logarithm of that. "missing" is
         1 where the cell is missing, and 0 elsewhere. "beyond" is the signed distance from the range `ends` to the cell,
@@ -71,11 +71,11 @@ class Predictor:
 
     @property
     def is_indicator(self) -> bool:
-        """Whether the predictor tells only which level a cell has, and so has no range to keep within."""
+        """Whether the predictor depends only on a cell's level or on its being missing, and so needs no limits."""
         return self.level is not None or self.transform in ("missing", "effects")
 
     def written(self, name: str) -> str:
-        """Return the predictor as a formula, for a column that is called `name`."""
+        """Return the predictor's transform as a formula in a column called `name`. A `level` is not written."""
         if self.transform is None:
             return name
         if self.transform == "missing":
@@ -145,8 +145,8 @@ def candidate_predictors(
 
     `counts` (N,) is the number of independent rows that each row stands for. The numbers and the columns of two values
     come first. Common levels, indicators of missing cells, logarithms of skewed columns and bends at the quartiles
-    follow. The `finer` columns get more bends, since neither
-    conditions nor random effects will shape their curves.
+    follow. The columns named in `finer` get more bends, since neither conditions nor random effects will shape their
+    curves. If the candidates would outnumber the rows, none of them is a bend.
     """
     is_plain = [len(each.levels) <= 2 for each in columns]
     least = max(_ROWS_TO_PICK, _SHARE_TO_PICK * counts.sum())
@@ -171,8 +171,9 @@ def promising(
 ) -> tuple[Predictor, ...]:
     """Return the `candidates` that a fit has room for, given the (N, C) coded `table` and (N, K) responses `z`.
 
-    A large table keeps the levels and the curves only of the `named` columns, and of those in which they explain most
-    of what straight lines leave.
+    A small table keeps them all. A large one keeps every column's straight line. It keeps the indicators of levels and
+    the transforms only of the `named` columns, and of the columns in which those predictors explain most of the
+    residuals of a linear fit.
     """
     by_name = {column.name: (column, cells) for column, cells in zip(columns, table.T, strict=True)}
     derived: dict[str, list[Predictor]] = {}

@@ -105,7 +105,7 @@ class Schema:
 
 
 def columns_of(columns: Sequence[Column]) -> Columns:
-    """Return a table's columns as the `Columns` of the modules. An empty list gives one column, always missing."""
+    """Return a table's columns as the `Columns` that a `Condition` refers to. An empty list gives one dummy column."""
     levels = {
         each.name: each.levels if each.kind == "category" else (False, True) for each in columns if each.categorical
     }

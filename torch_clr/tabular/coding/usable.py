@@ -27,8 +27,8 @@ _OVERRIDE = "Name a column in condition_on or regress_on (--condition-on, --regr
 
 Names = tuple[int | str, ...] | None
 
-# A fence stands at least this many times the width of the middle 80% of the cells away from their median.
 _COMMON = 0.1  # the share of the rows from which far cells on both sides are no codes
+# A fence stands at least this many times the width of the middle 80% of the cells away from their median.
 _WIDTHS = 10.0
 _LEAST_VALUES = 4  # with fewer distinct values, none of them can be told to lie apart
 
@@ -102,7 +102,7 @@ class UsableTable:
         )
 
     def part(self, names: Iterable[str]) -> tuple[list[Column], np.ndarray]:
-        """Return the columns with these names, and their coded cells."""
+        """Return the columns with these k names, and their (N, k) coded cells."""
         place = {column.name: place for place, column in enumerate(self.columns)}
         places = [place[name] for name in names]
         return [self.columns[each] for each in places], self.cells[:, places]
@@ -119,7 +119,11 @@ def named_columns(names: Any) -> Names:
 
 
 def resolve_names(wanted: tuple[int | str, ...] | None, argument: str, names: list[str]) -> list[str] | None:
-    """Return the names that an argument lists. An integer is a position, unless the table has integers for names."""
+    """Return the distinct names of the `wanted` columns, among the table's `names`, or None if `wanted` is None.
+
+    An integer is a position, unless the table has integers for names. An unknown column raises an error that names the
+    estimator's `argument`.
+    """
     if wanted is None:
         return None
     positions = {} if any(name.isdigit() for name in names) else dict[int | str, str](enumerate(names))
@@ -131,7 +135,7 @@ def resolve_names(wanted: tuple[int | str, ...] | None, argument: str, names: li
 
 
 def column_notices(action: str, reasons: dict[str, str]) -> list[str]:
-    """Return one notice for all the columns that share a reason."""
+    """Return a notice "<action> <columns>: <reason>." for each distinct reason. `reasons` is keyed by column name."""
     return [
         f"{action} {listing([name for name in reasons if reasons[name] == reason])}: {reason}."
         for reason in dict.fromkeys(reasons.values())
@@ -139,6 +143,7 @@ def column_notices(action: str, reasons: dict[str, str]) -> list[str]:
 
 
 def _is_same(cells: pd.Series, time: pd.Series | None) -> bool:
+    """Return whether a column holds the same values as the `time` that the user gave, if there is one."""
     return time is not None and cells.dtype.kind == time.dtype.kind and np.array_equal(cells, time)
 
 
@@ -149,7 +154,10 @@ def _evidence(columns: list[Column], cells: np.ndarray, chunk: Chunk) -> Evidenc
 def _flaws(
     columns: list[Column], table: np.ndarray, target: np.ndarray, evidence: Evidence, chosen: set[str], times: set[str]
 ) -> dict[str, str]:
-    """Return the reason to set aside each column that has one. A column that the user chose only needs to vary."""
+    """Return the reason to set aside each column that has one, by the column's name. `table` has the coded cells.
+
+    The columns that the user has `chosen` only need to vary. Those named in `times` are never taken for identifiers.
+    """
     # Copies of a row would hide an identifier.
     first = np.unique(evidence.original, return_index=True)[1]
     flaws, pieces, target = {}, evidence.pieces[first], target[first]
@@ -166,13 +174,17 @@ def _flaws(
 
 
 def _uninformative(cells: np.ndarray) -> str | None:
+    """Return why a column of coded cells is of no use, if it is empty or constant, and otherwise None."""
     if np.isnan(cells).all():
         return "every cell is missing"
     return "every row has the same value" if (cells == cells[0]).all() else None
 
 
 def _identifying(column: Column, cells: np.ndarray, pieces: np.ndarray, target: np.ndarray | None) -> str | None:
-    """Return why a column seems to be an identifier, or None. Each row stands for `pieces` independent rows."""
+    """Return why a column seems to be an identifier, a rank or dates that can't be read, or else None.
+
+    Each of the coded `cells` stands for `pieces` independent rows. Without a `target`, ranks are not looked for.
+    """
     present = ~np.isnan(cells)
     cells, pieces = cells[present], pieces[present]
     if len(cells) < _ROWS_TO_JUDGE or column.kind not in ("category", "number"):
@@ -201,20 +213,21 @@ def _numbers_sorted_rows(cells: np.ndarray, target: np.ndarray) -> bool:
 def fenced(
     columns: Sequence[Column], table: np.ndarray, response: np.ndarray, counts: np.ndarray, endless: Collection[str]
 ) -> tuple[list[Column], set[str]]:
-    """Return the `columns` with fences set against stray cells, and the names of those whose trends are `endless`.
+    """Return the `columns` with fences set against stray cells, and the names of the endless columns.
 
-    In an equation, a cell outside the fences of its column counts as missing. A column whose far cells the target
-    follows becomes endless too. Only a table with a code or a mistyped cell gives a reason to doubt a new cell, so no
-    other table gets fences.
+    In an equation, a cell outside the fences of its column counts as missing. An *endless* column is one whose effect
+    is extrapolated without limit. The returned names are those of `endless`, and those of the columns whose outlying
+    cells the target follows. Only a table with a code, such as 9999, or a mistyped cell gives a reason to doubt a new
+    cell, so no other table gets fences.
 
     Parameters
     ----------
     table : (N, C)
         The coded cells of these columns.
     response, counts : (N,)
-        The target on a scale on which a line could fit it, and how much evidence each row is.
+        The target on a scale on which a line could fit it, and the number of independent rows that each row stands for.
     endless : names of columns
-        Those that have no fence on a side where no training cell calls for one.
+        These get a fence only on a side that has an outlying training cell.
     """
     if not columns:
         return [], set(endless)
@@ -237,8 +250,8 @@ def fenced(
 def _far_cells(cells: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Return the (N,) mask of the cells that are outlying among the rows, or among the column's distinct values.
 
-    The second test finds a code however many rows have that code. The mask is empty if many rows lie far out on both
-    sides.
+    The rows are weighted by `counts`. The second test finds a code, such as 9999, however many rows have that code. No
+    cell is marked if many rows lie far out on both sides.
     """
     present, far = ~np.isnan(cells), np.zeros(len(cells), bool)
     values, places = np.unique(cells[present], return_inverse=True)
@@ -265,6 +278,10 @@ def _codes(offsets: np.ndarray, far: np.ndarray) -> np.ndarray:
 
 
 def _with_fences(column: Column, cells: np.ndarray, far: np.ndarray, counts: np.ndarray, is_endless: bool) -> Column:
+    """Return the column with fences that leave the cells in the mask `far` outside, and with its median without them.
+
+    `counts` weights the rows. With `is_endless`, a side that has no far cell gets no fence.
+    """
     is_trusted = ~(far | np.isnan(cells))
     trusted, beyond = cells[is_trusted], cells[far]
     low, middle, high = np.quantile(trusted, [0.1, 0.5, 0.9], method="inverted_cdf", weights=counts[is_trusted])

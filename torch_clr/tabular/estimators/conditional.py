@@ -28,7 +28,7 @@ class OneRuleEstimator(RuleEstimator):
     candidates_ : tuple of Rule
         The candidates for the first rule, best first.
     stability_, certificate_ : Stability, Certificate
-        None without `resamples`, and without `within`.
+        The first is None without `resamples`, and the second without `within`.
     """
 
     mu: float = 0.5
@@ -44,7 +44,10 @@ class OneRuleEstimator(RuleEstimator):
     solver: str = "native"
 
     def cover_frequency(self, X: Any) -> np.ndarray:
-        """Return the share of the resamples whose rule covers each row, (N,). Without `resamples` it raises."""
+        """Return the share of the resamples whose rule covers each row, (N,).
+
+        It raises a `ValueError` if the fit had no `resamples`.
+        """
         model = self._fitted()
         if model.stability is None:
             raise ValueError("how often a row is covered comes from resamples: fit with them, such as resamples=50")
@@ -70,13 +73,17 @@ class OneRuleEstimator(RuleEstimator):
         return other._adopt(replace(self._parameters, outside=other.outside), chosen, None)
 
     def to_module(self) -> ServedRules:
-        """Return a module for which `module(*module.coding.tensors(X))` gives the predictions and `covers`.
+        """Return a module for which `module(*module.coding.tensors(X))` gives the pair of `predict` and `covers`.
 
-        `to_rule_model` gives one that can do more.
+        `to_rule_model` gives a `RuleModel`, which can do more.
         """
         return ServedRules(self.to_rule_model(), self.coding_, self._predicts_outside)
 
     def _fitted(self) -> Model:
+        """Return the model as the current `outside` needs it: "global" drops the uncovered rows' own equation.
+
+        Asking for "rest" after a fit that had another `outside` raises a ValueError.
+        """
         model = super()._fitted()
         if self.outside == "rest" and model.rest is None and self._parameters.outside != "rest":
             raise ValueError(f"the fit had outside={self._parameters.outside!r}: fit again for 'rest'")

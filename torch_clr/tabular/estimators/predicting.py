@@ -25,6 +25,8 @@ class RuleRegressor(RegressorMixin, RuleEstimator):
     def predict(self, X: Any, *, exposure: Any = None) -> np.ndarray:
         """Return the prediction for each row, (N,), in the target's units. The columns of a frame are matched by name.
 
+        With `outside="nan"`, the prediction is NaN on the rows that no rule covers.
+
         Raises
         ------
         ValueError
@@ -34,13 +36,19 @@ class RuleRegressor(RegressorMixin, RuleEstimator):
         return prediction if self._predicts_outside else np.where(match < 0, np.nan, prediction)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
-        """Return R² over all rows. In model selection, `set_score_request(exposure=True)` routes the exposure here."""
+        """Return R² over all rows. In model selection, `set_score_request(exposure=True)` routes the exposure here.
+
+        With `outside="nan"`, an uncovered row has no prediction and raises a `ValueError`. `covered_score` scores the
+        covered rows alone.
+        """
         return float(r2_score(y, self.predict(X, exposure=exposure), sample_weight=sample_weight))
 
     def predict_interval(self, X: Any, level: float = 0.9, *, exposure: Any = None) -> np.ndarray:
-        """Return bounds (N, 2) that hold the target of `level` of new covered rows. They are NaN on the other rows.
+        """Return (N, 2) bounds that hold the targets of a share `level` of new covered rows, and NaN on other rows.
 
-        Each rule has its own width, and an `unusual` row's is as many times wider as it lies beyond what is usual.
+        Each rule has its own width. An interval is wider for a row with a missing cell or a new category, and in
+        proportion to how far an `unusual` row lies beyond what is usual. If the held-out rows were too few, it is
+        unbounded, or NaN where such a widening could not be measured.
 
         Raises
         ------

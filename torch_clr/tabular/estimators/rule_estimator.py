@@ -146,8 +146,8 @@ class RuleEstimator(BaseEstimator):
         ----------
         source : a function that returns an iterable of frames, or an iterable that can be read more than once
         target, sample_weight, groups, time, exposure : column names
-            The time is also a predictor. Otherwise the rules use the last three only if `condition_on`,
-            `regress_on` or `condition` names them.
+            The time is also a predictor. For any other use of the columns of the groups, the time or the exposure, name
+            them in `condition_on`, `regress_on` or `condition`.
         sample_rows : int
             The search and the held-out figures use a seeded sample of this size. The equations and the coverage come
             from all rows. A table that is no larger gives the result of `fit`.
@@ -232,10 +232,10 @@ class RuleEstimator(BaseEstimator):
     def explain(self, X: Any, baseline: Any = None, *, label: Any = None) -> RuleExplanation[np.ndarray]:
         """Return exact Shapley values (N, C), split into the condition's part and the coefficients'.
 
-        They are on the scale of the equations, such as the logarithm or the log-odds, and for an exposure of 1.
+        The values are on the scale of the equations, such as the logarithm or the log-odds, and for an exposure of 1.
         `baseline` is a table of one row or many. The default is the typical training row, which has each column's
-        median or commonest category. With several classes, they explain the score of the class `label`, or by default
-        that of each row's most probable class.
+        median or commonest category. With several classes, the values explain the score of the class `label`, or by
+        default that of each row's most probable class.
 
         Raises
         ------
@@ -309,7 +309,8 @@ class RuleEstimator(BaseEstimator):
         Raises
         ------
         ValueError
-            If the dialect could not give the same result on every row, with the column or the family that is why.
+            If the dialect could not give the same result on every row. The message names the column or the family at
+            fault.
         """
         return to_sql(self._fitted(), global_outside=self._predicts_outside, dialect=dialect)
 
@@ -360,7 +361,7 @@ class RuleEstimator(BaseEstimator):
         return estimator._adopt(parameters, model, None)
 
     def _stored_fit(self) -> dict[str, Any] | None:
-        """Return the part of the fit that a pickle holds. A pickle is handed on, so it has no held-out rows."""
+        """Return the parameters and the model for a pickle, or None before a fit. No held-out row is included."""
         return {"parameters": self._parameters, "model": self.model_} if hasattr(self, "model_") else None
 
     def _restore_fit(self, parameters: Parameters, model: Model, held_out: HeldOut | None = None) -> None:
@@ -390,10 +391,12 @@ class RuleEstimator(BaseEstimator):
         return getattr(self, "outside", None) != "nan"
 
     def _fitted(self) -> Model:
+        """Return the fitted `Model`, or raise `NotFittedError`."""
         check_is_fitted(self, "model_")
         return self.model_
 
     def _checked(self) -> Parameters:
+        """Return the constructor's arguments as `Parameters`, or raise a ValueError for a bad one."""
         return Parameters.checked(self.get_params(deep=False) | self._FIXED)
 
     def _target_reader(self, parameters: Parameters) -> TargetReader:
@@ -410,9 +413,11 @@ class RuleEstimator(BaseEstimator):
         rest: ChunkReader | None,
         not_in_conditions: Collection[str] = (),
     ) -> Self:
-        """Fit the rows that `fit` or `fit_chunks` has read, and warn of the notices.
+        """Fit the `rows` that `fit` or `fit_chunks` has read, set the fitted attributes, and warn of the notices.
 
-        `rest` reads all rows of a sample.
+        `targets` is the reader that coded the target. `named` says whether the table's columns had names, and `target`
+        and `exposure` are the names of those two. If `rows` are a sample, `rest` reads the whole table. The columns in
+        `not_in_conditions` may enter only the equations.
         """
         rows = replace(rows, target=targets.in_final_order(rows.target, rows.weight))
         classes = None if targets.classes is None else tuple(targets.classes)
@@ -452,7 +457,10 @@ class RuleEstimator(BaseEstimator):
 
 
 def _condition_text(condition: Condition | Disjunction, names: list[str], named: bool) -> str:
-    """Return a condition as text over these column names. If either side has no names, columns go by position."""
+    """Return a condition as text over a table's column `names`.
+
+    Columns are matched by position if the condition has no names, or if the table had none of its own (`named`).
+    """
     if isinstance(condition, Disjunction) and condition.names <= set(names):
         return str(condition)
     own = as_condition(condition, None) if condition.columns is not None else condition

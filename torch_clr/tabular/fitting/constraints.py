@@ -41,7 +41,11 @@ class Constraints:
 
     @classmethod
     def of(cls, parameters: Parameters, names: list[str], in_condition: Collection[str]) -> "Constraints":
-        """Return the constraints on a table with these names. `in_condition` are those in the user's own condition."""
+        """Return the constraints that the parameters set on a table whose columns have these `names`.
+
+        `in_condition` names the columns in the user's own condition. A conflict with that condition, `condition_on` or
+        `regress_on` raises an error.
+        """
         constraints = cls(dict(parameters.monotonic_cst or ()), parameters.require or ())
         regressors = resolve_names(parameters.regress_on, "regress_on", names)
         conditional = resolve_names(parameters.condition_on, "condition_on", names) or ()
@@ -60,7 +64,11 @@ class Constraints:
         return list(dict.fromkeys([*self.signs, *self.required]))
 
     def on_table(self, usable: UsableTable, frame: pd.DataFrame) -> tuple["Constraints", UsableTable]:
-        """Return the constraints and the table, whose monotonic columns get an order, no fences and no conditions."""
+        """Return the constraints with their `trusted` ranges, and the table with its monotonic columns adjusted.
+
+        Those columns lose their fences and may not enter a condition. A category's levels are put in the order that its
+        dtype in `frame` declares.
+        """
         columns, cells, trusted = list(usable.columns), usable.cells, {}
         for place, column in enumerate(usable.columns):
             if column.name not in self.signs:
@@ -80,7 +88,11 @@ class Constraints:
     def offered(
         self, predictors: Sequence[Predictor], blocks: list[str], columns: Sequence[Column]
     ) -> tuple[tuple[Predictor, ...], list[str]]:
-        """Return the predictors and the blocks on offer, with a predictor for every level of a monotonic category."""
+        """Return the `predictors` and the `blocks`, changed to give each level of a monotonic category a predictor.
+
+        `blocks` names the columns that are offered as random effects, and loses the monotonic ones. The typical level
+        stays the reference. A required column that is in neither list raises an error.
+        """
         ordered = [each for each in columns if each.name in self.signs and each.kind == "category"]
         levels = [Predictor(each.name, level) for each in ordered for level in each.levels if level != each.typical]
         # The levels stand together, so that equal effects are also added up with the same rounding.
@@ -104,10 +116,12 @@ class Constraints:
     def constrained(
         self, equation: Equation, predictors: Sequence[Predictor], schema: Schema, is_capped: bool
     ) -> tuple[Equation, np.ndarray | None]:
-        """Return the constrained equation, and the (d, D) matrix from the predictors to the columns that it is for.
+        """Return the fitter `equation` under the constraints, and a (d, D) matrix that makes its design.
 
-        The first d columns are the predictors themselves, but for an ordered category's levels, which give way to
-        steps. None stands for no change. If the slopes are capped, a curve gets no piece that takes two of them.
+        The constrained fitter is for the d `predictors` times that matrix, or for the predictors as they are if the
+        matrix is None. The first d columns are the predictors themselves, with zeros for an ordered category's levels.
+        The others are that category's steps, and the rising pieces of the monotonic curves. `is_capped` says that
+        `max_predictors` is set. A curve then gets no such pieces, since each takes two slopes.
         """
         if not self.names:
             return equation, None
@@ -169,7 +183,10 @@ def _in_declared_order(column: Column, dtype: object) -> Column:
 
 
 def _ramps(name: str, predictors: Sequence[Predictor]) -> list[np.ndarray]:
-    """Return the pieces of a number's curve that rise from the start or from one knot, and stop at a later knot."""
+    """Return the pieces of a number's curve that rise from the start or from one knot, and stop at a later knot.
+
+    Each piece is a (d,) vector of coefficients on the `predictors`. `name` is that of the column.
+    """
     knots = {
         each.knot if each.transform else -np.inf: place
         for place, each in enumerate(predictors)
@@ -181,9 +198,9 @@ def _ramps(name: str, predictors: Sequence[Predictor]) -> list[np.ndarray]:
 
 
 def _steps(column: Column, predictors: Sequence[Predictor]) -> list[np.ndarray]:
-    """Return a step up between each two neighbouring levels, which leaves the typical level at 0.
+    """Return a step up between each two neighbouring levels, as a (d,) vector of coefficients on the `predictors`.
 
-    A step needs a predictor for every level that it moves.
+    Every step is 0 at the typical level. A step is left out unless each level that it moves has a predictor.
     """
     base, count = column.code(column.typical), len(column.levels)
     is_own = [each.column == column.name and each.level is not None for each in predictors]

@@ -57,7 +57,10 @@ class FoundConditions:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A search for the coverage `mu` on the sample's rows `train` (n,), each drawn `counts` times in a resample."""
+    """One search: for the coverage `mu`, on the sample's rows in the (n,) mask `train`.
+
+    For a bootstrap resample, `counts` (n,) is the number of times that each row was drawn.
+    """
 
     train: np.ndarray
     mu: float
@@ -104,7 +107,11 @@ class ConditionFinder:
         return dict(zip(jobs, lists, strict=True))
 
     def first_rules(self, rows: CodedRows, weights: np.ndarray, mus: np.ndarray) -> list[FoundConditions]:
-        """Return each problem's best condition, with the other candidates, from one batch of searches for one rule."""
+        """Return each problem's best condition, with the other candidates, from one batch of searches for one rule.
+
+        `rows` are the canonical rows, `weights` (B, N) each problem's sample weights, and `mus` (B,) its least
+        coverage.
+        """
         given, columns = self.parameters, Columns(len(self.categorical), self.categorical)
         settings: dict[str, Any] = {"max_terms": given.max_terms, "objective": given.objective}
         search = ColumnSearch(
@@ -125,7 +132,10 @@ class ConditionFinder:
         ]
 
     def _rule_lists(self, rows: CodedRows, weights: np.ndarray, mus: np.ndarray) -> list[FoundConditions]:
-        """Return each problem's ordered conditions. Each is sought on the rows left, and covers `mu` of the table."""
+        """Return each problem's list of up to `n_segments` conditions, given its (B, N) `weights` and (B,) `mus`.
+
+        Each condition is sought on the rows that the earlier ones leave, and covers `mu` of the whole table.
+        """
         lists = [FoundConditions([], [], []) for _ in weights]
         wanted, left, going = mus * weights.sum(1), weights.copy(), list(range(len(lists)))
         for number in range(self.parameters.n_segments):
@@ -140,7 +150,12 @@ class ConditionFinder:
         return lists
 
     def _ends(self, found: FoundConditions, rows: CodedRows, left: np.ndarray, wanted: float) -> bool:
-        """Return whether too few rows are `left` to search. If so, give `found` a notice, and a condition if none."""
+        """Return whether the search for further rules must stop, for lack of rows or of columns.
+
+        `left` (N,) holds the weights of the rows not yet covered, and a rule must cover a total weight of `wanted`. If
+        the search stops, `found` is changed in place: it gets a notice and, if it has no condition, one that always
+        holds.
+        """
         count = int((left > 0).sum())
         least = max(MIN_ROWS, self._equation(rows).unknowns(rows.predictors.shape[-1] + 1) + 2)
         if count >= least and rows.cells.shape[1] and left.sum() >= wanted * (1 - ROUNDING):
@@ -161,7 +176,7 @@ class ConditionFinder:
 
     @no_derivatives()
     def _partitions(self, rows: CodedRows, weights: np.ndarray) -> list[FoundConditions]:
-        """Return each problem's ordered conditions that partition its rows. The last always holds."""
+        """Return each problem's ordered conditions for segments, given (B, N) `weights`. The last always holds."""
         given, family, most = self.parameters, self.parameters.family, self.parameters.max_segments or 1
         # The rows are in random order, so the first of them are a sample.
         size = _MAX_SEARCH_ROWS // (1 if len(self.categorical) <= _MANY_COLUMNS else 2)
@@ -232,7 +247,7 @@ class ConditionFinder:
         return predictors if len(own) > 1 else predictors[0]
 
     def _parsed(self, text: str, target: str) -> CodedCondition:
-        """Return the user's own condition, which may read only the usable columns."""
+        """Parse the user's own condition. Naming the `target`, or a column that was set aside, raises an error."""
         schema, reason = self.schema, "was set aside, or is not among those that the condition may use"
         usable = {column.name for column in schema.columns}
         barred = {name: f"the column {name!r} {reason}" for name in schema.names if name not in usable}
@@ -241,7 +256,7 @@ class ConditionFinder:
         return parse_condition(text, schema.all_columns, barred).coded(schema.all_columns)
 
     def _own(self, terms: CodedCondition, train: np.ndarray) -> FoundConditions:
-        """Return the user's own condition as a search would, if it holds on some of the rows `train`."""
+        """Return the user's own condition as a search's result. It must hold on some row in the mask `train`."""
         if not (count := int((train & covered_rows(terms, self.sample.rows.cells)).sum())):
             raise ArgumentError("{condition} holds on no training row: {text}", text=self.parameters.condition)
         fitter, notices = self.parameters.fitter, []
@@ -252,7 +267,10 @@ class ConditionFinder:
 
 @no_derivatives()
 def called(module: Callable[..., Any], rows: CodedRows, weights: np.ndarray, **options: np.ndarray | None) -> Any:
-    """Return a module's result on the rows with these sample weights. `options` are further arguments."""
+    """Call a module on the rows, without gradients or its own warnings, and return its result.
+
+    `weights` replace the rows' sample weights. The `options` that are not None are passed on as tensors.
+    """
     options["exposure"] = rows.exposure
     given = {name: as_tensor(values) for name, values in options.items() if values is not None}
     with reported_by_caller():
@@ -260,9 +278,10 @@ def called(module: Callable[..., Any], rows: CodedRows, weights: np.ndarray, **o
 
 
 def _notices(status: int) -> list[str]:
+    """Return the text of the notice for each `Status` flag that is set in `status`."""
     return [text for flag, text in NOTICES.items() if status & flag]
 
 
 def _problems(rows: CodedRows, places: int | list[int]) -> CodedRows:
-    """Return the rows as some problems of the batch see them, if each problem has predictors of its own."""
+    """Return the rows with only the predictors of the problems at `places`. Shared predictors stay as they are."""
     return replace(rows, predictors=rows.predictors[places]) if rows.predictors.ndim == 3 else rows

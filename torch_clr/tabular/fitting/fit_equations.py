@@ -85,11 +85,11 @@ class EquationFitter:
         return self._by_default(train[None])
 
     def parts_classes(self, conditions: Sequence[CodedCondition], train: np.ndarray) -> bool:
-        """Return whether segments fit several classes better than the global fit does, by more than their price.
+        """Return whether these segments fit a target of several classes better than the global fit, after a penalty.
 
         The tree sets each class against all others, and may split only because a class lies between two others. One
-        multinomial regression needs no split for that. A segment pays for its intercepts, and for the choice of its
-        condition among those that the rows and the columns allow.
+        multinomial regression needs no split for that. On the rows `train`, the fall in deviance must exceed a penalty
+        for each further segment's intercepts, and for the choice of its condition. One segment gives False.
         """
         if len(conditions) == 1:
             return False
@@ -103,7 +103,10 @@ class EquationFitter:
         return bool(count * np.average(overall - own, weights=rows.weight) > (len(conditions) - 1) * price)
 
     def runners_up(self, conditions: Sequence[CodedCondition], schema: Schema, rows: CodedRows) -> list[EquationSet]:
-        """Return for each condition a set of one equation, fitted on its rows alone and on a model's predictors."""
+        """Return an `EquationSet` of one equation for each condition, fitted on the `rows` that it covers.
+
+        The conditions are the other candidates for the first rule. The predictors are those of the final `schema`.
+        """
         equation = self.parameters.fitter or self._default(schema.predictors).on_table(()).rough()
         rows = self.constraints.as_fitted(rows, schema) if self._has_limits else rows
         step, sets = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1), []
@@ -117,14 +120,14 @@ class EquationFitter:
     def _by_default(self, masks: np.ndarray) -> EquationSet:
         """Return the default equations of disjoint segments, given as (S, n) masks. They share the terms they can.
 
-        The search and the final fit ask for some of the same equations, so those are kept.
+        The result is cached, since the search and the final fit ask for some of the same equations.
         """
         if (key := np.packbits(masks).tobytes()) not in self._default_fits:
             self._default_fits[key] = self._with_limits(masks)
         return self._default_fits[key]
 
     def _with_limits(self, masks: np.ndarray) -> EquationSet:
-        """Select and fit the default equations, and decide how far beyond the rows each term goes on."""
+        """Select and fit the default equations of the (S, n) masks, and set how far each term is extrapolated."""
         train = np.logical_or.reduce(masks)
         rows, masks, predictors = self.rows[train], masks[:, train], self.schema.predictors
         rows = self.constraints.as_fitted(rows, self.schema) if self._has_limits else rows
@@ -158,7 +161,7 @@ class EquationFitter:
         return shrunken_equation(*settings, extrapolate=not self._has_limits, plain=np.flatnonzero(is_plain).tolist())
 
     def _selected(self, rows: CodedRows, masks: np.ndarray, offered: np.ndarray) -> EquationSet:
-        """Return the default equations of the (S, n) masks, from the `offered` predictors and random effects."""
+        """Return the default equations of the (S, n) masks, from random effects and the predictors marked `offered`."""
         predictors = [each for each, is_offered in zip(self.schema.predictors, offered, strict=True) if is_offered]
         rows = rows if offered.all() else replace(rows, predictors=rows.predictors[:, offered])
         levels = (_Levels.of(name, self.schema, rows, name in self.constraints.required) for name in self.table.blocks)
@@ -185,7 +188,10 @@ class EquationFitter:
         masks: np.ndarray,
         blocks: Sequence["_Levels"] = (),
     ) -> EquationSet:
-        """Return the equation's fit to each of the (S, n) masks, in the family and under the constraints."""
+        """Return the fit of `equation` to each of the (S, n) masks of rows, in the family and under the constraints.
+
+        `blocks` describe the categories that `equation` offers as random effects. Their effects become predictors.
+        """
         (equation, lift), family = self._constrained(equation, predictors), self.parameters.family
         design = rows.predictors if lift is None else rows.predictors @ lift
         _, y, z, weight = replace(rows, cells=rows.cells[:, :0], predictors=design).tensors()
@@ -231,7 +237,10 @@ class _Levels:
         return cls(name, schema, codes, category)
 
     def terms(self, block: LevelEffects, segments: int) -> tuple[list[Predictor], np.ndarray]:
-        """Return the predictors that stand for a column's random effects, and their coefficients in each segment."""
+        """Return k predictors that stand for a column's fitted random effects, and their (`segments`, k) slopes.
+
+        A few levels each get an indicator. Many levels share one table of effects.
+        """
         column, effects = self.schema.column(self.name), block.effects.numpy()
         levels = [column.decode(code) if column.categorical else int(code) for code in self.codes]
         holds = np.ones(segments) if block.segment is None else np.eye(segments)[block.segment]
@@ -243,7 +252,11 @@ class _Levels:
 
 @dataclass(frozen=True)
 class _StraightBend:
-    """A bend at `place` that in one `part` is 0 or, if it `rises`, the predictor at `line` less the `knot`."""
+    """A bend that is a straight line within one segment, since that segment's rows lie on one side of the `knot`.
+
+    `part` is the segment's index, `place` the bend's index among the predictors, and `line` that of the column itself.
+    If `rises` is true, the bend equals the column less the knot there, and otherwise it is 0.
+    """
 
     part: int
     place: int
@@ -267,9 +280,10 @@ class Straightening:
     def of(
         cls, predictors: Sequence[Predictor], design: np.ndarray, masks: np.ndarray, monotonic: Collection[str]
     ) -> "Straightening":
-        """Return the design with each bend made straight in each part, of (S, N) `masks`, on one side of it.
+        """Return the design in which a bend is made straight in each segment that lies almost wholly on one side of it.
 
-        The bends of the `monotonic` columns stay as they are, since the constraints are on those very pieces.
+        `masks` (S, N) mark the segments' rows. The bends of the `monotonic` columns stay as they are, since the
+        constraints are on those very pieces.
         """
         lines = {each.column: place for place, each in enumerate(predictors) if each == Predictor(each.column)}
         design, bends = design.copy() if len(masks) else design, []
@@ -295,7 +309,7 @@ class Straightening:
 def resting_on_rounding(
     found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray, kept: Collection[str]
 ) -> str | None:
-    """Return the name of the column whose rounding moves the predictions most, if that is too far.
+    """Return the name of the column whose rounding errors move the predictions most, or None if none moves them much.
 
     Two columns may be one quantity, of which one is rounded. Huge opposite slopes on the two then fit the target with
     the rounding errors, and the prediction changes when the column is recorded with more digits. The

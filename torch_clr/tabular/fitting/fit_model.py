@@ -52,7 +52,7 @@ class _Plan:
     Attributes
     ----------
     last : Fold
-        The final model's searches, one for each of `mus`, see the rows `last.train`. The others are kept back.
+        The final model's searches, one for each of `mus`, see the rows `last.train`. The other rows are kept back.
     folds, folds_at : list of Fold, dict
         The folds, and how many of them are searched at each mu.
     """
@@ -95,7 +95,7 @@ class _Plan:
             self.folds_at |= {} if share else {parameters.mu: len(folds)}
 
     def jobs(self) -> dict[Key, Job]:
-        """Return every search that can be run at once, with the final model's first."""
+        """Return the searches that can run at once, keyed by purpose, mu and number. The final model's come first."""
         jobs = {("final", mu, 0): Job(self.last.train, mu) for mu in self.mus}
         for mu, count in self.folds_at.items():
             jobs |= {("fold", mu, place): Job(fold.train, mu) for place, fold in enumerate(self.folds[:count])}
@@ -112,7 +112,10 @@ class _Plan:
         return [replace(run, rule=final.rule) for run in runs] if self.parameters.max_segments else runs
 
     def run(self, fold: Fold, conditions: list[CodedCondition], final: np.ndarray | None = None) -> Run:
-        """Fit these conditions on the fold's training rows, and return that model's predictions for all rows."""
+        """Fit these conditions on the fold's training rows, and return that model's predictions for all rows.
+
+        `final` (n,) is each row's rule in the final model. With it, the fold's rules are renumbered to match those.
+        """
         schema, equations, _ = self.finder.fitter.fit(conditions, fold.train)
         family = self.sample.family
         models = equations[:-1].rule_model(conditions, family), equations[-1:].rule_model([], family)
@@ -129,7 +132,12 @@ def fit_model(
     not_in_conditions: Collection[str] = (),
     classes: tuple[Value, ...] | None = None,
 ) -> tuple[Model, HeldOut | None]:
-    """Return the fitted model and any held-out predictions. `rows` are the whole table, or a sample of `source`."""
+    """Return the fitted model, and its held-out predictions or None if no rows were held out.
+
+    `rows` are the whole table, or a sample of `source`. `named` says whether the table's columns had names, and
+    `target` is the target's name. The columns in `not_in_conditions` may enter only the equations. `classes` are a
+    classifier's labels.
+    """
     if rows.frame.shape[1] == 0:
         raise ValueError("the table has no columns besides the target")
     if len(rows) == 0:
@@ -179,7 +187,11 @@ def fit_model(
 
 
 def _uncovered(model: Model, rows: CodedRows, left: np.ndarray, linear: np.ndarray) -> Totals | None:
-    """Return the totals of the rows `left` uncovered. If `rows` are a sample, they are scaled to the whole table."""
+    """Return the totals of the rows in the mask `left`, which no rule covers, given each row's `linear` predictor.
+
+    If `rows` are a sample, the totals are scaled to the whole table. The result is None if every row is covered, or if
+    the model has no totals.
+    """
     if not left.any() or model.global_fit.totals is None:
         return None
     exposure = np.exp(rows.offset)
@@ -190,7 +202,7 @@ def _uncovered(model: Model, rows: CodedRows, left: np.ndarray, linear: np.ndarr
 def _measured(
     model: Model, sample: Sample, plan: _Plan, found: dict[Key, FoundConditions], final: Run
 ) -> tuple[Model, list[Run]]:
-    """Return the model with its held-out figures, and the folds' runs that they come from."""
+    """Return the model with its held-out figures, and the runs that gave them: the folds', or else `final` alone."""
     parameters = plan.parameters
     runs_at = {mu: plan.runs(found, plan.folds[:count], mu, final) for mu, count in plan.folds_at.items()}
     if plan.last.test.any():

@@ -37,7 +37,7 @@ class EquationSums:
     Attributes
     ----------
     parts : RuleSums
-        The counts and the deviances of those rows, and then of the rows on which each term holds.
+        The counts and the deviances of those rows and then, if the condition has several terms, of each term's rows.
     totals : (3,), or (3, T) for T classes
         The weighted sums of the exposure, the target and the prediction.
     working : RuleSums
@@ -118,7 +118,11 @@ class TalliedEquation:
         return self._masks(term_rows(cells))[0]
 
     def planned(self, fitter: Generalised | None, sample: CodedRows) -> "TalliedEquation":
-        """Return the equation with its refit, planned on a sample. A fitter of None is the default."""
+        """Return a copy of the equation that is set up to be refitted on all rows, from what the `sample` shows.
+
+        The refit is by the user's `fitter` or, for None, by a Newton step. An equation that covers no row of the sample
+        is returned as it is.
+        """
         if not len(own := np.flatnonzero(self.covers(sample.cells))):
             return self
         planned, z = self, as_tensor(sample.target)
@@ -132,7 +136,7 @@ class TalliedEquation:
         return replace(planned, max_residual=TARGET_GAP * float(usual.max() - usual.min()))
 
     def sums(self, rows: CodedRows, rows_of: TermRows) -> EquationSums:
-        """Return one chunk's part in the sums."""
+        """Return this equation's sums over one chunk of `rows`. `rows_of` gives the mask of a term in that chunk."""
         family, masks = self.family, self._masks(rows_of)
         own = np.flatnonzero(masks[0])
         holds, (y, z, weight, offset) = as_tensor(masks.take(own, axis=1)), self._tensors(rows, own)
@@ -158,7 +162,10 @@ class TalliedEquation:
         return EquationSums(parts, totals, working, solved_from, (weight * first) @ y, hessian)
 
     def rule(self, sums: EquationSums, step: Tensor | None, total_weight: float, schema: Schema) -> Rule:
-        """Return the equation as a `Rule` with its training figures, after its own refit or any Newton `step`."""
+        """Return the equation as a `Rule` with its training figures, after its own refit or any Newton `step`.
+
+        `total_weight` is the weight of all the table's rows, of which each coverage is a share.
+        """
         if self.by_sums is not None and sums.refit is not None and sums.refit.counts:
             step = self.by_sums.solve(sums.refit.losses).flatten() - self.coefficients
         parts, costs, totals, own = sums.parts, sums.parts.mean_costs, sums.totals.clone(), self.coefficients
@@ -187,7 +194,7 @@ class TalliedEquation:
         )
 
     def _masks(self, rows_of: TermRows) -> np.ndarray:
-        """Return the mask of the equation's rows and, if its condition has several terms, a mask for each term."""
+        """Return (K, N) masks: of the equation's rows and then, if its condition has several terms, of each term's."""
         terms = np.array([rows_of(term) for term in self.condition])
         mask = np.logical_or.reduce(terms)
         for term in self.earlier:
@@ -195,7 +202,10 @@ class TalliedEquation:
         return np.vstack([mask, terms & mask]) if len(terms) > 1 else mask[None]
 
     def _tensors(self, rows: CodedRows, own: np.ndarray) -> tuple[Tensor, ...]:
-        """Return the centred `y` within the limits, `z`, the weight and the offset of the rows `own`."""
+        """Return `y`, `z`, the sample weights and the offset of the rows at the indices `own`.
+
+        `y` is clamped to the limits and centred, and ends in a column of ones. The offset includes `level`.
+        """
         # With few predictors, arithmetic is several times quicker on an array that is stored column by column.
         y = np.ones((len(own), rows.predictors.shape[1] + 1), order="F")
         read = y[:, :-1]
@@ -209,7 +219,7 @@ class TalliedEquation:
 def newton_steps(
     equations: Sequence[TalliedEquation], sums: Sequence[EquationSums], schema: Schema, held: Collection[str]
 ) -> dict[int, Tensor]:
-    """Return the Newton step of each default equation of one list of rules, by the equation's place.
+    """Return the (d + 1,) Newton step of each default equation that is refitted, keyed by its index in `equations`.
 
     The slopes of the `held` columns stay as they are.
     """
@@ -234,11 +244,11 @@ def _loss_sums(y: Tensor, response: Tensor, mass: Tensor) -> RuleSums:
 
 
 def _shared_steps(coefficients: Tensor, sums: list[EquationSums], schema: Schema, is_free: list[bool]) -> Tensor:
-    """Return the (S, d + 1) Newton step of S equations, in which a slope stays shared if it was, and 0 if it was.
+    """Return the (S, d + 1) Newton steps of S equations, which keep equal slopes equal and slopes of 0 at 0.
 
-    The free parameters are each distinct slope of each predictor, and each intercept. `lift` maps them to the
-    equations' coefficients, so the step is the least squares of the lifted loss matrices. Each equation's rows weigh by
-    the inverse of its residual variance. One row's worth of ridge holds a rare level where it is.
+    The free parameters are each distinct slope of each predictor that `is_free`, and each intercept. `lift` maps them
+    to the equations' coefficients, so the step is the least squares of the lifted loss matrices. Each equation's rows
+    weigh by the inverse of its residual variance. One row's worth of ridge holds a rare level where it is.
     """
     slopes, own = coefficients[:, :-1] * coefficients.new_tensor(is_free), torch.eye(len(sums), dtype=torch.bool)
     terms = [(place, each == value) for place, each in enumerate(slopes.T) for value in each[each != 0].unique()]
@@ -265,6 +275,6 @@ def _derivatives(family: Family, linear: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def term_rows(cells: np.ndarray) -> TermRows:
-    """Return a function that gives the rows of a term. Conditions share many splits, so it evaluates each once."""
+    """Return a function from a term to the (N,) mask of the `cells`' rows on which it holds. It caches each literal."""
     holds = cache(lambda split: split.holds(cells))
     return lambda term: np.logical_and.reduce([np.ones(len(cells), bool), *map(holds, term)])

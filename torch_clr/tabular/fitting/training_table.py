@@ -43,11 +43,11 @@ class TrainingTable:
     canonical : Canonical
         The same rows with their columns in an order that their content decides. The searches use them.
     is_derived : (d,) bool
-        The predictors that are a level or a transform of a column.
+        Marks the predictors that are a level or a transform of a column.
     blocks : list of str
         The names of the columns whose levels are offered as random effects.
     endless : set of str
-        The names of the columns whose trends go on without end.
+        The names of the columns whose effects are extrapolated without limit.
     constraints : Constraints
     classes : tuple or None
         A classifier's labels. The target holds their places.
@@ -98,11 +98,11 @@ class TrainingTable:
         self.sample = replace(sample, row_of=sample.row_of[pieces.cumsum() - pieces])
 
     def table_rows(self, train: np.ndarray) -> CodedRows:
-        """Return the table's own rows that went into the sample's rows `train`."""
+        """Return the table's own rows, without predictors, that went into the sample's rows in the mask `train`."""
         return self.rows if train.all() else self._spelled_out[train[self._sampled_as]]
 
     def outlier_notices(self, outliers: np.ndarray) -> list[str]:
-        """Return a notice that names the table's rows behind the sample's rows in the mask `outliers`.
+        """Return a list of one notice that names the table's rows behind the sample's `outliers` (a mask), or [].
 
         A row is named by its label if the labels are integers, and otherwise by its position.
         """
@@ -118,7 +118,10 @@ class TrainingTable:
 
 
 def _rare_classes(classes: tuple[Value, ...], rows: np.ndarray) -> tuple[str, ...]:
-    """Return a notice of the classes that have too few `rows` to learn, as a mistyped label would."""
+    """Return a notice of the classes that have very few rows, as a mistyped label would, or () if none has.
+
+    `rows` is the number of rows of each class.
+    """
     if not (rare := [str(label) for label, count in zip(classes, rows, strict=True) if count < _ROWS_OF_A_CLASS]):
         return ()
     return (f"A class has fewer than {_ROWS_OF_A_CLASS} rows: {listing(rare)}. If a label is mistyped, correct it.",)
@@ -134,7 +137,10 @@ def _require_room(rows: int, width: int) -> None:
 
 
 def _responses(chunk: Chunk, parameters: Parameters) -> np.ndarray:
-    """Return the target as (N, K) numbers that a line could fit. Classes give one for each, the commonest first."""
+    """Return the target, per unit of exposure, as (N, K) numbers that a line could fit.
+
+    K is 1, unless there are several classes. Those each give an indicator, the commonest first.
+    """
     family, rates = parameters.family, chunk.target if chunk.exposure is None else chunk.target / chunk.exposure
     if family.has_classes:
         return 1.0 * (rates[:, None] == np.argsort(-np.bincount(rates.astype(int)), kind="stable"))
@@ -144,7 +150,10 @@ def _responses(chunk: Chunk, parameters: Parameters) -> np.ndarray:
 def _offered(
     usable: UsableTable, chunk: Chunk, parameters: Parameters, named: Collection[str]
 ) -> tuple[tuple[Predictor, ...], list[str]]:
-    """Return the predictors on offer, and the names of the columns whose levels are offered as random effects."""
+    """Return the predictors on offer, and the names of the columns whose levels are offered as random effects.
+
+    The `named` columns keep their levels and curves, however large the table is.
+    """
     (columns, cells), counts = usable.part(usable.regressors), usable.evidence.counts
     takes_blocks = parameters.fitter is None and parameters.max_predictors is None
     if parameters.select:
@@ -183,7 +192,10 @@ def _with_fences(usable: UsableTable, chunk: Chunk, parameters: Parameters) -> U
 
 
 def _repeats(cells: np.ndarray, counts: np.ndarray, kind: str) -> bool:
-    """Return whether a column has more than two levels: it is a category, or holds whole numbers that repeat."""
+    """Return whether a column can have random effects: it has over two values, as labels or as repeated whole numbers.
+
+    `counts` is the number of independent rows that each of the coded `cells` stands for.
+    """
     values = np.unique(cells[~np.isnan(cells)])
     is_whole = kind == "number" and (values == values.round()).all()
     return len(values) > 2 and (kind == "category" or (is_whole and _ROWS_FOR_EACH_VALUE * len(values) <= counts.sum()))

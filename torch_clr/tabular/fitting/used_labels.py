@@ -97,6 +97,7 @@ class _LabelCounts:
         return {self.labels[place] for place in np.flatnonzero(is_common)}
 
     def share_outside(self, kept: set[Label]) -> float:
+        """Return the share of the weight whose label is not among those `kept`."""
         # The rounding keeps the share from turning on the order of the rows or on the scale of their weights.
         return round(float(self.shares[[label not in kept for label in self.labels]].sum()), 9)
 
@@ -118,7 +119,10 @@ def _columns_of(labels: set[Label]) -> set[str]:
 
 
 def _with_alternatives_within(model: Model, allowed: set[Label]) -> Model:
-    """Drop the candidates that name other labels than these, and take such labels out of the resamples' conditions."""
+    """Return the model in which the candidates and the resamples' conditions name only the `allowed` labels.
+
+    A candidate that names another label is dropped, and a resample's condition loses that label.
+    """
     candidates = tuple(each for each in model.candidates if labels_of_rules(model, [each]) <= allowed)
     if (stability := model.stability) is not None:
         conditions = tuple(_condition_within(model, each, allowed) for each in stability.conditions)
@@ -179,7 +183,7 @@ def _recoded(codes: list[int], before: Column, after: Column) -> tuple[int, ...]
 
 
 def _on_predictors(rule: Rule, places: list[int]) -> Rule:
-    """Return the rule for the predictors at these places, which include all that it uses or watches."""
+    """Return the rule on only the predictors at `places`, which must include all that it or its domain reads."""
     limits = rule.limits and tuple(rule.limits[place] for place in places)
     domain = rule.domain and replace(rule.domain, places=tuple(map(places.index, rule.domain.places)))
     return replace(rule, coef=as_tuples(np.array(rule.coef)[..., places]), limits=limits, domain=domain)

@@ -30,6 +30,7 @@ _CLEARLY_WIDER = 1.5  # a row is unusual if what it lacks makes its 90% interval
 
 
 def check_level(level: float) -> None:
+    """Raise a ValueError unless the level of a prediction interval is in (0, 0.99]."""
     if not 0 < level <= 0.99:
         raise ValueError(f"level must be in (0, 0.99], got {level!r}")
 
@@ -162,7 +163,10 @@ class Model(Schema):
 
     @cached_property
     def readers(self) -> dict[str, np.ndarray]:
-        """For each column that predictions read, whether those of each rule's rows do, and last of the other rows."""
+        """For each column that predictions read, an (R + 1,) mask of the rules whose rows' predictions depend on it.
+
+        The last entry is for the rows that no rule covers. A column in a condition also counts for all later rules.
+        """
         readers: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self.rules) + 1, bool))
         for index, rule in enumerate((*self.rules, self.fallback)):
             for name in rule.condition.names:
@@ -187,7 +191,7 @@ class Model(Schema):
         return TargetReader(self.family, None if self.classes is None else list(self.classes), len(self.classes or ()))
 
     def apply(self, table: Any, exposure: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's rule (-1 if none holds), and its prediction in the target's units."""
+        """Return the (N,) index of each row's rule (-1 if none holds), and the predictions in the target's units."""
         rows = self.read(table, exposure)
         return rows.rule, self.in_units(rows.value)
 
@@ -200,7 +204,7 @@ class Model(Schema):
         return self.in_units(values if self.family.has_classes else np.column_stack([-values, values]))
 
     def likeliest(self, values: np.ndarray) -> np.ndarray:
-        """Return the place in `classes` of each row's most probable label, from the same values."""
+        """Return the index in `classes` of each row's most probable label, from (N,) log-odds or (N, T) scores."""
         return values.argmax(1) if self.family.has_classes else (values > 0).astype(int)
 
     def read(self, table: Any, exposure: Any = None) -> "Located":
@@ -213,6 +217,7 @@ class Model(Schema):
         return self.locate(self.code(frame, self.needed), read_exposure(exposure, frame.index, self.family))
 
     def check_exposure(self, exposure: Any) -> None:
+        """Raise an error if the model was fitted with an exposure and `exposure` is None."""
         if exposure is None and self.exposure is not None:
             template = "the model was fitted with an {exposure}, so give one here too. With 1, a prediction is a rate"
             raise ArgumentError(template)
@@ -224,10 +229,10 @@ class Model(Schema):
         return Located(cells, design, rule, linear, linear if exposure is None else linear + np.log(exposure))
 
     def oddness(self, rows: "Located") -> np.ndarray:
-        """Return how unlike the training rows each row is. Above 1 the row is unusual.
+        """Return an (N,) score of how unlike the training rows each row is. Above 1 the row is unusual.
 
-        A row is so if it lies outside its equation's `Domain`, if it lacks a cell or a known level that the training
-        rows seldom lacked, or if what it lacks clearly widens its interval.
+        A row is unusual if it lies outside its equation's `Domain`, if it has a missing cell or a new level where the
+        training rows seldom did, or if its widening makes its prediction interval clearly wider.
         """
         lacks = np.zeros(len(rows.rule), bool)
         for profile, cells, is_read in self._profiled(rows):
@@ -240,7 +245,11 @@ class Model(Schema):
         return np.maximum(self._outside_domain(rows), 2.0 * lacks)
 
     def radii(self, rule: np.ndarray, offset: np.ndarray, level: float) -> np.ndarray:
-        """Return the largest residual within an ordinary row's interval, from its rule and its log exposure."""
+        """Return the (N,) half-widths of the prediction intervals at `level`, as deviance residuals, before widening.
+
+        `rule` is the index of each row's rule, and `offset` the logarithm of its exposure. The result is NaN where
+        `rule` is -1, and infinite where the rule had too few held-out rows for that level.
+        """
         assert self.figures is not None
         figures, levels = self.figures, np.full(len(rule), level)
         if figures.exposure_levels:
@@ -252,15 +261,16 @@ class Model(Schema):
         return np.array([*radii, [np.nan] * len(levels)])[rule, places] * figures.scale_at(np.exp(offset))
 
     def _profiled(self, rows: "Located") -> Iterator[tuple[ColumnProfile, np.ndarray, np.ndarray]]:
-        """Yield each profile with its column's cells, and the mask of the rows whose predictions read those."""
+        """Yield each column's profile, its (N,) coded cells, and the mask of the rows whose predictions read it."""
         for profile in self.profiles:
             if profile.column in self.readers:
                 yield profile, rows.cells[:, self.place(profile.column)], self.readers[profile.column][rows.rule]
 
     def _widening(self, rows: "Located", level: float) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's widening on the scale of the residuals, and whether the row lacks a cell or a level.
+        """Return each row's widening, as a deviance residual, and the mask of the rows that lack a cell or a level.
 
-        The columns' widenings add up in full, since their errors may well go together.
+        A row lacks a level if the model does not know the row's own. Only the columns that the row's prediction reads
+        count. Their widenings add up in full, since their errors may well go together.
         """
         total, lacks = np.zeros(len(rows.rule)), np.zeros(len(rows.rule), bool)
         for profile, cells, is_read in self._profiled(rows):
@@ -280,7 +290,11 @@ class Model(Schema):
         return oddness if self.ceiling is None else oddness.clip(min=CEILING_FACTOR * (rows.linear >= self.ceiling))
 
     def bounds(self, rows: "Located", level: float) -> np.ndarray:
-        """Return (N, 2) prediction intervals in the target's units, which are NaN where they can't be told."""
+        """Return the (N, 2) prediction intervals at `level`, in the target's units.
+
+        An interval is NaN if no rule covers the row, or if the row needs a widening that was not measured. A
+        classifier, or a model without held-out figures, raises a ValueError.
+        """
         if self.family.has_events or self.family.has_classes:
             raise ValueError(f"a target of the {self.family.name} family is a label, so it has no prediction intervals")
         if self.figures is None:
@@ -298,9 +312,10 @@ class Model(Schema):
 
 @dataclass(frozen=True, eq=False)
 class Located:
-    """Rows that a model was applied to: their coded `cells` (N, C), predictors (N, d), and each one's `rule` or -1.
+    """Rows that a model was applied to: their coded `cells` (N, C), and their predictors `design` (N, d).
 
-    `linear` (N,) is the value of its equation, and `value` is that with the exposure. With T classes both are (N, T).
+    `rule` (N,) is the index of each row's rule, or -1. `linear` (N,) is the value of that rule's equation, and `value`
+    adds the logarithm of the exposure. With T classes both are (N, T).
     """
 
     cells: np.ndarray

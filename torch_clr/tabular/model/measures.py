@@ -159,7 +159,7 @@ class Coefficient:
     elsewhere, elsewhere_standard_error : float
         On the other rows.
     p_value : float
-        Of the two-sided test that both are the same.
+        Of the two-sided test that the coefficient is the same on the rule's rows and on the other rows.
     differs : bool
         Whether that test rejects at 5%, after Holm's correction for the number of slopes. With groups or time, a
         jackknife of them must reject too. An intercept is marked only if there is no slope.
@@ -187,8 +187,8 @@ class RuleFigures:
         The error on those of the rule's held-out rows on which each term holds. They are NaN if the search that chose
         the terms saw those rows.
     radii : tuple of float
-        The conformal quantiles of the absolute residuals at 1%, 2% and so on, as far as the rows can vouch for. Each
-        is half the width of a prediction interval.
+        The conformal quantiles of the absolute residuals at 1%, 2% and so on, up to the highest level for which there
+        are enough held-out rows. Each is half the width of a prediction interval.
     coefficients : tuple of Coefficient
         The intercept and then the slopes. Empty if the search saw the rows.
     observed, predicted, bias : Estimate, float, Estimate
@@ -207,7 +207,10 @@ class RuleFigures:
     bias: Estimate | None = None
 
     def radius(self, level: float) -> float:
-        """Return half the width of the prediction interval, at `level` rounded up to a whole percent."""
+        """Return half the width of the prediction interval, at `level` rounded up to a whole percent.
+
+        The result is infinite if the rule had too few held-out rows for that level.
+        """
         percent = max(math.ceil(level * 100 - 1e-9), 1)
         return self.radii[percent - 1] if percent <= len(self.radii) else math.inf
 
@@ -239,7 +242,7 @@ class Figures:
     source : {"folds", "confirm", "new"}
         Where the rows come from.
     split : str
-        How they were told apart, such as "at random", "by group" or "by time".
+        How the held-out rows were chosen, such as "at random", "by group" or "by time".
     rest : RuleFigures, optional
         The figures of the rows that no rule covers, under the equation that predicts them. None if there are none.
     error_all : Estimate
@@ -255,7 +258,7 @@ class Figures:
     covers_all : bool
         Whether the rules are segments that share out all the rows.
     max_segments : int, optional
-        The most that the fit could have kept. None in an evaluation.
+        The most segments that the fit could have kept. None in an evaluation.
     constant_error_all : Estimate, optional
         The error of one constant on all rows.
     units, new_unit_error : str, Estimate, optional
@@ -426,7 +429,11 @@ def tolerance_text(within: float, relative: bool) -> str:
 @stored_part
 @dataclass(frozen=True)
 class ThresholdRange:
-    """A threshold of the rule, the `share` of resamples with such a bound, and where the middle 90% of them put it."""
+    """A threshold of the rule, `column operator value`, and where the resamples put it.
+
+    `share` is the share of the resamples whose condition bounds the column on the same side. The middle 90% of their
+    thresholds lie from `low` to `high`, which are None if there is no such resample.
+    """
 
     column: str
     operator: str
@@ -475,7 +482,11 @@ class Stability:
 @stored_part
 @dataclass(frozen=True)
 class PathPoint:
-    """One rule that was tested: its `mu`, and on the kept-back rows its coverage and its share within the tolerance."""
+    """One rule that was tested for a tolerance: the `mu` of its search, and whether it was `certified`.
+
+    `coverage` is the share of the kept-back rows that it covers, and `reached` the share of those that it predicts to
+    within the tolerance.
+    """
 
     mu: float
     coverage: float
@@ -493,7 +504,7 @@ class Certificate:
     relative : bool
         Whether the tolerance is a share of the actual value, as it is on the log scale.
     reached : float
-        The share of the kept-back covered rows that it predicts so closely.
+        The share of the kept-back covered rows that the rule predicts so closely.
     lower_bound : float
         The least that this share is on new rows, allowing for the choice among the rules of the `path`.
     """
@@ -534,7 +545,10 @@ class Certificate:
 @stored_part
 @dataclass(frozen=True)
 class Contrast:
-    """One column, compared between the covered rows and the rest: by its median, or by the share that has `level`."""
+    """One column, or the target, compared between the `covered` rows and the `rest`.
+
+    If `level` is None, those two are the medians. Otherwise they are the shares of the rows that have that level.
+    """
 
     column: str
     level: Value | None

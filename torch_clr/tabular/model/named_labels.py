@@ -16,38 +16,38 @@ Label = tuple[str, float]
 
 
 def used_labels(model: Model) -> set[Label]:
-    """Return the labels that the rules, the equation of the other rows and the global fit name."""
+    """Return a (column name, code) pair for each level in the rules, the other rows' equation and the global fit."""
     return labels_of_rules(model, [*model.rules, model.fallback, model.global_fit])
 
 
 def labels_of_rules(schema: Schema, rules: Iterable[Rule]) -> set[Label]:
-    """Return the labels in the rules' conditions and equations."""
+    """Return a (column name, code) pair for each level that the rules' conditions or equations name."""
     return set().union(
         *(labels_of_condition(schema, each.condition) | labels_of_equation(schema, each) for each in rules)
     )
 
 
 def labels_of_equation(schema: Schema, rule: Rule) -> set[Label]:
-    """Return the labels of the predictors whose coefficients are not zero."""
+    """Return a (column name, code) pair for each level in the predictors whose coefficients are not zero."""
     return set().union(
         *(labels_of_predictor(schema, schema.predictors[place]) for place in np.flatnonzero(rule.slopes))
     )
 
 
 def labels_of_predictor(schema: Schema, predictor: Predictor) -> set[Label]:
-    """Return the predictor's own level, or the levels in its table of effects."""
+    """Return (column name, code) pairs for the predictor's own level, or for the levels in its table of effects."""
     levels = [level for level, _ in predictor.effects] if predictor.level is None else [predictor.level]
     return {(predictor.column, code) for code in schema.column(predictor.column).codes(levels)} if levels else set()
 
 
 def labels_of_condition(schema: Schema, condition: Disjunction) -> set[Label]:
-    """Return the categories that the condition compares with. A threshold is no label."""
+    """Return a (column name, code) pair for each category that the condition names. A threshold is no label."""
     literals = (literal for term in condition.terms for literal in term.literals)
     return {label for literal in literals for label in labels_of_literal(schema, literal)}
 
 
 def labels_of_literal(schema: Schema, literal: Comparison) -> list[Label]:
-    """Return the label of each of the literal's values, if its column is a category."""
+    """Return a (column name, code) pair for each of the literal's values, or [] if its column is no category."""
     if schema.column(literal.column).kind != "category":
         return []
     codes = schema.all_columns.encode(schema.place(literal.column), values_of(literal))

@@ -47,13 +47,16 @@ def check_storable(family: Family, fitter: Equation | None, classes: Sequence[An
 
 
 def record_of(thing: Family | Equation) -> dict[str, Any]:
-    """Return the name and the settings of a family or a fitter."""
+    """Return a family or a fitter as a dictionary of its "name" and its constructor's arguments."""
     name = thing.name if isinstance(thing, Family) else type(thing).__name__
     return {"name": name, **arguments_of(type(thing), thing)}
 
 
 def with_objects(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Return the stored arguments of a model or of its parameters, with objects for the names and records in them."""
+    """Return the stored arguments of a model or of its parameters, with the objective, family and fitter as objects.
+
+    A file holds the objective as a name, and the other two as dictionaries from `record_of`.
+    """
     arguments = arguments | {"objective": objective_of(arguments["objective"])}
     for key, kinds in {"family": BUILT_IN, "fitter": _FITTERS}.items():
         if isinstance(record := arguments.get(key), dict):
@@ -77,7 +80,7 @@ _CHOICES = {"outside": ("global", "rest", "nan"), "solver": ("native", "cvxpylay
 @stored_part
 @dataclass(frozen=True)
 class Parameters:
-    """The arguments of an estimator that bear on its result. Those that it lacks have their defaults.
+    """The arguments of an estimator that bear on its result. Any that it does not take keep their defaults.
 
     `random_state` is the seed that was used, and `folds` a number even where a splitter made them. `max_segments` is
     None unless the model is one of every row. `with_constraints` sets the constraints, once the columns are known.
@@ -112,7 +115,10 @@ class Parameters:
 
     @classmethod
     def checked(cls, arguments: dict[str, Any]) -> "Parameters":
-        """Return the parameters for the result of an estimator's `get_params`, or raise a `ValueError`."""
+        """Return the `Parameters` for the dictionary that an estimator's `get_params` gives.
+
+        A bad value, or arguments that conflict, raise a `ValueError`. `monotonic_cst` and `require` are left as None.
+        """
         given = cls().arguments() | arguments
         given["folds"] = 2 if is_splitter(given["folds"]) else given["folds"]
         require_share("mu", given["mu"])
@@ -199,7 +205,7 @@ class Parameters:
 
     @property
     def kept_back(self) -> float | None:
-        """The share of the rows that no search sees."""
+        """The share of the rows that no search sees, or None if no rows are kept back."""
         return self.confirm or (_CERTIFYING if self.within else None)
 
     @classmethod
@@ -260,6 +266,7 @@ def is_splitter(folds: Any) -> bool:
 
 
 def _between(name: str, value: Any, most: float) -> float | None:
+    """Return the argument `name` as a float, or None for None. A value outside (0, `most`) raises an error."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < most:
@@ -282,6 +289,7 @@ def _curve(curve: Any, folds: Any) -> bool | tuple[float, ...]:
 
 
 def _seed(random_state: Any) -> int:
+    """Return `random_state` as an integer seed. For None or a `RandomState`, a seed is drawn at random."""
     if random_state is None or isinstance(random_state, np.random.RandomState):
         return int((random_state or np.random).randint(2**31 - 1))
     require_seed("random_state", random_state)

@@ -31,9 +31,10 @@ class ColumnProfile:
         The widening at each of `LEVELS` for a missing cell, and for a new level or, in a time series, a later
         date. They are empty if they are unknown.
     slope : float
-        The column's effect over the width of its range.
+        How much a straight line in the column changes the linear predictor, from one of `ends` to the other.
     doubts : (float, float)
-        The standard error of that effect, for each width below the range and for each width above it.
+        The standard error that a prediction gains when the cell lies one width of the range below `ends`, and above
+        them.
     """
 
     column: str
@@ -46,7 +47,10 @@ class ColumnProfile:
     doubts: tuple[float, float] = (0.0, 0.0)
 
     def widening(self, schema: Schema, cells: np.ndarray, level: float) -> np.ndarray:
-        """Return the (N,) widening for the column's coded cells. It is NaN where it can't be told."""
+        """Return the (N,) widening of an interval at `level`, for these coded cells of the column.
+
+        The widening is 0 for an ordinary cell, and NaN for a missing cell or a new level whose widening is unknown.
+        """
         cells, widening = schema.column(self.column).within_fences(cells), np.zeros(len(cells))
         if self.ends is not None:
             widths = (cells - cells.clip(*self.ends)) / (self.ends[1] - self.ends[0])
@@ -69,7 +73,10 @@ def listed_codes(schema: Schema, name: str) -> list[float]:
 
 
 def is_new(schema: Schema, name: str, cells: np.ndarray) -> np.ndarray:
-    """Return the mask of the cells with a level that the model doesn't know, if it reads the column by its levels."""
+    """Return the mask of the coded `cells` of the column `name` that hold a level which the model doesn't know.
+
+    A missing cell is not new, and nor is any cell of a column that the model reads only as a number.
+    """
     if schema.column(name).categorical:
         return cells < 0
     known = listed_codes(schema, name)

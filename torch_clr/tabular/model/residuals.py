@@ -51,7 +51,7 @@ def constant_fit(family: Family, rows: CodedRows) -> float:
 
 
 def class_constants(rows: CodedRows, classes: int) -> np.ndarray:
-    """Return the (T,) scores that predict each class's share of the rows, with half a row of each class added."""
+    """Return the (T,) log counts of the T `classes`, each with half a row added. Their softmax gives the shares."""
     return np.log(np.bincount(rows.target.astype(int), rows.weight / rows.weight.mean(), classes) + 0.5)
 
 
@@ -61,9 +61,9 @@ def leading_log_odds(scores: np.ndarray) -> np.ndarray:
 
 
 def interval(family: Family, value: np.ndarray, radius: np.ndarray) -> np.ndarray:
-    """Return the (N, 2) least and greatest targets whose residuals are within `radius`.
+    """Return the (N, 2) least and greatest targets whose deviance residuals are within `radius` (N,).
 
-    `value` includes the exposure.
+    `value` (N,) is the prediction on the link's scale, with the exposure included. A radius of NaN gives NaN.
     """
     if family.is_quadratic:
         return family.inverse_of_array(np.column_stack([value - radius, value + radius]))
@@ -78,7 +78,7 @@ def interval(family: Family, value: np.ndarray, radius: np.ndarray) -> np.ndarra
 
 
 def quantile(values: np.ndarray, level: float, weight: np.ndarray) -> float:
-    """Return a weighted quantile that is one of the values. A tie does not turn on rounding."""
+    """Return the least of the values at which the cumulative share of the `weight` reaches `level`, up to rounding."""
     order = np.argsort(values)
     reached = weight[order].cumsum()
     return float(values[order[np.searchsorted(reached / reached[-1], level * (1 - 1e-12))]])

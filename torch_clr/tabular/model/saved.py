@@ -64,17 +64,19 @@ def load(path: str | os.PathLike[str]) -> tuple[Parameters, Model]:
 
 
 def _as_json(value: Any) -> Any:
+    """Return a NumPy scalar, a family or a fitter as plain data that `json` can write."""
     return value.item() if isinstance(value, np.generic) else record_of(value)
 
 
 def _whole_number(text: str) -> int:
-    """Parse an integer. Any number in a model may meet a float, so the integer must fit in one."""
+    """Parse an integer, and raise an OverflowError if it is too large for a float, as which it may later be used."""
     if abs(float(text)) > sys.float_info.max:
         raise OverflowError(f"the number {text[:10]}… has {len(text):,} digits, which is too large")
     return int(text)
 
 
 def _read(document: dict[str, Any]) -> tuple[Parameters, Model]:
+    """Return the parameters and the model in a parsed file of any version. Damage raises a ValueError."""
     content = {key: document.get(key) for key in ("parameters", "model")}
     if type(version := document.get("version")) is not int or version < 1:
         raise ValueError(f"version must be a whole number from 1, got {version!r:.40}")

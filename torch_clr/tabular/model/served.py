@@ -38,8 +38,9 @@ class ServedRules(ExposedModule):
         self.needs_exposure = model.needs_exposure
 
     def forward(self, x: Tensor, y: Tensor, exposure: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return what the estimator's `predict` and `covers` give, each (..., N), for (..., N, C) and (..., N, d).
+        """Return the predictions and the mask of the covered rows, each (..., N), as `predict` and `covers` do.
 
+        `x` is (..., N, C) and `y` is (..., N, d). Unless `global_outside` is set, an uncovered row's prediction is NaN.
         A model that was fitted with an exposure raises a `ValueError` without the `exposure` (..., N).
         """
         rules: Any = self.rules

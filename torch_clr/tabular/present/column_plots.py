@@ -80,9 +80,10 @@ def draw_bands(model: Model, bands: Sequence[Band], ax: Axes) -> Axes:
 def _draw_strip(
     ax: Axes, spots: np.ndarray, shares: np.ndarray, width: float, colours: Sequence[str], as_factors: bool
 ) -> None:
-    """Stack the (S, n) shares as bars under what has been drawn, and mark the vertical axis above those bars.
+    """Draw the (S, n) `shares` as stacked bars at the n positions `spots`, under what has been drawn.
 
-    With `as_factors`, the marks are round values of the exponential of that axis.
+    This also sets the limits of both axes, and the ticks of the vertical one. With `as_factors`, that axis holds
+    logarithms, and its ticks are labelled with round factors, such as ×2.
     """
     (low, high), heights = ax.get_ylim(), _STRIP * shares / (shares.sum(0).max() or 1)
     # One outline for each segment is drawn many times as fast as a bar for each bin.
@@ -103,7 +104,10 @@ def _draw_strip(
 
 
 def _mark_numbers(ax: Axes, effect: ColumnEffect, present: np.ndarray, missing: np.ndarray) -> None:
-    """Mark the horizontal axis with round numbers or dates, and with the place of the missing cells if there is one."""
+    """Put ticks on the horizontal axis: round numbers or dates, and "missing" if any cell is.
+
+    `present` has the rising centres of the histogram's bins, and `missing` the position of the missing cells, if any.
+    """
     if effect.column.kind == "date":
         ticks = present[len(present) // 8 :: math.ceil(len(present) / 3)]
         labels = [effect.text(tick).replace(" ", "\n") for tick in ticks]
@@ -120,7 +124,7 @@ def _mark_numbers(ax: Axes, effect: ColumnEffect, present: np.ndarray, missing: 
 
 
 def _mark_groups(ax: Axes, labels: Sequence[str]) -> None:
-    """Label the groups along the horizontal axis: in a few level lines if they fit, and otherwise turned."""
+    """Label the groups along the horizontal axis: in a few horizontal lines if they fit, and otherwise rotated."""
     labels, room = (
         [shortened(" ".join(each.split()), _LONGEST_LABEL) for each in labels],
         _AXIS_CHARACTERS // len(labels),

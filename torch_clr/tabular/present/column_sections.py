@@ -41,7 +41,10 @@ def effect_plots(effects: Effects, count: int) -> list[Plot]:
 
 
 def effect_sections(outputs: list[Effects], ranges: Sequence[Section]) -> list[Section]:
-    """Return a section for the effects on each output. `ranges` has the summary's table of them, if it has one."""
+    """Return a section of plots and tables for each output (a class's score, or the target) that a column affects.
+
+    `ranges` holds the summary's table of the lowest and highest effects, if it has one, which joins the last section.
+    """
     most = max(_PLOTTED_EFFECTS // len(outputs), _LEAST_PLOTTED)
     folded: list[Block] = [Detail(each.blocks, fold="The lowest and the highest effects") for each in ranges]
     read = [each for each in outputs if each.columns]
@@ -56,7 +59,7 @@ def effect_sections(outputs: list[Effects], ranges: Sequence[Section]) -> list[S
 
 
 def _effect_blocks(effects: Effects, most: int) -> list[Block]:
-    """Return each segment's base, the plots of the `most` largest effects, and the table of all."""
+    """Return blocks with each segment's base prediction, plots of the `most` largest effects, and a table of all."""
     model, count = effects.model, len(effects.columns)
     use = "Multiply a row's base by its factors." if has_factors(model) else "Add a row's effects to its base."
     lead = f"Each plot is a column's whole {wording.effect_noun(model)}. {use}"
@@ -74,7 +77,10 @@ def _effect_blocks(effects: Effects, most: int) -> list[Block]:
 
 
 def _bases(effects: Effects) -> Block:
-    """Return each segment's condition, and its prediction with every column at its base."""
+    """Return a table of each segment's condition and its prediction on the base row, or a paragraph for one segment.
+
+    The base row has the median of each number, and the commonest level of each category.
+    """
     model, rows = effects.model, []
     for part, base in zip(effects.parts, effects.bases, strict=True):
         terms = [" and ".join(each.phrases(brief=True)) for each in model.rules[part].condition.terms] * (part >= 0)
@@ -109,7 +115,10 @@ def _effect_rows(effect: ColumnEffect) -> list[list[str]]:
 
 
 def actual_section(model: Model, figures: Figures | None) -> Section:
-    """Return the section that sets actual against expected means: by decile of the prediction, and by column."""
+    """Return the section that sets actual against expected means: by decile of the prediction, and by column.
+
+    The section has no blocks if there are no held-out figures.
+    """
     if figures is None or not figures.calibration:
         return Section([])
     noun, events = (
@@ -146,7 +155,10 @@ def actual_section(model: Model, figures: Figures | None) -> Section:
 
 
 def _compared(model: Model, group: Band | CalibrationPoint) -> list[str]:
-    """Return a group's class if it has one, its actual mean, its expected mean, and how the two compare."""
+    """Return a table's cells for one group: any class, the actual and expected means, and their difference or ratio.
+
+    A * marks a group whose 95% interval misses the expected mean.
+    """
     actual, expected = group.observed, group.predicted
     is_missed = actual.low < actual.high and not actual.low <= expected <= actual.high
     if wording.has_no_link(model):

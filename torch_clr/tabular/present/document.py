@@ -222,7 +222,7 @@ def _effect_lines(table: EffectTable) -> list[str]:
 
 
 def _filled(pieces: Sequence[str], lead: str = "    ") -> list[str]:
-    """Return the pieces as indented lines that break between pieces, and never within one."""
+    """Return the pieces as indented lines that break only between pieces. The first line starts with `lead`."""
     lines = [lead + pieces[0]]
     for piece in pieces[1:]:
         if len(lines[-1]) + len(piece) >= _WIDTH:

@@ -75,7 +75,10 @@ class Finding:
 
 
 def figure_format(estimate: Estimate, signed: bool = False) -> str:
-    """Return the format that shows two digits of the width of an interval or, without one, three of the value."""
+    """Return a format specification with enough decimals for two digits of the width of the estimate's interval.
+
+    Without a usable width, it gives three significant digits. With `signed`, a positive number gets a plus sign.
+    """
     width, sign = estimate.high - estimate.low, "+" * signed
     return f"{sign}z,.{max(1 - math.floor(math.log10(width)), 0)}f" if 1e-6 < width < 1e12 else f"{sign}.3g"
 

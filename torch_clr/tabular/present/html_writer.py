@@ -109,7 +109,10 @@ def _condition(block: ConditionBlock) -> list[Element]:
 
 
 def _term(term: Conjunction, place: int) -> Element:
-    """Return one term of a condition as a line. A long set of levels is shortened, and opens on a click."""
+    """Return one term of a condition as a line, which starts with "or" unless its index `place` is 0.
+
+    A long set of levels is shortened, and opens on a click.
+    """
     content: list[Content] = [_tag("b", "or ") if place else None]
     phrases = zip(term.phrases() or ["always true"], term.phrases(brief=True) or ["always true"], strict=True)
     for index, (whole, brief) in enumerate(phrases):
@@ -145,6 +148,8 @@ def _folded_table(table: TextTable) -> list[Element]:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Content]], words: int = 1) -> Element:
+    """Return an HTML table. Its first `words` columns hold words, and are aligned on the left."""
+
     def line(name: str, cells: Sequence[Content], **attributes: str) -> Element:
         return _tag(
             "tr", *(_tag(name + ".words" * (0 < at < words), each, **attributes) for at, each in enumerate(cells))
@@ -180,6 +185,7 @@ def _fold(title: str, *content: Content) -> Element:
 
 
 def _accent(part: int) -> str:
+    """Return the inline style that gives an element the colour of the rule with the index `part`."""
     return f"--accent: {rule_colour(part)}"
 
 

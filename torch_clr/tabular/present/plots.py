@@ -144,7 +144,10 @@ def plot_predictions(
 
 
 def predicted_rows(model: Model, X: Any, y: Any, exposure: Any) -> HeldOut:
-    """Return the given rows' targets and predictions, in the form that held-out ones have."""
+    """Return the given rows' targets and predictions as a `HeldOut` for plotting, with weights of 1.
+
+    Its `global_predicted` only repeats the model's own predictions.
+    """
     match, predicted = model.apply(X, exposure)
     actual = np.asarray(y, float).reshape(predicted.shape)
     return HeldOut(actual, predicted, predicted, match >= 0, np.ones(len(match)))
@@ -275,6 +278,7 @@ def plot_waterfall(explanation: Explanation, cells: Any = None, *, ax: Axes | No
 
 
 def _parts(explanation: Explanation) -> dict[str, np.ndarray]:
+    """Return the Shapley values by their label in the legend: in two parts for a rule, and otherwise whole."""
     if isinstance(explanation, RuleExplanation):
         return dict(zip(_PART_COLOURS, [explanation.through_condition, explanation.through_coefficients], strict=True))
     return {"Shapley value": explanation.values}
@@ -286,7 +290,11 @@ def _largest(sizes: np.ndarray) -> np.ndarray:
 
 
 def _draw_steps(ax: Axes, starts: np.ndarray, parts: dict[str, list[float]]) -> None:
-    """Draw a bar for each step of a waterfall. A step's parts may have opposite signs, so they share its height."""
+    """Draw a bar for each step of a waterfall, from its position in `starts`.
+
+    `parts` maps each label of the legend to its amount in every step. The parts of a step may have opposite signs, so
+    they share the bar's height.
+    """
     steps = np.array(list(parts.values()))
     visible = np.abs(steps) > 1e-12 * np.abs(steps).max(initial=0)
     heights = 0.66 * visible / visible.sum(axis=0).clip(min=1)

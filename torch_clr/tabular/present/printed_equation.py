@@ -60,10 +60,10 @@ class PrintedEquation:
 
 
 def printed_equations(model: Model) -> tuple[PrintedEquation | None, list[PrintedEquation]]:
-    """Return the equation that the segments share, if there is one, and each rule's as it is printed.
+    """Return the equation that the segments share, or None, and a list of each rule's equation as it is printed.
 
-    Unless the rules cover all rows, the list ends with the equation of the other rows. A segment's may be a change of
-    the shared equation, and the other rows' a change of the first rule's.
+    Unless the rules cover all rows, the list ends with the equation of the other rows. A segment's equation may be
+    printed as what it adds to the shared one, and that of the other rows as what it adds to the first rule's.
     """
     printer = _Printer(model)
     if (shared := shared_rule(model)) is not None:
@@ -77,8 +77,8 @@ def printed_equations(model: Model) -> tuple[PrintedEquation | None, list[Printe
 def shared_rule(model: Model) -> Rule | None:
     """Return the equation that the segments share, as a rule for all rows, or None if they share no term.
 
-    Each coefficient is the value that most segments have, or 0 if no two agree. The intercept is the last segment's,
-    unless several agree on another.
+    A model of several classes, or one that leaves rows uncovered, gives None too. Each coefficient is the value that
+    most segments have, or 0 if no two agree. The intercept is the last segment's, unless several agree on another.
     """
     if not model.covers_all or model.scores:
         return None
@@ -108,7 +108,10 @@ class _Printer:
         self.blocks: dict[tuple[Term, ...], Predictor] = {}
 
     def printed(self, rule: Rule, base: Rule | None = None) -> PrintedEquation:
-        """Return a rule's whole equation or, with a `base`, what the rule adds to that equation."""
+        """Return a rule's whole equation or, with a `base`, what the rule adds to that equation.
+
+        The printer remembers each table of effects, and leaves it out of later equations.
+        """
         model, allowed, is_change = self.model, _allowed(self.model, rule), base is not None
         lead, coef = [_left_side(model, rule, allowed)], rule.coef
         if base is not None:
@@ -132,6 +135,7 @@ class _Printer:
         return others + [(self._block(name, levels), 1.0) for name, levels in many.items()]
 
     def _block(self, name: str, levels: tuple[Term, ...]) -> Predictor:
+        """Return one predictor with a table of effects for these terms of levels. Equal terms get the same one."""
         if levels not in self.blocks:
             tables = (*self.model.predictors, *self.blocks.values())
             number = 1 + max((each.number for each in tables if each.effects and each.column == name), default=0)
@@ -162,19 +166,22 @@ def _is_shorter_as_change(model: Model, rule: Rule, base: Rule) -> bool:
 
 
 def _allowed(model: Model, rule: Rule) -> float:
-    """Return how far the rounding of one printed number may move a prediction of this rule."""
+    """Return the largest change in this rule's linear predictor that the rounding of one printed number may cause."""
     effects = [abs(coef) * predictor.largest for predictor, coef in zip(model.predictors, rule.coef, strict=True)]
     rounding = 1e-13 * max([abs(rule.intercept), *effects])
     return min(_OF_SPREAD * model.target_spread, max(_OF_ERROR * rule.error, rounding) if rule.rows else math.inf)
 
 
 def _magnitude(predictor: Predictor) -> float:
-    """Return how large the predictor gets. A trend is 0 on the training rows, so the width of its range stands in."""
+    """Return the predictor's largest magnitude in training. A "beyond" one is 0 there, and gives its range's width."""
     return predictor.largest if predictor.ends is None else predictor.ends[1] - predictor.ends[0]
 
 
 def _terms(model: Model, coef: Sequence[float], allowed: float, with_trends: bool = False) -> list[Term]:
-    """Return the predictors whose terms can move a prediction by more than `allowed`, with their coefficients."""
+    """Return (predictor, slope) pairs for the terms that can move a prediction by more than `allowed`.
+
+    The "beyond" predictors, which act only outside the training range, are included only `with_trends`.
+    """
     return [
         (each, slope)
         for each, slope in zip(model.predictors, coef, strict=True)
@@ -188,6 +195,7 @@ def _left_side(model: Model, rule: Rule, allowed: float) -> str:
 
 
 def _piece(model: Model, predictor: Predictor, coef: float, allowed: float) -> str:
+    """Return one term as text, such as "+ 1.5 * area", rounded so that a prediction moves by at most `allowed`."""
     is_bare = predictor.transform == "effects" and abs(coef) == 1
     factor = "" if is_bare else f"{rounded_text(abs(coef), _magnitude(predictor), allowed)} * "
     return f"{'-' if coef < 0 else '+'} {factor}{predictor_text(model, predictor)}"

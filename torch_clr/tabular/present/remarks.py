@@ -90,7 +90,10 @@ def equation_definitions(model: Model) -> list[str]:
 
 
 def training_totals(model: Model, everywhere: bool) -> Totals | None:
-    """Return the sums over all training rows if `everywhere`, or else over the covered ones, if they are known."""
+    """Return the totals of exposure, target and prediction on the training rows, or None if the model lacks some.
+
+    They are over all rows if `everywhere`, and otherwise over the covered rows.
+    """
     parts = [part for part in parts_of(model, None) if everywhere or part.index >= 0]
     sums = [astuple(part.totals) for part in parts if part.totals is not None]
     is_whole = len(sums) == len(parts) and (not everywhere or sum(part.share for part in parts) > 1 - 1e-9)

@@ -135,7 +135,10 @@ def _accuracy(estimator: "RuleEstimator", evaluation: Evaluation | None, X: Any,
 
 
 def _shapley(estimator: "RuleEstimator", X: Any) -> Section:
-    """Return the section with the mean size of each column's Shapley value, over a sample of the rows of `X`."""
+    """Return the section with the mean size of each column's Shapley value, over a sample of the rows of `X`.
+
+    The section has no blocks if `X` is None or has very few rows, or if every value is 0.
+    """
     if X is None:
         return Section([])
     frame = estimator.model_.align(X)

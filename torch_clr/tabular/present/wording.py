@@ -64,7 +64,10 @@ def predictor_text(model: Model, predictor: Predictor) -> str:
 
 
 def rounded_text(number: float, multiplier: float, allowed: float) -> str:
-    """Return the number as text, rounded as far as changes `number * multiplier` by no more than `allowed`."""
+    """Return the number as text with the fewest significant digits, from three up, that are accurate enough.
+
+    The rounding may change `number * multiplier` by no more than `allowed`.
+    """
     shortened = (float(f"{number:.{digits}g}") for digits in range(3, 18))
     return value_text(next((short for short in shortened if abs(short - number) * multiplier <= allowed), number))
 
@@ -163,7 +166,7 @@ def mean_text(model: Model, mean: float | None, signed: bool = False) -> str:
 
 
 def interval_text(model: Model, index: int) -> str:
-    """Return a rule's 90% prediction interval as text.
+    """Return the 90% prediction interval of the rule at `index` as text, such as "+/- 12", or else `UNKNOWN`.
 
     If the width depends on the prediction, the interval is the one around the rule's mean prediction.
     """

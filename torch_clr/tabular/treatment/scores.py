@@ -46,7 +46,7 @@ class MeanEffect:
         return Estimate(self.value, self.value - margin, self.value + margin)
 
     def p_value(self, sign: int) -> float:
-        """Return the one-sided p-value for an effect of this `sign`."""
+        """Return the one-sided p-value for an effect of this `sign`, 1 or -1. It is 1 if an arm has too few rows."""
         mean = self._mean()
         return (
             1.0
@@ -84,7 +84,10 @@ class RowEffects:
 
     @classmethod
     def of(cls, study: Study, searched: np.ndarray, seed: int) -> "RowEffects":
-        """Cross-fit on the rows at the places `searched`. Too little overlap raises a ValueError."""
+        """Return the held-out predictions for all rows, from models cross-fitted on the rows at the indices `searched`.
+
+        Any other row gets the mean prediction of the folds' models. Too little overlap raises a ValueError.
+        """
         labels = np.random.default_rng([seed, 1]).permutation(np.unique(study.cluster[searched]))
         fold = np.full(study.cluster.max() + 1, -1)
         fold[labels] = np.arange(len(labels)) % _FOLDS
@@ -119,7 +122,10 @@ class RowEffects:
         return scores
 
     def mean_on(self, rows: np.ndarray) -> MeanEffect:
-        """Return the mean effect on the rows of this (N,) mask. Within each arm, the weights are scaled to sum to 1."""
+        """Return the AIPW estimate of the mean effect on the (N,) mask `rows`. It is NaN if an arm has too few rows.
+
+        Within each arm, the inverse probability weights are scaled to sum to 1.
+        """
         study = self.study
         arms = [rows & study.treated, rows & ~study.treated]
         if min(len(np.unique(study.cluster[arm])) for arm in arms) < 2:
@@ -171,7 +177,10 @@ def _fold_models(
 
 
 def _held_out(models: list[_Predictor], frames: list[pd.DataFrame], fold: np.ndarray) -> np.ndarray:
-    """Return the (len(frames), N) predictions of each row by its fold's model, or by all models if it is kept back."""
+    """Return the (len(frames), N) predictions of each row by the model of its `fold`, in each of the `frames`.
+
+    A row that is kept back has the fold -1, and gets the mean of all the models.
+    """
     predictions = np.zeros((len(frames), len(fold)))
     for number, model in enumerate(models):
         rows = (fold == number) | (fold < 0)

@@ -30,7 +30,9 @@ _NEGATIVE |= {"baseline", "control", "ctrl", "holdout", "placebo", "untreated"}
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """A table's other columns, as `frame`, and the (N,) values that have a role. Every row has a positive weight.
+    """The N rows of an experiment or an observational study, all of positive weight.
+
+    `frame` has the table's columns other than the outcome, the treatment and those with another role.
 
     Attributes
     ----------
@@ -57,7 +59,11 @@ class Study:
 
     @classmethod
     def read(cls, table: Any, roles: dict[str, Any], treated: Any, event: Any, condition_on: Any) -> "Study":
-        """Check the arguments of `find_effect`. Each of its `roles` is a column's name, (N,) values or None."""
+        """Check the arguments of `find_effect`, and return its rows of positive weight as a `Study`.
+
+        `roles` maps "outcome", "treatment", "propensity", "sample_weight" and "groups" each to a column's name, to (N,)
+        values or to None. `treated` and `event` are the labels that the user chose, or None.
+        """
         frame = as_frame(table)
         cells = {role: _cells(frame, role, given) for role, given in roles.items() if given is not None}
         names = [given for given in roles.values() if isinstance(given, str)]
@@ -124,6 +130,11 @@ class Study:
                 self._refuse_rows(str(found[place].condition), inside, expected)
 
     def _refuse_rows(self, condition: str, inside: np.ndarray, expected: np.ndarray) -> None:
+        """Raise a ValueError if the rows `inside` the `condition` lack overlap, or contradict the known chances.
+
+        The caller has found that their treated share differs from the `expected` (N,) chances. If the chances are to be
+        estimated and the rows do overlap, nothing is raised.
+        """
         share, mean = (np.average(each[inside], weights=self.weight[inside]) for each in (self.treated, expected))
         others = np.average(self.treated[~inside], weights=self.weight[~inside]) if not inside.all() else share
         if self.lacks_overlap(share) and self.lacks_overlap(others):
@@ -176,6 +187,7 @@ def two_valued(cells: pd.Series, argument: str, chosen: Any) -> tuple[np.ndarray
 
 
 def _cells(frame: pd.DataFrame, role: str, given: Any) -> pd.Series:
+    """Return the values of one `role` as a series, `given` a column's name, (N,) values or a single number."""
     if isinstance(given, str):
         if given not in frame:
             raise ValueError(unknown_column(given, frame.columns, role))
@@ -188,7 +200,10 @@ def _cells(frame: pd.DataFrame, role: str, given: Any) -> pd.Series:
 
 
 def _tell_the_same(column: pd.Series, values: pd.Series) -> bool:
-    """Return whether a column is the `values` under other labels, or on another scale such as a logarithm."""
+    """Return whether a column ranks the rows just as `values` do or, for two values, in the opposite order.
+
+    The column is then the same quantity under other labels, or on another scale such as a logarithm.
+    """
     try:
         own, others = (pd.factorize(each, sort=True)[0] for each in (column, values))
     except TypeError:
@@ -197,7 +212,7 @@ def _tell_the_same(column: pd.Series, values: pd.Series) -> bool:
 
 
 def _outcome(cells: pd.Series, event: Any) -> tuple[np.ndarray, str]:
-    """Return the outcome as numbers, where an event is 1, and in words."""
+    """Return the outcome as (N,) numbers, in which the `event` is 1, and its name as it is printed."""
     if cells.nunique() < 2:
         raise ValueError(f"the outcome {cells.name!r} must vary, but has one value or none")
     if event is not None or (cells.dtype.kind not in "biufm" and cells.nunique() == 2):

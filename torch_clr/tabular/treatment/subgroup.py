@@ -238,11 +238,12 @@ def find_effect(
 def _best_condition(
     study: Study, scores: np.ndarray, searched: np.ndarray, mu: float, k: int, max_terms: int, seed: int
 ) -> tuple[Condition, np.ndarray]:
-    """Return the condition with the highest scores that the rows at the places `searched` support, and its (N,) rows.
+    """Return the condition with the highest mean `scores` that the rows `searched` support, and its (N,) mask.
 
-    Scores are so noisy that the slice with the highest mean is often a lucky part of the real one. So wider and shorter
-    slices compete with it. Of those whose mean is about as high, the winner parts the scores best into two levels,
-    after each literal has paid what the best of all literals would gain by chance.
+    `searched` holds indices. Scores are so noisy that the slice with the highest mean is often a lucky part of the real
+    one. So wider and shorter slices compete with it. Of those whose mean is about as high, the winner has the largest
+    squared z-score against the overall mean, less a penalty for each literal: what the best of all literals would gain
+    by chance.
     """
     columns, x = study.coding.columns, study.coding.tensors(study.frame)[0]
     search = partial(

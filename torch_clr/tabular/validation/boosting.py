@@ -29,7 +29,10 @@ _LEAST_ROWS, _LEAST_EVENTS = 32, 8
 
 
 def boosted_values(sample: Sample, schema: Schema, folds: Sequence[Fold]) -> np.ndarray | None:
-    """Return gradient boosting's linear predictor for each fold's test rows, or None if it can't be fitted."""
+    """Return gradient boosting's linear predictor on the folds' test rows, joined in the order of the folds.
+
+    It leaves out the exposure. The result is None if the family has no such loss, or if a fold has too little to fit.
+    """
     # This import is slow, and most fits never need it.
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
@@ -68,6 +71,6 @@ def boosted_values(sample: Sample, schema: Schema, folds: Sequence[Fold]) -> np.
 
 
 def _watched(sample: Sample, train: np.ndarray) -> np.ndarray:
-    """Return the mask of the training rows that tell when to stop: whole clusters, if there are enough of those."""
+    """Return the mask of the `train` rows that are set aside for early stopping: whole clusters, if possible."""
     labels = sample.cluster if len(np.unique(sample.cluster[train])) >= 2 * _WATCHED else np.arange(len(train))
     return train & np.isin(labels, np.unique(labels[train])[::_WATCHED])

@@ -52,10 +52,11 @@ def with_distributions(model: Model, schema: Schema, rows: CodedRows, rule: np.n
 
 
 def with_bands(figures: Figures, model: Model, schema: Schema, rows: CodedRows, trial: Trial) -> Figures:
-    """Return the figures with the trial's actual and expected means by column. The `schema` coded the `rows`.
+    """Return the figures with `by_column`: the mean held-out target and prediction in bands of each column's values.
 
-    The columns with the largest effects come first. Unused columns follow, since they may show what the model lacks.
-    Each of several classes is measured as an event, and so gets a calibration too.
+    The sample's `rows` are coded by the `schema`. The columns with the largest effects come first. Unused columns
+    follow, since they may show what the model lacks. Each of several classes is measured as an event, and so gets a
+    calibration too.
     """
     trials: dict[Value | None, Trial] = {None: trial}
     if model.scores:
@@ -96,7 +97,10 @@ def _by_size(effects: list[Effects]) -> list[str]:
 
 
 def _means(trial: Trial, mask: np.ndarray, has_events: bool) -> tuple[float, Estimate]:
-    """Return the mean prediction and target in the mask. The interval is that of the errors, which vary less."""
+    """Return the mean prediction, and the mean target with its confidence interval, on the trial's rows in `mask`.
+
+    Unless the target is an event, the interval is as wide as that of the mean residual, which varies less.
+    """
     part = trial[mask]
     predicted = rate_estimate(part.predicted, part).value
     if has_events:
@@ -106,7 +110,10 @@ def _means(trial: Trial, mask: np.ndarray, has_events: bool) -> tuple[float, Est
 
 
 def _recoded(effects: Effects, column: Column, schema: Schema, table: np.ndarray) -> np.ndarray:
-    """Return the column's cells from a table that the `schema` coded. A level that may not be named becomes -1."""
+    """Return the (N,) cells of a model's `column`, in that column's codes, from a `table` that the `schema` coded.
+
+    A level that the model does not name becomes -1, and a cell outside the fences NaN.
+    """
     cells = column.within_fences(table[:, schema.place(column.name)])
     if column.kind != "category":
         return cells
@@ -116,7 +123,7 @@ def _recoded(effects: Effects, column: Column, schema: Schema, table: np.ndarray
 
 
 def _commonest(cells: np.ndarray, weight: np.ndarray, count: int) -> np.ndarray:
-    """Return the codes of the `count` commonest levels, in the order of the levels."""
+    """Return the codes of the `count` levels with the most weight, in rising order of code."""
     codes, places = np.unique(cells[~np.isnan(cells)], return_inverse=True)
     mass = np.bincount(places, weight[~np.isnan(cells)]) / weight.sum()
     return np.sort(codes[np.argsort(-mass.round(9), kind="stable")[:count]])
@@ -133,7 +140,10 @@ def _quantiles(cells: np.ndarray, weight: np.ndarray, levels: np.ndarray) -> np.
 
 
 def _binned(cells: np.ndarray, weight: np.ndarray, typical: float) -> tuple[np.ndarray, np.ndarray]:
-    """Return the cells rounded to a multiple of one round step, and the multiples that span nearly all of them."""
+    """Return the cells rounded to the centres of a histogram's bins, and the centres that span nearly all the rows.
+
+    The centres are the multiples of a round step. If every cell is missing, `typical` is the only centre.
+    """
     if np.isnan(cells).all():
         return cells, np.array([typical])
     low, high = _quantiles(cells, weight, np.array([_TAIL, 1 - _TAIL]))
@@ -147,7 +157,7 @@ def _binned(cells: np.ndarray, weight: np.ndarray, typical: float) -> tuple[np.n
 
 
 def _intervals(column: Column, cells: np.ndarray, weight: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the label and the mask of each band of a number or a date. The bands have about equal weight."""
+    """Cut a number or a date into bands of about equal weight, and return each band's (N,) mask by its label."""
     present = np.sort(cells[~np.isnan(cells)])
     count = min(len(present) // _ROWS_A_BAND, _MOST_BANDS)
     if count < 2 or present[0] == present[-1]:

@@ -39,11 +39,11 @@ class _FoldDifference:
     Attributes
     ----------
     coverage : float
-        What the final rule covers more than they do.
+        The final rule's coverage less the mean coverage of the folds' rules.
     disagreement : float
-        The share of the rows that only one of the two covers.
+        The share of the rows that a fold's rule or the final rule covers, but not both.
     variance : float
-        The mean square of the logarithm of their error over the final rule's.
+        The mean square of the logarithm of a fold's training error over the final rule's.
     """
 
     coverage: float = 0.0
@@ -52,6 +52,7 @@ class _FoldDifference:
 
     @classmethod
     def of(cls, sample: Sample, runs: Sequence[Run], final: Run, rules: Sequence[int]) -> "_FoldDifference":
+        """Return the mean difference of the `runs` from the `final` one, in the rules with the indices `rules`."""
         weight, in_final = sample.rows.weight, np.isin(final.rule, rules)
 
         def log_error(run: Run, mask: np.ndarray) -> float:
@@ -81,7 +82,8 @@ def figures_of(
 ) -> Figures:
     """Return the model's held-out `Figures`.
 
-    `final` is the model's own run, given if each fold had its own search. `ridge` stands in for `baseline_residuals`.
+    `final` is the model's own run, given if each fold had its own search. If `ridge` is given, it is used in place of
+    the result of `baseline_residuals`.
     """
     if model.family.has_classes:
         return class_figures(model, sample, runs, source)
@@ -164,7 +166,7 @@ def curve_point(mu: float, trial: Trial) -> CurvePoint:
 
 
 def with_boosting(figures: Figures, model: Model, sample: Sample, runs: Sequence[Run]) -> Figures:
-    """Return the figures with the error and the AUC of gradient boosting in the same folds."""
+    """Return the figures with the error and AUC of gradient boosting in the same folds, if boosting can be fitted."""
     if (linear := boosted_values(sample, model, [run.fold for run in runs])) is None:
         return figures
     trial = trial_of(sample, runs)
@@ -174,7 +176,10 @@ def with_boosting(figures: Figures, model: Model, sample: Sample, runs: Sequence
 
 
 def held_out_of(sample: Sample, trial: Trial, table: Chunk) -> HeldOut:
-    """Return the held-out predictions in the order of the `table`'s rows. A row tested twice has its last test."""
+    """Return the held-out predictions in the order of the `table`'s rows. A row tested twice has its last test.
+
+    Rows that no fold tested are left out.
+    """
     entry = np.full(len(sample.rows), -1)
     entry[trial.row] = np.arange(len(trial.row))
     rows = np.flatnonzero(entry[sample.row_of] >= 0)
@@ -183,7 +188,10 @@ def held_out_of(sample: Sample, trial: Trial, table: Chunk) -> HeldOut:
 
 
 def _estimates(trial: Trial, mask: np.ndarray, difference: _FoldDifference) -> tuple[Estimate, Estimate, Estimate]:
-    """Return the coverage of the rows in `mask`, the model's error on them, and the global fit's error on them."""
+    """Return the coverage of the rows in `mask`, the model's error on them, and the global fit's error on them.
+
+    The `difference` between the folds' rules and the final one shifts the coverage, and widens the intervals.
+    """
     inside = trial[mask]
     return (
         share_estimate(mask, trial.weight, trial.cluster, difference.coverage, difference.disagreement),
@@ -193,7 +201,10 @@ def _estimates(trial: Trial, mask: np.ndarray, difference: _FoldDifference) -> t
 
 
 def _deviances_beyond(model: Model, sample: Sample) -> list[float]:
-    """Return the winsorised mean deviance of each rule's equation outside the rule, or 0 if it has no threshold."""
+    """Return, for each rule, the winsorised mean deviance of its equation on the rows that are not the rule's own.
+
+    It is 0 for a rule whose condition has no threshold, and for all rules if they are segments of every row.
+    """
     rows, squares = sample.rows, []
     match = applied(model.rule_model, rows.cells, rows.predictors)[0]
     for index, condition in enumerate(model.conditions):
@@ -214,13 +225,17 @@ def _with_misplaced_rows(error: Estimate, inside: Trial, deviance_beyond: float)
 
     A threshold stands in a gap between two training rows, and the true edge may be anywhere in that gap. New rows from
     its far side are so rare that the held-out ones often include none, and they can err far more than the rest.
+    `inside` holds the rule's held-out rows, and `deviance_beyond` is its mean deviance on other rows.
     """
     added = _MISPLACED_ROWS * deviance_beyond / max(len(np.unique(inside.row)), 1)
     return replace(error, high=math.sqrt(error.high**2 + added))
 
 
 def baseline_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> tuple[np.ndarray, float]:
-    """Return the ridge baseline's held-out residuals, and how much a rule could gain on that baseline by chance."""
+    """Return the ridge baseline's residuals on the runs' test rows, and a rule's possible gain by chance.
+
+    The residuals are in the order of `trial_of`. The gain is the folds' mean of `RidgeBaseline.chance_gain`.
+    """
     rows, family, found, gains = sample.rows, sample.family, [], []
     first = {model.place(name) for name in model.in_conditions}
     design = BaselineDesign.of(rows, model, first, residuals(family, rows, runs[0].global_linear))

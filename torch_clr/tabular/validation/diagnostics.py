@@ -26,7 +26,10 @@ _SMALL_COUNT, _FEW_ZEROS, _MANY_ZEROS = 20, 0.05, 0.1
 
 
 def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[CodedCondition]], split: str) -> Stability:
-    """Return how far the conditions of the resamples agree with the model's, in their rows, columns and thresholds."""
+    """Return how far the conditions of the resamples agree with the model's, in their rows, columns and thresholds.
+
+    `resampled` holds each resample's list of conditions, and `split` says in words what was resampled.
+    """
     final, *others = (_union(conditions) for conditions in (model.conditions, *resampled))
     in_final, covered = covered_rows(final, rows.cells), np.array([covered_rows(other, rows.cells) for other in others])
     overlap = float(np.mean((covered & in_final) @ rows.weight / ((covered | in_final) @ rows.weight)))
@@ -51,7 +54,8 @@ def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[Cod
 def contrasts_of(model: Model, rows: CodedRows, covered: np.ndarray) -> tuple[Contrast, ...]:
     """Return how the covered rows differ from the rest: in the target, and then in the columns that differ most.
 
-    A number is shown by its medians or, if those are equal, as a category is: by the value whose share differs most.
+    The result is empty if the mask `covered` has all rows or none. A number is shown by its medians or, if those are
+    equal, as a category is: by the value whose share differs most.
     """
     if covered.all() or not covered.any():
         return ()
@@ -86,7 +90,10 @@ def _splits(condition: CodedCondition) -> list[Split]:
 
 
 def _range_of(bound: Split, others: Sequence[CodedCondition], model: Model) -> ThresholdRange:
-    """Return where the resamples put a threshold. Each gives its nearest on the same side of the same column."""
+    """Return the range in which the resamples' conditions, `others`, put the threshold `bound` of the final rule.
+
+    Each resample gives its nearest threshold on the same side of the same column, if it has one.
+    """
     column, value, nearest = model.columns[bound.column], np.array(bound.value).item(), []
     for other in others:
         alike = [

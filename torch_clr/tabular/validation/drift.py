@@ -37,7 +37,10 @@ def refit_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> np.nda
 
 
 def periods_of(sample: Sample, inside: Trial, time: pd.Series) -> tuple[Period, ...]:
-    """Return the error and the bias in each period of the table's `time`. Many or short periods are joined."""
+    """Return the error and the bias of the covered rows, `inside`, in each period of the table's `time`.
+
+    Neighbouring periods are joined if they are many, or have few rows.
+    """
     assert sample.time is not None
     column, coded = infer_column(time, np.ones(len(time)))
     values, ranks, periods = np.unique(coded), sample.time[inside.row], []
@@ -57,7 +60,10 @@ def periods_of(sample: Sample, inside: Trial, time: pd.Series) -> tuple[Period, 
 
 
 def shifts_of(model: Model, rows: CodedRows, time: np.ndarray | None) -> tuple[ColumnShift, ...]:
-    """Return the largest shifts of the columns that the model reads. Dates and the `time` are expected to move."""
+    """Return the largest clear shifts from training to these `rows`, in the columns that the model reads.
+
+    The mean of a date, or of a column that rises with the rows' `time`, is expected to move and is not reported.
+    """
     shifts = []
     for profile in model.profiles:
         column = model.column(profile.column)

@@ -40,7 +40,7 @@ class Mean:
         return cls(mean, math.sqrt(squares.sum() * len(squares) / (len(squares) - 1)), freedom)
 
     def margin(self, level: float) -> float:
-        """Return the standard error times the quantile of Student's t at this level."""
+        """Return the standard error times the `level` quantile of Student's t. A 95% interval takes 0.975."""
         return float(stdtrit(self.freedom, level)) * self.standard_error
 
 
@@ -59,9 +59,9 @@ def effective_sample_size(values: np.ndarray, weight: np.ndarray, cluster: np.nd
 def share_estimate(
     inside: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None, shift: float = 0.0, variance: float = 0.0
 ) -> Estimate:
-    """Return the weighted share of the rows `inside`, plus `shift`, with Wilson's interval.
+    """Return the weighted share of the rows in the mask `inside`, plus `shift`, with Wilson's 95% interval.
 
-    `variance` is added to the binomial variance of one row.
+    `variance` is added to the binomial variance of one row. Without any rows, all three numbers are NaN.
     """
     if len(inside) == 0:
         return UNKNOWN
@@ -75,9 +75,10 @@ def share_estimate(
 def error_estimate(
     residual: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None, variance: float = 0.0
 ) -> Estimate:
-    """Return the root mean square of the residuals, with Student's interval on the log scale.
+    """Return the weighted root mean square of the residuals, with a 95% interval that is made on the log scale.
 
-    `variance` is added to the variance of its logarithm.
+    `variance` is added to the variance of its logarithm. Without any rows all three numbers are NaN, and so is an upper
+    end that the rows can't bound.
     """
     if len(residual) == 0:
         return UNKNOWN
@@ -96,7 +97,10 @@ def error_estimate(
 def conformal_quantiles(
     residual: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None
 ) -> tuple[float, ...]:
-    """Return the conformal quantiles of the absolute residuals at 1% to 99%, as far as they are finite."""
+    """Return the conformal quantiles of the absolute residuals at 1%, 2% and so on, up to 99%.
+
+    The tuple ends early, and may be empty, if the rows are too few for the higher levels.
+    """
     if len(residual) == 0:
         return ()
     order = np.argsort(np.abs(residual), kind="stable")
@@ -107,11 +111,15 @@ def conformal_quantiles(
 
 
 def _totals(values: np.ndarray, cluster: np.ndarray | None) -> np.ndarray:
+    """Return the sum of the values in each cluster, or the values themselves without clusters."""
     return values if cluster is None else np.bincount(np.unique(cluster, return_inverse=True)[1], values)
 
 
 def rate_estimate(values: np.ndarray, trial: Trial) -> Estimate:
-    """Return the weighted sum of `values` per unit of exposure, with Student's interval."""
+    """Return the weighted sum of `values` over that of the trial's exposures, with Student's 95% interval.
+
+    There is a value for each row of the trial. Without any rows, all three numbers are NaN.
+    """
     if not len(values):
         return UNKNOWN
     mean = Mean.of(values / trial.exposure, trial.weight * trial.exposure, trial.cluster)
@@ -139,7 +147,10 @@ def calibration(trial: Trial, has_events: bool) -> tuple[CalibrationPoint, ...]:
 
 
 def bands_of(values: np.ndarray, weight: np.ndarray, edges: np.ndarray | int) -> np.ndarray:
-    """Return each row's band, given the bands' upper `edges`, or a number of bands of about equal weight."""
+    """Return the index of the band in which each value lies. A band with very few rows joins a neighbour.
+
+    `edges` are the bands' upper edges, or else the number of bands, which then have about equal weight.
+    """
     if isinstance(edges, int):
         edges = np.quantile(values, np.arange(1, edges) / edges, method="inverted_cdf", weights=weight)
     # Ties and uneven weights can leave a band so small that its mean gives a row away. It joins a neighbour.

@@ -41,7 +41,7 @@ class Sample:
     rows : CodedRows
         Identical rows of one group and time are merged into a weight.
     row_of : (N,)
-        The row into which each of the table's went.
+        For each of the table's N rows, the index of the one among these n rows that it was merged into.
     searched : (n,)
         Each row's place in the canonical table that the search is given.
     cluster : (n,)
@@ -69,6 +69,11 @@ class Sample:
     def of(
         cls, rows: CodedRows, canonical_row: np.ndarray, relations: Relations, seed: int, family: Family
     ) -> "Sample":
+        """Return the sample of a table's `rows`, with its clusters and any folds taken from the `relations`.
+
+        `canonical_row` (N,) is each row's index in the canonical table. Rows with the same index are merged, unless
+        they differ in group or time, or a splitter makes the folds.
+        """
         group, time, roles = relations.group_codes(), relations.time_ranks(), relations.roles
         apart = next((key for key in (group, time) if key is not None), np.zeros(len(rows), int))
         apart = apart if roles is None else np.arange(len(rows))
@@ -108,7 +113,10 @@ class Sample:
         return replace(self, rows=replace(self.rows, predictors=schema.design(self.rows.cells)))
 
     def kept_back(self, share: float) -> np.ndarray:
-        """Return the mask of about this share of the weight: the latest rows if timed, or else whole clusters."""
+        """Return the mask of the rows to keep from the search, which have about this `share` of the weight.
+
+        They are the latest rows if the rows have times, and otherwise whole clusters. Leaving no row raises an error.
+        """
         order = self.cluster if self.time is None else self.time.max() - self.time
         mass = np.bincount(order, self.rows.weight)
         count = max(int(np.abs(mass.cumsum() - share * mass.sum()).argmin()) + 1, 1)
@@ -121,7 +129,11 @@ class Sample:
         return order < count
 
     def folds(self, count: int, among: np.ndarray) -> list[Fold]:
-        """Return `count` folds of the rows in the mask `among`, or fewer if those rows lack the groups or the times."""
+        """Return `count` folds of the rows in the mask `among`, or fewer if those rows lack the groups or the times.
+
+        A fold by time trains on the rows before its test rows. If the sample has a splitter's folds, those are
+        returned.
+        """
         if min(count, len(among)) * len(among) > _MOST_FOLDED_ROWS:
             template = "{count:,} {folds} of {rows:,} rows are too many: the limit on their product is {most:,}"
             raise ArgumentError(template, count=count, rows=len(among), most=_MOST_FOLDED_ROWS)
@@ -140,13 +152,16 @@ class Sample:
         return [fold for fold in folds if fold.train.any() and fold.test.any()]
 
     def resamples(self, count: int, among: np.ndarray, seed: int) -> list[np.ndarray]:
-        """Return, for each of `count` cluster bootstrap resamples, the (n,) number of times that each row is drawn."""
+        """Return, for each of `count` cluster bootstrap resamples, the (n,) number of times that each row is drawn.
+
+        Only the rows in the mask `among` are drawn.
+        """
         labels, random = np.unique(self.cluster[among]), np.random.default_rng([seed, 2])
         picks = (random.choice(labels, len(labels)) for _ in range(count))
         return [np.bincount(pick, minlength=self.cluster.max() + 1)[self.cluster] * among for pick in picks]
 
     def in_time(self, time: np.ndarray) -> "Sample":
-        """Return the sample with these times, in which each stretch of time is a cluster if there are several."""
+        """Return the sample with these (n,) ranks of times. Each stretch of time is a cluster, if there are several."""
         stretch = np.ceil(_position(time, self.rows.weight) * _TIME_BLOCKS - 1e-9)
         blocks = np.unique(stretch, return_inverse=True)[1]
         cluster = blocks if blocks.any() else self.cluster
@@ -154,17 +169,17 @@ class Sample:
 
 
 def rises_with(cells: np.ndarray, time: np.ndarray) -> bool:
-    """Return whether a column's cells never fall from one time to the next, as those of the time's own column."""
+    """Return whether a column's cells never fall as the `time` goes on. A missing cell gives False."""
     return bool((np.diff(cells[np.lexsort((cells, time))]) >= 0).all())
 
 
 def _position(time: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Return the share of the weight that is no later than each row."""
+    """Return, for each row, the share of the weight whose time is no later than its own. Times are ranks."""
     return (np.bincount(time, weight).cumsum() / weight.sum())[time]
 
 
 def _shuffled(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Return the labels renumbered at random, by where each first occurs and not by what it is."""
+    """Return the labels renumbered at random from 0, in a way that does not depend on their values."""
     _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
     return np.random.default_rng([seed, 1]).permutation(len(first))[first.argsort().argsort()][inverse]
 
@@ -176,9 +191,9 @@ class Trial:
     Attributes
     ----------
     row : (m,)
-        Its place in the sample.
+        The index of each entry's row in the sample.
     rule : (m,)
-        The rule of the final list to which its prediction is credited, or -1 if it is not covered.
+        The rule of the final list to which the entry's prediction is credited, or -1 if it is not covered.
     actual, predicted, global_predicted : (m,)
         In the target's units.
     linear : (m,)
@@ -228,7 +243,11 @@ class Run:
     def of(
         cls, sample: Sample, fold: Fold, model: RuleModel, global_model: RuleModel, final: np.ndarray | None = None
     ) -> "Run":
-        """Return the run of a fold's two models. `final` (n,) is each row's rule in the final model, if another."""
+        """Return the predictions of a fold's `model` and `global_model` for every row of the sample.
+
+        `final` (n,) is each row's rule in the final model. With it, each of the fold's rules takes the number of the
+        final rule with which it shares most training weight.
+        """
         rows = sample.rows
         match, linear = applied(model, rows.cells, rows.predictors)
         everywhere = applied(global_model, rows.cells, rows.predictors)[1]

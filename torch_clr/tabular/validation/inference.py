@@ -39,7 +39,10 @@ class _Regression:
 
     @classmethod
     def of(cls, sample: Sample, mask: np.ndarray, places: np.ndarray, controls: np.ndarray) -> "_Regression":
-        """Return the intercept and the slopes at `places` on the rows in `mask`, adjusted for the `controls`."""
+        """Fit the intercept and the slopes of the predictors at the indices `places`, on the rows in `mask`.
+
+        The predictors at the indices `controls` are in the fit too, but not in the result. Too few rows give NaN.
+        """
         rows, size = sample.rows[mask], len(places) + 1
         influences = np.zeros((sample.cluster.max() + 1, size))
         if len(rows) < 3 or (clusters := len(np.unique(sample.cluster[mask]))) < 2:
@@ -99,6 +102,7 @@ class _Regression:
 
 
 def _others_than_commonest(values: np.ndarray) -> int:
+    """Return how many of the values differ from the commonest one."""
     return len(values) - int(np.unique(values, return_counts=True)[1].max())
 
 
@@ -120,10 +124,11 @@ def measurable_places(schema: Schema, coef: np.ndarray, design: np.ndarray) -> n
 def refitted(
     sample: Sample, inside: np.ndarray, outside: np.ndarray, places: np.ndarray, labels: Sequence[str]
 ) -> tuple[Coefficient, ...]:
-    """Return the coefficients at `places`, refitted on the rows `inside` and `outside`, and tests between them.
+    """Return the intercept and the slopes at the indices `places`, refitted on two sets of rows and compared.
 
-    The fit outside controls for the predictors that are 0 on all rows inside, such as a level that the condition
-    excludes. Without those controls, their effects would bias the slopes outside, which would then seem to differ.
+    The mask `inside` marks the rule's rows, `outside` the others, and `labels` names every predictor. The fit outside
+    controls for the predictors that are 0 on all rows inside, such as a level that the condition excludes. Without
+    those controls, their effects would bias the slopes outside, which would then seem to differ.
     """
     here, design = _Regression.of(sample, inside, places, places[:0]), sample.rows.predictors
     is_control = ~design[inside].any(0) & (design[outside] != design[outside][:1]).any(0) & bool(len(places))
@@ -132,6 +137,7 @@ def refitted(
     margin = stdtrit(here.freedom, 0.975) * here.standard_errors
 
     def tested(influences: np.ndarray) -> np.ndarray:
+        """Return the p-value of each coefficient's difference, given each cluster's influence on it."""
         # An exact fit leaves differences and errors that are both rounding.
         standard_error = np.linalg.norm(influences, axis=0) + 1e-9 * np.abs(here.coef) + np.finfo(float).tiny
         with np.errstate(over="ignore"):
@@ -147,7 +153,10 @@ def refitted(
 
 
 def _left_out(residual: np.ndarray, white: np.ndarray, share: np.ndarray, cluster: np.ndarray) -> np.ndarray:
-    """Return each row's residual under the fit without its cluster: (I - H)⁻¹ r, for its block H of the hat matrix."""
+    """Return each row's residual under the fit without its cluster: (I - H)⁻¹ r, for its block H of the hat matrix.
+
+    `white` (n, p) are the centred and whitened predictors, and `share` (n,) is each row's share of the weight.
+    """
     root = np.sqrt(share)
     basis, scaled = np.column_stack([root, white * root[:, None]]), residual * root
     order, counts = np.argsort(cluster, kind="stable"), np.bincount(cluster)[cluster]

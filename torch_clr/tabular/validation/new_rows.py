@@ -30,7 +30,11 @@ _VISIBLY_HIGHER = 1.1  # an error has worsened only if it has grown by this fact
 
 
 def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | None) -> tuple[NewRowFigures, HeldOut]:
-    """Return the model's figures and predictions on these rows, checking intervals at `level` and any tolerance."""
+    """Return the model's figures on new labelled rows, and its predictions there.
+
+    The figures tell how many rows the prediction intervals at `level` hold and, if `within` is given, how many are
+    predicted to within that tolerance.
+    """
     if not len(chunk):
         raise ValueError("the table has no rows whose weight is above zero")
     cells = model.code(chunk.frame, {*model.needed, *chunk.frame.columns})
@@ -109,7 +113,11 @@ def _figures_and_drift(
 
 
 def _error_at_training(model: Model, cells: np.ndarray) -> Estimate | None:
-    """Return the model's held-out error on rows like these: that for new units, if most of these rows have one."""
+    """Return the held-out error from the model's training, or None if it has no figures.
+
+    If most rows of the coded `cells` are of units of a panel that the model does not know, it is the error for new
+    units.
+    """
     if (figures := model.figures) is None or figures.units is None:
         return figures and figures.error
     are_new = is_new(model, figures.units, cells[:, model.place(figures.units)]).mean() > 0.5
@@ -117,7 +125,7 @@ def _error_at_training(model: Model, cells: np.ndarray) -> Estimate | None:
 
 
 def _with_training_constants(model: Model, run: Run) -> Run:
-    """Return the run with the constants of the training rows, where the model knows those, and not of the new rows."""
+    """Return the run with its constant predictions replaced by those of the training rows, if the model has those."""
     constants = np.array([rule.domain and rule.domain.constant for rule in (*model.rules, model.global_fit)], float)
     if model.family.has_classes or np.isnan(constants).any():
         return run
@@ -125,7 +133,10 @@ def _with_training_constants(model: Model, run: Run) -> Run:
 
 
 def _with_unlisted_levels(model: Model, frame: pd.DataFrame) -> Model:
-    """Return the model with the new rows' labels that it did not keep, so that the baseline can use every column."""
+    """Return the model with the frame's labels added to each category of which the model kept only some labels.
+
+    The ridge baseline can then use every column.
+    """
     columns = (
         with_levels_of(each, frame[each.name]) if each.unlisted and each.name in frame else each
         for each in model.columns

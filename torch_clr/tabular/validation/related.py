@@ -36,7 +36,7 @@ _ALIKE, _LEAST_DATES = 0.5, 30  # the rank correlation of residuals between neig
 
 
 def near_copies(cells: np.ndarray, target: np.ndarray) -> np.ndarray | None:
-    """Return (N,) labels that near copies share, or None if the rows with these (N, C) coded cells have none.
+    """Return an (N,) label for each row, which near copies share, or None if the (N, C) `cells` have no near copies.
 
     Near copies have nearly the same target, and cells that are equal but for a stamp, such as the time of loading, or
     equal but for a small jitter. The labels depend on the cells alone. Rows that were held out together because their
@@ -65,9 +65,10 @@ def intraclass_correlation(values: np.ndarray, labels: np.ndarray) -> float:
 
 
 def _equal_but_for_stamps(codes: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the labels of the rows that are equal without some columns, where chance can't explain that.
+    """Yield (N,) labels that rows share if they are equal but for some columns, where chance can't explain that.
 
-    The (C, N) `codes` have the columns with the most values first. The stamps are any one column, or the first few.
+    The (C, N) `codes` have the columns with the most values first. The columns that are left out, as a time stamp would
+    be, are any one column, or the first few.
     """
     count = codes.shape[1]
     chances = np.log([np.square(np.bincount(column) / count).sum() for column in codes])
@@ -84,7 +85,10 @@ def _equal_but_for_stamps(codes: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _equal_but_for_jitter(cells: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the labels of the clumps of rows that a gap parts from all others, if chance can't explain so many."""
+    """Yield at most one (N,) array of labels, which rows share if they are far closer to each other than to the rest.
+
+    Nothing is yielded if chance can explain the number of such clumps in the (N, C) `cells`.
+    """
     count, width = cells.shape
     if width < 2:
         return
@@ -93,7 +97,10 @@ def _equal_but_for_jitter(cells: np.ndarray) -> Iterator[np.ndarray]:
     tree = KDTree(points, balanced_tree=False)
 
     def links(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the pairs of one of these rows and a neighbour that lies before the row's last gap."""
+        """Return two arrays of row indices, which pair these rows with their close neighbours.
+
+        A neighbour is close if the row's sorted distances jump somewhere after that neighbour.
+        """
         distances, neighbours = tree.query(points[rows], range(2, min(_MOST_COPIES, count // 4) + 2))
         is_gap = distances[:, 1:] > _GAP * distances[:, :-1]
         row, rank = np.nonzero(is_gap[:, ::-1].cumsum(1)[:, ::-1])
@@ -106,7 +113,7 @@ def _equal_but_for_jitter(cells: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def unit_column(model: Model, rows: CodedRows) -> str | None:
-    """Return the name of the column that tells the units of a panel, such as its shops or its patients, if one does.
+    """Return the name of the column that identifies the units of a panel, such as its shops or patients, or None.
 
     The rows of a unit share a good part of what the global fit leaves without the units' own effects. An ordinary
     predictor may do so too, so the column must also look like a list of units, as `_names_units` tells.
@@ -155,7 +162,10 @@ def _names_units(column: Column, labels: np.ndarray, others: np.ndarray) -> bool
 
 
 def series_column(model: Model, rows: CodedRows, residual: np.ndarray) -> str | None:
-    """Return the name of a complete column of dates along which the global fit's residuals are alike, if one is."""
+    """Return the name of a column of dates along which the global fit's `residual` is autocorrelated, or None.
+
+    A column with a missing cell, or with few dates, is not considered.
+    """
     if np.ptp(residual) <= 1e-7 * model.target_spread:
         return None
     ranks = rankdata(residual) - (len(residual) + 1) / 2

@@ -48,9 +48,10 @@ class BaselineDesign:
 
     @classmethod
     def of(cls, rows: CodedRows, schema: Schema, first: Collection[int], residual: np.ndarray) -> "BaselineDesign":
-        """Return the design. If there are too many columns, those at the places `first` are kept first.
+        """Return the design for these rows. If there are too many columns, those at the indices `first` have priority.
 
-        `residual` is the global fit's residual on each row.
+        `residual` is the global fit's residual on each row. A category that the model doesn't use enters only if its
+        levels differ in that residual.
         """
         # A table of effects was fitted on all rows, so a fold's fit takes the category's own levels in its place.
         numbers = [at for at, each in enumerate(schema.predictors) if not each.is_indicator and each.ends is None]
@@ -97,7 +98,7 @@ class RidgeBaseline:
     noise : (p, p)
         The sandwich covariance of the coefficients.
     level_noise : list of (L,)
-        The same variance for the effects of each block, which are taken as independent of all else.
+        For each block, the sandwich variances of the effects of its levels, which are taken as independent of all else.
     """
 
     predicted: np.ndarray

@@ -34,7 +34,11 @@ PATH = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
 
 @dataclass(frozen=True)
 class _Contest:
-    """A rule against one alternative: the ratios of their mean squared residuals, raw and capped, and who won."""
+    """The rules against one rival model, on the covered held-out rows.
+
+    `ratio` is the rules' mean squared residual over the rival's, and `capped_ratio` is the same with the largest
+    residuals capped. `is_won` says that the rules are better, both significantly and by a worthwhile margin.
+    """
 
     ratio: float
     capped_ratio: float
@@ -44,7 +48,8 @@ class _Contest:
     def of(cls, inside: Trial, other: np.ndarray, is_quadratic: bool, chance_gain: float = 0.0) -> "_Contest":
         """Compare the rules' residuals with the `other` residuals, which a rival model leaves on the same rows.
 
-        Deviances are not capped, which would favour overconfidence.
+        To win, the rules must lower the mean square by more than `chance_gain`. Residuals are capped only if the family
+        `is_quadratic`, since capping other deviances would favour overconfidence.
         """
         errors = np.abs([inside.own, other])
         capped = errors.clip(max=is_quadratic * quantile(errors.max(0), _CAP, inside.weight) or np.inf)
@@ -61,7 +66,7 @@ class _Contest:
 def verdict(
     trial: Trial, baseline: np.ndarray, chance_gain: float, needs_slopes: bool, is_quadratic: bool = True
 ) -> tuple[Verdict, Reason | None]:
-    """Return the verdict on the rules, and the reason why it is not a better one.
+    """Return the verdict on the rules, and the reason why it is not a better one, or None if there is none to give.
 
     Parameters
     ----------
@@ -109,6 +114,7 @@ def does_better(inside: Trial, other: np.ndarray, is_quadratic: bool) -> bool:
 
 
 def _is_enough(side: Trial) -> bool:
+    """Return whether these held-out rows are enough distinct rows and clusters to support a claim."""
     return len(np.unique(side.row)) >= _ROWS_TO_CLAIM and len(np.unique(side.cluster)) >= _CLUSTERS_TO_CLAIM
 
 
@@ -137,7 +143,7 @@ def is_within(predicted: np.ndarray, actual: np.ndarray, within: float, family: 
 def certify(
     sample: Sample, runs: Sequence[Run], mus: Sequence[float], parameters: Parameters
 ) -> tuple[int, Certificate]:
-    """Return the place of the run to keep, and its certificate.
+    """Return the index of the run to keep, and its certificate. `runs` has the rule that was found at each of `mus`.
 
     That run is the widest that is certified, or else the one with the highest lower bound. Each rule gets an
     exact binomial test. The chance of error is shared out among the rules that could pass, and one that passes hands
@@ -154,6 +160,7 @@ def certify(
         return float(weight @ (mask & among) / (weight @ among)) if among.any() else np.nan
 
     def lower_bound(place: int, risk: float) -> float:
+        """Return the one-sided Clopper-Pearson bound on the share of one run's covered rows within the tolerance."""
         tested = covered[place] & fold.test
         if not (reached := share(close[place], tested)) > 0:
             return 0.0

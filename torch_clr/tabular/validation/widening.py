@@ -49,7 +49,10 @@ def with_profiles(model: Model, rows: CodedRows) -> Model:
 
 
 def with_intervals(model: Model, sample: Sample, runs: Sequence[Run]) -> Model:
-    """Return a model that has figures and profiles with its intervals calibrated on the folds' `runs`."""
+    """Return the model with its prediction intervals calibrated on the folds' `runs`.
+
+    The model must already have figures and profiles. A classifier is returned as it is.
+    """
     assert model.figures is not None
     if not model.has_intervals:
         return model
@@ -87,10 +90,11 @@ def with_new_units(model: Model, sample: Sample, name: str, runs: Sequence[Run])
 
 
 def with_later_rows(model: Model, sample: Sample, runs: Sequence[Run]) -> Model:
-    """Return the model with the doubt above the range of each column that rises with the sample's time, if it has one.
+    """Return the model with its intervals widened for later times, or unchanged if the sample has no time.
 
-    Each of the `runs` predicts all the rows after its own, which shows how the errors grow with the distance in time.
-    If the radii come from random folds, any later time also counts as a new level.
+    This sets the upper of the `doubts` in the profile of each column that rises with the time. Each of the `runs`
+    predicts all the rows after its own, which shows how the errors grow with the distance in time. If the radii come
+    from random folds, any later time also counts as a new level.
     """
 
     is_series, at = model.figures is not None and model.figures.split == "at random", LEVELS.index(0.9)
@@ -124,7 +128,10 @@ def with_later_rows(model: Model, sample: Sample, runs: Sequence[Run]) -> Model:
 
 
 def _exposure_scale(inside: Trial) -> tuple[float, float]:
-    """Return `Figures.exposure_scale`, with the power that gives the quantiles the least pinball loss."""
+    """Return the mean exposure of the covered rows, and the power of the exposure by which their residuals grow.
+
+    The power is the one that gives the quantiles of the absolute residuals the least pinball loss.
+    """
     usual, sizes = float(np.average(inside.exposure, weights=inside.weight)), np.abs(inside.own)
 
     def loss(power: float) -> float:
@@ -139,7 +146,10 @@ def _exposure_scale(inside: Trial) -> tuple[float, float]:
 
 
 def _with_exposure_levels(model: Model, inside: Trial) -> Model:
-    """Return the model with `Figures.exposure_levels`. They mend what a power of the exposure can't follow."""
+    """Return the model with `Figures.exposure_levels`, measured on the covered held-out rows `inside`.
+
+    They adjust the intervals' level in each band of exposures, where a power of the exposure fits badly.
+    """
     figures, ranks, points = model.figures, np.zeros(len(inside.row)), []
     assert figures is not None
     for index, rule in enumerate(figures.rules):
@@ -157,7 +167,11 @@ def _with_exposure_levels(model: Model, inside: Trial) -> Model:
 
 
 def _with_radii(model: Model, sample: Sample, runs: Sequence[Run], inside: Trial) -> Model:
-    """Return the model with each rule's conformal quantiles, which rows that would get a widening don't raise."""
+    """Return the model with each rule's conformal quantiles, from the covered held-out rows `inside`.
+
+    A row with a missing cell, a new level or a value out of range gets a widening. So if enough other rows remain, such
+    rows do not raise the quantiles.
+    """
     figures, rules = model.figures, []
     assert figures is not None
     sizes = inside.own / figures.scale_at(inside.exposure)
@@ -178,11 +192,15 @@ def _with_radii(model: Model, sample: Sample, runs: Sequence[Run], inside: Trial
 
 
 def _has_levels(model: Model, name: str) -> bool:
+    """Return whether the column is a category, or a number that the equations read by its levels."""
     return model.column(name).kind == "category" or bool(listed_codes(model, name))
 
 
 def _is_familiar(model: Model, name: str, sample: Sample, runs: Sequence[Run]) -> np.ndarray:
-    """Return the (n,) mask of the rows whose cell is among the levels, or within the range, that their fold saw."""
+    """Return the (n,) mask of the rows whose cell in the column `name` is like those that their fold trained on.
+
+    Such a cell is among the training rows' levels or, for a number, within their range. A missing cell is not.
+    """
     cells = model.column(name).within_fences(sample.rows.cells[:, model.place(name)])
     is_familiar, has_levels = ~np.isnan(cells), _has_levels(model, name)
     for fold in (run.fold for run in runs):
@@ -193,14 +211,20 @@ def _is_familiar(model: Model, name: str, sample: Sample, runs: Sequence[Run]) -
 
 
 def _excess(model: Model, rows: CodedRows, rule: np.ndarray, value: np.ndarray) -> np.ndarray:
-    """Return the (L, n) widening that each row needs at each of `LEVELS`, if its prediction has this link's `value`."""
+    """Return the (L, n) widening that each row needs for its interval to hold its target, at each of the L `LEVELS`.
+
+    `rule` is the index of each row's rule, and `value` its prediction on the link's scale, with the exposure.
+    """
     radii = np.array([model.radii(rule, rows.offset, level) for level in LEVELS])
     squares = residuals(model.family, rows, value - rows.offset) ** 2 - radii**2
     return np.sqrt(squares.clip(min=0) / curvature(model.family, value))
 
 
 def _widening(excess: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None) -> tuple[float, ...]:
-    """Return the conformal quantile of each level's (L, n) `excess`, or nothing if there are too few rows."""
+    """Return a widening for each of the L `LEVELS`: the conformal quantile of what the n rows need, `excess` (L, n).
+
+    The result is empty if there are too few rows, or if a quantile is not finite.
+    """
     if len(weight) < _LEAST_ROWS:
         return ()
     count = effective_sample_size((excess[1] > np.median(excess[1])) * 1.0, weight, cluster)
@@ -223,7 +247,11 @@ class _HeldOut:
         self.excess = _excess(model, self.rows, self.trial.rule, self.trial.linear)
 
     def measured(self, profile: ColumnProfile) -> ColumnProfile:
-        """Return the column's profile with its widenings."""
+        """Return the column's profile with its widenings: for a missing cell, a new level and a value out of range.
+
+        If enough rows lack this column's cell by themselves, their widening is also subtracted from `self.excess`, in
+        place, so that a column that is measured later is not charged for the same errors.
+        """
         model, name, weight = self.model, profile.column, self.rows.weight
         column, place = model.column(name), model.place(name)
         cells, has_levels = column.within_fences(self.rows.cells[:, place]), _has_levels(model, name)
@@ -258,9 +286,10 @@ class _HeldOut:
         return _widening(excess, self.rows.weight[counts]), shift
 
     def _with_doubts(self, profile: ColumnProfile, cells: np.ndarray, shift: np.ndarray) -> ColumnProfile:
-        """Return the profile with its slope, and with how far the slope in each outer half of the rows differs from it.
+        """Return the profile with its `slope`, and with `doubts` from how the slope differs in each half of the rows.
 
         Both come from the partial residuals: the held-out residuals, plus what the column adds to the predictions.
+        `cells` are the column's own, and `shift` is how far each prediction moves if that cell is missing.
         """
         assert profile.ends is not None
         low, high = profile.ends
