@@ -43,7 +43,7 @@ class PlantedProblem:
 @public("torch_clr.datasets")
 @dataclass(frozen=True, eq=False)
 class PlantedGroups:
-    """Rows in groups, on the CPU. The groups in row k of `members` follow row k of `weights`.
+    """Rows in G groups, on the CPU. The groups marked in row k of `members` have the coefficients `weights[k]`.
 
     Attributes
     ----------
@@ -109,8 +109,8 @@ def planted_groups(
 ) -> PlantedGroups:
     """Simulate groups of `rows` rows each. Each of `shares` is the share of the groups that follow one equation.
 
-    Every other group has an equation of its own. All have norm 3 and a random direction, `y` is standard normal, and
-    `noise` is a standard deviation.
+    Every other group has an equation of its own. Each vector of coefficients has norm 3 and a random direction, `y` is
+    standard normal, and `noise` is a standard deviation.
 
     Returns
     -------
@@ -223,7 +223,10 @@ def _check(rows: int, noise: float) -> None:
 
 
 def _random_condition(random: np.random.Generator, attributes: int, n_terms: int, k: int) -> Condition:
-    """Return a DNF that is false somewhere, and in which every term has rows of its own."""
+    """Return a random OR of `n_terms` terms of `k` literals, false on some rows, in which no term is redundant.
+
+    A ValueError is raised if many attempts find none.
+    """
     if k > attributes:
         raise ValueError(f"k must be at most attributes={attributes}, got {k}")
     probe = torch.from_numpy(random.random((4096, attributes)) < 0.5)
@@ -249,6 +252,10 @@ def _plant(
     noise: float,
     others: float,
 ) -> PlantedProblem:
+    """Simulate `rows` rows, of which the share `mu` meet `condition` and have `z = y @ weights` plus normal noise.
+
+    `noise` is its standard deviation. On the other rows `z` is uniform between `-others` and `others`.
+    """
     good = random.permutation(rows) < math.ceil(mu * rows * (1 - 1e-12))
     x = np.empty((rows, attributes), bool)
     waiting = {side: np.flatnonzero(good == side) for side in (True, False)}

@@ -30,13 +30,14 @@ class SpectralBounds:
     Attributes
     ----------
     gradient : float
-        An upper bound on S over the ball: (‖G‖ + 2 r S₀)/√t, with G the terms' gradients at the centre less their mean.
+        An upper bound on S, the spread of the terms' gradients, over the ball of radius r. It is (‖G‖ + 2 r S₀)/√t,
+        where G holds the terms' gradients at the centre less their mean.
     covariance : float
         S₀, the spectral norm of the terms' second moments of `y` less their mean, stacked.
     convexity : float
         κ, the least curvature of any term's loss.
     n_terms : int
-        t.
+        t, the number of terms in the condition.
     duplicated_share : float
         μ′, the condition's rows over the total size of all terms.
     """
@@ -48,7 +49,9 @@ class SpectralBounds:
     duplicated_share: float
 
     def covariance_limit(self, constant: float = 1.0) -> float:
-        """Return the largest S₀ that Theorem 2.3 admits: `constant` · κ√μ′ / (t log(2/μ′)).
+        """Return the largest `covariance` that Theorem 2.3 admits: `constant` · κ√μ′ / (t log(2/μ′)).
+
+        κ is `convexity`, μ′ is `duplicated_share` and t is `n_terms`.
 
         Returns
         -------
@@ -65,7 +68,7 @@ class SpectralBounds:
         return constant * self.convexity * math.sqrt(share) / (self.n_terms * math.log(2 / share))
 
     def theorem_holds(self, constant: float = 1.0) -> bool:
-        """Return whether the losses are strongly convex and S₀ is within `covariance_limit`, as Theorem 2.3 asks.
+        """Return whether the losses are strongly convex and `covariance` is within the limit of Theorem 2.3.
 
         Returns
         -------
@@ -92,9 +95,10 @@ def spectral_bounds(
     k: int = 2,
     sample_weight: Tensor | None = None,
 ) -> SpectralBounds:
-    """Measure S, S₀ and κ for the terms of `condition`, over the weights within `radius` of `center`.
+    """Measure how alike the losses of the terms of `condition` are, for coefficients within `radius` of `center`.
 
-    `x` is (N, n), `y` (N, d) and `z` (N,). `k` sets the terms among which the rows are duplicated.
+    `x` is (N, n), `y` (N, d) and `z` (N,). The paper copies each row once for every term of up to `k` literals that
+    holds on it, so `k` affects only `duplicated_share`.
 
     Returns
     -------
@@ -140,9 +144,10 @@ def list_regression_rows(
     delta: float = 0.1,
     constant: float = 0.5,
 ) -> int:
-    """Return the rows that Theorem 2.3 asks for: `constant` · σ² log(m/δ) / (βμ r_final²).
+    """Return the number of rows that Theorem 2.3 asks for: `constant` · σ² log(m/δ) / (βμ r_final²).
 
-    σ is `noise`, and m is the number of `terms`. The default constant is the one in the derivation of Lemma 1.2.
+    σ is `noise`, and m is the number of `terms`. Terms with under βμ of the rows are deleted, and δ is the chance of
+    failure. The default constant is the one in the derivation of Lemma 1.2.
 
     Returns
     -------
@@ -195,9 +200,11 @@ def sample_size(
     delta: float = 0.1,
     constant: float = 1.0,
 ) -> int:
-    """Return the rows that §3.3 asks for: `constant` · B⁶d³σ²L²t / (μγ³) · log(m^(t + 1)/δ).
+    """Return the number of rows that §3.3 asks for: `constant` · B⁶d³σ²L²t / (μγ³) · log(m^(t + 1)/δ).
 
-    B is `bound`, d is `dim`, σ is `noise` and L is `lipschitz`. The condition has t = `n_terms` of the m `terms`.
+    B is `bound`, the limit on the size of the data and the coefficients. d is `dim`, σ is `noise`, and L is
+    `lipschitz`, the loss's Lipschitz constant. The condition has t = `n_terms` of the m `terms`. γ is the accuracy that
+    is asked for, and δ the chance of failure.
 
     Returns
     -------

@@ -64,8 +64,9 @@ def _fit_and_report(
 ) -> None:
     """Read the table, fit an estimator, and write the outputs.
 
-    `kinds` names a regressor and a classifier, and the target decides between them. Both take `settings`, and only the
-    regressor takes the settings `for_numbers`.
+    `kinds` holds the class names of a regressor and of a classifier, and the target decides between them. Both take the
+    keyword arguments `settings`. Only the regressor takes those in `for_numbers`, which with a target of labels raise a
+    ValueError.
     """
     check_outputs(_fit_outputs(arguments), [arguments.table])
     for_numbers = for_numbers | ({"scale": "log"} if arguments.log else {})
@@ -174,7 +175,7 @@ class TrainingRows:
             self.sample, self._is_first_pass = reservoir.sample(), False
 
     def _labels(self, arguments: Namespace) -> list[str]:
-        """Return the target's distinct labels in the first chunk, or an empty list if the target holds numbers."""
+        """Return the target's distinct class labels in the first chunk, or [] if the target is read as numbers."""
         if self.target in self.chosen["number"] or arguments.family not in (None, "binary", "multinomial"):
             return []
         is_text = self.target in self.chosen["text"] or arguments.family == "multinomial"
@@ -201,7 +202,11 @@ class TrainingRows:
         return [] if are_numbers and not (is_text or are_codes) else list(words if len(words) > 1 else found)
 
     def _orders(self, arguments: Namespace) -> dict[str, list[str]]:
-        """Return the levels of the monotonic categories in their order, as --order or else a Parquet file has them."""
+        """Return, by column name, the ordered levels of each categorical column with a monotonic constraint.
+
+        The order comes from --order, or else from a Parquet file's ordered categories. A column with neither is left
+        out.
+        """
         orders = {find_column(name, self.table, "--order"): levels for name, *levels in arguments.order}
         monotonic = {*self.chosen["increasing"], *self.chosen["decreasing"]}
         for name, levels in orders.items():
@@ -216,7 +221,11 @@ class TrainingRows:
         return orders
 
     def _used_names(self, where: str) -> list[str]:
-        """Return the names of the columns to read. Others are not parsed, so a stray cell in them does no harm."""
+        """Return the names of the columns to read. Others are not parsed, so a stray cell in them does no harm.
+
+        `where` is the text of the user's own condition, whose columns are read too. A notice tells of columns that are
+        left out for having no name.
+        """
         asked = {self.target, self.weight, self.group, self.time, self.exposure}
         asked.update(*(self.chosen[key] for key in ("condition_on", "regress_on", *_CONSTRAINTS)))
         if self.chosen["condition_on"] and self.chosen["regress_on"]:
@@ -244,7 +253,7 @@ class TrainingRows:
 
 
 def _in_order(cells: pd.Series, levels: list[str]) -> pd.Series:
-    """Return a column of categories as an ordered one with these levels, which must include all that occur."""
+    """Return the categorical column `cells` with the ordered categories `levels`. Any other raises a ValueError."""
     if unlisted := sorted(set(cells.dropna()) - set(levels)):
         raise ValueError(f"--order must list every category of {cells.name!r}, but lacks {listing(unlisted)}")
     return cells.cat.set_categories(levels, ordered=True)

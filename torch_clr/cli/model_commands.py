@@ -130,7 +130,11 @@ def _has_intervals(model: Model) -> bool:
 def _predictions(
     model: Model, frame: pd.DataFrame, exposure: str | None, level: float, predicts_outside: bool
 ) -> dict[str, Any]:
-    """Return the columns that `predict` adds to one chunk, under their names."""
+    """Return the columns that `predict` adds to the chunk `frame`, under their names.
+
+    `exposure` is the name of the exposure's column, and `level` is that of the prediction intervals. Unless
+    `predicts_outside`, a row that no rule covers gets NaN as its numeric prediction.
+    """
     rows = model.read(frame, exposure and frame[exposure])
     covered = rows.rule >= 0
     columns: dict[str, Any] = {}
@@ -189,7 +193,10 @@ def _kind_of_target(model: Model) -> TextKind:
 
 
 def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace) -> pd.DataFrame:
-    """Return the rows that have a target, or a random sample of them if there are more than --sample-rows."""
+    """Return the rows of `table` that have a `target`, or a random sample of them if there are more than --sample-rows.
+
+    The frame has the model's columns, the target, and any columns of weights, groups, times and exposures.
+    """
     extra: dict[str, TextKind] = {}
     roles: list[tuple[str, str | None, TextKind | None]] = [
         ("--group", arguments.group, "text"),
@@ -247,6 +254,7 @@ def explain(arguments: Namespace) -> None:
 
 
 def _find_row(frames: Iterable[pd.DataFrame], number: int) -> pd.DataFrame:
+    """Return the row with this `number`, counted from 1 across the `frames`, as a frame of one row."""
     rows = 0
     for frame in frames:
         rows += len(frame)
@@ -261,7 +269,10 @@ def _pieces(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 
 def _long_form(estimator: "RuleEstimator", frame: pd.DataFrame, label: Any) -> pd.DataFrame:
-    """Return the Shapley values with one line for each row and each column that the model reads."""
+    """Return the Shapley values of `frame` as a table with one line for each row and each column that the model reads.
+
+    With several classes, `label` is the class to explain, and None means each row's most probable class.
+    """
     model = estimator.model_
     explanation, needed = estimator.explain(frame, label=label), model.needed
     places = [explanation.names.index(name) for name in needed]

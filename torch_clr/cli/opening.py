@@ -39,7 +39,11 @@ _BARE_DATE = re.compile(r"%[dmy][-/.]%[dm][-/.]%[dyY]")
 
 @contextmanager
 def opened(arguments: Namespace, model: "Model | None" = None) -> Iterator[Table]:
-    """Open the command's table. A ValueError that is raised in the block gets the file's name as a prefix."""
+    """Open the table that the command's `arguments` name, and yield it as a `Table`.
+
+    With a `model`, the reading options of its training file are tried too. A ValueError that is raised in the block
+    gets the file's name as a prefix.
+    """
     given = {field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}
     if len(given["names"]) == 1:
         given["names"] = given["names"][0].split(",")
@@ -62,9 +66,10 @@ def opened(arguments: Namespace, model: "Model | None" = None) -> Iterator[Table
 
 
 def find_column(name: str, table: Table, role: str, taken: Collection[str] = ()) -> str:
-    """Return the table's own spelling of a column's name, ignoring letter case, or raise a ValueError.
+    """Return the table's own name for the column `name`, ignoring letter case, or raise a ValueError.
 
-    A column in `taken` matches only its exact name. `role` says in the error what the column is for.
+    A column in `taken` matches only its exact name. `role` says in the error what the column is for. A match in another
+    letter case is added to the table's remarks on how it was read.
     """
     others = [other for other in table.names if other not in taken]
     found = [other for other in others if other.casefold() == tidy(name).casefold()]
@@ -85,8 +90,9 @@ def model_chunks(
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """Return an iterator of pairs: a chunk's cells as in the file, and the frame of values that the model reads.
 
-    The frame also has the `extra` columns, and with `every` all of the model's that the table has, needed or not.
-    The first chunk is read at once, so that the table knows its decimal mark.
+    The frame has a column for each of the model's names. Those that the model does not need are left empty, unless
+    `every` is set and the table has them. `extra` maps further columns to the kind of value to read. The first chunk is
+    read at once, so that the table knows its decimal mark. After the last, a notice counts any missing cells.
     """
     sources = _sources(table, model, every)
     columns = [model.column(name) for name in sources]
@@ -119,9 +125,10 @@ def exposure_column(arguments: Namespace, model: "Model") -> str | None:
 
 
 def is_given(target: pd.Series, labels: Collection[object]) -> pd.Series:
-    """Return a mask of the rows that have a target.
+    """Return a mask of the cells of the column `target` that are not missing.
 
-    If the target holds `labels`, a marker such as NA counts as missing unless it is one of them.
+    `labels` are the column's known class labels, and are empty for numbers. With any labels, a text such as NA also
+    counts as missing, unless it is one of them.
     """
     if not labels:
         return target.notna()
@@ -130,7 +137,10 @@ def is_given(target: pd.Series, labels: Collection[object]) -> pd.Series:
 
 
 def tell_of_missing_targets(target: str, read: int, kept: int) -> None:
-    """Say how many of the rows that were read have no target, and raise a ValueError if none has one."""
+    """Give a notice if the column `target` is missing in some rows, and raise a ValueError if no row has it.
+
+    `read` counts all rows, and `kept` those with a target.
+    """
     if not kept:
         raise ValueError(f"the target {target!r} is missing in every row" if read else "there are no rows")
     if kept < read:
@@ -167,7 +177,11 @@ def _on_disk(source: str) -> Iterator[Path]:
 
 
 def _like_training(path: Path, given: ReadOptions, model: "Model", mentioned: list[str]) -> Table:
-    """Return the file as a table, read with the first options from `_attempts` that give the model's columns."""
+    """Open the file as a table for `model`, taking over as few of its training file's reading options as are needed.
+
+    `given` are the user's own options, and `mentioned` the texts of the command that may name a column. If no options
+    give the model's columns, the error of an early attempt is raised.
+    """
     try:
         trained = TypeAdapter(ReadOptions).validate_python(model.reading or {})
     except ValidationError as error:
@@ -194,9 +208,10 @@ def _like_training(path: Path, given: ReadOptions, model: "Model", mentioned: li
 
 
 def _attempts(given: ReadOptions, trained: ReadOptions, target: str) -> list[ReadOptions]:
-    """Return the reading options to try in turn: the user's own, then with more of the training file's layout.
+    """Return the reading options to try in turn: the user's own, `given`, then with more of the layout in `trained`.
 
-    A flag that the user gave holds in every attempt.
+    `trained` are the training file's options. A flag that the user gave holds in every attempt. The training file's
+    column names are also tried without `target`, which a file of new rows may lack.
     """
     # The order of day and month and the decimal mark only settle doubts, so that the file's own prevail.
     patterns = tuple(pattern for pattern in trained.date_format if not _BARE_DATE.fullmatch(pattern))
@@ -222,7 +237,11 @@ def _attempts(given: ReadOptions, trained: ReadOptions, target: str) -> list[Rea
 
 
 def _sources(table: Table, model: "Model", every: bool = False) -> dict[str, str]:
-    """Return the table's name for each column that the model reads. A model of an array matches them by position."""
+    """Return a mapping from the name of each column that the model needs to that column's name in `table`.
+
+    With `every`, it also has the model's other columns that the table has. A model that was fitted on an array matches
+    columns by position. A needed column that the table lacks raises a ValueError.
+    """
     present = {name.casefold() for name in table.names}
     optional = [column.name for column in model.columns if every and tidy(column.name).casefold() in present]
     if not model.named and len(table.names) == len(model.names) and set(table.names) != set(model.names):
@@ -233,9 +252,10 @@ def _sources(table: Table, model: "Model", every: bool = False) -> dict[str, str
 
 
 def _as_trained(values: pd.Series, column: "Column") -> pd.Series:
-    """Return a file's column in the form that it had in training.
+    """Return a file's `values` of the model's `column`, converted to match the training data.
 
-    A file gives times in UTC, and gives categories that were numbers as text.
+    Dates, which a file gives in UTC, lose their time zone if the training dates had none. Categories that were numbers
+    in training are matched by value, so that "1.0" becomes the level "1". Other columns are returned unchanged.
     """
     if column.kind == "date":
         return values.dt.tz_localize(None).dt.tz_localize("UTC" if column.zoned else None)

@@ -35,7 +35,10 @@ _LONGEST_HEADER = 1 << 22
 
 
 def table_kind(name: str, has_header: Callable[[list[str]], bool]) -> FileKind:
-    """Return a `FileKind`, which recognises the files of `write_table` whose column names pass `has_header`."""
+    """Return a `FileKind` called `name`, which matches a table file if `has_header` accepts its list of column names.
+
+    A file that holds an empty JSON array matches too.
+    """
 
     def matches(path: Path) -> bool:
         try:
@@ -76,12 +79,19 @@ def check_suffix(flag: str, name: str | None, suffixes: Sequence[str]) -> None:
 
 
 def check_table_output(out: str | None, as_json: bool) -> None:
-    """Raise a ValueError if the name given to --out is not that of a format in which tables are written."""
+    """Raise a ValueError unless the file name `out`, given to --out, ends in a suffix that suits a table.
+
+    With `as_json`, the flag --json, the suffix must be .json. Otherwise it may be .csv, .tsv, .txt, .parquet or .json.
+    An `out` of None means standard output, and always passes.
+    """
     check_suffix("--out", out, (".json",) if as_json else (".csv", ".tsv", ".txt", ".parquet", ".json"))
 
 
 def fresh_names(wanted: list[str], taken: Iterable[str]) -> list[str]:
-    """Return names for new columns: the `wanted` ones or, with a warning if any is `taken`, all with one suffix."""
+    """Return names for new columns that differ, in any letter case, from the existing names `taken`.
+
+    They are the `wanted` names or, with a notice if any of those is taken, all of them with one suffix such as "_2".
+    """
     folded = {name.casefold() for name in taken}
     choices = chain([wanted], ([f"{name}_{number}" for name in wanted] for number in count(2)))
     names = next(names for names in choices if folded.isdisjoint(map(str.casefold, names)))
@@ -103,7 +113,12 @@ def write_table(
     sep: str = ",",
     decimal: str = ".",
 ) -> None:
-    """Write one chunk or more to the file `out`, in the format that its name says, or to standard output."""
+    """Write one chunk of rows or more as a table to the file `out`, or for None to standard output.
+
+    The file's suffix decides the format. Standard output gets CSV, or JSON with `as_json`. `sep` and `decimal` are the
+    separator and the decimal mark of text, but a .tsv file always has tabs and a .csv file never. An existing file is
+    replaced only if it is of this `kind`.
+    """
     # The first chunk shows most bad input, and by then nothing has been printed.
     chunks = chain([next(chunks)], chunks)
     suffix = Path(out or "").suffix.lower()
@@ -149,7 +164,11 @@ def _lines(table: pa.Table, sep: str) -> str:
 
 
 def _cell_texts(cells: pd.Series, decimal: str) -> pa.Array:
-    """Return a column as the text that `DataFrame.to_csv` would write, several times as fast."""
+    """Return a column's `cells` as an Arrow array of the texts to write to a CSV file, with this `decimal` mark.
+
+    Numbers look as in `DataFrame.to_csv`, which is several times slower. Text that a spreadsheet would run as a formula
+    gets a leading apostrophe.
+    """
     if cells.dtype.kind == "b":
         return pc.if_else(pa.array(cells), "True", "False")
     if cells.dtype.kind in "iu":
@@ -194,7 +213,10 @@ def _write_parquet(chunks: Iterator[pd.DataFrame], path: Path) -> None:
 
 
 def _distinct_columns(chunk: pd.DataFrame) -> pd.DataFrame:
-    """Return the chunk with only the first column of each name. Separators at the ends of lines leave repeats."""
+    """Return the chunk with only the first column of each name.
+
+    Names repeat if a file's lines end in several separators, each of which makes a column without a name.
+    """
     return chunk.loc[:, ~chunk.columns.duplicated()]
 
 

@@ -162,7 +162,10 @@ def _add_slicing(parser: argparse.ArgumentParser, mu: float, lowest: str) -> Non
 
 
 def _add_columns(parser: argparse.ArgumentParser, *more: tuple[str, str]) -> argparse._ActionsContainer:
-    """Add and return the group of flags that give columns a role. `more` has further flags that list columns."""
+    """Add and return the group of flags that give columns a role.
+
+    `more` holds pairs of a flag and its help, for further flags that take a list of columns.
+    """
     columns = parser.add_argument_group("columns")
     for flag, text in [
         ("--condition-on", "the columns that a condition may use (default: all)"),
@@ -308,7 +311,7 @@ def _proportion(text: str) -> float:
 
 
 def _chance(text: str) -> float | str:
-    """Parse a chance, or else return the text as the name of a column."""
+    """Parse a probability, which must be above 0 and below 1. Text that is no number is returned as a column name."""
     try:
         return _proportion(text)
     except ValueError:

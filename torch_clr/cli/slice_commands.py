@@ -59,10 +59,11 @@ def effect(arguments: Namespace) -> None:
 
 @contextmanager
 def _rows(arguments: Namespace, needed: dict[str, str]) -> Iterator[tuple[pd.DataFrame, list[str], dict[str, Any]]]:
-    """Yield the table's rows, its own names for the `needed` columns, and the settings that both commands have.
+    """Open the command's table, and yield its rows as a frame, a list of column names, and keywords for the search.
 
-    `needed` maps flags to columns, and a row that lacks one of those cells or its group is left out. The settings
-    have the columns of the weights and of the groups by name.
+    `needed` maps flags to the columns that the user named, and the list has the table's own names for those. A row that
+    lacks one of those cells or its group is left out, and a long table is sampled. The keywords are those that
+    `find_slice` and `find_effect` share, but "sample_weight" and "groups" hold column names.
     """
     check_outputs({"--report": (arguments.report, REPORT_FILE)}, [arguments.table])
     with opened(arguments) as table:
@@ -84,7 +85,10 @@ def _rows(arguments: Namespace, needed: dict[str, str]) -> Iterator[tuple[pd.Dat
 
 
 def _kinds(table: Table, arguments: Namespace, flags: dict[str, str]) -> dict[str, TextKind]:
-    """Return how to read each column that is used, given the flag of each column that one names."""
+    """Return, by column name, the kind of value to read from each column that is used.
+
+    `flags` maps each column that the command line names to the flag that names it, such as "--weight".
+    """
     names = [name for name in table.names if flags.get(name) != "--ignore" and (name in flags or not is_unnamed(name))]
     forced: dict[str, TextKind] = {find_column(name, table, "--text"): "text" for name in arguments.text}
     forced |= {find_column(name, table, "--number"): "number" for name in arguments.number}
@@ -97,7 +101,11 @@ def _kinds(table: Table, arguments: Namespace, flags: dict[str, str]) -> dict[st
 
 
 def _sample(table: Table, kinds: dict[str, TextKind], needed: list[str], arguments: Namespace) -> pd.DataFrame:
-    """Return the rows that have all the `needed` cells, or a sample of them if the table is long."""
+    """Return the rows that have a value in all the columns `needed`, or a sample of them if they exceed --sample-rows.
+
+    `kinds` gives the columns to read, and how. A notice tells of rows that are left out, and a ValueError is raised if
+    none remains.
+    """
     reservoir = Reservoir[pd.DataFrame](arguments.sample_rows, arguments.seed, pd.DataFrame.take, pd.concat)
     read = kept = 0
     for _, values in table.chunks(kinds):
@@ -117,7 +125,10 @@ def _sample(table: Table, kinds: dict[str, TextKind], needed: list[str], argumen
 
 
 def _publish(arguments: Namespace, text: str, finding: "Finding", figures: dict[str, Any]) -> None:
-    """Write the report, if one is asked for, and then print the `text`, or the finding as JSON."""
+    """Write the `finding` as a report, if one is asked for. Then print `text`, or with --json the finding as JSON.
+
+    `figures` holds further entries for the JSON.
+    """
     if arguments.report:
         from torch_clr.tabular.present.html_writer import as_page
 

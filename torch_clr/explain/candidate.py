@@ -37,7 +37,7 @@ def candidate_shapley(
     baseline_x, baseline_y : (M, n), (M, d)
         The background set, which may be one row.
     otherwise : (d,), optional
-        The weights outside the condition. By default the model is zero there.
+        The coefficients for the rows outside the condition. By default the model is zero there.
     names : sequence of str, optional
         The n + d names. By default the columns' own, or x0, x1, ..., and then y0, y1, ...
 

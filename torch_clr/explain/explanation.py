@@ -89,9 +89,9 @@ class RuleExplanation(Explanation[Array]):
     Attributes
     ----------
     through_condition : (..., d)
-        What a column does by changing which linear model applies.
+        The part of a column's value that comes from changing which equation applies.
     through_coefficients : (..., d)
-        What it does as a predictor of the model that applies.
+        The part that comes from the column as a predictor in the equation that applies.
     """
 
     through_condition: Array
@@ -106,7 +106,7 @@ def highest(first: RuleExplanation[np.ndarray], second: RuleExplanation[np.ndarr
 
 
 def column_names(names: Any, columns: int) -> tuple[str, ...]:
-    """Return the given names as text, or x0, x1 and so on."""
+    """Return `names` as strings, or x0, x1 and so on for None. Other than `columns` names raise a ValueError."""
     if names is None:
         return tuple(f"x{column}" for column in range(columns))
     if len(names) != columns:
@@ -115,6 +115,7 @@ def column_names(names: Any, columns: int) -> tuple[str, ...]:
 
 
 def _in_order(data: Any, names: tuple[str, ...]) -> np.ndarray:
+    """Return `data` as an array with its columns in the order of `names`. A missing column raises a ValueError."""
     cells = _to_numpy(data)
     labels = getattr(data, "columns", data.keys() if hasattr(data, "keys") else names)
     places = {str(label): place for place, label in enumerate(labels)}

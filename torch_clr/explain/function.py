@@ -45,7 +45,7 @@ def shapley(
     batch_size: int = 4096,
     names: Sequence[str] | None = None,
 ) -> Explanation[Any]:
-    """Divide f(x) - f(baseline) among the columns of `x`.
+    """Compute Shapley values, which divide f(x) - f(baseline) among the columns of `x`.
 
     Parameters
     ----------
@@ -108,6 +108,10 @@ def shapley(
 
 
 def _checked_budget(method: str, budget: int | None, d: int) -> int:
+    """Return the number of calls for each row: `budget` or its default, cut to the most that `method` can use.
+
+    A budget that is too small or too large for the method on `d` columns raises a ValueError.
+    """
     if method == "exact" and d > MAX_EXACT_COLUMNS:
         raise ValueError(f"method='exact' takes at most {MAX_EXACT_COLUMNS} columns, got {d}; use method='leverage'")
     least = _METHODS[method][1](d)
@@ -125,9 +129,10 @@ def _checked_budget(method: str, budget: int | None, d: int) -> int:
 
 
 def _play(game: Game, rows: Tensor, method: str, budget: int, seed: int) -> tuple[Tensor, Tensor, Tensor, int]:
-    """Estimate the Shapley values of n rows.
+    """Estimate the Shapley values of the (n, d) `rows`, with at most `budget` coalitions for each row.
 
-    Returns the (n, d) values and variances, v(∅) and v([d]) as (n, 2), and the most calls that a row took.
+    Returns the (n, d) values, their (n, d) variances, the (n, 2) predictions at the baseline and at the row, and the
+    most coalitions that any row took.
     """
     players = game.players(rows)
     counts = players.sum(1)

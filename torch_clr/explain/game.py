@@ -14,7 +14,11 @@ from torch_clr.explain.explanation import Array
 
 @dataclass(frozen=True)
 class Game:
-    """A function, and the (m, d) baselines whose cells stand in for the columns outside a coalition."""
+    """The function to explain, with the (m, d) `background` rows whose cells replace the columns outside a coalition.
+
+    The function is given at most `batch_size` rows at once, as a NumPy array if `takes_numpy` and otherwise as a
+    tensor.
+    """
 
     function: Callable[[Any], Any]
     background: Tensor
@@ -33,9 +37,10 @@ class Game:
         return ((rows != first) | (self.background != first).any(0)).numpy(force=True)
 
     def worth(self, rows: Tensor, coalitions: Tensor, seats: Tensor) -> Tensor:
-        """Return the (n, k) float64 values v(S) of k coalitions for n rows: the function's mean over the baselines.
+        """Return the (n, k) float64 values of k coalitions for the (n, d) `rows`.
 
-        `coalitions` is a (k, players) mask, and `seats` (n, d) gives the index of the player for each cell of `rows`.
+        A value is the function's mean over the background, where the row keeps only the coalition's cells. `coalitions`
+        is a (k, players) mask, and `seats` (n, d) gives the column of that mask that governs each cell of `rows`.
         """
         baselines = min(self.background.shape[0], self.batch_size)
         sets = min(coalitions.shape[0], self.batch_size // baselines)
@@ -79,7 +84,7 @@ def read_inputs(x: Any, baseline: Any) -> tuple[Tensor, Tensor]:
 
 
 def labels(table: Any) -> list[Any] | None:
-    """Return the column names of a data frame, or of one of its rows."""
+    """Return the column names of a data frame, or of one of its rows. Anything without names gives None."""
     if hasattr(table, "axes"):
         return list(table.axes[-1])
     return list(table.columns) if hasattr(table, "columns") else None

@@ -17,9 +17,10 @@ class Plan(NamedTuple):
     Attributes
     ----------
     coalitions : (k, d) bool
-        The sets S to evaluate, besides the empty and the full one.
+        The sets of players to evaluate, besides the empty and the full one.
     estimate
-        Maps v(S) - v(∅), (n, k), and v([d]) - v(∅), (n, 1), to the values and their variances, both (n, d).
+        Takes the gains over the empty coalition, for n rows: of these coalitions (n, k), and of the full one (n, 1).
+        Returns the Shapley values and their variances, both (n, d).
     """
 
     coalitions: np.ndarray
@@ -27,14 +28,18 @@ class Plan(NamedTuple):
 
 
 def linear(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """Return the plan for a linear function: φ_i = w_i (x_i - b_i), the gain when column i alone changes."""
+    """Return the plan for a linear function, in which a column's Shapley value is the gain from that column alone.
+
+    `calls` and `rng` are not used.
+    """
     return Plan(np.eye(d, dtype=bool), lambda gains, total: (gains, torch.zeros_like(gains)))
 
 
 def exact(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """Return the plan that evaluates every coalition S once, for any d.
+    """Return the plan that evaluates every coalition of the `d` players once. `calls` and `rng` are not used.
 
-    By the definition, v(S) counts μ_{|S|-1} times for the members of S, and -μ_{|S|} times for the others.
+    With the Shapley weights μ_s = 1 / (d C(d - 1, s)), a coalition of size s counts μ_{s-1} times for its members, and
+    -μ_s times for the other players.
     """
     codes = np.arange(1, 2**d - 1, dtype="<u4")
     coalitions = np.unpackbits(codes[:, None].view(np.uint8), axis=1, count=d, bitorder="little").view(bool)
@@ -50,9 +55,10 @@ def exact(d: int, calls: int, rng: np.random.Generator) -> Plan:
 
 
 def monte_carlo(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """Return the plan that averages v(S ∪ i) - v(S) over sets S that are sampled with probability μ_S.
+    """Return the plan that averages each player's gain on joining those before it, over random orders of the players.
 
-    The players before i in a random order are such a set. So one order gives every player a sample, for d - 1 calls.
+    One order gives all `d` players a sample, and takes d - 1 of the `calls`. With only one order the variances are
+    infinite.
     """
     orders = calls // (d - 1)
     places = rng.permuted(np.tile(np.arange(d), (orders, 1)), axis=1)
@@ -69,7 +75,7 @@ def monte_carlo(d: int, calls: int, rng: np.random.Generator) -> Plan:
 
 
 def sample_reuse(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """Return the plan that samples the terms of the exact sum, so that every call informs every player."""
+    """Return the plan that samples `calls` coalitions from the exact Shapley sum, and uses each for every player."""
     # These chances minimise the variance for gains of equal size.
     chances = (np.arange(1, d) * np.arange(d - 1, 0, -1)) ** -0.5
     chances /= chances.sum()

@@ -60,6 +60,10 @@ class Balancer:
         return np.concatenate(chosen)
 
     def _pick(self, signs: np.ndarray, count: int, weight: float, unseen: float) -> list[int]:
+        """Return the indices of `count` candidates, picked greedily to cancel the sample's error, and add them to it.
+
+        `signs` (candidates, d) holds coalitions of one size as ±1. `weight` and `unseen` are as in `choose`.
+        """
         if len(self._weights) >= _BLOCK:
             self._signs, self._weights = self._signs[:0], self._weights[:0]
         earlier = len(self._weights)
@@ -124,10 +128,11 @@ class _Design(NamedTuple):
 
 
 def leverage(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """Return the plan that samples by leverage score, 1 / C(d, |S|), and balances the sample.
+    """Return the plan for the Shapley regression on `d` players, with coalitions that are sampled by leverage score.
 
-    Every size of coalition gets an equal share of the `calls`. A balanced sample is slow to find, and stays balanced
-    when the players are permuted. So there is one for each `d` and `calls`, and `rng` only permutes the players.
+    So every size of coalition gets an equal share of the `calls`. The sample is also balanced, so that the errors from
+    three-way interactions cancel. Such a sample is slow to find, so there is one for each `d` and `calls`, and `rng`
+    only permutes the players.
     """
     if calls * d <= _MAX_KEPT_CELLS:
         design = _kept_design(d, calls // 2, candidates=6)
@@ -137,12 +142,14 @@ def leverage(d: int, calls: int, rng: np.random.Generator) -> Plan:
 
 
 def regression(d: int, calls: int, rng: np.random.Generator) -> Plan:
-    """Return the plan that samples by the regression's own weights w_S, as Kernel SHAP does."""
+    """Return the plan for the Shapley regression that samples coalitions by their kernel weights, as in Kernel SHAP."""
     sizes = np.arange(1, d // 2 + 1)
     return _plan(_design(d, calls // 2, rng, 1 / (sizes * (d - sizes)), candidates=1), places=np.arange(d))
 
 
 def _plan(design: _Design, places: np.ndarray) -> Plan:
+    """Return the plan of a solved regression `design`, in which player i takes the design's column `places[i]`."""
+
     def estimate(gains: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
         even_split, matrix, solution, spread, unknown = (on_device(part, gains) for part in design[1:])
         own, complement = gains.chunk(2, dim=1)
@@ -163,6 +170,11 @@ _kept_design = lru_cache(maxsize=16)(_balanced_design)
 
 
 def _design(d: int, pairs: int, rng: np.random.Generator, size_shares: np.ndarray, candidates: int) -> _Design:
+    """Sample `pairs` pairs of a coalition and its complement, and solve the Shapley regression on them in advance.
+
+    The arguments are those of `_draw`. A sample that does not determine all `d` values is drawn again, and a ValueError
+    is raised if that keeps happening.
+    """
     for _ in range(_MAX_DRAWS):
         sets, weights, unseen, variance_ratio = _draw(d, pairs, rng, size_shares, candidates)
         shares = sets.mean(1)
@@ -192,7 +204,9 @@ def _draw(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
     """Sample `pairs` pairs of a coalition and its complement, without replacement, and keep the smaller of each.
 
-    Returns the sets, their weights w_S / p_S, their chances 1 - p_S of being left out, and `Balancer.variance_ratio`.
+    `size_shares` gives the relative share of the sample for each size from 1 to d // 2. The sample is balanced by
+    choosing from `candidates` times as many sets. Returns the (pairs, d) mask of the sets, each set's weight in the
+    regression, the share of the sets of its size that were left out, and `Balancer.variance_ratio`.
     """
     sizes = range(1, d // 2 + 1)
     # Both sets of a pair of the middle size have that size, so there are half as many such pairs.
@@ -227,7 +241,10 @@ def _allot(pairs: int, shares: np.ndarray, populations: list[int]) -> list[int]:
 
 
 def _distinct_sets(d: int, size: int, count: int, population: int, rng: np.random.Generator) -> np.ndarray:
-    """Return (count, d) random sets of one size, no two of them equal or complementary."""
+    """Return a (count, d) mask of random coalitions of `size` players, no two of them equal or complementary.
+
+    `population` is the number of such coalitions that exist.
+    """
     if population <= 2 * count:
         # In this order the sets with player 0 come first, and at the middle size they are one of each pair.
         members = np.array(list(itertools.islice(itertools.combinations(range(d), size), population)))

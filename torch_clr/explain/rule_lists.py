@@ -30,7 +30,10 @@ _ROW_CHUNK_CELLS = 2**22
 
 
 class Cubes(NamedTuple):
-    """L sets of coalitions, each of which fixes some of the c columns, and is added or subtracted by its sign."""
+    """L cubes. A cube is the set of all coalitions that contain certain of the c columns and lack certain others.
+
+    Each cube is added to a sum or subtracted from it, by its `sign`.
+    """
 
     pair: Tensor  # (L,) the pair of a row and a baseline to which each cube belongs
     sides: Tensor  # (L, c) int8: 1 for a column in the coalition, -1 for one out of it, 0 for a free one
@@ -41,11 +44,12 @@ class Cubes(NamedTuple):
 
 
 def first_term_cubes(needs: Tensor, possible: Tensor) -> Iterator[tuple[int, Cubes]]:
-    """Yield (term's index, `Cubes`): the coalitions on which that term is the first to hold, in bounded chunks.
+    """Yield a term's index with the `Cubes` of coalitions on which that term is the first to hold, in bounded chunks.
 
-    The index t stands for no term. `needs` (t, pairs, c) gives each term as `Cubes.sides`, for each pair of a row and a
-    baseline. `possible` (t, pairs) says whether the term holds on any coalition. More than `MAX_CUBES` cubes for one
-    pair raise a ValueError.
+    For each pair of a row and a baseline, `needs` (t, pairs, c) has 1 for a column that a term needs in the coalition,
+    -1 for one that it needs left out, and otherwise 0. `possible` (t, pairs) says whether the term holds on any
+    coalition. The index t, one past the last term, stands for no term. More than `MAX_CUBES` cubes for one pair raise a
+    ValueError.
     """
     terms, pairs, columns = needs.shape
     # Disjoint cubes number at most 2^c. Inclusion-exclusion at most doubles them with each term.
@@ -77,9 +81,10 @@ def first_term_cubes(needs: Tensor, possible: Tensor) -> Iterator[tuple[int, Cub
 
 
 def _carve(cubes: Cubes, extra: Tensor) -> Cubes:
-    """Return disjoint cubes that make up `cubes` without the coalitions that also meet the (L, c) sides `extra`.
+    """Return disjoint cubes that make up `cubes` without the coalitions that also meet all the demands in `extra`.
 
-    There is one cube for each of those sides, in which that side is the first to fail.
+    `extra` (L, c) has 1 for a column that must be in the coalition, -1 for one that must be out, and otherwise 0. There
+    is one new cube for each demand, in which that demand is the first to fail.
     """
     parent, failing = extra.nonzero(as_tuple=True)
     order = torch.arange(extra.shape[-1], device=extra.device)
@@ -104,7 +109,7 @@ def _join(*groups: Cubes) -> Cubes:
 
 
 class RuleRows(NamedTuple):
-    """What n rows contribute to the terms and the equations of a list of R rules with t terms in all.
+    """What each of d columns contributes, on n rows, to the terms and equations of R rules with t terms in all.
 
     Attributes
     ----------
@@ -181,6 +186,10 @@ def _merge_alike(background: RuleRows) -> tuple[RuleRows, Tensor]:
 
 
 def _predict(rows: RuleRows, models: list[int], offsets: Tensor) -> Tensor:
+    """Return the (n,) predictions of `rows`, each by the equation of the first term that holds.
+
+    `models` gives the index of each term's equation, and last that of the global fit. `offsets` are their intercepts.
+    """
     model = torch.tensor(models, device=offsets.device)[first_rule(rows.satisfied.all(-1).mT)]
     return (offsets + rows.contributions.sum(-1)).gather(1, model[:, None])[:, 0]
 
@@ -190,7 +199,8 @@ def _two_parts(
 ) -> tuple[Tensor, Tensor]:
     """Return the (n, d) Shapley values that come through the conditions, and those through the coefficients.
 
-    `gates` are the columns that the terms read.
+    `weights` are the shares of the `baselines`, and `gates` the indices of the columns that the terms read. `models`
+    gives the index of each term's equation, and last that of the global fit. `offsets` are the equations' intercepts.
     """
     (n, n_models, d), m = rows.contributions.shape, len(weights)
     if n == 0:
@@ -224,10 +234,14 @@ def _two_parts(
 
 
 def _cube_values(sides: Tensor, weight: Tensor, start: Tensor, change: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-    """Return both parts of the Shapley values of L cubes, (L, 2, c), and a free column's share of its step, (L,).
+    """Return the Shapley values of L games, each a linear function on one cube of coalitions and zero elsewhere.
 
-    The linear function is `start` at the baseline and `start + change` at the row. `steps` are the c columns' parts of
-    that change. A column that switches the model takes half of its own step on each side of the switch.
+    `sides` (L, c) are the cubes, as in `Cubes`, and `weight` multiplies each game. The linear function is `start` at
+    the baseline and `start + change` at the row, and `steps` (L, c) are the c columns' parts of that change. A column
+    that switches the equation takes half of its own step on each side of the switch.
+
+    Returns the (L, 2, c) values through the condition and through the coefficients, and the (L,) share of its own step
+    that a column earns if the cube does not fix it.
     """
     present, absent = (sides > 0).double(), (sides < 0).double()
     p, q = present.sum(-1), absent.sum(-1)
@@ -253,8 +267,9 @@ def rule_model_shapley(
 ) -> RuleExplanation[Tensor]:
     """Return the exact Shapley values of the `model` at `rows` against `background`, each a pair `(x, y)`.
 
-    `players` gives the player, among the `names`, of each column of `x` and of `y`. Further columns of `y` belong to
-    no player, and must be ones. `weights` stand in for the model's own, so that gradients can reach them.
+    `players` is a pair of lists, for `x` and for `y`, of the index in `names` that each column is credited to. Further
+    columns of `y` belong to no player, and must be ones. The coefficients `weights` replace the model's own, so that
+    gradients can reach them.
     """
     weights = model.weights if weights is None else weights
     conditions, (of_x, of_y) = model.conditions, players

@@ -65,7 +65,7 @@ torch.export.register_dataclass(LayerOutput, serialized_type_name="torch_clr.Lay
 
 @public("torch_clr")
 class ConditionalLinear(ResizableModule):
-    """A head that keeps a condition on `x`, and a linear equation in the features for the rows where it holds.
+    """A last layer that keeps a condition on `x`, and a linear equation in the features for the rows that it covers.
 
     Like `BatchNorm`, it learns from the batches that it sees in training mode, and is fixed in eval mode. It has no
     parameters: the equation is solved from running loss matrices, and the condition is searched for among recent rows.
@@ -75,7 +75,7 @@ class ConditionalLinear(ResizableModule):
     columns : Columns, int or None
         The real columns of `x`. For Boolean `x`, its number of attributes, or None to leave that to the first batch.
     in_features : int
-        The intercept is added to these.
+        The number of features. The layer adds an intercept.
     mu : float
         The share of the rows to cover.
     out_features : int, optional
@@ -88,7 +88,7 @@ class ConditionalLinear(ResizableModule):
     equation : LeastSquares, Ridge or Sparse, optional
         By default `Ridge()`.
     condition : Condition, Disjunction or str, optional
-        The one to begin with. By default every row is covered until the first search.
+        The condition to begin with. By default every row is covered until the first search.
     warmup, search_every : int
         The training calls before the first search, and between searches: by default 400 on real columns, whose
         search costs more, and 100 for Boolean `x` or with a `width`. With `search_every=None`, only `search()`
@@ -97,14 +97,15 @@ class ConditionalLinear(ResizableModule):
         A new condition must lower the error by this share, and by more than chance would, unless the old one has lost
         its coverage.
     memory : int
-        The rows kept for the search.
+        The number of recent rows that are kept for the search.
     store_rows : bool
         Whether the `state_dict` and a pickle hold those training rows, so that a resumed run always continues bit for
         bit. A layer that resumes without the rows puts off its searches until new rows have replaced them.
     momentum : float
         The share of the running loss matrices that a batch replaces. A small batch replaces less.
     outside : float
-        The weight in the loss of a second fit, on all rows. It keeps their features fit to be judged by a search.
+        The weight in the loss of a second fit, on all rows. It trains the features of the uncovered rows too, so that a
+        search can judge those rows.
     spread : float
         The strength of the penalty on directions in which the features have a variance under 0.01.
     process_group : ProcessGroup or False, optional
@@ -326,7 +327,7 @@ class ConditionalLinear(ResizableModule):
         __call__ = forward
 
     def search(self) -> bool:
-        """Search the remembered rows now. A clearly better condition replaces the one in use, and is refitted.
+        """Search the remembered rows now. If a clearly better condition is found, adopt it and refit the equation.
 
         Returns
         -------
@@ -397,9 +398,11 @@ class ConditionalLinear(ResizableModule):
         return LayerOutput(prediction, covered.view(shape), loss.to(_loss_dtype(features)))
 
     def _learn(self, own: Batch, fingerprint: Tensor, has_exposure: bool) -> tuple[Step, Tensor | None]:
-        """Update the state from a batch, after a search if one is due.
+        """Update the layer's state from this rank's batch `own` and those of other ranks, after a search if one is due.
 
-        Returns the `Step` that the output depends on, and the covered rows if those are known already.
+        `fingerprint` identifies the batch, so that a backward pass can repeat the call. A batch with features that are
+        not finite teaches nothing, and gives a warning. Returns the `Step` that the output depends on, and the (N,)
+        mask of the covered rows of `own`, or None if that mask was not computed.
         """
         fitter, batch, covered = self._fitter, self._pooled(own), None
         flags = [batch.looks_sound(self.family), self.memory.is_refilling, self.memory.overdue]
@@ -487,7 +490,7 @@ class ConditionalLinear(ResizableModule):
         return values[..., 0] if self.out_features is None else values
 
     def _suited(self, given: Condition | Disjunction | str) -> Condition:
-        """Return a condition in any form, bound to the layer's columns. One that does not suit raises a ValueError."""
+        """Return `given` as a `Condition` on the layer's columns, or raise a ValueError if it does not suit them."""
         if isinstance(given, Condition) and any(given.terms) and (given.columns is None) != (self.columns is None):
             raise ValueError(f"condition must be on {'real columns' if self.columns else 'Boolean x'}, got {given}")
         try:
@@ -501,6 +504,7 @@ class ConditionalLinear(ResizableModule):
         return Condition(condition.terms, self.columns)
 
     def _group(self) -> "dist.ProcessGroup | None":
+        """Return the process group whose ranks pool their batches, or None if this process works alone."""
         if isinstance(self.process_group, bool | None):
             shared = self.process_group is not False and dist.is_available() and dist.is_initialized()
             return dist.group.WORLD if shared else None

@@ -20,7 +20,9 @@ _MAX_STEPS = 40
 
 
 class Batch:
-    """Training rows as one matrix of `cells`, `[z, features, weight, offset, x]`, and views of its parts.
+    """Training rows as one matrix `cells`, with the columns `[z, features, weight, offset, x]`, and views of its parts.
+
+    The constructor takes the numbers of columns of `z` and of the features, `targets` and `dim`.
 
     Attributes
     ----------
@@ -56,7 +58,7 @@ class Batch:
 
 
 def cells_of_all_ranks(cells: Tensor, steps: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, bool]:
-    """Return the rows of all ranks, in the ranks' order, and whether all of them have taken as many `steps`."""
+    """Gather every rank's rows, `cells`. Return them joined in order, and whether all ranks' `steps` agree."""
     reports = [steps.new_zeros(2) for _ in range(dist.get_world_size(group))]
     dist.all_gather(reports, pad(steps[None], (1, 0), value=len(cells)), group)
     sizes, counts = torch.stack(reports, 1).tolist()
@@ -67,7 +69,10 @@ def cells_of_all_ranks(cells: Tensor, steps: Tensor, group: "dist.ProcessGroup")
 
 @dataclass(frozen=True, eq=False)
 class Fitter:
-    """Fits K equations at once on the same N rows. Their coefficients are (K, d + 1, T), with the intercepts last."""
+    """Fits K equations at once on the same N rows, with different row weights and T outputs each.
+
+    Their coefficients are (K, d + 1, T), with the intercepts last.
+    """
 
     equation: LeastSquares
     family: Family
@@ -87,10 +92,11 @@ class Fitter:
         return self.family.deviance(linear, z).mean(-1)
 
     def working(self, linear: Tensor, rows: Batch) -> tuple[Tensor, Tensor]:
-        """Return the (K, T, N) working response, less the offset, and the weights of an IRLS step from `linear`.
+        """Return the working response, less the offset, and the weights of one IRLS step, both (K, T, N).
 
-        A row that is far off gets more curvature and a shorter move. Their product, the row's slope, stays as it is,
-        so the steps end at the same fit.
+        `linear` holds the (K, N, T) linear predictors to step from. Where a row's response would move very far, its
+        weight is raised and its move shortened. The row's gradient, their product, stays the same, so the steps end at
+        the same fit.
         """
         response, curvature = self.family.working(linear, rows.z[:, 0] if self.family.has_classes else rows.z)
         slope = (response - linear) * curvature

@@ -54,9 +54,9 @@ def make_searcher(
 
 @dataclass(frozen=True, eq=False)
 class Revision:
-    """One search for a better condition on the `rows`, which judges each condition by its own leave-one-out error.
+    """One search among the layer's remembered `rows` for a better condition on a share `mu` of them.
 
-    IRLS begins at the coefficients `start`.
+    Each condition is judged by the leave-one-out error of its own equation. IRLS begins at the coefficients `start`.
     """
 
     searcher: ConditionalLinearRegression
@@ -71,10 +71,14 @@ class Revision:
 
     @property
     def weight(self) -> Tensor:
+        """The rows' (N,) sample weights, scaled so that the positive ones have a mean of 1."""
         return self.rows.weight / self.rows.weight[self.rows.weight > 0].mean()
 
     def better_than(self, held: Condition, min_gain: float) -> Condition | None:
-        """Return a condition that should replace `held`, or None if the search finds none."""
+        """Return a condition that should replace the one in use, `held`, or None if the search finds none.
+
+        `min_gain` is the share by which the error must fall, unless `held` has lost its coverage or is always true.
+        """
         if not self.rows.weight.any():
             return None
         proposed = [with_margin(each, self.x, self.weight, self.mu) for each in self._proposals(held)]
@@ -88,10 +92,10 @@ class Revision:
         return conditions[best] if replaces else None
 
     def _proposals(self, held: Condition) -> Iterator[Condition]:
-        """Yield candidate conditions. The first comes from the module's search, if that supports the family.
+        """Yield candidates to replace the condition `held`. The first comes from `searcher`, if it supports the family.
 
-        That search handles one output. For several outputs or other families, fitting then alternates with covering the
-        rows of least cost.
+        That search handles one output. For several outputs or other families, further candidates come from alternating
+        a fit with a cover of the rows of least cost.
         """
         family, searcher, x, weight, rows = self.fitter.family, self.searcher, self.x, self.weight, self.rows
         if family.is_quadratic or searcher.family == family:
@@ -113,9 +117,10 @@ class Revision:
                 return
 
     def _worst_direction(self, y: Tensor, z: Tensor, mass: Tensor) -> Tensor:
-        """Return the (N,) combination of the outputs with the largest residual variance on the weighted rows.
+        """Return the (N,) values of the linear combination of the outputs `z` that the predictors `y` fit worst.
 
-        Wherever all outputs are linear in the features, so is this combination.
+        Worst means with the largest residual variance, under the row weights `mass`. Wherever all outputs are linear in
+        the predictors, so is this combination.
         """
         if z.shape[1] == 1:
             return z[:, 0]
@@ -156,10 +161,11 @@ class Revision:
 
 
 def with_margin(condition: Condition, x: Tensor, weight: Tensor, mu: float) -> Condition:
-    """Return the condition with its thresholds tightened by the widest margin that still covers the share `mu`.
+    """Return the condition with its thresholds tightened a little, as long as it still covers the share `mu` of `x`.
 
-    A few thousand rows place the edge of a segment only to within a few rows, and each new row that it lets in by
-    mistake can cost as much as hundreds of the segment's own.
+    The widest of a few fixed margins is taken. If none keeps the coverage, or `x` is Boolean, the condition is returned
+    unchanged. The reason is that a few thousand rows place the edge of a segment only to within a few rows, and each
+    new row that is let in by mistake can cost as much as hundreds of the segment's own.
     """
     if condition.columns is None:
         return condition
@@ -173,9 +179,10 @@ def with_margin(condition: Condition, x: Tensor, weight: Tensor, mu: float) -> C
 
 
 def _moved(split: Split, x: Tensor, rows: int, is_date: bool) -> Split:
-    """Return the `split` with its threshold tightened past at least half of the nearest `rows` rows of `x`.
+    """Return `split` with its threshold tightened, to exclude at least half of the `rows` covered rows nearest to it.
 
-    A split that is no threshold, or whose nearest rows have few distinct values, is returned as it is.
+    `rows` is a count of rows of `x`. A split that is no threshold, or whose nearest rows have few distinct values, is
+    returned unchanged.
     """
     if split.operator not in ("<=", ">"):
         return split

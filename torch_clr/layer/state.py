@@ -52,6 +52,7 @@ class TrainingState(ExactModule):
 
     @contextmanager
     def _as_buffers(self) -> Iterator[None]:
+        """Register the tensor attributes as buffers inside the block, and make them plain attributes again after it."""
         self._buffers.update({name: vars(self).pop(name) for name in self.tensors()})
         try:
             yield
@@ -73,16 +74,16 @@ class TrainingState(ExactModule):
 
 
 class RecentRows(TrainingState):
-    """The last `capacity` rows, as the bits of their float64 values, and the counts of rows and of steps.
+    """A ring buffer of the last `capacity` training rows, with the counts of all rows `seen` and of all `steps`.
 
-    The first rows set their width, unless `make_room` has set it.
+    `cells` holds the rows' float64 values as int64 bits. The first rows set its width, unless `make_room` has set it.
 
     Attributes
     ----------
     store_rows : bool
         Whether a `state_dict` or a pickle holds the rows. A deep copy always does.
     lost : ()
-        The first so many of the rows `seen` were left out of the state that was loaded.
+        The number of rows, counted from the first one `seen`, that are gone because a state was loaded without them.
     overdue : ()
         1 if a search is waiting for the lost rows to be replaced, and otherwise 0.
     """
@@ -100,6 +101,7 @@ class RecentRows(TrainingState):
         return self.seen - self.lost < self.lost.clamp(max=len(self.cells))
 
     def add(self, rows: Tensor) -> None:
+        """Store a batch of float64 `rows` over the oldest, and count one step. A batch past the capacity is thinned."""
         capacity = len(self.cells)
         self.make_room(rows.shape[1])
         if len(rows) > capacity:
@@ -110,7 +112,7 @@ class RecentRows(TrainingState):
         self.steps.add_(1)
 
     def make_room(self, width: int) -> None:
-        """Set the number of columns that a row has, if that is not known yet. A width of 0 resets it."""
+        """Allocate the buffer for rows of `width` columns, unless it has columns already. A width of 0 empties it."""
         if width != self.cells.shape[1] and 0 in (width, self.cells.shape[1]):
             with torch.inference_mode(False):
                 self.cells = self.cells.new_zeros(len(self.cells), width)
@@ -155,9 +157,10 @@ class UsualRange(TrainingState):
         self.radius.copy_((values - self.centre).abs().sort(0).values[9 * len(values) // 10])
 
     def admits(self, rows: Batch) -> Tensor:
-        """Return the (N,) mask of the rows that are no outliers, and update the range.
+        """Return the (N,) mask of the rows that are not outliers, and update `radius` in place from this batch.
 
-        The range can double with each batch, so after a lasting change rows are soon admitted again.
+        An outlier has a target or a feature more than ten radii from `centre`. The radius can double with each batch,
+        so after a lasting change rows are soon admitted again.
         """
         distances = (rows.values - self.centre).abs() * rows.weight.sign()[:, None]
         bound = self.radius.where(self.radius > 0, torch.inf)
@@ -177,9 +180,10 @@ class RunningFits(TrainingState):
         A typical row of the first batch. The sums are taken about it, so that offsets cost no precision.
     sums : (2, T + d + 1, T + d + 1), or (2, T, d + 2, d + 2) for Newton steps
     sizes, counts : (2,)
-        The rows' weight and their number.
+        The decayed weight and number of the covered rows, and of all rows.
     weights, errors : (2, d + 1, T), (2,)
-        The fits, with the intercepts last, and their mean costs.
+        The coefficients of the fit on the covered rows and of that on all rows, with the intercepts last, and the two
+        fits' mean costs.
     """
 
     def __init__(self, dim: int, outputs: int, momentum: float, is_quadratic: bool) -> None:
@@ -252,7 +256,7 @@ class RunningFits(TrainingState):
 
 
 class HeldRule(ExactModule):
-    """One condition and its coefficients, stored so that any average of past states reads as the newest condition.
+    """The layer's condition and coefficients, stored so that an average of past states gives the newest condition.
 
     `AveragedModel(use_buffers=True)` averages every buffer, and the average of two conditions is no condition. So each
     new condition gets the next of several slots, the others are set to 0, and all in the slot is multiplied by a
@@ -263,8 +267,8 @@ class HeldRule(ExactModule):
     Parameters
     ----------
     room : (int, int, int)
-        The terms, literals and members of a set that fit without a change of any buffer's shape. Such a change makes
-        `torch.compile` start again, and stops weight averaging.
+        The numbers of terms, of literals in a term and of members in a set that the buffers have room for. A larger
+        condition changes a buffer's shape, which makes `torch.compile` start again, and stops weight averaging.
     shape : tuple of int
         The shape of the coefficients.
 
@@ -292,7 +296,10 @@ class HeldRule(ExactModule):
         self.register_buffer("needs_exposure", torch.zeros((), dtype=torch.float64))
 
     def read(self) -> tuple[PackedTerms, Tensor]:
-        """Return the terms of the newest condition and its coefficients, without waiting for the device."""
+        """Return the terms of the newest condition and its coefficients, without waiting for the device.
+
+        Buffers that were cast to another dtype are first made float64 again, by `widen`.
+        """
         self.widen()
         slot = self._numbers().argmax(0, keepdim=True)
         factor = self.marks.index_select(0, slot)[0, 0]
@@ -328,7 +335,8 @@ class HeldRule(ExactModule):
     def widen(self, discard: bool = False) -> None:
         """Make the buffers float64 again after a cast in place, such as that of `FullyShardedDataParallel`.
 
-        A cast that lost the condition raises a `ValueError`, unless `discard` says that all is about to be replaced.
+        A cast that lost the condition raises a `ValueError`. Pass `discard` to skip that check, if the buffers are
+        about to be overwritten.
         """
         if (dtype := self.marks.dtype) == torch.float64:
             return
@@ -344,6 +352,7 @@ class HeldRule(ExactModule):
                 buffer.data = buffer.double()
 
     def _numbers(self) -> Tensor:
+        """Return the serial number of the condition in each slot, or 0 for an empty slot."""
         factors, numbered = self.marks.unbind(1)
         return numbered / factors.clamp(min=_NEGLIGIBLE)
 

@@ -26,11 +26,13 @@ class Step:
     Attributes
     ----------
     fingerprint : Tensor
-        The sum of the absolute values in each column of the batch.
+        The sum of the absolute values in each column of the batch, by which a repeated call is recognised.
+    coefficients, errors : (2, d + 1, T), (2,)
+        The fits on the covered rows and on all rows, and their running mean costs.
     penalises_collapse : bool
         Whether the gradient has the penalty on features that collapse.
     replayed_in : int
-        The backward pass that last repeated this step.
+        The number of the backward pass that last repeated this step, or -1 if none has.
     """
 
     fingerprint: Tensor
@@ -52,9 +54,10 @@ class RecentSteps:
         self._steps.appendleft(step)
 
     def repeated(self, fingerprint: Tensor) -> Step | None:
-        """Return the earlier step that this batch repeats, during a backward pass. At other times return None.
+        """Return the earlier step that a call repeats under activation checkpointing, or None outside a backward pass.
 
-        Among calls with the same batch it takes the latest first, as the backward pass does.
+        The step is found by its batch's `fingerprint`, and is marked as replayed. Among calls with the same batch the
+        latest is taken first, as in the backward pass. A batch that matches no step raises a NotImplementedError.
         """
         # The same test as `torch.utils.module_tracker.ModuleTracker.is_bw`, which does not give the pass's number.
         if (backward_pass := torch._C._current_graph_task_id()) == -1:
@@ -75,22 +78,24 @@ class RecentSteps:
 
 
 def _gap(first: Tensor, second: Tensor) -> float:
+    """Return the largest relative difference between the entries of two fingerprints."""
     return float(((first - second).abs() / (first + second)).nan_to_num(0).max())
 
 
 def soft_membership(step: Step, x: Tensor, covered: Tensor) -> Tensor:
-    """Return how far the step's condition holds on each row. Without a width that is the mask `covered`."""
+    """Return each row's membership of the step's condition, in [0, 1]. Without a `step.width`, return `covered`."""
     return covered if step.width is None else soft_or(step.terms.soft(x, step.width * column_spreads(x.double())))
 
 
 def step_loss(
     step: Step, costs: Tensor, mass: Tensor, features: Tensor, mu: float, outside: float, spread: float
 ) -> Tensor:
-    """Return the training loss, from the (2, N) `costs` and `mass` of the fits on the covered rows and on all rows.
+    """Return the layer's scalar training loss.
 
-    The loss is a geometric mean of the covered rows' error and of all rows' error, which has the weight `outside`. With
-    soft thresholds it grows if less than `mu` is covered. Every few steps its gradient also has a penalty, of strength
-    `spread`, on `features` that lose their variance.
+    `costs` and `mass` (2, N) are the rows' costs and weights, first under the fit on the covered rows and then under
+    that on all rows. The loss is a geometric mean of the two errors, in which the second has the weight `outside`. With
+    soft thresholds it grows if less than the share `mu` is covered. Every few steps its gradient, but not its value,
+    also has a penalty of strength `spread` on `features` that lose their variance.
     """
     loss = _balanced_error(costs, mass, step.errors, outside)
     if step.width is not None:
@@ -104,10 +109,11 @@ def step_loss(
 
 
 def _balanced_error(costs: Tensor, mass: Tensor, running: Tensor, outside: float) -> Tensor:
-    """Return the weighted geometric mean of the errors on the covered rows and on all rows.
+    """Return the geometric mean of the errors on the covered rows and on all rows. `outside` weights the second.
 
-    Its gradient is that of each error divided by its own value, so the large error of all rows can't drown the other.
-    `costs` and `mass` are (2, N), and `running` holds the (2,) running errors.
+    `costs` and `mass` (2, N) are the rows' costs and weights for the two. Each error is shrunk slightly towards its
+    `running` (2,) value. The gradient is that of each error divided by its own value, so the large error of all rows
+    can't drown the other.
     """
     sizes = mass.sum(-1)
     prior = sizes[1] * (_PRIOR_ROWS / max(mass.shape[1], 1)) + _TINY

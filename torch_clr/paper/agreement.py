@@ -26,9 +26,10 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True, eq=False)
 class RandomEffects:
-    """Each term's loss matrix, diagonalised once so that the likelihood at any variance ratio ρ needs no solve.
+    """Each term's loss matrix, diagonalised once so that a random-effects likelihood needs no further solve.
 
-    The random effect δ_j is √ρ σ `axes`_j times a standard normal vector.
+    Term j has the shared coefficients w plus a random effect δ_j, which is √ρ σ `axes`_j times a standard normal
+    vector. σ² is the variance of the noise, and ρ is the variance that δ_j adds to a prediction, over σ².
 
     Attributes
     ----------
@@ -51,7 +52,7 @@ class RandomEffects:
         """Diagonalise the (B, m, d + 1, d + 1) `matrices` of the terms' mean losses.
 
         `rows` (B, m) counts each term's rows. `factor` (B, d, d) is a square root of the covariance of a term's random
-        effect δ, apart from the scale ρσ².
+        effect, up to a scalar.
         """
         totals = matrices * rows[..., None, None]
         factor = factor[:, None]
@@ -64,13 +65,19 @@ class RandomEffects:
         return (self.slopes.flatten(1, 2) @ homogeneous(points).mT).unflatten(1, self.curvatures.shape[1:]).mT
 
     def residuals(self, points: Tensor, ratios: Tensor) -> Tensor:
-        """Return each term's generalised residual sum of squares, (B, S, R, m), at S points and R variance ratios."""
+        """Return each term's generalised residual sum of squares, (B, S, R, m), at the (B, S, d) coefficients `points`.
+
+        `ratios` (B, R) are the values to try for the variance of the random effect over that of the noise.
+        """
         damping = ratios[:, None, None] / (1 + self.curvatures[..., None] * ratios[:, None, None])
         explained = (self.gradients(points).square() @ damping).permute(0, 2, 3, 1)
         return (self.totals.at_each(points)[:, :, None] - explained).clamp(min=0)
 
     def log_determinants(self, ratios: Tensor) -> Tensor:
-        """Return the log-determinant of the covariance of each term's rows over σ², (B, R, m), at R variance ratios."""
+        """Return the (B, R, m) log-determinant of the covariance of each term's targets over the noise variance.
+
+        `ratios` (B, R) are the values to try for the variance of the random effect over that of the noise.
+        """
         return (self.curvatures[:, None] * ratios[..., None, None]).log1p().sum(-1)
 
 
@@ -111,9 +118,10 @@ def explains(losses: TermLosses, good_mass: Tensor, points: Tensor) -> Tensor:
 
 
 def _rows(whitened: TermLosses) -> Tensor:
-    """Return each term's (B, m) number of rows: its size, but at least the rank of its predictors.
+    """Return the (B, m) number of rows to assume for each term, since its size is a weight and need not be a count.
 
-    A term with so few rows that its own fit is exact gets that rank.
+    The number is the size, raised to at least the rank of the term's predictors. A term whose own fit is exact, and
+    whose rank is below that of all rows, gets just that rank. A term of size 0 gets 0.
     """
     matrices = whitened.matrices
     rank = _rank(matrices[..., 1:, 1:])

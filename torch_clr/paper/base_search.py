@@ -28,7 +28,8 @@ CONSTANTS = tuple(name for name in signature(ListRegression).parameters if name 
 class Call:
     """What one call of `ConditionalLinearRegression` gives its search, besides the rows.
 
-    An `equation` of None means least squares.
+    `equation` fits given rows, and None means least squares. `mu` is the least share of the rows to cover. `start` is
+    an earlier result or a condition to start from.
     """
 
     equation: Equation | None
@@ -72,7 +73,7 @@ class Search(nn.Module):
 
     @property
     def _takes_offsets(self) -> bool:
-        """Whether `y` and `z` may be centred for accuracy. An objective of the user's needs their true values."""
+        """Whether `y` and `z` may be centred for accuracy. A user's own objective needs them uncentred."""
         return True
 
     @property
@@ -88,9 +89,11 @@ class Search(nn.Module):
     def _set_starts(
         self, starts: Sequence[str], stage: nn.Module | bool | None, given: dict[str, Any], defaults: dict[str, Any]
     ) -> None:
-        """Check and set `starts` and `list_regression`.
+        """Check and set the attributes `starts` and `list_regression`.
 
-        The latter is the user's own `stage`, or else is built from the constants `given` and the `defaults`.
+        `stage` is the user's argument `list_regression`: a module to use as it is, False to leave list regression out,
+        or else None or True for a `ListRegression` that is built from the keywords `given` and their `defaults`. A
+        keyword that would have no effect raises a ValueError. The default solver is removed from `given` in place.
         """
         refuse_unknown(type(self), given, CONSTANTS)
         if not starts or not set(starts) <= set(STARTS):

@@ -46,7 +46,8 @@ class GreedyCover(nn.Module):
     Parameters
     ----------
     max_terms : int, optional
-        With a cap, each step takes only a term that adds its share of the rows still missing.
+        The most terms in a condition. Each step then takes only a term whose new rows are at least the rows still
+        missing, divided by the steps that are left.
     slack : float
         γ. The cover stops at (1 - γ/2)μ.
     """
@@ -66,7 +67,7 @@ class GreedyCover(nn.Module):
         Returns
         -------
         Covering
-            The terms chosen for each of the K rules.
+            The terms chosen for each of the K equations, whose coefficients are `weights`.
 
         Raises
         ------
@@ -108,7 +109,7 @@ class PaperCover(nn.Module):
         Returns
         -------
         Covering
-            The terms chosen for each of the K rules.
+            The terms chosen for each of the K equations, whose coefficients are `weights`.
 
         Raises
         ------
@@ -163,7 +164,7 @@ class SoftCover(nn.Module):
         Returns
         -------
         (..., K, P) Tensor
-            The membership, in [0, 1], of each group of rows.
+            The membership, in [0, 1], of each of the P groups of `rows`, for each of the K equations.
 
         Raises
         ------
@@ -227,9 +228,11 @@ def cheapest_first(
 def greedy(
     rows: Rows, terms: Terms, pick: Callable[[Tensor, Tensor, int], Tensor], covered: Tensor, target: Tensor
 ) -> Tensor:
-    """Add one term at a time until the share `target` is covered, and return the (..., K, T) indices of the terms.
+    """Add one term at a time until the share `target` is covered, and return the terms' (..., K, T) indices.
 
-    `pick(uncovered rows, missing mass, step)` names each condition's next term, or -1 if it has none.
+    `covered` (..., K, P) marks the groups of rows that count as covered from the start. `pick(mask of the uncovered
+    groups, weight still missing, step)` gives each condition's next term, or -1 if it has none. The indices are padded
+    with -1.
     """
     steps: list[Tensor] = []
     total = rows.mass.sum(-1, keepdim=True)
@@ -252,7 +255,10 @@ def largest(added: Tensor, among: Tensor) -> Tensor:
 
 
 def without_idle_terms(rows: Rows, terms: Terms, chosen: Tensor) -> Tensor:
-    """Return the `chosen` terms without those whose rows the others cover, which are removed one after another."""
+    """Return the (..., K, T) term indices `chosen`, padded with -1, without the redundant terms.
+
+    A term is redundant if the other remaining terms of its condition cover all its rows. Terms are tested in order.
+    """
     counts = sum(holds.int() for holds in terms.each(rows.x, chosen))
     needed = []
     for holds in terms.each(rows.x, chosen):
@@ -274,15 +280,17 @@ def target_share(rows: Rows, mu: Tensor | float, slack: float = 0.0) -> Tensor:
 
 
 def check_slack(slack: float) -> float:
+    """Return `slack` unchanged, or raise a ValueError if it is outside [0, 1)."""
     if not 0 <= slack < 1:
         raise ValueError(f"slack must be in [0, 1), got {slack!r}")
     return slack
 
 
 def _least_bound(rows: Rows, terms: Terms, totals: Tensor, target: Tensor) -> Tensor:
-    """Return the least bound on a term's total loss at which the terms within it together cover `target`.
+    """Return the (..., K, 1) least bound on a term's total loss at which the terms within it cover the share `target`.
 
-    The bound is found by bisection of the (..., K, m) `totals`.
+    `totals` (..., K, m) holds each term's total loss under each of K equations. If no bound reaches `target`, the
+    result is the largest total.
     """
     ordered = totals.sort(-1).values
     low = torch.zeros_like(ordered[..., :1], dtype=torch.int64)

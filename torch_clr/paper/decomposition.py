@@ -23,7 +23,7 @@ class PaddedDecomposition(nn.Module):
     Parameters
     ----------
     seed : int
-        Used when the call has no `generator`. All problems of a batch share the random numbers.
+        Seeds the partitions when the call has no `generator`. All problems of a batch share the random numbers.
 
     Examples
     --------
@@ -104,7 +104,9 @@ class Clusters:
     Attributes
     ----------
     problem : (C,) int64
+        The index of the problem that each cluster belongs to.
     members : (C, m) bool
+        The terms in each cluster.
     of_term : (B, H, m) int64
         The cluster that each decomposition gives each term, or -1.
     """
@@ -156,9 +158,11 @@ class Clusters:
 
 
 def vote(proposals: Tensor, made: Tensor, tolerance: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each term's (B, m, d) proposal with the most close ones, and the (B, m) mask of those with H/2 or more.
+    """Choose each term's coefficients by a vote among the H proposals that the decompositions made for it.
 
-    `proposals` is (B, m, H, d), and `made` (B, m, H) marks those that exist. Close means within `tolerance` (B,).
+    `proposals` is (B, m, H, d), and `made` (B, m, H) marks those that exist. A proposal gets a vote from each proposal
+    within the distance `tolerance` (B,), itself included. Returns the (B, m, d) winners, and the (B, m) mask of the
+    terms whose winner has at least H/2 votes.
     """
     close = distances(proposals, proposals) <= tolerance[:, None, None, None]
     votes, winner = ((close & made[..., None, :]).sum(-1) * made).max(-1)
@@ -168,10 +172,12 @@ def vote(proposals: Tensor, made: Tensor, tolerance: Tensor) -> tuple[Tensor, Te
 def final_list(
     points: Tensor, costs: Tensor, sizes: Tensor, final_radius: Tensor, least_mass: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Choose a maximal set of points over 4 `final_radius` apart, each with `least_mass` within 2 `final_radius`.
+    """Choose the list of Algorithm 4 from the terms' (B, m, d) estimated coefficients `points`.
 
-    The (B, m, d) `points` are taken in the order of their `costs` (B, m). `sizes` (B, m) are their terms' weights, with
-    0 for unassigned terms. Returns the (B, L) indices of the chosen points, and a mask that is false for padding.
+    A point qualifies if the terms whose points lie within 2 `final_radius` of it weigh at least `least_mass`. `sizes`
+    (B, m) are the terms' weights, with 0 for unassigned terms. Points are taken by rising `costs` (B, m), and one
+    within 4 `final_radius` of a chosen point is skipped. Returns the (B, L) indices of the chosen points, and a mask
+    that is false for padding.
     """
     apart = distances(points, points) / final_radius[:, None, None]
     mass = ((apart <= 2) * sizes.detach()[:, None]).sum(-1)
@@ -179,10 +185,11 @@ def final_list(
 
 
 def spaced_points(costs: Tensor, is_apart: Tensor, free: Tensor, count: int = 0) -> tuple[Tensor, Tensor]:
-    """Choose points greedily: the `free` one of least `costs` (B, m), then the least that is apart from it, and so on.
+    """Choose points greedily by rising `costs` (B, m), skipping any that is too close to a point already chosen.
 
-    `is_apart` is (B, m, m). Returns the (B, L) indices of the points, and a mask that is false for padding. L is
-    `count`, or by default the most that any problem has.
+    `free` (B, m) marks the points that may be chosen, and `is_apart` (B, m, m) the pairs that are far enough apart.
+    Returns the (B, L) indices of the chosen points, and a mask that is false for padding. L is `count`, or with 0 the
+    most that any problem has, and at least 1.
     """
     picks: list[Tensor] = []
     valid = []

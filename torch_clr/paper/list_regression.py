@@ -75,7 +75,7 @@ class Level:
     Attributes
     ----------
     radius
-        r at this level.
+        The radius r at this level.
     clusters
         The distinct clusters that Algorithm 1 ran on.
     solves
@@ -98,9 +98,10 @@ class RegressionList:
     Attributes
     ----------
     points : (..., L, d)
-        The list, where the (..., L) mask `valid` holds, by rising loss on each point's cheapest terms up to μN.
+        The listed coefficients, where the (..., L) mask `valid` holds. They are ordered by their loss on the terms
+        that each fits best, up to a total weight of μN.
     term_weights : (..., m, d)
-        ŵ. A term outside the (..., m) mask `assigned` keeps the last estimate that it had.
+        Each term's estimated coefficients ŵ. A term outside the (..., m) mask `assigned` keeps its last estimate.
     final_radius : (...)
         r_final. Radii are in whitened units, unless one of the constants was given.
     converged, bound_met : (...) bool
@@ -141,9 +142,20 @@ class RegressionList:
 
 @dataclass(frozen=True, eq=False)
 class _Constants:
-    """The constants of Algorithm 4, each (B,): μN, μ′, the first r, r_final, ρ/τ, and `penalty`.
+    """The constants of Algorithm 4 for each of B problems, each of shape (B,).
 
-    `penalty` is λρ/r. It is the same at every level, because S shrinks with r.
+    Attributes
+    ----------
+    good_mass
+        μN, the weight that a condition must cover.
+    share
+        μ′, which is `good_mass` over the sum of the terms' sizes, and at most 1.
+    radius, final_radius
+        The radius r of the first level, and r_final, which sets the level at which the halving of r stops.
+    ratio
+        ρ/τ, the radius of a cluster's ball over the padding of the decomposition.
+    penalty
+        λρ/r, for the trace penalty λ. It is the same at every level, because the spectral bound shrinks with r.
     """
 
     good_mass: Tensor
@@ -189,7 +201,7 @@ class ListRegression(nn.Module):
     soft_regression, decomposition : nn.Module, optional
         Stand-ins for Algorithms 1 and 3. A `soft_regression` brings its own solver.
     seed : int
-        Used when the call has no `generator`.
+        Seeds the decompositions when the call has no `generator`.
     progress : bool
         Show a bar if standard error is a terminal.
     """
@@ -276,11 +288,11 @@ class ListRegression(nn.Module):
         share, one = good_mass / duplicated, torch.ones_like(radius)
         radius = radius if self.radius is None else self.radius * one
         bound = self.spectral_bound
-        slope = _estimated_slope(losses, covariance, good_mass) if bound is None else bound / radius
+        per_radius = _spectral_bound_per_radius(losses, covariance, good_mass) if bound is None else bound / radius
         final_radius = standard_error.minimum(radius).maximum(3 * radius / 2**self.max_levels)
         final_radius = final_radius if self.final_radius is None else self.final_radius * one
         ratio = -8 * share.log() if isinstance(self.ratio, str) else (self.ratio or (2 / share).log()) * one
-        penalty = (8 * share).sqrt() * duplicated * self.good_terms * slope
+        penalty = (8 * share).sqrt() * duplicated * self.good_terms * per_radius
         return _Constants(good_mass, share, radius, final_radius.detach(), ratio.clamp(min=2), penalty)
 
     def _run_levels(self, losses: TermLosses, constants: _Constants, generator: torch.Generator) -> RegressionList:
@@ -331,8 +343,8 @@ class ListRegression(nn.Module):
     ) -> RegressionList:
         """Return each problem's best list, after further runs where the `first` list is empty or poor.
 
-        The runs multiply λ, and so S, by each of `retries`. A problem whose first run did not converge is not run
-        again.
+        The runs multiply the trace penalty by each of `retries`. The best list is one without a status flag, and then
+        the one with the least trimmed loss. A problem whose first run did not converge is not run again.
         """
         failed = first.status & (Status.EMPTY_LIST | Status.POOR_LIST).value != 0
         (items,) = (failed & first.converged).nonzero(as_tuple=True)
@@ -365,8 +377,8 @@ class ListRegression(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Run Algorithm 1 on every cluster, about the mean of its terms' estimates (step 2b).
 
-        Returns the (B, m, H, d) proposals, and each problem's counts of solves, of runs that did not converge, and of
-        runs that ended above the bound on the trace.
+        Returns the (B, m, H, d) coefficients that each of the H decompositions proposes for each term, and three (B,)
+        counts: of solves, of runs that did not converge, and of runs that ended above the bound on the trace.
         """
         found = estimates.new_zeros(len(clusters), *estimates.shape[1:])
         tallies = clusters.problem.new_zeros(3, len(estimates))
@@ -400,7 +412,10 @@ class ListRegression(nn.Module):
         center: Tensor | None = None,
         warm_start: Tensor | None = None,
     ) -> SoftRegressionResult:
-        """Run Algorithm 1 with the λ and the trace bound for a `ball` of radius ρ, at a level whose r is `radius`."""
+        """Run Algorithm 1 about `center`, with the trace penalty and the bound on the trace that this level needs.
+
+        `radius` is the level's radius r. `ball` is the radius ρ of the ball about `center` that is searched.
+        """
         return self.soft_regression(
             losses,
             constants.penalty * radius / ball,
@@ -417,12 +432,13 @@ class ListRegression(nn.Module):
         return self.decompositions
 
 
-def _estimated_slope(losses: TermLosses, covariance: Tensor, good_mass: Tensor) -> Tensor:
-    """Return the (B,) default S/r, the spectral bound over the radius, from the `covariance` s of `spread_of`.
+def _spectral_bound_per_radius(losses: TermLosses, covariance: Tensor, good_mass: Tensor) -> Tensor:
+    """Return the (B,) default ratio S/r of the paper's spectral bound S to its radius r.
 
-    S is the norm of a matrix with a row for each of the n terms that make up μN, over √n. With independent rows of
-    length rs that is rs(1/√d + 1/√n). Lemma 1.4 also bounds every term's size by μN, which at the default t = 4
-    overstates λ fourfold for terms of like size.
+    `covariance` is s, the typical difference between a term's second moments and the pooled ones, from `spread_of`. S
+    is the norm of a matrix with a row for each of the n terms that make up the weight `good_mass`, over √n. With
+    independent rows of length rs that is rs(1/√d + 1/√n). The result is a quarter of this, because Lemma 1.4 bounds
+    every term's size by `good_mass`, which at the default of four good terms overstates the trace penalty fourfold.
     """
     sizes = losses.sizes
     squares = sizes.square().sum(-1)

@@ -56,9 +56,10 @@ class PaperSearch(Search):
     max_terms : int, optional
         The most terms in a condition. By default there is no limit.
     list_regression, cover, refit : nn.Module, optional
-        Stand-ins for `ListRegression(solver)`, `GreedyCover()` and `Refit()`. `list_regression=False` leaves it out.
+        Stand-ins for `ListRegression(solver)`, `GreedyCover()` and `Refit()`. `list_regression=False` leaves list
+        regression out.
     polishing : nn.Module, optional
-        Such as `Polishing()`. It sharpens the list and the terms' own fits, and its points are further starts.
+        Such as `Polishing()`. It refits the list and the terms' own fits, and its results are further starts.
     temperature : float, optional
         Turns on the relaxed mode, with `soft_cover = SoftCover(temperature)`. Then `x` may be soft, in [0, 1].
     beta : float
@@ -226,8 +227,8 @@ class PaperSearch(Search):
     ) -> tuple[RegressionList, Tensor, tuple[Tensor, Tensor]]:
         """Screen the terms, run list regression, and choose the equations that the covers start from.
 
-        Returns list regression's result laid out over all terms, the mask of the usable terms, and the starts with
-        their mask.
+        Returns list regression's result laid out over all terms, the (..., m) mask of the terms that a condition may
+        use, and a pair of the (..., S, d) starting coefficients and their (..., S) mask.
         """
         losses, good_mass = rows.losses(terms), mu * rows.mass.sum(-1)
         usable = usable_terms(rows, terms, losses.sizes, self.beta * good_mass)
@@ -258,7 +259,8 @@ class PaperSearch(Search):
     ) -> RegressionList:
         """Return list regression's result on the terms at the indices `given`, laid out over all terms.
 
-        The other terms, and any left unsolved, keep their own `fits`.
+        `fits` (..., m, d) are the terms' own coefficients. They are the estimates of the other terms, and of any term
+        that list regression left unsolved.
         """
         assert self.list_regression is not None
         some = take(losses, given)
@@ -309,10 +311,10 @@ class PaperSearch(Search):
         allowed: Tensor,
         covering: Callable[[Tensor], Fits],
     ) -> tuple[Fits, bool]:
-        """Cover and refit on a sample, then complete and measure the fits on all rows.
+        """Cover and refit on a `sample`, then complete and measure the fits on all rows of `source`.
 
-        `covering` gives the fits that cover a share of the sample. Also returns whether the coefficients
-        could be fitted only on the sample.
+        `covering(share)` gives the fits that cover that share of the sample. Returns the fits, and a flag that is True
+        if their coefficients could be fitted only on the sample.
         """
 
         def asking(share: Tensor) -> Fits:
@@ -333,9 +335,9 @@ class PaperSearch(Search):
         return together(sample, terms, replace(fits, weights=coefficients, loss=loss, coverage=coverage)), on_sample
 
     def _refits(self, rows: Rows, terms: Terms, fits: Fits) -> bool:
-        """Return whether the refit stage gives each condition the equation's own fit on its rows.
+        """Return whether the coefficients in `fits` are fitted on their conditions' rows, and not just kept starts.
 
-        Only such a fit may be made again on other rows.
+        Only fitted coefficients may be fitted again on other rows.
         """
         if type(self.refit) is Refit:
             return self.refit.max_rounds > 0
@@ -356,7 +358,10 @@ class PaperSearch(Search):
 
 
 def _mends_the_list(rows: Rows, terms: Terms, usable: Tensor, fits: Fits, mu: Tensor) -> Tensor:
-    """Return whether some candidate's equation passes `explains`, the test that Algorithm 4's list failed."""
+    """Return, for each problem, whether some valid equation in `fits` passes the test `agreement.explains`.
+
+    If one does, the search has made up for a list from Algorithm 4 that failed the same test.
+    """
     losses = rows.losses(terms)
     losses = TermLosses(losses.matrices, losses.sizes * usable)
     inputs = TermInputs(losses, good_mass=mu * rows.mass.sum(-1), starts=fits.weights)
@@ -370,9 +375,10 @@ def _rows_of(terms: Terms, fits: Fits) -> Covers:
 
 @torch.no_grad()
 def _topped_up(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits: Fits, margin: Tensor) -> Tensor:
-    """Return the (..., K, T) indices of each condition's terms, with more added until it reaches its target.
+    """Return the (..., K, T) indices of each condition's terms, with more added until it reaches its target coverage.
 
-    The further terms are chosen greedily on the `sample`, and the coverage is measured in one pass over all rows.
+    Further terms are chosen greedily on the `sample`, up to the target plus the share `margin`. One pass over all rows
+    of `source` then shows how many of those terms each condition needs.
     """
     goal, covered = (fits.target[..., 0] + margin).clamp(max=1), terms.union(sample.x, fits.chosen)
     reserve = cheapest_first(sample, terms, sample.costs(fits.weights), goal, allowed, covered=covered)
@@ -393,9 +399,10 @@ def _topped_up(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits
 
 
 def _ranked(fits: Fits, membership: Tensor | None, length: int) -> tuple[Fits, Tensor | None]:
-    """Return the best `length` fits, padded with the first, and their `membership` in the same order.
+    """Return the best `length` fits, and the rows' soft `membership` of each in the same order, or None without it.
 
-    Fits below the target coverage are kept only if no fit reaches it.
+    Fits below the target coverage are kept only if no fit reaches it. A shorter list is padded with copies of the best
+    fit, which are marked as not valid.
     """
     order = fits.ranking()[..., :length]
     valid = take(fits.valid & (fits.reached | ~(fits.reached & fits.valid).any(-1, keepdim=True)), order)
@@ -438,7 +445,8 @@ def equation_fits(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Refit the terms at the indices `given` by a quick form of `rows.equation`, in place of least squares.
 
-    Returns copies of the (..., m, d) `fits` and the (..., m) `own_loss` with those terms replaced, and their mask.
+    `fits` (..., m, d) and `own_loss` (..., m) are the coefficients and the loss of each term on its own rows. Returns
+    copies of both with the given terms replaced, and the (..., m) mask of those terms.
     """
     size = max(WORKING_ELEMENTS // rows.mass.numel(), 1)
     parts = [rows.roughly().fit(terms.union(rows.x > 0.5, some[..., None])) for some in given.split(size, -1)]
@@ -451,9 +459,10 @@ def equation_fits(
 
 
 def starting_points(sources: list[tuple[Tensor, Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:
-    """Return at most `count` points and their mask, taken from the sources in turn and kept in the sources' order.
+    """Choose at most `count` starting equations: the best of each source, then the second best of each, and so on.
 
-    Each source is (..., S, d) points, their (..., S) mask, and a (..., S) cost by which the lowest go first.
+    Each source is (..., S, d) coefficients, their (..., S) mask, and a (..., S) cost, of which the lowest is best.
+    Returns the chosen coefficients, in the order in which the sources hold them, and a mask that is false for padding.
     """
     points = torch.cat([points for points, _, _ in sources], -2)
     valid = torch.cat([mask for _, mask, _ in sources], -1)
@@ -463,4 +472,5 @@ def starting_points(sources: list[tuple[Tensor, Tensor, Tensor]], count: int) ->
 
 
 def _order_by(cost: Tensor, among: Tensor) -> Tensor:
+    """Return the indices that sort `cost` in rising order, with the entries outside the mask `among` last."""
     return cost.detach().where(among, torch.inf).argsort(dim=-1, stable=True)

@@ -28,11 +28,11 @@ class PolishedList:
     Attributes
     ----------
     points : (..., L, d)
-        The rules, where the (..., L) mask `valid` holds. The other entries repeat the first.
+        The equations' coefficients, where the (..., L) mask `valid` holds. The other entries repeat the first.
     loss : (..., L)
-        Each rule's mean squared error on what it keeps.
+        Each equation's mean squared error on the terms that it keeps.
     kept : (..., L, m)
-        The share of each term that a rule keeps: 1 or 0, but for the one term that completes the mass.
+        The share of each term that an equation keeps: 1 or 0, but for the one term that completes `good_mass`.
     """
 
     points: Tensor
@@ -57,7 +57,8 @@ class Polishing(nn.Module):
     max_rounds : int
         The most refits from one start.
     separation : float
-        A rule is dropped as a copy of a better one if its loss on that one's terms is within this factor of it.
+        An equation is dropped as a copy of a better one if, on the terms that the better one keeps, its loss is at
+        most this many times the better one's.
 
     Examples
     --------
@@ -86,14 +87,14 @@ class Polishing(nn.Module):
     def forward(
         self, losses: TermLosses, good_mass: Tensor | float, starts: Tensor | None = None, valid: Tensor | None = None
     ) -> PolishedList:
-        """Polish a batch of lists. Leading dimensions broadcast.
+        """Run trimmed least squares from the terms' own fits and from `starts`. Leading dimensions broadcast.
 
         Parameters
         ----------
         losses : TermLosses
             Matrices (..., m, d+1, d+1) and sizes (..., m). A term of size 0 is padding.
         good_mass : float or (...)
-            μN, the mass to keep. If the terms weigh less together, no rule is valid.
+            μN, the mass to keep. If the terms weigh less together, no equation is valid.
         starts : (..., S, d), optional
             Starts besides the terms' own fits, such as the `points` of a `RegressionList`.
         valid : (..., S) bool, optional
@@ -152,9 +153,10 @@ class Polishing(nn.Module):
     def _descend(
         self, losses: TermLosses, mass: Tensor, points: Tensor, valid: Tensor, slack: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Repeat trimming and refitting from each of the `points`, until its gain is within `slack` or the rounds end.
+        """Repeat trimming to the weight `mass` and refitting, from each of the `valid` coefficients `points`.
 
-        Returns the (B, S, d) end points, and the pooled loss matrices of the terms that each one kept.
+        A start stops once a refit lowers its loss by no more than `slack`, or when the rounds end. Returns the (B, S,
+        d) final coefficients, and the pooled loss matrix of the terms that each one kept.
         """
         matrices = losses.matrices.new_zeros(*valid.shape, *losses.matrices.shape[-2:])
         moving, problem = valid, torch.arange(len(valid), device=valid.device)[:, None]
@@ -178,7 +180,11 @@ class Polishing(nn.Module):
         return points, matrices
 
     def _distinct(self, points: Tensor, matrices: Tensor, free: Tensor, slack: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the (B, L) indices of the best equations that are no copies of better ones, and their mask."""
+        """Return the (B, L) indices of the best `points` that are no copies of better ones, and a mask of real ones.
+
+        `matrices` holds the pooled loss matrix of the terms that each point kept. `free` marks the points that may be
+        chosen, and `slack` is the difference in loss that counts as rounding.
+        """
         across = TermLosses(matrices, free).at_each(points).clamp(min=0)
         loss = across.diagonal(dim1=1, dim2=2)
         is_apart = across.mT > (self.separation * loss + slack)[..., None]

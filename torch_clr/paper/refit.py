@@ -27,7 +27,7 @@ class Fits:
     Attributes
     ----------
     weights, start : (..., K, d)
-        The rule, and the point that it grew from.
+        The equation's coefficients, and the coefficients that its search started from.
     loss, coverage, target : (..., K)
         `target` is the coverage that the cover set out to reach.
     chosen : (..., K, T) int64
@@ -68,7 +68,7 @@ class Refit(nn.Module):
     Parameters
     ----------
     max_rounds : int
-        0 covers once and keeps each start as the rule, which is the paper's algorithm.
+        The most rounds of a cover and a fit. 0 covers once and keeps each start's coefficients, as the paper does.
     """
 
     def __init__(self, max_rounds: int = 10) -> None:
@@ -88,7 +88,11 @@ class Refit(nn.Module):
         valid: Tensor | None = None,
         keep: int = 20,
     ) -> Fits:
-        """Return the best `keep` distinct fits from the (..., S, d) `starts` in the mask `valid`, best first."""
+        """Return the best `keep` distinct fits, best first, from the (..., S, d) starting coefficients `starts`.
+
+        `valid` (..., S) marks the starts to use, and `allowed` (..., m) the terms that a condition may have. `mu` is
+        the share of the rows to cover.
+        """
         valid = torch.ones_like(starts[..., 0], dtype=torch.bool) if valid is None else valid
         size = max(WORKING_ELEMENTS // rows.mass.numel(), 1)
         rough, refits = rows.roughly(), self.max_rounds > 0
@@ -109,7 +113,11 @@ class Refit(nn.Module):
     def _descend(
         self, one_round: Callable[[Tensor, Tensor], tuple[Fits, Tensor]], starts: Tensor, valid: Tensor
     ) -> Fits:
-        """Return each start's best fit, from repeating `one_round` until it stops improving or has another's rows."""
+        """Return each start's best fit, from repeating `one_round` of a cover and a refit until it stops improving.
+
+        `one_round(coefficients, valid)` gives the fits, and a hash of each one's rows. A fit that comes to cover the
+        same rows as an earlier one stops, and is marked as not valid.
+        """
         best, fingerprints = one_round(starts, valid)
         active = valid = first_occurrences(fingerprints, valid)
         for _ in range(self.max_rounds - 1):
@@ -165,7 +173,7 @@ def _where(mask: Tensor, new: tuple[Fits, Tensor], old: tuple[Fits, Tensor]) -> 
 
 
 def _widened(tensors: tuple[Tensor, ...]) -> list[Tensor]:
-    """Pad lists of terms to one length. They are the only integer tensors of a fit."""
+    """Pad int64 tensors of term indices with -1 to one length. Tensors of any other dtype are returned unchanged."""
     if tensors[0].dtype != torch.int64:
         return list(tensors)
     width = max(tensor.shape[-1] for tensor in tensors)

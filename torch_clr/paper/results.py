@@ -49,11 +49,11 @@ class Candidate:
     loss, coverage : ()
         The mean cost of the covered rows, by default their squared error, and their share of the rows' weight.
     start : (d,)
-        The point that this candidate grew from.
+        The coefficients from which the search for this candidate started.
     family : Family
         The coefficients, `weights`, are on the scale of its link.
     limits : (d, 2) or None
-        The range within which the equation reads `y`, if it has one.
+        The range to which the equation clamps each predictor, if it clamps any.
     needs_exposure : bool
         Whether the rule was fitted with an exposure. The modules that it makes then need one too.
     cost : callable or None
@@ -88,11 +88,12 @@ class Candidate:
 class Result:
     """The list of candidates for each problem of a batch, best first.
 
-    K is `max_candidates`. A shorter list is padded with copies of its head, so every entry is finite.
+    K is `max_candidates`. A shorter list is padded with copies of its best candidate, so every entry is finite.
 
     Attributes
     ----------
     weights, starts : (..., K, d)
+        Each candidate's coefficients, and the coefficients from which its search started.
     loss, coverage : (..., K)
     valid : (..., K) bool
         False for padding.
@@ -169,7 +170,7 @@ class Result:
         return self.candidates[0]
 
     def covers(self, x: Tensor) -> Tensor:
-        """Return the rows of every candidate of every problem: (..., N, n) to (..., K, N) bool."""
+        """Return the (..., K, N) mask of the rows of `x` (..., N, n) on which each candidate's condition holds."""
         require_tensor("x", x)
         self.terms.check(x)
         batch = torch.broadcast_tensors(self.status, x.new_empty(x.shape[:-2]))[0].shape
@@ -201,7 +202,10 @@ class Result:
         return batch_predictions(self.family, self.weights, self.limits, rule, y, exposure, self.needs_exposure)
 
     def harden(self) -> "Result":
-        """Return the ordinary result for `x > 0.5`, with the same conditions. An ordinary result returns itself."""
+        """Return the result that a relaxed search found on the Boolean attributes `x > 0.5`, with the same conditions.
+
+        A result that is not from the relaxed mode returns itself.
+        """
         return self._hard or self
 
     def __getitem__(self, index: Any) -> "Result":
@@ -226,9 +230,9 @@ Start = Result | Candidate | Condition | Disjunction | str
 
 
 def delivered(result: Result, dtype: torch.dtype, family: Family, needs_exposure: bool, cost: Cost | None) -> Result:
-    """Return the result as the user gets it: with its family, and with its real numbers in `dtype`.
+    """Return a copy of `result` with its real numbers in `dtype`, and with `family`, `needs_exposure` and `cost` set.
 
-    A problem whose numbers overflow in `dtype` gets `Status.OVERFLOW`.
+    A problem whose losses or coefficients are not finite in `dtype` gets `Status.OVERFLOW`.
     """
     terms = result.terms  # their thresholds must not be rounded
     result = map_tensors(lambda values: values.to(dtype) if values.is_floating_point() else values, result)

@@ -32,9 +32,9 @@ class SDPSolution:
     Attributes
     ----------
     weights : Tensor (..., m, d)
-        Each term's ŵ_i. A term of size 0 gets the centre.
+        Each term's coefficients ŵ_i. A term of size 0 gets the centre.
     ellipsoid : Tensor (..., d, d)
-        Ŷ, which holds every ŵ_i − o.
+        The matrix Ŷ of the ellipsoid about the centre that contains every ŵ_i.
     converged : Tensor (...) bool
         Where False, the values are finite but not optimal, and pass no gradient through the solve.
     """
@@ -48,7 +48,8 @@ class SDPSolution:
 class SoftRegressionSDP(nn.Module):
     """Solve program (1): minimise Σ c_i |t_i| f_i(w_i) + λ tr Y subject to (w_i − o)(w_i − o)' ⪯ Y.
 
-    Each term i gets its own coefficients w_i, and the ellipsoid Y shrinks them all towards the centre o.
+    Term i has the size |t_i|, the mean loss f_i and the outlier weight c_i. It gets its own coefficients w_i, and the
+    penalty λ on the trace of the ellipsoid Y shrinks them all towards the centre o.
 
     Parameters
     ----------
@@ -84,11 +85,11 @@ class SoftRegressionSDP(nn.Module):
         losses : TermLosses
             Matrices (..., m, d+1, d+1) and sizes |t_i| (..., m). A term of size 0 is padding.
         trace_penalty : float or Tensor (...)
-            λ > 0.
+            The penalty λ > 0 on the trace of the ellipsoid.
         outlier_weights : Tensor (..., m), optional
-            c_i ≥ 0; ones by default.
+            The factors c_i ≥ 0 on the terms' losses; ones by default.
         center : Tensor (..., d), optional
-            o; the origin by default.
+            The centre o of the ellipsoid; the origin by default.
         warm_start : Tensor (..., m, d), optional
             The `weights` of a similar problem. It changes the number of steps, not the answer.
 
@@ -179,11 +180,12 @@ class Reweighting:
     Attributes
     ----------
     outlier_weights : Tensor (..., m)
-        The new c_i.
+        The new factor c_i on each term's loss.
     excess_losses : Tensor (..., m)
-        z_i = f_i(w̃_i) − f_i(ŵ_i), where w̃_i solves program (2). It is 0 for a term of size 0.
+        Each term's loss at the average of the terms' coefficients that suits it best (program (2)), less its loss at
+        its own coefficients. This is the paper's z_i, and is 0 for a term of size 0.
     converged : Tensor (...) bool
-        Whether a duality gap certifies all m programs. Where False, the weights are returned unchanged.
+        Whether a duality gap certifies all m programs. Where False, the outlier weights are unchanged.
     """
 
     outlier_weights: Tensor
@@ -193,7 +195,7 @@ class Reweighting:
 
 @public("torch_clr")
 class OutlierReweighting(nn.Module):
-    """Down-weight the terms that no heavy average of the terms' coefficients fits (Algorithm 2).
+    """Down-weight the terms that are fitted by no average of many terms' coefficients (Algorithm 2).
 
     Each outlier weight c_i is scaled by 1 − z_i/z_max, where z_i is the excess loss of term i at its best average.
 
@@ -221,9 +223,9 @@ class OutlierReweighting(nn.Module):
         losses : TermLosses
             Matrices (..., m, d+1, d+1) and sizes |t_i| (..., m). A term of size 0 is padding.
         weights : Tensor (..., m, d)
-            ŵ, from program (1).
+            Each term's coefficients ŵ, from program (1).
         outlier_weights : Tensor (..., m), optional
-            c_i ≥ 0; ones by default.
+            The factors c_i ≥ 0 on the terms' losses; ones by default.
         good_mass : float or Tensor (...)
             μN, in the units of the sizes, and at most twice their sum.
 
@@ -235,7 +237,7 @@ class OutlierReweighting(nn.Module):
         Raises
         ------
         ValueError
-            If a shape or a value is invalid, or `good_mass` is more than the terms weigh.
+            If a shape or a value is invalid, or `good_mass` is more than twice what the terms weigh.
         """
         inputs = TermInputs(losses, weights=weights, good_mass=good_mass, outlier_weights=outlier_weights)
         dtype = losses.matrices.dtype
@@ -274,11 +276,11 @@ class SoftRegressionResult:
     Attributes
     ----------
     weights : Tensor (..., m, d)
-        Each term's ŵ_i. A term of size 0 gets the centre.
+        Each term's coefficients ŵ_i. A term of size 0 gets the centre.
     ellipsoid : Tensor (..., d, d)
-        Ŷ.
+        The matrix Ŷ of the ellipsoid about the centre that contains every ŵ_i.
     outlier_weights : Tensor (..., m)
-        The c_i of the last solve.
+        The factor c_i, in [0, 1], on each term's loss in the last solve.
     solves : Tensor (...) int64
         How many times the SDP was solved.
     converged : Tensor (...) bool
@@ -296,7 +298,7 @@ class SoftRegressionResult:
 
     @property
     def warm_start(self) -> Tensor:
-        """The (..., m, d) start for a similar problem, whatever its centre. Index and scatter it by term."""
+        """The terms' detached (..., m, d) coefficients, to pass as `warm_start` to a like problem with any centre."""
         return self.weights.detach()
 
 
@@ -343,13 +345,13 @@ class SoftRegression(nn.Module):
         losses : TermLosses
             Matrices (..., m, d+1, d+1) and sizes |t_i| (..., m). A term of size 0 is padding.
         trace_penalty : float or Tensor (...)
-            λ > 0.
+            The penalty λ > 0 on the trace of the ellipsoid.
         trace_bound : float or Tensor (...), optional
-            The paper's 6r²/μ. Without it there is one solve.
+            The trace of the ellipsoid at which reweighting stops, the paper's 6r²/μ. Without it there is one solve.
         good_mass : float or Tensor (...), optional
             μN, in the units of the sizes. Needed with `trace_bound`.
         center : Tensor (..., d), optional
-            o; the origin by default.
+            The centre o of the ellipsoid; the origin by default.
         warm_start : Tensor (..., m, d), optional
             The `warm_start` of an earlier result. It changes the number of steps, not the answer.
 

@@ -19,10 +19,10 @@ _OPTIONAL = ("outlier_weights", "center", "warm_start", "valid")
 
 
 class TermInputs:
-    """A stage's `losses` and named arguments, whose leading dimensions broadcast to `batch`.
+    """A stage's `losses` and named arguments, whose leading dimensions broadcast to the shape `batch`.
 
     The constructor checks them, and raises a ValueError that names any invalid one. Nothing is expanded until it is
-    read, so a stage can first refuse a `size` that is too large.
+    read, so a stage can first refuse a `size`, the counts of problems, terms and predictors, that is too large.
     """
 
     def __init__(self, losses: TermLosses, **arguments: Tensor | float | None) -> None:
@@ -64,7 +64,7 @@ class TermInputs:
         return self[name] if name in self._tensors else None
 
     def output(self, result: Record) -> Record:
-        """Return a flat result in the caller's batch shape, with its real numbers in the caller's dtype."""
+        """Return `result` with its one batch dimension unfolded to `batch`, and its floats in the losses' dtype."""
 
         def restored(values: Tensor) -> Tensor:
             dtype = self._losses.matrices.dtype if values.is_floating_point() else None
@@ -90,7 +90,11 @@ class TermInputs:
 
 
 def _checked(name: str, value: object, trailing: list[int | str], device: torch.device) -> Tensor:
-    """Return an argument as a float64 tensor. A letter among the `trailing` sizes stands for any size."""
+    """Return the argument called `name` as a float64 tensor, or raise a ValueError if its shape or a value is invalid.
+
+    `trailing` lists the sizes of its last dimensions, where a letter stands for any size. `name` decides which values
+    are valid. A tensor with dimensions must already be on `device`.
+    """
     if not trailing and isinstance(value, Real):
         value = torch.full((), float(value), dtype=torch.float64, device=device)
     if not isinstance(value, Tensor):
@@ -114,9 +118,10 @@ def _checked(name: str, value: object, trailing: list[int | str], device: torch.
 
 
 def _convex_repair(dtype: torch.dtype, matrices: Tensor) -> tuple[Tensor, ...]:
-    """Return the matrices to add to remove negative curvature that rounding left, or () if there is none.
+    """Return a tuple of one tensor which, added to the loss `matrices`, removes their slightly negative eigenvalues.
 
-    More negative curvature than rounding in `dtype` explains raises a ValueError.
+    The tuple is empty if there are none. An eigenvalue that is more negative than rounding in `dtype` explains raises a
+    ValueError.
     """
     H = matrices[..., 1:, 1:]
     scale = H.diagonal(0, -2, -1).abs().amax(-1)

@@ -20,9 +20,10 @@ Earlier = tuple[Tensor, Tensor, Tensor | None]
 
 
 def earlier_conditions(start: Start, source: Source, terms: Terms, batch: torch.Size) -> Earlier:
-    """Return the conditions of `start` on Boolean `x`, as (..., K, T) indices into `terms`.
+    """Return the conditions of `start` on Boolean `x` as a triple, expanded to the shape `batch`.
 
-    With them come their (..., K) mask, and their (..., K, d) coefficients if `start` has any.
+    The triple holds their (..., K, T) indices into `terms`, a (..., K) mask that is false for padding, and their (...,
+    K, d) coefficients, or None if `start` has none. A `start` that does not suit the call raises a ValueError.
     """
     _check_kind(start)
     layout, coefficients = source.layout, None
@@ -67,7 +68,7 @@ def earlier_terms(start: Start, columns: Columns, k: int, max_terms: int, like: 
 
 
 def _on_columns(start: Condition | Disjunction | str, columns: Columns) -> tuple[tuple[Any, ...], ...]:
-    """Return the terms of a condition, bound to these columns. A condition that never holds gives the empty term."""
+    """Return the terms of a condition as tuples of literals on `columns`. A condition without terms gives `((),)`."""
     is_boolean = isinstance(start, Condition) and start.columns is None
     terms = as_condition(start, columns).terms
     if is_boolean and any(literal.column not in columns.labels for term in terms for literal in term):
@@ -76,7 +77,11 @@ def _on_columns(start: Condition | Disjunction | str, columns: Columns) -> tuple
 
 
 def _on_attributes(start: Condition | Disjunction | str) -> Condition:
-    """Return `start` as a condition on Boolean attributes. Real columns qualify only if they hold False and True."""
+    """Return `start` as a condition on Boolean attributes.
+
+    A condition on real columns is converted if it only compares columns of False and True by == or !=. Any other raises
+    a ValueError.
+    """
     condition = as_condition(start, None)
     if (columns := condition.columns) is None:
         return condition
@@ -115,6 +120,7 @@ def _renumbered(result: Result, terms: Terms) -> Tensor:
 
 
 def _indices(condition: Condition, terms: Terms) -> Tensor:
+    """Return the index in `terms` of each term of `condition`, or [-1] if it has none. An unknown term raises."""
     k, found = terms.literals.shape[-1], []
     for term in condition.terms:
         codes = [index + 1 if value else -index - 1 for index, value in term] + [0] * (k - len(term))

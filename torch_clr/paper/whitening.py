@@ -19,7 +19,7 @@ _LEAST_SPREAD = 1e-3  # keeps λ positive when all terms have the same covarianc
 @stored_part
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """Coordinates v for the coefficients, `w = origin + basis v`.
+    """An affine change of coordinates, in which the coordinates v stand for the coefficients `origin + basis v`.
 
     `origin` is (B, d), and `basis` is (B, d, d) and upper triangular.
     """
@@ -64,7 +64,8 @@ def spread_of(losses: TermLosses) -> tuple[Tensor, Tensor, Tensor]:
     standard_error : (B,)
         The typical standard error of those fits, as a distance.
     covariance : (B,)
-        The typical eigenvalue of a term's second moments less the pooled ones: an estimate of S₀.
+        The root mean square eigenvalue of the difference between a term's matrix of second moments and the pooled one.
+        It estimates the paper's S₀.
     """
     curvature, sizes, pooled = losses.matrices[..., 1:, 1:], losses.sizes, losses.pooled()[:, 1:, 1:]
     d, unit = curvature.shape[-1], diagonal(pooled).mean(-1, keepdim=True)
@@ -80,8 +81,8 @@ def spread_of(losses: TermLosses) -> tuple[Tensor, Tensor, Tensor]:
 def without_outliers(losses: TermLosses, good_mass: Tensor) -> Tensor:
     """Return the (B, m) mask of the terms without a gross outlier, which would dominate the whitening.
 
-    A term holds one if its mean square in some column dwarfs that of all terms but the top ones, which together weigh
-    half of `good_mass`.
+    A term has one if its mean square in the target or a predictor is over 10,000 times the usual one. The usual mean
+    square is the largest that is left once the top terms, up to half of the weight `good_mass`, are set aside.
     """
     squares = losses.matrices.detach().diagonal(dim1=2, dim2=3).mT
     ordered, order = squares.sort(dim=-1, descending=True, stable=True)

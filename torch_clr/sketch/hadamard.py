@@ -68,9 +68,10 @@ def hadamard_signs(rows: Tensor, columns: Tensor, bits: int) -> Tensor:
 
 
 def apply_factors(x: Tensor, factors: list[Tensor], scratch: Tensor | None = None) -> Tensor:
-    """Multiply each matrix of a (batch, n, d) stack by the Kronecker product of the factors.
+    """Multiply each matrix of a (batch, n, d) stack `x`, from the left, by the Kronecker product of the `factors`.
 
-    The steps write to the two rows of `scratch` in turn, from the first, or allocate if there is none.
+    `scratch` is an optional buffer with two rows. The steps overwrite those rows in turn, from the first, and the
+    result is then a view of one of them.
     """
     shape = x.shape
     outer, inner = shape[0], shape[1] * shape[2]
@@ -93,6 +94,6 @@ def space(scratch: Tensor | None, row: int, *shape: int) -> Tensor | None:
 
 
 def floating(name: str, x: Tensor) -> Tensor:
-    """Return the tensor itself, or in the default floating type if it holds integers."""
+    """Return `x`, in the default floating dtype if it holds integers or Booleans. `name` is for the error message."""
     require_tensor(name, x)
     return x if x.is_floating_point() or x.is_complex() else x.to(torch.get_default_dtype())

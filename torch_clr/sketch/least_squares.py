@@ -21,9 +21,9 @@ _LOST_RANK = 8
 
 
 class PreconditionedSolve(torch.autograd.Function):
-    """Solves x = A⁺b iteratively from `start`, with an implicit gradient.
+    """Solves the least-squares problem x = A⁺b iteratively from `start`, with an implicit gradient.
 
-    `scaled` is a matrix P for which AP is well conditioned, and `basis` spans A's rows.
+    `scaled` is the preconditioner, a matrix P for which AP is well conditioned. The columns of `basis` span A's rows.
     """
 
     @staticmethod
@@ -50,9 +50,9 @@ class PreconditionedSolve(torch.autograd.Function):
 
 
 def _solve_normal(A: Tensor, P: Tensor, target: Tensor) -> Tensor:
-    """Return (A'A)⁺ target, by conjugate gradients on P'A'AP, whose iterates are those of LSQR.
+    """Return (A'A)⁺ target, by conjugate gradients with the preconditioner `P`, whose iterates are those of LSQR.
 
-    Each column stops by itself.
+    Each column of `target` stops by itself. If the steps run out first, a `FitWarning` says so.
     """
     residual = P.mT @ target
     scale = residual.abs().amax(-2, keepdim=True).clamp(min=torch.finfo(A.dtype).tiny)
@@ -167,6 +167,7 @@ def _is_vector(A: Tensor, b: Tensor) -> bool:
 
 
 def _solve(A: Tensor, b: Tensor, method: str, m: int, rcond: float, seed: int) -> Tensor:
+    """Return the (..., d, k) solution of `lstsq` from a sketch of `m` rows, or of more if that sketch loses rank."""
     n = A.shape[-2]
     with torch.set_grad_enabled(torch.is_grad_enabled() and method == "solve"):
         sketch = SRHT(n, m, seed) if m < n else torch.nn.Identity()

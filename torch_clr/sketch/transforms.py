@@ -35,7 +35,7 @@ class _Sketch(nn.Module):
         self._draw(np.random.default_rng(seed))
 
     def forward(self, A: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
-        """Sketch the rows of `A`. With a `generator`, use a fresh draw for this call.
+        """Multiply `A` by the sketch matrix. With a `generator`, a fresh matrix is drawn for this call alone.
 
         Returns
         -------
@@ -68,7 +68,7 @@ class _Sketch(nn.Module):
 
 @public("torch_clr.sketch")
 class RowSampling(_Sketch):
-    """Keep m of n rows, chosen evenly and scaled by √(n / m). It keeps norms only if no row dominates.
+    """A sketch that keeps m of n rows, sampled uniformly and scaled by √(n / m). It keeps norms if no row dominates.
 
     Parameters
     ----------
@@ -137,4 +137,5 @@ class SRHT(_Sketch):
 
 
 def _sample_rows(n: int, m: int, rng: np.random.Generator) -> Tensor:
+    """Return `m` indices below `n`: every index m // n times, and then a random sample without replacement."""
     return torch.from_numpy(np.concatenate([np.arange(m - m % n) % n, np.sort(rng.choice(n, m % n, replace=False))]))

@@ -20,17 +20,21 @@ BLOCK = 2**21
 
 
 class _Programs(NamedTuple):
-    """A batch of programs: minimise w'Qw/2 + b'w at (w, 1) = X'u, for Q (B, n, d, d), b (B, n, d), X (B, m, d+1)."""
+    """B batches of n quadratic programs, each over the weighted averages w of the same m points.
+
+    A program minimises w'Qw/2 + b'w subject to (w, 1) = X'u and 0 ≤ u ≤ 1. Q is (B, n, d, d) and b is (B, n, d). Row j
+    of X (B, m, d + 1) is (point j, 1) times that point's cap, the largest weight that it may have in the average.
+    """
 
     Q: Tensor
     b: Tensor
     X: Tensor
 
     def conditions(self, u: Tensor, nu: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the Lagrangian (B, n, 1) at `u` and the multiplier `nu`, and its gradients in both.
+        """Return the Lagrangian (B, n, 1), its gradient in `u` (B, n, m), and its gradient in `nu` (B, n, 1).
 
-        The gradient in `u` is (B, n, m). The one in `nu`, (B, n, 1), is how far the average's weights sum to more than
-        1.
+        `u` holds each point's weight as a share of its cap. `nu` is the multiplier of the constraint that the weights
+        sum to 1, so the last gradient is their sum less 1.
         """
         moments = u @ self.X
         w, surplus = moments[..., :-1], moments[..., -1:] - 1
@@ -40,7 +44,11 @@ class _Programs(NamedTuple):
 
 
 class _NewtonSystem:
-    """(X diag(Q, 0) X' + diag(stiffness)) du + cap·dν = rhs and cap'du = −surplus, by the Woodbury identity."""
+    """The Newton system of an interior-point step for `programs`, factorised once by the Woodbury identity.
+
+    `stiffness` (B, n, m) is the curvature of the barriers on the bounds of u. The equations for the steps du and dν are
+    (X diag(Q, 0) X' + diag(stiffness)) du + caps·dν = rhs and caps'du = −surplus, with u, X and Q as in `_Programs`.
+    """
 
     def __init__(self, programs: _Programs, stiffness: Tensor) -> None:
         self.X = X = programs.X.detach()
@@ -54,6 +62,7 @@ class _NewtonSystem:
         self.factor = torch.linalg.lu_factor_ex(matrix)[:2]
 
     def solve(self, rhs: Tensor, surplus: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the steps of u (B, n, m) and of the multiplier ν (B, n, 1). `surplus` is the weights' sum less 1."""
         reduced = apply(self.Q, (self.give * rhs) @ self.X) + pad(surplus, (self.X.shape[2] - 1, 0))
         force = torch.linalg.lu_solve(*self.factor, reduced[..., None])[..., 0]
         return self.give * (rhs - force @ self.X.mT), force[..., -1:]
@@ -64,8 +73,9 @@ def minimise_over_averages(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each i, minimise e'H_i e + slopes_i'e, where e = Σ a_j points_j − points_i, Σ a_j = 1 and 0 ≤ a ≤ caps.
 
-    H is (B, m, d, d), `slopes` and `points` are (B, m, d), and `caps` is (B, m) with a sum of at least 1. Returns the
-    minima, which have first and second derivatives, a bound on their errors, and whether that is small, each (B, m).
+    H is (B, m, d, d), `slopes` and `points` are (B, m, d), and `caps` is (B, m) with a sum of at least 1. Returns three
+    (B, m) tensors: the minima, which have first and second derivatives, a bound on each one's error, and the mask of
+    the programs that converged.
     """
     # A cap above 1 never binds, and a sum of exactly 1 leaves no interior to start from.
     caps = caps.clamp(max=2)
@@ -92,6 +102,7 @@ def minimise_over_averages(
 
 
 def _minimise(programs: _Programs, max_steps: int) -> tuple[Tensor, Tensor]:
+    """Return each program's minimum, with first and second derivatives, and its duality gap, both (B, n, 1)."""
     u, nu, stiffness, gap = untracked_batch(lambda *data: _iterate(_Programs(*data), max_steps), *programs)
     # At a fixed solution the Lagrangian has the minimum's first derivatives (the envelope theorem). Half a Newton
     # step along the change in its slopes is zero to first order, and supplies the second derivatives.
@@ -104,7 +115,10 @@ def _minimise(programs: _Programs, max_steps: int) -> tuple[Tensor, Tensor]:
 
 
 def _iterate(programs: _Programs, max_steps: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Run Mehrotra's method. Return each program's best u and ν, the barrier's curvature there, and the gap."""
+    """Run Mehrotra's interior-point method, and return each program's iterate with the least duality gap.
+
+    The iterate is the variables u, the multiplier ν of their sum, the barriers' curvature at u, and the gap.
+    """
     caps = programs.X[:, None, :, -1]
     total = caps.sum(2, keepdim=True)
     # Each bound's barrier counts as its cap does, so padding has no effect on the path.
@@ -136,7 +150,9 @@ def _advance(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Take one predictor-corrector step, and return the new `room`, `price` and `nu`.
 
-    `room` (2, B, n, m) is the distance to the lower and upper bounds, and `price` holds their multipliers.
+    `room` (2, B, n, m) is the variables' distance to their lower and upper bounds, and `price` holds the multipliers of
+    those bounds. `nu` is the multiplier of the constraint that the weights sum to 1, and `surplus` is their sum less 1.
+    `slope` is the Lagrangian's gradient in the variables, and `omega` weights each variable's barrier.
     """
 
     def direction(target: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -36,7 +36,11 @@ def solve(H: Tensor, g: Tensor, lam: Tensor, tolerance: float, max_steps: int) -
 
 
 class _Layer(torch.autograd.Function):
-    """The layer with each problem's status, and with a backward pass that is as accurate at any scale."""
+    """The cvxpylayers solve as an autograd function, which also returns the mask of the problems that were solved.
+
+    The backward pass rescales the incoming gradient, so that small gradients are as accurate as large ones. It has no
+    second derivatives.
+    """
 
     @staticmethod
     def forward(ctx: Any, H: Tensor, g: Tensor, lam: Tensor, tolerance: float, max_steps: int) -> tuple[Tensor, ...]:
@@ -64,7 +68,10 @@ class _Layer(torch.autograd.Function):
 
 @contextmanager
 def _using_moreau(device: torch.device) -> Iterator[None]:
-    """Set the default device and the current GPU inside the block, since Moreau makes its tensors there."""
+    """Prepare for calls to the solver Moreau: take its lock, set the devices that it uses, and hide its speed advice.
+
+    Inside the block the default device is the CPU, and `device` is the current GPU if it is one.
+    """
     gpu = device.index if device.type == "cuda" else -1
     with _lock, torch.device("cpu"), torch.cuda.device(gpu), warnings.catch_warnings():
         warnings.filterwarnings("ignore", _ADVICE)

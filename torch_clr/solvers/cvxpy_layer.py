@@ -36,7 +36,7 @@ class CvxpyLayersSolver:
     Parameters
     ----------
     tolerance : float
-        Of the duality gap and the residuals. An answer counts as converged if it meets them to 100 times this.
+        The goal for the duality gap and the residuals. An answer within 100 times this counts as converged.
     max_steps : int
         Interior-point steps, after which a problem is reported as not converged.
     max_entries : int
@@ -114,7 +114,11 @@ class CvxpyLayersSolver:
         return units.restore(*(tensor.to(pulls.device) for tensor in (offsets, ellipsoid, converged)))
 
     def _solve(self, problem: Problem, size: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the offsets v, Y and `converged` of problems that have at most `size` terms besides padding."""
+        """Solve SDPs that have at most `size` terms besides padding, as one batch of exactly `size` terms.
+
+        Returns the terms' (B, m, d) coefficients less the centre, the (B, d, d) ellipsoids, and the (B,) mask of the
+        problems that converged.
+        """
         (_, terms, dim), extra = problem.g.shape, max(0, size - problem.g.shape[1])
         live = pad(problem.share > 0, (0, extra))
         order = live.argsort(dim=1, descending=True, stable=True)[:, :size, None]
@@ -167,9 +171,10 @@ def _padded_size(terms: int) -> int:
 
 
 def _best_inside(H: Tensor, g: Tensor, Y: Tensor) -> Tensor:
-    """Minimise v'H_i v − 2g_i'v subject to vv' ⪯ Y, for H (m, d, d), g (m, d) and Y (d, d), which may be singular.
+    """Return the (m, d) vectors v_i that minimise v'H_i v − 2g_i'v within a fixed ellipsoid, vv' ⪯ Y.
 
-    The answer is v = Yu with u = (HY + αI)⁻¹g, at the least α for which u'Yu ≤ 1. It has first derivatives.
+    H is (m, d, d), g is (m, d), and Y is (d, d) and may be singular. The answer is v = Yu with u = (HY + αI)⁻¹g, at the
+    least α for which u'Yu ≤ 1. It has first derivatives.
     """
     eye = torch.eye(len(Y), dtype=Y.dtype, device=Y.device)
     with torch.no_grad():

@@ -22,9 +22,9 @@ def attached(problem: Problem, offsets: Tensor, point: Iterate, method: SchurMet
 
 
 def has_derivatives(problem: Problem, point: Iterate, method: SchurMethod) -> Tensor:
-    """Return the (B,) mask of the problems whose linear system for derivatives can be solved.
+    """Return the (B,) mask of the problems whose linear system for derivatives can be solved at the solution `point`.
 
-    The system is tried only where that is in doubt.
+    A problem is taken to pass unless its trace penalty is tiny, and only then is the solve tried.
     """
     safe = problem.lam > _SAFE_PENALTY
     if safe.all():
@@ -36,13 +36,20 @@ def has_derivatives(problem: Problem, point: Iterate, method: SchurMethod) -> Te
 
 
 def _longest_first(L: Tensor, Z: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the ellipsoid's factor `L`, rotated so that its longest columns come first, and the barrier parameter τ.
+
+    The rotation leaves the ellipsoid LL' unchanged. τ (B, 1, 1) is read from the dual matrix `Z`, which is near τI.
+    """
     turn = eigh((L.mT @ L).nan_to_num(0, 0, 0))[1].flip(2)
     # Z is τI but for a small error. Its entry on the shortest axis is the one that rounding spares.
     return L @ turn, turn[..., -1:].mT @ Z @ turn[..., -1:]
 
 
 class _ImplicitSolution(torch.autograd.Function):
-    """Attach the solution (v, Y, L, α) to the data (H, g, λ), along the path on which G and each α_i s_i stay fixed.
+    """An autograd function that returns a solved SDP's solution unchanged, with derivatives in the SDP's data.
+
+    The solution is (v, Y, L, α) and the data are (H, g, λ), in the symbols of `newton_system.py`. The derivatives
+    follow the path on which G and each product α_i s_i stay fixed.
 
     Either mode is one Newton system, built by differentiable operations from the saved L and α. These are outputs too,
     so a second derivative comes back here. `jvp` is the transpose of `backward`, line by line.
@@ -97,10 +104,11 @@ class _Linearised:
         self.system = NewtonSystem(response, self.alpha, products / self.alpha, self.Z, method)
 
     def solve(self, rhs_Y: Tensor, rhs_alpha: Tensor, adjoint: bool) -> tuple[Tensor, Tensor]:
-        """Return the step Δ (B, d, d) and dα (B, m) under the exact Jacobian, or under its `adjoint`.
+        """Solve the linearised conditions, or with `adjoint` their transpose, for the two right-hand sides.
 
-        That Jacobian has 2G·lower(Δ) where the Newton system has ZΔ. The two agree on the central path. Near it, each
-        refinement multiplies the error by the distance from the path.
+        Returns Δ (B, d, d), the relative step of the ellipsoid, and dα (B, m), the step of the terms' multipliers. The
+        exact Jacobian has 2G·lower(Δ) where the Newton system has ZΔ (see `newton_system.py`). The two agree on the
+        central path. Near it, each refinement multiplies the error by the distance from the path.
         """
         G, Z = self.G, self.Z
         near = torch.linalg.matrix_norm(G - Z, keepdim=True) < Z[:, :1, :1] / 2

@@ -1,9 +1,12 @@
 """The optimality conditions of the SDP, and their Newton system.
 
+The SDP minimises Σ (v_i'H_i v_i − 2 g_i'v_i) + λ tr Y subject to v_i v_i' ⪯ Y, as in `problem.Solver`.
 Write Y = LL', and give each constraint v_i' Y⁻¹ v_i ≤ 1 a multiplier α_i. Then v_i = L p_i, where p_i = K_i⁻¹ L'g_i and
 K_i = L'H_i L + α_i I. Everything here is in the frame where Y = I, so a step is dY = LΔL'. The central path is
 
     ‖p_i‖² + s_i = 1,    α_i s_i = τ ω_i,    G := λL'L − Σ α_i p_i p_i' = Z = τI.
+
+Here s_i is a slack, Z the dual matrix of Y, τ the barrier parameter, and ω_i the weight of term i's barrier.
 
 `DenseSchur` solves the Newton system by Cholesky, as a matrix of order n = d(d+1)/2.
 
@@ -33,9 +36,13 @@ FIRST_ITERATIONS = 12
 
 
 class Stepper(Protocol):
-    """A solver of the Newton systems of one batch. It may learn from each step, and waits for a GPU only in `read`."""
+    """A solver of the Newton systems at successive steps of one batch of SDPs.
 
-    def __call__(self, N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]: ...
+    It may keep state from step to step, and it waits for a GPU only in `read`.
+    """
+
+    def __call__(self, N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return a function from `rhs` to the symmetric (B, d, d) Δ that solves sym(ZΔ + Σ N_i Δ p_i p_i') = rhs."""
 
     def read(self, flag: Tensor) -> bool:
         """Return the tensor `flag` as a bool. In the same wait for the device, fetch what the next step needs."""
@@ -54,7 +61,11 @@ def apply(matrices: Tensor, vectors: Tensor) -> Tensor:
 
 
 class Iterate(NamedTuple):
-    """A point of the interior-point method: L and Z (B, d, d), and the multipliers α and slacks s (B, m)."""
+    """The variables of the interior-point method at one step, for a batch of SDPs.
+
+    L (B, d, d) is a factor of the ellipsoid Y = LL', and Z (B, d, d) is the ellipsoid's dual matrix. `alpha` and `s`
+    (B, m) are the multiplier and the slack of each term's constraint to lie within the ellipsoid.
+    """
 
     L: Tensor
     Z: Tensor
@@ -63,9 +74,22 @@ class Iterate(NamedTuple):
 
 
 class Response(NamedTuple):
-    """What follows in closed form from L and α: each term's offset p, and the factors behind it.
+    """Each term's best offset from the centre for an ellipsoid LL' and multipliers α, with the factors behind it.
 
-    It holds L'HL, L'g, a root R of K⁻¹ = R'R, p, G, and whether every K of a problem is definite.
+    All are in the coordinates in which the ellipsoid is the unit ball.
+
+    Attributes
+    ----------
+    H, g : (B, m, d, d), (B, m, d)
+        The quadratic and linear parts of each term's loss: L'HL and L'g of the problem's own.
+    R : (B, m, d, d)
+        A root of K⁻¹ = R'R, where K = H + αI.
+    p : (B, m, d)
+        The offsets, K⁻¹g.
+    G : (B, d, d)
+        λL'L − Σ α_i p_i p_i' for the trace penalty λ, which is the Lagrangian's gradient in the ellipsoid.
+    definite : (B,) bool
+        Whether every K of a problem is positive definite.
     """
 
     H: Tensor
@@ -86,6 +110,7 @@ def divide(R: Tensor, vectors: Tensor) -> Tensor:
 
 
 def respond(problem: Problem, L: Tensor, alpha: Tensor) -> Response:
+    """Return the terms' best offsets, as a `Response`, for the ellipsoid LL' and the (B, m) multipliers `alpha`."""
     B, m, d = problem.g.shape
     HL = problem.H.reshape(B, m * d, d).bmm(L).view(B, m, d, d)
     H, g = HL.mT.reshape(B, m * d, d).bmm(L).view(B, m, d, d), problem.g.bmm(L)
@@ -98,11 +123,14 @@ def respond(problem: Problem, L: Tensor, alpha: Tensor) -> Response:
 
 
 class NewtonSystem:
-    """The linearised conditions. With q = K⁻¹p, r = 2αq − p and D = 2p'q + s/α they are
+    """The linear equations for one Newton step of the SDP: Δ for the ellipsoid, and dα for the terms' multipliers.
 
-        sym(ZΔ + Σ 2α_i K_i⁻¹L'H_i L Δ p_i p_i' + Σ dα_i r_i p_i') = rhs_Y,    D_i dα_i − r_i'Δp_i = rhs_α_i.
+    The ellipsoid LL' moves by LΔL'. `alpha`, `s` and `Z` are as in `Iterate`, and H, K and p as in `Response`. With q =
+    K⁻¹p, r = 2αq − p and D = 2p'q + s/α for each term i, the equations are
 
-    Eliminating dα leaves the operator of `SchurMethod`, with N = 2αK⁻¹L'HL + rr'/D.
+        sym(ZΔ + Σ 2α_i K_i⁻¹H_i Δ p_i p_i' + Σ dα_i r_i p_i') = rhs_Y,    D_i dα_i − r_i'Δp_i = rhs_α_i.
+
+    Eliminating dα leaves the map Δ ↦ sym(ZΔ + Σ N_i Δ p_i p_i'), with N = 2αK⁻¹H + rr'/D, which `method` inverts.
     """
 
     def __init__(self, response: Response, alpha: Tensor, s: Tensor, Z: Tensor, method: SchurMethod) -> None:
@@ -119,15 +147,19 @@ class NewtonSystem:
         self.solve_schur = method(N, p, Z)
 
     def solve(self, rhs_Y: Tensor, rhs_alpha: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the step Δ (B, d, d) and dα (B, m). Only the symmetric part of `rhs_Y` counts."""
+        """Return the ellipsoid's step Δ (B, d, d) and the multipliers' step dα (B, m), for these right-hand sides.
+
+        Only the symmetric part of `rhs_Y` counts.
+        """
         delta = self.solve_schur(torch.baddbmm(rhs_Y, self.p.mT, self.r_over_D * rhs_alpha.unsqueeze(2), alpha=-1))
         return delta, torch.addcdiv((self.p.bmm(delta) * self.r_over_D).sum(2), rhs_alpha, self.D)
 
 
 def dense_schur(N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]:
-    """Return a function that solves the Newton system by Cholesky, differentiably.
+    """Return a function from `rhs` to the Δ that solves sym(ZΔ + Σ N_i Δ p_i p_i') = rhs, by Cholesky, differentiably.
 
-    No table is cached, since a tensor that is made under a transform is of no use outside it.
+    `NewtonSystem` defines the arguments. No table of indices is cached, since a tensor that is made under a
+    `torch.func` transform is of no use outside it.
     """
     return DenseSchur(p.shape[2], p.device)(N, p, Z)
 
@@ -135,13 +167,17 @@ def dense_schur(N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]:
 def dense_stepper(d: int, device: torch.device) -> "DenseSchur":
     """Return the Cholesky `Stepper` for d predictors, for use in inference mode.
 
-    The tables for a small d are cached, since they take as long to make as a third of a step.
+    For a small d the stepper is cached, since its tables of indices take a third of a step's time to make.
     """
     return _cached(d, device) if d <= _LARGEST_CACHED else DenseSchur(d, device)
 
 
 class DenseSchur:
-    """A `Stepper` for one d, in the basis e_a e_b' + e_b e_a' (a ≤ b) of the symmetric matrices."""
+    """A `Stepper` that forms the Newton system for d predictors as a dense matrix, and solves it by Cholesky.
+
+    The unknowns are the d(d + 1)/2 entries in the upper triangle of the symmetric step. The object holds only tables of
+    indices, so it serves any batch.
+    """
 
     def __init__(self, d: int, device: torch.device) -> None:
         self.a, self.b = a, b = torch.triu_indices(d, d, device=device)
@@ -216,16 +252,28 @@ class MatrixFreeStepper:
 
 
 def matrix_free_schur(N: Tensor, p: Tensor, Z: Tensor) -> Callable[[Tensor], Tensor]:
-    """Return a function that solves the Newton system to full accuracy and differentiably, for derivatives."""
+    """Return a function from `rhs` to the Δ that solves sym(ZΔ + Σ N_i Δ p_i p_i') = rhs, by conjugate gradients.
+
+    `NewtonSystem` defines the arguments. The solve is differentiable, and is run to the accuracy that derivatives need.
+    """
     return partial(_Solution.apply, N, p, Z)
 
 
 class _Operator(NamedTuple):
-    """The map Δ ↦ sym(ZΔ + Σ N_i Δ p_i p_i'), in a basis Q that parts Y's range from its null space.
+    """The left side of the SDP's Newton system, as a linear map that conjugate gradients apply without a matrix.
 
-    The scales of the two differ by a factor τ.
+    The map takes a symmetric (d, d) step Δ of the ellipsoid to the symmetric part of ZΔ + Σ N_i Δ p_i p_i'. For term i,
+    p_i is its offset from the centre, and N_i is the (d, d) curvature that is left once its multiplier is eliminated
+    (see `NewtonSystem`). Z is the ellipsoid's dual matrix. Steps go in and come out in the basis Q.
 
-    It holds N_i Q, Q'p_i, Q'ZQ, Q, and its own diagonal, which is the preconditioner.
+    Attributes
+    ----------
+    N, p, Z : (B·m, d, d), (B, m, d), (B, d, d)
+        N_i Q, Q'p_i and Q'ZQ.
+    Q : (B, d, d)
+        An orthonormal basis that parts the ellipsoid's long axes from its flat ones, where the map is far smaller.
+    diagonal : (B, d, d)
+        The map's diagonal in that basis, which is the preconditioner.
     """
 
     N: Tensor
@@ -249,7 +297,11 @@ class _Operator(NamedTuple):
 
 
 class _Run:
-    """One run of preconditioned conjugate gradients. Only the symmetric part of `rhs` counts."""
+    """The state of preconditioned conjugate gradients on `operator`(Δ) = `rhs`, for a batch of (d, d) matrices Δ.
+
+    A problem has finished once its residual has shrunk by the factor `tolerance`. Only the symmetric part of `rhs`
+    counts.
+    """
 
     def __init__(self, operator: _Operator, rhs: Tensor, tolerance: float) -> None:
         self.operator, self.residual = operator, sym(operator.Q.mT @ rhs @ operator.Q)
@@ -258,10 +310,11 @@ class _Run:
         self.goal = tolerance**2 * self.energy
 
     def going(self) -> Tensor:
+        """Return the (B, 1, 1) mask of the problems that have not yet reached the tolerance."""
         return self.energy > self.goal
 
     def advance(self, allowed: Tensor | bool = True) -> Tensor:
-        """Take one iteration, and return the (B, 1, 1) mask of the problems that took it."""
+        """Take one iteration in place, on the unfinished problems that are `allowed`. Return their (B, 1, 1) mask."""
         going, direction = self.going() & allowed, self.direction
         image = self.operator(direction)
         step = torch.where(going, self.energy / _inner(direction, image), 0)
@@ -276,6 +329,7 @@ class _Run:
 
 
 def _to_the_end(N: Tensor, p: Tensor, Z: Tensor, rhs: Tensor) -> tuple[Tensor]:
+    """Solve the Newton system by conjugate gradients, to the accuracy that derivatives need. Return the tuple (Δ,)."""
     run, check = _Run(_Operator.of(N, p, Z), rhs, DERIVATIVE_TOLERANCE), FIRST_ITERATIONS
     for count in range(MAX_ITERATIONS):
         if count == check:
@@ -287,7 +341,10 @@ def _to_the_end(N: Tensor, p: Tensor, Z: Tensor, rhs: Tensor) -> tuple[Tensor]:
 
 
 class _Solution(torch.autograd.Function):
-    """The solve for Δ as an autograd function, whose derivative is one more solve and keeps no iteration."""
+    """The conjugate-gradient solve of the Newton system as an autograd function, from (N, p, Z, rhs) to the step Δ.
+
+    Its derivative is one more solve, so no iteration is stored.
+    """
 
     generate_vmap_rule = True
 

@@ -22,9 +22,9 @@ class SolverResult:
     Attributes
     ----------
     offsets : Tensor (B, m, d)
-        Each term's v_i, its weights less the centre.
+        Each term's coefficients less the centre, v_i.
     ellipsoid : Tensor (B, d, d)
-        Y.
+        The matrix Y of the ellipsoid that contains every offset.
     converged : Tensor (B,) bool
         False where the problem went unsolved. Its values must still be finite.
     """
@@ -43,7 +43,7 @@ class Solver(Protocol):
     hessians : Tensor (B, m, d, d) float64
         H, symmetric and positive semidefinite. A term with H = 0 and g = 0 is padding.
     pulls : Tensor (B, m, d) float64
-        g.
+        g, the linear part of each term's loss.
     trace_penalty : Tensor (B,) float64
         λ > 0.
     warm_start : Tensor (B, m, d) float64, or None
@@ -63,7 +63,11 @@ class Solver(Protocol):
 
 
 class Problem(NamedTuple):
-    """A batch of SDPs: H (B, m, d, d), g (B, m, d), λ (B,), and each term's size (B, m) relative to the largest."""
+    """A batch of SDPs, each to minimise Σ (v_i'H_i v_i − 2 g_i'v_i) + λ tr Y subject to v_i v_i' ⪯ Y.
+
+    H is (B, m, d, d), g is (B, m, d), and `lam` is λ (B,). `share` (B, m) is the magnitude of each term's H and g
+    relative to the largest term's, and is 0 for padding.
+    """
 
     H: Tensor
     g: Tensor
@@ -71,7 +75,10 @@ class Problem(NamedTuple):
     share: Tensor
 
     def barrier_weights(self) -> Tensor:
-        """Return the (B, m) weights ω of the barriers, by size, so that light terms are solved as well as heavy."""
+        """Return the (B, m) weight ω of each term's log barrier, which is its `share`, kept above zero.
+
+        With these weights, small terms are solved as accurately as large ones.
+        """
         return self.share.clamp(min=1e-14)
 
     def detached_unless(self, keep: Tensor) -> "Problem":
@@ -81,14 +88,21 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Units:
-    """The scale factors that take a solution back to the caller's units."""
+    """What is needed to take the solutions of rescaled SDPs back to the caller's units. Each field is (B,).
+
+    `length` multiplies the offsets. `finite` marks the problems with finite data and a positive penalty. `posed` marks
+    those of them that needed solving, since their answer is not simply zero.
+    """
 
     length: Tensor
     finite: Tensor
     posed: Tensor
 
     def restore(self, offsets: Tensor, ellipsoid: Tensor, converged: Tensor) -> SolverResult:
-        """Return the solution as a `SolverResult` in the caller's units. Unsolved ones are finite, with no gradient."""
+        """Return the solution as a `SolverResult` in the caller's units.
+
+        A problem that did not converge passes no gradient, and one with non-finite values gets zeros.
+        """
         length = torch.where(self.posed, self.length, 0)[:, None, None]
         offsets, ellipsoid = offsets * length, ellipsoid * length * length
         finite = self.finite & (offsets.sum((1, 2)) + ellipsoid.sum((1, 2))).isfinite()

@@ -55,7 +55,8 @@ class StructuredSolver:
     max_gigabytes : float
         A batch that would need more working memory is refused.
     differentiable : bool
-        False passes no gradient, and skips the last steps, which only gradients need: half of a loose solve's.
+        False passes no gradient, and skips the last steps, which only gradients need. At a loose tolerance they are
+        half of all steps.
     """
 
     tolerance: float = 1e-9
@@ -122,6 +123,7 @@ class StructuredSolver:
     def _iterate(
         self, H: Tensor, g: Tensor, lam: Tensor, share: Tensor, guess: Tensor | None = None
     ) -> tuple[Tensor, ...]:
+        """Solve the scaled SDPs without autograd. Return the offsets, `converged` and the last `Iterate`'s fields."""
         problem, stop = Problem(H, g, lam, share), Stop(self.tolerance, self.max_steps, on_path=self.differentiable)
         # Small problems are bound by the overhead of each operation, which is lowest in inference mode.
         with torch.inference_mode():
@@ -161,10 +163,11 @@ def _ridge_fits(problem: Problem) -> Tensor:
 
 
 def _around(problem: Problem, v: Tensor, least_depth: float) -> tuple[Iterate, Tensor]:
-    """Return an iterate near the (B, m, d) offsets `v`, and their (B,) distance from optimal, as a relative gap.
+    """Return an interior-point iterate built from a guess `v` (B, m, d) at the offsets, and the guess's (B,) gap.
 
     At the optimum v determines the rest: with y_i = g_i − H_i v_i, α_i = y_i'v_i = ‖L'y_i‖ and λY² = Σ α_i v_i v_i'.
-    The worse these agree, the deeper inside the cones the iterate is put.
+    The gap is the relative amount by which these disagree. The larger it is, the further inside the constraints the
+    iterate is put, on a scale from `least_depth` to 1.
     """
     H, g, lam, _ = problem
     d, lam, omega = g.shape[2], lam[:, None], problem.barrier_weights()
@@ -186,7 +189,10 @@ def _around(problem: Problem, v: Tensor, least_depth: float) -> tuple[Iterate, T
 
 
 class Stop(NamedTuple):
-    """When to stop: at this relative gap, after this many steps, and whether only on the path, as derivatives need."""
+    """When the interior-point method stops: at the relative duality gap `tolerance`, or after `max_steps` steps.
+
+    With `on_path`, it also waits until the iterate is on the central path, which derivatives need.
+    """
 
     tolerance: float
     max_steps: int
@@ -194,7 +200,12 @@ class Stop(NamedTuple):
 
 
 class _Progress(NamedTuple):
-    """ω and ‖p_i‖² (B, m); and the gap, the infeasibility and the gap to end at (B, 1), each on the scale of τ."""
+    """How far each SDP's iterate is from the solution.
+
+    `omega` (B, m) weights the terms' barriers. `norm2` (B, m) is each offset's squared length, where 1 is the
+    ellipsoid's boundary. `gap` is the duality gap, `residual` the infeasibility, and `goal` the gap at which to stop.
+    These three are (B, 1), and are divided by the barriers' total weight to compare with the barrier parameter.
+    """
 
     omega: Tensor
     norm2: Tensor
@@ -209,9 +220,10 @@ _Batch = TypeVar("_Batch", Iterate, Problem, Response, _Progress)
 def iterate(
     problem: Problem, warm_start: Tensor | None, stepper: Callable[[Problem], Stepper], stop: Stop
 ) -> tuple[Iterate, Tensor, Tensor]:
-    """Return each problem's last iterate, its offsets v (B, m, d), and whether it converged (B,).
+    """Solve a batch of SDPs. Return the last iterates, the (B, m, d) offsets, and the (B,) mask of converged ones.
 
-    A problem that fails from `warm_start` is solved again without it.
+    `stepper(problem)` makes the solver of the Newton systems. A problem that fails from `warm_start` is solved again
+    without it.
     """
     budget = stop if warm_start is None else stop._replace(max_steps=min(stop.max_steps, WARM_STEPS))
     first = first_iterate(problem, warm_start)
@@ -281,9 +293,9 @@ def _measure(point: Iterate, response: Response, omega: Tensor, tolerance: float
 
 
 def _on_path(point: Iterate, G: Tensor, progress: _Progress) -> Tensor:
-    """Return whether each iterate is at the goal's point of the central path.
+    """Return the (B,) mask of the iterates that lie on the central path, at the duality gap `progress.goal`.
 
-    A small gap alone gives wrong gradients.
+    `G` is `Response.G`, which equals the dual matrix Z on the path. A small gap alone gives wrong gradients.
     """
     _, Z, alpha, s = point
     omega, norm2, _, residual, goal = progress
@@ -296,6 +308,7 @@ def _on_path(point: Iterate, G: Tensor, progress: _Progress) -> Tensor:
 
 
 def _advance(point: Iterate, response: Response, progress: _Progress, method: Stepper) -> Iterate:
+    """Take one predictor-corrector step from `point`, and return the next iterate."""
     L, Z, alpha, s = point
     omega, norm2, gap, residual, goal = progress
     eye = torch.eye(L.shape[2], dtype=L.dtype, device=L.device)
@@ -328,9 +341,10 @@ def _advance(point: Iterate, response: Response, progress: _Progress, method: St
 
 
 def _fastest_fall(delta: Tensor, dZ: Tensor, Z: Tensor, *rates: Tensor) -> Tensor:
-    """Return the (B, 1) inverse of the longest step that keeps Y and Z positive definite, and other values positive.
+    """Return the (B, 1) reciprocal of the longest step that keeps the variables of the interior-point method positive.
 
-    `delta` is the relative change of Y, `dZ` the change of Z, and `rates` the (B, m) relative changes of the others.
+    `delta` is the ellipsoid's relative change, `dZ` the change of its dual matrix `Z`, and `rates` the (B, m) relative
+    changes of the multipliers and slacks. A result of 0 or less means that no step is too long.
     """
     root = torch.linalg.cholesky_ex(Z)[0]
     half = torch.linalg.solve_triangular(root, dZ, upper=False)

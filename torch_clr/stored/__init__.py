@@ -19,12 +19,15 @@ CLASSES: dict[str, Any] = {}
 
 
 def kind_of(name: str) -> str:
-    """Return the kind of the class that has this name, such as "sdp solution" for `SDPSolution`."""
+    """Return the name under which the class called `name` is stored, its kind: "sdp solution" for "SDPSolution"."""
     return _RENAMED.get(name) or " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
 
 
 def class_of(kind: str) -> Any:
-    """Return the class of a kind, or None if there is none. Public names are loaded until the class has appeared."""
+    """Return the class that is stored under the name `kind`, or None if there is none.
+
+    A class is registered when its file is imported, so this imports the package's public names until it appears.
+    """
     if kind not in CLASSES:
         for _ in _public_objects(import_module("torch_clr")):
             if kind in CLASSES:

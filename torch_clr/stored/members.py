@@ -29,4 +29,5 @@ def members(thing: Any) -> dict[str, Any]:
 
 @cache
 def _of_every_module() -> set[str]:
+    """Return the names of the attributes that PyTorch keeps on every `nn.Module`."""
     return {*vars(nn.Module()), "_compiled_call_impl"}

@@ -132,7 +132,10 @@ _MODULES = {".".join(["torch_clr", *path.split(".")[:depth]]) for path in _NAMES
 
 
 class InertRecord:
-    """Stands in for an object whose class is gone. It keeps its `arguments`, and has its state as attributes."""
+    """What an old pickle loads in place of an object whose class no longer exists.
+
+    It keeps the constructor's `arguments`, and has the pickled state as its attributes, for a converter to read.
+    """
 
     __slots__ = ("__dict__", "arguments")
 
@@ -141,7 +144,7 @@ class InertRecord:
 
 
 def old_paths(name: str) -> list[str]:
-    """Return the full paths under which old pickles name a class."""
+    """Return the full dotted paths under which pickles of releases 0.1 to 0.3 refer to the class called `name`."""
     return [f"torch_clr.{module}.{name}" for module, names in _NAMES.items() if name in names.split()]
 
 
@@ -160,6 +163,8 @@ class _Finder(MetaPathFinder):
 
 
 class _Loader(Loader):
+    """A loader that runs a module's `real` loader, if the module still exists, and then adds its old class names."""
+
     def __init__(self, real: Loader | None) -> None:
         self.real = real
 

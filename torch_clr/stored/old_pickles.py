@@ -145,18 +145,28 @@ _CONVERTED: dict[int, tuple[str, Data]] = {}
 
 @dataclass
 class _Conversion:
-    """An old state on its way to the new form. What a converter leaves in `rest` was added by the object's user."""
+    """An old pickle's state while it is converted. Converters move its members out of `rest`, in place.
+
+    `arguments` collects the constructor's arguments, and `others` the other entries of the new form, such as
+    "state_dict". Whatever is left in `rest` at the end was added by the object's user, and is kept as attributes.
+    """
 
     rest: Data
     arguments: Data
     others: Data = field(default_factory=dict)
 
     def take(self, names: str) -> Data:
-        """Remove and return those of the named members that the state has, under keys without a leading underscore."""
+        """Remove from `rest` the members in the space-separated `names`, and return them. Absent ones are skipped.
+
+        The keys of the result have no leading underscore.
+        """
         return {name.lstrip("_"): self.rest.pop(name) for name in names.split() if name in self.rest}
 
     def take_tensors(self, names: str) -> Data:
-        """Remove the named members from the state, and put their tensors in the `state_dict`."""
+        """Remove the members in the space-separated `names`, and make their tensors the new form's `state_dict`.
+
+        Returns that `state_dict` itself, so that the caller can add to it.
+        """
         self.others["state_dict"] = _tensors(self.take(names))
         return self.others["state_dict"]
 
@@ -185,32 +195,42 @@ def converted(kind: str, thing: Any, state: Data) -> Data:
 
 
 def finish(kind: str, thing: Any) -> None:
-    """Give a converted object the attributes that the rest of its old pickle will read while it loads."""
+    """Add to a converted `thing`, in place, any attribute that the rest of its old pickle reads while it loads.
+
+    Only the `kind` "coding" needs one.
+    """
     if kind == "coding":
         # The conditions of release 0.3 held this method by its name. `_plain` only follows it back to the coding.
         vars(thing)["_x"] = thing.tensors
 
 
 def _old(thing: Any) -> Data:
-    """Return the members that an object had in its pickle."""
+    """Return by name the members that an object had in its old pickle, before any conversion."""
     return members(_CONVERTED[id(thing)][1] if id(thing) in _CONVERTED else thing)
 
 
 def _is_record(kind: str) -> bool:
+    """Return whether objects of this `kind` are stored as plain data, by a record in `json_schema.py`."""
     from torch_clr.stored.plain_data import RECORDS
 
     return kind in RECORDS
 
 
 def _name_of(value: Any) -> Any:
-    """Return the name of an objective, which release 0.3 pickled as a member of an enumeration. Other values stay."""
+    """Return the string that a pickled member of an enumeration stands for, and any other value unchanged.
+
+    Release 0.3 pickled an objective as such a member.
+    """
     if isinstance(value, InertRecord) and hasattr(value, "arguments"):
         return value.arguments[0]
     return value.value if isinstance(value, StrEnum) else value
 
 
 def _plain(value: Any) -> Any:
-    """Return an old record of a table's model as plain data, under the keys of its release's JSON format."""
+    """Return an object from an old pickle as nested dictionaries, with the keys of its release's JSON format.
+
+    Only the parts of a fitted `Model` are converted, also within tuples. Any other value is returned unchanged.
+    """
     value = _name_of(value)
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
@@ -223,7 +243,7 @@ def _plain(value: Any) -> Any:
 
 
 def _tensors(parts: Data, prefix: str = "") -> dict[str, Tensor]:
-    """Return the tensors among old members and within their modules, under the keys that their `state_dict` had."""
+    """Return the tensors among the old members `parts` and within their modules, by `state_dict` key after `prefix`."""
     found = {}
     for name, value in parts.items():
         if isinstance(value, Tensor):
@@ -234,6 +254,7 @@ def _tensors(parts: Data, prefix: str = "") -> dict[str, Tensor]:
 
 
 def _public() -> Any:
+    """Return the package `torch_clr` itself, which can't be imported when this file is."""
     return import_module("torch_clr")
 
 

@@ -22,7 +22,10 @@ def upgrade_state_dict(kind: str, module: Any, state_dict: State, prefix: str) -
 
 
 def _regression(state: State, module: Any) -> None:
-    """Move the keys of a search's stages, which were the module's own until release 0.3, and drop unused ones."""
+    """Update in place the `state` of a `ConditionalLinearRegression`, whose search stages were its own until 0.3.
+
+    The stages' keys move under "search.", and those of a stage that `module` no longer has are dropped.
+    """
     for key in [key for key in state if key.split(".")[0] in _STAGES and not hasattr(module, key.split(".")[0])]:
         value = state.pop(key)
         if getattr(module.search, key.split(".")[0], None) is not None:
@@ -30,21 +33,28 @@ def _regression(state: State, module: Any) -> None:
 
 
 def _gated_linear(state: State, module: Any) -> None:
-    """Add the tests and the operands, which release 0.1 did not store since it had Boolean attributes only."""
+    """Add to a `GatedLinear`'s `state`, in place, the literals' tests and operands, which release 0.1 did not store."""
     if "attribute" in state and "test" not in state:
         state["test"] = torch.zeros_like(state["attribute"])
         state["operands"] = torch.ones_like(state["attribute"][..., None], dtype=torch.float64).view(torch.int64)
 
 
 def _rule_model(state: State, module: Any) -> None:
-    """Add what softening meant until release 0.3: every width followed its batch, and every coefficient trained."""
+    """Add to an old `RuleModel`'s `state`, in place, the entries for soft thresholds that release 0.3 lacked.
+
+    Their values keep the old behaviour, in which the thresholds' widths followed each batch and every coefficient was
+    trained.
+    """
     if {"gates.spreads", "weights"} <= state.keys():
         state.setdefault("gates.learned", torch.ones_like(state["gates.spreads"][::8]))
         state.setdefault("trainable", torch.ones_like(state["weights"]))
 
 
 def _layer(state: State, module: Any) -> None:
-    """Add an older layer's missing entries: no row was left out, no search waited, and no exposure was needed."""
+    """Add to an old `ConditionalLinear`'s `state`, in place, the entries that it lacks.
+
+    Their values say that no remembered row was left out, no search was waiting, and no exposure was needed.
+    """
     if {"gate.operands", "running.weights", "steps"} <= state.keys():
         _layer_with_gate(state)
     if (seen := state.get("memory.seen")) is not None:
@@ -54,7 +64,10 @@ def _layer(state: State, module: Any) -> None:
 
 
 def _layer_with_gate(state: State) -> None:
-    """Convert a layer of release 0.2, which had one output and kept its condition in a `gate` of integers."""
+    """Convert in place the `state` of a `ConditionalLinear` of release 0.2.
+
+    That layer had one output, and kept its condition in a submodule `gate` of integers.
+    """
 
     def in_first_slot(values: Tensor) -> Tensor:
         return torch.cat([values[None], values.new_zeros(_SLOTS - 1, *values.shape)]).double()

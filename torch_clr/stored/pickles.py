@@ -59,7 +59,7 @@ def public(home: str, *, weights_only: bool = False) -> Callable[[Named], Named]
 
 
 def stored_part(owner: Named) -> Named:
-    """Decorate a class that has no public name, so that pickles name its kind."""
+    """Decorate a class that has no public name, so that pickles refer to it by its kind, and not by its module."""
     own: Any = owner
     _give_form(own)
     own.__reduce_ex__ = _reduce_part
@@ -86,7 +86,7 @@ def _give_form(owner: Any) -> None:
 
 
 def _owner_of(thing: Any) -> Any:
-    """Return the nearest of our classes among those that `thing` is an instance of."""
+    """Return the class of `thing`, or its nearest base class, that is decorated with `public` or `stored_part`."""
     return next(each for each in type(thing).__mro__ if each in _KINDS)
 
 
@@ -97,7 +97,11 @@ def _reduce_part(self: Any, protocol: int) -> Any:
 
 
 def _get_state(self: Any) -> dict[str, Any]:
-    """Return the state that a pickle holds of an object, in the form that the top of this file describes."""
+    """Return the dictionary that a pickle holds of an object. This is the `__getstate__` of every decorated class.
+
+    Its entry "torch_clr" has the format's version, the constructor's arguments, and any settings, fit or `state_dict`.
+    The other entries are attributes that a subclass, a user or PyTorch added.
+    """
     from torch_clr.stored.plain_data import RECORDS, arguments_of, to_plain  # pydantic loads only once it is needed
 
     owner = _owner_of(self)
@@ -181,9 +185,10 @@ def _new(owner: type, arguments: dict[str, Any], settings: dict[str, Any]) -> An
 
 
 def _restore_module(module: nn.Module, stored: dict[str, Any], given: dict[str, Any]) -> None:
-    """Load the training mode and the `state_dict` in `stored` into `module`, whose arguments were `given`.
+    """Load the training mode and the `state_dict` in `stored` into `module`, built from the arguments `given`.
 
-    The tensors are not copied, since an optimiser may share them.
+    A submodule among those arguments keeps its own mode and tensors. The tensors are not copied, since an optimiser may
+    share them.
     """
     passed = {each for value in given.values() if isinstance(value, nn.Module) for each in value.modules()}
     for each in set(module.modules()) - passed:
@@ -201,7 +206,10 @@ def _restore_module(module: nn.Module, stored: dict[str, Any], given: dict[str, 
 
 
 def _added(thing: Any, ours: dict[str, str]) -> dict[str, Any]:
-    """Return the members of `thing` that are not among `ours`, which `homes` gives, laid out as in `vars`."""
+    """Return the members that a user or a subclass added to `thing`, as a dictionary that is laid out as its `vars`.
+
+    `ours` lists the package's own members, as `homes` returns them. Cached properties are left out too.
+    """
     added: dict[str, Any] = {}
     values = members(thing)
     for name, home in homes(thing).items():
@@ -226,9 +234,10 @@ def _deep_copy(self: Any, memo: dict[int, Any]) -> Any:
 
 
 def _copied(original: Any, copied: Any, duplicate: Callable[[Any], Any]) -> Any:
-    """Fill the empty object `copied` with `duplicate` of the state of `original`, and return it.
+    """Fill the empty object `copied` with the attributes of `original`, and return `copied`.
 
-    A subclass that defines its own pickling is copied by that.
+    The dictionary of attributes first passes through `duplicate`, which makes the copy deep or leaves it shallow. A
+    subclass that defines its own pickling is copied through its `__getstate__` and `__setstate__`.
     """
     has_own_form = (type(original).__getstate__, type(original).__setstate__) != (_get_state, _set_state)
     if has_own_form and not (isinstance(original, nn.Module) and is_parametrized(original)):

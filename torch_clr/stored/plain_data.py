@@ -27,7 +27,11 @@ _KINDS = {record: kind for kind, record in RECORDS.items()}
 
 
 def arguments_of(owner: type, thing: Any, names: Collection[str] | None = None) -> dict[str, Any]:
-    """Return the arguments of `thing` as an instance of `owner`: these `names`, or else those of the constructor."""
+    """Return by name the arguments from which the class `owner` would build `thing` again.
+
+    They are read from the attributes in `names`, by default the constructor's parameters. Whatever the class's
+    `_stored_arguments` returns is added, and takes precedence.
+    """
     given = owner._stored_arguments(thing) if hasattr(owner, "_stored_arguments") else {}
     if names is None:
         names = [key for key, name in _parameters(owner).items() if key in given or hasattr(thing, name)]
@@ -37,7 +41,7 @@ def arguments_of(owner: type, thing: Any, names: Collection[str] | None = None) 
 
 
 def built(owner: Any, arguments: dict[str, Any]) -> Any:
-    """Return the instance of `owner` that has these arguments."""
+    """Build an instance of the class `owner` from stored `arguments`, through its `_from_stored` if it has one."""
     if hasattr(owner, "_from_stored"):
         return owner._from_stored(arguments)
     return owner(**{_parameters(owner).get(key, key): value for key, value in arguments.items()})
@@ -46,9 +50,8 @@ def built(owner: Any, arguments: dict[str, Any]) -> Any:
 def to_plain(kind: str, thing: Any, for_json: bool = False) -> dict[str, Any]:
     """Return `thing` as a nested dictionary with the keys that `json_schema.py` has for its `kind`.
 
-    For the kind "fit", which has no class, `thing` is a dictionary already.
-
-    Arguments that the record lacks, such as the columns that a condition is attached to, are left out `for_json`.
+    For the kind "fit", which has no class, `thing` is a dictionary already. With `for_json` the result has only those
+    keys. Otherwise it also has any further stored arguments, such as the columns that a condition is attached to.
     """
     inner = _inner_kinds(kind)
     values = thing if isinstance(thing, dict) else arguments_of(class_of(kind), thing, inner)
@@ -93,7 +96,7 @@ def _validator() -> TypeAdapter[json_schema.FitData]:
 
 @cache
 def _parameters(owner: type) -> dict[str, str]:
-    """Return the names of a constructor's parameters, each under its key, which has no leading underscore."""
+    """Return the names of the parameters of `owner`'s constructor, each keyed by itself less leading underscores."""
     parameters = signature(owner).parameters
     return {name.lstrip("_"): name for name, each in parameters.items() if not each.kind.name.startswith("VAR")}
 

@@ -72,7 +72,7 @@ def require_positive(name: str, value: object) -> None:
 
 
 def require_share(name: str, value: object) -> None:
-    """Require a number, or a tensor of numbers, in (0, 1]."""
+    """Raise a ValueError unless `value` is a number, or a tensor of numbers, in (0, 1]."""
     if isinstance(value, Tensor):
         require((value > 0) & (value <= 1), name, value, "in (0, 1]", value.ndim)
     elif not isinstance(value, Real) or not 0 < float(value) <= 1:
@@ -111,9 +111,10 @@ def batch_of_rows(tables: dict[str, Tensor], vectors: dict[str, Tensor | None]) 
 
 
 def check_grouped_rows(group: Tensor, y: Tensor, z: Tensor, weight: Tensor | None, groups: int | None) -> int:
-    """Check the shapes and values of rows with group labels, and return the number of groups.
+    """Check the shapes and values of rows with the integer labels `group`, and return the number of groups.
 
-    A ValueError is also raised if the groups' loss matrices would not fit in memory.
+    That number is `groups`, or for None the largest label plus 1. A ValueError is raised for invalid input, and also
+    if the groups' loss matrices would not fit in memory.
     """
     batch = batch_of_rows({"y": y}, {"group": group, "z": z, "sample_weight": weight})
     require_count("the number of rows", y.shape[-2])

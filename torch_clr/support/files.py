@@ -34,7 +34,10 @@ PLOT_FILE = FileKind.with_signature("a plot", rb"(\x89PNG|<\?xml|%PDF).*Matplotl
 
 
 def check_replaceable(path: str | os.PathLike[str], kind: FileKind) -> None:
-    """Raise a FileExistsError if writing to `path` would destroy anything but an empty file or a file of this kind."""
+    """Raise a FileExistsError if writing to `path` would destroy anything but an empty file or a file of this kind.
+
+    A folder raises an IsADirectoryError.
+    """
     target = Path(path)
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
@@ -44,7 +47,10 @@ def check_replaceable(path: str | os.PathLike[str], kind: FileKind) -> None:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str], kind: FileKind) -> Iterator[Path]:
-    """Yield a temporary path to write to. It takes the place of `path` only if the block ends without an error."""
+    """Yield a temporary path to write to. It takes the place of `path` only if the block ends without an error.
+
+    If `path` is a file with content that is not of this `kind`, a FileExistsError is raised before the block runs.
+    """
     check_replaceable(path, kind)
     target = Path(path).resolve()
     if not target.parent.is_dir():

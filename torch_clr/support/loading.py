@@ -24,7 +24,10 @@ class ResizableModule(nn.Module):
         return super().load_state_dict(state_dict, strict, assign)
 
     def _adapt_to(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """Resize this module for the entries under `prefix`, and take out the entries that are not tensors here."""
+        """Resize this module to suit the entries of `state_dict` under `prefix`. Subclasses override this empty method.
+
+        An override also removes from `state_dict`, in place, the entries that the module does not keep as tensors.
+        """
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *arguments: Any
@@ -40,6 +43,7 @@ class ResizableModule(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
 
     def _try_loading(self, state_dict: Mapping[str, Any], strict: bool, assign: bool) -> None:
+        """Load `state_dict` into a copy of this module, so that any error is raised before the module changes."""
         trial = _trial_copy(self)
         missing = nn.Module.load_state_dict(trial, state_dict, strict, assign).missing_keys
         if missing and _shapes(trial) != _shapes(self):
@@ -49,7 +53,10 @@ class ResizableModule(nn.Module):
 
 
 def _trial_copy(part: Part) -> Part:
-    """Copy the modules and their tensors. The rest is shared, since a process group can't be copied."""
+    """Return a copy of `part`, a module or one of its members, on which a `state_dict` can be tried without harm.
+
+    Modules, tensors, dictionaries and sets are copied. All else is shared, since a process group can't be copied.
+    """
     copied: Any = part
     if isinstance(part, nn.Parameter):
         copied = nn.Parameter(part.detach().clone(), part.requires_grad)

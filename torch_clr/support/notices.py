@@ -71,6 +71,7 @@ class ArgumentError(ValueError):
         return tuple(name for _, name, _, _ in Formatter().parse(self.args[0]) if name and name not in self.values)
 
     def spelled(self, spell: Callable[[str], str]) -> str:
+        """Return the message, with each argument's name replaced by `spell(name)`."""
         return str(self.args[0]).format(**self.values, **{name: spell(name) for name in self.arguments})
 
     def __str__(self) -> str:
@@ -94,7 +95,10 @@ def listing(names: Sequence[str]) -> str:
 
 
 def unknown_column(name: object, names: Iterable[object], role: str = "column") -> str:
-    """Return a message that `name` is not among `names`, which suggests the nearest."""
+    """Return a message that `name` is not among a table's columns, `names`. It suggests the nearest, or lists them.
+
+    `role` is what the message calls the column, such as "--target".
+    """
     known = [str(other) for other in names]
     folded = {other.casefold(): other for other in known}
     nearest = get_close_matches(str(name).casefold(), folded, n=1)

@@ -27,9 +27,9 @@ class Status(enum.IntFlag):
 
 
 def status_of(flags: Mapping[Status, Tensor | bool], like: Tensor) -> Tensor:
-    """Return an int64 tensor of the shape of `like`, with each of the `flags` set where its mask is true.
+    """Return an int64 tensor of the shape of `like`, which combines the `Status` flags whose masks in `flags` are true.
 
-    A plain bool applies to the whole batch.
+    A plain bool in place of a mask applies to the whole batch.
     """
     status = torch.zeros_like(like, dtype=torch.int64)
     for flag, is_set in flags.items():
@@ -38,7 +38,10 @@ def status_of(flags: Mapping[Status, Tensor | bool], like: Tensor) -> Tensor:
 
 
 def warn_of_flags(status: Tensor, advice: Mapping[Status, str]) -> None:
-    """Warn once for each flag in `advice` that some problem has, and name the first few such problems."""
+    """Warn with the text in `advice`, once for each flag that is set in `status`, and name the first few such problems.
+
+    Inside `reported_by_caller` nothing is issued.
+    """
     status = status.cpu()
     for flag, words in advice.items():
         if places := (status & flag.value).nonzero().tolist():

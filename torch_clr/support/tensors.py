@@ -76,24 +76,28 @@ def fingerprint_keys(count: int, device: torch.device) -> Tensor:
 
 
 def first_occurrences(fingerprints: Tensor, among: Tensor) -> Tensor:
-    """Return the mask `among` without the entries whose fingerprint an earlier entry of the last dimension has."""
+    """Return the mask `among`, with only the first of its true entries that have the same value in `fingerprints`.
+
+    Entries are compared along the last dimension. Fingerprints must not be negative.
+    """
     ordered, order = fingerprints.where(among, -1).sort(dim=-1, stable=True)
     new = ordered.diff(dim=-1, prepend=ordered[..., :1] - 1) != 0
     return new.scatter(-1, order, new) & among
 
 
 def true_first(mask: Tensor) -> Tensor:
-    """Return the indices of the true entries along the last dimension, in order.
+    """Return the indices of the true entries of `mask` along its last dimension, in order.
 
-    Shorter rows are padded with the indices of false entries.
+    The result is as long as the largest count of true entries. Shorter rows are padded with indices of false entries.
     """
     return (~mask).argsort(dim=-1, stable=True)[..., : int(mask.sum(-1).max())]
 
 
 def map_tensors(change: Callable[..., Tensor], record: Record, *others: Record) -> Record:
-    """Rebuild nested dataclasses and tuples, with `change` of the matching tensors of `record` and `others`.
+    """Return a copy of `record`, a nest of dataclasses and tuples, in which `change` is applied to each tensor.
 
-    A dataclass whose `shared_by_batch` is true has no batch dimensions, and is left as it is.
+    `others` are records of the same structure, whose matching tensors are passed to `change` as further arguments.
+    Other values are kept as they are, and so is a dataclass whose `shared_by_batch` is true.
     """
     value: Any = record
     if isinstance(value, Tensor):
@@ -122,7 +126,10 @@ def take(record: Record, index: Tensor) -> Record:
 
 
 def places_in_batch(like: Tensor, index: Any, advice: str) -> Tensor:
-    """Return the flat numbers of the problems that `index` takes from a batch with the shape of `like`."""
+    """Return the flat positions of the problems that `index` takes from a batch with the shape of `like`.
+
+    If `like` is a scalar there is no batch, and an IndexError is raised, whose message ends with `advice`.
+    """
     if not like.ndim:
         raise IndexError(f"this result holds one problem, not a batch: {advice}")
     return torch.arange(like.numel(), device=like.device).view(like.shape)[index]

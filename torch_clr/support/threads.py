@@ -60,6 +60,9 @@ def few_threads(numbers: int) -> Iterator[None]:
 
 
 def hand_over(pools: ThreadpoolController) -> None:
-    """Let any thread change the BLAS limits. threadpoolctl reserves OpenBLAS to one thread until it leaves a `with`."""
+    """Release the BLAS thread `pools`, so that any Python thread may change their limits. The limits stay as they are.
+
+    threadpoolctl reserves OpenBLAS to one thread until that thread leaves a `with` block.
+    """
     with pools.limit(limits=None):
         pass

@@ -38,16 +38,21 @@ def tracked(*tensors: Tensor) -> bool:
 
 
 def untracked(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """Run `work` on the tensors' bare values, outside of every transform. `work` must read no other tensor.
+    """Return `work(*tensors)`, run on detached tensors and outside of every `torch.func` transform.
 
-    Each enclosing `vmap` puts its dimension in front of every argument, and expects it in front of every result.
+    `work` returns a tuple of tensors, and must read no other tensor. Each enclosing `vmap` puts its dimension in front
+    of every argument, and expects it in front of every result.
     """
     values = [tensor.detach() for tensor in tensors]
     return _Untracked.apply(work, *values) if transformed(*values) else work(*values)
 
 
 def untracked_batch(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """Run `work` as `untracked` does, on tensors with one batch dimension, into which any `vmap` is folded."""
+    """Return `work(*tensors)`, run on detached tensors and outside of every `torch.func` transform.
+
+    The tensors and the results have one leading batch dimension. Unlike in `untracked`, the dimension of any enclosing
+    `vmap` is merged into that one, so `work` never sees an extra dimension.
+    """
     ndim = tensors[0].ndim
 
     def flat(*values: Tensor) -> tuple[Tensor, ...]:
@@ -73,7 +78,7 @@ def no_autocast() -> Iterator[None]:
 def no_derivatives() -> Iterator[None]:
     """Enter inference mode, where operations cost least, or the nearest mode that `torch.func` allows. Autocast is off.
 
-    Clone any tensor that leaves the block.
+    The caller must clone any tensor that leaves the block.
     """
     if differentiating():
         with torch.no_grad(), _set_fwd_grad_enabled(False), no_autocast():
@@ -84,7 +89,10 @@ def no_derivatives() -> Iterator[None]:
 
 
 def drawn(draw: Callable[[], Tensor]) -> Tensor:
-    """Return the random numbers of `draw()`, which runs outside of the `vmap` in `jacfwd`, since that refuses them."""
+    """Return the random tensor `draw()`, which is drawn outside of any `torch.func` derivative.
+
+    The `vmap` inside `jacfwd` would refuse a random operation.
+    """
     return _Untracked.apply(lambda: (draw(),))[0] if differentiating() else draw()
 
 
