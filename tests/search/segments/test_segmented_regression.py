@@ -55,6 +55,14 @@ def test_three_planted_segments_come_back_with_their_or(seed):
     assert sum(len(term) for condition in found.conditions for term in condition.terms) <= 5
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_tariff_of_the_demo_comes_back_as_one_segment(seed):
+    flats = clr.datasets.rentals(seed=seed)
+    segment = clr.SegmentedRegressor().fit(flats.drop(columns="rent"), flats.pop("rent")).segment_of(flats)
+    has_tariff = flats.eval("(age > 40 and not lift) or district == 'campus'").to_numpy()
+    assert ((segment == segment[has_tariff][0]) == has_tariff).all()
+
+
 @pytest.mark.parametrize("family", ["normal", "binary", "poisson"])
 def test_one_equation_everywhere_gives_one_segment(family):
     claims = 0

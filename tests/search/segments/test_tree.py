@@ -189,6 +189,18 @@ def test_past_max_segments_the_two_most_alike_leaves_merge(seed):
     assert parts_of(Merging(rows, cells, tree, growth(2)).partition(), cells) == as_sets(best)
 
 
+@SEEDS
+@pytest.mark.parametrize("part", ["low values", "high values", "categories", "two parts"])
+def test_a_part_of_a_leaf_joins_the_segment_whose_equation_it_follows(seed, part):
+    x, y, cells, generator = table(seed)
+    parts = {"low values": x[:, 1] <= 1, "high values": x[:, 1] > 7, "categories": x[:, 2] == 2}
+    parts["two parts"] = parts["high values"] | (x[:, 0] > 8)
+    inside = (x[:, 0] <= 2) | parts[part]
+    rows = planted(y, inside, generator)[1]
+    found = Merging(rows, cells, tree_of([(-1, 0, range(3))], cells, rows), growth(2)).partition()
+    assert parts_of(found, cells) == as_sets([inside, ~inside])
+
+
 def listed(found, cells, costs):
     """The terms of each condition, given each row's cost in each leaf."""
     found, thresholds = with_short_thresholds(found, cells)

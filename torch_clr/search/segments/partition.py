@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from torch_clr.search.segments.grafting import best_grafts, savings
 from torch_clr.search.segments.node_fits import TINY, NodeFits, NodeRows, RidgeSteps, RowTiles, StandardRows, row_costs
 from torch_clr.search.segments.node_tests import NodeTests, RankedColumns
 from torch_clr.search.segments.split_search import split_ridge
@@ -12,6 +13,7 @@ from torch_clr.search.segments.tree import Growth, Trees
 from torch_clr.support.tensors import along, map_tensors
 
 _SEGMENT_PRICE = 10.0  # dispersions that a segment must save, since its boundary was chosen from many
+_GRAFTINGS = 2  # rounds, in each of which every leaf may hand one part to another segment
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,42 @@ class Partition:
             trees.scores[problems, way],
         )
 
+    def with_grafts(self, tests: NodeTests, target: Tensor, side: Tensor) -> "Partition":
+        """Return the partition in which each leaf is split by its test, of B L, unless its (B, L) `side` is 0.
+
+        The child on that side joins the segment of the (B, L) `target` leaf, and the other keeps the leaf's place.
+        """
+        (count, size), added = side.shape, int((side != 0).sum(1).max())
+        if not added:
+            return self
+        leaf = (side == 0).argsort(dim=1, stable=True)[:, :added]
+        grafted = torch.arange(count, device=side.device)[:, None], leaf
+        side, place = side.gather(1, leaf), torch.arange(size + added, device=side.device)
+        stays = -side[:, None] * (leaf[:, None] == place[:size, None])
+        moves = torch.cat([self.paths[grafted] * side.abs()[..., None], torch.diag_embed(side)], -1)
+        segment = self.segment.gather(1, target.gather(1, leaf)).where(side != 0, place[size:])
+
+        def joined(old: Tensor, new: Tensor) -> Tensor:
+            old, new = old.unflatten(0, (count, -1)), new.unflatten(0, (count, -1))
+            return torch.cat([old, new[grafted]], 1).flatten(0, 1)
+
+        return replace(
+            self,
+            tests=map_tensors(joined, self.tests, tests),
+            paths=torch.cat([torch.cat([self.paths, stays], -1), moves], 1),
+            segment=torch.cat([self.segment, segment], 1),
+            coefficients=torch.cat([self.coefficients, self.coefficients[grafted]], 1),
+            dispersion=torch.cat([self.dispersion, self.dispersion[grafted]], 1),
+        )
+
+    def where(self, is_kept: Tensor, other: "Partition") -> "Partition":
+        """Return this partition for the problems in the (B,) mask, and the `other`, of the same shape, for the rest."""
+
+        def chosen(own: Tensor, others: Tensor) -> Tensor:
+            return own.where(along(is_kept.repeat_interleave(len(own) // len(is_kept)), own), others)
+
+        return map_tensors(chosen, self, other)
+
     def lookups(self, cells: RankedColumns) -> Tensor:
         """Return the (B, J, N) `RankedColumns.places` of every row at every split."""
         split = torch.arange(len(self.tests.column), device=self.rows.device).view(len(self.rows), -1, 1)
@@ -113,17 +151,39 @@ class Merging:
             return None
         # Rows on the wrong side of a test would keep equal leaves apart, so the tests move before the merging.
         found, nodes, fits = self._refitted(self._retested(found))
-        if found.paths.shape[1] == 2:
-            return found
+        if found.paths.shape[1] > 2:
+            found = self._best_merged(found, nodes, fits)
+        for _ in range(_GRAFTINGS):
+            found, is_grafted = self._grafted(found)
+            if not is_grafted.any():
+                break
+            # Segments may have differed only in the rows that they have now lost.
+            merged = self._merged(*self._refitted(found), self.growth.max_segments)
+            found = self._retested(self._refitted(merged)[0]).where(is_grafted, found)
+        return found
+
+    def _best_merged(self, found: Partition, nodes: NodeRows, fits: NodeFits) -> Partition:
+        """Merge the leaves, and keep the way to prune each problem's tree that then scores best."""
         before = self._criterion(found, nodes, fits)
         found, nodes, fits = self._refitted(self._merged(found, nodes, fits, self.growth.max_segments))
-        # Of a problem's ways to prune, the one is taken that scores best once its loss from merging is counted.
         score = (found.score + self._criterion(found, nodes, fits) - before).float()
         is_rival = found.problems[:, None] == found.problems
         best = score.where(is_rival, torch.inf).argmin(1).unique()
         tests = map_tensors(lambda values: values.unflatten(0, (len(score), -1)), found.tests)
         found = map_tensors(lambda values: values[best], replace(found, tests=tests))
         return self._retested(replace(found, tests=map_tensors(lambda values: values.flatten(0, 1), found.tests)))
+
+    def _grafted(self, found: Partition) -> tuple[Partition, Tensor]:
+        """Return the partition with each leaf's best graft, and the (B,) mask of the problems that got any."""
+        size, leaf = found.segment.shape[1], found.leaves(self.cells)
+        weight, dispersion = self.rows.weight[found.problems, :, 0], found.dispersion.gather(1, found.segment)
+        saved = savings(self.costs(found), dispersion, weight, leaf) * found.paths.any(-1, keepdim=True)
+        problem, row = (weight > 0).nonzero().unbind(1)
+        least, counts = (each.repeat_interleave(size) for each in (self.growth.least[found.problems], weight.sum(1)))
+        rows, node = found.rows[problem, row], leaf[problem, row] + size * problem
+        tests, target, side = best_grafts(saved[problem, :, row], rows, node, self.cells, least, counts)
+        side = side.view(-1, size)
+        return found.with_grafts(tests, target.view(-1, size), side), side.any(1)
 
     def _criterion(self, found: Partition, nodes: NodeRows, fits: NodeFits) -> Tensor:
         """Return the (B,) log of Mallows's estimate of the segments' total cost on new rows."""

@@ -15,6 +15,7 @@ pays a penalty for its further slopes, and for the number of cuts that it was ch
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -139,16 +140,24 @@ def scanned(tiles: RowTiles, scores: Tensor, cells: RankedColumns, least: Tensor
     the bins in the first child.
     """
     counted = scores[..., -1].flatten().nonzero()[:, 0]
-    rows, node = tiles.rows.take(counted), tiles.owner[counted // tiles.rows.shape[1]].int()
-    scores, width = scores.flatten(0, 1).index_select(0, counted), BINS + 1
-    step = block_size(_BLOCK, rows.device) // max(tiles.count * width * scores.shape[-1], len(rows)) + 1
-    scans = []
-    for bins, ordered in zip(cells.bin.split(step), cells.ordered.split(step), strict=True):
-        histogram = bag_sums(
-            *bags((bins.index_select(1, rows) + width * node)[None], tiles.count * width), scores[None]
-        )
-        scans.append(_best_cuts(histogram.view(len(bins), tiles.count, width, -1), ordered, least[:, None]))
+    rows, node = tiles.rows.take(counted), tiles.owner[counted // tiles.rows.shape[1]]
+    parts = histograms(scores.flatten(0, 1).index_select(0, counted), rows, node, tiles.count, cells)
+    scans = [_best_cuts(histogram, ordered, least[:, None]) for histogram, ordered in parts]
     return tuple(torch.cat(each).transpose(0, 1) for each in zip(*scans, strict=True))
+
+
+def histograms(
+    values: Tensor, rows: Tensor, node: Tensor, count: int, cells: RankedColumns
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Sum the (E, M) `values` of some `rows` by bin in each of `count` nodes, for a few columns at a time.
+
+    Yields the (C, G, bins, M) sums, and the (C,) mask of the ordered columns.
+    """
+    width, node = BINS + 1, node.int()
+    step = block_size(_BLOCK, rows.device) // max(count * width * values.shape[-1], len(rows)) + 1
+    for bins, ordered in zip(cells.bin.split(step), cells.ordered.split(step), strict=True):
+        sums = bag_sums(*bags((bins.index_select(1, rows) + width * node)[None], count * width), values[None])
+        yield sums.view(len(bins), count, width, -1), ordered
 
 
 def _best_cuts(histogram: Tensor, ordered: Tensor, least: Tensor) -> tuple[Tensor, ...]:

@@ -23,7 +23,7 @@ from torch_clr.support.tensors import added_at, map_tensors, summed_by
 _SPARE_LEAVES = 10  # beyond `max_segments`, since a segment may take several
 _SPARE_LEVELS = 3  # beyond those of a balanced tree with `max_segments` leaves
 # The share of the held-out cost that a split must save, and that for a spare leaf, which lengthens a condition.
-_SPLIT_PRICE, _SPARE_PRICE = 0.0005, 0.008
+_SPLIT_PRICE, SPARE_PRICE = 0.0005, 0.008
 # A tree must beat one equation by this many standard errors plus this many dispersions.
 _STANDARD_ERRORS, _DISPERSIONS = 0.5, 9.0
 _LEAST_GAIN = 6.0  # dispersions that a split must gain to be tried
@@ -202,7 +202,7 @@ def _pruned(
     by_split = torch.stack([summed_by(split.flatten(), saved.flatten(), len(problem)), is_main], 1)
     gain, size = added_at(own.new_zeros(count, 2, _PRICES), problem, by_split[..., None] * kept[:, None]).unbind(1)
     spare = (size + 1 - growth.max_segments).clamp(min=0)
-    charge = size * (dispersion / overall + _SPLIT_PRICE)[:, None] + spare * (_SPARE_PRICE - _SPLIT_PRICE)
+    charge = size * (dispersion / overall + _SPLIT_PRICE)[:, None] + spare * (SPARE_PRICE - _SPLIT_PRICE)
     score = ((overall[:, None] - gain).log() + charge).where(spare <= _SPARE_LEAVES, torch.inf)
     most = spare.gather(1, score.float().argmin(1, keepdim=True)) * spare.new_tensor([1, 0.5, 0])
     best = score[:, None].where(spare[:, None] <= most[..., None], torch.inf).float().argmin(-1)
