@@ -9,6 +9,7 @@ import lightgbm
 import numpy as np
 import pandas as pd
 from cubist import Cubist
+from interpret.glassbox import ExplainableBoostingRegressor
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, RidgeCV, TweedieRegressor
@@ -27,11 +28,16 @@ POWERS = {"real": 0.0, "count": 1.0, "cost": 1.5}
 
 @dataclass(frozen=True)
 class Config:
-    """`kinds` are those of the corpus. Without `tables`, all of each kind are used."""
+    """`kinds` are those of the corpus. Without `tables`, all of each kind are used that have at most `longest` rows.
+
+    With `ebm`, InterpretML's EBM joins the peers for numbers.
+    """
 
     kinds: list[str]
     seeds: list[int]
     tables: tuple[str, ...] = ()
+    longest: int = corpus.MAX_ROWS
+    ebm: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,19 +144,27 @@ def linear_trees(task: Task) -> Answer:
     return model.predict(design) * task.z[rows].std() + task.z[rows].mean(), np.nan, np.nan
 
 
-def methods(kind: str) -> dict[str, Callable[[Task], Answer]]:
+def ebm(task: Task) -> Answer:
+    """InterpretML's explainable boosting machine, with its defaults, in one process."""
+    frame = corpus.filled(task.table.frame)
+    model = ExplainableBoostingRegressor(n_jobs=1, random_state=0).fit(frame[task.train], task.z[task.train])
+    return model.predict(frame), np.nan, np.nan
+
+
+def methods(kind: str, with_ebm: bool) -> dict[str, Callable[[Task], Answer]]:
     """The first is the yardstick."""
     ours = {"segmented": segmented, "`max_segments=1`": lambda task: segmented(task, 1)}
     if kind != "real":
         return {"ridge GLM": ridge, **ours, "histogram boosting": boosting}
-    return {"Cubist": cubist, **ours, "ridge": ridge, "histogram boosting": boosting, "LightGBM, linear": linear_trees}
+    peers = {"ridge": ridge, "histogram boosting": boosting, "LightGBM, linear": linear_trees}
+    return {"Cubist": cubist, **ours, **peers, **({"EBM": ebm} if with_ebm else {})}
 
 
-def measured(table: corpus.Table, seed: int) -> pd.DataFrame:
+def measured(table: corpus.Table, seed: int, with_ebm: bool) -> pd.DataFrame:
     """Each method's figures on one split. The errors and the time are ratios to the yardstick's."""
     z = table.target == max(table.target.unique()) if table.kind == "binary" else table.target
     task, rows = Task(table, z.to_numpy(float), corpus.training_half(len(z), seed)), []
-    for name, method in methods(table.kind).items():
+    for name, method in methods(table.kind, with_ebm).items():
         began = time.process_time()
         prediction, slopes, segments = method(task)
         seconds, absolute = time.process_time() - began, np.abs(prediction - task.z)[~task.train].mean()
@@ -174,18 +188,19 @@ def main(config: Config) -> None:
     warnings.simplefilter("ignore")
     ratios = dict.fromkeys(["loss", "absolute", "time"], corpus.mean_ratio)
     for kind in config.kinds:
+        tables = [table for table in corpus.tables(kind, config.tables) if len(table.frame) <= config.longest]
         with one_thread():
-            splits = [measured(table, seed) for table in corpus.tables(kind, config.tables) for seed in config.seeds]
+            splits = [measured(table, seed, config.ebm) for table in tables for seed in config.seeds]
         figures = pd.concat(splits)
         summary = figures.groupby("method", sort=False).agg(ratios | {"slopes": "mean", "segments": "mean"})
         summary["worst training total"] = figures.groupby("method")["total"].max()
-        print_table([kind, *summary.columns], summary.itertuples())
+        print_table([f"{len(tables)} {kind} tables", *summary.columns], summary.itertuples())
         ours = figures[figures.method == "segmented"].groupby("table").agg(ratios).sort_values("loss")
         print_table(["where the segmented model loses", *ours.columns], ours[ours.loss > 1].itertuples())
-    if "real" in config.kinds:
-        with one_thread():
-            shares = [held_by_intervals(table, config.seeds[0]) for table in corpus.tables("real", config.tables)]
-        print_table(["intervals hold", "least", "most"], [(np.mean(shares), min(shares), max(shares))])
+        if kind == "real":
+            with one_thread():
+                shares = [held_by_intervals(table, config.seeds[0]) for table in tables]
+            print_table(["intervals hold", "least", "most"], [(np.mean(shares), min(shares), max(shares))])
 
 
 if __name__ == "__main__":
