@@ -48,7 +48,10 @@ class Partition:
 
     @classmethod
     def of(cls, trees: Trees, length: int) -> "Partition | None":
-        """Return the trees that have a split, on problems of so many rows, with each leaf as a segment."""
+        """Return the pruned trees that have a split, with each leaf as a segment, or None if no tree has one.
+
+        `length` is the number of rows in a problem. A problem appears once for each distinct way to prune its tree.
+        """
         splits, (kept, way) = trees.splits, trees.kept.nonzero().unbind(1)
         by_problem: dict[tuple[int, int], tuple[list[int], dict[int, list[int]]]] = {}
         for split, node, *key in torch.stack([kept, splits.node[kept], splits.problem[kept], way], 1).tolist():
@@ -130,7 +133,10 @@ class Partition:
 
 
 def failures(paths: Tensor, answers: Tensor) -> Tensor:
-    """Return how many tests on each of (B, L, J) paths each row fails, as (B, L, N). An empty path fails often."""
+    """Return how many tests on each of (B, L, J) `paths` each row fails, as (B, L, N).
+
+    `answers` come from `Partition.answers`. A row is in the leaf where it fails none. An empty path gives infinity.
+    """
     length = paths.abs().sum(-1, keepdim=True)
     return (length.where(length > 0, torch.inf) - paths @ answers) / 2
 
@@ -199,7 +205,7 @@ class Merging:
         return (rows.weight * row_costs(rows, linear, self.trees.reach[found.problems, None, None, None])).sum(2)
 
     def _refitted(self, found: Partition) -> tuple[Partition, NodeRows, NodeFits]:
-        """Return the partition with new equations, and its B L segments' rows and fits."""
+        """Return the partition with its equations fitted again, and the rows and the fits of its B L segments."""
         count, size = found.segment.shape
         problem, row = (self.rows.weight[found.problems, :, 0] > 0).nonzero().unbind(1)
         segment = found.segment.gather(1, found.leaves(self.cells))[problem, row] + size * problem
@@ -228,7 +234,11 @@ class Merging:
         return replace(found, tests=tests)
 
     def _merged(self, found: Partition, nodes: NodeRows, fits: NodeFits, most: int) -> Partition:
-        """Merge segments in pairs, the most alike first, while there are over `most` or a pair is as good as one."""
+        """Return the partition with segments merged in pairs, the most alike first.
+
+        Merging goes on while there are over `most` segments, or one equation fits some pair about as well as two.
+        `nodes` and `fits` come from `_refitted`. A merged segment has its larger part's equation until it is refitted.
+        """
         (count, size), device = found.segment.shape, found.segment.device
         roots = self.trees.roots[found.problems]
         response, mass = nodes.working(nodes.linear(fits.coefficients))
@@ -259,9 +269,10 @@ class Merging:
 
 
 def _worth(pairs: Tensor, rows: Tensor, noise: Tensor, relevance: Tensor) -> Tensor:
-    """Return the cost that two equations save over one, less a penalty, for (P, 2, K) pairs of Gram matrices.
+    """Return the (P,) cost that two equations save over one, less a penalty, for P pairs of segments.
 
-    `rows` (P, 2) are the parts' effective sizes, and `noise` is that times their dispersions.
+    `pairs` (P, 2, K, d + 1, d + 1) are their Gram matrices. `rows` (P, 2) are their effective sizes, and `noise` is
+    that times their dispersions. `relevance` is as in `NodeFits`.
     """
     total, size = pairs.sum(1), rows.sum(1, keepdim=True)
     # The smaller part's noise decides how far two fits differ by chance.

@@ -57,7 +57,7 @@ class Finalists:
 
     @classmethod
     def of(cls, nodes: NodeRows, fits: NodeFits, cells: RankedColumns, least: Tensor) -> "Finalists":
-        """Propose splits that leave at least (G,) `least` rows to each child."""
+        """Return each node's best splits on the columns `cells` that leave at least (G,) `least` rows to a child."""
         tiles, dispersion = nodes.tiles, fits.dispersion[:, None]
         response, mass = nodes.working(linear := nodes.linear(fits.coefficients))
         values, mass = nodes.values(response - linear), mass / tiles.spread(dispersion[..., None])
@@ -102,9 +102,11 @@ class Finalists:
 
 
 def split_ridge(matrices: Tensor, rows: Tensor, relevance: Tensor) -> Tensor:
-    """Return the (..., d - 1) ridge that holds the slopes of a part of some `rows` to the slopes of all of them.
+    """Return the (..., d - 1) ridge that shrinks the slopes of a part of a node towards the node's own.
 
-    It follows each predictor's variance on these rows, which may be far below its variance on the whole table.
+    `matrices` are the node's Gram matrices of `[y, residual]`, `rows` is its effective sample size, and `relevance` is
+    as in `NodeFits`. The ridge follows each predictor's variance in the node, which may be far below its variance on
+    the whole table.
     """
     mass = matrices[..., 0, :1]
     squares = diagonal(matrices)[..., 1:-1]
@@ -113,7 +115,10 @@ def split_ridge(matrices: Tensor, rows: Tensor, relevance: Tensor) -> Tensor:
 
 
 def penalised_loss(steps: RidgeSteps) -> Tensor:
-    """Return the loss that the steps leave, plus the charge for their slopes. The loss must be in dispersions."""
+    """Return the loss that the ridge regressions `steps` leave, plus the Occam penalty for their slopes.
+
+    The loss must be in units of the dispersion.
+    """
     return steps.loss() + steps.complexity()
 
 
@@ -161,7 +166,10 @@ def histograms(
 
 
 def _best_cuts(histogram: Tensor, ordered: Tensor, least: Tensor) -> tuple[Tensor, ...]:
-    """Do the work of `scanned` on a (C, G, bins, ·) histogram of the scores. The results have the columns first."""
+    """Return what `scanned` does, with the columns first, from a (C, G, bins, ·) `histogram` of the scores.
+
+    The bins of the columns that are not `ordered` are sorted in place in the histogram.
+    """
     dim, width = histogram.shape[-1] // 2, histogram.shape[-2]
     position = torch.arange(width, device=ordered.device).repeat(*histogram.shape[:2], 1)
     if len(unordered := (~ordered).nonzero()[:, 0]):

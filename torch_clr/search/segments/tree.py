@@ -183,10 +183,11 @@ def grown(rows: StandardRows, cells: RankedColumns, growth: Growth) -> Trees | N
 def _pruned(
     splits: Splits, depth: int, split: Tensor, saved: Tensor, overall: Tensor, dispersion: Tensor, growth: Growth
 ) -> tuple[Tensor, Tensor]:
-    """Return `Trees.kept` and `Trees.scores`. No split is kept unless the best tree clearly beats one equation.
+    """Return the (J, Q) mask of the splits that each way of pruning keeps, and those ways' (B, Q) scores.
 
-    On each level, a row is held out from one (depth, B N) `split`, which has `saved` some of the row's cost. `overall`
-    (B,) is the held-out cost of one equation.
+    They are `Trees.kept` and `Trees.scores`. No split is kept unless the best tree clearly beats one equation. On each
+    of the `depth` levels, a row is held out from one (depth, B N) `split`, which has `saved` some of the row's cost.
+    `overall` (B,) is the held-out cost of one equation, and `dispersion` (B,) is that equation's.
     """
     problem, count, is_main = splits.problem, len(overall), splits.fold < 0
     prices = overall[problem, None] * 2 ** (-torch.arange(_PRICES, device=overall.device).double() / 2)
