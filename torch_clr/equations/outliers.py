@@ -1,6 +1,7 @@
 """Tell outlying cells and rows from long tails, and decide from the target whether an outlying cell is real."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -126,11 +127,10 @@ def huber_weights(residuals: Tensor, bound: Tensor) -> Tensor:
 
 
 def gathered(values: Tensor, places: Tensor, dim: int) -> Tensor:
-    """Return the `values` at these `places` along `dim`, where the two may have unequal numbers of dimensions."""
-    ndim = max(values.ndim, places.ndim)
-    values, places = (each[(None,) * (ndim - each.ndim)] if each.ndim < ndim else each for each in (values, places))
-    pairs = enumerate(zip(values.shape, places.shape, strict=True))
-    shape = [-1 if axis == dim % ndim else other if own == 1 else own for axis, (own, other) in pairs]
+    """Return the `values` at these `places` along a negative `dim`, where the two may have unequal numbers of dimensions."""
+    pairs = zip_longest(reversed(values.shape), reversed(places.shape), fillvalue=1)
+    shape = [other if own == 1 else own for own, other in pairs][::-1]
+    shape[dim] = -1
     return values.expand(shape).gather(dim, places.expand(shape))
 
 

@@ -18,6 +18,7 @@ _COLLINEAR_IN_A_SEGMENT = 1e-3
 _GAIN = 1e-12  # a change must lower the loss by this share of the variance of z
 _TIES = 1e-9  # of columns that gain this nearly the same, the first is taken
 _STRIDE = 8  # steps between two looks at whether any problem still gains, since each look waits for the device
+_FEW_TERMS = 128  # the covariances of so few terms cost less all at once than a row at a time
 LARGE = 3000  # more rows than this don't lower the gain that a slope must bring, so that equations stay short
 
 
@@ -36,11 +37,14 @@ class Covariances:
         1 where a scope includes a segment. The first scope includes all.
     explained : tuple of two (..., F, A D), optional
         The covariances are the products less `first.mT @ second`, which is the part that other effects explain.
+    table : (..., A D, A D), optional
+        All the covariances.
     """
 
     products: Tensor
     scopes: Tensor
     explained: tuple[Tensor, Tensor] | None = None
+    table: Tensor | None = None
 
     @classmethod
     def of(cls, matrices: Tensor) -> "Covariances":
@@ -64,6 +68,15 @@ class Covariances:
 
     def rows(self, places: Tensor) -> Tensor:
         """Return the (..., K, A D) covariances of the terms at the (..., K, 1) indices `places` with all terms."""
+        return self._worked_out(places) if self.table is None else gathered(self.table, places, -2)
+
+    def tabulated(self) -> "Covariances":
+        """Return these covariances with all their rows worked out, if the terms are few."""
+        if (count := len(self.scopes) * self.products.shape[-1]) > _FEW_TERMS:
+            return self
+        return replace(self, table=self._worked_out(torch.arange(count, device=self.scopes.device).unsqueeze(-1)))
+
+    def _worked_out(self, places: Tensor) -> Tensor:
         if len(self.scopes) == 1:
             rows = gathered(self.products[..., 0, :, :], places, -2)
         else:
@@ -78,7 +91,7 @@ class Covariances:
         """Return these covariances less `first.mT @ second`."""
         if self.explained is not None:
             first, second = (torch.cat(both, -2) for both in zip(self.explained, (first, second), strict=True))
-        return replace(self, explained=(first, second))
+        return replace(self, explained=(first, second), table=None)
 
     def given(self, slots: Tensor) -> "Covariances":
         """Return the partial covariances, given the terms at the (..., K) `slots`. An empty slot holds 0."""
@@ -160,6 +173,7 @@ def chosen_slots(covariances: Covariances, price: Price, most: int, revisions: i
         The places of the terms, so that predictor j in the first scope is j + 1. An empty slot holds 0. The terms that
         a problem gets don't depend on the other problems of the batch.
     """
+    covariances = covariances.tabulated()
     floors, width = _COLLINEAR * covariances.squares, covariances.products.shape[-1]
     floors[..., width:] += _COLLINEAR_IN_A_SEGMENT * covariances.variances[..., width:].clamp(min=0)
     floors[..., ::width] = torch.inf  # the target is no candidate in any scope
@@ -191,22 +205,22 @@ def _added(covariances: Covariances, floors: Tensor, price: Price, most: int) ->
     # The loss is a view, so it follows the updates.
     loss, total = left[..., :1], left[..., 0, :1].clone()
     places: list[Tensor] = []
+    never = left.new_full((), torch.inf)
     while True:
         for step in range(len(places), min(len(places) + _STRIDE, most)):
-            variances = left.where(left > floors, torch.inf)
+            variances = left.where(left > floors, never)
             if price.signs is not None:
-                variances = variances.where(pull * price.signs >= 0, torch.inf)
+                variances = variances.where(pull * price.signs >= 0, never)
             gains = pull * pull / variances * preference
             if price.handicaps is not None:
                 gains.addcmul_(price.handicaps, loss, value=-1)
-            place, earlier = gains.argmax(-1, keepdim=True), factor[..., :step, :]
+            place, earlier = gains.argmax(-1, keepdim=True), factor.narrow(-2, 0, step)
             row = covariances.rows(place) - earlier.gather(-1, place.expand(*earlier.shape[:-1], 1)).mT @ earlier
-            row = torch.div(row, variances.gather(-1, place).sqrt_(), out=row)
-            factor[..., step : step + 1, :] = row
-            pull.addcmul_(row[..., :1], row, value=-1)
+            factor.narrow(-2, step, 1).copy_(row.div_(variances.gather(-1, place).sqrt_()))
+            pull.addcmul_(row.narrow(-1, 0, 1), row, value=-1)
             left.addcmul_(row, row, value=-1)
-            places.append(place[..., 0])
-        gains, slots, least = factor[..., : len(places), 0].square(), torch.cat(places, -1), _GAIN * total
+            places.append(place)
+        gains, slots, least = factor[..., : len(places), 0].square(), torch.cat(places, -1)[..., 0, :], _GAIN * total
         surplus = gains - price.at((total - gains.cumsum(-1)).maximum(least), counts[1 : len(places) + 1], slots)
         earned = ((gains > least) & (surplus + pad(surplus[..., 1:], (0, 1)).clamp(min=0) > 0)).cummin(-1).values
         # The last step has not been judged together with its successor yet.

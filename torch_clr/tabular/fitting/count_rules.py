@@ -18,7 +18,7 @@ from torch_clr.tabular.fitting.tally import EquationSums, TalliedEquation, newto
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.residuals import constant_fit, leading_log_odds, residuals
-from torch_clr.tabular.model.rules import Rule, applied, as_rule_model
+from torch_clr.tabular.model.rules import Rule
 
 # Passes over a large table after the one that draws the sample.
 _PASSES = 3
@@ -104,7 +104,7 @@ class _FinalFit:
         for at, equation in enumerate(self.lists[place]):
             rule = equation.rule(sums[at], steps.get(at), self.sums[0][0].weight, schema)
             rows = self.sample[equation.covers(self.sample.cells)]
-            linear = applied(as_rule_model([rule], schema), rows.cells, rows.predictors)[1]
+            linear = rows.predictors.clip(*rule.bounds.T) @ np.transpose(rule.coef) + np.array(rule.intercept)
             family = given.family
             if family.has_classes:
                 # The domain is that of one event: that the most probable class is the right one.

@@ -13,6 +13,7 @@ from torch_clr.equations.outliers import GAP
 from torch_clr.equations.protocol import Fit
 from torch_clr.families import Family
 from torch_clr.rules.rule_model import RuleModel
+from torch_clr.support.transforming import no_derivatives
 from torch_clr.tabular.coding.coded import CodedCondition, CodedRows, as_tensor, input_tensors
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
@@ -255,6 +256,7 @@ def _widened(values: np.ndarray, within: np.ndarray) -> np.ndarray:
     return np.column_stack([low - _MARGIN * (high - low), high + _MARGIN * (high - low)]).clip(*within.T[..., None])
 
 
+@no_derivatives()
 def _straight_slopes(
     found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray, names: list[str], family: Family
 ) -> np.ndarray:

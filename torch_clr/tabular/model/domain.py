@@ -8,6 +8,7 @@ import numpy as np
 from torch_clr.equations.outliers import THINNEST, Scatter
 from torch_clr.families import Family
 from torch_clr.stored.pickles import stored_part
+from torch_clr.support.transforming import no_derivatives
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, Column
 from torch_clr.tabular.coding.predictors import Predictor
@@ -86,6 +87,7 @@ class Domain:
         return replace(bounds, levels=levels, values=values, special=special, constant=constant_fit(family, rows))
 
     @classmethod
+    @no_derivatives()
     def _of_numbers(
         cls,
         rows: CodedRows,
@@ -200,6 +202,8 @@ def _special_values(rows: CodedRows, schema: Schema) -> dict[str, tuple[float, .
     """Return `Domain.special`. A typing error seldom repeats, and a code does."""
     special = {}
     for place, column in enumerate(schema.columns):
+        if column.fences == (None, None):
+            continue
         is_outside = _is_outside_fences(column, rows.cells[:, place])
         values, groups, counts = np.unique(rows.cells[is_outside, place], return_inverse=True, return_counts=True)
         shares = np.bincount(groups, rows.weight[is_outside]) / rows.weight.sum()

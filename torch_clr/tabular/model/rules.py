@@ -101,6 +101,12 @@ class Rule:
         coef = np.array(self.coef, float, ndmin=2)
         return coef[np.abs(coef).argmax(0), np.arange(coef.shape[1])]
 
+    @property
+    def bounds(self) -> np.ndarray:
+        """The `limits` as a (d, 2) array, which is infinite where the equation reads any value."""
+        limits = self.limits or (None,) * np.shape(self.coef)[-1]
+        return np.array([each or (-np.inf, np.inf) for each in limits], float).reshape(-1, 2)
+
 
 def as_tuples(values: np.ndarray) -> Any:
     """Return an array as a `Rule` holds it: as a float, or as nested tuples of floats."""
@@ -109,10 +115,7 @@ def as_tuples(values: np.ndarray) -> Any:
 
 def as_rule_model(rules: Sequence[Rule], schema: Schema, **settings: Any) -> RuleModel:
     """Return the model that predicts by these rules. The last takes all other rows, whatever its condition."""
-    limits = np.full((len(rules), len(schema.predictors), 2), [-np.inf, np.inf])
-    for own, rule in zip(limits, rules, strict=True):
-        if rule.limits:
-            own[:] = [each or (-np.inf, np.inf) for each in rule.limits]
+    limits = np.array([rule.bounds for rule in rules])
     coef, intercepts = np.array([rule.coef for rule in rules], float), np.array([rule.intercept for rule in rules])
     coef = np.moveaxis(coef, 1, -1)
     conditions = [rule.condition.coded(schema.all_columns) for rule in rules[:-1]]
