@@ -127,7 +127,7 @@ def huber_weights(residuals: Tensor, bound: Tensor) -> Tensor:
 
 
 def gathered(values: Tensor, places: Tensor, dim: int) -> Tensor:
-    """Return the `values` at these `places` along a negative `dim`, where the two may have unequal numbers of dimensions."""
+    """Return the `values` at these `places` along `dim`, which is negative. The other dimensions broadcast."""
     pairs = zip_longest(reversed(values.shape), reversed(places.shape), fillvalue=1)
     shape = [other if own == 1 else own for own, other in pairs][::-1]
     shape[dim] = -1

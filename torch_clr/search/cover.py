@@ -20,6 +20,7 @@ from torch_clr.support.tensors import constant, map_tensors, summed_by, take
 # How stiffly a phase penalises too small a coverage. From no condition at all, a loose first phase finds a pure term
 # before the coverage forces a mixed one. A hard phase treats the coverage as a constraint.
 LOOSE, STIFF, HARD = 0.5, 2.0, torch.inf
+ROUGHLY = 0.5  # the `CoverGoal.tolerance` of a cover that a later one improves on
 _NEW_TERMS = 4  # the literals that a new term may begin with, besides those of the other terms
 _MAX_STEPS = 100
 
@@ -41,6 +42,8 @@ class CoverGoal:
         Minimise the sum of the costs over the weight to be covered instead. Costs may then be negative.
     least_gain : float
         Once the coverage is reached, an edit must also save this many units.
+    tolerance : float
+        A phase that is not `HARD` ends with the first edit that saves less than this many units.
     bandwidth : (B,), optional
         Smooth each threshold with a normal kernel, whose standard deviation is this share of the rows.
     spread : float
@@ -52,6 +55,7 @@ class CoverGoal:
     phases: Sequence[float] = (STIFF, HARD)
     total: bool = False
     least_gain: float = 0.0
+    tolerance: float = 0.0
     bandwidth: Tensor | None = None
     spread: float = 1.0
 
@@ -94,7 +98,7 @@ def cover(
     everything = map_tensors(lambda each: each.flatten(0, 1), start)
     first = map_tensors(lambda each: each[place], everything)
     pool, runs = _begin(problems, goal, start, first, place)
-    phases = constant(phase_table([goal.spread * each for each in goal.phases]), values)
+    phases = constant(phase_table([goal.spread * each for each in goal.phases], goal.tolerance), values)
     edits = constant(edit_table(terms, k, runs.literal.shape[1] - terms - 1), place)
     editor = Editor(runs, phases, edits, goal.total, goal.least_gain)
     literal, active = runs.literal.clone(), runs.active.clone()

@@ -77,14 +77,15 @@ class CoverRuns:
     by_bin: Tensor
 
 
-def phase_table(phases: Sequence[float]) -> list[tuple[float, float, float, float]]:
+def phase_table(phases: Sequence[float], tolerance: float) -> list[tuple[float, ...]]:
     """Return the constants of each phase as a row, and a last row, which allows no edit, for runs that have ended.
 
-    A row has the log of the coverage to aim at; a and b in the penalty a (s + b)² on a log shortfall s > 0; and the
-    least gain of an edit. The hard penalty is at least 40, which is more than two logs of mean costs differ by.
+    A row has the log of the coverage to aim at; a and b in the penalty a (s + b)² on a log shortfall s > 0; the
+    `CoverGoal.tolerance`; and the least gain of an edit. The hard penalty is at least 40, which is more than two logs
+    of mean costs differ by.
     """
-    hard = (math.log(1 - SHORTFALL), 2.5, 4.0)
-    rows = [hard if math.isinf(each) else (math.log(_AIM), each, 0.0) for each in phases]
+    hard = (math.log(1 - SHORTFALL), 2.5, 4.0, 0.0)
+    rows = [hard if math.isinf(each) else (math.log(_AIM), each, 0.0, tolerance) for each in phases]
     return [*((*row, LEAST_GAIN) for row in rows), (*rows[-1], math.inf)]
 
 
@@ -154,12 +155,12 @@ class Editor:
         return torch.cat([has_room, changes.flatten(1), additions, has_room.expand_as(self.new_terms)], 1)
 
     def step(self, possible: Tensor, count: int) -> None:
-        """Make each run's best edit or, if none helps, move the run to its next phase.
+        """Make each run's best edit, if any helps. A run that saves no more than the tolerance goes to its next phase.
 
         `possible` is the mask from `possible_edits`, and no run has more than `count` possible edits.
         """
         runs, terms, size = self.runs, self.terms, len(possible)
-        *phase, least_gain = self.phases.index_select(1, runs.phase).unbind()
+        *phase, tolerance, least_gain = self.phases.index_select(1, runs.phase).unbind()
         # For each term: the rows that the other terms leave uncovered, and the sums and the penalties of those terms.
         # The product over the other terms is the product over all of them, divided by the term's own factor.
         outside = torch.addcmul(self.one, self.own_holds.prod(2), self.active, value=-1).add_(_TINY)
@@ -192,7 +193,8 @@ class Editor:
             is_reached = others[:, 1, -1] >= 1 - SHORTFALL
             options.select(1, terms).sub_((self.least_gain * runs.unit).where(is_reached, 0))
         choice = first_least(options)
-        runs.phase.add_(choice == terms).clamp_(max=self.phases.shape[1] - 1)
+        saves_little = options[self.run, choice] > self.value - tolerance.view(-1) * runs.unit
+        runs.phase.add_((choice == terms) | saves_little).clamp_(max=self.phases.shape[1] - 1)
         literal = first_least(scores[self.run, :, (choice - (terms + 1)).clamp_(min=0)].flatten(1))
         chosen = torch.cat([self.drops, edit + (terms + 1)], 1)[self.run, choice]
         self._apply(self.edits[chosen], literal, choice > terms, beginnings)

@@ -14,7 +14,7 @@ from torch_clr.rows.patterns import Rows
 from torch_clr.rules.columns import Columns
 from torch_clr.rules.literals import PackedTerms
 from torch_clr.search.bins import Bins, ConditionBatch, Ranked
-from torch_clr.search.cover import HARD, LOOSE, STIFF, cover
+from torch_clr.search.cover import HARD, LOOSE, ROUGHLY, STIFF, cover
 from torch_clr.search.one_rule.objectives import Objective, Regressions
 from torch_clr.search.one_rule.regressions import (
     NEAR_COPY,
@@ -183,7 +183,7 @@ class RuleFinder:
         valid = pad(starts.valid, (count, 0), value=True)
         blank = take(initial.always_true(), torch.zeros_like(starts.valid, dtype=torch.int64))
         fit = strategy.rows.under(design.restored(points), pad(covered, (0, 0, 0, starts.valid.shape[1]), value=True))
-        goal = replace(strategy.goal(problems, fit), phases=(LOOSE, STIFF, HARD))
+        goal = replace(strategy.goal(problems, fit), phases=(LOOSE, STIFF, HARD), tolerance=ROUGHLY)
         conditions = cover(goal, problems, ConditionBatch.joined(initial, blank), valid)[0]
 
         conditions = ConditionBatch.joined(initial, conditions)

@@ -117,15 +117,19 @@ def _leverages(problems: CoverProblems, design: Design, covered: Tensor) -> Tens
     return quadratic_forms(predictors, solve(matrices + 0.1 * eye, eye)).clamp(min=0)
 
 
-def widened(problems: CoverProblems, rows: Regressions, found: FittedConditions, penalty: float) -> FittedConditions:
-    """Widen each of (B, S) conditions to the rows that fit its equation, refit, and return the (B, 1) best."""
+def widened(problems: CoverProblems, found: FittedConditions, penalty: float, tolerance: float) -> FittedConditions:
+    """Widen each of (B, S) conditions to the rows that fit its equation, which stays as it is."""
     # With no coverage to reach at first, an impure term is dropped, and every term that is added is a pure one.
-    goal = replace(misfit_goal(problems, found, penalty), phases=(0, HARD))
+    goal = replace(misfit_goal(problems, found, penalty), phases=(0, HARD), tolerance=tolerance)
     conditions = cover(goal, problems, found.conditions, found.valid)[0]
-    fit = rows.fitted(conditions.rows(problems.ranked))
-    score = CoverGoal(LeastError().costs(fit), penalty).value(problems, conditions, fit.covered)
-    found = replace(found, conditions=conditions, fit=fit)
-    return take(found, first_least(score.where(found.valid, torch.inf))[:, None])
+    return replace(found, conditions=conditions, fit=replace(found.fit, covered=conditions.rows(problems.ranked)))
+
+
+def best_refit(problems: CoverProblems, rows: Regressions, found: FittedConditions, penalty: float) -> FittedConditions:
+    """Fit the equation of each of (B, S) conditions again on that condition's rows, and return the (B, 1) best."""
+    fit = rows.fitted(found.fit.covered)
+    score = CoverGoal(LeastError().costs(fit), penalty).value(problems, found.conditions, fit.covered)
+    return take(replace(found, fit=fit), first_least(score.where(found.valid, torch.inf))[:, None])
 
 
 def misfit_goal(problems: CoverProblems, found: FittedConditions, penalty: float) -> CoverGoal:
@@ -138,7 +142,7 @@ def misfit_goal(problems: CoverProblems, found: FittedConditions, penalty: float
 
 
 def jump_evidence(problems: CoverProblems, regime: FittedConditions) -> Tensor:
-    """Return the (B, 1) z-score for the errors just outside a regime being over `_JUMP` times those inside."""
+    """Return the (B, S) z-score for the errors just outside a regime being over `_JUMP` times those inside."""
     inside, errors = regime.fit.covered, regime.fit.errors
     distance = -_depths(problems, regime.conditions)
     nearest, order = distance.sort(-1)
@@ -183,7 +187,7 @@ def leak_evidence(problems: CoverProblems, conditions: ConditionBatch, errors: T
 
 
 def _depths(problems: CoverProblems, conditions: ConditionBatch) -> Tensor:
-    """Return the (B, 1, N) signed distance of each row from the edge of (B, 1) conditions, positive inside.
+    """Return the (B, S, N) signed distance of each row from the edge of (B, S) conditions, positive inside.
 
     The distance is the share of the rows that a threshold must pass for the row to change sides. It is infinite if only
     a category or a missing cell could move the row.

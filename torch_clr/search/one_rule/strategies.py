@@ -12,9 +12,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.search.bins import ALWAYS, ConditionBatch
-from torch_clr.search.cover import HARD, LOOSE, STIFF, CoverGoal, cover, sharpened
+from torch_clr.search.cover import HARD, LOOSE, ROUGHLY, STIFF, CoverGoal, cover, sharpened
 from torch_clr.search.one_rule.objectives import LeastError, MostGain, Objective, Regressions, RuleFit
-from torch_clr.search.one_rule.refinement import jump_evidence, leak_evidence, misfit_goal, smoothed_cover, widened
+from torch_clr.search.one_rule.refinement import (
+    best_refit,
+    jump_evidence,
+    leak_evidence,
+    misfit_goal,
+    smoothed_cover,
+    widened,
+)
 from torch_clr.search.one_rule.regressions import NEAR_COPY, Design, FittedConditions, SearchPolicy, distinct
 from torch_clr.search.one_rule.starts import RATED_ROWS, PairFits
 from torch_clr.search.problems import SHORTFALL, TIE, CoverProblems, first_least, ranking, some_rows
@@ -26,6 +33,7 @@ from torch_clr.support.tensors import block_size, map_tensors, take
 _FIRST_COLUMNS = 3  # for an objective of the user's, the search starts from literals of so many columns
 _BLOCK = 2**18  # the costs that exist at once while those literals are rated
 _SURE_JUMP = 3.0  # the standard errors of a jump in the error that make a widened condition a regime
+_POSSIBLE_JUMP = 1.0  # with fewer under the equation from before the widening, it is not worth a refit
 _SURE_LEAK = 1.0  # the log odds from which a regime's edge counts as slanted
 _SELECTION_BIAS = 4.0  # the most standard errors by which the best part of a regime looks better than the whole
 _LITTLE = 0.1  # a regime with a smaller share of its rows to spare leaves no room to keep away from its edge
@@ -214,8 +222,13 @@ class ErrorStrategy(PairStrategy):
         unlike, valid = distinct(optima.fit.covered, problems.weight, optima.valid, NEAR_COPY, 2)
         # A misfit's cost is on the scale of a squared error, so a literal pays twice what it does in a cover of errors.
         regime, penalty = replace(take(optima, unlike), valid=valid), 2 * self.policy.raw_charge
-        for _ in range(self.policy.refits + 1):
-            regime = widened(problems, self.rows, regime, penalty)
+        for remaining in reversed(range(self.policy.refits + 1)):
+            regime = widened(problems, regime, penalty, ROUGHLY if remaining else 0.0)
+            # Most tables have no regime. The errors from before the refit show that too, which saves the refit.
+            may_jump = (regime.valid & (jump_evidence(problems, regime) > _POSSIBLE_JUMP)).any(1, keepdim=True)
+            if not may_jump.any():
+                return None
+            regime = best_refit(problems, self.rows, replace(regime, valid=regime.valid & may_jump), penalty)
             regime = replace(regime, valid=regime.valid & (jump_evidence(problems, regime) > _SURE_JUMP))
             if not regime.valid.any():
                 return None
