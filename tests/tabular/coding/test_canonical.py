@@ -70,5 +70,9 @@ def test_the_search_is_given_the_same_rows_whatever_the_layout(seed):
         prepared(changed[rows][:, columns], target[rows], categorical[columns]),
     )
     np.testing.assert_array_equal(one.row_of[rows], two.row_of)
-    np.testing.assert_array_equal(pd.DataFrame(one.rows.cells).rank(), pd.DataFrame(two.rows.cells).rank())
+    first, second = (
+        pd.DataFrame(table.cells(own, np.unique(table.row_of, return_index=True)[1])).rank()
+        for table, own in ((one, cells), (two, changed[rows][:, columns]))
+    )
+    np.testing.assert_array_equal(first, second)
     np.testing.assert_array_equal(one.rows.target[one.row_of], target)

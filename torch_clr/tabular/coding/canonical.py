@@ -22,8 +22,9 @@ class Canonical:
     Attributes
     ----------
     rows : CodedRows
-        The distinct rows, with only the columns that may enter a condition. The mask `categorical` marks the categories
-        among those columns. The rows hold no predictors, since the searches take only some of those.
+        The distinct rows. They hold no cells and no predictors, since a large table has no room for another copy.
+    categorical : (C,) bool
+        The categories among the canonical columns, which are those that may enter a condition.
     row_of : (N,)
         The canonical row into which each original row went.
     columns, predictors : (C,), (d,)
@@ -38,6 +39,15 @@ class Canonical:
     columns: np.ndarray
     predictors: np.ndarray
     levels: dict[int, np.ndarray]
+
+    def cells(self, original: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Return some `rows` of a table's `original` cells, with the canonical columns and the canonical codes."""
+        cells = original[np.ix_(rows, self.columns)]
+        for own, column in zip(cells.T, self.columns.tolist(), strict=True):
+            if (codes := self.levels.get(column)) is not None:
+                order, present = np.argsort(codes), ~np.isnan(own)
+                own[present] = order[np.searchsorted(codes[order], own[present])]
+        return cells
 
     def restore(self, condition: CodedCondition) -> CodedCondition:
         """Return a condition on the canonical table as one on the original table."""
@@ -77,7 +87,7 @@ def canonical(
     keys = [*(cells[:, at] for at in columns), *(merged.predictors[:, at] for at in predictors)]
     order = _order_rows([merged.target, *keys, *cells[:, ~conditional].T, merged.offset, merged.weight])
     order = order[np.random.default_rng(seed).permutation(len(order))]
-    merged = replace(merged, cells=cells[:, columns], predictors=cells[:, :0].copy())
+    merged = replace(merged, cells=cells[:, :0].copy(), predictors=cells[:, :0].copy())
     return Canonical(merged[order], categorical[columns], np.argsort(order)[group], columns, predictors, levels)
 
 

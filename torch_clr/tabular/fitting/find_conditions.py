@@ -90,10 +90,14 @@ class ConditionFinder:
         weights = rows.weight * (
             np.array([np.bincount(searched, weight * each) for each in counts]) / np.bincount(searched, weight)
         )
+        if self.parameters.max_segments:
+            weights = self._for_segments(weights)
+        seen = self._in_sample[: weights.shape[1]]
+        rows = replace(rows[np.arange(len(seen))], cells=self.table.canonical.cells(self.sample.rows.cells, seen))
         trains, mus, lists = [job.train for job in jobs.values()], np.array([job.mu for job in jobs.values()]), []
         step = _BATCH_CELLS // (self.sample.rows.predictors.size + 1) + 1
         for some in (slice(start, start + step) for start in range(0, len(jobs), step)):
-            own = replace(rows, predictors=self._search_predictors(trains[some]))
+            own = replace(rows, predictors=self._search_predictors(trains[some], seen))
             if self.parameters.max_segments:
                 lists += self._partitions(own, weights[some])
             else:
@@ -174,18 +178,21 @@ class ConditionFinder:
         found.candidates.append(ALWAYS)
         return True
 
+    def _for_segments(self, weights: np.ndarray) -> np.ndarray:
+        """Cut each problem's (B, N) `weights` to a sample, and drop the last rows, which no problem then has."""
+        # The rows are in random order, so the first of them are a sample.
+        size = _MAX_SEARCH_ROWS // (1 if len(self.categorical) <= _MANY_COLUMNS else 2)
+        weights = weights * ((weights > 0).cumsum(1) <= size)
+        return weights[:, : np.flatnonzero(weights.any(0))[-1] + 1]
+
     @no_derivatives()
     def _partitions(self, rows: CodedRows, weights: np.ndarray) -> list[FoundConditions]:
         """Return each problem's ordered conditions for segments, given (B, N) `weights`. The last always holds."""
         given, family, most = self.parameters, self.parameters.family, self.parameters.max_segments or 1
-        # The rows are in random order, so the first of them are a sample.
-        size = _MAX_SEARCH_ROWS // (1 if len(self.categorical) <= _MANY_COLUMNS else 2)
-        weights = weights * ((weights > 0).cumsum(1) <= size)
-        count = np.flatnonzero(weights.any(0))[-1] + 1
-        (x, y), z = input_tensors(rows.cells[:count], rows.predictors[..., :count, :]), as_tensor(rows.target[:count])
-        added, labels = as_tensor(rows.offset[:count]), None if self.blocks is None else as_tensor(self.blocks[:count])
+        (x, y), z = input_tensors(rows.cells, rows.predictors), as_tensor(rows.target)
+        added, labels = as_tensor(rows.offset), None if self.blocks is None else as_tensor(self.blocks[: len(rows)])
         z, offset = (family.link(z) - added, None) if family.is_quadratic else (z, added)
-        inputs = Inputs(x, y, z, as_tensor(weights[:, :count]), True, offset, labels)
+        inputs = Inputs(x, y, z, as_tensor(weights), True, offset, labels)
         equation = None if given.fitter is None or family.has_classes else source_equation(given.fitter, family)
         problems, dim = replace(single_rows(inputs), equation=equation), y.shape[-1]
         del y, inputs  # a large table has no room for a second copy
@@ -219,29 +226,29 @@ class ConditionFinder:
             return split
         return replace(split, value=short_thresholds(as_tensor(below), as_tensor(above), as_tensor(np.array(True))))
 
-    def _search_predictors(self, trains: list[np.ndarray]) -> np.ndarray:
-        """Return the canonical rows' predictors for searches on these training rows: (N, d), or else (B, N, d).
+    def _search_predictors(self, trains: list[np.ndarray], seen: np.ndarray) -> np.ndarray:
+        """Return the predictors of the sample's rows `seen`, for searches on these training rows: (N, d) or (B, N, d).
 
         A search gets only the bends that the global fit of its own training rows has chosen. One more predictor is the
         sum of that fit's random effects, since the search would otherwise spend its conditions on sets of levels.
         """
         order, rows = self.table.canonical.predictors, self.sample.rows
         if not (self.parameters.select or self.table.blocks):
-            return rows.predictors[np.ix_(self._in_sample, order)]
+            return rows.predictors[np.ix_(seen, order)]
         offered, everyone, own = [self.schema.predictors[place] for place in order], np.ones((1, len(rows)), bool), {}
         for key, train in {each.tobytes(): each for each in trains}.items():
             fit = self.fitter.global_fit(train)
             in_blocks = {each.column for each in fit.predictors if each.is_indicator and each not in offered}
             is_level = [each.is_indicator and each.column in in_blocks for each in fit.predictors]
-            effects = fit.terms(self.schema, rows.cells, everyone)[:, is_level].sum(1)[self._in_sample]
+            effects = fit.terms(self.schema, rows.cells, everyone)[:, is_level].sum(1)[seen]
             effects = effects.reshape(len(effects), -1)  # with several classes, a column for each
             own[key] = [each.transform != "bend" or each in fit.predictors for each in offered], effects
         is_used = np.any([is_wanted for is_wanted, _ in own.values()], axis=0)
         added = max(effects.shape[1] * effects.any() for _, effects in own.values())
         by_job = [own[each.tobytes()] for each in (trains if len(own) > 1 else trains[:1])]
-        predictors = np.empty((len(by_job), len(self._in_sample), is_used.sum() + added))
+        predictors = np.empty((len(by_job), len(seen), is_used.sum() + added))
         for values, (is_wanted, effects) in zip(predictors, by_job, strict=True):
-            values[:, : is_used.sum()] = rows.predictors[np.ix_(self._in_sample, order[is_used])]
+            values[:, : is_used.sum()] = rows.predictors[np.ix_(seen, order[is_used])]
             values[:, : is_used.sum()] *= np.array(is_wanted, bool)[is_used]
             values[:, is_used.sum() :] = effects[:, :added]
         return predictors if len(own) > 1 else predictors[0]

@@ -74,7 +74,9 @@ def _equal_but_for_stamps(codes: np.ndarray) -> Iterator[np.ndarray]:
     chances = np.log([np.square(np.bincount(column) / count).sum() for column in codes])
     # A row's hash is a sum over its cells, so that a subtraction takes a column out.
     random = np.random.default_rng(0)
-    hashes = np.array([random.integers(2**63, size=column.max() + 1)[column] for column in codes])
+    hashes = np.empty(codes.shape, np.int64)
+    for own, column in zip(hashes, codes, strict=True):
+        own[:] = random.integers(2**63, size=column.max() + 1)[column]
     whole, leading = hashes.sum(0), ([*range(size)] for size in range(2, min(_MOST_STAMPS, len(codes)) + 1))
     for stamps in (*([place] for place in range(len(codes))), *leading):
         keys = whole - hashes[stamps].sum(0)
