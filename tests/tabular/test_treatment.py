@@ -110,6 +110,8 @@ def test_labels_arrays_weights_and_columns_that_were_left_in_the_frame():
 def test_which_label_is_the_treatment(labels, chosen, expected):
     mask, label, _ = two_valued(pd.Series(labels), "treated", chosen)
     assert (label, mask.tolist()) == (expected, [each == expected for each in labels])
+    # The command line reads text as categories, in the order in which the rows bring them.
+    assert two_valued(pd.Series(pd.Categorical(labels, labels[::-1])), "treated", chosen)[1] == expected
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,9 @@ def two_valued(cells: pd.Series, argument: str, chosen: Any) -> tuple[np.ndarray
     `argument` is the name under which the user chooses.
     """
     refuse(cells, cells.isna().to_numpy(), "but it must not be missing: drop such rows first")
-    codes, distinct = pd.factorize(cells, sort=True)
+    # Categories that are not ordered may be listed as the rows brought them, which must not choose the label.
+    is_unordered = isinstance(cells.dtype, pd.CategoricalDtype) and not cells.dtype.ordered
+    codes, distinct = pd.factorize(cells.astype(object) if is_unordered else cells, sort=True)
     labels = [plain(label) for label in distinct]
     if len(labels) != 2:
         raise ValueError(f"{cells.name!r} must have two values, but has {len(labels):,}: {listing(labels)}")
