@@ -49,6 +49,19 @@ def test_classes_that_lie_in_a_row_need_no_segments():
     assert len(clr.SegmentedClassifier().fit(frame, labels).rules_) == 1
 
 
+@pytest.mark.parametrize("classes", [2, 4])
+def test_classes_that_differ_only_in_contrasts_of_correlated_columns_are_not_shrunk_away(classes):
+    random = np.random.default_rng(0)
+    shape = random.normal(size=(2300, 4))
+    frame = pd.DataFrame(random.normal(size=(2300, 1)) + 0.15 * shape, columns=list("abcd"))
+    labels = (4 * shape[:, :classes] + random.gumbel(size=(2300, classes))).argmax(1)
+    own, peer = (
+        log_loss(labels[300:], each.fit(frame[:300], labels[:300]).predict_proba(frame[300:]))
+        for each in (clr.SegmentedClassifier(), LogisticRegression(C=100, max_iter=1000))
+    )
+    assert own < 1.15 * peer
+
+
 def test_every_class_keeps_its_total_in_every_segment(fitted):
     frame, labels, _ = table()
     for place, rule in enumerate(fitted.rules_):

@@ -35,6 +35,7 @@ _LEAST_NOISE = 1e-6  # the least variance of a segment's noise, as a share of th
 _EVIDENT = 2.0  # standard errors by which the full weights must predict better than the trimmed weights
 # On a log or logit scale, a standardised slope is seldom large: this is added to the inverse of its prior variance.
 _LINK_PRECISION = 10.0
+_USUAL_SIZE = 4.0  # on such a scale, the sum of the squared standardised slopes up to which the priors hold in full
 # Events and counts mostly have many weak effects, which that prior shrinks, so a term pays this share of the penalty.
 _LINK_PENALTY = 0.5
 
@@ -144,10 +145,13 @@ class Selector(Equation):
         # separated. The least penalty must not follow the curvature.
         solution, blocks = found.estimate.solution, len(found.regression.blocks)
         variances = replace(found.regression, mass=rows.mass(rows.trimmed * found.kept)).variances
-        least = least_ridge * rows.count * ((variances > 0).sum(-1, keepdim=True) + blocks)
+        # Both priors give way where the rows show far larger slopes, as a contrast of correlated columns needs.
+        size = (solution.coefficients.square() * variances).sum(-1, keepdim=True)
+        relief = (size / _USUAL_SIZE).clamp(min=1)
+        least = least_ridge * rows.count * ((variances > 0).sum(-1, keepdim=True) + blocks) / relief
         # A rough choice is made at the constant fit, whose residuals would overstate the noise.
         noise = solution.loss.clamp(min=0) / rows.count * (not self._is_rough)
-        terms = solution.penalties.terms + self._link_precision * noise * variances
+        terms = solution.penalties.terms + self._link_precision * noise * variances / relief
         of_blocks = solution.penalties.blocks.maximum(least) if blocks else solution.penalties.blocks
         solution = replace(solution, penalties=Penalties(terms.maximum(least * variances), of_blocks))
         return replace(found, estimate=replace(found.estimate, solution=solution))
