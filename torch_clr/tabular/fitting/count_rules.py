@@ -87,7 +87,10 @@ class _FinalFit:
             self.missing += [*is_missing.sum(0), is_missing.any(1).sum()]
 
     def takes_long_steps(self) -> bool:
-        """Take the Newton steps and return True, unless the rules' steps are so short that they are the last."""
+        """Move the equations in `lists` by a Newton step, in place, and return True, so that they are counted again.
+
+        If the steps of all the rules are short, change nothing and return False. `rules` then takes that last step.
+        """
         steps = [newton_steps(*each, self.schema, self._held) for each in zip(self.lists, self.sums, strict=True)]
         if all(self.sums[1][place].length_of(step) <= _SHORT_STEP for place, step in steps[1].items()):
             return False
@@ -97,7 +100,7 @@ class _FinalFit:
         return True
 
     def rules(self, place: int) -> Iterator[Rule]:
-        """Yield the rules of one of `lists`, after any refit, with their training figures and their domains."""
+        """Yield each equation of `lists[place]` as a `Rule`, after any refit, with its training figures and domain."""
         schema, given, sums = self.schema, self.parameters, self.sums[place]
         steps = newton_steps(self.lists[place], sums, schema, self._held)
         is_sparse = given.select or given.max_predictors is not None
@@ -116,7 +119,11 @@ class _FinalFit:
 def counted_model(
     finder: ConditionFinder, found: FoundConditions, train: np.ndarray, rows: CodedRows | ChunkReader, target: str
 ) -> Model:
-    """Return the model of conditions found on the sample's rows `train`, counted on `rows`. It has no `figures` yet."""
+    """Fit the equations of the `found` conditions, and return the `Model`, which has no held-out `figures` yet.
+
+    `train` is the mask of the sample's rows to fit. Each rule's coverage and error are measured on `rows`. If those are
+    a `ChunkReader` and no row was kept back, they also refit the equations. `target` is the target's name.
+    """
     parameters = finder.parameters
     # The user's own condition, a tolerance and a model of every row promise no coverage.
     mu = 0.0 if parameters.condition is not None or parameters.within or parameters.max_segments else parameters.mu

@@ -45,7 +45,10 @@ class EquationSet:
 
     @classmethod
     def of(cls, predictors: Sequence[Predictor], fit: Fit, lift: np.ndarray | None = None) -> "EquationSet":
-        """Return the equations of a fit on these predictors, or on their product with `lift`, and a column of ones."""
+        """Return the equations of a `fit`, whose last coefficient is the intercept.
+
+        The fit was made on these `predictors` or, with a (d, D) matrix `lift`, on their product with that matrix.
+        """
         coefficients = fit.weights.numpy(force=True)
         coef = coefficients[:, :-1] if lift is None else coefficients[:, :-1] @ lift.T
         limits = np.full((*coef.shape, 2), [-np.inf, np.inf])
@@ -68,7 +71,10 @@ class EquationSet:
         return cls(predictors, coef, intercepts, limits, sets[0].set_aside)
 
     def magnitudes(self) -> "EquationSet":
-        """Return one-output equations with a slope wherever any class has one. Segments share a slope if all do."""
+        """Return equations of one output, whose slopes are the sums over the classes of the absolute slopes.
+
+        So a slope is 0 only if it is 0 in every class. The intercepts are 0.
+        """
         return replace(self, coef=np.abs(np.atleast_3d(self.coef)).sum(-1), intercepts=np.zeros(len(self.coef)))
 
     def on(self, predictors: Sequence[Predictor]) -> "EquationSet":
@@ -84,18 +90,25 @@ class EquationSet:
         return self.on([self.predictors[place] for place in np.flatnonzero(self.magnitudes().coef.any(0))])
 
     def plus(self, predictors: Sequence[Predictor], coef: np.ndarray) -> "EquationSet":
-        """Return the equations with these (S, k) coefficients added."""
+        """Return the equations with the (S, k) `coef` added to the slopes of these k `predictors`, which may be new."""
         whole = self.on(list(dict.fromkeys([*self.predictors, *predictors])))
         whole.coef[:, [whole.predictors.index(each) for each in predictors]] += coef
         return whole
 
     def terms(self, schema: Schema, cells: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        """Return the (N, d) clamped predictors times the coefficients of each row's segment, given (S, N) masks."""
+        """Return each row's (N, d) terms: its predictors, clamped to the limits, times its own equation's slopes.
+
+        `cells` (N, C) are coded by the `schema`, and `masks` (S, N) mark the rows of each equation. With T classes the
+        result is (N, d, T).
+        """
         own, design = masks.argmax(0), replace(schema, predictors=self.predictors).design(cells)
         return (design.clip(self.limits[own, :, 0], self.limits[own, :, 1]).T * self.coef[own].T).T
 
     def without_constants(self, schema: Schema, cells: np.ndarray, masks: np.ndarray, names: set[str]) -> "EquationSet":
-        """Return the equations with each indicator of these columns in the intercept, wherever its rows all agree."""
+        """Return the equations with each indicator that is constant on an equation's rows moved into its intercept.
+
+        Only the indicators of the columns in `names` are moved. `masks` (S, N) mark each equation's rows in `cells`.
+        """
         design = replace(schema, predictors=self.predictors).design(cells)
         is_named = np.array([each.is_indicator and each.column in names for each in self.predictors], bool)
         constants = self.coef * is_named * np.array([np.ptp(design[mask], axis=0) == 0 for mask in masks])
@@ -103,9 +116,10 @@ class EquationSet:
         return replace(self, coef=self.coef - constants, intercepts=self.intercepts + added)
 
     def borrow(self, place: int, other: "EquationSet", schema: Schema, name: str, cells: np.ndarray) -> None:
-        """Give the equation at `place` the terms of one `other` equation in a column, if its rows can't tell them.
+        """Copy the slopes of the column `name` from the one equation in `other` to the equation at `place`, in place.
 
-        That is so where the column is constant in the rows' coded `cells`. Their predictions stay as they are.
+        Nothing is done unless that equation has no slope in the column, and the column is constant in the coded `cells`
+        of its rows. The intercept is adjusted, so that the predictions of those rows stay as they are.
         """
         own, values = np.array([each.column == name for each in self.predictors], bool), cells[:, schema.place(name)]
         if self.coef[place, own].any() or len(np.unique(values)) > 1:
@@ -161,7 +175,7 @@ def with_trends(
     may_add: bool,
     constraints: Constraints,
 ) -> EquationSet:
-    """Return equations that were fitted within the range of all rows, with what each does away from its own rows.
+    """Return the `found` equations with the limits and further terms that say how each extrapolates beyond its rows.
 
     A straight term goes on at its own slope. A bend's slope may rest on a few rows, and so may a slope that only a
     narrow segment has. Such terms stay at the end of their rows' range. Beyond the range of all rows, their column goes
@@ -173,7 +187,7 @@ def with_trends(
     masks : (S, N) bool
         The rows of each equation.
     endless : names of columns
-        Those that go on without end.
+        The columns that are extrapolated without limit. Any other stops `WIDTHS` widths beyond its range.
     may_add : bool
         Whether an equation may get the further predictors that a straight fit's slopes need.
     constraints : Constraints
@@ -233,7 +247,11 @@ def _numeric_terms(found: EquationSet, name: str) -> np.ndarray:
 def _bridged(
     found: EquationSet, name: str, segment: int, slope: float, own: np.ndarray, values: np.ndarray
 ) -> EquationSet:
-    """Return the equations with one segment going on at this slope, from its `own` cells out to any far `values`."""
+    """Return the equations with one segment extended at this `slope` in the column `name`, across gaps in its range.
+
+    `own` are the column's cells in that segment, and `values` those in all rows. On each side where `values` reach far
+    beyond `own`, the segment gets a bend that spans the gap.
+    """
     for start, end, is_below in ((own.max(), values.max(), False), (values.min(), own.min(), True)):
         if end - start > GAP * np.ptp(own):
             bend, coef = Predictor(name, transform="bend", knot=float(start)), slope * np.eye(len(found.coef))[segment]
@@ -244,14 +262,14 @@ def _bridged(
 
 
 def _chord(found: EquationSet, schema: Schema, name: str, ends: np.ndarray) -> np.ndarray:
-    """Return each equation's (S,) mean slope in one column between its two `ends`."""
+    """Return each equation's (S,) mean slope in the column `name`, between the two coded values `ends`."""
     places = np.flatnonzero(_numeric_terms(found, name))
     values = np.array([found.predictors[place].values(schema.column(name), ends) for place in places]).reshape(-1, 2)
     return found.coef[:, places] @ np.diff(values)[:, 0] / (np.ptp(ends) or np.inf)
 
 
 def _widened(values: np.ndarray, within: np.ndarray) -> np.ndarray:
-    """Return the (k, 2) ranges of (n, k) values, with a margin that stays `within` other ranges."""
+    """Return the (k, 2) ranges of the (n, k) `values` with a margin added, clipped to the (k, 2) ranges `within`."""
     low, high = values.min(0), values.max(0)
     return np.column_stack([low - _MARGIN * (high - low), high + _MARGIN * (high - low)]).clip(*within.T[..., None])
 
@@ -260,9 +278,10 @@ def _widened(values: np.ndarray, within: np.ndarray) -> np.ndarray:
 def _straight_slopes(
     found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray, names: list[str], family: Family
 ) -> np.ndarray:
-    """Return the slopes of a straight fit to the terms of the columns with these names, on all rows.
+    """Return one slope for each column in `names`, from a linear fit to what those columns add to the predictions.
 
-    The other columns go on at their own slopes, so they have no part in that fit.
+    The fit is on all rows, of which `masks` (S, N) mark each equation's. The other columns are extrapolated at their
+    own slopes, so they have no part in it.
     """
     terms, own = found.terms(schema, rows.cells, masks), masks.argmax(0)
     is_named = np.array([each.column in names for each in found.predictors], bool)

@@ -36,9 +36,9 @@ class Domain:
     Attributes
     ----------
     places : tuple of int
-        The predictors that are watched, by falling effect.
+        The indices of the numeric predictors that have bounds, by falling size of their effect.
     low, high : tuple of float
-        The range of each watched predictor, with a margin.
+        The range of each of those predictors, with a margin.
     centre, whitening : (m,), (m, m)
         The mean and the whitening matrix of the first m of them.
         A row's Mahalanobis distance is the length of `(row - centre) @ whitening`.
@@ -49,7 +49,7 @@ class Domain:
     levels : dict, optional
         For each column that enters by level, the codes that the rows had or that a table of effects lists.
     values : (float, float), optional
-        The range of the equation's plausible values.
+        The range of the plausible values of the linear predictor.
     special : dict, optional
         For each column that has any, the values outside its fences that the rows often had, such as 999.
     constant : float, optional
@@ -72,7 +72,11 @@ class Domain:
     def of(
         cls, rows: CodedRows, linear: np.ndarray, coef: np.ndarray, schema: Schema, family: Family, is_sparse: bool
     ) -> "Domain | None":
-        """Return the domain of a rule's distinct rows and its linear predictor there, or None for too few rows."""
+        """Return the domain of a rule's distinct training `rows`, or None if they are fewer than three.
+
+        `linear` (N,) is the rule's linear predictor on those rows, and `coef` (d,) are its slopes. With `is_sparse`, a
+        predictor whose slope is 0 gets no bounds.
+        """
         if len(rows) < 3:
             return None
         steps = working_rows(family, rows, linear)
@@ -96,7 +100,10 @@ class Domain:
         predictors: tuple[Predictor, ...],
         is_sparse: bool,
     ) -> "Domain":
-        """Return the bounds on the numeric predictors: a range for each, and leave-one-out bounds on them jointly."""
+        """Return the bounds on the numeric predictors: a range for each, and leave-one-out bounds on them jointly.
+
+        `residuals` (N,) are the rule's absolute residuals. The other arguments are as in `of`.
+        """
         spread = np.array([predictor.spread or 1.0 for predictor in predictors])
         watched = np.array([not each.is_indicator and each.transform != "beyond" for each in predictors], bool)
         if is_sparse:
@@ -149,9 +156,11 @@ class Domain:
         schema: Schema,
         needed: Collection[str],
     ) -> np.ndarray:
-        """Return how far out each row lies, in multiples of what is allowed: above 1 the row is unusual.
+        """Return how far out each of N rows lies, as a multiple of the bound that it comes nearest to or exceeds most.
 
-        Only the cells of the `needed` columns are held against their fences.
+        Above 1 the row is unusual. The rows have the coded `cells` (N, C), the predictors `design` (N, d) and the
+        linear predictor `linear` (N,), under the slopes `coef`. Only the cells of the `needed` columns are compared
+        with their fences.
         """
         oddness = np.maximum(self._oddness_of_numbers(design, coef), _oddness_of_trends(design, coef, schema))
         oddness = np.maximum(oddness, _UNSEEN * self._has_unseen_cell(cells, schema, needed))
@@ -173,6 +182,7 @@ class Domain:
         return is_unseen
 
     def _oddness_of_numbers(self, design: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        """Return each row's largest ratio to a bound: a predictor's range, `distance` or `sway`."""
         values, low, high = design[:, list(self.places)], np.array(self.low), np.array(self.high)
         size = len(self.centre)
         whitening, joint = np.reshape(self.whitening, (size, size)), list(self.places[:size])
@@ -199,7 +209,10 @@ def _known_levels(rows: CodedRows, schema: Schema) -> dict[str, tuple[int, ...]]
 
 
 def _special_values(rows: CodedRows, schema: Schema) -> dict[str, tuple[float, ...]]:
-    """Return `Domain.special`. A typing error seldom repeats, and a code does."""
+    """Return, by column name, the values outside the fences that many of the rows have, such as a code of 999.
+
+    A typing error seldom repeats, and a code does. A column without such values is not listed.
+    """
     special = {}
     for place, column in enumerate(schema.columns):
         if column.fences == (None, None):
@@ -217,7 +230,11 @@ def _is_outside_fences(column: Column, cells: np.ndarray) -> np.ndarray:
 
 
 def _oddness_of_trends(design: np.ndarray, coef: np.ndarray, schema: Schema) -> np.ndarray:
-    """Return how far each row lies beyond the training range of its trends, where half a width counts as 1."""
+    """Return how far each row lies beyond the training range, in the "beyond" predictors whose `coef` is not 0.
+
+    The result is 0 within the range. Outside, it is 0.5 plus the largest distance in widths of the range, so that it
+    passes 1 at half a width.
+    """
     oddness = np.zeros(len(design))
     for place in np.flatnonzero(coef):
         if (ends := schema.predictors[place].ends) is not None:
@@ -227,9 +244,11 @@ def _oddness_of_trends(design: np.ndarray, coef: np.ndarray, schema: Schema) -> 
 
 
 def _measures(offsets: np.ndarray, whitening: np.ndarray, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's Mahalanobis distance, and its `sway` as `Domain` defines it.
+    """Return each row's Mahalanobis distance, and the most that one surprising cell moves its prediction.
 
-    With the precision matrix P, the residual of a cell on the row's other cells is (P x)_j / P_jj.
+    Both are (N,). `offsets` (N, m) are the predictors less their mean, and `coef` (m,) are their slopes. A cell's
+    surprise is its residual in a regression on the row's other cells, which is (P x)_j / P_jj for the row x and the
+    precision matrix P = `whitening @ whitening.T`. The move is the absolute value of surprise times slope.
     """
     # Unlike a matrix product, this gives a row the same last digits whatever other rows come with it.
     white = np.einsum("ni,ij->nj", np.ascontiguousarray(offsets), whitening)

@@ -114,7 +114,10 @@ def as_tuples(values: np.ndarray) -> Any:
 
 
 def as_rule_model(rules: Sequence[Rule], schema: Schema, **settings: Any) -> RuleModel:
-    """Return the model that predicts by these rules. The last takes all other rows, whatever its condition."""
+    """Return the `RuleModel` that predicts by these rules. The last takes all other rows, whatever its condition.
+
+    The `settings` go to `RuleModel`.
+    """
     limits = np.array([rule.bounds for rule in rules])
     coef, intercepts = np.array([rule.coef for rule in rules], float), np.array([rule.intercept for rule in rules])
     coef = np.moveaxis(coef, 1, -1)
