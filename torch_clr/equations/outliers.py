@@ -69,7 +69,10 @@ class Ranges:
 
 
 def ends(columns: Tensor, ignored: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the least and the greatest cell of (..., d, N) `columns` that is not `ignored`, as (..., d, 1) each."""
+    """Return the least and the greatest cell of (..., d, N) `columns` that is not `ignored`, as (..., d, 1) each.
+
+    A column in which every cell is ignored gives its first cell for both.
+    """
     columns, ignored = torch.broadcast_tensors(columns, ignored)
     parts = []
     for cells, absent in in_blocks(-2, ignored.numel(), columns.detach(), ignored):
@@ -122,7 +125,7 @@ def followed_columns(columns: Tensor, outlying: Tensor, z: Tensor, share: Tensor
 
 
 def huber_weights(residuals: Tensor, bound: Tensor) -> Tensor:
-    """Return Huber's factor on each row's weight: 1 for a residual within the `bound`, and less beyond the bound."""
+    """Return Huber's factor on each row's weight: 1 for a residual within the `bound`, else bound / |residual|."""
     return bound / residuals.abs().maximum(bound)
 
 

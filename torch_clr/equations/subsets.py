@@ -94,7 +94,7 @@ class Covariances:
         return replace(self, explained=(first, second), table=None)
 
     def given(self, slots: Tensor) -> "Covariances":
-        """Return the partial covariances, given the terms at the (..., K) `slots`. An empty slot holds 0."""
+        """Return the partial covariances, given the terms at the (..., K) indices `slots`. An index of 0 is padding."""
         rows, block = _among(self, slots)
         return self.less(rows, solve(block, rows))
 
@@ -147,7 +147,7 @@ class Price:
 
     @cached_property
     def handicaps(self) -> Tensor | None:
-        """Return the (..., 1, A D) extra prices of derived and per-segment terms, as shares of the loss."""
+        """Return the (..., 1, A D) `surcharges` as shares of the remaining loss, or None if there are none."""
         if self.surcharges is None or self.rows is None:
             return None
         return self.surcharges / self.rows.clamp(max=LARGE).unsqueeze(-1)
@@ -229,7 +229,10 @@ def _added(covariances: Covariances, floors: Tensor, price: Price, most: int) ->
 
 
 def _revised(covariances: Covariances, floors: Tensor, price: Price, slots: Tensor) -> Tensor:
-    """Return the slots after the removal or exchange that gains most, if any does. All are rated in closed form."""
+    """Return the (..., K) indices `slots` after the one removal or exchange of a term that gains most, if any does.
+
+    A removed term leaves a 0. A term may enter only if its unexplained variance is above its entry in `floors`.
+    """
     used, width, least = slots > 0, floors.shape[-1], _GAIN * covariances.variances[..., 0]
     rows, block = _among(covariances, slots)
     solved = solve(block, torch.cat([rows, torch.diag_embed(used.to(rows.dtype))], -1))
@@ -255,7 +258,10 @@ def _revised(covariances: Covariances, floors: Tensor, price: Price, slots: Tens
 
 
 def _among(covariances: Covariances, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the (..., K, A D) rows of the terms in these slots, and their (..., K, K) covariances with each other."""
+    """Return the covariances of the terms at `slots` with all terms, (..., K, A D), and with each other, (..., K, K).
+
+    An empty slot gives zeros.
+    """
     used = (slots > 0).unsqueeze(-1)
     rows = covariances.rows(slots.unsqueeze(-1)) * used
     return rows, gathered(rows, slots.unsqueeze(-2), -1) * used.mT

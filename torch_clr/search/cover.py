@@ -36,8 +36,8 @@ class CoverGoal:
     penalty : float
         What a literal must save, in multiples of `unit`. A set of categories pays its optimism besides.
     phases : sequence of float
-        The search runs once for each, with this factor on the squared log of a shortfall in coverage. If the last is
-        `HARD`, it ends on a condition that reaches the coverage.
+        The search goes through these in turn, each as the factor on the squared log of a shortfall in coverage. If the
+        last is `HARD`, the search ends on a condition that reaches the coverage.
     total : bool
         Minimise the sum of the costs over the weight to be covered instead. Costs may then be negative.
     least_gain : float
@@ -129,9 +129,10 @@ def best_cover(goal: CoverGoal, problems: CoverProblems, starts: ConditionBatch)
 
 
 def sharpened(goal: CoverGoal, problems: CoverProblems, conditions: ConditionBatch, going: Tensor) -> ConditionBatch:
-    """Return the (B, 1) conditions with each threshold moved from the grid to the best of all ranks, one at a time.
+    """Return the (B, 1) conditions with each threshold moved from the bins' edges to the best rank, one at a time.
 
-    The conditions must reach the coverage, and still do afterwards. Those outside the mask `going` stay as they are.
+    The conditions must reach the coverage, and still do afterwards. Those outside the (B, 1) mask `going` stay as they
+    are.
     """
     ranked, weight, needed = problems.ranked, problems.weight[:, None], problems.needed[:, None, None]
     channels = torch.stack([goal.costs * weight, weight]) / needed
@@ -251,7 +252,8 @@ def _begin(
 ) -> tuple[LiteralPool, CoverRuns]:
     """Return the `LiteralPool` and the initial `CoverRuns` of the local search.
 
-    There is one run for each of the (B, S) `start` conditions at the flat indices `place`. `first` holds just those.
+    There is one run for each of the (B, S) `start` conditions at the flat indices `place` (R,). `first` holds just
+    those R conditions.
     """
     count, terms, k = start.used.shape[1:]
     problem, bins, holds = place // count, problems.bins, start.literal_rows(problems.ranked).float()
@@ -292,7 +294,10 @@ def _begin(
 def _softened(
     holds: Tensor, conditions: ConditionBatch, problems: CoverProblems, middles: Tensor, width: Tensor
 ) -> Tensor:
-    """Return `holds`, the rows of the conditions' literals, with each threshold smoothed as in `Bins.softened`."""
+    """Return the (B, S, T, k, N) memberships `holds` of the conditions' literals, with each threshold smoothed.
+
+    `middles` has each bin's middle as a quantile level, and `width` (B,) is the kernel's, both as in `Bins.softened`.
+    """
     column, cut, side, is_threshold = conditions.thresholds(problems.ranked)
     edge = picked(problems.ranked.below, column).gather(-1, cut[..., None])
     by_bin = torch.special.ndtr((picked(middles, column) - edge) * (side / width[:, None])[..., None]).float()
@@ -302,7 +307,11 @@ def _softened(
 
 
 def _decoded(pool: LiteralPool, first: ConditionBatch, literal: Tensor, active: Tensor) -> ConditionBatch:
-    """Return the conditions that have these (R, T, k) literals, which are numbered as in `CoverRuns.literal`."""
+    """Return R conditions from the (R, T, k) numbers of their literals and the (R, T) mask of their terms.
+
+    As in `CoverRuns.literal`, a number stands for a literal of the `pool`, or of the run's starting condition in
+    `first`.
+    """
     places, size = literal.flatten(1), pool.optimism.shape[-1]
     code = picked(torch.cat([pool.bins.code.flatten(1, 2), first.code.flatten(1, 2)], 1), places)
     optimism = torch.cat([pool.optimism.flatten(1), first.optimism.flatten(1)], 1).gather(1, places)

@@ -80,7 +80,9 @@ class CoverRuns:
 def phase_table(phases: Sequence[float], tolerance: float) -> list[tuple[float, ...]]:
     """Return the constants of each phase as a row, and a last row, which allows no edit, for runs that have ended.
 
-    A row has the log of the coverage to aim at; a and b in the penalty a (s + b)² on a log shortfall s > 0; the
+    `phases` holds each phase's factor on the penalty for too small a coverage, or infinity for a hard constraint.
+
+    A row has the log of the multiple of μ to aim at; a and b in the penalty a (s + b)² on a log shortfall s > 0; the
     `CoverGoal.tolerance`; and the least gain of an edit. The hard penalty is at least 40, which is more than two logs
     of mean costs differ by.
     """
@@ -96,6 +98,7 @@ def edit_table(terms: int, k: int, new_terms: int) -> list[list[int]]:
     the term copied, the slot, the term replaced (the empty one for none), and the indices of the masks in
     `CoverRuns.factors` whose AND selects the rows on which the new literal matters. The first `terms` + 1 rows copy the
     empty term, and stand for dropping a term and for no edit. The rest are in the order of `Editor.possible_edits`.
+    `new_terms` counts the terms of one literal that wait outside the condition, as `CoverRuns` describes.
     """
     slots = [(term, slot) for term in range(terms) for slot in range(k)]
     edits = [(terms, 0, term) for term in range(terms + 1)] + [(terms, 0, terms)]
@@ -202,9 +205,9 @@ class Editor:
     def _objective(self, sums: Tensor, log_aim: Tensor, stiffness: Tensor, jump: Tensor) -> Tensor:
         """Return the objective of every edit with every literal, as (runs, columns, edits, literals).
 
-        `sums` is (runs, columns, 2, edits, literals): the covered cost and weight. The result lacks the literals'
-        prices, but includes the phase's penalty on a lack of coverage, as `phase_table` describes. `sums` is
-        overwritten.
+        `sums` is (runs, columns, 2, edits, literals): the covered cost and weight. It is overwritten. The result lacks
+        the literals' own penalties, but includes `stiffness * (s + jump)²` where the log of the coverage is s > 0 short
+        of `log_aim`.
         """
         value, log_mass = sums.unbind(2)
         if self.total:

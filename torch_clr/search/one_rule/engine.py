@@ -82,7 +82,7 @@ class RuleFinder:
     list_regression: Callable[[TermLosses, Tensor], RegressionList] | None
 
     def is_wide(self, rows: int, dim: int) -> bool:
-        """Return whether the table is so wide that some stage must leave out columns or predictors."""
+        """Return whether, with so many `rows` and `dim` predictors, some stage must leave out columns or predictors."""
         plain = self.equation.plain_predictors(dim)
         return self._screens_columns(rows, dim) or len(plain) > self.policy.max_start_predictors
 
@@ -146,7 +146,10 @@ class RuleFinder:
         return CandidateTerms(PackedTerms.joined(terms, 1), chosen, valid, design.restored(points), listed)
 
     def _screens_columns(self, rows: int, dim: int) -> bool:
-        """Return whether there are too many columns to fit all pairs of their literals."""
+        """Return whether, with so many `rows` and `dim` predictors, there are too many columns to rate them all fully.
+
+        The limit is what `pair_work` allows if pairs of literals are fitted, and otherwise `max_columns`.
+        """
         plain = len(self.equation.plain_predictors(dim))
         width = min(plain + (plain < dim), self.policy.max_start_predictors) + 1
         has_pairs = self.k > 1 and not isinstance(self.objective, Objective)
@@ -159,7 +162,11 @@ class RuleFinder:
     def _ranked(
         self, strategy: Strategy, x: Tensor, mu: Tensor, summed: Tensor, earlier: EarlierTerms | None
     ) -> tuple[Ranked, Tensor]:
-        """Return the ranks of the columns that are searched, and the (B, C) indices of those columns in `x`."""
+        """Return the ranks of the columns that are searched, and the (B, C) indices of those columns in `x`.
+
+        Of too many columns, those whose single literals rate best are kept, and those that the `earlier` condition
+        reads. `summed` is from `products`.
+        """
         weight = strategy.rows.weight
         source = torch.arange(len(self.columns), device=weight.device).expand(len(weight), -1)
         if self._screens_columns(weight.shape[-1], strategy.rows.y.shape[-1]):
@@ -174,9 +181,11 @@ class RuleFinder:
     def _covers(
         self, strategy: Strategy, problems: CoverProblems, design: Design, initial: ConditionBatch, starts: StartingFits
     ) -> tuple[FittedConditions, FittedConditions]:
-        """Run `cover` on every starting equation's errors, and refit. Return the initial conditions, and the covers.
+        """Run `cover` on the errors of every starting equation, and refit the equation on the rows found.
 
-        An initial condition starts from itself and its own least squares, and any other start from no condition.
+        Return the `initial` conditions with their fits, and the covers with their fits, best first. Each initial
+        condition gives a cover that starts from that condition and its least squares. Each of the `starts` gives one
+        that starts from no condition.
         """
         count, covered = initial.active.shape[1], initial.rows(problems.ranked)
         points = torch.cat([design.losses(problems.weight, covered).least_squares(), starts.points], 1)
@@ -197,9 +206,10 @@ class RuleFinder:
     def _candidates(
         self, problems: CoverProblems, best: ConditionBatch, initial: FittedConditions, optima: FittedConditions
     ) -> tuple[ConditionBatch, Tensor, Tensor]:
-        """Return the result's conditions, the coefficients that their searches began with, and the mask of real ones.
+        """Return the (B, K) candidate conditions, their (B, K, D) starting coefficients, and the mask of real ones.
 
-        The strategy's best come first, then the initial ones unless they repeat, then covers that are no near copies.
+        The `best` come first, then the `initial` conditions unless they repeat, and then the covers in `optima` that
+        are no near copies. The first two kinds are given the starting coefficients of the best cover.
         """
         conditions, first = ConditionBatch.joined(best, initial.conditions, optima.conditions), best.active.shape[1]
         covered = torch.cat([best.rows(problems.ranked), initial.fit.covered, optima.fit.covered], 1)
@@ -218,7 +228,10 @@ def row_data_of(objective: Objective | ObjectiveName) -> tuple[str, ...]:
 
 
 def _on_searched_columns(earlier: EarlierTerms, problems: CoverProblems, source: Tensor) -> ConditionBatch:
-    """Return the caller's earlier condition, without its literals on columns that are not among the (B, C) `source`."""
+    """Return the caller's `earlier` condition as a (B, 1) batch on the ranks of the searched columns.
+
+    `source` (B, C) has those columns' indices in `x`. Literals on any other column are dropped.
+    """
     terms, active = earlier
     is_kept, place = (terms.attribute[..., None] == source[:, None, None]).max(-1)
     terms = replace(terms, attribute=place, unused=terms.unused | ~is_kept)

@@ -38,9 +38,9 @@ _STAIRS, _STAIR_ROWS = 3.0, 200  # the log odds of a slanted edge that a stairca
 
 
 def expected_errors(bins: Bins, errors: Tensor, weight: Tensor) -> Tensor:
-    """Estimate the mean of (B, N) positive `errors` at each row, by gradient boosting with multiplicative steps.
+    """Return a (B, N) estimate of each row's expected error, from the positive `errors` and the binned columns.
 
-    Nothing in it is random.
+    It is gradient boosting with multiplicative steps, and nothing in it is random.
     """
     estimate = ((errors * weight).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True)).expand_as(errors)
     (problems, columns, _, size), rows = bins.table.shape, errors.shape[1]
@@ -83,8 +83,9 @@ def smoothed_cover(
 ) -> ConditionBatch:
     """Return the best (B, 1) cover, from any of the `starts`, of the expected costs of the `fitted` equations.
 
-    A cost is the power `degree` of an error. Each equation's errors flatter the rows that were chosen for it, so they
-    are averaged. The first equation is the best, and those that fit its rows far worse are left out of the average.
+    A cost is the power `degree` of an error, and `penalty` is the charge for a literal. Each equation's errors flatter
+    the rows that were chosen for it, so the equations' errors are averaged. The first equation is the best, and those
+    that fit its rows far worse are left out of the average.
     """
     covered, errors = fitted.fit.covered, LeastError().costs(fitted.fit)
     on_best = problems.mean(errors, covered[:, :1])
@@ -118,7 +119,10 @@ def _leverages(problems: CoverProblems, design: Design, covered: Tensor) -> Tens
 
 
 def widened(problems: CoverProblems, found: FittedConditions, penalty: float, tolerance: float) -> FittedConditions:
-    """Widen each of (B, S) conditions to the rows that fit its equation, which stays as it is."""
+    """Return the (B, S) conditions `found`, each widened to the rows that fit its equation, which is not refitted.
+
+    `penalty` is the charge for a literal, and `tolerance` is as in `CoverGoal`.
+    """
     # With no coverage to reach at first, an impure term is dropped, and every term that is added is a pure one.
     goal = replace(misfit_goal(problems, found, penalty), phases=(0, HARD), tolerance=tolerance)
     conditions = cover(goal, problems, found.conditions, found.valid)[0]
@@ -126,7 +130,10 @@ def widened(problems: CoverProblems, found: FittedConditions, penalty: float, to
 
 
 def best_refit(problems: CoverProblems, rows: Regressions, found: FittedConditions, penalty: float) -> FittedConditions:
-    """Fit the equation of each of (B, S) conditions again on that condition's rows, and return the (B, 1) best."""
+    """Fit the equation of each of (B, S) conditions again on that condition's rows, and return the (B, 1) best.
+
+    The best has the least log mean error, plus the charge `penalty` for each literal.
+    """
     fit = rows.fitted(found.fit.covered)
     score = CoverGoal(LeastError().costs(fit), penalty).value(problems, found.conditions, fit.covered)
     return take(replace(found, fit=fit), first_least(score.where(found.valid, torch.inf))[:, None])
@@ -135,14 +142,17 @@ def best_refit(problems: CoverProblems, rows: Regressions, found: FittedConditio
 def misfit_goal(problems: CoverProblems, found: FittedConditions, penalty: float) -> CoverGoal:
     """Return a goal that rewards covering rows whose errors are like those inside the condition, and penalises others.
 
-    A row's cost runs from -1, for an exact fit, to 2.
+    A row's cost runs from -1, for an exact fit, to 2. `penalty` is the charge for a literal.
     """
     relative = found.fit.errors / _tolerance(problems, found.fit.errors, found.fit.covered)
     return CoverGoal((relative.square() - 1).clamp(max=2), penalty, total=True)
 
 
 def jump_evidence(problems: CoverProblems, regime: FittedConditions) -> Tensor:
-    """Return the (B, S) z-score for the errors just outside a regime being over `_JUMP` times those inside."""
+    """Return the (B, S) z-score for the errors just outside a condition being over `_JUMP` times those inside.
+
+    `regime` holds the conditions with their fits. The score is 0 if no row is outside.
+    """
     inside, errors = regime.fit.covered, regime.fit.errors
     distance = -_depths(problems, regime.conditions)
     nearest, order = distance.sort(-1)
@@ -215,16 +225,17 @@ def _has_stairs(problems: CoverProblems, conditions: ConditionBatch) -> Tensor:
 
 
 def _log_likelihood(counts: Tensor) -> Tensor:
-    """Return the maximised log likelihood of a binomial sample with these (2, ...) counts."""
+    """Return the maximised log likelihood of binomial samples, from (2, ...) `counts` of successes and failures."""
     total = counts.sum(0)
     return counts.xlogy(counts).sum(0) - total.xlogy(total)
 
 
 def _tolerance(problems: CoverProblems, errors: Tensor, inside: Tensor) -> Tensor:
-    """Return the (B, S, 1) error that is as likely inside as outside, kept within 2 to 2.8 typical errors inside.
+    """Return the (B, S, 1) size of error that is as likely on the rows `inside` as on the others.
 
-    Two normal densities whose scales are r to 1 cross near √(π log r) times the lesser one's mean absolute value. A
-    larger tolerance would take in a category whose equation is only nearly the same.
+    The result is kept within 2 to 2.8 times the typical error inside. Two normal densities whose scales are r to 1
+    cross near √(π log r) times the lesser one's mean absolute value. A larger tolerance would take in a category whose
+    equation is only nearly the same.
     """
     typical = problems.typical(errors, inside)
     crossing = (math.pi * (problems.typical(errors, ~inside) / typical).log()).sqrt().nan_to_num(0)
