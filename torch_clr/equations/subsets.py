@@ -71,12 +71,13 @@ class Covariances:
         return self._worked_out(places) if self.table is None else gathered(self.table, places, -2)
 
     def tabulated(self) -> "Covariances":
-        """Return these covariances with all their rows worked out, if the terms are few."""
+        """Return a copy that holds the whole covariance matrix, or these covariances if the terms are many."""
         if (count := len(self.scopes) * self.products.shape[-1]) > _FEW_TERMS:
             return self
         return replace(self, table=self._worked_out(torch.arange(count, device=self.scopes.device).unsqueeze(-1)))
 
     def _worked_out(self, places: Tensor) -> Tensor:
+        """Return what `rows` does, computed from the `products` and not read from the `table`."""
         if len(self.scopes) == 1:
             rows = gathered(self.products[..., 0, :, :], places, -2)
         else:

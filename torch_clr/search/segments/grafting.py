@@ -20,11 +20,12 @@ _MOST_SAVING = 25.0  # dispersions that one row may count for or against a graft
 
 
 def savings(costs: Tensor, dispersion: Tensor, weight: Tensor, leaf: Tensor) -> Tensor:
-    """Return the (B, L, N) dispersions that each row would save by moving from its (B, N) `leaf` to each other leaf.
+    """Return the (B, L, N) cost that each row would save by moving from its (B, N) `leaf` to each other leaf.
 
-    The leaves' segments have these (B, L, N) weighted `costs` and (B, L) `dispersion`. The likelihood allows for each
-    segment's own noise, and so recognises the rows of a precise equation among noisy ones. A row saves no more than
-    its cost falls, since a move must improve the predictions too.
+    The saving is in units of the dispersion, and is clipped at ±25. The leaves' segments have these (B, L, N) weighted
+    `costs` and (B, L) `dispersion`. The likelihood allows for each segment's own noise, and so recognises the rows of a
+    precise equation among noisy ones. A row saves no more than its cost falls, since a move must improve the
+    predictions too.
     """
     dispersion, leaf = dispersion[..., None], leaf[:, None]
     surprise = costs / dispersion + weight[:, None] * dispersion.log()
@@ -36,7 +37,7 @@ def savings(costs: Tensor, dispersion: Tensor, weight: Tensor, leaf: Tensor) -> 
 def best_grafts(
     saved: Tensor, rows: Tensor, node: Tensor, cells: RankedColumns, least: Tensor, size: Tensor
 ) -> tuple[NodeTests, Tensor, Tensor]:
-    """Find the best graft in each of G leaves.
+    """Find the best graft in each of G leaves: a split of which one child moves to another leaf's segment.
 
     Parameters
     ----------
