@@ -71,7 +71,7 @@ def simulate(kind: str, rows: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]
     elsewhere = numbers @ (outer if kind.startswith("planted") else inner) + contrast * noise
     if "lognormal" in kind:
         elsewhere = random.lognormal(1, 1.5, rows)
-    if "wild" in kind:
+    if "extreme" in kind:
         elsewhere[np.flatnonzero(~inside)[0]] = 9999
     return frame, np.where(inside, numbers @ inner + noise, elsewhere)
 

@@ -224,6 +224,8 @@ class FiguresData:
     constant_error_all: EstimateData | None
     units: str | None
     new_unit_error: EstimateData | None
+    series: str | None
+    later_error: EstimateData | None
     exposure_scale: tuple[float, float] | None
     exposure_levels: tuple[tuple[float, ...], ...]
     accuracy: EstimateData | None

@@ -72,14 +72,15 @@ _ADDED_IN_3: dict[str, Data] = {
     "rule figures": {"observed": None, "predicted": None, "bias": None},
 }
 _FIGURES_IN_4 = dict.fromkeys(("accuracy", "constant_error_all", "units", "new_unit_error", "exposure_scale"))
-_FIGURES_IN_4 |= {"by_column": (), "exposure_levels": ()}
+_FIGURES_IN_4 |= {"by_column": (), "exposure_levels": (), "series": None, "later_error": None}
 _ADDED_IN_4: dict[str, Data] = {
     "model": {"distributions": (), "profiles": ()},
     "calibration point": {"event": None},
     "rule": {"class_totals": ()},
     "figures": _FIGURES_IN_4,
     "evaluation": _FIGURES_IN_4
-    | {"refit_error": None, "refit_helps": False, "has_worsened": False, "periods": (), "shifts": ()},
+    | {"refit_error": None, "error_at_training": None}
+    | {"refit_helps": False, "has_worsened": False, "periods": (), "shifts": ()},
     "parameters": {"monotonic_cst": None, "require": None},
     "domain": {"special": None, "constant": None},
     "column": {"unlisted": 0.0, "fences": (None, None), "has_outliers": False},

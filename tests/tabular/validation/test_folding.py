@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 from sklearn.model_selection import GroupKFold, KFold, PredefinedSplit, ShuffleSplit, TimeSeriesSplit
 
-from experiments.related_rows import held, simulate
 from torch_clr import ConditionalRegressor, FitWarning
 from torch_clr.tabular.fitting.find_conditions import ConditionFinder
 
@@ -28,11 +27,23 @@ def searched(quick_search, monkeypatch):
     return fit
 
 
+@pytest.mark.filterwarnings("ignore:Near copies")
 def test_intervals_hold_new_units_of_a_panel_with_groups_or_near_copies():
-    tables = [simulate(540, 12, seed) for seed in range(3)]
-    by_group = np.mean([held(x, z, unit < 40, groups=unit)[0] for x, z, unit in tables])
-    at_random = held(*tables[0][:2], tables[0][2] < 40)[0]
-    assert min(by_group, at_random) >= 0.85
+    unit = np.repeat(np.arange(540), 12)
+    train = unit < 40
+
+    def held(seed, groups=None):
+        """Each unit has nearly identical rows, and an effect of its own that no column explains."""
+        random = np.random.default_rng(seed)
+        x = random.normal(size=(540, 4))[unit] + 0.05 * random.normal(size=(len(unit), 4))
+        z = x[:, 0] - x[:, 1] + random.normal(size=540)[unit] + 0.1 * random.normal(size=len(unit))
+        estimator = ConditionalRegressor(0.4, folds=5).fit(x[train], z[train], groups=groups)
+        new = ~train & estimator.covers(x)
+        low, high = estimator.predict_interval(x[new]).T
+        return np.mean((low <= z[new]) & (z[new] <= high))
+
+    assert np.mean([held(seed, unit[train]) for seed in range(3)]) >= 0.85
+    assert held(0) >= 0.85
 
 
 @pytest.mark.parametrize("arguments", [{"folds": 4}, {"folds": GroupKFold(3)}, {"confirm": 0.25}, {"resamples": 3}])
@@ -126,5 +137,5 @@ def test_a_panel_or_a_time_series_is_noticed_and_a_plain_table_is_not(usual_tabl
     assert estimator.fit(frame, target + 9 * random.normal(size=25)[shop]).figures_.units == "shop"
     listed = ConditionalRegressor(condition="shop in {'s1', 's2', 's3'}", folds=2)
     assert listed.fit(frame, target + 9 * random.normal(size=25)[shop]).notices_ == ()
-    with pytest.warns(FitWarning, match="time series.*'day'"):
-        estimator.fit(frame, target + 9 * np.sin(np.arange(400) / 20))
+    assert listed.figures_.series is None
+    assert estimator.fit(frame, target + 9 * np.sin(np.arange(400) / 20)).figures_.series == "day"

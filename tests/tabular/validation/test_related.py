@@ -63,6 +63,35 @@ def test_a_panel_gets_an_error_and_intervals_for_known_and_for_new_units():
     assert 0.85 < np.mean((low <= target) & (target <= high)) < 0.98
 
 
+def test_new_units_are_judged_as_units_whatever_their_numbers():
+    estimator, (frame, target) = clr.SegmentedRegressor(1, folds=3).fit(*panel(60)), panel(100, first=100_000)
+    low, high = estimator.predict_interval(frame).T
+    assert np.mean((low <= target) & (target <= high)) > 0.85
+    assert np.median(high - low) < 1.5 * 2 * 1.645 * 10**0.5
+    evaluation = estimator.evaluate(frame, target)
+    assert evaluation.error == estimator.evaluate(frame, target, groups=frame["c"]).error
+    assert evaluation.error_at_training == estimator.figures_.new_unit_error
+    assert not evaluation.has_worsened
+    assert not evaluation.refit_helps
+    assert "c" not in [shift.column for shift in evaluation.shifts]
+
+
+def test_a_series_gets_the_error_of_folds_by_time_for_later_dates(tmp_path):
+    frame = pd.DataFrame({"day": pd.date_range("2020", periods=400)})
+    walk = np.random.default_rng(0).normal(size=400).cumsum()
+    unaware, told = (
+        clr.SegmentedRegressor(1, folds=3).fit(frame[:300], walk[:300], time=time)
+        for time in (None, frame["day"][:300])
+    )
+    figures = unaware.figures_
+    assert figures.later_error.value == pytest.approx(told.figures_.error.value, rel=0.1)
+    assert figures.later_error.value > 1.3 * figures.error.value
+    assert "error for later dates" in unaware.summary()
+    unaware.save(tmp_path / "model.json")
+    loaded = clr.SegmentedRegressor.load(tmp_path / "model.json")
+    assert loaded.evaluate(frame[300:], walk[300:]).error_at_training == figures.later_error
+
+
 def test_ordinary_predictors_are_no_panel():
     random = np.random.default_rng(0)
     job, month, years = random.integers(15, size=900), random.integers(12, size=900), random.integers(50, size=900)

@@ -33,7 +33,7 @@ from torch_clr.tabular.validation.diagnostics import (
 from torch_clr.tabular.validation.folding import Fold, Run, Sample, trial_of
 from torch_clr.tabular.validation.related import series_column, unit_column
 from torch_clr.tabular.validation.verdict import PATH, certify
-from torch_clr.tabular.validation.widening import with_intervals, with_later_rows, with_new_units, with_profiles
+from torch_clr.tabular.validation.widening import with_intervals, with_later_dates, with_new_units, with_profiles
 
 # A point of the curve runs only as many folds as it takes to hold out this many rows.
 _CURVE_ROWS = 1000
@@ -238,12 +238,6 @@ def _with_related_rows(model: Model, sample: Sample, plan: _Plan, mu: float, fin
         model = with_new_units(model, units, name, runs_of(units))
     residual = residuals(model.family, sample.rows, final.global_linear)
     if sample.split == "at random" and (name := series_column(model, sample.rows, residual)) is not None:
-        if model.has_intervals and name in model.readers:
-            series = plain.in_time(np.unique(cells[:, model.place(name)], return_inverse=True)[1])
-            model = with_later_rows(model, series, runs_of(series))
-        notice = (
-            f"This looks like a time series: rows that are close in {name!r} have similar residuals. The figures are "
-            "for dates among the training rows'. For the figures of later rows, pass time (--time)."
-        )
-        model = replace(model, notices=(*model.notices, notice))
+        series = plain.in_time(np.unique(cells[:, model.place(name)], return_inverse=True)[1])
+        model = with_later_dates(model, series, name, runs_of(series))
     return model

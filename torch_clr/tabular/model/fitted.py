@@ -270,13 +270,32 @@ class Model(Schema):
         """Return each row's widening, as a deviance residual, and the mask of the rows that lack a cell or a level.
 
         A row lacks a level if the model does not know the row's own. Only the columns that the row's prediction reads
-        count. Their widenings add up in full, since their errors may well go together.
+        count. Their widenings add up in full, since their errors may well go together. The widening for a new
+        unit adds only as an independent error, since it was measured on units that were new in their other columns too.
         """
-        total, lacks = np.zeros(len(rows.rule)), np.zeros(len(rows.rule), bool)
+        (total, for_unit), lacks = np.zeros((2, len(rows.rule))), np.zeros(len(rows.rule), bool)
         for profile, cells, is_read in self._profiled(rows):
-            total += np.where(is_read, profile.widening(self, cells, level), 0)
+            if self.figures is not None and profile.column == self.figures.units and profile.new:
+                for_unit = np.where(is_read, self._unit_widening(profile, rows, level), 0)
+            else:
+                total += np.where(is_read, profile.widening(self, cells, level), 0)
             lacks |= is_read & (np.isnan(cells) | is_new(self, profile.column, cells))
+        total = np.hypot(total, for_unit)
         return np.where(total == 0, 0, total * np.sqrt(curvature(self.family, rows.value))), lacks
+
+    def _unit_widening(self, profile: ColumnProfile, rows: "Located", level: float) -> np.ndarray:
+        """Return the widening for the column that names the units of a panel.
+
+        A unit's number is only a name. So its distance from the known numbers counts only as far as it has moved the
+        prediction.
+        """
+        place = self.place(profile.column)
+        widening = replace(profile, ends=None).widening(self, rows.cells[:, place], level)
+        if profile.ends is None:
+            return widening
+        cells = rows.cells.copy()
+        cells[:, place] = cells[:, place].clip(*np.nextafter(profile.ends, (-np.inf, np.inf)))
+        return widening + np.abs(rows.linear - self.locate(cells).linear)
 
     def _outside_domain(self, rows: "Located") -> np.ndarray:
         """Return how far each row lies outside the `Domain` of its equation, in multiples of what is usual."""

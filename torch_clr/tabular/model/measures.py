@@ -264,6 +264,9 @@ class Figures:
     units, new_unit_error : str, Estimate, optional
         The column that tells the units of a panel, and the counterpart of `error` for units that the fit has not seen.
         All the other figures are then for new rows of known units.
+    series, later_error : str, Estimate, optional
+        The column of dates along which the rows are a time series, and the counterpart of `error` for later dates.
+        All the other figures are then for dates among the training rows'.
     exposure_scale : (float, float), optional
         The exposure for which the rules' `radii` hold, and the power of the exposure by which they grow.
     exposure_levels : tuple of tuple of float
@@ -301,14 +304,15 @@ class Figures:
     new_unit_error: Estimate | None = None
     exposure_scale: tuple[float, float] | None = None
     exposure_levels: tuple[tuple[float, ...], ...] = ()
+    by_column: tuple[Band, ...] = ()
+    accuracy: Estimate | None = None
+    series: str | None = None
+    later_error: Estimate | None = None
 
     def scale_at(self, exposure: np.ndarray) -> np.ndarray:
         """Return the factor on the rules' `radii` at each of these exposures."""
         usual, power = self.exposure_scale or (1.0, 0.0)
         return (exposure / usual) ** power
-
-    by_column: tuple[Band, ...] = ()
-    accuracy: Estimate | None = None
 
     @property
     def statement(self) -> str:
@@ -373,8 +377,9 @@ class NewRowFigures(Figures):
         The share of the covered rows that are unusual.
     refit_error, refit_helps : Estimate, bool
         The error on the covered rows after a refit on these rows, by cross-validation, and whether it is clearly lower.
-    has_worsened : bool
-        Whether the error is clearly above the model's own held-out error at training.
+    error_at_training, has_worsened : Estimate, bool
+        The model's own held-out error, and whether the error is clearly above it. If most of these rows have a new
+        unit or a later date, it is the `new_unit_error` or the `later_error`. None if the model has no figures.
     periods : tuple of Period
         With `time`, the figures of up to 12 periods.
     shifts : tuple of ColumnShift
@@ -388,6 +393,7 @@ class NewRowFigures(Figures):
     unusual: Estimate
     refit_error: Estimate | None = None
     refit_helps: bool = False
+    error_at_training: Estimate | None = None
     has_worsened: bool = False
     periods: tuple[Period, ...] = ()
     shifts: tuple[ColumnShift, ...] = ()

@@ -162,17 +162,28 @@ class Description(ABC):
         return [Section([basis, scores, remark(*definitions), caveats]), *parts]
 
     def _further_errors(self, figures: Figures) -> Iterator[tuple[str, Estimate, str]]:
-        """Yield the errors for new units, at training and after a refit, each with its label and its definition."""
+        """Yield the errors for new units, for later dates, at training and after a refit, with their definitions."""
         if figures.new_unit_error is not None:
             definition = (
                 f"The rows are a panel, in which {figures.units} names the units. New units were measured by holding "
                 "out whole units, and the other figures are for new rows of known units."
             )
             yield "for new units", figures.new_unit_error, definition
+        if figures.later_error is not None:
+            definition = (
+                f"The rows are a time series in {figures.series}. Later dates were measured by folds in time, and the "
+                "other figures are for dates among the training rows'."
+            )
+            yield "for later dates", figures.later_error, definition
         if not isinstance(figures, NewRowFigures):
             return
-        if self.model.figures is not None:
-            yield "held out at training", self.model.figures.error, ""
+        if (then := figures.error_at_training) is not None and (own := self.model.figures) is not None:
+            definition = ""
+            if then == own.new_unit_error:
+                definition = f"Most rows have a new {own.units}, so the figure at training is that for new units."
+            elif then == own.later_error:
+                definition = f"Most rows have a later {own.series}, so the figure at training is that for later dates."
+            yield "held out at training", then, definition
         if figures.refit_error is not None and (figures.refit_helps or figures.has_worsened):
             yield (
                 "after a refit",

@@ -111,8 +111,8 @@ def draw_periods(model: Model, figures: NewRowFigures, ax: Axes | None) -> Axes:
     values, low, high = wording.shown_errors(model, np.array([astuple(each.error) for each in periods]).T)
     ax.plot(places, values, "o-", markersize=4, color=rule_colour(0), label=noun)
     ax.vlines(places, low, high.clip(max=3 * values.max()), color=rule_colour(0), linewidth=1)
-    if model.figures is not None:
-        then = float(wording.shown_errors(model, model.figures.error.value))
+    if figures.error_at_training is not None:
+        then = float(wording.shown_errors(model, figures.error_at_training.value))
         ax.axhline(then, color=rule_colour(0), linewidth=0.9, linestyle=(0, (4, 3)), label="at training")
     # A bias is in the target's units, so it shares the axis only with an error that is in those units too.
     scale = ax if wording.has_no_link(model) else ax.twinx()

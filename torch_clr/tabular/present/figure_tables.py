@@ -109,12 +109,15 @@ def new_row_shares(model: Model, figures: Figures, unusual_label: str) -> list[t
 
 
 def coefficient_table(model: Model, figures: Figures, index: int, limit: int | None) -> TextTable:
-    """Return a rule's refitted coefficients beside the other rows', by rising p-value and with the intercept last."""
+    """Return a rule's refitted coefficients beside the other rows', by rising p-value and with the intercept last.
+
+    A coefficient that the rule's rows can't tell is left out.
+    """
     header = ["Predictor", "Its rows" if model.covers_all else "Rule's rows", "Std. error"]
     header += ["Other rows", "Std. error", "p, same in both"]
     intercept, *slopes = _shown_coefficients(model, figures, index)
-    rows = []
-    for each in [*sorted(slopes, key=lambda each: np.nan_to_num(each.p_value, nan=2)), intercept]:
+    ordered, rows = [*sorted(slopes, key=lambda each: np.nan_to_num(each.p_value, nan=2)), intercept], []
+    for each in (each for each in ordered if not math.isnan(each.value)):
         numbers = each.value, each.standard_error, each.elsewhere, each.elsewhere_standard_error
         p_value = "<0.001" if each.p_value < 0.001 else f"{each.p_value:.3f}" if each.p_value >= 0 else "unknown"
         rows.append([each.name, *map(number_text, numbers), p_value + " *" * each.differs])

@@ -27,6 +27,8 @@ def parts(model: Model, figures: Figures | None, title: str) -> Section:
     definitions = [f"The bias is the predicted {noun} less the observed one{star}."]
     if model.figures is not None and not (model.family.is_quadratic or model.family.has_events):
         definitions += [f"An interval for {model.target} widens with the prediction, and is shown around the mean one."]
+    if figures.source == "new" and model.figures is not None and model.has_intervals:
+        definitions += ["The intervals are those of rows like the training rows, and widen for others."]
     return Section([basis, table, remark(*definitions)], title)
 
 

@@ -142,5 +142,5 @@ class Evaluation(NewRowFigures):
     def to_dict(self) -> dict[str, Any]:
         """Return the figures, the verdict and the coefficients as values that `json.dumps` takes."""
         names: tuple[str, ...] = ("level", "intervals_held", "within", "share_within", "unusual")
-        names += ("refit_error", "refit_helps", "has_worsened", "periods", "shifts")
+        names += ("refit_error", "refit_helps", "error_at_training", "has_worsened", "periods", "shifts")
         return figures_dict(self.model, self) | json_values({name: getattr(self, name) for name in names})

@@ -63,6 +63,7 @@ def shifts_of(model: Model, rows: CodedRows, time: np.ndarray | None) -> tuple[C
     """Return the largest clear shifts from training to these `rows`, in the columns that the model reads.
 
     The mean of a date, or of a column that rises with the rows' `time`, is expected to move and is not reported.
+    Nor is that of the column that names a panel's units.
     """
     shifts = []
     for profile in model.profiles:
@@ -73,7 +74,8 @@ def shifts_of(model: Model, rows: CodedRows, time: np.ndarray | None) -> tuple[C
         shifts.append(ColumnShift(column.name, "missing", before, now, float((now - before) / (spread or 1))))
         present = ~np.isnan(cells := column.within_fences(given))
         is_time = column.kind == "date" or (time is not None and rises_with(cells, time))
-        if present.any() and profile.spread and not is_time and column.typical != UNLISTED:
+        is_unit = model.figures is not None and column.name == model.figures.units
+        if present.any() and profile.spread and not (is_time or is_unit) and column.typical != UNLISTED:
             values = cells == column.code(column.typical) if column.categorical else cells
             now = float(np.average(values[present], weights=rows.weight[present]))
             size = (now - profile.mean) / profile.spread

@@ -11,7 +11,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_share
 from torch_clr.tabular.coding.canonical import canonical
-from torch_clr.tabular.coding.chunks import Chunk, read_weight
+from torch_clr.tabular.coding.chunks import Chunk, Relations, read_weight
 from torch_clr.tabular.coding.coded import Evidence, as_tensor
 from torch_clr.tabular.coding.kinds import with_levels_of
 from torch_clr.tabular.model.fitted import Model
@@ -47,15 +47,16 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     all_labels = all(column.categorical for column in model.columns)
     copies = Evidence.of(cells, rows.target, rows.weight, rows.exposure, all_labels).original
     table = canonical(rows, copies, unused, unused, 0, np.zeros(len(model.predictors), bool))
-    sample = Sample.of(rows, table.row_of, chunk.relations, 0, model.family)
+    # The intervals must see a label that the model did not keep as a new one.
+    counts = [len(each.levels) if each.kind == "category" else np.inf for each in kept.columns]
+    then, relations = _as_at_training(kept, np.where(cells >= counts, -1, cells), chunk)
+    sample = Sample.of(rows, table.row_of, relations, 0, model.family)
     everywhere = np.ones(len(sample.rows), bool)
     folds = replace(sample, time=None).folds(_FOLDS, everywhere) or [Fold(everywhere, everywhere)]
     models = model.rule_model, model.global_model
     runs = [_with_training_constants(model, Run.of(sample, fold, *models)) for fold in folds]
     trial = trial_of(sample, runs)
     inside = trial[trial.covered]
-    # The intervals must see a label that the model did not keep as a new one.
-    counts = [len(each.levels) if each.kind == "category" else np.inf for each in kept.columns]
     cells = np.where(sample.rows.cells >= counts, -1, sample.rows.cells)
     located = kept.locate(cells[inside.row], None if chunk.exposure is None else inside.exposure)
 
@@ -67,11 +68,12 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
         low, high = kept.bounds(located, level).T
         holds, given = (low <= inside.actual) & (inside.actual <= high), ~np.isnan(low)
         held = share_estimate(holds[given], inside.weight[given], inside.cluster[given])
-    measured, drift = _figures_and_drift(model, sample, runs, trial, _error_at_training(kept, cells))
+    measured, drift = _figures_and_drift(model, sample, runs, trial, then)
     time = chunk.relations.time
     figures = NewRowFigures(
         **vars(with_bands(measured, kept, model, sample.rows, trial)),
         **drift,
+        error_at_training=then,
         level=level,
         intervals_held=held,
         within=within,
@@ -112,16 +114,25 @@ def _figures_and_drift(
     return figures_of(model, sample, runs, "new", ridge=(peer, chance_gain)), drift
 
 
-def _error_at_training(model: Model, cells: np.ndarray) -> Estimate | None:
-    """Return the held-out error from the model's training, or None if it has no figures.
+def _as_at_training(model: Model, cells: np.ndarray, chunk: Chunk) -> tuple[Estimate | None, Relations]:
+    """Return the model's held-out error on rows like the chunk's, which has these coded `cells`, and their relations.
 
-    If most rows of the coded `cells` are of units of a panel that the model does not know, it is the error for new
-    units.
+    That is the error for new units of a panel, or for later dates of a series, if most of the rows are such. New units
+    also become the rows' groups, unless the user gave groups or times.
     """
-    if (figures := model.figures) is None or figures.units is None:
-        return figures and figures.error
-    are_new = is_new(model, figures.units, cells[:, model.place(figures.units)]).mean() > 0.5
-    return figures.new_unit_error if are_new else figures.error
+    figures, relations = model.figures, chunk.relations
+    if figures is None:
+        return None, relations
+    name = figures.units
+    if name is not None and name in chunk.frame and is_new(model, name, cells[:, model.place(name)]).mean() > 0.5:
+        if relations.groups is None and relations.time is None:
+            relations = replace(relations, groups=chunk.frame[name].map(str))
+        return figures.new_unit_error, relations
+    for profile in model.profiles:
+        is_series = profile.column == figures.series
+        if is_series and profile.ends and (cells[:, model.place(profile.column)] > profile.ends[1]).mean() > 0.5:
+            return figures.later_error, relations
+    return figures.error, relations
 
 
 def _with_training_constants(model: Model, run: Run) -> Run:

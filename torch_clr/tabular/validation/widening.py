@@ -64,7 +64,7 @@ def with_intervals(model: Model, sample: Sample, runs: Sequence[Run]) -> Model:
     if sample.rows.exposure is not None and len(inside.row) >= 2 * _ROWS_A_BAND:
         model = _with_exposure_levels(model, inside)
     held_out = _HeldOut(model, sample, runs, inside)
-    return with_later_rows(replace(model, profiles=tuple(map(held_out.measured, model.profiles))), sample, runs)
+    return _with_later_rows(replace(model, profiles=tuple(map(held_out.measured, model.profiles))), sample, runs)
 
 
 def with_new_units(model: Model, sample: Sample, name: str, runs: Sequence[Run]) -> Model:
@@ -89,14 +89,25 @@ def with_new_units(model: Model, sample: Sample, name: str, runs: Sequence[Run])
     return replace(model, profiles=tuple(profiles))
 
 
-def with_later_rows(model: Model, sample: Sample, runs: Sequence[Run]) -> Model:
+def with_later_dates(model: Model, sample: Sample, name: str, runs: Sequence[Run]) -> Model:
+    """Return the model with the error and the intervals of later dates, from `runs` by the dates with this `name`."""
+    assert model.figures is not None
+    trial = trial_of(sample, runs)
+    inside = trial[trial.covered]
+    if len(inside.row) < _LEAST_ROWS:
+        return model
+    error = error_estimate(inside.own, inside.weight, inside.cluster)
+    model = replace(model, figures=replace(model.figures, series=name, later_error=error))
+    return _with_later_rows(model, sample, runs) if model.has_intervals else model
+
+
+def _with_later_rows(model: Model, sample: Sample, runs: Sequence[Run]) -> Model:
     """Return the model with its intervals widened for later times, or unchanged if the sample has no time.
 
     This sets the upper of the `doubts` in the profile of each column that rises with the time. Each of the `runs`
     predicts all the rows after its own, which shows how the errors grow with the distance in time. If the radii come
     from random folds, any later time also counts as a new level.
     """
-
     is_series, at = model.figures is not None and model.figures.split == "at random", LEVELS.index(0.9)
 
     def measured(profile: ColumnProfile) -> ColumnProfile:
