@@ -22,6 +22,8 @@ CLOUDS = {
     "sphere": lambda normal: 3 * normal / np.linalg.norm(normal, axis=-1, keepdims=True),
     "lognormal": np.exp,
 }
+PREDICTORS = {"normal": lambda normal: normal, "lognormal": np.exp, "binary": lambda normal: 1.0 * (normal > 0)}
+Shape = tuple[int, int, int, str]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Config:
     first_seed: int
     cases: list[tuple[int, int, int, list[float], float]]
     timed_groups: list[int]
-    shapes: list[tuple[int, int, int]]
+    shapes: list[Shape]
 
 
 def trial(groups: int, rows: int, dim: int, shares: list[float], mu: float, seed: int) -> tuple[bool, bool, int, int]:
@@ -48,13 +50,15 @@ def trial(groups: int, rows: int, dim: int, shares: list[float], mu: float, seed
     return int(found.valid.sum()) == len(shares), close, missed, added
 
 
-def claims(shape: tuple[int, int, int], cloud: str, noise: str, share: float, trials: int) -> int:
+def claims(shape: Shape, cloud: str, noise: str, share: float, config: Config) -> int:
     """The trials with a claim or, if a `share` of the groups follow one equation, with a claim of those groups."""
-    (groups, rows, dim), random = shape, np.random.default_rng(0)
+    (groups, rows, dim, predictors), trials = shape, config.trials
+    random = np.random.default_rng([config.first_seed, list(CLOUDS).index(cloud), list(NOISES).index(noise)])
     group, planted = np.arange(groups).repeat(rows), np.arange(groups) < share * groups
     own = CLOUDS[cloud](random.normal(size=(trials, groups, dim)))
     own[:, planted] = own[:, :1]
-    y = np.concatenate([random.normal(size=(trials, len(group), dim - 1)), np.ones((trials, len(group), 1))], -1)
+    y = PREDICTORS[predictors](random.normal(size=(trials, len(group), dim - 1)))
+    y = np.concatenate([y, np.ones((trials, len(group), 1))], -1)
     z = (y * own[:, group]).sum(-1) + 0.3 * NOISES[noise](random, y.shape[:2])
     found = clr.GroupedRegression(0.1)(*map(torch.from_numpy, (group, y, z)))
     is_right = 2 * found.members[..., planted].sum(-1) > found.members.sum(-1)
@@ -80,12 +84,12 @@ def main(config: Config) -> None:
     for cloud, noise in product(CLOUDS, NOISES):
         shares = (0.0,) if cloud == "all zero" else (0.0, 0.25)
         found = [
-            " / ".join(str(claims(shape, cloud, noise, share, config.trials)) for share in shares)
-            for shape in config.shapes
+            " / ".join(str(claims(shape, cloud, noise, share, config)) for share in shares) for shape in config.shapes
         ]
         counts.append([cloud, noise, *found])
     print_table(
-        ["own equations", "noise", *("{} groups of {} rows, d = {}".format(*each) for each in config.shapes)], counts
+        ["own equations", "noise", *("{} groups of {} rows, d = {}, {}".format(*each) for each in config.shapes)],
+        counts,
     )
     times = [sorted(seconds(groups, seed) for seed in seeds[:3])[len(seeds[:3]) // 2] for groups in config.timed_groups]
     ratios = ["", *(later / earlier for earlier, later in pairwise(times))]

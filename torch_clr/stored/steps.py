@@ -21,7 +21,7 @@ _FIGURES = _ERRORS | {"rules": "rule figures", "rest": "rule figures", "curve": 
 _FIGURES |= dict.fromkeys(
     ("global_error_all", "plain_error", "constant_error", "error_all", "boosted_error", "accuracy"), "estimate"
 )
-_FIGURES |= dict.fromkeys(("constant_error_all", "new_unit_error"), "estimate")
+_FIGURES |= dict.fromkeys(("constant_error_all", "new_unit_error", "later_error"), "estimate")
 _FIGURES |= {"calibration": "calibration point", "by_column": "band"}
 WITHIN = {
     "fit": {"parameters": "parameters", "model": "model"},
@@ -37,7 +37,7 @@ WITHIN = {
     "conjunction": {"literals": "comparison"},
     "figures": _FIGURES,
     "evaluation": _FIGURES
-    | dict.fromkeys(("intervals_held", "share_within", "unusual", "refit_error"), "estimate")
+    | dict.fromkeys(("intervals_held", "share_within", "unusual", "refit_error", "error_at_training"), "estimate")
     | {"model": "model", "periods": "period", "shifts": "column shift"},
     "period": dict.fromkeys(("error", "bias"), "estimate"),
     "rule figures": _ERRORS | {"coefficients": "coefficient", "observed": "estimate", "bias": "estimate"},
