@@ -144,7 +144,7 @@ class Model(Schema):
 
     @cached_property
     def scores(self) -> tuple["Model", ...]:
-        """For each of several classes, the model of that class's score alone. Their softmax gives the probabilities."""
+        """With several classes, a model of each class's score, whose softmax gives the probabilities. Otherwise ()."""
         return tuple(map(self.of_class, range(len(self.classes or ()) * self.family.has_classes)))
 
     def of_class(self, place: int) -> "Model":

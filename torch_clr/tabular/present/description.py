@@ -54,7 +54,7 @@ class Description(ABC):
     unusual_label : str
         The label of the share of new rows that are unlike the training rows.
     style_of_nothing : str
-        The style of the verdict that one equation does as well.
+        The class in `report.css` of the verdict that one equation does as well.
     """
 
     subject: str
@@ -99,18 +99,18 @@ class Description(ABC):
 
     @abstractmethod
     def _condition(self, index: int, size: str = "") -> Section:
-        """Return a section that holds one rule's condition, with `size` in its opening line."""
+        """Return a section with the condition of the rule at `index`. The text `size` goes into its opening line."""
 
     @abstractmethod
     def _training_scores(self) -> list[tuple[str, str]]:
-        """Return the labelled figures of the training rows."""
+        """Return the figures of the training rows, as pairs of a label and a formatted value."""
 
     @abstractmethod
     def _held_out_scores(self, figures: Figures) -> tuple[ScoreTable, list[str]]:
         """Return the held-out figures, and the sentences that define the models that they compare with."""
 
     def _alerts(self) -> list[Paragraph]:
-        """Return what outranks the verdict: a warning that the new rows are the training rows, or a certificate."""
+        """Return any paragraph that comes before the verdict: a certificate, or a warning that new rows are not new."""
         if self.figures is not None and self.figures.source == "new":
             were_seen = wording.were_seen(self.model, self.figures)
             return [Paragraph(remarks.SEEN_ROWS, "verdict nothing")] if were_seen else []
@@ -199,7 +199,10 @@ class Description(ABC):
         return replace(section, blocks=[*section.blocks, Paragraph(f"the {self.noun} of each term is {errors}")])
 
     def _rule(self, index: int, equation: PrintedEquation | None, share_label: str = "") -> Section:
-        """Return the section that holds one rule's condition and, if it is given, its equation."""
+        """Return the section that holds one rule's condition and, if it is given, its equation.
+
+        `share_label` is the text before the rule's share of the rows, such as "coverage ".
+        """
         model, rule = self.model, self.model.rules[index]
         size = f"{rule.rows:,} of {model.rows:,} rows, {share_label}{rule.coverage:.1%}"
         section = self._condition(index, f" ({size})")
@@ -239,7 +242,7 @@ class RuleDescription(Description):
         return Section([block], opening=block.lead + size)
 
     def _term_figures(self, index: int) -> TextTable:
-        """Return the rows and the errors of each term of a rule, and then those of the whole rule."""
+        """Return a table of the row counts and errors of a rule's terms, if it has several, and of the whole rule."""
         model, figures, rule = self.model, self.figures, self.model.rules[index]
         header = ["Training rows", f"Training {self.noun}"]
         rows = [[f"{term.rows:,}", error_text(model, term.error)] for term in rule.terms]
@@ -317,7 +320,10 @@ class RuleDescription(Description):
         return ScoreTable(rows, tiles), definitions
 
     def _scores_by_rule(self, figures: Figures) -> list[tuple[str, str]]:
-        """Return each rule's own labelled figures, for a model that has no table of the parts."""
+        """Return (label, text) pairs: each rule's coverage and error if there are several, and its interval.
+
+        They stand in for the table of the rules' figures, which a model with a squared error lacks.
+        """
         rows = []
         for index, rule in enumerate(figures.rules):
             label = f"rule {index + 1}: " if len(figures.rules) > 1 else ""
@@ -417,7 +423,7 @@ def _where(index: int) -> str:
 
 
 def _ending(change: PrintedEquation) -> str:
-    """Return the end of a sentence that names an equation, and that stands above a change of that equation."""
+    """Return how a sentence that names a base equation ends: ", plus" if the `change` has terms, or else "."."""
     return ", plus" if change.pieces else "."
 
 
@@ -426,4 +432,5 @@ def _ridge_text(model: Model) -> str:
 
 
 def _for_report_only(section: Section) -> Section:
+    """Return the section in a form that the HTML page shows, and that plain text leaves out."""
     return replace(section, blocks=[Detail(section.blocks)], opening="")

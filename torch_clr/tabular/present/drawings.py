@@ -66,7 +66,11 @@ def draw_predictions(model: Model, rows: HeldOut, ax: Axes | None) -> Axes:
 
 
 def _grouped(rows: HeldOut, is_logarithmic: bool) -> np.ndarray:
-    """Return (4, G): each group's mean prediction, its mean target, and that mean ± the residuals' deviation."""
+    """Cut the rows into G groups of rising prediction, and return a (4, G) array of their figures.
+
+    Those are the mean prediction, the mean target, and that mean less and plus the residuals' standard deviation. With
+    `is_logarithmic` they are worked out on the log scale, and converted back.
+    """
     values = np.log([rows.predicted, rows.actual]) if is_logarithmic else np.array([rows.predicted, rows.actual])
     count, figures = min(len(rows.actual) // LEAST_GROUP_ROWS, _MOST_GROUPS), []
     for group in np.array_split(rows.predicted.argsort(kind="stable"), count):
@@ -192,7 +196,7 @@ def styled(ax: Axes | None, grid: Any) -> Axes:
 
 
 def shorten_ticks(axis: Axis) -> None:
-    """Write 150000 as 150k, in one unit for all the ticks."""
+    """Set the axis to label its ticks in short form, such as 150k for 150000."""
 
     def label(value: float, _: int | None) -> str:
         ends = np.abs(axis.get_view_interval())

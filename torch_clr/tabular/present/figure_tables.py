@@ -97,7 +97,10 @@ def class_table(model: Model, figures: Figures | None) -> TextTable:
 
 
 def new_row_shares(model: Model, figures: Figures, unusual_label: str) -> list[tuple[str, str]]:
-    """Return an evaluation's labelled shares, such as that of rows within their intervals. Other figures have none."""
+    """Return (label, text) pairs of an evaluation's shares, such as that of the rows within their intervals.
+
+    `unusual_label` labels the share of unusual rows. Figures that are not of new rows give an empty list.
+    """
     if not isinstance(figures, NewRowFigures):
         return []
     shares = {f"held by the {figures.level:.0%} prediction intervals": figures.intervals_held}
@@ -109,9 +112,10 @@ def new_row_shares(model: Model, figures: Figures, unusual_label: str) -> list[t
 
 
 def coefficient_table(model: Model, figures: Figures, index: int, limit: int | None) -> TextTable:
-    """Return a rule's refitted coefficients beside the other rows', by rising p-value and with the intercept last.
+    """Return a table of the refitted coefficients of the rule at `index`, beside those of the other rows.
 
-    A coefficient that the rule's rows can't tell is left out.
+    The slopes come by rising p-value, and the intercept last. A coefficient that the rule's rows can't determine is
+    left out. `limit` is the number of rows that are shown at first.
     """
     header = ["Predictor", "Its rows" if model.covers_all else "Rule's rows", "Std. error"]
     header += ["Other rows", "Std. error", "p, same in both"]
@@ -126,7 +130,10 @@ def coefficient_table(model: Model, figures: Figures, index: int, limit: int | N
 
 
 def difference_table(model: Model, rule: Rule, limit: int | None) -> TextTable:
-    """Return a rule's slopes beside the global fit's, untested, with the largest standardised gap first."""
+    """Return a table of a rule's slopes beside the global fit's, with the largest standardised gap first.
+
+    The gaps are not tested, and equal slopes are left out. `limit` is the number of rows that are shown at first.
+    """
     spreads = np.array([predictor.spread for predictor in model.predictors])
     gaps = np.abs(np.subtract(rule.coef, model.global_fit.coef)) * spreads
     rows = [
@@ -146,7 +153,8 @@ def _slope_text(slope: float) -> str:
 def differing_text(model: Model, figures: Figures, index: int) -> str:
     """Return a sentence on how many of a rule's slopes differ significantly from the other rows'.
 
-    Intercepts are compared only if there is no slope, since their gap depends on where each predictor has its 0.
+    The text is empty if there are no other rows. Intercepts are compared only if there is no slope, since their gap
+    depends on where each predictor has its 0.
     """
     if not _has_other_rows(figures):
         return ""

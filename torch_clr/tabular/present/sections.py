@@ -33,7 +33,10 @@ def parts(model: Model, figures: Figures | None, title: str) -> Section:
 
 
 def effect_ranges(model: Model, outputs: list[Effects]) -> Section:
-    """Return the section with each column's lowest and highest effect, where the training rows lie."""
+    """Return the section with each column's lowest and highest effect within the range of the training rows.
+
+    `outputs` has the `Effects` on the target, or those on each class's score.
+    """
     rows: list[tuple[float, list[str]]] = []
     for effects in outputs:
         for effect in effects.columns:

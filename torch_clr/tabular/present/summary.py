@@ -28,7 +28,10 @@ def summary_text(model: Model, parameters: Parameters) -> str:
 
 
 def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
-    """Return the model as plain values. A text that would name a label that the model doesn't use is None."""
+    """Return the dictionary of an estimator's `to_dict()`, whose values `json.dumps` takes.
+
+    A condition, an equation or a typical value is None if it would name a category that the model doesn't use.
+    """
     disclosure, shared = Disclosure(model), shared_rule(model)
     stability, certificate = model.stability, model.certificate
     places = [at for at, each in enumerate(model.predictors) if disclosure.allows(labels_of_predictor(model, each))]
@@ -98,7 +101,11 @@ def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
 
 
 def _ratios(model: Model, rule: Rule, labels: dict[int, str]) -> dict[str, float]:
-    """Return the exponential of each slope that is its column's only term. Any other slope's would mislead."""
+    """Return the exponential of each slope that is its column's only term, and untransformed, by its label.
+
+    Any other slope's exponential would mislead. `labels` maps the index of each predictor that may be shown to its
+    label.
+    """
     used = {at: model.predictors[at] for at in np.flatnonzero(rule.coef).tolist()}
     counts = Counter(each.column for each in used.values())
     lone = (at for at, each in used.items() if counts[each.column] == 1 and not each.transform and at in labels)

@@ -285,7 +285,11 @@ class _HeldOut:
         return profile if profile.ends is None else self._with_doubts(profile, cells, shift)
 
     def _with_cells(self, name: str, given: np.ndarray, moves: np.ndarray) -> tuple[tuple[float, ...], np.ndarray]:
-        """Return the widening if the column had the `given` cells, and how far those would move each prediction."""
+        """Return the widening at each of `LEVELS` if the column `name` had the coded cells `given`, and (n,) shifts.
+
+        A shift is how far those cells move the final model's linear predictor. It is added to the held-out prediction
+        only on the rows in the mask `moves`.
+        """
         model, cells, design = self.model, self.rows.cells.copy(), self.rows.predictors.copy()
         cells[:, model.place(name)] = given
         for index, predictor in enumerate(model.predictors):
