@@ -109,14 +109,17 @@ _STEPS = {1: _to_version_2, 2: _to_version_3, 3: _to_version_4}
 
 
 def upgraded(kind: str, data: Any, version: int) -> Any:
-    """Return the data of a `kind`, which is of this `version`, as data of the current version."""
+    """Return the stored `data` of an object of this `kind`, converted from the format `version` to the current one."""
     for each in range(version, VERSION):
         data = _stepped(_STEPS[each], kind, data)
     return data
 
 
 def _stepped(step: Callable[[str, Data], Data], kind: str, data: Any) -> Any:
-    """Return a record after a step, which is applied first to the records within it."""
+    """Return stored `data` of this `kind`, converted to the next version by `step`, nested records first.
+
+    A list is converted item by item, and becomes a tuple. Anything else but a dictionary is returned unchanged.
+    """
     if isinstance(data, list | tuple):
         return tuple(_stepped(step, kind, each) for each in data)
     if not isinstance(data, dict):
