@@ -115,10 +115,10 @@ def _figures_and_drift(
 
 
 def _as_at_training(model: Model, cells: np.ndarray, chunk: Chunk) -> tuple[Estimate | None, Relations]:
-    """Return the model's held-out error on rows like the chunk's, which has these coded `cells`, and their relations.
+    """Return the model's held-out error on rows like the chunk's, or None without figures, and the rows' `Relations`.
 
-    That is the error for new units of a panel, or for later dates of a series, if most of the rows are such. New units
-    also become the rows' groups, unless the user gave groups or times.
+    `cells` are the chunk's coded cells. The error is that for new units of a panel, or for later dates of a series, if
+    most of the rows are such. New units also become the rows' groups, unless the user gave groups or times.
     """
     figures, relations = model.figures, chunk.relations
     if figures is None:

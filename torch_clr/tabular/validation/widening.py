@@ -90,7 +90,10 @@ def with_new_units(model: Model, sample: Sample, name: str, runs: Sequence[Run])
 
 
 def with_later_dates(model: Model, sample: Sample, name: str, runs: Sequence[Run]) -> Model:
-    """Return the model with the error and the intervals of later dates, from `runs` by the dates with this `name`."""
+    """Return the model with its error and its intervals for dates later than the training rows'.
+
+    The `runs` come from folds in time, along the column `name`. Too few held-out rows leave the model as it is.
+    """
     assert model.figures is not None
     trial = trial_of(sample, runs)
     inside = trial[trial.covered]
