@@ -16,6 +16,7 @@ COSTS = np.random.default_rng(0).exponential(1 + 4 * INSIDE)
 def test_it_finds_measures_and_prints_a_planted_slice():
     found = pickle.loads(pickle.dumps(clr.tabular.find_slice(FLATS, COSTS, 0.1)))
     covered = found.covers(FLATS[FLATS.columns[::-1]])
+    assert (found.covers(FLATS[list(found.condition.named().names)]) == covered).all()
     assert covered.tolist() == FLATS.eval(str(found.condition)).tolist()
     assert INSIDE[covered].mean() > 0.95
     assert (found.mean, found.overall, found.coverage) == pytest.approx(

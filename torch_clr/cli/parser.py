@@ -95,6 +95,8 @@ def _add_fitting(parser: argparse.ArgumentParser) -> tuple[argparse._ActionsCont
         ("--decreasing", "the prediction never rises as one of these columns grows"),
         ("--require", "these columns are in every equation"),
     )
+    text = "for --increasing and --decreasing, a column and then its categories from the lowest; may be repeated"
+    columns.add_argument("--order", nargs="+", action="append", default=[], metavar=("COLUMN", "LEVEL"), help=text)
     text = "for counts and amounts, a column that each prediction is proportional to, such as years of cover"
     columns.add_argument("--exposure", metavar="COLUMN", help=text)
 
@@ -175,8 +177,6 @@ def _add_columns(parser: argparse.ArgumentParser, *more: tuple[str, str]) -> arg
         ("--number", "read these columns as numbers"),
     ]:
         columns.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLUMN", help=text)
-    text = "for --increasing and --decreasing, a column and then its categories from the lowest; may be repeated"
-    columns.add_argument("--order", nargs="+", action="append", default=[], metavar=("COLUMN", "LEVEL"), help=text)
     columns.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
     return columns
 

@@ -62,8 +62,8 @@ class TableSlice:
         return self.p_value <= LEVEL
 
     def covers(self, frame: Any) -> np.ndarray:
-        """Return the (N,) mask of the frame's rows that are in the slice. A missing column raises a `ValueError`."""
-        return self.condition(self._coding.tensors(frame)[0]).numpy()
+        """Return the (N,) mask of the frame's rows that are in the slice. Only the condition's columns are needed."""
+        return self.condition(self._coding.tensors(frame, self.condition.named().names)[0]).numpy()
 
     def __str__(self) -> str:
         held_out = self.held_out
