@@ -13,6 +13,7 @@ from torch_clr.search.segments.tree import Growth, Trees
 from torch_clr.support.tensors import along, map_tensors
 
 _SEGMENT_PRICE = 10.0  # dispersions that a segment must save, since its boundary was chosen from many
+_WEAK = 1e-3  # the share of a split's ridge that the joint fit of several leaves gets
 _GRAFTINGS = 2  # rounds, in each of which every leaf may hand one part to another segment
 
 
@@ -172,7 +173,7 @@ class Merging:
         """Merge the leaves, and keep the way to prune each problem's tree that then scores best."""
         before = self._criterion(found, nodes, fits)
         found, nodes, fits = self._refitted(self._merged(found, nodes, fits, self.growth.max_segments))
-        score = (found.score + self._criterion(found, nodes, fits) - before).float()
+        score = (found.score.exp() + self._criterion(found, nodes, fits) - before).float()
         is_rival = found.problems[:, None] == found.problems
         best = score.where(is_rival, torch.inf).argmin(1).unique()
         tests = map_tensors(lambda values: values.unflatten(0, (len(score), -1)), found.tests)
@@ -192,10 +193,10 @@ class Merging:
         return found.with_grafts(tests, target.view(-1, size), side), side.any(1)
 
     def _criterion(self, found: Partition, nodes: NodeRows, fits: NodeFits) -> Tensor:
-        """Return the (B,) log of Mallows's estimate of the segments' total cost on new rows."""
+        """Return the (B,) value of Mallows's estimate of the segments' total cost on new rows."""
         reach = self.trees.reach[found.problems][nodes.tiles.owner // found.segment.shape[1], None, None]
         costs = nodes.tiles.sums(nodes.rows.weight * row_costs(nodes.rows, nodes.linear(fits.coefficients), reach))
-        return (costs + 2 * (fits.freedom + 1) * fits.noise * fits.unit).view(len(found.problems), -1).sum(1).log()
+        return (costs + 2 * (fits.freedom + 1) * fits.noise * fits.unit).view(len(found.problems), -1).sum(1)
 
     def costs(self, found: Partition) -> Tensor:
         """Return each row's (B, L, N) weighted cost under the equation of each leaf's segment."""
@@ -246,7 +247,7 @@ class Merging:
         matrices = nodes.tiles.grams(nodes.values(response - nodes.linear(origin.flatten(0, 1))), mass)
         matrices = matrices.unflatten(0, (count, size))
         rows = (nodes.sizes * (nodes.mass > TINY)).view(count, size)
-        noise, segment, coefficients = found.dispersion * rows, found.segment, found.coefficients.clone()
+        noise, segment, is_merged = found.dispersion * rows, found.segment, torch.zeros_like(rows, dtype=torch.bool)
         worth = rows.new_full((count, size, size), torch.inf)
         is_new = torch.ones_like(worth, dtype=torch.bool).triu(1)
         while True:
@@ -256,16 +257,19 @@ class Merging:
             lowest, place = worth.flatten(1).float().min(1)
             going = ((lowest <= 0) | ((rows > 0).sum(1) > most)).nonzero()[:, 0]
             if not len(going):
-                return replace(found, segment=segment, coefficients=coefficients)
+                break
             kept, gone = (going, place[going] // size), (going, place[going] % size)
-            coefficients[kept] = coefficients[kept].where((rows[kept] >= rows[gone])[:, None, None], coefficients[gone])
             for values in (matrices, rows, noise):
                 values[kept] += values[gone]
             rows[gone], worth[gone], worth[going, :, gone[1]] = 0, torch.inf, torch.inf
             number = torch.arange(size, device=device).repeat(count, 1).index_put_(gone, kept[1])
             segment, is_kept = number.gather(1, segment), torch.zeros_like(rows, dtype=torch.bool)
-            is_kept[kept] = True
+            is_kept[kept] = is_merged[kept] = True
             is_new = (is_kept[:, None] | is_kept[..., None]).triu(1)
+        # From the equation of one leaf, a robust fit would take the rows of the other leaves for outliers.
+        ridge = split_ridge(matrices, rows.clamp(min=1)[..., None, None], roots.relevance[:, None])
+        joint = origin + RidgeSteps.of(matrices, _WEAK * ridge).coefficients()
+        return replace(found, segment=segment, coefficients=joint.where(along(is_merged, joint), found.coefficients))
 
 
 def _worth(pairs: Tensor, rows: Tensor, noise: Tensor, relevance: Tensor) -> Tensor:
@@ -280,7 +284,7 @@ def _worth(pairs: Tensor, rows: Tensor, noise: Tensor, relevance: Tensor) -> Ten
     ridge = split_ridge(total, size[..., None], relevance)
     # Both parts step from their joint fit. The identity's last column turns a residual into that fit's residual.
     change = torch.eye(total.shape[-1], dtype=total.dtype, device=total.device).repeat(*total.shape[:2], 1, 1)
-    change[..., :-1, -1] = -RidgeSteps.of(total, 1e-3 * ridge).coefficients()
+    change[..., :-1, -1] = -RidgeSteps.of(total, _WEAK * ridge).coefficients()
     pairs = change.mT[:, None] @ pairs @ change[:, None]
     steps = RidgeSteps.of(torch.cat([pairs, pairs.sum(1, keepdim=True)], 1), ridge[:, None])
     first, second, together = (steps.loss() + 2 * noise[:, None, None] * steps.complexity()).sum(-1).unbind(1)
