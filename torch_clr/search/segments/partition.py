@@ -13,7 +13,7 @@ from torch_clr.search.segments.tree import Growth, Trees
 from torch_clr.support.tensors import along, map_tensors
 
 _SEGMENT_PRICE = 10.0  # dispersions that a segment must save, since its boundary was chosen from many
-_WEAK = 1e-3  # the share of a split's ridge that the joint fit of several leaves gets
+_WEAK = 0.01  # the share of a split's ridge that the joint fit of several leaves gets
 _GRAFTINGS = 2  # rounds, in each of which every leaf may hand one part to another segment
 
 

@@ -23,7 +23,7 @@ from torch_clr.support.tensors import added_at, map_tensors, summed_by
 _SPARE_LEAVES = 10  # beyond `max_segments`, since a segment may take several
 _SPARE_LEVELS = 3  # beyond those of a balanced tree with `max_segments` leaves
 # The share of the held-out cost that a split must save, and that for a spare leaf, which lengthens a condition.
-_SPLIT_PRICE, SPARE_PRICE = 0.0005, 0.008
+_SPLIT_PRICE, SPARE_PRICE = 0.0005, 0.004
 # A tree must beat one equation by this many standard errors plus this many dispersions.
 _STANDARD_ERRORS, _DISPERSIONS = 0.5, 9.0
 _LEAST_GAIN = 6.0  # dispersions that a split must gain to be tried

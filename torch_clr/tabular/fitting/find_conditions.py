@@ -231,6 +231,7 @@ class ConditionFinder:
 
         A search gets only the bends that the global fit of its own training rows has chosen. One more predictor is the
         sum of that fit's random effects, since the search would otherwise spend its conditions on sets of levels.
+        The tree gets no column that the fit refuses, since it would merge leaves that only that column can reconcile.
         """
         order, rows = self.table.canonical.predictors, self.sample.rows
         if not (self.parameters.select or self.table.blocks):
@@ -242,7 +243,9 @@ class ConditionFinder:
             is_level = [each.is_indicator and each.column in in_blocks for each in fit.predictors]
             effects = fit.terms(self.schema, rows.cells, everyone)[:, is_level].sum(1)[seen]
             effects = effects.reshape(len(effects), -1)  # with several classes, a column for each
-            own[key] = [each.transform != "bend" or each in fit.predictors for each in offered], effects
+            refused = self.fitter.rounded_columns(train) if self.parameters.max_segments else ()
+            is_wanted = [each.transform != "bend" or each in fit.predictors for each in offered]
+            own[key] = np.array(is_wanted, bool) & [each.column not in refused for each in offered], effects
         is_used = np.any([is_wanted for is_wanted, _ in own.values()], axis=0)
         added = max(effects.shape[1] * effects.any() for _, effects in own.values())
         by_job = [own[each.tobytes()] for each in (trains if len(own) > 1 else trains[:1])]

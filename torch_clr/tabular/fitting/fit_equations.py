@@ -43,6 +43,7 @@ class EquationFitter:
         self._has_limits = parameters.select or bool(parameters.max_segments and parameters.fitter is None)
         self._has_limits &= not parameters.extrapolate
         self._default_fits: dict[bytes, EquationSet] = {}
+        self._rounded: dict[bytes, set[str]] = {}
         # The user's own fitter as it refits on all rows, which it can't if constraints have changed that fitter.
         self.refitter = None
         if (own := parameters.fitter) is not None and self._constrained(own, self.schema.predictors)[0] is own:
@@ -84,6 +85,11 @@ class EquationFitter:
         """Return the one equation of all the rows `train`."""
         return self._by_default(train[None])
 
+    def rounded_columns(self, train: np.ndarray) -> set[str]:
+        """Return the columns that the global fit of the rows `train` refuses, since it would rest on their rounding."""
+        self.global_fit(train)
+        return self._rounded[np.packbits(train).tobytes()]
+
     def parts_classes(self, conditions: Sequence[CodedCondition], train: np.ndarray) -> bool:
         """Return whether these segments fit a target of several classes better than the global fit, after a penalty.
 
@@ -123,11 +129,14 @@ class EquationFitter:
         The result is cached, since the search and the final fit ask for some of the same equations.
         """
         if (key := np.packbits(masks).tobytes()) not in self._default_fits:
-            self._default_fits[key] = self._with_limits(masks)
+            self._default_fits[key] = self._with_limits(masks, self._rounded.setdefault(key, set()))
         return self._default_fits[key]
 
-    def _with_limits(self, masks: np.ndarray) -> EquationSet:
-        """Select and fit the default equations of the (S, n) masks, and set how far each term is extrapolated."""
+    def _with_limits(self, masks: np.ndarray, rounded: set[str]) -> EquationSet:
+        """Select and fit the default equations of the (S, n) masks, and set how far each term is extrapolated.
+
+        The columns that are refused for their rounding are added to `rounded`.
+        """
         train = np.logical_or.reduce(masks)
         rows, masks, predictors = self.rows[train], masks[:, train], self.schema.predictors
         rows = self.constraints.as_fitted(rows, self.schema) if self._has_limits else rows
@@ -138,6 +147,7 @@ class EquationFitter:
             name = resting_on_rounding(found, self.schema, rows, masks, self.constraints.required) if may_drop else None
             if name is None:
                 break
+            rounded.add(name)
             offered &= [each.column != name for each in predictors]
         if not self._has_limits:
             return found
