@@ -84,9 +84,10 @@ class Partition:
         )
 
     def with_grafts(self, tests: NodeTests, target: Tensor, side: Tensor) -> "Partition":
-        """Return the partition in which each leaf is split by its test, of B L, unless its (B, L) `side` is 0.
+        """Return the partition in which each leaf is split by its own test, unless its (B, L) `side` is 0.
 
-        The child on that side joins the segment of the (B, L) `target` leaf, and the other keeps the leaf's place.
+        There are B L `tests`. The first child moves where `side` is 1, and the second where it is -1. That child joins
+        the segment of the (B, L) `target` leaf, and the other keeps the leaf's place.
         """
         (count, size), added = side.shape, int((side != 0).sum(1).max())
         if not added:
@@ -181,7 +182,10 @@ class Merging:
         return self._retested(replace(found, tests=map_tensors(lambda values: values.flatten(0, 1), found.tests)))
 
     def _grafted(self, found: Partition) -> tuple[Partition, Tensor]:
-        """Return the partition with each leaf's best graft, and the (B,) mask of the problems that got any."""
+        """Return the partition with each leaf's best graft, and the (B,) mask of the problems that got any.
+
+        A graft splits a leaf, and gives one child to another segment whose equation fits it better.
+        """
         size, leaf = found.segment.shape[1], found.leaves(self.cells)
         weight, dispersion = self.rows.weight[found.problems, :, 0], found.dispersion.gather(1, found.segment)
         saved = savings(self.costs(found), dispersion, weight, leaf) * found.paths.any(-1, keepdim=True)
