@@ -60,8 +60,9 @@ class Balancer:
         return np.concatenate(chosen)
 
     def _pick(self, signs: np.ndarray, count: int, weight: float, unseen: float) -> list[int]:
-        """Return the indices of `count` candidates, picked greedily to cancel the sample's error, and add them to it.
+        """Pick `count` of the candidate coalitions greedily, add them to the sample, and return their indices.
 
+        Each pick lowers most the error that three-way interactions would cause in the sample's Shapley values.
         `signs` (candidates, d) holds coalitions of one size as ±1. `weight` and `unseen` are as in `choose`.
         """
         if len(self._weights) >= _BLOCK:

@@ -123,7 +123,11 @@ class StructuredSolver:
     def _iterate(
         self, H: Tensor, g: Tensor, lam: Tensor, share: Tensor, guess: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        """Solve the scaled SDPs without autograd. Return the offsets, `converged` and the last `Iterate`'s fields."""
+        """Solve the scaled SDPs `Problem(H, g, lam, share)` without autograd, starting from any `guess`.
+
+        Return each term's point less the ellipsoid's centre, the (B,) mask of the problems that converged, and the
+        fields of the last `Iterate`.
+        """
         problem, stop = Problem(H, g, lam, share), Stop(self.tolerance, self.max_steps, on_path=self.differentiable)
         # Small problems are bound by the overhead of each operation, which is lowest in inference mode.
         with torch.inference_mode():

@@ -132,7 +132,7 @@ def widened(problems: CoverProblems, found: FittedConditions, penalty: float, to
 def best_refit(problems: CoverProblems, rows: Regressions, found: FittedConditions, penalty: float) -> FittedConditions:
     """Fit the equation of each of (B, S) conditions again on that condition's rows, and return the (B, 1) best.
 
-    The best has the least log mean error, plus the charge `penalty` for each literal.
+    The best has the least log mean error, plus a charge of about `penalty` standard errors for each literal.
     """
     fit = rows.fitted(found.fit.covered)
     score = CoverGoal(LeastError().costs(fit), penalty).value(problems, found.conditions, fit.covered)

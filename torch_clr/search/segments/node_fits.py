@@ -246,9 +246,10 @@ class NodeRows:
 
     @classmethod
     def of(cls, rows: StandardRows, tiles: RowTiles, is_fitted: Tensor) -> "NodeRows":
-        """Gather into `tiles` the rows, which are numbered through all problems.
+        """Return the nodes' rows, laid out in T `tiles` of S rows each. A tile holds rows of one node only.
 
-        Only the rows in the (T, S) mask `is_fitted` keep their weight.
+        The tiles index the (B, N) `rows` as one flat list. Only the rows in the (T, S) mask `is_fitted` keep their
+        weight.
         """
         rows = map_tensors(lambda values: tiles.take(values.flatten(0, 1)).mT, rows)
         return cls(tiles, replace(rows, y=rows.y.mT, weight=rows.weight * is_fitted[:, None]))

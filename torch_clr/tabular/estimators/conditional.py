@@ -102,7 +102,7 @@ class OneRuleEstimator(RuleEstimator):
 
 @public("torch_clr")
 @dataclass(eq=False, repr=False, kw_only=True)
-class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False)):
+class ConditionalRegressor(OneRuleEstimator, RuleRegressor, covers_all=False):
     """Find a readable condition that covers `mu` of a table, and the linear model that fits well there.
 
     Parameters
@@ -176,7 +176,7 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, kind=(False, False))
 
 @public("torch_clr")
 @dataclass(eq=False, repr=False)
-class ConditionalClassifier(OneRuleEstimator, RuleClassifier, kind=(False, True)):
+class ConditionalClassifier(OneRuleEstimator, RuleClassifier, covers_all=False, has_classes=True):
     """Find a readable condition that covers `mu` of a table, and a logistic regression for its rows.
 
     The target has two labels of any type. The arguments are those of `ConditionalRegressor` that make sense for them.

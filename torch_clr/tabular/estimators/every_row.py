@@ -23,7 +23,7 @@ class EveryRowEstimator(RuleEstimator):
 
 @public("torch_clr")
 @dataclass(eq=False, repr=False)
-class SegmentedRegressor(EveryRowEstimator, RuleRegressor, kind=(True, False)):
+class SegmentedRegressor(EveryRowEstimator, RuleRegressor, covers_all=True):
     """Split all the rows of a table among a few readable conditions, each with a short equation of its own.
 
     Held-out rows decide how many segments there are, and one is a fine answer. The arguments that are not listed here
@@ -52,7 +52,7 @@ class SegmentedRegressor(EveryRowEstimator, RuleRegressor, kind=(True, False)):
 
 @public("torch_clr")
 @dataclass(eq=False, repr=False)
-class SegmentedClassifier(EveryRowEstimator, RuleClassifier, kind=(True, True)):
+class SegmentedClassifier(EveryRowEstimator, RuleClassifier, covers_all=True, has_classes=True):
     """Split all the rows of a table among a few readable conditions, each with a short logistic regression.
 
     The target has from 2 to 20 labels of any type. With more than two, all classes share one set of segments, each

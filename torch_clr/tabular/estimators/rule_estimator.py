@@ -94,10 +94,11 @@ class RuleEstimator(BaseEstimator):
     progress: bool = False
     random_state: int | np.random.RandomState | None = 0
 
-    def __init_subclass__(cls, kind: tuple[bool, bool] | None = None, **others: Any) -> None:
+    def __init_subclass__(cls, covers_all: bool | None = None, has_classes: bool = False, **others: Any) -> None:
+        """Register a public estimator as the class that `load` returns for a model with these two properties."""
         super().__init_subclass__(**others)
-        if kind is not None:
-            cls._KINDS[kind] = cls
+        if covers_all is not None:
+            cls._KINDS[covers_all, has_classes] = cls
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, time: Any = None, exposure: Any = None

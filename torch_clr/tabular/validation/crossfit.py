@@ -34,14 +34,14 @@ _MISPLACED_ROWS = 2
 
 @dataclass(frozen=True)
 class _FoldDifference:
-    """How the folds' rules differ from the final one, on the rows that each was fitted to.
+    """How the folds' rules differ from the final rule, on average. A coverage or an error is on training rows.
 
     Attributes
     ----------
     coverage : float
         The final rule's coverage less the mean coverage of the folds' rules.
     disagreement : float
-        The share of the rows that a fold's rule or the final rule covers, but not both.
+        The share of all rows that a fold's rule or the final rule covers, but not both.
     variance : float
         The mean square of the logarithm of a fold's training error over the final rule's.
     """

@@ -161,7 +161,11 @@ class Sample:
         return [np.bincount(pick, minlength=self.cluster.max() + 1)[self.cluster] * among for pick in picks]
 
     def in_time(self, time: np.ndarray) -> "Sample":
-        """Return the sample with these (n,) ranks of times. Each stretch of time is a cluster, if there are several."""
+        """Return the sample with these (n,) ranks of times, set to be split by time.
+
+        The rows are cut into at most `_TIME_BLOCKS` periods of about equal weight. If there are several periods, each
+        becomes a cluster.
+        """
         stretch = np.ceil(_position(time, self.rows.weight) * _TIME_BLOCKS - 1e-9)
         blocks = np.unique(stretch, return_inverse=True)[1]
         cluster = blocks if blocks.any() else self.cluster
