@@ -48,6 +48,7 @@ class Balancer:
     def choose(self, pool: np.ndarray, count: int, weight: float, unseen: float) -> np.ndarray:
         """Return `count` coalitions from the (candidates, d) `pool` of one size, and add them to the balanced sample.
 
+        They are chosen so that the errors which three-way interactions cause in the Shapley values cancel.
         `weight` is each one's weight in the regression, and `unseen` the share of all sets of that size left unsampled.
         """
         width = _BATCH * -(-len(pool) // count)

@@ -83,8 +83,9 @@ def first_term_cubes(needs: Tensor, possible: Tensor) -> Iterator[tuple[int, Cub
 def _carve(cubes: Cubes, extra: Tensor) -> Cubes:
     """Return disjoint cubes that make up `cubes` without the coalitions that also meet all the demands in `extra`.
 
-    `extra` (L, c) has 1 for a column that must be in the coalition, -1 for one that must be out, and otherwise 0. There
-    is one new cube for each demand, in which that demand is the first to fail.
+    `extra` (L, c) has 1 for a column that must be in the coalition, -1 for one that must be out, and otherwise 0. Its
+    row i applies to cube i, and must be 0 in the columns that the cube already fixes. There is one new cube for each
+    demand, in which that demand is the first to fail.
     """
     parent, failing = extra.nonzero(as_tuple=True)
     order = torch.arange(extra.shape[-1], device=extra.device)

@@ -20,7 +20,7 @@ the comments in that method repeat the numbers.
 | w̄_i(h)      | `proposals`      | μ′    | `share`               |
 | u_j         | `points`         | ρ     | `ball`                |
 | r           | `radius`         | ρ/τ   | `ratio`               |
-| r_final     | `final_radius`   | λ     | `trace_penalty`       |
+| r_final     | `final_radius`   | λρ/r  | `penalty`             |
 | H           | `decompositions` | S     | `spectral_bound`      |
 
 The paper copies a row for each term that holds on it. Here N′ = Σ|t_j| and μ′ = μN/N′ stand in for those copies.

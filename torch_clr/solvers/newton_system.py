@@ -329,7 +329,10 @@ class _Run:
 
 
 def _to_the_end(N: Tensor, p: Tensor, Z: Tensor, rhs: Tensor) -> tuple[Tensor]:
-    """Solve the Newton system by conjugate gradients, to the accuracy that derivatives need. Return the tuple (Δ,)."""
+    """Solve the Newton system by conjugate gradients, to the accuracy that derivatives need. Return the tuple (Δ,).
+
+    `N`, `p` and `Z` define the system's linear map, as in `_Operator`, and `rhs` is its right-hand side.
+    """
     run, check = _Run(_Operator.of(N, p, Z), rhs, DERIVATIVE_TOLERANCE), FIRST_ITERATIONS
     for count in range(MAX_ITERATIONS):
         if count == check:

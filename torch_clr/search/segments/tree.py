@@ -108,7 +108,10 @@ def grown(rows: StandardRows, cells: RankedColumns, growth: Growth) -> Trees | N
     steps = 1 if rows.is_robust else 2
 
     def fitted(parent: NodeFits, start: Tensor, steps: int) -> tuple[NodeRows, NodeFits, Tensor]:
-        """Fit the nodes in `tiles`. Also return the (T, S) mask of the rows that they hold out."""
+        """Fit each node in `tiles` by `steps` Newton steps from the coefficients `start`, shrunk towards its `parent`.
+
+        Return the nodes' rows, their fits, and the mask of the rows that they hold out, in T tiles of S rows.
+        """
         is_held = (tiles.take(fold_of_row) == tiles.spread(fold)[:, None]) & tiles.real
         nodes = NodeRows.of(rows, tiles, tiles.real & ~is_held)
         return nodes, nodes.fitted(parent, start, steps), is_held

@@ -92,7 +92,7 @@ def canonical(
 
 
 def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """Return the values with a mean of 0 and a variance of 1 under the weights `share`, and 0 in missing cells."""
+    """Return the values centred under the weights `share`, with 0 in missing cells, and then scaled to variance 1."""
     present = ~np.isnan(values)
     offsets = np.where(present, values - np.fmin.reduce(values), 0)
     offsets -= present * (share @ offsets / (share @ present))

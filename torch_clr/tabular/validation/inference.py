@@ -126,6 +126,8 @@ def refitted(
 ) -> tuple[Coefficient, ...]:
     """Return the intercept and the slopes at the indices `places`, refitted on two sets of rows and compared.
 
+    Each fit is the family's unpenalised GLM, with sandwich standard errors.
+
     The mask `inside` marks the rule's rows, `outside` the others, and `labels` names every predictor. The fit outside
     controls for the predictors that are 0 on all rows inside, such as a level that the condition excludes. Without
     those controls, their effects would bias the slopes outside, which would then seem to differ.
