@@ -49,6 +49,7 @@ def fit(name: str, rows: int, columns: int, is_peer: bool, seed: int) -> tuple[f
 
 
 def compare(name: str, rows: int, columns: int, seed: int) -> list[object]:
+    """Each fit has a process of its own, whose peak includes the libraries and the table."""
     ((own, error), _, peak), ((other, other_error), _, other_peak) = (
         in_fresh_process(fit, name, rows, columns, is_peer, seed) for is_peer in (False, True)
     )

@@ -12,7 +12,7 @@ from torch_clr.losses import TermLosses
 from torch_clr.stored.pickles import public
 from torch_clr.support.tensors import block_size
 
-_BLOCK = 2**20
+_BLOCK = 2**18
 _HEAVIEST = 2.0  # a trimmed weight is at most this many times the mean weight
 
 

@@ -69,8 +69,8 @@ def test_a_large_table_keeps_the_curves_that_matter(monkeypatch):
 
 
 def test_a_table_past_the_limit_is_refused_with_a_way_out(monkeypatch):
-    monkeypatch.setattr(training_table, "_MOST_CELLS", 3000)
+    monkeypatch.setattr(training_table, "_MOST_VALUES", 8800)
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(1000, 3)), columns=["a", "b", "z"])
-    with pytest.raises(ValueError, match=r"past the limit of 3,000 values.* of 100$"):
+    with pytest.raises(ValueError, match=r"1,000 rows are past the limit of 400 .* of 100$"):
         clr.SegmentedRegressor().fit(frame[["a", "b"]], frame.z)
     assert clr.SegmentedRegressor().fit_chunks([frame], "z", sample_rows=100).model_.rows == 1000

@@ -10,7 +10,7 @@ from torch_clr.search.bins import Ranked
 from torch_clr.support.tensors import block_size, summed_by
 
 BINS = 16  # the scan for splits sees this many quantiles or categories of a column, and its missing cells
-_CELLS = 2**20  # that are ranked at once
+_CELLS = 2**18  # that are ranked at once
 _MOST_REGRET = 1e4  # dispersions: the regrets of all nodes share one running sum, which larger ones would swamp
 
 

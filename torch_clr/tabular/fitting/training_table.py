@@ -25,7 +25,9 @@ from torch_clr.tabular.fitting.constraints import Constraints
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.validation.folding import Sample
 
-_MOST_CELLS = 10**8  # rows times columns and predictors, with which a fit stays within 8 GB
+# A fit of so many values stays within 8 GB. A row has one for each column and each predictor, and its weights,
+# residuals and predictions count as so many more.
+_MOST_VALUES, _VALUES_OF_A_ROW = 10**8, 20
 _ROWS_OF_A_CLASS = 5
 _NAMED_ROWS = 10  # the most outliers that a notice lists
 _ROWS_FOR_EACH_VALUE = 3  # whole numbers are also offered as levels if they repeat this often on average
@@ -37,7 +39,8 @@ class TrainingTable:
     Attributes
     ----------
     schema, rows : Schema, CodedRows
-        The table's own rows, without predictors. The schema has the candidates that the equations may choose from.
+        The table's own rows, in any order and without predictors. The schema has the candidates that the equations may
+        choose from.
     sample : Sample
         The distinct rows, on the table's own columns. Folds and equations use them.
     canonical : Canonical
@@ -96,10 +99,15 @@ class TrainingTable:
         sample = Sample.of(rows, self.canonical.row_of, relations, seed, parameters.family)
         self._spelled_out, self._sampled_as = replace(rows, predictors=np.empty((len(rows), 0))), sample.row_of
         self.sample = replace(sample, row_of=sample.row_of[pieces.cumsum() - pieces])
+        self._merged_into = sample.row_of
+        if len(self.rows) == len(rows) == len(sample.rows):
+            # The sample is the table in another order, so one copy of the cells serves both.
+            self.rows = self._spelled_out = replace(sample.rows, predictors=self.rows.predictors)
+            self._merged_into = np.arange(len(rows))
 
     def table_rows(self, train: np.ndarray) -> CodedRows:
         """Return the table's own rows, without predictors, that went into the sample's rows in the mask `train`."""
-        return self.rows if train.all() else self._spelled_out[train[self._sampled_as]]
+        return self.rows if train.all() else self._spelled_out[train[self._merged_into]]
 
     def outlier_notices(self, outliers: np.ndarray) -> list[str]:
         """Return a list of one notice that names the table's rows behind the sample's `outliers` (a mask), or [].
@@ -129,10 +137,11 @@ def _rare_classes(classes: tuple[Value, ...], rows: np.ndarray) -> tuple[str, ..
 
 def _require_room(rows: int, width: int) -> None:
     """Raise a ValueError if so many rows of so many columns and predictors are too large to fit at once."""
-    if rows * width > _MOST_CELLS:
+    if rows > (most := _MOST_VALUES // (width + _VALUES_OF_A_ROW)):
+        # The advice leaves room for predictors that `width` may not include yet.
         raise ValueError(
-            f"{rows:,} rows of {width:,} columns and predictors are past the limit of {_MOST_CELLS:,} values for one "
-            f"fit: drop columns, or give fit_chunks a sample_rows (--sample-rows) of {_MOST_CELLS // (3 * width):,}"
+            f"{rows:,} rows are past the limit of {most:,} for one fit of {width:,} columns and predictors: drop "
+            f"columns, or give fit_chunks a sample_rows (--sample-rows) of {most // 4:,}"
         )
 
 
