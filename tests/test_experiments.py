@@ -108,6 +108,12 @@ def test_recovery(run):
     assert [row[2] for row in rows] == ["1"] * 4
 
 
+def test_the_benchmark_of_large_tables_on_a_small_one():
+    script, _ = script_and_config("large_tables")
+    own, peer = (script.fit("SegmentedRegressor", 1000, 14, is_peer, seed=0)[1] for is_peer in (False, True))
+    assert 0.9 < own < peer  # the noise has a variance of 1
+
+
 def test_the_gpu_benchmark_on_the_cpu(run):
     rows = run("gpu", device="cpu", repeats=1, solves=[2], pipelines=[1], columns=[2], segments=[2])
     assert [(row[0], row[-1]) for row in rows] == [(job, "0") for job in ("solves", "pipelines", "columns", "segments")]

@@ -123,6 +123,18 @@ def test_local_search_ends_where_no_other_literal_is_better(seed, total):
             assert value([*(set(found) - {term}), (*(set(term) - {old}), *literal)]) > reported.item() - 2e-4
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cover_that_ends_its_phases_early_reaches_the_coverage_and_reports_its_own_value(seed):
+    x, y, z, weight = random_tensors(seed, weighted=True)
+    problems = problems_of(x, y, z, weight)
+    start = ConditionBatch.of_terms(torch.zeros(1, 1, 1, 4).long(), torch.zeros(1, 1, 1).bool(), problems.ranked, 2, 3)
+    goal = CoverGoal(z.abs()[None, None], 0.1, [0.1, 0.5, HARD], tolerance=100.0)
+    conditions, reported = cover(goal, problems, start)
+    rows = conditions_of(conditions, problems.ranked)[0](x)
+    assert problems.needed <= weight[rows].sum() < weight.sum()
+    assert reported.item() == pytest.approx(goal.value(problems, conditions, rows[None, None]).item(), abs=1e-5)
+
+
 def test_a_condition_keeps_its_rows_on_ranks_and_back():
     x, y, z, weight = random_tensors(0, missing=0.1)
     split, ranked = clr.Split, problems_of(x, y, z, weight).ranked
