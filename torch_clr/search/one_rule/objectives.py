@@ -7,11 +7,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from torch_clr.equations.protocol import Equation, predictions
+from torch_clr.equations.protocol import Equation, joined, predictions
 from torch_clr.search.problems import OUTLIER, capped_errors, typical_error
 from torch_clr.stored.pickles import public
+from torch_clr.support.tensors import block_size
 
 EXACT = 1e-7  # errors below this share of the target's spread all count as the same exact fit
+_FITTED_CELLS = 2**23  # about the most cells of predictors in the fits that run at once
 _BLOCK_FOLDS = 4  # the folds in which blocks of related rows are held out
 
 
@@ -160,13 +162,12 @@ class Regressions:
         A covered row is predicted as if it had been left out. With `blocks`, whole blocks are held out in four folds,
         and the coefficients are the mean of the folds'.
         """
-        y, z, weight = self.y[:, None], self.z[:, None], covered * self.weight[:, None]
-        offset = {} if self.offset is None else {"offset": self.offset[:, None]}
+        weight = covered * self.weight[:, None]
         if self.blocks is None:
-            return self._described(covered, *self.equation.left_out(y, z, weight, **offset))
+            return self._described(covered, *self._left_out(weight))
         fold = (self.blocks % _BLOCK_FOLDS)[:, None, None]
         seen = fold != torch.arange(_BLOCK_FOLDS, device=fold.device)[:, None]
-        fits = self.equation.left_out(y, z, (weight[:, :, None] * seen).flatten(1, 2), **offset)
+        fits = self._left_out((weight[:, :, None] * seen).flatten(1, 2))
         coefficients, linear = (each.unflatten(1, (-1, _BLOCK_FOLDS)) for each in fits)
         return self._described(covered, coefficients.mean(2), linear.take_along_dim(fold, 2)[:, :, 0])
 
@@ -180,6 +181,14 @@ class Regressions:
         names = ("y", "z", "weight", "offset", "blocks")
         kept = {name: values[:, some] for name in names if (values := getattr(self, name)) is not None}
         return replace(self, row_data={name: values[:, some] for name, values in self.row_data.items()}, **kept)
+
+    def _left_out(self, weight: Tensor) -> tuple[Tensor, ...]:
+        """Return the equation's `left_out` under (B, S, N) weights. Each fit may copy `y`, so a few run at a time."""
+        y, z = self.y[:, None], self.z[:, None]
+        offset = {} if self.offset is None else {"offset": self.offset[:, None]}
+        step = max(block_size(_FITTED_CELLS, y.device) // y.numel(), 1)
+        fits = [self.equation.left_out(y, z, some, **offset) for some in weight.split(step, 1)]
+        return tuple(joined(each, 1) for each in zip(*fits, strict=True))
 
     def _described(self, covered: Tensor, coefficients: Tensor, linear: Tensor) -> RuleFit:
         """Return the `RuleFit` of these fits, with each row's error worked out from its prediction `linear`."""
