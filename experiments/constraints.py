@@ -95,14 +95,15 @@ def main(config: Config) -> None:
         free, own, boosted, peer, *broken = np.array(list(found.values())).T
         worst = f"{max(own / free):.2f} ({list(found)[np.argmax(own / free)]})"
         ratios = own / free, peer / boosted, own / peer
-        costs.append((kind, len(found), *(f"{corpus.mean_ratio(each):.3f}" for each in ratios), worst))
+        costly = [np.count_nonzero(each > 1.05) for each in ratios[:2]]
+        costs.append((kind, len(found), *(f"{corpus.mean_ratio(each):.3f}" for each in ratios), *costly, worst))
         breaks.append((kind, *(f"{np.count_nonzero(each)} of {len(found)}" for each in broken)))
     ratio_names = [
         "ours: constrained over free",
         "boosting: constrained over free",
         "ours over boosting, both constrained",
     ]
-    print_table(["target", "tables", *ratio_names, "our worst"], costs)
+    print_table(["target", "tables", *ratio_names, "ours above 1.05", "boosting above 1.05", "our worst"], costs)
     print_table(
         ["tables with a broken row", "ours, free", "ours, constrained", "boosting, free", "boosting, constrained"],
         breaks,
