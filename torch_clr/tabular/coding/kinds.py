@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC
 from decimal import Decimal
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -148,7 +149,7 @@ class Column:
     def code(self, value: Value) -> float:
         """Return the number that codes a value, as the inverse of `decode`. An unknown value raises a ValueError."""
         if self.kind == "category" and (level := value if value in self.levels else label_of(value)) in self.levels:
-            return float([level_text(each) for each in self.levels].index(level_text(level)))
+            return self._codes_by_text[level_text(level)]
         if self.kind == "category" and value == self.typical == UNLISTED:
             return -1.0
         if self.kind == "date" and (moment := to_moment(value)):
@@ -159,8 +160,12 @@ class Column:
 
     def codes(self, values: Sequence[Value]) -> list[float]:
         """Return the `code` of each of many values, in time that is linear in the number of levels."""
-        places = {level_text(level): float(place) for place, level in enumerate(self.levels)}
+        places = self._codes_by_text
         return [places[text] if (text := level_text(value)) in places else self.code(value) for value in values]
+
+    @cached_property
+    def _codes_by_text(self) -> dict[str, float]:
+        return {level_text(level): float(place) for place, level in enumerate(self.levels)}
 
 
 def with_levels_of(column: Column, cells: pd.Series) -> Column:
