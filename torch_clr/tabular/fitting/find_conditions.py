@@ -245,7 +245,8 @@ class ConditionFinder:
             effects = effects.reshape(len(effects), -1)  # with several classes, a column for each
             refused = self.fitter.rounded_columns(train) if self.parameters.max_segments else ()
             is_wanted = [each.transform != "bend" or each in fit.predictors for each in offered]
-            own[key] = np.array(is_wanted, bool) & [each.column not in refused for each in offered], effects
+            is_allowed = np.array([each.column not in refused for each in offered], bool)
+            own[key] = np.array(is_wanted, bool) & is_allowed, effects
         is_used = np.any([is_wanted for is_wanted, _ in own.values()], axis=0)
         added = max(effects.shape[1] * effects.any() for _, effects in own.values())
         by_job = [own[each.tobytes()] for each in (trains if len(own) > 1 else trains[:1])]
