@@ -41,7 +41,6 @@ _ROUNDS, _LATER_ROUNDS = 15, 8  # of EM
 _DOUBT = 2.0  # the log likelihood ratio that it takes to refute one equation for all groups
 # The log likelihood ratios by which an equation's members must outnumber a smooth cloud's: always, and if in doubt.
 _STANDS_OUT, _CLEARLY = 3.0, 8.5
-_FEW_GROUPS = 80
 _BEYOND_SHUFFLED = 3.0  # a constant must fit this many times as many real groups as groups of shuffled rows
 _MOST_MEMBERS = 0.9  # the quantile of the members' distances from an equation that counts as their edge
 _WORST = 100.0  # a member's loss is at most this many times the typical noise
@@ -438,8 +437,8 @@ class MixtureSearch:
         is_doubtful = (is_apart & is_stretch[:, None]).any(-1) | ~has_slopes
         # The test is waived as the members become the majority, since too few others are then left to tell.
         waiver = (2 - 4 * members.sum(-1) / count.clamp(min=1)).clamp(0, 1)
-        # In a plane a cloud is easily a curve, and a few groups can't show that by other stretches.
-        least = _STANDS_OUT * (1 + ((count < _FEW_GROUPS) & (dim <= 2)))
+        # In a plane a cloud is easily a curve, or has a peak whose groups are hard to tell apart.
+        least = torch.full_like(prominence, _STANDS_OUT * (2 if dim <= 2 else 1))
         passes &= prominence >= least.where(~is_doubtful, _CLEARLY) * waiver
         if (passes & ~has_slopes).any():
             passes &= has_slopes | self._beats_shuffled(shared.points, members, left)
