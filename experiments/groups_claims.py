@@ -1,6 +1,7 @@
 """What GroupedRegression claims: one equation, three, or none. And how its time grows with the groups."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise, product
 
@@ -16,13 +17,17 @@ NOISES = {
     "lognormal": lambda random, size: random.lognormal(0, 2, size),
     "Student's t₂": lambda random, size: random.standard_t(2, size),
 }
-CLOUDS = {
+CLOUDS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "all zero": lambda normal: 0 * normal,
     "normal": lambda normal: 1.5 * normal,
     "sphere": lambda normal: 3 * normal / np.linalg.norm(normal, axis=-1, keepdims=True),
     "lognormal": np.exp,
 }
-PREDICTORS = {"normal": lambda normal: normal, "lognormal": np.exp, "binary": lambda normal: 1.0 * (normal > 0)}
+PREDICTORS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "normal": lambda normal: normal,
+    "lognormal": np.exp,
+    "binary": lambda normal: 1.0 * (normal > 0),
+}
 Shape = tuple[int, int, int, str]
 
 
