@@ -117,6 +117,7 @@ def _with_later_rows(model: Model, sample: Sample, runs: Sequence[Run]) -> Model
         cells, doubts, weights = sample.rows.cells[:, model.place(profile.column)], [], []
         if sample.time is None or profile.ends is None or not rises_with(cells, sample.time):
             return profile
+        width = profile.ends[1] - profile.ends[0]
         if is_series:
             trial = trial_of(sample, runs)
             inside = trial[trial.covered]
@@ -125,7 +126,7 @@ def _with_later_rows(model: Model, sample: Sample, runs: Sequence[Run]) -> Model
                 new=_widening(_excess(model, sample.rows[inside.row], inside.rule, inside.linear), inside.weight),
             )
         for run in runs:
-            widths = (cells - cells[run.fold.train].max()) / (profile.ends[1] - profile.ends[0])
+            widths = (cells - cells[run.fold.train].max()) / width
             rows = sample.rows[later := (widths > 0) & (run.rule >= 0)]
             excess = _excess(model, rows, run.rule[later], run.linear[later] + rows.offset)
             doubts.extend(
