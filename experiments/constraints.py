@@ -39,7 +39,7 @@ def most_telling(frame: pd.DataFrame, target: pd.Series) -> dict[str, int]:
 
 def models(kind: str, constraint: dict[str, int] | None) -> tuple[Any, Any]:
     """Our estimator, and boosting that stops early."""
-    boosting = {"max_iter": 500, "early_stopping": True, "learning_rate": 0.05, "random_state": 0}
+    boosting: dict[str, Any] = {"max_iter": 500, "early_stopping": True, "learning_rate": 0.05, "random_state": 0}
     boosting |= {"monotonic_cst": constraint, "categorical_features": "from_dtype"}
     if kind == "binary":
         return clr.SegmentedClassifier(monotonic_cst=constraint), HistGradientBoostingClassifier(**boosting)

@@ -20,7 +20,7 @@ class Config:
     """Each of `fits` is [estimator, rows, columns]."""
 
     seed: int
-    fits: list[list[str | int]]
+    fits: list[tuple[str, int, int]]
 
 
 def simulated(rows: int, columns: int, has_labels: bool, seed: int) -> tuple[pd.DataFrame, np.ndarray]:

@@ -34,7 +34,7 @@ def looked_up(lines: pd.DataFrame, cells: pd.Series) -> np.ndarray:
     effects, is_date = dict(zip(lines["value"], lines["effect"], strict=True)), cells.dtype.kind == "M"
     if cells.dtype.kind not in "fiM":
         levels = (cell.strip() if isinstance(cell, str) else cell for cell in cells)
-        listed = [effects.get(level, effects.get("(other)", np.nan)) for level in levels]
+        listed = np.array([effects.get(level, effects.get("(other)", np.nan)) for level in levels])
         return np.where(cells.isna(), effects["(missing)"], listed)
     knots = {as_number(value, is_date): effect for value, effect in effects.items() if str(value)[0] != "("}
     numbers, unit = np.array([as_number(cell, is_date) for cell in cells]), "day" if is_date else "unit"

@@ -123,7 +123,8 @@ class Ridge(LeastSquares):
         self.alpha = alpha
 
     def penalised(self, covariances: Tensor, sizes: Tensor) -> Tensor:
-        ridge = abs(self.alpha) * diagonal(covariances)[..., 1:] / sizes.where(sizes > 0, 1)[..., None]
+        alpha = self.alpha.abs() if isinstance(self.alpha, Tensor) else self.alpha
+        ridge = alpha * diagonal(covariances)[..., 1:] / sizes.where(sizes > 0, 1)[..., None]
         return covariances + torch.diag_embed(pad(ridge, (1, 0)))
 
     def extra_repr(self) -> str:

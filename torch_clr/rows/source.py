@@ -409,7 +409,7 @@ class Source:
         offset, values = flat[..., -1] if has_offset else None, flat[..., 1 : layout.dim + 2]
         return Rows(x if layout.real else x.bool(), flat[..., 0], values, offset=offset, labels=labels)
 
-    def _visit_blocks(self, purpose: str, visit: Callable[[Inputs], None]) -> None:
+    def _visit_blocks(self, purpose: str, visit: Callable[[Inputs], object]) -> None:
         """Make a further pass, in which `visit` gets the centred rows a block at a time."""
         self._visit(purpose, lambda chunk, _: [visit(self.moved(block)) for block in chunk.blocks()])
 

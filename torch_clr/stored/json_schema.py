@@ -391,6 +391,7 @@ class EvaluationData(FiguresData):
     unusual: EstimateData
     refit_error: EstimateData | None
     refit_helps: bool
+    error_at_training: EstimateData | None
     has_worsened: bool
     periods: tuple[PeriodData, ...]
     shifts: tuple[ColumnShiftData, ...]

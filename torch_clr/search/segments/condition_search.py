@@ -29,7 +29,7 @@ _FOLDS = {0: 5, 2000: 3, 10_000: 2}  # from so many rows on, so many folds judge
 _RIVALS, _MOST_WORK = 3, 3e6  # a tree looks ahead if its rows × columns × predictors are no more
 
 
-def found_conditions(
+def segment_conditions(
     columns: Columns, rows: Rows, family: Family, max_segments: int, seed: int, progress: bool
 ) -> list[tuple[Condition, ...]]:
     """Return, for each problem of a batch in turn, the ordered conditions of at most `max_segments` segments.
@@ -54,10 +54,11 @@ def found_conditions(
 def _searched(
     columns: Columns, given: Rows, family: Family, max_segments: int, seed: int
 ) -> list[tuple[Condition, ...]]:
-    """Return each problem's ordered conditions, as `found_conditions` does, for rows with one batch dimension."""
+    """Return each problem's ordered conditions, as `segment_conditions` does, for rows with one batch dimension."""
     y, z, equation = given.moments[..., 1:], -given.moments[..., 0], given.equation
     rows = StandardRows.of(y, z, given.mass, given.offset, family, equation)
-    weight, lists = rows.weight[..., 0], [()] * len(z)
+    weight = rows.weight[..., 0]
+    lists: list[tuple[Condition, ...]] = [()] * len(z)
     cells = RankedColumns.of(columns, given.x, given.mass)
     rows = _screened(rows, cells)
 
@@ -134,7 +135,8 @@ def _screened(rows: StandardRows, cells: RankedColumns) -> StandardRows:
         slopes = torch.linalg.solve_ex(products, rows.y.mT @ (targets * weight[..., None])).result
         residuals = (targets - rows.y @ slopes) * weight[..., None]
         size = slopes.square().sum(-1)[:, 1:] * diagonal(products)[:, 1:]
-        variation = sum(_variation(rows.y[..., 1:] * each[..., None], weight, cells) for each in residuals.unbind(-1))
+        by_output = [_variation(rows.y[..., 1:] * each[..., None], weight, cells) for each in residuals.unbind(-1)]
+        variation = torch.stack(by_output).sum(0)
         turn = torch.stack([size, variation]).float().argsort(dim=-1, descending=True, stable=True).argsort(-1).amin(0)
         order = turn.where(is_used, is_used.shape[1]).argsort(dim=-1, stable=True)
         most = _MOST_PREDICTORS

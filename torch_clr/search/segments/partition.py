@@ -68,18 +68,18 @@ class Partition:
         def padded(lists: list[list[int]], size: int) -> Tensor:
             return kept.new_tensor([each + [0] * (size - len(each)) for each in lists])
 
-        own = padded([own for own, _ in by_problem.values()], most).flatten()
-        leaves = padded([list(leaves) for _, leaves in by_problem.values()], most + 1)
+        own_splits = padded([own for own, _ in by_problem.values()], most).flatten()
+        nodes = padded([list(leaves) for _, leaves in by_problem.values()], most + 1)
         paths = [path for _, each in by_problem.values() for path in [*each.values(), *[[]] * (most + 1 - len(each))]]
         problems, way = kept.new_tensor(list(by_problem)).unbind(1)
         return cls(
             problems,
             problems[:, None] * length + torch.arange(length, device=kept.device),
-            map_tensors(lambda values: values[own], splits.tests),
+            map_tensors(lambda values: values[own_splits], splits.tests),
             padded(paths, most).view(len(problems), -1, most).double(),
-            torch.arange(most + 1, device=kept.device).expand_as(leaves),
-            splits.coefficients.flatten(0, 1)[leaves],
-            trees.roots.dispersion[problems, None].expand_as(leaves),
+            torch.arange(most + 1, device=kept.device).expand_as(nodes),
+            splits.coefficients.flatten(0, 1)[nodes],
+            trees.roots.dispersion[problems, None].expand_as(nodes),
             trees.scores[problems, way],
         )
 
@@ -217,8 +217,8 @@ class Merging:
         tiles = RowTiles.of(found.rows[problem, row], segment, count * size)
         nodes, roots = NodeRows.of(self.rows, tiles, tiles.real), found.problems[:, None].expand(-1, size).flatten()
         fits = nodes.fitted(self.trees.roots[roots], found.coefficients.flatten(0, 1), 2)
-        equations = {"coefficients": fits.coefficients.view_as(found.coefficients)}
-        return replace(found, **equations, dispersion=fits.dispersion.view(count, size)), nodes, fits
+        coefficients = fits.coefficients.view_as(found.coefficients)
+        return replace(found, coefficients=coefficients, dispersion=fits.dispersion.view(count, size)), nodes, fits
 
     def _retested(self, found: Partition) -> Partition:
         """Return the partition with each threshold or set at its best, given the other tests and the equations."""

@@ -20,7 +20,7 @@ from torch_clr.rules.condition import Condition, as_condition
 from torch_clr.rules.prediction import Cost, batch_predictions
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.search.problems import require_columns
-from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
+from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, segment_conditions
 from torch_clr.search.segments.listing import memberships
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import batch_of_rows, batch_shape, require_count, require_seed
@@ -339,7 +339,7 @@ class SegmentedRegression(nn.Module):
                 with no_derivatives():
                     rows = map_tensors(Tensor.detach, sample)
                     rows = rows if self.equation is None else replace(rows, equation=equation)
-                    lists = found_conditions(
+                    lists = segment_conditions(
                         self.columns, rows, self.family, self.max_segments, self.seed, self.progress
                     )
             fits = _fitted_segments(source, sample, lists, self.columns, equation.shared())

@@ -140,7 +140,9 @@ class Constraints:
             is_required += [is_ordered and name in self.required] * len(own)
         lift = np.column_stack([lift, *pieces])
         try:
-            equation = equation.constrained([*signs, 0], np.flatnonzero(lift.any(0) & is_required).tolist())
+            equation = equation.constrained(
+                [*signs, 0], np.flatnonzero(lift.any(0) & np.array(is_required, bool)).tolist()
+            )
         except ValueError as error:
             argument = "{monotonic_cst}" if any(signs) else "{require}"
             other = "{max_predictors}" if is_capped else "{fitter}"
@@ -203,7 +205,7 @@ def _steps(column: Column, predictors: Sequence[Predictor]) -> list[np.ndarray]:
     Every step is 0 at the typical level. A step is left out unless each level that it moves has a predictor.
     """
     base, count = column.code(column.typical), len(column.levels)
-    is_own = [each.column == column.name and each.level is not None for each in predictors]
-    codes = np.array([column.code(each.level) if own else np.nan for each, own in zip(predictors, is_own, strict=True)])
+    levels = [each.level if each.column == column.name else None for each in predictors]
+    codes = np.array([np.nan if level is None else column.code(level) for level in levels])
     steps = [(1.0 * (codes >= at), count - at) if at > base else (-1.0 * (codes < at), at) for at in range(1, count)]
     return [step for step, moved in steps if np.count_nonzero(step) == moved]

@@ -16,7 +16,7 @@ from torch_clr.rules.literals import Split, covered_rows
 from torch_clr.rules.parsing import parse_condition
 from torch_clr.rules.thresholds import short_thresholds
 from torch_clr.search.one_rule.column_search import ColumnSearch
-from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, found_conditions
+from torch_clr.search.segments.condition_search import MAX_SEARCH_PREDICTORS, segment_conditions
 from torch_clr.support.notices import ArgumentError, reported_by_caller
 from torch_clr.support.status import Status
 from torch_clr.support.transforming import no_derivatives
@@ -197,10 +197,10 @@ class ConditionFinder:
         problems, dim = replace(single_rows(inputs), equation=equation), y.shape[-1]
         del y, inputs  # a large table has no room for a second copy
         columns = Columns(len(self.categorical) or 1, self.categorical)
-        lists = found_conditions(columns, problems, family, most, given.random_state, self._progress)
+        lists = segment_conditions(columns, problems, family, most, given.random_state, self._progress)
         notices = _notices(Status.SCREENED) * (dim > MAX_SEARCH_PREDICTORS + 1 and most > 1)
-        lists = [[*(each.terms for each in found), ALWAYS] for found in lists]
-        return [FoundConditions(conditions, conditions[:1], notices) for conditions in lists]
+        coded = [[*(each.terms for each in found), ALWAYS] for found in lists]
+        return [FoundConditions(conditions, conditions[:1], notices) for conditions in coded]
 
     def _equation(self, rows: CodedRows) -> Equation:
         """Return the equation by which the search for one rule costs rows. The final ones are fitted afterwards."""

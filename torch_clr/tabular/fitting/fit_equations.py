@@ -75,7 +75,7 @@ class EquationFitter:
         equations, outliers = overall[[0] * (len(masks) + 1)], np.zeros(len(train), bool)
         for (places, _), found in zip(parts, sets, strict=True):
             equations[places], outliers[masks[places].any(0)] = found, found.set_aside
-        for place, name in product(filled, self.constraints.required):
+        for place, name in product(filled.tolist(), self.constraints.required):
             equations.borrow(place, overall, schema, name, self.rows.cells[masks[place]])
         if not (has_rest := given.outside == "rest" and bool(masks[-1].any())):
             equations[[-2]] = overall

@@ -177,7 +177,8 @@ class TalliedEquation:
             TermFit(rows, min(mass / total_weight, 1.0), error if rows else np.nan) for rows, mass, error in figures
         )
         coef, intercept = own[:-1].numpy().T, own[-1].numpy()
-        slopes, by_output = np.atleast_2d(coef).any(0), [Totals(*each) for each in totals.view(3, -1).T.tolist()]
+        slopes = np.asarray(np.atleast_2d(coef).any(0))
+        by_output = [Totals(*each) for each in totals.view(3, -1).T.tolist()]
         limits = tuple(
             (low, high) if slope and not predictor.is_indicator and np.isfinite(high - low) else None
             for (low, high), slope, predictor in zip(self.limits.tolist(), slopes, schema.predictors, strict=True)

@@ -174,7 +174,7 @@ class Parameters:
             raise ArgumentError(template, count=len(names))
         signs = {}
         for key, sign in given.items():
-            (name,) = resolve_names(named_columns([key]), "monotonic_cst", names) or ()
+            (name,) = resolve_names(named_columns([key]), "monotonic_cst", names) or []
             if not isinstance(sign, Real) or sign not in (-1, 0, 1):
                 template = "{monotonic_cst} must be 1 (increasing), -1 (decreasing) or 0, but is {sign!r} for {name!r}"
                 raise ArgumentError(template, sign=sign, name=name)

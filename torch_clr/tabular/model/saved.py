@@ -155,11 +155,11 @@ def _flaws(model: Model) -> Iterator[str]:
         yield "it has classes, but its family has none"
     if (count > 2) != model.family.has_classes or count == 1 or (count > 2 and not model.covers_all):
         yield "its classes do not suit its family"
-    for each in model.distributions:
-        column, cells = model.column(each.column), set(each.cells) - {None}
+    for histogram in model.distributions:
+        column, cells = model.column(histogram.column), set(histogram.cells) - {None}
         is_known = cells <= set(range(-1, max(len(column.levels), 2))) if column.categorical else bool(cells)
-        if not is_known or [*map(len, each.shares)] != [len(each.cells)] * (len(model.rules) + 1):
-            yield f"the distribution of the column {each.column!r} does not suit its levels or its rules"
+        if not is_known or [*map(len, histogram.shares)] != [len(histogram.cells)] * (len(model.rules) + 1):
+            yield f"the distribution of the column {histogram.column!r} does not suit its levels or its rules"
     if model.stability and not (resampled and all(condition.terms for condition in resampled)):
         yield "its stability comes from no resample"
     for profile in model.profiles:
