@@ -47,7 +47,11 @@ def test_the_map_names_real_files():
 
 
 def test_the_reference_has_every_public_name():
-    listed = set(re.findall(r"(?m)^::: torch_clr\.(\S+)", (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")))
+    listed = set(
+        re.findall(
+            r"(?m)^::: torch_clr\.(\S+)", (ROOT / "docs" / "reference" / "python.md").read_text(encoding="utf-8")
+        )
+    )
     for name in set(clr.__all__) - listed:
         members = set(getattr(clr, name).__all__) - set(clr.__all__)
         assert {f"{name}.{member}" for member in members} <= listed

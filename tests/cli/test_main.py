@@ -146,7 +146,7 @@ def test_output_is_utf8_in_any_locale(fitted, tmp_path, monkeypatch):
 
 
 def test_the_manual_names_every_flag_and_no_other(cli):
-    manual = Path(__file__).parents[2].joinpath("docs", "command-line.md").read_text(encoding="utf-8")
+    manual = Path(__file__).parents[2].joinpath("docs", "reference", "command-line.md").read_text(encoding="utf-8")
     commands = ("demo", "fit", "segment", "slice", "effect", "predict", "evaluate", "show", "explain")
     helps = "".join(cli(command, "--help").out for command in commands)
     flags = re.compile(r"(?m)(?<=[ `])--[a-z]+(?:-[a-z]+)*(?=[ `,\n])")

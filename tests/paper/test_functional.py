@@ -1,4 +1,4 @@
-"""Every cell of the table in docs/training.md, and the errors that the page lists."""
+"""Every cell of the table in docs/guides/gradients.md, and the errors that the page lists."""
 
 import re
 from functools import cache, partial
@@ -120,7 +120,7 @@ TRANSFORMS = {
 
 
 def documented():
-    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "guides" / "gradients.md").read_text(encoding="utf-8")
     header, _, *lines = re.search(r"(?m)^\| through .*(\n\|.*)*", page)[0].splitlines()
     names = [name.strip("`") for name in header.strip("| ").split(" | ")[1:]]
     table = [line.strip("| ").split(" | ") for line in lines]

@@ -126,7 +126,7 @@ def awkward_fit():
 
 
 def _by_hand(text, frame):
-    """Evaluate a printed condition or equation on each row, knowing only what docs/tables.md says of the notation."""
+    """Evaluate a printed condition or equation on each row, knowing only the notation in docs/reference/tables.md."""
     names = {str(name): f"v{place}" for place, name in enumerate(frame.columns)}
 
     def translate(token):

@@ -1,4 +1,4 @@
-"""The current version of the JSON format, which docs/saved-models.md describes. Pickles hold the same data.
+"""The current version of the JSON format, which docs/reference/saved-models.md describes. Pickles hold the same data.
 
 The fields of these records are the keys of the format, and every key is required. `RuleData` describes the kind "rule",
 and so on. The records only validate: `plain_data.py` converts between their data and the objects that do the work.
