@@ -39,11 +39,7 @@ def trained(model: clr.RuleModel, rows: Rows, steps: int, width: float, rate: fl
 
 
 def everything(model: clr.RuleModel, rows: Rows, steps: int) -> clr.RuleModel:
-    """The recipe for a model that starts from nothing, with every coefficient free."""
-    return trained(model.soften(rows[0], keep_zeros=False), rows, steps, 0.3, 0.02)
-
-
-def zeros_kept(model: clr.RuleModel, rows: Rows, steps: int) -> clr.RuleModel:
+    """The recipe for a model that starts from nothing: wide and fast, with the equations free."""
     return trained(model.soften(rows[0]), rows, steps, 0.3, 0.02)
 
 
@@ -55,7 +51,7 @@ def thresholds_only(model: clr.RuleModel, rows: Rows, steps: int) -> clr.RuleMod
     return tuned if tuned.loss(*rows) < model.loss(*rows) else model
 
 
-RECIPES = {"everything": everything, "zeros kept": zeros_kept, "thresholds only": thresholds_only}
+RECIPES = {"everything": everything, "thresholds only": thresholds_only}
 
 
 def main(config: Config) -> None:
@@ -74,20 +70,12 @@ def main(config: Config) -> None:
                 seen, new = ((x[rows], y[rows], z[rows]) for rows in (train, ~train))
                 for name in config.recipes:
                     model = RECIPES[name](copy.deepcopy(found), seen, config.steps)
-                    slopes = (model.weights.count_nonzero() / found.weights.count_nonzero()).item()
-                    records.append((name, (model.loss(*new) / found.loss(*new)).item(), slopes))
-    results = pd.DataFrame(records, columns=["recipe", "error", "slopes"])
+                    records.append((name, (model.loss(*new) / found.loss(*new)).item()))
+    results = pd.DataFrame(records, columns=["recipe", "error"])
     print_table(
-        ["recipe", "fits", "held-out error, ratio", "worst", "fits 2% worse", "coefficients, ratio"],
+        ["recipe", "fits", "held-out error, ratio", "worst", "fits 2% worse"],
         [
-            [
-                name,
-                len(own),
-                f"{corpus.mean_ratio(own.error):.3f}",
-                own.error.max(),
-                np.sum(own.error > 1.02),
-                own.slopes.mean(),
-            ]
+            [name, len(own), f"{corpus.mean_ratio(own.error):.3f}", own.error.max(), np.sum(own.error > 1.02)]
             for name, own in results.groupby("recipe", sort=False)
         ],
     )

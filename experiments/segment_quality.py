@@ -20,14 +20,13 @@ OURS: dict[str, Method] = {
 
 @dataclass(frozen=True)
 class Config:
-    """`methods` are of `OURS` or peers. No `tables` means all. `mistyped` is a share of the numeric cells."""
+    """`methods` are of `OURS` or peers. No `tables` means all."""
 
     seeds: list[int]
     coverages: list[float]
     methods: list[str]
     tables: list[str] = field(default_factory=list)
     max_rows: int = corpus.MAX_ROWS
-    mistyped: float = 0.0
 
 
 def measure(config: Config) -> pd.DataFrame:
@@ -37,7 +36,7 @@ def measure(config: Config) -> pd.DataFrame:
         print(f"Left out, as unknown or not installed: {', '.join(absent)}\n")
     methods = {name: known[name] for name in [*config.methods, "conjunction"] if name in known}
     tables = corpus.tables("real", config.tables, config.max_rows)
-    return over_reference(run(methods, tasks(tables, config.seeds, config.coverages, config.mistyped)), "conjunction")
+    return over_reference(run(methods, tasks(tables, config.seeds, config.coverages)), "conjunction")
 
 
 def report(ratios: pd.DataFrame) -> None:

@@ -15,8 +15,8 @@ _OCTILES = np.arange(1, 8) / 8
 
 def installed_peers() -> dict[str, Method]:
     peers: dict[str, Method] = {"conjunction": conjunction, "CART leaves": cart_leaves}
-    optional = {"Cubist": ("cubist", cubist_rules), "pysubgroup": ("pysubgroup", subgroup)}
-    peers |= {name: method for name, (package, method) in optional.items() if find_spec(package)}
+    if find_spec("cubist"):
+        peers["Cubist"] = cubist_rules
     return peers | {"black box": black_box}
 
 
@@ -65,32 +65,6 @@ def cubist_rules(task: Task) -> Answer:
         tests = [f"{split.variable} {split.dir} {split.value}" for split in splits.itertuples()]
         rules.append((frame.eval(" and ".join(tests)).to_numpy(), len(tests)))
     return _best_union(task, rules)
-
-
-def subgroup(task: Task) -> Answer:
-    """pysubgroup's beam search, three literals deep, with a subgroup's own least-squares error as its quality."""
-    import pysubgroup as ps
-
-    holds = _literals(task)[1:]
-    frame = pd.DataFrame(holds.T, columns=[f"x{place}" for place in range(len(holds))])
-    seen, table = frame[task.train], np.column_stack([task.design, task.target])[task.train]
-
-    class OwnFit(ps.AbstractInterestingnessMeasure):
-        def calculate_constant_statistics(self, *_: object) -> None:
-            pass
-
-        def calculate_statistics(self, group: object, *_: object) -> float:
-            rows = table[ps.get_cover_array_and_size(group, len(seen), seen)[0]]
-            return 1 / _own_error(rows) if len(rows) >= task.mu * len(table) else -1.0
-
-        def evaluate(self, group: object, target: object, data: object, quality: float | None = None) -> float:
-            return self.calculate_statistics(group) if quality is None else quality
-
-    selectors = [ps.EqualitySelector(name, True) for name in frame]
-    search = ps.SubgroupDiscoveryTask(seen, None, selectors, OwnFit(), result_set_size=1, depth=3)
-    best = ps.BeamSearch(beam_width=10).execute(search).results[0][1]
-    covered = best.covers(frame)
-    return Answer(covered, task.least_squares(covered), len(best.selectors))
 
 
 def black_box(task: Task) -> Answer:

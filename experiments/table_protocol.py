@@ -68,23 +68,14 @@ class Answer:
 Method = Callable[[Task], Answer]
 
 
-def tasks(
-    tables: Iterable[corpus.Table], seeds: Sequence[int], coverages: Sequence[float], mistyped: float = 0.0
-) -> Iterator[Task]:
-    """Half the rows of each table train, with missing cells filled for the peers. `mistyped` is as for `spoilt`."""
+def tasks(tables: Iterable[corpus.Table], seeds: Sequence[int], coverages: Sequence[float]) -> Iterator[Task]:
+    """Half the rows of each table train, with missing cells filled for the peers."""
     for table in tables:
+        frame = corpus.filled(table.frame)
         for seed, mu in product(seeds, coverages):
             # Each coverage gets a split of its own, so that a mean over them has less noise.
             own = 100 * seed + round(100 * mu)
-            frame = spoilt(corpus.filled(table.frame), mistyped, np.random.default_rng([own, 1]))
             yield Task(table.name, frame, table.target.to_numpy(float), corpus.training_half(len(frame), own), mu, own)
-
-
-def spoilt(frame: pd.DataFrame, share: float, rng: np.random.Generator) -> pd.DataFrame:
-    """With a 0, or a decimal point that slipped either way, in this share of the numeric cells."""
-    numbers = frame.select_dtypes("number")
-    factors = np.where(rng.random(numbers.shape) < share, rng.choice([0, 0.1, 10], numbers.shape), 1)
-    return frame.assign(**dict((numbers * factors).items())) if share else frame
 
 
 def estimator(task: Task, **options: Any) -> Answer:

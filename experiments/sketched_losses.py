@@ -1,6 +1,5 @@
-"""Loss matrices on one thread: against one Gram product of the same data, and with a sketch against without."""
+"""What sketching the loss matrices saves in time and costs in loss, on one thread."""
 
-import operator
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,23 +14,8 @@ from torch_clr.solvers import SolverResult
 
 @dataclass(frozen=True)
 class Config:
-    repeats: int
-    shapes: list[list[int]]
     sketch: float
-    sketch_shapes: list[list[int]]
-
-
-def term_losses(x: Tensor, y: Tensor, z: Tensor) -> clr.TermLosses:
-    return clr.Rows.of(x, y, z).losses(clr.Terms.up_to(x.shape[1], 2))
-
-
-def against_gram(rows: int, attributes: int, dim: int, repeats: int) -> list[object]:
-    data = clr.datasets.planted(rows, attributes, dim)
-    values = torch.cat([data.z[:, None], data.y], 1)
-    # NumPy and PyTorch bring different BLAS libraries, and the peer is the faster one.
-    gram = min(seconds(partial(operator.matmul, A.T, A), repeats) for A in (values, values.numpy()))
-    ours = seconds(partial(term_losses, data.x, data.y, data.z), repeats)
-    return [f"{rows:,}", attributes, dim, clr.Terms.count(attributes, 2), gram, ours, ours / gram]
+    shapes: list[list[int]]
 
 
 def own_fits(hessians: Tensor, pulls: Tensor, trace_penalty: Tensor, _: Tensor | None = None) -> SolverResult:
@@ -55,12 +39,8 @@ def against_exact(rows: int, attributes: int, dim: int, share: float) -> list[ob
 def main(config: Config) -> None:
     with one_thread():
         print_table(
-            ["N", "n", "d", "terms", "Gram seconds", "loss matrices seconds", "ratio"],
-            [against_gram(rows, attributes, dim, config.repeats) for rows, attributes, dim in config.shapes],
-        )
-        print_table(
             ["N", "n", "d", "exact fit seconds", f"with sketch={config.sketch}", "times faster", "loss ÷ exact loss"],
-            [against_exact(rows, attributes, dim, config.sketch) for rows, attributes, dim in config.sketch_shapes],
+            [against_exact(rows, attributes, dim, config.sketch) for rows, attributes, dim in config.shapes],
         )
 
 
