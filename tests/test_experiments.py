@@ -75,8 +75,9 @@ def test_paper(run, name):
     assert row[2] == "1 of 1"
 
 
-def test_pictures(run):
-    assert [row[-1] for row in run("pictures")] == ["True", "True"]
+def test_pictures(run, tmp_path):
+    assert [row[-1] for row in run("pictures", wine_figure=str(tmp_path / "wines.png"))] == ["True", "True"]
+    assert (tmp_path / "wines.png").exists()
 
 
 def test_learned_score(run):
