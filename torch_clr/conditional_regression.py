@@ -157,6 +157,30 @@ class ConditionalLinearRegression(nn.Module):
         ------
         ValueError
             If a tensor has the wrong shape, dtype or values, or the problem is past one of the search's limits.
+
+        Notes
+        -----
+        `y` and `z` must be finite, and at most 1e50 in size. Constant, duplicated and collinear columns are valid. With
+        a column of ones in `y`, the other columns and `z` may be far from 0, as timestamps are: a large offset is taken
+        out for the search, and the paper's constants then refer to the centred problem. In the paper's search a whole
+        `sample_weight` acts as that many copies of the row. `ColumnSearch` ignores the weights' scale.
+
+        Each problem of a batch gets the result that it would alone, up to rounding. On Boolean `x` there are two
+        exceptions: a sketch depends on the batch's shape, and the distinct rows of `x` are counted over the whole
+        batch.
+
+        Outputs take the inputs' device, and the dtype of `y` and `z`. Solves run in float64, whatever autocast says.
+        Random draws are made on the CPU, so a seed means the same on every device. A small search holds PyTorch to one
+        thread, and then restores the setting.
+
+        Gradients hold the discrete choices fixed, and reach the rows of weight 0 too. With exactly collinear
+        predictors, the gradient of `loss` is sound but that of `weights` is not. On a GPU, gradients repeat to the last
+        bit only under `torch.use_deterministic_algorithms(True)`.
+
+        With a `process_group`, shards may be uneven or empty, and bad input on one rank raises on all. If one rank
+        calls `backward`, all must, so a rank without rows passes empty tensors that require gradients. The backward
+        pass sums over the ranks, so an encoder in `DistributedDataParallel`, which averages, takes the steps of one
+        process. For `stream` over NCCL, first call `torch.cuda.set_device`.
         """
         ranks = Ranks(process_group, x.device if isinstance(x, Tensor) else None)
         read = partial(self._inputs, x, y, z, sample_weight, exposure, row_data, blocks=blocks)

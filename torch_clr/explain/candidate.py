@@ -50,6 +50,12 @@ def candidate_shapley(
     ------
     ValueError
         If the shapes disagree, or a value is not finite.
+
+    Notes
+    -----
+    The time is linear in the columns outside the condition. At worst it is exponential in the condition's terms or in
+    its columns, whichever are fewer. If putting in a cell switches the equation, the column's own step counts half in
+    each of the value's two parts.
     """
     weights = candidate.weights
     if otherwise is not None and otherwise.shape != weights.shape:

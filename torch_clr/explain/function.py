@@ -56,7 +56,10 @@ def shapley(
     baseline : (d,) or (m, d)
         What an absent column is replaced by: one row, or a background set over which `f` is averaged.
     method : {"leverage", "regression", "monte_carlo", "sample_reuse", "exact", "linear"}
-        The first four sample. "exact" takes 2^d calls, for d up to 20. "linear" is for a linear or additive `f`.
+        The first four sample. "leverage" is a regression on coalitions that are drawn by their leverage scores, and
+        "regression" draws them by its own weights, as Kernel SHAP does. "monte_carlo" averages the gains along random
+        orders, and "sample_reuse" lets every coalition inform every column. Those two are unbiased. "exact" takes 2^d
+        calls, for d up to 20. "linear" is for a linear or additive `f`.
     budget : int, optional
         The most calls for each row, with the two at the row and at the baseline. A call is the value of one
         coalition, and costs `f` one input for each row of the background. By default 40 d for the sampling methods.
@@ -78,6 +81,11 @@ def shapley(
     ------
     ValueError
         If the shapes disagree, a setting does not suit the method, or `f` gives other than one finite number a row.
+
+    Notes
+    -----
+    No method has a penalty that sets values to zero. A column that equals the baseline gets exactly zero, and costs no
+    calls. A standard error is infinite where the budget leaves no way to estimate it.
 
     Examples
     --------

@@ -119,6 +119,32 @@ class ConditionalLinear(ResizableModule):
     ValueError
         For a setting that is out of range, or that does not suit the others.
 
+    Notes
+    -----
+    The training loss is the geometric mean of the two fits' errors, and a training prediction may have seen its own
+    label. A row ten times beyond the recent range of a feature or of the target stays out of the fits. A batch whose
+    features are not finite warns and changes nothing. With a `width`, begin with a `condition` such as "score > 0",
+    since a search passes over a score that has learned nothing yet.
+
+    A checkpoint holds the condition, the equation, sums over the rows, and each column's median in the first batch. If
+    that batch has one row, the medians are that row's target and features. A layer loads checkpoints with or without
+    stored rows, and `copy.deepcopy` keeps the rows.
+
+    With the rest of PyTorch:
+
+    - An average of weights has the newest condition and no remembered rows. With `use_buffers=True` it also averages
+      the equation, through up to 480 changes of condition. Otherwise refit the equation, by passing labelled batches in
+      training mode under `no_grad`.
+    - Averaging needs buffers that keep their shapes. They grow if a Boolean condition passes 8 terms, a set of unlisted
+      categories passes 32, or your own condition passes `k` or `max_terms`. So raise those two settings, and list the
+      categories.
+    - Under gradient accumulation, `warmup` and `search_every` still count calls.
+    - Activation checkpointing changes neither the state nor the gradients, if `backward` comes within 64 calls.
+    - From the meta device, call `to_empty`, and then `reset_parameters` or `load_state_dict`.
+    - Under autocast and `.half()`, the state and the arithmetic stay in float64, which the device must support.
+    - `torch.compile`, `torch.export` and `torch.func` take eval mode whole. Training mode runs eagerly between compiled
+      graphs, and refuses the other two.
+
     Examples
     --------
     >>> from torch_clr.datasets import planted

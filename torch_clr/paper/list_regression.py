@@ -177,7 +177,8 @@ class ListRegression(nn.Module):
     ----------
     solver : "native", "cvxpylayers" or a Solver
     radius, final_radius : float, optional
-        r and r_final.
+        r and r_final. By default r is the distance to the farthest of the terms' own fits, and r_final is their typical
+        standard error, kept between 3r / 2^`max_levels` and r.
     spectral_bound : float or Tensor, optional
         S at the first level. It shrinks with the radius. An `nn.Parameter` here can be learned.
     good_terms : int

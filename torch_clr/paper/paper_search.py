@@ -88,6 +88,19 @@ class PaperSearch(Search):
         If a setting is out of its range, or would have no effect.
     TypeError
         If a keyword is neither a setting nor one of the constants.
+
+    Notes
+    -----
+    With least squares, `Ridge` or `Sparse`, the rows are first summed by their pattern of `x`, and the rest of the work
+    doesn't depend on N. If the patterns are too many, the cover asks a sample for μ less four standard errors, and then
+    adds the fewest terms that reach μ on all rows.
+
+    With a `GreedyCover`, the conditions of a call's `start` join the list, so the answer is at least as good as they
+    are after a refit.
+
+    The relaxed mode finds ordinary candidates on `x > 0.5`, which `Result.harden` returns. From each, it alternates a
+    weighted fit with `SoftCover`, so that gradients reach `x` and any `LearnableThresholds` that made it. It needs all
+    rows in one process.
     """
 
     _stored_settings = (*Search._stored_settings, "soft_cover")

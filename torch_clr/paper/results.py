@@ -114,6 +114,14 @@ class Result:
     limits : (..., K, d, 2) or None
     needs_exposure, cost : bool, callable or None
         As in `Candidate`.
+
+    Notes
+    -----
+    No two candidates cover the same rows. The paper's search orders them by loss. `ColumnSearch` puts its choice for
+    new rows first, so later candidates may have a lower `loss`.
+
+    `starts`, `term_weights` and `regression_list` pass gradients only in the paper's search, where those go through the
+    SDP. With `refit=Refit(0)`, so do the gradients of `weights` and `loss`.
     """
 
     weights: Tensor

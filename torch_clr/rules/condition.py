@@ -70,6 +70,8 @@ class Condition:
     def parse(cls, text: str, columns: Columns | Sequence[str]) -> "Condition":
         """Return the `Condition` that `text` states, as printed or as people type it. No text is run as code.
 
+        It also reads `<`, `>=`, `=`, `<>`, `between` and nested parentheses, up to 200 terms once multiplied out.
+
         Raises
         ------
         ValueError

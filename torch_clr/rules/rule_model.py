@@ -88,6 +88,12 @@ class RuleModel(ExposedModule):
     ValueError
         If the shapes disagree, a weight is not finite, or a condition reads a column that is absent.
 
+    Notes
+    -----
+    The `state_dict` loads under `weights_only=True` into a model with as many rules, and brings the conditions but not
+    the columns' names. A refused `state_dict` leaves the model as it was. Inside another module, though, PyTorch loads
+    the parts one by one, so a refusal of another part may come after the model has been loaded.
+
     Examples
     --------
     >>> condition = Condition.parse("age > 40", ["age"])

@@ -150,6 +150,20 @@ class GroupedRegression(nn.Module):
     list_regression : nn.Module, optional
         Such as `ListRegression()`. Its points are further starts. Its time is quadratic in the groups.
 
+    Notes
+    -----
+    An equation is claimed only if all of these hold:
+
+    - A mixture of the equation and the background, in which every group has its own equation, is clearly likelier than
+      the background alone.
+    - Its members hold (1 - `slack`) × `mu` of the weight, and more than d + 2 rows.
+    - It predicts its members better than the mean of `z` does, or than 0 without an intercept.
+    - It has more members than the groups a little further away would suggest.
+    - If it has no clear slope, it fits three times as many groups as it does once the rows are shuffled among them.
+
+    A group counts as (Σw)² / Σw² rows of evidence. Groups with outlying cells sit out the search. So do the groups with
+    a target value so common that chance makes many groups constant, which gives a warning.
+
     Examples
     --------
     >>> from torch_clr.datasets import planted_groups

@@ -31,7 +31,10 @@ class CvxpyLayersSolver:
     """The `Solver` named "cvxpylayers": Moreau's interior-point method through cvxpylayers, with first derivatives.
 
     It solves on the CPU, or on the tensors' own GPU if Moreau's CUDA build is installed. Its libraries are
-    installed with this package only on x86-64 Linux and on Macs with Apple silicon, up to Python 3.13.
+    installed with this package only on x86-64 Linux and on Macs with Apple silicon, up to Python 3.13. On Arm Linux
+    and on newer Pythons, `pip install cvxpylayers` builds them, which needs a C++ compiler.
+
+    The first call for a shape compiles a layer, and recent layers are cached. Warm starts are ignored.
 
     Parameters
     ----------

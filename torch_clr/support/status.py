@@ -12,7 +12,29 @@ from torch_clr.support.notices import warn_if_outermost
 
 @public("torch_clr")
 class Status(enum.IntFlag):
-    """What went wrong with a problem. A result's `status` holds these flags as integers, and each also warns."""
+    """What went wrong with a problem. A result's `status` holds these flags as integers, and each also warns.
+
+    Under any flag but `OVERFLOW`, the losses and coverages are still exact.
+
+    Attributes
+    ----------
+    NOT_CONVERGED, TRACE_BOUND_MISSED
+        An SDP went unsolved, or Algorithm 1 ended above its bound on the ellipsoid's trace.
+    EMPTY_LIST
+        No heavy group of terms agrees on an equation, so the covers started from the terms' own fits.
+    POOR_LIST
+        Neither the list nor a candidate fits a share `mu` of the rows to within their noise.
+    COVERAGE_MISSED
+        No condition reached `mu`.
+    OVERFLOW
+        A loss or a coefficient is too large for the inputs' dtype.
+    FITTED_ON_SAMPLE
+        The equation can't be fitted from sums, so its coefficients are those of the rows that were searched.
+    MU_RAISED
+        The search covered more than `mu`, to have two more rows than the equation has unknowns.
+    SCREENED
+        `x` or `y` is wide, so the search kept to its most promising columns.
+    """
 
     OK = 0
     NOT_CONVERGED = 1

@@ -82,6 +82,14 @@ class ColumnSearch(Search):
         If a setting is out of its range, or would have no effect.
     TypeError
         If a keyword is neither a setting nor one of the constants.
+
+    Notes
+    -----
+    As in SQL, no comparison holds on a missing cell. Thresholds lie between training values, so that float32 copies of
+    the cells fall on the same side. Between whole numbers a threshold may be the lower one, as in `age > 40`.
+
+    The best condition of a call's `start` must fit within `k` and `max_terms`. Its literals that part no rows are
+    dropped, and `==`, `!=` and sets on a numeric column are widened to one threshold.
     """
 
     max_terms: int
