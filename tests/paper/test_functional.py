@@ -1,4 +1,4 @@
-"""Every cell of the table in docs/guides/gradients.md, and the errors that the page lists."""
+"""Every cell of the table in docs/guides/gradients.md."""
 
 import re
 from functools import cache, partial
