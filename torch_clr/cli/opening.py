@@ -221,6 +221,9 @@ def _attempts(given: ReadOptions, trained: ReadOptions, target: str) -> list[Rea
         unit=(*given.unit, *trained.unit),
         date_format=given.date_format or patterns,
         thousands=given.thousands or ("_" if trained.thousands == "_" else None),
+        skip_word=(*given.skip_word, *trained.skip_word),
+        keep_totals=given.keep_totals or trained.keep_totals,
+        first_year=given.first_year or trained.first_year,
         short_rows=given.short_rows or trained.short_rows,
     )
 

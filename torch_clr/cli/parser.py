@@ -263,12 +263,15 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     add("--decimal", metavar="CHAR", help="the decimal mark")
     add("--thousands", metavar="CHAR", help="between thousands, such as ',' or ' '")
     add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252, gb18030 or utf-16 (default utf-8)")
-    add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the first with the target)")
+    add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the first visible one with the target)")
     add("--names", nargs="+", default=[], metavar="NAME", help="the names of the columns, for a file without a header")
     add("--skip-rows", type=_count(0), default=0, metavar="N", help="lines to skip above the header")
     add("--skip-footer", type=_count(0), metavar="N", help="rows to drop at the end, not counting empty ones")
+    add("--keep-totals", action="store_true", help="take rows that add up other rows for data")
+    add("--first-year", type=int, metavar="YEAR", help="years of two digits lie in the hundred years from this one")
     add("--short-rows", action="store_true", help="accept rows that end early: their last cells are missing")
     for flag, metavar, text in [
+        ("--skip-word", "WORD", "drop each row in which a cell has this word, such as Total"),
         ("--missing", "TEXT", "a marker of missing cells, such as '-' or -999"),
         ("--unit", "TEXT", "a symbol to drop beside numbers, such as kg; K=1000 also multiplies them"),
         ("--date-format", "PATTERN", "how dates are written, such as %%d/%%m/%%Y"),

@@ -113,3 +113,16 @@ def test_the_advice_for_an_accountants_negative_numbers_keeps_their_sign(read, n
         read(content)
     flags = re.search("pass (.*) if", str(notices[0].message))[1]
     assert read(content, flags)["change"].tolist() == numbers.tolist()
+
+
+@pytest.mark.parametrize("header", ["depth,flow\n", ""])
+def test_a_column_that_only_the_last_rows_have_can_be_named(read, header):
+    content = f"{header}{BODY}5,11,Provisional\n"
+    with pytest.raises(ValueError, match="name all 3 with --names, and pass --short-rows"):
+        read(content)
+    table = read(content, "--names depth flow note --short-rows")
+    assert (table["flow"].tolist(), table["note"].dropna().tolist()) == ([*COLUMNS["flow"], 11], ["Provisional"])
+
+
+def test_notes_that_are_spread_over_the_columns_get_the_length_of_their_footer(read):
+    assert advised(read, CLEAN + "Read weekly,\n,by hand\nin,May\n", "--skip-footer").to_dict("list") == COLUMNS

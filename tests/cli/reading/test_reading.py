@@ -2,6 +2,7 @@ import gzip
 import io
 import os
 import re
+import shutil
 import threading
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -464,3 +465,55 @@ def test_rows_between_stray_quotation_marks_get_a_notice(read):
     with pytest.warns(FitWarning, match="'town', row 2: .* stray quotation mark"):
         read('a,town,b\n1,Bern,2\n3,",4\n5,Chur,6\n7,",8\n')
     assert len(read('a,address,b\n1,"2 High St,\nLeeds",3\n')) == 1
+
+
+@pytest.mark.parametrize("sep", [",", ";", "\t", "|"])
+def test_notes_longer_than_the_table_decide_neither_the_separator_nor_the_header(read, sep):
+    content = joined(sep) + "".join(f"Note {n}: the rent is that of {n} May\n" for n in range(40))
+    with pytest.raises(ValueError, match="--skip-footer 40"):
+        read(content, target="rent")
+    check(read(content, "--skip-footer 40", target="rent"))
+
+
+def test_blanks_separate_only_where_no_other_separator_does(read):
+    assert read("a\tb\n1 2\n3 5\n", target="b").to_dict("list") == {"a": [1, 3], "b": [2, 5]}
+    assert read("street, sold\n12 High St, yes\n7 Low Rd, no\n", target="sold").iloc[0].tolist() == [
+        "12 High St",
+        "yes",
+    ]
+    assert read("town\nNew York\nSan Remo\n", target="town")["town"].tolist() == ["New York", "San Remo"]
+
+
+@pytest.mark.parametrize("pattern", ["%d-%b-%y", "%d/%m/%y"])
+def test_a_year_of_two_digits_needs_its_century_if_that_is_in_doubt(read, pattern):
+    born = pd.Series(pd.to_datetime(["1945-11-22", "1988-04-27", None, "1931-02-28", "2004-02-29"]), name="born")
+    content = "born,n\n" + "".join(f"{cell},-1\n" for cell in born.dt.strftime(pattern).fillna(""))
+    with pytest.raises(ValueError, match=r"'born', row 1: .* --first-year 1930"):
+        read(content, f"--date-format {pattern}")
+    assert read(content, f"--date-format {pattern} --first-year 1930")["born"].tolist() == born.tolist()
+    # A frame has no flag to settle the doubt, so the column is no column of dates.
+    assert infer_column(born.dt.strftime("%d-%b-%y").dropna(), np.ones(4))[0].kind == "category"
+
+
+def test_a_full_year_keeps_its_century(read):
+    content = "due,n\n2045-12-31T23:00-05:00,-1\n1901-01-01T00:00+00:00,-1\n"
+    assert read(content)["due"].dt.year.tolist() == read(content, "--first-year 1950")["due"].dt.year.tolist()
+    assert read(content)["due"].dt.year.tolist() == [2046, 1901]
+
+
+@pytest.mark.parametrize(("first", "suffix"), [(0, "xx"), (100, "XX"), (100, "**"), (0, "A")])
+def test_codes_with_a_mask_or_a_letter_are_categories(read, first, suffix):
+    codes = [f"{first + 7 * n:03}{suffix}" for n in range(30)]
+    with pytest.warns(FitWarning, match="is masked or has a leading zero"):
+        assert read("\n".join(["zip", *codes]))["zip"].tolist() == codes
+
+
+@pytest.mark.parametrize("form", ["zip", "tar", "gztar"])
+def test_an_archive_of_one_file_is_read(read, tmp_path, form):
+    (tmp_path / "in").mkdir()
+    for name in ("a.csv", "._a.csv"):
+        (tmp_path / "in" / name).write_text(CLEAN, encoding="utf-8")
+    check(read(None, name=shutil.make_archive(tmp_path / "a", form, tmp_path / "in")))
+    (tmp_path / "in" / "b.csv").touch()
+    with pytest.raises(ValueError, match="must hold one file, but holds 2"):
+        read(None, name=shutil.make_archive(tmp_path / "a", form, tmp_path / "in"))

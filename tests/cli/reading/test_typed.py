@@ -141,3 +141,38 @@ def test_svmlight_has_zeros_where_a_row_lacks_a_feature(read):
 
 def test_times_of_day_are_not_svmlight(read):
     assert read("3.5 12:30\n4.5 1:45\n", "--names y at")["at"].tolist() == ["12:30", "1:45"]
+
+
+def test_arff_has_escapes_in_names_and_comments_at_the_ends_of_lines(read):
+    head = (
+        "@relation r\n@attribute 'owner\\'s age' real % years\n@attribute cut {'5 % off',10%} % it's a label\n@data\n"
+    )
+    table = read(head + "30,'5 % off' % isn't sure\n41,10%\n", name="a.arff")
+    assert table.to_dict("list") == {"owner's age": [30, 41], "cut": ["5 % off", "10%"]}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cell", "moment"),
+    [
+        ("EEE, d MMM yyyy", "Tue, 4 Mar 2025", "2025-03-04"),
+        ("yyyy-MM-dd HH:mm:ss.S", "2025-03-04 05:06:07.0", "2025-03-04 05:06:07"),
+        ("EEE MMM dd HH:mm:ss z yyyy", "Tue Mar 04 05:06:07 CET 2025", "2025-03-04 04:06:07Z"),
+    ],
+)
+def test_arff_has_the_date_fields_of_java(read, pattern, cell, moment):
+    content = f'@relation r\n@attribute seen date "{pattern}"\n@data\n"{cell}"\n'
+    assert read(content, name="a.arff")["seen"].tolist() == [pd.Timestamp(moment)]
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("@data\n1,{2}\n", "instance weights"),
+        ("@data\n{0 1}, {0.5}\n", "instance weights"),
+        ("@attribute bag relational\n@attribute b real\n@end bag\n@data\n", "relational"),
+        ("@attribute at date 'HH z yyyy'\n@data\n1,'05 PDT 2025'\n", "dates of 'at'.*zone"),
+    ],
+)
+def test_what_is_not_read_of_arff_is_refused_for_what_it_is(read, rest, message):
+    with pytest.raises(ValueError, match=message):
+        read("@relation r\n@attribute a real\n" + rest, name="a.arff")

@@ -4,6 +4,8 @@ import openpyxl
 import pytest
 import xlwt
 
+from torch_clr import FitWarning
+
 pytestmark = pytest.mark.filterwarnings("ignore:read with:torch_clr.FitWarning")
 
 ROWS = [
@@ -60,3 +62,38 @@ def test_cells_beside_the_table_are_left_out_or_can_be_named(read, tmp_path):
     write_new(tmp_path / "a.xlsx", [[None, "a", "b"], ["x", 1, 2], ["y", 4, 3, "checked"], ["z", 6, 7]])
     assert read(None, name="a.xlsx", target="b").to_dict("list") == {"a": [1, 4, 6], "b": [2, 3, 7]}
     assert read(None, "--names site a b note", "a.xlsx", target="b").loc[2].tolist() == ["y", 4, 3, "checked"]
+
+
+def test_the_sheet_with_the_data_is_chosen_over_a_hidden_one_and_a_dictionary(read, tmp_path):
+    book = openpyxl.Workbook()
+    sheets = {
+        "About": [["b", "the weight"], ["a", "the width"]],
+        "Codes": [["name", "place"], ["a", 1], ["b", 2]],
+        "Draft": [["a", "b"], [7, 7], [8, 9]],
+        "Data": [["Weights"], ["a", "b"], [1, 2], [4, 3]],
+        "Later": [["a", "b"], [5, 5], [6, 6], [9, 8]],
+    }
+    for name, rows in sheets.items():
+        for row in rows:
+            (book[name] if name in book else book.create_sheet(name)).append(row)
+    book["Draft"].sheet_state = "hidden"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.warns(FitWarning, match="read 'Data', of the sheets"):
+        assert read(None, name="a.xlsx", target="b").to_dict("list") == {"a": [1, 4], "b": [2, 3]}
+    assert read(None, "--sheet Draft", "a.xlsx", target="b")["b"].tolist() == [7, 9]
+
+
+def test_a_point_in_text_may_stand_between_thousands_and_one_in_a_number_never(read, tmp_path):
+    write_new(tmp_path / "a.xlsx", [["rent", "ratio"], ["1.325", 1.325], [993, 2]])
+    with pytest.raises(ValueError, match=r"'rent', row 1: '1.325' is ambiguous: pass --decimal"):
+        read(None, name="a.xlsx")
+    assert read(None, "--decimal ,", "a.xlsx").to_dict("list") == {"rent": [1325, 993], "ratio": [1.325, 2]}
+    assert read(None, "--decimal .", "a.xlsx")["rent"].tolist() == [1.325, 993]
+
+
+def test_a_cell_too_far_from_the_others_is_refused_before_the_sheet_is_laid_out(read, tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"] = book.active["XFD1048576"] = "a"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(ValueError, match="Cell limit"):
+        read(None, name="a.xlsx")

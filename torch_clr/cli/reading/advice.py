@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import pandas as pd
 
 from torch_clr.cli.messages import notice
@@ -11,8 +10,7 @@ from torch_clr.rules.columns import tidy
 from torch_clr.tabular.coding import spelling
 from torch_clr.tabular.coding.spelling import MAGNITUDES, Hints, Spelling, TextKind
 
-TOTAL = re.compile(r"(?i)\s*(?:grand )?(?:totals?|sum)\s*:?\s*")
-_FEWEST_SUMMANDS, _LONGEST_MARKER = 5, 200
+_LONGEST_MARKER = 200
 _EXPECTED = {"number": "a number", "boolean": "true or false", "date": "a date"}
 # How accountants write a negative number, the units that read it so, and what the advice calls it.
 _NEGATIVES = {r"\(.*\d.*\)": (("(=-1", ")"), "brackets mark"), r".*\d-": (("-=-1",), "a last minus sign marks")}
@@ -37,8 +35,9 @@ def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOpti
         advice = _NONE_FIT[kind]
     else:
         advice = f"correct it, or {_as_marker(failed.iloc[0])}"
-        if options.skip_footer is None and failed.index[0] == text.index[-1]:
-            advice += ", or --skip-footer 1 if the row is a total or a note"
+        last_value = text.drop(failed.index).last_valid_index()
+        if options.skip_footer is None and last_value is not None and last_value < failed.index[0]:
+            advice += f", or --skip-footer {(text.index > last_value).sum()} if the table ends at row {last_value}"
         elif list(failed.index) in ([1], [1, 2]):
             advice += ", or delete the row if it holds the columns' units"
     return _error(failed, f"is not {_EXPECTED[kind]}: {advice}", free)
@@ -49,6 +48,16 @@ def doubt(doubtful: pd.Series, spellings: list[Spelling], free: bool) -> ValueEr
     return _error(doubtful, f"is ambiguous: pass {_flags(spellings, doubtful)}", free)
 
 
+def doubt_of_century(doubtful: pd.Series, free: bool) -> ValueError:
+    """Return the error for dates whose years of two digits may lie in either of two centuries."""
+    return _error(
+        doubtful,
+        "has a year of two digits: pass the earliest year that the dates can have, as in --first-year 1930 for "
+        "births, or --first-year 2000 for due dates",
+        free,
+    )
+
+
 def explain_text(text: pd.Series, options: ReadOptions) -> None:
     """Warn if a column that is read as text may be meant as numbers, or has two spellings of one label."""
     seen, problem = text.dropna().drop_duplicates(), ""
@@ -56,7 +65,8 @@ def explain_text(text: pd.Series, options: ReadOptions) -> None:
     names = seen.map(tidy).drop_duplicates()
     plain = names.str.normalize("NFKC").str.lower().str.rstrip(".")
     if len(codes := spelling.codes(seen)):
-        problem = f"is read as text, as {codes.iloc[0]!r} has a leading zero; {flag('number', text.name)} reads numbers"
+        problem = f"is read as text, as {codes.iloc[0]!r} is masked or has a leading zero"
+        problem += f"; {flag('number', text.name)} reads numbers"
     elif len(seen) > spelling.FEW_VALUES and (units := _unit_flags(seen, options)):
         problem = f"is read as text, as its cells have symbols beside their numbers; for numbers, pass {units}"
     elif numbers.mean() > 0.5:
@@ -76,31 +86,6 @@ def warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
         if rows := [row for row, cell in long.items() if cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n")]:
             problem = "seems to hold other rows, which are then lost. If a stray quotation mark begins it, correct that"
             notice(f"{_place(cells[rows])} {problem}")
-
-
-class RunningTotals:
-    """Running sums of the number columns, by which a last row of totals is recognised in any language."""
-
-    sums: np.ndarray | int = 0
-
-    def add(self, cells: pd.DataFrame, values: pd.DataFrame, check: bool) -> None:
-        """Add the number columns of a chunk's parsed `values` to the sums. `cells` is that chunk as in the file.
-
-        If `check`, raise a ValueError if the last row looks like totals: one of its numbers is the sum of the column
-        above, or one of its cells is a label such as "Total" that the column has nowhere else in the chunk.
-        """
-        numbers = values.select_dtypes(float).to_numpy()
-        signs = np.count_nonzero(numbers > 0, axis=0), (numbers < 0).any(axis=0)
-        self.sums += np.stack([numbers.sum(axis=0, where=np.isfinite(numbers)), *signs])
-        if not check or len(cells) < 2:
-            return
-        (total, positive, negative), last = np.asarray(self.sums), cells.iloc[-1]
-        # Among few cells, or cells of both signs, one may be the sum of the others by chance.
-        adds_up = (positive > _FEWEST_SUMMANDS) & (negative == 0) & np.isclose(total, 2 * numbers[-1], 1e-5, 0)
-        labels = [column for column, cell in enumerate(last) if isinstance(cell, str) and TOTAL.fullmatch(cell)]
-        if adds_up.any() or any((cells.iloc[:, column] == last.iloc[column]).sum() == 1 for column in labels):
-            advice = "pass --skip-footer 1 to drop it, or --skip-footer 0 to keep it"
-            raise ValueError(f"row {last.name}, the last, looks like a row of totals: {advice}")
 
 
 def _error(cells: pd.Series, problem: str, free: bool) -> ValueError:

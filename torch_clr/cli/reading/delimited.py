@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from pathlib import Path
@@ -16,31 +16,39 @@ from torch_clr.cli.reading.formats import ReadOptions
 
 Row = list[str]
 
-_ALIGNED = re.compile(r"\d\.? {2,}-?\d")
+# A cell that is a number or a date.
+VALUE = re.compile(r"[-+−$€£]?[.,]?\d[-+\d.,:/eET%\s]*")
+# Of two separators that fit equally well, the one that text is less likely to hold comes first.
+_SEPARATORS = "\t;|, "
+_SNIFFED_CHARACTERS, _SNIFFED_CELLS = 20_000, 50  # of each line
 
 
 def sniff_separator(path: Path, options: ReadOptions, wanted: Collection[str]) -> str:
-    """Return the file's likeliest separator, preferring any that yields a cell with a `wanted` column name.
+    """Return the separator that cuts the file's first lines into `wanted` column names, values and rows of one length.
 
-    A space stands for any run of blanks.
+    A space stands for any run of blanks. Blanks also cut titles and notes into words, so any other separator that
+    yields a wanted name is preferred. The lines that a separator leaves whole say nothing for it or against it.
     """
     usual = "\t" if {".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes} else ","
     head = islice(formats.text_lines(path, options.encoding), options.skip_rows, formats.HEAD_ROWS)
-    lines = [line[:20_000] for line in head if line.strip()]
-    marks = [mark for mark in ",;\t| " if any(mark in line for line in lines)]
-    cells = {mark: {cell.strip('"# \t\r\n').casefold() for row in lines for cell in row.split(mark)} for mark in marks}
-    whole = [mark for mark in marks if not cells[mark].isdisjoint(wanted)]
-    # In aligned columns a tab is one more blank. A word of a longer name is also whole between blanks.
-    is_aligned = whole == [" "] or (not whole and all(_ALIGNED.search(line) for line in lines[-5:]))
-    marks = [mark for mark in marks if mark != "\t"] if is_aligned else whole or marks
-    if len(marks) == 1 and marks != [" "]:
-        return marks[0]
-    import clevercsv
+    lines = [line[:_SNIFFED_CHARACTERS].rstrip("\r\n") for line in head if line.strip()]
+    csv.field_size_limit(formats.LONGEST_CELL)
 
-    # The last of these lines are below any title.
-    sample = "".join(lines[-30:] if len(lines) > 100 else lines).replace("\0", "")
-    dialect = clevercsv.Sniffer().sniff(sample, marks) if marks else None
-    return (dialect and dialect.delimiter) or usual
+    def has_name(rows: list[Row]) -> bool:
+        return any(cell.strip("# \t").casefold() in wanted for row in rows for cell in row)
+
+    def evidence(mark: str) -> tuple[int, ...]:
+        spaced = (line.replace("\t", " ").strip() for line in lines) if mark == " " else lines
+        rows = [row for row in csv.reader(spaced, delimiter=mark, skipinitialspace=True) if len(row) > 1]
+        if len(rows) < min(len(lines), 2) or not rows:
+            # The file may be a single column.
+            return False, mark == usual and has_name([[line.strip('"') for line in lines]]), mark == usual, 0
+        cells = (cell.strip() for row in rows for cell in row[:_SNIFFED_CELLS])
+        has_values = any(VALUE.fullmatch(cell) and "  " not in cell for cell in cells)
+        is_named, is_mark = has_name(rows), mark != " "
+        return is_named and is_mark, is_named + has_values, is_mark, max(Counter(map(len, rows)).values())
+
+    return max(_SEPARATORS, key=evidence)
 
 
 class Delimited:

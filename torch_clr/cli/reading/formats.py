@@ -1,8 +1,13 @@
 """What the readers of all formats share: the user's options, the size of a chunk, and files and cells as text."""
 
+import bz2
+import gzip
 import io
+import lzma
 import re
 import shlex
+import tarfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +15,9 @@ from datetime import datetime, time, timedelta
 from itertools import chain
 from math import nan
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pandas as pd
-from pandas.io.common import get_handle, infer_compression
 
 from torch_clr.tabular.coding.spelling import TEXT, Hints
 
@@ -22,6 +26,7 @@ PARQUET = (".parquet", ".pq")
 STUDIES = (".dta", ".sav", ".zsav", ".sas7bdat")
 JSON_LINES = (".jsonl", ".ndjson")
 NOT_READ = (".ods", ".xlsb", ".json", ".feather", ".zst", ".rds", ".rdata")
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 CHUNK_CELLS, HEAD_ROWS, LONGEST_CELL = 500_000, 500, 10_000_000
 # In characters. Blocks start small, since often only the first lines are wanted.
 _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 13, 1 << 20
@@ -36,6 +41,9 @@ class ReadOptions(Hints):
     sheet: str | None = None
     skip_rows: int = 0
     skip_footer: int | None = None
+    skip_word: tuple[str, ...] = ()
+    keep_totals: bool = False
+    first_year: int | None = None
     short_rows: bool = False
     names: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
@@ -49,6 +57,8 @@ class ReadOptions(Hints):
             raise ValueError(f"--thousands must be one of . , ' _ or a space, got {self.thousands!r}")
         if self.thousands and self.thousands == self.decimal:
             raise ValueError(f"--decimal and --thousands are both {self.decimal!r}")
+        if self.first_year is not None and not 1700 <= self.first_year <= 2100:
+            raise ValueError(f"--first-year must be a year from 1700 to 2100, got {self.first_year}")
         for pattern in self.date_format:
             if re.search(r"(%[^%]).*\1", pattern):
                 raise ValueError(f"--date-format {pattern} has a field twice: %m is the month, and %M the minute")
@@ -68,7 +78,7 @@ def suffix_of(path: Path) -> str:
     """Return the suffix that names the file's format, ignoring any such as ".gz". A folder counts as Parquet."""
     if path.is_dir():
         return PARQUET[0]
-    is_compressed = infer_compression(path, "infer") and path.suffix.lower() not in NOT_READ
+    is_compressed = path.suffix.lower() in (*_OPENERS, ".zip", ".tar")
     return Path(path.stem if is_compressed else path).suffix.lower()
 
 
@@ -106,8 +116,8 @@ def cell_text(cell: Any, point: str = ".") -> str:
 def text_blocks(path: Path, encoding: str) -> Iterator[str]:
     """Yield a text file, which may be compressed, in blocks of whole lines and without a byte-order mark."""
     try:
-        with read_as("what its name says"), get_handle(path, "r", encoding=encoding, compression="infer") as opened:
-            file, size = opened.handle, _FIRST_BLOCK
+        with read_as("what its name says"), _unpacked(path) as data:
+            file, size = io.TextIOWrapper(data, encoding, newline=""), _FIRST_BLOCK
             yield file.readline().removeprefix("\ufeff")
             while block := file.read(size) + file.readline():
                 yield block
@@ -120,6 +130,27 @@ def text_blocks(path: Path, encoding: str) -> Iterator[str]:
             "gb18030 (Chinese), cp932 (Japanese), cp949 (Korean) or utf-16. The name of a file that is not text must "
             f"end in {', '.join((*WORKBOOKS, PARQUET[0], *STUDIES))}"
         ) from None
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file's bytes, or those that it holds if its name says that it is compressed, or an archive of one file."""
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as zipped:
+            yield zipped.open(_only_file([each.filename for each in zipped.infolist() if not each.is_dir()]))
+    elif ".tar" in map(str.lower, path.suffixes[-2:]):
+        with tarfile.open(path) as tar:
+            yield tar.extractfile(_only_file([each.name for each in tar if each.isfile()])) or io.BytesIO()
+    else:
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+            yield file
+
+
+def _only_file(names: list[str]) -> str:
+    """Return the one name of a file in an archive. The hidden files that macOS adds don't count."""
+    if len(shown := [name for name in names if not Path(name).name.startswith(".")]) != 1:
+        raise ValueError(f"the archive must hold one file, but holds {len(shown)}: unpack it")
+    return shown[0]
 
 
 def lines_of(block: str) -> list[str]:

@@ -14,13 +14,12 @@ import pyarrow.compute as pc
 
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading import formats
-from torch_clr.cli.reading.advice import TOTAL
-from torch_clr.cli.reading.delimited import Delimited, Row
+from torch_clr.cli.reading.delimited import VALUE, Delimited, Row
 from torch_clr.cli.reading.formats import ReadOptions
+from torch_clr.cli.reading.totals import TOTAL
 from torch_clr.rules.columns import tidy
 from torch_clr.tabular.coding.spelling import MARKERS, TEXT
 
-_VALUE = re.compile(r"[-+−$€£]?[.,]?\d[-+\d.,:/eET%\s]*")
 _WORD = re.compile(r"\W*[^\W\d]")
 _MOST_DESCRIPTIONS = 3
 
@@ -65,9 +64,9 @@ class Header:
         if not rows:
             raise ValueError("there is no header and no row")
         self._rows = rows = [[cell.strip() for cell in row] for row in rows]
-        self._options, body = options, rows[len(rows) // 2 :]
+        self._options, body = options, _typical_rows(rows)
         self.usual, self._filled = mode(map(len, body)), median_high(sum(map(bool, row)) for row in body)
-        votes = Counter(column for row in body[:30] for column, cell in enumerate(row) if _VALUE.fullmatch(cell))
+        votes = Counter(column for row in body[:30] for column, cell in enumerate(row) if VALUE.fullmatch(cell))
         self.numeric = [column for column, count in sorted(votes.items()) if 2 * count > len(body[:30])]
 
         place, self.is_present = self._place(wanted)
@@ -79,7 +78,8 @@ class Header:
         if not self.is_present:
             self.widest = len(rows[place])
             used = max(column for row in rows[place:] for column, cell in enumerate(row[: self.widest]) if cell)
-            self.names = [f"column{column + 1}" for column in range(used + 1)]
+            count = max(used + 1, len(options.names) * options.short_rows)
+            self.names, self.widest = [f"column{column + 1}" for column in range(count)], max(self.widest, count)
             self.remarks += ["no header, so the columns are column1, column2 and so on"] * (not options.names)
             return
         names = self._uncommented(rows[place], mentioned)
@@ -90,7 +90,7 @@ class Header:
         labels = [row[0] for row in rows[self.start :] if len(row) == len(names) + 1 and row[-1]]
         self.names = [""] * (is_from_r and len(set(labels)) == len(rows) - self.start > 0) + names
         # Separators may end the header, the other rows, or both.
-        self.widest = max(len(self.names), self.usual)
+        self.widest = max(len(self.names), self.usual, len(options.names) * options.short_rows)
         while len(self.names) > len(options.names) > 0 and not self.names[-1]:
             self.names.pop()
         self.names += [""] * (min(len(options.names), self.widest) - len(self.names))
@@ -101,7 +101,7 @@ class Header:
         If the user has given the columns' names, one such cell is enough.
         """
         cells = self._numeric_cells(row)
-        return sum(bool(_VALUE.fullmatch(cell)) for cell in cells) > (0 if self._options.names else len(cells) / 2)
+        return sum(bool(VALUE.fullmatch(cell)) for cell in cells) > (0 if self._options.names else len(cells) / 2)
 
     def is_another(self, row: list[str], follows_gap: bool) -> bool:
         """Return whether the row is a second table's header: this header again, or words after an empty line."""
@@ -120,7 +120,7 @@ class Header:
         A lone stray word, or a word that recurs in other rows, may mark a missing cell instead.
         """
         cells = [cell for cell in self._numeric_cells(row) if cell not in self._options.missing]
-        if len(cells) < 2 or any(map(_VALUE.fullmatch, cells)) or not any(map(_WORD.match, cells)):
+        if len(cells) < 2 or any(map(VALUE.fullmatch, cells)) or not any(map(_WORD.match, cells)):
             return False
         return sum(not set(cells).isdisjoint(self._numeric_cells(other)) for other in self._rows[self.start :]) == 1
 
@@ -155,6 +155,14 @@ class Header:
             if places:
                 return max(places, key=fullness), True
         return next((place for place, row in enumerate(rows) if len(row) == width and self.has_values(row)), 0), False
+
+
+def _typical_rows(rows: list[Row]) -> list[Row]:
+    """Return the later half of the rows, which is below any title. Notes at the end, however many, are left out."""
+    filled = [sum(map(bool, row)) for row in rows]
+    most = max(filled)
+    end = max(place for place, row in enumerate(rows) if 2 * filled[place] > most or any(map(VALUE.fullmatch, row)))
+    return rows[(end + 1) // 2 : end + 1]
 
 
 def _lines(count: int) -> str:
@@ -280,8 +288,13 @@ class Body:
         is_long = len(row) > self._header.widest or (not self._options.names and "".join(row[self._count :]).strip())
         if is_long or (len(row) < self._fewest and not self._options.short_rows):
             self.refuse_second_table()
-            advice = "quote those that hold the separator, or pass --sep, as in --sep space"
-            if len(row) < self._fewest:
+            advice = (
+                "quote those that hold the separator, or pass another --sep. If only some rows have the last columns, "
+                f"name all {len(row)} with --names, and pass --short-rows"
+            )
+            if len(row) == number == 1:
+                advice = "pass --sep if another separator stands between them, as in --sep space"
+            elif len(row) < self._fewest:
                 advice = f"pass {self._as_footer(number)}, or --short-rows if the row lacks its last cells"
             size = f"{len(row)} cell{'s' * (len(row) > 1)} for {self._count} columns"
             raise ValueError(f"row {number}, which begins {row[0][:40]!r}, has {size}: {advice}")

@@ -1,6 +1,7 @@
 """A file of any format as a table: first as `Cells` under their names, and then as a `Table` of parsed values."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,11 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torch_clr.cli.messages import notice
-from torch_clr.cli.reading import advice, formats, typed
+from torch_clr.cli.reading import advice, formats, totals, typed
 from torch_clr.cli.reading.delimited import Delimited, sniff_separator
 from torch_clr.cli.reading.formats import ReadOptions, as_text
 from torch_clr.cli.reading.layout import Body, Header, has_cells
-from torch_clr.cli.reading.typed import NO_VALUE, Labelled, arff_table, sheet_rows
+from torch_clr.cli.reading.typed import Labelled
+from torch_clr.cli.reading.weka import arff_table
+from torch_clr.cli.reading.workbooks import NO_VALUE, Sheet
 from torch_clr.rules.columns import tidy
 from torch_clr.tabular.coding import spelling
 from torch_clr.tabular.coding.spelling import TEXT, TRUTHS, Spelling, TextKind
@@ -51,6 +54,8 @@ class Cells:
         The rows of a text file or a sheet.
     labelled : dict of str to Labelled
         The columns of numbers whose cells show labels.
+    pointed : set of str
+        The columns in which the point of a cell such as 1.234 may well stand between thousands.
     remarks : list of str
         What was found without a flag.
     """
@@ -60,6 +65,7 @@ class Cells:
     ) -> None:
         self.path, self.options, self.sep, self.has_header = path, options, options.sep or ",", True
         self.remarks: list[str] = []
+        self.pointed: set[str] = set()
         self.body: Body | None = None
         self.labelled: dict[str, Labelled] = {}
         self._wanted = {tidy(name).casefold() for name in wanted}
@@ -78,7 +84,8 @@ class Cells:
             self._whole = self._labelled(self._whole, labels)
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
-        first, footer = 1, self.options.skip_footer
+        first, footer, is_empty = 1, self.options.skip_footer, True
+        skipped: Counter[str] = Counter()
         last = sum(map(len, self._typed())) - footer if self.body is None and footer else None
         for chunk in self.body or self._typed():
             if self.body is None and list(chunk) != self._stored_names:
@@ -86,9 +93,15 @@ class Cells:
                 raise ValueError(f"the files of this folder differ in their columns: {names}")
             chunk = chunk.set_axis(self.names, axis=1).set_axis(pd.RangeIndex(first, first + len(chunk))).loc[:last]
             first += len(chunk)
+            for word in self.options.skip_word:
+                has_word = totals.rows_with(chunk, totals.whole_word(word))
+                chunk, skipped[word] = chunk[~has_word], skipped[word] + has_word.sum()
             if len(chunk):
                 yield chunk
-        if first == 1:
+                is_empty = False
+        for word, rows in (+skipped).items():
+            notice(f"left out {rows:,} row{'s' * int(rows > 1)} with the word {word!r}")
+        if is_empty:
             yield chunk
 
     def _typed(self) -> Iterator[pd.DataFrame]:
@@ -127,11 +140,8 @@ class Cells:
             self.sep = sniff_separator(path, options, self._wanted)
             if self.sep != "," and ".tsv" not in path.name.lower():
                 self.remarks.append({"\t": "tabs", " ": "spaces"}.get(self.sep, repr(self.sep)) + " between the cells")
-        rows = (
-            partial(Delimited, path, options, self.sep)
-            if self.is_csv
-            else sheet_rows(path, options, self._wanted).__iter__
-        )
+        sheet = Sheet(path, options, self._wanted) if self.is_sheet else None
+        rows = sheet.rows.__iter__ if sheet else partial(Delimited, path, options, self.sep)
         head = list(islice(filter(has_cells, rows()), formats.HEAD_ROWS))
         # One comma too many may be a decimal one, unless the names are in quotes as R's are.
         is_from_r = self.is_csv and (self.sep != "," or next(formats.text_blocks(path, options.encoding))[:1] == '"')
@@ -139,6 +149,8 @@ class Cells:
         self.remarks += header.remarks
         self.has_header, self.names = header.is_present, self._names(header.names)
         self.body = Body(rows, header, self.names, options, self.is_sheet)
+        pointed = sheet.pointed_columns if sheet else range(len(self.names) * (self.sep == ";"))
+        self.pointed = {name for place, name in enumerate(self.names) if place in pointed}
 
     def _names(self, header: list[str]) -> list[str]:
         """Return the names from --names or else the `header`, with repeats numbered as in pandas: `note`, `note.1`.
@@ -219,11 +231,14 @@ class Table:
 
     def chunks(self, kinds: Mapping[str, TextKind]) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
         """Yield for each chunk its cells as they stand in the file, and the parsed values of the columns in `kinds`."""
-        totals, end = advice.RunningTotals(), pd.DataFrame()
+        running, end = totals.RunningTotals(), pd.DataFrame()
+        seeks_totals = not (self._has_been_checked or self.options.keep_totals or self.options.skip_footer == 0)
         for cells, following in pairwise(chain(self.cells, [end])):
             values = self._values(cells, kinds)
-            if self.options.skip_footer is None and not self._has_been_checked:
-                totals.add(cells, values, check=following is end)
+            if seeks_totals and cells.index.equals(self._head.index):
+                totals.refuse_subtotals(cells, values)
+            if seeks_totals and self.options.skip_footer is None:
+                running.add(cells, values, check=following is end)
             if self.cells.is_csv and not self._has_been_checked:
                 advice.warn_of_swallowed_rows(cells, self.cells.sep)
             self._tell()
@@ -252,7 +267,8 @@ class Table:
                 if self.cells.body:
                     self.cells.body.refuse_second_table()
                 raise advice.misfit(text[read.isna()].dropna(), text, kinds[name], self.options, name in self._free)
-            values[name] = self._settle(name, doubtful).read(text) if len(doubtful) else read
+            read = self._settle(name, doubtful).read(text) if len(doubtful) else read
+            values[name] = self._in_century(read, text) if kinds[name] == "date" else read
         frame = pd.DataFrame(values, cells.index, copy=False)
         for name in self._zoned.intersection(name for name in kinds if kinds[name] == "date"):
             frame[name] = frame[name].dt.tz_localize("UTC")
@@ -307,7 +323,7 @@ class Table:
         The later rows decide first, then the other columns, then the training file, and last the usual decimal point.
         """
         kind, like = self._open[name][0].kind, self._like or ReadOptions()
-        is_usual = spelling.has_bare_points(doubtful, self._open[name]) and self.cells.sep != ";"
+        is_usual = spelling.has_bare_points(doubtful, self._open[name]) and name not in self.cells.pointed
         for chunk in () if is_usual else self.cells:
             for other in [other for other, best in self._open.items() if best[0].kind == kind and len(best) > 1]:
                 self._narrow(self._text(chunk[other]), kind)
@@ -323,6 +339,19 @@ class Table:
                 return best[0]
         raise advice.doubt(doubtful, self._open[name], name in self._free)
 
+    def _in_century(self, dates: pd.Series, text: pd.Series) -> pd.Series:
+        """Return the `dates` that were read from `text`, with each year of two digits in the century of --first-year.
+
+        Without that flag, a year whose century is in doubt raises a ValueError.
+        """
+        first = self.options.first_year or spelling.FIRST_YEAR
+        if not len(moved := spelling.outside_century(dates, text, first)):
+            return dates
+        if self.options.first_year is None:
+            raise advice.doubt_of_century(text[moved.index], text.name in self._free)
+        shifted = [date - pd.DateOffset(years=(date.year - first) // 100 * 100) for date in moved]
+        return pd.Series(shifted, moved.index, dates.dtype).combine_first(dates)
+
     def _way(self, kind: TextKind) -> str | None:
         """Return the decimal mark, or the order of day and month, on which the columns agree, or else None."""
         ways = {best[0].way for best in self._open.values() if len(best) == 1 and best[0].kind == kind}
@@ -335,7 +364,7 @@ class Table:
             for symbol, factor in (spelling.unit_factor(unit) for unit in first.units if unit not in self.options.unit):
                 found.append(f"{symbol!r} {'dropped' if factor == 1 else f'as {factor:,.0f}'} in {name!r}")
             if first.kind == "date" and not first.patterns and len(text := self._text(self._head[name]).dropna()[:1]):
-                cell, day = text.iloc[0], str(first.read(text).iloc[0])[:10]
+                cell, day = text.iloc[0], str(self._in_century(first.read(text), text).iloc[0])[:10]
                 found += [f"{cell!r} in {name!r} as {day}"] * (not re.match(r"\d{4}-\d\d-\d\d", cell))
         if found:
             notice(f"read with {', '.join(dict.fromkeys(found))}")

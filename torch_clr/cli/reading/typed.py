@@ -1,15 +1,13 @@
-"""Readers of the formats whose cells have types: Parquet, Stata, SPSS, SAS, JSON Lines, svmlight, ARFF and Excel.
+"""Readers of the formats whose cells have types: Parquet, Stata, SPSS, SAS, JSON Lines and svmlight.
 
 Only Parquet is read in chunks.
 """
 
-import csv
 import io
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -20,9 +18,7 @@ import pyarrow as pa
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading.formats import (
     HEAD_ROWS,
-    ReadOptions,
     as_text,
-    cell_text,
     chunk_rows,
     flag,
     read_as,
@@ -41,16 +37,6 @@ _MOST_SPARSE_CELLS = 10**8
 _LABELLED_SHARE = 0.75
 # "None" is how a count labels its 0.
 _MARKERS = frozenset(MARKERS) - {"none"}
-
-_ATTRIBUTE = re.compile(
-    r"""(?i)@attribute\s+(?P<name>'.*?'|".*?"|[^\s{]+)\s*"""
-    r"(?:(?P<date>date)\b|(?P<number>integer|real|numeric)\b)?(?P<rest>.*)"
-)
-_JAVA_FIELDS = {"yyyy": "%Y", "yy": "%y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "dd": "%d", "HH": "%H", "hh": "%I"}
-_JAVA_FIELDS |= {"mm": "%M", "ss": "%S", "SSS": "%f", "a": "%p", "M": "%m", "d": "%d", "H": "%H", "h": "%I"}
-_JAVA_FIELDS |= dict.fromkeys(["Z", "X", "XX", "XXX"], "%z")
-
-NO_VALUE = "#NO VALUE"
 
 
 def parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
@@ -179,110 +165,3 @@ class Labelled:
             advice = f"if a label marks a missing cell, pass it as in {flag('missing', words.iloc[0])}"
             notice(f"column {name!r} is read as numbers, with {listed}; {advice}")
         return spelled.fillna(values)
-
-
-def arff_table(path: Path, encoding: str) -> pd.DataFrame:
-    """Return the whole table of an ARFF file. Nominal attributes become categories."""
-    import arff
-
-    lines, rows = [line.strip() for line in text_lines(path, encoding)], []
-    declared = filter(None, map(_ATTRIBUTE.match, lines))
-    patterns = {each["name"].strip("'\""): _strptime_pattern(each["rest"].strip()) for each in declared if each["date"]}
-    remaining = map(_strict, lines)
-    try:
-        content = arff.load(remaining, return_type=arff.DENSE_GEN)
-        rows.extend(content["data"])
-    except (arff.ArffException, ValueError) as error:
-        number = len(lines) - len(list(remaining))
-        line = "".join(lines[number - 1 : number])
-        problem = f"this is not an ARFF file, or it is damaged (line {number} is {line[:60]!r})"
-        if isinstance(error, arff.BadDataFormat) and not line.startswith("{"):
-            cells = next(csv.reader([_strict(line)], quotechar="'", escapechar="\\", skipinitialspace=True))
-            problem = f"row {len(rows) + 1} has {len(cells)} cells for {len(content['attributes'])} columns: correct it"
-        raise ValueError(problem) from None
-    frame = pd.DataFrame(rows, columns=[name for name, _ in content["attributes"]], dtype=object)
-    for name, kind in content["attributes"]:
-        frame[name] = frame[name].astype({"NUMERIC": float, "STRING": TEXT}.get(str(kind), "category"))
-        if patterns.get(name):
-            with read_as("an ARFF file"):
-                frame[name] = pd.to_datetime(frame[name], format=patterns[name], utc="%z" in patterns[name])
-    return frame
-
-
-def _strict(line: str) -> str:
-    """Return a line in the form that the `arff` library needs.
-
-    That library knows no dates, truncates integers, and is strict about quotes and commas.
-    """
-    if line.lower().startswith("@relation"):
-        return "@relation table"
-    if declared := _ATTRIBUTE.match(line):
-        kind = "string" if declared["date"] else "numeric" if declared["number"] else declared["rest"]
-        return f"@attribute {declared['name']} " + re.sub(r"(?<=^{).*(?=}$)", lambda cells: _quoted(cells[0]), kind)
-    return line if line[:1] in ("", "@", "%", "{") else _quoted(line.removesuffix(","))
-
-
-def _quoted(cells: str) -> str:
-    if "'" in cells or '"' in cells:
-        return cells
-    bare = map(str.strip, cells.split("," if "," in cells else "\t"))
-    return ",".join(f"'{cell}'" if " " in cell else cell for cell in bare)
-
-
-def _strptime_pattern(java: str) -> str:
-    """Return the `strptime` pattern for a date pattern in Java's notation, which ARFF uses."""
-    pattern = java[1:-1].replace("\\'", "'") if java[:1] in ("'", '"') else java
-    return re.sub(r"'([^']*)'|([A-Za-z])\2*", lambda field: field[1] or _JAVA_FIELDS.get(field[0], field[0]), pattern)
-
-
-def sheet_rows(path: Path, options: ReadOptions, wanted: Collection[str]) -> list[list[str]]:
-    """Return the rows of one sheet of a workbook as text, after any that the `options` skip.
-
-    Without --sheet, it is the first sheet that has a `wanted` column name near its top, or else the first of all.
-    """
-    with path.open("rb") as file:
-        # The first bytes tell, since a workbook in the old format may hold a zip archive further on.
-        engine = "openpyxl" if file.read(2) == b"PK" else "calamine"
-    with read_as("an Excel workbook"), pd.ExcelFile(path, engine) as book:
-        names, point = book.sheet_names, options.spellings("number")[0].decimal
-
-        def read(name: str, rows: int | None = None) -> list[list[str]]:
-            sheet = pd.read_excel(book, name, header=None, dtype=object, na_filter=False, nrows=rows)
-            return [[cell_text(cell, point) for cell in row] for row in sheet.to_numpy()]
-
-        naming = (name for name in names if any(cell.strip().casefold() in wanted for cell in chain(*read(name, 50))))
-        name = options.sheet or next(naming, names[0])
-        rows = read(name) if name in names else []
-        if any("" in row for row in rows):
-            if engine == "openpyxl":
-                _mark_formulas(rows, path, book.book[name])
-            _fill_merged(rows, path, name)
-    if name not in names:
-        raise ValueError(f"there is no sheet {name!r}; --sheet takes one of {names}")
-    if options.sheet is None and len(names) > 1:
-        notice(f"read {name!r}, of the sheets {names}; --sheet chooses another")
-    return rows[options.skip_rows :]
-
-
-def _mark_formulas(rows: list[list[str]], path: Path, values: Any) -> None:
-    """Write `NO_VALUE` into the cells whose formulas have no stored result, which would otherwise look empty."""
-    from openpyxl import load_workbook
-
-    with path.open("rb") as file, closing(load_workbook(file, read_only=True)) as book:
-        book[values.title].reset_dimensions()
-        for row, stored, written in zip(rows, values.rows, book[values.title].rows, strict=False):
-            for place, (value, formula) in enumerate(zip(stored[: len(row)], written, strict=False)):
-                if formula.data_type == "f" and value.value is None and value.data_type == "n":
-                    row[place] = NO_VALUE
-
-
-def _fill_merged(rows: list[list[str]], path: Path, name: str) -> None:
-    """Repeat a merged cell's text in each row that it spans, except empty rows. It is not repeated across columns."""
-    from python_calamine import CalamineWorkbook
-
-    with path.open("rb") as file:
-        merged = CalamineWorkbook.from_filelike(file).get_sheet_by_name(name).merged_cell_ranges
-    for (top, column), (bottom, _) in merged or ():
-        for row in rows[top + 1 : bottom + 1]:
-            if any(row) and column < len(row):
-                row[column] = rows[top][column]

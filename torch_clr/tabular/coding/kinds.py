@@ -21,6 +21,7 @@ from torch_clr.rules.columns import MICROSECONDS_A_DAY, Value, days, iso_text, l
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding.spelling import (
+    FIRST_YEAR,
     TEXT,
     TRUTHS,
     Hints,
@@ -29,6 +30,7 @@ from torch_clr.tabular.coding.spelling import (
     has_bare_points,
     has_zone,
     judge,
+    outside_century,
     trimmed,
     unit_factor,
 )
@@ -251,8 +253,8 @@ def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Colum
         return None if kind == "text" else Column(name, "boolean")
     text = as_text(values)
     best, read, doubtful = fitting(text, best)
-    if len(doubtful) and kind == "date":
-        # There is no flag here to give the order of day and month.
+    if kind == "date" and (len(doubtful) or len(outside_century(read, text, FIRST_YEAR))):
+        # There is no flag here to give the order of day and month, or the century.
         return None
     if len(doubtful) and not has_bare_points(doubtful, best):
         refuse(cells, np.isin(places, doubtful.index), _AMBIGUOUS)

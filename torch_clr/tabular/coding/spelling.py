@@ -25,6 +25,8 @@ MARKERS = ("na", "n/a", "<na>", "nan", "nat", "null", "none", "?", ".", "#n/a", 
 TRUTHS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 # Each order of day, month and year, as a pattern that has it.
 ORDERS = ("%d/%m/%Y", "%m/%d/%Y", "%y/%m/%d")
+# Years of two digits are read as 1969 to 2068. Any that is not also in the century from this year on is in doubt.
+FIRST_YEAR = 1940
 
 _SPACES = " \u00a0\u202f\u2009"
 _PLAIN_DIGITS = str.maketrans("−０１２３４５６７８９．", "-0123456789.")
@@ -220,13 +222,24 @@ def has_bare_points(doubtful: pd.Series, spellings: list[Spelling]) -> bool:
     return spellings[0].kind == "number" and not doubtful.str.contains(",", regex=False).any()
 
 
-def codes(text: pd.Series) -> pd.Series:
-    """Return the cells of `text` that are digits with a leading zero, as postcodes are.
+def outside_century(dates: pd.Series, text: pd.Series, first_year: int) -> pd.Series:
+    """Return the `dates` that are not in the hundred years from `first_year`, and whose `text` has no full year."""
+    outside = dates[(dates.dt.year < first_year) | (dates.dt.year >= first_year + 100)]
+    # A time with a zone may lie in another year in UTC.
+    years = ([str(year + step) for step in (-1, 0, 1)] for year in outside.dt.year)
+    is_short = [not any(year in cell for year in near) for near, cell in zip(years, text[outside.index], strict=True)]
+    return outside[np.array(is_short, bool)]
 
-    There are none unless `text` has few cells, or all of its cells are digits.
+
+def codes(text: pd.Series) -> pd.Series:
+    """Return the cells of `text` that are digits with a leading zero, as postcodes are, or with a mask, as in 606xx.
+
+    There are none unless `text` has few cells, or all of its cells are whole numbers, with or without a suffix.
     """
-    may_be_codes = len(text) <= FEW_VALUES or pc.all(pc.ascii_is_decimal(_arrow(text))).as_py()
-    return text[text.str.fullmatch(r"0\d+")] if may_be_codes else text.iloc[:0]
+    if len(text) > FEW_VALUES and not pc.all(pc.match_substring_regex(_arrow(text), r"^\d+[^\d\s]*$")).as_py():
+        return text.iloc[:0]
+    masked = r"|\d+[xX*#]+" if text.str.len().nunique() == 1 else ""
+    return text[text.str.fullmatch(r"0\d+[^\d\s]*" + masked)]
 
 
 def unit_factor(unit: str) -> tuple[str, float]:

@@ -192,7 +192,7 @@ def _identifying(column: Column, cells: np.ndarray, pieces: np.ndarray, target: 
     rows = np.bincount(np.unique(cells, return_inverse=True)[1], pieces)
     if column.kind == "category" and len(column.levels) > _ROWS_TO_JUDGE:
         if any(each.kind == "date" for each in judge(as_text(list(column.levels)), Hints())):
-            return "text that looks like dates, in an order that is unclear. Write them as 2024-03-31 to use them"
+            return "text that looks like dates, whose order or century is unclear. Write them as 2024-03-31 to use them"
         if (rows == 1).sum() > rows.sum() / 2:
             return f"most values occur once, as an identifier's do. {_OVERRIDE}"
     if column.kind == "number" and (rows == 1).all() and (cells == cells.round()).all():
