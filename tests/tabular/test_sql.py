@@ -1,4 +1,4 @@
-"""The SQL runs in real engines. PostgreSQL's tests need a server on loopback, such as the one that .ci/run starts."""
+"""The SQL runs in real engines. PostgreSQL and MySQL need servers on loopback, such as those that .ci/run starts."""
 
 import copy
 import os
@@ -11,12 +11,15 @@ import duckdb
 import numpy as np
 import pandas as pd
 import pg8000.dbapi
+import pymysql
 import pytest
 import sqlglot
+import torch
 from sqlglot import exp
 
 from tests.tabular.handmade import expected, handmade, new_table, with_model
 from torch_clr import ConditionalRegressor, SegmentedClassifier, SegmentedRegressor
+from torch_clr.equations import LeastSquares
 from torch_clr.rules.parsing import parse_condition
 from torch_clr.tabular.model.parameters import SCALES
 
@@ -95,9 +98,9 @@ def engine(request):
     """The dialect, and a function that runs a statement. The table `flats` holds `table(1)`."""
     if request.param == "mysql":
         if "TEST_MYSQL_PORT" not in os.environ:
-            pytest.skip("needs pymysql and a MySQL or MariaDB server with a UTF-8 database `test`, on TEST_MYSQL_PORT")
-        connect = pytest.importorskip("pymysql").connect
-        connection = connect(user="root", host="127.0.0.1", port=int(os.environ["TEST_MYSQL_PORT"]), database="test")
+            pytest.skip("needs a MySQL or MariaDB server with a UTF-8 database `test`, on TEST_MYSQL_PORT")
+        port = int(os.environ["TEST_MYSQL_PORT"])
+        connection = pymysql.connect(user="root", host="127.0.0.1", port=port, database="test")
     elif request.param != "postgres":
         connection = (sqlite3 if request.param == "sqlite" else duckdb).connect(":memory:")
     elif "TEST_POSTGRES_PORT" in os.environ:
@@ -170,6 +173,71 @@ def test_a_duration_is_seconds_or_refused(engine):
             estimator.to_sql(dialect)
     else:
         check(estimator, frame[1:2], dialect, run, "(SELECT INTERVAL '9000.5 seconds' AS wait) AS one")
+
+
+def test_long_durations_are_as_long_as_python_is_told(engine):
+    dialect, run = engine
+    if dialect in ("sqlite", "mysql"):
+        pytest.skip("the engine has no durations")
+    frame = pd.DataFrame({"wait": pd.to_timedelta([10, 359, 360, 720, -1000] * 6, "D")})
+    estimator = ConditionalRegressor(condition="wait > 0").fit(frame, frame["wait"].dt.days + 2000.0)
+    year = {"duckdb": 360, "postgres": 365}[dialect]
+    for text, days in [("720 days", 720), ("-2 years -1 months", -2 * year - 30), ("1 year 36 hours", year + 1.5)]:
+        new = pd.DataFrame({"wait": [pd.Timedelta(days=days)]})
+        check(estimator, new, dialect, run, f"(SELECT INTERVAL '{text}' AS wait) AS one")
+
+
+def test_durations_as_pandas_hands_them_to_duckdb():
+    frame = pd.DataFrame({"wait": pd.to_timedelta([10, 359, 360, 720.25, -1000] * 6, "D")})
+    estimator = ConditionalRegressor(condition="wait <= 31104000").fit(frame, frame["wait"].dt.days + 2000.0)
+    with duckdb.connect() as database:
+        database.register("flats", frame)
+        check(estimator, frame, "duckdb", lambda query: database.sql(query).fetchall())
+
+
+def test_an_enumeration_is_read_by_its_labels_and_a_bit_by_its_value(engine):
+    dialect, run = engine
+    if dialect not in ("duckdb", "mysql"):
+        pytest.skip("only these engines cast an enumeration to a number")
+    frame = pd.DataFrame({"size": [30, 10, 2, None] * 9, "day": ["2024-03-31", "2023-01-02", None] * 12})
+    frame["lift"] = pd.array([True, False, None, True, False, False] * 6, "boolean")
+    types = {"size": "ENUM('30', '2', '10')", "day": "ENUM('2024-03-31', '2023-01-02')"}
+    types["lift"] = "BIT(1)" if dialect == "mysql" else "BOOLEAN"
+    store(frame.astype({"size": "Int64"}), types, "listed", *engine)
+    lifts = {"lift == 1": frame["lift"].astype(float), "lift == True": frame["lift"].astype("category")}
+    if dialect == "mysql":
+        lifts[r'''lift == "b'\\x01'"'''] = [cell for (cell,) in run("SELECT lift FROM listed")]
+    for test, lift in lifts.items():
+        for own in (frame.assign(lift=lift), frame.assign(lift=lift).astype({"size": "category"})):
+            estimator = ConditionalRegressor(condition=f"{test} and size == 30 or day < 2024-01-01", select=False)
+            check(estimator.fit(own, np.arange(36.0) % 12 + 50), own, *engine, "listed")
+
+
+@pytest.mark.parametrize("family", ["poisson", "lognormal"])
+def test_python_the_module_and_sql_overflow_alike(engine, family):
+    dialect, run = engine
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": random.normal(size=100), "years": 1.0})
+    new = pd.DataFrame({"a": [9999.0, 9999.0, -9999.0, -9999.0, 1.0], "years": [1e9, 1e-30, 1e9, 1e-30, 2.0]})
+    exposure = frame["years"] if family == "poisson" else None
+    estimator = SegmentedRegressor(1, family=family, fitter=LeastSquares())
+    estimator.fit(frame[["a"]], np.exp(frame["a"] + 3).round(), exposure=exposure)
+    exposure = None if exposure is None else new["years"]
+    predicted = estimator.predict(new, exposure=exposure)
+    np.testing.assert_allclose(np.log(predicted[:4]), [700, 700, -700, -700])
+    store(new, dict.fromkeys(new, "DOUBLE PRECISION"), family, *engine)
+    np.testing.assert_allclose(np.ravel(run(f"SELECT {estimator.to_sql(dialect).prediction} FROM {family}")), predicted)
+    exposure = None if exposure is None else torch.tensor(exposure)
+    served = estimator.to_rule_model()(*estimator.coding_.tensors(new), exposure=exposure)
+    np.testing.assert_allclose(served.prediction.detach(), predicted)
+
+
+def test_a_row_without_exposure_has_no_events_or_no_prediction(segmented, engine):
+    dialect, run = engine
+    new = segmented[1][:3].assign(years=[0, None, -1])
+    store(new, dict.fromkeys(new, "DOUBLE PRECISION"), "unexposed", *engine)
+    found = run(f"SELECT {segmented[0][1].to_sql(dialect).prediction} FROM unexposed")
+    assert [cell for (cell,) in found] == [0, None, None]
 
 
 def test_a_searched_rule_on_what_pandas_writes_to_sqlite(planted_fit):

@@ -15,6 +15,7 @@ from datetime import datetime
 import numpy as np
 from sqlglot import ErrorLevel, exp
 
+from torch_clr.families import LARGEST_EXPONENT
 from torch_clr.rules.columns import Value, level_text, tidy
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.named import Comparison
@@ -39,7 +40,8 @@ class Dialect:
     ticks, ticks_a_day : str, float
         The time since 1970 of either, and its unit.
     seconds : str, optional
-        The length of a duration, where there is such a type.
+        The length of a duration, where there is such a type. Its months and years are as long as they are when the
+        engine's usual driver hands the duration to Python.
     number, text : str
         A cell cast to a number in double precision, and to text.
     exact : str
@@ -86,7 +88,6 @@ def _by_pattern(blank: str = r"[\t-\r\x1c-\x1f\x85\p{Z}]", flags: str = "", back
     return f"REGEXP_REPLACE({spaced}, '^{blank}+|{blank}+$', ''{flags})".replace("\\", backslash)
 
 
-_EPOCH = "EXTRACT(EPOCH FROM @)"
 _ESCAPED_BLANKS = "".join(f"\\u{ord(blank):04x}" for blank in BLANKS)
 DIALECTS = {
     "sqlite": Dialect(
@@ -105,16 +106,18 @@ DIALECTS = {
         "CAST(@ AS TIMESTAMP)",
         "CAST(@ AS TIMESTAMPTZ)",
         "EPOCH_US(@)",
-        seconds=_EPOCH,
+        # EPOCH would count 12 months as 365.25 days, although DuckDB stores 360 days from pandas as 12 months.
+        seconds="EPOCH_US(@) / 1e6",
         lookup="LIST_EXTRACT([{effects}], LIST_POSITION([{levels}], {cell}))",
     ),
     "postgres": Dialect(
         _by_pattern(r"[\t-\r\u001c- \u0085\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]", ", 'g'", "\\"),
         "CAST(@ AS TIMESTAMP)",
         "CAST(@ AS TIMESTAMPTZ)",
-        _EPOCH,
+        "EXTRACT(EPOCH FROM @)",
         86400.0,
-        seconds=_EPOCH,
+        # The epoch gives each year 365.25 days, and psycopg gives it 365.
+        seconds="EXTRACT(EPOCH FROM @) - 21600 * EXTRACT(YEAR FROM @)",
         number="CAST(@ AS DOUBLE PRECISION)",
         folds_names=False,
     ),
@@ -123,7 +126,12 @@ DIALECTS = {
         "CAST(@ AS DATETIME(6))",
         "CAST(@ AS DATETIME(6))",
         "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', @)",
-        number="CASE WHEN @ REGEXP '[0-9]' THEN CAST(@ AS DOUBLE) END",
+        # Numbers and bits have the character set "binary". Any other cell is read as text, since MySQL would cast an
+        # ENUM or a SET to its index, and blank text to 0.
+        number=(
+            "CASE WHEN CHARSET(@) = 'binary' THEN CAST(@ AS DOUBLE) "
+            "WHEN CAST(@ AS CHAR) REGEXP '[0-9]' THEN CAST(CAST(@ AS CHAR) AS DOUBLE) END"
+        ),
         text="CAST(@ AS CHAR)",
         # The usual collations ignore letter case and accents.
         exact="CAST(@ AS BINARY)",
@@ -287,7 +295,9 @@ class _LiteralWriter:
         text = level_text(value)
         others = [unicodedata.normalize("NFD", text), *[f"{text}.0"] * text.lstrip("-").isdecimal()]
         others += [text.lower(), str(int(value)), f"{int(value)}.0"] if isinstance(value, bool) else []
-        return [self._text(each) for each in (text, *(other for other in others if other not in taken))]
+        # A driver hands a bit to Python as a Boolean, or as a byte, whose label is the way that it prints.
+        bits = [bit for truth, bit in enumerate(self.dialect.bits) if text in (str(bool(truth)), str(bytes([truth])))]
+        return [self._text(each) for each in (text, *(other for other in others if other not in taken))] + bits
 
     def _text(self, text: str) -> str:
         pieces = re.split(r"(?<=\$)(?=\{)", text) if self.dialect.substitutes else [text]
@@ -311,8 +321,6 @@ def _has_numbers(column: Column) -> bool:
 _CHAIN = 50
 # Some engines limit the length of a list of expressions, so a long table of effects is a sum of shorter ones.
 _MOST_CASES = 1000
-# Past this, PostgreSQL and MySQL stop a query whose exponential overflows or underflows.
-_LARGEST_EXPONENT = 700.0
 
 
 @public("torch_clr.tabular")
@@ -369,10 +377,14 @@ class _QueryWriter(_LiteralWriter):
         """Return the prediction of the first equation whose condition holds, or else of the equation after those."""
         model, inverse = self.model, str(self.model.family.inverse_sql)
         total = f"({self._linear(conditions)})"
-        bound = _LARGEST_EXPONENT if "EXP" in inverse.upper() else math.inf
-        total = self._within(total, -bound, bound if model.ceiling is None else min(bound, model.ceiling))
+        total = total if model.ceiling is None else self._within(total, -math.inf, model.ceiling)
+        exposure = model.exposure and self.cell(Column(model.exposure, "number"))
+        total = f"({total} + LN({exposure}))" if exposure else total
+        total = self._within(total, -LARGEST_EXPONENT, LARGEST_EXPONENT) if "EXP" in inverse.upper() else total
         prediction = re.sub(r"\bx\b", lambda _: total, inverse)
-        return f"{prediction} * {self.cell(Column(model.exposure, 'number'))}" if model.exposure else prediction
+        if not exposure:
+            return prediction
+        return f"CASE WHEN {exposure} > 0 THEN {prediction} WHEN {exposure} = 0 THEN 0 END"
 
     def classes(self, conditions: Sequence[str]) -> list[str]:
         """Return the label whose score is the first of the greatest, and then the probability of each class."""
@@ -384,9 +396,7 @@ class _QueryWriter(_LiteralWriter):
         found = [f"CASE {self.dialect.greatest}({', '.join(scores)}){cases}\nEND"]
         for place, own in enumerate(scores):
             others = scores[:place] + scores[place + 1 :]
-            odds = (
-                f"EXP({self._within(f'{other} - {own}', -_LARGEST_EXPONENT, _LARGEST_EXPONENT)})" for other in others
-            )
+            odds = (f"EXP({self._within(f'{other} - {own}', -LARGEST_EXPONENT, LARGEST_EXPONENT)})" for other in others)
             found.append(f"1 / (1 + {' + '.join(odds)})")
         return found
 
