@@ -1,6 +1,7 @@
 """`segment`, and targets that are labels or counts, from a file to each of the other commands."""
 
 import json
+import shlex
 
 import numpy as np
 import pandas as pd
@@ -83,6 +84,21 @@ def test_the_labels_of_a_fit_in_python_are_recognised_in_a_file(cli, policies, t
     frame.assign(y=np.array(cells)[codes]).to_csv(tmp_path / "t.csv", index=False)
     measured = json.loads(cli("evaluate", tmp_path / "m.json", tmp_path / "t.csv", "--json").out)
     assert measured["auc"] == pytest.approx(roc_auc_score(codes, estimator.decision_function(frame)))
+
+
+def test_the_advice_on_labels_that_are_spelled_otherwise_works(cli, policies, tmp_path):
+    frame, labels = policies[["age"]], policies["left"].map({"Yes": ">50K", "No": "<=50K"})
+    estimator = clr.ConditionalClassifier(condition="age > 0").fit(frame, labels)
+    estimator.save(tmp_path / "m.json")
+    auc, y = roc_auc_score(labels, estimator.decision_function(frame)), (" " + labels + ".").astype("category")
+    frame.assign(left=y).to_csv(tmp_path / "t.csv", index=False)
+    command = "evaluate", tmp_path / "m.json", tmp_path / "t.csv", "--json"
+    flags = shlex.split(cli(*command).err.split("command line with")[1].splitlines()[0])
+    assert json.loads(cli(*command, *flags).out)["auc"] == pytest.approx(auc)
+    with pytest.raises(ValueError, match="none of the model's classes") as refusal:
+        estimator.evaluate(frame, y)
+    renamed = eval(str(refusal.value).split("in Python with")[1].split(", and on")[0], {"pd": pd, "y": y})
+    assert estimator.evaluate(frame, renamed).to_dict()["auc"] == pytest.approx(auc)
 
 
 def test_a_third_label_is_named_and_a_count_gets_a_hint(cli, policies, tmp_path):

@@ -44,6 +44,7 @@ def test_the_default_solver_runs_and_the_other_says_what_it_lacks(tmp_path):
 @pytest.mark.parametrize(
     ("platform", "machine", "python", "has_moreau"),
     [
+        ("linux", "x86_64", "3.11", True),
         ("linux", "x86_64", "3.13", True),
         ("linux", "aarch64", "3.13", False),
         ("darwin", "arm64", "3.13", True),
@@ -62,4 +63,5 @@ def test_moreau_is_required_only_where_it_is_built(platform, machine, python, ha
     required = [each for each in map(Requirement, listed) if not each.marker or each.marker.evaluate(system)]
     plain = {each.name for each in required if not each.extras}
     assert ("moreau" in plain) == ("cvxpylayers" in plain) == has_moreau
-    assert any(each.name == "moreau" and each.extras for each in required) == (platform == "linux")
+    # An extra that a marker switched off would install nothing, without a word.
+    assert {extra for each in required if each.name == "moreau" for extra in each.extras} == {"cuda12", "cuda13"}

@@ -135,7 +135,7 @@ def store(frame, types, name, dialect, run):
     mark = "`" if dialect == "mysql" else '"'
     columns = ", ".join(f"{mark}{column.replace(mark, 2 * mark)}{mark} {kind}" for column, kind in types.items())
     rows = ", ".join(f"({', '.join(map(literal, row))})" for row in frame.astype(object).to_numpy().tolist())
-    run(f"CREATE TEMPORARY TABLE {name} ({columns})")
+    run(f"CREATE TEMPORARY TABLE {name} ({columns})" + " CHARACTER SET utf8mb4" * (dialect == "mysql"))
     run(f"INSERT INTO {name} VALUES {rows}")
 
 
@@ -330,6 +330,23 @@ def test_segments_of_each_family_predict_as_python_does(segmented, engine):
         (labels, labels.predict_proba(frame)[:, 1]),
     ]:
         np.testing.assert_allclose(np.ravel(run(f"SELECT {estimator.to_sql(dialect).prediction} FROM new")), predicted)
+
+
+def test_several_classes_with_effects_dates_and_missing_cells(engine):
+    dialect, run = engine
+    random = np.random.default_rng(0)
+    a, shop, days = random.normal(size=400), random.integers(0, 8, 400), random.integers(0, 300, 400)
+    frame = pd.DataFrame({"a": a, "shop": [f"shop {each}" for each in shop]})
+    frame["day"] = (pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")).date
+    scores = np.column_stack([2 * a, 3.0 * (shop % 2), days / 60 - 1]) + random.gumbel(size=(400, 3))
+    frame = frame.mask(random.random(frame.shape) < 0.05)
+    estimator = SegmentedClassifier(2).fit(frame, np.array(["bus", "l'auto", "tram"])[scores.argmax(1)])
+    store(frame, {"a": "DOUBLE PRECISION", "shop": "TEXT", "day": "DATE"}, "trips", *engine)
+    sql = estimator.to_sql(dialect)
+    assert all(name in sql.prediction for name in ("'shop 1'", "day"))
+    rows = run(f"SELECT {', '.join([sql.prediction, *sql.probabilities])} FROM trips")
+    assert [row[0] for row in rows] == estimator.predict(frame).tolist()
+    np.testing.assert_allclose([row[1:] for row in rows], estimator.predict_proba(frame), rtol=1e-9)
 
 
 def test_being_missing_can_have_a_slope(engine, tmp_path):

@@ -161,6 +161,8 @@ def evaluate(arguments: Namespace) -> None:
     model, (within, is_percentage) = estimator.model_, arguments.within or (None, False)
     if is_percentage and not model.family.has_relative_errors:
         raise ValueError(f"--within is an amount of {model.target} here: a percentage needs a model fitted with --log")
+    if arguments.relabel and model.classes is None:
+        raise ValueError(f"--relabel is for a target of labels, and {model.target} is a number")
     target = arguments.actual or model.target
     arguments.exposure = exposure_column(arguments, model)
     with opened(arguments, model) as table:
@@ -203,7 +205,7 @@ def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace
         ("--time", arguments.time, None),
         ("--weight", arguments.weight, "number"),
         ("--exposure", arguments.exposure, "number"),
-        ("the target", target, _kind_of_target(model)),
+        ("the target", target, "text" if arguments.relabel else _kind_of_target(model)),
     ]
     for role, name, kind in roles:
         if name is not None:
@@ -211,6 +213,8 @@ def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace
             extra[name] = kind or table.infer_kinds([spelled])[spelled]
     reservoir, read, kept = Reservoir(arguments.sample_rows, 0, pd.DataFrame.take, pd.concat), 0, 0
     for _, frame in model_chunks(table, model, extra, every=True):
+        if arguments.relabel:
+            frame[target] = frame[target].astype(object).replace(dict(arguments.relabel))
         labelled = frame[is_given(frame[target], model.classes or ())]
         read, kept = read + len(frame), kept + len(labelled)
         reservoir.add(labelled)

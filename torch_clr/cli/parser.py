@@ -1,5 +1,8 @@
 """The subcommands, their flags, and the parsers of the flags' values. This module imports no heavy library."""
 
+# The annotations name a private class of argparse, so they are not evaluated.
+from __future__ import annotations
+
 import argparse
 import math
 from collections.abc import Callable
@@ -205,6 +208,8 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target", dest="actual", metavar="COLUMN", help="the target, if its name is not as in training"
     )
+    text = "read a label of the target as one of the model's classes. Repeat it for each label"
+    parser.add_argument("--relabel", nargs=2, action="append", default=[], metavar=("LABEL", "CLASS"), help=text)
     parser.add_argument("--weight", metavar="COLUMN", help="a column of row weights")
     parser.add_argument("--exposure", metavar="COLUMN", help=_EXPOSURE)
     _add_relations(parser)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from torch_clr.rules.literals import PackedTerms
 from torch_clr.rules.prediction import coverage_charge, soft_or
@@ -59,9 +60,10 @@ class RecentSteps:
         The step is found by its batch's `fingerprint`, and is marked as replayed. Among calls with the same batch the
         latest is taken first, as in the backward pass. A batch that matches no step raises a NotImplementedError.
         """
-        # The same test as `torch.utils.module_tracker.ModuleTracker.is_bw`, which does not give the pass's number.
-        if (backward_pass := torch._C._current_graph_task_id()) == -1:
+        if not ModuleTracker().is_bw:
             return None
+        # torch has no public way to tell one backward pass from the next. Only checkpointing reaches this line.
+        backward_pass = torch._C._current_graph_task_id()
         steps = sorted(self._steps, key=lambda step: step.replayed_in == backward_pass)
         gaps = [_gap(step.fingerprint, fingerprint) for step in steps]
         if min(gaps, default=1) > _TOLERANCE:

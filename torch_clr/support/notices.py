@@ -3,7 +3,7 @@
 This file does not import torch, so that the command line starts quickly.
 """
 
-import sys
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,7 +45,8 @@ def warn_if_outermost(message: str) -> None:
     The frames are counted, since their number differs with hooks, and with whether the compiler is loaded.
     """
     if not _nested.get():
-        packages = (frame.f_globals.get("__name__", "").split(".")[0] for frame, _ in walk_stack(sys._getframe()))
+        frames = walk_stack(inspect.currentframe())
+        packages = (frame.f_globals.get("__name__", "").split(".")[0] for frame, _ in frames)
         inner = sum(1 for _ in takewhile(("torch", "torch_clr").__contains__, packages))
         warnings.warn(message, FitWarning, stacklevel=inner + 1)
 

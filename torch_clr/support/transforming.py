@@ -3,12 +3,12 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import _set_fwd_grad_enabled, unpack_dual
+from torch.autograd import forward_ad
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -34,7 +34,7 @@ def tracked(*tensors: Tensor) -> bool:
     """
     if transformed(*tensors) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return True
-    return any(unpack_dual(tensor).tangent is not None for tensor in tensors)
+    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
 def untracked(work: Work, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -81,7 +81,9 @@ def no_derivatives() -> Iterator[None]:
     The caller must clone any tensor that leaves the block.
     """
     if differentiating():
-        with torch.no_grad(), _set_fwd_grad_enabled(False), no_autocast():
+        # torch has no public switch for forward mode. Without this one, the block only computes needless tangents.
+        forward_mode = getattr(forward_ad, "_set_fwd_grad_enabled", nullcontext)
+        with torch.no_grad(), forward_mode(False), no_autocast():
             yield
     else:
         with torch.inference_mode(), no_autocast():
@@ -122,6 +124,7 @@ def uncompiled(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
             raise NotImplementedError(reason)
         if not disabled:
             if torch.compiler.is_dynamo_compiling():
+                # The public `disable` breaks the graph too, but can't give the reason while it is being traced.
                 torch._dynamo.graph_break(msg=reason)
             disabled.append(torch.compiler.disable(function, reason=reason))
         return disabled[0](*arguments, **keywords)

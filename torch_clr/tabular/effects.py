@@ -25,6 +25,7 @@ _MOST_POINTS = 500
 _ROUNDING = 1e-10
 # A logarithm that has no limit is listed up to this multiple of its largest training value.
 _LOG_REACH = 100
+_DRAWN_ROWS = 2000
 _CALENDAR = days(datetime(1, 1, 2)), days(datetime(9999, 12, 30))
 
 
@@ -54,6 +55,26 @@ def effects_frame(model: Model, predicts_outside: bool, table: Any = None) -> pd
     if not model.scores:
         return frame.drop(columns="class")
     return frame.assign(**{"class": frame["class"].map(dict(enumerate(model.classes or ())))})
+
+
+def column_importances(model: Model) -> np.ndarray:
+    """Return, for each column of the training table, its share of how far shuffling a column moves the predictions.
+
+    The distance is the root mean square on the scale of the equations. A model keeps no training rows, so the rows are
+    drawn from its histograms, each column by itself.
+    """
+    random, cells = np.random.default_rng(0), np.full((_DRAWN_ROWS, len(model.columns)), np.nan)
+    levels, distances = (np.arange(_DRAWN_ROWS) + 0.5) / _DRAWN_ROWS, dict.fromkeys(model.names, 0.0)
+    for each in model.distributions:
+        reached = np.sum(each.shares, 0).cumsum()
+        drawn = np.array(each.cells, float)[np.searchsorted(reached, levels * reached[-1])]
+        cells[:, model.place(each.column)] = random.permutation(drawn)
+    linear = model.locate(cells).linear
+    for each in model.distributions:
+        shuffled, place = cells.copy(), model.place(each.column)
+        shuffled[:, place] = random.permutation(cells[:, place])
+        distances[each.column] = float(np.sqrt(np.mean((model.locate(shuffled).linear - linear) ** 2)))
+    return np.array(list(distances.values())) / (sum(distances.values()) or 1.0)
 
 
 class Effects:

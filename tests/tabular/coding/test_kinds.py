@@ -6,7 +6,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from torch_clr import ConditionalRegressor, FitWarning
+from torch_clr import ConditionalRegressor, FitWarning, SegmentedRegressor
 from torch_clr.equations import Ridge
 from torch_clr.tabular.coding.kinds import Column, conversion, infer_column
 
@@ -270,3 +270,19 @@ def test_a_scale_with_a_word_in_it_is_remarked_on():
 def test_a_condition_may_name_a_category_as_it_is_padded():
     estimator, frame = fit(tiled(" left", "right "), condition="c == ' left'")
     assert estimator.covers(frame).tolist() == tiled(True, False)
+
+
+@pytest.mark.parametrize("kind", [ConditionalRegressor, SegmentedRegressor])
+@pytest.mark.parametrize("name", ["mass", "energy"])
+def test_huge_numbers_are_fitted_or_refused_by_their_columns_name(kind, name):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 2)), columns=["mass", "b"])
+    frame["energy"] = frame["mass"] + frame["b"]
+
+    def fitted(unit):
+        table = frame.assign(**{name: frame[name] * unit})
+        return kind().fit(table[["mass", "b"]], table["energy"]).predict(table) / (unit if name == "energy" else 1)
+
+    np.testing.assert_allclose(fitted(1e48), frame["energy"], atol=1e-3)
+    for unit in (1e100, 1e200):
+        with pytest.raises(ValueError, match=f"column '{name}', row 0"):
+            fitted(unit)

@@ -3,6 +3,7 @@
 A table in memory is one chunk, and `ChunkReader` reads a table that comes in many.
 """
 
+import shlex
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -117,12 +118,15 @@ class TargetReader:
         The largest number of labels that is accepted.
     event : optional
         The event among two labels. By default it is the later in sorted order.
+    is_fitted : bool
+        Whether the `classes` are those of a fitted model.
     """
 
     family: Family
     classes: list[Any] | None = None
     most: int = 2
     event: Any = None
+    is_fitted: bool = False
 
     def read(self, target: Any, rows: pd.Index, counted: np.ndarray) -> np.ndarray:
         """Return the (N,) `target` as numbers, or raise a ValueError that names a bad cell by the index `rows`.
@@ -190,6 +194,8 @@ class TargetReader:
         places, labels = distinct(cells)
         refuse(cells, places < 0, "but the target must not be missing: drop such rows first")
         known, texts = ([level_text(label_of(label)) for label in each] for each in (classes, labels))
+        if self.is_fitted and (new := [place for place, text in enumerate(texts) if text not in known]):
+            refuse(cells, np.isin(places, new), _advice_on_labels([plain(labels[place]) for place in new], classes))
         # The commonest labels come first, so that a stray one is blamed wherever it stands.
         for place in np.argsort(-np.bincount(places), kind="stable"):
             if texts[place] in known:
@@ -210,9 +216,50 @@ def _one_label_too_many(classes: list[Any]) -> str:
             f"a third label besides {classes[0]!r} and {classes[1]!r}. Only binary classification is supported here. "
             "For several classes, fit a SegmentedClassifier (torch-clr segment)."
         )
-    if len(classes) == MAX_CLASSES:
-        return f"a further label, and the limit is {MAX_CLASSES} classes: merge the rare ones."
-    return f"which is none of the model's classes, {listing(classes)}."
+    return f"a further label, and the limit is {MAX_CLASSES} classes: merge the rare ones."
+
+
+def _advice_on_labels(labels: list[Any], classes: list[Any]) -> str:
+    """Return the end of the error message for new rows' `labels` that are not among a model's `classes`.
+
+    The advice names a label's class if the two differ only in letter case or in a final full stop.
+    """
+
+    def folded(label: Any) -> str:
+        return level_text(label_of(label)).casefold().rstrip(".")
+
+    renamed = {}
+    for label in labels[:MAX_CLASSES]:
+        alike = [each for each in classes if folded(each) == folded(label)]
+        renamed[label] = alike[0] if len(alike) == 1 else "CLASS"
+    flags = shlex.join(word for label, own in renamed.items() for word in ("--relabel", str(label), str(own)))
+    return (
+        f"which is none of the model's classes, {listing(classes)}. Drop such rows, or give each label its class: in "
+        f"Python with pd.Series(y, dtype=object).replace({renamed}), and on the command line with {flags}"
+    )
+
+
+def exposure_cells(exposure: Any, frame: pd.DataFrame) -> Any:
+    """Return the frame's column if `exposure` is a name, and otherwise `exposure` as it is."""
+    if isinstance(exposure, str) and exposure not in frame.columns:
+        raise ValueError(unknown_column(exposure, frame.columns, "the exposure"))
+    return frame[exposure] if isinstance(exposure, str) else exposure
+
+
+def exposure_name(exposure: Any, chunk: "Chunk") -> str | None:
+    """Return the name by which a model finds the `exposure` of these training rows in other tables, or None.
+
+    The name is empty if the exposure has none, or if the table's column of that name holds other values, as it does for
+    `table["days"] / 365`.
+    """
+    if chunk.exposure is None:
+        return None
+    if isinstance(exposure, str):
+        return exposure
+    if (name := str(getattr(exposure, "name", None) or "")) not in chunk.frame.columns:
+        return name
+    cells = pd.to_numeric(chunk.frame[name], errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    return name if np.array_equal(cells, chunk.exposure) else ""
 
 
 def read_exposure(
@@ -229,8 +276,6 @@ def read_exposure(
     if not family.takes_exposure:
         template = "{exposure} is for counts and amounts: it needs a {family} such as poisson, and not {name}"
         raise ArgumentError(template, name=family.name)
-    if isinstance(exposure, str):
-        raise ValueError(f"exposure takes a value for each row, and not a name: pass exposure=table[{exposure!r}]")
     cells = read_series(np.full(len(rows), exposure) if np.isscalar(exposure) else exposure, "exposure", rows)
     cells = cells.rename(getattr(exposure, "name", None) or cells.name)
     values = read_numbers(cells)
@@ -311,13 +356,17 @@ class Relations:
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """A table's rows of positive weight, not yet coded, with their target, weights, relations and any exposure."""
+    """A table's rows of positive weight, not yet coded, with their target, weights, relations and any exposure.
+
+    `exposure_column` names a column of the `frame` that is only there as the exposure.
+    """
 
     frame: pd.DataFrame
     target: np.ndarray
     weight: np.ndarray
     relations: Relations = field(default_factory=Relations)
     exposure: np.ndarray | None = None
+    exposure_column: str | None = None
 
     @classmethod
     def read(
@@ -333,7 +382,8 @@ class Chunk:
     ) -> "Chunk":
         """Check the user's vectors against the frame, and return the chunk without its rows of weight 0.
 
-        `targets` reads the `target`, and remembers any new labels. A `splitter` gives the folds.
+        `targets` reads the `target`, and remembers any new labels. A `splitter` gives the folds. The `exposure` may be
+        the name of a column.
         """
         # `fit_chunks` and the command line take these as names, so a user may well try one in place of a vector.
         for role, name in {"groups": groups, "time": time, "sample_weight": weight}.items():
@@ -343,7 +393,8 @@ class Chunk:
         values, relations = targets.read(target, frame.index, weight > 0), Relations.read(frame.index, groups, time)
         if splitter is not None:
             relations = relations.with_splitter(splitter, frame, values)
-        chunk = cls(frame, values, weight, relations, read_exposure(exposure, frame.index, targets.family, weight > 0))
+        exposures = read_exposure(exposure_cells(exposure, frame), frame.index, targets.family, weight > 0)
+        chunk = cls(frame, values, weight, relations, exposures, exposure if isinstance(exposure, str) else None)
         return chunk if chunk.weight.all() else chunk[chunk.weight > 0]
 
     def __len__(self) -> int:
@@ -351,7 +402,8 @@ class Chunk:
 
     def __getitem__(self, rows: np.ndarray) -> "Chunk":
         exposure = None if self.exposure is None else self.exposure[rows]
-        return Chunk(self.frame.iloc[rows], self.target[rows], self.weight[rows], self.relations[rows], exposure)
+        parts = self.frame.iloc[rows], self.target[rows], self.weight[rows], self.relations[rows], exposure
+        return Chunk(*parts, self.exposure_column)
 
 
 @dataclass(frozen=True)

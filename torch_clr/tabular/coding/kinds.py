@@ -19,6 +19,7 @@ import pandas as pd
 
 from torch_clr.rules.columns import MICROSECONDS_A_DAY, Value, days, iso_text, level_text, tidy, to_moment
 from torch_clr.stored.pickles import stored_part
+from torch_clr.support.checks import LARGEST_VALUE
 from torch_clr.support.notices import FitWarning
 from torch_clr.tabular.coding.spelling import (
     FIRST_YEAR,
@@ -279,6 +280,12 @@ def refuse(cells: pd.Series, bad: np.ndarray, reason: str) -> None:
     row, value = plain(cells.index[first]), plain(cells.iloc[first])
     more = f" (and {others:,} more)" if others else ""
     raise ValueError(f"column {cells.name!r}, row {row}{more} holds {value!r}, {reason}")
+
+
+def refuse_huge(cells: pd.Series, values: np.ndarray) -> None:
+    """Raise a `ValueError` that names the first of the `cells` whose value in an equation is too large to fit."""
+    reason = f"but a fit takes numbers up to {LARGEST_VALUE:g}: correct the cell, or use a larger unit for the column"
+    refuse(cells, np.abs(values) > LARGEST_VALUE, reason)
 
 
 def plain(cell: Any) -> Any:

@@ -73,6 +73,7 @@ class UsableTable:
             raise ArgumentError(template, count=count, most=MAX_COLUMNS)
         chosen = {*(conditions or ()), *(regressors or ()), *mentioned}
         wanted = [name for name in names if conditions is None or regressors is None or name in chosen]
+        wanted = [name for name in wanted if name != chunk.exposure_column or name in chosen]
         inferred = [infer_column(chunk.frame[name], chunk.weight) for name in wanted]
         columns = [column for column, _ in inferred]
         cells = np.array([coded for _, coded in inferred]).reshape(len(columns), len(chunk)).T

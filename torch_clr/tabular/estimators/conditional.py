@@ -1,6 +1,7 @@
 """The estimators of one rule, which find the rows where an equation fits well or differs from the other rows'."""
 
 import copy
+import inspect
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
@@ -23,8 +24,9 @@ class OneRuleEstimator(RuleEstimator):
 
     Attributes
     ----------
-    condition_, coef_, intercept_ : Disjunction, (d,) array, float
-        The first rule. The condition prints, can be called on a frame, and is accepted wherever a `Condition` is.
+    condition_, intercept_ : Disjunction, float
+        With `coef_`, the first rule. The condition prints, can be called on a frame, and is accepted wherever a
+        `Condition` is.
     candidates_ : tuple of Rule
         The candidates for the first rule, best first.
     stability_, certificate_ : Stability, Certificate
@@ -42,6 +44,19 @@ class OneRuleEstimator(RuleEstimator):
     objective: Literal["error", "gain"] = "error"
     condition: str | Condition | Disjunction | None = None
     solver: str = "native"
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """The first rule's coefficients, (d,): one for each of `predictor_names_`, and not one for each column of X.
+
+        scikit-learn's feature selectors would take them for the columns', and prefer them to `feature_importances_`.
+        So this attribute is hidden from those selectors alone.
+        """
+        self._fitted()
+        caller = getattr(inspect.currentframe(), "f_back", None)
+        if caller is not None and caller.f_globals.get("__name__", "").startswith("sklearn.feature_selection"):
+            raise AttributeError("coef_ has an entry for each predictor, and not each column: use feature_importances_")
+        return np.array(self.rules_[0].coef)
 
     def cover_frequency(self, X: Any) -> np.ndarray:
         """Return the share of the resamples whose rule covers each row, (N,).
@@ -96,7 +111,7 @@ class OneRuleEstimator(RuleEstimator):
         super()._adopt(parameters, model, held_out)
         self.candidates_, first = self._callable(model.candidates), self.rules_[0]
         self.stability_, self.certificate_ = model.stability, model.certificate
-        self.condition_, self.coef_, self.intercept_ = first.condition, np.array(first.coef), first.intercept
+        self.condition_, self.intercept_ = first.condition, first.intercept
         return self
 
 

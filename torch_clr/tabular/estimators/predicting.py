@@ -30,7 +30,8 @@ class RuleRegressor(RegressorMixin, RuleEstimator):
         Raises
         ------
         ValueError
-            If the fit had an exposure and this call has none. With `exposure=1` the prediction is the rate.
+            If the fit had an exposure that was no column of X, and this call has none. With `exposure=1` the prediction
+            is the rate.
         """
         match, prediction = self._fitted().apply(X, exposure)
         return prediction if self._predicts_outside else np.where(match < 0, np.nan, prediction)

@@ -34,12 +34,13 @@ from torch_clr.tabular.coding.chunks import (
     Source,
     TargetReader,
     as_frame,
+    exposure_name,
     has_names,
     target_name,
 )
 from torch_clr.tabular.coding.coded import input_tensors
 from torch_clr.tabular.coding.usable import named_columns, resolve_names
-from torch_clr.tabular.effects import effects_frame
+from torch_clr.tabular.effects import column_importances, effects_frame
 from torch_clr.tabular.fitting.find_conditions import MIN_ROWS
 from torch_clr.tabular.fitting.fit_model import fit_model
 from torch_clr.tabular.model import saved
@@ -112,8 +113,10 @@ class RuleEstimator(BaseEstimator):
         groups, time : (N,), optional
             The rows of a group are held out together. With times, which are numbers or dates, held-out rows are later
             than those that predict them.
-        exposure : (N,), optional
-            For counts and amounts, what each row's prediction is proportional to, such as its years of cover.
+        exposure : (N,) or column name, optional
+            For counts and amounts, what each row's prediction is proportional to, such as its years of cover. If it is
+            a column of X, then `predict` and the other methods read it there too, as scikit-learn's scorers need. A
+            column that is given by name is no predictor, unless `condition_on`, `regress_on` or `condition` names it.
 
         Returns
         -------
@@ -127,8 +130,7 @@ class RuleEstimator(BaseEstimator):
         parameters, splitter = self._checked(), self.folds if is_splitter(self.folds) else None
         targets = self._target_reader(parameters)
         rows = Chunk.read(as_frame(X), targets, y, sample_weight, groups, time, exposure, splitter)
-        exposure_name = None if exposure is None else str(getattr(exposure, "name", None) or "")
-        return self._fit(rows, targets, has_names(X), target_name(y), exposure_name, parameters, None)
+        return self._fit(rows, targets, has_names(X), target_name(y), exposure_name(exposure, rows), parameters, None)
 
     def fit_chunks(
         self,
@@ -224,8 +226,8 @@ class RuleEstimator(BaseEstimator):
         model = self._fitted()
         check_tolerance(within, model.family)
         check_level(level)
-        model.check_exposure(exposure)
-        rows = Chunk.read(model.align(X), model.target_reader(), y, sample_weight, groups, time, exposure)
+        exposure = model.exposure_of(frame := model.align(X), exposure)
+        rows = Chunk.read(frame, model.target_reader(), y, sample_weight, groups, time, exposure)
         with few_threads(rows.frame.size * rows.frame.shape[1]):
             figures, held_out = measure_new_rows(model, rows, level, within or self._parameters.within)
         return Evaluation(**vars(figures), held_out=held_out, model=model)
@@ -280,6 +282,17 @@ class RuleEstimator(BaseEstimator):
             `class` says whose score an effect is on.
         """
         return effects_frame(self._fitted(), self._predicts_outside, X)
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """How much each column of X moves the predictions, (C,), which scikit-learn's feature selectors read.
+
+        It is the root mean square change on the equations' scale when the column is shuffled, through the conditions
+        and the equations alike, as a share of the sum over all columns. The rows are drawn from the model's histograms.
+        """
+        if (model := self._fitted()).readers and not model.distributions:
+            raise AttributeError("feature_importances_ needs the columns' histograms, and this model has none: refit")
+        return column_importances(model)
 
     def equation(self, rule: Rule | None = None) -> str:
         """Return the equation of a rule, by default the first, with enough digits to reproduce `predict`.

@@ -8,11 +8,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from torch_clr.families import Normal
 from torch_clr.rules.columns import Value
 from torch_clr.tabular.coding.chunks import Chunk, ChunkReader
 from torch_clr.tabular.coding.coded import CodedCondition, CodedRows
+from torch_clr.tabular.coding.kinds import refuse_huge
 from torch_clr.tabular.fitting.count_rules import counted_model
 from torch_clr.tabular.fitting.find_conditions import ConditionFinder, FoundConditions, Job
 from torch_clr.tabular.fitting.training_table import TrainingTable
@@ -142,6 +144,7 @@ def fit_model(
         raise ValueError("the table has no columns besides the target")
     if len(rows) == 0:
         raise ValueError("the table has no rows whose weight is above zero")
+    refuse_huge(pd.Series(rows.target, rows.frame.index, name=target), rows.target)
     training = TrainingTable(rows, named, parameters, not_in_conditions, classes)
     sample, finder = training.sample, ConditionFinder(training, target, progress)
     plan = _Plan(finder)

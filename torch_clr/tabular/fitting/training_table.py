@@ -12,6 +12,7 @@ from torch_clr.support.notices import listing
 from torch_clr.tabular.coding.canonical import canonical
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
+from torch_clr.tabular.coding.kinds import refuse_huge
 from torch_clr.tabular.coding.predictors import (
     MOST_LEVELS,
     Predictor,
@@ -84,6 +85,8 @@ class TrainingTable:
         self.schema, self._index = Schema(usable.names, named, usable.columns, predictors), chunk.frame.index
         _require_room(len(chunk), len(usable.columns) + len(predictors))
         rows = self.schema.coded_rows(usable.cells, chunk)
+        for predictor, values in zip(predictors, rows.predictors.T, strict=True):
+            refuse_huge(chunk.frame[predictor.column], values)
         self.rows = replace(rows, predictors=np.empty((len(rows), 0)))
         self.is_derived = np.array([(each.transform or each.level) is not None for each in predictors], bool)
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from torch_clr.families import Family
 from torch_clr.rules.columns import Value
@@ -14,7 +15,7 @@ from torch_clr.rules.rule_model import RuleModel
 from torch_clr.stored.pickles import stored_part
 from torch_clr.support.notices import ArgumentError
 from torch_clr.support.objective_names import ObjectiveName
-from torch_clr.tabular.coding.chunks import TargetReader, read_exposure
+from torch_clr.tabular.coding.chunks import TargetReader, exposure_cells, read_exposure
 from torch_clr.tabular.coding.coded import CodedCondition
 from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED
 from torch_clr.tabular.coding.schema import Coding, Schema, columns_of
@@ -68,11 +69,12 @@ class Model(Schema):
     classes : tuple, optional
         A classifier's labels. Of two, the second is the event. With more, the family is the multinomial.
     exposure : str, optional
-        The name of the exposure, if the fit had one. It is empty if the exposure had no name.
+        The name of the exposure, if the fit had one. It is empty if the exposure had no name. If it is among the
+        `names`, that column gives a new row's exposure.
     ceiling : float, optional
         The most that any equation gives, on the link's scale and before the exposure.
     distributions : tuple of Distribution
-        The histograms of the columns that the equations read. A loaded model may lack them.
+        The histograms of the columns that the predictions read. A loaded model may lack them.
     profiles : tuple of ColumnProfile
         One for each column that the predictions read. A loaded model may lack them.
     """
@@ -188,7 +190,7 @@ class Model(Schema):
 
     def target_reader(self) -> TargetReader:
         """Return a reader for the targets of new rows, which knows the model's family and classes."""
-        return TargetReader(self.family, None if self.classes is None else list(self.classes), len(self.classes or ()))
+        return TargetReader(self.family, None if self.classes is None else list(self.classes), is_fitted=True)
 
     def apply(self, table: Any, exposure: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """Return the (N,) index of each row's rule (-1 if none holds), and the predictions in the target's units."""
@@ -208,19 +210,24 @@ class Model(Schema):
         return values.argmax(1) if self.family.has_classes else (values > 0).astype(int)
 
     def read(self, table: Any, exposure: Any = None) -> "Located":
-        """Return a table's rows, coded and with the rules applied.
-
-        A model that was fitted with an exposure needs one.
-        """
+        """Return a table's rows, coded and with the rules applied. `exposure` is as in `exposure_of`."""
         frame = self.align(table)
-        self.check_exposure(exposure)
+        exposure = self.exposure_of(frame, exposure)
         return self.locate(self.code(frame, self.needed), read_exposure(exposure, frame.index, self.family))
 
-    def check_exposure(self, exposure: Any) -> None:
-        """Raise an error if the model was fitted with an exposure and `exposure` is None."""
-        if exposure is None and self.exposure is not None:
-            template = "the model was fitted with an {exposure}, so give one here too. With 1, a prediction is a rate"
-            raise ArgumentError(template)
+    def exposure_of(self, frame: pd.DataFrame, given: Any) -> Any:
+        """Return the exposure of the frame's rows: the `given` values or column, or else the column of the fit.
+
+        The result is None for a model without an exposure. One that can't find its exposure raises an error.
+        """
+        if given is not None or self.exposure is None:
+            return exposure_cells(given, frame)
+        if self.exposure and self.exposure in self.names and self.exposure in frame.columns:
+            return frame[self.exposure]
+        raise ArgumentError(
+            "the model was fitted with an {exposure}, so give one here too. With 1, a prediction is a rate. For "
+            "scikit-learn's scorers, keep the exposure as a column of X, and give `fit` that column's name"
+        )
 
     def locate(self, cells: np.ndarray, exposure: np.ndarray | None = None) -> "Located":
         """Return the rows of a coded table with the rules applied."""

@@ -30,12 +30,12 @@ _MOST_COLUMNS, _MOST_BANDS, _ROWS_A_BAND = 24, 10, 30
 
 
 def with_distributions(model: Model, schema: Schema, rows: CodedRows, rule: np.ndarray) -> Model:
-    """Return the model with a `Distribution` of each column that its equations read.
+    """Return the model with a `Distribution` of each column that its equations or its conditions read.
 
     The training `rows` are coded by the `schema`, and `rule` has the index of each one's rule, or -1.
     """
     weight, rule, effects, found = rows.weight[:_MOST_ROWS], rule[:_MOST_ROWS], effects_of(model), []
-    for column in map(model.column, _by_size(effects)):
+    for column in map(model.column, dict.fromkeys([*_by_size(effects), *sorted(model.in_conditions)])):
         cells = _recoded(effects[0], column, schema, rows.cells[:_MOST_ROWS])
         if column.categorical:
             values = _commonest(cells, weight, _MOST_LEVELS)

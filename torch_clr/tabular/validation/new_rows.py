@@ -207,4 +207,5 @@ def _requests() -> MetadataRequest:
     return request
 
 
-vars(covered_score)["get_metadata_routing"] = _requests
+# scikit-learn asks a scorer what it takes: by the first method with metadata routing, and by the second without it.
+vars(covered_score).update(get_metadata_routing=_requests, _accept_sample_weight=lambda: True)
