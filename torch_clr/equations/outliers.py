@@ -163,14 +163,15 @@ class Scatter:
     far: Tensor
 
     @classmethod
-    def of(cls, values: Tensor, weight: Tensor, spread: Tensor | float = 1.0) -> "Scatter":
+    def of(cls, values: Tensor, weight: Tensor, spread: Tensor | float = 1.0, rounds: int = _TRIMMINGS) -> "Scatter":
         """Return the `Scatter` of (..., N, d) `values` with (..., N) weights. A constant column's unit is `spread`.
 
-        Far rows are trimmed and the rest measured again, since the farthest hide the next. No gradient passes.
+        Far rows are trimmed and the rest measured again, since the farthest hide the next. The rows are measured at
+        most `rounds` times, so with 1 the centre and the whitening are those of all rows. No gradient passes.
         """
         values, weight = values.detach(), weight.detach()
         far = torch.zeros_like(values[..., 0], dtype=torch.bool)
-        for _ in range(_TRIMMINGS):
+        for _ in range(rounds):
             share = shares_of(weight * ~far)
             centre = share.unsqueeze(-2) @ values
             covariances = gram(values - centre, share)

@@ -47,6 +47,19 @@ def test_cells_in_range_that_do_not_go_together_are_unusual_despite_a_typo_in_tr
     assert estimator.unusual(new).tolist() == [False, True, True]
 
 
+def test_a_rare_value_that_the_equation_fits_keeps_a_useful_interval():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"size": random.normal(size=3000), "extras": 0.0})
+    frame.loc[:9, "extras"] = random.uniform(1, 3, 10)
+    target = frame["size"] + 2 * frame["extras"] + random.normal(0, 0.1, 3000)
+    estimator = ConditionalRegressor(condition="always true", folds=3).fit(frame, target)
+    new = pd.DataFrame({"size": 0, "extras": [0, 2, 200]})
+    usual, rare, wild = estimator.predict_interval(new)
+    assert rare[0] < 4 < rare[1]
+    assert np.ptp(rare) < 10 * np.ptp(usual) < np.ptp(wild)
+    assert estimator.unusual(new)[[0, 2]].tolist() == [False, True]
+
+
 def test_a_version_1_model_knows_only_the_largest_magnitudes():
     estimator = ConditionalRegressor.load(Path(__file__).parent / "fixtures" / "model_v1.json")
     largest = np.array([predictor.largest for predictor in estimator.model_.predictors])

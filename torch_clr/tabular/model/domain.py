@@ -22,6 +22,8 @@ _JOINT = 64
 _QUANTILE, _MARGIN, _FEW_ROWS = 0.995, 1.05, 20
 # A cell is a gross error if it lies this many times the range of the other rows away from them.
 _GROSS_ERROR = 10.0
+# A row without a gross error lies this far away only in a direction in which the other rows hardly vary.
+_FLAT_DISTANCE = 0.1 / THINNEST**0.5
 # The rows come in random order, and the bounds on the numbers are estimated from this many.
 _MOST_ROWS = 5000
 # The oddness of a row with a level that the equation never saw, or with a stray cell outside the fences.
@@ -115,15 +117,20 @@ class Domain:
         error = 1.5 * quantile(residuals, 0.5, rows.weight)
         joint = places[: min(_JOINT, max(len(rows) // 3, 1))]
         values = rows.predictors[:, joint]
-        scatter = Scatter.of(as_tensor(values), as_tensor(rows.weight), as_tensor(spread[joint]))
-        centre, whitening, far = scatter.centre[0].numpy(), scatter.whitening.numpy(), scatter.far.numpy()
-        distances, sways = _measures(values - centre, whitening, coef[joint])
-        share = rows.weight * ~far / rows.weight[~far].sum()
-        free = (1 - share * (1 + distances**2)).clip(min=THINNEST)
+        points, unit = as_tensor(values), as_tensor(spread[joint])
+        scatter = Scatter.of(points, as_tensor(rows.weight), unit)
+        far = scatter.far.numpy()
         # A far row does not widen the bounds if the equation also fails on it, or if it has a gross error.
-        width = np.ptp(values[~far], axis=0)
-        has_gross_error = (np.abs(values - centre) > _GROSS_ERROR * np.where(width > 0, width, np.inf)).any(1)
-        sound = ~(far & (has_gross_error | (residuals > 5 * error)))
+        width, offsets = np.ptp(values[~far], axis=0), np.abs(values - scatter.centre.numpy())
+        has_gross_error = (offsets > _GROSS_ERROR * np.where(width > 0, width, np.inf)).any(1)
+        sound, counted = ~(far & (has_gross_error | (residuals > 5 * error))), ~far
+        if (scatter.distances(points).numpy()[sound] > _FLAT_DISTANCE).any():
+            # Only trimmed rows vary in some direction, as beyond a bend near the end of a range. They give it a scale.
+            scatter, counted = Scatter.of(points, as_tensor(rows.weight * sound), unit, rounds=1), sound
+        centre, whitening = scatter.centre[0].numpy(), scatter.whitening.numpy()
+        distances, sways = _measures(values - centre, whitening, coef[joint])
+        share = rows.weight * counted / rows.weight[counted].sum()
+        free = (1 - share * (1 + distances**2)).clip(min=THINNEST)
         distance, sway = (
             (_MARGIN + _FEW_ROWS / len(rows)) * quantile(measure[sound], _QUANTILE, rows.weight[sound])
             for measure in (distances / np.sqrt(free), sways / free)
