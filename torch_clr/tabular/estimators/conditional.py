@@ -143,7 +143,8 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, covers_all=False):
     folds : int or scikit-learn splitter, optional
         Repeat the search without each fold, for `figures_` and `predict_interval`.
     curve : bool or list of float
-        Also measure the held-out error at other coverages. It needs `folds`.
+        Also measure the held-out error at other coverages, which for True are 0.1, 0.25, 0.5 and 0.75. It needs
+        `folds`. A good `mu` lies just before the error starts to climb.
     confirm : float in (0, 1), optional
         Keep this share of the rows back from the search. They then give `figures_`, with valid standard errors.
     resamples : int, optional
@@ -157,13 +158,14 @@ class ConditionalRegressor(OneRuleEstimator, RuleRegressor, covers_all=False):
         Look for the rows with the least error, or for those that gain most from an equation of their own.
     select : bool
         Let the equations choose a few terms among the numbers, the dates, the categories, logarithms and bends.
-        Otherwise they are straight lines in all the columns.
+        Otherwise they are shrunken straight lines in all the columns, which go on beyond the training range.
     extrapolate : bool
         With `select`, let every term go on at its own slope beyond the training range, and without end.
     fitter : Equation, optional
-        How a rule's rows are fitted, in place of the default fit and of `select`: see `clr.equations`.
+        How a rule's rows are fitted, in place of the default fit and of `select`: see `clr.equations`. It gets
+        the numeric columns, or those of `regress_on`.
     max_predictors : int, optional
-        The most slopes in an equation.
+        The most slopes in an equation. Each equation then chooses its own terms, and none has a table of effects.
     within, reliability, confidence : float, optional
         In place of `mu`, ask for the widest rule that predicts `reliability` of new covered rows to `within` this
         much. On the log scale `within` is a share of the actual value. `certificate_` says whether one was found.

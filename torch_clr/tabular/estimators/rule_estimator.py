@@ -267,6 +267,8 @@ class RuleEstimator(BaseEstimator):
 
         On the scale of the equations, a row's prediction is its segment's "(base)" plus the effect of each of its
         cells. A category is listed at every level, and a number at the values between which to interpolate.
+        That is exact for slopes and bends, and for a logarithm it is right to 0.1% of a factor or of the target's
+        standard deviation. If whole values have effects of their own, as months may, it is exact at whole numbers.
 
         Parameters
         ----------
@@ -306,7 +308,13 @@ class RuleEstimator(BaseEstimator):
         return summary_text(self._fitted(), self._parameters_now)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what `summary` says, and the candidates and notices, as values that `json.dumps` takes."""
+        """Return what `summary` says, and the candidates and notices, as values that `json.dumps` takes.
+
+        The figures are under "held_out", the segments' common equation under "shared", and the tables of effects under
+        "effects". "training_ranges" and "fences" give dates as days since 1970. A rule's "ratios" are the odds or rate
+        ratios of its columns that have one plain term. A text that would name a label which the model does not use,
+        such as the condition of another candidate, is None.
+        """
         return summary_dict(self._fitted(), self._parameters_now)
 
     def to_sql(self, dialect: str = "sqlite") -> Sql:
