@@ -113,3 +113,16 @@ def test_intervals_hold_in_each_quarter_of_the_exposures(kind):
         np.ptp(estimator.predict_interval(x, level, exposure=exposure), axis=1) for level in (0.5, 0.8, 0.81, 0.95)
     ]
     assert (np.diff(widths, axis=0) >= 0).all()
+
+
+@pytest.mark.parametrize("family", ["normal", "gamma"])
+def test_an_odd_row_gets_an_interval_on_the_scale_of_the_targets(family):
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, 300)
+    frame = pd.DataFrame({"x": x, "twin": x + random.normal(0, 1e-3, 300)})
+    target = 10 + 4 * x + random.normal(0, 0.5, 300)
+    estimator = clr.SegmentedRegressor(1, select=False, family=family, folds=2).fit(frame, target)
+    odd = pd.DataFrame({"x": [0.9, 0.9], "twin": [-0.9, -0.9]})
+    # The rows can't tell which of the twins the target follows.
+    assert held(estimator, odd, [10 + 4 * 0.9, 10 - 4 * 0.9]).all()
+    assert (width(estimator, odd) < 5 * np.ptp(target)).all()

@@ -48,8 +48,8 @@ class RuleRegressor(RegressorMixin, RuleEstimator):
         """Return (N, 2) bounds that hold the targets of a share `level` of new covered rows, and NaN on other rows.
 
         Each rule has its own width. An interval is wider for a row with a missing cell or a new category, and in
-        proportion to how far an `unusual` row lies beyond what is usual. If the held-out rows were too few, it is
-        unbounded, or NaN where such a widening could not be measured.
+        proportion to how far an `unusual` row lies beyond what is usual, until it spans the training targets. If the
+        held-out rows were too few, it is unbounded, or NaN where such a widening could not be measured.
 
         Raises
         ------

@@ -51,7 +51,7 @@ class Domain:
     levels : dict, optional
         For each column that enters by level, the codes that the rows had or that a table of effects lists.
     values : (float, float), optional
-        The range of the plausible values of the linear predictor.
+        The range of the plausible values of the linear predictor, which is at least twice as wide as those seen.
     special : dict, optional
         For each column that has any, the values outside its fences that the rows often had, such as 999.
     constant : float, optional

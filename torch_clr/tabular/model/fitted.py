@@ -329,7 +329,21 @@ class Model(Schema):
         radius, (widening, lacks) = self.radii(rows.rule, rows.value - rows.linear, level), self._widening(rows, level)
         # The stand-in for what a row lacks may look odd beside its other cells, and the widening has allowed for that.
         times = np.where(lacks, 1, self._outside_domain(rows).clip(min=1))
-        return interval(self.family, rows.value, np.maximum(np.hypot(radius, widening), radius * times))
+        for_oddness = np.minimum(radius * times, radius + self._largest_miss(rows))
+        return interval(self.family, rows.value, np.maximum(np.hypot(radius, widening), for_oddness))
+
+    def _largest_miss(self, rows: "Located") -> np.ndarray:
+        """Return, as a deviance residual, how far each prediction could be from the targets of its rule's rows.
+
+        That bounds the width of an odd row's interval. Oddness alone has no bound: a row is a thousand times as far out
+        as is usual if a predictor hardly varied among the rule's rows.
+        """
+        miss = np.full(len(rows.rule), np.inf)
+        for index, rule in enumerate(self.rules):
+            if (domain := rule.domain) and domain.values and domain.constant is not None:
+                own, half_range = rows.rule == index, (domain.values[1] - domain.values[0]) / 4
+                miss[own] = np.abs(rows.linear[own] - domain.constant) + half_range
+        return miss * np.sqrt(curvature(self.family, rows.value))
 
     @classmethod
     def _from_stored(cls, arguments: dict[str, Any]) -> "Model":
