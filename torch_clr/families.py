@@ -19,8 +19,6 @@ from torch_clr.support.checks import require, require_tensor
 
 # The working response divides by the curvature, which vanishes on a row whose prediction is certain.
 _LEAST_CURVATURE = 1e-10
-# A prediction's exponent is held within this much of 0, in SQL too: some engines stop a query that overflows.
-LARGEST_EXPONENT = 700.0
 __all__ = ["Binary", "Family", "Gamma", "LogNormal", "Multinomial", "Normal", "Poisson", "Tweedie"]
 
 
@@ -137,11 +135,6 @@ class Family:
         return exposure.log() if exposure.is_floating_point() else exposure.double().log()
 
 
-def _held(linear: Tensor) -> Tensor:
-    """Return exponents held within `LARGEST_EXPONENT` of 0. An infinite one, such as an open interval's end, stays."""
-    return linear.where(linear.isinf(), linear.clamp(-LARGEST_EXPONENT, LARGEST_EXPONENT))
-
-
 def times_own_log(values: Tensor) -> Tensor:
     """Return v log v, defined as 0 at 0 and with a finite derivative there."""
     return values * values.where(values > 0, 1).log()
@@ -168,11 +161,12 @@ class LogNormal(Family):
         return z.log()
 
     def inverse(self, linear: Tensor) -> Tensor:
-        return _held(linear).exp()
+        return linear.exp()
 
     def inverse_of_array(self, linear: np.ndarray) -> np.ndarray:
         """Return NumPy's exponential. It can differ from torch's in the last bit, and saved models rely on it."""
-        return np.exp(_held(torch.from_numpy(np.array(linear, np.float64))).numpy())
+        with np.errstate(over="ignore"):
+            return np.exp(linear)
 
     def accepts(self, z: Tensor) -> Tensor:
         return z > 0
@@ -261,7 +255,7 @@ class _PowerVariance(Family):
         return z.log()
 
     def inverse(self, linear: Tensor) -> Tensor:
-        return _held(linear).exp()
+        return linear.exp()
 
     def accepts(self, z: Tensor) -> Tensor:
         return z >= 0

@@ -224,9 +224,11 @@ def test_python_the_module_and_sql_overflow_alike(engine, family):
     estimator.fit(frame[["a"]], np.exp(frame["a"] + 3).round(), exposure=exposure)
     exposure = None if exposure is None else new["years"]
     predicted = estimator.predict(new, exposure=exposure)
-    np.testing.assert_allclose(np.log(predicted[:4]), [700, 700, -700, -700])
+    assert predicted[:4].tolist() == [np.inf, np.inf, 0, 0]
     store(new, dict.fromkeys(new, "DOUBLE PRECISION"), family, *engine)
-    np.testing.assert_allclose(np.ravel(run(f"SELECT {estimator.to_sql(dialect).prediction} FROM {family}")), predicted)
+    found = np.ravel(run(f"SELECT {estimator.to_sql(dialect).prediction} FROM {family}"))
+    # MySQL has no infinity, and gives its largest number.
+    np.testing.assert_allclose(found, np.nan_to_num(predicted) if dialect == "mysql" else predicted)
     exposure = None if exposure is None else torch.tensor(exposure)
     served = estimator.to_rule_model()(*estimator.coding_.tensors(new), exposure=exposure)
     np.testing.assert_allclose(served.prediction.detach(), predicted)

@@ -60,7 +60,7 @@ def few_threads(numbers: int) -> Iterator[None]:
 
 
 def hand_over(pools: ThreadpoolController) -> None:
-    """Release the BLAS thread `pools`, so that any Python thread may change their limits. The limits stay as they are.
+    """Free the BLAS thread `pools`, so that any Python thread may change their limits. The limits stay as they are.
 
     threadpoolctl reserves OpenBLAS to one thread until that thread leaves a `with` block.
     """

@@ -7,6 +7,7 @@ Users' names and categories are quoted by sqlglot.
 
 import math
 import re
+import sys
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ from datetime import datetime
 import numpy as np
 from sqlglot import ErrorLevel, exp
 
-from torch_clr.families import LARGEST_EXPONENT
 from torch_clr.rules.columns import Value, level_text, tidy
 from torch_clr.rules.condition import Condition
 from torch_clr.rules.named import Comparison
@@ -48,6 +48,8 @@ class Dialect:
         Text in a form that is compared character by character.
     constant : str
         A number in double precision.
+    infinity : str
+        Infinity, or the largest number of an engine that has none.
     greatest, least : str
         The names of the functions that give the larger and the smaller of two numbers.
     bits : tuple of str
@@ -73,6 +75,7 @@ class Dialect:
     text: str = "CAST(@ AS TEXT)"
     exact: str = "@"
     constant: str = "@"
+    infinity: str = "CAST('inf' AS DOUBLE)"
     greatest: str = "GREATEST"
     least: str = "LEAST"
     bits: tuple[str, ...] = ()
@@ -98,6 +101,7 @@ DIALECTS = {
         86400e3,
         # SQLite casts any text to a number, and so '' and 'NA' to 0.
         number="CASE WHEN @ GLOB '*[0-9]*' THEN CAST(@ AS REAL) END",
+        infinity="9e999",
         greatest="MAX",
         least="MIN",
     ),
@@ -119,6 +123,7 @@ DIALECTS = {
         # The epoch gives each year 365.25 days, and psycopg gives it 365.
         seconds="EXTRACT(EPOCH FROM @) - 21600 * EXTRACT(YEAR FROM @)",
         number="CAST(@ AS DOUBLE PRECISION)",
+        infinity="CAST('inf' AS DOUBLE PRECISION)",
         folds_names=False,
     ),
     "mysql": Dialect(
@@ -133,6 +138,7 @@ DIALECTS = {
             "WHEN CAST(@ AS CHAR) REGEXP '[0-9]' THEN CAST(CAST(@ AS CHAR) AS DOUBLE) END"
         ),
         text="CAST(@ AS CHAR)",
+        infinity=repr(sys.float_info.max),
         # The usual collations ignore letter case and accents.
         exact="CAST(@ AS BINARY)",
         bits=("X'00'", "X'01'"),
@@ -152,6 +158,7 @@ DIALECTS = {
         "CAST(@ AS TIMESTAMP)",
         "UNIX_MICROS(@)",
         number="CAST(@ AS FLOAT64)",
+        infinity="CAST('inf' AS FLOAT64)",
         text="CAST(@ AS STRING)",
         longest=2**20,
     ),
@@ -321,6 +328,9 @@ def _has_numbers(column: Column) -> bool:
 _CHAIN = 50
 # Some engines limit the length of a list of expressions, so a long table of effects is a sum of shorter ones.
 _MOST_CASES = 1000
+# Some engines stop a query whose exponential overflows or underflows. None does within this much of 0.
+_SAFE_EXPONENT = 700.0
+_OVERFLOWING_EXPONENT = math.log(sys.float_info.max)
 
 
 @public("torch_clr.tabular")
@@ -375,15 +385,12 @@ class _QueryWriter(_LiteralWriter):
 
     def prediction(self, conditions: Sequence[str]) -> str:
         """Return the prediction of the first equation whose condition holds, or else of the equation after those."""
-        model, inverse = self.model, str(self.model.family.inverse_sql)
-        total = f"({self._linear(conditions)})"
+        model, total = self.model, f"({self._linear(conditions)})"
         total = total if model.ceiling is None else self._within(total, -math.inf, model.ceiling)
-        exposure = model.exposure and self.cell(Column(model.exposure, "number"))
-        total = f"({total} + LN({exposure}))" if exposure else total
-        total = self._within(total, -LARGEST_EXPONENT, LARGEST_EXPONENT) if "EXP" in inverse.upper() else total
-        prediction = re.sub(r"\bx\b", lambda _: total, inverse)
-        if not exposure:
-            return prediction
+        if not model.exposure:
+            return self._inverse_link(total)
+        exposure = self.cell(Column(model.exposure, "number"))
+        prediction = self._inverse_link(f"({total} + LN({exposure}))")
         return f"CASE WHEN {exposure} > 0 THEN {prediction} WHEN {exposure} = 0 THEN 0 END"
 
     def classes(self, conditions: Sequence[str]) -> list[str]:
@@ -396,9 +403,20 @@ class _QueryWriter(_LiteralWriter):
         found = [f"CASE {self.dialect.greatest}({', '.join(scores)}){cases}\nEND"]
         for place, own in enumerate(scores):
             others = scores[:place] + scores[place + 1 :]
-            odds = (f"EXP({self._within(f'{other} - {own}', -LARGEST_EXPONENT, LARGEST_EXPONENT)})" for other in others)
+            odds = (f"EXP({self._within(f'{other} - {own}', -_SAFE_EXPONENT, _SAFE_EXPONENT)})" for other in others)
             found.append(f"1 / (1 + {' + '.join(odds)})")
         return found
+
+    def _inverse_link(self, value: str) -> str:
+        """Return the family's inverse link of the expression, in a form that no engine stops at."""
+        inverse = str(self.model.family.inverse_sql)
+        if inverse == "EXP(x)":
+            # As in Python, an overflow gives infinity and an underflow 0. A CASE would write the long value again.
+            low, high = self.constant(-_SAFE_EXPONENT), self.constant(_OVERFLOWING_EXPONENT)
+            held = self._within(value, -_SAFE_EXPONENT, _OVERFLOWING_EXPONENT)
+            return f"COALESCE(EXP(NULLIF({held}, {high})) - EXP({low}), {self.dialect.infinity})"
+        held = self._within(value, -_SAFE_EXPONENT, _SAFE_EXPONENT) if "EXP" in inverse.upper() else value
+        return re.sub(r"\bx\b", lambda _: held, inverse)
 
     def _linear(self, conditions: Sequence[str]) -> str:
         """Return the value of each row's equation. A table of effects is long, so it stands once, after the cases."""
