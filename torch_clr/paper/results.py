@@ -17,7 +17,7 @@ from torch_clr.rules.terms import ColumnTerms, Terms
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_tensor
 from torch_clr.support.status import Status, warn_of_flags
-from torch_clr.support.tensors import map_tensors
+from torch_clr.support.tensors import map_tensors, places_in_batch
 
 _ADVICE = {
     Status.NOT_CONVERGED: "a soft-regression solve did not converge, so the starts may be poor: "
@@ -218,11 +218,8 @@ class Result:
 
     def __getitem__(self, index: Any) -> "Result":
         """Return the result of one problem of a batch, or of several."""
-        batch = self.status.shape
-        if not batch:
-            raise IndexError("this result holds one problem, not a batch: use .candidates or .best")
-        place = torch.arange(batch.numel(), device=self.status.device).view(batch)[index]
-        return map_tensors(lambda values: values.flatten(0, len(batch) - 1)[place], self)
+        place = places_in_batch(self.status, index, "use .candidates or .best")
+        return map_tensors(lambda values: values.flatten(0, self.status.ndim - 1)[place], self)
 
     @cached_property
     def _conditions(self) -> list[Condition]:

@@ -115,11 +115,6 @@ def require_columns(columns: object) -> None:
         raise ValueError(f"x has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}: drop some")
 
 
-def effective_rows(weight: Tensor) -> Tensor:
-    """Return Kish's (B,) effective sample size, (Σw)²/Σw², of (B, N) sample weights."""
-    return weight.sum(-1).square() / weight.square().sum(-1)
-
-
 def share_in_float64(mu: float | Tensor) -> Tensor:
     """Return `mu` as a float64 tensor. A share below 1 in a narrower float is lowered by its rounding error."""
     if not isinstance(mu, Tensor):

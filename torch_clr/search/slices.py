@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_clr.equations.protocol import effective_rows, shares_of
 from torch_clr.rows.patterns import Rows
 from torch_clr.rows.refitting import coverage_margin
 from torch_clr.rows.reservoir import sampled_numbers
@@ -19,7 +20,6 @@ from torch_clr.search.problems import (
     SHORTFALL,
     CoverProblems,
     batch_groups,
-    effective_rows,
     ranking,
     relative_weights,
     require_columns,
@@ -225,7 +225,7 @@ def _searched(sample: Rows, mu: Tensor, columns: Columns, k: int, max_terms: int
     with -1.
     """
     x, weight = sample.x.double(), relative_weights(sample.mass)
-    rows, scores = effective_rows(weight), standardised(sample.moments[..., 0], weight, mu)
+    rows, scores = effective_rows(shares_of(weight))[..., 0], standardised(sample.moments[..., 0], weight, mu)
     source = torch.arange(len(columns), device=x.device).expand(len(x), -1)
     if len(columns) > MOST_COLUMNS:
         each = (Ranked.among(x, weight, columns, some) for some in source.split(MOST_COLUMNS, 1))

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.intercept import Origin
 from torch_clr.equations.outliers import Scaling
-from torch_clr.equations.protocol import Equation, predictions, shares_of
+from torch_clr.equations.protocol import Equation, effective_rows, predictions, shares_of
 from torch_clr.losses import PenalisedFit, TermLosses, gram, homogeneous, least_squares
 from torch_clr.search.bins import ConditionBatch, Ranked
 from torch_clr.search.one_rule.objectives import RuleFit
-from torch_clr.search.problems import effective_rows, some_rows
+from torch_clr.search.problems import some_rows
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.tensors import summed_by
@@ -211,7 +211,7 @@ def related_rows(labels: Tensor | None, weight: Tensor, residuals: Tensor) -> tu
     With `labels`, that size is divided by the design effect: it falls where the sizes of the absolute `residuals` are
     correlated within a block.
     """
-    rows = effective_rows(weight)
+    rows = effective_rows(shares_of(weight))[..., 0]
     if labels is None:
         return None, rows
     ranked = Ranked.of(labels[:, None], weight, torch.ones_like(labels[:, :1], dtype=torch.bool))
