@@ -400,7 +400,9 @@ class NewRowFigures(Figures):
 
     @property
     def statement(self) -> str:
-        """Whether the rows have drifted, and then the verdict and its reason, in words."""
+        """Whether the rows have drifted and then, unless the model is out of date, the verdict, in words."""
+        if self.has_worsened and self.refit_helps:
+            return _DRIFT[True, True].rstrip()
         if self.has_worsened and self.refit_error is None:
             return f"The error has risen since training, so it may help to refit the model. {super().statement}"
         return _DRIFT[self.has_worsened, self.refit_helps] + super().statement
