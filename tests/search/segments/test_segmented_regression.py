@@ -204,6 +204,16 @@ def test_given_conditions_skip_the_search_and_an_empty_segment_takes_the_fit_of_
         model(x, y, z, conditions="b > 0")
 
 
+def test_each_problem_of_a_batch_may_be_given_its_own_conditions():
+    x, y, z = two_segments()
+    targets, given = torch.stack([z, -z, 2 * z]), [["b > 0", "a > 0.5"], [], ["a > 0.5"]]
+    found = SEGMENTED(x, y, targets, conditions=given)
+    alone = [SEGMENTED(x, y, each, conditions=own).predict(x, y) for each, own in zip(targets, given, strict=True)]
+    torch.testing.assert_close(found.predict(x, y), torch.stack(alone))
+    with pytest.raises(ValueError, match="2 lists, but the batch has 3"):
+        SEGMENTED(x, y, targets, conditions=given[:2])
+
+
 def test_a_held_out_loss_has_gradients_in_the_weights_the_features_and_a_penalty():
     (x, y, z), (new_x, new_y, new_z) = two_segments(60), two_segments(30, seed=1)
 

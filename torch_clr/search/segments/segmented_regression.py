@@ -248,7 +248,7 @@ class SegmentedRegression(nn.Module):
         *,
         exposure: Tensor | None = None,
         blocks: Tensor | None = None,
-        conditions: Sequence[Condition | str] | None = None,
+        conditions: Sequence[Condition | str] | Sequence[Sequence[Condition | str]] | None = None,
     ) -> Segmentation:
         """Solve one problem, or a batch: leading dimensions broadcast.
 
@@ -260,14 +260,16 @@ class SegmentedRegression(nn.Module):
         z : (..., N)
             In the target's own units.
         sample_weight : (..., N), optional
-            Its unit doesn't matter, and a row of weight 0 leaves no trace.
+            A row of weight 0 leaves no trace. The unit doesn't matter to the default equation, but `Ridge` sets its
+            penalty against the sum of the weights.
         exposure : (..., N), optional
             For counts and amounts, what each row's prediction is proportional to, such as its years of cover.
         blocks : (..., N) integer, optional
             Labels of related rows, such as one shop's, which are held out together.
         conditions : sequence of Condition or text, optional
             Skip the search, and fit every problem under these conditions, such as an earlier result's. The last segment
-            has none. A segment that gets none of the rows takes the equation of all rows.
+            has none. A list of such lists gives each problem its own, in the order of the flattened batch. A segment
+            that gets none of the rows takes the equation of all rows.
 
         Returns
         -------
@@ -281,15 +283,13 @@ class SegmentedRegression(nn.Module):
             If a tensor has the wrong shape, dtype or values, or `y` has more than 2,000 columns.
         """
         inputs = self._inputs(x, y, z, sample_weight, exposure, blocks=blocks)
+        given = None
         if conditions is not None:
-            if isinstance(conditions, str) or not isinstance(conditions, Sequence) or len(conditions) >= MAX_SEGMENTS:
-                raise ValueError(
-                    f"conditions must be a list of under {MAX_SEGMENTS} conditions, got {conditions!r:.80}"
-                )
             if blocks is not None:
                 raise ValueError("blocks would have no effect beside conditions=, since they guide only the search")
-            conditions = tuple(as_condition(each, self.columns) for each in conditions)
-        return self._run(lambda: [inputs], is_streamed=False, given=conditions)
+            is_nested = _is_list(conditions) and len(conditions) > 0 and all(map(_is_list, conditions))
+            given = [self._conditions(each) for each in (conditions if is_nested else [conditions])]
+        return self._run(lambda: [inputs], is_streamed=False, given=given)
 
     if TYPE_CHECKING:
         __call__ = forward
@@ -322,8 +322,19 @@ class SegmentedRegression(nn.Module):
         """Return one chunk of rows with its shapes checked."""
         return Inputs.of(x, y, z, weight, columns=self.columns, family=self.family, exposure=exposure, **more)
 
-    def _run(self, read: Callable[[], Iterable[Inputs]], is_streamed: bool, given: Any = None) -> Segmentation:
-        """Find conditions on a sample of the chunks that `read` yields, unless some are `given`, and fit all rows."""
+    def _conditions(self, given: Any) -> tuple[Condition, ...]:
+        """Return one problem's conditions, which the user gave as a list, bound to the columns."""
+        if not _is_list(given) or len(given) >= MAX_SEGMENTS:
+            raise ValueError(f"conditions must be a list of under {MAX_SEGMENTS} conditions, got {given!r:.80}")
+        return tuple(as_condition(each, self.columns) for each in given)
+
+    def _run(
+        self, read: Callable[[], Iterable[Inputs]], is_streamed: bool, given: list[tuple[Condition, ...]] | None = None
+    ) -> Segmentation:
+        """Find conditions on a sample of the chunks that `read` yields, and fit all rows.
+
+        If conditions are `given`, for each problem or once for all, there is no search.
+        """
         equation = self.equation
         if equation is None:
             equation = shrunken_equation(self.family, self.select, self.max_predictors, extrapolate=self.extrapolate)
@@ -334,8 +345,11 @@ class SegmentedRegression(nn.Module):
         dim, count = source.layout.dim, math.prod(source.layout.batch)
 
         with threads_for(count * searched * (len(self.columns) + dim)):
-            lists = [given] * count
-            if given is None:
+            if given is not None:
+                lists = given * count if len(given) == 1 else given
+                if len(lists) != count:
+                    raise ValueError(f"conditions has {len(given)} lists, but the batch has {count} problems")
+            else:
                 with no_derivatives():
                     rows = map_tensors(Tensor.detach, sample)
                     rows = rows if self.equation is None else replace(rows, equation=equation)
@@ -354,6 +368,10 @@ class SegmentedRegression(nn.Module):
         warn_of_flags(status, _ADVICE)
         described = self.family, self.columns, tuple(lists), source.layout.has_exposure
         return Segmentation(weights, limits, coverage, loss, status, *described, own_cost(equation, self.family))
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)
 
 
 def _admit(layout: Layout) -> None:
