@@ -33,7 +33,7 @@ def parts(model: Model, figures: Figures | None, title: str) -> Section:
 
 
 def effect_ranges(model: Model, outputs: list[Effects]) -> Section:
-    """Return the section with each column's lowest and highest effect within the range of the training rows.
+    """Return the section with each column's lowest and highest effect at the occupied bins of its training histogram.
 
     `outputs` has the `Effects` on the target, or those on each class's score.
     """
@@ -50,7 +50,8 @@ def effect_ranges(model: Model, outputs: list[Effects]) -> Section:
             name = name_text(effect.column.name) + f", on {effects.model.target}" * bool(model.scores)
             rows.append((effect.size(), [name, shortened(effect.text(effect.base), _LONGEST_VALUE), *texts]))
     noun = "effect on a score" if model.scores else wording.effect_noun(model)
-    lead = f"Each column's whole {noun}, against its base{', within any segment' * (len(outputs[0].parts) > 1)}:"
+    where = "any segment's" if len(outputs[0].parts) > 1 else "the"
+    lead = f"Each column's whole {noun}, against its base, over the bulk of {where} training rows:"
     ordered = [row for _, row in sorted(rows, key=lambda each: -each[0])]
     table = TextTable(["Column", "Base", "Lowest", "Highest"], ordered, _LISTED_COLUMNS, words=4)
     return Section([remark(lead), table] if rows else [])
