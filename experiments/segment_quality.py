@@ -1,7 +1,6 @@
 """The estimator beside its peers, on held-out halves of the corpus's tables with a numeric target."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import pandas as pd
 
@@ -13,7 +12,6 @@ from experiments.table_protocol import Method, estimator, over_reference, print_
 
 OURS: dict[str, Method] = {
     "default": estimator,
-    "straight lines": partial(estimator, select=False),
     "another seed": lambda task: estimator(replace(task, seed=task.seed + 1)),
 }
 
