@@ -130,6 +130,15 @@ def test_least_squares_gives_the_weighted_multinomial_regression():
     np.testing.assert_allclose(estimator.predict_proba(frame), expected, atol=1e-4)
 
 
+def test_a_far_cell_leaves_the_scores_of_a_given_fitter_finite():
+    frame, labels, _ = table(300)
+    frame = frame[["b", "c"]].copy()
+    frame.loc[(labels == "car").idxmax(), "c"] = 9999.0
+    expected = LogisticRegression(C=1e12, tol=1e-10).fit(frame[frame["c"] < 9], labels[frame["c"] < 9])
+    estimator = clr.SegmentedClassifier(1, fitter=LeastSquares()).fit(frame, labels)
+    np.testing.assert_allclose(estimator.predict_proba(frame), expected.predict_proba(frame), atol=0.01)
+
+
 def test_chunks_many_levels_required_columns_and_a_class_of_one_row():
     frame, labels, _ = table()
     shop = np.arange(len(frame)) % 45

@@ -15,9 +15,10 @@ from torch_clr.equations.select import Select
 from torch_clr.families import Binary
 
 _SELECTING_ROUNDS = 2  # an equation that selects would choose again in every round, and gains nothing after these
-_MAX_ROUNDS, _TOLERANCE = 200, 1e-6  # for any other equation, until no probability moves by more than this
+_MAX_ROUNDS, _TOLERANCE = 200, 1e-5  # for any other equation, until no probability moves by more than this
 _PRIOR_ROWS = 0.4  # rows that are spread over the classes, which keeps separated or absent classes at finite scores
 _SCALES = (0.5, 4.0, 43)  # the least, the greatest and the number of the factors on the scores that are tried
+_MAX_OFFSET = 25.0  # a far cell can give a row a score at which its probability would round to 1
 _SHIFTS = 50  # rounds of iterative proportional fitting
 
 
@@ -41,7 +42,7 @@ def class_fits(equation: Equation, y: Tensor, z: Tensor, weight: Tensor, classes
         before = scores.softmax(0)
         for place in (outcomes @ weight.sum(0)).argsort(stable=True).tolist():
             others = torch.cat([scores[:place], scores[place + 1 :]])
-            offset = -others.logsumexp(0, keepdim=True) if round_ else None
+            offset = -others.logsumexp(0, keepdim=True).clamp(-_MAX_OFFSET, _MAX_OFFSET) if round_ else None
             if equation.keeps_totals:
                 fits[place], own = binary.fitted_and_left_out(y, outcomes[place, None], weight, offset)
                 left_out[place] = (own * members).sum(0)
