@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import torch
 from scipy.special import expit
 
@@ -119,6 +120,23 @@ def test_a_long_table_keeps_shared_slopes_shared_and_keeps_its_totals(family):
     totals = pd.DataFrame({"predicted": estimator.predict(frame, **exposure), "observed": target})
     totals = totals.groupby(estimator.segment_of(frame)).sum()
     np.testing.assert_allclose(totals["predicted"], totals["observed"], rtol=0.003)
+
+
+@pytest.mark.parametrize(
+    ("family", "column", "stray"), [("poisson", "a", 9999), ("gamma", "a", -9999), ("poisson", "target", 10_000)]
+)
+def test_one_stray_cell_outside_the_sample_does_not_throw_the_refit_off(family, column, stray):
+    random = np.random.default_rng(1)
+    frame = pd.DataFrame(random.normal(size=(4000, 2)), columns=["a", "b"])
+    mean = np.exp(frame["a"] + frame["b"] / 2)
+    whole = frame.assign(target=random.poisson(mean) if family == "poisson" else random.gamma(3, mean / 3))
+    whole.loc[5, column] = stray
+    estimator = clr.SegmentedRegressor(1, family=family).fit_chunks([whole], "target", sample_rows=300)
+    assert not any("outliers" in each for each in estimator.notices_)  # the sample lacks the cell
+    predicted, target = estimator.predict(frame), whole["target"]
+    assert predicted.sum() == pytest.approx(target.sum(), rel=0.02)
+    peer = sm.families.Poisson() if family == "poisson" else sm.families.Gamma(sm.families.links.Log())
+    assert peer.deviance(target, predicted) < 1.05 * sm.GLM(target, sm.add_constant(frame), peer).fit().deviance
 
 
 @pytest.mark.parametrize("levels", [[3000], [400, 300]], ids=str)

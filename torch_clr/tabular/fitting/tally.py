@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations import FitBySums, Generalised
+from torch_clr.equations.generalised import max_move
 from torch_clr.equations.outliers import TARGET_GAP, outlying_targets
 from torch_clr.families import Family
 from torch_clr.losses import gram, least_squares
@@ -28,11 +29,12 @@ from torch_clr.tabular.model.rules import Rule, TermFit, Totals, as_tuples
 TermRows = Callable[[Term], np.ndarray]
 
 _INTERCEPT_STEPS = 8  # that move an intercept until the predictions add up to the observed total
+_LONGEST_STEP = 1.0  # of the linear predictor, as a root mean square: a longer Newton step would overshoot
 
 
 @dataclass(frozen=True, eq=False)
 class EquationSums:
-    """What a pass adds up on the rows of one equation. The last four are None unless a refit is planned.
+    """What a pass adds up on the rows of one equation. The last five are None unless a refit is planned.
 
     Attributes
     ----------
@@ -45,14 +47,17 @@ class EquationSums:
         equation, and in a quadratic family that of any equation at all.
     refit : RuleSums
         The sums that the refit is solved from.
+    near_totals : (3,)
+        The `totals` of the rows whose predictions are near enough to the sample's to take part in the refit.
     gradient, hessian : (d + 1,), (d + 1, d + 1)
-        The first two derivatives of the predicted total in the coefficients.
+        The first two derivatives of those rows' predicted total in the coefficients.
     """
 
     parts: RuleSums
     totals: Tensor
     working: RuleSums | None = None
     refit: RuleSums | None = None
+    near_totals: Tensor | None = None
     gradient: Tensor | None = None
     hessian: Tensor | None = None
 
@@ -60,11 +65,16 @@ class EquationSums:
     def weight(self) -> float:
         return float(self.parts.mass[0])
 
-    def predicted_total(self, step: Tensor) -> Tensor:
-        """Return the total of the predictions after a step of the coefficients, to second order."""
+    def predicted_total(self, step: Tensor, family: Family) -> Tensor:
+        """Return the total of the near rows' predictions after a step of the coefficients, to second order.
+
+        Under a log link it is exact in the intercept, which one large target can move far.
+        """
+        assert self.near_totals is not None
         assert self.gradient is not None
         assert self.hessian is not None
-        return self.totals[2] + (self.gradient + self.hessian @ step / 2) @ step
+        factor, step = (step[-1].exp(), pad(step[:-1], (0, 1))) if family.has_log_link else (1.0, step)
+        return factor * (self.near_totals[2] + (self.gradient + self.hessian @ step / 2) @ step)
 
     def length_of(self, step: Tensor) -> float:
         """Return how far a step of the coefficients moves the linear predictor, as a root mean square over the rows."""
@@ -72,10 +82,11 @@ class EquationSums:
         return float(step @ self.working.losses.matrices[0, 1:, 1:] @ step) ** 0.5
 
     def keeping_total(self, step: Tensor, family: Family) -> Tensor:
-        """Return the step with the intercept moved so that the predictions add up to the observed total."""
-        step, (exposure, observed, _) = step.clone(), self.totals
+        """Return the step with the intercept moved so that the near rows' predictions add up to their total."""
+        assert self.near_totals is not None
+        step, (exposure, observed, _) = step.clone(), self.near_totals
         for _ in range(0 if family.is_quadratic else _INTERCEPT_STEPS):
-            shift = family.link(observed / exposure) - family.link(self.predicted_total(step) / exposure)
+            shift = family.link(observed / exposure) - family.link(self.predicted_total(step, family) / exposure)
             # No shift can match rows that all have one outcome.
             step[-1] += shift.nan_to_num(0, 0, 0)
         return step
@@ -97,6 +108,9 @@ class TalliedEquation:
     max_residual : float, optional
         For the Newton step of a default equation, which leaves out a row with a larger residual as an outlier. Without
         this or `by_sums`, the equation is only measured.
+    near : (float, float)
+        The range of the linear predictor, without the exposure, within which a row takes part in the refit. A stray
+        cell that the sample lacked can give one row a prediction that outweighs all the others.
     """
 
     condition: CodedCondition
@@ -108,6 +122,7 @@ class TalliedEquation:
     level: float = 0.0
     by_sums: FitBySums | None = None
     max_residual: float | None = None
+    near: tuple[float, float] = (-np.inf, np.inf)
 
     @property
     def is_refitted(self) -> bool:
@@ -125,11 +140,13 @@ class TalliedEquation:
         """
         if not len(own := np.flatnonzero(self.covers(sample.cells))):
             return self
-        planned, z = self, as_tensor(sample.target)
+        linear, z = self._tensors(sample, own)[0] @ self.coefficients, as_tensor(sample.target)
+        reach = max_move(self.family)
+        planned = replace(self, near=(float(linear.min()) - reach, float(linear.max()) + reach))
         if fitter is None or fitter.equation.takes_offsets:
             centre, slopes = np.median(sample.predictors[own], axis=0), self.coefficients[:-1]
             level = float(self.coefficients[-1] + slopes @ as_tensor(centre))
-            planned = replace(self, coefficients=pad(slopes, (0, 1)), centre=centre, level=level)
+            planned = replace(planned, coefficients=pad(slopes, (0, 1)), centre=centre, level=level)
         if fitter is not None:
             return replace(planned, by_sums=fitter.by_sums(*planned._tensors(sample, own)))
         usual = z[~outlying_targets(z, as_tensor(sample.weight / sample.weight.sum()))]
@@ -143,11 +160,16 @@ class TalliedEquation:
         linear = y @ self.coefficients + (0 if family.has_classes else offset)
         predicted = family.inverse(linear)
         parts = rule_sums(y[:, :0], z, weight, holds, products=False, costs=family.deviance(linear, z)[None])
-        exposure = weight.sum() if rows.exposure is None else weight @ as_tensor(rows.exposure[own])
+        exposure = torch.ones_like(weight) if rows.exposure is None else as_tensor(rows.exposure[own])
         observed = (z[:, None] == torch.arange(linear.shape[-1])).double() if family.has_classes else z
-        totals = torch.stack(torch.broadcast_tensors(exposure, weight @ observed, weight @ predicted))
+        totals = torch.stack(torch.broadcast_tensors(weight @ exposure, weight @ observed, weight @ predicted))
         if not self.is_refitted:
             return EquationSums(parts, totals)
+        value = y @ self.coefficients + self.level
+        if not (is_near := value == value.clamp(*self.near)).all():
+            kept = (each[is_near] for each in (y, z, weight, offset, exposure, linear, predicted))
+            holds, (y, z, weight, offset, exposure, linear, predicted) = holds[:, is_near], kept
+        near_totals = torch.stack([exposure, z, predicted]) @ weight
         response, curvature = family.working(linear, z, observed=True)
         working = _loss_sums(y, response - linear, holds * (weight * curvature))
         if self.by_sums is not None:
@@ -159,7 +181,7 @@ class TalliedEquation:
             solved_from = map_tensors(lambda each: each[:1], working)
         first, second = _derivatives(family, linear)
         hessian = (y.T * (weight * second)) @ y if second.any() else y.new_zeros(y.shape[1], y.shape[1])
-        return EquationSums(parts, totals, working, solved_from, (weight * first) @ y, hessian)
+        return EquationSums(parts, totals, working, solved_from, near_totals, (weight * first) @ y, hessian)
 
     def rule(self, sums: EquationSums, step: Tensor | None, total_weight: float, schema: Schema) -> Rule:
         """Return the equation as a `Rule` with its training figures, after its own refit or any Newton `step`.
@@ -169,8 +191,9 @@ class TalliedEquation:
         if self.by_sums is not None and sums.refit is not None and sums.refit.counts:
             step = self.by_sums.solve(sums.refit.losses).flatten() - self.coefficients
         parts, costs, totals, own = sums.parts, sums.parts.mean_costs, sums.totals.clone(), self.coefficients
-        if step is not None and sums.working:
-            losses, own, totals[2] = sums.working.losses, own + step + 0.0, sums.predicted_total(step)
+        if step is not None and sums.working and sums.near_totals is not None:
+            losses, own = sums.working.losses, own + step + 0.0
+            totals[2] += sums.predicted_total(step, self.family) - sums.near_totals[2]
             costs = costs + (losses.at(step) - losses.at(0 * step)) * sums.working.mass / parts.mass
         figures = zip(parts.counts.tolist(), parts.mass.tolist(), costs.clamp(min=0).sqrt().tolist(), strict=True)
         whole, *terms = (
@@ -230,7 +253,10 @@ def newton_steps(
     is_free = [each.transform not in ("beyond", "effects") and each.column not in held for each in schema.predictors]
     coefficients = torch.stack([equations[at].coefficients for at in places])
     steps = _shared_steps(coefficients, [sums[at] for at in places], schema, is_free)
-    return {at: sums[at].keeping_total(step, equations[at].family) for at, step in zip(places, steps, strict=True)}
+    if not (family := equations[0].family).is_quadratic:
+        lengths = (sums[at].length_of(step) for at, step in zip(places, steps, strict=True))
+        steps = steps / max(1, max(lengths) / _LONGEST_STEP)
+    return {at: sums[at].keeping_total(step, family) for at, step in zip(places, steps, strict=True)}
 
 
 def _loss_sums(y: Tensor, response: Tensor, mass: Tensor) -> RuleSums:
