@@ -178,6 +178,22 @@ def test_leaves_merge_into_the_best_of_all_groupings(seed, equations, max_segmen
 
 
 @SEEDS
+def test_merged_leaves_get_their_joint_equation_though_the_larger_leaf_lacks_a_slope(seed):
+    x, y, cells, generator = table(seed)
+    is_middle = (x[:, 0] > 4) & (x[:, 0] <= 6)
+    y[x[:, 0] <= 4, 0] = 0
+    rows = planted(y, is_middle, generator)[1]
+    tree = tree_of([(-1, 0, range(5)), (1, 0, range(7))], cells, rows)
+    # A robust refit that started from the first leaf's equation would take the last leaf for outliers.
+    merging = Merging(rows, cells, tree, growth(2))
+    found = merging._merged(*merging._refitted(Partition.of(tree, ROWS)), 2)
+    assert parts_of(found, cells) == as_sets([is_middle, ~is_middle])
+    joint = torch.linalg.lstsq(rows.y[0, ~is_middle], rows.z[0, ~is_middle]).solution[:, 0]
+    own = found.segment[0, found.leaves(cells)[0, ~is_middle][0]]
+    torch.testing.assert_close(found.coefficients[0, own, 0], joint, atol=0.02, rtol=0)
+
+
+@SEEDS
 def test_past_max_segments_the_two_most_alike_leaves_merge(seed):
     x, y, cells, generator = table(seed)
     leaves = [x[:, 0] <= 2, (x[:, 0] > 2) & (x[:, 0] <= 6), x[:, 0] > 6]

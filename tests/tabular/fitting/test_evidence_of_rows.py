@@ -127,3 +127,13 @@ def test_no_slope_rests_on_the_rounding_of_a_twin_column(per_litre):
     estimator = clr.SegmentedRegressor(1).fit(frame, price)
     moved = estimator.predict(frame.assign(gallons=litres / 3.785)) - estimator.predict(frame)
     assert np.abs(moved).max() < 0.25 * price.std()
+
+
+def test_the_tree_makes_the_segments_that_only_a_refused_twin_column_could_replace():
+    random = np.random.default_rng(3)
+    litres = np.array([41.3, 44.2, 47.1, 50.4, 55.9])[np.arange(300) % 5]
+    frame = pd.DataFrame({"litres": litres, "gallons": (litres / 3.785).round(1), "age": random.uniform(0, 9, 300)})
+    error = frame["gallons"] - litres / 3.785
+    price = 5 * error / error.std() - frame["age"] + random.normal(0, 0.3, 300)
+    estimator = clr.SegmentedRegressor().fit(frame, price)
+    assert root_mean_square(estimator.predict(frame) - price) < 0.5

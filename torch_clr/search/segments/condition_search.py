@@ -22,8 +22,9 @@ from torch_clr.search.segments.partition import Merging
 from torch_clr.search.segments.tree import Growth, grown
 from torch_clr.support.tensors import take
 
-MAX_SEARCH_PREDICTORS = 200
 _MOST_PREDICTORS = 32  # in the equations of a tree's nodes
+# Any more are screened. That is routine, so a result is flagged only if the tree kept a small part of them.
+MAX_SEARCH_PREDICTORS = 200
 _LEAST_ROWS, _LEAST_SHARE = 15, 0.01  # of a leaf
 _FOLDS = {0: 5, 2000: 3, 10_000: 2}  # from so many rows on, so many folds judge a tree well enough
 _RIVALS, _MOST_WORK = 3, 3e6  # a tree looks ahead if its rows × columns × predictors are no more

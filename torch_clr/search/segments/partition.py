@@ -242,7 +242,7 @@ class Merging:
         """Return the partition with segments merged in pairs, the most alike first.
 
         Merging goes on while there are over `most` segments, or one equation fits some pair about as well as two.
-        `nodes` and `fits` come from `_refitted`. A merged segment has its larger part's equation until it is refitted.
+        `nodes` and `fits` come from `_refitted`. A merged segment gets the joint equation of its parts.
         """
         (count, size), device = found.segment.shape, found.segment.device
         roots = self.trees.roots[found.problems]
