@@ -101,6 +101,16 @@ def test_the_advice_on_labels_that_are_spelled_otherwise_works(cli, policies, tm
     assert estimator.evaluate(frame, renamed).to_dict()["auc"] == pytest.approx(auc)
 
 
+def test_explain_takes_a_class_in_any_letter_case(cli, policies, tmp_path):
+    frame, model, table = policies[["age"]], tmp_path / "m.json", tmp_path / "t.csv"
+    labels = np.array(["Low", "High", "HIGH"])[np.digitize(frame["age"], [-0.5, 0.5])]
+    clr.SegmentedClassifier(1).fit(frame, labels).save(model)
+    frame[:2].to_csv(table, index=False)
+    for given, meant in [("low", "Low"), ("High", "High")]:
+        assert set(cli("explain", model, table, "--label", given).frame()["class"]) == {meant}
+    assert "must be one of" in cli("explain", model, table, "--label", "high").err
+
+
 def test_a_third_label_is_named_and_a_count_gets_a_hint(cli, policies, tmp_path):
     policies.assign(left=policies["left"].mask(policies.index == 40, "Maybe")).to_csv(tmp_path / "t.csv", index=False)
     assert "row 41 holds 'Maybe', a third label" in cli("fit", tmp_path / "t.csv", "--target", "left").err

@@ -5,7 +5,7 @@ The first two read the model without its estimator, which would load scikit-lear
 
 import re
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -242,7 +242,7 @@ def explain(arguments: Namespace) -> None:
     if arguments.plot and arguments.row is None:
         raise ValueError("--plot draws one row: choose it with --row, such as --row 1")
     estimator = _load_estimator(arguments.model)
-    label = {str(each): each for each in estimator.model_.classes or ()}.get(arguments.label, arguments.label)
+    label = arguments.label and _class_named(arguments.label, estimator.model_.classes or ())
     with opened(arguments, estimator.model_) as table:
         frames: Iterator[pd.DataFrame] = (frame for _, frame in model_chunks(table, estimator.model_))
         if arguments.row is not None:
@@ -255,6 +255,13 @@ def explain(arguments: Namespace) -> None:
             frames = iter([row])
         chunks = (_long_form(estimator, piece, label) for frame in frames for piece in _pieces(frame))
         write_table(chunks, arguments.out, _VALUES_FILE, arguments.json, table.sep, table.point)
+
+
+def _class_named(text: str, classes: Sequence[Any]) -> Any:
+    """Return the class that is written as `text`, or the only one that is in another letter case, or else the text."""
+    found = [each for each in classes if str(each).casefold() == text.casefold()]
+    found = [each for each in found if str(each) == text] or found
+    return found[0] if len(found) == 1 else text
 
 
 def _find_row(frames: Iterable[pd.DataFrame], number: int) -> pd.DataFrame:
