@@ -156,6 +156,15 @@ def test_a_required_column_that_its_direction_holds_at_zero_gets_a_notice():
     assert any("'load'" in each and "wrong way" in each for each in estimator.notices_)
 
 
+@pytest.mark.parametrize("family", ["normal", "poisson"])
+def test_a_direction_that_the_target_goes_against_gets_a_notice_and_an_idle_column_does_not(family):
+    frame, _ = table()
+    counts = np.random.default_rng(1).poisson(np.exp(1 + 0.1 * frame["size"] - 0.3 * frame["load"]))
+    signs = {"load": 1, "idle": 1, "size": 1}
+    notices = clr.SegmentedRegressor(1, family=family, monotonic_cst=signs).fit(frame, counts).notices_
+    assert [each.split(":")[0] for each in notices if "monotonic" in each] == ["No equation uses the monotonic 'load'"]
+
+
 def test_saved_models_and_pickles_keep_the_constraints(tmp_path):
     frame, signal = table()
     estimator = clr.SegmentedRegressor(monotonic_cst={0: 1, "grade": 1, "load": 0}, require=[2]).fit(frame, signal)

@@ -19,12 +19,14 @@ from torch_clr.tabular.coding.kinds import Column, label_of
 from torch_clr.tabular.coding.predictors import MAX_PREDICTORS, Predictor
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.coding.usable import UsableTable, column_notices, resolve_names
+from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.parameters import Parameters
-from torch_clr.tabular.model.rules import Rule
+from torch_clr.tabular.model.residuals import working_rows
 
 # Past its end, a piece is the difference of two growing terms. It keeps this share of its slope there, since their
 # rounding errors would make an exactly flat curve wobble both ways.
 _LEFTOVER = 1e-8
+_CLEAR = 3.0  # standard errors by which the target must go against a column's direction for a notice
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,17 +151,32 @@ class Constraints:
             raise ArgumentError(f"{argument} conflicts with {other}: {{error}}", error=error) from None
         return equation, lift if pieces else None
 
-    def notices(self, rules: Sequence[Rule], schema: Schema) -> list[str]:
-        """Return the notices of far cells, and of the required columns that have no effect under some of the rules."""
+    def notices(self, model: Model, rows: CodedRows, linear: np.ndarray) -> list[str]:
+        """Return the notices of far cells, and of the columns that lack an effect which the user would expect.
+
+        Those are the required columns without an effect under some rule, and the monotonic columns without any effect
+        that the target clearly goes against. `linear` is the model's linear predictor on its training `rows`.
+        """
         far = "they are read as the nearer end of the other cells' range, which keeps the prediction monotonic"
-        idle = {}
-        for name in self.required:
-            own = np.array([each.column == name for each in schema.predictors], bool)
-            if not all(rule.slopes[own].any() for rule in rules):
+        idle, opposed, rules = {}, {}, (*model.rules, *filter(None, [model.rest]))
+        for name in self.names:
+            own = np.array([each.column == name and each.transform != "missing" for each in model.predictors], bool)
+            has_effect = [rule.slopes[own].any() for rule in rules]
+            if name in self.required and not all(has_effect):
                 cause = "its effect would go the wrong way, or " * (name in self.signs)
                 idle[name] = f"{cause}it does not vary on that equation's rows"
+            elif not any(has_effect) and self.signs[name] * _trend(model, name, rows, linear) < -_CLEAR:
+                opposed[name] = "the target clearly moves the other way. Check the direction of the constraint"
         found = column_notices("Found outliers in", dict.fromkeys(self.trusted, far))
+        found += column_notices("No equation uses the monotonic", opposed)
         return found + column_notices("An equation has a coefficient of 0 for the required", idle)
+
+
+def _trend(model: Model, name: str, rows: CodedRows, linear: np.ndarray) -> float:
+    """Return the score statistic, in robust standard errors, for a slope in the ranks of the column `name`."""
+    steps, ranks = working_rows(model.family, rows, linear), pd.Series(rows.cells[:, model.place(name)]).rank(pct=True)
+    scores = steps.weight * (steps.target - linear) * (ranks - ranks.mean()).fillna(0).to_numpy()
+    return float(scores.sum() / (np.linalg.norm(scores) or 1))
 
 
 def _in_declared_order(column: Column, dtype: object) -> Column:

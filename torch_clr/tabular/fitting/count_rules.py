@@ -134,11 +134,7 @@ def counted_model(
     (whole,), rules, *runners_up = ([*fit.rules(place)] for place in range(len(fit.lists)))
     listed = rules[:count]
 
-    notices = [
-        *found.notices,
-        *finder.table.outlier_notices(fit.outliers),
-        *finder.table.constraints.notices(rules, schema),
-    ]
+    notices = [*found.notices, *finder.table.outlier_notices(fit.outliers)]
     if (least := min(rule.coverage for rule in listed)) < mu - ROUNDING:
         notices.append(f"A rule covers {least:.2%} of the rows, short of mu = {mu}.")
     if refit and not fit.lists[1][0].is_refitted:

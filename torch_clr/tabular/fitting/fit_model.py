@@ -163,6 +163,7 @@ def fit_model(
     sample = sample.under(model)
     final = Run.of(sample, plan.last, model.rule_model, model.global_model)
     notices = [*training.notices, *model.notices, *plan.notices]
+    notices += training.constraints.notices(model, sample.rows[train], final.linear[train])
     if certificate and not certificate.certified:
         notices.append(certificate.statement)
     if parameters.family == Normal() and model.searched:
