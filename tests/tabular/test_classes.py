@@ -139,6 +139,15 @@ def test_a_far_cell_leaves_the_scores_of_a_given_fitter_finite():
     np.testing.assert_allclose(estimator.predict_proba(frame), expected.predict_proba(frame), atol=0.01)
 
 
+def test_a_class_that_the_sample_lacks_keeps_its_place():
+    frame, labels, _ = table()
+    whole = frame[["c"]].assign(mode=labels.where(labels.index != 5, "boat"))
+    estimator = clr.SegmentedClassifier(1, folds=2).fit_chunks([whole], "mode", sample_rows=200)
+    assert len(set(estimator.held_out_.actual)) == 3
+    expected = whole["mode"].value_counts(normalize=True)[estimator.classes_]
+    np.testing.assert_allclose(estimator.predict_proba(whole).mean(0), expected, atol=0.07)
+
+
 def test_chunks_many_levels_required_columns_and_a_class_of_one_row():
     frame, labels, _ = table()
     shop = np.arange(len(frame)) % 45

@@ -7,7 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from torch_clr.tabular.coding.coded import as_tensor
-from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.validation.folding import Fold, Sample
 
 _MOST_LEVELS = 255  # that scikit-learn takes as categories
@@ -28,7 +28,7 @@ _WATCHED = 6  # one in this many of the training rows tells when to stop
 _LEAST_ROWS, _LEAST_EVENTS = 32, 8
 
 
-def boosted_values(sample: Sample, schema: Schema, folds: Sequence[Fold]) -> np.ndarray | None:
+def boosted_values(sample: Sample, model: Model, folds: Sequence[Fold]) -> np.ndarray | None:
     """Return gradient boosting's linear predictor on the folds' test rows, joined in the order of the folds.
 
     It leaves out the exposure. The result is None if the family has no such loss, or if a fold has too little to fit.
@@ -37,7 +37,7 @@ def boosted_values(sample: Sample, schema: Schema, folds: Sequence[Fold]) -> np.
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
     rows, family, values = sample.rows, sample.family, []
-    is_category = np.array([0 < len(column.levels) < _MOST_LEVELS for column in schema.columns], bool)
+    is_category = np.array([0 < len(column.levels) < _MOST_LEVELS for column in model.columns], bool)
     exposure, target = np.exp(rows.offset), rows.target
     has_labels = family.has_classes or (family.has_events and np.isin(target, (0, 1)).all())
     if not (has_labels or family.takes_exposure or family.is_quadratic):
@@ -49,7 +49,7 @@ def boosted_values(sample: Sample, schema: Schema, folds: Sequence[Fold]) -> np.
         fitted = fold.train & ~watched
         has_cells = ~np.isnan(rows.cells[fitted]).all(0)
         rarer = np.count_nonzero(target[fitted] != np.median(target[fitted]))
-        lacks_label = has_labels and not np.isin(target, target[fitted]).all()
+        lacks_label = has_labels and len(np.unique(target[fitted])) < len(model.classes or (0, 1))
         if fitted.sum() < _LEAST_ROWS or rarer < _LEAST_EVENTS or lacks_label or not has_cells.any():
             return None
         leaves = int(np.clip(fitted.sum() ** 0.5 / 3, _FEWEST_LEAVES, _MOST_LEAVES))
