@@ -132,11 +132,23 @@ def test_one_stray_cell_outside_the_sample_does_not_throw_the_refit_off(family, 
     whole = frame.assign(target=random.poisson(mean) if family == "poisson" else random.gamma(3, mean / 3))
     whole.loc[5, column] = stray
     estimator = clr.SegmentedRegressor(1, family=family).fit_chunks([whole], "target", sample_rows=300)
-    assert not any("outliers" in each for each in estimator.notices_)  # the sample lacks the cell
+    assert any("1 of the rows" in each for each in estimator.notices_) == (column == "a")
     predicted, target = estimator.predict(frame), whole["target"]
     assert predicted.sum() == pytest.approx(target.sum(), rel=0.02)
     peer = sm.families.Poisson() if family == "poisson" else sm.families.Gamma(sm.families.links.Log())
     assert peer.deviance(target, predicted) < 1.05 * sm.GLM(target, sm.add_constant(frame), peer).fit().deviance
+
+
+@pytest.mark.parametrize("family", ["normal", "lognormal"])
+def test_one_stray_cell_outside_the_sample_does_not_flatten_a_slope(family):
+    random = np.random.default_rng(1)
+    a = random.normal(size=4000)
+    linear = a + 0.3 * random.normal(size=4000)
+    whole = pd.DataFrame({"a": a, "target": linear if family == "normal" else np.exp(linear)})
+    whole.loc[5, "a"] = -60
+    estimator = clr.SegmentedRegressor(1, family=family, extrapolate=True)
+    estimator.fit_chunks([whole], "target", sample_rows=300)
+    assert estimator.rules_[0].coef == pytest.approx((np.polyfit(a, linear, 1)[0],), abs=0.005)
 
 
 @pytest.mark.parametrize("levels", [[3000], [400, 300]], ids=str)

@@ -139,6 +139,11 @@ def counted_model(
         notices.append(f"A rule covers {least:.2%} of the rows, short of mu = {mu}.")
     if refit and not fit.lists[1][0].is_refitted:
         notices.append(NOTICES[Status.FITTED_ON_SAMPLE])
+    if far_rows := sum(each.far_rows for each in fit.sums[1]):
+        notices.append(
+            f"Left out of the equations, for a prediction far beyond those of the sample: {far_rows:,} of the rows. "
+            "Look for a mistyped cell, or a code such as 9999. The training figures still count those rows."
+        )
     sample, spread = fit.sample, 1.0
     if family.is_quadratic:
         spread = np.average(residuals(family, sample, constant_fit(family, sample)) ** 2, weights=sample.weight) ** 0.5

@@ -65,6 +65,11 @@ class EquationSums:
     def weight(self) -> float:
         return float(self.parts.mass[0])
 
+    @property
+    def far_rows(self) -> int:
+        """The number of rows whose predictions are too far from the sample's to take part in the refit."""
+        return 0 if self.working is None else int(self.parts.counts[0] - self.working.counts[0])
+
     def predicted_total(self, step: Tensor, family: Family) -> Tensor:
         """Return the total of the near rows' predictions after a step of the coefficients, to second order.
 
@@ -108,8 +113,8 @@ class TalliedEquation:
     max_residual : float, optional
         For the Newton step of a default equation, which leaves out a row with a larger residual as an outlier. Without
         this or `by_sums`, the equation is only measured.
-    near : (float, float)
-        The range of the linear predictor, without the exposure, within which a row takes part in the refit. A stray
+    near : ((d + 1,), float, float), optional
+        The sample's coefficients, and the range of their values within which a row takes part in the refit. A stray
         cell that the sample lacked can give one row a prediction that outweighs all the others.
     """
 
@@ -122,7 +127,7 @@ class TalliedEquation:
     level: float = 0.0
     by_sums: FitBySums | None = None
     max_residual: float | None = None
-    near: tuple[float, float] = (-np.inf, np.inf)
+    near: tuple[Tensor, float, float] | None = None
 
     @property
     def is_refitted(self) -> bool:
@@ -140,16 +145,20 @@ class TalliedEquation:
         """
         if not len(own := np.flatnonzero(self.covers(sample.cells))):
             return self
-        linear, z = self._tensors(sample, own)[0] @ self.coefficients, as_tensor(sample.target)
+        planned, z = self, as_tensor(sample.target)
+        usual = z[~outlying_targets(z, as_tensor(sample.weight / sample.weight.sum()))]
         reach = max_move(self.family)
-        planned = replace(self, near=(float(linear.min()) - reach, float(linear.max()) + reach))
+        if self.family.is_quadratic and fitter is None:
+            reach = float(self.family.link(usual.max()) - self.family.link(usual.min())) or reach
         if fitter is None or fitter.equation.takes_offsets:
             centre, slopes = np.median(sample.predictors[own], axis=0), self.coefficients[:-1]
             level = float(self.coefficients[-1] + slopes @ as_tensor(centre))
-            planned = replace(planned, coefficients=pad(slopes, (0, 1)), centre=centre, level=level)
+            planned = replace(self, coefficients=pad(slopes, (0, 1)), centre=centre, level=level)
+        values = planned._tensors(sample, own)[0] @ planned.coefficients
+        near = planned.coefficients, float(values.min()) - reach, float(values.max()) + reach
+        planned = replace(planned, near=near)
         if fitter is not None:
             return replace(planned, by_sums=fitter.by_sums(*planned._tensors(sample, own)))
-        usual = z[~outlying_targets(z, as_tensor(sample.weight / sample.weight.sum()))]
         return replace(planned, max_residual=TARGET_GAP * float(usual.max() - usual.min()))
 
     def sums(self, rows: CodedRows, rows_of: TermRows) -> EquationSums:
@@ -163,10 +172,10 @@ class TalliedEquation:
         exposure = torch.ones_like(weight) if rows.exposure is None else as_tensor(rows.exposure[own])
         observed = (z[:, None] == torch.arange(linear.shape[-1])).double() if family.has_classes else z
         totals = torch.stack(torch.broadcast_tensors(weight @ exposure, weight @ observed, weight @ predicted))
-        if not self.is_refitted:
+        if self.near is None or not self.is_refitted:
             return EquationSums(parts, totals)
-        value = y @ self.coefficients + self.level
-        if not (is_near := value == value.clamp(*self.near)).all():
+        values = y @ self.near[0]
+        if not (is_near := values == values.clamp(*self.near[1:])).all():
             kept = (each[is_near] for each in (y, z, weight, offset, exposure, linear, predicted))
             holds, (y, z, weight, offset, exposure, linear, predicted) = holds[:, is_near], kept
         near_totals = torch.stack([exposure, z, predicted]) @ weight

@@ -111,9 +111,10 @@ def advice(model: Model, parameters: Parameters) -> list[str]:
     chance = 2 * model.target_spread / math.sqrt(model.rows)
     if wording.has_no_link(model) and abs(totals.observed_rate) <= chance:
         return []
+    size = f"{abs(miss):.1%}" if abs(miss) < 10 else "far"
     text = (
         f"On the {'' if everywhere else 'covered '}training rows the predictions add up to "
-        f"{number_text(totals.predicted)}, which is {abs(miss):.1%} {'above' if miss > 0 else 'below'} "
+        f"{number_text(totals.predicted)}, which is {size} {'above' if miss > 0 else 'below'} "
         f"the total of {model.target}, {number_text(totals.observed)}."
     )
     if model.family.has_relative_errors:
