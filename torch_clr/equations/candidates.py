@@ -131,15 +131,16 @@ class Candidates:
         scopes = torch.arange(len(self.scopes), device=place.device)[-self.members.shape[-2] :]
         return (scopes * self.stacked.shape[-2] + place + 1) * found
 
-    def trusting(self, trusts_all: bool) -> "Candidates":
+    def trusting(self, trusts_all: bool, is_working: bool) -> "Candidates":
         """Return a copy whose `doubtful` cells, which are taken for mistakes, exclude those that seem to be real.
 
         No target is doubtful, nor the outlying cells of a column that the target follows. With `trusts_all`, no cell
-        is.
+        is. `is_working` is as in `followed_columns`.
         """
         doubtful = self.outlying[..., 1:, :] & (not trusts_all)
         if doubtful.any():
-            followed = followed_columns(self.stacked[..., 1:, :], doubtful, self.stacked[..., 0, :], self.trimmed)
+            columns, z = self.stacked[..., 1:, :], self.stacked[..., 0, :]
+            followed = followed_columns(columns, doubtful, z, self.trimmed, is_working=is_working)
             doubtful = doubtful & ~followed.unsqueeze(-1)
         return replace(self, doubtful=pad(doubtful, (0, 0, 1, 0)))
 

@@ -95,7 +95,9 @@ def outlying_targets(z: Tensor, share: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def followed_columns(columns: Tensor, outlying: Tensor, z: Tensor, share: Tensor) -> Tensor:
+def followed_columns(
+    columns: Tensor, outlying: Tensor, z: Tensor, share: Tensor, *, is_working: bool = False
+) -> Tensor:
     """Return the (..., d) mask of the columns whose outlying cells the target follows, which shows them to be real.
 
     A ridge regression on the other rows predicts each row as if its outlying cells were typical. A mistyped cell leaves
@@ -106,6 +108,9 @@ def followed_columns(columns: Tensor, outlying: Tensor, z: Tensor, share: Tensor
     ----------
     columns, outlying : (..., d, N), (..., d, N) bool
     z, share : (..., N)
+    is_working : bool
+        Whether `z` is the working response of a fit that read the outlying cells at the ends of their ranges. A miss
+        against the slope is then about the exponential of that on the link's scale.
     """
     has_outlying = outlying.any(-2)
     ordinary = shares_of(share * ~(has_outlying | outlying_targets(z, share)))
@@ -120,8 +125,9 @@ def followed_columns(columns: Tensor, outlying: Tensor, z: Tensor, share: Tensor
     within = offsets.clamp(*ends(offsets, outlying | (share <= 0).unsqueeze(-2)))
     direction = excess / (excess.square().sum(-1, keepdim=True) + 1e-300).sqrt()
     moved, at_the_end = ((each * direction).sum(-1) for each in (residuals, slopes.mT @ (within * outlying)))
-    needed = at_the_end.abs() * torch.where(moved * at_the_end > 0, _PAST_THE_END, _AGAINST_THE_SLOPE)
-    return moved.abs() > needed.maximum(_EVIDENT * noise[..., 0].sqrt())
+    is_along, size = moved * at_the_end > 0, moved.abs()
+    needed = at_the_end.abs() * torch.where(is_along, _PAST_THE_END, _AGAINST_THE_SLOPE)
+    return size.where(is_along | (not is_working), size.log1p()) > needed.maximum(_EVIDENT * noise[..., 0].sqrt())
 
 
 def huber_weights(residuals: Tensor, bound: Tensor) -> Tensor:

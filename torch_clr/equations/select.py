@@ -155,7 +155,7 @@ class Select(Selector):
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
         steps = with_a_row(self._pooled(curvature)), self._pooled(least_ridge)
-        found = self._for_newton_steps(self._rows(y, z, weight), *steps)
+        found = self._for_newton_steps(self._rows(y, z, weight, is_working=True), *steps)
         total = with_a_row(self._pooled(weight * curvature))
         return self._with(_held=(found, found.regression.mass / total.where(total > 0, 1)))
 
@@ -236,14 +236,14 @@ class Select(Selector):
         """Return the coefficients of the selection `found`: (..., S, d) if segments share, and else (..., d)."""
         return found.equations() if self.shares_segments else found.equations()[..., 0, :]
 
-    def _rows(self, y: Tensor, z: Tensor, weight: Tensor) -> Candidates:
+    def _rows(self, y: Tensor, z: Tensor, weight: Tensor, is_working: bool = False) -> Candidates:
         """Return the rows as `Candidates`, with their doubtful cells marked. Constraints that don't suit `y` raise."""
         dim = y.shape[-1]
         if (self.signs and len(self.signs) != dim) or max(self.required, default=0) >= dim:
             raise ValueError(f"y has {dim} columns, which does not suit signs={self.signs} or required={self.required}")
         given = (y[..., 0, :, :], z[..., 0, :], weight) if self.shares_segments else (y, z, weight.unsqueeze(-2))
         rows = Candidates.of(*given)
-        return rows if self._is_rough and not self._trusts_cells else rows.trusting(self._trusts_cells)
+        return rows if self._is_rough and not self._trusts_cells else rows.trusting(self._trusts_cells, is_working)
 
     def _found(self, y: Tensor, z: Tensor, weight: Tensor, leaves_out: bool = False) -> Selection:
         """Select and fit terms for these rows, or only fit them again if the selection is held.

@@ -146,6 +146,17 @@ def test_wild_cells_and_targets_do_not_wreck_the_fit():
     assert (found.to_rule_model()(x, y).prediction - clean).abs().median() < 0.15
 
 
+@pytest.mark.parametrize("family", ["poisson", "gamma"])
+def test_a_code_where_a_log_link_predicts_little_does_not_flatten_its_slope(family):
+    y = torch.randn(600, 2, generator=torch.Generator().manual_seed(0)).double().index_fill(1, torch.tensor(1), 1)
+    z = drawn(family, y[:, 0], 1)
+    peer = sm.families.Poisson() if family == "poisson" else sm.families.Gamma(sm.families.links.Log())
+    expected = sm.GLM(z[6:].numpy(), y[6:].numpy(), peer).fit().params[0]
+    y[:6, 0] = -999
+    found = clr.SegmentedRegression(clr.Columns(1), 1, family=family)(y[:, :1], y, z)
+    assert found.weights[0, 0] == pytest.approx(expected, abs=0.05)
+
+
 def test_units_and_the_place_of_the_intercept_do_not_matter():
     x, y, z = two_segments()
     moved = (y * torch.tensor([1e6, 1e-6, 1, 1]) + torch.tensor([1e9, 0, -5, 0])).roll(1, -1)
