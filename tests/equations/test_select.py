@@ -142,3 +142,10 @@ def test_limits_apply_to_predictions():
 def test_bad_settings_are_refused_by_name(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         Select(**settings)
+
+
+def test_the_rough_equation_of_a_long_table_keeps_many_true_slopes():
+    random = torch.Generator().manual_seed(0)
+    y = torch.randn(10_000, 32, generator=random, dtype=torch.float64)
+    z = y.sum(1) + torch.randn(10_000, generator=random, dtype=torch.float64)
+    torch.testing.assert_close(Select().rough()(y, z, torch.ones_like(z)), torch.ones_like(y[0]), atol=0.05, rtol=0)

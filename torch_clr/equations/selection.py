@@ -24,7 +24,10 @@ from torch_clr.equations.shrinkage import (
 from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
 from torch_clr.support.tensors import map_tensors
 
-MAX_TERMS, _MAX_ROUGH_TERMS = 120, 24
+MAX_TERMS = 120
+# A search's rough equation has few terms, for speed. A long table gets more, or its rule would shun the rows
+# that the omitted terms fit.
+_ROUGH_TERMS, _MOST_ROUGH_TERMS, _ROWS_A_ROUGH_TERM = 24, 64, 250
 _ROUNDS = 3  # of choosing terms and reweighting rows
 _REVISIONS = 8  # how often the last round may drop or exchange a chosen term
 _EARLY_UPDATES, _UPDATES = 1, 3  # of the penalties, in the earlier rounds and in the last
@@ -227,7 +230,8 @@ class Selector(Equation):
             price = Price(0.0, penalty, rows.count.detach(), count, surcharges, noise.added_loss(rows, mass))
         if self.signs is not None:
             price = replace(price, signs=mass.new_tensor([0, *self.signs]).repeat(len(rows.scopes)))
-        most = (_MAX_ROUGH_TERMS if self._is_rough else MAX_TERMS) if most is None else most - len(self.required)
+        rough = min(max(mass.shape[-1] // _ROWS_A_ROUGH_TERM, _ROUGH_TERMS), _MOST_ROUGH_TERMS)
+        most = (rough if self._is_rough else MAX_TERMS) if most is None else most - len(self.required)
         if not given.shape[-1]:
             return chosen_slots(covariances, price, most, _REVISIONS * revises)
         slots = chosen_slots(covariances.given(given), price, most, _REVISIONS * revises)
