@@ -163,11 +163,7 @@ def test_a_given_rule_has_the_coefficients_of_statsmodels_and_their_sandwich_err
     ids=lambda each: type(each).__name__,
 )
 def test_scikit_learn_conventions(estimator):
-    flawed = {}
-    if sklearn.base.is_classifier(estimator) and sklearn.__version__.startswith("1.6."):
-        reason = "this release makes two labels of three differently for the weighted and for the repeated rows"
-        flawed = {"check_sample_weight_equivalence_on_dense_data": reason}
-    assert sum(each["status"] == "passed" for each in check_estimator(estimator, expected_failed_checks=flawed)) > 40
+    assert sum(each["status"] == "passed" for each in check_estimator(estimator)) > 40
 
 
 def test_model_selection_routes_the_exposure_to_the_fit_and_to_the_score():
