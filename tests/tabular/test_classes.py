@@ -191,3 +191,12 @@ def test_the_event_is_the_second_class_and_survives_saving(tmp_path):
     estimator.save(tmp_path / "model.json")
     refitted = clone(clr.SegmentedClassifier.load(tmp_path / "model.json")).fit(frame, labels)
     np.testing.assert_array_equal(refitted.predict_proba(frame), estimator.predict_proba(frame))
+
+
+@pytest.mark.parametrize("seed", range(3, 6))
+def test_few_rows_of_one_multinomial_get_one_segment(seed):
+    random = np.random.default_rng(seed)
+    cells = random.lognormal(0, 0.5, (150, 6))
+    scores = cells @ random.normal(0, 2, (6, 5))
+    labels = (scores - scores.mean(0) + random.gumbel(size=(150, 5))).argmax(1)
+    assert len(clr.SegmentedClassifier().fit(cells, labels).rules_) == 1

@@ -23,6 +23,7 @@ from torch_clr.tabular.model.residuals import residuals
 from torch_clr.tabular.model.rules import applied
 
 _BATCH_CELLS = 2**22
+_SLOPE_PRICE = 4.0  # in deviance: twice what AIC asks, since a slope was selected for its fit to the same rows
 # The `Category.price` of a few labels, and that of many labels or of whole numbers, which chance fits more often.
 _PRICE_OF_FEW, _PRICE_OF_MANY = 3.0, 7.0
 # A part lies on one side of a knot if it reaches past the knot by less than this, as a root mean square over its rows
@@ -95,7 +96,8 @@ class EquationFitter:
 
         The tree sets each class against all others, and may split only because a class lies between two others. One
         multinomial regression needs no split for that. On the rows `train`, the fall in deviance must exceed a penalty
-        for each further segment's intercepts, and for the choice of its condition. One segment gives False.
+        for each further segment's intercepts, for the choice of its condition, and for the slopes that the segments
+        add. One segment gives False.
         """
         if len(conditions) == 1:
             return False
@@ -106,7 +108,9 @@ class EquationFitter:
         own, overall = (residuals(family, rows, applied(each, rows.cells, design)[1]) ** 2 for each in models)
         count = rows.weight.sum() ** 2 / (rows.weight @ rows.weight)
         price = 2 * (equations.intercepts.shape[1] - 1 + np.log(count * rows.cells.shape[1]))
-        return bool(count * np.average(overall - own, weights=rows.weight) > (len(conditions) - 1) * price)
+        added = _distinct_slopes(equations.coef[: len(conditions)]) - _distinct_slopes(equations.coef[-1:])
+        penalty = (len(conditions) - 1) * price + _SLOPE_PRICE * added
+        return bool(count * np.average(overall - own, weights=rows.weight) > penalty)
 
     def runners_up(self, conditions: Sequence[CodedCondition], schema: Schema, rows: CodedRows) -> list[EquationSet]:
         """Return an `EquationSet` of one equation for each condition, fitted on the `rows` that it covers.
@@ -346,3 +350,10 @@ def _last_digit(cells: np.ndarray) -> float | None:
     cells = cells[~np.isnan(cells)]
     decimals = next((each for each in range(_MOST_DECIMALS + 1) if (cells == cells.round(each)).all()), 0)
     return 10.0**-decimals if decimals and len(np.unique(cells)) > 2 else None
+
+
+def _distinct_slopes(coef: np.ndarray) -> int:
+    """Return the number of slopes that are not 0 in the (S, d, T) `coef`. One that segments share counts once."""
+    ordered = np.sort(coef, 0)
+    is_new = ~np.isclose(ordered, np.concatenate([np.zeros_like(ordered[:1]), ordered[:-1]]), 1e-9, 0)
+    return int((is_new & (ordered != 0)).sum())
