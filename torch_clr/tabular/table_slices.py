@@ -25,9 +25,29 @@ LEVEL = 0.025  # of a one-sided test, to match an end of a 95% interval
 _PERMUTATIONS = 1999
 
 
+class HeldOutFinding:
+    """What `TableSlice` and `TableEffect` share: a `condition` on a frame, and its test on held-out rows."""
+
+    condition: Condition
+    p_value: float
+    _coding: Coding
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether the held-out rows show a difference: `p_value` is at most 0.025. Otherwise it could be chance."""
+        return self.p_value <= LEVEL
+
+    def covers(self, frame: Any) -> np.ndarray:
+        """Return the (N,) mask of the frame's rows on which the condition holds.
+
+        Only the condition's columns are needed, and an absent one raises a `ValueError`.
+        """
+        return self.condition(self._coding.tensors(frame, self.condition.named().names)[0]).numpy()
+
+
 @public("torch_clr.tabular")
 @dataclass(frozen=True, eq=False)
-class TableSlice:
+class TableSlice(HeldOutFinding):
     """A slice of a table, and what the held-out rows say of it. Printing it gives the findings in words.
 
     Attributes
@@ -55,15 +75,6 @@ class TableSlice:
     p_value: float
     worst: bool
     _coding: Coding = field(repr=False)
-
-    @property
-    def is_confirmed(self) -> bool:
-        """Whether the held-out rows show a difference: `p_value` is at most 0.025. Otherwise it could be chance."""
-        return self.p_value <= LEVEL
-
-    def covers(self, frame: Any) -> np.ndarray:
-        """Return the (N,) mask of the frame's rows that are in the slice. Only the condition's columns are needed."""
-        return self.condition(self._coding.tensors(frame, self.condition.named().names)[0]).numpy()
 
     def __str__(self) -> str:
         held_out = self.held_out

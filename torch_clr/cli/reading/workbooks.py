@@ -34,7 +34,7 @@ class Sheet:
     """
 
     def __init__(self, path: Path, options: ReadOptions, wanted: Collection[str]) -> None:
-        self._point = options.spellings("number")[0].decimal
+        point = options.spellings("number")[0].decimal
         with read_as("an Excel workbook"), path.open("rb") as file:
             # Given a path, calamine would go by the suffix, which is often wrong.
             book = CalamineWorkbook.from_filelike(file)
@@ -43,7 +43,7 @@ class Sheet:
             visible = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
             chosen = [name for name in names if name == options.sheet] if options.sheet else visible or names
             loaded = (book.get_sheet_by_name(name, load_merged_cells=True) for name in chosen)
-            sheet = max(loaded, key=lambda each: self._suitability(each, wanted), default=None)
+            sheet = max(loaded, key=lambda each: _suitability(each, wanted), default=None)
         if sheet is None:
             raise ValueError(f"there is no sheet {options.sheet!r}; --sheet takes one of {names}")
         if options.sheet is None and len(names) > 1:
@@ -55,7 +55,7 @@ class Sheet:
             for column, cell in enumerate(row)
             if isinstance(cell, str) and _POINTED.search(cell)
         }
-        rows = [[cell_text(cell, self._point) for cell in row] for row in cells]
+        rows = [[cell_text(cell, point) for cell in row] for row in cells]
         _mark_unstored_formulas(rows, path)
         for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
             for row in rows[top + 1 : bottom + 1]:
@@ -63,19 +63,20 @@ class Sheet:
                     row[column] = rows[top][column]
         self.rows = rows[options.skip_rows :]
 
-    def _suitability(self, sheet: CalamineSheet, wanted: Collection[str]) -> tuple[bool, ...]:
-        """Return a key that is greatest for a sheet with numbers under a header that has a `wanted` name.
 
-        A sheet that describes the columns has their names too, but in its rows and not in its header.
-        """
-        rows = ([cell_text(cell) for cell in row] for row in sheet.to_python(nrows=HEAD_ROWS))
-        if not (head := list(islice(filter(has_cells, rows), HEAD_ROWS))):
-            return ()
-        header = Header(head, ReadOptions(), (), (), is_from_r=False)
-        in_header, anywhere = (
-            any(tidy(cell).casefold() in wanted for cell in cells) for cells in (header.names, chain(*head))
-        )
-        return in_header and bool(header.numeric), in_header, anywhere
+def _suitability(sheet: CalamineSheet, wanted: Collection[str]) -> tuple[bool, ...]:
+    """Return a key that is greatest for a sheet with numbers under a header that has a `wanted` name.
+
+    A sheet that describes the columns has their names too, but in its rows and not in its header.
+    """
+    rows = ([cell_text(cell) for cell in row] for row in sheet.to_python(nrows=HEAD_ROWS))
+    if not (head := list(islice(filter(has_cells, rows), HEAD_ROWS))):
+        return ()
+    header = Header(head, ReadOptions(), (), (), is_from_r=False)
+    in_header, anywhere = (
+        any(tidy(cell).casefold() in wanted for cell in cells) for cells in (header.names, chain(*head))
+    )
+    return in_header and bool(header.numeric), in_header, anywhere
 
 
 def _mark_unstored_formulas(rows: list[Row], path: Path) -> None:

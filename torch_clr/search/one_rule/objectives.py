@@ -98,7 +98,7 @@ class RuleFit:
 
     @property
     def y(self) -> Tensor:
-        """The (B, 1, N, d) predictors."""
+        """The (B, 1, N, d) predictors of each row's equation."""
         return self._rows.y[:, None]
 
     @property

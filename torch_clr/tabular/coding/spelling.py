@@ -224,7 +224,8 @@ def has_bare_points(doubtful: pd.Series, spellings: list[Spelling]) -> bool:
 
 def outside_century(dates: pd.Series, text: pd.Series, first_year: int) -> pd.Series:
     """Return the `dates` that are not in the hundred years from `first_year`, and whose `text` has no full year."""
-    outside = dates[(dates.dt.year < first_year) | (dates.dt.year >= first_year + 100)]
+    since = dates.dt.year - first_year
+    outside = dates[(since < 0) | (since >= 100)]
     # A time with a zone may lie in another year in UTC.
     years = ([str(year + step) for step in (-1, 0, 1)] for year in outside.dt.year)
     is_short = [not any(year in cell for year in near) for near, cell in zip(years, text[outside.index], strict=True)]

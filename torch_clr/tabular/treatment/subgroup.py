@@ -17,7 +17,7 @@ from torch_clr.tabular.coding.schema import Coding
 from torch_clr.tabular.model.measures import Estimate
 from torch_clr.tabular.present.document import as_plain_text
 from torch_clr.tabular.present.findings import Finding, figure_format, p_text
-from torch_clr.tabular.table_slices import LEVEL, covering_condition, require_confirm, split_by_cluster
+from torch_clr.tabular.table_slices import HeldOutFinding, covering_condition, require_confirm, split_by_cluster
 from torch_clr.tabular.treatment.scores import RowEffects
 from torch_clr.tabular.treatment.study import LEAST_ROWS, Study
 
@@ -28,7 +28,7 @@ _CUTS = 8  # about as many thresholds of a column are distinct chances to fit no
 
 @public("torch_clr.tabular")
 @dataclass(frozen=True, eq=False)
-class TableEffect:
+class TableEffect(HeldOutFinding):
     """The rows on which a treatment's effect is largest or smallest. Printing it gives the findings in words.
 
     An effect is the mean outcome with the treatment less that without. For events it is a difference of probabilities.
@@ -70,15 +70,6 @@ class TableEffect:
     treatment: str
     is_observational: bool
     _coding: Coding = field(repr=False)
-
-    @property
-    def is_confirmed(self) -> bool:
-        """Whether the rows that were kept back show a difference: `p_value` is at most 0.025."""
-        return self.p_value <= LEVEL
-
-    def covers(self, frame: Any) -> np.ndarray:
-        """Return the (N,) mask of the frame's rows on which the condition holds. An absent column is a `ValueError`."""
-        return self.condition(self._coding.tensors(frame, self.condition.named().names)[0]).numpy()
 
     def __str__(self) -> str:
         return as_plain_text(self._finding().document())

@@ -56,8 +56,7 @@ def with_intervals(model: Model, sample: Sample, runs: Sequence[Run]) -> Model:
     assert model.figures is not None
     if not model.has_intervals:
         return model
-    trial = trial_of(sample, runs)
-    inside = trial[trial.covered]
+    inside = _covered_rows(sample, runs)
     if sample.rows.exposure is not None and len(inside.row):
         model = replace(model, figures=replace(model.figures, exposure_scale=_exposure_scale(inside)))
     model = _with_radii(model, sample, runs, inside)
@@ -74,8 +73,7 @@ def with_new_units(model: Model, sample: Sample, name: str, runs: Sequence[Run])
     can't tell a new unit from a known one, so it gives every row the interval of a new unit.
     """
     assert model.figures is not None
-    trial = trial_of(sample, runs)
-    inside = trial[trial.covered]
+    inside = _covered_rows(sample, runs)
     if len(inside.row) < _LEAST_ROWS:
         return model
     error = error_estimate(inside.own, inside.weight, inside.cluster)
@@ -95,8 +93,7 @@ def with_later_dates(model: Model, sample: Sample, name: str, runs: Sequence[Run
     The `runs` come from folds in time, along the column `name`. Too few held-out rows leave the model as it is.
     """
     assert model.figures is not None
-    trial = trial_of(sample, runs)
-    inside = trial[trial.covered]
+    inside = _covered_rows(sample, runs)
     if len(inside.row) < _LEAST_ROWS:
         return model
     error = error_estimate(inside.own, inside.weight, inside.cluster)
@@ -119,8 +116,7 @@ def _with_later_rows(model: Model, sample: Sample, runs: Sequence[Run]) -> Model
             return profile
         width = profile.ends[1] - profile.ends[0]
         if is_series:
-            trial = trial_of(sample, runs)
-            inside = trial[trial.covered]
+            inside = _covered_rows(sample, runs)
             profile = replace(
                 profile,
                 new=_widening(_excess(model, sample.rows[inside.row], inside.rule, inside.linear), inside.weight),
@@ -140,6 +136,12 @@ def _with_later_rows(model: Model, sample: Sample, runs: Sequence[Run]) -> Model
         return replace(profile, doubts=(profile.doubts[0], quantile(np.array(doubts), 0.9, np.array(weights))))
 
     return replace(model, profiles=tuple(map(measured, model.profiles)))
+
+
+def _covered_rows(sample: Sample, runs: Sequence[Run]) -> Trial:
+    """Return the held-out predictions of the `runs`, on the rows that a rule covers."""
+    trial = trial_of(sample, runs)
+    return trial[trial.covered]
 
 
 def _exposure_scale(inside: Trial) -> tuple[float, float]:
