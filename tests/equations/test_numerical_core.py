@@ -7,7 +7,7 @@ import torch
 from scipy.spatial.distance import cdist
 
 from torch_clr.equations.generalised import StoppingRule, constant_fit, irls
-from torch_clr.equations.outliers import Scaling, Scatter, huber_weights
+from torch_clr.equations.outliers import Scatter, column_units, huber_weights
 from torch_clr.families import family_of
 from torch_clr.losses import PenalisedFit, gram, whitening
 
@@ -100,10 +100,9 @@ def test_the_constant_fit_keeps_the_total_or_expects_half_an_event():
 def test_a_columns_unit_is_not_swayed_by_an_outlying_cell_or_a_row_without_weight():
     values, share = normal(200, 2), (torch.arange(200) > 0).double() / 199
     values[0], values[1, 0] = 5, -999
-    scaling = Scaling.of(values, share)
-    np.testing.assert_allclose(scaling.low[0], [values[2:, 0].min(), values[1:, 1].min()])
-    np.testing.assert_allclose(scaling.high[0], [values[2:, 0].max(), values[1:, 1].max()])
-    np.testing.assert_allclose(scaling.unit[0], values[2:].square().mean(0).sqrt(), rtol=0.03)
+    read = values[1:].clone()
+    read[0, 0] = values[2:, 0].min()
+    np.testing.assert_allclose(column_units(values, share)[0], read.square().mean(0).sqrt())
 
 
 def test_far_rows_are_trimmed_from_scipys_mahalanobis_distance():

@@ -128,9 +128,10 @@ def test_a_predictor_that_later_ones_make_redundant_is_dropped():
     y = table(0)[0][:, :4]
     y[:, 0] = y[:, 1] + y[:, 2] + 0.3 * y[:, 0]
     sums = gram(torch.cat([-(y[:, 1] + y[:, 2] + 0.01 * y[:, 3])[:, None], y], 1))
-    assert chosen_mask(sums, Price(least_gain=0.5), 4).tolist() == [True, True, True, False]
-    assert chosen_mask(sums, Price(least_gain=0.5), 4, revisions=2).tolist() == [False, True, True, False]
-    assert chosen_mask(sums, Price(least_gain=1e-3), 4, revisions=2).tolist() == [False, True, True, True]
+    dear, cheap = (Price(2.0, y.new_tensor([200]), y.new_tensor([4]), added_loss=noise) for noise in (25, 0.05))
+    assert chosen_mask(sums, dear, 4).tolist() == [True, True, True, False]
+    assert chosen_mask(sums, dear, 4, revisions=2).tolist() == [False, True, True, False]
+    assert chosen_mask(sums, cheap, 4, revisions=2).tolist() == [False, True, True, True]
 
 
 def test_limits_apply_to_predictions():

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import first_of, intercept_among
 from torch_clr.equations.outliers import Ranges, ends, followed_columns, gathered
 from torch_clr.equations.protocol import effective_rows, in_blocks, predictions, shares_of, trimmed_shares, with_a_row
-from torch_clr.equations.shrinkage import Block, LevelEquations
+from torch_clr.equations.shrinkage import Block, LevelEquations, PenalisedLevels
 from torch_clr.equations.subsets import Covariances
 from torch_clr.rules.prediction import clamped
 from torch_clr.support.checks import batch_shape
@@ -60,9 +60,10 @@ class Basis:
         return (coefficients.unsqueeze(-1) * self.scopes).mT @ self.lift(dim)
 
 
-@dataclass(frozen=True, eq=False)
 class Candidates:
     """Weighted rows in S segments, with all their candidate predictors. A table of no rows gets one of no weight.
+
+    The constructor centres the rows and finds their outlying cells, given the (..., S, N) weights of disjoint segments.
 
     Attributes
     ----------
@@ -82,41 +83,24 @@ class Candidates:
         of that value, and the size of a residual that is only rounding.
     """
 
-    y: Tensor
-    z: Tensor
-    share: Tensor
-    trimmed: Tensor
-    members: Tensor
-    stacked: Tensor
-    centre: Tensor
-    outlying: Tensor
-    doubtful: Tensor
-    intercept: Tensor
-    count: Tensor
-    level: Tensor
-    origin: Tensor
-    floor: Tensor
-
-    @classmethod
-    def of(cls, y: Tensor, z: Tensor, weight: Tensor) -> "Candidates":
-        """Centre the rows and find their outlying cells, given the (..., S, N) weights of disjoint segments."""
+    def __init__(self, y: Tensor, z: Tensor, weight: Tensor) -> None:
         columns, z, weight = with_a_row(y.mT.double()), with_a_row(z.double()), with_a_row(weight)
-        share, members = shares_of(weight.sum(-2)), (weight > 0).double()
-        trimmed, batch = trimmed_shares(share), batch_shape(y=columns.shape[:-2], z=z.shape[:-1])
-        stacked = torch.cat([z.unsqueeze(-2).expand(*batch, -1, -1), columns.expand(*batch, -1, -1)], -2).detach()
-        ranges = Ranges.of(stacked, trimmed)
+        self.y, self.share, self.members = columns.mT, shares_of(weight.sum(-2)), (weight > 0).double()
+        self.trimmed, batch = trimmed_shares(self.share), batch_shape(y=columns.shape[:-2], z=z.shape[:-1])
+        self.stacked = torch.cat([z.unsqueeze(-2).expand(*batch, -1, -1), columns.expand(*batch, -1, -1)], -2).detach()
+        ranges, self.count = Ranges.of(self.stacked, self.trimmed), effective_rows(self.trimmed)
+        self.outlying = self.doubtful = ranges.outlying
         target, centre = ranges.centre.squeeze(-1).tensor_split([1], -1)
-        everywhere = intercept_among(*stacked[..., 1:, :].aminmax(dim=-1))
+        everywhere = intercept_among(*self.stacked[..., 1:, :].aminmax(dim=-1))
         constant = (ranges.reach[..., 1:, 0] == 0) & (centre != 0)
-        intercept = everywhere.where(everywhere.any(-1, keepdim=True), first_of(constant))
-        level = (centre * intercept).sum(-1, keepdim=True)
-        level = level + (level == 0)
-        z = z.addcmul(origin := target / level, predictions(columns.mT, intercept.double()), value=-1)
-        floor = _ROUNDING * (z.abs().sqrt() * share).detach().sum(-1, keepdim=True).square() + 1e-100
-        is_moved = pad(~intercept, (1, 0), value=True) & intercept.any(-1, keepdim=True)
-        cells = stacked, ranges.centre * is_moved.unsqueeze(-1), ranges.outlying, ranges.outlying
-        count = effective_rows(trimmed)
-        return cls(columns.mT, z, share, trimmed, members, *cells, intercept, count, level, origin, floor)
+        self.intercept = everywhere.where(everywhere.any(-1, keepdim=True), first_of(constant))
+        level = (centre * self.intercept).sum(-1, keepdim=True)
+        self.level = level + (level == 0)
+        self.origin = target / self.level
+        self.z = z.addcmul(self.origin, predictions(self.y, self.intercept.double()), value=-1)
+        self.floor = _ROUNDING * (self.z.abs().sqrt() * self.share).detach().sum(-1, keepdim=True).square() + 1e-100
+        is_moved = pad(~self.intercept, (1, 0), value=True) & self.intercept.any(-1, keepdim=True)
+        self.centre = ranges.centre * is_moved.unsqueeze(-1)
 
     @cached_property
     def scopes(self) -> Tensor:
@@ -131,8 +115,8 @@ class Candidates:
         scopes = torch.arange(len(self.scopes), device=place.device)[-self.members.shape[-2] :]
         return (scopes * self.stacked.shape[-2] + place + 1) * found
 
-    def trusting(self, trusts_all: bool, is_working: bool) -> "Candidates":
-        """Return a copy whose `doubtful` cells, which are taken for mistakes, exclude those that seem to be real.
+    def trust_real_cells(self, trusts_all: bool, is_working: bool) -> None:
+        """Remove the cells that seem to be real from the `doubtful` ones, which are taken for mistakes.
 
         No target is doubtful, nor the outlying cells of a column that the target follows. With `trusts_all`, no cell
         is. `is_working` is as in `followed_columns`.
@@ -142,7 +126,7 @@ class Candidates:
             columns, z = self.stacked[..., 1:, :], self.stacked[..., 0, :]
             followed = followed_columns(columns, doubtful, z, self.trimmed, is_working=is_working)
             doubtful = doubtful & ~followed.unsqueeze(-1)
-        return replace(self, doubtful=pad(doubtful, (0, 0, 1, 0)))
+        self.doubtful = pad(doubtful, (0, 0, 1, 0))
 
     def mass(self, weight: Tensor) -> Tensor:
         """Return the (..., N) `weight`, scaled to add up to `count`, the effective sample size."""
@@ -164,7 +148,7 @@ class Candidates:
         They are partial sums of products, not means, on rows with the (..., N) weights `mass`.
         """
         mass, products, sums = mass.detach(), [], []
-        levels = LevelEquations.of(blocks, mass) if blocks else None
+        levels = LevelEquations(blocks, mass) if blocks else None
         for members in self.members.unbind(-2):
             rows = members.view(-1, members.shape[-1]).any(0).nonzero()[:, 0] if len(self.scopes) > 1 else slice(None)
             cells, weight = self.stacked[..., rows], (mass * members)[..., rows]
@@ -176,7 +160,7 @@ class Candidates:
         covariances = Covariances(torch.stack(products, -3), self.scopes)
         if levels is not None:
             by_level = (self.scopes @ torch.stack(sums, 1)).flatten(1)
-            penalised = levels.penalised(torch.stack([block.penalty.detach() for block in blocks]))
+            penalised = PenalisedLevels(levels, torch.stack([block.penalty.detach() for block in blocks]))
             covariances = covariances.less(by_level, penalised.solved(by_level))
         return covariances.given(self.intercept_slots)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torch_clr.equations.generalised import Generalised
+from torch_clr.equations.generalised import Generalised, NewtonFit
 from torch_clr.equations.protocol import Equation, Fit, effective_rows, shares_of, trimmed_shares
 from torch_clr.equations.select import Select
 from torch_clr.families import Binary
@@ -43,12 +43,10 @@ def class_fits(equation: Equation, y: Tensor, z: Tensor, weight: Tensor, classes
         for place in (outcomes @ weight.sum(0)).argsort(stable=True).tolist():
             others = torch.cat([scores[:place], scores[place + 1 :]])
             offset = -others.logsumexp(0, keepdim=True).clamp(-_MAX_OFFSET, _MAX_OFFSET) if round_ else None
+            fit = NewtonFit(binary, y, outcomes[place, None], weight, offset)
+            fits[place], scores[place] = fit.result, (fit.result.values * members).sum(0)
             if equation.keeps_totals:
-                fits[place], own = binary.fitted_and_left_out(y, outcomes[place, None], weight, offset)
-                left_out[place] = (own * members).sum(0)
-            else:
-                fits[place] = binary.fitted(y, outcomes[place, None], weight, offset)
-            scores[place] = (fits[place].values * members).sum(0)
+                left_out[place] = (fit.left_out() * members).sum(0)
         if (scores.softmax(0) - before).abs().max() < _TOLERANCE:
             break
     if not equation.keeps_totals:

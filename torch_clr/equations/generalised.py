@@ -8,6 +8,7 @@ regression with blocks, or a tree's nodes. `Generalised` runs that loop around a
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
@@ -207,9 +208,7 @@ class Generalised(Equation):
         -------
         weights : (..., d)
         """
-        if self.family.is_quadratic:
-            return self.equation(y, _less(self.family.link(z), offset), weight)
-        return self._fit(y, z, weight, offset).result.weights.to(y.dtype)
+        return self.fitted(y, z, weight, offset).weights.to(y.dtype)
 
     def fitted(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None = None) -> Fit:
         """Fit the rows, as `forward` does.
@@ -221,7 +220,7 @@ class Generalised(Equation):
         """
         if self.family.is_quadratic:
             return self.equation.fitted(y, _less(self.family.link(z), offset), weight)
-        return self._fit(y, z, weight, offset).result
+        return NewtonFit(self, y, z, weight, offset).result
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Fit the rows, and predict each as if it had been left out of the last Newton step.
@@ -235,22 +234,8 @@ class Generalised(Equation):
         if self.family.is_quadratic:
             weights, linear = self.equation.left_out(y, _less(self.family.link(z), offset), weight)
             return weights, _plus(linear, offset)
-        fit, linear = self.fitted_and_left_out(y, z, weight, offset)
-        return fit.weights, _plus(linear, offset)
-
-    def fitted_and_left_out(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> tuple[Fit, Tensor]:
-        """Do the work of `fitted` and of `left_out` at once, for a family that is not quadratic.
-
-        Returns
-        -------
-        fit : Fit
-        linear : (..., N)
-            Without the offset.
-        """
-        fit = self._fit(y, z, weight, offset)
-        # One step can't tell how far a fit without an influential row would move, so its estimate is bounded.
-        change = fit.equation.left_out(y, fit.response, fit.mass)[1] - fit.stepped.values
-        return fit.result, fit.result.values + bounded(self.family, change) * (weight > 0)
+        fit = NewtonFit(self, y, z, weight, offset)
+        return fit.result.weights, _plus(fit.left_out(), offset)
 
     def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
         """Return each row's cost, given its linear predictor with the offset in it.
@@ -292,158 +277,138 @@ class Generalised(Equation):
         FitBySums or None
             None if `equation` can't be fitted from sums. Its `response` method gives what to sum.
         """
-        family = self.family
-        fit = None if family.is_quadratic else self._fit(y, z, weight, offset)
-        if fit is None:
-            plan = self.equation.by_sums(y, _less(family.link(z), offset), weight)
-        else:
-            plan = fit.equation.by_sums(y, fit.response, fit.mass)
-        if plan is None:
+        if not self.family.is_quadratic:
+            return NewtonFit(self, y, z, weight, offset).by_sums()
+        if (plan := self.equation.by_sums(y, _less(self.family.link(z), offset), weight)) is None:
             return None
-        moved, inner = 0.0 if fit is None else fit.result.weights - fit.stepped.weights, replace(plan, damping=None)
-
-        def working(y: Tensor, z: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor]:
-            if fit is None:
-                return inner.response(y, _less(family.link(z), offset))
-            linear = _plus(predictions(y.double(), fit.stepped.weights, fit.stepped.limits), offset)
-            response, curvature = family.working(linear, fit.prior.target(z, offset), True)
-            response, factor = inner.response(y, _less(response, offset))
-            return response, factor * curvature / fit.prior.curvature
-
-        return replace(plan, solve=lambda losses: inner.solve(losses) + moved, working=working)
+        return FitBySums(plan.solve, working=lambda y, z, offset: plan.response(y, _less(self.family.link(z), offset)))
 
     def extra_repr(self) -> str:
         return f"family={self.family!r}"
 
-    def _fit(self, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> "_Fit":
-        """Return the `_Fit` of IRLS: a few steps with rough choices of predictors, then new choices, to convergence.
 
-        The `rough` form stops after the first steps. If the equation `keeps_totals`, the intercept is then moved so
-        that the predicted total is the observed one. A fit that does not converge warns.
-        """
-        family, y, z, weight = self.family, y.double(), z.double(), weight.double()
-        offset = None if offset is None else offset.double()
-        pooled = weight.sum(-2, keepdim=True) if self.shares_segments else weight
-        share, counted = shares_of(pooled), pooled > 0
-        prior = _Prior.of(family, z, share, offset, _PRIOR_ROWS * self.equation.keeps_totals)
-        # A row of weight 0 stays at the constant fit, with nothing to pull it away.
-        constant = _plus(prior.constant, offset)
-        target = prior.target(z, offset).where(counted, family.inverse(constant))
+class NewtonFit:
+    """The fit of a `Generalised` model whose family is not quadratic, which the constructor makes by IRLS.
 
-        def working(linear: Tensor, observed: bool = True) -> tuple[Tensor, Tensor]:
-            response, curvature = family.working(_plus(linear, offset), target, observed)
-            return _less(response, offset), curvature / prior.curvature
+    A few steps with rough choices of predictors come first, and a `rough` model stops there. Otherwise the choices are
+    made again, and the steps go on to convergence. A fit that does not converge warns.
 
-        def held(equation: Equation, linear: Tensor) -> Equation:
-            response, curvature = working(linear, observed=False)
-            # Events that are nearly separated leave small residuals, so their own error would ask for no shrinkage.
-            information = prior.curvature * prior.rows * _mean_or(curvature, share, 1.0)
-            least_ridge = family.has_events / (_LOG_ODDS_VARIANCE * information.clamp(min=CERTAIN))
-            return equation.held(y, response, weight, curvature, least_ridge)
-
-        def steps(equation: Equation, linear: Tensor, count: int, stopping: StoppingRule | None) -> LastStep[Fit]:
-            def solve(response: Tensor, curvature: Tensor, _: Fit | None) -> tuple[Fit, Tensor]:
-                fit = equation.fitted(y, response, weight * curvature)
-                values = fit.values.clamp(prior.constant - _MAX_LINEAR, prior.constant + _MAX_LINEAR)
-                return fit, values.where(counted, prior.constant)
-
-            return irls(family, working, solve, linear, count, stopping)
-
-        equation = held(self.equation.rough(), prior.constant.expand_as(target))
-        # Halfway to its own outcome, no row is so far off that the first step overshoots.
-        linear = _less(family.link((target + family.inverse(constant)) / 2), offset)
-        if self._is_rough:
-            last = steps(equation, linear, _ROUGH_STEPS, None)
-        else:
-            # Further steps would separate events where they can, and leave no noise by which to judge a predictor.
-            count = _ROUGH_STEPS - 1 if family.has_events else self.max_steps
-            last = steps(equation, linear, count, StoppingRule(share, _ROUGH_TOLERANCE))
-            equation = held(self.equation, last.linear)
-            last = steps(equation, last.linear, self.max_steps + 1, StoppingRule(share, self.tolerance))
-            if not last.has_converged:
-                warn_if_outermost(f"a generalised linear fit did not converge in {self.max_steps} Newton steps")
-        stepped = result = last.fit
-        if self.equation.keeps_totals:
-            intercept = intercept_on(y, pooled, Origin.of(y, z).intercept)
-            level = weighted_mean(predictions(y, intercept.double()), share)
-            linear = _plus(stepped.values, offset).where(counted, constant)
-            shift = self._shift_to_total(linear, z, shares_of(weight), prior) * (level != 0)
-            of_rows = (shift * (weight > 0)).sum(-2, keepdim=True) if self.shares_segments else shift
-            weights = stepped.weights + intercept * shift / (level + (level == 0))
-            result = replace(stepped, weights=weights, values=stepped.values + of_rows)
-        return _Fit(result, stepped, equation, last.response, weight * last.curvature, prior)
-
-    def _shift_to_total(self, linear: Tensor, z: Tensor, share: Tensor, prior: "_Prior") -> Tensor:
-        """Return the (..., 1) constant to add to `linear` so that the mean prediction is the mean of `z`.
-
-        Both means weigh the rows by `share`. Rows whose outcomes are all at one bound, such as no events, can't be
-        matched, and get 0.
-        """
-        family, observed = self.family, _mean_or(z, share, prior.mean)
-        can_match = family.link(observed.detach()).isfinite()
-        goal, shift = family.link(observed.where(can_match, prior.mean)), torch.zeros_like(observed)
-        for _ in range(1 if self._is_rough or family.has_log_link else _SHIFTS):
-            shift = shift + (goal - family.link(_mean_or(family.inverse(linear + shift), share, prior.mean)))
-            shift = shift.nan_to_num(0, 0, 0) * can_match
-        return shift
-
-
-@dataclass(frozen=True, eq=False)
-class _Prior:
-    """The fit without slopes, and the `strength` with which targets are shrunk towards it. All are (..., 1).
-
-    Only a target that the link can't reach is shrunk, such as a count of 0 or a certain event. That acts like a few
-    added rows which follow the constant fit, and gives the likelihood a maximum.
+    A target that the link can't reach, such as a count of 0 or a certain event, is shrunk towards the constant fit.
+    That acts like a few added rows which follow the constant fit, and gives the likelihood a maximum.
 
     Attributes
     ----------
-    constant : Tensor
-        The linear predictor, without the offset.
-    mean : Tensor
-        The mean prediction.
-    curvature : Tensor
-        The mean curvature there. Dividing by it keeps the weights in units of rows, whatever those of the target.
-    rows : Tensor
-        The number of rows that the evidence is worth.
+    result : Fit
+        The last step's fit. If the equation `keeps_totals`, its intercept has been moved to keep the observed total.
+    constant, rows, strength : (..., 1)
+        The linear predictor of the fit without slopes, less the offset; the number of rows that the evidence is worth;
+        and the share of the way to that fit by which a target is shrunk.
+    usual_curvature : (..., 1)
+        The mean curvature at the constant fit. Dividing by it keeps the weights in units of rows.
     """
 
-    family: Family
-    constant: Tensor
-    mean: Tensor
-    curvature: Tensor
-    strength: Tensor
-    rows: Tensor
+    def __init__(self, model: Generalised, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> None:
+        family, z, weight = model.family, z.double(), weight.double()
+        self.model, self.family, self.y, self.weight = model, family, y.double(), weight
+        self.offset = offset = None if offset is None else offset.double()
+        pooled = weight.sum(-2, keepdim=True) if model.shares_segments else weight
+        self.share, self.counted = shares_of(pooled), pooled > 0
+        self.rows, added_rows = effective_rows(trimmed_shares(self.share)), _PRIOR_ROWS * model.equation.keeps_totals
+        self.constant = constant_fit(family, z, self.share, offset, self.rows)
+        is_one_sided = ~family.link(weighted_mean(z, self.share).detach()).isfinite()
+        self.strength = (added_rows / (self.rows + added_rows)).masked_fill(is_one_sided, 1)
+        expected = family.inverse(at_constant := _plus(self.constant, offset))
+        self.usual_curvature = _mean_or(family.working(at_constant, expected)[1], self.share, 1.0)
+        # A row of weight 0 stays at the constant fit, with nothing to pull it away.
+        self.target = self._shrunk(z, offset).where(self.counted, expected)
 
-    @classmethod
-    def of(cls, family: Family, z: Tensor, share: Tensor, offset: Tensor | None, rows: float) -> "_Prior":
-        """Return the prior for targets `z` with these shares of the weight. It is worth so many added `rows`."""
-        count = effective_rows(trimmed_shares(share))
-        constant = constant_fit(family, z, share, offset, count)
-        is_one_sided = ~family.link(weighted_mean(z, share).detach()).isfinite()
-        linear = _plus(constant, offset)
-        curvature = _mean_or(family.working(linear, family.inverse(linear))[1], share, 1.0)
-        mean = _mean_or(family.inverse(linear), share, family.inverse(constant))
-        return cls(family, constant, mean, curvature, (rows / (count + rows)).masked_fill(is_one_sided, 1), count)
+        self.equation = self._held(model.equation.rough(), self.constant.expand_as(self.target))
+        # Halfway to its own outcome, no row is so far off that the first step overshoots.
+        linear = _less(family.link((self.target + expected) / 2), offset)
+        if model._is_rough:
+            self.last = self._steps(linear, _ROUGH_STEPS, None)
+        else:
+            # Further steps would separate events where they can, and leave no noise by which to judge a predictor.
+            count = _ROUGH_STEPS - 1 if family.has_events else model.max_steps
+            linear = self._steps(linear, count, StoppingRule(self.share, _ROUGH_TOLERANCE)).linear
+            self.equation = self._held(model.equation, linear)
+            self.last = self._steps(linear, model.max_steps + 1, StoppingRule(self.share, model.tolerance))
+            if not self.last.has_converged:
+                warn_if_outermost(f"a generalised linear fit did not converge in {model.max_steps} Newton steps")
+        self.result = self._with_total_of(z, expected) if model.equation.keeps_totals else self.last.fit
 
-    def target(self, z: Tensor, offset: Tensor | None) -> Tensor:
+    def left_out(self) -> Tensor:
+        """Return each row's (..., N) linear predictor, less the offset, as if the last step had left the row out."""
+        left_out = self.equation.left_out(self.y, self.last.response, self.weight * self.last.curvature)[1]
+        # One step can't tell how far a fit without an influential row would move, so its estimate is bounded.
+        return self.result.values + bounded(self.family, left_out - self.last.fit.values) * (self.weight > 0)
+
+    def by_sums(self) -> FitBySums | None:
+        """Return a plan for one more step on a larger table, or None if the equation can't be fitted from sums."""
+        stepped = self.last.fit
+        if (plan := self.equation.by_sums(self.y, self.last.response, self.weight * self.last.curvature)) is None:
+            return None
+
+        def working(y: Tensor, z: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor]:
+            linear = predictions(y.double(), stepped.weights, stepped.limits)
+            response, curvature = self._working(linear, self._shrunk(z, offset), offset)
+            response, factor = plan.response(y, response)
+            return response, factor * curvature
+
+        return FitBySums(lambda losses: plan.solve(losses) + (self.result.weights - stepped.weights), working=working)
+
+    def _shrunk(self, z: Tensor, offset: Tensor | None) -> Tensor:
         """Return `z`, with each value that the link can't reach moved towards the constant fit's prediction."""
         strength = self.strength * self.family.link(z.detach()).isinf()
         return z + strength * (self.family.inverse(_plus(self.constant, offset)) - z)
 
+    def _working(
+        self, linear: Tensor, target: Tensor, offset: Tensor | None, observed: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """Return what `Family.working` does, with the response less the offset and the usual curvature as the unit."""
+        response, curvature = self.family.working(_plus(linear, offset), target, observed)
+        return _less(response, offset), curvature / self.usual_curvature
 
-@dataclass(frozen=True, eq=False)
-class _Fit:
-    """A finished fit. Its `result` is the last Newton step, `stepped`, with the intercept moved to keep the total.
+    def _held(self, equation: Equation, linear: Tensor) -> Equation:
+        """Return `equation` with the choices that it makes on the working response at `linear` held fixed."""
+        response, curvature = self._working(linear, self.target, self.offset, observed=False)
+        # Events that are nearly separated leave small residuals, so their own error would ask for no shrinkage.
+        information = self.usual_curvature * self.rows * _mean_or(curvature, self.share, 1.0)
+        least_ridge = self.family.has_events / (_LOG_ODDS_VARIANCE * information.clamp(min=CERTAIN))
+        return equation.held(self.y, response, self.weight, curvature, least_ridge)
 
-    That step called `equation` on the `response`, with the rows' weights times their curvature as `mass`.
-    """
+    def _steps(self, linear: Tensor, count: int, stopping: StoppingRule | None) -> LastStep[Fit]:
+        """Take at most `count` Newton steps from `linear` with the held equation."""
 
-    result: Fit
-    stepped: Fit
-    equation: Equation
-    response: Tensor
-    mass: Tensor
-    prior: _Prior
+        def solve(response: Tensor, curvature: Tensor, _: Fit | None) -> tuple[Fit, Tensor]:
+            fit = self.equation.fitted(self.y, response, self.weight * curvature)
+            values = fit.values.clamp(self.constant - _MAX_LINEAR, self.constant + _MAX_LINEAR)
+            return fit, values.where(self.counted, self.constant)
+
+        working = partial(self._working, target=self.target, offset=self.offset)
+        return irls(self.family, working, solve, linear, count, stopping)
+
+    def _with_total_of(self, z: Tensor, expected: Tensor) -> Fit:
+        """Return the last step's fit, with the intercept moved so that the mean prediction is the mean of `z`.
+
+        `expected` holds the constant fit's predictions. Rows whose outcomes are all at one bound, such as no events,
+        can't be matched, and keep their intercept.
+        """
+        family, fit, share = self.family, self.last.fit, shares_of(self.weight)
+        linear = _plus(fit.values.where(self.counted, self.constant), self.offset)
+        mean = _mean_or(expected, self.share, family.inverse(self.constant))
+        observed = _mean_or(z, share, mean)
+        can_match = family.link(observed.detach()).isfinite()
+        goal, shift = family.link(observed.where(can_match, mean)), torch.zeros_like(observed)
+        for _ in range(1 if self.model._is_rough or family.has_log_link else _SHIFTS):
+            shift = shift + (goal - family.link(_mean_or(family.inverse(linear + shift), share, mean)))
+            shift = shift.nan_to_num(0, 0, 0) * can_match
+        intercept = intercept_on(self.y, self.share, Origin.of(self.y, z).intercept)
+        level = weighted_mean(predictions(self.y, intercept.double()), self.share)
+        shift = shift * (level != 0)
+        of_rows = (shift * (self.weight > 0)).sum(-2, keepdim=True) if self.model.shares_segments else shift
+        weights = fit.weights + intercept * shift / (level + (level == 0))
+        return replace(fit, weights=weights, values=fit.values + of_rows)
 
 
 def _plus(linear: Tensor, offset: Tensor | None) -> Tensor:

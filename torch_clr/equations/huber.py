@@ -1,6 +1,6 @@
 """A linear fit that outliers, outlying predictor cells and nearly collinear columns don't wreck."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch_clr.equations.protocol import (
     weighted_mean,
     with_a_row,
 )
-from torch_clr.equations.shrinkage import Regression, Solution
+from torch_clr.equations.shrinkage import Regression
 from torch_clr.losses import PenalisedFit, TermLosses, quadratic_forms
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
@@ -92,7 +92,7 @@ class Huber(Equation):
         return self.left_out(y, z, weight)[0].to(y.dtype)
 
     def left_out(self, y: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        rows = _Rows.of(y, z, weight)
+        rows = _Rows(y, z, weight)
         coefficients, left_out = self._final(rows, self._reweighted(rows)[0])
         weights = rows.origin.restored(rows.weights(coefficients))
         return weights * rows.share.any(-1, keepdim=True), z - left_out[..., : y.shape[-2]]
@@ -103,7 +103,7 @@ class Huber(Equation):
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums:
         """Return a plan for one more round of reweighting on all the rows, from the fit on this sample of them."""
-        rows = _Rows.of(y, z, weight)
+        rows = _Rows(y, z, weight)
         fit, scale, max_pull = self._reweighted(rows)
         solution, bound = fit.solution, self.delta * scale
         moved = rows.weights(self._final(rows, fit)[0] - solution.coefficients)
@@ -111,7 +111,7 @@ class Huber(Equation):
 
         def damping(y: Tensor, z: Tensor) -> Tensor:
             y, z = rows.origin.moved(y, z)
-            columns = _with_intercept(y, rows.intercept)
+            columns = rows.design(y)
             residuals = z - predictions(columns, solution.coefficients)
             distances = rows.count * quadratic_forms(columns, solution.inverse)
             damped = self._nearness(rows, distances, residuals, bound) * huber_weights(residuals, bound)
@@ -134,7 +134,7 @@ class Huber(Equation):
         # Several outlying rows would hide each other in the first fit, so they start without a weight.
         share = trusted = rows.share if self.reach is None else rows.share * ~rows.outlying
         for remaining in reversed(range(self.rounds)):
-            fit = rows.fit(share)
+            fit = _WeightedFit(rows, share, shrinks=False)
             # Each round's scale is that of the rows as the last one weighed them, so an outlier doesn't inflate it.
             scale = NORMAL_RATIO * weighted_mean(fit.residuals.abs(), trusted) + rows.floor
             scale = scale if self.scale is None else torch.full_like(scale, self.scale)
@@ -147,7 +147,7 @@ class Huber(Equation):
             # A gross error must not pass for noise, which would raise the penalties.
             share = share * huber_weights(fit.residuals, MAX_RESIDUAL * scale)
         max_pull, influence = self._influence(rows, fit, scale)
-        return rows.fit(share.maximum(rows.share * influence), self.shrink), scale, max_pull
+        return _WeightedFit(rows, share.maximum(rows.share * influence), self.shrink), scale, max_pull
 
     def _nearness(self, rows: "_Rows", distances: Tensor, residuals: Tensor, bound: Tensor) -> Tensor:
         """Return a (..., N) factor on the weights: below 1 where both a row's distance and its residual are large.
@@ -192,29 +192,6 @@ class Huber(Equation):
         return coefficients + shift * rows.unit_intercept, left_out - shift
 
 
-@dataclass(frozen=True, eq=False)
-class _WeightedFit:
-    """A `solution` of a weighted `regression`, and these (..., N) figures of its rows.
-
-    Attributes
-    ----------
-    residuals, left_out : Tensor
-        In the fit, and as if each row had been left out of it.
-    free : Tensor
-        1 less the row's leverage.
-    distances : Tensor
-        The squared Mahalanobis distance of the row from the others.
-    """
-
-    regression: Regression
-    solution: Solution
-    residuals: Tensor
-    left_out: Tensor
-    free: Tensor
-    distances: Tensor
-
-
-@dataclass(frozen=True, eq=False)
 class _Rows:
     """The rows of a Huber fit, centred at their `origin`, with each one's `share` of the weight.
 
@@ -233,56 +210,57 @@ class _Rows:
         is only rounding.
     """
 
-    columns: Tensor
-    z: Tensor
-    share: Tensor
-    origin: Origin
-    intercept: Tensor
-    outlying: Tensor
-    in_total: Tensor
-    unit_intercept: Tensor
-    count: Tensor
-    usual_distance: Tensor
-    floor: Tensor
-
-    @classmethod
-    def of(cls, y: Tensor, z: Tensor, weight: Tensor) -> "_Rows":
+    def __init__(self, y: Tensor, z: Tensor, weight: Tensor) -> None:
         y, z, weight = with_a_row(y.mT).mT, with_a_row(z), with_a_row(weight)
-        origin, share, dim = Origin.of(y, z), shares_of(weight), y.shape[-1]
+        self.origin, self.share, dim = Origin.of(y, z), shares_of(weight), y.shape[-1]
         # Weightings that have the same intercept share their columns, which is far faster.
-        intercept = origin.intercept if origin.intercept.any(-1).all() else intercept_on(y, weight, origin.intercept)
-        y, z = origin.moved(y, z)
-        outlying = Ranges.of(torch.cat([z.unsqueeze(-2), y.mT], -2), share).outlying
-        in_total = ~(outlying[..., 1:, :].any(-2) | outlying_targets(z, share))
-        count, intercept = effective_rows(share), intercept.double()
-        floor = _FLOOR * (z.abs().sqrt() * share).detach().sum(-1, keepdim=True).square() + 1e-112
-        usual_distance = (dim + 2) * count / (count - dim).clamp(min=1)
-        columns = _with_intercept(y, intercept)
-        level = weighted_mean(columns[..., 0], share)
-        unit = pad(1 / (level + (level == 0)), (0, dim))
-        return cls(columns, z, share, origin, intercept, outlying.any(-2), in_total, unit, count, usual_distance, floor)
+        everywhere = self.origin.intercept
+        self.intercept = (everywhere if everywhere.any(-1).all() else intercept_on(y, weight, everywhere)).double()
+        y, self.z = self.origin.moved(y, z)
+        self.columns, self.count = self.design(y), effective_rows(self.share)
+        cells = Ranges.of(torch.cat([self.z.unsqueeze(-2), y.mT], -2), self.share).outlying
+        self.outlying, self.in_total = (
+            cells.any(-2),
+            ~(cells[..., 1:, :].any(-2) | outlying_targets(self.z, self.share)),
+        )
+        self.floor = _FLOOR * (self.z.abs().sqrt() * self.share).detach().sum(-1, keepdim=True).square() + 1e-112
+        self.usual_distance = (dim + 2) * self.count / (self.count - dim).clamp(min=1)
+        level = weighted_mean(self.columns[..., 0], self.share)
+        self.unit_intercept = pad(1 / (level + (level == 0)), (0, dim))
 
-    def fit(self, share: Tensor, shrinks: bool = False) -> _WeightedFit:
-        """Return the least-squares fit with these (..., N) shares of the weight, with tuned ridges if `shrinks`."""
-        regression = Regression(self.columns, self.z, shares_of(share) * self.count, 1)
-        penalties = regression.first_penalties()
-        solution = regression.solved(penalties if shrinks else replace(penalties, terms=0 * penalties.terms))
-        for _ in range(_UPDATES * shrinks):
-            solution = regression.solved(regression.updated(solution, _POOLING))
-        residuals, spread = regression.residuals(solution), quadratic_forms(self.columns, solution.inverse)
-        free = (1 - regression.mass * spread).clamp(min=1e-9)
-        left_out = (residuals / free).where(free > _FORCED, self.z)
-        return _WeightedFit(regression, solution, residuals, left_out, free, self.count * spread / free)
+    def design(self, y: Tensor) -> Tensor:
+        """Return the centred rows `y` (..., N, d) laid out as `columns` are."""
+        column = self.intercept.unsqueeze(-2)
+        return torch.cat([y @ column.mT, y * (1 - column)], -1)
 
     def weights(self, coefficients: Tensor) -> Tensor:
         """Return the (..., d) weights on `y` for these coefficients of the `columns`."""
         return coefficients[..., 1:] + coefficients[..., :1] * self.intercept
 
 
-def _with_intercept(y: Tensor, intercept: Tensor) -> Tensor:
-    """Return `y` (..., N, d) with a new first column: the intercept's, whose old place is zeroed, or else zeros."""
-    column = intercept.unsqueeze(-2)
-    return torch.cat([y @ column.mT, y * (1 - column)], -1)
+class _WeightedFit:
+    """The least-squares `solution` of the `rows` with these shares of the weight, with tuned ridges if `shrinks`.
+
+    Attributes
+    ----------
+    residuals, left_out : (..., N)
+        In the fit, and as if each row had been left out of it.
+    free : (..., N)
+        1 less the row's leverage.
+    distances : (..., N)
+        The squared Mahalanobis distance of the row from the others.
+    """
+
+    def __init__(self, rows: _Rows, share: Tensor, shrinks: bool) -> None:
+        self.regression = regression = Regression(rows.columns, rows.z, shares_of(share) * rows.count, 1)
+        penalties = regression.first_penalties()
+        self.solution = regression.solved(penalties if shrinks else replace(penalties, terms=0 * penalties.terms))
+        for _ in range(_UPDATES * shrinks):
+            self.solution = regression.solved(regression.updated(self.solution, _POOLING))
+        spread = quadratic_forms(rows.columns, self.solution.inverse)
+        self.residuals, self.free = regression.residuals(self.solution), (1 - regression.mass * spread).clamp(min=1e-9)
+        self.left_out = (self.residuals / self.free).where(self.free > _FORCED, rows.z)
+        self.distances = rows.count * spread / self.free
 
 
 def _farness(rows: _Rows, distances: Tensor) -> Tensor:

@@ -76,9 +76,8 @@ class Origin:
         return self.intercept * (gap / self.level)[..., None]
 
 
-@dataclass(frozen=True, eq=False)
 class Centred:
-    """Loss matrices with the intercept solved for, so that only the slopes are left.
+    """Loss matrices with the (..., d) `intercept` solved for, so that only the slopes are left.
 
     Attributes
     ----------
@@ -86,22 +85,16 @@ class Centred:
         The covariances of `[-z, y]`, exactly 0 for a constant column. Without an intercept, their mean products.
     means : (..., d + 1)
         In units of the intercept's column.
-    intercept : (..., d) bool
     """
 
-    matrices: Tensor
-    means: Tensor
-    intercept: Tensor
-
-    @classmethod
-    def of(cls, matrices: Tensor, intercept: Tensor) -> "Centred":
+    def __init__(self, matrices: Tensor, intercept: Tensor) -> None:
         column = pad(intercept, (1, 0)).to(matrices.dtype)
         cross = (matrices @ column[..., None])[..., 0]
         own = (cross * column).sum(-1, keepdim=True)
-        means = cross / own.where(own > 0, 1)
-        covariances = matrices - cross[..., :, None] * means[..., None, :]
+        self.intercept, self.means = intercept, cross / own.where(own > 0, 1)
+        covariances = matrices - cross[..., :, None] * self.means[..., None, :]
         varies = diagonal(covariances) > _ROUNDING * diagonal(matrices)
-        return cls(restricted(covariances, varies[..., 1:]), means, intercept)
+        self.matrices = restricted(covariances, varies[..., 1:])
 
     def weights(self, slopes: Tensor) -> Tensor:
         """Return the (..., d) coefficients: the `slopes`, with the intercept set so that the mean residual is 0."""

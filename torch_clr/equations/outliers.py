@@ -205,27 +205,14 @@ def _quantile(values: Tensor, level: float, weight: Tensor) -> Tensor:
     return ordered.gather(-1, below.sum(-1, keepdim=True).clamp(max=values.shape[-1] - 1))
 
 
-@dataclass(frozen=True, eq=False)
-class Scaling:
-    """The range and the unit of w columns, as (..., 1, w) each. They have no gradient.
+def column_units(values: Tensor, share: Tensor) -> Tensor:
+    """Return the (..., 1, w) root mean squares of the columns of `values` (..., N, w), or 1 for a column of zeros.
 
-    Attributes
-    ----------
-    low, high : Tensor
-        The least and the greatest weighted cell that is not outlying past doubt.
-    unit : Tensor
-        The root mean square of the cells, each read within that range. It is 1 for a column of zeros.
+    `share` (..., N) weighs the rows. A cell that is outlying past doubt is read at the end of the others' range. No
+    gradient passes.
     """
-
-    low: Tensor
-    high: Tensor
-    unit: Tensor
-
-    @classmethod
-    def of(cls, values: Tensor, share: Tensor) -> "Scaling":
-        """Measure the columns of the (..., N, w) `values`, given the rows' (..., N) shares of the weight."""
-        values, share = values.detach(), share.detach().unsqueeze(-2)
-        ignored = Ranges.of(values.mT, share[..., 0, :], WIDE_GAP).outlying | (share <= 0)
-        low, high = (end.mT for end in ends(values.mT, ignored))
-        unit = (share @ values.clamp(low, high).square()).sqrt()
-        return cls(low, high, unit.where(unit > 0, 1))
+    values, share = values.detach(), share.detach().unsqueeze(-2)
+    ignored = Ranges.of(values.mT, share[..., 0, :], WIDE_GAP).outlying | (share <= 0)
+    low, high = (end.mT for end in ends(values.mT, ignored))
+    unit = (share @ values.clamp(low, high).square()).sqrt()
+    return unit.where(unit > 0, 1)

@@ -1,6 +1,5 @@
 """Equations that need only the loss matrix of their rows: least squares, ridge, best-subset and guarded regression."""
 
-from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -75,7 +74,7 @@ class LeastSquares(Equation):
         intercept = intercept_on(y, weight, origin.intercept)
         moved_y, moved_z = origin.moved(y, z)
         matrices, sizes = mean_products(moved_y, moved_z, weight)
-        centred = Centred.of(matrices, intercept)
+        centred = Centred(matrices, intercept)
         penalised, sizes = self.penalised(centred.matrices, sizes), sizes[..., None]
         weights = centred.weights(least_squares(penalised))
         spread = quadratic_forms(moved_y, inverse_products(matrices, centred, penalised))
@@ -90,7 +89,7 @@ class LeastSquares(Equation):
 
     def from_means(self, matrices: Tensor, sizes: Tensor, intercept: Tensor) -> Tensor:
         """Return what `from_losses` does, given the (..., d + 1, d + 1) loss matrices and their (...) sizes."""
-        centred = Centred.of(matrices, intercept)
+        centred = Centred(matrices, intercept)
         return centred.weights(least_squares(self.penalised(centred.matrices, sizes)))
 
 
@@ -257,29 +256,10 @@ class GuardedLeastSquares(Equation):
             Their method `wild` marks the outlying rows, `collinear` lists the collinear predictors, and `fit` fits
             these rows or others.
         """
-        if self._held is not None:
-            return self._held
-        y, z, weight = with_a_row(y.detach().mT).mT, with_a_row(z.detach()), with_a_row(weight.detach().double())
-        origin = Origin.of(y, z)
-        intercept = intercept_on(y, weight, origin.intercept)
-        y, z = origin.moved(y, z)
-        enough = (weight > 0).sum(-1, keepdim=True) >= _ROWS_EACH * y.shape[-1]
-        numbers = _numbers(y, weight) & enough[..., None]
-        far = (scatter := Scatter.of(y * numbers, weight)).far
-        matrices, sizes = mean_products(y, z, weight * ~far)
-        covariances = Centred.of(matrices, intercept).matrices
-        projection, thin = _sound_directions(covariances, ((weight > 0) & ~far).sum(-1, keepdim=True), enough)
-        solver = LeastSquares() if self.max_predictors is None else Sparse(self.max_predictors)
-        guards = Guards(solver, origin, intercept, numbers, scatter, projection, thin)
-        guards = guards if self.max_predictors is None else replace(guards, projection=None)
-        trimmed = guards.solve(matrices, sizes)
-        errors = homogeneous(trimmed)[..., None, :]
-        loss = (errors @ matrices @ errors.mT)[..., 0].maximum(1e-12 * matrices[..., :1, 0])
-        return replace(guards, trimmed=trimmed, max_residual=_OUTLYING_RESIDUAL * loss.sqrt())
+        return self._held or Guards(y, z, weight, self.max_predictors)
 
     def held(self, y: Tensor, z: Tensor, weight: Tensor, curvature: Tensor, least_ridge: Tensor) -> Equation:
-        # A working response follows the last fit wherever that goes, so its residual can't clear a remote row.
-        return self._with(_held=replace(self.guards(y, z, weight), trimmed=None))
+        return self._with(_held=Guards(y, z, weight, self.max_predictors, is_working=True))
 
     def unknowns(self, dim: int) -> int:
         return dim if self.max_predictors is None else min(dim, self.max_predictors + 1)
@@ -288,47 +268,54 @@ class GuardedLeastSquares(Equation):
         """Return a plan for all the rows, with the guards of this sample of them. It leaves out the outlying rows."""
         guards = self.guards(y, z, weight)
         return FitBySums(
-            lambda sums: guards.solve(sums.matrices, sums.sizes), lambda y, z: 1.0 - guards.wild(y, z).double()
+            lambda sums: guards.solve(sums.matrices, sums.sizes), lambda y, z: (~guards.wild(y, z)).double()
         )
 
     def extra_repr(self) -> str:
         return "" if self.max_predictors is None else f"max_predictors={self.max_predictors}"
 
 
-@dataclass(frozen=True, eq=False)
 class Guards:
-    """The tests for outlying rows and nearly collinear columns that `GuardedLeastSquares` has learned from rows.
+    """The tests for outlying rows and nearly collinear columns that `GuardedLeastSquares` learns from weighted rows.
+
+    With `is_working`, `z` is a working response. That follows the last fit wherever the fit goes, so its residual
+    can't clear a remote row, and every very far row is outlying.
 
     Attributes
     ----------
     numbers : (..., 1, d) bool
         The columns in which `scatter` measures a row's distance.
-    projection : (..., d, d) or None
+    projection : (..., d, d)
         Removes from any slopes the part that the rows can't tell.
     thin : (..., d, d)
         Projects the standardised predictors on their nearly constant combinations.
-    trimmed, max_residual : (..., d), (..., 1), or None
-        The coefficients without the far rows, and the largest residual from those that a very far row may have. If they
-        are None, every very far row is outlying.
+    trimmed, max_residual : (..., d), (..., 1)
+        The coefficients without the far rows, and the largest residual from those that a very far row may have.
     """
 
-    solver: LeastSquares
-    origin: Origin
-    intercept: Tensor
-    numbers: Tensor
-    scatter: Scatter
-    projection: Tensor | None
-    thin: Tensor
-    trimmed: Tensor | None = None
-    max_residual: Tensor | None = None
+    def __init__(
+        self, y: Tensor, z: Tensor, weight: Tensor, max_predictors: int | None, is_working: bool = False
+    ) -> None:
+        y, z, weight = with_a_row(y.detach().mT).mT, with_a_row(z.detach()), with_a_row(weight.detach().double())
+        self.origin, self.max_predictors, self.is_working = Origin.of(y, z), max_predictors, is_working
+        self.intercept = intercept_on(y, weight, self.origin.intercept)
+        y, z = self.origin.moved(y, z)
+        enough = (weight > 0).sum(-1, keepdim=True) >= _ROWS_EACH * y.shape[-1]
+        self.numbers = _numbers(y, weight) & enough[..., None]
+        self.scatter = Scatter.of(y * self.numbers, weight)
+        matrices, sizes = mean_products(y, z, near := weight * ~self.scatter.far)
+        covariances = Centred(matrices, self.intercept).matrices
+        self.projection, self.thin = _sound_directions(covariances, (near > 0).sum(-1, keepdim=True), enough)
+        self.trimmed = self.solve(matrices, sizes)
+        errors = homogeneous(self.trimmed)[..., None, :]
+        loss = (errors @ matrices @ errors.mT)[..., 0].maximum(1e-12 * matrices[..., :1, 0])
+        self.max_residual = _OUTLYING_RESIDUAL * loss.sqrt()
 
     def wild(self, y: Tensor, z: Tensor) -> Tensor:
         """Return the (..., N) mask of the outlying rows, which the fit leaves out."""
         y, z = self.origin.moved(y.detach(), z.detach())
         remote = self.scatter.distances(y * self.numbers) > _OUTLYING_DISTANCE * self.scatter.radius
-        if self.trimmed is None or self.max_residual is None:
-            return remote
-        return remote & ((z - predictions(y, self.trimmed)).abs() > self.max_residual)
+        return remote if self.is_working else remote & ((z - predictions(y, self.trimmed)).abs() > self.max_residual)
 
     def collinear(self) -> list[list[int]]:
         """Return the sets of columns of `y` that are nearly collinear, for a single problem."""
@@ -348,9 +335,9 @@ class Guards:
 
     def solve(self, matrices: Tensor, sizes: Tensor) -> Tensor:
         """Return the (..., d) coefficients for the loss matrices of rows that are not outlying, and their `sizes`."""
-        if self.projection is None:
-            return self.solver.from_means(matrices, sizes, self.intercept)
-        centred, lift = Centred.of(matrices, self.intercept), pad(self.projection, (1, 0, 1, 0))
+        if self.max_predictors is not None:
+            return Sparse(self.max_predictors).from_means(matrices, sizes, self.intercept)
+        centred, lift = Centred(matrices, self.intercept), pad(self.projection, (1, 0, 1, 0))
         lift[..., 0, 0] = 1
         slopes = least_squares(lift.mT @ centred.matrices @ lift)
         return centred.weights((self.projection @ slopes[..., None])[..., 0])

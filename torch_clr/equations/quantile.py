@@ -1,6 +1,7 @@
 """Quantile regression, by an interior-point method whose steps are weighted least squares."""
 
 import warnings
+from collections.abc import Callable
 from numbers import Real
 
 import torch
@@ -65,12 +66,12 @@ class Quantile(Equation):
         origin, dtype, weight = Origin.of(y, z), y.dtype, weight.detach().double()
         intercept = intercept_on(y, weight, origin.intercept)
         (y, z), share = origin.moved(y, z), shares_of(weight)
-        centred = Centred.of(gram(torch.cat([-z[..., None], y], -1).detach(), share), intercept)
+        centred = Centred(gram(torch.cat([-z[..., None], y], -1).detach(), share), intercept)
         live = intercept | (diagonal(centred.matrices)[..., 1:] > 0)
         weights, stiffness = self._minimise(y.detach(), z.detach(), share, live)
         # Only the rows that the fit passes through are stiff. This step has the value 0, and their derivative.
         residuals = z - predictions(y, weights)
-        step = _step(_curvature(y.detach(), stiffness, live), y.detach(), stiffness * (residuals - residuals.detach()))
+        step = _solver(y.detach(), stiffness, live)(stiffness * (residuals - residuals.detach()))
         return (origin.restored(weights + step) * share.any(-1, keepdim=True)).to(dtype)
 
     def costs(self, prediction: Tensor, z: Tensor) -> Tensor:
@@ -98,7 +99,7 @@ class Quantile(Equation):
             steepest = (torch.minimum(*ratios) * counted).nan_to_num(0).amin(-1, keepdim=True)
             return _TO_BOUNDARY / (-steepest).clamp(min=_TO_BOUNDARY)
 
-        weights = _step(_curvature(y, share, live), y, share * z)
+        weights = _solver(y, share, live)(share * z)
         residuals, counted = z - predictions(y, weights), share > 0
         if not z.shape[-1]:
             return weights, share
@@ -113,11 +114,11 @@ class Quantile(Equation):
             if not unsolved.any():
                 break
             weighted, residuals = share * stiffness, above - below
-            curvature = _curvature(y, weighted, live)
+            solved = _solver(y, weighted, live)
             aim_below = aim_above = torch.zeros_like(gap)
             for corrects in (False, True):
                 target = residuals + aim_below / a - aim_above / b
-                step = _step(curvature, y, weighted * target + share * (self.quantile - b))
+                step = solved(weighted * target + share * (self.quantile - b))
                 da = stiffness * (target - predictions(y, step))
                 d_below, d_above = (aim_below - below * da) / a - below, (aim_above + above * da) / b - above
                 dual, primal = reach(da / a, -da / b), reach(d_below / below, d_above / above)
@@ -136,15 +137,10 @@ class Quantile(Equation):
         return weights, share * stiffness * gap
 
 
-def _curvature(y: Tensor, weight: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the weighted Gram matrix of `y`, with zeros outside the columns in the mask `live`, and that mask."""
-    return gram(y, weight) * (live[..., :, None] & live[..., None, :]), live
+def _solver(y: Tensor, weight: Tensor, live: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return a function from each row's weight times its target to the (..., d) weighted least-squares coefficients.
 
-
-def _step(curvature: tuple[Tensor, Tensor], y: Tensor, pulls: Tensor) -> Tensor:
-    """Return the (..., d) weighted least-squares coefficients, given `pulls`, each row's weight times its target.
-
-    `curvature` is the weighted Gram matrix of `y`, with the mask of the columns in use. The others get 0.
+    The columns of `y` outside the mask `live` get 0.
     """
-    matrices, live = curvature
-    return solve(matrices, (predictions(y.mT, pulls) * live)[..., None])[..., 0]
+    matrices = gram(y, weight) * (live[..., :, None] & live[..., None, :])
+    return lambda pulls: solve(matrices, (predictions(y.mT, pulls) * live)[..., None])[..., 0]

@@ -1,6 +1,7 @@
 """An equation that chooses its own predictors, and the equation that is used when the user names none."""
 
 from collections.abc import Sequence
+from inspect import signature
 from numbers import Real
 
 import torch
@@ -119,7 +120,7 @@ class Select(Selector):
 
         `fitted` knows the target, and so its limits also include the outlying cells that the target follows.
         """
-        return None if self.extrapolate else Candidates.of(y, y[..., 0], weight.unsqueeze(-2)).limits
+        return None if self.extrapolate else Candidates(y, y[..., 0], weight.unsqueeze(-2)).limits
 
     def rough(self) -> "Select":
         """Return a copy that selects once, leaves out every outlying cell and always damps large residuals."""
@@ -204,13 +205,7 @@ class Select(Selector):
         return FitBySums(solve, damping, working)
 
     def extra_repr(self) -> str:
-        defaults: dict[str, object] = {
-            "max_predictors": None,
-            "penalty": PENALTY,
-            "extrapolate": False,
-            "recentre": True,
-        }
-        defaults |= {"signs": None, "required": ()}
+        defaults = {name: each.default for name, each in signature(Select).parameters.items() if name != "plain"}
         return ", ".join(f"{name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name])
 
     def _constrain(self, signs: Sequence[int] | None, required: Sequence[int]) -> None:
@@ -242,8 +237,10 @@ class Select(Selector):
         if (self.signs and len(self.signs) != dim) or max(self.required, default=0) >= dim:
             raise ValueError(f"y has {dim} columns, which does not suit signs={self.signs} or required={self.required}")
         given = (y[..., 0, :, :], z[..., 0, :], weight) if self.shares_segments else (y, z, weight.unsqueeze(-2))
-        rows = Candidates.of(*given)
-        return rows if self._is_rough and not self._trusts_cells else rows.trusting(self._trusts_cells, is_working)
+        rows = Candidates(*given)
+        if self._trusts_cells or not self._is_rough:
+            rows.trust_real_cells(self._trusts_cells, is_working)
+        return rows
 
     def _found(self, y: Tensor, z: Tensor, weight: Tensor, leaves_out: bool = False) -> Selection:
         """Select and fit terms for these rows, or only fit them again if the selection is held.

@@ -19,7 +19,6 @@ from torch_clr.equations.shrinkage import (
     first_blocks,
     revised_blocks,
     unexplained_factor,
-    with_penalties,
 )
 from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
 from torch_clr.support.tensors import map_tensors
@@ -141,7 +140,7 @@ class Selector(Equation):
             pearson = curvature * first.estimate.residuals.square() * first.kept
             usual = weighted_mean(pearson, rows.trimmed)
             dispersion = weighted_mean(pearson, weight) / (usual + (usual == 0))
-            rows = replace(rows, count=rows.count / dispersion.clamp(min=1))
+            rows.count = rows.count / dispersion.clamp(min=1)
         penalty = self.penalty * (1 if self._is_rough else _LINK_PENALTY)
         found = self._with(penalty=penalty)._chosen(rows, weight, reweights=False)
         # The curvature vanishes as slopes run off, in a category with no events or in all rows if the classes can be
@@ -191,8 +190,10 @@ class Selector(Equation):
             solution = self._shrunk(regression, 0 if self._is_rough else _EARLY_UPDATES if remaining else _UPDATES)
             left_out = residuals = regression.residuals(solution)
             if categories:
-                inside, rated = rows.scopes @ rows.members > 0, with_penalties(blocks, solution.penalties.blocks)
-                effects = regression.effects(solution)
+                inside, effects = rows.scopes @ rows.members > 0, regression.effects(solution)
+                rated = [
+                    replace(each, penalty=own) for each, own in zip(blocks, solution.penalties.blocks, strict=True)
+                ]
                 blocks = revised_blocks(categories, rated, effects, residuals, mass, inside, may_enter=remaining > 0)
                 weight = given * unexplained_factor(categories, blocks, inside)
             if not reweights:
@@ -227,7 +228,7 @@ class Selector(Equation):
             count = (covariances.varies[..., 0, : dim + 1] & is_plain).sum(-1, keepdim=True).double()
             penalty = self.penalty or PENALTY
             surcharges = penalty * (is_local + ~is_plain).flatten().double()
-            price = Price(0.0, penalty, rows.count.detach(), count, surcharges, noise.added_loss(rows, mass))
+            price = Price(penalty, rows.count.detach(), count, surcharges, noise.added_loss(rows, mass))
         if self.signs is not None:
             price = replace(price, signs=mass.new_tensor([0, *self.signs]).repeat(len(rows.scopes)))
         rough = min(max(mass.shape[-1] // _ROWS_A_ROUGH_TERM, _ROUGH_TERMS), _MOST_ROUGH_TERMS)

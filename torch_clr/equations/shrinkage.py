@@ -9,7 +9,7 @@ problem, and have no batch dimensions.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, count
 
@@ -75,11 +75,10 @@ class Block:
     penalty: Tensor
 
 
-@dataclass(frozen=True, eq=False)
 class LevelEquations:
     """The normal equations of some blocks' effects, on rows with the (N,) `mass`.
 
-    The largest block comes first. Its levels share no rows, so it is eliminated without forming its matrix.
+    The largest block must come first. Its levels share no rows, so it is eliminated without forming its matrix.
 
     Attributes
     ----------
@@ -93,16 +92,7 @@ class LevelEquations:
         The mass that each of the R levels outside the first block shares with each level.
     """
 
-    mass: Tensor
-    codes: Tensor
-    places: tuple[Tensor, ...]
-    owner: Tensor
-    sizes: Tensor
-    crossed: Tensor
-
-    @classmethod
-    def of(cls, blocks: Sequence[Block], mass: Tensor) -> "LevelEquations":
-        """Return the equations of blocks that are sorted by falling number of levels."""
+    def __init__(self, blocks: Sequence[Block], mass: Tensor) -> None:
         counts, first = [block.levels for block in blocks], blocks[0].levels
         sizes = torch.cat([summed_by(block.codes, mass, block.levels + 1)[:-1] for block in blocks])
         most = min(MAX_CROSSED_LEVELS, _MOST_CELLS // len(sizes))
@@ -111,15 +101,13 @@ class LevelEquations:
         total, rest = len(kept), len(kept) - first
         renumbered = torch.full_like(sizes, total, dtype=torch.int64)
         renumbered[kept] = torch.arange(total, device=mass.device)
-        places = renumbered.tensor_split(list(accumulate(counts[:-1])))
-        codes = torch.stack(
-            [pad(own, (0, 1), value=total)[each.codes] for own, each in zip(places, blocks, strict=True)]
-        )
-        crossed = mass.new_zeros((rest + 1) * (total + 1))
+        self.places = renumbered.tensor_split(list(accumulate(counts[:-1])))
+        by_block = [pad(own, (0, 1), value=total)[each.codes] for own, each in zip(self.places, blocks, strict=True)]
+        codes, crossed = torch.stack(by_block), mass.new_zeros((rest + 1) * (total + 1))
         for own in codes[1:]:
             crossed = added_at(crossed, ((own - first) * (total + 1) + codes).flatten(), mass.repeat(len(codes)))
-        owner = torch.repeat_interleave(kept.new_tensor(counts))[kept]
-        return cls(mass, codes, places, owner, sizes[kept], crossed.view(rest + 1, total + 1)[:-1, :-1])
+        self.mass, self.codes, self.crossed = mass, codes, crossed.view(rest + 1, total + 1)[:-1, :-1]
+        self.owner, self.sizes = torch.repeat_interleave(kept.new_tensor(counts))[kept], sizes[kept]
 
     def sums(self, values: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         """Return the (L, w) weighted sums by level of the (n, w) `values` of these rows."""
@@ -136,18 +124,11 @@ class LevelEquations:
         """Return the (B,) sums of (L,) values over each block's levels."""
         return summed_by(self.owner, by_level, len(self.codes))
 
-    def penalised(self, penalties: Tensor) -> "PenalisedLevels":
-        """Return the factored inverse of these equations' matrix, with the blocks' (B,) ridge `penalties` added."""
-        first, ridge = len(self.sizes) - len(self.crossed), penalties[self.owner]
-        pivots = (self.sizes + ridge)[:first, None]
-        coupling = self.crossed[:, :first].mT / pivots
-        rest = self.crossed[:, first:] + torch.diag_embed(ridge[first:]) - self.crossed[:, :first] @ coupling
-        return PenalisedLevels(pivots, coupling, solve(rest, torch.diag_embed(torch.ones_like(ridge[first:]))))
 
-
-@dataclass(frozen=True, eq=False)
 class PenalisedLevels:
-    """The inverse of the levels' penalised matrix, in the parts that eliminating the first block's F levels leaves.
+    """The inverse of the matrix of `levels` with the blocks' (B,) ridge `penalties` added.
+
+    It is held in the parts that eliminating the first block's F levels leaves.
 
     Attributes
     ----------
@@ -159,9 +140,12 @@ class PenalisedLevels:
         The inverse of the Schur complement.
     """
 
-    pivots: Tensor
-    coupling: Tensor
-    inverse: Tensor
+    def __init__(self, levels: LevelEquations, penalties: Tensor) -> None:
+        crossed, ridge, first = levels.crossed, penalties[levels.owner], len(levels.sizes) - len(levels.crossed)
+        self.pivots = (levels.sizes + ridge)[:first, None]
+        self.coupling = crossed[:, :first].mT / self.pivots
+        rest = crossed[:, first:] + torch.diag_embed(ridge[first:]) - crossed[:, :first] @ self.coupling
+        self.inverse = solve(rest, torch.diag_embed(torch.ones_like(ridge[first:])))
 
     def solved(self, sums: Tensor) -> Tensor:
         """Return the (L, w) effects that fit columns with these (L, w) sums by level."""
@@ -169,7 +153,6 @@ class PenalisedLevels:
         rest = self.inverse @ (rest - self.coupling.mT @ first)
         return torch.cat([first / self.pivots - self.coupling @ rest, rest])
 
-    @cached_property
     def variances(self) -> Tensor:
         """Return the (L,) diagonal of the inverse of the levels' penalised matrix."""
         first = 1 / self.pivots[:, 0] + (self.coupling @ self.inverse * self.coupling).sum(-1)
@@ -226,10 +209,6 @@ def unexplained_factor(categories: Sequence[Category], blocks: Sequence[Block], 
     """
     lacks = ((categories[each.place].codes == each.levels) & inside[each.scope] for each in blocks)
     return 1 / (1 + sum(rows / block.penalty for rows, block in zip(lacks, blocks, strict=True)))
-
-
-def with_penalties(blocks: Sequence[Block], penalties: Tensor) -> list[Block]:
-    return [replace(block, penalty=penalty) for block, penalty in zip(blocks, penalties, strict=True)]
 
 
 def _evidence(codes: Tensor, levels: int, residuals: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
@@ -315,7 +294,7 @@ class Regression:
     @cached_property
     def _levels(self) -> tuple[LevelEquations, Tensor]:
         """Return the blocks' normal equations, and the (L, P + 1) weighted sums of `[-z, columns]` by level."""
-        levels = LevelEquations.of(self.blocks, self.mass)
+        levels = LevelEquations(self.blocks, self.mass)
         return levels, levels.sums(self._values) * self.kept_columns
 
     @cached_property
@@ -352,7 +331,7 @@ class Regression:
         matrices, effects = self._matrices, penalties.blocks
         if self.blocks:
             levels, sums = self._levels
-            penalised = levels.penalised(penalties.blocks)
+            penalised = PenalisedLevels(levels, penalties.blocks)
             by_level = penalised.solved(sums)
             matrices = matrices - sums.mT @ by_level
         fit = signed_fit(matrices, penalties.terms, self.signs)
@@ -360,7 +339,7 @@ class Regression:
         if not self.blocks:
             return Solution(penalties, coefficients, effects, inverse, loss, effects)
         ridge, effects = penalties.blocks[levels.owner], -by_level[:, 0] - by_level[:, 1:] @ coefficients
-        freedom = 1 - ridge * (penalised.variances + (by_level[:, 1:] @ inverse * by_level[:, 1:]).sum(-1))
+        freedom = 1 - ridge * (penalised.variances() + (by_level[:, 1:] @ inverse * by_level[:, 1:]).sum(-1))
         return Solution(penalties, coefficients, effects, inverse, loss - ridge @ effects.square(), freedom)
 
     def updated(self, found: Solution, pooling: float) -> Penalties:
@@ -372,7 +351,7 @@ class Regression:
         varies, doubts = self.variances > 0, diagonal(found.inverse)
         variances = self.variances.where(varies, 1)
         freedom = (1 - found.penalties.terms * doubts).clamp(min=0) * (varies & (doubts != 0))
-        used = freedom.sum(-1, keepdim=True) + found.level_freedom.sum() + (self._intercept_sizes > 0).sum(-1, True)
+        used = freedom.sum(-1, keepdim=True) + found.level_freedom.sum() + self._intercepts_in_use
         loss = found.loss.clamp(min=0) + self.added_loss + 1e-15 * self._products[..., 0, :1] + _TINY
         noise = loss / (self.rows - used).clamp(min=1)
         squares, blocks = found.coefficients.square() * self.variances, found.penalties.blocks
@@ -410,9 +389,9 @@ class Regression:
         return [pad(found.effects, (0, 1))[places] for places in self._levels[0].places] if self.blocks else []
 
     @cached_property
-    def _intercept_sizes(self) -> Tensor:
-        """Return each intercept column's weighted sum of squares, which is 0 if its segment has no rows."""
-        return diagonal(self._products)[..., 1 : self.intercepts + 1]
+    def _intercepts_in_use(self) -> Tensor:
+        """Return the (..., 1) number of the intercepts whose segments have rows."""
+        return (diagonal(self._products)[..., 1 : self.intercepts + 1] > 0).sum(-1, keepdim=True)
 
 
 def signed_fit(matrices: Tensor, penalties: Tensor, signs: Tensor | None) -> PenalisedFit:

@@ -46,11 +46,6 @@ class Covariances:
     explained: tuple[Tensor, Tensor] | None = None
     table: Tensor | None = None
 
-    @classmethod
-    def of(cls, matrices: Tensor) -> "Covariances":
-        """Return the covariances that are these (..., D, D) matrices."""
-        return cls(matrices.detach().unsqueeze(-3), matrices.new_ones(1, 1))
-
     @cached_property
     def squares(self) -> Tensor:
         """Return each term's (..., 1, A D) sum of squares, before any of it is explained."""
@@ -102,12 +97,10 @@ class Covariances:
 
 @dataclass(frozen=True, eq=False)
 class Price:
-    """The drop in squared error that a term must bring to be selected: a fixed part plus an F-test's part.
+    """The drop in squared error that a term must bring to be selected, by an F-test. By default any drop is enough.
 
     Attributes
     ----------
-    least_gain : (...) or float
-        In the units of the loss matrices.
     penalty : float
         The k-th term out of d candidates must reach an F statistic of this times log(2d / k), or times 2.
         At an F of 2 the estimated error on new rows just breaks even. The logarithm pays for having chosen the best of
@@ -122,7 +115,6 @@ class Price:
         A term gains nothing if its coefficient would have the opposite of this sign.
     """
 
-    least_gain: Tensor | float = 0.0
     penalty: float = 0.0
     rows: Tensor | None = None
     candidates: Tensor | None = None
@@ -135,16 +127,12 @@ class Price:
 
         Each is priced as the last of `counts` chosen terms, which together leave the squared error `loss`.
         """
-        least = self.least_gain.unsqueeze(-1) if isinstance(self.least_gain, Tensor) else self.least_gain
         if self.rows is None or self.candidates is None:
-            return least + torch.zeros_like(slots, dtype=loss.dtype)
+            return torch.zeros_like(slots, dtype=loss.dtype)
         statistic = self.penalty * (2 * self.candidates / counts.clamp(min=1)).log().clamp(min=2)
         statistic = statistic + (torch.zeros_like(slots) if self.surcharges is None else self.surcharges[slots])
-        return (
-            least
-            + (loss + self.added_loss)
-            * (statistic / (self.rows - counts - 1).clamp(_GAIN, LARGE)).clamp(max=100).expm1()
-        )
+        freedom = (self.rows - counts - 1).clamp(_GAIN, LARGE)
+        return (loss + self.added_loss) * (statistic / freedom).clamp(max=100).expm1()
 
     @cached_property
     def handicaps(self) -> Tensor | None:
@@ -188,7 +176,8 @@ def chosen_slots(covariances: Covariances, price: Price, most: int, revisions: i
 
 def chosen_mask(covariances: Tensor, price: Price, most: int, revisions: int = 0) -> Tensor:
     """Return the predictors of `chosen_slots` as a (..., d) mask, for the covariances of `[-z, y]` as a tensor."""
-    slots = chosen_slots(Covariances.of(covariances), price, most, revisions)
+    in_one_scope = Covariances(covariances.detach().unsqueeze(-3), covariances.new_ones(1, 1))
+    slots = chosen_slots(in_one_scope, price, most, revisions)
     return (slots[..., None] == torch.arange(1, covariances.shape[-1], device=slots.device)).any(-2)
 
 

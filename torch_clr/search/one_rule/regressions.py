@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.intercept import Origin
-from torch_clr.equations.outliers import Scaling
+from torch_clr.equations.outliers import column_units
 from torch_clr.equations.protocol import Equation, effective_rows, predictions, shares_of
 from torch_clr.losses import PenalisedFit, TermLosses, gram, homogeneous, least_squares
 from torch_clr.search.bins import ConditionBatch, Ranked
@@ -147,7 +147,7 @@ class Design:
         if curvature is not None:
             # A row that is left out may lie so far from the fit that its step overflows.
             values = (values * curvature.sqrt()[..., None]).nan_to_num()
-        scale = Scaling.of(values, shares_of(weight)).unit
+        scale = column_units(values, shares_of(weight))
         values = (values / scale).clamp(-_FARTHEST, _FARTHEST)
         basis, spread = basis * (scale[..., :1] / scale[..., 1:]), scale[:, 0, 0]
         if len(plain) > most:
