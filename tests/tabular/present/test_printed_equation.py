@@ -43,6 +43,13 @@ def test_segments_that_share_no_term_have_whole_equations():
     assert estimator.to_dict()["shared"] is None
 
 
+def test_the_dictionary_has_the_shared_equation_if_the_closest_segment_has_several_terms():
+    first, *others = handmade().rules_
+    condition = replace(first.condition, terms=first.condition.terms + others[0].condition.terms)
+    first = replace(first, condition=condition, terms=first.terms * 2, error=1e-4)
+    assert with_model(handmade(), rules=(first, *others)).to_dict()["shared"]["intercept"] == 10
+
+
 def test_one_rule_is_whole_and_the_other_rows_have_what_differs():
     text = words(handmade(one_rule=True).summary())
     assert "the fit is sales = 14 + 0.5 * max(area - 70, 0)" in text

@@ -86,7 +86,7 @@ def shared_rule(model: Model) -> Rule | None:
     intercept = _commonest([rule.intercept for rule in model.rules], model.rules[-1].intercept)
     # The segment with the least error needs the most digits.
     closest = min(model.rules, key=lambda rule: _allowed(model, rule))
-    shared = replace(closest, condition=model.rules[-1].condition, coef=coef, intercept=intercept)
+    shared = replace(closest, coef=coef, intercept=intercept)
     return shared if _terms(model, coef, _allowed(model, shared)) else None
 
 
