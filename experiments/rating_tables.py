@@ -1,5 +1,6 @@
 """How closely the table of `effects()`, read as the manual says, gives the predictions on real tables."""
 
+import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -37,12 +38,16 @@ def looked_up(lines: pd.DataFrame, cells: pd.Series) -> np.ndarray:
         listed = np.array([effects.get(level, effects.get("(other)", np.nan)) for level in levels])
         return np.where(cells.isna(), effects["(missing)"], listed)
     knots = {as_number(value, is_date): effect for value, effect in effects.items() if str(value)[0] != "("}
-    numbers, unit = np.array([as_number(cell, is_date) for cell in cells]), "day" if is_date else "unit"
+    numbers = np.array([as_number(cell, is_date) for cell in cells])
     found = np.interp(numbers, list(knots), list(knots.values()))
-    for side, sign, end in [("below", -1, min(knots)), ("above", 1, max(knots))]:
-        found += effects.get(f"(each {unit} {side})", 0) * (sign * (numbers - end)).clip(min=0)
-        for value in (value for value in effects if str(value).startswith(f"({side} ")):
-            found[sign * (numbers - as_number(value[7:-1], is_date)) > 0] = effects[value]
+    for side, distance in [("below", min(knots) - numbers), ("above", numbers - max(knots))]:
+        left = distance.clip(min=0)
+        for value, effect in zip(map(str, lines["value"]), lines["effect"], strict=True):
+            if band := re.fullmatch(rf"\(each \w+ {side}(?:, for the next (.+))?\)", value):
+                taken = left.clip(max=float(band[1] or "inf"))
+                found, left = found + effect * taken, left - taken
+            elif fence := re.fullmatch(rf"\(more than (.+) \w+ {side}\)", value):
+                found[distance > float(fence[1])] = effect
     return np.where(cells.isna(), effects["(missing)"], found)
 
 

@@ -62,6 +62,29 @@ def test_a_rating_table_multiplies_out(priced):
         np.testing.assert_allclose(product, estimator.predict(frame), rtol=tolerance)
 
 
+def test_a_number_is_listed_only_where_the_training_rows_lie(priced):
+    estimator, frame, _ = priced
+    effects = estimator.effects()
+    for name in ("age", "value"):
+        values = effects["value"][effects["column"] == name]
+        listed = values[values.map(pd.api.types.is_number)]
+        assert 0 <= listed.min() < listed.max() <= 1.02 * frame[name].max()
+        assert not values.astype(str).str.contains("-").any()
+    lines = handmade().effects().query("segment == 1 and column == 'area'").set_index("value")["effect"]
+    assert lines.to_dict() == pytest.approx(
+        {
+            20: 0,
+            70: 0,
+            120: 25,
+            "(each unit below, for the next 200)": -0.25,
+            "(more than 1020 units below)": 0,
+            "(each unit above, for the next 200)": 0.25,
+            "(more than 1880 units above)": 0,
+            "(missing)": 0,
+        }
+    )
+
+
 def test_the_base_is_named_and_has_no_effect(priced):
     estimator, frame, _ = priced
     effects = estimator.effects().query("segment == 1")

@@ -6,14 +6,12 @@ The base row has the median of each number and the commonest level of each categ
 
 import math
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from torch_clr.rules.columns import days
 from torch_clr.rules.named import name_text, value_text
 from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.model.fitted import Model
@@ -26,7 +24,6 @@ _ROUNDING = 1e-10
 # A logarithm that has no limit is listed up to this multiple of its largest training value.
 _LOG_REACH = 100
 _DRAWN_ROWS = 2000
-_CALENDAR = days(datetime(1, 1, 2)), days(datetime(9999, 12, 30))
 
 
 def has_factors(model: Model) -> bool:
@@ -199,7 +196,7 @@ class ColumnEffect:
 
         For a logarithm, the values are so close together that straight lines follow the curve.
         """
-        column, spanned = self.column, self.distribution[0]
+        spanned = self.distribution[0]
         found = [self.base, np.nanmin(spanned), np.nanmax(spanned), *np.add.outer(self.single_values, [-1, 0, 1]).flat]
         scale = _TOLERANCE * min(self.model.target_spread, 1 if has_factors(self.model) else math.inf)
         for each, coef, limits in zip(self.predictors, np.abs(self.coef[place]), self.limits[place], strict=True):
@@ -217,7 +214,7 @@ class ColumnEffect:
             else:
                 found += [*(each.knot + limits), *[each.knot] * (each.transform == "bend")]
         knots = [value if value == self.base else float(f"{value:.14g}") for value in found if math.isfinite(value)]
-        return np.unique(np.clip(knots, *column.fences).clip(*_CALENDAR if column.kind == "date" else (None, None)))
+        return np.unique(np.clip(knots, *self.column.fences))
 
     def occupied(self, place: int) -> np.ndarray:
         """Return the coded cells at which to draw the effect in the equation `parts[place]`, where that has rows.
@@ -243,26 +240,44 @@ class ColumnEffect:
     def lines(self, place: int, given: np.ndarray) -> Iterator[tuple[Any, float]]:
         """Yield the (value, effect) pairs that describe the whole effect in the equation `parts[place]`.
 
-        The values are a category's levels, or a number's knots and the `given` cells. Lines with names in brackets
-        follow: for the slope beyond each end, for the cells outside the fences, and for a missing cell.
+        The values are a category's levels, or the `given` cells of a number and its knots within the training range.
+        Lines with names in brackets follow, for the cells beyond each end and for a missing cell.
         """
-        column = self.column
+        column, beyond = self.column, []
         if column.categorical:
             codes = range(2) if column.kind == "boolean" else [*range(len(column.levels)), -1]
             cells = np.array(list(dict.fromkeys([self.typical, *codes])), float)
         else:
-            cells = np.union1d(self.knots(place), given[np.isfinite(column.within_fences(given))])
+            knots, given = self.knots(place), given[np.isfinite(column.within_fences(given))]
+            ranges = [each.ends for each in (*self.predictors, *self.model.profiles) if each.column == column.name]
+            seen = np.hstack([self.base, given, self.distribution[0], *filter(None, ranges)])
+            is_seen = np.abs(knots - knots.clip(np.nanmin(seen), np.nanmax(seen))) <= _ROUNDING * np.abs(knots)
+            cells = np.union1d(knots[is_seen], given)
+            beyond += self._beyond(place, "below", np.append(cells[0], knots[knots < cells[0]][::-1]))
+            beyond += self._beyond(place, "above", np.append(cells[-1], knots[knots > cells[-1]]))
         *effects, missing = self.at(np.append(cells, np.nan))[place].tolist()
         yield from zip(map(self.value, cells), effects, strict=True)
-        sides = zip(("below", "above"), (-1, 1), cells[[0, -1]], column.fences, strict=True)
-        for side, sign, end, fence in () if column.categorical else sides:
-            step = min(np.ptp(cells) or 1.0, math.inf if fence is None else abs(fence - end) / 2)
-            rise = np.diff(self.at(np.array([end, end + sign * step]))[place]).item()
-            if abs(rise) > _ROUNDING * max(map(abs, effects)):
-                yield f"(each {'day' if column.kind == 'date' else 'unit'} {side})", rise / step
-            if fence is not None and (column.kind != "date" or _CALENDAR[0] < fence < _CALENDAR[1]):
-                yield f"({side} {str(self.value(fence)).removesuffix('.0')})", missing
+        yield from beyond
         yield self.value(np.nan), missing
+
+    def _beyond(self, place: int, side: str, knots: np.ndarray) -> Iterator[tuple[str, float]]:
+        """Yield the lines for the cells on one `side` of a number's listed values, in the equation `parts[place]`.
+
+        `knots` lead outwards from the last listed value. They may be values that the column can't have, such as a
+        negative area. So each stretch is given by its length and its slope, as the bands of a tariff are.
+        """
+        sign, fence = (-1, self.column.fences[0]) if side == "below" else (1, self.column.fences[1])
+        unit, step = "day" if self.column.kind == "date" else "unit", max(abs(knots[-1]), 1.0)
+        # A further cell, short of the fence, gives the slope past the last knot.
+        cells = np.append(knots, knots[-1] + sign * step if fence is None else (knots[-1] + fence) / 2)
+        *effects, missing = self.at(np.append(cells, np.nan))[place]
+        rises, lengths = np.diff(effects), np.abs(np.diff(cells))
+        rises[np.abs(rises) <= _ROUNDING * np.abs(effects[:-1]).max()] = 0
+        for band, rise in enumerate(np.trim_zeros(rises, "b")):
+            extent = f", for the next {lengths[band]:.12g}" * (band < len(knots) - 1)
+            yield f"(each {unit} {side}{extent})", float(rise / lengths[band])
+        if fence is not None:
+            yield f"(more than {abs(fence - knots[0]):.12g} {unit}s {side})", float(missing)
 
     def value(self, cell: float) -> Any:
         """Return the value of a coded cell. A missing cell and an unlisted level have a name in brackets."""
