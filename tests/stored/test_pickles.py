@@ -27,7 +27,7 @@ from tests.released import pin_families as pin
 from tests.released import pin_kinds
 from tests.released.test_stored_kinds import assert_as_released
 from torch_clr.stored import CLASSES, class_of
-from torch_clr.stored.plain_data import RECORDS
+from torch_clr.stored.json_schema import KEYS
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_clr.FitWarning")
 
@@ -98,7 +98,7 @@ def test_no_pickle_has_an_internal_name():
 
 
 def test_every_kind_has_a_class_that_is_stored_under_it():
-    assert [kind for kind in RECORDS if class_of(kind) is None] == ["fit"]
+    assert [kind for kind in KEYS if class_of(kind) is None] == ["fit"]
     for module in pkgutil.walk_packages(clr.__path__, "torch_clr."):
         if "__main__" not in module.name:
             import_module(module.name)

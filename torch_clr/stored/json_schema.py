@@ -1,399 +1,129 @@
-"""The current version of the JSON format, which docs/reference/saved-models.md describes. Pickles hold the same data.
+"""The keys of the JSON format in each version, which docs/reference/saved-models.md describes. Pickles hold them too.
 
-The fields of these records are the keys of the format, and every key is required. `RuleData` describes the kind "rule",
-and so on. The records only validate: `plain_data.py` converts between their data and the objects that do the work.
-A new key needs an entry in `steps.py`, which says what the data without that key meant.
+A record has the first keys of its kind, and those that later versions added. Every key is required. These tables alone
+decide what is stored and under which name, so a class may be renamed, or gain a field, and leave the format as it is.
+A value has the type of the field that it fills, as `plain_data.py` describes.
 """
 
-import math
-import sys
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
-
-from pydantic import ConfigDict, Field, JsonValue, WrapValidator, with_config
-
-# A number that is NaN if there were no rows to measure it on. JSON holds that as null.
-Measure = Annotated[float, WrapValidator(lambda value, check: math.nan if value is None else check(value))]
-# A count, an index or a seed. The bounds keep arithmetic on these numbers from overflowing.
-Whole = Annotated[int, Field(gt=-(2**63), lt=2**64)]
-Cell = bool | int | float | str
-# A family or a fitter, as its "name" and its settings. A pickle holds the object, which may be a user's own.
-Named = dict[str, JsonValue]
-Objective = Literal["error", "gain"]
-
-
-@dataclass
-class SpellingData:
-    kind: Literal["number", "date", "boolean", "text"]
-    decimal: str
-    thousands: str
-    units: tuple[str, ...]
-    patterns: tuple[str, ...]
-    order: str
-
-
-@dataclass
-class ColumnData:
-    name: str
-    kind: Literal["number", "boolean", "category", "date"]
-    levels: tuple[Cell, ...]
-    zoned: bool
-    typical: Cell
-    missing: Whole
-    spelling: SpellingData | None
-    duration: bool
-    unlisted: float
-    fences: tuple[float | None, float | None]
-    has_outliers: bool
-
-
-@dataclass
-class PredictorData:
-    column: str
-    level: Cell | None
-    spread: float
-    largest: float
-    transform: Literal["bend", "log", "missing", "beyond", "effects"] | None
-    knot: float
-    floor: float
-    ends: tuple[float, float] | None
-    effects: tuple[tuple[Cell, float], ...]
-    number: Whole
-
-
-@dataclass
-class SchemaData:
-    names: tuple[str, ...]
-    named: bool
-    columns: tuple[ColumnData, ...]
-    predictors: tuple[PredictorData, ...]
-
-
-@dataclass
-class ComparisonData:
-    column: str
-    operator: Literal["<=", ">", "==", "!=", "missing", "in", "not in", "not missing"]
-    value: Cell | tuple[Cell, ...] | None
-
-
-@dataclass
-class ConjunctionData:
-    literals: tuple[ComparisonData, ...]
-
-
-@dataclass
-class DisjunctionData:
-    terms: tuple[ConjunctionData, ...]
-
-
-@dataclass
-class TermFitData:
-    rows: Whole
-    coverage: float
-    error: Measure
-
-
-@dataclass
-class DomainData:
-    places: tuple[Whole, ...]
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-    centre: tuple[float, ...]
-    whitening: tuple[tuple[float, ...], ...]
-    distance: float
-    sway: float
-    levels: dict[str, tuple[Whole, ...]] | None
-    values: tuple[float, float] | None
-    special: dict[str, tuple[float, ...]] | None
-    constant: float | None
-
-
-@dataclass
-class TotalsData:
-    exposure: float
-    observed: float
-    predicted: Measure
-
-
-@dataclass
-class RuleData:
-    condition: DisjunctionData
-    coef: tuple[float, ...] | tuple[tuple[float, ...], ...]
-    intercept: float | tuple[float, ...]
-    rows: Whole
-    coverage: float
-    error: Measure
-    terms: tuple[TermFitData, ...]
-    domain: DomainData | None
-    limits: tuple[tuple[float, float] | None, ...] | None
-    totals: TotalsData | None
-    class_totals: tuple[TotalsData, ...]
-
-
-@dataclass
-class EstimateData:
-    value: Measure
-    low: Measure
-    high: Measure
-
-
-@dataclass
-class CurvePointData:
-    mu: float
-    coverage: EstimateData
-    error: EstimateData
-    global_error: EstimateData
-
-
-@dataclass
-class CalibrationPointData:
-    predicted: Measure
-    observed: EstimateData
-    event: Cell | None
-
-
-@dataclass
-class BandData:
-    column: str
-    label: str
-    share: float
-    predicted: Measure
-    observed: EstimateData
-    event: Cell | None
-
-
-@dataclass
-class DistributionData:
-    column: str
-    cells: tuple[float | None, ...]
-    shares: tuple[tuple[float, ...], ...]
-
-
-@dataclass
-class CoefficientData:
-    name: str
-    value: Measure
-    standard_error: Measure
-    low: Measure
-    high: Measure
-    elsewhere: Measure
-    elsewhere_standard_error: Measure
-    p_value: Measure
-    differs: bool
-
-
-@dataclass
-class RuleFiguresData:
-    coverage: EstimateData
-    error: EstimateData
-    global_error: EstimateData
-    term_errors: tuple[Measure, ...]
-    radii: tuple[float, ...]
-    coefficients: tuple[CoefficientData, ...]
-    observed: EstimateData | None
-    predicted: Measure | None
-    bias: EstimateData | None
-
-
-@dataclass
-class FiguresData:
-    folds: Whole
-    rows: Whole
-    verdict: Literal["beats_global", "quieter", "nothing"]
-    coverage: EstimateData
-    error: EstimateData
-    global_error: EstimateData
-    global_error_all: EstimateData
-    rules: tuple[RuleFiguresData, ...]
-    curve: tuple[CurvePointData, ...]
-    plain_error: EstimateData | None
-    constant_error: EstimateData | None
-    reason: Literal["constant", "plain", "few_large_errors", "unproven", "slopes", "too_few_rows"] | None
-    source: Literal["folds", "confirm", "new"]
-    split: str
-    rest: RuleFiguresData | None
-    error_all: EstimateData | None
-    boosted_error: EstimateData | None
-    auc: Measure | None
-    global_auc: Measure | None
-    boosted_auc: Measure | None
-    calibration: tuple[CalibrationPointData, ...]
-    by_column: tuple[BandData, ...]
-    covers_all: bool
-    max_segments: Whole | None
-    constant_error_all: EstimateData | None
-    units: str | None
-    new_unit_error: EstimateData | None
-    series: str | None
-    later_error: EstimateData | None
-    exposure_scale: tuple[float, float] | None
-    exposure_levels: tuple[tuple[float, ...], ...]
-    accuracy: EstimateData | None
-
-
-@dataclass
-class ThresholdRangeData:
-    column: str
-    operator: str
-    value: Cell
-    share: float
-    low: Cell | None
-    high: Cell | None
-
-
-@dataclass
-class StabilityData:
-    split: str
-    trust: Literal["rule", "rows", "neither"]
-    overlap: float
-    columns: dict[str, float]
-    thresholds: tuple[ThresholdRangeData, ...]
-    usually: float
-    sometimes: float
-    conditions: tuple[DisjunctionData, ...]
-
-
-@dataclass
-class PathPointData:
-    mu: float
-    coverage: float
-    reached: Measure
-    certified: bool
-
-
-@dataclass
-class CertificateData:
-    within: float
-    relative: bool
-    reliability: float
-    confidence: float
-    certified: bool
-    mu: float
-    reached: Measure
-    lower_bound: float
-    path: tuple[PathPointData, ...]
-
-
-@dataclass
-class ContrastData:
-    column: str
-    level: Cell | None
-    covered: Cell
-    rest: Cell
-
-
-@dataclass
-class ColumnProfileData:
-    column: str
-    mean: float
-    spread: float
-    ends: tuple[float, float] | None
-    missing: tuple[float, ...]
-    new: tuple[float, ...]
-    slope: float
-    doubts: tuple[float, float]
-
-
-@dataclass
-class ModelData(SchemaData):
-    target: str
-    target_spread: float
-    rows: Whole
-    incomplete_rows: Whole
-    rules: tuple[RuleData, ...]
-    global_fit: RuleData
-    candidates: tuple[RuleData, ...]
-    figures: FiguresData | None
-    notices: tuple[str, ...]
-    family: Named
-    objective: Objective
-    searched: bool
-    stability: StabilityData | None
-    certificate: CertificateData | None
-    contrasts: tuple[ContrastData, ...]
-    reading: dict[str, JsonValue] | None
-    rest: RuleData | None
-    uncovered: TotalsData | None
-    distributions: tuple[DistributionData, ...]
-    covers_all: bool
-    classes: tuple[Cell, ...] | None
-    exposure: str | None
-    # The ceiling is a logarithm, whose exponential must be a float.
-    ceiling: Annotated[float, Field(le=math.log(sys.float_info.max))] | None
-    profiles: tuple[ColumnProfileData, ...]
-
-
-@dataclass
-class ParametersData:
-    mu: float
-    condition_on: tuple[Whole | str, ...] | None
-    regress_on: tuple[Whole | str, ...] | None
-    k: Whole
-    max_terms: Whole
-    n_segments: Whole
-    outside: Literal["global", "rest", "nan"]
-    folds: Whole | None
-    curve: bool | tuple[float, ...]
-    solver: Literal["native", "cvxpylayers"]
-    random_state: Whole
-    confirm: float | None
-    resamples: Whole | None
-    family: Named
-    objective: Objective
-    max_predictors: Whole | None
-    within: float | None
-    reliability: float | None
-    confidence: float
-    condition: str | None
-    select: bool
-    extrapolate: bool
-    fitter: Named | None
-    max_segments: Whole | None
-    monotonic_cst: tuple[tuple[str, Literal[-1, 1]], ...] | None
-    require: tuple[str, ...] | None
-
-
-@with_config(ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
-@dataclass
-class FitData:
-    """The content of a model's file, and the fitted state of a pickled estimator."""
-
-    parameters: ParametersData
-    model: ModelData
-
-
-@dataclass
-class PeriodData:
-    first: Cell
-    last: Cell
-    rows: Whole
-    error: EstimateData
-    bias: EstimateData
-
-
-@dataclass
-class ColumnShiftData:
-    column: str
-    measure: Literal["mean", "commonest", "missing"]
-    before: float
-    now: float
-    size: float
-
-
-@dataclass
-class EvaluationData(FiguresData):
-    """Only pickles hold an evaluation."""
-
-    level: float
-    intervals_held: EstimateData | None
-    within: float | None
-    share_within: EstimateData | None
-    unusual: EstimateData
-    refit_error: EstimateData | None
-    refit_helps: bool
-    error_at_training: EstimateData | None
-    has_worsened: bool
-    periods: tuple[PeriodData, ...]
-    shifts: tuple[ColumnShiftData, ...]
-    held_out: Any
-    model: ModelData
+from typing import Any
+
+from torch_clr.stored import kind_of
+
+VERSION = 4
+
+Data = dict[str, Any]
+
+_SCHEMA = "names named columns predictors"
+_FIGURES = "folds rows verdict coverage error global_error global_error_all rules curve"
+# The keys that each kind of record had when it was first stored.
+_FIRST_KEYS = {
+    # A "fit" is the content of a model's file, and the fitted state of a pickled estimator. It has no class.
+    "fit": "parameters model",
+    "parameters": "mu condition_on regress_on k max_terms n_segments outside folds curve solver random_state",
+    "model": f"{_SCHEMA} target target_spread rows incomplete_rows rules global_fit candidates figures notices",
+    # The table.
+    "schema": _SCHEMA,
+    "column": "name kind levels zoned typical missing",
+    "spelling": "kind decimal thousands units patterns order",
+    "predictor": "column level spread largest",
+    "distribution": "column cells shares",
+    "column profile": "column mean spread ends missing new slope doubts",
+    # The rules.
+    "rule": "condition coef intercept rows coverage error terms",
+    "disjunction": "terms",
+    "conjunction": "literals",
+    "comparison": "column operator value",
+    "term fit": "rows coverage error",
+    "domain": "places low high centre whitening distance sway",
+    "totals": "exposure observed predicted",
+    "contrast": "column level covered rest",
+    # The held-out figures.
+    "figures": _FIGURES,
+    "rule figures": "coverage error global_error term_errors radii",
+    "estimate": "value low high",
+    "curve point": "mu coverage error global_error",
+    "calibration point": "predicted observed",
+    "band": "column label share predicted observed event",
+    "coefficient": "name value standard_error low high elsewhere elsewhere_standard_error p_value differs",
+    "stability": "split trust overlap columns thresholds usually sometimes conditions",
+    "threshold range": "column operator value share low high",
+    "certificate": "within relative reliability confidence certified mu reached lower_bound path",
+    "path point": "mu coverage reached certified",
+    # The figures on new rows, which only pickles hold.
+    "evaluation": f"{_FIGURES} level intervals_held within share_within unusual held_out model",
+    "period": "first last rows error bias",
+    "column shift": "column measure before now size",
+}
+
+
+def _added(nulls: str = "", **others: Any) -> Data:
+    """Return new keys with their values in older data, which are None for the space-separated keys in `nulls`."""
+    return dict.fromkeys(nulls.split()) | others
+
+
+_FIGURES_IN_2 = _added("plain_error constant_error reason", source="folds", split="at random")
+_FIGURES_IN_3 = _added(
+    "rest error_all boosted_error auc global_auc boosted_auc max_segments", calibration=(), covers_all=False
+)
+_FIGURES_IN_4 = _added(
+    "accuracy constant_error_all units new_unit_error series later_error exposure_scale",
+    exposure_levels=(),
+    by_column=(),
+)
+# The keys that each version added, with the values that say what the data without them meant. For a kind that is no
+# record, they are arguments of its constructor.
+ADDED: dict[int, dict[str, Data]] = {
+    2: {
+        "parameters": _added(
+            "confirm resamples max_predictors within reliability condition", objective="error", confidence=0.95
+        ),
+        "model": _added("stability certificate reading", objective="error", searched=True, contrasts=()),
+        "column": _added("spelling", duration=False),
+        "rule": _added("domain"),
+        "figures": _FIGURES_IN_2,
+        "evaluation": _FIGURES_IN_2,
+        "rule figures": _added(coefficients=()),
+    },
+    3: {
+        "parameters": _added("fitter max_segments", family={"name": "normal"}, select=False, extrapolate=False),
+        "model": _added("rest uncovered classes exposure ceiling", family={"name": "normal"}, covers_all=False),
+        "predictor": _added("transform", knot=0.0, floor=0.0),
+        "rule": _added("limits totals"),
+        "domain": _added("levels values"),
+        "figures": _FIGURES_IN_3,
+        "evaluation": _FIGURES_IN_3,
+        "rule figures": _added("observed predicted bias"),
+    },
+    4: {
+        "parameters": _added("monotonic_cst require"),
+        "model": _added(distributions=(), profiles=()),
+        "column": _added(unlisted=0.0, fences=(None, None), has_outliers=False),
+        "predictor": _added("ends", effects=(), number=1),
+        "rule": _added(class_totals=()),
+        "domain": _added("special constant"),
+        "figures": _FIGURES_IN_4,
+        "evaluation": _FIGURES_IN_4
+        | _added("refit_error error_at_training", refit_helps=False, has_worsened=False, periods=(), shifts=()),
+        "calibration point": _added("event"),
+    },
+}
+# The keys of each kind of record in the current version.
+KEYS = {
+    kind: (*first.split(), *(key for added in ADDED.values() for key in added.get(kind, ())))
+    for kind, first in _FIRST_KEYS.items()
+}
+
+
+def stepped(kind: str, data: Data, version: int) -> Data:
+    """Return the `data` of one object of this `kind`, converted to `version` from the version before it.
+
+    The data is a record or, for any other kind, the arguments of its constructor. Records within it stay as they are.
+    """
+    data = ADDED[version].get(kind, {}) | data
+    if version == 3 and kind in ("model", "parameters") and data.get("scale") in ("linear", "log"):
+        # The family took the place of the scale, which only version 2 had.
+        data |= {"family": {"name": "lognormal"}} if data.pop("scale") == "log" else {}
+    if kind == "parameters" and isinstance(fitter := data.get("fitter"), dict):
+        # A file holds a fitter as the name of its class and its arguments.
+        data["fitter"] = ADDED[version].get(kind_of(str(fitter.get("name"))), {}) | fitter
+    return data

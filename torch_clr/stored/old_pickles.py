@@ -15,107 +15,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_clr.stored import class_of
+from torch_clr.stored.json_schema import ADDED, KEYS, Data
 from torch_clr.stored.members import CONTAINERS, homes, members
 from torch_clr.stored.old_names import InertRecord
 
-Data = dict[str, Any]
-
-_SEARCH = "k max_candidates max_search_rows memory_limit progress"
-_ESTIMATOR = (
-    "mu condition_on regress_on k max_terms n_segments max_segments outside folds curve confirm resamples family scale "
-    "objective select extrapolate fitter max_predictors within reliability confidence condition solver progress "
-    "random_state"
-)
 _ESTIMATORS = ("conditional regressor", "conditional classifier", "segmented regressor", "segmented classifier")
-_EXPLANATION = "values standard_errors base_value prediction calls names"
-# For each kind, the old attributes that are arguments of the same name, less any leading underscore.
-_ARGUMENTS = {
-    **dict.fromkeys(_ESTIMATORS, _ESTIMATOR),
-    "assigner": "origin frame mixture",
-    "background": "center factor ratio noise",
-    "candidate": "condition weights loss coverage start family limits",
-    "coding": "schema columns notices",
-    "column search": f"{_SEARCH} columns _objective policy",
-    "column terms": "packed columns",
-    "columns": "names dates",
-    "condition": "terms columns",
-    "conditional linear": "columns family in_features out_features mu _width warmup search_every min_gain outside "
-    "spread process_group",
-    "conditional linear regression": "mu seed search family equation",
-    "covering": "chosen target",
-    "cvxpy layers solver": "tolerance max_steps max_entries",
-    "explanation": _EXPLANATION,
-    "fits": "weights start loss coverage target chosen valid",
-    "frame": "origin basis",
-    "gated linear": "family",
-    "generalised": "equation family tolerance max_steps",
-    "greedy cover": "max_terms slack",
-    "grouped regression": "mu max_equations tolerance slack polishing list_regression",
-    "grouped result": "weights members valid loss coverage probability _assigner",
-    "guarded least squares": "max_predictors",
-    "held out": "actual predicted global_predicted covered weight row",
-    "huber": "delta scale reach shrink recentre rounds",
-    "layer output": "prediction covered loss",
-    "learnable thresholds": "softness",
-    "level": "radius clusters solves assigned",
-    "list regression": "radius final_radius spectral_bound good_terms beta trace_factor decompositions ratio delta "
-    "max_levels retries soft_regression decomposition seed progress",
-    "mixture": "shared parts background factor tolerance",
-    "origin": "intercept level offsets",
-    "outlier reweighting": "max_steps",
-    "packed terms": "attribute value unused test operands",
-    "padded decomposition": "seed",
-    "paper cover": "epsilon slack",
-    "paper search": f"{_SEARCH} polishing cover refit max_list_terms sketch term_limit",
-    "planted groups": "group y z weights members",
-    "planted problem": "x y z weights condition",
-    "polished list": "points valid loss kept",
-    "polishing": "max_points term_starts max_rounds separation",
-    "quantile": "quantile tolerance max_steps",
-    "refit": "max_rounds",
-    "regression list": "points valid term_weights assigned final_radius converged bound_met levels explains",
-    "result": "weights loss coverage valid status starts chosen terms regression_list searched_rows membership _hard "
-    "family limits",
-    "reweighting": "outlier_weights excess_losses converged",
-    "ridge": "alpha",
-    "row sampling": "n m",
-    "rows": "x mass moments equation intercept offset labels",
-    "rule explanation": f"{_EXPLANATION} through_condition through_coefficients",
-    "rule model": "family predictor_names",
-    "rule output": "prediction linear rule membership",
-    "sdp solution": "weights ellipsoid converged",
-    "search policy": "bins max_columns max_start_predictors pair_work afresh term_points group_points trimmed_terms "
-    "refits smoothing regimes raw_charge smooth_charge gain_charge",
-    "segment": "terms coef intercept limits",
-    "segmentation": "weights limits coverage loss status family columns _lists",
-    "segmented regression": "columns max_segments family equation select max_predictors extrapolate max_search_rows "
-    "seed progress",
-    "select": "max_predictors penalty extrapolate recentre plain",
-    "served rules": "coding global_outside",
-    "shared": "points noise shares",
-    "slice": "mean overall coverage status",
-    "soft cover": "temperature max_steps",
-    "soft regression": "solver reweighting max_rounds",
-    "soft regression result": "weights ellipsoid outlier_weights solves converged bound_met",
-    "soft regression sdp": "solver",
-    "solver result": "offsets ellipsoid converged",
-    "sparse": "max_predictors max_swaps",
-    "spectral bounds": "gradient covariance convexity n_terms duplicated_share",
-    "split": "column operator value",
-    "sql": "condition prediction",
-    "srht": "n m",
-    "structured solver": "tolerance max_steps max_dense_dim max_dim max_gigabytes differentiable",
-    "table search": "mu k max_terms solver starts robust seed progress",
-    "table slice": "condition mean overall coverage held_out held_out_rows p_value worst _coding",
-    "term losses": "matrices sizes",
-    "terms": "literals",
-    "tweedie": "power",
-}
 # The arguments that some of those releases lacked, with the values that say what their objects did.
 _LACKED: dict[str, Data] = {
-    "conditional regressor": dict.fromkeys(("confirm", "resamples", "family", "fitter", "max_predictors", "within"))
-    | {"scale": "linear", "objective": "error", "select": False, "extrapolate": False, "confidence": 0.95}
-    | {"reliability": None, "condition": None},
+    "conditional regressor": ADDED[2]["parameters"]
+    | {"scale": "linear", "family": None, "fitter": None, "select": False, "extrapolate": False},
     "conditional linear": {"out_features": None, "family": "normal", "width": None, "store_rows": True},
     "conditional linear regression": {"family": "normal", "equation": None},
     "list regression": {"retries": (2.0, 1.4, 0.6, 0.25)},
@@ -137,7 +46,6 @@ _DROPPED = {
     "depth rate leaf blur own_share risk heavy_tails tolerance cliff cliff_doubt luck",
     "select": "_is_rough",
 }
-_SEARCH_SETTINGS = ("max_terms", "beta", "starts", "list_regression", "soft_cover")
 
 # The kind and the old state of each converted object that is still alive, by its `id`.
 _CONVERTED: dict[int, tuple[str, Data]] = {}
@@ -174,17 +82,22 @@ class _Conversion:
 def converted(kind: str, thing: Any, state: Data) -> Data:
     """Return a `state` from a pickle of releases 0.1 to 0.3 in today's form, for the empty `thing` of this `kind`.
 
+    What the kind's converter leaves of the old attributes goes to the class's settings and arguments of the same names.
     The old state is also remembered while `thing` lives, for the converters of the objects that hold it.
     """
+    from torch_clr.stored.plain_data import parameters_of  # pydantic loads only once it is needed
+
     _CONVERTED[id(thing)] = kind, state
     weakref.finalize(thing, _CONVERTED.pop, id(thing), None)
-    if _is_record(kind):
+    if kind in KEYS:
         return {"torch_clr": {"version": 1, "arguments": _plain(thing)}}
     old = _Conversion(members(state), dict(_LACKED.get(kind, {})))
     old.take(_DROPPED.get(kind, ""))
-    old.arguments |= {name: _name_of(value) for name, value in old.take(_ARGUMENTS.get(kind, "")).items()}
     if kind in _CONVERTERS:
         _CONVERTERS[kind](old)
+    old.others["settings"] = old.take(" ".join(getattr(class_of(kind), "_stored_settings", ())))
+    arguments = old.take(" ".join(f"{key} _{key}" for key in parameters_of(class_of(kind))))
+    old.arguments |= {key: _name_of(value) for key, value in arguments.items()}
     where = homes(state)
     added = {name: value for name, value in old.rest.items() if not where[name]}
     if isinstance(thing, nn.Module):
@@ -209,13 +122,6 @@ def _old(thing: Any) -> Data:
     return members(_CONVERTED[id(thing)][1] if id(thing) in _CONVERTED else thing)
 
 
-def _is_record(kind: str) -> bool:
-    """Return whether objects of this `kind` are stored as plain data, by a record in `json_schema.py`."""
-    from torch_clr.stored.plain_data import RECORDS
-
-    return kind in RECORDS
-
-
 def _name_of(value: Any) -> Any:
     """Return the string that a pickled member of an enumeration stands for, and any other value unchanged.
 
@@ -234,7 +140,7 @@ def _plain(value: Any) -> Any:
     value = _name_of(value)
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
-    if not isinstance(value, InertRecord) and not (id(value) in _CONVERTED and _is_record(_CONVERTED[id(value)][0])):
+    if not isinstance(value, InertRecord) and not (id(value) in _CONVERTED and _CONVERTED[id(value)][0] in KEYS):
         return value
     data = {key: _plain(each) for key, each in _old(value).items()}
     if (read := data.pop("_read", None)) is not None:
@@ -273,16 +179,16 @@ def _columns(old: _Conversion) -> None:
     old.arguments["categorical"] = old.rest.pop("labels")
 
 
-def _search(old: _Conversion) -> None:
-    old.others["settings"] = old.take(" ".join(_SEARCH_SETTINGS))
-
-
 def _regression(old: _Conversion) -> None:
     """Convert an old `ConditionalLinearRegression`, which until release 0.2 held its search's settings itself."""
-    if "search" in old.arguments:
+    if "search" in old.rest:
         return
-    shared, settings = old.take(_SEARCH), old.take(" ".join(_SEARCH_SETTINGS))
-    real, paper = old.take("columns objective policy"), old.take(_ARGUMENTS["paper search"])
+    shared = old.take("k max_candidates max_search_rows memory_limit progress")
+    settings = old.take("max_terms beta starts list_regression soft_cover")
+    real, paper = (
+        old.take("columns objective policy"),
+        old.take("polishing cover refit max_list_terms sketch term_limit"),
+    )
     if real.get("columns") is not None or real.get("objective", "error") != "error":
         search = _public().ColumnSearch(**shared, **real)
         del settings["soft_cover"]
@@ -299,7 +205,6 @@ def _regression(old: _Conversion) -> None:
 def _table_search(old: _Conversion) -> None:
     """Convert a `TableSearch`. Release 0.1 kept its switches in stages of its own."""
     if "policy" in old.rest:
-        old.others["settings"] = old.take("policy")
         return
     stages = old.take("proposer fit selection")
     proposer = _old(stages["proposer"])
@@ -352,7 +257,7 @@ def _served_rules(old: _Conversion) -> None:
     family = named.get("family", "lognormal" if named.get("scale") == "log" else "normal")
     state = old.take_tensors("rules global_weights limits ceiling")
     weights = torch.zeros_like(state["global_weights"]).expand(count + 1, -1)
-    conditions = _blank_rules(count, old.arguments["coding"].columns)
+    conditions = _blank_rules(count, old.rest["coding"].columns)
     old.arguments["model"] = _public().RuleModel(
         conditions, weights, family, state.get("limits"), ceiling=state.get("ceiling")
     )
@@ -369,13 +274,11 @@ def _layer(old: _Conversion) -> None:
 
 _CONVERTERS: dict[str, Callable[[_Conversion], None]] = {
     **dict.fromkeys(_ESTIMATORS, _estimator),
-    "column search": _search,
     "columns": _columns,
     "conditional linear": _layer,
     "conditional linear regression": _regression,
     "gated linear": _gated_linear,
     "learnable thresholds": _thresholds,
-    "paper search": _search,
     "row sampling": _sketch,
     "rule model": _rule_model,
     "served rules": _served_rules,

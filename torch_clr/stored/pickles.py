@@ -2,7 +2,7 @@
 
 The state in a pickle is a dictionary. Its entry "torch_clr" holds what belongs to our class:
 
-- "version", which is that of `steps.py`;
+- "version", which is that of `json_schema.py`;
 - "arguments", as `plain_data.py` describes them;
 - "settings", the attributes in the class's `_stored_settings`, which are assigned after the constructor has run;
 - "state_dict" and "training", for a module;
@@ -26,11 +26,11 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from torch_clr.stored import CLASSES, Part, kind_of
+from torch_clr.stored.json_schema import VERSION
 from torch_clr.stored.members import CONTAINERS, homes, members
 from torch_clr.stored.old_names import old_paths
 from torch_clr.stored.old_pickles import converted, finish
 from torch_clr.stored.old_state_dicts import upgrade_state_dict
-from torch_clr.stored.steps import VERSION, upgraded
 
 Named = TypeVar("Named")
 
@@ -102,11 +102,11 @@ def _get_state(self: Any) -> dict[str, Any]:
     Its entry "torch_clr" has the format's version, the constructor's arguments, and any settings, fit or `state_dict`.
     The other entries are attributes that a subclass, a user or PyTorch added.
     """
-    from torch_clr.stored.plain_data import RECORDS, arguments_of, to_plain  # pydantic loads only once it is needed
+    from torch_clr.stored.plain_data import to_plain  # pydantic loads only once it is needed
 
     owner = _owner_of(self)
     kind = _KINDS[owner]
-    arguments = to_plain(kind, self) if kind in RECORDS else arguments_of(owner, self)
+    arguments = to_plain(kind, self)
     if is_dataclass(owner) and not hasattr(owner, "_stored_fit"):
         added = {} if type(self) is owner else _added(self, dict.fromkeys(owner.__dataclass_fields__, ""))
         return added | {"torch_clr": {"version": VERSION, "arguments": arguments}}
@@ -138,7 +138,7 @@ def _get_state(self: Any) -> dict[str, Any]:
 
 def _set_state(self: Any, state: dict[str, Any]) -> None:
     """Fill an empty object from the state in a pickle of any release."""
-    from torch_clr.stored.plain_data import RECORDS, from_plain
+    from torch_clr.stored.plain_data import from_plain, upgraded
 
     owner = _owner_of(self)
     kind, is_old = _KINDS[owner], "torch_clr" not in state
@@ -150,7 +150,7 @@ def _set_state(self: Any, state: dict[str, Any]) -> None:
             f"reads up to version {VERSION}. Upgrade torch-clr to load it"
         )
     arguments, settings = upgraded(kind, stored["arguments"], version), stored.get("settings", {})
-    twin = _new(owner, from_plain(kind, arguments) if kind in RECORDS else arguments, settings)
+    twin = _new(owner, from_plain(kind, arguments), settings)
     if "fit" in stored:
         twin._restore_fit(**from_plain("fit", upgraded("fit", stored["fit"], version)))
     if isinstance(twin, nn.Module):

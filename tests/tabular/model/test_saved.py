@@ -97,6 +97,14 @@ def test_other_files_are_refused(content, tmp_path):
         ConditionalRegressor.load(tmp_path / "model.json")
 
 
+def test_deeply_nested_lists_are_refused(document, tmp_path):
+    document["model"]["rules"] = "nest"
+    for depth in range(100, 1001, 20):
+        (tmp_path / "model.json").write_text(json.dumps(document).replace('"nest"', "[" * depth + "]" * depth))
+        with pytest.raises(ValueError, match="is damaged"):
+            ConditionalRegressor.load(tmp_path / "model.json")
+
+
 def test_a_newer_version_is_refused(document, load):
     with pytest.raises(ValueError, match=r"newer torch-clr.*version 5.*Upgrade"):
         load(document | {"version": 5, "model": "anything"})

@@ -13,9 +13,8 @@ import numpy as np
 from torch_clr.rules.columns import Value
 from torch_clr.rules.named import Disjunction
 from torch_clr.stored.pickles import public, stored_part
+from torch_clr.stored.plain_data import Measure
 
-# A number that is NaN if there were no rows to measure it on.
-Measure = float
 Verdict = Literal["beats_global", "quieter", "nothing"]
 Reason = Literal["constant", "plain", "few_large_errors", "unproven", "slopes", "too_few_rows"]
 Source = Literal["folds", "confirm", "new"]

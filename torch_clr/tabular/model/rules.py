@@ -11,10 +11,10 @@ from torch_clr.rules.condition import Condition
 from torch_clr.rules.named import Disjunction
 from torch_clr.rules.rule_model import RuleModel
 from torch_clr.stored.pickles import public, stored_part
+from torch_clr.stored.plain_data import Measure
 from torch_clr.tabular.coding.coded import CodedCondition, input_tensors
 from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.model.domain import Domain
-from torch_clr.tabular.model.measures import Measure
 
 Limits = tuple[tuple[float, float] | None, ...]
 _BLOCK_CELLS = 2**20

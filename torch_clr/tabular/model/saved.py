@@ -13,8 +13,8 @@ import numpy as np
 from pydantic_core import to_json
 
 from torch_clr.rules.named import Comparison
-from torch_clr.stored.plain_data import from_plain, to_plain, validated
-from torch_clr.stored.steps import VERSION, upgraded
+from torch_clr.stored.json_schema import VERSION
+from torch_clr.stored.plain_data import from_plain, to_plain, upgraded, validated
 from torch_clr.support.files import MODEL_FILE, replacing
 from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.predictors import Predictor
@@ -59,7 +59,7 @@ def load(path: str | os.PathLike[str]) -> tuple[Parameters, Model]:
         )
     try:
         return _read(document)
-    except (ValueError, OverflowError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
 
 
