@@ -172,3 +172,21 @@ def test_the_default_fit_on_nearly_separable_rows_predicts_about_as_well_as_a_cr
     tables = zip(y.numpy(), z.numpy(), strict=True)
     theirs = [peer.fit(own[:150], events[:150]).decision_function(own[150:]) for own, events in tables]
     assert fit.costs(ours, z[:, 150:]).mean() < 1.05 * fit.costs(torch.tensor(np.array(theirs)), z[:, 150:]).mean()
+
+
+@pytest.mark.parametrize("family", ["poisson", "gamma", "tweedie"])
+def test_one_enormous_target_is_set_aside_unless_its_exposure_explains_it(family):
+    y, z, weight, offset = table(family)
+    equation, is_slip = Generalised(Select(), family), torch.arange(len(z)) == 7
+    enormous = z.where(~is_slip, 1e4 * z.max())
+    fit = equation.fitted(y, enormous, weight, offset)
+    assert torch.equal(fit.set_aside, is_slip)
+    torch.testing.assert_close(fit.weights, equation(y, z, weight * ~is_slip, offset))
+    assert not equation.fitted(y, enormous, weight, offset + 13 * is_slip).set_aside.any()
+
+
+def test_an_enormous_count_is_told_among_counts_that_are_nearly_all_zero_or_one():
+    y, _, weight, _ = table("poisson", 2000)
+    z = (torch.arange(2000) % 25 == 0).double()
+    z[1], z[2] = 3, 9999
+    assert Generalised(Select(), "poisson").fitted(y, z, weight).set_aside.nonzero().tolist() == [[2]]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.intercept import Origin, intercept_on
+from torch_clr.equations.outliers import TARGET_GAP, outlying_targets
 from torch_clr.equations.protocol import (
     Equation,
     Fit,
@@ -24,6 +25,7 @@ from torch_clr.equations.protocol import (
     shares_of,
     trimmed_shares,
     weighted_mean,
+    with_a_row,
 )
 from torch_clr.families import Family, family_of
 from torch_clr.stored.pickles import public
@@ -161,7 +163,8 @@ class Generalised(Equation):
 
     The fit is finite even where the likelihood has no maximum. If the rows separate the classes, it stops once they
     are all predicted with near certainty. If they all have the same outcome, such as no claims, it is a constant that
-    expects half a row of the other outcome.
+    expects half a row of the other outcome. Around an equation that `keeps_totals`, a count or an amount is left out as
+    a mistake if it is over ten times all the others, and ten times what the other rows predict for it.
 
     Parameters
     ----------
@@ -309,8 +312,10 @@ class NewtonFit:
 
     def __init__(self, model: Generalised, y: Tensor, z: Tensor, weight: Tensor, offset: Tensor | None) -> None:
         family, z, weight = model.family, z.double(), weight.double()
-        self.model, self.family, self.y, self.weight = model, family, y.double(), weight
+        self.model, self.family, self.y = model, family, y.double()
         self.offset = offset = None if offset is None else offset.double()
+        mistakes = self._mistaken_targets(z, weight) if family.has_log_link and model.equation.keeps_totals else None
+        self.weight = weight = weight if mistakes is None else weight * ~mistakes
         pooled = weight.sum(-2, keepdim=True) if model.shares_segments else weight
         self.share, self.counted = shares_of(pooled), pooled > 0
         self.rows, added_rows = effective_rows(trimmed_shares(self.share)), _PRIOR_ROWS * model.equation.keeps_totals
@@ -336,6 +341,9 @@ class NewtonFit:
             if not self.last.has_converged:
                 warn_if_outermost(f"a generalised linear fit did not converge in {model.max_steps} Newton steps")
         self.result = self._with_total_of(z, expected) if model.equation.keeps_totals else self.last.fit
+        if mistakes is not None and self.result.set_aside is not None:
+            mistakes = mistakes.squeeze(-2) if model.shares_segments else mistakes
+            self.result = replace(self.result, set_aside=self.result.set_aside | mistakes)
 
     def left_out(self) -> Tensor:
         """Return each row's (..., N) linear predictor, less the offset, as if the last step had left the row out."""
@@ -356,6 +364,20 @@ class NewtonFit:
             return response, factor * curvature
 
         return FitBySums(lambda losses: plan.solve(losses) + (self.result.weights - stepped.weights), working=working)
+
+    def _mistaken_targets(self, z: Tensor, weight: Tensor) -> Tensor:
+        """Return the (..., N) mask of the counts or amounts that are far beyond all others, and beyond their forecast.
+
+        One such row would decide every slope and the total. A rough fit, which is to wait for nothing, leaves them out
+        without making the forecast.
+        """
+        pooled = weight.sum(-2, keepdim=True) if self.model.shares_segments else weight
+        share = with_a_row(trimmed_shares(shares_of(pooled)))
+        is_suspect = outlying_targets(with_a_row(z), share, are_amounts=True)[..., : z.shape[-1]]
+        if self.model._is_rough or not is_suspect.any():
+            return is_suspect
+        others = self.model.rough()(self.y, z, pooled * ~is_suspect, self.offset)
+        return is_suspect & (z > TARGET_GAP * self.family.inverse(_plus(predictions(self.y, others), self.offset)))
 
     def _shrunk(self, z: Tensor, offset: Tensor | None) -> Tensor:
         """Return `z`, with each value that the link can't reach moved towards the constant fit's prediction."""

@@ -45,10 +45,11 @@ class Ranges:
     outlying: Tensor
 
     @classmethod
-    def of(cls, columns: Tensor, share: Tensor, gap: float = GAP) -> "Ranges":
+    def of(cls, columns: Tensor, share: Tensor, gap: float = GAP, from_zero: bool = False) -> "Ranges":
         """Return the `Ranges` of `columns` (..., d, N), given the (..., N) `share` of each of N > 0 rows.
 
-        A cell is outlying if it is over `gap` times as far from the median as any ordinary cell. No gradient passes.
+        A cell is outlying if it is over `gap` times as far from the median as any ordinary cell. With `from_zero`,
+        0 takes the median's place. No gradient passes.
         """
         columns, share = columns.detach(), share.detach()
         # The small shift keeps rounding from deciding between two rows of equal weight.
@@ -56,7 +57,7 @@ class Ranges:
         steps = torch.linspace(first, first + 1 - 1 / _SAMPLE, _SAMPLE, dtype=share.dtype, device=share.device)
         rows = torch.searchsorted(share.cumsum(-1).contiguous(), steps.expand(*share.shape[:-1], -1).contiguous())
         sample = gathered(columns, rows.clamp(max=share.shape[-1] - 1).unsqueeze(-2), -1)
-        centre = sample.sort(-1).values.narrow(-1, _SAMPLE // 2, 1)
+        centre = torch.zeros_like(sample[..., :1]) if from_zero else sample.sort(-1).values.narrow(-1, _SAMPLE // 2, 1)
         nearest = (sample - centre).abs().sort(-1).values
         bulk = nearest.narrow(-1, _BULK, 1).where(nearest.narrow(-1, _SPARSE, 1) > 0, torch.inf)
         counted, parts = (share > 0).unsqueeze(-2), []
@@ -82,13 +83,15 @@ def ends(columns: Tensor, ignored: Tensor) -> tuple[Tensor, Tensor]:
     return low, high
 
 
-def outlying_targets(z: Tensor, share: Tensor) -> Tensor:
+def outlying_targets(z: Tensor, share: Tensor, are_amounts: bool = False) -> Tensor:
     """Return the (..., N) mask of the targets that a wide gap parts from all others.
 
     The mask is empty unless those targets are few, or are one repeated value such as a code. Many large values that
-    differ belong to the mean. `share` is each row's share of the weight.
+    differ belong to the mean. `share` is each row's share of the weight. Counts and amounts (`are_amounts`) may nearly
+    all be 0, and the others nearly all 1, so the positive ones are compared by their size.
     """
-    outlying = Ranges.of(z.unsqueeze(-2), share, TARGET_GAP).outlying
+    share = shares_of(share * (z > 0)) if are_amounts else share
+    outlying = Ranges.of(z.unsqueeze(-2), share, TARGET_GAP, from_zero=are_amounts).outlying
     low, high = ends(z.detach().unsqueeze(-2), ~outlying)
     most = (_FEW_TARGETS * (share > 0).sum(-1, keepdim=True)).clamp(min=2)
     return outlying[..., 0, :] & ((outlying.sum(-1) <= most) | (low == high)[..., 0])

@@ -115,6 +115,18 @@ def test_a_lone_far_target_is_left_out_and_its_row_is_named(kind):
     assert root_mean_square(estimator.predict(frame) - 2 * frame["x"]) < 0.15
 
 
+@pytest.mark.parametrize("family", ["poisson", "gamma"])
+def test_a_lone_enormous_amount_changes_neither_the_segments_nor_their_slopes(family):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(size=600), "urban": random.random(600) < 0.5})
+    mean = np.exp(2 + np.where(frame["urban"], 0.5, -0.5) * frame["x"])
+    target = 1.0 * random.poisson(mean) if family == "poisson" else random.gamma(5, mean / 5)
+    target[42] = 1e6
+    with pytest.warns(clr.FitWarning, match=r"far from all others: row 42\."):
+        estimator = clr.SegmentedRegressor(family=family).fit(frame, target)
+    assert root_mean_square(np.log(estimator.predict(frame) / mean)) < 0.1
+
+
 @pytest.mark.parametrize("per_litre", [1.0, 0.37])
 def test_no_slope_rests_on_the_rounding_of_a_twin_column(per_litre):
     """Twelve models of a tank differ in price by chance. The rounding errors of the gallons tell the models apart."""

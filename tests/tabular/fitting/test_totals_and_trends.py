@@ -132,8 +132,9 @@ def test_one_stray_cell_outside_the_sample_does_not_throw_the_refit_off(family, 
     whole = frame.assign(target=random.poisson(mean) if family == "poisson" else random.gamma(3, mean / 3))
     whole.loc[5, column] = stray
     estimator = clr.SegmentedRegressor(1, family=family).fit_chunks([whole], "target", sample_rows=300)
-    assert any("1 of the rows" in each for each in estimator.notices_) == (column == "a")
-    predicted, target = estimator.predict(frame), whole["target"]
+    assert any("1 of the rows" in each for each in estimator.notices_)
+    frame, target = frame.drop(5), whole["target"].drop(5)
+    predicted = estimator.predict(frame)
     assert predicted.sum() == pytest.approx(target.sum(), rel=0.02)
     peer = sm.families.Poisson() if family == "poisson" else sm.families.Gamma(sm.families.links.Log())
     assert peer.deviance(target, predicted) < 1.05 * sm.GLM(target, sm.add_constant(frame), peer).fit().deviance

@@ -123,8 +123,8 @@ class StandardRows:
     ) -> "StandardRows":
         """Standardise (B, N, d) `y` and (B, N) `z`, which must be on the link's scale if the family is quadratic."""
         share = trimmed_shares(shares_of(weight))
-        if family.is_quadratic:
-            share = shares_of(share * ~outlying_targets(z, share))
+        if family.is_quadratic or family.has_log_link:
+            share = shares_of(share * ~outlying_targets(z, share, are_amounts=not family.is_quadratic))
         cells, is_absent = torch.cat([z[:, None], y.mT], 1), (share <= 0)[:, None]
         ranges = Ranges.of(cells, share, WIDE_GAP)
         low, high = ends(cells, ranges.outlying | is_absent)

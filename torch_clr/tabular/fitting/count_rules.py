@@ -141,7 +141,7 @@ def counted_model(
         notices.append(NOTICES[Status.FITTED_ON_SAMPLE])
     if far_rows := sum(each.far_rows for each in fit.sums[1]):
         notices.append(
-            f"Left out of the equations, for a prediction far beyond those of the sample: {far_rows:,} of the rows. "
+            f"Left out of the equations, for a value far beyond those of the sample: {far_rows:,} of the rows. "
             "Look for a mistyped cell, or a code such as 9999. The training figures still count those rows."
         )
     sample, spread = fit.sample, 1.0

@@ -67,7 +67,7 @@ class EquationSums:
 
     @property
     def far_rows(self) -> int:
-        """The number of rows whose predictions are too far from the sample's to take part in the refit."""
+        """The number of rows whose predictions or amounts are too far from the sample's to take part in the refit."""
         return 0 if self.working is None else int(self.parts.counts[0] - self.working.counts[0])
 
     def predicted_total(self, step: Tensor, family: Family) -> Tensor:
@@ -146,7 +146,7 @@ class TalliedEquation:
         if not len(own := np.flatnonzero(self.covers(sample.cells))):
             return self
         planned, z = self, as_tensor(sample.target)
-        usual = z[~outlying_targets(z, as_tensor(sample.weight / sample.weight.sum()))]
+        usual = z[~outlying_targets(z, as_tensor(sample.weight / sample.weight.sum()), not self.family.is_quadratic)]
         reach = max_move(self.family)
         if self.family.is_quadratic and fitter is None:
             reach = float(self.family.link(usual.max()) - self.family.link(usual.min())) or reach
@@ -175,7 +175,10 @@ class TalliedEquation:
         if self.near is None or not self.is_refitted:
             return EquationSums(parts, totals)
         values = y @ self.near[0]
-        if not (is_near := values == values.clamp(*self.near[1:])).all():
+        is_near = values == values.clamp(*self.near[1:])
+        if self.max_residual and family.has_log_link and not family.is_quadratic:
+            is_near &= z <= (TARGET_GAP * predicted).clamp(min=self.max_residual)
+        if not is_near.all():
             kept = (each[is_near] for each in (y, z, weight, offset, exposure, linear, predicted))
             holds, (y, z, weight, offset, exposure, linear, predicted) = holds[:, is_near], kept
         near_totals = torch.stack([exposure, z, predicted]) @ weight
