@@ -54,3 +54,15 @@ def test_union_agrees_with_the_condition():
 def test_too_many_terms_are_refused_without_listing_them():
     with pytest.raises(ValueError, match=r"k=9 over 500 attributes makes [\d,]+ terms, past term_limit"):
         clr.Terms.up_to(500, 9)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_condition_of_chosen_terms_has_their_rows_and_no_redundant_term_or_literal(seed):
+    terms, x = clr.Terms.up_to(5, k=3), torch.cartesian_prod(*5 * [torch.tensor([False, True])])
+    chosen = torch.randint(10, len(terms), (7,), generator=torch.Generator().manual_seed(seed))
+    found, rows = terms.condition(chosen.tolist()), terms(x)[:, chosen].any(1)
+    assert torch.equal(found(x), rows)
+    for term in found.terms:
+        others = [other for other in found.terms if other != term]
+        for shorter in (others, *([*others, set(term) - {literal}] for literal in term)):
+            assert not torch.equal(clr.Condition(shorter)(x), rows)

@@ -90,9 +90,16 @@ class Terms:
         return Terms(pad(self.literals, (0, 0, 0, 1)))
 
     def condition(self, chosen: Iterable[int]) -> Condition:
-        """Return the OR of the terms with these indices. A negative index is padding."""
-        terms = self.literals[[index for index in chosen if index >= 0]].tolist()
-        return Condition([(abs(code) - 1, code > 0) for code in term if code] for term in terms)
+        """Return the OR of the terms with these indices, with no redundant term or literal. -1 is padding."""
+        terms = [set(term) - {0} for term in self.literals[[index for index in chosen if index >= 0]].tolist()]
+        for term in terms:
+            for literal in sorted(term):
+                if _holds_wherever(term - {literal}, terms):
+                    term.remove(literal)
+        for term in sorted(terms, key=len, reverse=True):
+            if _holds_wherever(term, others := [other for other in terms if other is not term]):
+                terms = others
+        return Condition([(abs(code) - 1, code > 0) for code in term] for term in terms)
 
     def sums(self, x: Tensor, values: Tensor) -> Tensor:
         """Return the sum of `values` over the rows of each term: (..., N, n) and (..., c, N) to (..., c, m)."""
@@ -184,6 +191,18 @@ class ColumnTerms:
             return (terms(columns.mT).unflatten(-2, chosen.shape[-2:]) & (chosen >= 0)[..., None]).any(-2)
 
         return torch.cat(list(map_blocks(work, terms.attribute.numel(), x.detach().mT)), -1)
+
+
+def _holds_wherever(known: set[int], terms: list[set[int]]) -> bool:
+    """Return whether the OR of the `terms` is true on every row that has the `known` literals, coded as in `Terms`.
+
+    The rows are split on a literal of the shortest term that is still open, until each part is decided.
+    """
+    opposites = {-literal for literal in known}
+    terms = [term - known for term in terms if term.isdisjoint(opposites)]
+    if not terms or not (shortest := min(terms, key=len)):
+        return bool(terms)
+    return all(_holds_wherever({sign * min(shortest)}, terms) for sign in (-1, 1))
 
 
 def _literal_table(columns: Tensor) -> Tensor:
