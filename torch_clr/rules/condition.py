@@ -110,7 +110,7 @@ class Condition:
             has_labels = bool(own.labels.get(split.column)), bool(columns.labels.get(place))
             if not all(has_labels) and not (self._goes_by_name(columns) and any(has_labels)):
                 return replace(split, column=place)
-            (literal,) = Disjunction.of([[split]], own).terms[0].literals
+            (literal,) = Disjunction.of([[split]], own).literals
             return replace(literal, column=columns.names[place]).coded(columns)
 
         return Condition([map(bound, term) for term in self.terms], columns)

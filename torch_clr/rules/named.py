@@ -47,6 +47,11 @@ class Comparison:
         operator, value = self.written()
         return f"{name_text(self.column)} {f'is {operator}' if value is None else f'{operator} {value_text(value)}'}"
 
+    @property
+    def values(self) -> tuple[Value, ...]:
+        """The values that the literal compares with, which may be none, one or several."""
+        return () if self.value is None else self.value if isinstance(self.value, tuple) else (self.value,)
+
     def written(self) -> tuple[str, Value | tuple[Value, ...] | None]:
         """Return the operator and the value to print.
 
@@ -73,7 +78,7 @@ class Comparison:
             return Split(place, self.operator)
         if self.operator in ("<=", ">") and columns.labels.get(place):
             raise ValueError(f"the condition has a threshold on {self.column!r}, which holds categories")
-        codes = columns.encode(place, self.value if isinstance(self.value, tuple) else [self.value])
+        codes = columns.encode(place, self.values)
         if self.operator in ("<=", ">"):
             return Split(place, self.operator, *codes)
         return Split.of_set(place, frozenset(codes), self.operator in ("==", "in"))
@@ -165,9 +170,14 @@ class Disjunction:
         return covered_rows(self.coded(self.columns), x)
 
     @property
+    def literals(self) -> list[Comparison]:
+        """The literals of all the terms."""
+        return [literal for term in self.terms for literal in term.literals]
+
+    @property
     def names(self) -> set[str]:
         """The names of the columns that the condition reads."""
-        return {literal.column for term in self.terms for literal in term.literals}
+        return {literal.column for literal in self.literals}
 
     def __str__(self) -> str:
         several = len(self.terms) > 1

@@ -4,7 +4,7 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, timedelta
 from difflib import get_close_matches
@@ -63,25 +63,65 @@ class _Token:
 
 @dataclass(frozen=True)
 class _Column:
-    """What the parser knows of a column.
+    """What the parser knows of a column, and how the column's values are written.
 
-    `kind` is "number", "category", "boolean" or "date". `levels` are the categories' labels, and `zoned` says whether
-    dates have a time zone.
+    `kind` is "number", "category", "boolean" or "date". `levels` maps each category's text to its label, and `zoned`
+    says whether dates have a time zone.
     """
 
     name: str
     kind: str
-    levels: tuple[Value, ...]
+    levels: dict[str, Value]
     zoned: bool
 
     @classmethod
     def of(cls, columns: Columns, name: str) -> "_Column":
         place = columns.place(name)
-        levels = columns.labels.get(place, ())
+        labels = columns.labels.get(place, ())
         # Codes that have no labels are written as numbers.
-        kind = "date" if place in columns.dates else "category" if levels else "number"
-        is_boolean = len(levels) == 2 and levels[0] is False and levels[1] is True
+        kind = "date" if place in columns.dates else "category" if labels else "number"
+        is_boolean = len(labels) == 2 and labels[0] is False and labels[1] is True
+        levels = {level_text(label): label for label in labels}
         return cls(name, "boolean" if is_boolean else kind, levels, columns.dates.get(place, False))
+
+    def value(self, text: str, below: bool) -> Value:
+        """Return the value that `text` spells or, if `below`, the last one before it. Bad text raises a ValueError."""
+        if self.kind == "category":
+            return self._level(text)
+        if self.kind == "date":
+            return self._date(text, below)
+        if self.kind == "boolean":
+            if text.lower() not in ("true", "false", "1", "0"):
+                raise ValueError(f"{self.name!r} is true or false: expected True or False")
+            return text.lower() in ("true", "1")
+        number = float(text) if _NUMBER.fullmatch(text) else math.nan
+        number = math.nextafter(number, -math.inf) if below and math.isfinite(number) else number
+        if not math.isfinite(number):
+            raise ValueError(f"{self.name!r} holds numbers: expected one such as 12.5")
+        return number
+
+    def _level(self, text: str) -> Value:
+        """Return the category that `text` spells. The error for an unknown one suggests the nearest."""
+        for spelling in (text, text.removesuffix(".0"), tidy(text)):
+            if spelling in self.levels:
+                return self.levels[spelling]
+        text = shortened(text, 80)
+        nearest = get_close_matches(text, self.levels, n=1)
+        hint = f"did you mean {nearest[0]!r}?" if nearest else f"it has {listing(list(self.levels))}"
+        raise ValueError(f"{self.name!r} has no category {text!r}; {hint}")
+
+    def _date(self, text: str, below: bool) -> str:
+        """Return the date in `text` as conditions print it or, if `below`, the microsecond before it.
+
+        For a column with a time zone the result is in UTC, which is also assumed where `text` has no zone.
+        """
+        moment = to_moment(text)
+        if moment is None or (moment.tzinfo and not self.zoned):
+            dates = "dates" if self.zoned else "dates without a time zone"
+            raise ValueError(f"{self.name!r} holds {dates}: expected one such as '2024-03-31' or '2024-03-31 12:00'")
+        if self.zoned:
+            moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        return str(moment - timedelta(microseconds=below)).removesuffix(" 00:00:00")
 
 
 class _Reader:
@@ -181,10 +221,10 @@ class _Reader:
         if keyword := self.accept("in", "not"):
             if keyword == "not":
                 self.expect("in")
-            closing, read = _BRACKETS[self.expect(*_BRACKETS)], self._reader_of(column)
-            values = [read(self._operand("a value"))]
+            closing = _BRACKETS[self.expect(*_BRACKETS)]
+            values = [self._value(column, self._operand("a value"))]
             while self.expect(",", closing) == ",":
-                values.append(read(self._operand("a value")))
+                values.append(self._value(column, self._operand("a value")))
             return [(Comparison(column.name, "in" if keyword == "in" else "not in", tuple(dict.fromkeys(values))),)]
         if column.kind != "boolean":
             self.fail(self.next, f"expected a test of {column.name!r}, such as > 3, == 'a', in {{…}} or is missing")
@@ -197,26 +237,18 @@ class _Reader:
         """
         if column.levels and operator not in ("==", "!="):
             self.fail(token, f"the values of {column.name!r} have no order: use ==, != or in {{…}}")
-        below = operator in ("<", ">=")
-        value = self._reader_of(column, below)(token)
+        value = self._value(column, token, below=operator in ("<", ">="))
         return Comparison(column.name, "<=" if operator == "<" else ">" if operator == ">=" else operator, value)
 
-    def _reader_of(self, column: _Column, below: bool = False) -> Callable[[_Token], Value]:
-        """Return a function from a token to a value of the column or, if `below`, to the last value before that."""
-        levels = {level_text(level): level for level in column.levels}
-
-        def read(token: _Token) -> Value:
-            if token.kind == "name":
-                self.fail(token, "a column can be compared with a value, but not with another column")
-            text = self._unquoted(token)
-            try:
-                if column.kind == "category":
-                    return _level(text, levels, column.name)
-                return _VALUES[column.kind](text, column, below)
-            except (ValueError, OverflowError) as error:
-                self.fail(token, str(error))
-
-        return read
+    def _value(self, column: _Column, token: _Token, below: bool = False) -> Value:
+        """Return the value of the `column` that a token spells or, if `below`, the last value before that."""
+        if token.kind == "name":
+            self.fail(token, "a column can be compared with a value, but not with another column")
+        text = self._unquoted(token)
+        try:
+            return column.value(text, below)
+        except (ValueError, OverflowError) as error:
+            self.fail(token, str(error))
 
     def _operand(self, wanted: str) -> _Token:
         """Consume and return the next token, which must be a name or a value. The error says what was `wanted`."""
@@ -246,67 +278,15 @@ class _Reader:
 
     def _column(self, token: _Token) -> _Column:
         """Return the column that a token names, or raise a ValueError that says why it can't be used."""
-        return self._find(token) or self._refuse_name(token)
-
-    def _refuse_name(self, token: _Token) -> NoReturn:
-        name = self._unquoted(token)
-        if name in self.barred:
-            problem = self.barred[name]
-        elif name in self.names:
-            problem = "to mean the column, put its name in backticks"
-        else:
-            problem = unknown_column(shortened(name, 80), self.columns.names)
-            if any(other.startswith(f"{name} ") for other in self.names):
-                problem += " A name of several words goes in backticks"
-        self.fail(token, problem)
+        if (column := self._find(token)) is None:
+            if (name := self._unquoted(token)) in self.names:
+                self.fail(token, self.barred.get(name, "to mean the column, put its name in backticks"))
+            has_more_words = any(other.startswith(f"{name} ") for other in self.names)
+            hint = " A name of several words goes in backticks" if has_more_words else ""
+            self.fail(token, unknown_column(shortened(name, 80), self.columns.names) + hint)
+        return column
 
     def _limit(self, terms: int, literals: int) -> None:
         """Raise a ValueError if a condition with so many `terms` and `literals` is too large."""
         if terms > MAX_TERMS or literals > MAX_LITERALS:
             self.fail(self.next, f"as an OR of ANDs it has over {MAX_TERMS} terms or {MAX_LITERALS:,} comparisons")
-
-
-def _level(text: str, levels: dict[str, Value], name: str) -> Value:
-    """Return the category that `text` spells, from `levels`, which maps each category's text to its label.
-
-    An unknown category raises a ValueError about the column `name`.
-    """
-    for spelling in (text, text.removesuffix(".0"), tidy(text)):
-        if spelling in levels:
-            return levels[spelling]
-    text = shortened(text, 80)
-    nearest = get_close_matches(text, levels, n=1)
-    hint = f"did you mean {nearest[0]!r}?" if nearest else f"it has {listing(list(levels))}"
-    raise ValueError(f"{name!r} has no category {text!r}; {hint}")
-
-
-def _number(text: str, column: _Column, below: bool) -> float:
-    """Return the finite number in `text` or, if `below`, the last float before it. Other text raises a ValueError."""
-    number = float(text) if _NUMBER.fullmatch(text) else math.nan
-    number = math.nextafter(number, -math.inf) if below and math.isfinite(number) else number
-    if not math.isfinite(number):
-        raise ValueError(f"{column.name!r} holds numbers: expected one such as 12.5")
-    return number
-
-
-def _truth(text: str, column: _Column, _: bool) -> bool:
-    if text.lower() not in ("true", "false", "1", "0"):
-        raise ValueError(f"{column.name!r} is true or false: expected True or False")
-    return text.lower() in ("true", "1")
-
-
-def _date(text: str, column: _Column, below: bool) -> str:
-    """Return the date in `text` as conditions print it or, if `below`, the microsecond before it.
-
-    For a column with a time zone the result is in UTC, which is also assumed where `text` has no zone.
-    """
-    moment = to_moment(text)
-    if moment is None or (moment.tzinfo and not column.zoned):
-        zone = "" if column.zoned else " without a time zone"
-        raise ValueError(f"{column.name!r} holds dates{zone}: expected one such as '2024-03-31' or '2024-03-31 12:00'")
-    if column.zoned:
-        moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    return str(moment - timedelta(microseconds=below)).removesuffix(" 00:00:00")
-
-
-_VALUES: dict[str, Callable[[str, _Column, bool], Value]] = {"number": _number, "boolean": _truth, "date": _date}

@@ -8,7 +8,7 @@ import pytest
 
 from experiments.unusual_rows import Config, counts
 from torch_clr import ConditionalRegressor
-from torch_clr.tabular.model.fitted import Located
+from torch_clr.tabular.model.domain import Located
 
 
 def test_few_ordinary_rows_are_flagged_and_nearly_all_harmful_typos():

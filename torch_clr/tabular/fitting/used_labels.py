@@ -20,7 +20,6 @@ from torch_clr.tabular.model.named_labels import (
     labels_of_predictor,
     labels_of_rules,
     used_labels,
-    values_of,
 )
 from torch_clr.tabular.model.rules import Rule, as_tuples
 
@@ -134,7 +133,7 @@ def _condition_within(model: Model, condition: Disjunction, allowed: set[Label])
     """Return a condition that treats every label that is not `allowed` as it treats an unseen one."""
 
     def within(literal: Comparison) -> tuple[Comparison, ...]:
-        name, values = literal.column, values_of(literal)
+        name, values = literal.column, literal.values
         if model.column(name).kind != "category":
             return (literal,)
         left = tuple(

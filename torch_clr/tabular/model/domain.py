@@ -13,7 +13,7 @@ from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, Column
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.residuals import constant_fit, quantile, working_rows
+from torch_clr.tabular.model.residuals import constant_fit, leading_log_odds, quantile, working_rows
 
 # The joint measures use this many predictors, those with the largest effects. Every predictor has a range.
 _JOINT = 64
@@ -28,6 +28,24 @@ _FLAT_DISTANCE = 0.1 / THINNEST**0.5
 _MOST_ROWS = 5000
 # The oddness of a row with a level that the equation never saw, or with a stray cell outside the fences.
 _UNSEEN = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Located:
+    """Rows that a model was applied to: their coded `cells` (N, C), and their predictors `design` (N, d).
+
+    `rule` (N,) is the index of each row's rule, or -1. `linear` (N,) is the value of that rule's equation, and `value`
+    adds the logarithm of the exposure. With T classes both are (N, T).
+    """
+
+    cells: np.ndarray
+    design: np.ndarray
+    rule: np.ndarray
+    linear: np.ndarray
+    value: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray) -> "Located":
+        return Located(*(values[rows] for values in vars(self).values()))
 
 
 @stored_part
@@ -87,7 +105,7 @@ class Domain:
         margin = max(np.ptp(seen) / 2, 1e-9 * np.abs(seen).max() if family.is_quadratic else 1.0)
         some = np.arange(min(len(rows), _MOST_ROWS))
         residuals = np.abs(steps.target - linear)[some]
-        bounds = cls._of_numbers(rows[some], residuals, coef, schema.predictors, is_sparse)
+        bounds = cls._of_numbers(rows[some], residuals, coef, schema, is_sparse)
         values = float(seen.min() - margin), float(seen.max() + margin)
         levels, special = _known_levels(rows, schema), _special_values(rows, schema)
         return replace(bounds, levels=levels, values=values, special=special, constant=constant_fit(family, rows))
@@ -95,19 +113,14 @@ class Domain:
     @classmethod
     @no_derivatives()
     def _of_numbers(
-        cls,
-        rows: CodedRows,
-        residuals: np.ndarray,
-        coef: np.ndarray,
-        predictors: tuple[Predictor, ...],
-        is_sparse: bool,
+        cls, rows: CodedRows, residuals: np.ndarray, coef: np.ndarray, schema: Schema, is_sparse: bool
     ) -> "Domain":
         """Return the bounds on the numeric predictors: a range for each, and leave-one-out bounds on them jointly.
 
         `residuals` (N,) are the rule's absolute residuals. The other arguments are as in `of`.
         """
-        spread = np.array([predictor.spread or 1.0 for predictor in predictors])
-        watched = np.array([not each.is_indicator and each.transform != "beyond" for each in predictors], bool)
+        spread = np.array([predictor.spread or 1.0 for predictor in schema.predictors])
+        watched = np.array([not each.is_indicator and each.transform != "beyond" for each in schema.predictors], bool)
         if is_sparse:
             watched &= coef != 0
         places = np.argsort(-np.abs(coef) * spread, kind="stable")
@@ -154,25 +167,17 @@ class Domain:
         high = tuple(2 * predictor.largest for predictor in predictors)
         return cls(tuple(range(len(high))), tuple(-each for each in high), high, (), (), 1.0, 0.0)
 
-    def oddness(
-        self,
-        cells: np.ndarray,
-        design: np.ndarray,
-        linear: np.ndarray,
-        coef: np.ndarray,
-        schema: Schema,
-        needed: Collection[str],
-    ) -> np.ndarray:
+    def oddness(self, rows: Located, coef: np.ndarray, schema: Schema, needed: Collection[str]) -> np.ndarray:
         """Return how far out each of N rows lies, as a multiple of the bound that it comes nearest to or exceeds most.
 
-        Above 1 the row is unusual. The rows have the coded `cells` (N, C), the predictors `design` (N, d) and the
-        linear predictor `linear` (N,), under the slopes `coef`. Only the cells of the `needed` columns are compared
-        with their fences.
+        Above 1 the row is unusual. `coef` are the slopes of the rows' equation. Only the cells of the `needed` columns
+        are compared with their fences.
         """
-        oddness = np.maximum(self._oddness_of_numbers(design, coef), _oddness_of_trends(design, coef, schema))
-        oddness = np.maximum(oddness, _UNSEEN * self._has_unseen_cell(cells, schema, needed))
+        oddness = np.maximum(self._oddness_of_numbers(rows.design, coef), _oddness_of_trends(rows.design, coef, schema))
+        oddness = np.maximum(oddness, _UNSEEN * self._has_unseen_cell(rows.cells, schema, needed))
         if self.values is not None:
             low, high = self.values
+            linear = rows.linear if rows.linear.ndim == 1 else leading_log_odds(rows.linear)
             oddness = np.maximum(oddness, np.abs(2 * linear - low - high) / (high - low or np.inf))
         return oddness
 

@@ -19,11 +19,11 @@ from torch_clr.tabular.coding.chunks import TargetReader, exposure_cells, read_e
 from torch_clr.tabular.coding.coded import CodedCondition
 from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED
 from torch_clr.tabular.coding.schema import Coding, Schema, columns_of
-from torch_clr.tabular.model.domain import Domain
+from torch_clr.tabular.model.domain import Domain, Located
 from torch_clr.tabular.model.measures import Certificate, Contrast, Distribution, Figures, Stability
 from torch_clr.tabular.model.parameters import SCALES, scale_of, with_objects
 from torch_clr.tabular.model.profiles import LEVELS, ColumnProfile, is_new
-from torch_clr.tabular.model.residuals import curvature, interval, leading_log_odds
+from torch_clr.tabular.model.residuals import curvature, interval
 from torch_clr.tabular.model.rules import Rule, Totals, applied, as_rule_model
 
 CEILING_FACTOR = 1.5  # a ceiling is this multiple of the largest training target
@@ -209,7 +209,7 @@ class Model(Schema):
         """Return the index in `classes` of each row's most probable label, from (N,) log-odds or (N, T) scores."""
         return values.argmax(1) if self.family.has_classes else (values > 0).astype(int)
 
-    def read(self, table: Any, exposure: Any = None) -> "Located":
+    def read(self, table: Any, exposure: Any = None) -> Located:
         """Return a table's rows, coded and with the rules applied. `exposure` is as in `exposure_of`."""
         frame = self.align(table)
         exposure = self.exposure_of(frame, exposure)
@@ -229,13 +229,13 @@ class Model(Schema):
             "scikit-learn's scorers, keep the exposure as a column of X, and give `fit` that column's name"
         )
 
-    def locate(self, cells: np.ndarray, exposure: np.ndarray | None = None) -> "Located":
+    def locate(self, cells: np.ndarray, exposure: np.ndarray | None = None) -> Located:
         """Return the rows of a coded table with the rules applied."""
         design = self.design(cells)
         rule, linear = applied(self.rule_model, cells, design)
         return Located(cells, design, rule, linear, linear if exposure is None else linear + np.log(exposure))
 
-    def oddness(self, rows: "Located") -> np.ndarray:
+    def oddness(self, rows: Located) -> np.ndarray:
         """Return an (N,) score of how unlike the training rows each row is. Above 1 the row is unusual.
 
         A row is unusual if it lies outside its equation's `Domain`, if it has a missing cell or a new level where the
@@ -267,13 +267,13 @@ class Model(Schema):
         radii = [[each.radius(min(own, max(level, len(each.radii) / 100))) for own in levels] for each in figures.rules]
         return np.array([*radii, [np.nan] * len(levels)])[rule, places] * figures.scale_at(np.exp(offset))
 
-    def _profiled(self, rows: "Located") -> Iterator[tuple[ColumnProfile, np.ndarray, np.ndarray]]:
+    def _profiled(self, rows: Located) -> Iterator[tuple[ColumnProfile, np.ndarray, np.ndarray]]:
         """Yield each column's profile, its (N,) coded cells, and the mask of the rows whose predictions read it."""
         for profile in self.profiles:
             if profile.column in self.readers:
                 yield profile, rows.cells[:, self.place(profile.column)], self.readers[profile.column][rows.rule]
 
-    def _widening(self, rows: "Located", level: float) -> tuple[np.ndarray, np.ndarray]:
+    def _widening(self, rows: Located, level: float) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's widening, as a deviance residual, and the mask of the rows that lack a cell or a level.
 
         A row lacks a level if the model does not know the row's own. Only the columns that the row's prediction reads
@@ -290,7 +290,7 @@ class Model(Schema):
         total = np.hypot(total, for_unit)
         return np.where(total == 0, 0, total * np.sqrt(curvature(self.family, rows.value))), lacks
 
-    def _unit_widening(self, profile: ColumnProfile, rows: "Located", level: float) -> np.ndarray:
+    def _unit_widening(self, profile: ColumnProfile, rows: Located, level: float) -> np.ndarray:
         """Return the widening for the column that names the units of a panel.
 
         A unit's number is only a name. So its distance from the known numbers counts only as far as it has moved the
@@ -304,18 +304,15 @@ class Model(Schema):
         cells[:, place] = cells[:, place].clip(*np.nextafter(profile.ends, (-np.inf, np.inf)))
         return widening + np.abs(rows.linear - self.locate(cells).linear)
 
-    def _outside_domain(self, rows: "Located") -> np.ndarray:
+    def _outside_domain(self, rows: Located) -> np.ndarray:
         """Return how far each row lies outside the `Domain` of its equation, in multiples of what is usual."""
         oddness = np.zeros(len(rows.rule))
-        linear = leading_log_odds(rows.linear) if self.family.has_classes else rows.linear
         for index, rule in [*enumerate(self.rules), (-1, self.fallback)]:
             domain, own = rule.domain or Domain.of_magnitudes(self.predictors), rows.rule == index
-            oddness[own] = domain.oddness(
-                rows.cells[own], rows.design[own], linear[own], rule.slopes, self, self.needed
-            )
+            oddness[own] = domain.oddness(rows[own], rule.slopes, self, self.needed)
         return oddness if self.ceiling is None else oddness.clip(min=CEILING_FACTOR * (rows.linear >= self.ceiling))
 
-    def bounds(self, rows: "Located", level: float) -> np.ndarray:
+    def bounds(self, rows: Located, level: float) -> np.ndarray:
         """Return the (N, 2) prediction intervals at `level`, in the target's units.
 
         An interval is NaN if no rule covers the row, or if the row needs a widening that was not measured. A
@@ -332,7 +329,7 @@ class Model(Schema):
         for_oddness = np.minimum(radius * times, radius + self._largest_miss(rows))
         return interval(self.family, rows.value, np.maximum(np.hypot(radius, widening), for_oddness))
 
-    def _largest_miss(self, rows: "Located") -> np.ndarray:
+    def _largest_miss(self, rows: Located) -> np.ndarray:
         """Return, as a deviance residual, how far each prediction could be from the targets of its rule's rows.
 
         That bounds the width of an odd row's interval. Oddness alone has no bound: a row is a thousand times as far out
@@ -348,18 +345,3 @@ class Model(Schema):
     @classmethod
     def _from_stored(cls, arguments: dict[str, Any]) -> "Model":
         return cls(**with_objects(arguments))
-
-
-@dataclass(frozen=True, eq=False)
-class Located:
-    """Rows that a model was applied to: their coded `cells` (N, C), and their predictors `design` (N, d).
-
-    `rule` (N,) is the index of each row's rule, or -1. `linear` (N,) is the value of that rule's equation, and `value`
-    adds the logarithm of the exposure. With T classes both are (N, T).
-    """
-
-    cells: np.ndarray
-    design: np.ndarray
-    rule: np.ndarray
-    linear: np.ndarray
-    value: np.ndarray

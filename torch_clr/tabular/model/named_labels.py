@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from torch_clr.rules.columns import Value
 from torch_clr.rules.named import Comparison, Disjunction
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
@@ -42,18 +41,12 @@ def labels_of_predictor(schema: Schema, predictor: Predictor) -> set[Label]:
 
 def labels_of_condition(schema: Schema, condition: Disjunction) -> set[Label]:
     """Return a (column name, code) pair for each category that the condition names. A threshold is no label."""
-    literals = (literal for term in condition.terms for literal in term.literals)
-    return {label for literal in literals for label in labels_of_literal(schema, literal)}
+    return {label for literal in condition.literals for label in labels_of_literal(schema, literal)}
 
 
 def labels_of_literal(schema: Schema, literal: Comparison) -> list[Label]:
     """Return a (column name, code) pair for each of the literal's values, or [] if its column is no category."""
     if schema.column(literal.column).kind != "category":
         return []
-    codes = schema.all_columns.encode(schema.place(literal.column), values_of(literal))
+    codes = schema.all_columns.encode(schema.place(literal.column), literal.values)
     return [(literal.column, code) for code in codes]
-
-
-def values_of(literal: Comparison) -> tuple[Value, ...]:
-    """Return the values that a literal compares with, which may be none, one or a set."""
-    return () if literal.value is None else literal.value if isinstance(literal.value, tuple) else (literal.value,)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_json
 
+from torch_clr.rules.columns import Value
 from torch_clr.rules.named import Comparison
 from torch_clr.stored.json_schema import VERSION
 from torch_clr.stored.plain_data import from_plain, to_plain, upgraded, validated
@@ -83,6 +84,7 @@ def _read(document: dict[str, Any]) -> tuple[Parameters, Model]:
     fit = from_plain("fit", validated(upgraded("fit", content, version)))
     model, arguments = fit["model"], fit["parameters"].arguments()
     if model.family.has_classes:
+        # Only the number of classes brings the multinomial family, which is refused as an argument.
         parameters = replace(Parameters.checked(arguments | {"family": "binary"}), family=model.family)
     else:
         parameters = Parameters.checked(arguments)
@@ -146,7 +148,7 @@ def _flaws(model: Model) -> Iterator[str]:
             yield "the domain of a rule does not suit its predictors"
     resampled = model.stability.conditions if model.stability else ()
     for condition in (*(rule.condition for rule in every_rule), *resampled):
-        for literal in (literal for term in condition.terms for literal in term.literals):
+        for literal in condition.literals:
             if not _sound(literal, model):
                 yield f"the literal {literal.column!r} {literal.operator} {literal.value!r} makes no sense"
     if model.covers_all and model.rules[-1].condition.names:
@@ -218,11 +220,11 @@ def _has_sound_domain(rule: Rule, names: list[str]) -> bool:
 
 
 def _sound(literal: Comparison, model: Model) -> bool:
-    """Return whether a literal's operator suits its value and its column."""
-    is_set, is_category = literal.operator in ("in", "not in"), model.column(literal.column).categorical
-    if literal.operator.endswith("missing") or literal.value is None:
-        return literal.operator.endswith("missing") and literal.value is None
-    model.column(literal.column).codes(literal.value if isinstance(literal.value, tuple) else [literal.value])
-    if is_set or isinstance(literal.value, tuple):
-        return is_set and isinstance(literal.value, tuple) and len(literal.value) > 0
-    return not (is_category and literal.operator in ("<=", ">"))
+    """Return whether a literal's operator suits its value and its column. An unknown one of either raises instead."""
+    column = model.column(literal.column)
+    if literal.operator.endswith("missing"):
+        return literal.value is None
+    column.codes(literal.values)
+    if literal.operator in ("in", "not in"):
+        return isinstance(literal.value, tuple) and len(literal.value) > 0
+    return isinstance(literal.value, Value) and not (column.categorical and literal.operator in ("<=", ">"))
