@@ -84,6 +84,15 @@ def test_a_model_keeps_the_cost_of_its_equation(module):
     )
 
 
+@both_modules
+def test_a_model_prints_its_predictors_by_the_names_that_it_is_given(module):
+    result = module()(*two_lines())
+    found = getattr(result, "best", result)
+    assert "* dose" in repr(found.to_rule_model(["dose", "intercept"]))
+    with pytest.raises(ValueError, match="predictor_names must have 2 names"):
+        found.to_rule_model(["dose"])
+
+
 def test_an_estimators_model_keeps_the_cost_of_its_fitter():
     _, y, z = two_lines()
     estimator = clr.SegmentedRegressor(1, fitter=Quantile(0.5), scale="log").fit(y[:, :1].numpy(), z.exp().numpy())

@@ -1,5 +1,6 @@
 """What `ConditionalLinearRegression` returns, and the warnings for its statuses."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -70,13 +71,16 @@ class Candidate:
     needs_exposure: bool = field(default=False, repr=False)
     cost: Cost | None = field(default=None, repr=False)
 
-    def to_rule_model(self) -> RuleModel:
-        """Return the rule as a `RuleModel`, with a copy of the weights. Its equation also predicts the other rows."""
+    def to_rule_model(self, predictor_names: Sequence[str] | None = None) -> RuleModel:
+        """Return the rule as a `RuleModel`, with a copy of the weights. Its equation also predicts the other rows.
+
+        A search knows only the names of the columns of `x`. Those of `y` print as `predictor_names`, or else as y0, y1
+        and so on.
+        """
         limits = None if self.limits is None else self.limits.expand(2, -1, -1)
-        coefficients = self.weights.expand(2, -1)
-        return RuleModel(
-            [self.condition], coefficients, self.family, limits, needs_exposure=self.needs_exposure, cost=self.cost
-        )
+        settings: dict[str, Any] = {"needs_exposure": self.needs_exposure, "cost": self.cost}
+        settings["predictor_names"] = predictor_names
+        return RuleModel([self.condition], self.weights.expand(2, -1), self.family, limits, **settings)
 
     def to_module(self) -> GatedLinear:
         """Return a module with a copy of the weights, which gives the prediction and the covered rows as a pair."""

@@ -119,8 +119,13 @@ class Segmentation:
         rule = _members(lists, self.columns, x, batch).max(-2).indices
         return batch_predictions(self.family, self.weights, self.limits, rule, y, exposure, self.needs_exposure)
 
-    def to_rule_model(self) -> RuleModel:
+    def to_rule_model(self, predictor_names: Sequence[str] | None = None) -> RuleModel:
         """Make the model that predicts with these rules.
+
+        Parameters
+        ----------
+        predictor_names : sequence of d str, optional
+            The names of the columns of `y`, which a search does not know. Without them they print as y0, y1 and so on.
 
         Returns
         -------
@@ -130,10 +135,12 @@ class Segmentation:
         Raises
         ------
         ValueError
-            If this is a batch.
+            If this is a batch, or if the number of names is wrong.
         """
         settings: dict[str, Any] = {"columns": self.columns, "needs_exposure": self.needs_exposure, "cost": self.cost}
-        return RuleModel(self.conditions, self.weights, self.family, self.limits, **settings)
+        return RuleModel(
+            self.conditions, self.weights, self.family, self.limits, predictor_names=predictor_names, **settings
+        )
 
     def __getitem__(self, index: Any) -> "Segmentation":
         """Return one problem of a batch, or some."""
