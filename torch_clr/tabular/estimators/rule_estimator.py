@@ -43,6 +43,7 @@ from torch_clr.tabular.coding.usable import named_columns, resolve_names
 from torch_clr.tabular.effects import column_importances, effects_frame
 from torch_clr.tabular.fitting.find_conditions import MIN_ROWS
 from torch_clr.tabular.fitting.fit_model import fit_model
+from torch_clr.tabular.fitting.training_table import TrainingTable
 from torch_clr.tabular.model import saved
 from torch_clr.tabular.model.fitted import Model, check_level
 from torch_clr.tabular.model.measures import HeldOut
@@ -450,9 +451,8 @@ class RuleEstimator(BaseEstimator):
         if isinstance(condition := getattr(self, "condition", None), Condition | Disjunction):
             parameters = replace(parameters, condition=_condition_text(condition, list(rows.frame.columns), named))
         with few_threads(rows.frame.size * rows.frame.shape[1]):
-            model, held_out = fit_model(
-                rows, named, target, parameters, self.progress, rest, not_in_conditions, classes
-            )
+            table = TrainingTable(rows, named, target, parameters, not_in_conditions, classes)
+            model, held_out = fit_model(table, self.progress, rest)
         self._adopt(parameters, replace(model, exposure=exposure), held_out)
         for notice in self.notices_:
             warnings.warn(notice, FitWarning, stacklevel=3)

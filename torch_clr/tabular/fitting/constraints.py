@@ -33,12 +33,14 @@ _CLEAR = 3.0  # standard errors by which the target must go against a column's d
 class Constraints:
     """The direction of each monotonic column, as its entry in `signs`, and the names of the `required` columns.
 
+    `is_capped` says that `max_predictors` is set.
     `trusted` has the range of the ordinary cells of each monotonic column that also has far ones. To count a far cell
     as missing would break the constraint, so an equation reads that cell as the nearer end of this range.
     """
 
     signs: dict[str, int]
     required: tuple[str, ...]
+    is_capped: bool
     trusted: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     @classmethod
@@ -48,7 +50,8 @@ class Constraints:
         `in_condition` names the columns in the user's own condition. A conflict with that condition, `condition_on` or
         `regress_on` raises an error.
         """
-        constraints = cls(dict(parameters.monotonic_cst or ()), parameters.require or ())
+        signs = dict(parameters.monotonic_cst or ())
+        constraints = cls(signs, parameters.require or (), parameters.max_predictors is not None)
         regressors = resolve_names(parameters.regress_on, "regress_on", names)
         conditional = resolve_names(parameters.condition_on, "condition_on", names) or ()
         for name in constraints.names:
@@ -115,41 +118,34 @@ class Constraints:
             cells[:, schema.place(name)] = cells[:, schema.place(name)].clip(*ends)
         return replace(rows, cells=cells, predictors=schema.design(cells))
 
-    def constrained(
-        self, equation: Equation, predictors: Sequence[Predictor], schema: Schema, is_capped: bool
-    ) -> tuple[Equation, np.ndarray | None]:
+    def constrained(self, equation: Equation, schema: Schema) -> tuple[Equation, np.ndarray | None]:
         """Return the fitter `equation` under the constraints, and a (d, D) matrix that makes its design.
 
-        The constrained fitter is for the d `predictors` times that matrix, or for the predictors as they are if the
-        matrix is None. The first d columns are the predictors themselves, with zeros for an ordered category's levels.
-        The others are that category's steps, and the rising pieces of the monotonic curves. `is_capped` says that
-        `max_predictors` is set. A curve then gets no such pieces, since each takes two slopes.
+        The constrained fitter is for the schema's d predictors times that matrix, or for the predictors as they are if
+        the matrix is None. The first d columns are the predictors themselves, with zeros for an ordered category's
+        levels. The others are that category's steps, and the rising pieces of the monotonic curves. Under a cap on the
+        predictors a curve gets no such pieces, since each takes two slopes.
         """
         if not self.names:
             return equation, None
-        is_monotonic = [each.column in self.signs and each.transform != "missing" for each in predictors]
-        names = [each.column for each in predictors]
-        signs = [self.signs[name] if own else 0 for name, own in zip(names, is_monotonic, strict=True)]
+        predictors, lift, pieces = schema.predictors, np.eye(len(schema.predictors)), []
+        signs = [0 if each.transform == "missing" else self.signs.get(each.column, 0) for each in predictors]
         is_required = [each.column in self.required and not each.transform for each in predictors]
-        lift, pieces = np.eye(len(predictors)), []
-        for name in sorted(self.signs.keys() & set(names)):
-            is_ordered = (column := schema.column(name)).kind == "category"
-            if is_ordered:
+        for name in sorted(self.signs.keys() & {each.column for each in predictors}):
+            if is_ordered := (column := schema.column(name)).kind == "category":
                 lift[:, [each.column == name and each.level is not None for each in predictors]] = 0
-            own = _steps(column, predictors) if is_ordered else [] if is_capped else _ramps(name, predictors)
+            own = _steps(column, predictors) if is_ordered else [] if self.is_capped else _ramps(name, predictors)
             pieces += own
             signs += [self.signs[name]] * len(own)
             is_required += [is_ordered and name in self.required] * len(own)
         lift = np.column_stack([lift, *pieces])
+        required = np.flatnonzero(lift.any(0) & np.array(is_required, bool)).tolist()
         try:
-            equation = equation.constrained(
-                [*signs, 0], np.flatnonzero(lift.any(0) & np.array(is_required, bool)).tolist()
-            )
+            return equation.constrained([*signs, 0], required), lift if pieces else None
         except ValueError as error:
             argument = "{monotonic_cst}" if any(signs) else "{require}"
-            other = "{max_predictors}" if is_capped else "{fitter}"
+            other = "{max_predictors}" if self.is_capped else "{fitter}"
             raise ArgumentError(f"{argument} conflicts with {other}: {{error}}", error=error) from None
-        return equation, lift if pieces else None
 
     def notices(self, model: Model, rows: CodedRows, linear: np.ndarray) -> list[str]:
         """Return the notices of far cells, and of the columns that lack an effect which the user would expect.
@@ -196,9 +192,8 @@ def _in_declared_order(column: Column, dtype: object) -> Column:
     if (count := len(dtype.categories)) > MAX_PREDICTORS:
         template = "{monotonic_cst}: {name!r} has {count:,} categories, and the limit is {most:,}. Code them as numbers"
         raise ArgumentError(template, name=column.name, count=count, most=MAX_PREDICTORS)
-    return replace(
-        column, levels=tuple(dict.fromkeys(label for label in map(label_of, dtype.categories) if label != ""))
-    )
+    labels = dict.fromkeys(label for label in map(label_of, dtype.categories) if label != "")
+    return replace(column, levels=tuple(labels))
 
 
 def _ramps(name: str, predictors: Sequence[Predictor]) -> list[np.ndarray]:

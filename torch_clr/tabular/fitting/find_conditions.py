@@ -1,8 +1,8 @@
 """Find the conditions for many subsets of one table's rows: by one batch of searches, or from the user's text."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from torch_clr.support.transforming import no_derivatives
 from torch_clr.tabular.coding.coded import ALWAYS, CodedCondition, CodedRows, as_tensor, input_tensors
 from torch_clr.tabular.fitting.fit_equations import EquationFitter
 from torch_clr.tabular.fitting.training_table import TrainingTable
+from torch_clr.tabular.validation.folding import Fold
 
 MIN_ROWS = 20
 ROUNDING = 1e-9  # a share of the weight may fall this far short of mu through rounding alone
@@ -43,7 +44,6 @@ NOTICES = {
     "(--condition-on, --regress-on).",
     Status.FITTED_ON_SAMPLE: "The equation was fitted on the rows that were searched, and not on all.",
 }
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +57,12 @@ class FoundConditions:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """One search: for the coverage `mu`, on the sample's rows in the (n,) mask `train`.
+    """One search: for the coverage `mu`, on the training rows of a `fold`.
 
     For a bootstrap resample, `counts` (n,) is the number of times that each row was drawn.
     """
 
-    train: np.ndarray
+    fold: Fold
     mu: float
     counts: np.ndarray | None = None
 
@@ -72,43 +72,33 @@ class ConditionFinder:
 
     The searches see the table's canonical rows, as a batch of B problems: each has (N,) weights, of which 0 leaves a
     row out, a `mu`, and perhaps predictors of its own. `blocks` (N,) labels the canonical rows that are related.
+    If the user has `given` a condition, that is the result of every search.
     """
 
-    def __init__(self, table: TrainingTable, target: str, progress: bool) -> None:
-        self.table, self.sample, self.schema, self.parameters = table, table.sample, table.schema, table.parameters
+    def __init__(self, table: TrainingTable, progress: bool, given: FoundConditions | None) -> None:
+        self.table, self.sample, self.parameters, self.given = table, table.sample, table.parameters, given
         self.fitter, self.categorical, self._progress = EquationFitter(table), table.canonical.categorical, progress
         self._in_sample = np.unique(self.sample.searched, return_index=True)[1]
         self.blocks = None if self.sample.blocks is None else self.sample.blocks[self._in_sample]
-        self._own_terms = None if (text := self.parameters.condition) is None else self._parsed(text, target)
 
-    def find(self, jobs: Mapping[Key, Job]) -> dict[Key, FoundConditions]:
-        """Return the conditions for each job, over the table's own columns. The first job is the final model's."""
-        if self._own_terms is not None:
-            return dict.fromkeys(jobs, self._own(self._own_terms, next(iter(jobs.values())).train))
-        rows, searched, weight = self.table.canonical.rows, self.sample.searched, self.sample.rows.weight
-        counts = (job.train if job.counts is None else job.counts for job in jobs.values())
-        weights = rows.weight * (
-            np.array([np.bincount(searched, weight * each) for each in counts]) / np.bincount(searched, weight)
-        )
+    def find(self, jobs: Sequence[Job]) -> dict[Job, FoundConditions]:
+        """Return the conditions for each job, over the table's own columns."""
+        if self.given is not None:
+            return dict.fromkeys(jobs, self.given)
+        canonical, searched, weight = self.table.canonical, self.sample.searched, self.sample.rows.weight
+        drawn = [np.bincount(searched, weight * (job.fold.train if job.counts is None else job.counts)) for job in jobs]
+        weights = canonical.rows.weight * (np.array(drawn) / np.bincount(searched, weight))
         if self.parameters.max_segments:
-            weights = self._for_segments(weights)
-        seen = self._in_sample[: weights.shape[1]]
-        rows = replace(rows[np.arange(len(seen))], cells=self.table.canonical.cells(self.sample.rows.cells, seen))
-        trains, mus, lists = [job.train for job in jobs.values()], np.array([job.mu for job in jobs.values()]), []
-        step = _BATCH_CELLS // (self.sample.rows.predictors.size + 1) + 1
+            # The rows are in random order, so the first of them are a sample.
+            weights *= (weights > 0).cumsum(1) <= _MAX_SEARCH_ROWS // (1 + (len(self.categorical) > _MANY_COLUMNS))
+            weights = weights[:, : np.flatnonzero(weights.any(0))[-1] + 1]
+        seen, lists = self._in_sample[: weights.shape[1]], []
+        rows = replace(canonical.rows[np.arange(len(seen))], cells=canonical.cells(self.sample.rows.cells, seen))
+        step, mus = _BATCH_CELLS // (self.sample.rows.predictors.size + 1) + 1, np.array([job.mu for job in jobs])
         for some in (slice(start, start + step) for start in range(0, len(jobs), step)):
-            own = replace(rows, predictors=self._search_predictors(trains[some], seen))
-            if self.parameters.max_segments:
-                lists += self._partitions(own, weights[some])
-            else:
-                lists += self._rule_lists(own, weights[some], mus[some])
-        for found in lists:
-            found.conditions[:] = map(self._restored, found.conditions)
-            found.candidates[:] = map(self._restored, found.candidates)
-        for found, job in zip(lists, jobs.values(), strict=True):
-            if self.parameters.family.has_classes and not self.fitter.parts_classes(found.conditions, job.train):
-                found.conditions[:] = found.candidates[:] = [ALWAYS]
-        return dict(zip(jobs, lists, strict=True))
+            batch = replace(rows, predictors=self._search_predictors(jobs[some], seen)), weights[some]
+            lists += self._partitions(*batch) if self.parameters.max_segments else self._rule_lists(*batch, mus[some])
+        return {job: self._restored(found, job) for job, found in zip(jobs, lists, strict=True)}
 
     def first_rules(self, rows: CodedRows, weights: np.ndarray, mus: np.ndarray) -> list[FoundConditions]:
         """Return each problem's best condition, with the other candidates, from one batch of searches for one rule.
@@ -146,7 +136,8 @@ class ConditionFinder:
             if not (going := [at for at in going if not self._ends(lists[at], rows, left[at], wanted[at])]):
                 break
             shares = np.minimum(wanted[going] / left[going].sum(1), 1.0)
-            for place, found in zip(going, self.first_rules(_problems(rows, going), left[going], shares), strict=True):
+            problems = replace(rows, predictors=rows.predictors[going]) if rows.predictors.ndim == 3 else rows
+            for place, found in zip(going, self.first_rules(problems, left[going], shares), strict=True):
                 lists[place].conditions.extend(found.conditions)
                 lists[place].candidates.extend([] if number else found.candidates)
                 lists[place].notices.extend(found.notices)
@@ -169,21 +160,12 @@ class ConditionFinder:
                 f"Found {len(found.conditions)} of the {self.parameters.n_segments} segments: too few rows are left "
                 "for another that covers mu of the table. A smaller mu leaves more."
             )
-            return True
-        too_few = f"A search needs {least} distinct rows and the table has {count}"
-        found.notices.append(
-            f"{too_few if count < least else 'No column can enter the condition'}, so the condition is always true."
-        )
-        found.conditions.append(ALWAYS)
-        found.candidates.append(ALWAYS)
+        else:
+            too_few = f"A search needs {least} distinct rows and the table has {count}"
+            reason = too_few if count < least else "No column can enter the condition"
+            found.conditions[:] = found.candidates[:] = [ALWAYS]
+            found.notices.append(f"{reason}, so the condition is always true.")
         return True
-
-    def _for_segments(self, weights: np.ndarray) -> np.ndarray:
-        """Cut each problem's (B, N) `weights` to a sample, and drop the last rows, which no problem then has."""
-        # The rows are in random order, so the first of them are a sample.
-        size = _MAX_SEARCH_ROWS // (1 if len(self.categorical) <= _MANY_COLUMNS else 2)
-        weights = weights * ((weights > 0).cumsum(1) <= size)
-        return weights[:, : np.flatnonzero(weights.any(0))[-1] + 1]
 
     @no_derivatives()
     def _partitions(self, rows: CodedRows, weights: np.ndarray) -> list[FoundConditions]:
@@ -211,13 +193,20 @@ class ConditionFinder:
         default = default_equation(given.family, given.select, given.max_predictors, extrapolate=True, plain=plain)
         return Generalised(default, given.family).rough()
 
-    def _restored(self, condition: CodedCondition) -> CodedCondition:
-        """Return a condition on the canonical table as one on the table's own columns, with short dates."""
-        return tuple(tuple(map(self._with_short_date, term)) for term in self.table.canonical.restore(condition))
+    def _restored(self, found: FoundConditions, job: Job) -> FoundConditions:
+        """Return a job's result on the table's own columns, with short dates. Idle segments of classes are dropped."""
+
+        def restored(condition: CodedCondition) -> CodedCondition:
+            return tuple(tuple(map(self._with_short_date, term)) for term in self.table.canonical.restore(condition))
+
+        conditions, candidates = [*map(restored, found.conditions)], [*map(restored, found.candidates)]
+        if self.parameters.family.has_classes and not self.fitter.parts_classes(conditions, job.fold.train):
+            conditions = candidates = [ALWAYS]
+        return FoundConditions(conditions, candidates, found.notices)
 
     def _with_short_date(self, split: Split) -> Split:
         """Move a threshold on a date, within its gap between two training cells, to a whole day, hour or minute."""
-        if split.operator not in ("<=", ">") or self.schema.columns[split.column].kind != "date":
+        if split.operator not in ("<=", ">") or self.table.schema.columns[split.column].kind != "date":
             return split
         cells = self.sample.rows.cells[:, split.column]
         below = cells.max(where=cells <= split.value, initial=-np.inf)
@@ -226,54 +215,43 @@ class ConditionFinder:
             return split
         return replace(split, value=short_thresholds(as_tensor(below), as_tensor(above), as_tensor(np.array(True))))
 
-    def _search_predictors(self, trains: list[np.ndarray], seen: np.ndarray) -> np.ndarray:
-        """Return the predictors of the sample's rows `seen`, for searches on these training rows: (N, d) or (B, N, d).
+    def _search_predictors(self, jobs: Sequence[Job], seen: np.ndarray) -> np.ndarray:
+        """Return the jobs' predictors on the sample's rows `seen`: (B, N, d), or (N, d) if the jobs share them.
 
-        A search gets only the bends that the global fit of its own training rows has chosen. One more predictor is the
-        sum of that fit's random effects, since the search would otherwise spend its conditions on sets of levels.
-        The tree gets no column that the fit refuses, since it would merge leaves that only that column can reconcile.
+        `EquationFitter.search_terms` tells which a job gets. A predictor that only other jobs get is 0 in its problem.
         """
-        order, rows = self.table.canonical.predictors, self.sample.rows
+        order, design = self.table.canonical.predictors, self.sample.rows.predictors
         if not (self.parameters.select or self.table.blocks):
-            return rows.predictors[np.ix_(seen, order)]
-        offered, everyone, own = [self.schema.predictors[place] for place in order], np.ones((1, len(rows)), bool), {}
-        for key, train in {each.tobytes(): each for each in trains}.items():
-            fit = self.fitter.global_fit(train)
-            in_blocks = {each.column for each in fit.predictors if each.is_indicator and each not in offered}
-            is_level = [each.is_indicator and each.column in in_blocks for each in fit.predictors]
-            effects = fit.terms(self.schema, rows.cells, everyone)[:, is_level].sum(1)[seen]
-            effects = effects.reshape(len(effects), -1)  # with several classes, a column for each
-            refused = self.fitter.rounded_columns(train) if self.parameters.max_segments else ()
-            is_wanted = [each.transform != "bend" or each in fit.predictors for each in offered]
-            is_allowed = np.array([each.column not in refused for each in offered], bool)
-            own[key] = np.array(is_wanted, bool) & is_allowed, effects
-        is_used = np.any([is_wanted for is_wanted, _ in own.values()], axis=0)
-        added = max(effects.shape[1] * effects.any() for _, effects in own.values())
-        by_job = [own[each.tobytes()] for each in (trains if len(own) > 1 else trains[:1])]
-        predictors = np.empty((len(by_job), len(seen), is_used.sum() + added))
-        for values, (is_wanted, effects) in zip(predictors, by_job, strict=True):
-            values[:, : is_used.sum()] = rows.predictors[np.ix_(seen, order[is_used])]
-            values[:, : is_used.sum()] *= np.array(is_wanted, bool)[is_used]
-            values[:, is_used.sum() :] = effects[:, :added]
-        return predictors if len(own) > 1 else predictors[0]
+            return design[np.ix_(seen, order)]
+        is_shared = all(job.fold is jobs[0].fold for job in jobs)
+        terms = (self.fitter.search_terms(job.fold.train) for job in (jobs[:1] if is_shared else jobs))
+        is_wanted, effects = map(np.array, zip(*terms, strict=True))
+        order = order[is_wanted[:, order].any(0)]
+        predictors = design[np.ix_(seen, order)] * is_wanted[:, None, order]
+        predictors = np.concatenate([predictors, effects[:, seen]], -1) if effects.any() else predictors
+        return predictors[0] if is_shared else predictors
 
-    def _parsed(self, text: str, target: str) -> CodedCondition:
-        """Parse the user's own condition. Naming the `target`, or a column that was set aside, raises an error."""
-        schema, reason = self.schema, "was set aside, or is not among those that the condition may use"
-        usable = {column.name for column in schema.columns}
-        barred = {name: f"the column {name!r} {reason}" for name in schema.names if name not in usable}
-        if target not in schema.names:
-            barred[target] = f"{target!r} is the target, which is not known for the rows to predict"
-        return parse_condition(text, schema.all_columns, barred).coded(schema.all_columns)
 
-    def _own(self, terms: CodedCondition, train: np.ndarray) -> FoundConditions:
-        """Return the user's own condition as a search's result. It must hold on some row in the mask `train`."""
-        if not (count := int((train & covered_rows(terms, self.sample.rows.cells)).sum())):
-            raise ArgumentError("{condition} holds on no training row: {text}", text=self.parameters.condition)
-        fitter, notices = self.parameters.fitter, []
-        if fitter is not None and count < 2 * (unknowns := fitter.unknowns(len(self.schema.predictors) + 1)):
-            notices = [f"The condition holds on only {count} distinct rows, for an equation with {unknowns} unknowns."]
-        return FoundConditions([terms], [terms], notices)
+def own_condition(table: TrainingTable, train: np.ndarray) -> FoundConditions | None:
+    """Return the user's own condition as a search's result, or None if there is none.
+
+    The condition must hold on some of the sample's rows `train`, and may not name the target or a column that was set
+    aside.
+    """
+    schema, text, fitter = table.schema, table.parameters.condition, table.parameters.fitter
+    if text is None:
+        return None
+    usable = {column.name for column in schema.columns}
+    reason = "was set aside, or is not among those that the condition may use"
+    barred = {name: f"the column {name!r} {reason}" for name in schema.names if name not in usable}
+    if table.target not in schema.names:
+        barred[table.target] = f"{table.target!r} is the target, which is not known for the rows to predict"
+    terms, notices = parse_condition(text, schema.all_columns, barred).coded(schema.all_columns), []
+    if not (count := int((train & covered_rows(terms, table.sample.rows.cells)).sum())):
+        raise ArgumentError("{condition} holds on no training row: {text}", text=text)
+    if fitter is not None and count < 2 * (unknowns := fitter.unknowns(len(schema.predictors) + 1)):
+        notices = [f"The condition holds on only {count} distinct rows, for an equation with {unknowns} unknowns."]
+    return FoundConditions([terms], [terms], notices)
 
 
 @no_derivatives()
@@ -291,8 +269,3 @@ def called(module: Callable[..., Any], rows: CodedRows, weights: np.ndarray, **o
 def _notices(status: int) -> list[str]:
     """Return the text of the notice for each `Status` flag that is set in `status`."""
     return [text for flag, text in NOTICES.items() if status & flag]
-
-
-def _problems(rows: CodedRows, places: int | list[int]) -> CodedRows:
-    """Return the rows with only the predictors of the problems at `places`. Shared predictors stay as they are."""
-    return replace(rows, predictors=rows.predictors[places]) if rows.predictors.ndim == 3 else rows

@@ -1,8 +1,9 @@
 """Fit an equation under each of some given conditions, on the predictors that a training table offers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import partial
+from itertools import compress, product
 
 import numpy as np
 
@@ -11,14 +12,16 @@ from torch_clr.equations.classes import class_fits
 from torch_clr.equations.protocol import LevelEffects
 from torch_clr.equations.select import shrunken_equation
 from torch_clr.equations.shrinkage import Category
+from torch_clr.rules.columns import Value
 from torch_clr.rules.literals import columns_read, covered_rows
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.support.transforming import no_derivatives
 from torch_clr.tabular.coding.coded import CodedCondition, CodedRows, as_tensor
 from torch_clr.tabular.coding.predictors import LEAST_ROWS, MOST_LEVELS, Predictor
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.fitting.equation_set import EquationSet, aligned, with_trends
+from torch_clr.tabular.fitting.equation_set import EquationSet, aligned
 from torch_clr.tabular.fitting.training_table import TrainingTable
+from torch_clr.tabular.fitting.trends import with_trends
 from torch_clr.tabular.model.residuals import residuals
 from torch_clr.tabular.model.rules import applied
 
@@ -44,52 +47,58 @@ class EquationFitter:
         self._has_limits = parameters.select or bool(parameters.max_segments and parameters.fitter is None)
         self._has_limits &= not parameters.extrapolate
         self._default_fits: dict[bytes, EquationSet] = {}
-        self._rounded: dict[bytes, set[str]] = {}
         # The user's own fitter as it refits on all rows, which it can't if constraints have changed that fitter.
         self.refitter = None
-        if (own := parameters.fitter) is not None and self._constrained(own, self.schema.predictors)[0] is own:
+        if (own := parameters.fitter) is not None and self.constraints.constrained(own, self.schema)[0] is own:
             self.refitter = None if parameters.family.has_classes else Generalised(own, parameters.family)
 
-    def fit(self, conditions: Sequence[CodedCondition], train: np.ndarray) -> tuple[Schema, EquationSet, bool]:
+    def fit(self, conditions: Sequence[CodedCondition], train: np.ndarray) -> EquationSet:
         """Fit R conditions on the rows `train`. The first condition that holds takes a row.
 
-        Returns the schema of the predictors in use; R + 2 equations, which are those of the rules, that of the other
-        rows and the global fit; and whether the other rows have an equation of their own, and not the global fit again.
+        Returns R + 2 equations on the predictors in use: those of the rules, that of the other rows and the global fit.
+        Unless the other rows exist and `outside` is "rest", their equation is the global fit too.
         """
         given, holds = self.parameters, np.array([*(covered_rows(each, self.rows.cells) for each in conditions), train])
         masks = holds & (holds.cumsum(0) == 1) & train
-        filled, overall = np.flatnonzero(masks.any(1)), self.global_fit(train)
+        filled, overall = np.flatnonzero(masks.any(1)), self._by_default(train[None])
         if given.fitter is None:
-            shared = overall if len(filled) == 1 else self._by_default(masks[filled])
+            shared = self._by_default(masks[filled])
             if given.select and not given.max_segments:
                 # A rule is read by itself, so it drops the shared terms that its own condition holds constant.
                 read = {self.schema.columns[place].name for each in conditions for place in columns_read(each)}
                 read -= set(self.constraints.required)
-                shared = shared.without_constants(self.schema, self.rows.cells, masks[filled], read).used()
+                shared = shared.without_constants(self.rows.cells, masks[filled], read).used()
             parts = [(filled, shared)]
         else:
             own, rest = np.split(filled, [np.searchsorted(filled, len(conditions))])
-            fitters = (own, self._by_own_fitter), (rest, self._by_default)
+            fitters = (own, partial(self._by_own_fitter, given.fitter)), (rest, self._by_default)
             parts = [(places, fit(masks[places])) for places, fit in fitters if len(places)]
-        schema, (*sets, overall) = aligned(self.schema, [*(each for _, each in parts), overall])
+        *sets, overall = aligned(self.schema, [*(each for _, each in parts), overall])
         # A condition that holds on none of a fold's rows falls back on the fit of all of them.
         equations, outliers = overall[[0] * (len(masks) + 1)], np.zeros(len(train), bool)
         for (places, _), found in zip(parts, sets, strict=True):
             equations[places], outliers[masks[places].any(0)] = found, found.set_aside
         for place, name in product(filled.tolist(), self.constraints.required):
-            equations.borrow(place, overall, schema, name, self.rows.cells[masks[place]])
-        if not (has_rest := given.outside == "rest" and bool(masks[-1].any())):
+            equations.borrow(place, overall, name, self.rows.cells[masks[place]])
+        if given.outside != "rest":
             equations[[-2]] = overall
-        return schema, replace(equations, set_aside=outliers), has_rest
+        return replace(equations, set_aside=outliers)
 
-    def global_fit(self, train: np.ndarray) -> EquationSet:
-        """Return the one equation of all the rows `train`."""
-        return self._by_default(train[None])
+    def search_terms(self, train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the (d,) mask of the predictors for a search on the rows `train`, and the (n, T) random effects.
 
-    def rounded_columns(self, train: np.ndarray) -> set[str]:
-        """Return the columns that the global fit of the rows `train` refuses, since it would rest on their rounding."""
-        self.global_fit(train)
-        return self._rounded[np.packbits(train).tobytes()]
+        A search gets only the bends that the global fit of its own training rows has chosen. It also gets the sum of
+        that fit's random effects, for each of T outputs, since it would otherwise spend its conditions on sets of
+        levels. The tree gets no column that the fit refuses, since it would merge leaves that only that column can
+        reconcile.
+        """
+        fit, offered = self._by_default(train[None]), self.schema.predictors
+        blocks = {each.column for each in set(fit.predictors) - set(offered) if each.is_indicator}
+        levels = fit.on([each for each in fit.predictors if each.is_indicator and each.column in blocks])
+        effects = levels.terms(self.rows.cells, np.ones((1, len(train)), bool)).sum(1).reshape(len(train), -1)
+        refused = fit.refused if self.parameters.max_segments else ()
+        is_chosen = np.array([each.transform != "bend" or each in fit.predictors for each in offered], bool)
+        return is_chosen & np.array([each.column not in refused for each in offered], bool), effects
 
     def parts_classes(self, conditions: Sequence[CodedCondition], train: np.ndarray) -> bool:
         """Return whether these segments fit a target of several classes better than the global fit, after a penalty.
@@ -101,10 +110,8 @@ class EquationFitter:
         """
         if len(conditions) == 1:
             return False
-        schema, equations, _ = self.fit(conditions, train)
-        rows, family = self.rows[train], self.parameters.family
-        models = equations[:-1].rule_model(conditions, family), equations[-1:].rule_model([], family)
-        design = schema.design(rows.cells)
+        equations, rows, family = self.fit(conditions, train), self.rows[train], self.parameters.family
+        design, models = equations.schema.design(rows.cells), equations.rule_models(conditions, family)
         own, overall = (residuals(family, rows, applied(each, rows.cells, design)[1]) ** 2 for each in models)
         count = rows.weight.sum() ** 2 / (rows.weight @ rows.weight)
         price = 2 * (equations.intercepts.shape[1] - 1 + np.log(count * rows.cells.shape[1]))
@@ -112,20 +119,19 @@ class EquationFitter:
         penalty = (len(conditions) - 1) * price + _SLOPE_PRICE * added
         return bool(count * np.average(overall - own, weights=rows.weight) > penalty)
 
-    def runners_up(self, conditions: Sequence[CodedCondition], schema: Schema, rows: CodedRows) -> list[EquationSet]:
-        """Return an `EquationSet` of one equation for each condition, fitted on the `rows` that it covers.
+    def runners_up(
+        self, conditions: Sequence[CodedCondition], schema: Schema, rows: CodedRows
+    ) -> Iterator[tuple[CodedCondition, EquationSet]]:
+        """Yield each of the other candidates for the first rule, with its one equation on the `rows` that it covers.
 
-        The conditions are the other candidates for the first rule. The predictors are those of the final `schema`.
+        The predictors are those of the final `schema`.
         """
-        equation = self.parameters.fitter or self._default(schema.predictors).on_table(()).rough()
+        equation = self.parameters.fitter or self._default(schema).on_table(()).rough()
         rows = self.constraints.as_fitted(rows, schema) if self._has_limits else rows
-        step, sets = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1), []
-        for start in range(0, len(conditions), step):
-            some = conditions[start : start + step]
-            masks = np.array([covered_rows(each, rows.cells) for each in some])
-            found = self._fitted(equation, schema.predictors, rows, masks)
-            sets += [found[[place]] for place in range(len(some))]
-        return sets
+        step = max(_BATCH_CELLS // (rows.predictors.size + len(rows)), 1)
+        for some in (conditions[start : start + step] for start in range(0, len(conditions), step)):
+            found = self._fitted(equation, schema, rows, np.array([covered_rows(each, rows.cells) for each in some]))
+            yield from ((condition, found[[place]]) for place, condition in enumerate(some))
 
     def _by_default(self, masks: np.ndarray) -> EquationSet:
         """Return the default equations of disjoint segments, given as (S, n) masks. They share the terms they can.
@@ -133,80 +139,55 @@ class EquationFitter:
         The result is cached, since the search and the final fit ask for some of the same equations.
         """
         if (key := np.packbits(masks).tobytes()) not in self._default_fits:
-            self._default_fits[key] = self._with_limits(masks, self._rounded.setdefault(key, set()))
+            train = np.logical_or.reduce(masks)
+            rows, masks = self.rows[train], masks[:, train]
+            rows = self.constraints.as_fitted(rows, self.schema) if self._has_limits else rows
+            found = self._selected(rows, masks)
+            while name := _resting_on_rounding(found, rows, masks, self.table):
+                found = self._selected(rows, masks, (*found.refused, name))
+            self._default_fits[key] = with_trends(found, rows, masks, self.table) if self._has_limits else found
         return self._default_fits[key]
 
-    def _with_limits(self, masks: np.ndarray, rounded: set[str]) -> EquationSet:
-        """Select and fit the default equations of the (S, n) masks, and set how far each term is extrapolated.
-
-        The columns that are refused for their rounding are added to `rounded`.
-        """
+    def _by_own_fitter(self, fitter: Equation, masks: np.ndarray) -> EquationSet:
+        """Return the equations that the user's own `fitter` gives these (S, n) masks."""
         train = np.logical_or.reduce(masks)
-        rows, masks, predictors = self.rows[train], masks[:, train], self.schema.predictors
-        rows = self.constraints.as_fitted(rows, self.schema) if self._has_limits else rows
-        offered, given = np.ones(len(predictors), bool), self.parameters
-        while True:
-            found = self._selected(rows, masks, offered)
-            may_drop = given.select and not given.family.has_classes
-            name = resting_on_rounding(found, self.schema, rows, masks, self.constraints.required) if may_drop else None
-            if name is None:
-                break
-            rounded.add(name)
-            offered &= [each.column != name for each in predictors]
-        if not self._has_limits:
-            return found
-        table = self.schema, rows, masks, self.table.endless, given.family
-        if given.family.has_classes:
-            # The classes share their limits, so a term goes on only if it may in all of them.
-            return replace(found, limits=with_trends(found.magnitudes(), *table, False, self.constraints).limits)
-        return with_trends(found, *table, given.max_predictors is None, self.constraints)
+        return self._fitted(fitter.shared(), self.schema, self.rows[train], masks[:, train])
 
-    def _by_own_fitter(self, masks: np.ndarray) -> EquationSet:
-        """Return the equations that the user's own fitter gives these (S, n) masks."""
-        assert self.parameters.fitter is not None
-        train = np.logical_or.reduce(masks)
-        return self._fitted(self.parameters.fitter.shared(), self.schema.predictors, self.rows[train], masks[:, train])
-
-    def _default(self, predictors: Sequence[Predictor]) -> Select:
-        """Return the default fitter for these predictors, as the estimator's arguments set it."""
-        given = self.parameters
-        is_plain = [each.transform is None and len(self.schema.column(each.column).levels) <= 2 for each in predictors]
-        settings = given.family, given.select, given.max_predictors
+    def _default(self, schema: Schema) -> Select:
+        """Return the default fitter for the schema's predictors, as the estimator's arguments set it."""
+        is_plain = [not each.transform and len(schema.column(each.column).levels) <= 2 for each in schema.predictors]
+        settings = self.parameters.family, self.parameters.select, self.parameters.max_predictors
         return shrunken_equation(*settings, extrapolate=not self._has_limits, plain=np.flatnonzero(is_plain).tolist())
 
-    def _selected(self, rows: CodedRows, masks: np.ndarray, offered: np.ndarray) -> EquationSet:
-        """Return the default equations of the (S, n) masks, from random effects and the predictors marked `offered`."""
-        predictors = [each for each, is_offered in zip(self.schema.predictors, offered, strict=True) if is_offered]
-        rows = rows if offered.all() else replace(rows, predictors=rows.predictors[:, offered])
+    def _selected(self, rows: CodedRows, masks: np.ndarray, refused: tuple[str, ...] = ()) -> EquationSet:
+        """Return the default equations of the (S, n) masks, from random effects and all but the `refused` columns."""
+        offered = [each.column not in refused for each in self.schema.predictors]
+        schema = replace(self.schema, predictors=tuple(compress(self.schema.predictors, offered)))
         levels = (_Levels.of(name, self.schema, rows, name in self.constraints.required) for name in self.table.blocks)
-        equation, blocks = self._default(predictors).shared(), [each for each in levels if each is not None]
+        equation, blocks = self._default(schema).shared(), [each for each in levels if each is not None]
         if self.parameters.select or blocks:
             equation = equation.on_table([block.category for block in blocks])
+        design = rows.predictors[:, offered] if refused else rows.predictors
         # Segments print the equation that they share, so there a shared bend is the shorter form.
         parts = masks[: 0 if self.parameters.max_segments else None]
-        straight = Straightening.of(predictors, rows.predictors, parts, self.constraints.signs)
-        found = self._fitted(equation, predictors, replace(rows, predictors=straight.design), masks, blocks)
-        return straight.restated(found).used() if self.parameters.select else straight.restated(found)
-
-    def _constrained(self, equation: Equation, predictors: Sequence[Predictor]) -> tuple[Equation, np.ndarray | None]:
-        return self.constraints.constrained(
-            equation, predictors, self.schema, self.parameters.max_predictors is not None
-        )
+        design, bends = _straightened(schema.predictors, design, parts, self.constraints.signs)
+        found = self._fitted(equation, schema, replace(rows, predictors=design), masks, blocks)
+        for part, place, line in bends:
+            slope, found.coef[part, place] = found.coef[part, place], 0.0
+            if line is not None:
+                found.coef[part, line] += slope
+                found.intercepts[part] -= slope * schema.predictors[place].knot
+        return replace(found.used() if self.parameters.select else found, refused=refused)
 
     @no_derivatives()
     def _fitted(
-        self,
-        equation: Equation,
-        predictors: Sequence[Predictor],
-        rows: CodedRows,
-        masks: np.ndarray,
-        blocks: Sequence["_Levels"] = (),
+        self, equation: Equation, schema: Schema, rows: CodedRows, masks: np.ndarray, blocks: Sequence["_Levels"] = ()
     ) -> EquationSet:
         """Return the fit of `equation` to each of the (S, n) masks of rows, in the family and under the constraints.
 
         `blocks` describe the categories that `equation` offers as random effects. Their effects become predictors.
         """
-        (equation, lift), family = self._constrained(equation, predictors), self.parameters.family
+        (equation, lift), family = self.constraints.constrained(equation, schema), self.parameters.family
         design = rows.predictors if lift is None else rows.predictors @ lift
         _, y, z, weight = replace(rows, cells=rows.cells[:, :0], predictors=design).tensors()
         given = y[None], z[None], as_tensor(masks) * weight
@@ -216,20 +197,19 @@ class EquationFitter:
             else:
                 offset = None if rows.exposure is None else as_tensor(rows.offset)[None]
                 fits = [Generalised(equation, family).fitted(*given, offset)]
-        sets = [EquationSet.of(predictors, fit, lift) for fit in fits]
+        sets = [EquationSet.of(schema, fit, lift) for fit in fits]
         for place, fit in enumerate(fits):
             for each in fit.blocks:
-                sets[place] = sets[place].plus(*blocks[each.place].terms(each, len(masks)))
+                sets[place] = blocks[each.place].added_to(sets[place], each)
         return EquationSet.stacked(sets) if family.has_classes else sets[0]
 
 
 @dataclass(frozen=True, eq=False)
 class _Levels:
-    """The `codes` of a column's levels that can have random effects, and the `category` that offers them to a fit."""
+    """The `levels` of the column `name` that can have random effects, and the `category` that offers them to a fit."""
 
     name: str
-    schema: Schema
-    codes: np.ndarray
+    levels: list[Value]
     category: Category
 
     @classmethod
@@ -240,107 +220,69 @@ class _Levels:
         codes, sizes = np.unique(cells[~np.isnan(cells)], return_counts=True)
         if not len(codes := codes[sizes >= LEAST_ROWS]):
             return None
-        is_few = len(codes) <= MOST_LEVELS
         # A few levels each become a predictor, which reads a missing cell as the typical one.
-        cells = np.nan_to_num(cells, nan=column.code(column.typical)) if is_few else cells
-        places = np.where(np.isin(cells, codes), np.searchsorted(codes, cells), len(codes))
+        cells = np.nan_to_num(cells, nan=column.code(column.typical)) if len(codes) <= MOST_LEVELS else cells
+        places = as_tensor(np.where(np.isin(cells, codes), np.searchsorted(codes, cells), len(codes)))
         price = _PRICE_OF_FEW if len(column.levels) <= MOST_LEVELS and column.categorical else _PRICE_OF_MANY
-        category = Category(
-            as_tensor(places), len(codes), price, not column.categorical, is_required and column.categorical
-        )
-        return cls(name, schema, codes, category)
+        category = Category(places, len(codes), price, not column.categorical, is_required and column.categorical)
+        return cls(name, [column.decode(code) if column.categorical else int(code) for code in codes], category)
 
-    def terms(self, block: LevelEffects, segments: int) -> tuple[list[Predictor], np.ndarray]:
-        """Return k predictors that stand for a column's fitted random effects, and their (`segments`, k) slopes.
+    def added_to(self, found: EquationSet, block: LevelEffects) -> EquationSet:
+        """Return the equations with terms for the column's fitted random effects.
 
         A few levels each get an indicator. Many levels share one table of effects.
         """
-        column, effects = self.schema.column(self.name), block.effects.numpy()
-        levels = [column.decode(code) if column.categorical else int(code) for code in self.codes]
-        holds = np.ones(segments) if block.segment is None else np.eye(segments)[block.segment]
-        if len(levels) <= MOST_LEVELS:
-            return [Predictor(self.name, level) for level in levels], np.outer(holds, effects)
-        table = tuple((level, effect) for level, effect in zip(levels, effects.tolist(), strict=True) if effect)
-        return [Predictor(self.name, transform="effects", effects=table)], holds[:, None] * bool(table)
+        effects, count = block.effects.tolist(), len(found.coef)
+        holds = np.ones(count) if block.segment is None else np.eye(count)[block.segment]
+        if len(self.levels) <= MOST_LEVELS:
+            return found.plus([Predictor(self.name, level) for level in self.levels], np.outer(holds, effects))
+        table = tuple((level, effect) for level, effect in zip(self.levels, effects, strict=True) if effect)
+        return found.plus([Predictor(self.name, transform="effects", effects=table)], holds[:, None] * bool(table))
 
 
-@dataclass(frozen=True)
-class _StraightBend:
-    """A bend that is a straight line within one segment, since that segment's rows lie on one side of the `knot`.
-
-    `part` is the segment's index, `place` the bend's index among the predictors, and `line` that of the column itself.
-    If `rises` is true, the bend equals the column less the knot there, and otherwise it is 0.
-    """
-
-    part: int
-    place: int
-    line: int
-    knot: float
-    rises: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Straightening:
-    """An (N, d) `design` in which some `bends` have been made straight, and the way back from its coefficients.
+def _straightened(
+    predictors: Sequence[Predictor], design: np.ndarray, masks: np.ndarray, monotonic: Collection[str]
+) -> tuple[np.ndarray, list[tuple[int, int, int | None]]]:
+    """Return the (N, d) design in which a bend is straight in each part that lies almost wholly on one side of it.
 
     The parts of a table share their terms, so a bend at the edge of a rule could otherwise stand in for the rule's own
-    slope. That equation would be harder to read, and would not go on at that slope beyond the training range.
+    slope. That equation would be harder to read, and would not go on at that slope beyond the training range. `masks`
+    (S, N) mark the parts' rows. The bends of the `monotonic` columns stay, since the constraints are on those pieces.
+
+    The list has three indices for each change: of the part, of the bend, and of the column's straight term. The bend
+    now equals that term less the knot or, if the last is None, 0.
     """
-
-    design: np.ndarray
-    bends: list[_StraightBend]
-
-    @classmethod
-    def of(
-        cls, predictors: Sequence[Predictor], design: np.ndarray, masks: np.ndarray, monotonic: Collection[str]
-    ) -> "Straightening":
-        """Return the design in which a bend is made straight in each segment that lies almost wholly on one side of it.
-
-        `masks` (S, N) mark the segments' rows. The bends of the `monotonic` columns stay as they are, since the
-        constraints are on those very pieces.
-        """
-        lines = {each.column: place for place, each in enumerate(predictors) if each == Predictor(each.column)}
-        design, bends = design.copy() if len(masks) else design, []
-        for place, bend in enumerate(predictors):
-            for part, mask in enumerate(masks if bend.transform == "bend" and bend.column not in monotonic else ()):
-                offsets = design[mask, lines[bend.column]] - bend.knot
-                below, above = (np.mean(each**2) ** 0.5 for each in (offsets.clip(max=0), offsets.clip(min=0)))
-                if min(below, above) <= _OVERHANG * offsets.std():
-                    design[mask, place] = offsets * (below < above)
-                    bends.append(_StraightBend(part, place, lines[bend.column], bend.knot, below < above))
-        return cls(design, bends)
-
-    def restated(self, found: EquationSet) -> EquationSet:
-        """Return equations that were fitted to `design` as equations on the predictors' own values."""
-        coef, intercepts = found.coef.copy(), found.intercepts.copy()
-        for bend in self.bends:
-            slope, coef[bend.part, bend.place] = coef[bend.part, bend.place] * bend.rises, 0.0
-            coef[bend.part, bend.line] += slope
-            intercepts[bend.part] -= slope * bend.knot
-        return replace(found, coef=coef, intercepts=intercepts)
+    design, changes = design.copy() if len(masks) else design, []
+    for place, bend in enumerate(predictors):
+        for part, mask in enumerate(masks if bend.transform == "bend" and bend.column not in monotonic else ()):
+            offsets = design[mask, line := predictors.index(Predictor(bend.column))] - bend.knot
+            below, above = (np.mean(each**2) ** 0.5 for each in (offsets.clip(max=0), offsets.clip(min=0)))
+            if min(below, above) <= _OVERHANG * offsets.std():
+                design[mask, place] = offsets * (below < above)
+                changes.append((part, place, line if below < above else None))
+    return design, changes
 
 
-def resting_on_rounding(
-    found: EquationSet, schema: Schema, rows: CodedRows, masks: np.ndarray, kept: Collection[str]
-) -> str | None:
+def _resting_on_rounding(found: EquationSet, rows: CodedRows, masks: np.ndarray, table: TrainingTable) -> str | None:
     """Return the name of the column whose rounding errors move the predictions most, or None if none moves them much.
 
     Two columns may be one quantity, of which one is rounded. Huge opposite slopes on the two then fit the target with
-    the rounding errors, and the prediction changes when the column is recorded with more digits. The
-    `kept` columns are never named.
+    the rounding errors, and the prediction changes when the column is recorded with more digits. A required
+    column is never named, and nor is any column of an equation that does not select or has several classes.
     """
-    terms, moves = found.terms(schema, rows.cells, masks), {}
+    if not table.parameters.select or table.parameters.family.has_classes:
+        return None
+    terms, moves = found.terms(rows.cells, masks), {}
     spread = np.std(terms.sum(1) + found.intercepts[masks.argmax(0)])
-    for name in dict.fromkeys(
-        each.column for each in found.predictors if not each.is_indicator and each.column not in kept
-    ):
-        own, place = [each.column == name for each in found.predictors], schema.place(name)
+    numbers = dict.fromkeys(each.column for each in found.predictors if not each.is_indicator)
+    for name in (each for each in numbers if each not in table.constraints.required):
+        own, place = [each.column == name for each in found.predictors], table.schema.place(name)
         effect = terms[:, own].sum(1)
         effect -= (masks @ effect / masks.sum(1)) @ masks  # the rest is cancelled by the segments' intercepts
         if effect.std() > _CANCELLED * spread and (unit := _last_digit(rows.cells[:, place])):
             # A rounding error is spread evenly over one unit.
             moved = rows.cells + unit / 12**0.5 * (np.arange(rows.cells.shape[1]) == place)
-            moves[name] = np.sqrt(np.mean((found.terms(schema, moved, masks) - terms).sum(1) ** 2))
+            moves[name] = np.sqrt(np.mean((found.terms(moved, masks) - terms).sum(1) ** 2))
     worst = max(moves, key=moves.__getitem__, default=None)
     return worst if worst is not None and moves[worst] > _MOST_MOVE * spread else None
 

@@ -33,6 +33,8 @@ _ROWS_OF_A_CLASS = 5
 _NAMED_ROWS = 10  # the most outliers that a notice lists
 _ROWS_FOR_EACH_VALUE = 3  # whole numbers are also offered as levels if they repeat this often on average
 
+Classes = tuple[Value, ...] | None
+
 
 class TrainingTable:
     """A training table as numbers: its own rows, and its independent rows as the folds and the searches see them.
@@ -53,36 +55,37 @@ class TrainingTable:
     endless : set of str
         The names of the columns whose effects are extrapolated without limit.
     constraints : Constraints
-    classes : tuple or None
-        A classifier's labels. The target holds their places.
+    target, classes : str, tuple or None
+        The target's name, and a classifier's labels. The target holds their places.
     """
 
     def __init__(
-        self,
-        chunk: Chunk,
-        named: bool,
-        parameters: Parameters,
-        not_in_conditions: Collection[str],
-        classes: tuple[Value, ...] | None = None,
+        self, chunk: Chunk, named: bool, target: str, parameters: Parameters, barred: Collection[str], classes: Classes
     ) -> None:
+        """Code the rows of a `chunk`, whose columns were `named` or not. The `barred` columns enter no condition."""
+        if chunk.frame.shape[1] == 0:
+            raise ValueError("the table has no columns besides the target")
+        if len(chunk) == 0:
+            raise ValueError("the table has no rows whose weight is above zero")
+        refuse_huge(pd.Series(chunk.target, chunk.frame.index, name=target), chunk.target)
         _require_room(*chunk.frame.shape)
         mentioned = mentioned_columns(parameters.condition or "", list(chunk.frame.columns))
         constraints = Constraints.of(parameters, list(chunk.frame.columns), mentioned)
         chosen = [*mentioned, *constraints.names]
         usable = UsableTable.of(chunk, parameters.condition_on, parameters.regress_on, chosen)
-        usable = replace(usable, endless=usable.endless | set(not_in_conditions))
+        usable = replace(usable, endless=usable.endless | set(barred))
         usable = _with_fences(usable, chunk, parameters) if parameters.select else usable
         self.constraints, usable = constraints.on_table(usable, chunk.frame)
-        predictors, self.blocks = constraints.offered(
-            *_offered(usable, chunk, parameters, constraints.names), usable.columns
-        )
-        self.parameters, self.endless, self.notices = parameters, usable.endless, usable.notices
-        self.classes = classes
-        if classes is not None and parameters.family.has_classes:
-            self.notices += _rare_classes(
-                classes, np.bincount(chunk.target.astype(int), usable.evidence.pieces, len(classes))
-            )
-        self.schema, self._index = Schema(usable.names, named, usable.columns, predictors), chunk.frame.index
+        offered = _offered(usable, chunk, parameters, constraints.names)
+        predictors, self.blocks = constraints.offered(*offered, usable.columns)
+        self.chunk, self.target, self.classes, self.parameters = chunk, target, classes, parameters
+        self.schema = Schema(usable.names, named, usable.columns, predictors)
+        self.endless, self.notices = usable.endless, list(usable.notices)
+        if classes and parameters.family.has_classes:
+            sizes = np.bincount(chunk.target.astype(int), usable.evidence.pieces, len(classes))
+            if rare := [str(classes[place]) for place in np.flatnonzero(sizes < _ROWS_OF_A_CLASS)]:
+                advice = "If a label is mistyped, correct it."
+                self.notices.append(f"A class has fewer than {_ROWS_OF_A_CLASS} rows: {listing(rare)}. {advice}")
         _require_room(len(chunk), len(usable.columns) + len(predictors))
         rows = self.schema.coded_rows(usable.cells, chunk)
         for predictor, values in zip(predictors, rows.predictors.T, strict=True):
@@ -97,7 +100,7 @@ class TrainingTable:
             rows = replace(rows, weight=rows.weight / pieces)[self._source]
             relations, copies = relations[self._source], np.arange(len(rows))
         categorical = np.array([column.categorical for column in usable.columns], bool)
-        conditional = np.isin([each.name for each in usable.columns], [*usable.conditional - {*not_in_conditions}])
+        conditional = np.isin([each.name for each in usable.columns], [*usable.conditional - {*barred}])
         self.canonical = canonical(rows, copies, categorical, conditional, seed, self.is_derived)
         sample = Sample.of(rows, self.canonical.row_of, relations, seed, parameters.family)
         self._spelled_out, self._sampled_as = replace(rows, predictors=np.empty((len(rows), 0))), sample.row_of
@@ -117,25 +120,13 @@ class TrainingTable:
 
         A row is named by its label if the labels are integers, and otherwise by its position.
         """
-        rows = np.unique(self._source[outliers[self._sampled_as]])
-        if not len(rows := self._index[rows] if pd.api.types.is_integer_dtype(self._index) else rows):
+        rows, index = np.unique(self._source[outliers[self._sampled_as]]), self.chunk.frame.index
+        if not len(rows := index[rows] if pd.api.types.is_integer_dtype(index) else rows):
             return []
         more = len(rows) - _NAMED_ROWS
         named = ", ".join(map(str, rows[:_NAMED_ROWS])) + f" and {more:,} more" * (more > 0)
-        what = "a target" if self.parameters.select else "a target or a predictor"
-        return [
-            f"Left out of the equations, for {what} far from all others: {'row' if len(rows) == 1 else 'rows'} {named}."
-        ]
-
-
-def _rare_classes(classes: tuple[Value, ...], rows: np.ndarray) -> tuple[str, ...]:
-    """Return a notice of the classes that have very few rows, as a mistyped label would, or () if none has.
-
-    `rows` is the number of rows of each class.
-    """
-    if not (rare := [str(label) for label, count in zip(classes, rows, strict=True) if count < _ROWS_OF_A_CLASS]):
-        return ()
-    return (f"A class has fewer than {_ROWS_OF_A_CLASS} rows: {listing(rare)}. If a label is mistyped, correct it.",)
+        what, noun = "a target" if self.parameters.select else "a target or a predictor", "row" + "s" * (len(rows) > 1)
+        return [f"Left out of the equations, for {what} far from all others: {noun} {named}."]
 
 
 def _require_room(rows: int, width: int) -> None:
@@ -180,27 +171,16 @@ def _offered(
 
 def _with_fences(usable: UsableTable, chunk: Chunk, parameters: Parameters) -> UsableTable:
     """Return the table with fences on the numbers of its equations, and a notice of the cells outside those fences."""
-    regressors = set(usable.regressors)
-    columns, cells = usable.part(
-        each.name for each in usable.columns if each.name in regressors and not each.categorical
-    )
-    # Labels have no scale, so far cells are judged by the commonest class alone.
-    response = _responses(chunk, parameters)[:, 0]
+    regressors, monotonic = set(usable.regressors), dict(parameters.monotonic_cst or ())
+    numbers = usable.part(each.name for each in usable.columns if each.name in regressors and not each.categorical)
     endless = regressors if parameters.extrapolate else usable.endless
-    columns, endless = fenced(columns, cells, response, usable.evidence.counts, endless)
+    # Labels have no scale, so far cells are judged by the commonest class alone.
+    columns, endless = fenced(*numbers, _responses(chunk, parameters)[:, 0], usable.evidence.counts, endless)
     reason = "the target does not follow those far cells, so they count as missing in the equations"
-    far = {
-        each.name: reason
-        for each in columns
-        if each.has_outliers and each.name not in dict(parameters.monotonic_cst or ())
-    }
-    by_name = {column.name: column for column in columns}
-    return replace(
-        usable,
-        columns=tuple(by_name.get(each.name, each) for each in usable.columns),
-        endless=endless,
-        notices=(*usable.notices, *column_notices("Found outliers in", far)),
-    )
+    far = {each.name: reason for each in columns if each.has_outliers and each.name not in monotonic}
+    by_name = {column.name: column for column in (*usable.columns, *columns)}
+    notices = *usable.notices, *column_notices("Found outliers in", far)
+    return replace(usable, columns=tuple(by_name.values()), endless=endless, notices=notices)
 
 
 def _repeats(cells: np.ndarray, counts: np.ndarray, kind: str) -> bool:
