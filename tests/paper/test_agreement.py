@@ -9,7 +9,7 @@ def test_the_likelihood_is_that_of_the_rows_covariance():
     data = clr.datasets.planted_groups(groups=3, rows=4, dim=6)
     losses = clr.TermLosses.of_groups(data.group[None], data.y, data.z)
     factor = torch.randn(1, 6, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    effects, ratios = RandomEffects.of(losses.matrices, losses.sizes, factor), torch.tensor([[2.5]]).double()
+    effects, ratios = RandomEffects(losses, factor), torch.tensor([[2.5]]).double()
     y, errors = data.y.view(3, 4, 6), (data.z - data.y @ data.weights[0]).view(3, 4, 1)
     covariance = torch.eye(4) + 2.5 * y @ factor @ factor.mT @ y.mT
     residuals = effects.residuals(data.weights[None], ratios)

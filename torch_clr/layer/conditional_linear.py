@@ -198,6 +198,10 @@ class ConditionalLinear(ResizableModule):
         self.in_features, self.out_features, self.mu, self.width = in_features, out_features, mu, width
         self.warmup, self.search_every, self.min_gain = warmup, search_every, min_gain
         self.outside, self.spread, self.process_group = outside, spread, process_group
+        # The numbers of columns of a prediction, of the target, and of a `Batch` before those of `x`.
+        self._outputs = out_features or 1
+        self._targets = 1 if self.family.has_classes else self._outputs
+        self._leading = self._targets + in_features + 1 + self.family.takes_exposure
         labels = {} if self.columns is None else self.columns.labels
         codes = max((len(each) or _ROOM_FOR_CODES for each in labels.values()), default=1)
         search = self.searcher.search
@@ -488,22 +492,8 @@ class ConditionalLinear(ResizableModule):
     def _fitter(self) -> Fitter:
         return Fitter(self.equation, self.family)
 
-    @property
-    def _outputs(self) -> int:
-        return self.out_features or 1
-
-    @property
-    def _targets(self) -> int:
-        """Return the number of columns of the target."""
-        return 1 if self.family.has_classes else self._outputs
-
     def _batch(self, cells: Tensor) -> Batch:
         return Batch(cells, self._targets, self.in_features, self.family.takes_exposure)
-
-    @property
-    def _leading(self) -> int:
-        """Return the number of columns of a `Batch` that come before those of `x`."""
-        return self._targets + self.in_features + 1 + self.family.takes_exposure
 
     @contextmanager
     def _in_full_precision(self) -> Iterator[None]:

@@ -6,8 +6,6 @@ matrices, and it tells the two cases apart even where a term has fewer rows than
 δ_j are alike on like rows.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -24,12 +22,14 @@ _REFITS = 4
 _ROUNDING = 1e-9
 
 
-@dataclass(frozen=True, eq=False)
 class RandomEffects:
     """Each term's loss matrix, diagonalised once so that a random-effects likelihood needs no further solve.
 
     Term j has the shared coefficients w plus a random effect δ_j, which is √ρ σ `axes`_j times a standard normal
     vector. σ² is the variance of the noise, and ρ is the variance that δ_j adds to a prediction, over σ².
+
+    The sizes of the (B, m) `losses` must count rows. `factor` (B, d, d) is a square root of the covariance of a term's
+    random effect, up to a scalar.
 
     Attributes
     ----------
@@ -42,23 +42,11 @@ class RandomEffects:
         Half the gradient of the total loss along the axes at w is `slopes @ [1, w]`.
     """
 
-    totals: TermLosses
-    axes: Tensor
-    curvatures: Tensor
-    slopes: Tensor
-
-    @classmethod
-    def of(cls, matrices: Tensor, rows: Tensor, factor: Tensor) -> "RandomEffects":
-        """Diagonalise the (B, m, d + 1, d + 1) `matrices` of the terms' mean losses.
-
-        `rows` (B, m) counts each term's rows. `factor` (B, d, d) is a square root of the covariance of a term's random
-        effect, up to a scalar.
-        """
-        totals = matrices * rows[..., None, None]
-        factor = factor[:, None]
-        curvatures, vectors = eigh(factor.mT @ totals[..., 1:, 1:] @ factor)
-        axes = factor @ vectors
-        return cls(TermLosses(totals, rows), axes, curvatures.clamp(min=0), axes.mT @ totals[..., 1:, :])
+    def __init__(self, losses: TermLosses, factor: Tensor) -> None:
+        self.losses, self.totals, factor = losses, TermLosses(losses.sums(), losses.sizes), factor[:, None]
+        curvatures, vectors = eigh(factor.mT @ self.totals.matrices[..., 1:, 1:] @ factor)
+        self.axes, self.curvatures = factor @ vectors, curvatures.clamp(min=0)
+        self.slopes = self.axes.mT @ self.totals.matrices[..., 1:, :]
 
     def gradients(self, points: Tensor) -> Tensor:
         """Return half the gradient of each term's total loss along its axes: (B, S, d) points to (B, m, S, d)."""
@@ -82,7 +70,7 @@ class RandomEffects:
 
 
 def isotropic(whitened: TermLosses) -> Tensor:
-    """Return the (B, d, d) `factor` of `RandomEffects.of` for random effects of one size in every direction."""
+    """Return the (B, d, d) `factor` of `RandomEffects` for random effects of one size in every direction."""
     pooled = whitened.pooled()[:, 1:, 1:]
     rank = pooled.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1)
     return torch.eye(pooled.shape[1], dtype=rank.dtype, device=rank.device) * rank.rsqrt()[:, None, None]
@@ -100,7 +88,7 @@ def explains(losses: TermLosses, good_mass: Tensor, points: Tensor) -> Tensor:
     frame = Frame.whitened(losses)
     losses, points = frame.enter(losses), frame.coordinates(points)
     kept = cheapest(losses, good_mass, points)
-    effects = RandomEffects.of(losses.matrices, _rows(losses), isotropic(losses))
+    effects = RandomEffects(TermLosses(losses.matrices, _rows(losses)), isotropic(losses))
     ratios = constant(_RATIOS, points).expand(len(points), -1)
     rows = (kept @ effects.totals.sizes[..., None]).clamp(min=1)
     noise = (effects.residuals(points, ratios) @ kept[..., None])[..., 0] / rows + floor

@@ -5,7 +5,6 @@ Those steps are the distinct clusters (2a), the vote among decompositions (2c), 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -97,9 +96,11 @@ def distances(a: Tensor, b: Tensor) -> Tensor:
     return torch.cdist(a.detach(), b.detach(), compute_mode="donot_use_mm_for_euclid_dist")
 
 
-@dataclass(frozen=True, eq=False)
 class Clusters:
     """The C distinct clusters of terms that reach a least weight, from H decompositions of each of B problems.
+
+    They are collected from the (B, H, m) `labels` that the decompositions gave the terms. `sizes` (B, m) are the terms'
+    weights, and a cluster that weighs less than `least_mass` (B,) is left out.
 
     Attributes
     ----------
@@ -111,16 +112,7 @@ class Clusters:
         The cluster that each decomposition gives each term, or -1.
     """
 
-    problem: Tensor
-    members: Tensor
-    of_term: Tensor
-
-    @classmethod
-    def of(cls, labels: Tensor, sizes: Tensor, least_mass: Tensor) -> "Clusters":
-        """Collect the distinct clusters from the (B, H, m) `labels` that H decompositions gave the terms.
-
-        `sizes` (B, m) are the terms' weights. A cluster that weighs less than `least_mass` (B,) is left out.
-        """
+    def __init__(self, labels: Tensor, sizes: Tensor, least_mass: Tensor) -> None:
         present, centre = labels >= 0, labels.clamp(min=0)
 
         def total(values: Tensor) -> Tensor:
@@ -133,8 +125,8 @@ class Clusters:
         distinct, ids = (problem * len(problem) + fingerprints).unique(return_inverse=True)
         one = torch.zeros_like(distinct).scatter(0, ids, torch.arange(len(ids), device=ids.device))
         of_centre = torch.full_like(labels, -1).index_put((problem, decomposition, label), ids)
-        members = labels[problem[one], decomposition[one]] == label[one, None]
-        return cls(problem[one], members, of_centre.gather(-1, centre).where(present, -1))
+        self.problem, self.of_term = problem[one], of_centre.gather(-1, centre).where(present, -1)
+        self.members = labels[self.problem, decomposition[one]] == label[one, None]
 
     def __len__(self) -> int:
         return len(self.problem)

@@ -315,7 +315,7 @@ class ListRegression(nn.Module):
             present, count = assigned & is_active[:, None], self._decomposition_count(level)
             padding, ratio = 2 * radius, constants.ratio
             labels = self.decomposition(estimates, padding, ratio, count, present=present, generator=generator)
-            clusters = Clusters.of(labels, losses.sizes, least_mass)
+            clusters = Clusters(labels, losses.sizes, least_mass)
             solves, agreed = torch.zeros_like(halvings), torch.zeros_like(assigned)
             if len(clusters):
                 # Step 2b.

@@ -5,7 +5,7 @@ each listed equation fits (§3.2), and refits.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,10 +24,10 @@ from torch_clr.paper.refit import WORKING_ELEMENTS, Fits, Refit, fitted, togethe
 from torch_clr.paper.results import Result
 from torch_clr.paper.soft_regression import SoftRegression, check_size
 from torch_clr.paper.term_inputs import TermInputs
-from torch_clr.paper.warm_start import Earlier, earlier_conditions
+from torch_clr.paper.warm_start import earlier_conditions
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.patterns import PatternSums, Rows, single_rows
-from torch_clr.rows.refitting import Covers, coverage_margin, on_all_rows
+from torch_clr.rows.refitting import coverage_margin, on_all_rows
 from torch_clr.rows.source import Layout, Source
 from torch_clr.rules.terms import TERM_LIMIT, Terms
 from torch_clr.solvers import Solver
@@ -177,238 +177,218 @@ class PaperSearch(Search):
         terms = Terms.count(layout.attributes, self.k, self.term_limit)
         numbers = source.count * (layout.attributes + layout.dim) + terms * layout.dim**3
         with threads_for(math.prod(batch_shape(data=layout.batch, mu=call.mu.shape)) * numbers):
-            return self._search(source, call, soft)
+            return _Run(self, source, call, soft).result()
 
-    def _search(self, source: Source, call: Call, soft: Inputs | None) -> Result:
-        """Run the stages in order: find starting equations, cover and refit from each, and rank the candidates."""
-        batch = batch_shape(data=source.layout.batch, mu=call.mu.shape)
-        terms = Terms.up_to(source.layout.attributes, self.k, device=source.layout.device, term_limit=self.term_limit)
-        all_terms, mu = terms.with_always_true(), call.mu.to(source.layout.device).expand(batch)
-        earlier = None if call.start is None else earlier_conditions(call.start, source, all_terms, batch)
+
+class _Run:
+    """One call of a `PaperSearch`. The constructor screens the terms and finds starting equations. `result` goes on.
+
+    Attributes
+    ----------
+    rows, soft_rows : Rows, Rows or None
+        The rows that are searched, which stand for `searched` of the source's, and in the relaxed mode their soft form.
+    terms, all_terms : Terms
+        The m terms, and those followed by the one that is always true.
+    usable, allowed : (..., m), (..., m + 1) bool
+        Those of `terms` and of `all_terms` that a condition may use.
+    listed : RegressionList
+        The result of list regression, laid out over all m terms.
+    starts, is_start : (..., S, d), (..., S) bool
+        The coefficients from which covers start, and a mask that is false for padding.
+    """
+
+    def __init__(self, search: PaperSearch, source: Source, call: Call, soft: Inputs | None) -> None:
+        self.search, self.source, layout = search, source, source.layout
+        batch = batch_shape(data=layout.batch, mu=call.mu.shape)
+        self.terms = Terms.up_to(layout.attributes, search.k, device=layout.device, term_limit=search.term_limit)
+        self.all_terms, self.mu = self.terms.with_always_true(), call.mu.to(layout.device).expand(batch)
+        self.earlier = None if call.start is None else earlier_conditions(call.start, source, self.all_terms, batch)
 
         def prepared(rows: Rows) -> Rows:
             return replace(rows.expand(batch), equation=call.equation, intercept=source.origin.intercept)
 
-        rows, searched = source.rows(self.max_search_rows, call.seed)
-        rows, soft_rows = prepared(rows), None if soft is None else prepared(single_rows(source.moved(soft)))
-        listed, usable, starts = self._starts(soft_rows or rows, terms, mu, torch.Generator().manual_seed(call.seed))
-        allowed, status = pad(usable, (0, 1), value=True), listed.status * self.lists
+        rows, self.searched = source.rows(search.max_search_rows, call.seed)
+        self.rows, self.soft_rows = prepared(rows), None if soft is None else prepared(single_rows(source.moved(soft)))
+        self._find_starts(self.soft_rows or self.rows, torch.Generator().manual_seed(call.seed))
 
-        fits_covering = partial(self._fits, rows, all_terms, starts, allowed, earlier)
-        if searched == source.count:
-            fits = fits_covering(mu)
-            if self.sketch is not None and rows.grouped:
-                # The sketch's own estimate of each loss is biased low.
-                fits = replace(fits, loss=on_all_rows(source, rows, _rows_of(all_terms, fits), fits.weights)[1])
+    def result(self) -> Result:
+        """Cover and refit from each start, and return the ranked candidates."""
+        search, source, rows, on_sample = self.search, self.source, self.rows, False
+        if self.searched < source.count:
+            fits, on_sample = self._sampled_fits()
         else:
-            fits, on_sample = self._sampled_fits(source, rows, all_terms, mu, allowed, fits_covering)
-            status = status + on_sample * Status.FITTED_ON_SAMPLE.value
-        if (poor := status & Status.POOR_LIST.value).any():
-            status = status - poor * _mends_the_list(rows, terms, usable, fits, mu)
-        if self.sketch is not None and not rows.grouped:
+            fits = self._fits(self.mu)
+            if search.sketch is not None and rows.grouped:
+                # The sketch's own estimate of each loss is biased low.
+                fits = replace(fits, loss=on_all_rows(source, rows, partial(self._covered, fits), fits.weights)[1])
+        if search.sketch is not None and not rows.grouped:
             is_summable = is_quadratic(rows.equation)
             cause = "the rows have too many patterns" if is_summable else "this equation needs single rows"
             warn_if_outermost(f"sketch was not used: {cause}, so they were not summed by pattern")
+        status = self.listed.status * search.lists + on_sample * Status.FITTED_ON_SAMPLE.value
+        if (poor := status & Status.POOR_LIST.value).any():
+            status = status - poor * self._mends_the_list(fits)
+        hard = self._result_of(fits, status)
+        if self.soft_rows is None or search.soft_cover is None:
+            return hard
+        # The relaxed mode alternates the soft cover and a weighted fit, differentiably.
+        for _ in range(_RELAXED_ROUNDS):
+            membership = search.soft_cover(self.soft_rows, self.all_terms, fits.weights, self.mu, self.allowed)
+            coefficients, loss = self.soft_rows.fit(membership)
+            fits = replace(fits, weights=coefficients, loss=loss, coverage=self.soft_rows.share(membership))
+        return replace(self._result_of(fits, status, membership), _hard=hard)
 
-        listed = replace(listed, points=source.restored(listed.points))
-        listed = replace(listed, term_weights=source.restored(listed.term_weights))
+    def _find_starts(self, rows: Rows, generator: torch.Generator) -> None:
+        """Screen the terms, run list regression, and choose the equations that the covers start from."""
+        search, losses, good_mass = self.search, rows.losses(self.terms), self.mu * rows.mass.sum(-1)
+        self.usable = usable = usable_terms(rows, self.terms, losses.sizes, search.beta * good_mass)
+        self.allowed, fits = pad(usable, (0, 1), value=True), rows.solve(losses)
+        own_loss, offered = losses.at(fits).detach(), usable | ~usable.any(-1, keepdim=True)
+        given = screened_terms(own_loss, usable, search.max_list_terms)
 
-        def result(fits: Fits, membership: Tensor | None = None) -> Result:
-            fits, membership = _ranked(fits, membership, self.max_candidates)
-            covered = all_terms.union(rows.x, fits.chosen) if membership is None else membership
-            return Result(
-                source.restored(fits.weights),
-                fits.loss,
-                fits.coverage,
-                fits.valid,
-                status + ~fits.reached[..., 0] * Status.COVERAGE_MISSED.value,
-                source.restored(fits.start),
-                fits.chosen,
-                all_terms,
-                listed,
-                searched,
-                membership,
-                limits=source.restored_limits((rows if membership is None else soft_rows or rows).limits(covered)),
-            )
+        def with_given(of_all: Tensor, of_given: Tensor) -> Tensor:
+            """Return the values of all terms, with those of the `given` terms replaced."""
+            return of_all.scatter(given.ndim - 1, along(given, of_given).expand_as(of_given), of_given)
 
-        if soft_rows is None:
-            return result(fits)
-        return replace(result(*self._relaxed(soft_rows, all_terms, allowed, fits, mu)), _hard=result(fits))
-
-    def _starts(
-        self, rows: Rows, terms: Terms, mu: Tensor, generator: torch.Generator
-    ) -> tuple[RegressionList, Tensor, tuple[Tensor, Tensor]]:
-        """Screen the terms, run list regression, and choose the equations that the covers start from.
-
-        Returns list regression's result laid out over all terms, the (..., m) mask of the terms that a condition may
-        use, and a pair of the (..., S, d) starting coefficients and their (..., S) mask.
-        """
-        losses, good_mass = rows.losses(terms), mu * rows.mass.sum(-1)
-        usable = usable_terms(rows, terms, losses.sizes, self.beta * good_mass)
-        fits = rows.solve(losses)
-        own_loss = losses.at(fits).detach()
-        given = screened_terms(own_loss, usable, self.max_list_terms)
-        offered = usable | ~usable.any(-1, keepdim=True)
         if not is_quadratic(rows.equation):
-            fits, own_loss, refitted = equation_fits(rows, terms, given, fits, own_loss)
-            offered = offered & refitted
+            # Such a fit reads every row, so only the given terms get one, and only those are starts.
+            groups = given[..., None].split(max(WORKING_ELEMENTS // rows.mass.numel(), 1), -2)
+            parts = [rows.roughly().fit(self.terms.union(rows.x > 0.5, some)) for some in groups]
+            coefficients, loss = (torch.cat(each, given.ndim - 1) for each in zip(*parts, strict=True))
+            fits, own_loss = with_given(fits, coefficients), with_given(own_loss, loss.detach())
+            offered = with_given(torch.zeros_like(offered), take(offered, given))
         losses = TermLosses(losses.matrices, losses.sizes * usable)
-        listed = (
-            self._listed(losses, given, fits, good_mass, generator) if self.lists else RegressionList.left_out(fits)
-        )
-        empty = ~listed.valid.any(-1, keepdim=True)
+        if search.list_regression is None or not search.lists:
+            listed = RegressionList.left_out(fits)
+        else:
+            with reported_by_caller():
+                found = search.list_regression(some_losses := take(losses, given), good_mass, generator=generator)
+            # A term that list regression left unsolved keeps its own fit, as those do that it was not given.
+            solved = (some_losses.sizes > 0) & found.term_weights.isfinite().all(-1)
+            estimates = with_given(fits, found.term_weights.where(solved[..., None], take(fits, given)))
+            assigned = with_given(torch.zeros_like(usable), found.assigned & solved)
+            listed = replace(found, term_weights=estimates, assigned=assigned)
         sources = [
-            (listed.points, listed.valid & ("list" in self.starts), torch.zeros_like(listed.points[..., 0])),
-            (listed.term_weights, listed.assigned & ("term_weights" in self.starts), own_loss),
-            (fits, offered & (empty | ("term_fits" in self.starts)), own_loss),
+            (listed.points, listed.valid & ("list" in search.starts), torch.zeros_like(listed.points[..., 0])),
+            (listed.term_weights, listed.assigned & ("term_weights" in search.starts), own_loss),
+            (fits, offered & (~listed.valid.any(-1, keepdim=True) | ("term_fits" in search.starts)), own_loss),
         ]
-        if self.polishing is not None:
-            polished = self.polishing(losses, good_mass, listed.points, listed.valid)
+        if search.polishing is not None:
+            polished = search.polishing(losses, good_mass, listed.points, listed.valid)
             sources.append((polished.points, polished.valid, polished.loss))
-        return listed, usable, starting_points(sources, max(_STARTS_TIMES_TERMS // len(terms), _LEAST_STARTS))
+        count = max(_STARTS_TIMES_TERMS // len(self.terms), _LEAST_STARTS)
+        self.listed, (self.starts, self.is_start) = listed, starting_points(sources, count)
 
-    def _listed(
-        self, losses: TermLosses, given: Tensor, fits: Tensor, good_mass: Tensor, generator: torch.Generator
-    ) -> RegressionList:
-        """Return list regression's result on the terms at the indices `given`, laid out over all terms.
+    def _fits(self, share: Tensor) -> Fits:
+        """Return the fits of a cover of this `share` of the rows and a refit, from each start.
 
-        `fits` (..., m, d) are the terms' own coefficients. They are the estimates of the other terms, and of any term
-        that list regression left unsolved.
+        The earlier conditions of a warm start add starts. With a `GreedyCover` they also compete as they are.
         """
-        assert self.list_regression is not None
-        some = take(losses, given)
-        with reported_by_caller():
-            listed = self.list_regression(some, good_mass, generator=generator)
-        own, solved = take(fits, given), (some.sizes > 0) & listed.term_weights.isfinite().all(-1)
-        estimates = listed.term_weights.where(solved[..., None], own)
-        return replace(
-            listed,
-            term_weights=fits.scatter(-2, along(given, own).expand_as(own), estimates),
-            assigned=torch.zeros_like(losses.sizes, dtype=torch.bool).scatter(-1, given, listed.assigned & solved),
-        )
-
-    def _fits(
-        self,
-        rows: Rows,
-        terms: Terms,
-        starts: tuple[Tensor, Tensor],
-        allowed: Tensor,
-        earlier: Earlier | None,
-        mu: Tensor,
-    ) -> Fits:
-        """Return the fits of a cover and a refit from each of the `starts`, which are coefficients with their mask.
-
-        The `earlier` conditions of a warm start add starts. With a `GreedyCover` they also compete as they are.
-        """
-        points, valid = starts
-        if earlier is None:
-            return self.refit(self.cover, rows, terms, points, mu, allowed, valid=valid, keep=self.max_candidates)
-        chosen, real, coefficients = earlier
-        refitted = rows.roughly().fit(terms.union(rows.x, chosen))[0].detach()
-        coefficients = refitted if coefficients is None else coefficients
-        starts = torch.cat([coefficients, refitted, points], -2), torch.cat([real, real, valid], -1)
-        fits = self._fits(rows, terms, starts, allowed, None, mu)
+        search, rows, terms, starts, valid = self.search, self.rows, self.all_terms, self.starts, self.is_start
+        if self.earlier is not None:
+            chosen, real, given = self.earlier
+            refitted = rows.roughly().fit(terms.union(rows.x, chosen))[0].detach()
+            coefficients = refitted if given is None else given
+            starts, valid = torch.cat([coefficients, refitted, starts], -2), torch.cat([real, real, valid], -1)
+        cover, keep = search.cover, search.max_candidates
+        fits = search.refit(cover, rows, terms, starts, share, self.allowed, valid=valid, keep=keep)
         # A cover of the user's own may have rules that the earlier conditions break.
-        if type(self.cover) is not GreedyCover:
+        if self.earlier is None or type(cover) is not GreedyCover:
             return fits
-        real = real & ((chosen >= 0).sum(-1) <= (self.cover.max_terms or chosen.shape[-1]))
-        covering, refits = Covering(chosen, fits.target[..., 0]), self._refits(rows, terms, fits)
-        return together(rows, terms, fitted(rows, terms, covering, coefficients, real, refits)[0], fits)
+        real = real & ((chosen >= 0).sum(-1) <= (cover.max_terms or chosen.shape[-1]))
+        earlier = fitted(rows, terms, Covering(chosen, fits.target[..., 0]), coefficients, real, self._refits(fits))[0]
+        return together(rows, terms, earlier, fits)
 
-    def _sampled_fits(
-        self,
-        source: Source,
-        sample: Rows,
-        terms: Terms,
-        mu: Tensor,
-        allowed: Tensor,
-        covering: Callable[[Tensor], Fits],
-    ) -> tuple[Fits, bool]:
-        """Cover and refit on a `sample`, then complete and measure the fits on all rows of `source`.
+    def _sampled_fits(self) -> tuple[Fits, bool]:
+        """Cover and refit on the sample, then complete and measure the fits on all rows of the source.
 
-        `covering(share)` gives the fits that cover that share of the sample. Returns the fits, and a flag that is True
-        if their coefficients could be fitted only on the sample.
+        Returns the fits, and a flag that is True if their coefficients could be fitted only on the sample.
         """
 
         def asking(share: Tensor) -> Fits:
-            fits = covering(share)
-            return replace(fits, target=fits.target * (mu / share)[..., None])
+            fits = self._fits(share)
+            return replace(fits, target=fits.target * (self.mu / share)[..., None])
 
-        margin = coverage_margin(sample, mu)
-        fits = asking(mu - margin)
-        refits = self._refits(sample, terms, fits)
-        if type(self.cover) is GreedyCover and self.cover.max_terms is None:
-            fits = replace(fits, chosen=_topped_up(source, sample, terms, allowed, fits, margin))
+        sample, cover, margin = self.rows, self.search.cover, coverage_margin(self.rows, self.mu)
+        refits = self._refits(fits := asking(self.mu - margin))
+        if type(cover) is GreedyCover and cover.max_terms is None:
+            fits = replace(fits, chosen=self._topped_up(fits, margin))
         else:
             # Terms added here might break that cover's rules. So it also covers with rows to spare.
-            fits = together(sample, terms, fits, asking((mu + margin).clamp(max=1)))
-        coefficients, loss, _, coverage, on_sample = on_all_rows(
-            source, sample, _rows_of(terms, fits), None if refits else fits.weights
-        )
-        return together(sample, terms, replace(fits, weights=coefficients, loss=loss, coverage=coverage)), on_sample
+            fits = together(sample, self.all_terms, fits, asking((self.mu + margin).clamp(max=1)))
+        covers, kept = partial(self._covered, fits), None if refits else fits.weights
+        coefficients, loss, _, coverage, on_sample = on_all_rows(self.source, sample, covers, kept)
+        fits = replace(fits, weights=coefficients, loss=loss, coverage=coverage)
+        return together(sample, self.all_terms, fits), on_sample
 
-    def _refits(self, rows: Rows, terms: Terms, fits: Fits) -> bool:
+    @torch.no_grad()
+    def _topped_up(self, fits: Fits, margin: Tensor) -> Tensor:
+        """Return the (..., K, T) indices of each condition's terms, with more added until it has its target coverage.
+
+        Further terms are chosen greedily on the sample, up to the target plus the share `margin`. One pass over all
+        rows then shows how many of those terms each condition needs.
+        """
+        sample, terms, goal = self.rows, self.all_terms, (fits.target[..., 0] + margin).clamp(max=1)
+        costs, covered = sample.costs(fits.weights), self._covered(fits, sample)
+        # The sample may lack rows that the coverage needs. The last term, which is always true, has them.
+        reserve = cheapest_first(sample, terms, costs, goal, self.allowed, covered=covered)
+        reserve = pad(reserve, (0, 1), value=len(terms) - 1)
+
+        def masses(rows: Rows) -> Tensor:
+            covered, steps = self._covered(fits, rows), []
+            for holds in terms.each(rows.x, reserve):
+                steps.append(covered.double() @ rows.mass[..., None])
+                covered |= holds
+            return torch.cat([*steps, covered.double() @ rows.mass[..., None]], -1)
+
+        before = self.source.total("measuring coverage", masses)
+        short = before[..., :-1] < (before[..., -1] * fits.target * (1 - ROUNDING))[..., None]
+        return packed(torch.cat([fits.chosen, reserve.where(short, -1)], -1))
+
+    def _covered(self, fits: Fits, rows: Rows) -> Tensor:
+        """Return the (..., K, N) mask of the `rows` that each fit's condition covers."""
+        return self.all_terms.union(rows.x, fits.chosen)
+
+    def _refits(self, fits: Fits) -> bool:
         """Return whether the coefficients in `fits` are fitted on their conditions' rows, and not just kept starts.
 
         Only fitted coefficients may be fitted again on other rows.
         """
-        if type(self.refit) is Refit:
-            return self.refit.max_rounds > 0
-        own = rows.fit(terms.union(rows.x, fits.chosen))[0]
-        return torch.allclose(fits.weights, own, atol=0)
+        if type(refit := self.search.refit) is Refit:
+            return refit.max_rounds > 0
+        return torch.allclose(fits.weights, self.rows.fit(self._covered(fits, self.rows))[0], atol=0)
 
-    def _relaxed(self, rows: Rows, terms: Terms, allowed: Tensor, fits: Fits, mu: Tensor) -> tuple[Fits, Tensor]:
-        """Alternate the soft cover and a weighted fit, differentiably, from the hard `fits`.
+    def _mends_the_list(self, fits: Fits) -> Tensor:
+        """Return, for each problem, whether some valid equation in `fits` passes the test `agreement.explains`.
 
-        Returns the new fits and the rows' memberships.
+        If one does, the search has made up for a list from Algorithm 4 that failed the same test.
         """
-        assert self.soft_cover is not None
-        coefficients = fits.weights
-        for _ in range(_RELAXED_ROUNDS):
-            membership = self.soft_cover(rows, terms, coefficients, mu, allowed)
-            coefficients, loss = rows.fit(membership)
-        return replace(fits, weights=coefficients, loss=loss, coverage=rows.share(membership)), membership
+        losses, good_mass = self.rows.losses(self.terms), self.mu * self.rows.mass.sum(-1)
+        inputs = TermInputs(replace(losses, sizes=losses.sizes * self.usable), good_mass=good_mass, starts=fits.weights)
+        return (inputs.output(explains(inputs.losses(), inputs["good_mass"], inputs["starts"])) & fits.valid).any(-1)
 
-
-def _mends_the_list(rows: Rows, terms: Terms, usable: Tensor, fits: Fits, mu: Tensor) -> Tensor:
-    """Return, for each problem, whether some valid equation in `fits` passes the test `agreement.explains`.
-
-    If one does, the search has made up for a list from Algorithm 4 that failed the same test.
-    """
-    losses = rows.losses(terms)
-    losses = TermLosses(losses.matrices, losses.sizes * usable)
-    inputs = TermInputs(losses, good_mass=mu * rows.mass.sum(-1), starts=fits.weights)
-    return (inputs.output(explains(inputs.losses(), inputs["good_mass"], inputs["starts"])) & fits.valid).any(-1)
-
-
-def _rows_of(terms: Terms, fits: Fits) -> Covers:
-    """Return a function from a chunk of rows to the (..., K, N) mask of the rows that each fit's condition covers."""
-    return lambda rows: terms.union(rows.x, fits.chosen)
-
-
-@torch.no_grad()
-def _topped_up(source: Source, sample: Rows, terms: Terms, allowed: Tensor, fits: Fits, margin: Tensor) -> Tensor:
-    """Return the (..., K, T) indices of each condition's terms, with more added until it reaches its target coverage.
-
-    Further terms are chosen greedily on the `sample`, up to the target plus the share `margin`. One pass over all rows
-    of `source` then shows how many of those terms each condition needs.
-    """
-    goal, covered = (fits.target[..., 0] + margin).clamp(max=1), terms.union(sample.x, fits.chosen)
-    reserve = cheapest_first(sample, terms, sample.costs(fits.weights), goal, allowed, covered=covered)
-    # The sample may lack rows that the coverage needs. The last term, which is always true, has them.
-    reserve = pad(reserve, (0, 1), value=len(terms) - 1)
-
-    def masses(rows: Rows) -> Tensor:
-        covered, steps = terms.union(rows.x, fits.chosen), []
-        for holds in terms.each(rows.x, reserve):
-            steps.append(covered.double() @ rows.mass[..., None])
-            covered |= holds
-        return torch.cat([*steps, covered.double() @ rows.mass[..., None]], -1)
-
-    before = source.total("measuring coverage", masses)
-    before, total = before[..., :-1], before[..., -1]
-    short = before < (total * fits.target * (1 - ROUNDING))[..., None]
-    return packed(torch.cat([fits.chosen, reserve.where(short, -1)], -1))
+    def _result_of(self, fits: Fits, status: Tensor, membership: Tensor | None = None) -> Result:
+        """Return the best of the `fits` for the user's uncentred rows, with the relaxed mode's `membership`."""
+        restored, listed = self.source.restored, self.listed
+        fits, membership = _ranked(fits, membership, self.search.max_candidates)
+        if self.soft_rows is None or membership is None:
+            limits = self.rows.limits(self._covered(fits, self.rows))
+        else:
+            limits = self.soft_rows.limits(membership)
+        return Result(
+            restored(fits.weights),
+            fits.loss,
+            fits.coverage,
+            fits.valid,
+            status + ~fits.reached[..., 0] * Status.COVERAGE_MISSED.value,
+            restored(fits.start),
+            fits.chosen,
+            self.all_terms,
+            replace(listed, points=restored(listed.points), term_weights=restored(listed.term_weights)),
+            self.searched,
+            membership,
+            limits=self.source.restored_limits(limits),
+        )
 
 
 def _ranked(fits: Fits, membership: Tensor | None, length: int) -> tuple[Fits, Tensor | None]:
@@ -451,24 +431,6 @@ def screened_terms(own_loss: Tensor, usable: Tensor, count: int) -> Tensor:
     rest = usable.sum(-1, keepdim=True).clamp(min=count) - half
     places = places.where(places < half, half + (places - half) * rest // (count - half))
     return ranked.gather(-1, places).sort(-1).values
-
-
-def equation_fits(
-    rows: Rows, terms: Terms, given: Tensor, fits: Tensor, own_loss: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Refit the terms at the indices `given` by a quick form of `rows.equation`, in place of least squares.
-
-    `fits` (..., m, d) and `own_loss` (..., m) are the coefficients and the loss of each term on its own rows. Returns
-    copies of both with the given terms replaced, and the (..., m) mask of those terms.
-    """
-    size = max(WORKING_ELEMENTS // rows.mass.numel(), 1)
-    parts = [rows.roughly().fit(terms.union(rows.x > 0.5, some[..., None])) for some in given.split(size, -1)]
-    coefficients, loss = (torch.cat(each, own_loss.ndim - 1) for each in zip(*parts, strict=True))
-    return (
-        fits.scatter(-2, along(given, coefficients).expand_as(coefficients), coefficients),
-        own_loss.scatter(-1, given, loss.detach()),
-        torch.zeros_like(own_loss, dtype=torch.bool).scatter(-1, given, True),
-    )
 
 
 def starting_points(sources: list[tuple[Tensor, Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:

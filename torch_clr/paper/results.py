@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -158,22 +159,11 @@ class Result:
     @property
     def candidates(self) -> list[Candidate]:
         """Return the list of one problem, best first. On a batch it raises a `ValueError`."""
-        conditions = self._conditions
-        limits = [None] * len(conditions) if self.limits is None else self.limits
-        coefficients, loss, coverage, starts = self.weights, self.loss, self.coverage, self.starts
+        limits = repeat(None) if self.limits is None else self.limits
+        listed = zip(self._conditions, self.weights, self.loss, self.coverage, self.starts, limits, strict=False)
         return [
-            Candidate(
-                each,
-                coefficients[i],
-                loss[i],
-                coverage[i],
-                starts[i],
-                self.family,
-                limits[i],
-                self.needs_exposure,
-                self.cost,
-            )
-            for i, each in enumerate(conditions)
+            Candidate(condition, weights, loss, coverage, start, self.family, own, self.needs_exposure, self.cost)
+            for condition, weights, loss, coverage, start, own in listed
         ]
 
     @property

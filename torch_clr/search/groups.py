@@ -4,7 +4,6 @@ This file prepares the rows, and `mixture.py` has the model. Exact ties need car
 noise takes them for overwhelming evidence. In shapes, B counts problems, G groups and K equations.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -263,7 +262,17 @@ class GroupedRegression(nn.Module):
             dealt = _dealt_anew(group, counted > 0)
             return frame.enter(TermLosses.of_groups(dealt, *origin.moved(y, z), counted, groups=len(labels)))
 
-        mixture = self._claim(searched, rows * usual, origin, frame, share, shuffled)
+        rows_searched, mean_square = rows * usual, searched.pooled()[:, 0, 0]
+        claims = MixtureSearch(
+            frame.enter(TermLosses(searched.matrices, rows_searched)),
+            searched.sizes,
+            least_mass=share * (1 - self.slack) * (1 - torch.finfo(torch.float32).eps),
+            flat=_without_slopes(searched, origin.intercept),
+            shuffled=shuffled,
+            least_noise=_ROUNDING * mean_square.where(mean_square > 0, 1),
+            tolerance=self.tolerance,
+        )
+        mixture = claims.fit(partial(self._propose, share, rows_searched.sum(-1)), self.max_equations)
         probability = mixture.probabilities(frame.enter(TermLosses(fixed.matrices, rows)))
 
         members = members_of(probability)
@@ -287,35 +296,6 @@ class GroupedRegression(nn.Module):
     def extra_repr(self) -> str:
         return f"mu={self.mu}, max_equations={self.max_equations}"
 
-    def _claim(
-        self,
-        losses: TermLosses,
-        rows: Tensor,
-        origin: Origin,
-        frame: Frame,
-        mu: Tensor,
-        shuffled: Callable[[Tensor], TermLosses],
-    ) -> Mixture:
-        """Return the mixture of shared equations that fits the groups' `losses`, whose sizes are shares of the weight.
-
-        `rows` (B, G) are the groups' effective sample sizes, `origin` marks the intercept, and `frame` whitens the
-        losses. An equation needs about the share `mu` (B,). `shuffled` is as in `MixtureSearch`.
-        """
-        pooled = losses.pooled()
-        # With no equation one predicts the mean of z, or 0 if there is no intercept.
-        target = pad(torch.zeros_like(origin.intercept), (1, 0), value=True)
-        flat = torch.stack([target, pad(origin.intercept, (1, 0))], 1)[:, None].double()
-        claims = MixtureSearch(
-            frame.enter(TermLosses(losses.matrices, rows)),
-            losses.sizes,
-            least_mass=mu * (1 - self.slack) * (1 - torch.finfo(torch.float32).eps),
-            flat=TermLosses(flat @ losses.matrices @ flat.mT, losses.sizes),
-            shuffled=shuffled,
-            least_noise=_ROUNDING * pooled[:, 0, 0].where(pooled[:, 0, 0] > 0, 1),
-            tolerance=self.tolerance,
-        )
-        return claims.fit(partial(self._propose, mu, rows.sum(-1)), self.max_equations)
-
     def _propose(self, mu: Tensor, rows: Tensor, left: TermLosses) -> PolishedList:
         """Return candidate equations: trimmed fits that keep a share `mu` of all weight, and one that keeps half.
 
@@ -333,6 +313,13 @@ class GroupedRegression(nn.Module):
             starts = [listed.points, listed.valid]
         lists = self.polishing(left, mass, *starts), self._majority(left, mass.maximum(total / 2))
         return map_tensors(lambda *entries: torch.cat(entries, 1), *lists)
+
+
+def _without_slopes(losses: TermLosses, intercept: Tensor) -> TermLosses:
+    """Return the (B, G, 2, 2) losses of predicting a constant, which must be 0 if the mask `intercept` is empty."""
+    target = pad(torch.zeros_like(intercept), (1, 0), value=True)
+    picked = torch.stack([target, pad(intercept, (1, 0))], 1)[:, None].double()
+    return TermLosses(picked @ losses.matrices @ picked.mT, losses.sizes)
 
 
 def _flat(

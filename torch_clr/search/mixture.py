@@ -12,6 +12,7 @@ the later tests. All tensors are whitened and detached, for B problems of G grou
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -47,19 +48,6 @@ _WORST = 100.0  # a member's loss is at most this many times the typical noise
 _TRACE = 1e-3  # the weight of members in the background, which then exists even if all groups are members
 
 
-@dataclass(frozen=True, eq=False)
-class GroupLosses:
-    """The groups' loss matrices, whose sizes count rows, and their decomposition for isotropic random `effects`."""
-
-    losses: TermLosses
-    effects: RandomEffects
-
-    @classmethod
-    def of(cls, losses: TermLosses, factor: Tensor) -> "GroupLosses":
-        """Decompose the `losses` for random effects whose covariance has this (B, d, d) `factor`."""
-        return cls(losses, RandomEffects.of(losses.matrices, losses.sizes, factor))
-
-
 @stored_part
 @dataclass(frozen=True, eq=False)
 class Background:
@@ -75,14 +63,13 @@ class Background:
     noise: Tensor
 
     @classmethod
-    def fit(cls, groups: GroupLosses, among: Tensor, tolerance: float, least_noise: Tensor) -> "Background":
-        """Fit the background to the groups, which have the (B, G) weights `among`.
+    def fit(cls, effects: RandomEffects, among: Tensor, tolerance: float, least_noise: Tensor) -> "Background":
+        """Fit the background to the groups of the isotropic `effects`, which have the (B, G) weights `among`.
 
         The groups' own equations are taken to scatter by at least 4 `tolerance` standard deviations of the noise, and
         the noise's variance is at least `least_noise` (B,).
         """
-        losses, effects = groups.losses, groups.effects
-        rows, factor = losses.sizes, isotropic(losses)
+        losses, rows, factor = effects.losses, effects.losses.sizes, isotropic(effects.losses)
         among = among * (rows > 0)
         center = least_squares(losses.pooled(among[:, None]))
         ratios = tolerance**2 * constant(_BACKGROUND_RUNGS, center).expand(len(center), -1)
@@ -101,14 +88,14 @@ class Background:
             center = _center(effects, ratio, weight)
             if round_ >= _CENTER_ROUNDS:
                 factor = _factor(effects, replace(fits[-1], center=center[:, 0]), among, weight)
-                effects = RandomEffects.of(losses.matrices, rows, factor)
+                effects = RandomEffects(losses, factor)
         # A shape that doesn't pay for its entries, as in AIC, only hides the equations that it was fitted to.
         shaped = likelihoods[-1] - likelihoods[_CENTER_ROUNDS] > factor.shape[1] * (factor.shape[1] + 1) / 2
         return map_tensors(lambda ball, last: last.where(along(shaped, last), ball), fits[_CENTER_ROUNDS], fits[-1])
 
     def log_densities(self, losses: TermLosses) -> Tensor:
         """Return the (B, G) log density of each group's rows under the background."""
-        effects, ratios = RandomEffects.of(losses.matrices, losses.sizes, self.factor), self.ratio[:, None]
+        effects, ratios = RandomEffects(losses, self.factor), self.ratio[:, None]
         residuals = effects.residuals(self.center[:, None], ratios)[:, 0, 0]
         return _log_t(residuals, effects.log_determinants(ratios)[:, 0], losses.sizes, self.noise, _OTHER_FREEDOM)
 
@@ -139,27 +126,16 @@ class SharedEquations:
     noise: Tensor
     shares: Tensor
 
-    @classmethod
-    def at(cls, points: Tensor, noise: Tensor, share: Tensor) -> "SharedEquations":
-        """Return equations from which EM can start, with the coefficients `points` and the variances `noise`.
-
-        Each equation's (B, S) `share` of the groups is put mostly on its first rung, the component without random
-        effects.
-        """
-        return cls(points, noise, share[..., None] * constant(_FIRST_SHARES, points))
-
-    def posterior(self, groups: GroupLosses, others: Tensor, tolerance: float, *, rivals: bool) -> "Posterior":
+    def posterior(self, effects: RandomEffects, others: Tensor, tolerance: float, *, rivals: bool) -> "Posterior":
         """Do EM's E step: return each group's posterior, given its (B, G) log density `others` under the background.
 
         With `rivals`, each equation forms a mixture of its own with the background. Otherwise all are in one mixture.
         """
-        effects, rows = groups.effects, groups.losses.sizes[:, None, None]
         ratios = tolerance**2 * constant(_RUNGS, self.points).expand(len(others), -1)
         residuals = effects.residuals(self.points, ratios)
-        determinants = effects.log_determinants(ratios)[:, None]
-        joint = self.shares.log()[..., None] + _log_t(
-            residuals, determinants, rows, self.noise[..., None], _freedom(ratios)
-        )
+        determinants, rows = effects.log_determinants(ratios)[:, None], effects.losses.sizes[:, None, None]
+        densities = _log_t(residuals, determinants, rows, self.noise[..., None], _freedom(ratios))
+        joint = self.shares.log()[..., None] + densities
         together = (2,) if rivals else (1, 2)
         rest = (1 - self.shares.sum(together, keepdim=True)).clamp(min=_TINY).log()[..., None] + others[:, None, None]
         total = joint.logsumexp(together, keepdim=True).logaddexp(rest)
@@ -167,28 +143,20 @@ class SharedEquations:
         without = joint[:, :, _MEMBER_RUNGS:].logsumexp(2).logaddexp(rest[:, :, 0]) - outside
         return Posterior((joint - total).exp(), residuals, total[:, :, 0] - others[:, None], total[:, :, 0] - without)
 
-    def improved(
-        self, groups: GroupLosses, posterior: "Posterior", among: Tensor, least_noise: Tensor
-    ) -> "SharedEquations":
+    def improved(self, losses: TermLosses, posterior: "Posterior", among: Tensor, least_noise: Tensor) -> Self:
         """Return the equations after EM's M step on the groups in the (B, G) mask `among`.
 
         Only an equation's members move its coefficients. `least_noise` (B,) is added to every residual variance.
         """
-        rows, freedom = groups.losses.sizes[:, None, None], _freedom(self.points)
+        rows, freedom = losses.sizes[:, None, None], _freedom(self.points)
         chances = posterior.chances * among[:, None, None]
         scaled = chances / (freedom + posterior.residuals / self.noise[..., None, None])
         noise = (freedom * scaled * posterior.residuals).sum((2, 3)) / ((freedom * scaled * rows).sum((2, 3)) + _TINY)
         pull = (scaled * (freedom + rows))[:, :, :_MEMBER_RUNGS].sum(2)
         counts = chances.sum(-1)
-        counts = (
-            (counts - constant(_DOUBTS, counts)).maximum(_LEAST_COUNT * counts.sum(-1, keepdim=True)).minimum(counts)
-        )
-        shares = counts / (among.sum(-1) + 1)[:, None, None]
-        return SharedEquations(least_squares(groups.losses.pooled(pull)), noise + least_noise[:, None], shares)
-
-    def scaled(self, factor: Tensor) -> "SharedEquations":
-        """Return these equations with their mixing proportions multiplied by `factor`."""
-        return replace(self, shares=self.shares * factor[..., None])
+        discounted = (counts - constant(_DOUBTS, counts)).maximum(_LEAST_COUNT * counts.sum(-1, keepdim=True))
+        shares = discounted.minimum(counts) / (among.sum(-1) + 1)[:, None, None]
+        return type(self)(least_squares(losses.pooled(pull)), noise + least_noise[:, None], shares)
 
 
 @dataclass(frozen=True, eq=False)
@@ -298,8 +266,8 @@ class Mixture:
 
         `losses` are the groups' whitened loss matrices, with sizes that count rows.
         """
-        groups, others = GroupLosses.of(losses, self.factor), self.background.log_densities(losses)
-        membership = self.shared.posterior(groups, others, self.tolerance, rivals=False).membership
+        effects, others = RandomEffects(losses, self.factor), self.background.log_densities(losses)
+        membership = self.shared.posterior(effects, others, self.tolerance, rivals=False).membership
         # The tolerance can excuse an outlying predictor, which would then decide the members' fit.
         membership = membership.where(losses.at_each(self.shared.points) <= _WORST * self.shared.noise[..., None], 0)
         return (self.parts.double() @ membership).clamp(max=1) * (losses.sizes > 0)[:, None]
@@ -326,7 +294,7 @@ def members_of(probabilities: Tensor) -> Tensor:
     return likeliest(probabilities)[..., None, :] == equations[:, None]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class MixtureSearch:
     """Fits a `Mixture` to the groups of each of B problems, by claiming shared equations one at a time.
 
@@ -354,32 +322,37 @@ class MixtureSearch:
     shuffled: Callable[[Tensor], TermLosses]
     tolerance: float
 
+    def __post_init__(self) -> None:
+        self.factor = isotropic(self.losses)
+        self.effects = RandomEffects(self.losses, self.factor)
+
     def fit(self, propose: Callable[[TermLosses], PolishedList], most: int) -> Mixture:
         """Return a mixture of at most `most` equations, the one with the most rows first.
 
         `propose` gets the loss matrices of the groups that no equation has taken yet, and returns candidate equations.
         """
-        factor = isotropic(self.losses)
-        groups, present = GroupLosses.of(self.losses, factor), self.losses.sizes > 0
+        present = self.losses.sizes > 0
         left, going = present, present.any(1)
         found: list[SharedEquations] = []
         while len(found) < most and going.any():
             proposed = propose(TermLosses(self.losses.matrices, self.mass * left))
-            one, members, claimed = self._best(groups, left, proposed)
+            one, members, claimed = self._best(left, proposed)
             going = going & claimed
             if going.any():
                 # The background was fitted to the members too, and so held on to some of them.
-                others = self._background(groups, left & ~members, one).log_densities(self.losses)
-                one = self._settled(one, groups, others, left, _LATER_ROUNDS, rivals=True)
-                members = one.posterior(groups, others, self.tolerance, rivals=True).membership[:, 0] > 0.5
-            found.append(one.scaled((going * left.sum(1) / present.sum(1).double())[:, None]))
+                others = self._background(left & ~members, one).log_densities(self.losses)
+                one = self._settled(one, others, left, _LATER_ROUNDS, rivals=True)
+                members = one.posterior(self.effects, others, self.tolerance, rivals=True).membership[:, 0] > 0.5
+            found.append(
+                replace(one, shares=one.shares * (going * left.sum(1) / present.sum(1).double())[:, None, None])
+            )
             left = left & ~(members & going[:, None])
             going = going & ((self.mass * left).sum(1) >= self.least_mass)
         shared = map_tensors(lambda *entries: torch.cat(entries, 1), *found)
-        background = self._background(groups, left, shared)
+        background = self._background(left, shared)
         others = background.log_densities(self.losses)
-        shared = self._settled(shared, groups, others, present, _LATER_ROUNDS, rivals=False)
-        posterior = shared.posterior(groups, others, self.tolerance, rivals=False)
+        shared = self._settled(shared, others, present, _LATER_ROUNDS, rivals=False)
+        posterior = shared.posterior(self.effects, others, self.tolerance, rivals=False)
 
         parts = self._merged(shared, posterior.membership)
         probabilities = (parts.double() @ posterior.membership).clamp(max=1) * present[:, None]
@@ -387,11 +360,9 @@ class MixtureSearch:
         kept = (coverage >= self.least_mass[:, None])[..., None]
         order = coverage.round(decimals=12).argsort(dim=1, descending=True, stable=True)
         parts = pad(take(parts & kept, order), (0, 0, 0, most - len(found)))
-        return Mixture(shared, parts, background, factor, self.tolerance)
+        return Mixture(shared, parts, background, self.factor, self.tolerance)
 
-    def _best(
-        self, groups: GroupLosses, left: Tensor, proposed: PolishedList
-    ) -> tuple[SharedEquations, Tensor, Tensor]:
+    def _best(self, left: Tensor, proposed: PolishedList) -> tuple[SharedEquations, Tensor, Tensor]:
         """Test the `proposed` equations on the groups in the (B, G) mask `left`, and return each problem's best.
 
         Return that (B, 1) equation, the (B, G) mask of the groups that follow it, and the (B,) mask of the problems in
@@ -403,13 +374,17 @@ class MixtureSearch:
         points, valid = least_squares(matrices), pad(proposed.valid, (0, 1), value=True)
         noise = TermLosses(matrices, valid).at(points).clamp(min=0) + self.least_noise[:, None]
         count = left.sum(1, keepdim=True)
-        background = Background.fit(groups, left.double(), self.tolerance, self.least_noise)
+        background = Background.fit(self.effects, left.double(), self.tolerance, self.least_noise)
         others = background.log_densities(self.losses)
-        start = SharedEquations.at(points, noise, kept.sum(-1) / (count + 1))
-        settled = self._settled(start, groups, others, left, _ROUNDS, rivals=True)
+        # EM starts with nearly all of an equation's groups on its first rung, which has no random effects.
+        start = SharedEquations(
+            points, noise, (kept.sum(-1) / (count + 1))[..., None] * constant(_FIRST_SHARES, points)
+        )
+        settled = self._settled(start, others, left, _ROUNDS, rivals=True)
         # If all agree, the background is a near copy of them and EM trades groups with it. So that start stays too.
         shared = map_tensors(lambda moved, first: torch.cat([moved, first[:, -1:]], 1), settled, start)
-        posterior, valid = shared.posterior(groups, others, self.tolerance, rivals=True), pad(valid, (0, 1), value=True)
+        posterior = shared.posterior(self.effects, others, self.tolerance, rivals=True)
+        valid = pad(valid, (0, 1), value=True)
 
         members = (posterior.membership > 0.5) & left[:, None]
         rows, dim = (members * self.losses.sizes[:, None]).sum(-1).clamp(min=1), points.shape[-1]
@@ -478,21 +453,21 @@ class MixtureSearch:
         edge = _edge(real, members).maximum(self.least_noise[:, None, None])
         return (real <= edge).sum(-1) >= _BEYOND_SHUFFLED * ((shuffled <= edge).sum(-1) + 1)
 
-    def _background(self, groups: GroupLosses, left: Tensor, shared: SharedEquations) -> Background:
+    def _background(self, left: Tensor, shared: SharedEquations) -> Background:
         """Fit the background to the groups in the mask `left`, with no less noise than the least among `shared`."""
         lowest = shared.noise.where(shared.shares.any(-1), torch.inf).amin(1).nan_to_num(posinf=0)
-        return Background.fit(groups, left.double() + _TRACE, self.tolerance, lowest.maximum(self.least_noise))
+        return Background.fit(self.effects, left.double() + _TRACE, self.tolerance, lowest.maximum(self.least_noise))
 
     def _settled(
-        self, shared: SharedEquations, groups: GroupLosses, others: Tensor, among: Tensor, rounds: int, *, rivals: bool
+        self, shared: SharedEquations, others: Tensor, among: Tensor, rounds: int, *, rivals: bool
     ) -> SharedEquations:
         """Return the `shared` equations after `rounds` steps of EM on the groups `among`.
 
         `others` (B, G) is each group's log density under the background, which stays fixed.
         """
         for _ in range(rounds):
-            posterior = shared.posterior(groups, others, self.tolerance, rivals=rivals)
-            shared = shared.improved(groups, posterior, among, self.least_noise)
+            posterior = shared.posterior(self.effects, others, self.tolerance, rivals=rivals)
+            shared = shared.improved(self.losses, posterior, among, self.least_noise)
         return shared
 
     def _merged(self, shared: SharedEquations, membership: Tensor) -> Tensor:
