@@ -34,6 +34,11 @@ def test_a_class_and_its_fields_can_be_renamed_without_a_change_of_the_format(mo
     assert built(Sums, data) == Sums(1.0, 2.0, 3.0)
 
 
+def test_a_record_may_store_a_key_from_something_other_than_its_field(monkeypatch):
+    monkeypatch.setattr(clr.tabular.Estimate, "_stored_arguments", lambda self: {"low": 0.0}, raising=False)
+    assert to_plain("estimate", clr.tabular.Estimate(2.0, 1.0, 3.0)) == {"value": 2.0, "low": 0.0, "high": 3.0}
+
+
 def test_a_step_gives_older_fitters_an_argument_that_they_lack(monkeypatch):
     def with_flag(self, *arguments, flag="new", init=clr.equations.Huber.__init__, **settings):
         init(self, *arguments, **settings)

@@ -54,7 +54,7 @@ def arguments_of(owner: type, thing: Any, keys: Collection[str] | None = None) -
     given = owner._stored_arguments(thing) if hasattr(owner, "_stored_arguments") else {}
     names = {key: each.name for key, each in parameters_of(owner).items() if key not in given}
     keys = [key for key, name in names.items() if hasattr(thing, name)] if keys is None else keys
-    found = {key: getattr(thing, names[key]) for key in keys} | given
+    found = {key: getattr(thing, names[key]) for key in keys if key not in given} | given
     return {key: value.value if isinstance(value, StrEnum) else value for key, value in found.items()}
 
 
