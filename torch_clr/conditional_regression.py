@@ -13,7 +13,7 @@ from torch_clr.equations import Equation, Generalised, default_equation
 from torch_clr.families import Family, Normal, family_of
 from torch_clr.paper.base_search import CONSTANTS, Call, RowData, Search, refuse_unknown
 from torch_clr.paper.paper_search import PaperSearch
-from torch_clr.paper.results import Result, Start, delivered, warn_about
+from torch_clr.paper.results import ADVICE, Result, Start, delivered
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rows.source import Chunks, Ranks, Source, own_cost, read_chunks, source_equation
 from torch_clr.search.one_rule.column_search import ColumnSearch
@@ -21,6 +21,7 @@ from torch_clr.search.problems import share_in_float64
 from torch_clr.solvers import Solver
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_seed, require_share
+from torch_clr.support.status import warn_of_flags
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 if TYPE_CHECKING:
@@ -281,7 +282,7 @@ class ConditionalLinearRegression(nn.Module):
         )
         layout, cost = source.layout, own_cost(self.equation, self.family)
         result = delivered(search(source, call, *soft), layout.dtype, self.family, layout.has_exposure, cost)
-        warn_about(result.status)
+        warn_of_flags(result.status, ADVICE)
         return result
 
 

@@ -239,10 +239,6 @@ class PenalisedFit:
         self._factors = _Factors(curvature if penalties is None else curvature + torch.diag_embed(penalties))
         self.coefficients = -self._factors.solved(self._slope.unsqueeze(-1)).squeeze(-1)
 
-    def gain(self) -> Tensor:
-        """Return the (...) fall of the penalised loss from its value at w = 0."""
-        return -(self.coefficients * self._slope).sum(-1)
-
     def loss(self) -> Tensor:
         """Return the (...) loss that remains, without the penalty."""
         slope = self._slope if self.penalties is None else self._slope - self.penalties * self.coefficients
@@ -252,11 +248,6 @@ class PenalisedFit:
         """Return the (..., d, d) inverse of the predictors' second moments plus the penalties."""
         factors = self._factors
         return factors.divided(torch.diag_embed(factors.scale.squeeze(-1) * factors.is_used)) * factors.scale
-
-    def log_determinant(self) -> Tensor:
-        """Return the (...) log-determinant of the predictors' second moments plus the penalties."""
-        pivots = self._factors.lu.diagonal(dim1=-2, dim2=-1) / self._factors.scale.squeeze(-1).square()
-        return pivots.abs().where(self._factors.is_used, 1).log().sum(-1)
 
 
 class _Factors:
@@ -273,11 +264,11 @@ class _Factors:
         scaled = curvature * (self.scale * self.scale.mT)
         scaled.diagonal(dim1=-2, dim2=-1).add_(RIDGE)
         # The matrices are symmetric, and their transposes have the layout that LAPACK takes.
-        self.lu, self._order, _ = torch.linalg.lu_factor_ex(scaled.mT)
+        self._lu, self._order, _ = torch.linalg.lu_factor_ex(scaled.mT)
 
     def divided(self, scaled_pull: Tensor) -> Tensor:
         """Return the solutions for the scaled matrices with their ridge, for right-hand sides already scaled."""
-        return torch.linalg.lu_solve(self.lu, self._order, scaled_pull)
+        return torch.linalg.lu_solve(self._lu, self._order, scaled_pull)
 
     def solved(self, pull: Tensor) -> Tensor:
         """Return the (..., d, r) solutions for the original matrices and the right-hand sides `pull`."""

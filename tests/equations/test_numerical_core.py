@@ -18,7 +18,7 @@ def normal(*shape, seed=0):
 
 def figures(values, penalties):
     fit = PenalisedFit(gram(values), penalties)
-    return fit.coefficients, fit.inverse(), fit.log_determinant(), fit.loss(), fit.gain()
+    return fit.coefficients, fit.inverse(), fit.loss()
 
 
 def test_a_batch_of_penalised_fits_is_numpys_least_squares_with_added_rows():
@@ -27,9 +27,9 @@ def test_a_batch_of_penalised_fits_is_numpys_least_squares_with_added_rows():
     for item, found in enumerate(zip(*figures(values, penalties), strict=True)):
         y, z, ridge = values[item, :, 1:].numpy(), -values[item, :, 0].numpy(), penalties[item].numpy()
         stacked = np.r_[y, np.diag(ridge**0.5)]
-        coefficients, (penalised_loss,) = np.linalg.lstsq(stacked, np.r_[z, 0, 0, 0])[:2]
+        coefficients = np.linalg.lstsq(stacked, np.r_[z, 0, 0, 0])[0]
         products, loss = stacked.T @ stacked, np.square(z - y @ coefficients).sum()
-        expected = coefficients, np.linalg.inv(products), np.linalg.slogdet(products)[1], loss, z @ z - penalised_loss
+        expected = coefficients, np.linalg.inv(products), loss
         for own, other in zip(found, expected, strict=True):
             np.testing.assert_allclose(own, other, rtol=1e-8)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,27 +52,18 @@ def make_searcher(
     return searcher
 
 
-@dataclass(frozen=True, eq=False)
 class Revision:
     """One search among the layer's remembered `rows` for a better condition on a share `mu` of them.
 
     Each condition is judged by the leave-one-out error of its own equation. IRLS begins at the coefficients `start`.
     """
 
-    searcher: ConditionalLinearRegression
-    fitter: Fitter
-    rows: Batch
-    start: Tensor
-    mu: float
-
-    @property
-    def x(self) -> Tensor:
-        return self.rows.x.bool() if self.searcher.search.columns is None else self.rows.x
-
-    @property
-    def weight(self) -> Tensor:
-        """The rows' (N,) sample weights, scaled so that the positive ones have a mean of 1."""
-        return self.rows.weight / self.rows.weight[self.rows.weight > 0].mean()
+    def __init__(
+        self, searcher: ConditionalLinearRegression, fitter: Fitter, rows: Batch, start: Tensor, mu: float
+    ) -> None:
+        self.searcher, self.fitter, self.rows, self.start, self.mu = searcher, fitter, rows, start, mu
+        self.x = rows.x.bool() if searcher.search.columns is None else rows.x
+        self.weight = rows.weight / rows.weight[rows.weight > 0].mean()
 
     def better_than(self, held: Condition, min_gain: float) -> Condition | None:
         """Return a condition that should replace the one in use, `held`, or None if the search finds none.

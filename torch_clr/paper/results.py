@@ -18,10 +18,10 @@ from torch_clr.rules.rule_model import GatedLinear, RuleModel
 from torch_clr.rules.terms import ColumnTerms, Terms
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_tensor
-from torch_clr.support.status import Status, warn_of_flags
+from torch_clr.support.status import Status
 from torch_clr.support.tensors import map_tensors, places_in_batch
 
-_ADVICE = {
+ADVICE = {
     Status.NOT_CONVERGED: "a soft-regression solve did not converge, so the starts may be poor: "
     "pass a solver with a larger max_steps",
     Status.TRACE_BOUND_MISSED: "Algorithm 1 stopped above its bound on the trace: raise trace_factor",
@@ -241,8 +241,3 @@ def delivered(result: Result, dtype: torch.dtype, family: Family, needs_exposure
     return replace(
         result, status=status, terms=terms, _hard=hard, family=family, needs_exposure=needs_exposure, cost=cost
     )
-
-
-def warn_about(status: Tensor) -> None:
-    """Issue one `FitWarning` for each flag that is set, naming the batch items that have it."""
-    warn_of_flags(status, _ADVICE)

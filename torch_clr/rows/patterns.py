@@ -177,7 +177,7 @@ class Rows:
         """Return the weighted total cost on each group of K vectors of coefficients: (..., K, d) to (..., K, P)."""
         if not self.grouped:
             return self.row_costs(weights) * self.mass[..., None, :]
-        return (_outer(homogeneous(weights.double())).flatten(-2) @ self.moments.flatten(-2).mT).clamp(min=0)
+        return TermLosses(self.moments, self.mass).at_each(weights.double()).clamp(min=0)
 
     def row_costs(self, weights: Tensor, limits: Tensor | None = None, wanted: Tensor | None = None) -> Tensor:
         """Return the (..., K, P) unweighted cost of each row under K vectors of coefficients, `weights` (..., K, d).
@@ -365,7 +365,3 @@ class PatternSums:
 def pattern_limit(width: int) -> int:
     """Return the most patterns worth keeping: 4,096, or fewer if their matrices of this width would exceed 256 MB."""
     return min(2**12, 2**25 // width**2)
-
-
-def _outer(v: Tensor) -> Tensor:
-    return v[..., :, None] * v[..., None, :]
