@@ -27,6 +27,12 @@ from torch_clr.tabular.coding.spelling import BLANKS, TRUTHS
 from torch_clr.tabular.model.fitted import Model
 
 
+def _by_pattern(blank: str = r"[\t-\r\x1c-\x1f\x85\p{Z}]", flags: str = "", backslash: str = "\\\\") -> str:
+    """Return a template for `Dialect.label` that trims white space with regular expressions."""
+    spaced = rf"REGEXP_REPLACE(@, '\xa0', ' '{flags})"
+    return f"REGEXP_REPLACE({spaced}, '^{blank}+|{blank}+$', ''{flags})".replace("\\", backslash)
+
+
 @dataclass(frozen=True)
 class Dialect:
     """One engine's SQL templates, in which `@` stands for the argument, and its limits.
@@ -36,7 +42,7 @@ class Dialect:
     label : str
         Text as Python reads a category: with no-break spaces as spaces, and without white space at either end.
     time, instant : str
-        A date in a form that can be compared, without and with a time zone.
+        A date in a form that can be compared, without and with a time zone. Most engines need only the first.
     ticks, ticks_a_day : str, float
         The time since 1970 of either, and its unit.
     seconds : str, optional
@@ -48,8 +54,8 @@ class Dialect:
         Text in a form that is compared character by character.
     constant : str
         A number in double precision.
-    infinity : str
-        Infinity, or the largest number of an engine that has none.
+    infinity : str, optional
+        Infinity, or the largest number, for an engine that can't cast 'inf' to a number.
     greatest, least : str
         The names of the functions that give the larger and the smaller of two numbers.
     bits : tuple of str
@@ -65,17 +71,17 @@ class Dialect:
         The most characters that a query may have.
     """
 
-    label: str
-    time: str
-    instant: str
-    ticks: str
+    label: str = _by_pattern()
+    time: str = "CAST(@ AS TIMESTAMP)"
+    instant: str | None = None
+    ticks: str = "UNIX_MICROS(@)"
     ticks_a_day: float = 86400e6
     seconds: str | None = None
     number: str = "CAST(@ AS DOUBLE)"
     text: str = "CAST(@ AS TEXT)"
     exact: str = "@"
     constant: str = "@"
-    infinity: str = "CAST('inf' AS DOUBLE)"
+    infinity: str | None = None
     greatest: str = "GREATEST"
     least: str = "LEAST"
     bits: tuple[str, ...] = ()
@@ -85,20 +91,13 @@ class Dialect:
     longest: int | None = None
 
 
-def _by_pattern(blank: str = r"[\t-\r\x1c-\x1f\x85\p{Z}]", flags: str = "", backslash: str = "\\\\") -> str:
-    """Return a template for `Dialect.label` that trims white space with regular expressions."""
-    spaced = rf"REGEXP_REPLACE(@, '\xa0', ' '{flags})"
-    return f"REGEXP_REPLACE({spaced}, '^{blank}+|{blank}+$', ''{flags})".replace("\\", backslash)
-
-
 _ESCAPED_BLANKS = "".join(f"\\u{ord(blank):04x}" for blank in BLANKS)
 DIALECTS = {
     "sqlite": Dialect(
-        f"TRIM(REPLACE(@, CHAR(160), ' '), CHAR({','.join(str(ord(blank)) for blank in BLANKS)}))",
-        "JULIANDAY(@)",
-        "JULIANDAY(@)",
-        "ROUND((@ - 2440587.5) * 86400000)",
-        86400e3,
+        label=f"TRIM(REPLACE(@, CHAR(160), ' '), CHAR({','.join(str(ord(blank)) for blank in BLANKS)}))",
+        time="JULIANDAY(@)",
+        ticks="ROUND((@ - 2440587.5) * 86400000)",
+        ticks_a_day=86400e3,
         # SQLite casts any text to a number, and so '' and 'NA' to 0.
         number="CASE WHEN @ GLOB '*[0-9]*' THEN CAST(@ AS REAL) END",
         infinity="9e999",
@@ -106,31 +105,26 @@ DIALECTS = {
         least="MIN",
     ),
     "duckdb": Dialect(
-        _by_pattern(flags=", 'g'", backslash="\\"),
-        "CAST(@ AS TIMESTAMP)",
-        "CAST(@ AS TIMESTAMPTZ)",
-        "EPOCH_US(@)",
+        label=_by_pattern(flags=", 'g'", backslash="\\"),
+        instant="CAST(@ AS TIMESTAMPTZ)",
+        ticks="EPOCH_US(@)",
         # EPOCH would count 12 months as 365.25 days, although DuckDB stores 360 days from pandas as 12 months.
         seconds="EPOCH_US(@) / 1e6",
         lookup="LIST_EXTRACT([{effects}], LIST_POSITION([{levels}], {cell}))",
     ),
     "postgres": Dialect(
-        _by_pattern(r"[\t-\r\u001c- \u0085\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]", ", 'g'", "\\"),
-        "CAST(@ AS TIMESTAMP)",
-        "CAST(@ AS TIMESTAMPTZ)",
-        "EXTRACT(EPOCH FROM @)",
-        86400.0,
+        label=_by_pattern(r"[\t-\r\u001c- \u0085\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]", ", 'g'", "\\"),
+        instant="CAST(@ AS TIMESTAMPTZ)",
+        ticks="EXTRACT(EPOCH FROM @)",
+        ticks_a_day=86400.0,
         # The epoch gives each year 365.25 days, and psycopg gives it 365.
         seconds="EXTRACT(EPOCH FROM @) - 21600 * EXTRACT(YEAR FROM @)",
         number="CAST(@ AS DOUBLE PRECISION)",
-        infinity="CAST('inf' AS DOUBLE PRECISION)",
         folds_names=False,
     ),
     "mysql": Dialect(
-        _by_pattern(),
-        "CAST(@ AS DATETIME(6))",
-        "CAST(@ AS DATETIME(6))",
-        "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', @)",
+        time="CAST(@ AS DATETIME(6))",
+        ticks="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', @)",
         # Numbers and bits have the character set "binary". Any other cell is read as text, since MySQL would cast an
         # ENUM or a SET to its index, and blank text to 0.
         number=(
@@ -143,30 +137,13 @@ DIALECTS = {
         exact="CAST(@ AS BINARY)",
         bits=("X'00'", "X'01'"),
     ),
-    "spark": Dialect(
-        _by_pattern(),
-        "CAST(@ AS TIMESTAMP_LTZ)",
-        "CAST(@ AS TIMESTAMP_LTZ)",
-        "UNIX_MICROS(@)",
-        text="CAST(@ AS STRING)",
-        # Spark replaces ${name} anywhere in a query, even within quotes.
-        substitutes=True,
-    ),
-    "bigquery": Dialect(
-        _by_pattern(),
-        "CAST(@ AS TIMESTAMP)",
-        "CAST(@ AS TIMESTAMP)",
-        "UNIX_MICROS(@)",
-        number="CAST(@ AS FLOAT64)",
-        infinity="CAST('inf' AS FLOAT64)",
-        text="CAST(@ AS STRING)",
-        longest=2**20,
-    ),
+    "spark": Dialect(time="CAST(@ AS TIMESTAMP_LTZ)", text="CAST(@ AS STRING)", substitutes=True),
+    "bigquery": Dialect(number="CAST(@ AS FLOAT64)", text="CAST(@ AS STRING)", longest=2**20),
     "snowflake": Dialect(
-        f"TRIM(REPLACE(@, CHR(160), ' '), '{_ESCAPED_BLANKS}')",
-        "CAST(@ AS TIMESTAMP_NTZ)",
-        "CAST(@ AS TIMESTAMP_TZ)",
-        "DATE_PART(EPOCH_MICROSECOND, @)",
+        label=f"TRIM(REPLACE(@, CHR(160), ' '), '{_ESCAPED_BLANKS}')",
+        time="CAST(@ AS TIMESTAMP_NTZ)",
+        instant="CAST(@ AS TIMESTAMP_TZ)",
+        ticks="DATE_PART(EPOCH_MICROSECOND, @)",
         # Snowflake reads a numeric literal as a fixed-point number, even one with an exponent.
         constant="CAST('@' AS DOUBLE)",
         folds_names=False,
@@ -227,7 +204,7 @@ class _LiteralWriter:
                 )
             cell = filled(dialect.seconds, cell)
         if column.kind == "date":
-            return filled(dialect.instant if column.zoned else dialect.time, cell)
+            return self._moment(column, cell)
         if column.kind == "number" or _has_numbers(column):
             return filled(dialect.number, cell)
         cell = filled(dialect.text, cell)
@@ -284,7 +261,11 @@ class _LiteralWriter:
         # SQLite would round to the millisecond, and so put the last moment of a day in the next.
         moment = datetime.fromisoformat(str(value))
         text = moment.isoformat(" ", "milliseconds" if self.name == "sqlite" and moment.microsecond else "auto")
-        return filled(self.dialect.instant if column.zoned else self.dialect.time, self._text(text))
+        return self._moment(column, self._text(text))
+
+    def _moment(self, column: Column, date: str) -> str:
+        """Return the expression `date` in a form that can be compared, with a time zone if the column has one."""
+        return filled(self.dialect.instant if column.zoned and self.dialect.instant else self.dialect.time, date)
 
     def _number_forms(self, value: Value, taken: set[Value]) -> list[str]:
         # A category such as 0.2 may be stored in single precision, and be widened from there.
@@ -366,9 +347,8 @@ def to_sql(model: Model, global_outside: bool, dialect: str = "sqlite") -> Sql:
     else:
         prediction = writer.prediction(conditions[:-1])
         prediction = prediction if model.covers_all else f"CASE WHEN {covered} THEN {prediction} END"
-    if (longest := writer.dialect.longest) is not None and (
-        length := len("".join([prediction, *probabilities]))
-    ) > longest:
+    length, longest = len(prediction) + sum(map(len, probabilities)), writer.dialect.longest
+    if longest is not None and length > longest:
         raise ValueError(
             f"the prediction has {length:,} characters, and a query in {dialect} may have {longest:,}: "
             "leave the categories with the most levels out of the equations, and fit again"
@@ -414,7 +394,8 @@ class _QueryWriter(_LiteralWriter):
             # As in Python, an overflow gives infinity and an underflow 0. A CASE would write the long value again.
             low, high = self.constant(-_SAFE_EXPONENT), self.constant(_OVERFLOWING_EXPONENT)
             held = self._within(value, -_SAFE_EXPONENT, _OVERFLOWING_EXPONENT)
-            return f"COALESCE(EXP(NULLIF({held}, {high})) - EXP({low}), {self.dialect.infinity})"
+            infinity = self.dialect.infinity or filled(self.dialect.number, "'inf'")
+            return f"COALESCE(EXP(NULLIF({held}, {high})) - EXP({low}), {infinity})"
         held = self._within(value, -_SAFE_EXPONENT, _SAFE_EXPONENT) if "EXP" in inverse.upper() else value
         return re.sub(r"\bx\b", lambda _: held, inverse)
 
