@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 
 import torch_clr as clr
@@ -25,6 +26,12 @@ def test_it_finds_measures_and_prints_a_planted_slice():
     assert found.overall < found.held_out.low < 5 < found.held_out.high
     assert "unlikely to be chance" in str(found)
     assert "Too few of its rows" in str(clr.tabular.find_slice(FLATS, COSTS, 0.1, confirm=None))
+
+
+def test_costs_and_weights_may_be_tensors_in_a_graph():
+    costs, weight = torch.tensor(COSTS, requires_grad=True).bfloat16(), torch.ones(1200, requires_grad=True)
+    found = clr.tabular.find_slice(FLATS, costs, sample_weight=weight)
+    assert found.mean == pytest.approx(COSTS[found.covers(FLATS)].mean(), rel=0.01)
 
 
 def test_the_held_out_costs_have_no_say_in_the_condition():
@@ -62,7 +69,8 @@ def test_the_p_value_is_that_of_an_exact_permutation_test():
 
 
 def test_the_interval_holds_the_mean_of_skewed_costs():
-    intervals = [_mean_estimate(costs, np.ones(40)) for costs in np.random.default_rng(0).exponential(size=(1000, 40))]
+    samples = np.random.default_rng(0).exponential(size=(1000, 40))
+    intervals = [_mean_estimate(costs, np.ones(40), np.arange(40)) for costs in samples]
     assert np.mean([each.high < 1 for each in intervals]) < 0.04
     assert np.mean([each.low > 1 for each in intervals]) < 0.03
 
@@ -70,10 +78,10 @@ def test_the_interval_holds_the_mean_of_skewed_costs():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"costs": COSTS[:5]}, "one number for each of the 1,200 rows"),
-        ({"costs": FLATS.district}, "costs must be numbers"),
-        ({"costs": np.where(INSIDE, np.nan, 1)}, r"costs\[\d+\] is nan"),
-        ({"sample_weight": -COSTS}, "sample_weight must be zero or more"),
+        ({"costs": COSTS[:5]}, "one value for each of the 1200 rows"),
+        ({"costs": FLATS.district}, "which is not a number, and a cost must be one"),
+        ({"costs": np.where(INSIDE, np.nan, 1)}, "row 0 .* holds nan, but a cost must not be missing"),
+        ({"sample_weight": -COSTS}, "a weight must be zero or more"),
         ({"sample_weight": 0 * COSTS}, "no rows whose weight"),
         ({"confirm": 1}, "confirm must be"),
         ({"condition_on": ["agee"]}, "agee"),

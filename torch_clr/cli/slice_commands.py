@@ -20,7 +20,8 @@ from torch_clr.support.files import REPORT_FILE, replacing
 from torch_clr.tabular.coding.spelling import TextKind
 
 if TYPE_CHECKING:
-    from torch_clr.tabular.present.findings import Finding
+    from torch_clr.tabular.table_slices import TableSlice
+    from torch_clr.tabular.treatment.subgroup import TableEffect
 
 
 def slice(arguments: Namespace) -> None:
@@ -33,12 +34,8 @@ def slice(arguments: Namespace) -> None:
         settings |= {role: frame.pop(settings[role]) for role in ("sample_weight", "groups") if role in settings}
         found = find_slice(frame, costs, arguments.mu, worst=not arguments.lowest, **settings)
     figures = {"cost": cost, "worst": found.worst, "mean": found.mean, "overall": found.overall}
-    _publish(
-        arguments,
-        str(found),
-        found._finding(cost),
-        figures | {"held_out": asdict(found.held_out), "p_value": found.p_value},
-    )
+    title = f"Where {cost} is {'highest' if found.worst else 'lowest'}"
+    _publish(arguments, found, title, figures | {"held_out": asdict(found.held_out)})
 
 
 def effect(arguments: Namespace) -> None:
@@ -54,7 +51,7 @@ def effect(arguments: Namespace) -> None:
         )
     figures = {name: getattr(found, name) for name in ("outcome", "treatment", "largest", "is_observational")}
     figures |= {name: asdict(getattr(found, name)) for name in ("inside", "outside", "difference", "overall")}
-    _publish(arguments, str(found), found._finding(), figures | {"p_value": found.p_value})
+    _publish(arguments, found, "For whom the treatment works", figures)
 
 
 @contextmanager
@@ -124,8 +121,8 @@ def _sample(table: Table, kinds: dict[str, TextKind], needed: list[str], argumen
     return reservoir.sample()
 
 
-def _publish(arguments: Namespace, text: str, finding: "Finding", figures: dict[str, Any]) -> None:
-    """Write the `finding` as a report, if one is asked for. Then print `text`, or with --json the finding as JSON.
+def _publish(arguments: Namespace, found: "TableSlice | TableEffect", title: str, figures: dict[str, Any]) -> None:
+    """Write what was `found` as a report with this `title`, if one is asked for. Then print it, as text or as JSON.
 
     `figures` holds further entries for the JSON.
     """
@@ -133,14 +130,14 @@ def _publish(arguments: Namespace, text: str, finding: "Finding", figures: dict[
         from torch_clr.tabular.present.html_writer import as_page
 
         source = "standard input" if arguments.table == "-" else Path(arguments.table).name
-        page = as_page(finding.document(), finding.title, f"{source} · μ = {arguments.mu:g} · torch-clr {__version__}")
+        page = as_page(found._sections(), title, f"{source} · μ = {arguments.mu:g} · torch-clr {__version__}")
         with replacing(arguments.report, REPORT_FILE) as temporary:
             temporary.write_text(page, encoding="utf-8")
     if not arguments.json:
-        print(text)
+        print(found)
         return
-    shared = {"condition": str(finding.condition), "coverage": finding.coverage, "is_confirmed": finding.is_confirmed}
-    print_json(_with_nulls(shared | figures | {"held_out_rows": finding.held_out_rows}))
+    shared = {"condition": str(found.condition), "coverage": found.coverage, "is_confirmed": found.is_confirmed}
+    print_json(_with_nulls(shared | figures | {"p_value": found.p_value, "held_out_rows": found.held_out_rows}))
 
 
 def _with_nulls(value: Any) -> Any:

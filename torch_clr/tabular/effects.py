@@ -31,6 +31,11 @@ def has_factors(model: Model) -> bool:
     return model.family.has_log_link or model.family.ratio_name is not None or model.family.has_classes
 
 
+def leaves_rows(model: Model) -> bool:
+    """Return whether a row can meet none of the model's conditions."""
+    return all(term.literals for rule in model.rules for term in rule.condition.terms)
+
+
 def effects_of(model: Model, predicts_outside: bool = True) -> list["Effects"]:
     """Return a list of one `Effects` or, if the model has several classes, of one for each class's score.
 
@@ -88,17 +93,15 @@ class Effects:
     """
 
     def __init__(self, model: Model, predicts_outside: bool, used: set[Label]) -> None:
-        leaves_rows = predicts_outside and all(term.literals for rule in model.rules for term in rule.condition.terms)
-        self.model, self.parts = model, [*range(len(model.rules)), *[-1] * leaves_rows]
-        own, self._used = model.rule_model, used
-        self.weights = own.weights.numpy(force=True)[self.parts]
-        unlimited = np.full((*self.weights.shape, 2), [-np.inf, np.inf])
-        self.limits = unlimited if own.limits is None else own.limits.numpy(force=True)[self.parts]
+        self.model, self.parts = model, [*range(len(model.rules)), *[-1] * (predicts_outside and leaves_rows(model))]
+        fits, self._used = [model.rules[part] if part >= 0 else model.fallback for part in self.parts], used
+        self.coef, self.limits = np.array([fit.coef for fit in fits]), np.array([fit.bounds for fit in fits])
         places: dict[str, list[int]] = {}
-        for place in np.flatnonzero(self.weights[:, :-1].any(0)).tolist():
+        for place in np.flatnonzero(self.coef.any(0)).tolist():
             places.setdefault(model.predictors[place].column, []).append(place)
         self.columns = sorted((ColumnEffect(self, *each) for each in places.items()), key=lambda each: -each.size())
-        self.bases = self.weights[:, -1] + sum(each.terms(np.array([each.base]))[:, 0] for each in self.columns)
+        at_base = sum(each.terms(np.array([each.base]))[:, 0] for each in self.columns)
+        self.bases = np.array([fit.intercept for fit in fits]) + at_base
 
     def named_levels(self, name: str) -> np.ndarray:
         """Return the codes of a column's levels that a report may name, since the model uses them.
@@ -146,7 +149,7 @@ class ColumnEffect:
     def __init__(self, effects: Effects, name: str, places: Sequence[int]) -> None:
         self.model, self.parts, self.column = effects.model, effects.parts, effects.model.column(name)
         self.predictors = [self.model.predictors[place] for place in places]
-        self.coef, self.limits = effects.weights[:, places], effects.limits[:, places]
+        self.coef, self.limits = effects.coef[:, places], effects.limits[:, places]
         self.typical, self.levels = self.column.code(self.column.typical), effects.named_levels(name)
         self.base = -1.0 if self.column.categorical and self.typical not in self.levels else self.typical
         levels = [each.level for each in self.predictors if each.level is not None]
@@ -243,22 +246,21 @@ class ColumnEffect:
         The values are a category's levels, or the `given` cells of a number and its knots within the training range.
         Lines with names in brackets follow, for the cells beyond each end and for a missing cell.
         """
-        column, beyond = self.column, []
+        column, given = self.column, given[np.isfinite(self.column.within_fences(given))]
         if column.categorical:
             codes = range(2) if column.kind == "boolean" else [*range(len(column.levels)), -1]
             cells = np.array(list(dict.fromkeys([self.typical, *codes])), float)
         else:
-            knots, given = self.knots(place), given[np.isfinite(column.within_fences(given))]
-            ranges = [each.ends for each in (*self.predictors, *self.model.profiles) if each.column == column.name]
-            seen = np.hstack([self.base, given, self.distribution[0], *filter(None, ranges)])
-            is_seen = np.abs(knots - knots.clip(np.nanmin(seen), np.nanmax(seen))) <= _ROUNDING * np.abs(knots)
+            ranges = [each.ends for each in self.predictors]
+            ranges += [each.ends for each in self.model.profiles if each.column == column.name]
+            knots, seen = self.knots(place), np.hstack([self.base, given, self.distribution[0], *filter(None, ranges)])
+            is_seen = np.isclose(knots, knots.clip(np.nanmin(seen), np.nanmax(seen)), rtol=_ROUNDING, atol=0)
             cells = np.union1d(knots[is_seen], given)
-            beyond += self._beyond(place, "below", np.append(cells[0], knots[knots < cells[0]][::-1]))
-            beyond += self._beyond(place, "above", np.append(cells[-1], knots[knots > cells[-1]]))
-        *effects, missing = self.at(np.append(cells, np.nan))[place].tolist()
-        yield from zip(map(self.value, cells), effects, strict=True)
-        yield from beyond
-        yield self.value(np.nan), missing
+        yield from zip(map(self.value, cells), self.at(cells)[place].tolist(), strict=True)
+        if not column.categorical:
+            yield from self._beyond(place, "below", np.append(cells[0], knots[knots < cells[0]][::-1]))
+            yield from self._beyond(place, "above", np.append(cells[-1], knots[knots > cells[-1]]))
+        yield self.value(np.nan), self.at(np.array([np.nan]))[place].item()
 
     def _beyond(self, place: int, side: str, knots: np.ndarray) -> Iterator[tuple[str, float]]:
         """Yield the lines for the cells on one `side` of a number's listed values, in the equation `parts[place]`.

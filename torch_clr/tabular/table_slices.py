@@ -12,12 +12,14 @@ import torch
 from torch_clr.rules.condition import Condition
 from torch_clr.search import slices
 from torch_clr.stored.pickles import public
-from torch_clr.support.checks import require, require_count, require_finite, require_seed, require_share
-from torch_clr.tabular.coding.chunks import Relations
+from torch_clr.support.checks import require_count, require_seed, require_share
+from torch_clr.tabular.coding.chunks import Relations, as_frame, read_series, read_weight
 from torch_clr.tabular.coding.coded import Evidence
+from torch_clr.tabular.coding.kinds import read_numbers, refuse
 from torch_clr.tabular.coding.schema import Coding
 from torch_clr.tabular.model.measures import Estimate
-from torch_clr.tabular.present.findings import Finding, figure_format, p_text
+from torch_clr.tabular.present import findings
+from torch_clr.tabular.present.document import Section
 from torch_clr.tabular.validation.estimates import UNKNOWN, Mean, share_estimate
 from torch_clr.tabular.validation.related import near_copies
 
@@ -77,10 +79,7 @@ class TableSlice(HeldOutFinding):
     _coding: Coding = field(repr=False)
 
     def __str__(self) -> str:
-        held_out = self.held_out
-        # Three digits of the interval's width or, without one, of the difference from the overall mean.
-        width = next((each for each in (held_out.high - held_out.low, abs(self.mean - self.overall)) if each > 0), 1)
-        form = f"z,.{max(2 - math.floor(math.log10(width)), 0)}f" if 1e-6 < width < 1e12 else ".3g"
+        held_out, form = self.held_out, self._form
         lines = [
             f"{'Highest' if self.worst else 'Lowest'} mean cost: {self.condition}",
             f"It holds on {self.coverage:.1%} of the rows. The mean cost of all rows is {self.overall:{form}}.",
@@ -93,25 +92,22 @@ class TableSlice(HeldOutFinding):
             f"(95% interval {held_out.low:{form}} to {held_out.high:{form}})."
         )
         verdict = "is unlikely to be" if self.is_confirmed else "could be"
-        return "\n".join([*lines, f"The difference {verdict} chance ({p_text(self.p_value)})."])
+        return "\n".join([*lines, f"The difference {verdict} chance ({findings.p_text(self.p_value)})."])
 
-    def _finding(self, name: str) -> Finding:
-        """Describe the slice for a report, given the `name` of the costs."""
-        side = "Highest" if self.worst else "Lowest"
-        return Finding(
-            title=f"Where {name} is {side.lower()}",
-            subject="",
-            lead=f"{side} mean cost",
-            condition=self.condition.named(),
-            coverage=self.coverage,
-            held_out_rows=self.held_out_rows,
-            measure="mean cost",
-            estimates={"the slice": self.held_out, "all rows": replace(UNKNOWN, value=self.overall)},
-            basis="The slice's mean comes",
-            form=figure_format(self.held_out),
-            verdict=str(self).splitlines()[-1],
-            is_confirmed=self.is_confirmed,
-        )
+    @property
+    def _form(self) -> str:
+        """The format with three digits of the interval's width or, without one, of the gap to the overall mean."""
+        width = self.held_out.high - self.held_out.low
+        return findings.figure_format(width if width > 0 else abs(self.mean - self.overall) or 1, 3)
+
+    def _sections(self) -> list[Section]:
+        """Return the sections of the slice's report."""
+        means = {"the slice": self.held_out, "all rows": replace(UNKNOWN, value=self.overall)}
+        return [
+            findings.verdict_section(str(self).splitlines()[-1], self.is_confirmed),
+            findings.condition_section("The slice", self.condition, self.coverage),
+            findings.estimates_section("mean cost", means, self._form, "The slice's mean comes", self.held_out_rows),
+        ]
 
 
 def find_slice(
@@ -170,45 +166,48 @@ def find_slice(
     >>> print(found.condition, found.held_out.value, found.is_confirmed)
     district == 'campus' 1.0 True
     """
-    require_share("mu", mu)
-    require_seed("random_state", random_state)
-    require_count("k", k)
-    require_count("max_terms", max_terms)
-    require_confirm(confirm)
+    check_settings(mu, confirm, k, max_terms, random_state)
     coding = Coding.of(frame, condition_on=condition_on, regress_on=[])
     x, random = coding.tensors(frame)[0], np.random.default_rng(random_state)
-    cost = _one_for_each_row("costs", costs, len(x))
-    weight = (
-        torch.ones_like(cost) if sample_weight is None else _one_for_each_row("sample_weight", sample_weight, len(x))
-    )
-    require(weight >= 0, "sample_weight", weight, "zero or more")
-    cluster = clusters_of(coding, frame, cost.numpy(), groups)
-    kept_back, searched = split_by_cluster(cluster, weight.numpy() > 0, confirm or 0, random)
+    cells = read_series(from_tensor(costs), "costs", as_frame(frame).index)
+    cost, weight = read_numbers(cells, ", and a cost must be one"), read_weight(from_tensor(sample_weight), cells.index)
+    refuse(cells, np.isnan(cost), "but a cost must not be missing: drop such rows first")
+    cluster = clusters_of(coding, frame, cost, groups)
+    kept_back, searched = split_by_cluster(cluster, weight > 0, confirm or 0, random)
     if not len(searched):
         raise ValueError("the table has no rows whose weight is above zero")
 
     settings: dict[str, Any] = {"columns": coding.columns, "worst": worst, "k": k, "max_terms": max_terms}
     condition = covering_condition(x, cost, weight, searched, mu, seed=random_state, **settings)
-    inside = condition(x)
-    coverage = float(weight[inside].sum() / weight.sum())
-    mean, overall = (float(cost @ each / each.sum()) for each in (weight * inside, weight))
-    values, weights, is_inside = (each.numpy()[kept_back] for each in (cost, weight, inside))
-    cluster = cluster[kept_back]
-    is_share = bool(((cost == 0) | (cost == 1)).all())
-    held_out = (share_estimate if is_share else _mean_estimate)(
-        values[is_inside], weights[is_inside], cluster[is_inside]
-    )
-    p_value = _p_value(values if worst else -values, weights, is_inside, cluster, random)
-    return TableSlice(condition, mean, overall, coverage, held_out, int(is_inside.sum()), p_value, worst, coding)
+    inside = condition(x).numpy()
+    mean, overall = (float(np.average(cost, weights=each)) for each in (weight * inside, weight))
+    coverage, own = float(np.average(inside, weights=weight)), kept_back[inside[kept_back]]
+    estimate = share_estimate if np.isin(cost, (0, 1)).all() else _mean_estimate
+    held_out = estimate(cost[own], weight[own], cluster[own])
+    values = (cost if worst else -cost)[kept_back]
+    p_value = _p_value(values, weight[kept_back], inside[kept_back], cluster[kept_back], random)
+    return TableSlice(condition, mean, overall, coverage, held_out, len(own), p_value, worst, coding)
 
 
-def require_confirm(confirm: object) -> None:
+def check_settings(mu: float, confirm: float | None, k: int, max_terms: int, random_state: int) -> None:
+    """Raise a ValueError if one of the settings that `find_slice` and `find_effect` share is out of its range."""
+    require_share("mu", mu)
+    require_seed("random_state", random_state)
+    require_count("k", k)
+    require_count("max_terms", max_terms)
     if confirm is not None and not (isinstance(confirm, Real) and 0 < float(confirm) < 1):
         raise ValueError(f"confirm must be a share in (0, 1), or None, got {confirm!r}")
 
 
+def from_tensor(values: Any) -> Any:
+    """Return a tensor, such as a model's losses, as a NumPy array. Anything else is returned as it is."""
+    if not isinstance(values, torch.Tensor):
+        return values
+    return (values.double() if values.is_floating_point() else values).numpy(force=True)
+
+
 def covering_condition(
-    x: torch.Tensor, cost: torch.Tensor, weight: torch.Tensor, searched: np.ndarray, mu: float, **settings: Any
+    x: torch.Tensor, cost: np.ndarray, weight: np.ndarray, searched: np.ndarray, mu: float, **settings: Any
 ) -> Condition:
     """Return the condition of the best slice among the rows at the indices `searched`.
 
@@ -216,9 +215,10 @@ def covering_condition(
     the condition always holds. The `settings`, which must include `columns`, go to `slices.find_slice`.
     """
     asked, step = float(mu), 1
+    costs, weights = torch.tensor(cost[searched]), torch.tensor(weight[searched])
     while asked < 1:
-        found = slices.find_slice(x[searched], cost[searched], asked, sample_weight=weight[searched], **settings)
-        coverage = float(weight[found.condition(x)].sum() / weight.sum())
+        found = slices.find_slice(x[searched], costs, asked, sample_weight=weights, **settings)
+        coverage = float(np.average(found.condition(x).numpy(), weights=weight))
         if coverage >= mu * (1 - 1e-9):
             return found.condition
         # Only the cells of the held-out rows have a say in this, so their costs stay unseen.
@@ -237,9 +237,8 @@ def clusters_of(coding: Coding, frame: Any, values: np.ndarray, groups: Any = No
     cells = schema.code(schema.align(frame))
     if (copies := near_copies(cells, values)) is not None:
         return copies
-    return Evidence.of(
-        cells, values, np.ones(len(values)), None, all(each.categorical for each in schema.columns)
-    ).original
+    is_categorical = all(each.categorical for each in schema.columns)
+    return Evidence.of(cells, values, np.ones(len(values)), None, is_categorical).original
 
 
 def split_by_cluster(
@@ -254,25 +253,12 @@ def split_by_cluster(
     return np.flatnonzero(counted & is_kept), np.flatnonzero(counted & ~is_kept)
 
 
-def _one_for_each_row(name: str, values: Any, rows: int) -> torch.Tensor:
-    try:
-        given = values.detach().cpu().double() if isinstance(values, torch.Tensor) else np.array(values, np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be numbers: {error}") from None
-    if given.shape != (rows,):
-        raise ValueError(
-            f"{name} must have one number for each of the {rows:,} rows, got the shape {tuple(given.shape)}"
-        )
-    require_finite(name, numbers := torch.as_tensor(given))
-    return numbers
-
-
-def _mean_estimate(values: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None) -> Estimate:
+def _mean_estimate(values: np.ndarray, weight: np.ndarray, cluster: np.ndarray) -> Estimate:
     """Return the weighted mean with Student's 95% interval, widened towards the skew by the Cornish–Fisher term.
 
     Each `cluster` is one observation. With fewer than two, the ends of the interval are NaN.
     """
-    values, weight = (values, weight) if cluster is None else _cluster_means(values, weight, cluster)
+    values, weight = _cluster_means(values, weight, cluster)
     if len(values) < 2:
         return Estimate(float(values[0]), math.nan, math.nan) if len(values) else UNKNOWN
     mean = Mean.of(values, weight)

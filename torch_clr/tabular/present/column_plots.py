@@ -91,14 +91,13 @@ def _draw_strip(
     for colour, top, height in zip(colours, tops, heights, strict=True):
         upper, lower = (np.column_stack([each, 0 * each]).ravel()[:-1] for each in (top, top - height))
         ax.stairs(upper, edges, baseline=lower, fill=True, color=colour, alpha=0.4, transform=ax.get_xaxis_transform())
-    ticks = np.array(MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high))
     if as_factors:
         with np.errstate(over="ignore"):
             factors = drawings.round_factors(*np.exp([max(low, -700), min(high, 700)]))
         ax.set_yticks(np.log(factors), [f"×{each:g}" for each in factors])
     else:
+        ticks = np.array(MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high))
         ax.set_yticks(ticks[(ticks >= low) & (ticks <= high)])
-        drawings.shorten_ticks(ax.yaxis)
     ax.set_ylim(low - (high - low) * _STRIP / (1 - _STRIP) * shares.any(), high)
     ax.set_xlim(edges[0] - width / 4, edges[-1] + width / 4)
 
@@ -125,10 +124,8 @@ def _mark_numbers(ax: Axes, effect: ColumnEffect, present: np.ndarray, missing: 
 
 def _mark_groups(ax: Axes, labels: Sequence[str]) -> None:
     """Label the groups along the horizontal axis: in a few horizontal lines if they fit, and otherwise rotated."""
-    labels, room = (
-        [shortened(" ".join(each.split()), _LONGEST_LABEL) for each in labels],
-        _AXIS_CHARACTERS // len(labels),
-    )
+    labels = [shortened(" ".join(each.split()), _LONGEST_LABEL) for each in labels]
+    room = _AXIS_CHARACTERS // len(labels)
     wrapped = [textwrap.wrap(each, room + 2, break_long_words=False) for each in labels]
     style: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     if all(len(lines) <= _MOST_LINES and max(map(len, lines), default=0) <= room + 2 * (room > 5) for lines in wrapped):

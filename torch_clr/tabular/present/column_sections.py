@@ -1,7 +1,7 @@
 """The report's sections with a small plot for each column: the effects, and actual against expected."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 
@@ -12,10 +12,10 @@ from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.effects import ColumnEffect, Effects, has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Band, CalibrationPoint, Figures
-from torch_clr.tabular.present import drawings, wording
+from torch_clr.tabular.present import drawings, sections, wording
 from torch_clr.tabular.present.column_plots import MOST_PLOTTED_LEVELS, draw_bands, draw_effect, extra_height
 from torch_clr.tabular.present.document import Block, Detail, Paragraph, Plot, Section, TextTable, remark
-from torch_clr.tabular.present.wording import effect_text, mean_text, sentence_case
+from torch_clr.tabular.present.wording import effect_text, mean_text
 
 # The columns past these are only in the table. Several classes share this number between them.
 _PLOTTED_EFFECTS, _LEAST_PLOTTED = 30, 3
@@ -40,22 +40,16 @@ def effect_plots(effects: Effects, count: int) -> list[Plot]:
     return plots
 
 
-def effect_sections(outputs: list[Effects], ranges: Sequence[Section]) -> list[Section]:
-    """Return a section of plots and tables for each output (a class's score, or the target) that a column affects.
-
-    `ranges` holds the summary's table of the lowest and highest effects, if it has one, which joins the last section.
-    """
-    most = max(_PLOTTED_EFFECTS // len(outputs), _LEAST_PLOTTED)
-    folded: list[Block] = [Detail(each.blocks, fold="The lowest and the highest effects") for each in ranges]
-    read = [each for each in outputs if each.columns]
-    return [
-        Section(
-            _effect_blocks(each, most) + folded * (each is read[-1]),
-            "What each column does",
-            f"to {each.model.target}" * (len(outputs) > 1),
-        )
-        for each in read
-    ]
+def effect_sections(model: Model, outputs: list[Effects]) -> list[Section]:
+    """Return a section of plots and tables for each output (a class's score, or the target) that a column affects."""
+    most, found = max(_PLOTTED_EFFECTS // len(outputs), _LEAST_PLOTTED), []
+    read, ranges = [each for each in outputs if each.columns], sections.effect_ranges(model, outputs).blocks
+    for each in read:
+        blocks = _effect_blocks(each, most)
+        if ranges and each is read[-1]:
+            blocks.append(Detail(ranges, fold="The lowest and the highest effects"))
+        found.append(Section(blocks, "What each column does", f"to {each.model.target}" * (len(outputs) > 1)))
+    return found
 
 
 def _effect_blocks(effects: Effects, most: int) -> list[Block]:
@@ -66,14 +60,11 @@ def _effect_blocks(effects: Effects, most: int) -> list[Block]:
     bars = "The bars show where the training rows lie." * bool(model.distributions)
     colours = "An effect holds within a segment, and a black curve is the same in all." * (len(effects.parts) > 1)
     others = f"The {count - most} smallest effects are only in the table." * (count > most)
-    header = ["Column", "Value", *(sentence_case(wording.part_name(model, part)) for part in effects.parts)]
+    header = ["Column", "Value", *(wording.part_title(model, part) for part in effects.parts)]
     table = TextTable(header, [row for each in effects.columns for row in _effect_rows(each)], words=2)
-    return [
-        remark(lead, bars, colours, others),
-        _bases(effects),
-        Detail(effect_plots(effects, most), tiled=True),
-        Detail([table], fold="The rating table" if has_factors(model) else "The effects as a table"),
-    ]
+    plots = Detail(effect_plots(effects, most), layout="tiled")
+    folded = Detail([table], fold="The rating table" if has_factors(model) else "The effects as a table")
+    return [remark(lead, bars, colours, others), _bases(effects), plots, folded]
 
 
 def _bases(effects: Effects) -> Block:
@@ -103,15 +94,11 @@ def _effect_rows(effect: ColumnEffect) -> list[list[str]]:
         bends = [each.knot for each in effect.predictors if each.transform == "bend"]
         spaced = [*present[:: math.ceil(len(present) / _TABLED_VALUES)], present[-1], *bends]
         listed = np.union1d([*spaced, effect.base], effect.single_values)
-    listed = np.append(listed, cells[np.isnan(cells)])
-    return [
-        [
-            effect.column.name,
-            effect.text(cell) + " (base)" * bool(cell == effect.base),
-            *(effect_text(effect.model, each) for each in values),
-        ]
-        for cell, values in zip(listed, effect.at(listed).T, strict=True)
-    ]
+    listed, rows = np.append(listed, cells[np.isnan(cells)]), []
+    for cell, values in zip(listed, effect.at(listed).T, strict=True):
+        label = effect.text(cell) + " (base)" * bool(cell == effect.base)
+        rows.append([effect.column.name, label, *(effect_text(effect.model, each) for each in values)])
+    return rows
 
 
 def actual_section(model: Model, figures: Figures | None) -> Section:
@@ -121,36 +108,24 @@ def actual_section(model: Model, figures: Figures | None) -> Section:
     """
     if figures is None or not figures.calibration:
         return Section([])
-    noun, events = (
-        wording.mean_noun(model),
-        [list(own) for _, own in groupby(figures.calibration, lambda each: each.event)],
-    )
-    header = [
-        *["Class"] * bool(model.scores),
-        "Actual",
-        "Expected",
-        "Difference" if wording.has_no_link(model) else "Ratio",
-    ]
+    events = [list(own) for _, own in groupby(figures.calibration, lambda each: each.event)]
+    noun, count, gap = wording.mean_noun(model), len(events[0]), "Difference" if wording.has_no_link(model) else "Ratio"
+    header = ["Class"] * bool(model.scores) + ["Actual", "Expected", gap]
     deciles = [[str(place + 1), *_compared(model, each)] for own in events for place, each in enumerate(own)]
-    caption = "In groups of rising prediction. The 95% interval of each actual value should reach the dashed line."
-    groups = TextTable(
-        ["Decile" if len(events[0]) == 10 else "Group", *header], deciles, len(events[0]), words=len(header) - 2
-    )
+    groups = TextTable(["Decile" if count == 10 else "Group", *header], deciles, count, words=len(header) - 2)
     outcome = "each class of " * bool(model.scores) + wording.outcome_text(model)
-    blocks: list[Block] = [
-        remark(
-            f"The {noun} of {outcome}, on {wording.basis_text(model, figures)}.",
-            "A * marks an actual value whose 95% interval misses the expected one, as one in twenty does by chance.",
-        ),
-        Detail([Plot(partial(drawings.draw_calibration, model, figures), caption), groups], paired=True),
-    ]
+    basis = f"The {noun} of {outcome}, on {wording.basis_text(model, figures)}."
+    star = "A * marks an actual value whose 95% interval misses the expected one, as one in twenty does by chance."
+    caption = "In groups of rising prediction. The 95% interval of each actual value should reach the dashed line."
+    plot = Plot(partial(drawings.draw_calibration, model, figures), caption)
+    blocks: list[Block] = [remark(basis, star), Detail([plot, groups], layout="pair")]
     if figures.by_column:
         columns = groupby(figures.by_column, lambda band: band.column)
         plots = [_small_plot(partial(draw_bands, model, [*bands]), name) for name, bands in columns]
         rows = [[each.column, each.label, f"{each.share:.1%}", *_compared(model, each)] for each in figures.by_column]
         text = f"By column. The dots are the actual {noun}s, the dashes the expected ones, and the bars the rows."
         table = TextTable(["Column", "Values", "Rows", *header], rows, words=2)
-        blocks += [remark(text), Detail(plots, tiled=True), Detail([table], fold="The figures by column")]
+        blocks += [remark(text), Detail(plots, layout="tiled"), Detail([table], fold="The figures by column")]
     return Section(blocks, "Actual against expected")
 
 

@@ -1,17 +1,18 @@
-"""The document that describes a fitted model, and its plain text. A document is a list of sections, made of blocks.
+"""A document, which is a list of sections made of blocks, and its plain text. `html_writer.py` writes it as a page.
 
-`description.py` builds the sections, and `html_writer.py` writes them as a page. No string here is markup.
+No string here is markup.
 """
 
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Literal
 
 from torch_clr.rules.named import Disjunction
-from torch_clr.tabular.present.printed_equation import EffectTable, PrintedEquation
+
+# How a page shows a figure: as the tile of the model's own error, as any other tile, or only in the list of them all.
+Tile = Literal["own", "plain"] | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class TextTable:
         If each row is about one rule, the rules' indices, which give the rows their colours on a page.
     words : int
         How many of the first columns hold words, which a page aligns on the left and may wrap.
+    others : str
+        What follows the count of the rows past the `limit`.
     """
 
     header: Sequence[str]
@@ -43,6 +46,7 @@ class TextTable:
     limit: int | None = None
     parts: Sequence[int] = ()
     words: int = 1
+    others: str = "more"
 
     @property
     def first_rows(self) -> Sequence[Sequence[str]]:
@@ -51,21 +55,36 @@ class TextTable:
 
 
 @dataclass(frozen=True)
-class Tile:
-    """One headline figure of a page, with smaller lines under it. `is_own` marks the error of the model itself."""
+class Score:
+    """A labelled figure, with any sentence that defines it. Its `text` is a value, and perhaps a bracket after that."""
 
     label: str
-    value: str
-    details: Sequence[str] = ()
-    is_own: bool = False
+    text: str
+    tile: Tile = None
+    definition: str = ""
 
 
 @dataclass(frozen=True)
 class ScoreTable:
-    """Labelled figures. Plain text lists the `rows`. A page shows the `tiles`, and has the rows behind a fold."""
+    """Labelled figures. Plain text lists them. A page shows those that have a tile, and all behind a fold."""
 
-    rows: Sequence[tuple[str, str]]
-    tiles: Sequence[Tile]
+    scores: Sequence[Score]
+
+
+@dataclass(frozen=True)
+class PrintedEquation:
+    """An equation, or what a rule adds to another equation.
+
+    Attributes
+    ----------
+    pieces : list of str
+        The left side with the intercept, and then one piece for each term. A change has no left side, and may be empty.
+    tables : list of (TextTable, str)
+        Each table of effects that no earlier equation has, with the sentence that says which cells have the effect 0.
+    """
+
+    pieces: list[str]
+    tables: list[tuple[TextTable, str]]
 
 
 @dataclass(frozen=True)
@@ -97,15 +116,14 @@ class Plot:
 
 @dataclass(frozen=True)
 class Detail:
-    """Blocks that only a page shows: behind a fold if `fold` gives it a title, and in two columns if `paired`.
+    """Blocks that only a page shows, behind a fold if `fold` gives it a title.
 
-    If they are `tiled`, a row has as many as fit.
+    With the `layout` "pair" they stand in two columns, and with "tiled" in as many as fit.
     """
 
     blocks: Sequence["Block"]
     fold: str = ""
-    paired: bool = False
-    tiled: bool = False
+    layout: Literal["pair", "tiled"] | None = None
 
 
 Block = Paragraph | ConditionBlock | PrintedEquation | TextTable | ScoreTable | Plot | Detail
@@ -132,49 +150,18 @@ class Section:
     part: int | None = None
 
 
-@dataclass(frozen=True)
-class Document:
-    """All that is said of a model. Plain text leads with the `rules`.
-
-    A page leads with the `verdict`, the first section of the `scores` and the `effects`.
-
-    Attributes
-    ----------
-    preface : sequence of Paragraph
-        What must be read first, such as a certificate or a warning.
-    rules, scores, further : sequence of Section
-        The conditions with their equations; the errors; and all that follows both.
-    answer : sequence of Section
-        The tests of the slopes, if the search looked for a different equation. They come straight after what leads.
-    effects : sequence of Section
-        What each column does to the prediction.
-    """
-
-    preface: Sequence[Paragraph]
-    rules: Sequence[Section]
-    scores: Sequence[Section]
-    verdict: Block
-    further: Sequence[Section]
-    answer: Sequence[Section] = ()
-    effects: Sequence[Section] = ()
-
-
 def remark(*sentences: str) -> Paragraph:
     """Return the sentences as one paragraph, which a page sets in small type. The writers skip an empty paragraph."""
     return Paragraph(" ".join(filter(None, sentences)), "muted")
 
 
 _WIDTH = 100
-_LISTED_EFFECTS = 12
 # A line may break after a comma that is not within quotes.
 _UNBROKEN = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`|[^,])+,?""")
 
 
-def as_plain_text(document: Document) -> str:
-    """Return the document as text with a blank line between sections, and without its plots and details."""
-    preface = (Section([paragraph]) for paragraph in document.preface)
-    sections = [*preface, *document.rules, *document.effects, *document.answer, *document.scores]
-    sections += [Section([document.verdict]), *document.further]
+def as_plain_text(sections: Iterable[Section]) -> str:
+    """Return the sections as text with a blank line between them, and without their plots and details."""
     texts = ([section.opening, *(line for block in section.blocks for line in _lines(block))] for section in sections)
     return "\n\n".join("\n".join(lines).strip("\n") for lines in texts if any(lines))
 
@@ -186,13 +173,14 @@ def _lines(block: Block) -> list[str]:
         case ConditionBlock():
             return _condition_lines(block.condition)
         case PrintedEquation():
-            return _equation_lines(block)
+            lines = _filled(block.pieces) if block.pieces else []
+            return lines + [line for table, note in block.tables for line in ("", *_lines(table), f"    {note}")]
         case TextTable():
             others = len(block.rows) - len(block.first_rows)
             lines = _aligned([block.header, *block.first_rows] if block.header else block.first_rows)
-            return [*lines, f"    and {others} more"] if others else lines
+            return [*lines, f"    and {others:,} {block.others}"] if others else lines
         case ScoreTable():
-            return _aligned(block.rows)
+            return _aligned([(score.label, score.text) for score in block.scores])
     return []
 
 
@@ -202,23 +190,6 @@ def _condition_lines(condition: Disjunction) -> list[str]:
         text = f"({term})" if len(condition.terms) > 1 < len(term.phrases()) else str(term)
         lines += _filled([piece.strip() for piece in _UNBROKEN.findall(text)], " or " if place else "    ")
     return lines
-
-
-def _equation_lines(equation: PrintedEquation) -> list[str]:
-    lines = _filled(equation.pieces) if equation.pieces else []
-    return lines + [line for table in equation.tables for line in ("", *_effect_lines(table))]
-
-
-def _effect_lines(table: EffectTable) -> list[str]:
-    """Return lines that list the levels with the largest effects, and count the other levels."""
-    by_size = np.argsort(-np.abs(table.effects), kind="stable")
-    count = _LISTED_EFFECTS if len(by_size) > _LISTED_EFFECTS + 1 else len(by_size)
-    listed, others = np.sort(by_size[:count]), np.sort(by_size[count:])
-    lines = _aligned([table.header, *(table.rows[place] for place in listed)])
-    if len(others):
-        low, high = table.rows[others[-1]][1], table.rows[others[0]][1]
-        lines.append(f"    and {len(others):,} more levels, from {low} to {high}")
-    return [*lines, f"    {table.remark}"]
 
 
 def _filled(pieces: Sequence[str], lead: str = "    ") -> list[str]:

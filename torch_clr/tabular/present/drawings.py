@@ -1,16 +1,17 @@
-"""The drawings of a fitted model that the public plots and the report use, and the look that all plots share."""
+"""The look that all plots share, and the drawings of actual against predicted values in groups of rows."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
-from itertools import groupby, pairwise
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
 
 from torch_clr.support.notices import shortened
 from torch_clr.tabular.model.fitted import Model
@@ -18,10 +19,8 @@ from torch_clr.tabular.model.measures import (
     LEAST_GROUP_ROWS,
     Band,
     CalibrationPoint,
-    CurvePoint,
     Figures,
     HeldOut,
-    NewRowFigures,
 )
 from torch_clr.tabular.present import wording
 
@@ -31,13 +30,13 @@ GLOBAL_COLOUR, INK, _LINE_COLOUR = "#8a93a0", "#333a45", "#d9dde3"
 # Without these, a name with two dollar signs is typeset as mathematics.
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 _MOST_GROUPS = 15
-_BESIDE: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
-# Points of the curve share a label if they are within this share of both axes.
-_CLOSE = 0.07
+DASHES = (0, (4, 3))
 # Positive values that span more than this factor are plotted on a logarithmic scale.
 _WIDE_SPAN = 30
 
-Point = CalibrationPoint | Band
+# A label, a colour, and the (4, n) figures of n groups of rows: the predicted mean, the observed mean, and the two ends
+# of a bar around that.
+Groups = tuple[str, Any, np.ndarray]
 
 
 def can_group(rows: HeldOut) -> bool:
@@ -48,20 +47,14 @@ def can_group(rows: HeldOut) -> bool:
 def draw_predictions(model: Model, rows: HeldOut, ax: Axes | None) -> Axes:
     """Draw actual against predicted means in groups of rows. No single row is drawn, since plots are handed on."""
     if not can_group(rows):
-        raise ValueError(
-            f"the plot shows groups of rows, and needs at least {LEAST_GROUP_ROWS} inside or outside the rules"
-        )
-    ax, is_logarithmic = styled(ax, "both"), model.family.has_relative_errors
-    drawn: list[float] = []
+        needed = f"at least {LEAST_GROUP_ROWS} inside or outside the rules"
+        raise ValueError(f"the plot shows groups of rows, and needs {needed}")
+    is_logarithmic, groups = model.family.has_relative_errors, []
     for side, label, colour in [(~rows.covered, "uncovered", GLOBAL_COLOUR), (rows.covered, "covered", rule_colour(0))]:
         if side.sum() >= LEAST_GROUP_ROWS:
-            predicted, actual, low, high = groups = _grouped(rows[side], is_logarithmic)
-            ax.vlines(predicted, low, high, color=colour, linewidth=2.5, alpha=0.45)
-            ax.plot(predicted, actual, "o", markersize=4.5, color=colour, label=label)
-            drawn.extend(groups.ravel())
-    _draw_diagonal(ax, np.array([min(drawn), max(drawn)]), is_logarithmic)
-    ax.set_xlabel(f"predicted {shortened(model.target, 30)}", **AS_TEXT)
-    ax.set_ylabel(f"actual {shortened(model.target, 30)}", **AS_TEXT)
+            groups.append((label, colour, _grouped(rows[side], is_logarithmic)))
+    ax, target = _draw_groups(groups, is_logarithmic, ax), shortened(model.target, 30)
+    ax.set(xlabel=f"predicted {target}", ylabel=f"actual {target}")
     return ax if model.covers_all else with_legend(ax)
 
 
@@ -81,11 +74,8 @@ def _grouped(rows: HeldOut, is_logarithmic: bool) -> np.ndarray:
     return np.exp(figures).T if is_logarithmic else np.transpose(figures)
 
 
-def by_event(points: Sequence[Point]) -> Iterator[tuple[str, Any, np.ndarray]]:
-    """Yield the label, the colour and the figures of each class's points, or of all the points if they have no class.
-
-    The figures are (4, n): the predicted mean, the observed mean, and the two ends of its interval.
-    """
+def by_event(points: Sequence[CalibrationPoint | Band]) -> Iterator[Groups]:
+    """Yield each class's points with their confidence intervals, or all the points if they have no class."""
     for place, (event, own) in enumerate(groupby(points, lambda point: point.event)):
         colour = rule_colour(0) if event is None else _CLASS_COLOURS[place % len(_CLASS_COLOURS)]
         yield str(event), colour, np.array([[each.predicted, *astuple(each.observed)] for each in own]).T
@@ -93,85 +83,33 @@ def by_event(points: Sequence[Point]) -> Iterator[tuple[str, Any, np.ndarray]]:
 
 def draw_calibration(model: Model, figures: Figures, ax: Axes | None) -> Axes:
     """Draw the observed against the predicted mean of each calibration group, with 95% intervals."""
-    ax, are_shares, drawn = styled(ax, "both"), wording.predicts_shares(model), list(by_event(figures.calibration))
-    for label, colour, (predicted, observed, low, high) in drawn:
+    are_shares, groups = wording.predicts_shares(model), list(by_event(figures.calibration))
+    values = np.hstack([each for *_, each in groups])
+    is_wide = values.min() > 0 and values[:2].max() > _WIDE_SPAN * values[:2].min()
+    ax = _draw_groups(groups, is_wide and not are_shares, ax)
+    mean = f"{wording.mean_noun(model)} of " * (model.exposure is None) + shortened(wording.outcome_text(model), 24)
+    ax.set(xlabel=f"predicted {mean}", ylabel=f"observed {mean}")
+    for axis in (ax.xaxis, ax.yaxis) if are_shares else ():
+        axis.set_major_formatter(PercentFormatter(1))
+    return with_legend(ax, 3 if max(len(label) for label, *_ in groups) < 12 else 2) if model.scores else ax
+
+
+def _draw_groups(groups: Sequence[Groups], is_logarithmic: bool, ax: Axes | None) -> Axes:
+    """Draw each group's observed against its predicted mean, with its bar, and the line on which the two are equal."""
+    ax = styled(ax, "both")
+    for label, colour, (predicted, observed, low, high) in groups:
         # Matplotlib leaves a label out of the legend if it starts with an underscore.
-        ax.plot(predicted, observed, "o", markersize=5, color=colour, label=" " + shortened(label, 20))
-        ax.vlines(predicted, low, high, color=colour, linewidth=1)
-    values = np.hstack([each for *_, each in drawn])
-    ends = np.array([values[:2].min(), values[:2].max()])
-    _draw_diagonal(ax, ends, values.min() > 0 and ends[1] > _WIDE_SPAN * ends[0] and not are_shares)
-    for axis, side in ((ax.xaxis, "predicted"), (ax.yaxis, "observed")):
-        axis.set_label_text(f"{side} {_mean_label(model)}", **AS_TEXT)
-        if are_shares:
-            axis.set_major_formatter(PercentFormatter(1))
-    return with_legend(ax, 3 if max(len(label) for label, *_ in drawn) < 12 else 2) if model.scores else ax
-
-
-def draw_periods(model: Model, figures: NewRowFigures, ax: Axes | None) -> Axes:
-    """Draw each period's error with its 95% interval, the held-out error at training, and each period's bias."""
-    ax, periods, noun = styled(ax, "y"), figures.periods, wording.error_noun(model)
-    places = np.arange(len(periods))
-    values, low, high = wording.shown_errors(model, np.array([astuple(each.error) for each in periods]).T)
-    ax.plot(places, values, "o-", markersize=4, color=rule_colour(0), label=noun)
-    ax.vlines(places, low, high.clip(max=3 * values.max()), color=rule_colour(0), linewidth=1)
-    if figures.error_at_training is not None:
-        then = float(wording.shown_errors(model, figures.error_at_training.value))
-        ax.axhline(then, color=rule_colour(0), linewidth=0.9, linestyle=(0, (4, 3)), label="at training")
-    # A bias is in the target's units, so it shares the axis only with an error that is in those units too.
-    scale = ax if wording.has_no_link(model) else ax.twinx()
-    bars = scale.bar(places, [each.bias.value for each in periods], 0.5, color=rule_colour(1), alpha=0.35, label="bias")
-    scale.axhline(0, color=GLOBAL_COLOUR, linewidth=0.8)
-    ax.set_xticks(places, [wording.quantity_text(each.first) for each in periods], rotation=45, ha="right", **AS_TEXT)
-    ax.set_xlabel("start of the period")
-    ax.set_ylabel(f"{noun}{' and bias' * (scale is ax)} in {shortened(model.target, 24)}", **AS_TEXT)
-    if scale is not ax:
-        scale.set_ylabel("bias (bars)", color=bars[0].get_facecolor()[:3])
-        scale.spines["top"].set_visible(False)
-        ax.set_ylim(bottom=0)
-    if model.family.has_relative_errors:
-        ax.yaxis.set_major_formatter(PercentFormatter(1))
-    return with_legend(ax)
-
-
-def draw_curve(model: Model, figures: Figures, ax: Axes | None) -> Axes:
-    """Draw the held-out errors of the rule and of the global fit against the coverage, with 95% bands."""
-    ax, points = styled(ax, "both"), sorted(figures.curve, key=lambda point: point.coverage.value)
-    coverage = [point.coverage.value for point in points]
-    for errors, label, colour in [
-        ([point.global_error for point in points], "global fit, same rows", GLOBAL_COLOUR),
-        ([point.error for point in points], "rule" if len(model.rules) == 1 else "rules", rule_colour(0)),
-    ]:
-        values, low, high = wording.shown_errors(model, np.array([[e.value, e.low, e.high] for e in errors]).T)
-        ax.plot(coverage, values, "o-", markersize=4, color=colour, label=label)
-        ax.fill_between(coverage, low, high.clip(max=3 * np.nanmax(values)), color=colour, alpha=0.15, linewidth=0)
-    chosen = figures.coverage.value, wording.shown_errors(model, figures.error.value)
-    ax.plot(*chosen, "o", markersize=11, markerfacecolor="none", color=INK, label="this fit")
-    for group in _close_groups(points):
-        text = ", ".join(f"{mu:g}" for mu in sorted(point.mu for point in group))
-        spot = group[-1].coverage.value, float(wording.shown_errors(model, min(each.error.value for each in group)))
-        ax.annotate(text, spot, (4, -7), ha="left", va="top", **_BESIDE)
-    ax.set(xlim=(0, 1.08), ylim=(0, None), xlabel="coverage, with each point labelled by its μ")
-    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    if model.family.has_relative_errors:
-        ax.yaxis.set_major_formatter(PercentFormatter(1))
-    else:
-        shorten_ticks(ax.yaxis)
-    ax.set_ylabel(f"held-out {wording.error_noun(model)} in {shortened(model.target, 24)}", **AS_TEXT)
-    return with_legend(ax)
-
-
-def _close_groups(points: list[CurvePoint]) -> list[list[CurvePoint]]:
-    """Return the curve's points in runs of neighbours that are close enough to share one label."""
-    spots = np.array([[point.coverage.value, point.error.value] for point in points])
-    gaps = np.abs(np.diff(spots, axis=0)) / [1, np.nanmax(spots[:, 1]) or 1]
-    starts = [0, *(np.flatnonzero((gaps > _CLOSE).any(axis=1)) + 1), len(points)]
-    return [points[start:stop] for start, stop in pairwise(starts)]
-
-
-def _mean_label(model: Model) -> str:
-    """Return the label of an axis that has means of the target, or its rates."""
-    return f"{wording.mean_noun(model)} of " * (model.exposure is None) + shortened(wording.outcome_text(model), 24)
+        ax.plot(predicted, observed, "o", markersize=4.5, color=colour, label=" " + shortened(label, 20))
+        ax.vlines(predicted, low, high, color=colour, linewidth=1.5, alpha=0.6)
+    means = np.hstack([values[:2] for *_, values in groups])
+    ax.plot([means.min(), means.max()], [means.min(), means.max()], color=INK, linewidth=0.7, linestyle=DASHES)
+    if is_logarithmic:
+        ax.set(xscale="log", yscale="log")
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.set_ticks(round_factors(*axis.get_view_interval()))
+            axis.set_major_formatter(partial(_tick_text, axis))
+        ax.minorticks_off()
+    return ax
 
 
 def rule_colour(index: int) -> str:
@@ -191,22 +129,17 @@ def styled(ax: Axes | None, grid: Any) -> Axes:
     ax.set_axisbelow(True)
     ax.tick_params(length=0, pad=5)
     ax.locator_params(axis="x", nbins=5)
-    shorten_ticks(ax.xaxis)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(partial(_tick_text, axis))
+        axis.label.set(**AS_TEXT)
     return ax
 
 
-def shorten_ticks(axis: Axis) -> None:
-    """Set the axis to label its ticks in short form, such as 150k for 150000."""
-
-    def label(value: float, _: int | None) -> str:
-        ends = np.abs(axis.get_view_interval())
-        size = abs(value) if axis.get_scale() == "log" else ends.max()
-        unit, suffix = next(
-            each for each in [(1e9, "bn"), (1e6, "M"), (1e3, "k"), (1, "")] if each[0] == 1 or size >= max(each[0], 1e4)
-        )
-        return "0" if abs(value) < 1e-12 * size else f"{value / unit:.10g}{suffix}".replace("-", "−")
-
-    axis.set_major_formatter(FuncFormatter(label))
+def _tick_text(axis: Axis, value: float, _: int | None) -> str:
+    """Return the label of one of the axis's ticks in short form, such as 150k for 150000."""
+    size = abs(value) if axis.get_scale() == "log" else np.abs(axis.get_view_interval()).max()
+    unit, suffix = (1e9, "bn") if size >= 1e9 else (1e6, "M") if size >= 1e6 else (1e3, "k") if size >= 1e4 else (1, "")
+    return "0" if abs(value) < 1e-12 * size else f"{value / unit:.10g}{suffix}".replace("-", "−")
 
 
 def label_rows(ax: Axes, labels: list[str]) -> None:
@@ -232,14 +165,3 @@ def round_factors(low: float, high: float) -> np.ndarray:
         steps = (1, 2, 5) if decades < 1.8 else (1, 3) if decades < 3 else (1,)
         ticks = np.array(LogLocator(subs=steps, numticks=7).tick_values(low, high))
     return ticks[(ticks >= low) & (ticks <= high)]
-
-
-def _draw_diagonal(ax: Axes, ends: np.ndarray, is_logarithmic: bool = False) -> None:
-    """Draw the line on which both axes are equal, between two `ends`."""
-    ax.plot(ends, ends, color=INK, linewidth=0.7, linestyle=(0, (4, 3)))
-    if is_logarithmic:
-        ax.set(xscale="log", yscale="log")
-        ax.set(xticks=round_factors(*ax.get_xlim()), yticks=round_factors(*ax.get_ylim()))
-        ax.minorticks_off()
-    shorten_ticks(ax.xaxis)
-    shorten_ticks(ax.yaxis)

@@ -1,86 +1,59 @@
-"""Describe a condition that was found on some rows of a table and measured on others, as a `Document`."""
+"""The sections on a condition that was found on some rows of a table and measured on others: a slice, or an effect."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from torch_clr.rules.named import Disjunction
+from torch_clr.rules.condition import Condition
 from torch_clr.tabular.model.measures import Estimate
-from torch_clr.tabular.present.document import ConditionBlock, Document, Paragraph, Plot, Section, TextTable, remark
+from torch_clr.tabular.present.document import ConditionBlock, Paragraph, Plot, Section, TextTable, remark
 
 
-@dataclass(frozen=True)
-class Finding:
-    """What `find_slice` or `find_effect` found.
+def condition_section(lead: str, condition: Condition, coverage: float) -> Section:
+    """Return the section with the condition and its share of the rows, after words such as "Largest effect"."""
+    share = f"on {coverage:.1%} of the rows"
+    return Section([ConditionBlock("Where", condition.named())], lead, share, f"{lead}, {share}:", part=0)
 
-    Attributes
-    ----------
-    title, subject, lead, measure : str
-        A page's heading, a sentence on what was measured, the words before the condition, and the figures' name.
-    estimates : mapping
-        The `measure` on each set of rows, which is printed in the format `form`. A figure may lack its interval.
-    basis : str
-        The start of a sentence that says which figures come from the held-out rows.
+
+def estimates_section(measure: str, estimates: Mapping[str, Estimate], form: str, basis: str, rows: int) -> Section:
+    """Return the section with a table and a plot of the `measure` on each set of rows, in the format `form`.
+
+    An estimate may be unknown, or lack its interval. `basis` is the start of a sentence that says which figures come
+    from the held-out rows, of which the condition has so many `rows`.
     """
-
-    title: str
-    subject: str
-    lead: str
-    condition: Disjunction
-    coverage: float
-    held_out_rows: int
-    measure: str
-    estimates: Mapping[str, Estimate]
-    basis: str
-    form: str
-    verdict: str
-    is_confirmed: bool
-    caveats: Sequence[str] = ()
-
-    def document(self) -> Document:
-        share = f"on {self.coverage:.1%} of the rows"
-        rule = Section([ConditionBlock("Where", self.condition)], self.lead, share, f"{self.lead}, {share}:", part=0)
-        rows = [[name, self._text(each.value), self._range(each)] for name, each in self._known.items()]
-        basis = (
-            f"{self.basis} from rows that had no part in the search, {self.held_out_rows:,} of them in the condition."
-        )
-        plot = Plot(self._draw, f"The {self.measure}, with 95% intervals.", 0.9 + 0.45 * len(rows), 6.4)
-        blocks = TextTable(["", self.measure, "95% interval"], rows), remark(basis * (len(rows) > 1)), plot
-        verdict = Paragraph(self.verdict, "verdict " + ("beats_global" if self.is_confirmed else "quieter"))
-        figures, caveats = Section(blocks, "The figures"), Section([remark(*self.caveats)])
-        return Document([Paragraph(self.subject)], [rule, figures], [], verdict, [caveats])
-
-    @property
-    def _known(self) -> dict[str, Estimate]:
-        return {name: each for name, each in self.estimates.items() if not math.isnan(each.value)}
-
-    def _text(self, number: float) -> str:
-        return format(number, self.form)
-
-    def _range(self, estimate: Estimate) -> str:
-        return "" if math.isnan(estimate.low) else f"{self._text(estimate.low)} to {self._text(estimate.high)}"
-
-    def _draw(self, ax: Any) -> None:
-        # Matplotlib takes a moment to load, and text does not need it.
-        from torch_clr.tabular.present.drawings import INK, label_rows, rule_colour, styled
-
-        styled(ax, "x").axvline(0, color=INK, linewidth=0.8)
-        for row, each in enumerate(self._known.values()):
-            colour = INK if row else rule_colour(0)
-            ax.hlines(row, each.low, each.high, color=colour, linewidth=2)
-            ax.plot(each.value, row, "o", color=colour)
-        label_rows(ax, list(self._known))
-        ax.set_xlabel(self.measure)
+    known, lines = {name: each for name, each in estimates.items() if not math.isnan(each.value)}, []
+    for name, each in known.items():
+        interval = "" if math.isnan(each.low) else f"{each.low:{form}} to {each.high:{form}}"
+        lines.append([name, f"{each.value:{form}}", interval])
+    basis = f"{basis} from rows that had no part in the search, {rows:,} of them in the condition." * (len(known) > 1)
+    plot = Plot(partial(_draw, measure, known), f"The {measure}, with 95% intervals.", 0.9 + 0.45 * len(known), 6.4)
+    return Section([TextTable(["", measure, "95% interval"], lines), remark(basis), plot], "The figures")
 
 
-def figure_format(estimate: Estimate, signed: bool = False) -> str:
-    """Return a format specification with enough decimals for two digits of the width of the estimate's interval.
+def verdict_section(text: str, is_confirmed: bool) -> Section:
+    return Section([Paragraph(text, "verdict " + ("beats_global" if is_confirmed else "quieter"))])
 
-    Without a usable width, it gives three significant digits. With `signed`, a positive number gets a plus sign.
+
+def _draw(measure: str, estimates: Mapping[str, Estimate], ax: Any) -> None:
+    # Matplotlib takes a moment to load, and text does not need it.
+    from torch_clr.tabular.present.drawings import INK, label_rows, rule_colour, styled
+
+    styled(ax, "x").axvline(0, color=INK, linewidth=0.8)
+    for row, each in enumerate(estimates.values()):
+        colour = INK if row else rule_colour(0)
+        ax.hlines(row, each.low, each.high, color=colour, linewidth=2)
+        ax.plot(each.value, row, "o", color=colour)
+    label_rows(ax, list(estimates))
+    ax.set_xlabel(measure)
+
+
+def figure_format(width: float, digits: int) -> str:
+    """Return a format specification with enough decimals for so many `digits` of the `width` of an interval.
+
+    Without a usable width, it gives three significant digits.
     """
-    width, sign = estimate.high - estimate.low, "+" * signed
-    return f"{sign}z,.{max(1 - math.floor(math.log10(width)), 0)}f" if 1e-6 < width < 1e12 else f"{sign}.3g"
+    return f"z,.{max(digits - 1 - math.floor(math.log10(width)), 0)}f" if 1e-6 < width < 1e12 else ".3g"
 
 
 def p_text(p_value: float) -> str:

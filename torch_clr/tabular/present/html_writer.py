@@ -16,16 +16,15 @@ from torch_clr.tabular.present.document import (
     Block,
     ConditionBlock,
     Detail,
-    Document,
     Paragraph,
     Plot,
+    PrintedEquation,
+    Score,
     ScoreTable,
     Section,
     TextTable,
-    Tile,
 )
 from torch_clr.tabular.present.drawings import rule_colour
-from torch_clr.tabular.present.printed_equation import EffectTable, PrintedEquation
 from torch_clr.tabular.present.wording import sentence_case
 
 Content = Element | str | None
@@ -35,19 +34,12 @@ _PLOT_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "torch-clr", "font.s
 _PIXELS_AN_INCH = 104
 
 
-def as_page(document: Document, title: str, subtitle: str) -> str:
-    """Return the document as a whole HTML page, which has no script and loads no other file."""
-    head = _tag(
-        "head",
-        _tag("meta", charset="utf-8"),
-        Element("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        _tag("title", title),
-        _tag("style", files("torch_clr.tabular.present").joinpath("report.css").read_text(encoding="utf-8")),
-    )
+def as_page(sections: Iterable[Section], title: str, subtitle: str) -> str:
+    """Return the sections as a whole HTML page, which has no script and loads no other file."""
+    css = files("torch_clr.tabular.present").joinpath("report.css").read_text(encoding="utf-8")
+    viewport = Element("meta", name="viewport", content="width=device-width, initial-scale=1")
+    head = _tag("head", _tag("meta", charset="utf-8"), viewport, _tag("title", title), _tag("style", css))
     header = _tag("header", _tag("h1", title), _tag("p.muted", subtitle))
-    verdict = Section([*document.preface, document.verdict])
-    sections = [verdict, *document.answer, *document.scores[:1], *document.effects, *document.rules]
-    sections += [*document.scores[1:], *document.further]
     root = _tag("html", head, _tag("body", _tag("main", header, *map(_section, sections))), lang="en")
     return f"<!doctype html>\n{tostring(root, encoding='unicode', method='html')}\n"
 
@@ -84,16 +76,14 @@ def _block(block: Block) -> list[Element]:
         case TextTable():
             return _folded_table(block)
         case ScoreTable():
-            listing = _fold("All the figures", _table(["Figure", "Value"], block.rows))
-            return [_tag("dl.tiles", *map(_tile, block.tiles)), listing]
+            listing = _table(["Figure", "Value"], [(score.label, score.text) for score in block.scores])
+            tiles = (_tile(score) for score in block.scores if score.tile)
+            return [_tag("dl.tiles", *tiles), _fold("All the figures", listing)]
         case Plot():
             return [_figure(block)]
-        case Detail(paired=True) | Detail(tiled=True):
-            return [
-                _tag(
-                    "div.pair" if block.paired else "div.tiled", *(_tag("div", *_block(each)) for each in block.blocks)
-                )
-            ]
+        case Detail(layout=str()):
+            cells = [_tag("div", *_block(each)) for each in block.blocks]
+            return [_tag(f"div.{block.layout}", *cells)] if cells else []
         case Detail():
             return [_fold(block.fold, *_elements(block.blocks))] if block.fold else _elements(block.blocks)
 
@@ -117,24 +107,20 @@ def _term(term: Conjunction, place: int) -> Element:
     phrases = zip(term.phrases() or ["always true"], term.phrases(brief=True) or ["always true"], strict=True)
     for index, (whole, brief) in enumerate(phrases):
         phrase = _tag("code", whole)
-        content += [
-            " and " if index else None,
-            phrase if brief == whole else _tag("details.set", _tag("summary", _tag("code", brief)), phrase),
-        ]
+        if brief != whole:
+            phrase = _tag("details.set", _tag("summary", _tag("code", brief)), phrase)
+        content += [" and " if index else None, phrase]
     return _tag("div.term", *content)
 
 
 def _equation(equation: PrintedEquation) -> list[Element]:
-    line = _tag("p.equation", *(item for piece in equation.pieces for item in (_tag("span", piece), " ")))
-    return [*([line] if equation.pieces else []), *map(_effects, equation.tables)]
-
-
-def _effects(effects: EffectTable) -> Element:
-    """Return a whole table of effects, behind a fold."""
-    rows = effects.rows
-    title = f"{effects.header[1]}: {len(rows):,} level{'s' * (len(rows) > 1)}, from {rows[-1][1]} to {rows[0][1]}"
-    remark = _tag("p.muted", effects.remark)
-    return _tag("details.effects", _tag("summary", title), _table(effects.header, rows), remark)
+    """Return an equation, and each of its tables of effects behind a fold."""
+    pieces = [item for piece in equation.pieces for item in (_tag("span", piece), " ")]
+    elements = [_tag("p.equation", *pieces)] if pieces else []
+    for table, note in equation.tables:
+        title = _tag("summary", f"{table.header[1]}: {len(table.rows):,} level{'s' * (len(table.rows) > 1)}")
+        elements.append(_tag("details.effects", title, _table(table.header, table.rows), _tag("p.muted", note)))
+    return elements
 
 
 def _folded_table(table: TextTable) -> list[Element]:
@@ -151,17 +137,17 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Content]], words: int 
     """Return an HTML table. Its first `words` columns hold words, and are aligned on the left."""
 
     def line(name: str, cells: Sequence[Content], **attributes: str) -> Element:
-        return _tag(
-            "tr", *(_tag(name + ".words" * (0 < at < words), each, **attributes) for at, each in enumerate(cells))
-        )
+        tags = (_tag(name + ".words" * (0 < place < words), cell, **attributes) for place, cell in enumerate(cells))
+        return _tag("tr", *tags)
 
     head = _tag("thead", line("th", header, scope="col")) if header else None
     return _tag("div.scroll", _tag("table", head, _tag("tbody", *(line("td", row) for row in rows))))
 
 
-def _tile(tile: Tile) -> Element:
-    details = (_tag("dd.muted", text) for text in tile.details)
-    return _tag("div.own" if tile.is_own else "div", _tag("dt", tile.label), _tag("dd.value", tile.value), *details)
+def _tile(score: Score) -> Element:
+    value, _, details = score.text.partition(" (")
+    figure = _tag("dd.value", value), _tag("dd.muted", details.replace(")", ""))
+    return _tag(f"div.{score.tile}", _tag("dt", sentence_case(score.label)), *figure)
 
 
 def _figure(plot: Plot) -> Element:

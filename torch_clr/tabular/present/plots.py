@@ -3,11 +3,13 @@
 import math
 import textwrap
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from torch_clr.explain.explanation import Explanation, RuleExplanation
 from torch_clr.support.checks import require_count
@@ -15,11 +17,10 @@ from torch_clr.support.notices import shortened
 from torch_clr.tabular.coding.labels import cell_text, number_text
 from torch_clr.tabular.effects import effects_of
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import HeldOut
-from torch_clr.tabular.present import drawings
+from torch_clr.tabular.model.measures import Estimate, HeldOut
+from torch_clr.tabular.present import drawings, wording
 from torch_clr.tabular.present.column_plots import draw_effect, extra_height
 from torch_clr.tabular.present.drawings import AS_TEXT, GLOBAL_COLOUR, INK, label_rows, rule_colour, styled, with_legend
-from torch_clr.tabular.present.wording import part_name, predicts_shares
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _PART_COLOURS = {"through the condition": "#e0a030", "through the coefficients": "#27496d"}
 _PLOTTED_COLUMNS, _PLOT_HEIGHT = 12, 2.9
+_CLOSE = 0.07  # points of the coverage curve share a label if they are within this share of both axes
 _NO_ROWS = "pass both X and y, or neither if the estimator was just fitted with folds, such as folds=5"
 
 
@@ -101,7 +103,7 @@ def plot_coefficients(estimator: "RuleEstimator", *, ax: Axes | None = None, top
     if (model := estimator._fitted()).scores:
         raise ValueError("plot_coefficients does not draw a model of several classes: use plot_effects")
     ax = styled(ax, "x")
-    fits = [(part_name(model, at), rule_colour(at), rule) for at, rule in enumerate(model.rules)]
+    fits = [(wording.part_name(model, at), rule_colour(at), rule) for at, rule in enumerate(model.rules)]
     fits += [("other rows", INK, model.rest)] if model.rest else []
     fits.append(("global fit", GLOBAL_COLOUR, model.global_fit))
     slopes = np.array([fit.coef for *_, fit in fits]) * [each.spread for each in model.predictors]
@@ -134,7 +136,7 @@ def plot_predictions(
         If there are too few rows for a group, or if the fit had an exposure and `X` comes without one.
     """
     model = estimator._fitted()
-    if predicts_shares(model):
+    if wording.predicts_shares(model):
         return plot_calibration(estimator, X, y, ax=ax, exposure=exposure)
     if X is not None and y is not None:
         return drawings.draw_predictions(model, predicted_rows(model, X, y, exposure), ax)
@@ -194,7 +196,40 @@ def plot_coverage_curve(estimator: "RuleEstimator", *, ax: Axes | None = None) -
         raise ValueError("segments cover every row, so they have no curve of coverages: see ConditionalRegressor")
     if model.figures is None or not model.figures.curve:
         raise ValueError("the curve is measured during the fit: pass folds and curve, such as folds=5, curve=True")
-    return drawings.draw_curve(model, model.figures, ax)
+    ax, figures = styled(ax, "both"), model.figures
+    points = sorted(figures.curve, key=lambda point: point.coverage.value)
+    coverage = [point.coverage.value for point in points]
+    for errors, label, colour in [
+        ([point.global_error for point in points], "global fit, same rows", GLOBAL_COLOUR),
+        ([point.error for point in points], "rule" if len(model.rules) == 1 else "rules", rule_colour(0)),
+    ]:
+        values, low, high = _draw_errors(ax, model, coverage, errors, label, colour)
+        ax.fill_between(coverage, low, high, color=colour, alpha=0.15, linewidth=0)
+    chosen = figures.coverage.value, wording.shown_errors(model, figures.error.value)
+    ax.plot(*chosen, "o", markersize=11, markerfacecolor="none", color=INK, label="this fit")
+    is_apart = (np.diff(coverage) > _CLOSE) | (np.abs(np.diff(values)) > _CLOSE * np.nanmax(values))
+    for close in np.split(np.arange(len(points)), np.flatnonzero(is_apart) + 1):
+        text = ", ".join(f"{mu:g}" for mu in sorted(points[place].mu for place in close))
+        spot = coverage[close[-1]], values[close].min()
+        ax.annotate(text, spot, (4, -7), textcoords="offset points", fontsize="small", ha="left", va="top")
+    ax.set(xlim=(0, 1.08), ylim=(0, None), xlabel="coverage, with each point labelled by its μ")
+    ax.set_ylabel(f"held-out {wording.error_noun(model)} in {shortened(model.target, 24)}")
+    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return with_legend(ax)
+
+
+def _draw_errors(
+    ax: Axes, model: Model, spots: Any, errors: Sequence[Estimate], label: str, colour: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Draw a line through the errors, and return their values and the ends of their intervals on the plot's scale.
+
+    An upper end is cut short if it would dwarf the line.
+    """
+    values, low, high = wording.shown_errors(model, np.transpose([astuple(each) for each in errors]))
+    ax.plot(spots, values, "o-", markersize=4, color=colour, label=label)
+    if model.family.has_relative_errors:
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    return values, low, high.clip(max=3 * np.nanmax(values))
 
 
 def plot_periods(evaluation: "Evaluation", *, ax: Axes | None = None) -> Axes:
@@ -211,7 +246,24 @@ def plot_periods(evaluation: "Evaluation", *, ax: Axes | None = None) -> Axes:
     """
     if not evaluation.periods:
         raise ValueError("the evaluation has no periods: pass time to evaluate, such as time=table['month']")
-    return drawings.draw_periods(evaluation.model, evaluation, ax)
+    ax, model, periods = styled(ax, "y"), evaluation.model, evaluation.periods
+    places, noun, colour = np.arange(len(periods)), wording.error_noun(model), rule_colour(0)
+    _, low, high = _draw_errors(ax, model, places, [each.error for each in periods], noun, colour)
+    ax.vlines(places, low, high, color=colour, linewidth=1)
+    if evaluation.error_at_training is not None:
+        then = float(wording.shown_errors(model, evaluation.error_at_training.value))
+        ax.axhline(then, color=colour, linewidth=0.9, linestyle=drawings.DASHES, label="at training")
+    # A bias is in the target's units, so it shares the axis only with an error that is in those units too.
+    scale = ax if wording.has_no_link(model) else ax.twinx()
+    scale.bar(places, [each.bias.value for each in periods], 0.5, color=rule_colour(1), alpha=0.35, label="bias")
+    scale.axhline(0, color=GLOBAL_COLOUR, linewidth=0.8)
+    ax.set_xticks(places, [wording.quantity_text(each.first) for each in periods], rotation=45, ha="right", **AS_TEXT)
+    ax.set(xlabel="start of the period", ylabel=f"{noun}{' and bias' * (scale is ax)} in {shortened(model.target, 24)}")
+    if scale is not ax:
+        scale.set_ylabel("bias (bars)", color=rule_colour(1))
+        scale.spines["top"].set_visible(False)
+        ax.set_ylim(bottom=0)
+    return with_legend(ax)
 
 
 def plot_importance(explanation: Explanation, *, ax: Axes | None = None, top: int = 10) -> Axes:

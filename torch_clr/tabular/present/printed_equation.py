@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,67 +11,17 @@ from torch_clr.rules.named import name_text, value_text
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.rules import Rule
-from torch_clr.tabular.present.wording import outcome_text, predictor_text, rounded_text
+from torch_clr.tabular.present.document import PrintedEquation, TextTable
+from torch_clr.tabular.present.wording import outcome_text
 
 # Rounding one printed number moves no training row's prediction by more than this share of the target's spread, nor,
 # since an outlier inflates that spread, by more than the second share of the rule's own error.
 _OF_SPREAD, _OF_ERROR = 1e-5, 1e-3
 # More levels of one column than this are printed as a table.
 _MOST_LEVEL_TERMS = 5
+_LISTED = 12  # levels of such a table, in plain text
 
 Term = tuple[Predictor, float]
-
-
-@dataclass(frozen=True)
-class EffectTable:
-    """A column's levels with their effects, from the highest effect to the lowest.
-
-    Attributes
-    ----------
-    header, rows : list of str, list of list of str
-        The level and its effect.
-    effects : (L,) array
-        The effect in each row, as a number.
-    remark : str
-        The sentence that says which cells have the effect 0.
-    """
-
-    header: list[str]
-    rows: list[list[str]]
-    effects: np.ndarray
-    remark: str
-
-
-@dataclass(frozen=True)
-class PrintedEquation:
-    """An equation or, if `is_change`, what a rule adds to another equation.
-
-    Attributes
-    ----------
-    pieces : list of str
-        The left side with the intercept, and then one piece for each term. A change has no left side, and may be empty.
-    tables : list of EffectTable
-        The tables that no earlier equation has.
-    """
-
-    pieces: list[str]
-    tables: list[EffectTable]
-    is_change: bool
-
-
-def printed_equations(model: Model) -> tuple[PrintedEquation | None, list[PrintedEquation]]:
-    """Return the equation that the segments share, or None, and a list of each rule's equation as it is printed.
-
-    Unless the rules cover all rows, the list ends with the equation of the other rows. A segment's equation may be
-    printed as what it adds to the shared one, and that of the other rows as what it adds to the first rule's.
-    """
-    printer = _Printer(model)
-    if (shared := shared_rule(model)) is not None:
-        return printer.printed(shared), [printer.printed(rule, shared) for rule in model.rules]
-    parts = [printer.printed(rule) for rule in model.rules]
-    is_change = model.rest is not None and _is_shorter_as_change(model, model.rest, model.rules[0])
-    rest = [] if model.covers_all else [printer.printed(model.fallback, model.rules[0] if is_change else None)]
-    return None, parts + rest
 
 
 def shared_rule(model: Model) -> Rule | None:
@@ -99,7 +49,7 @@ def equation_text(model: Model, rule: Rule) -> str:
     return " ".join([_left_side(model, rule, allowed), *(_piece(model, *term, allowed) for term in terms)])
 
 
-class _Printer:
+class EquationPrinter:
     """The printer of a model's equations in order, which gives each table of effects one name and shows it once."""
 
     def __init__(self, model: Model) -> None:
@@ -112,17 +62,17 @@ class _Printer:
 
         The printer remembers each table of effects, and leaves it out of later equations.
         """
-        model, allowed, is_change = self.model, _allowed(self.model, rule), base is not None
+        model, allowed = self.model, _allowed(self.model, rule)
         lead, coef = [_left_side(model, rule, allowed)], rule.coef
         if base is not None:
             shift, coef = rule.intercept - base.intercept, np.subtract(rule.coef, base.coef).tolist()
-            lead = [rounded_text(shift, 1.0, allowed)] * (abs(shift) > allowed)
+            lead = [_rounded_text(shift, 1.0, allowed)] * (abs(shift) > allowed)
         terms = self._with_blocks(_terms(model, coef, allowed))
         tables = [self._table(each, allowed) for each, _ in terms if each.effects and each.label not in self.shown]
         self.shown.update(each.label for each, _ in terms if each.effects)
         pieces = lead + [_piece(model, *term, allowed) for term in terms]
         pieces[:1] = [piece.removeprefix("+ ") for piece in pieces[:1]]
-        return PrintedEquation(pieces, tables, is_change)
+        return PrintedEquation(pieces, tables)
 
     def _with_blocks(self, terms: list[Term]) -> list[Term]:
         """Return the terms with a table of effects in place of each column's levels, where those are many."""
@@ -143,13 +93,14 @@ class _Printer:
             self.blocks[levels] = Predictor(name, transform="effects", effects=effects, number=number)
         return self.blocks[levels]
 
-    def _table(self, predictor: Predictor, allowed: float) -> EffectTable:
-        entries = sorted(predictor.effects, key=lambda entry: -entry[1])
-        header = [name_text(predictor.column), predictor_text(self.model, predictor)]
-        rows = [[value_text(level), rounded_text(effect, 1.0, allowed)] for level, effect in entries]
+    def _table(self, predictor: Predictor, allowed: float) -> tuple[TextTable, str]:
+        """Return the table of a predictor's levels, with the largest effects first, and a sentence on other cells."""
+        entries = sorted(predictor.effects, key=lambda entry: -abs(entry[1]))
+        header = [name_text(predictor.column), _predictor_text(self.model, predictor)]
+        rows = [[value_text(level), _rounded_text(effect, 1.0, allowed)] for level, effect in entries]
         # In a block of level predictors, a missing cell counts as the typical level.
-        others = "Any other level" if predictor in self.blocks.values() else "Any other level, or a missing cell,"
-        return EffectTable(header, rows, np.array([effect for _, effect in entries]), f"{others} has the effect 0.")
+        cells = "Any other level" if predictor in self.blocks.values() else "Any other level, or a missing cell,"
+        return TextTable(header, rows, _LISTED, others="more levels with smaller effects"), f"{cells} has the effect 0."
 
 
 def _commonest(values: Sequence[float], default: float) -> float:
@@ -159,7 +110,8 @@ def _commonest(values: Sequence[float], default: float) -> float:
     return value if count > max(counts[default], 1) else default
 
 
-def _is_shorter_as_change(model: Model, rule: Rule, base: Rule) -> bool:
+def is_shorter_as_change(model: Model, rule: Rule, base: Rule) -> bool:
+    """Return whether what the rule adds to the equation of `base` has fewer terms than the rule's whole equation."""
     allowed = _allowed(model, rule)
     changes = _terms(model, np.subtract(rule.coef, base.coef).tolist(), allowed)
     return len(changes) < len(_terms(model, rule.coef, allowed))
@@ -191,11 +143,34 @@ def _terms(model: Model, coef: Sequence[float], allowed: float, with_trends: boo
 
 def _left_side(model: Model, rule: Rule, allowed: float) -> str:
     target = model.family.link_text.format(outcome_text(model, quoted=True))
-    return f"{target} = {rounded_text(rule.intercept, 1.0, allowed)}"
+    return f"{target} = {_rounded_text(rule.intercept, 1.0, allowed)}"
 
 
 def _piece(model: Model, predictor: Predictor, coef: float, allowed: float) -> str:
     """Return one term as text, such as "+ 1.5 * area", rounded so that a prediction moves by at most `allowed`."""
     is_bare = predictor.transform == "effects" and abs(coef) == 1
-    factor = "" if is_bare else f"{rounded_text(abs(coef), _magnitude(predictor), allowed)} * "
-    return f"{'-' if coef < 0 else '+'} {factor}{predictor_text(model, predictor)}"
+    factor = "" if is_bare else f"{_rounded_text(abs(coef), _magnitude(predictor), allowed)} * "
+    return f"{'-' if coef < 0 else '+'} {factor}{_predictor_text(model, predictor)}"
+
+
+def _predictor_text(model: Model, predictor: Predictor) -> str:
+    """Return a predictor as a factor in an equation."""
+    name, column = name_text(predictor.column), model.column(predictor.column)
+    if predictor.level is not None:
+        return f"({name} == {value_text(predictor.level)})"
+    if predictor.transform == "missing":
+        return f"({predictor.written(name)})"
+    if column.kind != "date" or predictor.transform == "beyond":
+        return predictor.written(name)
+    if predictor.transform is None:
+        return f"days_since_1970({name})"
+    return replace(predictor, knot=0.0).written(f"days_since({value_text(column.decode(predictor.knot))}, {name})")
+
+
+def _rounded_text(number: float, multiplier: float, allowed: float) -> str:
+    """Return the number as text with the fewest significant digits, from three up, that are accurate enough.
+
+    The rounding may change `number * multiplier` by no more than `allowed`.
+    """
+    shortened = (float(f"{number:.{digits}g}") for digits in range(3, 18))
+    return value_text(next((short for short in shortened if abs(short - number) * multiplier <= allowed), number))

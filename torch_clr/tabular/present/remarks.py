@@ -1,7 +1,9 @@
-"""Whole sentences about a model. A function that returns a list returns only those that are true of the model."""
+"""Whole sentences about a model. Where there is nothing to say, a function returns an empty text or list."""
 
 import math
 from dataclasses import astuple
+
+import numpy as np
 
 from torch_clr.rules.named import name_text, value_text
 from torch_clr.tabular.coding.labels import number_text
@@ -10,28 +12,25 @@ from torch_clr.tabular.model.measures import Figures
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Totals
 from torch_clr.tabular.present import wording
-from torch_clr.tabular.present.figure_tables import parts_of
 
 SEEN_ROWS = "Warning: these are the rows that the model was fitted on, so every figure and the verdict flatter it."
 # A predicted total is said to be off if it misses by this share.
 _TOTAL_MISSED = 0.02
 
 
-def target_remarks(model: Model) -> list[str]:
+def target_remark(model: Model) -> str:
     """Return the sentences that name a classifier's classes or event, or the model's exposure, if it has any."""
     if model.scores:
-        return [
+        return (
             f"The classes of {model.target} are {', '.join(map(value_text, model.classes or ()))}. Each has a score, "
             "and its probability is proportional to the exponential of that score. So only the differences between "
             "the scores matter."
-        ]
+        )
     if model.classes is not None:
         other = value_text(model.classes[0])
-        return [f"The event is {wording.outcome_text(model, quoted=True)}, and the other label is {other}."]
-    if model.exposure is not None:
-        lead = f"The exposure is {model.exposure}" if model.exposure else "The fit had an exposure"
-        return [f"{lead}: a rate is {model.target} for each unit of it."]
-    return []
+        return f"The event is {wording.outcome_text(model, quoted=True)}, and the other label is {other}."
+    lead = f"The exposure is {model.exposure}" if model.exposure else "The fit had an exposure"
+    return "" if model.exposure is None else f"{lead}: a rate is {model.target} for each unit of it."
 
 
 def constraints(parameters: Parameters) -> list[str]:
@@ -52,26 +51,23 @@ def verdict_text(model: Model, figures: Figures) -> str:
     return figures.statement.replace("Nothing was found", "The rule may not be needed")
 
 
-def readability_cost(model: Model, figures: Figures) -> list[str]:
+def readability_cost(model: Model, figures: Figures) -> str:
     """Return a sentence that compares the model's held-out error with gradient boosting's, if that was measured."""
-    if figures.boosted_error is None:
-        return []
-    own, boosted = (float(wording.shown_errors(model, each.value)) for each in (figures.error, figures.boosted_error))
-    if not 0 < own < math.inf:
-        return []
-    lead, noun = "Gradient boosting, which can't be read,", wording.error_noun(model)
-    if (gap := 1 - boosted / own) < 0.005:
-        return [f"{lead} does no better."]
-    return [f"{lead} has {'an' if noun == 'error' else 'a'} {noun} that is {gap:.0%} lower."]
+    if figures.boosted_error is None or not 0 < figures.error.value < math.inf:
+        return ""
+    own, boosted = wording.shown_errors(model, np.array([figures.error.value, figures.boosted_error.value]))
+    lead, noun = "Gradient boosting, which can't be read,", "an error" if model.family.is_quadratic else "a deviance"
+    gap = 1 - boosted / own
+    return f"{lead} has {noun} that is {gap:.0%} lower." if gap >= 0.005 else f"{lead} does no better."
 
 
-def caveats(model: Model, figures: Figures) -> list[str]:
+def caveat(model: Model, figures: Figures) -> str:
     """Return a sentence on why the held-out figures may still be optimistic, if there is such a reason."""
     if not model.searched and figures.source != "new":
-        return ["The condition was given. If it was chosen by looking at these rows, the figures flatter it."]
+        return "The condition was given. If it was chosen by looking at these rows, the figures flatter it."
     if figures.source == "confirm" and model.certificate is not None and len(model.certificate.path) > 1:
-        return ["The rows kept back also chose the coverage. The certificate allows for that, and the rest does not."]
-    return []
+        return "The rows kept back also chose the coverage. The certificate allows for that, and the rest does not."
+    return ""
 
 
 def equation_definitions(model: Model) -> list[str]:
@@ -94,10 +90,11 @@ def training_totals(model: Model, everywhere: bool) -> Totals | None:
 
     They are over all rows if `everywhere`, and otherwise over the covered rows.
     """
-    parts = [part for part in parts_of(model, None) if everywhere or part.index >= 0]
-    sums = [astuple(part.totals) for part in parts if part.totals is not None]
-    is_whole = len(sums) == len(parts) and (not everywhere or sum(part.share for part in parts) > 1 - 1e-9)
-    return Totals(*map(math.fsum, zip(*sums, strict=True))) if is_whole else None
+    parts = [rule.totals for rule in model.rules]
+    if everywhere and wording.uncovered_share(model) > 1e-9:
+        parts.append(model.rest.totals if model.rest else model.uncovered)
+    sums = [astuple(part) for part in parts if part is not None]
+    return Totals(*map(math.fsum, zip(*sums, strict=True))) if len(sums) == len(parts) else None
 
 
 def advice(model: Model, parameters: Parameters) -> list[str]:

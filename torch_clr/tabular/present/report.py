@@ -1,7 +1,6 @@
 """The report: a model's description with plots added to it, as one HTML page that needs no other file."""
 
 import os
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +12,12 @@ from torch_clr.tabular.effects import effects_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS
 from torch_clr.tabular.model.parameters import Parameters
-from torch_clr.tabular.present import drawings, plots, sections, wording
+from torch_clr.tabular.present import drawings, figure_sections, plots, sections, wording
+from torch_clr.tabular.present.coefficient_sections import coefficient_sections
 from torch_clr.tabular.present.column_sections import actual_section, effect_sections
-from torch_clr.tabular.present.description import description_of
 from torch_clr.tabular.present.document import Detail, Paragraph, Plot, Section
 from torch_clr.tabular.present.html_writer import as_page
+from torch_clr.tabular.present.rule_sections import rule_sections
 from torch_clr.tabular.present.summary import Evaluation
 
 if TYPE_CHECKING:
@@ -65,18 +65,24 @@ def write_report(
     if evaluation is not None and [rule.coef for rule in evaluation.model.rules] != [rule.coef for rule in model.rules]:
         raise ValueError("the evaluation is of another model")
     parameters = estimator._parameters_now
-    figures, effects = evaluation or model.figures, effects_of(model, parameters.predicts_outside)
-    document = description_of(model, figures).of_fit(parameters)
-    pictures = [
+    figures, outside = evaluation or model.figures, parameters.predicts_outside
+    # The coefficients are the answer if the search looked for a different equation, and otherwise a further finding.
+    coefficients, is_answer = coefficient_sections(model, figures), model.objective.compares_equations
+    document = [
+        *figure_sections.preface(model, figures, parameters),
+        figure_sections.verdict(model, figures),
+        *(coefficients if is_answer else []),
+        figure_sections.scores(model, figures),
+        *(_drift(evaluation) if evaluation else []),
+        *effect_sections(model, effects_of(model, outside)),
+        *rule_sections(model, figures, outside),
+        figure_sections.parts(model, figures),
         actual_section(model, figures),
         _accuracy(estimator, evaluation, X, y, exposure),
         _shapley(estimator, X),
+        *([] if is_answer else coefficients),
+        *sections.closing(model, parameters, figures),
     ]
-    document = replace(
-        document,
-        effects=[*_drift(model, evaluation), *effect_sections(effects, document.effects)],
-        further=[*pictures, *document.further],
-    )
     title, question = _heading(model, parameters)
     facts = [source, f"fitted on {model.rows:,} rows", f"{model.family.name} family", question]
     text = as_page(document, title, " · ".join(filter(None, [*facts, f"torch-clr {__version__}"])))
@@ -93,15 +99,12 @@ def _heading(model: Model, parameters: Parameters) -> tuple[str, str]:
     return f"{'A rule' if count == 1 else 'Rules'} for {model.target}", asked
 
 
-def _drift(model: Model, evaluation: Evaluation | None) -> list[Section]:
+def _drift(evaluation: Evaluation) -> list[Section]:
     """Return an evaluation's sections on drift, with a plot beside the table of the periods."""
-    found = sections.drift(model, evaluation)
-    if evaluation is not None and len(evaluation.periods) > 1:
-        caption = f"The {wording.error_noun(model)} in each period, with its 95% interval, and the bias as bars."
-        table, *remarks = found[0].blocks
-        plot = Plot(partial(plots.plot_periods, evaluation), caption)
-        found[0] = replace(found[0], blocks=[Detail([plot, table], paired=True), *remarks])
-    return found
+    model = evaluation.model
+    caption = f"The {wording.error_noun(model)} in each period, with its 95% interval, and the bias as bars."
+    plot = Plot(partial(plots.plot_periods, evaluation), caption)
+    return [sections.periods(model, evaluation, plot), sections.shifts(evaluation)]
 
 
 def _accuracy(estimator: "RuleEstimator", evaluation: Evaluation | None, X: Any, y: Any, exposure: Any) -> Section:
@@ -109,17 +112,16 @@ def _accuracy(estimator: "RuleEstimator", evaluation: Evaluation | None, X: Any,
     model, pictures = estimator.model_, []
     figures, held_out = (evaluation, evaluation.held_out) if evaluation else (model.figures, estimator.held_out_)
     rows, seen = "the new rows" if evaluation else "held-out rows", "rows that the fit may have seen"
-    spread = (
-        "Actual against predicted values, on {}. Each point is the mean of a group of rows with similar predictions, "
-        "and its bar reaches one standard deviation of their errors each way."
-    )
     has_rows = X is not None and y is not None and len(y) >= LEAST_GROUP_ROWS
     # Segments have no uncovered rows to set apart, so their deciles of actual against expected say the same.
     has_deciles = figures is not None and bool(figures.calibration)
     if model.family.is_quadratic and (held_out is not None or has_rows) and not (model.covers_all and has_deciles):
-        drawn, basis = (plots.predicted_rows(model, X, y, exposure), seen) if held_out is None else (held_out, rows)
-        if drawings.can_group(drawn):
-            pictures.append(Plot(partial(drawings.draw_predictions, model, drawn), spread.format(basis)))
+        drawn = held_out or plots.predicted_rows(model, X, y, exposure)
+        caption = (
+            f"Actual against predicted values, on {rows if held_out else seen}. Each point is the mean of a group of "
+            "rows with similar predictions, and its bar reaches one standard deviation of their errors each way."
+        )
+        pictures += [Plot(partial(drawings.draw_predictions, model, drawn), caption)] * drawings.can_group(drawn)
     if has_rows and not (model.family.is_quadratic or has_deciles):
         caption = f"Calibration, on {seen}. Each point is a group of rows with similar predictions."
         pictures.append(Plot(partial(plots.plot_calibration, estimator, X, y, exposure=exposure), caption))
@@ -127,11 +129,10 @@ def _accuracy(estimator: "RuleEstimator", evaluation: Evaluation | None, X: Any,
         caption = (
             f"Held-out {wording.error_noun(model)} against coverage. Each point is a search that had to cover at least "
             "the share μ of the rows. Choose the largest coverage whose error you can accept."
-            + " At this fit, the band also allows for how the folds' rules vary."
-            * (figures.source == "folds")
         )
-        pictures.append(Plot(partial(drawings.draw_curve, model, figures), caption))
-    return Section([Detail(pictures, paired=True)] if pictures else [], "How well it predicts")
+        caption += " At this fit, the band also allows for how the folds' rules vary." * (figures.source == "folds")
+        pictures.append(Plot(partial(plots.plot_coverage_curve, estimator), caption))
+    return Section([Detail(pictures, layout="pair")], "How well it predicts")
 
 
 def _shapley(estimator: "RuleEstimator", X: Any) -> Section:

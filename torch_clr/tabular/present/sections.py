@@ -1,42 +1,28 @@
-"""The sections of a model's description that stand alone. One that has nothing to say has no blocks."""
+"""The smaller sections of the summary and the report. One that has nothing to say has no blocks."""
 
 from torch_clr.rules.named import name_text, value_text
 from torch_clr.support.notices import shortened
 from torch_clr.tabular.coding import labels
-from torch_clr.tabular.effects import Effects
+from torch_clr.tabular.effects import Effects, has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, NewRowFigures, tolerance_text
 from torch_clr.tabular.model.parameters import Parameters
-from torch_clr.tabular.present import figure_tables, remarks, wording
+from torch_clr.tabular.present import remarks, wording
 from torch_clr.tabular.present.disclosure import Disclosure
-from torch_clr.tabular.present.document import Block, Detail, Paragraph, Section, TextTable, remark
-from torch_clr.tabular.present.figure_tables import parts_of
-from torch_clr.tabular.present.wording import quantity_text, sentence_case
+from torch_clr.tabular.present.document import Block, Detail, Paragraph, Plot, Section, TextTable, remark
+from torch_clr.tabular.present.wording import quantity_text
 
 _LISTED, _LISTED_COLUMNS, _LONGEST_VALUE = 5, 12, 24
-
-
-def parts(model: Model, figures: Figures | None, title: str) -> Section:
-    """Return the section with each rule's share of the rows, its observed and predicted mean, and its error."""
-    table = (figure_tables.class_table if model.scores else figure_tables.part_table)(model, figures)
-    basis = Detail([remark(f"On {wording.basis_text(model, figures) if figures else 'the training rows'}.")])
-    if figures is None or model.scores:
-        return Section([basis, table], title)
-    noun = wording.mean_noun(model)
-    star = ", and * marks one that is clearly not zero" * any(each.is_biased for each in parts_of(model, figures))
-    definitions = [f"The bias is the predicted {noun} less the observed one{star}."]
-    if model.figures is not None and not (model.family.is_quadratic or model.family.has_events):
-        definitions += [f"An interval for {model.target} widens with the prediction, and is shown around the mean one."]
-    if figures.source == "new" and model.figures is not None and model.has_intervals:
-        definitions += ["The intervals are those of rows like the training rows, and widen for others."]
-    return Section([basis, table, remark(*definitions)], title)
 
 
 def effect_ranges(model: Model, outputs: list[Effects]) -> Section:
     """Return the section with each column's lowest and highest effect at the occupied bins of its training histogram.
 
-    `outputs` has the `Effects` on the target, or those on each class's score.
+    `outputs` has the `Effects` on the target, or those on each class's score. The section has no blocks if the
+    equations tell the effects, since each column has one term and there is no link.
     """
+    if not has_factors(model) and all(len(each.predictors) == 1 for each in outputs[0].columns):
+        return Section([])
     rows: list[tuple[float, list[str]]] = []
     for effects in outputs:
         for effect in effects.columns:
@@ -57,66 +43,37 @@ def effect_ranges(model: Model, outputs: list[Effects]) -> Section:
     return Section([remark(lead), table] if rows else [])
 
 
-def coefficient_tests(model: Model, figures: Figures | None, limit: int | None) -> list[Section]:
-    """Return a section for each rule that compares its coefficients with the other rows', in up to `limit` lines.
-
-    Without rows to test them on, the gaps are shown only if the search set out to make them large.
-    """
-    found = []
-    for index, rule in enumerate(model.rules):
-        name, is_alone = wording.part_name(model, index), len(model.rules) == 1
-        title = "What differs" if is_alone else f"What differs in {name}"
-        if figures is not None and figures.rules[index].coefficients:
-            method = "Least squares" if model.family.is_quadratic else "Maximum likelihood"
-            lead = f"{method} on the {'same' if figures.source == 'new' else 'held-out'} rows:"
-            table = figure_tables.coefficient_table(model, figures, index, limit)
-            finding = figure_tables.differing_text(model, figures, index)
-            basis = f"The rows are {wording.basis_text(model, figures)}, and the standard errors are robust."
-            after: list[Block] = [Paragraph(finding, "lead"), Detail([remark(basis)])]
-            title = title if finding else "The coefficients, refitted"
-        elif model.objective.compares_equations:
-            lead = "The slopes that differ most, untested. To test them, keep rows back with confirm (--confirm):"
-            table = figure_tables.difference_table(model, rule, limit)
-            after = [Detail([remark("The search chose these rows to make the gaps large.")])] if model.searched else []
-        else:
-            continue
-        if table.rows:
-            found.append(Section([remark("" if is_alone else f"{sentence_case(name)}:", lead), table, *after], title))
-    return found
+def periods(model: Model, figures: NewRowFigures, plot: Plot | None = None) -> Section:
+    """Return an evaluation's section on the error in each period, if it has several. A `plot` goes beside the table."""
+    noun, rows = wording.mean_noun(model), []
+    for each in figures.periods:
+        times = " to ".join(dict.fromkeys(map(quantity_text, (each.first, each.last))))
+        bias = wording.mean_text(model, each.bias.value, signed=True) + " *" * (each.bias.low * each.bias.high > 0)
+        rows.append([times, f"{each.rows:,}", wording.error_with_range(model, each.error), bias])
+    table = TextTable(["Period", "Rows", wording.error_noun(model).title(), "Bias"], rows)
+    note = f"The bias is the predicted {noun} less the observed one. A * marks one that is not zero."
+    blocks: list[Block] = [table if plot is None else Detail([plot, table], layout="pair"), remark(note)]
+    return Section(blocks, "By period", opening="By period:") if len(rows) > 1 else Section([])
 
 
-def drift(model: Model, figures: Figures | None) -> list[Section]:
-    """Return an evaluation's sections on the error in each period, and on the columns that have moved most."""
-    if not isinstance(figures, NewRowFigures):
-        return []
-    periods = [
-        [
-            wording.period_text(each),
-            f"{each.rows:,}",
-            wording.error_with_range(model, each.error),
-            wording.mean_text(model, each.bias.value, signed=True) + " *" * (each.bias.low * each.bias.high > 0),
-        ]
-        for each in figures.periods
-    ]
-    table = TextTable(["Period", "Rows", wording.error_noun(model).title(), "Bias"], periods)
-    bias = (
-        f"The bias is the predicted {wording.mean_noun(model)} less the observed one. A * marks one that is not zero."
-    )
-    shifts = []
+def shifts(figures: NewRowFigures) -> Section:
+    """Return an evaluation's section on the columns that have moved most since training."""
+    rows, title = [], "The columns that moved most"
     for each in figures.shifts:
         label = {"mean": "mean", "commonest": "share of the commonest level", "missing": "share missing"}[each.measure]
-        values = (
-            quantity_text(value) if each.measure == "mean" else f"{value:.0%}" for value in (each.before, each.now)
-        )
-        shifts.append([f"{each.column}, {label}", *values, f"{each.size:+.1f}"])
-    moved = TextTable(["Column", "In training", "Now", "Standard deviations"], shifts)
-    return [
-        *[Section([table, remark(bias)], "By period", opening="By period:")] * (len(periods) > 1),
-        *[Section([moved], "The columns that moved most", opening="The columns that moved most:")] * bool(shifts),
-    ]
+        text = quantity_text if each.measure == "mean" else "{:.0%}".format
+        rows.append([f"{each.column}, {label}", text(each.before), text(each.now), f"{each.size:+.1f}"])
+    table = TextTable(["Column", "In training", "Now", "Standard deviations"], rows)
+    return Section([table], title, opening=f"{title}:") if rows else Section([])
 
 
-def contrasts(model: Model) -> Section:
+def closing(model: Model, parameters: Parameters, figures: Figures | None) -> list[Section]:
+    """Return the sections that end the summary and the report."""
+    findings = [] if model.covers_all else [_contrasts(model), _stability(model), _certified_path(model)]
+    return [*findings, _notes(model, parameters, figures), _missing_cells(model)]
+
+
+def _contrasts(model: Model) -> Section:
     """Return the report's section on the columns in which the covered rows differ most from the other rows."""
     rows = []
     # The first contrast is the target's median, which says little of events and counts.
@@ -131,22 +88,17 @@ def contrasts(model: Model) -> Section:
     return Section([Detail([table, basis])] if rows else [], "The covered rows and the rest")
 
 
-def stability(model: Model) -> Section:
+def _stability(model: Model) -> Section:
     """Return the section on how often resamples of the table give the same rows, columns and thresholds."""
     if (found := model.stability) is None:
         return Section([])
-    columns = [
-        [f"{name} (in the rule)" if name in model.in_conditions else name, f"{share:.0%}"]
-        for name, share in found.columns.items()
-    ]
-    thresholds = [
-        [
-            f"{name_text(each.column)} {each.operator} {value_text(each.value)}",
-            f"{each.share:.0%}",
-            "" if each.low is None else f"{quantity_text(each.low)} to {quantity_text(each.high)}",
-        ]
-        for each in found.thresholds
-    ]
+    columns, thresholds = [], []
+    for name, share in found.columns.items():
+        columns.append([name + " (in the rule)" * (name in model.in_conditions), f"{share:.0%}"])
+    for each in found.thresholds:
+        bound = f"{name_text(each.column)} {each.operator} {value_text(each.value)}"
+        middle = "" if each.low is None else f"{quantity_text(each.low)} to {quantity_text(each.high)}"
+        thresholds.append([bound, f"{each.share:.0%}", middle])
     tables = [TextTable(["Column in the condition", "Resamples"], columns, _LISTED)]
     if thresholds:
         tables.append(TextTable(["Threshold", "Resamples", "Middle 90%"], thresholds, _LISTED))
@@ -158,29 +110,25 @@ def stability(model: Model) -> Section:
         f"Of the table's rows, {found.usually:.0%} are covered by at least 80% of the resamples, "
         f"{found.sometimes:.0%} now and then, and the rest seldom."
     )
-    blocks: list[Block] = [Paragraph(overlap), Detail([shares, Detail(tables, paired=True)])]
+    blocks: list[Block] = [Paragraph(overlap), Detail([shares, Detail(tables, layout="pair")])]
     return Section(blocks, "Would another sample give this rule?")
 
 
-def certified_path(model: Model) -> Section:
+def _certified_path(model: Model) -> Section:
     """Return the report's section on the rules that were tested against a tolerance, if there were several."""
     if (certificate := model.certificate) is None or len(certificate.path) < 2:
         return Section([])
     header = ["μ", "Coverage", f"Within {tolerance_text(certificate.within, certificate.relative)}", "Certified"]
-    rows = [
-        [
-            f"{point.mu:g} (this rule)" if point.mu == certificate.mu else f"{point.mu:g}",
-            f"{point.coverage:.1%}",
-            f"{point.reached:.1%}" if point.reached >= 0 else "unknown",
-            "yes" if point.certified else "no",
-        ]
-        for point in certificate.path
-    ]
+    rows = []
+    for point in certificate.path:
+        mu = f"{point.mu:g}" + " (this rule)" * (point.mu == certificate.mu)
+        reached = f"{point.reached:.1%}" if point.reached >= 0 else "unknown"
+        rows.append([mu, f"{point.coverage:.1%}", reached, "yes" if point.certified else "no"])
     basis = remark("On the rows kept back. A narrow rule can fail because it covers too few of them.")
     return Section([Detail([TextTable(header, rows), basis])], "The rules that were tested")
 
 
-def notes(model: Model, parameters: Parameters, figures: Figures | None) -> Section:
+def _notes(model: Model, parameters: Parameters, figures: Figures | None) -> Section:
     """Return the section with any advice and, for the report, the fit's notices and how the figures were made."""
     # A certificate that failed is a notice too, and already heads the page of the fit's own figures.
     shown = model.certificate and figures is model.figures and model.certificate.statement
@@ -198,7 +146,7 @@ def notes(model: Model, parameters: Parameters, figures: Figures | None) -> Sect
     return Section([remark(*remarks.advice(model, parameters)), Detail([*map(remark, texts)])], "Notes")
 
 
-def missing_cells(model: Model) -> Section:
+def _missing_cells(model: Model) -> Section:
     """Return the section that counts the missing cells, and says which value the equations put in their place."""
     if not model.incomplete_rows:
         return Section([])

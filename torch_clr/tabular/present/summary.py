@@ -9,22 +9,41 @@ import numpy as np
 
 from torch_clr.rules.named import Disjunction
 from torch_clr.stored.pickles import public
+from torch_clr.tabular.effects import effects_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, HeldOut, NewRowFigures, RuleFigures
 from torch_clr.tabular.model.named_labels import labels_of_condition, labels_of_equation, labels_of_predictor
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.model.saved import json_values
-from torch_clr.tabular.present import remarks
-from torch_clr.tabular.present.description import description_of
+from torch_clr.tabular.present import figure_sections, remarks, sections
+from torch_clr.tabular.present.coefficient_sections import coefficient_sections
 from torch_clr.tabular.present.disclosure import Disclosure
-from torch_clr.tabular.present.document import as_plain_text
+from torch_clr.tabular.present.document import Section, as_plain_text
 from torch_clr.tabular.present.printed_equation import equation_text, shared_rule
+from torch_clr.tabular.present.rule_sections import evaluated_conditions, rule_sections
 
 
 def summary_text(model: Model, parameters: Parameters) -> str:
     """Return the text of an estimator's `summary()`."""
-    return as_plain_text(description_of(model, model.figures).of_fit(parameters))
+    figures, outside = model.figures, parameters.predicts_outside
+    # The coefficients are the answer if the search looked for a different equation, and otherwise a further finding.
+    coefficients, is_answer = coefficient_sections(model, figures), model.objective.compares_equations
+    is_confirmed = figures is not None and figures.source == "confirm" and not model.covers_all
+    document = [
+        *figure_sections.preface(model, figures, parameters),
+        *rule_sections(model, figures, outside),
+        sections.effect_ranges(model, effects_of(model, outside)),
+        *(coefficients if is_answer else []),
+        *_figures_and_verdict(model, figures),
+        *(coefficients if is_confirmed and not is_answer else []),
+        *sections.closing(model, parameters, figures),
+    ]
+    return as_plain_text(document)
+
+
+def _figures_and_verdict(model: Model, figures: Figures | None) -> list[Section]:
+    return [each(model, figures) for each in (figure_sections.scores, figure_sections.parts, figure_sections.verdict)]
 
 
 def summary_dict(model: Model, parameters: Parameters) -> dict[str, Any]:
@@ -120,7 +139,8 @@ def figures_dict(model: Model, figures: Figures) -> dict[str, Any]:
         del values["radii"]
         return values
 
-    values = json_values({field.name: getattr(figures, field.name) for field in fields(Figures)})
+    kind = NewRowFigures if isinstance(figures, NewRowFigures) else Figures
+    values = json_values({field.name: getattr(figures, field.name) for field in fields(kind)})
     return values | {
         "rules": list(map(describe, figures.rules)),
         "rest": figures.rest and describe(figures.rest),
@@ -144,10 +164,11 @@ class Evaluation(NewRowFigures):
 
     def summary(self) -> str:
         """Return the rules, their figures on these rows, the verdict and the coefficients, as plain text."""
-        return as_plain_text(description_of(self.model, self).of_evaluation())
+        model = self.model
+        document = [*figure_sections.preface(model, self), *evaluated_conditions(model, self)]
+        document += [*_figures_and_verdict(model, self), sections.periods(model, self), sections.shifts(self)]
+        return as_plain_text([*document, *coefficient_sections(model, self, limit=None)])
 
     def to_dict(self) -> dict[str, Any]:
         """Return the figures, the verdict and the coefficients as values that `json.dumps` takes."""
-        names: tuple[str, ...] = ("level", "intervals_held", "within", "share_within", "unusual")
-        names += ("refit_error", "refit_helps", "error_at_training", "has_worsened", "periods", "shifts")
-        return figures_dict(self.model, self) | json_values({name: getattr(self, name) for name in names})
+        return figures_dict(self.model, self)

@@ -1,17 +1,16 @@
 """Figures and names as the phrases that the summary, the report and the plots share."""
 
 import math
-from dataclasses import replace
+from dataclasses import astuple
 
 import numpy as np
 
 from torch_clr.rules.columns import Value
 from torch_clr.rules.named import name_text, value_text
 from torch_clr.tabular.coding.labels import number_text
-from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.effects import has_factors
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Estimate, Figures, Period
+from torch_clr.tabular.model.measures import Estimate, Figures
 from torch_clr.tabular.model.residuals import interval
 
 _MOST_PERCENT = 1_000_000
@@ -49,27 +48,14 @@ def part_name(model: Model, index: int) -> str:
     return "the rule" if len(model.rules) == 1 else f"rule {index + 1}"
 
 
-def predictor_text(model: Model, predictor: Predictor) -> str:
-    """Return a predictor as a factor in an equation."""
-    name, column = name_text(predictor.column), model.column(predictor.column)
-    if predictor.level is not None:
-        return f"({name} == {value_text(predictor.level)})"
-    if predictor.transform == "missing":
-        return f"({predictor.written(name)})"
-    if column.kind != "date" or predictor.transform == "beyond":
-        return predictor.written(name)
-    if predictor.transform is None:
-        return f"days_since_1970({name})"
-    return replace(predictor, knot=0.0).written(f"days_since({value_text(column.decode(predictor.knot))}, {name})")
+def part_title(model: Model, index: int) -> str:
+    """Return `part_name` with a capital letter."""
+    return sentence_case(part_name(model, index))
 
 
-def rounded_text(number: float, multiplier: float, allowed: float) -> str:
-    """Return the number as text with the fewest significant digits, from three up, that are accurate enough.
-
-    The rounding may change `number * multiplier` by no more than `allowed`.
-    """
-    shortened = (float(f"{number:.{digits}g}") for digits in range(3, 18))
-    return value_text(next((short for short in shortened if abs(short - number) * multiplier <= allowed), number))
+def uncovered_share(model: Model) -> float:
+    """Return the share of the training weight that no rule covers."""
+    return max(1 - sum(rule.coverage for rule in model.rules), 0)
 
 
 def effect_noun(model: Model) -> str:
@@ -127,14 +113,10 @@ def error_text(model: Model, error: float) -> str:
     return (f"{percent:.3g}" if percent < 100 else number_text(percent)) + "%"
 
 
-def error_range(model: Model, error: Estimate) -> str:
-    """Return an error's confidence interval as text, such as "1.2 to 1.5"."""
-    return f"{error_text(model, error.low)} to {error_text(model, error.high)}"
-
-
 def error_with_range(model: Model, error: Estimate) -> str:
     """Return an error with its confidence interval in brackets, or `UNKNOWN`."""
-    return f"{error_text(model, error.value)} ({error_range(model, error)})" if math.isfinite(error.value) else UNKNOWN
+    value, low, high = (error_text(model, each) for each in astuple(error))
+    return f"{value} ({low} to {high})" if math.isfinite(error.value) else UNKNOWN
 
 
 def share_with_range(share: Estimate) -> str:
@@ -143,8 +125,8 @@ def share_with_range(share: Estimate) -> str:
 
 
 def auc_text(auc: float | None) -> str:
-    """Return an area under the ROC curve with three decimals, "unknown" if it is NaN, and nothing if it is None."""
-    return "" if auc is None else f"{auc:.3f}" if auc >= 0 else "unknown"
+    """Return an area under the ROC curve with three decimals, or "unknown"."""
+    return f"{auc:.3f}" if auc is not None and auc >= 0 else "unknown"
 
 
 def predicts_shares(model: Model) -> bool:
@@ -217,11 +199,6 @@ def quantity_text(value: Value | None) -> str:
     if not isinstance(value, float):
         return "unknown" if value is None else str(value)
     return number_text(value).replace(",", "") if abs(value) < 1e4 else number_text(value)
-
-
-def period_text(period: Period) -> str:
-    """Return a period's time, or its first and last time."""
-    return " to ".join(dict.fromkeys(map(quantity_text, (period.first, period.last))))
 
 
 def has_no_link(model: Model) -> bool:

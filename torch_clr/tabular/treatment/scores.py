@@ -5,16 +5,16 @@ that has seen it, and no model sees a row that is kept back.
 """
 
 import math
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import stdtr
+from sklearn.base import is_classifier
+from sklearn.dummy import DummyRegressor
 
-from torch_clr.support.notices import FitWarning, listing
+from torch_clr.support.notices import listing
 from torch_clr.tabular.estimators.every_row import SegmentedClassifier, SegmentedRegressor
 from torch_clr.tabular.model.measures import Estimate
 from torch_clr.tabular.treatment.study import MOST_WITHOUT_OVERLAP, RARE, Study
@@ -48,11 +48,8 @@ class MeanEffect:
     def p_value(self, sign: int) -> float:
         """Return the one-sided p-value for an effect of this `sign`, 1 or -1. It is 1 if an arm has too few rows."""
         mean = self._mean()
-        return (
-            1.0
-            if math.isnan(mean.standard_error)
-            else float(stdtr(mean.freedom, -sign * self.value / mean.standard_error))
-        )
+        statistic = sign * self.value / mean.standard_error
+        return 1.0 if math.isnan(statistic) else float(stdtr(mean.freedom, -statistic))
 
     def _mean(self) -> Mean:
         parts = self.influence[self.influence != 0]
@@ -95,11 +92,9 @@ class RowEffects:
         chance = _estimated_chances(study, fold, seed) if study.chance is None else study.chance
 
         name = "treated" + "_" * max(map(len, frame.columns))
-        both = [frame.assign(**{name: arm}) for arm in (0.0, 1.0)]
-        models = _fold_models(
-            study, frame.assign(**{name: 1.0 * study.treated}), study.outcome, study.has_events, fold, seed
-        )
-        control, treated = _held_out(list(models), both, fold)
+        observed, *both = (frame.assign(**{name: arm}) for arm in (1.0 * study.treated, 0.0, 1.0))
+        models = _fold_models(study, observed, study.outcome, study.has_events, fold, seed)
+        control, treated = (_held_out(models, each, fold) for each in both)
         residual = study.outcome - np.where(study.treated, treated, control)
         return cls(study, treated - control, residual, 1 / np.where(study.treated, chance, 1 - chance))
 
@@ -115,8 +110,7 @@ class RowEffects:
         noise = noise - np.average(noise, weights=weight)
         frame, usual = study.frame.iloc[searched], np.average(np.abs(noise), weights=weight)
         if usual > 0:
-            with warnings.catch_warnings(action="ignore", category=FitWarning):
-                expected = SegmentedRegressor(1, random_state=seed).fit(frame, np.abs(noise), weight).predict(frame)
+            expected = SegmentedRegressor(1, random_state=seed).fit(frame, np.abs(noise), weight).predict(frame)
             noise = noise * usual / expected.clip(min=usual)
         scores[searched] = self.modelled[searched] + noise
         return scores
@@ -146,59 +140,43 @@ class RowEffects:
         return MeanEffect(value, influence, unseen)
 
 
-@dataclass(frozen=True)
-class _Predictor:
-    """A fitted estimator, or else a constant."""
-
-    estimator: Any
-    constant: float
-
-    def __call__(self, frame: pd.DataFrame) -> np.ndarray:
-        if self.estimator is None:
-            return np.full(len(frame), self.constant)
-        with warnings.catch_warnings(action="ignore", category=FitWarning):
-            is_classifier = isinstance(self.estimator, SegmentedClassifier)
-            return self.estimator.predict_proba(frame)[:, 1] if is_classifier else self.estimator.predict(frame)
-
-
 def _fold_models(
     study: Study, frame: pd.DataFrame, target: np.ndarray, has_events: bool, fold: np.ndarray, seed: int
-) -> Iterator[_Predictor]:
-    """Yield a model of the `target` for each fold, fitted on the other folds. Rows that are kept back have fold -1."""
-    is_clustered = len(np.unique(study.cluster)) < len(study.cluster)
+) -> list[Any]:
+    """Return a model of the `target` for each fold, fitted on the other folds. Rows that are kept back have fold -1."""
+    is_clustered, models = len(np.unique(study.cluster)) < len(study.cluster), []
     for number in range(_FOLDS):
         train = (fold >= 0) & (fold != number)
-        values, weight, estimator = target[train], study.weight[train], None
-        if np.ptp(values) and not (has_events and min(values.sum(), (1 - values).sum()) < _LEAST_EVENTS):
+        values, weight, groups = target[train], study.weight[train], study.cluster[train] if is_clustered else None
+        if not np.ptp(values) or (has_events and min(values.sum(), (1 - values).sum()) < _LEAST_EVENTS):
+            models.append(DummyRegressor().fit(frame[train], values, weight))
+        else:
             estimator = (SegmentedClassifier if has_events else SegmentedRegressor)(random_state=seed)
-            with warnings.catch_warnings(action="ignore", category=FitWarning):
-                estimator.fit(frame[train], values, weight, groups=study.cluster[train] if is_clustered else None)
-        yield _Predictor(estimator, float(np.average(values, weights=weight)))
+            models.append(estimator.fit(frame[train], values, weight, groups=groups))
+    return models
 
 
-def _held_out(models: list[_Predictor], frames: list[pd.DataFrame], fold: np.ndarray) -> np.ndarray:
-    """Return the (len(frames), N) predictions of each row by the model of its `fold`, in each of the `frames`.
+def _held_out(models: list[Any], frame: pd.DataFrame, fold: np.ndarray) -> np.ndarray:
+    """Return the (N,) predictions of each row of the `frame` by the model of its `fold`.
 
     A row that is kept back has the fold -1, and gets the mean of all the models.
     """
-    predictions = np.zeros((len(frames), len(fold)))
+    total = np.zeros(len(fold))
     for number, model in enumerate(models):
         rows = (fold == number) | (fold < 0)
-        predictions[:, rows] += [model(frame[rows]) for frame in frames]
-    return predictions / np.where(fold < 0, len(models), 1)
+        total[rows] += model.predict_proba(frame[rows])[:, 1] if is_classifier(model) else model.predict(frame[rows])
+    return total / np.where(fold < 0, len(models), 1)
 
 
 def _estimated_chances(study: Study, fold: np.ndarray, seed: int) -> np.ndarray:
     """Return each row's chance of treatment, kept away from 0 and 1. Too little overlap raises a ValueError."""
-    models = list(_fold_models(study, study.frame, 1.0 * study.treated, True, fold, seed))
-    (chance,) = _held_out(models, [study.frame], fold)
+    models = _fold_models(study, study.frame, 1.0 * study.treated, True, fold, seed)
+    chance = _held_out(models, study.frame, fold)
     lacking, usual = np.average(study.lacks_overlap(chance), weights=study.weight), study.treated_share
     if lacking > MOST_WITHOUT_OVERLAP:
-        estimator = next((model.estimator for model in models if model.estimator is not None), None)
         columns = ""
-        if estimator is not None:
-            with warnings.catch_warnings(action="ignore", category=FitWarning):
-                sizes = np.abs(estimator.explain(study.frame.iloc[:_EXPLAINED_ROWS]).values).mean(0)
+        if (model := next(filter(is_classifier, models), None)) is not None:
+            sizes = np.abs(model.explain(study.frame.iloc[:_EXPLAINED_ROWS]).values).mean(0)
             columns = f", mostly by {listing(list(study.frame.columns[sizes >= sizes.max() / 3]))}"
         raise ValueError(
             f"there is too little overlap: the treatment of {lacking:.0%} of the rows is almost certain{columns}. Keep "

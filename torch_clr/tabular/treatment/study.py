@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch_clr.support.notices import ArgumentError, FitWarning, listing, report
 from torch_clr.tabular.coding.chunks import Relations, as_frame, has_names, read_series, read_weight
 from torch_clr.tabular.coding.kinds import plain, read_numbers, refuse
 from torch_clr.tabular.coding.schema import Coding
-from torch_clr.tabular.table_slices import clusters_of
+from torch_clr.tabular.table_slices import clusters_of, from_tensor
 
 LEAST_ROWS = 20  # of each arm
 # A row lacks overlap if its chance of one arm is below this share of that arm's usual chance. A study may have up to
@@ -88,10 +89,8 @@ class Study:
         # Copies have one outcome and one treatment.
         cluster = clusters_of(coding, frame, values + 2 * np.ptp(values) * is_treated, groups)
         if (least := min(len(np.unique(cluster[arm])) for arm in (is_treated, ~is_treated))) < LEAST_ROWS:
-            unit = "rows" if groups is None else "groups"
-            raise ValueError(
-                f"each arm of the treatment needs at least {LEAST_ROWS} distinct {unit}, but one has {least}"
-            )
+            needed = f"{LEAST_ROWS} distinct {'rows' if groups is None else 'groups'}"
+            raise ValueError(f"each arm of the treatment needs at least {needed}, but one has {least}")
         chance = None if "propensity" not in cells else _chances(cells["propensity"])
         has_events = bool(np.isin(values, (0, 1)).all())
         rows = values, is_treated, chance, weight[weight > 0], cluster
@@ -121,10 +120,9 @@ class Study:
         with warnings.catch_warnings(action="ignore", category=FitWarning), reported_by_caller():
             coding = Coding.of(self.frame, regress_on=[])
             x, excess = coding.tensors(self.frame)[0], torch.tensor(self.treated - expected)
-            settings: dict[str, Any] = {"columns": coding.columns, "sample_weight": torch.tensor(self.weight)}
-            found = find_slice(
-                x, torch.stack([excess, -excess]), MOST_WITHOUT_OVERLAP, k=2, max_terms=1, seed=seed, **settings
-            )
+            costs, weight = torch.stack([excess, -excess]), torch.tensor(self.weight)
+            search = partial(find_slice, columns=coding.columns, k=2, max_terms=1, seed=seed)
+            found = search(x, costs, MOST_WITHOUT_OVERLAP, sample_weight=weight)
         for place, inside in enumerate(found.covers(x).numpy()):
             if self._is_beyond_chance(expected, self.weight * inside):
                 self._refuse_rows(str(found[place].condition), inside, expected)
@@ -182,9 +180,8 @@ def two_valued(cells: pd.Series, argument: str, chosen: Any) -> tuple[np.ndarray
     elif chosen in labels or level_text(chosen).casefold() in texts:
         place = labels.index(chosen) if chosen in labels else texts.index(level_text(chosen).casefold())
     else:
-        raise ArgumentError(
-            f"{{{argument}}} must be one of {{labels}}, got {{chosen!r}}", labels=listing(labels), chosen=chosen
-        )
+        template = f"{{{argument}}} must be one of {{labels}}, got {{chosen!r}}"
+        raise ArgumentError(template, labels=listing(labels), chosen=chosen)
     return codes == place, labels[place], labels[1 - place]
 
 
@@ -194,11 +191,9 @@ def _cells(frame: pd.DataFrame, role: str, given: Any) -> pd.Series:
         if given not in frame:
             raise ValueError(unknown_column(given, frame.columns, role))
         return frame[given]
-    if isinstance(given, torch.Tensor):
-        given = given.detach().cpu().numpy()
     if role in ("propensity", "sample_weight") and isinstance(given, Real):
         given = np.full(len(frame), given)
-    return read_series(given, role, frame.index).rename(str(getattr(given, "name", None) or role))
+    return read_series(from_tensor(given), role, frame.index).rename(str(getattr(given, "name", None) or role))
 
 
 def _tell_the_same(column: pd.Series, values: pd.Series) -> bool:

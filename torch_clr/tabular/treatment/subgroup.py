@@ -1,23 +1,22 @@
 """Find the rows of a table on which a treatment's effect is largest or smallest, and confirm it on other rows."""
 
 import math
+import warnings
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
-import torch
 
 from torch_clr.rules.condition import Condition
 from torch_clr.stored.pickles import public
-from torch_clr.support.checks import require_count, require_seed, require_share
-from torch_clr.support.notices import ArgumentError, reported_by_caller
+from torch_clr.support.notices import ArgumentError, FitWarning, reported_by_caller
 from torch_clr.tabular.coding.schema import Coding
 from torch_clr.tabular.model.measures import Estimate
-from torch_clr.tabular.present.document import as_plain_text
-from torch_clr.tabular.present.findings import Finding, figure_format, p_text
-from torch_clr.tabular.table_slices import HeldOutFinding, covering_condition, require_confirm, split_by_cluster
+from torch_clr.tabular.present import findings
+from torch_clr.tabular.present.document import Paragraph, Section, as_plain_text, remark
+from torch_clr.tabular.table_slices import HeldOutFinding, check_settings, covering_condition, split_by_cluster
 from torch_clr.tabular.treatment.scores import RowEffects
 from torch_clr.tabular.treatment.study import LEAST_ROWS, Study
 
@@ -72,47 +71,40 @@ class TableEffect(HeldOutFinding):
     _coding: Coding = field(repr=False)
 
     def __str__(self) -> str:
-        return as_plain_text(self._finding().document())
+        return as_plain_text(self._sections())
 
-    def _finding(self) -> Finding:
-        inside, overall, difference = self.inside, self.overall, self.difference
-        form, side = figure_format(overall, signed=True), "larger" if self.largest else "smaller"
+    def _sections(self) -> list[Section]:
+        """Return the sections of the printed findings and of the report."""
+        form = "+" + findings.figure_format(self.overall.high - self.overall.low, 2)
+        lead = f"{'Largest' if self.largest else 'Smallest'} effect"
+        estimates = {name: getattr(self, name) for name in ("inside", "outside", "difference", "overall")}
+        basis = "The overall effect comes from all rows. The others come"
+        caveats = ["The condition is valid only if its columns were measured before the treatment."]
+        if self.is_observational:
+            basis = "The figures come"
+            caveats.append(
+                "The chances of treatment were estimated, so the effects are right only if the table holds every "
+                "confounder: all that bears on both the treatment and the outcome."
+            )
+        return [
+            Section([Paragraph(f"Outcome: {self.outcome}. Treatment: {self.treatment}.")]),
+            findings.condition_section(lead, self.condition, self.coverage),
+            findings.estimates_section("effect", estimates, form, basis, self.held_out_rows),
+            findings.verdict_section(self._verdict(form), self.is_confirmed),
+            Section([remark(*caveats)]),
+        ]
+
+    def _verdict(self, form: str) -> str:
+        """Return the verdict in words, with its figures in the format `form`."""
+        overall, side, p = self.overall, "larger" if self.largest else "smaller", findings.p_text(self.p_value)
         even = f"{overall.value:{form}} (95% interval {overall.low:{form}} to {overall.high:{form}})"
         if not any(self.condition.terms):
-            verdict = f"No condition stands out. The effect looks even, at {even}."
-        elif self.is_confirmed:
-            verdict = f"The effect is {side} there, and that is unlikely to be chance ({p_text(self.p_value)})."
-        elif math.isnan(difference.value):
-            verdict = f"Too few rows were held out to tell if the effect is {side} there. Overall it is {even}."
-        else:
-            verdict = (
-                f"No difference is confirmed ({p_text(self.p_value)}), so the condition could be chance. The effect "
-                f"may be even, at {even}."
-            )
-        estimates = {"inside": inside, "outside": self.outside, "difference": difference, "overall": overall}
-        basis = (
-            "The figures come" if self.is_observational else "The overall effect comes from all rows. The others come"
-        )
-        caveats = [
-            "The condition is valid only if its columns were measured before the treatment.",
-            "The chances of treatment were estimated, so the effects are right only if the table holds every "
-            "confounder: all that bears on both the treatment and the outcome." * self.is_observational,
-        ]
-        return Finding(
-            title="For whom the treatment works",
-            subject=f"Outcome: {self.outcome}. Treatment: {self.treatment}.",
-            lead=f"{'Largest' if self.largest else 'Smallest'} effect",
-            condition=self.condition.named(),
-            coverage=self.coverage,
-            held_out_rows=self.held_out_rows,
-            measure="effect",
-            estimates=estimates,
-            basis=basis,
-            form=form,
-            verdict=verdict,
-            is_confirmed=self.is_confirmed,
-            caveats=caveats,
-        )
+            return f"No condition stands out. The effect looks even, at {even}."
+        if self.is_confirmed:
+            return f"The effect is {side} there, and that is unlikely to be chance ({p})."
+        if math.isnan(self.difference.value):
+            return f"Too few rows were held out to tell if the effect is {side} there. Overall it is {even}."
+        return f"No difference is confirmed ({p}), so the condition could be chance. The effect may be even, at {even}."
 
 
 def find_effect(
@@ -187,11 +179,7 @@ def find_effect(
     >>> print(found.condition, found.is_confirmed, found.inside.low < 420 < found.inside.high)
     district == 'campus' True True
     """
-    require_share("mu", mu)
-    require_confirm(confirm)
-    require_count("k", k)
-    require_count("max_terms", max_terms)
-    require_seed("random_state", random_state)
+    check_settings(mu, confirm, k, max_terms, random_state)
     if largest not in (True, False):
         raise ValueError(f"largest must be True or False, got {largest!r}")
     roles = {"outcome": outcome, "treatment": treatment, "propensity": propensity}
@@ -202,9 +190,11 @@ def find_effect(
     if (count := len(np.unique(study.cluster[searched]))) < LEAST_ROWS:
         template = "only {count} rows or groups are left to search, and {least} are needed: lower {confirm}"
         raise ArgumentError(template, count=count, least=LEAST_ROWS)
-    effects, sign = RowEffects.of(study, searched, random_state), 1 if largest else -1
+    # The user never sees the models of the outcome and of the treatment, so their notices would only puzzle.
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        effects, sign = RowEffects.of(study, searched, random_state), 1 if largest else -1
+        scores = sign * effects.scores(searched, random_state)
 
-    scores = sign * effects.scores(searched, random_state)
     condition, inside = _best_condition(study, scores, searched, mu, k, max_terms, random_state)
     is_kept = np.isin(np.arange(len(inside)), kept_back)
     overall = effects.mean_on(is_kept if study.chance is None and is_kept.any() else everyone)
@@ -237,9 +227,7 @@ def _best_condition(
     by chance.
     """
     columns, x = study.coding.columns, study.coding.tensors(study.frame)[0]
-    search = partial(
-        covering_condition, x, torch.tensor(scores), torch.tensor(study.weight), searched, columns=columns, seed=seed
-    )
+    search = partial(covering_condition, x, scores, study.weight, searched, columns=columns, seed=seed)
     conditions = [search(mu, k=k, max_terms=max_terms)]
     _, *others = product(dict.fromkeys([(k, max_terms), (min(k, 2), 1)]), _WIDER)
     with reported_by_caller():
