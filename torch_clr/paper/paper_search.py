@@ -177,10 +177,10 @@ class PaperSearch(Search):
         terms = Terms.count(layout.attributes, self.k, self.term_limit)
         numbers = source.count * (layout.attributes + layout.dim) + terms * layout.dim**3
         with threads_for(math.prod(batch_shape(data=layout.batch, mu=call.mu.shape)) * numbers):
-            return _Run(self, source, call, soft).result()
+            return _PaperRun(self, source, call, soft).result()
 
 
-class _Run:
+class _PaperRun:
     """One call of a `PaperSearch`. The constructor screens the terms and finds starting equations. `result` goes on.
 
     Attributes
