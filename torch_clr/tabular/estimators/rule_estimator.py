@@ -271,6 +271,9 @@ class RuleEstimator(BaseEstimator):
         That is exact for slopes and bends, and for a logarithm it is right to 0.1% of a factor or of the target's
         standard deviation. If whole values have effects of their own, as months may, it is exact at whole numbers.
 
+        Only values within the training range are listed. Past the first and the last, the effect stays as it is, unless
+        lines such as "(each unit above, for the next 200)" give its slope there, band after band.
+
         Parameters
         ----------
         X : table, optional
