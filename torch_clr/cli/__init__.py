@@ -18,9 +18,6 @@ __all__ = ["main"]
 
 # What a shell reports for a process that SIGINT, SIGPIPE or SIGTERM ended.
 _INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
-_MODULES = dict.fromkeys(("demo", "fit", "segment"), "fit_commands") | dict.fromkeys(
-    ("slice", "effect"), "slice_commands"
-)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,8 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")
     try:
         with _notices_shown(), _unwinding_on_termination():
-            module = _MODULES.get(arguments.command, "model_commands")
-            getattr(import_module(f"{__name__}.{module}"), arguments.command)(arguments)
+            getattr(import_module(arguments.module), arguments.command)(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes once more as it exits, and would complain then.

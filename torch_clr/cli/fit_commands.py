@@ -6,7 +6,6 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,39 +13,29 @@ import pandas as pd
 import pyarrow as pa
 
 from torch_clr.cli.messages import flag_of, notice
-from torch_clr.cli.opening import find_column, is_given, opened, reading_of, tell_of_missing_targets
-from torch_clr.cli.outputs import check_outputs, check_suffix, print_json, write_table
+from torch_clr.cli.opening import find_column, opened, reading_of
+from torch_clr.cli.outputs import check_outputs, print_json, write_table
 from torch_clr.cli.parser import build_parser
-from torch_clr.cli.reading.table import Table, is_unnamed
+from torch_clr.cli.reading.table import Table
+from torch_clr.cli.roles import ChosenColumns, complete_rows
 from torch_clr.rows.reservoir import Reservoir
 from torch_clr.support.files import MODEL_FILE, REPORT_FILE, FileKind
 from torch_clr.support.notices import listing
 from torch_clr.support.objective_names import objective_of
 from torch_clr.tabular.coding.spelling import MARKERS, TextKind
 
-
-def _fit_outputs(arguments: Namespace) -> dict[str, tuple[str | None, FileKind]]:
-    """Return the files that a fit is asked to write, as `check_outputs` takes them."""
-    return {"--out": (arguments.out, MODEL_FILE), "--report": (arguments.report, REPORT_FILE)}
+_REPORT_ROWS = 2000
+# A target with more kinds of text than this, some with digits, is taken for numbers that are badly written.
+_MOST_LABELS = 20
 
 
 def fit(arguments: Namespace) -> None:
     """Find a rule in a table, and write the model, the report and the summary."""
     within, is_percentage = arguments.within or (None, False)
     asks_for_error = not (arguments.where or within or objective_of(arguments.objective).compares_equations)
-    settings = {
-        "mu": arguments.mu,
-        "k": arguments.k,
-        "max_terms": arguments.max_terms,
-        "n_segments": arguments.segments,
-        "outside": arguments.outside,
-        "curve": bool(arguments.report) and asks_for_error and not arguments.quick,
-        "resamples": arguments.resamples,
-        "objective": arguments.objective,
-        "select": arguments.select,
-        "condition": arguments.where,
-        "solver": arguments.solver,
-    }
+    settings = _named_alike(arguments, "mu", "k", "max_terms", "outside", "resamples", "objective", "select", "solver")
+    settings |= {"n_segments": arguments.segments, "condition": arguments.where}
+    settings["curve"] = bool(arguments.report) and asks_for_error and not arguments.quick
     for_numbers: dict[str, object] = {"scale": "log"} if is_percentage else {}
     if within or arguments.reliability:
         for_numbers |= {"within": within, "reliability": arguments.reliability, "confidence": arguments.confidence}
@@ -59,6 +48,11 @@ def segment(arguments: Namespace) -> None:
     _fit_and_report(arguments, ("SegmentedRegressor", "SegmentedClassifier"), settings, {})
 
 
+def _named_alike(arguments: Namespace, *names: str) -> dict[str, Any]:
+    """Return these arguments of an estimator, which are the values of the flags of the same names."""
+    return {name: getattr(arguments, name) for name in names}
+
+
 def _fit_and_report(
     arguments: Namespace, kinds: tuple[str, str], settings: dict[str, Any], for_numbers: dict[str, Any]
 ) -> None:
@@ -68,10 +62,10 @@ def _fit_and_report(
     keyword arguments `settings`. Only the regressor takes those in `for_numbers`, which with a target of labels raise a
     ValueError.
     """
-    check_outputs(_fit_outputs(arguments), [arguments.table])
+    check_outputs(arguments, out=MODEL_FILE, report=REPORT_FILE)
     for_numbers = for_numbers | ({"scale": "log"} if arguments.log else {})
     with opened(arguments) as table:
-        rows = TrainingRows(table, arguments)
+        rows = TrainingRows(table, chosen := ChosenColumns(table, arguments), arguments)
         if rows.labels and for_numbers:
             raise ValueError(f"the target {rows.target!r} holds labels, and {flag_of(max(for_numbers))} is for numbers")
         if arguments.event and not rows.labels:
@@ -84,27 +78,19 @@ def _fit_and_report(
         from torch_clr.tabular.coding.chunks import USUAL_EVENT
 
         fitters = {"least-squares": equations.LeastSquares, "ridge": equations.Ridge, "median": equations.Quantile}
+        settings |= {key: chosen[key] or None for key in ("condition_on", "regress_on", "require")}
+        settings |= {"event": arguments.event or USUAL_EVENT} if rows.labels else {"family": arguments.family}
         estimator = getattr(estimators, kinds[bool(rows.labels)])(
-            condition_on=rows.chosen["condition_on"] or None,
-            regress_on=rows.chosen["regress_on"] or None,
-            monotonic_cst=dict.fromkeys(rows.chosen["increasing"], 1) | dict.fromkeys(rows.chosen["decreasing"], -1),
-            require=rows.chosen["require"] or None,
+            monotonic_cst=dict.fromkeys(chosen["increasing"], 1) | dict.fromkeys(chosen["decreasing"], -1),
             folds=None if arguments.quick else arguments.folds,
-            confirm=arguments.confirm,
-            extrapolate=arguments.extrapolate,
             fitter=arguments.fitter and fitters[arguments.fitter](),
-            max_predictors=arguments.max_predictors,
             progress=sys.stderr.isatty(),
             random_state=arguments.seed,
-            **settings,
-            **(
-                {"event": arguments.event or USUAL_EVENT}
-                if rows.labels
-                else {"family": arguments.family, **for_numbers}
-            ),
+            **_named_alike(arguments, "confirm", "extrapolate", "max_predictors") | settings | for_numbers,
         )
-        roles = {"sample_weight": rows.weight, "groups": rows.group, "time": rows.time, "exposure": rows.exposure}
-        estimator.fit_chunks(rows, rows.target, sample_rows=arguments.sample_rows, **roles)
+        roles = {"sample_weight": "weight", "groups": "group", "time": "time", "exposure": "exposure"}
+        columns = {argument: chosen.one(role) for argument, role in roles.items()}
+        estimator.fit_chunks(rows, rows.target, sample_rows=arguments.sample_rows, **columns)
         estimator.model_ = replace(estimator.model_, reading=reading_of(table))
     # The files come first, so that a closed pipe does not lose the fit.
     if arguments.out:
@@ -112,8 +98,8 @@ def _fit_and_report(
     if arguments.report:
         from torch_clr.tabular.present.report import write_report
 
-        source, sample = None if arguments.table == "-" else Path(arguments.table).name, rows.sample
-        exposure = {"exposure": sample[rows.exposure]} if rows.exposure else {}
+        source, sample = None if arguments.table == "-" else Path(arguments.table).name, rows.for_report.sample()
+        exposure = {"exposure": sample[name]} if (name := chosen.one("exposure")) else {}
         write_report(estimator, arguments.report, sample, sample[rows.target], source=source, **exposure)
     if not arguments.json:
         print(estimator.summary())
@@ -123,56 +109,29 @@ def _fit_and_report(
     print_json(estimator.to_dict())
 
 
-_REPORT_ROWS = 2000
-_CONSTRAINTS = ("increasing", "decreasing", "require")
-# A target with more kinds of text than this, some with digits, is taken for numbers that are badly written.
-_MOST_LABELS = 20
-
-
 class TrainingRows:
     """A file's rows that have a target, as chunks that can be iterated more than once.
 
-    The first pass keeps a random `sample` of them for the report.
+    If a report is asked for, the first pass leaves a random sample of the rows in the reservoir `for_report`.
     """
 
-    def __init__(self, table: Table, arguments: Namespace) -> None:
-        self.table = table
-        self.target = find_column(arguments.target, table, "--target")
-        self.weight, self.group, self.time, self.exposure = (
-            None if (name := getattr(arguments, key)) is None else find_column(name, table, flag_of(key))
-            for key in ("weight", "group", "time", "exposure")
-        )
-        self.chosen = {
-            key: [find_column(name, table, flag_of(key)) for name in getattr(arguments, key)]
-            for key in ("condition_on", "regress_on", "ignore", "text", "number", *_CONSTRAINTS)
-        }
-        self._refuse_conflicts()
-        forced: dict[str, TextKind] = dict.fromkeys(self.chosen["text"], "text")
-        self.labels, self.orders = self._labels(arguments), self._orders(arguments)
-        forced |= dict.fromkeys(self.orders, "text")
-        forced |= dict.fromkeys(filter(None, [*self.chosen["number"], self.weight, self.exposure]), "number")
+    def __init__(self, table: Table, chosen: ChosenColumns, arguments: Namespace) -> None:
+        self.table, self.chosen, self.target = table, chosen, chosen["target"][0]
+        self.labels, self._orders = self._labels(arguments), self._ordered_levels(arguments)
+        forced: dict[str, TextKind] = dict.fromkeys(self._orders, "text")
         forced[self.target] = "text" if self.labels else "number"
-        names = self._used_names(getattr(arguments, "where", None) or "")
-        if self.group is not None and self.group not in self.chosen["regress_on"]:
-            forced.setdefault(self.group, "text")
-        inferred = table.infer_kinds(name for name in names if name not in forced)
-        self.kinds = {name: forced.get(name) or inferred[name] for name in names}
-        self.sample = pd.DataFrame()
-        self._is_first_pass = True
+        self._kinds = chosen.kinds(forced, getattr(arguments, "where", None) or "")
+        self.for_report = Reservoir[pd.DataFrame](_REPORT_ROWS, 0, pd.DataFrame.take, pd.concat)
+        self._is_sampling = bool(arguments.report)
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
-        reservoir, read, kept = Reservoir[pd.DataFrame](_REPORT_ROWS, 0, pd.DataFrame.take, pd.concat), 0, 0
-        for _, values in self.table.chunks(self.kinds):
-            has_target = is_given(values[self.target], self.labels)
-            rows = values if has_target.all() else values[has_target]
-            rows = rows.assign(**{name: _in_order(rows[name], levels) for name, levels in self.orders.items()})
-            read, kept = read + len(values), kept + len(rows)
-            if self._is_first_pass and len(rows):
-                reservoir.add(rows)
+        frames = (values for _, values in self.table.chunks(self._kinds))
+        for rows in complete_rows(frames, {self.target: self.labels}):
+            rows = rows.assign(**{name: _in_order(rows[name], levels) for name, levels in self._orders.items()})
+            if self._is_sampling and len(rows):
+                self.for_report.add(rows)
             yield rows
-        if self._is_first_pass:
-            tell_of_missing_targets(self.target, read, kept)
-            self.sample, self._is_first_pass = reservoir.sample(), False
+        self._is_sampling = False
 
     def _labels(self, arguments: Namespace) -> list[str]:
         """Return the target's distinct class labels in the first chunk, or [] if the target is read as numbers."""
@@ -193,15 +152,11 @@ class TrainingRows:
         are_codes = len(words) == 2 and (arguments.event or (arguments.family and not numbers.between(0, 1).all()))
         # `fit` takes a column that is stored as true and false for the numbers 1 and 0.
         is_stored = cells[self.target].dtype.kind == "b" and arguments.command == "fit" and not arguments.family
-        are_numbers = (
-            is_stored
-            or kind == "number"
-            or numbers.notna().any()
-            or (len(found) > _MOST_LABELS and words.str.contains(r"\d").any())
-        )
+        are_badly_written = len(found) > _MOST_LABELS and words.str.contains(r"\d").any()
+        are_numbers = is_stored or kind == "number" or numbers.notna().any() or are_badly_written
         return [] if are_numbers and not (is_text or are_codes) else list(words if len(words) > 1 else found)
 
-    def _orders(self, arguments: Namespace) -> dict[str, list[str]]:
+    def _ordered_levels(self, arguments: Namespace) -> dict[str, list[str]]:
         """Return, by column name, the ordered levels of each categorical column with a monotonic constraint.
 
         The order comes from --order, or else from a Parquet file's ordered categories. A column with neither is left
@@ -215,41 +170,9 @@ class TrainingRows:
             if len(set(levels)) < max(len(levels), 2):
                 raise ValueError(f"--order needs two or more different categories after {name!r}")
         for name in monotonic - orders.keys() - {*self.chosen["number"]}:
-            cells = next(iter(self.table.chunks({name: "text"})))[0][name]
-            if getattr(getattr(cells.dtype, "pyarrow_dtype", None), "ordered", False):
-                orders[name] = [str(level).strip() for level in pa.array(cells).dictionary.to_pylist()]
+            if getattr((cells := pa.array(self.table.head[name])).type, "ordered", False):
+                orders[name] = [str(level).strip() for level in cells.dictionary.to_pylist()]
         return orders
-
-    def _used_names(self, where: str) -> list[str]:
-        """Return the names of the columns to read. Others are not parsed, so a stray cell in them does no harm.
-
-        `where` is the text of the user's own condition, whose columns are read too. A notice tells of columns that are
-        left out for having no name.
-        """
-        asked = {self.target, self.weight, self.group, self.time, self.exposure}
-        asked.update(*(self.chosen[key] for key in ("condition_on", "regress_on", *_CONSTRAINTS)))
-        if self.chosen["condition_on"] and self.chosen["regress_on"]:
-            asked |= {name for name in self.table.names if name and name.replace("`", "``") in where}
-            return [name for name in self.table.names if name in asked]
-        if count := len(set(self.table.unnamed) - asked):
-            columns = "the column without a name, as an index" if count == 1 else f"{count} columns without a name"
-            notice(f"left out {columns}; to use {'it' if count == 1 else 'one'}, give it a name")
-        usable = {name for name in self.table.names if not is_unnamed(name)} - set(self.chosen["ignore"])
-        return [name for name in self.table.names if name in usable | asked]
-
-    def _refuse_conflicts(self) -> None:
-        """Raise a ValueError if one column is given to two flags that exclude each other."""
-        given = self.chosen | {
-            key: [getattr(self, key)] if getattr(self, key) else []
-            for key in ("target", "weight", "group", "time", "exposure")
-        }
-        pairs = [("text", "number"), *product(("text", "target", "ignore"), ("exposure", "weight"))]
-        pairs += [("ignore", "target"), ("target", "group"), ("target", "time")]
-        pairs += product(("target", "weight", "ignore"), ("condition_on", "regress_on", *_CONSTRAINTS))
-        pairs += [("increasing", "decreasing")]
-        for first, second in pairs:
-            if both := set(given[first]) & set(given[second]):
-                raise ValueError(f"column {min(both)!r} is given to both {flag_of(first)} and {flag_of(second)}")
 
 
 def _in_order(cells: pd.Series, levels: list[str]) -> pd.Series:
@@ -270,8 +193,7 @@ $ torch-clr fit {{}} {" ".join(_FLAGS)}
 
 def demo(arguments: Namespace) -> None:
     """Write the simulated table to a file, and fit a rule to that file."""
-    check_suffix("--data", arguments.data, (".csv", ".tsv", ".parquet"))
-    check_outputs({"--data": (arguments.data, _DEMO_FILE), **_fit_outputs(arguments)})
+    check_outputs(arguments, data=_DEMO_FILE, out=MODEL_FILE, report=REPORT_FILE)
     print(_INTRODUCTION.format(arguments.data or "rentals.csv"), file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         path = arguments.data or str(Path(folder, "rentals.csv"))

@@ -1,5 +1,6 @@
 """Errors and notices in the command line's own words."""
 
+import shlex
 import sys
 import warnings
 
@@ -17,9 +18,20 @@ _FLAGS = {
 }
 
 
+def flag(name: str, value: object) -> str:
+    """Return a flag with its value, quoted as it would be typed in a shell."""
+    text = str(value)
+    return f"--{name}{'=' if text.startswith('-') else ' '}{repr(text) if text in '.,' else shlex.quote(text)}"
+
+
 def flag_of(argument: str) -> str:
     """Return the command-line flag that stands for an estimator's argument, such as "--seed" for "random_state"."""
     return _FLAGS.get(argument) or "--" + argument.replace("_", "-")
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a number with a noun in the singular or the plural, such as "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def text_of(message: object) -> str:

@@ -7,6 +7,7 @@ import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,20 +15,12 @@ import numpy as np
 import pandas as pd
 
 from torch_clr.cli.messages import notice
-from torch_clr.cli.opening import exposure_column, find_column, is_given, model_chunks, opened, tell_of_missing_targets
-from torch_clr.cli.outputs import (
-    check_outputs,
-    check_suffix,
-    check_table_output,
-    fresh_names,
-    print_json,
-    table_kind,
-    write_table,
-)
+from torch_clr.cli.opening import exposure_column, find_column, model_chunks, opened
+from torch_clr.cli.outputs import check_json_output, check_outputs, fresh_names, print_json, table_kind, write_table
 from torch_clr.cli.reading.table import Table
-from torch_clr.rows.reservoir import Reservoir
+from torch_clr.cli.roles import complete_rows, sampled
 from torch_clr.rules.named import value_text
-from torch_clr.support.files import PLOT_FILE, REPORT_FILE, replacing
+from torch_clr.support.files import PLOT_FILE, REPORT_FILE, FileKind, replacing
 from torch_clr.tabular.coding.labels import cell_text, number_text
 from torch_clr.tabular.coding.spelling import TextKind
 from torch_clr.tabular.effects import effects_frame
@@ -41,12 +34,11 @@ if TYPE_CHECKING:
     from torch_clr.tabular.estimators.rule_estimator import RuleEstimator
 
 
-_EFFECTS_FILE = table_kind(
-    "a table that torch-clr show --effects wrote",
-    lambda names: (
-        [name for name in names if name not in ("class", "factor")] == ["segment", "column", "value", "effect"]
-    ),
-)
+def _has_effects(names: list[str]) -> bool:
+    return [name for name in names if name not in ("class", "factor")] == ["segment", "column", "value", "effect"]
+
+
+_EFFECTS_FILE = table_kind("a table that torch-clr show --effects wrote", _has_effects)
 
 
 def show(arguments: Namespace) -> None:
@@ -54,34 +46,32 @@ def show(arguments: Namespace) -> None:
     if arguments.dialect and not arguments.sql:
         raise ValueError("--dialect goes with --sql")
     if arguments.effects and (arguments.sql or arguments.json):
-        raise ValueError(
-            "--effects writes a file in the format that its name says, so it takes neither --sql nor --json"
-        )
-    check_suffix("--effects", arguments.effects, (".csv", ".tsv", ".parquet", ".json"))
-    check_outputs({"--effects": (arguments.effects, _EFFECTS_FILE)}, [arguments.model])
+        raise ValueError("--effects writes the format that the file's name says, so it takes neither --sql nor --json")
+    check_outputs(arguments, effects=_EFFECTS_FILE)
     parameters, model = saved.load(arguments.model)
     if arguments.effects:
         effects = effects_frame(model, parameters.predicts_outside)
         values = [value_text(each) if isinstance(each, float) else str(each) for each in effects["value"]]
         write_table(iter([effects.assign(value=values)]), arguments.effects, _EFFECTS_FILE)
-        return
-    if not arguments.sql:
-        if arguments.json:
-            print_json(summary_dict(model, parameters))
-        else:
-            print(summary_text(model, parameters))
-        return
+    elif arguments.sql:
+        _print_sql(model, parameters.predicts_outside, arguments)
+    elif arguments.json:
+        print_json(summary_dict(model, parameters))
+    else:
+        print(summary_text(model, parameters))
+
+
+def _print_sql(model: Model, predicts_outside: bool, arguments: Namespace) -> None:
     from torch_clr.tabular.sql import quoted, to_sql
 
     dialect = arguments.dialect or "sqlite"
-    sql = to_sql(model, parameters.predicts_outside, dialect)
+    sql = to_sql(model, predicts_outside, dialect)
     if arguments.json:
         print_json({key: value for key, value in asdict(sql).items() if value})
         return
+    probabilities = zip(model.classes or (), sql.probabilities, strict=False)
     columns = {"prediction": sql.prediction, "covered": sql.condition}
-    columns |= {
-        f"probability_{label}": each for label, each in zip(model.classes or (), sql.probabilities, strict=False)
-    }
+    columns |= {f"probability_{label}": each for label, each in probabilities}
     names = fresh_names(list(columns), [*model.names, model.target])
     # Only a name that has a class's label in it needs quotes.
     names[2:] = [quoted(name, dialect) for name in names[2:]]
@@ -103,8 +93,8 @@ PREDICTIONS_FILE = table_kind("a table that torch-clr predict wrote", _has_predi
 
 def predict(arguments: Namespace) -> None:
     """Write the table with a saved model's predictions as new columns, chunk by chunk."""
-    check_table_output(arguments.out, arguments.json)
-    check_outputs({"--out": (arguments.out, PREDICTIONS_FILE)}, [arguments.model, arguments.table])
+    check_json_output(arguments)
+    check_outputs(arguments, out=PREDICTIONS_FILE)
     parameters, model = saved.load(arguments.model)
     if model.figures is None and _has_intervals(model):
         notice("the intervals are empty, as the model has no held-out figures: fit without --quick")
@@ -114,13 +104,16 @@ def predict(arguments: Namespace) -> None:
         def with_predictions(cells: pd.DataFrame, frame: pd.DataFrame) -> pd.DataFrame:
             columns = _predictions(model, frame, exposure, arguments.level, parameters.predicts_outside)
             names = fresh_names(list(columns)[:-1], table.names) + fresh_names(list(columns)[-1:], table.names)
-            return pd.concat(
-                [cells, pd.DataFrame(dict(zip(names, columns.values(), strict=True)), frame.index)], axis=1
-            )
+            return pd.concat([cells, pd.DataFrame(columns, frame.index).set_axis(names, axis=1)], axis=1)
 
         chunks = model_chunks(table, model, {exposure: "number"} if exposure else None)
-        predicted = (with_predictions(*each) for each in chunks)
-        write_table(predicted, arguments.out, PREDICTIONS_FILE, arguments.json, table.sep, table.point)
+        _write_like(table, starmap(with_predictions, chunks), PREDICTIONS_FILE, arguments)
+
+
+def _write_like(table: Table, chunks: Iterator[pd.DataFrame], kind: FileKind, arguments: Namespace) -> None:
+    """Write the chunks as the `arguments` ask. Text gets the separator and the decimal mark of the `table`."""
+    sep = table.options.sep or (table.cells.sep or ",").replace(" ", ",")
+    write_table(chunks, arguments.out, kind, arguments.json, sep, table.point)
 
 
 def _has_intervals(model: Model) -> bool:
@@ -156,21 +149,20 @@ def _predictions(
 
 def evaluate(arguments: Namespace) -> None:
     """Measure a saved model on the rows that have a target, print the figures, and write any report."""
-    check_outputs({"--report": (arguments.report, REPORT_FILE)}, [arguments.model, arguments.table])
+    check_outputs(arguments, report=REPORT_FILE)
     estimator = _load_estimator(arguments.model)
     model, (within, is_percentage) = estimator.model_, arguments.within or (None, False)
     if is_percentage and not model.family.has_relative_errors:
         raise ValueError(f"--within is an amount of {model.target} here: a percentage needs a model fitted with --log")
     if arguments.relabel and model.classes is None:
         raise ValueError(f"--relabel is for a target of labels, and {model.target} is a number")
-    target = arguments.actual or model.target
-    arguments.exposure = exposure_column(arguments, model)
+    arguments.target, arguments.exposure = arguments.target or model.target, exposure_column(arguments, model)
     with opened(arguments, model) as table:
-        rows = _labelled_rows(table, model, target, arguments)
+        rows = _labelled_rows(table, model, arguments)
         roles = {"sample_weight": arguments.weight, "groups": arguments.group, "time": arguments.time}
         given = {role: rows[name] for role, name in (roles | {"exposure": arguments.exposure}).items() if name}
         frame = rows[list(model.names)]
-        evaluation = estimator.evaluate(frame, rows[target], level=arguments.level, within=within, **given)
+        evaluation = estimator.evaluate(frame, rows[arguments.target], level=arguments.level, within=within, **given)
     if arguments.report:
         from torch_clr.tabular.present.report import write_report
 
@@ -188,57 +180,37 @@ def _load_estimator(path: str) -> "RuleEstimator":
     return ConditionalRegressor.load(path)
 
 
-def _kind_of_target(model: Model) -> TextKind:
-    """Return how to read the target's column. A classifier fitted in Python may have Boolean or numeric labels."""
-    types = set(map(type, model.classes or ()))
-    return "text" if str in types else "boolean" if types == {bool} else "number"
-
-
-def _labelled_rows(table: Table, model: Model, target: str, arguments: Namespace) -> pd.DataFrame:
-    """Return the rows of `table` that have a `target`, or a random sample of them if there are more than --sample-rows.
+def _labelled_rows(table: Table, model: Model, arguments: Namespace) -> pd.DataFrame:
+    """Return the rows of `table` that have a target, or a random sample of them if there are more than --sample-rows.
 
     The frame has the model's columns, the target, and any columns of weights, groups, times and exposures.
     """
-    extra: dict[str, TextKind] = {}
-    roles: list[tuple[str, str | None, TextKind | None]] = [
-        ("--group", arguments.group, "text"),
-        ("--time", arguments.time, None),
-        ("--weight", arguments.weight, "number"),
-        ("--exposure", arguments.exposure, "number"),
-        ("the target", target, "text" if arguments.relabel else _kind_of_target(model)),
-    ]
-    for role, name, kind in roles:
-        if name is not None:
-            spelled = find_column(name, table, role)
+    # A classifier that was fitted in Python may have Boolean or numeric labels.
+    target, types = arguments.target, set(map(type, model.classes or ()))
+    kinds: dict[str, TextKind | None] = {"group": "text", "time": None, "weight": "number", "exposure": "number"}
+    kinds["target"] = "text" if arguments.relabel or str in types else "boolean" if types == {bool} else "number"
+    extra = {}
+    for role, kind in kinds.items():
+        if (name := getattr(arguments, role)) is not None:
+            spelled = find_column(name, table, f"the {role}")
             extra[name] = kind or table.infer_kinds([spelled])[spelled]
-    reservoir, read, kept = Reservoir(arguments.sample_rows, 0, pd.DataFrame.take, pd.concat), 0, 0
-    for _, frame in model_chunks(table, model, extra, every=True):
-        if arguments.relabel:
-            frame[target] = frame[target].astype(object).replace(dict(arguments.relabel))
-        labelled = frame[is_given(frame[target], model.classes or ())]
-        read, kept = read + len(frame), kept + len(labelled)
-        reservoir.add(labelled)
-    tell_of_missing_targets(target, read, kept)
-    if kept > arguments.sample_rows:
-        notice(f"measured on a sample of {arguments.sample_rows:,} of the {kept:,} rows: see --sample-rows")
-    return reservoir.sample()
+    frames = (frame for _, frame in model_chunks(table, model, extra, every=True))
+    if labels := dict(arguments.relabel):
+        frames = (frame.astype({target: object}).replace({target: labels}) for frame in frames)
+    return sampled(complete_rows(frames, {target: model.classes or ()}), arguments.sample_rows)
 
 
 # Each cell becomes a row of the output, and the exact values take memory for each term besides.
 _CELLS_AT_ONCE = 100_000
 _PARTS = ["shapley", "through_condition", "through_coefficients"]
 _COLUMNS = ["row", "column", *_PARTS, "base_value", "prediction"]
-_VALUES_FILE = table_kind(
-    "a table that torch-clr explain wrote", lambda names: names in (_COLUMNS, [*_COLUMNS, "class"])
-)
+_VALUES_FILE = table_kind("a table that torch-clr explain wrote", [_COLUMNS, [*_COLUMNS, "class"]].__contains__)
 
 
 def explain(arguments: Namespace) -> None:
     """Write the Shapley values of every row, or print and plot those of the row that --row names."""
-    check_table_output(arguments.out, arguments.json)
-    check_suffix("--plot", arguments.plot, (".png", ".svg", ".pdf"))
-    outputs = {"--out": (arguments.out, _VALUES_FILE), "--plot": (arguments.plot, PLOT_FILE)}
-    check_outputs(outputs, [arguments.model, arguments.table])
+    check_json_output(arguments)
+    check_outputs(arguments, out=_VALUES_FILE, plot=PLOT_FILE)
     if arguments.plot and arguments.row is None:
         raise ValueError("--plot draws one row: choose it with --row, such as --row 1")
     estimator = _load_estimator(arguments.model)
@@ -254,7 +226,7 @@ def explain(arguments: Namespace) -> None:
                 return
             frames = iter([row])
         chunks = (_long_form(estimator, piece, label) for frame in frames for piece in _pieces(frame))
-        write_table(chunks, arguments.out, _VALUES_FILE, arguments.json, table.sep, table.point)
+        _write_like(table, chunks, _VALUES_FILE, arguments)
 
 
 def _class_named(text: str, classes: Sequence[Any]) -> Any:
@@ -303,23 +275,18 @@ def _long_form(estimator: "RuleEstimator", frame: pd.DataFrame, label: Any) -> p
 
 def _as_text(estimator: "RuleEstimator", row: pd.DataFrame, label: Any) -> str:
     """Return one row's prediction and Shapley values as a sentence and an aligned table."""
-    model, lines_of_row = (
-        estimator.model_,
-        _long_form(estimator, row, label).sort_values("shapley", key=abs, ascending=False),
-    )
+    model, values = estimator.model_, _long_form(estimator, row, label).sort_values("shapley", key=abs, ascending=False)
     explanation, segment = estimator.explain(row, label=label)[0], estimator.segment_of(row)[0]
-    target = model.family.link_text.format(*lines_of_row["class"][:1], "") if model.scores else target_text(model)
-    own = f"{'segment' if estimator.model_.covers_all else 'rule'} {segment + 1}"
+    target = model.family.link_text.format(*values["class"][:1], "") if model.scores else target_text(model)
+    own = f"{'segment' if model.covers_all else 'rule'} {segment + 1}"
     source = "the equation for the other rows" if segment < 0 else "the rule" if len(estimator.rules_) == 1 else own
     table = [["column", "cell", *_PARTS]]
-    for name, *parts in lines_of_row[["column", *_PARTS]].to_numpy():
+    for name, *parts in values[["column", *_PARTS]].to_numpy():
         table.append([name, cell_text(row[name].iloc[0]), *(number_text(part, signed=True) for part in parts)])
     widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
     lines = ["  ".join(map("{:{}{}}".format, line, "<<>>>", widths)) for line in table]
-    heading = (
-        f"Row {row.index[0]}: {source} predicts {target} = "
-        f"{number_text(explanation.prediction)}, against {number_text(explanation.base_value)} for the typical row."
-    )
+    prediction, base = number_text(explanation.prediction), number_text(explanation.base_value)
+    heading = f"Row {row.index[0]}: {source} predicts {target} = {prediction}, against {base} for the typical row."
     return "\n".join([heading, "", *lines])
 
 

@@ -19,12 +19,13 @@ from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
 from torch_clr.cli.messages import flag_of, notice, text_of
-from torch_clr.cli.reading.formats import ReadOptions
+from torch_clr.cli.reading.formats import ReadOptions, Source, folded
 from torch_clr.cli.reading.table import Table
+from torch_clr.cli.reading.typed import SVMLIGHT
 from torch_clr.rules.columns import tidy
 from torch_clr.support.notices import unknown_column
 from torch_clr.tabular.coding.labels import missing_cells
-from torch_clr.tabular.coding.spelling import MARKERS, TextKind
+from torch_clr.tabular.coding.spelling import TextKind
 
 if TYPE_CHECKING:
     from torch_clr.tabular.coding.kinds import Column
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 
 # The training file's flags that would harm a file that is laid out otherwise. The first are taken over last.
 _LAYOUT = ("skip_footer", "skip_rows", "sep", "names", "encoding", "sheet")
+# These hold for every later file, unless the user gives another value.
+_CARRIED = ("keep_totals", "first_year", "short_rows")
 # What these are for may show only at the very end of a file.
 _AT_THE_END = ("encoding", "skip_footer")
 _BARE_DATE = re.compile(r"%[dmy][-/.]%[dm][-/.]%[dyY]")
@@ -53,13 +56,11 @@ def opened(arguments: Namespace, model: "Model | None" = None) -> Iterator[Table
     options = ReadOptions(**given)
     try:
         with _on_disk(arguments.table) as path:
-            wanted = [arguments.target] if "target" in arguments else []
-            mentioned = _mentioned(arguments)
-            yield (
-                Table(path, options, wanted, mentioned)
-                if model is None
-                else _like_training(path, options, model, mentioned)
-            )
+            if model is None:
+                wanted = [getattr(arguments, key) for key in ("target", "cost") if key in arguments]
+                yield Table(Source(path, options, wanted, _mentioned(arguments)))
+            else:
+                yield _like_training(path, options, model, _mentioned(arguments))
     except ValueError as error:
         source = "standard input" if arguments.table == "-" else arguments.table
         raise ValueError(f"{source}: {text_of(error)}") from error
@@ -71,18 +72,16 @@ def find_column(name: str, table: Table, role: str, taken: Collection[str] = ())
     A column in `taken` matches only its exact name. `role` says in the error what the column is for. A match in another
     letter case is added to the table's remarks on how it was read.
     """
-    others = [other for other in table.names if other not in taken]
-    found = [other for other in others if other.casefold() == tidy(name).casefold()]
     if tidy(name) in table.names:
         return tidy(name)
-    if len(found) == 1:
-        table.cells.remarks.append("names in another letter case")
+    others = [other for other in table.names if other not in taken]
+    if len(found := [other for other in others if folded(other) == folded(name)]) == 1:
+        table.remarks.append("names in another letter case")
         return found[0]
-    message = unknown_column(name, others or table.names, role)
-    if not table.cells.has_header and not table.options.names:
-        message = f"{role} {name!r} is not in the table, which has no header: name its {len(table.names)} columns "
-        message += "with --names, or call them column1, column2 and so on"
-    raise ValueError(message)
+    if table.cells.has_header or table.options.names:
+        raise ValueError(unknown_column(name, others or table.names, role))
+    advice = f"name its {len(table.names)} columns with --names, or call them column1, column2 and so on"
+    raise ValueError(f"{role} {name!r} is not in the table, which has no header: {advice}")
 
 
 def model_chunks(
@@ -122,29 +121,6 @@ def exposure_column(arguments: Namespace, model: "Model") -> str | None:
     if model.exposure == "" and not arguments.exposure:
         raise ValueError("the model was fitted with an exposure that had no name: give its column with --exposure")
     return arguments.exposure or model.exposure
-
-
-def is_given(target: pd.Series, labels: Collection[object]) -> pd.Series:
-    """Return a mask of the cells of the column `target` that are not missing.
-
-    `labels` are the column's known class labels, and are empty for numbers. With any labels, a text such as NA also
-    counts as missing, unless it is one of them.
-    """
-    if not labels:
-        return target.notna()
-    markers = [cell for cell in target.dropna().unique() if str(cell).lower() in MARKERS and cell not in labels]
-    return target.notna() & ~target.isin(markers)
-
-
-def tell_of_missing_targets(target: str, read: int, kept: int) -> None:
-    """Give a notice if the column `target` is missing in some rows, and raise a ValueError if no row has it.
-
-    `read` counts all rows, and `kept` those with a target.
-    """
-    if not kept:
-        raise ValueError(f"the target {target!r} is missing in every row" if read else "there are no rows")
-    if kept < read:
-        notice(f"left out {read - kept:,} of {read:,} rows, in which the target {target!r} is missing")
 
 
 def reading_of(table: Table) -> dict[str, Any]:
@@ -189,8 +165,8 @@ def _like_training(path: Path, given: ReadOptions, model: "Model", mentioned: li
     errors = []
     for options in _attempts(given, trained, model.target):
         try:
-            table = Table(path, options, model.needed, [*mentioned, *model.names, model.target], trained)
-            if trained.sep == " " and not options.sep and table.cells.is_svmlight:
+            table = Table(Source(path, options, model.needed, [*mentioned, *model.names, model.target]), trained)
+            if trained.sep == " " and not options.sep and SVMLIGHT in table.remarks:
                 raise ValueError("the training file was read as text between blanks, and not as svmlight")
             if trained.names and not (table.cells.has_header or options.names):
                 raise ValueError(f"there is no header: name the {len(table.names)} columns with --names")
@@ -202,7 +178,7 @@ def _like_training(path: Path, given: ReadOptions, model: "Model", mentioned: li
             errors.append(error)
             continue
         if taken := [flag_of(name) for name in _LAYOUT if getattr(options, name) != getattr(given, name)]:
-            table.cells.remarks.append(f"the training file's {' and '.join(taken)}")
+            table.remarks.append(f"the training file's {' and '.join(taken)}")
         return table
     raise min(errors, key=lambda error: isinstance(error, UnicodeError))
 
@@ -213,19 +189,12 @@ def _attempts(given: ReadOptions, trained: ReadOptions, target: str) -> list[Rea
     `trained` are the training file's options. A flag that the user gave holds in every attempt. The training file's
     column names are also tried without `target`, which a file of new rows may lack.
     """
+    carried = {name: getattr(given, name) + getattr(trained, name) for name in ("missing", "unit", "skip_word")}
+    carried |= {name: getattr(given, name) or getattr(trained, name) for name in _CARRIED}
     # The order of day and month and the decimal mark only settle doubts, so that the file's own prevail.
     patterns = tuple(pattern for pattern in trained.date_format if not _BARE_DATE.fullmatch(pattern))
-    own = replace(
-        given,
-        missing=(*given.missing, *trained.missing),
-        unit=(*given.unit, *trained.unit),
-        date_format=given.date_format or patterns,
-        thousands=given.thousands or ("_" if trained.thousands == "_" else None),
-        skip_word=(*given.skip_word, *trained.skip_word),
-        keep_totals=given.keep_totals or trained.keep_totals,
-        first_year=given.first_year or trained.first_year,
-        short_rows=given.short_rows or trained.short_rows,
-    )
+    thousands = given.thousands or ("_" if trained.thousands == "_" else None)
+    own = replace(given, **carried, date_format=given.date_format or patterns, thousands=thousands)
 
     def choices(name: str) -> list[Any]:
         if getattr(given, name) != getattr(ReadOptions, name):
@@ -246,7 +215,7 @@ def _sources(table: Table, model: "Model", every: bool = False) -> dict[str, str
     columns by position. A needed column that the table lacks raises a ValueError.
     """
     present = {name.casefold() for name in table.names}
-    optional = [column.name for column in model.columns if every and tidy(column.name).casefold() in present]
+    optional = [column.name for column in model.columns if every and folded(column.name) in present]
     if not model.named and len(table.names) == len(model.names) and set(table.names) != set(model.names):
         by_place = dict(zip(model.names, table.names, strict=True))
         return {column.name: by_place[column.name] for column in model.columns if every or column.name in model.needed}

@@ -7,7 +7,8 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, count
@@ -24,10 +25,12 @@ from pyarrow.csv import WriteOptions, write_csv
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading.formats import as_text
 from torch_clr.support.files import FileKind, check_replaceable, replacing
+from torch_clr.tabular.coding.spelling import may_hold
 
 # A spreadsheet runs a cell that begins like this, unless it is a signed number or a lone sign.
 # With \s in a pattern, pandas leaves Arrow's matcher for Python's, which is ten times slower.
-_FORMULA = "[ \n]*[-+=@\t\r]"
+_SIGNS = "-+=@\t\r"
+_FORMULA = f"[ \n]*[{_SIGNS}]"
 _SIGNED_NUMBER = " *[-+][$€£]?[0-9.,'\u00a0\u202f ]*(?:[0-9][eE][-+]?[0-9]+)?[%$€£]? *"
 # The first record of a CSV file ends at the first line break outside quotes.
 _FIRST_RECORD = re.compile(r'(?:"[^"]*"|[^"\r\n])*+')
@@ -50,41 +53,33 @@ def table_kind(name: str, has_header: Callable[[list[str]], bool]) -> FileKind:
     return FileKind(name, matches)
 
 
-def check_outputs(outputs: Mapping[str, tuple[str | None, FileKind]], inputs: Sequence[str] = ()) -> None:
+def check_outputs(arguments: Namespace, **kinds: FileKind) -> None:
     """Raise an error if an output is unwritable, or would replace an input, another output or a foreign file.
 
-    `outputs` maps each flag to its file's name, or None, and the kind of file that it may replace.
+    Each keyword is the name of a flag that takes an output file, with the kind of file that the output may replace.
     """
+    inputs = [getattr(arguments, key) for key in ("model", "table") if key in arguments]
     taken = [Path(name) for name in inputs if name != "-"]
-    for flag, (name, kind) in outputs.items():
-        if name is None:
+    for key, kind in kinds.items():
+        if (name := getattr(arguments, key)) is None:
             continue
         path = Path(name)
         if name == "-" or name.endswith((os.sep, "/")) or (path.exists() and not path.is_file()):
-            raise ValueError(f"{flag} {name}: this must be the name of a file")
+            raise ValueError(f"--{key} {name}: this must be the name of a file")
         if not path.parent.is_dir():
-            raise ValueError(f"{flag} {name}: the folder {path.parent} does not exist")
+            raise ValueError(f"--{key} {name}: the folder {path.parent} does not exist")
         if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
-            raise ValueError(f"{flag} {name}: no permission to write there")
+            raise ValueError(f"--{key} {name}: no permission to write there")
         if any(_same_file(path, other) for other in taken) or ("-" in inputs and _is_standard_input(path)):
-            raise ValueError(f"{flag} {name}: this would overwrite an input or another output; choose another name")
+            raise ValueError(f"--{key} {name}: this would overwrite an input or another output; choose another name")
         check_replaceable(name, kind)
         taken.append(path)
 
 
-def check_suffix(flag: str, name: str | None, suffixes: Sequence[str]) -> None:
-    """Raise a ValueError if the file name given to `flag` does not end in one of the `suffixes`."""
-    if name is not None and Path(name).suffix.lower() not in suffixes:
-        raise ValueError(f"{flag} {name}: the name must end in one of {', '.join(suffixes)}")
-
-
-def check_table_output(out: str | None, as_json: bool) -> None:
-    """Raise a ValueError unless the file name `out`, given to --out, ends in a suffix that suits a table.
-
-    With `as_json`, the flag --json, the suffix must be .json. Otherwise it may be .csv, .tsv, .txt, .parquet or .json.
-    An `out` of None means standard output, and always passes.
-    """
-    check_suffix("--out", out, (".json",) if as_json else (".csv", ".tsv", ".txt", ".parquet", ".json"))
+def check_json_output(arguments: Namespace) -> None:
+    """Raise a ValueError if --json is given with an --out whose suffix names another format."""
+    if arguments.json and arguments.out and not arguments.out.lower().endswith(".json"):
+        raise ValueError(f"--out {arguments.out}: with --json, the name must end in .json")
 
 
 def fresh_names(wanted: list[str], taken: Iterable[str]) -> list[str]:
@@ -185,8 +180,7 @@ def _cell_texts(cells: pd.Series, decimal: str) -> pa.Array:
 
 def _for_spreadsheets(text: pd.Series) -> pd.Series:
     """Return the column with an apostrophe before any text that a spreadsheet would run as a formula."""
-    suspect = text.str.match(_FORMULA, na=False)
-    if not suspect.any():
+    if not any(may_hold(text, sign) for sign in _SIGNS) or not (suspect := text.str.match(_FORMULA, na=False)).any():
         return text
     return text.mask(suspect & ~text.str.fullmatch(_SIGNED_NUMBER, na=False), "'" + text)
 

@@ -7,7 +7,7 @@ import pytest
 from torch_clr.cli.opening import opened
 from torch_clr.cli.parser import add_reading
 from torch_clr.cli.reading import formats
-from torch_clr.cli.reading.table import is_unnamed
+from torch_clr.cli.roles import is_unnamed
 
 _PARSER = ArgumentParser()
 add_reading(_PARSER)

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 
 from torch_clr.cli.reading import formats
-from torch_clr.cli.reading.delimited import Delimited
-from torch_clr.cli.reading.formats import ReadOptions
+from torch_clr.cli.reading.delimited import arrow_table, parts
+from torch_clr.cli.reading.formats import ReadOptions, Source
 
 ODD_CELLS = [
     "",
@@ -39,9 +39,9 @@ def test_blocks_have_the_cells_that_pythons_reader_gives(tmp_path, end):
     cells = (draw.choice(ODD_CELLS) if draw.random() < 0.15 else str(draw.randrange(99)) for _ in range(3000))
     text = "".join(f"{first},{second}{end}" for first, second in zip(cells, cells, strict=True))
     (tmp_path / "a.csv").write_bytes(text.encode())
-    parts = list(Delimited(tmp_path / "a.csv", ReadOptions(), ",").parts(2, lambda _: True))
-    tables = [part for part in parts if isinstance(part, pa.Table)]
-    rows = [part if isinstance(part, list) else [list(row.values()) for row in part.to_pylist()] for part in parts]
+    found = list(parts(Source(tmp_path / "a.csv", ReadOptions()), ",", 0, lambda block: arrow_table(block, ",", 2)))
+    tables = [part for part in found if isinstance(part, pa.Table)]
+    rows = [part if isinstance(part, list) else [list(row.values()) for row in part.to_pylist()] for part in found]
     assert [row for part in rows for row in part] == list(csv.reader(io.StringIO(text, ""), skipinitialspace=True))
     assert 500 < sum(map(len, tables)) < 1500
 

@@ -69,7 +69,7 @@ def test_the_advised_number_of_names_is_accepted(read, header):
 @pytest.mark.parametrize("above", ["depth,flow", "\nSums\ndepth,flow", "Sums,\ndepth,flow", "\nyear,mean,most"])
 def test_a_second_table_is_named_and_can_be_left_out(read, above):
     content = f"{CLEAN}{above}\n40,90\n"
-    with pytest.raises(ValueError, match="second table seems to begin at row 9"):
+    with pytest.raises(ValueError, match=r"row 9.* --skip-footer \d if notes or a second table begin there"):
         read(content, "--short-rows")
     assert advised(read, content, "--skip-footer").to_dict("list") == COLUMNS
 
@@ -77,7 +77,7 @@ def test_a_second_table_is_named_and_can_be_left_out(read, above):
 def test_the_length_of_a_footer_is_advised_and_too_long_a_one_gets_a_notice(read):
     content = CLEAN + "\nProvisional\n\nRevised in May\n"
     assert advised(read, content, "--skip-footer").to_dict("list") == COLUMNS
-    with pytest.warns(FitWarning, match="dropped 2 rows that look like data"):
+    with pytest.warns(FitWarning, match="dropped 2 rows that may be data"):
         assert len(read(content, "--skip-footer 4")) == 6
 
 
@@ -126,3 +126,10 @@ def test_a_column_that_only_the_last_rows_have_can_be_named(read, header):
 
 def test_notes_that_are_spread_over_the_columns_get_the_length_of_their_footer(read):
     assert advised(read, CLEAN + "Read weekly,\n,by hand\nin,May\n", "--skip-footer").to_dict("list") == COLUMNS
+
+
+@pytest.mark.parametrize("row", ["dry,4", "1,234,5"])
+def test_a_bad_row_among_the_data_is_not_offered_as_a_footer(read, row):
+    with pytest.raises(ValueError, match="row 9") as refusal:
+        read(f"{CLEAN}{row}\n{BODY}")
+    assert "--skip-footer" not in str(refusal.value)

@@ -19,19 +19,27 @@ SALES = pd.DataFrame(
 )
 
 
-def with_totals(label, where):
-    sums = SALES.groupby("region", sort=False, as_index=False)["units"].sum()
+def with_totals(label, where, figure="sum"):
+    sums = SALES.groupby("region", sort=False, as_index=False)["units"].agg(figure).round(1)
     sums["product"] = [label.format(region) for region in sums["region"]]
     places = {"after": np.arange(5) * 4 + 3.5, "before": np.arange(5) * 4 - 0.5, "first": np.arange(-5, 0)}[where]
     return pd.concat([SALES, sums.set_axis(places)]).sort_index().to_csv(index=False)
 
 
 @pytest.mark.parametrize(
-    ("label", "where"),
-    [("Total", "after"), ("Subtotal", "first"), ("{} Ergebnis", "after"), ("All", "before"), ("合计", "after")],
+    ("label", "where", "figure"),
+    [
+        ("Total", "after", "sum"),
+        ("Subtotal", "first", "sum"),
+        ("{} Ergebnis", "after", "sum"),
+        ("All", "before", "sum"),
+        ("合计", "after", "sum"),
+        ("{} Average", "after", "mean"),
+        ("Mittelwert", "before", "mean"),
+    ],
 )
-def test_subtotals_are_refused_and_the_advised_flags_work(read, label, where):
-    content = with_totals(label, where)
+def test_subtotals_are_refused_and_the_advised_flags_work(read, label, where, figure):
+    content = with_totals(label, where, figure)
     with pytest.raises(ValueError, match=r"5 rows, such as .* look like subtotals of 'units'") as refusal:
         read(content)
     with pytest.warns(FitWarning, match="left out 5 rows with the word"):
@@ -40,9 +48,23 @@ def test_subtotals_are_refused_and_the_advised_flags_work(read, label, where):
     assert len(read(content, "--keep-totals")) == 25
 
 
-def test_subtotals_without_a_label_are_to_be_deleted(read):
+@pytest.mark.parametrize("figure", ["sum", "mean"])
+@pytest.mark.parametrize("label", ["", "99"])
+def test_subtotals_without_a_word_are_to_be_deleted(read, label, figure):
+    content = with_totals(label, "after", figure)
+    for code, product in enumerate(SALES["product"].unique()):
+        content = content.replace(product, str(code))
     with pytest.raises(ValueError, match="subtotals of 'units': delete them"):
-        read(with_totals("", "after"))
+        read(content)
+
+
+def test_a_last_row_of_averages_is_refused(read):
+    with pytest.raises(ValueError, match=r"row 21, the last, .* --skip-footer 1"):
+        read(SALES.to_csv(index=False) + f"Average,,{SALES['units'].mean()}\n")
+
+
+def test_a_value_that_a_group_shares_is_no_average(read):
+    assert len(read(SALES.assign(rate=np.repeat([0.1, 0.7, 0.3, 1.1, 2.3], 4)).to_csv(index=False))) == 20
 
 
 def test_a_skipped_word_holds_in_every_chunk_and_only_as_a_whole_word(read, small_chunks):

@@ -97,3 +97,16 @@ def test_a_cell_too_far_from_the_others_is_refused_before_the_sheet_is_laid_out(
     book.save(tmp_path / "a.xlsx")
     with pytest.raises(ValueError, match="Cell limit"):
         read(None, name="a.xlsx")
+
+
+def test_a_formula_without_a_value_counts_only_in_its_own_sheet(read, tmp_path):
+    book = openpyxl.Workbook()
+    for name, last in {"Gaps": None, "R&D": "=A3"}.items():
+        sheet = book.create_sheet(name)
+        for row in [["a", "b"], [1, 2], [4, last]]:
+            sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert read(None, "--sheet Gaps", "a.xlsx")["b"].isna().tolist() == [False, True]
+    for kind in ("number", "text"):
+        with pytest.raises(ValueError, match="'b', row 2 is a formula with no stored value"):
+            read(None, "--sheet R&D", "a.xlsx", kinds={"b": kind})

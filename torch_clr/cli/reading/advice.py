@@ -4,58 +4,38 @@ import re
 
 import pandas as pd
 
-from torch_clr.cli.messages import notice
-from torch_clr.cli.reading.formats import ReadOptions, flag
+from torch_clr.cli.messages import flag, notice
+from torch_clr.cli.reading.formats import ReadOptions
 from torch_clr.rules.columns import tidy
 from torch_clr.tabular.coding import spelling
 from torch_clr.tabular.coding.spelling import MAGNITUDES, Hints, Spelling, TextKind
 
 _LONGEST_MARKER = 200
-_EXPECTED = {"number": "a number", "boolean": "true or false", "date": "a date"}
 # How accountants write a negative number, the units that read it so, and what the advice calls it.
 _NEGATIVES = {r"\(.*\d.*\)": (("(=-1", ")"), "brackets mark"), r".*\d-": (("-=-1",), "a last minus sign marks")}
-_NONE_FIT = {
-    "number": "this column must hold numbers",
-    "boolean": "write the column as true and false, or as 1 and 0",
-    "date": "write the column as 2024-03-31, or give its pattern, as in --date-format %Y%m%d",
+# What a cell of each kind is called, and the advice for a column that has no such cell.
+_KINDS = {
+    "number": ("a number", "this column must hold numbers"),
+    "boolean": ("true or false", "write the column as true and false, or as 1 and 0"),
+    "date": ("a date", "write the column as 2024-03-31, or give its pattern, as in --date-format %Y%m%d"),
 }
 
 
-def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOptions, free: bool) -> ValueError:
-    """Return the error for the `failed` cells, which are not of their column's kind, with a flag that may help.
+def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOptions, footer: str) -> str:
+    """Return what is wrong with the `failed` cells of the column `text`, and what may help.
 
-    `text` is the whole column. If `free`, the error also offers to read the column as text.
+    `footer` is any advice on dropping the rows from the first of those cells on.
     """
+    expected, advice = _KINDS[kind]
     unbound, values, _ = spelling.fitting(text, Hints(unit=options.unit).spellings(kind))
     if kind != "boolean" and values.count() == text.count():
-        advice = f"pass {_flags(unbound, failed)}"
+        advice = f"pass {choices(unbound, failed)}"
     elif kind == "number" and (units := _unit_flags(failed, options)):
         advice = f"pass {units}"
-    elif len(failed) == text.count() and failed.nunique() > 1:
-        advice = _NONE_FIT[kind]
-    else:
+    elif len(failed) < text.count() or failed.nunique() == 1:
         advice = f"correct it, or {_as_marker(failed.iloc[0])}"
-        last_value = text.drop(failed.index).last_valid_index()
-        if options.skip_footer is None and last_value is not None and last_value < failed.index[0]:
-            advice += f", or --skip-footer {(text.index > last_value).sum()} if the table ends at row {last_value}"
-        elif list(failed.index) in ([1], [1, 2]):
-            advice += ", or delete the row if it holds the columns' units"
-    return _error(failed, f"is not {_EXPECTED[kind]}: {advice}", free)
-
-
-def doubt(doubtful: pd.Series, spellings: list[Spelling], free: bool) -> ValueError:
-    """Return the error for cells that several `spellings` read differently, with the flag that chooses each."""
-    return _error(doubtful, f"is ambiguous: pass {_flags(spellings, doubtful)}", free)
-
-
-def doubt_of_century(doubtful: pd.Series, free: bool) -> ValueError:
-    """Return the error for dates whose years of two digits may lie in either of two centuries."""
-    return _error(
-        doubtful,
-        "has a year of two digits: pass the earliest year that the dates can have, as in --first-year 1930 for "
-        "births, or --first-year 2000 for due dates",
-        free,
-    )
+        advice += ", or delete the row if it holds the columns' units" if failed.index[-1] <= 2 else footer
+    return f"is not {expected}: {advice}"
 
 
 def explain_text(text: pd.Series, options: ReadOptions) -> None:
@@ -79,29 +59,16 @@ def explain_text(text: pd.Series, options: ReadOptions) -> None:
         notice(f"column {text.name!r} {problem}")
 
 
-def warn_of_swallowed_rows(chunk: pd.DataFrame, sep: str) -> None:
-    """Warn of a cell that seems to hold whole rows, as two stray quotation marks in a column would cause."""
-    for _, cells in chunk.items():
-        long = cells[cells.str.contains("\n", regex=False)] if spelling.may_hold(cells, "\n") else {}
-        if rows := [row for row, cell in long.items() if cell.count(sep) == (chunk.shape[1] - 1) * cell.count("\n")]:
-            problem = "seems to hold other rows, which are then lost. If a stray quotation mark begins it, correct that"
-            notice(f"{_place(cells[rows])} {problem}")
-
-
-def _error(cells: pd.Series, problem: str, free: bool) -> ValueError:
-    way_out = f" (if the column holds categories, pass {flag('text', cells.name)})" * free
-    return ValueError(f"{_place(cells)} {problem}{way_out}")
-
-
 def _as_marker(cell: str) -> str:
     return f"pass {flag('missing', cell[:_LONGEST_MARKER])} if it marks a missing cell"
 
 
-def _place(cells: pd.Series) -> str:
+def place_of(cells: pd.Series) -> str:
+    """Return the column, the row and the text of the first of the cells, for a message."""
     return f"column {cells.name!r}, row {cells.index[0]}: {cells.iloc[0][:40]!r}"
 
 
-def _flags(spellings: list[Spelling], cells: pd.Series) -> str:
+def choices(spellings: list[Spelling], cells: pd.Series) -> str:
     """Return text with the command-line flag that chooses each of the `spellings`, joined by "or".
 
     A date's pattern is written as the first of the `cells` is.

@@ -1,14 +1,13 @@
-"""What the readers of all formats share: the user's options, the size of a chunk, and files and cells as text."""
+"""What the readers of all formats share: the user's options, the file that is read, and cells as text."""
 
 import bz2
 import gzip
 import io
 import lzma
 import re
-import shlex
 import tarfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
@@ -19,15 +18,11 @@ from typing import IO, Any
 
 import pandas as pd
 
+from torch_clr.rules.columns import tidy
 from torch_clr.tabular.coding.spelling import TEXT, Hints
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xls")
-PARQUET = (".parquet", ".pq")
-STUDIES = (".dta", ".sav", ".zsav", ".sas7bdat")
-JSON_LINES = (".jsonl", ".ndjson")
-NOT_READ = (".ods", ".xlsb", ".json", ".feather", ".zst", ".rds", ".rdata")
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 CHUNK_CELLS, HEAD_ROWS, LONGEST_CELL = 500_000, 500, 10_000_000
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # In characters. Blocks start small, since often only the first lines are wanted.
 _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 13, 1 << 20
 
@@ -51,14 +46,8 @@ class ReadOptions(Hints):
     def __post_init__(self) -> None:
         if self.sep is not None and not (len(self.sep) == 1 and self.sep.isascii() and self.sep not in '"\r\n'):
             raise ValueError(f"--sep must be one ASCII character, 'tab' or 'space', got {self.sep!r}")
-        if self.decimal not in (None, ".", ","):
-            raise ValueError(f"--decimal must be '.' or ',', got {self.decimal!r}")
-        if self.thousands not in (None, ".", ",", " ", "'", "_"):
-            raise ValueError(f"--thousands must be one of . , ' _ or a space, got {self.thousands!r}")
         if self.thousands and self.thousands == self.decimal:
             raise ValueError(f"--decimal and --thousands are both {self.decimal!r}")
-        if self.first_year is not None and not 1700 <= self.first_year <= 2100:
-            raise ValueError(f"--first-year must be a year from 1700 to 2100, got {self.first_year}")
         for pattern in self.date_format:
             if re.search(r"(%[^%]).*\1", pattern):
                 raise ValueError(f"--date-format {pattern} has a field twice: %m is the month, and %M the minute")
@@ -68,68 +57,72 @@ class ReadOptions(Hints):
             raise ValueError(f"--encoding {self.encoding!r} is unknown; try utf-8, cp1252 or utf-16") from None
 
 
-def flag(name: str, value: object) -> str:
-    """Return a flag with its value, quoted as it would be typed in a shell."""
-    text = str(value)
-    return f"--{name}{'=' if text.startswith('-') else ' '}{repr(text) if text in '.,' else shlex.quote(text)}"
+class Source:
+    """A file to read, with all that the user or a model has said of it.
 
+    Attributes
+    ----------
+    wanted, mentioned : set of str
+        In lower case: the names that the table must have, which help to find its header, and all the names that the
+        user or the model calls a column by.
+    suffix : str
+        The suffix that names the format, without any such as ".gz". A folder counts as Parquet.
+    remarks : list of str
+        What the readers have found without a flag.
+    """
 
-def suffix_of(path: Path) -> str:
-    """Return the suffix that names the file's format, ignoring any such as ".gz". A folder counts as Parquet."""
-    if path.is_dir():
-        return PARQUET[0]
-    is_compressed = path.suffix.lower() in (*_OPENERS, ".zip", ".tar")
-    return Path(path.stem if is_compressed else path).suffix.lower()
+    def __init__(
+        self, path: Path, options: ReadOptions, wanted: Iterable[str] = (), mentioned: Iterable[str] = ()
+    ) -> None:
+        self.path, self.options = path, options
+        self.wanted = set(map(folded, wanted))
+        self.mentioned = self.wanted | set(map(folded, mentioned))
+        self.remarks: list[str] = []
+        name = path.stem if path.suffix.lower() in (*_OPENERS, ".zip", ".tar") else path.name
+        self.suffix = ".parquet" if path.is_dir() else Path(name).suffix.lower()
 
+    def wants(self, cells: Iterable[str]) -> bool:
+        """Return whether any of the cells is a `wanted` name."""
+        return not self.wanted.isdisjoint(map(folded, cells))
 
-def chunk_rows(columns: int) -> int:
-    """Return the number of rows in a chunk of a table that has this many columns."""
-    return max(CHUNK_CELLS // max(columns, 10), 1)
-
-
-def as_text(cells: pd.Series) -> pd.Series:
-    """Return a column of any dtype as text."""
-    if cells.dtype == TEXT:
-        return cells
-    if cells.dtype.kind == "f" and cells.dtype.itemsize < 8:
-        # Widened, a float32's 0.2 would be written 0.20000000298023224.
-        return pd.Series(cells.to_numpy("float32", na_value=nan).astype(str), cells.index, TEXT, cells.name).mask(
-            cells.isna()
-        )
-    has_bytes = cells.dtype == object or "binary" in str(cells.dtype)
-    return (cells.astype(object).map(cell_text, na_action="ignore") if has_bytes else cells).astype(TEXT)
-
-
-def cell_text(cell: Any, point: str = ".") -> str:
-    """Return a typed cell as a text file would have it. A duration or a time of day becomes seconds."""
-    if isinstance(cell, time) and not cell.tzinfo:
-        cell = datetime.combine(datetime.min, cell) - datetime.min
-    if isinstance(cell, timedelta):
-        cell = cell.total_seconds()
-    if isinstance(cell, float):
-        return "" if pd.isna(cell) else repr(float(cell)).removesuffix(".0").replace(".", point)
-    if isinstance(cell, bytes):
-        return cell.decode(errors="backslashreplace")
-    return str(cell).removesuffix(" 00:00:00") if isinstance(cell, datetime) else str(cell)
-
-
-def text_blocks(path: Path, encoding: str) -> Iterator[str]:
-    """Yield a text file, which may be compressed, in blocks of whole lines and without a byte-order mark."""
-    try:
-        with read_as("what its name says"), _unpacked(path) as data:
-            file, size = io.TextIOWrapper(data, encoding, newline=""), _FIRST_BLOCK
+    def blocks(self) -> Iterator[str]:
+        """Yield the file's text, which may be compressed, in blocks of whole lines and without a byte-order mark."""
+        with read_as("what its name says", self.options.encoding), _unpacked(self.path) as data:
+            file, size = io.TextIOWrapper(data, self.options.encoding, newline=""), _FIRST_BLOCK
             yield file.readline().removeprefix("\ufeff")
             while block := file.read(size) + file.readline():
                 yield block
                 size = min(2 * size, _LARGEST_BLOCK)
-    except ValueError as error:
-        if not isinstance(error.__cause__, UnicodeError):
+
+    def lines(self) -> Iterator[str]:
+        return chain.from_iterable(map(lines_of, self.blocks()))
+
+
+def lines_of(block: str) -> list[str]:
+    """Return the lines of a block. Unlike `str.splitlines`, split only at line feeds and carriage returns."""
+    return io.StringIO(block, newline="").readlines()
+
+
+@contextmanager
+def read_as(form: str, encoding: str | None = None) -> Iterator[None]:
+    """Within the block, turn any library's error into a ValueError that says the file is not a valid `form`.
+
+    If the file's text is decoded by the user's `encoding`, a failure of that raises a UnicodeError with advice.
+    """
+    try:
+        yield
+    except ImportError as error:
+        raise ValueError(f"reading {form} needs another package ({error})") from None
+    except Exception as error:
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.filename):
             raise
-        raise UnicodeError(
-            f"this is not {encoding} text: pass --encoding, such as cp1252 (Western Europe), cp1251 (Cyrillic), "
-            "gb18030 (Chinese), cp932 (Japanese), cp949 (Korean) or utf-16. The name of a file that is not text must "
-            f"end in {', '.join((*WORKBOOKS, PARQUET[0], *STUDIES))}"
-        ) from None
+        if isinstance(error, UnicodeError) and encoding:
+            raise UnicodeError(
+                f"this is not {encoding} text: pass --encoding, such as cp1252 (Western Europe), cp1251 (Cyrillic), "
+                "gb18030 (Chinese), cp932 (Japanese), cp949 (Korean) or utf-16. The name of a file that is not text "
+                "must end in .xlsx, .xlsm, .xls, .parquet, .dta, .sav, .zsav or .sas7bdat"
+            ) from None
+        raise ValueError(f"this is not {form}, or it is damaged ({error})") from error
 
 
 @contextmanager
@@ -153,23 +146,35 @@ def _only_file(names: list[str]) -> str:
     return shown[0]
 
 
-def lines_of(block: str) -> list[str]:
-    """Return the lines of a block. Unlike `str.splitlines`, split only at line feeds and carriage returns."""
-    return io.StringIO(block, newline="").readlines()
+def folded(name: str) -> str:
+    """Return a column's name in the form in which names are compared: tidied, and in lower case."""
+    return tidy(name).casefold()
 
 
-def text_lines(path: Path, encoding: str) -> Iterator[str]:
-    return chain.from_iterable(map(lines_of, text_blocks(path, encoding)))
+def chunk_rows(columns: int) -> int:
+    """Return the number of rows in a chunk of a table that has this many columns."""
+    return max(CHUNK_CELLS // max(columns, 10), 1)
 
 
-@contextmanager
-def read_as(form: str) -> Iterator[None]:
-    """Within the block, turn any library's error into a ValueError that says the file is not a valid `form`."""
-    try:
-        yield
-    except ImportError as error:
-        raise ValueError(f"reading {form} needs another package ({error})") from None
-    except Exception as error:
-        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.filename):
-            raise
-        raise ValueError(f"this is not {form}, or it is damaged ({error})") from error
+def as_text(cells: pd.Series) -> pd.Series:
+    """Return a column of any dtype as text."""
+    if cells.dtype.kind == "f" and cells.dtype.itemsize < 8:
+        # Widened, a float32's 0.2 would be written 0.20000000298023224.
+        printed = cells.to_numpy("float32", na_value=nan).astype(str)
+        return pd.Series(printed, cells.index, TEXT, cells.name).mask(cells.isna())
+    if cells.dtype == object or "binary" in str(cells.dtype):
+        cells = cells.astype(object).map(cell_text, na_action="ignore")
+    return cells if cells.dtype == TEXT else cells.astype(TEXT)
+
+
+def cell_text(cell: Any, point: str = ".") -> str:
+    """Return a typed cell as a text file would have it. A duration or a time of day becomes seconds."""
+    if isinstance(cell, time) and not cell.tzinfo:
+        cell = datetime.combine(datetime.min, cell) - datetime.min
+    if isinstance(cell, timedelta):
+        cell = cell.total_seconds()
+    if isinstance(cell, float):
+        return "" if pd.isna(cell) else repr(float(cell)).removesuffix(".0").replace(".", point)
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return str(cell).removesuffix(" 00:00:00") if isinstance(cell, datetime) else str(cell)

@@ -1,16 +1,24 @@
-"""Rows that add up other rows. A report has them, and a fit must not take them for observations."""
+"""Rows that add up or average other rows. A report has them, and a fit must not take them for observations."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from torch_clr.cli.reading.formats import as_text, flag
+from torch_clr.cli.messages import flag
+from torch_clr.cli.reading.formats import as_text
 
-TOTAL = re.compile(r"(?i)^\s*(?:grand |sub-? ?)?(?:totals?|sum)\s*:?\s*$")
-_FEWEST_SUMMANDS = 5
-# A published total is often rounded, or includes a few cells that are suppressed.
-_ROUNDING = 0.005
+_TOTAL = r"(?:grand |sub-? ?)?(?:totals?|sum)"
+SUMMARY = re.compile(rf"(?i)\s*(?:{_TOTAL}|(?:grand )?(?:average|mean))\s*:?\s*")
+_FEWEST_SUMMANDS, _FEWEST_SUBTOTALS = 5, 3
+# A published total is often rounded, or includes a few cells that are suppressed. An average may be rounded by this
+# share of its standard error.
+_ROUNDING, _ROUNDED_MEAN = 0.005, 0.03
+# A subtotal is marked in its first few cells or words, and the first subtotals tell as much as all.
+_FIRST_MARKS, _FIRST_SUBTOTALS = 6, 20
 
 
 class RunningTotals:
@@ -32,77 +40,75 @@ class RunningTotals:
         (total, positive, negative), last = np.asarray(self.sums), cells.iloc[-1]
         # Among few cells, or cells of both signs, one may be the sum of the others by chance.
         adds_up = (positive > _FEWEST_SUMMANDS) & (negative == 0) & np.isclose(total, 2 * numbers[-1], 1e-5, 0)
-        labels = [column for column, cell in enumerate(last) if isinstance(cell, str) and TOTAL.fullmatch(cell)]
+        labels = [column for column, cell in enumerate(last) if isinstance(cell, str) and SUMMARY.fullmatch(cell)]
         if adds_up.any() or any((cells.iloc[:, column] == last.iloc[column]).sum() == 1 for column in labels):
             advice = "pass --skip-footer 1 to drop it, or --skip-footer 0 to keep it"
             raise ValueError(f"row {last.name}, the last, looks like a row of totals: {advice}")
 
 
+@np.errstate(all="ignore")
 def refuse_subtotals(cells: pd.DataFrame, values: pd.DataFrame) -> None:
-    """Raise a ValueError if several rows of a chunk add up other rows, in any column that has no negative number.
+    """Raise a ValueError if the rows that share some word or cell are, in any column, sums or averages of other rows.
 
-    Such rows are either labelled as totals, or each stands right after or before the rows that it adds up. `cells` is
-    the chunk as in the file, and `values` has its parsed columns.
+    Either each stands right after or before the rows that it sums up, or all are labelled as totals and together count
+    the other rows. `cells` is a chunk as in the file, and `values` has its parsed columns.
     """
     numbers = values.select_dtypes(float)
-    labels = cells.loc[:, ~cells.columns.isin(numbers.columns)]
-    is_labelled = rows_with(labels, TOTAL.pattern)
-    for name, column in numbers.loc[:, ~(numbers < 0).any()].items():
-        amounts = column.fillna(0).to_numpy()
-        is_total = is_labelled & _add_up(amounts[is_labelled], amounts[~is_labelled])
-        is_total = is_total | _sums_of_runs(amounts) | _sums_of_runs(amounts[::-1])[::-1]
-        if is_total.sum() > 1:
-            first, second = cells.index[is_total][:2]
-            word = _marking_word(labels, is_total)
-            remedy = f"pass {flag('skip-word', word)} to drop them" if word else "delete them"
-            raise ValueError(
-                f"{is_total.sum():,} rows, such as {first} and {second}, look like subtotals of {name!r}: {remedy}, "
-                "or pass --keep-totals"
-            )
+    if not numbers.size:
+        return
+    amounts, texts = np.nan_to_num(numbers.to_numpy()), row_texts(cells.drop(columns=numbers.columns))
+    is_labelled = np.asarray(pc.match_substring_regex(texts, rf"(?im)^ *{_TOTAL} *:? *$"))
+    # Subtotals begin or end a table, beside any grand total, and sums are also its largest rows.
+    likely = np.array([is_labelled.argmax(), amounts.sum(axis=1).argmax(), -2, -1, 1, 0]) % len(amounts)
+    for remedy, is_total in _marked_alike(cells, texts, likely):
+        sums_up = _sum_up_runs(amounts, is_total) | _sum_up_runs(amounts[::-1], is_total[::-1])
+        if is_total.sum() > 1 and (is_labelled >= is_total).all():
+            sums_up |= _count_others(amounts[is_labelled], amounts[~is_labelled])
+        if sums_up.any():
+            (first, second), name = cells.index[is_total][:2], numbers.columns[sums_up][0]
+            problem = f"{is_total.sum():,} rows, such as {first} and {second}, look like subtotals of {name!r}"
+            raise ValueError(f"{problem}: {remedy}, or pass --keep-totals")
 
 
-def rows_with(cells: pd.DataFrame, pattern: str) -> np.ndarray:
-    """Return the mask of the rows in which some cell has a match of the regular expression."""
-    texts = (as_text(column) for _, column in cells.items() if column.dtype.kind in "OU")
-    found = (text.str.contains(pattern, na=False) for text in texts)
-    return np.any([np.zeros(len(cells), bool), *(each.to_numpy(bool) for each in found)], axis=0)
+def row_texts(cells: pd.DataFrame) -> pa.Array:
+    """Return the text cells of each row as one text, with a line for each cell."""
+    texts = [pa.array(as_text(column).fillna("").array) for _, column in cells.items() if column.dtype.kind in "OU"]
+    line_break = pa.scalar("\n", pa.large_string())
+    return pc.binary_join_element_wise(pa.repeat(line_break, len(cells)), *texts, line_break)
 
 
-def whole_word(word: str) -> str:
-    """Return the regular expression for a word that is not part of a longer one."""
-    return rf"(?:^|\W){re.escape(word)}(?:\W|$)"
+def has_word(texts: pa.Array, *words: str) -> np.ndarray:
+    """Return the mask of the `texts` that have any of the words, other than as a part of a longer word."""
+    either = "|".join(map(re.escape, words))
+    return np.asarray(pc.match_substring_regex(texts, rf"[^\pL\pN_](?:{either})(?:[^\pL\pN_]|$)"))
 
 
-def _add_up(totals: np.ndarray, parts: np.ndarray) -> bool:
-    """Return whether the `totals` count all the `parts` once, or once for each level of totals."""
-    if not 0 < 1.5 * len(totals) <= len(parts) or not parts.any():
-        return False
-    levels = totals.sum() / parts.sum()
-    return bool(abs(levels - max(round(levels), 1)) <= _ROUNDING * levels)
+def _marked_alike(cells: pd.DataFrame, texts: pa.Array, rows: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the mask of the rows that share each word or cell of the given `rows`, after advice on dropping those."""
+    words = (word for text in texts.take(rows).to_pylist() for word in re.findall(r"[^\W\d]+", text)[:_FIRST_MARKS])
+    for word in dict.fromkeys(words):
+        yield f"pass {flag('skip-word', word)} to drop them", has_word(texts, word)
+    for _, column in cells.iloc[:, :_FIRST_MARKS].items():
+        codes = as_text(column).factorize()[0]
+        yield from (("delete them", codes == code) for code in set(codes[rows]))
 
 
-def _sums_of_runs(amounts: np.ndarray) -> np.ndarray:
-    """Return the mask of the amounts that each add up all amounts since the previous such one.
-
-    The mask is empty unless that pattern holds from the first amount into the last quarter.
-    """
-    is_sum, total, summands, largest = np.zeros(len(amounts), bool), 0.0, 0, amounts.max(initial=0)
-    for place, amount in enumerate(amounts):
-        if summands > 1 and abs(amount - total) <= _ROUNDING * total:
-            is_sum[place], total, summands = True, 0.0, 0
-        else:
-            total, summands = total + amount, summands + (amount > 0)
-        if total >= 2 * largest:
-            break
-    # Small counts may add up twice by chance. Periods that are numbered 1, 2, 3 always do, but to the same sum.
-    is_evident = len(np.unique(amounts[is_sum])) > 2
-    return is_sum & (is_evident and is_sum[3 * len(amounts) // 4 :].any())
+def _count_others(totals: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """Return the mask of the columns in which the `totals` count all the `parts` once, or once for each level."""
+    whole = parts.sum(axis=0)
+    levels = totals.sum(axis=0) / np.where((whole > 0) & (parts >= 0).all(axis=0), whole, np.nan)
+    return (1.5 * len(totals) <= len(parts)) & (np.abs(levels - levels.round().clip(1)) <= _ROUNDING * levels)
 
 
-def _marking_word(labels: pd.DataFrame, is_total: np.ndarray) -> str | None:
-    """Return a word that all the rows of totals have and hardly any other row has, or None. A grand total may."""
-    for word in re.findall(r"[^\W\d]+", " ".join(labels[is_total].iloc[0].dropna().astype(str))):
-        has_word = rows_with(labels, whole_word(word))
-        if has_word[is_total].all() and has_word[~is_total].sum() <= 1:
-            return word
-    return None
+def _sum_up_runs(amounts: np.ndarray, is_total: np.ndarray) -> np.ndarray:
+    """Return the mask of the columns in which most marked rows are the sum or the mean of the rows up to the next."""
+    pieces = np.split(amounts, np.flatnonzero(is_total)[: _FIRST_SUBTOTALS + 1])[1 : _FIRST_SUBTOTALS + 1]
+    runs = [(piece[0], piece[1:]) for piece in pieces if len(piece) > 2]
+    figures = [(total, run.sum(0), run.mean(0), run.std(0) / np.sqrt(len(run))) for total, run in runs]
+    totals, sums, means, errors = np.reshape(figures, (-1, 4, amounts.shape[1])).transpose(1, 2, 0)
+    fits = (np.abs(totals - sums) <= _ROUNDING * np.abs(totals)) | (np.abs(totals - means) < _ROUNDED_MEAN * errors)
+    found = fits.sum(axis=1) >= max(0.75 * len(runs), _FEWEST_SUBTOTALS)
+    # Small counts may add up by chance, but seldom to several numbers that no other row has.
+    for column in np.flatnonzero(found):
+        found[column] = len(np.setdiff1d(totals[column, fits[column]], amounts[~is_total, column])) >= _FEWEST_SUBTOTALS
+    return found

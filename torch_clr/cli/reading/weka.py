@@ -2,11 +2,10 @@
 
 import csv
 import re
-from pathlib import Path
 
 import pandas as pd
 
-from torch_clr.cli.reading.formats import text_lines
+from torch_clr.cli.reading.formats import Source
 from torch_clr.tabular.coding.spelling import TEXT
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
@@ -19,11 +18,11 @@ _JAVA_FIELDS |= {"M": "%m", "d": "%d", "E": "%a", "H": "%H", "h": "%I", "m": "%M
 _JAVA_FIELDS |= {"y": "%Y", "Z": "%z", "X": "%z"}
 
 
-def arff_table(path: Path, encoding: str) -> pd.DataFrame:
+def arff_table(source: Source) -> pd.DataFrame:
     """Return the whole table of an ARFF file. Nominal attributes become categories."""
     import arff
 
-    lines, rows = [_COMMENT.sub(r"\1", line).strip() for line in text_lines(path, encoding)], []
+    lines, rows = [_COMMENT.sub(r"\1", line).strip() for line in source.lines()], []
     attributes = list(filter(None, map(_ATTRIBUTE.match, lines)))
     if any(each["type"].lower() == "relational" for each in attributes):
         raise ValueError("a relational attribute holds a table in each cell, which is not read: flatten the file")

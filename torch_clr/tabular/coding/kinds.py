@@ -27,6 +27,7 @@ from torch_clr.tabular.coding.spelling import (
     TRUTHS,
     Hints,
     Spelling,
+    are_zoned,
     fitting,
     has_bare_points,
     has_zone,
@@ -247,7 +248,7 @@ def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Colum
     """
     name = str(cells.name)
     if pd.api.types.infer_dtype(values) in ("date", "datetime"):
-        return Column(name, "date", zoned=_are_zoned(as_text(values)))
+        return Column(name, "date", zoned=are_zoned(as_text(values)))
     best = judge(as_text(values, markers=False).take(places[places >= 0]), Hints()) or [Spelling("number")]
     kind = best[0].kind
     if kind in ("text", "boolean"):
@@ -264,12 +265,7 @@ def _disguised(cells: pd.Series, places: np.ndarray, values: list[Any]) -> Colum
     if kind == "number":
         return Column(name, kind, spelling=None if Spelling(kind).read(text).equals(read) else spelling)
     is_iso = all(map(to_moment, text[read.notna()]))
-    return Column(name, "date", zoned=_are_zoned(text), spelling=None if is_iso else spelling)
-
-
-def _are_zoned(text: pd.Series) -> bool:
-    """Return whether most of these dates, which are given as text, have a time zone."""
-    return bool(2 * has_zone(text).sum() > text.count())
+    return Column(name, "date", zoned=are_zoned(text), spelling=None if is_iso else spelling)
 
 
 def refuse(cells: pd.Series, bad: np.ndarray, reason: str) -> None:

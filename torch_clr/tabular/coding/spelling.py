@@ -278,15 +278,21 @@ def shared_units(text: pd.Series, few: int = 0) -> list[str]:
     return money
 
 
-def bare_numbers(cells: pd.Series, spellings: list[Spelling]) -> np.ndarray | None:
-    """Return untrimmed text as floats if every cell is empty or a bare number in all the spellings, or else None."""
-    text = _arrow(cells)
-    if any(each.decimal != "." for each in spellings) and may_hold(cells, "."):
+def bare_values(cells: pd.Series, spellings: Sequence[Spelling]) -> pd.Series | None:
+    """Return untrimmed text as values if each cell is empty, or a bare number or truth value in all the spellings.
+
+    Otherwise, and for dates, return None.
+    """
+    text, kind = _arrow(cells), spellings[0].kind
+    if kind == "date" or (any(each.decimal != "." for each in spellings) and may_hold(cells, ".")):
         return None
     if pc.any(empty := pc.equal(text, "")).as_py():
         text = pc.if_else(empty, None, text)
+    if kind == "boolean":
+        return None if (truths := _parsed(text, pa.bool_())) is None else pd.Series(truths, cells.index, "boolean")
     values = _parsed(text, pa.float64())
-    return values if values is not None and np.isfinite(values).sum() == len(text) - text.null_count else None
+    is_bare = values is not None and np.isfinite(values).sum() == len(text) - text.null_count
+    return pd.Series(values, cells.index) if is_bare else None
 
 
 def may_hold(text: pd.Series, character: str) -> bool:
@@ -299,13 +305,18 @@ def has_zone(text: pd.Series) -> pd.Series:
     return text.str.contains(_ZONE, na=False)
 
 
+def are_zoned(text: pd.Series) -> bool:
+    """Return whether most of these dates, which are given as text, have a time zone."""
+    return bool(2 * has_zone(text).sum() > text.count())
+
+
 def _arrow(text: pd.Series) -> pa.Array:
     """Return the text as an Arrow array. On a wide table, pandas' own methods would take ten times as long."""
     return pa.array(text.array if text.dtype == TEXT else text.astype(TEXT).array)
 
 
 def _parsed(text: pa.Array, kind: pa.DataType) -> np.ndarray | None:
-    """Return bare numbers or ISO 8601 times as Arrow parses them, or None if any cell is not one."""
+    """Return bare numbers, truth values or ISO 8601 times as Arrow parses them, or None if any cell is not one."""
     try:
         # Arrow is slow to fail, since it words an error for every cell.
         text[:20].cast(kind)
