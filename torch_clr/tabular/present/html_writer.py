@@ -119,7 +119,7 @@ def _equation(equation: PrintedEquation) -> list[Element]:
     elements = [_tag("p.equation", *pieces)] if pieces else []
     for table, note in equation.tables:
         title = _tag("summary", f"{table.header[1]}: {len(table.rows):,} level{'s' * (len(table.rows) > 1)}")
-        elements.append(_tag("details.effects", title, _table(table.header, table.rows), _tag("p.muted", note)))
+        elements.append(_tag("details.effects", title, *_folded_table(table), _tag("p.muted", note)))
     return elements
 
 
@@ -129,8 +129,8 @@ def _folded_table(table: TextTable) -> list[Element]:
     for place, part in enumerate(table.parts):
         rows[place][0] = _tag("span", _tag("span.swatch", style=_accent(part)), sentence_case(table.rows[place][0]))
     shown = len(table.first_rows)
-    first, others = _table(table.header, rows[:shown], table.words), rows[shown:]
-    return [first, _fold(f"{len(others)} more", _table(table.header, others, table.words))] if others else [first]
+    first, others = _table(table.header, rows[:shown], table.words), _table(table.header, rows[shown:], table.words)
+    return [first, _fold(f"{len(rows) - shown:,} {table.others}", others)] if rows[shown:] else [first]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Content]], words: int = 1) -> Element:

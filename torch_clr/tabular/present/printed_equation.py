@@ -95,9 +95,10 @@ class EquationPrinter:
 
     def _table(self, predictor: Predictor, allowed: float) -> tuple[TextTable, str]:
         """Return the table of a predictor's levels, with the largest effects first, and a sentence on other cells."""
-        entries = sorted(predictor.effects, key=lambda entry: -abs(entry[1]))
+        by_size = sorted(predictor.effects, key=lambda entry: -abs(entry[1]))
+        largest, others = (sorted(each, key=lambda entry: -entry[1]) for each in (by_size[:_LISTED], by_size[_LISTED:]))
         header = [name_text(predictor.column), _predictor_text(self.model, predictor)]
-        rows = [[value_text(level), _rounded_text(effect, 1.0, allowed)] for level, effect in entries]
+        rows = [[value_text(level), _rounded_text(effect, 1.0, allowed)] for level, effect in largest + others]
         # In a block of level predictors, a missing cell counts as the typical level.
         cells = "Any other level" if predictor in self.blocks.values() else "Any other level, or a missing cell,"
         return TextTable(header, rows, _LISTED, others="more levels with smaller effects"), f"{cells} has the effect 0."
