@@ -14,7 +14,7 @@ from torch_clr.tabular.coding.coded import ALWAYS, CodedCondition, CodedRows
 from torch_clr.tabular.fitting.equation_set import EquationSet
 from torch_clr.tabular.fitting.find_conditions import NOTICES, ROUNDING, ConditionFinder, FoundConditions, Job
 from torch_clr.tabular.fitting.fit_equations import EquationFitter
-from torch_clr.tabular.fitting.tally import Refit, Tally, take_steps, term_rows
+from torch_clr.tabular.fitting.tally import RefitTally, Tally, take_steps, term_rows
 from torch_clr.tabular.model.domain import Domain
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.residuals import constant_fit, leading_log_odds, residuals
@@ -50,7 +50,7 @@ class _FinalFit:
 
         def tallied(fit: EquationSet, conditions: list[CodedCondition], is_rule: bool = True) -> Tally:
             """Return the tally of the last of these conditions. The user's own fitter, if any, serves only a rule."""
-            tally, is_own = Refit(fit, conditions, given.family), is_rule and given.fitter is not None
+            tally, is_own = RefitTally(fit, conditions, given.family), is_rule and given.fitter is not None
             can_refit = refit and (fitter.refitter is not None if is_own else not given.family.has_classes)
             is_planned = can_refit and tally.planned(fitter.refitter if is_own else None, sample)
             return tally if is_planned else Tally(fit, conditions, given.family)
@@ -129,7 +129,7 @@ def counted_model(finder: ConditionFinder, job: Job, found: FoundConditions, sou
     notices = [*fit.found.notices, *table.outlier_notices(fit.outliers)]
     if shortfall > ROUNDING:
         notices.append(f"A rule covers {mu - shortfall:.2%} of the rows, short of mu = {mu}.")
-    if refit and not isinstance(tallies[0], Refit):
+    if refit and not isinstance(tallies[0], RefitTally):
         notices.append(NOTICES[Status.FITTED_ON_SAMPLE])
     if far_rows := sum(int(each.sums.get("far", 0)) for each in fit.lists[1]):
         notices.append(

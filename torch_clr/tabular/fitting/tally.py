@@ -119,7 +119,7 @@ class Tally:
         return torch.from_numpy(y), z, weight, offset + self.level
 
 
-class Refit(Tally):
+class RefitTally(Tally):
     """A tally that, once it is `planned`, also refits its equation: by the user's fitter, or else by a Newton step.
 
     A stray cell that the sample lacked can give one row a prediction that outweighs all the others. So a row takes
@@ -206,7 +206,7 @@ def take_steps(tallies: Sequence[Tally], schema: Schema, held: Collection[str]) 
 
     The slopes of the `held` columns stay as they are.
     """
-    refits = [each for each in tallies if isinstance(each, Refit) and each.sums["refit"][0, -1, -1] > 0]
+    refits = [each for each in tallies if isinstance(each, RefitTally) and each.sums["refit"][0, -1, -1] > 0]
     for each in refits:
         if each.by_sums is not None:
             each.move(each.by_sums.solve(_mean_losses(each.sums["refit"])).flatten() - each.coefficients)
@@ -214,7 +214,7 @@ def take_steps(tallies: Sequence[Tally], schema: Schema, held: Collection[str]) 
         return 0.0
     steps = _shared_steps(stepping, schema, held)
     # In a quadratic family, a step of any length is exact.
-    longest = 0.0 if stepping[0].family.is_quadratic else max(map(Refit.length_of, stepping, steps))
+    longest = 0.0 if stepping[0].family.is_quadratic else max(map(RefitTally.length_of, stepping, steps))
     for each, step in zip(stepping, steps / max(1, longest / _LONGEST_STEP), strict=True):
         each.move(each.keeping_total(step))
     return longest
@@ -231,7 +231,7 @@ def _mean_losses(totals: Tensor) -> TermLosses:
     return TermLosses.from_sums(totals, totals[:, -1, -1])
 
 
-def _shared_steps(refits: Sequence[Refit], schema: Schema, held: Collection[str]) -> Tensor:
+def _shared_steps(refits: Sequence[RefitTally], schema: Schema, held: Collection[str]) -> Tensor:
     """Return the (S, d + 1) Newton steps of S equations, which keep equal slopes equal and slopes of 0 at 0.
 
     The free parameters are each intercept and each distinct slope of each predictor, but for trends, tables of effects
