@@ -69,7 +69,7 @@ def test_the_advised_number_of_names_is_accepted(read, header):
 @pytest.mark.parametrize("above", ["depth,flow", "\nSums\ndepth,flow", "Sums,\ndepth,flow", "\nyear,mean,most"])
 def test_a_second_table_is_named_and_can_be_left_out(read, above):
     content = f"{CLEAN}{above}\n40,90\n"
-    with pytest.raises(ValueError, match=r"row 9.* --skip-footer \d if notes or a second table begin there"):
+    with pytest.raises(ValueError, match=r"row 9.* --skip-footer \d if .* a second table begin there"):
         read(content, "--short-rows")
     assert advised(read, content, "--skip-footer").to_dict("list") == COLUMNS
 

@@ -33,8 +33,8 @@ def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOpti
     elif kind == "number" and (units := _unit_flags(failed, options)):
         advice = f"pass {units}"
     elif len(failed) < text.count() or failed.nunique() == 1:
-        advice = f"correct it, or {_as_marker(failed.iloc[0])}"
-        advice += ", or delete the row if it holds the columns' units" if failed.index[-1] <= 2 else footer
+        advice = f"{footer}correct it, or {_as_marker(failed.iloc[0])}"
+        advice += ", or delete the row if it holds the columns' units" * (failed.index[-1] <= 2)
     return f"is not {expected}: {advice}"
 
 

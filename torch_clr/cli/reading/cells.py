@@ -89,8 +89,8 @@ class Cells:
         """Report what only this format can get wrong in a chunk, of which the columns `used` are about to be parsed."""
 
     def as_footer(self, row: list[str], number: int) -> str:
-        """Return the end of a sentence of advice, on dropping a `row` that does not fit and all rows below it.
+        """Return the start of a sentence of advice, on dropping a `row` that does not fit and all rows below it.
 
-        It is empty unless the row with this `number` is the last, or looks like a note or a header.
+        It is empty unless the row, which has this `number`, is the last or looks like a note or a header.
         """
         return ""

@@ -184,9 +184,9 @@ class Body(Cells):
     def as_footer(self, row: Row, number: int) -> str:
         count = 1 - number
         for part in self._parts():
-            if (count := count + len(part)) > (1 if self._has_data(row) else _LONGEST_FOOTER):
+            if number == 1 or (count := count + len(part)) > (1 if self._has_data(row) else _LONGEST_FOOTER):
                 return ""
-        return f", or --skip-footer {count} if notes or a second table begin there"
+        return f"pass --skip-footer {count} if totals, notes or a second table begin there, or "
 
     @cached_property
     def _kept(self) -> int:
@@ -228,7 +228,7 @@ class Body(Cells):
             elif len(row) < self._fewest:
                 advice = "pass --short-rows if the row lacks its last cells"
             size = f"{counted(len(row), 'cell')} for {self._count} columns"
-            advice += self.as_footer(row, number)
+            advice = self.as_footer(row, number) + advice
             raise ValueError(f"row {number}, which begins {row[0][:40]!r}, has {size}: {advice}")
         for place in self._must_be_empty:
             if place < len(row) and row[place].strip():
