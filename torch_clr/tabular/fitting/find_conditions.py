@@ -83,8 +83,8 @@ class ConditionFinder:
 
     def find(self, jobs: Sequence[Job]) -> dict[Job, FoundConditions]:
         """Return the conditions for each job, over the table's own columns."""
-        if self.given is not None:
-            return dict.fromkeys(jobs, self.given)
+        if self.given is not None or not jobs:
+            return {} if self.given is None else dict.fromkeys(jobs, self.given)
         canonical, searched, weight = self.table.canonical, self.sample.searched, self.sample.rows.weight
         drawn = [np.bincount(searched, weight * (job.fold.train if job.counts is None else job.counts)) for job in jobs]
         weights = canonical.rows.weight * (np.array(drawn) / np.bincount(searched, weight))

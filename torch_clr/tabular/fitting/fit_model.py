@@ -17,19 +17,21 @@ from torch_clr.tabular.fitting.find_conditions import ConditionFinder, Job, own_
 from torch_clr.tabular.fitting.training_table import TrainingTable
 from torch_clr.tabular.fitting.used_labels import with_used_labels
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import Certificate, CurvePoint, HeldOut
+from torch_clr.tabular.model.measures import Certificate, CurvePoint, Figures, HeldOut
 from torch_clr.tabular.model.residuals import residuals
 from torch_clr.tabular.model.rules import Totals
+from torch_clr.tabular.validation.boosting import with_boosting
 from torch_clr.tabular.validation.by_column import with_bands, with_distributions
-from torch_clr.tabular.validation.crossfit import curve_point, figures_of, held_out_of, with_boosting
+from torch_clr.tabular.validation.crossfit import curve_point, figures_of
 from torch_clr.tabular.validation.diagnostics import (
     contrasts_of,
     family_notice,
     skew_notice,
     stability_of,
 )
-from torch_clr.tabular.validation.folding import Fold, Run, Sample, trial_of
+from torch_clr.tabular.validation.folding import Fold, Sample
 from torch_clr.tabular.validation.related import series_column, unit_column
+from torch_clr.tabular.validation.trial import Run, Trial
 from torch_clr.tabular.validation.verdict import PATH, certify
 from torch_clr.tabular.validation.widening import with_intervals, with_later_dates, with_new_units, with_profiles
 
@@ -79,31 +81,32 @@ class _Plan:
 
     def certified(self) -> tuple[Job, Certificate]:
         """Return the final search whose rule keeps the tolerance best, with its certificate. Then run its resamples."""
-        mus = [job.mu for job in self.finals]
-        place, certificate = certify(self.sample, [self.run(job) for job in self.finals], mus, self.parameters)
-        if self._draws:
-            self.resamples = self._resamples(mus[place])
-            self.found |= self.finder.find(self.resamples)
-        return self.finals[place], certificate
+        certificate = certify(self.sample, {job.mu: self._run(job) for job in self.finals}, self.parameters)
+        self.resamples = self._resamples(certificate.mu)
+        self.found |= self.finder.find(self.resamples)
+        return next(job for job in self.finals if job.mu == certificate.mu), certificate
 
-    def run(self, job: Job, final: Run | None = None) -> Run:
-        """Fit the job's conditions on its fold's training rows, and return that model's predictions for all rows.
+    def trial(self, sample: Sample, jobs: list[Job], final: Run) -> Trial:
+        """Return the held-out predictions of these searches, with their rules numbered as in the `final` run."""
+        runs = map(self._run, jobs)
+        if self.parameters.max_segments:
+            # A fold may cut all the rows into other segments. Each row is then credited to its final segment.
+            return Trial.of(sample, [replace(run, rule=final.rule) for run in runs])
+        return Trial.of(sample, [run.numbered_as(final, sample.rows.weight) for run in runs])
 
-        With the `final` model's run, the fold's rules are renumbered to match that model's.
-        """
+    def further_trial(self, sample: Sample, mu: float, final: Run) -> Trial:
+        """Return the covered entries of a few more folds, of a `sample` that relates the rows in another way."""
+        folds = sample.folds(min(self.parameters.folds or _FURTHER_FOLDS, _FURTHER_FOLDS), self.last.train)
+        self.found |= self.finder.find(jobs := [Job(fold, mu) for fold in folds])
+        trial = self.trial(sample, jobs, final) if jobs else Trial.of(sample, [final])
+        return trial[trial.covered & bool(jobs)]
+
+    def _run(self, job: Job) -> Run:
+        """Fit the job's conditions on its fold's training rows, and return that model's predictions for all rows."""
         conditions = self.found[job].conditions
         equations = self.finder.fitter.fit(conditions, job.fold.train)
         models = equations.rule_models(conditions, self.sample.family)
-        run = Run.of(self.sample.under(equations.schema), job.fold, *models, None if final is None else final.rule)
-        # A fold may cut all the rows into other segments. Each row is then credited to its final segment.
-        return replace(run, rule=final.rule) if final and self.parameters.max_segments else run
-
-    def further_runs(self, sample: Sample, mu: float, final: Run) -> list[Run]:
-        """Search and fit a few more folds, of a `sample` that relates the rows in another way."""
-        folds = sample.folds(min(self.parameters.folds or _FURTHER_FOLDS, _FURTHER_FOLDS), self.last.train)
-        jobs = [Job(fold, mu) for fold in folds]
-        self.found |= self.finder.find(jobs) if jobs else {}
-        return [self.run(job, final) for job in jobs]
+        return Run.of(self.sample.under(equations.schema), job.fold, *models)
 
     def _resamples(self, mu: float) -> list[Job]:
         drawn = self.sample.resamples(self._draws, self.last.train, self.parameters.random_state)
@@ -161,14 +164,12 @@ def fit_model(table: TrainingTable, progress: bool, source: ChunkReader | None) 
     )
     trial = None
     if plan.last.test.any() or plan.folds:
-        model, runs = _measured(model, sample, plan, final)
-        model = _with_related_rows(with_intervals(model, sample, runs), sample, plan, job.mu, final)
-        trial = trial_of(sample, runs)
+        figures, trial = _measured(model, sample, plan, final)
+        model = _with_related_rows(with_intervals(replace(model, figures=figures), trial), sample, plan, job.mu, final)
     kept = with_distributions(with_used_labels(model, table.rows), model, rows, rule)
     if trial is None or kept.figures is None:
         return kept, None
-    figures = with_bands(kept.figures, kept, model, sample.rows, trial)
-    return replace(kept, figures=figures), held_out_of(sample, trial, table.chunk)
+    return replace(kept, figures=with_bands(kept.figures, kept, model, trial)), trial.held_out(table.chunk)
 
 
 def _uncovered(model: Model, rows: CodedRows, left: np.ndarray, linear: np.ndarray) -> Totals | None:
@@ -184,36 +185,31 @@ def _uncovered(model: Model, rows: CodedRows, left: np.ndarray, linear: np.ndarr
     return Totals(*(sums * model.global_fit.totals.exposure / (rows.weight @ exposure)).tolist())
 
 
-def _measured(model: Model, sample: Sample, plan: _Plan, final: Run) -> tuple[Model, list[Run]]:
-    """Return the model with its held-out figures, and the runs that gave them: the folds', or else `final` alone."""
-    parameters = plan.parameters
-    runs_at = {mu: [plan.run(job, final) for job in jobs] for mu, jobs in plan.folds.items()}
+def _measured(model: Model, sample: Sample, plan: _Plan, final: Run) -> tuple[Figures, Trial]:
+    """Return the model's held-out figures, and the trial that gave them: of the kept-back rows, or of the folds."""
+    parameters, trials = plan.parameters, {mu: plan.trial(sample, jobs, final) for mu, jobs in plan.folds.items()}
     if plan.last.test.any():
-        runs = [final]
-        figures = figures_of(model, sample, runs, "confirm")
+        figures = figures_of(model, trial := Trial.of(sample, [final]), "confirm")
     else:
-        runs = runs_at[parameters.mu]
-        figures = figures_of(model, sample, runs, "folds", final if model.searched else None)
+        figures = figures_of(model, trial := trials[parameters.mu], "folds", final if model.searched else None)
     if model.covers_all:
-        figures = replace(with_boosting(figures, model, sample, runs), max_segments=parameters.max_segments)
-    if parameters.curve and runs_at:
-        longest = max(runs_at.values(), key=len)
-        points = {mu: curve_point(mu, trial_of(sample, each)) for mu, each in (runs_at | {1.0: longest}).items()}
+        figures = replace(with_boosting(figures, model, trial), max_segments=parameters.max_segments)
+    if parameters.curve and trials:
+        points = {mu: curve_point(mu, each) for mu, each in (trials | {1.0: max(trials.values(), key=len)}).items()}
         if figures.source == "folds":
             points[parameters.mu] = CurvePoint(parameters.mu, figures.coverage, figures.error, figures.global_error)
         figures = replace(figures, curve=tuple(point for _, point in sorted(points.items())))
-    return replace(model, figures=figures), runs
+    return figures, trial
 
 
 def _with_related_rows(model: Model, sample: Sample, plan: _Plan, mu: float, final: Run) -> Model:
     """Return the model measured on new units too if its rows are a panel, and on later rows if they are a series."""
-    train, parameters, cells = plan.last.train, plan.parameters, sample.rows.cells
-    plain = replace(sample, time=None, listed=None)
-    if sample.split != "by group" and (name := unit_column(model, sample.rows[train])) is not None:
-        units = plain.grouped(cells[:, model.place(name)], parameters.random_state)
-        model = with_new_units(model, units, name, plan.further_runs(units, mu, final))
-    residual = residuals(model.family, sample.rows, final.global_linear)
-    if sample.split == "at random" and (name := series_column(model, sample.rows, residual)) is not None:
-        series = plain.in_time(np.unique(cells[:, model.place(name)], return_inverse=True)[1])
-        model = with_later_dates(model, series, name, plan.further_runs(series, mu, final))
+    train, rows, plain = plan.last.train, sample.rows, replace(sample, time=None, listed=None)
+    if sample.split != "by group" and (name := unit_column(model, rows[train], final.global_linear[train])) is not None:
+        units = plain.grouped(rows.cells[:, model.place(name)], plan.parameters.random_state)
+        model = with_new_units(model, name, plan.further_trial(units, mu, final))
+    residual = residuals(model.family, rows, final.global_linear)
+    if sample.split == "at random" and (name := series_column(model, rows, residual)) is not None:
+        series = plain.in_time(np.unique(rows.cells[:, model.place(name)], return_inverse=True)[1])
+        model = with_later_dates(model, name, plan.further_trial(series, mu, final))
     return model

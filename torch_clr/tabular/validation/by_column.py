@@ -17,8 +17,9 @@ from torch_clr.tabular.coding.schema import Schema
 from torch_clr.tabular.effects import Effects, coded_text, effects_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, Band, Distribution, Estimate, Figures
-from torch_clr.tabular.validation.estimates import calibration, observed_rate, rate_estimate
-from torch_clr.tabular.validation.folding import Trial
+from torch_clr.tabular.model.rules import as_tuples
+from torch_clr.tabular.validation.estimates import wide_edges
+from torch_clr.tabular.validation.trial import Trial
 
 # A number's histogram has up to about this many bins, and leaves out this share of the rows at each end.
 _BINS, _TAIL = 30, 0.005
@@ -35,65 +36,47 @@ def with_distributions(model: Model, schema: Schema, rows: CodedRows, rule: np.n
     The training `rows` are coded by the `schema`, and `rule` has the index of each one's rule, or -1.
     """
     weight, rule, effects, found = rows.weight[:_MOST_ROWS], rule[:_MOST_ROWS], effects_of(model), []
-    for column in map(model.column, dict.fromkeys([*_by_size(effects), *sorted(model.in_conditions)])):
+    for column in map(model.column, _by_size(model, effects)):
         cells = _recoded(effects[0], column, schema, rows.cells[:_MOST_ROWS])
         if column.categorical:
             values = _commonest(cells, weight, _MOST_LEVELS)
         else:
             cells, values = _binned(cells, weight, column.code(column.typical))
-        places = np.where(np.isnan(cells), len(values), _places(values, cells))
+        # Missing cells come after the values, and the cells that are not listed come last.
+        places = np.where(np.isin(cells, values) | np.isnan(cells), np.searchsorted(values, cells), -1)
         shares = np.zeros((len(model.rules) + 1, len(values) + 2))
         np.add.at(shares, (rule, places), weight / weight.sum())
         listed: list[float | None] = [*values.tolist(), *[None] * bool(np.isnan(cells).any())]
-        found.append(
-            Distribution(column.name, tuple(listed), tuple(map(tuple, shares[:, : len(listed)].round(4).tolist())))
-        )
+        found.append(Distribution(column.name, tuple(listed), as_tuples(shares[:, : len(listed)].round(4))))
     return replace(model, distributions=tuple(found))
 
 
-def with_bands(figures: Figures, model: Model, schema: Schema, rows: CodedRows, trial: Trial) -> Figures:
-    """Return the figures with `by_column`: the mean held-out target and prediction in bands of each column's values.
+def with_bands(figures: Figures, model: Model, schema: Schema, trial: Trial) -> Figures:
+    """Return the figures with the mean held-out target and prediction in bands: their `calibration` and `by_column`.
 
-    The sample's `rows` are coded by the `schema`. The columns with the largest effects come first. Unused columns
-    follow, since they may show what the model lacks. Each of several classes is measured as an event, and so gets a
-    calibration too.
+    The trial's sample is coded by the `schema`. The columns with the largest effects come first. Unused columns follow,
+    since they may show what the model lacks. Each of several classes is measured as an event.
     """
-    trials: dict[Value | None, Trial] = {None: trial}
-    if model.scores:
-        classes = enumerate(model.classes or ())
-        trials = {
-            label: replace(trial, actual=1.0 * (trial.actual == at), predicted=trial.predicted[:, at])
-            for at, label in classes
-        }
-        points = (replace(point, event=label) for label, own in trials.items() for point in calibration(own, True))
-        figures = replace(figures, calibration=tuple(points))
-    effects, bands = effects_of(model), []
-    names = [*_by_size(effects), *sorted(model.in_conditions)]
-    names += [each.name for each in model.columns if each.kind != "category"]
-    for name in list(dict.fromkeys(names))[:_MOST_COLUMNS]:
-        column = model.column(name)
-        cells = _recoded(effects[0], column, schema, rows.cells)[trial.row]
-        if column.categorical:
-            codes = [code for code in _commonest(cells, trial.weight, _MOST_BANDS) if code >= 0]
-            groups = [(str(column.decode(code)), cells == code) for code in codes]
-            groups = [(label, mask) for label, mask in groups if mask.sum() >= LEAST_GROUP_ROWS]
-            groups.append(("(other)", ~np.any([np.isnan(cells), *(mask for _, mask in groups)], axis=0)))
-        else:
-            groups = list(_intervals(column, cells, trial.weight).items())
-        groups.append(("(missing)", np.isnan(cells)))
-        groups = [(label, mask) for label, mask in groups if mask.sum() >= LEAST_GROUP_ROWS]
+    trials: dict[Value | None, Trial] = {} if model.scores else {None: trial}
+    for at, label in enumerate(model.classes or () if model.scores else ()):
+        trials[label] = replace(trial, actual=1.0 * (trial.actual == at), predicted=trial.predicted[:, at])
+    effects, bands, has_events = effects_of(model), [], model.family.has_events or model.family.has_classes
+    names = _by_size(model, effects) + [each.name for each in model.columns if each.kind != "category"]
+    for column in map(model.column, list(dict.fromkeys(names))[:_MOST_COLUMNS]):
+        cells = _recoded(effects[0], column, schema, trial.sample.rows.cells)[trial.row]
+        groups = (_levels if column.categorical else _intervals)(column, cells, trial.weight)
+        groups = [each for each in [*groups, ("(missing)", np.isnan(cells))] if each[1].sum() >= LEAST_GROUP_ROWS]
         for (event, own), (label, mask) in product(trials.items(), groups if len(groups) > 1 else ()):
             share = float(np.average(mask, weights=trial.weight))
-            bands.append(
-                Band(name, label, share, *_means(own, mask, model.family.has_events or event is not None), event)
-            )
-    return replace(figures, by_column=tuple(bands))
+            bands.append(Band(column.name, label, share, *_means(own, mask, has_events), event))
+    calibration = (point for event, own in trials.items() for point in own.calibration(has_events, event))
+    return replace(figures, calibration=tuple(calibration), by_column=tuple(bands))
 
 
-def _by_size(effects: list[Effects]) -> list[str]:
-    """Return the names of the columns that have an effect, the largest first."""
+def _by_size(model: Model, effects: list[Effects]) -> list[str]:
+    """Return the names of the columns that have an effect, the largest first, and then of the others in conditions."""
     columns = sorted((each for own in effects for each in own.columns), key=lambda each: -each.size())
-    return list(dict.fromkeys(each.column.name for each in columns))
+    return list(dict.fromkeys([*(each.column.name for each in columns), *sorted(model.in_conditions)]))
 
 
 def _means(trial: Trial, mask: np.ndarray, has_events: bool) -> tuple[float, Estimate]:
@@ -102,10 +85,10 @@ def _means(trial: Trial, mask: np.ndarray, has_events: bool) -> tuple[float, Est
     Unless the target is an event, the interval is as wide as that of the mean residual, which varies less.
     """
     part = trial[mask]
-    predicted = rate_estimate(part.predicted, part).value
+    predicted = part.rate(part.predicted).value
     if has_events:
-        return predicted, observed_rate(part, True)
-    gap, least = rate_estimate(part.actual - part.predicted, part), 0.0 if trial.actual.min() >= 0 else -math.inf
+        return predicted, part.observed_rate(True)
+    gap, least = part.rate(part.actual - part.predicted), 0.0 if trial.actual.min() >= 0 else -math.inf
     return predicted, Estimate(*(max(predicted + each, least) for each in (gap.value, gap.low, gap.high)))
 
 
@@ -127,11 +110,6 @@ def _commonest(cells: np.ndarray, weight: np.ndarray, count: int) -> np.ndarray:
     codes, places = np.unique(cells[~np.isnan(cells)], return_inverse=True)
     mass = np.bincount(places, weight[~np.isnan(cells)]) / weight.sum()
     return np.sort(codes[np.argsort(-mass.round(9), kind="stable")[:count]])
-
-
-def _places(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """Return the place of each cell among the rising `values`, or -1."""
-    return np.where(np.isin(cells, values), np.searchsorted(values, cells), -1)
 
 
 def _quantiles(cells: np.ndarray, weight: np.ndarray, levels: np.ndarray) -> np.ndarray:
@@ -156,30 +134,31 @@ def _binned(cells: np.ndarray, weight: np.ndarray, typical: float) -> tuple[np.n
     return (np.floor(cells / step + 0.5) * step).round(decimals), (multiples * step).round(decimals)
 
 
-def _intervals(column: Column, cells: np.ndarray, weight: np.ndarray) -> dict[str, np.ndarray]:
-    """Cut a number or a date into bands of about equal weight, and return each band's (N,) mask by its label."""
+def _levels(column: Column, cells: np.ndarray, weight: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    """Return the label and the (N,) mask of each of a category's commonest levels, and of all the others together."""
+    codes = _commonest(cells, weight, _MOST_BANDS)
+    codes = np.array([code for code in codes if code >= 0 and (cells == code).sum() >= LEAST_GROUP_ROWS])
+    others = ~(np.isin(cells, codes) | np.isnan(cells))
+    return [*((str(column.decode(code)), cells == code) for code in codes), ("(other)", others)]
+
+
+def _intervals(column: Column, cells: np.ndarray, weight: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    """Cut a number or a date into bands of about equal weight, and return each band's label and (N,) mask."""
     present = np.sort(cells[~np.isnan(cells)])
     count = min(len(present) // _ROWS_A_BAND, _MOST_BANDS)
     if count < 2 or present[0] == present[-1]:
-        return {"(present)": ~np.isnan(cells)}
+        return [("(present)", ~np.isnan(cells))]
     # If most rows have the highest value, the band below them ends at the next value.
-    edges = np.unique(
-        _quantiles(cells, weight, np.arange(1, count) / count).clip(max=present[present < present[-1]][-1])
-    )
+    edges = _quantiles(cells, weight, np.arange(1, count) / count)
+    edges = np.unique(edges.clip(max=present[present < present[-1]][-1]))
     # An edge is rounded by a small part of the distance to its neighbours.
     gaps = np.diff(edges, prepend=edges[0] - np.ptp(present), append=edges[-1] + np.ptp(present))
     decimals = np.ceil(-np.log10(np.minimum(gaps[:-1], gaps[1:]) / 3) - 1e-9).astype(int)
-    edges = np.array(list(map(round, edges.tolist(), decimals.tolist())))
-    ends, start = [-math.inf], 0
-    for edge, stop in zip(edges, np.searchsorted(present, edges, side="right"), strict=True):
-        if min(stop - start, len(present) - stop) >= LEAST_GROUP_ROWS:
-            ends, start = [*ends, float(edge)], stop
-    if len(ends) == 1:
-        return {"(present)": ~np.isnan(cells)}
-    text = partial(coded_text, column)
-    bands = {}
-    for low, high in pairwise([*ends, math.inf]):
+    if not (ends := wide_edges(present, np.array(list(map(round, edges.tolist(), decimals.tolist()))))):
+        return [("(present)", ~np.isnan(cells))]
+    text, bands = partial(coded_text, column), {}
+    for low, high in pairwise([-math.inf, *ends, math.inf]):
         own = cells[mask := (cells > low) & (cells <= high)]
         label = f"> {text(low)}" if high == math.inf else f"≤ {text(high)}" if low == -math.inf else ""
         bands[text(own[0]) if np.ptp(own) == 0 else label or f"({text(low)}, {text(high)}]"] = mask
-    return bands
+    return list(bands.items())

@@ -1,7 +1,8 @@
 """Tell how new rows differ from the training rows: whether a refit helps, in which periods, and in which columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -11,52 +12,45 @@ from torch_clr.tabular.coding.kinds import UNLISTED, infer_column
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import ColumnShift, Period
 from torch_clr.tabular.model.residuals import residuals
-from torch_clr.tabular.validation.estimates import UNKNOWN, bands_of, error_estimate, rate_estimate
-from torch_clr.tabular.validation.folding import Run, Sample, Trial, rises_with
-from torch_clr.tabular.validation.ridge_baseline import BaselineDesign, RidgeBaseline
+from torch_clr.tabular.validation.estimates import UNKNOWN, bands_of, wide_edges
+from torch_clr.tabular.validation.folding import rises_with
+from torch_clr.tabular.validation.ridge_baseline import RidgeBaseline
+from torch_clr.tabular.validation.trial import Trial
 
 _MOST_PERIODS = 12
 # So many columns are listed, of those that moved by this many standard deviations and this many standard errors.
 _MOST_SHIFTS, _LEAST_SHIFT, _STANDARD_ERRORS = 5, 0.2, 3.0
 
 
-def refit_residuals(model: Model, sample: Sample, runs: Sequence[Run]) -> np.ndarray:
+def refit_residuals(model: Model, trial: Trial) -> np.ndarray:
     """Return the residuals of a refit of the model's own terms, with each fold's test rows predicted by the others.
 
     The refit is a ridge regression that starts from the model's predictions. It has no column that the model lacks, so
     it gains only where the coefficients have become wrong.
     """
-    rows, family, (linear, rule) = sample.rows, sample.family, (runs[0].linear, runs[0].rule)
+    rows, linear, rule = trial.sample.rows, trial.runs[0].linear, trial.runs[0].rule
     is_used = np.any([each.slopes for each in (*model.rules, model.fallback)], axis=0)
-    terms = np.column_stack([rows.predictors[:, is_used], rule[:, None] == np.unique(rule)[1:]])
-    design = BaselineDesign.on([np.ones(len(rows)), *terms.T], [], rows.weight)
-    fits = (RidgeBaseline.of(design, rows, run.fold.train, sample.cluster, family, linear) for run in runs)
-    return np.concatenate(
-        [residuals(family, rows, fit.predicted)[run.fold.test] for fit, run in zip(fits, runs, strict=True)]
-    )
+    ridge = RidgeBaseline(trial.sample, [*rows.predictors.T[is_used], *(rule == np.unique(rule)[1:, None])], [])
+    values = [ridge.fit(run.fold.train, linear)[0][run.fold.test] for run in trial.runs]
+    return residuals(model.family, trial.rows, np.concatenate(values))
 
 
-def periods_of(sample: Sample, inside: Trial, time: pd.Series) -> tuple[Period, ...]:
-    """Return the error and the bias of the covered rows, `inside`, in each period of the table's `time`.
+def periods_of(inside: Trial, time: pd.Series | None) -> Iterator[Period]:
+    """Yield the error and the bias of the covered rows, `inside`, in each period of the table's `time`, if it has one.
 
     Neighbouring periods are joined if they are many, or have few rows.
     """
-    assert sample.time is not None
+    if time is None or inside.sample.time is None or not len(inside):
+        return
     column, coded = infer_column(time, np.ones(len(time)))
-    values, ranks, periods = np.unique(coded), sample.time[inside.row], []
-    if not len(ranks):
-        return ()
-    is_few = len(np.unique(ranks)) <= _MOST_PERIODS
-    band = bands_of(ranks, inside.weight, np.unique(ranks) if is_few else _MOST_PERIODS)
-    for each in np.unique(band):
+    values, ranks = np.unique(coded), inside.sample.time[inside.row]
+    band = np.searchsorted(wide_edges(ranks, np.unique(ranks)), ranks)
+    band = band if len(np.unique(ranks)) <= _MOST_PERIODS else bands_of(ranks, inside.weight, _MOST_PERIODS)
+    for mask in (band == each for each in np.unique(band)):
         # Within its own period, a row is one observation.
-        part, own = replace(inside, cluster=inside.row)[band == each], ranks[band == each]
-        bias = UNKNOWN if sample.family.has_classes else rate_estimate(part.predicted - part.actual, part)
-        ends = column.decode(values[own.min()]), column.decode(values[own.max()])
-        periods.append(
-            Period(*ends, int(np.isin(sample.row_of, part.row).sum()), error_estimate(part.own, part.weight), bias)
-        )
-    return tuple(periods)
+        part, ends = replace(inside, cluster=inside.row)[mask], values[[ranks[mask].min(), ranks[mask].max()]]
+        bias = UNKNOWN if inside.sample.family.has_classes else part.rate(part.predicted - part.actual)
+        yield Period(column.decode(ends[0]), column.decode(ends[1]), part.table_rows, part.error(part.own), bias)
 
 
 def shifts_of(model: Model, rows: CodedRows, time: np.ndarray | None) -> tuple[ColumnShift, ...]:
@@ -78,11 +72,8 @@ def shifts_of(model: Model, rows: CodedRows, time: np.ndarray | None) -> tuple[C
         if present.any() and profile.spread and not (is_time or is_unit) and column.typical != UNLISTED:
             values = cells == column.code(column.typical) if column.categorical else cells
             now = float(np.average(values[present], weights=rows.weight[present]))
-            size = (now - profile.mean) / profile.spread
-            shifts.append(
-                ColumnShift(column.name, "commonest" if column.categorical else "mean", profile.mean, now, size)
-            )
+            measure: Literal["commonest", "mean"] = "commonest" if column.categorical else "mean"
+            shifts.append(ColumnShift(column.name, measure, profile.mean, now, (now - profile.mean) / profile.spread))
     least = max(_LEAST_SHIFT, _STANDARD_ERRORS * np.sqrt(1 / len(rows) + 1 / model.rows))
-    return tuple(
-        sorted((each for each in shifts if abs(each.size) >= least), key=lambda each: -abs(each.size))[:_MOST_SHIFTS]
-    )
+    shifts.sort(key=lambda each: -abs(each.size))
+    return tuple(each for each in shifts[:_MOST_SHIFTS] if abs(each.size) >= least)

@@ -1,4 +1,4 @@
-"""Estimates from held-out rows, with confidence intervals: shares, errors, rates, calibration and the ROC curve.
+"""Estimates from held-out rows, with confidence intervals: means, shares, errors and conformal quantiles.
 
 Rows with the same label in `cluster` count as one independent observation, whatever their weight. So neither copies of
 a row nor the rows of one group can make a finding look surer. By default each row is a cluster.
@@ -10,11 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, CalibrationPoint, Estimate
-from torch_clr.tabular.validation.folding import Trial
+from torch_clr.tabular.model.measures import LEAST_GROUP_ROWS, Estimate
 
+Clusters = np.ndarray | None
 UNKNOWN = Estimate(math.nan, math.nan, math.nan)
-_MOST_GROUPS, _ROWS_A_GROUP = 10, 30
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Mean:
     freedom: float
 
     @classmethod
-    def of(cls, values: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None) -> "Mean":
+    def of(cls, values: np.ndarray, weight: np.ndarray, cluster: Clusters = None) -> "Mean":
         share = weight / weight.sum()
         mean = float(share @ values)
         squares = _totals(share * (values - mean), cluster) ** 2
@@ -44,7 +43,7 @@ class Mean:
         return float(stdtrit(self.freedom, level)) * self.standard_error
 
 
-def effective_sample_size(values: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None) -> float:
+def effective_sample_size(values: np.ndarray, weight: np.ndarray, cluster: Clusters = None) -> float:
     """Return the effective sample size for the mean of `values`, between the number of clusters and that of rows."""
     share = weight / weight.sum()
     most, least = 1 / float(share @ share), 1 / float(np.square(_totals(share, cluster)).sum())
@@ -57,7 +56,7 @@ def effective_sample_size(values: np.ndarray, weight: np.ndarray, cluster: np.nd
 
 
 def share_estimate(
-    inside: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None, shift: float = 0.0, variance: float = 0.0
+    inside: np.ndarray, weight: np.ndarray, cluster: Clusters = None, shift: float = 0.0, variance: float = 0.0
 ) -> Estimate:
     """Return the weighted share of the rows in the mask `inside`, plus `shift`, with Wilson's 95% interval.
 
@@ -73,7 +72,7 @@ def share_estimate(
 
 
 def error_estimate(
-    residual: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None, variance: float = 0.0
+    residual: np.ndarray, weight: np.ndarray, cluster: Clusters = None, variance: float = 0.0
 ) -> Estimate:
     """Return the weighted root mean square of the residuals, with a 95% interval that is made on the log scale.
 
@@ -86,17 +85,13 @@ def error_estimate(
     if scale == 0:
         return Estimate(0.0, 0.0, 0.0)
     mean = Mean.of((residual / scale) ** 2, weight, cluster)
-    error, spread = scale * math.sqrt(mean.value), 1.96 * math.sqrt(variance)
+    error, margins = scale * math.sqrt(mean.value), (1.96 * mean.standard_error, mean.margin(0.975))
     # Heavy tails hide large errors, so only the upper end needs the fewer degrees of freedom that they leave.
-    down, up = (
-        math.hypot(margin / mean.value / 2, spread) for margin in (1.96 * mean.standard_error, mean.margin(0.975))
-    )
+    down, up = (math.hypot(margin / mean.value / 2, 1.96 * math.sqrt(variance)) for margin in margins)
     return Estimate(error, error * math.exp(-down), error * math.exp(up) if up < 100 else math.nan)
 
 
-def conformal_quantiles(
-    residual: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None
-) -> tuple[float, ...]:
+def conformal_quantiles(residual: np.ndarray, weight: np.ndarray, cluster: Clusters = None) -> tuple[float, ...]:
     """Return the conformal quantiles of the absolute residuals at 1%, 2% and so on, up to 99%.
 
     The tuple ends early, and may be empty, if the rows are too few for the higher levels.
@@ -110,61 +105,25 @@ def conformal_quantiles(
     return tuple(np.abs(residual)[order[places[places < len(order)]]].tolist())
 
 
-def _totals(values: np.ndarray, cluster: np.ndarray | None) -> np.ndarray:
+def _totals(values: np.ndarray, cluster: Clusters) -> np.ndarray:
     """Return the sum of the values in each cluster, or the values themselves without clusters."""
     return values if cluster is None else np.bincount(np.unique(cluster, return_inverse=True)[1], values)
 
 
-def rate_estimate(values: np.ndarray, trial: Trial) -> Estimate:
-    """Return the weighted sum of `values` over that of the trial's exposures, with Student's 95% interval.
+def bands_of(values: np.ndarray, weight: np.ndarray, count: int) -> np.ndarray:
+    """Return the index of each value's band, among up to `count` bands of about equal weight."""
+    edges = np.quantile(values, np.arange(1, count) / count, method="inverted_cdf", weights=weight)
+    return np.searchsorted(wide_edges(values, edges), values)
 
-    There is a value for each row of the trial. Without any rows, all three numbers are NaN.
+
+def wide_edges(values: np.ndarray, edges: np.ndarray) -> list[float]:
+    """Return those of the rising upper `edges` of bands that leave every band enough of the values.
+
+    Ties and uneven weights can leave a band so small that its mean gives a row away. Such a band joins a neighbour.
     """
-    if not len(values):
-        return UNKNOWN
-    mean = Mean.of(values / trial.exposure, trial.weight * trial.exposure, trial.cluster)
-    margin = mean.margin(0.975) if math.isfinite(mean.standard_error) else math.nan
-    return Estimate(mean.value, mean.value - margin, mean.value + margin)
-
-
-def observed_rate(trial: Trial, has_events: bool) -> Estimate:
-    """Return the mean target per unit of exposure. A share of events gets Wilson's interval, and others Student's."""
-    if has_events:
-        return share_estimate(trial.actual, trial.weight, trial.cluster)
-    rate = rate_estimate(trial.actual, trial)
-    return Estimate(rate.value, 0.0, rate.high) if rate.low < 0 <= trial.actual.min(initial=0) else rate
-
-
-def calibration(trial: Trial, has_events: bool) -> tuple[CalibrationPoint, ...]:
-    """Return the mean prediction and target in up to ten groups of about equal weight, by rising prediction."""
-    count = min(max(len(trial.row) // _ROWS_A_GROUP, 1), _MOST_GROUPS)
-    rates = trial.predicted / trial.exposure
-    group = bands_of(rates, trial.weight, count)
-    parts = (trial[group == each] for each in np.unique(group))
-    return tuple(
-        CalibrationPoint(rate_estimate(part.predicted, part).value, observed_rate(part, has_events)) for part in parts
-    )
-
-
-def bands_of(values: np.ndarray, weight: np.ndarray, edges: np.ndarray | int) -> np.ndarray:
-    """Return the index of the band in which each value lies. A band with very few rows joins a neighbour.
-
-    `edges` are the bands' upper edges, or else the number of bands, which then have about equal weight.
-    """
-    if isinstance(edges, int):
-        edges = np.quantile(values, np.arange(1, edges) / edges, method="inverted_cdf", weights=weight)
-    # Ties and uneven weights can leave a band so small that its mean gives a row away. It joins a neighbour.
     kept, start = [], 0
-    for edge, stop in zip(edges, np.searchsorted(np.sort(values), edges, side="right"), strict=True):
+    for edge, stop in zip(edges.tolist(), np.searchsorted(np.sort(values), edges, side="right"), strict=True):
         if min(stop - start, len(values) - stop) >= LEAST_GROUP_ROWS:
             kept.append(edge)
             start = stop
-    return np.searchsorted(kept, values)
-
-
-def area_under_curve(trial: Trial, scores: np.ndarray) -> float:
-    """Return the area under the ROC curve: the chance that an event outscores a non-event, with ties as half."""
-    rank = np.unique(scores, return_inverse=True)[1]
-    events, others = (np.bincount(rank, trial.weight * side) for side in (trial.actual, 1 - trial.actual))
-    pairs = events.sum() * others.sum()
-    return float(events @ (others.cumsum() - others / 2) / pairs) if pairs else math.nan
+    return kept

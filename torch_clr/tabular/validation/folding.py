@@ -1,19 +1,16 @@
-"""Cut a table into folds, kept-back rows and resamples of whole clusters, and collect the folds' predictions."""
+"""Cut a table into folds, kept-back rows and resamples of whole clusters."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from torch_clr.families import Family
-from torch_clr.rules.rule_model import RuleModel
 from torch_clr.support.notices import ArgumentError
 from torch_clr.tabular.coding.chunks import TEST, TRAIN, Relations
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.schema import Schema
-from torch_clr.tabular.model.residuals import class_constants, constant_fit, residuals
-from torch_clr.tabular.model.rules import applied
 from torch_clr.tabular.validation.related import near_copies
 
 # Neighbours in time are alike, so the rows are cut into this many stretches, or into their periods if those are fewer.
@@ -66,9 +63,7 @@ class Sample:
     splitter: str = ""
 
     @classmethod
-    def of(
-        cls, rows: CodedRows, canonical_row: np.ndarray, relations: Relations, seed: int, family: Family
-    ) -> "Sample":
+    def of(cls, rows: CodedRows, canonical_row: np.ndarray, relations: Relations, seed: int, family: Family) -> Self:
         """Return the sample of a table's `rows`, with its clusters and any folds taken from the `relations`.
 
         `canonical_row` (N,) is each row's index in the canonical table. Rows with the same index are merged, unless
@@ -103,12 +98,12 @@ class Sample:
     def has_few_periods(self) -> bool:
         return self.time is not None and self.cluster.max() + 1 < _FEW_PERIODS
 
-    def grouped(self, labels: np.ndarray, seed: int) -> "Sample":
+    def grouped(self, labels: np.ndarray, seed: int) -> Self:
         """Return the sample in which the rows that share one of these (n,) labels are held out together."""
         cluster = _shuffled(labels, seed)
         return replace(self, cluster=cluster, blocks=cluster)
 
-    def under(self, schema: Schema) -> "Sample":
+    def under(self, schema: Schema) -> Self:
         """Return the sample with the predictors of another schema."""
         return replace(self, rows=replace(self.rows, predictors=schema.design(self.rows.cells)))
 
@@ -119,7 +114,7 @@ class Sample:
         """
         order = self.cluster if self.time is None else self.time.max() - self.time
         mass = np.bincount(order, self.rows.weight)
-        count = max(int(np.abs(mass.cumsum() - share * mass.sum()).argmin()) + 1, 1)
+        count = int(np.abs(mass.cumsum() - share * mass.sum()).argmin()) + 1
         if count >= len(mass):
             template = (
                 "keeping back {share:.1%} of the rows, for {confirm} or {within}, leaves no row to search: the table "
@@ -141,14 +136,11 @@ class Sample:
             folds = [Fold(fold.train & among, fold.test & among) for fold in self.listed]
         elif self.time is not None:
             position = _position(self.time, self.rows.weight * among)
-            stretch = np.floor((position - 1 + _TIME_TESTED) / _TIME_TESTED * count - 1e-9)
-            folds = [
-                Fold(among & (stretch < fold), among & (stretch == fold))
-                for fold in np.unique(stretch[among & (stretch >= 0)])
-            ]
+            part = np.floor((position - 1 + _TIME_TESTED) / _TIME_TESTED * count - 1e-9)
+            folds = [Fold(among & (part < at), among & (part == at)) for at in np.unique(part[among & (part >= 0)])]
         else:
             part = self.cluster % count
-            folds = [Fold(among & (part != fold), among & (part == fold)) for fold in np.unique(part[among])]
+            folds = [Fold(among & (part != at), among & (part == at)) for at in np.unique(part[among])]
         return [fold for fold in folds if fold.train.any() and fold.test.any()]
 
     def resamples(self, count: int, among: np.ndarray, seed: int) -> list[np.ndarray]:
@@ -160,7 +152,7 @@ class Sample:
         picks = (random.choice(labels, len(labels)) for _ in range(count))
         return [np.bincount(pick, minlength=self.cluster.max() + 1)[self.cluster] * among for pick in picks]
 
-    def in_time(self, time: np.ndarray) -> "Sample":
+    def in_time(self, time: np.ndarray) -> Self:
         """Return the sample with these (n,) ranks of times, set to be split by time.
 
         The rows are cut into at most `_TIME_BLOCKS` periods of about equal weight. If there are several periods, each
@@ -186,102 +178,3 @@ def _shuffled(labels: np.ndarray, seed: int) -> np.ndarray:
     """Return the labels renumbered at random from 0, in a way that does not depend on their values."""
     _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
     return np.random.default_rng([seed, 1]).permutation(len(first))[first.argsort().argsort()][inverse]
-
-
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """The held-out predictions of all folds, with one entry for each test row of each fold.
-
-    Attributes
-    ----------
-    row : (m,)
-        The index of each entry's row in the sample.
-    rule : (m,)
-        The rule of the final list to which the entry's prediction is credited, or -1 if it is not covered.
-    actual, predicted, global_predicted : (m,)
-        In the target's units.
-    linear : (m,)
-        The prediction on the link's scale.
-    own, overall, constant, null : (m,)
-        The deviance residuals of the model, of the global fit, of a constant for each rule, and of one for all rows.
-    """
-
-    row: np.ndarray
-    rule: np.ndarray
-    weight: np.ndarray
-    cluster: np.ndarray
-    exposure: np.ndarray
-    actual: np.ndarray
-    predicted: np.ndarray
-    global_predicted: np.ndarray
-    linear: np.ndarray
-    own: np.ndarray
-    overall: np.ndarray
-    constant: np.ndarray
-    null: np.ndarray
-
-    def __getitem__(self, rows: np.ndarray) -> "Trial":
-        return Trial(**{name: values[rows] for name, values in vars(self).items()})
-
-    @property
-    def covered(self) -> np.ndarray:
-        return self.rule >= 0
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    """One fold's predictions for every row of the sample.
-
-    `rule` is the final rule that each row is credited to, or -1. The other four are linear predictors: of the fold's
-    model, of its global fit, of a constant for each rule, and of one constant for all rows.
-    """
-
-    fold: Fold
-    rule: np.ndarray
-    linear: np.ndarray
-    global_linear: np.ndarray
-    constant: np.ndarray
-    null: np.ndarray
-
-    @classmethod
-    def of(
-        cls, sample: Sample, fold: Fold, model: RuleModel, global_model: RuleModel, final: np.ndarray | None = None
-    ) -> "Run":
-        """Return the predictions of a fold's `model` and `global_model` for every row of the sample.
-
-        `final` (n,) is each row's rule in the final model. With it, each of the fold's rules takes the number of the
-        final rule with which it shares most training weight.
-        """
-        rows = sample.rows
-        match, linear = applied(model, rows.cells, rows.predictors)
-        everywhere = applied(global_model, rows.cells, rows.predictors)[1]
-        constant, rule = everywhere.copy(), match.copy()
-
-        def constant_of(mask: np.ndarray) -> np.ndarray | float:
-            family = sample.family
-            return (
-                class_constants(rows[mask], linear.shape[1]) if family.has_classes else constant_fit(family, rows[mask])
-            )
-
-        for index in range(len(model.weights) - 1):
-            if (seen := fold.train & (match == index)).any():
-                constant[match == index] = constant_of(seen)
-            if final is not None:
-                # A fold may find the same segments in another order.
-                shared = seen & (final >= 0)
-                rule[match == index] = np.bincount(final[shared], rows.weight[shared], minlength=1).argmax()
-        return cls(fold, rule, linear, everywhere, constant, np.broadcast_to(constant_of(fold.train), linear.shape))
-
-
-def trial_of(sample: Sample, runs: Sequence[Run]) -> Trial:
-    """Return the predictions and the residuals of the runs on their test rows."""
-    row = np.concatenate([np.flatnonzero(run.fold.test) for run in runs])
-    rule, *values = (
-        np.concatenate([getattr(run, name)[run.fold.test] for run in runs])
-        for name in ("rule", "linear", "global_linear", "constant", "null")
-    )
-    rows, family = sample.rows[row], sample.family
-    predicted, global_predicted = (family.inverse_of_array(rows.with_offset(each)) for each in values[:2])
-    given = row, rule, rows.weight, sample.cluster[row], np.exp(rows.offset), rows.target
-    errors = (residuals(family, rows, each) for each in values)
-    return Trial(*given, predicted, global_predicted, rows.with_offset(values[0]), *errors)

@@ -5,7 +5,6 @@ Those run small with a few dozen groups or fewer, so a claim that a coefficient 
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,9 +14,11 @@ from torch_clr.equations import Generalised, LeastSquares
 from torch_clr.support.notices import reported_by_caller
 from torch_clr.tabular.coding.coded import as_tensor
 from torch_clr.tabular.coding.schema import Schema
+from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient
 from torch_clr.tabular.model.residuals import constant_fit, working_rows
 from torch_clr.tabular.validation.folding import Sample
+from torch_clr.tabular.validation.trial import Trial
 
 _ROUNDING = 1e-10
 # A row with less than this share of the usual curvature is predicted with certainty.
@@ -44,8 +45,8 @@ class _Regression:
         The predictors at the indices `controls` are in the fit too, but not in the result. Too few rows give NaN.
         """
         rows, size = sample.rows[mask], len(places) + 1
-        influences = np.zeros((sample.cluster.max() + 1, size))
-        if len(rows) < 3 or (clusters := len(np.unique(sample.cluster[mask]))) < 2:
+        influences, cluster = np.zeros((sample.cluster.max() + 1, size)), sample.cluster[mask]
+        if len(rows) < 3 or (clusters := len(np.unique(cluster))) < 2:
             return cls(np.full(size, np.nan), influences, influences, 1.0)
         # At the maximum, the estimate is the weighted least squares of the working response.
         rows = replace(rows, predictors=rows.predictors[:, [*places, *controls]])
@@ -81,19 +82,15 @@ class _Regression:
         shifts, solver = influences, solver[:, :size]
         if sample.is_clustered:
             shifts = np.zeros_like(influences)
-            np.add.at(
-                shifts, sample.cluster[mask], solver * _left_out(residual, white, share, sample.cluster[mask])[:, None]
-            )
+            np.add.at(shifts, cluster, solver * _left_out(residual, white, share, cluster)[:, None])
             factor = math.sqrt(clusters / (clusters - 1) * (len(rows) - 1) / max(len(rows) - rank, 1))
             residual, freedom = residual * factor, clusters - 1
         else:
             residual, freedom = residual / free.clip(min=1e-8), max(len(rows) - rank, 1)
-        np.add.at(influences, sample.cluster[mask], solver * residual[:, None])
+        np.add.at(influences, cluster, solver * residual[:, None])
         # A level, or the far side of a bend, that only a few rows have can't tell its own noise.
-        is_rare = [
-            _others_than_commonest(each) < min(_LEAST_ROWS, len(rows) // 4) for each in rows.predictors.T[: size - 1]
-        ]
-        influences[:, np.flatnonzero(is_rare) + 1] = np.nan
+        commonest = np.array([np.unique(each, return_counts=True)[1].max() for each in rows.predictors.T[: size - 1]])
+        influences[:, 1:][:, len(rows) - commonest < min(_LEAST_ROWS, len(rows) // 4)] = np.nan
         return cls(np.where(is_unknown, np.nan, coef)[:size], influences, shifts, freedom)
 
     @property
@@ -101,41 +98,34 @@ class _Regression:
         return np.where(np.isnan(self.coef), np.nan, np.linalg.norm(self.influences, axis=0))
 
 
-def _others_than_commonest(values: np.ndarray) -> int:
-    """Return how many of the values differ from the commonest one."""
-    return len(values) - int(np.unique(values, return_counts=True)[1].max())
-
-
-def measurable_places(schema: Schema, coef: np.ndarray, design: np.ndarray) -> np.ndarray:
+def _measurable_places(schema: Schema, coef: np.ndarray, design: np.ndarray) -> np.ndarray:
     """Return the indices of the predictors whose slopes can be measured on rows with this (n, d) `design`.
 
     It leaves out those whose `coef` is zero, and trends beyond the training range. Where a category's levels include
     its typical one, they add up to the intercept, so the commonest on these rows is left out as the reference.
     """
     used = {place: each for place, each in enumerate(schema.predictors) if coef[place] and each.transform != "beyond"}
-    by_level = {place: each for place, each in used.items() if each.level is not None}
     for column in schema.columns:
-        levels = {place: each.level for place, each in by_level.items() if each.column == column.name}
+        levels = {at: each.level for at, each in used.items() if each.column == column.name and each.level is not None}
         if len(levels) > 1 and column.typical in levels.values():
             del used[max(levels, key=lambda place: design[:, place].sum())]
     return np.array(list(used), int)
 
 
-def refitted(
-    sample: Sample, inside: np.ndarray, outside: np.ndarray, places: np.ndarray, labels: Sequence[str]
-) -> tuple[Coefficient, ...]:
-    """Return the intercept and the slopes at the indices `places`, refitted on two sets of rows and compared.
+def refitted(model: Model, trial: Trial, index: int) -> tuple[Coefficient, ...]:
+    """Return the intercept and the slopes of the rule at `index`, refitted on its held-out rows and on the others.
 
-    Each fit is the family's unpenalised GLM, with sandwich standard errors.
-
-    The mask `inside` marks the rule's rows, `outside` the others, and `labels` names every predictor. The fit outside
-    controls for the predictors that are 0 on all rows inside, such as a level that the condition excludes. Without
-    those controls, their effects would bias the slopes outside, which would then seem to differ.
+    Each fit is the family's unpenalised GLM, with sandwich standard errors. The fit outside controls for the predictors
+    that are 0 on all rows inside, such as a level that the condition excludes. Without those controls, their effects
+    would bias the slopes outside, which would then seem to differ.
     """
+    sample, everyone = trial.sample, np.arange(len(trial.sample.rows))
+    inside = np.isin(everyone, trial.row[trial.rule == index])
+    outside = np.isin(everyone, trial.row) & ~inside
+    places = _measurable_places(model, model.rules[index].slopes, sample.rows.predictors[inside])
     here, design = _Regression.of(sample, inside, places, places[:0]), sample.rows.predictors
     is_control = ~design[inside].any(0) & (design[outside] != design[outside][:1]).any(0) & bool(len(places))
-    controls = np.setdiff1d(np.flatnonzero(is_control), places)
-    there = _Regression.of(sample, outside, places, controls)
+    there = _Regression.of(sample, outside, places, np.setdiff1d(np.flatnonzero(is_control), places))
     margin = stdtrit(here.freedom, 0.975) * here.standard_errors
 
     def tested(influences: np.ndarray) -> np.ndarray:
@@ -149,7 +139,7 @@ def refitted(
     cautious = np.maximum(p_values, tested(here.shifts - there.shifts))
     table = [here.coef, here.standard_errors, here.coef - margin, here.coef + margin, there.coef, there.standard_errors]
     differs = [bool(cautious[0] < 0.05) and not len(places), *_holm(cautious[1:], 0.05).tolist()]
-    names = ["intercept", *(labels[place] for place in places)]
+    names = ["intercept", *(model.label(model.predictors[place]) for place in places)]
     lines = zip(names, np.array([*table, p_values]).T.tolist(), differs, strict=True)
     return tuple(Coefficient(name, *numbers, is_different) for name, numbers, is_different in lines)  # type: ignore[call-arg]
 

@@ -18,10 +18,11 @@ from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures, HeldOut, NewRowFigures
 from torch_clr.tabular.model.profiles import is_new
 from torch_clr.tabular.validation.by_column import with_bands
-from torch_clr.tabular.validation.crossfit import baseline_residuals, figures_of, held_out_of
+from torch_clr.tabular.validation.crossfit import figures_of
 from torch_clr.tabular.validation.drift import periods_of, refit_residuals, shifts_of
-from torch_clr.tabular.validation.estimates import error_estimate, share_estimate
-from torch_clr.tabular.validation.folding import Fold, Run, Sample, Trial, trial_of
+from torch_clr.tabular.validation.folding import Fold, Sample
+from torch_clr.tabular.validation.ridge_baseline import baseline_residuals
+from torch_clr.tabular.validation.trial import Run, Trial
 from torch_clr.tabular.validation.verdict import does_better, is_within
 
 # The ridge baseline and the refit are fitted on the new rows, so they are cross-validated there, in this many folds.
@@ -37,14 +38,15 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     """
     if not len(chunk):
         raise ValueError("the table has no rows whose weight is above zero")
-    cells = model.code(chunk.frame, {*model.needed, *chunk.frame.columns})
-    kept, model = model, _with_unlisted_levels(model, chunk.frame)
+    cells, kept, columns = model.code(chunk.frame, {*model.needed, *chunk.frame.columns}), model, list(model.columns)
+    # The ridge baseline can use every column, so it gets the labels that the model did not keep.
     for place, column in enumerate(model.columns):
         if column.unlisted and column.name in chunk.frame:
-            cells[:, place] = column.read(chunk.frame[column.name])
+            columns[place] = with_levels_of(column, chunk.frame[column.name])
+            cells[:, place] = columns[place].read(chunk.frame[column.name])
+    model = replace(model, columns=tuple(columns))
     rows = model.coded_rows(cells, chunk)
-    unused = np.zeros(len(model.columns), bool)
-    all_labels = all(column.categorical for column in model.columns)
+    unused, all_labels = np.zeros(len(columns), bool), all(column.categorical for column in columns)
     copies = Evidence.of(cells, rows.target, rows.weight, rows.exposure, all_labels).original
     table = canonical(rows, copies, unused, unused, 0, np.zeros(len(model.predictors), bool))
     # The intervals must see a label that the model did not keep as a new one.
@@ -53,43 +55,31 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     sample = Sample.of(rows, table.row_of, relations, 0, model.family)
     everywhere = np.ones(len(sample.rows), bool)
     folds = replace(sample, time=None).folds(_FOLDS, everywhere) or [Fold(everywhere, everywhere)]
-    models = model.rule_model, model.global_model
-    runs = [_with_training_constants(model, Run.of(sample, fold, *models)) for fold in folds]
-    trial = trial_of(sample, runs)
-    inside = trial[trial.covered]
-    cells = np.where(sample.rows.cells >= counts, -1, sample.rows.cells)
-    located = kept.locate(cells[inside.row], None if chunk.exposure is None else inside.exposure)
-
-    def share(holds: np.ndarray) -> Estimate:
-        return share_estimate(holds, inside.weight, inside.cluster)
-
-    held = None
+    trial = Trial.of(sample, [_run_of(model, sample, fold) for fold in folds])
+    inside, cells = trial[trial.covered], np.where(sample.rows.cells >= counts, -1, sample.rows.cells)
+    located, held = kept.locate(cells[inside.row], None if chunk.exposure is None else inside.exposure), None
     if model.has_intervals:
         low, high = kept.bounds(located, level).T
         holds, given = (low <= inside.actual) & (inside.actual <= high), ~np.isnan(low)
-        held = share_estimate(holds[given], inside.weight[given], inside.cluster[given])
-    measured, drift = _figures_and_drift(model, sample, runs, trial, then)
-    time = chunk.relations.time
+        held = inside[given].share(holds[given])
+    measured, drift = _figures_and_drift(model, trial, then)
+    is_close = None if within is None else is_within(inside.predicted, inside.actual, within, model.family)
     figures = NewRowFigures(
-        **vars(with_bands(measured, kept, model, sample.rows, trial)),
+        **vars(with_bands(measured, kept, model, trial)),
         **drift,
         error_at_training=then,
         level=level,
         intervals_held=held,
         within=within,
-        share_within=None
-        if within is None
-        else share(is_within(inside.predicted, inside.actual, within, model.family)),
-        unusual=share(kept.oddness(located) > 1),
-        periods=() if time is None else periods_of(sample, inside, time),
+        share_within=None if is_close is None else inside.share(is_close),
+        unusual=inside.share(kept.oddness(located) > 1),
+        periods=tuple(periods_of(inside, chunk.relations.time)),
         shifts=shifts_of(kept, replace(sample.rows, cells=cells), sample.time),
     )
-    return figures, held_out_of(sample, trial, chunk)
+    return figures, trial.held_out(chunk)
 
 
-def _figures_and_drift(
-    model: Model, sample: Sample, runs: list[Run], trial: Trial, then: Estimate | None
-) -> tuple[Figures, dict[str, Any]]:
+def _figures_and_drift(model: Model, trial: Trial, then: Estimate | None) -> tuple[Figures, dict[str, Any]]:
     """Return the figures, and the fields of `NewRowFigures` that tell of drift from the held-out error `then`.
 
     A model does not hold the ridge baseline, which reads labels that the model must not keep. So a ridge that is fitted
@@ -97,21 +87,17 @@ def _figures_and_drift(
     what no model could have known at training, and the global fit takes its place.
     """
     inside = trial[trial.covered]
-    error = error_estimate(inside.own, inside.weight, inside.cluster)
+    error = inside.error(inside.own)
     has_worsened = bool(then and error.low > then.high and error.value > _VISIBLY_HIGHER * then.value)
     if model.family.has_classes:
-        return figures_of(model, sample, runs, "new"), {"has_worsened": has_worsened}
-    (ridge, chance_gain), is_quadratic = baseline_residuals(model, sample, runs), model.family.is_quadratic
-    refits = [refit_residuals(model, sample, runs)[trial.covered], *[ridge[trial.covered]] * has_worsened]
-    refit_helps = any(does_better(inside, each, is_quadratic) for each in refits)
-    errors = (error_estimate(each, inside.weight, inside.cluster) for each in refits)
-    drift = {
-        "has_worsened": has_worsened,
-        "refit_helps": refit_helps,
-        "refit_error": min(errors, key=lambda each: each.value),
-    }
+        return figures_of(model, trial, "new"), {"has_worsened": has_worsened}
+    ridge, chance_gain = baseline_residuals(model, trial)
+    refits = [refit_residuals(model, trial)[trial.covered], *[ridge[trial.covered]] * has_worsened]
+    refit_helps = any(does_better(inside, each) for each in refits)
+    refit_error = min(map(inside.error, refits), key=lambda each: each.value)
+    drift = {"has_worsened": has_worsened, "refit_helps": refit_helps, "refit_error": refit_error}
     peer = trial.overall if has_worsened or refit_helps else ridge
-    return figures_of(model, sample, runs, "new", ridge=(peer, chance_gain)), drift
+    return figures_of(model, trial, "new", ridge=(peer, chance_gain)), drift
 
 
 def _as_at_training(model: Model, cells: np.ndarray, chunk: Chunk) -> tuple[Estimate | None, Relations]:
@@ -135,24 +121,13 @@ def _as_at_training(model: Model, cells: np.ndarray, chunk: Chunk) -> tuple[Esti
     return figures.error, relations
 
 
-def _with_training_constants(model: Model, run: Run) -> Run:
-    """Return the run with its constant predictions replaced by those of the training rows, if the model has those."""
+def _run_of(model: Model, sample: Sample, fold: Fold) -> Run:
+    """Return the model's run on one fold. Its constants are those of the training rows, if the model has those."""
+    run = Run.of(sample, fold, model.rule_model, model.global_model)
     constants = np.array([rule.domain and rule.domain.constant for rule in (*model.rules, model.global_fit)], float)
     if model.family.has_classes or np.isnan(constants).any():
         return run
     return replace(run, constant=constants[run.rule], null=np.full(len(run.rule), constants[-1]))
-
-
-def _with_unlisted_levels(model: Model, frame: pd.DataFrame) -> Model:
-    """Return the model with the frame's labels added to each category of which the model kept only some labels.
-
-    The ridge baseline can then use every column.
-    """
-    columns = (
-        with_levels_of(each, frame[each.name]) if each.unlisted and each.name in frame else each
-        for each in model.columns
-    )
-    return replace(model, columns=tuple(columns))
 
 
 @public("torch_clr.tabular")

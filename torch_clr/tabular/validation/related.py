@@ -15,7 +15,6 @@ from torch_clr.tabular.coding.kinds import Column
 from torch_clr.tabular.coding.predictors import MOST_LEVELS
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.residuals import residuals
-from torch_clr.tabular.model.rules import applied
 
 # Near copies leave at least this many originals, and the ranks of their targets have this intraclass correlation.
 _LEAST_ORIGINALS, _SAME_TARGET = 20, 0.95
@@ -114,13 +113,13 @@ def _equal_but_for_jitter(cells: np.ndarray) -> Iterator[np.ndarray]:
         yield connected_components(coo_array((np.ones(len(pairs[0])), pairs), (count, count)), directed=False)[1]
 
 
-def unit_column(model: Model, rows: CodedRows) -> str | None:
+def unit_column(model: Model, rows: CodedRows, linear: np.ndarray) -> str | None:
     """Return the name of the column that identifies the units of a panel, such as its shops or patients, or None.
 
     The rows of a unit share a good part of what the global fit leaves without the units' own effects. An ordinary
-    predictor may do so too, so the column must also look like a list of units, as `_names_units` tells.
+    predictor may do so too, so the column must also look like a list of units, as `_names_units` tells. `linear` is
+    the global fit's linear predictor.
     """
-    linear = applied(model.global_model, rows.cells, rows.predictors)[1]
     best, found = _LEAST_CORRELATION, None
     for place, column in enumerate(model.columns):
         present = ~np.isnan(rows.cells[:, place])

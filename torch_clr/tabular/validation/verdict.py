@@ -5,7 +5,6 @@ regression on every column) and a constant for each rule. `certify` finds the wi
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +15,8 @@ from torch_clr.tabular.model.measures import Certificate, PathPoint, Reason, Ver
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.residuals import quantile
 from torch_clr.tabular.validation.estimates import Mean, effective_sample_size
-from torch_clr.tabular.validation.folding import Run, Sample, Trial
+from torch_clr.tabular.validation.folding import Sample
+from torch_clr.tabular.validation.trial import Run, Trial
 
 # A finding must lower the mean squared error by this share, however many rows vouch for it.
 _WORTHWHILE = 0.05
@@ -45,26 +45,24 @@ class _Contest:
     is_won: bool
 
     @classmethod
-    def of(cls, inside: Trial, other: np.ndarray, is_quadratic: bool, chance_gain: float = 0.0) -> "_Contest":
+    def of(cls, inside: Trial, other: np.ndarray, chance_gain: float = 0.0) -> "_Contest":
         """Compare the rules' residuals with the `other` residuals, which a rival model leaves on the same rows.
 
-        To win, the rules must lower the mean square by more than `chance_gain`. Residuals are capped only if the family
-        `is_quadratic`, since capping other deviances would favour overconfidence.
+        To win, the rules must lower the mean square by more than `chance_gain`. Residuals are capped only in a
+        quadratic family, since capping other deviances would favour overconfidence.
         """
-        errors = np.abs([inside.own, other])
+        errors, is_quadratic = np.abs([inside.own, other]), inside.sample.family.is_quadratic
         capped = errors.clip(max=is_quadratic * quantile(errors.max(0), _CAP, inside.weight) or np.inf)
-        costs, worthwhile = (capped, _WORTHWHILE) if is_quadratic else (errors**2, _WORTHWHILE_DEVIANCE)
-        (own, rival), (capped_own, capped_rival) = (
-            np.average(each**2, axis=1, weights=inside.weight).clip(min=1e-300) for each in (errors, capped)
-        )
+        costs, squares = capped if is_quadratic else errors**2, np.square([*errors, *capped])
+        own, rival, capped_own, capped_rival = np.average(squares, axis=1, weights=inside.weight).clip(min=1e-300)
         gain = Mean.of(costs[1] - costs[0], inside.weight, inside.cluster)
-        is_enough = capped_rival - capped_own > max(worthwhile * capped_rival, chance_gain)
+        is_enough = capped_rival - capped_own > max(_worthwhile(inside) * capped_rival, chance_gain)
         with np.errstate(over="ignore"):
             return cls(own / rival, capped_own / capped_rival, gain.value > gain.margin(0.99) and is_enough)
 
 
 def verdict(
-    trial: Trial, baseline: np.ndarray, chance_gain: float, needs_slopes: bool, is_quadratic: bool = True
+    trial: Trial, baseline: np.ndarray, chance_gain: float, needs_slopes: bool
 ) -> tuple[Verdict, Reason | None]:
     """Return the verdict on the rules, and the reason why it is not a better one, or None if there is none to give.
 
@@ -76,8 +74,6 @@ def verdict(
         What the rule could gain in mean squared error from that fit's sampling noise alone.
     needs_slopes : bool
         Whether the rule must also beat a constant.
-    is_quadratic : bool
-        Whether the family's deviance is a squared error.
     """
     inside, overall = trial[trial.covered], math.sqrt(np.average(trial.overall**2, weights=trial.weight))
     if overall <= 1e-7 * np.std(trial.linear) + 1e-14 * np.abs(trial.linear).max():
@@ -85,10 +81,9 @@ def verdict(
         return "nothing", None
     if not _is_enough(inside):
         return "nothing", "too_few_rows"
-    against_global = _Contest.of(inside, inside.overall, is_quadratic)
-    against_baseline = _Contest.of(inside, baseline[trial.covered], is_quadratic, chance_gain)
-    against_constant = _Contest.of(inside, inside.constant, is_quadratic)
-    worthwhile = _WORTHWHILE if is_quadratic else _WORTHWHILE_DEVIANCE
+    against_global, worthwhile = _Contest.of(inside, inside.overall), _worthwhile(trial)
+    against_baseline = _Contest.of(inside, baseline[trial.covered], chance_gain)
+    against_constant = _Contest.of(inside, inside.constant)
     is_flat = needs_slopes and min(against_constant.ratio, against_constant.capped_ratio) > 1 - 2 * worthwhile
     is_won, worst = against_global.is_won and against_baseline.is_won, max(against_global.ratio, against_baseline.ratio)
     is_quieter = _is_enough(trial[~trial.covered]) and _is_quieter(trial, baseline)
@@ -105,12 +100,17 @@ def verdict(
     return lesser, "plain" if is_closer and against_baseline.ratio > against_global.ratio else None
 
 
-def does_better(inside: Trial, other: np.ndarray, is_quadratic: bool) -> bool:
+def does_better(inside: Trial, other: np.ndarray) -> bool:
     """Return whether the `other` residuals on the trial's rows are clearly, and visibly, smaller than the model's."""
     if len(np.unique(inside.row)) < _ROWS_TO_CLAIM:
         return False
-    contest = _Contest.of(replace(inside, own=other, cluster=inside.row), inside.own, is_quadratic)
-    return contest.is_won and contest.ratio < 1 - 2 * (_WORTHWHILE if is_quadratic else _WORTHWHILE_DEVIANCE)
+    contest = _Contest.of(replace(inside, own=other, cluster=inside.row), inside.own)
+    return contest.is_won and contest.ratio < 1 - 2 * _worthwhile(inside)
+
+
+def _worthwhile(trial: Trial) -> float:
+    """Return the share by which a finding must lower the mean deviance."""
+    return _WORTHWHILE if trial.sample.family.is_quadratic else _WORTHWHILE_DEVIANCE
 
 
 def _is_enough(side: Trial) -> bool:
@@ -140,10 +140,8 @@ def is_within(predicted: np.ndarray, actual: np.ndarray, within: float, family: 
     return np.abs(predicted - actual) <= within * (actual if family.has_relative_errors else 1)
 
 
-def certify(
-    sample: Sample, runs: Sequence[Run], mus: Sequence[float], parameters: Parameters
-) -> tuple[int, Certificate]:
-    """Return the index of the run to keep, and its certificate. `runs` has the rule that was found at each of `mus`.
+def certify(sample: Sample, runs: dict[float, Run], parameters: Parameters) -> Certificate:
+    """Return the certificate of the run to keep. `runs` has the rule that was found at each mu.
 
     That run is the widest that is certified, or else the one with the highest lower bound. Each rule gets an
     exact binomial test. The chance of error is shared out among the rules that could pass, and one that passes hands
@@ -151,39 +149,36 @@ def certify(
     certified wrongly.
     """
     within, reliability, risk = parameters.within or 0.0, parameters.reliability or 0.0, 1 - parameters.confidence
-    weight, fold = sample.rows.weight, runs[0].fold
-    family, covered = sample.family, [run.rule >= 0 for run in runs]
-    predictions = (family.inverse_of_array(run.linear + sample.rows.offset) for run in runs)
-    close = [is_within(each, sample.rows.target, within, family) for each in predictions]
+    rows, family, fold = sample.rows, sample.family, next(iter(runs.values())).fold
+    covered, weight = {mu: run.rule >= 0 for mu, run in runs.items()}, rows.weight
+    predicted = {mu: family.inverse_of_array(run.linear + rows.offset) for mu, run in runs.items()}
+    close = {mu: is_within(each, rows.target, within, family) for mu, each in predicted.items()}
 
     def share(mask: np.ndarray, among: np.ndarray) -> float:
         return float(weight @ (mask & among) / (weight @ among)) if among.any() else np.nan
 
-    def lower_bound(place: int, risk: float) -> float:
+    def lower_bound(mu: float, risk: float) -> float:
         """Return the one-sided Clopper-Pearson bound on the share of one run's covered rows within the tolerance."""
-        tested = covered[place] & fold.test
-        if not (reached := share(close[place], tested)) > 0:
+        if not reached[mu] > 0:
             return 0.0
-        count = effective_sample_size(close[place][tested] * 1.0, weight[tested], sample.cluster[tested])
-        return float(betaincinv(reached * count, max(1 - reached, 0) * count + 1, risk))
+        tested = covered[mu] & fold.test
+        count = effective_sample_size(close[mu][tested] * 1.0, weight[tested], sample.cluster[tested])
+        return float(betaincinv(reached[mu] * count, max(1 - reached[mu], 0) * count + 1, risk))
 
-    # Values of mu that give one rule are one test. Nothing here looks at a kept-back target.
-    distinct = {mask.tobytes(): place for place, mask in enumerate(covered)}.values()
-    order = sorted(distinct, key=lambda place: share(covered[place], fold.train))
-    eligible = [
-        place
-        for place in order
-        if share(close[place], covered[place] & fold.train) >= reliability or len(order) == 1
-        if reliability ** (covered[place] & fold.test).sum() < risk
-    ]
-    bounds, passed, carried = {place: lower_bound(place, risk / len(order)) for place in order}, [], 0.0
-    for place in eligible:
-        level = carried + risk / len(eligible)
-        bounds[place] = lower_bound(place, level)
-        carried = level * (bounds[place] >= reliability)
-        passed += [place] * (carried > 0)
+    # Values of mu that give one rule are one test. Neither the order nor the eligibility looks at a kept-back target.
+    order = sorted({covered[mu].tobytes(): mu for mu in runs}.values(), key=lambda mu: share(covered[mu], fold.train))
+    eligible = [mu for mu in order if share(close[mu], covered[mu] & fold.train) >= reliability or len(order) == 1]
+    eligible = [mu for mu in eligible if reliability ** (covered[mu] & fold.test).sum() < risk]
+    reached = {mu: share(close[mu], covered[mu] & fold.test) for mu in order}
+    bounds, passed, level = {mu: lower_bound(mu, risk / len(order)) for mu in order}, [], 0.0
+    for mu in eligible:
+        level += risk / len(eligible)
+        bounds[mu] = lower_bound(mu, level)
+        if bounds[mu] >= reliability:
+            passed.append(mu)
+        else:
+            level = 0.0
     chosen = passed[-1] if passed else max(order, key=bounds.__getitem__)
-    reached = {place: share(close[place], covered[place] & fold.test) for place in order}
-    path = tuple(PathPoint(mus[at], share(covered[at], fold.test), reached[at], at in passed) for at in order)
+    path = tuple(PathPoint(mu, share(covered[mu], fold.test), reached[mu], mu in passed) for mu in order)
     asked = within, family.has_relative_errors, reliability, parameters.confidence
-    return chosen, Certificate(*asked, bool(passed), mus[chosen], reached[chosen], bounds[chosen], path)
+    return Certificate(*asked, bool(passed), chosen, reached[chosen], bounds[chosen], path)
