@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from torch_clr import ConditionalRegressor
-from torch_clr.tabular.coding.canonical import canonical
+from torch_clr.tabular.coding.canonical import Canonical
 from torch_clr.tabular.coding.coded import CodedRows, distinct_rows
 
 
@@ -61,7 +61,7 @@ def test_the_search_is_given_the_same_rows_whatever_the_layout(seed):
 
     def prepared(cells, target, categorical):
         rows = CodedRows(cells, np.nan_to_num(cells[:, :0]), target, np.ones(200))
-        return canonical(rows, distinct_rows(cells, target)[1], categorical, np.ones(4, bool), 0, np.zeros(0, bool))
+        return Canonical(rows, distinct_rows(cells, target)[1], categorical, np.ones(4, bool), 0, np.zeros(0, bool))
 
     rows, columns = random.permutation(200), random.permutation(4)
     changed = cells * [-1, 1e7, 1, 1] + [3, 0, 1e9, 0]

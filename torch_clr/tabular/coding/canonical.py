@@ -4,9 +4,10 @@ The search breaks ties and assigns folds by position. After this step it can't t
 names, units, row order or column order, or from one in which repeated rows stand for weights.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
+from numpy import ndarray
 
 from torch_clr.rules.literals import Split
 from torch_clr.tabular.coding.coded import CodedCondition, CodedRows
@@ -15,9 +16,12 @@ from torch_clr.tabular.coding.coded import CodedCondition, CodedRows
 _DECIMALS = 9
 
 
-@dataclass(frozen=True, eq=False)
 class Canonical:
     """A table's distinct rows in an order that depends only on its content, with the maps back to the original.
+
+    Rows with the same `group` (N,) are merged, and the rows are sorted and then shuffled by `seed`. The (C,) masks mark
+    the `categorical` columns, and the `conditional` ones, which may enter a condition and alone are kept. The
+    predictors in the mask `derived` come after the others.
 
     Attributes
     ----------
@@ -33,14 +37,29 @@ class Canonical:
         For each original categorical column, the original code of each canonical one.
     """
 
-    rows: CodedRows
-    categorical: np.ndarray
-    row_of: np.ndarray
-    columns: np.ndarray
-    predictors: np.ndarray
-    levels: dict[int, np.ndarray]
+    def __init__(
+        self, rows: CodedRows, group: ndarray, categorical: ndarray, conditional: ndarray, seed: int, derived: ndarray
+    ) -> None:
+        _, first, group = np.unique(group, return_index=True, return_inverse=True)
+        weight = np.bincount(group, rows.weight)
+        # With a typical weight of 1, the unit of the weights is of no account either.
+        merged = replace(rows[first], weight=weight / np.quantile(weight, 0.5, method="lower"))
+        share = merged.weight / merged.weight.sum()
+        cells, target = merged.cells, _standardised(merged.target, share)
 
-    def cells(self, original: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        self.levels: dict[int, ndarray] = {}
+        for column in np.flatnonzero(categorical & conditional).tolist():
+            cells[:, column], self.levels[column] = _order_levels(cells[:, column], target, share)
+        self.columns = np.flatnonzero(conditional)[_order_columns(cells[:, conditional], target, share)]
+        predictors = _order_columns(merged.predictors, target, share)
+        self.predictors = predictors[np.argsort(derived[predictors], kind="stable")]
+        keys = [*(cells[:, at] for at in self.columns), *(merged.predictors[:, at] for at in self.predictors)]
+        order = _order_rows([merged.target, *keys, *cells[:, ~conditional].T, merged.offset, merged.weight])
+        order = order[np.random.default_rng(seed).permutation(len(order))]
+        self.rows = replace(merged, cells=cells[:, :0].copy(), predictors=cells[:, :0].copy())[order]
+        self.categorical, self.row_of = categorical[self.columns], np.argsort(order)[group]
+
+    def cells(self, original: ndarray, rows: ndarray) -> ndarray:
         """Return some `rows` of a table's `original` cells, with the canonical columns and the canonical codes."""
         cells = original[np.ix_(rows, self.columns)]
         for own, column in zip(cells.T, self.columns.tolist(), strict=True):
@@ -61,37 +80,7 @@ class Canonical:
         return tuple(tuple(map(original, term)) for term in condition)
 
 
-def canonical(
-    rows: CodedRows, group: np.ndarray, categorical: np.ndarray, conditional: np.ndarray, seed: int, derived: np.ndarray
-) -> Canonical:
-    """Return the table with its copies merged, and its levels, columns and rows in an order that its content decides.
-
-    Rows with the same `group` (N,) are merged, and the rows are sorted and then shuffled by `seed`. The (C,) masks mark
-    the `categorical` columns, and the `conditional` ones, which may enter a condition and alone are kept. The
-    predictors in the mask `derived` come after the others.
-    """
-    _, first, group = np.unique(group, return_index=True, return_inverse=True)
-    weight = np.bincount(group, rows.weight)
-    # With a typical weight of 1, the unit of the weights is of no account either.
-    merged = replace(rows[first], weight=weight / np.quantile(weight, 0.5, method="lower"))
-    share = merged.weight / merged.weight.sum()
-    target = _standardised(merged.target, share)
-
-    cells, levels = merged.cells, {}
-    for column in np.flatnonzero(categorical & conditional).tolist():
-        cells[:, column], levels[column] = _order_levels(cells[:, column], target, share)
-    columns = np.flatnonzero(conditional)
-    columns = columns[_order_columns(cells[:, columns], target, share)]
-    predictors = _order_columns(merged.predictors, target, share)
-    predictors = predictors[np.argsort(derived[predictors], kind="stable")]
-    keys = [*(cells[:, at] for at in columns), *(merged.predictors[:, at] for at in predictors)]
-    order = _order_rows([merged.target, *keys, *cells[:, ~conditional].T, merged.offset, merged.weight])
-    order = order[np.random.default_rng(seed).permutation(len(order))]
-    merged = replace(merged, cells=cells[:, :0].copy(), predictors=cells[:, :0].copy())
-    return Canonical(merged[order], categorical[columns], np.argsort(order)[group], columns, predictors, levels)
-
-
-def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:
+def _standardised(values: ndarray, share: ndarray) -> ndarray:
     """Return the values centred under the weights `share`, with 0 in missing cells, and then scaled to variance 1."""
     present = ~np.isnan(values)
     offsets = np.where(present, values - np.fmin.reduce(values), 0)
@@ -99,7 +88,7 @@ def _standardised(values: np.ndarray, share: np.ndarray) -> np.ndarray:
     return offsets / (np.sqrt(share @ offsets**2) or 1.0)
 
 
-def _order_levels(cells: np.ndarray, target: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _order_levels(cells: ndarray, target: ndarray, share: ndarray) -> tuple[ndarray, ndarray]:
     """Return a column's (N,) codes with the levels renumbered by mean target, and the old code of each new one.
 
     `share` is each row's share of the weight. Missing cells stay NaN.
@@ -113,7 +102,7 @@ def _order_levels(cells: np.ndarray, target: np.ndarray, share: np.ndarray) -> t
     return recoded, codes[order]
 
 
-def _order_columns(table: np.ndarray, target: np.ndarray, share: np.ndarray) -> np.ndarray:
+def _order_columns(table: ndarray, target: ndarray, share: ndarray) -> ndarray:
     """Return the indices of the (N, C) table's columns, by falling absolute correlation with the target.
 
     The `target` is standardised, and `share` is each row's share of the weight. Higher moments break ties.
@@ -125,7 +114,7 @@ def _order_columns(table: np.ndarray, target: np.ndarray, share: np.ndarray) -> 
     return np.lexsort(-np.abs(keys).round(_DECIMALS))
 
 
-def _order_rows(keys: list[np.ndarray]) -> np.ndarray:
+def _order_rows(keys: list[ndarray]) -> ndarray:
     """Return the order of the rows by the first key, then by the second and so on, until no ties are left."""
     rank = np.zeros(len(keys[0]), np.int64)
     for key in keys:

@@ -4,7 +4,6 @@ A table in memory is one chunk, and `ChunkReader` reads a table that comes in ma
 """
 
 import shlex
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -15,16 +14,16 @@ import pandas as pd
 
 from torch_clr.families import Family
 from torch_clr.rows.reservoir import Reservoir
-from torch_clr.rules.columns import level_text
 from torch_clr.support.notices import ArgumentError, listing, unknown_column
 from torch_clr.tabular.coding.coded import as_tensor
-from torch_clr.tabular.coding.kinds import distinct, infer_column, label_of, plain, read_numbers, refuse
+from torch_clr.tabular.coding.kinds import distinct, infer_column, label_text, plain, read_numbers, refuse
 
 TRAIN, TEST = 1, 2
 MAX_FOLDS = 1000
 MAX_CLASSES = 20
 # As the choice of the event, this stands for yes, true or 1 in any letter case, and otherwise for the rarer label.
 USUAL_EVENT = object()
+_MISSING_TARGET = "but the target must not be missing: drop such rows first"
 Source = Callable[[], Iterable[Any]] | Iterable[Any]
 
 
@@ -61,20 +60,16 @@ def target_name(target: Any) -> str:
     return "y" if name is None or name == "" else str(name)
 
 
-def read_target(target: Any, rows: pd.Index) -> np.ndarray:
-    """Return the target as (N,) finite numbers, or raise a ValueError. `rows` is the index of the table."""
-    if target is None:
-        raise ValueError("fit requires y to be passed, but the target y is None")
-    vector = target
-    if np.ndim(_shaped(target)) != 1:
-        from sklearn.utils import column_or_1d
+def read_series(vector: Any, role: str, rows: pd.Index) -> pd.Series:
+    """Return `vector` as a series on the table's index `rows`, under its own name or else that of its `role`.
 
-        vector = column_or_1d(target, warn=True)
-    cells = read_series(vector, "y", rows).rename(target_name(target))
-    has_labels = cells.dtype.kind not in "biuf" and 2 <= len(distinct(cells)[1]) <= MAX_CLASSES
-    values = read_numbers(cells, ". For labels, use SegmentedClassifier or ConditionalClassifier" * has_labels)
-    refuse(cells, np.isnan(values), "but the target must not be missing: drop such rows first")
-    return values
+    Values are matched with rows by position, as in scikit-learn. A vector of another length raises a ValueError.
+    """
+    cells = vector if hasattr(vector, "shape") else np.asarray(vector)
+    if cells.shape != (len(rows),):
+        raise ValueError(f"{role} must have one value for each of the {len(rows)} rows, got shape {cells.shape}")
+    name = getattr(vector, "name", None) or role
+    return pd.Series(cells.array if isinstance(cells, pd.Series) else np.asanyarray(cells), index=rows, name=name)
 
 
 def read_weight(weight: Any, rows: pd.Index) -> np.ndarray:
@@ -85,25 +80,9 @@ def read_weight(weight: Any, rows: pd.Index) -> np.ndarray:
     if weight is None:
         return np.ones(len(rows))
     cells = read_series(np.full(len(rows), weight) if np.isscalar(weight) else weight, "sample_weight", rows)
-    cells = cells.rename(getattr(weight, "name", None) or cells.name)
     values = read_numbers(cells)
     refuse(cells, ~(values >= 0), "but a weight must be zero or more")
     return values
-
-
-def _shaped(vector: Any) -> Any:
-    return vector if hasattr(vector, "shape") else np.asarray(vector)
-
-
-def read_series(vector: Any, name: str, rows: pd.Index) -> pd.Series:
-    """Return `vector` as a series called `name` on the table's index `rows`.
-
-    Values are matched with rows by position, as in scikit-learn. A vector of another length raises a ValueError.
-    """
-    vector = _shaped(vector)
-    if vector.shape != (len(rows),):
-        raise ValueError(f"{name} must have one value for each of the {len(rows)} rows, got shape {vector.shape}")
-    return pd.Series(vector.array if isinstance(vector, pd.Series) else np.asanyarray(vector), index=rows, name=name)
 
 
 @dataclass(eq=False)
@@ -134,12 +113,23 @@ class TargetReader:
         For a classifier, each label is coded as its index in `classes`, to which new labels are appended, up to `most`.
         Otherwise the values must suit the family, on the rows in the mask `counted`. No cell may be missing.
         """
-        if self.classes is not None and target is not None:
-            return self._codes(target, rows, self.classes)
-        values = read_target(target, rows)
-        cells, family = pd.Series(values, rows, name=target_name(target)), self.family
-        reason = f"but the target must be {family.requirement} in the {family.name} family"
-        refuse(cells, ~family.accepts(as_tensor(values)).numpy() & counted, reason)
+        if target is None:
+            raise ValueError("fit requires y to be passed, but the target y is None")
+        # NumPy would turn every label in a list into text as soon as one is.
+        dtype = object if self.classes is not None and isinstance(target, list) else None
+        vector = target if hasattr(target, "shape") else np.array(target, dtype)
+        if len(vector.shape) != 1:
+            from sklearn.utils import column_or_1d
+
+            vector = column_or_1d(vector, warn=True)
+        cells = read_series(vector, "y", rows).rename(target_name(target))
+        if self.classes is not None:
+            return self._codes(cells, self.classes)
+        has_labels = cells.dtype.kind not in "biuf" and 2 <= len(distinct(cells)[1]) <= MAX_CLASSES
+        values = read_numbers(cells, ". For labels, use SegmentedClassifier or ConditionalClassifier" * has_labels)
+        refuse(cells, np.isnan(values), _MISSING_TARGET)
+        reason = f"but the target must be {self.family.requirement} in the {self.family.name} family"
+        refuse(cells, ~self.family.accepts(as_tensor(values)).numpy() & counted, reason)
         return values
 
     def in_final_order(self, codes: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -150,11 +140,9 @@ class TargetReader:
         """
         if self.classes is None or not len(codes):
             return codes
-        if len(np.unique(codes)) < 2:
-            raise ValueError(
-                f"a classifier needs two labels, but every row is of one class: {self.classes[int(codes[0])]!r}"
-            )
         labels, codes = self.classes, codes.astype(int)
+        if len(np.unique(codes)) < 2:
+            raise ValueError(f"a classifier needs two labels, but every row is of one class: {labels[codes[0]]!r}")
         order = sorted(range(len(labels)), key=lambda place: (isinstance(labels[place], str), labels[place]))
         if self._event_among([labels[place] for place in order], np.bincount(codes, weight, len(labels))[order]) == 0:
             order.reverse()
@@ -168,12 +156,12 @@ class TargetReader:
         """
         if self.event is None or (self.event is USUAL_EVENT and len(labels) > 2):
             return None
-        texts = [level_text(label_of(label)) for label in labels]
+        texts = list(map(label_text, labels))
         folded = [text.casefold().removesuffix(".0") for text in texts]
         if self.event is USUAL_EVENT:
             places = [place for place, text in enumerate(folded) if text in ("yes", "true", "1")]
             return places[0] if len(places) == 1 else int(totals[1] <= totals[0])
-        wanted = level_text(label_of(self.event))
+        wanted = label_text(self.event)
         if len(labels) > 2:
             raise ArgumentError("{event} chooses between two labels, and the target has {count}", count=len(labels))
         if wanted not in texts and wanted.casefold() not in folded:
@@ -181,19 +169,11 @@ class TargetReader:
             raise ArgumentError(template, first=labels[0], second=labels[1], got=self.event)
         return texts.index(wanted) if wanted in texts else folded.index(wanted.casefold())
 
-    def _codes(self, target: Any, rows: pd.Index, classes: list[Any]) -> np.ndarray:
+    def _codes(self, cells: pd.Series, classes: list[Any]) -> np.ndarray:
         """Return each label's (N,) index in `classes`, to which new labels are appended in place."""
-        vector = target if hasattr(target, "shape") else np.array(target, object if isinstance(target, list) else None)
-        if vector.shape[1:] == (1,):
-            from sklearn.exceptions import DataConversionWarning
-
-            message = "A column-vector y was passed when a 1d array was expected. Its one column is used."
-            warnings.warn(message, DataConversionWarning, stacklevel=4)
-            vector = np.asarray(vector)[:, 0]
-        cells = read_series(vector, "y", rows).rename(target_name(target))
         places, labels = distinct(cells)
-        refuse(cells, places < 0, "but the target must not be missing: drop such rows first")
-        known, texts = ([level_text(label_of(label)) for label in each] for each in (classes, labels))
+        refuse(cells, places < 0, _MISSING_TARGET)
+        known, texts = list(map(label_text, classes)), list(map(label_text, labels))
         if self.is_fitted and (new := [place for place, text in enumerate(texts) if text not in known]):
             refuse(cells, np.isin(places, new), _advice_on_labels([plain(labels[place]) for place in new], classes))
         # The commonest labels come first, so that a stray one is blamed wherever it stands.
@@ -224,13 +204,10 @@ def _advice_on_labels(labels: list[Any], classes: list[Any]) -> str:
 
     The advice names a label's class if the two differ only in letter case or in a final full stop.
     """
-
-    def folded(label: Any) -> str:
-        return level_text(label_of(label)).casefold().rstrip(".")
-
     renamed = {}
     for label in labels[:MAX_CLASSES]:
-        alike = [each for each in classes if folded(each) == folded(label)]
+        folded = label_text(label).casefold().rstrip(".")
+        alike = [each for each in classes if label_text(each).casefold().rstrip(".") == folded]
         renamed[label] = alike[0] if len(alike) == 1 else "CLASS"
     flags = shlex.join(word for label, own in renamed.items() for word in ("--relabel", str(label), str(own)))
     return (
@@ -277,7 +254,6 @@ def read_exposure(
         template = "{exposure} is for counts and amounts: it needs a {family} such as poisson, and not {name}"
         raise ArgumentError(template, name=family.name)
     cells = read_series(np.full(len(rows), exposure) if np.isscalar(exposure) else exposure, "exposure", rows)
-    cells = cells.rename(getattr(exposure, "name", None) or cells.name)
     values = read_numbers(cells)
     refuse(cells, ~(values > 0) & counted, "but an exposure must be above zero")
     return values
@@ -300,21 +276,11 @@ class Relations:
         """Return the relations that the user's `groups` or `time` give to a table with the index `rows`."""
         if groups is not None and time is not None:
             raise ArgumentError("give {groups} or {time}, and not both: new rows come from new groups or later times")
-
-        def column(vector: Any, name: str) -> pd.Series | None:
-            if vector is None:
-                return None
-            cells = read_series(vector, name, rows).rename(getattr(vector, "name", None) or name)
+        given = {"groups": groups, "time": time}
+        columns = {role: read_series(vector, role, rows) for role, vector in given.items() if vector is not None}
+        for cells in columns.values():
             refuse(cells, cells.isna().to_numpy(), "but every row needs a group or a time to be given a fold")
-            return cells
-
-        return cls(column(groups, "groups"), column(time, "time"))
-
-    @classmethod
-    def joined(cls, parts: list["Relations"]) -> "Relations":
-        """Return the groups and the times of several chunks, end to end. The folds of a splitter are dropped."""
-        groups, time = ([getattr(part, name) for part in parts] for name in ("groups", "time"))
-        return cls(None if groups[0] is None else pd.concat(groups), None if time[0] is None else pd.concat(time))
+        return cls(**columns)
 
     def __getitem__(self, rows: np.ndarray) -> "Relations":
         groups, time = (None if cells is None else cells.iloc[rows] for cells in (self.groups, self.time))
@@ -374,7 +340,7 @@ class Chunk:
         frame: pd.DataFrame,
         targets: TargetReader,
         target: Any,
-        weight: Any = None,
+        sample_weight: Any = None,
         groups: Any = None,
         time: Any = None,
         exposure: Any = None,
@@ -386,10 +352,10 @@ class Chunk:
         the name of a column.
         """
         # `fit_chunks` and the command line take these as names, so a user may well try one in place of a vector.
-        for role, name in {"groups": groups, "time": time, "sample_weight": weight}.items():
+        for role, name in {"groups": groups, "time": time, "sample_weight": sample_weight}.items():
             if isinstance(name, str):
                 raise ValueError(f"{role} takes a value for each row, and not a name: pass {role}=table[{name!r}]")
-        weight = read_weight(weight, frame.index)
+        weight = read_weight(sample_weight, frame.index)
         values, relations = targets.read(target, frame.index, weight > 0), Relations.read(frame.index, groups, time)
         if splitter is not None:
             relations = relations.with_splitter(splitter, frame, values)
@@ -406,56 +372,26 @@ class Chunk:
         return Chunk(*parts, self.exposure_column)
 
 
-@dataclass(frozen=True)
-class Roles:
-    """The names of the columns that hold the target, the sample weight, the groups, the time and the exposure.
-
-    Conditions and equations may not use the columns of the groups and the exposure, unless those columns are in
-    `named`, which lists the columns that the user has asked for by name.
-    """
-
-    target: str
-    sample_weight: str | None = None
-    groups: str | None = None
-    time: str | None = None
-    exposure: str | None = None
-    named: Collection[object] = ()
-
-    def read(self, frame: pd.DataFrame, targets: TargetReader) -> Chunk:
-        """Return a frame as a `Chunk`, with the target and the other vectors taken from their columns."""
-        roles = {
-            "the target": self.target,
-            "sample_weight": self.sample_weight,
-            "groups": self.groups,
-            "time": self.time,
-            "exposure": self.exposure,
-        }
-        for role, name in roles.items():
-            if name is not None and name not in frame.columns:
-                raise ValueError(unknown_column(name, frame.columns, role))
-        apart = {self.target, self.sample_weight} | ({self.groups, self.exposure} - set(self.named))
-        vectors = (None if name is None else frame[name] for name in roles.values())
-        return Chunk.read(frame[[name for name in frame if name not in apart]], targets, *vectors)
-
-
 class ChunkReader:
     """Reads a source of frames as `Chunk`s. Each iteration is one pass over the whole source.
 
-    `rows` is the number of rows of positive weight, or None until a pass has ended.
+    `roles` names the column of the "target", and any of "sample_weight", "groups", "time" and "exposure". Conditions
+    and equations may use the columns of the groups and the exposure only if the user has `named` them for that. `rows`
+    is the number of rows of positive weight, or None until a pass has ended.
     """
 
-    def __init__(self, source: Source, roles: Roles, targets: TargetReader, progress: bool) -> None:
-        if (
-            has_names(source)
-            or isinstance(source, Iterator | str)
-            or not (callable(source) or hasattr(source, "__iter__"))
-        ):
+    def __init__(
+        self, source: Source, roles: dict[str, str], named: Collection[object], targets: TargetReader, progress: bool
+    ) -> None:
+        is_iterable = hasattr(source, "__iter__") and not isinstance(source, Iterator | str)
+        if has_names(source) or not (callable(source) or is_iterable):
             raise ValueError(
                 "source must be a function that returns an iterable of frames, or an iterable of frames that can be "
                 f"read more than once, got {type(source).__name__}"
             )
-        self.source, self.progress = source, progress
-        self.roles, self.targets = roles, targets
+        self.source, self.roles, self.targets, self.progress = source, roles, targets, progress
+        self._apart = {roles["target"], roles.get("sample_weight")}
+        self._apart |= {roles.get("groups"), roles.get("exposure")}.difference(named)
         self.names: list[str] | None = None
         self.rows: int | None = None
         self.passes = 0
@@ -477,9 +413,7 @@ class ChunkReader:
 
         self.passes += 1
         label, read, kept = f"pass {self.passes} of at most 4", 0, 0
-        with tqdm(
-            total=self.rows, desc=label, unit=" rows", unit_scale=True, leave=False, disable=not self.progress
-        ) as bar:
+        with tqdm(None, label, self.rows, leave=False, disable=not self.progress, unit=" rows", unit_scale=True) as bar:
             for table in self.source() if callable(self.source) else self.source:
                 frame = as_frame(table)
                 if frame.index.equals(pd.RangeIndex(len(frame))):
@@ -499,14 +433,21 @@ class ChunkReader:
         self.names = self.names or list(frame.columns)
         if odd := sorted(set(self.names) ^ set(frame.columns)):
             raise ValueError(f"every chunk must have the same columns, but some lack {listing(odd)}")
-        return self.roles.read(frame[self.names], self.targets)
+        for role, name in self.roles.items():
+            if name not in self.names:
+                raise ValueError(unknown_column(name, self.names, "the target" if role == "target" else role))
+        vectors = {role: frame[name] for role, name in self.roles.items()}
+        return Chunk.read(frame[[name for name in self.names if name not in self._apart]], self.targets, **vectors)
 
 
 def _joined(chunks: list[Chunk]) -> Chunk:
     # Categories whose levels differ between chunks come out of `concat` as plain values.
     categories = chunks[0].frame.select_dtypes("category").columns
     frame = pd.concat([chunk.frame for chunk in chunks]).astype(dict.fromkeys(categories, "category"))
-    target, weight = np.concatenate([c.target for c in chunks]), np.concatenate([c.weight for c in chunks])
-    exposures = [chunk.exposure for chunk in chunks if chunk.exposure is not None]
-    relations = Relations.joined([chunk.relations for chunk in chunks])
-    return Chunk(frame, target, weight, relations, np.concatenate(exposures) if exposures else None)
+    vectors = [(c.target, c.weight, c.exposure, c.relations.groups, c.relations.time) for c in chunks]
+    target, weight, exposure, groups, time = map(_end_to_end, zip(*vectors, strict=True))
+    return Chunk(frame, target, weight, Relations(groups, time), exposure)
+
+
+def _end_to_end(parts: tuple[Any, ...]) -> Any:
+    return None if parts[0] is None else pd.concat(parts) if isinstance(parts[0], pd.Series) else np.concatenate(parts)

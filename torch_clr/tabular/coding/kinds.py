@@ -109,8 +109,13 @@ class Column:
         if self.kind == "number":
             return read_numbers(cells, advice, self.spelling)
         if self.kind == "date":
-            return read_dates(cells, self.zoned, advice, self.spelling)
-        return read_booleans(cells) if self.kind == "boolean" else read_levels(cells, self.levels)
+            return _read_dates(cells, self.zoned, advice, self.spelling)
+        if self.kind == "category":
+            places, values = distinct(cells)
+            return np.array([*level_places(values, self.levels), math.nan])[places]
+        if cells.dtype.kind == "b":
+            return cells.to_numpy(np.float64, na_value=np.nan)
+        return _read_each(cells, lambda _, text: text.str.lower().map(TRUTHS), "which is neither true nor false")
 
     def within_fences(self, coded: np.ndarray) -> np.ndarray:
         """Return the coded cells as an equation reads them, with NaN in place of those outside the fences."""
@@ -128,11 +133,10 @@ class Column:
         if self.kind != "category" or not self.levels or self.unlisted > OFTEN_UNLISTED:
             return
         places, values = distinct(cells)
-        known = {level_text(label_of(level)) for level in self.levels}
-        new = np.array([level_text(label_of(value)) not in known for value in values] + [False])[places]
-        new &= ~np.isnan(coded)
+        known = set(map(label_text, self.levels))
+        new = np.array([label_text(value) not in known for value in values] + [False])[places]
         # A category that was matched after all matters less.
-        new = coded < 0 if (coded < 0).any() else new
+        new = coded < 0 if (coded < 0).any() else new & ~np.isnan(coded)
         if new.any():
             first = int(new.argmax())
             row, cell = plain(cells.index[first]), plain(cells.iloc[first])
@@ -295,10 +299,8 @@ def distinct(cells: pd.Series) -> tuple[np.ndarray, list[Any]]:
         places, values = pd.factorize(cells)
     except TypeError:
         row, cell = next(pair for pair in cells.items() if not pd.api.types.is_hashable(pair[1]))
-        raise TypeError(
-            f"column {cells.name!r}, row {row} holds {cell!r}, but each cell of the argument must be "
-            "a string, a number, a Boolean or a date"
-        ) from None
+        reason = "but each cell of the argument must be a string, a number, a Boolean or a date"
+        raise TypeError(f"column {cells.name!r}, row {row} holds {cell!r}, {reason}") from None
     # `tolist` would widen a float32, whose 0.2 then prints as 0.20000000298023224.
     held = np.asarray(values)
     return places, list(held) if held.dtype in (np.float16, np.float32) else values.tolist()
@@ -313,6 +315,11 @@ def label_of(cell: Any) -> Value:
     if isinstance(cell, float) and math.isfinite(cell):
         return int(cell) if cell.is_integer() else cell
     return cell if isinstance(cell, bool | int) else tidy(str(cell))
+
+
+def label_text(cell: Any) -> str:
+    """Return the text by which a cell's category is matched with others."""
+    return level_text(label_of(cell))
 
 
 def as_text(values: list[Any], markers: bool = True) -> pd.Series:
@@ -341,19 +348,6 @@ def read_numbers(cells: pd.Series, advice: str = "", spelling: Spelling | None =
     return values
 
 
-def read_booleans(cells: pd.Series) -> np.ndarray:
-    """Return the cells as 1, 0 or NaN. A cell that is neither true nor false raises a `ValueError`."""
-    if cells.dtype.kind == "b":
-        return cells.to_numpy(np.float64, na_value=np.nan)
-    return _read_each(cells, lambda _, text: text.str.lower().map(TRUTHS), "which is neither true nor false")
-
-
-def read_levels(cells: pd.Series, levels: tuple[Value, ...]) -> np.ndarray:
-    """Return the index of each cell in `levels`: -1 if it has none, and NaN if it is missing or blank."""
-    places, values = distinct(cells)
-    return np.array([*level_places(values, levels), math.nan])[places]
-
-
 def level_places(values: list[Any], levels: tuple[Value, ...]) -> list[float]:
     """Return the index in `levels` of each value: -1 if it has none, and NaN if it is blank.
 
@@ -368,7 +362,7 @@ def level_places(values: list[Any], levels: tuple[Value, ...]) -> list[float]:
     def place_of(value: Any) -> float:
         if (text := level_text(value)) in known:
             return known[text]
-        if not (text := level_text(label_of(value))):
+        if not (text := label_text(value)):
             return math.nan
         return known.get(text, known.get(_WHOLE.sub(r"\1", text), -1.0))
 
@@ -387,17 +381,14 @@ def _other_texts(level: Value) -> list[str]:
     return [str(short), str(wide)] if level in (short, wide) else []
 
 
-def read_dates(cells: pd.Series, zoned: bool, advice: str = "", spelling: Spelling | None = None) -> np.ndarray:
+def _read_dates(cells: pd.Series, zoned: bool, advice: str = "", spelling: Spelling | None = None) -> np.ndarray:
     """Return the cells as days since 1970, to the microsecond, with NaN in missing ones.
 
     Every cell must have a time zone if `zoned` is true, and none may otherwise. Text is read by the `spelling`. A cell
     that is no such date raises a ValueError that ends in the `advice`.
     """
-    if cells.dtype.kind == "M":
-        moments = pd.DatetimeIndex(cells)
-        if (moments.tz is not None) == zoned:
-            ticks = moments.as_unit("us").asi8
-            return np.where(moments.isna(), np.nan, ticks / MICROSECONDS_A_DAY)
+    if cells.dtype.kind == "M" and ((times := pd.DatetimeIndex(cells)).tz is not None) == zoned:
+        return np.where(times.isna(), np.nan, times.as_unit("us").asi8 / MICROSECONDS_A_DAY)
 
     def day(values: list[Any], text: pd.Series) -> list[float]:
         # Python's own dates reach further than those of pandas 2.

@@ -119,7 +119,7 @@ def named_columns(names: Any) -> Names:
     )
 
 
-def resolve_names(wanted: tuple[int | str, ...] | None, argument: str, names: list[str]) -> list[str] | None:
+def resolve_names(wanted: Names, argument: str, names: list[str]) -> list[str] | None:
     """Return the distinct names of the `wanted` columns, among the table's `names`, or None if `wanted` is None.
 
     An integer is a position, unless the table has integers for names. An unknown column raises an error that names the
@@ -163,33 +163,26 @@ def _flaws(
     first = np.unique(evidence.original, return_index=True)[1]
     flaws, pieces, target = {}, evidence.pieces[first], target[first]
     for column, cells in zip(columns, table[first].T, strict=True):
-        flaw = _uninformative(cells)
-        if flaw is None and column.name not in chosen:
-            if len(columns) > 1 and (cells == target).all():
-                flaw = f"a copy of the target, which would only predict itself. {_OVERRIDE}"
-            elif column.name not in times:
-                flaw = _identifying(column, cells, pieces, target if len(columns) > 1 else None)
-        if flaw is not None:
-            flaws[column.name] = flaw
-    return flaws
+        if np.isnan(cells).all():
+            flaws[column.name] = "every cell is missing"
+        elif (cells == cells[0]).all():
+            flaws[column.name] = "every row has the same value"
+        elif column.name not in chosen and len(columns) > 1 and (cells == target).all():
+            flaws[column.name] = f"a copy of the target, which would only predict itself. {_OVERRIDE}"
+        elif column.name not in chosen | times:
+            flaws[column.name] = _identifying(column, cells, pieces, target if len(columns) > 1 else None)
+    return {name: flaw for name, flaw in flaws.items() if flaw}
 
 
-def _uninformative(cells: np.ndarray) -> str | None:
-    """Return why a column of coded cells is of no use, if it is empty or constant, and otherwise None."""
-    if np.isnan(cells).all():
-        return "every cell is missing"
-    return "every row has the same value" if (cells == cells[0]).all() else None
-
-
-def _identifying(column: Column, cells: np.ndarray, pieces: np.ndarray, target: np.ndarray | None) -> str | None:
-    """Return why a column seems to be an identifier, a rank or dates that can't be read, or else None.
+def _identifying(column: Column, cells: np.ndarray, pieces: np.ndarray, target: np.ndarray | None) -> str:
+    """Return why a column seems to be an identifier, a rank or dates that can't be read, or else an empty text.
 
     Each of the coded `cells` stands for `pieces` independent rows. Without a `target`, ranks are not looked for.
     """
     present = ~np.isnan(cells)
     cells, pieces = cells[present], pieces[present]
     if len(cells) < _ROWS_TO_JUDGE or column.kind not in ("category", "number"):
-        return None
+        return ""
     rows = np.bincount(np.unique(cells, return_inverse=True)[1], pieces)
     if column.kind == "category" and len(column.levels) > _ROWS_TO_JUDGE:
         if any(each.kind == "date" for each in judge(as_text(list(column.levels)), Hints())):
@@ -201,7 +194,7 @@ def _identifying(column: Column, cells: np.ndarray, pieces: np.ndarray, target: 
             return f"a different integer on every row, as an identifier has. {_OVERRIDE}"
         if target is not None and _numbers_sorted_rows(cells, target[present]):
             return f"a different integer on every row, in the order of the target, as a rank has. {_OVERRIDE}"
-    return None
+    return ""
 
 
 def _numbers_sorted_rows(cells: np.ndarray, target: np.ndarray) -> bool:

@@ -30,7 +30,6 @@ from torch_clr.support.threads import few_threads
 from torch_clr.tabular.coding.chunks import (
     Chunk,
     ChunkReader,
-    Roles,
     Source,
     TargetReader,
     as_frame,
@@ -169,13 +168,14 @@ class RuleEstimator(BaseEstimator):
         require_count("sample_rows", sample_rows, least=MIN_ROWS)
         if is_splitter(self.folds) and not hasattr(self.folds, "split"):
             raise ValueError("fit_chunks folds a sample, so folds must be a number or a splitter, and not positions")
-        weight, *apart = (None if name is None else str(name) for name in (sample_weight, groups, time, exposure))
+        given = {"target": target, "sample_weight": sample_weight, "groups": groups, "time": time, "exposure": exposure}
+        roles = {role: str(name) for role, name in given.items() if name is not None or role == "target"}
         chosen = [*(parameters.condition_on or ()), *(parameters.regress_on or ())]
-        chosen += mentioned_columns(parameters.condition or "", [name for name in apart if name])
+        chosen += mentioned_columns(parameters.condition or "", list(roles.values()))
         monotonic = self.monotonic_cst if isinstance(self.monotonic_cst, Mapping) else ()
         named = [*chosen, *monotonic, *(named_columns(self.require) or ())]
-        targets, (groups, time, exposure) = self._target_reader(parameters), apart
-        reader = ChunkReader(source, Roles(str(target), weight, groups, time, exposure, named), targets, self.progress)
+        targets, time, exposure = self._target_reader(parameters), roles.get("time"), roles.get("exposure")
+        reader = ChunkReader(source, roles, named, targets, self.progress)
         rows = reader.sample(sample_rows, parameters.random_state)
         if is_splitter(self.folds):
             rows = replace(rows, relations=rows.relations.with_splitter(self.folds, rows.frame, rows.target))

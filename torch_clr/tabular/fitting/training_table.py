@@ -9,7 +9,7 @@ import pandas as pd
 from torch_clr.rules.columns import Value
 from torch_clr.rules.parsing import mentioned_columns
 from torch_clr.support.notices import listing
-from torch_clr.tabular.coding.canonical import canonical
+from torch_clr.tabular.coding.canonical import Canonical
 from torch_clr.tabular.coding.chunks import Chunk
 from torch_clr.tabular.coding.coded import CodedRows, as_tensor
 from torch_clr.tabular.coding.kinds import refuse_huge
@@ -101,7 +101,7 @@ class TrainingTable:
             relations, copies = relations[self._source], np.arange(len(rows))
         categorical = np.array([column.categorical for column in usable.columns], bool)
         conditional = np.isin([each.name for each in usable.columns], [*usable.conditional - {*barred}])
-        self.canonical = canonical(rows, copies, categorical, conditional, seed, self.is_derived)
+        self.canonical = Canonical(rows, copies, categorical, conditional, seed, self.is_derived)
         sample = Sample.of(rows, self.canonical.row_of, relations, seed, parameters.family)
         self._spelled_out, self._sampled_as = replace(rows, predictors=np.empty((len(rows), 0))), sample.row_of
         self.sample = replace(sample, row_of=sample.row_of[pieces.cumsum() - pieces])

@@ -10,7 +10,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_share
-from torch_clr.tabular.coding.canonical import canonical
+from torch_clr.tabular.coding.canonical import Canonical
 from torch_clr.tabular.coding.chunks import Chunk, Relations, read_weight
 from torch_clr.tabular.coding.coded import Evidence, as_tensor
 from torch_clr.tabular.coding.kinds import with_levels_of
@@ -48,7 +48,7 @@ def measure_new_rows(model: Model, chunk: Chunk, level: float, within: float | N
     rows = model.coded_rows(cells, chunk)
     unused, all_labels = np.zeros(len(columns), bool), all(column.categorical for column in columns)
     copies = Evidence.of(cells, rows.target, rows.weight, rows.exposure, all_labels).original
-    table = canonical(rows, copies, unused, unused, 0, np.zeros(len(model.predictors), bool))
+    table = Canonical(rows, copies, unused, unused, 0, np.zeros(len(model.predictors), bool))
     # The intervals must see a label that the model did not keep as a new one.
     counts = [len(each.levels) if each.kind == "category" else np.inf for each in kept.columns]
     then, relations = _as_at_training(kept, np.where(cells >= counts, -1, cells), chunk)
