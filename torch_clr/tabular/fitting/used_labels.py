@@ -5,7 +5,9 @@ of effects. A column of which the predictions read some labels also keeps its ot
 that a new label can be noticed.
 """
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from torch_clr.rules.named import Comparison, Conjunction, Disjunction
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.coding.kinds import OFTEN_UNLISTED, UNLISTED, Column, level_places
 from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.model.measures import Contrast
 from torch_clr.tabular.model.named_labels import (
     Label,
     labels_of_condition,
@@ -32,38 +35,41 @@ _MOST_UNNAMED = 30
 
 def with_used_labels(model: Model, rows: CodedRows) -> Model:
     """Return the model without the labels that it does not use. It predicts as before. `rows` are its training rows."""
-    counts = _label_counts(model, rows)
-    common = {label for each in counts.values() for label in each.common}
-    model = _with_alternatives_within(model, used_labels(model) | common)
-    rules = [*model.rules, model.fallback, model.global_fit, *model.candidates]
-    resampled = model.stability.conditions if model.stability else ()
+    shares, common = _label_counts(model, rows)
+    # A candidate that names a rare label which no rule uses is dropped, and a resample's condition loses that label.
+    allowed, stability = used_labels(model) | common, model.stability
+    candidates = [each for each in model.candidates if labels_of_rules(model, [each]) <= allowed]
+    resampled = tuple(_condition_within(model, each, allowed) for each in (stability.conditions if stability else ()))
+    rules = [*model.rules, model.fallback, model.global_fit, *candidates]
     kept = labels_of_rules(model, rules).union(*(labels_of_condition(model, each) for each in resampled))
     read = _columns_of(labels_of_rules(model, [*model.rules, model.fallback]))
     for name in read:
-        if len(unnamed := counts[name].common - kept) <= _MOST_UNNAMED:
+        if len(unnamed := common.intersection(shares[name]) - kept) <= _MOST_UNNAMED:
             kept |= unnamed
     kept |= {label for column in model.columns for label in _needed_to_read(column, kept)}
 
-    unlisted = {name: each.share_outside(kept) for name, each in counts.items()}
+    # The rounding keeps a share from turning on the order of the rows or on the scale of their weights.
+    unlisted = {name: round(math.fsum(own[label] for label in own.keys() - kept), 9) for name, own in shares.items()}
     columns = {each.name: _narrowed(each, kept, unlisted.get(each.name, 0.0)) for each in model.columns}
     is_used = np.any([rule.slopes for rule in rules], axis=0)
-    places = [
-        place
-        for place, each in enumerate(model.predictors)
-        if (is_used[place] if each.effects else labels_of_predictor(model, each) <= kept)
-    ]
+    pairs = enumerate(model.predictors)
+    places = [at for at, each in pairs if (is_used[at] if each.effects else labels_of_predictor(model, each) <= kept)]
 
     def narrowed(rule: Rule) -> Rule:
-        watched = read | _columns_of(labels_of_rules(model, [rule]))
-        levels = {
-            name: _recoded([code for code in codes if (name, code) in kept], model.column(name), columns[name])
-            for name, codes in ((rule.domain and rule.domain.levels) or {}).items()
-            if name in watched and unlisted[name] <= OFTEN_UNLISTED
-        }
-        rule = _on_predictors(rule, places)
-        return replace(rule, domain=rule.domain and replace(rule.domain, levels=levels))
+        """Return the rule on the predictors at `places`, with only the kept labels in its domain."""
+        watched, domain, levels = read | _columns_of(labels_of_rules(model, [rule])), rule.domain, {}
+        for name, codes in ((domain and domain.levels) or {}).items():
+            if name in watched and unlisted[name] <= OFTEN_UNLISTED:
+                labels = [model.column(name).decode(code) for code in codes if (name, code) in kept]
+                levels[name] = tuple(map(int, columns[name].codes(labels)))
+        domain = domain and replace(domain, places=tuple(map(places.index, domain.places)), levels=levels)
+        limits = rule.limits and tuple(rule.limits[place] for place in places)
+        return replace(rule, coef=as_tuples(np.array(rule.coef)[..., places]), limits=limits, domain=domain)
 
-    categories = {each.name for each in model.columns if each.kind == "category"}
+    def may_be_shown(contrast: Contrast) -> bool:
+        column = columns.get(contrast.column)
+        return column is None or column.kind != "category" or contrast.level in (None, *column.levels)
+
     return replace(
         model,
         columns=tuple(columns.values()),
@@ -71,62 +77,32 @@ def with_used_labels(model: Model, rows: CodedRows) -> Model:
         rules=tuple(map(narrowed, model.rules)),
         global_fit=narrowed(model.global_fit),
         rest=model.rest and narrowed(model.rest),
-        candidates=tuple(map(narrowed, model.candidates)),
-        contrasts=tuple(
-            each
-            for each in model.contrasts
-            if each.column not in categories
-            or each.level is None
-            or (each.column, model.column(each.column).code(each.level)) in kept
-        ),
+        candidates=tuple(map(narrowed, candidates)),
+        stability=stability and replace(stability, conditions=resampled),
+        contrasts=tuple(filter(may_be_shown, model.contrasts)),
     )
 
 
-@dataclass(frozen=True, eq=False)
-class _LabelCounts:
-    """The labels of one column in the training rows, with the number of rows and the share of the weight of each."""
+def _label_counts(model: Model, rows: CodedRows) -> tuple[dict[str, dict[Label, float]], set[Label]]:
+    """Return each label's share of the weight, by column, and the common labels.
 
-    labels: list[Label]
-    rows: np.ndarray
-    shares: np.ndarray
-
-    @property
-    def common(self) -> set[Label]:
-        is_common = (self.rows >= _COMMON_ROWS) | ((self.rows > 1) & (self.shares >= _COMMON_SHARE))
-        return {self.labels[place] for place in np.flatnonzero(is_common)}
-
-    def share_outside(self, kept: set[Label]) -> float:
-        """Return the share of the weight whose label is not among those `kept`."""
-        # The rounding keeps the share from turning on the order of the rows or on the scale of their weights.
-        return round(float(self.shares[[label not in kept for label in self.labels]].sum()), 9)
-
-
-def _label_counts(model: Model, rows: CodedRows) -> dict[str, _LabelCounts]:
-    """Count the labels of the categories and the Booleans, and of the numbers that enter an equation by level."""
-    by_level, counts = {each.column for each in model.predictors if each.level is not None or each.effects}, {}
+    The labels are those of the categories and the Booleans, and of the numbers that enter an equation by level.
+    """
+    by_level = {each.column for each in model.predictors if each.level is not None or each.effects}
+    shares, common = {}, set[Label]()
     for column, cells in zip(model.columns, rows.cells.T, strict=True):
         if column.categorical or column.name in by_level:
             present = ~np.isnan(column.within_fences(cells))
             codes, places, sizes = np.unique(cells[present], return_inverse=True, return_counts=True)
-            shares = np.bincount(places, rows.weight[present]) / rows.weight.sum()
-            counts[column.name] = _LabelCounts([(column.name, code) for code in codes.tolist()], sizes, shares)
-    return counts
+            own = np.bincount(places, rows.weight[present]) / rows.weight.sum()
+            shares[column.name] = {(column.name, code): share for code, share in zip(codes.tolist(), own, strict=True)}
+            is_common = (sizes >= _COMMON_ROWS) | ((sizes > 1) & (own >= _COMMON_SHARE))
+            common.update(compress(shares[column.name], is_common))
+    return shares, common
 
 
 def _columns_of(labels: set[Label]) -> set[str]:
     return {name for name, _ in labels}
-
-
-def _with_alternatives_within(model: Model, allowed: set[Label]) -> Model:
-    """Return the model in which the candidates and the resamples' conditions name only the `allowed` labels.
-
-    A candidate that names another label is dropped, and a resample's condition loses that label.
-    """
-    candidates = tuple(each for each in model.candidates if labels_of_rules(model, [each]) <= allowed)
-    if (stability := model.stability) is not None:
-        conditions = tuple(_condition_within(model, each, allowed) for each in stability.conditions)
-        stability = replace(stability, conditions=conditions)
-    return replace(model, candidates=candidates, stability=stability)
 
 
 def _condition_within(model: Model, condition: Disjunction, allowed: set[Label]) -> Disjunction:
@@ -136,9 +112,7 @@ def _condition_within(model: Model, condition: Disjunction, allowed: set[Label])
         name, values = literal.column, literal.values
         if model.column(name).kind != "category":
             return (literal,)
-        left = tuple(
-            value for value, label in zip(values, labels_of_literal(model, literal), strict=True) if label in allowed
-        )
+        left = tuple(compress(values, (label in allowed for label in labels_of_literal(model, literal))))
         if left:
             return (literal if left == values else replace(literal, value=left),)
         present, missing = Comparison(name, "not missing", None), Comparison(name, "missing", None)
@@ -174,15 +148,3 @@ def _narrowed(column: Column, kept: set[Label], unlisted: float) -> Column:
     levels = tuple(level for code, level in enumerate(column.levels) if (column.name, code) in kept)
     typical = column.typical if (column.name, column.code(column.typical)) in kept else UNLISTED
     return replace(column, levels=levels, typical=typical, unlisted=unlisted)
-
-
-def _recoded(codes: list[int], before: Column, after: Column) -> tuple[int, ...]:
-    """Return the codes that some levels of the column `before` have in the column `after`."""
-    return tuple(map(int, after.codes([before.decode(code) for code in codes])))
-
-
-def _on_predictors(rule: Rule, places: list[int]) -> Rule:
-    """Return the rule on only the predictors at `places`, which must include all that it or its domain reads."""
-    limits = rule.limits and tuple(rule.limits[place] for place in places)
-    domain = rule.domain and replace(rule.domain, places=tuple(map(places.index, rule.domain.places)))
-    return replace(rule, coef=as_tuples(np.array(rule.coef)[..., places]), limits=limits, domain=domain)

@@ -30,7 +30,7 @@ def stability_of(model: Model, rows: CodedRows, resampled: Sequence[Sequence[Cod
 
     `resampled` holds each resample's list of conditions, and `split` says in words what was resampled.
     """
-    final, *others = (_union(conditions) for conditions in (model.conditions, *resampled))
+    final, *others = (sum(conditions, ()) for conditions in (model.conditions, *resampled))
     in_final, covered = covered_rows(final, rows.cells), np.array([covered_rows(other, rows.cells) for other in others])
     overlap = float(np.mean((covered & in_final) @ rows.weight / ((covered | in_final) @ rows.weight)))
     uses = Counter(place for other in others for place in sorted({split.column for split in _splits(other)}))
@@ -81,10 +81,6 @@ def contrasts_of(model: Model, rows: CodedRows, covered: np.ndarray) -> tuple[Co
     return Contrast(model.target, None, middle, other), *(contrast for _, contrast in found[:_CONTRASTS])
 
 
-def _union(conditions: Sequence[CodedCondition]) -> CodedCondition:
-    return tuple(term for condition in conditions for term in condition)
-
-
 def _splits(condition: CodedCondition) -> list[Split]:
     return list(dict.fromkeys(split for term in condition for split in term))
 
@@ -94,11 +90,10 @@ def _range_of(bound: Split, others: Sequence[CodedCondition], model: Model) -> T
 
     Each resample gives its nearest threshold on the same side of the same column, if it has one.
     """
-    column, value, nearest = model.columns[bound.column], np.array(bound.value).item(), []
+    column, value = model.columns[bound.column], np.array(bound.value).item()
+    side, nearest = (bound.column, bound.operator), []
     for other in others:
-        alike = [
-            each.value for each in _splits(other) if (each.column, each.operator) == (bound.column, bound.operator)
-        ]
+        alike = [each.value for each in _splits(other) if (each.column, each.operator) == side]
         if alike:
             nearest.append(alike[np.abs(np.array(alike) - value).argmin()])
     low, high = map(column.decode, np.quantile(nearest, [0.05, 0.95], method="nearest")) if nearest else (None, None)
