@@ -94,6 +94,17 @@ def test_an_exposure_that_is_named_gives_the_model_of_its_values(policies, tmp_p
         counts().fit(frame, claims, exposure="year")
 
 
+def test_a_model_from_chunks_reads_its_exposure_by_name_but_one_from_values_does_not(policies, tmp_path):
+    frame, claims = policies
+    chunked = counts().fit_chunks([frame.assign(claims=claims)], "claims", exposure="years")
+    chunked.save(tmp_path / "model.json")
+    for each in (chunked, SegmentedRegressor.load(tmp_path / "model.json")):
+        np.testing.assert_allclose(each.predict(frame), chunked.predict(frame, exposure=1) * frame["years"])
+    in_months = counts().fit(frame[["age"]], claims, exposure=12 * frame["years"])
+    with pytest.raises(ValueError, match="fitted with an exposure"):
+        in_months.predict(frame)
+
+
 def test_a_named_exposure_is_a_predictor_on_request(policies):
     estimator = counts(regress_on=["years", "age"], select=False).fit(*policies, exposure="years")
     assert estimator.predictor_names_.tolist() == ["years", "age"]

@@ -96,7 +96,7 @@ ADDED: dict[int, dict[str, Data]] = {
     },
     4: {
         "parameters": _added("monotonic_cst require"),
-        "model": _added(distributions=(), profiles=()),
+        "model": _added(distributions=(), profiles=(), exposure_by_name=False),
         "column": _added(unlisted=0.0, fences=(None, None), has_outliers=False),
         "predictor": _added("ends", effects=(), number=1),
         "rule": _added(class_totals=()),

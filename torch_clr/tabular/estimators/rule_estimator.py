@@ -130,7 +130,7 @@ class RuleEstimator(BaseEstimator):
         parameters, splitter = self._checked(), self.folds if is_splitter(self.folds) else None
         targets = self._target_reader(parameters)
         rows = Chunk.read(as_frame(X), targets, y, sample_weight, groups, time, exposure, splitter)
-        return self._fit(rows, targets, has_names(X), target_name(y), exposure_name(exposure, rows), parameters, None)
+        return self._fit(rows, targets, has_names(X), target_name(y), exposure, parameters, None)
 
     def fit_chunks(
         self,
@@ -150,7 +150,7 @@ class RuleEstimator(BaseEstimator):
         source : a function that returns an iterable of frames, or an iterable that can be read more than once
         target, sample_weight, groups, time, exposure : column names
             The time is also a predictor. For any other use of the columns of the groups, the time or the exposure, name
-            them in `condition_on`, `regress_on` or `condition`.
+            them in `condition_on`, `regress_on` or `condition`. `predict` reads the exposure from its column.
         sample_rows : int
             The search and the held-out figures use a seeded sample of this size. The equations and the coverage come
             from all rows. A table that is no larger gives the result of `fit`.
@@ -434,16 +434,16 @@ class RuleEstimator(BaseEstimator):
         targets: TargetReader,
         named: bool,
         target: str,
-        exposure: str | None,
+        exposure: Any,
         parameters: Parameters,
         rest: ChunkReader | None,
         not_in_conditions: Collection[str] = (),
     ) -> Self:
         """Fit the `rows` that `fit` or `fit_chunks` has read, set the fitted attributes, and warn of the notices.
 
-        `targets` is the reader that coded the target. `named` says whether the table's columns had names, and `target`
-        and `exposure` are the names of those two. If `rows` are a sample, `rest` reads the whole table. The columns in
-        `not_in_conditions` may enter only the equations.
+        `targets` is the reader that coded the target. `named` says whether the table's columns had names, `target` is
+        the target's name, and `exposure` is as the user gave it. If `rows` are a sample, `rest` reads the whole table.
+        The columns in `not_in_conditions` may enter only the equations.
         """
         rows = replace(rows, target=targets.in_final_order(rows.target, rows.weight))
         classes = None if targets.classes is None else tuple(targets.classes)
@@ -456,7 +456,8 @@ class RuleEstimator(BaseEstimator):
         with few_threads(rows.frame.size * rows.frame.shape[1]):
             table = TrainingTable(rows, named, target, parameters, not_in_conditions, classes)
             model, held_out = fit_model(table, self.progress, rest)
-        self._adopt(parameters, replace(model, exposure=exposure), held_out)
+        model = replace(model, exposure=exposure_name(exposure, rows), exposure_by_name=isinstance(exposure, str))
+        self._adopt(parameters, model, held_out)
         for notice in self.notices_:
             warnings.warn(notice, FitWarning, stacklevel=3)
         return self

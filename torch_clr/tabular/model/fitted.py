@@ -71,6 +71,8 @@ class Model(Schema):
     exposure : str, optional
         The name of the exposure, if the fit had one. It is empty if the exposure had no name. If it is among the
         `names`, that column gives a new row's exposure.
+    exposure_by_name : bool
+        Whether the fit was given that name, and not values. The column then serves even if it is not among the `names`.
     ceiling : float, optional
         The most that any equation gives, on the link's scale and before the exposure.
     distributions : tuple of Distribution
@@ -103,6 +105,7 @@ class Model(Schema):
     ceiling: float | None = None
     distributions: tuple[Distribution, ...] = ()
     profiles: tuple[ColumnProfile, ...] = ()
+    exposure_by_name: bool = False
 
     @property
     def scale(self) -> str:
@@ -222,7 +225,7 @@ class Model(Schema):
         """
         if given is not None or self.exposure is None:
             return exposure_cells(given, frame)
-        if self.exposure and self.exposure in self.names and self.exposure in frame.columns:
+        if self.exposure and (self.exposure_by_name or self.exposure in self.names) and self.exposure in frame.columns:
             return frame[self.exposure]
         raise ArgumentError(
             "the model was fitted with an {exposure}, so give one here too. With 1, a prediction is a rate. For "
