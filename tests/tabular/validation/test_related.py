@@ -98,3 +98,12 @@ def test_ordinary_predictors_are_no_panel():
     frame = pd.DataFrame({"job": job.astype(str).astype(object) + "j", "month": month, "experience": years})
     target = random.normal(0, 2, 15)[job] + random.normal(0, 2, 12)[month] + 3 * np.sin(years / 4)
     assert clr.SegmentedRegressor(1, folds=2).fit(frame, target + random.normal(size=900)).figures_.units is None
+
+
+def test_a_series_whose_first_date_has_nearly_all_the_weight_is_fitted_without_later_figures():
+    random, day = np.random.default_rng(0), np.arange(200)
+    frame = pd.DataFrame({"day": pd.Timestamp("2022-01-01") + pd.to_timedelta(day, "D"), "x": random.normal(size=200)})
+    target = frame["x"] + 9 * np.sin(day / 9) + random.normal(size=200)
+    estimator = clr.SegmentedRegressor(1, folds=2, regress_on=["x"])
+    assert estimator.fit(frame, target).figures_.series == "day"
+    assert estimator.fit(frame, target, np.where(day == 0, 5000.5, 1)).figures_.later_error is None

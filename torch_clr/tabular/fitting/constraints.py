@@ -33,9 +33,9 @@ _CLEAR = 3.0  # standard errors by which the target must go against a column's d
 class Constraints:
     """The direction of each monotonic column, as its entry in `signs`, and the names of the `required` columns.
 
-    `is_capped` says that `max_predictors` is set.
     `trusted` has the range of the ordinary cells of each monotonic column that also has far ones. To count a far cell
-    as missing would break the constraint, so an equation reads that cell as the nearer end of this range.
+    as missing would break the constraint, so an equation reads that cell as the nearer end of this range. `is_capped`
+    says that `max_predictors` is set.
     """
 
     signs: dict[str, int]

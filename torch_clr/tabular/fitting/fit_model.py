@@ -95,11 +95,16 @@ class _Plan:
         return Trial.of(sample, [run.numbered_as(final, sample.rows.weight) for run in runs])
 
     def further_trial(self, sample: Sample, mu: float, final: Run) -> Trial:
-        """Return the covered entries of a few more folds, of a `sample` that relates the rows in another way."""
+        """Return the covered entries of a few more folds, of a `sample` that relates the rows in another way.
+
+        There are none if the sample allows no fold, as when nearly all rows have the first date.
+        """
         folds = sample.folds(min(self.parameters.folds or _FURTHER_FOLDS, _FURTHER_FOLDS), self.last.train)
-        self.found |= self.finder.find(jobs := [Job(fold, mu) for fold in folds])
-        trial = self.trial(sample, jobs, final) if jobs else Trial.of(sample, [final])
-        return trial[trial.covered & bool(jobs)]
+        if not (jobs := [Job(fold, mu) for fold in folds]):
+            return Trial.of(sample, [final])[np.arange(0)]
+        self.found |= self.finder.find(jobs)
+        trial = self.trial(sample, jobs, final)
+        return trial[trial.covered]
 
     def _run(self, job: Job) -> Run:
         """Fit the job's conditions on its fold's training rows, and return that model's predictions for all rows."""

@@ -32,17 +32,20 @@ def with_trends(found: EquationSet, rows: CodedRows, masks: np.ndarray, table: T
     than the equation's own over the upper half of the rows.
 
     A column that is not endless stops `WIDTHS` widths beyond its range. All terms of a monotonic column stop at the
-    same cells, and that column goes on only in its own direction. `masks` (S, N) mark each equation's `rows`.
+    same cells, and that column goes on only in its own direction. `masks` (S, N) mark each equation's `rows`. The
+    limits of `found` are changed in place.
     """
     given, signs = table.parameters, table.constraints.signs
     lines = {each.column for each in table.schema.predictors if each == Predictor(each.column)}
     used = {each.column for each in found.used().predictors if each.transform != "missing"} | set(table.endless)
     names = [name for name in table.schema.names if name in (lines & used) - set(table.constraints.trusted)]
     cells = replace(table.schema, predictors=tuple(map(Predictor, names))).design(rows.cells)
+    design = found.schema.design(rows.cells)
     # The classes share their limits, so a term goes on only if it may in all of them.
-    design, coef = found.schema.design(rows.cells), found.magnitudes().coef if given.family.has_classes else found.coef
+    coef = found.magnitudes().coef if given.family.has_classes else found.coef
     is_own = (coef != 0) & ((coef[:, None] == coef).sum(1) < min(2, len(masks)))
     reaches = np.where([name in table.endless for name in names], np.inf, WIDTHS * np.ptp(cells, axis=0))
+    # For each column and equation: whether its terms stop at the end of their rows, and whether any is not shared.
     stops, has_own = np.zeros((2, len(names), len(masks)), bool)
     for place, (name, values, reach) in enumerate(zip(names, cells.T, reaches, strict=True)):
         is_line, curves = _numeric_terms(found, name)
@@ -63,7 +66,8 @@ def with_trends(found: EquationSet, rows: CodedRows, masks: np.ndarray, table: T
         ends = float(values.min()), float(values.max())
         if name not in table.endless:
             chord = _chord(found, name, np.array([np.median(values), values.max()]))
-            coef, (is_line, curves) = coef.clip(chord.clip(max=0), chord.clip(min=0)), _numeric_terms(found, name)
+            coef = coef.clip(chord.clip(max=0), chord.clip(min=0))
+            is_line, curves = _numeric_terms(found, name)
             # A straight term that is no steeper than that slope may as well go on by itself.
             goes_on = (coef == chord) & (coef != 0) & ~found.coef[:, curves].any(1)
             found.limits[np.ix_(goes_on, is_line)], coef[goes_on] = (ends[0] - reach, ends[1] + reach), 0
