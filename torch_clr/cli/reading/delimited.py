@@ -150,7 +150,7 @@ def arrow_table(block: str, sep: str, width: int) -> pa.Table | None:
     if not len(table) or table.columns[-1][-1].as_py() != ".":
         return None
     table = table[:-1]
-    if " " in block and any(pc.any(pc.starts_with(cells, " ")).as_py() for cells in table.columns):
+    if any(may_hold(cells, " ") and pc.any(pc.starts_with(cells, " ")).as_py() for cells in table.columns):
         # Arrow does not skip the spaces before a cell, and so would miss a quotation mark that follows them.
         return None if '"' in block else pa.table([pc.ascii_ltrim(cells, " ") for cells in table.columns], names)
     return table

@@ -295,9 +295,9 @@ def bare_values(cells: pd.Series, spellings: Sequence[Spelling]) -> pd.Series | 
     return pd.Series(values, cells.index) if is_bare else None
 
 
-def may_hold(text: pd.Series, character: str) -> bool:
+def may_hold(text: pd.Series | pa.ChunkedArray, character: str) -> bool:
     """Return False only if no cell has the character. It searches the column's bytes once, which is quick."""
-    cells = _arrow(text)
+    cells = _arrow(text) if isinstance(text, pd.Series) else text
     return any(character.encode() in bytes(part.buffers()[2] or b"") for part in getattr(cells, "chunks", [cells]))
 
 
