@@ -190,3 +190,9 @@ def test_explain_one_row(predict, tmp_path):
     assert [(record["row"], record["column"]) for record in records] == [(2, "size"), (2, "staff"), (2, "shop")]
     assert records[0]["prediction"] == pytest.approx(19, abs=0.2)
     assert predict("size,staff,shop\n", command="explain").frame().empty
+
+
+def test_a_row_keeps_its_number_when_others_are_skipped(predict):
+    text, flags = "size,staff,shop\n0,1,Total\n8,2,01\n", ("--skip-word", "Total", "--row")
+    assert predict(text, *flags, 2, command="explain").out.startswith("Row 2: the rule predicts")
+    assert "--row 1 is left out" in predict(text, *flags, 1, command="explain").err

@@ -241,9 +241,9 @@ def _find_row(frames: Iterable[pd.DataFrame], number: int) -> pd.DataFrame:
     rows = 0
     for frame in frames:
         rows += len(frame)
-        if number <= rows:
+        if number in frame.index:
             return frame.loc[[number]]
-    raise ValueError(f"--row {number} is past the end: the table has {rows:,} rows")
+    raise ValueError(f"--row {number} is left out or past the end: the table has {rows:,} rows")
 
 
 def _pieces(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:

@@ -58,9 +58,8 @@ def test_subtotals_without_a_word_are_to_be_deleted(read, label, figure):
         read(content)
 
 
-def test_a_last_row_of_averages_is_refused(read):
-    with pytest.raises(ValueError, match=r"row 21, the last, .* --skip-footer 1"):
-        read(SALES.to_csv(index=False) + f"Average,,{SALES['units'].mean()}\n")
+def test_a_category_that_is_called_average_is_data(read):
+    assert len(read(SALES.assign(state=["Good"] * 19 + ["Average"]).to_csv(index=False))) == 20
 
 
 def test_a_value_that_a_group_shares_is_no_average(read):

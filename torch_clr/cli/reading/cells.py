@@ -91,6 +91,6 @@ class Cells:
     def as_footer(self, row: list[str], number: int) -> str:
         """Return the start of a sentence of advice, on dropping a `row` that does not fit and all rows below it.
 
-        It is empty unless the row, which has this `number`, is the last or looks like a note or a header.
+        It is empty unless the row, which has this `number`, follows others and is the last or looks like a note.
         """
         return ""

@@ -15,7 +15,7 @@ import pyarrow as pa
 from torch_clr.cli.messages import counted, notice
 from torch_clr.cli.reading.cells import Cells
 from torch_clr.cli.reading.formats import HEAD_ROWS, Source, chunk_rows, folded
-from torch_clr.cli.reading.totals import SUMMARY
+from torch_clr.cli.reading.totals import TOTAL
 from torch_clr.tabular.coding.spelling import MARKERS, TEXT
 
 Row = list[str]
@@ -182,9 +182,9 @@ class Body(Cells):
         yield _frame(held)
 
     def as_footer(self, row: Row, number: int) -> str:
-        count = 1 - number
+        count, longest = 1 - number, 0 if number == 1 else 1 if self._has_data(row) else _LONGEST_FOOTER
         for part in self._parts():
-            if number == 1 or (count := count + len(part)) > (1 if self._has_data(row) else _LONGEST_FOOTER):
+            if (count := count + len(part)) > longest:
                 return ""
         return f"pass --skip-footer {count} if totals, notes or a second table begin there, or "
 
@@ -202,7 +202,7 @@ class Body(Cells):
 
     def _has_data(self, row: Row) -> bool:
         """Return whether the row is of full width and has a number or a date, but no label such as "Total"."""
-        return len(row) >= self._fewest and any(map(VALUE.fullmatch, row)) and not any(map(SUMMARY.fullmatch, row))
+        return len(row) >= self._fewest and any(map(VALUE.fullmatch, row)) and not any(map(TOTAL.fullmatch, row))
 
     def _table(self, part: Part, above: int) -> pa.Table:
         """Return a part as a table with one column for each name. `above` counts the rows before the part."""

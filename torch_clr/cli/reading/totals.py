@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -11,8 +12,7 @@ import pyarrow.compute as pc
 from torch_clr.cli.messages import flag
 from torch_clr.cli.reading.formats import as_text
 
-_TOTAL = r"(?:grand |sub-? ?)?(?:totals?|sum)"
-SUMMARY = re.compile(rf"(?i)\s*(?:{_TOTAL}|(?:grand )?(?:average|mean))\s*:?\s*")
+TOTAL = re.compile(r"(?im)^\s*(?:grand |sub-? ?)?(?:totals?|sum)\s*:?\s*$")
 _FEWEST_SUMMANDS, _FEWEST_SUBTOTALS = 5, 3
 # A published total is often rounded, or includes a few cells that are suppressed. An average may be rounded by this
 # share of its standard error.
@@ -40,7 +40,7 @@ class RunningTotals:
         (total, positive, negative), last = np.asarray(self.sums), cells.iloc[-1]
         # Among few cells, or cells of both signs, one may be the sum of the others by chance.
         adds_up = (positive > _FEWEST_SUMMANDS) & (negative == 0) & np.isclose(total, 2 * numbers[-1], 1e-5, 0)
-        labels = [column for column, cell in enumerate(last) if isinstance(cell, str) and SUMMARY.fullmatch(cell)]
+        labels = [column for column, cell in enumerate(last) if isinstance(cell, str) and TOTAL.fullmatch(cell)]
         if adds_up.any() or any((cells.iloc[:, column] == last.iloc[column]).sum() == 1 for column in labels):
             advice = "pass --skip-footer 1 to drop it, or --skip-footer 0 to keep it"
             raise ValueError(f"row {last.name}, the last, looks like a row of totals: {advice}")
@@ -57,10 +57,10 @@ def refuse_subtotals(cells: pd.DataFrame, values: pd.DataFrame) -> None:
     if not numbers.size:
         return
     amounts, texts = np.nan_to_num(numbers.to_numpy()), row_texts(cells.drop(columns=numbers.columns))
-    is_labelled = np.asarray(pc.match_substring_regex(texts, rf"(?im)^ *{_TOTAL} *:? *$"))
+    is_labelled = np.asarray(pc.match_substring_regex(texts, TOTAL.pattern))
     # Subtotals begin or end a table, beside any grand total, and sums are also its largest rows.
     likely = np.array([is_labelled.argmax(), amounts.sum(axis=1).argmax(), -2, -1, 1, 0]) % len(amounts)
-    for remedy, is_total in _marked_alike(cells, texts, likely):
+    for remedy, is_total in chain(_marked_alike(cells, texts, likely), [("delete them", is_labelled)]):
         sums_up = _sum_up_runs(amounts, is_total) | _sum_up_runs(amounts[::-1], is_total[::-1])
         if is_total.sum() > 1 and (is_labelled >= is_total).all():
             sums_up |= _count_others(amounts[is_labelled], amounts[~is_labelled])
