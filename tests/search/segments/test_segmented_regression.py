@@ -63,6 +63,22 @@ def test_the_tariff_of_the_demo_comes_back_as_one_segment(seed):
     assert ((segment == segment[has_tariff][0]) == has_tariff).all()
 
 
+def test_flats_with_a_lift_join_the_tariff_whose_first_leaf_has_no_lift():
+    matches = 0
+    for seed in range(6):
+        flats = clr.datasets.rentals(600, seed)
+        segment = clr.SegmentedRegressor().fit(flats.drop(columns="rent"), flats.pop("rent")).segment_of(flats)
+        has_tariff = flats.eval("(age > 40 and not lift) or district == 'campus'").to_numpy()
+        matches += max(((segment == each) == has_tariff).mean() for each in set(segment)) >= 0.99
+    assert matches >= 4
+
+
+def test_noise_that_is_far_larger_on_a_few_rows_seldom_makes_segments():
+    x, y, errors = map(torch.stack, zip(*(table(200, seed) for seed in range(100)), strict=True))
+    found = SEGMENTED(x, y, y[..., 0] + errors * torch.where(x[..., 0] > 1.2, 6, 1))
+    assert (found.coverage[:, 0] < 0.999).sum() <= 3
+
+
 @pytest.mark.parametrize("family", ["normal", "binary", "poisson"])
 def test_one_equation_everywhere_gives_one_segment(family):
     claims = 0

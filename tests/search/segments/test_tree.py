@@ -186,7 +186,7 @@ def test_merged_leaves_get_their_joint_equation_though_the_larger_leaf_lacks_a_s
     tree = tree_of([(-1, 0, range(5)), (1, 0, range(7))], cells, rows)
     # A robust refit that started from the first leaf's equation would take the last leaf for outliers.
     merging = Merging(rows, cells, tree, growth(2))
-    found = merging._merged(*merging._refitted(Partition.of(tree, ROWS)), 2)
+    found = merging._merged(*merging._refitted(Partition.of(tree, ROWS)))
     assert parts_of(found, cells) == as_sets([is_middle, ~is_middle])
     joint = torch.linalg.lstsq(rows.y[0, ~is_middle], rows.z[0, ~is_middle]).solution[:, 0]
     own = found.segment[0, found.leaves(cells)[0, ~is_middle][0]]

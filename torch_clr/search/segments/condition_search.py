@@ -71,8 +71,9 @@ def _searched(
     work = size * len(columns) * rows.y.any(1).sum(-1) * rows.z.shape[-1]
     rivals = torch.where(work <= _MOST_WORK, _RIVALS, 1)
     growth = Growth(block, folds * ((folds > 1) & (size >= 2 * least_rows)), rivals, least_rows, max_segments)
-    trees = grown(rows, cells, growth) if growth.folds.any() else None
-    if trees is None or (found := (merging := Merging(rows, cells, trees, growth)).partition()) is None:
+    if not growth.folds.any() or (trees := grown(rows, cells, growth)) is None:
+        return lists
+    if (found := (merging := Merging(rows, cells, trees, growth)).partition()) is None:
         return lists
 
     found, thresholds = with_short_thresholds(found, cells)
@@ -128,10 +129,8 @@ def _screened(rows: StandardRows, cells: RankedColumns) -> StandardRows:
         level = NodeFits.constant(rows).coefficients[:, None, :, 0]
         response, curvature = rows.family.working(level + rows.offset, rows.z)
         weight = (rows.weight * curvature).mean(-1)
-        weight, targets = (
-            weight / weight.mean(-1, keepdim=True) * (weight > 0).double().mean(-1, True),
-            response - rows.offset,
-        )
+        weight = weight / weight.mean(-1, keepdim=True) * (weight > 0).double().mean(-1, True)
+        targets = response - rows.offset
         products = gram(rows.y, weight) + torch.diag_embed(pad(count.double().expand_as(order), (1, 0), value=1e-9))
         slopes = torch.linalg.solve_ex(products, rows.y.mT @ (targets * weight[..., None])).result
         residuals = (targets - rows.y @ slopes) * weight[..., None]

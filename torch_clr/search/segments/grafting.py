@@ -54,9 +54,8 @@ def best_grafts(
     side : (G,) int64
         1 if the first child moves, -1 if the second does, and 0 if no graft is worth its price.
     """
-    values, ratings = pad(saved, (0, 1), value=1.0), []
-    for histogram, ordered in histograms(values, rows, node, len(least), cells):
-        ratings.append(_ratings(histogram, ordered, least))
+    parts = histograms(pad(saved, (0, 1), value=1.0), rows, node, len(least), cells)
+    ratings = [_ratings(histogram, ordered, least) for histogram, ordered in parts]
     rating, place = torch.cat(ratings).transpose(0, 1).flatten(1).float().max(1)
     column, is_second, target = torch.unravel_index(place, (len(cells.ordered), 2, saved.shape[1]))
     side = 1 - 2 * is_second
@@ -81,6 +80,5 @@ def _ratings(histogram: Tensor, ordered: Tensor, least: Tensor) -> Tensor:
     is_allowed = moved.minimum(counts.sum(2) - moved) >= least[:, None]
     by_set = gains.clamp(min=0).sum(2).where(is_allowed, -torch.inf)
     gaps = ((counts > 0).sum(2, keepdim=True) - 1).clamp(min=1).double()
-    return (by_threshold - 2 * gaps.log()).where(
-        ordered[:, None, None, None], by_set[:, :, None] - 2 * math.log(2) * gaps
-    )
+    by_threshold, by_set = by_threshold - 2 * gaps.log(), by_set[:, :, None] - 2 * math.log(2) * gaps
+    return by_threshold.where(ordered[:, None, None, None], by_set)

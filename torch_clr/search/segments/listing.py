@@ -6,7 +6,7 @@ segment needs none.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations, product
+from itertools import combinations, compress, product
 
 import torch
 from torch import Tensor
@@ -55,29 +55,26 @@ def memberships(lists: Sequence[Sequence[Sequence[Term]]], columns: Columns, x: 
 
 
 def with_short_thresholds(found: Partition, cells: RankedColumns) -> tuple[Partition, Tensor]:
-    """Return the partition with each threshold at a short decimal among its plausible cuts, and the (B J,) decimals.
+    """Return the partition with each threshold at a short decimal among its plausible cuts, and the (B, J) decimals.
 
     A test that is no threshold has NaN for its decimal.
     """
-    tests, size = found.tests, found.paths.shape[-1]
-    columns, cuts, is_real = tests.column.tolist(), tests.cuts.tolist(), found.paths.any(1).flatten().tolist()
-    for start in range(0, len(cuts), size):
+    tests, all_cuts = found.tests, found.tests.cuts.tolist()
+    for columns, cuts, is_real in zip(tests.column.tolist(), all_cuts, found.paths.any(1).tolist(), strict=True):
         # Tests of one column share a threshold if their cuts nearly overlap.
-        own = [split for split in range(start, start + size) if is_real[split]]
-        for first, second in 2 * [pair for pair in combinations(own, 2) if columns[pair[0]] == columns[pair[1]]]:
+        pairs = combinations(compress(range(len(cuts)), is_real), 2)
+        for first, second in 2 * [pair for pair in pairs if columns[pair[0]] == columns[pair[1]]]:
             low, high = max(cuts[first][0], cuts[second][0]), min(cuts[first][1], cuts[second][1])
             if low <= high + min(cuts[first][1] - cuts[first][0], cuts[second][1] - cuts[second][0]) / 2:
                 cuts[first] = cuts[second] = sorted((low, high))
-    values = pad(_values(found, cells), (1, 1), value=torch.inf)
-    low, high = (
-        tests.cuts.new_tensor(cuts).clamp(min=1).minimum(values.isfinite().sum(-1, True) - 1).clamp(min=0).split(1, -1)
-    )
-    is_date = cells.columns.mask(cells.columns.dates, values.device)[tests.column]
-    thresholds = short_thresholds(values.gather(1, low)[:, 0], values.gather(1, high + 1)[:, 0], is_date)
+    values = pad(cells.values[found.problems[:, None], tests.column], (1, 1), value=torch.inf)
+    ranks = tests.cuts.new_tensor(all_cuts).clamp(min=1).minimum(values.isfinite().sum(-1, True) - 1).clamp(min=0)
+    low, high = values.gather(-1, ranks + torch.arange(2, device=ranks.device)).unbind(-1)
+    thresholds = short_thresholds(low, high, cells.columns.mask(cells.columns.dates, values.device)[tests.column])
     # A test that holds on the highest rank asks only whether a cell is missing.
-    is_threshold = cells.ordered[tests.column] & ~tests.holds[:, -2]
-    below = torch.cat([values[:, 1:-1] <= thresholds[:, None], tests.holds[:, -1:]], 1)
-    tests = replace(tests, holds=below.where(is_threshold[:, None], tests.holds))
+    is_threshold = cells.ordered[tests.column] & ~tests.holds[..., -2]
+    below = torch.cat([values[..., 1:-1] <= thresholds[..., None], tests.holds[..., -1:]], -1)
+    tests = replace(tests, holds=below.where(is_threshold[..., None], tests.holds))
     return replace(found, tests=tests), thresholds.where(is_threshold, torch.nan)
 
 
@@ -87,12 +84,11 @@ def branches(found: Partition, cells: RankedColumns, thresholds: Tensor) -> list
     The list has a dict for each of the B J tests. Side 1 is where the test holds, and `thresholds` come from
     `with_short_thresholds`.
     """
-    tests = found.tests
+    values = cells.values[found.problems[:, None], found.tests.column]
+    tests, values, thresholds = map_tensors(lambda each: each.flatten(0, 1), (found.tests, values, thresholds))
     sets: list[dict[int, set[float]]] = [{1: set(), -1: set()} for _ in range(len(thresholds))]
     split, rank = (tests.seen[:, :-1] & ~cells.ordered[tests.column, None]).nonzero().unbind(1)
-    for own, holds, code in torch.stack(
-        [split, tests.holds[split, rank], _values(found, cells)[split, rank]], 1
-    ).tolist():
+    for own, holds, code in torch.stack([split, tests.holds[split, rank], values[split, rank]], 1).tolist():
         sets[int(own)][1 if holds else -1].add(code)
     fields = torch.stack([tests.column, thresholds, tests.seen[:, -1], 2 * tests.holds[:, -1] - 1], 1).tolist()
     sides = []
@@ -109,11 +105,6 @@ def branches(found: Partition, cells: RankedColumns, thresholds: Tensor) -> list
         literals[int(side_of_missing)] += [Split(column, "missing")] * bool(has_missing)
         sides.append(literals)
     return sides
-
-
-def _values(found: Partition, cells: RankedColumns) -> Tensor:
-    """Return the (B J, V - 1) distinct values of each test's column."""
-    return cells.values[found.problems[:, None], found.tests.column.view(len(found.problems), -1)].flatten(0, 1)
 
 
 def ordered(found: Partition, answers: Tensor, costs: Tensor, is_open: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,7 +128,7 @@ def ordered(found: Partition, answers: Tensor, costs: Tensor, is_open: Tensor) -
     """
     paths, segment, tests = found.paths, found.segment, found.tests
     leaf = failures(paths, answers).min(1, keepdim=True).indices
-    side_of_missing = ((2 * tests.holds[:, -1] - 1) * tests.seen[:, -1]).view(len(paths), 1, -1)
+    side_of_missing = ((2 * tests.holds[..., -1] - 1) * tests.seen[..., -1])[:, None]
     # What a row loses in each segment. A gain is not counted, since that would fit the conditions to noise.
     losses, is_alike = (costs - costs.gather(1, leaf)).clamp(min=0), segment[..., None] == segment[:, None]
     is_own = segment[..., None] == segment.gather(1, leaf[:, 0])[:, None]
@@ -183,10 +174,8 @@ def _fewest(covers: Tensor, losses: Tensor, is_alike: Tensor, is_kept: Tensor) -
     `covers` (B, L, N) marks each term's rows, and `is_alike` (B, L, L) the pairs of terms of one segment. The smallest
     terms go first, while the `losses` of the segment's rows that no term covers any more stay small.
     """
-    alike, size = (
-        is_alike.double(),
-        covers.sum(-1) * covers.shape[1] - torch.arange(covers.shape[1], device=covers.device),
-    )
+    alike, count = is_alike.double(), covers.shape[1]
+    size = covers.sum(-1) * count - torch.arange(count, device=covers.device)
     while True:
         own = (covers & is_kept[..., None]).double()
         lost = losses.where(alike @ own == own, 0).sum(-1)

@@ -272,6 +272,17 @@ class NodeRows:
         """Return the (T, K, S) linear predictor, without the offset."""
         return self.tiles.spread(coefficients) @ self.rows.y.mT
 
+    def without_idle_slopes(self, coefficients: Tensor) -> Tensor:
+        """Return the (G, K, d) coefficients with each predictor that is constant in a node moved into its intercept.
+
+        Such a slope is only the parent's, which often stands for the very difference that the split has removed. The
+        equation would then misjudge the rows of other nodes that follow it.
+        """
+        y, weight = self.rows.y, self.rows.weight
+        mean, square = (self.tiles.added(weight @ each) / self.mass for each in (y, y.square()))
+        idle = coefficients * ((square - mean.square() <= 1e-9 * square) & (mean[..., :1] > 0))
+        return coefficients - idle + pad((idle * mean).sum(-1, keepdim=True), (0, y.shape[-1] - 1))
+
     def scale(self, residuals: Tensor) -> Tensor:
         """Return the (T, K, 1) winsorised root mean square of the residuals in each tile's node.
 

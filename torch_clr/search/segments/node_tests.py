@@ -74,10 +74,10 @@ class RankedColumns:
     def places(self, column: Tensor, node: Tensor, rows: Tensor) -> Tensor:
         """Return the index of each row's answer in the flattened `NodeTests.holds`.
 
-        `column` (G,) is each node's tested column. `node` and `rows` broadcast, and pair a node with a row's number
-        among all B N rows.
+        `column` is each node's tested column, and `node` indexes it as a flat list. `node` and `rows` broadcast, and
+        pair a node with a row's number among all B N rows.
         """
-        return self.rank.take(column[node] * self.rank.shape[1] + rows) + self.ranks * node
+        return self.rank.take(column.take(node) * self.rank.shape[1] + rows) + self.ranks * node
 
     def best_tests(
         self, column: Tensor, place: Tensor, regret: Tensor, counted: Tensor, least: Tensor

@@ -10,7 +10,7 @@ from torch_clr.search.segments.node_fits import TINY, NodeFits, NodeRows, RidgeS
 from torch_clr.search.segments.node_tests import NodeTests, RankedColumns
 from torch_clr.search.segments.split_search import split_ridge
 from torch_clr.search.segments.tree import Growth, Trees
-from torch_clr.support.tensors import along, map_tensors
+from torch_clr.support.tensors import Record, along, map_tensors
 
 _SEGMENT_PRICE = 10.0  # dispersions that a segment must save, since its boundary was chosen from many
 _WEAK = 0.01  # the share of a split's ridge that the joint fit of several leaves gets
@@ -26,7 +26,7 @@ class Partition:
     rows : (B, N) int64
         The numbers of the problems' rows among all rows of the batch.
     tests : NodeTests
-        The B J tests.
+        Their tensors begin with the dimensions (B, J).
     paths : (B, L, J) float64
         1 where a leaf lies below a split's first child, -1 where it lies below the second, and 0 elsewhere. A place
         without a leaf has only zeros.
@@ -68,7 +68,7 @@ class Partition:
         def padded(lists: list[list[int]], size: int) -> Tensor:
             return kept.new_tensor([each + [0] * (size - len(each)) for each in lists])
 
-        own_splits = padded([own for own, _ in by_problem.values()], most).flatten()
+        own_splits = padded([own for own, _ in by_problem.values()], most)
         nodes = padded([list(leaves) for _, leaves in by_problem.values()], most + 1)
         paths = [path for _, each in by_problem.values() for path in [*each.values(), *[[]] * (most + 1 - len(each))]]
         problems, way = kept.new_tensor(list(by_problem)).unbind(1)
@@ -86,8 +86,8 @@ class Partition:
     def with_grafts(self, tests: NodeTests, target: Tensor, side: Tensor) -> "Partition":
         """Return the partition in which each leaf is split by its own test, unless its (B, L) `side` is 0.
 
-        There are B L `tests`. The first child moves where `side` is 1, and the second where it is -1. That child joins
-        the segment of the (B, L) `target` leaf, and the other keeps the leaf's place.
+        The `tests` are (B, L) too. The first child moves where `side` is 1, and the second where it is -1. That child
+        joins the segment of the (B, L) `target` leaf, and the other keeps the leaf's place.
         """
         (count, size), added = side.shape, int((side != 0).sum(1).max())
         if not added:
@@ -100,29 +100,20 @@ class Partition:
         segment = self.segment.gather(1, target.gather(1, leaf)).where(side != 0, place[size:])
 
         def joined(old: Tensor, new: Tensor) -> Tensor:
-            old, new = old.unflatten(0, (count, -1)), new.unflatten(0, (count, -1))
-            return torch.cat([old, new[grafted]], 1).flatten(0, 1)
+            return torch.cat([old, new[grafted]], 1)
 
         return replace(
             self,
             tests=map_tensors(joined, self.tests, tests),
             paths=torch.cat([torch.cat([self.paths, stays], -1), moves], 1),
             segment=torch.cat([self.segment, segment], 1),
-            coefficients=torch.cat([self.coefficients, self.coefficients[grafted]], 1),
-            dispersion=torch.cat([self.dispersion, self.dispersion[grafted]], 1),
+            coefficients=joined(self.coefficients, self.coefficients),
+            dispersion=joined(self.dispersion, self.dispersion),
         )
-
-    def where(self, is_kept: Tensor, other: "Partition") -> "Partition":
-        """Return this partition for the problems in the (B,) mask, and the `other`, of the same shape, for the rest."""
-
-        def chosen(own: Tensor, others: Tensor) -> Tensor:
-            return own.where(along(is_kept.repeat_interleave(len(own) // len(is_kept)), own), others)
-
-        return map_tensors(chosen, self, other)
 
     def lookups(self, cells: RankedColumns) -> Tensor:
         """Return the (B, J, N) `RankedColumns.places` of every row at every split."""
-        split = torch.arange(len(self.tests.column), device=self.rows.device).view(len(self.rows), -1, 1)
+        split = torch.arange(self.tests.column.numel(), device=self.rows.device).view(len(self.rows), -1, 1)
         return cells.places(self.tests.column, split, self.rows[:, None])
 
     def answers(self, cells: RankedColumns) -> Tensor:
@@ -166,20 +157,18 @@ class Merging:
             if not is_grafted.any():
                 break
             # Segments may have differed only in the rows that they have now lost.
-            merged = self._merged(*self._refitted(found), self.growth.max_segments)
-            found = self._retested(self._refitted(merged)[0]).where(is_grafted, found)
+            merged = self._merged(*self._refitted(found))
+            found = _where(is_grafted, self._retested(self._refitted(merged)[0]), found)
         return found
 
     def _best_merged(self, found: Partition, nodes: NodeRows, fits: NodeFits) -> Partition:
         """Merge the leaves, and keep the way to prune each problem's tree that then scores best."""
         before = self._criterion(found, nodes, fits)
-        found, nodes, fits = self._refitted(self._merged(found, nodes, fits, self.growth.max_segments))
+        found, nodes, fits = self._refitted(self._merged(found, nodes, fits))
         score = (found.score.exp() + self._criterion(found, nodes, fits) - before).float()
         is_rival = found.problems[:, None] == found.problems
         best = score.where(is_rival, torch.inf).argmin(1).unique()
-        tests = map_tensors(lambda values: values.unflatten(0, (len(score), -1)), found.tests)
-        found = map_tensors(lambda values: values[best], replace(found, tests=tests))
-        return self._retested(replace(found, tests=map_tensors(lambda values: values.flatten(0, 1), found.tests)))
+        return self._retested(map_tensors(lambda values: values[best], found))
 
     def _grafted(self, found: Partition) -> tuple[Partition, Tensor]:
         """Return the partition with each leaf's best graft, and the (B,) mask of the problems that got any.
@@ -192,9 +181,9 @@ class Merging:
         problem, row = (weight > 0).nonzero().unbind(1)
         least, counts = (each.repeat_interleave(size) for each in (self.growth.least[found.problems], weight.sum(1)))
         rows, node = found.rows[problem, row], leaf[problem, row] + size * problem
-        tests, target, side = best_grafts(saved[problem, :, row], rows, node, self.cells, least, counts)
-        side = side.view(-1, size)
-        return found.with_grafts(tests, target.view(-1, size), side), side.any(1)
+        grafts = best_grafts(saved[problem, :, row], rows, node, self.cells, least, counts)
+        tests, target, side = _by_problem(grafts, size)
+        return found.with_grafts(tests, target, side), side.any(1)
 
     def _criterion(self, found: Partition, nodes: NodeRows, fits: NodeFits) -> Tensor:
         """Return the (B,) value of Mallows's estimate of the segments' total cost on new rows."""
@@ -217,7 +206,7 @@ class Merging:
         tiles = RowTiles.of(found.rows[problem, row], segment, count * size)
         nodes, roots = NodeRows.of(self.rows, tiles, tiles.real), found.problems[:, None].expand(-1, size).flatten()
         fits = nodes.fitted(self.trees.roots[roots], found.coefficients.flatten(0, 1), 2)
-        coefficients = fits.coefficients.view_as(found.coefficients)
+        coefficients = nodes.without_idle_slopes(fits.coefficients).view_as(found.coefficients)
         return replace(found, coefficients=coefficients, dispersion=fits.dispersion.view(count, size)), nodes, fits
 
     def _retested(self, found: Partition) -> Partition:
@@ -233,15 +222,15 @@ class Merging:
         noise = (noise * is_counted).sum(-1, keepdim=True) / (is_counted.sum(-1, keepdim=True) + TINY)
         entries = is_counted.flatten().nonzero()[:, 0]
         place, regret = found.lookups(self.cells).take(entries), (regret / noise).take(entries)
-        least = self.growth.least[found.problems, None].expand(-1, sides.shape[1]).flatten()
-        tests, is_valid = self.cells.best_tests(found.tests.column, place, regret, torch.ones_like(regret), least)
-        tests = map_tensors(lambda new, old: new.where(along(is_valid, new), old), tests, found.tests)
-        return replace(found, tests=tests)
+        least = self.growth.least[found.problems].repeat_interleave(size := sides.shape[1])
+        best = self.cells.best_tests(found.tests.column.flatten(), place, regret, torch.ones_like(regret), least)
+        tests, is_valid = _by_problem(best, size)
+        return replace(found, tests=_where(is_valid, tests, found.tests))
 
-    def _merged(self, found: Partition, nodes: NodeRows, fits: NodeFits, most: int) -> Partition:
+    def _merged(self, found: Partition, nodes: NodeRows, fits: NodeFits) -> Partition:
         """Return the partition with segments merged in pairs, the most alike first.
 
-        Merging goes on while there are over `most` segments, or one equation fits some pair about as well as two.
+        Merging goes on while there are too many segments, or one equation fits some pair about as well as two.
         `nodes` and `fits` come from `_refitted`. A merged segment gets the joint equation of its parts.
         """
         (count, size), device = found.segment.shape, found.segment.device
@@ -259,7 +248,7 @@ class Merging:
             both = own[:, None], torch.stack(pair, 1)
             worth[own, pair[0], pair[1]] = _worth(matrices[both], rows[both], noise[both], roots.relevance[own])
             lowest, place = worth.flatten(1).float().min(1)
-            going = ((lowest <= 0) | ((rows > 0).sum(1) > most)).nonzero()[:, 0]
+            going = ((lowest <= 0) | ((rows > 0).sum(1) > self.growth.max_segments)).nonzero()[:, 0]
             if not len(going):
                 break
             kept, gone = (going, place[going] // size), (going, place[going] % size)
@@ -273,7 +262,17 @@ class Merging:
         # From the equation of one leaf, a robust fit would take the rows of the other leaves for outliers.
         ridge = split_ridge(matrices, rows.clamp(min=1)[..., None, None], roots.relevance[:, None])
         joint = origin + RidgeSteps.of(matrices, _WEAK * ridge).coefficients()
-        return replace(found, segment=segment, coefficients=joint.where(along(is_merged, joint), found.coefficients))
+        return replace(found, segment=segment, coefficients=_where(is_merged, joint, found.coefficients))
+
+
+def _where(mask: Tensor, record: Record, other: Record) -> Record:
+    """Return the tensors of `record` where a `mask` of their first dimensions holds, and elsewhere those of `other`."""
+    return map_tensors(lambda own, others: own.where(along(mask, own), others), record, other)
+
+
+def _by_problem(record: Record, size: int) -> Record:
+    """Return the `record` with the first dimension of each tensor split into one for the problems and one of `size`."""
+    return map_tensors(lambda values: values.unflatten(0, (-1, size)), record)
 
 
 def _worth(pairs: Tensor, rows: Tensor, noise: Tensor, relevance: Tensor) -> Tensor:

@@ -24,8 +24,9 @@ _SPARE_LEAVES = 10  # beyond `max_segments`, since a segment may take several
 _SPARE_LEVELS = 3  # beyond those of a balanced tree with `max_segments` leaves
 # The share of the held-out cost that a split must save, and that for a spare leaf, which lengthens a condition.
 _SPLIT_PRICE, SPARE_PRICE = 0.0005, 0.004
-# A tree must beat one equation by this many standard errors plus this many dispersions.
-_STANDARD_ERRORS, _DISPERSIONS = 0.5, 9.0
+# A tree must beat one equation by this many standard errors plus this many dispersions. The margin is wide because the
+# same held-out rows chose the subtree, and because the gain of a spurious tree often rests on a few rows.
+_STANDARD_ERRORS, _DISPERSIONS = 1.5, 9.0
 _LEAST_GAIN = 6.0  # dispersions that a split must gain to be tried
 _PATIENCE, _PROGRESS = 2, 0.01  # so many levels in a row may fail to save this share of the held-out cost
 _LOOKING_LEVELS = 3  # the levels on which a node makes rival splits
@@ -145,10 +146,8 @@ def grown(rows: StandardRows, cells: RankedColumns, growth: Growth) -> Trees | N
         is_alive = is_alive & (finalists.gain[:, 0] > floor)
         is_alive &= summed_by(problem, (is_alive & (fold < 0)).double(), count)[problem] > 0
         rivals = growth.rivals[problem, None] if level + 1 < depth and level < _LOOKING_LEVELS else 1
-        is_tried = torch.arange(finalists.gain.shape[1], device=device) < rivals
-        is_tried = (
-            is_tried & is_alive[:, None] & (finalists.gain > floor.maximum(_RIVAL_GAIN * finalists.gain[:, 0])[:, None])
-        )
+        is_tried = finalists.gain > floor.maximum(_RIVAL_GAIN * finalists.gain[:, 0])[:, None]
+        is_tried &= is_alive[:, None] & (torch.arange(finalists.gain.shape[1], device=device) < rivals)
         node, place = is_tried.nonzero().unbind(1)
         if not len(node):
             break
@@ -173,11 +172,9 @@ def grown(rows: StandardRows, cells: RankedColumns, growth: Growth) -> Trees | N
         costs = costs - savings[-1][1]
         total = costs.view(count, -1).sum(1)
         idle, lowest = (idle + 1).where(total > lowest * (1 - _PROGRESS), 0), lowest.minimum(total)
-    if not levels:
+    if not any(len(each.gain) for each in levels):
         return None
     splits = map_tensors(lambda *parts: torch.cat(parts), *levels)
-    if not len(splits.gain):
-        return None
     split, saved = (torch.stack(each) for each in zip(*savings, strict=True))
     kept, scores = _pruned(splits, len(levels), split.clamp(min=0), saved, overall, roots.dispersion, growth)
     return Trees(splits, kept, scores, roots, reach)
