@@ -26,6 +26,7 @@ from torch_clr.support.tensors import added_at, summed_by
 MAX_CROSSED_LEVELS = 1000  # of all blocks but the largest, only this many of the commonest levels get an effect
 _MOST_CELLS = 3 * 10**7  # in the table that crosses those levels with all levels
 _SEGMENT_SURCHARGE = 4.0  # what a block adds to its price if it holds in one segment only
+_MOST_NEW_BLOCKS = 3  # of one category in one round, since a fit's work grows with the square of the blocks
 _LADDER = (-12, 12, 13)  # the first and the last power of 2 among the penalties that a block is rated at
 _FIRST_PENALTY = 0.1  # in rows, for as many terms as rows
 _REQUIRED_PENALTY = 0.1  # in rows
@@ -180,7 +181,8 @@ def revised_blocks(
 ) -> list[Block]:
     """Return the `blocks` that are required, or whose `effects` raise the marginal likelihood by their price.
 
-    With `may_enter`, each category may also add one block, in the scope where it most exceeds its price.
+    With `may_enter`, each category may also add the blocks that most exceed their price: one on all rows, or one in
+    each of a few segments.
 
     `residuals` and `mass` are (N,), and `inside` (A, N) marks the rows of each scope.
     """
@@ -196,8 +198,11 @@ def revised_blocks(
         evidence, penalties = _evidence(codes, category.levels, residuals, mass)
         surplus = evidence - scale * (category.price + surcharges)
         surplus[[block.scope for block in blocks if block.place == place]] = 0
-        if surplus[scope := int(surplus.argmax())] > 0:
-            kept.append(Block(place, scope, codes[scope], category.levels, penalties[scope]))
+        best = surplus.argsort(descending=True, stable=True)[:_MOST_NEW_BLOCKS]
+        scopes = best[surplus[best] > 0].tolist()
+        # Segments share no rows, so a segment's block competes only with the block on all rows.
+        scopes = [0] if scopes[:1] == [0] else [scope for scope in scopes if scope]
+        kept += [Block(place, scope, codes[scope], category.levels, penalties[scope]) for scope in scopes]
     return _sorted(kept)
 
 

@@ -182,6 +182,25 @@ def test_a_fold_does_not_see_its_test_targets_through_a_table_of_effects(kind):
     assert root_mean_square(other.held_out_.predicted - one.held_out_.predicted) < 0.3
 
 
+def test_a_category_has_its_own_effects_in_each_of_many_segments():
+    random = np.random.default_rng(0)
+    part, shop, x = random.integers(5, size=3000), random.integers(60, size=3000), random.normal(size=3000)
+    frame = pd.DataFrame({"part": part, "shop": [f"shop {each}" for each in shop], "x": x})
+    signal = np.array([9, -9, 3, -3, 15])[part] * x + random.normal(size=(5, 60))[part, shop]
+    estimator = clr.SegmentedRegressor(condition_on=["part"]).fit(frame, signal + random.normal(0, 0.3, 3000))
+    assert root_mean_square(estimator.predict(frame) - signal) < 0.15
+
+
+def test_a_shared_slope_that_the_wide_part_cancels_does_not_go_on_in_the_narrow_part():
+    random = np.random.default_rng(0)
+    part, x = np.arange(600) % 2 == 0, random.uniform(0, 1, 600)
+    x[~part] = random.exponential(3, 300)
+    frame = pd.DataFrame({"part": part, "x": x})
+    target = 5 * np.minimum(x, np.quantile(x, 0.75)) + 20 * part + random.normal(0, 0.3, 600)
+    estimator = clr.ConditionalRegressor(condition="part").fit(frame, target)
+    assert estimator.predict(pd.DataFrame({"part": [True], "x": [x.max()]})) < 1.2 * target.max()
+
+
 def sales(as_dates):
     random = np.random.default_rng(0)
     day, offer = np.arange(400), random.normal(size=400)

@@ -43,15 +43,16 @@ def with_trends(found: EquationSet, rows: CodedRows, masks: np.ndarray, table: T
     design = found.schema.design(rows.cells)
     # The classes share their limits, so a term goes on only if it may in all of them.
     coef = found.magnitudes().coef if given.family.has_classes else found.coef
-    is_own = (coef != 0) & ((coef[:, None] == coef).sum(1) < min(2, len(masks)))
     reaches = np.where([name in table.endless for name in names], np.inf, WIDTHS * np.ptp(cells, axis=0))
-    # For each column and equation: whether its terms stop at the end of their rows, and whether any is not shared.
+    # For each column and equation: whether its terms stop at the end of their rows, and whether its curve is its own.
     stops, has_own = np.zeros((2, len(names), len(masks)), bool)
     for place, (name, values, reach) in enumerate(zip(names, cells.T, reaches, strict=True)):
         is_line, curves = _numeric_terms(found, name)
-        has_own[place] = is_own[:, terms := is_line | curves].any(1)
+        # A shared term that one segment cancels with a term of its own rests on the other segments' rows alone.
+        slopes = coef[:, terms := is_line | curves]
+        has_own[place] = slopes.any(1) & ((slopes[:, None] == slopes).all(-1).sum(1) < min(2, len(masks)))
         is_narrow = np.array([np.ptp(values[mask]) < _LEAST_SPAN * np.ptp(values) for mask in masks])
-        stops[place] = coef[:, curves].any(1) | (is_narrow & (has_own[place] | ~coef[:, terms].any(1)))
+        stops[place] = coef[:, curves].any(1) | (is_narrow & (has_own[place] | ~slopes.any(1)))
         found.limits[np.ix_(~stops[place], is_line)] = values.min() - reach, values.max() + reach
         for segment in np.flatnonzero(stops[place] & has_own[place] & (name not in signs)).tolist():
             found.limits[segment, terms] = _widened(design[masks[segment]][:, terms], found.limits[segment, terms])
