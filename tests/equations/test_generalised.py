@@ -190,3 +190,12 @@ def test_an_enormous_count_is_told_among_counts_that_are_nearly_all_zero_or_one(
     z = (torch.arange(2000) % 25 == 0).double()
     z[1], z[2] = 3, 9999
     assert Generalised(Select(), "poisson").fitted(y, z, weight).set_aside.nonzero().tolist() == [[2]]
+
+
+@pytest.mark.parametrize("index", [1.0, 1.5])
+def test_the_largest_claim_of_a_real_heavy_tail_seldom_leaves_the_total(index):
+    uniform = torch.rand(400, 200, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    claims, ones = uniform ** (-1 / index), torch.ones(400, 200, dtype=torch.float64)
+    fit = Generalised(Select(), "gamma").fitted(ones[..., None], claims, ones)
+    keeps_total = torch.isclose(fit.weights[:, 0].exp(), claims.mean(1), rtol=0.01)
+    assert keeps_total.double().mean() > 0.975

@@ -173,6 +173,7 @@ def test_notebook_display_shows_the_rule_as_text(awkward_fit):
         ({"k": 1.5}, "k must be an integer"),
         ({"folds": 1}, "folds must be an integer of at least 2"),
         ({"curve": True}, "needs folds"),
+        ({"curve": iter([0.3]), "folds": 2}, "a list of coverages"),
         ({"curve": [2], "folds": 2}, "curve must be in"),
         ({"outside": "zero"}, "outside must be 'global' or 'rest' or 'nan', got 'zero'"),
         ({"solver": "scs"}, "solver must be"),

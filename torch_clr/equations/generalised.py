@@ -164,7 +164,8 @@ class Generalised(Equation):
     The fit is finite even where the likelihood has no maximum. If the rows separate the classes, it stops once they
     are all predicted with near certainty. If they all have the same outcome, such as no claims, it is a constant that
     expects half a row of the other outcome. Around an equation that `keeps_totals`, a count or an amount is left out as
-    a mistake if it is over ten times all the others, and ten times what the other rows predict for it.
+    a mistake if it is over ten times all the others, further out than their tail explains, and ten times what the other
+    rows predict for it.
 
     Parameters
     ----------

@@ -17,6 +17,8 @@ _SAMPLE = 63  # rows, evenly spaced by weight, that give each column's median an
 _BULK, _SPARSE = 59, 55  # places in the sample's sorted distances from the median
 _GROWTH = 3  # how often the range may grow by the gap's factor, to follow a long tail
 TARGET_GAP, _FEW_TARGETS = 10.0, 0.01  # the gap that parts outlying targets, and their largest share if they differ
+# The largest amounts that measure a tail, and the multiple of their mean log excess that a real gap passes once in 100.
+_TAIL, _TAIL_GAP = 11, 6.0
 _EVIDENT = 3.0  # standard errors by which the target must move with a column's outlying cells
 # The target must move this many times as far as it does up to the end of the range, or that many against the slope.
 _PAST_THE_END, _AGAINST_THE_SLOPE = 1.25, 3.0
@@ -88,13 +90,26 @@ def outlying_targets(z: Tensor, share: Tensor, are_amounts: bool = False) -> Ten
 
     The mask is empty unless those targets are few, or are one repeated value such as a code. Many large values that
     differ belong to the mean. `share` is each row's share of the weight. Counts and amounts (`are_amounts`) may nearly
-    all be 0, and the others nearly all 1, so the positive ones are compared by their size.
+    all be 0, and the others nearly all 1, so the positive ones are compared by their size. The heavier their tail is,
+    the wider the gap must be, since the largest of real claims belongs in the total.
     """
     share = shares_of(share * (z > 0)) if are_amounts else share
     outlying = Ranges.of(z.unsqueeze(-2), share, TARGET_GAP, from_zero=are_amounts).outlying
     low, high = ends(z.detach().unsqueeze(-2), ~outlying)
     most = (_FEW_TARGETS * (share > 0).sum(-1, keepdim=True)).clamp(min=2)
-    return outlying[..., 0, :] & ((outlying.sum(-1) <= most) | (low == high)[..., 0])
+    outlying = outlying[..., 0, :] & ((outlying.sum(-1) <= most) | (low == high)[..., 0])
+    return outlying & (z > _reach_of_tail(z.detach() * ((share > 0) & ~outlying))) if are_amounts else outlying
+
+
+def _reach_of_tail(amounts: Tensor) -> Tensor:
+    """Return the (..., 1) size that one more of the (..., N) `amounts` would seldom pass, if their tail is Pareto's.
+
+    The tail's index is Hill's estimate, from the largest amounts. Amounts of 0 don't count.
+    """
+    largest = amounts.topk(min(_TAIL, amounts.shape[-1])).values
+    least = largest.where(largest > 0, torch.inf).amin(-1, keepdim=True)
+    excess = (largest / least).clamp(min=1).log().sum(-1, keepdim=True)
+    return largest[..., :1] * (_TAIL_GAP * excess / (_TAIL - 1)).exp()
 
 
 @torch.no_grad()

@@ -152,8 +152,9 @@ class RuleEstimator(BaseEstimator):
             The time is also a predictor. For any other use of the columns of the groups, the time or the exposure, name
             them in `condition_on`, `regress_on` or `condition`. `predict` reads the exposure from its column.
         sample_rows : int
-            The search and the held-out figures use a seeded sample of this size. The equations and the coverage come
-            from all rows. A table that is no larger gives the result of `fit`.
+            The search and the held-out figures use a seeded sample of this size. The coverage and the slopes come from
+            all rows, but for the slopes of monotonic columns and of several classes. A table that is no larger gives
+            the result of `fit`.
 
         Returns
         -------

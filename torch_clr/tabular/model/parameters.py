@@ -1,7 +1,7 @@
 """An estimator's arguments, checked and in plain types, and the form in which a saved model holds them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, Literal
@@ -277,7 +277,7 @@ def _between(name: str, value: Any, most: float) -> float | None:
 def _curve(curve: Any, folds: Any) -> bool | tuple[float, ...]:
     if isinstance(curve, bool | np.bool_):
         checked: bool | tuple[float, ...] = bool(curve)
-    elif isinstance(curve, Iterable):
+    elif isinstance(curve, Collection):
         for mu in curve:
             require_share("each coverage in curve", mu)
         checked = tuple(map(float, curve))

@@ -1,8 +1,8 @@
 """The baseline that a rule must beat: one additive equation for all rows, which may use every column.
 
 It is a ridge regression on the numbers and the missing cells, with random effects for each category. Its penalties are
-estimated from the rows. Rows with an outlying cell are left out, and where the cost is a squared error, residuals are
-clipped as in Huber's fit. The public figures call it "plain", as in `Figures.plain_error`.
+estimated from the rows. Rows with an outlying cell, count or amount are left out, and where the cost is a squared
+error, residuals are clipped as in Huber's fit. The public figures call it "plain", as in `Figures.plain_error`.
 """
 
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torch_clr.equations.generalised import LastStep, irls
 from torch_clr.equations.intercept import Origin
-from torch_clr.equations.outliers import WIDE_GAP, Ranges, huber_weights
+from torch_clr.equations.outliers import WIDE_GAP, Ranges, huber_weights, outlying_targets
 from torch_clr.equations.protocol import effective_rows, shares_of
 from torch_clr.equations.shrinkage import Category, Regression, Solution, first_blocks, revised_blocks
 from torch_clr.losses import gram
@@ -52,7 +52,7 @@ def baseline_residuals(model: Model, trial: Trial) -> tuple[np.ndarray, float]:
 class RidgeBaseline:
     """The ridge baseline on a sample's (n,) `columns`, to which it adds an intercept, and on some `categories`.
 
-    `ordinary` is the (n,) mask of the rows that have no outlying cell.
+    `ordinary` is the (n,) mask of the rows that have no outlying cell, count or amount.
     """
 
     def __init__(self, sample: Sample, columns: list[np.ndarray], categories: list[Category]) -> None:
@@ -60,6 +60,8 @@ class RidgeBaseline:
         self.sample, self.columns = sample, Origin.of(values, mass).moved(values, mass)[0]
         self.blocks = first_blocks(categories, mass)
         self.ordinary = ~Ranges.of(self.columns.mT, shares_of(mass), WIDE_GAP).outlying.any(0).numpy()
+        if sample.family.has_log_link and not sample.family.is_quadratic:
+            self.ordinary &= ~outlying_targets(as_tensor(sample.rows.target), shares_of(mass), are_amounts=True).numpy()
 
     @classmethod
     def of(cls, sample: Sample, schema: Schema, first: Collection[int], residual: np.ndarray) -> "RidgeBaseline":
