@@ -250,6 +250,7 @@ def test_years_are_names_if_one_is_asked_for(read):
         ('a\n"1,5"\n2.5\n3.5\n4\n5\n', "", "'1,5' is not a number: correct it.*--text a"),
         ("a,b\n" + "1,-2\n2,-3\n" * 5 + "Provisional,\n", "", "row 11: 'Provisional'.*--skip-footer 1"),
         ("a\n1\n2\n3\n4\n(3)\n", "", "row 5"),
+        ("a\n" + "1\n2\n3\n4\n5\n6\n7\nT\n" * 2 + "T\n8\n", "", "row 8: 'T' is not a number.*--missing T"),
         ("a\nkg\n1\n2\n3\n4\n", "", "row 1: 'kg'.*delete the row if it holds the columns' units"),
         ("a\n" + "25/12/2024\n26/12/2024\n" * 2 + "12/27/2024\n", "", "row 5: '12/27/2024' is not a date"),
         ("a\n" + "2024-01-05\n2024-01-06\n" * 2 + "2024-02-30\n", "", "row 5: '2024-02-30' is not a date"),

@@ -34,7 +34,7 @@ def misfit(failed: pd.Series, text: pd.Series, kind: TextKind, options: ReadOpti
         advice = f"pass {units}"
     elif len(failed) < text.count() or failed.nunique() == 1:
         advice = f"{footer}correct it, or {_as_marker(failed.iloc[0])}"
-        advice += ", or delete the row if it holds the columns' units" * (failed.index[-1] <= 2)
+        advice += ", or delete the row if it holds the columns' units" if failed.index[-1] <= 2 else ""
     return f"is not {expected}: {advice}"
 
 
