@@ -114,3 +114,11 @@ def test_it_says_which_of_500_shops_follow_one_equation(cli, tmp_path):
     named = np.array([name in json.dumps(rule) for name in names])
     assert (named != data.members[0].numpy()).sum() <= 6
     assert list(slopes_of(rule).values()) == pytest.approx(data.weights[0].tolist(), abs=0.02)
+
+
+def test_a_report_does_not_call_a_training_category_new(cli, shops, tmp_path):
+    shops.assign(shop=["rare", *shops["shop"][1:]]).to_csv(table := tmp_path / "shops.csv", index=False)
+    flags = ["--target", "sales", "--where", "shop == '01'", "--quick", "--out", tmp_path / "m.json"]
+    run = cli("fit", table, *flags, "--report", tmp_path / "r.html")
+    assert (run.status, "'rare' is new" in run.err) == (0, False)
+    assert "'rare' is new" in cli("predict", tmp_path / "m.json", table).err

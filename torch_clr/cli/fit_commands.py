@@ -3,6 +3,7 @@
 import filecmp
 import sys
 import tempfile
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +21,7 @@ from torch_clr.cli.reading.table import Table
 from torch_clr.cli.roles import ChosenColumns, complete_rows
 from torch_clr.rows.reservoir import Reservoir
 from torch_clr.support.files import MODEL_FILE, REPORT_FILE, FileKind
-from torch_clr.support.notices import listing
+from torch_clr.support.notices import FitWarning, listing
 from torch_clr.support.objective_names import objective_of
 from torch_clr.tabular.coding.spelling import MARKERS, TextKind
 
@@ -100,7 +101,9 @@ def _fit_and_report(
 
         source, sample = None if arguments.table == "-" else Path(arguments.table).name, rows.for_report.sample()
         exposure = {"exposure": sample[name]} if (name := chosen.one("exposure")) else {}
-        write_report(estimator, arguments.report, sample, sample[rows.target], source=source, **exposure)
+        # These are the training rows, so a notice that one of their categories is new would only puzzle.
+        with warnings.catch_warnings(action="ignore", category=FitWarning):
+            write_report(estimator, arguments.report, sample, sample[rows.target], source=source, **exposure)
     if not arguments.json:
         print(estimator.summary())
         return
