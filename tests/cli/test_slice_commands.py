@@ -45,7 +45,8 @@ def test_effect_names_what_it_compares_and_writes_a_report(cli, mailing, tmp_pat
     assert (result["condition"], result["treatment"]) == ("town == '<b>'", "mail == 'letter', against 'none'")
     assert result["is_confirmed"]
     assert result["difference"]["low"] < 3 < result["difference"]["high"]
-    assert "unlikely to be chance" in (tmp_path / "effect.html").read_text(encoding="utf-8")
+    page = (tmp_path / "effect.html").read_text(encoding="utf-8")
+    assert page.index("unlikely to be chance") < page.index("Largest effect")
 
 
 @pytest.mark.parametrize(

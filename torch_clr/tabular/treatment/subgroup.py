@@ -71,10 +71,11 @@ class TableEffect(HeldOutFinding):
     _coding: Coding = field(repr=False)
 
     def __str__(self) -> str:
-        return as_plain_text(self._sections())
+        subject, verdict, condition, estimates, caveats = self._sections()
+        return as_plain_text([subject, condition, estimates, verdict, caveats])
 
     def _sections(self) -> list[Section]:
-        """Return the sections of the printed findings and of the report."""
+        """Return the sections of the report, which leads with the verdict."""
         form = "+" + findings.figure_format(self.overall.high - self.overall.low, 2)
         lead = f"{'Largest' if self.largest else 'Smallest'} effect"
         estimates = {name: getattr(self, name) for name in ("inside", "outside", "difference", "overall")}
@@ -88,9 +89,9 @@ class TableEffect(HeldOutFinding):
             )
         return [
             Section([Paragraph(f"Outcome: {self.outcome}. Treatment: {self.treatment}.")]),
+            findings.verdict_section(self._verdict(form), self.is_confirmed),
             findings.condition_section(lead, self.condition, self.coverage),
             findings.estimates_section("effect", estimates, form, basis, self.held_out_rows),
-            findings.verdict_section(self._verdict(form), self.is_confirmed),
             Section([remark(*caveats)]),
         ]
 
