@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import first_of, intercept_among
-from torch_clr.equations.outliers import Ranges, ends, followed_columns, gathered
+from torch_clr.equations.outliers import Ranges, ends, followed_columns
 from torch_clr.equations.protocol import effective_rows, in_blocks, predictions, shares_of, trimmed_shares, with_a_row
 from torch_clr.equations.shrinkage import Block, LevelEquations, PenalisedLevels
 from torch_clr.equations.subsets import Covariances
 from torch_clr.rules.prediction import clamped
 from torch_clr.support.checks import batch_shape
+from torch_clr.support.tensors import gathered, quotient
 
 _ROUNDING = 1e-12
 
@@ -135,7 +136,7 @@ class Candidates:
     def segment_means(self, values: Tensor, weight: Tensor) -> Tensor:
         """Return the (..., S) weighted means of (..., N) values in each segment."""
         sizes = predictions(self.members, weight)
-        return predictions(self.members, values * weight) / (sizes + (sizes == 0))
+        return quotient(predictions(self.members, values * weight), sizes)
 
     def of_rows(self, by_segment: Tensor) -> Tensor:
         """Return each row's value among the segments' (..., S) values, in a shape that broadcasts to (..., N)."""

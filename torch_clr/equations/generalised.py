@@ -31,6 +31,7 @@ from torch_clr.families import Family, family_of
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require_count, require_positive
 from torch_clr.support.notices import warn_if_outermost
+from torch_clr.support.tensors import quotient
 
 Fitted = TypeVar("Fitted")
 MAX_MOVE = 3.0  # no step moves a row's linear predictor by more than this
@@ -430,7 +431,7 @@ class NewtonFit:
         level = weighted_mean(predictions(self.y, intercept.double()), self.share)
         shift = shift * (level != 0)
         of_rows = (shift * (self.weight > 0)).sum(-2, keepdim=True) if self.model.shares_segments else shift
-        weights = fit.weights + intercept * shift / (level + (level == 0))
+        weights = fit.weights + quotient(intercept * shift, level)
         return replace(fit, weights=weights, values=fit.values + of_rows)
 
 

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from torch_clr.equations.intercept import Origin, intercept_on, restricted
 from torch_clr.equations.outliers import MAX_RESIDUAL, NORMAL_RATIO, Ranges, huber_weights, outlying_targets
 from torch_clr.equations.protocol import (
+    FORCED,
     Equation,
     FitBySums,
     effective_rows,
@@ -26,7 +27,6 @@ _FAR_INFLUENCE = 3.0  # standard errors by which the far rows together may move 
 _OUTSIDE = 1e8  # at this squared distance a row lies in a direction in which the others don't vary
 _UNKNOWN = 1e100  # stands for the leave-one-out residual of a row that the others can't predict
 _FLOOR = 1e-12  # residuals below this share of the target's spread are rounding
-_FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
 _POOLING, _UPDATES = 1.0, 3  # see `Regression.updated`
 
 
@@ -139,7 +139,7 @@ class Huber(Equation):
             scale = NORMAL_RATIO * weighted_mean(fit.residuals.abs(), trusted) + rows.floor
             scale = scale if self.scale is None else torch.full_like(scale, self.scale)
             bound, distances = self.delta * scale, fit.distances
-            missed = fit.left_out.where((fit.free > _FORCED) & (distances < _OUTSIDE), _UNKNOWN)
+            missed = fit.left_out.where((fit.free > FORCED) & (distances < _OUTSIDE), _UNKNOWN)
             near = rows.share * self._nearness(rows, distances, missed, bound)
             share = near * huber_weights(fit.residuals, bound)
             trusted = near * huber_weights(fit.residuals, 2 * bound) if remaining else trusted
@@ -259,7 +259,7 @@ class _WeightedFit:
             self.solution = regression.solved(regression.updated(self.solution, _POOLING))
         spread = quadratic_forms(rows.columns, self.solution.inverse)
         self.residuals, self.free = regression.residuals(self.solution), (1 - regression.mass * spread).clamp(min=1e-9)
-        self.left_out = (self.residuals / self.free).where(self.free > _FORCED, rows.z)
+        self.left_out = (self.residuals / self.free).where(self.free > FORCED, rows.z)
         self.distances = rows.count * spread / self.free
 
 

@@ -13,7 +13,7 @@ from torch_clr.stored.pickles import stored_part
 # A column whose range is within this share of its size may be the intercept. Nothing below assumes that it is exactly
 # constant, so a column of ones stays the intercept under the nudges of a finite difference.
 _FLAT = 1e-5
-_ROUNDING = 1e-12  # a variance below this share of the mean square is the rounding of the sums
+LEAST_VARIANCE = 1e-12  # a variance below this share of the mean square is the rounding of the sums
 _TYPICAL_ROWS = 33
 
 
@@ -93,7 +93,7 @@ class Centred:
         own = (cross * column).sum(-1, keepdim=True)
         self.intercept, self.means = intercept, cross / own.where(own > 0, 1)
         covariances = matrices - cross[..., :, None] * self.means[..., None, :]
-        varies = diagonal(covariances) > _ROUNDING * diagonal(matrices)
+        varies = diagonal(covariances) > LEAST_VARIANCE * diagonal(matrices)
         self.matrices = restricted(covariances, varies[..., 1:])
 
     def weights(self, slopes: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ def intercept_on(y: Tensor, weight: Tensor, everywhere: Tensor) -> Tensor:
     shared = y.ndim > 2 and y.shape[-3] == 1 and weight.ndim > 1
     sums = weight @ powers[..., 0, :, :] if shared else (weight[..., None, :] @ powers)[..., 0, :]
     mean, square = (sums / weight.sum(-1, keepdim=True)).chunk(2, -1)
-    constant = square - mean.square() < _ROUNDING * square
+    constant = square - mean.square() < LEAST_VARIANCE * square
     return everywhere.where(everywhere.any(-1, keepdim=True), first_of(constant))
 
 

@@ -1,7 +1,6 @@
 """Tell outlying cells and rows from long tails, and decide from the target whether an outlying cell is real."""
 
 from dataclasses import dataclass
-from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch_clr.equations.intercept import diagonal
 from torch_clr.equations.protocol import effective_rows, in_blocks, joined, shares_of, weighted_mean
 from torch_clr.losses import gram, solve
+from torch_clr.support.tensors import gathered
 
 GAP = 3.0  # a cell is outlying if it lies this many times as far from the median as every cell that is not
 WIDE_GAP = 6.0  # beyond a gap this wide, a cell is outlying past doubt
@@ -22,6 +22,10 @@ _TAIL, _TAIL_GAP = 11, 6.0
 _EVIDENT = 3.0  # standard errors by which the target must move with a column's outlying cells
 # The target must move this many times as far as it does up to the end of the range, or that many against the slope.
 _PAST_THE_END, _AGAINST_THE_SLOPE = 1.25, 3.0
+MAX_RESIDUAL = 20.0  # standard deviations: a robust fit takes a larger residual for a gross error
+THINNEST = 1e-6  # in a distance, a direction with less than this share of a column's variance counts as having that
+_FAR = 8.0  # a far row's squared distance is this many times the 95th percentile
+_TRIMMINGS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,20 +155,6 @@ def followed_columns(
 def huber_weights(residuals: Tensor, bound: Tensor) -> Tensor:
     """Return Huber's factor on each row's weight: 1 for a residual within the `bound`, else bound / |residual|."""
     return bound / residuals.abs().maximum(bound)
-
-
-def gathered(values: Tensor, places: Tensor, dim: int) -> Tensor:
-    """Return the `values` at these `places` along `dim`, which is negative. The other dimensions broadcast."""
-    pairs = zip_longest(reversed(values.shape), reversed(places.shape), fillvalue=1)
-    shape = [other if own == 1 else own for own, other in pairs][::-1]
-    shape[dim] = -1
-    return values.expand(shape).gather(dim, places.expand(shape))
-
-
-MAX_RESIDUAL = 20.0  # standard deviations: a robust fit takes a larger residual for a gross error
-THINNEST = 1e-6  # in a distance, a direction with less than this share of a column's variance counts as having that
-_FAR = 8.0  # a far row's squared distance is this many times the 95th percentile
-_TRIMMINGS = 4
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from torch_clr.losses import TermLosses
 from torch_clr.stored.pickles import public
-from torch_clr.support.tensors import block_size
+from torch_clr.support.tensors import block_size, quotient
 
+FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
 _BLOCK = 2**18
 _HEAVIEST = 2.0  # a trimmed weight is at most this many times the mean weight
 
@@ -290,8 +291,7 @@ def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
 
 def shares_of(weight: Tensor) -> Tensor:
     """Return the (..., N) weights in float64, scaled to sum to 1 unless they are all 0."""
-    total = (weight := weight.double()).sum(-1, keepdim=True)
-    return weight / (total + (total == 0))
+    return quotient(wide := weight.double(), wide.sum(-1, keepdim=True))
 
 
 def trimmed_shares(share: Tensor) -> Tensor:
@@ -311,4 +311,4 @@ def effective_rows(share: Tensor) -> Tensor:
 def weighted_mean(values: Tensor, weight: Tensor) -> Tensor:
     """Return the (..., 1) weighted mean of (..., N) values, or 0 if no row has a weight."""
     total = weight.sum(-1, keepdim=True)
-    return (values * weight).sum(-1, keepdim=True) / (total + (total == 0))
+    return quotient((values * weight).sum(-1, keepdim=True), total)

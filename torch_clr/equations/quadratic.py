@@ -8,13 +8,12 @@ from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import Centred, Origin, diagonal, intercept_on, restricted
 from torch_clr.equations.outliers import Scatter, ends
-from torch_clr.equations.protocol import Equation, FitBySums, predictions, with_a_row
+from torch_clr.equations.protocol import FORCED, Equation, FitBySums, predictions, with_a_row
 from torch_clr.equations.subsets import Price, chosen_mask
 from torch_clr.losses import TermLosses, gram, homogeneous, least_squares, quadratic_forms, solve
 from torch_clr.stored.pickles import public
 from torch_clr.support.checks import require, require_count, require_positive
 
-_FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
 _THIN = 1e-3  # a combination of standardised predictors with less variance than this is nearly constant
 _EVIDENT = 4.0  # standard errors that show the target to depend on one, as it may on the difference of two times
 # A row is outlying if the fit of the other rows misses it by this many times their error, and it lies this many times
@@ -79,8 +78,8 @@ class LeastSquares(Equation):
         weights = centred.weights(least_squares(penalised))
         spread = quadratic_forms(moved_y, inverse_products(matrices, centred, penalised))
         free = 1 - spread * (weight / sizes.where(sizes > 0, 1))
-        residuals = (moved_z - predictions(moved_y, weights)) / free.clamp(min=_FORCED)
-        return origin.restored(weights) * (sizes > 0), z - residuals.where(free > _FORCED, moved_z)
+        residuals = (moved_z - predictions(moved_y, weights)) / free.clamp(min=FORCED)
+        return origin.restored(weights) * (sizes > 0), z - residuals.where(free > FORCED, moved_z)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums | None:
         if not is_quadratic(self):

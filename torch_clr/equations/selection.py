@@ -21,7 +21,7 @@ from torch_clr.equations.shrinkage import (
     unexplained_factor,
 )
 from torch_clr.equations.subsets import PENALTY, Price, chosen_slots
-from torch_clr.support.tensors import map_tensors
+from torch_clr.support.tensors import map_tensors, quotient
 
 MAX_TERMS = 120
 # A search's rough equation has few terms, for speed. A long table gets more, or its rule would shun the rows
@@ -57,7 +57,7 @@ class FittedTerms:
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """The terms that were chosen for some `rows`, as indices (`slots`) and as a `basis`, and their fit, `estimate`.
+    """The terms that were chosen for some `rows`, as a `basis`, and their fit, `estimate`.
 
     Attributes
     ----------
@@ -72,7 +72,6 @@ class Selection:
     """
 
     rows: Candidates
-    slots: Tensor
     basis: Basis
     regression: Regression
     estimate: FittedTerms
@@ -139,7 +138,7 @@ class Selector(Equation):
             first = self._with(_is_rough=True)._chosen(rows, weight, reweights=False)
             pearson = curvature * first.estimate.residuals.square() * first.kept
             usual = weighted_mean(pearson, rows.trimmed)
-            dispersion = weighted_mean(pearson, weight) / (usual + (usual == 0))
+            dispersion = quotient(weighted_mean(pearson, weight), usual)
             rows.count = rows.count / dispersion.clamp(min=1)
         penalty = self.penalty * (1 if self._is_rough else _LINK_PENALTY)
         found = self._with(penalty=penalty)._chosen(rows, weight, reweights=False)
@@ -204,7 +203,7 @@ class Selector(Equation):
             solution = self._shrunk(regression := replace(regression, blocks=blocks), _UPDATES)
         estimate = FittedTerms(solution, residuals, left_out, torch.zeros_like(noise.precisions))
         weight = weight * kept * rows.of_rows(noise.precisions)
-        return Selection(rows, slots, basis, regression, estimate, kept, weight, noise.damping, noise.precisions)
+        return Selection(rows, basis, regression, estimate, kept, weight, noise.damping, noise.precisions)
 
     def _slots(self, rows: Candidates, mass: Tensor, blocks: Sequence[Block], noise: "_Noise", revises: bool) -> Tensor:
         """Select terms on rows with the weights `mass`, and return their indices as `Covariances` numbers them.

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_clr.equations.intercept import diagonal, restricted
-from torch_clr.equations.protocol import predictions
+from torch_clr.equations.intercept import LEAST_VARIANCE, diagonal, restricted
+from torch_clr.equations.protocol import FORCED, predictions
 from torch_clr.equations.subsets import LARGE
 from torch_clr.losses import PenalisedFit, gram, homogeneous, quadratic_forms, solve
-from torch_clr.support.tensors import added_at, summed_by
+from torch_clr.support.tensors import added_at, quotient, summed_by
 
 MAX_CROSSED_LEVELS = 1000  # of all blocks but the largest, only this many of the commonest levels get an effect
 _MOST_CELLS = 3 * 10**7  # in the table that crosses those levels with all levels
@@ -31,8 +31,6 @@ _LADDER = (-12, 12, 13)  # the first and the last power of 2 among the penalties
 _FIRST_PENALTY = 0.1  # in rows, for as many terms as rows
 _REQUIRED_PENALTY = 0.1  # in rows
 _EXCHANGES = 10  # rounds in which a coefficient that was held at 0 for its sign may be freed again
-_ROUNDING = 1e-12  # a variance below this share of the mean square is the rounding of the sums
-_FORCED = 1e-4  # the fit must pass through a row whose leverage is this close to 1
 _MOST_LEVEL_LEVERAGE = 0.9  # the leverages of several blocks are added up, which can overstate them
 _TINY = 1e-200
 
@@ -311,8 +309,8 @@ class Regression:
     def variances(self) -> Tensor:
         """Return each column's (..., P) variance about the intercepts, which is exactly 0 for a constant column."""
         squares, cross = diagonal(self._products)[..., 1:], self._products[..., 1 : self.intercepts + 1, 1:]
-        left = squares - _ratio(cross.square(), squares[..., : self.intercepts, None]).sum(-2)
-        return _ratio(left.where(left > _ROUNDING * squares, 0), self.rows)
+        left = squares - quotient(cross.square(), squares[..., : self.intercepts, None]).sum(-2)
+        return quotient(left.where(left > LEAST_VARIANCE * squares, 0), self.rows)
 
     @cached_property
     def kept_columns(self) -> Tensor:
@@ -328,7 +326,7 @@ class Regression:
         """Return the starting penalties: weak ones on the terms, and each block's present one."""
         blocks = torch.stack([block.penalty for block in self.blocks]) if self.blocks else self.z.new_zeros(0)
         # Where the rows are ample, even a weak penalty could hide the difference of two nearly equal columns.
-        crowding = _ratio((self.variances > 0).sum(-1, keepdim=True), self.rows).clamp(max=1)
+        crowding = quotient((self.variances > 0).sum(-1, keepdim=True), self.rows).clamp(max=1)
         return Penalties(_FIRST_PENALTY * crowding**4 * self.variances, blocks)
 
     def solved(self, penalties: Penalties) -> Solution:
@@ -387,7 +385,7 @@ class Regression:
             levels = self._levels[0]
             by_levels = levels.of_rows(found.level_freedom / (levels.sizes + _TINY)).sum(0) * self.mass
             free = (free - by_levels).maximum(free * (1 - _MOST_LEVEL_LEVERAGE))
-        return (residuals / free.clamp(min=_FORCED)).where(free > _FORCED, self.z)
+        return (residuals / free.clamp(min=FORCED)).where(free > FORCED, self.z)
 
     def effects(self, found: Solution) -> list[Tensor]:
         """Return a list with the effects in the solution `found` for each block, one for each of its levels."""
@@ -426,13 +424,5 @@ def common_variance(squares: Tensor, freedom: Tensor, precisions: Tensor, least:
     It is a mean of their (..., P) `squares` for each degree of `freedom`. Their present prior `precisions`, on any
     scale, weigh that mean, so that large coefficients count least. With no evidence it tends to `least` (..., 1).
     """
-    share = _ratio(precisions * (precisions > 0).sum(-1, keepdim=True), precisions.sum(-1, keepdim=True))
+    share = quotient(precisions * (precisions > 0).sum(-1, keepdim=True), precisions.sum(-1, keepdim=True))
     return ((share * squares).sum(-1, keepdim=True) + least) / ((share * freedom).sum(-1, keepdim=True) + 1)
-
-
-def _ratio(part: Tensor, whole: Tensor) -> Tensor:
-    """Return `part / whole`, or `part` itself where `whole` is 0.
-
-    Adding a tiny number to `whole` instead would overflow the second derivatives.
-    """
-    return part / (whole + (whole == 0))

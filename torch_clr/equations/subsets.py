@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import diagonal
-from torch_clr.equations.outliers import gathered
 from torch_clr.losses import solve
+from torch_clr.support.tensors import gathered
 
 PENALTY = 2.0  # the usual `Price.penalty`
 _COLLINEAR = 1e-9  # a column of which the chosen ones leave less than this share of the variance adds nothing

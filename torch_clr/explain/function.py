@@ -15,6 +15,7 @@ from torch_clr.explain.game import Game, labels, pieces, read_inputs
 from torch_clr.explain.methods import Plan, on_device
 from torch_clr.sketch.transforms import draw_seed
 from torch_clr.support.checks import require_count
+from torch_clr.support.tensors import floating
 
 Method = Literal["leverage", "regression", "monte_carlo", "sample_reuse", "exact", "linear"]
 
@@ -106,7 +107,7 @@ def shapley(
 
     with torch.set_grad_enabled(torch.is_grad_enabled() and not game.takes_numpy):
         values, variances, ends, calls = _play(game, rows.reshape(-1, d), method, budget, seed)
-    dtype = rows.dtype if rows.is_floating_point() else torch.float64
+    dtype = floating(rows.dtype)
     if method == "linear":
         _require_additive(values, ends, dtype)
     values, errors = (each.to(dtype).contiguous().view(*batch, d) for each in (values, variances.sqrt()))

@@ -30,7 +30,7 @@ data, and `_retry` runs the algorithm again with other values of S if `agreement
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -132,6 +132,10 @@ class RegressionList:
             + ~listed * Status.EMPTY_LIST.value
             + (listed & ~(listed if self.explains is None else self.explains)) * Status.POOR_LIST.value
         )
+
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> "RegressionList":
+        """Return the list in other coordinates, to which `convert` takes (..., S, d) coefficients."""
+        return replace(self, points=convert(self.points), term_weights=convert(self.term_weights))
 
     @classmethod
     def left_out(cls, fits: Tensor) -> "RegressionList":
@@ -277,8 +281,7 @@ class ListRegression(nn.Module):
             found = self._run_levels(flat, constants, generator)
             if self.spectral_bound is None and self.retries:
                 found = self._retry(found, flat, constants, replayed)
-        found = replace(found, points=frame.leave(found.points), term_weights=frame.leave(found.term_weights))
-        found = inputs.output(found)
+        found = inputs.output(found.converted(frame.leave))
         warn_of_flags(found.status, _ADVICE)
         return found
 

@@ -369,7 +369,7 @@ class _PaperRun:
 
     def _result_of(self, fits: Fits, status: Tensor, membership: Tensor | None = None) -> Result:
         """Return the best of the `fits` for the user's uncentred rows, with the relaxed mode's `membership`."""
-        restored, listed = self.source.restored, self.listed
+        restored = self.source.restored
         fits, membership = _ranked(fits, membership, self.search.max_candidates)
         if self.soft_rows is None or membership is None:
             limits = self.rows.limits(self._covered(fits, self.rows))
@@ -384,7 +384,7 @@ class _PaperRun:
             restored(fits.start),
             fits.chosen,
             self.all_terms,
-            replace(listed, points=restored(listed.points), term_weights=restored(listed.term_weights)),
+            self.listed.converted(restored),
             self.searched,
             membership,
             limits=self.source.restored_limits(limits),

@@ -11,10 +11,9 @@ from torch_clr.paper.term_inputs import TermInputs
 from torch_clr.paper.whitening import Frame, ridge_fits, without_outliers
 from torch_clr.stored.pickles import public, stored_part
 from torch_clr.support.checks import require_count, require_finite
-from torch_clr.support.tensors import map_tensors, take, true_first
+from torch_clr.support.tensors import GOLDEN_RATIO, map_tensors, take, true_first
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
-_GOLDEN = 0.6180339887498949  # its multiples spread evenly over any regular pattern of terms
 # Among many terms, all starts get the first rounds, and each later round goes to the best of those that still move.
 _FULL_ROUNDS, _STARTS_TIMES_TERMS, _LEAST_STARTS = 4, 2**16, 24
 _ROUNDING = 1e-10  # losses that differ by this share of the pooled one are equal
@@ -146,7 +145,7 @@ class Polishing(nn.Module):
     def _term_starts(self, losses: TermLosses) -> tuple[Tensor, Tensor]:
         """Return the ridge fits of a fixed sample of the terms, favouring large ones, and the mask of real terms."""
         sizes = losses.sizes
-        keys = (_GOLDEN * torch.arange(1, sizes.shape[1] + 1, dtype=sizes.dtype, device=sizes.device)).frac()
+        keys = (GOLDEN_RATIO * torch.arange(1, sizes.shape[1] + 1, dtype=sizes.dtype, device=sizes.device)).frac()
         sample = take(losses, (sizes / keys).argsort(dim=1, descending=True, stable=True)[:, : self.term_starts])
         return ridge_fits(sample), sample.sizes > 0
 

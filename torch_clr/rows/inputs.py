@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_clr.families import Family
 from torch_clr.rules.columns import Columns
 from torch_clr.support.checks import LARGEST_VALUE, batch_of_rows, batch_shape, require, require_between
-from torch_clr.support.tensors import block_size
+from torch_clr.support.tensors import block_size, floating
 
 _BLOCK_ELEMENTS = 2**19
 
@@ -81,8 +81,7 @@ class Inputs:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the outputs."""
-        dtype = torch.promote_types(self.y.dtype, self.z.dtype)
-        return dtype if dtype.is_floating_point else torch.float64
+        return floating(torch.promote_types(self.y.dtype, self.z.dtype))
 
     def check_values(self) -> None:
         """Raise a ValueError that names the first value that is out of range, or is NaN outside a real `x`."""

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from torch_clr.equations.intercept import Origin
 from torch_clr.losses import TermLosses, least_squares
+from torch_clr.paper.covers import check_slack
 from torch_clr.paper.polishing import PolishedList, Polishing
 from torch_clr.paper.whitening import Frame, without_outliers
 from torch_clr.search.mixture import Mixture, MixtureSearch, likeliest, members_of
@@ -28,7 +29,7 @@ from torch_clr.support.checks import (
     require_share,
 )
 from torch_clr.support.notices import reported_by_caller, warn_if_outermost
-from torch_clr.support.tensors import map_tensors, places_in_batch, summed_by, take
+from torch_clr.support.tensors import GOLDEN_RATIO, floating, map_tensors, places_in_batch, summed_by, take
 from torch_clr.support.transforming import refuse_vmap, uncompiled
 
 _CANDIDATES = 6
@@ -36,7 +37,6 @@ _ROWS_PER_PREDICTOR = 4  # the least that a trimmed fit keeps
 _ROUNDING = 1e-13  # of a loss, relative to the mean square of z
 _MOST_GAP_GIGABYTES = 0.25  # of a result, for labels that no row has
 
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
 _MOST_VALUES = 16  # the commonest values of the target that are examined
 
 
@@ -186,9 +186,7 @@ class GroupedRegression(nn.Module):
         require_share("mu", mu)
         require_count("max_equations", max_equations)
         require_positive("tolerance", tolerance)
-        if not 0 <= slack < 1:
-            raise ValueError(f"slack must be in [0, 1), got {slack!r}")
-        self.mu, self.max_equations, self.tolerance, self.slack = mu, max_equations, tolerance, slack
+        self.mu, self.max_equations, self.tolerance, self.slack = mu, max_equations, tolerance, check_slack(slack)
         self.polishing = Polishing(_CANDIDATES) if polishing is None else polishing
         self.list_regression, self._majority = list_regression, Polishing(1, term_starts=16)
 
@@ -232,8 +230,7 @@ class GroupedRegression(nn.Module):
         require_share("mu", mu)
         count = check_grouped_rows(group, y, z, sample_weight, None)
         share = torch.as_tensor(mu, dtype=torch.float64, device=y.device).detach()
-        dtype = torch.promote_types(y.dtype, z.dtype)
-        dtype = dtype if dtype.is_floating_point else torch.float64
+        dtype = floating(torch.promote_types(y.dtype, z.dtype))
         batch, group, y, z, weight = _flat(group, y, z, sample_weight, mu=share.shape)
         total = weight.sum(-1)
         require(total.view(batch) > 0, "the sum of sample_weight", total.view(batch), "positive", len(batch))
@@ -359,7 +356,7 @@ def _by_label(values: Tensor, labels: Tensor, count: int) -> Tensor:
 
 def _dealt_anew(group: Tensor, counted: Tensor) -> Tensor:
     """Return the (B, N) labels with those of the `counted` rows shuffled, by a Weyl sequence that needs no seed."""
-    keys = (counted.cumsum(1).double().square() * _GOLDEN_RATIO).frac().where(counted, 1)
+    keys = (counted.cumsum(1).double().square() * GOLDEN_RATIO).frac().where(counted, 1)
     places = counted.byte().argsort(dim=1, descending=True, stable=True)
     return group.scatter(1, places, group.gather(1, keys.argsort(dim=1, stable=True)))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_clr.rows.patterns import Rows
 from torch_clr.rules.columns import MAX_COLUMNS, Columns
 from torch_clr.search.bins import Bins, Ranked
-from torch_clr.support.tensors import Record, block_size, map_tensors
+from torch_clr.support.tensors import GOLDEN_RATIO, Record, block_size, map_tensors
 
 SHORTFALL = 1e-6  # the sums are in float32, so a coverage this close to μ counts as reached
 TIE = 1e-5  # logarithms this close differ by rounding, and the first of them wins
@@ -99,7 +99,7 @@ def ranking(values: Tensor) -> Tensor:
 def some_rows(rows: int, most: int, device: torch.device) -> Tensor:
     """Return the indices of at most `most` rows, spread evenly and with no period that the table might share."""
     place = torch.arange(min(rows, most), device=device)
-    return place if rows <= most else ((place + place.double() * ((5**0.5 - 1) / 2) % 1) * (rows / most)).long()
+    return place if rows <= most else ((place + place.double() * GOLDEN_RATIO % 1) * (rows / most)).long()
 
 
 def relative_weights(weight: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ from torch_clr.support.checks import (
     require_tensor,
 )
 from torch_clr.support.status import Status, status_of, warn_of_flags
-from torch_clr.support.tensors import map_tensors, places_in_batch, take
+from torch_clr.support.tensors import floating, map_tensors, places_in_batch, take
 from torch_clr.support.threads import threads_for
 from torch_clr.support.transforming import no_derivatives, refuse_vmap, uncompiled
 
@@ -185,7 +185,7 @@ def find_slice(
         Status.SCREENED: len(columns) > MOST_COLUMNS,
     }
     warn_of_flags(status := status_of(flags, chosen[..., 0]), _ADVICE)
-    dtype = costs.dtype if costs.is_floating_point() else torch.float64
+    dtype = floating(costs.dtype)
     return Slice(mean.to(dtype), overall.to(dtype), coverage.to(dtype), status, terms, chosen)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_clr.support.transforming import drawn, transformed
 
 BLOCK_ELEMENTS = 2**20
+GOLDEN_RATIO = (5**0.5 - 1) / 2  # the fractions of its multiples spread evenly over any regular pattern of rows
 _LEAST_ROWS = 256
 _ACCELERATOR_FACTOR = 16
 Record = TypeVar("Record")
@@ -138,3 +140,24 @@ def places_in_batch(like: Tensor, index: Any, advice: str) -> Tensor:
 def along(leading: Tensor, values: Tensor) -> Tensor:
     """Return `leading` with trailing dimensions of size 1, so that it lines up with the first ones of `values`."""
     return leading.reshape(leading.shape + (1,) * (values.ndim - leading.ndim))
+
+
+def gathered(values: Tensor, places: Tensor, dim: int) -> Tensor:
+    """Return the `values` at these `places` along `dim`, which is negative. The other dimensions broadcast."""
+    pairs = zip_longest(reversed(values.shape), reversed(places.shape), fillvalue=1)
+    shape = [other if own == 1 else own for own, other in pairs][::-1]
+    shape[dim] = -1
+    return values.expand(shape).gather(dim, places.expand(shape))
+
+
+def quotient(part: Tensor, whole: Tensor) -> Tensor:
+    """Return `part / whole`, or `part` itself where `whole` is 0.
+
+    Adding a tiny number to `whole` instead would overflow the second derivatives.
+    """
+    return part / (whole + (whole == 0))
+
+
+def floating(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of the outputs for inputs of this `dtype`: itself if it is floating, and otherwise float64."""
+    return dtype if dtype.is_floating_point else torch.float64

@@ -229,8 +229,7 @@ class ColumnSearch(Search):
         valid, order = valid[..., : self.max_candidates], order.where(valid, order[..., :1])[..., : self.max_candidates]
         coefficients, loss, limits, coverage = take((coefficients, loss, limits, coverage), order)
         starts, chosen = take((found.starts, found.chosen), order)
-        listed = replace(found.listed, points=source.restored(found.listed.points))
-        listed = replace(listed, term_weights=source.restored(listed.term_weights))
+        listed = found.listed.converted(source.restored)
         was_listed = engine.list_regression is not None and listed.assigned.shape[-1] > 0
         flags: dict[Status, Tensor | bool] = {
             Status.NOT_CONVERGED: ~listed.converged,

@@ -141,8 +141,7 @@ class RuleFinder:
         sizes = problems.mass(conditions.term_rows(ranked).flatten(1, 2)).view(conditions.active.shape)
         # The largest term is printed first.
         chosen = chosen.view(-1, self.max_terms).where(conditions.active, -1).gather(2, ranking(-sizes))
-        listed = replace(starts.listed, points=design.restored(starts.listed.points))
-        listed = replace(listed, term_weights=design.restored(listed.term_weights))
+        listed = starts.listed.converted(design.restored)
         return CandidateTerms(PackedTerms.joined(terms, 1), chosen, valid, design.restored(points), listed)
 
     def _screens_columns(self, rows: int, dim: int) -> bool:

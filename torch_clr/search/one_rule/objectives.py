@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from torch_clr.equations.protocol import Equation, joined, predictions
+from torch_clr.equations.protocol import Equation, joined, predictions, weighted_mean
 from torch_clr.search.problems import OUTLIER, capped_errors, typical_error
 from torch_clr.stored.pickles import public
 from torch_clr.support.tensors import block_size
@@ -220,4 +220,4 @@ class MostGain(Objective):
         """Return the change in each row's winsorised cost from the overall fit to the rule's, over the overall mean."""
         weight, typical = fit.sample_weight, typical_error(fit.overall.errors, fit.sample_weight)
         own, overall = ((each.errors / typical).clamp(max=OUTLIER) ** self.degree for each in (fit, fit.overall))
-        return (own - overall) / ((overall * weight).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True))
+        return (own - overall) / weighted_mean(overall, weight)

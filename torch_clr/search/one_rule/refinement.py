@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag, pad
 
+from torch_clr.equations.protocol import weighted_mean
 from torch_clr.losses import gram, quadratic_forms, solve
 from torch_clr.search.bins import Bins, ConditionBatch, picked
 from torch_clr.search.cover import HARD, CoverGoal, best_cover, cover
@@ -42,7 +43,7 @@ def expected_errors(bins: Bins, errors: Tensor, weight: Tensor) -> Tensor:
 
     It is gradient boosting with multiplicative steps, and nothing in it is random.
     """
-    estimate = ((errors * weight).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True)).expand_as(errors)
+    estimate = weighted_mean(errors, weight).expand_as(errors)
     (problems, columns, _, size), rows = bins.table.shape, errors.shape[1]
     problem = torch.arange(problems, device=errors.device)[:, None]
     # The second half of a column's literals are the complements of the first, but for its missing cells.

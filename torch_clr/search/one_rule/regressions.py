@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.intercept import Origin
 from torch_clr.equations.outliers import column_units
-from torch_clr.equations.protocol import Equation, effective_rows, predictions, shares_of
+from torch_clr.equations.protocol import Equation, effective_rows, predictions, shares_of, weighted_mean
 from torch_clr.losses import PenalisedFit, TermLosses, gram, homogeneous, least_squares
 from torch_clr.search.bins import ConditionBatch, Ranked
 from torch_clr.search.one_rule.objectives import RuleFit
@@ -218,7 +218,7 @@ def related_rows(labels: Tensor | None, weight: Tensor, residuals: Tensor) -> tu
     # A lone block can't be held out, since nothing would be left to fit. Its rows then stand for themselves.
     blocks = ranked.rank[:, 0].where(ranked.count > 1, (weight > 0).cumsum(-1))
     roots = residuals.sqrt()
-    offsets = weight * (roots - (roots * weight).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True))
+    offsets = weight * (roots - weighted_mean(roots, weight))
     by_block = summed_by(blocks, offsets, offsets.shape[1] + 2)
     return blocks, rows / (by_block.square().sum(-1) / offsets.square().sum(-1)).nan_to_num(1).clamp(min=1)
 
