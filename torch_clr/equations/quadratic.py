@@ -67,7 +67,7 @@ class LeastSquares(Equation):
 
         A row that alone decides a coefficient can't be predicted, and gets a typical value of `z`.
         """
-        if not is_quadratic(self):
+        if not is_least_squares(self):
             return super().left_out(y, z, weight)
         origin = Origin.of(y, z)
         intercept = intercept_on(y, weight, origin.intercept)
@@ -82,7 +82,7 @@ class LeastSquares(Equation):
         return origin.restored(weights) * (sizes > 0), z - residuals.where(free > FORCED, moved_z)
 
     def by_sums(self, y: Tensor, z: Tensor, weight: Tensor) -> FitBySums | None:
-        if not is_quadratic(self):
+        if not is_least_squares(self):
             return None
         return FitBySums(partial(self.from_losses, intercept=intercept_on(y, weight, Origin.of(y, z).intercept)))
 
@@ -129,8 +129,11 @@ class Ridge(LeastSquares):
         return f"alpha={torch.as_tensor(self.alpha, device='cpu').item():g}"
 
 
-def is_quadratic(equation: Equation | None) -> bool:
-    """Return whether loss matrices give both an equation's fit and its costs. None stands for least squares."""
+def is_least_squares(equation: Equation | None) -> bool:
+    """Return whether an equation is least squares, perhaps penalised, so that loss matrices give its fit and costs.
+
+    None stands for ordinary least squares.
+    """
     if equation is None:
         return True
     return type(equation).forward is LeastSquares.forward and type(equation).costs is Equation.costs

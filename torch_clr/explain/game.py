@@ -59,7 +59,7 @@ class Game:
 
     def _call(self, inputs: Tensor) -> Tensor:
         batch = inputs.flatten(0, -2).contiguous()
-        output = as_tensor("the output of f", self.function(batch.numpy() if self.takes_numpy else batch))
+        output = _real_tensor("the output of f", self.function(batch.numpy() if self.takes_numpy else batch))
         if output.shape not in (batch.shape[:1], (batch.shape[0], 1)):
             raise ValueError(
                 f"f must return one number for each row, but mapped {tuple(batch.shape)} to {tuple(output.shape)}; "
@@ -73,7 +73,7 @@ def read_inputs(x: Any, baseline: Any) -> tuple[Tensor, Tensor]:
     own, other = labels(x), labels(baseline)
     if own and other and own != other:
         raise ValueError(f"x has the columns {own}, but baseline has {other}")
-    rows, background = as_tensor("x", x), as_tensor("baseline", baseline)
+    rows, background = _real_tensor("x", x), _real_tensor("baseline", baseline)
     if rows.ndim == 0 or rows.shape[-1] == 0:
         raise ValueError(f"x must have the shape (..., d) with d >= 1, got {tuple(rows.shape)}")
     d = rows.shape[-1]
@@ -90,7 +90,8 @@ def labels(table: Any) -> list[Any] | None:
     return list(table.columns) if hasattr(table, "columns") else None
 
 
-def as_tensor(name: str, value: Any) -> Tensor:
+def _real_tensor(name: str, value: Any) -> Tensor:
+    """Return a tensor as it is, and anything else as one. Other than real numbers raise a ValueError about `name`."""
     if isinstance(value, Tensor):
         return value
     array = np.array(value, order="C")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_clr.conditional_regression import ConditionalLinearRegression
-from torch_clr.equations.quadratic import LeastSquares, Ridge, is_quadratic
+from torch_clr.equations.quadratic import LeastSquares, Ridge, is_least_squares
 from torch_clr.families import Family
 from torch_clr.layer.fitter import Batch, Fitter
 from torch_clr.rules.columns import Columns
@@ -36,7 +36,7 @@ def make_searcher(
 ) -> ConditionalLinearRegression:
     """Return the module that searches for a layer's condition. Settings that don't suit a layer raise a ValueError."""
     equation = Ridge() if equation is None else equation
-    if not isinstance(equation, LeastSquares) or not is_quadratic(equation):
+    if not isinstance(equation, LeastSquares) or not is_least_squares(equation):
         raise ValueError(
             f"equation must be one that loss matrices can fit: LeastSquares, Ridge or Sparse, got {equation!r}"
         )

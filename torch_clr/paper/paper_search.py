@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torch_clr.equations.quadratic import is_quadratic
+from torch_clr.equations.quadratic import is_least_squares
 from torch_clr.losses import TermLosses
 from torch_clr.paper.agreement import explains
 from torch_clr.paper.base_search import BETA, STARTS, Call, Search
@@ -153,7 +153,7 @@ class PaperSearch(Search):
         return Inputs.of(x, y, z, weight, soft=self.soft_cover is not None, **others)
 
     def _sums(self, call: Call) -> PatternSums:
-        return PatternSums(self.sketch, call.seed, wanted=is_quadratic(call.equation))
+        return PatternSums(self.sketch, call.seed, wanted=is_least_squares(call.equation))
 
     def _admit(self, layout: Layout, mu: Tensor) -> None:
         terms = Terms.count(layout.attributes, self.k, self.term_limit)
@@ -222,7 +222,7 @@ class _PaperRun:
                 # The sketch's own estimate of each loss is biased low.
                 fits = replace(fits, loss=on_all_rows(source, rows, partial(self._covered, fits), fits.weights)[1])
         if search.sketch is not None and not rows.grouped:
-            is_summable = is_quadratic(rows.equation)
+            is_summable = is_least_squares(rows.equation)
             cause = "the rows have too many patterns" if is_summable else "this equation needs single rows"
             warn_if_outermost(f"sketch was not used: {cause}, so they were not summed by pattern")
         status = self.listed.status * search.lists + on_sample * Status.FITTED_ON_SAMPLE.value
@@ -250,7 +250,7 @@ class _PaperRun:
             """Return the values of all terms, with those of the `given` terms replaced."""
             return of_all.scatter(given.ndim - 1, along(given, of_given).expand_as(of_given), of_given)
 
-        if not is_quadratic(rows.equation):
+        if not is_least_squares(rows.equation):
             # Such a fit reads every row, so only the given terms get one, and only those are starts.
             groups = given[..., None].split(max(WORKING_ELEMENTS // rows.mass.numel(), 1), -2)
             parts = [rows.roughly().fit(self.terms.union(rows.x > 0.5, some)) for some in groups]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torch_clr.equations.quadratic import is_quadratic
+from torch_clr.equations.quadratic import is_least_squares
 from torch_clr.paper.covers import ROUNDING, Covering, packed
 from torch_clr.rows.patterns import Rows
 from torch_clr.rules.terms import Terms
@@ -143,7 +143,7 @@ def fitted(
     """
     covered = terms.union(rows.x, covering.chosen)
     fingerprints = rows.fingerprints(covered)
-    if refits and not is_quadratic(rows.equation):
+    if refits and not is_least_squares(rows.equation):
         # Such a fit reads every row, and many starts lead to the same rows.
         distinct = true_first(first_occurrences(fingerprints, torch.ones_like(valid)))
         twin = (fingerprints[..., None] == take(fingerprints, distinct)[..., None, :]).byte().argmax(-1)

@@ -108,7 +108,7 @@ class SoftRegressionSDP(nn.Module):
         )
         check_size(self.solver, *inputs.size)
         optional = map(inputs.get, ("outlier_weights", "center", "warm_start"))
-        solution = solve(self.solver, inputs.losses(convex=True), inputs["trace_penalty"], *optional)
+        solution = _solve_program(self.solver, inputs.losses(convex=True), inputs["trace_penalty"], *optional)
         inputs.warn_of(~solution.converged, "soft regression did not converge", _UNSOLVED)
         return inputs.output(solution)
 
@@ -144,7 +144,7 @@ def most_problems(solver: Solver, problems: int, terms: int, dim: int) -> int:
     return problems
 
 
-def solve(
+def _solve_program(
     solver: Solver,
     losses: TermLosses,
     trace_penalty: Tensor,
@@ -382,7 +382,7 @@ class SoftRegression(nn.Module):
     def _rounds(self, inputs: TermInputs) -> SoftRegressionResult:
         """Run the loop of Algorithm 1, on a batch with one dimension."""
         losses, penalty, center = inputs.losses(convex=True), inputs["trace_penalty"], inputs.get("center")
-        first = solve(self.solver, losses, penalty, None, center, inputs.get("warm_start"))
+        first = _solve_program(self.solver, losses, penalty, None, center, inputs.get("warm_start"))
         estimates, ellipsoid, converged = first.weights, first.ellipsoid, first.converged
         c, solves = torch.ones_like(losses.sizes), torch.ones_like(converged, dtype=torch.int64)
         if (bound := inputs.get("trace_bound")) is None:
@@ -396,7 +396,7 @@ class SoftRegression(nn.Module):
             part = TermLosses(losses.matrices[items], losses.sizes[items])
             update = self.reweighting(part, estimates[items], c[items], good_mass=good_mass[items])
             origin = None if center is None else center[items]
-            again = solve(self.solver, part, penalty[items], update.outlier_weights, origin, estimates[items])
+            again = _solve_program(self.solver, part, penalty[items], update.outlier_weights, origin, estimates[items])
             improvable[items] = (update.outlier_weights != c[items]).any(1)
             solves[items] += 1
             c = c.index_copy(0, items, update.outlier_weights)

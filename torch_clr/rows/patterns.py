@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from torch_clr import sketch
 from torch_clr.equations.generalised import Generalised
 from torch_clr.equations.protocol import Equation, predictions
-from torch_clr.equations.quadratic import LeastSquares, is_quadratic
+from torch_clr.equations.quadratic import LeastSquares, is_least_squares
 from torch_clr.losses import TermLosses, gram, homogeneous, outer_products, unpacked
 from torch_clr.rows.inputs import Inputs
 from torch_clr.rules.terms import Terms
@@ -113,7 +113,7 @@ class Rows:
     moments : (..., P, d + 1, d + 1) or (..., P, d + 1) float64
         The weighted sum of the outer products of `[-z, y]` or, where each group is one row, that row itself.
     equation : Equation or None
-        What `costs` and `fit` use. None is ordinary least squares. Groups need a quadratic one.
+        What `costs` and `fit` use. None is ordinary least squares. Groups need least squares, perhaps penalised.
     intercept : (..., d) bool or None
         Marks the constant column of `y`, which the sums don't show.
     offset, labels : (..., P) or None
@@ -182,10 +182,10 @@ class Rows:
     def row_costs(self, weights: Tensor, limits: Tensor | None = None, wanted: Tensor | None = None) -> Tensor:
         """Return the (..., K, P) unweighted cost of each row under K vectors of coefficients, `weights` (..., K, d).
 
-        The rows must not be grouped. An equation that is not quadratic reads `y` clamped to its (..., K, d, 2)
+        The rows must not be grouped. An equation other than least squares reads `y` clamped to its (..., K, d, 2)
         `limits`. If (..., K, P) memberships `wanted` are given, the costs where those are 0 may be wrong.
         """
-        if self.equation is None or is_quadratic(self.equation):
+        if self.equation is None or is_least_squares(self.equation):
             return (homogeneous(weights.double()) @ self.moments.mT).square()
         y, z = self.shared_rows()
         linear = predictions(y, weights.double(), limits)
@@ -200,7 +200,7 @@ class Rows:
 
         The result is None if the equation clamps nothing. Otherwise finding the ranges takes a fit.
         """
-        if self.equation is None or is_quadratic(self.equation):
+        if self.equation is None or is_least_squares(self.equation):
             return None
         # An equation may judge outlying cells by the target, so only its fit knows its limits.
         mass = membership * self.mass[..., None, :]
@@ -220,7 +220,7 @@ class Rows:
         self, membership: Tensor, weights: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the coefficients and the mean costs as `fit` does, and then the ranges or None as `limits` does."""
-        if self.equation is None or is_quadratic(self.equation):
+        if self.equation is None or is_least_squares(self.equation):
             losses = self.losses_on(membership)
             weights = self.solve(losses) if weights is None else weights
             return weights, losses.at(weights).clamp(min=0), None
@@ -253,7 +253,7 @@ class Rows:
         return weights, costs / sizes.where(sizes > 0, 1), limits
 
     def solve(self, losses: TermLosses) -> Tensor:
-        """Return the (..., K, d) coefficients of a quadratic equation, for K loss matrices of these rows."""
+        """Return the (..., K, d) coefficients of least squares, with any penalty, for K loss matrices of these rows."""
         if not isinstance(self.equation, LeastSquares) or self.intercept is None:
             return losses.least_squares()
         return self.equation.from_losses(losses, self.intercept[..., None, :])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_clr.equations.protocol import FitBySums
-from torch_clr.equations.quadratic import is_quadratic
+from torch_clr.equations.quadratic import is_least_squares
 from torch_clr.losses import TermLosses
 from torch_clr.rows.patterns import Rows
 from torch_clr.rows.source import Source
@@ -167,7 +167,7 @@ def on_all_rows(
 
         return source.total(purpose, measure)
 
-    if coefficients is None and is_quadratic(equation):
+    if coefficients is None and is_least_squares(equation):
         sums = summed("fitting", products=True)
         coefficients = sample.solve(sums.losses)
         return coefficients, sums.losses.at(coefficients).clamp(min=0), None, sums.coverage, False

@@ -328,8 +328,8 @@ class Sql:
     probabilities: tuple[str, ...] = ()
 
 
-def to_sql(model: Model, global_outside: bool, dialect: str = "sqlite") -> Sql:
-    """Return the model as SQL. Unless `global_outside`, the prediction is NULL on a row that no rule covers."""
+def to_sql(model: Model, predicts_outside: bool, dialect: str = "sqlite") -> Sql:
+    """Return the model as SQL. Unless `predicts_outside`, the prediction is NULL on a row that no rule covers."""
     if dialect not in DIALECTS:
         raise ArgumentError("{dialect} must be one of {all}, got {got!r}", all=", ".join(DIALECTS), got=dialect)
     if model.family.inverse_sql is None and not model.scores:
@@ -342,7 +342,7 @@ def to_sql(model: Model, global_outside: bool, dialect: str = "sqlite") -> Sql:
     probabilities: list[str] = []
     if model.scores:
         prediction, *probabilities = writer.classes(conditions[:-1])
-    elif global_outside and not model.covers_all:
+    elif predicts_outside and not model.covers_all:
         prediction = writer.prediction(conditions)
     else:
         prediction = writer.prediction(conditions[:-1])

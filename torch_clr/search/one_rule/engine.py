@@ -21,7 +21,7 @@ from torch_clr.search.one_rule.regressions import (
     Design,
     FittedConditions,
     SearchPolicy,
-    distinct,
+    dissimilar_sets,
     related_rows,
 )
 from torch_clr.search.one_rule.starts import (
@@ -217,7 +217,7 @@ class RuleFinder:
         reaches = (problems.mass(covered) >= problems.needed[:, None] * (1 - SHORTFALL)) | (place < first)
         overlap = problems.mu.new_full(place.shape, NEAR_COPY).masked_fill(place < ahead, 1 - 1e-9)
         among = pad(optima.valid, (ahead, 0), value=True) & reaches
-        places, valid = distinct(covered, problems.weight, among, overlap, min(self.max_candidates, ahead + 2))
+        places, valid = dissimilar_sets(covered, problems.weight, among, overlap, min(self.max_candidates, ahead + 2))
         return take(conditions, places), take(optima.starts, (places - ahead).clamp(min=0)), valid
 
 

@@ -223,7 +223,7 @@ def related_rows(labels: Tensor | None, weight: Tensor, residuals: Tensor) -> tu
     return blocks, rows / (by_block.square().sum(-1) / offsets.square().sum(-1)).nan_to_num(1).clamp(min=1)
 
 
-def distinct(
+def dissimilar_sets(
     covered: Tensor, weight: Tensor, among: Tensor, overlap: float | Tensor, count: int
 ) -> tuple[Tensor, Tensor]:
     """Choose in order up to `count` of (B, S, N) sets of rows, passing over near copies of those already chosen.

@@ -16,7 +16,7 @@ from torch_clr.paper.list_regression import RegressionList
 from torch_clr.paper.polishing import Polishing
 from torch_clr.rules.columns import Columns
 from torch_clr.search.bins import ALWAYS, Bins, Ranked, bag_sums, bags, picked
-from torch_clr.search.one_rule.regressions import Design, SearchPolicy, distinct
+from torch_clr.search.one_rule.regressions import Design, SearchPolicy, dissimilar_sets
 from torch_clr.search.problems import CoverProblems, first_least, ranking, some_rows
 from torch_clr.support.tensors import block_size, map_tensors, take
 
@@ -265,7 +265,7 @@ def _varied_terms(problems: CoverProblems, pairs: PairFits, order: Tensor, count
     shortlist = order.gather(1, (usable**steps + 1e-9).long() - 1)
     some = some_rows(problems.weight.shape[1], _SHORTLIST_ROWS, order.device)
     covered, weight = pairs.rows(shortlist, some), problems.weight[:, some]
-    places, real = distinct(covered, weight, shortlist >= 0, 0.5, count)
+    places, real = dissimilar_sets(covered, weight, shortlist >= 0, 0.5, count)
     return shortlist.gather(1, places), real
 
 

@@ -22,7 +22,7 @@ from torch_clr.search.one_rule.refinement import (
     smoothed_cover,
     widened,
 )
-from torch_clr.search.one_rule.regressions import NEAR_COPY, Design, FittedConditions, SearchPolicy, distinct
+from torch_clr.search.one_rule.regressions import NEAR_COPY, Design, FittedConditions, SearchPolicy, dissimilar_sets
 from torch_clr.search.one_rule.starts import RATED_ROWS, PairFits
 from torch_clr.search.problems import SHORTFALL, TIE, CoverProblems, first_least, ranking, some_rows
 from torch_clr.search.slices import least_mean_goal, standardised, whole_region
@@ -219,7 +219,7 @@ class ErrorStrategy(PairStrategy):
 
         A regime is `valid` only if the error jumps at its edge.
         """
-        unlike, valid = distinct(optima.fit.covered, problems.weight, optima.valid, NEAR_COPY, 2)
+        unlike, valid = dissimilar_sets(optima.fit.covered, problems.weight, optima.valid, NEAR_COPY, 2)
         # A misfit's cost is on the scale of a squared error, so a literal pays twice what it does in a cover of errors.
         regime, penalty = replace(take(optima, unlike), valid=valid), 2 * self.policy.raw_charge
         for remaining in reversed(range(self.policy.refits + 1)):

@@ -24,7 +24,7 @@ MAX_CLASSES = 20
 # As the choice of the event, this stands for yes, true or 1 in any letter case, and otherwise for the rarer label.
 USUAL_EVENT = object()
 _MISSING_TARGET = "but the target must not be missing: drop such rows first"
-Source = Callable[[], Iterable[Any]] | Iterable[Any]
+FrameSource = Callable[[], Iterable[Any]] | Iterable[Any]
 
 
 def has_names(table: Any) -> bool:
@@ -381,7 +381,12 @@ class ChunkReader:
     """
 
     def __init__(
-        self, source: Source, roles: dict[str, str], named: Collection[object], targets: TargetReader, progress: bool
+        self,
+        source: FrameSource,
+        roles: dict[str, str],
+        named: Collection[object],
+        targets: TargetReader,
+        progress: bool,
     ) -> None:
         is_iterable = hasattr(source, "__iter__") and not isinstance(source, Iterator | str)
         if has_names(source) or not (callable(source) or is_iterable):

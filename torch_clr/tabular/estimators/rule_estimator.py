@@ -30,7 +30,7 @@ from torch_clr.support.threads import few_threads
 from torch_clr.tabular.coding.chunks import (
     Chunk,
     ChunkReader,
-    Source,
+    FrameSource,
     TargetReader,
     as_frame,
     exposure_name,
@@ -134,7 +134,7 @@ class RuleEstimator(BaseEstimator):
 
     def fit_chunks(
         self,
-        source: Source,
+        source: FrameSource,
         target: Any,
         *,
         sample_weight: Any = None,
@@ -339,7 +339,7 @@ class RuleEstimator(BaseEstimator):
             If the dialect could not give the same result on every row. The message names the column or the family at
             fault.
         """
-        return to_sql(self._fitted(), global_outside=self._predicts_outside, dialect=dialect)
+        return to_sql(self._fitted(), self._predicts_outside, dialect)
 
     def to_rule_model(self) -> RuleModel:
         """Return a copy of the model as a module to serve or to train further, on `coding_.tensors(frame)`."""

@@ -17,7 +17,7 @@ from torch_clr.stored.plain_data import Measure
 
 Verdict = Literal["beats_global", "quieter", "nothing"]
 Reason = Literal["constant", "plain", "few_large_errors", "unproven", "slopes", "too_few_rows"]
-Source = Literal["folds", "confirm", "new"]
+FiguresSource = Literal["folds", "confirm", "new"]
 # A point of a plot is the mean of at least this many rows, so that it gives no single row away.
 LEAST_GROUP_ROWS = 10
 
@@ -287,7 +287,7 @@ class Figures:
     plain_error: Estimate | None = None
     constant_error: Estimate | None = None
     reason: Reason | None = None
-    source: Source = "folds"
+    source: FiguresSource = "folds"
     split: str = "at random"
     rest: RuleFigures | None = None
     error_all: Estimate | None = None

@@ -15,7 +15,7 @@ from torch_clr.tabular.model.residuals import interval
 
 _MOST_PERCENT = 1_000_000
 _LARGEST_LOG_FACTOR = 25.0
-UNKNOWN = "unknown (too few rows)"
+_TOO_FEW_ROWS = "unknown (too few rows)"
 # The level of the prediction intervals that are printed.
 LEVEL = 0.9
 
@@ -114,14 +114,14 @@ def error_text(model: Model, error: float) -> str:
 
 
 def error_with_range(model: Model, error: Estimate) -> str:
-    """Return an error with its confidence interval in brackets, or `UNKNOWN`."""
+    """Return an error with its confidence interval in brackets, or `_TOO_FEW_ROWS`."""
     value, low, high = (error_text(model, each) for each in astuple(error))
-    return f"{value} ({low} to {high})" if math.isfinite(error.value) else UNKNOWN
+    return f"{value} ({low} to {high})" if math.isfinite(error.value) else _TOO_FEW_ROWS
 
 
 def share_with_range(share: Estimate) -> str:
-    """Return a share as a percentage with its confidence interval in brackets, or `UNKNOWN`."""
-    return f"{share.value:.1%} ({share.low:.1%} to {share.high:.1%})" if math.isfinite(share.value) else UNKNOWN
+    """Return a share as a percentage with its confidence interval in brackets, or `_TOO_FEW_ROWS`."""
+    return f"{share.value:.1%} ({share.low:.1%} to {share.high:.1%})" if math.isfinite(share.value) else _TOO_FEW_ROWS
 
 
 def auc_text(auc: float | None) -> str:
@@ -148,13 +148,13 @@ def mean_text(model: Model, mean: float | None, signed: bool = False) -> str:
 
 
 def interval_text(model: Model, index: int) -> str:
-    """Return the 90% prediction interval of the rule at `index` as text, such as "+/- 12", or else `UNKNOWN`.
+    """Return the 90% prediction interval of the rule at `index` as text, such as "+/- 12", or else `_TOO_FEW_ROWS`.
 
     If the width depends on the prediction, the interval is the one around the rule's mean prediction.
     """
     radius = math.inf if model.figures is None else model.figures.rules[index].radius(LEVEL)
     if not math.isfinite(radius):
-        return UNKNOWN
+        return _TOO_FEW_ROWS
     if model.family.has_relative_errors:
         return f"-{-math.expm1(-radius):.1%} to +{error_text(model, radius)}"
     rule = model.rules[index]

@@ -9,7 +9,7 @@ import numpy as np
 from torch_clr.rules.literals import covered_rows
 from torch_clr.tabular.coding.coded import CodedRows
 from torch_clr.tabular.model.fitted import Model
-from torch_clr.tabular.model.measures import CurvePoint, Estimate, Figures, RuleFigures, Source
+from torch_clr.tabular.model.measures import CurvePoint, Estimate, Figures, FiguresSource, RuleFigures
 from torch_clr.tabular.model.residuals import quantile, residuals
 from torch_clr.tabular.model.rules import applied, as_rule_model
 from torch_clr.tabular.validation.estimates import conformal_quantiles
@@ -74,7 +74,11 @@ class _FoldDifference:
 
 
 def figures_of(
-    model: Model, trial: Trial, source: Source, final: Run | None = None, ridge: tuple[np.ndarray, float] | None = None
+    model: Model,
+    trial: Trial,
+    source: FiguresSource,
+    final: Run | None = None,
+    ridge: tuple[np.ndarray, float] | None = None,
 ) -> Figures:
     """Return the model's held-out `Figures`.
 
