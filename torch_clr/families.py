@@ -80,6 +80,11 @@ class Family:
     ratio_name: ClassVar[str | None] = None
     inverse_sql: ClassVar[str | None] = None
 
+    @property
+    def predicts_probabilities(self) -> bool:
+        """Whether a prediction is the probability of an event or of each class."""
+        return self.has_events or self.has_classes
+
     def link(self, z: Tensor) -> Tensor:
         """Return the link function of `z`, which takes values from the target's units to the scale of the equations."""
         return z

@@ -96,7 +96,7 @@ def predict(arguments: Namespace) -> None:
     check_json_output(arguments)
     check_outputs(arguments, out=PREDICTIONS_FILE)
     parameters, model = saved.load(arguments.model)
-    if model.figures is None and _has_intervals(model):
+    if model.figures is None and not model.family.predicts_probabilities:
         notice("the intervals are empty, as the model has no held-out figures: fit without --quick")
     exposure = exposure_column(arguments, model)
     with opened(arguments, model) as table:
@@ -114,10 +114,6 @@ def _write_like(table: Table, chunks: Iterator[pd.DataFrame], kind: FileKind, ar
     """Write the chunks as the `arguments` ask. Text gets the separator and the decimal mark of the `table`."""
     sep = table.options.sep or (table.cells.sep or ",").replace(" ", ",")
     write_table(chunks, arguments.out, kind, arguments.json, sep, table.point)
-
-
-def _has_intervals(model: Model) -> bool:
-    return not (model.family.has_events or model.family.has_classes)
 
 
 def _predictions(
@@ -138,7 +134,7 @@ def _predictions(
         columns = {"prediction": labels} | columns | {"label": labels}
         probabilities = zip(model.classes, model.probabilities(rows.value).T, strict=True)
         columns |= {f"probability_{label}": each for label, each in probabilities}
-    if _has_intervals(model):
+    if not model.family.predicts_probabilities:
         bounds = np.full((len(frame), 2), np.nan) if model.figures is None else model.bounds(rows, level)
         columns |= {"prediction_low": bounds[:, 0], "prediction_high": bounds[:, 1]}
     columns["covered"] = covered

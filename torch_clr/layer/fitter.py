@@ -110,8 +110,7 @@ class Fitter:
         probability has no units. For one, `counts` is multiplied by `mean_curvature`, the mean IRLS weight, which keeps
         the coefficients small if the classes separate.
         """
-        is_probability = self.family.has_events or self.family.has_classes
-        return counts * mean_curvature if is_probability else counts.expand_as(mean_curvature)
+        return counts * mean_curvature if self.family.predicts_probabilities else counts.expand_as(mean_curvature)
 
     def converged(self, rows: Batch, mass: Tensor, start: Tensor) -> Tensor:
         """Return the coefficients of K fits with the (K, N) row weights `mass`, by IRLS from `start`."""

@@ -152,8 +152,7 @@ class ColumnEffect:
         self.coef, self.limits = effects.coef[:, places], effects.limits[:, places]
         self.typical, self.levels = self.column.code(self.column.typical), effects.named_levels(name)
         self.base = -1.0 if self.column.categorical and self.typical not in self.levels else self.typical
-        levels = [each.level for each in self.predictors if each.level is not None]
-        levels += [level for each in self.predictors for level, _ in each.effects]
+        levels = [level for each in self.predictors for level in each.levels]
         self.single_values = np.unique([] if self.column.categorical else self.column.codes(levels))
 
     def terms(self, cells: np.ndarray) -> np.ndarray:

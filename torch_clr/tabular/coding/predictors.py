@@ -70,6 +70,11 @@ class Predictor:
         return self.written(self.column) if self.level is None else f"{self.column} == {self.level!r}"
 
     @property
+    def levels(self) -> list[Value]:
+        """The levels that the predictor names: its own `level`, or those in its table of `effects`."""
+        return [level for level, _ in self.effects] if self.level is None else [self.level]
+
+    @property
     def is_indicator(self) -> bool:
         """Whether the predictor depends only on a cell's level or on its being missing, and so needs no limits."""
         return self.level is not None or self.transform in ("missing", "effects")

@@ -88,7 +88,7 @@ def _label_counts(model: Model, rows: CodedRows) -> tuple[dict[str, dict[Label, 
 
     The labels are those of the categories and the Booleans, and of the numbers that enter an equation by level.
     """
-    by_level = {each.column for each in model.predictors if each.level is not None or each.effects}
+    by_level = {each.column for each in model.predictors if each.levels}
     shares, common = {}, set[Label]()
     for column, cells in zip(model.columns, rows.cells.T, strict=True):
         if column.categorical or column.name in by_level:

@@ -209,7 +209,7 @@ def _known_levels(rows: CodedRows, schema: Schema) -> dict[str, tuple[int, ...]]
     A table of effects knows its levels from all rows, and not only from one rule's."""
     listed: dict[str, list[float]] = {}
     for each in schema.predictors:
-        if each.level is not None or each.effects:
+        if each.levels:
             codes = schema.column(each.column).codes([level for level, _ in each.effects])
             listed.setdefault(each.column, []).extend(codes)
     levels = {}

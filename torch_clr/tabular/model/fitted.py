@@ -183,7 +183,7 @@ class Model(Schema):
     @property
     def has_intervals(self) -> bool:
         """Whether the model gives prediction intervals: it has held-out figures, and its target is no label."""
-        return self.figures is not None and not (self.family.has_events or self.family.has_classes)
+        return self.figures is not None and not self.family.predicts_probabilities
 
     def coding(self, conditional: Collection[str]) -> Coding:
         """Return the coding whose `x` has the `conditional` columns, and any that the rules or the candidates read."""
@@ -321,7 +321,7 @@ class Model(Schema):
         An interval is NaN if no rule covers the row, or if the row needs a widening that was not measured. A
         classifier, or a model without held-out figures, raises a ValueError.
         """
-        if self.family.has_events or self.family.has_classes:
+        if self.family.predicts_probabilities:
             raise ValueError(f"a target of the {self.family.name} family is a label, so it has no prediction intervals")
         if self.figures is None:
             raise ValueError("prediction intervals come from held-out rows: fit with folds, such as folds=5")

@@ -35,7 +35,7 @@ def labels_of_equation(schema: Schema, rule: Rule) -> set[Label]:
 
 def labels_of_predictor(schema: Schema, predictor: Predictor) -> set[Label]:
     """Return (column name, code) pairs for the predictor's own level, or for the levels in its table of effects."""
-    levels = [level for level, _ in predictor.effects] if predictor.level is None else [predictor.level]
+    levels = predictor.levels
     return {(predictor.column, code) for code in schema.column(predictor.column).codes(levels)} if levels else set()
 
 

@@ -251,7 +251,7 @@ def check_tolerance(within: Any, family: Family) -> None:
 
     A relative tolerance above 1 is surely meant as an amount.
     """
-    if _between("within", within, math.inf) and (family.has_events or family.has_classes):
+    if _between("within", within, math.inf) and family.predicts_probabilities:
         raise ArgumentError("{within} is a tolerance for numbers, and not for the {name} family", name=family.name)
     if within and family.has_relative_errors and within > 1:
         template = (

@@ -153,7 +153,7 @@ def _flaws(model: Model) -> Iterator[str]:
                 yield f"the literal {literal.column!r} {literal.operator} {literal.value!r} makes no sense"
     if model.covers_all and model.rules[-1].condition.names:
         yield "its last segment does not always hold"
-    if (count := len(model.classes or ())) and not (model.family.has_events or model.family.has_classes):
+    if (count := len(model.classes or ())) and not model.family.predicts_probabilities:
         yield "it has classes, but its family has none"
     if (count > 2) != model.family.has_classes or count == 1 or (count > 2 and not model.covers_all):
         yield "its classes do not suit its family"

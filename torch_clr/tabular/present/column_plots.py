@@ -71,7 +71,7 @@ def draw_bands(model: Model, bands: Sequence[Band], ax: Axes) -> Axes:
         ax.plot(spots, actual, "o", markersize=4, color=dots)
         ax.vlines(spots, low, high, color=dots, linewidth=0.9)
     _draw_strip(ax, spots, np.array([[each.share for each in bands]]), 0.75, [GLOBAL_COLOUR], as_factors=False)
-    if wording.predicts_shares(model):
+    if model.family.predicts_probabilities:
         ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.10g}%")
     _mark_groups(ax, [each.label for each in bands])
     return ax

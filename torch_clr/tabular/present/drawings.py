@@ -83,7 +83,7 @@ def by_event(points: Sequence[CalibrationPoint | Band]) -> Iterator[Groups]:
 
 def draw_calibration(model: Model, figures: Figures, ax: Axes | None) -> Axes:
     """Draw the observed against the predicted mean of each calibration group, with 95% intervals."""
-    are_shares, groups = wording.predicts_shares(model), list(by_event(figures.calibration))
+    are_shares, groups = model.family.predicts_probabilities, list(by_event(figures.calibration))
     values = np.hstack([each for *_, each in groups])
     is_wide = values.min() > 0 and values[:2].max() > _WIDE_SPAN * values[:2].min()
     ax = _draw_groups(groups, is_wide and not are_shares, ax)

@@ -136,7 +136,7 @@ def plot_predictions(
         If there are too few rows for a group, or if the fit had an exposure and `X` comes without one.
     """
     model = estimator._fitted()
-    if wording.predicts_shares(model):
+    if model.family.predicts_probabilities:
         return plot_calibration(estimator, X, y, ax=ax, exposure=exposure)
     if X is not None and y is not None:
         return drawings.draw_predictions(model, predicted_rows(model, X, y, exposure), ax)

@@ -129,20 +129,15 @@ def auc_text(auc: float | None) -> str:
     return f"{auc:.3f}" if auc is not None and auc >= 0 else "unknown"
 
 
-def predicts_shares(model: Model) -> bool:
-    """Return whether the predictions are probabilities, whose means are shown as percentages."""
-    return model.family.has_events or model.family.has_classes
-
-
 def mean_noun(model: Model) -> str:
-    return "rate" if predicts_shares(model) or model.exposure is not None else "mean"
+    return "rate" if model.family.predicts_probabilities or model.exposure is not None else "mean"
 
 
 def mean_text(model: Model, mean: float | None, signed: bool = False) -> str:
     """Return a mean of the target or of its predictions as text. The rate of an event is a percentage."""
     if mean is None or not math.isfinite(mean):
         return "unknown"
-    if predicts_shares(model):
+    if model.family.predicts_probabilities:
         return format(mean, "+" * signed + (".2%" if 0 < abs(mean) < 0.01 and not signed else ".1%"))
     return number_text(mean, signed)
 

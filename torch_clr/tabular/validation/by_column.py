@@ -60,7 +60,7 @@ def with_bands(figures: Figures, model: Model, schema: Schema, trial: Trial) -> 
     trials: dict[Value | None, Trial] = {} if model.scores else {None: trial}
     for at, label in enumerate(model.classes or () if model.scores else ()):
         trials[label] = replace(trial, actual=1.0 * (trial.actual == at), predicted=trial.predicted[:, at])
-    effects, bands, has_events = effects_of(model), [], model.family.has_events or model.family.has_classes
+    effects, bands, has_events = effects_of(model), [], model.family.predicts_probabilities
     names = _by_size(model, effects) + [each.name for each in model.columns if each.kind != "category"]
     for column in map(model.column, list(dict.fromkeys(names))[:_MOST_COLUMNS]):
         cells = _recoded(effects[0], column, schema, trial.sample.rows.cells)[trial.row]
