@@ -1,10 +1,8 @@
 """The subcommands that find a condition and confirm it on other rows: `slice` and `effect`."""
 
-import math
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +30,7 @@ def slice(arguments: Namespace) -> None:
         found = find_slice(frame, costs, arguments.mu, worst=not arguments.lowest, **settings)
     figures = {"cost": cost, "worst": found.worst, "mean": found.mean, "overall": found.overall}
     title = f"Where {cost} is {'highest' if found.worst else 'lowest'}"
-    _publish(arguments, found, title, figures | {"held_out": asdict(found.held_out)})
+    _publish(arguments, found, title, figures | {"held_out": found.held_out})
 
 
 def effect(arguments: Namespace) -> None:
@@ -43,9 +41,8 @@ def effect(arguments: Namespace) -> None:
         settings |= {"propensity": chosen.one("propensity") or arguments.propensity, "largest": not arguments.lowest}
         settings |= {"treated": arguments.treated, "event": arguments.event}
         found = find_effect(frame, chosen.one("target"), chosen.one("treatment"), arguments.mu, **settings)
-    figures = {name: getattr(found, name) for name in ("outcome", "treatment", "largest", "is_observational")}
-    figures |= {name: asdict(getattr(found, name)) for name in ("inside", "outside", "difference", "overall")}
-    _publish(arguments, found, "For whom the treatment works", figures)
+    names = ("outcome", "treatment", "largest", "is_observational", "inside", "outside", "difference", "overall")
+    _publish(arguments, found, "For whom the treatment works", {name: getattr(found, name) for name in names})
 
 
 @contextmanager
@@ -76,9 +73,10 @@ def _publish(arguments: Namespace, found: "TableSlice | TableEffect", title: str
 
     `figures` holds further entries for the JSON.
     """
-    if arguments.report:
-        from torch_clr.tabular.present.html_writer import as_page
+    from torch_clr.tabular.model.saved import json_values
+    from torch_clr.tabular.present.html_writer import as_page
 
+    if arguments.report:
         source = "standard input" if arguments.table == "-" else Path(arguments.table).name
         page = as_page(found._sections(), title, f"{source} · μ = {arguments.mu:g} · torch-clr {__version__}")
         with replacing(arguments.report, REPORT_FILE) as temporary:
@@ -87,11 +85,4 @@ def _publish(arguments: Namespace, found: "TableSlice | TableEffect", title: str
         print(found)
         return
     shared = {"condition": str(found.condition), "coverage": found.coverage, "is_confirmed": found.is_confirmed}
-    print_json(_with_nulls(shared | figures | {"p_value": found.p_value, "held_out_rows": found.held_out_rows}))
-
-
-def _with_nulls(value: Any) -> Any:
-    """Return the value with None for each number that is not finite, which JSON can't hold."""
-    if isinstance(value, dict):
-        return {key: _with_nulls(each) for key, each in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print_json(json_values(shared | figures | {"p_value": found.p_value, "held_out_rows": found.held_out_rows}))

@@ -6,7 +6,7 @@ The state in a pickle is a dictionary. Its entry "torch_clr" holds what belongs 
 - "arguments", as `plain_data.py` describes them;
 - "settings", the attributes in the class's `_stored_settings`, which are assigned after the constructor has run;
 - "state_dict" and "training", for a module;
-- "fit", for a class with `_stored_fit()` and `_restore_fit(**fit)`, as the data of a model's file.
+- "fit", for a class with `_stored_fit()` and `_adopt(**fit)`, as the data of a model's file.
 
 The other entries are the attributes that a subclass, a user or PyTorch added, laid out as in `vars`. Loading builds a
 new object from the arguments, so no pickle depends on a private attribute. Copies never leave the process, so `copy`
@@ -123,7 +123,7 @@ def _get_state(self: Any) -> dict[str, Any]:
     stored = {"version": VERSION, "arguments": arguments} | ({"settings": settings} if settings else {})
     if hasattr(owner, "_stored_fit") and (fit := owner._stored_fit(self)) is not None:
         stored["fit"] = to_plain("fit", fit)
-        twin._restore_fit(**fit)
+        twin._adopt(**fit)
     added = _added(self, homes(twin))
     if isinstance(self, nn.Module):
         given, own = arguments | settings, members(self)
@@ -152,7 +152,7 @@ def _set_state(self: Any, state: dict[str, Any]) -> None:
     arguments, settings = upgraded(kind, stored["arguments"], version), stored.get("settings", {})
     twin = _new(owner, from_plain(kind, arguments), settings)
     if "fit" in stored:
-        twin._restore_fit(**from_plain("fit", upgraded("fit", stored["fit"], version)))
+        twin._adopt(**from_plain("fit", upgraded("fit", stored["fit"], version)))
     if isinstance(twin, nn.Module):
         _restore_module(twin, stored, arguments | settings)
         for name in members(added).keys() & homes(twin).keys():

@@ -85,7 +85,7 @@ class OneRuleEstimator(RuleEstimator):
         )
         chosen, other = replace(chosen, figures=None, stability=None, certificate=None), copy.copy(self)
         other.outside = "global" if self._predicts_outside else "nan"
-        return other._adopt(replace(self._parameters, outside=other.outside), chosen, None)
+        return other._adopt(replace(self._parameters, outside=other.outside), chosen)
 
     def to_module(self) -> ServedRules:
         """Return a module for which `module(*module.coding.tensors(X))` gives the pair of `predict` and `covers`.
@@ -107,7 +107,7 @@ class OneRuleEstimator(RuleEstimator):
         figures = model.figures and replace(model.figures, rest=None, error_all=None, calibration=(), by_column=())
         return replace(model, rest=None, uncovered=None, figures=figures)
 
-    def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:
+    def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None = None) -> Self:
         super()._adopt(parameters, model, held_out)
         self.candidates_, first = self._callable(model.candidates), self.rules_[0]
         self.stability_, self.certificate_ = model.stability, model.certificate

@@ -91,7 +91,7 @@ class RuleClassifier(ClassifierMixin, RuleEstimator):
     def _target_reader(self, parameters: Parameters) -> TargetReader:
         return TargetReader(parameters.family, [], self._MOST_CLASSES, self.event)
 
-    def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:
+    def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None = None) -> Self:
         labels = model.classes or ()
         self.classes_ = np.array(labels, None if len(set(map(type, labels))) == 1 else object)
         return super()._adopt(parameters, model, held_out)

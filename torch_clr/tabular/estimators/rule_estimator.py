@@ -385,14 +385,11 @@ class RuleEstimator(BaseEstimator):
         if model.classes and len(model.classes) == 2:
             first, second = ((isinstance(label, str), label) for label in model.classes)
             estimator.event = None if first < second else model.classes[1]
-        return estimator._adopt(parameters, model, None)
+        return estimator._adopt(parameters, model)
 
     def _stored_fit(self) -> dict[str, Any] | None:
         """Return the parameters and the model for a pickle, or None before a fit. No held-out row is included."""
         return {"parameters": self._parameters, "model": self.model_} if hasattr(self, "model_") else None
-
-    def _restore_fit(self, parameters: Parameters, model: Model, held_out: HeldOut | None = None) -> None:
-        self._adopt(parameters, model, held_out)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -463,7 +460,7 @@ class RuleEstimator(BaseEstimator):
             warnings.warn(notice, FitWarning, stacklevel=3)
         return self
 
-    def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None) -> Self:
+    def _adopt(self, parameters: Parameters, model: Model, held_out: HeldOut | None = None) -> Self:
         """Set the fitted attributes from a model, after a fit or a load, and return the estimator."""
         self._parameters, self.model_, self.held_out_ = parameters, model, held_out
         conditional = resolve_names(parameters.condition_on, "condition_on", list(model.names))

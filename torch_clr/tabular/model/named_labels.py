@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from torch_clr.rules.columns import Value
 from torch_clr.rules.named import Comparison, Disjunction
 from torch_clr.tabular.coding.predictors import Predictor
 from torch_clr.tabular.coding.schema import Schema
@@ -50,3 +51,22 @@ def labels_of_literal(schema: Schema, literal: Comparison) -> list[Label]:
         return []
     codes = schema.all_columns.encode(schema.place(literal.column), literal.values)
     return [(literal.column, code) for code in codes]
+
+
+class Disclosure:
+    """The labels that a model's conditions and equations use. No other label of a category may be shown.
+
+    A label can name a person, so what is handed on has only those that the model needs.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.used = model, used_labels(model)
+        self.contrasts = [each for each in model.contrasts if self.allows_value(each.column, each.level)]
+
+    def allows(self, labels: set[Label]) -> bool:
+        """Return whether all the labels may be shown. Numbers, dates and Booleans name no one, and always may."""
+        return all(self.model.column(name).kind != "category" for name, _ in labels - self.used)
+
+    def allows_value(self, column: str, value: Value | None) -> bool:
+        """Return whether this value of the column may be shown."""
+        return value is None or self.allows({(column, self.model.column(column).code(value))})

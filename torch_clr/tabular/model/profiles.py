@@ -67,9 +67,8 @@ class ColumnProfile:
 
 def listed_codes(schema: Schema, name: str) -> list[float]:
     """Return the codes of a column's levels that have a predictor of their own, or a line in a table of effects."""
-    own = [each for each in schema.predictors if each.column == name]
-    levels = [each.level for each in own if each.level is not None]
-    return schema.column(name).codes(levels + [level for each in own for level, _ in each.effects])
+    levels = [level for each in schema.predictors if each.column == name for level in each.levels]
+    return schema.column(name).codes(levels)
 
 
 def is_new(schema: Schema, name: str, cells: np.ndarray) -> np.ndarray:

@@ -6,9 +6,9 @@ from torch_clr.tabular.coding import labels
 from torch_clr.tabular.effects import Effects, has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, NewRowFigures, tolerance_text
+from torch_clr.tabular.model.named_labels import Disclosure
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.present import remarks, wording
-from torch_clr.tabular.present.disclosure import Disclosure
 from torch_clr.tabular.present.document import Block, Detail, Paragraph, Plot, Section, TextTable, remark
 from torch_clr.tabular.present.wording import quantity_text
 

@@ -12,13 +12,17 @@ from torch_clr.stored.pickles import public
 from torch_clr.tabular.effects import effects_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, HeldOut, NewRowFigures, RuleFigures
-from torch_clr.tabular.model.named_labels import labels_of_condition, labels_of_equation, labels_of_predictor
+from torch_clr.tabular.model.named_labels import (
+    Disclosure,
+    labels_of_condition,
+    labels_of_equation,
+    labels_of_predictor,
+)
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.model.saved import json_values
 from torch_clr.tabular.present import figure_sections, remarks, sections
 from torch_clr.tabular.present.coefficient_sections import coefficient_sections
-from torch_clr.tabular.present.disclosure import Disclosure
 from torch_clr.tabular.present.document import Section, as_plain_text
 from torch_clr.tabular.present.printed_equation import equation_text, shared_rule
 from torch_clr.tabular.present.rule_sections import evaluated_conditions, rule_sections
