@@ -19,7 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
 
 from torch_clr.cli.messages import flag_of, notice, text_of
-from torch_clr.cli.reading.formats import ReadOptions, Source, folded
+from torch_clr.cli.reading.formats import ReadOptions, TableFile, folded
 from torch_clr.cli.reading.table import Table
 from torch_clr.cli.reading.typed import SVMLIGHT
 from torch_clr.rules.columns import tidy
@@ -58,7 +58,7 @@ def opened(arguments: Namespace, model: "Model | None" = None) -> Iterator[Table
         with _on_disk(arguments.table) as path:
             if model is None:
                 wanted = [getattr(arguments, key) for key in ("target", "cost") if key in arguments]
-                yield Table(Source(path, options, wanted, _mentioned(arguments)))
+                yield Table(TableFile(path, options, wanted, _mentioned(arguments)))
             else:
                 yield _like_training(path, options, model, _mentioned(arguments))
     except ValueError as error:
@@ -165,7 +165,7 @@ def _like_training(path: Path, given: ReadOptions, model: "Model", mentioned: li
     errors = []
     for options in _attempts(given, trained, model.target):
         try:
-            table = Table(Source(path, options, model.needed, [*mentioned, *model.names, model.target]), trained)
+            table = Table(TableFile(path, options, model.needed, [*mentioned, *model.names, model.target]), trained)
             if trained.sep == " " and not options.sep and SVMLIGHT in table.remarks:
                 raise ValueError("the training file was read as text between blanks, and not as svmlight")
             if trained.names and not (table.cells.has_header or options.names):

@@ -7,7 +7,7 @@ import pytest
 
 from torch_clr.cli.reading import formats
 from torch_clr.cli.reading.delimited import arrow_table, parts
-from torch_clr.cli.reading.formats import ReadOptions, Source
+from torch_clr.cli.reading.formats import ReadOptions, TableFile
 
 ODD_CELLS = [
     "",
@@ -39,7 +39,7 @@ def test_blocks_have_the_cells_that_pythons_reader_gives(tmp_path, end):
     cells = (draw.choice(ODD_CELLS) if draw.random() < 0.15 else str(draw.randrange(99)) for _ in range(3000))
     text = "".join(f"{first},{second}{end}" for first, second in zip(cells, cells, strict=True))
     (tmp_path / "a.csv").write_bytes(text.encode())
-    found = list(parts(Source(tmp_path / "a.csv", ReadOptions()), ",", 0, lambda block: arrow_table(block, ",", 2)))
+    found = list(parts(TableFile(tmp_path / "a.csv", ReadOptions()), ",", 0, lambda block: arrow_table(block, ",", 2)))
     tables = [part for part in found if isinstance(part, pa.Table)]
     rows = [part if isinstance(part, list) else [list(row.values()) for row in part.to_pylist()] for part in found]
     assert [row for part in rows for row in part] == list(csv.reader(io.StringIO(text, ""), skipinitialspace=True))

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from torch_clr.cli.messages import counted, notice
 from torch_clr.cli.reading import totals
-from torch_clr.cli.reading.formats import Source, folded
+from torch_clr.cli.reading.formats import TableFile, folded
 from torch_clr.rules.columns import tidy
 from torch_clr.tabular.coding.spelling import TextKind
 
@@ -36,7 +36,7 @@ class Cells:
     has_header = True
     pointed: Collection[int] = ()
 
-    def __init__(self, source: Source, header: list[str]) -> None:
+    def __init__(self, source: TableFile, header: list[str]) -> None:
         self.source, self.options = source, source.options
         if (given := self.options.names) and len(given) != len(header):
             raise ValueError(f"--names gives {len(given)} names, but the table has {len(header)} columns")

@@ -15,7 +15,7 @@ import pyarrow.csv
 from torch_clr.cli.messages import notice
 from torch_clr.cli.reading import formats
 from torch_clr.cli.reading.advice import place_of
-from torch_clr.cli.reading.formats import Source, lines_of
+from torch_clr.cli.reading.formats import TableFile, lines_of
 from torch_clr.cli.reading.layout import BLANK, VALUE, Body, Part, Row, has_cells
 from torch_clr.tabular.coding.spelling import may_hold
 
@@ -30,7 +30,7 @@ class Delimited(Body):
 
     sep: str
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TableFile) -> None:
         csv.field_size_limit(formats.LONGEST_CELL)
         self.sep = source.options.sep or _sniffed_separator(source)
         if not (source.options.sep or self.sep == "," or ".tsv" in source.path.name.lower()):
@@ -73,7 +73,7 @@ class Delimited(Body):
         return None
 
 
-def _sniffed_separator(source: Source) -> str:
+def _sniffed_separator(source: TableFile) -> str:
     """Return the separator that cuts the file's first lines into wanted column names, values and rows of one length.
 
     Blanks also cut titles and notes into words, so any other separator that yields a wanted name is preferred. The
@@ -97,7 +97,7 @@ def _sniffed_separator(source: Source) -> str:
     return max(_SEPARATORS, key=evidence)
 
 
-def parts(source: Source, sep: str, skip: int, as_table: Callable[[str], Any] | None = None) -> Iterator[Part]:
+def parts(source: TableFile, sep: str, skip: int, as_table: Callable[[str], Any] | None = None) -> Iterator[Part]:
     """Yield each block of a file as the table that `as_table` makes of its text, or else as a list of rows.
 
     The first `skip` rows are left out.

@@ -57,7 +57,7 @@ class ReadOptions(Hints):
             raise ValueError(f"--encoding {self.encoding!r} is unknown; try utf-8, cp1252 or utf-16") from None
 
 
-class Source:
+class TableFile:
     """A file to read, with all that the user or a model has said of it.
 
     Attributes

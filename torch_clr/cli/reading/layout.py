@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from torch_clr.cli.messages import counted, notice
 from torch_clr.cli.reading.cells import Cells
-from torch_clr.cli.reading.formats import HEAD_ROWS, Source, chunk_rows, folded
+from torch_clr.cli.reading.formats import HEAD_ROWS, TableFile, chunk_rows, folded
 from torch_clr.cli.reading.totals import TOTAL
 from torch_clr.tabular.coding.spelling import MARKERS, TEXT
 
@@ -49,7 +49,7 @@ class Header:
         The columns that hold mostly numbers or dates.
     """
 
-    def __init__(self, rows: list[Row], source: Source, is_from_r: bool = False) -> None:
+    def __init__(self, rows: list[Row], source: TableFile, is_from_r: bool = False) -> None:
         if not rows:
             raise ValueError("there is no header and no row")
         self._rows = rows = [[cell.strip() for cell in row] for row in rows]
@@ -153,7 +153,7 @@ def has_cells(row: Row) -> bool:
 class Body(Cells):
     """The cells below the header of a text file or a sheet. `rows` has all rows after those that the user skips."""
 
-    def __init__(self, source: Source, rows: Iterable[Row], is_from_r: bool = False) -> None:
+    def __init__(self, source: TableFile, rows: Iterable[Row], is_from_r: bool = False) -> None:
         numbered = enumerate(rows, source.options.skip_rows + 1)
         head = dict(islice(((number, row) for number, row in numbered if has_cells(row)), HEAD_ROWS))
         self._header = header = Header(list(head.values()), source, is_from_r)

@@ -14,14 +14,14 @@ from torch_clr.cli.messages import flag, notice
 from torch_clr.cli.reading import advice, totals, typed
 from torch_clr.cli.reading.cells import Cells
 from torch_clr.cli.reading.delimited import Delimited
-from torch_clr.cli.reading.formats import HEAD_ROWS, ReadOptions, Source, as_text
+from torch_clr.cli.reading.formats import HEAD_ROWS, ReadOptions, TableFile, as_text
 from torch_clr.cli.reading.weka import arff_table
 from torch_clr.cli.reading.workbooks import Sheet
 from torch_clr.rules.columns import tidy
 from torch_clr.tabular.coding import spelling
 from torch_clr.tabular.coding.spelling import TEXT, Spelling, TextKind
 
-_READERS: dict[tuple[str, ...], Callable[[Source], Cells]] = {
+_READERS: dict[tuple[str, ...], Callable[[TableFile], Cells]] = {
     (".xlsx", ".xlsm", ".xls"): Sheet,
     (".parquet", ".pq"): lambda source: typed.Typed(source, lambda: typed.parquet_chunks(source)),
     (".dta",): typed.stata,
@@ -32,7 +32,7 @@ _READERS: dict[tuple[str, ...], Callable[[Source], Cells]] = {
 }
 
 
-def _cells_of(source: Source) -> Cells:
+def _cells_of(source: TableFile) -> Cells:
     """Return the file's cells from the reader that its suffix names. Any other file is text."""
     if source.suffix in (".ods", ".xlsb", ".json", ".feather", ".zst", ".rds", ".rdata"):
         raise ValueError(f"{source.suffix} files are not read: save the table as .csv, .xlsx or .parquet")
@@ -50,7 +50,7 @@ class Table:
     `head` holds the cells of the first chunk.
     """
 
-    def __init__(self, source: Source, like: ReadOptions | None = None) -> None:
+    def __init__(self, source: TableFile, like: ReadOptions | None = None) -> None:
         self.options, self.remarks, self.cells, self._like = source.options, source.remarks, _cells_of(source), like
         self.names, self.head = self.cells.names, next(iter(self.cells))
         self._open: dict[str, list[Spelling]] = {}

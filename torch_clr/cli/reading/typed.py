@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from torch_clr.cli.messages import flag, notice
 from torch_clr.cli.reading.cells import Cells
-from torch_clr.cli.reading.formats import HEAD_ROWS, Source, as_text, chunk_rows, read_as
+from torch_clr.cli.reading.formats import HEAD_ROWS, TableFile, as_text, chunk_rows, read_as
 from torch_clr.tabular.coding.spelling import MARKERS, TEXT, Spelling, TextKind, trimmed
 
 SVMLIGHT = "the svmlight format, so column1 is the target, column2 is feature 1 and so on"
@@ -37,7 +37,7 @@ _MARKERS = frozenset(MARKERS) - {"none"}
 class Typed(Cells):
     """The cells of a format that stores types. `table` is the whole frame, or a function that reads its chunks anew."""
 
-    def __init__(self, source: Source, table: pd.DataFrame | Callable[[], Iterator[pd.DataFrame]]) -> None:
+    def __init__(self, source: TableFile, table: pd.DataFrame | Callable[[], Iterator[pd.DataFrame]]) -> None:
         if not callable(table):
             texts = {name: as_text(cells) for name, cells in table.items() if cells.dtype == object}
             table = partial(iter, [table.assign(**texts)])
@@ -59,7 +59,7 @@ class Labelled(Typed):
     `labels` has, for each column with any, the label of each value that has one.
     """
 
-    def __init__(self, source: Source, frame: pd.DataFrame, labels: Mapping[str, Mapping[Any, str]]) -> None:
+    def __init__(self, source: TableFile, frame: pd.DataFrame, labels: Mapping[str, Mapping[Any, str]]) -> None:
         frame = frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
         shown = {name: frame[name].map(labels[name]).astype(TEXT) for name in frame if name in labels}
         super().__init__(source, frame.assign(**{name: shown[name].fillna(as_text(frame[name])) for name in shown}))
@@ -89,7 +89,7 @@ class Labelled(Typed):
         return spelled.fillna(values)
 
 
-def parquet_chunks(source: Source) -> Iterator[pd.DataFrame]:
+def parquet_chunks(source: TableFile) -> Iterator[pd.DataFrame]:
     """Yield at least one chunk of a Parquet file or a folder of them. A subfolder named key=value adds a column."""
     import pyarrow.dataset
     import pyarrow.parquet as pq
@@ -109,7 +109,7 @@ def parquet_chunks(source: Source) -> Iterator[pd.DataFrame]:
                     yield chunk
 
 
-def stata(source: Source) -> Labelled:
+def stata(source: TableFile) -> Labelled:
     with read_as("a Stata file"), pd.read_stata(source.path, convert_categoricals=False, iterator=True) as reader:
         frame, sets = reader.read(), reader.value_labels()
         # pandas has no public record of which set of labels a column uses, and refuses to apply a label twice.
@@ -117,7 +117,7 @@ def stata(source: Source) -> Labelled:
     return Labelled(source, frame, labels)
 
 
-def spss(source: Source) -> Labelled:
+def spss(source: TableFile) -> Labelled:
     with read_as("an SPSS file"):
         from pyreadstat import read_sav
 
@@ -128,14 +128,14 @@ def spss(source: Source) -> Labelled:
     return Labelled(source, frame, meta.variable_value_labels)
 
 
-def sas(source: Source) -> Typed:
+def sas(source: TableFile) -> Typed:
     encoding = "infer" if source.options.encoding == "utf-8" else source.options.encoding
     with read_as("a SAS file"):
         frame = pd.read_sas(source.path, format="sas7bdat", encoding=encoding)
     return Typed(source, frame)
 
 
-def json_lines(source: Source) -> Typed:
+def json_lines(source: TableFile) -> Typed:
     """Return the cells of a JSON Lines file. pandas' own reader would round floats, and take numbers for dates."""
     records = []
     for number, line in enumerate(source.lines(), 1):
@@ -148,14 +148,14 @@ def json_lines(source: Source) -> Typed:
     return Typed(source, pd.DataFrame(records))
 
 
-def is_svmlight(source: Source) -> bool:
+def is_svmlight(source: TableFile) -> bool:
     """Return whether the first lines are each a number and then pairs such as 3:0.5, which are not all clock times."""
     lines = [line.partition("#")[0].strip() for line in islice(source.lines(), HEAD_ROWS)]
     pairs = (pair for line in lines for pair in line.split()[1:])
     return all(_SVMLIGHT_LINE.fullmatch(line) for line in lines if line) and not all(map(_CLOCK.fullmatch, pairs))
 
 
-def svmlight(source: Source) -> Typed:
+def svmlight(source: TableFile) -> Typed:
     """Return an svmlight file as a dense table: the target is column1, feature j is column j + 1, and 0 is column0.
 
     A feature that no row has is 0, and so every column is there that is mentioned or named.

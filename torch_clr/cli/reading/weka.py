@@ -5,7 +5,7 @@ import re
 
 import pandas as pd
 
-from torch_clr.cli.reading.formats import Source
+from torch_clr.cli.reading.formats import TableFile
 from torch_clr.tabular.coding.spelling import TEXT
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
@@ -18,7 +18,7 @@ _JAVA_FIELDS |= {"M": "%m", "d": "%d", "E": "%a", "H": "%H", "h": "%I", "m": "%M
 _JAVA_FIELDS |= {"y": "%Y", "Z": "%z", "X": "%z"}
 
 
-def arff_table(source: Source) -> pd.DataFrame:
+def arff_table(source: TableFile) -> pd.DataFrame:
     """Return the whole table of an ARFF file. Nominal attributes become categories."""
     import arff
 

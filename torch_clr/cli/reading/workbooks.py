@@ -13,7 +13,7 @@ import pandas as pd
 from python_calamine import CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from torch_clr.cli.messages import notice
-from torch_clr.cli.reading.formats import HEAD_ROWS, ReadOptions, Source, cell_text, read_as
+from torch_clr.cli.reading.formats import HEAD_ROWS, ReadOptions, TableFile, cell_text, read_as
 from torch_clr.cli.reading.layout import Body, Header, Part, has_cells
 
 _NO_VALUE = "#NO VALUE"
@@ -29,7 +29,7 @@ class Sheet(Body):
     is stored as text.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TableFile) -> None:
         sheet, point = _chosen_sheet(source), source.options.spellings("number")[0].decimal
         cells = sheet.to_python(skip_empty_area=False)
         texts = ((column, cell) for row in cells for column, cell in enumerate(row) if isinstance(cell, str))
@@ -60,7 +60,7 @@ class Sheet(Body):
         yield list(filter(has_cells, self._rows[self._start :]))
 
 
-def _chosen_sheet(source: Source) -> CalamineSheet:
+def _chosen_sheet(source: TableFile) -> CalamineSheet:
     asked = source.options.sheet
     with read_as("an Excel workbook"), source.path.open("rb") as file:
         # Given a path, calamine would go by the suffix, which is often wrong.
@@ -77,7 +77,7 @@ def _chosen_sheet(source: Source) -> CalamineSheet:
     return sheet
 
 
-def _suitability(sheet: CalamineSheet, source: Source) -> tuple[bool, ...]:
+def _suitability(sheet: CalamineSheet, source: TableFile) -> tuple[bool, ...]:
     """Return a key that is greatest for a sheet with numbers under a header that has a wanted name.
 
     A sheet that describes the columns has their names too, but in its rows and not in its header.
@@ -85,7 +85,7 @@ def _suitability(sheet: CalamineSheet, source: Source) -> tuple[bool, ...]:
     rows = ([cell_text(cell) for cell in row] for row in sheet.to_python(nrows=HEAD_ROWS))
     if not (head := list(filter(has_cells, rows))):
         return ()
-    header = Header(head, Source(source.path, ReadOptions()))
+    header = Header(head, TableFile(source.path, ReadOptions()))
     return source.wants(header.names) and bool(header.numeric), source.wants(header.names), source.wants(chain(*head))
 
 
