@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -108,6 +109,14 @@ def test_one_equation_is_said_to_be_the_answer():
     target = frame["b"] + random.normal(size=len(frame))
     said = [words(clr.SegmentedRegressor(most, confirm=0.3).fit(frame, target)) for most in (6, 1)]
     assert ["One equation is the right answer" in text for text in said] == [True, False]
+
+
+def test_a_fold_that_split_in_vain_gives_no_credit_to_the_ridge_regression():
+    frame, random = table()
+    figures = clr.SegmentedRegressor(confirm=0.3).fit(frame, frame["b"] + random.normal(size=len(frame))).figures_
+    lower = replace(figures.error, value=figures.error.value / 2)
+    assert "A ridge regression" in replace(figures, plain_error=lower).statement
+    assert "A ridge regression" not in replace(figures, plain_error=lower, global_error=lower).statement
 
 
 def test_the_slopes_stand_side_by_side(segmented):

@@ -321,7 +321,9 @@ class Figures:
         if self.covers_all and len(self.rules) == 1 and key != "too_few_rows":
             text = _ONE_SEGMENT_BY_CHANCE if key == "beats_global" else _ONE_SEGMENT
             text = text if (self.max_segments or 1) > 1 else "The model is one equation for all rows."
-            return text + " A ridge regression on every column has a lower error, though." * bool(is_worse)
+            # The best single equation may be the global fit, whose error is lower if a fold split in vain.
+            is_ridge_better = bool(is_worse) and self.plain_error != self.global_error
+            return text + " A ridge regression on every column has a lower error, though." * is_ridge_better
         texts = _OF_A_RULE | _OF_SEGMENTS if self.covers_all else _OF_A_RULE
         text = texts[key]
         if is_worse:
