@@ -100,10 +100,10 @@ def _heading(model: Model, parameters: Parameters) -> tuple[str, str]:
 
 
 def _drift(evaluation: Evaluation) -> list[Section]:
-    """Return an evaluation's sections on drift, with a plot beside the table of the periods."""
+    """Return an evaluation's sections on drift, with a plot above the table of the periods."""
     model = evaluation.model
     caption = f"The {wording.error_noun(model)} in each period, with its 95% interval, and the bias as bars."
-    plot = Plot(partial(plots.plot_periods, evaluation), caption)
+    plot = Plot(partial(plots.plot_periods, evaluation), caption, width=9.0)
     return [sections.periods(model, evaluation, plot), sections.shifts(evaluation)]
 
 

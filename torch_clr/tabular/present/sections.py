@@ -44,7 +44,7 @@ def effect_ranges(model: Model, outputs: list[Effects]) -> Section:
 
 
 def periods(model: Model, figures: NewRowFigures, plot: Plot | None = None) -> Section:
-    """Return an evaluation's section on the error in each period, if it has several. A `plot` goes beside the table."""
+    """Return an evaluation's section on the error in each period, if it has several. A `plot` goes above the table."""
     noun, rows = wording.mean_noun(model), []
     for each in figures.periods:
         times = " to ".join(dict.fromkeys(map(quantity_text, (each.first, each.last))))
@@ -52,7 +52,7 @@ def periods(model: Model, figures: NewRowFigures, plot: Plot | None = None) -> S
         rows.append([times, f"{each.rows:,}", wording.error_with_range(model, each.error), bias])
     table = TextTable(["Period", "Rows", wording.error_noun(model).title(), "Bias"], rows)
     note = f"The bias is the predicted {noun} less the observed one. A * marks one that is not zero."
-    blocks: list[Block] = [table if plot is None else Detail([plot, table], layout="pair"), remark(note)]
+    blocks: list[Block] = [*([plot] if plot else []), table, remark(note)]
     return Section(blocks, "By period", opening="By period:") if len(rows) > 1 else Section([])
 
 
@@ -139,7 +139,7 @@ def _notes(model: Model, parameters: Parameters, figures: Figures | None) -> Sec
             f"For the held-out figures, {repeated} was repeated without each fold, and tested on that fold. The "
             "equations above are fitted on all rows."
         )
-        if model.searched and figures.plain_error and not model.scores:
+        if model.searched and figures.plain_error:
             texts[-1] += " The intervals allow for how far the folds' rules differ from the final ones."
     if model.family.has_relative_errors:
         texts.append("The equations give the logarithm, so a prediction is a median and not a mean.")
