@@ -21,11 +21,11 @@ from torch_clr.cli.reading.table import Table
 from torch_clr.cli.roles import complete_rows, sampled
 from torch_clr.rules.named import value_text
 from torch_clr.support.files import PLOT_FILE, REPORT_FILE, FileKind, replacing
-from torch_clr.tabular.coding.labels import cell_text, number_text
 from torch_clr.tabular.coding.spelling import TextKind
 from torch_clr.tabular.effects import effects_frame
 from torch_clr.tabular.model import saved
 from torch_clr.tabular.model.fitted import Model
+from torch_clr.tabular.present.formatting import cell_text, number_text
 from torch_clr.tabular.present.summary import summary_dict, summary_text
 from torch_clr.tabular.present.wording import target_text
 

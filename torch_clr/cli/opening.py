@@ -24,8 +24,8 @@ from torch_clr.cli.reading.table import Table
 from torch_clr.cli.reading.typed import SVMLIGHT
 from torch_clr.rules.columns import tidy
 from torch_clr.support.notices import unknown_column
-from torch_clr.tabular.coding.labels import missing_cells
 from torch_clr.tabular.coding.spelling import TextKind
+from torch_clr.tabular.present.formatting import missing_cells
 
 if TYPE_CHECKING:
     from torch_clr.tabular.coding.kinds import Column

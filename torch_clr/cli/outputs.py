@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from pyarrow.csv import WriteOptions, write_csv
 
 from torch_clr.cli.messages import notice
-from torch_clr.cli.reading.formats import as_text
+from torch_clr.cli.reading.formats import as_strings
 from torch_clr.support.files import FileKind, check_replaceable, replacing
 from torch_clr.tabular.coding.spelling import may_hold
 
@@ -169,7 +169,7 @@ def _cell_texts(cells: pd.Series, decimal: str) -> pa.Array:
     if cells.dtype.kind in "iu":
         return pa.array(cells).cast(pa.string())
     if cells.dtype.kind != "f":
-        return pa.array(_for_spreadsheets(as_text(cells)))
+        return pa.array(_for_spreadsheets(as_strings(cells)))
     values = cells.to_numpy(np.float32 if cells.dtype == np.float32 else np.float64, na_value=np.nan)
     # Arrow finds the same digits as NumPy, but writes whole, tiny and huge numbers in another form.
     differs = (np.abs(values) <= 1e-4) | (np.abs(values) >= 1e6) | (values == values.round())

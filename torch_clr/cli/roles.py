@@ -10,7 +10,7 @@ import pandas as pd
 
 from torch_clr.cli.messages import flag_of, notice
 from torch_clr.cli.opening import find_column
-from torch_clr.cli.reading.formats import as_text
+from torch_clr.cli.reading.formats import as_strings
 from torch_clr.cli.reading.table import Table
 from torch_clr.rows.reservoir import Reservoir
 from torch_clr.tabular.coding.spelling import MARKERS, TextKind
@@ -63,7 +63,7 @@ class ChosenColumns(dict[str, list[str]]):
             used |= {name for name in table.names if not is_unnamed(name) and name not in self["ignore"]}
             # A separator at the end of each line leaves a column without a name that holds nothing.
             others = (cells for name, cells in table.head.items() if is_unnamed(name) and name not in used)
-            if count := sum(as_text(cells).ne("").any() for cells in others):
+            if count := sum(as_strings(cells).ne("").any() for cells in others):
                 columns = "the column without a name, as an index" if count == 1 else f"{count} columns without a name"
                 notice(f"left out {columns}; to use {'it' if count == 1 else 'one'}, give it a name")
         labels = [name for name in self["group"] if name not in self["regress_on"]]

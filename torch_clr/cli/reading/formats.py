@@ -156,18 +156,18 @@ def chunk_rows(columns: int) -> int:
     return max(CHUNK_CELLS // max(columns, 10), 1)
 
 
-def as_text(cells: pd.Series) -> pd.Series:
+def as_strings(cells: pd.Series) -> pd.Series:
     """Return a column of any dtype as text."""
     if cells.dtype.kind == "f" and cells.dtype.itemsize < 8:
         # Widened, a float32's 0.2 would be written 0.20000000298023224.
         printed = cells.to_numpy("float32", na_value=nan).astype(str)
         return pd.Series(printed, cells.index, TEXT, cells.name).mask(cells.isna())
     if cells.dtype == object or "binary" in str(cells.dtype):
-        cells = cells.astype(object).map(cell_text, na_action="ignore")
+        cells = cells.astype(object).map(as_written, na_action="ignore")
     return cells if cells.dtype == TEXT else cells.astype(TEXT)
 
 
-def cell_text(cell: Any, point: str = ".") -> str:
+def as_written(cell: Any, point: str = ".") -> str:
     """Return a typed cell as a text file would have it. A duration or a time of day becomes seconds."""
     if isinstance(cell, time) and not cell.tzinfo:
         cell = datetime.combine(datetime.min, cell) - datetime.min

@@ -14,7 +14,7 @@ from torch_clr.cli.messages import flag, notice
 from torch_clr.cli.reading import advice, totals, typed
 from torch_clr.cli.reading.cells import Cells
 from torch_clr.cli.reading.delimited import Delimited
-from torch_clr.cli.reading.formats import HEAD_ROWS, ReadOptions, TableFile, as_text
+from torch_clr.cli.reading.formats import HEAD_ROWS, ReadOptions, TableFile, as_strings
 from torch_clr.cli.reading.weka import arff_table
 from torch_clr.cli.reading.workbooks import Sheet
 from torch_clr.rules.columns import tidy
@@ -140,14 +140,14 @@ class Table:
         That is so for categories, for cells that the file stores with a type, and for bare numbers and truth values.
         """
         if kind == "text":
-            return _categories(as_text(cells), self.options.missing)
+            return _categories(as_strings(cells), self.options.missing)
         if (values := self.cells.stored_values(cells, kind)) is not None or cells.dtype != TEXT:
             return values
         spellings = self._open.get(str(cells.name), ())
         return spelling.bare_values(cells, spellings) if spellings and spellings[0].kind == kind else None
 
     def _text(self, cells: pd.Series, markers: bool = True) -> pd.Series:
-        return spelling.trimmed(as_text(cells), self.options.missing, markers)
+        return spelling.trimmed(as_strings(cells), self.options.missing, markers)
 
     def _narrow(self, text: pd.Series, kind: TextKind) -> tuple[pd.Series, pd.Series]:
         """Drop the column's candidate spellings that this text rules out.

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torch_clr.cli.messages import flag
-from torch_clr.cli.reading.formats import as_text
+from torch_clr.cli.reading.formats import as_strings
 
 TOTAL = re.compile(r"(?im)^\s*(?:grand |sub-? ?)?(?:totals?|sum)\s*:?\s*$")
 _FEWEST_SUMMANDS, _FEWEST_SUBTOTALS = 5, 3
@@ -72,7 +72,7 @@ def refuse_subtotals(cells: pd.DataFrame, values: pd.DataFrame) -> None:
 
 def row_texts(cells: pd.DataFrame) -> pa.Array:
     """Return the text cells of each row as one text, with a line for each cell."""
-    texts = [pa.array(as_text(column).fillna("").array) for _, column in cells.items() if column.dtype.kind in "OU"]
+    texts = [pa.array(as_strings(column).fillna("").array) for _, column in cells.items() if column.dtype.kind in "OU"]
     line_break = pa.scalar("\n", pa.large_string())
     return pc.binary_join_element_wise(pa.repeat(line_break, len(cells)), *texts, line_break)
 
@@ -89,7 +89,7 @@ def _marked_alike(cells: pd.DataFrame, texts: pa.Array, rows: np.ndarray) -> Ite
     for word in dict.fromkeys(words):
         yield f"pass {flag('skip-word', word)} to drop them", has_word(texts, word)
     for _, column in cells.iloc[:, :_FIRST_MARKS].items():
-        codes = as_text(column).factorize()[0]
+        codes = as_strings(column).factorize()[0]
         yield from (("delete them", codes == code) for code in set(codes[rows]))
 
 

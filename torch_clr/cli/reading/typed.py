@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from torch_clr.cli.messages import flag, notice
 from torch_clr.cli.reading.cells import Cells
-from torch_clr.cli.reading.formats import HEAD_ROWS, TableFile, as_text, chunk_rows, read_as
+from torch_clr.cli.reading.formats import HEAD_ROWS, TableFile, as_strings, chunk_rows, read_as
 from torch_clr.tabular.coding.spelling import MARKERS, TEXT, Spelling, TextKind, trimmed
 
 SVMLIGHT = "the svmlight format, so column1 is the target, column2 is feature 1 and so on"
@@ -39,7 +39,7 @@ class Typed(Cells):
 
     def __init__(self, source: TableFile, table: pd.DataFrame | Callable[[], Iterator[pd.DataFrame]]) -> None:
         if not callable(table):
-            texts = {name: as_text(cells) for name, cells in table.items() if cells.dtype == object}
+            texts = {name: as_strings(cells) for name, cells in table.items() if cells.dtype == object}
             table = partial(iter, [table.assign(**texts)])
         self._frames, self._stored_names = table, list(next(table()))
         super().__init__(source, self._stored_names)
@@ -62,7 +62,7 @@ class Labelled(Typed):
     def __init__(self, source: TableFile, frame: pd.DataFrame, labels: Mapping[str, Mapping[Any, str]]) -> None:
         frame = frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
         shown = {name: frame[name].map(labels[name]).astype(TEXT) for name in frame if name in labels}
-        super().__init__(source, frame.assign(**{name: shown[name].fillna(as_text(frame[name])) for name in shown}))
+        super().__init__(source, frame.assign(**{name: shown[name].fillna(as_strings(frame[name])) for name in shown}))
         names = dict(zip(frame, self.names, strict=True))
         self._coded = {names[name]: (frame[name], shown[name]) for name in shown if frame[name].dtype.kind in "iuf"}
 

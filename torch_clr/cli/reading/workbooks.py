@@ -13,7 +13,7 @@ import pandas as pd
 from python_calamine import CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from torch_clr.cli.messages import notice
-from torch_clr.cli.reading.formats import HEAD_ROWS, ReadOptions, TableFile, cell_text, read_as
+from torch_clr.cli.reading.formats import HEAD_ROWS, ReadOptions, TableFile, as_written, read_as
 from torch_clr.cli.reading.layout import Body, Header, Part, has_cells
 
 _NO_VALUE = "#NO VALUE"
@@ -34,7 +34,7 @@ class Sheet(Body):
         cells = sheet.to_python(skip_empty_area=False)
         texts = ((column, cell) for row in cells for column, cell in enumerate(row) if isinstance(cell, str))
         self.pointed = {column for column, cell in texts if _POINTED.search(cell)}
-        self._rows = rows = [[cell_text(cell, point) for cell in row] for row in cells]
+        self._rows = rows = [[as_written(cell, point) for cell in row] for row in cells]
         for number, column in _unstored_formulas(source.path, sheet.name):
             for row in rows[number : number + 1]:
                 row += [""] * (column + 1 - len(row))
@@ -82,7 +82,7 @@ def _suitability(sheet: CalamineSheet, source: TableFile) -> tuple[bool, ...]:
 
     A sheet that describes the columns has their names too, but in its rows and not in its header.
     """
-    rows = ([cell_text(cell) for cell in row] for row in sheet.to_python(nrows=HEAD_ROWS))
+    rows = ([as_written(cell) for cell in row] for row in sheet.to_python(nrows=HEAD_ROWS))
     if not (head := list(filter(has_cells, rows))):
         return ()
     header = Header(head, TableFile(source.path, ReadOptions()))

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Coefficient, Figures
 from torch_clr.tabular.model.rules import Rule
 from torch_clr.tabular.present import wording
 from torch_clr.tabular.present.document import Block, Detail, Paragraph, Section, TextTable, remark
+from torch_clr.tabular.present.formatting import number_text
 
 
 def coefficient_sections(model: Model, figures: Figures | None, limit: int | None = 5) -> list[Section]:

@@ -8,13 +8,13 @@ from itertools import groupby
 import numpy as np
 from matplotlib.axes import Axes
 
-from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.effects import ColumnEffect, Effects, has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Band, CalibrationPoint, Figures
 from torch_clr.tabular.present import drawings, sections, wording
 from torch_clr.tabular.present.column_plots import MOST_PLOTTED_LEVELS, draw_bands, draw_effect, extra_height
 from torch_clr.tabular.present.document import Block, Detail, Paragraph, Plot, Section, TextTable, remark
+from torch_clr.tabular.present.formatting import number_text
 from torch_clr.tabular.present.wording import effect_text, mean_text
 
 # The columns past these are only in the table. Several classes share this number between them.

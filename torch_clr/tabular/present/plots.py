@@ -14,13 +14,13 @@ from matplotlib.ticker import PercentFormatter
 from torch_clr.explain.explanation import Explanation, RuleExplanation
 from torch_clr.support.checks import require_count
 from torch_clr.support.notices import shortened
-from torch_clr.tabular.coding.labels import cell_text, number_text
 from torch_clr.tabular.effects import effects_of
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, HeldOut
 from torch_clr.tabular.present import drawings, wording
 from torch_clr.tabular.present.column_plots import draw_effect, extra_height
 from torch_clr.tabular.present.drawings import AS_TEXT, GLOBAL_COLOUR, INK, label_rows, rule_colour, styled, with_legend
+from torch_clr.tabular.present.formatting import cell_text, number_text
 
 if TYPE_CHECKING:
     from torch_clr.tabular.estimators.rule_estimator import RuleEstimator

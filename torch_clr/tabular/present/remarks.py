@@ -6,12 +6,12 @@ from dataclasses import astuple
 import numpy as np
 
 from torch_clr.rules.named import name_text, value_text
-from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.model.fitted import CEILING_FACTOR, Model
 from torch_clr.tabular.model.measures import Figures
 from torch_clr.tabular.model.parameters import Parameters
 from torch_clr.tabular.model.rules import Totals
 from torch_clr.tabular.present import wording
+from torch_clr.tabular.present.formatting import number_text
 
 SEEN_ROWS = "Warning: these are the rows that the model was fitted on, so every figure and the verdict flatter it."
 # A predicted total is said to be off if it misses by this share.

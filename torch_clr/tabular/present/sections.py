@@ -2,13 +2,12 @@
 
 from torch_clr.rules.named import name_text, value_text
 from torch_clr.support.notices import shortened
-from torch_clr.tabular.coding import labels
 from torch_clr.tabular.effects import Effects, has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Figures, NewRowFigures, tolerance_text
 from torch_clr.tabular.model.named_labels import Disclosure
 from torch_clr.tabular.model.parameters import Parameters
-from torch_clr.tabular.present import remarks, wording
+from torch_clr.tabular.present import formatting, remarks, wording
 from torch_clr.tabular.present.document import Block, Detail, Paragraph, Plot, Section, TextTable, remark
 from torch_clr.tabular.present.wording import quantity_text
 
@@ -164,5 +163,5 @@ def _missing_cells(model: Model) -> Section:
     if 0 < len(rows) < len(counts):
         blocks.append(remark(f"Cells are missing in {len(counts) - len(rows)} more of the columns."))
     if len(rows) < len(counts):
-        blocks.append(Detail([remark(labels.missing_cells(model.incomplete_rows, counts))]))
+        blocks.append(Detail([remark(formatting.missing_cells(model.incomplete_rows, counts))]))
     return Section(blocks, "Missing cells")

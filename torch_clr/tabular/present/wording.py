@@ -7,11 +7,11 @@ import numpy as np
 
 from torch_clr.rules.columns import Value
 from torch_clr.rules.named import name_text, value_text
-from torch_clr.tabular.coding.labels import number_text
 from torch_clr.tabular.effects import has_factors
 from torch_clr.tabular.model.fitted import Model
 from torch_clr.tabular.model.measures import Estimate, Figures
 from torch_clr.tabular.model.residuals import interval
+from torch_clr.tabular.present.formatting import number_text
 
 _MOST_PERCENT = 1_000_000
 _LARGEST_LOG_FACTOR = 25.0

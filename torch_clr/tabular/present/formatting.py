@@ -19,6 +19,7 @@ def number_text(number: Any, signed: bool = False) -> str:
 
 
 def cell_text(cell: Any) -> str:
+    """Return a frame's cell as text: "missing", a number of up to 12 digits, or a date without a time of midnight."""
     if pd.isna(cell):
         return "missing"
     return f"{cell:.12g}" if isinstance(cell, float) else str(cell).removesuffix(" 00:00:00")
