@@ -24,9 +24,9 @@ _SPARE_LEAVES = 10  # beyond `max_segments`, since a segment may take several
 _SPARE_LEVELS = 3  # beyond those of a balanced tree with `max_segments` leaves
 # The share of the held-out cost that a split must save, and that for a spare leaf, which lengthens a condition.
 _SPLIT_PRICE, SPARE_PRICE = 0.0005, 0.004
-# A tree must beat one equation by this many standard errors plus this many dispersions. The margin is wide because the
-# same held-out rows chose the subtree, and because the gain of a spurious tree often rests on a few rows.
-_STANDARD_ERRORS, _DISPERSIONS = 1.5, 9.0
+# A tree must beat one equation by this many standard errors plus this many dispersions. The margin allows for the
+# same held-out rows having chosen the subtree. The gain of a spurious tree often rests on a few rows.
+_STANDARD_ERRORS, _DISPERSIONS = 1.0, 9.0
 _LEAST_GAIN = 6.0  # dispersions that a split must gain to be tried
 _PATIENCE, _PROGRESS = 2, 0.01  # so many levels in a row may fail to save this share of the held-out cost
 _LOOKING_LEVELS = 3  # the levels on which a node makes rival splits
