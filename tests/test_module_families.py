@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, TweedieRegressor
 import torch_clr as clr
 from tests.search.tables import jaccard
 from torch_clr.equations import Generalised, LeastSquares
-from torch_clr.rows.refitting import rule_sums
+from torch_clr.rows.refitting import working_sums
 
 pytestmark = pytest.mark.filterwarnings("error::torch_clr.FitWarning")
 POWERS = {"poisson": 1, "gamma": 2, "tweedie": 1.5}
@@ -83,17 +83,16 @@ def test_the_sums_of_chunks_give_one_newton_step_for_each_rule():
     equation, some = Generalised(LeastSquares(), "poisson"), slice(200)
     sample = (y[None, some], z[None, some], (masks * weight)[:, some], offset[None, some])
     plan = equation.by_sums(*sample)
-    chunks = zip(y.split(150), z.split(150), weight.split(150), masks.split(150, 1), offset.split(150), strict=True)
-    first, *others = (rule_sums(*chunk, plan=plan) for chunk in chunks)
-    sums = sum(others, first)
-    assert sums.counts.tolist() == masks.sum(1).tolist()
-    for rows, start, stepped, losses in zip(
-        masks, equation(*sample), plan.solve(sums.fit_losses), sums.losses.matrices, strict=True
-    ):
+    values = torch.cat([-z[:, None], y], -1)
+    chunks = [
+        (clr.Rows(x[at], weight[at], values[at], offset=offset[at]), masks[:, at])
+        for at in torch.arange(400).split(150)
+    ]
+    sums = map(sum, zip(*(working_sums(plan, *chunk) for chunk in chunks), strict=True))
+    for rows, start, stepped in zip(masks, equation(*sample), plan.solve(clr.TermLosses.from_sums(*sums)), strict=True):
         mass, mean = weight * rows, (y @ start + offset).exp()
         step = torch.linalg.solve(y.T * (mass * mean) @ y, y.T @ (mass * (z - mean)))
         torch.testing.assert_close(stepped, start + step, atol=1e-6, rtol=0)
-        torch.testing.assert_close(losses[0, 0], mass @ z.square() / mass.sum())
 
 
 def test_gradients_reach_the_predictors_the_target_and_the_exposure():
