@@ -89,7 +89,7 @@ def terms_of(model: clr.SegmentedClassifier | clr.SegmentedRegressor) -> int:
     slopes = zip(model.predictor_names_, np.array([rule.coef for rule in model.rules_]).T, strict=True)
     columns = [label.split(" == ")[0] for label in model.predictor_names_ if " == " in label]
     in_blocks = tuple(f"{name} == " for name in columns if columns.count(name) > 2)
-    others = ("beyond(", "effect(", *(f"effect{number}(" for number in range(2, 9)), *in_blocks)
+    others = ("beyond(", "effect(", *(f"effect{number}(" for number in range(2, 14)), *in_blocks)
     return sum(len(set(coef[coef != 0])) for label, coef in slopes if not label.startswith(others))
 
 

@@ -26,7 +26,7 @@ from torch_clr.support.tensors import added_at, quotient, summed_by
 MAX_CROSSED_LEVELS = 1000  # of all blocks but the largest, only this many of the commonest levels get an effect
 _MOST_CELLS = 3 * 10**7  # in the table that crosses those levels with all levels
 _SEGMENT_SURCHARGE = 4.0  # what a block adds to its price if it holds in one segment only
-_MOST_NEW_BLOCKS = 3  # of one category in one round, since a fit's work grows with the square of the blocks
+_MOST_NEW_BLOCKS = 6  # of one category in one round, since a fit's work grows with the square of the blocks
 _LADDER = (-12, 12, 13)  # the first and the last power of 2 among the penalties that a block is rated at
 _FIRST_PENALTY = 0.1  # in rows, for as many terms as rows
 _REQUIRED_PENALTY = 0.1  # in rows
