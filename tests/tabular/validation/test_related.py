@@ -92,6 +92,16 @@ def test_a_series_gets_the_error_of_folds_by_time_for_later_dates(tmp_path):
     assert loaded.evaluate(frame[300:], walk[300:]).error_at_training == figures.later_error
 
 
+@pytest.mark.parametrize("wander", [1.0, 0.0])
+def test_unrelated_series_in_one_table_are_found_if_they_wander(wander):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"day": pd.date_range("2020", periods=150).repeat(4), "city": list("abcd") * 150})
+    target = wander * random.normal(size=(150, 4)).cumsum(0) + random.normal(size=(150, 4)) + [0, 5, 10, 15]
+    figures = clr.SegmentedRegressor(1, folds=3).fit(frame, target.ravel()).figures_
+    assert figures.series == ("day" if wander else None)
+    assert not wander or figures.later_error.value > 1.3 * figures.error.value
+
+
 def test_ordinary_predictors_are_no_panel():
     random = np.random.default_rng(0)
     job, month, years = random.integers(15, size=900), random.integers(12, size=900), random.integers(50, size=900)

@@ -255,7 +255,7 @@ def read_exposure(
         raise ArgumentError(template, name=family.name)
     cells = read_series(np.full(len(rows), exposure) if np.isscalar(exposure) else exposure, "exposure", rows)
     values = read_numbers(cells)
-    refuse(cells, ~(values > 0) & counted, "but an exposure must be above zero")
+    refuse(cells, ~(values > 0) & counted, "but an exposure must be above zero: leave out the rows without any")
     return values
 
 

@@ -165,14 +165,24 @@ def _names_units(column: Column, labels: np.ndarray, others: np.ndarray) -> bool
 def series_column(model: Model, rows: CodedRows, residual: np.ndarray) -> str | None:
     """Return the name of a column of dates along which the global fit's `residual` is autocorrelated, or None.
 
-    A column with a missing cell, or with few dates, is not considered.
+    The rows may be one series, or one for each value of another column, such as a city. A column of dates with a
+    missing cell, or with few dates, is not considered.
     """
-    if np.ptp(residual) <= 1e-7 * model.target_spread:
+    dates = [
+        (column.name, cells)
+        for column, cells in zip(model.columns, rows.cells.T, strict=True)
+        if column.kind == "date" and not np.isnan(cells).any() and len(np.unique(cells)) >= _LEAST_DATES
+    ]
+    if not dates or np.ptp(residual) <= 1e-7 * model.target_spread:
         return None
-    ranks = rankdata(residual) - (len(residual) + 1) / 2
-    for column, cells in zip(model.columns, rows.cells.T, strict=True):
-        if column.kind == "date" and not np.isnan(cells).any() and len(np.unique(cells)) >= _LEAST_DATES:
-            ordered = ranks[np.argsort(cells, kind="stable")]
-            if np.mean(ordered[1:] * ordered[:-1]) > _ALIKE * np.mean(ranks**2):
-                return column.name
+    ranks = rankdata(residual)
+    for cells in (np.zeros(len(ranks)), *rows.cells.T):
+        series, names = pd.factorize(cells, use_na_sentinel=False)
+        if len(names) * _LEAST_DATES > len(ranks):
+            continue
+        offsets = ranks - (np.bincount(series, ranks) / np.bincount(series))[series]
+        for name, days in dates:
+            ordered = offsets[np.lexsort((days, series))]
+            if np.mean(ordered[1:] * ordered[:-1]) > _ALIKE * np.mean(offsets**2):
+                return name
     return None
