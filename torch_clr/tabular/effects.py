@@ -216,7 +216,7 @@ class ColumnEffect:
             else:
                 found += [*(each.knot + limits), *[each.knot] * (each.transform == "bend")]
         knots = [value if value == self.base else float(f"{value:.14g}") for value in found if math.isfinite(value)]
-        return np.unique(np.clip(knots, *self.column.fences))
+        return np.unique(np.clip(knots, *self.column.plausible_range))
 
     def occupied(self, place: int) -> np.ndarray:
         """Return the coded cells at which to draw the effect in the equation `parts[place]`, where that has rows.

@@ -188,7 +188,8 @@ def test_merged_leaves_get_their_joint_equation_though_the_larger_leaf_lacks_a_s
     merging = Merging(rows, cells, tree, growth(2))
     found = merging._merged(*merging._refitted(Partition.of(tree, ROWS)))
     assert parts_of(found, cells) == as_sets([is_middle, ~is_middle])
-    joint = torch.linalg.lstsq(rows.y[0, ~is_middle], rows.z[0, ~is_middle]).solution[:, 0]
+    # A column is 0 throughout, and the default driver's answer to that varies from run to run.
+    joint = torch.linalg.lstsq(rows.y[0, ~is_middle], rows.z[0, ~is_middle], driver="gelsd").solution[:, 0]
     own = found.segment[0, found.leaves(cells)[0, ~is_middle][0]]
     torch.testing.assert_close(found.coefficients[0, own, 0], joint, atol=0.02, rtol=0)
 

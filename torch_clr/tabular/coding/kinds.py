@@ -119,11 +119,16 @@ class Column:
 
     def within_fences(self, coded: np.ndarray) -> np.ndarray:
         """Return the coded cells as an equation reads them, with NaN in place of those outside the fences."""
-        low, high = self.fences
-        if low is None and high is None:
+        if self.fences == (None, None):
             return coded
-        is_outside = (coded < (-np.inf if low is None else low)) | (coded > (np.inf if high is None else high))
-        return np.where(is_outside, np.nan, coded)
+        low, high = self.plausible_range
+        return np.where((coded < low) | (coded > high), np.nan, coded)
+
+    @property
+    def plausible_range(self) -> tuple[float, float]:
+        """The two fences, with an infinity in place of a fence that the column lacks."""
+        low, high = self.fences
+        return -np.inf if low is None else low, np.inf if high is None else high
 
     def warn_of_new(self, cells: pd.Series, coded: np.ndarray) -> None:
         """Warn of one cell whose category training did not have, unless such cells were common in training too.

@@ -81,7 +81,7 @@ def plot_effects(estimator: "RuleEstimator", columns: Sequence[Any] | None = Non
             own.legend(fontsize="small", frameon=False)
     if ax is None:
         figure.set_figheight(down * (_PLOT_HEIGHT + max(map(extra_height, axes))))
-    return axes[0].get_figure(root=True)
+    return axes[0].figure.figure  # the whole figure, also if the axes lie in a subfigure
 
 
 def plot_coefficients(estimator: "RuleEstimator", *, ax: Axes | None = None, top: int = 12) -> Axes:
